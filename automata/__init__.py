@@ -1,0 +1,1 @@
+"""Moore machines and their algebra. Imports nothing else of ours, and no torch."""

@@ -1,0 +1,45 @@
+"""Automaton files, told apart by their extension."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+from cachestate.automata.errors import Error
+from cachestate.automata.files import PathLike, naming, read_text, write_whole
+from cachestate.automata.machine import Automaton
+
+# Extension to module and function, imported on use: some formats bring a large library.
+READERS = {".json": "json_file.read"}
+WRITERS = {".dot": "dot_writer.write", ".gv": "dot_writer.write", ".json": "json_file.write"}
+
+
+def _handler(table: dict[str, str], path: PathLike, verb: str) -> Callable:
+    extension = Path(path).suffix.lower()
+    if extension not in table:
+        raise Error(f"{path}: cannot {verb} an automaton by this extension; use one of {', '.join(table)}")
+    module, function = table[extension].split(".")
+    return getattr(import_module(f"{__name__}.{module}"), function)
+
+
+def writer_for(path: PathLike) -> Callable[[Automaton], str | bytes]:
+    return _handler(WRITERS, path, "write")
+
+
+def read_automaton(path: PathLike) -> Automaton:
+    reader = _handler(READERS, path, "read")
+    with naming(path):
+        text = read_text(path)
+        if not text.strip():
+            raise Error("the file is empty")
+        return reader(text)
+
+
+def render(automaton: Automaton, path: PathLike) -> str | bytes:
+    """What `write_automaton` would put in the file."""
+    writer = writer_for(path)
+    with naming(path):
+        return writer(automaton.canonical())
+
+
+def write_automaton(automaton: Automaton, path: PathLike) -> None:
+    write_whole(path, render(automaton, path))

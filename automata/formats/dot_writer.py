@@ -1,0 +1,55 @@
+"""DOT in the style of AALpy and LearnLib. pydot mangles some names, so every string is quoted here."""
+
+import re
+
+import pydot
+
+from cachestate.automata.machine import ACCEPT, Automaton
+
+START = "__start0"
+KIND = "cachestate"  # a graph attribute that tells our reader to take every label as it stands
+
+
+def escape(text: str) -> str:
+    """Text that Graphviz draws as it is."""
+    text = re.sub(r"&(?=#?\w+;)", "&amp;", text)
+    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\r", "\\r")
+
+
+def label_attribute(text: str) -> dict[str, str]:
+    """AALpy knows no escapes: it takes the first `label=` on a line, and strips quotes and braces from it.
+
+    Where that would go wrong, a comment in front gives AALpy the bare text.
+    """
+    quoted = f'"{escape(text)}"'
+    if (escape(text) == text and text[0] != "{") or not text.isprintable() or "*/" in text:
+        return {"label": quoted}
+    bare = f"{{{text}}}" if '"' in text else f'"{{{text}}}"'
+    return {f"/* label={bare} */ label": quoted}
+
+
+def state_nodes(automaton: Automaton) -> pydot.Dot:
+    """The graph with its states and its start arrow, and no moves yet."""
+    is_dfa = automaton.is_dfa
+    graph = pydot.Dot("automaton", rankdir="LR", **{KIND: "dfa" if is_dfa else "moore"})
+    for state, label in enumerate(automaton.labels):
+        name = f"s{state}"
+        if is_dfa or label is None:
+            attributes = {"label": name, "shape": "doublecircle" if label == ACCEPT else "circle"}
+        else:
+            plain = re.fullmatch(r"[\w.,+-]+", label)  # a record gives <, >, |, braces and spaces a meaning
+            attributes = {**label_attribute(f"{name}|{label}"), "shape": "record" if plain else "box"}
+            attributes["style"] = "rounded"
+        graph.add_node(pydot.Node(name, **attributes))  # type: ignore[arg-type]
+    graph.add_node(pydot.Node(START, label='""', shape="none", width=0, height=0))
+    graph.add_edge(pydot.Edge(START, f"s{automaton.start}", label='""'))
+    return graph
+
+
+def write(automaton: Automaton) -> str:
+    graph = state_nodes(automaton)
+    labels = [label_attribute(symbol) for symbol in automaton.alphabet]
+    for state, row in enumerate(automaton.delta):
+        for label, target in zip(labels, row):
+            graph.add_edge(pydot.Edge(f"s{state}", f"s{target}", **label))  # type: ignore[arg-type]
+    return graph.to_string()

@@ -1,0 +1,110 @@
+"""The label of every word in range, and its exact comparison with an automaton."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cachestate.automata.compare import reordered
+from cachestate.automata.levelled.levels import Levels
+from cachestate.automata.levelled.rows import BoolArray, IntArray, ints, number_rows
+from cachestate.automata.machine import DEAD, Automaton, Word
+from cachestate.automata.paths import label_numbers, live_states
+
+
+@dataclass(frozen=True)
+class Comparison:
+    counterexample: Word | None  # a shortest one
+    shares: list[float | None]  # [length] of the automaton's live words that agree; None where it has none
+
+    @property
+    def exact_length(self) -> int:
+        """-1 if even the empty word differs."""
+        return (len(self.shares) if self.counterexample is None else len(self.counterexample)) - 1
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    alphabet: tuple[str, ...]
+    names: tuple[str, ...]  # [label], in output order
+    levels: Levels  # minimal; its letters are labels
+    empty: int | None  # the label of the empty word, if it has one
+
+    @property
+    def length(self) -> int:
+        return self.levels.length
+
+    def spelt(self, symbols: Sequence[int]) -> Word:
+        return tuple(self.alphabet[symbol] for symbol in symbols)
+
+    def truncated(self, length: int) -> Behaviour:
+        return self if length >= self.length else replace(self, levels=self.levels.truncated(length).minimal())
+
+    def renamed(self, rename: Callable[[str], str]) -> Behaviour:
+        names: dict[str, int] = {}
+        number = ints([names.setdefault(rename(name), len(names)) for name in self.names])
+        empty = None if self.empty is None else int(number[self.empty])
+        return Behaviour(self.alphabet, tuple(names), self.levels.rewritten(number).minimal(), empty)
+
+    def pruned(self, allows: BoolArray) -> Behaviour:
+        """Moves that the label before them does not allow ([label, symbol]) lead to a sink labelled `dead`."""
+        dead, symbols = len(self.names), len(self.alphabet)
+        allows = np.vstack([allows, np.zeros(symbols, bool), np.ones(symbols, bool)])  # then dead, then no label
+        node, label = np.zeros(1, np.int32), np.array([-1 if self.empty is None else self.empty])
+        first, targets, letters = [0, 1], [], []
+        for _ in range(self.length):
+            letter = np.where(allows[label], self.levels.letter[node], dead)
+            target = self.levels.target[node]
+            target = np.where(letter == dead, target.min(), target)
+            number, kept = number_rows(np.column_stack([target.ravel(), letter.ravel()]))
+            targets.append(first[-1] + number.reshape(target.shape))
+            letters.append(letter)
+            first.append(first[-1] + len(kept))
+            node, label = target.ravel()[kept], letter.ravel()[kept]
+        return Behaviour(self.alphabet, (*self.names, DEAD), stacked(first, targets, letters, symbols), self.empty)
+
+    def labels_along(self, words: IntArray) -> IntArray:
+        """[word, length + 1] the label of every prefix; -1 for an empty word without one."""
+        labels = np.full((len(words), words.shape[1] + 1), -1 if self.empty is None else self.empty, np.int32)
+        node = np.zeros(len(words), np.int32)
+        for position, symbols in enumerate(words.T, 1):
+            labels[:, position] = self.levels.letter[node, symbols]
+            node = self.levels.target[node, symbols]
+        return labels
+
+    def compare(self, automaton: Automaton, sink: str | None = None) -> Comparison:
+        """Walk the product, level by level. Words that end in a sink labelled `sink` are left out of the shares."""
+        automaton = reordered(automaton, self.alphabet)
+        delta, expected = ints(automaton.delta), label_numbers(automaton, self.names)
+        live, symbols = live_states(automaton, sink), len(self.alphabet)
+        agrees = self.empty is None or automaton.labels[automaton.start] in (None, self.names[self.empty])
+        shares: list[float | None] = [float(agrees)]
+        word: Word | None = None if agrees else ()
+        node, state, weight = np.zeros(1, np.int32), ints([automaton.start]), np.ones(1)
+        entries: list[IntArray] = []  # [level][pair] the first move into that pair
+        for _ in range(self.length):
+            state, weight = delta[state].ravel(), np.repeat(weight, symbols)
+            wrong = self.levels.letter[node].ravel() != expected[state]
+            if word is None and wrong.any():
+                move, backwards = int(wrong.argmax()), []
+                for entry in reversed([ints([0]), *entries]):
+                    backwards.append(move % symbols)
+                    move = int(entry[move // symbols])
+                word = self.spelt(backwards[::-1])
+            weight = weight * live[state]
+            total = weight.sum()
+            shares.append(float(weight[~wrong].sum() / total) if total else None)
+            node = self.levels.target[node].ravel()
+            number, kept = number_rows(np.column_stack([node, state]))
+            entries.append(kept)
+            node, state, weight = node[kept], state[kept], np.bincount(number, weight) / (total or 1)
+        return Comparison(word, shares)
+
+
+def stacked(first: Sequence[int], targets: Sequence[IntArray], letters: Sequence[IntArray], symbols: int) -> Levels:
+    """The minimal transducer from tables given level by level; the last level may still have several nodes."""
+    end, none = first[len(targets)], np.zeros((0, symbols), np.int32)
+    target = ints(np.minimum(np.concatenate([none, *targets]), end))
+    return Levels(ints([*first[: len(targets) + 1], end + 1]), target, ints(np.concatenate([none, *letters]))).minimal()

@@ -1,0 +1,94 @@
+"""Levelled transducers: each move reads a symbol and writes a letter. Minimising one takes linear time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cachestate.automata.levelled.rows import BoolArray, IntArray, compiled, empty_slots, intern, ints, number_rows
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Nodes are numbered level by level, in the order of the first words that reach them.
+
+    The last level is one node, which has no row in `target` or `letter`.
+    """
+
+    first: IntArray  # [level + 1] level t holds the nodes from first[t] to first[t + 1]
+    target: IntArray  # [node, symbol] node at the next level
+    letter: IntArray  # [node, symbol] what that move writes
+
+    @staticmethod
+    def chain(length: int, symbols: int) -> Levels:
+        """One node a level; the move on symbol a at level t writes the letter t * symbols + a."""
+        target = np.repeat(np.arange(1, length + 1), symbols).reshape(length, symbols)
+        return Levels(ints(np.arange(length + 2)), ints(target), ints(np.arange(target.size).reshape(target.shape)))
+
+    @property
+    def length(self) -> int:
+        return len(self.first) - 2
+
+    @property
+    def sizes(self) -> list[int]:
+        return np.diff(self.first).tolist()
+
+    def rewritten(self, letter_of: IntArray) -> Levels:
+        return replace(self, letter=ints(letter_of[self.letter]))
+
+    def truncated(self, length: int) -> Levels:
+        if length >= self.length:
+            return self
+        end = self.first[length]
+        first = ints(np.append(self.first[: length + 1], end + 1))
+        return Levels(first, np.minimum(self.target[:end], end), self.letter[:end])
+
+    def minimal(self) -> Levels:
+        """Merge the nodes of each level that write the same letters on every continuation."""
+        same = merge_backwards(self.first, self.target, self.letter, np.zeros(len(self.target), np.int32))
+        kept = same == np.arange(len(same))
+        before = ints(np.concatenate([[0], kept.cumsum()]))
+        return Levels(before[self.first], before[same[self.target[kept[:-1]]]], self.letter[kept[:-1]])
+
+    def in_word_order(self) -> Levels:
+        """For a transducer that was built with its nodes in another order."""
+        order = [np.zeros(1, np.int32)]
+        for _ in range(self.length):
+            reached = self.target[order[-1]].ravel()
+            order.append(reached[number_rows(reached[:, None]).first])
+        old = np.concatenate(order)
+        return Levels(self.first, ints(np.argsort(old))[self.target[old[:-1]]], self.letter[old[:-1]])
+
+    def first_word(self, marked: BoolArray) -> list[int] | None:
+        """The first word whose last move writes a marked letter."""
+        moves = marked[self.letter].ravel().nonzero()[0]
+        return self.word_to(int(moves[0])) if len(moves) else None
+
+    def word_to(self, move: int) -> list[int]:
+        """The first word that ends with the move numbered node * symbols + symbol."""
+        symbols = self.target.shape[1]
+        entry = np.unique(self.target, return_index=True)[1]
+        backwards = [move % symbols]
+        while node := move // symbols:
+            move = int(entry[node - 1])
+            backwards.append(move % symbols)
+        return backwards[::-1]
+
+
+@compiled
+def merge_backwards(first: IntArray, target: IntArray, letter: IntArray, colour: IntArray) -> IntArray:
+    """For each node, the first of its level and colour that behaves alike. A negative target is no move."""
+    symbols = target.shape[1]
+    same = np.arange(first[-1]).astype(np.int32)
+    for level in range(len(first) - 3, -1, -1):
+        start, size = first[level], first[level + 1] - first[level]
+        slots, rows = empty_slots(size), np.empty((size, 2 * symbols + 1), np.int32)
+        for row in range(size):
+            rows[row, -1] = colour[start + row]
+            for symbol in range(symbols):
+                after = target[start + row, symbol]
+                rows[row, 2 * symbol] = same[after] if after >= 0 else -1
+                rows[row, 2 * symbol + 1] = letter[start + row, symbol]
+            same[start + row] = start + intern(slots, rows, row)
+    return same

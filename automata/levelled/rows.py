@@ -1,0 +1,137 @@
+"""Numbering rows: equal integer rows exactly, and float rows up to a tolerance.
+
+These loops, and those built on them, are compiled by numba on first use and cached on disk. A hash only
+picks where to look; rows are always compared in full.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+IntArray = NDArray[np.int32]
+FloatArray = NDArray[np.float64]
+BoolArray = NDArray[np.bool_]
+Function = TypeVar("Function", bound=Callable)
+
+
+def compiled(function: Function) -> Function:
+    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+
+
+def inner(function: Function) -> Function:
+    """For helpers of hot loops. They allocate nothing, so they are spared numba's reference counting."""
+    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False, forceinline=True)(function)
+
+
+class Numbering(NamedTuple):
+    number: IntArray  # [row] its class; classes are numbered in order of appearance
+    first: IntArray  # [class] its first row
+
+
+@compiled
+def empty_slots(capacity: int) -> IntArray:
+    size = 4
+    while size < 2 * capacity:
+        size *= 2
+    return np.full(size, -1, np.int32)
+
+
+@inner
+def _mix(code: int, value: int) -> int:
+    code = (code + value) * -7046029254386353131
+    return code ^ (code >> 29)
+
+
+@inner
+def intern(slots: IntArray, rows: IntArray, row: int) -> int:
+    """The row in the table `slots` that equals `rows[row]`; `row` itself, now entered, if there is none."""
+    code = 0
+    for column in range(rows.shape[1]):
+        code = _mix(code, rows[row, column])
+    while True:
+        slot = code & (len(slots) - 1)
+        found = slots[slot]
+        if found < 0:
+            slots[slot] = row
+            return row
+        same = True
+        for column in range(rows.shape[1]):
+            same &= rows[found, column] == rows[row, column]
+        if same:
+            return found
+        code += 1
+
+
+@inner
+def intern_near(
+    slots: IntArray, rows: FloatArray, row: int, width: int, tolerance: float, widest: FloatArray
+) -> int:
+    """As `intern`, for a row within `tolerance` on the first `width` columns. `widest[0]` grows to the distance.
+
+    Rows are filed by a cell of their projection on one line, and both cells in reach are searched,
+    so no cell border parts two close rows.
+    """
+    along = 0.0
+    for column in range(width):
+        along += rows[row, column] * (0.5 + (column * 0.6180339887498949 % 1.0) ** 2 / 2)
+    along = along / (4 * width * tolerance)
+    cell = int(min(max(np.floor(along), -4e18), 4e18))
+    free = 0
+    for near in (cell + 1 if along - cell > 0.5 else cell - 1, cell):
+        code = _mix(1, near)
+        while slots[code & (len(slots) - 1)] >= 0:
+            found = slots[code & (len(slots) - 1)]
+            distance = 0.0
+            for column in range(width):
+                distance = max(distance, abs(rows[found, column] - rows[row, column]))
+                if distance > tolerance:
+                    break
+            if distance <= tolerance:
+                widest[0] = max(widest[0], distance)
+                return found
+            code += 1
+        free = code & (len(slots) - 1)
+    slots[free] = row
+    return row
+
+
+@compiled
+def _equal_rows(rows: IntArray) -> IntArray:
+    slots, same = empty_slots(len(rows)), np.empty(len(rows), np.int32)
+    for row in range(len(rows)):
+        same[row] = intern(slots, rows, row)
+    return same
+
+
+@compiled
+def _near_rows(rows: FloatArray, tolerance: float, widest: FloatArray) -> IntArray:
+    slots, same = empty_slots(len(rows)), np.empty(len(rows), np.int32)
+    for row in range(len(rows)):
+        same[row] = intern_near(slots, rows, row, rows.shape[1], tolerance, widest)
+    return same
+
+
+def _numbering(same: IntArray) -> Numbering:
+    first = (same == np.arange(len(same))).nonzero()[0].astype(np.int32)
+    number = np.empty_like(same)
+    number[first] = np.arange(len(first))
+    return Numbering(number[same], first)
+
+
+def ints(values: object) -> IntArray:
+    """The one integer layout that the compiled loops take."""
+    return np.ascontiguousarray(values, np.int32)
+
+
+def number_rows(rows: NDArray) -> Numbering:
+    return _numbering(_equal_rows(ints(rows)))
+
+
+def cluster_rows(rows: FloatArray, tolerance: float) -> tuple[Numbering, float]:
+    """Classes whose rows lie within `tolerance` of their first in every column, and the widest such distance."""
+    widest = np.zeros(1)
+    rows = np.ascontiguousarray(rows, np.float64) if rows.shape[1] else np.zeros((len(rows), 1))
+    return _numbering(_near_rows(rows, tolerance, widest)), float(widest[0])

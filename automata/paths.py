@@ -1,0 +1,102 @@
+"""Words drawn along the paths of an automaton, as arrays of symbol numbers."""
+
+import random
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cachestate.automata.machine import Automaton, symbol_numbers
+
+Ints = NDArray[np.int32]
+
+
+def label_numbers(automaton: Automaton, names: Sequence[str]) -> Ints:
+    """[state] the place of its label in `names`: -1 for no label, -2 for one that is not there."""
+    numbers: dict[str | None, int] = {None: -1} | {name: number for number, name in enumerate(names)}
+    return np.array([numbers.get(label, -2) for label in automaton.labels], np.int32)
+
+
+def live_states(automaton: Automaton, sink: str | None) -> NDArray[np.bool_]:
+    """[state] False for a state labelled `sink` that no move leaves."""
+    rows = enumerate(zip(automaton.delta, automaton.labels))
+    return np.array([sink is None or label != sink or set(row) != {state} for state, (row, label) in rows])
+
+
+def states_along(automaton: Automaton, words: Ints) -> Ints:
+    """[word, length + 1] the state after every prefix."""
+    delta = np.array(automaton.delta, np.int32)
+    states = np.full((len(words), words.shape[1] + 1), automaton.start, np.int32)
+    for position, symbols in enumerate(words.T):
+        states[:, position + 1] = delta[states[:, position], symbols]
+    return states
+
+
+def choose(weights: NDArray[np.float64], rng: np.random.Generator) -> Ints:
+    """One column for each row, in proportion to its weights."""
+    running = weights.cumsum(1)
+    return (running > rng.random((len(weights), 1)) * running[:, -1:]).argmax(1).astype(np.int32)
+
+
+class Paths:
+    """Draws evenly from the words of one length that stay out of the sink. Uniform words would die at once."""
+
+    def __init__(self, automaton: Automaton, length: int, sink: str | None) -> None:
+        self.start, self.length = automaton.start, length
+        self.delta, self.live = np.array(automaton.delta, np.int32), live_states(automaton, sink)
+        self.onward = [self.live.astype(float)]  # [symbols left][state] live continuations, up to a factor
+        for _ in range(length):
+            counts = self.onward[-1][self.delta].sum(1) + 1e-100 * self.live  # a finite language still gives words
+            self.onward.append(counts / (counts.max() or 1))
+
+    def draw(self, count: int, rng: np.random.Generator) -> Ints:
+        words = np.zeros((count, self.length), np.int32)
+        return self._continued(words, np.zeros(count, int), np.full(count, self.start), rng)
+
+    def through_moves(self, count: int, rng: np.random.Generator) -> Ints:
+        """Words that are spread evenly over the moves out of live states, each at a random place."""
+        states, symbols = self.delta.shape
+        if not self.length or not self.live[self.start]:
+            return np.zeros((0, self.length), np.int32)
+        inward = np.zeros((self.length, states))  # [position, state] live paths to it, up to a factor
+        inward[0, self.start] = 1
+        for position in range(1, self.length):
+            counts = np.bincount(self.delta.ravel(), np.repeat(inward[position - 1], symbols), states) * self.live
+            inward[position] = np.where(counts > 0, np.maximum(counts / (counts.max() or 1), 1e-9), 0)
+        moves = np.resize(rng.permutation(np.repeat(inward.any(0), symbols).nonzero()[0]), count)
+        place = choose(np.sign(inward[:, moves // symbols].T), rng)
+        words, state = np.zeros((count, self.length), np.int32), moves // symbols
+        words[np.arange(count), place] = moves % symbols
+        order = np.argsort(self.delta.ravel(), kind="stable")  # the moves, by target
+        bounds = np.searchsorted(self.delta.ravel()[order], np.arange(states + 1))
+        for position in reversed(range(self.length - 1)):
+            rows = (place > position).nonzero()[0]
+            running = np.concatenate([[0], inward[position, order // symbols].cumsum()])
+            low, high = running[bounds[state[rows]]], running[bounds[state[rows] + 1]]
+            chosen = np.searchsorted(running, low + (high - low) * rng.uniform(0.001, 0.999, len(rows))) - 1
+            state[rows], words[rows, position] = np.divmod(order[chosen], symbols)
+        return self._continued(words, place + 1, self.delta.ravel()[moves], rng)
+
+    def _continued(self, words: Ints, given: NDArray, state: NDArray, rng: np.random.Generator) -> Ints:
+        for position in range(self.length):
+            rows = (given <= position).nonzero()[0]
+            symbol = choose(self.onward[self.length - position - 1][self.delta[state[rows]]], rng)
+            words[rows, position], state[rows] = symbol, self.delta[state[rows], symbol]
+        return words
+
+
+def tour(automaton: Automaton, length: int, most: int, seed: int) -> Ints:
+    """Few words of full length that between them take every move in range, or as many moves as `most` words can."""
+    rng, symbols = random.Random(seed), range(len(automaton.alphabet))
+    untaken = [set(symbols) for _ in automaton.delta]
+    words: list[list[int]] = []
+    for goal, access in reversed(automaton.access_words().items()):
+        while untaken[goal] and len(access) < length and len(words) < most:
+            word, state = symbol_numbers(automaton.alphabet, access), automaton.start
+            for position in range(length):
+                if position >= len(access):
+                    word.append(rng.choice(sorted(untaken[state]) or symbols))
+                untaken[state].discard(word[position])
+                state = automaton.delta[state][word[position]]
+            words.append(word)
+    return np.array(words, np.int32).reshape(len(words), length)

@@ -1,0 +1,53 @@
+"""Which automaton does this transformer compute?
+
+Only the names in `__all__`, and their methods, are public. They are imported on first use, so that working
+with automata alone never loads torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cachestate.api import Verification, compile, extract, load_model, verify
+    from cachestate.automata.errors import Error, LimitError, Notice
+    from cachestate.automata.machine import Automaton
+    from cachestate.extractor.result import Result, Verdict
+    from cachestate.sources import load_automaton
+    from cachestate.transformer.model import Transformer
+
+__all__ = [
+    "Automaton",
+    "Error",
+    "LimitError",
+    "Notice",
+    "Result",
+    "Transformer",
+    "Verdict",
+    "Verification",
+    "compile",
+    "extract",
+    "load_automaton",
+    "load_model",
+    "verify",
+]
+
+_HOMES = {
+    "Automaton": "automata.machine",
+    "Error": "automata.errors",
+    "LimitError": "automata.errors",
+    "Notice": "automata.errors",
+    "Result": "extractor.result",
+    "Transformer": "transformer.model",
+    "Verdict": "extractor.result",
+    "load_automaton": "sources",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

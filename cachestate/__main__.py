@@ -1,0 +1,3 @@
+from cachestate.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,60 @@
+"""The command line: one line for bad input, warnings on standard error, and the exit codes."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from cachestate.automata.errors import Error, Notice
+from cachestate.commands import BAD_INPUT, COMMANDS
+
+INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message} (see {self.prog} --help)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="cachestate", description="Which automaton does this transformer compute?")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        module = import_module(f"cachestate.commands.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", Notice)
+            parsed = _parser().parse_args(arguments)
+            code = parsed.run(parsed)
+            sys.stdout.flush()
+    except Error as error:
+        return _fail(str(error), BAD_INPUT)
+    except MemoryError:
+        return _fail("out of memory; try a smaller --max-length or --memory", BAD_INPUT)
+    except KeyboardInterrupt:
+        return _fail("interrupted", INTERRUPTED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    for message in dict.fromkeys(str(warning.message) for warning in caught if warning.category is Notice):
+        print(f"warning: {message}", file=sys.stderr)
+    return code
+
+
+def extract_main() -> int:
+    return main(["extract", *sys.argv[1:]])
+
+
+def _fail(message: str, code: int) -> int:
+    print("error:", "".join(c if c.isprintable() else repr(c)[1:-1] for c in message), file=sys.stderr)
+    return code

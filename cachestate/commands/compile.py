@@ -1,0 +1,26 @@
+"""Compile an automaton or a RASP program into transformer weights."""
+
+from argparse import ArgumentParser, Namespace
+
+from cachestate.commands import DONE, flags, text
+from cachestate.sources import DEFAULT_LENGTH, load_source
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
+    parser.add_argument("--out", required=True, metavar="FILE", help="the model file to write")
+    parser.add_argument("--max-length", type=int, default=DEFAULT_LENGTH, metavar="N", help="in symbols (default: 32)")
+    flags.add_strategy(parser)
+
+
+def run(arguments: Namespace) -> int:
+    flags.check_outputs(arguments.out)
+    source = load_source(arguments.source)
+    from cachestate.api import build_checked, make_plan
+
+    plan = make_plan(source, arguments.max_length, arguments.strategy)
+    build_checked(plan, progress=True).save(arguments.out)
+    layout = plan.layout
+    size = f"{text.counted(len(layout.stages), 'block')}, width {layout.width}, {layout.size:,} weights"
+    print(f"wrote {arguments.out}: {size}, for words of up to {text.counted(layout.length, 'symbol')}")
+    return DONE

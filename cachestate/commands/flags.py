@@ -1,0 +1,101 @@
+"""Flags that several commands share."""
+
+import json
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from cachestate.automata.errors import Error
+from cachestate.automata.files import check_writable, naming, read_text, write_whole
+from cachestate.automata.formats import render, writer_for
+from cachestate.automata.formats.json_file import parse
+from cachestate.extractor.options import CHOICES, Options
+
+if TYPE_CHECKING:
+    from cachestate.extractor.result import Result
+
+SOURCE = "an automaton file, zoo:NAME, regex:PATTERN, or a Python file that defines `program` and `alphabet`"
+MODEL = "a model file, a nanoGPT ckpt.pt, or a Hugging Face folder or name"
+
+
+def name_list(text: str) -> list[str]:
+    """A LIST: comma-separated, a JSON array, or @file.json."""
+    if text.startswith("@") and text.lower().endswith(".json"):
+        with naming(text[1:]):
+            names = parse(read_text(text[1:]))
+            if isinstance(names, dict) and all(type(token) is int for token in names.values()):
+                names = sorted(names, key=names.__getitem__)
+            if not isinstance(names, list):
+                raise Error("the file must hold a JSON array of names")
+    else:
+        try:
+            names = json.loads(text) if text.lstrip().startswith("[") else None
+        except json.JSONDecodeError:
+            names = None  # such as [CLS],a,b
+        if names is None:
+            names = [name.strip() or name for name in text.split(",")] if text else []
+    return [str(name) for name in names]
+
+
+def add_strategy(parser: ArgumentParser) -> None:
+    parser.add_argument("--strategy", default="auto", help="auto (the default), count, layered, scan, relay or window")
+
+
+def add_extraction(parser: ArgumentParser) -> None:
+    reading = parser.add_argument_group(
+        "how the model is read", "A LIST is comma-separated, a JSON array, or @file.json.", argument_default=SUPPRESS
+    )
+    reading.add_argument("--max-length", type=int, metavar="N", help="consider words of up to N symbols")
+    for flag, text in {
+        "--vocab": "token names in id order, for a checkpoint that carries none",
+        "--alphabet": "the tokens that words are made of",
+        "--prompt": "tokens put before every word (default: the start token)",
+        "--suffix": "tokens put after every word, for a classifier that answers at <eos>",
+        "--outputs": "the outputs that labels are made from; for a classifier head, their names",
+    }.items():
+        reading.add_argument(flag, type=name_list, metavar="LIST", help=text)
+    reading.add_argument("--prompt-text", metavar="TEXT", help="the prompt as text, for a model with a tokenizer")
+    reading.add_argument("--labels", choices=CHOICES["labels"], help="what a word's label is (default: argmax)")
+    reading.add_argument("--threshold", type=float, metavar="P", help="support: allow outputs with probability above P")
+    reading.add_argument("--accept", metavar="TOKEN", help="support: make a DFA that accepts where TOKEN is allowed")
+    reading.add_argument("--tolerance", type=float, metavar="T", help="distribution: a centre's radius (default: 0.1)")
+
+    how = parser.add_argument_group("how the automaton is found", argument_default=SUPPRESS)
+    how.add_argument("--fit", choices=CHOICES["fit"], help="equal to the model on every word, or but for its flaws")
+    how.add_argument("--max-states", type=int, metavar="K", help="the largest core (default: 1000)")
+    how.add_argument("--engine", choices=CHOICES["engine"], help="default: auto, which decides from the weights")
+    how.add_argument("--seconds", type=float, metavar="S", help="time budget (default: 30 for the tree, else none)")
+    how.add_argument("--memory", type=float, metavar="GB", help="memory budget (default: 4)")
+    how.add_argument("--seed", type=int, help="for sampled words (default: 0)")
+    how.add_argument("--device", help="for forward passes (default: cpu)")
+
+
+def extraction_options(arguments: Namespace) -> dict[str, Any]:
+    given = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name in arguments}
+    Options(**given)  # a mistake shows before torch is loaded
+    return given | {"progress": True}
+
+
+def check_outputs(*paths: str | None) -> None:
+    for path in paths:
+        if path is not None:
+            check_writable(path)
+
+
+def add_results(parser: ArgumentParser) -> None:
+    parser.add_argument("--out", action="append", default=[], metavar="FILE", help="write the automaton; may be repeated")
+    parser.add_argument("--expect", metavar="SOURCE", help="compare the model with this automaton or program")
+    parser.add_argument("--report", metavar="FILE", help="write the report as JSON")
+
+
+def check_results(arguments: Namespace) -> None:
+    for path in arguments.out:
+        writer_for(path)
+    check_outputs(*arguments.out, arguments.report)
+
+
+def write_results(result: "Result", arguments: Namespace) -> None:
+    for path, content in [(path, render(result.automaton, path)) for path in arguments.out]:
+        write_whole(path, content)
+    if arguments.report:
+        result.save_report(arguments.report)

@@ -1,0 +1,58 @@
+"""Results as they are printed."""
+
+from typing import TYPE_CHECKING
+
+from cachestate.automata.machine import Automaton, spell
+
+if TYPE_CHECKING:
+    from cachestate.extractor.result import Result, Verdict
+
+MAX_ROWS = 200
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def columns(rows: list[list[str]]) -> str:
+    cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells)
+
+
+def transitions(automaton: Automaton) -> str:
+    rows = [["state", "label", *(f"on {symbol}" for symbol in automaton.alphabet)]]
+    for state, (label, row) in enumerate(zip(automaton.labels[:MAX_ROWS], automaton.delta)):
+        rows.append([str(state), "(none)" if label is None else label, *map(str, row)])
+    rest = automaton.states - MAX_ROWS
+    return columns(rows) + (f"\n... and {counted(rest, 'more state')}; --out writes them all" if rest > 0 else "")
+
+
+def summary(result: "Result") -> str:
+    covered, size = result._survey.behaviour.length, counted(result.states, "state")
+    exact = f"exact to length {result.exact_length}" if result.exact_length >= 0 else "wrong on the empty word"
+    if result.exact_length < result.max_length:
+        exact += f" of {result.max_length}"
+    lines = [f"{size}, {exact} ({result.engine}, {result.fit} fit)"]
+    if not result.fits:
+        lines = [f"no small automaton fits: the best candidate has {size} and is {exact}"]
+    elif not result.unique:
+        lines.append("not unique: the range is too short to rule out other automata of this size")
+    if result.stopped:
+        why = "interrupted" if result.stopped == "interrupt" else f"out of {result.stopped}"
+        lines.append(f"{why}: every word was covered up to length {covered}; longer words were only sampled")
+    if (word := result.counterexample) is not None:
+        known = "shortest wrong word" if len(word) <= covered + 1 else "shortest wrong word found"
+        labels = f"model: {result._task.label(word)}; automaton: {result.automaton.label(word)}"
+        lines.append(f"{known}: {spell(word)} ({counted(len(word), 'symbol')}; {labels})")
+    return "\n".join(lines)
+
+
+def verdict(found: "Verdict", name: str) -> str:
+    if (word := found.counterexample) is not None:
+        labels = f"model: {found.model_label}; expected: {found.expected_label}"
+        return f"differs from {name} on {spell(word)} ({counted(len(word), 'symbol')}; {labels})"
+    if found.status == "unsettled":
+        return f"not settled against {name}: no difference is known, but {found.reason}"
+    shape = "isomorphic" if found.isomorphic else "not isomorphic, as the range is too short to fix every move"
+    return f"agrees with {name} on every word up to length {found.checked_length}: {shape}"

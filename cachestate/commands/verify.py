@@ -1,0 +1,29 @@
+"""Compile, save, load and extract, and compare the answer with the source."""
+
+from argparse import ArgumentParser, Namespace
+
+from cachestate.commands import EXIT, flags, text
+from cachestate.sources import load_source
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
+    flags.add_strategy(parser)
+    parser.add_argument("--model", metavar="FILE", help="take this model instead of compiling one")
+    flags.add_results(parser)
+    flags.add_extraction(parser)
+
+
+def run(arguments: Namespace) -> int:
+    options = flags.extraction_options(arguments)
+    flags.check_results(arguments)
+    source = load_source(arguments.source)
+    from cachestate.api import verify
+
+    found = verify(source, strategy=arguments.strategy, expect=arguments.expect, model=arguments.model, **options)
+    flags.write_results(found.result, arguments)
+    print(text.summary(found.result))
+    print(text.verdict(found.source, arguments.source))
+    if found.expect:
+        print(text.verdict(found.expect, arguments.expect))
+    return EXIT[found.status]

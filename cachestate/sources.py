@@ -1,0 +1,69 @@
+"""What a SOURCE names: an automaton, or a RASP program with its alphabet."""
+
+import os
+import runpy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cachestate.automata.errors import Error, first_line
+from cachestate.automata.files import naming
+from cachestate.automata.formats import read_automaton
+from cachestate.automata.machine import Automaton
+from cachestate.automata.zoo import zoo_automaton
+
+DEFAULT_LENGTH = 32
+
+
+@dataclass(frozen=True, eq=False)
+class RaspSource:
+    expression: Any
+    alphabet: tuple[Any, ...]
+
+
+def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton | RaspSource:
+    if isinstance(source, Automaton | RaspSource):
+        return source
+    if type(source).__module__.startswith("tracr."):
+        if alphabet is None:
+            raise Error("a RASP program needs its alphabet: give alphabet=...")
+        return RaspSource(source, _symbols(alphabet))
+    if not isinstance(source, str | os.PathLike):
+        raise Error(f"a {type(source).__name__} is neither an automaton nor a RASP program")
+    text = os.fspath(source)
+    if text.startswith("zoo:"):
+        return zoo_automaton(text.removeprefix("zoo:"))
+    if Path(text).suffix.lower() == ".py":
+        with naming(text):
+            return _run_python(text)
+    return read_automaton(text)
+
+
+def load_automaton(source: Any, *, alphabet: Iterable[Any] | None = None, max_length: int = DEFAULT_LENGTH) -> Automaton:
+    """The automaton that a SOURCE names. For a RASP program, the smallest that agrees with it up to `max_length`."""
+    loaded = load_source(source, alphabet)
+    if isinstance(loaded, Automaton):
+        return loaded
+    from cachestate.compiler.plan import program_automaton
+
+    return program_automaton(loaded.expression, loaded.alphabet, max_length)
+
+
+def _symbols(alphabet: Any) -> tuple[Any, ...]:
+    if not isinstance(alphabet, Iterable):
+        raise Error(f"the alphabet must be a list of symbols, not {type(alphabet).__name__}")
+    return tuple(sorted(alphabet, key=lambda s: (str(type(s)), s)) if isinstance(alphabet, set | frozenset) else alphabet)
+
+
+def _run_python(path: str) -> RaspSource:
+    if not Path(path).is_file():
+        raise Error("there is no such file")
+    try:
+        names = runpy.run_path(path)
+    except (Exception, SystemExit) as error:  # the user's own code
+        raise Error(f"running it raises {type(error).__name__}: {first_line(error)}") from error
+    for name in ("program", "alphabet"):
+        if name not in names:
+            raise Error(f"the file must define `{name}`")
+    return RaspSource(names["program"], _symbols(names["alphabet"]))

@@ -1,0 +1,157 @@
+"""Which heads and neurons a program needs. Their sizes are known at once; Tracr builds them only when asked.
+
+A variable is kept as a one-hot vector or as a number, whichever its readers need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from cachestate.automata.errors import Error
+from cachestate.compiler import craft
+from cachestate.compiler.craft import FIRST, SECOND, VALUE, Attention, Neurons
+from cachestate.compiler.program import Kind, Program, Table, Variable
+
+FINEST_GAP = 1e-10  # numbers closer than this cannot be told apart after a softmax in float64
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """Some dimensions of the residual stream."""
+
+    size: int
+    signed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    reads: dict[str, Slot]  # by role
+    writes: Slot
+    size: int  # neurons, or d_head
+    build: Callable[[], Neurons | Attention]
+    is_head: bool = False
+    default: int | None = None  # the dimension in which a head leaves its default at the start token
+
+
+@dataclass(frozen=True)
+class Parts:
+    tokens: Slot
+    indices: Slot
+    output: Slot
+    parts: list[Part]  # each after those that write what it reads
+
+
+def program_parts(program: Program, tables: Mapping[Variable, Table], output_of: Sequence[int], outputs: int) -> Parts:
+    """`output_of` gives the model's output for each value of the program's."""
+    planner = _Planner(program, tables)
+    for variable in program.variables[2:]:
+        planner.add(variable)
+    last = program.output
+    if last in planner.one_hots and list(output_of) == list(range(outputs)):
+        output = planner.one_hots[last]
+    else:
+        output = planner.mapped(last, dict(enumerate(output_of)), outputs)
+    needed, parts = {output}, []
+    for part in reversed(planner.parts):
+        if part.writes in needed:
+            needed.update(part.reads.values())
+            parts.append(part)
+    tokens, indices = (planner.one_hots[variable] for variable in program.variables[:2])
+    return Parts(tokens, indices if indices in needed else Slot(0), output, parts[::-1])
+
+
+class _Planner:
+    def __init__(self, program: Program, tables: Mapping[Variable, Table]) -> None:
+        self.tables = tables
+        self.parts: list[Part] = []
+        self.one_hots = {variable: Slot(len(tables[variable].values)) for variable in program.variables[:2]}
+        self.numbers: dict[Variable, Slot] = {}
+        self.widths: dict[Variable, Slot] = {}  # each holds 1 / (width + 1)
+        self.builders: dict[Any, Callable] = {}
+
+    def part(self, reads: dict[str, Slot], writes: Slot, size: int, build: Callable, **more: Any) -> Slot:
+        self.parts.append(Part(reads, writes, size, build, **more))
+        return writes
+
+    def once(self, table: Table, build: Callable) -> Callable:
+        """Variables that share a table share what Tracr builds for it."""
+        return self.builders.setdefault(id(table), cache(build))
+
+    def add(self, variable: Variable) -> None:
+        table, inputs = self.tables[variable], variable.inputs
+        if variable.is_head:
+            self.add_head(variable, table)
+        elif variable.factors and None not in table.values:
+            reads = {FIRST: self.number(inputs[0]), SECOND: self.number(inputs[1])}
+            self.numbers[variable] = self.part(reads, Slot(1, True), 4, partial(craft.weighted_sum, variable.factors))
+        elif len(inputs) == 1:
+            results = {place: result for (place,), result in table.entries.items()}
+            self.one_hots[variable] = self.mapped(inputs[0], results, len(table.values))
+        else:
+            reads = {FIRST: self.one_hot(inputs[0]), SECOND: self.one_hot(inputs[1])}
+            build = partial(craft.lookup, table.entries, [slot.size for slot in reads.values()], len(table.values))
+            self.one_hots[variable] = self.part(reads, Slot(len(table.values)), len(table.entries), self.once(table, build))
+
+    def add_head(self, variable: Variable, table: Table) -> None:
+        assert table.selects is not None
+        reads = {FIRST: self.one_hot(variable.inputs[0]), SECOND: self.one_hot(variable.inputs[1])}
+        build: Callable[[], Attention]
+        if variable.kind is Kind.WIDTH:
+            self.widths[variable] = writes = Slot(1)
+            build = partial(craft.head, table.selects, craft.WIDTH_COLDNESS, None)
+        elif variable.kind is Kind.MEAN:
+            reads[VALUE] = self.number(variable.inputs[2])
+            self.numbers[variable] = writes = Slot(1, True)
+            build = partial(craft.head, table.selects, craft.MEAN_COLDNESS, 1)
+        else:
+            reads[VALUE] = self.one_hot(variable.inputs[2])
+            self.one_hots[variable] = writes = Slot(len(table.values))
+            build = partial(_pick, table, self.tables[variable.inputs[2]].values)
+        default = table.default if variable.kind is Kind.PICK else None
+        size = max(reads[FIRST].size + 1, writes.size)
+        self.part(reads, writes, size, self.once(table, build), is_head=True, default=default)
+
+    def one_hot(self, variable: Variable) -> Slot:
+        if variable not in self.one_hots:
+            size = len(self.tables[variable].values)
+            self.one_hots[variable] = self.mapped(variable, {place: place for place in range(size)}, size)
+        return self.one_hots[variable]
+
+    def number(self, variable: Variable) -> Slot:
+        if variable not in self.numbers:
+            build = partial(craft.to_number, [float(value) for value in self.tables[variable].values])
+            self.numbers[variable] = self.part({FIRST: self.one_hot(variable)}, Slot(1, True), 2, build)
+        return self.numbers[variable]
+
+    def mapped(self, source: Variable, results: Mapping[int, int], size: int) -> Slot:
+        """A one-hot function of one variable. A number goes straight through ramps, with no one-hot of its own."""
+        if source in self.one_hots:
+            slot, entries = self.one_hots[source], {(place,): result for place, result in results.items()}
+            build = partial(craft.lookup, entries, [slot.size], size)
+            return self.part({FIRST: slot}, Slot(size), len(set(results.values())), build)
+        values = self.tables[source].values
+        if source in self.widths:  # negated, the steep ramps are the ones near 0, and no neuron grows large
+            slot, sign, points = self.widths[source], -1, sorted((-1 / (values[p] + 1), r) for p, r in results.items())
+        else:
+            slot, sign, points = self.numbers[source], 1, sorted((float(values[p]), r) for p, r in results.items())
+        steps = [(low, high, below, above) for (low, below), (high, above) in pairwise(points) if below != above]
+        for low, high, _, _ in steps:
+            if high - low < FINEST_GAP:
+                raise Error(f"{source.name} can be {low!r} or {high!r}, which differ only by rounding but are told apart")
+        build = partial(craft.discretise, points[0][1], steps, size, sign)
+        return self.part({FIRST: slot}, Slot(size), 2 * len(steps) + 1, build)
+
+
+def _pick(table: Table, offered: Sequence[Any]) -> Attention:
+    """The head writes only the values that it can pick, and its default."""
+    assert table.selects is not None
+    built = craft.head(table.selects, craft.PICK_COLDNESS, len(table.values), table.default)
+    place = {value: number for number, value in enumerate(table.values)}
+    rows = np.vstack([built.values[VALUE], np.zeros(len(place))])[[place.get(value, -1) for value in offered]]
+    return replace(built, values=built.values | {VALUE: rows})

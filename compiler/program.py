@@ -1,0 +1,147 @@
+"""A RASP expression as a flat list of variables, in the few kinds that a transformer has parts for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tracr.rasp import rasp
+
+from cachestate.automata.errors import Error, LimitError, first_line
+
+MAX_TABLE = 250_000  # entries in one lookup; each becomes a neuron
+MAX_SELECTOR = 4_000_000  # pairs of a key and a query
+
+
+class Kind(Enum):
+    TOKENS = auto()
+    INDICES = auto()
+    LOOKUP = auto()  # a function of one or two variables at the same position
+    WIDTH = auto()  # how many positions are selected
+    PICK = auto()  # the one value that the selected positions hold
+    MEAN = auto()  # the mean of the numbers that they hold
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    name: str
+    kind: Kind
+    inputs: tuple[Variable, ...] = ()  # of a head: keys, queries and, but for WIDTH, values
+    function: Callable[..., Any] = bool  # of a head: the predicate on a key and a query
+    default: Any = None
+    factors: tuple[float, float] | None = None  # of a LinearSequenceMap
+    passes_none: bool = True  # RASP's maps give None for None
+
+    @property
+    def is_head(self) -> bool:
+        return self.kind in (Kind.WIDTH, Kind.PICK, Kind.MEAN)
+
+    def apply(self, *arguments: Any) -> Any:
+        if self.passes_none and any(argument is None for argument in arguments):
+            return None
+        return self.function(*arguments)
+
+    def selects(self, keys: Sequence[Any], queries: Sequence[Any]) -> NDArray[np.bool_]:
+        """[query, key]"""
+        if len(keys) * len(queries) > MAX_SELECTOR:
+            raise LimitError(f"{self.name} compares {len(keys):,} keys with {len(queries):,} queries, which is too many")
+        try:
+            rows = [[bool(self.function(key, query)) for key in keys] for query in queries]
+        except Exception as error:  # the user's own predicate
+            raise Error(f"the selector of {self.name} fails on values that can occur: {first_line(error)}") from error
+        return np.array(rows, bool).reshape(len(queries), len(keys))
+
+
+@dataclass
+class Table:
+    """What a variable can hold. Elsewhere a value is named by its place in `values`."""
+
+    values: list[Any]
+    entries: dict[tuple[int, ...], int] = field(default_factory=dict)  # of a lookup: its inputs to its value
+    selects: NDArray[np.bool_] | None = None  # of a head: [query, key]
+    default: int | None = None  # of an Aggregate that can select nothing
+
+
+@dataclass(frozen=True)
+class Program:
+    variables: tuple[Variable, ...]  # tokens, indices, then each after its inputs; the output is among them
+    output: Variable
+    alphabet: tuple[Any, ...]  # as the program sees the symbols, which need not be strings
+
+
+def lower(expression: rasp.SOp, alphabet: Sequence[Any]) -> Program:
+    if not isinstance(expression, rasp.SOp):
+        raise Error(f"a program must be a RASP sequence expression, not {type(expression).__name__}")
+    lowering = _Lowering()
+    stack = [expression]
+    while stack:  # a loop, since a relay is deeper than Python's recursion limit
+        waiting = [child for child in stack[-1].children if id(child) not in lowering.done]
+        if waiting:
+            stack.append(waiting[0])
+        else:
+            top = stack.pop()
+            lowering.done[id(top)] = lowering.selector(top) if isinstance(top, rasp.Selector) else lowering.sop(top)
+    return Program(tuple(lowering.variables), lowering.done[id(expression)], tuple(alphabet))
+
+
+Selection = tuple[Variable, Variable, Callable[[Any, Any], Any]]  # keys, queries, predicate
+
+
+class _Lowering:
+    def __init__(self) -> None:
+        self.tokens, self.indices = Variable("tokens", Kind.TOKENS), Variable("indices", Kind.INDICES)
+        self.variables = [self.tokens, self.indices]
+        self.done: dict[int, Any] = {}
+
+    def add(self, *arguments: Any, **options: Any) -> Variable:
+        self.variables.append(Variable(*arguments, **options))
+        return self.variables[-1]
+
+    def sop(self, expr: rasp.SOp) -> Variable:
+        name, inputs = expr.label, [self.done[id(child)] for child in expr.children]
+        if isinstance(expr, rasp.TokensType | rasp.IndicesType):
+            return self.tokens if isinstance(expr, rasp.TokensType) else self.indices
+        if isinstance(expr, rasp.LengthType):
+            return self.add(name, Kind.WIDTH, (self.tokens, self.tokens), lambda key, query: True)
+        if isinstance(expr, rasp.Full):
+            return self.add(name, Kind.LOOKUP, (self.tokens,), lambda token: expr.fill)
+        if isinstance(expr, rasp.SequenceMap) and inputs[0] is inputs[1]:
+            return self.add(name, Kind.LOOKUP, (inputs[0],), lambda value: expr.f(value, value))
+        if isinstance(expr, rasp.Map | rasp.SequenceMap):
+            factors = (expr.fst_fac, expr.snd_fac) if isinstance(expr, rasp.LinearSequenceMap) else None
+            return self.add(name, Kind.LOOKUP, tuple(inputs), expr.f, factors=factors)
+        if isinstance(expr, rasp.SelectorWidth | rasp.Aggregate):
+            keys, queries, predicate = inputs[0]
+            if isinstance(expr, rasp.SelectorWidth):
+                return self.add(name, Kind.WIDTH, (keys, queries), predicate)
+            kind = Kind.MEAN if rasp.is_numerical(expr) or rasp.is_numerical(expr.sop) else Kind.PICK
+            return self.add(name, kind, (keys, queries, inputs[1]), predicate, expr.default)
+        raise Error(f"{name} is a {type(expr).__name__}, which Tracr cannot express")
+
+    def selector(self, expr: rasp.Selector) -> Selection:
+        inputs = [self.done[id(child)] for child in expr.children]
+        if isinstance(expr, rasp.Select):
+            return inputs[0], inputs[1], expr.predicate
+        if isinstance(expr, rasp.SelectorNot):
+            keys, queries, inner = inputs[0]
+            return keys, queries, lambda key, query: not inner(key, query)
+        if not isinstance(expr, rasp.SelectorAnd | rasp.SelectorOr):
+            raise Error(f"{expr.label} is a {type(expr).__name__}, which Tracr cannot express")
+        # A head has one key and one query, so a joined selector compares pairs.
+        keys, split_key = self.pair(expr.label, inputs[0][0], inputs[1][0])
+        queries, split_query = self.pair(expr.label, inputs[0][1], inputs[1][1])
+        join = all if isinstance(expr, rasp.SelectorAnd) else any
+
+        def predicate(key: Any, query: Any) -> bool:
+            return join(part[2](k, q) for part, k, q in zip(inputs, split_key(key), split_query(query)))
+
+        return keys, queries, predicate
+
+    def pair(self, name: str, one: Variable, other: Variable) -> tuple[Variable, Callable[[Any], tuple]]:
+        if one is other:
+            return one, lambda value: (value, value)
+        return self.add(name, Kind.LOOKUP, (one, other), lambda *both: both, passes_none=False), tuple

@@ -1,0 +1,37 @@
+"""Commutative monoids: count each kind of symbol, then look the state up. The depth does not depend on the length."""
+
+from collections.abc import Mapping
+from itertools import combinations
+
+from tracr.rasp import rasp
+
+from cachestate.automata.errors import Error
+from cachestate.automata.machine import Automaton
+from cachestate.automata.monoid import Transformation, compose, generators
+from cachestate.compiler.strategies.idioms import occurrences, output_of
+
+
+def count(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
+    machine = automaton.minimal()
+    moves, identity = generators(machine), tuple(range(machine.states))
+    kinds = [kind for kind in dict.fromkeys(moves) if kind != identity]
+    for one, other in combinations(kinds, 2):
+        if compose(one, other) != compose(other, one):
+            first, second = (machine.alphabet[moves.index(kind)] for kind in (one, other))
+            raise Error(f'the order of "{first}" and "{second}" matters')
+    state = None
+    for kind in kinds:
+        state = _after_counting(state, kind, {a for a, move in enumerate(moves) if move == kind}, length)
+    if state is None:
+        state = rasp.Map(lambda _: 0, rasp.tokens)
+    return rasp.Map(output_of(machine, outputs), state)
+
+
+def _after_counting(state: rasp.SOp | None, kind: Transformation, symbols: set[int], length: int) -> rasp.SOp:
+    powers = [tuple(range(len(kind)))]
+    for _ in range(length):
+        powers.append(compose(powers[-1], kind))
+    counted = occurrences(rasp.tokens, symbols.__contains__)
+    if state is None:
+        return rasp.Map(lambda times: powers[times][0], counted)
+    return rasp.SequenceMap(lambda before, times: powers[times][before], state, rasp.Map(lambda n: powers.index(powers[n]), counted))

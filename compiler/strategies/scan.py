@@ -1,0 +1,37 @@
+"""Prefix scans over the transition monoid: log N blocks, each with a table of the monoid's size squared."""
+
+from collections.abc import Callable, Mapping
+
+from tracr.rasp import rasp
+
+from cachestate.automata.errors import LimitError
+from cachestate.automata.machine import Automaton
+from cachestate.automata.monoid import compose, generators, transition_monoid
+from cachestate.compiler.strategies.idioms import output_of
+
+MAX_MONOID = 200  # 40,000 neurons a block
+
+
+def scan(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
+    """Sklansky's scan: the right half of each block takes the product of its left half."""
+    return _scan(automaton, outputs, length, lambda index, step: index // step * step - 1 if index & step else None)
+
+
+def _scan(
+    automaton: Automaton, outputs: Mapping[str, int], length: int, source: Callable[[int, int], int | None]
+) -> rasp.SOp:
+    machine = automaton.minimal()
+    elements = transition_monoid(machine, MAX_MONOID)
+    if elements is None:
+        raise LimitError(f"the monoid has more than {MAX_MONOID} elements")
+    number, output = {element: place for place, element in enumerate(elements)}, output_of(machine, outputs)
+    table = [[number[compose(left, right)] for right in elements] for left in elements]
+
+    def times(left: int, right: int) -> int:
+        return table[left][right]
+
+    product = rasp.Map([number[move] for move in generators(machine)].__getitem__, rasp.tokens)
+    for step in (2**power for power in range((length - 1).bit_length())):
+        back = rasp.Select(rasp.indices, rasp.indices, lambda key, query, step=step: key == source(query, step))
+        product = rasp.SequenceMap(times, rasp.Aggregate(back, product, default=0), product)
+    return rasp.Map(lambda element: output(elements[element][0]), product)

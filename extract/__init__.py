@@ -1,0 +1,1 @@
+"""From weights to an automaton. Nothing here sees how a model was made."""

@@ -1,0 +1,85 @@
+"""The top of the extractor: survey the model, fit an automaton, and measure how far it holds."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from cachestate.automata.core import Core, find_core
+from cachestate.automata.errors import notify
+from cachestate.automata.levelled.cover import Covers
+from cachestate.automata.machine import Automaton
+from cachestate.extractor.budget import Budget
+from cachestate.extractor.cascade.engine import NoGaps, obstacle, run_cascade
+from cachestate.extractor.cascade.sweep import LooksAhead
+from cachestate.extractor.measure import Measured, measure
+from cachestate.extractor.options import Options
+from cachestate.extractor.result import Result
+from cachestate.extractor.survey import Survey
+from cachestate.extractor.task import Task, read_task
+from cachestate.extractor.tree.engine import run_tree
+from cachestate.transformer.model import Transformer
+
+TREE_SECONDS = 30.0
+ENUMERATION_SHARE = 0.6  # of the time; the rest is for the words past the tree
+TREE_WORDS = 1e5  # a cascade that stops where words are still this few has found nothing to merge
+
+
+@torch.inference_mode()
+def extract(model: Transformer, options: Options) -> Result:
+    task, rng = read_task(model, options), np.random.default_rng(options.seed)
+    survey, budget = _survey(task, options)
+    fit = options.fit or ("exact" if survey.engine == "cascade" else "core")
+    length = survey.behaviour.length
+    if fit == "core":
+        core = find_core(survey.covers, options.max_states, task.sink, rng)
+        automaton = shown(task, core.cover.automaton)
+    else:
+        covers = Covers(survey.behaviour.renamed(task.shown)) if task.accept else survey.covers
+        core = Core(covers.at(length), True, [])
+        automaton = core.cover.automaton
+    if fit == "exact" and length == task.length:
+        measured = Measured(length, None, [])
+    else:
+        measured = measure(task, survey, automaton, budget.share(0.4), rng)
+    candidates = [
+        {"states": machine.states, "exact_length": survey.behaviour.compare(machine).exact_length, "agreement": share}
+        for machine, share in core.candidates
+    ]
+    return Result(
+        automaton, fit, core.fits, core.cover.unique, measured.exact_length, measured.counterexample,
+        measured.agreement, candidates, model, options, task, survey,
+    )  # fmt: skip
+
+
+def shown(task: Task, automaton: Automaton) -> Automaton:
+    if task.accept is None:
+        return automaton
+    return replace(automaton, labels=[task.shown(label or "") for label in automaton.labels]).minimal()
+
+
+def _survey(task: Task, options: Options) -> tuple[Survey, Budget]:
+    """The survey, and the budget that is left for trying words past it."""
+    budget = Budget.of(options.seconds, options.memory, options.progress)
+    survey, reason = None, obstacle(task)
+    if options.engine != "tree" and reason is None:
+        try:
+            survey = run_cascade(task, budget.share(0.9), options.seed)
+        except NoGaps:
+            reason = "caches that do not fall into clean classes"
+        except LooksAhead:
+            reason = "a head that looks ahead"
+    if options.seconds is None:
+        budget = Budget.of(TREE_SECONDS, options.memory, options.progress)
+    if survey is not None:
+        few = survey.behaviour.length * np.log(len(task.alphabet)) < np.log(TREE_WORDS)
+        if not (options.engine == "auto" and survey.stopped == "memory" and few):
+            return survey, budget
+    elif options.engine == "cascade":
+        notify(f"the cascade cannot follow a model with {reason}, so the tree engine tries words instead")
+    if not task.causal:
+        notify(
+            "this model's heads may look ahead, so it has no key-value cache: every word takes a forward pass of its "
+            "own, and its label is the output at its last position"
+        )
+    return run_tree(task, budget.share(ENUMERATION_SHARE)), budget

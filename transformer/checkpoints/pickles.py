@@ -1,0 +1,27 @@
+"""Reading what `torch.save` wrote, without running code from it."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cachestate.automata.errors import Error
+
+
+def read_torch_file(path: Path) -> Any:
+    try:
+        with path.open("rb") as file, torch.sparse.check_sparse_tensor_invariants(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if not path.stat().st_size:
+                raise Error("the file is empty")
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+        raise Error(f"cannot be read ({error.strerror})") from error
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # a broken file can make torch's unpickler raise nearly anything
+        if found := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise Error(f"the pickle holds code or objects ({found[1]}); only tensors and plain data are loaded") from error
+        raise Error("the file is cut off, damaged, or not a checkpoint of tensors and plain data") from error
