@@ -47,7 +47,9 @@ class Evidence:
 
     def exception_bits(self, exceptions: int) -> float:
         wrong = min(exceptions, self.size // 2)
-        places = (math.lgamma(self.size + 1) - math.lgamma(wrong + 1) - math.lgamma(self.size - wrong + 1)) / math.log(2)
+        places = (math.lgamma(self.size + 1) - math.lgamma(wrong + 1) - math.lgamma(self.size - wrong + 1)) / math.log(
+            2
+        )
         return places + exceptions * math.log2(max(len(self.names) - 1, 1)) + (exceptions - wrong)
 
     def description_bits(self, automaton: Automaton) -> float:
@@ -110,7 +112,9 @@ def _fits(best: Cover, covers: Covers, evidence: Evidence) -> bool:
         return False
     exact = covers.behaviour.compare(best.automaton).exact_length
     confirmed = exact >= 2 and covers.at(exact - 2) == best
-    return explains(best.automaton, evidence) or (confirmed and evidence.counted[:, : exact + 1].sum() >= CONFIRMING_WORDS)
+    return explains(best.automaton, evidence) or (
+        confirmed and evidence.counted[:, : exact + 1].sum() >= CONFIRMING_WORDS
+    )
 
 
 def _candidates(covers: Covers, max_states: int) -> list[Cover]:

@@ -1,14 +1,109 @@
-"""Machines as the objects of other libraries."""
+"""Machines to and from the objects of AALpy, automata-lib and networkx."""
 
-import networkx as nx
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import Any
 
-from cachestate.automata.machine import Automaton
+from cachestate.automata.errors import Error
+from cachestate.automata.graph import Graph
+from cachestate.automata.machine import ACCEPT, Automaton, label_of
 
 
-def to_networkx(automaton: Automaton) -> nx.MultiDiGraph:
-    graph: nx.MultiDiGraph = nx.MultiDiGraph(start=automaton.start)
+def optional(module: str, package: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise Error(f"this needs {package}: pip install '{package}'") from error
+
+
+def to_networkx(automaton: Automaton) -> Any:
+    graph = import_module("networkx").MultiDiGraph(start=automaton.start, alphabet=automaton.alphabet)
     graph.add_nodes_from((state, {"label": label}) for state, label in enumerate(automaton.labels))
     for state, row in enumerate(automaton.delta):
         for symbol, target in zip(automaton.alphabet, row):
             graph.add_edge(state, target, key=symbol, label=symbol)
+    return graph
+
+
+def to_aalpy(automaton: Automaton) -> Any:
+    kinds, rows = optional("aalpy.automata", "aalpy"), list(enumerate(automaton.labels))
+    if mealy := None in automaton.labels:
+        kind, states = kinds.MealyMachine, [kinds.MealyState(f"s{n}") for n, _ in rows]
+    elif automaton.is_dfa:
+        kind, states = kinds.Dfa, [kinds.DfaState(f"s{n}", label == ACCEPT) for n, label in rows]
+    else:
+        kind, states = kinds.MooreMachine, [kinds.MooreState(f"s{n}", label) for n, label in rows]
+    for state, row in zip(states, automaton.delta):
+        for symbol, target in zip(automaton.alphabet, row):
+            state.transitions[symbol] = states[target]
+            if mealy:
+                state.output_fun[symbol] = automaton.labels[target]
+    return kind(states[automaton.start], states)
+
+
+def to_automata_lib(automaton: Automaton) -> Any:
+    if not automaton.is_dfa:
+        raise Error("automata-lib has no Moore machines; the labels must be accept and reject")
+    return optional("automata.fa.dfa", "automata-lib").DFA(
+        states=set(range(automaton.states)),
+        input_symbols=set(automaton.alphabet),
+        transitions={state: dict(zip(automaton.alphabet, row)) for state, row in enumerate(automaton.delta)},
+        initial_state=automaton.start,
+        final_states={state for state, label in enumerate(automaton.labels) if label == ACCEPT},
+    )
+
+
+def from_object(machine: Any, alphabet: Sequence[str] | None = None) -> Automaton:
+    readers = {"aalpy": _from_aalpy, "automata": _from_automata_lib, "networkx": _from_networkx}
+    for kind in type(machine).__mro__:
+        if reader := readers.get(kind.__module__.partition(".")[0]):
+            graph = reader(machine, {kind.__name__ for kind in type(machine).__mro__})
+            graph.alphabet = alphabet or graph.alphabet
+            return graph.automaton()
+    raise Error(f"a {type(machine).__name__} is neither an automaton nor a RASP program")
+
+
+def _from_aalpy(machine: Any, kinds: set[str]) -> Graph:
+    if kinds.isdisjoint({"Dfa", "MooreMachine", "MealyMachine"}):
+        raise Error(f"AALpy's {type(machine).__name__} is not a DFA, a Moore machine or a Mealy machine")
+    graph = Graph([id(machine.initial_state)])
+    for state in machine.states:
+        if "MooreMachine" in kinds:
+            graph.outputs[id(state)] = label_of(state.output)
+        elif "Dfa" in kinds and state.is_accepting:
+            graph.accepting.add(id(state))
+        for symbol, target in state.transitions.items():
+            output = label_of(state.output_fun[symbol]) if "MealyMachine" in kinds else None
+            graph.add(id(state), str(symbol), id(target), output)
+    return graph
+
+
+def _from_automata_lib(machine: Any, kinds: set[str]) -> Graph:
+    if kinds.isdisjoint({"DFA", "NFA"}):
+        raise Error(f"automata-lib's {type(machine).__name__} is not a DFA or an NFA")
+    graph = Graph([machine.initial_state], set(machine.final_states), alphabet=sorted(map(str, machine.input_symbols)))
+    for state, moves in machine.transitions.items():
+        for symbol, targets in moves.items():
+            for target in targets if "NFA" in kinds else [targets]:
+                graph.add(state, str(symbol) or None, target)
+    return graph
+
+
+def _from_networkx(machine: Any, kinds: set[str]) -> Graph:
+    """As `to_networkx` writes it: `start` on the graph, and `label` on nodes and edges."""
+    if "start" not in machine.graph or not machine.is_directed():
+        raise Error('a networkx graph must be directed, and name its start state in graph["start"]')
+    labels = {node: label_of(label) for node, label in machine.nodes(data="label") if label is not None}
+    graph = Graph([machine.graph["start"]], alphabet=machine.graph.get("alphabet"))
+    if set(labels.values()) <= {ACCEPT, "reject"} and len(labels) == len(machine):
+        graph.accepting = {node for node, label in labels.items() if label == ACCEPT}
+    elif not labels:
+        raise Error("the graph's nodes have no `label`")
+    else:
+        graph.outputs = labels
+    for source, target, symbol in machine.edges(data="label"):
+        if symbol is None:
+            raise Error(f"the edge from {source} to {target} has no `label`")
+        graph.add(source, str(symbol), target)
     return graph

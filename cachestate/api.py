@@ -128,7 +128,9 @@ def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
             f"{verdict.model_label}, not {verdict.expected_label}"
         )
     if verdict.checked_length < result.max_length:
-        notify(f"the weights were checked on every word only up to length {verdict.checked_length}, and on samples past it")
+        notify(
+            f"the weights were checked on every word only up to length {verdict.checked_length}, and on samples past it"
+        )
     return model
 
 
@@ -136,4 +138,6 @@ def _expected(source: Any, model: Transformer, options: Options) -> Automaton:
     """Read before the extraction starts, so that a mistake in it costs no time."""
     task, loaded = read_task(model, options), load_source(source)
     automaton = load_automaton(loaded, max_length=task.length)
-    return reordered(opened(automaton) if isinstance(loaded, RaspSource) and task.has_empty else automaton, task.alphabet)
+    return reordered(
+        opened(automaton) if isinstance(loaded, RaspSource) and task.has_empty else automaton, task.alphabet
+    )

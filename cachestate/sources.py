@@ -40,7 +40,9 @@ def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton
     return read_automaton(text)
 
 
-def load_automaton(source: Any, *, alphabet: Iterable[Any] | None = None, max_length: int = DEFAULT_LENGTH) -> Automaton:
+def load_automaton(
+    source: Any, *, alphabet: Iterable[Any] | None = None, max_length: int = DEFAULT_LENGTH
+) -> Automaton:
     """The automaton that a SOURCE names. For a RASP program, the smallest that agrees with it up to `max_length`."""
     loaded = load_source(source, alphabet)
     if isinstance(loaded, Automaton):
@@ -53,7 +55,9 @@ def load_automaton(source: Any, *, alphabet: Iterable[Any] | None = None, max_le
 def _symbols(alphabet: Any) -> tuple[Any, ...]:
     if not isinstance(alphabet, Iterable):
         raise Error(f"the alphabet must be a list of symbols, not {type(alphabet).__name__}")
-    return tuple(sorted(alphabet, key=lambda s: (str(type(s)), s)) if isinstance(alphabet, set | frozenset) else alphabet)
+    return tuple(
+        sorted(alphabet, key=lambda s: (str(type(s)), s)) if isinstance(alphabet, set | frozenset) else alphabet
+    )
 
 
 def _run_python(path: str) -> RaspSource:

@@ -127,7 +127,9 @@ def discretise(lowest: int, steps: Sequence[tuple[float, float, int, int]], out:
         )
 
     mlps = [ramp({0.0: lowest}, 1)]
-    mlps += [ramp({low: below, high: above}, 2 ** math.ceil(2 - math.log2(high - low))) for low, high, below, above in steps]
+    mlps += [
+        ramp({low: below, high: above}, 2 ** math.ceil(2 - math.log2(high - low))) for low, high, below, above in steps
+    ]
     neurons = _joined(mlps, {FIRST: 1, OUT: out})
     kept = neurons.reads[FIRST][0] != 0  # each ramp brings a constant neuron, and one is enough
     kept[0] = True

@@ -19,7 +19,7 @@ from cachestate.automata.levelled.behaviour import Behaviour
 from cachestate.automata.levelled.levels import Levels
 from cachestate.automata.levelled.product import multiply
 from cachestate.automata.levelled.rows import FloatArray, IntArray, ints, number_rows
-from cachestate.automata.levelled.threads import Fold, Head, ahead, follow
+from cachestate.automata.levelled.threads import Fold, Head, Overflow, ahead, follow
 from cachestate.automata.machine import label_of, spell
 from cachestate.compiler.program import MAX_TABLE, Kind, Program, Table, Variable
 
@@ -98,7 +98,9 @@ class _Evaluation:
         inputs = np.column_stack([self.columns[source] for source in variable.inputs])
         number, first = number_rows(inputs)
         if len(first) > MAX_TABLE:
-            raise LimitError(f"{variable.name} has {len(first):,} cases (limit {MAX_TABLE:,}); try a smaller --max-length")
+            raise LimitError(
+                f"{variable.name} has {len(first):,} cases (limit {MAX_TABLE:,}); try a smaller --max-length"
+            )
         cases = [tuple(row) for row in inputs[first].tolist()]
         values = [self.tables[source].values for source in variable.inputs]
         results = self.record(variable, number, lambda n: variable.apply(*(v[i] for v, i in zip(values, cases[n]))))
@@ -114,7 +116,9 @@ class _Evaluation:
             except Exception as error:  # the user's own function
                 symbols = self.realise(ints(case == number)).first_word(np.array([False, True])) or []
                 word = spell([str(self.program.alphabet[symbol]) for symbol in symbols])
-                reason = str(error) if isinstance(error, Error) else f"raises {type(error).__name__} ({first_line(error)})"
+                reason = (
+                    str(error) if isinstance(error, Error) else f"raises {type(error).__name__} ({first_line(error)})"
+                )
                 raise Error(f"on the word {word}, {variable.name} {reason}") from error
         self.tables[variable], self.columns[variable] = Table(list(places)), ints(results)[case]
         return results
@@ -133,8 +137,8 @@ class _Evaluation:
         value = self.columns[values[0]] if values else np.zeros_like(key)
         head = Head(alike.number[query], key, value, score, entries, start, fold, entries.shape[1], 0.25)
         threads = follow(levels, head, MEMORY, MAX_TABLE)
-        if isinstance(threads, int):
-            raise self.too_large(threads)
+        if isinstance(threads, Overflow):
+            raise self.too_large(threads.reached)
         self.realise = lambda written: multiply(levels, threads, written, MEMORY)
         self.columns = {source: column[threads.reads[:, 0]] for source, column in self.columns.items()}
         case, first = number_rows(threads.reads[:, 1:])

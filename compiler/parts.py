@@ -96,7 +96,9 @@ class _Planner:
         else:
             reads = {FIRST: self.one_hot(inputs[0]), SECOND: self.one_hot(inputs[1])}
             build = partial(craft.lookup, table.entries, [slot.size for slot in reads.values()], len(table.values))
-            self.one_hots[variable] = self.part(reads, Slot(len(table.values)), len(table.entries), self.once(table, build))
+            self.one_hots[variable] = self.part(
+                reads, Slot(len(table.values)), len(table.entries), self.once(table, build)
+            )
 
     def add_head(self, variable: Variable, table: Table) -> None:
         assert table.selects is not None
@@ -143,7 +145,9 @@ class _Planner:
         steps = [(low, high, below, above) for (low, below), (high, above) in pairwise(points) if below != above]
         for low, high, _, _ in steps:
             if high - low < FINEST_GAP:
-                raise Error(f"{source.name} can be {low!r} or {high!r}, which differ only by rounding but are told apart")
+                raise Error(
+                    f"{source.name} can be {low!r} or {high!r}, which differ only by rounding but are told apart"
+                )
         build = partial(craft.discretise, points[0][1], steps, size, sign)
         return self.part({FIRST: slot}, Slot(size), 2 * len(steps) + 1, build)
 

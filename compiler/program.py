@@ -48,7 +48,9 @@ class Variable:
     def selects(self, keys: Sequence[Any], queries: Sequence[Any]) -> NDArray[np.bool_]:
         """[query, key]"""
         if len(keys) * len(queries) > MAX_SELECTOR:
-            raise LimitError(f"{self.name} compares {len(keys):,} keys with {len(queries):,} queries, which is too many")
+            raise LimitError(
+                f"{self.name} compares {len(keys):,} keys with {len(queries):,} queries, which is too many"
+            )
         try:
             rows = [[bool(self.function(key, query)) for key in keys] for query in queries]
         except Exception as error:  # the user's own predicate

@@ -1,18 +1,18 @@
 """A model against the automaton that it should compute. This runs after the extraction, which never sees it."""
 
 import numpy as np
-import torch
 
 from cachestate.automata.compare import opened, reordered
 from cachestate.automata.machine import Automaton
 from cachestate.extractor.budget import Budget
+from cachestate.extractor.cores import evaluating
 from cachestate.extractor.measure import confirmed, measure, shortest
 from cachestate.extractor.result import Result, Verdict
 
 SECONDS = 15.0  # for the words past the range that the engine covered
 
 
-@torch.inference_mode()
+@evaluating()
 def judge(result: Result, expected: Automaton) -> Verdict:
     task, options, covered = result._task, result._options, result._survey.behaviour.length
     expected = reordered(expected, task.alphabet).minimal()
@@ -29,7 +29,9 @@ def judge(result: Result, expected: Automaton) -> Verdict:
     elif covered < task.length:
         reason = f"every word was compared only up to length {covered} of {task.length}"
     elif needed > task.length:
-        reason = f"the range is too short: some expected states take {needed} symbols to reach, and it ends at {task.length}"
+        reason = (
+            f"the range is too short: some expected states take {needed} symbols to reach, and it ends at {task.length}"
+        )
     else:
         return Verdict("agrees", isomorphic, covered, None)
     return Verdict("unsettled", isomorphic, min(covered, measured.exact_length), None, reason=reason)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from cachestate.automata.core import Core, find_core
 from cachestate.automata.errors import notify
@@ -12,6 +11,7 @@ from cachestate.automata.machine import Automaton
 from cachestate.extractor.budget import Budget
 from cachestate.extractor.cascade.engine import NoGaps, obstacle, run_cascade
 from cachestate.extractor.cascade.sweep import LooksAhead
+from cachestate.extractor.cores import evaluating
 from cachestate.extractor.measure import Measured, measure
 from cachestate.extractor.options import Options
 from cachestate.extractor.result import Result
@@ -25,7 +25,7 @@ ENUMERATION_SHARE = 0.6  # of the time; the rest is for the words past the tree
 TREE_WORDS = 1e5  # a cascade that stops where words are still this few has found nothing to merge
 
 
-@torch.inference_mode()
+@evaluating()
 def extract(model: Transformer, options: Options) -> Result:
     task, rng = read_task(model, options), np.random.default_rng(options.seed)
     survey, budget = _survey(task, options)

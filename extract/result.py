@@ -119,7 +119,9 @@ class Result:
     def report(self) -> dict[str, Any]:
         """Plain data, as `--report` writes it."""
         task, stored = self._task, sorted({str(w.dtype).removeprefix("torch.") for w in self._model.weights.values()})
-        settings = {key: value for key, value in asdict(self._options).items() if key not in ("progress", "prompt_text")}
+        settings = {
+            key: value for key, value in asdict(self._options).items() if key not in ("progress", "prompt_text")
+        }
         settings |= {
             "model_hash": self._model._hash,
             "alphabet": task.alphabet,

@@ -231,7 +231,9 @@ def _labeller(task: Task, options: Options) -> Labeller:
     if options.labels == "support":
         if options.accept is not None:
             token_ids(task.outputs, [options.accept], "--accept")
-        symbols = token_ids(task.outputs, task.alphabet, "with --labels support every symbol must be an output; the alphabet")
+        symbols = token_ids(
+            task.outputs, task.alphabet, "with --labels support every symbol must be an output; the alphabet"
+        )
         return Support(task.outputs, symbols, options.threshold)
     if options.labels == "distribution":
         return Distribution(_short_logits(task), options.tolerance)
@@ -245,5 +247,7 @@ def _short_logits(task: Task) -> FloatArray:
         length += 1
     words = ints([[n // symbols**power % symbols for power in reversed(range(length))] for n in range(symbols**length)])
     logits = np.concatenate(list(task.batches_along(words)))
-    levels = [logits[:: symbols ** (length - t), t] for t in range(0 if task.has_empty or not length else 1, length + 1)]
+    levels = [
+        logits[:: symbols ** (length - t), t] for t in range(0 if task.has_empty or not length else 1, length + 1)
+    ]
     return np.concatenate(levels)

@@ -107,7 +107,9 @@ class Block:
         """Queries, keys and values [batch, head, position, d_head] of residual vectors [batch, position, d_model]."""
         x = self.norm1(x)
         parts = (self.query, self.heads), (self.key, self.kv_heads), (self.value, self.kv_heads)
-        q, k, v = (part(x).unflatten(-1, (heads, len(part.bias) // max(heads, 1))).transpose(1, 2) for part, heads in parts)
+        q, k, v = (
+            part(x).unflatten(-1, (heads, len(part.bias) // max(heads, 1))).transpose(1, 2) for part, heads in parts
+        )
         if self.config.positional_embedding_type == "rotary":
             q, k = self._rotate(q, positions), self._rotate(k, positions)
         return q, k, v
@@ -117,8 +119,14 @@ class Block:
         speed = self.config.rotary_base ** -(torch.arange(half, dtype=x.dtype, device=x.device) / half)
         angle = positions[:, None] * speed
         adjacent = self.config.rotary_adjacent_pairs
-        a, b = (x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]) if adjacent else (x[..., :half], x[..., half : 2 * half])
-        turned = torch.stack([a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos()], -1 if adjacent else -2)
+        a, b = (
+            (x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2])
+            if adjacent
+            else (x[..., :half], x[..., half : 2 * half])
+        )
+        turned = torch.stack(
+            [a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos()], -1 if adjacent else -2
+        )
         return torch.cat([turned.flatten(-2), x[..., 2 * half :]], -1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

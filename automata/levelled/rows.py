@@ -18,12 +18,12 @@ Function = TypeVar("Function", bound=Callable)
 
 
 def compiled(function: Function) -> Function:
-    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+    return numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
 
 
 def inner(function: Function) -> Function:
     """For helpers of hot loops. They allocate nothing, so they are spared numba's reference counting."""
-    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False, forceinline=True)(function)
+    return numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
 
 
 class Numbering(NamedTuple):
@@ -66,22 +66,32 @@ def intern(slots: IntArray, rows: IntArray, row: int) -> int:
 
 
 @inner
-def intern_near(
-    slots: IntArray, rows: FloatArray, row: int, width: int, tolerance: float, widest: FloatArray
-) -> int:
+def _cell(rows: FloatArray, row: int, axis: int, width: int, tolerance: float) -> tuple[int, int]:
+    """The row's cell along one of three lines, and the neighbouring cell if a close row could lie there."""
+    along = 0.0
+    for column in range(axis, width, 3):
+        along += rows[row, column] * (0.5 + (column * 0.6180339887498949 % 1.0) ** 2 / 2)
+    along = min(max(along / (8 * ((width + 2) // 3) * tolerance) + 0.5, -4e18), 4e18)
+    cell = int(np.floor(along))
+    return cell, cell + (along - cell >= 0.875) - (along - cell <= 0.125)
+
+
+@inner
+def intern_near(slots: IntArray, rows: FloatArray, row: int, width: int, tolerance: float, widest: FloatArray) -> int:
     """As `intern`, for a row within `tolerance` on the first `width` columns. `widest[0]` grows to the distance.
 
-    Rows are filed by a cell of their projection on one line, and both cells in reach are searched,
-    so no cell border parts two close rows.
+    Rows are filed by cell, and every cell in reach is searched, so no cell border parts two close rows.
     """
-    along = 0.0
-    for column in range(width):
-        along += rows[row, column] * (0.5 + (column * 0.6180339887498949 % 1.0) ** 2 / 2)
-    along = along / (4 * width * tolerance)
-    cell = int(min(max(np.floor(along), -4e18), 4e18))
-    free = 0
-    for near in (cell + 1 if along - cell > 0.5 else cell - 1, cell):
-        code = _mix(1, near)
+    x, y, z = (
+        _cell(rows, row, 0, width, tolerance),
+        _cell(rows, row, 1, width, tolerance),
+        _cell(rows, row, 2, width, tolerance),
+    )
+    reach, free = (x[0] != x[1]) + 2 * (y[0] != y[1]) + 4 * (z[0] != z[1]), 0
+    for corner in range(reach, -1, -1):
+        if corner & ~reach:
+            continue
+        code = _mix(_mix(_mix(1, x[corner & 1]), y[corner >> 1 & 1]), z[corner >> 2])
         while slots[code & (len(slots) - 1)] >= 0:
             found = slots[code & (len(slots) - 1)]
             distance = 0.0

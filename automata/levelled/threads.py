@@ -74,11 +74,17 @@ class Threads:
         return len(self.first) - 2
 
 
-def follow(levels: Levels, head: Head, memory: float, max_summaries: int) -> Threads | int:
-    """The threads of `head`; or, if they do not fit in `memory` bytes, a shorter length to try."""
+@dataclass(frozen=True)
+class Overflow:
+    reached: int  # a shorter length to try
+    by_summaries: bool = False
+
+
+def follow(levels: Levels, head: Head, memory: float, max_summaries: int) -> Threads | Overflow:
+    """The threads of `head`, if they fit in `memory` bytes."""
     queries, symbols = len(head.score), levels.target.shape[1]
     if len(levels.target) * (queries + 7) / 2 > memory:
-        return max(int(np.searchsorted(levels.first, 2 * memory / (queries + 7))) - 2, 0)
+        return Overflow(max(int(np.searchsorted(levels.first, 2 * memory / (queries + 7))) - 2, 0))
     visible = np.isfinite(head.score)
     scores, numbers = np.unique(head.score[visible], return_inverse=True)
     score_of = np.full(head.score.shape, -1, np.int32)
@@ -101,7 +107,7 @@ def follow(levels: Levels, head: Head, memory: float, max_summaries: int) -> Thr
         if full < 0:
             return Threads(*parts, scores, float(widest[0]))  # type: ignore[call-arg, arg-type]
         if room[full] >= most[full]:
-            return level
+            return Overflow(level, full == 1 and room[1] >= max_summaries)
         room[full] = min(4 * room[full], most[full])
 
 

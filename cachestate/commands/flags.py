@@ -83,7 +83,9 @@ def check_outputs(*paths: str | None) -> None:
 
 
 def add_results(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", action="append", default=[], metavar="FILE", help="write the automaton; may be repeated")
+    parser.add_argument(
+        "--out", action="append", default=[], metavar="FILE", help="write the automaton; may be repeated"
+    )
     parser.add_argument("--expect", metavar="SOURCE", help="compare the model with this automaton or program")
     parser.add_argument("--report", metavar="FILE", help="write the report as JSON")
 

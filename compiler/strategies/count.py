@@ -34,4 +34,6 @@ def _after_counting(state: rasp.SOp | None, kind: Transformation, symbols: set[i
     counted = occurrences(rasp.tokens, symbols.__contains__)
     if state is None:
         return rasp.Map(lambda times: powers[times][0], counted)
-    return rasp.SequenceMap(lambda before, times: powers[times][before], state, rasp.Map(lambda n: powers.index(powers[n]), counted))
+    return rasp.SequenceMap(
+        lambda before, times: powers[times][before], state, rasp.Map(lambda n: powers.index(powers[n]), counted)
+    )

@@ -13,18 +13,14 @@ from cachestate.automata.levelled.behaviour import Behaviour
 from cachestate.automata.paths import tour
 from cachestate.extractor.budget import Budget
 from cachestate.extractor.cascade.liveness import UNIT
-from cachestate.extractor.cascade.sweep import Exhausted, Sweep, Swept
+from cachestate.extractor.cascade.sweep import Exhausted, NoGaps, Sweep, Swept
 from cachestate.extractor.survey import Survey, behaviour_of
 from cachestate.extractor.task import Task
 from cachestate.transformer.network import Network
 
-WIDE, TIGHT = 1.0, 1e-6
+COARSE, WIDE, TIGHT = 15.0, 1.0, 1e-6  # the first is for deep models whose weights were rounded to float32
 LADDER = (TIGHT, 1e-4, 1e-2)
-GAP = 10  # the tolerance must be this many times the widest merge
-
-
-class NoGaps(Exception):
-    """The model's caches do not fall into clean classes."""
+GAP = 3  # the tolerance must be this many times the widest merge
 
 
 def obstacle(task: Task) -> str | None:
@@ -63,18 +59,25 @@ def _survey(task: Task, length: int, budget: Budget, seed: int, sweep: type[Swee
         if survey := _conforming(task, wide, seed):
             return survey
         raise NoGaps
-    believed = _conforming(task, wide, seed) if _clean(task.network, wide, WIDE) else None
+    tolerance = WIDE
+    if not _clean(task.network, wide, WIDE):
+        wide, tolerance = sweep(task, length, COARSE, budget).run(), COARSE
+    believed = _conforming(task, wide, seed) if _clean(task.network, wide, tolerance) else None
     modest = replace(budget, memory=min(budget.memory, 5e7 + 2000 * wide.size))
     for tolerance in LADDER:
         if believed and tolerance >= wide.widest:
             break
         try:
             swept = sweep(task, length, tolerance, modest if believed else budget).run()
+        except NoGaps:
+            continue
         except Exhausted as out:
             if out.budget == "seconds" or (not believed and tolerance == LADDER[-1]):
                 raise
             continue
-        if (tolerance == TIGHT or _clean(task.network, swept, tolerance)) and (survey := _conforming(task, swept, seed)):
+        if (tolerance == TIGHT or _clean(task.network, swept, tolerance)) and (
+            survey := _conforming(task, swept, seed)
+        ):
             return survey
     if believed is None:
         raise NoGaps
@@ -98,5 +101,8 @@ def _conforming(task: Task, swept: Swept, seed: int) -> Survey | None:
         drawn = np.random.default_rng(seed).integers(len(task.alphabet), size=(128, behaviour.length), dtype=np.int32)
         words = np.concatenate([words, drawn])
     labels = task.labels_along(words)
-    found, claimed = np.array([*task.names, None])[labels], np.array([*behaviour.names, None])[behaviour.labels_along(words)]
+    found, claimed = (
+        np.array([*task.names, None])[labels],
+        np.array([*behaviour.names, None])[behaviour.labels_along(words)],
+    )
     return survey if (found == claimed).all() else None

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cachestate.automata.levelled.rows import FloatArray
+from cachestate.extractor.cores import product
 from cachestate.transformer.block import Affine, Block
 from cachestate.transformer.network import Network
 
@@ -31,7 +32,7 @@ class Linear:
         return Linear(affine.weight.cpu().numpy()[:, columns], affine.bias.cpu().numpy()[columns])
 
     def __call__(self, x: FloatArray) -> FloatArray:
-        result = x @ self.weight
+        result = product(x, self.weight)
         result += self.bias
         return result
 
@@ -132,7 +133,11 @@ class _Reader:
             value = Linear.of(block.value, slice(shared * size, (shared + 1) * size))
             writes = out.weight[head * size : (head + 1) * size]
             lengths = _norms(value.weight) * _norms(writes.T)
-            read = lengths @ self.seen(writes) if self.by_coordinate else np.linalg.norm(value.weight @ (writes @ self.span))
+            read = (
+                lengths @ self.seen(writes)
+                if self.by_coordinate
+                else np.linalg.norm(value.weight @ (writes @ self.span))
+            )
             if self.live(np.array([read]), np.array([np.linalg.norm(lengths)]))[0]:
                 used = writes.any(1) & ((lengths > 0) | (value.bias != 0))
                 heads.append(self.head(head, block, shared, value.only(used), writes[used]))

@@ -13,21 +13,27 @@ import numpy as np
 from cachestate.automata.levelled.levels import Levels
 from cachestate.automata.levelled.product import multiply
 from cachestate.automata.levelled.rows import FloatArray, IntArray, Numbering, cluster_rows, ints, number_rows
-from cachestate.automata.levelled.threads import EMPTY, LOG_WEIGHT, Fold, Head, Threads, follow
+from cachestate.automata.levelled.threads import EMPTY, LOG_WEIGHT, Fold, Head, Overflow, Threads, follow
 from cachestate.extractor.budget import Budget
 from cachestate.extractor.cascade.liveness import COLUMNS, LiveBlock, LiveHead, Linear, live_circuit
 from cachestate.extractor.cascade.residual import Residual
 from cachestate.extractor.labels import softmax
 from cachestate.extractor.task import Task
 
-MAX_SUMMARIES = 400_000  # compiled models stay far below; past it, caches plainly do not cluster
+# Exact level sets give a head some N * N summaries at most. Well past that, caches plainly do not cluster.
+SUMMARIES, SUMMARIES_PER_SQUARE, MAX_SCORES = 100_000, 4, 8_000_000
 MAX_LEAK = 2.0  # in units of tolerance; stock Tracr's masks let about this much through
+FINER = 0.05  # queries and keys are first merged this much more finely; their scores then show what matters
 UNSEEN = 1e-4  # entries are passed over if all of them together move a summary by this share of the tolerance
 
 
 class Exhausted(Exception):
     def __init__(self, budget: str, shorter: int) -> None:
         self.budget, self.shorter = budget, shorter
+
+
+class NoGaps(Exception):
+    """The model's caches do not fall into clean classes."""
 
 
 class LooksAhead(Exception):
@@ -97,9 +103,9 @@ class Sweep:
                 rows = rows.select(first)
             levels = self.settle(letter)
             tables = self.head_tables(head, inputs, rows.entries[0], prompt, levels)
-            threads = follow(levels, tables, self.budget.memory / 2, MAX_SUMMARIES)
-            if isinstance(threads, int):
-                raise Exhausted("memory", threads)
+            threads = follow(levels, tables, self.budget.memory / 2, SUMMARIES + SUMMARIES_PER_SQUARE * self.length**2)
+            if isinstance(threads, Overflow):
+                raise NoGaps if threads.by_summaries else Exhausted("memory", threads.reached)
             if not self.task.causal:
                 scores = head.query(prompt) @ head.key(np.vstack([prompt, inputs])).T
                 self.check_looks_back(tables, threads, levels, (scores[:, 1:] - scores[:, :1]).max(initial=-np.inf))
@@ -109,7 +115,9 @@ class Sweep:
         return rows
 
     def head_tables(self, head: LiveHead, x: FloatArray, source: IntArray, prompt: FloatArray, levels: Levels) -> Head:
-        query, key = (self.cluster(x @ probe * LOG_WEIGHT) for probe in (head.query_probe, head.key_probe))
+        query, key = (self.cluster(x @ probe * LOG_WEIGHT, FINER) for probe in (head.query_probe, head.key_probe))
+        if len(query.first) * len(key.first) > MAX_SCORES:
+            raise NoGaps
         value = self.cluster(x @ (head.value.weight @ head.read_probe))
         self.need(len(query.first) * len(key.first) * 64)
         queries, offered = head.query(x[query.first]), head.value(x[value.first])
@@ -124,7 +132,9 @@ class Sweep:
             score -= np.logaddexp.reduce(before, axis=1, keepdims=True)
             start = summaries(0, softmax(before) @ head.value(prompt))
             spread = np.ptp(np.vstack([start, values])[:, 1 : 1 + COLUMNS], axis=0).max()
-            floor = np.log(UNSEEN * min(self.tolerance, 1e-4) / self.length / max(spread, LOG_WEIGHT)) if spread else np.inf
+            floor = (
+                np.log(UNSEEN * min(self.tolerance, 1e-4) / self.length / max(spread, LOG_WEIGHT)) if spread else np.inf
+            )
         else:
             start, floor = summaries(EMPTY * LOG_WEIGHT, np.zeros((len(queries), offered.shape[1]))), -np.inf
         seen = score > floor
@@ -175,8 +185,8 @@ class Sweep:
         self.need(len(first) * len(probe) * 16 + sum(table.nbytes for table in rows.tables))
         return number, rows.select(first).vectors()
 
-    def cluster(self, rows: FloatArray) -> Numbering:
-        numbering, widest = cluster_rows(rows, self.tolerance)
+    def cluster(self, rows: FloatArray, share: float = 1.0) -> Numbering:
+        numbering, widest = cluster_rows(rows, self.tolerance * share)
         self.widest = max(self.widest, widest)
         return numbering
 

@@ -66,7 +66,11 @@ def _next_length(done: "_Walk", task: Task, budget: Budget) -> tuple[int, float,
         if more / rate > 0.9 * budget.left and (done.seconds > budget.left / 20 or length > done.length):
             return length, total, "seconds"
         far = more > GROWTH * max(first, 16) or length >= 2 * done.length + 4
-        if far and length > done.length and not (done.seconds > 0.3 or _remaining(level, ratio, task.length - length) < more * 4):
+        if (
+            far
+            and length > done.length
+            and not (done.seconds > 0.3 or _remaining(level, ratio, task.length - length) < more * 4)
+        ):
             break
         length, level, total = length + 1, level * ratio, more
     return length, total, None
@@ -170,7 +174,9 @@ class _Walk:
             index = task.tokens(row[part])[:, None], columns[task.tokens(leaf[part])]
             child = cache.map(lambda held, i=index: held.transpose(1, 2)[i].transpose(1, 2), before + depth)  # type: ignore[misc]
             allows = task.labeller.allows()
-            onward = np.ones((len(index[0]), symbols), bool) if allows is None else allows[leaves[row[part], leaf[part]]]
+            onward = (
+                np.ones((len(index[0]), symbols), bool) if allows is None else allows[leaves[row[part], leaf[part]]]
+            )
             yield child, onward, level + depth
 
     def rows_within_memory(self, positions: int, strides: int) -> int:
@@ -183,7 +189,9 @@ class _Walk:
         if depth not in made:
             symbols = len(self.task.alphabet)
             size = sum(symbols**d for d in range(1, depth + 1))
-            made[depth] = Branches.of([n // symbols - 1 for n in range(size)], self.task.suffix, self.task.network.device)
+            made[depth] = Branches.of(
+                [n // symbols - 1 for n in range(size)], self.task.suffix, self.task.network.device
+            )
         return made[depth]
 
     def one_by_one(self, allowed: np.ndarray) -> None:

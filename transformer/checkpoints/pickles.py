@@ -23,5 +23,7 @@ def read_torch_file(path: Path) -> Any:
         raise
     except Exception as error:  # a broken file can make torch's unpickler raise nearly anything
         if found := re.search(r"GLOBAL ([\w.]+)", str(error)):
-            raise Error(f"the pickle holds code or objects ({found[1]}); only tensors and plain data are loaded") from error
+            raise Error(
+                f"the pickle holds code or objects ({found[1]}); only tensors and plain data are loaded"
+            ) from error
         raise Error("the file is cut off, damaged, or not a checkpoint of tensors and plain data") from error

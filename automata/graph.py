@@ -1,0 +1,87 @@
+"""A machine as other tools hold it, perhaps partial, nondeterministic or Mealy, and its complete Moore machine."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from cachestate.automata.errors import Error, LimitError
+from cachestate.automata.machine import ACCEPT, DEAD, MAX_MOVES, MAX_STATES, REJECT, Automaton
+
+MAX_SUBSET_WORK = 20_000_000  # states visited by a subset construction; its sets can be large as well as many
+
+
+@dataclass
+class Graph:
+    """It is a Mealy machine if moves have outputs, a Moore machine if states have, and else an acceptor."""
+
+    starts: list[Hashable] = field(default_factory=list)
+    accepting: set[Hashable] = field(default_factory=set)
+    outputs: dict[Hashable, str] = field(default_factory=dict)
+    moves: dict[tuple[Hashable, str | None], dict[tuple[Hashable, str | None], None]] = field(default_factory=dict)
+    alphabet: Sequence[str] | None = None  # by default, the symbols on the moves, sorted
+
+    def add(self, source: Hashable, symbol: str | None, target: Hashable, output: str | None = None) -> None:
+        """A symbol of None makes an empty move."""
+        self.moves.setdefault((source, symbol), {})[target, output] = None
+
+    def automaton(self) -> Automaton:
+        if not self.starts:
+            raise Error("there is no start state")
+        alphabet = self.alphabet or sorted({symbol for _, symbol in self.moves if symbol is not None})
+        if not alphabet:
+            raise Error("no move reads a symbol, so there is no alphabet")
+        states = len({source for source, _ in self.moves})
+        if states > MAX_STATES or states * len(alphabet) > MAX_MOVES:
+            raise LimitError(
+                f"{states:,} states on {len(alphabet):,} symbols is past the limit "
+                f"of {MAX_STATES:,} states and {MAX_MOVES:,} moves"
+            )
+        mealy = any(output is not None for ends in self.moves.values() for _, output in ends)
+        return self._with_outputs(alphabet, mealy) if mealy or self.outputs else self._acceptor(alphabet)
+
+    def _acceptor(self, alphabet: Sequence[str]) -> Automaton:
+        work = 0
+
+        def closure(states: Iterable[Hashable]) -> frozenset:
+            nonlocal work
+            found = set(states)
+            waiting = list(found)
+            for state in waiting:
+                for target, _ in self.moves.get((state, None), ()):
+                    if target not in found:
+                        found.add(target)
+                        waiting.append(target)
+            if (work := work + len(found)) > MAX_SUBSET_WORK:
+                raise LimitError(f"making this automaton deterministic takes over {MAX_SUBSET_WORK:,} steps, which is the limit")
+            return frozenset(found)
+
+        return Automaton.from_function(
+            alphabet=alphabet,
+            start=closure(self.starts),
+            step=lambda states, symbol: closure(t for state in states for t, _ in self.moves.get((state, symbol), ())),
+            label=lambda states: REJECT if self.accepting.isdisjoint(states) else ACCEPT,
+        )
+
+    def _with_outputs(self, alphabet: Sequence[str], mealy: bool) -> Automaton:
+        """A state of the result is a state of the graph and the label that it was entered with."""
+        if len(set(self.starts)) > 1:
+            raise Error(f"a machine with outputs has one start state, not both {self.starts[0]} and {self.starts[-1]}")
+        for (source, symbol), ends in self.moves.items():
+            if symbol is None:
+                raise Error(f"state {source} has an empty move, which a machine with outputs cannot have")
+            if mealy and any(output is None for _, output in ends):
+                raise Error(f'the move from state {source} on "{symbol}" has no output, though other moves have')
+            if len(ends) > 1:
+                (one, a), (other, b) = list(ends)[:2]
+                differ = a != b or self.outputs.get(one) != self.outputs.get(other)
+                reason = "with different outputs" if differ else "in a machine with outputs"
+                raise Error(f'state {source} has two moves on "{symbol}" (to {one} and to {other}) {reason}')
+
+        def step(state: tuple, symbol: str) -> tuple:
+            for target, output in self.moves.get((state[0], symbol), ()):
+                if not mealy and target not in self.outputs:
+                    raise Error(f"state {target} has no output, though other states have")
+                return target, output if mealy else self.outputs[target]
+            return None, DEAD
+
+        start = self.starts[0], None if mealy else self.outputs.get(self.starts[0])
+        return Automaton.from_function(alphabet=alphabet, start=start, step=step, label=lambda state: state[1])

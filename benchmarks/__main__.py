@@ -1,0 +1,14 @@
+"""`./run python benchmarks [NAME...]` prints each benchmark as a Markdown table."""
+
+import sys
+import warnings
+from importlib import import_module
+
+NAMES = ("cascade",)
+
+warnings.simplefilter("ignore")
+for name in sys.argv[1:] or NAMES:
+    if name not in NAMES:
+        sys.exit(f"there is no benchmark {name}; choose from {', '.join(NAMES)}")
+    print(f"\n## {name}\n", flush=True)
+    import_module(f"bench_{name}").main()

@@ -1,0 +1,138 @@
+import ast
+import json
+import pickle
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from makers import untrained
+
+import cachestate as cs
+
+ROOT = Path(__file__).parent.parent
+REPORT_KEYS = """format version settings states engine stopped max_length exact_length certified_length tolerance
+min_margin growth candidates unique counterexample agreement expect""".split()
+
+
+def test_the_round_trip_of_the_readme(run, tmp_path):
+    code, out, _ = run("verify", "zoo:ring", "--max-length", 24, "--out", "dfa.dot", "--report", "report.json")
+    assert code == 0 and "6 states, exact to length 24" in out and out.endswith(": isomorphic\n")
+    assert (tmp_path / "dfa.dot").read_text().count("->") == 19
+    assert set(REPORT_KEYS) <= set(json.loads((tmp_path / "report.json").read_text()))
+
+
+def test_a_python_file_is_a_source(run):
+    source = ROOT / "examples" / "parity_program.py"
+    assert run("compile", source, "--out", "m.pt", "--max-length", 12)[0] == 0
+    code, out, err = run("extract", "m.pt", "--expect", source)
+    assert code == 0 and "1      reject  1     0" in out and "later positions" in err
+    assert run("verify", source, "--max-length", 8, "--expect", "zoo:tomita5")[0] == 1
+
+
+@pytest.mark.filterwarnings("ignore::cachestate.Notice")
+@pytest.mark.parametrize("name", ["define_an_automaton", "compile_and_verify", "extract_from_a_file"])
+def test_examples(name, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert "states" in capsys.readouterr().out
+
+
+class RunsCode:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+def spoil(path, how):
+    content = torch.load(path, weights_only=True)
+    how(content["weights"], content["config"])
+    torch.save(content, path)
+
+
+BROKEN = {
+    "is empty": lambda path: path.write_bytes(b""),
+    "cut off": lambda path: path.write_bytes(path.read_bytes()[:3000]),
+    "holds code": lambda path: torch.save({"weights": RunsCode()}, path),
+    "tensors and plain data": lambda path: path.write_bytes(pickle.dumps(RunsCode())),
+    "No such file": lambda path: path.unlink(),
+    "blocks.1.attn.W_K is missing": lambda path: spoil(path, lambda w, c: w.pop("blocks.1.attn.W_K")),
+    "blocks.0.mlp.b_in is missing": lambda path: spoil(path, lambda w, c: w.pop("blocks.0.mlp.b_in")),
+    "has shape [3, 3]": lambda path: spoil(path, lambda w, c: w.update({"blocks.0.mlp.W_out": torch.ones(3, 3)})),
+    "NaN": lambda path: spoil(path, lambda w, c: w["unembed.W_U"].fill_(torch.nan)),
+    "unknown config key 'window'": lambda path: spoil(path, lambda w, c: c.update(window=3)),
+    "the limit is": lambda path: spoil(
+        path, lambda w, c: w.update(big=torch.empty(10**6, 10**6, layout=torch.sparse_coo))
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", BROKEN)
+def test_a_broken_model_gets_one_line_and_leaves_files_whole(refused, tmp_path, cause):
+    untrained(0).save("m.pt")
+    BROKEN[cause](tmp_path / "m.pt")
+    (tmp_path / "old.dot").write_text("old")
+    assert cause in refused("extract", "m.pt", "--out", "old.dot")
+    assert (tmp_path / "old.dot").read_text() == "old" and {p.name for p in tmp_path.iterdir()} <= {"m.pt", "old.dot"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--max-length", 9], "past the model's positions"),
+        (["--max-length", -1], "--max-length must be"),
+        (["--max-length", "x"], "invalid int"),
+        (["--out", "missing/a.dot"], "cannot be written"),
+        (["--out", "a.txt"], "extension"),
+        (["--expect", "zoo:ring"], "alphabets differ"),
+        (["--expect", "zoo:unicorn"], 'no "unicorn"'),
+        (["--alphabet", "0,7"], "'7'"),
+        (["--device", "abacus"], "--device"),
+    ],
+)
+def test_bad_options(refused, arguments, cause):
+    untrained(0).save("m.pt")
+    assert cause in refused("extract", "m.pt", *arguments)
+
+
+def test_sparse_and_half_precision_weights():
+    model = cs.compile("zoo:parity", max_length=8)
+    weights = {name: t.half().to_sparse() if t.dim() > 1 else t.float() for name, t in model.weights.items()}
+    result = cs.extract(cs.Transformer.from_weights(model.config, weights), expect="zoo:parity")
+    assert result.expect.ok and result.report["precision"] == {"stored": "float16, float32", "evaluated": "float64"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "absent"),
+    [(["--help"], ["torch", "jax", "numba"]), (["extract", str(ROOT / "tests/data/model-v1.pt")], ["jax", "tracr"])],
+)
+def test_heavy_imports_are_lazy(tmp_path, arguments, absent):
+    script = (
+        "import atexit, sys; from cachestate.cli import main\n"
+        f"atexit.register(lambda: print([name for name in {absent} if name in sys.modules])); main({arguments})"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path)
+    assert done.stdout.endswith("[]\n") and "error" not in done.stderr
+
+
+MAY_IMPORT = {
+    "automata": {"automata"},
+    "transformer": {"automata", "transformer"},
+    "compiler": {"automata", "transformer", "compiler"},
+    "extract": {"automata", "transformer", "extractor"},
+    "checker": {"automata", "transformer", "checker"},
+    "analysis": {"automata", "transformer", "extractor", "analysis"},
+}
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_import_rules(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for top, *rest in (name.split(".") for name in names + [getattr(node, "module", None) or ""]):
+                assert top != "cachestate" or (rest and rest[0] in MAY_IMPORT[folder]), path
+                assert top not in ("tracr", "jax") or folder == "compiler", path
+                assert top != "torch" or folder != "automata", path
