@@ -51,7 +51,9 @@ class Graph:
                         found.add(target)
                         waiting.append(target)
             if (work := work + len(found)) > MAX_SUBSET_WORK:
-                raise LimitError(f"making this automaton deterministic takes over {MAX_SUBSET_WORK:,} steps, which is the limit")
+                raise LimitError(
+                    f"making this automaton deterministic takes over {MAX_SUBSET_WORK:,} steps, which is the limit"
+                )
             return frozenset(found)
 
         return Automaton.from_function(

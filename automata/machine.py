@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, TypeVar
 
 from cachestate.automata.errors import Error, LimitError
@@ -14,6 +15,7 @@ Word = tuple[str, ...]
 State = TypeVar("State", bound=Hashable)
 
 ACCEPT, REJECT, DEAD = "accept", "reject", "dead"
+INTEROP = "cachestate.automata.interop"  # builds on this module, so it is imported on use
 MAX_STATES = 100_000  # stops a step function, or a subset construction, that never closes
 MAX_MOVES = 10_000_000  # the table is dense: states times symbols
 
@@ -183,6 +185,23 @@ class Automaton:
         from cachestate.automata.compare import isomorphic
 
         return isomorphic(self, other)
+
+    def to_aalpy(self) -> Any:
+        """A Dfa, a MooreMachine or, if the empty word is open, a MealyMachine."""
+        return import_module(INTEROP).to_aalpy(self)
+
+    def to_automata_lib(self) -> Any:
+        return import_module(INTEROP).to_automata_lib(self)
+
+    def to_networkx(self) -> Any:
+        """A MultiDiGraph with `label` on nodes and edges, and `start` on the graph."""
+        return import_module(INTEROP).to_networkx(self)
+
+    def _repr_svg_(self) -> str | None:
+        try:
+            return import_module("cachestate.automata.formats.picture").svg(self).decode()
+        except LimitError:
+            return None
 
     def save(self, path: PathLike) -> None:
         """Write the machine in the format that the extension names."""

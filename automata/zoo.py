@@ -1,13 +1,15 @@
 """The built-in automata. `zoo:NAME` names one; a family takes whole numbers, as in `zoo:dyck:3`."""
 
 import inspect
-import itertools
 import random
+import string
 from collections.abc import Callable
 from dataclasses import replace
 
 from cachestate.automata.errors import Error
-from cachestate.automata.machine import Automaton
+from cachestate.automata.files import naming
+from cachestate.automata.machine import ACCEPT, DEAD, MAX_STATES, REJECT, Automaton
+from cachestate.automata.regex import regex_automaton
 
 Family = Callable[..., Automaton]
 FAMILIES: dict[str, Family] = {}
@@ -86,6 +88,152 @@ def tomita7() -> Automaton:
     return _dfa("0123", "01", "21", "23", "43", "44")
 
 
+@entry
+def counter(modulus: int = 3) -> Automaton:
+    """the number of ones is a multiple of the modulus"""
+    _need(modulus >= 1, "the modulus must be at least 1")
+    return build(alphabet=(0, 1), start=0, step=lambda n, bit: (n + bit) % modulus, label=lambda n: n == 0)
+
+
+@entry
+def cyclic(order: int = 5) -> Automaton:
+    """the sum of the symbols in a cyclic group (Liu et al. 2023)"""
+    _need(1 <= order <= 1000, "the order must be from 1 to 1000")
+    return build(alphabet=range(order), start=0, step=lambda total, n: (total + n) % order, label=str)
+
+
+@entry
+def dihedral(corners: int = 4) -> Automaton:
+    """the corner of a polygon reached by steps (r) and changes of direction (f) (Liu et al. 2023)"""
+    _need(corners >= 1, "there must be at least 1 corner")
+
+    def step(state: tuple[int, int], symbol: str) -> tuple[int, int]:
+        corner, direction = state
+        return ((corner + direction) % corners, direction) if symbol == "r" else (corner, -direction)
+
+    return build(alphabet="fr", start=(0, 1), step=step, label=lambda state: state[0])
+
+
+@entry
+def quaternion() -> Automaton:
+    """the product of i and j in the quaternion group (Liu et al. 2023)"""
+    times = {"i": {"1": "i", "i": "-1", "j": "-k", "k": "j"}, "j": {"1": "j", "i": "k", "j": "-1", "k": "-i"}}
+    return build(
+        alphabet="ij", start="1", step=lambda q, unit: (q[:-1] + times[unit][q[-1]]).replace("--", ""), label=str
+    )
+
+
+def _permutation_group(name: str, generators: str, *moves: str) -> None:
+    def group() -> Automaton:
+        def step(product: str, symbol: str) -> str:
+            return "".join(product[int(point)] for point in moves["ab".index(symbol)])
+
+        return build(alphabet="ab", start="".join(sorted(moves[0])), step=step, label=lambda product: product[0])
+
+    group.__doc__ = f"{name.upper()} on {generators}, labelled with the image of one point (Liu et al. 2023)"
+    FAMILIES[name] = group
+
+
+_permutation_group("s3", "a swap and a 3-cycle", "102", "120")
+_permutation_group("s4", "a swap and a 4-cycle", "1023", "1230")
+_permutation_group("s5", "a swap and a 5-cycle", "10234", "12340")
+_permutation_group("a4", "a double swap and a 3-cycle", "1032", "1203")
+_permutation_group("a5", "a 3-cycle and a 5-cycle", "12034", "12340")
+
+
+@entry
+def gridworld(cells: int = 4) -> Automaton:
+    """the cell reached by steps left and right in a corridor (Liu et al. 2023)"""
+    _need(cells >= 1, "there must be at least 1 cell")
+    return build(
+        alphabet="LR", start=0, step=lambda n, way: min(max(n + (way == "R") - (way == "L"), 0), cells - 1), label=str
+    )
+
+
+@entry
+def flip_flop() -> Automaton:
+    """the last bit written; the symbol - writes nothing (Liu et al. 2023)"""
+    return build(alphabet="01-", start="0", step=lambda bit, symbol: bit if symbol == "-" else symbol, label=str)
+
+
+@entry
+def even_pairs() -> Automaton:
+    """an even number of ab and ba, so the first symbol is the last (Deletang et al. 2023)"""
+    return build(alphabet="ab", start="", step=lambda ends, new: (ends + new)[0] + new, label=lambda e: e[:1] == e[1:])
+
+
+@entry
+def cycle_navigation(places: int = 5) -> Automaton:
+    """the place on a cycle after steps left, right and none (Deletang et al. 2023)"""
+    _need(places >= 1, "there must be at least 1 place")
+    return build(alphabet="LSR", start=0, step=lambda n, way: (n + "LSR".index(way) - 1) % places, label=str)
+
+
+@entry
+def modular_arithmetic(modulus: int = 5) -> Automaton:
+    """digits joined by +, - and *, which binds tighter; ? after an operator (Deletang et al. 2023)"""
+    _need(2 <= modulus <= 10, "the modulus must be from 2 to 10")
+
+    def step(state: tuple[int, int, bool] | None, symbol: str) -> tuple[int, int, bool] | None:
+        if state is None or state[2] == symbol.isdigit():
+            return None
+        total, term, _ = state
+        if symbol.isdigit():
+            return total, term * int(symbol) % modulus, True
+        return (total, term, False) if symbol == "*" else ((total + term) % modulus, int(f"{symbol}1") % modulus, False)
+
+    def label(state: tuple[int, int, bool] | None) -> object:
+        return DEAD if state is None else (state[0] + state[1]) % modulus if state[2] else "?"
+
+    return build(alphabet=[*map(str, range(modulus)), *"+-*"], start=(0, 1, False), step=step, label=label)
+
+
+@entry
+def dyck(depth: int = 2) -> Automaton:
+    """balanced brackets, nested no deeper than the depth"""
+
+    def step(level: int, bracket: str) -> int:
+        after = level + (1 if bracket == "(" else -1)
+        return after if level >= 0 and after <= depth else -1
+
+    return build(alphabet="()", start=0, step=step, label=lambda level: level == 0)
+
+
+@entry
+def aa() -> Automaton:
+    """(aa)*"""
+    return regex_automaton("(aa)*")
+
+
+@entry
+def abab() -> Automaton:
+    """(abab)*"""
+    return regex_automaton("(abab)*")
+
+
+@entry
+def _random(states: int = 8, symbols: int = 2, seed: int = 0) -> Automaton:
+    """a seeded random DFA with exactly that many states"""
+    _need(1 <= states <= MAX_STATES and 1 <= symbols <= 26, f"it takes 1 to {MAX_STATES:,} states and 1 to 26 symbols")
+    rng = random.Random(f"{states}:{symbols}:{seed}")
+    while True:
+        delta = [[rng.randrange(states) for _ in range(symbols)] for _ in range(states)]
+        free = [(0, symbol) for symbol in range(symbols)]
+        for state in range(1, states):  # a random spanning tree makes every state reachable
+            place = rng.randrange(len(free))
+            (source, symbol), free[place] = free[place], (state, 0)
+            delta[source][symbol] = state
+            free += [(state, other) for other in range(1, symbols)]
+        labels = [rng.choice([ACCEPT, REJECT]) for _ in range(states)]
+        if (machine := Automaton(string.ascii_lowercase[:symbols], delta, labels).minimal()).states == states:
+            return machine
+
+
+def _need(condition: bool, message: str) -> None:
+    if not condition:
+        raise Error(message)
+
+
 def usage(name: str) -> str:
     """A family's name with its parameters, as in `dyck[:depth=2]`."""
     parameters = inspect.signature(FAMILIES[name]).parameters.values()
@@ -93,10 +241,12 @@ def usage(name: str) -> str:
 
 
 def zoo_automaton(text: str) -> Automaton:
-    name, *arguments = text.strip().lower().replace("-", "_").split(":")
+    spelt, *arguments = text.strip().split(":")
+    name = {key.replace("_", ""): key for key in FAMILIES}.get(spelt.lower().replace("-", "").replace("_", ""), spelt)
     if name not in FAMILIES:
         raise Error(f'the zoo has no "{name}"; it holds {", ".join(FAMILIES)}')
     wanted = len(inspect.signature(FAMILIES[name]).parameters)
     if len(arguments) > wanted or not all(argument.isdecimal() and len(argument) < 10 for argument in arguments):
         raise Error(f"zoo:{text}: write it as zoo:{usage(name)}, with whole numbers")
-    return FAMILIES[name](*map(int, arguments)).minimal()
+    with naming(f"zoo:{text}"):
+        return FAMILIES[name](*map(int, arguments)).minimal()

@@ -44,7 +44,9 @@ def build(name: str, length: int, path: Path) -> None:
     expression, alphabet = makers[name]() if name in makers else program(name)
     weights, outputs, _ = programs.build(expression, alphabet, length)
     outputs = [{"True": "accept", "False": "reject"}.get(str(output), str(output)) for output in outputs]
-    cs.Transformer.from_weights({"vocab": ["<bos>", *alphabet], "outputs": outputs, "empty_word": False}, weights).save(path)
+    cs.Transformer.from_weights({"vocab": ["<bos>", *alphabet], "outputs": outputs, "empty_word": False}, weights).save(
+        path
+    )
 
 
 def right(name: str, found: cs.Automaton | None, length: int) -> str:
@@ -52,7 +54,9 @@ def right(name: str, found: cs.Automaton | None, length: int) -> str:
         return "gave up"
     truth = needle() if name == "needle" else cs.load_automaton(f"zoo:{name}")
     delta = [*found.delta, found.delta[found.start]]  # these models give the empty word no label
-    word = cs.Automaton(found.alphabet, delta, [label or "" for label in found.labels] + [None], found.states).counterexample(truth)
+    word = cs.Automaton(
+        found.alphabet, delta, [label or "" for label in found.labels] + [None], found.states
+    ).counterexample(truth)
     return "right" if word is None or len(word) > length else "wrong"
 
 

@@ -13,7 +13,9 @@ from typing import Any
 import cachestate.api  # noqa: F401  (loaded once here, so that no job pays for it)
 
 ROOT = Path(__file__).resolve().parent.parent
-SHARED = ROOT.parent / "shared"  # third-party checkpoints and reference sketches; rows that need them are skipped without
+SHARED = (
+    ROOT.parent / "shared"
+)  # third-party checkpoints and reference sketches; rows that need them are skipped without
 
 
 def isolated(job: Callable, *arguments: Any) -> tuple[Any, float]:

@@ -28,7 +28,9 @@ class OutOfTime(Exception):
 
 def float32_task(model: cs.Transformer, **options: Any) -> Task:
     task = read_task(model, Options(**options))
-    return replace(task, network=Network.from_weights(model._config, model.weights, torch.float32).reading(task.output_ids))
+    return replace(
+        task, network=Network.from_weights(model._config, model.weights, torch.float32).reading(task.output_ids)
+    )
 
 
 class ModelSUL(SUL):

@@ -16,7 +16,7 @@ from cachestate.extractor.options import Options
 from cachestate.extractor.result import Result, Verdict
 from cachestate.extractor.task import read_task
 from cachestate.sources import DEFAULT_LENGTH, RaspSource, load_automaton, load_source
-from cachestate.transformer.checkpoints import read_model
+from cachestate.transformer.checkpoints import from_object, read_model
 from cachestate.transformer.model import Transformer
 
 if TYPE_CHECKING:
@@ -26,11 +26,15 @@ CHECK_GB = 1.0  # for the extraction that checks a compiled model
 
 
 def load_model(model: Any, *, vocab: Sequence[object] | None = None) -> Transformer:
-    """Read a checkpoint. No code in it is ever run."""
-    if not isinstance(model, Transformer):
-        if not isinstance(model, str | os.PathLike):
-            raise Error(f"a {type(model).__name__} is not a model that cachestate can read")
+    """Read a checkpoint, running no code from it; or take a live Tracr, TransformerLens or transformers model."""
+    if type(model).__module__.startswith("tracr."):
+        from cachestate.compiler.tracr_model import from_tracr
+
+        model = from_tracr(model)
+    elif isinstance(model, str | os.PathLike):
         model = read_model(model)
+    elif not isinstance(model, Transformer):
+        model = from_object(model)
     return model if vocab is None else model.with_vocab(vocab)
 
 
@@ -100,7 +104,11 @@ def verify(
             plan.build().save(Path(folder) / "model.pt")
             model, truth = load_model(Path(folder) / "model.pt"), plan.truth
     model, settings = load_model(model), Options(max_length=max_length, **options)
-    truth = _expected(loaded, model, settings) if truth is None else truth
+    truth = (
+        _expected(source if isinstance(source, str) and source.startswith("regex:") else loaded, model, settings)
+        if truth is None
+        else truth
+    )
     expected = None if expect is None else _expected(expect, model, settings)
     result = extract(model, max_length=max_length, **options)
     own, other = judge(result, truth), None if expected is None else judge(result, expected)
@@ -136,7 +144,8 @@ def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
 
 def _expected(source: Any, model: Transformer, options: Options) -> Automaton:
     """Read before the extraction starts, so that a mistake in it costs no time."""
-    task, loaded = read_task(model, options), load_source(source)
+    task = read_task(model, options)
+    loaded = load_source(source, task.alphabet)
     automaton = load_automaton(loaded, max_length=task.length)
     return reordered(
         opened(automaton) if isinstance(loaded, RaspSource) and task.has_empty else automaton, task.alphabet

@@ -10,7 +10,9 @@ from typing import Any
 from cachestate.automata.errors import Error, first_line
 from cachestate.automata.files import naming
 from cachestate.automata.formats import read_automaton
+from cachestate.automata.interop import from_object
 from cachestate.automata.machine import Automaton
+from cachestate.automata.regex import regex_automaton
 from cachestate.automata.zoo import zoo_automaton
 
 DEFAULT_LENGTH = 32
@@ -30,10 +32,13 @@ def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton
             raise Error("a RASP program needs its alphabet: give alphabet=...")
         return RaspSource(source, _symbols(alphabet))
     if not isinstance(source, str | os.PathLike):
-        raise Error(f"a {type(source).__name__} is neither an automaton nor a RASP program")
+        return from_object(source)
     text = os.fspath(source)
     if text.startswith("zoo:"):
         return zoo_automaton(text.removeprefix("zoo:"))
+    if text.startswith("regex:"):
+        with naming(text):
+            return regex_automaton(text.removeprefix("regex:"), alphabet)
     if Path(text).suffix.lower() == ".py":
         with naming(text):
             return _run_python(text)

@@ -63,6 +63,9 @@ class Result:
     def __repr__(self) -> str:
         return f"Result({self.states} states, exact to length {self.exact_length} of {self.max_length}, by the {self.engine})"
 
+    def _repr_svg_(self) -> str | None:
+        return self.automaton._repr_svg_()
+
     @property
     def states(self) -> int:
         return self.automaton.states

@@ -81,6 +81,12 @@ class Transformer:
     def save(self, path: PathLike) -> None:
         save_dictionary(self._as_dictionary(), path)
 
+    def to_hooked_transformer(self, dtype: torch.dtype = torch.float32) -> Any:
+        """The same function as a TransformerLens model. Token ids and outputs are in the order of `config`."""
+        from cachestate.transformer.checkpoints.lens import to_lens
+
+        return to_lens(self, dtype)
+
     def logits(self, word: Iterable[object]) -> Tensor:
         """[position, output] along the model's prompt and then `word`."""
         return self._network(self._tokens(word, 0, self._prompt))[0]

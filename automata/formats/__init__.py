@@ -9,8 +9,22 @@ from cachestate.automata.files import PathLike, naming, read_text, write_whole
 from cachestate.automata.machine import Automaton
 
 # Extension to module and function, imported on use: some formats bring a large library.
-READERS = {".json": "json_file.read"}
-WRITERS = {".dot": "dot_writer.write", ".gv": "dot_writer.write", ".json": "json_file.write"}
+READERS = {
+    ".json": "json_file.read",
+    ".dot": "dot_reader.read",
+    ".gv": "dot_reader.read",
+    ".jff": "jflap.read",
+    ".att": "att.read",
+}
+WRITERS = {
+    ".dot": "dot_writer.write",
+    ".gv": "dot_writer.write",
+    ".json": "json_file.write",
+    ".jff": "jflap.write",
+    ".att": "att.write",
+    ".svg": "picture.svg",
+    ".png": "picture.png",
+}
 
 
 def _handler(table: dict[str, str], path: PathLike, verb: str) -> Callable:

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+from cachestate.automata.monoid import describe_monoid
 from cachestate.commands import DONE, flags, text
 from cachestate.sources import DEFAULT_LENGTH, load_source
 
@@ -10,16 +11,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
     parser.add_argument("--out", required=True, metavar="FILE", help="the model file to write")
     parser.add_argument("--max-length", type=int, default=DEFAULT_LENGTH, metavar="N", help="in symbols (default: 32)")
+    parser.add_argument("--alphabet", type=flags.name_list, metavar="LIST", help="for a regular expression")
     flags.add_strategy(parser)
 
 
 def run(arguments: Namespace) -> int:
     flags.check_outputs(arguments.out)
-    source = load_source(arguments.source)
+    source = load_source(arguments.source, arguments.alphabet)
     from cachestate.api import build_checked, make_plan
 
     plan = make_plan(source, arguments.max_length, arguments.strategy)
     build_checked(plan, progress=True).save(arguments.out)
+    if plan.strategy:
+        chosen = "the smallest model" if plan.passed_over else "as asked"
+        print(f"strategy: {plan.strategy} ({chosen})\nwhy: {describe_monoid(plan.truth)}")
+        print("".join(f"  {note}\n" for note in plan.passed_over), end="")
     layout = plan.layout
     size = f"{text.counted(len(layout.stages), 'block')}, width {layout.width}, {layout.size:,} weights"
     print(f"wrote {arguments.out}: {size}, for words of up to {text.counted(layout.length, 'symbol')}")

@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 
 from cachestate.commands import EXIT, flags, text
-from cachestate.sources import load_source
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,10 +16,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     options = flags.extraction_options(arguments)
     flags.check_results(arguments)
-    source = load_source(arguments.source)
     from cachestate.api import verify
 
-    found = verify(source, strategy=arguments.strategy, expect=arguments.expect, model=arguments.model, **options)
+    found = verify(
+        arguments.source, strategy=arguments.strategy, expect=arguments.expect, model=arguments.model, **options
+    )
     flags.write_results(found.result, arguments)
     print(text.summary(found.result))
     print(text.verdict(found.source, arguments.source))

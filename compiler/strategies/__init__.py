@@ -10,8 +10,10 @@ from tracr.rasp import rasp
 
 from cachestate.automata.machine import Automaton
 from cachestate.compiler.strategies.count import count
-from cachestate.compiler.strategies.scan import scan
+from cachestate.compiler.strategies.layered import layered
+from cachestate.compiler.strategies.relay import relay
+from cachestate.compiler.strategies.scan import scan, window
 
 Strategy = Callable[[Automaton, Mapping[str, int], int], rasp.SOp]
-STRATEGIES: dict[str, Strategy] = {"count": count, "scan": scan}
-AUTOMATIC = ("count", "scan")
+STRATEGIES: dict[str, Strategy] = {"count": count, "layered": layered, "scan": scan, "relay": relay, "window": window}
+AUTOMATIC = ("count", "layered", "scan", "relay")  # a window scan is never the cheapest

@@ -17,6 +17,11 @@ def scan(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.
     return _scan(automaton, outputs, length, lambda index, step: index // step * step - 1 if index & step else None)
 
 
+def window(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
+    """Hillis and Steele's scan: each position doubles its window. The middle blocks keep exponentially many caches."""
+    return _scan(automaton, outputs, length, lambda index, step: index - step)
+
+
 def _scan(
     automaton: Automaton, outputs: Mapping[str, int], length: int, source: Callable[[int, int], int | None]
 ) -> rasp.SOp:

@@ -23,3 +23,7 @@ def from_dictionary(content: Any) -> Transformer:
         if key not in content:
             raise Error(f'the model file has no "{key}"')
     return Transformer.from_weights(content["config"], content["weights"])
+
+
+def from_object(model: Any) -> Transformer:
+    raise Error(f"a {type(model).__name__} is not a model that cachestate can read")

@@ -1,0 +1,100 @@
+"""JFLAP 6 and 7 files: finite automata, Moore machines and Mealy machines."""
+
+import math
+import re
+from xml.etree.ElementTree import Element, ParseError, SubElement, indent, tostring
+
+from defusedxml import DefusedXmlException, ElementTree
+
+from cachestate.automata.errors import Error, LimitError, notify
+from cachestate.automata.graph import Graph
+from cachestate.automata.machine import ACCEPT, Automaton
+
+OTHER_TYPES = {"pda": "a pushdown automaton", "turing": "a Turing machine", "turingbb": "a Turing machine"}
+WHOLE = "cachestate"  # an attribute of the root that tells our reader that each <read> is one symbol
+MAX_RANGE = 256
+
+
+def read(text: str) -> Automaton:
+    try:
+        root = ElementTree.fromstring(text.lstrip())
+    except DefusedXmlException as error:
+        raise Error("the file defines XML entities, which are not read") from error
+    except ParseError as error:
+        raise Error(f"not valid XML: {error}") from error
+    if root.get("type") or root.find("structure") is not None:
+        raise Error("this is JFLAP 8's own format; save it from JFLAP 7")
+    kind = (root.findtext("type") or "").strip()
+    if kind not in ("fa", "moore", "mealy"):
+        raise Error(
+            f'type "{kind}" is {OTHER_TYPES.get(kind, "not a finite automaton")}; only fa, moore and mealy are read'
+        )
+    graph, names = Graph(), dict[str, str]()
+    for state in root.iter("state"):
+        if (number := state.get("id", "").strip()) in names:
+            raise Error(f"two states have the id {number}")
+        name = names[number] = f"{state.get('name', 'q')} (id {number})"
+        graph.starts += [name] * (state.find("initial") is not None)
+        if state.find("final") is not None:
+            graph.accepting.add(name)
+        if kind == "moore":
+            graph.outputs[name] = state.findtext("output") or ""
+    for place, move in enumerate(root.iter("transition")):
+        ends = [(move.findtext(tag) or "").strip() for tag in ("from", "to")]
+        if not set(ends) <= set(names):
+            raise Error(f"a transition goes from id {ends[0]!r} to id {ends[1]!r}, and one of those is no state")
+        source, target, reads = names[ends[0]], names[ends[1]], move.findtext("read") or ""
+        steps = [[reads]] if reads and WHOLE in root.attrib else _steps(reads, source)
+        if len(steps) > 1 and kind != "fa":
+            raise Error(f'state {source} reads "{reads}", several symbols at once, in a machine with outputs')
+        path = [source, *((place, step) for step in range(1, len(steps))), target]
+        for before, symbols, after in zip(path, steps, path[1:]):
+            for symbol in symbols:
+                graph.add(before, symbol or None, after, move.findtext("transout", "") if kind == "mealy" else None)
+    return graph.automaton()
+
+
+def _steps(reads: str, source: str) -> list[list[str]]:
+    """The symbols that a transition can take at each of its steps."""
+    reads = reads.strip("\r\n\t")
+    if found := re.fullmatch(r"\[(.)-(.)\]", reads):
+        if not 0 <= ord(found[2]) - ord(found[1]) < MAX_RANGE:
+            raise LimitError(f"state {source} reads the range {reads}; a range holds 1 to {MAX_RANGE} symbols")
+        return [[chr(code) for code in range(ord(found[1]), ord(found[2]) + 1)]]
+    if len(reads) > 1 and "," in reads:
+        raise Error(
+            f'state {source} reads "{reads}", which is ambiguous: JFLAP runs it as one string, commas and all; '
+            "for a choice, draw one transition for each symbol"
+        )
+    return [[symbol] for symbol in reads] or [[""]]
+
+
+def write(automaton: Automaton) -> str:
+    kind = "mealy" if None in automaton.labels else "fa" if automaton.is_dfa else "moore"
+    for text in (*automaton.alphabet, *filter(None, automaton.labels)):
+        if re.search("[\0-\x08\x0b-\x1f\ufffe\uffff]", text):
+            raise Error(f"XML cannot hold {text!r}")
+    if any(len(symbol) > 1 for symbol in automaton.alphabet):
+        notify("JFLAP itself runs a symbol of several characters as that many symbols")
+    root, side = Element("structure", {WHOLE: "symbols"}), math.ceil(automaton.states**0.5)
+    SubElement(root, "type").text = kind
+    body = SubElement(root, "automaton")
+    for number, label in enumerate(automaton.labels):
+        state = SubElement(body, "state", id=str(number), name=f"q{number}")
+        fields = {"x": str(80.0 + 160 * (number % side)), "y": str(80.0 + 160 * (number // side))}
+        fields |= {"initial": ""} if number == automaton.start else {}
+        fields |= (
+            {"output": label or ""} if kind == "moore" else {"final": ""} if (kind, label) == ("fa", ACCEPT) else {}
+        )
+        _fill(state, fields)
+    for number, row in enumerate(automaton.delta):
+        for symbol, target in zip(automaton.alphabet, row):
+            output = {} if kind == "fa" else {"transout": automaton.labels[target] or ""}
+            _fill(SubElement(body, "transition"), {"from": str(number), "to": str(target), "read": symbol, **output})
+    indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8" standalone="no"?>\n{tostring(root, "unicode")}\n'
+
+
+def _fill(element: Element, fields: dict[str, str]) -> None:
+    for tag, text in fields.items():
+        SubElement(element, tag).text = text

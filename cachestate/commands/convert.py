@@ -1,0 +1,26 @@
+"""Write the minimal complete automaton of a source."""
+
+from argparse import ArgumentParser, Namespace
+
+from cachestate.automata.formats import writer_for
+from cachestate.commands import DONE, flags, text
+from cachestate.sources import DEFAULT_LENGTH, load_automaton
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
+    parser.add_argument("--out", metavar="FILE", help=".dot, .json, .jff, .att, .svg or .png (default: print a table)")
+    parser.add_argument("--alphabet", type=flags.name_list, metavar="LIST", help="for a regular expression")
+    parser.add_argument("--max-length", type=int, default=DEFAULT_LENGTH, metavar="N", help="for a RASP program")
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.out:
+        writer_for(arguments.out)
+    automaton = load_automaton(arguments.source, alphabet=arguments.alphabet, max_length=arguments.max_length).minimal()
+    if arguments.out:
+        automaton.save(arguments.out)
+        print(f"wrote {arguments.out}: {text.counted(automaton.states, 'state')}")
+    else:
+        print(text.transitions(automaton))
+    return DONE

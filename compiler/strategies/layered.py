@@ -1,0 +1,66 @@
+"""A chain of cyclic counters with resets. The depth depends on the automaton and not on the length.
+
+A counter's value is the sum of all that was ever added to it, plus an offset that its last reset fixed.
+The sum comes from counts, and the offset from the last occurrence of a reset.
+"""
+
+from collections.abc import Mapping
+
+from tracr.rasp import rasp
+
+from cachestate.automata.counters import Counter, counter_chain
+from cachestate.automata.errors import Error, LimitError
+from cachestate.automata.machine import Automaton
+from cachestate.compiler.strategies.idioms import occurrences, output_of, previous
+
+MAX_STATES = 400
+
+
+def layered(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
+    for machine in dict.fromkeys([automaton.minimal(), automaton.canonical()]):  # minimising can hide the chain
+        if machine.states > MAX_STATES:
+            raise LimitError(f"chains of counters are sought in up to {MAX_STATES} states")
+        if (chain := counter_chain(machine.delta, machine.start)) is not None:
+            state = None
+            for counter in chain:
+                state = _with_counter(state, counter)
+            return rasp.Map(output_of(machine, outputs), rasp.Full(0) if state is None else state)
+    raise Error("the automaton is not a chain of cyclic counters with resets")
+
+
+def _with_counter(block: rasp.SOp | None, counter: Counter) -> rasp.SOp:
+    """The state, from the state of the machine before this counter."""
+    if all(row == counter.actions[0] for row in counter.actions):
+        action = rasp.Map(counter.actions[0].__getitem__, rasp.tokens)
+    else:
+        before = previous(block, counter.start_block)
+        action = rasp.SequenceMap(lambda old, symbol: counter.actions[old][symbol], before, rasp.tokens)
+    value = _value(action, counter)
+    if block is None:
+        return rasp.Map(counter.members[0].__getitem__, value)
+    return rasp.SequenceMap(lambda b, v: counter.members[b][v % len(counter.members[b])], block, value)
+
+
+def _value(action: rasp.SOp, counter: Counter) -> rasp.SOp:
+    modulus, actions = counter.modulus, {action for row in counter.actions for action in row}
+    if all(reset for reset, _ in actions):
+        return rasp.Map(lambda act: act[1], action)
+    total = _sum(action, {amount for reset, amount in actions if not reset} - {0}, modulus)
+    if not any(reset for reset, _ in actions):
+        return rasp.Map(lambda added: (added + counter.start_value) % modulus, total)
+    resets = occurrences(action, lambda act: act[0])
+    stamp = rasp.SequenceMap(lambda act, count: count if act[0] else -1, action, resets)
+    offset = rasp.SequenceMap(lambda act, added: (act[1] - added) % modulus if act[0] else 0, action, total)
+    last = rasp.Aggregate(rasp.Select(stamp, resets, rasp.Comparison.EQ), offset, counter.start_value)
+    return rasp.SequenceMap(lambda fixed, added: (fixed + added) % modulus, last, total)
+
+
+def _sum(action: rasp.SOp, amounts: set[int], modulus: int) -> rasp.SOp:
+    """One count for each amount, or for each binary digit if those are fewer."""
+    digits = {2**n: {a for a in amounts if a >> n & 1} for n in range(max(amounts, default=0).bit_length())}
+    total = None
+    for weight, counted in min({amount: {amount} for amount in sorted(amounts)}, digits, key=len).items():
+        times = occurrences(action, lambda act, counted=counted: not act[0] and act[1] in counted)  # type: ignore[misc]
+        part = rasp.Map(lambda count, weight=weight: count * weight % modulus, times)
+        total = part if total is None else rasp.SequenceMap(lambda a, b: (a + b) % modulus, total, part)
+    return rasp.Full(0) if total is None else total

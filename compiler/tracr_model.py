@@ -1,0 +1,44 @@
+"""A live model from Tracr's own compiler, as our model. Its weights are taken as they are, faults and all."""
+
+from typing import Any
+
+import haiku as hk
+import numpy as np
+
+from cachestate.automata.errors import Error
+from cachestate.automata.machine import label_of
+from cachestate.transformer.model import Transformer
+
+
+def from_tracr(model: Any) -> Transformer:
+    if getattr(model, "input_encoder", None) is None or model.model_config.layer_norm:
+        raise Error("give the model that tracr.compiler.compiling.compile_rasp_to_model returns")
+    params = {name: {part: np.asarray(array) for part, array in layer.items()} for name, layer in model.params.items()}
+    encoder, heads = model.input_encoder, model.model_config.num_heads
+    weights = {"embed.W_E": params["token_embed"]["embeddings"], "pos_embed.W_pos": params["pos_embed"]["embeddings"]}
+    width = weights["embed.W_E"].shape[1]
+    for number in range(model.model_config.num_layers):
+        layer, block = f"transformer/layer_{number}", f"blocks.{number}"
+        for part, name in zip("QKV", ("query", "key", "value")):
+            linear = params[f"{layer}/attn/{name}"]
+            weights[f"{block}.attn.W_{part}"] = linear["w"].reshape(width, heads, -1).swapaxes(0, 1)
+            weights[f"{block}.attn.b_{part}"] = linear["b"].reshape(heads, -1)
+        for ours, theirs in ("attn.{}_O", "attn/linear"), ("mlp.{}_in", "mlp/linear_1"), ("mlp.{}_out", "mlp/linear_2"):
+            weights |= {f"{block}.{ours.format(kind)}": params[f"{layer}/{theirs}"][kind.lower()] for kind in "Wb"}
+        weights[f"{block}.attn.W_O"] = weights[f"{block}.attn.W_O"].reshape(heads, -1, width)
+
+    # The unembedding is not among the parameters, so it is read off by applying it.
+    unembed = hk.transform(lambda x: model.get_compiled_model().unembed(x, use_unembed_argmax=False))
+    weights["unembed.W_U"] = np.asarray(unembed.apply(model.params, None, np.eye(width)), np.float32).reshape(width, -1)
+    ids, values = encoder.encoding_map, getattr(model.output_encoder, "encoding_map", None)
+    outputs = ["value"] if values is None else sorted(values, key=values.get)
+    config = {
+        "vocab": sorted(ids, key=ids.get),
+        "alphabet": sorted(ids[token] for token in ids if token not in (encoder.bos_token, encoder.pad_token)),
+        "prompt": [ids[encoder.bos_token]],
+        "outputs": list(map(label_of if all(isinstance(value, bool) for value in outputs) else str, outputs)),
+        "numerical_output": values is None,
+        "empty_word": False,
+        "attention_dir": "causal" if model.model_config.causal else "bidirectional",
+    }
+    return Transformer.from_weights(config, weights)
