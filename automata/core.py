@@ -6,8 +6,9 @@ it is among uniform words, and a lone wrong word stays an exception.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -22,6 +23,13 @@ DRAWN_WORDS = 512  # for each candidate
 LONE = 3  # this many exceptions never count against a fit
 UNEXPLAINED = 0.1  # a fit leaves at most this share of the labels' information to exceptions...
 CONFIRMING_WORDS = 256  # ...or is exact on this many words, and two symbols past the length that settled it
+
+
+class Labelled(Protocol):
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    def labels_along(self, words: IntArray) -> IntArray: ...
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,7 @@ def find_core(covers: Covers, max_states: int, sink: str | None, rng: np.random.
     candidates = _candidates(covers, max_states)
     short = _short_words(behaviour, sink)
     drawn = [Paths(c.automaton, behaviour.length, sink).through_moves(DRAWN_WORDS, rng) for c in candidates]
-    evidence = gather(np.concatenate(drawn), behaviour.labels_along, behaviour.names, sink, short)
+    evidence = gather(np.concatenate(drawn), behaviour, sink, short)
     best = min(candidates, key=lambda c: (evidence.description_bits(c.automaton), c.automaton.states))
     if not evidence.size:
         return Core(best, True, [(best.automaton, 1.0)])
@@ -80,8 +88,7 @@ def find_core(covers: Covers, max_states: int, sink: str | None, rng: np.random.
 
 def gather(
     words: IntArray,
-    labels_along: Callable[[IntArray], IntArray],
-    names: Sequence[str],
+    source: Labelled,
     sink: str | None,
     short: IntArray | None = None,
 ) -> Evidence:
@@ -89,7 +96,7 @@ def gather(
     if short is not None:
         lengths = np.append(lengths, np.full(len(short), short.shape[1]))
         words = np.concatenate([words, np.pad(short, [(0, 0), (0, words.shape[1] - short.shape[1])])])
-    labels = labels_along(words)
+    labels, names = source.labels_along(words), source.names
     counted, prefix = np.zeros(labels.shape, bool), np.zeros(len(words), np.int32)
     counted[:1, 0] = True
     for position, symbols in enumerate(words.T, 1):

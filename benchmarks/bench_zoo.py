@@ -24,7 +24,16 @@ def measure(name: str) -> list:
     plan = plan_automaton(machine, length := max(telling_length(machine), 16), "auto")
     found, seconds = timed(lambda: cs.verify(machine, max_length=length))
     verdict = "isomorphic" if found.ok and found.source.isomorphic and found.result.unique else "FAILED"
-    return [name, machine.states, plan.strategy, len(plan.layout.stages), f"{plan.layout.size:,}", length, verdict, seconds]
+    return [
+        name,
+        machine.states,
+        plan.strategy,
+        len(plan.layout.stages),
+        f"{plan.layout.size:,}",
+        length,
+        verdict,
+        seconds,
+    ]
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from cachestate.automata.compare import opened, reordered
 from cachestate.automata.errors import Error, notify
+from cachestate.automata.files import PathLike
 from cachestate.automata.machine import Automaton, Word, spell
 from cachestate.extractor import extraction
 from cachestate.extractor.expect import judge
@@ -17,6 +18,7 @@ from cachestate.extractor.result import Result, Verdict
 from cachestate.extractor.task import read_task
 from cachestate.sources import DEFAULT_LENGTH, RaspSource, load_automaton, load_source
 from cachestate.transformer.checkpoints import from_object, read_model
+from cachestate.transformer.lessons import Lesson, Settings
 from cachestate.transformer.model import Transformer
 
 if TYPE_CHECKING:
@@ -46,6 +48,16 @@ def compile(
     The weights are extracted again and compared with the source before they are returned.
     """
     return build_checked(make_plan(load_source(source, alphabet), max_length, strategy))
+
+
+def train(source: Any, *, checkpoint: PathLike | None = None, progress: bool = False, **settings: Any) -> Transformer:
+    """A small transformer trained on an automaton. The settings are the flags of `cachestate train`.
+
+    With `checkpoint`, the run keeps its state in that file, and resumes from it.
+    """
+    return Lesson(load_automaton(source), Settings(**settings)).teach(
+        Path(checkpoint) if checkpoint else None, progress
+    )
 
 
 def extract(model: Any, *, expect: Any = None, **options: Any) -> Result:

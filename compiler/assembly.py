@@ -8,7 +8,7 @@ one head, so what a head reads is reduced before the next one multiplies the cac
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -158,11 +158,3 @@ def _mlp(stage: Stage, layout: Layout) -> dict[str, Matrix]:
         if (place, 1) not in stage.wipes:
             up[FIXED[START], -1], down[-1, place] = 1, -1
     return {"mlp.W_in": up, "mlp.b_in": np.zeros(stage.neurons), "mlp.W_out": down, "mlp.b_out": np.zeros(layout.width)}
-
-
-def vocabulary(alphabet: Sequence[str]) -> list[str]:
-    """The start token, under a name that no symbol has, and then the symbols."""
-    start = "<bos>"
-    while start in alphabet:
-        start = f"<{start}>"
-    return [start, *alphabet]

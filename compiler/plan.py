@@ -7,12 +7,13 @@ from typing import Any
 from cachestate.automata.errors import Error, LimitError
 from cachestate.automata.levelled.cover import Covers
 from cachestate.automata.machine import Automaton
-from cachestate.compiler.assembly import Layout, assemble, lay_out, vocabulary
+from cachestate.compiler.assembly import Layout, assemble, lay_out
 from cachestate.compiler.inference import infer_tables
 from cachestate.compiler.meaning import Meaning, causal_meaning
 from cachestate.compiler.parts import program_parts
 from cachestate.compiler.program import Program, lower
 from cachestate.compiler.strategies import AUTOMATIC, STRATEGIES
+from cachestate.transformer.config import vocabulary
 from cachestate.transformer.model import Transformer
 
 MAX_LENGTH = 1024

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from cachestate.automata.core import Core, find_core
+from cachestate.automata.core import Core, explains, find_core, gather
 from cachestate.automata.errors import notify
-from cachestate.automata.levelled.cover import Covers
+from cachestate.automata.levelled.cover import Cover, Covers
 from cachestate.automata.machine import Automaton
+from cachestate.automata.paths import Paths
 from cachestate.extractor.budget import Budget
 from cachestate.extractor.cascade.engine import NoGaps, obstacle, run_cascade
 from cachestate.extractor.cascade.sweep import LooksAhead
@@ -18,6 +19,7 @@ from cachestate.extractor.result import Result
 from cachestate.extractor.survey import Survey
 from cachestate.extractor.task import Task, read_task
 from cachestate.extractor.tree.engine import run_tree
+from cachestate.extractor.tree.growth import grow_core
 from cachestate.transformer.model import Transformer
 
 TREE_SECONDS = 30.0
@@ -33,6 +35,8 @@ def extract(model: Transformer, options: Options) -> Result:
     length = survey.behaviour.length
     if fit == "core":
         core = find_core(survey.covers, options.max_states, task.sink, rng)
+        if length < task.length:
+            core = _grown(task, survey, core, options.max_states, budget.share(0.4), rng)
         automaton = shown(task, core.cover.automaton)
     else:
         covers = Covers(survey.behaviour.renamed(task.shown)) if task.accept else survey.covers
@@ -50,6 +54,22 @@ def extract(model: Transformer, options: Options) -> Result:
         automaton, fit, core.fits, core.cover.unique, measured.exact_length, measured.counterexample,
         measured.agreement, candidates, model, options, task, survey,
     )  # fmt: skip
+
+
+def _grown(task: Task, survey: Survey, core: Core, most: int, budget: Budget, rng: np.random.Generator) -> Core:
+    """A core from longer words replaces the tree's if that one fails on most of them, and it is exact as far."""
+    old, compare = core.cover.automaton, survey.behaviour.compare
+    exact, count = compare(old).exact_length, min(task.batch_rows(task.length + 1, task.length + 1), 128)
+    if exact < survey.behaviour.length and not core.fits:
+        return core
+    evidence = gather(Paths(old, task.length, task.sink).draw(count, rng), task, task.sink)
+    if core.fits and explains(old, evidence):
+        return core
+    new = grow_core(task, most, budget, rng)
+    if new is None or None in new.labels or compare(new).exact_length < max(exact, survey.behaviour.length):
+        return core
+    agreement = 1 - evidence.exceptions(new) / max(evidence.size, 1)
+    return Core(Cover(new, False), True, [*core.candidates, (new, agreement)])
 
 
 def shown(task: Task, automaton: Automaton) -> Automaton:

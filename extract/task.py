@@ -15,7 +15,7 @@ from cachestate.automata.machine import ACCEPT, DEAD, REJECT
 from cachestate.extractor.labels import Argmax, Distribution, Labeller, Number, Support
 from cachestate.extractor.options import Options
 from cachestate.transformer.block import Cache, run_blocks
-from cachestate.transformer.model import Transformer, token_ids
+from cachestate.transformer.model import Transformer, is_bracketed, token_ids
 from cachestate.transformer.network import Network
 
 MAX_SYMBOLS = 4096  # a language model's whole vocabulary would give no level past the first
@@ -191,7 +191,7 @@ def _symbols(model: Transformer, vocab: Sequence[str], options: Options) -> list
         symbols = list(model._config.alphabet)
     else:
         special = {*model._prompt, *(model._config.special or ())}
-        symbols = [t for t, name in enumerate(vocab) if t not in special and not (name[:1] == "<" and name[-1:] == ">")]
+        symbols = [t for t, name in enumerate(vocab) if t not in special and not is_bracketed(name)]
     if len(symbols) > MAX_SYMBOLS:
         raise LimitError(f"the model has {len(symbols):,} tokens; choose at most {MAX_SYMBOLS:,} with --alphabet")
     names = [vocab[token] for token in symbols]

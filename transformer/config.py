@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -80,3 +80,11 @@ def _checked(key: str, value: Any) -> Any:
     if not isinstance(value, int if whole else int | float) or not 0 <= value < math.inf:
         raise Error(f"config {key} = {value!r} must be a {'whole ' * whole}number, and not negative")
     return value
+
+
+def vocabulary(alphabet: Sequence[str]) -> list[str]:
+    """The start token, under a name that no symbol has, and then the symbols."""
+    start = BOS
+    while start in alphabet:
+        start = f"<{start}>"
+    return [start, *alphabet]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cachestate.automata.errors import Error, first_line
+from cachestate.automata.errors import Error, first_line, notify
 from cachestate.automata.files import PathLike, replacing
 from cachestate.transformer.block import Cache
 from cachestate.transformer.config import BOS, Config
@@ -20,7 +20,9 @@ from cachestate.transformer.network import Network
 from cachestate.transformer.shapes import check_weights, count_blocks
 
 FORMAT, VERSION = "cachestate", 1
-PADDING = 64  # nanoGPT and others round the vocabulary up to a multiple of this
+MAX_PADDING = 64  # nanoGPT and others round the vocabulary up to a multiple of 8, or of this
+STAND_INS = str.maketrans("Ġ▁Ċ", "  \n")
+BUFFERS = (".mask", ".IGNORE", ".rotary_sin", ".rotary_cos")  # in a TransformerLens state, but not weights
 
 
 class Transformer:
@@ -38,6 +40,8 @@ class Transformer:
             raise Error("the weights must be a dictionary from names to tensors")
         tensors = {}
         for name, values in weights.items():
+            if str(name).endswith(BUFFERS):
+                continue
             try:
                 tensors[name] = values if isinstance(values, Tensor) else torch.as_tensor(values.copy())
             except (AttributeError, TypeError, ValueError, RuntimeError) as error:
@@ -67,14 +71,23 @@ class Transformer:
         """The same model with these token names. Spare rows of a padded vocabulary are dropped."""
         names, weights = tuple(map(str, vocab)), self.weights
         tokens, own = len(weights["embed.W_E"]), self._config.outputs
-        padded = tokens % PADDING == 0 and tokens - PADDING < len(names) < tokens
+        padded = tokens % 8 == 0 and max(tokens - MAX_PADDING, 0) < len(names) < tokens
         if len(names) != tokens and not padded:
             raise Error(f"--vocab names {len(names)} tokens, but the model has {tokens}")
+        if padded:
+            notify(f"the model's last {tokens - len(names)} tokens have no name, and are dropped as padding")
         predicts_tokens = weights["unembed.W_U"].shape[1] == tokens and own in (None, self._config.vocab)
         for name, axis in [("embed.W_E", 0), *[("unembed.W_U", 1), ("unembed.b_U", 0)] * predicts_tokens]:
             if padded and name in weights:
                 weights[name] = weights[name].to_dense().narrow(axis, 0, len(names))
-        renamed = Transformer(replace(self._config, vocab=names, outputs=names if predicts_tokens else own), weights)
+        config = replace(self._config, vocab=names, outputs=names if predicts_tokens else own)
+        marked = [*(config.prompt or ()), *(config.special or ())]
+        if self._config.vocab is None and not all(
+            token < len(names) and is_bracketed(names[token]) for token in marked
+        ):
+            if BOS in names or max(marked) >= len(names):  # a library's default ids, which nobody changed
+                config = replace(config, prompt=None, special=None)
+        renamed = Transformer(config, weights)
         renamed._encode = self._encode
         return renamed
 
@@ -140,8 +153,14 @@ class Transformer:
         return torch.tensor([tokens], dtype=torch.long)
 
 
+def is_bracketed(name: str) -> bool:
+    return name.startswith("<") and name.endswith(">")
+
+
 def token_ids(vocab: Sequence[str], names: Iterable[object], where: str) -> list[int]:
-    ids = {name: token for token, name in reversed(list(enumerate(vocab)))}
+    """A tokenizer's stand-ins for a space and a line break may be typed as what they stand for."""
+    backwards = list(enumerate(vocab))[::-1]
+    ids = {name.translate(STAND_INS): token for token, name in backwards} | {name: token for token, name in backwards}
     try:
         return [ids[str(name)] for name in names]
     except KeyError as error:

@@ -10,6 +10,7 @@ from cachestate.automata.files import check_writable, naming, read_text, write_w
 from cachestate.automata.formats import render, writer_for
 from cachestate.automata.formats.json_file import parse
 from cachestate.extractor.options import CHOICES, Options
+from cachestate.plots import check_kind, plot_agreement
 
 if TYPE_CHECKING:
     from cachestate.extractor.result import Result
@@ -88,12 +89,15 @@ def add_results(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--expect", metavar="SOURCE", help="compare the model with this automaton or program")
     parser.add_argument("--report", metavar="FILE", help="write the report as JSON")
+    parser.add_argument("--plot", metavar="FILE", help="plot the agreement by length (.svg, .png or .pdf)")
 
 
 def check_results(arguments: Namespace) -> None:
     for path in arguments.out:
         writer_for(path)
-    check_outputs(*arguments.out, arguments.report)
+    if arguments.plot:
+        check_kind(arguments.plot)
+    check_outputs(*arguments.out, arguments.report, arguments.plot)
 
 
 def write_results(result: "Result", arguments: Namespace) -> None:
@@ -101,3 +105,5 @@ def write_results(result: "Result", arguments: Namespace) -> None:
         write_whole(path, content)
     if arguments.report:
         result.save_report(arguments.report)
+    if arguments.plot:
+        plot_agreement(result, arguments.plot)

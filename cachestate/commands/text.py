@@ -7,7 +7,7 @@ from cachestate.automata.machine import Automaton, spell
 if TYPE_CHECKING:
     from cachestate.extractor.result import Result, Verdict
 
-MAX_ROWS = 200
+MAX_ROWS, AGREEMENT_ROWS = 200, 8
 
 
 def counted(number: int, noun: str) -> str:
@@ -45,7 +45,19 @@ def summary(result: "Result") -> str:
         known = "shortest wrong word" if len(word) <= covered + 1 else "shortest wrong word found"
         labels = f"model: {result._task.label(word)}; automaton: {result.automaton.label(word)}"
         lines.append(f"{known}: {spell(word)} ({counted(len(word), 'symbol')}; {labels})")
+    if result.agreement:
+        lines.append(f"\n{agreement(result)}")
     return "\n".join(lines)
+
+
+def agreement(result: "Result") -> str:
+    """A few lengths, evenly spread; the report has them all."""
+    step = -(-len(result.agreement) // AGREEMENT_ROWS)
+    rows = [["length", "agreement", "from"]]
+    for row in dict.fromkeys([*result.agreement[::step], result.agreement[-1]]):
+        share = "over 99.999%" if 0.99999 < row.share < 1 else f"{row.share:.3%}"
+        rows.append([str(row.length), share, counted(row.samples, "sampled word") if row.samples else "every word"])
+    return columns(rows)
 
 
 def verdict(found: "Verdict", name: str) -> str:

@@ -20,7 +20,6 @@ NOT_IMPLEMENTED = (
     "use_local_attn", "use_qk_norm", "post_embedding_ln", "num_experts", "use_normalization_before_and_after",
     "use_NTK_by_parts_rope", "use_yarn_rope", "rotary_base_local", "load_in_4bit", "use_attention_sinks",
 )  # fmt: skip
-BUFFERS = ("mask", "IGNORE", "rotary_sin", "rotary_cos")
 
 
 def from_lens(state: Mapping[str, Tensor], settings: Mapping[str, Any], vocab: list[str] | None = None) -> Transformer:
@@ -34,7 +33,7 @@ def from_lens(state: Mapping[str, Tensor], settings: Mapping[str, Any], vocab: l
     config = {key: settings[key] for key in SHARED_KEYS if settings.get(key, None) is not None}
     if settings.get("final_rms") and not str(config.get("normalization_type")).startswith("RMS"):
         raise Error("the TransformerLens option final_rms is implemented only with RMS normalisation throughout")
-    weights = {name.replace("._", "."): t for name, t in state.items() if name.rsplit(".", 1)[-1] not in BUFFERS}
+    weights = {name.replace("._", "."): t for name, t in state.items()}
     for name in [name for name in weights if name.endswith(("attn.W_Q", "attn.b_Q"))]:
         root = math.sqrt(weights[name].shape[-1])
         scale = (settings.get("attn_scale") or -1) if settings.get("use_attn_scale", True) else 1

@@ -1,0 +1,45 @@
+"""Train a small transformer on an automaton."""
+
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from pathlib import Path
+
+from cachestate.commands import DONE, flags
+from cachestate.sources import load_automaton
+
+SETTINGS = {
+    "max_length": "symbols in a training word (default: 23)",
+    "blocks": "default: 2",
+    "width": "default: 48",
+    "heads": "default: 4",
+    "steps": "default: 3000",
+    "batch": "words in a step (default: 64)",
+    "seed": "default: 0",
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
+    parser.add_argument(
+        "--out", required=True, metavar="FILE", help="the model file; FILE.resume holds an unfinished run"
+    )
+    objective = "the next symbol, by the automaton's emissions (the default if it has them), or its labels"
+    parser.add_argument("--objective", choices=("next", "labels"), default=SUPPRESS, help=objective)
+    for name, text in SETTINGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=SUPPRESS, metavar="N", help=text)
+    parser.add_argument("--rate", type=float, default=SUPPRESS, help="the peak learning rate (default: 0.01)")
+
+
+def run(arguments: Namespace) -> int:
+    flags.check_outputs(arguments.out)
+    automaton = load_automaton(arguments.source)
+    from cachestate.transformer.lessons import Lesson, Settings
+
+    given = {name: getattr(arguments, name) for name in (*SETTINGS, "objective", "rate") if name in arguments}
+    lesson, checkpoint = Lesson(automaton, Settings(**given)), Path(f"{arguments.out}.resume")
+    model = lesson.teach(checkpoint, progress=True)
+    model.save(arguments.out)
+    checkpoint.unlink(missing_ok=True)
+    loss, optimum = lesson.test(model)
+    print(f"wrote {arguments.out}: {model}")
+    print(f"loss {loss:.4f} nats on fresh words; the optimum is {optimum:.4f}, and the gap {loss - optimum:.4f}")
+    return DONE
