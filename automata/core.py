@@ -36,7 +36,7 @@ class Labelled(Protocol):
 class Evidence:
     words: IntArray  # [word, position]
     labels: IntArray  # [word, position + 1] of every prefix
-    counted: BoolArray  # [word, position + 1] each live prefix, once
+    counted: BoolArray  # [word, position + 1] each prefix once, up to the first that is dead
     names: Sequence[str]
 
     def exceptions(self, automaton: Automaton) -> int:
@@ -103,7 +103,8 @@ def gather(
         prefix, first = number_rows(np.column_stack([prefix, symbols]))
         counted[first, position] = lengths[first] >= position
     dead = names.index(sink) if sink in names else -1
-    return Evidence(words, labels, counted & (labels >= 0) & (labels != dead), names)
+    counted[:, 1:] &= (labels[:, :-1] != dead) | (dead < 0)
+    return Evidence(words, labels, counted & (labels >= 0), names)
 
 
 def explains(automaton: Automaton, evidence: Evidence) -> bool:

@@ -24,7 +24,8 @@ def test_the_tree_equals_brute_force_in_any_memory(seed):
         assert result.exact_length == 10 and all(result.automaton.label(w) == label for w, label in labels.items())
     core = cs.extract(model, engine="tree")
     wrong = [word for word, label in labels.items() if core.automaton.label(word) != label]
-    assert core.exact_length == -1 or core.exact_length + 1 == len(core.counterexample) == min(map(len, wrong))
+    assert core.exact_length in (-1, min(map(len, wrong), default=11) - 1)
+    assert core.counterexample in wrong or core.exact_length in (-1, 10)
     assert all(
         row.share == pytest.approx(1 - sum(len(w) == row.length for w in wrong) / 2**row.length)
         for row in core.agreement[1:]

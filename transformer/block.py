@@ -97,6 +97,8 @@ class Block:
         gate = affine(weights, "mlp.W_gate") if "mlp.W_gate" in weights else None
         norm1, norm2 = (Norm.from_weights(config, weights, name) for name in ("ln1", "ln2"))
         up, down = affine(weights, "mlp.W_in"), affine(weights, "mlp.W_out")
+        if gate:  # as in TransformerLens, b_in comes after the product; b_up is the bias inside it
+            up, down = Affine(up.weight, weights.get("mlp.b_up", 0 * up.bias)), Affine(down.weight, down(up.bias))
         return Block(config, len(queries), len(keys), norm1, query, key, value, out, norm2, up, gate, down)
 
     @property

@@ -34,7 +34,7 @@ MLP: dict[str, Axes] = {
     "mlp.b_in": ("d_mlp",),
     "mlp.b_out": ("d_model",),
 }
-GATE: dict[str, Axes] = {"mlp.W_gate": ("d_model", "d_mlp"), "mlp.b_gate": ("d_mlp",)}
+GATE: dict[str, Axes] = {"mlp.W_gate": ("d_model", "d_mlp"), "mlp.b_gate": ("d_mlp",), "mlp.b_up": ("d_mlp",)}
 
 
 def count_blocks(weights: Mapping[str, Tensor]) -> int:

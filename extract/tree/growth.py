@@ -39,7 +39,9 @@ def grow_core(task: Task, max_states: int, budget: Budget, rng: np.random.Genera
             if not wrong.any() or (explains(automaton, evidence) and wrong.sum() < evidence.size / 200):
                 return automaton.minimal()
             length = wrong.any(0).argmax()
-            table.split(automaton, tuple(words[wrong[:, length].argmax(), :length].tolist()))
+            table.split(
+                automaton, table.shortened(automaton, tuple(words[wrong[:, length].argmax(), :length].tolist()))
+            )
     except _OutOfRange:
         return None
 
@@ -76,6 +78,14 @@ class _Table:
                 raise _OutOfRange
             delta.append([states[self.row((*prefix, symbol))] for symbol in symbols])
         return Automaton(self.task.alphabet, delta, self.labels(self.prefixes))
+
+    def shortened(self, automaton: Automaton, word: Symbols) -> Symbols:
+        """Take symbols out while the word stays wrong: a long continuation would not fit in the model's positions."""
+        shorter = [word[:place] + word[place + 1 :] for place in range(len(word))]
+        for candidate, label in zip(shorter, self.labels(shorter)):
+            if label != automaton.label(automaton.alphabet[symbol] for symbol in candidate):
+                return self.shortened(automaton, candidate)
+        return word
 
     def split(self, automaton: Automaton, word: Symbols) -> None:
         """Put a representative in place of ever more of the word; where the label changes, two states were confused."""

@@ -65,6 +65,7 @@ def llama(c: Conversion, settings: Settings) -> dict[str, Any]:
         c.put_out(f"{ours}.attn.W_O", *c.linear(f"{theirs}.self_attn.o_proj"), heads)
         for part, name in ("gate", "gate"), ("in", "up"), ("out", "down"):
             c.put(f"{ours}.mlp.W_{part}", *c.linear(f"{theirs}.mlp.{name}_proj"))
+        c.weights[f"{ours}.mlp.b_up"] = c.weights.pop(f"{ours}.mlp.b_in")
         c.norm(f"{ours}.ln1", f"{theirs}.input_layernorm")
         c.norm(f"{ours}.ln2", f"{theirs}.post_attention_layernorm")
     c.norm("ln_final", "norm")

@@ -50,6 +50,8 @@ def to_lens(model: Transformer, dtype: torch.dtype) -> Any:
         raise Error("TransformerLens 4 has no HookedTransformer: pip install 'transformer-lens<4'")
     blocks, weights = network.blocks, {name: tensor.to_dense().double() for name, tensor in model.weights.items()}
     d_head = max((t.shape[-1] for name, t in weights.items() if name.endswith(("W_Q", "W_V"))), default=1)
+    if any(name.endswith(("b_gate", "b_up")) and tensor.any() for name, tensor in weights.items()):
+        raise Error("a HookedTransformer has no biases inside a gated MLP")
     has_mlp = any(".mlp." in name for name in weights)
     settings = {key: getattr(model._config, key) for key in SHARED_KEYS} | {"n_ctx": model.positions}
     settings["act_fn"] = settings["act_fn"].replace("gelu_pytorch_tanh", "gelu_new")
