@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cachestate.api import Verification, compile, extract, load_model, train, verify
+    from cachestate.api import Verification, check, compile, extract, load_model, train, verify
     from cachestate.automata.errors import Error, LimitError, Notice
     from cachestate.automata.machine import Automaton
     from cachestate.extractor.result import Result, Verdict
@@ -24,6 +24,7 @@ __all__ = [
     "Transformer",
     "Verdict",
     "Verification",
+    "check",
     "compile",
     "extract",
     "load_automaton",

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from cachestate.automata.compare import opened, reordered
 from cachestate.automata.errors import Error, notify
-from cachestate.automata.files import PathLike
+from cachestate.automata.files import PathLike, naming, read_text
+from cachestate.automata.formats.json_file import parse
 from cachestate.automata.machine import Automaton, Word, spell
+from cachestate.checker import Check, check_certificate
 from cachestate.extractor import extraction
 from cachestate.extractor.expect import judge
 from cachestate.extractor.options import Options
@@ -126,6 +128,15 @@ def verify(
     own, other = judge(result, truth), None if expected is None else judge(result, expected)
     more = {"source": replace(result, expect=own).report["expect"], "status": Verification(result, own, other).status}
     return Verification(replace(result, expect=other or own, _more=result._more | more), own, other)
+
+
+def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
+    """Whether a certificate holds for a model: `.ok`, and a `.message` that says what is proved or what fails."""
+    model = load_model(model)
+    if isinstance(certificate, dict):
+        return check_certificate(model, certificate)
+    with naming(certificate):
+        return check_certificate(model, parse(read_text(certificate)))
 
 
 def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Plan":

@@ -12,12 +12,13 @@ from cachestate.compiler.inference import infer_tables
 from cachestate.compiler.meaning import Meaning, causal_meaning
 from cachestate.compiler.parts import program_parts
 from cachestate.compiler.program import Program, lower
-from cachestate.compiler.strategies import AUTOMATIC, STRATEGIES
+from cachestate.compiler.strategies import AUTOMATIC, CONSTANT_DEPTH, STRATEGIES
 from cachestate.transformer.config import vocabulary
 from cachestate.transformer.model import Transformer
 
 MAX_LENGTH = 1024
 MEMORY_GB = 4
+DEPTH_COST = 1.5  # a model whose depth grows with the length must be this much smaller to be chosen
 BYTES_PER_WEIGHT = 24  # float64, and the copies that building and reading a model make
 
 
@@ -78,7 +79,7 @@ def plan_automaton(automaton: Automaton, length: int, strategy: str) -> Plan:
             notes[name] = str(error)
     if not plans:
         raise LimitError(f"no strategy can compile this automaton; for the {name}, {notes[name]}")
-    best = min(plans, key=lambda plan: plan.layout.size)
+    best = min(plans, key=lambda plan: plan.layout.size * (1 if plan.strategy in CONSTANT_DEPTH else DEPTH_COST))
     others = tuple(f"{name}: {note}" for name, note in notes.items() if name != best.strategy)
     return _within_limit(Plan(best.layout, best.alphabet, best.outputs, best.truth, best.strategy, others))
 

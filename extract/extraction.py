@@ -1,5 +1,6 @@
 """The top of the extractor: survey the model, fit an automaton, and measure how far it holds."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +11,11 @@ from cachestate.automata.levelled.cover import Cover, Covers
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import Paths
 from cachestate.extractor.budget import Budget
-from cachestate.extractor.cascade.engine import NoGaps, obstacle, run_cascade
-from cachestate.extractor.cascade.sweep import LooksAhead
+from cachestate.extractor.cascade.engine import NoGaps, obstacle, run_cascade, survey_at
+from cachestate.extractor.cascade.sweep import Exhausted, LooksAhead
+from cachestate.extractor.certify.certification import certified
+from cachestate.extractor.certify.radii import BoundedSweep
+from cachestate.extractor.certify.witness import find_witness
 from cachestate.extractor.cores import evaluating
 from cachestate.extractor.measure import Measured, measure
 from cachestate.extractor.options import Options
@@ -22,7 +26,9 @@ from cachestate.extractor.tree.engine import run_tree
 from cachestate.extractor.tree.growth import grow_core
 from cachestate.transformer.model import Transformer
 
-TREE_SECONDS = 30.0
+TREE_SECONDS, CERTIFY_SECONDS = 30.0, 90.0
+TRYING_SECONDS = 30.0  # sampling ends here, however long the budget
+BOUNDED_BYTES = 1e9
 ENUMERATION_SHARE = 0.6  # of the time; the rest is for the words past the tree
 TREE_WORDS = 1e5  # a cascade that stops where words are still this few has found nothing to merge
 
@@ -31,35 +37,38 @@ TREE_WORDS = 1e5  # a cascade that stops where words are still this few has foun
 def extract(model: Transformer, options: Options) -> Result:
     task, rng = read_task(model, options), np.random.default_rng(options.seed)
     survey, budget = _survey(task, options)
-    fit = options.fit or ("exact" if survey.engine == "cascade" else "core")
-    length = survey.behaviour.length
+    fit, length = options.fit or ("exact" if survey.engine == "cascade" else "core"), survey.behaviour.length
+    near = task.affordable(length)
     if fit == "core":
         core = find_core(survey.covers, options.max_states, task.sink, rng)
-        if length < task.length:
-            core = _grown(task, survey, core, options.max_states, budget.share(0.4), rng)
-        automaton = shown(task, core.cover.automaton)
+        if length < near.length:
+            core = _grown(near, survey, core, options.max_states, budget.capped(TRYING_SECONDS).share(0.4), rng)
+        fine, automaton = core.cover.automaton, shown(task, core.cover.automaton)
     else:
         covers = Covers(survey.behaviour.renamed(task.shown)) if task.accept else survey.covers
         core = Core(covers.at(length), True, [])
-        automaton = core.cover.automaton
+        fine, automaton = survey.covers.at(length).automaton, core.cover.automaton
     if fit == "exact" and length == task.length:
         measured = Measured(length, None, [])
     else:
-        measured = measure(task, survey, automaton, budget.share(0.4), rng)
+        measured = measure(near, survey, automaton, budget.capped(TRYING_SECONDS).share(0.3), rng)
+    searching = budget.share(0.1 if options.certify and len(task.network.blocks) == 1 else 0.9)
+    word = find_witness(near, automaton, measured.counterexample, measured.exact_length, searching, rng)
     candidates = [
         {"states": machine.states, "exact_length": survey.behaviour.compare(machine).exact_length, "agreement": share}
         for machine, share in core.candidates
     ]
-    return Result(
-        automaton, fit, core.fits, core.cover.unique, measured.exact_length, measured.counterexample,
+    result = Result(
+        automaton, fit, core.fits, core.cover.unique, measured.exact_length, word,
         measured.agreement, candidates, model, options, task, survey,
     )  # fmt: skip
+    return certified(result, fine, budget) if options.certify else result
 
 
 def _grown(task: Task, survey: Survey, core: Core, most: int, budget: Budget, rng: np.random.Generator) -> Core:
     """A core from longer words replaces the tree's if that one fails on most of them, and it is exact as far."""
     old, compare = core.cover.automaton, survey.behaviour.compare
-    exact, count = compare(old).exact_length, min(task.batch_rows(task.length + 1, task.length + 1), 128)
+    exact, count = compare(old).exact_length, task.handful
     if exact < survey.behaviour.length and not core.fits:
         return core
     evidence = gather(Paths(old, task.length, task.sink).draw(count, rng), task, task.sink)
@@ -84,13 +93,15 @@ def _survey(task: Task, options: Options) -> tuple[Survey, Budget]:
     survey, reason = None, obstacle(task)
     if options.engine != "tree" and reason is None:
         try:
-            survey = run_cascade(task, budget.share(0.9), options.seed)
+            survey = (options.certify and _bounded(task, budget, options.seed)) or run_cascade(
+                task, budget.share(0.9), options.seed
+            )
         except NoGaps:
             reason = "caches that do not fall into clean classes"
         except LooksAhead:
             reason = "a head that looks ahead"
     if options.seconds is None:
-        budget = Budget.of(TREE_SECONDS, options.memory, options.progress)
+        budget = Budget.of(CERTIFY_SECONDS if options.certify else TREE_SECONDS, options.memory, options.progress)
     if survey is not None:
         few = survey.behaviour.length * np.log(len(task.alphabet)) < np.log(TREE_WORDS)
         if not (options.engine == "auto" and survey.stopped == "memory" and few):
@@ -102,4 +113,13 @@ def _survey(task: Task, options: Options) -> tuple[Survey, Budget]:
             "this model's heads may look ahead, so it has no key-value cache: every word takes a forward pass of its "
             "own, and its label is the output at its last position"
         )
-    return run_tree(task, budget.share(ENUMERATION_SHARE)), budget
+    by_bounds = options.certify and len(task.network.blocks) == 1
+    return run_tree(task, budget.share(ENUMERATION_SHARE / 6 if by_bounds else ENUMERATION_SHARE)), budget
+
+
+def _bounded(task: Task, budget: Budget, seed: int) -> Survey | None:
+    """Bounds are kept by coordinate, so in a rotated model far fewer caches merge. Then the plain cascade answers."""
+    modest = replace(budget.share(0.4), memory=min(budget.memory, BOUNDED_BYTES))
+    with suppress(NoGaps, Exhausted):
+        return survey_at(task, task.length, modest, seed, BoundedSweep) if task.causal else None
+    return None

@@ -48,7 +48,7 @@ def measure(task: Task, survey: Survey, automaton: Automaton, budget: Budget, rn
 def _sample(task: Task, automaton: Automaton, budget: Budget, rng: np.random.Generator) -> tuple[IntArray, BoolArray]:
     words = Paths(automaton, task.length, task.sink and task.shown(task.sink)).draw(SAMPLES, rng)
     wrong: list[BoolArray] = []
-    step = min(task.batch_rows(task.length + 1, task.length + 1), 250)
+    step = task.handful
     with budget.bar("sampling", SAMPLES, "word") as bar:
         while len(wrong) * step < SAMPLES and (not wrong or budget.left > 0):
             wrong.append(wrong_prefixes(task, automaton, words[len(wrong) * step :][:step]))

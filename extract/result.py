@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -59,6 +59,7 @@ class Result:
     certified_length: int | None = None
     expect: Verdict | None = None
     _more: dict[str, Any] = field(default_factory=dict)  # further keys of the report
+    _certificate: Callable[[], dict[str, Any]] | None = None
 
     def __repr__(self) -> str:
         return f"Result({self.states} states, exact to length {self.exact_length} of {self.max_length}, by the {self.engine})"
@@ -145,6 +146,13 @@ class Result:
         if isinstance(task.labeller, Distribution):
             report["centres"] = {name: centre.tolist() for name, centre in zip(task.names, task.labeller.centres)}
         return json.loads(json.dumps(report | self._more))
+
+    @property
+    def certificate(self) -> dict[str, Any]:
+        """Plain data, as `--certificate` writes it."""
+        if self._certificate is None:
+            raise Error("there is a certificate only with certify=True")
+        return json.loads(json.dumps(self._certificate()))
 
     def save_report(self, path: PathLike) -> None:
         write_whole(path, json.dumps(self.report, indent=1, ensure_ascii=False) + "\n")

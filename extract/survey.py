@@ -19,6 +19,8 @@ class Survey:
     min_margin: float
     tolerance: float = 0.0  # the widest merge
     cache_classes: dict[int, list[int]] = field(default_factory=dict)  # block to [position]
+    margins: tuple[float, ...] = ()  # the tree's: [length] the least margin
+    bounds: tuple[float, ...] = ()  # a bounded cascade's: on the margin, without and with float32 rounding
 
     @cached_property
     def covers(self) -> Covers:

@@ -19,6 +19,7 @@ from cachestate.transformer.model import Transformer, is_bracketed, token_ids
 from cachestate.transformer.network import Network
 
 MAX_SYMBOLS = 4096  # a language model's whole vocabulary would give no level past the first
+WORD_WORK = 1e9  # weights times symbols
 BATCH_BYTES = 48e6  # of activations: large enough for full-speed matrix products, and no larger
 
 
@@ -79,6 +80,20 @@ class Task:
         accepts = live and self.labeller.members[self.labeller.names.index(label)][self.outputs.index(self.accept)]
         return ACCEPT if accepts else REJECT
 
+    def affordable(self, covered: int) -> Task:
+        """The range in which single words are tried. One word through all of a language model's positions takes minutes."""
+        return replace(self, length=min(self.length, max(2 * covered + 2, int(WORD_WORK / self.work))))
+
+    @property
+    def work(self) -> int:
+        """About how many multiplications a token takes."""
+        return 1 + sum(4 * block.query.weight.numel() + 2 * block.up.weight.numel() for block in self.network.blocks)
+
+    @property
+    def handful(self) -> int:
+        """How many words of full length make one round of a search."""
+        return int(min(max(4 * WORD_WORK / self.work / (self.length + 1), 4), 128))
+
     def batch_rows(self, new: int, total: int) -> int:
         """How many rows of `new` tokens, in caches of `total`, make one batch."""
         blocks = self.network.blocks
@@ -99,7 +114,7 @@ class Task:
 
     def batches_along(self, words: IntArray) -> Iterator[FloatArray]:
         """Logits [word, length + 1, output] of every prefix, by plain forward passes, batch by batch."""
-        tokens = self._prompted(words)
+        tokens = self.prompted(words)
         size, start = tokens.shape[1], len(self.prompt)
         branches = Branches.of(range(-1, size - 1), self.suffix, self.network.device)
         for batch in tokens.split(self.batch_rows(len(branches.depth), len(branches.depth))):
@@ -115,9 +130,9 @@ class Task:
 
     def last_logits(self, words: IntArray) -> FloatArray:
         """[word, output] by a plain forward pass."""
-        return self._last(self._prompted(words)).cpu().numpy()
+        return self._last(self.prompted(words)).cpu().numpy()
 
-    def _prompted(self, words: IntArray) -> Tensor:
+    def prompted(self, words: IntArray) -> Tensor:
         return self.tokens(np.hstack([np.tile(self.prompt, (len(words), 1)), np.array(self.symbols)[words]]))
 
     def _last(self, tokens: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def run(arguments: Namespace) -> int:
     plan = make_plan(source, arguments.max_length, arguments.strategy)
     build_checked(plan, progress=True).save(arguments.out)
     if plan.strategy:
-        chosen = "the smallest model" if plan.passed_over else "as asked"
+        chosen = "the cheapest" if plan.passed_over else "as asked"
         print(f"strategy: {plan.strategy} ({chosen})\nwhy: {describe_monoid(plan.truth)}")
         print("".join(f"  {note}\n" for note in plan.passed_over), end="")
     layout = plan.layout

@@ -65,6 +65,7 @@ def add_extraction(parser: ArgumentParser) -> None:
     how.add_argument("--fit", choices=CHOICES["fit"], help="equal to the model on every word, or but for its flaws")
     how.add_argument("--max-states", type=int, metavar="K", help="the largest core (default: 1000)")
     how.add_argument("--engine", choices=CHOICES["engine"], help="default: auto, which decides from the weights")
+    how.add_argument("--certify", action="store_true", help="prove the answer with bounds, or say where they fail")
     how.add_argument("--seconds", type=float, metavar="S", help="time budget (default: 30 for the tree, else none)")
     how.add_argument("--memory", type=float, metavar="GB", help="memory budget (default: 4)")
     how.add_argument("--seed", type=int, help="for sampled words (default: 0)")
@@ -74,7 +75,7 @@ def add_extraction(parser: ArgumentParser) -> None:
 def extraction_options(arguments: Namespace) -> dict[str, Any]:
     given = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name in arguments}
     Options(**given)  # a mistake shows before torch is loaded
-    return given | {"progress": True}
+    return given | {"progress": True} | ({"certify": True} if getattr(arguments, "certificate", None) else {})
 
 
 def check_outputs(*paths: str | None) -> None:
@@ -89,6 +90,7 @@ def add_results(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--expect", metavar="SOURCE", help="compare the model with this automaton or program")
     parser.add_argument("--report", metavar="FILE", help="write the report as JSON")
+    parser.add_argument("--certificate", metavar="FILE", help="certify, and write the proof for `cachestate check`")
     parser.add_argument("--plot", metavar="FILE", help="plot the agreement by length (.svg, .png or .pdf)")
 
 
@@ -97,11 +99,14 @@ def check_results(arguments: Namespace) -> None:
         writer_for(path)
     if arguments.plot:
         check_kind(arguments.plot)
-    check_outputs(*arguments.out, arguments.report, arguments.plot)
+    check_outputs(*arguments.out, arguments.report, arguments.plot, arguments.certificate)
 
 
 def write_results(result: "Result", arguments: Namespace) -> None:
-    for path, content in [(path, render(result.automaton, path)) for path in arguments.out]:
+    contents = [(path, render(result.automaton, path)) for path in arguments.out]
+    if arguments.certificate:
+        contents.append((arguments.certificate, json.dumps(result.certificate)))
+    for path, content in contents:
         write_whole(path, content)
     if arguments.report:
         result.save_report(arguments.report)

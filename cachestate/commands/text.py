@@ -1,6 +1,6 @@
 """Results as they are printed."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cachestate.automata.machine import Automaton, spell
 
@@ -38,16 +38,30 @@ def summary(result: "Result") -> str:
         lines = [f"no small automaton fits: the best candidate has {size} and is {exact}"]
     elif not result.unique:
         lines.append("not unique: the range is too short to rule out other automata of this size")
-    if result.stopped:
+    if result.stopped and result.exact_length <= covered:
         why = "interrupted" if result.stopped == "interrupt" else f"out of {result.stopped}"
         lines.append(f"{why}: every word was covered up to length {covered}; longer words were only sampled")
+    if result.certified_length is not None:
+        lines.append(certification(result.certified_length, result._more["certification"]))
     if (word := result.counterexample) is not None:
-        known = "shortest wrong word" if len(word) <= covered + 1 else "shortest wrong word found"
+        known = "shortest wrong word" if len(word) == result.exact_length + 1 else "shortest wrong word found"
         labels = f"model: {result._task.label(word)}; automaton: {result.automaton.label(word)}"
         lines.append(f"{known}: {spell(word)} ({counted(len(word), 'symbol')}; {labels})")
     if result.agreement:
         lines.append(f"\n{agreement(result)}")
     return "\n".join(lines)
+
+
+def certification(length: int, found: dict[str, Any]) -> str:
+    if length < 0:
+        return "not certified at any length"
+    line = f"certified to length {length} (by {found['method']}; smallest margin at least {found['min_margin']:.3g})"
+    if "float32" in found:
+        line += f"; {'also' if found['float32']['holds'] else 'not'} proved for float32"
+    for status in ("proved", "refuted", "open"):
+        if count := sum(row["status"] == status for row in found["lengths"][length + 1 :]):
+            line += f"; {counted(count, 'more length')} {status}"
+    return line
 
 
 def agreement(result: "Result") -> str:

@@ -17,3 +17,4 @@ from cachestate.compiler.strategies.scan import scan, window
 Strategy = Callable[[Automaton, Mapping[str, int], int], rasp.SOp]
 STRATEGIES: dict[str, Strategy] = {"count": count, "layered": layered, "scan": scan, "relay": relay, "window": window}
 AUTOMATIC = ("count", "layered", "scan", "relay")  # a window scan is never the cheapest
+CONSTANT_DEPTH = ("count", "layered")

@@ -36,7 +36,7 @@ def obstacle(task: Task) -> str | None:
     return next((name for name, present in found.items() if present), None)
 
 
-def run_cascade(task: Task, budget: Budget, seed: int, sweep: type[Sweep] = Sweep) -> Survey:
+def run_cascade(task: Task, budget: Budget, seed: int) -> Survey:
     """The longest range that the budget allows. Against a clock, short ranges come first, to have an answer."""
     timed = budget.left < np.inf
     length, goal = min(task.length, 1) if timed else task.length, task.length
@@ -45,7 +45,7 @@ def run_cascade(task: Task, budget: Budget, seed: int, sweep: type[Sweep] = Swee
     while best is None or best.behaviour.length < goal:
         try:
             unhurried = budget if best else Budget(np.inf, max(budget.memory, 1e8 * (length <= 1)), budget.progress)
-            best = _survey(task, length, unhurried, seed, sweep)
+            best = survey_at(task, length, unhurried, seed)
             length = min(max(2 * length, 4), goal)
         except Exhausted as out:
             stopped, goal = out.budget, min(out.shorter, length - 1)
@@ -53,7 +53,7 @@ def run_cascade(task: Task, budget: Budget, seed: int, sweep: type[Sweep] = Swee
     return replace(best, stopped=stopped) if stopped else best
 
 
-def _survey(task: Task, length: int, budget: Budget, seed: int, sweep: type[Sweep]) -> Survey:
+def survey_at(task: Task, length: int, budget: Budget, seed: int, sweep: type[Sweep] = Sweep) -> Survey:
     wide = sweep(task, length, WIDE, budget).run()
     if wide.widest <= TIGHT:
         if survey := _conforming(task, wide, seed):
@@ -95,7 +95,9 @@ def _conforming(task: Task, swept: Swept, seed: int) -> Survey | None:
     if (allows := task.labeller.allows()) is not None:
         behaviour = behaviour.pruned(allows)
     behaviour = behaviour_of(task.alphabet, behaviour.names, behaviour.levels, behaviour.empty)
-    survey = Survey(behaviour, "cascade", None, swept.min_margin, swept.widest / UNIT, swept.cache_classes)
+    survey = Survey(
+        behaviour, "cascade", None, swept.min_margin, swept.widest / UNIT, swept.cache_classes, (), swept.bounds
+    )
     words = tour(survey.covers.at(behaviour.length).automaton, behaviour.length, 64, seed)
     if swept.widest > TIGHT:
         drawn = np.random.default_rng(seed).integers(len(task.alphabet), size=(128, behaviour.length), dtype=np.int32)

@@ -48,6 +48,7 @@ class Swept:
     widest: float  # merge, in units of tolerance
     cache_classes: dict[int, list[int]]
     size: int  # threads and classes met
+    bounds: tuple[float, ...] = ()
 
 
 class Sweep:
@@ -95,7 +96,7 @@ class Sweep:
 
     def attention(self, block: LiveBlock, rows: Residual, prompt: FloatArray) -> Residual:
         """Heads are applied one at a time. All read the block's input, which stays the first term of the rows."""
-        letter, inputs = self.distinct(rows, block.before)
+        letter, inputs = self.inputs_of(block, rows)
         rows = Residual.of(inputs)
         for head in block.heads:
             if head is not block.heads[0]:
@@ -113,6 +114,9 @@ class Sweep:
             self.realise, self.pending = partial(multiply, levels, threads, memory=self.budget.memory / 3), block.number
             rows = rows.select(threads.reads[:, 0]).plus(*self.reads(head, threads))
         return rows
+
+    def inputs_of(self, block: LiveBlock, rows: Residual) -> tuple[IntArray, FloatArray]:
+        return self.distinct(rows, block.before)
 
     def head_tables(self, head: LiveHead, x: FloatArray, source: IntArray, prompt: FloatArray, levels: Levels) -> Head:
         query, key = (self.cluster(x @ probe * LOG_WEIGHT, FINER) for probe in (head.query_probe, head.key_probe))
@@ -171,10 +175,13 @@ class Sweep:
         number, x = self.distinct(rows, block.mlp_probe)
         step = max(2**21 // len(block.up.bias), 1)
         for start in range(0, len(x), step):
-            hidden = block.up(x[start : start + step])
-            x[start : start + step] = block.down(np.maximum(hidden, 0, out=hidden))
+            x[start : start + step] = self.neurons(block, x[start : start + step])
             self.need(0)
         return rows.plus(x, number)
+
+    def neurons(self, block: LiveBlock, x: FloatArray) -> FloatArray:
+        hidden = block.up(x)
+        return block.down(np.maximum(hidden, 0, out=hidden))
 
     def read_out(self, vectors: FloatArray) -> tuple[IntArray, FloatArray]:
         return self.task.labeller(Linear.of(self.task.network.output)(vectors))

@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 from cachestate.automata.levelled.behaviour import stacked
-from cachestate.automata.levelled.rows import IntArray, ints
+from cachestate.automata.levelled.rows import FloatArray, IntArray, ints
 from cachestate.extractor.budget import Budget
 from cachestate.extractor.survey import Survey, behaviour_of
 from cachestate.extractor.task import Branches, Task
@@ -88,7 +88,7 @@ class _Walk:
     bar: tqdm | None = None
     labels: list[list[IntArray]] = field(default_factory=list)  # [level][batch][live prefix, symbol]
     empty: int | None = None
-    min_margin: float = np.inf
+    margins: FloatArray = field(default_factory=lambda: np.zeros(0))  # [length] the least
     seconds: float = 0.0
     words: int = 0
     subtrees: dict[int, Branches] = field(default_factory=dict)
@@ -96,8 +96,9 @@ class _Walk:
     def run(self) -> "_Walk":
         task, started = self.task, time.monotonic()
         self.labels = [[] for _ in range(self.length)]
+        self.margins = np.full(self.length + 1, np.inf)
         if task.has_empty:
-            self.empty = int(self.label(next(task.batches_along(ints([[]])))[0])[0])
+            self.empty = int(self.label(next(task.batches_along(ints([[]])))[0], 0)[0])
         allows = task.labeller.allows()
         allowed = np.ones(len(task.alphabet), bool) if allows is None or self.empty is None else allows[self.empty]
         if not task.causal:
@@ -112,7 +113,7 @@ class _Walk:
         """The words tried at each length."""
         return [sum(batch.size for batch in level) for level in self.labels]
 
-    def label(self, logits: np.ndarray, live: np.ndarray | None = None) -> IntArray:
+    def label(self, logits: FloatArray, lengths: np.ndarray | int, live: np.ndarray | None = None) -> IntArray:
         """`live` marks the rows that are words; the others follow a forbidden symbol."""
         self.words += len(logits)
         if self.words * BYTES_PER_WORD > self.budget.memory and self.length:
@@ -122,7 +123,7 @@ class _Walk:
         if self.bar is not None:
             self.bar.update(len(logits))
         found, margins = self.task.labeller(logits if live is None else logits[live])
-        self.min_margin = min(self.min_margin, margins.min(initial=np.inf))
+        np.minimum.at(self.margins, np.resize(lengths, len(logits))[slice(None) if live is None else live], margins)
         if live is None:
             return found
         labels = np.full(len(logits), FORBIDDEN, np.int32)
@@ -155,7 +156,9 @@ class _Walk:
         tokens = task.tokens(np.resize(task.symbols, bounds[-1])).expand(rows, -1)
         logits, cache = task.grow(tokens, branches, past)
         flat = logits.cpu().numpy().reshape(rows * bounds[-1], -1)
-        labels = self.label(flat, allowed.ravel() if task.sink else None).reshape(rows, -1)
+        labels = self.label(
+            flat, level + np.repeat(np.arange(1, depth + 1), np.diff(bounds)), allowed.ravel() if task.sink else None
+        ).reshape(rows, -1)
         for d in range(depth):
             self.labels[level + d].append(labels[:, bounds[d] : bounds[d + 1]].reshape(-1, symbols))
         if level + depth == self.length:
@@ -203,7 +206,11 @@ class _Walk:
             step = task.batch_rows(size := len(task.prompt) + words.shape[1] + len(task.suffix), size)
             labels = [np.zeros(0, np.int32)]
             for start in range(0, len(words), step):
-                labels.append(self.label(task.last_logits(words[start : start + step]), live[start : start + step]))
+                labels.append(
+                    self.label(
+                        task.last_logits(words[start : start + step]), words.shape[1], live[start : start + step]
+                    )
+                )
             found, allows = np.concatenate(labels), task.labeller.allows()
             level.append(found.reshape(-1, symbols))
             words, found = ints(words[found != FORBIDDEN]), found[found != FORBIDDEN]
@@ -221,4 +228,5 @@ class _Walk:
             sink = np.full((int(not live.all()), symbols), FORBIDDEN, np.int32)
             first.append(first[-1] + int(live.sum()) + len(sink))
         levels = stacked(first, targets, letters, symbols).in_word_order()
-        return Survey(behaviour_of(task.alphabet, names, levels, self.empty), "tree", stopped, float(self.min_margin))
+        behaviour = behaviour_of(task.alphabet, names, levels, self.empty)
+        return Survey(behaviour, "tree", stopped, float(self.margins.min()), margins=tuple(self.margins.tolist()))

@@ -27,7 +27,7 @@ class _OutOfRange(Exception):
 def grow_core(task: Task, max_states: int, budget: Budget, rng: np.random.Generator) -> Automaton | None:
     """The first automaton that explains the sampled words, if one is found."""
     table = _Table(task, min(max_states, MAX_STATES), budget)
-    count = min(4 * task.batch_rows(task.length + 1, task.length + 1), 256)
+    count = task.handful
     try:
         while True:
             automaton = table.closed()

@@ -1,0 +1,18 @@
+"""Check a certificate that `extract --certificate` wrote."""
+
+from argparse import ArgumentParser, Namespace
+
+from cachestate.commands import DIFFERS, DONE, flags
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
+    parser.add_argument("certificate", metavar="CERTIFICATE")
+
+
+def run(arguments: Namespace) -> int:
+    from cachestate.api import check
+
+    found = check(arguments.model, arguments.certificate)
+    print(f"{'accepted' if found.ok else 'rejected'}: {found.message}")
+    return DONE if found.ok else DIFFERS

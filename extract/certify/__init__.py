@@ -1,0 +1,1 @@
+"""Proofs from the weights, and the search for words that break an automaton."""
