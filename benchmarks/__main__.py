@@ -4,7 +4,7 @@ import sys
 import warnings
 from importlib import import_module
 
-NAMES = ("cascade", "zoo", "automata")
+NAMES = ("cascade", "zoo", "automata", "findings")
 
 warnings.simplefilter("ignore")
 for name in sys.argv[1:] or NAMES:

@@ -8,7 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cachestate.api import Verification, check, compile, extract, load_model, train, verify
+    from cachestate.analysis.swap import swap_cache
+    from cachestate.api import Verification, check, compile, explain, extract, load_model, train, verify
     from cachestate.automata.errors import Error, LimitError, Notice
     from cachestate.automata.machine import Automaton
     from cachestate.extractor.result import Result, Verdict
@@ -26,9 +27,11 @@ __all__ = [
     "Verification",
     "check",
     "compile",
+    "explain",
     "extract",
     "load_automaton",
     "load_model",
+    "swap_cache",
     "train",
     "verify",
 ]
@@ -42,6 +45,7 @@ _HOMES = {
     "Transformer": "transformer.model",
     "Verdict": "extractor.result",
     "load_automaton": "sources",
+    "swap_cache": "analysis.swap",
 }
 
 

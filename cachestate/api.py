@@ -24,6 +24,7 @@ from cachestate.transformer.lessons import Lesson, Settings
 from cachestate.transformer.model import Transformer
 
 if TYPE_CHECKING:
+    from cachestate.analysis.explanation import Explanation
     from cachestate.compiler.plan import Plan
 
 CHECK_GB = 1.0  # for the extraction that checks a compiled model
@@ -128,6 +129,13 @@ def verify(
     own, other = judge(result, truth), None if expected is None else judge(result, expected)
     more = {"source": replace(result, expect=own).report["expect"], "status": Verification(result, own, other).status}
     return Verification(replace(result, expect=other or own, _more=result._more | more), own, other)
+
+
+def explain(model: Any, **options: Any) -> "Explanation":
+    """Extract, and find where the model keeps its state. Gives `.result`, `.report`, and `.save(path)` for the page."""
+    from cachestate.analysis import explanation
+
+    return explanation.explain(extract(model, **options))
 
 
 def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:

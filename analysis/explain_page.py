@@ -1,0 +1,206 @@
+"""The page of `cachestate explain`."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from cachestate.analysis.intervals import interval_text
+from cachestate.analysis.page import WEB, packed_network, page, paragraph, table
+from cachestate.analysis.sample import Sample, residuals
+from cachestate.automata.errors import LimitError
+from cachestate.automata.formats.picture import MAX_ARROWS, svg
+from cachestate.automata.levelled.rows import ints
+from cachestate.automata.machine import spell
+from cachestate.automata.paths import live_states
+from cachestate.extractor.labels import softmax
+from cachestate.extractor.result import Result
+
+MAX_LIVE_WEIGHTS, MAX_LIVE_LENGTH = 3_000_000, 256
+MAX_DRAWN_STATES = 40
+DOTS, MAX_GROUPS = 500, 12
+
+
+def explain_page(result: Result, report: dict[str, Any], sample: Sample | None) -> str:
+    task, automaton, left_out = result._task, result.automaton, list(report["left_out"])
+    network, length = task.network, min(task.length, MAX_LIVE_LENGTH)
+    size = (
+        sum(w.numel() for name, w in result._model.weights.items() if name.startswith("blocks."))
+        + network.output.weight.numel()
+    )
+    data: dict[str, Any] = {
+        "alphabet": automaton.alphabet,
+        "delta": automaton.delta,
+        "labels": automaton.labels,
+        "length": length,
+    }
+    data |= {"live": live_states(automaton, task.sink and task.shown(task.sink)).tolist(), "outputs": task.outputs}
+    data |= {
+        "agreement": report["agreement"],
+        "exact": result.exact_length,
+        "example": result.counterexample,
+        "model": None,
+    }
+    if sample is None or size > MAX_LIVE_WEIGHTS:
+        left_out.append(f"The live model is left out: it must have a cache, and at most {MAX_LIVE_WEIGHTS:,} weights.")
+    else:
+        used, extra = [*task.symbols, *task.prompt, *task.suffix], len(task.prompt) + len(task.suffix)
+        short = replace(network, positions=None if network.positions is None else network.positions[: length + extra])
+        data |= {
+            "model": packed_network(short, network.tokens[used]),
+            "prompt": [task.vocab[token] for token in task.prompt],
+        }
+        data |= {"suffix": len(task.suffix), "typical": _typical(result, sample), "clouds": _clouds(result, sample)}
+    try:
+        if automaton.states > MAX_DRAWN_STATES:
+            raise LimitError
+        diagram = "<svg" + svg(automaton).decode().split("<svg", 1)[1]
+    except LimitError:
+        diagram = ""
+        left_out.append(f"The diagram is left out past {MAX_DRAWN_STATES} states or {MAX_ARROWS} arrows.")
+    stepper = (WEB / "explain.html").read_text(encoding="utf-8").replace("<!-- diagram -->", diagram)
+    notes = "".join(f'<div class="note">{paragraph(note)}</div>' for note in left_out)
+    body = (
+        _headline(result) + notes + stepper + _summaries(report) + _swaps(report) + _probes(report) + _agreement(result)
+    )
+    return page("Where this model keeps its state", body, data, (WEB / "explain.js").read_text(encoding="utf-8"))
+
+
+def _typical(result: Result, sample: Sample) -> list[list[float] | None]:
+    """[state] the model's mean distribution over the sampled prefixes in that state."""
+    words = sample.words[:200]
+    chances = softmax(np.concatenate(list(result._task.batches_along(words))))
+    states = np.column_stack([np.full(len(words), 0 if result._task.has_empty else -1), sample.states[:200]])
+    return [
+        chances[states == s].mean(0).round(5).tolist() if (states == s).any() else None for s in range(result.states)
+    ]
+
+
+def _clouds(result: Result, sample: Sample) -> list[dict[str, Any]]:
+    """PCA of the last layer within each label that hides several states, and then over all states."""
+    task, delta, rng = result._task, ints(result.automaton.delta), np.random.default_rng(0)
+    groups = [(sample.label_of == label).nonzero()[0] for label in np.unique(sample.label_of)]
+    clouds, longest = [], min(sample.words.shape[1], task.length - 1, 8)
+    for group in [group for group in groups if len(group) > 1][:MAX_GROUPS] + [np.arange(result.states)]:
+        places = rng.permutation(np.argwhere((np.isin(sample.states, group) & sample.live)[:, :longest]))[:DOTS]
+        if len(places) > 2:
+            symbol = int(np.argmax([len(set(sample.label_of[column])) for column in delta[group].T]))
+            words, (row, end) = sample.words[places[:, 0], : longest + 1], places.T
+            words = np.pad(words, [(0, 0), (0, longest + 1 - words.shape[1])])
+            words[np.arange(len(row)), end + 1] = symbol
+            later = residuals(task, task.network, words)[-1][np.arange(len(row)), end + 1]
+            views = {"now": _projected(sample.layers[-1][row, end]), "later": _projected(later)}
+            clouds.append(
+                {"states": group.tolist(), "symbol": symbol, "colour": sample.states[row, end].tolist(), **views}
+            )
+    return clouds
+
+
+def _projected(vectors: np.ndarray) -> dict[str, Any]:
+    centred = torch.from_numpy(vectors - (mean := vectors.mean(0))).double()
+    axes = torch.nn.functional.pad(torch.linalg.svd(centred, full_matrices=False)[2], (0, 0, 0, 1))[:2]
+    return {"mean": mean.tolist(), "axes": axes.tolist(), "points": (centred @ axes.T).round(decimals=4).tolist()}
+
+
+def _headline(result: Result) -> str:
+    found = "It computes an automaton of" if result.fits else "No small automaton fits it. The best candidate has"
+    return paragraph(
+        f"{result._model}. {found} {result.states} states, which agrees with it on every word of up to "
+        f"{result.exact_length} symbols, of the {result.max_length} in range."
+    )
+
+
+def _summaries(report: dict[str, Any]) -> str:
+    if not report["summaries"]:
+        return ""
+    rows = [
+        (f"{s['block']}.{s['head']}", s["formula"], s["text"], f"{s['classes_checked']:,}") for s in report["summaries"]
+    ]
+    sets = report["level_sets"]
+    decided = (
+        f"the state is decided by {sets['decided_by']}"
+        if sets["decided_by"]
+        else "some of the state is read only later"
+    )
+    pairs = [
+        (f"s{p['states'][0]} and s{p['states'][1]}", ", ".join(p["told_apart_by"]) or "no one head")
+        for p in sets["pairs"]
+    ]
+    return (
+        "<h2>What each head reads of the cache</h2>"
+        + table("Summaries", ["Block.head", "Formula", "In words", "Classes checked"], rows)
+        + paragraph(f"On every word of up to {sets['length']} symbols, {decided}.")
+        + (table("Pairs of states", ["States", "Told apart by"], pairs) if pairs else "")
+    )
+
+
+def _shaded(found: dict[str, Any]) -> tuple[str, float | None]:
+    return interval_text(found), found["value"]
+
+
+def _swaps(report: dict[str, Any]) -> str:
+    if not (rows := report["swap"]):
+        return "<h2>Cache swap</h2>" + paragraph(
+            "No two sampled prefixes led to different labels later, so nothing can move."
+        )
+    cells: dict[str, dict[str, Any]] = {}
+    for row in rows:
+        span = row.get("positions") or [0]
+        column = {
+            "block": "All keys and values",
+            "residual": "Current residual vector",
+            "head": f"Head {row.get('heads', [0])[0]}",
+        }
+        name = column.get(row["swapped"], f"Positions {span[0]}-{span[-1]}")
+        cells.setdefault(f"Block {row['blocks'][0]}" if len(row["blocks"]) == 1 else "All blocks", {})[name] = _shaded(
+            row
+        )
+    names = sorted(dict.fromkeys(name for row in cells.values() for name in row), key=lambda name: name[0])
+    return (
+        "<h2>Cache swap</h2>"
+        + paragraph(
+            "Part of one prefix's cache is replaced by that of a prefix in another state, and both are continued alike. "
+            "Where their labels would differ, this is the share that follows the donor, with its 95% interval."
+        )
+        + table(
+            "Cache swap",
+            ["", *names],
+            [(block, *(row.get(name, "") for name in names)) for block, row in cells.items()],
+        )
+    )
+
+
+def _probes(report: dict[str, Any]) -> str:
+    if not (rows := report["probes"]):
+        return ""
+    names = [(row["source"], row["input"], row["probe"]) for row in rows]
+    text = "<h2>Probes</h2>" + paragraph(
+        "Accuracy on held-out words. The hidden part is which of the states with the same label the prefix is in."
+    )
+    cells = [(*name, _shaded(row["state"]), _shaded(row["hidden"])) for name, row in zip(names, rows)]
+    text += table("Probes", ["Vectors of", "Input", "Probe", "State", "Hidden part"], cells)
+    if rows[0]["hidden"]["count"]:
+        kept = [(name, row) for name, row in zip(names, rows) if row["probe"] != "linear"]
+        header = [f"{gap['from']}" + f"-{gap['to']}" * (gap["to"] > gap["from"]) for gap in rows[0]["by_gap"]]
+        cells = [(f"{name[0]}, {name[1]}", *map(_shaded, row["by_gap"])) for name, row in kept]
+        text += "<h3>The hidden part, by the symbols since it was fixed</h3>" + table(
+            "Accuracy by gap", ["Input", *header], cells
+        )
+    if found := report["separation"]:
+        text += "<h3>Separation through continuations</h3>"
+        text += paragraph(
+            "0 if the hidden part does not move the last layer, 1 if it moves it as far as another label does."
+        )
+        text += table(
+            "Separation", [name.replace("_", " ").capitalize() for name in found], [list(map(_shaded, found.values()))]
+        )
+    return text
+
+
+def _agreement(result: Result) -> str:
+    text = "No word is known on which the two differ."
+    if (word := result.counterexample) is not None:
+        text = f"The shortest wrong word known is {spell(word)}: the model says {result._task.label(word)}, "
+        text += f"and the automaton {result.automaton.label(word)}."
+    return f'<h2>Agreement by length</h2>{paragraph(text)}<div id="agreement" class="narrow"></div>'

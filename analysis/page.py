@@ -1,0 +1,77 @@
+"""One self-contained HTML page that runs a model in the browser."""
+
+import base64
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from importlib.resources import files
+from typing import Any
+
+from torch import Tensor
+
+from cachestate.transformer.block import Affine, Norm
+from cachestate.transformer.network import Network
+
+WEB = files("cachestate.analysis") / "web"
+
+
+def page(title: str, body: str, data: Mapping[str, Any], script: str) -> str:
+    """`body` is HTML. `data` reaches `script` as `DATA`, beside the forward pass and the charts."""
+    shared = "\n".join((WEB / name).read_text(encoding="utf-8") for name in ("forward.js", "charts.js"))
+    packed = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return f"""<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:">
+<link rel="icon" href="data:,"><title>{escape(title)}</title>
+<style>{(WEB / "page.css").read_text(encoding="utf-8")}</style></head>
+<body><main><h1>{escape(title)}</h1>
+{body}
+</main><script type="application/json" id="data">{packed}</script>
+<script>"use strict";
+const DATA = JSON.parse(document.getElementById("data").textContent);
+{shared}
+{script}</script></body></html>
+"""
+
+
+def table(name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Cells are text. A cell that is a pair also has a share from 0 to 1, which shades it."""
+
+    def cell(content: object) -> str:
+        text, part = content if isinstance(content, tuple) else (content, None)
+        shade = "" if part is None else f' style="background:rgba(11,98,164,{0.4 * min(max(part, 0), 1):.2f})"'
+        return f"<td{shade}>{escape(str(text))}</td>"
+
+    head = "".join(f'<th scope="col">{escape(text)}</th>' for text in header)
+    body = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in rows)
+    return f'<div class="scroll" tabindex="0" role="region" aria-label="{escape(name)}"><table><tr>{head}</tr>{body}</table></div>'
+
+
+def paragraph(text: str) -> str:
+    return f"<p>{escape(text)}</p>"
+
+
+def packed_network(network: Network, tokens: Tensor) -> dict[str, Any]:
+    """The weights as `forward.js` takes them, with `tokens` [row, d_model] as the embedding."""
+
+    def floats(tensor: Tensor | None) -> str | None:
+        return (
+            None if tensor is None else base64.b64encode(tensor.cpu().float().numpy().astype("<f4").tobytes()).decode()
+        )
+
+    def part(piece: Affine | Norm | None) -> dict[str, Any] | None:
+        return piece and {"weight": floats(piece.weight), "bias": floats(piece.bias)}
+
+    names = ("norm1", "query", "key", "value", "out", "norm2", "up", "gate", "down")
+    blocks = [
+        {"heads": b.heads, "kvHeads": b.kv_heads} | {name: part(getattr(b, name)) for name in names}
+        for b in network.blocks
+    ]
+    config = {key: value for key, value in vars(network.config).items() if not isinstance(value, tuple)}
+    outer = {
+        "tokens": floats(tokens),
+        "positions": floats(network.positions),
+        "norm": part(network.norm),
+        "output": part(network.output),
+    }
+    return {"config": config, "width": tokens.shape[1], "blocks": blocks, **outer}
