@@ -152,7 +152,7 @@ def _swaps(report: dict[str, Any]) -> str:
             "residual": "Current residual vector",
             "head": f"Head {row.get('heads', [0])[0]}",
         }
-        name = column.get(row["swapped"], f"Positions {span[0]}-{span[-1]}")
+        name = column.get(row["swapped"], f"Positions {span[0]}-{span[-1]}" if len(span) > 1 else f"Position {span[0]}")
         cells.setdefault(f"Block {row['blocks'][0]}" if len(row["blocks"]) == 1 else "All blocks", {})[name] = _shaded(
             row
         )
@@ -160,7 +160,7 @@ def _swaps(report: dict[str, Any]) -> str:
     return (
         "<h2>Cache swap</h2>"
         + paragraph(
-            "Part of one prefix's cache is replaced by that of a prefix in another state, and both are continued alike. "
+            "Part of one prefix's cache is replaced by that of a prefix in another state, and both go on alike. "
             "Where their labels would differ, this is the share that follows the donor, with its 95% interval."
         )
         + table(
@@ -178,7 +178,7 @@ def _probes(report: dict[str, Any]) -> str:
     text = "<h2>Probes</h2>" + paragraph(
         "Accuracy on held-out words. The hidden part is which of the states with the same label the prefix is in."
     )
-    cells = [(*name, _shaded(row["state"]), _shaded(row["hidden"])) for name, row in zip(names, rows)]
+    cells: list[tuple] = [(*name, _shaded(row["state"]), _shaded(row["hidden"])) for name, row in zip(names, rows)]
     text += table("Probes", ["Vectors of", "Input", "Probe", "State", "Hidden part"], cells)
     if rows[0]["hidden"]["count"]:
         kept = [(name, row) for name, row in zip(names, rows) if row["probe"] != "linear"]

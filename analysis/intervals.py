@@ -27,4 +27,4 @@ def share(hits: np.ndarray, counted: np.ndarray) -> dict[str, Any]:
 
 
 def interval_text(found: dict[str, Any]) -> str:
-    return "-" if found["value"] is None else f"{found['value']:.2f} ({found['low']:.2f}-{found['high']:.2f})"
+    return "-" if found["value"] is None else f"{found['value']:z.2f} ({found['low']:z.2f} to {found['high']:z.2f})"

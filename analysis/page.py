@@ -21,7 +21,8 @@ def page(title: str, body: str, data: Mapping[str, Any], script: str) -> str:
     packed = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:">
 <link rel="icon" href="data:,"><title>{escape(title)}</title>
 <style>{(WEB / "page.css").read_text(encoding="utf-8")}</style></head>
 <body><main><h1>{escape(title)}</h1>
@@ -35,16 +36,18 @@ const DATA = JSON.parse(document.getElementById("data").textContent);
 
 
 def table(name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Cells are text. A cell that is a pair also has a share from 0 to 1, which shades it."""
+    """Cells are text. A cell that is a pair also has a share from 0 to 1, which shades it; its interval is set small."""
 
     def cell(content: object) -> str:
         text, part = content if isinstance(content, tuple) else (content, None)
         shade = "" if part is None else f' style="background:rgba(11,98,164,{0.4 * min(max(part, 0), 1):.2f})"'
-        return f"<td{shade}>{escape(str(text))}</td>"
+        value, bracket, interval = str(text).partition(" (") if part is not None else (str(text), "", "")
+        return f"<td{shade}>{escape(value)}{f'<small>{escape(interval[:-1])}</small>' if bracket else ''}</td>"
 
     head = "".join(f'<th scope="col">{escape(text)}</th>' for text in header)
     body = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in rows)
-    return f'<div class="scroll" tabindex="0" role="region" aria-label="{escape(name)}"><table><tr>{head}</tr>{body}</table></div>'
+    region = f'class="scroll" tabindex="0" role="region" aria-label="{escape(name)}"'
+    return f"<div {region}><table><tr>{head}</tr>{body}</table></div>"
 
 
 def paragraph(text: str) -> str:
@@ -60,7 +63,7 @@ def packed_network(network: Network, tokens: Tensor) -> dict[str, Any]:
         )
 
     def part(piece: Affine | Norm | None) -> dict[str, Any] | None:
-        return piece and {"weight": floats(piece.weight), "bias": floats(piece.bias)}
+        return None if piece is None else {"weight": floats(piece.weight), "bias": floats(piece.bias)}
 
     names = ("norm1", "query", "key", "value", "out", "norm2", "up", "gate", "down")
     blocks = [

@@ -49,7 +49,7 @@ def gaps(automaton: Automaton, sample: Sample) -> IntArray:
     delta, (count, length) = ints(automaton.delta), sample.words.shape
     found = np.tile(np.arange(1, length + 1), (count, 1))  # else the start fixes it
     for start in range(length):
-        possible = np.tile(np.arange(automaton.states), (count, 1))
+        possible = np.tile(ints(range(automaton.states)), (count, 1))
         for end in range(start, length):
             possible, true = delta[possible, sample.words[:, end, None]], sample.states[:, end, None]
             found[~((possible != true) & (sample.label_of[possible] == sample.label_of[true])).any(1), end] = (

@@ -56,11 +56,11 @@ def _formulas(trace: HeadTrace, alphabet: Sequence[str]) -> Iterator[Summary]:
     """Over the symbols first; then over what earlier blocks wrote, which has no name."""
     count, last, symbols = sympy.Function("count"), sympy.Function("last"), range(len(alphabet))
     sizes = range(1, len(alphabet) + 1) if len(alphabet) <= 5 else (1, len(alphabet))
-    attended = trace.attends.any(0)[trace.key]
+    attended = trace.attends.sum(0)[trace.key] > 0
     subsets = [subset for size in sizes for subset in combinations(symbols, size)]
-    subsets.append(tuple(attended[trace.levels.letter].all(0).nonzero()[0].tolist()))
+    subsets.append(tuple(np.flatnonzero(attended[trace.levels.letter].all(0)).tolist()))
     marks: list[tuple[list[str], str, Callable, Callable]] = [
-        (names, " or ".join(names), lambda a, _, chosen=np.isin(symbols, subset): chosen[a], lambda a, _: a)
+        (names, " or ".join(names), lambda a, _, chosen=subset: np.isin(a, chosen), lambda a, _: a)
         for subset in dict.fromkeys(filter(None, subsets))
         for names in [[alphabet[symbol] for symbol in subset]]
     ]
@@ -72,7 +72,8 @@ def _formulas(trace: HeadTrace, alphabet: Sequence[str]) -> Iterator[Summary]:
         levels, letter, tally = _beside(trace.levels, lambda old, a, n: old + marked(a, n))  # noqa: B023
         if _decides(trace, letter, tally):
             modulus = next(
-                (k for k in range(2, min(MAX_MODULUS, tally.max() * 2 // 3) + 1) if _decides(trace, letter, tally % k)), None
+                (k for k in range(2, min(MAX_MODULUS, tally.max() * 2 // 3) + 1) if _decides(trace, letter, tally % k)),
+                None,
             )
             if modulus is None:
                 yield Summary(trace, "count", count(*arguments), f"the count of {text}", levels.rewritten(tally))
@@ -112,7 +113,7 @@ def _decides(trace: HeadTrace, letter: IntArray, value: IntArray) -> bool:
 
 def _by_position(trace: HeadTrace) -> Summary | None:
     """A head that, at each position, attends to at most one position whatever the word."""
-    levels, sources = trace.levels, {}
+    levels, sources = trace.levels, dict[int, int]()
     written = [np.unique(levels.letter[start:end]) for start, end in zip(levels.first[:-2], levels.first[1:])]
     for position, letters in enumerate(written):
         rows = trace.attends[np.unique(trace.query[letters])]
@@ -120,7 +121,8 @@ def _by_position(trace: HeadTrace) -> Summary | None:
         seen = {earlier: block for earlier, block in seen.items() if block.any()}
         if len(seen) > 1 or not all(block.all() for block in seen.values()):
             return None
-        sources |= {position: earlier for earlier in seen}
+        if seen:
+            sources[position] = min(seen)
     value, now, values = sympy.Function("value"), sympy.Symbol("t"), levels.rewritten(trace.read)
     if len(offsets := {position - source for position, source in sources.items()}) == 1:
         (offset,) = offsets

@@ -148,10 +148,10 @@ def healed(automaton: Automaton) -> Automaton:
     This is hyper-minimisation. It finds the core when a flaw comes before the cover has all its states.
     """
     delta = ints(automaton.delta)
-    kind, kinds = np.arange(automaton.states), automaton.states + 1
+    kind, kinds = ints(range(automaton.states)), automaton.states + 1
     while kind.max() + 1 < kinds:
         kinds, kind = kind.max() + 1, number_rows(kind[delta]).number
-    recurrent = np.arange(automaton.states)
+    recurrent = ints(range(automaton.states))
     while len(entered := np.unique(delta[recurrent])) < len(recurrent):
         recurrent = entered
     stand_in: dict[object, int] = {}

@@ -94,7 +94,7 @@ class _Thompson:
 def _characters(kind: str, argument: Any) -> tuple[set[str], bool]:
     if kind != "IN":
         return set() if kind == "ANY" else {chr(argument)}, kind != "LITERAL"
-    listed, negated = set(), False
+    listed, negated = set[str](), False
     for part, value in argument:
         if part.name == "NEGATE":
             negated = True

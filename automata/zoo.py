@@ -5,6 +5,7 @@ import random
 import string
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from cachestate.automata.errors import Error
 from cachestate.automata.files import naming
@@ -185,7 +186,8 @@ def modular_arithmetic(modulus: int = 5) -> Automaton:
     def label(state: tuple[int, int, bool] | None) -> object:
         return DEAD if state is None else (state[0] + state[1]) % modulus if state[2] else "?"
 
-    return build(alphabet=[*map(str, range(modulus)), *"+-*"], start=(0, 1, False), step=step, label=label)
+    start: Any = (0, 1, False)
+    return build(alphabet=[*map(str, range(modulus)), *"+-*"], start=start, step=step, label=label)
 
 
 @entry

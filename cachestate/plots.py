@@ -1,6 +1,8 @@
 """Plots, as SVG, PNG or PDF."""
 
 import io
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,4 +54,24 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
     )
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.legend(frameon=False)
+    save_figure(figure, path)
+
+
+def plot_sweep(rows: Sequence[Mapping[str, str]], path: PathLike) -> None:
+    """Against the last number in each name, if those all differ; else in the order given."""
+    rows = [row for row in rows if not row["error"]]
+    steps = [int(found[-1]) for row in rows if (found := re.findall(r"\d+", row["model"]))]
+    numbered = len(set(steps)) == len(rows)
+    points = sorted(zip(steps if numbered else range(len(rows)), rows), key=lambda point: point[0])
+    figure, panels = new_figure(2)
+    for axes, column, name in zip(panels, ("states", "exact_length"), ("states", "exact to length")):
+        axes.plot([x for x, _ in points], [int(row[column]) for _, row in points], color=BLUE, linewidth=1)
+        for fits, style, label in ("true", "o", "a small automaton fits"), ("false", "x", "none fits"):
+            if chosen := [(x, int(row[column])) for x, row in points if row["fits"] == fits]:
+                axes.plot(*zip(*chosen), style, color=BLUE if fits == "true" else ORANGE, markersize=4, label=label)
+        axes.set_ylabel(name)
+        axes.yaxis.get_major_locator().set_params(integer=True)
+    if points:
+        panels[0].legend(frameon=False)
+    panels[1].set_xlabel("number in the checkpoint's name" if numbered else "checkpoint")
     save_figure(figure, path)

@@ -1,5 +1,7 @@
 """A forward pass for every live word, depth first, with a key-value cache where the model has one."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -13,7 +15,7 @@ def enumerated_margins(statement: Statement) -> list[float]:
     cached = network.config.attention_dir == "causal" and not statement.suffix
     least, prompt = [np.inf] * statement.length, torch.tensor([statement.prompt], dtype=torch.long)
     state = np.array([claims.start])
-    stack = [
+    stack: list[tuple[Any, ...]] = [
         (
             prompt,
             network.run(prompt)[1] if cached and statement.prompt else None,
@@ -33,7 +35,7 @@ def enumerated_margins(statement: Statement) -> list[float]:
             claims.delta[state[row], symbol[:size]],
         )
         if cached:
-            x, past = network.run(tokens[:, -1:], past and past.map(lambda held, row=row: held[row]))  # type: ignore[misc]
+            x, past = network.run(tokens[:, -1:], past and past.map(lambda held, row=row: held[row]))
         else:
             x = network.run(torch.cat([tokens, torch.tensor([statement.suffix] * len(row), dtype=torch.long)], 1))[0]
         length = tokens.shape[1] - len(statement.prompt)

@@ -95,7 +95,9 @@ def lookup(entries: Mapping[tuple[int, ...], int], sizes: Sequence[int], out: in
 
 
 def to_number(numbers: Sequence[float]) -> Neurons:
-    """From a categorical variable to the number that each value stands for. A ReLU passes one sign, so there are two."""
+    """From a categorical variable to the number that each value stands for. A ReLU passes one sign, so there
+    are two.
+    """
     mlps = [
         categorical_mlp.map_categorical_to_numerical_mlp(
             _space(FIRST, range(len(numbers))), _space(OUT), lambda place, s=sign: max(s * numbers[place], 0)

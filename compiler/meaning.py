@@ -42,7 +42,7 @@ def causal_meaning(program: Program, length: int) -> Meaning:
     levels = evaluation.settle()
     if evaluation.looking_ahead:
         notify(
-            f"{', '.join(evaluation.looking_ahead)} can select later positions, so this program's causal meaning differs "
+            f"{', '.join(evaluation.looking_ahead)} can select later positions, so the causal meaning differs "
             "from RASP's own: here every position sees only its prefix"
         )
     labels = _label_names(evaluation.tables[program.output].values)
@@ -68,7 +68,9 @@ def _label_names(values: list[Any]) -> list[str]:
 
 
 class _Evaluation:
-    """`columns` holds a value for each variable and row; `realise` makes the transducer that writes a letter for each row."""
+    """`columns` holds a value for each variable and row; `realise` makes the transducer that writes a letter
+    for each row.
+    """
 
     def __init__(self, program: Program, length: int) -> None:
         self.program, self.length, symbols = program, length, len(program.alphabet)

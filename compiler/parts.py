@@ -134,7 +134,8 @@ class _Planner:
     def mapped(self, source: Variable, results: Mapping[int, int], size: int) -> Slot:
         """A one-hot function of one variable. A number goes straight through ramps, with no one-hot of its own."""
         if source in self.one_hots:
-            slot, entries = self.one_hots[source], {(place,): result for place, result in results.items()}
+            slot = self.one_hots[source]
+            entries: dict[tuple[int, ...], int] = {(place,): result for place, result in results.items()}
             build = partial(craft.lookup, entries, [slot.size], size)
             return self.part({FIRST: slot}, Slot(size), len(set(results.values())), build)
         values = self.tables[source].values

@@ -76,7 +76,7 @@ class Distribution(Labeller):
         """Fixes the centres from the logits of short words: again and again, the middle of the densest ball."""
         points, self.tolerance = softmax(sample), tolerance
         near = np.array([self._distance(points, point) <= tolerance for point in points])
-        left, centres = np.ones(len(points), bool), {}
+        left, centres = np.ones(len(points), bool), dict[int, FloatArray]()
         while left.any() and len(centres) < MAX_CENTRES:
             ball = near[((near & left).sum(1) * left).argmax()] & left
             centre = centres[int(ball.argmax())] = points[ball].mean(0)

@@ -62,7 +62,8 @@ class Result:
     _certificate: Callable[[], dict[str, Any]] | None = None
 
     def __repr__(self) -> str:
-        return f"Result({self.states} states, exact to length {self.exact_length} of {self.max_length}, by the {self.engine})"
+        exact = f"exact to length {self.exact_length} of {self.max_length}"
+        return f"Result({self.states} states, {exact}, by the {self.engine})"
 
     def _repr_svg_(self) -> str | None:
         return self.automaton._repr_svg_()

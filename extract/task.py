@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cachestate.automata.errors import Error, LimitError, first_line
@@ -81,7 +82,9 @@ class Task:
         return ACCEPT if accepts else REJECT
 
     def affordable(self, covered: int) -> Task:
-        """The range in which single words are tried. One word through all of a language model's positions takes minutes."""
+        """The range in which single words are tried. One word through all of a language model's positions takes
+        minutes.
+        """
         return replace(self, length=min(self.length, max(2 * covered + 2, int(WORD_WORK / self.work))))
 
     @property
@@ -101,7 +104,7 @@ class Task:
         scores = 2 * new * total * max((block.heads for block in blocks), default=0)
         return max(int(self.batch_bytes / 8 / (new * self.network.floats_per_token + 2 * cache + scores + 1)), 1)
 
-    def tokens(self, ids: Sequence[int] | np.ndarray) -> Tensor:
+    def tokens(self, ids: ArrayLike) -> Tensor:
         return torch.as_tensor(np.asarray(ids, np.int64), device=self.network.device)
 
     def grow(self, tokens: Tensor, branches: Branches, past: Cache | None) -> tuple[Tensor, Cache]:

@@ -13,8 +13,25 @@ from makers import untrained
 import cachestate as cs
 
 ROOT = Path(__file__).parent.parent
-REPORT_KEYS = """format version settings states engine stopped max_length exact_length certified_length tolerance
-min_margin growth candidates unique counterexample agreement expect""".split()
+REPORT_KEYS = [
+    "format",
+    "version",
+    "settings",
+    "states",
+    "engine",
+    "stopped",
+    "max_length",
+    "exact_length",
+    "certified_length",
+    "tolerance",
+    "min_margin",
+    "growth",
+    "candidates",
+    "unique",
+    "counterexample",
+    "agreement",
+    "expect",
+]
 
 
 def test_the_round_trip_of_the_readme(run, tmp_path):

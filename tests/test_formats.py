@@ -44,7 +44,8 @@ def dot(body, start="s [shape=point]; s -> p;"):
 
 def jff(moves, kind="fa", states='<state id="0"><initial/></state><state id="1"><final/></state>'):
     listed = "".join(f"<transition><from>{a}</from><to>{b}</to>{rest}</transition>&#13;" for a, b, rest in moves)
-    return f'<?xml version="1.0"?><structure>&#13;<type>{kind}</type>{states}<note><text>x</text></note>{listed}</structure>'
+    body = f"<type>{kind}</type>{states}<note><text>x</text></note>{listed}"
+    return f'<?xml version="1.0"?><structure>&#13;{body}</structure>'
 
 
 ONE = "q [shape=doublecircle]; p -> q [label=a];"
@@ -55,7 +56,7 @@ LANGUAGES = [
     ("dot", dot(ONE, '"" -> p;'), "a"),
     ("dot", dot('q [shape=doublecircle]; p -> q [label="a,b"]; q -> q [label="a, c"]'), "[ab][ac]*"),
     ("dot", dot('q [shape=doublecircle]; p -> q [label="(, )"]'), "[()]"),
-    ("dot", dot('subgraph cluster_x { "q" [shape=doublecircle] } /* c */ "p" -> q [label="a"] // d\n u -> q [label=a]'), "a"),
+    ("dot", dot('subgraph x { "q" [shape=doublecircle] } /**/ "p" -> q [label=a] //\n u -> q [label=a]'), "a"),
     ("dot", dot('r [shape=doublecircle]; p -> q [label="ε"]; q -> r [label=a]; r -> p [label="&epsilon;"]'), "a+"),
     ("dot", dot('r [shape=doublecircle]; p -> r [label="λ"]; p -> r [label=a]; p -> p [label=a]'), "a*"),
     ("GV", "\ufeff" + dot(ONE).replace(";", ";\r\n"), "a"),

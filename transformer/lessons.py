@@ -1,5 +1,6 @@
 """Training a small transformer on an automaton, with fresh samples at every step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -102,12 +103,17 @@ class Lesson:
         weights["unembed.b_U"] = torch.zeros(len(self.outputs))
         return weights | initial_blocks(settings.blocks, settings.width, settings.heads, generator)
 
-    def teach(self, checkpoint: Path | None = None, progress: bool = False) -> Transformer:
+    def teach(
+        self,
+        checkpoint: Path | None = None,
+        progress: bool = False,
+        observe: Callable[[int, Weights], None] = Run.observe,
+    ) -> Transformer:
         def gap(weights: Weights, rng: np.random.Generator) -> Tensor:
             return torch.sub(*self.losses(weights, self.draw(self.settings.batch, rng)))
 
         about = f"{self.settings} {self.automaton.alphabet} {self.automaton.delta} {self.targets.tolist()}"
-        run = Run(self.settings.steps, self.settings.rate, self.settings.seed, checkpoint, about, progress)
+        run = Run(self.settings.steps, self.settings.rate, self.settings.seed, checkpoint, about, progress, observe)
         return Transformer(self.config, optimise(self.initial(), gap, run))
 
     def test(self, model: Transformer) -> tuple[float, float]:

@@ -82,11 +82,9 @@ class Transformer:
                 weights[name] = weights[name].to_dense().narrow(axis, 0, len(names))
         config = replace(self._config, vocab=names, outputs=names if predicts_tokens else own)
         marked = [*(config.prompt or ()), *(config.special or ())]
-        if self._config.vocab is None and not all(
-            token < len(names) and is_bracketed(names[token]) for token in marked
-        ):
-            if BOS in names or max(marked) >= len(names):  # a library's default ids, which nobody changed
-                config = replace(config, prompt=None, special=None)
+        misnamed = BOS in names and not all(is_bracketed(names[token]) for token in marked if token < len(names))
+        if self._config.vocab is None and (misnamed or max(marked, default=0) >= len(names)):
+            config = replace(config, prompt=None, special=None)  # a library's default ids, which nobody changed
         renamed = Transformer(config, weights)
         renamed._encode = self._encode
         return renamed

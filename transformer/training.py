@@ -29,7 +29,7 @@ def initial_blocks(blocks: int, width: int, heads: int, generator: torch.Generat
     """Pre-norm blocks with an MLP four times as wide, and the final norm."""
     size, weights = width // heads, {"ln_final.w": torch.ones(width), "ln_final.b": torch.zeros(width)}
     for number in range(blocks):
-        shapes = {f"attn.W_{part}": (heads, width, size) for part in "QKV"}
+        shapes: dict[str, tuple[int, ...]] = {f"attn.W_{part}": (heads, width, size) for part in "QKV"}
         shapes |= {"attn.W_O": (heads, size, width), "mlp.W_in": (width, 4 * width), "mlp.W_out": (4 * width, width)}
         block = {
             "ln1.w": torch.ones(width),
@@ -53,6 +53,7 @@ class Run:
     checkpoint: Path | None  # where the state is kept until the run ends
     about: str  # everything else that decides the run; a checkpoint of another run is not resumed
     progress: bool = False
+    observe: Callable[[int, Weights], None] = lambda step, weights: None  # before the first step, and after each
 
 
 def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Tensor], run: Run) -> Weights:
@@ -70,6 +71,7 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
         tqdm(total=run.steps, initial=state["step"], desc="training", disable=not run.progress) as bar,
         _deferred_interrupt() as asked,
     ):
+        run.observe(state["step"], weights)
         while state["step"] < run.steps:
             value = loss(weights, np.random.default_rng([run.seed, state["step"]]))
             gradients = dict(zip(weights, torch.autograd.grad(value, list(weights.values()))))
@@ -77,6 +79,7 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
             _update(state, gradients, run.rate * min(state["step"] / 50, 1, 2 * (1 - (state["step"] - 1) / run.steps)))
             bar.set_postfix_str(f"gap to optimum {value.item():.4f}", refresh=False)
             bar.update()
+            run.observe(state["step"], weights)
             if run.checkpoint is not None and (asked or time.monotonic() - saved > SAVE_SECONDS):
                 save_dictionary(state, run.checkpoint)
                 saved = time.monotonic()

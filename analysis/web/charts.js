@@ -36,9 +36,9 @@ function chart(title, series, { x = "", log = false, frame = [] } = {}) {
     for (const tick of ticks(left, right, true)) picture.append(make("text", { x: across(tick), y: 205, "text-anchor": "middle" }, tick));
     picture.append(make("text", { x: 219, y: 222, "text-anchor": "middle" }, x));
   }
-  for (const { points, colour, kind = "line", size = 2.5 } of series) {
+  for (const { points, colour, kind = "line", size = 2.5, width = 2 } of series) {
     const path = (column, list = points) => list.map((p) => `${across(p[0])},${up(p[column])}`).join(" ");
-    if (kind === "line") picture.append(make("polyline", { points: path(1), fill: "none", stroke: colour, "stroke-width": 2 }));
+    if (kind === "line") picture.append(make("polyline", { points: path(1), fill: "none", stroke: colour, "stroke-width": width }));
     if (kind === "band") picture.append(make("polygon", { points: `${path(1)} ${path(2, [...points].reverse())}`, fill: colour, opacity: 0.15 }));
     const look = kind === "ring" ? { r: 7, fill: "none", stroke: colour, "stroke-width": 2.5 } : { r: size, fill: colour, opacity: 0.7 };
     if (kind === "dots" || kind === "ring") for (const p of points) picture.append(make("circle", { cx: across(p[0]), cy: up(p[1]), ...look }));

@@ -21,7 +21,7 @@ def compiled(function: Function) -> Function:
     return numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
 
 
-def inner(function: Function) -> Function:
+def inner(function: Callable) -> Callable:
     """For helpers of hot loops. They allocate nothing, so they are spared numba's reference counting."""
     return numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
 

@@ -26,6 +26,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--objective", choices=("next", "labels"), default=SUPPRESS, help=objective)
     for name, text in SETTINGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=SUPPRESS, metavar="N", help=text)
+    parser.add_argument(
+        "--keep-every", type=int, metavar="N", help="also write FILE-STEP.pt every N steps, for `sweep`"
+    )
     parser.add_argument("--rate", type=float, default=SUPPRESS, help="the peak learning rate (default: 0.01)")
 
 
@@ -33,10 +36,17 @@ def run(arguments: Namespace) -> int:
     flags.check_outputs(arguments.out)
     automaton = load_automaton(arguments.source)
     from cachestate.transformer.lessons import Lesson, Settings
+    from cachestate.transformer.model import Transformer
 
     given = {name: getattr(arguments, name) for name in (*SETTINGS, "objective", "rate") if name in arguments}
     lesson, checkpoint = Lesson(automaton, Settings(**given)), Path(f"{arguments.out}.resume")
-    model = lesson.teach(checkpoint, progress=True)
+
+    def keep(step: int, weights: dict) -> None:
+        if arguments.keep_every and step % arguments.keep_every == 0:
+            out = Path(arguments.out)
+            Transformer(lesson.config, weights).save(out.with_stem(f"{out.stem}-{step:06}"))
+
+    model = lesson.teach(checkpoint, True, keep)
     model.save(arguments.out)
     checkpoint.unlink(missing_ok=True)
     loss, optimum = lesson.test(model)

@@ -15,7 +15,7 @@ from cachestate.automata.levelled.product import multiply
 from cachestate.automata.levelled.rows import FloatArray, IntArray, Numbering, cluster_rows, ints, number_rows
 from cachestate.automata.levelled.threads import EMPTY, LOG_WEIGHT, Fold, Head, Overflow, Threads, follow
 from cachestate.extractor.budget import Budget
-from cachestate.extractor.cascade.liveness import COLUMNS, LiveBlock, LiveHead, Linear, live_circuit
+from cachestate.extractor.cascade.liveness import COLUMNS, Linear, LiveBlock, LiveHead, live_circuit
 from cachestate.extractor.cascade.residual import Residual
 from cachestate.extractor.labels import softmax
 from cachestate.extractor.task import Task

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-
 from cachestate.automata.errors import Error
 from cachestate.automata.formats.json_file import to_dict
 from cachestate.automata.machine import Automaton, Word
@@ -49,7 +48,7 @@ def certified(result: Result, automaton: Automaton, budget: Budget) -> Result:
         for margin in [min(proof.margins[n], LARGEST_MARGIN) if n in proof.margins else None]
     ]
     margins = [min(proof.margins[n], LARGEST_MARGIN) for n in range(proof.length + 1)]
-    summary = {"method": proof.method, "min_margin": min(margins, default=None), "lengths": lengths}
+    summary: dict[str, Any] = {"method": proof.method, "min_margin": min(margins, default=None), "lengths": lengths}
     if proof.method == "cascade":
         holds = bool(survey.bounds[1] > 0)
         summary["float32"] = {"holds": holds, "min_margin": min(survey.bounds[1], LARGEST_MARGIN) if holds else None}
@@ -57,7 +56,8 @@ def certified(result: Result, automaton: Automaton, budget: Budget) -> Result:
     return replace(
         result, certified_length=proof.length, exact_length=exact, counterexample=word,
         agreement=[row for row in result.agreement if row.length > exact],
-        _more=result._more | {"certification": summary}, _certificate=lambda: _certificate(result, automaton, proof, margins),
+        _more=result._more | {"certification": summary},
+        _certificate=lambda: _certificate(result, automaton, proof, margins),
     )  # fmt: skip
 
 

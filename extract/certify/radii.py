@@ -54,7 +54,7 @@ class BoundedSweep(Sweep):
 
     def distinct(self, rows: Residual, probe: FloatArray) -> tuple[IntArray, FloatArray]:
         number, vectors = super().distinct(rows, probe)
-        read, self.merged = probe.any(1), np.zeros(len(probe))
+        read, self.merged = np.count_nonzero(probe, axis=1) > 0, np.zeros(len(probe))
         self.merged[read] = rows.distance(self.clusters[-1].first[number], read)
         self.largest = np.abs(vectors).max(0, initial=0) + self.merged
         self.radius = self.radius + 2 * ROUNDING * self.largest  # the additions to the stream

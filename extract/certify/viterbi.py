@@ -9,7 +9,9 @@ PAD = 1e-9  # added to every ratio, so that rounding cannot leave a word just ou
 
 
 def best_words(claims: Claims, scores: FloatArray, ends: IntArray) -> tuple[IntArray, FloatArray]:
-    """For each row, the live word to `ends[row]` with the highest sum of `scores` [row, position, symbol], and that sum."""
+    """For each row, the live word to `ends[row]` with the highest sum of `scores` [row, position, symbol], and
+    that sum.
+    """
     return _best_words(claims.delta, claims.live, claims.start, np.ascontiguousarray(scores, np.float64), ints(ends))
 
 

@@ -119,10 +119,9 @@ class _Search:
             for start in range(0, len(words), self.size):
                 if self.budget.left < 0 or self.best is not known:
                     return
-                found = self.evaluate(batch := words[start : start + self.size])
-                parents, margins, slopes = (
-                    np.concatenate(pair) for pair in zip((parents, margins, slopes), (batch, *found))
-                )
+                margin, slope = self.evaluate(batch := words[start : start + self.size])
+                parents, margins = np.concatenate([parents, batch]), np.concatenate([margins, margin])
+                slopes = np.concatenate([slopes, slope])
             if not len(parents):
                 return
             order = np.unique(parents, axis=0, return_index=True)[1]

@@ -18,13 +18,9 @@ FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".safetensors", ".json"
 def read_model(name: PathLike) -> Transformer:
     path = Path(name)
     with naming(name):
-        if (
-            not path.exists()
-            and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name))
-            and path.suffix not in FILE_SUFFIXES
-        ):
-            if len(path.parts) == 1 or not path.parent.is_dir():
-                return huggingface.from_folder(huggingface.download(str(name)))
+        local = path.exists() or path.suffix in FILE_SUFFIXES or (len(path.parts) > 1 and path.parent.is_dir())
+        if not local and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name)):
+            return huggingface.from_folder(huggingface.download(str(name)))
         if path.is_file() and re.fullmatch(r"config\.json|model.*\.safetensors|pytorch_model.*\.bin", path.name):
             path = path.parent
         if path.is_dir():

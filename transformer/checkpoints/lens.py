@@ -54,7 +54,7 @@ def to_lens(model: Transformer, dtype: torch.dtype) -> Any:
         raise Error("a HookedTransformer has no biases inside a gated MLP")
     has_mlp = any(".mlp." in name for name in weights)
     settings = {key: getattr(model._config, key) for key in SHARED_KEYS} | {"n_ctx": model.positions}
-    settings["act_fn"] = settings["act_fn"].replace("gelu_pytorch_tanh", "gelu_new")
+    settings["act_fn"] = model._config.act_fn.replace("gelu_pytorch_tanh", "gelu_new")
     hooked = lens.HookedTransformer(
         lens.HookedTransformerConfig(
             n_layers=len(blocks), d_model=network.tokens.shape[1], d_head=d_head, d_vocab=len(network.tokens),

@@ -1,0 +1,39 @@
+"""Extract from many checkpoints, one row of a table for each."""
+
+from argparse import ArgumentParser, Namespace
+
+from cachestate.automata.errors import Error, notify
+from cachestate.commands import DONE, flags, text
+from cachestate.extractor.options import Options
+from cachestate.plots import check_kind, plot_sweep
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="MODEL", help=flags.MODEL)
+    parser.add_argument("--out", required=True, metavar="FILE", help="the CSV table; rows already in it are skipped")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler (default: a local cluster)")
+    parser.add_argument(
+        "--workers", type=int, metavar="N", help="of the local cluster (default: one a core; 0: no Dask)"
+    )
+    parser.add_argument("--plot", metavar="FILE", help="plot states and exact_length over the run (.svg, .png or .pdf)")
+    flags.add_extraction(parser)
+
+
+def run(arguments: Namespace) -> int:
+    options = Options(**flags.extraction_options(arguments))
+    if (arguments.workers or 0) < 0:
+        raise Error("--workers cannot be negative")
+    if arguments.plot:
+        check_kind(arguments.plot)
+    flags.check_outputs(arguments.out, arguments.plot)
+    from cachestate.sweep import run_sweep
+
+    rows = run_sweep(arguments.models, arguments.out, options, arguments.scheduler, arguments.workers)
+    if arguments.plot:
+        plot_sweep(rows, arguments.plot)
+    if failed := [row for row in rows if row["error"]]:
+        notify(
+            f"{text.counted(len(failed), 'checkpoint')} failed; the first is {failed[0]['model']}: {failed[0]['error']}"
+        )
+    print(f"wrote {arguments.out}: {text.counted(len(rows), 'row')}")
+    return DONE

@@ -1,0 +1,91 @@
+"""Extraction from many checkpoints, on Dask or one after another."""
+
+import hashlib
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from cachestate.automata.errors import Error, first_line, notify
+from cachestate.automata.files import PathLike
+from cachestate.automata.interop import optional
+from cachestate.automata.machine import spell
+from cachestate.extractor.options import Options
+from cachestate.table import COLUMNS, NUMBERS, Row, read_table, write_table
+
+
+def run_sweep(
+    models: Sequence[str], out: PathLike, options: Options, scheduler: str | None, workers: int | None
+) -> list[Row]:
+    """The table is written again as each row finishes. Rows that it holds without an error are not redone."""
+    settings = asdict(replace(options, progress=False))
+    chosen = {key: value for key, value in settings.items() if value != getattr(Options, key)}
+    mark = "s" + hashlib.sha256(repr(sorted(chosen.items())).encode()).hexdigest()[:8]
+    rows = {row["model"]: row for row in read_table(out)}
+    if any(row["settings"] != mark for row in rows.values()):
+        raise Error(f"{out}: its rows were made with other options; choose another --out")
+    order = list(dict.fromkeys([*(name for name in rows if name not in set(models)), *models]))
+    waiting = {name: _located(name) for name in models if name not in rows or rows[name]["error"]}
+    if scheduler is None and workers is None and not find_spec("distributed"):
+        notify("Dask is not installed (the extra `sweep`), so the checkpoints were taken one after another")
+        workers = 0
+    if not waiting or (scheduler is None and workers == 0):
+        found: Iterator[tuple[str, Row]] = ((name, extract_row(place, chosen)) for name, place in waiting.items())
+    else:
+        found = _on_dask(waiting, chosen, scheduler, workers)
+    for name, row in tqdm(found, "sweep", len(waiting), unit="model", disable=not options.progress, delay=1):
+        rows[name] = dict.fromkeys(COLUMNS, "") | row | {"model": name, "settings": mark}
+        write_table((rows[name] for name in order if name in rows), out)
+    return [rows[name] for name in dict.fromkeys(models)]
+
+
+def _located(name: str) -> str:
+    """Workers start in other folders."""
+    return str(Path(name).absolute()) if Path(name).exists() else name
+
+
+def extract_row(model: str, options: Mapping[str, Any]) -> Row:
+    from cachestate.api import extract
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            result = extract(model, **options)
+    except Exception as error:  # whatever one checkpoint does, it costs only its own row
+        return {"error": first_line(Exception(str(error).removeprefix(f"{model}: ") or type(error).__name__))}
+    report = result.report
+    row = {
+        key: "" if report[key] is None else str(report[key]).lower() for key in (*NUMBERS, "engine", "fits", "unique")
+    }
+    return row | {"counterexample": "" if result.counterexample is None else spell(result.counterexample)}
+
+
+def _on_dask(
+    models: Mapping[str, str], options: Mapping[str, Any], scheduler: str | None, workers: int | None
+) -> Iterator[tuple[str, Row]]:
+    """Dask runs a lost worker's task again elsewhere, and gives up on one that keeps killing workers."""
+    dask = optional("distributed", "dask[distributed]")
+    with ExitStack() as stack:
+        cluster = scheduler or stack.enter_context(
+            dask.LocalCluster(
+                n_workers=min(workers or os.cpu_count() or 1, len(models)), threads_per_worker=1, memory_limit=0,
+                host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.CRITICAL,
+            )
+        )  # fmt: skip
+        try:
+            client = stack.enter_context(dask.Client(cluster, timeout=10))
+        except (OSError, ValueError) as error:
+            raise Error(f"--scheduler {scheduler} cannot be reached ({first_line(error)})") from error
+        names = {client.submit(extract_row, place, options, pure=False): name for name, place in models.items()}
+        for future in dask.as_completed(names):
+            try:
+                row = future.result()
+            except Exception as error:
+                row = {"error": f"the worker was lost ({type(error).__name__})"}
+            yield names[future], row

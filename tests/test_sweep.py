@@ -1,0 +1,58 @@
+import csv
+from pathlib import Path
+
+from makers import untrained
+
+from cachestate import sweep
+
+NAMES = ["=cmd.pt", "b.pt", "007", "broken.pt"]
+
+
+def rows(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def checkpoints():
+    for seed, name in enumerate(NAMES):
+        untrained(seed, 5).save(name)
+    Path("broken.pt").write_text("no")
+
+
+def test_a_local_cluster_gives_the_table_of_a_serial_run(run):
+    checkpoints()
+    assert run("sweep", *NAMES, "--out", "serial.csv", "--workers", 0, "--engine", "tree")[0] == 0
+    assert run("sweep", *NAMES, "--out", "dask.csv", "--workers", 2, "--engine", "tree")[0] == 0
+    assert Path("serial.csv").read_text() == Path("dask.csv").read_text()
+    table = rows("dask.csv")
+    assert [row["model"] for row in table] == ["'=cmd.pt", "b.pt", "'007", "broken.pt"]
+    assert [bool(row["error"]) for row in table] == [not row["states"] for row in table] == [False, False, False, True]
+
+
+def test_a_second_run_does_only_what_is_left(run, refused, monkeypatch):
+    checkpoints()
+    extract_row, done = sweep.extract_row, []
+
+    def counted(model, options):
+        done.append(Path(model).name)
+        if done == NAMES[:3]:
+            raise KeyboardInterrupt
+        return extract_row(model, options)
+
+    monkeypatch.setattr(sweep, "extract_row", counted)
+    arguments = ["sweep", *NAMES, "--out", "t.csv", "--workers", 0]
+    assert run(*arguments)[0] == 130 and len(rows("t.csv")) == 2
+    assert run(*arguments)[0] == 0 and done[3:] == NAMES[2:] and len(rows("t.csv")) == 4
+    assert "other options" in refused(*arguments, "--max-length", 2)
+    Path("t.csv").write_text("my,own\n1,2\n")
+    assert "not a table" in refused(*arguments) and Path("t.csv").read_text() == "my,own\n1,2\n"
+
+
+def test_a_training_run_shows_when_the_automaton_appears(run):
+    small = ["--width", 16, "--blocks", 1, "--max-length", 6, "--steps", 200]
+    assert run("train", "zoo:flip_flop", "--out", "m.pt", "--keep-every", 100, *small)[0] == 0
+    kept = sorted(Path().glob("m-*.pt"))
+    assert run("sweep", *kept, "--out", "t.csv", "--workers", 0, "--plot", "t.svg")[0] == 0
+    first, _, last = rows("t.csv")
+    assert int(first["exact_length"]) < 6 and (last["states"], last["exact_length"]) == ("2", "6")
+    assert "exact to length" in Path("t.svg").read_text()
