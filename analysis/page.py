@@ -36,7 +36,7 @@ const DATA = JSON.parse(document.getElementById("data").textContent);
 
 
 def table(name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Cells are text. A cell that is a pair also has a share from 0 to 1, which shades it; its interval is set small."""
+    """Cells are text. A cell that is a pair also has a share from 0 to 1, which shades it."""
 
     def cell(content: object) -> str:
         text, part = content if isinstance(content, tuple) else (content, None)

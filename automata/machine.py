@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -86,6 +87,8 @@ class Automaton:
                     raise Error(f'state {state} moves on "{symbol}" to {target!r}, which is no state')
 
     def _check_labels(self) -> None:
+        if re.search("[\ud800-\udfff]", "".join([*self.alphabet, *filter(None, self.labels), *(self.names or ())])):
+            raise Error("a symbol, label or name is not valid Unicode")
         for what, given in (("labels", self.labels), ("names", self.names)):
             if given is not None and len(given) != self.states:
                 raise Error(f"there are {len(given)} {what} for {self.states} states")

@@ -93,9 +93,10 @@ def tour(automaton: Automaton, length: int, most: int, seed: int) -> Ints:
     for goal, access in reversed(automaton.access_words().items()):
         while untaken[goal] and len(access) < length and len(words) < most:
             word, state = symbol_numbers(automaton.alphabet, access), automaton.start
+            drawn = rng.choices(symbols, k=length)
             for position in range(length):
                 if position >= len(access):
-                    word.append(rng.choice(sorted(untaken[state]) or symbols))
+                    word.append(min(untaken[state]) if untaken[state] else drawn[position])
                 untaken[state].discard(word[position])
                 state = automaton.delta[state][word[position]]
             words.append(word)

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import Any
 
-from cachestate.automata.errors import Error, LimitError
+from cachestate.automata.errors import Error, LimitError, notify
 from cachestate.automata.graph import Graph
 from cachestate.automata.machine import Automaton
 
 MAX_PIECES = 20_000  # once repeats are written out
 MAX_RANGE = 256
+FLAGS = re.IGNORECASE | re.DOTALL
 CLASSES = {"DIGIT": string.digits, "WORD": string.ascii_letters + string.digits + "_", "SPACE": " \t\n\r\f\v"}
 NOT_READ = {"GROUPREF": "a back-reference", "GROUPREF_EXISTS": "a back-reference", "AT": "an anchor inside it"}
 
@@ -22,13 +23,15 @@ def regex_automaton(pattern: str, alphabet: Iterable[object] | None = None) -> A
         parsed = import_module("re._parser").parse(pattern)
     except (re.error, RecursionError, OverflowError) as error:
         raise Error(f"not a valid regular expression: {error}") from error
-    if parsed.state.flags & re.IGNORECASE:
-        raise Error("the flag i is not read; name both cases")
+    if parsed.state.flags & FLAGS:
+        raise Error("the flags i and s are not read")
     builder = _Thompson()
     end = builder.sequence(parsed, 0, True, True)
     symbols = sorted(builder.named) if alphabet is None else list(map(str, alphabet))
     if not symbols:
         raise Error("the pattern names no symbol, so there is no alphabet")
+    if missing := sorted(builder.named - set(symbols)):
+        notify(f"the pattern names {missing[0]!r}, which is not in the alphabet, so no word holds it")
     graph = builder.graph
     graph.starts, graph.accepting, graph.alphabet = [0], {end}, symbols
     for source, listed, negated, target in builder.reads:
@@ -65,7 +68,7 @@ class _Thompson:
         return state
 
     def item(self, kind: str, argument: Any, state: int, first: bool, last: bool) -> int:
-        if kind == "SUBPATTERN" and not argument[1] & re.IGNORECASE:
+        if kind == "SUBPATTERN" and not argument[1] & FLAGS:
             return self.sequence(argument[3], state, first, last)
         if kind == "BRANCH":
             return self.after(*(self.sequence(branch, state, first, last) for branch in argument[1]))
@@ -86,14 +89,14 @@ class _Thompson:
                 f"the pattern has {NOT_READ.get(kind, 'a look-around, an atomic group or a flag')}, which is not read"
             )
         listed, negated = _characters(kind, argument)
-        self.named |= listed
+        self.named |= listed if kind != "ANY" else set()
         self.reads.append((state, listed, negated, self.after()))
         return self.states - 1
 
 
 def _characters(kind: str, argument: Any) -> tuple[set[str], bool]:
     if kind != "IN":
-        return set() if kind == "ANY" else {chr(argument)}, kind != "LITERAL"
+        return {"\n"} if kind == "ANY" else {chr(argument)}, kind != "LITERAL"
     listed, negated = set[str](), False
     for part, value in argument:
         if part.name == "NEGATE":

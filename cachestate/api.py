@@ -65,7 +65,7 @@ def train(source: Any, *, checkpoint: PathLike | None = None, progress: bool = F
 
 def extract(model: Any, *, expect: Any = None, **options: Any) -> Result:
     """The automaton that a model computes. The options are the flags of `cachestate extract`."""
-    settings, model = Options(**options), load_model(model)
+    settings, model = Options.of(**options), load_model(model)
     expected = None if expect is None else _expected(expect, model, settings)
     result = extraction.extract(model, settings)
     if result.near_tie:
@@ -118,7 +118,7 @@ def verify(
         with tempfile.TemporaryDirectory() as folder:
             plan.build().save(Path(folder) / "model.pt")
             model, truth = load_model(Path(folder) / "model.pt"), plan.truth
-    model, settings = load_model(model), Options(max_length=max_length, **options)
+    model, settings = load_model(model), Options.of(max_length=max_length, **options)
     truth = (
         _expected(source if isinstance(source, str) and source.startswith("regex:") else loaded, model, settings)
         if truth is None

@@ -11,7 +11,7 @@ from typing import NoReturn
 from cachestate.automata.errors import Error, Notice
 from cachestate.commands import BAD_INPUT, COMMANDS
 
-INTERRUPTED = 130
+INTERRUPTED, BROKEN_PIPE = 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail("interrupted", INTERRUPTED)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return BROKEN_PIPE
     for message in dict.fromkeys(str(warning.message) for warning in caught if warning.category is Notice):
         print(f"warning: {message}", file=sys.stderr)
     return code

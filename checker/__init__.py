@@ -53,11 +53,23 @@ def check_certificate(model: Transformer, certificate: Any) -> Check:
                 raise Rejected(f"at length {length} the margin is bounded by {proved:.4g}, not by {margin:.4g}")
     except Rejected as reason:
         return Check(False, str(reason))
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise Error(f"the certificate is damaged ({type(error).__name__}: {first_line(error)})") from error
-    words = f"every {'live ' * (not statement.claims.top)}word of up to {statement.length} symbols"
-    states = len(statement.claims.delta)
-    return Check(True, f"the model and the {states}-state automaton agree on {words}, with margin {min(claimed):.3g}")
+    return Check(True, _said(statement, certificate))
+
+
+def _said(statement: Statement, certificate: dict[str, Any]) -> str:
+    """What is proved, with the whole question: a certificate chooses its own."""
+    words = f"every {'live ' * (not statement.claims.top)}{'non-empty ' * (not certificate['empty_word'])}word"
+    symbols, outputs = dict(zip(certificate["automaton"]["alphabet"], statement.symbols)), certificate["outputs"]
+    threshold = "" if certificate["threshold"] is None else f" above {certificate['threshold']}"
+    return (
+        f"the model and the {len(statement.claims.delta)}-state automaton agree on {words} of up to "
+        f"{statement.length} symbols, with margin {min(certificate['margins']):.3g}\n"
+        f"token ids: symbols {symbols}, prompt {statement.prompt}, suffix {statement.suffix}\n"
+        f"labels: {certificate['labels']}{threshold} over {len(outputs)} outputs, "
+        f"{'among them ' * (len(outputs) > 20)}{dict(list(outputs.items())[:20])}"
+    )
 
 
 def _statement(model: Transformer, certificate: dict[str, Any]) -> Statement:
@@ -68,19 +80,21 @@ def _statement(model: Transformer, certificate: dict[str, Any]) -> Statement:
     ids, length, config = [*symbols, *prompt, *suffix, *outputs.values()], certificate["length"], model._config
     if not all(type(n) is int for n in (*ids, length)) or min(ids) < 0 or len(symbols) != len(automaton.alphabet):
         raise Rejected("its tokens are not one id for each symbol")
-    for names, pairs in (
-        (config.vocab, zip(automaton.alphabet, symbols)),
-        (config.outputs or config.vocab, outputs.items()),
-    ):
-        if names and any(name in names and names[number] != name for name, number in pairs):
-            raise Rejected("it gives tokens other names than the model does")
+    named = config.outputs or config.vocab or ()
+    renamed = config.vocab is not None and tuple(config.vocab[token] for token in symbols) != automaton.alphabet
+    if renamed or len(set(symbols)) < len(symbols) or any(n in named and named[i] != n for n, i in outputs.items()):
+        raise Rejected("it gives tokens other names than the model does")
     if len(prompt) + length + len(suffix) > model.positions or certificate["labels"] not in ("argmax", "support"):
         raise Rejected("its range or its kind of labels is not one that the model has")
     try:
         claims = Claims.of(automaton, list(outputs), certificate["labels"], certificate["threshold"])
     except Error as error:
         raise Rejected(str(error)) from error
-    if not claims.live[claims.start] or (config.empty_word and (prompt or suffix) and not certificate["empty_word"]):
+    if (
+        None in automaton.labels
+        or not claims.live[claims.start]
+        or (config.empty_word and (prompt or suffix) and not certificate["empty_word"])
+    ):
         raise Rejected("it leaves out the empty word")
     return Statement(
         model._network.reading(outputs.values()), claims, symbols, prompt, suffix, length, certificate["cases"]

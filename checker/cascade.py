@@ -7,16 +7,19 @@ that round alike share a name, and whatever that moves is added to the radius. S
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from cachestate.checker.statement import Rejected, Statement
-from cachestate.transformer.block import Block
+from cachestate.transformer.block import Affine, Block
 from cachestate.transformer.bounds import Floats, relu_error
 
 Graph = list[list[tuple[tuple[int, int], ...]]]  # [position][node][symbol] the next node, and the vector written
+Bag = tuple[tuple[float, int], ...]  # a score and a value for each entry, sorted
+Read = tuple[int, int, Bag]  # the reading vector, its query, and the bag under that query
+UNSEEN = -1e9
 NEGLIGIBLE = -36.0  # a score this far below the prompt's is bounded instead of kept
 MAX_NODES = 5_000_000
 
@@ -51,8 +54,11 @@ def cascade_margins(statement: Statement) -> list[float]:
             prompts[number][0, : len(statement.prompt)].numpy(),
         )
         for head in range(block.heads):
-            graph, origin, added, error = _attend(graph, block, head, inputs[source], before, prompt)
-            source, x, radius = source[origin], x[origin] + added, radius + error
+            tables = _tables(block, head, inputs[source], before, prompt)
+            graph, reads = _with_caches(graph, tables)
+            (means, error), origin = _means(tables, reads, len(graph)), [vector for vector, _, _ in reads]
+            out = block.out.weight.chunk(block.heads)[head].numpy()
+            source, x, radius = source[origin], x[origin] + means @ out, radius + error @ np.abs(out)
         x, up, down = x + block.out.bias.numpy(), block.up, block.down
         parts = np.array_split(x, len(x) // 2048 + 1)
         radius = radius + np.max(
@@ -94,74 +100,82 @@ def _merged(graph: Graph, name: list[int]) -> Graph:
     return merged[::-1]
 
 
-def _attend(
-    graph: Graph, block: Block, head: int, x: Floats, radius: Floats, prompt: Floats
-) -> tuple[Graph, list[int], Floats, Floats]:
-    """The graph after one head; for each of its vectors the old one, and what the head adds; and the error of that."""
-    parts, shared = [], head // (block.heads // block.kv_heads)
-    for affine, number, heads in (
-        (block.query, head, block.heads),
-        (block.key, shared, block.kv_heads),
-        (block.value, shared, block.kv_heads),
-    ):
+@dataclass(frozen=True)
+class _Head:
+    """One head as tables. The last columns of `scores`, and the last rows of `values`, are the prompt's."""
+
+    query: list[int]  # [vector]
+    key: list[int]  # [vector]
+    value: list[int]  # [vector]
+    scores: Floats  # [query, key] UNSEEN where negligible
+    values: Floats  # [value, d_head]
+    prompt: int  # its length
+    skew: float  # no true score is further than this from its entry in `scores`
+    value_error: Floats  # [d_head]
+    neglected: float  # the largest weight of one unseen entry
+
+
+def _tables(block: Block, head: int, x: Floats, radius: Floats, prompt: Floats) -> _Head:
+    def projected(affine: Affine, heads: int) -> tuple[list[int], Floats, Floats]:
+        number = head * heads // block.heads
         weight, bias = affine.weight.chunk(heads, 1)[number].numpy(), affine.bias.chunk(heads)[number].numpy()
         name, rows, moved = _named(x @ weight + bias)
-        parts.append((name, np.vstack([rows, prompt @ weight + bias]), radius @ np.abs(weight) + moved))
-    (query, q, q_error), (key, k, k_error), (value, v, v_error) = parts
+        return name, np.vstack([rows, prompt @ weight + bias]), radius @ np.abs(weight) + moved
+
+    query, q, q_error = projected(block.query, block.heads)
+    key, k, k_error = projected(block.key, block.kv_heads)
+    value, v, v_error = projected(block.value, block.kv_heads)
     skew = ((np.abs(q) @ k_error).max() + (np.abs(k) @ q_error).max() + q_error @ k_error) / block.d_head**0.5
     scores, keys = q @ k.T / block.d_head**0.5, len(k) - len(prompt)
-    floor = np.logaddexp.reduce(scores[:, keys:], axis=1, keepdims=True, initial=-np.inf)
-    seen = (scores - floor > NEGLIGIBLE) | (np.arange(len(k)) >= keys)
-    neglected = len(graph) * np.exp(np.where(seen, -np.inf, scores - floor).max() + 2 * skew)
-    kind, scores, moved = _named(np.where(seen, scores, -1e9))  # queries with the same scores are one
-    query, skew = [kind[name] for name in query], skew + moved.max()
-    seeing = [
-        {n: scores[n, column] for n in (scores[:, column] > -1e9).nonzero()[0].tolist()} for column in range(keys)
-    ]
+    if not (skew < 10 and np.abs(scores).max() < -UNSEEN / 10):  # or a weight that underflowed could matter
+        raise Rejected("the attention scores cannot be bounded")
+    below = scores - np.logaddexp.reduce(scores[:, keys:], axis=1, keepdims=True, initial=-np.inf)
+    seen = (below > NEGLIGIBLE) | (np.arange(len(k)) >= keys)
+    neglected = np.exp(np.where(seen, -np.inf, below).max() + 2 * skew)
+    kind, scores, moved = _named(np.where(seen, scores, UNSEEN))  # queries with the same scores are one
+    return _Head([kind[n] for n in query], key, value, scores, v, len(prompt), skew + moved.max(), v_error, neglected)
 
-    ahead = [
-        [frozenset[int]()] * (1 + max(node for edges in graph[-1] for node, _ in edges))
-    ]  # the queries still to come
+
+def _with_caches(graph: Graph, head: _Head) -> tuple[Graph, list[Read]]:
+    """The graph whose nodes also hold a bag for each query still to come. Its edges name reads."""
+    seeing = [{n: column[n] for n in (column > UNSEEN).nonzero()[0].tolist()} for column in head.scores.T]
+    ahead = [[frozenset[int]()] * (1 + max(node for edges in graph[-1] for node, _ in edges))]
     for level in reversed(graph):
         ahead.insert(
-            0, [frozenset().union(*(ahead[0][node] | {query[vector]} for node, vector in edges)) for edges in level]
+            0, [frozenset().union(*(ahead[0][node] | {head.query[v]} for node, v in edges)) for edges in level]
         )
-    nodes: dict[Hashable, int] = {(0, frozenset()): 0}
-    reads: dict[tuple, int] = {}
+    nodes: dict[tuple[int, frozenset[tuple[int, Bag]]], int] = {(0, frozenset()): 0}
+    reads: dict[Read, int] = {}
     new: Graph = []
     for level, future in zip(graph, ahead[1:]):
         old, nodes = nodes, {}
         new.append([])
-        for node, held in old:  # type: ignore[misc]
+        for node, held in old:
             edges = []
-            for target, vector in level[node]:  # type: ignore[has-type]
-                bags, asked = dict(held), query[vector]  # type: ignore[has-type]
-                for n in (future[target] | {asked}) & seeing[key[vector]].keys():
-                    bags[n] = tuple(sorted((*bags.get(n, ()), (seeing[key[vector]][n], value[vector]))))
+            for target, vector in level[node]:
+                bags, asked, scores = dict(held), head.query[vector], seeing[head.key[vector]]
+                for query in (future[target] | {asked}) & scores.keys():
+                    bags[query] = tuple(sorted((*bags.get(query, ()), (scores[query], head.value[vector]))))
                 kept = frozenset(item for item in bags.items() if item[0] in future[target])
-                edges.append(
-                    (
-                        nodes.setdefault((target, kept), len(nodes)),
-                        reads.setdefault((vector, asked, bags.get(asked, ())), len(reads)),
-                    )
-                )
+                read = vector, asked, bags.get(asked, ())
+                edges.append((nodes.setdefault((target, kept), len(nodes)), reads.setdefault(read, len(reads))))
             new[-1].append(tuple(edges))
         if sum(map(len, new)) + len(nodes) > MAX_NODES:
             raise Rejected("the caches are too many for this checker")
+    return new, list(reads)
 
-    means, spread = {}, np.zeros(v.shape[1])
-    for asked, bag in {(asked, bag) for _, asked, bag in reads}:
+
+def _means(head: _Head, reads: list[Read], length: int) -> tuple[Floats, Floats]:
+    """[read, d_head] what each read gives, and [d_head] how far the truth can be from that."""
+    means, spread, prompt = {}, np.zeros(head.values.shape[1]), list(range(-head.prompt, 0))
+    for asked, bag in {read[1:] for read in reads}:
         counts = Counter(bag)
-        logs = np.append([score + np.log(count) for (score, _), count in counts.items()], scores[asked, keys:])
+        logs = np.append([score + np.log(count) for (score, _), count in counts.items()], head.scores[asked, prompt])
         weights, offered = (
             np.exp(logs - np.logaddexp.reduce(logs)),
-            v[[*(n for _, n in counts), *range(len(v) - len(prompt), len(v))]],
+            head.values[[value for _, value in counts] + prompt],
         )
         means[asked, bag] = weights @ offered
         spread = np.maximum(spread, weights @ np.abs(offered - means[asked, bag]))
-    if not skew < 10:  # or a weight that underflowed could matter
-        raise Rejected("the attention scores cannot be bounded")
-    error = v_error + np.expm1(2 * skew) * spread + neglected * np.ptp(v, axis=0)
-    out = block.out.weight.chunk(block.heads)[head].numpy()
-    added = np.array([means[asked, bag] for _, asked, bag in reads]) @ out
-    return new, [vector for vector, _, _ in reads], added, error @ np.abs(out)
+    error = head.value_error + np.expm1(2 * head.skew) * spread + length * head.neglected * np.ptp(head.values, axis=0)
+    return np.array([means[read[1:]] for read in reads]), error

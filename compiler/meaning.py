@@ -176,7 +176,8 @@ def _summary_rule(head: Variable, values: list[Any]) -> tuple[Fold, FloatArray, 
         raise Error(f"{head.name} is a numerical Aggregate, but not all of its values are numbers")
     exact = [Fraction(float(value)).limit_denominator(10**6) for value in values]
     scale = math.lcm(*(number.denominator for number in exact))
-    if scale * max(map(abs, exact), default=0) > 2**40:
+    inexact = not all(math.isclose(number, float(value), rel_tol=1e-13) for number, value in zip(exact, values))
+    if inexact or scale * max(map(abs, exact), default=0) > 2**40:
         raise LimitError(f"{head.name} averages numbers that are too large or too finely spaced to add exactly")
 
     def mean(count: int, total: int) -> float:

@@ -8,7 +8,6 @@ import numpy as np
 from cachestate.automata.core import Core, explains, find_core, gather
 from cachestate.automata.errors import notify
 from cachestate.automata.levelled.cover import Cover, Covers
-from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import Paths
 from cachestate.extractor.budget import Budget
 from cachestate.extractor.cascade.engine import NoGaps, obstacle, run_cascade, survey_at
@@ -43,7 +42,7 @@ def extract(model: Transformer, options: Options) -> Result:
         core = find_core(survey.covers, options.max_states, task.sink, rng)
         if length < near.length:
             core = _grown(near, survey, core, options.max_states, budget.capped(TRYING_SECONDS).share(0.4), rng)
-        fine, automaton = core.cover.automaton, shown(task, core.cover.automaton)
+        fine, automaton = core.cover.automaton, task.shown_automaton(core.cover.automaton)
     else:
         covers = Covers(survey.behaviour.renamed(task.shown)) if task.accept else survey.covers
         core = Core(covers.at(length), True, [])
@@ -59,9 +58,19 @@ def extract(model: Transformer, options: Options) -> Result:
         for machine, share in core.candidates
     ]
     result = Result(
-        automaton, fit, core.fits, core.cover.unique, measured.exact_length, word,
-        measured.agreement, candidates, model, options, task, survey,
-    )  # fmt: skip
+        automaton=automaton,
+        fit=fit,
+        fits=core.fits,
+        unique=core.cover.unique and (task.has_empty or length > 0 or len(task.outputs) == 1),
+        exact_length=measured.exact_length,
+        counterexample=word,
+        agreement=measured.agreement,
+        candidates=candidates,
+        _model=model,
+        _options=options,
+        _task=task,
+        _survey=survey,
+    )
     return certified(result, fine, budget) if options.certify else result
 
 
@@ -79,12 +88,6 @@ def _grown(task: Task, survey: Survey, core: Core, most: int, budget: Budget, rn
         return core
     agreement = 1 - evidence.exceptions(new) / max(evidence.size, 1)
     return Core(Cover(new, False), True, [*core.candidates, (new, agreement)])
-
-
-def shown(task: Task, automaton: Automaton) -> Automaton:
-    if task.accept is None:
-        return automaton
-    return replace(automaton, labels=[task.shown(label or "") for label in automaton.labels]).minimal()
 
 
 def _survey(task: Task, options: Options) -> tuple[Survey, Budget]:

@@ -6,9 +6,11 @@ from fractions import Fraction
 
 import numpy as np
 
+from cachestate.automata.errors import Error
 from cachestate.automata.levelled.rows import BoolArray, FloatArray, IntArray, ints, number_rows
 
 MAX_CENTRES = 64
+NEAR_FRACTION = 5e-4
 OTHER = "other"
 
 
@@ -22,8 +24,13 @@ class Labeller(ABC):
 
     names: list[str]
 
-    @abstractmethod
     def __call__(self, logits: FloatArray) -> tuple[IntArray, FloatArray]:
+        if not np.isfinite(logits).all():
+            raise Error("the model's logits are NaN or infinite on some words")
+        return self.label(logits)
+
+    @abstractmethod
+    def label(self, logits: FloatArray) -> tuple[IntArray, FloatArray]:
         """For logits [row, output]: each row's label, and its margin, the gap to getting another."""
 
     def allows(self) -> BoolArray | None:
@@ -37,7 +44,7 @@ class Argmax(Labeller):
         self.label_of = ints([numbers.setdefault(name, len(numbers)) for name in outputs])
         self.names = list(numbers)
 
-    def __call__(self, logits: FloatArray) -> tuple[IntArray, FloatArray]:
+    def label(self, logits: FloatArray) -> tuple[IntArray, FloatArray]:
         label = self.label_of[logits.argmax(1)]
         return label, logits.max(1) - np.where(self.label_of == label[:, None], -np.inf, logits).max(1)
 
@@ -50,7 +57,7 @@ class Support(Labeller):
         self.members: list[BoolArray] = []  # [label][output]
         self._numbers: dict[bytes, int] = {}
 
-    def __call__(self, logits: FloatArray) -> tuple[IntArray, FloatArray]:
+    def label(self, logits: FloatArray) -> tuple[IntArray, FloatArray]:
         scores = logits if self.threshold is None else softmax(logits) - self.threshold
         chosen = scores > 0
         number, first = number_rows(np.packbits(chosen, axis=1))
@@ -88,7 +95,7 @@ class Distribution(Labeller):
     def _distance(points: FloatArray, centre: FloatArray) -> FloatArray:
         return np.abs(points - centre).sum(1) / 2
 
-    def __call__(self, logits: FloatArray) -> tuple[IntArray, FloatArray]:
+    def label(self, logits: FloatArray) -> tuple[IntArray, FloatArray]:
         points = softmax(logits)
         distances = [self._distance(points, centre) for centre in self.centres]
         table = np.column_stack([*distances, np.full(len(points), self.tolerance)])
@@ -102,13 +109,14 @@ class Number(Labeller):
     def __init__(self, positions: int) -> None:
         self.positions, self.names = positions, []
 
-    def __call__(self, logits: FloatArray) -> tuple[IntArray, FloatArray]:
+    def label(self, logits: FloatArray) -> tuple[IntArray, FloatArray]:
         values, number = np.unique(logits[:, 0].round(7), return_inverse=True)
-        labels = []
+        labels, margins = [], []
         for value in values.tolist():
             fraction = float(Fraction(value).limit_denominator(self.positions))
-            name = str(fraction if abs(fraction - value) < 5e-4 else round(value, 3))
-            if name not in self.names:
-                self.names.append(name)
-            labels.append(self.names.index(name))
-        return ints(labels)[number], np.full(len(logits), np.inf)
+            named = fraction if abs(fraction - value) < NEAR_FRACTION else round(value, 3)
+            if str(named) not in self.names:
+                self.names.append(str(named))
+            labels.append(self.names.index(str(named)))
+            margins.append(min(abs(NEAR_FRACTION - abs(other - value)) for other in (named, fraction)))
+        return ints(labels)[number], np.array(margins)[number]

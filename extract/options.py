@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from cachestate.automata.errors import Error
 
@@ -45,13 +46,21 @@ class Options:
     device: str = "cpu"
     progress: bool = False
 
+    @staticmethod
+    def of(**given: Any) -> "Options":
+        if strange := sorted(set(given) - {field.name for field in fields(Options)}):
+            raise Error(f"there is no option {strange[0]}")
+        return Options(**given)
+
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices and (name, value) != ("fit", None):
                 raise Error(f"--{name} must be one of {', '.join(choices)}, not {value!r}")
         for name, (low, high, whole) in RANGES.items():
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, int if whole else int | float) and low <= value <= high):
+            if (value, getattr(Options, name)) != (None, None) and not (
+                isinstance(value, int if whole else int | float) and low <= value <= high
+            ):
                 span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
                 raise Error(f"--{name.replace('_', '-')} must be a {'whole ' * whole}number {span}, not {value!r}")
         for name in ("threshold", "accept"):

@@ -40,7 +40,7 @@ class Verdict:
         return self.status == "agrees"
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Result:
     """An automaton, and how far it holds. The fields are those of the report."""
 

@@ -12,6 +12,14 @@ from cachestate.automata.levelled.rows import ints
 
 
 @dataclass(frozen=True)
+class Bounds:
+    """Lower bounds on the margin of every word."""
+
+    float64: float  # with every merge counted
+    float32: float  # and with float32 rounding too
+
+
+@dataclass(frozen=True)
 class Survey:
     behaviour: Behaviour  # the model's label for every word up to the length reached
     engine: str
@@ -20,7 +28,7 @@ class Survey:
     tolerance: float = 0.0  # the widest merge
     cache_classes: dict[int, list[int]] = field(default_factory=dict)  # block to [position]
     margins: tuple[float, ...] = ()  # the tree's: [length] the least margin
-    bounds: tuple[float, ...] = ()  # a bounded cascade's: on the margin, without and with float32 rounding
+    bounds: Bounds | None = None  # a bounded cascade's
 
     @cached_property
     def covers(self) -> Covers:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cachestate.automata.errors import Error, LimitError, first_line
 from cachestate.automata.levelled.rows import FloatArray, IntArray, ints
-from cachestate.automata.machine import ACCEPT, DEAD, REJECT
+from cachestate.automata.machine import ACCEPT, DEAD, REJECT, Automaton
 from cachestate.extractor.labels import Argmax, Distribution, Labeller, Number, Support
 from cachestate.extractor.options import Options
 from cachestate.transformer.block import Cache, run_blocks
@@ -48,7 +48,7 @@ class Branches:
         return Branches(*(torch.from_numpy(array).to(device) for array in arrays))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
     network: Network  # with only the outputs that labels are made from
     alphabet: tuple[str, ...]
@@ -80,6 +80,11 @@ class Task:
         live = label in self.labeller.names
         accepts = live and self.labeller.members[self.labeller.names.index(label)][self.outputs.index(self.accept)]
         return ACCEPT if accepts else REJECT
+
+    def shown_automaton(self, automaton: Automaton) -> Automaton:
+        if self.accept is None:
+            return automaton
+        return replace(automaton, labels=[self.shown(label or "") for label in automaton.labels]).minimal()
 
     def affordable(self, covered: int) -> Task:
         """The range in which single words are tried. One word through all of a language model's positions takes
@@ -184,11 +189,22 @@ def read_task(model: Transformer, options: Options) -> Task:
     output_ids, outputs = _outputs(model, vocab, options)
     length = room if options.max_length is None else options.max_length
     has_empty = bool(suffix) or (bool(prompt) and (config.empty_word or tuple(prompt) != model._prompt))
+    size = sum(tensor.numel() for tensor in model.weights.values())
     task = Task(
-        _network(model, options.device).reading(output_ids), alphabet, tuple(symbols), tuple(prompt), tuple(suffix),
-        vocab, outputs, output_ids, length, has_empty, Argmax(outputs), options.accept,
-        min(options.memory * 1e9 / 16, max(BATCH_BYTES, sum(w.numel() for w in model.weights.values()))),
-    )  # fmt: skip
+        network=_network(model, options.device).reading(output_ids),
+        alphabet=alphabet,
+        symbols=tuple(symbols),
+        prompt=tuple(prompt),
+        suffix=tuple(suffix),
+        vocab=vocab,
+        outputs=outputs,
+        output_ids=output_ids,
+        length=length,
+        has_empty=has_empty,
+        labeller=Argmax(outputs),
+        accept=options.accept,
+        batch_bytes=min(options.memory * 1e9 / 16, max(BATCH_BYTES, size)),
+    )
     return replace(task, labeller=_labeller(task, options))
 
 

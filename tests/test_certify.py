@@ -203,3 +203,20 @@ def test_a_wrong_word_of_the_two_block_checkpoint():
     path = SHARED / "models/huang/tomita4"
     result = cs.extract(path, **huang("tomita4"), max_length=150, expect=path / "truth.json", memory=0.005, seconds=600)
     assert result.expect.status == "differs" and len(result.expect.counterexample) <= 64
+
+
+def test_a_certificate_cannot_change_the_question_unseen():
+    model = cs.compile("zoo:parity", max_length=4)
+    honest = cs.extract(model, certify=True).certificate
+    assert "symbols {'0': 1, '1': 2}, prompt [0]" in cs.check(model, honest).message
+    always = {"alphabet": ["0", "1 "], "start": 0, "delta": [[0, 0]], "labels": ["accept"]}
+    assert not cs.check(model, honest | {"automaton": always, "symbols": [1, 1]}).ok
+    nothing = {"alphabet": ["0", "1"], "start": 0, "delta": [[1, 1], [1, 1]], "labels": [None, "dead"]}
+    assert not cs.check(model, honest | {"automaton": nothing, "labels": "support", "method": "enumeration"}).ok
+
+
+def test_a_huge_key_bias_is_not_proved_for_float32():
+    w = arrays(model := cs.compile("zoo:parity", max_length=4))
+    w["blocks.0.attn.b_K"] += 1e5
+    found = cs.extract(cs.Transformer.from_weights(model.config, w), certify=True)
+    assert found.certified_length == 4 and not found.report["certification"]["float32"]["holds"]

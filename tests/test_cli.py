@@ -79,6 +79,7 @@ BROKEN = {
     "blocks.0.mlp.b_in is missing": lambda path: spoil(path, lambda w, c: w.pop("blocks.0.mlp.b_in")),
     "has shape [3, 3]": lambda path: spoil(path, lambda w, c: w.update({"blocks.0.mlp.W_out": torch.ones(3, 3)})),
     "NaN": lambda path: spoil(path, lambda w, c: w["unembed.W_U"].fill_(torch.nan)),
+    "logits are NaN or infinite": lambda path: spoil(path, lambda w, c: w["embed.W_E"].mul_(1e300)),
     "unknown config key 'window'": lambda path: spoil(path, lambda w, c: c.update(window=3)),
     "the limit is": lambda path: spoil(
         path, lambda w, c: w.update(big=torch.empty(10**6, 10**6, layout=torch.sparse_coo))

@@ -122,6 +122,10 @@ def test_looking_ahead_is_said():
         (rasp.ConstantSOp([1, 2]).named("fixed"), r"fixed_\d+ is a ConstantSOp"),
         (rasp.SelectorWidth(rasp.Select(back(rasp.tokens, 1), rasp.tokens, rasp.Comparison.EQ)), "key is None"),
         (back(rasp.numerical(rasp.tokens == "1"), 1), "needs default=0"),
+        (
+            rasp.Aggregate(EVERYTHING, rasp.numerical(rasp.Map(lambda t: 1e-7 * int(t), rasp.tokens)), 0),
+            "finely spaced",
+        ),
         (EVERYTHING, "must be a RASP sequence expression"),
     ],
 )

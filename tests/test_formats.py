@@ -139,7 +139,7 @@ def odd_machine(labels):
 
 
 @pytest.mark.parametrize("extension", ["dot", "json", "jff", "att"])
-@pytest.mark.parametrize("labels", [["accept", "reject"], [*ODD, ""]], ids=["dfa", "moore"])
+@pytest.mark.parametrize("labels", [["accept", "reject"], [*ODD, ""], ["0.5", "1.0"]], ids=["dfa", "moore", "numbers"])
 def test_we_read_back_what_we_write(tmp_path, extension, labels):
     machine = odd_machine(labels)
     mealy = cs.Automaton(ODD, [*machine.delta, machine.delta[0]], [*machine.labels, None], machine.states)

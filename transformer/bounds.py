@@ -173,7 +173,15 @@ def least_margin(network: Network, own: Floats, box: Box, conditions: Floats, hi
     return float(least.min(initial=np.inf)) / divisor
 
 
-def relu_error(x: Floats, radius: Floats, up: Floats, bias: Floats, down: Floats, slack: Floats | float = 0) -> Floats:
+def relu_error(
+    x: Floats,
+    radius: Floats,
+    up: Floats,
+    bias: Floats,
+    down: Floats,
+    slack: Floats | float = 0,
+    times: Callable = np.matmul,
+) -> Floats:
     """[d_model] how far a ReLU MLP's output can move if any row of `x` moves by `radius`, and its neurons by `slack`.
 
     Along the few coordinates that steep neurons read, the neurons that stay on are summed with their signs.
@@ -184,12 +192,12 @@ def relu_error(x: Floats, radius: Floats, up: Floats, bias: Floats, down: Floats
         return np.zeros(down.shape[1])
     steep = (radius > 0) & (np.abs(up).max(1) > 4)
     steep &= steep.sum() <= 8
-    before = x @ up + bias
+    before = times(x, up) + bias
     on = before > spread
     loose = np.where(on, (radius * ~steep) @ np.abs(up) + slack, (before + spread > 0) * spread)
-    error = loose @ np.abs(down)
+    error = times(loose, np.abs(down))
     for coordinate in steep.nonzero()[0]:
-        error += radius[coordinate] * np.abs((on * up[coordinate]) @ down)
+        error += radius[coordinate] * np.abs(times(on * up[coordinate], down))
     return error.max(0, initial=0)
 
 

@@ -23,6 +23,8 @@ def read(text: str) -> Automaton:
     fourth = [fields[3] for fields in moves if len(fields) > 3]
     sizes = set(map(len, moves))
     weighted = 5 not in sizes and None not in map(_weight, fourth) and (3 in sizes or any("." in f for f in fourth))
+    if weighted and fourth:
+        notify("the fourth column is read as weights, and dropped; for outputs, add a fifth column of 0")
     mealy = not weighted and any(fields[2] != fields[3] for fields in moves if len(fields) > 3)
     graph = Graph([int(next(iter(lines.values()))[0])])
     for fields in lines.values():
@@ -57,7 +59,7 @@ def write(automaton: Automaton) -> str:
     is_dfa, symbols = automaton.is_dfa, [_escaped(symbol) for symbol in automaton.alphabet]
     labels = [_escaped(label or "") for label in automaton.labels]
     moves = [
-        (str(state), str(target), symbol, symbol if is_dfa else labels[target])
+        (str(state), str(target), symbol, *([symbol] if is_dfa else [labels[target], "0"]))
         for state, row in enumerate(automaton.delta)
         for symbol, target in zip(symbols, row)
     ]

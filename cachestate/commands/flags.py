@@ -25,6 +25,8 @@ def name_list(text: str) -> list[str]:
         with naming(text[1:]):
             names = parse(read_text(text[1:]))
             if isinstance(names, dict) and all(type(token) is int for token in names.values()):
+                if sorted(names.values()) != list(range(len(names))):
+                    raise Error("the token ids must be 0, 1, 2 and so on, with no gap")
                 names = sorted(names, key=names.__getitem__)
             if not isinstance(names, list):
                 raise Error("the file must hold a JSON array of names")

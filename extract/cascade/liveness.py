@@ -107,11 +107,12 @@ class _Reader:
         self.span, self.probe = self.span + self.mixed(columns, mixture), self.probe + own
         return own
 
-    def live(self, read: FloatArray, written: FloatArray) -> np.ndarray:
+    def live(self, read: FloatArray, written: FloatArray, gain: FloatArray | float = 1) -> np.ndarray:
         """Whether parts that write vectors of length `written`, of which `span` sees `read`, matter."""
         if self.by_coordinate:
             return read > 0
         share = read / np.maximum(written * np.linalg.norm(self.span) / np.sqrt(len(self.span)), 1e-300) / ALIGNMENT
+        share = np.maximum(share, read * gain / UNIT / ALIGNMENT)  # a small share of a huge vector still counts
         live = share > self.tolerance
         self.neglected = max(self.neglected, share[~live].max(initial=0))
         return live
@@ -122,7 +123,7 @@ class _Reader:
     def block(self, number: int, block: Block) -> LiveBlock:
         up, down = Linear.of(block.up), Linear.of(block.down)
         written = _norms(down.weight.T)
-        neurons = self.live(self.seen(down.weight), written)
+        neurons = self.live(self.seen(down.weight), written, _norms(up.weight) + np.abs(up.bias))
         up, down = up.only(neurons), down if neurons.all() else Linear(down.weight[neurons], down.bias)
         mlp_probe = self.add(up.weight, _norms(up.weight) * written[neurons])
 

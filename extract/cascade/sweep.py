@@ -18,6 +18,7 @@ from cachestate.extractor.budget import Budget
 from cachestate.extractor.cascade.liveness import COLUMNS, Linear, LiveBlock, LiveHead, live_circuit
 from cachestate.extractor.cascade.residual import Residual
 from cachestate.extractor.labels import softmax
+from cachestate.extractor.survey import Bounds
 from cachestate.extractor.task import Task
 
 # Exact level sets give a head some N * N summaries at most. Well past that, caches plainly do not cluster.
@@ -48,7 +49,7 @@ class Swept:
     widest: float  # merge, in units of tolerance
     cache_classes: dict[int, list[int]]
     size: int  # threads and classes met
-    bounds: tuple[float, ...] = ()
+    bounds: Bounds | None = None
 
 
 class Sweep:
@@ -173,7 +174,7 @@ class Sweep:
         if not len(block.up.bias):
             return rows.shifted(block.down.bias)
         number, x = self.distinct(rows, block.mlp_probe)
-        step = max(2**21 // len(block.up.bias), 1)
+        step = max(2**19 // len(block.up.bias), 64)  # rows whose neurons stay in the processor's cache
         for start in range(0, len(x), step):
             x[start : start + step] = self.neurons(block, x[start : start + step])
             self.need(0)

@@ -36,6 +36,11 @@ def certified(result: Result, automaton: Automaton, budget: Budget) -> Result:
     """`automaton` is the result's, before `--accept` coarsened its labels."""
     task, survey = result._task, result._survey
     proof = _proof(task, survey, automaton, result.counterexample, budget)
+    if (
+        task.accept is not None
+        and (parting := task.shown_automaton(automaton).counterexample(result.automaton)) is not None
+    ):
+        proof = replace(proof, margins={length: m for length, m in proof.margins.items() if length < len(parting)})
     word = shortest(result.counterexample, confirmed(task, result.automaton, proof.wrong))
     refuted = {row.length for row in result.agreement if row.share < 1} | ({len(word)} if word is not None else set())
     lengths = [
@@ -49,9 +54,12 @@ def certified(result: Result, automaton: Automaton, budget: Budget) -> Result:
     ]
     margins = [min(proof.margins[n], LARGEST_MARGIN) for n in range(proof.length + 1)]
     summary: dict[str, Any] = {"method": proof.method, "min_margin": min(margins, default=None), "lengths": lengths}
-    if proof.method == "cascade":
-        holds = bool(survey.bounds[1] > 0)
-        summary["float32"] = {"holds": holds, "min_margin": min(survey.bounds[1], LARGEST_MARGIN) if holds else None}
+    if proof.method == "cascade" and survey.bounds:
+        holds = survey.bounds.float32 > 0
+        summary["float32"] = {
+            "holds": holds,
+            "min_margin": min(survey.bounds.float32, LARGEST_MARGIN) if holds else None,
+        }
     exact = max(result.exact_length, proof.length)
     return replace(
         result, certified_length=proof.length, exact_length=exact, counterexample=word,
@@ -62,9 +70,9 @@ def certified(result: Result, automaton: Automaton, budget: Budget) -> Result:
 
 
 def _proof(task: Task, survey: Survey, automaton: Automaton, wrong: Word | None, budget: Budget) -> Proof:
-    if survey.bounds and survey.bounds[0] > NEAR_TIE:
+    if survey.bounds and survey.bounds.float64 > NEAR_TIE:
         return Proof(
-            "cascade", dict.fromkeys(range(survey.behaviour.compare(automaton).exact_length + 1), survey.bounds[0])
+            "cascade", dict.fromkeys(range(survey.behaviour.compare(automaton).exact_length + 1), survey.bounds.float64)
         )
     claims = claims_of(task, automaton)
     by_bounds = claims is not None and one_block.applies(task, claims)

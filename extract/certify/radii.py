@@ -10,18 +10,21 @@ from dataclasses import replace
 import numpy as np
 
 from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.rows import FloatArray, IntArray, Numbering
+from cachestate.automata.levelled.rows import FloatArray, IntArray, Numbering, number_rows
 from cachestate.automata.levelled.threads import LOG_WEIGHT, Head, Threads
 from cachestate.extractor.budget import Budget
 from cachestate.extractor.cascade.liveness import COLUMNS, Linear, LiveBlock, LiveHead
 from cachestate.extractor.cascade.residual import Residual
 from cachestate.extractor.cascade.sweep import Sweep, Swept
+from cachestate.extractor.cores import product
 from cachestate.extractor.labels import Argmax, Number
+from cachestate.extractor.survey import Bounds
 from cachestate.extractor.task import Task
 from cachestate.transformer.bounds import relu_error
 
 ROUNDING = np.array([[0.0], [2.0**-24]])  # [kind, 1] the relative error of one operation: none, and float32's
 HOPELESS = 1e3
+SMALL_MLP = 100_000  # weights
 
 
 def _moved(values: FloatArray, numbering: Numbering) -> FloatArray:
@@ -46,7 +49,9 @@ class BoundedSweep(Sweep):
 
     def run(self) -> Swept:
         with np.errstate(over="ignore", invalid="ignore"):
-            return replace(super().run(), bounds=tuple(np.nan_to_num(self.bounds, nan=-np.inf, posinf=np.inf).tolist()))
+            return replace(
+                super().run(), bounds=Bounds(*np.nan_to_num(self.bounds, nan=-np.inf, posinf=np.inf).tolist())
+            )
 
     def cluster(self, rows: FloatArray, share: float = 1.0) -> Numbering:
         self.clusters = [*self.clusters[-3:], super().cluster(rows, share)]
@@ -56,19 +61,21 @@ class BoundedSweep(Sweep):
         number, vectors = super().distinct(rows, probe)
         read, self.merged = np.count_nonzero(probe, axis=1) > 0, np.zeros(len(probe))
         self.merged[read] = rows.distance(self.clusters[-1].first[number], read)
-        self.largest = np.abs(vectors).max(0, initial=0) + self.merged
+        self.largest = np.maximum(vectors.max(0, initial=0), -vectors.min(0, initial=0)) + self.merged
         self.radius = self.radius + 2 * ROUNDING * self.largest  # the additions to the stream
         return number, vectors
 
     def inputs_of(self, block: LiveBlock, rows: Residual) -> tuple[IntArray, FloatArray]:
         found = super().inputs_of(block, rows)
+        if self.task.network.blocks[block.number].key.bias.any():  # left out of our scores, but not of their rounding
+            self.radius = self.radius + np.array([[0], [np.inf]])
         self.inputs = self.radius = np.where(block.before.any(1), self.radius + self.merged, 0)
         return found
 
     def head_tables(self, head: LiveHead, x: FloatArray, source: IntArray, prompt: FloatArray, levels: Levels) -> Head:
         tables = super().head_tables(head, x, source, prompt, levels)
         query, key, value, alike = self.clusters
-        parts, size = [], np.abs(np.vstack([x, prompt])).max(0)
+        parts, size = [], np.maximum(self.largest, np.abs(prompt).max(0, initial=0))
         for linear, numbering in (head.query, query), (head.key, key), (head.value, value):
             read = linear.weight.any(1)
             spread = self.inputs @ np.abs(linear.weight) + _moved(x[:, read], numbering) @ np.abs(linear.weight[read])
@@ -118,32 +125,39 @@ class BoundedSweep(Sweep):
         by_scores = np.outer(skew * (1 + wander), np.minimum(steps * pull, self.spread / 2))
         step = merge + np.outer(wander, pull) + self.unseen[:, None] * (self.spread + 2 * self.value_error)
         error = self.value_error + by_scores + steps * step
-        distinct = np.unique(np.column_stack([threads.reads[:, 1], entry]), axis=0)
+        pairs = np.column_stack([threads.reads[:, 1], entry])
+        distinct = pairs[number_rows(pairs).first]
         merged = np.abs(means[distinct[:, 0]] @ head.out - added[distinct[:, 1]]).max(0, initial=0)
         out = Linear(head.out, np.zeros(head.out.shape[1]))
         self.radius = self.radius + error @ np.abs(head.out) + merged + _rounding(np.abs(means).max(0), out)
         self.radius[skew > HOPELESS] = np.inf
         return added, entry
 
-    def neurons(self, block: LiveBlock, x: FloatArray) -> FloatArray:
-        up, down = block.up, block.down
-        slack, peak = _rounding(self.largest, up), np.maximum(up(x), 0).max(0, initial=0)
-        for kind, radius in enumerate(self.radius):
-            if radius[up.weight.any(1)].max(initial=0) < HOPELESS:
-                read = np.where(up.weight.any(1), radius + self.merged, 0)
-                self.step_error[kind] = np.maximum(
-                    self.step_error[kind],
-                    relu_error(x, read, up.weight, up.bias, down.weight, slack[kind]) + _rounding(peak, down)[kind],
-                )
-            else:
-                self.step_error[kind] = np.inf
-        return super().neurons(block, x)
-
     def mlp(self, block: LiveBlock, rows: Residual) -> Residual:
-        self.step_error = np.zeros_like(self.radius)
+        self.errors: list[FloatArray] = []
         rows = super().mlp(block, rows)
-        self.radius = self.radius + self.step_error
+        self.radius = self.radius + np.max(self.errors or [0.0], axis=0)
         return rows
+
+    def neurons(self, block: LiveBlock, x: FloatArray) -> FloatArray:
+        """Row by row for the merges. For float32 too in a small MLP; in a large one, as if every neuron were on."""
+        up, down, error = block.up, block.down, np.zeros_like(self.radius)
+        if not self.errors:
+            self.reading = np.where(up.weight.any(1), self.radius + self.merged, 0)
+        usable, small = self.reading.max(1) < HOPELESS, up.weight.size < SMALL_MLP
+        if usable[0] and self.reading[0].any():
+            error[0] = relu_error(x, self.reading[0], up.weight, up.bias, down.weight, times=product)
+        if usable[1] and (small or not self.errors):
+            slack = _rounding(self.largest, up)[1]
+            if small:
+                peak = np.maximum(up(x), 0).max(0, initial=0)
+                error[1] = relu_error(x, self.reading[1], up.weight, up.bias, down.weight, slack)
+            else:
+                peak = self.largest @ np.abs(up.weight) + np.abs(up.bias)
+                error[1] = (self.reading[1] @ np.abs(up.weight) + slack) @ np.abs(down.weight)
+            error[1] += _rounding(peak, down)[1]
+        self.errors.append(np.where(usable[:, None], error, np.inf))
+        return super().neurons(block, x)
 
     def read_out(self, vectors: FloatArray) -> tuple[IntArray, FloatArray]:
         labels, margins = super().read_out(vectors)

@@ -84,7 +84,9 @@ def _rotary(settings: Settings, d_head: int, share: float) -> dict[str, Any]:
     if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
         raise Error(f'the config option {key} of type "{kind}" is not implemented')
     given = {**settings, **rope}
-    if (chosen := given.get("partial_rotary_factor") or share) != 1 and settings["model_type"] != "gpt_neox":
+    if (chosen := share if (factor := given.get("partial_rotary_factor")) is None else factor) != 1 and settings[
+        "model_type"
+    ] != "gpt_neox":
         raise Error("the config option partial_rotary_factor is implemented only for gpt_neox")
     return {
         "positional_embedding_type": "rotary",
