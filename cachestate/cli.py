@@ -1,6 +1,7 @@
 """The command line: one line for bad input, warnings on standard error, and the exit codes."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -31,6 +32,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Notice)

@@ -159,7 +159,7 @@ def test_equal_machines_give_equal_bytes(tmp_path):
 
 
 def test_a_missing_move_in_json_leads_to_a_sink(tmp_path):
-    (tmp_path / "a.json").write_text('{"alphabet": [0, 1], "start": 0, "delta": [[null, 0]], "labels": [true]}')
+    (tmp_path / "a.json").write_text('{"alphabet": [0, 1], "start": "0", "delta": [[null, 0.0]], "labels": [true]}')
     assert cs.load_automaton(tmp_path / "a.json") == cs.load_automaton("zoo:tomita1")
 
 

@@ -1,6 +1,7 @@
 """Our own JSON format."""
 
 import json
+import re
 from typing import Any
 
 from cachestate.automata.errors import Error, first_line
@@ -36,14 +37,20 @@ def to_dict(automaton: Automaton) -> dict[str, Any]:
 
 def from_dict(fields: Any) -> Automaton:
     _check_shape(fields)
-    alphabet, delta, names = fields["alphabet"], fields["delta"], fields.get("names")
+    alphabet, names = fields["alphabet"], fields.get("names")
+    delta = [list(map(_state, row)) for row in fields["delta"]]
     labels = [None if label is None else label_of(label) for label in fields["labels"]]
     if any(None in row for row in delta):
         sink = len(delta)
         delta = [[sink if target is None else target for target in row] for row in [*delta, [None] * len(alphabet)]]
         labels.append(REJECT if set(labels) <= {ACCEPT, REJECT} else DEAD)
         names = names and [*names, "sink"]
-    return Automaton(alphabet, delta, labels, fields["start"], names=names, emissions=fields.get("emissions"))
+    return Automaton(alphabet, delta, labels, _state(fields["start"]), names=names, emissions=fields.get("emissions"))
+
+
+def _state(value: Any) -> Any:
+    """Other programs write 3 as 3.0 or "3"."""
+    return int(float(value)) if type(value) is not int and re.fullmatch(r"[0-9]{1,9}(\.0)?", str(value)) else value
 
 
 def _check_shape(fields: Any) -> None:
