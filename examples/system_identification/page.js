@@ -57,12 +57,12 @@ function show() {
     { colour, kind: "band", points: low.map((value, t) => [t, value, high[t]]) },
     { colour, width: 0.7, points: mean.map((value, t) => [t, value]) },
   ];
-  const compared = (title, curves, ofModel, ofBayes) => chart(title, [
+  const compared = (title, log, curves, ofModel, ofBayes) => chart(title, [
     ...usual(curves.bayes, BAYES), ...usual(curves.model, MODEL), ...trace("Bayes", BAYES, ofBayes), ...trace("model", MODEL, ofModel),
-  ], { x: "step", log: true });
+  ], { x: "step", log });
   byId("errors").replaceChildren(
-    compared("Squared error against the noise-free state", DATA.errors, (s) => distance(s.predicted, s.clean) ** 2, (s) => distance(s.bayes, s.clean) ** 2),
-    compared("Distance from the true [A B]", DATA.distances, (s) => distance(s.jacobian, theta), (s) => distance(s.estimate, theta)),
+    compared("Squared error against the noise-free state", true, DATA.errors, (s) => distance(s.predicted, s.clean) ** 2, (s) => distance(s.bayes, s.clean) ** 2),
+    compared("Distance from the true [A B]", false, DATA.distances, (s) => distance(s.jacobian, theta), (s) => distance(s.estimate, theta)),
   );
 }
 
