@@ -1,15 +1,20 @@
 """The zoo at N = 64: the cascade, with and without --certify, beside AALpy's learners."""
 
 import statistics
+from functools import partial
 
+import numpy as np
 from harness import header, isolated, row, timed, warm_up
-from peers import LEARNERS, float32_task, learn
+from peers import BATCH, LEARNERS, TEST_WORDS, float32_task, learn
 
 import cachestate as cs
 from cachestate.automata.zoo import FAMILIES
 from cachestate.compiler.plan import plan_automaton
+from cachestate.extractor.cores import evaluating
+from cachestate.extractor.task import Task
 
-LENGTH, PATIENCE = 64, 8  # a learner is stopped after this many seconds, which then count as its time
+LENGTH, SLOW_TEST = 64, 2
+PATIENCE = 8  # a learner is stopped after this many seconds, which then count as its time
 
 
 def measure(name: str) -> tuple:
@@ -20,23 +25,23 @@ def measure(name: str) -> tuple:
     result, ours = timed(lambda: cs.extract(model), 3)
     proved, certifying = timed(lambda: cs.extract(model, certify=True), 2)
     assert result.automaton == truth and result.exact_length == LENGTH
-    best, theirs, answer = "", float("inf"), "stopped"
+    peer, theirs = best_learner(task, truth)
+    return plan.strategy, ours, peer, theirs, theirs / ours, proved.certified_length, certifying / ours
+
+
+def best_learner(task: Task, truth: cs.Automaton) -> tuple[str, float]:
+    """Every learner must at least pass the last test. Where that alone is slow, its time stands as a lower bound."""
+    words = np.random.default_rng(0).integers(len(task.alphabet), size=(BATCH, LENGTH), dtype=np.int32)
+    with evaluating():
+        last_test = timed(lambda: task.labels_along(words), 2)[1] * TEST_WORDS / BATCH
+    if last_test > SLOW_TEST:
+        return "last test alone", last_test
+    best = "stopped", float(PATIENCE)
     for learner in LEARNERS:
-        found, seconds = timed(lambda learner=learner: learn(task, learner, min(theirs, PATIENCE)))  # noqa: B023
-        if found is not None and seconds < theirs:
-            best, theirs, answer = learner, seconds, "right" if found.isomorphic(truth) else "wrong"
-        elif not best and seconds >= PATIENCE:
-            break  # the others would also spend it on the one test that they all must pass
-    theirs = min(theirs, PATIENCE)
-    return (
-        plan.strategy,
-        ours,
-        f"{best} {answer}".strip(),
-        theirs,
-        theirs / ours,
-        proved.certified_length,
-        certifying / ours,
-    )
+        found, seconds = timed(partial(learn, task, learner, best[1]))
+        if found is not None and seconds < best[1]:
+            best = f"{learner}, {'right' if found.isomorphic(truth) else 'wrong'}", seconds
+    return best
 
 
 def main() -> None:

@@ -37,7 +37,7 @@ class Linear:
         return result
 
     def only(self, columns: np.ndarray) -> "Linear":
-        return self if columns.all() else Linear(self.weight[:, columns], self.bias[columns])
+        return self if columns.all() else Linear(self.weight.compress(columns, axis=1), self.bias[columns])
 
 
 @dataclass(frozen=True)

@@ -40,17 +40,18 @@ class Residual:
 
     def distance(self, other: IntArray, columns: BoolArray) -> FloatArray:
         """For each chosen column, the furthest that any row is from the row that `other` names for it."""
-        total = np.zeros(columns.sum())
-        tables = [table[:, columns] for table in self.tables]
-        shared = sum(table.any(0).astype(int) for table in tables) > 1
-        for table, entry in zip(tables, self.entries):  # a column that one table fills needs only its distinct pairs
-            pairs = np.column_stack([entry, entry[other]])
+        rows, total = (other != np.arange(len(other))).nonzero()[0], np.zeros(len(columns))
+        filled = [table.any(0) & columns for table in self.tables]
+        for table, entry, own in zip(self.tables, self.entries, filled):  # term by term, only distinct pairs count
+            pairs = np.column_stack([entry[rows], entry[other[rows]]])
+            pairs = pairs[pairs[:, 0] != pairs[:, 1]]
             one, two = pairs[number_rows(pairs).first].T
-            total += np.abs(table[one] - table[two]).max(0, initial=0)
-        if (shared := shared & (total > 0)).any():
-            sums = sum(table[:, shared][entry] for table, entry in zip(tables, self.entries))
-            total[shared] = np.abs(sums - sums[other]).max(0)  # type: ignore[index]
-        return total
+            part = table.compress(own, axis=1)
+            total[own] += np.abs(part[one] - part[two]).max(0, initial=0)
+        if (shared := (np.sum(filled, axis=0) > 1) & (total > 0)).any():  # there the terms may cancel
+            sums = np.sum([t.compress(shared, axis=1)[entry] for t, entry in zip(self.tables, self.entries)], axis=0)
+            total[shared] = np.abs(sums - sums[other]).max(0)
+        return total[columns]
 
     def vectors(self) -> FloatArray:
         total = self.tables[0].take(self.entries[0], axis=0)
