@@ -13,7 +13,7 @@ from cachestate.analysis.sample import draw_sample
 from cachestate.extractor.budget import Budget
 from cachestate.extractor.cores import evaluating
 from cachestate.extractor.options import Options
-from cachestate.extractor.task import read_task
+from cachestate.extractor.reading import read_task
 from cachestate.transformer.lessons import Lesson, Settings
 
 LAST = "after block 1"

@@ -10,7 +10,7 @@ import cachestate as cs
 from cachestate.extractor.budget import Budget
 from cachestate.extractor.cores import evaluating
 from cachestate.extractor.options import Options
-from cachestate.extractor.task import read_task
+from cachestate.extractor.reading import read_task
 from cachestate.extractor.tree.engine import run_tree
 
 CASES = {48: 12, 256: 12}  # width to length, on two symbols

@@ -15,7 +15,8 @@ from cachestate.automata.interop import from_object
 from cachestate.automata.paths import label_numbers, states_along
 from cachestate.extractor.cores import evaluating
 from cachestate.extractor.options import Options
-from cachestate.extractor.task import Task, read_task
+from cachestate.extractor.reading import read_task
+from cachestate.extractor.task import Task
 from cachestate.transformer.network import Network
 
 LEARNERS = {"KV": run_KV, "L*": run_Lstar, "L#": run_Lsharp}

@@ -16,8 +16,8 @@ from cachestate.checker import Check, check_certificate
 from cachestate.extractor import extraction
 from cachestate.extractor.expect import judge
 from cachestate.extractor.options import Options
+from cachestate.extractor.reading import read_task
 from cachestate.extractor.result import Result, Verdict
-from cachestate.extractor.task import read_task
 from cachestate.sources import DEFAULT_LENGTH, RaspSource, load_automaton, load_source
 from cachestate.transformer.checkpoints import from_object, read_model
 from cachestate.transformer.lessons import Lesson, Settings

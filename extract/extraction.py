@@ -18,9 +18,10 @@ from cachestate.extractor.certify.witness import find_witness
 from cachestate.extractor.cores import evaluating
 from cachestate.extractor.measure import Measured, measure
 from cachestate.extractor.options import Options
+from cachestate.extractor.reading import read_task
 from cachestate.extractor.result import Result
 from cachestate.extractor.survey import Survey
-from cachestate.extractor.task import Task, read_task
+from cachestate.extractor.task import Task
 from cachestate.extractor.tree.engine import run_tree
 from cachestate.extractor.tree.growth import grow_core
 from cachestate.transformer.model import Transformer

@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 # The folder automata/ would hide automata-lib.
 ROOT = Path(__file__).parent.parent
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in two processes
 
 
 @pytest.fixture

@@ -153,7 +153,7 @@ def test_a_range_too_short_for_the_expected_states_is_unsettled(run):
     assert code == 3 and "range is too short" in out
 
 
-@pytest.mark.parametrize("budget", [{"memory": 0.002}, {"seconds": 0}])
+@pytest.mark.parametrize("budget", [{"memory": 0.002, "seconds": 6}, {"seconds": 0}])
 def test_out_of_budget_the_answer_holds_for_the_length_reached(budget):
     ring = cs.load_automaton("zoo:ring")
     result = cs.extract(cs.compile(ring, max_length=64, strategy="scan"), engine="cascade", expect=ring, **budget)

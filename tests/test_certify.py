@@ -17,7 +17,7 @@ from cachestate.extractor.certify.radii import BoundedSweep
 from cachestate.extractor.certify.witness import claims_of, find_witness
 from cachestate.extractor.cores import evaluating
 from cachestate.extractor.options import Options
-from cachestate.extractor.task import read_task
+from cachestate.extractor.reading import read_task
 from cachestate.transformer import bounds
 from cachestate.transformer.block import ACTIVATIONS
 
@@ -58,11 +58,11 @@ def test_the_radius_covers_merges_that_are_far_too_wide():
         model = cs.Transformer.from_weights(base.config, noisy)
         with evaluating():
             swept = BoundedSweep(read_task(model, Options()), 5, 10.0 ** rng.uniform(-1, 2.5), Budget.of(None, 1)).run()
-        if swept.bounds[0] > 0:
+        if swept.bounds.float64 > 0:
             proved += 1
             for word in words_up_to(range(len(base.config["alphabet"])), 5, 5):
                 top, node = model.logits([base.config["vocab"][symbol + 1] for symbol in word])[1:].topk(2), 0
-                assert (top.values[:, 0] - top.values[:, 1]).min() >= swept.bounds[0] - 1e-9
+                assert (top.values[:, 0] - top.values[:, 1]).min() >= swept.bounds.float64 - 1e-9
                 for symbol, label in zip(word, top.indices[:, 0]):
                     assert swept.levels.letter[node, symbol] == label
                     node = swept.levels.target[node, symbol]

@@ -18,7 +18,8 @@ from cachestate.extractor.survey import Survey, behaviour_of
 from cachestate.extractor.task import Task
 from cachestate.transformer.network import Network
 
-COARSE, WIDE, TIGHT = 15.0, 1.0, 1e-6  # the first is for deep models whose weights were rounded to float32
+WIDE, TIGHT = 1.0, 1e-6
+COARSE = (4.0, 15.0, 45.0)  # for deep or cold models whose weights were rounded to float32
 LADDER = (TIGHT, 1e-4, 1e-2)
 GAP = 3  # the tolerance must be this many times the widest merge
 
@@ -60,8 +61,9 @@ def survey_at(task: Task, length: int, budget: Budget, seed: int, sweep: type[Sw
             return survey
         raise NoGaps
     tolerance = WIDE
-    if not _clean(task.network, wide, WIDE):
-        wide, tolerance = sweep(task, length, COARSE, budget).run(), COARSE
+    for wider in COARSE:
+        if not _clean(task.network, wide, tolerance):
+            wide, tolerance = sweep(task, length, wider, budget).run(), wider
     believed = _conforming(task, wide, seed) if _clean(task.network, wide, tolerance) else None
     modest = replace(budget, memory=min(budget.memory, 5e7 + 2000 * wide.size))
     for tolerance in LADDER:

@@ -103,7 +103,7 @@ class _Reader:
         """Returns the probe of these directions alone. One whose gain is 0 is not read."""
         lengths = _norms(columns)
         mixture = self.mixture(len(gains)) * ((gains > 0) / np.maximum(lengths, 1e-300) * (lengths > 0))[:, None]
-        own = self.mixed(columns, mixture * np.maximum(UNIT, 3 * gains / np.sqrt(max(len(gains), 1)))[:, None])
+        own = self.mixed(columns, mixture * np.maximum(UNIT, 20 * gains / np.sqrt(max(len(gains), 1)))[:, None])
         self.span, self.probe = self.span + self.mixed(columns, mixture), self.probe + own
         return own
 
