@@ -83,7 +83,7 @@ def find_core(covers: Covers, max_states: int, sink: str | None, rng: np.random.
     if not evidence.size:
         return Core(best, True, [(best.automaton, 1.0)])
     agreement = [(c.automaton, 1 - evidence.exceptions(c.automaton) / evidence.size) for c in candidates]
-    return Core(best, _fits(best, covers, evidence), agreement)
+    return Core(best, bool(_fits(best, covers, evidence)), agreement)
 
 
 def gather(

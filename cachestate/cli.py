@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.metadata import version
 from typing import NoReturn
 
 from cachestate.automata.errors import Error, Notice
@@ -22,6 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="cachestate", description="Which automaton does this transformer compute?")
+    parser.add_argument("--version", action="version", version=f"cachestate {version('cachestate')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = import_module(f"cachestate.commands.{name}")

@@ -57,9 +57,9 @@ def extract_row(model: str, options: Mapping[str, Any]) -> Row:
     try:
         with warnings.catch_warnings(action="ignore"):
             result = extract(model, **options)
+        report = result.report
     except Exception as error:  # whatever one checkpoint does, it costs only its own row
         return {"error": first_line(Exception(str(error).removeprefix(f"{model}: ") or type(error).__name__))}
-    report = result.report
     row = {
         key: "" if report[key] is None else str(report[key]).lower() for key in (*NUMBERS, "engine", "fits", "unique")
     }

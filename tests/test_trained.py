@@ -51,7 +51,7 @@ def test_support_follows_only_what_the_model_allows(engine):
 @pytest.mark.parametrize("seed", [1, 2, 3, 5, 6])
 def test_no_small_automaton_fits_an_untrained_model(run, seed):
     untrained(seed, 12).save("m.pt")
-    code, out, _ = run("extract", "m.pt", "--engine", "tree", "--out", "a.json")
+    code, out, _ = run("extract", "m.pt", "--engine", "tree", "--out", "a.json", "--report", "r.json")
     assert code == 3 and out.startswith("no small automaton fits") and Path("a.json").exists()
 
 

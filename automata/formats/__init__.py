@@ -30,7 +30,8 @@ WRITERS = {
 def _handler(table: dict[str, str], path: PathLike, verb: str) -> Callable:
     extension = Path(path).suffix.lower()
     if extension not in table:
-        raise Error(f"{path}: cannot {verb} an automaton by this extension; use one of {', '.join(table)}")
+        others = ", zoo:NAME or regex:PATTERN (a model goes to `extract`)" if table is READERS else ""
+        raise Error(f"{path}: cannot {verb} an automaton by this extension; use {', '.join(table)}{others}")
     module, function = table[extension].split(".")
     return getattr(import_module(f"{__name__}.{module}"), function)
 

@@ -100,6 +100,8 @@ def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> 
         graph.outputs = dict(outputs.items())
     if not (mealy or graph.outputs or graph.accepting):
         notify("no state accepts (shape=doublecircle) and none has an output, so this is read as the empty language")
+    if mealy and graph.accepting:
+        notify("the edges read input/output, so this is a Mealy machine, and its double circles are dropped")
     for edge, label in zip(moves, labels):
         for symbol, output in _transductions(label) if mealy else [(symbol, None) for symbol in _symbols(label)]:
             graph.add(edge.source, None if symbol in EMPTY_MOVE else symbol, edge.target, output)

@@ -20,7 +20,9 @@ def run(arguments: Namespace) -> int:
     automaton = load_automaton(arguments.source, alphabet=arguments.alphabet, max_length=arguments.max_length).minimal()
     if arguments.out:
         automaton.save(arguments.out)
-        print(f"wrote {arguments.out}: {text.counted(automaton.states, 'state')}")
+        kind = "Mealy machine" if None in automaton.labels else "DFA" if automaton.is_dfa else "Moore machine"
+        symbols = ", ".join(map(repr, automaton.alphabet[:12])) + ", ..." * (len(automaton.alphabet) > 12)
+        print(f"wrote {arguments.out}: a {kind} with {text.counted(automaton.states, 'state')}, on {symbols}")
     else:
         print(text.transitions(automaton))
     return DONE

@@ -36,6 +36,7 @@ def summary(result: "Result") -> str:
     lines = [f"{size}, {exact} ({result.engine}, {result.fit} fit)"]
     if not result.fits:
         lines = [f"no small automaton fits: the best candidate has {size} and is {exact}"]
+        lines.append("--fit exact gives the automaton that equals it; a short range may also hide one")
     elif not result.unique:
         lines.append("not unique: the range is too short to rule out other automata of this size")
     if result.stopped and result.exact_length <= covered:

@@ -23,6 +23,7 @@ from cachestate.extractor.task import Task
 
 # Exact level sets give a head some N * N summaries at most. Well past that, caches plainly do not cluster.
 SUMMARIES, SUMMARIES_PER_SQUARE, MAX_SCORES = 100_000, 4, 8_000_000
+SUMMARY_SHARE = 0.25  # of the tolerance: log Z can be noisy without harm, so gaps are sought in the reads
 MAX_LEAK = 2.0  # in units of tolerance; stock Tracr's masks let about this much through
 FINER = 0.05  # queries and keys are first merged this much more finely; their scores then show what matters
 UNSEEN = 1e-4  # entries are passed over if all of them together move a summary by this share of the tolerance
@@ -146,7 +147,9 @@ class Sweep:
         alike = self.cluster(np.hstack([np.where(seen, score, -1e3) * LOG_WEIGHT, start[:, 1 : 1 + COLUMNS]]))
         tables = alike.number[query.number[source]], key.number[source], value.number[source]
         score = np.where(seen, score, -np.inf)[alike.first]
-        return Head(*tables, score, values, start[alike.first], Fold.SOFTMAX, 1 + COLUMNS, self.tolerance)
+        return Head(
+            *tables, score, values, start[alike.first], Fold.SOFTMAX, 1 + COLUMNS, self.tolerance * SUMMARY_SHARE
+        )
 
     def reads(self, head: LiveHead, threads: Threads) -> tuple[FloatArray, IntArray]:
         """What the head can add to the residual stream, and which of those each read adds."""

@@ -6,18 +6,21 @@ from typing import Any
 
 from cachestate.automata.errors import Error
 from cachestate.automata.files import PathLike, naming
+from cachestate.automata.formats import READERS
 from cachestate.transformer.checkpoints import huggingface
 from cachestate.transformer.checkpoints.lens import from_lens
 from cachestate.transformer.checkpoints.nanogpt import from_nanogpt
 from cachestate.transformer.checkpoints.pickles import read_torch_file
 from cachestate.transformer.model import FORMAT, VERSION, Transformer
 
-FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".safetensors", ".json", ".dot")
+FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".safetensors")
 
 
 def read_model(name: PathLike) -> Transformer:
     path = Path(name)
     with naming(name):
+        if str(name).startswith(("zoo:", "regex:")) or (path.suffix.lower() in READERS and path.name != "config.json"):
+            raise Error("this is not a model; `compile` and `verify` take automata, and `check` takes the model first")
         local = path.exists() or path.suffix in FILE_SUFFIXES or (len(path.parts) > 1 and path.parent.is_dir())
         if not local and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name)):
             return huggingface.from_folder(huggingface.download(str(name)))
