@@ -83,7 +83,8 @@ def lower(expression: rasp.SOp, alphabet: Sequence[Any]) -> Program:
     while stack:  # a loop, since a relay is deeper than Python's recursion limit
         waiting = [child for child in stack[-1].children if id(child) not in lowering.done]
         if waiting:
-            stack.append(waiting[0])
+            # An Aggregate's values come first: its selector often holds counts, which would multiply their classes.
+            stack.append(waiting[-1 if isinstance(stack[-1], rasp.Aggregate) else 0])
         else:
             top = stack.pop()
             lowering.done[id(top)] = lowering.selector(top) if isinstance(top, rasp.Selector) else lowering.sop(top)

@@ -55,35 +55,29 @@ def run_cascade(task: Task, budget: Budget, seed: int) -> Survey:
 
 
 def survey_at(task: Task, length: int, budget: Budget, seed: int, sweep: type[Sweep] = Sweep) -> Survey:
-    wide = sweep(task, length, WIDE, budget).run()
-    if wide.widest <= TIGHT:
-        if survey := _conforming(task, wide, seed):
-            return survey
-        raise NoGaps
-    tolerance = WIDE
-    for wider in COARSE:
-        if not _clean(task.network, wide, tolerance):
-            wide, tolerance = sweep(task, length, wider, budget).run(), wider
-    believed = _conforming(task, wide, seed) if _clean(task.network, wide, tolerance) else None
-    modest = replace(budget, memory=min(budget.memory, 5e7 + 2000 * wide.size))
-    for tolerance in LADDER:
-        if believed and tolerance >= wide.widest:
-            break
+    wide, clean = sweep(task, length, WIDE, budget).run(), True
+    if wide.widest > TIGHT:
+        clean = _clean(task.network, wide, WIDE)
+        for tolerance in COARSE:
+            if not clean:
+                wide = sweep(task, length, tolerance, budget).run()
+                clean = _clean(task.network, wide, tolerance)
+    modest = replace(budget, memory=min(budget.memory, 5e7 + 2000 * wide.size)) if clean else budget
+    for tolerance in [tolerance for tolerance in LADDER if tolerance < wide.widest or not clean]:
         try:
-            swept = sweep(task, length, tolerance, modest if believed else budget).run()
+            swept = sweep(task, length, tolerance, modest).run()
         except NoGaps:
             continue
         except Exhausted as out:
-            if out.budget == "seconds" or (not believed and tolerance == LADDER[-1]):
+            if out.budget == "seconds" or (not clean and tolerance == LADDER[-1]):
                 raise
             continue
-        if (tolerance == TIGHT or _clean(task.network, swept, tolerance)) and (
-            survey := _conforming(task, swept, seed)
-        ):
+        believable = tolerance == TIGHT or _clean(task.network, swept, tolerance)
+        if believable and (survey := _conforming(task, swept, seed)):
             return survey
-    if believed is None:
-        raise NoGaps
-    return believed
+    if clean and (survey := _conforming(task, wide, seed)):
+        return survey
+    raise NoGaps
 
 
 def _clean(network: Network, swept: Swept, tolerance: float) -> bool:
