@@ -11,6 +11,7 @@ from cachestate.automata.compare import opened, reordered
 from cachestate.automata.errors import Error, notify
 from cachestate.automata.files import PathLike, naming, read_text
 from cachestate.automata.formats.json_file import parse
+from cachestate.automata.interrupts import deferred_interrupt
 from cachestate.automata.machine import Automaton, Word, spell
 from cachestate.checker import Check, check_certificate
 from cachestate.extractor import extraction
@@ -64,13 +65,19 @@ def train(source: Any, *, checkpoint: PathLike | None = None, progress: bool = F
 
 
 def extract(model: Any, *, expect: Any = None, **options: Any) -> Result:
-    """The automaton that a model computes. The options are the flags of `cachestate extract`."""
+    """The automaton that a model computes. The options are the flags of `cachestate extract`.
+
+    Ctrl-C ends the budget, and the result is for the length reached.
+    """
     settings, model = Options.of(**options), load_model(model)
     expected = None if expect is None else _expected(expect, model, settings)
-    result = extraction.extract(model, settings)
+    with deferred_interrupt():
+        result = extraction.extract(model, settings)
+        if expected is not None:
+            result = replace(result, expect=judge(result, expected))
     if result.near_tie:
         notify(f"two labels are a near tie (margin {result.min_margin:.1e}): float32 may label some words otherwise")
-    return result if expected is None else replace(result, expect=judge(result, expected))
+    return result
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from cachestate.automata.errors import Error, first_line, notify
 from cachestate.automata.files import PathLike
 from cachestate.automata.interop import optional
+from cachestate.automata.interrupts import deferred_interrupt
 from cachestate.automata.machine import spell
 from cachestate.extractor.options import Options
 from cachestate.table import COLUMNS, NUMBERS, Row, read_table, write_table
@@ -55,8 +56,10 @@ def extract_row(model: str, options: Mapping[str, Any]) -> Row:
     from cachestate.api import extract
 
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), deferred_interrupt() as asked:
             result = extract(model, **options)
+            if asked.is_set():  # a row that was cut short must not pass for finished
+                raise KeyboardInterrupt
         report = result.report
     except Exception as error:  # whatever one checkpoint does, it costs only its own row
         return {"error": first_line(Exception(str(error).removeprefix(f"{model}: ") or type(error).__name__))}

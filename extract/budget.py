@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
+from cachestate.automata.interrupts import ASKED
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -21,7 +23,8 @@ class Budget:
 
     @property
     def left(self) -> float:
-        return self.deadline - time.monotonic()
+        """Ctrl-C ends every budget, so that each stage hands back what it has finished."""
+        return -1.0 if ASKED.is_set() else self.deadline - time.monotonic()
 
     def share(self, fraction: float) -> Budget:
         """That part of the time that is left."""

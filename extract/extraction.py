@@ -7,6 +7,7 @@ import numpy as np
 
 from cachestate.automata.core import Core, explains, find_core, gather
 from cachestate.automata.errors import notify
+from cachestate.automata.interrupts import ASKED
 from cachestate.automata.levelled.cover import Cover, Covers
 from cachestate.automata.paths import Paths
 from cachestate.extractor.budget import Budget
@@ -37,6 +38,8 @@ TREE_WORDS = 1e5  # a cascade that stops where words are still this few has foun
 def extract(model: Transformer, options: Options) -> Result:
     task, rng = read_task(model, options), np.random.default_rng(options.seed)
     survey, budget = _survey(task, options)
+    if survey.stopped and ASKED.is_set():
+        survey = replace(survey, stopped="interrupt")
     fit, length = options.fit or ("exact" if survey.engine == "cascade" else "core"), survey.behaviour.length
     near = task.affordable(length)
     if fit == "core":

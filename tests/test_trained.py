@@ -8,6 +8,10 @@ from makers import untrained
 from oracles import SHARED, arrays, needs_shared, plain_labels, plain_logits, words_up_to
 
 import cachestate as cs
+from cachestate.extractor.budget import Budget
+from cachestate.extractor.cascade.sweep import Sweep
+from cachestate.extractor.options import Options
+from cachestate.extractor.reading import read_task
 from cachestate.extractor.tree import engine
 from cachestate.transformer.lessons import Lesson
 
@@ -79,13 +83,32 @@ def test_the_shipped_ring(run):
     assert result.states == 6 and result.report["centres"]["d0"] == pytest.approx([0.55, 0.25, 0.2], abs=0.01)
 
 
-def test_ctrl_c_keeps_the_levels_that_were_finished(monkeypatch):
-    run = engine._Walk.run
-    monkeypatch.setattr(
-        engine._Walk, "run", lambda walk: signal.raise_signal(signal.SIGINT) if walk.length > 9 else run(walk)
-    )
-    result = cs.extract(RING, seconds=1000)
-    assert result.stopped == "interrupt" and 4 <= result.report["covered_length"] <= 9
+def test_a_slow_start_does_not_send_the_tree_too_far():
+    task = read_task(cs.load_model(RING), Options())
+    first = engine._Walk(task, 0, Budget.of(None, 4)).run()
+    first.seconds = 5.0
+    assert engine._next_length(first, task, Budget.of(18, 4))[0] == 4
+
+
+def test_ctrl_c_keeps_the_levels_that_were_finished(monkeypatch, run):
+    walk = engine._Walk.run
+
+    def interrupted(self):
+        if self.length > 9:
+            signal.raise_signal(signal.SIGINT)
+        return walk(self)
+
+    monkeypatch.setattr(engine._Walk, "run", interrupted)
+    assert "interrupted" in run("extract", RING, "--seconds", 1000, "--report", "r.json")[1]
+    report = json.loads(Path("r.json").read_text())
+    assert report["stopped"] == "interrupt" and 4 <= report["covered_length"] <= 9
+
+
+def test_ctrl_c_in_the_cascade_claims_nothing_unfinished(monkeypatch):
+    model, attention = cs.compile("zoo:parity", max_length=8), Sweep.attention
+    monkeypatch.setattr(Sweep, "attention", lambda *given: signal.raise_signal(signal.SIGINT) or attention(*given))
+    result = cs.extract(model, expect="zoo:parity")
+    assert (result.stopped, result.exact_length, result.expect.status) == ("interrupt", 0, "unsettled")
 
 
 def test_training_resumes_to_the_same_weights(run, monkeypatch):

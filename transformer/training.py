@@ -1,11 +1,8 @@
 """A seeded training loop that can be stopped and resumed, for any loss over our blocks."""
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +14,7 @@ from tqdm import tqdm
 
 from cachestate.automata.errors import Error
 from cachestate.automata.files import naming
+from cachestate.automata.interrupts import deferred_interrupt
 from cachestate.transformer.checkpoints.pickles import read_torch_file
 from cachestate.transformer.model import save_dictionary
 
@@ -69,7 +67,7 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
     weights, saved = {name: t.requires_grad_() for name, t in state["weights"].items()}, time.monotonic()
     with (
         tqdm(total=run.steps, initial=state["step"], desc="training", disable=not run.progress) as bar,
-        _deferred_interrupt() as asked,
+        deferred_interrupt() as asked,
     ):
         run.observe(state["step"], weights)
         while state["step"] < run.steps:
@@ -80,10 +78,10 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
             bar.set_postfix_str(f"gap to optimum {value.item():.4f}", refresh=False)
             bar.update()
             run.observe(state["step"], weights)
-            if run.checkpoint is not None and (asked or time.monotonic() - saved > SAVE_SECONDS):
+            if run.checkpoint is not None and (asked.is_set() or time.monotonic() - saved > SAVE_SECONDS):
                 save_dictionary(state, run.checkpoint)
                 saved = time.monotonic()
-            if asked:
+            if asked.is_set():
                 raise KeyboardInterrupt
     return {name: tensor.detach() for name, tensor in weights.items()}
 
@@ -115,17 +113,3 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[list[int]]:
-    """Ctrl-C is noted in the list, so that a step is never left half applied."""
-    asked: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield asked
-        return
-    before = signal.signal(signal.SIGINT, lambda number, _: asked.append(number))
-    try:
-        yield asked
-    finally:
-        signal.signal(signal.SIGINT, before)

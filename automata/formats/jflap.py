@@ -41,7 +41,7 @@ def read(text: str) -> Automaton:
             graph.outputs[name] = state.findtext("output") or ""
     for place, move in enumerate(root.iter("transition")):
         ends = [(move.findtext(tag) or "").strip() for tag in ("from", "to")]
-        if not set(ends) <= set(names):
+        if not all(end in names for end in ends):
             raise Error(f"a transition goes from id {ends[0]!r} to id {ends[1]!r}, and one of those is no state")
         source, target, reads = names[ends[0]], names[ends[1]], move.findtext("read") or ""
         steps = [[reads]] if reads and WHOLE in root.attrib else _steps(reads, source)

@@ -212,7 +212,7 @@ class Sweep:
         return levels.minimal()
 
     def need(self, size: float) -> None:
-        if self.budget.left < 0:
+        if self.budget.left < 0 and self.length:
             raise Exhausted("seconds", 0)
         if size > self.budget.memory / 2:
             raise Exhausted("memory", self.length * 3 // 4)

@@ -55,7 +55,7 @@ def find_witness(
     with budget.bar("searching for a wrong word", PASSES, "pass") as bar:
         for _ in range(PASSES):
             for length in np.unique(np.geomspace(max(above + 1, 1), task.length, 10).round().astype(int)).tolist():
-                if search.best is None:
+                if search.best is None or length < len(search.best):
                     search.descend(search.random_words(length))
             bar.update()
         failures = 0

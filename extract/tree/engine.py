@@ -46,31 +46,26 @@ def run_tree(task: Task, budget: Budget) -> Survey:
                 stopped = "seconds"
             except MemoryError:
                 stopped = "memory"
-            except KeyboardInterrupt:
-                stopped = "interrupt"
     return best.survey(stopped)
 
 
 def _next_length(done: "_Walk", task: Task, budget: Budget) -> tuple[int, float, str | None]:
     """How far to walk next and about how many words that is; or the budget that allows no more."""
     counts = [1, *done.counts()]
-    back = min(len(counts) - 1, 2)
-    ratio = len(task.alphabet) if len(counts) < 3 else max((counts[-1] / max(counts[-1 - back], 1)) ** (1 / back), 1)
-    first, level, total = sum(counts), float(counts[-1]), float(sum(counts))
-    rate = first / done.seconds if done.length else np.inf
+    ratio = len(task.alphabet) if len(counts) < 3 else max((counts[-1] / max(counts[-3], 1)) ** 0.5, 1)
+    walked, level, total = sum(counts), float(counts[-1]), float(sum(counts))
+    pace = done.seconds / walked if done.length else 0  # the walk of length 0 times only the loading of libraries
+    last_chance = pace * walked * GROWTH > budget.left / 4
     length = done.length
     while length < task.length:
         more = total + level * ratio
-        if more * BYTES_PER_WORD > budget.memory / 2 or (length == done.length and budget.left <= 0):
-            return length, total, "memory" if budget.left > 0 else "seconds"
-        if more / rate > 0.9 * budget.left and (done.seconds > budget.left / 20 or length > done.length):
+        if more * BYTES_PER_WORD > budget.memory / 2:
+            return length, total, "memory"
+        if more * pace >= 0.8 * budget.left:
             return length, total, "seconds"
-        far = more > GROWTH * max(first, 16) or length >= 2 * done.length + 4
-        if (
-            far
-            and length > done.length
-            and not (done.seconds > 0.3 or _remaining(level, ratio, task.length - length) < more * 4)
-        ):
+        far = more > GROWTH * max(walked, 16) or length >= 2 * done.length + 4
+        nearly_done = _remaining(level, ratio, task.length - length) < 4 * more
+        if far and length > done.length and not (last_chance or nearly_done):
             break
         length, level, total = length + 1, level * ratio, more
     return length, total, None
@@ -118,7 +113,7 @@ class _Walk:
         self.words += len(logits)
         if self.words * BYTES_PER_WORD > self.budget.memory and self.length:
             raise MemoryError
-        if self.budget.left < 0:
+        if self.budget.left < 0 and self.length:
             raise _Late
         if self.bar is not None:
             self.bar.update(len(logits))
