@@ -18,7 +18,7 @@ def judge(result: Result, expected: Automaton) -> Verdict:
     task, options, covered = result._task, result._options, result._survey.behaviour.length
     expected = reordered(expected, task.alphabet).minimal()
     budget = Budget.of(SECONDS if options.seconds is None else options.seconds / 2, options.memory, options.progress)
-    near, rng = task.affordable(covered), np.random.default_rng(options.seed)
+    near, rng = task.affordable(covered), np.random.default_rng([options.seed, 1])
     measured = measure(near, result._survey, expected, budget.share(0.15), rng)
     parting = result.automaton.counterexample(expected)
     tied = measured.exact_length < covered

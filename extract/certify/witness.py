@@ -23,7 +23,7 @@ from cachestate.transformer.block import run_blocks
 from cachestate.transformer.claims import Claims
 
 POPULATION, ROUNDS = 48, 10
-PASSES = 2  # over all lengths, before giving up with time left
+PASSES = 3  # over all lengths, before giving up with time left
 PATIENCE = 4  # failures in a row to find a shorter word
 
 
@@ -54,7 +54,8 @@ def find_witness(
     search = _Search(task, automaton, claims, budget, rng, known)
     with budget.bar("searching for a wrong word", PASSES, "pass") as bar:
         for _ in range(PASSES):
-            for length in np.unique(np.geomspace(max(above + 1, 1), task.length, 10).round().astype(int)).tolist():
+            longest = task.length if search.best is None else max(len(search.best) - 1, above + 1, 1)
+            for length in np.unique(np.geomspace(max(above + 1, 1), longest, 8).round().astype(int)).tolist():
                 if search.best is None or length < len(search.best):
                     search.descend(search.random_words(length))
             bar.update()
