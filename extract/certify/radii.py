@@ -136,7 +136,7 @@ class BoundedSweep(Sweep):
     def mlp(self, block: LiveBlock, rows: Residual) -> Residual:
         self.errors: list[FloatArray] = []
         rows = super().mlp(block, rows)
-        self.radius = self.radius + np.max(self.errors or [0.0], axis=0)
+        self.radius = self.radius + np.max(self.errors, axis=0, initial=0)
         return rows
 
     def neurons(self, block: LiveBlock, x: FloatArray) -> FloatArray:
