@@ -143,7 +143,7 @@ def huang(name):
 @needs_shared
 @pytest.mark.parametrize("name", ["tomita1", "tomita2", "D2", "tomita4"])
 def test_published_checkpoints_give_their_automata(name):
-    result = cs.extract(SHARED / "models/huang" / name, **huang(name), seconds=4)
+    result = cs.extract(SHARED / "models/huang" / name, **huang(name), max_length=14)
     assert result.fits and result.automaton == cs.load_automaton(SHARED / f"models/huang/{name}/truth.json")
 
 
