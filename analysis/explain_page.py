@@ -35,7 +35,7 @@ def explain_page(result: Result, report: dict[str, Any], sample: Sample | None) 
         "labels": automaton.labels,
         "length": length,
     }
-    data |= {"live": live_states(automaton, task.sink and task.shown(task.sink)).tolist(), "outputs": task.outputs}
+    data |= {"live": live_states(automaton, task.shown_sink).tolist(), "outputs": task.outputs}
     data |= {
         "agreement": report["agreement"],
         "exact": result.exact_length,

@@ -73,5 +73,5 @@ def _summaries(result: Result, budget: Budget) -> dict[str, Any]:
     except (Exhausted, NoGaps):
         return {"left_out": ["The heads' summaries are too many for --memory."]}
     summaries = [summarise(trace, task.alphabet) for trace in traces]
-    sets = level_sets(summaries, result.automaton, task.sink and task.shown(task.sink))
+    sets = level_sets(summaries, result.automaton, task.shown_sink)
     return {"summaries": [summary.to_dict() | {"length": length} for summary in summaries], "level_sets": sets}

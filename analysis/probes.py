@@ -130,7 +130,7 @@ def separation(task: Task, automaton: Automaton, sample: Sample) -> dict[str, An
     label, delta, live = (
         sample.label_of[state],
         ints(automaton.delta),
-        live_states(automaton, task.sink and task.shown(task.sink)),
+        live_states(automaton, task.shown_sink),
     )
     alike = (sample.label_of[:, None] == sample.label_of) & live & live[:, None]
     ends: dict[str, list[np.ndarray]] = {

@@ -26,7 +26,7 @@ class Sample:
 
 
 def draw_sample(task: Task, automaton: Automaton, rng: np.random.Generator, words: IntArray | None = None) -> Sample:
-    sink, length, network = task.sink and task.shown(task.sink), min(task.length, LENGTH), task.network
+    sink, length, network = task.shown_sink, min(task.length, LENGTH), task.network
     if words is None:
         floats, weights = (
             (len(network.blocks) + 1) * network.tokens.shape[1],

@@ -61,7 +61,7 @@ def swap_residual(blocks: Sequence[Block], own: Cache, vector: Tensor, layer: in
 def swap_map(task: Task, automaton: Automaton, rng: np.random.Generator) -> list[dict[str, Any]]:
     """Where the model labels the continuations of two prefixes differently: the share that follows the donor."""
     ahead, blocks = min(CONTINUATION, task.length // 2), task.network.blocks
-    length, sink = min(PREFIX, task.length - ahead), task.sink and task.shown(task.sink)
+    length, sink = min(PREFIX, task.length - ahead), task.shown_sink
     if not ahead or not task.causal or not blocks:
         return []
     count = min(PAIRS, 4 * task.batch_rows(length + ahead, length + ahead))

@@ -79,16 +79,15 @@ def extract(model: Transformer, options: Options) -> Result:
 
 
 def _grown(task: Task, survey: Survey, core: Core, most: int, budget: Budget, rng: np.random.Generator) -> Core:
-    """A core from longer words replaces the tree's if that one fails on most of them, and it is exact as far."""
-    old, compare = core.cover.automaton, survey.behaviour.compare
-    exact, count = compare(old).exact_length, task.handful
-    if exact < survey.behaviour.length and not core.fits:
+    """If the tree's core fails on longer words, one grown from them replaces it, provided it is exact on the tree."""
+    old, compare, covered = core.cover.automaton, survey.behaviour.compare, survey.behaviour.length
+    if not core.fits and compare(old).exact_length < covered:
         return core
-    evidence = gather(Paths(old, task.length, task.sink).draw(count, rng), task, task.sink)
+    evidence = gather(Paths(old, task.length, task.sink).draw(task.handful, rng), task, task.sink)
     if core.fits and explains(old, evidence):
         return core
     new = grow_core(task, most, budget, rng)
-    if new is None or None in new.labels or compare(new).exact_length < max(exact, survey.behaviour.length):
+    if new is None or None in new.labels or compare(new).exact_length < covered:
         return core
     agreement = 1 - evidence.exceptions(new) / max(evidence.size, 1)
     return Core(Cover(new, False), True, [*core.candidates, (new, agreement)])

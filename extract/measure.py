@@ -31,7 +31,7 @@ class Measured:
 
 def measure(task: Task, survey: Survey, automaton: Automaton, budget: Budget, rng: np.random.Generator) -> Measured:
     automaton = reordered(automaton, task.alphabet)
-    sink = task.sink and task.shown(task.sink)
+    sink = task.shown_sink
     counted = survey.behaviour.renamed(task.shown).compare(automaton, sink)
     exact, word = counted.exact_length, counted.counterexample
     agreement = [Agreement(n, share, None) for n, share in enumerate(counted.shares) if n > exact and share is not None]
@@ -46,7 +46,7 @@ def measure(task: Task, survey: Survey, automaton: Automaton, budget: Budget, rn
 
 
 def _sample(task: Task, automaton: Automaton, budget: Budget, rng: np.random.Generator) -> tuple[IntArray, BoolArray]:
-    words = Paths(automaton, task.length, task.sink and task.shown(task.sink)).draw(SAMPLES, rng)
+    words = Paths(automaton, task.length, task.shown_sink).draw(SAMPLES, rng)
     wrong: list[BoolArray] = []
     step = task.handful
     with budget.bar("sampling", SAMPLES, "word") as bar:

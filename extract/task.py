@@ -68,6 +68,11 @@ class Task:
         """The label of words that the model forbids, before `shown`."""
         return DEAD if isinstance(self.labeller, Support) else None
 
+    @property
+    def shown_sink(self) -> str | None:
+        """The label of forbidden words, as the automaton carries it."""
+        return self.sink and self.shown(self.sink)
+
     def shown(self, label: str) -> str:
         """A label as the automaton carries it: with --accept, a set of outputs comes down to yes or no."""
         if self.accept is None or not isinstance(self.labeller, Support):
