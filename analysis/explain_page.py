@@ -1,57 +1,56 @@
 """The page of `cachestate explain`."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from cachestate.analysis.findings import Findings, Studied
 from cachestate.analysis.intervals import interval_text
 from cachestate.analysis.page import WEB, packed_network, page, paragraph, table
 from cachestate.analysis.sample import Sample, residuals
-from cachestate.automata.errors import LimitError
 from cachestate.automata.formats.picture import MAX_ARROWS, svg
-from cachestate.automata.levelled.rows import ints
-from cachestate.automata.machine import spell
 from cachestate.automata.paths import live_states
-from cachestate.extractor.labels import softmax
-from cachestate.extractor.result import Result
+from cachestate.base.arrays import ints
+from cachestate.base.errors import LimitError
+from cachestate.question.labelling import batched_logits
 
 MAX_LIVE_WEIGHTS, MAX_LIVE_LENGTH = 3_000_000, 256
 MAX_DRAWN_STATES = 40
 DOTS, MAX_GROUPS = 500, 12
 
 
-def explain_page(result: Result, report: dict[str, Any], sample: Sample | None) -> str:
-    task, automaton, left_out = result._task, result.automaton, list(report["left_out"])
-    network, length = task.network, min(task.length, MAX_LIVE_LENGTH)
-    size = (
-        sum(w.numel() for name, w in result._model.weights.items() if name.startswith("blocks."))
-        + network.output.weight.numel()
-    )
+def explain_page(studied: Studied, findings: Findings) -> str:
+    runner, automaton, standing = studied.runner, studied.automaton, studied.standing
+    question, network, report, sample = runner.question, runner.network, findings.report, findings.sample
+    left_out = list(report["left_out"])
+    length = min(question.length, MAX_LIVE_LENGTH)
     data: dict[str, Any] = {
         "alphabet": automaton.alphabet,
         "delta": automaton.delta,
         "labels": automaton.labels,
         "length": length,
-    }
-    data |= {"live": live_states(automaton, task.shown_sink).tolist(), "outputs": task.outputs}
-    data |= {
-        "agreement": report["agreement"],
-        "exact": result.exact_length,
-        "example": result.counterexample,
+        "live": live_states(automaton, question.shown_sink).tolist(),
+        "outputs": question.outputs,
+        "agreement": [asdict(row) for row in standing.agreement],
+        "exact": standing.exact_length,
+        "example": standing.refutation and standing.refutation.word,
         "model": None,
     }
-    if sample is None or size > MAX_LIVE_WEIGHTS:
+    if sample is None or runner.cost.weights > MAX_LIVE_WEIGHTS:
         left_out.append(f"The live model is left out: it must have a cache, and at most {MAX_LIVE_WEIGHTS:,} weights.")
     else:
-        used, extra = [*task.symbols, *task.prompt, *task.suffix], len(task.prompt) + len(task.suffix)
-        short = replace(network, positions=None if network.positions is None else network.positions[: length + extra])
+        used = [*question.symbols, *question.prompt, *question.suffix]
+        positions = length + len(question.prompt) + len(question.suffix)
+        short = replace(network, positions=None if network.positions is None else network.positions[:positions])
         data |= {
             "model": packed_network(short, network.tokens[used]),
-            "prompt": [task.vocab[token] for token in task.prompt],
+            "prompt": [(network.config.vocab or ())[token] for token in question.prompt],
+            "suffix": len(question.suffix),
+            "typical": _typical(studied, sample),
+            "clouds": _clouds(studied, sample),
         }
-        data |= {"suffix": len(task.suffix), "typical": _typical(result, sample), "clouds": _clouds(result, sample)}
     try:
         if automaton.states > MAX_DRAWN_STATES:
             raise LimitError
@@ -61,35 +60,36 @@ def explain_page(result: Result, report: dict[str, Any], sample: Sample | None) 
         left_out.append(f"The diagram is left out past {MAX_DRAWN_STATES} states or {MAX_ARROWS} arrows.")
     stepper = (WEB / "explain.html").read_text(encoding="utf-8").replace("<!-- diagram -->", diagram)
     notes = "".join(f'<div class="note">{paragraph(note)}</div>' for note in left_out)
-    body = (
-        _headline(result) + notes + stepper + _summaries(report) + _swaps(report) + _probes(report) + _agreement(result)
-    )
+    headline = paragraph(f"{studied.model}. {studied.statement}")
+    agreement = '<h2>Agreement by length</h2><div id="agreement" class="narrow"></div>'
+    body = headline + notes + stepper + _summaries(report) + _swaps(report) + _probes(report) + agreement
     return page("Where this model keeps its state", body, data, (WEB / "explain.js").read_text(encoding="utf-8"))
 
 
-def _typical(result: Result, sample: Sample) -> list[list[float] | None]:
+def _typical(studied: Studied, sample: Sample) -> list[list[float] | None]:
     """[state] the model's mean distribution over the sampled prefixes in that state."""
     words = sample.words[:200]
-    chances = softmax(np.concatenate(list(result._task.batches_along(words))))
-    states = np.column_stack([np.full(len(words), 0 if result._task.has_empty else -1), sample.states[:200]])
+    chances = torch.cat(list(batched_logits(studied.runner, words))).softmax(-1).cpu().numpy()
+    states = np.column_stack([np.full(len(words), 0 if studied.runner.question.has_empty else -1), sample.states[:200]])
     return [
-        chances[states == s].mean(0).round(5).tolist() if (states == s).any() else None for s in range(result.states)
+        chances[states == s].mean(0).round(5).tolist() if (states == s).any() else None
+        for s in range(studied.automaton.states)
     ]
 
 
-def _clouds(result: Result, sample: Sample) -> list[dict[str, Any]]:
+def _clouds(studied: Studied, sample: Sample) -> list[dict[str, Any]]:
     """PCA of the last layer within each label that hides several states, and then over all states."""
-    task, delta, rng = result._task, ints(result.automaton.delta), np.random.default_rng(0)
+    runner, delta, rng = studied.runner, ints(studied.automaton.delta), np.random.default_rng(0)
     groups = [(sample.label_of == label).nonzero()[0] for label in np.unique(sample.label_of)]
-    clouds, longest = [], min(sample.words.shape[1], task.length - 1, 8)
-    for group in [group for group in groups if len(group) > 1][:MAX_GROUPS] + [np.arange(result.states)]:
+    clouds, longest = [], min(sample.words.shape[1], runner.question.length - 1, 8)
+    for group in [group for group in groups if len(group) > 1][:MAX_GROUPS] + [np.arange(studied.automaton.states)]:
         places = rng.permutation(np.argwhere((np.isin(sample.states, group) & sample.live)[:, :longest]))[:DOTS]
         if len(places) > 2:
             symbol = int(np.argmax([len(set(sample.label_of[column])) for column in delta[group].T]))
             words, (row, end) = sample.words[places[:, 0], : longest + 1], places.T
             words = np.pad(words, [(0, 0), (0, longest + 1 - words.shape[1])])
             words[np.arange(len(row)), end + 1] = symbol
-            later = residuals(task, task.network, words)[-1][np.arange(len(row)), end + 1]
+            later = residuals(runner, runner.network, words)[-1][np.arange(len(row)), end + 1]
             views = {"now": _projected(sample.layers[-1][row, end]), "later": _projected(later)}
             clouds.append(
                 {"states": group.tolist(), "symbol": symbol, "colour": sample.states[row, end].tolist(), **views}
@@ -101,14 +101,6 @@ def _projected(vectors: np.ndarray) -> dict[str, Any]:
     centred = torch.from_numpy(vectors - (mean := vectors.mean(0))).double()
     axes = torch.nn.functional.pad(torch.linalg.svd(centred, full_matrices=False)[2], (0, 0, 0, 1))[:2]
     return {"mean": mean.tolist(), "axes": axes.tolist(), "points": (centred @ axes.T).round(decimals=4).tolist()}
-
-
-def _headline(result: Result) -> str:
-    found = "It computes an automaton of" if result.fits else "No small automaton fits it. The best candidate has"
-    return paragraph(
-        f"{result._model}. {found} {result.states} states, which agrees with it on every word of up to "
-        f"{result.exact_length} symbols, of the {result.max_length} in range."
-    )
 
 
 def _summaries(report: dict[str, Any]) -> str:
@@ -196,11 +188,3 @@ def _probes(report: dict[str, Any]) -> str:
             "Separation", [name.replace("_", " ").capitalize() for name in found], [list(map(_shaded, found.values()))]
         )
     return text
-
-
-def _agreement(result: Result) -> str:
-    text = "No word is known on which the two differ."
-    if (word := result.counterexample) is not None:
-        text = f"The shortest wrong word known is {spell(word)}: the model says {result._task.label(word)}, "
-        text += f"and the automaton {result.automaton.label(word)}."
-    return f'<h2>Agreement by length</h2>{paragraph(text)}<div id="agreement" class="narrow"></div>'

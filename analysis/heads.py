@@ -1,4 +1,4 @@
-"""A sweep of the cascade that keeps, for each live head, the transducer of what it reads and what comes of that."""
+"""For each live head, from the records of a pass of the cascade: the transducer of what it reads and what comes of that."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ import numpy as np
 
 from cachestate.automata.levelled.levels import Levels
 from cachestate.automata.levelled.product import multiply
-from cachestate.automata.levelled.rows import BoolArray, FloatArray, IntArray, number_rows
-from cachestate.automata.levelled.threads import Head, Threads
-from cachestate.extractor.budget import Budget
-from cachestate.extractor.cascade.liveness import LiveHead
-from cachestate.extractor.cascade.sweep import Sweep
-from cachestate.extractor.task import Task
+from cachestate.automata.levelled.rows import number_rows
+from cachestate.base.arrays import BoolArray, IntArray
+from cachestate.base.budget import Budget
+from cachestate.extractor.cascade.passes import Prepared, run_pass
+from cachestate.extractor.cascade.records import Multiplied
+from cachestate.question.runner import Reference
 
 ATTENDED = 3.0  # a key is attended to if its score is this close to the query's best, and to the prompt's
 
@@ -30,34 +30,26 @@ class HeadTrace:
     attends: BoolArray  # [query, key]
 
 
-class _Tracing(Sweep):
-    def __init__(self, task: Task, length: int, tolerance: float, budget: Budget) -> None:
-        super().__init__(task, length, tolerance, budget)
-        self.traces: list[HeadTrace] = []
-        self.open: tuple[int, Threads, IntArray] | None = None
-
-    def head_tables(self, head: LiveHead, x: FloatArray, source: IntArray, prompt: FloatArray, levels: Levels) -> Head:
-        self.levels, self.tables = levels, super().head_tables(head, x, source, prompt, levels)
-        return self.tables
-
-    def reads(self, head: LiveHead, threads: Threads) -> tuple[FloatArray, IntArray]:
-        added, entry = super().reads(head, threads)
-        self.open = head.number, threads, entry
-        return added, entry
-
-    def settle(self, letter: IntArray) -> Levels:
-        if self.open is not None and self.pending is not None:
-            (head, threads, read), tables = self.open, self.tables
-            number, first = number_rows(np.column_stack([threads.reads[:, 0], letter]))
-            before, levels = threads.reads[first, 0], multiply(self.levels, threads, number, self.budget.memory / 3)
-            attends = tables.score >= np.maximum(tables.score.max(1, keepdims=True), 0) - ATTENDED
-            classes = read[first], tables.query[before], tables.key[before], tables.value[before]
-            self.traces.append(
-                HeadTrace(self.pending, head, levels.minimal(), before, letter[first], *classes, attends)
-            )
-        return super().settle(letter)
+def trace_heads(runner: Reference, length: int, tolerance: float, budget: Budget) -> list[HeadTrace]:
+    records = run_pass(Prepared.of(runner), length, tolerance, budget)
+    return [_trace(record, budget.memory / 3) for record in records if isinstance(record, Multiplied)]
 
 
-def trace_heads(task: Task, length: int, tolerance: float, budget: Budget) -> list[HeadTrace]:
-    (sweep := _Tracing(task, length, tolerance, budget)).run()
-    return sweep.traces
+def _trace(record: Multiplied, memory: float) -> HeadTrace:
+    """A letter is a pair: what the head was given, and what came of that."""
+    run, tables = record.run, record.run.tables
+    given = run.threads.reads[:, 0]  # [read]
+    letter, first = number_rows(np.column_stack([given, record.letter]))
+    before = given[first]
+    return HeadTrace(
+        block=run.head.block,
+        head=run.head.number,
+        levels=multiply(run.levels, run.threads, letter, memory).minimal(),
+        before=before,
+        after=record.letter[first],
+        read=run.read_class[first],
+        query=tables.query[before],
+        key=tables.key[before],
+        value=tables.value[before],
+        attends=tables.score >= np.maximum(tables.score.max(1, keepdims=True), 0) - ATTENDED,
+    )

@@ -18,12 +18,12 @@ from sklearn.preprocessing import StandardScaler
 
 from cachestate.analysis.intervals import bootstrap, share
 from cachestate.analysis.sample import Sample, residuals
-from cachestate.automata.levelled.rows import IntArray, ints
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import live_states
-from cachestate.extractor.budget import Budget
-from cachestate.extractor.task import Task
-from cachestate.transformer.model import Transformer
+from cachestate.base.arrays import IntArray, ints
+from cachestate.base.budget import Budget
+from cachestate.question.runner import Reference
+from cachestate.transformer.model import Transformer, config_of
 from cachestate.transformer.network import Network
 
 WINDOW = 6
@@ -32,7 +32,7 @@ MAX_LAYERS, MAX_FEATURES = 5, 256  # layers that are probed one by one; wider in
 MAX_CONTINUATIONS = 20
 
 
-def untrained_twin(model: Transformer, seed: int) -> Network:
+def untrained_twin(model: Transformer, seed: int, device: torch.device | str = "cpu") -> Network:
     """The same architecture, drawn afresh as a trainer would start it."""
     generator, weights, width = torch.Generator().manual_seed(seed), {}, model.weights["embed.W_E"].shape[1]
     for name, tensor in model.weights.items():
@@ -41,7 +41,7 @@ def untrained_twin(model: Transformer, seed: int) -> Network:
             weights[name] = scale * torch.randn(tensor.shape, generator=generator)
         else:
             weights[name] = torch.full(tensor.shape, float(name.endswith(".w")))
-    return Network.from_weights(model._config, weights, torch.float32, str(model._network.device))
+    return Network.from_weights(config_of(model), weights, torch.float32, str(device))
 
 
 def gaps(automaton: Automaton, sample: Sample) -> IntArray:
@@ -59,12 +59,13 @@ def gaps(automaton: Automaton, sample: Sample) -> IntArray:
 
 
 def probe_table(
-    task: Task, automaton: Automaton, sample: Sample, twin: Network, budget: Budget
+    runner: Reference, automaton: Automaton, sample: Sample, twin: Network, budget: Budget
 ) -> list[dict[str, Any]]:
+    """Raises `Late` if the clock runs out."""
     (count, length), gap, symbols = (
         sample.words.shape,
         gaps(automaton, sample),
-        np.eye(len(task.alphabet) + 1, dtype=np.float32),
+        np.eye(len(runner.question.alphabet) + 1, dtype=np.float32),
     )
     cut = 2 * count // 3
     if len(np.unique(sample.states[:cut][sample.live[:cut]])) < 2:
@@ -74,7 +75,7 @@ def probe_table(
         np.broadcast_to(np.eye(length), (count, length, length)),
         np.eye(automaton.states + 1)[sample.label_of[sample.states]],
     )
-    untrained, last = residuals(task, twin, sample.words), len(sample.layers) - 1
+    untrained, last = residuals(runner, twin, sample.words), len(sample.layers) - 1
     layers = np.unique(np.linspace(0, last, min(last + 1, MAX_LAYERS)).round().astype(int)).tolist()
     inputs = [("model", f"after block {n - 1}" if n else "embedding", [sample.layers[n]]) for n in layers]
     inputs += [("model", "all layers", sample.layers), ("untrained twin", f"after block {last - 1}", untrained[-1:])]
@@ -86,6 +87,7 @@ def probe_table(
     truth, live, gap, rows = sample.states[cut:], sample.live[cut:], gap[cut:], []
     with budget.bar("probes", len(jobs), "probe") as bar:
         for source, name, parts, probe in jobs:
+            budget.keep_time()
             scores = _scores(probe, np.concatenate(parts, 2), sample, cut, automaton.states)
             alike = sample.label_of == sample.label_of[truth][..., None]
             right, hiding = np.where(alike, scores, -1).argmax(2) == truth, live & (alike.sum(2) > 1)
@@ -117,20 +119,20 @@ def _scores(probe: str, features: np.ndarray, sample: Sample, cut: int, states: 
     return scores
 
 
-def separation(task: Task, automaton: Automaton, sample: Sample) -> dict[str, Any] | None:
+def separation(runner: Reference, automaton: Automaton, sample: Sample, budget: Budget) -> dict[str, Any] | None:
     """How far the hidden part moves the last layer: 0 if not at all, 1 if as far as a different label does.
 
     Pairs of prefixes of one length are compared by mean squared distance: at their end, after continuations
     on which no label depends on the hidden part yet, and after all continuations of up to two symbols.
     """
-    length, symbols = min(sample.words.shape[1], task.length - 2, 12), range(len(task.alphabet))
+    length, symbols = min(sample.words.shape[1], runner.question.length - 2, 12), range(len(runner.question.alphabet))
     if length < 1:
         return None
     prefixes, state = sample.words[:300, :length], sample.states[:300, length - 1]
     label, delta, live = (
         sample.label_of[state],
         ints(automaton.delta),
-        live_states(automaton, task.shown_sink),
+        live_states(automaton, runner.question.shown_sink),
     )
     alike = (sample.label_of[:, None] == sample.label_of) & live & live[:, None]
     ends: dict[str, list[np.ndarray]] = {
@@ -141,8 +143,9 @@ def separation(task: Task, automaton: Automaton, sample: Sample) -> dict[str, An
     for continuation in [(symbol,) for symbol in symbols][:MAX_CONTINUATIONS] + list(product(symbols, repeat=2))[
         :MAX_CONTINUATIONS
     ]:
+        budget.keep_time()
         words = np.hstack([prefixes, np.tile(ints(continuation), (len(prefixes), 1))])
-        ends["after_any"].append(residuals(task, task.network, words)[-1][:, -1])
+        ends["after_any"].append(residuals(runner, runner.network, words)[-1][:, -1])
         reached, quiet = np.arange(automaton.states), True
         for symbol in continuation:
             reached = delta[reached, symbol]

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cachestate.automata.levelled.rows import BoolArray, IntArray
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import Paths, label_numbers, live_states, states_along
-from cachestate.extractor.task import Task
+from cachestate.base.arrays import BoolArray, IntArray
+from cachestate.question.runner import Reference
 from cachestate.transformer.network import Network
 
 WORDS, LENGTH = 900, 24
 MAX_FLOATS = 40_000_000  # residual coordinates kept
-MAX_WORK = 3e11  # weights times tokens
+FEWEST_WORDS = 12  # to train a probe on, and to test it
+MAX_WORK = 1e12  # under a minute
+PASSES = 6  # over the sample: the model's, its twin's, and those of continuations
+WORK_PER_PROBED = 1.2e7  # for each position, over all probes; measured, in the unit of `base/budget.py`
 
 
 @dataclass(frozen=True)
@@ -25,23 +28,29 @@ class Sample:
     layers: list[np.ndarray]  # [block + 1][word, position, d_model]: the embedding, then each block's output
 
 
-def draw_sample(task: Task, automaton: Automaton, rng: np.random.Generator, words: IntArray | None = None) -> Sample:
-    sink, length, network = task.shown_sink, min(task.length, LENGTH), task.network
+def draw_sample(
+    runner: Reference,
+    automaton: Automaton,
+    rng: np.random.Generator,
+    words: IntArray | None = None,
+    work: float = MAX_WORK,
+) -> Sample:
+    """The words are drawn, unless they are given. All that is done with them should take no more than `work`."""
+    network, sink = runner.network, runner.question.shown_sink
     if words is None:
-        floats, weights = (
-            (len(network.blocks) + 1) * network.tokens.shape[1],
-            sum(3 * b.up.weight.numel() for b in network.blocks),
-        )
-        count = int(max(min(WORDS, MAX_FLOATS / floats / length, MAX_WORK / max(weights, 1) / length / 10), 12))
+        length = min(runner.question.length, LENGTH)
+        floats = length * (len(network.blocks) + 1) * network.tokens.shape[1]
+        word_work = PASSES * runner.cost.row_work(length, length) + length * WORK_PER_PROBED
+        count = int(max(min(WORDS, MAX_FLOATS / floats, min(work, MAX_WORK) / word_work), FEWEST_WORDS))
         words = Paths(automaton, length, sink).draw(count, rng)
     states = states_along(automaton, words)[:, 1:]
     label_of = label_numbers(automaton, sorted({label or "" for label in automaton.labels}))
-    return Sample(words, states, live_states(automaton, sink)[states], label_of, residuals(task, network, words))
+    return Sample(words, states, live_states(automaton, sink)[states], label_of, residuals(runner, network, words))
 
 
-def residuals(task: Task, network: Network, words: IntArray) -> list[np.ndarray]:
+def residuals(runner: Reference, network: Network, words: IntArray) -> list[np.ndarray]:
     batches = []
-    for batch in task.prompted(words).split(task.batch_rows(words.shape[1] + 1, words.shape[1] + 1)):
+    for batch in runner.prompted(words).split(runner.cost.batch_rows(words.shape[1] + 1, words.shape[1] + 1)):
         network.run(batch, residuals=(layers := []))  # type: ignore[var-annotated]
-        batches.append([layer[:, len(task.prompt) :].float().cpu() for layer in layers])
+        batches.append([layer[:, len(runner.question.prompt) :].float().cpu() for layer in layers])
     return [torch.cat(parts).numpy() for parts in zip(*batches)]

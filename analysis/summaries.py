@@ -16,9 +16,10 @@ import sympy
 from cachestate.analysis.heads import HeadTrace
 from cachestate.automata.levelled.behaviour import stacked
 from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.rows import IntArray, ints, number_rows
+from cachestate.automata.levelled.rows import number_rows
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import live_states
+from cachestate.base.arrays import IntArray, ints
 
 MAX_MODULUS = 64
 MAX_JOINT = 200_000  # combinations of all heads' classes at one position

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from cachestate.analysis.intervals import share
-from cachestate.automata.errors import Error
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import Paths, live_states, states_along
-from cachestate.extractor.task import Branches, Task
+from cachestate.base.budget import Budget
+from cachestate.base.errors import Error
+from cachestate.question.labelling import LabelTable
+from cachestate.question.runner import Branches, Reference
 from cachestate.transformer.block import Block, Cache, run_blocks
 
 PAIRS, PREFIX, CONTINUATION = 400, 12, 4
@@ -58,13 +60,16 @@ def swap_residual(blocks: Sequence[Block], own: Cache, vector: Tensor, layer: in
     return Cache(own.keys[:layer] + later.keys, own.values[:layer] + later.values, own.length)
 
 
-def swap_map(task: Task, automaton: Automaton, rng: np.random.Generator) -> list[dict[str, Any]]:
-    """Where the model labels the continuations of two prefixes differently: the share that follows the donor."""
-    ahead, blocks = min(CONTINUATION, task.length // 2), task.network.blocks
-    length, sink = min(PREFIX, task.length - ahead), task.shown_sink
-    if not ahead or not task.causal or not blocks:
+def swap_map(runner: Reference, automaton: Automaton, rng: np.random.Generator, budget: Budget) -> list[dict[str, Any]]:
+    """Where the model labels the continuations of two prefixes differently: the share that follows the donor.
+
+    Raises `Late` if the clock runs out.
+    """
+    ahead, blocks = min(CONTINUATION, runner.question.length // 2), runner.network.blocks
+    length, sink = min(PREFIX, runner.question.length - ahead), runner.question.shown_sink
+    if not ahead or not runner.has_cache or not blocks:
         return []
-    count = min(PAIRS, 4 * task.batch_rows(length + ahead, length + ahead))
+    count = min(PAIRS, 4 * runner.cost.batch_rows(length + ahead, length + ahead))
     own, donor = (Paths(automaton, length + ahead, sink).draw(2 * count, rng) for _ in range(2))
     donor[:, length:] = own[:, length:]
     ours, theirs = states_along(automaton, own), states_along(automaton, donor)
@@ -74,17 +79,16 @@ def swap_map(task: Task, automaton: Automaton, rng: np.random.Generator) -> list
     if not len(rows):
         return []
     residuals: list[Tensor] = []
-    own_cache = task.network.run(task.prompted(own[rows, :length]))[1]
-    donor_cache = task.network.run(task.prompted(donor[rows, :length]), residuals=residuals)[1]
-    later, branches = (
-        task.prompted(own[rows])[:, -ahead:],
-        Branches.of(range(-1, ahead - 1), task.suffix, task.network.device),
-    )
+    own_cache = runner.network.run(runner.prompted(own[rows, :length]))[1]
+    donor_cache = runner.network.run(runner.prompted(donor[rows, :length]), residuals=residuals)[1]
+    branches = Branches.chain(ahead, len(runner.question.suffix), runner.device)
+    table = LabelTable(runner.question.readout.known_labels)
 
     def labels(cache: Cache) -> np.ndarray:
-        return task.labeller(task.grow(later, branches, cache)[0].flatten(0, 1).cpu().numpy())[0].reshape(
-            len(rows), ahead
-        )
+        """[pair, position] along the continuation."""
+        budget.keep_time()
+        logits = runner.extend(cache, own[rows, length:], branches)[0]
+        return table.numbers(runner.question.readout.read(logits.flatten(0, 1))).reshape(len(rows), ahead)
 
     wanted = labels(donor_cache)
     telling = wanted != labels(own_cache)
@@ -99,7 +103,7 @@ def swap_map(task: Task, automaton: Automaton, rng: np.random.Generator) -> list
 
     if not telling.any():
         return []
-    start, end, numbers = len(task.prompt), own_cache.length, range(min(len(blocks), MAX_ROWS))
+    start, end, numbers = len(runner.question.prompt), own_cache.length, range(min(len(blocks), MAX_ROWS))
     spans = [range(max(end - far, start), end - near) for near, far in ((0, 1), (1, 4), (4, end)) if end - near > start]
     heads = [(b, h) for b in numbers for h in range(blocks[b].kv_heads) if blocks[b].kv_heads > 1][:MAX_ROWS]
     return [

@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
-from cachestate.automata.errors import Error
-from cachestate.automata.machine import Automaton, Word
+from cachestate.automata.moore import Moore, Word, reachable
+from cachestate.automata.partition import equivalent_states
+from cachestate.base.errors import Error
+
+Machine = TypeVar("Machine", bound=Moore)
+
+MOVES_PER_PIECE = 64  # networkx's matcher takes quadratic time, so a large machine is shown to it in pieces
 
 
-def reordered(automaton: Automaton, alphabet: Sequence[str]) -> Automaton:
+def reordered(automaton: Machine, alphabet: Sequence[str]) -> Machine:
     """The same machine with its symbols in the order of `alphabet`."""
     if tuple(alphabet) == automaton.alphabet:
         return automaton
@@ -16,10 +22,10 @@ def reordered(automaton: Automaton, alphabet: Sequence[str]) -> Automaton:
         raise Error(f"the two alphabets differ: only one of them holds {', '.join(map(repr, odd[:10]))}")
     numbers = {symbol: number for number, symbol in enumerate(automaton.alphabet)}
     delta = [[row[numbers[symbol]] for symbol in alphabet] for row in automaton.delta]
-    return Automaton(alphabet, delta, automaton.labels, automaton.start)
+    return replace(automaton, alphabet=alphabet, delta=delta, emissions=None)
 
 
-def _comparable(left: Automaton, right: Automaton) -> tuple[Automaton, Automaton]:
+def _comparable(left: Moore, right: Moore) -> tuple[Moore, Moore]:
     """If either side leaves the empty word open, both do."""
     right = reordered(right, left.alphabet)
     if None not in left.labels and None not in right.labels:
@@ -27,15 +33,16 @@ def _comparable(left: Automaton, right: Automaton) -> tuple[Automaton, Automaton
     return opened(left), opened(right)
 
 
-def opened(machine: Automaton) -> Automaton:
+def opened(machine: Machine) -> Machine:
     """The same machine with no label for the empty word."""
     if None in machine.labels:
         return machine
     delta = [*machine.delta, machine.delta[machine.start]]
-    return Automaton(machine.alphabet, delta, [*machine.labels, None], machine.states)
+    names = machine.names and [*machine.names, machine.names[machine.start]]
+    return type(machine)(machine.alphabet, delta, [*machine.labels, None], machine.states, names=names)
 
 
-def counterexample(left: Automaton, right: Automaton) -> Word | None:
+def counterexample(left: Moore, right: Moore) -> Word | None:
     left, right = _comparable(left, right)
     leader = list(range(left.states + right.states))
 
@@ -60,19 +67,70 @@ def counterexample(left: Automaton, right: Automaton) -> Word | None:
     return None
 
 
-def distinguish(automaton: Automaton, state: int, other: int) -> Word | None:
+def distinguish(automaton: Moore, state: int, other: int) -> Word | None:
     """A shortest continuation that two states label differently."""
     if automaton.labels[state] != automaton.labels[other]:
         return ()
     return counterexample(replace(automaton, start=state), replace(automaton, start=other))
 
 
-def isomorphic(left: Automaton, right: Automaton) -> bool:
-    import networkx as nx
+def isomorphism(left: Moore, right: Moore) -> dict[int, int] | None:
+    """For each reachable state of `left`, its counterpart in `right`; None unless the minimal machines are alike.
 
-    from cachestate.automata.interop import to_networkx
+    networkx's VF2 matcher decides, from the start, the labels and the symbols on the moves. It never sees how
+    either machine is numbered. A colour for each class of equivalent states only narrows its search.
+    """
+    from networkx.algorithms.isomorphism import DiGraphMatcher
 
     if set(left.alphabet) != set(right.alphabet):
-        return False
-    # An isomorphism must keep breadth-first numbers, so only the identity has to be tried.
-    return nx.utils.graphs_equal(*(to_networkx(machine.minimal()) for machine in _comparable(left, right)))
+        return None
+    ours, theirs = _comparable(left, right)
+    shifted = [[ours.states + target for target in row] for row in theirs.delta]
+    colours = equivalent_states([*ours.delta, *shifted], [*ours.labels, *theirs.labels])
+    one, other = _Quotient(ours, colours[: ours.states]), _Quotient(theirs, colours[ours.states :])
+    if one.state_of.keys() != other.state_of.keys():
+        return None
+
+    palette = list(one.state_of)
+    step = max(MOVES_PER_PIECE // len(ours.alphabet), 1)
+    matched: dict[int, int] = {}
+    for first in range(0, len(palette), step):
+        piece = palette[first : first + step]
+        matcher = DiGraphMatcher(one.graph(piece), other.graph(piece), node_match=dict.__eq__, edge_match=dict.__eq__)
+        if not matcher.is_isomorphic():
+            return None
+        matched |= matcher.mapping
+
+    mapping = {state: matched[one.representative(state)] for state in one.reached}
+    mapping.setdefault(left.start, mapping[ours.start])  # a start that `opened` added stands for the old one
+    kept = sorted(state for state in mapping if state < left.states)
+    return {state: mapping[state] if mapping[state] < right.states else right.start for state in kept}
+
+
+class _Quotient:
+    """A machine with one state for each colour: the first that a word reaches."""
+
+    def __init__(self, machine: Moore, colours: Sequence[int]) -> None:
+        self.machine, self.colours = machine, colours
+        self.reached = reachable(machine)
+        self.state_of: dict[int, int] = {}  # by colour
+        for state in self.reached:
+            self.state_of.setdefault(colours[state], state)
+
+    def representative(self, state: int) -> int:
+        return self.state_of[self.colours[state]]
+
+    def graph(self, colours: Sequence[int]) -> Any:
+        """The moves out of the states with these colours."""
+        from networkx import DiGraph
+
+        machine = self.machine
+        graph: Any = DiGraph()
+        for state in (self.state_of[colour] for colour in colours):
+            for symbol, target in zip(machine.alphabet, machine.delta[state]):
+                end = self.representative(target)
+                graph.add_edge(state, end)
+                graph.edges[state, end].setdefault("symbols", set()).add(symbol)
+        for state, marks in graph.nodes(data=True):
+            marks.update(start=state == machine.start, label=machine.labels[state], colour=self.colours[state])
+        return graph

@@ -1,128 +1,134 @@
 """The core: the automaton that a behaviour follows but for its flaws.
 
-It is the candidate with the shortest description, automaton plus exceptions. The evidence is all short words,
+It is the candidate with the shortest description, automaton plus exceptions. The examples are all short words,
 and words drawn evenly over each candidate's moves. So a difference that recurs earns its states, however rare
-it is among uniform words, and a lone wrong word stays an exception.
+it is among uniform words, and a lone word stays an exception.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
 from cachestate.automata.levelled.behaviour import Behaviour
 from cachestate.automata.levelled.cover import Cover, Covers
-from cachestate.automata.levelled.rows import BoolArray, IntArray, ints, number_rows
+from cachestate.automata.levelled.rows import number_rows
 from cachestate.automata.machine import Automaton
-from cachestate.automata.paths import Paths, label_numbers, states_along
+from cachestate.automata.paths import NO_LABEL, Labelled, Paths
+from cachestate.base.arrays import BoolArray, IntArray, ints
 
-SHORT_WORDS = 2048
+SHORT_WORDS = 2048  # all words are examples up to the length at which they pass this number
 DRAWN_WORDS = 512  # for each candidate
+STATE_BITS = 8  # beside its moves and its label: what a lone word must outweigh to earn a state
 LONE = 3  # this many exceptions never count against a fit
 UNEXPLAINED = 0.1  # a fit leaves at most this share of the labels' information to exceptions...
-CONFIRMING_WORDS = 256  # ...or is exact on this many words, and two symbols past the length that settled it
-
-
-class Labelled(Protocol):
-    @property
-    def names(self) -> Sequence[str]: ...
-
-    def labels_along(self, words: IntArray) -> IntArray: ...
+CONFIRMING_WORDS = 256  # ...on at least this many examples...
+CONFIRMING_SYMBOLS = 2  # ...that reach this far past the length at which its states were all there
+JUDGED_SYMBOLS = 4  # the fit is judged no further than this past that length, or past the short words
 
 
 @dataclass(frozen=True)
-class Evidence:
-    words: IntArray  # [word, position]
-    labels: IntArray  # [word, position + 1] of every prefix
+class Examples:
+    labelled: Labelled
     counted: BoolArray  # [word, position + 1] each prefix once, up to the first that is dead
-    names: Sequence[str]
 
-    def exceptions(self, automaton: Automaton) -> int:
-        predicted = label_numbers(automaton, self.names)[states_along(automaton, self.words)]
-        return int(((predicted != self.labels) & self.counted).sum())
+    @staticmethod
+    def of(labelled: Labelled, sink: str | None, lengths: IntArray | None = None) -> "Examples":
+        """With `lengths` [word], what follows that many symbols is padding."""
+        words, labels = labelled.words, labelled.labels
+        counted = np.zeros(labels.shape, bool)
+        counted[:1, 0] = True
+        prefix = np.zeros(len(words), np.int32)  # [word] a number for each distinct prefix
+        for position, symbols in enumerate(words.T, 1):
+            prefix, first = number_rows(np.column_stack([prefix, symbols]))
+            counted[first, position] = True if lengths is None else lengths[first] >= position
+        if sink in labelled.names:
+            counted[:, 1:] &= labels[:, :-1] != labelled.names.index(sink)
+        return Examples(labelled, counted & (labels != NO_LABEL))
+
+    def up_to(self, length: int) -> "Examples":
+        return replace(self, counted=self.counted & (np.arange(self.counted.shape[1]) <= length))
 
     @property
     def size(self) -> int:
         return int(self.counted.sum())
 
+    def exceptions(self, automaton: Automaton) -> int:
+        return int((self.labelled.differing(automaton) & self.counted).sum())
+
+    def agreement(self, automaton: Automaton) -> float:
+        return 1 - self.exceptions(automaton) / max(self.size, 1)
+
     @property
     def information(self) -> float:
         """Bits to list the labels with no automaton at all."""
-        counts = np.bincount(self.labels[self.counted])
+        counts = np.bincount(self.labelled.labels[self.counted])
         return float(-sum(count * math.log2(count / self.size) for count in counts if count))
 
     def exception_bits(self, exceptions: int) -> float:
-        wrong = min(exceptions, self.size // 2)
-        places = (math.lgamma(self.size + 1) - math.lgamma(wrong + 1) - math.lgamma(self.size - wrong + 1)) / math.log(
-            2
-        )
-        return places + exceptions * math.log2(max(len(self.names) - 1, 1)) + (exceptions - wrong)
+        """Bits to say which examples are exceptions, and what their labels are."""
+        chosen = min(exceptions, self.size // 2)  # past half, choosing more would get cheaper: charge a bit for each
+        ways = math.lgamma(self.size + 1) - math.lgamma(chosen + 1) - math.lgamma(self.size - chosen + 1)
+        other_labels = max(len(self.labelled.names) - 1, 1)
+        return ways / math.log(2) + (exceptions - chosen) + exceptions * math.log2(other_labels)
 
     def description_bits(self, automaton: Automaton) -> float:
-        """Each state costs its moves and its label, and a few bits besides: that is what a lone word must outweigh."""
-        state = len(automaton.alphabet) * math.log2(automaton.states) + math.log2(len(self.names)) + 8
+        moves = len(automaton.alphabet) * math.log2(automaton.states)
+        state = moves + math.log2(len(self.labelled.names)) + STATE_BITS
         return automaton.states * state + self.exception_bits(self.exceptions(automaton))
+
+    def explained_by(self, automaton: Automaton) -> bool:
+        exceptions = self.exceptions(automaton)
+        lone = exceptions <= min(LONE, self.size // 10)
+        return lone or self.exception_bits(exceptions) <= UNEXPLAINED * self.information
 
 
 @dataclass(frozen=True)
 class Core:
     cover: Cover
     fits: bool  # False if even the best candidate explains little
-    candidates: list[tuple[Automaton, float]]  # with their agreement on the evidence
+    candidates: list[tuple[Automaton, float]]  # with their agreement on the examples
 
 
-def find_core(covers: Covers, max_states: int, sink: str | None, rng: np.random.Generator) -> Core:
+def find_core(
+    covers: Covers, max_states: int, sink: str | None, generator: Callable[[str], np.random.Generator]
+) -> Core:
     behaviour = covers.behaviour
     candidates = _candidates(covers, max_states)
     short = _short_words(behaviour, sink)
-    drawn = [Paths(c.automaton, behaviour.length, sink).through_moves(DRAWN_WORDS, rng) for c in candidates]
-    evidence = gather(np.concatenate(drawn), behaviour, sink, short)
-    best = min(candidates, key=lambda c: (evidence.description_bits(c.automaton), c.automaton.states))
-    if not evidence.size:
-        return Core(best, True, [(best.automaton, 1.0)])
-    agreement = [(c.automaton, 1 - evidence.exceptions(c.automaton) / evidence.size) for c in candidates]
-    return Core(best, bool(_fits(best, covers, evidence)), agreement)
+    rng = generator("choosing the core")
+    drawn = [Paths(cover.automaton, behaviour.length, sink).through_moves(DRAWN_WORDS, rng) for cover in candidates]
+    examples = _examples(behaviour, np.concatenate(drawn), short, sink)
+    best = min(candidates, key=lambda cover: (examples.description_bits(cover.automaton), cover.automaton.states))
+    agreement = [(cover.automaton, examples.agreement(cover.automaton)) for cover in candidates]
+    return Core(best, _fits(best, covers, short, sink, generator("judging the core")), agreement)
 
 
-def gather(
-    words: IntArray,
-    source: Labelled,
-    sink: str | None,
-    short: IntArray | None = None,
-) -> Evidence:
-    lengths = np.full(len(words), words.shape[1])
-    if short is not None:
-        lengths = np.append(lengths, np.full(len(short), short.shape[1]))
-        words = np.concatenate([words, np.pad(short, [(0, 0), (0, words.shape[1] - short.shape[1])])])
-    labels, names = source.labels_along(words), source.names
-    counted, prefix = np.zeros(labels.shape, bool), np.zeros(len(words), np.int32)
-    counted[:1, 0] = True
-    for position, symbols in enumerate(words.T, 1):
-        prefix, first = number_rows(np.column_stack([prefix, symbols]))
-        counted[first, position] = lengths[first] >= position
-    dead = names.index(sink) if sink in names else -1
-    counted[:, 1:] &= (labels[:, :-1] != dead) | (dead < 0)
-    return Evidence(words, labels, counted & (labels >= 0), names)
+def _examples(behaviour: Behaviour, drawn: IntArray, short: IntArray, sink: str | None) -> Examples:
+    lengths = ints([drawn.shape[1]] * len(drawn) + [short.shape[1]] * len(short))
+    padded = np.pad(short, [(0, 0), (0, drawn.shape[1] - short.shape[1])])
+    return Examples.of(behaviour.label_prefixes(np.concatenate([drawn, padded])), sink, lengths)
 
 
-def explains(automaton: Automaton, evidence: Evidence) -> bool:
-    exceptions = evidence.exceptions(automaton)
-    lone = exceptions <= min(LONE, evidence.size // 10)
-    return lone or evidence.exception_bits(exceptions) <= UNEXPLAINED * evidence.information
+def _fits(best: Cover, covers: Covers, short: IntArray, sink: str | None, rng: np.random.Generator) -> bool:
+    """Whether there is a length up to which the automaton explains more words than it took to find it.
 
-
-def _fits(best: Cover, covers: Covers, evidence: Evidence) -> bool:
-    if evidence.size < CONFIRMING_WORDS and not evidence.exceptions(best.automaton):
+    A trained model errs more as words grow. So the lengths that are looked at depend on the automaton and the
+    alphabet alone, or else a larger budget would turn a fit into a misfit.
+    """
+    automaton, covered = best.automaton, covers.behaviour.length
+    complete = next((length for length, states in enumerate(covers.growth) if states >= automaton.states), covered)
+    horizon = min(max(complete, short.shape[1]) + JUDGED_SYMBOLS, covered)
+    drawn = Paths(automaton, horizon, sink).through_moves(DRAWN_WORDS, rng)
+    examples = _examples(covers.behaviour, drawn, short, sink)
+    if examples.size < CONFIRMING_WORDS and not examples.exceptions(automaton):
         return True
-    if not best.unique:  # such as a table by position: it has only listed what it saw
+    if not best.moves_fixed:  # such as a table by position: it has only listed what it saw
         return False
-    exact = covers.behaviour.compare(best.automaton).exact_length
-    confirmed = exact >= 2 and covers.at(exact - 2) == best
-    return explains(best.automaton, evidence) or (
-        confirmed and evidence.counted[:, : exact + 1].sum() >= CONFIRMING_WORDS
-    )
+    shorter = [examples.up_to(length) for length in range(complete + CONFIRMING_SYMBOLS, horizon)]
+    enough = [part for part in shorter if part.size >= CONFIRMING_WORDS]
+    return any(part.explained_by(automaton) for part in (*enough, examples))
 
 
 def _candidates(covers: Covers, max_states: int) -> list[Cover]:

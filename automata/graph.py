@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from cachestate.automata.errors import Error, LimitError
-from cachestate.automata.machine import ACCEPT, DEAD, MAX_MOVES, MAX_STATES, REJECT, Automaton
+from cachestate.automata.moore import ACCEPT, DEAD, MAX_MOVES, MAX_STATES, REJECT, SINK_NAME, Moore, explore
+from cachestate.base.errors import Error, LimitError
 
 MAX_SUBSET_WORK = 20_000_000  # states visited by a subset construction; its sets can be large as well as many
 
@@ -18,12 +18,13 @@ class Graph:
     outputs: dict[Hashable, str] = field(default_factory=dict)
     moves: dict[tuple[Hashable, str | None], dict[tuple[Hashable, str | None], None]] = field(default_factory=dict)
     alphabet: Sequence[str] | None = None  # by default, the symbols on the moves, sorted
+    names: dict[Hashable, str] = field(default_factory=dict)  # by default, a state's name is its text
 
     def add(self, source: Hashable, symbol: str | None, target: Hashable, output: str | None = None) -> None:
         """A symbol of None makes an empty move."""
         self.moves.setdefault((source, symbol), {})[target, output] = None
 
-    def automaton(self) -> Automaton:
+    def automaton(self) -> Moore:
         if not self.starts:
             raise Error("there is no start state")
         alphabet = self.alphabet or sorted({symbol for _, symbol in self.moves if symbol is not None})
@@ -38,7 +39,7 @@ class Graph:
         mealy = any(output is not None for ends in self.moves.values() for _, output in ends)
         return self._with_outputs(alphabet, mealy) if mealy or self.outputs else self._acceptor(alphabet)
 
-    def _acceptor(self, alphabet: Sequence[str]) -> Automaton:
+    def _acceptor(self, alphabet: Sequence[str]) -> Moore:
         work = 0
 
         def closure(states: Iterable[Hashable]) -> frozenset:
@@ -56,14 +57,19 @@ class Graph:
                 )
             return frozenset(found)
 
-        return Automaton.from_function(
-            alphabet=alphabet,
-            start=closure(self.starts),
-            step=lambda states, symbol: closure(t for state in states for t, _ in self.moves.get((state, symbol), ())),
-            label=lambda states: REJECT if self.accepting.isdisjoint(states) else ACCEPT,
-        )
+        def step(states: frozenset, symbol: str) -> frozenset:
+            return closure(target for state in states for target, _ in self.moves.get((state, symbol), ()))
 
-    def _with_outputs(self, alphabet: Sequence[str], mealy: bool) -> Automaton:
+        subsets, delta = explore(alphabet, closure(self.starts), step)
+        labels = [REJECT if self.accepting.isdisjoint(states) else ACCEPT for states in subsets]
+        if any(len(states) > 1 for states in subsets):  # then the states are ours, and the user has no names for them
+            return Moore(alphabet, delta, labels)
+        return Moore(alphabet, delta, labels, names=[self._name(next(iter(states), None)) for states in subsets])
+
+    def _name(self, state: Hashable) -> str:
+        return SINK_NAME if state is None else self.names.get(state, str(state))
+
+    def _with_outputs(self, alphabet: Sequence[str], mealy: bool) -> Moore:
         """A state of the result is a state of the graph and the label that it was entered with."""
         if len(set(self.starts)) > 1:
             raise Error(f"a machine with outputs has one start state, not both {self.starts[0]} and {self.starts[-1]}")
@@ -86,4 +92,5 @@ class Graph:
             return None, DEAD
 
         start = self.starts[0], None if mealy else self.outputs.get(self.starts[0])
-        return Automaton.from_function(alphabet=alphabet, start=start, step=step, label=lambda state: state[1])
+        found, delta = explore(alphabet, start, step)
+        return Moore(alphabet, delta, [label for _, label in found], names=[self._name(state) for state, _ in found])

@@ -5,9 +5,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from cachestate.automata.errors import Error
 from cachestate.automata.graph import Graph
-from cachestate.automata.machine import ACCEPT, Automaton, label_of
+from cachestate.automata.moore import ACCEPT, Moore, label_of
+from cachestate.base.errors import Error
 
 
 def optional(module: str, package: str) -> ModuleType:
@@ -17,7 +17,7 @@ def optional(module: str, package: str) -> ModuleType:
         raise Error(f"this needs {package}: pip install '{package}'") from error
 
 
-def to_networkx(automaton: Automaton) -> Any:
+def to_networkx(automaton: Moore) -> Any:
     graph = import_module("networkx").MultiDiGraph(start=automaton.start, alphabet=automaton.alphabet)
     graph.add_nodes_from((state, {"label": label}) for state, label in enumerate(automaton.labels))
     for state, row in enumerate(automaton.delta):
@@ -26,7 +26,7 @@ def to_networkx(automaton: Automaton) -> Any:
     return graph
 
 
-def to_aalpy(automaton: Automaton) -> Any:
+def to_aalpy(automaton: Moore) -> Any:
     kinds, rows = optional("aalpy.automata", "aalpy"), list(enumerate(automaton.labels))
     if mealy := None in automaton.labels:
         kind, states = kinds.MealyMachine, [kinds.MealyState(f"s{n}") for n, _ in rows]
@@ -42,7 +42,7 @@ def to_aalpy(automaton: Automaton) -> Any:
     return kind(states[automaton.start], states)
 
 
-def to_automata_lib(automaton: Automaton) -> Any:
+def to_automata_lib(automaton: Moore) -> Any:
     if not automaton.is_dfa:
         raise Error("automata-lib has no Moore machines; the labels must be accept and reject")
     return optional("automata.fa.dfa", "automata-lib").DFA(
@@ -54,7 +54,7 @@ def to_automata_lib(automaton: Automaton) -> Any:
     )
 
 
-def from_object(machine: Any, alphabet: Sequence[str] | None = None) -> Automaton:
+def from_object(machine: Any, alphabet: Sequence[str] | None = None) -> Moore:
     readers = {"aalpy": _from_aalpy, "automata": _from_automata_lib, "networkx": _from_networkx}
     for kind in type(machine).__mro__:
         if reader := readers.get(kind.__module__.partition(".")[0]):
@@ -69,6 +69,7 @@ def _from_aalpy(machine: Any, kinds: set[str]) -> Graph:
         raise Error(f"AALpy's {type(machine).__name__} is not a DFA, a Moore machine or a Mealy machine")
     graph = Graph([id(machine.initial_state)])
     for state in machine.states:
+        graph.names[id(state)] = str(state.state_id)
         if "MooreMachine" in kinds:
             graph.outputs[id(state)] = label_of(state.output)
         elif "Dfa" in kinds and state.is_accepting:

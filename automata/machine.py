@@ -1,213 +1,58 @@
-"""The immutable Moore machine that everything else reads or writes."""
+"""The automaton as users hold it: a Moore machine that can also compare, convert and save itself."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from importlib import import_module
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
-from cachestate.automata.errors import Error, LimitError
-from cachestate.automata.files import PathLike
-from cachestate.automata.partition import equivalent_states
-
-Word = tuple[str, ...]
-State = TypeVar("State", bound=Hashable)
-
-ACCEPT, REJECT, DEAD = "accept", "reject", "dead"
-INTEROP = "cachestate.automata.interop"  # builds on this module, so it is imported on use
-MAX_STATES = 100_000  # stops a step function, or a subset construction, that never closes
-MAX_MOVES = 10_000_000  # the table is dense: states times symbols
-
-
-def label_of(value: object) -> str:
-    """The label that a Python value stands for."""
-    return (ACCEPT if value else REJECT) if isinstance(value, bool) else str(value)
-
-
-def spell(word: Sequence[str]) -> str:
-    """A word as messages print it."""
-    if not word:
-        return "the empty word"
-    if all(len(symbol) == 1 and symbol.isprintable() and symbol != " " for symbol in word):
-        return "".join(word)
-    return " ".join(symbol if symbol.isprintable() and symbol.split() == [symbol] else repr(symbol) for symbol in word)
-
-
-def symbol_numbers(alphabet: Sequence[str], word: Iterable[object]) -> list[int]:
-    numbers = {symbol: number for number, symbol in enumerate(alphabet)}
-    try:
-        return [numbers[str(symbol)] for symbol in word]
-    except KeyError as error:
-        raise Error(f"the symbol {error} is not in the alphabet {list(alphabet[:20])}") from error
+from cachestate.automata import compare, interop
+from cachestate.automata.formats import write_automaton, writer_for
+from cachestate.automata.moore import Moore, Word
+from cachestate.base.errors import LimitError
+from cachestate.base.files import PathLike
 
 
 @dataclass(frozen=True)
-class Automaton:
+class Automaton(Moore):
     """A complete Moore machine. A DFA is one whose labels are `accept` and `reject`.
 
     `delta[state][i]` is the state after `alphabet[i]`. A start that no move enters may have the label None,
     which leaves the empty word open. `emissions` gives, for each label, the probabilities of the next symbol.
     """
 
-    alphabet: Sequence[str]
-    delta: Sequence[Sequence[int]]
-    labels: Sequence[str | None]
-    start: int = 0
-    names: Sequence[str] | None = field(default=None, compare=False, kw_only=True)
-    emissions: Mapping[str, Sequence[float]] | None = field(default=None, compare=False, kw_only=True)
-
-    def __post_init__(self) -> None:
-        freeze = object.__setattr__
-        freeze(self, "alphabet", tuple(map(str, self.alphabet)))
-        freeze(self, "delta", tuple(map(tuple, self.delta)))
-        freeze(self, "labels", tuple(None if label is None else label_of(label) for label in self.labels))
-        if self.names is not None:
-            freeze(self, "names", tuple(map(str, self.names)))
-        if self.emissions is not None:
-            freeze(self, "emissions", {label: tuple(row) for label, row in self.emissions.items()})
-        self._check_table()
-        self._check_labels()
-
-    def _check_table(self) -> None:
-        if not self.alphabet or "" in self.alphabet:
-            raise Error("the alphabet needs at least one symbol, and no symbol may be empty")
-        if len(set(self.alphabet)) < len(self.alphabet):
-            twice = next(symbol for symbol in self.alphabet if self.alphabet.count(symbol) > 1)
-            raise Error(f'the alphabet holds "{twice}" twice')
-        if type(self.start) is not int or not 0 <= self.start < self.states:
-            raise Error(f"the start state {self.start!r} is not one of the {self.states} states")
-        states = self.states
-        for state, row in enumerate(self.delta):
-            if len(row) != len(self.alphabet):
-                raise Error(f"state {state} has {len(row)} moves for {len(self.alphabet)} symbols")
-            for symbol, target in zip(self.alphabet, row):
-                if type(target) is not int or not 0 <= target < states:
-                    raise Error(f'state {state} moves on "{symbol}" to {target!r}, which is no state')
-
-    def _check_labels(self) -> None:
-        if re.search("[\ud800-\udfff]", "".join([*self.alphabet, *filter(None, self.labels), *(self.names or ())])):
-            raise Error("a symbol, label or name is not valid Unicode")
-        for what, given in (("labels", self.labels), ("names", self.names)):
-            if given is not None and len(given) != self.states:
-                raise Error(f"there are {len(given)} {what} for {self.states} states")
-        for state, label in enumerate(self.labels):
-            if label is None and (state != self.start or any(state in row for row in self.delta)):
-                raise Error(f"state {state} has no label; only a start that no move enters may go without")
-        for label, row in (self.emissions or {}).items():
-            numbers = all(isinstance(p, int | float) and p >= 0 for p in row)
-            if len(row) != len(self.alphabet) or not numbers or abs(sum(row) - 1) > 1e-2:
-                raise Error(f'the emissions of "{label}" must be {len(self.alphabet)} probabilities that sum to 1')
-
-    @classmethod
-    def from_function(
-        cls,
-        *,
-        alphabet: Iterable[Any],
-        start: State,
-        step: Callable[[State, Any], State],
-        label: Callable[[State], object],
-        max_states: int = MAX_STATES,
-    ) -> Automaton:
-        """The machine on all states that `step(state, symbol)` reaches, numbered breadth first."""
-        symbols, found, numbers, delta = list(alphabet), [start], {start: 0}, []
-        limit = min(max_states, MAX_MOVES // max(len(symbols), 1))
-        for state in found:
-            row = []
-            for symbol in symbols:
-                target = step(state, symbol)
-                if target not in numbers:
-                    if len(found) >= limit:
-                        raise LimitError(f"the automaton has more than {limit:,} states, which is the limit")
-                    numbers[target] = len(found)
-                    found.append(target)
-                row.append(numbers[target])
-            delta.append(row)
-        return cls(symbols, delta, [None if (value := label(state)) is None else label_of(value) for state in found])
-
-    @property
-    def states(self) -> int:
-        """The number of states."""
-        return len(self.delta)
-
-    @property
-    def is_dfa(self) -> bool:
-        return set(self.labels) <= {ACCEPT, REJECT}
-
-    def state_of(self, word: Iterable[object]) -> int:
-        state = self.start
-        for symbol in symbol_numbers(self.alphabet, word):
-            state = self.delta[state][symbol]
-        return state
-
-    def label(self, word: Iterable[object]) -> str | None:
-        return self.labels[self.state_of(word)]
-
-    def access_words(self) -> dict[int, Word]:
-        """The first word, by length and then by the alphabet's order, that reaches each reachable state."""
-        words: dict[int, Word] = {self.start: ()}
-        found = [self.start]
-        for state in found:
-            for symbol, target in zip(self.alphabet, self.delta[state]):
-                if target not in words:
-                    words[target] = (*words[state], symbol)
-                    found.append(target)
-        return words
-
-    def canonical(self) -> Automaton:
-        """The reachable states, numbered breadth first."""
-        found, numbers = [self.start], {self.start: 0}
-        for state in found:
-            for target in self.delta[state]:
-                if target not in numbers:
-                    numbers[target] = len(found)
-                    found.append(target)
-        return Automaton(
-            self.alphabet,
-            [[numbers[target] for target in self.delta[state]] for state in found],
-            [self.labels[state] for state in found],
-            names=self.names and [self.names[state] for state in found],
-            emissions=self.emissions,
-        )
-
-    def minimal(self) -> Automaton:
-        """The canonical machine with the fewest states that labels every word alike."""
-        first = equivalent_states(self.delta, self.labels)
-        delta = [[first[target] for target in row] for row in self.delta]
-        return Automaton(self.alphabet, delta, self.labels, first[self.start], emissions=self.emissions).canonical()
-
     def counterexample(self, other: Automaton) -> Word | None:
         """A shortest word that the two label differently, or None."""
-        from cachestate.automata.compare import counterexample
-
-        return counterexample(self, other)
+        return compare.counterexample(self, other)
 
     def isomorphic(self, other: Automaton) -> bool:
         """Whether the minimal machines are the same, but for the order of states and symbols."""
-        from cachestate.automata.compare import isomorphic
-
-        return isomorphic(self, other)
+        return compare.isomorphism(self, other) is not None
 
     def to_aalpy(self) -> Any:
         """A Dfa, a MooreMachine or, if the empty word is open, a MealyMachine."""
-        return import_module(INTEROP).to_aalpy(self)
+        return interop.to_aalpy(self)
 
     def to_automata_lib(self) -> Any:
-        return import_module(INTEROP).to_automata_lib(self)
+        return interop.to_automata_lib(self)
 
     def to_networkx(self) -> Any:
         """A MultiDiGraph with `label` on nodes and edges, and `start` on the graph."""
-        return import_module(INTEROP).to_networkx(self)
+        return interop.to_networkx(self)
 
     def _repr_svg_(self) -> str | None:
         try:
-            return import_module("cachestate.automata.formats.picture").svg(self).decode()
+            picture = writer_for("picture.svg")(self)
         except LimitError:
             return None
+        return picture if isinstance(picture, str) else picture.decode()
 
     def save(self, path: PathLike) -> None:
         """Write the machine in the format that the extension names."""
-        from cachestate.automata.formats import write_automaton
-
         write_automaton(self, path)
+
+
+def as_automaton(machine: Moore) -> Automaton:
+    """What a reader gave, with the methods that users expect."""
+    return Automaton(
+        machine.alphabet, machine.delta, machine.labels, machine.start, names=machine.names, emissions=machine.emissions
+    )

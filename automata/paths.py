@@ -1,38 +1,61 @@
 """Words drawn along the paths of an automaton, as arrays of symbol numbers."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cachestate.automata.machine import Automaton, symbol_numbers
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import symbol_numbers
+from cachestate.automata.viterbi import Moves
+from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
 
-Ints = NDArray[np.int32]
-
-
-def label_numbers(automaton: Automaton, names: Sequence[str]) -> Ints:
-    """[state] the place of its label in `names`: -1 for no label, -2 for one that is not there."""
-    numbers: dict[str | None, int] = {None: -1} | {name: number for number, name in enumerate(names)}
-    return np.array([numbers.get(label, -2) for label in automaton.labels], np.int32)
+NO_LABEL, UNKNOWN_LABEL = -1, -2
+WORK_PER_POSITION, WORK_PER_CHOICE = 1e6, 200  # of drawing words; measured, in the unit of `base/budget.py`
 
 
-def live_states(automaton: Automaton, sink: str | None) -> NDArray[np.bool_]:
+@dataclass(frozen=True)
+class Labelled:
+    """Words, with a label for every prefix."""
+
+    words: IntArray  # [word, position]
+    labels: IntArray  # [word, position + 1] places in `names`; NO_LABEL for an empty word that has none
+    names: tuple[str, ...]
+
+    def renamed(self, rename: Callable[[str], str]) -> "Labelled":
+        """Only the labels that occur are renamed, and kept."""
+        met = np.unique(self.labels[self.labels != NO_LABEL])
+        names: dict[str, int] = {}
+        number = np.full(len(self.names) + 1, NO_LABEL, np.int32)  # NO_LABEL picks the last entry
+        number[met] = [names.setdefault(rename(self.names[label]), len(names)) for label in met]
+        return Labelled(self.words, number[self.labels], tuple(names))
+
+    def differing(self, automaton: Automaton) -> BoolArray:
+        """[word, position + 1] where both sides give a label, and not the same one."""
+        theirs = label_numbers(automaton, self.names)[states_along(automaton, self.words)]
+        return (theirs != self.labels) & (theirs != NO_LABEL) & (self.labels != NO_LABEL)
+
+
+def label_numbers(automaton: Automaton, names: Sequence[str]) -> IntArray:
+    """[state] the place of its label in `names`, or NO_LABEL, or UNKNOWN_LABEL for one that is not there."""
+    numbers: dict[str | None, int] = {None: NO_LABEL} | {name: number for number, name in enumerate(names)}
+    return np.array([numbers.get(label, UNKNOWN_LABEL) for label in automaton.labels], np.int32)
+
+
+def live_states(automaton: Automaton, sink: str | None) -> BoolArray:
     """[state] False for a state labelled `sink` that no move leaves."""
     rows = enumerate(zip(automaton.delta, automaton.labels))
     return np.array([sink is None or label != sink or set(row) != {state} for state, (row, label) in rows])
 
 
-def states_along(automaton: Automaton, words: Ints) -> Ints:
+def states_along(automaton: Automaton, words: IntArray) -> IntArray:
     """[word, length + 1] the state after every prefix."""
-    delta = np.array(automaton.delta, np.int32)
-    states = np.full((len(words), words.shape[1] + 1), automaton.start, np.int32)
-    for position, symbols in enumerate(words.T):
-        states[:, position + 1] = delta[states[:, position], symbols]
-    return states
+    return Moves(ints(automaton.delta), automaton.start, np.ones(automaton.states, bool)).states_along(words)
 
 
-def choose(weights: NDArray[np.float64], rng: np.random.Generator) -> Ints:
+def choose(weights: FloatArray, rng: np.random.Generator) -> IntArray:
     """One column for each row, in proportion to its weights."""
     running = weights.cumsum(1)
     return (running > rng.random((len(weights), 1)) * running[:, -1:]).argmax(1).astype(np.int32)
@@ -49,11 +72,14 @@ class Paths:
             counts = self.onward[-1][self.delta].sum(1) + 1e-100 * self.live  # a finite language still gives words
             self.onward.append(counts / (counts.max() or 1))
 
-    def draw(self, count: int, rng: np.random.Generator) -> Ints:
+    def work(self, count: int) -> float:
+        return self.length * (WORK_PER_POSITION + WORK_PER_CHOICE * count * self.delta.shape[1])
+
+    def draw(self, count: int, rng: np.random.Generator) -> IntArray:
         words = np.zeros((count, self.length), np.int32)
         return self._continued(words, np.zeros(count, int), np.full(count, self.start), rng)
 
-    def through_moves(self, count: int, rng: np.random.Generator) -> Ints:
+    def through_moves(self, count: int, rng: np.random.Generator) -> IntArray:
         """Words that are spread evenly over the moves out of live states, each at a random place."""
         states, symbols = self.delta.shape
         if not self.length or not self.live[self.start]:
@@ -77,7 +103,7 @@ class Paths:
             state[rows], words[rows, position] = np.divmod(order[chosen], symbols)
         return self._continued(words, place + 1, self.delta.ravel()[moves], rng)
 
-    def _continued(self, words: Ints, given: NDArray, state: NDArray, rng: np.random.Generator) -> Ints:
+    def _continued(self, words: IntArray, given: NDArray, state: NDArray, rng: np.random.Generator) -> IntArray:
         for position in range(self.length):
             rows = (given <= position).nonzero()[0]
             symbol = choose(self.onward[self.length - position - 1][self.delta[state[rows]]], rng)
@@ -85,7 +111,7 @@ class Paths:
         return words
 
 
-def tour(automaton: Automaton, length: int, most: int, seed: int) -> Ints:
+def tour(automaton: Automaton, length: int, most: int, seed: int) -> IntArray:
     """Few words of full length that between them take every move in range, or as many moves as `most` words can."""
     rng, symbols = random.Random(seed), range(len(automaton.alphabet))
     untaken = [set(symbols) for _ in automaton.delta]

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import Any
 
-from cachestate.automata.errors import Error, LimitError, notify
 from cachestate.automata.graph import Graph
-from cachestate.automata.machine import Automaton
+from cachestate.automata.machine import Automaton, as_automaton
+from cachestate.base.errors import Error, LimitError, notify
 
 MAX_PIECES = 20_000  # once repeats are written out
 MAX_RANGE = 256
@@ -37,7 +37,7 @@ def regex_automaton(pattern: str, alphabet: Iterable[object] | None = None) -> A
     for source, listed, negated, target in builder.reads:
         for symbol in set(symbols) - listed if negated else listed:
             graph.add(source, symbol, target)
-    return graph.automaton().minimal()
+    return as_automaton(graph.automaton()).minimal()
 
 
 class _Thompson:

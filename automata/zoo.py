@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from cachestate.automata.errors import Error
-from cachestate.automata.files import naming
-from cachestate.automata.machine import ACCEPT, DEAD, MAX_STATES, REJECT, Automaton
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import ACCEPT, DEAD, MAX_STATES, REJECT
 from cachestate.automata.regex import regex_automaton
+from cachestate.base.errors import Error
+from cachestate.base.files import naming
 
 Family = Callable[..., Automaton]
 FAMILIES: dict[str, Family] = {}

@@ -10,10 +10,10 @@ import cachestate as cs
 from cachestate.analysis.intervals import interval_text
 from cachestate.analysis.probes import GAPS, probe_table, separation, untrained_twin
 from cachestate.analysis.sample import draw_sample
-from cachestate.extractor.budget import Budget
-from cachestate.extractor.cores import evaluating
-from cachestate.extractor.options import Options
+from cachestate.base.budget import Budget
+from cachestate.base.pools import evaluating
 from cachestate.extractor.reading import read_task
+from cachestate.question.options import Options
 from cachestate.transformer.lessons import Lesson, Settings
 
 LAST = "after block 1"

@@ -9,8 +9,8 @@ from peers import BATCH, LEARNERS, TEST_WORDS, float32_task, learn
 
 import cachestate as cs
 from cachestate.automata.zoo import FAMILIES
+from cachestate.base.pools import evaluating
 from cachestate.compiler.plan import plan_automaton
-from cachestate.extractor.cores import evaluating
 from cachestate.extractor.task import Task
 
 LENGTH, SLOW_TEST = 64, 2

@@ -10,9 +10,9 @@ from peers import ModelSUL, OutOfTime, float32_task, learn
 
 import cachestate as cs
 from cachestate.automata.paths import Paths
-from cachestate.extractor.budget import Budget
+from cachestate.base.budget import Budget
+from cachestate.base.pools import evaluating
 from cachestate.extractor.certify.witness import find_witness
-from cachestate.extractor.cores import evaluating
 from cachestate.extractor.measure import first_wrong, wrong_prefixes
 
 SEARCH_SECONDS = 5

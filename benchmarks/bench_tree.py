@@ -7,11 +7,11 @@ import torch
 from harness import header, isolated, row, timed, warm_up
 
 import cachestate as cs
-from cachestate.extractor.budget import Budget
-from cachestate.extractor.cores import evaluating
-from cachestate.extractor.options import Options
+from cachestate.base.budget import Budget
+from cachestate.base.pools import evaluating
 from cachestate.extractor.reading import read_task
 from cachestate.extractor.tree.engine import run_tree
+from cachestate.question.options import Options
 
 CASES = {48: 12, 256: 12}  # width to length, on two symbols
 

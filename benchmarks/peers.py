@@ -13,10 +13,10 @@ from aalpy.learning_algs import run_KV, run_Lsharp, run_Lstar
 import cachestate as cs
 from cachestate.automata.interop import from_object
 from cachestate.automata.paths import label_numbers, states_along
-from cachestate.extractor.cores import evaluating
-from cachestate.extractor.options import Options
+from cachestate.base.pools import evaluating
 from cachestate.extractor.reading import read_task
 from cachestate.extractor.task import Task
+from cachestate.question.options import Options
 from cachestate.transformer.network import Network
 
 LEARNERS = {"KV": run_KV, "L*": run_Lstar, "L#": run_Lsharp}

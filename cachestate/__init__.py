@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cachestate.analysis.swap import swap_cache
     from cachestate.api import Verification, check, compile, explain, extract, load_model, train, verify
-    from cachestate.automata.errors import Error, LimitError, Notice
     from cachestate.automata.machine import Automaton
-    from cachestate.extractor.result import Result, Verdict
+    from cachestate.base.errors import Error, LimitError, Notice
+    from cachestate.result import Result, Verdict
     from cachestate.sources import load_automaton
     from cachestate.transformer.model import Transformer
 
@@ -38,12 +38,12 @@ __all__ = [
 
 _HOMES = {
     "Automaton": "automata.machine",
-    "Error": "automata.errors",
-    "LimitError": "automata.errors",
-    "Notice": "automata.errors",
-    "Result": "extractor.result",
+    "Error": "base.errors",
+    "LimitError": "base.errors",
+    "Notice": "base.errors",
+    "Result": "result",
     "Transformer": "transformer.model",
-    "Verdict": "extractor.result",
+    "Verdict": "result",
     "load_automaton": "sources",
     "swap_cache": "analysis.swap",
 }

@@ -1,34 +1,40 @@
 """The public functions."""
 
+import math
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cachestate.automata.compare import opened, reordered
-from cachestate.automata.errors import Error, notify
-from cachestate.automata.files import PathLike, naming, read_text
 from cachestate.automata.formats.json_file import parse
-from cachestate.automata.interrupts import deferred_interrupt
-from cachestate.automata.machine import Automaton, Word, spell
-from cachestate.checker import Check, check_certificate
-from cachestate.extractor import extraction
-from cachestate.extractor.expect import judge
-from cachestate.extractor.options import Options
-from cachestate.extractor.reading import read_task
-from cachestate.extractor.result import Result, Verdict
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import Word, spell
+from cachestate.base.budget import Budget
+from cachestate.base.errors import Error, notify
+from cachestate.base.files import PathLike, naming, read_text
+from cachestate.base.interrupts import deferred_interrupt
+from cachestate.base.pools import evaluating
+from cachestate.proof.checker import Check, check_certificate
+from cachestate.question.options import Options
+from cachestate.question.question import Question
+from cachestate.question.reading import reference_runner
+from cachestate.question.runner import Reference
+from cachestate.result import Expected, Result, Verdict, result_of, verdicts_of, worst
+from cachestate.run import Run, budget_for, run
 from cachestate.sources import DEFAULT_LENGTH, RaspSource, load_automaton, load_source
 from cachestate.transformer.checkpoints import from_object, read_model
 from cachestate.transformer.lessons import Lesson, Settings
 from cachestate.transformer.model import Transformer
 
 if TYPE_CHECKING:
-    from cachestate.analysis.explanation import Explanation
     from cachestate.compiler.plan import Plan
+    from cachestate.explanation import Explanation
 
 CHECK_GB = 1.0  # for the extraction that checks a compiled model
+EXTRACTION_SHARE = 0.5  # of the --seconds of `explain`; the rest is for its analyses and the page
 
 
 def load_model(model: Any, *, vocab: Sequence[object] | None = None) -> Transformer:
@@ -65,19 +71,14 @@ def train(source: Any, *, checkpoint: PathLike | None = None, progress: bool = F
 
 
 def extract(model: Any, *, expect: Any = None, **options: Any) -> Result:
-    """The automaton that a model computes. The options are the flags of `cachestate extract`.
+    """The automaton that a model computes. The options are the flags of `cachestate extract` that write no file.
 
     Ctrl-C ends the budget, and the result is for the length reached.
     """
     settings, model = Options.of(**options), load_model(model)
-    expected = None if expect is None else _expected(expect, model, settings)
-    with deferred_interrupt():
-        result = extraction.extract(model, settings)
-        if expected is not None:
-            result = replace(result, expect=judge(result, expected))
-    if result.near_tie:
-        notify(f"two labels are a near tie (margin {result.min_margin:.1e}): float32 may label some words otherwise")
-    return result
+    runner = _runner(model, settings)
+    finished, verdicts = _judged(runner, settings, _expected(expect, runner.question))
+    return _noted(result_of(model, finished, *verdicts))
 
 
 @dataclass(frozen=True)
@@ -89,21 +90,16 @@ class Verification:
     expect: Verdict | None
 
     @property
-    def _worst(self) -> Verdict:
-        verdicts = [verdict for verdict in (self.source, self.expect) if verdict]
-        return min(verdicts, key=lambda verdict: ("differs", "unsettled", "agrees").index(verdict.status))
-
-    @property
     def status(self) -> str:
-        return self._worst.status
+        return worst(self.source, self.expect).status
 
     @property
     def ok(self) -> bool:
-        return self._worst.ok
+        return worst(self.source, self.expect).ok
 
     @property
     def counterexample(self) -> Word | None:
-        return self._worst.counterexample
+        return worst(self.source, self.expect).counterexample
 
 
 def verify(
@@ -117,38 +113,42 @@ def verify(
     **options: Any,
 ) -> Verification:
     """Compile (or take `model`), save, load, extract, and compare with the source's own meaning and with `expect`."""
-    loaded, truth = load_source(source, alphabet), None
+    loaded = load_source(source, alphabet)
     if model is not None and alphabet is not None:
         options["alphabet"] = loaded.alphabet if isinstance(loaded, RaspSource) else list(alphabet)
+    settings = Options.of(max_length=max_length, **options)
     if model is None:
         plan = make_plan(loaded, DEFAULT_LENGTH if max_length is None else max_length, strategy)
         with tempfile.TemporaryDirectory() as folder:
             plan.build().save(Path(folder) / "model.pt")
-            model, truth = load_model(Path(folder) / "model.pt"), plan.truth
-    model, settings = load_model(model), Options.of(max_length=max_length, **options)
-    truth = (
-        _expected(source if isinstance(source, str) and source.startswith("regex:") else loaded, model, settings)
-        if truth is None
-        else truth
-    )
-    expected = None if expect is None else _expected(expect, model, settings)
-    result = extract(model, max_length=max_length, **options)
-    own, other = judge(result, truth), None if expected is None else judge(result, expected)
-    more = {"source": replace(result, expect=own).report["expect"], "status": Verification(result, own, other).status}
-    return Verification(replace(result, expect=other or own, _more=result._more | more), own, other)
+            model = load_model(Path(folder) / "model.pt")
+        truth: Any = loaded if isinstance(loaded, Automaton) else plan.truth
+    else:
+        model = load_model(model)
+        truth = source if isinstance(source, str) and source.startswith("regex:") else loaded  # on the model's symbols
+    runner = _runner(model, settings)
+    expected = _expected(truth, runner.question, _name(source, "its source")) + _expected(expect, runner.question)
+    finished, (own, *other) = _judged(runner, settings, expected)
+    result = result_of(model, finished, expect=[own, *other][-1], source=own)
+    return Verification(_noted(result), own, other[0] if other else None)
 
 
-def explain(model: Any, **options: Any) -> "Explanation":
+def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
     """Extract, and find where the model keeps its state. Gives `.result`, `.report`, and `.save(path)` for the page."""
-    from cachestate.analysis import explanation
+    from cachestate.explanation import explain_run
 
-    return explanation.explain(extract(model, **options))
+    settings, model = Options.of(**options), load_model(model)
+    runner = _runner(model, settings)
+    expected = _expected(expect, runner.question)
+    whole = Budget.of(math.inf, settings.seconds, settings.memory, settings.progress)
+    finished, verdicts = _judged(runner, settings, expected, None if settings.seconds is None else whole)
+    return explain_run(model, finished, _noted(result_of(model, finished, *verdicts)), whole)
 
 
 def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
     """Whether a certificate holds for a model: `.ok`, and a `.message` that says what is proved or what fails."""
     model = load_model(model)
-    if isinstance(certificate, dict):
+    if not isinstance(certificate, str | os.PathLike):
         return check_certificate(model, certificate)
     with naming(certificate):
         return check_certificate(model, parse(read_text(certificate)))
@@ -165,26 +165,53 @@ def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Pl
 
 
 def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
-    model = plan.build()
-    result = extraction.extract(model, Options(engine="cascade", memory=CHECK_GB, progress=progress))
-    verdict = judge(result, plan.truth)
-    if verdict.counterexample is not None:
+    model, options = plan.build(), Options(engine="cascade", memory=CHECK_GB, progress=progress)
+    runner = _runner(model, options)
+    standing = run(runner, options, [plan.truth], budget_for(options)).expected[0].standing
+    if (refuted := standing.refutation) is not None:
         raise Error(
-            f"the weights would be wrong, so there are none: {spell(verdict.counterexample)} gives "
-            f"{verdict.model_label}, not {verdict.expected_label}"
+            f"the weights would be wrong, so there are none: {spell(refuted.word)} gives "
+            f"{refuted.model_label}, not {refuted.automaton_label}"
         )
-    if verdict.checked_length < result.max_length:
+    if not standing.is_exact:
         notify(
-            f"the weights were checked on every word only up to length {verdict.checked_length}, and on samples past it"
+            f"the weights were checked on every word only up to length {standing.exact_length}, and on samples past it"
         )
     return model
 
 
-def _expected(source: Any, model: Transformer, options: Options) -> Automaton:
-    """Read before the extraction starts, so that a mistake in it costs no time."""
-    task = read_task(model, options)
-    loaded = load_source(source, task.alphabet)
-    automaton = load_automaton(loaded, max_length=task.length)
-    return reordered(
-        opened(automaton) if isinstance(loaded, RaspSource) and task.has_empty else automaton, task.alphabet
-    )
+@evaluating()
+def _runner(model: Transformer, options: Options) -> Reference:
+    return reference_runner(model if options.vocab is None else model.with_vocab(options.vocab), options)
+
+
+def _name(source: Any, otherwise: str) -> str:
+    text = os.fspath(source) if isinstance(source, str | os.PathLike) else otherwise
+    return text if text.isprintable() else repr(text)
+
+
+def _expected(source: Any, question: Question, name: str | None = None) -> list[Expected]:
+    """None or one. It is read before the extraction starts, so that a mistake in it costs no time."""
+    if source is None:
+        return []
+    loaded = load_source(source, question.alphabet)
+    automaton = load_automaton(loaded, max_length=question.length)
+    if isinstance(loaded, RaspSource) and question.has_empty:  # RASP says nothing of the empty word
+        automaton = opened(automaton)
+    return [Expected(name or _name(source, "the expected automaton"), reordered(automaton, question.alphabet))]
+
+
+def _judged(
+    runner: Reference, options: Options, expected: list[Expected], whole: Budget | None = None
+) -> tuple[Run, list[Verdict]]:
+    """With `whole`, the run takes only a part of that budget."""
+    budget = budget_for(options, len(expected)) if whole is None else whole.part(EXTRACTION_SHARE)
+    with deferred_interrupt():
+        finished = run(runner, options, [one.automaton for one in expected], budget)
+    return finished, verdicts_of(finished, expected)
+
+
+def _noted(result: Result) -> Result:
+    if result.near_tie:
+        notify(f"two labels are a near tie (margin {result.min_margin:.1e}): float32 may label some words otherwise")
+    return result

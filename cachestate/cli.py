@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
-from cachestate.automata.errors import Error, Notice
+from cachestate.base.errors import Error, Notice
 from cachestate.commands import BAD_INPUT, COMMANDS
 
 INTERRUPTED, BROKEN_PIPE = 130, 141

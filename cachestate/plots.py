@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cachestate.automata.errors import Error
-from cachestate.automata.files import PathLike, write_whole
+from cachestate.base.errors import Error
+from cachestate.base.files import PathLike, write_whole
 
 if TYPE_CHECKING:
-    from cachestate.extractor.result import Result
+    from cachestate.result import Result
 
 KINDS = (".svg", ".png", ".pdf")
 BLUE, ORANGE = "#0b62a4", "#c4570a"
@@ -39,19 +39,18 @@ def save_figure(figure: Any, path: PathLike) -> None:
 
 
 def plot_agreement(result: "Result", path: PathLike) -> None:
+    """Against the expected automaton, if there is one."""
+    subject = result.expect or result
+    name = "the expected automaton" if result.expect else f"its {result.states}-state automaton"
     figure, (axes,) = new_figure()
-    counted = [(length, 1.0) for length in range(result.exact_length + 1)]
-    counted += [(row.length, row.share) for row in result.agreement if row.samples is None]
-    sampled = [(row.length, row.share) for row in result.agreement if row.samples is not None]
-    for points, style, colour, name in (counted, "o-", BLUE, "every word counted"), (sampled, "x:", ORANGE, "sampled"):
+    counted = [(length, 1.0) for length in range(subject.exact_length + 1)]
+    counted += [(row.length, row.share) for row in subject.agreement if row.samples is None]
+    sampled = [(row.length, row.share) for row in subject.agreement if row.samples is not None]
+    for points, style, colour, key in (counted, "o-", BLUE, "every word counted"), (sampled, "x:", ORANGE, "sampled"):
         if points:
-            axes.plot(*zip(*points), style, color=colour, markersize=4, label=name)
-    axes.axvline(result.exact_length, color="grey", linewidth=1, label=f"exact to length {result.exact_length}")
-    axes.set(
-        xlabel="word length",
-        ylabel="share of words that agree",
-        title=f"The model and its {result.states}-state automaton",
-    )
+            axes.plot(*zip(*points), style, color=colour, markersize=4, label=key)
+    axes.axvline(subject.exact_length, color="grey", linewidth=1, label=f"exact to length {subject.exact_length}")
+    axes.set(xlabel="word length", ylabel="share of words that agree", title=f"The model and {name}")
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.legend(frameon=False)
     save_figure(figure, path)

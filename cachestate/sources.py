@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cachestate.automata.errors import Error, first_line
-from cachestate.automata.files import naming
 from cachestate.automata.formats import read_automaton
 from cachestate.automata.interop import from_object
-from cachestate.automata.machine import Automaton
+from cachestate.automata.machine import Automaton, as_automaton
 from cachestate.automata.regex import regex_automaton
 from cachestate.automata.zoo import zoo_automaton
+from cachestate.base.errors import Error, first_line
+from cachestate.base.files import naming
 
 DEFAULT_LENGTH = 32
 
@@ -32,7 +32,7 @@ def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton
             raise Error("a RASP program needs its alphabet: give alphabet=...")
         return RaspSource(source, _symbols(alphabet))
     if not isinstance(source, str | os.PathLike):
-        return from_object(source)
+        return as_automaton(from_object(source))
     text = os.fspath(source)
     if text.startswith("zoo:"):
         return zoo_automaton(text.removeprefix("zoo:"))
@@ -42,7 +42,7 @@ def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton
     if Path(text).suffix.lower() == ".py":
         with naming(text):
             return _run_python(text)
-    return read_automaton(text)
+    return as_automaton(read_automaton(text))
 
 
 def load_automaton(

@@ -11,14 +11,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from cachestate.automata.errors import Error, first_line, notify
-from cachestate.automata.files import PathLike
 from cachestate.automata.interop import optional
-from cachestate.automata.interrupts import deferred_interrupt
-from cachestate.automata.machine import spell
-from cachestate.extractor.options import Options
+from cachestate.automata.moore import spell
+from cachestate.base.errors import Error, first_line, notify
+from cachestate.base.files import PathLike
+from cachestate.base.interrupts import deferred_interrupt
+from cachestate.base.progress import progress_bar
+from cachestate.question.options import Options
 from cachestate.table import COLUMNS, NUMBERS, Row, read_table, write_table
 
 
@@ -41,7 +40,7 @@ def run_sweep(
         found: Iterator[tuple[str, Row]] = ((name, extract_row(place, chosen)) for name, place in waiting.items())
     else:
         found = _on_dask(waiting, chosen, scheduler, workers)
-    for name, row in tqdm(found, "sweep", len(waiting), unit="model", disable=not options.progress, delay=1):
+    for name, row in progress_bar("sweep", len(waiting), "model", options.progress, iterable=found):
         rows[name] = dict.fromkeys(COLUMNS, "") | row | {"model": name, "settings": mark}
         write_table((rows[name] for name in order if name in rows), out)
     return [rows[name] for name in dict.fromkeys(models)]

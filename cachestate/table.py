@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from cachestate.automata.errors import Error, first_line
-from cachestate.automata.files import PathLike, naming, read_text, write_whole
+from cachestate.base.errors import Error, first_line
+from cachestate.base.files import PathLike, naming, read_text, write_whole
 
 Row = dict[str, str]
 NUMBERS = ("states", "exact_length", "covered_length", "certified_length")

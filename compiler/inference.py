@@ -9,7 +9,7 @@ import math
 from functools import cache
 from typing import Any
 
-from cachestate.automata.errors import LimitError
+from cachestate.base.errors import LimitError
 from cachestate.compiler.program import MAX_TABLE, Kind, Program, Table, Variable
 
 

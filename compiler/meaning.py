@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from cachestate.automata.errors import Error, LimitError, first_line, notify
 from cachestate.automata.levelled.behaviour import Behaviour
 from cachestate.automata.levelled.levels import Levels
 from cachestate.automata.levelled.product import multiply
-from cachestate.automata.levelled.rows import FloatArray, IntArray, ints, number_rows
+from cachestate.automata.levelled.rows import number_rows
 from cachestate.automata.levelled.threads import Fold, Head, Overflow, ahead, follow
-from cachestate.automata.machine import label_of, spell
+from cachestate.automata.moore import label_of, spell
+from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.base.errors import Error, LimitError, first_line, notify
 from cachestate.compiler.program import MAX_TABLE, Kind, Program, Table, Variable
 
 MEMORY = 1.5e9

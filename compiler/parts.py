@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from cachestate.automata.errors import Error
+from cachestate.base.errors import Error
 from cachestate.compiler import craft
 from cachestate.compiler.craft import FIRST, SECOND, VALUE, Attention, Neurons
 from cachestate.compiler.program import Kind, Program, Table, Variable

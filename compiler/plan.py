@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cachestate.automata.errors import Error, LimitError
 from cachestate.automata.levelled.cover import Covers
 from cachestate.automata.machine import Automaton
+from cachestate.base.errors import Error, LimitError
 from cachestate.compiler.assembly import Layout, assemble, lay_out
 from cachestate.compiler.inference import infer_tables
 from cachestate.compiler.meaning import Meaning, causal_meaning

@@ -5,8 +5,8 @@ from typing import Any
 import haiku as hk
 import numpy as np
 
-from cachestate.automata.errors import Error
-from cachestate.automata.machine import label_of
+from cachestate.automata.moore import label_of
+from cachestate.base.errors import Error
 from cachestate.transformer.model import Transformer
 
 

@@ -1,43 +1,42 @@
-"""What an engine finds out about a model."""
+"""What an engine has established about a model, before any automaton is fitted."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
-
 from cachestate.automata.levelled.behaviour import Behaviour
 from cachestate.automata.levelled.cover import Covers
-from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.rows import ints
 
 
 @dataclass(frozen=True)
-class Bounds:
-    """Lower bounds on the margin of every word."""
+class Merges:
+    """What the cascade merged."""
 
-    float64: float  # with every merge counted
-    float32: float  # and with float32 rounding too
+    tolerance: float  # of the pass that was kept
+    widest: float  # the widest merge, in steps of a coordinate from 0 to 1
+    cache_classes: dict[int, list[int]]  # block to [position]
+    float32_margin: float | None  # a bound on the margin with float32 rounding too, if that was asked for
+    is_plain: bool  # False if the stream had to be rotated, or has noise, or no causal mask: the checker takes none
 
 
 @dataclass(frozen=True)
 class Survey:
     behaviour: Behaviour  # the model's label for every word up to the length reached
-    engine: str
-    stopped: str | None  # why that is short of the length asked for
+    stopped: str | None  # why that is short of the range: "seconds", "memory", "tolerance" or "interrupt"
     min_margin: float
-    tolerance: float = 0.0  # the widest merge
-    cache_classes: dict[int, list[int]] = field(default_factory=dict)  # block to [position]
-    margins: tuple[float, ...] = ()  # the tree's: [length] the least margin
-    bounds: Bounds | None = None  # a bounded cascade's
+    margins: tuple[float, ...]  # [length] no word of that length has a smaller margin
+    merges: Merges | None = None  # None for the tree
+    # The cascade's labels for a longer range, where its merges could not be held against the margin. They agree
+    # with `behaviour`. They may suggest an automaton, or a word to try, but they are no evidence.
+    proposal: Behaviour | None = field(default=None, kw_only=True)
+
+    @property
+    def engine(self) -> str:
+        return "tree" if self.merges is None else "cascade"
+
+    @property
+    def length(self) -> int:
+        return self.behaviour.length
 
     @cached_property
     def covers(self) -> Covers:
         return Covers(self.behaviour)
-
-
-def behaviour_of(alphabet: tuple[str, ...], names: tuple[str, ...], levels: Levels, empty: int | None) -> Behaviour:
-    """Keeps only the labels that occur; and the first, which an empty word without a label may need."""
-    used = np.bincount(np.append(levels.letter, empty or 0), minlength=len(names)) > 0
-    number = ints(used.cumsum() - 1)
-    kept = tuple(names[label] for label in used.nonzero()[0])
-    return Behaviour(alphabet, kept, levels.rewritten(number), None if empty is None else int(number[empty]))

@@ -11,13 +11,13 @@ from test_trained import huang
 
 import cachestate as cs
 from cachestate.automata.zoo import FAMILIES
-from cachestate.extractor.budget import Budget
+from cachestate.base.budget import Budget
+from cachestate.base.pools import evaluating
 from cachestate.extractor.certify import one_block
 from cachestate.extractor.certify.radii import BoundedSweep
 from cachestate.extractor.certify.witness import claims_of, find_witness
-from cachestate.extractor.cores import evaluating
-from cachestate.extractor.options import Options
 from cachestate.extractor.reading import read_task
+from cachestate.question.options import Options
 from cachestate.transformer import bounds
 from cachestate.transformer.block import ACTIVATIONS
 

@@ -8,11 +8,11 @@ from makers import untrained
 from oracles import SHARED, arrays, needs_shared, plain_labels, plain_logits, words_up_to
 
 import cachestate as cs
-from cachestate.extractor.budget import Budget
+from cachestate.base.budget import Budget
 from cachestate.extractor.cascade.sweep import Sweep
-from cachestate.extractor.options import Options
 from cachestate.extractor.reading import read_task
 from cachestate.extractor.tree import engine
+from cachestate.question.options import Options
 from cachestate.transformer.lessons import Lesson
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")

@@ -35,6 +35,13 @@ class Cache:
         keys, values = tuple(map(change, self.keys)), tuple(map(change, self.values))
         return Cache(keys, values, self.length if length is None else length)
 
+    def of_rows(self, rows: Tensor) -> Cache:
+        return self.map(lambda held: held[rows])
+
+    def picked(self, rows: Tensor, positions: Tensor) -> Cache:
+        """A cache for each of `rows` [prefix], of only its own `positions` [prefix, position]."""
+        return self.map(lambda held: held.transpose(1, 2)[rows[:, None], positions].transpose(1, 2), positions.shape[1])
+
 
 @dataclass(frozen=True)
 class Affine:

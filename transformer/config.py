@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from cachestate.automata.errors import Error
+from cachestate.base.errors import Error
 
 CHOICES: dict[str, tuple] = {
     "act_fn": ("relu", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "silu"),

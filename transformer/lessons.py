@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.automata.errors import Error, LimitError
-from cachestate.automata.machine import DEAD, REJECT, Automaton
-from cachestate.automata.paths import Ints, choose, label_numbers, live_states, states_along
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import DEAD, REJECT
+from cachestate.automata.paths import choose, label_numbers, live_states, states_along
+from cachestate.base.arrays import IntArray
+from cachestate.base.errors import Error, LimitError
 from cachestate.transformer.config import Config, vocabulary
 from cachestate.transformer.model import Transformer
 from cachestate.transformer.network import Network
@@ -81,14 +83,14 @@ class Lesson:
         table = np.array([emissions[label or ""] for label in self.automaton.labels], float)
         return table / table.sum(1, keepdims=True)
 
-    def draw(self, count: int, rng: np.random.Generator) -> Ints:
+    def draw(self, count: int, rng: np.random.Generator) -> IntArray:
         words, state = np.empty((count, self.settings.max_length), np.int32), np.full(count, self.automaton.start)
         for position in range(self.settings.max_length):
             words[:, position] = choose(self.draws[state], rng)
             state = self.delta[state, words[:, position]]
         return words
 
-    def losses(self, weights: Weights, words: Ints) -> tuple[Tensor, Tensor]:
+    def losses(self, weights: Weights, words: IntArray) -> tuple[Tensor, Tensor]:
         """The model's cross-entropy in nats for each symbol, and the least that any model can have."""
         targets = torch.from_numpy(self.targets[states_along(self.automaton, words)]).float()
         tokens = torch.from_numpy(np.pad(words + 1, [(0, 0), (1, 0)])).long()

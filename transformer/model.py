@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cachestate.automata.errors import Error, first_line, notify
-from cachestate.automata.files import PathLike, replacing
+from cachestate.base.errors import Error, first_line, notify
+from cachestate.base.files import PathLike, replacing
 from cachestate.transformer.block import Cache
 from cachestate.transformer.config import BOS, Config
+from cachestate.transformer.export import to_lens
 from cachestate.transformer.network import Network
 from cachestate.transformer.shapes import check_weights, count_blocks
 
@@ -32,10 +33,14 @@ class Transformer:
         check_weights(config, weights)
         self._config, self._weights = config, {name: tensor.detach() for name, tensor in weights.items()}
         self._encode: Callable[[str], list[int]] | None = None  # the checkpoint's tokenizer, if it has one
+        self._unnamed: Transformer | None = None  # the model that `with_vocab` first made this one from
 
     @staticmethod
     def from_weights(config: Mapping[str, Any], weights: Mapping[str, Any]) -> Transformer:
-        """From the `config` and `weights` of a model file; numpy arrays will do for tensors."""
+        """From the `config` and `weights` of a model file; numpy arrays will do for tensors.
+
+        The weights are copied, so the model stays as it is when their owner trains on.
+        """
         if not isinstance(weights, Mapping):
             raise Error("the weights must be a dictionary from names to tensors")
         tensors = {}
@@ -46,7 +51,11 @@ class Transformer:
                 tensors[name] = values if isinstance(values, Tensor) else torch.as_tensor(values.copy())
             except (AttributeError, TypeError, ValueError, RuntimeError) as error:
                 raise Error(f"the weight {name!r} is not a tensor ({first_line(error)})") from error
-        return Transformer(Config.from_dict(config), tensors)
+        model = Transformer(Config.from_dict(config), tensors)  # which refuses too many weights before any is copied
+        for name, tensor in model._weights.items():
+            if isinstance(weights[name], Tensor):
+                model._weights[name] = tensor.clone()
+        return model
 
     @property
     def config(self) -> dict[str, Any]:
@@ -87,6 +96,7 @@ class Transformer:
             config = replace(config, prompt=None, special=None)  # a library's default ids, which nobody changed
         renamed = Transformer(config, weights)
         renamed._encode = self._encode
+        renamed._unnamed = self._unnamed or self
         return renamed
 
     def save(self, path: PathLike) -> None:
@@ -94,9 +104,7 @@ class Transformer:
 
     def to_hooked_transformer(self, dtype: torch.dtype = torch.float32) -> Any:
         """The same function as a TransformerLens model. Token ids and outputs are in the order of `config`."""
-        from cachestate.transformer.checkpoints.lens import to_lens
-
-        return to_lens(self, dtype)
+        return to_lens(self._network, self._weights, self.positions, dtype)
 
     def logits(self, word: Iterable[object]) -> Tensor:
         """[position, output] along the model's prompt and then `word`."""
@@ -149,6 +157,41 @@ class Transformer:
         if start + len(tokens) > self.positions:
             raise Error(f"that takes {start + len(tokens)} positions, and the model has {self.positions}")
         return torch.tensor([tokens], dtype=torch.long)
+
+
+# What the other packages may know of a model. These are functions, since a method would be public for good.
+
+
+def config_of(model: Transformer) -> Config:
+    return model._config
+
+
+def network_of(model: Transformer) -> Network:
+    """In float64, on the CPU."""
+    return model._network
+
+
+def prompt_of(model: Transformer) -> tuple[int, ...]:
+    return model._prompt
+
+
+def hash_of(model: Transformer) -> str:
+    return model._hash
+
+
+def unnamed(model: Transformer) -> Transformer:
+    """The model as it was before any `with_vocab`."""
+    return model._unnamed or model
+
+
+def set_tokenizer(model: Transformer, encode: Callable[[str], list[int]]) -> None:
+    model._encode = encode
+
+
+def encode_text(model: Transformer, text: str) -> list[int]:
+    if model._encode is None:
+        raise Error("--prompt-text needs a checkpoint with a tokenizer; give the tokens with --prompt")
+    return model._encode(text)
 
 
 def is_bracketed(name: str) -> bool:

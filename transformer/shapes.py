@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from cachestate.automata.errors import Error, LimitError
+from cachestate.base.errors import Error, LimitError
 from cachestate.transformer.config import Config
 
 MAX_WEIGHTS = 400_000_000  # 3.2 GB in float64; a small sparse file could otherwise ask for any amount

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from cachestate.automata.errors import Error
-from cachestate.automata.files import naming
-from cachestate.automata.interrupts import deferred_interrupt
+from cachestate.base.errors import Error
+from cachestate.base.files import naming
+from cachestate.base.interrupts import deferred_interrupt
+from cachestate.base.progress import progress_bar
 from cachestate.transformer.checkpoints.pickles import read_torch_file
 from cachestate.transformer.model import save_dictionary
 
@@ -66,7 +66,7 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
                 raise Error("this checkpoint is of a run with other settings; remove it, or choose another --out")
     weights, saved = {name: t.requires_grad_() for name, t in state["weights"].items()}, time.monotonic()
     with (
-        tqdm(total=run.steps, initial=state["step"], desc="training", disable=not run.progress) as bar,
+        progress_bar("training", run.steps, "step", run.progress, initial=state["step"], leave=True) as bar,
         deferred_interrupt() as asked,
     ):
         run.observe(state["step"], weights)

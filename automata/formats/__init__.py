@@ -4,9 +4,9 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from cachestate.automata.errors import Error
-from cachestate.automata.files import PathLike, naming, read_text, write_whole
-from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import Moore
+from cachestate.base.errors import Error
+from cachestate.base.files import PathLike, naming, read_text, write_whole
 
 # Extension to module and function, imported on use: some formats bring a large library.
 READERS = {
@@ -36,11 +36,11 @@ def _handler(table: dict[str, str], path: PathLike, verb: str) -> Callable:
     return getattr(import_module(f"{__name__}.{module}"), function)
 
 
-def writer_for(path: PathLike) -> Callable[[Automaton], str | bytes]:
+def writer_for(path: PathLike) -> Callable[[Moore], str | bytes]:
     return _handler(WRITERS, path, "write")
 
 
-def read_automaton(path: PathLike) -> Automaton:
+def read_automaton(path: PathLike) -> Moore:
     reader = _handler(READERS, path, "read")
     with naming(path):
         text = read_text(path)
@@ -49,12 +49,12 @@ def read_automaton(path: PathLike) -> Automaton:
         return reader(text)
 
 
-def render(automaton: Automaton, path: PathLike) -> str | bytes:
+def render(automaton: Moore, path: PathLike) -> str | bytes:
     """What `write_automaton` would put in the file."""
     writer = writer_for(path)
     with naming(path):
         return writer(automaton.canonical())
 
 
-def write_automaton(automaton: Automaton, path: PathLike) -> None:
+def write_automaton(automaton: Moore, path: PathLike) -> None:
     write_whole(path, render(automaton, path))

@@ -3,16 +3,16 @@
 import math
 import re
 
-from cachestate.automata.errors import Error, notify
 from cachestate.automata.graph import Graph
-from cachestate.automata.machine import ACCEPT, Automaton
+from cachestate.automata.moore import ACCEPT, Moore
+from cachestate.base.errors import Error, notify
 
 EMPTY_MOVE = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}
 NAMED = {"SPACE": " ", "TAB": "\t", "EMPTY": ""}  # the first two as HFST writes them
 ESCAPE = re.compile(r"@_(SPACE|TAB|EMPTY|U\+[0-9A-F]{4})_@")
 
 
-def read(text: str) -> Automaton:
+def read(text: str) -> Moore:
     lines = {n: re.split("[ \t]+", line.strip(" \t")) for n, line in enumerate(text.split("\n"), 1) if line.strip()}
     for number, fields in lines.items():
         if len(fields) > 5 or not all(field.isdecimal() for field in fields[: 2 if len(fields) > 2 else 1]):
@@ -54,7 +54,7 @@ def _escaped(text: str) -> str:
     return re.sub(special, lambda m: f"@_{names.get(m[0]) or f'U+{ord(m[0]):04X}'}_@", text)
 
 
-def write(automaton: Automaton) -> str:
+def write(automaton: Moore) -> str:
     """A DFA as an acceptor; any other machine as a transducer that writes the label of the state it enters."""
     is_dfa, symbols = automaton.is_dfa, [_escaped(symbol) for symbol in automaton.alphabet]
     labels = [_escaped(label or "") for label in automaton.labels]

@@ -3,11 +3,11 @@
 import html
 import re
 
-from cachestate.automata.errors import Error, notify
 from cachestate.automata.formats.dot_writer import KIND
 from cachestate.automata.formats.graphviz import Edge, Node, parse
 from cachestate.automata.graph import Graph
-from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import Moore
+from cachestate.base.errors import Error, notify
 
 EMPTY_MOVE = {"ε", "ϵ", "λ", "𝜀", "<eps>"}
 BREAK = re.compile(r"<br\b[^<>]*/>", re.IGNORECASE)
@@ -15,7 +15,7 @@ MARKUP = re.compile(r"</?(?:b|i|u|sub|sup|font|table|tr|td)\b[^<>]*>", re.IGNORE
 ESCAPE = re.compile(r"\\(.)|&#?\w+;", re.DOTALL)
 
 
-def read(text: str) -> Automaton:
+def read(text: str) -> Moore:
     drawing = parse(text)
     entered = {edge.target for edge in drawing.edges}
     labelled = {edge.source for edge in drawing.edges if edge.attributes["label"].strip()}

@@ -4,7 +4,7 @@ import re
 
 import pydot
 
-from cachestate.automata.machine import ACCEPT, Automaton
+from cachestate.automata.moore import ACCEPT, Moore
 
 START = "__start0"
 KIND = "cachestate"  # a graph attribute that tells our reader to take every label as it stands
@@ -28,7 +28,7 @@ def label_attribute(text: str) -> dict[str, str]:
     return {f"/* label={bare} */ label": quoted}
 
 
-def state_nodes(automaton: Automaton) -> pydot.Dot:
+def state_nodes(automaton: Moore) -> pydot.Dot:
     """The graph with its states and its start arrow, and no moves yet."""
     is_dfa = automaton.is_dfa
     graph = pydot.Dot("automaton", rankdir="LR", **{KIND: "dfa" if is_dfa else "moore"})
@@ -46,7 +46,7 @@ def state_nodes(automaton: Automaton) -> pydot.Dot:
     return graph
 
 
-def write(automaton: Automaton) -> str:
+def write(automaton: Moore) -> str:
     graph = state_nodes(automaton)
     labels = [label_attribute(symbol) for symbol in automaton.alphabet]
     for state, row in enumerate(automaton.delta):

@@ -6,16 +6,16 @@ from xml.etree.ElementTree import Element, ParseError, SubElement, indent, tostr
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from cachestate.automata.errors import Error, LimitError, notify
 from cachestate.automata.graph import Graph
-from cachestate.automata.machine import ACCEPT, Automaton
+from cachestate.automata.moore import ACCEPT, Moore
+from cachestate.base.errors import Error, LimitError, notify
 
 OTHER_TYPES = {"pda": "a pushdown automaton", "turing": "a Turing machine", "turingbb": "a Turing machine"}
 WHOLE = "cachestate"  # an attribute of the root that tells our reader that each <read> is one symbol
 MAX_RANGE = 256
 
 
-def read(text: str) -> Automaton:
+def read(text: str) -> Moore:
     try:
         root = ElementTree.fromstring(text.lstrip())
     except DefusedXmlException as error:
@@ -34,6 +34,7 @@ def read(text: str) -> Automaton:
         if (number := state.get("id", "").strip()) in names:
             raise Error(f"two states have the id {number}")
         name = names[number] = f"{state.get('name', 'q')} (id {number})"
+        graph.names[name] = state.get("name", number)
         graph.starts += [name] * (state.find("initial") is not None)
         if state.find("final") is not None:
             graph.accepting.add(name)
@@ -69,7 +70,7 @@ def _steps(reads: str, source: str) -> list[list[str]]:
     return [[symbol] for symbol in reads] or [[""]]
 
 
-def write(automaton: Automaton) -> str:
+def write(automaton: Moore) -> str:
     kind = "mealy" if None in automaton.labels else "fa" if automaton.is_dfa else "moore"
     for text in (*automaton.alphabet, *filter(None, automaton.labels)):
         if re.search("[\0-\x08\x0b-\x1f\ufffe\uffff]", text):

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from cachestate.automata.errors import Error, first_line
-from cachestate.automata.machine import ACCEPT, DEAD, REJECT, Automaton, label_of
+from cachestate.automata.moore import ACCEPT, DEAD, REJECT, SINK_NAME, Moore, label_of
+from cachestate.base.errors import Error, first_line
 
 FORMAT, VERSION = "cachestate-automaton", 1
 REQUIRED = ("alphabet", "start", "delta", "labels")
@@ -21,21 +21,21 @@ def parse(text: str) -> Any:
         raise Error(f"not valid JSON ({first_line(error)})") from error
 
 
-def read(text: str) -> Automaton:
+def read(text: str) -> Moore:
     return from_dict(parse(text))
 
 
-def write(automaton: Automaton) -> str:
+def write(automaton: Moore) -> str:
     fields = [f"  {json.dumps(k)}: {json.dumps(v, ensure_ascii=False)}" for k, v in to_dict(automaton).items()]
     return "{\n" + ",\n".join(fields) + "\n}\n"
 
 
-def to_dict(automaton: Automaton) -> dict[str, Any]:
+def to_dict(automaton: Moore) -> dict[str, Any]:
     fields = {key: getattr(automaton, key) for key in (*REQUIRED, "names", "emissions")}
     return {"format": FORMAT, "version": VERSION} | {key: value for key, value in fields.items() if value is not None}
 
 
-def from_dict(fields: Any) -> Automaton:
+def from_dict(fields: Any) -> Moore:
     _check_shape(fields)
     alphabet, names = fields["alphabet"], fields.get("names")
     delta = [list(map(_state, row)) for row in fields["delta"]]
@@ -44,8 +44,8 @@ def from_dict(fields: Any) -> Automaton:
         sink = len(delta)
         delta = [[sink if target is None else target for target in row] for row in [*delta, [None] * len(alphabet)]]
         labels.append(REJECT if set(labels) <= {ACCEPT, REJECT} else DEAD)
-        names = names and [*names, "sink"]
-    return Automaton(alphabet, delta, labels, _state(fields["start"]), names=names, emissions=fields.get("emissions"))
+        names = names and [*names, SINK_NAME]
+    return Moore(alphabet, delta, labels, _state(fields["start"]), names=names, emissions=fields.get("emissions"))
 
 
 def _state(value: Any) -> Any:

@@ -5,16 +5,16 @@ from collections import defaultdict
 import pydot
 import pygraphviz
 
-from cachestate.automata.errors import LimitError
 from cachestate.automata.formats.dot_writer import escape, state_nodes
 from cachestate.automata.formats.graphviz import captured_messages
-from cachestate.automata.machine import Automaton, spell
+from cachestate.automata.moore import Moore, spell
+from cachestate.base.errors import LimitError
 
 MAX_ARROWS = 400  # past this the layout can take minutes, and nobody can read it
 MAX_LISTED = 8  # symbols on one arrow
 
 
-def arrows(automaton: Automaton) -> dict[tuple[int, int], list[str]]:
+def arrows(automaton: Moore) -> dict[tuple[int, int], list[str]]:
     """Moves between the same two states share an arrow."""
     found = defaultdict(list)
     for state, row in enumerate(automaton.delta):
@@ -23,7 +23,7 @@ def arrows(automaton: Automaton) -> dict[tuple[int, int], list[str]]:
     return found
 
 
-def draw(automaton: Automaton, kind: str) -> bytes:
+def draw(automaton: Moore, kind: str) -> bytes:
     """In SVG, states have the ids `state-N`, and arrows `arrow-FROM-TO`."""
     if len(joined := arrows(automaton)) > MAX_ARROWS:
         raise LimitError(f"a picture holds up to {MAX_ARROWS} arrows, and this has {len(joined):,}; write .dot instead")
@@ -42,9 +42,9 @@ def draw(automaton: Automaton, kind: str) -> bytes:
         return laid.draw(format=kind, prog="dot")
 
 
-def svg(automaton: Automaton) -> bytes:
+def svg(automaton: Moore) -> bytes:
     return draw(automaton, "svg")
 
 
-def png(automaton: Automaton) -> bytes:
+def png(automaton: Moore) -> bytes:
     return draw(automaton, "png")

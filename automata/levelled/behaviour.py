@@ -9,15 +9,18 @@ import numpy as np
 
 from cachestate.automata.compare import reordered
 from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.rows import BoolArray, IntArray, ints, number_rows
-from cachestate.automata.machine import DEAD, Automaton, Word
-from cachestate.automata.paths import label_numbers, live_states
+from cachestate.automata.levelled.rows import number_rows
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import DEAD, Word
+from cachestate.automata.paths import NO_LABEL, UNKNOWN_LABEL, Labelled, label_numbers, live_states
+from cachestate.base.arrays import BoolArray, IntArray, ints
 
 
 @dataclass(frozen=True)
 class Comparison:
     counterexample: Word | None  # a shortest one
     shares: list[float | None]  # [length] of the automaton's live words that agree; None where it has none
+    differing: frozenset[int]  # the lengths at which any word differs; one word in 2 ** 60 leaves a share of 1.0
 
     @property
     def exact_length(self) -> int:
@@ -48,6 +51,29 @@ class Behaviour:
         empty = None if self.empty is None else int(number[self.empty])
         return Behaviour(self.alphabet, tuple(names), self.levels.rewritten(number).minimal(), empty)
 
+    def trimmed(self) -> Behaviour:
+        """With only the labels that occur; and the first, which an empty word without a label may need."""
+        used = np.bincount(np.append(self.levels.letter, self.empty or 0), minlength=len(self.names)) > 0
+        number = ints(used.cumsum() - 1)
+        names = tuple(self.names[label] for label in used.nonzero()[0])
+        empty = None if self.empty is None else int(number[self.empty])
+        return Behaviour(self.alphabet, names, self.levels.rewritten(number), empty)
+
+    def labels_alike(self, other: Behaviour) -> bool:
+        """Whether two behaviours of one length give every word the same label."""
+        place = {name: number for number, name in enumerate(other.names)}
+        as_theirs = ints([place.get(name, UNKNOWN_LABEL) for name in self.names])
+        if self.empty is not None and as_theirs[self.empty] != other.empty:
+            return False
+        pairs = np.zeros((1, 2), np.int32)  # a node of each
+        for _ in range(self.length):
+            ours, theirs = pairs.T
+            if (as_theirs[self.levels.letter[ours]] != other.levels.letter[theirs]).any():
+                return False
+            pairs = np.column_stack([self.levels.target[ours].ravel(), other.levels.target[theirs].ravel()])
+            pairs = pairs[number_rows(pairs).first]
+        return True
+
     def pruned(self, allows: BoolArray) -> Behaviour:
         """Moves that the label before them does not allow ([label, symbol]) lead to a sink labelled `dead`."""
         dead, symbols = len(self.names), len(self.alphabet)
@@ -65,14 +91,13 @@ class Behaviour:
             node, label = target.ravel()[kept], letter.ravel()[kept]
         return Behaviour(self.alphabet, (*self.names, DEAD), stacked(first, targets, letters, symbols), self.empty)
 
-    def labels_along(self, words: IntArray) -> IntArray:
-        """[word, length + 1] the label of every prefix; -1 for an empty word without one."""
-        labels = np.full((len(words), words.shape[1] + 1), -1 if self.empty is None else self.empty, np.int32)
+    def label_prefixes(self, words: IntArray) -> Labelled:
+        labels = np.full((len(words), words.shape[1] + 1), NO_LABEL if self.empty is None else self.empty, np.int32)
         node = np.zeros(len(words), np.int32)
         for position, symbols in enumerate(words.T, 1):
             labels[:, position] = self.levels.letter[node, symbols]
             node = self.levels.target[node, symbols]
-        return labels
+        return Labelled(words, labels, self.names)
 
     def compare(self, automaton: Automaton, sink: str | None = None) -> Comparison:
         """Walk the product, level by level. Words that end in a sink labelled `sink` are left out of the shares."""
@@ -82,12 +107,15 @@ class Behaviour:
         agrees = self.empty is None or automaton.labels[automaton.start] in (None, self.names[self.empty])
         shares: list[float | None] = [float(agrees)]
         word: Word | None = None if agrees else ()
+        differing = set() if agrees else {0}
         node, state, weight = np.zeros(1, np.int32), ints([automaton.start]), np.ones(1)
         entries: list[IntArray] = []  # [level][pair] the first move into that pair
-        for _ in range(self.length):
+        for length in range(1, self.length + 1):
             state, weight = delta[state].ravel(), np.repeat(weight, symbols)
             wrong = self.levels.letter[node].ravel() != expected[state]
-            if word is None and wrong.any():
+            if wrong.any():
+                differing.add(length)
+            if word is None and differing:
                 move, backwards = int(wrong.argmax()), []
                 for entry in reversed([ints([0]), *entries]):
                     backwards.append(move % symbols)
@@ -100,7 +128,7 @@ class Behaviour:
             number, kept = number_rows(np.column_stack([node, state]))
             entries.append(kept)
             node, state, weight = node[kept], state[kept], np.bincount(number, weight) / (total or 1)
-        return Comparison(word, shares)
+        return Comparison(word, shares, frozenset(differing))
 
 
 def stacked(first: Sequence[int], targets: Sequence[IntArray], letters: Sequence[IntArray], symbols: int) -> Levels:

@@ -11,8 +11,10 @@ from functools import cached_property
 import numpy as np
 
 from cachestate.automata.levelled.behaviour import Behaviour
-from cachestate.automata.levelled.rows import IntArray, compiled, empty_slots, intern, ints, number_rows
+from cachestate.automata.levelled.rows import empty_slots, intern, number_rows
 from cachestate.automata.machine import Automaton
+from cachestate.base.arrays import IntArray, ints
+from cachestate.base.loops import compiled
 
 NEVER = 1 << 29
 
@@ -20,7 +22,12 @@ NEVER = 1 << 29
 @dataclass(frozen=True)
 class Cover:
     automaton: Automaton
-    unique: bool  # no other automaton of this size fits as well
+    moves_fixed: bool  # the range leaves no choice of moves, in an automaton of this size
+    start_fixed: bool = True  # nor of the start's label; that can be free only if the empty word has none
+
+    @property
+    def unique(self) -> bool:
+        return self.moves_fixed and self.start_fixed
 
 
 class Covers:
@@ -57,7 +64,7 @@ class Covers:
             options = self._start_labels(length)
             closed = replace(self.behaviour.truncated(length), empty=min(options, default=0))
             cover = Covers(closed).at(length)
-            return replace(cover, unique=cover.unique and len(options or self.behaviour.names) == 1)
+            return replace(cover, start_fixed=len(options or self.behaviour.names) == 1)
         states = (self.needed_from <= length).nonzero()[0]
         moving = states[self.level[states] < length]
         room = (length - 1 - self.level[moving])[:, None]
@@ -66,9 +73,9 @@ class Covers:
         delta[: len(moving)] = np.searchsorted(states, target)
         rival = np.zeros(len(self.label), int)  # a later state looks like this one on anything shorter
         np.maximum.at(rival, self.like[states], self.apart[states])
-        unique = len(states) == 1 or (len(moving) == len(states) and not (rival[target] > room).any())
+        fixed = len(states) == 1 or (len(moving) == len(states) and not (rival[target] > room).any())
         labels = [self.behaviour.names[label] for label in self.label[states]]
-        return Cover(Automaton(self.behaviour.alphabet, delta.tolist(), labels).canonical(), unique)
+        return Cover(Automaton(self.behaviour.alphabet, delta.tolist(), labels).canonical(), fixed)
 
     def _first_like(self, nodes: IntArray, room: np.ndarray) -> IntArray:
         """The first node that no continuation of up to `room` symbols tells from each of `nodes`."""

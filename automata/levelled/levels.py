@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cachestate.automata.levelled.rows import BoolArray, IntArray, compiled, empty_slots, intern, ints, number_rows
+from cachestate.automata.levelled.rows import empty_slots, intern, number_rows
+from cachestate.base.arrays import BoolArray, IntArray, ints
+from cachestate.base.loops import compiled
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ only modulo k, or a summary that is overwhelmed before its query comes, is gone 
 import numpy as np
 
 from cachestate.automata.levelled.levels import Levels, merge_backwards
-from cachestate.automata.levelled.rows import IntArray, compiled, empty_slots, intern, ints
+from cachestate.automata.levelled.rows import empty_slots, intern
 from cachestate.automata.levelled.threads import Threads
+from cachestate.base.arrays import IntArray, ints
+from cachestate.base.loops import compiled
 
 
 def multiply(levels: Levels, threads: Threads, written: IntArray, memory: float) -> Levels:

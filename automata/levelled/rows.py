@@ -1,29 +1,15 @@
 """Numbering rows: equal integer rows exactly, and float rows up to a tolerance.
 
-These loops, and those built on them, are compiled by numba on first use and cached on disk. A hash only
-picks where to look; rows are always compared in full.
+A hash only picks where to look; rows are always compared in full.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
-IntArray = NDArray[np.int32]
-FloatArray = NDArray[np.float64]
-BoolArray = NDArray[np.bool_]
-Function = TypeVar("Function", bound=Callable)
-
-
-def compiled(function: Function) -> Function:
-    return numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-
-
-def inner(function: Callable) -> Callable:
-    """For helpers of hot loops. They allocate nothing, so they are spared numba's reference counting."""
-    return numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.base.loops import compiled, inner
 
 
 class Numbering(NamedTuple):
@@ -129,11 +115,6 @@ def _numbering(same: IntArray) -> Numbering:
     number = np.empty_like(same)
     number[first] = np.arange(len(first))
     return Numbering(number[same], first)
-
-
-def ints(values: object) -> IntArray:
-    """The one integer layout that the compiled loops take."""
-    return np.ascontiguousarray(values, np.int32)
 
 
 def number_rows(rows: NDArray) -> Numbering:

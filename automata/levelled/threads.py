@@ -15,16 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.rows import (
-    FloatArray,
-    IntArray,
-    compiled,
-    empty_slots,
-    inner,
-    intern,
-    intern_near,
-    ints,
-)
+from cachestate.automata.levelled.rows import empty_slots, intern, intern_near
+from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.base.loops import compiled, inner
 
 Bits = NDArray[np.uint8]  # [row, query / 8] sets of queries
 

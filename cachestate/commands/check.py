@@ -8,11 +8,12 @@ from cachestate.commands import DIFFERS, DONE, flags
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
     parser.add_argument("certificate", metavar="CERTIFICATE")
+    parser.add_argument("--vocab", type=flags.name_list, metavar="LIST", help="token names, if `extract` was given any")
 
 
 def run(arguments: Namespace) -> int:
-    from cachestate.api import check
+    from cachestate.api import check, load_model
 
-    found = check(arguments.model, arguments.certificate)
+    found = check(load_model(arguments.model, vocab=arguments.vocab), arguments.certificate)
     print(f"{'accepted' if found.ok else 'rejected'}: {found.message}")
     return DONE if found.ok else DIFFERS

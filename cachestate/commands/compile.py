@@ -3,8 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 from cachestate.automata.monoid import describe_monoid
-from cachestate.commands import DONE, flags, text
+from cachestate.commands import DONE, flags
 from cachestate.sources import DEFAULT_LENGTH, load_source
+from cachestate.statement import counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,6 +28,6 @@ def run(arguments: Namespace) -> int:
         print(f"strategy: {plan.strategy} ({chosen})\nwhy: {describe_monoid(plan.truth)}")
         print("".join(f"  {note}\n" for note in plan.passed_over), end="")
     layout = plan.layout
-    size = f"{text.counted(len(layout.stages), 'block')}, width {layout.width}, {layout.size:,} weights"
-    print(f"wrote {arguments.out}: {size}, for words of up to {text.counted(layout.length, 'symbol')}")
+    size = f"{counted(len(layout.stages), 'block')}, width {layout.width}, {layout.size:,} weights"
+    print(f"wrote {arguments.out}: {size}, for words of up to {counted(layout.length, 'symbol')}")
     return DONE

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from cachestate.automata.formats import writer_for
 from cachestate.commands import DONE, flags, text
 from cachestate.sources import DEFAULT_LENGTH, load_automaton
+from cachestate.statement import counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def run(arguments: Namespace) -> int:
         automaton.save(arguments.out)
         kind = "Mealy machine" if None in automaton.labels else "DFA" if automaton.is_dfa else "Moore machine"
         symbols = ", ".join(map(repr, automaton.alphabet[:12])) + ", ..." * (len(automaton.alphabet) > 12)
-        print(f"wrote {arguments.out}: a {kind} with {text.counted(automaton.states, 'state')}, on {symbols}")
+        print(f"wrote {arguments.out}: a {kind} with {counted(automaton.states, 'state')}, on {symbols}")
     else:
         print(text.transitions(automaton))
     return DONE

@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from cachestate.automata.files import write_whole
+from cachestate.base.files import write_whole
 from cachestate.commands import DONE, UNSETTLED, flags, text
 
 
@@ -24,8 +24,8 @@ def run(arguments: Namespace) -> int:
     report = explanation.report
     if arguments.report:
         write_whole(arguments.report, json.dumps(report, indent=1, ensure_ascii=False) + "\n")
-    print(text.summary(explanation.result))
-    for summary in report["summaries"]:
-        print(f"head {summary['block']}.{summary['head']} reads {summary['formula']}: {summary['text']}")
-    print(f"wrote {arguments.out}")
+    lines = [text.summary(explanation.result), ""]
+    lines += [f"head {row['block']}.{row['head']} reads {row['formula']}: {row['text']}" for row in report["summaries"]]
+    lines.append(f"wrote {arguments.out}")
+    print(text.with_statement("\n".join(lines), explanation.result))
     return DONE if explanation.result.fits else UNSETTLED

@@ -18,10 +18,8 @@ def run(arguments: Namespace) -> int:
 
     result = extract(arguments.model, expect=arguments.expect, **options)
     flags.write_results(result, arguments)
-    print(text.summary(result))
-    if not arguments.out:
-        print(f"\n{text.transitions(result.automaton)}")
+    verdicts = [] if result.expect is None else [(arguments.expect, result.expect)]
+    print(text.with_statement(text.summary(result, verdicts, with_moves=not arguments.out), result))
     if result.expect is None:
         return DONE if result.fits else UNSETTLED
-    print(text.verdict(result.expect, arguments.expect))
     return EXIT[result.expect.status]

@@ -5,15 +5,15 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from cachestate.automata.errors import Error
-from cachestate.automata.files import check_writable, naming, read_text, write_whole
 from cachestate.automata.formats import render, writer_for
 from cachestate.automata.formats.json_file import parse
-from cachestate.extractor.options import CHOICES, Options
+from cachestate.base.errors import Error, notify
+from cachestate.base.files import check_writable, naming, read_text, write_whole
 from cachestate.plots import check_kind, plot_agreement
+from cachestate.question.options import CHOICES, Options
 
 if TYPE_CHECKING:
-    from cachestate.extractor.result import Result
+    from cachestate.result import Result
 
 SOURCE = "an automaton file, zoo:NAME, regex:PATTERN, or a Python file that defines `program` and `alphabet`"
 MODEL = "a model file, a nanoGPT ckpt.pt, or a Hugging Face folder or name"
@@ -68,7 +68,9 @@ def add_extraction(parser: ArgumentParser) -> None:
     how.add_argument("--max-states", type=int, metavar="K", help="the largest core (default: 1000)")
     how.add_argument("--engine", choices=CHOICES["engine"], help="default: auto, which decides from the weights")
     how.add_argument("--certify", action="store_true", help="prove the answer with bounds, or say where they fail")
-    how.add_argument("--seconds", type=float, metavar="S", help="time budget (default: 30 for the tree, else none)")
+    how.add_argument(
+        "--seconds", type=float, metavar="S", help="take at most S seconds (default: a fixed amount of work)"
+    )
     how.add_argument("--memory", type=float, metavar="GB", help="memory budget (default: 4)")
     how.add_argument("--seed", type=int, help="for sampled words (default: 0)")
     how.add_argument("--device", help="for forward passes (default: cpu)")
@@ -101,13 +103,18 @@ def check_results(arguments: Namespace) -> None:
         writer_for(path)
     if arguments.plot:
         check_kind(arguments.plot)
+    if arguments.certificate and getattr(arguments, "labels", None) == "distribution":
+        raise Error("a certificate needs --labels argmax or support")
     check_outputs(*arguments.out, arguments.report, arguments.plot, arguments.certificate)
 
 
 def write_results(result: "Result", arguments: Namespace) -> None:
     contents = [(path, render(result.automaton, path)) for path in arguments.out]
     if arguments.certificate:
-        contents.append((arguments.certificate, json.dumps(result.certificate)))
+        if (certificate := result.certificate)["length"] >= 0:
+            contents.append((arguments.certificate, json.dumps(certificate)))
+        else:
+            notify(f"nothing was proved, so {arguments.certificate} was not written")
     for path, content in contents:
         write_whole(path, content)
     if arguments.report:

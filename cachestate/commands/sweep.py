@@ -2,10 +2,11 @@
 
 from argparse import ArgumentParser, Namespace
 
-from cachestate.automata.errors import Error, notify
-from cachestate.commands import DONE, flags, text
-from cachestate.extractor.options import Options
+from cachestate.base.errors import Error, notify
+from cachestate.commands import DONE, flags
 from cachestate.plots import check_kind, plot_sweep
+from cachestate.question.options import Options
+from cachestate.statement import counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,8 +33,6 @@ def run(arguments: Namespace) -> int:
     if arguments.plot:
         plot_sweep(rows, arguments.plot)
     if failed := [row for row in rows if row["error"]]:
-        notify(
-            f"{text.counted(len(failed), 'checkpoint')} failed; the first is {failed[0]['model']}: {failed[0]['error']}"
-        )
-    print(f"wrote {arguments.out}: {text.counted(len(rows), 'row')}")
+        notify(f"{counted(len(failed), 'checkpoint')} failed; the first is {failed[0]['model']}: {failed[0]['error']}")
+    print(f"wrote {arguments.out}: {counted(len(rows), 'row')}")
     return DONE

@@ -1,17 +1,31 @@
-"""Results as they are printed."""
+"""Results as they are printed: the answer first, then what qualifies it, and last the statement."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from cachestate.automata.machine import Automaton, spell
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import spell
+from cachestate.question.evidence import Agreement
+from cachestate.statement import counted, percentage
 
 if TYPE_CHECKING:
-    from cachestate.extractor.result import Result, Verdict
+    from cachestate.result import Result, Verdict
 
-MAX_ROWS, AGREEMENT_ROWS = 200, 8
+MAX_ROWS = 200  # of a table of moves that was asked for...
+MAX_SHOWN_STATES = 24  # ...and of one that only comes with a result, which should fit on a screen
+AGREEMENT_ROWS = 6
+MAPPED_STATES = 12
 
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+FREE = {
+    "moves": "the range is too short to rule out other automata of this size",
+    "start": "the model gives the empty word no label, and more than one would do for the start",
+}
+STOPPED = {
+    "seconds": "out of budget, which --seconds raises",
+    "memory": "out of memory",
+    "interrupt": "interrupted",
+    "tolerance": "the cascade's merges could not be bounded further",
+}
 
 
 def columns(rows: list[list[str]]) -> str:
@@ -28,58 +42,86 @@ def transitions(automaton: Automaton) -> str:
     return columns(rows) + (f"\n... and {counted(rest, 'more state')}; --out writes them all" if rest > 0 else "")
 
 
-def summary(result: "Result") -> str:
-    covered, size = result._survey.behaviour.length, counted(result.states, "state")
-    exact = f"exact to length {result.exact_length}" if result.exact_length >= 0 else "wrong on the empty word"
-    if result.exact_length < result.max_length:
-        exact += f" of {result.max_length}"
-    lines = [f"{size}, {exact} ({result.engine}, {result.fit} fit)"]
-    if not result.fits:
-        lines = [f"no small automaton fits: the best candidate has {size} and is {exact}"]
+def summary(result: "Result", verdicts: Sequence[tuple[str, "Verdict"]] = (), with_moves: bool = False) -> str:
+    """All but the statement. `verdicts` have the name of each expected automaton; the last is the run's subject."""
+    report = result.report
+    subject = result.expect or result
+    lines = [_verdict(found, name) for name, found in verdicts]
+    lines.append(f"extracted: {_extracted(result)}" if verdicts else _extracted(result))
+    if result.expect is not None and result.expect.mapping is not None:
+        lines.append(_mapping(result.expect.mapping))
+    if result.fits:
+        lines += [f"not unique: {FREE[what]}" for what in report["free"]]
+    elif not verdicts:
         lines.append("--fit exact gives the automaton that equals it; a short range may also hide one")
-    elif not result.unique:
-        lines.append("not unique: the range is too short to rule out other automata of this size")
-    if result.stopped and result.exact_length <= covered:
-        why = "interrupted" if result.stopped == "interrupt" else f"out of {result.stopped}"
-        lines.append(f"{why}: every word was covered up to length {covered}; longer words were only sampled")
-    if result.certified_length is not None:
-        lines.append(certification(result.certified_length, result._more["certification"]))
-    if (word := result.counterexample) is not None:
-        known = "shortest wrong word" if len(word) == result.exact_length + 1 else "shortest wrong word found"
-        labels = f"model: {result._task.label(word)}; automaton: {result.automaton.label(word)}"
-        lines.append(f"{known}: {spell(word)} ({counted(len(word), 'symbol')}; {labels})")
-    if result.agreement:
-        lines.append(f"\n{agreement(result)}")
-    return "\n".join(lines)
+    if report["proposed_length"]:
+        lines.append(
+            f"the cascade proposed this automaton for length {report['proposed_length']}, and could not prove it"
+        )
+    if result.stopped and subject.exact_length < result.max_length:
+        lines.append(f"every word was covered to length {report['covered_length']} ({STOPPED[result.stopped]})")
+    certification = result.expect.certification if result.expect else report.get("certification")
+    if certification is not None and subject.certified_length is not None:
+        lines.append(_certification(subject.certified_length, certification, bool(verdicts)))
+
+    blocks = ["\n".join(lines)]
+    is_answer = result.fits and (result.expect is None or result.expect.isomorphic or result.counterexample is None)
+    if with_moves and is_answer:
+        too_many = f"--out writes the automaton; {counted(result.states, 'state')} are too many to print"
+        blocks.append(transitions(result.automaton) if result.states <= MAX_SHOWN_STATES else too_many)
+    if subject.agreement and (verdicts or result.fits):
+        blocks.append(_agreement(subject.agreement, verdicts[-1][0] if verdicts else None))
+    return "\n\n".join(blocks)
 
 
-def certification(length: int, found: dict[str, Any]) -> str:
+def with_statement(text: str, result: "Result") -> str:
+    return f"{text}\n\n{result.statement}"
+
+
+def _extracted(result: "Result") -> str:
+    size = counted(result.states, "state")
+    exact = f"exact to length {result.exact_length}" if result.exact_length >= 0 else "not exact on the empty word"
+    if 0 <= result.exact_length < result.max_length:
+        exact += f" of {result.max_length}"
+    if not result.fits:
+        return f"no small automaton fits: the best candidate has {size} and is {exact}"
+    return f"{size}, {exact} ({result.engine}, {result.fit} fit)"
+
+
+def _verdict(found: "Verdict", name: str) -> str:
+    if (word := found.counterexample) is not None:
+        model, expected = (spell([label]) if label else '""' for label in (found.model_label, found.expected_label))
+        return f"differs from {name} on {spell(word)} ({counted(len(word), 'symbol')}; model: {model}; expected: {expected})"
+    if found.status == "unsettled":
+        return f"not settled against {name}: no difference is known, but {found.reason}"
+    shape = "isomorphic" if found.isomorphic else "not isomorphic to the extracted automaton"
+    return f"agrees with {name} on every word up to length {found.checked_length}: {shape}"
+
+
+def _mapping(mapping: dict[int, str | int]) -> str:
+    pairs = [f"{state} = {spell([str(name)])}" for state, name in list(mapping.items())[:MAPPED_STATES]]
+    more = ", ... (all are in --report)" if len(mapping) > MAPPED_STATES else ""
+    return f"extracted = expected states: {', '.join(pairs)}{more}"
+
+
+def _certification(length: int, found: dict[str, Any], is_expected: bool) -> str:
     if length < 0:
         return "not certified at any length"
     line = f"certified to length {length} (by {found['method']}; smallest margin at least {found['min_margin']:.3g})"
     if "float32" in found:
         line += f"; {'also' if found['float32']['holds'] else 'not'} proved for float32"
-    for status in ("proved", "refuted", "open"):
+    said = {"proved": "proved", "refuted": "refuted" if is_expected else "differing", "open": "open"}
+    for status, word in said.items():
         if count := sum(row["status"] == status for row in found["lengths"][length + 1 :]):
-            line += f"; {counted(count, 'more length')} {status}"
+            line += f"; {counted(count, 'more length')} {word}"
     return line
 
 
-def agreement(result: "Result") -> str:
+def _agreement(agreement: Sequence[Agreement], name: str | None) -> str:
     """A few lengths, evenly spread; the report has them all."""
-    step = -(-len(result.agreement) // AGREEMENT_ROWS)
-    rows = [["length", "agreement", "from"]]
-    for row in dict.fromkeys([*result.agreement[::step], result.agreement[-1]]):
-        share = "over 99.999%" if 0.99999 < row.share < 1 else f"{row.share:.3%}"
-        rows.append([str(row.length), share, counted(row.samples, "sampled word") if row.samples else "every word"])
+    step = -(-len(agreement) // AGREEMENT_ROWS)
+    rows = [["length", "agreement" if name is None else f"agreement with {name}", "from"]]
+    for row in dict.fromkeys([*agreement[::step], agreement[-1]]):
+        source = counted(row.samples, "sampled word") if row.samples else "every word"
+        rows.append([str(row.length), percentage(row.share), source])
     return columns(rows)
-
-
-def verdict(found: "Verdict", name: str) -> str:
-    if (word := found.counterexample) is not None:
-        labels = f"model: {found.model_label}; expected: {found.expected_label}"
-        return f"differs from {name} on {spell(word)} ({counted(len(word), 'symbol')}; {labels})"
-    if found.status == "unsettled":
-        return f"not settled against {name}: no difference is known, but {found.reason}"
-    shape = "isomorphic" if found.isomorphic else "not isomorphic, as the range is too short to fix every move"
-    return f"agrees with {name} on every word up to length {found.checked_length}: {shape}"

@@ -22,8 +22,6 @@ def run(arguments: Namespace) -> int:
         arguments.source, strategy=arguments.strategy, expect=arguments.expect, model=arguments.model, **options
     )
     flags.write_results(found.result, arguments)
-    print(text.summary(found.result))
-    print(text.verdict(found.source, arguments.source))
-    if found.expect:
-        print(text.verdict(found.expect, arguments.expect))
+    verdicts = [(arguments.source, found.source), *([(arguments.expect, found.expect)] if found.expect else [])]
+    print(text.with_statement(text.summary(found.result, verdicts), found.result))
     return EXIT[found.status]

@@ -5,9 +5,9 @@ from itertools import combinations
 
 from tracr.rasp import rasp
 
-from cachestate.automata.errors import Error
 from cachestate.automata.machine import Automaton
 from cachestate.automata.monoid import Transformation, compose, generators
+from cachestate.base.errors import Error
 from cachestate.compiler.strategies.idioms import occurrences, output_of
 
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from tracr.rasp import rasp
 
 from cachestate.automata.counters import Counter, counter_chain
-from cachestate.automata.errors import Error, LimitError
 from cachestate.automata.machine import Automaton
+from cachestate.base.errors import Error, LimitError
 from cachestate.compiler.strategies.idioms import occurrences, output_of, previous
 
 MAX_STATES = 400

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 from tracr.rasp import rasp
 
-from cachestate.automata.errors import LimitError
 from cachestate.automata.machine import Automaton
 from cachestate.automata.monoid import compose, generators, transition_monoid
+from cachestate.base.errors import LimitError
 from cachestate.compiler.strategies.idioms import output_of
 
 MAX_MONOID = 200  # 40,000 neurons a block

@@ -13,8 +13,8 @@ from learner import train
 import cachestate as cs
 from cachestate.analysis.intervals import interval_text
 from cachestate.analysis.page import packed_network, page, table
-from cachestate.automata.files import check_writable, write_whole
-from cachestate.extractor.cores import evaluating
+from cachestate.base.files import check_writable, write_whole
+from cachestate.base.pools import evaluating
 from cachestate.transformer.network import Network
 
 HERE = Path(__file__).parent

@@ -1,106 +1,166 @@
 """Choosing the cascade's tolerance and length.
 
-The first sweep merges generously. In a model with exact level sets its merges are mere rounding, and it is the
-last. Otherwise the tolerance is tightened as far as the classes stay few. A wide sweep is believed only if
-its merges end at a clear gap, stay far below the output margin, and pass a check against plain forward passes.
+A pass is believed only if its merges, carried through to the logits, cannot close the margin. The first pass merges
+generously, and in a model with exact level sets that is mere rounding, so it is also the last. Otherwise the
+tolerance is tightened for as long as the classes stay few.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cachestate.automata.levelled.behaviour import Behaviour
 from cachestate.automata.paths import tour
-from cachestate.extractor.budget import Budget
-from cachestate.extractor.cascade.liveness import UNIT
-from cachestate.extractor.cascade.sweep import Exhausted, NoGaps, Sweep, Swept
-from cachestate.extractor.survey import Survey, behaviour_of
-from cachestate.extractor.task import Task
-from cachestate.transformer.network import Network
+from cachestate.base.budget import Budget
+from cachestate.extractor.cascade.circuit import UNIT
+from cachestate.extractor.cascade.merging import Exhausted, NoGaps
+from cachestate.extractor.cascade.passes import Prepared, run_pass
+from cachestate.extractor.cascade.radii import FLOAT32, Radii
+from cachestate.extractor.cascade.records import Multiplied, Outcome
+from cachestate.extractor.survey import Merges, Survey
+from cachestate.question.labelling import label_prefixes
+from cachestate.question.runner import Reference
 
-WIDE, TIGHT = 1.0, 1e-6
-COARSE = (4.0, 15.0, 45.0)  # for deep or cold models whose weights were rounded to float32
-LADDER = (TIGHT, 1e-4, 1e-2)
-GAP = 3  # the tolerance must be this many times the widest merge
+# From a hundredth of a step between 0 and 1, which takes in the noise of float32 weights, down to 1e-8 of one.
+# Below that lies the float64 rounding of a steep ramp, which must be merged for classes to be few at all.
+TOLERANCES = (1.0, 1e-2, 1e-4, 1e-6)
+
+# A tighter pass that takes much more memory than the first is splitting noise, and would not end.
+SPARE_BYTES, BYTES_PER_CLASS = 5e7, 2000
+
+FEW_WORDS = 1e5  # the tree tries as many in a second, so a cascade that reaches no further is of no use
+TOUR_WORDS = 64  # at most, to take every move of the automaton through a plain forward pass
+FIRST_STEPS_BYTES = 1e8  # words of one symbol are followed whatever --memory says, so that there is an answer
 
 
-def obstacle(task: Task) -> str | None:
+@dataclass(frozen=True)
+class Cascaded:
+    survey: Survey | None  # None if no pass could be believed
+    proposal: Behaviour | None  # the longest that could not
+
+
+@dataclass(frozen=True)
+class _Passed:
+    survey: Survey
+    holds: bool  # whether the merges are proved harmless
+    outcome: Outcome
+
+
+def obstacle(runner: Reference) -> str | None:
     """What keeps the cascade from this model, if anything."""
-    config = task.network.config
+    config = runner.network.config
     found = {
         "normalisation": config.normalization_type is not None,
         f"{config.act_fn} neurons": config.act_fn != "relu",
         "gated or parallel MLPs": config.gated_mlp or config.parallel_attn_mlp,
         "rotary positions": config.positional_embedding_type != "standard",
-        "a suffix": bool(task.suffix),
+        "a suffix": bool(runner.question.suffix),
     }
     return next((name for name, present in found.items() if present), None)
 
 
-def run_cascade(task: Task, budget: Budget, seed: int) -> Survey:
-    """The longest range that the budget allows. Against a clock, short ranges come first, to have an answer."""
-    timed = budget.left < np.inf
-    length, goal = min(task.length, 1) if timed else task.length, task.length
-    best: Survey | None = None
-    stopped = None
-    while best is None or best.behaviour.length < goal:
+def has_few_words(symbols: int, length: int) -> bool:
+    return length * np.log(symbols) < np.log(FEW_WORDS)
+
+
+def run_cascade(runner: Reference, budget: Budget, seed: int, float32: bool) -> Cascaded:
+    """Raises `NoGaps` or `LooksAhead` if the model is not one for the cascade."""
+    cascade = _Cascade(runner, Prepared.of(runner), seed, float32)
+    longest = cascade.longest(budget)
+    if longest.holds:
+        return Cascaded(longest.survey, None)
+    # Errors pile up along a word, so over a shorter range the same merges may be harmless.
+    proposal = longest.survey.behaviour
+    length = proposal.length // 2
+    while not has_few_words(len(runner.question.alphabet), length):
         try:
-            unhurried = budget if best else Budget(np.inf, max(budget.memory, 1e8 * (length <= 1)), budget.progress)
-            best = survey_at(task, length, unhurried, seed)
-            length = min(max(2 * length, 4), goal)
-        except Exhausted as out:
-            stopped, goal = out.budget, min(out.shorter, length - 1)
-            length = goal = max(goal, 0)
-    return replace(best, stopped=stopped) if stopped else best
+            shorter = cascade.at_length(length, budget)
+        except (Exhausted, NoGaps):
+            break
+        if shorter.holds:
+            return Cascaded(replace(shorter.survey, stopped="tolerance"), proposal)
+        length //= 2
+    return Cascaded(None, proposal)
 
 
-def survey_at(task: Task, length: int, budget: Budget, seed: int, sweep: type[Sweep] = Sweep) -> Survey:
-    wide, clean = sweep(task, length, WIDE, budget).run(), True
-    if wide.widest > TIGHT:
-        clean = _clean(task.network, wide, WIDE)
-        for tolerance in COARSE:
-            if not clean:
-                wide = sweep(task, length, tolerance, budget).run()
-                clean = _clean(task.network, wide, tolerance)
-    modest = replace(budget, memory=min(budget.memory, 5e7 + 2000 * wide.size)) if clean else budget
-    for tolerance in [tolerance for tolerance in LADDER if tolerance < wide.widest or not clean]:
-        try:
-            swept = sweep(task, length, tolerance, modest).run()
-        except NoGaps:
-            continue
-        except Exhausted as out:
-            if out.budget == "seconds" or (not clean and tolerance == LADDER[-1]):
-                raise
-            continue
-        believable = tolerance == TIGHT or _clean(task.network, swept, tolerance)
-        if believable and (survey := _conforming(task, swept, seed)):
-            return survey
-    if clean and (survey := _conforming(task, wide, seed)):
-        return survey
-    raise NoGaps
+@dataclass(frozen=True)
+class _Cascade:
+    runner: Reference
+    prepared: Prepared
+    seed: int
+    float32: bool
 
+    def longest(self, budget: Budget) -> _Passed:
+        """Against a clock, short ranges come first, so that there is an answer when it runs out."""
+        goal = self.runner.question.length
+        length = goal if budget.seconds_left is None else min(goal, 1)
+        best: _Passed | None = None
+        stopped = None
+        while best is None or best.survey.length < goal:
+            first_steps = Budget(memory=max(budget.memory, FIRST_STEPS_BYTES))
+            try:
+                best = self.at_length(length, first_steps if best is None and length <= 1 else budget)
+                length = min(max(2 * length, 4), goal)
+            except Exhausted as out:
+                stopped = out.budget
+                length = goal = max(min(out.shorter, length - 1), 0)
+        return replace(best, survey=replace(best.survey, stopped=stopped))
 
-def _clean(network: Network, swept: Swept, tolerance: float) -> bool:
-    shift = swept.widest / UNIT * float(network.output.weight.norm(dim=0).max())
-    return swept.widest * GAP <= tolerance and shift * GAP <= swept.min_margin
+    def at_length(self, length: int, budget: Budget) -> _Passed:
+        """The first pass that holds; failing that, the tightest that forward passes bear out."""
+        kept: _Passed | None = None
+        widest = np.inf
+        for tolerance in TOLERANCES:
+            if tolerance >= widest:  # the pass before merged nothing that this one would keep apart
+                continue
+            try:
+                passed = self.at_tolerance(length, tolerance, budget)
+            except (Exhausted, NoGaps) as error:
+                if kept is None or (isinstance(error, Exhausted) and error.budget == "seconds"):
+                    raise
+                break
+            if self.conforms(passed.survey):
+                if passed.holds:
+                    return passed
+                if kept is None:
+                    budget = budget.within(memory=SPARE_BYTES + BYTES_PER_CLASS * passed.outcome.size)
+                kept = passed
+            widest = passed.outcome.widest
+        if kept is None:
+            raise NoGaps
+        return kept
 
+    def at_tolerance(self, length: int, tolerance: float, budget: Budget) -> _Passed:
+        question, frame = self.runner.question, self.prepared.frame
+        units = (0.0, FLOAT32) if self.float32 and frame.is_own and length else (0.0,)
+        radii = [Radii(frame.network.tokens.shape[1], length, unit) for unit in units]
+        cache_classes = {}
+        for record in run_pass(self.prepared, length, tolerance, budget):
+            for radius in radii:
+                radius.take(record)
+            if isinstance(record, Multiplied):
+                cache_classes[record.run.head.block] = record.sizes
+        assert isinstance(outcome := record, Outcome)
+        margin, *float32_margin = (radius.least_margin(outcome, question.readout) for radius in radii)
 
-def _conforming(task: Task, swept: Swept, seed: int) -> Survey | None:
-    """The survey, if words through every move of its automaton get the same labels from a plain forward pass."""
-    behaviour = Behaviour(task.alphabet, tuple(task.labeller.names), swept.levels, swept.empty)
-    if (allows := task.labeller.allows()) is not None:
-        behaviour = behaviour.pruned(allows)
-    behaviour = behaviour_of(task.alphabet, behaviour.names, behaviour.levels, behaviour.empty)
-    survey = Survey(
-        behaviour, "cascade", None, swept.min_margin, swept.widest / UNIT, swept.cache_classes, (), swept.bounds
-    )
-    words = tour(survey.covers.at(behaviour.length).automaton, behaviour.length, 64, seed)
-    if swept.widest > TIGHT:
-        drawn = np.random.default_rng(seed).integers(len(task.alphabet), size=(128, behaviour.length), dtype=np.int32)
-        words = np.concatenate([words, drawn])
-    labels = task.labels_along(words)
-    found, claimed = (
-        np.array([*task.names, None])[labels],
-        np.array([*behaviour.names, None])[behaviour.labels_along(words)],
-    )
-    return survey if (found == claimed).all() else None
+        behaviour = Behaviour(question.alphabet, outcome.names, outcome.levels, outcome.empty)
+        if question.sink is not None:
+            behaviour = behaviour.pruned(question.allows(outcome.names))
+        merges = Merges(
+            tolerance=tolerance,
+            widest=outcome.widest / UNIT,
+            cache_classes=cache_classes,
+            float32_margin=min(float32_margin, default=-np.inf) if self.float32 else None,
+            is_plain=frame.is_own and not frame.faint and self.runner.has_cache,
+        )
+        survey = Survey(behaviour.trimmed(), None, outcome.min_margin, (margin,) * (length + 1), merges)
+        return _Passed(survey, margin > 0 or radii[0].logit_error(outcome) == 0, outcome)
+
+    def conforms(self, survey: Survey) -> bool:
+        """Whether words through every move of the survey's automaton get its labels from a plain forward pass.
+
+        The radii leave out float64 rounding, and this is what would show a model in which that matters.
+        """
+        automaton = survey.covers.at(survey.length).automaton
+        words = tour(automaton, survey.length, TOUR_WORDS, self.seed)
+        return not label_prefixes(self.runner, words).differing(automaton).any()

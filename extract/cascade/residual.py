@@ -2,60 +2,131 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cachestate.automata.levelled.rows import BoolArray, FloatArray, IntArray, number_rows
+from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.base.loops import compiled
+from cachestate.extractor.cascade.circuit import Gauge
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """Vectors of which only some coordinates are held."""
+
+    columns: IntArray  # in rising order
+    values: FloatArray  # [vector, column]
+
+    def at(self, columns: IntArray) -> FloatArray:
+        """[vector, column] for columns that are all held."""
+        if len(columns) == len(self.columns):
+            return self.values
+        return self.values.take(self.columns.searchsorted(columns), axis=1)
+
+
+@dataclass(frozen=True)
+class Term:
+    table: Vectors  # 0 in the coordinates that it does not hold
+    entry: IntArray  # [row] its vector in the table
 
 
 @dataclass(frozen=True)
 class Residual:
-    tables: tuple[FloatArray, ...]  # [term][entry, d_model]
-    entries: tuple[IntArray, ...]  # [term][row]
+    """Each *row* is the constant plus one vector from each term."""
+
+    terms: tuple[Term, ...]
     constant: FloatArray  # [d_model]
 
-    @staticmethod
-    def of(vectors: FloatArray) -> Residual:
-        return Residual((vectors,), (np.arange(len(vectors), dtype=np.int32),), np.zeros(vectors.shape[1]))
-
     def __len__(self) -> int:
-        return len(self.entries[0])
+        return len(self.terms[0].entry)
 
-    def plus(self, table: FloatArray, entry: IntArray) -> Residual:
-        return Residual((*self.tables, table), (*self.entries, entry), self.constant)
+    @property
+    def nbytes(self) -> int:
+        return sum(term.table.values.nbytes for term in self.terms)
+
+    def plus(self, columns: IntArray, values: FloatArray, entry: IntArray) -> Residual:
+        return replace(self, terms=(*self.terms, Term(Vectors(columns, values), entry)))
 
     def shifted(self, vector: FloatArray) -> Residual:
-        return Residual(self.tables, self.entries, self.constant + vector)
+        return replace(self, constant=self.constant + vector)
 
     def select(self, rows: IntArray) -> Residual:
-        return Residual(self.tables, tuple(entry[rows] for entry in self.entries), self.constant)
+        return replace(self, terms=tuple(Term(term.table, term.entry[rows]) for term in self.terms))
 
-    def probed(self, probe: FloatArray) -> FloatArray:
-        """[row, column], up to a constant."""
-        total = (self.tables[0] @ probe).take(self.entries[0], axis=0)
-        for table, entry in zip(self.tables[1:], self.entries[1:]):
-            total += (table @ probe).take(entry, axis=0)
+    def size(self) -> FloatArray:
+        """[d_model] no row is larger, by the triangle inequality."""
+        total = np.abs(self.constant)
+        for term in self.terms:
+            total[term.table.columns] += np.abs(term.table.values).max(0, initial=0)
         return total
 
-    def distance(self, other: IntArray, columns: BoolArray) -> FloatArray:
-        """For each chosen column, the furthest that any row is from the row that `other` names for it."""
-        rows, total = (other != np.arange(len(other))).nonzero()[0], np.zeros(len(columns))
-        filled = [table.any(0) & columns for table in self.tables]
-        for table, entry, own in zip(self.tables, self.entries, filled):  # term by term, only distinct pairs count
-            pairs = np.column_stack([entry[rows], entry[other[rows]]])
-            pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-            one, two = pairs[number_rows(pairs).first].T
-            part = table.compress(own, axis=1)
-            total[own] += np.abs(part[one] - part[two]).max(0, initial=0)
-        if (shared := (np.sum(filled, axis=0) > 1) & (total > 0)).any():  # there the terms may cancel
-            sums = np.sum([t.compress(shared, axis=1)[entry] for t, entry in zip(self.tables, self.entries)], axis=0)
-            total[shared] = np.abs(sums - sums[other]).max(0)
-        return total[columns]
-
-    def vectors(self) -> FloatArray:
-        total = self.tables[0].take(self.entries[0], axis=0)
-        total += self.constant
-        for table, entry in zip(self.tables[1:], self.entries[1:]):
-            total += table.take(entry, axis=0)
+    def gauged(self, gauge: Gauge) -> FloatArray:
+        """[row, mixture], up to a constant."""
+        mixtures = np.zeros((len(self.constant), gauge.mixtures.shape[1]))
+        mixtures[gauge.columns] = gauge.mixtures
+        total = np.zeros((len(self), mixtures.shape[1]))
+        every = ints(range(mixtures.shape[1]))
+        for term in self.terms:
+            if (own := mixtures[term.table.columns]).any():
+                _add_rows(total, every, term.table.values @ own, every, term.entry)
         return total
+
+    def vectors(self, columns: IntArray) -> Vectors:
+        total = np.empty((len(self), len(columns)))
+        total[:] = self.constant[columns]
+        for term, theirs, ours in self._overlaps(columns):
+            _add_rows(total, ours, term.table.values, theirs, term.entry)
+        return Vectors(columns, total)
+
+    def distance(self, other: IntArray, columns: IntArray) -> FloatArray:
+        """[column] the furthest that any row is from the row that `other` [row] names for it."""
+        total = np.zeros(len(columns))
+        moving_terms = np.zeros(len(columns), int)
+        for term, theirs, ours in self._overlaps(columns):
+            moved = _furthest(term.table.values, theirs, term.entry, other)
+            total[ours] += moved
+            moving_terms[ours] += moved != 0
+        if (shared := moving_terms > 1).any():  # there the terms may cancel, as when a variable is erased
+            total[shared] = furthest(self.vectors(columns[shared]).values, other)
+        return total
+
+    def _overlaps(self, columns: IntArray) -> list[tuple[Term, IntArray, IntArray]]:
+        """The terms that hold some of the columns, with the places of those in the term and among the columns."""
+        place = np.full(len(self.constant), -1, np.int32)
+        place[columns] = np.arange(len(columns))
+        found = []
+        for term in self.terms:
+            ours = place[term.table.columns]
+            if len(theirs := (ours >= 0).nonzero()[0]):
+                found.append((term, ints(theirs), ours[theirs]))
+        return found
+
+
+def furthest(values: FloatArray, other: IntArray) -> FloatArray:
+    """[column] the furthest that any row of `values` is from the row that `other` [row] names for it."""
+    columns, rows = (np.arange(size, dtype=np.int32) for size in values.shape[::-1])
+    return _furthest(np.ascontiguousarray(values), columns, rows, other)
+
+
+@compiled
+def _add_rows(total: FloatArray, ours: IntArray, table: FloatArray, theirs: IntArray, entry: IntArray) -> None:
+    for row in range(len(total)):
+        for column in range(len(ours)):
+            total[row, ours[column]] += table[entry[row], theirs[column]]
+
+
+@compiled
+def _furthest(table: FloatArray, columns: IntArray, entry: IntArray, other: IntArray) -> FloatArray:
+    """A difference that is NaN makes the result NaN."""
+    worst = np.zeros(len(columns))
+    compared_with = np.arange(len(table))  # rows far outnumber entries, and mostly repeat the last pair
+    for row in range(len(entry)):
+        one, two = entry[row], entry[other[row]]
+        if two != one and two != compared_with[one]:
+            compared_with[one] = two
+            for place in range(len(columns)):
+                gap = abs(table[one, columns[place]] - table[two, columns[place]])
+                if gap > worst[place] or gap != gap:
+                    worst[place] = gap
+    return worst

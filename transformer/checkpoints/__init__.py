@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from cachestate.automata.errors import Error
-from cachestate.automata.files import PathLike, naming
 from cachestate.automata.formats import READERS
+from cachestate.base.errors import Error
+from cachestate.base.files import PathLike, naming
 from cachestate.transformer.checkpoints import huggingface
 from cachestate.transformer.checkpoints.lens import from_lens
 from cachestate.transformer.checkpoints.nanogpt import from_nanogpt
 from cachestate.transformer.checkpoints.pickles import read_torch_file
-from cachestate.transformer.model import FORMAT, VERSION, Transformer
+from cachestate.transformer.model import FORMAT, VERSION, Transformer, set_tokenizer
 
 FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".safetensors")
 
@@ -67,6 +67,6 @@ def from_object(model: Any) -> Transformer:
         if (tokenizer := model.tokenizer) is not None:
             names = tokenizer.convert_ids_to_tokens(range(min(len(tokenizer), model.cfg.d_vocab)))
             converted = converted.with_vocab(names + [f"<unused {n}>" for n in range(len(names), model.cfg.d_vocab)])
-            converted._encode = tokenizer.encode
+            set_tokenizer(converted, tokenizer.encode)
         return converted
     raise Error(f"a {type(model).__name__} is not a model that cachestate can read; see Transformer.from_weights")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from cachestate.automata.errors import Error
+from cachestate.base.errors import Error
 from cachestate.transformer.checkpoints.layers import Conversion
 
 Settings = Mapping[str, Any]

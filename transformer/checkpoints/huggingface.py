@@ -9,14 +9,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from cachestate.automata.errors import Error, first_line, notify
-from cachestate.automata.files import naming, read_text
 from cachestate.automata.formats.json_file import parse
 from cachestate.automata.interop import optional
+from cachestate.base.errors import Error, first_line, notify
+from cachestate.base.files import naming, read_text
 from cachestate.transformer.checkpoints import families
 from cachestate.transformer.checkpoints.layers import Conversion
 from cachestate.transformer.checkpoints.pickles import read_torch_file
-from cachestate.transformer.model import Transformer
+from cachestate.transformer.model import Transformer, set_tokenizer
 
 FAMILIES: dict[str, Any] = {"gpt2": families.gpt2, "gpt_neox": families.gpt_neox}
 FAMILIES |= dict.fromkeys(["llama", "mistral", "qwen2"], families.llama)
@@ -63,7 +63,7 @@ def from_folder(folder: Path) -> Transformer:
     names, special = _token_names(folder)
     model = from_state(state, settings, names, special)
     if names:
-        model._encode = lambda text: _encode(folder, text)
+        set_tokenizer(model, lambda text: _encode(folder, text))
     return model
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cachestate.automata.errors import Error
+from cachestate.base.errors import Error
 
 PREFIXES = ("module.", "_orig_mod.", "transformer.", "gpt_neox.", "model.")
 BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")

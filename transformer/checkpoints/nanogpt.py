@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cachestate.automata.errors import Error, first_line
-from cachestate.automata.files import naming
+from cachestate.base.errors import Error, first_line
+from cachestate.base.files import naming
 from cachestate.transformer.checkpoints.families import gpt2
 from cachestate.transformer.checkpoints.layers import Conversion
 from cachestate.transformer.checkpoints.pickles import read_plain_pickle
-from cachestate.transformer.model import Transformer, token_ids
+from cachestate.transformer.model import Transformer, set_tokenizer, token_ids
 
 ARGUMENTS = {"n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size", "dropout"}
 
@@ -29,7 +29,7 @@ def from_nanogpt(content: Mapping[str, Any], folder: Path | None) -> Transformer
     if folder is None or (names := _token_names(content, folder)) is None:
         return model
     model = model.with_vocab(names)
-    model._encode = lambda text: token_ids(names, text, "--prompt-text")
+    set_tokenizer(model, lambda text: token_ids(names, text, "--prompt-text"))
     return model
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cachestate.automata.errors import Error
+from cachestate.base.errors import Error
 
 # TransformerLens keeps a numpy float in its config.
 HARMLESS: list[Any] = [

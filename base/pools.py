@@ -1,0 +1,53 @@
+"""numpy and torch each keep a pool of spinning threads, and the two pools slow each other many times over.
+
+So numpy gets one thread while we work, and products that are worth more go to torch.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import torch
+from threadpoolctl import ThreadpoolController
+
+from cachestate.base.arrays import FloatArray
+from cachestate.base.loops import compiled
+
+PARALLEL_ABOVE = 4_000_000  # multiplications; below it, waking torch's threads costs more than they save
+SPARSE_BELOW = 0.05  # of entries; a compiled model's vectors are nearly one-hot
+SAMPLED_ROWS = 16  # enough to tell one-hot rows from dense ones
+
+
+@cache
+def _numpy_pools() -> ThreadpoolController:
+    return ThreadpoolController().select(prefix="libscipy_openblas")
+
+
+@contextmanager
+def evaluating() -> Iterator[None]:
+    """Overflow is silent in here: each stage looks for values that are not finite, and says what they mean."""
+    with torch.no_grad(), _numpy_pools().limit(limits=1), np.errstate(all="ignore"):
+        yield
+
+
+def product(left: FloatArray, right: FloatArray) -> FloatArray:
+    """`left @ right` for two matrices, by whichever way is fastest."""
+    if left.size * right.shape[-1] < PARALLEL_ABOVE:
+        return left @ right
+    sample = left[:: len(left) // SAMPLED_ROWS + 1]
+    if np.count_nonzero(sample) < SPARSE_BELOW * sample.size:
+        return _skipping_zeros(np.ascontiguousarray(left), np.ascontiguousarray(right))
+    return (torch.from_numpy(left) @ torch.from_numpy(right)).numpy()
+
+
+@compiled
+def _skipping_zeros(left: FloatArray, right: FloatArray) -> FloatArray:
+    result = np.zeros((len(left), right.shape[1]))
+    for row in range(len(left)):
+        for middle in range(left.shape[1]):
+            factor = left[row, middle]
+            if factor != 0:
+                for column in range(right.shape[1]):
+                    result[row, column] += factor * right[middle, column]
+    return result

@@ -1,0 +1,12 @@
+"""Progress bars. They go to standard error, and only if that is a terminal, so a log is the same on every run."""
+
+from typing import Any
+
+from tqdm import tqdm
+
+DELAY_SECONDS = 1.0  # quicker work shows no bar at all
+
+
+def progress_bar(name: str, total: float, unit: str, shown: bool, **settings: Any) -> tqdm:
+    settings = {"delay": DELAY_SECONDS, "leave": False, "mininterval": 0.5} | settings
+    return tqdm(desc=name, total=total, unit=unit, disable=None if shown else True, **settings)

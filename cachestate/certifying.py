@@ -1,0 +1,62 @@
+"""From a run's proof to a certificate that the checker accepts."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from cachestate.base.budget import Budget
+from cachestate.base.errors import Error, notify
+from cachestate.base.pools import evaluating
+from cachestate.extractor.tree.engine import run_tree
+from cachestate.holding import Holder, ProvedByBounds, Subject
+from cachestate.proof.certificate import Certificate, to_dict
+from cachestate.proof.checker import check_certificate
+from cachestate.question.conditions import has_conditions
+from cachestate.question.evidence import Proved
+from cachestate.question.question import Question
+from cachestate.run import SECONDS, TREE_SHARE, Held, Run
+from cachestate.transformer.model import Transformer, hash_of, unnamed
+
+CLAIMED = 0.9  # of each bound; the checker finds its own, which may differ in the last places
+LARGEST_MARGIN = 1e9  # stands for "no word of this length has a label to get wrong", since JSON has no infinity
+CHECKING_SHARE = 0.5  # of what --seconds has left; the rest is for trying words if the checker cannot follow
+
+
+@evaluating()
+def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
+    """Enumeration and bounds are checked by the arithmetic that proved them. The cascade has a checker of its own,
+    which may fail to follow; so that one is tried here, and if it fails the words are enumerated as far as they go.
+    """
+    if not has_conditions(run.runner.question):
+        raise Error("a certificate needs --labels argmax or support, and outputs with names of their own")
+    proof = held.standing.proof
+    assert proof is not None
+    written = _written(model, run.runner.question, held.subject, proof)
+    if proof.method != "cascade" or proof.length < 0:
+        return written
+    budget = Budget.of(SECONDS, run.seconds_left, run.options.memory, run.options.progress)
+    assert run.survey.merges is not None
+    if run.survey.merges.is_plain and check_certificate(model, written, budget.part(CHECKING_SHARE)).ok:
+        return written
+    holder = Holder(run.runner, run.survey, run.options)
+    tried = holder.surveyed_proof(held.subject, run_tree(run.runner, budget.part(TREE_SHARE)))
+    if tried.length < proof.length:
+        notify(
+            f"the checker cannot follow the cascade's proof for this model, so the certificate is by enumeration, "
+            f"and reaches length {tried.length}, not {proof.length}"
+        )
+    return _written(model, run.runner.question, held.subject, tried)
+
+
+def _written(model: Transformer, question: Question, subject: Subject, proof: Proved) -> dict[str, Any]:
+    hints = proof.hints if isinstance(proof, ProvedByBounds) else ()
+    certificate = Certificate(
+        model_hash=hash_of(model),
+        unnamed_hash=None if unnamed(model) is model else hash_of(unnamed(model)),
+        question=replace(question, length=proof.length),
+        automaton=subject.detailed,
+        margins=tuple(CLAIMED * min(proof.margins[length], LARGEST_MARGIN) for length in range(proof.length + 1)),
+        method=proof.method,
+        hints=tuple(hint for hint in hints if hint.length <= proof.length),
+    )
+    return json.loads(json.dumps(to_dict(certificate)))

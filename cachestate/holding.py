@@ -1,0 +1,156 @@
+"""The model held against one automaton: each stage is asked in turn, and only adds evidence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
+from cachestate.automata.paths import live_states
+from cachestate.base.budget import Budget, generator
+from cachestate.extractor import rates
+from cachestate.extractor.fitting import Fitted
+from cachestate.extractor.survey import Survey
+from cachestate.extractor.tree.engine import run_tree
+from cachestate.extractor.witness import Search
+from cachestate.proof import one_block
+from cachestate.proof.cases import has_cases
+from cachestate.proof.certificate import Hint
+from cachestate.question.conditions import conditions_of, has_conditions
+from cachestate.question.evidence import Covered, Evidence, Proved, weigh
+from cachestate.question.options import Options
+from cachestate.question.question import Question
+from cachestate.question.readout import NEAR_TIE, Support
+from cachestate.question.runner import Reference
+
+# Each is a share of what the stages before it have left.
+SAMPLING_SHARE = 0.3  # it mostly ends far sooner, when it has its words
+WANTED_PROOF_SHARE = 0.85  # a proof that the user asked for settles what no search can
+OFFERED_PROOF_SHARE = 0.5  # one that nobody asked for must leave the search as much
+RETRIAL_SHARE = 0.5  # for the tree, where the cascade's margin is too thin to prove anything
+SEARCH_SHARE = 0.9  # the rest is for confirming its word, and writing the answer
+
+
+@dataclass(frozen=True)
+class ProvedByBounds(Proved):
+    hints: Sequence[Hint] = field(default=(), kw_only=True)
+
+
+@dataclass(frozen=True)
+class Subject:
+    automaton: Automaton
+    # The same with the readout's own labels, which is what proofs are about. They differ only with --accept.
+    detailed: Automaton
+    is_exact_fit: bool = False  # it was made to equal the survey, so there is nothing to count
+
+    @staticmethod
+    def expected(question: Question, automaton: Automaton, fitted: Fitted) -> "Subject":
+        """The user's automaton, on the question's alphabet."""
+        automaton = automaton.minimal()
+        if question.accept is None:
+            return Subject(automaton, automaton)
+        if question.shown_automaton(fitted.detailed).counterexample(automaton) is None:
+            return Subject(automaton, fitted.detailed)
+        return Subject(automaton, _with_support(question, automaton))
+
+
+def _with_support(question: Question, dfa: Automaton) -> Automaton:
+    """A guess at the sets of outputs behind a DFA: the symbols that can still lead to acceptance, and the token."""
+    live = live_states(dfa, REJECT)
+    labels = []
+    for state, row in enumerate(dfa.delta):
+        members = {symbol for symbol, target in zip(question.alphabet, row) if live[target]}
+        members |= {str(question.accept)} if dfa.labels[state] == ACCEPT else set()
+        labels.append(Support.spelt([name for name in question.outputs if name in members]) if live[state] else DEAD)
+    return replace(dfa, labels=labels)
+
+
+@dataclass(frozen=True)
+class Holder:
+    runner: Reference
+    survey: Survey
+    options: Options
+
+    def evidence(self, subject: Subject, leads: Sequence[Word], wants_proof: bool, budget: Budget) -> list[Evidence]:
+        """`leads` are words that are worth a forward pass."""
+        runner, survey, automaton = self.runner, self.survey, subject.automaton
+        found: list[Evidence] = [Covered(survey.length, frozenset(), ())]
+        if not subject.is_exact_fit:
+            found = rates.count(runner, survey.behaviour, automaton)
+        if wants_proof:
+            found += self.surveyed_proofs(subject, budget.part(RETRIAL_SHARE))
+        if survey.proposal is not None:
+            leads = [*leads, *rates.first_difference(runner.question, survey.proposal, automaton)]
+        for lead in leads:
+            found += rates.confirm(runner, automaton, lead)
+        rng = generator(self.options.seed, "sampling")
+        found += rates.sample(runner, automaton, survey.length, budget.part(SAMPLING_SHARE), rng)
+        found += self.bounded(subject, found, budget.part(WANTED_PROOF_SHARE if wants_proof else OFFERED_PROOF_SHARE))
+        return found + self.searched(subject, found, budget.part(SEARCH_SHARE))
+
+    def surveyed_proofs(self, subject: Subject, budget: Budget) -> list[Proved]:
+        """Where a survey's labels are the subject's, its margins make that a proof."""
+        surveys = [self.survey]
+        if self.options.certify and self.survey.engine == "cascade" and self.survey.margins[0] <= NEAR_TIE:
+            surveys.append(run_tree(self.runner, budget))  # which has a margin for each length, and not one for all
+        return [self.surveyed_proof(subject, survey) for survey in surveys]
+
+    def surveyed_proof(self, subject: Subject, survey: Survey) -> Proved:
+        agreed = survey.length
+        if not (subject.is_exact_fit and survey is self.survey):
+            agreed = survey.behaviour.compare(subject.detailed).exact_length
+        margins = dict(enumerate(survey.margins[: min(agreed, self.provable_length(subject)) + 1]))
+        if survey.merges is None:
+            return Proved("enumeration", self.clear(subject, margins))
+        return Proved("cascade", self.clear(subject, margins), survey.merges.float32_margin)
+
+    def provable_length(self, subject: Subject) -> int:
+        """As far as a proof about the detailed automaton is one about the subject."""
+        question = self.runner.question
+        if question.accept is None:
+            return question.length
+        parting = question.shown_automaton(subject.detailed).counterexample(subject.automaton)
+        return question.length if parting is None else min(len(parting) - 1, question.length)
+
+    def clear(self, subject: Subject, margins: dict[int, float]) -> dict[int, float]:
+        """The lengths that count as proved. A near tie does not, and nor does a proof about no word."""
+        question = self.runner.question
+        margins = {length: margin for length, margin in margins.items() if margin > NEAR_TIE}
+        if question.sink is not None:  # a word's label then rests on those of all its prefixes
+            unbroken = Proved("", margins).length
+            margins = {length: margin for length, margin in margins.items() if length <= unbroken}
+        if 1 not in margins and (not question.has_empty or None in subject.detailed.labels):
+            margins.pop(0, None)
+        return margins
+
+    def bounded(self, subject: Subject, found: Sequence[Evidence], budget: Budget) -> list[Evidence]:
+        """A proof from the weights of one block, for the lengths short of the first that is known to differ."""
+        question, survey = self.runner.question, self.survey
+        standing = weigh(found, question.length)
+        goal = min(standing.differing, default=question.length + 1) - 1
+        # A certificate by bounds is checked far sooner than one by enumeration, so it is worth having for any length.
+        is_wanted = self.options.certify and survey.engine == "tree" and goal >= survey.length
+        if not has_cases(self.runner) or goal < 1 or not (is_wanted or goal > standing.exact_length):
+            return []
+        if subject.detailed is not subject.automaton and survey.behaviour.compare(subject.detailed).exact_length < 0:
+            return []
+        conditions = conditions_of(question, subject.detailed)
+        goal = max(min(goal, conditions.length, self.provable_length(subject)), 0)
+        bounded = one_block.prove(self.runner, conditions, goal, budget)
+        margins = self.clear(subject, {0: survey.margins[0]} | bounded.margins)
+        proof = ProvedByBounds("bounds", margins, hints=bounded.hints)
+        return [proof, *rates.confirm(self.runner, subject.automaton, bounded.suspect)]
+
+    def searched(self, subject: Subject, found: Sequence[Evidence], budget: Budget) -> list[Evidence]:
+        """A word that differs, shorter than any that is known."""
+        question = self.runner.question
+        standing = weigh(found, question.length)
+        shortest = standing.exact_length + 1
+        longest = question.length if standing.refutation is None else len(standing.refutation.word) - 1
+        if shortest > longest or not (has_conditions(question) and self.runner.has_cache):
+            return []
+        longest = min(longest, rates.affordable_length(self.runner, self.survey.length))
+        if shortest > longest:
+            return []
+        rng = generator(self.options.seed, "searching")
+        search = Search(self.runner, subject.automaton, conditions_of(question, subject.detailed), budget, rng)
+        return list(search.run(shortest, longest, standing.refutation))

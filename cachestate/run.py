@@ -1,0 +1,133 @@
+"""One run: survey the model, fit an automaton, and hold the model against that and against each expected one.
+
+Surveying and fitting never see an expected automaton.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import Word
+from cachestate.base.budget import WORK_PER_SECOND, Budget
+from cachestate.base.pools import evaluating
+from cachestate.extractor.fitting import Fitted, fit_automaton
+from cachestate.extractor.rates import confirm
+from cachestate.extractor.survey import Survey
+from cachestate.extractor.surveying import survey_model
+from cachestate.holding import Holder, Subject
+from cachestate.proof.cases import has_cases
+from cachestate.question.evidence import Covered, Evidence, Standing, weigh
+from cachestate.question.options import Options
+from cachestate.question.question import Question
+from cachestate.question.runner import Reference
+
+# Without --seconds, the work that takes about this long on two cores: short enough to wait for at a terminal.
+SECONDS = 30.0
+CERTIFY_SECONDS = 90.0
+EXPECT_SECONDS = 30.0  # more, for each expected automaton, since a proof is then attempted
+GROWTH_SECONDS = 12.0  # at most: a learner that needs longer is listing the model's noise
+
+# Each is a share of what the stages before it have left.
+TREE_SHARE = 0.6  # the last symbol costs as much as all before it, so more would buy next to nothing
+TREE_SHARE_BEFORE_BOUNDS = 0.1  # with --certify, where bounds reach further than words can
+GROWTH_SHARE = 0.4
+SUBJECT_WEIGHT = 4  # the user's automata get this many times what our own does, when it is another
+
+
+@dataclass(frozen=True)
+class Held:
+    subject: Subject
+    standing: Standing
+
+
+@dataclass(frozen=True)
+class Run:
+    runner: Reference
+    options: Options
+    survey: Survey
+    fitted: Fitted
+    extracted: Held
+    expected: list[Held]
+    capped: bool  # whether --seconds cut a stage short, so that another run may get further or less far
+    seconds_left: float | None
+
+
+def budget_for(options: Options, expected: int = 0) -> Budget:
+    """The clock starts here."""
+    seconds = _usual_seconds(options) + expected * EXPECT_SECONDS
+    return Budget.of(seconds, options.seconds, options.memory, options.progress)
+
+
+def _usual_seconds(options: Options) -> float:
+    return CERTIFY_SECONDS if options.certify else SECONDS
+
+
+@evaluating()
+def run(runner: Reference, options: Options, expected: Sequence[Automaton], budget: Budget) -> Run:
+    usual = _usual_seconds(options)
+    # Under a cap too, the tree gets the part that it would get without one.
+    own_share = usual / (usual + len(expected) * EXPECT_SECONDS)
+    tree_share = TREE_SHARE_BEFORE_BOUNDS if options.certify and has_cases(runner) else TREE_SHARE
+    survey = survey_model(runner, options, budget, own_share * tree_share)
+    growing = budget.part(GROWTH_SHARE).within(work=GROWTH_SECONDS * WORK_PER_SECOND)
+    fitted = fit_automaton(runner, survey, options, growing)
+
+    subjects = [Subject.expected(runner.question, automaton, fitted) for automaton in expected]
+    subjects.append(Subject(fitted.automaton, fitted.detailed, fitted.fit == "exact" and survey.proposal is None))
+    *others, extracted = _hold_all(Holder(runner, survey, options), subjects, budget)
+    return Run(runner, options, survey, fitted, extracted, others, budget.capped, budget.seconds_left)
+
+
+def _hold_all(holder: Holder, subjects: Sequence[Subject], budget: Budget) -> list[Held]:
+    """The last subject is the extracted automaton. Those that are alike over the range share their evidence."""
+    question, own = holder.runner.question, subjects[-1]
+    groups: dict[int, list[int]] = {}  # by the first of each
+    for number, subject in enumerate(subjects):
+        first = next((first for first in groups if _are_alike(question, subjects[first], subject)), number)
+        groups.setdefault(first, []).append(number)
+
+    evidence: dict[int, list[Evidence]] = {}
+    weights = [1 if subjects[first] is own else SUBJECT_WEIGHT for first in groups]
+    for place, (first, members) in enumerate(groups.items()):
+        subject = subjects[first]
+        if subjects[members[-1]] is own and own.is_exact_fit and question.accept is None:
+            subject = replace(subject, is_exact_fit=True)
+        partings = [subject.automaton.counterexample(subjects[other].automaton) for other in groups if other != first]
+        leads = [word for word in partings if word is not None] + _refuting_words(question, evidence)
+        wants_proof = holder.options.certify or subjects[first] is not own
+        evidence[first] = holder.evidence(
+            subject, leads, wants_proof, budget.part(weights[place] / sum(weights[place:]))
+        )
+
+    held: dict[int, Held] = {}
+    for first, members in groups.items():
+        found = evidence[first] + _from_the_others(holder, subjects, evidence, first)
+        held |= {number: Held(subjects[number], weigh(found, question.length)) for number in members}
+    return [held[number] for number in range(len(subjects))]
+
+
+def _are_alike(question: Question, one: Subject, other: Subject) -> bool:
+    parting = one.automaton.counterexample(other.automaton)
+    starts_alike = not question.has_empty or one.automaton.label(()) == other.automaton.label(())
+    return starts_alike and (parting is None or len(parting) > question.length)
+
+
+def _refuting_words(question: Question, evidence: dict[int, list[Evidence]]) -> list[Word]:
+    refutations = [weigh(found, question.length).refutation for found in evidence.values()]
+    return [refuted.word for refuted in refutations if refuted is not None]
+
+
+def _from_the_others(
+    holder: Holder, subjects: Sequence[Subject], evidence: dict[int, list[Evidence]], first: int
+) -> list[Evidence]:
+    """What was found about other automata also holds for this one, as far as the two agree."""
+    question, automaton = holder.runner.question, subjects[first].automaton
+    others = {other: found for other, found in evidence.items() if other != first}
+    passed_on: list[Evidence] = []
+    for word in _refuting_words(question, others):
+        passed_on += confirm(holder.runner, automaton, word)
+    for other, found in others.items():
+        parting = automaton.counterexample(subjects[other].automaton)
+        exact = weigh(found, question.length).exact_length
+        passed_on.append(Covered(exact if parting is None else min(exact, len(parting) - 1), frozenset(), ()))
+    return passed_on

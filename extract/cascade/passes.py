@@ -1,0 +1,174 @@
+"""One pass through the live blocks, at one tolerance and for one length.
+
+Between steps there are *rows*, which are residual vectors, and a levelled transducer that writes one row on each
+move. The last head's threads are multiplied into that transducer as late as can be: by then the MLPs have run, and
+most rows have merged.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from cachestate.automata.levelled.levels import Levels
+from cachestate.automata.levelled.product import multiply
+from cachestate.automata.levelled.rows import number_rows
+from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.base.budget import Budget
+from cachestate.extractor.cascade.attention import Inputs, run_head
+from cachestate.extractor.cascade.circuit import Circuit, Gauge, LiveBlock, LiveMlp, Spill, live_circuit
+from cachestate.extractor.cascade.frame import Frame, sparse_frame
+from cachestate.extractor.cascade.merging import Exhausted, Merger, NoGaps
+from cachestate.extractor.cascade.records import Entered, HeadRun, Merge, MlpRun, Multiplied, Outcome, Record, Skipped
+from cachestate.extractor.cascade.residual import Residual, Term, Vectors
+from cachestate.question.question import Question
+from cachestate.question.runner import Reference
+from cachestate.transformer.network import Network
+
+BYTES_PER_COORDINATE, BYTES_PER_LOGIT = 16, 32  # a float, and the copies that are made of it
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that passes over one model have in common."""
+
+    question: Question
+    frame: Frame
+    circuit: Circuit
+    prompt: list[FloatArray]  # [2 * block + 1][position, d_model] before each block's attention and MLP, and at the end
+
+    @staticmethod
+    def of(runner: Reference) -> "Prepared":
+        frame = sparse_frame(runner.network)
+        prompt = _prompt_vectors(frame.network, runner.question)
+        return Prepared(runner.question, frame, live_circuit(frame.network, frame.faint), prompt)
+
+
+def run_pass(prepared: Prepared, length: int, tolerance: float, budget: Budget) -> Iterator[Record]:
+    """The records in order, ending with an `Outcome`. They come one by one, since together they can be large."""
+    return _Pass(prepared, Merger(tolerance, length, budget)).records()
+
+
+def _prompt_vectors(network: Network, question: Question) -> list[FloatArray]:
+    tokens = torch.tensor([question.prompt], dtype=torch.long, device=network.device)
+    positions = torch.arange(len(question.prompt), device=network.device)
+    earlier = positions <= positions[:, None] if network.config.attention_dir == "causal" else None
+    stream = [network.embed(tokens, positions)]
+    for block in network.blocks:
+        stream.append(stream[-1] + block.out(block.attend(*block.project(stream[-1], positions), earlier)))
+        stream.append(stream[-1] + block.mlp(stream[-1]))
+    return [x[0].cpu().numpy() for x in stream]
+
+
+class _Pass:
+    def __init__(self, prepared: Prepared, merger: Merger) -> None:
+        self.prepared, self.merger = prepared, merger
+        self.length = merger.length
+        self.rows = self.embedded()
+        self.pending: HeadRun | None = None  # the head whose reads the rows stand for; before any, they are moves
+
+    def records(self) -> Iterator[Record]:
+        blocks = self.prepared.circuit.blocks
+        with self.merger.budget.bar("cascade", len(blocks), "block") as bar:
+            for block in blocks:
+                entering, middle = self.prepared.prompt[2 * block.number : 2 * block.number + 2]
+                yield from self.skip(block.attention_spill, entering)
+                if block.heads and self.length:
+                    yield from self.attention(block, entering)
+                self.rows = self.rows.shifted(block.attention_bias)
+                yield from self.skip(block.mlp_spill, middle)
+                if block.mlp is not None:
+                    yield self.mlp(block.mlp, middle)
+                self.rows = self.rows.shifted(block.mlp_bias)
+                bar.update()
+        yield from self.read_out()
+
+    def embedded(self) -> Residual:
+        """A row for each position and symbol, in the order of `Levels.chain`."""
+        network, question = self.prepared.frame.network, self.prepared.question
+        assert network.positions is not None
+        tokens = network.tokens[list(question.symbols)].double().cpu().numpy()
+        positions = network.positions[len(question.prompt) :][: self.length].cpu().numpy()
+        position, symbol = np.divmod(np.arange(self.length * len(tokens)), len(tokens))
+        terms = []
+        for table, entry in (tokens, symbol), (positions, position):
+            columns = ints(np.flatnonzero(table.any(0)))
+            terms.append(Term(Vectors(columns, table.take(columns, axis=1)), ints(entry)))
+        return Residual(tuple(terms), np.zeros(tokens.shape[1]))
+
+    def skip(self, spill: Spill | None, prompt: FloatArray) -> Iterator[Record]:
+        if spill is not None:
+            yield Skipped(spill, np.maximum(self.rows.size(), np.abs(prompt).max(0, initial=0)))
+
+    def attention(self, block: LiveBlock, prompt: FloatArray) -> Iterator[Record]:
+        """Heads are applied one at a time. All read the block's input, which stays the first term of the rows."""
+        letter, merge = self.merge(block.gauge, prompt)
+        yield Entered(merge)
+        inputs = Inputs(merge.kept, prompt, self.prepared.frame.network.config.attention_dir == "causal")
+        each_once = np.arange(len(merge.kept.values), dtype=np.int32)
+        self.rows = Residual((Term(merge.kept, each_once),), np.zeros(len(self.rows.constant)))
+        for head in block.heads:
+            if head is not block.heads[0]:
+                letter, first = number_rows(np.column_stack([term.entry for term in self.rows.terms]))
+                self.rows = self.rows.select(first)
+            levels, multiplied = self.transducer(letter)
+            yield from multiplied
+            self.pending, added = run_head(head, inputs, levels, self.rows.terms[0].entry, self.merger)
+            yield self.pending
+            reading_rows = self.rows.select(self.pending.threads.reads[:, 0])
+            self.rows = reading_rows.plus(head.writes, added, self.pending.read_class)
+
+    def mlp(self, mlp: LiveMlp, prompt: FloatArray) -> MlpRun:
+        """It runs once for each distinct input."""
+        number, merge = self.merge(mlp.gauge, prompt)
+        inputs = merge.kept.values
+        self.merger.need(len(inputs) * len(mlp.writes) * BYTES_PER_COORDINATE)
+        added = np.empty((len(inputs), len(mlp.writes)))
+        for first in range(0, len(inputs), mlp.neurons.chunk):
+            chunk = slice(first, first + mlp.neurons.chunk)
+            added[chunk] = mlp.neurons(inputs[chunk])
+            self.merger.need(0)
+        self.rows = self.rows.plus(mlp.writes, added, number)
+        return MlpRun(mlp, merge)
+
+    def read_out(self) -> Iterator[Record]:
+        question, circuit = self.prepared.question, self.prepared.circuit
+        number, merge = self.merge(circuit.output_gauge, self.prepared.prompt[-1])
+        self.merger.need(len(merge.kept.values) * len(question.outputs) * BYTES_PER_LOGIT)
+        empty_word = merge.prompt[-1:] if question.has_empty else merge.prompt[:0]
+        logits = circuit.output(np.vstack([merge.kept.values, empty_word]))
+        if not np.isfinite(logits).all():  # a forward pass will tell whether that is the model's doing
+            raise NoGaps
+        reading = question.readout.read(torch.from_numpy(logits))
+        levels, multiplied = self.transducer(reading.label[number])
+        yield from multiplied
+        yield Outcome(
+            output=circuit.output,
+            merge=merge,
+            names=reading.names,
+            levels=levels,
+            empty=int(reading.label[-1]) if question.has_empty else None,
+            min_margin=float(reading.margin.min(initial=np.inf)),
+            widest=self.merger.widest,
+            size=self.merger.size,
+        )
+
+    def merge(self, gauge: Gauge, prompt: FloatArray) -> tuple[IntArray, Merge]:
+        """Each row's class [row] under the gauge, and what that merged."""
+        number, first = self.merger.cluster(self.rows.gauged(gauge))
+        self.merger.need(len(first) * len(gauge.columns) * BYTES_PER_COORDINATE + self.rows.nbytes)
+        kept = self.rows.select(first).vectors(gauge.columns)
+        return number, Merge(kept, prompt[:, gauge.columns], self.rows.distance(first[number], gauge.columns))
+
+    def transducer(self, letter: IntArray) -> tuple[Levels, list[Multiplied]]:
+        """The minimal transducer that writes `letter[row]` in place of each row, and the record of it, if any."""
+        if self.pending is None:
+            levels = Levels.chain(self.length, len(self.prepared.question.symbols)).rewritten(letter)
+            return levels.minimal(), []
+        levels = multiply(self.pending.levels, self.pending.threads, letter, self.merger.budget.memory / 3)
+        if levels.length < self.length:
+            raise Exhausted("memory", levels.length)
+        self.merger.note(0, len(levels.target))
+        self.merger.need(0)
+        return levels.minimal(), [Multiplied(self.pending, letter, levels.sizes)]

@@ -1,1 +1,0 @@
-"""Proofs from the weights, and the search for words that break an automaton."""

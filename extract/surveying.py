@@ -1,0 +1,51 @@
+"""Which engine surveys a model: the cascade wherever it can be believed, and else the tree."""
+
+from dataclasses import replace
+
+from cachestate.automata.levelled.behaviour import Behaviour
+from cachestate.base.budget import Budget
+from cachestate.base.errors import notify
+from cachestate.base.interrupts import ASKED
+from cachestate.extractor.cascade.engine import Cascaded, has_few_words, obstacle, run_cascade
+from cachestate.extractor.cascade.merging import LooksAhead, NoGaps
+from cachestate.extractor.survey import Survey
+from cachestate.extractor.tree.engine import run_tree
+from cachestate.question.options import Options
+from cachestate.question.runner import Reference
+
+CASCADE_SHARE = 0.8  # of --seconds. It covers the range or nothing else does; the rest is for the case that it fails.
+
+
+def survey_model(runner: Reference, options: Options, budget: Budget, tree_share: float) -> Survey:
+    """The tree, if it is needed, takes `tree_share` of what is left of the budget."""
+    cascaded, hindrance = Cascaded(None, None), obstacle(runner)
+    if options.engine != "tree" and hindrance is None:
+        try:
+            cascaded = run_cascade(runner, budget.part(CASCADE_SHARE), options.seed, options.certify)
+            hindrance = "merges that could change a label"
+        except NoGaps:
+            hindrance = "caches that do not fall into clean classes"
+        except LooksAhead:
+            hindrance = "a head that looks ahead"
+
+    survey = cascaded.survey
+    if survey is None or (options.engine == "auto" and _found_nothing_to_merge(survey)):
+        if options.engine == "cascade":
+            notify(f"the cascade cannot follow a model with {hindrance}, so the tree engine tries words instead")
+        if not runner.has_cache:
+            notify(
+                "this model's heads may look ahead, so it has no key-value cache: every word takes a forward pass of "
+                "its own, and its label is the output at its last position"
+            )
+        survey = run_tree(runner, budget.part(tree_share))
+    if cascaded.proposal is not None and _extends(cascaded.proposal, survey.behaviour):
+        survey = replace(survey, proposal=cascaded.proposal)
+    return replace(survey, stopped="interrupt") if survey.stopped and ASKED.is_set() else survey
+
+
+def _found_nothing_to_merge(survey: Survey) -> bool:
+    return survey.stopped == "memory" and has_few_words(len(survey.behaviour.alphabet), survey.length)
+
+
+def _extends(longer: Behaviour, behaviour: Behaviour) -> bool:
+    return longer.length > behaviour.length and longer.truncated(behaviour.length).labels_alike(behaviour)

@@ -1,0 +1,1 @@
+"""Proofs over all words: sets of vectors, provers, certificates, and the checker."""

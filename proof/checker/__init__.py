@@ -1,0 +1,81 @@
+"""Checks a certificate against a model. Nothing here imports a prover or the extractor.
+
+The claim: on every live word of up to `length` symbols, the model's logits meet the conditions of the automaton's
+state (`question/conditions.py`), with at least the margin given for that length. Each method works out its own
+lower bounds, and takes from the certificate only hints that cannot make them wrong.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cachestate.automata.machine import as_automaton
+from cachestate.automata.paths import tour
+from cachestate.base.budget import Budget, Late
+from cachestate.base.pools import evaluating
+from cachestate.proof.certificate import Certificate, Rejected, parse
+from cachestate.proof.checker.cascade import check_cascade
+from cachestate.proof.checker.claim import Claim, claim_of
+from cachestate.proof.checker.enumeration import check_enumeration, require_margins
+from cachestate.proof.checker.one_block import check_bounds
+from cachestate.transformer.model import Transformer
+
+METHODS: dict[str, Callable[[Claim], None]] = {
+    "cascade": check_cascade,
+    "bounds": check_bounds,
+    "enumeration": check_enumeration,
+}
+SPOT_WORDS = 16  # at most, that are put through a plain forward pass whatever the method
+LISTED_OUTPUTS = 20  # a language model has too many to print
+
+
+@dataclass(frozen=True)
+class Check:
+    ok: bool
+    message: str  # what is proved, or why the certificate is rejected
+
+
+@evaluating()
+def check_certificate(model: Transformer, data: Any, budget: Budget | None = None) -> Check:
+    try:
+        certificate = parse(data)
+        claim = claim_of(model, certificate, budget or Budget())
+        _check_some_words(claim)
+        if claim.length:
+            METHODS[certificate.method](claim)
+    except Rejected as reason:
+        return Check(False, str(reason))
+    except Late:
+        return Check(False, "the check ran out of time")
+    return Check(True, _what_is_proved(certificate))
+
+
+def _check_some_words(claim: Claim) -> None:
+    """The empty word, which no method covers; and a few that show if float64 rounding decides this model's labels."""
+    moves = claim.conditions.moves
+    words = tour(as_automaton(claim.certificate.automaton), claim.length, SPOT_WORDS, seed=0)
+    for word in words if len(words) else np.zeros((1, 0), np.int32):
+        logits, states = claim.runner.prefix_logits(word[None])[0], moves.states_along(word[None])[0]
+        for length in range(0 if claim.runner.question.has_empty else 1, len(states)):
+            if moves.live[states[length]]:
+                require_margins(claim, length, logits[length, None], states[length, None])
+
+
+def _what_is_proved(certificate: Certificate) -> str:
+    """With the whole question, since a certificate chooses its own."""
+    question, automaton = certificate.question, certificate.automaton
+    has_empty = question.has_empty and automaton.labels[automaton.start] is not None
+    words = f"every {'live ' if question.sink else ''}{'' if has_empty else 'non-empty '}word"
+    symbols = dict(zip(question.alphabet, question.symbols))
+    outputs = dict(zip(question.outputs[:LISTED_OUTPUTS], question.output_ids))
+    threshold = getattr(question.readout, "threshold", None)
+    kind = "argmax" if question.sink is None else "support" if threshold is None else f"support above {threshold}"
+    return (
+        f"the model and the {automaton.states}-state automaton agree on {words} of up to "
+        f"{question.length} symbols, with margin {min(certificate.margins):.3g}\n"
+        f"token ids: symbols {symbols}, prompt {list(question.prompt)}, suffix {list(question.suffix)}\n"
+        f"labels: {kind} over {len(question.outputs)} outputs, "
+        f"{'among them ' if len(outputs) < len(question.outputs) else ''}{outputs}"
+    )

@@ -1,0 +1,61 @@
+"""Bounds over all live words, for a model of one block.
+
+Every live word has a length and a last move, and the certificate must have a hint for each such case. A hint
+gives axes, and a tree that splits the case into regions. Any axes and any tree cover all of its words, so it is
+enough to bound the margin at each leaf.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from cachestate.proof.cases import Case, Region, has_cases
+from cachestate.proof.certificate import Hint, Rejected
+from cachestate.proof.checker.claim import Claim
+from cachestate.proof.domains.reads import Entries, Unbounded
+
+
+def check_bounds(claim: Claim) -> None:
+    if not has_cases(claim.runner):
+        raise Rejected("its method is for one causal block, with no suffix and no threshold")
+    entries = Entries.of(claim.runner.network, claim.runner.question, claim.length)
+    hints = {(hint.length, hint.state, hint.symbol): hint for hint in claim.certificate.hints}
+    for length, moves in enumerate(claim.conditions.moves.last_moves(claim.length), 1):
+        for state, symbol in moves:
+            if (length, state, symbol) not in hints:
+                raise Rejected(
+                    f"it has no case for words of length {length} that leave state {state} on symbol {symbol}"
+                )
+            try:
+                _check_case(claim, entries, hints[length, state, symbol])
+            except Unbounded as error:
+                raise Rejected(f"at length {length} the attention scores or values cannot be bounded") from error
+
+
+def _check_case(claim: Claim, entries: Entries, hint: Hint) -> None:
+    heads, _, _, size = entries.values.shape
+    if (hint.axes.shape[0], hint.axes.shape[2]) != (heads, size):
+        raise Rejected("a case's axes do not fit the heads")
+    place = hint.length, hint.state, hint.symbol
+    case = Case.of(claim.runner.network, entries, claim.conditions, place, lambda reads: hint.axes)
+    leaves = _leaves(case, hint)
+    while batch := list(islice(leaves, case.batch)):
+        claim.budget.keep_time()
+        claim.require(hint.length, float(case.margins(batch, claim.certificate.margins[hint.length]).min()))
+
+
+def _leaves(case: Case, hint: Hint) -> Iterator[Region]:
+    """Those that hold words. Where the splits run out, the regions that wait are leaves."""
+    positions, symbols = case.reads.weights.shape[1:]
+    places = {"position": positions, "axis": case.axes.shape[0] * case.axes.shape[1]}
+    splits = iter(hint.splits)
+    stack = [case.whole()]
+    while stack:
+        region, split = stack.pop(), next(splits, None)
+        if split is not None and split.place >= places[split.kind]:
+            raise Rejected(f"a case is split at {split.kind} {split.place}, and has no such {split.kind}")
+        if split is None:
+            yield from [] if region is None else [region]
+        elif region is None:
+            stack += [None] * (symbols if split.kind == "position" else 2)
+        else:
+            stack += reversed(case.parts(region, split))

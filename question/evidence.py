@@ -1,0 +1,136 @@
+"""What the stages find about one automaton, and the one place where findings become a standing.
+
+Stages never see or change each other's findings. `weigh` alone says how far the automaton holds: a refutation
+always wins, and samples raise no length.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from cachestate.automata.moore import Word, spell
+from cachestate.base.errors import Error
+
+
+@dataclass(frozen=True)
+class Agreement:
+    length: int
+    share: float  # of the automaton's live words of that length
+    samples: int | None  # None if every word was counted
+
+
+@dataclass(frozen=True)
+class Covered:
+    """Every word of up to `length` symbols was compared."""
+
+    length: int
+    differing: frozenset[int]  # the lengths at which some word got another label
+    rows: tuple[Agreement, ...]
+
+
+@dataclass(frozen=True)
+class Proved:
+    """At each of these lengths every word gets the automaton's label, with at least that margin."""
+
+    method: str
+    margins: Mapping[int, float]
+    float32_margin: float | None = None  # the same with float32 rounding, where that was bounded too
+
+    @property
+    def length(self) -> int:
+        """The lengths up to this one are all proved."""
+        return _unbroken(self.margins)
+
+
+@dataclass(frozen=True)
+class Refuted:
+    """A plain forward pass gives this word another label than the automaton does, and none of its prefixes."""
+
+    word: Word
+    model_label: str
+    automaton_label: str
+
+
+@dataclass(frozen=True)
+class Sampled:
+    rows: tuple[Agreement, ...]
+
+
+Evidence = Covered | Proved | Refuted | Sampled
+
+
+class Contradiction(Error):
+    """A proof and a forward pass disagree. That is never the user's doing."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How far one automaton holds."""
+
+    max_length: int
+    exact_length: int  # every word up to here agrees; -1 if not even the empty word is known to
+    compared_length: int  # every word up to here was compared, whether or not it agrees
+    refutation: Refuted | None  # the shortest
+    differing: frozenset[int]  # the lengths at which some word is known to differ
+    agreement: list[Agreement]  # past `exact_length`
+    proof: Proved | None  # the one that reaches furthest; of two such, the later
+
+    @property
+    def is_exact(self) -> bool:
+        return self.exact_length == self.max_length
+
+    @property
+    def is_tied(self) -> bool:
+        """A word differed when tried in a batch, but not alone: its two labels are within rounding."""
+        return self.refutation is None and bool(self.differing)
+
+    @property
+    def status(self) -> str:
+        return "differs" if self.refutation is not None else "agrees" if self.is_exact else "unsettled"
+
+    def status_at(self, length: int) -> str:
+        if length in self.differing:
+            return "refuted"
+        return "proved" if self.proof is not None and length in self.proof.margins else "open"
+
+
+def weigh(evidence: Sequence[Evidence], max_length: int) -> Standing:
+    coverings = [found for found in evidence if isinstance(found, Covered)]
+    proofs = [found for found in evidence if isinstance(found, Proved)]
+    refutations = [found for found in evidence if isinstance(found, Refuted)]
+    samples = [found for found in evidence if isinstance(found, Sampled)]
+    for proof in proofs:
+        _hold_against(proof, refutations)
+
+    rows = {row.length: row for sampled in samples for row in sampled.rows}
+    rows |= {row.length: row for covered in coverings for row in covered.rows}
+    differing = {len(refuted.word) for refuted in refutations}
+    differing |= {length for covered in coverings for length in covered.differing}
+    differing |= {row.length for row in rows.values() if row.share < 1}
+    compared = {length for covered in coverings for length in range(covered.length + 1)}
+    compared |= {length for proof in proofs for length in proof.margins}
+    exact_length = _unbroken(compared - differing)
+    return Standing(
+        max_length=max_length,
+        exact_length=exact_length,
+        compared_length=_unbroken(compared),
+        refutation=min(refutations, key=lambda refuted: len(refuted.word), default=None),
+        differing=frozenset(differing),
+        agreement=[rows[length] for length in sorted(rows) if length > exact_length],
+        proof=max(reversed(proofs), key=lambda proof: (proof.length, len(proof.margins)), default=None),
+    )
+
+
+def _hold_against(proof: Proved, refutations: Iterable[Refuted]) -> None:
+    for refuted in refutations:
+        if len(refuted.word) in proof.margins:
+            raise Contradiction(
+                f"a fault in cachestate: its proof by {proof.method} covers {spell(refuted.word)}, to which the model "
+                f"gives {refuted.model_label} and not {refuted.automaton_label}; please report this, with the model"
+            )
+
+
+def _unbroken(lengths: Iterable[int]) -> int:
+    """The greatest n such that 0 to n are all among the lengths."""
+    present = set(lengths)
+    return next(length for length in count() if length not in present) - 1

@@ -1,0 +1,85 @@
+"""The model's labels on given words, by plain forward passes, and what those cost."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from cachestate.automata.moore import symbol_numbers
+from cachestate.automata.paths import NO_LABEL, Labelled
+from cachestate.base.arrays import IntArray, ints
+from cachestate.question.readout import Reading
+from cachestate.question.runner import Runner
+
+
+class LabelTable:
+    """One numbering for the labels of many readings. A stage makes its own, and drops it when it ends."""
+
+    def __init__(self, known: Iterable[str]) -> None:
+        self._known = tuple(known)
+        self._numbers = {name: number for number, name in enumerate(self._known)}
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._numbers)
+
+    def number(self, name: str) -> int:
+        return self._numbers.setdefault(name, len(self._numbers))
+
+    def numbers(self, reading: Reading) -> IntArray:
+        """[row]"""
+        if reading.names == self._known:
+            return reading.label
+        return ints([self.number(name) for name in reading.names])[reading.label]
+
+
+def _pass_sizes(runner: Runner, length: int) -> list[int]:
+    """The tokens of each pass that one word's prefixes take."""
+    before, after = len(runner.question.prompt), len(runner.question.suffix)
+    if runner.has_cache:
+        return [(before + length) * (1 + after)]
+    return [before + end + after for end in range(length + 1)]
+
+
+def prefix_work(runner: Runner, words: int, length: int) -> float:
+    """The work of labelling all prefixes of that many words."""
+    return sum(runner.cost.pass_work(words, size, size) for size in _pass_sizes(runner, length))
+
+
+def prefix_batch(runner: Runner, length: int) -> int:
+    """How many words of that length make one batch."""
+    sizes = _pass_sizes(runner, length)
+    return max(runner.cost.batch_rows(sizes[-1], sizes[-1]) // len(sizes), 1)
+
+
+def batched_logits(runner: Runner, words: IntArray) -> Iterator[Tensor]:
+    """[word, length + 1, output] for every prefix, batch by batch."""
+    step = prefix_batch(runner, words.shape[1])
+    for first in range(0, len(words), step):
+        yield runner.prefix_logits(words[first : first + step])
+
+
+def label_prefixes(runner: Runner, words: IntArray) -> Labelled:
+    """The readout's own labels, and the sink's from a forbidden symbol on."""
+    question = runner.question
+    table = LabelTable(question.readout.known_labels)
+    labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
+    shortest = 0 if question.has_empty else 1
+    done = 0
+    for logits in batched_logits(runner, words):
+        labelled = logits[:, shortest:]
+        numbers = table.numbers(question.readout.read(labelled.flatten(0, 1)))
+        labels[done : done + len(logits), shortest:] = numbers.reshape(labelled.shape[:2])
+        done += len(logits)
+    if question.sink is not None:
+        anything = np.ones(len(question.alphabet), bool)  # the last row, which NO_LABEL picks
+        allowed = np.vstack([question.allows(table.names), anything])[labels[:, :-1], words]
+        labels[:, 1:][~np.logical_and.accumulate(allowed, axis=1)] = table.number(question.sink)
+    return Labelled(words, labels, table.names)
+
+
+def shown_labels(runner: Runner, word: Sequence[str]) -> list[str | None]:
+    """[length + 1] the label of each prefix of one word, as the user's automaton would carry it."""
+    question = runner.question
+    found = label_prefixes(runner, ints([symbol_numbers(question.alphabet, word)]))
+    return [None if label == NO_LABEL else question.shown(found.names[label]) for label in found.labels[0]]

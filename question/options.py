@@ -1,0 +1,73 @@
+"""The options of an extraction, named as the command line's flags."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from cachestate.base.errors import Error
+
+CHOICES = {
+    "labels": ("argmax", "support", "distribution"),
+    "fit": ("exact", "core"),
+    "engine": ("auto", "cascade", "tree"),
+}
+RANGES = {  # the lowest and highest value, and whether it must be whole
+    "max_length": (0, math.inf, True),
+    "max_states": (1, math.inf, True),
+    "seed": (0, 2**63 - 1, True),
+    "threshold": (0, 1, False),
+    "tolerance": (0, 1, False),
+    "seconds": (0, math.inf, False),
+    "memory": (1e-6, 1e6, False),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    max_length: int | None = None
+    vocab: Sequence[str] | None = None
+    alphabet: Sequence[str] | None = None
+    prompt: Sequence[str] | None = None
+    prompt_text: str | None = None
+    suffix: Sequence[str] = ()
+    outputs: Sequence[str] | None = None
+    labels: str = "argmax"
+    threshold: float | None = None
+    accept: str | None = None
+    tolerance: float = 0.1
+    fit: str | None = None
+    max_states: int = 1000
+    engine: str = "auto"
+    certify: bool = False
+    seconds: float | None = None
+    memory: float = 4.0
+    seed: int = 0
+    device: str = "cpu"
+    progress: bool = False
+
+    @staticmethod
+    def of(**given: Any) -> "Options":
+        if strange := sorted(set(given) - {field.name for field in fields(Options)}):
+            raise Error(f"there is no option {strange[0]}")
+        return Options(**given)
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in choices and (name, value) != ("fit", None):
+                raise Error(f"--{name} must be one of {', '.join(choices)}, not {value!r}")
+        for name, (low, high, whole) in RANGES.items():
+            value = getattr(self, name)
+            if (value, getattr(Options, name)) != (None, None) and not (
+                isinstance(value, int if whole else int | float) and low <= value <= high
+            ):
+                span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+                raise Error(f"--{name.replace('_', '-')} must be a {'whole ' * whole}number {span}, not {value!r}")
+        for name in ("threshold", "accept"):
+            if getattr(self, name) is not None and self.labels != "support":
+                raise Error(f"--{name} needs --labels support")
+        if self.prompt is not None and self.prompt_text is not None:
+            raise Error("give --prompt or --prompt-text, not both")
+        for name in ("vocab", "alphabet", "prompt", "suffix", "outputs"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, tuple(map(str, getattr(self, name))))

@@ -1,0 +1,56 @@
+"""A model read as a function from words to labels: which tokens are symbols, what surrounds a word, what a label is."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
+from cachestate.base.arrays import BoolArray
+from cachestate.question.readout import Readout, Support
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    alphabet: tuple[str, ...]
+    symbols: tuple[int, ...]  # [symbol] its token
+    prompt: tuple[int, ...]  # tokens before every word
+    suffix: tuple[int, ...]  # tokens after every word; the answer is read at the last token
+    outputs: tuple[str, ...]  # the outputs that labels are made from
+    output_ids: tuple[int, ...]  # [output] its column of the unembedding
+    length: int  # the range: words of up to this many symbols
+    has_empty: bool  # whether the empty word has a label
+    readout: Readout
+    accept: str | None = None  # the output that turns a set of outputs into yes or no
+
+    def spelt(self, symbols: Iterable[int]) -> Word:
+        return tuple(self.alphabet[symbol] for symbol in symbols)
+
+    @property
+    def sink(self) -> str | None:
+        """The label of a word in which a symbol comes that the label before it forbids; None if nothing forbids."""
+        return DEAD if isinstance(self.readout, Support) else None
+
+    def allows(self, labels: Sequence[str]) -> BoolArray:
+        """[label, symbol] whether the symbol may come next."""
+        if self.sink is None:
+            return np.ones((len(labels), len(self.alphabet)), bool)
+        rows = [[symbol in members for symbol in self.alphabet] for members in map(Support.members, labels)]
+        return np.array(rows, bool).reshape(len(labels), len(self.alphabet))
+
+    def shown(self, label: str) -> str:
+        """A label of the readout as the user's automaton carries it. Only `accept` makes a difference."""
+        if self.accept is None:
+            return label
+        return ACCEPT if self.accept in Support.members(label) else REJECT
+
+    @property
+    def shown_sink(self) -> str | None:
+        return self.sink and self.shown(self.sink)
+
+    def shown_automaton(self, automaton: Automaton) -> Automaton:
+        if self.accept is None:
+            return automaton
+        labels = [None if label is None else self.shown(label) for label in automaton.labels]
+        return replace(automaton, labels=labels).minimal()
