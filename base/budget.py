@@ -1,7 +1,7 @@
 """What a run may spend.
 
 Work is *counted*, from the sizes of what is computed, so a run stops at the same place on an idle machine and on a
-busy one. Its unit is one multiplication in a large matrix product; slower steps are charged as so many of those.
+busy one. Its unit is about one multiplication in a matrix product; slower steps are charged as so many of those.
 The clock is only a cap, and there is none unless the user gives `--seconds`.
 """
 

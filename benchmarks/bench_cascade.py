@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from harness import SHARED, header, isolated, row, sketch, timed, warm_up
-from peers import float32_task, learn
+from peers import float32_runner, learn
 from tracr.rasp import rasp
 
 import cachestate as cs
@@ -67,8 +67,8 @@ def measure(method: str, name: str, path: Path) -> tuple[float, str]:
         weights, module = {key: value.to_dense().numpy() for key, value in model.weights.items()}, sketch("cascade")
         return timed(lambda: module.cover(module.extract(weights, length)[0]), 2)[1], "not checked"
     if method == "AALpy KV":
-        task = float32_task(model)
-        found, seconds = timed(lambda: learn(task, "KV", LEARNER_SECONDS))
+        runner = float32_runner(model)
+        found, seconds = timed(lambda: learn(runner, "KV", LEARNER_SECONDS))
         return seconds, right(name, found, length)
     options = {"engine": "tree", "seconds": ENUMERATION_SECONDS} if method == "enumeration" else {}
     result, seconds = timed(lambda: cs.extract(model, **options), 1 if options else 3)

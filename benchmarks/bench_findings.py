@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import numpy as np
-from harness import ROOT, header, row
+from harness import ROOT, header, row, runner_for
 
 import cachestate as cs
 from cachestate.analysis.intervals import interval_text
@@ -12,8 +12,6 @@ from cachestate.analysis.probes import GAPS, probe_table, separation, untrained_
 from cachestate.analysis.sample import draw_sample
 from cachestate.base.budget import Budget
 from cachestate.base.pools import evaluating
-from cachestate.extractor.reading import read_task
-from cachestate.question.options import Options
 from cachestate.transformer.lessons import Lesson, Settings
 
 LAST = "after block 1"
@@ -42,14 +40,14 @@ def study(name: str, machine: cs.Automaton, steps: int, seed: int, model: cs.Tra
     lesson, rng = Lesson(machine, Settings(steps=steps, seed=seed)), np.random.default_rng(seed)
     model = model or lesson.teach()
     with evaluating():
-        task = read_task(model, Options())
-        sample = draw_sample(task, machine, rng, lesson.draw(900, rng))
-        rows = probe_table(task, machine, sample, untrained_twin(model, seed), Budget.of(None, 4))
+        runner = runner_for(model)
+        sample = draw_sample(runner, machine, rng, lesson.draw(900, rng))
+        rows = probe_table(runner, machine, sample, untrained_twin(model, seed), Budget())
         found = {(r["source"], r["input"], r["probe"]): r for r in rows}
         return found | {
             "name": name,
             "gap": float(np.subtract(*lesson.test(model))),
-            "apart": separation(task, machine, sample),
+            "apart": separation(runner, machine, sample, Budget()),
         }
 
 

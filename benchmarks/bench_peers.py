@@ -5,13 +5,14 @@ from functools import partial
 
 import numpy as np
 from harness import header, isolated, row, timed, warm_up
-from peers import BATCH, LEARNERS, TEST_WORDS, float32_task, learn
+from peers import BATCH, LEARNERS, TEST_WORDS, float32_runner, learn
 
 import cachestate as cs
 from cachestate.automata.zoo import FAMILIES
 from cachestate.base.pools import evaluating
 from cachestate.compiler.plan import plan_automaton
-from cachestate.extractor.task import Task
+from cachestate.question.labelling import label_prefixes
+from cachestate.question.runner import Reference
 
 LENGTH, SLOW_TEST = 64, 2
 PATIENCE = 8  # a learner is stopped after this many seconds, which then count as its time
@@ -21,24 +22,24 @@ def measure(name: str) -> tuple:
     warm_up()
     truth = cs.load_automaton(f"zoo:{name}")
     model = (plan := plan_automaton(truth, LENGTH, "auto")).build()
-    task = float32_task(model)
+    runner = float32_runner(model)
     result, ours = timed(lambda: cs.extract(model), 3)
     proved, certifying = timed(lambda: cs.extract(model, certify=True), 2)
     assert result.automaton == truth and result.exact_length == LENGTH
-    peer, theirs = best_learner(task, truth)
+    peer, theirs = best_learner(runner, truth)
     return plan.strategy, ours, peer, theirs, theirs / ours, proved.certified_length, certifying / ours
 
 
-def best_learner(task: Task, truth: cs.Automaton) -> tuple[str, float]:
+def best_learner(runner: Reference, truth: cs.Automaton) -> tuple[str, float]:
     """Every learner must at least pass the last test. Where that alone is slow, its time stands as a lower bound."""
-    words = np.random.default_rng(0).integers(len(task.alphabet), size=(BATCH, LENGTH), dtype=np.int32)
+    words = np.random.default_rng(0).integers(len(runner.question.alphabet), size=(BATCH, LENGTH), dtype=np.int32)
     with evaluating():
-        last_test = timed(lambda: task.labels_along(words), 2)[1] * TEST_WORDS / BATCH
+        last_test = timed(lambda: label_prefixes(runner, words), 2)[1] * TEST_WORDS / BATCH
     if last_test > SLOW_TEST:
         return "last test alone", last_test
     best = "stopped", float(PATIENCE)
     for learner in LEARNERS:
-        found, seconds = timed(partial(learn, task, learner, best[1]))
+        found, seconds = timed(partial(learn, runner, learner, best[1]))
         if found is not None and seconds < best[1]:
             best = f"{learner}, {'right' if found.isomorphic(truth) else 'wrong'}", seconds
     return best

@@ -6,14 +6,17 @@ from pathlib import Path
 import numpy as np
 from aalpy.oracles import RandomWMethodEqOracle, StatePrefixEqOracle
 from harness import ROOT, SHARED, header, isolated, row, timed, warm_up
-from peers import ModelSUL, OutOfTime, float32_task, learn
+from peers import ModelSUL, OutOfTime, float32_runner, learn
 
 import cachestate as cs
 from cachestate.automata.paths import Paths
+from cachestate.base import clock
 from cachestate.base.budget import Budget
 from cachestate.base.pools import evaluating
-from cachestate.extractor.certify.witness import find_witness
-from cachestate.extractor.measure import first_wrong, wrong_prefixes
+from cachestate.extractor.witness import Search
+from cachestate.question.conditions import conditions_of
+from cachestate.question.labelling import label_prefixes
+from cachestate.transformer.model import network_of
 
 SEARCH_SECONDS = 5
 
@@ -37,8 +40,8 @@ def extraction(name: str) -> list:
     warm_up()
     path, truth, options = checkpoints()[name]
     model = cs.load_model(path)
-    result, seconds = timed(lambda: cs.extract(model, certify=len(model._network.blocks) == 1, **options))
-    learnt, learning = timed(lambda: learn(float32_task(model, **options), "KV", 10))
+    result, seconds = timed(lambda: cs.extract(model, certify=len(network_of(model).blocks) == 1, **options))
+    learnt, learning = timed(lambda: learn(float32_runner(model, **options), "KV", 10))
     theirs = "stopped" if learnt is None else f"{learnt.states}, {'right' if learnt.isomorphic(truth) else 'wrong'}"
     ours = f"{result.states}, {'right' if result.automaton.isomorphic(truth) else 'wrong'}"
     word = result.counterexample
@@ -56,30 +59,37 @@ def extraction(name: str) -> list:
 def searches(name: str) -> list:
     warm_up()
     path, truth, options = checkpoints()[name]
-    task, rng = float32_task(cs.load_model(path), **options), np.random.default_rng(0)
+    runner, rng = float32_runner(cs.load_model(path), **options), np.random.default_rng(0)
+    question = runner.question
+
+    def search() -> tuple | None:
+        budget = Budget(deadline=clock.now() + SEARCH_SECONDS)
+        found = Search(runner, truth, conditions_of(question, truth), budget, rng).run(1, question.length, None)
+        return found[0].word if found else None
 
     def sampling() -> tuple | None:
         deadline, found = time.monotonic() + SEARCH_SECONDS, []
         while time.monotonic() < deadline:
-            words = Paths(truth, task.length, task.sink).draw(200, rng)
-            found.append(first_wrong(task, words, wrong_prefixes(task, truth, words)))
+            words = Paths(truth, question.length, question.sink).draw(200, rng)
+            wrong = np.argwhere(label_prefixes(runner, words).differing(truth).T)  # [word] length and row, shortest first
+            found += [question.spelt(words[row, :length]) for length, row in wrong[:1]]
         return min(filter(None, found), key=len, default=None)
 
     def oracle(kind: type, **settings: int) -> tuple | None:
-        model, hypothesis, found = ModelSUL(task, SEARCH_SECONDS), truth.to_aalpy(), []
+        model, hypothesis, found = ModelSUL(runner, SEARCH_SECONDS), truth.to_aalpy(), []
         hypothesis.compute_prefixes()
         while time.monotonic() < model.deadline:
             try:
-                found.append(kind(list(task.alphabet), model, **settings).find_cex(hypothesis))
+                found.append(kind(list(question.alphabet), model, **settings).find_cex(hypothesis))
             except OutOfTime:
                 continue
         return min(filter(None, found), key=len, default=None)
 
     with evaluating():
-        words = [find_witness(task, truth, None, 0, Budget.of(SEARCH_SECONDS, 4), rng), sampling()]
+        words = [search(), sampling()]
         words += [
-            oracle(RandomWMethodEqOracle, walk_len=task.length - 8),
-            oracle(StatePrefixEqOracle, walk_len=task.length - 4),
+            oracle(RandomWMethodEqOracle, walk_len=question.length - 8),
+            oracle(StatePrefixEqOracle, walk_len=question.length - 4),
         ]
     return [len(word) if word else "none" for word in words]
 

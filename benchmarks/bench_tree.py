@@ -4,28 +4,27 @@ import itertools
 
 import numpy as np
 import torch
-from harness import header, isolated, row, timed, warm_up
+from harness import header, isolated, row, runner_for, timed, warm_up
 
 import cachestate as cs
 from cachestate.base.budget import Budget
 from cachestate.base.pools import evaluating
-from cachestate.extractor.reading import read_task
+from cachestate.question.labelling import label_prefixes
 from cachestate.extractor.tree.engine import run_tree
-from cachestate.question.options import Options
 
 CASES = {48: 12, 256: 12}  # width to length, on two symbols
 
 
 def measure(width: int, length: int) -> list[float]:
     warm_up()
-    task = read_task(cs.train("zoo:parity", width=width, max_length=length, steps=0), Options(memory=1))
+    runner = runner_for(cs.train("zoo:parity", width=width, max_length=length, steps=0), memory=1)
     words = [np.array(list(itertools.product((0, 1), repeat=n)), np.int32) for n in range(1, length + 1)]
     with evaluating():
-        tree = timed(lambda: run_tree(task, Budget.of(None, 1)), 3)[1]
-        passes = [timed(lambda level=level: task.labels_along(level))[1] for level in words]
+        tree = timed(lambda: run_tree(runner, Budget(memory=1e9)), 3)[1]
+        passes = [timed(lambda level=level: label_prefixes(runner, level))[1] for level in words]
         square = torch.randn(1536, 1536, dtype=torch.float64)
         peak = 2 * 1536**3 / timed(lambda: square @ square, 5)[1]
-    useful = 2 * task.work * sum(map(len, words)) / tree
+    useful = 2 * runner.cost.weights * sum(map(len, words)) / tree
     return [tree, sum(passes) / tree, passes[-1] / tree, useful / 1e9, useful / peak]
 
 

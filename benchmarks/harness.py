@@ -11,6 +11,10 @@ from types import ModuleType
 from typing import Any
 
 import cachestate.api  # noqa: F401  (loaded once here, so that no job pays for it)
+from cachestate.question.options import Options
+from cachestate.question.reading import reference_runner
+from cachestate.question.runner import Reference
+from cachestate.transformer.model import Transformer
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = (
@@ -43,6 +47,11 @@ def timed(job: Callable[[], Any], repeats: int = 1) -> tuple[Any, float]:
 def warm_up() -> None:
     """Loads the compiled loops, which counts as importing."""
     cachestate.api.extract(ROOT / "tests" / "data" / "model-v1.pt")
+
+
+def runner_for(model: Transformer, **options: Any) -> Reference:
+    settings = Options(**options)
+    return reference_runner(model if settings.vocab is None else model.with_vocab(settings.vocab), settings)
 
 
 def sketch(name: str) -> ModuleType:

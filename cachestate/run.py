@@ -28,7 +28,7 @@ EXPECT_SECONDS = 30.0  # more, for each expected automaton, since a proof is the
 GROWTH_SECONDS = 12.0  # at most: a learner that needs longer is listing the model's noise
 
 # Each is a share of what the stages before it have left.
-TREE_SHARE = 0.6  # the last symbol costs as much as all before it, so more would buy next to nothing
+TREE_SHARE = 0.5  # the last symbol costs as much as all before it, so more would buy next to nothing
 TREE_SHARE_BEFORE_BOUNDS = 0.1  # with --certify, where bounds reach further than words can
 GROWTH_SHARE = 0.4
 SUBJECT_WEIGHT = 4  # the user's automata get this many times what our own does, when it is another

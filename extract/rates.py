@@ -25,9 +25,11 @@ def affordable_length(runner: Runner, covered: int) -> int:
 
     It is at least twice the length that was `covered`, or samples would add little.
     """
+    if 2 * covered + 2 >= runner.question.length:
+        return runner.question.length
     lengths = range(runner.question.length + 1)
     too_long = bisect_right(lengths, WORD_WORK, key=lambda n: prefix_work(runner, 1, n) - prefix_work(runner, 0, n))
-    return min(max(too_long - 1, 2 * covered + 2), runner.question.length)
+    return max(too_long - 1, 2 * covered + 2)
 
 
 def round_size(runner: Runner, length: int) -> int:

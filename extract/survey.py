@@ -1,7 +1,6 @@
 """What an engine has established about a model, before any automaton is fitted."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from cachestate.automata.levelled.behaviour import Behaviour
 from cachestate.automata.levelled.cover import Covers
@@ -20,7 +19,7 @@ class Merges:
 
 @dataclass(frozen=True)
 class Survey:
-    behaviour: Behaviour  # the model's label for every word up to the length reached
+    covers: Covers  # of the model's labels for every word up to the length reached
     stopped: str | None  # why that is short of the range: "seconds", "memory", "tolerance" or "interrupt"
     min_margin: float
     margins: tuple[float, ...]  # [length] no word of that length has a smaller margin
@@ -37,6 +36,6 @@ class Survey:
     def length(self) -> int:
         return self.behaviour.length
 
-    @cached_property
-    def covers(self) -> Covers:
-        return Covers(self.behaviour)
+    @property
+    def behaviour(self) -> Behaviour:
+        return self.covers.behaviour

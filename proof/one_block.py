@@ -28,7 +28,7 @@ AXIS_DECIMALS = 4  # which keeps a certificate small; any axes are sound
 TELLING = 0.1  # a position is split if it has this share of all positions' influence
 
 # Measured, in the unit of `base/budget.py`. Small models spend nearly all of their time in calls, not in arithmetic.
-WORK_PER_CASE, WORK_PER_BATCH, WORK_PER_SPLIT, WORK_PER_EXTREMES = 1.5e7, 3e7, 4e6, 8e6
+WORK_PER_CASE, WORK_PER_BATCH, WORK_PER_SPLIT, WORK_PER_EXTREMES = 5e7, 1e8, 1e7, 2e7
 VITERBI_ROUNDS = 4  # that Dinkelbach's iteration usually takes
 
 

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from cachestate.transformer.network import Network
 
 WORK_PER_BLOCK = 8e6  # whatever the batch, a block is some dozens of calls into torch
-WORK_PER_ACTIVATION = 40  # norms, GELU and copies are bound by memory, not by arithmetic
+WORK_PER_WEIGHT = 0.6  # for each token; products are the fastest part of a pass
+WORK_PER_LOADED = 40  # each weight comes from memory once in a pass
+WORK_PER_WRITTEN = 90  # norms, GELU and sums are bound by memory, not by arithmetic
 WORK_PER_CACHED = 4  # each key or value that a new token reads
-WORK_PER_SCORE = 150  # an exponential, and the mask beside it
-WORK_PER_COPIED = 40  # each key or value that is copied into a longer cache
+WORK_PER_SCORE = 120  # an exponential, and the mask beside it
+WORK_PER_COPIED = 250  # each key or value of a prefix is picked out, and copied into a longer cache
 BATCH_BYTES = 48e6  # of activations: large enough for full-speed matrix products, and no larger
-BATCH_WORK = 4e9  # a fifth of a second, so that the clock and Ctrl-C are looked at often
+BATCH_WORK = 5e9  # a quarter of a second, so that the clock and Ctrl-C are looked at often
 BYTES_PER_FLOAT = 8
 
 
@@ -24,6 +26,7 @@ class Cost:
     blocks: int
     weights: int  # multiplications for each token
     activations: int  # floats that a token needs at once
+    written: int  # floats that a token writes in all blocks together
     cached: int  # floats of keys and values for each position
     heads: int  # in all blocks together
     batch_bytes: float
@@ -40,6 +43,7 @@ class Cost:
             blocks=len(network.blocks),
             weights=weights,
             activations=network.floats_per_token,
+            written=sum(3 * len(affine.bias) for affine in maps),  # and about twice more, by norms, sums and copies
             cached=sum(len(block.key.bias) + len(block.value.bias) for block in network.blocks),
             heads=sum(block.heads for block in network.blocks),
             batch_bytes=min(memory / 16, max(BATCH_BYTES, weights)),  # a large model needs rows to repay its reading
@@ -47,13 +51,13 @@ class Cost:
 
     def row_work(self, new: int, total: int) -> float:
         """For one row of `new` tokens, which with those before them fill `total` positions."""
-        token = self.weights + WORK_PER_ACTIVATION * self.activations * max(self.blocks, 1)
+        token = WORK_PER_WEIGHT * self.weights + WORK_PER_WRITTEN * self.written
         attention = total * (WORK_PER_CACHED * self.cached + WORK_PER_SCORE * self.heads)
         return new * (token + attention) + WORK_PER_COPIED * self.cached * (total - new)
 
     def pass_work(self, rows: int, new: int, total: int) -> float:
         """A pass also reads every weight once, however few its rows."""
-        fixed = WORK_PER_BLOCK * (self.blocks + 1) + WORK_PER_COPIED * self.weights
+        fixed = WORK_PER_BLOCK * (self.blocks + 1) + WORK_PER_LOADED * self.weights
         return fixed + rows * self.row_work(new, total)
 
     def batch_rows(self, new: int, total: int) -> int:

@@ -44,7 +44,11 @@ class Branches:
 
     @staticmethod
     def chain(nodes: int, suffix_length: int, device: torch.device) -> Branches:
-        return Branches.of(range(-1, nodes - 1), suffix_length, device)
+        """Each node follows the one before."""
+        if suffix_length:
+            return Branches.of(range(-1, nodes - 1), suffix_length, device)
+        depth = torch.arange(nodes, device=device)
+        return Branches(depth, depth <= depth[:, None], depth)
 
 
 class Runner(Protocol):

@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from cachestate.base.arrays import FloatArray, IntArray, ints
 from cachestate.base.loops import compiled, inner
 
+# A line's weight for each column, from 1/2 to 1. They are unrelated, so that rows of whole numbers seldom share a cell.
+SLANTS = 0.5 + (np.arange(1024) * 0.6180339887498949 % 1.0) ** 2 / 2
+
 
 class Numbering(NamedTuple):
     number: IntArray  # [row] its class; classes are numbered in order of appearance
@@ -56,7 +59,7 @@ def _cell(rows: FloatArray, row: int, axis: int, width: int, tolerance: float) -
     """The row's cell along one of three lines, and the neighbouring cell if a close row could lie there."""
     along = 0.0
     for column in range(axis, width, 3):
-        along += rows[row, column] * (0.5 + (column * 0.6180339887498949 % 1.0) ** 2 / 2)
+        along += rows[row, column] * SLANTS[column & (len(SLANTS) - 1)]
     along = min(max(along / (8 * ((width + 2) // 3) * tolerance) + 0.5, -4e18), 4e18)
     cell = int(np.floor(along))
     return cell, cell + (along - cell >= 0.875) - (along - cell <= 0.125)
@@ -94,35 +97,42 @@ def intern_near(slots: IntArray, rows: FloatArray, row: int, width: int, toleran
     return row
 
 
-@compiled
-def _equal_rows(rows: IntArray) -> IntArray:
-    slots, same = empty_slots(len(rows)), np.empty(len(rows), np.int32)
-    for row in range(len(rows)):
-        same[row] = intern(slots, rows, row)
-    return same
+@inner
+def _number(found: int, row: int, number: IntArray, first: IntArray, classes: int) -> int:
+    """Puts `row` in the class of the row `found`, which is a new class if that is itself. Gives the classes so far."""
+    if found != row:
+        number[row] = number[found]
+        return classes
+    number[row], first[classes] = classes, row
+    return classes + 1
 
 
 @compiled
-def _near_rows(rows: FloatArray, tolerance: float, widest: FloatArray) -> IntArray:
-    slots, same = empty_slots(len(rows)), np.empty(len(rows), np.int32)
+def _equal_rows(rows: IntArray) -> tuple[IntArray, IntArray]:
+    slots = empty_slots(len(rows))
+    number, first = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    classes = np.int64(0)
     for row in range(len(rows)):
-        same[row] = intern_near(slots, rows, row, rows.shape[1], tolerance, widest)
-    return same
+        classes = _number(intern(slots, rows, row), row, number, first, classes)
+    return number, first[:classes]
 
 
-def _numbering(same: IntArray) -> Numbering:
-    first = (same == np.arange(len(same))).nonzero()[0].astype(np.int32)
-    number = np.empty_like(same)
-    number[first] = np.arange(len(first))
-    return Numbering(number[same], first)
+@compiled
+def _near_rows(rows: FloatArray, tolerance: float, widest: FloatArray) -> tuple[IntArray, IntArray]:
+    slots = empty_slots(len(rows))
+    number, first = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    classes = np.int64(0)
+    for row in range(len(rows)):
+        classes = _number(intern_near(slots, rows, row, rows.shape[1], tolerance, widest), row, number, first, classes)
+    return number, first[:classes]
 
 
 def number_rows(rows: NDArray) -> Numbering:
-    return _numbering(_equal_rows(ints(rows)))
+    return Numbering(*_equal_rows(ints(rows)))
 
 
 def cluster_rows(rows: FloatArray, tolerance: float) -> tuple[Numbering, float]:
     """Classes whose rows lie within `tolerance` of their first in every column, and the widest such distance."""
     widest = np.zeros(1)
     rows = np.ascontiguousarray(rows, np.float64) if rows.shape[1] else np.zeros((len(rows), 1))
-    return _numbering(_near_rows(rows, tolerance, widest)), float(widest[0])
+    return Numbering(*_near_rows(rows, tolerance, widest)), float(widest[0])

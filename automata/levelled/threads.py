@@ -88,7 +88,8 @@ def follow(levels: Levels, head: Head, memory: float, max_summaries: int) -> Thr
     columns = head.start.shape[1]
     most = np.array([memory / 2 / (48 + 16 * symbols), memory / 4 / (8 * columns + 64), memory / 4 / 32])
     most = np.minimum(most, [2**30 / symbols, max_summaries + queries, 2**30]).astype(np.int64)
-    room = np.array([4 * len(levels.target) + 4096, 2 * queries + 512, 4 * len(head.query) + 4096])
+    # For threads, summaries and steps. Running out means starting again, and room for threads is free until it is used.
+    room = np.array([64 * len(levels.target) + 2**16, 2 * queries + 512, 16 * len(head.query) + 4096])
     room = np.maximum(np.minimum(room, most), queries + 2)
     tables = (head.query, head.key, head.value, score_of, scores, head.values, head.start)
     while True:

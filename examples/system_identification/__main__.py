@@ -15,6 +15,7 @@ from cachestate.analysis.intervals import interval_text
 from cachestate.analysis.page import packed_network, page, table
 from cachestate.base.files import check_writable, write_whole
 from cachestate.base.pools import evaluating
+from cachestate.transformer.model import config_of
 from cachestate.transformer.network import Network
 
 HERE = Path(__file__).parent
@@ -22,7 +23,7 @@ HERE = Path(__file__).parent
 
 def write_analyses(arguments: argparse.Namespace) -> None:
     model = cs.load_model(arguments.weights)
-    network = Network.from_weights(model._config, model.weights, torch.float32)
+    network = Network.from_weights(config_of(model), model.weights, torch.float32)
     with evaluating(), torch.enable_grad():
         found = analyse(network, arguments.episodes)
     rows = [

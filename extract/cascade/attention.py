@@ -46,7 +46,7 @@ def run_head(
     if queries * keys > MAX_SCORES:
         raise NoGaps
     merger.need(queries * keys * BYTES_PER_SCORE)
-    value_class, value = _project(head.value, head.value.weight @ head.read_gauge, inputs, merger)
+    value_class, value = _project(head.value, head.value_gauge, inputs, merger)
 
     scores, start, offered = _scores_and_summaries(head, query, key, value)
     spread = np.ptp(np.vstack([start, offered])[:, 1:FIRST_MEAN], axis=0).max()
@@ -96,9 +96,12 @@ def run_head(
 
 def _project(linear: Linear, gauge: FloatArray, inputs: Inputs, merger: Merger) -> tuple[IntArray, Projection]:
     """The class [input class] of each input as this map sees it, and the map's output for each class."""
-    x = inputs.vectors.at(linear.reads)
-    number, first = merger.cluster(x @ gauge)
-    merge = Merge(Vectors(linear.reads, x[first]), inputs.prompt[:, linear.reads], furthest(x, first[number]))
+    x, places = inputs.vectors.values, inputs.vectors.places(linear.reads)
+    mixtures = np.zeros((x.shape[1], gauge.shape[1]))  # cheaper than taking the columns out of x
+    mixtures[places] = gauge
+    number, first = merger.cluster(x @ mixtures)
+    kept = Vectors(linear.reads, x[first].take(places, axis=1))
+    merge = Merge(kept, inputs.prompt[:, linear.reads], furthest(x, first[number], places))
     return number, Projection(linear, merge, linear(np.vstack([merge.kept.values, merge.prompt])))
 
 

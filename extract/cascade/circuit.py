@@ -5,9 +5,11 @@ Vectors that lie within the tolerance under a gauge are merged. Gauges only prop
 measured afterwards, and `radii.py` holds that against the margin. So no constant here can make an answer wrong.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from cachestate.automata.levelled.threads import LOG_WEIGHT
 from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
@@ -16,7 +18,8 @@ from cachestate.transformer.block import Affine, Block
 from cachestate.transformer.drift import Relu
 from cachestate.transformer.network import Network
 
-MIXTURES = 8  # two vectors a hundred tolerances apart pass for one with a chance below 1e-16
+MIXTURES = 6  # two vectors a hundred tolerances apart pass for one with a chance of 1e-12
+UNDERFLOW = -746.0  # exp gives 0 below this, and slowly
 UNIT = 100.0  # the least gain: a tolerance of 1 is a hundredth of the step from 0 to 1
 RAMP_GAIN = 8.0  # times a steep neuron's weight: merges then stay well inside the flat part of a ramp
 
@@ -38,8 +41,20 @@ class Linear:
     @staticmethod
     def of(weight: FloatArray, bias: FloatArray) -> "Linear":
         """From a map of all coordinates."""
-        reads = ints(np.flatnonzero(weight.any(1)))
+        reads = ints(np.flatnonzero((weight != 0).any(1)))
         return Linear(reads, weight[reads], bias)
+
+    def only(self, kept: BoolArray) -> "Linear":
+        """With just these outputs [out]."""
+        if kept.all():
+            return self
+        narrower = Linear.of(self.weight.compress(kept, axis=1), self.bias[kept])
+        return Linear(self.reads[narrower.reads], narrower.weight, narrower.bias)
+
+    @property
+    def is_used(self) -> BoolArray:
+        """[out] whether it is ever anything but 0."""
+        return (self.weight != 0).any(0) | (self.bias != 0)
 
     def __call__(self, x: FloatArray) -> FloatArray:
         """For x [row, in]."""
@@ -60,6 +75,7 @@ class LiveHead:
     out: FloatArray  # [value, out]
     query_gauge: FloatArray  # [query's in, mixture], in units of scores times LOG_WEIGHT
     key_gauge: FloatArray  # [key's in, mixture], likewise
+    value_gauge: FloatArray  # [value's in, mixture]
     read_gauge: FloatArray  # [value, mixture] what later parts see of what the head reads
 
 
@@ -102,9 +118,33 @@ def live_circuit(network: Network, faint: float) -> Circuit:
     walk = _Backwards(network.tokens.shape[1], faint)
     weight, bias = _arrays(network.output)
     output = Linear.of(weight, bias)
-    output_gauge = walk.read(output, np.abs(output.weight).max(1, initial=0))
+    output_gauge = walk.read(output, RAMP_GAIN * np.abs(output.weight).max(1, initial=0))
     blocks = [walk.block(number, network.blocks[number]) for number in reversed(range(len(network.blocks)))]
     return Circuit(blocks[::-1], output, output_gauge)
+
+
+def live_stream(network: Network, circuit: Circuit, tokens: Sequence[int]) -> list[FloatArray]:
+    """A plain forward pass through the live parts alone.
+
+    Gives [2 * block + 1][position, d_model]: before each block's attention, before its MLP, and at the end.
+    """
+    ids = torch.tensor(tokens, dtype=torch.long, device=network.device)
+    x = network.embed(ids, torch.arange(len(ids), device=network.device)).cpu().numpy()
+    mask = np.triu(np.full((len(x), len(x)), -np.inf), 1) if network.config.attention_dir == "causal" else 0
+    stream = [x]
+    for block in circuit.blocks:
+        middle = x + block.attention_bias
+        for head in block.heads if len(x) else ():
+            queries, keys, values = (part(x[:, part.reads]) for part in (head.query, head.key, head.value))
+            scores = queries @ keys.T + mask
+            scores -= scores.max(1, keepdims=True)
+            weights = np.exp(scores, out=np.zeros_like(scores), where=~(scores < UNDERFLOW))
+            middle[:, head.writes] += weights @ values / weights.sum(1, keepdims=True) @ head.out
+        x = middle + block.mlp_bias
+        if block.mlp is not None:
+            x[:, block.mlp.writes] += block.mlp.neurons(middle[:, block.mlp.gauge.columns])
+        stream += [middle, x]
+    return stream
 
 
 def _arrays(affine: Affine) -> tuple[FloatArray, FloatArray]:
@@ -116,7 +156,8 @@ class _Backwards:
         self.faint = faint
         self.gain = np.zeros(width)  # 0 where later parts read nothing, or only faintly
         self.held = np.full(width, faint > 0)  # where they read anything at all
-        self.mixtures = np.random.default_rng(0).standard_normal((width, MIXTURES))
+        self.rng = np.random.default_rng(0)
+        self.mixtures = self.rng.standard_normal((width, MIXTURES))
 
     def loud(self, weight: FloatArray, axis: int) -> BoolArray:
         """The entries that are not faint beside the largest along `axis`."""
@@ -125,24 +166,29 @@ class _Backwards:
         size = np.abs(weight)
         return size > self.faint * size.max(axis, keepdims=True, initial=0)
 
+    def loudness(self, weight: FloatArray, axis: int) -> FloatArray:
+        """Absolute values, with 0 for the faint ones."""
+        return np.abs(weight) * self.loud(weight, axis) if self.faint else np.abs(weight)
+
     def gauge(self, columns: IntArray, gain: FloatArray) -> Gauge:
         return Gauge(columns, self.mixtures[columns] * gain[:, None])
 
-    def read(self, linear: Linear, steepness: FloatArray | float) -> Gauge:
+    def read(self, linear: Linear, gain: FloatArray | float) -> Gauge:
         """Notes that `linear` reads its coordinates, and gives the gauge of those alone."""
-        gain = np.maximum(UNIT, RAMP_GAIN * steepness) * self.loud(linear.weight, 0).any(1)
+        is_loud = self.loud(linear.weight, 0).any(1) if self.faint else np.ones(len(linear.reads), bool)
+        gain = np.maximum(UNIT, gain) * is_loud
         self.gain[linear.reads] = np.maximum(self.gain[linear.reads], gain)
         self.held[linear.reads] = True
         return self.gauge(linear.reads, gain)
 
-    def heard(self, writes: FloatArray) -> BoolArray:
-        """[part] which of the rows `writes` [part, d_model] are loud where something is read."""
-        return np.asarray((self.loud(writes, 1) & (self.gain > 0)).any(1))
-
     def narrowed(self, writes: FloatArray) -> tuple[IntArray, FloatArray]:
-        """The held coordinates that the rows `writes` reach, and the rows there."""
-        columns = ints((writes.any(0) & self.held).nonzero()[0])
+        """The held coordinates that the rows `writes` [part, d_model] reach, and the rows there."""
+        columns = ints(np.flatnonzero((writes != 0).any(0) & self.held))
         return columns, writes.take(columns, axis=1)
+
+    def heard(self, columns: IntArray, writes: FloatArray) -> BoolArray:
+        """[part] which of the narrowed rows are loud where something is read."""
+        return np.asarray((self.loud(writes, 1) & (self.gain[columns] > 0)).any(1))
 
     def block(self, number: int, block: Block) -> LiveBlock:
         mlp, mlp_spill = self.mlp(block)
@@ -150,71 +196,78 @@ class _Backwards:
         for head in heads:  # only now, since the heads of one block do not read one another
             self.read(head.query, 0.0)
             self.read(head.key, 0.0)
-            self.read(head.value, np.abs(head.value.weight @ head.read_gauge).max(1, initial=0) / RAMP_GAIN)
+            self.read(head.value, np.abs(head.value_gauge).mean(1))
         columns = ints(self.held.nonzero()[0])
         gauge = self.gauge(columns, self.gain[columns])
         return LiveBlock(number, gauge, heads, attention_bias, mlp, _arrays(block.down)[1], attention_spill, mlp_spill)
 
     def mlp(self, block: Block) -> tuple[LiveMlp | None, Spill | None]:
         up, bias = _arrays(block.up)
-        down = _arrays(block.down)[0]
-        live = self.heard(down)
+        all_down = _arrays(block.down)[0]
+        writes, down = self.narrowed(all_down)
+        live = self.heard(writes, down)
         spill = None
         if self.faint and not live.all():
-            size = np.abs(down[~live])
+            size = np.abs(all_down[~live])
             spill = Spill(np.abs(up[:, ~live]) @ size, np.maximum(bias[~live], 0) @ size)  # relu(a + b) <= |a| + b+
         if not live.any():
             return None, spill
-        if not live.all():
-            up, bias, down = up.compress(live, axis=1), bias[live], down[live]
-        writes, down = self.narrowed(down)
-        linear = Linear.of(up, bias)
-        steepness = np.abs(linear.weight).max(1) * np.abs(down).max()
-        return LiveMlp(self.read(linear, steepness), Relu(linear.weight, bias, down), writes), spill
+        linear = Linear.of(up, bias).only(live)
+        down = down if live.all() else down[live]
+        steepness = _largest(linear.weight, 1) * _largest(down, None)
+        gauge = self.read(linear, RAMP_GAIN * steepness)
+        return LiveMlp(gauge, Relu(linear.weight, linear.bias, down), writes), spill
 
     def attention(self, number: int, block: Block) -> tuple[list[LiveHead], FloatArray, Spill | None]:
-        out, constant = _arrays(block.out)
-        constant = constant.copy()
+        all_out, constant = _arrays(block.out)
         heads, spilt = [], []
-        for head, writes in enumerate(np.split(out, block.heads) if block.heads else ()):
+        for head, own_out in enumerate(all_out.reshape(block.heads, -1, len(constant)) if block.heads else ()):
             weight, bias = _share(block.value, head, block.heads, block.kv_heads)
-            carries = weight.any(0)
-            if (carries & self.heard(writes)).any():
-                used = (carries | (bias != 0)) & ((writes != 0) & self.held).any(1)
-                heads.append(self.head(number, head, block, Linear.of(weight[:, used], bias[used]), writes[used]))
+            value = Linear.of(weight, bias)
+            writes, out = self.narrowed(own_out)
+            if ((value.weight != 0).any(0) & self.heard(writes, out)).any():
+                used = value.is_used & (out != 0).any(1)
+                heads.append(self.head(number, head, block, value.only(used), writes, out[used]))
                 continue
-            constant += bias @ writes  # the weights of a softmax sum to 1
+            constant = constant + bias @ own_out  # the weights of a softmax sum to 1
             if self.faint:
-                spilt.append(np.abs(weight @ writes))
+                spilt.append(np.abs(weight @ own_out))
         return heads, constant, Spill(np.sum(spilt, axis=0), 0 * constant) if spilt else None
 
-    def head(self, block_number: int, number: int, block: Block, value: Linear, out: FloatArray) -> LiveHead:
-        query_weight, query_bias = _share(block.query, number, block.heads, block.heads)
-        key_weight, key_bias = _share(block.key, number, block.heads, block.kv_heads)
-        used = (query_weight.any(0) | (query_bias != 0)) & (key_weight.any(0) | (key_bias != 0))
+    def head(
+        self, block_number: int, number: int, block: Block, value: Linear, writes: IntArray, out: FloatArray
+    ) -> LiveHead:
+        query = Linear.of(*_share(block.query, number, block.heads, block.heads))
+        key = Linear.of(*_share(block.key, number, block.heads, block.kv_heads))
+        used = query.is_used & key.is_used
+        query, key = query.only(used), key.only(used)
         root = np.sqrt(block.d_head)
-        query = Linear.of(query_weight[:, used] / root, query_bias[used] / root)
-        key = Linear.of(key_weight[:, used], np.zeros(used.sum()))
+        query = Linear(query.reads, query.weight / root, query.bias / root)
 
         # A coordinate's gain is how far it can move a score, when the other side's coordinates are about 1.
-        query_size, key_size = np.abs(query.weight), np.abs(key.weight)
-        query_gain = query_size @ key_size.max(0, initial=0) * self.loud(query.weight, 0).any(1)
-        key_gain = key_size @ (query_size.max(0, initial=0) + np.abs(query.bias)) * self.loud(key.weight, 0).any(1)
-        writes, out = self.narrowed(out)
-        read_gain = (np.abs(out) * self.loud(out, 1) * self.gain[writes]).max(1)
+        query_gain = self.loudness(query.weight, 0) @ _largest(key.weight, 0)
+        key_gain = self.loudness(key.weight, 0) @ (_largest(query.weight, 0) + np.abs(query.bias))
+        read_gain = (self.loudness(out, 1) * self.gain[writes]).max(1)
+        value_gain = (self.loudness(value.weight, 0) * read_gain).max(1)
         return LiveHead(
             block=block_number,
             number=number,
             query=query,
-            key=key,
-            key_bias=key_bias[used],
+            key=Linear(key.reads, key.weight, 0 * key.bias),
+            key_bias=key.bias,
             value=value,
             writes=writes,
             out=out,
             query_gauge=self.gauge(query.reads, query_gain * LOG_WEIGHT).mixtures,
             key_gauge=self.gauge(key.reads, key_gain * LOG_WEIGHT).mixtures,
-            read_gauge=np.random.default_rng(1).standard_normal((len(out), MIXTURES)) * read_gain[:, None],
+            value_gauge=self.gauge(value.reads, value_gain).mixtures,
+            read_gauge=self.rng.standard_normal((len(out), MIXTURES)) * read_gain[:, None],
         )
+
+
+def _largest(weight: FloatArray, axis: int | None) -> FloatArray:
+    """The largest absolute value, without a copy."""
+    return np.maximum(weight.max(axis, initial=0), -weight.min(axis, initial=0))
 
 
 def _share(affine: Affine, head: int, heads: int, groups: int) -> tuple[FloatArray, FloatArray]:

@@ -8,11 +8,14 @@ tolerance is tightened for as long as the classes stay few.
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from cachestate.automata.levelled.behaviour import Behaviour
+from cachestate.automata.levelled.cover import Covers
 from cachestate.automata.paths import tour
-from cachestate.base.budget import Budget
-from cachestate.extractor.cascade.circuit import UNIT
+from cachestate.base.arrays import ints
+from cachestate.base.budget import Budget, generator
+from cachestate.extractor.cascade.circuit import UNIT, live_stream
 from cachestate.extractor.cascade.merging import Exhausted, NoGaps
 from cachestate.extractor.cascade.passes import Prepared, run_pass
 from cachestate.extractor.cascade.radii import FLOAT32, Radii
@@ -119,7 +122,7 @@ class _Cascade:
                 if kept is None or (isinstance(error, Exhausted) and error.budget == "seconds"):
                     raise
                 break
-            if self.conforms(passed.survey):
+            if self.is_borne_out(passed):
                 if passed.holds:
                     return passed
                 if kept is None:
@@ -153,14 +156,28 @@ class _Cascade:
             float32_margin=min(float32_margin, default=-np.inf) if self.float32 else None,
             is_plain=frame.is_own and not frame.faint and self.runner.has_cache,
         )
-        survey = Survey(behaviour.trimmed(), None, outcome.min_margin, (margin,) * (length + 1), merges)
+        survey = Survey(Covers(behaviour.trimmed()), None, outcome.min_margin, (margin,) * (length + 1), merges)
         return _Passed(survey, margin > 0 or radii[0].logit_error(outcome) == 0, outcome)
 
-    def conforms(self, survey: Survey) -> bool:
-        """Whether words through every move of the survey's automaton get its labels from a plain forward pass.
-
-        The radii leave out float64 rounding, and this is what would show a model in which that matters.
-        """
+    def is_borne_out(self, passed: _Passed) -> bool:
+        """Whether plain forward passes give the labels that the pass does."""
+        survey = passed.survey
+        if passed.holds and survey.merges is not None and survey.merges.is_plain:
+            return self.one_word_agrees(passed.outcome)
         automaton = survey.covers.at(survey.length).automaton
-        words = tour(automaton, survey.length, TOUR_WORDS, self.seed)
+        words = tour(automaton, survey.length, TOUR_WORDS, self.seed) if survey.length else ints([[]])
         return not label_prefixes(self.runner, words).differing(automaton).any()
+
+    def one_word_agrees(self, outcome: Outcome) -> bool:
+        """The radii leave out float64 rounding. Where that decides labels, it does so all along a word."""
+        question, circuit, levels = self.runner.question, self.prepared.circuit, outcome.levels
+        word = generator(self.seed, "cascade").integers(len(question.symbols), size=levels.length).tolist()
+        tokens = [*question.prompt, *(question.symbols[symbol] for symbol in word)]
+        last = live_stream(self.runner.network, circuit, tokens)[-1][len(question.prompt) :]
+        reading = question.readout.read(torch.from_numpy(circuit.output(last[:, circuit.output.reads])))
+        node = 0
+        for symbol, label in zip(word, reading.label):
+            if outcome.names[levels.letter[node, symbol]] != reading.names[label]:
+                return False
+            node = levels.target[node, symbol]
+        return True

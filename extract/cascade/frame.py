@@ -1,8 +1,9 @@
 """Axes for the residual stream in which the weights are sparse.
 
 The cascade merges and bounds coordinate by coordinate, which suits a model whose variables have coordinates of their
-own. Rotating the stream changes nothing that the model computes, so for a rotated model those axes are found again,
-by varimax: the rotation that makes the fourth powers of the weights largest.
+own. Rotating the stream changes nothing that the model computes, so for a rotated model those axes are found again.
+Angles survive a rotation, and two sparse vectors are at right angles unless they share a coordinate. So a vector along
+one axis gives itself away by overlapping fewer others than any that it overlaps.
 """
 
 from dataclasses import dataclass, replace
@@ -16,10 +17,13 @@ from cachestate.transformer.network import Network
 
 FAINT = 2.0**-17  # of a vector's largest entry: a hundred times what float32 rounding leaves in a zero's place
 SPARSE = 0.5  # sparse weights have less than this share of entries that count; dense ones have nearly all
+SAMPLED_BLOCKS, SAMPLED_VECTORS = 3, 8  # a rotation makes every vector dense, so a few tell
 SAMPLE = 64  # vectors, of which all pairs are looked at to tell whether any rotation could help
-MAX_WIDTH = 1024  # each round of varimax takes the cube of the width
-ROUNDS = 400  # at most; either stage ends sooner once the axes stand still
-CLEAR = 1e-2  # of a unit vector: after varimax, smaller entries are taken to be zeros that it has not quite reached
+RIGHT_ANGLES = 0.1  # of those pairs; a trained model has under a hundredth
+OVERLAP = 1e-4  # a smaller cosine is taken for a right angle that rounding has bent
+CANDIDATES = 2048  # vectors, of which all pairs are looked at in each round of finding axes
+SPANNED = 1e-2  # of a unit vector: less than this outside the axes so far would make an imprecise axis
+MAX_WORK = 2e11  # multiplications, or some ten seconds, for finding the axes
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,8 @@ def sparse_frame(network: Network) -> Frame:
     if _is_sparse(network, FAINT):
         return Frame(network, FAINT, True)
     vectors = _unit_vectors(network)
-    if vectors.shape[1] <= MAX_WIDTH and _mostly_orthogonal(vectors):
-        rotated = _rotated(network, _varimax(vectors))
+    if _mostly_orthogonal(vectors) and (axes := _axes(vectors)) is not None:
+        rotated = _rotated(network, axes)
         for faint in 0.0, FAINT:
             if _is_sparse(rotated, faint):
                 return Frame(rotated, faint, False)
@@ -54,8 +58,10 @@ def _directions(network: Network) -> list[Tensor]:
 
 
 def _is_sparse(network: Network, faint: float) -> bool:
-    """Judged by a few vectors of each part, leaving out those that are 0."""
-    sample = torch.cat([part[:: len(part) // SAMPLE + 1] for part in _directions(network)]).abs().cpu().numpy()
+    """Judged by a few vectors of each part of a few blocks, leaving out those that are 0."""
+    few = replace(network, blocks=network.blocks[:: len(network.blocks) // SAMPLED_BLOCKS + 1])
+    parts = [part.cpu().numpy() for part in _directions(few)]
+    sample = np.abs(np.vstack([part[:: len(part) // SAMPLED_VECTORS + 1] for part in parts]))
     loud = (sample > faint * sample.max(1, keepdims=True)).mean(1)
     return not loud.any() or np.median(loud[loud > 0]) < SPARSE
 
@@ -70,23 +76,41 @@ def _unit_vectors(network: Network) -> Tensor:
 def _mostly_orthogonal(vectors: Tensor) -> bool:
     """Sparse vectors mostly share no coordinate, and stay at right angles when rotated. Trained ones never are."""
     sample = vectors[:: len(vectors) // SAMPLE + 1]
-    return bool(((sample @ sample.T).abs() < FAINT).double().mean() > 0.1)
+    return bool(((sample @ sample.T).abs() < OVERLAP).double().mean() > RIGHT_ANGLES)
 
 
-def _varimax(vectors: Tensor) -> Tensor:
-    """[d_model, axis] orthonormal."""
-    axes = torch.eye(vectors.shape[1], dtype=vectors.dtype)
-    # Cubes favour the large entries, and find the axes roughly. Dropping the small entries then finds them exactly.
-    stages = (lambda entries: entries**3, 1e-6), (lambda entries: entries * (entries.abs() > CLEAR), 1e-15)
-    for sharpened, still in stages:
-        entries = vectors @ axes
-        for _ in range(ROUNDS):
-            left, _, right = torch.linalg.svd(vectors.T @ sharpened(entries))
-            axes = left @ right  # the rotation that takes the vectors nearest to their sharpened selves
-            before, entries = entries, vectors @ axes
-            if (entries - before).abs().median() < still / 10 and (entries - before).abs().mean() < still:
-                break
-    return axes
+def _axes(vectors: Tensor) -> Tensor | None:
+    """[d_model, axis] orthonormal, for unit vectors [vector, d_model]; None if that takes too long.
+
+    Each round takes the vectors that overlap fewest as axes, and removes those directions from all the others.
+    Then a vector with two coordinates, one of them found, has only one left.
+    """
+    width = vectors.shape[1]
+    axes = vectors[:0]
+    work = 0.0
+    while len(vectors) and len(axes) < width:
+        candidates = torch.nn.functional.normalize(vectors[:: len(vectors) // CANDIDATES + 1], dim=1)
+        work += width * (len(candidates) ** 2 + len(vectors) * width)
+        if work > MAX_WORK:
+            return None
+        new = candidates[_sparsest(((candidates @ candidates.T).abs() > OVERLAP).numpy())]
+        axes = torch.linalg.qr(torch.cat([axes, new]).T)[0].T  # they are at right angles already, but for rounding
+        vectors = vectors - vectors @ axes.T @ axes
+        vectors = vectors[vectors.norm(dim=1) > SPANNED]
+    return torch.linalg.qr(axes.T, mode="complete")[0]
+
+
+def _sparsest(overlaps: np.ndarray) -> list[int]:
+    """Vectors that overlap no more others than their neighbours do, and not one another. `overlaps` is [vector, vector]."""
+    counts = overlaps.sum(1)
+    fewest_nearby = np.where(overlaps, counts, len(counts)).min(1)
+    chosen = []
+    blocked = np.zeros(len(counts), bool)
+    for vector in np.flatnonzero(counts == fewest_nearby).tolist():
+        if not blocked[vector]:
+            chosen.append(vector)
+            blocked |= overlaps[vector]
+    return chosen
 
 
 def _rotated(network: Network, axes: Tensor) -> Network:

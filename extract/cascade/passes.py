@@ -17,7 +17,7 @@ from cachestate.automata.levelled.rows import number_rows
 from cachestate.base.arrays import FloatArray, IntArray, ints
 from cachestate.base.budget import Budget
 from cachestate.extractor.cascade.attention import Inputs, run_head
-from cachestate.extractor.cascade.circuit import Circuit, Gauge, LiveBlock, LiveMlp, Spill, live_circuit
+from cachestate.extractor.cascade.circuit import Circuit, Gauge, LiveBlock, LiveMlp, Spill, live_circuit, live_stream
 from cachestate.extractor.cascade.frame import Frame, sparse_frame
 from cachestate.extractor.cascade.merging import Exhausted, Merger, NoGaps
 from cachestate.extractor.cascade.records import Entered, HeadRun, Merge, MlpRun, Multiplied, Outcome, Record, Skipped
@@ -41,24 +41,13 @@ class Prepared:
     @staticmethod
     def of(runner: Reference) -> "Prepared":
         frame = sparse_frame(runner.network)
-        prompt = _prompt_vectors(frame.network, runner.question)
-        return Prepared(runner.question, frame, live_circuit(frame.network, frame.faint), prompt)
+        circuit = live_circuit(frame.network, frame.faint)
+        return Prepared(runner.question, frame, circuit, live_stream(frame.network, circuit, runner.question.prompt))
 
 
 def run_pass(prepared: Prepared, length: int, tolerance: float, budget: Budget) -> Iterator[Record]:
     """The records in order, ending with an `Outcome`. They come one by one, since together they can be large."""
     return _Pass(prepared, Merger(tolerance, length, budget)).records()
-
-
-def _prompt_vectors(network: Network, question: Question) -> list[FloatArray]:
-    tokens = torch.tensor([question.prompt], dtype=torch.long, device=network.device)
-    positions = torch.arange(len(question.prompt), device=network.device)
-    earlier = positions <= positions[:, None] if network.config.attention_dir == "causal" else None
-    stream = [network.embed(tokens, positions)]
-    for block in network.blocks:
-        stream.append(stream[-1] + block.out(block.attend(*block.project(stream[-1], positions), earlier)))
-        stream.append(stream[-1] + block.mlp(stream[-1]))
-    return [x[0].cpu().numpy() for x in stream]
 
 
 class _Pass:
@@ -73,13 +62,16 @@ class _Pass:
         with self.merger.budget.bar("cascade", len(blocks), "block") as bar:
             for block in blocks:
                 entering, middle = self.prepared.prompt[2 * block.number : 2 * block.number + 2]
-                yield from self.skip(block.attention_spill, entering)
+                skipped = self.skipped(block.attention_spill, entering)
                 if block.heads and self.length:
                     yield from self.attention(block, entering)
+                yield from skipped
                 self.rows = self.rows.shifted(block.attention_bias)
-                yield from self.skip(block.mlp_spill, middle)
+
+                skipped = self.skipped(block.mlp_spill, middle)
                 if block.mlp is not None:
                     yield self.mlp(block.mlp, middle)
+                yield from skipped
                 self.rows = self.rows.shifted(block.mlp_bias)
                 bar.update()
         yield from self.read_out()
@@ -97,9 +89,11 @@ class _Pass:
             terms.append(Term(Vectors(columns, table.take(columns, axis=1)), ints(entry)))
         return Residual(tuple(terms), np.zeros(tokens.shape[1]))
 
-    def skip(self, spill: Spill | None, prompt: FloatArray) -> Iterator[Record]:
-        if spill is not None:
-            yield Skipped(spill, np.maximum(self.rows.size(), np.abs(prompt).max(0, initial=0)))
+    def skipped(self, spill: Spill | None, prompt: FloatArray) -> list[Skipped]:
+        """It is measured before the live parts run and recorded after, since those do not read what it writes."""
+        if spill is None:
+            return []
+        return [Skipped(spill, np.maximum(self.rows.size(), np.abs(prompt).max(0, initial=0)))]
 
     def attention(self, block: LiveBlock, prompt: FloatArray) -> Iterator[Record]:
         """Heads are applied one at a time. All read the block's input, which stays the first term of the rows."""

@@ -16,8 +16,10 @@ from cachestate.question.readout import Readout
 from cachestate.transformer.drift import LEAST_FLOAT, SCORE_ROUNDING, mean_drift, score_drift
 
 FLOAT32 = 2.0**-24  # the relative error of one operation
-HARMLESS = 1e-9  # a crude bound below this is not worth tightening...
-SMALL_MLP = 50_000  # ...unless that is cheap: this many rows times neurons
+NOTHING = 1e-40  # a crude bound below this is never worth tightening
+SMALL_MLP = 50_000  # rows times neurons. In a larger MLP tightening is costly...
+HARMLESS = 1e-9  # ...and is left out below this
+LEAST_ERROR = 1e-200  # smaller bounds are raised to this, since arithmetic near underflow is slow
 LARGE_FOR_FLOAT32 = 100_000  # weights; the float32 bound takes a larger MLP crudely, to keep --certify quick
 
 
@@ -77,8 +79,8 @@ class Radii:
         slack = self._rounding(merge.size + error, neurons.up, neurons.bias) if self.unit else 0.0
         drift = neurons.crude_drift(error, slack)
         costly = len(merge.kept.values) * len(neurons.bias) > SMALL_MLP
-        crude = (costly and drift.max() < HARMLESS) or (self.unit and neurons.up.size > LARGE_FOR_FLOAT32)
-        if not crude:
+        harmless = drift.max() < (HARMLESS if costly else NOTHING)
+        if not (harmless or (self.unit and neurons.up.size > LARGE_FOR_FLOAT32)):
             drift = neurons.drift(np.vstack([merge.kept.values, merge.prompt]), error, slack)
         if self.unit:
             top = (merge.size + error) @ np.abs(neurons.up) + np.abs(neurons.bias)
@@ -130,7 +132,7 @@ class Radii:
 
         error = value_error + prompt_error + merged + run.read_moved + np.minimum(by_scores + left_out * spread, spread)
         if not self.unit:
-            return error @ np.abs(run.head.out)
+            return np.maximum(error, LEAST_ERROR) @ np.abs(run.head.out)
         size = np.abs(values).max(0) + value_error
         entries = self.length + len(run.value.merge.prompt)
         error += (2 * entries + 8) * self.unit * size  # two sums over the entries, an exponential and a division

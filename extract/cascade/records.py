@@ -78,7 +78,9 @@ class HeadRun:
     @cached_property
     def folds(self) -> Folds:
         threads = self.threads
-        moved, pull, worst = _measure_folds(threads.steps, threads.scores, self.tables.values, threads.summaries)
+        log_z = threads.summaries[:, 0] / LOG_WEIGHT
+        values, means = (np.ascontiguousarray(rows[:, FIRST_MEAN:]) for rows in (self.tables.values, threads.summaries))
+        moved, pull, worst = _measure_folds(threads.steps, threads.scores, values, log_z, means)
         at_start = np.abs(self.tables.start - threads.summaries[threads.start]).max(0)
         log_moved = float(np.maximum(worst[0], at_start[0] / LOG_WEIGHT))
         return Folds(np.maximum(moved, at_start[FIRST_MEAN:]), log_moved, pull, float(worst[1]))
@@ -124,25 +126,25 @@ Record = Entered | HeadRun | Multiplied | MlpRun | Skipped | Outcome
 
 @compiled
 def _measure_folds(
-    steps: IntArray, scores: FloatArray, values: FloatArray, summaries: FloatArray
+    steps: IntArray, scores: FloatArray, values: FloatArray, log_z: FloatArray, means: FloatArray
 ) -> tuple[FloatArray, FloatArray, FloatArray]:
     """The fields of `Folds`: `moved`, `pull`, and then `log_moved` and `mixing` together. np.maximum keeps a NaN."""
-    moved = np.zeros(values.shape[1] - FIRST_MEAN)
+    moved = np.zeros(values.shape[1])
     pull = np.zeros(len(moved))
     worst = np.zeros(2)
     for step in range(len(steps)):
         old, score, value, new = steps[step, 0], scores[steps[step, 1]], steps[step, 2], steps[step, 3]
-        before = summaries[old, 0] / LOG_WEIGHT
+        before = log_z[old]
         lesser = np.exp(-abs(before - score))  # the smaller weight, as a share of the larger
         share, rest = 1 / (1 + lesser), lesser / (1 + lesser)
         if score < before:
             share, rest = rest, share
-        log_z = max(before, score) + np.log1p(lesser)
-        worst[0] = np.maximum(worst[0], abs(log_z - summaries[new, 0] / LOG_WEIGHT))
+        after = max(before, score) + np.log1p(lesser)
+        worst[0] = np.maximum(worst[0], abs(after - log_z[new]))
         worst[1] = np.maximum(worst[1], share * rest)
         for place in range(len(moved)):
-            mean, offered = summaries[old, FIRST_MEAN + place], values[value, FIRST_MEAN + place]
+            mean, offered = means[old, place], values[value, place]
             folded = rest * mean + share * offered
-            moved[place] = np.maximum(moved[place], abs(folded - summaries[new, FIRST_MEAN + place]))
+            moved[place] = np.maximum(moved[place], abs(folded - means[new, place]))
             pull[place] = np.maximum(pull[place], share * rest * abs(offered - mean))
     return moved, pull, worst

@@ -18,11 +18,9 @@ class Vectors:
     columns: IntArray  # in rising order
     values: FloatArray  # [vector, column]
 
-    def at(self, columns: IntArray) -> FloatArray:
-        """[vector, column] for columns that are all held."""
-        if len(columns) == len(self.columns):
-            return self.values
-        return self.values.take(self.columns.searchsorted(columns), axis=1)
+    def places(self, columns: IntArray) -> IntArray:
+        """Where these columns, which must all be held, are in `values`."""
+        return ints(self.columns.searchsorted(columns))
 
 
 @dataclass(frozen=True)
@@ -66,10 +64,9 @@ class Residual:
         mixtures = np.zeros((len(self.constant), gauge.mixtures.shape[1]))
         mixtures[gauge.columns] = gauge.mixtures
         total = np.zeros((len(self), mixtures.shape[1]))
-        every = ints(range(mixtures.shape[1]))
         for term in self.terms:
             if (own := mixtures[term.table.columns]).any():
-                _add_rows(total, every, term.table.values @ own, every, term.entry)
+                total += (term.table.values @ own).take(term.entry, axis=0)
         return total
 
     def vectors(self, columns: IntArray) -> Vectors:
@@ -88,8 +85,18 @@ class Residual:
             total[ours] += moved
             moving_terms[ours] += moved != 0
         if (shared := moving_terms > 1).any():  # there the terms may cancel, as when a variable is erased
-            total[shared] = furthest(self.vectors(columns[shared]).values, other)
+            total[shared] = self._distance_of_sums(other, columns[shared])
         return total
+
+    def _distance_of_sums(self, other: IntArray, columns: IntArray) -> FloatArray:
+        overlaps = self._overlaps(columns)
+        starts = np.cumsum([0] + [len(term.table.values) for term, _, _ in overlaps])
+        stacked = np.zeros((starts[-1], len(columns)))
+        for start, (term, theirs, ours) in zip(starts, overlaps):
+            every = np.arange(len(term.table.values), dtype=np.int32)
+            _add_rows(stacked[start : start + len(every)], ours, term.table.values, theirs, every)
+        entries = np.column_stack([start + term.entry for start, (term, _, _) in zip(starts, overlaps)])
+        return _furthest_sums(stacked, ints(entries), other)
 
     def _overlaps(self, columns: IntArray) -> list[tuple[Term, IntArray, IntArray]]:
         """The terms that hold some of the columns, with the places of those in the term and among the columns."""
@@ -103,10 +110,10 @@ class Residual:
         return found
 
 
-def furthest(values: FloatArray, other: IntArray) -> FloatArray:
+def furthest(values: FloatArray, other: IntArray, columns: IntArray | None = None) -> FloatArray:
     """[column] the furthest that any row of `values` is from the row that `other` [row] names for it."""
-    columns, rows = (np.arange(size, dtype=np.int32) for size in values.shape[::-1])
-    return _furthest(np.ascontiguousarray(values), columns, rows, other)
+    columns = np.arange(values.shape[1], dtype=np.int32) if columns is None else columns
+    return _furthest(np.ascontiguousarray(values), columns, np.arange(len(values), dtype=np.int32), other)
 
 
 @compiled
@@ -118,7 +125,7 @@ def _add_rows(total: FloatArray, ours: IntArray, table: FloatArray, theirs: IntA
 
 @compiled
 def _furthest(table: FloatArray, columns: IntArray, entry: IntArray, other: IntArray) -> FloatArray:
-    """A difference that is NaN makes the result NaN."""
+    """np.maximum keeps a NaN."""
     worst = np.zeros(len(columns))
     compared_with = np.arange(len(table))  # rows far outnumber entries, and mostly repeat the last pair
     for row in range(len(entry)):
@@ -126,7 +133,25 @@ def _furthest(table: FloatArray, columns: IntArray, entry: IntArray, other: IntA
         if two != one and two != compared_with[one]:
             compared_with[one] = two
             for place in range(len(columns)):
-                gap = abs(table[one, columns[place]] - table[two, columns[place]])
-                if gap > worst[place] or gap != gap:
-                    worst[place] = gap
+                gap = table[one, columns[place]] - table[two, columns[place]]
+                if gap != 0:  # which is rare, and true of a NaN
+                    worst[place] = np.maximum(worst[place], abs(gap))
+    return worst
+
+
+@compiled
+def _furthest_sums(table: FloatArray, entries: IntArray, other: IntArray) -> FloatArray:
+    """As `_furthest`, for rows that are sums of the table's entries [row, term]."""
+    worst = np.zeros(table.shape[1])
+    gaps = np.zeros(table.shape[1])
+    for row in range(len(entries)):
+        if other[row] == row:
+            continue
+        for term in range(entries.shape[1]):
+            one, two = entries[row, term], entries[other[row], term]
+            for place in range(len(gaps)):
+                gaps[place] += table[one, place] - table[two, place]
+        for place in range(len(gaps)):
+            worst[place] = np.maximum(worst[place], abs(gaps[place]))
+            gaps[place] = 0
     return worst

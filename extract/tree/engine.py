@@ -7,6 +7,7 @@ in the budget. The plan rests on counted work alone, so it is the same on any ma
 
 from dataclasses import dataclass
 
+from cachestate.automata.levelled.cover import Covers
 from cachestate.base.budget import Budget
 from cachestate.extractor.survey import Survey
 from cachestate.extractor.tree.walk import BYTES_PER_WORD, OutOfBudget, Walked, walk
@@ -39,7 +40,7 @@ def run_tree(runner: Runner, budget: Budget) -> Survey:
                     walked = walk(runner, plan.length, budget, bar.update)
                 except OutOfBudget as out:
                     stopped = out.budget
-    return Survey(walked.behaviour(), stopped, min(walked.margins), tuple(walked.margins))
+    return Survey(Covers(walked.behaviour()), stopped, min(walked.margins), tuple(walked.margins))
 
 
 def _plan(walked: Walked, runner: Runner, budget: Budget) -> _Plan:

@@ -22,7 +22,8 @@ from cachestate.transformer.block import Cache
 
 SUBTREE = 40  # nodes at most: attention within a subtree is dense, so a larger one wastes scores
 BYTES_PER_WORD = 64  # its label, and the tables that minimising takes
-WORK_PER_WORD = 12_000  # reading its label, then minimising and covering it
+WORK_PER_WORD = 10_000  # reading its label, then minimising and covering it
+WORK_PER_BATCH = 2e7  # the calls round each pass
 WAITING_BYTES = 6e8  # for the caches of all strides that wait; more would gain no speed
 BYTES_PER_CACHED = 24  # a float64, in the parent's cache, the child's, and the longer one that a pass makes
 OVERDRAFT = 0.5  # of the work allowed. A forecast can be short, and a walk that is cut off is lost whole.
@@ -116,7 +117,7 @@ class _Walk:
 
     def pay(self, rows: int, words: int, new: int, total: int) -> None:
         """Before a pass that labels `words` words, with `rows` rows of `new` tokens that fill `total` positions."""
-        work = self.runner.cost.pass_work(rows, new, total) + words * WORK_PER_WORD
+        work = self.runner.cost.pass_work(rows, new, total) + words * WORK_PER_WORD + WORK_PER_BATCH
         self.words += words
         self.work += work
         if self.words * BYTES_PER_WORD > self.budget.memory:
