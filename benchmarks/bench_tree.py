@@ -9,8 +9,8 @@ from harness import header, isolated, row, runner_for, timed, warm_up
 import cachestate as cs
 from cachestate.base.budget import Budget
 from cachestate.base.pools import evaluating
-from cachestate.question.labelling import label_prefixes
 from cachestate.extractor.tree.engine import run_tree
+from cachestate.question.labelling import label_prefixes
 
 CASES = {48: 12, 256: 12}  # width to length, on two symbols
 

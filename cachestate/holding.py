@@ -127,7 +127,7 @@ class Holder:
         question, survey = self.runner.question, self.survey
         standing = weigh(found, question.length)
         goal = min(standing.differing, default=question.length + 1) - 1
-        # A certificate by bounds is checked far sooner than one by enumeration, so it is worth having for any length.
+        # A certificate by bounds is checked far sooner than one by enumeration, so it is worth a little effort anyway.
         is_wanted = self.options.certify and survey.engine == "tree" and goal >= survey.length
         if not has_cases(self.runner) or goal < 1 or not (is_wanted or goal > standing.exact_length):
             return []
@@ -135,7 +135,8 @@ class Holder:
             return []
         conditions = conditions_of(question, subject.detailed)
         goal = max(min(goal, conditions.length, self.provable_length(subject)), 0)
-        bounded = one_block.prove(self.runner, conditions, goal, budget)
+        efforts = one_block.EFFORTS if goal > standing.exact_length else one_block.EFFORTS[:1]
+        bounded = one_block.prove(self.runner, conditions, goal, budget, efforts)
         margins = self.clear(subject, {0: survey.margins[0]} | bounded.margins)
         proof = ProvedByBounds("bounds", margins, hints=bounded.hints)
         return [proof, *rates.confirm(self.runner, subject.automaton, bounded.suspect)]

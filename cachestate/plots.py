@@ -34,7 +34,12 @@ def new_figure(rows: int = 1) -> tuple[Any, Any]:
 
 
 def save_figure(figure: Any, path: PathLike) -> None:
-    figure.savefig(drawn := io.BytesIO(), format=check_kind(path), dpi=130)
+    """With no date and no random ids, so that the same plot gives the same bytes."""
+    from matplotlib import rc_context
+
+    kind, drawn = check_kind(path), io.BytesIO()
+    with rc_context({"svg.hashsalt": "cachestate"}):
+        figure.savefig(drawn, format=kind, dpi=130, metadata={"CreationDate" if kind == "pdf" else "Date": None})
     write_whole(path, drawn.getvalue())
 
 

@@ -6,6 +6,7 @@ symbol at one position if that position matters much, and else by halving its bo
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -25,6 +26,7 @@ EFFORTS = (30, 1000, 100_000)  # regions for a case, in each round over those st
 LEADING = 12  # axes that are fitted to the reads, and stored; the others only complete them
 AXIS_WORDS = 48  # that the axes are fitted to: a few for each axis
 AXIS_DECIMALS = 4  # which keeps a certificate small; any axes are sound
+FEW_WORDS = 64  # a region with no more is split by symbols, which must end, and not by halves
 TELLING = 0.1  # a position is split if it has this share of all positions' influence
 
 # Measured, in the unit of `base/budget.py`. Small models spend nearly all of their time in calls, not in arithmetic.
@@ -39,7 +41,9 @@ class Bounded:
     suspect: Word | None  # the shortest word met that breaks its conditions
 
 
-def prove(runner: Reference, conditions: Conditions, length: int, budget: Budget) -> Bounded:
+def prove(
+    runner: Reference, conditions: Conditions, length: int, budget: Budget, efforts: Sequence[int] = EFFORTS
+) -> Bounded:
     """For a runner that `has_cases`. Short lengths come first, and none past a word that fails."""
     entries = Entries.of(runner.network, runner.question, length)
     waiting = dict(enumerate(conditions.moves.last_moves(length), 1))
@@ -47,7 +51,7 @@ def prove(runner: Reference, conditions: Conditions, length: int, budget: Budget
     hints = []
     suspect: Word | None = None
     with budget.bar("proving", sum(map(len, waiting.values())), "case") as bar:
-        for effort in EFFORTS:
+        for effort in efforts:
             for place in [(size, *move) for size, moves in waiting.items() for move in moves]:
                 size, state, symbol = place
                 if budget.is_spent() or (suspect is not None and size >= len(suspect)):
@@ -161,6 +165,8 @@ class _Search:
         influence = np.linalg.norm(pulls - pulls.mean(1, keepdims=True), axis=2).max(1)  # [free position]
         influence *= region.allowed.sum(1) > 1
 
-        if influence.any() and (influence.max() > TELLING * influence.sum() or 2 * influence.max() > widths.max()):
+        few_words = np.log(region.allowed.sum(1)).sum() <= np.log(FEW_WORDS)
+        telling = influence.max(initial=0) > min(TELLING * influence.sum(), widths.max() / 2)
+        if influence.any() and (few_words or telling):
             return Split("position", int(influence.argmax()))
         return Split("axis", int(widths.argmax()))

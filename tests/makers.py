@@ -7,6 +7,8 @@ from oracles import arrays
 from tracr.rasp import rasp
 
 import cachestate as cs
+from cachestate.question.options import Options
+from cachestate.question.reading import reference_runner
 
 
 def count_of(flag):
@@ -105,3 +107,69 @@ def untrained(seed, length=8, blocks=2, heads=2, width=8, outputs="uvw", scale=1
         for name, shape in shapes.items()
     }
     return cs.Transformer.from_weights({"vocab": ["<bos>", "0", "1"], "outputs": list(outputs), **config}, weights)
+
+
+def varied(seed, length=4, scale_exponents=(0, 0)):
+    """A small model of a random architecture, and options to read it with. One kind of weight is scaled by a power
+    of ten from the given range.
+    """
+    rng, values, width = random.Random(seed), np.random.default_rng(seed), 6
+    plain = rng.random() < 0.35  # as the cascade takes them
+    heads, kv_heads = rng.choice([(1, 1), (2, 2), (2, 1), (4, 2)])
+    config = {"vocab": ["<bos>", "0", "1"], "alphabet": [1, 2], "outputs": ["0", "1", "a,b"], "n_key_value_heads": kv_heads}
+    config |= rng.choice([{}, {}, {"empty_word": False}, {"prompt": []}, {"prompt": [0, 2]}])
+    if not plain:
+        config |= {
+            "act_fn": rng.choice(["relu", "gelu", "gelu_new", "silu"]),
+            "normalization_type": rng.choice([None, "LN", "LNPre", "RMS"]),
+            "gated_mlp": rng.random() < 0.3,
+            "parallel_attn_mlp": rng.random() < 0.2,
+        }
+        if rng.random() < 0.5:
+            rotary = {"rotary_dim": rng.choice([2, 4]), "rotary_adjacent_pairs": rng.random() < 0.5}
+            config |= {"positional_embedding_type": "rotary", "n_ctx": length + 3, **rotary}
+    shapes = {"embed.W_E": (3, width), "unembed.W_U": (width, 3), "unembed.b_U": (3,)}
+    shapes |= {} if "n_ctx" in config else {"pos_embed.W_pos": (length + 3, width)}
+    norm_parts = {"LN": "wb", "RMS": "w"}.get(config.get("normalization_type"), "")
+    shapes |= {f"ln_final.{part}": (width,) for part in norm_parts}
+    for block in range(rng.choice([1, 1, 1, 2])):
+        parts = {"attn.W_Q": (heads, width, 4), "attn.W_O": (heads, 4, width), "attn.b_O": (width,)}
+        parts |= {"attn.W_K": (kv_heads, width, 4), "attn.W_V": (kv_heads, width, 4), "attn.b_K": (kv_heads, 4)}
+        parts |= {"mlp.W_in": (width, 8), "mlp.b_in": (8,), "mlp.W_out": (8, width)}
+        parts |= {"mlp.W_gate": (width, 8)} if config.get("gated_mlp") else {}
+        parts |= {f"{norm}.{part}": (width,) for norm in ("ln1", "ln2") for part in norm_parts}
+        shapes |= {f"blocks.{block}.{name}": shape for name, shape in parts.items()}
+    weights = {name: values.standard_normal(shape) * (0.4 if "blocks" in name else 1) for name, shape in shapes.items()}
+    weights = {name: 1 + 0.3 * value if name.endswith(".w") else value for name, value in weights.items()}
+    factor = 10.0 ** rng.uniform(*scale_exponents)
+    scaled = rng.choice(list(weights))
+    weights[scaled] *= factor
+    if scaled.endswith("W_V") and rng.random() < 0.7:  # the same function, with values of another size
+        weights[scaled.replace("W_V", "W_O")] /= factor
+    options = {"max_length": length, "fit": rng.choice(["exact", "core"]), "engine": rng.choice(["auto", "tree"])}
+    options |= rng.choice([{}, {}, {"labels": "support"}, {"labels": "support", "threshold": 0.15}])
+    options |= {"suffix": ["<bos>"]} if rng.random() < 0.1 else {}
+    if options.get("labels"):
+        weights["unembed.b_U"][:2] += 2  # or most words would die at once
+    return cs.Transformer.from_weights(config, weights), options
+
+
+def amplifier(length=12, step=1e-12, blocks=3, ones=0.5):
+    """The symbols differ by `step` in the stream, and the MLPs blow that up. The label is v where more than that share
+    of the positions hold a 1.
+    """
+    width = blocks + 2
+    weights = {"embed.W_E": np.zeros((3, width)), "pos_embed.W_pos": np.zeros((length + 1, width))}
+    weights |= {"unembed.W_U": np.zeros((width, 2)), "unembed.b_U": np.array([ones, 0.0])}
+    weights["embed.W_E"][2, 0], weights["unembed.W_U"][-1, 1] = step, 1
+    for block in range(blocks):
+        parts = {f"attn.W_{part}": np.zeros((1, width, 1)) for part in "QKV"} | {"attn.W_O": np.zeros((1, 1, width))}
+        parts |= {"mlp.W_in": np.zeros((width, 1)), "mlp.W_out": np.zeros((1, width))}
+        parts["attn.W_V"][0, 0, 0] = parts["attn.W_O"][0, 0, 1] = block == 0
+        parts["mlp.W_in"][block + 1], parts["mlp.W_out"][0, block + 2] = step ** (-1 / blocks), 1
+        weights |= {f"blocks.{block}.{name}": value for name, value in parts.items()}
+    return cs.Transformer.from_weights({"vocab": ["<bos>", "0", "1"], "outputs": ["u", "v"]}, weights)
+
+
+def runner_for(model, **options):
+    return reference_runner(model, Options(**options))

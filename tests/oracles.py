@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from tracr.rasp import rasp
 
 import cachestate as cs
+from cachestate.transformer.model import network_of
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the folder of third-party files is absent")
@@ -89,3 +91,43 @@ def one_word_flipped(automaton, word):
         return (automaton.labels[state[0]] == "accept") != (state[1] == len(word))
 
     return cs.Automaton.from_function(alphabet=automaton.alphabet, start=(automaton.start, 0), step=step, label=label)
+
+
+def brute_force(model, certificate):
+    """For each word of a certificate's question, the model's label and its margin. No label where logits overflow.
+
+    Only the forward pass is the product's, and that is held to other libraries' elsewhere.
+    """
+    alphabet, threshold = certificate["automaton"]["alphabet"], certificate["threshold"]
+    outputs = sorted(certificate["outputs"], key=certificate["outputs"].get)
+    found, allowed = {}, {(): set(alphabet)}
+    for word in words_up_to(alphabet, certificate["length"], 0 if certificate["empty_word"] else 1):
+        if word and word[-1] not in allowed.get(word[:-1], ()):
+            found[word] = "dead", np.inf
+            continue
+        tokens = [certificate["symbols"][alphabet.index(symbol)] for symbol in word]
+        tokens = torch.tensor([certificate["prompt"] + tokens + certificate["suffix"]])
+        logits = network_of(model)(tokens)[0, -1, [certificate["outputs"][name] for name in outputs]]
+        if not logits.isfinite().all():
+            found[word] = None, -np.inf
+        elif certificate["labels"] == "argmax":
+            ordered = [*sorted(logits.tolist(), reverse=True), -np.inf]
+            found[word], allowed[word] = (outputs[logits.argmax()], ordered[0] - ordered[1]), set(alphabet)
+        else:
+            scores = logits if threshold is None else logits.softmax(0) - threshold
+            allowed[word] = [name for name, score in zip(outputs, scores) if score > 0]
+            found[word] = ",".join(name.replace(",", "\\,") for name in allowed[word]), float(scores.abs().min())
+    return found
+
+
+def is_true(model, certificate):
+    """Whether every word gets the automaton's label, with the margin claimed."""
+    machine = certificate["automaton"]
+    for word, (label, margin) in brute_force(model, certificate).items():
+        state = machine["start"]
+        for symbol in word:
+            state = machine["delta"][state][machine["alphabet"].index(symbol)]
+        claimed = machine["labels"][state]
+        if claimed is not None and (claimed != label or margin < certificate["margins"][len(word)] * (1 - 1e-9)):
+            return False
+    return True

@@ -2,7 +2,6 @@ import itertools
 import json
 import random
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -183,13 +182,3 @@ def test_bad_json_names_the_cause(tmp_path, change, message):
     (tmp_path / "a.json").write_text(json.dumps(GOOD | change))
     with pytest.raises(cs.Error, match=message):
         cs.load_automaton(tmp_path / "a.json")
-
-
-def test_files_of_format_version_1_still_open():
-    data, parity = Path(__file__).parent / "data", cs.load_automaton("zoo:parity")
-    assert cs.load_automaton(data / "automaton-v1.json") == parity
-    report = cs.extract(data / "model-v1.pt", expect=parity).report
-    stored = json.loads((data / "report-v1.json").read_text())
-    assert set(stored) <= set(report) and report["expect"]["isomorphic"]
-    assert all(report[key] == stored[key] for key in ("states", "exact_length", "growth"))
-    assert report["settings"]["model_hash"] == stored["settings"]["model_hash"]

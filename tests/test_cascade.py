@@ -2,10 +2,17 @@ import random
 
 import numpy as np
 import pytest
-from makers import disguised, needle_program, untrained
-from oracles import arrays, needs_shared, one_word_flipped, plain_labels, sketch, words_up_to
+import torch
+from makers import amplifier, disguised, needle_program, runner_for, untrained
+from oracles import arrays, needs_shared, one_word_flipped, plain_labels, plain_logits, sketch, words_up_to
 
 import cachestate as cs
+from cachestate.base.budget import Budget
+from cachestate.base.pools import evaluating
+from cachestate.extractor.cascade.merging import LooksAhead
+from cachestate.extractor.cascade.passes import Prepared, run_pass
+from cachestate.extractor.cascade.radii import FLOAT32, Radii
+from cachestate.transformer.network import Network
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 NEEDLE = "".join(random.Random(7).choices("01", k=40))
@@ -45,8 +52,10 @@ def test_stock_tracr_is_caught_on_its_shortest_wrong_word(run, name, length, siz
     assert code == 1 and len(wrong) == size and f"on {''.join(wrong)} ({size} symbols" in out
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("name", ["ring", "tomita3", "tomita5"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("ring", np.float64), ("tomita3", np.float64), ("tomita5", np.float64), ("tomita5", np.float32), ("flip_flop", np.float32)],
+)
 def test_rotating_shuffling_and_busy_parts_change_nothing(run, tmp_path, name, dtype):
     model = cs.compile(f"zoo:{name}", max_length=20)
     model.save("plain.pt")
@@ -54,6 +63,85 @@ def test_rotating_shuffling_and_busy_parts_change_nothing(run, tmp_path, name, d
     outs = [run("extract", f"{file}.pt", "--out", f"{file}.dot")[1] for file in ("plain", "hidden")]
     assert outs[0] == outs[1] and "exact to length 20 (cascade" in outs[1]
     assert (tmp_path / "plain.dot").read_bytes() == (tmp_path / "hidden.dot").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["ring", "tomita3"])
+def test_merges_that_cannot_be_bounded_only_propose(name):
+    """Rounding a deep rotated model to float32 leaves real noise of up to 0.4, which no bound gets under the margin."""
+    truth = cs.load_automaton(f"zoo:{name}")
+    result = cs.extract(disguised(cs.compile(truth, max_length=20), 1, np.float32), expect=truth, memory=0.02, seconds=6)
+    report = result.report
+    assert result.automaton == truth and (report["proposed_length"], result.expect.status) == (20, "unsettled")
+    assert result.exact_length == report["covered_length"] < 20
+
+
+@pytest.mark.parametrize("certify", [False, True])
+@pytest.mark.parametrize(("step", "blocks"), [(1e-12, 3), (1e-9, 1), (1e-30, 5), (1e-200, 2)])
+def test_no_amplified_difference_is_lost(step, blocks, certify):
+    model = amplifier(12, step, blocks, ones=0.88)  # first on eight ones, of nine positions
+    result = cs.extract(model, expect=cs.Automaton("01", [[0, 0]], ["u"]), certify=certify)
+    assert (result.expect.exact_length, result.expect.counterexample) == (7, ("1",) * 8)
+    assert result.exact_length == 12 or result.counterexample is not None
+    for word in words_up_to("01", result.exact_length):
+        assert result.automaton.label(word) == "uv"[word.count("1") / (len(word) + 1) > 0.88]
+
+
+@pytest.mark.parametrize("name", ["embed.W_E", "blocks.0.attn.W_V", "blocks.0.mlp.W_in", "blocks.0.mlp.W_out"])
+@pytest.mark.parametrize("factor", [1e-155, 1e100, 1e155, 1e200])
+def test_weights_of_any_size_give_the_right_automaton_or_an_error(name, factor):
+    w = arrays(model := untrained(2, 5, blocks=1))
+    w[name] *= factor
+    model = cs.Transformer.from_weights(model.config, w)
+    with np.errstate(all="ignore"):
+        logits = plain_logits(w, [(0, *word) for word in words_up_to([1, 2], 5, 5)])
+    if not np.isfinite(logits).all():
+        with pytest.raises(cs.Error, match="NaN or infinite"):
+            cs.extract(model, fit="exact")
+        return
+    result = cs.extract(model, fit="exact")
+    assert result.exact_length == 5
+    assert all(result.automaton.label(word) == label for word, label in plain_labels(model, 5).items())
+
+
+def noisy_models():
+    """Compiled ones with a little noise or much, in a few weights or in all; and small random ones of each shape."""
+    bases = [cs.compile(f"zoo:{name}", max_length=5) for name in ("parity", "flip_flop", "tomita4")]
+    for seed in range(90):
+        rng, base = np.random.default_rng(seed), bases[seed % 3]
+        size, share = (10.0 ** rng.uniform(-6, -1), 0.05) if seed % 2 else (10.0 ** rng.uniform(-10, -7), 1)
+        noisy = {n: w + size * rng.standard_normal(w.shape) * (rng.random(w.shape) < share) for n, w in arrays(base).items()}
+        yield cs.Transformer.from_weights(base.config, noisy), 10.0 ** rng.uniform(-1, 2.5)
+    for seed in range(60):
+        config = [{}, {"prompt": [0, 1]}, {"prompt": []}, {"attention_dir": "bidirectional"}][seed % 4]
+        yield untrained(seed, 6, blocks=1 + seed % 3 // 2, scale=[0.02, 0.1, 0.5][seed % 3], **config), 10.0 ** (seed % 5 - 2)
+
+
+@pytest.mark.parametrize("unit", [0.0, FLOAT32], ids=["float64", "float32"])
+def test_the_radius_covers_merges_that_are_far_too_wide(unit):
+    """Whatever was merged, every word's margin and label are as the bound says. In float32 too, for that bound."""
+    proved = failed = 0
+    for model, tolerance in noisy_models():
+        runner = runner_for(model, max_length=5)
+        prepared, radii = Prepared.of(runner), Radii(runner.network.tokens.shape[1], 5, unit)
+        try:
+            with evaluating():
+                for outcome in run_pass(prepared, 5, tolerance, Budget()):
+                    radii.take(outcome)
+        except LooksAhead:
+            continue
+        error, kept = radii.logit_error(outcome), outcome.output(outcome.merge.kept.values)
+        bound = radii.least_margin(outcome, runner.question.readout)
+        proved, failed = proved + (bound > 0), failed + (bound <= 0)
+        network = Network.from_weights(runner.network.config, model.weights, torch.float32 if unit else torch.float64)
+        for length in range(1, 6) if np.isfinite(error) else ():
+            words = np.array(words_up_to(range(len(runner.question.symbols)), length, length))
+            logits = network(runner.prompted(words))[:, -1].double().numpy()
+            assert np.abs(logits[:, None] - kept).max(2).min(1).max() <= error + 1e-9
+            node = np.zeros(len(words), int)
+            for symbols in words.T:
+                label, node = outcome.levels.letter[node, symbols], outcome.levels.target[node, symbols]
+            assert bound <= 0 or (label == logits.argmax(1)).all()
+    assert proved >= 25 and failed >= 10
 
 
 def test_the_one_wrong_word_in_2_to_the_64(run):

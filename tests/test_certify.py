@@ -5,21 +5,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from makers import disguised, random_program, untrained
-from oracles import SHARED, arrays, needs_shared, plain_labels, words_up_to
-from test_trained import huang
+from forgery import lengthened
+from makers import disguised, random_program, runner_for, untrained
+from oracles import SHARED, arrays, is_true, needs_shared, plain_labels, words_up_to
+from test_trained import RING, huang
 
 import cachestate as cs
 from cachestate.automata.zoo import FAMILIES
 from cachestate.base.budget import Budget
 from cachestate.base.pools import evaluating
-from cachestate.extractor.certify import one_block
-from cachestate.extractor.certify.radii import BoundedSweep
-from cachestate.extractor.certify.witness import claims_of, find_witness
-from cachestate.extractor.reading import read_task
-from cachestate.question.options import Options
-from cachestate.transformer import bounds
-from cachestate.transformer.block import ACTIVATIONS
+from cachestate.extractor.witness import Search
+from cachestate.proof import one_block
+from cachestate.question.conditions import conditions_of
+from cachestate.transformer.model import hash_of, network_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 
@@ -43,39 +41,6 @@ def test_programs_and_rotated_models_are_certified():
         assert result.certified_length == 7 and cs.check(model, result.certificate).ok
 
 
-def test_the_radius_covers_merges_that_are_far_too_wide():
-    """With noisy weights and a coarse tolerance, a positive bound must still mean that no label is wrong."""
-    proved = 0
-    for seed in range(60):
-        rng, base = (
-            np.random.default_rng(seed),
-            cs.compile(f"zoo:{['parity', 'flip_flop', 'tomita4'][seed % 3]}", max_length=5),
-        )
-        size = 10.0 ** rng.uniform(-6, -1)
-        noisy = {
-            n: w + size * rng.standard_normal(w.shape) * (rng.random(w.shape) < 0.05) for n, w in arrays(base).items()
-        }
-        model = cs.Transformer.from_weights(base.config, noisy)
-        with evaluating():
-            swept = BoundedSweep(read_task(model, Options()), 5, 10.0 ** rng.uniform(-1, 2.5), Budget.of(None, 1)).run()
-        if swept.bounds.float64 > 0:
-            proved += 1
-            for word in words_up_to(range(len(base.config["alphabet"])), 5, 5):
-                top, node = model.logits([base.config["vocab"][symbol + 1] for symbol in word])[1:].topk(2), 0
-                assert (top.values[:, 0] - top.values[:, 1]).min() >= swept.bounds.float64 - 1e-9
-                for symbol, label in zip(word, top.indices[:, 0]):
-                    assert swept.levels.letter[node, symbol] == label
-                    node = swept.levels.target[node, symbol]
-    assert 5 <= proved <= 55
-
-
-@pytest.mark.parametrize("name", ["gelu", "gelu_new", "silu"])
-def test_the_curvature_bound_holds(name):
-    x = torch.linspace(-30, 30, 60_001, dtype=torch.float64, requires_grad=True)
-    slope = torch.autograd.grad(ACTIVATIONS[name](x).sum(), x, create_graph=True)[0]
-    assert (torch.autograd.grad(slope.sum(), x)[0].abs().numpy() <= bounds.curvature(x.detach().abs().numpy())).all()
-
-
 LENGTH = 7
 
 
@@ -96,7 +61,7 @@ def near_a_flaw(seed):
     if rng.random() < 0.3:
         config["gated_mlp"], w["blocks.0.mlp.W_gate"] = True, w["blocks.0.mlp.W_in"][::-1]
     model = cs.Transformer.from_weights(config, w)
-    logits = model._network(torch.tensor([[0, *word] for word in words_up_to([1, 2], LENGTH, LENGTH)]))[:, 1:]
+    logits = network_of(model)(torch.tensor([[0, *word] for word in words_up_to([1, 2], LENGTH, LENGTH)]))[:, 1:]
     gaps = (logits[..., 0] - logits[..., 1]).amin(0).numpy()
     shift = rng.choice([-0.05, -1e-3, -1e-7, 1e-7, 1e-3, 0.05]) - gaps.min()
     w["unembed.b_U"][0] += shift
@@ -109,15 +74,15 @@ def test_nothing_is_certified_that_brute_force_refutes(seeds):
     always_u, refuted = cs.Automaton("01", [[0, 0]], ["u"]), 0
     for seed in seeds:
         model, margins = near_a_flaw(seed)
-        task = read_task(model, Options())
+        runner = runner_for(model)
         with evaluating():
-            found = one_block.prove(task, claims_of(task, always_u), LENGTH, Budget.of(None, 1))
+            found = one_block.prove(runner, conditions_of(runner.question, always_u), LENGTH, Budget())
         assert all(0 < bound <= margins[length - 1] + 1e-9 for length, bound in found.margins.items()), seed
         first = next((length for length, margin in enumerate(margins, 1) if margin < 2e-4), LENGTH + 1)
         assert set(range(1, first)) <= set(found.margins), seed
-        if found.wrong:
+        if found.suspect:
             refuted += 1
-            assert task.label([str(symbol) for symbol in found.wrong]) == "v"
+            assert model.logits(found.suspect)[-1].argmax() == 1
     assert 5 <= refuted <= 40
 
 
@@ -130,7 +95,7 @@ def certificates(trained):
     return {
         "cascade": (cs.compile("zoo:ring", max_length=8), {}),
         "bounds": (trained, {}),
-        "enumeration": (cs.load_model(Path(__file__).parent.parent / "examples/ring.pt"), {"max_length": 5}),
+        "enumeration": (cs.load_model(RING), {"max_length": 5}),
     }
 
 
@@ -145,13 +110,12 @@ def test_the_checker_rejects_any_change(trained, run, method):
 
     def rejected(change, weights=model):
         change(certificate := json.loads(Path("c.json").read_text()))
-        return not cs.check(weights, certificate | {"model_hash": weights._hash}).ok
+        return not cs.check(weights, certificate | {"model_hash": hash_of(weights)}).ok
 
     assert not rejected(lambda c: None)
     assert rejected(lambda c: c["automaton"]["delta"][1].__setitem__(0, 1 - min(c["automaton"]["delta"][1][0], 1)))
     assert rejected(lambda c: c["automaton"]["labels"].__setitem__(1, c["automaton"]["labels"][0]))
     assert rejected(lambda c: c["margins"].__setitem__(3, c["margins"][3] * 1.5))
-    assert rejected(lambda c: c.update(length=c["length"] + 1))
     assert method != "bounds" or rejected(lambda c: c["cases"].pop())
     name = next(name for name, w in arrays(model).items() if name.endswith("W_V") and w.any())
     changed = cs.Transformer.from_weights(model.config, arrays(model) | {name: 0 * arrays(model)[name]})
@@ -160,30 +124,64 @@ def test_the_checker_rejects_any_change(trained, run, method):
     assert run("check", "other.pt", "c.json")[:2] == (1, "rejected: it was made for other weights\n")
 
 
-def test_a_damaged_certificate_is_bad_input(refused):
-    Path("c.json").write_text('{"format": "cachestate-certificate", "version": 1}')
-    assert "damaged" in refused("check", Path(__file__).parent / "data/model-v1.pt", "c.json")
+@pytest.mark.parametrize("method", ["cascade", "bounds", "enumeration"])
+def test_one_length_more_is_rejected_by_a_bound(method, monkeypatch):
+    """The model is right to 6 symbols, and wrong on one word of 7. The longer certificate is well formed."""
+    model = untrained(4, 7, blocks=2 if method == "enumeration" else 1, outputs="uv", empty_word=False)
+    w = arrays(model)
+    w["pos_embed.W_pos"][7] += 0.5 * (w["unembed.W_U"][:, 1] - w["unembed.W_U"][:, 0])
+    model = cs.Transformer.from_weights(model.config, w)
+    logits = network_of(model)(torch.tensor([[0, *word] for word in words_up_to([1, 2], 7, 7)]))
+    w["unembed.b_U"][0] -= (logits[:, 7, 0] - logits[:, 7, 1]).sort().values[:2].mean().item()
+    model = cs.Transformer.from_weights(model.config, w)
+    engine = "cascade" if method == "cascade" else "tree"
+    honest = cs.extract(model, certify=True, max_length=6, engine=engine, fit="exact").certificate
+    assert (honest["method"], honest["length"], honest["automaton"]["labels"]) == (method, 6, ["u"])
+    monkeypatch.setattr("cachestate.proof.checker.SPOT_WORDS", 0)
+    assert cs.check(model, honest).ok and not is_true(model, lengthened(honest))
+    assert cs.check(model, lengthened(honest)).message.startswith("at length 7 the margin is bounded by -")
 
 
-def test_a_certificate_of_format_version_1_still_checks():
-    data = Path(__file__).parent / "data"
-    assert cs.check(data / "model-v1.pt", data / "certificate-v1.json").ok
+def test_names_given_to_the_tokens_change_no_weight(run):
+    named = untrained(0, 4, outputs="uvw")
+    cs.Transformer.from_weights({}, named.weights).save("bare.pt")
+    vocab = ["<bos>", "a", "b"]
+    by_flag = cs.extract("bare.pt", vocab=vocab, certify=True, fit="exact").certificate
+    by_loading = cs.extract(cs.load_model("bare.pt", vocab=vocab), certify=True, fit="exact").certificate
+    for model in "bare.pt", cs.load_model("bare.pt", vocab=vocab):
+        assert cs.check(model, by_flag).ok and cs.check(model, by_loading).ok
+    assert not cs.check(cs.load_model("bare.pt", vocab=["<bos>", "b", "a"]), by_flag).ok
+    named.save("named.pt")
+    run("extract", "named.pt", "--vocab", "<bos>,a,b", "--fit", "exact", "--certificate", "c.json")
+    assert "--vocab" in run("check", "named.pt", "c.json")[1]
+    assert run("check", "named.pt", "c.json", "--vocab", "<bos>,a,b")[0] == 0
 
 
-def test_a_near_tie_is_not_certified():
+def test_where_the_checker_cannot_follow_the_certificate_says_less():
+    model = disguised(cs.compile("zoo:parity", max_length=16), 0)
+    result = cs.extract(model, certify=True, memory=0.002)
+    with pytest.warns(cs.Notice, match="by enumeration"):
+        certificate = result.certificate
+    assert 5 < certificate["length"] < result.certified_length == 16 and cs.check(model, certificate).ok
+
+
+def test_a_near_tie_is_not_certified(run):
     w = arrays(model := untrained(0, 4, outputs="uv"))
     w["unembed.W_U"][:, 1], w["unembed.b_U"][1] = w["unembed.W_U"][:, 0], w["unembed.b_U"][0] + 1e-9
-    assert cs.extract(cs.Transformer.from_weights(model.config, w), certify=True).certified_length == -1
+    cs.Transformer.from_weights(model.config, w).save("m.pt")
+    _, out, err = run("extract", "m.pt", "--certificate", "c.json")
+    assert "not certified at any length" in out and "nothing was proved" in err and not Path("c.json").exists()
 
 
 def test_witness_search_finds_a_lone_wrong_word():
     w = arrays(model := untrained(4, 12, outputs="uv"))
-    logits = model._network(torch.tensor([[0, *word] for word in words_up_to([1, 2], 12, 12)]))
+    logits = network_of(model)(torch.tensor([[0, *word] for word in words_up_to([1, 2], 12, 12)]))
     w["unembed.b_U"][0] -= (logits[..., 0] - logits[..., 1]).unique()[:2].mean().item()
     model = cs.Transformer.from_weights(model.config, w)
     wrong = [word for word, label in plain_labels(model, 12).items() if label == "v"]
-    task, always_u = read_task(model, Options()), cs.Automaton("01", [[0, 0]], ["u"])
-    assert [find_witness(task, always_u, None, 0, Budget.of(None, 1), np.random.default_rng(0))] == wrong
+    runner, always_u = runner_for(model), cs.Automaton("01", [[0, 0]], ["u"])
+    search = Search(runner, always_u, conditions_of(runner.question, always_u), Budget(), np.random.default_rng(0))
+    assert [refuted.word for refuted in search.run(1, 12, None)] == wrong
 
 
 @needs_shared
@@ -203,16 +201,6 @@ def test_a_wrong_word_of_the_two_block_checkpoint():
     path = SHARED / "models/huang/tomita4"
     result = cs.extract(path, **huang("tomita4"), max_length=150, expect=path / "truth.json", memory=0.005, seconds=600)
     assert result.expect.status == "differs" and len(result.expect.counterexample) <= 64
-
-
-def test_a_certificate_cannot_change_the_question_unseen():
-    model = cs.compile("zoo:parity", max_length=4)
-    honest = cs.extract(model, certify=True).certificate
-    assert "symbols {'0': 1, '1': 2}, prompt [0]" in cs.check(model, honest).message
-    always = {"alphabet": ["0", "1 "], "start": 0, "delta": [[0, 0]], "labels": ["accept"]}
-    assert not cs.check(model, honest | {"automaton": always, "symbols": [1, 1]}).ok
-    nothing = {"alphabet": ["0", "1"], "start": 0, "delta": [[1, 1], [1, 1]], "labels": [None, "dead"]}
-    assert not cs.check(model, honest | {"automaton": nothing, "labels": "support", "method": "enumeration"}).ok
 
 
 def test_a_huge_key_bias_is_not_proved_for_float32():

@@ -11,7 +11,7 @@ from test_trained import RING
 from tracr.rasp import rasp
 
 import cachestate as cs
-from cachestate.analysis import explain_page, explanation, probes, sample
+from cachestate.analysis import explain_page, findings, probes, sample
 from cachestate.automata.paths import states_along
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 
 @pytest.fixture
 def no_probes(monkeypatch):
-    monkeypatch.setattr(explanation, "MAX_PROBED_STATES", 0)
+    monkeypatch.setattr(findings, "MAX_PROBED_STATES", 0)
     monkeypatch.setattr(sample, "WORDS", 60)
 
 

@@ -8,11 +8,8 @@ from makers import untrained
 from oracles import SHARED, arrays, needs_shared, plain_labels, plain_logits, words_up_to
 
 import cachestate as cs
-from cachestate.base.budget import Budget
-from cachestate.extractor.cascade.sweep import Sweep
-from cachestate.extractor.reading import read_task
+from cachestate.extractor.cascade import passes
 from cachestate.extractor.tree import engine
-from cachestate.question.options import Options
 from cachestate.transformer.lessons import Lesson
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
@@ -26,14 +23,13 @@ def test_the_tree_equals_brute_force_in_any_memory(seed):
     for memory in 4, 0.001:
         result = cs.extract(model, engine="tree", fit="exact", memory=memory)
         assert result.exact_length == 10 and all(result.automaton.label(w) == label for w, label in labels.items())
+    labels[()] = model.config["outputs"][plain_logits(arrays(model), [[0]]).argmax()]
     core = cs.extract(model, engine="tree")
-    wrong = [word for word, label in labels.items() if core.automaton.label(word) != label]
-    assert core.exact_length in (-1, min(map(len, wrong), default=11) - 1)
-    assert core.counterexample in wrong or core.exact_length in (-1, 10)
-    assert all(
-        row.share == pytest.approx(1 - sum(len(w) == row.length for w in wrong) / 2**row.length)
-        for row in core.agreement[1:]
-    )
+    differing = sorted((word for word, label in labels.items() if core.automaton.label(word) != label), key=lambda w: (len(w), w))
+    assert (core.exact_length, core.counterexample) == (len(differing[0]) - 1, differing[0])
+    assert [row.length for row in core.agreement] == list(range(len(differing[0]), 11))
+    for row in core.agreement:
+        assert row.share == pytest.approx(1 - sum(len(word) == row.length for word in differing) / 2**row.length)
 
 
 @pytest.mark.parametrize("engine", ["cascade", "tree"])
@@ -52,7 +48,7 @@ def test_support_follows_only_what_the_model_allows(engine):
     assert 100 < sinks < 1000
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3, 5, 6])
+@pytest.mark.parametrize("seed", [0, 2, 3, 5, 6])
 def test_no_small_automaton_fits_an_untrained_model(run, seed):
     untrained(seed, 12).save("m.pt")
     code, out, _ = run("extract", "m.pt", "--engine", "tree", "--out", "a.json", "--report", "r.json")
@@ -83,30 +79,23 @@ def test_the_shipped_ring(run):
     assert result.states == 6 and result.report["centres"]["d0"] == pytest.approx([0.55, 0.25, 0.2], abs=0.01)
 
 
-def test_a_slow_start_does_not_send_the_tree_too_far():
-    task = read_task(cs.load_model(RING), Options())
-    first = engine._Walk(task, 0, Budget.of(None, 4)).run()
-    first.seconds = 5.0
-    assert engine._next_length(first, task, Budget.of(18, 4))[0] == 4
-
-
 def test_ctrl_c_keeps_the_levels_that_were_finished(monkeypatch, run):
-    walk = engine._Walk.run
+    walk = engine.walk
 
-    def interrupted(self):
-        if self.length > 9:
+    def interrupted(runner, length, *rest):
+        if length > 9:
             signal.raise_signal(signal.SIGINT)
-        return walk(self)
+        return walk(runner, length, *rest)
 
-    monkeypatch.setattr(engine._Walk, "run", interrupted)
+    monkeypatch.setattr(engine, "walk", interrupted)
     assert "interrupted" in run("extract", RING, "--seconds", 1000, "--report", "r.json")[1]
     report = json.loads(Path("r.json").read_text())
     assert report["stopped"] == "interrupt" and 4 <= report["covered_length"] <= 9
 
 
 def test_ctrl_c_in_the_cascade_claims_nothing_unfinished(monkeypatch):
-    model, attention = cs.compile("zoo:parity", max_length=8), Sweep.attention
-    monkeypatch.setattr(Sweep, "attention", lambda *given: signal.raise_signal(signal.SIGINT) or attention(*given))
+    model, run_head = cs.compile("zoo:parity", max_length=8), passes.run_head
+    monkeypatch.setattr(passes, "run_head", lambda *given: signal.raise_signal(signal.SIGINT) or run_head(*given))
     result = cs.extract(model, expect="zoo:parity")
     assert (result.stopped, result.exact_length, result.expect.status) == ("interrupt", 0, "unsettled")
 
@@ -145,6 +134,7 @@ def huang(name):
 def test_published_checkpoints_give_their_automata(name):
     result = cs.extract(SHARED / "models/huang" / name, **huang(name), max_length=14)
     assert result.fits and result.automaton == cs.load_automaton(SHARED / f"models/huang/{name}/truth.json")
+    assert result.exact_length == 14
 
 
 @needs_shared

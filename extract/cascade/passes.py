@@ -24,7 +24,6 @@ from cachestate.extractor.cascade.records import Entered, HeadRun, Merge, MlpRun
 from cachestate.extractor.cascade.residual import Residual, Term, Vectors
 from cachestate.question.question import Question
 from cachestate.question.runner import Reference
-from cachestate.transformer.network import Network
 
 BYTES_PER_COORDINATE, BYTES_PER_LOGIT = 16, 32  # a float, and the copies that are made of it
 

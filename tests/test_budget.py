@@ -1,0 +1,80 @@
+"""Budgets count work, so the clock changes nothing unless it is asked to. These tests use a clock of their own."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numba
+import pytest
+from test_trained import RING
+
+import cachestate as cs
+from cachestate.base import clock
+from cachestate.base.budget import Budget, generator
+from cachestate.extractor.tree import walk
+
+pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
+
+
+def slow_clock(monkeypatch, step):
+    """Each look at it takes `step` seconds."""
+    ticks = itertools.count(0, step)
+    monkeypatch.setattr(clock, "now", lambda: next(ticks))
+    return ticks
+
+
+@pytest.mark.parametrize("flags", [[], ["--expect", "zoo:ring", "--certificate", "c.json"]])
+def test_a_busy_machine_gives_the_same_bytes(run, monkeypatch, flags):
+    for name in "SECONDS", "CERTIFY_SECONDS", "EXPECT_SECONDS":
+        monkeypatch.setattr(f"cachestate.run.{name}", 0.7)
+    outputs = []
+    for step in 1e-9, 3600:
+        slow_clock(monkeypatch, step)
+        printed = run("extract", RING, "--report", "r.json", "--out", "a.dot", "--plot", "p.svg", *flags)
+        outputs.append([printed, *(path.read_bytes() for path in sorted(Path().iterdir()))])
+    report = json.loads(Path("r.json").read_text())
+    assert outputs[0] == outputs[1]
+    assert (report["stopped"], report["capped"]) == ("seconds", False) and 0 < report["agreement"][-1]["samples"] < 2000
+
+
+def test_more_seconds_buy_more_work(monkeypatch):
+    slow_clock(monkeypatch, 1e-9)
+    reports = [cs.extract(RING, seconds=seconds).report for seconds in (0.3, 2)]
+    assert reports[0]["covered_length"] < reports[1]["covered_length"] and not any(r["capped"] for r in reports)
+
+
+@pytest.mark.parametrize("command", [cs.extract, cs.explain])
+def test_seconds_cap_the_whole_command(monkeypatch, command):
+    """Once the clock has run out, no further batch goes through the model."""
+    ticks, late_batches = slow_clock(monkeypatch, 1), []
+    pay = walk.Budget.spend
+    monkeypatch.setattr(Budget, "spend", lambda *given: late_batches.append(next(ticks) > 42) or pay(*given))
+    report = command(RING, expect="zoo:ring", seconds=40).report
+    assert report["capped"] and late_batches and not any(late_batches) and report["expect"]["status"] != "agrees"
+    assert command is cs.extract or any("--seconds ran out" in note for note in report["left_out"])
+
+
+def test_compiling_is_not_charged(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(clock, "time", type("Time", (), {"monotonic": staticmethod(lambda: 1000 * next(ticks))}))
+    monkeypatch.setattr(clock, "_PAUSES", type(clock._PAUSES)())
+    numba.njit(lambda x: x + 1)(1)
+    looks = next(ticks)
+    assert looks >= 2 and clock.now() == 1000 * (looks + 1) - 1000 * (looks // 2)
+
+
+def test_a_part_spends_from_the_whole_and_leaves_it_the_rest():
+    whole = Budget(work=100)
+    part = whole.part(0.3)
+    part.spend(10)
+    assert (part.work, whole.work, whole.part(0.5).work, part.is_spent()) == (20, 90, 45, False)
+    part.spend(25)
+    assert part.is_spent() and not whole.is_spent()
+
+
+def test_each_stage_draws_its_own_numbers(monkeypatch):
+    """The tree gets further with more seconds, and the sampled words stay the same."""
+    slow_clock(monkeypatch, 1e-9)
+    assert generator(0, "sampling").random() == generator(0, "sampling").random() != generator(0, "searching").random()
+    sampled = [cs.extract(RING, max_length=12, seconds=seconds).agreement[-1] for seconds in (4, 8)]
+    assert sampled[0] == sampled[1] and sampled[0].samples and sampled[0].share < 1

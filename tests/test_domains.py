@@ -1,0 +1,169 @@
+"""Every operation on a set holds what the operation gives on the set's own points."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from makers import runner_for, varied
+
+from cachestate.automata.viterbi import Moves
+from cachestate.base.arrays import ints
+from cachestate.proof.cases import block_output
+from cachestate.proof.domains.reads import Entries, Reads
+from cachestate.proof.domains.zonotope import Zonotope, curvature
+from cachestate.transformer.block import ACTIVATIONS, Affine, Norm
+from cachestate.transformer.drift import Relu, mean_drift, score_drift
+
+SETS, POINTS, WIDTH = 12, 200, 6
+
+
+def normal(*shape):
+    return torch.randn(*shape, dtype=torch.float64)
+
+
+class Drawn:
+    """Sets from narrow to wide, and points in them, corners among those."""
+
+    def __init__(self, seed, scale=1.0, noise=3, width=WIDTH):
+        torch.manual_seed(seed)
+        sizes = torch.logspace(-4, -0.5, SETS, dtype=torch.float64)[:, None, None] / noise
+        self.set = Zonotope.of(scale * normal(SETS, width), scale * sizes * normal(SETS, noise, width))
+        self.noise = (3 * normal(POINTS, SETS, noise)).clamp(-1, 1)
+        self.points = self.set.centre + torch.einsum("psn,snd->psd", self.noise, self.set.generators)
+
+    def holds(self, result, points):
+        """Not only within the bounds: each point must be where its own noise puts it. Gives the sets' radii."""
+        own = self.noise.shape[2]
+        placed = result.centre + torch.einsum("psn,snd->psd", self.noise, result.generators[:, :own])
+        rest = result.generators[:, own:].abs().sum(1) + result.band + result.slack
+        low, high = result.bounds()
+        bounded = low.isfinite().all(1)
+        assert bounded.sum() >= SETS // 2
+        assert ((points - placed).abs() <= rest)[:, bounded].all()
+        assert ((low <= points) & (points <= high)).all()
+        # And the narrowest set must stay narrow, or infinite bounds would pass too.
+        assert ((high - low)[0] <= 0.01 * points.abs().max()).all()
+
+
+SCALES = [1e-12, 1.0, 30.0, 1e12]
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_affine_maps_sums_and_products(scale):
+    for seed in range(5):
+        drawn = Drawn(seed, scale)
+        affine = Affine(normal(WIDTH, WIDTH), scale * normal(WIDTH))
+        x, points = drawn.set, drawn.points
+        bent, bent_points = x.activated("relu"), points.relu()  # which has a band
+        drawn.holds(x.mapped(affine), affine(points))
+        drawn.holds(bent.mapped(affine), affine(bent_points))
+        drawn.holds(x + bent.mapped(affine), points + affine(bent_points))
+        drawn.holds(bent * x.mapped(affine), bent_points * affine(points))
+        drawn.holds(x.mapped(affine) * bent, bent_points * affine(points))
+
+
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations(name, scale):
+    for seed in range(5):
+        drawn = Drawn(seed, scale)
+        drawn.holds(drawn.set.activated(name), ACTIVATIONS[name](drawn.points))
+        twice = drawn.set.activated("relu").activated(name)
+        drawn.holds(twice, ACTIVATIONS[name](drawn.points.relu()))
+
+
+@pytest.mark.parametrize("noise", [3, 300])
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("kind", ["LN", "LNPre", "RMS", "RMSPre"])
+def test_norms(kind, scale, noise):
+    for seed in range(3):
+        drawn = Drawn(seed, scale, noise)
+        norm = Norm(kind, normal(WIDTH) if kind in ("LN", "RMS") else None, normal(WIDTH) if kind == "LN" else None, 1e-5)
+        drawn.holds(drawn.set.normalised(norm), norm(drawn.points))
+        drawn.holds((drawn.set * drawn.set).normalised(norm), norm(drawn.points**2))  # which has a band
+        top, length = drawn.set.fraction(norm)
+        centred = drawn.points - drawn.points.mean(2, keepdim=True) * kind.startswith("LN")
+        drawn.holds(top, centred)
+        drawn.holds(length, (centred.square().mean(2, keepdim=True) + 1e-5).sqrt())
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e200])
+@pytest.mark.parametrize("noise", [3, 300])
+def test_what_is_not_finite_is_unbounded_and_spoils_no_other_set(bad, noise):
+    x, norm = Drawn(0, noise=noise).set, Norm("LNPre", None, None, 1e-5)
+    x.generators[0, 0, 0] = bad
+    forgetting = Affine(torch.zeros(WIDTH, 2, dtype=torch.float64), normal(2))
+    for result in x, x + x, x * x, x.activated("gelu"), x.normalised(norm), x.mapped(forgetting):
+        low, high = result.bounds()
+        assert (low[0, 0], high[0, 0]) == (-torch.inf, torch.inf) and low[1].isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_new", "silu"])
+def test_the_curvature_bound_holds(name):
+    x = torch.linspace(-30, 30, 60_001, dtype=torch.float64, requires_grad=True)
+    slope = torch.autograd.grad(ACTIVATIONS[name](x).sum(), x, create_graph=True)[0]
+    assert (torch.autograd.grad(slope.sum(), x)[0].abs() <= curvature(x.abs())).all()
+
+
+def test_a_whole_block():
+    for seed in range(30):
+        block = runner_for(varied(seed)[0]).network.blocks[0]
+        drawn, own = Drawn(seed, width=len(block.out.weight)), normal(SETS, WIDTH)
+        x = Zonotope.of(own, normal(SETS, 0, WIDTH))
+        drawn.holds(block_output(block, x, drawn.set), block.finish(own, drawn.points))
+
+
+@pytest.mark.parametrize("exponents", [(0, 0), (-12, -6), (1, 1.5)])
+def test_attention_over_paths_is_exact(exponents):
+    """Against the forward pass's own reads on every word."""
+    length, rng, empty = 5, np.random.default_rng(0), 0
+    for seed in range(25):
+        runner = runner_for(varied(seed, length, exponents)[0])
+        moves = Moves(ints(rng.integers(3, size=(3, 2))), 0, np.array([True, True, rng.random() < 0.5]))
+        words = ints([(*word, 1) for word in itertools.product((0, 1), repeat=length - 1)])
+        allowed = rng.random((length - 1, 2)) < 0.9
+        states = moves.states_along(words[:, :-1])
+        words = words[moves.live[states].all(1) & (states[:, -1] == 1) & allowed[range(length - 1), words[:, :-1]].all(1)]
+        block, entries = runner.network.blocks[0], Entries.of(runner.network, runner.question, length)
+        reads, directions = Reads.of(entries, moves, length, 1, 1), rng.standard_normal((block.heads, 7, 4))
+        if not len(words):
+            empty += 1
+            assert reads.highest(directions, allowed) is None
+            continue
+        positions = torch.arange(len(runner.question.prompt) + length)
+        parts = block.project(runner.network.embed(runner.prompted(words), positions), positions)
+        true = block.attend(*parts, None)[:, -1].unflatten(1, (block.heads, 4)).numpy()
+        assert reads.on(words[:, :-1]) == pytest.approx(true, rel=1e-9, abs=1e-300)
+        slack = reads.highest(directions, allowed)[0] - np.einsum("whd,hnd->whn", true, directions).max(0)
+        assert (slack >= 0).all() and (slack <= 1e-7 * np.abs(entries.values).max()).all()
+    assert 0 < empty < 20
+
+
+def test_a_relu_mlp_drifts_no_further_than_its_bound():
+    rng = np.random.default_rng(0)
+    for steepness in [1, 1, 100, 1e4] * 10:
+        up = np.repeat(rng.standard_normal((4, 5)) * steepness, 2, axis=1)  # pairs of neurons make ramps
+        down = np.repeat(rng.standard_normal((5, 3)), 2, axis=0) * np.tile([[1], [-1]], (5, 1))
+        mlp, x = Relu(up, rng.standard_normal(10), down), rng.standard_normal((20, 4))
+        radius = 10.0 ** rng.uniform(-6, -1, 4)
+        moved = np.abs(mlp((x + radius * rng.choice([-1, 1], (100, 20, 4))).reshape(-1, 4)).reshape(100, 20, 3) - mlp(x))
+        bound = mlp.drift(x, radius)
+        assert (moved <= bound + 1e-13 * steepness).all() and (bound <= mlp.crude_drift(radius) * (1 + 1e-9)).all()
+    ramp = Relu(np.array([[1e4, 1e4]]), np.array([0.0, -1]), np.array([[1.0], [-1]]))
+    assert ramp.drift(np.array([[0.5], [-0.5]]), np.array([0.1])) == 0
+
+
+def test_a_softmax_drifts_no_further_than_its_bound():
+    rng, tightest = np.random.default_rng(0), 0
+    for _ in range(2000):
+        query, keys, values = rng.standard_normal(3), rng.standard_normal((2, 3)), rng.standard_normal((2, 2))
+        errors = 10.0 ** rng.uniform(-3, 0, (2, 3))
+        scores = keys @ query
+        moved = (keys + errors[1] * rng.choice([-1, 1], (2, 3))) @ (query + errors[0] * rng.choice([-1, 1], 3))
+        skew = score_drift(np.abs(query[None]), errors[0], np.abs(keys), errors[1])
+        assert np.abs(moved - scores).max() <= skew * (1 + 1e-9)
+        weights, other = (np.exp(s) / np.exp(s).sum() for s in (scores, moved))
+        ratio = np.abs((other - weights) @ values) / mean_drift(skew, weights @ np.abs(values - weights @ values))
+        tightest = max(tightest, ratio.max())
+    assert 0.8 < tightest <= 1

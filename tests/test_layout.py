@@ -1,0 +1,109 @@
+"""Who may import whom, and that packages keep to each other's public names."""
+
+import ast
+from pathlib import Path
+
+import networkx as nx
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LOWER = {"base", "automata", "transformer", "question"}
+MAY_IMPORT = {
+    "base": {"base"},
+    "automata": {"base", "automata"},
+    "transformer": {"base", "automata", "transformer"},
+    "question": LOWER,
+    "compiler": {"base", "automata", "transformer", "compiler"},
+    "extractor": LOWER | {"extractor"},
+    "proof": LOWER | {"proof"},
+    "analysis": LOWER | {"extractor", "proof", "analysis"},
+}
+FOLDERS = {name: ROOT / ("extract" if name == "extractor" else name) for name in MAY_IMPORT}
+
+
+def sources():
+    """Each module's name and syntax tree."""
+    top = [*(ROOT / "cachestate").glob("*.py"), *(ROOT / "cachestate/commands").glob("*.py")]
+    found = {path.relative_to(ROOT): path for path in top}
+    for name, folder in FOLDERS.items():
+        found |= {Path("cachestate", name, path.relative_to(folder)): path for path in folder.rglob("*.py")}
+    names = {".".join(place.with_suffix("").parts).removesuffix(".__init__"): path for place, path in found.items()}
+    return {name: ast.parse(path.read_text()) for name, path in names.items()}
+
+
+MODULES = sources()
+
+
+def imports(tree):
+    """Wherever they stand: inside a function, for type checking only, or as a string for `import_module`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level
+            full = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (name if name in MODULES else node.module for name in full)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.startswith("cachestate."):
+            yield node.value
+
+
+GRAPH = nx.DiGraph((name, other) for name, tree in MODULES.items() for other in imports(tree) if other in MODULES)
+
+
+def package(module):
+    name = [*module.split("."), ""][1]
+    return name if name in (*MAY_IMPORT, "commands") else "cachestate"
+
+
+@pytest.mark.parametrize("name", MAY_IMPORT)
+def test_each_package_imports_only_those_below_it(name):
+    for module in [own for own in MODULES if package(own) == name]:
+        for other in imports(MODULES[module]):
+            top = other.partition(".")[0]
+            assert top != "cachestate" or package(other) in MAY_IMPORT[name], (module, other)
+            assert top not in ("tracr", "jax") or name == "compiler", (module, other)
+
+
+def test_automata_need_no_torch():
+    own = [module for module in GRAPH if package(module) == "automata"]
+    for module in {*own, *(other for module in own for other in nx.descendants(GRAPH, module))}:
+        assert not any(other.startswith("torch") for other in imports(MODULES[module])), module
+
+
+def test_no_files_import_one_another_in_a_circle():
+    assert len(GRAPH) > 100 and not list(nx.simple_cycles(GRAPH))
+
+
+def test_the_checker_imports_no_prover():
+    reached = nx.descendants(GRAPH, "cachestate.proof.checker")
+    assert "cachestate.proof.cases" in reached and "cachestate.proof.one_block" not in reached
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("_")
+
+
+def private_uses(modules):
+    """Private names that a module imports, or that it takes from an object and that its own package never defines."""
+    defined = {}
+    for module, tree in modules.items():
+        own = defined.setdefault(package(module), set())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                own.add(node.name)
+            elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+                own.add(node.target.id)
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+                own.add(node.attr)
+    for module, tree in modules.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("cachestate"):
+                yield from ((module, alias.name) for alias in node.names if is_private(alias.name))
+            elif isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in defined[package(module)]:
+                yield module, node.attr
+
+
+def test_no_private_member_is_used_across_packages():
+    assert not list(private_uses(MODULES))
+    prying = {"cachestate.analysis.prying": ast.parse("model._network")}
+    assert list(private_uses(MODULES | prying)) == [("cachestate.analysis.prying", "_network")]

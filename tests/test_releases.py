@@ -1,0 +1,57 @@
+"""Files that release 74d855e wrote, and calls that it offered."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import cachestate as cs
+
+DATA = Path(__file__).parent / "data"
+
+
+def test_an_automaton_a_model_and_a_report():
+    parity = cs.load_automaton("zoo:parity")
+    assert cs.load_automaton(DATA / "automaton-v1.json") == parity
+    report = cs.extract(DATA / "model-v1.pt", expect=parity).report
+    stored = json.loads((DATA / "report-v1.json").read_text())
+    assert stored.pop("expect").items() <= report["expect"].items()
+    assert stored.pop("tolerance") < 1e-12 > report["tolerance"]
+    assert stored == {key: report[key] for key in stored}
+
+
+@pytest.mark.parametrize(
+    ("model", "certificate", "method"),
+    [
+        ("model-v1.pt", "certificate-v1.json", "cascade"),
+        ("one-block-v1.pt", "certificate-bounds-v1.json", "bounds"),
+        ("one-block-v1.pt", "certificate-enumeration-v1.json", "enumeration"),
+    ],
+)
+def test_certificates(model, certificate, method):
+    assert json.loads((DATA / certificate).read_text())["method"] == method
+    assert cs.check(DATA / model, DATA / certificate).ok
+
+
+def test_an_interrupted_training_run_resumes(run):
+    shutil.copy(DATA / "training-v1.pt.resume", "m.pt.resume")
+    sizes = ["--steps", 12, "--width", 4, "--heads", 1, "--blocks", 1, "--max-length", 3, "--batch", 4]
+    assert run("train", "zoo:parity", *sizes, "--out", "m.pt")[0] == 0 and not Path("m.pt.resume").exists()
+    ours, theirs = cs.load_model("m.pt").weights, cs.load_model(DATA / "trained-v1.pt").weights
+    # A key's bias has no gradient but rounding, which Adam scales up, and which differs between processors.
+    assert all(torch.allclose(ours[name], theirs[name], atol=1e-4) for name in theirs if not name.endswith("b_K"))
+
+
+def test_a_sweep_goes_on_from_its_table(run):
+    shutil.copy(DATA / "sweep-v1.csv", "t.csv")
+    shutil.copy(DATA / "model-v1.pt", "new.pt")
+    assert run("sweep", "model-v1.pt", "new.pt", "--out", "t.csv", "--workers", 0, "--max-length", 3)[0] == 0
+    header, old, new = Path("t.csv").read_text().splitlines()
+    assert [header, old] == (DATA / "sweep-v1.csv").read_text().splitlines() and new == old.replace("model-v1", "new")
+
+
+def test_a_verdict_is_made_and_hashed_as_it_was():
+    verdict = cs.Verdict("differs", False, 3, ("0",), "u", "v", None)
+    assert verdict in {verdict} and not verdict.ok
