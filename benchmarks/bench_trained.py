@@ -71,7 +71,9 @@ def searches(name: str) -> list:
         deadline, found = time.monotonic() + SEARCH_SECONDS, []
         while time.monotonic() < deadline:
             words = Paths(truth, question.length, question.sink).draw(200, rng)
-            wrong = np.argwhere(label_prefixes(runner, words).differing(truth).T)  # [word] length and row, shortest first
+            wrong = np.argwhere(
+                label_prefixes(runner, words).differing(truth).T
+            )  # [word] length and row, shortest first
             found += [question.spelt(words[row, :length]) for length, row in wrong[:1]]
         return min(filter(None, found), key=len, default=None)
 

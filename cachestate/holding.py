@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from cachestate.automata.compare import opened
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
 from cachestate.automata.paths import live_states
@@ -43,14 +44,20 @@ class Subject:
     is_exact_fit: bool = False  # it was made to equal the survey, so there is nothing to count
 
     @staticmethod
+    def of(question: Question, automaton: Automaton, detailed: Automaton, is_exact_fit: bool = False) -> "Subject":
+        if not question.has_empty and detailed.labels[detailed.start] == question.sink:
+            detailed = opened(detailed)  # a label that is never read must not make every word dead
+        return Subject(automaton, detailed, is_exact_fit)
+
+    @staticmethod
     def expected(question: Question, automaton: Automaton, fitted: Fitted) -> "Subject":
         """The user's automaton, on the question's alphabet."""
         automaton = automaton.minimal()
         if question.accept is None:
-            return Subject(automaton, automaton)
-        if question.shown_automaton(fitted.detailed).counterexample(automaton) is None:
-            return Subject(automaton, fitted.detailed)
-        return Subject(automaton, _with_support(question, automaton))
+            return Subject.of(question, automaton, automaton)
+        if question.parting(question.shown_automaton(fitted.detailed), automaton) is None:
+            return Subject.of(question, automaton, fitted.detailed)
+        return Subject.of(question, automaton, _with_support(question, automaton))
 
 
 def _with_support(question: Question, dfa: Automaton) -> Automaton:
@@ -108,8 +115,7 @@ class Holder:
         question = self.runner.question
         if question.accept is None:
             return question.length
-        parting = question.shown_automaton(subject.detailed).counterexample(subject.automaton)
-        return question.length if parting is None else min(len(parting) - 1, question.length)
+        return question.agreed_length(question.shown_automaton(subject.detailed), subject.automaton)
 
     def clear(self, subject: Subject, margins: dict[int, float]) -> dict[int, float]:
         """The lengths that count as proved. A near tie does not, and nor does a proof about no word."""
@@ -131,11 +137,12 @@ class Holder:
         is_wanted = self.options.certify and survey.engine == "tree" and goal >= survey.length
         if not has_cases(self.runner) or goal < 1 or not (is_wanted or goal > standing.exact_length):
             return []
-        if subject.detailed is not subject.automaton and survey.behaviour.compare(subject.detailed).exact_length < 0:
+        # Bounds start at one symbol. That the empty word gets its label, and allows what it should, is for the survey.
+        if survey.length < 1 or survey.behaviour.truncated(1).compare(subject.detailed).counterexample is not None:
             return []
         conditions = conditions_of(question, subject.detailed)
         goal = max(min(goal, conditions.length, self.provable_length(subject)), 0)
-        efforts = one_block.EFFORTS if goal > standing.exact_length else one_block.EFFORTS[:1]
+        efforts = one_block.EFFORTS if goal > standing.exact_length else one_block.EFFORTS[:-1]
         bounded = one_block.prove(self.runner, conditions, goal, budget, efforts)
         margins = self.clear(subject, {0: survey.margins[0]} | bounded.margins)
         proof = ProvedByBounds("bounds", margins, hints=bounded.hints)

@@ -72,10 +72,13 @@ def run(runner: Reference, options: Options, expected: Sequence[Automaton], budg
     growing = budget.part(GROWTH_SHARE).within(work=GROWTH_SECONDS * WORK_PER_SECOND)
     fitted = fit_automaton(runner, survey, options, growing)
 
-    subjects = [Subject.expected(runner.question, automaton, fitted) for automaton in expected]
-    subjects.append(Subject(fitted.automaton, fitted.detailed, fitted.fit == "exact" and survey.proposal is None))
+    # The last expected automaton is the run's subject. It comes first, so that any proof that it shares is its own.
+    question = runner.question
+    subjects = [Subject.expected(question, automaton, fitted) for automaton in reversed(expected)]
+    is_exact_fit = fitted.fit == "exact" and survey.proposal is None
+    subjects.append(Subject.of(question, fitted.automaton, fitted.detailed, is_exact_fit))
     *others, extracted = _hold_all(Holder(runner, survey, options), subjects, budget)
-    return Run(runner, options, survey, fitted, extracted, others, budget.capped, budget.seconds_left)
+    return Run(runner, options, survey, fitted, extracted, others[::-1], budget.capped, budget.seconds_left)
 
 
 def _hold_all(holder: Holder, subjects: Sequence[Subject], budget: Budget) -> list[Held]:
@@ -92,7 +95,9 @@ def _hold_all(holder: Holder, subjects: Sequence[Subject], budget: Budget) -> li
         subject = subjects[first]
         if subjects[members[-1]] is own and own.is_exact_fit and question.accept is None:
             subject = replace(subject, is_exact_fit=True)
-        partings = [subject.automaton.counterexample(subjects[other].automaton) for other in groups if other != first]
+        partings = [
+            question.parting(subject.automaton, subjects[other].automaton) for other in groups if other != first
+        ]
         leads = [word for word in partings if word is not None] + _refuting_words(question, evidence)
         wants_proof = holder.options.certify or subjects[first] is not own
         evidence[first] = holder.evidence(
@@ -107,9 +112,9 @@ def _hold_all(holder: Holder, subjects: Sequence[Subject], budget: Budget) -> li
 
 
 def _are_alike(question: Question, one: Subject, other: Subject) -> bool:
-    parting = one.automaton.counterexample(other.automaton)
+    """One that leaves the empty word open is not like one that claims a label for it."""
     starts_alike = not question.has_empty or one.automaton.label(()) == other.automaton.label(())
-    return starts_alike and (parting is None or len(parting) > question.length)
+    return starts_alike and question.parting(one.automaton, other.automaton) is None
 
 
 def _refuting_words(question: Question, evidence: dict[int, list[Evidence]]) -> list[Word]:
@@ -127,7 +132,7 @@ def _from_the_others(
     for word in _refuting_words(question, others):
         passed_on += confirm(holder.runner, automaton, word)
     for other, found in others.items():
-        parting = automaton.counterexample(subjects[other].automaton)
-        exact = weigh(found, question.length).exact_length
-        passed_on.append(Covered(exact if parting is None else min(exact, len(parting) - 1), frozenset(), ()))
+        agreed = question.agreed_length(automaton, subjects[other].automaton)
+        exact = min(weigh(found, question.length).exact_length, agreed)
+        passed_on.append(Covered(exact, frozenset(), ()))
     return passed_on

@@ -6,12 +6,14 @@ words that keep to certain symbols, and whose reads lie in a box. However a regi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, FloatArray, IntArray
 from cachestate.proof.domains import Domain
@@ -53,6 +55,14 @@ def has_cases(runner: Reference) -> bool:
     return linear and one_block and runner.has_cache and not question.suffix and runner.device.type == "cpu"
 
 
+def batch_size(network: Network) -> int:
+    """How many regions to bound at once."""
+    block = network.blocks[0]
+    reads, neurons = len(block.out.weight), len(block.up.bias)
+    floats = (2 * reads + neurons) * (len(block.out.bias) + len(network.output.bias)) + 2 * reads * neurons
+    return int(np.clip(BATCH_FLOATS // floats, 1, BATCH_REGIONS))
+
+
 def completed_axes(leading: FloatArray) -> FloatArray:
     """[head, axis, d_value] orthonormal, and beginning along the directions `leading` [head, direction, d_value]."""
     axes = np.linalg.qr(leading.swapaxes(1, 2), mode="complete")[0].swapaxes(1, 2)
@@ -86,13 +96,11 @@ class Case:
         inequalities = conditions.inequalities(conditions.moves.delta[state, symbol])
         return Case(network, reads, own, inequalities, completed_axes(leading(reads)), met)
 
-    @property
-    def batch(self) -> int:
-        """How many regions to bound at once."""
-        block = self.network.blocks[0]
-        noise = 2 * len(block.out.weight) + len(block.up.bias)
-        floats = noise * (len(self.own) + len(self.inequalities)) + len(block.up.bias) * len(block.out.weight)
-        return int(np.clip(BATCH_FLOATS // max(floats, 1), 1, BATCH_REGIONS))
+    @cached_property
+    def joint_axes(self) -> FloatArray:
+        """[head * axis, head * d_value] each head's axes, in the place of its own values."""
+        heads, size, _ = self.axes.shape
+        return np.einsum("hg,had->hagd", np.eye(heads), self.axes).reshape(heads * size, heads * size)
 
     def whole(self) -> Region | None:
         """None, here and below, stands for a region without words."""
@@ -113,28 +121,6 @@ class Case:
             allowed[split.place] &= np.arange(allowed.shape[1]) == symbol
             found.append(self._shrunk(replace(region, allowed=allowed)))
         return found
-
-    def margins(self, regions: Sequence[Region], goal: float) -> FloatArray:
-        """[region] where positive, no word in the region has a smaller margin. A bound below `goal` gets more work."""
-        low, high = (np.array(ends) for ends in zip(*((region.low, region.high) for region in regions)))
-        middle, half = (low + high) / 2, (high - low) / 2  # [region, head * axis]
-        axes = torch.block_diag(*torch.from_numpy(self.axes))  # [head * axis, head * d_value]
-        reads = Zonotope.of(torch.from_numpy(middle) @ axes, torch.from_numpy(half)[..., None] * axes)
-        own = Zonotope.of(
-            torch.from_numpy(self.own).expand(len(regions), -1), axes.new_zeros(len(regions), 0, len(self.own))
-        )
-        forms, length = self._inequalities_times_length(block_output(self.network.blocks[0], own, reads))
-
-        # Each form is at least floor + noise @ slopes, where the noise is the place of the read in its box.
-        least = forms.bounds()[0].numpy()  # [region, inequality]
-        slopes = forms.generators[:, : len(axes)].numpy()  # [region, head * axis, inequality]
-        floor = least + np.abs(slopes).sum(1)
-        divisor = length.bounds()[1].numpy()  # [region, 1]
-        weak = (least <= goal * divisor) & (floor > goal * divisor)
-        for row in weak.any(1).nonzero()[0]:
-            by_words = self._lowest(regions[row], slopes[row][:, weak[row]])
-            least[row, weak[row]] = np.maximum(least[row, weak[row]], floor[row, weak[row]] + by_words)
-        return np.nan_to_num((least / divisor).min(1, initial=np.inf), nan=-np.inf, posinf=np.inf, neginf=-np.inf)
 
     def true_margins(self, words: IntArray) -> FloatArray:
         """[word] for words [word, free position]."""
@@ -159,7 +145,7 @@ class Case:
         high = np.minimum(region.high, ends[:, :size].ravel())
         return None if (low > high).any() else replace(region, low=low, high=high)
 
-    def _lowest(self, region: Region, slopes: FloatArray) -> FloatArray:
+    def lowest(self, region: Region, slopes: FloatArray) -> FloatArray:
         """[inequality] a lower bound on noise @ slopes [head * axis, inequality], from the words and not the box.
 
         No word sits at a corner of the box, so this is often far better. Along an axis that was cut, the words
@@ -173,23 +159,52 @@ class Case:
         assert highest is not None
         return -highest.sum(0) - pull @ middle - np.abs(slopes[~by_words]).sum(0)
 
-    def _inequalities_times_length(self, x: Zonotope) -> tuple[Zonotope, Zonotope]:
-        """[set, inequality], and the length [set, 1] that the last norm divides by.
 
-        An inequality is (x / n * scale + shift) @ W + b. Times n it keeps its sign, and is linear in x and n.
-        """
-        norm, output = self.network.norm, self.network.output
-        rows = torch.from_numpy(self.inequalities).T  # [output, inequality]
-        if norm.kind is None:
-            one = Zonotope.of(x.centre.new_ones(len(x.centre), 1), x.centre.new_zeros(len(x.centre), 0, 1))
-            return x.mapped(output).mapped(Affine(rows, rows.new_zeros(rows.shape[1]))), one
-        x, length = x.fraction(norm)
-        scale, shift = scale_and_shift(norm, x.centre)
-        nothing = torch.zeros_like(output.bias)
-        logits = x.mapped(Affine(scale[:, None] * output.weight, nothing)) + length.mapped(
-            Affine(output(shift)[None], nothing)
-        )
-        return logits.mapped(Affine(rows, rows.new_zeros(rows.shape[1]))), length
+def least_margins(pieces: Sequence[tuple[Case, Region]], goal: float) -> FloatArray:
+    """[piece] where positive, no word in the region has a smaller margin. A bound below `goal` gets more work."""
+    cases, regions = zip(*pieces)
+    network = cases[0].network
+
+    def stacked(arrays: Iterable[FloatArray]) -> Tensor:
+        return torch.from_numpy(np.array(list(arrays)))
+
+    low, high = stacked(region.low for region in regions), stacked(region.high for region in regions)
+    axes = stacked(case.joint_axes for case in cases)  # [piece, head * axis, head * d_value]
+    reads = Zonotope.of((((low + high) / 2)[:, None] @ axes)[:, 0], ((high - low) / 2)[..., None] * axes)
+    own = stacked(case.own for case in cases)
+    x = block_output(network.blocks[0], Zonotope.of(own, own[:, None][:, :0]), reads)
+    logits, length = _logits_times_length(network, x)
+    inequalities = stacked(case.inequalities.T for case in cases)  # [piece, output, inequality]
+    forms = logits.mapped(Affine(inequalities, inequalities.new_zeros(1)))
+
+    # Each form is at least floor + noise @ slopes, where the noise is the place of the read in its box.
+    least = forms.bounds()[0].numpy()  # [piece, inequality]
+    slopes = forms.generators[:, : axes.shape[1]].numpy()  # [piece, head * axis, inequality]
+    floor = least + np.abs(slopes).sum(1)
+    divisor = length.bounds()[1].numpy()  # [piece, 1]
+    weak = (least <= goal * divisor) & (floor > goal * divisor)
+    for piece in np.flatnonzero(weak.any(1)):
+        which = weak[piece]
+        by_words = floor[piece, which] + cases[piece].lowest(regions[piece], slopes[piece][:, which])
+        least[piece, which] = np.maximum(least[piece, which], by_words)
+    margins = (least / divisor).min(1, initial=np.inf)
+    return np.where(np.isnan(margins), -np.inf, margins)
+
+
+def _logits_times_length(network: Network, x: Zonotope) -> tuple[Zonotope, Zonotope]:
+    """[set, output], and the length n [set, 1] that the last norm divides by.
+
+    The logits are (x / n * scale + shift) @ W + b. Times n, every inequality on them keeps its sign, and is linear.
+    """
+    norm, output = network.norm, network.output
+    if norm.kind is None:
+        one = x.centre.new_ones(len(x.centre), 1)
+        return x.mapped(output), Zonotope.of(one, one[:, None][:, :0])
+    x, length = x.fraction(norm)
+    scale, shift = scale_and_shift(norm, x.centre)
+    no_bias = torch.zeros_like(output.bias)
+    by_x = x.mapped(Affine(scale[:, None] * output.weight, no_bias))
+    return by_x + length.mapped(Affine(output(shift)[None], no_bias)), length
 
 
 def block_output(block: Block, x: Sets, reads: Sets) -> Sets:

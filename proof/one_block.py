@@ -15,7 +15,7 @@ import numpy as np
 from cachestate.automata.moore import Word
 from cachestate.base.arrays import FloatArray, IntArray
 from cachestate.base.budget import Budget
-from cachestate.proof.cases import Case, Region, Split
+from cachestate.proof.cases import Case, Region, Split, batch_size, least_margins
 from cachestate.proof.certificate import Hint
 from cachestate.proof.domains.reads import Entries, Reads, Unbounded
 from cachestate.question.conditions import Conditions
@@ -30,7 +30,7 @@ FEW_WORDS = 64  # a region with no more is split by symbols, which must end, and
 TELLING = 0.1  # a position is split if it has this share of all positions' influence
 
 # Measured, in the unit of `base/budget.py`. Small models spend nearly all of their time in calls, not in arithmetic.
-WORK_PER_CASE, WORK_PER_BATCH, WORK_PER_SPLIT, WORK_PER_EXTREMES = 5e7, 1e8, 1e7, 2e7
+WORK_PER_CASE, WORK_PER_BATCH, WORK_PER_SPLIT, WORK_PER_EXTREMES = 3e7, 1e8, 1e7, 2e7
 VITERBI_ROUNDS = 4  # that Dinkelbach's iteration usually takes
 
 
@@ -50,23 +50,43 @@ def prove(
     least = dict.fromkeys(waiting, np.inf)
     hints = []
     suspect: Word | None = None
+    step = batch_size(runner.network)
     with budget.bar("proving", sum(map(len, waiting.values())), "case") as bar:
         for effort in efforts:
-            for place in [(size, *move) for size, moves in waiting.items() for move in moves]:
-                size, state, symbol = place
+            groups = [
+                (size, moves[n : n + step]) for size, moves in waiting.items() for n in range(0, len(moves), step)
+            ]
+            for size, moves in groups:
                 if budget.is_spent() or (suspect is not None and size >= len(suspect)):
                     break
-                search = _Search(runner, entries, conditions, place, budget)
+                searches = []
+                for move in moves:
+                    with suppress(Unbounded):
+                        searches.append(_Search(runner, entries, conditions, (size, *move), budget))
                 with suppress(Unbounded):
-                    if settled := search.settle(effort):
-                        margin, hint = settled
-                        waiting[size].remove((state, symbol))
-                        least[size] = min(least[size], margin)
-                        hints.append(hint)
+                    _work_on(searches, effort, step, budget)
+                for search in searches:
+                    if search.failing is not None:
+                        suspect = runner.question.spelt([*search.failing, search.place[2]])
+                    elif search.is_settled:
+                        waiting[size].remove(search.place[1:])
+                        least[size] = min(least[size], search.least)
+                        hints.append(Hint(*search.place, search.leading, search.root.preorder()))
                         bar.update()
-                if search.failing is not None:
-                    suspect = runner.question.spelt([*search.failing, symbol])
     return Bounded({size: least[size] for size, moves in waiting.items() if not moves}, hints, suspect)
+
+
+def _work_on(searches: Sequence[_Search], effort: int, step: int, budget: Budget) -> None:
+    """Bounds the open regions of several cases together, until each is settled, hopeless or past its effort."""
+    while not budget.is_spent() and all(search.failing is None for search in searches):
+        active = [search for search in searches if search.open and search.regions <= effort and not search.is_hopeless]
+        if not active:
+            return
+        taken = [(search, node) for search in active for node in search.open[-(step // len(active)) :]]
+        budget.spend(WORK_PER_BATCH + len(taken) * active[0].region_work)
+        margins = least_margins([(search.case, node.region) for search, node in taken if node.region], NEAR_TIE)
+        for search in active:
+            search.take([(node, margin) for (own, node), margin in zip(taken, margins) if own is search])
 
 
 @dataclass
@@ -90,41 +110,42 @@ class _Search:
     def __init__(
         self, runner: Reference, entries: Entries, conditions: Conditions, place: tuple[int, int, int], budget: Budget
     ) -> None:
-        self.runner, self.entries, self.conditions, self.place, self.budget = runner, entries, conditions, place, budget
+        self.runner, self.conditions, self.place, self.budget = runner, conditions, place, budget
         self.leading = np.zeros((0, 0, 0))
         self.extremes: list[IntArray] = []  # words met since the last look at their margins
         self.failing: list[int] | None = None  # a word with a negative margin, without its last symbol
+        self.is_hopeless = False  # a word is a near tie, or worse
+        self.least = np.inf  # of the regions that are proved
+        self.regions = 1
+        budget.spend(WORK_PER_CASE)
+        self.case = Case.of(runner.network, entries, conditions, place, self.fit_axes, self.meet)
+        self.root = _Node(self.case.whole())
+        self.open = [self.root] if self.root.region is not None else []  # a stack
 
-    def settle(self, effort: int) -> tuple[float, Hint] | None:
-        """A lower bound on the margin and the splits that give it, if they take at most `effort` regions."""
-        self.budget.spend(WORK_PER_CASE)
-        case = Case.of(self.runner.network, self.entries, self.conditions, self.place, self.fit_axes, self.meet)
-        root = _Node(case.whole())
-        stack = [root] if root.region is not None else []
-        least, regions = np.inf, 1
-        while stack:
-            if regions > effort or self.budget.is_spent():
-                return None
-            batch, stack = stack[-case.batch :], stack[: -case.batch]
-            self.budget.spend(WORK_PER_BATCH + len(batch) * self.region_work(case))
-            margins = case.margins([node.region for node in batch if node.region is not None], NEAR_TIE)
-            proved = margins > NEAR_TIE
-            least = margins[proved].min(initial=least)
-            if not proved.all() and self.is_hopeless(case):
-                return None
-            self.extremes.clear()
-            for node in (node for node, done in zip(batch, proved) if not done):
-                assert node.region is not None
-                node.split = self.choose_split(case, node.region)
-                node.parts = [_Node(part) for part in case.parts(node.region, node.split)]
-                stack += [part for part in node.parts if part.region is not None]
-                regions += len(node.parts)
-        return float(least), Hint(*self.place, self.leading, root.preorder())
+    @property
+    def is_settled(self) -> bool:
+        return not self.open
 
-    def region_work(self, case: Case) -> float:
+    @property
+    def region_work(self) -> float:
         """Each generator goes through the weights, as a token would."""
-        generators = 3 * case.axes.shape[0] * case.axes.shape[1]
-        return generators * self.runner.cost.row_work(1, 1)
+        return 3 * len(self.case.joint_axes) * self.runner.cost.row_work(1, 1)
+
+    def take(self, bounded: Sequence[tuple[_Node, float]]) -> None:
+        """The margins of the topmost open regions. Those that are not proved give way to their parts."""
+        loose = [node for node, margin in bounded if not margin > NEAR_TIE]
+        if loose:
+            self.look_at_extremes()
+        if self.is_hopeless:
+            return
+        self.extremes.clear()
+        self.least = min([self.least, *(float(margin) for _, margin in bounded if margin > NEAR_TIE)])
+        for node in loose:
+            assert node.region is not None
+            node.split = self.choose_split(self.case, node.region)
+            node.parts = [_Node(part) for part in self.case.parts(node.region, node.split)]
+            self.regions += len(node.parts)
+        self.open[-len(bounded) :] = [part for node in loose for part in node.parts if part.region is not None]
 
     def meet(self, words: IntArray) -> None:
         self.budget.spend(WORK_PER_EXTREMES + VITERBI_ROUNDS * self.conditions.moves.work(*words.shape))
@@ -141,15 +162,15 @@ class _Search:
         self.leading = principal[:, : min(LEADING, size)].round(AXIS_DECIMALS)
         return self.leading
 
-    def is_hopeless(self, case: Case) -> bool:
-        """Whether an extreme word is a near tie or worse. That is where a flaw shows first."""
+    def look_at_extremes(self) -> None:
+        """That is where a flaw shows first."""
         if not self.extremes:
-            return False
+            return
         words = np.concatenate(self.extremes)
-        margins = case.true_margins(words)
+        margins = self.case.true_margins(words)
+        self.is_hopeless = not margins.min() > NEAR_TIE
         if margins.min() < 0:
             self.failing = words[margins.argmin()].tolist()
-        return not margins.min() > NEAR_TIE
 
     def choose_split(self, case: Case, region: Region) -> Split:
         """Whichever moves the residual stream most: the symbol at a position, or the read along an axis."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cachestate.automata.compare import opened
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
 from cachestate.base.arrays import BoolArray
@@ -26,6 +27,15 @@ class Question:
 
     def spelt(self, symbols: Iterable[int]) -> Word:
         return tuple(self.alphabet[symbol] for symbol in symbols)
+
+    def parting(self, one: Automaton, other: Automaton) -> Word | None:
+        """A shortest word that is asked about, and that the two label differently."""
+        word = one.counterexample(other if self.has_empty else opened(other))
+        return None if word is None or len(word) > self.length else word
+
+    def agreed_length(self, one: Automaton, other: Automaton) -> int:
+        word = self.parting(one, other)
+        return self.length if word is None else len(word) - 1
 
     @property
     def sink(self) -> str | None:

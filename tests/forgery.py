@@ -47,4 +47,8 @@ def lengthened(certificate):
     machine, length = certificate["automaton"], certificate["length"] + 1
     moves = [(state, symbol) for state, row in enumerate(machine["delta"]) for symbol in range(len(row))]
     cases = [case | {"length": length, "state": s, "symbol": a} for case in certificate["cases"][-1:] for s, a in moves]
-    return certificate | {"length": length, "margins": [*certificate["margins"], 1e-9], "cases": certificate["cases"] + cases}
+    return certificate | {
+        "length": length,
+        "margins": [*certificate["margins"], 1e-9],
+        "cases": certificate["cases"] + cases,
+    }

@@ -116,7 +116,12 @@ def varied(seed, length=4, scale_exponents=(0, 0)):
     rng, values, width = random.Random(seed), np.random.default_rng(seed), 6
     plain = rng.random() < 0.35  # as the cascade takes them
     heads, kv_heads = rng.choice([(1, 1), (2, 2), (2, 1), (4, 2)])
-    config = {"vocab": ["<bos>", "0", "1"], "alphabet": [1, 2], "outputs": ["0", "1", "a,b"], "n_key_value_heads": kv_heads}
+    config = {
+        "vocab": ["<bos>", "0", "1"],
+        "alphabet": [1, 2],
+        "outputs": ["0", "1", "a,b"],
+        "n_key_value_heads": kv_heads,
+    }
     config |= rng.choice([{}, {}, {"empty_word": False}, {"prompt": []}, {"prompt": [0, 2]}])
     if not plain:
         config |= {

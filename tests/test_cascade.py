@@ -54,7 +54,13 @@ def test_stock_tracr_is_caught_on_its_shortest_wrong_word(run, name, length, siz
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("ring", np.float64), ("tomita3", np.float64), ("tomita5", np.float64), ("tomita5", np.float32), ("flip_flop", np.float32)],
+    [
+        ("ring", np.float64),
+        ("tomita3", np.float64),
+        ("tomita5", np.float64),
+        ("tomita5", np.float32),
+        ("flip_flop", np.float32),
+    ],
 )
 def test_rotating_shuffling_and_busy_parts_change_nothing(run, tmp_path, name, dtype):
     model = cs.compile(f"zoo:{name}", max_length=20)
@@ -69,7 +75,9 @@ def test_rotating_shuffling_and_busy_parts_change_nothing(run, tmp_path, name, d
 def test_merges_that_cannot_be_bounded_only_propose(name):
     """Rounding a deep rotated model to float32 leaves real noise of up to 0.4, which no bound gets under the margin."""
     truth = cs.load_automaton(f"zoo:{name}")
-    result = cs.extract(disguised(cs.compile(truth, max_length=20), 1, np.float32), expect=truth, memory=0.02, seconds=6)
+    result = cs.extract(
+        disguised(cs.compile(truth, max_length=20), 1, np.float32), expect=truth, memory=0.02, seconds=6
+    )
     report = result.report
     assert result.automaton == truth and (report["proposed_length"], result.expect.status) == (20, "unsettled")
     assert result.exact_length == report["covered_length"] < 20
@@ -109,11 +117,16 @@ def noisy_models():
     for seed in range(90):
         rng, base = np.random.default_rng(seed), bases[seed % 3]
         size, share = (10.0 ** rng.uniform(-6, -1), 0.05) if seed % 2 else (10.0 ** rng.uniform(-10, -7), 1)
-        noisy = {n: w + size * rng.standard_normal(w.shape) * (rng.random(w.shape) < share) for n, w in arrays(base).items()}
+        noisy = {
+            n: w + size * rng.standard_normal(w.shape) * (rng.random(w.shape) < share) for n, w in arrays(base).items()
+        }
         yield cs.Transformer.from_weights(base.config, noisy), 10.0 ** rng.uniform(-1, 2.5)
     for seed in range(60):
         config = [{}, {"prompt": [0, 1]}, {"prompt": []}, {"attention_dir": "bidirectional"}][seed % 4]
-        yield untrained(seed, 6, blocks=1 + seed % 3 // 2, scale=[0.02, 0.1, 0.5][seed % 3], **config), 10.0 ** (seed % 5 - 2)
+        yield (
+            untrained(seed, 6, blocks=1 + seed % 3 // 2, scale=[0.02, 0.1, 0.5][seed % 3], **config),
+            10.0 ** (seed % 5 - 2),
+        )
 
 
 @pytest.mark.parametrize("unit", [0.0, FLOAT32], ids=["float64", "float32"])

@@ -129,7 +129,7 @@ def test_one_length_more_is_rejected_by_a_bound(method, monkeypatch):
     """The model is right to 6 symbols, and wrong on one word of 7. The longer certificate is well formed."""
     model = untrained(4, 7, blocks=2 if method == "enumeration" else 1, outputs="uv", empty_word=False)
     w = arrays(model)
-    w["pos_embed.W_pos"][7] += 0.5 * (w["unembed.W_U"][:, 1] - w["unembed.W_U"][:, 0])
+    w["pos_embed.W_pos"][7] += 10 * (w["unembed.W_U"][:, 1] - w["unembed.W_U"][:, 0])
     model = cs.Transformer.from_weights(model.config, w)
     logits = network_of(model)(torch.tensor([[0, *word] for word in words_up_to([1, 2], 7, 7)]))
     w["unembed.b_U"][0] -= (logits[:, 7, 0] - logits[:, 7, 1]).sort().values[:2].mean().item()
@@ -188,7 +188,7 @@ def test_witness_search_finds_a_lone_wrong_word():
 @pytest.mark.parametrize(("name", "length"), [("tomita1", 150), ("tomita2", 150), ("D2", 149)])
 def test_published_one_block_checkpoints_are_settled(name, length):
     path = SHARED / "models/huang" / name
-    result = cs.extract(path, **huang(name), max_length=150, certify=True, memory=0.01, seconds=600)
+    result = cs.extract(path, **huang(name), max_length=150, certify=True, memory=0.002)
     assert (
         result.certified_length == result.exact_length == length
         and len(result.counterexample or "." * 151) == length + 1
@@ -199,7 +199,7 @@ def test_published_one_block_checkpoints_are_settled(name, length):
 @needs_shared
 def test_a_wrong_word_of_the_two_block_checkpoint():
     path = SHARED / "models/huang/tomita4"
-    result = cs.extract(path, **huang("tomita4"), max_length=150, expect=path / "truth.json", memory=0.005, seconds=600)
+    result = cs.extract(path, **huang("tomita4"), max_length=150, expect=path / "truth.json", memory=0.005)
     assert result.expect.status == "differs" and len(result.expect.counterexample) <= 64
 
 

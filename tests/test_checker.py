@@ -92,9 +92,17 @@ def always(label, model, length, method, **fields):
     machine = {"alphabet": ["0", "1"], "start": 0, "delta": [[0, 0]], "labels": [label]}
     heads, _, size = model.weights["blocks.0.attn.W_V"].shape
     axes = [np.eye(size).tolist()] * heads
-    cases = [{"length": n, "state": 0, "symbol": a, "axes": axes, "splits": []} for n in range(1, length + 1) for a in (0, 1)]
+    cases = [
+        {"length": n, "state": 0, "symbol": a, "axes": axes, "splits": []} for n in range(1, length + 1) for a in (0, 1)
+    ]
     question = {"symbols": [1, 2], "prompt": [0], "suffix": [], "outputs": {"u": 0, "v": 1}, "empty_word": False}
-    claim = {"labels": "argmax", "threshold": None, "length": length, "margins": [1e-3] * (length + 1), "method": method}
+    claim = {
+        "labels": "argmax",
+        "threshold": None,
+        "length": length,
+        "margins": [1e-3] * (length + 1),
+        "method": method,
+    }
     header = {"format": "cachestate-certificate", "version": 1, "model_hash": hash_of(model)}
     return header | question | claim | {"automaton": machine, "cases": cases} | fields
 
@@ -159,7 +167,12 @@ def test_a_certificate_cannot_change_the_question_unseen():
     model = cs.compile("zoo:parity", max_length=4)
     honest = cs.extract(model, certify=True).certificate
     assert "symbols {'0': 1, '1': 2}, prompt [0]" in cs.check(model, honest).message
-    for change in {"symbols": [2, 1]}, {"symbols": [1, 1]}, {"outputs": {"accept": 1, "reject": 0}}, {"empty_word": False}:
+    for change in (
+        {"symbols": [2, 1]},
+        {"symbols": [1, 1]},
+        {"outputs": {"accept": 1, "reject": 0}},
+        {"empty_word": False},
+    ):
         assert not cs.check(model, honest | change).ok
 
 

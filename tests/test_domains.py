@@ -79,7 +79,9 @@ def test_activations(name, scale):
 def test_norms(kind, scale, noise):
     for seed in range(3):
         drawn = Drawn(seed, scale, noise)
-        norm = Norm(kind, normal(WIDTH) if kind in ("LN", "RMS") else None, normal(WIDTH) if kind == "LN" else None, 1e-5)
+        norm = Norm(
+            kind, normal(WIDTH) if kind in ("LN", "RMS") else None, normal(WIDTH) if kind == "LN" else None, 1e-5
+        )
         drawn.holds(drawn.set.normalised(norm), norm(drawn.points))
         drawn.holds((drawn.set * drawn.set).normalised(norm), norm(drawn.points**2))  # which has a band
         top, length = drawn.set.fraction(norm)
@@ -124,7 +126,9 @@ def test_attention_over_paths_is_exact(exponents):
         words = ints([(*word, 1) for word in itertools.product((0, 1), repeat=length - 1)])
         allowed = rng.random((length - 1, 2)) < 0.9
         states = moves.states_along(words[:, :-1])
-        words = words[moves.live[states].all(1) & (states[:, -1] == 1) & allowed[range(length - 1), words[:, :-1]].all(1)]
+        words = words[
+            moves.live[states].all(1) & (states[:, -1] == 1) & allowed[range(length - 1), words[:, :-1]].all(1)
+        ]
         block, entries = runner.network.blocks[0], Entries.of(runner.network, runner.question, length)
         reads, directions = Reads.of(entries, moves, length, 1, 1), rng.standard_normal((block.heads, 7, 4))
         if not len(words):
@@ -147,9 +151,19 @@ def test_a_relu_mlp_drifts_no_further_than_its_bound():
         down = np.repeat(rng.standard_normal((5, 3)), 2, axis=0) * np.tile([[1], [-1]], (5, 1))
         mlp, x = Relu(up, rng.standard_normal(10), down), rng.standard_normal((20, 4))
         radius = 10.0 ** rng.uniform(-6, -1, 4)
-        moved = np.abs(mlp((x + radius * rng.choice([-1, 1], (100, 20, 4))).reshape(-1, 4)).reshape(100, 20, 3) - mlp(x))
+        moved = np.abs(
+            mlp((x + radius * rng.choice([-1, 1], (100, 20, 4))).reshape(-1, 4)).reshape(100, 20, 3) - mlp(x)
+        )
         bound = mlp.drift(x, radius)
+        assert mlp.carefully(x) == pytest.approx(mlp(x), abs=1e-12 * steepness)
         assert (moved <= bound + 1e-13 * steepness).all() and (bound <= mlp.crude_drift(radius) * (1 + 1e-9)).all()
+        inputs, outputs = ints([0, 3]), ints([2, 1])
+        near = x + radius * rng.choice([-1, 1], (100, 20, 4))
+        added = mlp(near.reshape(-1, 4)).reshape(100, 20, 3) - mlp(x)
+        in_place = np.abs((near - x)[..., inputs] + added[..., outputs])
+        assert (in_place <= mlp.drift_in_place(x, radius, inputs, outputs) + 1e-13 * steepness).all()
+    eraser, first = Relu(np.ones((1, 1)), np.zeros(1), -np.ones((1, 1))), ints([0])
+    assert [eraser.drift_in_place(np.array([[x]]), np.array([0.1]), first, first) for x in (1.0, 0.0)] == [0, 0.1]
     ramp = Relu(np.array([[1e4, 1e4]]), np.array([0.0, -1]), np.array([[1.0], [-1]]))
     assert ramp.drift(np.array([[0.5], [-0.5]]), np.array([0.1])) == 0
 

@@ -93,13 +93,19 @@ def private_uses(modules):
                 own.add(node.name)
             elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
                 own.add(node.target.id)
-            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            elif (
+                isinstance(node, ast.Attribute)
+                and isinstance(node.ctx, ast.Store)
+                and ast.unparse(node.value) == "self"
+            ):
                 own.add(node.attr)
     for module, tree in modules.items():
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("cachestate"):
                 yield from ((module, alias.name) for alias in node.names if is_private(alias.name))
-            elif isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in defined[package(module)]:
+            elif (
+                isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in defined[package(module)]
+            ):
                 yield module, node.attr
 
 

@@ -99,15 +99,21 @@ def test_with_expect_a_proof_is_always_attempted():
 def test_the_table_and_the_wrong_word_are_the_subjects():
     model = untrained(1, 8, outputs="uv")
     wrong = [word for word, label in plain_labels(model, 8).items() if label != "u"]
-    verdict = cs.extract(cs.Transformer.from_weights(model.config | {"empty_word": False}, model.weights), expect=ALWAYS_U).expect
+    verdict = cs.extract(
+        cs.Transformer.from_weights(model.config | {"empty_word": False}, model.weights), expect=ALWAYS_U
+    ).expect
     assert verdict.counterexample == min(wrong, key=lambda word: (len(word), word))
     shares = {length: 1 - sum(len(word) == length for word in wrong) / 2**length for length in range(1, 9)}
-    assert len(verdict.agreement) > 4 and all(row.share == pytest.approx(shares[row.length]) for row in verdict.agreement)
+    assert len(verdict.agreement) > 4 and all(
+        row.share == pytest.approx(shares[row.length]) for row in verdict.agreement
+    )
 
 
 def test_against_our_own_candidate_the_two_only_differ(run):
     code, out, _ = run("extract", RING, "--max-length", 8, "--certify")
-    assert code == 0 and out.startswith("6 states, exact to length 7 of 8") and "wrong" not in out and "refuted" not in out
+    assert (
+        code == 0 and out.startswith("6 states, exact to length 7 of 8") and "wrong" not in out and "refuted" not in out
+    )
     assert "They first differ on 00000022" in out.splitlines()[-1] and len(out.splitlines()) < 20
 
 
@@ -191,7 +197,11 @@ def test_a_move_that_no_word_in_range_takes_does_not_bar_a_certificate():
         model = untrained(seed, 3, blocks=1, outputs=["0", "1", "x"])
         result = cs.extract(model, labels="support", fit="exact", certify=True)
         machine = result.automaton
-        moves = [(label, symbol, target) for label, row in zip(machine.labels, machine.delta) for symbol, target in zip("01", row)]
+        moves = [
+            (label, symbol, target)
+            for label, row in zip(machine.labels, machine.delta)
+            for symbol, target in zip("01", row)
+        ]
         unmatched += any((symbol in label) == (machine.labels[target] == "dead") for label, symbol, target in moves)
         assert result.certified_length == 3 and cs.check(model, result.certificate).ok
     assert unmatched
@@ -217,7 +227,7 @@ def test_cumsum_is_not_blamed():
     names = {"vocab": json.loads((folder / "vocab.json").read_text()), "outputs": ["neg", "zero", "pos"]}
     model = from_lens_files("arena/cumsum", "cumsum_model.pt", "config.json", **names)
     result = cs.extract(model, expect=folder / "truth.json", max_length=7, memory=0.003)
-    assert result.exact_length < 7 and result.expect.ok and result.expect.certified_length == 7
+    assert result.report["covered_length"] < 7 and result.expect.ok and result.expect.certified_length == 7
 
 
 @needs_shared
@@ -232,3 +242,24 @@ def test_with_accept_the_proof_is_of_the_users_dfa():
     path = SHARED / "models/huang/tomita2"
     result = cs.extract(path, **huang("tomita2"), accept="<eos>", max_length=20, expect="zoo:tomita2", certify=True)
     assert result.expect.ok and result.expect.certified_length == 20 and cs.check(path, result.certificate).ok
+
+
+def test_every_certificate_checks_however_the_run_was_put_together():
+    """With --accept, with no label for the empty word, and with two expected automata that part past the range."""
+    for seed in range(24):
+        model = untrained(seed, 3, blocks=1, outputs=["0", "1", "x"], empty_word=bool(seed % 2))
+        options = {"labels": "support", "accept": "x" if seed % 3 else None, "fit": "exact", "certify": True}
+        options["engine"] = "tree" if seed % 4 < 2 else "auto"
+        alone = cs.extract(model, **options)
+        other = alone.automaton if options["accept"] is None else one_word_flipped(alone.automaton, "0000")
+        together = cs.verify(other, model=model, expect=alone.automaton, **options).result
+        for result in alone, together:
+            assert result.certified_length == 3 and cs.check(model, result.certificate).ok, seed
+
+
+def test_bounds_say_nothing_of_first_symbols_that_the_survey_never_tried():
+    model = untrained(0, 3, blocks=1, outputs=["0", "1"], normalization_type="LNPre")
+    model = cs.Transformer.from_weights(model.config, arrays(model) | {"unembed.b_U": np.array([99.0, 99])})
+    no_leading_one = cs.Automaton("01", [[1, 2], [1, 1], [2, 2]], [None, "0,1", "dead"])
+    result = cs.extract(model, labels="support", expect=no_leading_one, seconds=0)
+    assert result.report["covered_length"] == 0 and result.expect.exact_length < 1

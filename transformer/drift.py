@@ -4,10 +4,11 @@ The cascade and its checker both hold sets of vectors as a few points and one ra
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from cachestate.base.arrays import FloatArray
+from cachestate.base.arrays import FloatArray, IntArray
 from cachestate.base.pools import product
 
 STEEP = 4.0  # a table's neurons have weights of 1 or 2; those of a ramp are far larger
@@ -40,6 +41,30 @@ class Relu:
         hidden += self.bias
         return product(np.maximum(hidden, 0, out=hidden), self.down)
 
+    def carefully(self, x: FloatArray) -> FloatArray:
+        """The same function, summed so that a saturated ramp gives exactly 0 or 1.
+
+        Otherwise its two large halves leave rounding behind, which must be merged, and the bound on that grows with
+        every block. So along a steep coordinate the slopes of the neurons that are on are summed first.
+        """
+        steep = np.flatnonzero(self.steepness > STEEP)
+        steep = steep[(x[:, steep] % 1).any(0)]  # whole numbers are summed exactly anyway
+        if not 0 < len(steep) <= SIGNED_COORDINATES:
+            return self(x)
+        others = x.copy()
+        others[:, steep] = 0
+        rest = product(others, self.up) + self.bias  # [row, neuron]
+        off = rest + x[:, steep] @ self.up[steep] <= 0  # a NaN stays on, and shows
+        total = product(np.where(off, 0, rest), self.down)
+        for coordinate in steep:
+            total += x[:, coordinate, None] * product(~off * self.up[coordinate], self.down)
+        return total
+
+    @cached_property
+    def steepness(self) -> FloatArray:
+        """[in] the largest weight on each coordinate."""
+        return np.maximum(self.up.max(1, initial=0), -self.up.min(1, initial=0))
+
     def crude_drift(self, radius: FloatArray, slack: FloatArray | float = 0.0) -> FloatArray:
         """[out] as `drift`, for any input at all, since |relu(a) - relu(b)| <= |a - b|."""
         return (radius @ np.abs(self.up) + slack) @ np.abs(self.down)
@@ -56,7 +81,7 @@ class Relu:
         worst = np.zeros(self.down.shape[1])
         if not spread.any():
             return worst
-        signed = self._signed_coordinates(len(x), radius, up_size.max(1, initial=0))
+        signed = self._signed_coordinates(len(x), radius)
         unsigned_radius = radius.copy()
         unsigned_radius[signed] = 0
         unsigned_spread = unsigned_radius @ up_size + slack
@@ -70,8 +95,34 @@ class Relu:
             worst = np.maximum(worst, error.max(0))
         return worst
 
-    def _signed_coordinates(self, rows: int, radius: FloatArray, steepness: FloatArray) -> np.ndarray:
+    def drift_in_place(self, x: FloatArray, radius: FloatArray, inputs: IntArray, outputs: IntArray) -> FloatArray:
+        """[pair] how far x[input] + output moves, for coordinates that are both read and written.
+
+        That is how a variable is erased, so that its coordinate can be used again, and its error must go with it.
+        A neuron moves by t times what its input does, with t = 1 if it stays on, and from 0 to 1 if it may turn on
+        or off. So the coordinate's own error is multiplied by 1 + sum_n t_n up[input, n] down[n, output].
+        """
+        down = self.down[:, outputs]
+        writing = (down != 0).any(1)
+        up, bias, down = self.up[:, writing], self.bias[writing], down[writing]
+        spread = radius @ np.abs(up)  # [neuron]
+        own_weight, own_radius = up[inputs].T, radius[inputs]  # [neuron, pair] and [pair]
+        loop = own_weight * down
+        by_others = np.maximum(spread[:, None] - own_radius * np.abs(own_weight), 0) * np.abs(down)
+        worst = np.zeros(len(inputs))
+        for first in range(0, len(x), self.chunk):
+            before = product(x[first : first + self.chunk], up) + bias  # [row, neuron]
+            on, off = before > spread, before < -spread
+            unsure = 1.0 * ~(on | off)
+            factor = 1 + (1.0 * on) @ loop
+            lowest, highest = factor + unsure @ np.minimum(loop, 0), factor + unsure @ np.maximum(loop, 0)
+            error = own_radius * np.maximum(-lowest, highest) + (1.0 * ~off) @ by_others
+            worst = np.maximum(worst, error.max(0))
+        return worst
+
+    def _signed_coordinates(self, rows: int, radius: FloatArray) -> np.ndarray:
         """The steep coordinates first, then those that pull most. Any choice is sound."""
+        steepness = self.steepness
         steep = (steepness > STEEP) & (radius > 0)
         if steepness.max(initial=0) <= STEEP:
             return steep.nonzero()[0]

@@ -214,9 +214,9 @@ class _Backwards:
             return None, spill
         linear = Linear.of(up, bias).only(live)
         down = down if live.all() else down[live]
-        steepness = _largest(linear.weight, 1) * _largest(down, None)
-        gauge = self.read(linear, RAMP_GAIN * steepness)
-        return LiveMlp(gauge, Relu(linear.weight, linear.bias, down), writes), spill
+        neurons = Relu(linear.weight, linear.bias, down)
+        gauge = self.read(linear, RAMP_GAIN * neurons.steepness * _largest(down, None))
+        return LiveMlp(gauge, neurons, writes), spill
 
     def attention(self, number: int, block: Block) -> tuple[list[LiveHead], FloatArray, Spill | None]:
         all_out, constant = _arrays(block.out)

@@ -16,7 +16,8 @@ from cachestate.transformer.block import Affine, Block
 from cachestate.transformer.network import Network
 
 FAINT = 2.0**-17  # of a vector's largest entry: a hundred times what float32 rounding leaves in a zero's place
-SPARSE = 0.5  # sparse weights have less than this share of entries that count; dense ones have nearly all
+SPARSE = 0.5  # a sparse vector has less than this share of entries that count; a dense one has nearly all
+SPARSE_VECTORS = 0.1  # of all vectors make a model sparse; parts that nothing reads may be as dense as they like
 SAMPLED_BLOCKS, SAMPLED_VECTORS = 3, 8  # a rotation makes every vector dense, so a few tell
 SAMPLE = 64  # vectors, of which all pairs are looked at to tell whether any rotation could help
 RIGHT_ANGLES = 0.1  # of those pairs; a trained model has under a hundredth
@@ -63,7 +64,7 @@ def _is_sparse(network: Network, faint: float) -> bool:
     parts = [part.cpu().numpy() for part in _directions(few)]
     sample = np.abs(np.vstack([part[:: len(part) // SAMPLED_VECTORS + 1] for part in parts]))
     loud = (sample > faint * sample.max(1, keepdims=True)).mean(1)
-    return not loud.any() or np.median(loud[loud > 0]) < SPARSE
+    return not loud.any() or np.mean(loud[loud > 0] < SPARSE) > SPARSE_VECTORS
 
 
 def _unit_vectors(network: Network) -> Tensor:

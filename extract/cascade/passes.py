@@ -120,7 +120,7 @@ class _Pass:
         added = np.empty((len(inputs), len(mlp.writes)))
         for first in range(0, len(inputs), mlp.neurons.chunk):
             chunk = slice(first, first + mlp.neurons.chunk)
-            added[chunk] = mlp.neurons(inputs[chunk])
+            added[chunk] = mlp.neurons.carefully(inputs[chunk])
             self.merger.need(0)
         self.rows = self.rows.plus(mlp.writes, added, number)
         return MlpRun(mlp, merge)

@@ -10,7 +10,7 @@ A bound that overflows is infinite or NaN, and either way the margin is not prov
 import numpy as np
 
 from cachestate.automata.levelled.threads import EMPTY
-from cachestate.base.arrays import FloatArray
+from cachestate.base.arrays import FloatArray, ints
 from cachestate.extractor.cascade.records import Entered, HeadRun, Merge, MlpRun, Outcome, Projection, Record, Skipped
 from cachestate.question.readout import Readout
 from cachestate.transformer.drift import LEAST_FLOAT, SCORE_ROUNDING, mean_drift, score_drift
@@ -29,6 +29,7 @@ class Radii:
     def __init__(self, width: int, length: int, unit: float = 0.0) -> None:
         self.length = length
         self.unit = unit
+        self.prompt_is_exact = not unit  # until a part is skipped, or the prompt can see the word
         self.radius = np.zeros(width)
         self.entering = self.radius  # the radius at the input of the current block, which all its heads read
 
@@ -39,10 +40,12 @@ class Radii:
             self.radius = self.entering.copy()
         elif isinstance(record, HeadRun):
             self.radius[record.head.writes] += self._head_error(record)
+            self.prompt_is_exact &= record.top_later == -np.inf
         elif isinstance(record, MlpRun):
-            self.radius[record.mlp.writes] += self._mlp_error(record)
+            self.radius[record.mlp.writes] = self._after_mlp(record)
         elif isinstance(record, Skipped):
             self.radius += (record.size + self.radius) @ record.spill.gain + record.spill.offset
+            self.prompt_is_exact = False
 
     def logit_error(self, outcome: Outcome) -> float:
         weight, bias = outcome.output.weight, outcome.output.bias
@@ -71,21 +74,28 @@ class Radii:
         terms = np.count_nonzero(weight, axis=0) + 2
         return 1.01 * self.unit * terms * (size @ np.abs(weight) + np.abs(bias))
 
-    def _mlp_error(self, run: MlpRun) -> FloatArray:
-        neurons, merge = run.mlp.neurons, run.merge
+    def _after_mlp(self, run: MlpRun) -> FloatArray:
+        """[out] the radius of the coordinates that it writes."""
+        neurons, merge, before = run.mlp.neurons, run.merge, self.radius[run.mlp.writes]
         error = self._after(merge, self.radius)
-        if not (error.any() or self.unit):
-            return np.zeros(len(run.mlp.writes))
         slack = self._rounding(merge.size + error, neurons.up, neurons.bias) if self.unit else 0.0
         drift = neurons.crude_drift(error, slack)
-        costly = len(merge.kept.values) * len(neurons.bias) > SMALL_MLP
-        harmless = drift.max() < (HARMLESS if costly else NOTHING)
+        if drift.max() < NOTHING and not self.unit:
+            return before + drift
+        x = merge.kept.values if self.prompt_is_exact else np.vstack([merge.kept.values, merge.prompt])
+        harmless = drift.max() < HARMLESS and len(x) * len(neurons.bias) > SMALL_MLP
         if not (harmless or (self.unit and neurons.up.size > LARGE_FOR_FLOAT32)):
-            drift = neurons.drift(np.vstack([merge.kept.values, merge.prompt]), error, slack)
+            drift = neurons.drift(x, error, slack)
         if self.unit:
             top = (merge.size + error) @ np.abs(neurons.up) + np.abs(neurons.bias)
-            drift = drift + self._rounding(top, neurons.down)
-        return drift
+            return before + drift + self._rounding(top, neurons.down)
+
+        after = before + drift
+        _, inputs, outputs = np.intersect1d(merge.kept.columns, run.mlp.writes, assume_unique=True, return_indices=True)
+        if len(inputs):  # the stream keeps its own row, and not the one that the MLP was given, hence `moved`
+            in_place = neurons.drift_in_place(x, error, ints(inputs), ints(outputs)) + merge.moved[inputs]
+            after[outputs] = np.minimum(after[outputs], in_place)
+        return after
 
     def _projection_error(self, projection: Projection) -> FloatArray:
         """[d_head] from a true query, key or value to the row of its class."""

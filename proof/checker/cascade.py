@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cachestate.base.arrays import BoolArray, FloatArray
+from cachestate.base.arrays import BoolArray, FloatArray, ints
 from cachestate.proof.certificate import Rejected
 from cachestate.proof.checker.claim import Claim
 from cachestate.proof.checker.graph import Bag, Graph, Lookup, chain, renamed, with_caches
@@ -123,8 +123,11 @@ def _after_attention(block: Block, inputs: _Stream, prompt: FloatArray, precisio
 def _after_mlp(block: Block, stream: _Stream) -> _Stream:
     mlp = Relu(block.up.weight.numpy(), block.up.bias.numpy(), block.down.weight.numpy())
     chunks = np.array_split(stream.vectors, len(stream.vectors) // mlp.chunk + 1)
-    added = np.vstack([block.mlp(torch.from_numpy(chunk)).numpy() for chunk in chunks])
-    return _Stream(stream.graph, stream.vectors + added, stream.radius + mlp.drift(stream.vectors, stream.radius))
+    added = np.vstack([mlp.carefully(chunk) for chunk in chunks]) + block.down.bias.numpy()
+    radius = stream.radius + mlp.drift(stream.vectors, stream.radius)
+    both = ints(np.flatnonzero(mlp.up.any(1) & mlp.down.any(0) & (stream.radius > 0)))
+    radius[both] = np.minimum(radius[both], mlp.drift_in_place(stream.vectors, stream.radius, both, both))
+    return _Stream(stream.graph, stream.vectors + added, radius)
 
 
 def _head(

@@ -8,7 +8,7 @@ enough to bound the margin at each leaf.
 from collections.abc import Iterator
 from itertools import islice
 
-from cachestate.proof.cases import Case, Region, has_cases
+from cachestate.proof.cases import Case, Region, batch_size, has_cases, least_margins
 from cachestate.proof.certificate import Hint, Rejected
 from cachestate.proof.checker.claim import Claim
 from cachestate.proof.domains.reads import Entries, Unbounded
@@ -25,22 +25,22 @@ def check_bounds(claim: Claim) -> None:
                 raise Rejected(
                     f"it has no case for words of length {length} that leave state {state} on symbol {symbol}"
                 )
-            try:
-                _check_case(claim, entries, hints[length, state, symbol])
-            except Unbounded as error:
-                raise Rejected(f"at length {length} the attention scores or values cannot be bounded") from error
+        pieces = (piece for move in moves for piece in _pieces(claim, entries, hints[length, *move]))
+        try:
+            while batch := list(islice(pieces, batch_size(claim.runner.network))):
+                claim.budget.keep_time()
+                claim.require(length, float(least_margins(batch, claim.certificate.margins[length]).min()))
+        except Unbounded as error:
+            raise Rejected(f"at length {length} the attention scores or values cannot be bounded") from error
 
 
-def _check_case(claim: Claim, entries: Entries, hint: Hint) -> None:
+def _pieces(claim: Claim, entries: Entries, hint: Hint) -> Iterator[tuple[Case, Region]]:
     heads, _, _, size = entries.values.shape
     if (hint.axes.shape[0], hint.axes.shape[2]) != (heads, size):
         raise Rejected("a case's axes do not fit the heads")
     place = hint.length, hint.state, hint.symbol
     case = Case.of(claim.runner.network, entries, claim.conditions, place, lambda reads: hint.axes)
-    leaves = _leaves(case, hint)
-    while batch := list(islice(leaves, case.batch)):
-        claim.budget.keep_time()
-        claim.require(hint.length, float(case.margins(batch, claim.certificate.margins[hint.length]).min()))
+    return ((case, region) for region in _leaves(case, hint))
 
 
 def _leaves(case: Case, hint: Hint) -> Iterator[Region]:

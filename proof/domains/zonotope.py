@@ -53,12 +53,14 @@ class Zonotope:
         return low.masked_fill(unbounded, -torch.inf), high.masked_fill(unbounded, torch.inf)
 
     def mapped(self, affine: Affine) -> Zonotope:
-        """The band becomes generators, since the map mixes its coordinates."""
-        generators = self.generators @ affine.weight
+        """The weight may be [set, in, out], one for each set. The band becomes generators, since the map mixes it."""
+        weight, bias = affine.weight, affine.bias
+        generators = self.generators @ weight
         if self.band.any():
-            generators = torch.cat([generators, self.band[..., None] * affine.weight], 1)
-        slack = (self.slack + ROUNDING * self.size) @ affine.weight.abs() + ROUNDING * affine.bias.abs()
-        return Zonotope(affine(self.centre), generators, torch.zeros_like(slack), slack)
+            generators = torch.cat([generators, self.band[..., None] * weight], 1)
+        centre = (self.centre[:, None] @ weight)[:, 0] + bias
+        slack = ((self.slack + ROUNDING * self.size)[:, None] @ weight.abs())[:, 0] + ROUNDING * bias.abs()
+        return Zonotope(centre, generators, torch.zeros_like(slack), slack)
 
     def __add__(self, other: Zonotope) -> Zonotope:
         ours, theirs = _aligned(self.generators, other.generators)

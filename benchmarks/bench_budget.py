@@ -1,0 +1,87 @@
+"""That counted work follows the clock, that a busy machine changes no byte, and that `--seconds` holds."""
+
+import hashlib
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import ROOT, header, isolated, row, runner_for, timed, warm_up
+
+import cachestate as cs
+from cachestate.base.budget import WORK_PER_SECOND, Budget
+from cachestate.base.pools import evaluating
+from cachestate.extractor.tree.walk import walk
+
+RING = ROOT / "examples/ring.pt"
+WALKS = {(16, 1): 17, (48, 2): 15, (256, 2): 13}  # width and blocks, to the length walked on two symbols
+CAP = 5
+
+
+def counted_and_taken(width: int, blocks: int, length: int) -> list[float]:
+    runner = runner_for(cs.train("zoo:parity", width=width, blocks=blocks, max_length=length, steps=0))
+    with evaluating():
+        walked, seconds = timed(lambda: walk(runner, length, Budget()), 2)
+    return [walked.work / WORK_PER_SECOND, seconds]
+
+
+def spin() -> None:
+    while True:
+        pass
+
+
+def digest(spinners: int) -> list:
+    """Of all that the command prints and writes."""
+    others = [multiprocessing.Process(target=spin, daemon=True) for _ in range(spinners)]
+    command = [sys.executable, "-m", "cachestate", "extract", RING, "--expect", "zoo:ring"]
+    command += ["--out", "a.dot", "--report", "r.json", "--plot", "p.svg"]
+    with tempfile.TemporaryDirectory() as folder:
+        for other in others:
+            other.start()
+        done, seconds = timed(lambda: subprocess.run(command, capture_output=True, cwd=folder))
+        for other in others:
+            other.terminate()
+        written = b"".join(path.read_bytes() for path in sorted(Path(folder).iterdir()))
+    return [seconds, done.returncode, hashlib.sha256(done.stdout + done.stderr + written).hexdigest()[:12]]
+
+
+def capped(case: str) -> list:
+    warm_up()
+    wide = cs.Automaton(map(str, range(2000)), [[0] * 2000], ["u"])
+    models = {
+        "4,096 positions": lambda: cs.train("zoo:parity", max_length=4095, batch=1, steps=0),
+        "2,000 symbols": lambda: cs.train(wide, objective="labels", steps=0),
+    }
+    model = models.get(case, lambda: cs.load_model(RING))()
+    if case == "2,000 symbols":  # as a language model
+        weights = model.weights | {"unembed.W_U": model.weights["embed.W_E"].T}
+        del weights["unembed.b_U"]
+        model = cs.Transformer.from_weights(model.config | {"outputs": None}, weights)
+    import cachestate.explanation  # noqa: F401  (start-up)
+
+    with tempfile.TemporaryDirectory() as folder:
+
+        def command() -> dict:
+            if case != "explain":
+                return cs.extract(model, seconds=CAP).report
+            (explanation := cs.explain(model, seconds=CAP)).save(Path(folder) / "page.html")
+            return explanation.report
+
+        report, seconds = timed(command)
+    return [seconds, report["covered_length"], report["capped"]]
+
+
+def main() -> None:
+    header("Width", "Blocks", "Length", "Counted s", "Taken s")
+    for (width, blocks), length in WALKS.items():
+        row(width, blocks, length, *isolated(counted_and_taken, width, blocks, length)[0])
+    print()
+    header("Other busy processes", "Seconds", "Exit", "SHA-256 of all output")
+    for spinners in 0, os.cpu_count() or 1:
+        row(spinners, *digest(spinners))
+    print()
+    header(f"With --seconds {CAP}", "Seconds", "Covered to", "Cut by the clock")
+    for case in "examples/ring.pt", "explain", "4,096 positions", "2,000 symbols":
+        row(case, *isolated(capped, case)[0])
