@@ -1,4 +1,4 @@
-"""For each live head, from the records of a pass of the cascade: the transducer of what it reads and what comes of that."""
+"""From the records of a pass of the cascade: what each live head reads, and what comes of that."""
 
 from dataclasses import dataclass
 

@@ -73,5 +73,5 @@ def _past_exact(standing: Standing) -> str:
     sampled: list[Agreement] = [row for row in standing.agreement if row.samples]
     if not sampled:
         return " Longer words were not sampled, and no difference is known."
-    words = counted(sampled[-1].samples or 0, "word")
-    return f" Longer words were only sampled: none differed among {words} of {sampled[-1].length:,} symbols and their prefixes."
+    words = f"{counted(sampled[-1].samples or 0, 'word')} of {sampled[-1].length:,} symbols"
+    return f" Longer words were only sampled: none differed among {words} and their prefixes."

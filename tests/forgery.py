@@ -4,7 +4,8 @@ import copy
 import math
 
 ODD_VALUES = [
-    None, True, False, 0, 1, -1, 2, 3, 2**31, 10**400, 0.0, 1.0, 0.5, -0.5, 1e-320, 1e308, math.nan, math.inf, -math.inf,
+    None, True, False, 0, 1, -1, 2, 3, 2**31, 10**400, 0.0, 1.0, 0.5, -0.5, 1e-320, 1e308, math.nan,
+    math.inf, -math.inf,
     "", "0", "1", "dead", "0,1", "1,0", "axis", "position", "support", "argmax", "cascade", "bounds", "enumeration",
     "\ud800", [], [0], [[0], [1]], [None], ["position", 0], ["axis", 0], ["position", [0]], [[[1.0]]], {}, {"0": 0},
 ]  # fmt: skip

@@ -7,7 +7,7 @@ import pytest
 import torch
 from forgery import lengthened
 from makers import disguised, random_program, runner_for, untrained
-from oracles import SHARED, arrays, is_true, needs_shared, plain_labels, words_up_to
+from oracles import SHARED, arrays, brute_force, is_true, needs_shared, plain_labels, words_up_to
 from test_trained import RING, huang
 
 import cachestate as cs
@@ -106,7 +106,8 @@ def test_the_checker_rejects_any_change(trained, run, method):
     limit = ["--max-length", options.get("max_length", 8)]
     assert "certified to length" in run("extract", "m.pt", "--certificate", "c.json", *limit)[1]
     code, out, _ = run("check", "m.pt", "c.json")
-    assert code == 0 and out.startswith("accepted") and json.loads(Path("c.json").read_text())["method"] == method
+    honest = json.loads(Path("c.json").read_text())
+    assert code == 0 and out.startswith("accepted") and honest["method"] == method
 
     def rejected(change, weights=model):
         change(certificate := json.loads(Path("c.json").read_text()))
@@ -115,7 +116,8 @@ def test_the_checker_rejects_any_change(trained, run, method):
     assert not rejected(lambda c: None)
     assert rejected(lambda c: c["automaton"]["delta"][1].__setitem__(0, 1 - min(c["automaton"]["delta"][1][0], 1)))
     assert rejected(lambda c: c["automaton"]["labels"].__setitem__(1, c["automaton"]["labels"][0]))
-    assert rejected(lambda c: c["margins"].__setitem__(3, c["margins"][3] * 1.5))
+    least = min(margin for word, (_, margin) in brute_force(model, honest | {"length": 3}).items() if len(word) == 3)
+    assert rejected(lambda c: c["margins"].__setitem__(3, least * 1.001))
     assert method != "bounds" or rejected(lambda c: c["cases"].pop())
     name = next(name for name, w in arrays(model).items() if name.endswith("W_V") and w.any())
     changed = cs.Transformer.from_weights(model.config, arrays(model) | {name: 0 * arrays(model)[name]})

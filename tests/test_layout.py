@@ -66,7 +66,8 @@ def test_each_package_imports_only_those_below_it(name):
 
 def test_automata_need_no_torch():
     own = [module for module in GRAPH if package(module) == "automata"]
-    for module in {*own, *(other for module in own for other in nx.descendants(GRAPH, module))}:
+    reached = {other for start in own for other in nx.descendants(GRAPH, start)}
+    for module in {*own, *reached}:
         assert not any(other.startswith("torch") for other in imports(MODULES[module])), module
 
 

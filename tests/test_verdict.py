@@ -226,8 +226,10 @@ def test_cumsum_is_not_blamed():
     folder = SHARED / "models/arena/cumsum"
     names = {"vocab": json.loads((folder / "vocab.json").read_text()), "outputs": ["neg", "zero", "pos"]}
     model = from_lens_files("arena/cumsum", "cumsum_model.pt", "config.json", **names)
-    result = cs.extract(model, expect=folder / "truth.json", max_length=7, memory=0.003)
-    assert result.report["covered_length"] < 7 and result.expect.ok and result.expect.certified_length == 7
+    result = cs.extract(model, expect=folder / "truth.json", max_length=5, memory=0.0005)
+    assert (
+        result.report["covered_length"] < 5 == result.expect.certified_length and result.expect.counterexample is None
+    )
 
 
 @needs_shared

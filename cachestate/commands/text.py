@@ -91,7 +91,8 @@ def _extracted(result: "Result") -> str:
 def _verdict(found: "Verdict", name: str) -> str:
     if (word := found.counterexample) is not None:
         model, expected = (spell([label]) if label else '""' for label in (found.model_label, found.expected_label))
-        return f"differs from {name} on {spell(word)} ({counted(len(word), 'symbol')}; model: {model}; expected: {expected})"
+        labels = f"model: {model}; expected: {expected}"
+        return f"differs from {name} on {spell(word)} ({counted(len(word), 'symbol')}; {labels})"
     if found.status == "unsettled":
         return f"not settled against {name}: no difference is known, but {found.reason}"
     shape = "isomorphic" if found.isomorphic else "not isomorphic to the extracted automaton"

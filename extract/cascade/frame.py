@@ -102,7 +102,7 @@ def _axes(vectors: Tensor) -> Tensor | None:
 
 
 def _sparsest(overlaps: np.ndarray) -> list[int]:
-    """Vectors that overlap no more others than their neighbours do, and not one another. `overlaps` is [vector, vector]."""
+    """By `overlaps` [vector, vector]: those that overlap no more than their neighbours do, and not one another."""
     counts = overlaps.sum(1)
     fewest_nearby = np.where(overlaps, counts, len(counts)).min(1)
     chosen = []

@@ -192,7 +192,7 @@ class _Walk:
         return self.leaves(batch.length + depth, labels[:, starts[-2] :], branches.sees[starts[-2] : nodes], cache)
 
     def leaves(self, length: int, labels: IntArray, sees: Tensor, cache: Cache) -> Iterator[_Batch]:
-        """For leaves with `labels` [row, leaf], each of which `sees` [leaf, token] its own path among the new tokens."""
+        """For leaves with `labels` [row, leaf], each of which `sees` [leaf, token] its path among the new tokens."""
         device = self.runner.device
         before = cache.length - sees.shape[1]
         path = sees.nonzero()[:, 1].view(len(sees), -1) + before

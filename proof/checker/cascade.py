@@ -134,7 +134,7 @@ def _head(
     block: Block, number: int, x: FloatArray, radius: FloatArray, prompt: FloatArray, precision: _Precision
 ) -> _Head:
     def projected(affine: Affine, heads: int) -> tuple[list[int], FloatArray, FloatArray]:
-        """Each vector's name; the rows [name + prompt position, d_head]; and [d_head] how far a true one is from its."""
+        """Each vector's name; the rows [name + prompt position, d_head]; and [d_head] their error."""
         own = number * heads // block.heads
         weight, bias = affine.weight.chunk(heads, 1)[own].numpy(), affine.bias.chunk(heads)[own].numpy()
         name, rows, moved = _named(x @ weight + bias, precision)
