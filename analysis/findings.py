@@ -23,7 +23,7 @@ from cachestate.transformer.model import Transformer
 
 MAX_PROBED_STATES = 64  # with more, a sample has too few positions in each
 MAX_SUMMARY_LENGTH = 64  # long enough to tell a count from that count modulo 40
-ANALYSES_SHARE = 0.85  # of what --seconds has left; the rest is for the page
+ANALYSES_SHARE = 0.75  # of what --seconds has left; the rest is for the page
 
 
 @dataclass(frozen=True)

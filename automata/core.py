@@ -6,7 +6,6 @@ it is among uniform words, and a lone word stays an exception.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,9 +16,15 @@ from cachestate.automata.levelled.rows import number_rows
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import NO_LABEL, Labelled, Paths
 from cachestate.base.arrays import BoolArray, IntArray, ints
+from cachestate.base.budget import Budget, generator
 
 SHORT_WORDS = 2048  # all words are examples up to the length at which they pass this number
 DRAWN_WORDS = 512  # for each candidate
+HEALED_FROM = 4  # times --max-states: a larger cover than that will not heal into a candidate
+FIRST_CANDIDATES = 12  # past these, a cover must be stable, or larger than the last by...
+CANDIDATE_GROWTH = 1.5  # ...this factor
+FREE_MOVES = 10_000  # a cover with no more moves is a candidate whatever the budget...
+WORK_PER_MOVE = 3e5  # ...and a larger one takes this much to make and to heal, in plain Python
 STATE_BITS = 8  # beside its moves and its label: what a lone word must outweigh to earn a state
 LONE = 3  # this many exceptions never count against a fit
 UNEXPLAINED = 0.1  # a fit leaves at most this share of the labels' information to exceptions...
@@ -91,18 +96,16 @@ class Core:
     candidates: list[tuple[Automaton, float]]  # with their agreement on the examples
 
 
-def find_core(
-    covers: Covers, max_states: int, sink: str | None, generator: Callable[[str], np.random.Generator]
-) -> Core:
+def find_core(covers: Covers, max_states: int, sink: str | None, seed: int, budget: Budget) -> Core:
     behaviour = covers.behaviour
-    candidates = _candidates(covers, max_states)
+    candidates = _candidates(covers, max_states, budget)
     short = _short_words(behaviour, sink)
-    rng = generator("choosing the core")
+    rng = generator(seed, "choosing the core")
     drawn = [Paths(cover.automaton, behaviour.length, sink).through_moves(DRAWN_WORDS, rng) for cover in candidates]
     examples = _examples(behaviour, np.concatenate(drawn), short, sink)
     best = min(candidates, key=lambda cover: (examples.description_bits(cover.automaton), cover.automaton.states))
     agreement = [(cover.automaton, examples.agreement(cover.automaton)) for cover in candidates]
-    return Core(best, _fits(best, covers, short, sink, generator("judging the core")), agreement)
+    return Core(best, _fits(best, covers, short, sink, generator(seed, "judging the core")), agreement)
 
 
 def _examples(behaviour: Behaviour, drawn: IntArray, short: IntArray, sink: str | None) -> Examples:
@@ -131,15 +134,21 @@ def _fits(best: Cover, covers: Covers, short: IntArray, sink: str | None, rng: n
     return any(part.explained_by(automaton) for part in (*enough, examples))
 
 
-def _candidates(covers: Covers, max_states: int) -> list[Cover]:
+def _candidates(covers: Covers, max_states: int, budget: Budget) -> list[Cover]:
     """The covers at the last length of each size, thinned where they only keep growing, and each one healed."""
     growth = covers.growth
     lengths: list[int] = []
     for length, (states, after) in enumerate(zip(growth, [*growth[1:], math.inf])):
-        if states < after and states <= 4 * max_states:
-            telling = len(lengths) < 12 or states == growth[length - 1] or states >= 1.5 * growth[lengths[-1]]
-            if telling or after > max_states >= states:
-                lengths.append(length)
+        if states == after or states > HEALED_FROM * max_states:
+            continue
+        stable = states == growth[length - 1]
+        telling = len(lengths) < FIRST_CANDIDATES or stable or states >= CANDIDATE_GROWTH * growth[lengths[-1]]
+        if telling or after > max_states >= states:
+            moves = states * len(covers.behaviour.alphabet)
+            if lengths and moves > FREE_MOVES and (moves * WORK_PER_MOVE > budget.work or budget.is_late()):
+                break
+            budget.spend(moves * WORK_PER_MOVE)
+            lengths.append(length)
     found: dict[Automaton, Cover] = {}
     plain = [covers.at(length) for length in lengths]
     for cover in plain + [replace(cover, automaton=healed(cover.automaton)) for cover in plain]:

@@ -1,7 +1,6 @@
 """From a survey to an automaton: the one that equals the model, or the one that it follows but for its flaws."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from cachestate.automata.core import Core, Examples, find_core
@@ -37,7 +36,7 @@ def fit_automaton(runner: Runner, survey: Survey, options: Options, budget: Budg
             cover = Covers(covers.behaviour.renamed(question.shown)).at(length)
         return Fitted("exact", cover.automaton, detailed.automaton, cover, True, [])
 
-    core = find_core(covers, options.max_states, question.sink, partial(generator, options.seed))
+    core = find_core(covers, options.max_states, question.sink, options.seed, budget)
     if length < affordable_length(runner, length):
         core = _grown(runner, survey, core, options, budget)
     candidates = [
