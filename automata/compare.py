@@ -10,7 +10,7 @@ from cachestate.base.errors import Error
 
 Machine = TypeVar("Machine", bound=Moore)
 
-MOVES_PER_PIECE = 64  # networkx's matcher takes quadratic time, so a large machine is shown to it in pieces
+MOVES_PER_PIECE = 6  # networkx's matcher takes quadratic time, so a large machine is shown to it in pieces
 
 
 def reordered(automaton: Machine, alphabet: Sequence[str]) -> Machine:
