@@ -49,8 +49,9 @@ def explain_page(studied: Studied, findings: Findings) -> str:
             "prompt": [(network.config.vocab or ())[token] for token in question.prompt],
             "suffix": len(question.suffix),
             "typical": _typical(studied, sample),
-            "clouds": _clouds(studied, sample),
+            "clouds": [] if findings.is_late else _clouds(studied, sample),
         }
+        left_out += ["The scatter plots are left out, since --seconds ran out."] if findings.is_late else []
     try:
         if automaton.states > MAX_DRAWN_STATES:
             raise LimitError

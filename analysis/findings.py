@@ -42,6 +42,7 @@ class Studied:
 class Findings:
     report: dict[str, Any]  # the keys that `explain` adds
     sample: Sample | None
+    is_late: bool  # --seconds has cut an analysis short, so the page must be quick
 
 
 @evaluating()
@@ -75,7 +76,7 @@ def analyse(studied: Studied, seed: int, budget: Budget) -> Findings:
             twin = untrained_twin(studied.model, seed, runner.device)
             with threadpool_limits(1):  # scikit-learn's small products are slower on two
                 report["probes"] = probe_table(runner, automaton, sample, twin, budget)
-    return Findings(report | {"left_out": left_out}, sample)
+    return Findings(report | {"left_out": left_out}, sample, budget.capped)
 
 
 def _summaries(studied: Studied, budget: Budget, left_out: list[str]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from cachestate.automata.moore import Word
 from cachestate.automata.paths import Paths, live_states, states_along
 from cachestate.base.budget import Budget
 from cachestate.question.evidence import Agreement, Covered, Evidence, Refuted, Sampled
-from cachestate.question.labelling import label_prefixes, prefix_work, shown_labels
+from cachestate.question.labelling import label_prefixes, prefix_work, shown_labels, word_work
 from cachestate.question.question import Question
 from cachestate.question.runner import Runner
 
@@ -28,13 +28,12 @@ def affordable_length(runner: Runner, covered: int) -> int:
     if 2 * covered + 2 >= runner.question.length:
         return runner.question.length
     lengths = range(runner.question.length + 1)
-    too_long = bisect_right(lengths, WORD_WORK, key=lambda n: prefix_work(runner, 1, n) - prefix_work(runner, 0, n))
+    too_long = bisect_right(lengths, WORD_WORK, key=lambda n: word_work(runner, n))
     return max(too_long - 1, 2 * covered + 2)
 
 
 def round_size(runner: Runner, length: int) -> int:
-    each = prefix_work(runner, 1, length) - prefix_work(runner, 0, length)
-    return int(np.clip(ROUND_WORK / (each + 1), *ROUND_WORDS))
+    return int(np.clip(ROUND_WORK / (word_work(runner, length) + 1), *ROUND_WORDS))
 
 
 def confirm(runner: Runner, automaton: Automaton, word: Word | None) -> list[Refuted]:

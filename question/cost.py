@@ -18,6 +18,7 @@ WORK_PER_SCORE = 120  # an exponential, and the mask beside it
 WORK_PER_COPIED = 250  # each key or value of a prefix is picked out, and copied into a longer cache
 BATCH_BYTES = 48e6  # of activations: large enough for full-speed matrix products, and no larger
 BATCH_WORK = 5e9  # a quarter of a second, so that the clock and Ctrl-C are looked at often
+REPAID = 5  # but a batch is at least this many times the fixed work of a pass, which matters in a large model
 BYTES_PER_FLOAT = 8
 
 
@@ -55,10 +56,13 @@ class Cost:
         attention = total * (WORK_PER_CACHED * self.cached + WORK_PER_SCORE * self.heads)
         return new * (token + attention) + WORK_PER_COPIED * self.cached * (total - new)
 
+    @property
+    def fixed_work(self) -> float:
+        """Of a pass, however few its rows: it makes its calls, and reads every weight once."""
+        return WORK_PER_BLOCK * (self.blocks + 1) + WORK_PER_LOADED * self.weights
+
     def pass_work(self, rows: int, new: int, total: int) -> float:
-        """A pass also reads every weight once, however few its rows."""
-        fixed = WORK_PER_BLOCK * (self.blocks + 1) + WORK_PER_LOADED * self.weights
-        return fixed + rows * self.row_work(new, total)
+        return self.fixed_work + rows * self.row_work(new, total)
 
     def batch_rows(self, new: int, total: int) -> int:
         """How many such rows make one batch."""
@@ -66,5 +70,5 @@ class Cost:
         scores = 2 * new * total * self.heads // max(self.blocks, 1)  # and their softmax
         floats = new * self.activations + caches + scores + 1
         by_memory = self.batch_bytes / BYTES_PER_FLOAT / floats
-        by_work = BATCH_WORK / (self.row_work(new, total) + 1)
+        by_work = max(BATCH_WORK, REPAID * self.fixed_work) / (self.row_work(new, total) + 1)
         return max(int(min(by_memory, by_work)), 1)

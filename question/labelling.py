@@ -1,5 +1,6 @@
 """The model's labels on given words, by plain forward passes, and what those cost."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -41,9 +42,15 @@ def _pass_sizes(runner: Runner, length: int) -> list[int]:
     return [before + end + after for end in range(length + 1)]
 
 
+def word_work(runner: Runner, length: int) -> float:
+    """Of labelling all prefixes of one more word in a batch."""
+    return sum(runner.cost.row_work(size, size) for size in _pass_sizes(runner, length))
+
+
 def prefix_work(runner: Runner, words: int, length: int) -> float:
-    """The work of labelling all prefixes of that many words."""
-    return sum(runner.cost.pass_work(words, size, size) for size in _pass_sizes(runner, length))
+    """Of labelling all prefixes of that many words."""
+    passes = math.ceil(words / prefix_batch(runner, length)) * len(_pass_sizes(runner, length))
+    return passes * runner.cost.fixed_work + words * word_work(runner, length)
 
 
 def prefix_batch(runner: Runner, length: int) -> int:
