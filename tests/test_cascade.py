@@ -72,12 +72,12 @@ def test_rotating_shuffling_and_busy_parts_change_nothing(run, tmp_path, name, d
 
 
 @pytest.mark.parametrize("name", ["ring", "tomita3"])
-def test_merges_that_cannot_be_bounded_only_propose(name):
+def test_merges_that_cannot_be_bounded_only_propose(name, monkeypatch):
     """Rounding a deep rotated model to float32 leaves real noise of up to 0.4, which no bound gets under the margin."""
+    for budget in "SECONDS", "EXPECT_SECONDS":
+        monkeypatch.setattr(f"cachestate.run.{budget}", 2)
     truth = cs.load_automaton(f"zoo:{name}")
-    result = cs.extract(
-        disguised(cs.compile(truth, max_length=20), 1, np.float32), expect=truth, memory=0.02, seconds=6
-    )
+    result = cs.extract(disguised(cs.compile(truth, max_length=20), 1, np.float32), expect=truth, memory=0.02)
     report = result.report
     assert result.automaton == truth and (report["proposed_length"], result.expect.status) == (20, "unsettled")
     assert result.exact_length == report["covered_length"] < 20

@@ -19,6 +19,12 @@ DATA = Path(__file__).parent / "data"
 SCALES = {"as drawn": (0, 0), "tiny": (-12, -3), "large": (2, 12), "huge": (12, 200)}
 
 
+@pytest.fixture(autouse=True)
+def little_effort(monkeypatch):
+    """Where bounds do not close at once, enumeration gives the certificate."""
+    monkeypatch.setattr("cachestate.proof.one_block.EFFORTS", (30, 30))
+
+
 def passes(model, certificate):
     """No input may raise anything but `cs.Error`."""
     try:

@@ -35,16 +35,13 @@ class Frame:
 
 
 def sparse_frame(network: Network) -> Frame:
-    if _is_sparse(network, 0.0):
-        return Frame(network, 0.0, True)
-    if _is_sparse(network, FAINT):
-        return Frame(network, FAINT, True)
+    if (faint := _noise_level(network)) is not None:
+        return Frame(network, faint, True)
     vectors = _unit_vectors(network)
     if _mostly_orthogonal(vectors) and (axes := _axes(vectors)) is not None:
         rotated = _rotated(network, axes)
-        for faint in 0.0, FAINT:
-            if _is_sparse(rotated, faint):
-                return Frame(rotated, faint, False)
+        if (faint := _noise_level(rotated)) is not None:
+            return Frame(rotated, faint, False)
     return Frame(network, 0.0, True)
 
 
@@ -58,13 +55,21 @@ def _directions(network: Network) -> list[Tensor]:
     return found
 
 
-def _is_sparse(network: Network, faint: float) -> bool:
-    """Judged by a few vectors of each part of a few blocks, leaving out those that are 0."""
+def _noise_level(network: Network) -> float | None:
+    """0 if the weights are sparse, FAINT if they are but for noise, and else None.
+
+    It is judged by a few vectors of each part of a few blocks, leaving out those that are 0.
+    """
     few = replace(network, blocks=network.blocks[:: len(network.blocks) // SAMPLED_BLOCKS + 1])
     parts = [part.cpu().numpy() for part in _directions(few)]
     sample = np.abs(np.vstack([part[:: len(part) // SAMPLED_VECTORS + 1] for part in parts]))
-    loud = (sample > faint * sample.max(1, keepdims=True)).mean(1)
-    return not loud.any() or np.mean(loud[loud > 0] < SPARSE) > SPARSE_VECTORS
+    sample = sample[sample.max(1) > 0]
+    sparse = (sample > 0).mean(1) < SPARSE
+    nearly_sparse = (sample > FAINT * sample.max(1, keepdims=True)).mean(1) < SPARSE
+    if nearly_sparse.sum() < SPARSE_VECTORS * len(sample):
+        return None
+    # Noise touches all vectors but the few that the axes were made from.
+    return FAINT if (nearly_sparse & ~sparse).sum() > SPARSE_VECTORS * nearly_sparse.sum() else 0.0
 
 
 def _unit_vectors(network: Network) -> Tensor:
