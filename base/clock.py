@@ -2,8 +2,6 @@
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 
 class _Pauses(threading.local):
@@ -31,12 +29,3 @@ def resume() -> None:
     _PAUSES.depth -= 1
     if not _PAUSES.depth:
         _PAUSES.total += time.monotonic() - _PAUSES.began
-
-
-@contextmanager
-def uncharged() -> Iterator[None]:
-    pause()
-    try:
-        yield
-    finally:
-        resume()

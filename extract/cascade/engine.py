@@ -143,7 +143,8 @@ class _Cascade:
                 radius.take(record)
             if isinstance(record, Multiplied):
                 cache_classes[record.run.head.block] = record.sizes
-        assert isinstance(outcome := record, Outcome)
+        outcome = record  # a pass ends with it
+        assert isinstance(outcome, Outcome)
         margin, *float32_margin = (radius.least_margin(outcome, question.readout) for radius in radii)
 
         behaviour = Behaviour(question.alphabet, outcome.names, outcome.levels, outcome.empty)
