@@ -63,7 +63,9 @@ def analyse(studied: Studied, seed: int, budget: Budget) -> Findings:
     if runner.has_cache and runner.question.length:
         sample = draw_sample(runner, automaton, generator(seed, "probing"), work=budget.work)
     else:
-        left_out.append("Swaps and probes need a key-value cache, and words of at least one symbol.")
+        left_out.append(
+            "Swaps and probes need a causal model that answers at its last token, and words of at least one symbol."
+        )
     with in_time("The heads' summaries"):
         report |= _summaries(studied, budget, left_out)
     with in_time("Cache swaps"):

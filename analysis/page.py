@@ -63,18 +63,22 @@ def packed_network(network: Network, tokens: Tensor) -> dict[str, Any]:
         )
 
     def part(piece: Affine | Norm | None) -> dict[str, Any] | None:
-        return None if piece is None else {"weight": floats(piece.weight), "bias": floats(piece.bias)}
+        if piece is None or (isinstance(piece, Norm) and piece.kind is None):
+            return None
+        return {"weight": floats(piece.weight), "bias": floats(piece.bias)}
 
     names = ("norm1", "query", "key", "value", "out", "norm2", "up", "gate", "down")
     blocks = [
-        {"heads": b.heads, "kvHeads": b.kv_heads} | {name: part(getattr(b, name)) for name in names}
+        {"heads": b.heads, "kvHeads": b.kv_heads, "window": b.window} | {name: part(getattr(b, name)) for name in names}
         for b in network.blocks
     ]
     config = {key: value for key, value in vars(network.config).items() if not isinstance(value, tuple)}
     outer = {
         "tokens": floats(tokens),
         "positions": floats(network.positions),
+        "embeddingNorm": part(network.embedding_norm),
         "norm": part(network.norm),
+        "head": part(network.head),
         "output": part(network.output),
     }
     return {"config": config, "width": tokens.shape[1], "blocks": blocks, **outer}

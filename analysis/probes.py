@@ -23,7 +23,8 @@ from cachestate.automata.paths import live_states
 from cachestate.base.arrays import IntArray, ints
 from cachestate.base.budget import Budget
 from cachestate.question.runner import Reference
-from cachestate.transformer.model import Transformer, config_of
+from cachestate.transformer.base_model import config_of
+from cachestate.transformer.model import Transformer
 from cachestate.transformer.network import Network
 
 WINDOW = 6

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from cachestate.base.errors import Error, LimitError, Notice
     from cachestate.result import Result, Verdict
     from cachestate.sources import load_automaton
+    from cachestate.transformer.black_box import BlackBox
     from cachestate.transformer.model import Transformer
 
 __all__ = [
     "Automaton",
+    "BlackBox",
     "Error",
     "LimitError",
     "Notice",
@@ -38,6 +40,7 @@ __all__ = [
 
 _HOMES = {
     "Automaton": "automata.machine",
+    "BlackBox": "transformer.black_box",
     "Error": "base.errors",
     "LimitError": "base.errors",
     "Notice": "base.errors",

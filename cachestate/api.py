@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,15 +17,20 @@ from cachestate.base.errors import Error, notify
 from cachestate.base.files import PathLike, naming, read_text
 from cachestate.base.interrupts import deferred_interrupt
 from cachestate.base.pools import evaluating
+from cachestate.loading import Given, load
 from cachestate.proof.checker import Check, check_certificate
+from cachestate.question.called import Called, SeesLaterTokens
+from cachestate.question.framing import frame_of
 from cachestate.question.options import Options
 from cachestate.question.question import Question
-from cachestate.question.reading import reference_runner
-from cachestate.question.runner import Reference
+from cachestate.question.reading import called_runner, reference_runner
+from cachestate.question.runner import Runner
 from cachestate.result import Expected, Result, Verdict, result_of, verdicts_of, worst
 from cachestate.run import Run, budget_for, run
 from cachestate.sources import DEFAULT_LENGTH, RaspSource, load_automaton, load_source
-from cachestate.transformer.checkpoints import from_object, read_model
+from cachestate.transformer.base_model import config_of, origin_of
+from cachestate.transformer.black_box import BlackBox, needs_weights, try_out
+from cachestate.transformer.calling import Caller
 from cachestate.transformer.lessons import Lesson, Settings
 from cachestate.transformer.model import Transformer
 
@@ -37,17 +42,23 @@ CHECK_GB = 1.0  # for the extraction that checks a compiled model
 EXTRACTION_SHARE = 0.5  # of the --seconds of `explain`; the rest is for its analyses and the page
 
 
-def load_model(model: Any, *, vocab: Sequence[object] | None = None) -> Transformer:
-    """Read a checkpoint, running no code from it; or take a live Tracr, TransformerLens or transformers model."""
-    if type(model).__module__.startswith("tracr."):
-        from cachestate.compiler.tracr_model import from_tracr
+def load_model(
+    model: Any,
+    *,
+    vocab: Sequence[object] | None = None,
+    outputs: Sequence[object] | None = None,
+    positions: int | None = None,
+    config: Any = None,
+) -> Transformer | BlackBox:
+    """Read a checkpoint, running no code from it; or take a live module, a function, or a Python file's `model`.
 
-        model = from_tracr(model)
-    elif isinstance(model, str | os.PathLike):
-        model = read_model(model)
-    elif not isinstance(model, Transformer):
-        model = from_object(model)
-    return model if vocab is None else model.with_vocab(vocab)
+    What can be converted gives a `Transformer`, and anything else that can be called gives a `BlackBox`.
+    `config` is what a bare state dict cannot tell, as a dictionary, JSON text or a JSON file.
+    """
+    loaded = load(model, Given(vocab, outputs, positions, config))
+    if isinstance(loaded, BlackBox):
+        try_out(loaded)
+    return loaded
 
 
 def compile(
@@ -75,8 +86,8 @@ def extract(model: Any, *, expect: Any = None, **options: Any) -> Result:
 
     Ctrl-C ends the budget, and the result is for the length reached.
     """
-    settings, model = Options.of(**options), load_model(model)
-    runner = _runner(model, settings)
+    settings = Options.of(**options)
+    model, runner = _prepared(model, settings)
     finished, verdicts = _judged(runner, settings, _expected(expect, runner.question))
     return _noted(result_of(model, finished, *verdicts))
 
@@ -124,9 +135,8 @@ def verify(
             model = load_model(Path(folder) / "model.pt")
         truth: Any = loaded if isinstance(loaded, Automaton) else plan.truth
     else:
-        model = load_model(model)
         truth = source if isinstance(source, str) and source.startswith("regex:") else loaded  # on the model's symbols
-    runner = _runner(model, settings)
+    model, runner = _prepared(model, settings)
     expected = _expected(truth, runner.question, _name(source, "its source")) + _expected(expect, runner.question)
     finished, (own, *other) = _judged(runner, settings, expected)
     result = result_of(model, finished, expect=[own, *other][-1], source=own)
@@ -137,8 +147,8 @@ def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
     """Extract, and find where the model keeps its state. Gives `.result`, `.report`, and `.save(path)` for the page."""
     from cachestate.explanation import explain_run
 
-    settings, model = Options.of(**options), load_model(model)
-    runner = _runner(model, settings)
+    settings = Options.of(**options)
+    model, runner = _prepared(model, settings, needs="`explain`")
     expected = _expected(expect, runner.question)
     whole = Budget.of(math.inf, settings.seconds, settings.memory, settings.progress)
     finished, verdicts = _judged(runner, settings, expected, None if settings.seconds is None else whole)
@@ -147,7 +157,9 @@ def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
 
 def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
     """Whether a certificate holds for a model: `.ok`, and a `.message` that says what is proved or what fails."""
-    model = load_model(model)
+    model = load(model, Given())
+    if isinstance(model, BlackBox):
+        raise needs_weights("a certificate")
     if not isinstance(certificate, str | os.PathLike):
         return check_certificate(model, certificate)
     with naming(certificate):
@@ -166,7 +178,7 @@ def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Pl
 
 def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
     model, options = plan.build(), Options(engine="cascade", memory=CHECK_GB, progress=progress)
-    runner = _runner(model, options)
+    runner = _prepared(model, options)[1]
     standing = run(runner, options, [plan.truth], budget_for(options)).expected[0].standing
     if (refuted := standing.refutation) is not None:
         raise Error(
@@ -181,8 +193,29 @@ def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
 
 
 @evaluating()
-def _runner(model: Transformer, options: Options) -> Reference:
-    return reference_runner(model if options.vocab is None else model.with_vocab(options.vocab), options)
+def _prepared(source: Any, options: Options, needs: str | None = None) -> tuple[Any, Runner]:
+    """The model, without the names of `--vocab`, and its runner. `needs` is what cannot do without weights."""
+    model: Transformer | BlackBox = load(source, Given(config=options.config), options.vocab)
+    named = model if options.vocab is None else model.with_vocab(options.vocab)
+    if (live := _live_if_needed(named, options)) is not None:
+        model = named = BlackBox.in_place_of(named, live)
+    if isinstance(named, Transformer):
+        return model, reference_runner(named, options)
+    if needs or options.certify:
+        raise needs_weights(needs or "a proof")
+    return model, called_runner(named, options)
+
+
+def _live_if_needed(model: Transformer | BlackBox, options: Options) -> Caller | None:
+    """The live module, if words are to hold a token that it masks and its conversion does not."""
+    origin = origin_of(model)
+    if origin.live is None or config_of(model).vocab is None:
+        return None
+    frame = frame_of(model, options)
+    if not (used := sorted(set(origin.masked) & {*frame.prompt, *frame.symbols, *frame.suffix})):
+        return None
+    notify(f"this module treats token {used[0]} as padding and the words hold it, so it is called as a black box")
+    return origin.live
 
 
 def _name(source: Any, otherwise: str) -> str:
@@ -202,12 +235,18 @@ def _expected(source: Any, question: Question, name: str | None = None) -> list[
 
 
 def _judged(
-    runner: Reference, options: Options, expected: list[Expected], whole: Budget | None = None
+    runner: Runner, options: Options, expected: list[Expected], whole: Budget | None = None
 ) -> tuple[Run, list[Verdict]]:
     """With `whole`, the run takes only a part of that budget."""
     budget = budget_for(options, len(expected)) if whole is None else whole.part(EXTRACTION_SHARE)
     with deferred_interrupt():
-        finished = run(runner, options, [one.automaton for one in expected], budget)
+        automata = [one.automaton for one in expected]
+        try:
+            finished = run(runner, options, automata, budget)
+        except SeesLaterTokens:
+            assert isinstance(runner, Called)
+            notify("on some words the model's logits depend on later tokens, so each word takes a pass of its own")
+            finished = run(replace(runner, is_causal=False), options, automata, budget)
     return finished, verdicts_of(finished, expected)
 
 

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from cachestate.base.errors import Error, Notice
 from cachestate.commands import BAD_INPUT, COMMANDS
+from cachestate.commands.flags import with_values_joined
 
 INTERRUPTED, BROKEN_PIPE = 130, 141
 
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Notice)
-            parsed = _parser().parse_args(arguments)
+            parsed = _parser().parse_args(with_values_joined(sys.argv[1:] if arguments is None else arguments))
             code = parsed.run(parsed)
             sys.stdout.flush()
     except Error as error:

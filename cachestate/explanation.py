@@ -9,6 +9,7 @@ from cachestate.analysis.findings import Findings, Studied, analyse
 from cachestate.base.budget import Budget
 from cachestate.base.files import PathLike, write_whole
 from cachestate.base.pools import evaluating
+from cachestate.question.runner import Reference
 from cachestate.result import Result
 from cachestate.run import Run
 from cachestate.transformer.model import Transformer
@@ -34,6 +35,7 @@ class Explanation:
 
 
 def explain_run(model: Transformer, run: Run, result: Result, budget: Budget) -> Explanation:
+    assert isinstance(run.runner, Reference)
     studied = Studied(model, run.runner, run.survey, result.automaton, run.extracted.standing, result.statement)
     findings = analyse(studied, run.options.seed, budget)
     return Explanation(result, studied, findings, budget.capped)

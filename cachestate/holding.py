@@ -21,7 +21,7 @@ from cachestate.question.evidence import Covered, Evidence, Proved, weigh
 from cachestate.question.options import Options
 from cachestate.question.question import Question
 from cachestate.question.readout import NEAR_TIE, Support
-from cachestate.question.runner import Reference
+from cachestate.question.runner import Reference, Runner
 
 # Each is a share of what the stages before it have left.
 SAMPLING_SHARE = 0.3  # it mostly ends far sooner, when it has its words
@@ -73,7 +73,7 @@ def _with_support(question: Question, dfa: Automaton) -> Automaton:
 
 @dataclass(frozen=True)
 class Holder:
-    runner: Reference
+    runner: Runner
     survey: Survey
     options: Options
 
@@ -83,7 +83,7 @@ class Holder:
         found: list[Evidence] = [Covered(survey.length, frozenset(), ())]
         if not subject.is_exact_fit:
             found = rates.count(runner, survey.behaviour, automaton)
-        if wants_proof:
+        if wants_proof and isinstance(runner, Reference):
             found += self.surveyed_proofs(subject, budget.part(RETRIAL_SHARE))
         if survey.proposal is not None:
             leads = [*leads, *rates.first_difference(runner.question, survey.proposal, automaton)]
@@ -154,7 +154,7 @@ class Holder:
         standing = weigh(found, question.length)
         shortest = standing.exact_length + 1
         longest = question.length if standing.refutation is None else len(standing.refutation.word) - 1
-        if shortest > longest or not (has_conditions(question) and self.runner.has_cache):
+        if not (isinstance(self.runner, Reference) and self.runner.has_cache and has_conditions(question)):
             return []
         longest = min(longest, rates.affordable_length(self.runner, self.survey.length))
         if shortest > longest:

@@ -16,14 +16,18 @@ from cachestate.automata.moore import Word, reachable
 from cachestate.base.errors import Error
 from cachestate.base.files import PathLike, write_whole
 from cachestate.certifying import LARGEST_MARGIN, certificate_of
+from cachestate.question.called import Called
 from cachestate.question.evidence import Agreement, Standing
 from cachestate.question.readout import NEAR_TIE, Distribution
 from cachestate.run import Held, Run
 from cachestate.statement import about_expected, about_extracted
+from cachestate.transformer.base_model import Model, config_of, origin_of
 from cachestate.transformer.model import Transformer, hash_of
+from cachestate.transformer.shapes import count_blocks
 
 FORMAT, VERSION = "cachestate-report", 1
 LISTED_OUTPUTS = 1000  # a language model's whole vocabulary would swamp the report
+UNREPORTED = "progress", "prompt_text", "config"  # the prompt and the hash show what came of them
 WORST_FIRST = "differs", "unsettled", "agrees"
 
 
@@ -71,7 +75,7 @@ class Result:
     candidates: list[dict[str, Any]]
     expect: Verdict | None
     statement: str
-    _model: Transformer
+    _model: Model  # as it was given, before --vocab
     _run: Run
     _source: Verdict | None  # only from `verify`
 
@@ -122,9 +126,9 @@ class Result:
     def cache_classes(self) -> list[list[int]]:
         """[block][position] how many classes the cascade kept; 1 where nothing reads the cache. Empty for the tree."""
         survey = self._run.survey
-        if survey.merges is None:
+        if survey.merges is None or not isinstance(self._model, Transformer):
             return []
-        blocks = range(len(self._run.runner.network.blocks))
+        blocks = range(count_blocks(self._model.weights))
         return [survey.merges.cache_classes.get(block, [1] * (survey.length + 1)) for block in blocks]
 
     @property
@@ -145,12 +149,13 @@ class Result:
     def report(self) -> dict[str, Any]:
         """Plain data, as `--report` writes it."""
         run, readout = self._run, self._run.runner.question.readout
-        stored = sorted({str(weight.dtype).removeprefix("torch.") for weight in self._model.weights.values()})
+        origin = origin_of(self._model)
         report = {
             "format": FORMAT,
             "version": VERSION,
             "statement": self.statement,
             "settings": self._settings(),
+            "model": {"kind": origin.kind, "causal": run.runner.is_causal, "conversion_error": origin.conversion_error},
             "states": self.states,
             "engine": self.engine,
             "stopped": self.stopped,
@@ -169,7 +174,7 @@ class Result:
             "near_tie": self.near_tie,
             "counterexample": self.counterexample,
             "min_margin": self.min_margin if math.isfinite(self.min_margin) else None,
-            "precision": {"stored": ", ".join(stored), "evaluated": "float64"},
+            "precision": self._precision(),
             "agreement": [asdict(row) for row in self.agreement],
             "expect": self.expect and asdict(self.expect),
         }
@@ -181,14 +186,23 @@ class Result:
             report |= {"source": asdict(self._source), "status": worst(self.expect, self._source).status}
         return json.loads(json.dumps(report))
 
+    def _precision(self) -> dict[str, str | None]:
+        if isinstance(runner := self._run.runner, Called):
+            return {"stored": None, "evaluated": str(runner.tried.dtype).removeprefix("torch.")}
+        assert isinstance(self._model, Transformer)
+        stored = sorted({str(weight.dtype).removeprefix("torch.") for weight in self._model.weights.values()})
+        return {"stored": ", ".join(stored), "evaluated": "float64"}
+
     def _settings(self) -> dict[str, Any]:
         options, question = self._run.options, self._run.runner.question
-        vocab = self._run.runner.network.config.vocab or ()
-        settings = {key: value for key, value in asdict(options).items() if key not in ("progress", "prompt_text")}
+        vocab = options.vocab or config_of(self._model).vocab or ()
+        settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
         return settings | {
-            "model_hash": hash_of(self._model),
+            "model_hash": hash_of(self._model) if isinstance(self._model, Transformer) else None,
             "alphabet": question.alphabet,
             "prompt": [vocab[token] for token in question.prompt],
+            "suffix": [vocab[token] for token in question.suffix],
+            "read_at": question.read_at,
             "outputs": question.outputs if len(question.outputs) <= LISTED_OUTPUTS else options.outputs,
             "fit": self.fit,
         }
@@ -202,6 +216,7 @@ class Result:
 
     @cached_property
     def _certificate(self) -> dict[str, Any]:
+        assert isinstance(self._model, Transformer)
         return certificate_of(self._model, self._run, [self._run.extracted, *self._run.expected][-1])
 
     def save_report(self, path: PathLike) -> None:
@@ -216,7 +231,7 @@ def verdicts_of(run: Run, expected: list[Expected]) -> list[Verdict]:
     return [_verdict(run, one, held) for one, held in zip(expected, run.expected, strict=True)]
 
 
-def result_of(model: Transformer, run: Run, expect: Verdict | None = None, source: Verdict | None = None) -> Result:
+def result_of(model: Model, run: Run, expect: Verdict | None = None, source: Verdict | None = None) -> Result:
     standing, automaton = run.extracted.standing, run.fitted.automaton
     fits = run.fitted.explains or standing.is_exact
     return Result(
@@ -253,10 +268,10 @@ def _verdict(run: Run, expected: Expected, held: Held) -> Verdict:
         expected_label=refuted.automaton_label if refuted else None,
         reason=reason,
         exact_length=standing.exact_length,
-        certified_length=_certified_length(standing),
+        certified_length=None if standing.proof is None else standing.proof.length,
         statement=about_expected(standing, expected.name, minimal.states, needed_length),
         agreement=standing.agreement,
-        certification=_certification(standing),
+        certification=None if standing.proof is None else _certification(standing),
         mapping=None if mapping is None else _named(mapping, extracted, names),
     )
 

@@ -19,7 +19,7 @@ from cachestate.proof.cases import has_cases
 from cachestate.question.evidence import Covered, Evidence, Standing, weigh
 from cachestate.question.options import Options
 from cachestate.question.question import Question
-from cachestate.question.runner import Reference
+from cachestate.question.runner import Runner
 
 # Without --seconds, the work that takes about this long on two cores: short enough to wait for at a terminal.
 SECONDS = 30.0
@@ -42,13 +42,13 @@ class Held:
 
 @dataclass(frozen=True)
 class Run:
-    runner: Reference
+    runner: Runner
     options: Options
     survey: Survey
     fitted: Fitted
     extracted: Held
     expected: list[Held]
-    capped: bool  # whether --seconds cut a stage short, so that another run may get further or less far
+    capped: bool  # whether the clock cut a stage short or set a price, so that another run may get further or less far
     seconds_left: float | None
 
 
@@ -63,7 +63,7 @@ def _usual_seconds(options: Options) -> float:
 
 
 @evaluating()
-def run(runner: Reference, options: Options, expected: Sequence[Automaton], budget: Budget) -> Run:
+def run(runner: Runner, options: Options, expected: Sequence[Automaton], budget: Budget) -> Run:
     usual = _usual_seconds(options)
     # Under a cap too, the tree gets the part that it would get without one.
     own_share = usual / (usual + len(expected) * EXPECT_SECONDS)
@@ -78,7 +78,8 @@ def run(runner: Reference, options: Options, expected: Sequence[Automaton], budg
     is_exact_fit = fitted.fit == "exact" and survey.proposal is None
     subjects.append(Subject.of(question, fitted.automaton, fitted.detailed, is_exact_fit))
     *others, extracted = _hold_all(Holder(runner, survey, options), subjects, budget)
-    return Run(runner, options, survey, fitted, extracted, others[::-1], budget.capped, budget.seconds_left)
+    capped = budget.capped or runner.cost.is_timed
+    return Run(runner, options, survey, fitted, extracted, others[::-1], capped, budget.seconds_left)
 
 
 def _hold_all(holder: Holder, subjects: Sequence[Subject], budget: Budget) -> list[Held]:

@@ -1,7 +1,6 @@
 """What a SOURCE names: an automaton, or a RASP program with its alphabet."""
 
 import os
-import runpy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,9 @@ from cachestate.automata.interop import from_object
 from cachestate.automata.machine import Automaton, as_automaton
 from cachestate.automata.regex import regex_automaton
 from cachestate.automata.zoo import zoo_automaton
-from cachestate.base.errors import Error, first_line
+from cachestate.base.errors import Error
 from cachestate.base.files import naming
+from cachestate.base.scripts import run_script
 
 DEFAULT_LENGTH = 32
 
@@ -66,13 +66,5 @@ def _symbols(alphabet: Any) -> tuple[Any, ...]:
 
 
 def _run_python(path: str) -> RaspSource:
-    if not Path(path).is_file():
-        raise Error("there is no such file")
-    try:
-        names = runpy.run_path(path)
-    except (Exception, SystemExit) as error:  # the user's own code
-        raise Error(f"running it raises {type(error).__name__}: {first_line(error)}") from error
-    for name in ("program", "alphabet"):
-        if name not in names:
-            raise Error(f"the file must define `{name}`")
+    names = run_script(path, ("program", "alphabet"))
     return RaspSource(names["program"], _symbols(names["alphabet"]))

@@ -28,6 +28,8 @@ def run_sweep(
     settings = asdict(replace(options, progress=False))
     chosen = {key: value for key, value in settings.items() if value != getattr(Options, key)}
     mark = "s" + hashlib.sha256(repr(sorted(chosen.items())).encode()).hexdigest()[:8]
+    if isinstance(options.config, str) and not options.config.lstrip().startswith("{"):
+        chosen["config"] = _located(options.config)
     rows = {row["model"]: row for row in read_table(out)}
     if any(row["settings"] != mark for row in rows.values()):
         raise Error(f"{out}: its rows were made with other options; choose another --out")

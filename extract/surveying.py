@@ -11,15 +11,16 @@ from cachestate.extractor.cascade.merging import LooksAhead, NoGaps
 from cachestate.extractor.survey import Survey
 from cachestate.extractor.tree.engine import run_tree
 from cachestate.question.options import Options
-from cachestate.question.runner import Reference
+from cachestate.question.runner import Reference, Runner
 
 CASCADE_SHARE = 0.8  # of --seconds. It covers the range or nothing else does; the rest is for the case that it fails.
 
 
-def survey_model(runner: Reference, options: Options, budget: Budget, tree_share: float) -> Survey:
+def survey_model(runner: Runner, options: Options, budget: Budget, tree_share: float) -> Survey:
     """The tree, if it is needed, takes `tree_share` of what is left of the budget."""
-    cascaded, hindrance = Cascaded(None, None), obstacle(runner)
-    if options.engine != "tree" and hindrance is None:
+    cascaded = Cascaded(None, None)
+    hindrance = obstacle(runner) if isinstance(runner, Reference) else "no weights that can be read"
+    if isinstance(runner, Reference) and options.engine != "tree" and hindrance is None:
         try:
             cascaded = run_cascade(runner, budget.part(CASCADE_SHARE), options.seed, options.certify)
             hindrance = "merges that could change a label"
@@ -32,10 +33,10 @@ def survey_model(runner: Reference, options: Options, budget: Budget, tree_share
     if survey is None or (options.engine == "auto" and _found_nothing_to_merge(survey)):
         if options.engine == "cascade":
             notify(f"the cascade cannot follow a model with {hindrance}, so the tree engine tries words instead")
-        if not runner.has_cache:
+        if not runner.is_causal and runner.question.reads_last and isinstance(runner, Reference):
             notify(
                 "this model's heads may look ahead, so it has no key-value cache: every word takes a forward pass of "
-                "its own, and its label is the output at its last position"
+                "its own, and its label is the output at its last position (see --read-at)"
             )
         survey = run_tree(runner, budget.part(tree_share))
     if cascaded.proposal is not None and _extends(cascaded.proposal, survey.behaviour):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, TypeVar
+from typing import Literal, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from cachestate.proof.domains.reads import Entries, Reads, Unbounded
 from cachestate.proof.domains.zonotope import Zonotope, scale_and_shift
 from cachestate.question.conditions import Conditions, has_conditions
 from cachestate.question.readout import Signed
-from cachestate.question.runner import Reference
+from cachestate.question.runner import Reference, Runner
 from cachestate.transformer.block import Affine, Block
 from cachestate.transformer.network import Network
 
@@ -47,12 +47,15 @@ class Region:
     cut: BoolArray  # [head * axis] where the box was halved, and so is narrower than the words' own reads
 
 
-def has_cases(runner: Reference) -> bool:
+def has_cases(runner: Runner) -> TypeGuard[Reference]:
     """Whether the model and the question are of the kind that this file bounds."""
-    question, blocks = runner.question, runner.network.blocks
+    if not isinstance(runner, Reference) or len(runner.network.blocks) != 1:
+        return False
+    question, network, block = runner.question, runner.network, runner.network.blocks[0]
     linear = has_conditions(question) and isinstance(question.readout, Signed) and question.readout.is_linear
-    one_block = len(blocks) == 1 and blocks[0].heads > 0
-    return linear and one_block and runner.has_cache and not question.suffix and runner.device.type == "cpu"
+    sees_all = block.window is None or block.window >= len(question.prompt) + question.length
+    plain = block.heads > 0 and sees_all and not network.config.post_norm and network.head is None
+    return linear and plain and runner.has_cache and not question.suffix and runner.device.type == "cpu"
 
 
 def batch_size(network: Network) -> int:

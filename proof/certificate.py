@@ -16,6 +16,7 @@ from cachestate.automata.moore import Moore
 from cachestate.base.arrays import FloatArray
 from cachestate.base.errors import Error
 from cachestate.proof.cases import Split
+from cachestate.question.options import CHOICES
 from cachestate.question.question import Question
 from cachestate.question.readout import Argmax, Support
 
@@ -79,6 +80,7 @@ def to_dict(certificate: Certificate) -> dict[str, Any]:
         "symbols": question.symbols,
         "prompt": question.prompt,
         "suffix": question.suffix,
+        **({} if question.reads_last else {"read_at": question.read_at, "pad_token": question.pad_token}),
         "outputs": dict(zip(question.outputs, question.output_ids)),
         "labels": "support" if isinstance(readout, Support) else "argmax",
         "threshold": readout.threshold if isinstance(readout, Support) else None,
@@ -152,6 +154,8 @@ def _question(data: Mapping[str, Any], automaton: Moore) -> Question:
         length=_index(data["length"], "length"),
         has_empty=_exactly(bool, data["empty_word"], "empty_word"),
         readout=Support(outputs, threshold) if support else Argmax(outputs),
+        read_at=_one_of(CHOICES["read_at"], data.get("read_at", "last"), "read_at"),
+        pad_token=None if data.get("pad_token") is None else _index(data["pad_token"], "pad_token"),
     )
 
 

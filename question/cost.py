@@ -24,42 +24,41 @@ BYTES_PER_FLOAT = 8
 
 @dataclass(frozen=True)
 class Cost:
-    blocks: int
     weights: int  # multiplications for each token
+    fixed_work: float  # of a pass, however few its rows: it makes its calls, and reads every weight once
+    token_work: float  # of a token, apart from attention
+    pair_work: float  # of each position that a token attends to
     activations: int  # floats that a token needs at once
-    written: int  # floats that a token writes in all blocks together
+    scores: float  # floats held at once for each position that a token attends to
     cached: int  # floats of keys and values for each position
-    heads: int  # in all blocks together
     batch_bytes: float
+    is_timed: bool = False  # whether the clock had a say in these
 
     @staticmethod
     def of(network: Network, memory: float) -> Cost:
         """`memory` is in bytes, and a batch takes at most a sixteenth of it."""
-        maps = [network.output]
+        maps = [network.output] + ([network.head] if network.head else [])
         for block in network.blocks:
             maps += [block.query, block.key, block.value, block.out, block.up, block.down]
             maps += [block.gate] if block.gate else []
         weights = sum(affine.weight.numel() for affine in maps)
+        written = sum(3 * len(affine.bias) for affine in maps)  # and about twice more, by norms, sums and copies
+        cached = sum(len(block.key.bias) + len(block.value.bias) for block in network.blocks)
+        heads = sum(block.heads for block in network.blocks)
         return Cost(
-            blocks=len(network.blocks),
             weights=weights,
+            fixed_work=WORK_PER_BLOCK * (len(network.blocks) + 1) + WORK_PER_LOADED * weights,
+            token_work=WORK_PER_WEIGHT * weights + WORK_PER_WRITTEN * written,
+            pair_work=WORK_PER_CACHED * cached + WORK_PER_SCORE * heads,
             activations=network.floats_per_token,
-            written=sum(3 * len(affine.bias) for affine in maps),  # and about twice more, by norms, sums and copies
-            cached=sum(len(block.key.bias) + len(block.value.bias) for block in network.blocks),
-            heads=sum(block.heads for block in network.blocks),
+            scores=2 * heads / max(len(network.blocks), 1),  # one block's, and their softmax
+            cached=cached,
             batch_bytes=min(memory / 16, max(BATCH_BYTES, weights)),  # a large model needs rows to repay its reading
         )
 
     def row_work(self, new: int, total: int) -> float:
         """For one row of `new` tokens, which with those before them fill `total` positions."""
-        token = WORK_PER_WEIGHT * self.weights + WORK_PER_WRITTEN * self.written
-        attention = total * (WORK_PER_CACHED * self.cached + WORK_PER_SCORE * self.heads)
-        return new * (token + attention) + WORK_PER_COPIED * self.cached * (total - new)
-
-    @property
-    def fixed_work(self) -> float:
-        """Of a pass, however few its rows: it makes its calls, and reads every weight once."""
-        return WORK_PER_BLOCK * (self.blocks + 1) + WORK_PER_LOADED * self.weights
+        return new * (self.token_work + total * self.pair_work) + WORK_PER_COPIED * self.cached * (total - new)
 
     def pass_work(self, rows: int, new: int, total: int) -> float:
         return self.fixed_work + rows * self.row_work(new, total)
@@ -67,8 +66,7 @@ class Cost:
     def batch_rows(self, new: int, total: int) -> int:
         """How many such rows make one batch."""
         caches = 2 * total * self.cached  # the old one and the longer one
-        scores = 2 * new * total * self.heads // max(self.blocks, 1)  # and their softmax
-        floats = new * self.activations + caches + scores + 1
+        floats = new * self.activations + caches + int(new * total * self.scores) + 1
         by_memory = self.batch_bytes / BYTES_PER_FLOAT / floats
         by_work = max(BATCH_WORK, REPAID * self.fixed_work) / (self.row_work(new, total) + 1)
         return max(int(min(by_memory, by_work)), 1)

@@ -37,7 +37,7 @@ class LabelTable:
 def _pass_sizes(runner: Runner, length: int) -> list[int]:
     """The tokens of each pass that one word's prefixes take."""
     before, after = len(runner.question.prompt), len(runner.question.suffix)
-    if runner.has_cache:
+    if runner.shares_prefixes:
         return [(before + length) * (1 + after)]
     return [before + end + after for end in range(length + 1)]
 

@@ -11,6 +11,7 @@ CHOICES = {
     "labels": ("argmax", "support", "distribution"),
     "fit": ("exact", "core"),
     "engine": ("auto", "cascade", "tree"),
+    "read_at": ("last", "first", "mean"),
 }
 RANGES = {  # the lowest and highest value, and whether it must be whole
     "max_length": (0, math.inf, True),
@@ -26,12 +27,14 @@ RANGES = {  # the lowest and highest value, and whether it must be whole
 @dataclass(frozen=True, kw_only=True)
 class Options:
     max_length: int | None = None
+    config: Any = None
     vocab: Sequence[str] | None = None
     alphabet: Sequence[str] | None = None
     prompt: Sequence[str] | None = None
     prompt_text: str | None = None
-    suffix: Sequence[str] = ()
+    suffix: Sequence[str] | None = None
     outputs: Sequence[str] | None = None
+    read_at: str | None = None
     labels: str = "argmax"
     threshold: float | None = None
     accept: str | None = None
@@ -54,7 +57,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            if (value := getattr(self, name)) not in choices and (name, value) != ("fit", None):
+            if (value := getattr(self, name)) not in choices and (value, getattr(Options, name)) != (None, None):
                 raise Error(f"--{name} must be one of {', '.join(choices)}, not {value!r}")
         for name, (low, high, whole) in RANGES.items():
             value = getattr(self, name)

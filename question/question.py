@@ -17,13 +17,19 @@ class Question:
     alphabet: tuple[str, ...]
     symbols: tuple[int, ...]  # [symbol] its token
     prompt: tuple[int, ...]  # tokens before every word
-    suffix: tuple[int, ...]  # tokens after every word; the answer is read at the last token
+    suffix: tuple[int, ...]  # tokens after every word
     outputs: tuple[str, ...]  # the outputs that labels are made from
     output_ids: tuple[int, ...]  # [output] its column of the unembedding
     length: int  # the range: words of up to this many symbols
     has_empty: bool  # whether the empty word has a label
     readout: Readout
     accept: str | None = None  # the output that turns a set of outputs into yes or no
+    read_at: str = "last"  # "last", "first" or "mean": among all tokens, the prompt's and the suffix's too
+    pad_token: int | None = None  # "last" passes over this token
+
+    @property
+    def reads_last(self) -> bool:
+        return self.read_at == "last" and self.pad_token is None
 
     def spelt(self, symbols: Iterable[int]) -> Word:
         return tuple(self.alphabet[symbol] for symbol in symbols)

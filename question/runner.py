@@ -64,8 +64,15 @@ class Runner(Protocol):
     def device(self) -> torch.device: ...
 
     @property
+    def is_causal(self) -> bool: ...
+
+    @property
     def has_cache(self) -> bool:
         """Whether `start` and `extend` may be used."""
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether one pass over a word labels all its prefixes."""
 
     def last_logits(self, words: IntArray) -> Tensor:
         """[word, output]"""
@@ -98,8 +105,16 @@ class Reference:
         return self.network.device
 
     @property
-    def has_cache(self) -> bool:
+    def is_causal(self) -> bool:
         return self.network.config.attention_dir == "causal"
+
+    @property
+    def has_cache(self) -> bool:
+        return self.is_causal and self.question.reads_last
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.has_cache
 
     def tensor(self, ids: ArrayLike) -> Tensor:
         return torch.as_tensor(np.asarray(ids, np.int64), device=self.device)
@@ -114,7 +129,7 @@ class Reference:
         tokens = torch.cat([self.prompted(words), suffixes], 1)
         if not tokens.shape[1]:
             return torch.zeros(len(words), len(self.question.outputs), dtype=self.network.dtype, device=self.device)
-        return self.network.unembed(self.network.run(tokens)[0][:, -1])
+        return self.network.answer(tokens, self.question.read_at, self.question.pad_token)
 
     def prefix_logits(self, words: IntArray) -> Tensor:
         length, before = words.shape[1], len(self.question.prompt)

@@ -20,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_fast": _gelu_tanh,
     "gelu_pytorch_tanh": _gelu_tanh,
     "silu": F.silu,
+    "tanh": torch.tanh,
 }
 
 
@@ -71,6 +72,9 @@ class Norm:
         return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
 
 
+NO_NORM = Norm(None, None, None, 0.0)
+
+
 def affine(weights: Mapping[str, Tensor], name: str) -> Affine:
     """The map named like `attn.W_Q`, with its heads side by side, and a zero bias if it has none."""
     weight, bias = weights[name], weights.get(name.replace("W_", "b_"))
@@ -93,28 +97,39 @@ class Block:
     up: Affine
     gate: Affine | None
     down: Affine
+    window: int | None = None
 
     @staticmethod
-    def from_weights(config: Config, weights: Mapping[str, Tensor]) -> Block:
+    def from_weights(config: Config, weights: Mapping[str, Tensor], number: int) -> Block:
         """From one block's tensors, named without the `blocks.N.` in front."""
         queries, keys = weights["attn.W_Q"], weights["attn.W_K"]
         width = queries.shape[1]
+        has_mlp = "mlp.W_in" in weights
         weights = {"mlp.W_in": queries.new_zeros(width, 0), "mlp.W_out": queries.new_zeros(0, width), **weights}
         query, key, value, out = (affine(weights, f"attn.W_{part}") for part in "QKVO")
         gate = affine(weights, "mlp.W_gate") if "mlp.W_gate" in weights else None
         norm1, norm2 = (Norm.from_weights(config, weights, name) for name in ("ln1", "ln2"))
+        if config.post_norm and not has_mlp:
+            norm2 = NO_NORM
         up, down = affine(weights, "mlp.W_in"), affine(weights, "mlp.W_out")
         if gate:  # as in TransformerLens, b_in comes after the product; b_up is the bias inside it
             up, down = Affine(up.weight, weights.get("mlp.b_up", 0 * up.bias)), Affine(down.weight, down(up.bias))
-        return Block(config, len(queries), len(keys), norm1, query, key, value, out, norm2, up, gate, down)
+        window = config.window_size if config.local_blocks is None or number in config.local_blocks else None
+        return Block(config, len(queries), len(keys), norm1, query, key, value, out, norm2, up, gate, down, window)
 
     @property
     def d_head(self) -> int:
         return len(self.query.bias) // max(self.heads, 1)
 
+    @property
+    def slopes(self) -> Tensor:
+        """[head] ALiBi takes this much off a score for each position between query and key: 2^(-8 h / heads)."""
+        weight = self.query.weight
+        return 2 ** (-8 * torch.arange(1, self.heads + 1, dtype=weight.dtype, device=weight.device) / self.heads)
+
     def project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values [batch, head, position, d_head] of residual vectors [batch, position, d_model]."""
-        x = self.norm1(x)
+        x = x if self.config.post_norm else self.norm1(x)
         parts = (self.query, self.heads), (self.key, self.kv_heads), (self.value, self.kv_heads)
         q, k, v = (
             part(x).unflatten(-1, (heads, len(part.bias) // max(heads, 1))).transpose(1, 2) for part, heads in parts
@@ -138,21 +153,37 @@ class Block:
         )
         return torch.cat([turned.flatten(-2), x[..., 2 * half :]], -1)
 
+    def mask(self, sees: Tensor, queries: Tensor, keys: Tensor) -> Tensor | None:
+        """For positions `queries` and `keys`: where a head may look [query, key], or what is added to its scores.
+
+        `sees` [query, key] is where a causal head may look.
+        """
+        is_causal = self.config.attention_dir == "causal"
+        if self.window is not None:
+            sees = sees & (queries[:, None] - keys < self.window)
+        if self.config.positional_embedding_type != "alibi":
+            return sees if is_causal else None
+        bias = -self.slopes[:, None, None] * (queries[:, None] - keys).abs()  # [head, query, key]
+        return bias.masked_fill(~sees, -torch.inf) if is_causal else bias
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        """What the heads read, side by side: [batch, position, heads * d_head]. `mask` is True where they may look."""
+        """What the heads read, side by side: [batch, position, heads * d_head]."""
         if not q.numel():
             return q.new_zeros(q.shape[0], q.shape[2], len(self.out.weight))
         read = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=self.kv_heads != self.heads)
         return read.transpose(1, 2).flatten(2)
 
     def mlp(self, x: Tensor) -> Tensor:
-        x, activation = self.norm2(x), ACTIVATIONS[self.config.act_fn]
+        activation = ACTIVATIONS[self.config.act_fn]
         return self.down(activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x))
 
     def finish(self, x: Tensor, read: Tensor) -> Tensor:
         """The block's output, given its input and what its heads read."""
         middle = x + self.out(read)
-        return middle + self.mlp(x if self.config.parallel_attn_mlp else middle)
+        if self.config.post_norm:
+            middle = self.norm1(middle)
+            return self.norm2(middle + self.mlp(middle))
+        return middle + self.mlp(self.norm2(x if self.config.parallel_attn_mlp else middle))
 
 
 def run_blocks(
@@ -174,13 +205,14 @@ def run_blocks(
         positions = torch.arange(before, before + new, device=x.device)
     if sees is None:
         sees = torch.ones(new, new, dtype=torch.bool, device=x.device).tril()
-    mask = torch.cat([sees.new_ones(new, before), sees], 1)
+    sees = torch.cat([sees.new_ones(new, before), sees], 1)
+    all_positions = torch.cat([torch.arange(before, device=x.device), positions])
     keys, values = [], []
     for number, block in enumerate(blocks):
         q, k, v = block.project(x, positions)
         if past is not None and before:
             k, v = torch.cat([past.keys[number], k], 2), torch.cat([past.values[number], v], 2)
-        x = block.finish(x, block.attend(q, k, v, mask if block.config.attention_dir == "causal" else None))
+        x = block.finish(x, block.attend(q, k, v, block.mask(sees, positions, all_positions)))
         keys.append(k)
         values.append(v)
         if residuals is not None:

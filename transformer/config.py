@@ -9,18 +9,25 @@ from typing import Any
 
 from cachestate.base.errors import Error
 
+ACTIVATION_NAMES = "relu", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "silu"
 CHOICES: dict[str, tuple] = {
-    "act_fn": ("relu", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "silu"),
+    "act_fn": ACTIVATION_NAMES,
+    "head_act_fn": (None, *ACTIVATION_NAMES, "tanh"),
     "normalization_type": (None, "LN", "LNPre", "RMS", "RMSPre"),
     "attention_dir": ("causal", "bidirectional"),
-    "positional_embedding_type": ("standard", "rotary"),
+    "positional_embedding_type": ("standard", "rotary", "sinusoidal", "alibi", "none"),
+    "read_at": ("last", "first", "mean"),
     "empty_word": (True, False),
     "rotary_adjacent_pairs": (True, False),
     "gated_mlp": (True, False),
     "parallel_attn_mlp": (True, False),
     "numerical_output": (True, False),
+    "post_norm": (True, False),
+    "embedding_norm": (True, False),
+    "final_norm": (True, False),
 }
 BOS = "<bos>"
+OPEN_POSITIONS = 65_536  # for a model that states no limit of its own; no word so long could be tried
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,10 @@ class Config:
     outputs: tuple[str, ...] | None = None  # None if they are the tokens
     alphabet: tuple[int, ...] | None = None
     prompt: tuple[int, ...] | None = None
+    suffix: tuple[int, ...] | None = None
     special: tuple[int, ...] | None = None  # tokens that are left out of the default alphabet
+    read_at: str = "last"
+    pad_token: int | None = None  # "last" then means the last token that is not this one
     empty_word: bool = True
     numerical_output: bool = False  # the one output is a number, not a logit
     act_fn: str = "relu"
@@ -44,6 +54,12 @@ class Config:
     n_key_value_heads: int | None = None
     gated_mlp: bool = False
     parallel_attn_mlp: bool = False
+    post_norm: bool = False  # ln1 and ln2 follow the two sums, instead of feeding the heads and the MLP
+    embedding_norm: bool = False  # ln_embed follows the sum of token and position
+    final_norm: bool = True
+    head_act_fn: str | None = None  # of a hidden layer between the read-out and the unembedding
+    window_size: int | None = None  # a head sees this many positions, its own included
+    local_blocks: tuple[int, ...] | None = None  # those that have the window; None for all
 
     @staticmethod
     def from_dict(given: Mapping[str, Any]) -> Config:
@@ -72,9 +88,9 @@ def _checked(key: str, value: Any) -> Any:
         if not isinstance(value, list | tuple) or not all(isinstance(name, str | int | float) for name in value):
             raise Error(f"config {key} must be a list of names")
         return tuple(map(str, value))
-    if key in ("alphabet", "prompt", "special"):
+    if key in ("alphabet", "prompt", "suffix", "special", "local_blocks"):
         if not isinstance(value, list | tuple) or not all(type(token) is int for token in value):
-            raise Error(f"config {key} must be a list of token ids")
+            raise Error(f"config {key} must be a list of {'block numbers' if key == 'local_blocks' else 'token ids'}")
         return tuple(value)
     whole = getattr(Config, key) is None
     if not isinstance(value, int if whole else int | float) or not 0 <= value < math.inf:

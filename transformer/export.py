@@ -23,14 +23,29 @@ def to_lens(network: Network, stored: Mapping[str, Tensor], positions: int, dtyp
     lens = optional("transformer_lens", "transformer-lens<4")
     if not hasattr(lens, "HookedTransformer"):
         raise Error("TransformerLens 4 has no HookedTransformer: pip install 'transformer-lens<4'")
-    blocks = network.blocks
+    blocks, config = network.blocks, network.config
+    lacking = {
+        "post-norm": config.post_norm,
+        "norm after the positions are added": config.embedding_norm,
+        "hidden layer before the unembedding": config.head_act_fn,
+        "model with norms but no last one": config.normalization_type and not config.final_norm,
+        "ALiBi that looks ahead": config.positional_embedding_type == "alibi" and config.attention_dir != "causal",
+    }
+    if what := next((name for name, present in lacking.items() if present), None):
+        raise Error(f"a HookedTransformer has no {what}")
     weights = {name: tensor.to_dense().double() for name, tensor in stored.items()}
     d_head = max((t.shape[-1] for name, t in weights.items() if name.endswith(("W_Q", "W_V"))), default=1)
     if any(name.endswith(("b_gate", "b_up")) and tensor.any() for name, tensor in weights.items()):
         raise Error("a HookedTransformer has no biases inside a gated MLP")
     has_mlp = any(".mlp." in name for name in weights)
-    settings = {key: getattr(network.config, key) for key in SHARED_KEYS} | {"n_ctx": positions}
-    settings["act_fn"] = network.config.act_fn.replace("gelu_pytorch_tanh", "gelu_new")
+    settings = {key: getattr(config, key) for key in SHARED_KEYS} | {"n_ctx": positions}
+    settings["act_fn"] = config.act_fn.replace("gelu_pytorch_tanh", "gelu_new")
+    if network.positions is not None:
+        settings["positional_embedding_type"] = "standard"
+        weights["pos_embed.W_pos"] = network.positions[:positions]
+    if config.window_size is not None:
+        kinds = ["global" if block.window is None else "local" for block in blocks]
+        settings |= {"use_local_attn": True, "window_size": config.window_size, "attn_types": kinds}
     hooked = lens.HookedTransformer(
         lens.HookedTransformerConfig(
             n_layers=len(blocks), d_model=network.tokens.shape[1], d_head=d_head, d_vocab=len(network.tokens),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,73 +15,67 @@ from torch import Tensor
 
 from cachestate.base.errors import Error, first_line, notify
 from cachestate.base.files import PathLike, replacing
+from cachestate.transformer.base_model import Model, Origin
+from cachestate.transformer.black_box import snapshot
 from cachestate.transformer.block import Cache
-from cachestate.transformer.config import BOS, Config
+from cachestate.transformer.calling import Caller
+from cachestate.transformer.config import Config
 from cachestate.transformer.export import to_lens
+from cachestate.transformer.likeness import Answers, Likeness
 from cachestate.transformer.network import Network
 from cachestate.transformer.shapes import check_weights, count_blocks
+from cachestate.transformer.tokens import is_padded, with_roles
+from cachestate.transformer.trials import Frame, Tried
 
 FORMAT, VERSION = "cachestate", 1
-MAX_PADDING = 64  # nanoGPT and others round the vocabulary up to a multiple of 8, or of this
-STAND_INS = str.maketrans("Ġ▁Ċ", "  \n")
 BUFFERS = (".mask", ".IGNORE", ".rotary_sin", ".rotary_cos")  # in a TransformerLens state, but not weights
 
 
-class Transformer:
+class Transformer(Model):
     """Make one with `from_weights`, `load_model`, `compile` or `train`. It is evaluated in float64."""
 
-    def __init__(self, config: Config, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, config: Config, weights: Mapping[str, Tensor], origin: Origin | None = None) -> None:
         check_weights(config, weights)
-        self._config, self._weights = config, {name: tensor.detach() for name, tensor in weights.items()}
-        self._encode: Callable[[str], list[int]] | None = None  # the checkpoint's tokenizer, if it has one
-        self._unnamed: Transformer | None = None  # the model that `with_vocab` first made this one from
+        super().__init__(config, origin or Origin())
+        self._weights = {name: tensor.detach() for name, tensor in weights.items()}
+        self._unnamed: Transformer | None = None  # the model as it was read, if this one has other names or positions
 
     @staticmethod
-    def from_weights(config: Mapping[str, Any], weights: Mapping[str, Any]) -> Transformer:
+    def from_weights(
+        config: Mapping[str, Any], weights: Mapping[str, Any], *, reference: Callable[..., Any] | None = None
+    ) -> Transformer:
         """From the `config` and `weights` of a model file; numpy arrays will do for tensors.
 
-        The weights are copied, so the model stays as it is when their owner trains on.
+        The weights are copied, so the model stays as it is when their owner trains on. `reference` is the module or
+        function that they came from; if its logits on random words are others, that is an error.
         """
-        if not isinstance(weights, Mapping):
-            raise Error("the weights must be a dictionary from names to tensors")
-        tensors = {}
-        for name, values in weights.items():
-            if str(name).endswith(BUFFERS):
-                continue
-            try:
-                tensors[name] = values if isinstance(values, Tensor) else torch.as_tensor(values.copy())
-            except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-                raise Error(f"the weight {name!r} is not a tensor ({first_line(error)})") from error
-        model = Transformer(Config.from_dict(config), tensors)  # which refuses too many weights before any is copied
+        model = Transformer(Config.from_dict(config), _tensors(weights))  # refuses too many before any is copied
         for name, tensor in model._weights.items():
             if isinstance(weights[name], Tensor):
-                model._weights[name] = tensor.clone()
-        return model
-
-    @property
-    def config(self) -> dict[str, Any]:
-        return self._config.to_dict()
+                model._weights[name] = tensor.to("cpu", copy=True)
+        if reference is None:
+            return model
+        found = likeness_to(model, Caller(snapshot(reference)))
+        if not found.holds:
+            raise Error(
+                f"these weights give logits up to {found.gap:.3g} from the reference's, and rounding explains "
+                f"{found.allowed:.1g}; check the shapes, and post_norm, act_fn, eps, attention_dir and read_at"
+            )
+        return with_origin(model, conversion_error=found.gap)
 
     @property
     def weights(self) -> dict[str, Tensor]:
         return dict(self._weights)
 
-    @property
-    def positions(self) -> int:
-        """How many tokens the model takes, the prompt's included."""
-        table = self._weights.get("pos_embed.W_pos")
-        return min(size for size in (self._config.n_ctx, None if table is None else len(table)) if size is not None)
-
     def __repr__(self) -> str:
         blocks, width = count_blocks(self._weights), self._weights["embed.W_E"].shape[1]
-        size = sum(tensor.numel() for tensor in self._weights.values())
-        return f"Transformer({blocks} block{'s' * (blocks != 1)}, width {width}, {size:,} weights)"
+        return f"Transformer({blocks} block{'s' * (blocks != 1)}, width {width}, {self._size:,} weights)"
 
     def with_vocab(self, vocab: Sequence[object]) -> Transformer:
         """The same model with these token names. Spare rows of a padded vocabulary are dropped."""
         names, weights = tuple(map(str, vocab)), self.weights
         tokens, own = len(weights["embed.W_E"]), self._config.outputs
-        padded = tokens % 8 == 0 and max(tokens - MAX_PADDING, 0) < len(names) < tokens
+        padded = is_padded(tokens, len(names))
         if len(names) != tokens and not padded:
             raise Error(f"--vocab names {len(names)} tokens, but the model has {tokens}")
         if padded:
@@ -89,15 +84,8 @@ class Transformer:
         for name, axis in [("embed.W_E", 0), *[("unembed.W_U", 1), ("unembed.b_U", 0)] * predicts_tokens]:
             if padded and name in weights:
                 weights[name] = weights[name].to_dense().narrow(axis, 0, len(names))
-        config = replace(self._config, vocab=names, outputs=names if predicts_tokens else own)
-        marked = [*(config.prompt or ()), *(config.special or ())]
-        misnamed = BOS in names and not all(is_bracketed(names[token]) for token in marked if token < len(names))
-        if self._config.vocab is None and (misnamed or max(marked, default=0) >= len(names)):
-            config = replace(config, prompt=None, special=None)  # a library's default ids, which nobody changed
-        renamed = Transformer(config, weights)
-        renamed._encode = self._encode
-        renamed._unnamed = self._unnamed or self
-        return renamed
+        config = self._config if self._config.vocab is not None else with_roles(self._config, names)
+        return self._with_config(replace(config, vocab=names, outputs=names if predicts_tokens else own), weights)
 
     def save(self, path: PathLike) -> None:
         save_dictionary(self._as_dictionary(), path)
@@ -105,10 +93,6 @@ class Transformer:
     def to_hooked_transformer(self, dtype: torch.dtype = torch.float32) -> Any:
         """The same function as a TransformerLens model. Token ids and outputs are in the order of `config`."""
         return to_lens(self._network, self._weights, self.positions, dtype)
-
-    def logits(self, word: Iterable[object]) -> Tensor:
-        """[position, output] along the model's prompt and then `word`."""
-        return self._network(self._tokens(word, 0, self._prompt))[0]
 
     def cache(self, word: Iterable[object]) -> Cache:
         """The keys and values after the model's prompt and then `word`."""
@@ -120,6 +104,24 @@ class Transformer:
         self._need_cache()
         x, cache = self._network.run(self._tokens([symbol], cache.length), cache)
         return self._network.unembed(x)[0, -1], cache
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        return self._network(tokens)
+
+    def _with_config(self, config: Config, weights: Mapping[str, Tensor] | None = None) -> Transformer:
+        changed = Transformer(config, weights or self._weights, self._origin)
+        changed._unnamed = self._unnamed or self
+        return changed
+
+    @property
+    def _size(self) -> int:
+        return sum(tensor.numel() for tensor in self._weights.values())
+
+    @property
+    def _limit(self) -> int | None:
+        table = self._weights.get("pos_embed.W_pos")
+        sizes = self._config.n_ctx, None if table is None else len(table)
+        return min((size for size in sizes if size is not None), default=None)
 
     def _as_dictionary(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, "config": self.config, "weights": self.weights}
@@ -139,31 +141,9 @@ class Transformer:
                 digest.update(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data if part.numel() else b"")
         return digest.hexdigest()
 
-    @property
-    def _prompt(self) -> tuple[int, ...]:
-        vocab = self._config.vocab or ()
-        if self._config.prompt is not None:
-            return self._config.prompt
-        return (vocab.index(BOS),) if BOS in vocab else ()
-
     def _need_cache(self) -> None:
         if self._config.attention_dir != "causal":
             raise Error("this model's attention looks both ways, so it has no key-value cache")
-
-    def _tokens(self, word: Iterable[object], start: int, prompt: Sequence[int] = ()) -> Tensor:
-        if self._config.vocab is None:
-            raise Error("the checkpoint carries no token names; give them with load_model(..., vocab=[...])")
-        tokens = [*prompt, *token_ids(self._config.vocab, word, "the word")]
-        if start + len(tokens) > self.positions:
-            raise Error(f"that takes {start + len(tokens)} positions, and the model has {self.positions}")
-        return torch.tensor([tokens], dtype=torch.long)
-
-
-# What the other packages may know of a model. These are functions, since a method would be public for good.
-
-
-def config_of(model: Transformer) -> Config:
-    return model._config
 
 
 def network_of(model: Transformer) -> Network:
@@ -171,42 +151,51 @@ def network_of(model: Transformer) -> Network:
     return model._network
 
 
-def prompt_of(model: Transformer) -> tuple[int, ...]:
-    return model._prompt
-
-
 def hash_of(model: Transformer) -> str:
     return model._hash
 
 
+def former_hash(model: Transformer) -> str:
+    """The hash that the first release gave the same checkpoint."""
+    former = model._origin.former
+    return Transformer(replace(model._config, **former), model._weights)._hash if former else model._hash
+
+
 def unnamed(model: Transformer) -> Transformer:
-    """The model as it was before any `with_vocab`."""
+    """The model as it was read, before it was given names or positions."""
     return model._unnamed or model
 
 
-def set_tokenizer(model: Transformer, encode: Callable[[str], list[int]]) -> None:
-    model._encode = encode
+def with_origin(model: Transformer, **changes: Any) -> Transformer:
+    """For a model that nobody else holds yet."""
+    model._origin = replace(model._origin, **changes)
+    return model
 
 
-def encode_text(model: Transformer, text: str) -> list[int]:
-    if model._encode is None:
-        raise Error("--prompt-text needs a checkpoint with a tokenizer; give the tokens with --prompt")
-    return model._encode(text)
+def likeness_to(
+    model: Transformer, caller: Caller, without: Sequence[int] = (), positions: int | None = None
+) -> Likeness:
+    """On rows of any tokens but those `without`, and of no more than `positions`."""
+    tokens = sorted(set(range(len(model._weights["embed.W_E"]))) - set(without))
+    if not tokens:
+        return Likeness(math.inf, 0.0)
+    frame, positions = Frame((), tuple(tokens)), min(positions or model.positions, model.positions)
+    answers = Answers.of(Tried.of(caller, frame, positions), frame, positions, model._size)
+    return answers.likeness(model._config, model._weights)
 
 
-def is_bracketed(name: str) -> bool:
-    return name.startswith("<") and name.endswith(">")
-
-
-def token_ids(vocab: Sequence[str], names: Iterable[object], where: str) -> list[int]:
-    """A tokenizer's stand-ins for a space and a line break may be typed as what they stand for."""
-    backwards = list(enumerate(vocab))[::-1]
-    ids = {name.translate(STAND_INS): token for token, name in backwards} | {name: token for token, name in backwards}
-    try:
-        return [ids[str(name)] for name in names]
-    except KeyError as error:
-        some = ", ".join(map(repr, vocab[:12])) + (", ..." if len(vocab) > 12 else "")
-        raise Error(f"{where} holds {error}, which is not among {some}") from error
+def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
+    if not isinstance(weights, Mapping):
+        raise Error("the weights must be a dictionary from names to tensors")
+    tensors = {}
+    for name, values in weights.items():
+        if str(name).endswith(BUFFERS):
+            continue
+        try:
+            tensors[name] = values if isinstance(values, Tensor) else torch.as_tensor(values.copy())
+        except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+            raise Error(f"the weight {name!r} is not a tensor ({first_line(error)})") from error
+    return tensors
 
 
 def save_dictionary(content: Mapping[str, Any], path: PathLike) -> None:

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from cachestate.transformer.block import Affine, Block, Cache, Norm, affine, run_blocks
-from cachestate.transformer.config import Config
+from cachestate.transformer.block import ACTIVATIONS, NO_NORM, Affine, Block, Cache, Norm, affine, run_blocks
+from cachestate.transformer.config import OPEN_POSITIONS, Config
 from cachestate.transformer.shapes import count_blocks
+
+SINUSOID_BASE = 10_000.0  # as in "Attention is all you need"
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,13 @@ class Network:
 
     config: Config
     tokens: Tensor  # [token, d_model], in the type in which it was stored: it can be large, and few rows are used
-    positions: Tensor | None  # [position, d_model]
+    positions: Tensor | None  # [position, d_model]; None where positions act inside the heads
     blocks: tuple[Block, ...]
     norm: Norm
     output: Affine  # stored like `tokens` until `reading` picks its columns
     dtype: torch.dtype
+    embedding_norm: Norm = NO_NORM
+    head: Affine | None = None
 
     @staticmethod
     def from_weights(
@@ -33,11 +37,23 @@ class Network:
             names = [name for name in weights if name.startswith(prefix)]
             return {name.removeprefix(prefix): weights[name].to(device, dtype).to_dense() for name in names}
 
-        blocks = tuple(Block.from_weights(config, part(f"blocks.{n}.")) for n in range(count_blocks(weights)))
-        final = {f"ln.{name}": tensor for name, tensor in part("ln_final.").items()}
+        def norm(name: str, is_there: bool) -> Norm:
+            own = {f"ln.{kind}": tensor for kind, tensor in part(f"{name}.").items()}
+            return Norm.from_weights(config, own, "ln") if is_there else NO_NORM
+
         outer = {name: weights[name].to(device).to_dense() for name in weights if name.startswith(("embed", "unembed"))}
-        norm, output = Norm.from_weights(config, final, "ln"), affine(outer, "unembed.W_U")
-        return Network(config, outer["embed.W_E"], part("pos_embed.").get("W_pos"), blocks, norm, output, dtype)
+        tokens = outer["embed.W_E"]
+        return Network(
+            config=config,
+            tokens=tokens,
+            positions=part("pos_embed.").get("W_pos", _fixed_positions(config, tokens[:1].to(dtype))),
+            blocks=tuple(Block.from_weights(config, part(f"blocks.{n}."), n) for n in range(count_blocks(weights))),
+            norm=norm("ln_final", config.final_norm),
+            output=affine(outer, "unembed.W_U"),
+            dtype=dtype,
+            embedding_norm=norm("ln_embed", config.embedding_norm),
+            head=affine(part("head."), "W_in") if config.head_act_fn else None,
+        )
 
     @property
     def device(self) -> torch.device:
@@ -52,16 +68,27 @@ class Network:
 
     def reading(self, outputs: Sequence[int]) -> Network:
         """The same network with only these outputs."""
-        columns = list(outputs)
-        weight, bias = self.output.weight[:, columns], self.output.bias[columns]
-        return replace(self, output=Affine(weight.to(self.dtype), bias.to(self.dtype)))
+        weight, bias = (chosen_outputs(part, outputs).to(self.dtype) for part in (self.output.weight, self.output.bias))
+        return replace(self, output=Affine(weight, bias))
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = self.tokens[tokens].to(self.dtype)
-        return x if self.positions is None else x + self.positions[positions]
+        return self.embedding_norm(x if self.positions is None else x + self.positions[positions])
 
     def unembed(self, x: Tensor) -> Tensor:
-        return Affine(self.output.weight.to(self.dtype), self.output.bias.to(self.dtype))(self.norm(x))
+        return self._classify(self.norm(x))
+
+    def _classify(self, x: Tensor) -> Tensor:
+        if self.head is not None:
+            x = ACTIVATIONS[str(self.config.head_act_fn)](self.head(x))
+        return Affine(self.output.weight.to(self.dtype), self.output.bias.to(self.dtype))(x)
+
+    def answer(self, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
+        """Logits [batch, output] of whole rows of tokens. The mean is taken after the last norm, before the head."""
+        x = self.run(tokens)[0]
+        if read_at == "mean":
+            return self._classify(self.norm(x).mean(1))
+        return self.unembed(picked(x, tokens, read_at, pad_token))
 
     def run(
         self, tokens: Tensor, past: Cache | None = None, residuals: list[Tensor] | None = None
@@ -76,3 +103,32 @@ class Network:
     def __call__(self, tokens: Tensor) -> Tensor:
         """Logits [batch, position, output]."""
         return self.unembed(self.run(tokens)[0])
+
+
+def picked(values: Tensor, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
+    """[batch, size] what `values` [batch, position, size] hold where the answer to `tokens` is read."""
+    if read_at == "mean":
+        return values.mean(1)
+    if read_at == "first" or pad_token is None:
+        return values[:, 0 if read_at == "first" else -1]
+    places = torch.arange(tokens.shape[1], device=tokens.device) * (tokens != pad_token)
+    return values[torch.arange(len(values), device=tokens.device), places.amax(1)]
+
+
+def chosen_outputs(values: Tensor, outputs: Sequence[int]) -> Tensor:
+    """Along the last axis. A model with one output has a second, always 0: the greater of the two tells its sign."""
+    if values.shape[-1] == 1:
+        values = torch.cat([values, torch.zeros_like(values)], -1)
+    return values[..., list(outputs)]
+
+
+def _fixed_positions(config: Config, like: Tensor) -> Tensor | None:
+    """[position, d_model] where the table is not learned. `like` [1, d_model] gives its width and type."""
+    if config.positional_embedding_type == "none":
+        return torch.zeros_like(like).expand(config.n_ctx or OPEN_POSITIONS, -1)
+    if config.positional_embedding_type != "sinusoidal":
+        return None
+    coordinate = torch.arange(like.shape[1], dtype=torch.float64)
+    speed = SINUSOID_BASE ** -((coordinate - coordinate % 2) / len(coordinate))
+    angle = torch.arange(config.n_ctx or 0)[:, None] * speed
+    return torch.where(coordinate % 2 == 0, angle.sin(), angle.cos()).to(like)

@@ -10,6 +10,7 @@ from cachestate.base.errors import Error, LimitError
 from cachestate.transformer.config import Config
 
 MAX_WEIGHTS = 400_000_000  # 3.2 GB in float64; a small sparse file could otherwise ask for any amount
+MAX_SINUSOIDS = 65_536  # positions; their table is made whole
 
 Axes = tuple[str, ...]
 OUTER: dict[str, Axes] = {
@@ -17,6 +18,11 @@ OUTER: dict[str, Axes] = {
     "pos_embed.W_pos": ("positions", "d_model"),
     "unembed.W_U": ("d_model", "outputs"),
     "unembed.b_U": ("outputs",),
+}
+HEAD: dict[str, Axes] = {
+    "head.W_in": ("d_model", "d_hidden"),
+    "head.b_in": ("d_hidden",),
+    "unembed.W_U": ("d_hidden", "outputs"),
 }
 ATTENTION: dict[str, Axes] = {
     "attn.W_Q": ("heads", "d_model", "d_head"),
@@ -47,11 +53,8 @@ def check_weights(config: Config, weights: Mapping[str, Tensor]) -> None:
             raise Error(f"the weight {name!r} is not a tensor of floats")
     if (total := sum(tensor.numel() for tensor in weights.values())) > MAX_WEIGHTS:
         raise LimitError(f"the model has {total:,} weights, and the limit is {MAX_WEIGHTS:,}")
-    outer = OUTER | _norm(config, "ln_final")
-    if config.positional_embedding_type == "rotary":
-        del outer["pos_embed.W_pos"]
-        if config.n_ctx is None:
-            raise Error("a model with rotary positions needs n_ctx in its config")
+    _check_options(config, weights)
+    outer = _outer(config)
     sizes = _match(weights, outer, {})
     known = set(outer)
     for block in range(count_blocks(weights)):
@@ -63,6 +66,27 @@ def check_weights(config: Config, weights: Mapping[str, Tensor]) -> None:
         if not (values if values.element_size() > 1 else values.float()).isfinite().all():
             raise Error(f"the tensor {name} holds NaN or infinity")
     _check_names(config, sizes)
+
+
+def _check_options(config: Config, weights: Mapping[str, Tensor]) -> None:
+    if config.post_norm and config.parallel_attn_mlp:
+        raise Error("config post_norm and parallel_attn_mlp exclude each other")
+    if config.window_size is not None and (config.attention_dir != "causal" or not config.window_size):
+        raise Error("config window_size must be at least 1, and is implemented only for causal attention")
+    if config.positional_embedding_type == "sinusoidal" and not 0 < (config.n_ctx or 0) <= MAX_SINUSOIDS:
+        raise Error(f"a model with sinusoidal positions needs n_ctx in its config, of at most {MAX_SINUSOIDS:,}")
+    if config.final_norm and _norm(config, "ln_final") and "ln_final.w" not in weights:
+        raise Error("the tensor ln_final.w is missing; for a model without a last norm, set final_norm to False")
+
+
+def _outer(config: Config) -> dict[str, Axes]:
+    """The tensors that belong to no block."""
+    outer = OUTER | (HEAD if config.head_act_fn else {})
+    outer |= _norm(config, "ln_embed") if config.embedding_norm else {}
+    outer |= _norm(config, "ln_final") if config.final_norm else {}
+    if config.positional_embedding_type != "standard":
+        del outer["pos_embed.W_pos"]
+    return outer
 
 
 def _norm(config: Config, name: str) -> dict[str, Axes]:
@@ -108,9 +132,10 @@ def _check_names(config: Config, sizes: Mapping[str, int]) -> None:
             raise Error(f"the model's tensors have no {axis}")
     if config.vocab is not None and len(config.vocab) != sizes["tokens"]:
         raise Error(f"the vocab names {len(config.vocab)} tokens, but embed.W_E has {sizes['tokens']}")
-    if config.outputs is not None and len(config.outputs) != sizes["outputs"]:
+    both_signs = sizes["outputs"] == 1 and len(config.outputs or ()) == 2
+    if config.outputs is not None and len(config.outputs) != sizes["outputs"] and not both_signs:
         raise Error(f"the config names {len(config.outputs)} outputs, but unembed.W_U has {sizes['outputs']}")
-    for key in ("alphabet", "prompt"):
+    for key in ("alphabet", "prompt", "suffix"):
         for token in getattr(config, key) or ():
             if not 0 <= token < sizes["tokens"]:
                 raise Error(f"config {key} holds the token id {token}, but there are {sizes['tokens']} tokens")

@@ -15,8 +15,10 @@ const ACTIVATIONS = {
   relu: (x) => Math.max(x, 0),
   gelu: (x) => (x / 2) * (1 + erf(x / Math.SQRT2)),
   silu: (x) => x / (1 + Math.exp(-x)),
-  tanh: (x) => (x / 2) * (1 + Math.tanh(Math.sqrt(2 / Math.PI) * (x + 0.044715 * x ** 3))),
+  tanh: Math.tanh,
+  gelu_new: (x) => (x / 2) * (1 + Math.tanh(Math.sqrt(2 / Math.PI) * (x + 0.044715 * x ** 3))),
 };
+const activationOf = (name) => ACTIVATIONS[name] ?? ACTIVATIONS.gelu_new; // which has two more names
 
 function softmax(scores) {
   const top = scores.reduce((a, b) => Math.max(a, b)), weights = scores.map((score) => Math.exp(score - top));
@@ -39,7 +41,9 @@ class Model {
     this.width = packed.width;
     this.tokens = floats(packed.tokens);
     this.positions = floats(packed.positions);
+    this.embeddingNorm = part(packed.embeddingNorm);
     this.norm = part(packed.norm);
+    this.head = part(packed.head);
     this.output = part(packed.output);
     this.blocks = packed.blocks.map((block) => Object.fromEntries(Object.entries(block).map(([k, v]) => [k, part(v)])));
   }
@@ -48,9 +52,9 @@ class Model {
     return Float64Array.from(table.subarray(n * this.width, (n + 1) * this.width));
   }
 
-  normalise({ weight, bias }, x) {
-    const kind = this.config.normalization_type;
-    if (!kind) return x;
+  normalise(norm, x) {
+    if (!norm) return x;
+    const kind = this.config.normalization_type, { weight, bias } = norm;
     const mean = kind.startsWith("LN") ? x.reduce((a, b) => a + b) / x.length : 0;
     const scale = Math.sqrt(x.reduce((sum, value) => sum + (value - mean) ** 2, 0) / x.length + this.config.eps);
     return x.map((value, i) => ((value - mean) / scale) * (weight ? weight[i] : 1) + (bias ? bias[i] : 0));
@@ -69,18 +73,35 @@ class Model {
     return x;
   }
 
-  mlp(block, x) {
-    const inner = this.normalise(block.norm2, x), up = affine(block.up, inner);
-    const activation = ACTIVATIONS[this.config.act_fn] ?? ACTIVATIONS.tanh;
+  // What is added to a head's score for a key that many positions back.
+  bias(block, head, distance) {
+    if (block.window && distance >= block.window) return -Infinity;
+    return this.config.positional_embedding_type === "alibi" ? -distance * 2 ** ((-8 * (head + 1)) / block.heads) : 0;
+  }
+
+  finish(block, x, read) {
+    const middle = add(x, affine(block.out, read));
+    if (!this.config.post_norm) return add(middle, this.mlp(block, this.normalise(block.norm2, this.config.parallel_attn_mlp ? x : middle)));
+    const normed = this.normalise(block.norm1, middle);
+    return this.normalise(block.norm2, add(normed, this.mlp(block, normed)));
+  }
+
+  unembed(x) {
+    const normed = this.normalise(this.norm, x);
+    return affine(this.output, this.head ? affine(this.head, normed).map(activationOf(this.config.head_act_fn)) : normed);
+  }
+
+  mlp(block, inner) {
+    const up = affine(block.up, inner), activation = activationOf(this.config.act_fn);
     return affine(block.down, block.gate ? affine(block.gate, inner).map((g, i) => activation(g) * up[i]) : up.map(activation));
   }
 
   // One more position after the steps in `past`, which stay as they are. `embedded` lacks its position vector.
   step(embedded, past) {
     const now = { keys: [], values: [], attention: [] }, cache = [...past, now];
-    let x = this.positions ? add(embedded, this.row(this.positions, past.length)) : embedded;
+    let x = this.normalise(this.embeddingNorm, this.positions ? add(embedded, this.row(this.positions, past.length)) : embedded);
     this.blocks.forEach((block, b) => {
-      const inner = this.normalise(block.norm1, x), size = block.query.bias.length / block.heads;
+      const inner = this.config.post_norm ? x : this.normalise(block.norm1, x), size = block.query.bias.length / block.heads;
       const query = this.rotate(affine(block.query, inner), size, past.length);
       now.keys.push(this.rotate(affine(block.key, inner), size, past.length));
       now.values.push(affine(block.value, inner));
@@ -88,15 +109,15 @@ class Model {
       now.attention.push([]);
       for (let head = 0; head < block.heads; head++) {
         const shared = Math.floor((head * block.kvHeads) / block.heads), own = query.subarray(head * size, (head + 1) * size);
-        const weights = softmax(cache.map((at) => own.reduce((sum, q, i) => sum + q * at.keys[b][shared * size + i], 0) / Math.sqrt(size)));
+        const score = (at) => own.reduce((sum, q, i) => sum + q * at.keys[b][shared * size + i], 0) / Math.sqrt(size);
+        const weights = softmax(cache.map((at, p) => score(at) + this.bias(block, head, past.length - p)));
         cache.forEach((at, p) => {
           for (let i = 0; i < wide; i++) read[head * wide + i] += weights[p] * at.values[b][shared * wide + i];
         });
         now.attention[b].push(weights);
       }
-      const middle = add(x, affine(block.out, read));
-      x = add(middle, this.mlp(block, this.config.parallel_attn_mlp ? x : middle));
+      x = this.finish(block, x, read);
     });
-    return Object.assign(now, { residual: x, logits: affine(this.output, this.normalise(this.norm, x)) });
+    return Object.assign(now, { residual: x, logits: this.unembed(x) });
   }
 }

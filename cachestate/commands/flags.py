@@ -1,7 +1,9 @@
 """Flags that several commands share."""
 
 import json
+import re
 from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +18,15 @@ if TYPE_CHECKING:
     from cachestate.result import Result
 
 SOURCE = "an automaton file, zoo:NAME, regex:PATTERN, or a Python file that defines `program` and `alphabet`"
-MODEL = "a model file, a nanoGPT ckpt.pt, or a Hugging Face folder or name"
+MODEL = "a checkpoint, a Hugging Face folder or NAME[@REVISION], or a Python file that defines `model`"
+CONFIG = "what a bare state dict cannot tell, as a JSON file or JSON text (default: the config.json beside it)"
+LISTS = {
+    "--vocab": "token names in id order, for a checkpoint that carries none",
+    "--alphabet": "the tokens that words are made of",
+    "--prompt": "tokens put before every word (default: the start token)",
+    "--suffix": "tokens put after every word, for a classifier that answers at <eos>",
+    "--outputs": "the outputs that labels are made from; for a classifier head, their names",
+}
 
 
 def name_list(text: str) -> list[str]:
@@ -40,6 +50,18 @@ def name_list(text: str) -> list[str]:
     return [str(name) for name in names]
 
 
+def with_values_joined(arguments: Sequence[str]) -> list[str]:
+    """`--vocab -5,-4` as `--vocab=-5,-4`, since argparse takes any word that starts with a dash for a flag."""
+    joined: list[str] = []
+    for argument in arguments:
+        follows_flag = bool(joined) and joined[-1] in (*LISTS, "--prompt-text", "--accept")
+        if follows_flag and argument.startswith("-") and not re.fullmatch(r"--[a-z][a-z-]*(=.*)?|-h", argument):
+            joined[-1] += f"={argument}"
+        else:
+            joined.append(argument)
+    return joined
+
+
 def add_strategy(parser: ArgumentParser) -> None:
     parser.add_argument("--strategy", default="auto", help="auto (the default), count, layered, scan, relay or window")
 
@@ -49,15 +71,13 @@ def add_extraction(parser: ArgumentParser) -> None:
         "how the model is read", "A LIST is comma-separated, a JSON array, or @file.json.", argument_default=SUPPRESS
     )
     reading.add_argument("--max-length", type=int, metavar="N", help="consider words of up to N symbols")
-    for flag, text in {
-        "--vocab": "token names in id order, for a checkpoint that carries none",
-        "--alphabet": "the tokens that words are made of",
-        "--prompt": "tokens put before every word (default: the start token)",
-        "--suffix": "tokens put after every word, for a classifier that answers at <eos>",
-        "--outputs": "the outputs that labels are made from; for a classifier head, their names",
-    }.items():
+    reading.add_argument("--config", metavar="FILE|JSON", help=CONFIG)
+    for flag, text in LISTS.items():
         reading.add_argument(flag, type=name_list, metavar="LIST", help=text)
     reading.add_argument("--prompt-text", metavar="TEXT", help="the prompt as text, for a model with a tokenizer")
+    reading.add_argument(
+        "--read-at", choices=CHOICES["read_at"], help="where a classifier answers (default: its own rule, else last)"
+    )
     reading.add_argument("--labels", choices=CHOICES["labels"], help="what a word's label is (default: argmax)")
     reading.add_argument("--threshold", type=float, metavar="P", help="support: allow outputs with probability above P")
     reading.add_argument("--accept", metavar="TOKEN", help="support: make a DFA that accepts where TOKEN is allowed")

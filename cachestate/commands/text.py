@@ -63,6 +63,8 @@ def summary(result: "Result", verdicts: Sequence[tuple[str, "Verdict"]] = (), wi
     certification = result.expect.certification if result.expect else report.get("certification")
     if certification is not None and subject.certified_length is not None:
         lines.append(_certification(subject.certified_length, certification, bool(verdicts)))
+    if report["model"]["kind"] != "cachestate":
+        lines.append(_reading(report["model"], report["settings"]))
 
     blocks = ["\n".join(lines)]
     is_answer = result.fits and (result.expect is None or result.expect.isomorphic or result.counterexample is None)
@@ -86,6 +88,21 @@ def _extracted(result: "Result") -> str:
     if not result.fits:
         return f"no small automaton fits: the best candidate has {size} and is {exact}"
     return f"{size}, {exact} ({result.engine}, {result.fit} fit)"
+
+
+def _reading(model: dict[str, Any], settings: dict[str, Any]) -> str:
+    """How someone else's model was taken, since a wrong prompt would spoil all the rest."""
+    if model["kind"] == "black box":
+        parts = [f"called as a black box ({'' if model['causal'] else 'not '}causal on trial; proofs need weights)"]
+    elif model["conversion_error"] is None:
+        parts = [f"read as {model['kind']}"]
+    else:
+        parts = [f"read as {model['kind']} (logits within {model['conversion_error']:.1e} of the live model's)"]
+    parts.append(f"prompt {spell(settings['prompt'])}" if settings["prompt"] else "no prompt")
+    parts += [f"suffix {spell(settings['suffix'])}"] if settings["suffix"] else []
+    parts += [f"answer: {settings['read_at']} position"] if settings["read_at"] == "first" else []
+    parts += ["answer: mean over positions"] if settings["read_at"] == "mean" else []
+    return "; ".join(parts)
 
 
 def _verdict(found: "Verdict", name: str) -> str:

@@ -56,7 +56,10 @@ def obstacle(runner: Reference) -> str | None:
         "normalisation": config.normalization_type is not None,
         f"{config.act_fn} neurons": config.act_fn != "relu",
         "gated or parallel MLPs": config.gated_mlp or config.parallel_attn_mlp,
-        "rotary positions": config.positional_embedding_type != "standard",
+        f"{config.positional_embedding_type} positions": runner.network.positions is None,
+        "a window": config.window_size is not None,
+        "a hidden layer in its head": config.head_act_fn is not None,
+        "an answer before its last token": not runner.question.reads_last,
         "a suffix": bool(runner.question.suffix),
     }
     return next((name for name, present in found.items() if present), None)

@@ -94,7 +94,7 @@ class _Walk:
         self.most_work = (1 + OVERDRAFT) * budget.work
         self.table = LabelTable(self.question.readout.known_labels)
         self.allows = np.zeros((0, self.symbols), bool)  # [label, symbol]
-        self.labels: list[list[IntArray]] = [[] for _ in range(length)]  # [level][batch][live prefix, symbol]
+        self.labels: list[list[IntArray]] = [[] for _ in range(length)]  # [level][batch] in the order of the words
         self.margins = np.full(length + 1, np.inf)
         self.subtrees: dict[int, Branches] = {}  # by depth
         self.words = 0
@@ -107,12 +107,13 @@ class _Walk:
             labels = self.label(self.runner.last_logits(ints([[]]))[None], [0], np.ones((1, 1), bool))
             empty = int(labels[0, 0])
             allowed = self.allowed_after(labels[0])
-        if not self.runner.has_cache:
-            self.one_by_one(allowed)
-        elif self.length:
+        if self.runner.has_cache and self.length:
             self.descend(_Batch(0, self.runner.start(), allowed))
-        none = np.zeros((0, self.symbols), np.int32)
-        levels = [np.concatenate([none, *batches]) for batches in self.labels]
+        elif self.runner.shares_prefixes and self.question.sink is None and self.length:
+            self.by_longest_words()
+        else:
+            self.one_by_one(allowed)
+        levels = [np.concatenate([ints([]), *batches], None).reshape(-1, self.symbols) for batches in self.labels]
         return Walked(self.question, self.table.names, empty, levels, self.margins.tolist(), self.work)
 
     def pay(self, rows: int, words: int, new: int, total: int) -> None:
@@ -213,20 +214,45 @@ class _Walk:
         waiting = int(min(self.budget.memory / 4, WAITING_BYTES) / strides / row_bytes)
         return max(min(self.runner.cost.batch_rows(new, positions + new), waiting), 1)
 
+    def by_longest_words(self) -> None:
+        """Without a cache, but causal: a pass over each word of the full length labels all the shorter ones too.
+
+        Words are numbered in order, so a prefix is new in the first word whose later symbols are all symbol 0.
+        """
+        place_values = self.symbols ** np.arange(self.length - 1, -1, -1)  # [position]
+        total, tokens = self.symbols**self.length, len(self.question.prompt) + self.length
+        step = _round_down(self.runner.cost.batch_rows(tokens, tokens))
+        for first in range(0, total, step):
+            above, below = np.divmod(np.arange(first, min(first + step, total))[:, None], place_values)
+            is_new = below == 0  # [word, position]
+            self.pay(len(is_new), int(is_new.sum()), tokens, tokens)
+            logits = self.runner.prefix_logits(ints(above % self.symbols))[:, 1:]
+            labels = self.label(logits, np.arange(1, self.length + 1), is_new)
+            for level, own, new in zip(self.labels, labels.T, is_new.T):
+                level.append(own[new])
+
     def one_by_one(self, allowed: BoolArray) -> None:
-        """A model that looks ahead has no cache: each word takes a forward pass of its own."""
-        prefixes = np.zeros((1, 0), np.int32)
+        """Without a cache: each word that may come takes a forward pass of its own."""
+        words = np.zeros((1, 0), np.int32)
         for length, level in enumerate(self.labels, 1):
-            last = np.resize(np.arange(self.symbols), len(prefixes) * self.symbols)
-            words = ints(np.column_stack([np.repeat(prefixes, self.symbols, 0), last]))
+            prefix, symbol = allowed.nonzero()
+            words = np.column_stack([words[prefix], ints(symbol)])
             tokens = len(self.question.prompt) + length + len(self.question.suffix)
-            step = self.runner.cost.batch_rows(tokens, tokens)
-            labels = np.empty(len(words), np.int32)
+            step = _round_down(self.runner.cost.batch_rows(tokens, tokens))
+            found = np.empty(len(words), np.int32)
             for first in range(0, len(words), step):
-                part = slice(first, first + step)
-                self.pay(len(words[part]), len(words[part]), tokens, tokens)
-                logits = self.runner.last_logits(words[part])
-                labels[part] = self.label(logits[:, None], [length], allowed.reshape(-1, 1)[part])[:, 0]
-            level.append(labels.reshape(-1, self.symbols))
-            prefixes = words[labels != FORBIDDEN]
-            allowed = self.allowed_after(labels[labels != FORBIDDEN])
+                batch = words[first : first + step]
+                self.pay(len(batch), len(batch), tokens, tokens)
+                logits = self.runner.last_logits(batch)
+                found[first : first + step] = self.label(logits[:, None], [length], np.ones((len(batch), 1), bool))[
+                    :, 0
+                ]
+            labels = np.full(allowed.shape, FORBIDDEN, np.int32)
+            labels[allowed] = found
+            level.append(labels)
+            allowed = self.allowed_after(found)
+
+
+def _round_down(rows: int) -> int:
+    """To a power of two, so that a library that compiles for each shape meets few."""
+    return 1 << (rows.bit_length() - 1)

@@ -72,10 +72,12 @@ def _what_is_proved(certificate: Certificate) -> str:
     outputs = dict(zip(question.outputs[:LISTED_OUTPUTS], question.output_ids))
     threshold = getattr(question.readout, "threshold", None)
     kind = "argmax" if question.sink is None else "support" if threshold is None else f"support above {threshold}"
+    passed = "" if question.pad_token is None else f" that is not {question.pad_token}"
+    place = "" if question.reads_last else f"; read at the {question.read_at} token{passed}"
     return (
         f"the model and the {automaton.states}-state automaton agree on {words} of up to "
         f"{question.length} symbols, with margin {min(certificate.margins):.3g}\n"
-        f"token ids: symbols {symbols}, prompt {list(question.prompt)}, suffix {list(question.suffix)}\n"
+        f"token ids: symbols {symbols}, prompt {list(question.prompt)}, suffix {list(question.suffix)}{place}\n"
         f"labels: {kind} over {len(question.outputs)} outputs, "
         f"{'among them ' if len(outputs) < len(question.outputs) else ''}{outputs}"
     )

@@ -70,7 +70,8 @@ def check_cascade(claim: Claim) -> None:
     network, config = claim.runner.network, claim.runner.network.config
     plain = (config.act_fn, config.normalization_type, config.attention_dir) == ("relu", None, "causal")
     unusual = config.gated_mlp or config.parallel_attn_mlp or network.positions is None
-    if not plain or unusual or claim.runner.question.suffix:
+    unusual = unusual or config.window_size is not None or network.head is not None
+    if not plain or unusual or claim.runner.question.suffix or not claim.runner.has_cache:
         raise Rejected("its method is for causal ReLU models without normalisation")
     try:
         _check_margins(claim, _last_stream(claim, PRECISIONS[0]))

@@ -7,7 +7,8 @@ from cachestate.proof.certificate import Certificate, Rejected
 from cachestate.question.conditions import Conditions, conditions_of
 from cachestate.question.reading import labels_empty_word
 from cachestate.question.runner import Reference
-from cachestate.transformer.model import Transformer, config_of, hash_of, network_of, unnamed
+from cachestate.transformer.base_model import config_of
+from cachestate.transformer.model import Transformer, former_hash, hash_of, network_of, unnamed
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,20 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
 
 def _check_weights(model: Transformer, certificate: Certificate) -> None:
     """Token names are part of the hash, but naming the tokens changes no weight."""
-    ours = {hash_of(model), hash_of(unnamed(model))}
-    if certificate.model_hash not in ours and certificate.unnamed_hash != hash_of(model):
+    hashes = (hashed(form) for hashed in (hash_of, former_hash) for form in (model, unnamed(model)))
+    if certificate.model_hash not in hashes and certificate.unnamed_hash != hash_of(model):
         raise Rejected("it was made for other weights")
 
 
 def _check_tokens(model: Transformer, certificate: Certificate) -> None:
     question, config, weights = certificate.question, config_of(model), model.weights
     tokens, outputs = len(weights["embed.W_E"]), weights["unembed.W_U"].shape[1]
-    if max(question.symbols + question.prompt + question.suffix) >= tokens or max(question.output_ids) >= outputs:
+    if max(question.symbols + question.prompt + question.suffix) >= tokens or max(question.output_ids) >= max(
+        outputs, 2
+    ):
         raise Rejected("it has a token or an output that the model has not")
-    named = config.outputs or (config.vocab if outputs == tokens else None) or ()
+    named: tuple = config.outputs or (config.vocab if outputs == tokens else None) or ()
+    named = named[::-1] + (None,) * (2 - len(named)) if outputs == 1 else named  # output 1 is the 0 beside a sign
     moved = any(name in named and named[output] != name for name, output in zip(question.outputs, question.output_ids))
     if moved or (config.vocab is not None and tuple(config.vocab[t] for t in question.symbols) != question.alphabet):
         raise Rejected("it gives tokens other names than the model does; if it was made with --vocab, give that too")

@@ -47,7 +47,13 @@ class Entries:
         stream = network.embed(tokens, positions)
         queries, keys, values = block.project(stream, positions)
         keys, values = (part.repeat_interleave(block.heads // block.kv_heads, 1) for part in (keys, values))
-        parts = (part.permute(1, 2, 0, 3).contiguous().numpy() for part in (queries / block.d_head**0.5, keys, values))
+        queries = queries / block.d_head**0.5
+        if network.config.positional_embedding_type == "alibi":
+            # -slope * (i - j) is slope * j, but for a shift that all keys share: one more coordinate gives that.
+            ones = torch.ones_like(queries[..., :1])
+            queries = torch.cat([queries, ones * block.slopes[:, None, None]], -1)
+            keys = torch.cat([keys, ones * positions[:, None]], -1)
+        parts = (part.permute(1, 2, 0, 3).contiguous().numpy() for part in (queries, keys, values))
         return Entries(len(question.prompt), stream.transpose(0, 1).numpy(), *parts)
 
 

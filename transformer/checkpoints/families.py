@@ -1,20 +1,21 @@
-"""GPT-2, GPT-NeoX and Llama. Each converter moves the tensors, and returns our config for the Hugging Face one."""
+"""The architectures of `transformers`. A converter moves all tensors but the last layer's, and gives our config."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from cachestate.base.errors import Error
 from cachestate.transformer.checkpoints.layers import Conversion
+from cachestate.transformer.checkpoints.settings import Settings, count_heads
 
-Settings = Mapping[str, Any]
+MISTRAL_WINDOW = 4096  # its config's default
+QWEN_FULL_BLOCKS = 28  # its config's default for the blocks without a window
 
 
 def gpt2(c: Conversion, settings: Settings, transposed: bool = False) -> dict[str, Any]:
-    """nanoGPT has the same layout, with its matrices `transposed`."""
-    heads = settings.get("n_head", 12)
-    c.weights |= {"embed.W_E": c.take("wte.weight"), "pos_embed.W_pos": c.take("wpe.weight")}
-    for number in range(settings.get("n_layer", 12)):
+    """nanoGPT and minGPT have the same layout, with their matrices `transposed`."""
+    heads = count_heads(settings, "GPT-2", "n_head", c.embed("wte.weight"))
+    c.weights["pos_embed.W_pos"] = c.take("wpe.weight")
+    for number in range(c.count("h")):
         theirs, ours = f"h.{number}", f"blocks.{number}"
         weight, bias = c.linear(f"{theirs}.attn.c_attn", transposed)
         gain = 1 if settings.get("scale_attn_weights", True) else math.sqrt(len(weight) / heads)
@@ -23,74 +24,137 @@ def gpt2(c: Conversion, settings: Settings, transposed: bool = False) -> dict[st
             w, b = (w.double() * gain, b.double() * gain) if part == "Q" and gain != 1 else (w, b)
             c.put_heads(f"{ours}.attn.W_{part}", w, b, heads)
         c.put_out(f"{ours}.attn.W_O", *c.linear(f"{theirs}.attn.c_proj", transposed), heads)
-        c.put(f"{ours}.mlp.W_in", *c.linear(f"{theirs}.mlp.c_fc", transposed))
-        c.put(f"{ours}.mlp.W_out", *c.linear(f"{theirs}.mlp.c_proj", transposed))
-        c.norm(f"{ours}.ln1", f"{theirs}.ln_1")
-        c.norm(f"{ours}.ln2", f"{theirs}.ln_2")
+        c.mlp(ours, f"{theirs}.mlp.c_fc", f"{theirs}.mlp.c_proj", transposed)
+        c.norms(ours, theirs, "ln_1", "ln_2")
     c.norm("ln_final", "ln_f")
     activation, eps = settings.get("activation_function", "gelu_new"), settings.get("layer_norm_epsilon", 1e-5)
     return {"act_fn": activation, "normalization_type": "LN", "eps": eps}
 
 
 def gpt_neox(c: Conversion, settings: Settings) -> dict[str, Any]:
-    heads = settings["num_attention_heads"]
-    c.weights["embed.W_E"] = c.take("embed_in.weight")
-    for number in range(settings["num_hidden_layers"]):
+    width = c.embed("embed_in.weight")
+    heads = count_heads(settings, "GPT-NeoX", "num_attention_heads", width)
+    for number in range(c.count("layers")):
         theirs, ours = f"layers.{number}", f"blocks.{number}"
         weight, bias = (t.unflatten(-1, (heads, 3, -1)) for t in c.linear(f"{theirs}.attention.query_key_value"))
         for place, part in enumerate("QKV"):
             c.put(f"{ours}.attn.W_{part}", weight[:, :, place].transpose(0, 1), bias[:, place])
         c.put_out(f"{ours}.attn.W_O", *c.linear(f"{theirs}.attention.dense"), heads)
-        c.put(f"{ours}.mlp.W_in", *c.linear(f"{theirs}.mlp.dense_h_to_4h"))
-        c.put(f"{ours}.mlp.W_out", *c.linear(f"{theirs}.mlp.dense_4h_to_h"))
-        c.norm(f"{ours}.ln1", f"{theirs}.input_layernorm")
-        c.norm(f"{ours}.ln2", f"{theirs}.post_attention_layernorm")
+        c.mlp(ours, f"{theirs}.mlp.dense_h_to_4h", f"{theirs}.mlp.dense_4h_to_h")
+        c.norms(ours, theirs, "input_layernorm", "post_attention_layernorm")
     c.norm("ln_final", "final_layer_norm")
-    config = {"act_fn": settings.get("hidden_act", "gelu"), "normalization_type": "LN"}
-    config |= {
+    rope = _rope(settings)
+    share = rope.get("partial_rotary_factor", settings.get("rotary_pct", 0.25))
+    base = rope.get("rope_theta", settings.get("rotary_emb_base"))
+    return _rotary(settings, int(width // heads * share), base) | {
+        "act_fn": settings.get("hidden_act", "gelu"),
+        "normalization_type": "LN",
         "eps": settings.get("layer_norm_eps", 1e-5),
         "parallel_attn_mlp": settings.get("use_parallel_residual", True),
     }
-    return config | _rotary(settings, settings["hidden_size"] // heads, settings.get("rotary_pct", 0.25))
 
 
 def llama(c: Conversion, settings: Settings) -> dict[str, Any]:
-    heads = settings["num_attention_heads"]
-    shared = settings.get("num_key_value_heads") or heads
-    c.weights["embed.W_E"] = c.take("embed_tokens.weight")
-    for number in range(settings["num_hidden_layers"]):
+    """Mistral and Qwen2 too."""
+    c.embed("embed_tokens.weight")
+    queries = len(c.left["layers.0.self_attn.q_proj.weight"])
+    heads = shared = count_heads(settings, "Llama", "num_attention_heads", queries)
+    blocks = c.count("layers")
+    for number in range(blocks):
         theirs, ours = f"layers.{number}", f"blocks.{number}"
-        for part, count in zip("QKV", (heads, shared, shared)):
-            c.put_heads(f"{ours}.attn.W_{part}", *c.linear(f"{theirs}.self_attn.{part.lower()}_proj"), count)
-        c.put_out(f"{ours}.attn.W_O", *c.linear(f"{theirs}.self_attn.o_proj"), heads)
-        for part, name in ("gate", "gate"), ("in", "up"), ("out", "down"):
-            c.put(f"{ours}.mlp.W_{part}", *c.linear(f"{theirs}.mlp.{name}_proj"))
-        c.weights[f"{ours}.mlp.b_up"] = c.weights.pop(f"{ours}.mlp.b_in")
-        c.norm(f"{ours}.ln1", f"{theirs}.input_layernorm")
-        c.norm(f"{ours}.ln2", f"{theirs}.post_attention_layernorm")
+        shared = c.attention(ours, f"{theirs}.self_attn", ("q_proj", "k_proj", "v_proj", "o_proj"), heads)
+        c.gated_mlp(ours, f"{theirs}.mlp", "gate_proj", "up_proj", "down_proj")
+        c.norms(ours, theirs, "input_layernorm", "post_attention_layernorm")
     c.norm("ln_final", "norm")
-    config = {"act_fn": settings.get("hidden_act", "silu"), "normalization_type": "RMS", "gated_mlp": True}
-    config |= {"eps": settings.get("rms_norm_eps", 1e-6), "n_key_value_heads": shared if shared != heads else None}
-    config |= _rotary(settings, settings.get("head_dim") or settings["hidden_size"] // heads, 1.0)
-    window = settings.get("sliding_window") if settings.get("use_sliding_window", True) else None
-    if window is not None and window < config["n_ctx"]:
-        raise Error(f"the config option sliding_window = {window} is not implemented")
-    return config
+    given = {**settings, **_rope(settings)}
+    if given.get("partial_rotary_factor") not in (None, 1):
+        raise Error("the config option partial_rotary_factor is implemented only for gpt_neox")
+    config = _rotary(settings, queries // heads, given.get("rope_theta"))
+    return config | _window(settings, blocks, config["n_ctx"]) | {
+        "act_fn": settings.get("hidden_act", "silu"),
+        "normalization_type": "RMS",
+        "eps": settings.get("rms_norm_eps", 1e-6),
+        "gated_mlp": True,
+        "n_key_value_heads": shared if shared != heads else None,
+    }  # fmt: skip
 
 
-def _rotary(settings: Settings, d_head: int, share: float) -> dict[str, Any]:
+def _window(settings: Settings, blocks: int, positions: int) -> dict[str, Any]:
+    """Mistral has one whatever `use_sliding_window` says, Qwen2 only where that says so, and Llama never."""
+    size = settings.get("sliding_window", MISTRAL_WINDOW)
+    is_qwen = settings["model_type"] == "qwen2"
+    has_window = settings.get("use_sliding_window") if is_qwen else settings["model_type"] == "mistral"
+    if not has_window or size is None or size >= positions:
+        return {}
+    if not is_qwen:
+        return {"window_size": size}
+    local = list(range(settings.get("max_window_layers", QWEN_FULL_BLOCKS), blocks))
+    if kinds := settings.get("layer_types"):
+        local = [number for number, kind in enumerate(kinds) if kind == "sliding_attention"]
+    return {"window_size": size, "local_blocks": local}
+
+
+def _rope(settings: Settings) -> Settings:
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     rope = settings.get(key) or {}
     if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
         raise Error(f'the config option {key} of type "{kind}" is not implemented')
-    given = {**settings, **rope}
-    if (chosen := share if (factor := given.get("partial_rotary_factor")) is None else factor) != 1 and settings[
-        "model_type"
-    ] != "gpt_neox":
-        raise Error("the config option partial_rotary_factor is implemented only for gpt_neox")
-    return {
-        "positional_embedding_type": "rotary",
-        "rotary_dim": int(d_head * chosen),
-        "rotary_base": given.get("rope_theta") or given.get("rotary_emb_base") or 10_000,
-        "n_ctx": settings.get("max_position_embeddings", 2048),
+    return rope
+
+
+def _rotary(settings: Settings, coordinates: int, base: float | None) -> dict[str, Any]:
+    """An odd number of coordinates n turns as n + 1 do, but pair i keeps the speed base^(-2i / n)."""
+    base = base or 10_000
+    if coordinates % 2:
+        base, coordinates = base ** ((coordinates + 1) / coordinates), coordinates + 1
+    positions = settings.get("max_position_embeddings", 2048)
+    return {"positional_embedding_type": "rotary", "rotary_dim": coordinates, "rotary_base": base, "n_ctx": positions}
+
+
+def bert(c: Conversion, settings: Settings) -> dict[str, Any]:
+    if (kind := settings.get("position_embedding_type") or "absolute") != "absolute":
+        raise Error(f'the config option position_embedding_type = "{kind}" is not implemented')
+    heads = count_heads(settings, "BERT", "num_attention_heads", _bert_embeddings(c))
+    first_segment = c.take("embeddings.token_type_embeddings.weight")[0]
+    c.weights["pos_embed.W_pos"] = c.weights["pos_embed.W_pos"].double() + first_segment.double()
+    for number in range(c.count("encoder.layer")):
+        theirs, ours = f"encoder.layer.{number}", f"blocks.{number}"
+        c.attention(ours, f"{theirs}.attention", ("self.query", "self.key", "self.value", "output.dense"), heads)
+        c.mlp(ours, f"{theirs}.intermediate.dense", f"{theirs}.output.dense")
+        c.norms(ours, theirs, "attention.output.LayerNorm", "output.LayerNorm")
+    return _bert_config(c, "pooler.dense", "tanh") | {
+        "act_fn": settings.get("hidden_act", "gelu"),
+        "eps": settings.get("layer_norm_eps", 1e-12),
+        "attention_dir": "causal" if settings.get("is_decoder") else "bidirectional",
     }
+
+
+def distilbert(c: Conversion, settings: Settings) -> dict[str, Any]:
+    heads = count_heads(settings, "DistilBERT", "n_heads", _bert_embeddings(c))
+    for number in range(c.count("layer")):
+        theirs, ours = f"layer.{number}", f"blocks.{number}"
+        c.attention(ours, f"{theirs}.attention", ("q_lin", "k_lin", "v_lin", "out_lin"), heads)
+        c.mlp(ours, f"{theirs}.ffn.lin1", f"{theirs}.ffn.lin2")
+        c.norms(ours, theirs, "sa_layer_norm", "output_layer_norm")
+    return _bert_config(c, "pre_classifier", "relu") | {
+        "act_fn": settings.get("activation", "gelu"),
+        "eps": 1e-12,  # fixed in its code
+        "attention_dir": "bidirectional",
+    }
+
+
+def _bert_embeddings(c: Conversion) -> int:
+    c.weights["pos_embed.W_pos"] = c.take("embeddings.position_embeddings.weight")
+    c.norm("ln_embed", "embeddings.LayerNorm")
+    return c.embed("embeddings.word_embeddings.weight")
+
+
+def _bert_config(c: Conversion, pooler: str, activation: str) -> dict[str, Any]:
+    """A classifier of whole words has a hidden layer on its first position. One of tokens has none."""
+    config = {"normalization_type": "LN", "post_norm": True, "embedding_norm": True, "final_norm": False}
+    if "classifier.weight" not in c.left:
+        raise Error("the tensor classifier.weight is missing; of BERT's kinds, only the classifiers are converted")
+    if f"{pooler}.weight" not in c.left:
+        return config
+    c.put("head.W_in", *c.linear(pooler))
+    return config | {"head_act_fn": activation, "read_at": "first"}

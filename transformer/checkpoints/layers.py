@@ -1,5 +1,7 @@
 """What the converters share: taking a checkpoint's tensors one by one, and putting them under our names."""
 
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,21 +9,40 @@ from torch import Tensor
 
 from cachestate.base.errors import Error
 
-PREFIXES = ("module.", "_orig_mod.", "transformer.", "gpt_neox.", "model.")
-BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
+PREFIXES = ("module.", "transformer.", "gpt_neox.", "model.", "bert.", "distilbert.")
+# Tensors that follow from the config, or that only a training step uses.
+UNUSED = re.compile(
+    r"(\.attn\.bias|\.attention\.bias|\.masked_bias|\.inv_freq|\.mask|_mask|freqs(_cis|_cos|_sin)?"
+    r"|\.position_ids|\.token_type_ids)$|^(criterion|loss\w*)\."
+)
+OLD_NAMES = {".LayerNorm.gamma": ".LayerNorm.weight", ".LayerNorm.beta": ".LayerNorm.bias", "_orig_mod.": ""}
 
 
 class Conversion:
     def __init__(self, state: Any) -> None:
         if not isinstance(state, Mapping) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
             raise Error("the checkpoint's weights are not a dictionary of tensors")
-        self.left = {_bare(str(name)): tensor for name, tensor in state.items() if not str(name).endswith(BUFFERS)}
+        used = {str(name): tensor for name, tensor in state.items() if not UNUSED.search(str(name))}
+        wrapper = os.path.commonprefix(list(used)).rfind(".") + 1  # such as the attribute of a Lightning module
+        self.left = {_bare(name[wrapper:]): tensor for name, tensor in used.items()}
         self.weights: dict[str, Tensor] = {}
+        if len(self.left) < len(used):
+            raise Error("the checkpoint holds the tensors of two models; save the state_dict() of one")
+
+    def count(self, stack: str) -> int:
+        """How many blocks there are under a name such as `layers`."""
+        numbers = (re.match(rf"{re.escape(stack)}\.(\d{{1,5}})\.", name) for name in self.left)
+        return max((int(number[1]) + 1 for number in numbers if number), default=0)
 
     def take(self, name: str) -> Tensor:
         if name not in self.left:
             raise Error(f"the tensor {name} is missing")
         return self.left.pop(name)
+
+    def embed(self, theirs: str) -> int:
+        """Takes the tokens' table, and returns the model's width."""
+        self.weights["embed.W_E"] = self.take(theirs)
+        return self.weights["embed.W_E"].shape[1]
 
     def linear(self, theirs: str, transposed: bool = True) -> tuple[Tensor, Tensor]:
         """A weight [in, out] and its bias."""
@@ -41,21 +62,43 @@ class Conversion:
     def put_out(self, ours: str, weight: Tensor, bias: Tensor, heads: int) -> None:
         self.put(ours, weight.unflatten(0, (heads, -1)), bias)
 
+    def attention(self, ours: str, theirs: str, names: tuple[str, str, str, str], heads: int) -> int:
+        """From four linear layers: query, key, value and output. Returns how many heads have keys of their own."""
+        maps = [self.linear(f"{theirs}.{name}") for name in names]
+        shared = heads * len(maps[1][1]) // len(maps[0][1])
+        for part, (weight, bias), count in zip("QKV", maps, (heads, shared, shared)):
+            self.put_heads(f"{ours}.attn.W_{part}", weight, bias, count)
+        self.put_out(f"{ours}.attn.W_O", *maps[3], heads)
+        return shared
+
+    def mlp(self, ours: str, up: str, down: str, transposed: bool = True) -> None:
+        self.put(f"{ours}.mlp.W_in", *self.linear(up, transposed))
+        self.put(f"{ours}.mlp.W_out", *self.linear(down, transposed))
+
+    def gated_mlp(self, ours: str, theirs: str, gate: str, up: str, down: str) -> None:
+        self.mlp(ours, f"{theirs}.{up}", f"{theirs}.{down}")
+        self.put(f"{ours}.mlp.W_gate", *self.linear(f"{theirs}.{gate}"))
+        self.weights[f"{ours}.mlp.b_up"] = self.weights.pop(f"{ours}.mlp.b_in")
+
     def norm(self, ours: str, theirs: str) -> None:
         self.weights[f"{ours}.w"] = self.take(f"{theirs}.weight")
         if f"{theirs}.bias" in self.left:
             self.weights[f"{ours}.b"] = self.take(f"{theirs}.bias")
 
-    def unembed(self, tied: bool) -> bool:
-        """Returns whether the head is a classifier's."""
-        for name in ("score", "classifier", "lm_head", "embed_out"):
+    def norms(self, ours: str, theirs: str, first: str, second: str) -> None:
+        self.norm(f"{ours}.ln1", f"{theirs}.{first}")
+        self.norm(f"{ours}.ln2", f"{theirs}.{second}")
+
+    def unembed(self, names: tuple[str, ...], tied: bool) -> str | None:
+        """From the first of these layers that is there, whose name is returned; else from the tokens' table."""
+        for name in names:
             if f"{name}.weight" in self.left:
                 self.put("unembed.W_U", *self.linear(name))
-                return name in ("score", "classifier")
+                return name
         if not tied:
-            raise Error("the tensor lm_head.weight is missing, and the embeddings are not tied")
+            raise Error(f"the tensor {names[0]}.weight is missing, so the model has no head that gives logits")
         self.weights["unembed.W_U"] = self.weights["embed.W_E"].T
-        return False
+        return None
 
     def finished(self) -> dict[str, Tensor]:
         if self.left:
@@ -64,6 +107,8 @@ class Conversion:
 
 
 def _bare(name: str) -> str:
+    for old, new in OLD_NAMES.items():
+        name = name.replace(old, new)
     while name.startswith(PREFIXES):
         name = name.partition(".")[2]
     return name

@@ -1,0 +1,107 @@
+"""A model that can only be called."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from cachestate.base.errors import Error
+from cachestate.transformer.base_model import Model, Origin
+from cachestate.transformer.calling import Caller
+from cachestate.transformer.config import Config
+from cachestate.transformer.tokens import is_marker, with_roles
+from cachestate.transformer.trials import Frame, Tried
+
+KIND = "black box"
+
+
+class BlackBox(Model):
+    """`load_model` makes one of whatever it cannot convert. It is evaluated by its own code, in its own precision."""
+
+    def __init__(self, caller: Caller, config: Config, origin: Origin | None = None) -> None:
+        super().__init__(config, replace(origin or Origin(), kind=KIND, masked=(), live=None))
+        self._caller = caller
+
+    @staticmethod
+    def in_place_of(model: Model, caller: Caller) -> BlackBox:
+        """The live object that `model` was converted from, with the same names and roles for its tokens."""
+        return BlackBox(caller, replace(model._config, n_ctx=model._limit), model._origin)
+
+    def __repr__(self) -> str:
+        function = self._caller.function
+        return f"BlackBox({getattr(function, '__name__', type(function).__name__)})"
+
+    def with_vocab(self, vocab: Sequence[object]) -> BlackBox:
+        names = tuple(map(str, vocab))
+        config = self._config if self._config.vocab is not None else with_roles(self._config, names)
+        return self._with_config(replace(config, vocab=names))
+
+    def cache(self, word: object) -> NoReturn:
+        raise needs_weights("a key-value cache")
+
+    def save(self, path: object) -> NoReturn:
+        raise needs_weights("a model file")
+
+    def _with_config(self, config: Config) -> BlackBox:
+        return BlackBox(self._caller, config, self._origin)
+
+    @cached_property
+    def _tried(self) -> Tried:
+        vocab = self._config.vocab or ()
+        symbols = [token for token, name in enumerate(vocab) if not is_marker(name)] or range(len(vocab))
+        return Tried.of(self._caller, Frame(self._prompt, tuple(symbols), self._config.suffix or ()), self.positions)
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        return self._tried(tokens.numpy()).double().clone()
+
+
+def needs_weights(what: str) -> Error:
+    return Error(
+        f"{what} needs the model's weights, and this one is a black box; give the nn.Module itself if its layers are "
+        "a plain transformer's, or rename its weights for Transformer.from_weights(..., reference=model)"
+    )
+
+
+def try_out(model: BlackBox) -> None:
+    """Raises now what a first use would. Without token names there is nothing to try it on."""
+    if model._config.vocab:
+        model._tried  # noqa: B018
+
+
+def caller_of(model: BlackBox, device: str) -> Caller:
+    """The CPU is the default device, and leaves a module where it is."""
+    if device == "cpu":
+        return model._caller
+    function = model._caller.function
+    return Caller(copy.deepcopy(function).to(device) if isinstance(function, nn.Module) else function, device)
+
+
+def snapshot(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A module, or a module's method, as a copy in evaluation mode; so that neither side sees what the other does."""
+    module = getattr(function, "__self__", function)
+    if not isinstance(module, nn.Module):
+        return function
+    try:
+        copied = copy.deepcopy(function)
+    except Exception:  # it holds something that cannot be copied, such as a lock or the last activations
+        return _evaluating(module)(function)
+    own: Any = getattr(copied, "__self__", copied)
+    own.eval()
+    return copied
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode

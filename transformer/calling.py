@@ -1,0 +1,99 @@
+"""Calling someone's function from token ids to logits, in whichever array library it is written."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cachestate.base.errors import Error, first_line
+
+Feed = Callable[[np.ndarray], Any]
+
+JAX_ROWS = 16  # jax compiles again for each shape, so its batches are filled up to a power of two, and at least this
+
+
+class Raised(Error):
+    """The user's own code has raised."""
+
+
+class Caller:
+    """Takes ids [word, position], and gives the function's logits in its own shape and type."""
+
+    def __init__(self, function: Callable[..., Any], device: str | torch.device | None = None) -> None:
+        self.function = function
+        weight = next(function.parameters(), None) if isinstance(function, nn.Module) else None
+        self.device = torch.device(device or ("cpu" if weight is None else weight.device))
+        self.recompiles = False  # whether each new shape of input is dear
+        self._feed: Feed | None = None
+
+    def __call__(self, ids: np.ndarray) -> Tensor:
+        if self._feed is None:
+            self._feed = self._working_feed(ids)
+        rows = len(ids)
+        filled = max(1 << (rows - 1).bit_length(), JAX_ROWS) if self.recompiles else rows
+        logits = _as_tensor(self._call(self._feed, np.resize(ids, (filled, ids.shape[1]))))
+        return logits[:rows] if logits.shape[:1] == (filled,) else logits
+
+    def _to_torch(self, ids: np.ndarray) -> Tensor:
+        return torch.from_numpy(ids).to(self.device)
+
+    def _working_feed(self, ids: np.ndarray) -> Feed:
+        """A function gets arrays of the library that it answers in."""
+        feeds: list[Feed] = [self._to_torch]
+        if not isinstance(self.function, nn.Module):
+            feeds.append(np.asarray)
+            feeds += [sys.modules["jax.numpy"].asarray] if "jax.numpy" in sys.modules else []
+        working, errors = [], []
+        for feed in feeds:
+            try:
+                answer = self._call(feed, ids.copy())
+            except Raised as error:
+                errors.append(error)
+                continue
+            if isinstance(answer, Tensor):
+                return feed
+            self.recompiles = type(answer).__module__.startswith("jax")
+            working.append(feed)
+            if feed is not feeds[0] and not self.recompiles:
+                break
+        if working:
+            return working[-1]
+        # An error that only objects to the kind of array hides the function's real fault.
+        raise next((error for error in errors if "Tensor" not in str(error)), errors[0])
+
+    def _call(self, feed: Feed, ids: np.ndarray) -> Any:
+        try:
+            with torch.no_grad():
+                return _logits_in(self.function(feed(ids.astype(np.int64, copy=False))))
+        except MemoryError:
+            raise
+        except (Exception, SystemExit) as error:  # the user's own code
+            raise Raised(
+                f"on token ids of shape {list(ids.shape)} the model raises {type(error).__name__}: "
+                f"{first_line(error)}; it must take any ids [batch, position] within its vocab and positions"
+            ) from error
+
+
+def _logits_in(answer: Any) -> Any:
+    """Also of the pairs (logits, loss) and (logits, state) that many modules return."""
+    if hasattr(answer, "logits"):
+        return answer.logits
+    if isinstance(answer, Mapping):
+        return answer.get("logits", answer)
+    return answer[0] if isinstance(answer, tuple) and answer else answer
+
+
+def _as_tensor(logits: Any) -> Tensor:
+    if isinstance(logits, Tensor):
+        return logits.detach().cpu()
+    try:
+        if type(logits).__module__.startswith("jax"):
+            return torch.from_dlpack(logits).cpu()
+        return torch.from_numpy(np.array(logits))
+    except (TypeError, ValueError) as error:
+        raise Error(
+            f"the model returns a {type(logits).__name__}; it must return logits as an array, or an object with .logits"
+        ) from error

@@ -1,0 +1,127 @@
+"""A live module: converted if the conversion gives its logits, and else called as a black box."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from cachestate.base.errors import Error, LimitError, Notice, notify
+from cachestate.transformer.base_model import origin_of
+from cachestate.transformer.black_box import BlackBox, snapshot
+from cachestate.transformer.calling import Caller
+from cachestate.transformer.checkpoints import encoder, lens
+from cachestate.transformer.checkpoints.huggingface import stated_roles
+from cachestate.transformer.checkpoints.layouts import UnknownLayout, from_state
+from cachestate.transformer.checkpoints.modules import parts_of, settings_of, state_of
+from cachestate.transformer.checkpoints.settings import Missing, Settings
+from cachestate.transformer.checkpoints.traced import Watched, first_embedding, proposals
+from cachestate.transformer.config import CHOICES, OPEN_POSITIONS, Config
+from cachestate.transformer.model import Transformer, likeness_to, with_origin
+from cachestate.transformer.tokens import is_padded
+from cachestate.transformer.trials import LONGEST, Frame, Tried
+
+TRACED = "nn.Module"
+PAD_ATTRIBUTES = "padding_idx", "pad_idx", "pad_id", "pad_token_id"
+
+
+def from_callable(
+    function: Callable[..., Any], given: Settings, vocab: Sequence[str] | None, positions: int | None
+) -> Transformer | BlackBox:
+    """A plain function is always a black box. `vocab` and `positions` only tell what the module may be tried on."""
+    copied = snapshot(function)
+    if not isinstance(function, nn.Module):
+        return BlackBox(Caller(copied), Config())
+    module = copied if isinstance(copied, nn.Module) else function
+    settings = settings_of(module) | dict(given)
+    config = getattr(module, "config", None)
+    if module is copied and "model_type" in settings and config is not None and settings.get("pad_token_id") is None:
+        config.pad_token_id = -1  # without one, a classifier of `transformers` takes only one word at a time
+    return _Attempt(module, Caller(copied), settings, vocab, positions).best()
+
+
+class _Attempt:
+    def __init__(
+        self, module: nn.Module, caller: Caller, settings: Settings, vocab: Sequence[str] | None, positions: int | None
+    ) -> None:
+        self.module, self.caller, self.settings = module, caller, settings
+        self.vocab, self.positions = vocab, positions
+        self.hindrance: str | None = None  # why a module that looks like a transformer is not converted
+        self.nearest: Transformer | None = None  # the conversion that missed by least
+
+    def best(self) -> Transformer | BlackBox:
+        for model in self.conversions():
+            for masked in dict.fromkeys([(), self.pad_tokens()]):
+                try:
+                    found = likeness_to(model, self.caller, masked, self.positions)
+                except Error:  # the module itself fails on such rows; the black box will say how, if it matters
+                    self.hindrance = self.hindrance or "it does not take every row of tokens"
+                    continue
+                if found.holds:
+                    live = self.caller if masked else None
+                    return with_origin(model, conversion_error=found.gap, masked=masked, live=live)
+                if self.nearest is None or found.gap < (origin_of(self.nearest).conversion_error or 0):
+                    self.nearest = with_origin(model, conversion_error=found.gap)
+        return self.black_box()
+
+    def black_box(self) -> BlackBox:
+        if self.nearest is None:
+            box = BlackBox(self.caller, Config(**self.library_roles()))
+        else:
+            box = BlackBox.in_place_of(self.nearest, self.caller)
+            self.hindrance = f"converted, its logits are off by up to {origin_of(box).conversion_error:.3g}"
+        if self.hindrance:
+            notify(f"this module is called as a black box, so it gets no proofs and no summaries: {self.hindrance}")
+        return box
+
+    def conversions(self) -> Iterator[Transformer]:
+        try:
+            with warnings.catch_warnings(action="ignore", category=Notice):  # doubts, which the check settles
+                model = from_state(state_of(self.module), self.settings)
+            is_lens = origin_of(model).kind == lens.KIND and getattr(self.module, "tokenizer", None) is not None
+            yield lens.with_tokenizer(model, self.module) if is_lens else model
+        except (UnknownLayout, Missing):
+            pass
+        except Error as error:
+            self.hindrance = str(error).partition(";")[0]
+            if isinstance(error, LimitError):
+                return
+        try:
+            yield from self.traced()
+        except Error:
+            return  # as above: it is the black box's to say
+
+    def traced(self) -> Iterator[Transformer]:
+        if (tokens := self.tokens()) is None:
+            return
+        frame = Frame((), tuple(range(tokens)))
+        tried = Tried.of(self.caller, Frame((), (tokens - 1,)), self.positions or OPEN_POSITIONS)
+        limit = self.positions or tried.limit(frame, LONGEST)
+        watched = Watched(self.module, self.caller, tokens, limit or LONGEST, self.settings)
+        steps = watched.steps()
+        if any(step.letter == "A" for step in steps):
+            self.hindrance = self.hindrance or "its layers are not those of a plain transformer"
+        is_torch = any(isinstance(part, nn.TransformerEncoderLayer) for part in self.module.modules())
+        for config, weights in proposals(watched, steps):
+            config |= self.library_roles() | {"n_ctx": None if "pos_embed.W_pos" in weights else limit}
+            for read_at in CHOICES["read_at"] if tried.is_pooled else ["last"]:
+                try:
+                    model = Transformer.from_weights(config | {"read_at": read_at}, weights)
+                except Error:  # the sizes do not fit this reading
+                    break
+                yield with_origin(model, kind=encoder.KIND if is_torch else TRACED)
+
+    def tokens(self) -> int | None:
+        table = first_embedding(self.module)
+        rows = None if table is None else table.num_embeddings
+        return rows if not self.vocab or (rows and is_padded(rows, len(self.vocab))) else len(self.vocab)
+
+    def library_roles(self) -> dict[str, Any]:
+        """What the config of a `transformers` model says of its tokens."""
+        return stated_roles(self.settings, self.tokens() or 0) if "model_type" in self.settings else {}
+
+    def pad_tokens(self) -> tuple[int, ...]:
+        """Many modules mask these. Words never hold them, so a conversion need not follow that."""
+        stated = [fields.get(key) for _, fields in parts_of(self.module) for key in PAD_ATTRIBUTES]
+        named = [token for token, name in enumerate(self.vocab or ()) if "pad" in name.lower()]
+        return tuple(sorted({token for token in (*stated, *named) if type(token) is int}))

@@ -1,0 +1,117 @@
+"""What the tensors cannot tell: from `--config`, from the checkpoint, or from a file beside it."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cachestate.automata.formats.json_file import parse
+from cachestate.base.errors import Error
+from cachestate.base.files import naming, read_text
+from cachestate.transformer.checkpoints.pickles import Record
+
+Settings = Mapping[str, Any]
+
+# Keys under which checkpoints, configs and modules keep the model's settings. Of two, the later is believed.
+HOLDERS = (
+    "args", "hparams", "_hparams", "hyper_parameters", "params", "config", "cfg", "model", "model_config",
+    "model_cfg", "model_args",
+)  # fmt: skip
+MAX_DEPTH = 4  # of holders within holders; a pickle may hold itself
+# One setting under the names that libraries give it.
+HEADS = "n_heads", "n_head", "num_heads", "nhead", "num_attention_heads"
+POSITIONS = "max_seq_len", "n_ctx", "block_size", "max_position_embeddings", "max_len"
+EPS = "norm_eps", "layer_norm_eps", "rms_norm_eps", "layer_norm_epsilon", "eps"
+ROTARY_BASE = "rope_base", "rope_theta", "rotary_base"
+ANY_NUMBER = "N"
+
+
+class Missing(Error):
+    """A setting that the tensors cannot tell is not given."""
+
+
+def read_config(config: Any) -> dict[str, Any]:
+    """`--config`: JSON text, a JSON file, a dictionary, or a library's own config object."""
+    if config is None:
+        return {}
+    if isinstance(config, str) and config.lstrip().startswith("{"):
+        with naming("--config"):
+            return flattened(parse(config))
+    if isinstance(config, str | os.PathLike):
+        return flattened(read_json(Path(config)))
+    if not isinstance(config, Mapping) and not hasattr(config, "__dict__"):
+        raise Error(f"config must be a dictionary, JSON text or a JSON file, not a {type(config).__name__}")
+    return flattened(config)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with naming(path.name):
+        if not isinstance(content := parse(read_text(path)), dict):
+            raise Error("the file must hold a JSON object")
+        return content
+
+
+def fields_of(thing: Any) -> Mapping[Any, Any]:
+    """Of a dictionary, of an object in a pickle, or of a live one."""
+    if isinstance(thing, Record):
+        return thing.fields
+    return thing if isinstance(thing, Mapping) else getattr(thing, "__dict__", {})
+
+
+def kind_of(thing: Any) -> str:
+    """The full name of an object's class, or of a function."""
+    if isinstance(thing, Record) or (isinstance(thing, type) and issubclass(thing, Record)):
+        return thing.kind
+    named = thing if hasattr(thing, "__name__") else type(thing)
+    return f"{getattr(named, '__module__', '')}.{named.__name__}"
+
+
+def flattened(holder: Any, depth: int = MAX_DEPTH) -> dict[str, Any]:
+    """Its own fields, and those of the holders within it."""
+    fields = fields_of(holder)
+    found = {key: value for key, value in fields.items() if isinstance(key, str) and key not in HOLDERS}
+    if (kind := kind_of(holder)).startswith("transformers.models."):  # its model_type belongs to the class
+        found["model_type"] = kind.split(".")[2]
+    return found | held_in(fields, depth)
+
+
+def held_in(fields: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key in HOLDERS if depth else ():
+        inner = fields_of(fields.get(key))
+        is_module = "_modules" in inner
+        is_state = any(hasattr(value, "shape") and "." in str(name) for name, value in inner.items())
+        if inner and not is_module and not is_state:
+            found |= flattened(fields[key], depth - 1)
+    return found
+
+
+def first_of(settings: Settings, names: tuple[str, ...], default: Any = None) -> Any:
+    return next((settings[name] for name in names if settings.get(name) is not None), default)
+
+
+def demand(settings: Settings, kind: str, **examples: Any) -> None:
+    """Asks at once for all that is missing. A number of heads may go by any of its names."""
+    missing = {
+        key: example
+        for key, example in examples.items()
+        if (first_of(settings, HEADS) is None if key in HEADS else key not in settings)
+    }
+    if missing:
+        example = json.dumps(missing).replace(f'"{ANY_NUMBER}"', ANY_NUMBER)
+        raise Missing(
+            f"the tensors are those of {kind}, but do not tell {', '.join(missing)}; "
+            f"give your model's own values as in --config '{example}'"
+        )
+
+
+def count_heads(settings: Settings, kind: str, key: str, width: int) -> int:
+    """`key` is the library's own name for their number, and `width` is that of all heads' queries together."""
+    demand(settings, kind, **{key: ANY_NUMBER})
+    heads = first_of(settings, (key, *HEADS))
+    if type(heads) is not int or heads < 1 or width % heads:
+        raise Error(
+            f"the config gives {key} = {heads!r}, which does not divide the tensors' sizes ({width}); correct it"
+        )
+    return heads

@@ -1,0 +1,74 @@
+"""Whether converted weights compute what the live model does, on random rows of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.transformer.config import Config
+from cachestate.transformer.network import Network
+from cachestate.transformer.trials import LONGEST, Frame, Tried
+
+ROWS = 2, 32  # for each length: the fewest, and the most
+WORK = 2e9  # tokens times weights, for each length; it keeps the check of a language model to seconds
+SHORTEST_LONG = 32  # tokens: even the largest model is tried on so many
+
+# The live model's rounding is like that of our own pass in its type, which can be measured. The gap may be this many
+# times that, and some last places of float32; but never so much that a model which amplifies rounding passes anyway.
+ROUNDINGS = 16
+LAST_PLACES = 4e-6  # of the largest logit
+LARGEST_GAP = 1e-2  # of the largest logit; more for weights in half precision
+
+
+@dataclass(frozen=True)
+class Likeness:
+    gap: float  # the largest difference between two logits
+    allowed: float
+
+    @property
+    def holds(self) -> bool:
+        return self.gap <= self.allowed
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What the live model gives for rows of many lengths."""
+
+    is_pooled: bool
+    tokens: list[Tensor]  # [length][row, position]
+    logits: list[Tensor]  # [length][row, position, output]
+
+    @staticmethod
+    def of(tried: Tried, frame: Frame, positions: int, weights: int) -> Answers:
+        affordable = int(WORK / max(weights, 1))  # tokens
+        longest = min(positions, LONGEST, max(affordable, SHORTEST_LONG)) - frame.fixed
+        lengths = sorted({min(length, longest) for length in (1, 2, 5, 12, 40, longest)})
+        rng = np.random.default_rng(0)
+        ids = [frame.draw(int(np.clip(min(affordable, 4 * LONGEST) // n, *ROWS)), n, rng) for n in lengths]
+        return Answers(tried.is_pooled, list(map(torch.from_numpy, ids)), [tried(rows).clone() for rows in ids])
+
+    @torch.no_grad()
+    def likeness(self, config: Config, weights: Mapping[str, Tensor]) -> Likeness:
+        coarsest = min(
+            [torch.float32, *(tensor.dtype for tensor in weights.values())], key=lambda dtype: dtype.itemsize
+        )
+        exact, rounded = (self._ours(Network.from_weights(config, weights, t)) for t in (torch.float64, coarsest))
+        theirs = torch.cat([logits.flatten(0, 1) for logits in self.logits])
+        if exact.shape != theirs.shape:
+            return Likeness(np.inf, 0.0)
+        size = float(exact.abs().max())
+        rounding = float((exact - rounded).abs().nan_to_num().max())
+        gap = float((exact - theirs).abs().nan_to_num(nan=np.inf, posinf=np.inf).max())
+        largest = max(LARGEST_GAP, 2 * ROUNDINGS * torch.finfo(coarsest).eps) * size
+        return Likeness(gap, min(ROUNDINGS * rounding + LAST_PLACES * size, largest))
+
+    def _ours(self, network: Network) -> Tensor:
+        """[answer, output]"""
+        config = network.config
+        if self.is_pooled:
+            return torch.cat([network.answer(rows, config.read_at, config.pad_token) for rows in self.tokens])
+        return torch.cat([network(rows).flatten(0, 1) for rows in self.tokens])

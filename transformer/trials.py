@@ -1,0 +1,148 @@
+"""What can be learnt of a function by trying it: its shapes, that it is a function of one word, and if it is causal."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.base.errors import Error
+from cachestate.transformer.calling import Caller, Raised
+
+ROWS = 7  # of a trial: unlike its lengths, so that the two axes cannot be mistaken
+LONGEST = 512  # tokens of a trial. A function that takes so many is taken to have no limit.
+ROUNDING = 1e-4  # of the largest logit: float32 sums in another order stay far below this...
+ROUNDING_STEPS = 8  # ...and those of a half-precision type, below this many of its own steps
+MIXING = 10  # times the rounding: a larger change with the rest of the batch is a fault of the function
+MASKED = 1e4  # a logit past this marks an impossible token, and says nothing of the others' size
+SHAPES = "[batch, position, output] or [batch, output]"
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The rows of tokens that a trial is made of: a prompt, any symbols, and a suffix."""
+
+    prompt: tuple[int, ...]
+    symbols: tuple[int, ...]
+    suffix: tuple[int, ...] = ()
+
+    @property
+    def fixed(self) -> int:
+        return len(self.prompt) + len(self.suffix)
+
+    def draw(self, rows: int, length: int, rng: np.random.Generator) -> np.ndarray:
+        """[row, token]. Half of the words lean to a few symbols, since a model's oddities sit at the extremes."""
+        symbols = np.array(self.symbols)
+        favourites = rng.choice(symbols, (rows, 1))
+        leaning = rng.random((rows, 1)) * (np.arange(rows) % 2)[:, None]
+        words = np.where(rng.random((rows, length)) < leaning, favourites, rng.choice(symbols, (rows, length)))
+        return self.around(words)
+
+    def around(self, words: np.ndarray) -> np.ndarray:
+        """[row, token] for the tokens [row, position] of words."""
+        ids = np.empty((len(words), words.shape[1] + self.fixed), np.int64)
+        end = ids.shape[1] - len(self.suffix)
+        ids[:, : len(self.prompt)], ids[:, len(self.prompt) : end], ids[:, end:] = self.prompt, words, self.suffix
+        return ids
+
+
+@dataclass(frozen=True)
+class Tried:
+    """A function whose shapes are known. It gives logits [word, position, output]; a pooled one has one position."""
+
+    caller: Caller
+    is_pooled: bool
+    outputs: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(caller: Caller, frame: Frame, positions: int) -> Tried:
+        rng = np.random.default_rng(0)
+        longest = max(min(positions - frame.fixed, 4), 1)
+        ids, shorter = (frame.draw(ROWS, length, rng) for length in (longest, max(longest - 1, 1)))
+        logits = caller(ids)
+        tried = Tried(caller, *_form(ids, logits, shorter, caller(shorter)), logits.dtype)
+        tried.check_is_a_function(ids)
+        return tried
+
+    def __call__(self, ids: np.ndarray) -> Tensor:
+        logits = self.caller(ids)
+        shape = len(ids), 1 if self.is_pooled else ids.shape[1], self.outputs
+        if [size for size in logits.shape if size != 1] != [size for size in shape if size != 1]:  # it may squeeze
+            raise _wrong_shape(ids, logits)
+        return logits.reshape(shape) if logits.is_floating_point() else logits.reshape(shape).float()
+
+    def rounding(self, logits: Tensor) -> float:
+        """How far two computations of these logits may lie apart."""
+        step = torch.finfo(self.dtype).eps if self.dtype.is_floating_point else 0
+        sizes = logits.abs()
+        return max(ROUNDING, ROUNDING_STEPS * step) * float(sizes.where(sizes < MASKED, 0).max())
+
+    def differ(self, one: Tensor, other: Tensor, slack: float = 1) -> bool:
+        return bool(((one - other).abs() > slack * self.rounding(one)).any())
+
+    def check_is_a_function(self, ids: np.ndarray) -> None:
+        logits = self(ids).clone()
+        if logits.isnan().any():
+            raise Error("the model returns NaN for some words; it must give logits for every word in the alphabet")
+        if self.differ(logits, self(ids)):
+            raise Error(
+                "the model is not deterministic: the same ids gave other logits the second time; "
+                "turn off its dropout and sampling (with .eval()), and let it keep no state between calls"
+            )
+        alone = torch.cat([self(row[None]).clone() for row in ids])
+        if self.differ(logits, alone, MIXING):
+            raise Error(
+                "the model's logits for a word depend on the other words in the batch; "
+                "it must take ids as [batch, position], so transpose them for layers without batch_first"
+            )
+
+    def limit(self, frame: Frame, wanted: int) -> int | None:
+        """How many tokens it takes, if that is fewer than `wanted`."""
+        rng = np.random.default_rng(0)
+
+        def fails(tokens: int) -> bool:
+            try:
+                self(frame.draw(1, tokens - frame.fixed, rng))
+            except Raised:
+                return True
+            return False
+
+        # On a GPU, an index out of range would break the device for the rest of the process.
+        if self.caller.device.type != "cpu" or wanted <= frame.fixed or not fails(wanted):
+            return None
+        return bisect_left(range(wanted), True, lo=frame.fixed + 1, key=fails) - 1
+
+    def is_causal(self, frame: Frame, length: int) -> bool:
+        """Whether each position's logits are those of the tokens up to it alone, on words of up to that length."""
+        if self.is_pooled:
+            return False
+        ids = frame.draw(ROWS, min(length, LONGEST), np.random.default_rng(0))
+        whole = self(ids).clone()
+        first, tokens = max(len(frame.prompt), 1), ids.shape[1]
+        ends = {end for end in (first, first + 1, tokens // 2, tokens - 1) if first <= end < tokens}
+        return not any(self.differ(whole[:, :end], self(ids[:, :end])) for end in ends)
+
+
+def _form(ids: np.ndarray, logits: Tensor, other_ids: np.ndarray, other: Tensor) -> tuple[bool, int]:
+    """Whether it is pooled, and its outputs. Two lengths tell an axis of positions from one of outputs."""
+    if logits.dim() not in (1, 2, 3) or len(logits) != len(ids) or logits.is_complex() or not logits.numel():
+        raise _wrong_shape(ids, logits)
+    follows = logits.shape[1:2] == ids.shape[1:] and other.shape[1:2] == other_ids.shape[1:]
+    by_position = follows and (logits.dim() == 3 or ids.shape != other_ids.shape)
+    rest = logits.shape[2:] if by_position else logits.shape[1:]
+    if rest != other.shape[-len(rest) or other.dim() :] or (len(rest) == 2 and rest[0] != 1):
+        raise _wrong_shape(ids, logits)
+    if not rest and not logits.is_floating_point() and logits.dtype != torch.bool:
+        raise Error(f"the model returns whole numbers, such as an argmax; it must return logits {SHAPES}")
+    return not by_position, rest[-1] if rest else 1
+
+
+def _wrong_shape(ids: np.ndarray, logits: Tensor) -> Error:
+    return Error(
+        f"for token ids of shape {list(ids.shape)} the model returns shape {list(logits.shape)}; "
+        f"it must return logits {SHAPES}"
+    )
