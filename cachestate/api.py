@@ -192,18 +192,16 @@ def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
     return model
 
 
-@evaluating()
 def _prepared(source: Any, options: Options, needs: str | None = None) -> tuple[Any, Runner]:
     """The model, without the names of `--vocab`, and its runner. `needs` is what cannot do without weights."""
     model: Transformer | BlackBox = load(source, Given(config=options.config), options.vocab)
     named = model if options.vocab is None else model.with_vocab(options.vocab)
     if (live := _live_if_needed(named, options)) is not None:
         model = named = BlackBox.in_place_of(named, live)
-    if isinstance(named, Transformer):
-        return model, reference_runner(named, options)
-    if needs or options.certify:
+    if isinstance(named, BlackBox) and (needs or options.certify):
         raise needs_weights(needs or "a proof")
-    return model, called_runner(named, options)
+    with evaluating():
+        return model, called_runner(named, options) if isinstance(named, BlackBox) else reference_runner(named, options)
 
 
 def _live_if_needed(model: Transformer | BlackBox, options: Options) -> Caller | None:

@@ -159,6 +159,25 @@ def varied(seed, length=4, scale_exponents=(0, 0)):
     return cs.Transformer.from_weights(config, weights), options
 
 
+def of_a_later_kind(seed, length=5):
+    """`untrained`, with post-norm, other positions, a window, a head, one output or another place for the answer."""
+    rng = random.Random(seed)
+    model = untrained(seed, length, blocks=rng.choice([1, 1, 2]), outputs=rng.choice(["uvw", "uv", "u"]), scale=2.0)
+    config, weights = model.config, arrays(model)
+    config["positional_embedding_type"] = rng.choice(["standard", "sinusoidal", "alibi", "none"])
+    if config["positional_embedding_type"] != "standard":
+        config["n_ctx"] = len(weights.pop("pos_embed.W_pos"))
+    if rng.random() < 0.6:
+        config["normalization_type"] = "LNPre"
+        config |= {key: rng.random() < 0.5 for key in ("post_norm", "embedding_norm", "final_norm")}
+    config |= rng.choice([{}, {}, {"window_size": 3}, {"window_size": 40}, {"attention_dir": "bidirectional"}])
+    config["read_at"] = rng.choice(["last", "last", "last", "first", "mean"])
+    if config["read_at"] != "mean" and rng.random() < 0.3:
+        config["head_act_fn"] = rng.choice(["relu", "tanh"])
+        weights["head.W_in"] = np.random.default_rng(seed).standard_normal((8, 8))
+    return cs.Transformer.from_weights(config, weights)
+
+
 def amplifier(length=12, step=1e-12, blocks=3, ones=0.5):
     """The symbols differ by `step` in the stream, and the MLPs blow that up. The label is v where more than that share
     of the positions hold a 1.

@@ -107,7 +107,9 @@ def brute_force(model, certificate):
             continue
         tokens = [certificate["symbols"][alphabet.index(symbol)] for symbol in word]
         tokens = torch.tensor([certificate["prompt"] + tokens + certificate["suffix"]])
-        logits = network_of(model)(tokens)[0, -1, [certificate["outputs"][name] for name in outputs]]
+        every = torch.nn.functional.pad(network_of(model)(tokens)[0], (0, 1))  # with the 0 beside a single output
+        answer = {"last": every[-1], "first": every[0], "mean": every.mean(0)}[certificate.get("read_at", "last")]
+        logits = answer[[certificate["outputs"][name] for name in outputs]]
         if not logits.isfinite().all():
             found[word] = None, -np.inf
         elif certificate["labels"] == "argmax":

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from forgery import lengthened
-from makers import disguised, random_program, runner_for, untrained
+from makers import disguised, of_a_later_kind, random_program, runner_for, untrained
 from oracles import SHARED, arrays, brute_force, is_true, needs_shared, plain_labels, words_up_to
 from test_trained import RING, huang
 
@@ -210,3 +210,15 @@ def test_a_huge_key_bias_is_not_proved_for_float32():
     w["blocks.0.attn.b_K"] += 1e5
     found = cs.extract(cs.Transformer.from_weights(model.config, w), certify=True)
     assert found.certified_length == 4 and not found.report["certification"]["float32"]["holds"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_claims_about_the_later_architectures_are_true(seed):
+    model = of_a_later_kind(seed)
+    result = cs.extract(model, fit="exact", certify=True)
+    certificate = result.certificate
+    assert result.exact_length == 5 and is_true(model, certificate | {"length": 5, "margins": [0] * 6})
+    assert certificate["length"] < 0 or (is_true(model, certificate) and cs.check(model, certificate).ok)
+    for method in "bounds", "cascade":  # a method that does not fit the model must reject, and not misread it
+        raised = certificate | {"method": method, "margins": [1.2 * margin for margin in certificate["margins"]]}
+        assert not cs.check(model, raised).ok or is_true(model, raised)

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from own_modules import VOCAB, scrambled
 from transformer_lens import HookedTransformer, HookedTransformerConfig
 
 import cachestate as cs
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
-VOCAB = ["0", "1", "<bos>", "<eos>"]
 TOKENS = torch.tensor([[2, 0, 1, 1, 0, 1, 0, 0]])
 IDS = {"vocab_size": 4, "bos_token_id": 2, "eos_token_id": 3, "pad_token_id": None}
 GPT2 = {"n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 8, **IDS}
@@ -29,13 +29,6 @@ CONFIGS = {
     "mistral": hf.MistralConfig(**ROTARY, num_key_value_heads=1),
     "qwen2": hf.Qwen2Config(**ROTARY, num_key_value_heads=2),
 }
-
-
-def scrambled(module):
-    torch.manual_seed(0)
-    for parameter in module.parameters():
-        parameter.data.normal_(std=0.4)
-    return module.eval()
 
 
 def ours(model):
@@ -162,7 +155,7 @@ NAMES = ["--vocab", "0, 1, <bos>, <eos>"]
         ({"add_cross_attention": True}, NAMES, "add_cross_attention"),
         ({"activation_function": "mish"}, NAMES, "'mish' is not implemented"),
         ({"n_head": 3}, NAMES, "sizes"),
-        ({"n_layer": 1}, NAMES, "h.1."),
+        ({"n_layer": 1}, NAMES, "n_layer = 1, but the tensors' sizes give 2"),
     ],
 )
 def test_bad_checkpoints_say_what_to_give(gpt2, refused, changes, arguments, cause):

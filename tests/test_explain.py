@@ -6,7 +6,8 @@ import torch
 import transformers as hf
 from browser import needs_chromium, opened
 from makers import back, disguised
-from test_checkpoints import CONFIGS, VOCAB, scrambled
+from own_modules import VOCAB, scrambled
+from test_checkpoints import CONFIGS
 from test_trained import RING
 from tracr.rasp import rasp
 

@@ -10,7 +10,8 @@ import torch
 import transformers as hf
 from makers import count_of, untrained
 from oracles import SHARED, arrays, needs_shared, one_word_flipped, plain_labels, random_automaton, words_up_to
-from test_checkpoints import CONFIGS, VOCAB, scrambled
+from own_modules import VOCAB, scrambled
+from test_checkpoints import CONFIGS
 from test_trained import RING, huang
 from tracr.rasp import rasp
 

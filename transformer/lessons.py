@@ -102,7 +102,7 @@ class Lesson:
         shapes = {"embed.W_E": len(self.automaton.alphabet) + 1, "pos_embed.W_pos": settings.max_length + 1}
         weights = {name: 0.5 * torch.randn(rows, settings.width, generator=generator) for name, rows in shapes.items()}
         weights["unembed.W_U"] = 0.02 * torch.randn(settings.width, len(self.outputs), generator=generator)
-        weights["unembed.b_U"] = torch.zeros(len(self.outputs))
+        weights["unembed.b_U"] = torch.full([len(self.outputs)], float(len(self.outputs) == 1))  # read by its sign
         return weights | initial_blocks(settings.blocks, settings.width, settings.heads, generator)
 
     def teach(

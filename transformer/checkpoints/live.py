@@ -22,6 +22,7 @@ from cachestate.transformer.tokens import is_padded
 from cachestate.transformer.trials import LONGEST, Frame, Tried
 
 TRACED = "nn.Module"
+UNUSUAL = "its layers are not those of a plain transformer"
 PAD_ATTRIBUTES = "padding_idx", "pad_idx", "pad_id", "pad_token_id"
 
 
@@ -69,7 +70,8 @@ class _Attempt:
             box = BlackBox(self.caller, Config(**self.library_roles()))
         else:
             box = BlackBox.in_place_of(self.nearest, self.caller)
-            self.hindrance = f"converted, its logits are off by up to {origin_of(box).conversion_error:.3g}"
+            missed = f"converted, its logits are off by up to {origin_of(box).conversion_error:.3g}"
+            self.hindrance = missed if self.hindrance in (None, UNUSUAL) else f"{self.hindrance}; {missed}"
         if self.hindrance:
             notify(f"this module is called as a black box, so it gets no proofs and no summaries: {self.hindrance}")
         return box
@@ -94,13 +96,13 @@ class _Attempt:
     def traced(self) -> Iterator[Transformer]:
         if (tokens := self.tokens()) is None:
             return
-        frame = Frame((), tuple(range(tokens)))
-        tried = Tried.of(self.caller, Frame((), (tokens - 1,)), self.positions or OPEN_POSITIONS)
+        frame = Frame((), tuple(sorted(set(range(tokens)) - set(self.pad_tokens()))) or (0,))
+        tried = Tried.of(self.caller, frame, self.positions or OPEN_POSITIONS)
         limit = self.positions or tried.limit(frame, LONGEST)
-        watched = Watched(self.module, self.caller, tokens, limit or LONGEST, self.settings)
+        watched = Watched(self.module, self.caller, tokens, frame.symbols, limit or LONGEST, self.settings)
         steps = watched.steps()
         if any(step.letter == "A" for step in steps):
-            self.hindrance = self.hindrance or "its layers are not those of a plain transformer"
+            self.hindrance = self.hindrance or UNUSUAL
         is_torch = any(isinstance(part, nn.TransformerEncoderLayer) for part in self.module.modules())
         for config, weights in proposals(watched, steps):
             config |= self.library_roles() | {"n_ctx": None if "pos_embed.W_pos" in weights else limit}

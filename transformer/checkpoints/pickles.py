@@ -29,6 +29,7 @@ HARMLESS_CALLS = (
     "pathlib._local.WindowsPath", "numpy.dtype", "numpy.core.multiarray.", "numpy._core.multiarray.",
     "numpy.core.numeric._frombuffer", "numpy._core.numeric._frombuffer", "numpy.random.", "torch.device",
     "torch.Generator", "torch._C.Generator", "types.SimpleNamespace", "logging.getLogger", "re._compile",
+    "kernels.",  # with which transformers wraps some of its functions
 )  # fmt: skip
 OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}  # as protocol 2 spells them
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from cachestate.automata.formats import READERS
@@ -123,7 +122,10 @@ def _read(path: Path) -> Any:
     if path.suffix != ".safetensors":
         return read_torch_file(path)
     try:
-        return load_file(path)
+        with safe_open(path, "pt") as file:
+            state, notes = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+        # Of tied tensors only one is stored, and the notes say which others it stands for.
+        return state | {name: state[kept] for name, kept in notes.items() if kept in state and name not in state}
     except OSError as error:
         raise Error(f"cannot be read ({first_line(error)})") from error
     except (SafetensorError, TypeError) as error:

@@ -59,8 +59,6 @@ def first_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
 
 def llama2c(c: Conversion, settings: Settings) -> dict[str, Any]:
     _check_arguments(settings, LLAMA2C_ARGUMENTS)
-    if "tok_embeddings.weight" not in c.left:  # safetensors keeps one of two tied tensors
-        c.left["tok_embeddings.weight"] = c.left["output.weight"]
     heads = shared = count_heads(settings, "llama2.c", "n_heads", c.embed("tok_embeddings.weight"))
     for number in range(c.count("layers")):
         theirs, ours = f"layers.{number}", f"blocks.{number}"
@@ -73,8 +71,6 @@ def llama2c(c: Conversion, settings: Settings) -> dict[str, Any]:
 
 
 def centigpt(c: Conversion, settings: Settings) -> dict[str, Any]:
-    if "tok_emb.weight" not in c.left:
-        c.left["tok_emb.weight"] = c.left["lm_head.weight"]
     heads = count_heads(settings, "centigpt", "n_heads", c.embed("tok_emb.weight"))
     for number in range(c.count("blocks")):
         block = f"blocks.{number}"

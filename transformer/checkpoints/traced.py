@@ -37,16 +37,17 @@ class Watched:
     module: nn.Module
     caller: Caller
     tokens: int
+    plain: tuple[int, ...]  # the tokens that are not padding, which the module may mask
     positions: int  # as many as are to be converted
     settings: Settings
 
     def steps(self) -> list[Step]:
-        ids = np.arange(min(TRACED_TOKENS, self.positions))[::-1] % self.tokens
+        ids = np.resize(self.plain[::-1], min(TRACED_TOKENS, self.positions))
         return trace(self.module, self.caller, ids[None])
 
     def tables(self, step: int) -> tuple[Tensor, Tensor | None]:
         """The tokens' and the positions' vectors, whose sum enters that step. None if positions add nothing."""
-        last = self.tokens - 1
+        last = self.plain[-1]
         by_token = trace(self.module, self.caller, np.arange(self.tokens)[:, None], step + 1)[step].input
         by_position = trace(self.module, self.caller, np.full((1, self.positions), last), step + 1)[step].input
         if (by_position == by_position[0]).all():
