@@ -17,7 +17,8 @@ from harness import ROOT, SHARED, header, row, timed, warm_up
 
 import cachestate as cs
 
-SIZES = 256, 1024, 4096, 16384  # rows of a batch, among which the function's best is looked for
+SECONDS = 30  # half the usual budget, since every pass is made three times
+SIZES = 256, 1024, 4096  # rows of a batch, among which the function's best is looked for
 
 
 def main() -> None:
@@ -33,7 +34,7 @@ def main() -> None:
 
         cs.extract(recording, **names, expect=expected, max_length=3)  # loads what a first run of each stage loads
         batches.clear()
-        result, whole = timed(lambda: cs.extract(recording, **names, expect=expected))  # noqa: B023
+        result, whole = timed(lambda: cs.extract(recording, **names, expect=expected, seconds=SECONDS))  # noqa: B023
         same, best = seconds(function, batches), seconds(function, regrouped(function, batches))
         tokens = sum(len(batch) * batch.shape[1] for batch in batches) / 1e6
         row(name, result.report["covered_length"], tokens, whole, same, best, whole / min(same, best))
@@ -90,5 +91,5 @@ def regrouped(function: Callable, batches: list[Any]) -> list[Any]:
         rows = max(size * most.shape[1] // table.shape[1], 1)
         return [wrap(table[first : first + rows]) for first in range(0, len(table), rows)]
 
-    size = min(SIZES, key=lambda size: seconds(function, split(most[: 4 * SIZES[-1]], size)))
+    size = min(SIZES, key=lambda size: seconds(function, split(most[: 2 * SIZES[-1]], size)))
     return [batch for table in tables for batch in split(table, size)]

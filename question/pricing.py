@@ -21,7 +21,7 @@ from cachestate.transformer.trials import Frame, Tried
 TOKENS = 16  # of the row that is counted and timed
 WORK_PER_CALL = 2e5  # into torch, whatever the size
 WORK_PER_WEIGHT = 0.3  # for each token, in float32
-WORK_PER_WRITTEN = 25  # each number of a result
+WORK_PER_WRITTEN = 100  # each number of a result
 WORK_PER_SCORE = 150  # for each pair of positions in one attention layer of a few heads
 FLAT_WORK = 2e4  # for each token of a function outside torch: a microsecond
 FLAT_FLOATS = 256  # that such a token is taken to need at once

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers as hf
 from browser import needs_chromium, opened
-from makers import back, disguised
+from makers import back, disguised, untrained
 from own_modules import VOCAB, scrambled
 from test_checkpoints import CONFIGS
 from test_trained import RING
@@ -102,6 +102,21 @@ def test_every_family_runs_in_the_browser_and_names_stay_text(no_probes, tmp_pat
         )
         assert page.locator("#symbols button").all_inner_texts() == names[:2]
         assert (page.locator("script").count(), page.locator("img").count()) == (2, 0)
+
+
+@needs_chromium
+def test_the_later_architectures_run_in_the_browser(no_probes, tmp_path):
+    plain = untrained(0, 4, scale=2.0, normalization_type="LNPre")
+    weights = plain.weights | {"head.W_in": plain.weights["blocks.0.mlp.W_in"][:, :8]}
+    del weights["pos_embed.W_pos"]
+    config = {"post_norm": True, "embedding_norm": True, "final_norm": False, "head_act_fn": "tanh", "n_ctx": 5}
+    config |= {"positional_embedding_type": "alibi", "window_size": 3, "local_blocks": [1]}
+    model = cs.Transformer.from_weights(plain.config | config, weights)
+    cs.explain(model, fit="exact").save(tmp_path / "page.html")
+    with opened(tmp_path / "page.html") as page:
+        page.fill("#prefix", "0110")
+        shown = torch.tensor(shown_probabilities(page)).double()
+        assert torch.allclose(shown, model.logits("0110")[-1].softmax(0), atol=1e-4)
 
 
 @needs_chromium

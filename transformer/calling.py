@@ -34,7 +34,9 @@ class Caller:
             self._feed = self._working_feed(ids)
         rows = len(ids)
         filled = max(1 << (rows - 1).bit_length(), JAX_ROWS) if self.recompiles else rows
-        logits = _as_tensor(self._call(self._feed, np.resize(ids, (filled, ids.shape[1]))))
+        logits = _as_tensor(
+            self._call(self._feed, ids.copy() if filled == rows else np.resize(ids, (filled, ids.shape[1])))
+        )
         return logits[:rows] if logits.shape[:1] == (filled,) else logits
 
     def _to_torch(self, ids: np.ndarray) -> Tensor:

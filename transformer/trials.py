@@ -39,14 +39,7 @@ class Frame:
         favourites = rng.choice(symbols, (rows, 1))
         leaning = rng.random((rows, 1)) * (np.arange(rows) % 2)[:, None]
         words = np.where(rng.random((rows, length)) < leaning, favourites, rng.choice(symbols, (rows, length)))
-        return self.around(words)
-
-    def around(self, words: np.ndarray) -> np.ndarray:
-        """[row, token] for the tokens [row, position] of words."""
-        ids = np.empty((len(words), words.shape[1] + self.fixed), np.int64)
-        end = ids.shape[1] - len(self.suffix)
-        ids[:, : len(self.prompt)], ids[:, len(self.prompt) : end], ids[:, end:] = self.prompt, words, self.suffix
-        return ids
+        return np.hstack([np.tile(self.prompt, (rows, 1)), words, np.tile(self.suffix, (rows, 1))]).astype(np.int64)
 
 
 @dataclass(frozen=True)

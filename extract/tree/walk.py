@@ -15,6 +15,7 @@ from torch import Tensor
 from cachestate.automata.levelled.behaviour import Behaviour, stacked
 from cachestate.base.arrays import BoolArray, IntArray, ints
 from cachestate.base.budget import Budget
+from cachestate.question.called import Called
 from cachestate.question.labelling import LabelTable
 from cachestate.question.question import Question
 from cachestate.question.runner import Branches, Runner
@@ -109,8 +110,8 @@ class _Walk:
             allowed = self.allowed_after(labels[0])
         if self.runner.has_cache and self.length:
             self.descend(_Batch(0, self.runner.start(), allowed))
-        elif self.runner.shares_prefixes and self.question.sink is None and self.length:
-            self.by_longest_words()
+        elif isinstance(self.runner, Called) and self.runner.shares_prefixes and self.length and not self.question.sink:
+            self.by_longest_words(self.runner)
         else:
             self.one_by_one(allowed)
         levels = [np.concatenate([ints([]), *batches], None).reshape(-1, self.symbols) for batches in self.labels]
@@ -214,22 +215,31 @@ class _Walk:
         waiting = int(min(self.budget.memory / 4, WAITING_BYTES) / strides / row_bytes)
         return max(min(self.runner.cost.batch_rows(new, positions + new), waiting), 1)
 
-    def by_longest_words(self) -> None:
+    def by_longest_words(self, runner: Called) -> None:
         """Without a cache, but causal: a pass over each word of the full length labels all the shorter ones too.
 
-        Words are numbered in order, so a prefix is new in the first word whose later symbols are all symbol 0.
+        A batch is a few heads, each with every tail. Words are numbered in order, so a prefix that is k symbols short
+        of the full length is new in each word whose number symbols^k divides.
         """
-        place_values = self.symbols ** np.arange(self.length - 1, -1, -1)  # [position]
-        total, tokens = self.symbols**self.length, len(self.question.prompt) + self.length
-        step = _round_down(self.runner.cost.batch_rows(tokens, tokens))
-        for first in range(0, total, step):
-            above, below = np.divmod(np.arange(first, min(first + step, total))[:, None], place_values)
-            is_new = below == 0  # [word, position]
-            self.pay(len(is_new), int(is_new.sum()), tokens, tokens)
-            logits = self.runner.prefix_logits(ints(above % self.symbols))[:, 1:]
-            labels = self.label(logits, np.arange(1, self.length + 1), is_new)
-            for level, own, new in zip(self.labels, labels.T, is_new.T):
-                level.append(own[new])
+        tokens = len(self.question.prompt) + self.length
+        most = runner.cost.batch_rows(tokens, tokens)
+        depth = max(size for size in range(self.length + 1) if self.symbols**size <= most)
+        tails = _spelt(np.arange(self.symbols**depth), self.symbols, depth)
+        heads, step = self.symbols ** (self.length - depth), _round_down(most // len(tails))
+        spans = self.symbols ** np.arange(self.length - 1, -1, -1)  # [level] words that share one prefix
+        for head in range(0, heads, step):
+            own = _spelt(np.arange(head, min(head + step, heads)), self.symbols, self.length - depth)
+            words = np.hstack([own.repeat(len(tails), 0), np.tile(tails, (len(own), 1))])
+            rows = [np.arange(-head * len(tails) % span, len(words), span) for span in spans]  # [level][new prefix]
+            counts = list(map(len, rows))
+            self.pay(len(words), sum(counts), tokens, tokens)
+            lengths = np.repeat(np.arange(1, self.length + 1), counts)
+            reading = self.question.readout.read(runner.logits_at(words, np.concatenate(rows), lengths))
+            labels, first = self.table.numbers(reading), 0
+            for level, count in enumerate(counts):
+                self.labels[level].append(labels[first : first + count])
+                self.margins[level + 1] = reading.margin[first : first + count].min(initial=self.margins[level + 1])
+                first += count
 
     def one_by_one(self, allowed: BoolArray) -> None:
         """Without a cache: each word that may come takes a forward pass of its own."""
@@ -251,6 +261,11 @@ class _Walk:
             labels[allowed] = found
             level.append(labels)
             allowed = self.allowed_after(found)
+
+
+def _spelt(numbers: np.ndarray, symbols: int, length: int) -> IntArray:
+    """[word, position] the words of that length with those places in their order."""
+    return ints(numbers[:, None] // symbols ** np.arange(length - 1, -1, -1) % symbols)
 
 
 def _round_down(rows: int) -> int:
