@@ -10,7 +10,7 @@ from cachestate.automata.moore import Word
 from cachestate.automata.paths import Paths, live_states, states_along
 from cachestate.base.budget import Budget
 from cachestate.question.evidence import Agreement, Covered, Evidence, Refuted, Sampled
-from cachestate.question.labelling import label_prefixes, prefix_work, shown_labels, word_work
+from cachestate.question.labelling import label_prefixes, prefix_work, repaying_words, shown_labels, word_work
 from cachestate.question.question import Question
 from cachestate.question.runner import Runner
 
@@ -33,7 +33,8 @@ def affordable_length(runner: Runner, covered: int) -> int:
 
 
 def round_size(runner: Runner, length: int) -> int:
-    return int(np.clip(ROUND_WORK / (word_work(runner, length) + 1), *ROUND_WORDS))
+    words = max(ROUND_WORK / (word_work(runner, length) + 1), repaying_words(runner, length))
+    return int(np.clip(words, *ROUND_WORDS))
 
 
 def confirm(runner: Runner, automaton: Automaton, word: Word | None) -> list[Refuted]:

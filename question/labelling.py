@@ -12,6 +12,8 @@ from cachestate.base.arrays import IntArray, ints
 from cachestate.question.readout import Reading
 from cachestate.question.runner import Runner
 
+FIXED_PART = 0.1  # of the work of such a batch; less would leave seconds between two looks at the clock
+
 
 class LabelTable:
     """One numbering for the labels of many readings. A stage makes its own, and drops it when it ends."""
@@ -56,7 +58,15 @@ def prefix_work(runner: Runner, words: int, length: int) -> float:
 def prefix_batch(runner: Runner, length: int) -> int:
     """How many words of that length make one batch."""
     sizes = _pass_sizes(runner, length)
-    return max(runner.cost.batch_rows(sizes[-1], sizes[-1]) // len(sizes), 1)
+    most = runner.cost.batch_rows(sizes[-1], sizes[-1])
+    return max(most // len(sizes), min(most, repaying_words(runner, length)))
+
+
+def repaying_words(runner: Runner, length: int) -> int:
+    """Where each prefix takes a pass of its own: so many words at once that the passes' fixed work is a small part."""
+    if runner.shares_prefixes:
+        return 1
+    return math.ceil((length + 1) * runner.cost.fixed_work / FIXED_PART / (word_work(runner, length) + 1))
 
 
 def batched_logits(runner: Runner, words: IntArray) -> Iterator[Tensor]:

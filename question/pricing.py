@@ -22,7 +22,8 @@ TOKENS = 16  # of the row that is counted and timed
 WORK_PER_CALL = 2e5  # into torch, whatever the size
 WORK_PER_WEIGHT = 0.3  # for each token, in float32
 WORK_PER_WRITTEN = 100  # each number of a result
-WORK_PER_SCORE = 150  # for each pair of positions in one attention layer of a few heads
+WORK_PER_SCORE = 500  # for each pair of positions in one attention layer of a few heads
+WORK_PER_TOKEN = 2000  # laying it out, and reading its logits
 FLAT_WORK = 2e4  # for each token of a function outside torch: a microsecond
 FLAT_FLOATS = 256  # that such a token is taken to need at once
 HELD_RESULTS = 3  # of the size of the largest, that a pass keeps at once
@@ -75,7 +76,7 @@ def _counted(tried: Tried, ids: np.ndarray, memory: float) -> Cost:
     with _Tally() as tally:
         tried.caller(ids)
     tokens, weights = ids.shape[1], sum(tally.weights.values())
-    in_torch = WORK_PER_WEIGHT * weights + WORK_PER_WRITTEN * tally.written / tokens
+    in_torch = WORK_PER_TOKEN + WORK_PER_WEIGHT * weights + WORK_PER_WRITTEN * tally.written / tokens
     return Cost(
         weights=weights,
         fixed_work=WORK_PER_CALL * (tally.calls + 50),  # and as for fifty more, round the pass

@@ -1,8 +1,11 @@
 """Anything that can be called, against a plain call for each word."""
 
+import runpy
 import sys
 import threading
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -200,3 +203,14 @@ def test_the_examples_of_an_lstm_and_of_jax():
     assert lstm.expect.ok and lstm.report["model"]["kind"] == "black box"
     in_jax = cs.extract(EXAMPLES / "models/jax_counter.py", expect="zoo:parity", max_length=5)
     assert in_jax.expect.ok and in_jax.report["model"]["causal"]
+
+
+def test_the_readmes_own_model(monkeypatch, capsys):
+    readme = (EXAMPLES.parent / "README.md").read_text()
+    code = readme.split("```python\n")[1].split("```")[0]
+    net = runpy.run_path(EXAMPLES / "models/encoder.py")["model"]
+    monkeypatch.setitem(sys.modules, "my_code", SimpleNamespace(net=net))
+    monkeypatch.setattr(cs, "extract", partial(cs.extract, max_length=17))  # the same statement, sooner
+    exec(code, {})
+    printed = capsys.readouterr().out
+    assert len(code.splitlines()) == 5 and printed.startswith("The model does not") and printed in readme

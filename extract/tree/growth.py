@@ -56,22 +56,47 @@ class _Table:
         self.continuations: list[Symbols] = [()]
         self.known: dict[Symbols, str | None] = {}
 
-    def ask(self, words: IntArray) -> Labelled:
-        if words.shape[1] > self.length or self.budget.is_spent():
+    def pay(self, length: int, work: float) -> None:
+        if length > self.length or self.budget.is_spent():
             raise _GiveUp
-        self.budget.spend(prefix_work(self.runner, *words.shape))
+        self.budget.spend(work)
+
+    def ask(self, words: IntArray) -> Labelled:
+        self.pay(words.shape[1], prefix_work(self.runner, *words.shape))
         return label_prefixes(self.runner, words)
 
     def labels(self, words: Sequence[Symbols]) -> list[str | None]:
         new = [word for word in dict.fromkeys(words) if word not in self.known]
-        longest = max(map(len, new), default=0)
+        if self.runner.shares_prefixes or self.runner.question.sink is not None:
+            self.learn_padded(new)
+        else:
+            for length in sorted(set(map(len, new))):
+                self.learn_alone([word for word in new if len(word) == length], length)
+        return [self.known[word] for word in words]
+
+    def learn_padded(self, words: Sequence[Symbols]) -> None:
+        """Words of all lengths in one batch, each as a prefix of a row."""
+        longest = max(map(len, words), default=0)
         step = prefix_batch(self.runner, longest)
-        for first in range(0, len(new), step):
-            batch = new[first : first + step]
+        for first in range(0, len(words), step):
+            batch = words[first : first + step]
             found = self.ask(ints([word + (0,) * (longest - len(word)) for word in batch]))
             names = [*found.names, None]  # NO_LABEL picks the last
             self.known |= {word: names[row[len(word)]] for word, row in zip(batch, found.labels)}
-        return [self.known[word] for word in words]
+
+    def learn_alone(self, words: Sequence[Symbols], length: int) -> None:
+        """Words of one length, where labelling their prefixes too would take a pass for each."""
+        question, cost = self.runner.question, self.runner.cost
+        if not length and not question.has_empty:
+            self.known[()] = None
+            return
+        tokens = len(question.prompt) + length + len(question.suffix)
+        step = cost.batch_rows(tokens, tokens)
+        for first in range(0, len(words), step):
+            batch = words[first : first + step]
+            self.pay(length, cost.pass_work(len(batch), tokens, tokens))
+            reading = question.readout.read(self.runner.last_logits(ints(batch)))
+            self.known |= {word: reading.names[label] for word, label in zip(batch, reading.label)}
 
     def row(self, prefix: Symbols) -> tuple[str | None, ...]:
         return tuple(self.labels([prefix + continuation for continuation in self.continuations]))
