@@ -17,7 +17,6 @@ from harness import ROOT, SHARED, header, row, timed, warm_up
 
 import cachestate as cs
 
-SECONDS = 30  # half the usual budget, since every pass is made three times
 SIZES = 256, 1024, 4096  # rows of a batch, among which the function's best is looked for
 
 
@@ -34,7 +33,7 @@ def main() -> None:
 
         cs.extract(recording, **names, expect=expected, max_length=3)  # loads what a first run of each stage loads
         batches.clear()
-        result, whole = timed(lambda: cs.extract(recording, **names, expect=expected, seconds=SECONDS))  # noqa: B023
+        result, whole = timed(lambda: cs.extract(recording, **names, expect=expected))  # noqa: B023
         same, best = seconds(function, batches), seconds(function, regrouped(function, batches))
         tokens = sum(len(batch) * batch.shape[1] for batch in batches) / 1e6
         row(name, result.report["covered_length"], tokens, whole, same, best, whole / min(same, best))

@@ -18,6 +18,7 @@ from cachestate.automata.levelled.rows import number_rows
 from cachestate.automata.moore import DEAD
 from cachestate.base.arrays import FloatArray, IntArray, ints
 from cachestate.base.errors import Error
+from cachestate.base.loops import compiled
 
 NEAR_TIE = 1e-4  # float32 rounding can plausibly close a smaller margin
 NEAR_FRACTION = 5e-4  # half a unit in the third decimal, to which other numbers are rounded
@@ -40,7 +41,7 @@ class Readout(ABC):
 
     def read(self, logits: Tensor) -> Reading:
         """For logits [row, output]."""
-        if not logits.isfinite().all():
+        if not (logits.sum().isfinite() or logits.isfinite().all()):  # the sum is far quicker, but may overflow
             raise Error("the model's logits are NaN or infinite on some words")
         names, label, margin = self._read(logits)
         return Reading(names, label, margin.cpu().numpy())
@@ -89,17 +90,14 @@ class Argmax(Signed):
         return tuple(dict.fromkeys(self.outputs))
 
     @cached_property
-    def _label_of(self) -> Tensor:
+    def _label_of(self) -> IntArray:
         """[output] its place among the known labels."""
         place = {name: number for number, name in enumerate(self.known_labels)}
-        return torch.tensor([place[name] for name in self.outputs])
+        return ints([place[name] for name in self.outputs])
 
     def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
-        label_of = self._label_of.to(logits.device)
-        top, winner = logits.max(1)
-        label = label_of[winner]
-        rival = logits.masked_fill(label_of == label[:, None], -torch.inf).amax(1)
-        return self.known_labels, ints(label.cpu().numpy()), top - rival
+        label, margin = _top_labels(np.ascontiguousarray(logits.double().cpu().numpy()), self._label_of)
+        return self.known_labels, label, torch.from_numpy(margin)
 
     def margin_lost(self, error: float) -> float:
         return 2 * error  # the winner falls while its rival rises
@@ -224,6 +222,22 @@ class Number(Readout):
 
     def margin_lost(self, error: float) -> float:
         return error
+
+
+@compiled
+def _top_labels(logits: FloatArray, label_of: IntArray) -> tuple[IntArray, FloatArray]:
+    """[row] the label of the first top output, and its lead over every output of another label."""
+    labels, margins = np.empty(len(logits), np.int32), np.empty(len(logits))
+    for row in range(len(logits)):
+        winner = 0
+        for output in range(1, len(label_of)):
+            winner = output if logits[row, output] > logits[row, winner] else winner
+        rival = -np.inf
+        for output in range(len(label_of)):
+            rival = max(rival, -np.inf if label_of[output] == label_of[winner] else logits[row, output])
+        labels[row] = label_of[winner]
+        margins[row] = logits[row, winner] - rival
+    return labels, margins
 
 
 def _total_variation(points: Tensor, centres: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ def run_tree(runner: Runner, budget: Budget) -> Survey:
 
 
 def _plan(walked: Walked, runner: Runner, budget: Budget) -> _Plan:
-    forecast = _Forecast(walked, len(runner.question.alphabet))
+    forecast = _Forecast(walked, runner)
     end = runner.question.length
     # The next walk is the last if one more after it could not be paid for. Then it goes as far as it can.
     is_last = forecast.work(walked.length) * GROWTH**2 > budget.work
@@ -67,10 +67,10 @@ def _plan(walked: Walked, runner: Runner, budget: Budget) -> _Plan:
 class _Forecast:
     """The size of a longer walk, if each further level grows as the last ones did."""
 
-    def __init__(self, walked: Walked, symbols: int) -> None:
-        self.walked = walked
+    def __init__(self, walked: Walked, runner: Runner) -> None:
+        self.walked, self.runner = walked, runner
         self.counts = [1, *walked.counts]  # [length] words tried
-        self.ratio: float = symbols
+        self.ratio: float = len(runner.question.alphabet)
         if len(self.counts) >= 3:  # over two levels, since many languages alternate
             self.ratio = max((self.counts[-1] / max(self.counts[-3], 1)) ** 0.5, 1)
 
@@ -83,4 +83,12 @@ class _Forecast:
 
     def work(self, length: int) -> float:
         """Each word at the price of one in the last walk, whose smaller batches make that a slight excess."""
-        return self.walked.work / sum(self.counts) * self.words(length) if self.walked.length else 0.0
+        if not self.walked.length:
+            return 0.0
+        dearer = 1 if self.runner.has_cache else self.pass_work(length) / self.pass_work(self.walked.length)
+        return self.walked.work / sum(self.counts) * dearer * self.words(length)
+
+    def pass_work(self, length: int) -> float:
+        """Without a cache, a word's price grows with its length."""
+        tokens = len(self.runner.question.prompt) + length + len(self.runner.question.suffix)
+        return self.runner.cost.row_work(tokens, tokens)

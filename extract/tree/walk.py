@@ -218,28 +218,27 @@ class _Walk:
     def by_longest_words(self, runner: Called) -> None:
         """Without a cache, but causal: a pass over each word of the full length labels all the shorter ones too.
 
-        A batch is a few heads, each with every tail. Words are numbered in order, so a prefix that is k symbols short
-        of the full length is new in each word whose number symbols^k divides.
+        A batch is a few heads, each with every tail.
         """
         tokens = len(self.question.prompt) + self.length
         most = runner.cost.batch_rows(tokens, tokens)
         depth = max(size for size in range(self.length + 1) if self.symbols**size <= most)
         tails = _spelt(np.arange(self.symbols**depth), self.symbols, depth)
         heads, step = self.symbols ** (self.length - depth), _round_down(most // len(tails))
-        spans = self.symbols ** np.arange(self.length - 1, -1, -1)  # [level] words that share one prefix
+        split = self.length - depth
+        batch = np.empty((step, len(tails), self.length), np.int32)  # [head, tail, position]
+        batch[:, :, split:] = tails
         for head in range(0, heads, step):
-            own = _spelt(np.arange(head, min(head + step, heads)), self.symbols, self.length - depth)
-            words = np.hstack([own.repeat(len(tails), 0), np.tile(tails, (len(own), 1))])
-            rows = [np.arange(-head * len(tails) % span, len(words), span) for span in spans]  # [level][new prefix]
-            counts = list(map(len, rows))
-            self.pay(len(words), sum(counts), tokens, tokens)
-            lengths = np.repeat(np.arange(1, self.length + 1), counts)
-            reading = self.question.readout.read(runner.logits_at(words, np.concatenate(rows), lengths))
-            labels, first = self.table.numbers(reading), 0
-            for level, count in enumerate(counts):
-                self.labels[level].append(labels[first : first + count])
-                self.margins[level + 1] = reading.margin[first : first + count].min(initial=self.margins[level + 1])
-                first += count
+            own = _spelt(np.arange(head, min(head + step, heads)), self.symbols, split)
+            batch[: len(own), :, :split] = own[:, None]
+            words = batch[: len(own)].reshape(-1, self.length)
+            rows, lengths = _new_prefixes(head * len(tails), len(words), self.symbols, self.length)
+            self.pay(len(words), len(rows), tokens, tokens)
+            reading = self.question.readout.read(runner.logits_at(words, rows, lengths))
+            np.minimum.at(self.margins, lengths, reading.margin)
+            labels, ends = self.table.numbers(reading), np.searchsorted(lengths, np.arange(self.length + 1), "right")
+            for level, first, last in zip(self.labels, ends, ends[1:]):
+                level.append(labels[first:last])
 
     def one_by_one(self, allowed: BoolArray) -> None:
         """Without a cache: each word that may come takes a forward pass of its own."""
@@ -266,6 +265,16 @@ class _Walk:
 def _spelt(numbers: np.ndarray, symbols: int, length: int) -> IntArray:
     """[word, position] the words of that length with those places in their order."""
     return ints(numbers[:, None] // symbols ** np.arange(length - 1, -1, -1) % symbols)
+
+
+def _new_prefixes(first: int, count: int, symbols: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and the lengths, shortest first, of the prefixes that no earlier word has, among words in order.
+
+    A prefix that is k symbols short of the full length is new in each word whose number symbols^k divides.
+    """
+    spans = [symbols**missing for missing in reversed(range(length))]
+    rows = [np.arange(-first % span, count, span) for span in spans]
+    return np.concatenate(rows), np.repeat(np.arange(1, length + 1), list(map(len, rows)))
 
 
 def _round_down(rows: int) -> int:
