@@ -64,10 +64,12 @@ def choose(weights: FloatArray, rng: np.random.Generator) -> IntArray:
 class Paths:
     """Draws evenly from the words of one length that stay out of the sink. Uniform words would die at once."""
 
-    def __init__(self, automaton: Automaton, length: int, sink: str | None) -> None:
+    def __init__(self, automaton: Automaton, length: int, sink: str | None, worth: FloatArray | None = None) -> None:
+        """With `worth` [state], a word is drawn in proportion to that of the state in which it ends."""
         self.start, self.length = automaton.start, length
         self.delta, self.live = np.array(automaton.delta, np.int32), live_states(automaton, sink)
-        self.onward = [self.live.astype(float)]  # [symbols left][state] live continuations, up to a factor
+        last = self.live.astype(float) if worth is None else self.live * (worth / (worth.max() or 1) + 1e-300)
+        self.onward = [last]  # [symbols left][state] live continuations, up to a factor
         for _ in range(length):
             counts = self.onward[-1][self.delta].sum(1) + 1e-100 * self.live  # a finite language still gives words
             self.onward.append(counts / (counts.max() or 1))
@@ -78,6 +80,30 @@ class Paths:
     def draw(self, count: int, rng: np.random.Generator) -> IntArray:
         words = np.zeros((count, self.length), np.int32)
         return self._continued(words, np.zeros(count, int), np.full(count, self.start), rng)
+
+    def live_shares(self) -> FloatArray:
+        """[length + 1, state] the share of each length's live words that end there."""
+        return self._spread(lambda position: self.live[self.delta])
+
+    def drawn_shares(self) -> FloatArray:
+        """[length + 1, state] the share of the drawn words that pass there."""
+
+        def chances(position: int) -> FloatArray:
+            odds = self.onward[self.length - position - 1][self.delta]
+            return odds / odds.sum(1, keepdims=True).clip(np.finfo(float).tiny)
+
+        return self._spread(chances)
+
+    def _spread(self, factors: Callable[[int], NDArray]) -> FloatArray:
+        """Forwards from the start, where each move [state, symbol] at a position multiplies by its factor."""
+        shares = np.zeros((self.length + 1, len(self.delta)))
+        shares[0, self.start] = 1
+        for position in range(self.length):
+            moved = np.bincount(
+                self.delta.ravel(), (shares[position, :, None] * factors(position)).ravel(), len(self.delta)
+            )
+            shares[position + 1] = moved / (moved.sum() or 1)
+        return shares
 
     def through_moves(self, count: int, rng: np.random.Generator) -> IntArray:
         """Words that are spread evenly over the moves out of live states, each at a random place."""

@@ -10,13 +10,14 @@ from cachestate.automata.paths import live_states
 from cachestate.base.budget import Budget, generator
 from cachestate.extractor import rates
 from cachestate.extractor.fitting import Fitted
+from cachestate.extractor.sampling import Words, sample
 from cachestate.extractor.survey import Survey
 from cachestate.extractor.tree.engine import run_tree
 from cachestate.extractor.witness import Search
 from cachestate.proof import one_block
 from cachestate.proof.cases import has_cases
 from cachestate.proof.certificate import Hint
-from cachestate.question.conditions import conditions_of, has_conditions
+from cachestate.question.conditions import conditions_of
 from cachestate.question.evidence import Covered, Evidence, Proved, weigh
 from cachestate.question.options import Options
 from cachestate.question.question import Question
@@ -76,6 +77,7 @@ class Holder:
     runner: Runner
     survey: Survey
     options: Options
+    words: Words = "uniform"
 
     def evidence(self, subject: Subject, leads: Sequence[Word], wants_proof: bool, budget: Budget) -> list[Evidence]:
         """`leads` are words that are worth a forward pass."""
@@ -90,7 +92,7 @@ class Holder:
         for lead in leads:
             found += rates.confirm(runner, automaton, lead)
         rng = generator(self.options.seed, "sampling")
-        found += rates.sample(runner, automaton, survey.length, budget.part(SAMPLING_SHARE), rng)
+        found += sample(runner, automaton, survey.length, self.words, budget.part(SAMPLING_SHARE), rng)
         found += self.bounded(subject, found, budget.part(WANTED_PROOF_SHARE if wants_proof else OFFERED_PROOF_SHARE))
         return found + self.searched(subject, found, budget.part(SEARCH_SHARE))
 
@@ -154,11 +156,9 @@ class Holder:
         standing = weigh(found, question.length)
         shortest = standing.exact_length + 1
         longest = question.length if standing.refutation is None else len(standing.refutation.word) - 1
-        if not (isinstance(self.runner, Reference) and self.runner.has_cache and has_conditions(question)):
-            return []
         longest = min(longest, rates.affordable_length(self.runner, self.survey.length))
         if shortest > longest:
             return []
         rng = generator(self.options.seed, "searching")
-        search = Search(self.runner, subject.automaton, conditions_of(question, subject.detailed), budget, rng)
+        search = Search(self.runner, subject.automaton, budget, rng)
         return list(search.run(shortest, longest, standing.refutation))

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from cachestate.result import Result
 
 KINDS = (".svg", ".png", ".pdf")
-BLUE, ORANGE = "#0b62a4", "#c4570a"
+BLUE, ORANGE, GREEN = "#0b62a4", "#c4570a", "#1b7f4b"
 
 
 def check_kind(path: PathLike) -> str:
@@ -48,12 +48,23 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
     subject = result.expect or result
     name = "the expected automaton" if result.expect else f"its {result.states}-state automaton"
     figure, (axes,) = new_figure()
-    counted = [(length, 1.0) for length in range(subject.exact_length + 1)]
+    covered = min(result.report["covered_length"], subject.exact_length)
+    counted = [(length, 1.0) for length in range(covered + 1)]
     counted += [(row.length, row.share) for row in subject.agreement if row.samples is None]
-    sampled = [(row.length, row.share) for row in subject.agreement if row.samples is not None]
-    for points, style, colour, key in (counted, "o-", BLUE, "every word counted"), (sampled, "x:", ORANGE, "sampled"):
+    proved = [(length, 1.0) for length in range(covered + 1, subject.exact_length + 1)]
+    rows = [row for row in subject.agreement if row.samples is not None]
+    sampled = [(row.length, row.share) for row in rows]
+    series = (
+        (counted, "o", BLUE, "every word counted"),
+        (proved, "s", GREEN, "proved"),
+        (sampled, "x", ORANGE, "sampled"),
+    )
+    for points, marker, colour, key in series:
         if points:
-            axes.plot(*zip(*points), style, color=colour, markersize=4, label=key)
+            axes.plot(*zip(*points), marker, color=colour, markersize=3.5, label=key)
+    if rows:
+        ends = [row.low for row in rows], [row.high for row in rows]
+        axes.vlines([row.length for row in rows], *ends, color=ORANGE, alpha=0.35, label="95% interval")
     axes.axvline(subject.exact_length, color="grey", linewidth=1, label=f"exact to length {subject.exact_length}")
     axes.set(xlabel="word length", ylabel="share of words that agree", title=f"The model and {name}")
     axes.ticklabel_format(axis="y", useOffset=False)

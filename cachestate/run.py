@@ -12,6 +12,7 @@ from cachestate.base.budget import WORK_PER_SECOND, Budget
 from cachestate.base.pools import evaluating
 from cachestate.extractor.fitting import Fitted, fit_automaton
 from cachestate.extractor.rates import confirm
+from cachestate.extractor.sampling import words_for
 from cachestate.extractor.survey import Survey
 from cachestate.extractor.surveying import survey_model
 from cachestate.holding import Holder, Subject
@@ -64,6 +65,7 @@ def _usual_seconds(options: Options) -> float:
 
 @evaluating()
 def run(runner: Runner, options: Options, expected: Sequence[Automaton], budget: Budget) -> Run:
+    words = words_for(runner, options.words)
     usual = _usual_seconds(options)
     # Under a cap too, the tree gets the part that it would get without one.
     own_share = usual / (usual + len(expected) * EXPECT_SECONDS)
@@ -77,7 +79,7 @@ def run(runner: Runner, options: Options, expected: Sequence[Automaton], budget:
     subjects = [Subject.expected(question, automaton, fitted) for automaton in reversed(expected)]
     is_exact_fit = fitted.fit == "exact" and survey.proposal is None
     subjects.append(Subject.of(question, fitted.automaton, fitted.detailed, is_exact_fit))
-    *others, extracted = _hold_all(Holder(runner, survey, options), subjects, budget)
+    *others, extracted = _hold_all(Holder(runner, survey, options, words), subjects, budget)
     capped = budget.capped or runner.cost.is_timed
     return Run(runner, options, survey, fitted, extracted, others[::-1], capped, budget.seconds_left)
 

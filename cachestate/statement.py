@@ -74,4 +74,4 @@ def _past_exact(standing: Standing) -> str:
     if not sampled:
         return " Longer words were not sampled, and no difference is known."
     words = f"{counted(sampled[-1].samples or 0, 'word')} of {sampled[-1].length:,} symbols"
-    return f" Longer words were only sampled: none differed among {words} and their prefixes."
+    return f" Longer words were only sampled: none differed among {words}, nor among the shorter ones."

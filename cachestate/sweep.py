@@ -17,7 +17,7 @@ from cachestate.base.errors import Error, first_line, notify
 from cachestate.base.files import PathLike
 from cachestate.base.interrupts import deferred_interrupt
 from cachestate.base.progress import progress_bar
-from cachestate.question.options import Options
+from cachestate.question.options import WAYS_TO_DRAW, Options
 from cachestate.table import COLUMNS, NUMBERS, Row, read_table, write_table
 
 
@@ -30,6 +30,8 @@ def run_sweep(
     mark = "s" + hashlib.sha256(repr(sorted(chosen.items())).encode()).hexdigest()[:8]
     if isinstance(options.config, str) and not options.config.lstrip().startswith("{"):
         chosen["config"] = _located(options.config)
+    if options.words not in WAYS_TO_DRAW:
+        chosen["words"] = _located(options.words)
     rows = {row["model"]: row for row in read_table(out)}
     if any(row["settings"] != mark for row in rows.values()):
         raise Error(f"{out}: its rows were made with other options; choose another --out")

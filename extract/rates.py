@@ -1,4 +1,4 @@
-"""How often an automaton agrees with the model: counted where an engine reached, and sampled past that."""
+"""How often an automaton agrees with the model where an engine reached, and which single words are affordable."""
 
 from bisect import bisect_right
 
@@ -7,14 +7,11 @@ import numpy as np
 from cachestate.automata.levelled.behaviour import Behaviour, Comparison
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
-from cachestate.automata.paths import Paths, live_states, states_along
-from cachestate.base.budget import Budget
-from cachestate.question.evidence import Agreement, Covered, Evidence, Refuted, Sampled
-from cachestate.question.labelling import label_prefixes, prefix_work, repaying_words, shown_labels, word_work
+from cachestate.question.evidence import Agreement, Covered, Evidence, Rate, Refuted
+from cachestate.question.labelling import repaying_words, shown_labels, word_work
 from cachestate.question.question import Question
 from cachestate.question.runner import Runner
 
-SAMPLES = 2000  # a rate near 99% is then known to about half a point
 WORD_WORK = 2e9  # a tenth of a second: the most that one sampled or searched word may take
 ROUND_WORK = 4e9  # for the words of one round, between two looks at the budget...
 ROUND_WORDS = 4, 128  # ...within these numbers of words
@@ -52,9 +49,9 @@ def confirm(runner: Runner, automaton: Automaton, word: Word | None) -> list[Ref
     return []
 
 
-def _compared(question: Question, behaviour: Behaviour, automaton: Automaton) -> Comparison:
+def _compared(question: Question, behaviour: Behaviour, automaton: Automaton, by_label: bool = False) -> Comparison:
     shown = behaviour if question.accept is None else behaviour.renamed(question.shown)
-    return shown.compare(automaton, question.shown_sink)
+    return shown.compare(automaton, question.shown_sink, by_label)
 
 
 def first_difference(question: Question, behaviour: Behaviour, automaton: Automaton) -> list[Word]:
@@ -65,39 +62,10 @@ def first_difference(question: Question, behaviour: Behaviour, automaton: Automa
 def count(runner: Runner, behaviour: Behaviour, automaton: Automaton) -> list[Evidence]:
     """The automaton against the label of every word in the behaviour."""
     question = runner.question
-    compared = _compared(question, behaviour, automaton)
-    rows = [Agreement(length, share, None) for length, share in enumerate(compared.shares) if share is not None]
+    compared = _compared(question, behaviour, automaton, by_label=True)
+    rows = []
+    for length, share in enumerate(compared.shares):
+        by_label = {label: Rate(own, None, own, own) for label, own in compared.by_label.get(length, {}).items()}
+        rows += [] if share is None else [Agreement(length, share, None, share, share, by_label)]
     covered = Covered(behaviour.length, compared.differing, tuple(rows))
     return [covered, *confirm(runner, automaton, compared.counterexample)]
-
-
-def sample(
-    runner: Runner, automaton: Automaton, covered: int, budget: Budget, rng: np.random.Generator
-) -> list[Evidence]:
-    """Rates past the length `covered`, on words drawn evenly from the automaton's live ones."""
-    question = runner.question
-    length = affordable_length(runner, covered)
-    if length <= covered:
-        return []
-    paths = Paths(automaton, length, question.shown_sink)
-    is_live = live_states(automaton, question.shown_sink)
-    tried, failed = np.zeros((2, length + 1), int)  # [length] live prefixes, and those of them that differ
-    lead: Word | None = None
-    step = round_size(runner, length)
-    with budget.bar("sampling", SAMPLES, "word") as bar:
-        for done in range(0, SAMPLES, step):
-            if budget.is_spent():
-                break
-            words = paths.draw(min(step, SAMPLES - done), rng)
-            budget.spend(prefix_work(runner, len(words), length) + paths.work(len(words)))
-            differing = label_prefixes(runner, words).renamed(question.shown).differing(automaton)
-            live = is_live[states_along(automaton, words)]
-            tried += live.sum(0)
-            failed += (differing & live).sum(0)
-            for size, row in np.argwhere(differing.T)[:1]:  # the shortest
-                if lead is None or size < len(lead):
-                    lead = question.spelt(words[row, :size])
-            bar.update(len(words))
-    sampled = [size for size in range(covered + 1, length + 1) if tried[size]]
-    rows = [Agreement(size, float(1 - failed[size] / tried[size]), int(tried[size])) for size in sampled]
-    return [Sampled(tuple(rows)), *confirm(runner, automaton, lead)]

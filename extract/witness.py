@@ -1,166 +1,162 @@
-"""Searching the weights for a word on which model and automaton differ, at any depth.
+"""Searching for a short word on which model and automaton differ, with nothing but forward passes.
 
-The gradient of the margin scores each (position, symbol), and Viterbi over the automaton gives the best live
-word under those scores. A population of words descends that way. Once such a word is known, the search goes
-on from its deletions, at ever shorter lengths. It can never show that there is none.
+A word's *margin* is how far the model is from giving it another label than the automaton's. For each length and each
+state, the word with the least margin so far is kept, and the closest calls among those are mutated most often. With
+learned positions a flaw may belong to one length, so every length keeps its own words. Once a word differs, only
+shorter ones are looked for. The search can never show that there is none.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
-import torch
 
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import symbol_numbers
+from cachestate.automata.paths import NO_LABEL, label_numbers, live_states
+from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import FloatArray, IntArray, ints
 from cachestate.base.budget import Budget
-from cachestate.extractor.rates import confirm, round_size
-from cachestate.question.conditions import Conditions
+from cachestate.extractor.mutation import RUN_END, Mutator
+from cachestate.extractor.rates import confirm
 from cachestate.question.evidence import Refuted
-from cachestate.question.labelling import prefix_work
-from cachestate.question.runner import Branches, Reference
-from cachestate.transformer.block import run_blocks
+from cachestate.question.labelling import last_work, needs_prefixes, prefix_work, read_last
+from cachestate.question.readout import NotFinite
+from cachestate.question.runner import Reference, Runner
 
-POPULATION = 48  # words: enough to keep one for each end state of a small automaton
-ROUNDS = 10  # of descent at one length; it has mostly settled by then
-LENGTHS = 8  # in each pass, spread evenly on a log scale
-PASSES = 3  # over those lengths, before giving up with budget left
-LEANINGS = 0, 1, 3  # how far a random word favours some symbols over others, since flaws sit at extremes
-SUSPECTS = 4  # of one batch that are put to a plain forward pass, shortest first
-GRADIENT_WORK = 2.5  # a forward and a backward pass, in forward passes
-LARGEST_MARGIN = 1e9  # stands in for an infinite one, which has no gradient
-
-
-@dataclass(frozen=True)
-class _Population:
-    words: IntArray  # [word, position]
-    margins: FloatArray  # [word]
-    slopes: FloatArray  # [word, position, symbol] of the margin
-
-    def joined(self, other: "_Population") -> "_Population":
-        return _Population(
-            np.concatenate([self.words, other.words]),
-            np.concatenate([self.margins, other.margins]),
-            np.concatenate([self.slopes, other.slopes]),
-        )
-
-    def only(self, rows: np.ndarray) -> "_Population":
-        return _Population(self.words[rows], self.margins[rows], self.slopes[rows])
+BATCH = 16, 256  # the fewest and the most words of a round...
+ROUND_WORK = 5e8  # ...which takes about this: small rounds build on each other sooner, and large ones repay their calls
+WORK_PER_ROUND, WORK_PER_POSITION, WORK_PER_SYMBOL = 2e7, 4e5, 3000  # of making and filing its words
+FRESH = 1 / 16  # of a round's words owe nothing to the kept ones
+RANK_OFFSET = 8  # the r-th closest call is a parent with odds 1 / (r + this)
+RESIZED = 0.4  # of the children get another length than their parent's
+STATE_GROUPS = 32  # the states of a larger automaton share their places, or each word would be mutated too seldom
+SHORTER_PARENTS = 4  # symbols: words this much shorter than any that could differ are still kept, as parents
+PATIENCE = 30  # rounds without progress for a start, and two more for each open length, before all is forgotten
+PROGRESS = 0.02  # of the least margin: a smaller step down is none
+STARTS = 3  # in a row that find no shorter word, before giving up with budget left
 
 
 class Search:
-    """For a model with a cache. `conditions` guide the search, and `automaton` is what a word must refute."""
-
-    def __init__(
-        self, runner: Reference, automaton: Automaton, conditions: Conditions, budget: Budget, rng: np.random.Generator
-    ) -> None:
-        self.runner, self.automaton, self.conditions = runner, automaton, conditions
+    def __init__(self, runner: Runner, automaton: Automaton, budget: Budget, rng: np.random.Generator) -> None:
+        self.runner, self.automaton = runner, automaton
+        self.scout = runner.rounded() if isinstance(runner, Reference) else runner  # `runner` confirms its suspects
         self.budget, self.rng = budget, rng
-        self.moves = conditions.moves
-        self.symbols = len(runner.question.alphabet)
-        self.size = POPULATION
+        self.question = runner.question
+        self.moves = Moves(ints(automaton.delta), automaton.start, live_states(automaton, self.question.shown_sink))
+        self.mutator = Mutator(self.moves, rng)
+        # Where a word's prefixes take passes of their own, a round tries words of one length, and only those.
+        self.reads_prefixes = needs_prefixes(runner)
         self.best: Refuted | None = None
 
     def run(self, shortest: int, longest: int, known: Refuted | None) -> list[Refuted]:
         """A word of `shortest` to `longest` symbols that is shorter than the one `known`, if one is found."""
-        self.best = known
-        self.size = min(POPULATION, round_size(self.runner, longest))
-        shortest = max(shortest, 1)
-        with self.budget.bar("searching for a word that differs", PASSES, "pass") as bar:
-            for _ in range(PASSES):
-                top = max(self.longest_useful(longest), shortest)
-                for length in np.unique(np.geomspace(shortest, top, LENGTHS).round().astype(int)).tolist():
-                    if length <= self.longest_useful(longest) and not self.budget.is_spent():
-                        self.descend(self.random_words(length))
-                bar.update()
-            self.shorten(shortest, longest)
+        self.best, self.shortest, self.longest = known, max(shortest, 1), longest
+        failures = 0
+        with self.budget.bar("searching for a word that differs", STARTS, "start") as bar:
+            while failures < STARTS and self.is_open():
+                before = self.best
+                self.start(from_best=failures == 0)
+                failures = failures + 1 if self.best is before else 0
+                bar.update(failures - bar.n)
         return [] if self.best is None or self.best is known else [self.best]
 
-    def longest_useful(self, longest: int) -> int:
-        return longest if self.best is None else min(len(self.best.word) - 1, longest)
+    def is_open(self) -> bool:
+        return self.shortest <= self.longest and not self.budget.is_spent()
 
-    def shorten(self, shortest: int, longest: int) -> None:
-        """Cuts a sixth of the best word, then 2, 1 and 3 symbols, and starts over whenever a cut succeeds."""
-        failures = 0
-        while (best := self.best) is not None and len(best.word) > shortest and not self.budget.is_spent():
-            cuts = 1 + len(best.word) // 6, 2, 1, 3
-            if failures == len(cuts):
-                return
-            length = min(max(len(best.word) - cuts[failures], shortest), longest)
-            self.descend(np.concatenate([self.deletions(best, length), self.random_words(length)[: self.size // 4]]))
-            failures = failures + 1 if self.best is best else 0
+    def start(self, from_best: bool) -> None:
+        """Rounds from an empty memory, for as long as they make progress."""
+        # One row more than the open lengths, for a known word: its margin is the least, and its children are shorter.
+        self.margins = np.full((self.longest + 2, min(self.automaton.states, STATE_GROUPS)), np.inf)
+        self.words: dict[tuple[int, int], IntArray] = {}  # by (length, group of states), as `margins`
+        if from_best and self.best is not None:
+            known = ints(symbol_numbers(self.question.alphabet, self.best.word))[-self.longest - 1 :]
+            self.margins[len(known), 0], self.words[len(known), 0] = 0, known
+        record, idle = np.inf, 0
+        while self.is_open() and idle < PATIENCE + 2 * (self.longest - self.shortest):
+            longest = self.longest
+            self.try_words(self.next_words())
+            least = self.margins[self.shortest : self.longest + 1].min(initial=np.inf)
+            idle += 1
+            if self.longest < longest or least < (1 - PROGRESS) * record:
+                record, idle = least, 0
 
-    def live_words(self, scores: FloatArray, ends: np.ndarray) -> IntArray:
-        self.budget.spend(self.moves.work(*scores.shape[:2]))
-        words, sums = self.moves.best_words(scores, ends)
-        return words[np.isfinite(sums)]
+    def next_words(self) -> IntArray:
+        lengths, groups, odds = self.parents()
+        width = self.next_width(lengths, odds)
+        count = int(np.clip(ROUND_WORK / self.scout.cost.row_work(width, width), *BATCH))
+        if not len(lengths):
+            return self.mutator.live(self.mutator.fresh(count, width))
 
-    def random_words(self, length: int) -> IntArray:
-        count = 4 * self.size  # many an end state has no word of this length
-        leaning = self.rng.standard_normal((count, 1, self.symbols)) * self.rng.choice(LEANINGS, (count, 1, 1))
-        ends = np.resize(self.rng.permutation(self.moves.live.nonzero()[0]), count)
-        return self.live_words(self.rng.standard_normal((count, length, self.symbols)) + leaning, ends)[: self.size]
+        odds = odds if self.reads_prefixes else odds / (1 + np.abs(lengths - width))
+        chosen = self.rng.choice(len(lengths), count, p=odds / odds.sum())
+        words = ints(self.rng.integers(self.mutator.symbols, size=(count, self.longest + 1)))
+        for row, cell in zip(words, zip(lengths[chosen].tolist(), groups[chosen].tolist())):
+            kept = self.words[cell][: len(row)]  # with what followed it in its batch
+            row[: len(kept)] = kept
+        lengths, wanted = lengths[chosen], np.full(count, width)
+        if self.reads_prefixes:
+            shift = self.rng.geometric(RUN_END, count) * self.rng.choice([-1, 1], count)
+            wanted = (lengths + shift * (self.rng.random(count) < RESIZED)).clip(1, width)
+        words = self.mutator.resized(words, lengths, wanted)[:, :width]
+        words = self.mutator.changed(words, wanted, chance=np.where(wanted == lengths, 1, 0.5))
+        words[: int(FRESH * count)] = self.mutator.fresh(int(FRESH * count), width)
+        return self.mutator.live(words)
 
-    def deletions(self, known: Refuted, length: int) -> IntArray:
-        """The live words of that length that are nearest to the known word with a run or single symbols taken out."""
-        word = ints(symbol_numbers(self.runner.question.alphabet, known.word))
-        surplus = len(word) - length
-        kept = []
-        for row in range(3 * self.size):
-            first = self.rng.integers(length + 1)
-            dropped = self.rng.choice(len(word), surplus, False) if row % 2 else np.arange(first, first + surplus)
-            kept.append(np.delete(word, dropped))
-        same = np.array(kept)[..., None] == np.arange(self.symbols)
-        likeness = same * (1 + 0.01 * self.rng.random((len(kept), length, 1)))  # the noise breaks ties
-        return self.live_words(likeness, np.repeat(self.moves.states_along(word[None])[:, -1], len(kept)))
+    def parents(self) -> tuple[np.ndarray, np.ndarray, FloatArray]:
+        """The length and the group of each kept word that is still of use, and its odds."""
+        first = max(self.shortest - SHORTER_PARENTS, 1)
+        margins = self.margins[first : self.longest + 2]
+        lengths, groups = np.nonzero(margins < np.inf)
+        order = np.lexsort((self.rng.random(len(lengths)), margins[lengths, groups]))  # ties fall at random
+        return first + lengths[order], groups[order], 1 / (np.arange(len(order)) + RANK_OFFSET)
 
-    def descend(self, words: IntArray) -> None:
-        """Keeps the better half of parents and children, until a shorter word that differs turns up."""
-        known = self.best
-        parents = _Population(words[:0], np.zeros(0), np.zeros((0, words.shape[1], self.symbols)))
-        for _ in range(ROUNDS if len(words) else 0):
-            for first in range(0, len(words), self.size):
-                if self.budget.is_spent() or self.best is not known:
-                    return
-                parents = parents.joined(self.evaluate(words[first : first + self.size]))
-            parents = self.fittest(parents)
-            words = self.children(parents)
+    def next_width(self, lengths: np.ndarray, odds: FloatArray) -> int:
+        """The longest open length, which shows all others too; or else any of them, or one near a close call's."""
+        if self.reads_prefixes:
+            return self.longest
+        if not len(lengths) or self.rng.random() < 0.3:
+            return int(self.rng.integers(self.shortest, self.longest + 1))
+        near = self.rng.choice(lengths, p=odds / odds.sum()) + self.rng.choice([-2, -1, 0, 0, 0, 1, 2])
+        return int(np.clip(near, self.shortest, self.longest))
 
-    def fittest(self, population: _Population) -> _Population:
-        """The distinct words with the least margins, taking each end state in turn so that none dies out."""
-        distinct = np.unique(population.words, axis=0, return_index=True)[1]
-        population = population.only(distinct[np.argsort(population.margins[distinct], kind="stable")])
-        ends = self.moves.states_along(population.words)[:, -1]
-        rank = [np.sum(ends[:place] == end) for place, end in enumerate(ends)]
-        return population.only(np.argsort(rank, kind="stable")[: max(self.size // 2, 1)])
+    def try_words(self, words: IntArray) -> None:
+        count, width = words.shape
+        self.budget.spend(WORK_PER_ROUND + width * (WORK_PER_POSITION + WORK_PER_SYMBOL * count))
+        states = self.moves.states_along(words)
+        try:
+            margins = self.signed_margins(words, states)
+        except NotFinite:
+            if self.scout is self.runner:
+                raise
+            self.scout = self.runner  # float32 overflows in this model
+            return
+        for length in np.flatnonzero((margins[:, : self.longest + 1] < 0).any(0)):
+            if self.confirmed(words[margins[:, length].argmin(), :length]):
+                break
+            margins[margins[:, length] < 0, length] = np.inf  # the scout's rounding, which must not breed
+        self.keep(words, margins, states % self.margins.shape[1])
 
-    def children(self, parents: _Population) -> IntArray:
-        """Words to the same end states that go down the slopes, each by a step of its own size."""
-        parents = parents.only(np.arange(self.size) % len(parents.words))
-        pull = parents.slopes - parents.slopes.mean(2, keepdims=True)
-        pull *= self.rng.uniform(0.3, 1.7, (*pull.shape[:2], 1))  # so that two children of one parent differ
-        # A symbol changes only where the pull beats this. The cube makes long steps the common ones.
-        stay = np.abs(pull).max((1, 2), keepdims=True) * self.rng.random((self.size, 1, 1)) ** 3
-        same = parents.words[..., None] == np.arange(self.symbols)
-        return self.live_words(stay * same - pull, self.moves.states_along(parents.words)[:, -1])
+    def signed_margins(self, words: IntArray, states: IntArray) -> FloatArray:
+        """[word, length + 1] negative where the labels differ, and infinite where nothing was read."""
+        self.budget.spend(last_work(self.scout, *words.shape))
+        labelled, margins = read_last(self.scout, words)
+        shown = labelled if self.question.accept is None else labelled.renamed(self.question.shown)
+        claimed = label_numbers(self.automaton, shown.names)[states]
+        is_read = (shown.labels != NO_LABEL) & (claimed != NO_LABEL)
+        return np.where(is_read, np.where(claimed == shown.labels, margins, -1 - margins), np.inf)
 
-    @torch.enable_grad()
-    def evaluate(self, words: IntArray) -> _Population:
-        """Also notes any prefix that differs on the way."""
-        runner, network, question = self.runner, self.runner.network, self.runner.question
-        self.budget.spend(GRADIENT_WORK * prefix_work(runner, *words.shape))
-        start, end = len(question.prompt), len(question.prompt) + words.shape[1]
-        chain = Branches.chain(end, len(question.suffix), runner.device)
-        x = runner.embed(runner.prompted(words), chain.depth).requires_grad_()
-        last = run_blocks(network.blocks, x, positions=chain.depth, sees=chain.sees)[0][:, chain.answers[start:]]
-        margins = self.conditions.margins(network.unembed(last), self.moves.states_along(words)[:, 1:])
-        (gradient,) = torch.autograd.grad(margins[:, -1].clamp(max=LARGEST_MARGIN).sum(), x)
-        slopes = gradient[:, start:end] @ network.tokens[list(question.symbols)].to(x).T
+    def confirmed(self, word: IntArray) -> bool:
+        self.budget.spend(prefix_work(self.runner, 1, len(word)))
+        for refuted in confirm(self.runner, self.automaton, self.question.spelt(word)):
+            self.best, self.longest = refuted, len(refuted.word) - 1
+            return True
+        return False
 
-        values = margins.detach().cpu().numpy()  # [word, position]
-        for position, row in np.argwhere(values.T <= 0)[:SUSPECTS]:
-            if position + 1 <= self.longest_useful(end):
-                self.budget.spend(prefix_work(runner, 1, position + 1))
-                for refuted in confirm(runner, self.automaton, question.spelt(words[row, : position + 1])):
-                    self.best = refuted
-        return _Population(words, values[:, -1], np.nan_to_num(slopes.cpu().numpy()))
+    def keep(self, words: IntArray, margins: FloatArray, groups: np.ndarray) -> None:
+        """A word as close as the kept one replaces it, so that the search drifts where margins are all alike."""
+        rows, lengths = np.nonzero((margins <= self.margins[np.arange(margins.shape[1]), groups]) & (margins < np.inf))
+        order = np.argsort(margins[rows, lengths], kind="stable")
+        rows, lengths = rows[order], lengths[order]
+        cells = lengths * self.margins.shape[1] + groups[rows, lengths]
+        for place in np.unique(cells, return_index=True)[1]:
+            row, length = int(rows[place]), int(lengths[place])
+            cell = length, int(groups[row, length])
+            self.margins[cell], self.words[cell] = margins[row, length], words[row].copy()

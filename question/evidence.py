@@ -5,7 +5,7 @@ always wins, and samples raise no length.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from cachestate.automata.moore import Word, spell
@@ -13,10 +13,23 @@ from cachestate.base.errors import Error
 
 
 @dataclass(frozen=True)
-class Agreement:
-    length: int
-    share: float  # of the automaton's live words of that length
+class Rate:
+    share: float
     samples: int | None  # None if every word was counted
+    low: float  # a 95% interval, which is only the share itself if every word was counted
+    high: float
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The rate for one length, and the same apart for each of the automaton's labels."""
+
+    length: int
+    share: float  # of the automaton's live words, unless --words says otherwise
+    samples: int | None
+    low: float = 0.0
+    high: float = 1.0
+    by_label: dict[str, Rate] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

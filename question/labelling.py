@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cachestate.automata.moore import symbol_numbers
 from cachestate.automata.paths import NO_LABEL, Labelled
-from cachestate.base.arrays import IntArray, ints
+from cachestate.base.arrays import FloatArray, IntArray, ints
 from cachestate.question.readout import Reading
 from cachestate.question.runner import Runner
 
@@ -78,21 +79,55 @@ def batched_logits(runner: Runner, words: IntArray) -> Iterator[Tensor]:
 
 def label_prefixes(runner: Runner, words: IntArray) -> Labelled:
     """The readout's own labels, and the sink's from a forbidden symbol on."""
+    return read_prefixes(runner, words)[0]
+
+
+def read_prefixes(runner: Runner, words: IntArray) -> tuple[Labelled, FloatArray]:
+    """Those labels, and their margins [word, length + 1]."""
     question = runner.question
     table = LabelTable(question.readout.known_labels)
     labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
+    margins = np.full(labels.shape, np.inf)
     shortest = 0 if question.has_empty else 1
     done = 0
     for logits in batched_logits(runner, words):
         labelled = logits[:, shortest:]
-        numbers = table.numbers(question.readout.read(labelled.flatten(0, 1)))
-        labels[done : done + len(logits), shortest:] = numbers.reshape(labelled.shape[:2])
+        reading, own = question.readout.read(labelled.flatten(0, 1)), slice(done, done + len(logits))
+        labels[own, shortest:] = table.numbers(reading).reshape(labelled.shape[:2])
+        margins[own, shortest:] = reading.margin.reshape(labelled.shape[:2])
         done += len(logits)
     if question.sink is not None:
         anything = np.ones(len(question.alphabet), bool)  # the last row, which NO_LABEL picks
         allowed = np.vstack([question.allows(table.names), anything])[labels[:, :-1], words]
         labels[:, 1:][~np.logical_and.accumulate(allowed, axis=1)] = table.number(question.sink)
-    return Labelled(words, labels, table.names)
+    return Labelled(words, labels, table.names), margins
+
+
+def needs_prefixes(runner: Runner) -> bool:
+    """Whether a word's prefixes are read along with it: they come free, or one of them may have forbidden it."""
+    return runner.shares_prefixes or runner.question.sink is not None
+
+
+def read_last(runner: Runner, words: IntArray) -> tuple[Labelled, FloatArray]:
+    """As `read_prefixes`, but proper prefixes are left without a label if they would take passes of their own."""
+    if needs_prefixes(runner):
+        return read_prefixes(runner, words)
+    tokens = _pass_sizes(runner, words.shape[1])[-1]
+    step = runner.cost.batch_rows(tokens, tokens)
+    logits = [runner.last_logits(words[first : first + step]) for first in range(0, len(words), step)]
+    reading = runner.question.readout.read(torch.cat(logits))
+    labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
+    margins = np.full(labels.shape, np.inf)
+    labels[:, -1], margins[:, -1] = reading.label, reading.margin
+    return Labelled(words, labels, reading.names), margins
+
+
+def last_work(runner: Runner, words: int, length: int) -> float:
+    """Of `read_last`."""
+    if needs_prefixes(runner):
+        return prefix_work(runner, words, length)
+    tokens = _pass_sizes(runner, length)[-1]
+    return runner.cost.pass_work(words, tokens, tokens)
 
 
 def shown_labels(runner: Runner, word: Sequence[str]) -> list[str | None]:

@@ -1,6 +1,7 @@
 """The options of an extraction, named as the command line's flags."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -13,6 +14,7 @@ CHOICES = {
     "engine": ("auto", "cascade", "tree"),
     "read_at": ("last", "first", "mean"),
 }
+WAYS_TO_DRAW = "uniform", "balanced", "model"
 RANGES = {  # the lowest and highest value, and whether it must be whole
     "max_length": (0, math.inf, True),
     "max_states": (1, math.inf, True),
@@ -45,6 +47,7 @@ class Options:
     certify: bool = False
     seconds: float | None = None
     memory: float = 4.0
+    words: str = "uniform"
     seed: int = 0
     device: str = "cpu"
     progress: bool = False
@@ -71,6 +74,9 @@ class Options:
                 raise Error(f"--{name} needs --labels support")
         if self.prompt is not None and self.prompt_text is not None:
             raise Error("give --prompt or --prompt-text, not both")
+        if not isinstance(self.words, str | os.PathLike):
+            raise Error(f"--words must be {', '.join(WAYS_TO_DRAW)} or a file's name")
+        object.__setattr__(self, "words", os.fspath(self.words))
         for name in ("vocab", "alphabet", "prompt", "suffix", "outputs"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(map(str, getattr(self, name))))

@@ -26,6 +26,10 @@ MAX_CENTRES = 64  # more labels than this make no automaton that anyone reads
 OTHER = "other"
 
 
+class NotFinite(Error):
+    """Logits that give no label."""
+
+
 @dataclass(frozen=True)
 class Reading:
     names: tuple[str, ...]  # the labels that `label` counts through
@@ -42,7 +46,7 @@ class Readout(ABC):
     def read(self, logits: Tensor) -> Reading:
         """For logits [row, output]."""
         if not (logits.sum().isfinite() or logits.isfinite().all()):  # the sum is far quicker, but may overflow
-            raise Error("the model's logits are NaN or infinite on some words")
+            raise NotFinite("the model's logits are NaN or infinite on some words")
         names, label, margin = self._read(logits)
         return Reading(names, label, margin.cpu().numpy())
 

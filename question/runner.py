@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -116,6 +116,11 @@ class Reference:
     def shares_prefixes(self) -> bool:
         return self.has_cache
 
+    def rounded(self) -> Reference:
+        """The same in float32, which is about twice as fast. Its labels are only a guide."""
+        cost = replace(self.cost, token_work=self.cost.token_work / 2, pair_work=self.cost.pair_work / 2)
+        return Reference(self.question, self.network.to(torch.float32), cost)
+
     def tensor(self, ids: ArrayLike) -> Tensor:
         return torch.as_tensor(np.asarray(ids, np.int64), device=self.device)
 
@@ -147,13 +152,9 @@ class Reference:
     def extend(self, past: Cache | None, symbols: IntArray, branches: Branches) -> tuple[Tensor, Cache]:
         return self._grow(past, self.tensor(np.array(self.question.symbols)[symbols]), branches)
 
-    def embed(self, nodes: Tensor, positions: Tensor) -> Tensor:
-        """[row, token, d_model] for the tokens `nodes` [row, node] and their suffixes, as `Branches` lays them out."""
-        suffixes = self.tensor(np.repeat(self.question.suffix, nodes.shape[1])).expand(len(nodes), -1)
-        return self.network.embed(torch.cat([nodes, suffixes], 1), positions)
-
     def _grow(self, past: Cache | None, nodes: Tensor, branches: Branches) -> tuple[Tensor, Cache]:
         positions = branches.depth + (0 if past is None else past.length)
-        x = self.embed(nodes, positions)
+        suffixes = self.tensor(np.repeat(self.question.suffix, nodes.shape[1])).expand(len(nodes), -1)
+        x = self.network.embed(torch.cat([nodes, suffixes], 1), positions)
         x, cache = run_blocks(self.network.blocks, x, past, positions=positions, sees=branches.sees)
         return self.network.unembed(x[:, branches.answers] if self.question.suffix else x), cache

@@ -182,7 +182,7 @@ def test_witness_search_finds_a_lone_wrong_word():
     model = cs.Transformer.from_weights(model.config, w)
     wrong = [word for word, label in plain_labels(model, 12).items() if label == "v"]
     runner, always_u = runner_for(model), cs.Automaton("01", [[0, 0]], ["u"])
-    search = Search(runner, always_u, conditions_of(runner.question, always_u), Budget(), np.random.default_rng(0))
+    search = Search(runner, always_u, Budget(), np.random.default_rng(0))
     assert [refuted.word for refuted in search.run(1, 12, None)] == wrong
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,9 +72,14 @@ class Network:
         weight, bias = (chosen_outputs(part, outputs).to(self.dtype) for part in (self.output.weight, self.output.bias))
         return replace(self, output=Affine(weight, bias))
 
+    def to(self, dtype: torch.dtype) -> Network:
+        """The two large tables stay as they are."""
+        own = ("blocks", "norm", "output", "embedding_norm", "head")
+        return replace(self, dtype=dtype, **{name: _cast(getattr(self, name), dtype) for name in own})
+
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = self.tokens[tokens].to(self.dtype)
-        return self.embedding_norm(x if self.positions is None else x + self.positions[positions])
+        return self.embedding_norm(x if self.positions is None else x + self.positions[positions].to(self.dtype))
 
     def unembed(self, x: Tensor) -> Tensor:
         return self._classify(self.norm(x))
@@ -120,6 +126,16 @@ def chosen_outputs(values: Tensor, outputs: Sequence[int]) -> Tensor:
     if values.shape[-1] == 1:
         values = torch.cat([values, torch.zeros_like(values)], -1)
     return values[..., list(outputs)]
+
+
+def _cast(part: Any, dtype: torch.dtype) -> Any:
+    if isinstance(part, Tensor):
+        return part.to(dtype)
+    if isinstance(part, tuple):
+        return tuple(_cast(inner, dtype) for inner in part)
+    if isinstance(part, Block | Affine | Norm):
+        return replace(part, **{name: _cast(inner, dtype) for name, inner in vars(part).items()})
+    return part
 
 
 def _fixed_positions(config: Config, like: Tensor) -> Tensor | None:

@@ -21,6 +21,7 @@ class Comparison:
     counterexample: Word | None  # a shortest one
     shares: list[float | None]  # [length] of the automaton's live words that agree; None where it has none
     differing: frozenset[int]  # the lengths at which any word differs; one word in 2 ** 60 leaves a share of 1.0
+    by_label: dict[int, dict[str, float]]  # the shares within each label, if asked for, from the first difference on
 
     @property
     def exact_length(self) -> int:
@@ -99,7 +100,7 @@ class Behaviour:
             node = self.levels.target[node, symbols]
         return Labelled(words, labels, self.names)
 
-    def compare(self, automaton: Automaton, sink: str | None = None) -> Comparison:
+    def compare(self, automaton: Automaton, sink: str | None = None, by_label: bool = False) -> Comparison:
         """Walk the product, level by level. Words that end in a sink labelled `sink` are left out of the shares."""
         automaton = reordered(automaton, self.alphabet)
         delta, expected = ints(automaton.delta), label_numbers(automaton, self.names)
@@ -108,6 +109,7 @@ class Behaviour:
         shares: list[float | None] = [float(agrees)]
         word: Word | None = None if agrees else ()
         differing = set() if agrees else {0}
+        apart = {} if agrees or not by_label else {0: {str(automaton.labels[automaton.start]): 0.0}}
         node, state, weight = np.zeros(1, np.int32), ints([automaton.start]), np.ones(1)
         entries: list[IntArray] = []  # [level][pair] the first move into that pair
         for length in range(1, self.length + 1):
@@ -124,11 +126,21 @@ class Behaviour:
             weight = weight * live[state]
             total = weight.sum()
             shares.append(float(weight[~wrong].sum() / total) if total else None)
+            if by_label and differing:
+                apart[length] = _shares_by_label(automaton, state, weight, wrong)
             node = self.levels.target[node].ravel()
             number, kept = number_rows(np.column_stack([node, state]))
             entries.append(kept)
             node, state, weight = node[kept], state[kept], np.bincount(number, weight) / (total or 1)
-        return Comparison(word, shares, frozenset(differing))
+        return Comparison(word, shares, frozenset(differing), apart)
+
+
+def _shares_by_label(automaton: Automaton, state: IntArray, weight: np.ndarray, wrong: BoolArray) -> dict[str, float]:
+    """For pairs [pair] of the product, each with its state and its weight in words."""
+    labels = list(dict.fromkeys(label or "" for label in automaton.labels))
+    label = label_numbers(automaton, labels).clip(0)[state]
+    totals, agreeing = np.bincount(label, weight), np.bincount(label, weight * ~wrong)
+    return {labels[own]: float(agreeing[own] / totals[own]) for own in np.flatnonzero(totals)}
 
 
 def stacked(first: Sequence[int], targets: Sequence[IntArray], letters: Sequence[IntArray], symbols: int) -> Levels:

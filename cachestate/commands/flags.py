@@ -92,6 +92,9 @@ def add_extraction(parser: ArgumentParser) -> None:
         "--seconds", type=float, metavar="S", help="take at most S seconds (default: a fixed amount of work)"
     )
     how.add_argument("--memory", type=float, metavar="GB", help="memory budget (default: 4)")
+    how.add_argument(
+        "--words", metavar="HOW", help="sampled words: uniform (the default), balanced, model, or a file of one a line"
+    )
     how.add_argument("--seed", type=int, help="for sampled words (default: 0)")
     how.add_argument("--device", help="for forward passes (default: cpu)")
 

@@ -1,5 +1,6 @@
 """Results as they are printed: the answer first, then what qualifies it, and last the statement."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ MAX_SHOWN_STATES = 24  # ...and of one that only comes with a result, which shou
 AGREEMENT_ROWS = 6
 MAPPED_STATES = 12
 
+DRAWN = {"uniform": "", "balanced": ", balanced by label", "model": ", the model's own"}
 FREE = {
     "moves": "the range is too short to rule out other automata of this size",
     "start": "the model gives the empty word no label, and more than one would do for the start",
@@ -72,7 +74,7 @@ def summary(result: "Result", verdicts: Sequence[tuple[str, "Verdict"]] = (), wi
         too_many = f"--out writes the automaton; {counted(result.states, 'state')} are too many to print"
         blocks.append(transitions(result.automaton) if result.states <= MAX_SHOWN_STATES else too_many)
     if subject.agreement and (verdicts or result.fits):
-        blocks.append(_agreement(subject.agreement, verdicts[-1][0] if verdicts else None))
+        blocks.append(_agreement(subject.agreement, verdicts[-1][0] if verdicts else None, report["settings"]["words"]))
     return "\n\n".join(blocks)
 
 
@@ -135,11 +137,13 @@ def _certification(length: int, found: dict[str, Any], is_expected: bool) -> str
     return line
 
 
-def _agreement(agreement: Sequence[Agreement], name: str | None) -> str:
+def _agreement(agreement: Sequence[Agreement], name: str | None, words: str) -> str:
     """A few lengths, evenly spread; the report has them all."""
     step = -(-len(agreement) // AGREEMENT_ROWS)
-    rows = [["length", "agreement" if name is None else f"agreement with {name}", "from"]]
+    rows = [["length", "agreement" if name is None else f"agreement with {name}", "95% interval", "from"]]
+    how = DRAWN.get(words, f" of {words}")
     for row in dict.fromkeys([*agreement[::step], agreement[-1]]):
-        source = counted(row.samples, "sampled word") if row.samples else "every word"
-        rows.append([str(row.length), percentage(row.share), source])
+        interval = f"{math.floor(1000 * row.low) / 10:g} to {math.ceil(1000 * row.high) / 10:g}%"  # rounded outwards
+        sampled = [interval, counted(row.samples, "sampled word") + how] if row.samples else ["", "every word"]
+        rows.append([str(row.length), percentage(row.share), *sampled])
     return columns(rows)
