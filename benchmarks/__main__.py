@@ -4,7 +4,20 @@ import sys
 import warnings
 from importlib import import_module
 
-NAMES = ("cascade", "zoo", "automata", "peers", "scale", "tree", "black_box", "trained", "budget", "sweep", "findings")
+NAMES = (
+    "cascade",
+    "zoo",
+    "automata",
+    "peers",
+    "scale",
+    "tree",
+    "black_box",
+    "trained",
+    "search",
+    "budget",
+    "sweep",
+    "findings",
+)
 
 warnings.simplefilter("ignore")
 for name in sys.argv[1:] or NAMES:

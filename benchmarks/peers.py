@@ -2,11 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from aalpy.base import SUL, Oracle
 from aalpy.learning_algs import run_KV, run_Lsharp, run_Lstar
 from harness import runner_for
@@ -18,7 +16,6 @@ from cachestate.automata.paths import Labelled
 from cachestate.base.pools import evaluating
 from cachestate.question.labelling import label_prefixes
 from cachestate.question.runner import Reference
-from cachestate.transformer.network import Network
 
 LEARNERS = {"KV": run_KV, "L*": run_Lstar, "L#": run_Lsharp}
 TEST_WORDS, BATCH = 2000, 100
@@ -29,9 +26,7 @@ class OutOfTime(Exception):
 
 
 def float32_runner(model: cs.Transformer, **options: Any) -> Reference:
-    runner = runner_for(model, **options)
-    network = Network.from_weights(runner.network.config, model.weights, torch.float32)
-    return replace(runner, network=network.reading(runner.question.output_ids))
+    return runner_for(model, **options).rounded()
 
 
 class ModelSUL(SUL):

@@ -27,8 +27,10 @@ class Mutator:
 
     def fresh(self, count: int, length: int) -> IntArray:
         leaning = self.rng.standard_normal((count, self.symbols)) * self.rng.choice(LEANINGS, (count, 1))
-        odds = np.exp(leaning)
-        return ints([self.rng.choice(self.symbols, length, p=own / own.sum()) for own in odds]).reshape(count, length)
+        running, rows = np.exp(leaning).cumsum(1), np.arange(count)[:, None]
+        marks = (rows + running / running[:, -1:]).ravel()  # row r shares out the stretch from r to r + 1
+        drawn = np.searchsorted(marks, rows + self.rng.random((count, length)), "right") - rows * self.symbols
+        return ints(drawn.clip(max=self.symbols - 1))
 
     def resized(self, words: IntArray, lengths: np.ndarray, wanted: np.ndarray) -> IntArray:
         """With one piece cut out or repeated, so that each word's end comes to lie at `wanted`."""

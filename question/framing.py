@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cachestate.base.errors import Error, LimitError, notify
 from cachestate.question.options import Options
 from cachestate.transformer.base_model import Model, config_of, encode_text, prompt_of
-from cachestate.transformer.tokens import is_bracketed, is_padded, start_token, token_ids
+from cachestate.transformer.tokens import is_marker, start_token, token_ids
 from cachestate.transformer.trials import Frame
 
 MAX_SYMBOLS = 4096  # a language model's whole vocabulary would give no level past the first
@@ -30,7 +30,7 @@ def _symbols(model: Model, vocab: Sequence[str], options: Options) -> list[int]:
         symbols = list(config.alphabet)
     else:
         special = {*prompt_of(model), *(config.special or ())}
-        symbols = [token for token, name in enumerate(vocab) if token not in special and not is_bracketed(name)]
+        symbols = [token for token, name in enumerate(vocab) if token not in special and not is_marker(name)]
     if len(symbols) > MAX_SYMBOLS:
         raise LimitError(f"the model has {len(symbols):,} tokens; choose at most {MAX_SYMBOLS:,} with --alphabet")
     names = [vocab[token] for token in symbols]
@@ -57,7 +57,7 @@ def outputs_of(model: Model, count: int, options: Options) -> tuple[tuple[int, .
         return (1, 0), _signs(chosen or names or ())  # output 1 is the constant 0, and wins a tie
     if names is not None and len(names) != count:
         raise Error(f"`outputs` names {len(names)} outputs, but the model returns {count}")
-    predicts_tokens = names == vocab or (names is None and (count == len(vocab) or is_padded(count, len(vocab))))
+    predicts_tokens = names == vocab or (names is None and count == len(vocab))
     if chosen is not None and _renames(chosen, vocab if predicts_tokens else names or (), count, predicts_tokens):
         if len(chosen) != count:
             raise Error(f"--outputs names {len(chosen)} outputs, but the model has {count}: {', '.join(names or ())}")
@@ -74,9 +74,7 @@ def outputs_of(model: Model, count: int, options: Options) -> tuple[tuple[int, .
 
 def _renames(chosen: Sequence[str], names: Sequence[str], count: int, are_tokens: bool) -> bool:
     """Whether `--outputs` gives new names, or picks among the old. A classifier may have as many outputs as tokens."""
-    if are_tokens:
-        return len(chosen) == count and not set(chosen) & set(names)
-    return not set(chosen) <= set(names)
+    return not set(chosen) <= set(names) and (len(chosen) == count or not are_tokens)
 
 
 def _signs(names: Sequence[str]) -> tuple[str, ...]:

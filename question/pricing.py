@@ -7,6 +7,7 @@ than its price is priced by the clock, or the budget would not hold.
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from cachestate.base.budget import WORK_PER_SECOND
 from cachestate.question.cost import BATCH_BYTES, Cost
+from cachestate.transformer.calling import Raised
 from cachestate.transformer.trials import Frame, Tried
 
 TOKENS = 16  # of the row that is counted and timed
@@ -73,7 +75,7 @@ def price(tried: Tried, frame: Frame, length: int, memory: float) -> Cost:
 
 
 def _counted(tried: Tried, ids: np.ndarray, memory: float) -> Cost:
-    with _Tally() as tally:
+    with _Tally() as tally, suppress(Raised):  # some tensors, such as sparse ones, cannot be looked into
         tried.caller(ids)
     tokens, weights = ids.shape[1], sum(tally.weights.values())
     in_torch = WORK_PER_TOKEN + WORK_PER_WEIGHT * weights + WORK_PER_WRITTEN * tally.written / tokens

@@ -20,7 +20,7 @@ from cachestate.question.question import Question
 from cachestate.question.readout import Argmax, Distribution, Number, Readout, Support
 from cachestate.question.runner import Reference, Runner
 from cachestate.transformer.base_model import Model, config_of, limit_of, prompt_of
-from cachestate.transformer.black_box import BlackBox, caller_of
+from cachestate.transformer.black_box import BlackBox, caller_of, named_outputs
 from cachestate.transformer.model import Transformer, network_of
 from cachestate.transformer.network import Network
 from cachestate.transformer.tokens import token_ids
@@ -53,7 +53,9 @@ def called_runner(model: BlackBox, options: Options) -> Called:
     _check_device(options.device)
     tried = Tried.of(caller_of(model, options.device), frame, model.positions)
     wanted = LONGEST if options.max_length is None else frame.fixed + options.max_length
-    question = _question(model, frame, tried.outputs, limit_of(model) or tried.limit(frame, wanted), options)
+    question = _question(
+        model, frame, named_outputs(model, tried.outputs), limit_of(model) or tried.limit(frame, wanted), options
+    )
     if tried.is_pooled and options.read_at not in (None, "last"):
         notify("the model gives one answer for a whole word, so --read-at has nothing to choose")
     is_causal = tried.is_causal(frame, max(question.length, 1))

@@ -117,9 +117,8 @@ class Reference:
         return self.has_cache
 
     def rounded(self) -> Reference:
-        """The same in float32, which is about twice as fast. Its labels are only a guide."""
-        cost = replace(self.cost, token_work=self.cost.token_work / 2, pair_work=self.cost.pair_work / 2)
-        return Reference(self.question, self.network.to(torch.float32), cost)
+        """The same in float32, which is faster. Its labels are only a guide."""
+        return replace(self, network=self.network.to(torch.float32))
 
     def tensor(self, ids: ArrayLike) -> Tensor:
         return torch.as_tensor(np.asarray(ids, np.int64), device=self.device)

@@ -99,11 +99,13 @@ def test_a_rare_look_ahead_is_noticed_after_the_trial():
     assert result.expect.counterexample == tuple("0110100110") and not result.report["model"]["causal"]
 
 
-def test_wrong_words_and_rates_past_the_tree():
+def test_wrong_words_and_rates_past_the_tree(monkeypatch):
+    monkeypatch.setattr("cachestate.run.TREE_SHARE", 5e-4)
+
     def tires(ids):
         return torch.where(((ids == 1).cumsum(1) > 11)[..., None], 1 - parity(ids), parity(ids))
 
-    verdict = cs.extract(tires, **NAMES, expect="zoo:parity", memory=0.0001, max_length=24, fit="exact").expect
+    verdict = cs.extract(tires, **NAMES, expect="zoo:parity", max_length=24, fit="exact").expect
     assert verdict.counterexample.count("1") == 12 and verdict.agreement[-1].length == 24
     assert verdict.agreement[-1].samples and abs(verdict.agreement[-1].share - 0.419) < 0.04  # P(Binomial(24) <= 11)
 
@@ -180,6 +182,7 @@ def test_a_python_file(run, script):
         (f"{GOOD}[..., None]", "it must return logits [batch, position, output]"),
         (f"{GOOD}[:, 1:]", "returns shape [7, 4, 2]"),
         (f"{GOOD}.argmax(2)", "whole numbers"),
+        (f"{GOOD}.argmax(2, keepdim=True)", "whole numbers"),
         ("None", "returns a NoneType"),
         ("torch.zeros(*ids.shape, 3)", "names 2 outputs, but the model returns 3"),
         (f"{GOOD} * torch.nan", "NaN"),
@@ -214,3 +217,18 @@ def test_the_readmes_own_model(monkeypatch, capsys):
     exec(code, {})
     printed = capsys.readouterr().out
     assert len(code.splitlines()) == 5 and printed.startswith("The model does not") and printed in readme
+
+
+@pytest.mark.parametrize(("classes", "names"), [(8, None), (8, list("abcdefgh")), (3, list("012"))])
+def test_a_classifier_keeps_all_its_classes(classes, names):
+    def counter(ids):
+        return F.one_hot((ids == 1).cumsum(1) % classes, classes).float()
+
+    assert cs.extract(counter, vocab=VOCAB[:3], outputs=names, max_length=9, fit="exact").states == classes
+
+
+def test_markers_are_no_symbols_and_odd_tensors_are_priced():
+    table = torch.tensor([[0.0, 0], [1, -1], [0, 0], [0, 0]])
+    function = torch.func.vmap(lambda row: table[row].cumsum(0))
+    result = cs.extract(function, vocab=["0", "1", "[CLS]", "EOS"], prompt=["[CLS]"], max_length=3)
+    assert result.automaton.alphabet == ("0", "1")

@@ -133,7 +133,7 @@ def test_transformer_lens_options_that_are_honoured(tmp_path, settings):
         {"rotary_scaling_factor": 4.0},
         {"use_logn_attn": True},
         {"use_dynamic_ntk_rope": True},
-        {"next_years": 3},
+        {"next_years": True},
     ],
 )
 def test_transformer_lens_options_that_are_refused_by_name(option):
@@ -223,3 +223,18 @@ def test_a_live_tracr_model_is_checked_too():
         theirs = compiling.compile_rasp_to_model(parity_program(), {"0", "1"}, 4, causal=True)
     found = cs.extract(theirs).report["model"]
     assert found["kind"] == "Tracr" and np.isclose(found["conversion_error"], 0, atol=1e-3)
+
+
+@pytest.mark.parametrize("disguise", ["half precision", "an output that is ruled out"])
+def test_large_rounding_hides_no_wrong_conversion(disguise):
+    module = scrambled(Encoder(0, activation=torch.nn.LeakyReLU(0.05), head_act_fn=None, positions="learned"))
+    if disguise == "half precision":
+        module.bfloat16()
+    else:
+        module.fc.bias.data[2] = -1e9
+    assert isinstance(cs.load_model(module, vocab=VOCAB), cs.BlackBox)
+
+
+def test_more_positions_than_the_module_has():
+    with pytest.raises(cs.Error, match="has only 9"):
+        cs.load_model(Encoder(0, positions="learned"), positions=128)

@@ -312,6 +312,21 @@ def test_where_a_config_may_stand(run):
     assert (run("check", "m.pt", "c.json", *given)[0], run("check", "m.pt", "c.json")[0]) == (0, 1)
 
 
+def test_what_the_trainer_saves_beside_a_model_changes_nothing(tmp_path):
+    lens, trainer = hooked(), {"lr": 0.1, "eps": 0.5, "language": "tomita3"}
+    content = {"tl": lens.cfg.to_dict() | {"p": 113}, "args": trainer, "model": lens.state_dict(), "first": {}}
+    assert is_like(content | {"metrics": {"loss": torch.ones(1), "accuracy": torch.ones(1)}}, lens)
+
+    module = scrambled(Encoder(1, layer_norm_eps=1e-5, read_at=None))
+    module.encoder_layer = torch.nn.TransformerEncoderLayer(8, 2)  # kept, and never called
+    config = {key: value for key, value in module.as_config.items() if key != "layer_norm_eps"}
+    assert is_like({"run": {"model": module.state_dict()}, "hyper_parameters": trainer | config}, module)
+
+    module.fc = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 3))
+    with pytest.raises(cs.Error, match="Python file"):
+        cs.load_model(module.state_dict(), config=config | {"head_act_fn": "relu"})
+
+
 def test_a_hub_revision(tmp_path, monkeypatch):
     import huggingface_hub
 

@@ -103,11 +103,12 @@ vocab, positions = ["0", "1", "<bos>"], 21
 def model(ids):  # it leans to 1, but for once after twelve of them
     return torch.where(((ids == 1).cumsum(1) == 12)[..., None], torch.tensor([3.0, 0, -9]), torch.tensor([0, 3.0, -9]))
 """
-SMALL = ["--memory", "0.00001", "--fit", "exact", "--expect", "ones.json", "--report", "r.json"]
+SMALL = ["--fit", "exact", "--expect", "ones.json", "--report", "r.json"]
 
 
 @pytest.fixture
-def leaning(run):
+def leaning(run, monkeypatch):
+    monkeypatch.setattr("cachestate.run.TREE_SHARE", 5e-4)  # so that most lengths are sampled
     Path("m.py").write_text(SCRIPT)
     cs.Automaton("01", [[0, 0]], ["1"]).save("ones.json")
 

@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from cachestate.base.errors import Error
+from cachestate.base.errors import Error, notify
 from cachestate.transformer.base_model import Model, Origin
 from cachestate.transformer.calling import Caller
 from cachestate.transformer.config import Config
-from cachestate.transformer.tokens import is_marker, with_roles
+from cachestate.transformer.tokens import is_marker, is_padded, with_roles
 from cachestate.transformer.trials import Frame, Tried
 
 KIND = "black box"
@@ -31,7 +31,7 @@ class BlackBox(Model):
     @staticmethod
     def in_place_of(model: Model, caller: Caller) -> BlackBox:
         """The live object that `model` was converted from, with the same names and roles for its tokens."""
-        return BlackBox(caller, replace(model._config, n_ctx=model._limit), model._origin)
+        return BlackBox(caller, replace(model._config, n_ctx=model._limit, read_at="last"), model._origin)
 
     def __repr__(self) -> str:
         function = self._caller.function
@@ -80,6 +80,25 @@ def caller_of(model: BlackBox, device: str) -> Caller:
         return model._caller
     function = model._caller.function
     return Caller(copy.deepcopy(function).to(device) if isinstance(function, nn.Module) else function, device)
+
+
+def named_outputs(model: BlackBox, outputs: int) -> int:
+    """All, unless it predicts the tokens of a vocabulary that was rounded up: then those that have names."""
+    table, names = first_embedding(model._caller.function), len(model._config.vocab or ())
+    if (
+        model._config.outputs is not None
+        or table is None
+        or table.num_embeddings != outputs
+        or not is_padded(outputs, names)
+    ):
+        return outputs
+    notify(f"the model's last {outputs - names} tokens have no name, and are dropped as padding")
+    return names
+
+
+def first_embedding(function: Callable[..., Any]) -> nn.Embedding | None:
+    parts = function.modules() if isinstance(function, nn.Module) else ()
+    return next((part for part in parts if isinstance(part, nn.Embedding)), None)
 
 
 def snapshot(function: Callable[..., Any]) -> Callable[..., Any]:

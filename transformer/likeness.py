@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cachestate.transformer.config import Config
 from cachestate.transformer.network import Network
-from cachestate.transformer.trials import LONGEST, Frame, Tried
+from cachestate.transformer.trials import LONGEST, MASKED, Frame, Tried
 
 ROWS = 2, 32  # for each length: the fewest, and the most
 WORK = 2e9  # tokens times weights, for each length; it keeps the check of a language model to seconds
@@ -60,9 +60,11 @@ class Answers:
         theirs = torch.cat([logits.flatten(0, 1) for logits in self.logits])
         if exact.shape != theirs.shape:
             return Likeness(np.inf, 0.0)
-        size = float(exact.abs().max())
+        # A huge logit only rules an output out. Its rounding must not excuse the others, so its sign alone counts.
+        exact, rounded, theirs = (logits.double().clamp(-MASKED, MASKED) for logits in (exact, rounded, theirs))
+        size = float(exact.abs().where(exact.abs() < MASKED, 0).max())
         rounding = float((exact - rounded).abs().nan_to_num().max())
-        gap = float((exact - theirs).abs().nan_to_num(nan=np.inf, posinf=np.inf).max())
+        gap = float((exact - theirs).abs().nan_to_num(nan=np.inf).max())
         largest = max(LARGEST_GAP, 2 * ROUNDINGS * torch.finfo(coarsest).eps) * size
         return Likeness(gap, min(ROUNDINGS * rounding + LAST_PLACES * size, largest))
 

@@ -8,7 +8,7 @@ from cachestate.base.errors import Error
 from cachestate.transformer.config import BOS, Config
 
 STAND_INS = str.maketrans("Ġ▁Ċ", "  \n")
-START_NAMES = BOS, "<s>", "<BOS>", "[BOS]", "<sos>", "<cls>", "[CLS]", "<start>", "[start]"
+START_NAMES = BOS, "<s>", "<BOS>", "[BOS]", "BOS", "<sos>", "<cls>", "[CLS]", "<start>", "[start]"
 MAX_PADDING = 64  # nanoGPT and others round the vocabulary up to a multiple of 8, or of this
 
 
@@ -23,13 +23,9 @@ def token_ids(vocab: Sequence[str], names: Iterable[object], where: str) -> list
         raise Error(f"{where} holds {error}, which is not among {some}") from error
 
 
-def is_bracketed(name: str) -> bool:
-    return name.startswith("<") and name.endswith(">")
-
-
 def is_marker(name: str) -> bool:
-    """Such as <eos> or [SEP]."""
-    return is_bracketed(name) or re.fullmatch(r"\[\w+\]", name) is not None
+    """Such as <eos>, [SEP] or PAD, which are no symbols unless the user says so."""
+    return re.fullmatch(r"<.*>|\[[A-Za-z]\w{2,}\]|[BSE]OS|PAD|CLS|SEP|UNK", name, re.DOTALL) is not None
 
 
 def start_token(names: Sequence[str]) -> int | None:

@@ -90,7 +90,7 @@ class Tried:
         if self.differ(logits, alone, MIXING):
             raise Error(
                 "the model's logits for a word depend on the other words in the batch; "
-                "it must take ids as [batch, position], so transpose them for layers without batch_first"
+                "transpose the ids for layers without batch_first, and use no statistics of the batch"
             )
 
     def limit(self, frame: Frame, wanted: int) -> int | None:
@@ -129,7 +129,7 @@ def _form(ids: np.ndarray, logits: Tensor, other_ids: np.ndarray, other: Tensor)
     rest = logits.shape[2:] if by_position else logits.shape[1:]
     if rest != other.shape[-len(rest) or other.dim() :] or (len(rest) == 2 and rest[0] != 1):
         raise _wrong_shape(ids, logits)
-    if not rest and not logits.is_floating_point() and logits.dtype != torch.bool:
+    if rest in ((), (1,)) and not logits.is_floating_point() and logits.dtype != torch.bool:
         raise Error(f"the model returns whole numbers, such as an argmax; it must return logits {SHAPES}")
     return not by_position, rest[-1] if rest else 1
 

@@ -102,8 +102,7 @@ def _reading(model: dict[str, Any], settings: dict[str, Any]) -> str:
         parts = [f"read as {model['kind']} (logits within {model['conversion_error']:.1e} of the live model's)"]
     parts.append(f"prompt {spell(settings['prompt'])}" if settings["prompt"] else "no prompt")
     parts += [f"suffix {spell(settings['suffix'])}"] if settings["suffix"] else []
-    parts += [f"answer: {settings['read_at']} position"] if settings["read_at"] == "first" else []
-    parts += ["answer: mean over positions"] if settings["read_at"] == "mean" else []
+    parts += [f"read at {settings['read_at']}"] if settings["read_at"] != "last" or model["kind"] != "black box" else []
     return "; ".join(parts)
 
 

@@ -8,7 +8,7 @@ import math
 import re
 from typing import Any
 
-from cachestate.base.errors import Error
+from cachestate.base.errors import Error, notify
 from cachestate.transformer.checkpoints.layers import Conversion
 from cachestate.transformer.checkpoints.modules import POSITION_TABLE
 from cachestate.transformer.checkpoints.settings import (
@@ -24,11 +24,13 @@ from cachestate.transformer.checkpoints.settings import (
 KIND = "nn.TransformerEncoder"
 FIRST_LAYER = ".0.self_attn.in_proj_weight"
 TOKEN_TABLE = re.compile(r"emb|tok|wte|^encoder\.weight", re.IGNORECASE)
+OF_FORWARD = re.compile(r"pool|read|causal|mask|attention_dir|scal|^pos")  # keys that mean to say what it does
 OWN_KEYS = "positional_embedding_type", "embedding_norm", "head_act_fn", "read_at"  # ours, since torch has none
 
 
 def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
     stack = next(name for name in c.left if name.endswith(FIRST_LAYER)).removesuffix(FIRST_LAYER)
+    _drop_template(c, stack)
     last_norm = stack.removesuffix("layers") + "norm"
     has_last_norm = stack.endswith("layers") and f"{last_norm}.weight" in c.left
     inside = (f"{stack}.", f"{last_norm}.") if has_last_norm else f"{stack}."
@@ -39,7 +41,8 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
     tables = [name for name in layers if name not in norms and f"{name}.bias" not in c.left]
     tables = [name for name in tables if TOKEN_TABLE.search(f"{name}.weight") and "unemb" not in name]
     head = [name for name in layers if name not in norms + tables]
-    if len(tables) != 1 or len(positions) > 1 or len(norms) > 1 or len(head) not in (1, 2):
+    is_within_head = bool(norms and head[1:]) and head[0] < norms[0] < head[-1] and norms[0][-1].isdigit()
+    if is_within_head or len(tables) != 1 or len(positions) > 1 or len(norms) > 1 or len(head) not in (1, 2):
         raise Error(
             f"the tensors round its {KIND} are not one embedding, a table of positions, a norm and a head of one or "
             "two layers; give a Python file that builds the module as `model`"
@@ -56,6 +59,8 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
     asked |= {"embedding_norm": False} if norms else {}
     asked |= {"head_act_fn": "relu"} if len(head) == 2 else {}
     demand(settings, f"an {KIND}", **asked)
+    if unread := [key for key in settings if OF_FORWARD.search(key) and key not in (*asked, *OWN_KEYS, *POSITIONS)]:
+        notify(f"the config's {', '.join(unread)} is not read; an {KIND} takes {', '.join([*asked, 'read_at'])}")
     for key in ("norm_first", "is_causal", "scale_embedding"):
         if type(settings[key]) is not bool:
             raise Error(f"the config must give {key} as true or false, not {settings[key]!r}")
@@ -82,6 +87,15 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
         "attention_dir": "causal" if settings["is_causal"] else "bidirectional",
         "n_ctx": None if positions else first_of(settings, POSITIONS),
     }
+
+
+def _drop_template(c: Conversion, stack: str) -> None:
+    """The encoder copies the layer that it is given, and many modules keep the unused original as an attribute."""
+    suffix = FIRST_LAYER.removeprefix(".0")
+    for layer in [name.removesuffix(suffix) for name in c.left if name.endswith(suffix)]:
+        if not layer.startswith(f"{stack}.") and not layer[-1].isdigit():
+            notify(f"{layer} is taken for the unused layer that the encoder was made from")
+            c.left = {name: tensor for name, tensor in c.left.items() if not name.startswith(f"{layer}.")}
 
 
 def _blocks(c: Conversion, stack: str, heads: int) -> None:

@@ -1,5 +1,6 @@
 """TransformerLens, whose names and shapes our model already has."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -37,6 +38,10 @@ OF_TRAINING = re.compile(
     r"|seed|train\w*|test|val|eval\w*|data\w*|process|task|name|note|log\w*|save|print|wandb|path|dir|workers|verbose"
     r"|samples|examples|patience|dropout|version|vocab|alphabet)(_|$)"
 )
+OF_LAYERS = re.compile(
+    r"^use_|att(n|ention)|rope|rotary|norm|mlp|embed|head|scal|cap|clip|window|expert|pos|bias|qk|logit|resid|layer"
+    r"|act|quant|bit|gate|mask"
+)
 OTHER_BLOCKS = "Olmo2ForCausalLM", "Olmo3ForCausalLM", "OlmoeForCausalLM"  # its code branches on these
 
 
@@ -73,13 +78,19 @@ def from_lens(c: Conversion, settings: Settings) -> Transformer:
 
 
 def _check_options(settings: Settings) -> None:
-    for key, value in settings.items():
-        is_off = isinstance(value, Tensor) or not value or value == NEUTRAL.get(key)
-        if not (is_off or key in READ or HARMLESS.fullmatch(key) or (OF_TRAINING.search(key) and key[:4] != "use_")):
-            raise Error(
-                f"the {KIND} option {key} is not implemented; "
-                f"""if it changes no logit, turn it off with --config '{{"{key}": null}}'"""
-            )
+    """Only known options pass in silence. Of the others, one that could well change the logits is refused."""
+    turned_on = [
+        key for key, value in settings.items() if not isinstance(value, Tensor) and value and value != NEUTRAL.get(key)
+    ]
+    unknown = [key for key in turned_on if key not in READ and not HARMLESS.fullmatch(key)]
+    unknown = [key for key in unknown if key.startswith("use_") or not OF_TRAINING.search(key)]
+    if refused := [key for key in unknown if settings[key] is True or OF_LAYERS.search(key)]:
+        raise Error(
+            f"the {KIND} option {', '.join(refused)} is not implemented; "
+            f"if it changes no logit, turn it off with --config '{json.dumps(dict.fromkeys(refused))}'"
+        )
+    if unknown:
+        notify(f"{KIND} has no option {', '.join(unknown)}; if your own code reads it, the logits will differ")
     if settings.get("original_architecture") in OTHER_BLOCKS:
         raise Error(f"the {KIND} option original_architecture = {settings['original_architecture']} is not implemented")
 

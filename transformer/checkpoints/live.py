@@ -1,21 +1,23 @@
 """A live module: converted if the conversion gives its logits, and else called as a black box."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from cachestate.base.errors import Error, LimitError, Notice, notify
 from cachestate.transformer.base_model import origin_of
-from cachestate.transformer.black_box import BlackBox, snapshot
+from cachestate.transformer.black_box import BlackBox, first_embedding, snapshot
 from cachestate.transformer.calling import Caller
 from cachestate.transformer.checkpoints import encoder, lens
 from cachestate.transformer.checkpoints.huggingface import stated_roles
 from cachestate.transformer.checkpoints.layouts import UnknownLayout, from_state
 from cachestate.transformer.checkpoints.modules import parts_of, settings_of, state_of
 from cachestate.transformer.checkpoints.settings import Missing, Settings
-from cachestate.transformer.checkpoints.traced import Watched, first_embedding, proposals
+from cachestate.transformer.checkpoints.traced import Watched, proposals
 from cachestate.transformer.config import CHOICES, OPEN_POSITIONS, Config
 from cachestate.transformer.model import Transformer, likeness_to, with_origin
 from cachestate.transformer.tokens import is_padded
@@ -38,7 +40,16 @@ def from_callable(
     config = getattr(module, "config", None)
     if module is copied and "model_type" in settings and config is not None and settings.get("pad_token_id") is None:
         config.pad_token_id = -1  # without one, a classifier of `transformers` takes only one word at a time
-    return _Attempt(module, Caller(copied), settings, vocab, positions).best()
+    own = Caller(copied)
+    # Rounding in half precision would hide a wrong conversion, unless a library's config vouches for its layers.
+    if module is copied and _is_half(module) and not ("model_type" in settings or "d_vocab" in settings):
+        module = copy.deepcopy(module).float()
+        return _Attempt(module, Caller(module), settings, vocab, positions).best(own)
+    return _Attempt(module, own, settings, vocab, positions).best(own)
+
+
+def _is_half(module: nn.Module) -> bool:
+    return any(weight.dtype in (torch.float16, torch.bfloat16) for weight in module.parameters())
 
 
 class _Attempt:
@@ -50,7 +61,8 @@ class _Attempt:
         self.hindrance: str | None = None  # why a module that looks like a transformer is not converted
         self.nearest: Transformer | None = None  # the conversion that missed by least
 
-    def best(self) -> Transformer | BlackBox:
+    def best(self, own: Caller) -> Transformer | BlackBox:
+        """`own` calls the module in its own type."""
         for model in self.conversions():
             for masked in dict.fromkeys([(), self.pad_tokens()]):
                 try:
@@ -59,17 +71,17 @@ class _Attempt:
                     self.hindrance = self.hindrance or "it does not take every row of tokens"
                     continue
                 if found.holds:
-                    live = self.caller if masked else None
+                    live = own if masked else None
                     return with_origin(model, conversion_error=found.gap, masked=masked, live=live)
                 if self.nearest is None or found.gap < (origin_of(self.nearest).conversion_error or 0):
                     self.nearest = with_origin(model, conversion_error=found.gap)
-        return self.black_box()
+        return self.black_box(own)
 
-    def black_box(self) -> BlackBox:
+    def black_box(self, own: Caller) -> BlackBox:
         if self.nearest is None:
-            box = BlackBox(self.caller, Config(**self.library_roles()))
+            box = BlackBox(own, Config(**self.library_roles()))
         else:
-            box = BlackBox.in_place_of(self.nearest, self.caller)
+            box = BlackBox.in_place_of(self.nearest, own)
             missed = f"converted, its logits are off by up to {origin_of(box).conversion_error:.3g}"
             self.hindrance = missed if self.hindrance in (None, UNUSUAL) else f"{self.hindrance}; {missed}"
         if self.hindrance:
@@ -94,11 +106,11 @@ class _Attempt:
             return  # as above: it is the black box's to say
 
     def traced(self) -> Iterator[Transformer]:
-        if (tokens := self.tokens()) is None:
+        if (tokens := self.tokens()) is None or _is_half(self.module):
             return
         frame = Frame((), tuple(sorted(set(range(tokens)) - set(self.pad_tokens()))) or (0,))
         tried = Tried.of(self.caller, frame, self.positions or OPEN_POSITIONS)
-        limit = self.positions or tried.limit(frame, LONGEST)
+        limit = tried.limit(frame, self.positions or LONGEST) or self.positions
         watched = Watched(self.module, self.caller, tokens, frame.symbols, limit or LONGEST, self.settings)
         steps = watched.steps()
         if any(step.letter == "A" for step in steps):

@@ -16,7 +16,15 @@ from cachestate.transformer.checkpoints.huggingface import family_of
 from cachestate.transformer.checkpoints.layouts import from_state
 from cachestate.transformer.checkpoints.modules import is_module, settings_of, state_of
 from cachestate.transformer.checkpoints.pickles import read_torch_file
-from cachestate.transformer.checkpoints.settings import Missing, Settings, flattened, held_in, kind_of, read_json
+from cachestate.transformer.checkpoints.settings import (
+    Missing,
+    Settings,
+    fields_of,
+    flattened,
+    held_in,
+    kind_of,
+    read_json,
+)
 from cachestate.transformer.model import FORMAT, VERSION, Transformer
 
 FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".safetensors")
@@ -26,7 +34,13 @@ USUAL_FILES = (
 )  # fmt: skip
 SHARD = re.compile(r"(.*)-\d+-of-(\d+\.\w+)")
 CONFIG_FILES = "train_config.json", "config.json"  # of the two, the later is believed
-STATE_KEYS = "state_dict", "model", "model_state_dict"  # the model's own, beside an average's or an optimiser's
+STATE_KEYS = (
+    "state_dict",
+    "model",
+    "model_state_dict",
+    "model_state",
+    "weights",
+)  # the model's own, beside an average's or an optimiser's
 HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?")
 HUB_FILES = "config.json", "tokenizer*.json", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"
 
@@ -83,7 +97,10 @@ def _config_files(folder: Path) -> list[Path]:
 
 
 def _is_state(part: Any) -> bool:
-    return isinstance(part, Mapping) and len(part) > 1 and all(isinstance(value, Tensor) for value in part.values())
+    """A dictionary of metrics may hold tensors too, but under plain names."""
+    if not isinstance(part, Mapping):
+        return False
+    return all(isinstance(value, Tensor) for value in part.values()) and any("." in str(name) for name in part)
 
 
 def _state_in(content: Any) -> Mapping[str, Tensor]:
@@ -91,31 +108,34 @@ def _state_in(content: Any) -> Mapping[str, Tensor]:
         return state_of(content)
     if not isinstance(content, Mapping):
         raise Error(f"the file holds a {kind_of(content).removeprefix('builtins.')}, not a checkpoint")
-    keys = [key for key, part in content.items() if _is_state(part) or is_module(part)]
-    keys = [key for key in STATE_KEYS if key in keys][:1] or keys
-    if len(keys) > 1:
-        raise Error(f"the file holds several models ({', '.join(map(str, keys))}); save the one that you mean alone")
-    if keys:
-        return _state_in(content[keys[0]])
+    inner = [item for part in content.values() if isinstance(part, Mapping) for item in part.items()]
+    for items in content.items(), inner:
+        found = {key: part for key, part in items if _is_state(part) or is_module(part)}
+        keys = [key for key in STATE_KEYS if key in found][:1] or list(found)
+        if len(keys) > 1 and "embed.W_E" not in fields_of(found[keys[0]]):  # of those, the first has always been read
+            raise Error(
+                f"the file holds several models ({', '.join(map(str, keys))}); save the one that you mean alone"
+            )
+        if keys:
+            return _state_in(found[keys[0]])
     if not (tensors := {key: value for key, value in content.items() if isinstance(value, Tensor)}):
         raise Error("the architecture is unknown: the file holds no dictionary of tensors")
     return tensors
 
 
 def _settings_in(content: Any) -> dict[str, Any]:
+    """A library's own config stands alone: what is saved beside it is the trainer's, and may be stale."""
     if is_module(content):
         return settings_of(content)
-    found: dict[str, Any] = {}
-    for part in content.values():
-        if is_module(part):
-            found |= settings_of(part)
-        elif isinstance(part, Mapping) and "d_model" in part:  # TransformerLens's, under any key
-            found |= flattened(part)
-    if "d_model" in content and not _is_state(content):
-        found |= {key: value for key, value in content.items() if isinstance(value, str | int | float | None)}
-    if isinstance(arguments := content.get("model_args"), Mapping):  # its `config` is the trainer's, and may be stale
+    if isinstance(arguments := content.get("model_args"), Mapping):
         return {"dataset": held_in(content).get("dataset", ""), **flattened(arguments), "model_args": list(arguments)}
-    return found | held_in(content)
+    for part in content, *content.values():
+        if {"d_model", "d_head"} <= set(fields_of(part)):  # TransformerLens's, under any key
+            own = {key: value for key, value in fields_of(part).items() if not isinstance(value, Mapping | Tensor)}
+            return flattened(own)
+    found = {key: value for part in content.values() if is_module(part) for key, value in settings_of(part).items()}
+    sized = [flattened(part) for part in content.values() if isinstance(part, Mapping) and "d_model" in part]
+    return found | held_in(content) | (sized[0] if sized else {})
 
 
 def _read(path: Path) -> Any:

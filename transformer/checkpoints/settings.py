@@ -71,6 +71,8 @@ def flattened(holder: Any, depth: int = MAX_DEPTH) -> dict[str, Any]:
     """Its own fields, and those of the holders within it."""
     fields = fields_of(holder)
     found = {key: value for key, value in fields.items() if isinstance(key, str) and key not in HOLDERS}
+    if {"lr", "learning_rate"} & set(found) and "normalization_type" not in found:
+        found.pop("eps", None)  # the optimiser's
     if (kind := kind_of(holder)).startswith("transformers.models."):  # its model_type belongs to the class
         found["model_type"] = kind.split(".")[2]
     return found | held_in(fields, depth)

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cachestate.transformer.black_box import first_embedding
 from cachestate.transformer.block import ACTIVATIONS, Affine, Block
 from cachestate.transformer.calling import Caller
 from cachestate.transformer.checkpoints.layers import Conversion
@@ -220,7 +221,3 @@ def _best_mlp(up: Maps, down: Maps) -> _Mlp:
 
 def _gap(ours: Tensor, theirs: Tensor) -> float:
     return float((ours - theirs).abs().max().nan_to_num(math.inf)) if ours.shape == theirs.shape else math.inf
-
-
-def first_embedding(module: nn.Module) -> nn.Embedding | None:
-    return next((part for part in module.modules() if isinstance(part, nn.Embedding)), None)
