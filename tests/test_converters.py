@@ -1,9 +1,7 @@
 """Each converter against its library, over seeded random configs; and what happens when a conversion is wrong."""
 
 import random
-import warnings
 
-import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -213,16 +211,6 @@ def test_a_new_architecture_is_saved_and_stepped(tmp_path):
     assert torch.allclose(model.batch_logits(WORDS)[3], model.logits(WORDS[3]))
     with pytest.raises(cs.Error, match="one length"):
         model.batch_logits(["0", "01"])
-
-
-def test_a_live_tracr_model_is_checked_too():
-    from makers import parity_program
-    from tracr.compiler import compiling
-
-    with warnings.catch_warnings(action="ignore"):
-        theirs = compiling.compile_rasp_to_model(parity_program(), {"0", "1"}, 4, causal=True)
-    found = cs.extract(theirs).report["model"]
-    assert found["kind"] == "Tracr" and np.isclose(found["conversion_error"], 0, atol=1e-3)
 
 
 @pytest.mark.parametrize("disguise", ["half precision", "an output that is ruled out"])

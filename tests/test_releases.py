@@ -35,6 +35,11 @@ def test_certificates(model, certificate, method):
     assert cs.check(DATA / model, DATA / certificate).ok
 
 
+def test_a_certificate_outlives_a_corrected_prompt():
+    assert cs.load_model(DATA / "classifier-v1").config["prompt"] == []  # the release put its end token in front
+    assert cs.check(DATA / "classifier-v1", DATA / "certificate-classifier-v1.json").ok
+
+
 def test_an_interrupted_training_run_resumes(run):
     shutil.copy(DATA / "training-v1.pt.resume", "m.pt.resume")
     sizes = ["--steps", 12, "--width", 4, "--heads", 1, "--blocks", 1, "--max-length", 3, "--batch", 4]

@@ -106,6 +106,7 @@ def test_live_tracr_models_agree_with_their_own_jax_forward_pass(name):
     model = cs.load_model(live)
     result = cs.extract(model, fit="exact")
     assert (result.engine, result.exact_length) == (engine, 4)
+    assert result.report["model"]["kind"] == "Tracr" and result.report["model"]["conversion_error"] < 1e-4
     for word in words_up_to(alphabet, 4, 3):
         theirs = live.apply(["BOS", *word])
         assert np.allclose(
