@@ -27,7 +27,7 @@ from cachestate.transformer.shapes import count_blocks
 
 FORMAT, VERSION = "cachestate-report", 1
 LISTED_OUTPUTS = 1000  # a language model's whole vocabulary would swamp the report
-UNREPORTED = "progress", "prompt_text", "config"  # the prompt and the hash show what came of them
+UNREPORTED = "progress", "prompt_text", "config", "read_at", "words"  # shown in other ways, or only if they are unusual
 WORST_FIRST = "differs", "unsettled", "agrees"
 
 
@@ -197,12 +197,13 @@ class Result:
         options, question = self._run.options, self._run.runner.question
         vocab = options.vocab or config_of(self._model).vocab or ()
         settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
+        settings |= {} if question.read_at == "last" else {"read_at": question.read_at}
+        settings |= {} if options.words == "uniform" else {"words": options.words}
         return settings | {
             "model_hash": hash_of(self._model) if isinstance(self._model, Transformer) else None,
             "alphabet": question.alphabet,
             "prompt": [vocab[token] for token in question.prompt],
             "suffix": [vocab[token] for token in question.suffix],
-            "read_at": question.read_at,
             "outputs": question.outputs if len(question.outputs) <= LISTED_OUTPUTS else options.outputs,
             "fit": self.fit,
         }

@@ -19,9 +19,10 @@ from cachestate.extractor.word_lists import read_words_file
 from cachestate.question.evidence import Agreement, Evidence, Sampled
 from cachestate.question.labelling import label_prefixes, last_work, prefix_work, read_last
 from cachestate.question.options import WAYS_TO_DRAW
-from cachestate.question.runner import Branches, Runner
+from cachestate.question.runner import Branches, Runner, is_caching
 
 SAMPLES = 2000  # a rate near 99% is then known to about half a point
+BYTES_PER_CELL = 80  # for each length and state: the counts, the shares, and the odds of drawing
 
 Words = str | list[IntArray]  # a way to draw them, or a file's, by length
 
@@ -40,10 +41,11 @@ def sample(
     runner: Runner, automaton: Automaton, covered: int, words: Words, budget: Budget, rng: np.random.Generator
 ) -> list[Evidence]:
     """Rates past the length `covered`."""
+    fitting = int(budget.memory / (BYTES_PER_CELL * automaton.states))  # the longest words whose tables fit
     if isinstance(words, list):
         tally = _Tally(runner, automaton, words[-1].shape[1])
         tally.add_listed([own for own in words if own.shape[1] > covered], budget)
-    elif (length := affordable_length(runner, covered)) > covered:
+    elif (length := min(affordable_length(runner, covered), fitting)) > covered:
         tally = _Tally(runner, automaton, length)
         tally.add_drawn(words, budget, rng)
     else:
@@ -141,14 +143,14 @@ def _generated(runner: Runner, count: int, length: int, budget: Budget, rng: np.
     question = runner.question
     columns = [question.outputs.index(symbol) for symbol in question.alphabet]
     words = np.zeros((count, length), np.int32)
-    cache = runner.start() if runner.has_cache else None
+    cache = runner.start() if is_caching(runner) else None
     cache = cache and cache.map(lambda held: held.expand(count, -1, -1, -1))
     logits = runner.last_logits(words[:, :0]) * question.has_empty
     for position in range(length):
         words[:, position] = choose(logits[:, columns].softmax(1).cpu().numpy(), rng)
         tokens = len(question.prompt) + position + 1
         budget.spend(runner.cost.pass_work(count, 1 if runner.has_cache else tokens, tokens))
-        if runner.has_cache:
+        if is_caching(runner):
             grown, cache = runner.extend(cache, words[:, position, None], Branches.chain(1, 0, runner.device))
             logits = grown[:, 0]
         else:

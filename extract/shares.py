@@ -21,7 +21,7 @@ def rates(
     asked about and of those that are drawn, and how many words were tried and failed in it.
     """
 
-    def summed(values: np.ndarray) -> FloatArray:
+    def summed(values: np.ndarray) -> np.ndarray:
         return np.bincount(group, values)
 
     wanted, drawn = (np.nan_to_num(shares / summed(shares)[group]) for shares in (wanted, drawn))

@@ -27,11 +27,40 @@ WORK_PER_ROUND, WORK_PER_POSITION, WORK_PER_SYMBOL = 2e7, 4e5, 3000  # of making
 FRESH = 1 / 16  # of a round's words owe nothing to the kept ones
 RANK_OFFSET = 8  # the r-th closest call is a parent with odds 1 / (r + this)
 RESIZED = 0.4  # of the children get another length than their parent's
+ALSO_CHANGED = 0.5  # of those; a child of its parent's length always is
+ANY_LENGTH = 0.3  # of the rounds that try one length take any, so that none is skipped
 STATE_GROUPS = 32  # the states of a larger automaton share their places, or each word would be mutated too seldom
 SHORTER_PARENTS = 4  # symbols: words this much shorter than any that could differ are still kept, as parents
 PATIENCE = 30  # rounds without progress for a start, and two more for each open length, before all is forgotten
 PROGRESS = 0.02  # of the least margin: a smaller step down is none
 STARTS = 3  # in a row that find no shorter word, before giving up with budget left
+
+
+class _Archive:
+    """For each length and group of states, the word with the least margin."""
+
+    def __init__(self, longest: int, states: int) -> None:
+        self.margins = np.full((longest + 1, min(states, STATE_GROUPS)), np.inf)
+        self.words: dict[tuple[int, int], IntArray] = {}  # each with what followed it in its row
+
+    def keep(self, words: IntArray, margins: FloatArray, states: IntArray) -> None:
+        """For margins and states [word, length + 1]. A tie goes to the newer word, so that the search can drift."""
+        groups = states % self.margins.shape[1]
+        rows, lengths = np.nonzero((margins <= self.margins[np.arange(margins.shape[1]), groups]) & (margins < np.inf))
+        order = np.argsort(margins[rows, lengths], kind="stable")
+        rows, lengths = rows[order], lengths[order]
+        cells = lengths * self.margins.shape[1] + groups[rows, lengths]
+        for place in np.unique(cells, return_index=True)[1]:
+            row, length = int(rows[place]), int(lengths[place])
+            cell = length, int(groups[row, length])
+            self.margins[cell], self.words[cell] = margins[row, length], words[row].copy()
+
+    def ranked(self, shortest: int, longest: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The lengths and groups of the words within those lengths, closest call first. Ties fall at random."""
+        margins = self.margins[shortest : longest + 1]
+        lengths, groups = np.nonzero(margins < np.inf)
+        order = np.lexsort((rng.random(len(lengths)), margins[lengths, groups]))
+        return shortest + lengths[order], groups[order]
 
 
 class Search:
@@ -45,6 +74,7 @@ class Search:
         # Where a word's prefixes take passes of their own, a round tries words of one length, and only those.
         self.reads_prefixes = needs_prefixes(runner)
         self.best: Refuted | None = None
+        self.shortest = self.longest = 0  # the lengths that are still open
 
     def run(self, shortest: int, longest: int, known: Refuted | None) -> list[Refuted]:
         """A word of `shortest` to `longest` symbols that is shorter than the one `known`, if one is found."""
@@ -63,23 +93,22 @@ class Search:
 
     def start(self, from_best: bool) -> None:
         """Rounds from an empty memory, for as long as they make progress."""
-        # One row more than the open lengths, for a known word: its margin is the least, and its children are shorter.
-        self.margins = np.full((self.longest + 2, min(self.automaton.states, STATE_GROUPS)), np.inf)
-        self.words: dict[tuple[int, int], IntArray] = {}  # by (length, group of states), as `margins`
+        archive = _Archive(self.longest + 1, self.automaton.states)  # one more, for a known word with shorter children
         if from_best and self.best is not None:
             known = ints(symbol_numbers(self.question.alphabet, self.best.word))[-self.longest - 1 :]
-            self.margins[len(known), 0], self.words[len(known), 0] = 0, known
+            archive.margins[len(known), 0], archive.words[len(known), 0] = 0, known
         record, idle = np.inf, 0
         while self.is_open() and idle < PATIENCE + 2 * (self.longest - self.shortest):
             longest = self.longest
-            self.try_words(self.next_words())
-            least = self.margins[self.shortest : self.longest + 1].min(initial=np.inf)
+            self.try_words(self.next_words(archive), archive)
+            least = archive.margins[self.shortest : self.longest + 1].min(initial=np.inf)
             idle += 1
             if self.longest < longest or least < (1 - PROGRESS) * record:
                 record, idle = least, 0
 
-    def next_words(self) -> IntArray:
-        lengths, groups, odds = self.parents()
+    def next_words(self, archive: _Archive) -> IntArray:
+        lengths, groups = archive.ranked(max(self.shortest - SHORTER_PARENTS, 1), self.longest + 1, self.rng)
+        odds = 1 / (np.arange(len(lengths)) + RANK_OFFSET)
         width = self.next_width(lengths, odds)
         count = int(np.clip(ROUND_WORK / self.scout.cost.row_work(width, width), *BATCH))
         if not len(lengths):
@@ -89,35 +118,27 @@ class Search:
         chosen = self.rng.choice(len(lengths), count, p=odds / odds.sum())
         words = ints(self.rng.integers(self.mutator.symbols, size=(count, self.longest + 1)))
         for row, cell in zip(words, zip(lengths[chosen].tolist(), groups[chosen].tolist())):
-            kept = self.words[cell][: len(row)]  # with what followed it in its batch
+            kept = archive.words[cell][: len(row)]
             row[: len(kept)] = kept
         lengths, wanted = lengths[chosen], np.full(count, width)
         if self.reads_prefixes:
             shift = self.rng.geometric(RUN_END, count) * self.rng.choice([-1, 1], count)
             wanted = (lengths + shift * (self.rng.random(count) < RESIZED)).clip(1, width)
         words = self.mutator.resized(words, lengths, wanted)[:, :width]
-        words = self.mutator.changed(words, wanted, chance=np.where(wanted == lengths, 1, 0.5))
+        words = self.mutator.changed(words, wanted, chance=np.where(wanted == lengths, 1, ALSO_CHANGED))
         words[: int(FRESH * count)] = self.mutator.fresh(int(FRESH * count), width)
         return self.mutator.live(words)
-
-    def parents(self) -> tuple[np.ndarray, np.ndarray, FloatArray]:
-        """The length and the group of each kept word that is still of use, and its odds."""
-        first = max(self.shortest - SHORTER_PARENTS, 1)
-        margins = self.margins[first : self.longest + 2]
-        lengths, groups = np.nonzero(margins < np.inf)
-        order = np.lexsort((self.rng.random(len(lengths)), margins[lengths, groups]))  # ties fall at random
-        return first + lengths[order], groups[order], 1 / (np.arange(len(order)) + RANK_OFFSET)
 
     def next_width(self, lengths: np.ndarray, odds: FloatArray) -> int:
         """The longest open length, which shows all others too; or else any of them, or one near a close call's."""
         if self.reads_prefixes:
             return self.longest
-        if not len(lengths) or self.rng.random() < 0.3:
+        if not len(lengths) or self.rng.random() < ANY_LENGTH:
             return int(self.rng.integers(self.shortest, self.longest + 1))
         near = self.rng.choice(lengths, p=odds / odds.sum()) + self.rng.choice([-2, -1, 0, 0, 0, 1, 2])
         return int(np.clip(near, self.shortest, self.longest))
 
-    def try_words(self, words: IntArray) -> None:
+    def try_words(self, words: IntArray, archive: _Archive) -> None:
         count, width = words.shape
         self.budget.spend(WORK_PER_ROUND + width * (WORK_PER_POSITION + WORK_PER_SYMBOL * count))
         states = self.moves.states_along(words)
@@ -132,7 +153,7 @@ class Search:
             if self.confirmed(words[margins[:, length].argmin(), :length]):
                 break
             margins[margins[:, length] < 0, length] = np.inf  # the scout's rounding, which must not breed
-        self.keep(words, margins, states % self.margins.shape[1])
+        archive.keep(words, margins, states)
 
     def signed_margins(self, words: IntArray, states: IntArray) -> FloatArray:
         """[word, length + 1] negative where the labels differ, and infinite where nothing was read."""
@@ -149,14 +170,3 @@ class Search:
             self.best, self.longest = refuted, len(refuted.word) - 1
             return True
         return False
-
-    def keep(self, words: IntArray, margins: FloatArray, groups: np.ndarray) -> None:
-        """A word as close as the kept one replaces it, so that the search drifts where margins are all alike."""
-        rows, lengths = np.nonzero((margins <= self.margins[np.arange(margins.shape[1]), groups]) & (margins < np.inf))
-        order = np.argsort(margins[rows, lengths], kind="stable")
-        rows, lengths = rows[order], lengths[order]
-        cells = lengths * self.margins.shape[1] + groups[rows, lengths]
-        for place in np.unique(cells, return_index=True)[1]:
-            row, length = int(rows[place]), int(lengths[place])
-            cell = length, int(groups[row, length])
-            self.margins[cell], self.words[cell] = margins[row, length], words[row].copy()

@@ -1,7 +1,6 @@
 """The runner of a black box: whole rows of tokens go through the user's own function."""
 
 from dataclasses import dataclass
-from typing import NoReturn
 
 import numpy as np
 import torch
@@ -63,12 +62,6 @@ class Called:
         logits = self._along(words)
         places = rows * logits.shape[1] + lengths + len(self.question.prompt) - 1
         return self._read(logits.flatten(0, 1).index_select(0, torch.from_numpy(places)))
-
-    def start(self) -> NoReturn:
-        raise NotImplementedError
-
-    def extend(self, *arguments: object) -> NoReturn:
-        raise NotImplementedError
 
     def _rows(self, words: IntArray) -> np.ndarray:
         question = self.question

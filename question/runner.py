@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, TypeGuard
 
 import numpy as np
 import torch
@@ -68,7 +68,7 @@ class Runner(Protocol):
 
     @property
     def has_cache(self) -> bool:
-        """Whether `start` and `extend` may be used."""
+        """Whether it is a `Caching` one, for this question."""
 
     @property
     def shares_prefixes(self) -> bool:
@@ -80,11 +80,17 @@ class Runner(Protocol):
     def prefix_logits(self, words: IntArray) -> Tensor:
         """[word, length + 1, output] for every prefix. Those of an empty word without a label mean nothing."""
 
+
+class Caching(Runner, Protocol):
     def start(self) -> Cache | None:
         """The cache of the prompt, if there is one."""
 
     def extend(self, past: Cache | None, symbols: IntArray, branches: Branches) -> tuple[Tensor, Cache]:
         """Logits [row, node, output] of the nodes `symbols` [row, node], and the cache with all new tokens."""
+
+
+def is_caching(runner: Runner) -> TypeGuard[Caching]:
+    return runner.has_cache
 
 
 @dataclass(frozen=True)

@@ -199,10 +199,14 @@ def test_published_one_block_checkpoints_are_settled(name, length):
 
 
 @needs_shared
-def test_a_wrong_word_of_the_two_block_checkpoint():
-    path = SHARED / "models/huang/tomita4"
-    result = cs.extract(path, **huang("tomita4"), max_length=150, expect=path / "truth.json", memory=0.005)
-    assert result.expect.status == "differs" and len(result.expect.counterexample) <= 64
+@pytest.mark.parametrize(("name", "length", "wrong"), [("huang/tomita4", 150, 49), ("deep/flipflop", 64, 19)])
+def test_wrong_words_of_two_block_checkpoints(monkeypatch, name, length, wrong):
+    monkeypatch.setattr("cachestate.run.SECONDS", 1.0)  # a tenth of the usual work
+    monkeypatch.setattr("cachestate.run.EXPECT_SECONDS", 5.0)
+    path = SHARED / "models" / name
+    vocab = [*cs.load_automaton(path / "truth.json").alphabet, "<bos>", "<sep>", "<eos>", "<pad>"]
+    result = cs.extract(path, vocab=vocab, labels="support", max_length=length, expect=path / "truth.json")
+    assert result.expect.status == "differs" and len(result.expect.counterexample) <= wrong
 
 
 def test_a_huge_key_bias_is_not_proved_for_float32():

@@ -20,8 +20,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_fast": _gelu_tanh,
     "gelu_pytorch_tanh": _gelu_tanh,
     "silu": F.silu,
-    "tanh": torch.tanh,
 }
+HEAD_ACTIVATIONS = ACTIVATIONS | {"tanh": torch.tanh}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cachestate.transformer.block import ACTIVATIONS, NO_NORM, Affine, Block, Cache, Norm, affine, run_blocks
+from cachestate.transformer.block import HEAD_ACTIVATIONS, NO_NORM, Affine, Block, Cache, Norm, affine, run_blocks
 from cachestate.transformer.config import OPEN_POSITIONS, Config
 from cachestate.transformer.shapes import count_blocks
 
@@ -86,7 +86,7 @@ class Network:
 
     def _classify(self, x: Tensor) -> Tensor:
         if self.head is not None:
-            x = ACTIVATIONS[str(self.config.head_act_fn)](self.head(x))
+            x = HEAD_ACTIVATIONS[str(self.config.head_act_fn)](self.head(x))
         return Affine(self.output.weight.to(self.dtype), self.output.bias.to(self.dtype))(x)
 
     def answer(self, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:

@@ -74,7 +74,11 @@ def summary(result: "Result", verdicts: Sequence[tuple[str, "Verdict"]] = (), wi
         too_many = f"--out writes the automaton; {counted(result.states, 'state')} are too many to print"
         blocks.append(transitions(result.automaton) if result.states <= MAX_SHOWN_STATES else too_many)
     if subject.agreement and (verdicts or result.fits):
-        blocks.append(_agreement(subject.agreement, verdicts[-1][0] if verdicts else None, report["settings"]["words"]))
+        blocks.append(
+            _agreement(
+                subject.agreement, verdicts[-1][0] if verdicts else None, report["settings"].get("words", "uniform")
+            )
+        )
     return "\n\n".join(blocks)
 
 
@@ -102,7 +106,8 @@ def _reading(model: dict[str, Any], settings: dict[str, Any]) -> str:
         parts = [f"read as {model['kind']} (logits within {model['conversion_error']:.1e} of the live model's)"]
     parts.append(f"prompt {spell(settings['prompt'])}" if settings["prompt"] else "no prompt")
     parts += [f"suffix {spell(settings['suffix'])}"] if settings["suffix"] else []
-    parts += [f"read at {settings['read_at']}"] if settings["read_at"] != "last" or model["kind"] != "black box" else []
+    if "read_at" in settings or model["kind"] != "black box":
+        parts.append(f"read at {settings.get('read_at', 'last')}")
     return "; ".join(parts)
 
 

@@ -15,7 +15,7 @@ from cachestate.analysis.intervals import interval_text
 from cachestate.analysis.page import packed_network, page, table
 from cachestate.base.files import check_writable, write_whole
 from cachestate.base.pools import evaluating
-from cachestate.transformer.model import config_of
+from cachestate.transformer.base_model import config_of
 from cachestate.transformer.network import Network
 
 HERE = Path(__file__).parent

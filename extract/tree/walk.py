@@ -18,7 +18,7 @@ from cachestate.base.budget import Budget
 from cachestate.question.called import Called
 from cachestate.question.labelling import LabelTable
 from cachestate.question.question import Question
-from cachestate.question.runner import Branches, Runner
+from cachestate.question.runner import Branches, Runner, is_caching
 from cachestate.transformer.block import Cache
 
 SUBTREE = 40  # nodes at most: attention within a subtree is dense, so a larger one wastes scores
@@ -108,7 +108,7 @@ class _Walk:
             labels = self.label(self.runner.last_logits(ints([[]]))[None], [0], np.ones((1, 1), bool))
             empty = int(labels[0, 0])
             allowed = self.allowed_after(labels[0])
-        if self.runner.has_cache and self.length:
+        if is_caching(self.runner) and self.length:
             self.descend(_Batch(0, self.runner.start(), allowed))
         elif isinstance(self.runner, Called) and self.runner.shares_prefixes and self.length and not self.question.sink:
             self.by_longest_words(self.runner)
@@ -182,6 +182,7 @@ class _Walk:
         self.pay(rows, rows * nodes, new, len(self.question.prompt) + batch.length + new)
 
         symbols = np.broadcast_to(ints(np.arange(nodes) % self.symbols), (rows, nodes))
+        assert is_caching(self.runner)
         logits, cache = self.runner.extend(batch.cache, symbols, branches)
         lengths = batch.length + np.repeat(np.arange(1, depth + 1), np.diff(starts))
         live = batch.allowed if depth == 1 else np.ones((rows, nodes), bool)  # nothing is forbidden in a deeper one

@@ -46,7 +46,7 @@ def _check_weights(model: Transformer, certificate: Certificate) -> None:
     """Token names are part of the hash, but naming the tokens changes no weight."""
     hashes = (hashed(form) for hashed in (hash_of, former_hash) for form in (model, unnamed(model)))
     if certificate.model_hash not in hashes and certificate.unnamed_hash != hash_of(model):
-        raise Rejected("it was made for other weights, or for these with another config, vocab or positions")
+        raise Rejected("it was made for other weights")
 
 
 def _check_tokens(model: Transformer, certificate: Certificate) -> None:

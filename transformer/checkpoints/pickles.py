@@ -145,7 +145,7 @@ INERT: Any = SimpleNamespace(__name__="inert", Unpickler=_InertUnpickler, load=_
 
 def _runs_code(name: str) -> Error:
     return Error(
-        f"the pickle holds code: it would call {name}, and nothing was run; "
+        f"the pickle holds code (it would call {name}), and nothing was run: only tensors and plain data are loaded; "
         "if you trust it, load it yourself and save its state_dict()"
     )
 

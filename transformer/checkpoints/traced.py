@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cachestate.transformer.black_box import first_embedding
-from cachestate.transformer.block import ACTIVATIONS, Affine, Block
+from cachestate.transformer.block import ACTIVATIONS, HEAD_ACTIVATIONS, Affine, Block
 from cachestate.transformer.calling import Caller
 from cachestate.transformer.checkpoints.layers import Conversion
 from cachestate.transformer.checkpoints.settings import ROTARY_BASE, Settings, first_of
@@ -64,11 +64,11 @@ def proposals(watched: Watched, steps: Sequence[Step]) -> Iterator[Proposal]:
         if found := re.fullmatch(rf"L*({norm})((?:{block})+)({norm})(L{{0,2}})", letters):
             first_norm, stack, last_norm, head = (steps[slice(*found.span(group))] for group in (1, 2, 3, 4))
             blocks = [stack[first : first + len(block)] for first in range(0, len(stack), len(block))]
-            assembly = _Assembly(watched, *watched.tables(found.start(1)))
             try:
+                assembly = _Assembly(watched, *watched.tables(found.start(1)))
                 assembly.put_blocks(blocks, post_norm=block.endswith("N"))
                 assembly.put_ends(first_norm, last_norm, head)
-            except (RuntimeError, ValueError):  # the sizes do not fit this reading
+            except (RuntimeError, ValueError, IndexError):  # the sizes do not fit, or other words take other steps
                 continue
             yield assembly.config, assembly.c.weights
 
@@ -125,7 +125,9 @@ class _Assembly:
         self.config |= {"embedding_norm": bool(first_norm), "final_norm": bool(last_norm) or "eps" not in self.config}
         if len(head) == 2:
             self.c.put("head.W_in", head[0].joint.weight, head[0].joint.bias)
-            errors = {n: _gap(ACTIVATIONS[n](head[0].outputs[0]), head[1].input) for n in (*TRIED_ACTIVATIONS, "tanh")}
+            errors = {
+                n: _gap(HEAD_ACTIVATIONS[n](head[0].outputs[0]), head[1].input) for n in (*TRIED_ACTIVATIONS, "tanh")
+            }
             self.config["head_act_fn"] = min(errors, key=errors.__getitem__)
         if head:
             self.c.put("unembed.W_U", head[-1].joint.weight, head[-1].joint.bias)
