@@ -33,10 +33,7 @@ class Moves:
 
     def states_along(self, words: IntArray) -> IntArray:
         """[word, length + 1] the state after every prefix."""
-        states = np.full((len(words), words.shape[1] + 1), self.start, np.int32)
-        for position, symbols in enumerate(words.T):
-            states[:, position + 1] = self.delta[states[:, position], symbols]
-        return states
+        return _states_along(self.delta, self.start, ints(words))
 
     def work(self, rows: int, length: int) -> float:
         """Of `best_words`, with making its scores."""
@@ -48,6 +45,16 @@ class Moves:
         Gives the words [row, position] and their sums [row]. A sum of minus infinity means that there is no word.
         """
         return _best_words(self.delta, self.live, self.start, np.ascontiguousarray(scores, np.float64), ints(ends))
+
+
+@compiled
+def _states_along(delta: IntArray, start: int, words: IntArray) -> IntArray:
+    states = np.empty((len(words), words.shape[1] + 1), np.int32)
+    for row in range(len(words)):
+        states[row, 0] = start
+        for position in range(words.shape[1]):
+            states[row, position + 1] = delta[states[row, position], words[row, position]]
+    return states
 
 
 @compiled

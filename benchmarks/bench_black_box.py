@@ -17,6 +17,7 @@ from harness import ROOT, SHARED, header, row, timed, warm_up
 
 import cachestate as cs
 
+SLOW_SECONDS = 24  # in place of the default budget, for a model that would use it all: each pass is made thrice
 SIZES = 256, 1024, 4096  # rows of a batch, among which the function's best is looked for
 
 
@@ -31,9 +32,10 @@ def main() -> None:
             batches.append(ids.to(torch.uint8) if isinstance(ids, torch.Tensor) else np.asarray(ids, np.uint8))
             return answer
 
-        cs.extract(recording, **names, expect=expected, max_length=3)  # loads what a first run of each stage loads
+        cs.extract(recording, **names, expect=expected, seconds=2)  # loads what a first run of each stage loads
         batches.clear()
-        result, whole = timed(lambda: cs.extract(recording, **names, expect=expected))  # noqa: B023
+        cap = SLOW_SECONDS if "encoder" in name else None
+        result, whole = timed(lambda: cs.extract(recording, **names, expect=expected, seconds=cap))  # noqa: B023
         same, best = seconds(function, batches), seconds(function, regrouped(function, batches))
         tokens = sum(len(batch) * batch.shape[1] for batch in batches) / 1e6
         row(name, result.report["covered_length"], tokens, whole, same, best, whole / min(same, best))
@@ -49,17 +51,17 @@ def models() -> list[tuple[str, Callable, dict[str, Any], str]]:
         found.append((name, module, names, expected))
     module, names = found[-1][1:3]
     found.append((f"{found[-1][0]}, pooled", lambda ids: module(ids)[:, -1], names, found[-1][3]))
-    return [*found, ("jax RNN, width 32, untrained", jax_rnn(), names, "zoo:parity")]
+    return found + [(f"jax RNN, width {width}, untrained", jax_rnn(width), names, "zoo:parity") for width in (128, 32)]
 
 
-def jax_rnn() -> Callable:
+def jax_rnn(width: int) -> Callable:
     import jax
 
     keys = jax.random.split(jax.random.key(0), 3)
-    tokens, mixing, head = map(jax.random.normal, keys, [(3, 32), (32, 32), (32, 2)])
+    tokens, mixing, head = map(jax.random.normal, keys, [(3, width), (width, width), (width, 2)])
 
     def step(state: Any, entering: Any) -> tuple[Any, Any]:
-        state = jax.numpy.tanh(state @ mixing / 16 + entering)
+        state = jax.numpy.tanh(state @ mixing / (3 * width**0.5) + entering)
         return state, state @ head
 
     return jax.jit(lambda ids: jax.lax.scan(step, 0 * tokens[ids[:, 0]], tokens[ids.T])[1].swapaxes(0, 1))

@@ -1,100 +1,126 @@
-"""New words from old ones, a batch at a time. Most mutations choose where each position's symbol comes from."""
-
-from dataclasses import dataclass
+"""New words from old ones. A word is a row of symbols, which counts only up to its own length."""
 
 import numpy as np
 
-from cachestate.automata.paths import choose
-from cachestate.automata.viterbi import Moves
-from cachestate.base.arrays import IntArray, ints
+from cachestate.base.arrays import BoolArray, IntArray
+from cachestate.base.loops import compiled
 
 RUN_END = 0.3  # the chance that a run ends at each symbol, so that most are short and a few are long
-CHANGES = 1.5  # symbols that a point mutation changes, on average
+CHANGES = 1.5  # symbols that a point mutation changes beyond the first, on average
 LOOP_ODDS = 30  # a piece that leaves the automaton where it was is cut or repeated so many times as often as another
-LEANINGS = 0, 1, 3  # how far a fresh word favours some symbols over others, since flaws sit at extremes
+ALSO_CHANGED = 0.5  # of the children of another length than their parent's; one of the same length always is
+MOST_LEANING = 3  # how far a fresh word may favour some symbols over others, since flaws sit at extremes
 
 
-@dataclass(frozen=True)
-class Mutator:
-    """Words are rows [word, position], each of which counts only up to its own length [word]."""
+@compiled
+def children(
+    parents: IntArray,
+    chosen: IntArray,
+    lengths: IntArray,
+    wanted: IntArray,
+    width: int,
+    delta: IntArray,
+    live: BoolArray,
+    start: int,
+    seed: int,
+) -> IntArray:
+    """[child, width] live words. Child n comes from the first `lengths[n]` symbols of `parents[chosen[n]]`, whose end
+    is moved to `wanted[n]`; what followed them still follows. A child with no parent (-1) is a fresh word.
+    """
+    np.random.seed(seed)
+    words = np.empty((len(chosen), width), np.int32)
+    states = np.empty(parents.shape[1] + 1, np.int32)
+    for child in range(len(chosen)):
+        word = words[child]
+        if chosen[child] < 0:
+            _draw(word, delta.shape[1])
+        else:
+            _resize(word, parents[chosen[child]], lengths[child], wanted[child], delta, start, states)
+            if wanted[child] == lengths[child] or np.random.random() < ALSO_CHANGED:
+                _change(word[: wanted[child]], words[np.random.randint(child + 1)], delta.shape[1])
+        _keep_live(word, delta, live, start)
+    return words
 
-    moves: Moves
-    rng: np.random.Generator
 
-    @property
-    def symbols(self) -> int:
-        return self.moves.delta.shape[1]
+@compiled
+def _draw(word: IntArray, symbols: int) -> None:
+    leaning = np.random.randint(MOST_LEANING + 1)
+    running = np.empty(symbols)
+    for symbol in range(symbols):
+        running[symbol] = np.exp(leaning * np.random.standard_normal()) + (running[symbol - 1] if symbol else 0)
+    for place in range(len(word)):
+        mark, symbol = np.random.random() * running[-1], 0
+        while running[symbol] < mark:
+            symbol += 1
+        word[place] = symbol
 
-    def fresh(self, count: int, length: int) -> IntArray:
-        leaning = self.rng.standard_normal((count, self.symbols)) * self.rng.choice(LEANINGS, (count, 1))
-        running, rows = np.exp(leaning).cumsum(1), np.arange(count)[:, None]
-        marks = (rows + running / running[:, -1:]).ravel()  # row r shares out the stretch from r to r + 1
-        drawn = np.searchsorted(marks, rows + self.rng.random((count, length)), "right") - rows * self.symbols
-        return ints(drawn.clip(max=self.symbols - 1))
 
-    def resized(self, words: IntArray, lengths: np.ndarray, wanted: np.ndarray) -> IntArray:
-        """With one piece cut out or repeated, so that each word's end comes to lie at `wanted`."""
-        places, surplus = np.arange(words.shape[1]), (lengths - wanted)[:, None]
-        size = np.clip(np.abs(surplus), 1, lengths[:, None])  # a longer insertion repeats the piece several times
-        states = self.moves.states_along(words)
-        is_loop = states[:, :-1] == np.take_along_axis(states, np.minimum(places + size, len(places)), 1)
-        start = choose((places + size <= lengths[:, None]) * np.where(is_loop, LOOP_ODDS, 1.0), self.rng)[:, None]
-        source = np.where(places < start, places, places + surplus)
-        source = np.where((places >= start) & (places < start - surplus), start + (places - start) % size, source)
-        return np.take_along_axis(words, source.clip(0, len(places) - 1), 1)
+@compiled
+def _resize(
+    word: IntArray, parent: IntArray, length: int, wanted: int, delta: IntArray, start: int, states: IntArray
+) -> None:
+    """One piece is cut out, or repeated as often as it takes. `states` is room to work in."""
+    surplus = length - wanted
+    size = min(abs(surplus), length)
+    first = 0
+    if surplus:
+        states[0] = start
+        for place in range(length):
+            states[place + 1] = delta[states[place], parent[place]]
+        total = 0
+        for place in range(length - size + 1):  # each place replaces the one before in proportion to its odds
+            odds = LOOP_ODDS if states[place] == states[place + size] else 1
+            total += odds
+            first = place if np.random.random() * total < odds else first
+    for place in range(len(word)):
+        if place < first:
+            word[place] = parent[place]
+        elif place < first - surplus:
+            word[place] = parent[first + (place - first) % size]
+        else:
+            word[place] = parent[min(place + surplus, len(parent) - 1)]
 
-    def changed(self, words: IntArray, lengths: np.ndarray, chance: np.ndarray) -> IntArray:
-        """Each word, with that `chance`, by one of the changes below. None alters its length."""
-        changes = self._points, self._run, self._moved, self._copied, self._spliced
-        kind = np.where(self.rng.random(len(words)) < chance, self.rng.integers(len(changes), size=len(words)), -1)
-        words = words.copy()
-        for number, change in enumerate(changes):
-            if (rows := kind == number).any():
-                words[rows] = change(words[rows], lengths[rows, None])
-        return words
 
-    def live(self, words: IntArray) -> IntArray:
-        """Left to right, a symbol that would lead into the sink gives way to one that does not, if there is one."""
-        if self.moves.live.all():
-            return words
-        allowed = self.moves.live[self.moves.delta]  # [state, symbol]
-        words, state = words.copy(), np.full(len(words), self.moves.start)
-        for column in words.T:
-            if (rows := np.flatnonzero(~allowed[state, column])).size:
-                column[rows] = choose(allowed[state[rows]], self.rng)
-            state = self.moves.delta[state, column]
-        return words
+@compiled
+def _change(word: IntArray, other: IntArray, symbols: int) -> None:
+    """One of five changes, none of which alters the length."""
+    length, kind = len(word), np.random.randint(5)
+    first, elsewhere = np.random.randint(length), np.random.randint(length)
+    end = min(first + np.random.geometric(RUN_END), length)
+    if kind == 0:  # single symbols
+        for _ in range(np.random.geometric(1 / (1 + CHANGES))):
+            word[np.random.randint(length)] = _other_symbol(word, symbols)
+    elif kind == 1:  # a run of one symbol
+        symbol = _other_symbol(word, symbols)
+        for place in range(first, end):
+            word[place] = symbol
+    elif kind == 2:  # a few symbols are carried elsewhere, which keeps the count of each
+        step = 1 if elsewhere > first else -1
+        for _ in range(np.random.geometric(2 * RUN_END)):
+            for place in range(first, elsewhere, step):
+                word[place], word[place + step] = word[place + step], word[place]
+    elif kind == 3:  # a piece is copied from elsewhere
+        for place in range(first, end):
+            word[place] = word[(elsewhere + place - first) % length]
+    else:  # the beginning is another word's
+        for place in range(first):
+            word[place] = other[place]
 
-    def _span(self, words: IntArray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """[word, position] how far each position lies past the start of a short random piece, and which are in it."""
-        past = np.arange(words.shape[1]) - self.rng.integers(lengths)
-        return past, (past >= 0) & (past < self.rng.geometric(RUN_END, lengths.shape))
 
-    def _other_symbols(self, words: IntArray, lengths: np.ndarray, count: int) -> IntArray:
-        """[word, count] half of them any, and half the word's own: with many symbols, few are of use."""
-        shape = len(words), count
-        own = np.take_along_axis(words, self.rng.integers(lengths, size=shape), 1)
-        return ints(np.where(self.rng.random(shape) < 0.5, own, self.rng.integers(self.symbols, size=shape)))
+@compiled
+def _other_symbol(word: IntArray, symbols: int) -> int:
+    """Any, or as often one of the word's own: of many symbols, few are of use."""
+    return np.random.randint(symbols) if np.random.random() < 0.5 else word[np.random.randint(len(word))]
 
-    def _points(self, words: IntArray, lengths: np.ndarray) -> np.ndarray:
-        chosen = (self.rng.random(words.shape) < CHANGES / lengths) | (self._span(words, lengths)[0] == 0)
-        return np.where(chosen, self._other_symbols(words, lengths, words.shape[1]), words)
 
-    def _run(self, words: IntArray, lengths: np.ndarray) -> np.ndarray:
-        return np.where(self._span(words, lengths)[1], self._other_symbols(words, lengths, 1), words)
-
-    def _moved(self, words: IntArray, lengths: np.ndarray) -> np.ndarray:
-        """A stretch is rotated by a few places, which keeps the count of each symbol."""
-        places = np.arange(words.shape[1])
-        first, last = np.sort(self.rng.integers(lengths, size=(2, *lengths.shape)), axis=0)
-        turn = self.rng.geometric(2 * RUN_END, lengths.shape) * self.rng.choice([-1, 1], lengths.shape)
-        rotated = first + (places - first + turn) % (last - first + 1)
-        return np.take_along_axis(words, np.where((places >= first) & (places <= last), rotated, places), 1)
-
-    def _copied(self, words: IntArray, lengths: np.ndarray) -> np.ndarray:
-        past, inside = self._span(words, lengths)
-        source = np.where(inside, (past + self.rng.integers(lengths)) % lengths, np.arange(words.shape[1]))
-        return np.take_along_axis(words, source, 1)
-
-    def _spliced(self, words: IntArray, lengths: np.ndarray) -> np.ndarray:
-        return np.where(self._span(words, lengths)[0] < 0, words[self.rng.permutation(len(words))], words)
+@compiled
+def _keep_live(word: IntArray, delta: IntArray, live: BoolArray, state: int) -> None:
+    """Left to right, a symbol that would lead into the sink gives way to one that does not, if there is one."""
+    for place in range(len(word)):
+        if not live[delta[state, word[place]]]:
+            allowed = 0
+            for symbol in range(delta.shape[1]):
+                if live[delta[state, symbol]]:
+                    allowed += 1
+                    word[place] = symbol if np.random.randint(allowed) == 0 else word[place]
+        state = delta[state, word[place]]

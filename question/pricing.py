@@ -27,7 +27,7 @@ WORK_PER_WRITTEN = 100  # each number of a result
 WORK_PER_SCORE = 500  # for each pair of positions in one attention layer of a few heads
 WORK_PER_TOKEN = 2000  # laying it out, and reading its logits
 FLAT_WORK = 2e4  # for each token of a function outside torch: a microsecond
-FLAT_FLOATS = 256  # that such a token is taken to need at once
+FLAT_FLOATS = 48  # that such a token is taken to need at once
 HELD_RESULTS = 3  # of the size of the largest, that a pass keeps at once
 SCORES_HELD = 8  # for each pair of positions: those of a few heads, and their softmax
 ATTENTION = "softmax", "scaled_dot_product_attention", "multi_head_attention_forward"
@@ -85,7 +85,7 @@ def _counted(tried: Tried, ids: np.ndarray, memory: float) -> Cost:
         token_work=in_torch if weights else max(in_torch, FLAT_WORK),
         pair_work=WORK_PER_SCORE * tally.attentions,
         activations=max(HELD_RESULTS * tally.largest // tokens, 3 * tried.outputs, 0 if weights else FLAT_FLOATS),
-        scores=SCORES_HELD if tally.attentions or not weights else 0,
+        scores=SCORES_HELD if tally.attentions else 0 if weights else 1,
         cached=0,
         batch_bytes=min(memory / 16, max(BATCH_BYTES, weights)),
     )

@@ -43,7 +43,7 @@ class Caller:
         return torch.from_numpy(ids).to(self.device)
 
     def _working_feed(self, ids: np.ndarray) -> Feed:
-        """A function gets arrays of the library that it answers in."""
+        """One that answers in torch gets tensors. Any other gets numpy's arrays if it takes them, and else jax's."""
         feeds: list[Feed] = [self._to_torch]
         if not isinstance(self.function, nn.Module):
             feeds.append(np.asarray)
@@ -59,7 +59,7 @@ class Caller:
                 return feed
             self.recompiles = type(answer).__module__.startswith("jax")
             working.append(feed)
-            if feed is not feeds[0] and not self.recompiles:
+            if feed is not feeds[0]:
                 break
         if working:
             return working[-1]

@@ -236,10 +236,10 @@ class _Walk:
             rows, lengths = _new_prefixes(head * len(tails), len(words), self.symbols, self.length)
             self.pay(len(words), len(rows), tokens, tokens)
             reading = self.question.readout.read(runner.logits_at(words, rows, lengths))
-            np.minimum.at(self.margins, lengths, reading.margin)
-            labels, ends = self.table.numbers(reading), np.searchsorted(lengths, np.arange(self.length + 1), "right")
-            for level, first, last in zip(self.labels, ends, ends[1:]):
-                level.append(labels[first:last])
+            labels, firsts = self.table.numbers(reading), np.flatnonzero(np.diff(lengths, prepend=0))
+            np.minimum.at(self.margins, lengths[firsts], np.minimum.reduceat(reading.margin, firsts))
+            for length, own in zip(lengths[firsts], np.split(labels, firsts[1:])):
+                self.labels[length - 1].append(own)
 
     def one_by_one(self, allowed: BoolArray) -> None:
         """Without a cache: each word that may come takes a forward pass of its own."""
