@@ -1,14 +1,15 @@
 """What a black box costs beside its own forward passes.
 
-An extraction is timed whole, from the call to the result. Each batch that it gave the function is then run again by
-itself, twice: as it was, and with all rows of one length regrouped into batches of the size that suits the function
-best.
+An extraction is timed whole, from the call to the result, and so is each call that it makes to the function. Then the
+same rows are run again by themselves, regrouped into batches of the size that suits the function best. The ratio is
+to the lesser of those two.
 """
 
 import runpy
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,28 +18,50 @@ from harness import ROOT, SHARED, header, row, timed, warm_up
 
 import cachestate as cs
 
-SLOW_SECONDS = 24  # in place of the default budget, for a model that would use it all: each pass is made thrice
+SLOW_SECONDS = 24  # in place of the default budget, for a model that would use it all: each pass is made twice
 SIZES = 256, 1024, 4096  # rows of a batch, among which the function's best is looked for
+
+
+class Recording:
+    def __init__(self, function: Callable) -> None:
+        self.function, self.seconds = function, 0.0
+        self.batches: list[Any] = []
+
+    def __call__(self, ids: Any) -> Any:
+        started = time.perf_counter()
+        answer = self.function(ids)
+        getattr(answer, "block_until_ready", lambda: None)()
+        self.seconds += time.perf_counter() - started
+        self.batches.append(ids)
+        return answer
+
+
+def forget_compiled(function: Callable) -> None:
+    getattr(function, "clear_cache", lambda: None)()
 
 
 def main() -> None:
     warm_up()
-    header("Model", "Every word to", "Tokens, millions", "Extraction, s", "Same batches, s", "Best batches, s", "Ratio")
+    header(
+        "Model", "Every word to", "Tokens, millions", "Extraction, s", "In the function, s", "Best batches, s", "Ratio"
+    )
     for name, function, names, expected in models():
-        batches: list[Any] = []
-
-        def recording(ids: Any, function: Callable = function, batches: list = batches) -> Any:
-            answer = function(ids)
-            batches.append(ids.to(torch.uint8) if isinstance(ids, torch.Tensor) else np.asarray(ids, np.uint8))
-            return answer
-
-        cs.extract(recording, **names, expect=expected, seconds=2)  # loads what a first run of each stage loads
-        batches.clear()
-        cap = SLOW_SECONDS if "encoder" in name else None
-        result, whole = timed(lambda: cs.extract(recording, **names, expect=expected, seconds=cap))  # noqa: B023
-        same, best = seconds(function, batches), seconds(function, regrouped(function, batches))
+        cs.extract(Recording(function), **names, expect=expected, seconds=2)  # loads what each stage loads at first
+        forget_compiled(function)
+        recording, cap = Recording(function), SLOW_SECONDS if "encoder" in name else None
+        result, whole = timed(partial(cs.extract, recording, **names, expect=expected, seconds=cap))
+        batches = recording.batches
+        best = seconds(function, regrouped(function, batches))
         tokens = sum(len(batch) * batch.shape[1] for batch in batches) / 1e6
-        row(name, result.report["covered_length"], tokens, whole, same, best, whole / min(same, best))
+        row(
+            name,
+            result.report["covered_length"],
+            tokens,
+            whole,
+            recording.seconds,
+            best,
+            whole / min(recording.seconds, best),
+        )
 
 
 def models() -> list[tuple[str, Callable, dict[str, Any], str]]:
@@ -70,12 +93,11 @@ def jax_rnn(width: int) -> Callable:
 @torch.no_grad()
 def seconds(function: Callable, batches: list[Any]) -> float:
     """With nothing compiled beforehand, as in the extraction."""
-    getattr(function, "clear_cache", lambda: None)()
+    forget_compiled(function)
     total = 0.0
     for batch in batches:
-        ids = batch.long() if isinstance(batch, torch.Tensor) else batch.astype(np.int64)
         started = time.perf_counter()
-        np.asarray(function(ids))
+        np.asarray(function(batch))
         total += time.perf_counter() - started
     return total
 

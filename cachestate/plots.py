@@ -68,7 +68,7 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
     axes.axvline(subject.exact_length, color="grey", linewidth=1, label=f"exact to length {subject.exact_length}")
     axes.set(xlabel="word length", ylabel="share of words that agree", title=f"The model and {name}")
     axes.ticklabel_format(axis="y", useOffset=False)
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=3)
     save_figure(figure, path)
 
 

@@ -277,6 +277,7 @@ def test_files_that_are_refused_with_their_true_cause(refused):
         ('{"act_fn": "relu",}', "--config"),
         ("absent.json", "absent.json"),
         ("{}", "act_fn"),
+        ('{"act_fn": null}', "do not tell act_fn"),
     ],
 )
 def test_a_config_that_contradicts_the_shapes(refused, config, cause):

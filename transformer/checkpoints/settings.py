@@ -95,11 +95,13 @@ def first_of(settings: Settings, names: tuple[str, ...], default: Any = None) ->
 
 def demand(settings: Settings, kind: str, **examples: Any) -> None:
     """Asks at once for all that is missing. A number of heads may go by any of its names."""
-    missing = {
-        key: example
-        for key, example in examples.items()
-        if (first_of(settings, HEADS) is None if key in HEADS else key not in settings)
-    }
+
+    def is_given(key: str) -> bool:
+        if examples[key] is None:  # for which null is an answer
+            return key in settings
+        return first_of(settings, HEADS if key in HEADS else (key,)) is not None
+
+    missing = {key: example for key, example in examples.items() if not is_given(key)}
     if missing:
         example = json.dumps(missing).replace(f'"{ANY_NUMBER}"', ANY_NUMBER)
         raise Missing(
