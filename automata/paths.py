@@ -44,10 +44,20 @@ def label_numbers(automaton: Automaton, names: Sequence[str]) -> IntArray:
     return np.array([numbers.get(label, UNKNOWN_LABEL) for label in automaton.labels], np.int32)
 
 
+def label_groups(automaton: Automaton) -> tuple[list[str], IntArray]:
+    """Its labels, each once, and [state] the place among them. An open start, which no word ends in, counts as any."""
+    labels = list(dict.fromkeys(label or "" for label in automaton.labels))
+    return labels, label_numbers(automaton, labels).clip(0)
+
+
 def live_states(automaton: Automaton, sink: str | None) -> BoolArray:
     """[state] False for a state labelled `sink` that no move leaves."""
     rows = enumerate(zip(automaton.delta, automaton.labels))
     return np.array([sink is None or label != sink or set(row) != {state} for state, (row, label) in rows])
+
+
+def live_moves(automaton: Automaton, sink: str | None) -> Moves:
+    return Moves(ints(automaton.delta), automaton.start, live_states(automaton, sink))
 
 
 def states_along(automaton: Automaton, words: IntArray) -> IntArray:

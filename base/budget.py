@@ -63,12 +63,14 @@ class Budget:
 
     def is_late(self) -> bool:
         """Whether the clock or Ctrl-C has ended this budget. Each stage then hands back what it has finished."""
-        late = clock.now() > self.deadline
-        budget: Budget | None = self
-        while late and budget is not None:
-            budget.capped = True
-            budget = budget.parent
+        if late := clock.now() > self.deadline:
+            self.note_cap()
         return late or ASKED.is_set()
+
+    def note_cap(self) -> None:
+        self.capped = True
+        if self.parent is not None:
+            self.parent.note_cap()
 
     def keep_time(self) -> None:
         """For work that is of no use unless it is finished."""

@@ -3,6 +3,7 @@
 So numpy gets one thread while we work, and products that are worth more go to torch.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -29,6 +30,31 @@ def evaluating() -> Iterator[None]:
     """Overflow is silent in here: each stage looks for values that are not finite, and says what they mean."""
     with torch.no_grad(), _numpy_pools().limit(limits=1), np.errstate(all="ignore"):
         yield
+
+
+class _Lent(threading.local):
+    threads: int | None = None
+
+
+_LENT = _Lent()
+
+
+def cores() -> int:
+    """How many threads our own loops may use: as many as torch was given."""
+    return _LENT.threads or torch.get_num_threads()
+
+
+@contextmanager
+def torch_on_one_thread() -> Iterator[None]:
+    """While our own threads work, or torch's would spin beside them after each of its calls."""
+    before, lent = torch.get_num_threads(), _LENT.threads
+    _LENT.threads = cores()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+        _LENT.threads = lent
 
 
 def product(left: FloatArray, right: FloatArray) -> FloatArray:

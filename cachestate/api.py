@@ -17,9 +17,11 @@ from cachestate.base.errors import Error, notify
 from cachestate.base.files import PathLike, naming, read_text
 from cachestate.base.interrupts import deferred_interrupt
 from cachestate.base.pools import evaluating
+from cachestate.cluster import crew_for
 from cachestate.loading import Given, load
 from cachestate.proof.checker import Check, check_certificate
 from cachestate.question.called import Called, SeesLaterTokens
+from cachestate.question.fast.scout import Astray, Scout
 from cachestate.question.framing import frame_of
 from cachestate.question.options import Options
 from cachestate.question.question import Question
@@ -179,7 +181,7 @@ def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Pl
 def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
     model, options = plan.build(), Options(engine="cascade", memory=CHECK_GB, progress=progress)
     runner = _prepared(model, options)[1]
-    standing = run(runner, options, [plan.truth], budget_for(options)).expected[0].standing
+    standing = run(Scout(runner), options, [plan.truth], budget_for(options)).expected[0].standing
     if (refuted := standing.refutation) is not None:
         raise Error(
             f"the weights would be wrong, so there are none: {spell(refuted.word)} gives "
@@ -236,15 +238,23 @@ def _judged(
     runner: Runner, options: Options, expected: list[Expected], whole: Budget | None = None
 ) -> tuple[Run, list[Verdict]]:
     """With `whole`, the run takes only a part of that budget."""
-    budget = budget_for(options, len(expected)) if whole is None else whole.part(EXTRACTION_SHARE)
-    with deferred_interrupt():
-        automata = [one.automaton for one in expected]
+    automata = [one.automaton for one in expected]
+
+    def run_with(scout: Scout) -> Run:
+        """A run that has to start again gets its work anew, but no more time."""
+        return run(scout, options, automata, replace(budget), crew)
+
+    with crew_for(options.scheduler) as crew, deferred_interrupt():
+        budget = budget_for(options, len(expected)) if whole is None else whole.part(EXTRACTION_SHARE)
         try:
-            finished = run(runner, options, automata, budget)
+            finished = run_with(Scout(runner))
+        except Astray:
+            notify("on some words float32 is too far from float64 in this model, so all are run in float64")
+            finished = run_with(Scout.plain(runner))
         except SeesLaterTokens:
             assert isinstance(runner, Called)
             notify("on some words the model's logits depend on later tokens, so each word takes a pass of its own")
-            finished = run(replace(runner, is_causal=False), options, automata, budget)
+            finished = run_with(Scout(replace(runner, is_causal=False)))
     return finished, verdicts_of(finished, expected)
 
 

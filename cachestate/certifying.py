@@ -7,7 +7,7 @@ from typing import Any
 from cachestate.base.budget import Budget
 from cachestate.base.errors import Error, notify
 from cachestate.base.pools import evaluating
-from cachestate.extractor.tree.engine import run_tree
+from cachestate.extractor.tree.engine import Tree
 from cachestate.holding import Holder, ProvedByBounds, Subject
 from cachestate.proof.certificate import Certificate, to_dict
 from cachestate.proof.checker import check_certificate
@@ -38,8 +38,8 @@ def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
     assert run.survey.merges is not None
     if run.survey.merges.is_plain and check_certificate(model, written, budget.part(CHECKING_SHARE)).ok:
         return written
-    holder = Holder(run.runner, run.survey, run.options)
-    tried = holder.surveyed_proof(held.subject, run_tree(run.runner, budget.part(TREE_SHARE)))
+    holder = Holder(run.scout, run.survey, run.options)
+    tried = holder.surveyed_proof(held.subject, Tree(run.scout).grow(budget.part(TREE_SHARE)))
     if tried.length < proof.length:
         notify(
             f"the checker cannot follow the cascade's proof for this model, so the certificate is by enumeration, "

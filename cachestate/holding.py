@@ -8,17 +8,21 @@ from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
 from cachestate.automata.paths import live_states
 from cachestate.base.budget import Budget, generator
+from cachestate.base.crew import Alone, Crew
 from cachestate.extractor import rates
 from cachestate.extractor.fitting import Fitted
 from cachestate.extractor.sampling import Words, sample
+from cachestate.extractor.searching import search
+from cachestate.extractor.streaming import Streaming
 from cachestate.extractor.survey import Survey
-from cachestate.extractor.tree.engine import run_tree
-from cachestate.extractor.witness import Search
+from cachestate.extractor.tree.engine import Tree
 from cachestate.proof import one_block
 from cachestate.proof.cases import has_cases
 from cachestate.proof.certificate import Hint
+from cachestate.proof.checker.enumeration import checkable_length
 from cachestate.question.conditions import conditions_of
 from cachestate.question.evidence import Covered, Evidence, Proved, weigh
+from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
 from cachestate.question.question import Question
 from cachestate.question.readout import NEAR_TIE, Support
@@ -29,7 +33,9 @@ SAMPLING_SHARE = 0.3  # it mostly ends far sooner, when it has its words
 WANTED_PROOF_SHARE = 0.85  # a proof that the user asked for settles what no search can
 OFFERED_PROOF_SHARE = 0.5  # one that nobody asked for must leave the search as much
 RETRIAL_SHARE = 0.5  # for the tree, where the cascade's margin is too thin to prove anything
-SEARCH_SHARE = 0.9  # the rest is for confirming its word, and writing the answer
+FIRST_STREAM_SHARE = 0.05  # a flaw among short words is found here, and then no later stage has anything to do
+SEARCH_SHARE = 0.4  # it mostly ends sooner, when it has stopped gaining
+STREAM_SHARE = 0.9  # the rest is for confirming its word, and writing the answer
 
 
 @dataclass(frozen=True)
@@ -74,33 +80,63 @@ def _with_support(question: Question, dfa: Automaton) -> Automaton:
 
 @dataclass(frozen=True)
 class Holder:
-    runner: Runner
+    scout: Scout
     survey: Survey
     options: Options
     words: Words = "uniform"
+    crew: Crew = field(default_factory=Alone)
+
+    @property
+    def runner(self) -> Runner:
+        return self.scout.exact
 
     def evidence(self, subject: Subject, leads: Sequence[Word], wants_proof: bool, budget: Budget) -> list[Evidence]:
         """`leads` are words that are worth a forward pass."""
         runner, survey, automaton = self.runner, self.survey, subject.automaton
+        question, wants_proof = runner.question, wants_proof and isinstance(runner, Reference)
         found: list[Evidence] = [Covered(survey.length, frozenset(), ())]
         if not subject.is_exact_fit:
             found = rates.count(runner, survey.behaviour, automaton)
-        if wants_proof and isinstance(runner, Reference):
+        if wants_proof:
             found += self.surveyed_proofs(subject, budget.part(RETRIAL_SHARE))
         if survey.proposal is not None:
-            leads = [*leads, *rates.first_difference(runner.question, survey.proposal, automaton)]
+            leads = [*leads, *rates.first_difference(question, survey.proposal, automaton)]
         for lead in leads:
             found += rates.confirm(runner, automaton, lead)
         rng = generator(self.options.seed, "sampling")
-        found += sample(runner, automaton, survey.length, self.words, budget.part(SAMPLING_SHARE), rng)
+        found += sample(self.scout, automaton, survey.length, self.words, budget.part(SAMPLING_SHARE), rng)
+
+        # A stream's evidence goes in front: of all the wrong words of its length, it has the first.
+        stream = Streaming(self.scout, survey, automaton, subject.detailed, self.provable_length(subject), self.crew)
+        found[:0] = self.streamed(subject, stream, found, 0, wants_proof, budget.part(FIRST_STREAM_SHARE))
         found += self.bounded(subject, found, budget.part(WANTED_PROOF_SHARE if wants_proof else OFFERED_PROOF_SHARE))
-        return found + self.searched(subject, found, budget.part(SEARCH_SHARE))
+        found += self.searched(subject, found, budget.part(SEARCH_SHARE))
+        return self.streamed(subject, stream, found, 1, wants_proof, budget.part(STREAM_SHARE)) + found
+
+    def streamed(
+        self,
+        subject: Subject,
+        stream: Streaming,
+        found: Sequence[Evidence],
+        short_by: int,
+        proves: bool,
+        budget: Budget,
+    ) -> list[Evidence]:
+        """Every word, up to `short_by` symbols short of the first length that is known to differ."""
+        question = self.runner.question
+        standing = weigh(found, question.length)
+        goal = min(standing.differing) - short_by if standing.differing else question.length
+        evidence = stream.advance(goal, standing.exact_length, budget)
+        if not (evidence and proves):
+            return evidence
+        margins = stream.margins[: checkable_length(stream.moves, len(stream.margins) - 1) + 1]
+        return [*evidence, Proved("enumeration", self.clear(subject, dict(enumerate(margins))))]
 
     def surveyed_proofs(self, subject: Subject, budget: Budget) -> list[Proved]:
         """Where a survey's labels are the subject's, its margins make that a proof."""
         surveys = [self.survey]
         if self.options.certify and self.survey.engine == "cascade" and self.survey.margins[0] <= NEAR_TIE:
-            surveys.append(run_tree(self.runner, budget))  # which has a margin for each length, and not one for all
+            surveys.append(Tree(self.scout).grow(budget))  # which has a margin for each length, not one for all
         return [self.surveyed_proof(subject, survey) for survey in surveys]
 
     def surveyed_proof(self, subject: Subject, survey: Survey) -> Proved:
@@ -160,5 +196,5 @@ class Holder:
         if shortest > longest:
             return []
         rng = generator(self.options.seed, "searching")
-        search = Search(self.runner, subject.automaton, budget, rng)
-        return list(search.run(shortest, longest, standing.refutation))
+        lengths = shortest, longest
+        return [*search(self.scout, subject.automaton, lengths, standing.refutation, self.crew, budget, rng)]

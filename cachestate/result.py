@@ -27,7 +27,8 @@ from cachestate.transformer.shapes import count_blocks
 
 FORMAT, VERSION = "cachestate-report", 1
 LISTED_OUTPUTS = 1000  # a language model's whole vocabulary would swamp the report
-UNREPORTED = "progress", "prompt_text", "config", "read_at", "words"  # shown in other ways, or only if they are unusual
+# These are shown in other ways, or only if they are unusual.
+UNREPORTED = "progress", "prompt_text", "config", "read_at", "words", "scheduler"
 WORST_FIRST = "differs", "unsettled", "agrees"
 
 
@@ -99,7 +100,7 @@ class Result:
 
     @property
     def stopped(self) -> str | None:
-        return self._run.survey.stopped
+        return self._run.stopped
 
     @property
     def max_length(self) -> int:
@@ -116,7 +117,7 @@ class Result:
 
     @property
     def min_margin(self) -> float:
-        return self._run.survey.min_margin
+        return self._run.min_margin
 
     @property
     def near_tie(self) -> bool:
@@ -161,7 +162,7 @@ class Result:
             "stopped": self.stopped,
             "capped": run.capped,
             "max_length": self.max_length,
-            "covered_length": run.survey.length,
+            "covered_length": run.covered_length,
             "proposed_length": run.survey.proposal and run.survey.proposal.length,
             "exact_length": self.exact_length,
             "certified_length": self.certified_length,
@@ -175,6 +176,7 @@ class Result:
             "counterexample": self.counterexample,
             "min_margin": self.min_margin if math.isfinite(self.min_margin) else None,
             "precision": self._precision(),
+            "rechecked_below": run.scout.used_threshold,
             "agreement": [asdict(row) for row in self.agreement],
             "expect": self.expect and asdict(self.expect),
         }

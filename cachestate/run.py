@@ -9,15 +9,18 @@ from dataclasses import dataclass, replace
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
 from cachestate.base.budget import WORK_PER_SECOND, Budget
+from cachestate.base.crew import Alone, Crew
+from cachestate.base.interrupts import ASKED
 from cachestate.base.pools import evaluating
 from cachestate.extractor.fitting import Fitted, fit_automaton
 from cachestate.extractor.rates import confirm
 from cachestate.extractor.sampling import words_for
 from cachestate.extractor.survey import Survey
-from cachestate.extractor.surveying import survey_model
+from cachestate.extractor.surveying import surveys
 from cachestate.holding import Holder, Subject
 from cachestate.proof.cases import has_cases
-from cachestate.question.evidence import Covered, Evidence, Standing, weigh
+from cachestate.question.evidence import Covered, Evidence, Standing, Streamed, weigh
+from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
 from cachestate.question.question import Question
 from cachestate.question.runner import Runner
@@ -43,7 +46,7 @@ class Held:
 
 @dataclass(frozen=True)
 class Run:
-    runner: Runner
+    scout: Scout
     options: Options
     survey: Survey
     fitted: Fitted
@@ -51,6 +54,40 @@ class Run:
     expected: list[Held]
     capped: bool  # whether the clock cut a stage short or set a price, so that another run may get further or less far
     seconds_left: float | None
+    was_interrupted: bool
+
+    @property
+    def runner(self) -> Runner:
+        return self.scout.exact
+
+    @property
+    def covered_length(self) -> int:
+        """Every word up to here was run, and compared with the extracted automaton or an expected one."""
+        return max([self.survey.length, *(streamed.length for streamed in self._streams)])
+
+    @property
+    def min_margin(self) -> float:
+        return min([self.survey.min_margin, *(streamed.min_margin for streamed in self._streams)])
+
+    @property
+    def stopped(self) -> str | None:
+        """Why the covered length is short of the range."""
+        if self.covered_length == self.runner.question.length:
+            return None
+        if self.was_interrupted:
+            return "interrupt"
+        standing = [self.extracted, *self.expected][-1].standing
+        if (
+            self.survey.engine == "tree"
+            and self.fitted.fit == "core"
+            and standing.exact_length + 1 in standing.differing
+        ):
+            return "difference"
+        return "seconds" if self._streams else self.survey.stopped
+
+    @property
+    def _streams(self) -> list[Streamed]:
+        return [held.standing.streamed for held in (self.extracted, *self.expected) if held.standing.streamed]
 
 
 def budget_for(options: Options, expected: int = 0) -> Budget:
@@ -64,24 +101,27 @@ def _usual_seconds(options: Options) -> float:
 
 
 @evaluating()
-def run(runner: Runner, options: Options, expected: Sequence[Automaton], budget: Budget) -> Run:
+def run(scout: Scout, options: Options, expected: Sequence[Automaton], budget: Budget, crew: Crew | None = None) -> Run:
+    runner = scout.exact
     words = words_for(runner, options.words)
     usual = _usual_seconds(options)
     # Under a cap too, the tree gets the part that it would get without one.
     own_share = usual / (usual + len(expected) * EXPECT_SECONDS)
     tree_share = TREE_SHARE_BEFORE_BOUNDS if options.certify and has_cases(runner) else TREE_SHARE
-    survey = survey_model(runner, options, budget, own_share * tree_share)
-    growing = budget.part(GROWTH_SHARE).within(work=GROWTH_SECONDS * WORK_PER_SECOND)
-    fitted = fit_automaton(runner, survey, options, growing)
+    for survey in surveys(scout, options, budget, own_share * tree_share):
+        growing = budget.part(GROWTH_SHARE).within(work=GROWTH_SECONDS * WORK_PER_SECOND)
+        fitted = fit_automaton(runner, survey, options, growing)
+        if fitted.is_settled:
+            break
 
     # The last expected automaton is the run's subject. It comes first, so that any proof that it shares is its own.
     question = runner.question
     subjects = [Subject.expected(question, automaton, fitted) for automaton in reversed(expected)]
     is_exact_fit = fitted.fit == "exact" and survey.proposal is None
     subjects.append(Subject.of(question, fitted.automaton, fitted.detailed, is_exact_fit))
-    *others, extracted = _hold_all(Holder(runner, survey, options, words), subjects, budget)
+    *others, extracted = _hold_all(Holder(scout, survey, options, words, crew or Alone()), subjects, budget)
     capped = budget.capped or runner.cost.is_timed
-    return Run(runner, options, survey, fitted, extracted, others[::-1], capped, budget.seconds_left)
+    return Run(scout, options, survey, fitted, extracted, others[::-1], capped, budget.seconds_left, ASKED.is_set())
 
 
 def _hold_all(holder: Holder, subjects: Sequence[Subject], budget: Budget) -> list[Held]:

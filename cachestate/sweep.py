@@ -17,6 +17,7 @@ from cachestate.base.errors import Error, first_line, notify
 from cachestate.base.files import PathLike
 from cachestate.base.interrupts import deferred_interrupt
 from cachestate.base.progress import progress_bar
+from cachestate.cluster import connected
 from cachestate.question.options import WAYS_TO_DRAW, Options
 from cachestate.table import COLUMNS, NUMBERS, Row, read_table, write_table
 
@@ -84,12 +85,9 @@ def _on_dask(
                 host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.CRITICAL,
             )
         )  # fmt: skip
-        try:
-            client = stack.enter_context(dask.Client(cluster, timeout=10))
-        except (OSError, ValueError) as error:
-            raise Error(f"--scheduler {scheduler} cannot be reached ({first_line(error)})") from error
+        client = stack.enter_context(connected(cluster))
         names = {client.submit(extract_row, place, options, pure=False): name for name, place in models.items()}
-        for future in dask.as_completed(names):
+        for future in dask.as_completed(names, loop=client.loop):
             try:
                 row = future.result()
             except Exception as error:

@@ -25,6 +25,11 @@ class Fitted:
     explains: bool  # False if even the best candidate explains little
     candidates: list[dict[str, Any]]
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether more words would be unlikely to give another automaton."""
+        return self.fit == "core" and self.explains and self.cover.moves_fixed
+
 
 def fit_automaton(runner: Runner, survey: Survey, options: Options, budget: Budget) -> Fitted:
     question = runner.question

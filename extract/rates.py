@@ -1,37 +1,29 @@
 """How often an automaton agrees with the model where an engine reached, and which single words are affordable."""
 
-from bisect import bisect_right
-
 import numpy as np
 
 from cachestate.automata.levelled.behaviour import Behaviour, Comparison
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
 from cachestate.question.evidence import Agreement, Covered, Evidence, Rate, Refuted
-from cachestate.question.labelling import repaying_words, shown_labels, word_work
+from cachestate.question.labelling import longest_affordable, repaying_words, shown_labels, word_work
 from cachestate.question.question import Question
 from cachestate.question.runner import Runner
 
-WORD_WORK = 2e9  # a tenth of a second: the most that one sampled or searched word may take
 ROUND_WORK = 4e9  # for the words of one round, between two looks at the budget...
 ROUND_WORDS = 4, 128  # ...within these numbers of words
 
 
 def affordable_length(runner: Runner, covered: int) -> int:
-    """The length to which single words are tried. One word through all of a language model's positions takes minutes.
-
-    It is at least twice the length that was `covered`, or samples would add little.
-    """
+    """The length to which single words are tried: at least twice what was `covered`, or samples would add little."""
     if 2 * covered + 2 >= runner.question.length:
         return runner.question.length
-    lengths = range(runner.question.length + 1)
-    too_long = bisect_right(lengths, WORD_WORK, key=lambda n: word_work(runner, n))
-    return max(too_long - 1, 2 * covered + 2)
+    return max(longest_affordable(runner), 2 * covered + 2)
 
 
 def round_size(runner: Runner, length: int) -> int:
     words = max(ROUND_WORK / (word_work(runner, length) + 1), repaying_words(runner, length))
-    return int(np.clip(words, *ROUND_WORDS))
+    return runner.cost.filled(int(np.clip(words, ROUND_WORDS[0], max(ROUND_WORDS[1], runner.cost.full_rows))))
 
 
 def confirm(runner: Runner, automaton: Automaton, word: Word | None) -> list[Refuted]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
-from cachestate.automata.paths import Paths, choose, label_numbers, live_states, states_along
+from cachestate.automata.paths import Paths, choose, label_groups, live_states, states_along
 from cachestate.base.arrays import BoolArray, FloatArray, IntArray
 from cachestate.base.budget import Budget
 from cachestate.base.errors import Error
@@ -17,7 +17,8 @@ from cachestate.extractor.rates import affordable_length, confirm, round_size
 from cachestate.extractor.shares import rates
 from cachestate.extractor.word_lists import read_words_file
 from cachestate.question.evidence import Agreement, Evidence, Sampled
-from cachestate.question.labelling import label_prefixes, last_work, prefix_work, read_last
+from cachestate.question.fast.scout import Scout
+from cachestate.question.labelling import last_batch, last_work, read_last
 from cachestate.question.options import WAYS_TO_DRAW
 from cachestate.question.runner import Branches, Runner, is_caching
 
@@ -38,16 +39,18 @@ def words_for(runner: Runner, given: str) -> Words:
 
 
 def sample(
-    runner: Runner, automaton: Automaton, covered: int, words: Words, budget: Budget, rng: np.random.Generator
+    scout: Scout, automaton: Automaton, covered: int, words: Words, budget: Budget, rng: np.random.Generator
 ) -> list[Evidence]:
     """Rates past the length `covered`."""
+    runner = scout.exact
     fitting = int(budget.memory / (BYTES_PER_CELL * automaton.states))  # the longest words whose tables fit
     if isinstance(words, list):
         tally = _Tally(runner, automaton, words[-1].shape[1])
         tally.add_listed([own for own in words if own.shape[1] > covered], budget)
     elif (length := min(affordable_length(runner, covered), fitting)) > covered:
         tally = _Tally(runner, automaton, length)
-        tally.add_drawn(words, budget, rng)
+        with scout.working():
+            tally.add_drawn(scout, words, budget, rng)
     else:
         return []
     return [Sampled(tuple(tally.rows(covered + 1))), *confirm(runner, automaton, tally.lead)]
@@ -62,8 +65,7 @@ class _Draw:
 class _Tally:
     def __init__(self, runner: Runner, automaton: Automaton, length: int) -> None:
         self.runner, self.automaton, self.length = runner, automaton, length
-        self.labels = list(dict.fromkeys(label or "" for label in automaton.labels))
-        self.label_of = label_numbers(automaton, self.labels).clip(0)  # [state]; an open start is never counted
+        self.labels, self.label_of = label_groups(automaton)
         self.tried, self.failed = np.zeros((2, length + 1, automaton.states))
         self.drawn = np.zeros_like(self.tried)  # how many prefixes were to be expected in each state...
         self.wanted: FloatArray | None = None  # ...and its due share; None if words are drawn as they are due
@@ -72,7 +74,7 @@ class _Tally:
     def add_listed(self, by_length: list[IntArray], budget: Budget) -> None:
         """Only the words themselves count, and not their prefixes."""
         for words in by_length:
-            step = self.runner.cost.batch_rows(words.shape[1], words.shape[1])
+            step = last_batch(self.runner, words.shape[1])
             for batch in np.split(words, range(step, len(words), step)):
                 if budget.is_spent():
                     return
@@ -82,10 +84,13 @@ class _Tally:
                 )
                 self.count(batch, differing, np.arange(batch.shape[1] + 1) == batch.shape[1])
 
-    def add_drawn(self, way: str, budget: Budget, rng: np.random.Generator) -> None:
+    def add_drawn(self, scout: Scout, way: str, budget: Budget, rng: np.random.Generator) -> None:
         runner, sink = self.runner, self.runner.question.shown_sink
         draws = cycle([None] if way == "model" else self.plan(is_balanced=way == "balanced"))
-        is_live, step = live_states(self.automaton, sink), round_size(runner, self.length)
+        is_live, step = (
+            live_states(self.automaton, sink),
+            round_size(runner if way == "model" else scout.quick, self.length),
+        )
         with budget.bar("sampling", SAMPLES, "word") as bar:
             for done, draw in zip(range(0, SAMPLES, step), draws):
                 if budget.is_spent():
@@ -97,8 +102,7 @@ class _Tally:
                     words = draw.paths.draw(count, rng)
                     budget.spend(draw.paths.work(count))
                     self.drawn[: len(draw.state_shares)] += count * draw.state_shares
-                budget.spend(prefix_work(runner, *words.shape))
-                differing = label_prefixes(runner, words).renamed(runner.question.shown).differing(self.automaton)
+                differing = scout.label_prefixes(words, budget).renamed(runner.question.shown).differing(self.automaton)
                 self.count(words, differing, is_live[states_along(self.automaton, words)])
                 bar.update(count)
 

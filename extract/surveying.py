@@ -1,5 +1,6 @@
 """Which engine surveys a model: the cascade wherever it can be believed, and else the tree."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from cachestate.automata.levelled.behaviour import Behaviour
@@ -9,15 +10,22 @@ from cachestate.base.interrupts import ASKED
 from cachestate.extractor.cascade.engine import Cascaded, has_few_words, obstacle, run_cascade
 from cachestate.extractor.cascade.merging import LooksAhead, NoGaps
 from cachestate.extractor.survey import Survey
-from cachestate.extractor.tree.engine import run_tree
+from cachestate.extractor.tree.engine import Tree
+from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
-from cachestate.question.runner import Reference, Runner
+from cachestate.question.runner import Reference
 
 CASCADE_SHARE = 0.8  # of --seconds. It covers the range or nothing else does; the rest is for the case that it fails.
+SHORT_WORDS = 300_000  # show a core of a hundred states. Past them, words are held against it and not kept.
+SHORT_SHARE = 0.3  # of the tree's, at most
 
 
-def survey_model(runner: Runner, options: Options, budget: Budget, tree_share: float) -> Survey:
-    """The tree, if it is needed, takes `tree_share` of what is left of the budget."""
+def surveys(scout: Scout, options: Options, budget: Budget, tree_share: float) -> Iterator[Survey]:
+    """The cascade's one survey; or the tree's of short words, and then, if it is asked for, one that goes deeper.
+
+    The tree takes at most `tree_share` of what is left of the budget.
+    """
+    runner = scout.exact
     cascaded = Cascaded(None, None)
     hindrance = obstacle(runner) if isinstance(runner, Reference) else "no weights that can be read"
     if isinstance(runner, Reference) and options.engine != "tree" and hindrance is None:
@@ -38,10 +46,25 @@ def survey_model(runner: Runner, options: Options, budget: Budget, tree_share: f
                 "this model's heads may look ahead, so it has no key-value cache: every word takes a forward pass of "
                 "its own, and its label is the output at its last position (see --read-at)"
             )
-        survey = run_tree(runner, budget.part(tree_share))
-    if cascaded.proposal is not None and _extends(cascaded.proposal, survey.behaviour):
-        survey = replace(survey, proposal=cascaded.proposal)
-    return replace(survey, stopped="interrupt") if survey.stopped and ASKED.is_set() else survey
+        found = _from_tree(Tree(scout), options, budget, tree_share)
+    else:
+        found = iter([survey])
+    for survey in found:
+        if cascaded.proposal is not None and _extends(cascaded.proposal, survey.behaviour):
+            survey = replace(survey, proposal=cascaded.proposal)
+        yield replace(survey, stopped="interrupt") if survey.stopped and ASKED.is_set() else survey
+
+
+def _from_tree(tree: Tree, options: Options, budget: Budget, share: float) -> Iterator[Survey]:
+    reached = -1
+    if options.fit != "exact":
+        short = budget.part(SHORT_SHARE * share)
+        yield (survey := tree.grow(short, SHORT_WORDS))
+        if survey.stopped != "seconds":
+            return
+        reached, share = survey.length, (1 - SHORT_SHARE) * share
+    if (survey := tree.grow(budget.part(share))).length > reached:
+        yield survey
 
 
 def _found_nothing_to_merge(survey: Survey) -> bool:

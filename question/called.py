@@ -1,16 +1,19 @@
 """The runner of a black box: whole rows of tokens go through the user's own function."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cachestate.base.arrays import IntArray, ints
 from cachestate.base.loops import compiled
-from cachestate.question.cost import Cost
+from cachestate.question.cost import Cost, Price
+from cachestate.question.labelling import last_batch
 from cachestate.question.question import Question
+from cachestate.question.runner import Words, separate_logits, separate_price
+from cachestate.question.tails import Tails
 from cachestate.transformer.network import chosen_outputs, picked
 from cachestate.transformer.trials import MIXING, ROWS, Tried
 
@@ -41,7 +44,7 @@ class Called:
     def shares_prefixes(self) -> bool:
         return self.is_causal and self.question.reads_last and not self.question.suffix
 
-    def last_logits(self, words: IntArray) -> Tensor:
+    def last_logits(self, words: Words) -> Tensor:
         ids = self._rows(words)
         if not ids.shape[1]:
             return torch.zeros(len(words), len(self.question.outputs), dtype=torch.float64)
@@ -50,22 +53,41 @@ class Called:
             logits = picked(logits, torch.from_numpy(ids), self.question.read_at, self.question.pad_token)[:, None]
         return self._read(logits[:, 0])
 
-    def prefix_logits(self, words: IntArray) -> Tensor:
+    def prefix_logits(self, words: Words) -> Tensor:
         length = words.shape[1]
         if not self.shares_prefixes or not length:
             return torch.stack([self.last_logits(words[:, :end]) for end in range(length + 1)], 1)
         logits = self._along(words)
         return self._read(logits[:, -length - 1 :] if self.question.prompt else F.pad(logits, (0, 0, 1, 0)))
 
-    def logits_at(self, words: IntArray, rows: np.ndarray, lengths: np.ndarray) -> Tensor:
-        """[prefix, output] for the non-empty prefixes of `words[rows]` with those lengths. Only if it shares them."""
-        logits = self._along(words)
-        places = rows * logits.shape[1] + lengths + len(self.question.prompt) - 1
-        return self._read(logits.flatten(0, 1).index_select(0, torch.from_numpy(places)))
+    def tail_logits(self, heads: Tensor, tails: Tails) -> Tensor:
+        """If it shares prefixes, a pass over each of the longest words labels all the shorter ones too."""
+        if not self.shares_prefixes:
+            return separate_logits(self, heads, tails)
+        leaves, leaf_of = tails.leaves
+        words = tails.joined(heads, leaves, tails.depth)
+        step = last_batch(self, words.shape[1])
+        batches = [self._along(batch)[:, -tails.depth :] for batch in words.split(step)]
+        logits = torch.cat(batches).view(len(heads), len(leaves) * tails.depth, -1)
+        places = torch.from_numpy(leaf_of * tails.depth + tails.lengths - 1)
+        return logits.index_select(1, places).clamp_(min=IMPOSSIBLE)
 
-    def _rows(self, words: IntArray) -> np.ndarray:
-        question = self.question
-        return _framed(ints(words), ints(question.prompt), ints(question.symbols), ints(question.suffix))
+    def tail_price(self, length: int, levels: Sequence[float]) -> Price:
+        if self.shares_prefixes:
+            tokens = self.question.tokens_in(length + len(levels))
+            work, floats = self.cost.row_work(tokens, tokens), self.cost.row_floats(tokens, tokens)
+            price = self.cost.price(max(levels) * work, max(levels) * floats)
+        else:
+            price = separate_price(self, length, levels)
+        return replace(price, batch=_round_down(price.batch))
+
+    def _rows(self, words: Words) -> np.ndarray:
+        question, before = self.question, len(self.question.prompt)
+        ids = np.empty((len(words), question.tokens_in(words.shape[1])), np.int64)
+        ids[:, :before] = question.prompt
+        ids[:, before + words.shape[1] :] = question.suffix
+        ids[:, before : before + words.shape[1]] = np.take(question.symbols, np.asarray(words))
+        return ids
 
     def _logits(self, ids: np.ndarray) -> Tensor:
         """[word, position, output] of the question's outputs, in the function's own type."""
@@ -75,11 +97,12 @@ class Called:
         logits, outputs = self.tried(ids)[:, :tokens], self.question.output_ids
         return logits if outputs == tuple(range(self.tried.outputs)) else chosen_outputs(logits, outputs)
 
-    def _along(self, words: IntArray) -> Tensor:
+    def _along(self, words: Words) -> Tensor:
         """Neighbours in a batch often begin alike, so the trial for causality goes on at next to no cost."""
-        logits = self._logits(self._rows(words))
+        ids = self._rows(words)
+        logits = self._logits(ids)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
-        change = _largest_change(ints(words), logits.flatten(1).numpy(), logits.shape[2])
+        change = _largest_change(ids, logits.flatten(1).numpy(), logits.shape[2])
         if change and change > MIXING * self.tried.rounding(logits[:: len(logits) // ROWS + 1]):
             raise SeesLaterTokens
         return logits
@@ -88,22 +111,13 @@ class Called:
         return logits.double().clamp(min=IMPOSSIBLE)
 
 
-@compiled
-def _framed(words: IntArray, prompt: IntArray, symbols: IntArray, suffix: IntArray) -> np.ndarray:
-    """[word, token]"""
-    ids = np.empty((len(words), len(prompt) + words.shape[1] + len(suffix)), np.int64)
-    for row in range(len(words)):
-        for place in range(len(prompt)):
-            ids[row, place] = prompt[place]
-        for place in range(words.shape[1]):
-            ids[row, len(prompt) + place] = symbols[np.uint32(words[row, place])]
-        for place in range(len(suffix)):
-            ids[row, len(prompt) + words.shape[1] + place] = suffix[place]
-    return ids
+def _round_down(count: int) -> int:
+    """To a power of two, so that a library that compiles for each shape meets few."""
+    return (1 << count.bit_length()) // 2
 
 
 @compiled
-def _largest_change(words: IntArray, logits: np.ndarray, outputs: int) -> float:
+def _largest_change(words: np.ndarray, logits: np.ndarray, outputs: int) -> float:
     """Between the logits [word, token * output] of each word and the one before it, as far as the two are alike."""
     largest = 0.0
     for row in range(1, len(words)):

@@ -5,7 +5,8 @@ The factors were fitted to the tree's timings on models of width 16 to 256; `ben
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from cachestate.transformer.network import Network
 
@@ -21,6 +22,36 @@ BATCH_WORK = 5e9  # a quarter of a second, so that the clock and Ctrl-C are look
 REPAID = 5  # but a batch is at least this many times the fixed work of a pass, which matters in a large model
 BYTES_PER_FLOAT = 8
 
+FLOAT32_GAIN = 1.8  # of torch's float32 over its float64, on a processor
+LANE_WORK_PER_CALL = 1e7  # laying out steps and words, and starting threads
+LANE_WORK_PER_WEIGHT = 0.24
+LANE_WORK_PER_WRITTEN = 4  # each output of a product, for the norm or the activation that follows
+LANE_WORK_PER_CACHED = 0.6
+LANE_WORK_PER_SCORE = 5
+LANE_ROWS = 32, 128  # that two cores take at once in a narrow model, and in a wide one
+WIDE_WEIGHTS = 30_000  # in a block. Past that, each weight has to serve more words, or loading it is the bottleneck.
+LANE_BATCH_BYTES = 8e6  # of logits, which then stay near the processor
+GPU_GAIN = 300  # over two cores in float64; an H100 does better, and a small card worse
+GPU_ROWS = 4096  # fewer take no less time
+GPU_MEMORY_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Price:
+    """Of giving heads one tree of tails."""
+
+    fixed: float  # for each batch
+    per_head: float
+    batch: int  # heads at once; 0 if even one is more than a batch should be
+    granule: int = 1  # heads are paid for in groups of this many
+
+    def work(self, heads: float) -> float:
+        batches = math.ceil(heads / max(self.batch, 1))
+        return batches * self.fixed + math.ceil(heads / self.granule) * self.granule * self.per_head
+
+    def plus(self, fixed: float, per_head: float) -> Price:
+        return replace(self, fixed=self.fixed + fixed, per_head=self.per_head + per_head)
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -33,22 +64,20 @@ class Cost:
     cached: int  # floats of keys and values for each position
     batch_bytes: float
     is_timed: bool = False  # whether the clock had a say in these
+    gain: float = 1.0  # a row takes this many times less work than the figures above say
+    granule: int = 1  # rows are run in groups of this many
+    full_rows: int = 1  # a pass over fewer takes about as long
 
     @staticmethod
     def of(network: Network, memory: float) -> Cost:
         """`memory` is in bytes, and a batch takes at most a sixteenth of it."""
-        maps = [network.output] + ([network.head] if network.head else [])
-        for block in network.blocks:
-            maps += [block.query, block.key, block.value, block.out, block.up, block.down]
-            maps += [block.gate] if block.gate else []
-        weights = sum(affine.weight.numel() for affine in maps)
-        written = sum(3 * len(affine.bias) for affine in maps)  # and about twice more, by norms, sums and copies
+        weights, written = _weights_and_outputs(network)
         cached = sum(len(block.key.bias) + len(block.value.bias) for block in network.blocks)
         heads = sum(block.heads for block in network.blocks)
         return Cost(
             weights=weights,
             fixed_work=WORK_PER_BLOCK * (len(network.blocks) + 1) + WORK_PER_LOADED * weights,
-            token_work=WORK_PER_WEIGHT * weights + WORK_PER_WRITTEN * written,
+            token_work=WORK_PER_WEIGHT * weights + WORK_PER_WRITTEN * 3 * written,  # with norms, sums, copies
             pair_work=WORK_PER_CACHED * cached + WORK_PER_SCORE * heads,
             activations=network.floats_per_token,
             scores=2 * heads / max(len(network.blocks), 1),  # one block's, and their softmax
@@ -56,17 +85,67 @@ class Cost:
             batch_bytes=min(memory / 16, max(BATCH_BYTES, weights)),  # a large model needs rows to repay its reading
         )
 
+    @staticmethod
+    def in_lanes(network: Network, batch_bytes: float) -> Cost:
+        """Nothing is held for a token but its logits, and no cache is copied."""
+        weights, written = _weights_and_outputs(network)
+        read = sum(len(block.query.bias) + len(block.out.weight) for block in network.blocks)
+        heads = sum(block.heads for block in network.blocks)
+        granule = LANE_ROWS[is_wide(network)]
+        return Cost(
+            weights=weights,
+            fixed_work=LANE_WORK_PER_CALL,
+            token_work=LANE_WORK_PER_WEIGHT * weights + LANE_WORK_PER_WRITTEN * written,
+            pair_work=LANE_WORK_PER_CACHED * read + LANE_WORK_PER_SCORE * heads,
+            activations=len(network.output.bias),
+            scores=0,
+            cached=0,
+            batch_bytes=min(batch_bytes, 2 * LANE_BATCH_BYTES),  # counted as float64
+            granule=granule,
+            full_rows=granule,
+        )
+
+    def in_float32(self, device: str, memory: float) -> Cost:
+        if device == "cpu":
+            return replace(self, gain=FLOAT32_GAIN)
+        return replace(self, gain=GPU_GAIN, full_rows=GPU_ROWS, batch_bytes=GPU_MEMORY_SHARE * memory)
+
     def row_work(self, new: int, total: int) -> float:
         """For one row of `new` tokens, which with those before them fill `total` positions."""
-        return new * (self.token_work + total * self.pair_work) + WORK_PER_COPIED * self.cached * (total - new)
+        copying = WORK_PER_COPIED * self.cached * (total - new)
+        return (new * (self.token_work + total * self.pair_work) + copying) / self.gain
+
+    def row_floats(self, new: int, total: int) -> float:
+        caches = 2 * total * self.cached  # the old one and the longer one
+        return new * self.activations + caches + int(new * total * self.scores)
 
     def pass_work(self, rows: int, new: int, total: int) -> float:
-        return self.fixed_work + rows * self.row_work(new, total)
+        return self.fixed_work + self.filled(rows) * self.row_work(new, total)
+
+    def filled(self, rows: int) -> int:
+        return math.ceil(rows / self.granule) * self.granule
 
     def batch_rows(self, new: int, total: int) -> int:
         """How many such rows make one batch."""
-        caches = 2 * total * self.cached  # the old one and the longer one
-        floats = new * self.activations + caches + int(new * total * self.scores) + 1
-        by_memory = self.batch_bytes / BYTES_PER_FLOAT / floats
-        by_work = max(BATCH_WORK, REPAID * self.fixed_work) / (self.row_work(new, total) + 1)
-        return max(int(min(by_memory, by_work)), 1)
+        return max(self.price(self.row_work(new, total), self.row_floats(new, total)).batch, 1)
+
+    def price(self, work: float, floats: float, passes: int = 1) -> Price:
+        """For rows that each take that much work and memory, in that many passes."""
+        fixed = passes * self.fixed_work
+        by_memory = self.batch_bytes / BYTES_PER_FLOAT / (floats + 1)
+        by_work = max(BATCH_WORK, REPAID * fixed) / (work + 1)
+        rows = int(min(by_memory, max(by_work, self.granule)))
+        return Price(fixed, work, rows - rows % self.granule, self.granule)
+
+
+def _weights_and_outputs(network: Network) -> tuple[int, int]:
+    """Of all products together."""
+    maps = [network.output] + ([network.head] if network.head else [])
+    for block in network.blocks:
+        maps += [block.query, block.key, block.value, block.out, block.up, block.down]
+        maps += [block.gate] if block.gate else []
+    return sum(affine.weight.numel() for affine in maps), sum(len(affine.bias) for affine in maps)
+
+
+def is_wide(network: Network) -> bool:
+    return _weights_and_outputs(network)[0] > WIDE_WEIGHTS * len(network.blocks)

@@ -42,6 +42,13 @@ class Covered:
 
 
 @dataclass(frozen=True)
+class Streamed(Covered):
+    """The same, by words that were run for this automaton alone."""
+
+    min_margin: float  # short of the first length that differs
+
+
+@dataclass(frozen=True)
 class Proved:
     """At each of these lengths every word gets the automaton's label, with at least that margin."""
 
@@ -87,6 +94,7 @@ class Standing:
     differing: frozenset[int]  # the lengths at which some word is known to differ
     agreement: list[Agreement]  # past `exact_length`
     proof: Proved | None  # the one that reaches furthest; of two such, the later
+    streamed: Streamed | None = None  # the one that reaches furthest
 
     @property
     def is_exact(self) -> bool:
@@ -109,6 +117,7 @@ class Standing:
 
 def weigh(evidence: Sequence[Evidence], max_length: int) -> Standing:
     coverings = [found for found in evidence if isinstance(found, Covered)]
+    streams = [found for found in evidence if isinstance(found, Streamed)]
     proofs = [found for found in evidence if isinstance(found, Proved)]
     refutations = [found for found in evidence if isinstance(found, Refuted)]
     samples = [found for found in evidence if isinstance(found, Sampled)]
@@ -131,6 +140,7 @@ def weigh(evidence: Sequence[Evidence], max_length: int) -> Standing:
         differing=frozenset(differing),
         agreement=[rows[length] for length in sorted(rows) if length > exact_length],
         proof=max(reversed(proofs), key=lambda proof: (proof.length, len(proof.margins)), default=None),
+        streamed=max(streams, key=lambda streamed: streamed.length, default=None),
     )
 
 

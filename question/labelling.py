@@ -1,6 +1,7 @@
 """The model's labels on given words, by plain forward passes, and what those cost."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ from cachestate.question.readout import Reading
 from cachestate.question.runner import Runner
 
 FIXED_PART = 0.1  # of the work of such a batch; less would leave seconds between two looks at the clock
+WORD_WORK = 2e9  # a tenth of a second: the most that one sampled or searched word may take
 
 
 class LabelTable:
@@ -42,7 +44,7 @@ def _pass_sizes(runner: Runner, length: int) -> list[int]:
     before, after = len(runner.question.prompt), len(runner.question.suffix)
     if runner.shares_prefixes:
         return [(before + length) * (1 + after)]
-    return [before + end + after for end in range(length + 1)]
+    return [runner.question.tokens_in(end) for end in range(length + 1)]
 
 
 def word_work(runner: Runner, length: int) -> float:
@@ -50,10 +52,16 @@ def word_work(runner: Runner, length: int) -> float:
     return sum(runner.cost.row_work(size, size) for size in _pass_sizes(runner, length))
 
 
+def longest_affordable(runner: Runner) -> int:
+    """Of single words. One word through all of a language model's positions takes minutes."""
+    lengths = range(runner.question.length + 1)
+    return bisect_right(lengths, WORD_WORK, key=lambda length: word_work(runner, length)) - 1
+
+
 def prefix_work(runner: Runner, words: int, length: int) -> float:
     """Of labelling all prefixes of that many words."""
     passes = math.ceil(words / prefix_batch(runner, length)) * len(_pass_sizes(runner, length))
-    return passes * runner.cost.fixed_work + words * word_work(runner, length)
+    return passes * runner.cost.fixed_work + runner.cost.filled(words) * word_work(runner, length)
 
 
 def prefix_batch(runner: Runner, length: int) -> int:
@@ -112,10 +120,7 @@ def read_last(runner: Runner, words: IntArray) -> tuple[Labelled, FloatArray]:
     """As `read_prefixes`, but proper prefixes are left without a label if they would take passes of their own."""
     if needs_prefixes(runner):
         return read_prefixes(runner, words)
-    tokens = _pass_sizes(runner, words.shape[1])[-1]
-    step = runner.cost.batch_rows(tokens, tokens)
-    logits = [runner.last_logits(words[first : first + step]) for first in range(0, len(words), step)]
-    reading = runner.question.readout.read(torch.cat(logits))
+    reading = runner.question.readout.read(last_logits(runner, words))
     labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
     margins = np.full(labels.shape, np.inf)
     labels[:, -1], margins[:, -1] = reading.label, reading.margin
@@ -124,9 +129,23 @@ def read_last(runner: Runner, words: IntArray) -> tuple[Labelled, FloatArray]:
 
 def last_work(runner: Runner, words: int, length: int) -> float:
     """Of `read_last`."""
-    if needs_prefixes(runner):
-        return prefix_work(runner, words, length)
-    tokens = _pass_sizes(runner, length)[-1]
+    return (prefix_work if needs_prefixes(runner) else passes_work)(runner, words, length)
+
+
+def last_logits(runner: Runner, words: IntArray) -> Tensor:
+    """[word, output] for any number of words."""
+    step = last_batch(runner, words.shape[1])
+    return torch.cat([runner.last_logits(words[first : first + step]) for first in range(0, len(words), step)])
+
+
+def last_batch(runner: Runner, length: int) -> int:
+    tokens = runner.question.tokens_in(length)
+    return runner.cost.batch_rows(tokens, tokens)
+
+
+def passes_work(runner: Runner, words: int, length: int) -> float:
+    """Of `last_logits`."""
+    tokens = runner.question.tokens_in(length)
     return runner.cost.pass_work(words, tokens, tokens)
 
 

@@ -50,6 +50,7 @@ class Options:
     words: str = "uniform"
     seed: int = 0
     device: str = "cpu"
+    scheduler: str | None = None
     progress: bool = False
 
     @staticmethod

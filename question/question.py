@@ -31,6 +31,10 @@ class Question:
     def reads_last(self) -> bool:
         return self.read_at == "last" and self.pad_token is None
 
+    def tokens_in(self, length: int) -> int:
+        """In the row of a word of that length."""
+        return len(self.prompt) + length + len(self.suffix)
+
     def spelt(self, symbols: Iterable[int]) -> Word:
         return tuple(self.alphabet[symbol] for symbol in symbols)
 

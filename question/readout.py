@@ -83,8 +83,26 @@ class Signed(Readout):
         return True
 
 
+class Ranked(Readout):
+    """A readout that gives the label of the highest of some scores. The margin is its lead over other labels."""
+
+    @abstractmethod
+    def scores(self, logits: Tensor) -> Tensor:
+        """[..., score] for logits [..., output]."""
+
+    @property
+    @abstractmethod
+    def label_of(self) -> IntArray:
+        """[score] its place among the known labels."""
+
+    def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
+        scores = np.ascontiguousarray(self.scores(logits).double().cpu().numpy())
+        label, margin = _top_labels(scores, self.label_of)
+        return self.known_labels, label, torch.from_numpy(margin)
+
+
 @dataclass(frozen=True)
-class Argmax(Signed):
+class Argmax(Signed, Ranked):
     """The top output. Outputs that share a name share a label."""
 
     outputs: tuple[str, ...]
@@ -94,14 +112,12 @@ class Argmax(Signed):
         return tuple(dict.fromkeys(self.outputs))
 
     @cached_property
-    def _label_of(self) -> IntArray:
-        """[output] its place among the known labels."""
+    def label_of(self) -> IntArray:
         place = {name: number for number, name in enumerate(self.known_labels)}
         return ints([place[name] for name in self.outputs])
 
-    def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
-        label, margin = _top_labels(np.ascontiguousarray(logits.double().cpu().numpy()), self._label_of)
-        return self.known_labels, label, torch.from_numpy(margin)
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits
 
     def margin_lost(self, error: float) -> float:
         return 2 * error  # the winner falls while its rival rises
@@ -126,11 +142,12 @@ class Support(Signed):
     outputs: tuple[str, ...]
     threshold: float | None
 
-    def _scores(self, logits: Tensor) -> Tensor:
+    def scores(self, logits: Tensor) -> Tensor:
+        """[..., output] positive for the members."""
         return logits if self.threshold is None else logits.softmax(-1) - self.threshold
 
     def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
-        scores = self._scores(logits)
+        scores = self.scores(logits)
         chosen = (scores > 0).cpu().numpy()
         label, first = number_rows(np.packbits(chosen, axis=1))
         names = tuple(self.spelt([self.outputs[output] for output in chosen[row].nonzero()[0]]) for row in first)
@@ -160,7 +177,7 @@ class Support(Signed):
         return np.array([1.0 if output in members else -1.0 for output in self.outputs])
 
     def margins(self, logits: Tensor, signs: Tensor) -> Tensor:
-        return torch.where(signs != 0, signs * self._scores(logits), torch.inf).amin(-1)
+        return torch.where(signs != 0, signs * self.scores(logits), torch.inf).amin(-1)
 
     def inequalities(self, signs: FloatArray) -> FloatArray:
         return _unit_rows(signs != 0) * signs
@@ -171,7 +188,7 @@ class Support(Signed):
 
 
 @dataclass(frozen=True, eq=False)
-class Distribution(Readout):
+class Distribution(Ranked):
     """The nearest of a few centres in total variation, or `other` if none is within the tolerance."""
 
     centres: Tensor  # [centre, output]
@@ -195,11 +212,13 @@ class Distribution(Readout):
     def known_labels(self) -> tuple[str, ...]:
         return (*(f"d{number}" for number in range(len(self.centres))), OTHER)
 
-    def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
-        distances = _total_variation(logits.softmax(1), self.centres.to(logits))
-        with_other = torch.nn.functional.pad(distances, (0, 1), value=self.tolerance)
-        nearest, second = with_other.topk(2, largest=False).values.T
-        return self.known_labels, ints(with_other.argmin(1).cpu().numpy()), second - nearest
+    @property
+    def label_of(self) -> IntArray:
+        return ints(np.arange(len(self.centres) + 1))
+
+    def scores(self, logits: Tensor) -> Tensor:
+        distances = _total_variation(logits.flatten(0, -2).softmax(1), self.centres.to(logits))
+        return -torch.nn.functional.pad(distances, (0, 1), value=self.tolerance).unflatten(0, logits.shape[:-1])
 
     def margin_lost(self, error: float) -> float:
         # The probabilities move by at most (exp(2 * error) - 1) / 2 in total variation, and so do both distances.

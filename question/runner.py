@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Protocol, TypeGuard
 
 import numpy as np
@@ -12,10 +13,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cachestate.base.arrays import IntArray
-from cachestate.question.cost import Cost
+from cachestate.question.cost import Cost, Price
 from cachestate.question.question import Question
+from cachestate.question.tails import Tails
 from cachestate.transformer.block import Cache, run_blocks
 from cachestate.transformer.network import Network
+
+Words = IntArray | Tensor  # [word, position] symbol numbers; a tensor lies on the runner's device
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Branches:
 
 
 class Runner(Protocol):
-    """Words are arrays [word, position] of symbol numbers, and each call is one batch."""
+    """Each call is one batch."""
 
     @property
     def question(self) -> Question: ...
@@ -74,11 +78,17 @@ class Runner(Protocol):
     def shares_prefixes(self) -> bool:
         """Whether one pass over a word labels all its prefixes."""
 
-    def last_logits(self, words: IntArray) -> Tensor:
+    def last_logits(self, words: Words) -> Tensor:
         """[word, output]"""
 
-    def prefix_logits(self, words: IntArray) -> Tensor:
+    def prefix_logits(self, words: Words) -> Tensor:
         """[word, length + 1, output] for every prefix. Those of an empty word without a label mean nothing."""
+
+    def tail_logits(self, heads: Tensor, tails: Tails) -> Tensor:
+        """[head, node, output] of each head followed by each tail."""
+
+    def tail_price(self, length: int, levels: Sequence[float]) -> Price:
+        """For heads of that length, and tails with `levels` [depth] nodes of each length."""
 
 
 class Caching(Runner, Protocol):
@@ -93,6 +103,29 @@ def is_caching(runner: Runner) -> TypeGuard[Caching]:
     return runner.has_cache
 
 
+def separate_logits(runner: Runner, heads: Tensor, tails: Tails) -> Tensor:
+    """`tail_logits`, where each word takes a pass of its own."""
+    question, levels = runner.question, []
+    for length in range(1, int(tails.lengths[-1]) + 1):
+        words = tails.joined(heads, tails.level(length), length)
+        tokens = question.tokens_in(words.shape[1])
+        logits = [runner.last_logits(batch) for batch in words.split(runner.cost.batch_rows(tokens, tokens))]
+        levels.append(torch.cat(logits).view(len(heads), -1, len(question.outputs)))
+    return torch.cat(levels, 1)
+
+
+def separate_price(runner: Runner, length: int, levels: Sequence[float]) -> Price:
+    cost = runner.cost
+    sizes = [runner.question.tokens_in(length + depth) for depth in range(1, len(levels) + 1)]
+    work = sum(nodes * cost.row_work(size, size) for nodes, size in zip(levels, sizes))
+    return cost.price(work, max(levels) * cost.row_floats(sizes[-1], sizes[-1]), passes=len(levels))
+
+
+@lru_cache(maxsize=64)
+def _branches(tails: Tails, suffix_length: int, device: torch.device) -> Branches:
+    return Branches.of(tails.parent.tolist(), suffix_length, device)
+
+
 @dataclass(frozen=True)
 class Reference:
     """The plain forward pass. In float64 it is what "the model" means, and every other runner is held to it."""
@@ -100,11 +133,12 @@ class Reference:
     question: Question
     network: Network  # with only the question's outputs
     cost: Cost
+    memory: float  # bytes
 
     @staticmethod
     def of(question: Question, network: Network, memory: float) -> Reference:
         network = network.reading(question.output_ids)
-        return Reference(question, network, Cost.of(network, memory))
+        return Reference(question, network, Cost.of(network, memory), memory)
 
     @property
     def device(self) -> torch.device:
@@ -124,24 +158,27 @@ class Reference:
 
     def rounded(self) -> Reference:
         """The same in float32, which is faster. Its labels are only a guide."""
-        return replace(self, network=self.network.to(torch.float32))
+        cost = self.cost.in_float32(self.device.type, self.memory)
+        return replace(self, network=self.network.to(torch.float32), cost=cost)
 
     def tensor(self, ids: ArrayLike) -> Tensor:
         return torch.as_tensor(np.asarray(ids, np.int64), device=self.device)
 
-    def prompted(self, words: IntArray) -> Tensor:
+    def prompted(self, words: Words) -> Tensor:
         """[word, position] the tokens of the prompt and the word."""
-        prompts = np.tile(self.question.prompt, (len(words), 1))
-        return self.tensor(np.hstack([prompts, np.array(self.question.symbols)[words]]))
+        return torch.cat([self.tensor(self.question.prompt).expand(len(words), -1), self._tokens(words)], 1)
 
-    def last_logits(self, words: IntArray) -> Tensor:
+    def _tokens(self, words: Words) -> Tensor:
+        return self.tensor(self.question.symbols)[words if isinstance(words, Tensor) else self.tensor(words)]
+
+    def last_logits(self, words: Words) -> Tensor:
         suffixes = self.tensor(self.question.suffix).expand(len(words), -1)
         tokens = torch.cat([self.prompted(words), suffixes], 1)
         if not tokens.shape[1]:
             return torch.zeros(len(words), len(self.question.outputs), dtype=self.network.dtype, device=self.device)
         return self.network.answer(tokens, self.question.read_at, self.question.pad_token)
 
-    def prefix_logits(self, words: IntArray) -> Tensor:
+    def prefix_logits(self, words: Words) -> Tensor:
         length, before = words.shape[1], len(self.question.prompt)
         if not self.has_cache or not length:  # then every prefix needs a pass of its own
             return torch.stack([self.last_logits(words[:, :end]) for end in range(length + 1)], 1)
@@ -151,11 +188,31 @@ class Reference:
             return logits[:, before - 1 :]
         return torch.cat([self.last_logits(words[:, :0])[:, None], logits], 1)
 
+    def tail_logits(self, heads: Tensor, tails: Tails) -> Tensor:
+        """The tails of a head lie side by side in one row, and a mask shows each its own ancestors."""
+        if not self.has_cache:
+            return separate_logits(self, heads, tails)
+        past = self.start()
+        past = past and past.map(lambda held: held.expand(len(heads), -1, -1, -1))
+        if heads.shape[1]:
+            past = self.network.run(self._tokens(heads), past)[1]
+        nodes = self._tokens(tails.symbols).expand(len(heads), -1)
+        return self._grow(past, nodes, _branches(tails, len(self.question.suffix), self.device))[0]
+
+    def tail_price(self, length: int, levels: Sequence[float]) -> Price:
+        if not self.has_cache:
+            return separate_price(self, length, levels)
+        cost, before = self.cost, len(self.question.prompt) + length
+        new = int(sum(levels)) * (1 + len(self.question.suffix))
+        work = cost.row_work(length, before) + cost.row_work(new, before + new)
+        floats = max(cost.row_floats(length, before), cost.row_floats(new, before + new))
+        return cost.price(work, floats, passes=3)
+
     def start(self) -> Cache | None:
         return self.network.run(self.tensor([self.question.prompt]))[1] if self.question.prompt else None
 
     def extend(self, past: Cache | None, symbols: IntArray, branches: Branches) -> tuple[Tensor, Cache]:
-        return self._grow(past, self.tensor(np.array(self.question.symbols)[symbols]), branches)
+        return self._grow(past, self._tokens(symbols), branches)
 
     def _grow(self, past: Cache | None, nodes: Tensor, branches: Branches) -> tuple[Tensor, Cache]:
         positions = branches.depth + (0 if past is None else past.length)

@@ -9,6 +9,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
     flags.add_results(parser)
     flags.add_extraction(parser)
+    parser.add_argument(
+        "--scheduler", metavar="ADDRESS", help="share the words out among this Dask scheduler's workers"
+    )
 
 
 def run(arguments: Namespace) -> int:

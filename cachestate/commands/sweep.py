@@ -1,6 +1,7 @@
 """Extract from many checkpoints, one row of a table for each."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
 from cachestate.base.errors import Error, notify
 from cachestate.commands import DONE, flags
@@ -21,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    options = Options(**flags.extraction_options(arguments))
+    options = replace(Options(**flags.extraction_options(arguments)), scheduler=None)  # a worker gets a whole model
     if (arguments.workers or 0) < 0:
         raise Error("--workers cannot be negative")
     if arguments.plot:

@@ -25,6 +25,7 @@ FREE = {
 STOPPED = {
     "seconds": "out of budget, which --seconds raises",
     "memory": "out of memory",
+    "difference": "no further, since the first length that differs is known",
     "interrupt": "interrupted",
     "tolerance": "the cascade's merges could not be bounded further",
 }

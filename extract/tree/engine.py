@@ -1,94 +1,201 @@
-"""How far the tree goes.
+"""The label of every short word, kept, so that an automaton can be fitted to them.
 
-A walk tries every word up to one length, and keeps nothing for a longer one but its measure of the work. So walks
-are repeated at greater lengths, each many times the work of the last, until the range ends or the next would not fit
-in the budget. The plan rests on counted work alone, so it is the same on any machine.
+The tree grows in *strides*: every live word of the length reached gets every continuation of a few symbols. What a
+stride takes is known before it starts, from counted work alone, so the plan is the same on any machine.
 """
 
+import math
 from dataclasses import dataclass
 
-from cachestate.automata.levelled.cover import Covers
-from cachestate.base.budget import Budget
-from cachestate.extractor.survey import Survey
-from cachestate.extractor.tree.walk import BYTES_PER_WORD, OutOfBudget, Walked, walk
-from cachestate.question.runner import Runner
+import numpy as np
+import torch
+from torch import Tensor
 
-GROWTH = 12  # each walk is about this many times the work of the last, so under a tenth is done twice
-FIRST_WORDS = 16  # the first walk counts as this many words, so that the second is not tiny too
-TRUSTED_SYMBOLS = 4  # a forecast is trusted for twice the length walked and this many symbols more
-NEARLY_DONE = 4  # a walk goes to the end of the range if that takes less than this many times its work
+from cachestate.automata.levelled.behaviour import Behaviour, stacked
+from cachestate.automata.levelled.cover import Covers
+from cachestate.base.arrays import BoolArray, IntArray, ints
+from cachestate.base.budget import Budget, Late
+from cachestate.extractor.survey import Survey
+from cachestate.question.cost import Price
+from cachestate.question.fast.scout import Scout
+from cachestate.question.labelling import LabelTable
+from cachestate.question.tails import Tails
+
+MOST_NODES = 126  # in the tails of a stride. A stride that the clock cuts off is lost whole, so it must not be deep.
+BYTES_PER_WORD = 64  # its label, and the tables that minimising takes
+WORK_PER_WORD = 10_000  # reading its label, then minimising and covering it
+WORK_PER_LEVEL = 4e6  # of a batch: the calls that read and file its labels
+WORK_PER_KEPT = 75_000  # allows one word to be kept: where no small automaton fits, nearly all of them become states
+FORBIDDEN = -2  # in place of the label of a word whose last symbol may not come
 
 
 @dataclass(frozen=True)
-class _Plan:
-    length: int
-    words: float  # forecast
-    limit: str | None  # the budget that allows no more
+class _Stride:
+    depth: int  # 0 if none can be afforded
+    limit: str | None = None  # the budget that forbids it
 
 
-def run_tree(runner: Runner, budget: Budget) -> Survey:
-    walked = walk(runner, 0, Budget(memory=budget.memory))
-    stopped = None
-    with budget.bar("tree", 1, "word") as bar:
-        while walked.length < runner.question.length and not stopped:
-            plan = _plan(walked, runner, budget)
-            stopped = plan.limit
-            if plan.length > walked.length:
-                bar.unit_scale, bar.total, bar.n = True, plan.words, 0
-                bar.set_description(f"words of up to {plan.length} symbols", refresh=False)
+class Tree:
+    def __init__(self, scout: Scout) -> None:
+        self.scout, self.question = scout, scout.exact.question
+        self.symbols = len(self.question.alphabet)
+        self.table = LabelTable(self.question.readout.known_labels)
+        self.allows = np.zeros((0, self.symbols), bool)  # [label, symbol]
+        self.labels: list[IntArray] = []  # [level][live prefix, symbol] places in `table`; prefixes in their order
+        self.live: list[np.ndarray] = []  # [level][live word] its place in that level's labels
+        self.empty: int | None = None  # the label of the empty word
+        self.margins = [math.inf]  # [length] the least
+        if self.question.has_empty:
+            reading = self.question.readout.read(scout.exact.last_logits(ints([[]])))
+            self.empty, self.margins = int(self.table.numbers(reading)[0]), [float(reading.margin[0])]
+
+    @property
+    def length(self) -> int:
+        return len(self.labels)
+
+    @property
+    def heads(self) -> int:
+        return len(self.live[-1]) if self.live else 1
+
+    def grow(self, budget: Budget, most_words: float | None = None) -> Survey:
+        """Further, until the range ends or the next stride would not fit. It may be called again."""
+        most_words = budget.work / WORK_PER_KEPT if most_words is None else most_words
+        stopped = None
+        with self.scout.working():
+            while self.length < self.question.length and not stopped:
+                stride = self.plan(budget, most_words)
+                stopped = stride.limit
                 try:
-                    walked = walk(runner, plan.length, budget, bar.update)
-                except OutOfBudget as out:
-                    stopped = out.budget
-    return Survey(Covers(walked.behaviour()), stopped, min(walked.margins), tuple(walked.margins))
+                    if stride.depth:
+                        self.stride(Tails.complete(self.symbols, stride.depth), budget)
+                except Late:
+                    stopped = "seconds"
+        return Survey(Covers(self.behaviour()), stopped, min(self.margins), tuple(self.margins))
 
+    def plan(self, budget: Budget, most_words: float) -> _Stride:
+        """Strides are aligned to the last length that can be afforded, where nearly all the words are."""
+        usual, left = self.best_depth(), self.question.length - self.length
+        reach, limit = 0, None
+        while reach < min(left, 2 * usual) and not limit:
+            words: float = sum(level.size for level in self.labels)
+            words += self.symbols * sum(map(self.forecast, range(reach + 1)))
+            if words * BYTES_PER_WORD > budget.memory / 2:  # the other half is for the batches
+                limit = "memory"
+            elif words > most_words or self.work_to(reach + 1, usual) > budget.work:
+                limit = "seconds"
+            else:
+                reach += 1
+        return _Stride((reach - 1) % usual + 1) if reach else _Stride(0, limit)
 
-def _plan(walked: Walked, runner: Runner, budget: Budget) -> _Plan:
-    forecast = _Forecast(walked, runner)
-    end = runner.question.length
-    # The next walk is the last if one more after it could not be paid for. Then it goes as far as it can.
-    is_last = forecast.work(walked.length) * GROWTH**2 > budget.work
-    length = walked.length
-    while length < end:
-        words = forecast.words(length + 1)
-        if words * BYTES_PER_WORD > budget.memory / 2:  # the other half is for the batches
-            return _Plan(length, forecast.words(length), "memory")
-        if forecast.work(length + 1) > budget.work:
-            return _Plan(length, forecast.words(length), "seconds")
-        enough = words > GROWTH * max(forecast.words(walked.length), FIRST_WORDS)
-        untrusted = length >= 2 * walked.length + TRUSTED_SYMBOLS
-        nearly_done = forecast.words(end) < NEARLY_DONE * words
-        if length > walked.length and (untrusted or (enough and not is_last)) and not nearly_done:
-            break
-        length += 1
-    return _Plan(length, forecast.words(length), None)
+    def forecast(self, further: int) -> float:
+        """Live words that many symbols on, if they grow as over the last two levels. Many languages alternate."""
+        counts = [1, *map(len, self.live)]
+        ratio = (counts[-1] / max(counts[-3], 1)) ** 0.5 if len(counts) >= 3 else self.symbols
+        return self.heads * max(ratio, 1) ** further
 
+    def price(self, length: int, depth: int) -> Price:
+        levels = [self.symbols**size for size in range(1, depth + 1)]
+        price = self.scout.quick.tail_price(length, levels)
+        return price.plus(depth * WORK_PER_LEVEL, sum(levels) * WORK_PER_WORD)
 
-class _Forecast:
-    """The size of a longer walk, if each further level grows as the last ones did."""
+    def work_to(self, reach: int, usual: int) -> float:
+        ends = range(reach, 0, -usual)
+        starts = [max(end - usual, 0) for end in ends]
+        return sum(self.price(self.length + at, end - at).work(self.forecast(at)) for at, end in zip(starts, ends))
 
-    def __init__(self, walked: Walked, runner: Runner) -> None:
-        self.walked, self.runner = walked, runner
-        self.counts = [1, *walked.counts]  # [length] words tried
-        self.ratio: float = len(runner.question.alphabet)
-        if len(self.counts) >= 3:  # over two levels, since many languages alternate
-            self.ratio = max((self.counts[-1] / max(self.counts[-3], 1)) ** 0.5, 1)
+    def best_depth(self) -> int:
+        """The one that gives most live words for its work. A deep stride shares more, and wastes more on dead words."""
+        best, most = 1, 0.0
+        for depth in range(1, MOST_NODES + 1):
+            nodes = sum(self.symbols**size for size in range(1, depth + 1))
+            if nodes > MOST_NODES or not (price := self.price(self.length, depth)).batch:
+                break
+            gain = sum(map(self.forecast, range(1, depth + 1))) / (price.work(self.heads) + 1)
+            best, most = (depth, gain) if gain >= most else (best, most)
+        return best
 
-    def words(self, length: int) -> float:
-        more = length - self.walked.length
-        if self.ratio == 1:
-            return sum(self.counts) + self.counts[-1] * more
-        growth = self.ratio ** min(more, 64)  # which is past any budget already, and does not overflow
-        return sum(self.counts) + self.counts[-1] * self.ratio * (growth - 1) / (self.ratio - 1)
+    def stride(self, tails: Tails, budget: Budget) -> None:
+        price = self.price(self.length, tails.depth)
+        levels: list[list[IntArray]] = [[] for _ in range(tails.depth)]
+        margins = [math.inf] * tails.depth
+        with budget.bar(f"words of up to {self.length + tails.depth} symbols", self.heads * len(tails), "word") as bar:
+            bar.unit_scale, step = True, max(price.batch, 1)
+            for first in range(0, self.heads, step):
+                budget.keep_time()
+                if budget.work < -price.work(self.heads):  # rechecks have taken far more than was planned
+                    raise Late
+                numbers = np.arange(first, min(first + step, self.heads))
+                budget.spend(price.work(len(numbers)))
+                for level, labels in zip(levels, self.batch(numbers, tails, margins, budget)):
+                    level.append(labels)
+                bar.update(len(numbers) * len(tails))
+        for level in levels:
+            self.labels.append(np.concatenate([np.zeros((0, self.symbols), np.int32), *level]))
+            self.live.append(np.flatnonzero(self.labels[-1] != FORBIDDEN))
+        self.margins += margins
 
-    def work(self, length: int) -> float:
-        """Each word at the price of one in the last walk, whose smaller batches make that a slight excess."""
-        if not self.walked.length:
-            return 0.0
-        dearer = 1 if self.runner.has_cache else self.pass_work(length) / self.pass_work(self.walked.length)
-        return self.walked.work / sum(self.counts) * dearer * self.words(length)
+    def batch(self, numbers: np.ndarray, tails: Tails, margins: list[float], budget: Budget) -> list[IntArray]:
+        """[depth][live prefix, symbol] the labels below those heads. It lowers `margins` [depth]."""
+        heads, quick = self.spelt(numbers), self.scout.quick
+        logits = quick.tail_logits(torch.from_numpy(heads).to(quick.device, torch.int64), tails)
+        if self.labels:
+            labels = self.labels[-1].ravel()[self.live[-1][numbers]]
+        else:
+            labels = ints([-1 if self.empty is None else self.empty])
+        found = []
+        for depth in range(1, tails.depth + 1):
+            is_live = self.allowed_after(labels)  # [head * node of the level above, symbol]
+            own, endings = logits[:, tails.level(depth)], tails.words[tails.level(depth), :depth]
+            grown = np.full(is_live.shape, FORBIDDEN, np.int32)
+            if is_live.any():
+                grown[is_live], margins[depth - 1] = self.read(own, heads, endings, is_live, margins[depth - 1], budget)
+            found.append(grown[labels != FORBIDDEN])
+            labels = grown.ravel()
+        return found
 
-    def pass_work(self, length: int) -> float:
-        """Without a cache, a word's price grows with its length."""
-        tokens = len(self.runner.question.prompt) + length + len(self.runner.question.suffix)
-        return self.runner.cost.row_work(tokens, tokens)
+    def read(
+        self, logits: Tensor, heads: IntArray, endings: IntArray, is_live: BoolArray, least: float, budget: Budget
+    ) -> tuple[IntArray, float]:
+        """The labels of the live words among logits [head, ending, output], and the least margin, if below `least`."""
+        places = np.flatnonzero(is_live)
+
+        def words(rows: np.ndarray) -> IntArray:
+            head, ending = np.divmod(places[rows], len(endings))
+            return np.hstack([heads[head], endings[ending]])
+
+        rows = logits.flatten(0, 1)
+        reading = self.scout.read(rows if is_live.all() else rows[torch.from_numpy(places)], words, least, budget)
+        return self.table.numbers(reading), min(least, float(reading.margin.min()))
+
+    def spelt(self, numbers: np.ndarray) -> IntArray:
+        """[head, position] the live words of the length reached that have those places in their order."""
+        words = np.empty((len(numbers), self.length), np.int32)
+        for position in reversed(range(self.length)):
+            numbers, words[:, position] = np.divmod(self.live[position][numbers], self.symbols)
+        return words
+
+    def allowed_after(self, labels: IntArray) -> BoolArray:
+        """[word, symbol] -1 stands for an empty word without a label."""
+        if self.question.sink is None:
+            return np.ones((len(labels), self.symbols), bool)
+        self.allows = np.vstack([self.allows, self.question.allows(self.table.names[len(self.allows) :])])
+        nothing, anything = np.zeros(self.symbols, bool), np.ones(self.symbols, bool)
+        return np.vstack([self.allows, nothing, anything])[labels]  # FORBIDDEN and -1 pick the last two
+
+    def behaviour(self) -> Behaviour:
+        """Each level has a node for each live prefix, and then one for the sink if any word has died."""
+        sink, symbols = self.question.sink, self.symbols
+        names = self.table.names if sink is None else (*self.table.names, sink)
+        first, targets, letters = [0, 1], [], []
+        sink_row = np.zeros((0, symbols), np.int32)
+        for level in self.labels:
+            letter = np.concatenate([level, sink_row])
+            live = letter != FORBIDDEN
+            live_nodes = int(live.sum())
+            node = np.where(live, live.cumsum(dtype=np.int32).reshape(live.shape) - 1, live_nodes)
+            targets.append(first[-1] + node)
+            letters.append(np.where(live, letter, len(names) - 1))
+            sink_row = np.full((0 if live.all() else 1, symbols), FORBIDDEN, np.int32)
+            first.append(first[-1] + live_nodes + len(sink_row))
+        levels = stacked(first, targets, letters, symbols).in_word_order()
+        return Behaviour(self.question.alphabet, names, levels, self.empty).trimmed()

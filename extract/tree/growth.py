@@ -15,7 +15,14 @@ from cachestate.automata.paths import Labelled, Paths, states_along
 from cachestate.base.arrays import IntArray, ints
 from cachestate.base.budget import Budget
 from cachestate.extractor.rates import round_size
-from cachestate.question.labelling import label_prefixes, prefix_batch, prefix_work
+from cachestate.question.labelling import (
+    label_prefixes,
+    last_batch,
+    needs_prefixes,
+    passes_work,
+    prefix_batch,
+    prefix_work,
+)
 from cachestate.question.runner import Runner
 
 MAX_STATES = 200  # a learner that has not closed by then is listing the model's noise
@@ -67,7 +74,7 @@ class _Table:
 
     def labels(self, words: Sequence[Symbols]) -> list[str | None]:
         new = [word for word in dict.fromkeys(words) if word not in self.known]
-        if self.runner.shares_prefixes or self.runner.question.sink is not None:
+        if needs_prefixes(self.runner):
             self.learn_padded(new)
         else:
             for length in sorted(set(map(len, new))):
@@ -86,15 +93,14 @@ class _Table:
 
     def learn_alone(self, words: Sequence[Symbols], length: int) -> None:
         """Words of one length, where labelling their prefixes too would take a pass for each."""
-        question, cost = self.runner.question, self.runner.cost
+        question = self.runner.question
         if not length and not question.has_empty:
             self.known[()] = None
             return
-        tokens = len(question.prompt) + length + len(question.suffix)
-        step = cost.batch_rows(tokens, tokens)
+        step = last_batch(self.runner, length)
         for first in range(0, len(words), step):
             batch = words[first : first + step]
-            self.pay(length, cost.pass_work(len(batch), tokens, tokens))
+            self.pay(length, passes_work(self.runner, len(batch), length))
             reading = question.readout.read(self.runner.last_logits(ints(batch)))
             self.known |= {word: reading.names[label] for word, label in zip(batch, reading.label)}
 

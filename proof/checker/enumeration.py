@@ -6,13 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cachestate.automata.ranking import words_by_end
+from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import IntArray, ints
 from cachestate.proof.certificate import Rejected
 from cachestate.proof.checker.claim import Claim
 from cachestate.question.runner import Branches
 from cachestate.transformer.block import Cache
 
-MAX_WORDS = 1e10  # a day's work on the smallest model; the tree never gets near it
+MAX_WORDS = 1e10  # a day's work on the smallest model
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ def require_margins(claim: Claim, length: int, logits: Tensor, states: IntArray)
 
 def check_enumeration(claim: Claim) -> None:
     runner, moves, question = claim.runner, claim.conditions.moves, claim.runner.question
-    _check_count(claim)
+    if checkable_length(moves, claim.length) < claim.length:
+        raise Rejected(f"it asks for more than {MAX_WORDS:.0e} words to be tried, which is the limit")
     cached = runner.has_cache and not question.suffix
     one_token = Branches.chain(1, 0, runner.device)
 
@@ -47,7 +50,7 @@ def check_enumeration(claim: Claim) -> None:
         claim.budget.keep_time()
         waiting = stack.pop()
         length = waiting.prefixes.shape[1] + 1
-        tokens = len(question.prompt) + length + len(question.suffix)
+        tokens = question.tokens_in(length)
         size = runner.cost.batch_rows(tokens, tokens)  # as without a cache, since a batch waits at each length
         if len(waiting.row) > size:
             stack.append(replace(waiting, row=waiting.row[size:], symbol=waiting.symbol[size:]))
@@ -67,14 +70,6 @@ def check_enumeration(claim: Claim) -> None:
             stack.append(children(words, states, cache))
 
 
-def _check_count(claim: Claim) -> None:
-    moves = claim.conditions.moves
-    states, symbols = moves.delta.shape
-    ending: np.ndarray = np.zeros(states)  # [state] live words of the current length
-    ending[moves.start] = 1
-    total = 0.0
-    for _ in range(claim.length):
-        ending = np.bincount(moves.delta.ravel(), ending.repeat(symbols), states) * moves.live
-        total += ending.sum()
-        if total > MAX_WORDS:
-            raise Rejected(f"it asks for more than {MAX_WORDS:.0e} words to be tried, which is the limit")
+def checkable_length(moves: Moves, length: int) -> int:
+    """The greatest, up to `length`, with few enough live words."""
+    return len(words_by_end(moves, length, MAX_WORDS)) - 1

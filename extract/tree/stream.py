@@ -1,0 +1,190 @@
+"""Every live word against one automaton, as deep as the budget allows, in flat memory.
+
+A *walk* tries all words up to one length, and one that is cut off is lost. So the last length is planned first, and
+shorter walks lead up to it. When a word is wrong, the walk goes on only to that word's length, and is the last.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from cachestate.automata.machine import Automaton
+from cachestate.automata.paths import label_groups
+from cachestate.automata.ranking import words_by_end, words_by_start
+from cachestate.automata.viterbi import Moves
+from cachestate.base import clock
+from cachestate.base.arrays import FloatArray, ints
+from cachestate.base.budget import HEADROOM, Budget, Late
+from cachestate.base.crew import Crew
+from cachestate.extractor.tree.walk import Batch, Closest, Findings, Walk, Wrong
+from cachestate.question.cost import Price
+from cachestate.question.evidence import Agreement, Rate
+from cachestate.question.fast.scout import Scout
+from cachestate.question.judge import judge_for
+
+GROWTH = 16  # each walk has at least this many times the words of the one before, so few are tried twice
+MOST_NODES = 2048  # in the tails of a batch; running its heads is then under a hundredth of the work
+WORK_PER_BATCH, WORK_PER_POSITION = 1.5e7, 1e6  # the calls that compare a batch, and that spell its heads
+LEAST_WORD_WORK = 10  # on any device; longer words than that allows for are not even counted
+TIMED_FROM = 0.2  # seconds: a shorter walk does not show the machine's pace
+
+
+@dataclass(frozen=True)
+class _Plan:
+    length: int
+    head_length: int
+    work: float
+
+
+class Stream:
+    def __init__(self, scout: Scout, automaton: Automaton, moves: Moves, margins: list[float], crew: Crew) -> None:
+        """The automaton has the readout's own labels. Shorter words than `len(margins)` are known to agree."""
+        self.scout, self.automaton, self.moves, self.crew = scout, automaton, moves, crew
+        self.margins = list(margins)  # [length] the least, as far as all words agree
+        self.wrong: Wrong | None = None  # one symbol further
+        self.word_work = judge_for(scout.exact.question, automaton, torch.device("cpu")).word_work
+        self.onward = words_by_start(moves, min(scout.exact.question.length, MOST_NODES), MOST_NODES + 1e9)
+        self.pace: float | None = None  # work in a second, as measured
+
+    @property
+    def length(self) -> int:
+        return len(self.margins) - 1
+
+    def advance(self, goal: int, beyond: int, budget: Budget) -> None:
+        """Towards `goal`, but only if it can get past the length `beyond`."""
+        counts = words_by_end(self.moves, goal, min(budget.work * self.crew.pace / LEAST_WORD_WORK, 2.0**53))
+        words = counts.sum(1).cumsum()
+        while self.wrong is None and (last := self.furthest(counts, budget)) > max(self.length, beyond):
+            length = last
+            while (shorter := int(np.searchsorted(words, words[length] / GROWTH, "right")) - 1) > self.length:
+                length = shorter
+            length = min(length, self.length + self.deepest(counts, self.length))
+            try:
+                self.walk(self.plan(counts, length, self.length), counts, budget)
+            except Late:
+                return
+
+    def furthest(self, counts: FloatArray, budget: Budget) -> int:
+        """The last length that can be paid for, with the walks that lead up to it."""
+        work = budget.work * self.crew.pace
+        if self.pace is not None and budget.seconds_left is not None:
+            in_time = HEADROOM * budget.seconds_left * self.pace
+            if self.affordable(counts, in_time) < self.affordable(counts, work):
+                budget.note_cap()
+                work = in_time
+        return self.affordable(counts, work)
+
+    def affordable(self, counts: FloatArray, work: float) -> int:
+        low, high = self.length, len(counts) - 1
+        while low < high:
+            middle = (low + high + 1) // 2
+            leading = 1 if middle == self.length + 1 else GROWTH / (GROWTH - 1)
+            is_paid = leading * self.plan(counts, middle, middle - 1).work <= work
+            low, high = (middle, high) if is_paid else (low, middle - 1)
+        return low
+
+    def deepest(self, counts: FloatArray, head_length: int) -> int:
+        """The greatest depth of tails, for heads of that length."""
+        nodes = self.onward[1:, counts[head_length] > 0].cumsum(0).max(1, initial=0)
+        return max(int(np.searchsorted(nodes, MOST_NODES, "right")), 1)
+
+    def plan(self, counts: FloatArray, length: int, longest_head: int) -> _Plan:
+        """With the heads that take least work. Short ones share more; long ones are enough to fill the batches."""
+        plans: list[_Plan] = []
+        for head_length in range(min(longest_head, length - 1), -1, -1):
+            depth = length - head_length
+            if plans and depth > self.deepest(counts, head_length):
+                break
+            prices = self.prices(counts, head_length, depth)
+            if plans and not all(price.batch for price in prices.values()):
+                break
+            work = sum(price.work(counts[head_length, state]) for state, price in prices.items())
+            plans.append(_Plan(length, head_length, work))
+            if work > 2 * min(plan.work for plan in plans):
+                break
+        return min(plans, key=lambda plan: plan.work)
+
+    def prices(self, counts: FloatArray, head_length: int, depth: int) -> dict[int, Price]:
+        """For each state in which heads end."""
+        states = np.flatnonzero(counts[head_length])
+        kinds, kind_of = np.unique(self.onward[1 : depth + 1, states].T, axis=0, return_inverse=True)
+        prices = [self.price(head_length, levels) for levels in kinds.tolist()]
+        return {state: prices[kind] for state, kind in zip(states.tolist(), kind_of.ravel())}
+
+    def price(self, head_length: int, levels: list[float]) -> Price:
+        quick = self.scout.quick
+        fixed = WORK_PER_BATCH + WORK_PER_POSITION * head_length
+        return quick.tail_price(head_length, levels).plus(fixed, sum(levels) * self.word_work / quick.cost.gain)
+
+    def walk(self, plan: _Plan, counts: FloatArray, budget: Budget) -> None:
+        walk, found = Walk(self.scout, self.automaton, self.moves, plan.head_length, self.length), Findings()
+        started, spent = clock.now(), 0.0
+        works: list[float] = []
+        parts = self.parts(plan, counts, found, works)
+        with (
+            budget.bar(f"words of up to {plan.length} symbols", plan.work, "") as bar,
+            closing(self.crew.answers(walk, parts, budget)) as answers,
+        ):
+            bar.bar_format = "{l_bar}{bar}| {remaining}"
+            for number, answer in enumerate(answers):
+                found.add(answer)
+                spent += works[number] + answer.rechecking
+                budget.spend((works[number] + answer.rechecking) / self.crew.pace)
+                if budget.work * self.crew.pace < -plan.work:  # rechecks have taken far more than was planned
+                    raise Late
+                bar.update(works[number])
+        if (seconds := clock.now() - started) > TIMED_FROM:
+            self.pace = spent / seconds
+        end = plan.length + 1 if found.wrong is None else len(found.wrong.first)
+        self.margins += [self.margin(found.closest.get(length), budget) for length in range(self.length + 1, end)]
+        self.wrong = found.wrong
+
+    def parts(self, plan: _Plan, counts: FloatArray, found: Findings, works: list[float]) -> Iterator[list[Batch]]:
+        """The work of each is put into `works`."""
+        part, work = [], 0.0
+        for batch, own in self.batches(plan, counts, found):
+            part.append(batch)
+            work += own
+            if work >= self.crew.part_work:
+                works.append(work)
+                yield part
+                part, work = [], 0.0
+        works.append(work)
+        yield part
+
+    def batches(self, plan: _Plan, counts: FloatArray, found: Findings) -> Iterator[tuple[Batch, float]]:
+        """With the work of each. They are no deeper than the wrong words that have been `found` meanwhile."""
+        first, depth, prices = 0, 0, {}
+        for state in np.flatnonzero(counts[plan.head_length]).tolist():
+            end = first + int(counts[plan.head_length, state])
+            while first < end:
+                needed = (plan.length if found.wrong is None else len(found.wrong.first)) - plan.head_length
+                if needed != depth:
+                    depth, prices = needed, self.prices(counts, plan.head_length, needed)
+                heads = min(max(prices[state].batch, 1), end - first)
+                yield Batch(state, first, first + heads, depth), prices[state].work(heads)
+                first += heads
+
+    def margin(self, closest: Closest | None, budget: Budget) -> float:
+        """In float64. That also tests float32 on a word that no trial has chosen."""
+        if closest is None or closest.quick_logits is None or closest.margin == np.inf:
+            return np.inf if closest is None else closest.margin
+        rough = torch.tensor([closest.quick_logits], dtype=torch.float64, device=self.scout.exact.device)
+        true = self.scout.recheck(ints([closest.word]), rough, budget)
+        return float(self.scout.exact.question.readout.read(true).margin[0])
+
+    def wrong_rate(self) -> Agreement:
+        """At the first length with a wrong word, where all words were counted."""
+        assert self.wrong is not None
+        length = len(self.wrong.first)
+        labels, label_of = label_groups(self.automaton)
+        totals = np.bincount(label_of, words_by_end(self.moves, length)[length])
+        agreeing = totals - np.bincount(label_of, self.wrong.counts)
+        shares = {labels[own]: float(agreeing[own] / totals[own]) for own in np.flatnonzero(totals)}
+        share = float(agreeing.sum() / totals.sum())
+        return Agreement(
+            length, share, None, share, share, {key: Rate(own, None, own, own) for key, own in shares.items()}
+        )

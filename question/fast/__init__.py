@@ -1,0 +1,1 @@
+"""Forward passes in float32, and the rule by which their labels are held to float64."""

@@ -1,0 +1,37 @@
+"""The live words of one length, by number, made on the device that runs them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.automata.ranking import words_by_end
+from cachestate.automata.viterbi import Moves
+
+
+class Heads:
+    """They are numbered by the state in which they end, then by their last move, and so on backwards."""
+
+    def __init__(self, moves: Moves, length: int, device: torch.device) -> None:
+        states, self.symbols = moves.delta.shape
+        by_end = words_by_end(moves, length).astype(np.int64)
+        self.length, self.counts = length, by_end[length]  # [state]
+        order = np.argsort(moves.delta.ravel(), kind="stable")  # the moves, by target
+        through = by_end[:-1, order // self.symbols] * moves.live[moves.delta.ravel()[order]]
+        before = np.pad(through.cumsum(1), [(0, 0), (1, 0)])  # [position, move] the words that earlier moves end
+        offsets = np.pad(by_end.cumsum(1), [(0, 0), (1, 0)])  # [position, state] the words that end in earlier states
+        self.firsts = offsets[length]
+        self.order, self.before, self.offsets = (torch.from_numpy(part).to(device) for part in (order, before, offsets))
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def spelt(self, first: int, end: int) -> Tensor:
+        """[word, position] those with the numbers from `first` to `end`."""
+        number = torch.arange(first, end, device=self.order.device)
+        words = number.new_empty(self.length, len(number))
+        for position in reversed(range(self.length)):
+            place = torch.searchsorted(self.before[position], number, right=True) - 1
+            move = self.order[place]
+            words[position] = move % self.symbols
+            number = number - self.before[position, place] + self.offsets[position, move // self.symbols]
+        return words.T
