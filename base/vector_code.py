@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -246,6 +246,9 @@ class Code:
         builder.store((current + 1).value, counter)
         builder.branch(test)
         builder.position_at_end(after)
+
+    def when_negative(self, number: Index) -> AbstractContextManager:
+        return self.builder.if_then(self.builder.icmp_signed("<", number.value, INT64(0)))
 
     def compiled(self) -> Compiled:
         self._opening.branch(self.builder.function.blocks[1])

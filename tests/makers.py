@@ -3,7 +3,7 @@
 import random
 
 import numpy as np
-from oracles import arrays
+from oracles import arrays, words_up_to
 from tracr.rasp import rasp
 
 import cachestate as cs
@@ -197,3 +197,28 @@ def amplifier(length=12, step=1e-12, blocks=3, ones=0.5):
 
 def runner_for(model, **options):
     return reference_runner(model, Options(**options))
+
+
+def nearly_tied(seed, length=9):
+    """A model, options, and an automaton that it follows but for a few words, one of which is all but a tie."""
+    rng = random.Random(seed)
+    kind = rng.choice(["argmax", "argmax", "support", "pooled"])
+    config = {"normalization_type": "LNPre", "act_fn": "gelu_new"}
+    config |= {"attention_dir": "bidirectional", "read_at": "mean"} if kind == "pooled" else {}
+    model = untrained(seed, length, blocks=rng.choice([1, 2]), outputs="01x" if kind == "support" else "uv", **config)
+    weights, words = arrays(model), [word for word in words_up_to("01", length) if word]
+    if kind == "support":  # "0" may not follow "0"
+        weights["embed.W_E"][:, 0] = [30, -30, 30]
+        weights["unembed.W_U"][:, :2], weights["unembed.b_U"][:2] = np.eye(8)[:, :1] * [1, 0], [0, 1]
+        words = [word for word in words if "00" not in "".join(word)]
+        automaton = cs.Automaton("01", [[1, 0], [2, 0], [2, 2]], ["0,1,x", "1,x", "dead"])
+    else:
+        automaton = cs.Automaton("01", [[0, 0]], ["u"])
+    runner = runner_for(cs.Transformer.from_weights(model.config, weights))
+    by_length = [np.array([word for word in words if len(word) == size], int) for size in range(1, length + 1)]
+    logits = np.concatenate([runner.last_logits(own).numpy() for own in [np.zeros((1, 0), int), *by_length]])
+    leads = np.sort(logits[:, 2] if kind == "support" else logits[:, 0] - logits[:, 1])
+    nudge = rng.choice([-1, 1]) * 10 ** rng.uniform(-10, -4)
+    weights["unembed.b_U"][2 if kind == "support" else 0] += nudge - leads[rng.choice([0, 0, 1, 3])]
+    options = {"labels": "support"} if kind == "support" else {}
+    return cs.Transformer.from_weights(model.config, weights), options, automaton

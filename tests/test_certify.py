@@ -17,6 +17,7 @@ from cachestate.base.pools import evaluating
 from cachestate.extractor.witness import Search
 from cachestate.proof import one_block
 from cachestate.question.conditions import conditions_of
+from cachestate.question.fast.scout import Scout
 from cachestate.transformer.model import hash_of, network_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
@@ -182,7 +183,7 @@ def test_witness_search_finds_a_lone_wrong_word():
     model = cs.Transformer.from_weights(model.config, w)
     wrong = [word for word, label in plain_labels(model, 12).items() if label == "v"]
     runner, always_u = runner_for(model), cs.Automaton("01", [[0, 0]], ["u"])
-    search = Search(runner, always_u, Budget(), np.random.default_rng(0))
+    search = Search(Scout(runner), always_u, Budget(), np.random.default_rng(0))
     assert [refuted.word for refuted in search.run(1, 12, None)] == wrong
 
 

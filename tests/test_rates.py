@@ -16,6 +16,7 @@ from cachestate.base.budget import Budget
 from cachestate.base.pools import evaluating
 from cachestate.extractor import sampling
 from cachestate.extractor.witness import Search
+from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
 from cachestate.question.reading import called_runner, reference_runner
 
@@ -109,6 +110,8 @@ SMALL = ["--fit", "exact", "--expect", "ones.json", "--report", "r.json"]
 @pytest.fixture
 def leaning(run, monkeypatch):
     monkeypatch.setattr("cachestate.run.TREE_SHARE", 5e-4)  # so that most lengths are sampled
+    monkeypatch.setattr("cachestate.holding.FIRST_STREAM_SHARE", 0)
+    monkeypatch.setattr("cachestate.holding.STREAM_SHARE", 0)
     Path("m.py").write_text(SCRIPT)
     cs.Automaton("01", [[0, 0]], ["1"]).save("ones.json")
 
@@ -165,5 +168,5 @@ def test_the_search_finds_a_flaw_of_one_length_in_a_black_box(labels, is_pooled)
     runner = called_runner(cs.load_model(function, vocab=VOCAB), options)
     usual = cs.Automaton("01", [[0, 0]], [{"argmax": "0", "support": "0,1", "distribution": "d0"}[labels]])
     with evaluating():
-        (found,) = Search(runner, usual, Budget(), np.random.default_rng(0)).run(17, options.max_length, None)
+        (found,) = Search(Scout(runner), usual, Budget(), np.random.default_rng(0)).run(17, options.max_length, None)
     assert found.word == tuple("0110100010111001101")

@@ -84,14 +84,14 @@ def test_the_shipped_ring(run):
 
 
 def test_ctrl_c_keeps_the_levels_that_were_finished(monkeypatch, run):
-    walk = engine.walk
+    stride = engine.Tree.stride
 
-    def interrupted(runner, length, *rest):
-        if length > 9:
+    def interrupted(tree, tails, budget):
+        if tree.length + tails.depth > 9:
             signal.raise_signal(signal.SIGINT)
-        return walk(runner, length, *rest)
+        stride(tree, tails, budget)
 
-    monkeypatch.setattr(engine, "walk", interrupted)
+    monkeypatch.setattr(engine.Tree, "stride", interrupted)
     assert "interrupted" in run("extract", RING, "--seconds", 1000, "--report", "r.json")[1]
     report = json.loads(Path("r.json").read_text())
     assert report["stopped"] == "interrupt" and 4 <= report["covered_length"] <= 9

@@ -32,7 +32,7 @@ INTS = (
     "steps",  # [step, field]
     "windows",  # [block] how many positions a head sees
     "given",  # [position, row] the words' own tokens
-    "tokens",  # [position, lane] as the steps have put them
+    "common",  # [position] the tokens that the steps have put
 )
 NUMBERS = "step_count", "block_count", "position_count", "rows", "first_group", "end_group"
 
@@ -109,12 +109,12 @@ class _Writer:
             row = group * self.shape.lanes
             with code.loop(0, numbers["step_count"]) as number:
                 step = {name: code.ints["steps"][number * len(STEP) + field] for field, name in enumerate(STEP)}
-                self.put_token(step["position"], step["token"], row)
+                code.ints["common"][step["position"]] = step["token"]
                 with code.loop(step["first"], step["end"]) as position:
-                    self.embed(position, self.residual(position - step["first"]))
+                    self.embed(position, row, self.residual(position - step["first"]))
                 with code.loop(0, numbers["block_count"]) as block:
                     self.block(block, step)
-                with code.loop(0, (step["read_first"] - step["read_end"]).if_negative(1, 0)):  # once, if it reads
+                with code.when_negative(step["read_first"] - step["read_end"]):
                     self.read_out(step, row)
 
     def residual(self, place: Index) -> Vectors:
@@ -128,24 +128,17 @@ class _Writer:
     def multiply(self, weights: Floats, x: Vectors, y: Vectors, inputs: int, outputs: int, adds: bool = False) -> None:
         multiply(self.code, x, y, (inputs, outputs), weights, self.shape.tile, adds)
 
-    def put_token(self, position: Index, token: Index, row: Index) -> None:
-        code = self.code
-        with code.loop(0, self.shape.lanes) as lane:
-            own = code.ints["given"][token.if_negative(position * code.numbers["rows"] + row + lane, 0)]
-            code.ints["tokens"][position * self.shape.lanes + lane] = token.if_negative(own, token)
-
-    def embed(self, position: Index, x: Vectors) -> None:
+    def embed(self, position: Index, row: Index, x: Vectors) -> None:
         code, width, lanes = self.code, self.shape.width, self.shape.lanes
-        with code.loop(0, lanes) as lane:
-            row = code.floats["embeddings"].at(code.ints["tokens"][position * lanes + lane] * width)
-
-            def copy(first: Index, size: int) -> None:
-                for offset in range(size):
-                    x.floats.copy((first + offset) * lanes + lane, row, first + offset)
-
-            tiled(code, width, lanes, copy)
-        with code.loop(0, width) as i:
-            x[i] += code.floats["positions"][position * width + i]
+        common, added = code.ints["common"][position], code.floats["positions"].at(position * width)
+        with code.when_negative(common):
+            with code.loop(0, lanes) as lane, code.loop(0, width) as i:
+                token = code.ints["given"][position * code.numbers["rows"] + row + lane]
+                x.floats.copy(i * lanes + lane, code.floats["embeddings"], token * width + i)
+            with code.loop(0, width) as i:
+                x[i] += added[i]
+        with code.when_negative(common.if_negative(0, -1)), code.loop(0, width) as i:
+            x[i] = code.floats["embeddings"][common * width + i] + added[i]
         self.norm("embedding_norm", self.outer, x, x)
 
     def block(self, block: Index, step: dict[str, Index]) -> None:

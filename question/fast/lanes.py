@@ -119,8 +119,8 @@ class Lanes:
         steps = self._steps(places, tokens, answers)
         groups = math.ceil(len(words) / shape.lanes)
         rows, before = groups * shape.lanes, len(question.prompt)
-        given = np.zeros((before + words.shape[1] + 1, rows), np.int32)
-        given[before:-1, : len(words)] = np.asarray(words).T
+        given = np.zeros((before + words.shape[1], rows), np.int32)
+        given[before:, : len(words)] = np.asarray(words).T
         assert given.min(initial=0) >= 0 and given.max(initial=0) < len(question.symbols)
         logits = torch.empty(int(answers.max(initial=0)) + 1, shape.outputs, rows, dtype=torch.float32)
         positions, blocks = int(steps[:, 0].max(initial=0)) + 1, len(self.weights.tables["windows"])
@@ -153,7 +153,7 @@ class Lanes:
             "scores": positions,
         }
         scratch = {name: torch.empty(size, shape.lanes, dtype=torch.float32).numpy() for name, size in vectors.items()}
-        return scratch | {"tokens": np.empty((positions, shape.lanes), np.int32)}
+        return scratch | {"common": np.empty(positions, np.int32)}
 
     def _steps(self, places: np.ndarray, tokens: np.ndarray, answers: np.ndarray) -> IntArray:
         """[step, field] with the prompt in front, and the suffix after each symbol at which the word is read."""

@@ -1,7 +1,9 @@
 """The parts of a forward pass as vector code. Each lane holds another word, so no operation looks across lanes."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 from torch import Tensor
@@ -17,6 +19,7 @@ EXP_SERIES = [1 / math.factorial(power) for power in range(7)]  # for |r| <= ln(
 ERFC_P, ERFC_SERIES = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 GELU_CUBIC = 0.044715
 UNROLLED = 8  # terms of a sum in one turn of its loop
+PARTIAL_SUMS = 2  # an addition has to wait for the one before it in the same sum
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
@@ -63,16 +66,6 @@ ACTIVATIONS: dict[str, Callable[[Vector], Vector]] = {
 }
 
 
-def repeat(code: Code, count: int, body: Callable[[Index], None], unrolled: int = UNROLLED) -> None:
-    """`body` for each number below `count`."""
-    tiled(code, count, unrolled, lambda first, size: _each(first, size, body))
-
-
-def _each(first: Index, size: int, body: Callable[[Index], None]) -> None:
-    for offset in range(size):
-        body(first + offset)
-
-
 def tiled(code: Code, count: int, tile: int, body: Callable[[Index, int], None]) -> None:
     """`body(first, size)` for the numbers below `count`: in whole tiles, and then for the rest."""
     whole, rest = divmod(count, tile)
@@ -84,13 +77,14 @@ def tiled(code: Code, count: int, tile: int, body: Callable[[Index, int], None])
 
 
 def total(code: Code, count: int, term: Callable[[Index], Vector]) -> Vector:
-    running = code.variable(0)
+    sums = [code.variable(0) for _ in range(PARTIAL_SUMS)]
 
-    def add(number: Index) -> None:
-        running.value += term(number)
+    def add(first: Index, size: int) -> None:
+        for offset in range(size):
+            sums[offset % PARTIAL_SUMS].value += term(first + offset)
 
-    repeat(code, count, add)
-    return running.value
+    tiled(code, count, UNROLLED, add)
+    return reduce(operator.add, (running.value for running in sums))
 
 
 def normalise(code: Code, kind: str | None, x: Vectors, y: Vectors, width: int, weights: Floats) -> None:
@@ -137,11 +131,9 @@ def multiply(
 
 
 def activate(code: Code, name: str, x: Vectors, width: int, factors: Vectors | None = None) -> None:
-    def one(i: Index) -> None:
+    with code.loop(0, width) as i:
         value = ACTIVATIONS[name](x[i])
         x[i] = value if factors is None else value * factors[i]
-
-    repeat(code, width, one, unrolled=1)
 
 
 def rotate(code: Code, x: Vectors, heads: int, d_head: int, pairs: int, adjacent: bool, turns: Floats) -> None:

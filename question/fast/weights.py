@@ -15,8 +15,8 @@ from cachestate.question.fast.operations import as_floats, packed
 from cachestate.transformer.block import Affine, Block, Norm
 from cachestate.transformer.network import Network
 
-LANES = 16  # words at once: one register of the widest kind
-WIDE_REGISTERS = 4  # in a wide model, so many of those hold one coordinate of all the words
+REGISTERS = 2  # hold one coordinate of all the words: each weight is then loaded once for two multiplications
+WIDE_REGISTERS = 4  # in a wide model, where a processor has twice the usual 16
 SUMS_SHARE = 0.75  # of the registers hold the sums of a product, and the rest its factors
 MOST_SUMS = 8  # enough to keep two multipliers busy, at four cycles each
 
@@ -81,8 +81,8 @@ def has_like_blocks(network: Network) -> bool:
 
 def _lanes_and_tile(network: Network) -> tuple[int, int]:
     floats, count = registers().floats, registers().count
-    lanes = WIDE_REGISTERS * LANES if is_wide(network) and floats == LANES else LANES
-    return lanes, min(int(SUMS_SHARE * count) // (lanes // floats), MOST_SUMS)
+    each = WIDE_REGISTERS if is_wide(network) and count > 16 else REGISTERS
+    return each * floats, min(int(SUMS_SHARE * count) // each, MOST_SUMS)
 
 
 def _maps(block: Block) -> dict[str, Affine]:

@@ -1,0 +1,96 @@
+"""One extraction on the workers of a Dask scheduler, all on this machine."""
+
+import logging
+import os
+import signal
+
+import numpy as np
+import pytest
+from makers import nearly_tied, runner_for
+
+import cachestate as cs
+from cachestate import cluster
+from cachestate.base.budget import Budget
+from cachestate.base.pools import evaluating
+from cachestate.extractor.searching import search
+from cachestate.question.fast.scout import Scout
+
+distributed = pytest.importorskip("distributed")
+LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL, "memory_limit": 0}
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr("cachestate.question.fast.scout.SMALL_RANGE", 0)
+    monkeypatch.setattr("cachestate.extractor.surveying.SHORT_WORDS", 16)
+    monkeypatch.setattr("cachestate.extractor.fitting.Fitted.is_settled", True)
+    monkeypatch.setattr("cachestate.extractor.tree.stream.MOST_NODES", 6)
+    monkeypatch.setattr("cachestate.question.cost.BATCH_WORK", 1)
+    monkeypatch.setattr("cachestate.question.cost.REPAID", 0)
+    monkeypatch.setattr("cachestate.holding.SEARCH_SHARE", 0)
+    monkeypatch.setattr("cachestate.holding.has_cases", lambda runner: False)
+    monkeypatch.setattr(cluster.Workers, "part_work", 0)
+
+
+def before_submission(monkeypatch, number, action):
+    """Gives a list that grows with each task."""
+    submitted, tasks = cluster.Workers._submitted, []
+
+    def counted(workers, *given):
+        tasks.append(given)
+        if len(tasks) == number:
+            action(workers.client)
+        return submitted(workers, *given)
+
+    monkeypatch.setattr(cluster.Workers, "_submitted", counted)
+    return tasks
+
+
+def test_a_worker_is_killed_midway_and_the_answer_is_the_same(small_parts, monkeypatch, recwarn):
+    model, options, automaton = nearly_tied(LONG, 13)
+    alone = cs.extract(model, **options, expect=automaton)
+    assert alone.expect.exact_length >= 11
+
+    def kill_one(client):
+        os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
+
+    tasks = before_submission(monkeypatch, 20, kill_one)
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **LOCAL) as local:
+        shared = cs.extract(model, **options, expect=automaton, scheduler=local.scheduler_address)
+    assert len(tasks) > 25 and shared.report == alone.report
+    assert not any("in this process" in str(warning.message) for warning in recwarn)
+
+
+def test_without_any_worker_left_the_rest_is_done_here(small_parts, monkeypatch):
+    model, options, automaton = nearly_tied(LONG, 11)
+    monkeypatch.setattr(cluster, "DESERTED_SECONDS", 0.5)
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=2, processes=False, **LOCAL) as local:
+        before_submission(monkeypatch, 3, lambda client: local.sync(local.workers[0].close))
+        with pytest.warns(cs.Notice, match="done in this process"):
+            shared = cs.extract(model, **options, expect=automaton, scheduler=local.scheduler_address)
+    assert shared.expect == cs.extract(model, **options, expect=automaton).expect
+
+
+def test_a_search_is_shared_out_by_beginnings(monkeypatch):
+    model, options, automaton = nearly_tied(FLAWED)
+    wanted = cs.extract(model, **options, expect=automaton).expect.counterexample
+    tasks = before_submission(monkeypatch, 0, None)
+    with (
+        distributed.LocalCluster(n_workers=1, threads_per_worker=3, processes=False, **LOCAL) as local,
+        cluster.crew_for(local.scheduler_address) as crew,
+        evaluating(),
+    ):
+        scout = Scout(runner_for(model, **options))
+        found = search(scout, automaton, (4, 9), None, crew, Budget(1e11), np.random.default_rng(0))
+    assert min((refuted.word for refuted in found), key=len) == wanted
+    shares = [heads.tolist() for _, _, (heads, _) in tasks[1:]]
+    assert len(shares) == 3 and sorted(sum(shares, [])) == [[0, 0], [0, 1], [1, 0], [1, 1]]
+
+
+def test_a_scheduler_that_is_of_no_use_is_named(refused, monkeypatch):
+    nearly_tied(0)[0].save("m.pt")
+    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.5)
+    with distributed.LocalCluster(n_workers=0, processes=False, protocol="tcp", **LOCAL) as local:
+        address = local.scheduler_address
+        assert "has no workers" in refused("extract", "m.pt", "--scheduler", address)
+    assert "cannot be reached" in refused("extract", "m.pt", "--scheduler", "no such:// address")

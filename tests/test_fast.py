@@ -1,0 +1,301 @@
+"""float32 against the float64 reference: logits, labels, and the lengths that are claimed."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from makers import nearly_tied, of_a_later_kind, runner_for, untrained, varied
+from oracles import arrays, plain_labels, random_automaton, words_up_to
+
+import cachestate as cs
+from cachestate.automata.paths import live_moves, states_along
+from cachestate.base import vector_code
+from cachestate.base.budget import Budget
+from cachestate.base.crew import Alone
+from cachestate.base.pools import evaluating
+from cachestate.extractor.mutation import Breeder
+from cachestate.extractor.tree.stream import Stream
+from cachestate.extractor.witness import Search
+from cachestate.question.fast import lanes, operations, scout, weights
+from cachestate.question.fast.lanes import Lanes, suits_lanes
+from cachestate.question.fast.scout import Scout, trial_of
+from cachestate.question.heads import Heads
+from cachestate.question.judge import shown_judge_for
+from cachestate.question.labelling import read_prefixes
+from cachestate.question.tails import Tails
+from cachestate.transformer.block import HEAD_ACTIVATIONS
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with evaluating():
+        yield
+
+
+@pytest.fixture
+def always_fast(monkeypatch):
+    """Small models are run as large ones are: in float32, and streamed after the first few words."""
+    monkeypatch.setattr(scout, "SMALL_RANGE", 0)
+    monkeypatch.setattr("cachestate.extractor.surveying.SHORT_WORDS", 16)
+    monkeypatch.setattr("cachestate.extractor.fitting.Fitted.is_settled", True)
+
+
+def fast(runner):
+    return Scout(runner, trial_of(runner, Lanes.of(runner) if suits_lanes(runner) else runner.rounded()))
+
+
+def assert_same_logits(reference, quick):
+    rng, length = np.random.default_rng(0), reference.question.length
+    words = rng.integers(2, size=(70, length), dtype=np.int32)  # more than one group of lanes, and no multiple of one
+    true = torch.stack([reference.last_logits(words[:, :end]) for end in range(length + 1)], 1)
+    tails = Tails.along(live_moves(cs.Automaton("01", [[1, 0], [2, 0], [2, 2]], ["a", "a", "dead"]), "dead"), 0, 3)
+    heads = torch.from_numpy(words[:, : length - 3]).long().to(reference.device)
+    endings = [row[row >= 0] for row in tails.words]
+    joined = [np.hstack([words[:, : length - 3], np.tile(ending, (70, 1))]) for ending in endings]
+    pairs = [
+        (quick.prefix_logits(words), true),
+        (quick.last_logits(words), true[:, -1]),
+        (quick.tail_logits(heads, tails), torch.stack([reference.last_logits(own) for own in joined], 1)),
+    ]
+    for found, wanted in pairs:
+        assert found.dtype == torch.float32 and found.device == wanted.device
+        assert (found - wanted).abs().max() < 2e-5 * (1 + wanted.abs().max())
+
+
+def architecture(seed):
+    if seed % 2:
+        return of_a_later_kind(seed), {"suffix": ["<bos>"]} if seed % 5 == 0 else {}
+    return varied(seed, 5)
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_lanes_give_the_references_logits(seed):
+    model, options = architecture(seed)
+    reference = runner_for(model, **options)
+    assert suits_lanes(reference)
+    assert_same_logits(reference, Lanes.of(reference))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_so_does_torch_in_float32(device):
+    for seed in range(36):
+        model, options = architecture(seed)
+        reference = runner_for(model, **options, device=device)
+        assert_same_logits(reference, reference.rounded())
+
+
+@pytest.mark.parametrize(("floats", "count", "width"), [(4, 32, 10), (8, 16, 10), (16, 32, 128)])
+def test_code_for_other_processors_and_on_two_threads(monkeypatch, floats, count, width):
+    monkeypatch.setattr(weights, "registers", lambda: vector_code.Registers(floats, count))
+    monkeypatch.setattr(lanes, "cores", lambda: 2)
+    monkeypatch.setattr(lanes, "SHARED_FROM", 0)
+    reference = runner_for(untrained(0, 5, width=width, normalization_type="LNPre"))
+    assert_same_logits(reference, Lanes.of(reference))
+
+
+def test_padding_after_the_answer_and_the_mean_over_a_suffix():
+    model = untrained(3, 8, attention_dir="bidirectional", pad_token=0)
+    for options in {}, {"read_at": "mean"}:
+        reference = runner_for(model, suffix=["1", "<bos>", "<bos>"], **options)
+        assert_same_logits(reference, Lanes.of(reference))
+    assert not suits_lanes(runner_for(untrained(3, attention_dir="bidirectional", pad_token=1)))
+
+
+@pytest.mark.parametrize("name", operations.ACTIVATIONS)
+def test_activations_are_right_to_float32_and_keep_nan(name):
+    assert set(operations.ACTIVATIONS) == set(HEAD_ACTIVATIONS)
+    given = np.concatenate([np.linspace(-12, 12, 4088), [-1e6, -100, -61, 0, 61, 100, 1e6, np.nan]]).astype(np.float32)
+    code, found = vector_code.Code(8, ["x"], [], []), given.copy()
+    operations.activate(code, name, code.floats["x"].vectors(), len(given) // 8)
+    code.compiled()({"x": found})
+    wanted = HEAD_ACTIVATIONS[name](torch.from_numpy(given).double()).numpy()
+    np.testing.assert_allclose(found, wanted, rtol=3e-7, atol=6e-7)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_heads_are_all_the_live_words_once(device):
+    for seed in range(20):
+        made = random_automaton(random.Random(seed), 5, 3, labels=3)
+        automaton = cs.Automaton("abc", [*made.delta[:4], [4] * 3], [*made.labels[:4], "dead"])
+        heads = Heads(live_moves(automaton, "dead"), seed % 6, torch.device(device))
+        words = heads.spelt(0, len(heads)).cpu().numpy()
+        live = [word for word in words_up_to("abc", seed % 6, seed % 6) if automaton.label(word) != "dead"]
+        assert sorted(tuple("abc"[symbol] for symbol in word) for word in words) == live
+        assert states_along(automaton, words)[:, -1].tolist() == np.repeat(range(5), heads.counts).tolist()
+
+
+def first_wrong(runner, automaton):
+    """By a plain pass over every word: the first that differs, and how many of its length do."""
+    words = np.array(words_up_to([0, 1], runner.question.length, runner.question.length), np.int32)
+    differing = read_prefixes(runner, words)[0].differing(automaton)
+    differing[:, 0] = False
+    for length in np.flatnonzero(differing.any(0))[:1]:
+        wrong = sorted({tuple(word) for word in words[differing[:, length], :length].tolist()})
+        return wrong[0], len(wrong)
+    return None
+
+
+def streamed(scout, automaton):
+    question = scout.exact.question
+    stream = Stream(scout, automaton, live_moves(automaton, question.sink), [np.inf], Alone())
+    stream.advance(question.length, 0, Budget(1e15))
+    assert stream.length == (question.length if stream.wrong is None else len(stream.wrong.first) - 1)
+    return stream.wrong and (stream.wrong.first, stream.wrong.counts.sum())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_near_ties_fall_as_in_float64_on_two_hundred_models(device):
+    misled = 0
+    for seed in range(200):
+        model, options, automaton = nearly_tied(seed, 7)
+        runner = runner_for(model, **options, device=device)
+        quick = Lanes.of(runner) if device == "cpu" else runner.rounded()
+        wanted = first_wrong(runner, automaton)
+        allowance = 64 * float(
+            (runner.last_logits(words := np.eye(7, dtype=int)) - quick.last_logits(words)).abs().max()
+        )
+        assert streamed(Scout(runner, scout.Trial(quick, allowance)), automaton) == wanted, seed
+        misled += first_wrong(quick, automaton) != wanted
+    assert misled > 10  # so the rechecks were needed
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("seed", range(8))
+def test_a_whole_run_is_the_same_in_float32(seed, device, monkeypatch, request, recwarn):
+    model, options, automaton = nearly_tied(seed)
+    plain = cs.extract(model, **options, expect=automaton, engine="tree")
+    request.getfixturevalue("always_fast")
+    quick = cs.extract(model, **options, expect=automaton, device=device, engine="tree")
+    assert plain.report["rechecked_below"] is None and 1e-4 < quick.report["rechecked_below"] < 1e-2
+    assert (quick.expect.exact_length, quick.expect.counterexample) == (
+        plain.expect.exact_length,
+        plain.expect.counterexample,
+    )
+    assert quick.expect.agreement[:1] == pytest.approx(plain.expect.agreement[:1])
+    assert quick.expect.certified_length == plain.expect.certified_length
+
+
+def test_the_stream_stops_at_the_first_wrong_length_and_counts_it(always_fast):
+    model = untrained(4, 40, outputs="uv")
+    lead = model.batch_logits(words_up_to("01", 6, 6)).diff()
+    shifted = arrays(model)
+    shifted["unembed.b_U"][0] += float(lead.max()) + 0.01
+    model = cs.Transformer.from_weights(model.config, shifted)
+    result = cs.extract(model, expect=cs.Automaton("01", [[0, 0]], ["u"]))
+    length = result.expect.exact_length + 1
+    wrong = sorted(word for word, label in plain_labels(model, length).items() if label == "v")
+    assert 6 < length == result.report["covered_length"] and result.stopped == "difference"
+    assert result.expect.counterexample == wrong[0] and set(map(len, wrong)) == {length}
+    row = result.expect.agreement[0]
+    assert (row.length, row.samples, row.share) == (length, None, pytest.approx(1 - len(wrong) / 2**length))
+
+
+def test_a_streamed_proof_passes_the_checker(always_fast):
+    model, options, automaton = nearly_tied(5)
+    assert options
+    result = cs.extract(model, **options, expect=automaton, certify=True)
+    assert result.expect.certified_length > 4 and result.certificate["method"] == "enumeration"
+    assert cs.check(model, result.certificate).ok
+
+
+def test_float32_is_given_up_where_the_trial_or_a_recheck_shows_it_far_off(always_fast, monkeypatch):
+    model, _, automaton = nearly_tied(2)
+    wanted = cs.extract(model, expect=automaton).expect
+    cancelling = arrays(model)
+    cancelling["blocks.0.attn.b_O"] += 1e7  # which a norm takes out again, with all the digits of float32
+    assert cs.extract(cs.Transformer.from_weights(model.config, cancelling)).report["rechecked_below"] is None
+
+    tail_logits = Lanes.tail_logits
+    monkeypatch.setattr(Lanes, "tail_logits", lambda *given: tail_logits(*given) + 0.01)  # no trial runs tails
+    with pytest.warns(cs.Notice, match="all are run in float64"):
+        result = cs.extract(model, expect=automaton)
+    assert result.expect == wanted and result.report["rechecked_below"] is None
+
+
+def test_an_overflow_in_float32_is_rechecked(always_fast, monkeypatch):
+    model, _, automaton = nearly_tied(2)
+    wanted, tail_logits = cs.extract(model, expect=automaton).expect, Lanes.tail_logits
+
+    def overflowing(*given):
+        logits = tail_logits(*given)
+        logits[-1, -1] = torch.tensor([torch.inf, torch.nan])
+        return logits
+
+    monkeypatch.setattr(Lanes, "tail_logits", overflowing)
+    assert cs.extract(model, expect=automaton).expect == wanted
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_with_accept_the_answer_is_that_of_the_kept_tree(seed, request, recwarn):
+    """Here a word can have another set of outputs than the core says, and still the right yes or no."""
+    model = untrained(seed, 8, outputs="01xy", scale=1.5)
+    biased = arrays(model)
+    biased["unembed.b_U"] += [4, 4, 5, 4]
+    model = cs.Transformer.from_weights(model.config, biased)
+    options = {"labels": "support", "accept": "x", "expect": "regex:[01]*", "engine": "tree"}
+    plain = cs.extract(model, **options).expect
+    request.getfixturevalue("always_fast")
+    quick = cs.extract(model, **options).expect
+    assert (quick.status, quick.exact_length) == (plain.status, plain.exact_length)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"outputs": ["0", "0", "1"]},
+        {"labels": "distribution", "tolerance": 0.3},
+        {"labels": "support"},
+        {"labels": "support", "threshold": 0.1},
+        {"labels": "support", "accept": "x"},
+    ],
+)
+def test_slack_is_negative_first_where_labels_first_differ(options, device):
+    words, seen = np.array(words_up_to([0, 1], 5, 5), np.int32), set()
+    for seed in range(10):
+        model = untrained(seed, 5, outputs="01x")
+        model = cs.Transformer.from_weights(model.config, arrays(model) | {"unembed.b_U": np.array([2.0, 2.0, 1.0])})
+        runner = runner_for(model, **options, device=device)
+        automaton = cs.extract(model, **options, max_length=3, fit="exact").automaton
+        if options.get("labels") == "distribution":
+            runner = replace(runner, question=replace(runner_for(model, **options, max_length=3).question, length=5))
+        differing = read_prefixes(runner, words)[0].renamed(runner.question.shown).differing(automaton)
+        states = states_along(automaton, words)
+        given = [torch.from_numpy(part).long().to(device) for part in (words, states)]
+        judge = shown_judge_for(runner.question, automaton, runner.device)
+        is_negative = judge.slack_along(runner.prefix_logits(words), *given).cpu().numpy() < 0
+        is_read = (differing.cumsum(1) - differing == 0) & ~judge.is_free.cpu().numpy()[states]
+        assert (is_negative == differing)[is_read].all()
+        seen |= set(differing[is_read].tolist())
+    assert seen == {False, True}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_children_are_live_and_mostly_like_their_parents(device):
+    automaton = cs.Automaton("012", [[1, 0, 0], [2, 0, 0], [2, 2, 2]], ["a", "a", "dead"])
+    breeder = Breeder(live_moves(automaton, "dead"), torch.device(device), np.random.default_rng(0))
+    parents, states = breeder.kept_live(breeder.below(3, 500, 30))
+    lengths = torch.full((500, 1), 30, device=device)
+    children, states = breeder.kept_live(breeder.children(parents, states, lengths, lengths, 30))
+    assert (states != 2).all() and (states.cpu().numpy() == states_along(automaton, children.cpu().numpy())).all()
+    changed = (children != parents).sum(1).float()
+    assert 1 <= changed.median() <= 5 and (changed > 0).float().mean() > 0.6
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_search_finds_the_first_wrong_length(device):
+    found = 0
+    for seed in range(12):
+        model, options, automaton = nearly_tied(seed)
+        runner = runner_for(model, **options, device=device)
+        if wanted := first_wrong(runner, automaton):
+            (refuted,) = Search(fast(runner), automaton, Budget(), np.random.default_rng(0)).run(1, 9, None)
+            assert len(refuted.word) == len(wanted[0])
+            found += 1
+    assert found > 4
