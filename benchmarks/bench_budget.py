@@ -8,23 +8,34 @@ import sys
 import tempfile
 from pathlib import Path
 
+from bench_tree import untrained
 from harness import ROOT, header, isolated, row, runner_for, timed, warm_up
 
 import cachestate as cs
+from cachestate.automata.paths import live_moves
 from cachestate.base.budget import WORK_PER_SECOND, Budget
+from cachestate.base.crew import Alone
 from cachestate.base.pools import evaluating
-from cachestate.extractor.tree.walk import walk
+from cachestate.extractor.tree.stream import Stream
+from cachestate.question.fast.scout import Scout
 
 RING = ROOT / "examples/ring.pt"
-WALKS = {(16, 1): 17, (48, 2): 15, (256, 2): 13}  # width and blocks, to the length walked on two symbols
+WALKS = {(16, 1): 22, (48, 2): 20, (256, 2): 16}  # width and blocks, to the length walked on two symbols
 CAP = 5
 
 
 def counted_and_taken(width: int, blocks: int, length: int) -> list[float]:
-    runner = runner_for(cs.train("zoo:parity", width=width, blocks=blocks, max_length=length, steps=0))
+    model, constant = untrained(width, length, blocks)
+    scout = Scout(runner_for(model))
+
+    def walk() -> float:
+        budget = Budget(1e15)
+        Stream(scout, constant, live_moves(constant, None), [float("inf")], Alone()).advance(length, 0, budget)
+        return 1e15 - budget.work
+
     with evaluating():
-        walked, seconds = timed(lambda: walk(runner, length, Budget()), 2)
-    return [walked.work / WORK_PER_SECOND, seconds]
+        work, seconds = timed(walk, 3)
+    return [work / WORK_PER_SECOND, seconds]
 
 
 def spin() -> None:

@@ -20,6 +20,7 @@ from cachestate.base.budget import Budget
 from cachestate.base.pools import evaluating
 from cachestate.extractor.rates import confirm
 from cachestate.extractor.witness import Search
+from cachestate.question.fast.scout import Scout
 from cachestate.question.labelling import needs_prefixes, read_last
 from cachestate.question.runner import Reference
 
@@ -65,7 +66,7 @@ def searches(name: str) -> list:
     truth = reordered(truth, question.alphabet).minimal()
 
     def search() -> int | None:
-        found = Search(exact, truth, Budget(deadline=clock.now() + SECONDS), rng).run(1, question.length, None)
+        found = Search(Scout(exact), truth, Budget(deadline=clock.now() + SECONDS), rng).run(1, question.length, None)
         return len(found[0].word) if found else None
 
     def sketch() -> int | str | None:

@@ -3,10 +3,18 @@
 from pathlib import Path
 
 from harness import ROOT, SHARED, header, isolated, row, timed, warm_up
-from peers import float32_runner, learn
 
 import cachestate as cs
 from cachestate.transformer.model import network_of
+
+
+def gpt2_folder(name: str) -> tuple[Path, cs.Automaton, dict]:
+    """The folder, the automaton that it was trained on, and the options to read it with."""
+    folder = SHARED / "models" / name
+    truth = cs.load_automaton(folder / "truth.json")
+    vocab = [*truth.alphabet, "<bos>", "<sep>", "<eos>", "<pad>"]
+    length = 150 if name.startswith("huang") else 48 if name.endswith("three_blocks") else 64
+    return folder, truth, {"vocab": vocab, "labels": "support", "max_length": length}
 
 
 def checkpoints() -> dict[str, tuple[Path, cs.Automaton, dict]]:
@@ -17,15 +25,14 @@ def checkpoints() -> dict[str, tuple[Path, cs.Automaton, dict]]:
             found["our ring"][1],
             {"vocab": ["0", "1", "2", "<bos>"]},
         )
-        for folder in [*sorted((SHARED / "models/huang").iterdir()), SHARED / "models/deep/flipflop"]:
-            truth = cs.load_automaton(folder / "truth.json")
-            vocab = [*truth.alphabet, "<bos>", "<sep>", "<eos>", "<pad>"]
-            length = 150 if folder.parent.name == "huang" else 64
-            found[folder.name] = folder, truth, {"vocab": vocab, "labels": "support", "max_length": length}
+        names = [f"huang/{folder.name}" for folder in sorted((SHARED / "models/huang").iterdir())]
+        found |= {Path(name).name: gpt2_folder(name) for name in (*names, "deep/flipflop")}
     return found
 
 
 def extraction(name: str) -> list:
+    from peers import float32_runner, learn  # needs AALpy, which those who only want the checkpoints may lack
+
     warm_up()
     path, truth, options = checkpoints()[name]
     model = cs.load_model(path)

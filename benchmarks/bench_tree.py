@@ -1,44 +1,83 @@
-"""The tree beside plain forward passes, and its arithmetic beside the machine's matrix products."""
+"""Enumeration: beside the sketch `lanes.py`, on one core and two, and beside the machine's matrix products."""
 
-import itertools
+import subprocess
+import sys
 
-import numpy as np
 import torch
-from harness import header, isolated, row, runner_for, timed, warm_up
+from bench_trained import gpt2_folder
+from harness import SHARED, header, isolated, row, runner_for, timed, warm_up
 
 import cachestate as cs
+from cachestate.automata.paths import live_moves
+from cachestate.automata.ranking import words_by_end
 from cachestate.base.budget import Budget
+from cachestate.base.crew import Alone
 from cachestate.base.pools import evaluating
-from cachestate.extractor.tree.engine import run_tree
-from cachestate.question.labelling import label_prefixes
+from cachestate.extractor.tree.stream import Stream
+from cachestate.question.fast.scout import Scout
 
-CASES = {48: 12, 256: 12}  # width to length, on two symbols
+LENGTHS = {"huang/tomita4": 24, "deep/no000": 24}  # some five million live words
+WIDTHS = {48: 19, 256: 17}  # to the length, on two symbols
+TURNS = 3  # that the rivals take in turn; each is given its best
 
 
-def measure(width: int, length: int) -> list[float]:
-    warm_up()
-    runner = runner_for(cs.train("zoo:parity", width=width, max_length=length, steps=0), memory=1)
-    words = [np.array(list(itertools.product((0, 1), repeat=n)), np.int32) for n in range(1, length + 1)]
+def untrained(width: int, length: int, blocks: int = 2) -> tuple[cs.Transformer, cs.Automaton]:
+    """A model on two symbols with one label for all words, so that none ends a walk; and its automaton."""
+    model = cs.train("zoo:parity", width=width, blocks=blocks, max_length=length, steps=0)
+    weights = model.weights | {"unembed.b_U": torch.tensor([0.0, 100.0])}
+    return cs.Transformer.from_weights(model.config, weights), cs.Automaton("01", [[0, 0]], model.config["outputs"][1:])
+
+
+def words_a_second(scout: Scout, automaton: cs.Automaton, length: int) -> float:
+    """Planning, the shorter walks that lead up to the last, and rechecks are all in the time; a word counts once."""
+    moves = live_moves(automaton, scout.exact.question.sink)
+    stream = Stream(scout, automaton, moves, [float("inf")], Alone())
     with evaluating():
-        tree = timed(lambda: run_tree(runner, Budget(memory=1e9)), 3)[1]
-        passes = [timed(lambda level=level: label_prefixes(runner, level))[1] for level in words]
-        square = torch.randn(1536, 1536, dtype=torch.float64)
-        peak = 2 * 1536**3 / timed(lambda: square @ square, 5)[1]
-    useful = 2 * runner.cost.weights * sum(map(len, words)) / tree
-    return [tree, sum(passes) / tree, passes[-1] / tree, useful / 1e9, useful / peak]
+        seconds = timed(lambda: stream.advance(length, 0, Budget(1e15)))[1]
+    assert stream.length == length
+    return float(words_by_end(moves, length).sum()) / seconds
+
+
+def beside_the_sketch(name: str) -> list[float]:
+    folder, truth, options = gpt2_folder(name)
+    scout, length = Scout(runner_for(cs.load_model(folder), **options)), LENGTHS[name]
+    words_a_second(scout, truth, 12)  # compiles
+
+    def sketch() -> float:
+        command = [sys.executable, SHARED / "sketches/lanes.py", folder, str(length)]
+        return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-3])
+
+    def ours(cores: int) -> float:
+        torch.set_num_threads(cores)
+        return words_a_second(scout, truth, length)
+
+    theirs, one, two = map(max, zip(*[(sketch(), ours(1), ours(2)) for _ in range(TURNS)]))
+    return [theirs / 1e6, one / 1e6, two / 1e6, two / theirs, two / one]
+
+
+def beside_products(width: int) -> list[float]:
+    model, constant = untrained(width, WIDTHS[width])
+    scout = Scout(runner_for(model))
+    words_a_second(scout, constant, 8)
+    square = torch.randn(2048, 2048)
+
+    def products() -> float:
+        return 2 * len(square) ** 3 / timed(lambda: square @ square, 10)[1]
+
+    ours, peak = map(max, zip(*[(words_a_second(scout, constant, WIDTHS[width]), products()) for _ in range(TURNS)]))
+    useful = 2 * scout.exact.cost.weights * ours
+    return [ours / 1e6, useful / 1e9, peak / 1e9, useful / peak]
 
 
 def main() -> None:
-    header(
-        "Width",
-        "Length",
-        "Tree s",
-        "Times faster than every prefix",
-        "than longest words",
-        "GFLOP/s",
-        "Share of matmul rate",
-        "Peak MB",
-    )
-    for width, length in CASES.items():
-        cells, peak = isolated(measure, width, length)
+    isolated(warm_up)
+    if SHARED.is_dir():
+        header("Checkpoint", "`lanes.py`", "One core", "Two cores", "Over `lanes.py`", "Over one core", "Peak MB")
+        for name in LENGTHS:
+            cells, peak = isolated(beside_the_sketch, name)
+            row(name, *cells, peak)
+        print()
+    header("Width", "Length", "Million words a second", "GFLOP/s", "torch's GFLOP/s", "Share", "Peak MB")
+    for width, length in WIDTHS.items():
+        cells, peak = isolated(beside_products, width)
         row(width, length, *cells, peak)

@@ -5,6 +5,7 @@ that claims nothing, because it has no label or is the sink, has infinite slack.
 """
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -37,7 +38,24 @@ class Judge(ABC):
 
     def slack_along(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
         """[word, length + 1] for the logits of all prefixes. It means nothing after a prefix that differs."""
-        return self.slack(logits, states)
+        slack = self.slack(logits, states)
+        if not isinstance(self.question.readout, Support):
+            return slack
+        # An automaton may go on living after a symbol that its own label rules out; the model's word is dead there.
+        is_dead = self._allowing(self.question.readout, logits, words) < 0
+        return slack.masked_fill_(is_dead & ~self.is_free[states], -torch.inf)
+
+    @cached_property
+    def _columns(self) -> Tensor:
+        question = self.question
+        return torch.tensor([question.outputs.index(symbol) for symbol in question.alphabet], device=self.device)
+
+    def _allowing(self, readout: Support, logits: Tensor, words: Tensor) -> Tensor:
+        """[word, length + 1] the score that each prefix's last symbol had, one position earlier."""
+        allowing = readout.scores(logits[:, :-1]).gather(2, self._columns[words][..., None])[..., 0]
+        if not self.question.has_empty:
+            allowing[:, 0] = torch.inf
+        return torch.nn.functional.pad(allowing, (1, 0), value=torch.inf)
 
     @abstractmethod
     def _slack(self, logits: Tensor, states: Tensor) -> Tensor: ...
@@ -97,7 +115,6 @@ class _ByAcceptance(Judge):
         super().__init__(question, automaton, device)
         self.readout = readout
         self.signs = torch.tensor([1.0 if label == ACCEPT else -1.0 for label in automaton.labels], device=device)
-        self.columns = torch.tensor([question.outputs.index(symbol) for symbol in question.alphabet], device=device)
 
     def _slack(self, logits: Tensor, states: Tensor) -> Tensor:
         return self._accepting(logits) * self.signs[states]
@@ -106,10 +123,7 @@ class _ByAcceptance(Judge):
         return self.readout.scores(logits)[..., self.question.outputs.index(str(self.question.accept))]
 
     def slack_along(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
-        allowing = self.readout.scores(logits[:, :-1]).gather(2, self.columns[words][..., None])[..., 0]
-        if not self.question.has_empty:
-            allowing[:, 0] = torch.inf
-        allowed = torch.nn.functional.pad(allowing, (1, 0), value=torch.inf).cummin(1).values
+        allowed = self._allowing(self.readout, logits, words).cummin(1).values
         slack = torch.minimum(self._accepting(logits), allowed) * self.signs[states]
         return slack.masked_fill_(self.is_free[states], torch.inf)
 

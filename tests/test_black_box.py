@@ -131,6 +131,22 @@ def test_the_module_is_left_as_it_was(can_be_copied):
         assert torch.equal(model.logits("0110"), logits)
 
 
+def test_a_lambda_in_a_module_calls_the_layers_of_the_copy():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.drop = torch.nn.Embedding(3, 2), torch.nn.Dropout(0.5)
+            self.steps = lambda ids, table=self.table: self.drop(table(ids))
+
+        def forward(self, ids):
+            return self.steps(ids)
+
+    module = Net()  # in training mode, where no two calls agree
+    model, wanted = cs.load_model(module, vocab=VOCAB, outputs=["u", "v"]), module.table.weight[1].tolist()
+    torch.nn.init.zeros_(module.table.weight)
+    assert model.logits("01")[-1].tolist() == wanted and module.drop.training
+
+
 def test_a_slow_function_is_priced_by_the_clock(monkeypatch):
     from cachestate.question import pricing
 

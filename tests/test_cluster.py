@@ -47,7 +47,7 @@ def before_submission(monkeypatch, number, action):
 
 
 def test_a_worker_is_killed_midway_and_the_answer_is_the_same(small_parts, monkeypatch, recwarn):
-    model, options, automaton = nearly_tied(LONG, 13)
+    model, options, automaton = nearly_tied(2, 13)
     alone = cs.extract(model, **options, expect=automaton)
     assert alone.expect.exact_length >= 11
 
@@ -62,7 +62,7 @@ def test_a_worker_is_killed_midway_and_the_answer_is_the_same(small_parts, monke
 
 
 def test_without_any_worker_left_the_rest_is_done_here(small_parts, monkeypatch):
-    model, options, automaton = nearly_tied(LONG, 11)
+    model, options, automaton = nearly_tied(2, 11)
     monkeypatch.setattr(cluster, "DESERTED_SECONDS", 0.5)
     with distributed.LocalCluster(n_workers=1, threads_per_worker=2, processes=False, **LOCAL) as local:
         before_submission(monkeypatch, 3, lambda client: local.sync(local.workers[0].close))
@@ -72,7 +72,7 @@ def test_without_any_worker_left_the_rest_is_done_here(small_parts, monkeypatch)
 
 
 def test_a_search_is_shared_out_by_beginnings(monkeypatch):
-    model, options, automaton = nearly_tied(FLAWED)
+    model, options, automaton = nearly_tied(2)
     wanted = cs.extract(model, **options, expect=automaton).expect.counterexample
     tasks = before_submission(monkeypatch, 0, None)
     with (

@@ -213,6 +213,16 @@ def test_a_lightning_checkpoint_with_objects_in_it(tmp_path):
     assert is_like(tmp_path / "last.ckpt", module)
 
 
+def test_settings_in_the_run_folder_above_checkpoints(tmp_path):
+    module = scrambled(SmallLlama("centigpt", 1))
+    (tmp_path / "checkpoints").mkdir()
+    torch.save(module.state_dict(), tmp_path / "checkpoints/last.pt")
+    with pytest.raises(cs.Error, match="heads"):
+        cs.load_model(tmp_path / "checkpoints/last.pt")
+    (tmp_path / "config.json").write_text(json.dumps(module.cfg, default=vars))
+    assert is_like(tmp_path / "checkpoints/last.pt", module)
+
+
 @pytest.mark.parametrize("how", ["old torch", "protocol 5", "pickle"])
 def test_a_whole_module_whose_class_is_gone(tmp_path, monkeypatch, how):
     gone = types.ModuleType("gone")

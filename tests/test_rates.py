@@ -56,7 +56,7 @@ def test_intervals_cover_the_counted_truth(way, monkeypatch):
         function = as_function(automaton, VOCAB, [0.1, 0.6, 0], seed)
         runner = called_runner(cs.load_model(function, vocab=VOCAB), Options(labels="support", max_length=LENGTH))
         with evaluating():
-            rows = sampling.sample(runner, automaton, 4, way, Budget(), np.random.default_rng(seed))[0].rows
+            rows = sampling.sample(Scout(runner), automaton, 4, way, Budget(), np.random.default_rng(seed))[0].rows
         for row in rows:
             words = [word for word in words_up_to("01", row.length, row.length) if automaton.label(word) != "dead"]
             agrees = (function(torch.tensor([[2, *map(int, word)] for word in words]))[:, -1, 2] < 0).numpy()
@@ -78,7 +78,7 @@ def test_words_that_sampling_cannot_reach_widen_the_interval():
 
     runner = called_runner(cs.load_model(function, vocab=[*"abc", "<bos>"]), Options(labels="support", max_length=40))
     with evaluating():
-        rows = sampling.sample(runner, automaton, 4, "uniform", Budget(), np.random.default_rng(0))[0].rows
+        rows = sampling.sample(Scout(runner), automaton, 4, "uniform", Budget(), np.random.default_rng(0))[0].rows
     assert rows[0].share == 1 and 0.45 < rows[0].low < 0.55 and rows[-1].low > 0.99
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +14,7 @@ from cachestate.base.errors import Error, notify
 from cachestate.transformer.base_model import Model, Origin
 from cachestate.transformer.calling import Caller
 from cachestate.transformer.config import Config
+from cachestate.transformer.copies import deep_copy
 from cachestate.transformer.tokens import is_marker, is_padded, with_roles
 from cachestate.transformer.trials import Frame, Tried
 
@@ -79,7 +79,7 @@ def caller_of(model: BlackBox, device: str) -> Caller:
     if device == "cpu":
         return model._caller
     function = model._caller.function
-    return Caller(copy.deepcopy(function).to(device) if isinstance(function, nn.Module) else function, device)
+    return Caller(deep_copy(function).to(device) if isinstance(function, nn.Module) else function, device)
 
 
 def named_outputs(model: BlackBox, outputs: int) -> int:
@@ -107,7 +107,7 @@ def snapshot(function: Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(module, nn.Module):
         return function
     try:
-        copied = copy.deepcopy(function)
+        copied = deep_copy(function)
     except Exception:  # it holds something that cannot be copied, such as a lock or the last activations
         return _evaluating(module)(function)
     own: Any = getattr(copied, "__self__", copied)

@@ -1,6 +1,5 @@
 """A live module: converted if the conversion gives its logits, and else called as a black box."""
 
-import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from cachestate.transformer.checkpoints.modules import parts_of, settings_of, st
 from cachestate.transformer.checkpoints.settings import Missing, Settings
 from cachestate.transformer.checkpoints.traced import Watched, proposals
 from cachestate.transformer.config import CHOICES, OPEN_POSITIONS, Config
+from cachestate.transformer.copies import deep_copy
 from cachestate.transformer.model import Transformer, likeness_to, with_origin
 from cachestate.transformer.tokens import is_padded
 from cachestate.transformer.trials import LONGEST, Frame, Tried
@@ -43,7 +43,7 @@ def from_callable(
     own = Caller(copied)
     # Rounding in half precision would hide a wrong conversion, unless a library's config vouches for its layers.
     if module is copied and _is_half(module) and not ("model_type" in settings or "d_vocab" in settings):
-        module = copy.deepcopy(module).float()
+        module = deep_copy(module).float()
         return _Attempt(module, Caller(module), settings, vocab, positions).best(own)
     return _Attempt(module, own, settings, vocab, positions).best(own)
 

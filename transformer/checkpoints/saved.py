@@ -93,7 +93,9 @@ def _our_own(content: Mapping[str, Any]) -> Transformer:
 
 
 def _config_files(folder: Path) -> list[Path]:
-    return [folder / name for name in CONFIG_FILES if (folder / name).is_file()]
+    """A trainer's `checkpoints/` lies in the folder of its run, where the settings are."""
+    folders = [folder.resolve().parent, folder] if folder.resolve().name == "checkpoints" else [folder]
+    return [own / name for own in folders for name in CONFIG_FILES if (own / name).is_file()]
 
 
 def _is_state(part: Any) -> bool:
