@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cachestate.automata.machine import Automaton
-from cachestate.automata.moore import symbol_numbers
+from cachestate.automata.moore import Word, symbol_numbers
 from cachestate.automata.paths import live_moves
 from cachestate.base.budget import Budget
 from cachestate.extractor.archive import Archive
@@ -52,6 +52,7 @@ class Search:
         # Where a word's prefixes take passes of their own, a round tries words of one length, and only those.
         self.reads_prefixes = needs_prefixes(self.runner)
         self.best: Refuted | None = None
+        self.suspected: set[Word] = set()  # and run in float64
         self.shortest = self.longest = 0  # the lengths that are still open
 
     def run(self, shortest: int, longest: int, known: Refuted | None) -> list[Refuted]:
@@ -129,7 +130,7 @@ class Search:
         slack = self.slack(words, states)
         shortest = words.shape[1] + 1 - slack.shape[1]
         least, rows = slack.min(0)
-        for column in (least <= 0).nonzero()[:, 0].tolist():
+        for column in (least <= self.scout.threshold).nonzero()[:, 0].tolist():
             if self.confirmed(words[rows[column], : shortest + column]):
                 break
             slack[:, column].masked_fill_(slack[:, column] <= 0, torch.inf)  # rounding or a tie, which must not breed
@@ -156,8 +157,11 @@ class Search:
         return self.judge.slack(logits, states[:, -1:]).float()
 
     def confirmed(self, word: Tensor) -> bool:
+        if (spelt := self.question.spelt(word.tolist())) in self.suspected:
+            return False
+        self.suspected.add(spelt)
         self.budget.spend(prefix_work(self.scout.exact, 1, len(word)))
-        for refuted in confirm(self.scout.exact, self.automaton, self.question.spelt(word.tolist())):
+        for refuted in confirm(self.scout.exact, self.automaton, spelt):
             self.best, self.longest = refuted, len(refuted.word) - 1
             return True
         return False

@@ -20,7 +20,8 @@ class Heads:
         before = np.pad(through.cumsum(1), [(0, 0), (1, 0)])  # [position, move] the words that earlier moves end
         offsets = np.pad(by_end.cumsum(1), [(0, 0), (1, 0)])  # [position, state] the words that end in earlier states
         self.firsts = offsets[length]
-        self.order, self.before, self.offsets = (torch.from_numpy(part).to(device) for part in (order, before, offsets))
+        tables = (torch.from_numpy(part).to(device).contiguous() for part in (order, before, offsets))
+        self.order, self.before, self.offsets = tables
 
     def __len__(self) -> int:
         return int(self.firsts[-1])

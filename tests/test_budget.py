@@ -34,7 +34,7 @@ def test_a_busy_machine_gives_the_same_bytes(run, monkeypatch, flags):
         outputs.append([printed, *(path.read_bytes() for path in sorted(Path().iterdir()))])
     report = json.loads(Path("r.json").read_text())
     assert outputs[0] == outputs[1]
-    assert (report["stopped"], report["capped"]) == ("seconds", False) and 0 < report["agreement"][-1]["samples"] < 2000
+    assert report["stopped"] == "difference" and not report["capped"] and 0 < report["agreement"][-1]["samples"] < 2000
 
 
 def test_more_seconds_buy_more_work(monkeypatch):

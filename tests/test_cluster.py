@@ -64,7 +64,7 @@ def test_a_worker_is_killed_midway_and_the_answer_is_the_same(small_parts, monke
 def test_without_any_worker_left_the_rest_is_done_here(small_parts, monkeypatch):
     model, options, automaton = nearly_tied(2, 11)
     monkeypatch.setattr(cluster, "DESERTED_SECONDS", 0.5)
-    with distributed.LocalCluster(n_workers=1, threads_per_worker=2, processes=False, **LOCAL) as local:
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=2, processes=False, protocol="tcp", **LOCAL) as local:
         before_submission(monkeypatch, 3, lambda client: local.sync(local.workers[0].close))
         with pytest.warns(cs.Notice, match="done in this process"):
             shared = cs.extract(model, **options, expect=automaton, scheduler=local.scheduler_address)
@@ -76,7 +76,7 @@ def test_a_search_is_shared_out_by_beginnings(monkeypatch):
     wanted = cs.extract(model, **options, expect=automaton).expect.counterexample
     tasks = before_submission(monkeypatch, 0, None)
     with (
-        distributed.LocalCluster(n_workers=1, threads_per_worker=3, processes=False, **LOCAL) as local,
+        distributed.LocalCluster(n_workers=1, threads_per_worker=3, processes=False, protocol="tcp", **LOCAL) as local,
         cluster.crew_for(local.scheduler_address) as crew,
         evaluating(),
     ):

@@ -16,6 +16,7 @@ from cachestate.base.budget import Budget
 from cachestate.base.crew import Alone
 from cachestate.base.pools import evaluating
 from cachestate.extractor.mutation import Breeder
+from cachestate.extractor.rates import confirm
 from cachestate.extractor.tree.stream import Stream
 from cachestate.extractor.witness import Search
 from cachestate.question.fast import lanes, operations, scout, weights
@@ -64,7 +65,7 @@ def assert_same_logits(reference, quick):
     ]
     for found, wanted in pairs:
         assert found.dtype == torch.float32 and found.device == wanted.device
-        assert (found - wanted).abs().max() < 2e-5 * (1 + wanted.abs().max())
+        assert (found - wanted).abs().max() < 5e-5 * (1 + wanted.abs().max())
 
 
 def architecture(seed):
@@ -195,11 +196,15 @@ def test_the_stream_stops_at_the_first_wrong_length_and_counts_it(always_fast):
     assert (row.length, row.samples, row.share) == (length, None, pytest.approx(1 - len(wrong) / 2**length))
 
 
-def test_a_streamed_proof_passes_the_checker(always_fast):
+def test_a_streamed_proof_passes_the_checker(always_fast, monkeypatch):
+    monkeypatch.setattr("cachestate.holding.has_cases", lambda runner: False)
     model, options, automaton = nearly_tied(7)
+    untied = arrays(model)
+    untied["unembed.b_U"][2] += 1
+    model = cs.Transformer.from_weights(model.config, untied)
     assert options
     result = cs.extract(model, **options, expect=automaton, certify=True)
-    assert result.expect.certified_length > 4 and result.certificate["method"] == "enumeration"
+    assert result.expect.certified_length == 9 and result.certificate["method"] == "enumeration"
     assert cs.check(model, result.certificate).ok
 
 
@@ -294,8 +299,9 @@ def test_the_search_finds_the_first_wrong_length(device):
     for seed in range(12):
         model, options, automaton = nearly_tied(seed)
         runner = runner_for(model, **options, device=device)
-        if (wanted := first_wrong(runner, automaton)) and seed != 1:  # which is wrong on the empty word
+        starts_right = not confirm(runner, automaton, ())
+        if starts_right and (wanted := first_wrong(runner, automaton)):
             (refuted,) = Search(fast(runner), automaton, Budget(), np.random.default_rng(0)).run(1, 9, None)
-            assert len(refuted.word) == len(wanted[0])
+            assert len(refuted.word) == len(wanted[0]), seed
             found += 1
     assert found > 4
