@@ -1,12 +1,18 @@
-"""Who does the parts of a job: this process, or the workers of a cluster."""
+"""Who does the parts of a job: this process, its threads, or the workers of a cluster."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import Protocol, TypeVar
 
 from cachestate.base.budget import Budget
+from cachestate.base.pools import cores, keep_to_one_core, torch_on_one_thread
 
 Part = TypeVar("Part")
 Answer = TypeVar("Answer")
+
+PARTS_AHEAD = 4  # for each hand, so that a slow part keeps no other hand waiting
 
 
 class Crew(Protocol):
@@ -39,3 +45,28 @@ class Alone:
         for part in parts:
             budget.keep_time()
             yield job(part)
+
+
+class Threads(Alone):
+    """A whole part on each core, so that none idles while another compares or files what both have computed."""
+
+    def __init__(self) -> None:
+        self.hands = cores()
+
+    def answers(
+        self, job: Callable[[Part], Answer], parts: Iterable[Part], budget: Budget
+    ) -> Generator[Answer, None, None]:
+        coming = iter(parts)
+        waiting: deque[Future[Answer]] = deque()
+        with torch_on_one_thread(), ThreadPoolExecutor(self.hands, initializer=keep_to_one_core) as pool:
+            try:
+                while True:
+                    waiting += [
+                        pool.submit(job, part) for part in islice(coming, PARTS_AHEAD * self.hands - len(waiting))
+                    ]
+                    if not waiting:
+                        return
+                    budget.keep_time()
+                    yield waiting.popleft().result()
+            finally:
+                pool.shutdown(cancel_futures=True)

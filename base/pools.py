@@ -44,6 +44,11 @@ def cores() -> int:
     return _LENT.threads or torch.get_num_threads()
 
 
+def keep_to_one_core() -> None:
+    """For the rest of this thread's life."""
+    _LENT.threads = 1
+
+
 @contextmanager
 def torch_on_one_thread() -> Iterator[None]:
     """While our own threads work, or torch's would spin beside them after each of its calls."""

@@ -16,7 +16,7 @@ from cachestate.base.pools import evaluating
 from cachestate.extractor.tree.stream import Stream
 from cachestate.question.fast.scout import Scout
 
-LENGTHS = {"huang/tomita4": 24, "deep/no000": 24}  # some five million live words
+LENGTHS = {"huang/tomita4": 25, "deep/no000": 25}  # some ten million live words
 WIDTHS = {48: 19, 256: 17}  # to the length, on two symbols
 TURNS = 3  # that the rivals take in turn; each is given its best
 

@@ -12,13 +12,12 @@ from typing import Any
 
 from cachestate.automata.interop import optional
 from cachestate.base.budget import Budget
-from cachestate.base.crew import Alone, Answer, Crew, Part
+from cachestate.base.crew import PARTS_AHEAD, Alone, Answer, Crew, Part
 from cachestate.base.errors import Error, first_line, notify
 
 CONNECT_SECONDS = 10
 BUDGET_CORES = 2  # a budget counts the work of so many
 PART_WORK = 5e9  # half a second of one core: handing a part out takes some milliseconds
-PARTS_AHEAD = 4  # for each hand, so that a slow part keeps no other hand waiting
 LOOK_SECONDS = 0.25  # between two looks at the clock, at Ctrl-C, and at whether any worker is left
 DESERTED_SECONDS = 15  # without a worker, which is time enough for one to be restarted
 

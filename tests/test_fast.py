@@ -196,6 +196,21 @@ def test_the_stream_stops_at_the_first_wrong_length_and_counts_it(always_fast):
     assert (row.length, row.samples, row.share) == (length, None, pytest.approx(1 - len(wrong) / 2**length))
 
 
+def test_a_batch_on_each_thread_finds_the_same(monkeypatch):
+    monkeypatch.setattr("cachestate.extractor.tree.stream.MOST_NODES", 6)
+    monkeypatch.setattr("cachestate.extractor.tree.stream.THREADED_FROM", 0)
+    monkeypatch.setattr("cachestate.extractor.tree.stream.cores", lambda: 3)
+    monkeypatch.setattr("cachestate.base.crew.cores", lambda: 3)
+    monkeypatch.setattr("cachestate.question.cost.BATCH_WORK", 1)
+    monkeypatch.setattr("cachestate.question.cost.REPAID", 0)
+    threads = torch.get_num_threads()
+    for seed in range(6):
+        model, options, automaton = nearly_tied(seed, 11)
+        runner = runner_for(model, **options)
+        assert streamed(fast(runner), automaton) == first_wrong(runner, automaton)
+    assert torch.get_num_threads() == threads
+
+
 def test_a_streamed_proof_passes_the_checker(always_fast, monkeypatch):
     monkeypatch.setattr("cachestate.holding.has_cases", lambda runner: False)
     model, options, automaton = nearly_tied(7)

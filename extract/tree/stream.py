@@ -18,10 +18,12 @@ from cachestate.automata.viterbi import Moves
 from cachestate.base import clock
 from cachestate.base.arrays import FloatArray, ints
 from cachestate.base.budget import HEADROOM, Budget, Late
-from cachestate.base.crew import Crew
+from cachestate.base.crew import Alone, Crew, Threads
+from cachestate.base.pools import cores
 from cachestate.extractor.tree.walk import Batch, Closest, Findings, Walk, Wrong
-from cachestate.question.cost import Price
+from cachestate.question.cost import BATCH_WORK, Price
 from cachestate.question.evidence import Agreement, Rate
+from cachestate.question.fast.lanes import Lanes
 from cachestate.question.fast.scout import Scout
 from cachestate.question.judge import judge_for
 
@@ -29,6 +31,7 @@ GROWTH = 16  # each walk has at least this many times the words of the one befor
 MOST_NODES = 2048  # in the tails of a batch; running its heads is then under a hundredth of the work
 WORK_PER_BATCH, WORK_PER_POSITION = 1.5e7, 1e6  # the calls that compare a batch, and that spell its heads
 LEAST_WORD_WORK = 10  # on any device; longer words than that allows for are not even counted
+THREADED_FROM = 2 * BATCH_WORK  # for each core, or some would idle for long while the last batches end
 TIMED_FROM = 0.2  # seconds: a shorter walk does not show the machine's pace
 
 
@@ -126,7 +129,7 @@ class Stream:
         parts = self.parts(plan, counts, found, works)
         with (
             budget.bar(f"words of up to {plan.length} symbols", plan.work, "") as bar,
-            closing(self.crew.answers(walk, parts, budget)) as answers,
+            closing(self.crew_for(plan).answers(walk, parts, budget)) as answers,
         ):
             bar.bar_format = "{l_bar}{bar}| {remaining}"
             for number, answer in enumerate(answers):
@@ -141,6 +144,13 @@ class Stream:
         end = plan.length + 1 if found.wrong is None else len(found.wrong.first)
         self.margins += [self.margin(found.closest.get(length), budget) for length in range(self.length + 1, end)]
         self.wrong = found.wrong
+
+    def crew_for(self, plan: _Plan) -> Crew:
+        """In a short walk the cores share each batch instead."""
+        is_long = cores() > 1 and plan.work > cores() * THREADED_FROM
+        return (
+            Threads() if is_long and isinstance(self.crew, Alone) and isinstance(self.scout.quick, Lanes) else self.crew
+        )
 
     def parts(self, plan: _Plan, counts: FloatArray, found: Findings, works: list[float]) -> Iterator[list[Batch]]:
         """The work of each is put into `works`."""
