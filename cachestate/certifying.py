@@ -4,6 +4,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from cachestate.automata.paths import live_moves
+from cachestate.automata.ranking import words_by_end
 from cachestate.base.budget import Budget
 from cachestate.base.errors import Error, notify
 from cachestate.base.pools import evaluating
@@ -19,12 +21,13 @@ from cachestate.transformer.model import Transformer, hash_of, unnamed
 
 CLAIMED = 0.9  # of each bound; the checker finds its own, which may differ in the last places
 LARGEST_MARGIN = 1e9  # stands for "no word of this length has a label to get wrong", since JSON has no infinity
+SLOW_CHECK = 1e7  # words: some minutes for the smallest model
 CHECKING_SHARE = 0.5  # of what --seconds has left; the rest is for trying words if the checker cannot follow
 
 
 @evaluating()
 def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
-    """Enumeration and bounds are checked by the arithmetic that proved them. The cascade has a checker of its own,
+    """Enumeration and bounds are checked by the arithmetic that settled their margins. The cascade has a checker of its own,
     which may fail to follow; so that one is tried here, and if it fails the words are enumerated as far as they go.
     """
     if not has_conditions(run.runner.question):
@@ -32,6 +35,8 @@ def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
     proof = held.standing.proof
     assert proof is not None
     written = _written(model, run.runner.question, held.subject, proof)
+    if proof.method == "enumeration":
+        _note_slow_check(run.runner.question, held.subject, proof.length)
     if proof.method != "cascade" or proof.length < 0:
         return written
     budget = Budget.of(SECONDS, run.seconds_left, run.options.memory, run.options.progress)
@@ -46,6 +51,15 @@ def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
             f"and reaches length {tried.length}, not {proof.length}"
         )
     return _written(model, run.runner.question, held.subject, tried)
+
+
+def _note_slow_check(question: Question, subject: Subject, length: int) -> None:
+    words = words_by_end(live_moves(subject.detailed, question.sink), max(length, 0)).sum()
+    if words > SLOW_CHECK:
+        notify(
+            f"`cachestate check` will run this certificate's {words / 1e6:,.0f} million words by plain float64 passes, "
+            "which takes far longer than this run; a smaller --max-length gives one that is checked sooner"
+        )
 
 
 def _written(model: Transformer, question: Question, subject: Subject, proof: Proved) -> dict[str, Any]:

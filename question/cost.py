@@ -1,6 +1,6 @@
 """What a forward pass takes, in work and in memory, from the model's sizes alone.
 
-The factors were fitted to the tree's timings on models of width 16 to 256; `benchmarks/bench_budget.py` shows the fit.
+The factors were fitted to timings of models of width 16 to 256; `benchmarks/bench_budget.py` shows the fit.
 """
 
 from __future__ import annotations

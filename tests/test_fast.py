@@ -219,7 +219,9 @@ def test_a_streamed_proof_passes_the_checker(always_fast, monkeypatch):
     model = cs.Transformer.from_weights(model.config, untied)
     assert options
     result = cs.extract(model, **options, expect=automaton, certify=True)
-    assert result.expect.certified_length == 9 and result.certificate["method"] == "enumeration"
+    monkeypatch.setattr("cachestate.certifying.SLOW_CHECK", 100)
+    with pytest.warns(cs.Notice, match="plain float64 passes"):
+        assert result.expect.certified_length == 9 and result.certificate["method"] == "enumeration"
     assert cs.check(model, result.certificate).ok
 
 

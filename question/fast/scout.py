@@ -36,7 +36,7 @@ from cachestate.question.labelling import (
 from cachestate.question.readout import NEAR_TIE, NotFinite, Reading, Readout
 from cachestate.question.runner import Reference, Runner
 
-SAFETY = 64  # among a million words, the largest gap is some 3 to 10 times the trial's
+SAFETY = 64  # among 200,000 words, the largest gap has been up to 4 times the trial's; see docs/benchmarks.md
 ALARM = 0.5  # of the allowance
 TRIAL_WORK = 1e9  # for the words that are run both ways...
 TRIAL_WORDS = 2, 64  # ...within these numbers
