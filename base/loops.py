@@ -1,5 +1,11 @@
-"""Loops that numba compiles on first use, and keeps on disk."""
+"""Loops that numba compiles on first use, and keeps on disk.
 
+A first run waits for them, so they are written to compile quickly. Each use of numpy inside a loop is compiled too, so
+the caller allocates. And a function is compiled again for each set of types, where an int32, an int64 and each
+literal number are all different; so whole numbers are handed to an `inner` function as int64.
+"""
+
+import gc
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -7,17 +13,26 @@ import numba
 from numba.core import event
 
 from cachestate.base import clock
+from cachestate.base.compiling import announce
 
 Function = TypeVar("Function", bound=Callable)
+
+# The rewrites are for expressions on whole arrays, which loops do without.
+_SETTINGS = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 
 
 def compiled(function: Function) -> Function:
     return numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
 
 
+def in_place(function: Function) -> Function:
+    """For loops that only fill the arrays that they are given, and so are spared numba's reference counting."""
+    return numba.njit(cache=True, nogil=True, _nrt=False, **_SETTINGS)(function)
+
+
 def inner(function: Callable) -> Callable:
-    """For helpers of hot loops. They allocate nothing, so they are spared numba's reference counting."""
-    return numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    """For helpers of hot loops. They allocate nothing either."""
+    return numba.njit(_nrt=False, no_cpython_wrapper=True, **_SETTINGS)(function)
 
 
 class _Uncharged(event.Listener):
@@ -28,5 +43,22 @@ class _Uncharged(event.Listener):
         clock.resume()
 
 
+class _Compiling(event.Listener):
+    """Garbage collection waits meanwhile: numba makes many objects, and each full collection walks all of torch's."""
+
+    def __init__(self) -> None:
+        self.was_collecting: list[bool] = []  # compilations nest
+
+    def on_start(self, happened: object) -> None:
+        self.was_collecting.append(gc.isenabled())
+        gc.disable()
+        announce()
+
+    def on_end(self, happened: object) -> None:
+        if self.was_collecting and self.was_collecting.pop():
+            gc.enable()
+
+
 # numba holds this lock both while it compiles a loop and while it loads one from disk.
 event.register("numba:compiler_lock", _Uncharged())
+event.register("numba:compile", _Compiling())

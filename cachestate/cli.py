@@ -10,6 +10,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
+from cachestate.base.compiling import announcing
 from cachestate.base.errors import Error, Notice
 from cachestate.commands import BAD_INPUT, COMMANDS
 from cachestate.commands.flags import with_values_joined
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings(record=True) as caught:
+        with announcing(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Notice)
             parsed = _parser().parse_args(with_values_joined(sys.argv[1:] if arguments is None else arguments))
             code = parsed.run(parsed)

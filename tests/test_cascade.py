@@ -168,6 +168,18 @@ def test_the_one_wrong_word_in_2_to_the_64(run):
     ]
 
 
+@pytest.mark.parametrize("budget", [{}, {"seconds": 1000}])
+def test_where_only_a_shorter_range_has_few_classes_the_answer_is_for_that(monkeypatch, budget):
+    """The first pass merges everything, and the second has too many summaries for 64 symbols, but not for 32."""
+    model = cs.compile(needle_program(NEEDLE[:25]), alphabet="01", max_length=64)
+    monkeypatch.setattr("cachestate.extractor.cascade.engine.TOLERANCES", (1e12, 1.0))
+    monkeypatch.setattr("cachestate.extractor.cascade.attention.SUMMARIES", 50)
+    monkeypatch.setattr("cachestate.extractor.cascade.attention.SUMMARIES_PER_SQUARE", 0)
+    result = cs.extract(model, fit="core", **budget)
+    assert (result.engine, result.stopped, result.report["covered_length"]) == ("cascade", "tolerance", 32)
+    assert (result.states, result.exact_length, result.counterexample) == (2, 24, tuple(NEEDLE[:25]))
+
+
 def test_a_tiny_difference_that_is_amplified_later_is_not_merged():
     """The symbols differ by 1e-6 in the stream, and two MLPs blow that up."""
     model = untrained(0, length=5, blocks=3, heads=1, width=4, outputs="no")

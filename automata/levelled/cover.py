@@ -11,10 +11,10 @@ from functools import cached_property
 import numpy as np
 
 from cachestate.automata.levelled.behaviour import Behaviour
-from cachestate.automata.levelled.rows import empty_slots, intern, number_rows
+from cachestate.automata.levelled.rows import cleared, intern, number_rows, slots_for
 from cachestate.automata.machine import Automaton
 from cachestate.base.arrays import IntArray, ints
-from cachestate.base.loops import compiled
+from cachestate.base.loops import in_place
 
 NEVER = 1 << 29
 
@@ -93,22 +93,34 @@ class Covers:
         return {*self.label[moving[alike]].tolist(), *self.label[states[len(moving) :]].tolist()}
 
 
-@compiled
 def _gaps(ends: IntArray, child: IntArray, label: IntArray) -> tuple[IntArray, IntArray]:
     """For each node: the least room that tells it from all earlier ones, and the first like it with less room."""
-    symbols = child.shape[1]
     apart, like = np.full(len(label), NEVER, np.int32), np.zeros(len(label), np.int32)
-    first, rows = np.zeros(len(label), np.int32), np.zeros((len(label), symbols + 1), np.int32)
+    first, rows = np.zeros(len(label), np.int32), np.zeros((len(label), child.shape[1] + 1), np.int32)
+    _fill_gaps(ends, child, label, slots_for(len(label)), first, rows, apart, like)
+    return apart, like
+
+
+@in_place
+def _fill_gaps(
+    ends: IntArray, child: IntArray, label: IntArray,
+    slots: IntArray, first: IntArray, rows: IntArray, apart: IntArray, like: IntArray,
+) -> None:  # fmt: skip
+    """With each room, `first` is for each node the first that no continuation within that room tells from it."""
     for room in range(len(ends)):
-        end = ends[len(ends) - 1 - room]
-        slots = empty_slots(end)
+        end = np.int64(ends[len(ends) - 1 - room])
+        mask = cleared(slots, end)
+        has_changed = not room
         for node in range(end):
             rows[node, 0] = label[node]
-            for symbol in range(symbols if room else 0):
+            for symbol in range(child.shape[1] if room else 0):
                 rows[node, symbol + 1] = first[child[node, symbol]]  # children come later, so are not yet renewed
-            first[node] = intern(slots, rows, node)
-            if first[node] != node:
-                like[node] = first[node]
+            found = intern(slots, mask, rows, node)
+            has_changed |= found != first[node]
+            first[node] = found
+            if found != node:
+                like[node] = found
             elif apart[node] == NEVER:
                 apart[node] = room
-    return apart, like
+        if not has_changed:  # then more room tells no more nodes apart
+            return

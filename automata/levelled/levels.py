@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from cachestate.automata.levelled.rows import empty_slots, intern, number_rows
+from cachestate.automata.levelled.rows import cleared, intern, number_rows, slots_for
 from cachestate.base.arrays import BoolArray, IntArray, ints
-from cachestate.base.loops import compiled
+from cachestate.base.loops import in_place
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Levels:
     @staticmethod
     def chain(length: int, symbols: int) -> Levels:
         """One node a level; the move on symbol a at level t writes the letter t * symbols + a."""
-        target = np.repeat(np.arange(1, length + 1), symbols).reshape(length, symbols)
-        return Levels(ints(np.arange(length + 2)), ints(target), ints(np.arange(target.size).reshape(target.shape)))
+        letter = np.arange(length * symbols, dtype=np.int32).reshape(length, symbols)
+        return Levels(np.arange(length + 2, dtype=np.int32), letter // max(symbols, 1) + 1, letter)
 
     @property
     def length(self) -> int:
@@ -34,10 +34,10 @@ class Levels:
 
     @property
     def sizes(self) -> list[int]:
-        return np.diff(self.first).tolist()
+        return (self.first[1:] - self.first[:-1]).tolist()
 
     def rewritten(self, letter_of: IntArray) -> Levels:
-        return replace(self, letter=ints(letter_of[self.letter]))
+        return Levels(self.first, self.target, ints(letter_of.take(self.letter)))
 
     def truncated(self, length: int) -> Levels:
         if length >= self.length:
@@ -49,9 +49,11 @@ class Levels:
     def minimal(self) -> Levels:
         """Merge the nodes of each level that write the same letters on every continuation."""
         same = merge_backwards(self.first, self.target, self.letter, np.zeros(len(self.target), np.int32))
-        kept = same == np.arange(len(same))
-        before = ints(np.concatenate([[0], kept.cumsum()]))
-        return Levels(before[self.first], before[same[self.target[kept[:-1]]]], self.letter[kept[:-1]])
+        kept = (same == np.arange(len(same))).nonzero()[0]
+        number = np.empty(len(same), np.int32)  # [node] among those that are kept
+        number[kept] = np.arange(len(kept))
+        target = number.take(same.take(self.target.take(kept[:-1], axis=0)))
+        return Levels(ints(kept.searchsorted(self.first)), target, self.letter.take(kept[:-1], axis=0))
 
     def in_word_order(self) -> Levels:
         """For a transducer that was built with its nodes in another order."""
@@ -78,19 +80,30 @@ class Levels:
         return backwards[::-1]
 
 
-@compiled
 def merge_backwards(first: IntArray, target: IntArray, letter: IntArray, colour: IntArray) -> IntArray:
     """For each node, the first of its level and colour that behaves alike. A negative target is no move."""
+    widest = int((first[1:] - first[:-1]).max())
+    same = np.arange(first[-1], dtype=np.int32)
+    rows = np.empty((widest, 2 * target.shape[1] + 1), np.int32)
+    _merge_backwards(first, target, letter, colour, slots_for(widest), rows, same)
+    return same
+
+
+@in_place
+def _merge_backwards(
+    first: IntArray, target: IntArray, letter: IntArray, colour: IntArray,
+    slots: IntArray, rows: IntArray, same: IntArray,
+) -> None:  # fmt: skip
     symbols = target.shape[1]
-    same = np.arange(first[-1]).astype(np.int32)
-    for level in range(len(first) - 3, -1, -1):
-        start, size = first[level], first[level + 1] - first[level]
-        slots, rows = empty_slots(size), np.empty((size, 2 * symbols + 1), np.int32)
+    for back in range(len(first) - 2):
+        level = len(first) - 3 - back
+        start = first[level]
+        size = first[level + 1] - start
+        mask = cleared(slots, size)
         for row in range(size):
-            rows[row, -1] = colour[start + row]
+            rows[row, 2 * symbols] = colour[start + row]
             for symbol in range(symbols):
                 after = target[start + row, symbol]
                 rows[row, 2 * symbol] = same[after] if after >= 0 else -1
                 rows[row, 2 * symbol + 1] = letter[start + row, symbol]
-            same[start + row] = start + intern(slots, rows, row)
-    return same
+            same[start + row] = start + intern(slots, mask, rows, row)

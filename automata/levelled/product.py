@@ -7,10 +7,12 @@ only modulo k, or a summary that is overwhelmed before its query comes, is gone 
 import numpy as np
 
 from cachestate.automata.levelled.levels import Levels, merge_backwards
-from cachestate.automata.levelled.rows import empty_slots, intern
+from cachestate.automata.levelled.rows import cleared, intern_three, slots_for
 from cachestate.automata.levelled.threads import Threads
 from cachestate.base.arrays import IntArray, ints
-from cachestate.base.loops import compiled
+from cachestate.base.loops import in_place
+
+_NO_LETTER = ints([-1])  # what the read numbered -1 writes
 
 
 def multiply(levels: Levels, threads: Threads, written: IntArray, memory: float) -> Levels:
@@ -18,69 +20,86 @@ def multiply(levels: Levels, threads: Threads, written: IntArray, memory: float)
 
     It is shorter than `levels` if the classes do not fit in `memory` bytes.
     """
-    letter = ints(np.append(written, -1))[threads.read]
+    letter = np.concatenate([written, _NO_LETTER], dtype=np.int32).take(threads.read)
     query = ints(threads.rows[:, 1])
     same = merge_backwards(threads.first, threads.target, letter, query)
-    most = int(min(memory / (96 + 32 * letter.shape[1]), 2**30))
+    most = max(int(min(memory / (96 + 32 * letter.shape[1]), 2**30)), 2)
     room = min(2 * len(letter) + 4096, most)
+    held = np.empty(len(threads.start) + 1, np.int32)
     while True:
-        first, target, letters = _multiply(
-            levels.first, levels.target, threads.starts, query, threads.target, letter, same, room
-        )
-        if len(first) == len(levels.first) or room >= most:
-            end = first[-2]
-            first[-1] = end + 1
-            return Levels(first, np.minimum(target[:end], end), letters[:end])
+        first = np.zeros(levels.length + 2, np.int32)
+        target, letters = np.empty((2, room, letter.shape[1]), np.int32)
+        classes, cells, new_cells = np.empty((3, room, 3), np.int32)
+        reached = _multiply(
+            levels.first, levels.target, threads.starts, query, threads.target, letter, same,
+            classes, cells, new_cells, slots_for(room), slots_for(room), held, first, target, letters,
+        )  # fmt: skip
+        if reached == levels.length or room >= most:
+            end = first[reached]
+            first[reached + 1] = end + 1
+            return Levels(first[: reached + 2], np.minimum(target[:end], end), letters[:end])
         room = min(4 * room, most)
 
 
-@compiled
+@in_place
 def _multiply(
     first: IntArray, target: IntArray, starts: IntArray, query: IntArray,
-    after: IntArray, letter: IntArray, same: IntArray, room: int,
-) -> tuple[IntArray, IntArray, IntArray]:  # fmt: skip
-    """A class is a node and a list of threads. Lists are shared cells (rest, thread), the highest query first."""
-    symbols, length = target.shape[1], len(first) - 2
-    classes, bounds = np.empty((room, 2), np.int32), np.zeros(length + 2, np.int32)
-    moves, letters = np.empty((room, symbols), np.int32), np.empty((room, symbols), np.int32)
-    cells, new_cells = np.empty((room, 2), np.int32), np.empty((room, 2), np.int32)
-    held = np.empty((query.max() if len(query) else 0) + 1, np.int32)
-    classes[0, 0], classes[0, 1] = 0, -1
-    n_classes, longest = np.int64(1), 1
+    after: IntArray, letter: IntArray, same: IntArray,
+    classes: IntArray, cells: IntArray, new_cells: IntArray, class_slots: IntArray, cell_slots: IntArray,
+    held: IntArray, bounds: IntArray, moves: IntArray, letters: IntArray,
+) -> int:  # fmt: skip
+    """Fills the last three with the fields of `Levels`, and gives the level reached.
+
+    A class is a node and a list of threads. Lists are shared cells (rest, thread), the highest query first.
+    """
+    symbols, room = target.shape[1], len(classes)
+    unused = np.int64(0)  # the third column of both
+    classes[0, 0] = 0
+    classes[0, 1] = -1
+    n_classes = np.int64(1)
+    longest = 1
     bounds[1] = 1
 
-    for level in range(length):
+    for level in range(len(first) - 2):
         size = (bounds[level + 1] - bounds[level]) * symbols
+        most_begun = 0
         for node in range(first[level], first[level + 1]):
-            longest = max(longest, starts[node, 1] - starts[node, 0])
-        limit = min(2 * size * longest + len(held) + 1, room)
-        class_slots, cell_slots = empty_slots(min(size, room)), empty_slots(limit)
-        n_cells, longest = np.int64(0), 1
+            most_begun = max(most_begun, starts[node, 1] - starts[node, 0])
+        limit = min(size * (longest + most_begun) + len(held) + 1, room)
+        class_mask = cleared(class_slots, min(size, room))
+        cell_mask = cleared(cell_slots, limit)
+        n_cells = np.int64(0)
+        longest = 1
         for old in range(bounds[level], bounds[level + 1]):
-            node, cell = classes[old, 0], classes[old, 1]
-            fresh, count = starts[node, 1] - 1, 0
+            node = classes[old, 0]
+            cell = np.int64(classes[old, 1])
+            fresh = starts[node, 1] - 1
+            count = 0
             while cell >= 0 or fresh >= starts[node, 0]:
                 if cell >= 0 and (fresh < starts[node, 0] or query[cells[cell, 1]] > query[fresh]):
-                    held[count], cell = cells[cell, 1], cells[cell, 0]
+                    held[count] = cells[cell, 1]
+                    cell = cells[cell, 0]
                 else:
-                    held[count], fresh = fresh, fresh - 1
+                    held[count] = fresh
+                    fresh -= 1
                 count += 1
             longest = max(longest, count)
             for symbol in range(symbols):
                 if n_classes + 1 >= room or n_cells + count >= limit:
-                    return bounds[: level + 2].copy(), moves, letters
-                cell = -1
-                for place in range(count - 1, -1, -1):
-                    thread = held[place]
+                    return level
+                cell = np.int64(-1)
+                for back in range(count):
+                    thread = held[count - 1 - back]
                     if letter[thread, symbol] >= 0:
                         letters[old, symbol] = letter[thread, symbol]
                     if after[thread, symbol] >= 0:
-                        new_cells[n_cells, 0], new_cells[n_cells, 1] = cell, same[after[thread, symbol]]
-                        cell = intern(cell_slots, new_cells, n_cells)
+                        kept = np.int64(same[after[thread, symbol]])
+                        cell = intern_three(cell_slots, cell_mask, new_cells, n_cells, cell, kept, unused)
                         n_cells += cell == n_cells
-                classes[n_classes, 0], classes[n_classes, 1] = target[node, symbol], cell
-                moves[old, symbol] = intern(class_slots, classes, n_classes)
-                n_classes += moves[old, symbol] == n_classes
+                there = np.int64(target[node, symbol])
+                found = intern_three(class_slots, class_mask, classes, n_classes, there, cell, unused)
+                moves[old, symbol] = found
+                n_classes += found == n_classes
         bounds[level + 2] = n_classes
         cells, new_cells = new_cells, cells
-    return bounds, moves, letters
+    return len(first) - 2

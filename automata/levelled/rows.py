@@ -1,18 +1,24 @@
 """Numbering rows: equal integer rows exactly, and float rows up to a tolerance.
 
-A hash only picks where to look; rows are always compared in full.
+A hash only picks where to look; rows are always compared in full. A table is the first `mask + 1` of some *slots*,
+each of which holds the number of a row, or -1.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cachestate.base.arrays import FloatArray, IntArray, ints
-from cachestate.base.loops import compiled, inner
+from cachestate.base.loops import in_place, inner
 
+LINE = 1024  # columns, after which a line's weights repeat
 # A line's weight for each column, from 1/2 to 1. They are unrelated, so that rows of whole numbers seldom share a cell.
-SLANTS = 0.5 + (np.arange(1024) * 0.6180339887498949 % 1.0) ** 2 / 2
+SLANTS = 0.5 + (np.arange(LINE) * 0.6180339887498949 % 1.0) ** 2 / 2
+SCATTER = -7046029254386353131  # 2^64 over the golden ratio: a product's high bits depend on all of the other factor
+LAST_CELL = 4e18  # cells are numbered in 64 bits
+HINTS = 2**14  # at most, so that they stay in the processor's cache
 
 
 class Numbering(NamedTuple):
@@ -20,119 +26,171 @@ class Numbering(NamedTuple):
     first: IntArray  # [class] its first row
 
 
-@compiled
-def empty_slots(capacity: int) -> IntArray:
-    size = 4
+def slots_for(capacity: int) -> IntArray:
+    """Room for a table of that many rows. It must be `cleared` before use."""
+    return np.empty(2 << int(capacity).bit_length(), np.int32)
+
+
+@inner
+def cleared(slots: IntArray, capacity: int) -> int:
+    """The mask of an empty table for that many rows, which will leave it at least half empty."""
+    size = 2
     while size < 2 * capacity:
         size *= 2
-    return np.full(size, -1, np.int32)
+    for slot in range(size):
+        slots[slot] = -1
+    return size - 1
 
 
 @inner
-def _mix(code: int, value: int) -> int:
-    code = (code + value) * -7046029254386353131
-    return code ^ (code >> 29)
-
-
-@inner
-def intern(slots: IntArray, rows: IntArray, row: int) -> int:
-    """The row in the table `slots` that equals `rows[row]`; `row` itself, now entered, if there is none."""
+def intern(slots: IntArray, mask: int, rows: IntArray, row: int) -> int:
+    """The row in the table that equals `rows[row]`; `row` itself, now entered, if there is none."""
     code = 0
     for column in range(rows.shape[1]):
-        code = _mix(code, rows[row, column])
+        code = (code + rows[row, column]) * SCATTER
+        code ^= code >> 29
     while True:
-        slot = code & (len(slots) - 1)
-        found = slots[slot]
+        found = slots[code & mask]
         if found < 0:
-            slots[slot] = row
+            slots[code & mask] = row
             return row
-        same = True
-        for column in range(rows.shape[1]):
-            same &= rows[found, column] == rows[row, column]
-        if same:
+        column = 0
+        while column < rows.shape[1] and rows[found, column] == rows[row, column]:
+            column += 1
+        if column == rows.shape[1]:
             return found
         code += 1
 
 
 @inner
-def _cell(rows: FloatArray, row: int, axis: int, width: int, tolerance: float) -> tuple[int, int]:
-    """The row's cell along one of three lines, and the neighbouring cell if a close row could lie there."""
-    along = 0.0
-    for column in range(axis, width, 3):
-        along += rows[row, column] * SLANTS[column & (len(SLANTS) - 1)]
-    along = min(max(along / (8 * ((width + 2) // 3) * tolerance) + 0.5, -4e18), 4e18)
-    cell = int(np.floor(along))
-    return cell, cell + (along - cell >= 0.875) - (along - cell <= 0.125)
+def intern_three(slots: IntArray, mask: int, rows: IntArray, row: int, a: int, b: int, c: int) -> int:
+    """As `intern`, for the row (a, b, c), which is written to `rows[row]` if it is new. It is several times faster."""
+    code = (a << 42) + (b << 21) + c
+    code = (code ^ code >> 31) * SCATTER >> 32
+    while True:
+        found = slots[code & mask]
+        if found < 0:
+            slots[code & mask] = row
+            rows[row, 0] = a
+            rows[row, 1] = b
+            rows[row, 2] = c
+            return row
+        if rows[found, 0] == a and rows[found, 1] == b and rows[found, 2] == c:
+            return found
+        code += 1
 
 
 @inner
-def intern_near(slots: IntArray, rows: FloatArray, row: int, width: int, tolerance: float, widest: FloatArray) -> int:
-    """As `intern`, for a row within `tolerance` on the first `width` columns. `widest[0]` grows to the distance.
+def _cells(along: float) -> tuple[int, int]:
+    """A row's own cell, and the next one if a close row, at most an eighth of a cell away, could lie there."""
+    along = along + 0.5 if abs(along) < LAST_CELL else LAST_CELL
+    own = math.floor(along)
+    return own, own + (along - own >= 0.875) - (along - own <= 0.125)
 
-    Rows are filed by cell, and every cell in reach is searched, so no cell border parts two close rows.
+
+@inner
+def _distance(rows: FloatArray, one: int, other: int, width: int) -> float:
+    distance = 0.0
+    for column in range(width):
+        gap = abs(rows[one, column] - rows[other, column])
+        distance = gap if gap > distance else distance
+    return distance
+
+
+@inner
+def intern_near(slots: IntArray, mask: int, rows: FloatArray, row: int, width: int, tolerance: float) -> tuple:
+    """As `intern`, for a row within `tolerance` on the first `width` columns; and the distance to that row.
+
+    Rows are filed by their cells along three lines. Every cell in reach is searched, so no border parts two close rows.
     """
-    x, y, z = (
-        _cell(rows, row, 0, width, tolerance),
-        _cell(rows, row, 1, width, tolerance),
-        _cell(rows, row, 2, width, tolerance),
-    )
-    reach, free = (x[0] != x[1]) + 2 * (y[0] != y[1]) + 4 * (z[0] != z[1]), 0
-    for corner in range(reach, -1, -1):
-        if corner & ~reach:
-            continue
-        code = _mix(_mix(_mix(1, x[corner & 1]), y[corner >> 1 & 1]), z[corner >> 2])
-        while slots[code & (len(slots) - 1)] >= 0:
-            found = slots[code & (len(slots) - 1)]
-            distance = 0.0
-            for column in range(width):
-                distance = max(distance, abs(rows[found, column] - rows[row, column]))
-                if distance > tolerance:
-                    break
+    x = y = z = 0.0
+    for column in range(width):  # the lines take the columns in turn
+        x, y, z = y, z, x + rows[row, column] * SLANTS[column % LINE]
+    size = 8 * ((width + 2) // 3) * tolerance
+    xs, ys, zs = _cells(x / size), _cells(y / size), _cells(z / size)
+    reach = (xs[0] != xs[1]) + 2 * (ys[0] != ys[1]) + 4 * (zs[0] != zs[1])
+    corner = reach
+    while True:
+        code = ((xs[corner & 1] * SCATTER + ys[corner >> 1 & 1]) * SCATTER + zs[corner >> 2]) * SCATTER >> 32
+        while slots[code & mask] >= 0:
+            found = np.int64(slots[code & mask])
+            distance = _distance(rows, found, row, width)
             if distance <= tolerance:
-                widest[0] = max(widest[0], distance)
-                return found
+                return found, distance
             code += 1
-        free = code & (len(slots) - 1)
-    slots[free] = row
-    return row
+        if not corner:  # its own cell comes last
+            slots[code & mask] = row
+            return row, 0.0
+        corner = (corner - 1) & reach
 
 
-@inner
-def _number(found: int, row: int, number: IntArray, first: IntArray, classes: int) -> int:
-    """Puts `row` in the class of the row `found`, which is a new class if that is itself. Gives the classes so far."""
-    if found != row:
-        number[row] = number[found]
-        return classes
-    number[row], first[classes] = classes, row
-    return classes + 1
-
-
-@compiled
-def _equal_rows(rows: IntArray) -> tuple[IntArray, IntArray]:
-    slots = empty_slots(len(rows))
-    number, first = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
-    classes = np.int64(0)
+@in_place
+def _equal_rows(rows: IntArray, slots: IntArray, number: IntArray, first: IntArray) -> int:
+    """Fills a `Numbering`, and gives the number of classes."""
+    mask = cleared(slots, len(rows))
+    classes = 0
     for row in range(len(rows)):
-        classes = _number(intern(slots, rows, row), row, number, first, classes)
-    return number, first[:classes]
+        found = intern(slots, mask, rows, row)
+        if found == row:
+            number[row] = classes
+            first[classes] = row
+            classes += 1
+        else:
+            number[row] = number[found]
+    return classes
 
 
-@compiled
-def _near_rows(rows: FloatArray, tolerance: float, widest: FloatArray) -> tuple[IntArray, IntArray]:
-    slots = empty_slots(len(rows))
-    number, first = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
-    classes = np.int64(0)
+@in_place
+def _near_rows(
+    rows: FloatArray, tolerance: float, slots: IntArray, hints: IntArray, number: IntArray, first: IntArray
+) -> tuple[int, float]:
+    """As `_equal_rows`, with the widest distance too. That is NaN if a row is not finite.
+
+    Most rows repeat an earlier one. `hints` holds what the last row with the same hash was merged
+    with, and where that is close to this row too, no cell is searched.
+    """
+    mask = cleared(slots, len(rows))
+    width = rows.shape[1]
+    classes = 0
+    widest = 0.0
     for row in range(len(rows)):
-        classes = _number(intern_near(slots, rows, row, rows.shape[1], tolerance, widest), row, number, first, classes)
-    return number, first[:classes]
+        along = zero = 0.0
+        for column in range(width):
+            along += rows[row, column] * SLANTS[column % LINE]
+            zero += rows[row, column] * 0
+        if zero != 0:
+            return classes, zero
+        along /= tolerance
+        hint = (int(along) * SCATTER >> 32) & (len(hints) - 1) if abs(along) < LAST_CELL else 0
+        found = np.int64(hints[hint])
+        distance = _distance(rows, found, row, width)
+        if distance > tolerance or not row:
+            found, distance = intern_near(slots, mask, rows, row, width, tolerance)
+            hints[hint] = found
+        widest = distance if distance > widest else widest
+        if found == row:
+            number[row] = classes
+            first[classes] = row
+            classes += 1
+        else:
+            number[row] = number[found]
+    return classes, widest
 
 
 def number_rows(rows: NDArray) -> Numbering:
-    return Numbering(*_equal_rows(ints(rows)))
+    number, first = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    classes = _equal_rows(ints(rows), slots_for(len(rows)), number, first)
+    return Numbering(number, first[:classes])
 
 
 def cluster_rows(rows: FloatArray, tolerance: float) -> tuple[Numbering, float]:
-    """Classes whose rows lie within `tolerance` of their first in every column, and the widest such distance."""
-    widest = np.zeros(1)
+    """Classes whose rows lie within `tolerance` of their first in every column, and the widest such distance.
+
+    If a row is not finite, the distance is NaN and the classes mean nothing.
+    """
     rows = np.ascontiguousarray(rows, np.float64) if rows.shape[1] else np.zeros((len(rows), 1))
-    return Numbering(*_near_rows(rows, tolerance, widest)), float(widest[0])
+    number, first = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    slots = slots_for(len(rows))
+    hints = np.zeros(min(len(slots), HINTS), np.int32)
+    classes, widest = _near_rows(rows, float(tolerance), slots, hints, number, first)
+    return Numbering(number, first[:classes]), widest

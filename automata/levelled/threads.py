@@ -8,16 +8,18 @@ query can see to the last move that asks it. `product.py` puts the threads back 
 The same loop serves a softmax head and RASP's exact selectors; only the rule that folds an entry differs.
 """
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.rows import empty_slots, intern, intern_near
+from cachestate.automata.levelled.rows import cleared, intern_near, intern_three, number_rows, slots_for
 from cachestate.base.arrays import FloatArray, IntArray, ints
-from cachestate.base.loops import compiled, inner
+from cachestate.base.loops import in_place, inner
 
 Bits = NDArray[np.uint8]  # [row, query / 8] sets of queries
 
@@ -70,172 +72,233 @@ class Threads:
 @dataclass(frozen=True)
 class Overflow:
     reached: int  # a shorter length to try
-    by_summaries: bool = False
+    by_summaries: bool = False  # and not by memory
+
+
+class _Room(NamedTuple):
+    threads: int
+    summaries: int
+    steps: int  # and as many reads
 
 
 def follow(levels: Levels, head: Head, memory: float, max_summaries: int) -> Threads | Overflow:
     """The threads of `head`, if they fit in `memory` bytes."""
-    queries, symbols = len(head.score), levels.target.shape[1]
-    if len(levels.target) * (queries + 7) / 2 > memory:
+    queries, (nodes, symbols) = len(head.score), levels.target.shape
+    if nodes * (queries + 7) / 2 > memory:
         return Overflow(max(int(np.searchsorted(levels.first, 2 * memory / (queries + 7))) - 2, 0))
-    visible = np.isfinite(head.score)
-    scores, numbers = np.unique(head.score[visible], return_inverse=True)
-    score_of = np.full(head.score.shape, -1, np.int32)
-    score_of[visible] = numbers
-    sees = np.ascontiguousarray(np.packbits(visible.T, axis=1, bitorder="little"))
-    carried, begun = _lifetimes(levels.target, levels.letter, head.query, head.key, sees)
-
-    columns = head.start.shape[1]
-    most = np.array([memory / 2 / (48 + 16 * symbols), memory / 4 / (8 * columns + 64), memory / 4 / 32])
-    most = np.minimum(most, [2**30 / symbols, max_summaries + queries, 2**30]).astype(np.int64)
-    # For threads, summaries and steps. Running out means starting again, and room for threads is free until it is used.
-    room = np.array([64 * len(levels.target) + 2**16, 2 * queries + 512, 16 * len(head.query) + 4096])
-    room = np.maximum(np.minimum(room, most), queries + 2)
-    tables = (head.query, head.key, head.value, score_of, scores, head.values, head.start)
+    tables = _Tables.of(levels, head)
+    most = _Room(
+        threads=int(min(memory / 2 / (48 + 16 * symbols), 2**30 / symbols)),
+        summaries=int(min(memory / 4 / (8 * head.start.shape[1] + 64), max_summaries + queries)),
+        steps=int(min(memory / 4 / 32, 2**30)),
+    )
+    # Running out means starting again, and room for threads is free until it is used.
+    wanted = _Room(64 * nodes + 2**16, 2 * queries + 512, 16 * len(head.query) + 2 * nodes * symbols + 4096)
     while True:
-        widest = np.zeros(1)
-        level, full, parts = _follow(
-            levels.first, levels.target, levels.letter, carried, begun, *tables,
-            int(head.fold), head.compared, float(head.tolerance), widest, room,
-        )  # fmt: skip
-        if full < 0:
-            return Threads(*parts, scores, float(widest[0]))  # type: ignore[call-arg, arg-type]
-        if room[full] >= most[full]:
-            return Overflow(level, full == 1 and room[1] >= max_summaries)
-        room[full] = min(4 * room[full], most[full])
+        room = _Room(*[max(min(size, limit), queries + 2) for size, limit in zip(wanted, most)])
+        threads, used = _attempt(levels, head, tables, room)
+        if threads.length == levels.length:
+            return threads
+        for name, size, count, limit in zip(room._fields, room, used, most):
+            if count + symbols >= size >= limit:
+                return Overflow(threads.length, name == "summaries" and size >= max_summaries)
+        wanted = _Room(*[4 * size if 4 * (count + symbols) >= size else size for size, count in zip(room, used)])
+
+
+class _Tables(NamedTuple):
+    """What every attempt at a head looks up."""
+
+    scores: FloatArray  # [score] the distinct ones
+    score_of: IntArray  # [query, key] negative where the query does not see the key
+    carried: Bits  # [node] the queries whose threads arrive there
+    begun: Bits  # [node] those whose threads start there
+
+    @staticmethod
+    def of(levels: Levels, head: Head) -> "_Tables":
+        visible = np.isfinite(head.score)
+        scores = head.score[visible]
+        number, first = number_rows(scores.view(np.int32).reshape(-1, 2))
+        score_of = np.full(head.score.shape, -1, np.int32)
+        score_of[visible] = number
+        sees = np.ascontiguousarray(np.packbits(visible.T, axis=1, bitorder="little"))
+        future, carried, begun = np.zeros((3, len(levels.target) + 1, sees.shape[1]), np.uint8)
+        _ahead(levels.target, levels.letter, head.query, future)
+        _lifetimes(levels.target, levels.letter, head.query, head.key, sees, future, carried, begun)
+        return _Tables(scores.take(first), score_of, carried, begun)
+
+
+def _attempt(levels: Levels, head: Head, tables: _Tables, room: _Room) -> tuple[Threads, _Room]:
+    """The threads as far as the room lasts, and how much of it they take."""
+    nodes, symbols = levels.target.shape
+    first, starts = np.zeros(levels.length + 2, np.int32), np.zeros((nodes + 1, 2), np.int32)
+    rows = np.empty((room.threads, 3), np.int32)
+    target, read = np.empty((room.threads, symbols), np.int32), np.empty((room.threads, symbols), np.int32)
+    reads, steps = np.empty((room.steps, 3), np.int32), np.empty((room.steps, 4), np.int32)
+    summaries, start = np.empty((room.summaries, head.start.shape[1])), np.empty(len(head.start), np.int32)
+    level, n_threads, n_summaries, n_steps, n_reads, widest = _follow(
+        levels.first, levels.target, levels.letter, *tables, head.query, head.key, head.value, head.values, head.start,
+        int(head.fold), head.compared, float(head.tolerance),
+        slots_for(room.threads), slots_for(room.summaries), slots_for(room.steps), slots_for(room.steps),
+        first, rows, target, read, starts, reads, summaries, start, steps,
+    )  # fmt: skip
+    threads = Threads(
+        first=first[: level + 2],
+        rows=rows[:n_threads],
+        target=target[:n_threads],
+        read=read[:n_threads],
+        starts=starts,
+        reads=reads[:n_reads, :2],
+        summaries=summaries[:n_summaries],
+        start=start,
+        steps=steps[:n_steps],
+        scores=tables.scores,
+        widest=widest,
+    )
+    return threads, _Room(n_threads, n_summaries, max(n_steps, n_reads))
 
 
 def ahead(levels: Levels, mark: IntArray) -> Bits:
     """For each node, the set of marks on the letters that moves from it onwards can write."""
-    return _ahead(levels.target, levels.letter, ints(mark), int(mark.max(initial=0)) // 8 + 1)
-
-
-@compiled
-def _ahead(target: IntArray, letter: IntArray, mark: IntArray, width: int) -> Bits:
-    future = np.zeros((len(target) + 1, width), np.uint8)
-    for node in range(len(target) - 1, -1, -1):
-        for symbol in range(target.shape[1]):
-            own, after = mark[letter[node, symbol]], target[node, symbol]
-            future[node, own >> 3] |= 1 << (own & 7)
-            for byte in range(width):
-                future[node, byte] |= future[after, byte]
+    future = np.zeros((len(levels.target) + 1, int(mark.max(initial=0)) // 8 + 1), np.uint8)
+    _ahead(levels.target, levels.letter, ints(mark), future)
     return future
 
 
-@compiled
-def _lifetimes(target: IntArray, letter: IntArray, query: IntArray, key: IntArray, sees: Bits) -> tuple[Bits, Bits]:
-    """For each node: the queries whose threads arrive there, and those whose threads start there."""
-    nodes, width = len(target), sees.shape[1]
-    future = _ahead(target, letter, query, width)
-    carried, begun = np.zeros((nodes + 1, width), np.uint8), np.zeros((nodes + 1, width), np.uint8)
-    for node in range(nodes):
+@in_place
+def _ahead(target: IntArray, letter: IntArray, mark: IntArray, future: Bits) -> None:
+    for back in range(len(target)):
+        node = len(target) - 1 - back
         for symbol in range(target.shape[1]):
-            entry, after = key[letter[node, symbol]], target[node, symbol]
-            for byte in range(width):
+            own = mark[letter[node, symbol]]
+            after = target[node, symbol]
+            future[node, own >> 3] |= 1 << (own & 7)
+            for byte in range(future.shape[1]):
+                future[node, byte] |= future[after, byte]
+
+
+@in_place
+def _lifetimes(
+    target: IntArray, letter: IntArray, query: IntArray, key: IntArray, sees: Bits, future: Bits,
+    carried: Bits, begun: Bits,
+) -> None:  # fmt: skip
+    """Fills the last two, as in `_Tables`."""
+    for node in range(len(target)):
+        for symbol in range(target.shape[1]):
+            entry = key[letter[node, symbol]]
+            after = target[node, symbol]
+            for byte in range(sees.shape[1]):
                 carried[after, byte] |= (carried[node, byte] | sees[entry, byte]) & future[after, byte]
-    for node in range(nodes):
+    for node in range(len(target)):
         for symbol in range(target.shape[1]):
-            asked, after = query[letter[node, symbol]], target[node, symbol]
+            asked = query[letter[node, symbol]]
+            after = target[node, symbol]
             begun[node, asked >> 3] |= 1 << (asked & 7)
-            for byte in range(width):
+            for byte in range(sees.shape[1]):
                 begun[node, byte] = (begun[node, byte] | carried[after, byte]) & ~carried[node, byte]
-    return carried, begun
+
+
+@inner
+def shares(before: float, score: float) -> tuple[float, float, float]:
+    """For a cache with this log Z and one more entry: the cache's share of the weight, the entry's, and their log Z."""
+    lesser = math.exp(-abs(before - score))  # the smaller weight, as a share of the larger
+    if score < before:
+        return 1 / (1 + lesser), lesser / (1 + lesser), before + math.log1p(lesser)
+    return lesser / (1 + lesser), 1 / (1 + lesser), score + math.log1p(lesser)
 
 
 @inner
 def _fold(summaries: FloatArray, old: int, new: int, score: float, values: FloatArray, value: int, fold: int) -> None:
-    columns = summaries.shape[1]
+    rest, share, log_z = shares(summaries[old, 0] / LOG_WEIGHT, score) if fold == 0 else (1.0, 1.0, 0.0)
+    for column in range(summaries.shape[1]):
+        one = summaries[old, column]
+        other = values[value, column]
+        summaries[new, column] = rest * one + share * other if fold != 2 else one if one > other else other
     if fold == 0:
-        before = summaries[old, 0] / LOG_WEIGHT
-        lesser = np.exp(-abs(before - score))
-        share, rest = 1 / (1 + lesser), lesser / (1 + lesser)
-        if score < before:
-            share, rest = rest, share
-        summaries[new, 0] = (max(before, score) + np.log1p(lesser)) * LOG_WEIGHT
-        for column in range(1, columns):
-            summaries[new, column] = rest * summaries[old, column] + share * values[value, column]
-    else:
-        for column in range(columns):
-            one, other = summaries[old, column], values[value, column]
-            summaries[new, column] = one + other if fold == 1 else max(one, other)
+        summaries[new, 0] = log_z * LOG_WEIGHT
 
 
-@compiled
+@in_place
 def _follow(
-    first: IntArray, target: IntArray, letter: IntArray, carried: Bits, begun: Bits,
-    query: IntArray, key: IntArray, value: IntArray, score_of: IntArray, scores: FloatArray,
+    first: IntArray, target: IntArray, letter: IntArray, scores: FloatArray, score_of: IntArray,
+    carried: Bits, begun: Bits, query: IntArray, key: IntArray, value: IntArray,
     values: FloatArray, start_rows: FloatArray, fold: int, compared: int, tolerance: float,
-    widest: FloatArray, room: NDArray[np.int64],
-) -> tuple[int, int, tuple]:  # fmt: skip
-    """The level reached, which entry of `room` ran out (or -1), and the fields of `Threads`."""
-    symbols, length = target.shape[1], len(first) - 2
-    rows, thread_slots = np.empty((room[0], 3), np.int32), empty_slots(0)
-    after, read = np.empty((room[0], symbols), np.int32), np.empty((room[0], symbols), np.int32)
-    summaries, summary_slots = np.empty((room[1], start_rows.shape[1])), empty_slots(room[1])
-    steps, step_slots, folded = np.empty((room[2], 3), np.int32), empty_slots(room[2]), np.empty(room[2], np.int32)
-    reads, read_slots = np.empty((room[2], 2), np.int32), empty_slots(room[2])
-    bounds, starts = np.zeros(length + 2, np.int32), np.zeros((len(target) + 1, 2), np.int32)
-    n_threads = n_summaries = n_steps = n_reads = np.int64(0)
+    thread_slots: IntArray, summary_slots: IntArray, step_slots: IntArray, read_slots: IntArray,
+    bounds: IntArray, rows: IntArray, after: IntArray, read: IntArray, starts: IntArray,
+    reads: IntArray, summaries: FloatArray, start: IntArray, steps: IntArray,
+) -> tuple[int, int, int, int, int, float]:  # fmt: skip
+    """Fills the last nine with the fields of `Threads`, until one of them is full.
 
-    start = np.empty(len(start_rows), np.int32)
+    Gives the level reached, the numbers of threads, summaries, steps and reads, and the widest merge.
+    """
+    symbols, length = target.shape[1], len(first) - 2
+    summary_mask = cleared(summary_slots, len(summaries))
+    step_mask = cleared(step_slots, len(steps))
+    read_mask = cleared(read_slots, len(reads))
+    n_threads = n_summaries = n_steps = n_reads = np.int64(0)
+    unused = np.int64(0)  # the third column of a read
+    widest = 0.0
+
     for q in range(len(start_rows)):
         for column in range(start_rows.shape[1]):
             summaries[n_summaries, column] = start_rows[q, column]
-        start[q] = intern_near(summary_slots, summaries, n_summaries, compared, tolerance, widest)
-        n_summaries += start[q] == n_summaries
+        found, distance = intern_near(summary_slots, summary_mask, summaries, n_summaries, compared, tolerance)
+        start[q] = found
+        n_summaries += found == n_summaries
+        widest = distance if distance > widest else widest
 
-    level, full = 0, -1
-    while level < length and full < 0:
+    for level in range(length):
         for node in range(first[level], first[level + 1]):
             starts[node, 0] = n_threads
             for byte in range(begun.shape[1]):
-                for bit in range(8 if begun[node, byte] else 0):
-                    if begun[node, byte] >> bit & 1 and n_threads < room[0] - 1:
-                        q = 8 * byte + bit
-                        rows[n_threads, 0], rows[n_threads, 1], rows[n_threads, 2] = node, q, start[q]
+                bits = np.int64(begun[node, byte])
+                q = 8 * byte
+                while bits and n_threads < len(rows) - 1:
+                    if bits & 1:
+                        rows[n_threads, 0] = node
+                        rows[n_threads, 1] = q
+                        rows[n_threads, 2] = start[q]
                         n_threads += 1
+                    bits >>= 1
+                    q += 1
             starts[node, 1] = n_threads
         bounds[level + 1] = n_threads
-        thread_slots = empty_slots(min((n_threads - bounds[level]) * symbols, room[0] - n_threads))
+        thread_mask = cleared(thread_slots, min((n_threads - bounds[level]) * symbols, len(rows) - n_threads))
 
         for thread in range(bounds[level], bounds[level + 1]):
-            if n_threads + symbols >= room[0]:
-                full = 0
-            elif n_summaries + symbols >= room[1]:
-                full = 1
-            elif max(n_steps, n_reads) + symbols >= room[2]:
-                full = 2
-            if full >= 0:
-                break
-            node, q = rows[thread, 0], rows[thread, 1]
+            spare = min(min(len(rows) - n_threads, len(summaries) - n_summaries), len(steps) - max(n_steps, n_reads))
+            if spare <= symbols:
+                return level, n_threads, n_summaries, n_steps, n_reads, widest
+            node = rows[thread, 0]
+            own = np.int64(rows[thread, 1])
             for symbol in range(symbols):
-                written, there, summary = letter[node, symbol], target[node, symbol], rows[thread, 2]
-                asked, lives = query[written] == q, carried[there, q >> 3] >> (q & 7) & 1
-                score = score_of[q, key[written]]
-                if score >= 0 and (asked or lives):
-                    steps[n_steps, 0], steps[n_steps, 1], steps[n_steps, 2] = summary, score, value[written]
-                    step = intern(step_slots, steps, n_steps)
+                written = np.int64(letter[node, symbol])
+                there = np.int64(target[node, symbol])
+                summary = np.int64(rows[thread, 2])
+                is_asked = query[written] == own
+                lives = carried[there, own >> 3] >> (own & 7) & 1
+                score = np.int64(score_of[own, key[written]])
+                if score >= 0 and (is_asked or lives):
+                    offered = np.int64(value[written])
+                    step = intern_three(step_slots, step_mask, steps, n_steps, summary, score, offered)
                     if step == n_steps:
                         n_steps += 1
-                        _fold(summaries, summary, n_summaries, scores[score], values, value[written], fold)
-                        folded[step] = intern_near(summary_slots, summaries, n_summaries, compared, tolerance, widest)
-                        n_summaries += folded[step] == n_summaries
-                    summary = folded[step]
-                read[thread, symbol] = after[thread, symbol] = -1
-                if asked:
-                    reads[n_reads, 0], reads[n_reads, 1] = written, summary
-                    read[thread, symbol] = intern(read_slots, reads, n_reads)
-                    n_reads += read[thread, symbol] == n_reads
+                        _fold(summaries, summary, n_summaries, scores[score], values, offered, fold)
+                        found, distance = intern_near(
+                            summary_slots, summary_mask, summaries, n_summaries, compared, tolerance
+                        )
+                        steps[step, 3] = found
+                        n_summaries += found == n_summaries
+                        widest = distance if distance > widest else widest
+                    summary = np.int64(steps[step, 3])
+                found = -1
+                if is_asked:
+                    found = intern_three(read_slots, read_mask, reads, n_reads, written, summary, unused)
+                    n_reads += found == n_reads
+                read[thread, symbol] = found
+                found = -1
                 if lives:
-                    rows[n_threads, 0], rows[n_threads, 1], rows[n_threads, 2] = there, q, summary
-                    after[thread, symbol] = intern(thread_slots, rows, n_threads)
-                    n_threads += after[thread, symbol] == n_threads
-        level += full < 0
+                    found = intern_three(thread_slots, thread_mask, rows, n_threads, there, own, summary)
+                    n_threads += found == n_threads
+                after[thread, symbol] = found
     bounds[length + 1] = n_threads
-
-    table = np.empty((n_steps, 4), np.int32)
-    for step in range(n_steps):
-        table[step, 0], table[step, 1], table[step, 2] = steps[step, 0], steps[step, 1], steps[step, 2]
-        table[step, 3] = folded[step]
-    moves = (bounds, rows[:n_threads], after[:n_threads], read[:n_threads], starts)
-    return level, full, moves + (reads[:n_reads], summaries[:n_summaries], start, table)
+    return length, n_threads, n_summaries, n_steps, n_reads, widest

@@ -36,6 +36,10 @@ TOUR_WORDS = 64  # at most, to take every move of the automaton through a plain 
 FIRST_STEPS_BYTES = 1e8  # words of one symbol are followed whatever --memory says, so that there is an answer
 
 
+class _TooCoarse(NoGaps):
+    """Passes ended, but forward passes bear none out. Over a shorter range a tighter one may still end."""
+
+
 @dataclass(frozen=True)
 class Cascaded:
     survey: Survey | None  # None if no pass could be believed
@@ -81,10 +85,12 @@ def run_cascade(runner: Reference, budget: Budget, seed: int, float32: bool) -> 
     while not has_few_words(len(runner.question.alphabet), length):
         try:
             shorter = cascade.at_length(length, budget)
+            if shorter.holds:
+                return Cascaded(replace(shorter.survey, stopped="tolerance"), proposal)
+        except _TooCoarse:
+            pass
         except (Exhausted, NoGaps):
             break
-        if shorter.holds:
-            return Cascaded(replace(shorter.survey, stopped="tolerance"), proposal)
         length //= 2
     return Cascaded(None, proposal)
 
@@ -110,6 +116,11 @@ class _Cascade:
             except Exhausted as out:
                 stopped = out.budget
                 length = goal = max(min(out.shorter, length - 1), 0)
+            except _TooCoarse:
+                stopped = "tolerance"
+                length = goal = length // 2
+                if has_few_words(len(self.runner.question.alphabet), length):
+                    raise
         return replace(best, survey=replace(best.survey, stopped=stopped))
 
     def at_length(self, length: int, budget: Budget) -> _Passed:
@@ -121,8 +132,12 @@ class _Cascade:
                 continue
             try:
                 passed = self.at_tolerance(length, tolerance, budget)
-            except (Exhausted, NoGaps) as error:
-                if kept is None or (isinstance(error, Exhausted) and error.budget == "seconds"):
+            except Exhausted as out:
+                if kept is None or out.budget == "seconds":
+                    raise
+                break
+            except NoGaps:
+                if tolerance == TOLERANCES[0]:
                     raise
                 break
             if self.is_borne_out(passed):
@@ -133,7 +148,7 @@ class _Cascade:
                 kept = passed
             widest = passed.outcome.widest
         if kept is None:
-            raise NoGaps
+            raise _TooCoarse
         return kept
 
     def at_tolerance(self, length: int, tolerance: float, budget: Budget) -> _Passed:
