@@ -28,8 +28,15 @@ def _numpy_pools() -> ThreadpoolController:
 @contextmanager
 def evaluating() -> Iterator[None]:
     """Overflow is silent in here: each stage looks for values that are not finite, and says what they mean."""
-    with torch.no_grad(), _numpy_pools().limit(limits=1), np.errstate(all="ignore"):
-        yield
+    pools = [(pool, pool.num_threads) for pool in _numpy_pools().lib_controllers]
+    try:
+        for pool, _ in pools:
+            pool.set_num_threads(1)
+        with torch.no_grad(), np.errstate(all="ignore"):
+            yield
+    finally:
+        for pool, threads in pools:
+            pool.set_num_threads(threads)
 
 
 class _Lent(threading.local):

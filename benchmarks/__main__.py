@@ -21,6 +21,7 @@ NAMES = (
     "budget",
     "sweep",
     "findings",
+    "first_run",
 )
 
 warnings.simplefilter("ignore")

@@ -3,6 +3,7 @@
 A readout holds no state. Each call numbers the labels that it met in a table of its own.
 """
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -45,7 +46,7 @@ class Readout(ABC):
 
     def read(self, logits: Tensor) -> Reading:
         """For logits [row, output]."""
-        if not (logits.sum().isfinite() or logits.isfinite().all()):  # the sum is far quicker, but may overflow
+        if not (math.isfinite(logits.sum()) or logits.isfinite().all()):  # the sum is far quicker, but may overflow
             raise NotFinite("the model's logits are NaN or infinite on some words")
         names, label, margin = self._read(logits)
         return Reading(names, label, margin.cpu().numpy())

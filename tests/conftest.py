@@ -13,6 +13,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in two processes
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     """Runs the command line in an empty folder, and gives its exit code, output and errors."""
+    from cachestate.base.compiling import MESSAGE
     from cachestate.cli import main
 
     monkeypatch.chdir(tmp_path)
@@ -20,7 +21,8 @@ def run(capsys, tmp_path, monkeypatch):
     def call(*arguments):
         capsys.readouterr()
         code = main([str(argument) for argument in arguments])
-        return code, *capsys.readouterr()
+        out, err = capsys.readouterr()
+        return code, out, err.replace(f"{MESSAGE}\n", "")  # which comes in whichever test first needs a loop
 
     return call
 

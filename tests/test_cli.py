@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import runpy
 import subprocess
@@ -10,6 +11,7 @@ import torch
 from makers import untrained
 
 import cachestate as cs
+from cachestate.base.compiling import MESSAGE
 
 ROOT = Path(__file__).parent.parent
 REPORT_KEYS = [
@@ -132,3 +134,13 @@ def test_heavy_imports_are_lazy(tmp_path, arguments, absent):
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path)
     assert done.stdout.endswith("[]\n") and "error" not in done.stderr
+
+
+def test_only_the_run_that_compiles_loops_says_so(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    arguments = [sys.executable, "-m", "cachestate", "extract", ROOT / "tests/data/model-v1.pt", "--engine", "tree"]
+    first, second = (
+        subprocess.run(arguments, capture_output=True, text=True, cwd=tmp_path, env=environment) for _ in range(2)
+    )
+    assert first.stderr.splitlines().count(MESSAGE) == 1 and MESSAGE not in second.stderr
+    assert first.stdout == second.stdout and first.returncode == second.returncode == 0

@@ -8,13 +8,16 @@ from functools import cached_property
 
 import numpy as np
 
-from cachestate.base.arrays import FloatArray, IntArray
-from cachestate.base.pools import product
+from cachestate.base.arrays import Columns, FloatArray, IntArray
+from cachestate.base.loops import in_place
+from cachestate.base.pools import SAMPLED_ROWS, product
+from cachestate.base.sizes import largest
 
 STEEP = 4.0  # a table's neurons have weights of 1 or 2; those of a ramp are far larger
 SIGNED_COORDINATES = 8  # this many are always summed with their signs...
 SIGNED_WORK = 3e8  # ...and as many more as take this many multiplications
-CHUNK_FLOATS = 2**19  # neurons times rows that stay in the processor's cache
+FEW_INPUTS = 8  # of a row are not 0: then a loop that passes over the others is quicker than matrix products
+CHUNK_FLOATS = 2**16  # neurons times rows that stay in the processor's cache
 
 # A score that is a sum of products is rounded by about this share of the products' sizes. That is usually nothing,
 # but it decides which of two keys wins once scores near 1e15.
@@ -37,6 +40,8 @@ class Relu:
         return max(CHUNK_FLOATS // max(len(self.bias), 1), 64)
 
     def __call__(self, x: FloatArray) -> FloatArray:
+        if self._is_for_loop(x):
+            return self._row_by_row(x, 0)
         hidden = product(x, self.up)
         hidden += self.bias
         return product(np.maximum(hidden, 0, out=hidden), self.down)
@@ -47,23 +52,28 @@ class Relu:
         Otherwise its two large halves leave rounding behind, which must be merged, and the bound on that grows with
         every block. So along a steep coordinate the slopes of the neurons that are on are summed first.
         """
-        steep = np.flatnonzero(self.steepness > STEEP)
-        steep = steep[(x[:, steep] % 1).any(0)]  # whole numbers are summed exactly anyway
-        if not 0 < len(steep) <= SIGNED_COORDINATES:
-            return self(x)
-        others = x.copy()
-        others[:, steep] = 0
-        rest = product(others, self.up) + self.bias  # [row, neuron]
-        off = rest + x[:, steep] @ self.up[steep] <= 0  # a NaN stays on, and shows
-        total = product(np.where(off, 0, rest), self.down)
-        for coordinate in steep:
-            total += x[:, coordinate, None] * product(~off * self.up[coordinate], self.down)
+        if not self._is_for_loop(x):
+            along = x[:, self.steepness > STEEP]
+            if not 0 < (along % 1).any(0).sum() <= SIGNED_COORDINATES:
+                return self(x)
+        return self._row_by_row(x, SIGNED_COORDINATES)
+
+    def _is_for_loop(self, x: FloatArray) -> bool:
+        return np.count_nonzero(x[:SAMPLED_ROWS]) <= FEW_INPUTS * min(len(x), SAMPLED_ROWS)
+
+    def _row_by_row(self, x: FloatArray, most_steep: int) -> FloatArray:
+        total = np.zeros((len(x), self.down.shape[1]))
+        matrices = [np.ascontiguousarray(matrix) for matrix in (x, self.up, self.bias, self.down)]
+        sums, slope = np.empty((2, len(self.bias))), np.zeros(total.shape[1])
+        _relu_rows(
+            *matrices, self.steepness, np.empty(most_steep, int), np.empty(len(self.bias), int), sums, slope, total
+        )
         return total
 
     @cached_property
     def steepness(self) -> FloatArray:
         """[in] the largest weight on each coordinate."""
-        return np.maximum(self.up.max(1, initial=0), -self.up.min(1, initial=0))
+        return largest(self.up).in_row
 
     def crude_drift(self, radius: FloatArray, slack: FloatArray | float = 0.0) -> FloatArray:
         """[out] as `drift`, for any input at all, since |relu(a) - relu(b)| <= |a - b|."""
@@ -88,7 +98,8 @@ class Relu:
         for first in range(0, len(x), self.chunk):
             inputs = product(x[first : first + self.chunk], self.up) + self.bias  # [row, neuron]
             on = inputs > spread
-            moves = np.where(on, unsigned_spread, np.clip(inputs + spread, 0, spread))
+            inputs += spread
+            moves = np.where(on, unsigned_spread, np.minimum(np.maximum(inputs, 0), spread))
             error = product(moves, down_size)
             for coordinate in signed:
                 error += radius[coordinate] * np.abs(product(on * self.up[coordinate], self.down))
@@ -130,6 +141,45 @@ class Relu:
         order = np.lexsort((-pull, ~steep))
         affordable = int(SIGNED_WORK / max(rows * self.down.size, 1))
         return order[pull[order] > 0][: max(affordable, min(steep.sum(), SIGNED_COORDINATES))]
+
+
+@in_place
+def _relu_rows(
+    x: FloatArray, up: FloatArray, bias: FloatArray, down: FloatArray, steepness: FloatArray,
+    steep: Columns, on: Columns, sums: FloatArray, slope: FloatArray, total: FloatArray,
+) -> None:  # fmt: skip
+    """Fills `total`, passing over inputs that are 0 and neurons that are off.
+
+    As many steep inputs as `steep` has room for are summed apart. Whole numbers need not be: they are summed exactly.
+    """
+    for row in range(len(x)):
+        sums[:] = 0  # [2, neuron] from the other inputs, and from the steep ones
+        n_steep = 0
+        for place in range(x.shape[1]):
+            given = x[row, place]
+            if given != 0:
+                is_apart = n_steep < len(steep) and steepness[place] > STEEP and given != np.floor(given)
+                if is_apart:
+                    steep[n_steep] = place
+                    n_steep += 1
+                part = 1 if is_apart else 0
+                for neuron in range(len(bias)):
+                    sums[part, neuron] += given * up[place, neuron]
+        n_on = 0
+        for neuron in range(len(bias)):
+            sums[0, neuron] += bias[neuron]
+            if not sums[0, neuron] + sums[1, neuron] <= 0:  # a NaN stays on, and shows
+                on[n_on] = neuron
+                n_on += 1
+        for part in range(n_steep + 1):  # the other inputs, and then each steep one
+            for number in range(n_on):
+                neuron = on[number]
+                weight = up[steep[part - 1], neuron] if part else sums[0, neuron]
+                for out in range(len(slope)):
+                    slope[out] += weight * down[neuron, out]
+            for out in range(len(slope)):
+                total[row, out] += x[row, steep[part - 1]] * slope[out] if part else slope[out]
+                slope[out] = 0
 
 
 def score_drift(query_size: FloatArray, query_error: FloatArray, key_size: FloatArray, key_error: FloatArray) -> float:

@@ -69,8 +69,10 @@ class Network:
 
     def reading(self, outputs: Sequence[int]) -> Network:
         """The same network with only these outputs."""
-        weight, bias = (chosen_outputs(part, outputs).to(self.dtype) for part in (self.output.weight, self.output.bias))
-        return replace(self, output=Affine(weight, bias))
+        weight, bias = self.output.weight, self.output.bias
+        if len(bias) == 1 or list(outputs) != list(range(len(bias))):
+            weight, bias = chosen_outputs(weight, outputs), chosen_outputs(bias, outputs)
+        return replace(self, output=Affine(weight.to(self.dtype), bias.to(self.dtype)))
 
     def to(self, dtype: torch.dtype) -> Network:
         """The two large tables stay as they are."""

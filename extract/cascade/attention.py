@@ -1,5 +1,6 @@
 """One head over every word at once: its queries, keys and values as small tables, and the threads that they give."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +11,8 @@ from cachestate.automata.levelled.threads import EMPTY, LOG_WEIGHT, Fold, Head, 
 from cachestate.base.arrays import FloatArray, IntArray
 from cachestate.extractor.cascade.circuit import Linear, LiveHead
 from cachestate.extractor.cascade.merging import Exhausted, LooksAhead, Merger, NoGaps
-from cachestate.extractor.cascade.records import FIRST_MEAN, HeadRun, Merge, Projection
-from cachestate.extractor.cascade.residual import Vectors, furthest
+from cachestate.extractor.cascade.records import FIRST_MEAN, HeadRun, Projection
+from cachestate.extractor.cascade.residual import Gauge, Residual, furthest
 
 # Exact level sets give a head some N * N summaries at most. Well past that, caches plainly do not cluster.
 SUMMARIES, SUMMARIES_PER_SQUARE = 100_000, 4
@@ -28,7 +29,7 @@ BYTES_PER_SCORE, BYTES_PER_READ = 64, 300  # with the copies and the hash tables
 class Inputs:
     """What the heads of one block read."""
 
-    vectors: Vectors  # [class]
+    rows: Residual  # one for each class
     prompt: FloatArray  # [position, d_model]
     causal: bool
 
@@ -40,26 +41,28 @@ def run_head(
 
     Gives the record, and [read class, out] what each class of reads adds to the stream.
     """
-    query_class, query = _project(head.query, head.query_gauge / FINER, inputs, merger)
-    key_class, key = _project(head.key, head.key_gauge / FINER, inputs, merger)
+    query_class, query = _project(head.query, head.query_gauge, 1 / FINER, inputs, merger)
+    key_class, key = _project(head.key, head.key_gauge, 1 / FINER, inputs, merger)
     queries, keys = len(query.merge.kept.values), len(key.merge.kept.values)
     if queries * keys > MAX_SCORES:
         raise NoGaps
     merger.need(queries * keys * BYTES_PER_SCORE)
-    value_class, value = _project(head.value, head.value_gauge, inputs, merger)
+    value_class, value = _project(head.value, head.value_gauge, 1.0, inputs, merger)
 
-    scores, start, offered = _scores_and_summaries(head, query, key, value)
-    spread = np.ptp(np.vstack([start, offered])[:, 1:FIRST_MEAN], axis=0).max()
+    scores, summaries = _scores_and_summaries(head, query, key, value)
+    start, offered = summaries[:queries], summaries[queries:]
+    gauged = summaries[:, 1:FIRST_MEAN]
+    spread = float((gauged.max(0) - gauged.min(0)).max())
     floor = np.log(UNSEEN / levels.length / max(spread, LOG_WEIGHT)) if len(inputs.prompt) else -np.inf
     seen = scores > floor
-    alike = merger.cluster(np.hstack([np.where(seen, scores, FAR_BELOW) * LOG_WEIGHT, start[:, 1:FIRST_MEAN]]))
+    alike = merger.cluster(np.concatenate([np.where(seen, scores, FAR_BELOW) * LOG_WEIGHT, gauged[:queries]], axis=1))
     tables = Head(
-        query=alike.number[query_class[source]],
-        key=key_class[source],
-        value=value_class[source],
-        score=np.where(seen[alike.first], scores[alike.first], -np.inf),
+        query=alike.number.take(query_class.take(source)),
+        key=key_class.take(source),
+        value=value_class.take(source),
+        score=np.where(seen, scores, -np.inf).take(alike.first, axis=0),
         values=offered,
-        start=start[alike.first],
+        start=start.take(alike.first, axis=0),
         fold=Fold.SOFTMAX,
         compared=FIRST_MEAN,
         tolerance=merger.tolerance * SUMMARY_SHARE,
@@ -67,61 +70,58 @@ def run_head(
     threads = _threads(levels, tables, merger)
 
     top_later = -np.inf if inputs.causal else _top_later(query, key, tables, threads, levels)
-    if np.exp(min(top_later, 0)) * levels.length * spread > MAX_LEAK:
+    if math.exp(min(top_later, 0)) * levels.length * spread > MAX_LEAK:
         raise LooksAhead
 
     summary_of_read, first_read = number_rows(threads.reads[:, 1:])
-    means = threads.summaries[threads.reads[first_read, 1]]
+    means = threads.summaries.take(threads.reads[:, 1][first_read], axis=0)
     reads = merger.cluster(means[:, 1:FIRST_MEAN])
     merger.need(len(reads.first) * len(head.writes) * 16 + len(threads.reads) * BYTES_PER_READ)
-    claimed = tables.score[alike.number]  # [query class, key class]
+    claimed = tables.score.take(alike.number, axis=0)  # [query class, key class]
     kept = np.isfinite(claimed)
     run = HeadRun(
         head=head,
         query=query,
         key=key,
         value=value,
-        score_moved=float(np.abs(scores - claimed).max(where=kept, initial=0)),
-        start_moved=furthest(start[:, FIRST_MEAN:], alike.first[alike.number]),
-        top_unseen=float(scores.max(where=~kept, initial=-np.inf)),
+        score_moved=float(np.abs(scores - claimed)[kept].max(initial=0)),
+        start_moved=furthest(start[:, FIRST_MEAN:], alike),
+        top_unseen=float(scores[~kept].max(initial=-np.inf)),
         top_later=top_later,
-        read_moved=furthest(means[:, FIRST_MEAN:], reads.first[reads.number]),
+        read_moved=furthest(means[:, FIRST_MEAN:], reads),
         levels=levels,
         tables=tables,
         threads=threads,
-        read_class=reads.number[summary_of_read],
+        read_class=reads.number.take(summary_of_read),
     )
-    return run, means[reads.first, FIRST_MEAN:] @ head.out
+    return run, means.take(reads.first, axis=0)[:, FIRST_MEAN:] @ head.out
 
 
-def _project(linear: Linear, gauge: FloatArray, inputs: Inputs, merger: Merger) -> tuple[IntArray, Projection]:
+def _project(linear: Linear, gauge: Gauge, scale: float, inputs: Inputs, merger: Merger) -> tuple[IntArray, Projection]:
     """The class [input class] of each input as this map sees it, and the map's output for each class."""
-    x, places = inputs.vectors.values, inputs.vectors.places(linear.reads)
-    mixtures = np.zeros((x.shape[1], gauge.shape[1]))  # cheaper than taking the columns out of x
-    mixtures[places] = gauge
-    number, first = merger.cluster(x @ mixtures)
-    kept = Vectors(linear.reads, x[first].take(places, axis=1))
-    merge = Merge(kept, inputs.prompt[:, linear.reads], furthest(x, first[number], places))
-    return number, Projection(linear, merge, linear(np.vstack([merge.kept.values, merge.prompt])))
+    number, merge = merger.merge(inputs.rows, gauge, inputs.prompt, scale)
+    return number, Projection(linear, merge, linear(np.concatenate([merge.kept.values, merge.prompt])))
 
 
 def _scores_and_summaries(
     head: LiveHead, query: Projection, key: Projection, value: Projection
-) -> tuple[FloatArray, FloatArray, FloatArray]:
-    """Scores [query, key], the summary [query, column] of the prompt alone, and [value, column] that of one entry."""
-
-    def summaries(log_z: float, means: FloatArray) -> FloatArray:
-        return np.hstack([np.full((len(means), 1), log_z * LOG_WEIGHT), means @ head.read_gauge, means])
-
-    queries, keys, values = (len(part.merge.kept.values) for part in (query, key, value))
-    scores = query.rows[:queries] @ key.rows[:keys].T
-    offered = summaries(0, value.rows[:values])
-    if not len(key.merge.prompt):
-        return scores, summaries(EMPTY, np.zeros((queries, value.rows.shape[1]))), offered
-    # Scores count from the prompt's log Z, so that what lies far below it need never be looked at.
-    on_prompt = query.rows[:queries] @ key.rows[keys:].T
-    log_z = np.logaddexp.reduce(on_prompt, axis=1, keepdims=True)
-    return scores - log_z, summaries(0, np.exp(on_prompt - log_z) @ value.rows[values:]), offered
+) -> tuple[FloatArray, FloatArray]:
+    """Scores [query, key], and summaries [query + value, column]: of the prompt alone, and then of one entry."""
+    queries, keys, values = len(query.merge.kept.values), len(key.merge.kept.values), len(value.merge.kept.values)
+    all_scores = query.rows[:queries] @ key.rows.T
+    scores, on_prompt = all_scores[:, :keys], all_scores[:, keys:]
+    summaries = np.zeros((queries + values, FIRST_MEAN + value.rows.shape[1]))
+    means = summaries[:, FIRST_MEAN:]
+    means[queries:] = value.rows[:values]
+    if len(key.merge.prompt):
+        # Scores count from the prompt's log Z, so that what lies far below it need never be looked at.
+        log_z = np.logaddexp.reduce(on_prompt, axis=1, keepdims=True)
+        scores = scores - log_z
+        means[:queries] = np.exp(on_prompt - log_z) @ value.rows[values:]
+    else:
+        summaries[:queries, 0] = EMPTY * LOG_WEIGHT
+    summaries[:, 1:FIRST_MEAN] = means @ head.read_gauge
+    return scores, summaries
 
 
 def _threads(levels: Levels, tables: Head, merger: Merger) -> Threads:

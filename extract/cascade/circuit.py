@@ -5,56 +5,55 @@ Vectors that lie within the tolerance under a gauge are merged. Gauges only prop
 measured afterwards, and `radii.py` holds that against the margin. So no constant here can make an answer wrong.
 """
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from cachestate.automata.levelled.threads import LOG_WEIGHT
-from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
+from cachestate.base.arrays import BoolArray, Columns, FloatArray
 from cachestate.base.pools import product
+from cachestate.base.sizes import Largest, largest
+from cachestate.extractor.cascade.residual import MIXTURES, Gauge
 from cachestate.transformer.block import Affine, Block
 from cachestate.transformer.drift import Relu
 from cachestate.transformer.network import Network
 
-MIXTURES = 6  # two vectors a hundred tolerances apart pass for one with a chance of 1e-12
-UNDERFLOW = -746.0  # exp gives 0 below this, and slowly
 UNIT = 100.0  # the least gain: a tolerance of 1 is a hundredth of the step from 0 to 1
 RAMP_GAIN = 8.0  # times a steep neuron's weight: merges then stay well inside the flat part of a ramp
-
-
-@dataclass(frozen=True)
-class Gauge:
-    columns: IntArray  # the coordinates that are held
-    mixtures: FloatArray  # [column, mixture]
 
 
 @dataclass(frozen=True)
 class Linear:
     """An affine map of a few coordinates of the residual stream."""
 
-    reads: IntArray  # [in]
+    reads: Columns  # [in]
     weight: FloatArray  # [in, out]
     bias: FloatArray  # [out]
+    largest: Largest  # of the weights
 
     @staticmethod
-    def of(weight: FloatArray, bias: FloatArray) -> "Linear":
-        """From a map of all coordinates."""
-        reads = ints(np.flatnonzero((weight != 0).any(1)))
-        return Linear(reads, weight[reads], bias)
+    def of(weight: FloatArray, bias: FloatArray, columns: Columns | None = None) -> "Linear":
+        """From a map of these columns, or of all coordinates."""
+        in_row, in_column = largest(weight)
+        rows = in_row.nonzero()[0]
+        reads = rows if columns is None else columns[rows]
+        return Linear(reads, weight.take(rows, axis=0), bias, Largest(in_row[rows], in_column))
 
-    def only(self, kept: BoolArray) -> "Linear":
-        """With just these outputs [out]."""
-        if kept.all():
+    def only(self, outputs: Columns) -> "Linear":
+        if len(outputs) == len(self.bias):
             return self
-        narrower = Linear.of(self.weight.compress(kept, axis=1), self.bias[kept])
-        return Linear(self.reads[narrower.reads], narrower.weight, narrower.bias)
+        return Linear.of(self.weight.take(outputs, axis=1), self.bias[outputs], self.reads)
+
+    def over(self, divisor: float) -> "Linear":
+        weight = self.weight / divisor
+        return Linear(self.reads, weight, self.bias / divisor, largest(weight))
 
     @property
     def is_used(self) -> BoolArray:
         """[out] whether it is ever anything but 0."""
-        return (self.weight != 0).any(0) | (self.bias != 0)
+        return np.logical_or(self.largest.in_column, self.bias)
 
     def __call__(self, x: FloatArray) -> FloatArray:
         """For x [row, in]."""
@@ -71,11 +70,11 @@ class LiveHead:
     key: Linear  # its bias is left out, since it shifts all scores alike...
     key_bias: FloatArray  # ...though it still counts when they are rounded
     value: Linear
-    writes: IntArray  # [out] coordinates
+    writes: Columns  # [out] coordinates
     out: FloatArray  # [value, out]
-    query_gauge: FloatArray  # [query's in, mixture], in units of scores times LOG_WEIGHT
-    key_gauge: FloatArray  # [key's in, mixture], likewise
-    value_gauge: FloatArray  # [value's in, mixture]
+    query_gauge: Gauge  # in units of scores times LOG_WEIGHT
+    key_gauge: Gauge  # likewise
+    value_gauge: Gauge
     read_gauge: FloatArray  # [value, mixture] what later parts see of what the head reads
 
 
@@ -83,7 +82,7 @@ class LiveHead:
 class LiveMlp:
     gauge: Gauge  # its columns are what the neurons read
     neurons: Relu
-    writes: IntArray  # [out] coordinates
+    writes: Columns  # [out] coordinates
 
 
 @dataclass(frozen=True)
@@ -118,77 +117,54 @@ def live_circuit(network: Network, faint: float) -> Circuit:
     walk = _Backwards(network.tokens.shape[1], faint)
     weight, bias = _arrays(network.output)
     output = Linear.of(weight, bias)
-    output_gauge = walk.read(output, RAMP_GAIN * np.abs(output.weight).max(1, initial=0))
+    output_gauge = walk.gauge(output.reads, walk.read(output, RAMP_GAIN * output.largest.in_row))
     blocks = [walk.block(number, network.blocks[number]) for number in reversed(range(len(network.blocks)))]
     return Circuit(blocks[::-1], output, output_gauge)
 
 
-def live_stream(network: Network, circuit: Circuit, tokens: Sequence[int]) -> list[FloatArray]:
-    """A plain forward pass through the live parts alone.
-
-    Gives [2 * block + 1][position, d_model]: before each block's attention, before its MLP, and at the end.
-    """
-    ids = torch.tensor(tokens, dtype=torch.long, device=network.device)
-    x = network.embed(ids, torch.arange(len(ids), device=network.device)).cpu().numpy()
-    mask = np.triu(np.full((len(x), len(x)), -np.inf), 1) if network.config.attention_dir == "causal" else 0
-    stream = [x]
-    for block in circuit.blocks:
-        middle = x + block.attention_bias
-        for head in block.heads if len(x) else ():
-            queries, keys, values = (part(x[:, part.reads]) for part in (head.query, head.key, head.value))
-            scores = queries @ keys.T + mask
-            scores -= scores.max(1, keepdims=True)
-            weights = np.exp(scores, out=np.zeros_like(scores), where=~(scores < UNDERFLOW))
-            middle[:, head.writes] += weights @ values / weights.sum(1, keepdims=True) @ head.out
-        x = middle + block.mlp_bias
-        if block.mlp is not None:
-            x[:, block.mlp.writes] += block.mlp.neurons(middle[:, block.mlp.gauge.columns])
-        stream += [middle, x]
-    return stream
+def array(tensor: Tensor) -> FloatArray:
+    return (tensor if tensor.is_cpu else tensor.cpu()).numpy()
 
 
 def _arrays(affine: Affine) -> tuple[FloatArray, FloatArray]:
-    return affine.weight.cpu().numpy(), affine.bias.cpu().numpy()
+    return array(affine.weight), array(affine.bias)
 
 
 class _Backwards:
     def __init__(self, width: int, faint: float) -> None:
         self.faint = faint
         self.gain = np.zeros(width)  # 0 where later parts read nothing, or only faintly
-        self.held = np.full(width, faint > 0)  # where they read anything at all
         self.rng = np.random.default_rng(0)
         self.mixtures = self.rng.standard_normal((width, MIXTURES))
 
-    def loud(self, weight: FloatArray, axis: int) -> BoolArray:
-        """The entries that are not faint beside the largest along `axis`."""
-        if not self.faint:
-            return weight != 0
-        size = np.abs(weight)
-        return size > self.faint * size.max(axis, keepdims=True, initial=0)
+    def held(self, size: FloatArray) -> Columns:
+        """The coordinates of `size` [d_model] that are not 0, and that later parts read, however faintly."""
+        return (size if self.faint else np.logical_and(size, self.gain)).nonzero()[0]
 
     def loudness(self, weight: FloatArray, axis: int) -> FloatArray:
-        """Absolute values, with 0 for the faint ones."""
-        return np.abs(weight) * self.loud(weight, axis) if self.faint else np.abs(weight)
+        """Absolute values, with 0 for those that are faint beside the largest along `axis`."""
+        size = np.abs(weight)
+        return size * (size > self.faint * size.max(axis, keepdims=True, initial=0)) if self.faint else size
 
-    def gauge(self, columns: IntArray, gain: FloatArray) -> Gauge:
-        return Gauge(columns, self.mixtures[columns] * gain[:, None])
+    def read(self, linear: Linear, gain: FloatArray | float) -> FloatArray:
+        """Notes that `linear` reads its coordinates, and gives their gains for it alone."""
+        own = np.maximum(UNIT, gain)
+        if self.faint:
+            own = own * self.loudness(linear.weight, 0).any(1)
+        self.gain[linear.reads] = np.maximum(self.gain[linear.reads], own)
+        return own
 
-    def read(self, linear: Linear, gain: FloatArray | float) -> Gauge:
-        """Notes that `linear` reads its coordinates, and gives the gauge of those alone."""
-        is_loud = self.loud(linear.weight, 0).any(1) if self.faint else np.ones(len(linear.reads), bool)
-        gain = np.maximum(UNIT, gain) * is_loud
-        self.gain[linear.reads] = np.maximum(self.gain[linear.reads], gain)
-        self.held[linear.reads] = True
-        return self.gauge(linear.reads, gain)
+    def gauge(self, columns: Columns, gain: FloatArray) -> Gauge:
+        return Gauge(columns, gain, self.mixtures)
 
-    def narrowed(self, writes: FloatArray) -> tuple[IntArray, FloatArray]:
+    def narrowed(self, writes: FloatArray) -> tuple[Columns, FloatArray]:
         """The held coordinates that the rows `writes` [part, d_model] reach, and the rows there."""
-        columns = ints(np.flatnonzero((writes != 0).any(0) & self.held))
+        columns = self.held(largest(writes).in_column)
         return columns, writes.take(columns, axis=1)
 
-    def heard(self, columns: IntArray, writes: FloatArray) -> BoolArray:
-        """[part] which of the narrowed rows are loud where something is read."""
-        return np.asarray((self.loud(writes, 1) & (self.gain[columns] > 0)).any(1))
+    def heard(self, columns: Columns, writes: FloatArray, size: FloatArray) -> FloatArray:
+        """[part] above 0 for the narrowed rows that are loud where something is read. `size` is their largest."""
+        return largest(self.loudness(writes, 1) * (self.gain[columns] > 0)).in_row if self.faint else size
 
     def block(self, number: int, block: Block) -> LiveBlock:
         mlp, mlp_spill = self.mlp(block)
@@ -196,38 +172,43 @@ class _Backwards:
         for head in heads:  # only now, since the heads of one block do not read one another
             self.read(head.query, 0.0)
             self.read(head.key, 0.0)
-            self.read(head.value, np.abs(head.value_gauge).mean(1))
-        columns = ints(self.held.nonzero()[0])
+            self.read(head.value, head.value_gauge.gain)
+        columns = np.arange(len(self.gain)) if self.faint else self.gain.nonzero()[0]
         gauge = self.gauge(columns, self.gain[columns])
-        return LiveBlock(number, gauge, heads, attention_bias, mlp, _arrays(block.down)[1], attention_spill, mlp_spill)
+        mlp_bias = array(block.down.bias)
+        return LiveBlock(number, gauge, heads, attention_bias, mlp, mlp_bias, attention_spill, mlp_spill)
 
     def mlp(self, block: Block) -> tuple[LiveMlp | None, Spill | None]:
         up, bias = _arrays(block.up)
-        all_down = _arrays(block.down)[0]
+        all_down = array(block.down.weight)
         writes, down = self.narrowed(all_down)
-        live = self.heard(writes, down)
+        down_size = largest(down).in_row
+        live = self.heard(writes, down, down_size).nonzero()[0]
         spill = None
-        if self.faint and not live.all():
-            size = np.abs(all_down[~live])
-            spill = Spill(np.abs(up[:, ~live]) @ size, np.maximum(bias[~live], 0) @ size)  # relu(a + b) <= |a| + b+
-        if not live.any():
+        if self.faint and len(live) < len(bias):
+            rest = np.delete(np.arange(len(bias)), live)
+            size = np.abs(all_down[rest])
+            spill = Spill(np.abs(up[:, rest]) @ size, np.maximum(bias[rest], 0) @ size)  # relu(a + b) <= |a| + b+
+        if not len(live):
             return None, spill
         linear = Linear.of(up, bias).only(live)
-        down = down if live.all() else down[live]
-        neurons = Relu(linear.weight, linear.bias, down)
-        gauge = self.read(linear, RAMP_GAIN * neurons.steepness * _largest(down, None))
-        return LiveMlp(gauge, neurons, writes), spill
+        if len(live) < len(bias):
+            down, down_size = down.take(live, axis=0), down_size[live]
+        gain = self.read(linear, linear.largest.in_row * (RAMP_GAIN * down_size.max()))
+        return LiveMlp(self.gauge(linear.reads, gain), Relu(linear.weight, linear.bias, down), writes), spill
 
     def attention(self, number: int, block: Block) -> tuple[list[LiveHead], FloatArray, Spill | None]:
-        all_out, constant = _arrays(block.out)
+        constant = array(block.out.bias)
         heads, spilt = [], []
-        for head, own_out in enumerate(all_out.reshape(block.heads, -1, len(constant)) if block.heads else ()):
+        all_out = array(block.out.weight).reshape(block.heads, -1, len(constant)) if block.heads else ()
+        for head, own_out in enumerate(all_out):
             weight, bias = _share(block.value, head, block.heads, block.kv_heads)
             value = Linear.of(weight, bias)
             writes, out = self.narrowed(own_out)
-            if ((value.weight != 0).any(0) & self.heard(writes, out)).any():
-                used = value.is_used & (out != 0).any(1)
-                heads.append(self.head(number, head, block, value.only(used), writes, out[used]))
+            out_size = largest(out).in_row
+            if np.count_nonzero(np.logical_and(value.largest.in_column, self.heard(writes, out, out_size))):
+                used = np.logical_and(value.is_used, out_size).nonzero()[0]
+                heads.append(self.head(number, head, block, value.only(used), writes, out.take(used, axis=0)))
                 continue
             constant = constant + bias @ own_out  # the weights of a softmax sum to 1
             if self.faint:
@@ -235,44 +216,40 @@ class _Backwards:
         return heads, constant, Spill(np.sum(spilt, axis=0), 0 * constant) if spilt else None
 
     def head(
-        self, block_number: int, number: int, block: Block, value: Linear, writes: IntArray, out: FloatArray
+        self, block_number: int, number: int, block: Block, value: Linear, writes: Columns, out: FloatArray
     ) -> LiveHead:
         query = Linear.of(*_share(block.query, number, block.heads, block.heads))
         key = Linear.of(*_share(block.key, number, block.heads, block.kv_heads))
-        used = query.is_used & key.is_used
-        query, key = query.only(used), key.only(used)
-        root = np.sqrt(block.d_head)
-        query = Linear(query.reads, query.weight / root, query.bias / root)
+        used = (query.is_used & key.is_used).nonzero()[0]
+        query = query.only(used).over(math.sqrt(block.d_head))
+        key = key.only(used)
 
         # A coordinate's gain is how far it can move a score, when the other side's coordinates are about 1.
-        query_gain = self.loudness(query.weight, 0) @ _largest(key.weight, 0)
-        key_gain = self.loudness(key.weight, 0) @ (_largest(query.weight, 0) + np.abs(query.bias))
-        read_gain = (self.loudness(out, 1) * self.gain[writes]).max(1)
-        value_gain = (self.loudness(value.weight, 0) * read_gain).max(1)
+        query_gain = self.loudness(query.weight, 0) @ key.largest.in_column
+        key_gain = self.loudness(key.weight, 0) @ (query.largest.in_column + np.abs(query.bias))
+        read_gain = largest(self.loudness(out, 1) * self.gain[writes]).in_row
+        value_gain = largest(self.loudness(value.weight, 0) * read_gain).in_row
         return LiveHead(
             block=block_number,
             number=number,
             query=query,
-            key=Linear(key.reads, key.weight, 0 * key.bias),
+            key=Linear(key.reads, key.weight, np.zeros(len(used)), key.largest),
             key_bias=key.bias,
             value=value,
             writes=writes,
             out=out,
-            query_gauge=self.gauge(query.reads, query_gain * LOG_WEIGHT).mixtures,
-            key_gauge=self.gauge(key.reads, key_gain * LOG_WEIGHT).mixtures,
-            value_gauge=self.gauge(value.reads, value_gain).mixtures,
+            query_gauge=self.gauge(query.reads, query_gain * LOG_WEIGHT),
+            key_gauge=self.gauge(key.reads, key_gain * LOG_WEIGHT),
+            value_gauge=self.gauge(value.reads, value_gain),
             read_gauge=self.rng.standard_normal((len(out), MIXTURES)) * read_gain[:, None],
         )
-
-
-def _largest(weight: FloatArray, axis: int | None) -> FloatArray:
-    """The largest absolute value, without a copy."""
-    return np.maximum(weight.max(axis, initial=0), -weight.min(axis, initial=0))
 
 
 def _share(affine: Affine, head: int, heads: int, groups: int) -> tuple[FloatArray, FloatArray]:
     """The part of a map of `groups` heads side by side that serves query head `head` of `heads`."""
     weight, bias = _arrays(affine)
+    if groups == 1:
+        return weight, bias
     size = len(bias) // groups
     first = head * groups // heads * size
     return weight[:, first : first + size], bias[first : first + size]

@@ -15,11 +15,12 @@ from cachestate.automata.levelled.cover import Covers
 from cachestate.automata.paths import tour
 from cachestate.base.arrays import ints
 from cachestate.base.budget import Budget, generator
-from cachestate.extractor.cascade.circuit import UNIT, live_stream
+from cachestate.extractor.cascade.circuit import UNIT
 from cachestate.extractor.cascade.merging import Exhausted, NoGaps
 from cachestate.extractor.cascade.passes import Prepared, run_pass
 from cachestate.extractor.cascade.radii import FLOAT32, Radii
 from cachestate.extractor.cascade.records import Multiplied, Outcome
+from cachestate.extractor.cascade.stream import live_stream
 from cachestate.extractor.survey import Merges, Survey
 from cachestate.question.labelling import label_prefixes
 from cachestate.question.runner import Reference
@@ -193,10 +194,10 @@ class _Cascade:
         word = generator(self.seed, "cascade").integers(len(question.symbols), size=levels.length).tolist()
         tokens = [*question.prompt, *(question.symbols[symbol] for symbol in word)]
         last = live_stream(self.runner.network, circuit, tokens)[-1][len(question.prompt) :]
-        reading = question.readout.read(torch.from_numpy(circuit.output(last[:, circuit.output.reads])))
+        reading = question.readout.read(torch.from_numpy(circuit.output(last.take(circuit.output.reads, axis=1))))
         node = 0
-        for symbol, label in zip(word, reading.label):
-            if outcome.names[levels.letter[node, symbol]] != reading.names[label]:
+        for symbol, label in zip(word, reading.label.tolist()):
+            if outcome.names[levels.letter.item(node, symbol)] != reading.names[label]:
                 return False
-            node = levels.target[node, symbol]
+            node = levels.target.item(node, symbol)
         return True

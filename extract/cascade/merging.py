@@ -1,13 +1,15 @@
 """Merging rows at one tolerance, within a budget, and the ways in which that can fail."""
 
+import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from cachestate.automata.levelled.rows import Numbering, cluster_rows
-from cachestate.base.arrays import FloatArray
+from cachestate.base.arrays import FloatArray, IntArray
 from cachestate.base.budget import Budget
+from cachestate.extractor.cascade.records import Merge
+from cachestate.extractor.cascade.residual import Gauge, Residual, Vectors
 
+BYTES_PER_COORDINATE = 16  # a float, and the copy that is made of it
 SHORTER = 0.75  # of the length: what to try next when tables outgrow the memory and nothing tells how far they got
 
 
@@ -34,11 +36,19 @@ class Merger:
     size: int = 0  # threads and cache classes so far
 
     def cluster(self, rows: FloatArray) -> Numbering:
-        if not np.isfinite(rows).all():
-            raise NoGaps
         numbering, widest = cluster_rows(rows, self.tolerance)
+        if math.isnan(widest):
+            raise NoGaps
         self.note(widest, 0)
         return numbering
+
+    def merge(self, rows: Residual, gauge: Gauge, prompt: FloatArray, scale: float = 1.0) -> tuple[IntArray, Merge]:
+        """Each row's class [row] under `scale` times the gauge, and what that merged."""
+        held, mixed = rows.gauged(gauge, scale)
+        classes = self.cluster(mixed)
+        self.need(len(classes.first) * len(gauge.columns) * BYTES_PER_COORDINATE + rows.nbytes)
+        kept, moved = held.merged(classes)
+        return classes.number, Merge(Vectors(gauge.columns, kept), prompt.take(gauge.columns, axis=1), moved)
 
     def note(self, widest: float, size: int) -> None:
         self.widest = max(self.widest, widest)

@@ -14,18 +14,19 @@ import torch
 from cachestate.automata.levelled.levels import Levels
 from cachestate.automata.levelled.product import multiply
 from cachestate.automata.levelled.rows import number_rows
-from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.base.arrays import FloatArray, IntArray
 from cachestate.base.budget import Budget
 from cachestate.extractor.cascade.attention import Inputs, run_head
-from cachestate.extractor.cascade.circuit import Circuit, Gauge, LiveBlock, LiveMlp, Spill, live_circuit, live_stream
+from cachestate.extractor.cascade.circuit import Circuit, LiveBlock, LiveMlp, Spill, array, live_circuit
 from cachestate.extractor.cascade.frame import Frame, sparse_frame
-from cachestate.extractor.cascade.merging import Exhausted, Merger, NoGaps
-from cachestate.extractor.cascade.records import Entered, HeadRun, Merge, MlpRun, Multiplied, Outcome, Record, Skipped
-from cachestate.extractor.cascade.residual import Residual, Term, Vectors
+from cachestate.extractor.cascade.merging import BYTES_PER_COORDINATE, Exhausted, Merger, NoGaps
+from cachestate.extractor.cascade.records import Entered, HeadRun, MlpRun, Multiplied, Outcome, Record, Skipped
+from cachestate.extractor.cascade.residual import Residual
+from cachestate.extractor.cascade.stream import live_stream, token_vectors
 from cachestate.question.question import Question
 from cachestate.question.runner import Reference
 
-BYTES_PER_COORDINATE, BYTES_PER_LOGIT = 16, 32  # a float, and the copies that are made of it
+BYTES_PER_LOGIT = 32  # a float, and the copies that are made of it
 
 
 @dataclass(frozen=True)
@@ -79,14 +80,12 @@ class _Pass:
         """A row for each position and symbol, in the order of `Levels.chain`."""
         network, question = self.prepared.frame.network, self.prepared.question
         assert network.positions is not None
-        tokens = network.tokens[list(question.symbols)].double().cpu().numpy()
-        positions = network.positions[len(question.prompt) :][: self.length].cpu().numpy()
+        tokens = token_vectors(network, question.symbols)
+        positions = array(network.positions)[len(question.prompt) :][: self.length]
         position, symbol = np.divmod(np.arange(self.length * len(tokens)), len(tokens))
-        terms = []
-        for table, entry in (tokens, symbol), (positions, position):
-            columns = ints(np.flatnonzero(table.any(0)))
-            terms.append(Term(Vectors(columns, table.take(columns, axis=1)), ints(entry)))
-        return Residual(tuple(terms), np.zeros(tokens.shape[1]))
+        columns = np.arange(tokens.shape[1])
+        rows = Residual.zeros(len(symbol), len(columns))
+        return rows.plus(columns, tokens, symbol).plus(columns, positions, position)
 
     def skipped(self, spill: Spill | None, prompt: FloatArray) -> list[Skipped]:
         """It is measured before the live parts run and recorded after, since those do not read what it writes."""
@@ -96,25 +95,26 @@ class _Pass:
 
     def attention(self, block: LiveBlock, prompt: FloatArray) -> Iterator[Record]:
         """Heads are applied one at a time. All read the block's input, which stays the first term of the rows."""
-        letter, merge = self.merge(block.gauge, prompt)
+        letter, merge = self.merger.merge(self.rows, block.gauge, prompt)
         yield Entered(merge)
-        inputs = Inputs(merge.kept, prompt, self.prepared.frame.network.config.attention_dir == "causal")
         each_once = np.arange(len(merge.kept.values), dtype=np.int32)
-        self.rows = Residual((Term(merge.kept, each_once),), np.zeros(len(self.rows.constant)))
+        zeros = Residual.zeros(len(each_once), prompt.shape[1])
+        self.rows = zeros.plus(merge.kept.columns, merge.kept.values, each_once)
+        inputs = Inputs(self.rows, prompt, self.prepared.frame.network.config.attention_dir == "causal")
         for head in block.heads:
             if head is not block.heads[0]:
-                letter, first = number_rows(np.column_stack([term.entry for term in self.rows.terms]))
+                letter, first = number_rows(self.rows.entry.T)
                 self.rows = self.rows.select(first)
             levels, multiplied = self.transducer(letter)
             yield from multiplied
-            self.pending, added = run_head(head, inputs, levels, self.rows.terms[0].entry, self.merger)
+            self.pending, added = run_head(head, inputs, levels, self.rows.entry[0], self.merger)
             yield self.pending
             reading_rows = self.rows.select(self.pending.threads.reads[:, 0])
             self.rows = reading_rows.plus(head.writes, added, self.pending.read_class)
 
     def mlp(self, mlp: LiveMlp, prompt: FloatArray) -> MlpRun:
         """It runs once for each distinct input."""
-        number, merge = self.merge(mlp.gauge, prompt)
+        number, merge = self.merger.merge(self.rows, mlp.gauge, prompt)
         inputs = merge.kept.values
         self.merger.need(len(inputs) * len(mlp.writes) * BYTES_PER_COORDINATE)
         added = np.empty((len(inputs), len(mlp.writes)))
@@ -127,14 +127,14 @@ class _Pass:
 
     def read_out(self) -> Iterator[Record]:
         question, circuit = self.prepared.question, self.prepared.circuit
-        number, merge = self.merge(circuit.output_gauge, self.prepared.prompt[-1])
+        number, merge = self.merger.merge(self.rows, circuit.output_gauge, self.prepared.prompt[-1])
         self.merger.need(len(merge.kept.values) * len(question.outputs) * BYTES_PER_LOGIT)
         empty_word = merge.prompt[-1:] if question.has_empty else merge.prompt[:0]
-        logits = circuit.output(np.vstack([merge.kept.values, empty_word]))
+        logits = circuit.output(np.concatenate([merge.kept.values, empty_word]))
         if not np.isfinite(logits).all():  # a forward pass will tell whether that is the model's doing
             raise NoGaps
         reading = question.readout.read(torch.from_numpy(logits))
-        levels, multiplied = self.transducer(reading.label[number])
+        levels, multiplied = self.transducer(reading.label.take(number))
         yield from multiplied
         yield Outcome(
             output=circuit.output,
@@ -146,13 +146,6 @@ class _Pass:
             widest=self.merger.widest,
             size=self.merger.size,
         )
-
-    def merge(self, gauge: Gauge, prompt: FloatArray) -> tuple[IntArray, Merge]:
-        """Each row's class [row] under the gauge, and what that merged."""
-        number, first = self.merger.cluster(self.rows.gauged(gauge))
-        self.merger.need(len(first) * len(gauge.columns) * BYTES_PER_COORDINATE + self.rows.nbytes)
-        kept = self.rows.select(first).vectors(gauge.columns)
-        return number, Merge(kept, prompt[:, gauge.columns], self.rows.distance(first[number], gauge.columns))
 
     def transducer(self, letter: IntArray) -> tuple[Levels, list[Multiplied]]:
         """The minimal transducer that writes `letter[row]` in place of each row, and the record of it, if any."""

@@ -109,6 +109,8 @@ class Radii:
         largest = (queries @ (keys.max(0, initial=0) + np.abs(run.head.key_bias))).max(initial=0)
         if not len(run.key.merge.prompt) and largest > -EMPTY / 2:
             return np.inf  # an empty cache is an entry with the score EMPTY, and that would then have weight
+        if not self.unit:
+            return error + SCORE_ROUNDING * largest
         terms = np.count_nonzero(keys, axis=1).max(initial=0) + np.count_nonzero(run.head.key_bias) + 4
         return error + (SCORE_ROUNDING + terms * self.unit) * largest
 

@@ -9,11 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.threads import LOG_WEIGHT, Head, Threads
+from cachestate.automata.levelled.threads import LOG_WEIGHT, Head, Threads, shares
 from cachestate.base.arrays import FloatArray, IntArray
-from cachestate.base.loops import compiled
-from cachestate.extractor.cascade.circuit import MIXTURES, Linear, LiveHead, LiveMlp, Spill
-from cachestate.extractor.cascade.residual import Vectors
+from cachestate.base.loops import in_place
+from cachestate.base.sizes import largest
+from cachestate.extractor.cascade.circuit import Linear, LiveHead, LiveMlp, Spill
+from cachestate.extractor.cascade.residual import MIXTURES, Vectors, greater
 
 FIRST_MEAN = 1 + MIXTURES  # a summary's columns: log Z times LOG_WEIGHT, the mean under the gauge, and the mean itself
 
@@ -29,8 +30,8 @@ class Merge:
     @cached_property
     def size(self) -> FloatArray:
         """[column] no row is larger, and no vector of the prompt."""
-        kept = np.abs(self.kept.values).max(0, initial=0) + self.moved
-        return np.maximum(kept, np.abs(self.prompt).max(0, initial=0))
+        kept = largest(self.kept.values).in_column + self.moved
+        return np.maximum(kept, largest(self.prompt).in_column)
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,12 @@ class HeadRun:
     @cached_property
     def folds(self) -> Folds:
         threads = self.threads
-        log_z = threads.summaries[:, 0] / LOG_WEIGHT
-        values, means = (np.ascontiguousarray(rows[:, FIRST_MEAN:]) for rows in (self.tables.values, threads.summaries))
-        moved, pull, worst = _measure_folds(threads.steps, threads.scores, values, log_z, means)
-        at_start = np.abs(self.tables.start - threads.summaries[threads.start]).max(0)
-        log_moved = float(np.maximum(worst[0], at_start[0] / LOG_WEIGHT))
-        return Folds(np.maximum(moved, at_start[FIRST_MEAN:]), log_moved, pull, float(worst[1]))
+        moved = largest(self.tables.start - threads.summaries.take(threads.start, axis=0)).in_column
+        pull = np.zeros(len(moved))
+        log_moved, mixing = _measure_folds(
+            threads.steps, threads.scores, self.tables.values, threads.summaries, LOG_WEIGHT, FIRST_MEAN, moved, pull
+        )
+        return Folds(moved[FIRST_MEAN:], log_moved, pull[FIRST_MEAN:], mixing)
 
 
 @dataclass(frozen=True)
@@ -124,27 +125,24 @@ class Outcome:
 Record = Entered | HeadRun | Multiplied | MlpRun | Skipped | Outcome
 
 
-@compiled
+@in_place
 def _measure_folds(
-    steps: IntArray, scores: FloatArray, values: FloatArray, log_z: FloatArray, means: FloatArray
-) -> tuple[FloatArray, FloatArray, FloatArray]:
-    """The fields of `Folds`: `moved`, `pull`, and then `log_moved` and `mixing` together. np.maximum keeps a NaN."""
-    moved = np.zeros(values.shape[1])
-    pull = np.zeros(len(moved))
-    worst = np.zeros(2)
+    steps: IntArray, scores: FloatArray, values: FloatArray, summaries: FloatArray, log_weight: float, first_mean: int,
+    moved: FloatArray, pull: FloatArray,
+) -> tuple[float, float]:  # fmt: skip
+    """The fields of `Folds`. It raises the last two [column of a summary], and gives `log_moved` and `mixing`."""
+    log_moved = moved[0] / log_weight
+    mixing = 0.0
     for step in range(len(steps)):
-        old, score, value, new = steps[step, 0], scores[steps[step, 1]], steps[step, 2], steps[step, 3]
-        before = log_z[old]
-        lesser = np.exp(-abs(before - score))  # the smaller weight, as a share of the larger
-        share, rest = 1 / (1 + lesser), lesser / (1 + lesser)
-        if score < before:
-            share, rest = rest, share
-        after = max(before, score) + np.log1p(lesser)
-        worst[0] = np.maximum(worst[0], abs(after - log_z[new]))
-        worst[1] = np.maximum(worst[1], share * rest)
-        for place in range(len(moved)):
-            mean, offered = means[old, place], values[value, place]
+        old = steps[step, 0]
+        new = steps[step, 3]
+        rest, share, log_z = shares(summaries[old, 0] / log_weight, scores[steps[step, 1]])
+        log_moved = greater(log_moved, abs(log_z - summaries[new, 0] / log_weight))
+        mixing = greater(mixing, share * rest)
+        for column in range(first_mean, len(moved)):
+            mean = summaries[old, column]
+            offered = values[steps[step, 2], column]
             folded = rest * mean + share * offered
-            moved[place] = np.maximum(moved[place], abs(folded - means[new, place]))
-            pull[place] = np.maximum(pull[place], share * rest * abs(offered - mean))
-    return moved, pull, worst
+            moved[column] = greater(moved[column], abs(folded - summaries[new, column]))
+            pull[column] = greater(pull[column], share * rest * abs(offered - mean))
+    return log_moved, mixing
