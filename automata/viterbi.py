@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
-from cachestate.base.loops import compiled
+from cachestate.base.loops import compiled, in_place
 
 WORK_PER_MOVE, WORK_PER_SCORE = 30, 400  # measured, in the unit of `base/budget.py`
 
@@ -33,7 +33,9 @@ class Moves:
 
     def states_along(self, words: IntArray) -> IntArray:
         """[word, length + 1] the state after every prefix."""
-        return _states_along(self.delta, self.start, ints(words))
+        states = np.empty((len(words), words.shape[1] + 1), np.int32)
+        _states_along(self.delta, self.start, ints(words), states)
+        return states
 
     def work(self, rows: int, length: int) -> float:
         """Of `best_words`, with making its scores."""
@@ -47,14 +49,12 @@ class Moves:
         return _best_words(self.delta, self.live, self.start, np.ascontiguousarray(scores, np.float64), ints(ends))
 
 
-@compiled
-def _states_along(delta: IntArray, start: int, words: IntArray) -> IntArray:
-    states = np.empty((len(words), words.shape[1] + 1), np.int32)
+@in_place
+def _states_along(delta: IntArray, start: int, words: IntArray, states: IntArray) -> None:
     for row in range(len(words)):
         states[row, 0] = start
         for position in range(words.shape[1]):
             states[row, position + 1] = delta[states[row, position], words[row, position]]
-    return states
 
 
 @compiled

@@ -13,7 +13,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from cachestate.base.arrays import FloatArray
-from cachestate.base.loops import compiled
+from cachestate.base.loops import in_place
 
 PARALLEL_ABOVE = 4_000_000  # multiplications; below it, waking torch's threads costs more than they save
 SPARSE_BELOW = 0.05  # of entries; a compiled model's vectors are nearly one-hot
@@ -75,17 +75,17 @@ def product(left: FloatArray, right: FloatArray) -> FloatArray:
         return left @ right
     sample = left[:: len(left) // SAMPLED_ROWS + 1]
     if np.count_nonzero(sample) < SPARSE_BELOW * sample.size:
-        return _skipping_zeros(np.ascontiguousarray(left), np.ascontiguousarray(right))
+        result = np.zeros((len(left), right.shape[1]))
+        _skipping_zeros(np.ascontiguousarray(left), np.ascontiguousarray(right), result)
+        return result
     return (torch.from_numpy(left) @ torch.from_numpy(right)).numpy()
 
 
-@compiled
-def _skipping_zeros(left: FloatArray, right: FloatArray) -> FloatArray:
-    result = np.zeros((len(left), right.shape[1]))
+@in_place
+def _skipping_zeros(left: FloatArray, right: FloatArray, result: FloatArray) -> None:
     for row in range(len(left)):
         for middle in range(left.shape[1]):
             factor = left[row, middle]
             if factor != 0:
                 for column in range(right.shape[1]):
                     result[row, column] += factor * right[middle, column]
-    return result

@@ -18,22 +18,20 @@ class Largest(NamedTuple):
 
 def largest(matrix: FloatArray) -> Largest:
     """It is 0 where there are no entries, and NaN where one is NaN."""
-    found = Largest(np.zeros(matrix.shape[0]), np.zeros(matrix.shape[1]))
-    _largest(np.ascontiguousarray(matrix, np.float64), *found)
-    return found
+    both = np.zeros(len(matrix) + matrix.shape[1])
+    _largest(np.ascontiguousarray(matrix, np.float64).view(np.int64), both.view(np.int64))
+    return Largest(both[: len(matrix)], both[len(matrix) :])
 
 
 @in_place
-def _largest(matrix: FloatArray, in_row: FloatArray, in_column: FloatArray) -> None:
+def _largest(bits: NDArray[np.int64], both: NDArray[np.int64]) -> None:
     """Without their signs, floats are in the order of their bits, with NaN last. That comparison is vectorised."""
-    bits: NDArray[np.int64] = matrix.view(np.int64)
-    row_bits = in_row.view(np.int64)
-    column_bits = in_column.view(np.int64)
-    for row in range(bits.shape[0]):
+    in_column = both[len(bits) :]
+    for row in range(len(bits)):
         top = 0
-        for column in range(bits.shape[1]):
+        for column in range(len(in_column)):
             size = bits[row, column] & UNSIGNED
-            before = column_bits[column]
+            before = in_column[column]
             top = size if size > top else top
-            column_bits[column] = size if size > before else before
-        row_bits[row] = top
+            in_column[column] = size if size > before else before
+        both[row] = top

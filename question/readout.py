@@ -19,7 +19,7 @@ from cachestate.automata.levelled.rows import number_rows
 from cachestate.automata.moore import DEAD
 from cachestate.base.arrays import FloatArray, IntArray, ints
 from cachestate.base.errors import Error
-from cachestate.base.loops import compiled
+from cachestate.base.loops import in_place
 
 NEAR_TIE = 1e-4  # float32 rounding can plausibly close a smaller margin
 NEAR_FRACTION = 5e-4  # half a unit in the third decimal, to which other numbers are rounded
@@ -98,7 +98,8 @@ class Ranked(Readout):
 
     def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
         scores = np.ascontiguousarray(self.scores(logits).double().cpu().numpy())
-        label, margin = _top_labels(scores, self.label_of)
+        label, margin = np.empty(len(scores), np.int32), np.empty(len(scores))
+        _top_labels(scores, self.label_of, label, margin)
         return self.known_labels, label, torch.from_numpy(margin)
 
 
@@ -248,20 +249,19 @@ class Number(Readout):
         return error
 
 
-@compiled
-def _top_labels(logits: FloatArray, label_of: IntArray) -> tuple[IntArray, FloatArray]:
-    """[row] the label of the first top output, and its lead over every output of another label."""
-    labels, margins = np.empty(len(logits), np.int32), np.empty(len(logits))
+@in_place
+def _top_labels(logits: FloatArray, label_of: IntArray, labels: IntArray, margins: FloatArray) -> None:
+    """Fills [row] the label of the first top output, and its lead over every output of another label."""
     for row in range(len(logits)):
         winner = 0
         for output in range(1, len(label_of)):
             winner = output if logits[row, output] > logits[row, winner] else winner
         rival = -np.inf
         for output in range(len(label_of)):
-            rival = max(rival, -np.inf if label_of[output] == label_of[winner] else logits[row, output])
+            is_rival = label_of[output] != label_of[winner]
+            rival = logits[row, output] if is_rival and logits[row, output] > rival else rival
         labels[row] = label_of[winner]
         margins[row] = logits[row, winner] - rival
-    return labels, margins
 
 
 def _total_variation(points: Tensor, centres: Tensor) -> Tensor:

@@ -59,15 +59,14 @@ class Relu:
         return self._row_by_row(x, SIGNED_COORDINATES)
 
     def _is_for_loop(self, x: FloatArray) -> bool:
-        return np.count_nonzero(x[:SAMPLED_ROWS]) <= FEW_INPUTS * min(len(x), SAMPLED_ROWS)
+        return int(np.count_nonzero(x[:SAMPLED_ROWS])) <= FEW_INPUTS * min(len(x), SAMPLED_ROWS)
 
     def _row_by_row(self, x: FloatArray, most_steep: int) -> FloatArray:
         total = np.zeros((len(x), self.down.shape[1]))
-        matrices = [np.ascontiguousarray(matrix) for matrix in (x, self.up, self.bias, self.down)]
-        sums, slope = np.empty((2, len(self.bias))), np.zeros(total.shape[1])
-        _relu_rows(
-            *matrices, self.steepness, np.empty(most_steep, int), np.empty(len(self.bias), int), sums, slope, total
-        )
+        x, up, bias, down = map(np.ascontiguousarray, (x, self.up, self.bias, self.down))
+        steep, on = np.empty(most_steep, int), np.empty(len(self.bias), int)
+        sums, slope = np.zeros((2, len(self.bias))), np.zeros(total.shape[1])
+        _relu_rows(x, up, bias, down, self.steepness, steep, on, sums, slope, total)
         return total
 
     @cached_property
@@ -153,7 +152,9 @@ def _relu_rows(
     As many steep inputs as `steep` has room for are summed apart. Whole numbers need not be: they are summed exactly.
     """
     for row in range(len(x)):
-        sums[:] = 0  # [2, neuron] from the other inputs, and from the steep ones
+        for neuron in range(len(bias)):
+            sums[0, neuron] = 0  # from the other inputs...
+            sums[1, neuron] = 0  # ...and from the steep ones
         n_steep = 0
         for place in range(x.shape[1]):
             given = x[row, place]

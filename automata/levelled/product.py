@@ -7,7 +7,7 @@ only modulo k, or a summary that is overwhelmed before its query comes, is gone 
 import numpy as np
 
 from cachestate.automata.levelled.levels import Levels, merge_backwards
-from cachestate.automata.levelled.rows import cleared, intern_three, slots_for
+from cachestate.automata.levelled.rows import cleared, intern_three, lesser, slots_for
 from cachestate.automata.levelled.threads import Threads
 from cachestate.base.arrays import IntArray, ints
 from cachestate.base.loops import in_place
@@ -64,9 +64,10 @@ def _multiply(
         size = (bounds[level + 1] - bounds[level]) * symbols
         most_begun = 0
         for node in range(first[level], first[level + 1]):
-            most_begun = max(most_begun, starts[node, 1] - starts[node, 0])
-        limit = min(size * (longest + most_begun) + len(held) + 1, room)
-        class_mask = cleared(class_slots, min(size, room))
+            begun = starts[node, 1] - starts[node, 0]
+            most_begun = begun if begun > most_begun else most_begun
+        limit = lesser(size * (longest + most_begun) + len(held) + 1, room)
+        class_mask = cleared(class_slots, lesser(size, room))
         cell_mask = cleared(cell_slots, limit)
         n_cells = np.int64(0)
         longest = 1
@@ -83,7 +84,7 @@ def _multiply(
                     held[count] = fresh
                     fresh -= 1
                 count += 1
-            longest = max(longest, count)
+            longest = count if count > longest else longest
             for symbol in range(symbols):
                 if n_classes + 1 >= room or n_cells + count >= limit:
                     return level

@@ -32,6 +32,12 @@ def slots_for(capacity: int) -> IntArray:
 
 
 @inner
+def lesser(one: int, other: int) -> int:
+    """Python's `min` would be compiled anew for each pair of integer types."""
+    return one if one < other else other
+
+
+@inner
 def cleared(slots: IntArray, capacity: int) -> int:
     """The mask of an empty table for that many rows, which will leave it at least half empty."""
     size = 2
@@ -107,11 +113,15 @@ def intern_near(slots: IntArray, mask: int, rows: FloatArray, row: int, width: i
     for column in range(width):  # the lines take the columns in turn
         x, y, z = y, z, x + rows[row, column] * SLANTS[column % LINE]
     size = 8 * ((width + 2) // 3) * tolerance
-    xs, ys, zs = _cells(x / size), _cells(y / size), _cells(z / size)
-    reach = (xs[0] != xs[1]) + 2 * (ys[0] != ys[1]) + 4 * (zs[0] != zs[1])
+    x_cell, x_next = _cells(x / size)
+    y_cell, y_next = _cells(y / size)
+    z_cell, z_next = _cells(z / size)
+    reach = (x_cell != x_next) + 2 * (y_cell != y_next) + 4 * (z_cell != z_next)
     corner = reach
     while True:
-        code = ((xs[corner & 1] * SCATTER + ys[corner >> 1 & 1]) * SCATTER + zs[corner >> 2]) * SCATTER >> 32
+        code = (x_next if corner & 1 else x_cell) * SCATTER
+        code = (code + (y_next if corner & 2 else y_cell)) * SCATTER
+        code = (code + (z_next if corner & 4 else z_cell)) * SCATTER >> 32
         while slots[code & mask] >= 0:
             found = np.int64(slots[code & mask])
             distance = _distance(rows, found, row, width)

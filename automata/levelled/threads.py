@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.rows import cleared, intern_near, intern_three, number_rows, slots_for
+from cachestate.automata.levelled.rows import cleared, intern_near, intern_three, lesser, number_rows, slots_for
 from cachestate.base.arrays import FloatArray, IntArray, ints
 from cachestate.base.loops import in_place, inner
 
@@ -200,10 +200,10 @@ def _lifetimes(
 @inner
 def shares(before: float, score: float) -> tuple[float, float, float]:
     """For a cache with this log Z and one more entry: the cache's share of the weight, the entry's, and their log Z."""
-    lesser = math.exp(-abs(before - score))  # the smaller weight, as a share of the larger
+    ratio = math.exp(-abs(before - score))  # the smaller weight, as a share of the larger
     if score < before:
-        return 1 / (1 + lesser), lesser / (1 + lesser), before + math.log1p(lesser)
-    return lesser / (1 + lesser), 1 / (1 + lesser), score + math.log1p(lesser)
+        return 1 / (1 + ratio), ratio / (1 + ratio), before + math.log1p(ratio)
+    return ratio / (1 + ratio), 1 / (1 + ratio), score + math.log1p(ratio)
 
 
 @inner
@@ -225,7 +225,7 @@ def _follow(
     thread_slots: IntArray, summary_slots: IntArray, step_slots: IntArray, read_slots: IntArray,
     bounds: IntArray, rows: IntArray, after: IntArray, read: IntArray, starts: IntArray,
     reads: IntArray, summaries: FloatArray, start: IntArray, steps: IntArray,
-) -> tuple[int, int, int, int, int, float]:  # fmt: skip
+) -> tuple:  # fmt: skip
     """Fills the last nine with the fields of `Threads`, until one of them is full.
 
     Gives the level reached, the numbers of threads, summaries, steps and reads, and the widest merge.
@@ -262,11 +262,11 @@ def _follow(
                     q += 1
             starts[node, 1] = n_threads
         bounds[level + 1] = n_threads
-        thread_mask = cleared(thread_slots, min((n_threads - bounds[level]) * symbols, len(rows) - n_threads))
+        thread_mask = cleared(thread_slots, lesser((n_threads - bounds[level]) * symbols, len(rows) - n_threads))
 
         for thread in range(bounds[level], bounds[level + 1]):
-            spare = min(min(len(rows) - n_threads, len(summaries) - n_summaries), len(steps) - max(n_steps, n_reads))
-            if spare <= symbols:
+            spare = lesser(len(rows) - n_threads, len(summaries) - n_summaries)
+            if lesser(spare, lesser(len(steps) - n_steps, len(reads) - n_reads)) <= symbols:
                 return level, n_threads, n_summaries, n_steps, n_reads, widest
             node = rows[thread, 0]
             own = np.int64(rows[thread, 1])

@@ -66,10 +66,12 @@ class Residual:
     def plus(self, columns: Columns, values: FloatArray, entry: IntArray) -> Residual:
         """With one more term, in which each row has the vector `entry` [row] of `values` [vector, column]."""
         old = self.table
-        vectors = len(old.start) - 1
-        table = Table.with_room(vectors + len(values), len(old.value) + np.count_nonzero(values))
-        for before, after in zip(old, table):
-            after[: len(before)] = before
+        vectors, numbers = len(old.start) - 1, len(old.value)
+        table = Table.with_room(vectors + len(values), numbers + int(np.count_nonzero(values != 0)))
+        if vectors:
+            table.start[: vectors + 1] = old.start
+            table.column[:numbers] = old.column
+            table.value[:numbers] = old.value
         _append(columns, np.ascontiguousarray(values), vectors, *table)
         return Residual(table, np.concatenate([self.entry, entry[None] + vectors], dtype=np.int32), self.constant)
 
