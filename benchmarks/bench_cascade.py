@@ -12,6 +12,7 @@ import cachestate as cs
 
 NEEDLE = "".join(random.Random(0).choices("01", k=40))
 CASES = {"parity": 64, "tomita4": 64, "ring": 48, "needle": 64}
+LONG_RING = 128  # positions; there Tracr's weights are wrong on some words, and the classes are too many to follow
 ENUMERATION_SECONDS, LEARNER_SECONDS = 5, 40
 
 
@@ -75,7 +76,25 @@ def measure(method: str, name: str, path: Path) -> tuple[float, str]:
     return seconds, f"{right(name, result.automaton, length)}; exact to {result.exact_length}"
 
 
-def main() -> None:
+def measure_long(path: Path, expect: str | None) -> tuple:
+    warm_up()
+    model = cs.load_model(path)
+    result, seconds = timed(lambda: cs.extract(model, expect=expect))
+    subject = result.expect or result
+    word = "-" if subject.counterexample is None else len(subject.counterexample)
+    return seconds, result.report["covered_length"], result.states, subject.exact_length, word
+
+
+def long_ring() -> None:
+    header("Model", "N", "Held against", "Seconds", "Covered to", "States", "Exact to", "Differing word", "Peak MB")
+    with tempfile.TemporaryDirectory() as folder:
+        isolated(build, "ring", LONG_RING, path := Path(folder) / "model.pt")
+        for expect in None, "zoo:ring":
+            cells, peak = isolated(measure_long, path, expect)
+            row("ring", LONG_RING, expect or "its own automaton", *cells, peak)
+
+
+def beside_others() -> None:
     header("Model", "N", "Method", "Seconds", "Peak MB", "Answer")
     with tempfile.TemporaryDirectory() as folder:
         for name, length in CASES.items():
@@ -83,3 +102,9 @@ def main() -> None:
             for method in ["cascade", *["sketch"] * SHARED.is_dir(), "enumeration", "AALpy KV"]:
                 (seconds, answer), peak = isolated(measure, method, name, path)
                 row(name, length, method, seconds, peak, answer)
+
+
+def main() -> None:
+    beside_others()
+    print()
+    long_ring()

@@ -99,9 +99,8 @@ def follow(levels: Levels, head: Head, memory: float, max_summaries: int) -> Thr
         threads, used = _attempt(levels, head, tables, room)
         if threads.length == levels.length:
             return threads
-        for name, size, count, limit in zip(room._fields, room, used, most):
-            if count + symbols >= size >= limit:
-                return Overflow(threads.length, name == "summaries" and size >= max_summaries)
+        if any(count + symbols >= size >= limit for size, count, limit in zip(room, used, most)):
+            return Overflow(threads.length, used.summaries + symbols >= room.summaries >= max_summaries)
         wanted = _Room(*[4 * size if 4 * (count + symbols) >= size else size for size, count in zip(room, used)])
 
 
