@@ -27,8 +27,10 @@ CHECKING_SHARE = 0.5  # of what --seconds has left; the rest is for trying words
 
 @evaluating()
 def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
-    """Enumeration and bounds are checked by the arithmetic that settled their margins. The cascade has a checker of its own,
-    which may fail to follow; so that one is tried here, and if it fails the words are enumerated as far as they go.
+    """Enumeration and bounds are checked by the arithmetic that settled their margins.
+
+    The cascade has a checker of its own, which may fail to follow. So that one is tried here, and if it fails the words
+    are enumerated as far as they go.
     """
     if not has_conditions(run.runner.question):
         raise Error("a certificate needs --labels argmax or support, and outputs with names of their own")
