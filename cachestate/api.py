@@ -181,7 +181,7 @@ def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Pl
 def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
     model, options = plan.build(), Options(engine="cascade", memory=CHECK_GB, progress=progress)
     runner = _prepared(model, options)[1]
-    standing = run(Scout(runner), options, [plan.truth], budget_for(options)).expected[0].standing
+    standing = run(Scout.plain(runner), options, [plan.truth], budget_for(options)).expected[0].standing
     if (refuted := standing.refutation) is not None:
         raise Error(
             f"the weights would be wrong, so there are none: {spell(refuted.word)} gives "

@@ -15,6 +15,7 @@ from cachestate.proof.certificate import Certificate, to_dict
 from cachestate.proof.checker import check_certificate
 from cachestate.question.conditions import has_conditions
 from cachestate.question.evidence import Proved
+from cachestate.question.fast.scout import Scout
 from cachestate.question.question import Question
 from cachestate.run import SECONDS, TREE_SHARE, Held, Run
 from cachestate.transformer.model import Transformer, hash_of, unnamed
@@ -45,8 +46,9 @@ def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
     assert run.survey.merges is not None
     if run.survey.merges.is_plain and check_certificate(model, written, budget.part(CHECKING_SHARE)).ok:
         return written
-    holder = Holder(run.scout, run.survey, run.options)
-    tried = holder.surveyed_proof(held.subject, Tree(run.scout).grow(budget.part(TREE_SHARE)))
+    scout = Scout.plain(run.runner)  # as far as the checker can follow in as much time
+    survey = Tree(scout).grow(budget.part(TREE_SHARE))
+    tried = Holder(scout, run.survey, run.options).surveyed_proof(held.subject, survey)
     if tried.length < proof.length:
         notify(
             f"the checker cannot follow the cascade's proof for this model, so the certificate is by enumeration, "

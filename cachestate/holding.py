@@ -21,7 +21,7 @@ from cachestate.proof.cases import has_cases
 from cachestate.proof.certificate import Hint
 from cachestate.proof.checker.enumeration import checkable_length
 from cachestate.question.conditions import conditions_of
-from cachestate.question.evidence import Covered, Evidence, Proved, weigh
+from cachestate.question.evidence import Covered, Evidence, Proved, Refuted, Standing, weigh
 from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
 from cachestate.question.question import Question
@@ -96,7 +96,7 @@ class Holder:
         question, wants_proof = runner.question, wants_proof and isinstance(runner, Reference)
         found: list[Evidence] = [Covered(survey.length, frozenset(), ())]
         if not subject.is_exact_fit:
-            found = rates.count(runner, survey.behaviour, automaton)
+            found = rates.count(self.scout, survey.behaviour, automaton)
         if wants_proof:
             found += self.surveyed_proofs(subject, budget.part(RETRIAL_SHARE))
         if survey.proposal is not None:
@@ -111,7 +111,16 @@ class Holder:
         found[:0] = self.streamed(subject, stream, found, 0, wants_proof, budget.part(FIRST_STREAM_SHARE))
         found += self.bounded(subject, found, budget.part(WANTED_PROOF_SHARE if wants_proof else OFFERED_PROOF_SHARE))
         found += self.searched(subject, found, budget.part(SEARCH_SHARE))
-        return self.streamed(subject, stream, found, 1, wants_proof, budget.part(STREAM_SHARE)) + found
+        found[:0] = self.streamed(subject, stream, found, 1, wants_proof, budget.part(STREAM_SHARE))
+        self.standing(found)
+        return found
+
+    def standing(self, found: Sequence[Evidence]) -> Standing:
+        """A word that differs in float64 may have passed in float32, and then none of float32's findings stand."""
+        for refuted in found:
+            if isinstance(refuted, Refuted):
+                self.scout.audit(refuted.word)
+        return weigh(found, self.runner.question.length)
 
     def streamed(
         self,
@@ -123,8 +132,7 @@ class Holder:
         budget: Budget,
     ) -> list[Evidence]:
         """Every word, up to `short_by` symbols short of the first length that is known to differ."""
-        question = self.runner.question
-        standing = weigh(found, question.length)
+        question, standing = self.runner.question, self.standing(found)
         goal = min(standing.differing) - short_by if standing.differing else question.length
         evidence = stream.advance(goal, standing.exact_length, budget)
         if not (evidence and proves):
@@ -169,7 +177,7 @@ class Holder:
     def bounded(self, subject: Subject, found: Sequence[Evidence], budget: Budget) -> list[Evidence]:
         """A proof from the weights of one block, for the lengths short of the first that is known to differ."""
         question, survey = self.runner.question, self.survey
-        standing = weigh(found, question.length)
+        standing = self.standing(found)
         goal = min(standing.differing, default=question.length + 1) - 1
         # A certificate by bounds is checked far sooner than one by enumeration, so it is worth a little effort anyway.
         is_wanted = self.options.certify and survey.engine == "tree" and goal >= survey.length
@@ -188,8 +196,7 @@ class Holder:
 
     def searched(self, subject: Subject, found: Sequence[Evidence], budget: Budget) -> list[Evidence]:
         """A word that differs, shorter than any that is known."""
-        question = self.runner.question
-        standing = weigh(found, question.length)
+        question, standing = self.runner.question, self.standing(found)
         shortest = standing.exact_length + 1
         longest = question.length if standing.refutation is None else len(standing.refutation.word) - 1
         longest = min(longest, rates.affordable_length(self.runner, self.survey.length))

@@ -6,6 +6,7 @@ from cachestate.automata.levelled.behaviour import Behaviour, Comparison
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
 from cachestate.question.evidence import Agreement, Covered, Evidence, Rate, Refuted
+from cachestate.question.fast.scout import Scout
 from cachestate.question.labelling import longest_affordable, repaying_words, shown_labels, word_work
 from cachestate.question.question import Question
 from cachestate.question.runner import Runner
@@ -51,13 +52,13 @@ def first_difference(question: Question, behaviour: Behaviour, automaton: Automa
     return [] if word is None else [word]
 
 
-def count(runner: Runner, behaviour: Behaviour, automaton: Automaton) -> list[Evidence]:
+def count(scout: Scout, behaviour: Behaviour, automaton: Automaton) -> list[Evidence]:
     """The automaton against the label of every word in the behaviour."""
-    question = runner.question
-    compared = _compared(question, behaviour, automaton, by_label=True)
+    compared = _compared(scout.exact.question, behaviour, automaton, by_label=True)
+    scout.audit(compared.counterexample)
     rows = []
     for length, share in enumerate(compared.shares):
         by_label = {label: Rate(own, None, own, own) for label, own in compared.by_label.get(length, {}).items()}
         rows += [] if share is None else [Agreement(length, share, None, share, share, by_label)]
     covered = Covered(behaviour.length, compared.differing, tuple(rows))
-    return [covered, *confirm(runner, automaton, compared.counterexample)]
+    return [covered, *confirm(scout.exact, automaton, compared.counterexample)]

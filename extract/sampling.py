@@ -51,6 +51,7 @@ def sample(
         tally = _Tally(runner, automaton, length)
         with scout.working():
             tally.add_drawn(scout, words, budget, rng)
+        scout.audit(tally.lead)
     else:
         return []
     return [Sampled(tuple(tally.rows(covered + 1))), *confirm(runner, automaton, tally.lead)]

@@ -79,8 +79,9 @@ class Streaming:
         agreeing = Streamed(stream.length, frozenset(), (), least)
         if wrong is None:
             return [agreeing]
-        length = len(wrong.first)
-        refuted = rates.confirm(self.scout.exact, self.automaton, self.question.spelt(wrong.first))
+        length, word = len(wrong.first), self.question.spelt(wrong.first)
+        self.scout.audit(word)
+        refuted = rates.confirm(self.scout.exact, self.automaton, word)
         if self.question.accept is None:
             return [Streamed(length, frozenset([length]), (stream.wrong_rate(),), least), *refuted]
         self.reach = stream.length
@@ -90,6 +91,6 @@ class Streaming:
         survey = self.tree.grow(budget)
         if survey.length <= beyond:
             return []
-        covered, *refuted = rates.count(self.scout.exact, survey.behaviour, self.automaton)
+        covered, *refuted = rates.count(self.scout, survey.behaviour, self.automaton)
         assert isinstance(covered, Covered)
         return [Streamed(covered.length, covered.differing, covered.rows, survey.min_margin), *refuted]

@@ -37,6 +37,10 @@ class Called:
         return torch.device("cpu")
 
     @property
+    def has_own_threads(self) -> bool:
+        return self.tried.caller.recompiles
+
+    @property
     def has_cache(self) -> bool:
         return False
 
@@ -70,7 +74,7 @@ class Called:
         batches = [self._along(batch)[:, -tails.depth :] for batch in words.split(step)]
         logits = torch.cat(batches).view(len(heads), len(leaves) * tails.depth, -1)
         places = torch.from_numpy(leaf_of * tails.depth + tails.lengths - 1)
-        return logits.index_select(1, places).clamp_(min=IMPOSSIBLE)
+        return logits.index_select(1, places).double().clamp_(min=IMPOSSIBLE)
 
     def tail_price(self, length: int, levels: Sequence[float]) -> Price:
         if self.shares_prefixes:

@@ -30,7 +30,6 @@ LANE_WORK_PER_CACHED = 0.8
 LANE_WORK_PER_SCORE = 6
 LANE_ROWS = 64, 128  # that two cores take at once in a narrow model, and in a wide one
 WIDE_WEIGHTS = 100_000  # in a block. Past that, each weight has to serve more words, or loading it is the bottleneck.
-LANE_BATCH_BYTES = 8e6  # of logits, which then stay near the processor
 GPU_GAIN = 300  # over two cores in float64; an H100 does better, and a small card worse
 GPU_ROWS = 4096  # fewer take no less time
 GPU_MEMORY_SHARE = 0.5
@@ -100,7 +99,7 @@ class Cost:
             activations=len(network.output.bias),
             scores=0,
             cached=0,
-            batch_bytes=min(batch_bytes, 2 * LANE_BATCH_BYTES),  # counted as float64
+            batch_bytes=batch_bytes,
             granule=granule,
             full_rows=granule,
         )
@@ -140,10 +139,7 @@ class Cost:
 
 def _weights_and_outputs(network: Network) -> tuple[int, int]:
     """Of all products together."""
-    maps = [network.output] + ([network.head] if network.head else [])
-    for block in network.blocks:
-        maps += [block.query, block.key, block.value, block.out, block.up, block.down]
-        maps += [block.gate] if block.gate else []
+    maps = network.maps
     return sum(affine.weight.numel() for affine in maps), sum(len(affine.bias) for affine in maps)
 
 

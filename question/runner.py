@@ -71,6 +71,10 @@ class Runner(Protocol):
     def is_causal(self) -> bool: ...
 
     @property
+    def has_own_threads(self) -> bool:
+        """Whether its passes run on threads that are not torch's."""
+
+    @property
     def has_cache(self) -> bool:
         """Whether it is a `Caching` one, for this question."""
 
@@ -147,6 +151,10 @@ class Reference:
     @property
     def is_causal(self) -> bool:
         return self.network.config.attention_dir == "causal"
+
+    @property
+    def has_own_threads(self) -> bool:
+        return False
 
     @property
     def has_cache(self) -> bool:

@@ -248,3 +248,13 @@ def test_markers_are_no_symbols_and_odd_tensors_are_priced():
     function = torch.func.vmap(lambda row: table[row].cumsum(0))
     result = cs.extract(function, vocab=["0", "1", "[CLS]", "EOS"], prompt=["[CLS]"], max_length=3)
     assert result.automaton.alphabet == ("0", "1")
+
+
+def test_a_threshold_within_rounding_is_judged_alike_on_short_words_and_streamed_ones(monkeypatch):
+    monkeypatch.setattr("cachestate.extractor.surveying.SHORT_WORDS", 16)
+    logits = torch.tensor([0.36, 0.64, 1e-30]).log()
+    threshold = float(logits.double().softmax(0)[0]) - 1e-12
+    model = cs.load_model(lambda ids: logits.repeat(*ids.shape, 1), vocab=["0", "1", "<bos>"], positions=13)
+    for own in threshold, threshold + 2e-12:
+        with pytest.warns(cs.Notice, match="near tie"):
+            assert cs.extract(model, labels="support", threshold=own).exact_length == 12

@@ -26,7 +26,7 @@ def slow_clock(monkeypatch, step):
 @pytest.mark.parametrize("flags", [[], ["--expect", "zoo:ring", "--certificate", "c.json"]])
 def test_a_busy_machine_gives_the_same_bytes(run, monkeypatch, flags):
     for name in "SECONDS", "CERTIFY_SECONDS", "EXPECT_SECONDS":
-        monkeypatch.setattr(f"cachestate.run.{name}", 0.7)
+        monkeypatch.setattr(f"cachestate.run.{name}", 0.3)
     outputs = []
     for step in 1e-9, 3600:
         slow_clock(monkeypatch, step)

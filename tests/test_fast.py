@@ -19,6 +19,7 @@ from cachestate.extractor.mutation import Breeder
 from cachestate.extractor.rates import confirm
 from cachestate.extractor.tree.stream import Stream
 from cachestate.extractor.witness import Search
+from cachestate.holding import Holder
 from cachestate.question.fast import lanes, operations, scout, weights
 from cachestate.question.fast.lanes import Lanes, suits_lanes
 from cachestate.question.fast.scout import Scout, trial_of
@@ -166,7 +167,7 @@ def test_near_ties_fall_as_in_float64_on_two_hundred_models(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 6, 7])  # 5 has so many close calls that float32 is not used
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 7, 8])  # 5 and 6 have so many close calls that float32 is not used
 def test_a_whole_run_is_the_same_in_float32(seed, device, monkeypatch, request, recwarn):
     model, options, automaton = nearly_tied(seed)
     plain = cs.extract(model, **options, expect=automaton, engine="tree")
@@ -237,6 +238,64 @@ def test_float32_is_given_up_where_the_trial_or_a_recheck_shows_it_far_off(alway
     with pytest.warns(cs.Notice, match="all are run in float64"):
         result = cs.extract(model, expect=automaton)
     assert result.expect == wanted and result.report["rechecked_below"] is None
+
+
+def steep_ramp(length):
+    """Its label changes on the word of all ones alone, by a ramp that float32 rounds away."""
+    weights = {"embed.W_E": np.eye(4)[[0, 3, 0]], "unembed.W_U": np.zeros((4, 2)), "unembed.b_U": np.array([0.5, 0])}
+    weights["embed.W_E"][0, [1, 3]] = weights["embed.W_E"][2, 3] = weights["unembed.W_U"][2, 1] = 1
+    own = {f"attn.W_{part}": np.zeros((1, 4, 1)) for part in "QKV"} | {"attn.W_O": np.eye(4)[None, 1:2]}
+    own["attn.W_Q"][0, 3], own["attn.W_K"][0, 0], own["attn.W_V"][0, 1] = 1, 50, 1  # it reads 1 / (1 + the ones)
+    own |= {
+        "mlp.W_in": np.zeros((4, 2)),
+        "mlp.b_in": 1e10 / (length + 0.5) - np.arange(2),
+        "mlp.W_out": np.zeros((2, 4)),
+    }
+    own["mlp.W_in"][1], own["mlp.W_out"][:, 2] = -1e10, [1, -1]
+    weights |= {f"blocks.0.{name}": weight for name, weight in own.items()}
+    weights["pos_embed.W_pos"] = np.zeros((length + 1, 4))
+    return cs.Transformer.from_weights({"vocab": ["<bos>", "0", "1"], "outputs": ["u", "v"]}, weights)
+
+
+def test_a_steep_ramp_is_never_run_in_float32(always_fast, monkeypatch):
+    monkeypatch.setattr(scout, "trial_of", lambda exact, quick: scout.Trial(quick))  # a trial that saw no gap
+    result = cs.extract(steep_ramp(12), expect=cs.Automaton("01", [[0, 0]], ["u"]), engine="tree")
+    assert result.expect.counterexample == ("1",) * 12 and result.report["rechecked_below"] is None
+
+
+@pytest.mark.parametrize("has_needle", [False, True])
+def test_a_word_that_the_two_precisions_label_apart_ends_float32(always_fast, monkeypatch, has_needle):
+    """Whether float32 calls it wrong, or float64 does."""
+    monkeypatch.setattr(scout, "STEEPEST", np.inf)
+    monkeypatch.setattr(scout, "trial_of", lambda exact, quick: scout.Trial(quick))
+    counter = cs.Automaton("01", [[ones, min(ones + 1, 12)] for ones in range(13)], ["u"] * 12 + ["v"])
+    other = cs.Automaton("01", [[0, 0]], ["u"])
+    if not has_needle:  # float32 agrees with `other` everywhere, so the word has to come from elsewhere
+        monkeypatch.setattr(Holder, "bounded", lambda self, subject, *_: confirm(self.runner, other, ("1",) * 12))
+    with pytest.warns(cs.Notice, match="all are run in float64"):
+        verdict = cs.extract(steep_ramp(12), expect=counter if has_needle else other, engine="tree").expect
+    assert (verdict.status, verdict.exact_length) == (("agrees", 12) if has_needle else ("differs", 11))
+
+
+@pytest.mark.parametrize("outputs, symbols, suits", [(256, 256, True), (20_000, 2, False), (1000, 1000, False)])
+def test_lanes_are_used_only_where_one_group_of_words_fits_a_batch(outputs, symbols, suits):
+    model = untrained(0, length=20)
+    tables = {"embed.W_E": np.zeros((symbols + 1, 8)), "unembed.W_U": np.zeros((8, outputs))}
+    tables["unembed.b_U"] = np.zeros(outputs)
+    names = {"vocab": ["<bos>", *map(str, range(symbols))], "outputs": [f"o{number}" for number in range(outputs)]}
+    runner = runner_for(cs.Transformer.from_weights(model.config | names, arrays(model) | tables))
+    assert suits_lanes(runner) == suits
+    assert not suits or Lanes.of(runner).tail_price(19, [symbols]).batch
+
+
+def test_blocks_without_heads(always_fast):
+    model = untrained(0, length=8)
+    weights = {name: own[:0] if ".attn." in name and "b_O" not in name else own for name, own in arrays(model).items()}
+    model = cs.Transformer.from_weights({key: model.config[key] for key in ("vocab", "outputs")}, weights)
+    result = cs.extract(model, engine="tree")
+    labels = plain_labels(model, 8)
+    assert result.exact_length > 0
+    assert all(result.automaton.label(word) == labels[word] for word in words_up_to("01", result.exact_length, 1))
 
 
 def test_an_overflow_in_float32_is_rechecked(always_fast, monkeypatch):

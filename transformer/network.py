@@ -61,6 +61,14 @@ class Network:
         return self.tokens.device
 
     @property
+    def maps(self) -> list[Affine]:
+        """All its matrix products."""
+        maps = [self.output, self.head]
+        for block in self.blocks:
+            maps += [block.query, block.key, block.value, block.out, block.up, block.down, block.gate]
+        return [affine for affine in maps if affine is not None]
+
+    @property
     def floats_per_token(self) -> int:
         """About how many activations a token needs at once, its keys and values included."""
         widths = [len(block.key.bias) + len(block.value.bias) for block in self.blocks]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, IntArray, ints
 from cachestate.base.pools import cores
-from cachestate.question.cost import Cost, Price
+from cachestate.question.cost import LANE_ROWS, Cost, Price, is_wide
 from cachestate.question.fast.kernel import OWN_TOKEN, kernel
 from cachestate.question.fast.weights import Weights, has_like_blocks
 from cachestate.question.question import Question
@@ -25,6 +25,7 @@ from cachestate.question.tails import Tails
 MAX_WEIGHTS = 4_000_000  # a larger model is bound by matrix products alone, and torch's are as fast
 MOST_LANES = 64  # on any processor
 BYTES_PER_FLOAT = 4
+NEAR_BYTES = 16e6  # of a batch's logits, counted as float64; so few stay near the processor
 PIECES = 16  # of a batch for each core, so that none waits long for the others at the end
 SHARED_FROM = 200_000  # multiplications of vectors; less is done before a second thread has started
 
@@ -32,14 +33,23 @@ SHARED_FROM = 200_000  # multiplications of vectors; less is done before a secon
 def suits_lanes(reference: Reference) -> bool:
     question, cost = reference.question, reference.cost
     floats = question.tokens_in(question.length) * (cost.cached + 2 * reference.network.tokens.shape[1])
-    floats += len(question.alphabet) * len(question.outputs)
     return (
         reference.device.type == "cpu"
         and has_like_blocks(reference.network)
+        and all(block.heads and block.d_head for block in reference.network.blocks)
+        and _least_batch_bytes(reference) <= cost.batch_bytes
         and cost.weights <= MAX_WEIGHTS
         and floats * MOST_LANES * BYTES_PER_FLOAT <= 2 * cost.batch_bytes
         and question.pad_token not in question.symbols  # or else each word is read at a place of its own
     )
+
+
+def _least_batch_bytes(reference: Reference) -> int:
+    """No batch has fewer words than fill the lanes. Each is read at all its prefixes, or after each next symbol."""
+    question = reference.question
+    tokens = question.tokens_in(question.length) * (1 + len(question.suffix))
+    floats = max(tokens, len(question.alphabet)) * len(question.outputs) + tokens + 1
+    return LANE_ROWS[is_wide(reference.network)] * floats * 2 * BYTES_PER_FLOAT
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,8 @@ class Lanes:
         question = reference.question
         tokens = [*question.symbols, *question.prompt, *question.suffix]
         weights = Weights.of(reference.network, tokens, question.tokens_in(question.length))
-        return Lanes(reference, weights, Cost.in_lanes(reference.network, reference.cost.batch_bytes))
+        batch_bytes = min(reference.cost.batch_bytes, max(NEAR_BYTES, _least_batch_bytes(reference)))
+        return Lanes(reference, weights, Cost.in_lanes(reference.network, batch_bytes))
 
     @property
     def question(self) -> Question:
@@ -68,6 +79,10 @@ class Lanes:
     @property
     def is_causal(self) -> bool:
         return self.reference.is_causal
+
+    @property
+    def has_own_threads(self) -> bool:
+        return True
 
     @property
     def has_cache(self) -> bool:

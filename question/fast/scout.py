@@ -2,8 +2,8 @@
 
 The gap between the two is *measured*, on all prefixes of some random words; no bound that is proved comes near enough
 to be of use. A label is taken from float32 only if it would stand an error `SAFETY` times the largest gap seen. Every
-other word is run again by the reference. Those words show further gaps, and if one of them comes near the allowance,
-float32 is given up for this model.
+other word is run again by the reference, and so is each word that is put forward as wrong. Those show further gaps, and
+if one of them comes near the allowance, float32 is given up for this model.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cachestate.automata.moore import Word, symbol_numbers
 from cachestate.automata.paths import NO_LABEL, Labelled
 from cachestate.base.arrays import IntArray, ints
 from cachestate.base.budget import Budget, generator
@@ -35,6 +36,7 @@ from cachestate.question.labelling import (
 )
 from cachestate.question.readout import NEAR_TIE, NotFinite, Reading, Readout
 from cachestate.question.runner import Reference, Runner
+from cachestate.transformer.network import Network
 
 SAFETY = 64  # among 200,000 words, the largest gap has been up to 4 times the trial's; see docs/benchmarks.md
 ALARM = 0.5  # of the allowance
@@ -42,6 +44,7 @@ TRIAL_WORK = 1e9  # for the words that are run both ways...
 TRIAL_WORDS = 2, 64  # ...within these numbers
 SHORTEST_TRIAL = 8  # symbols, even in a model in which that is dear
 MOST_DOUBTED = 0.02  # of the trial's labels; rechecking more would take as long as float64 alone
+STEEPEST = 1e3  # weight. Trained ones stay far below, and a ramp built of such hides its rounding until it is reached.
 SMALL_RANGE = 1e10  # work: the reference is through all words before the kernel is compiled and tried
 
 
@@ -60,13 +63,21 @@ def trial_of(exact: Runner, quick: Runner) -> Trial:
     question = exact.question
     length = min(max(longest_affordable(exact), SHORTEST_TRIAL), question.length)
     count = int(np.clip(TRIAL_WORK / (word_work(exact, length) + 1), *TRIAL_WORDS))
-    words = ints(generator(0, "float32").integers(len(question.alphabet), size=(count, length)))
+    words = _varied_words(len(question.alphabet), count, length)
     true, rough = (torch.cat(list(batched_logits(runner, words)))[:, 1:] for runner in (exact, quick))
     allowance = SAFETY * float((true - rough).abs().max())
     if not allowance < 1:  # also if anything is not finite
         return Trial(exact)
     doubted = question.readout.read(true.flatten(0, 1)).margin <= _threshold(question.readout, allowance)
     return Trial(quick, allowance) if doubted.mean() <= MOST_DOUBTED else Trial(exact)
+
+
+def _varied_words(symbols: int, count: int, length: int) -> IntArray:
+    """From uniform ones to a single run, since long runs take a head's sums furthest."""
+    rng = generator(0, "float32")
+    repeats = rng.random((count, length)) < np.linspace(0, 1, count)[:, None]
+    run_start = np.maximum.accumulate(np.where(repeats, 0, np.arange(length)), axis=1)
+    return ints(np.take_along_axis(rng.integers(symbols, size=(count, length)), run_start, 1))
 
 
 def _threshold(readout: Readout, allowance: float) -> float:
@@ -78,6 +89,7 @@ class Scout:
     def __init__(self, exact: Runner, trial: Trial | None = None) -> None:
         """Without a trial, one is made when it is first needed, which for a compiled model is mostly never."""
         self.exact, self._trial = exact, trial
+        self._audited: set[Word] = set()
 
     @staticmethod
     def plain(exact: Runner) -> Scout:
@@ -87,7 +99,7 @@ class Scout:
     def trial(self) -> Trial:
         if self._trial is None:
             exact = self.exact
-            if isinstance(exact, Reference) and not _is_small(exact):
+            if isinstance(exact, Reference) and not _is_small(exact) and not _is_steep(exact.network):
                 self._trial = trial_of(exact, Lanes.of(exact) if suits_lanes(exact) else exact.rounded())
             else:
                 self._trial = Trial(exact)
@@ -113,7 +125,7 @@ class Scout:
 
     def working(self) -> AbstractContextManager:
         """Round a stage that mostly runs `quick`."""
-        return torch_on_one_thread() if isinstance(self.quick, Lanes) else nullcontext()
+        return torch_on_one_thread() if self.quick.has_own_threads else nullcontext()
 
     def recheck(self, words: IntArray, rough: Tensor, budget: Budget) -> Tensor:
         """[word, output] in float64, for words whose quick logits are `rough`."""
@@ -125,6 +137,13 @@ class Scout:
         if gaps.max() > max(ALARM * self.trial.allowance, NEAR_TIE / 4):
             raise Astray
         return true
+
+    def audit(self, word: Word | None) -> None:
+        """Raises if float32 is in use, and far off on this word."""
+        if word and self.used_threshold is not None and word not in self._audited:
+            self._audited.add(word)
+            words = ints([symbol_numbers(self.exact.question.alphabet, word)])
+            self.recheck(words, self.quick.last_logits(words), Budget())
 
     def read(self, logits: Tensor, words: Callable[[np.ndarray], IntArray], record: float, budget: Budget) -> Reading:
         """For quick logits [row, output]; `words` gives the words of some rows, all of one length.
@@ -162,6 +181,10 @@ class Scout:
         again, table = label_prefixes(self.exact, words[rows]), LabelTable(labelled.names)
         labelled.labels[rows] = ints([*map(table.number, again.names), NO_LABEL])[again.labels]
         return replace(labelled, names=table.names)
+
+
+def _is_steep(network: Network) -> bool:
+    return any(affine.weight.numel() and affine.weight.abs().max() > STEEPEST for affine in network.maps)
 
 
 def _is_small(runner: Reference) -> bool:
