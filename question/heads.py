@@ -7,6 +7,8 @@ from torch import Tensor
 from cachestate.automata.ranking import words_by_end
 from cachestate.automata.viterbi import Moves
 
+AHEAD = 2048  # words are spelt at once, since fewer take as many calls
+
 
 class Heads:
     """They are numbered by the state in which they end, then by their last move, and so on backwards."""
@@ -22,12 +24,19 @@ class Heads:
         self.firsts = offsets[length]
         tables = (torch.from_numpy(part).to(device).contiguous() for part in (order, before, offsets))
         self.order, self.before, self.offsets = tables
+        self._latest = 0, self.order.new_empty(0, length)  # the first one's number, and the words
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
     def spelt(self, first: int, end: int) -> Tensor:
         """[word, position] those with the numbers from `first` to `end`."""
+        start, words = self._latest
+        if not start <= first <= end <= start + len(words):
+            start, words = self._latest = first, self._unranked(first, max(end, min(first + AHEAD, len(self))))
+        return words[first - start : end - start]
+
+    def _unranked(self, first: int, end: int) -> Tensor:
         number = torch.arange(first, end, device=self.order.device)
         words = number.new_empty(self.length, len(number))
         for position in reversed(range(self.length)):
