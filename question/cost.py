@@ -32,7 +32,6 @@ LANE_ROWS = 64, 128  # that two cores take at once in a narrow model, and in a w
 WIDE_WEIGHTS = 100_000  # in a block. Past that, each weight has to serve more words, or loading it is the bottleneck.
 GPU_GAIN = 300  # over two cores in float64; an H100 does better, and a small card worse
 GPU_ROWS = 4096  # fewer take no less time
-GPU_MEMORY_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,8 @@ class Cost:
     def in_float32(self, device: str, memory: float) -> Cost:
         if device == "cpu":
             return replace(self, gain=FLOAT32_GAIN)
-        return replace(self, gain=GPU_GAIN, full_rows=GPU_ROWS, batch_bytes=GPU_MEMORY_SHARE * memory)
+        # One batch may take all of `memory` on the device, and its floats are half the size that is counted.
+        return replace(self, gain=GPU_GAIN, full_rows=GPU_ROWS, batch_bytes=2 * memory)
 
     def row_work(self, new: int, total: int) -> float:
         """For one row of `new` tokens, which with those before them fill `total` positions."""

@@ -7,7 +7,9 @@ from torch import Tensor
 from cachestate.automata.ranking import words_by_end
 from cachestate.automata.viterbi import Moves
 
-AHEAD = 2048  # words are spelt at once, since fewer take as many calls
+# Spelling takes as many calls for a few words as for many, so those of later batches are spelt along.
+BATCHES_AHEAD = 32
+MOST_AHEAD = 2**21  # symbols, which take 16 MB
 
 
 class Heads:
@@ -33,7 +35,8 @@ class Heads:
         """[word, position] those with the numbers from `first` to `end`."""
         start, words = self._latest
         if not start <= first <= end <= start + len(words):
-            start, words = self._latest = first, self._unranked(first, max(end, min(first + AHEAD, len(self))))
+            ahead = min(BATCHES_AHEAD * (end - first), MOST_AHEAD // (1 + self.length), len(self) - end)
+            start, words = self._latest = first, self._unranked(first, end + ahead)
         return words[first - start : end - start]
 
     def _unranked(self, first: int, end: int) -> Tensor:

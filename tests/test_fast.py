@@ -27,7 +27,7 @@ from cachestate.question.heads import Heads
 from cachestate.question.judge import shown_judge_for
 from cachestate.question.labelling import read_prefixes
 from cachestate.question.tails import Tails
-from cachestate.transformer.block import HEAD_ACTIVATIONS
+from cachestate.transformer.block import HEAD_ACTIVATIONS, Norm
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -98,6 +98,13 @@ def test_code_for_other_processors_and_on_two_threads(monkeypatch, floats, count
     monkeypatch.setattr(lanes, "SHARED_FROM", 0)
     reference = runner_for(untrained(0, 5, width=width, normalization_type="LNPre"))
     assert_same_logits(reference, Lanes.of(reference))
+
+
+@pytest.mark.parametrize("kind", ["LN", "LNPre", "RMS"])
+def test_a_norm_in_steps_is_torchs(kind):
+    x, weight, bias = torch.randn(3, 8, generator=torch.Generator().manual_seed(0)).double()
+    norm = Norm(kind, *((None, None) if kind == "LNPre" else (weight, bias)), 1e-2)
+    assert torch.allclose(norm._in_steps(x), norm(x), atol=1e-12)
 
 
 def test_padding_after_the_answer_and_the_mean_over_a_suffix():

@@ -23,6 +23,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 HEAD_ACTIVATIONS = ACTIVATIONS | {"tanh": torch.tanh}
 
+# On a GPU, torch's own norms give each row a whole block of threads. With many narrow rows, plain steps are faster.
+NARROW, MANY_ROWS = 64, 100_000
+
 
 @dataclass(frozen=True)
 class Cache:
@@ -67,9 +70,18 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         if self.kind is None:
             return x
+        if x.is_cuda and x.shape[-1] <= NARROW and x.shape[:-1].numel() >= MANY_ROWS:
+            return self._in_steps(x)
         if self.kind.startswith("RMS"):
             return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
         return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+
+    def _in_steps(self, x: Tensor) -> Tensor:
+        is_centred = not str(self.kind).startswith("RMS")
+        x = x - x.mean(-1, keepdim=True) if is_centred else x
+        x = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        x = x if self.weight is None else x * self.weight
+        return x + self.bias if is_centred and self.bias is not None else x
 
 
 NO_NORM = Norm(None, None, None, 0.0)
