@@ -2,7 +2,7 @@
 
 An extraction is timed whole, from the call to the result, and so is each call that it makes to the function. Then the
 same rows are run again by themselves, regrouped into batches of the size that suits the function best. The ratio is
-to the lesser of those two.
+to the lesser of those two. The machine's pace wanders, so extraction and rerun take turns, and each is given its best.
 """
 
 import runpy
@@ -18,7 +18,8 @@ from harness import ROOT, SHARED, header, row, timed, warm_up
 
 import cachestate as cs
 
-SLOW_SECONDS = 24  # in place of the default budget, for a model that would use it all: each pass is made twice
+TORCH_SECONDS = 24  # in place of the default budget, which these models would use up: each pass is made six times
+TURNS = 3
 SIZES = 256, 1024, 4096  # rows of a batch, among which the function's best is looked for
 
 
@@ -47,21 +48,20 @@ def main() -> None:
     )
     for name, function, names, expected in models():
         cs.extract(Recording(function), **names, expect=expected, seconds=2)  # loads what each stage loads at first
-        forget_compiled(function)
-        recording, cap = Recording(function), SLOW_SECONDS if "encoder" in name else None
-        result, whole = timed(partial(cs.extract, recording, **names, expect=expected, seconds=cap))
-        batches = recording.batches
-        best = seconds(function, regrouped(function, batches))
-        tokens = sum(len(batch) * batch.shape[1] for batch in batches) / 1e6
-        row(
-            name,
-            result.report["covered_length"],
-            tokens,
-            whole,
-            recording.seconds,
-            best,
-            whole / min(recording.seconds, best),
-        )
+        extract = partial(cs.extract, **names, expect=expected, seconds=None if "jax" in name else TORCH_SECONDS)
+        turns = [turn(function, extract) for _ in range(TURNS)]
+        alike = [own for own in turns if own[:2] == max(turns)[:2]]  # not those that the clock has cut short
+        length, tokens, whole, inside, best = map(min, zip(*alike))
+        row(name, length, tokens / 1e6, whole, inside, best, whole / min(inside, best))
+
+
+def turn(function: Callable, extract: Callable) -> tuple[int, int, float, float, float]:
+    forget_compiled(function)
+    recording = Recording(function)
+    result, whole = timed(partial(extract, recording))
+    tokens = sum(len(batch) * batch.shape[1] for batch in recording.batches)
+    best = seconds(function, regrouped(function, recording.batches))
+    return result.report["covered_length"], tokens, whole, recording.seconds, best
 
 
 def models() -> list[tuple[str, Callable, dict[str, Any], str]]:

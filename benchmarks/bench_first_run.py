@@ -11,7 +11,7 @@ from harness import ROOT, header, row, timed
 from cachestate.base.compiling import MESSAGE
 
 COMMANDS = ("verify zoo:ring", "extract examples/ring.pt")
-LATER_RUNS = 2
+TURNS = 3  # each with an empty cache; the one with the median difference is shown
 
 
 def says_compiling(command: str, cache: str) -> bool:
@@ -20,10 +20,14 @@ def says_compiling(command: str, cache: str) -> bool:
     return MESSAGE in subprocess.run(arguments, cwd=ROOT, env=environment, capture_output=True, text=True).stderr
 
 
+def turn(command: str) -> tuple[float, float, float, bool, bool]:
+    with tempfile.TemporaryDirectory() as cache:
+        said_first, first = timed(partial(says_compiling, command, cache))
+        said_later, later = timed(partial(says_compiling, command, cache))
+    return first - later, first, later, said_first, said_later
+
+
 def main() -> None:
-    header("Command", "First run, s", "Later runs, s", "Compiling, s", "The first says so", "A later one does")
+    header("Command", "Compiling, s", "First run, s", "Next run, s", "The first says so", "The next does")
     for command in COMMANDS:
-        with tempfile.TemporaryDirectory() as cache:
-            said_first, first = timed(partial(says_compiling, command, cache))
-            said_later, later = timed(partial(says_compiling, command, cache), LATER_RUNS)
-        row(f"`{command}`", first, later, first - later, said_first, said_later)
+        row(f"`{command}`", *sorted(turn(command) for _ in range(TURNS))[TURNS // 2])

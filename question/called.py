@@ -18,6 +18,7 @@ from cachestate.transformer.network import chosen_outputs, picked
 from cachestate.transformer.trials import MIXING, ROWS, Tried
 
 IMPOSSIBLE = -1e30  # stands for a logit of minus infinity, with which many models rule a token out
+CALLS = 4  # make one batch of tails: the function is fastest on few rows, and the comparing on many
 FEW_TOKENS = 2**14  # a smaller batch is filled to the whole range for a library that compiles for each length
 
 
@@ -70,7 +71,7 @@ class Called:
             return separate_logits(self, heads, tails)
         leaves, leaf_of = tails.leaves
         words = tails.joined(heads, leaves, tails.depth)
-        step = last_batch(self, words.shape[1])
+        step = _round_down(last_batch(self, words.shape[1]))
         batches = [self._along(batch)[:, -tails.depth :] for batch in words.split(step)]
         logits = torch.cat(batches).view(len(heads), len(leaves) * tails.depth, -1)
         places = torch.from_numpy(leaf_of * tails.depth + tails.lengths - 1)
@@ -80,7 +81,7 @@ class Called:
         if self.shares_prefixes:
             tokens = self.question.tokens_in(length + len(levels))
             work, floats = self.cost.row_work(tokens, tokens), self.cost.row_floats(tokens, tokens)
-            price = self.cost.price(max(levels) * work, max(levels) * floats)
+            price = self.cost.price(max(levels) * work, max(levels) * floats / CALLS)
         else:
             price = separate_price(self, length, levels)
         return replace(price, batch=_round_down(price.batch))

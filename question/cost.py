@@ -30,7 +30,7 @@ LANE_WORK_PER_CACHED = 0.8
 LANE_WORK_PER_SCORE = 6
 LANE_ROWS = 64, 128  # that two cores take at once in a narrow model, and in a wide one
 WIDE_WEIGHTS = 100_000  # in a block. Past that, each weight has to serve more words, or loading it is the bottleneck.
-GPU_GAIN = 300  # over two cores in float64; an H100 does better, and a small card worse
+GPU_GAIN = 300  # over two cores in float64; an H200 does about twice as well, and a small card worse
 GPU_ROWS = 4096  # fewer take no less time
 
 
