@@ -63,7 +63,10 @@ class Search:
             while failures < STARTS and self.is_open():
                 before = self.best
                 has_gained = self.start(from_best=failures == 0)
-                failures = 0 if self.best is not before else failures + 1 if has_gained else STARTS
+                if self.best is not before:
+                    failures = 0
+                else:
+                    failures = failures + 1 if has_gained else STARTS
                 bar.update(failures - bar.n)
         return [] if self.best is None or self.best is known else [self.best]
 

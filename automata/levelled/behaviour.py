@@ -12,7 +12,7 @@ from cachestate.automata.levelled.levels import Levels
 from cachestate.automata.levelled.rows import number_rows
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import DEAD, Word
-from cachestate.automata.paths import NO_LABEL, UNKNOWN_LABEL, Labelled, label_numbers, live_states
+from cachestate.automata.paths import NO_LABEL, UNKNOWN_LABEL, Labelled, label_groups, label_numbers, live_states
 from cachestate.base.arrays import BoolArray, IntArray, ints
 
 
@@ -137,8 +137,8 @@ class Behaviour:
 
 def _shares_by_label(automaton: Automaton, state: IntArray, weight: np.ndarray, wrong: BoolArray) -> dict[str, float]:
     """For pairs [pair] of the product, each with its state and its weight in words."""
-    labels = list(dict.fromkeys(label or "" for label in automaton.labels))
-    label = label_numbers(automaton, labels).clip(0)[state]
+    labels, label_of = label_groups(automaton)
+    label = label_of[state]
     totals, agreeing = np.bincount(label, weight), np.bincount(label, weight * ~wrong)
     return {labels[own]: float(agreeing[own] / totals[own]) for own in np.flatnonzero(totals)}
 
