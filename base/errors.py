@@ -22,4 +22,7 @@ def notify(message: str) -> None:
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0][:200] if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    is_heading = lines[0].endswith(":")  # as torch's `load_state_dict` gives, with the cause below it
+    return " ".join(line.strip() for line in lines[: 1 + is_heading])[:200]

@@ -16,16 +16,18 @@ def run_script(path: PathLike, needed: Sequence[str]) -> dict[str, Any]:
         raise Error("there is no such file")
     folder, known = Path(path).resolve().parent, set(sys.modules)
     sys.path.insert(0, str(folder))
+    arguments, sys.argv = sys.argv, [str(path)]  # a script that parses its own flags must not see ours
     try:
         names = runpy.run_path(str(path))
     except (Exception, SystemExit) as error:  # the user's own code
         raise Error(f"running it raises {type(error).__name__}: {first_line(error)}") from error
     finally:
+        sys.argv = arguments
         sys.path.remove(str(folder))
         _forget(set(sys.modules) - known, folder)
     for name in needed:
         if name not in names:
-            raise Error(f"the file must define `{name}`")
+            raise Error(f"the file must define `{name}`, outside any `__main__` part")
     return names
 
 

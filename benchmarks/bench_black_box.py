@@ -1,13 +1,13 @@
 """What a black box costs beside its own forward passes.
 
-An extraction is timed whole, from the call to the result, and so is each call that it makes to the function. Then the
-same rows are run again by themselves, regrouped into batches of the size that suits the function best. The ratio is
-to the lesser of those two. The machine's pace wanders, so extraction and rerun take turns, and each is given its best.
+An extraction is timed whole, from the call to the result, and so is each call that it makes to the function. That
+gives its overhead. Its batches may also be of a size that does not suit the function: so the rows of each length are
+run again as they came, and in batches of the best size. The machine's pace wanders, so those two take turns.
 """
 
 import runpy
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,8 +18,8 @@ from harness import ROOT, SHARED, header, row, timed, warm_up
 
 import cachestate as cs
 
-TORCH_SECONDS = 24  # in place of the default budget, which these models would use up: each pass is made six times
-TURNS = 3
+TORCH_SECONDS = 24  # in place of the default budget, which these models would use up: each pass is made three times
+TURN_TOKENS = 2**19  # some tenths of a second
 SIZES = 256, 1024, 4096  # rows of a batch, among which the function's best is looked for
 
 
@@ -43,25 +43,15 @@ def forget_compiled(function: Callable) -> None:
 
 def main() -> None:
     warm_up()
-    header(
-        "Model", "Every word to", "Tokens, millions", "Extraction, s", "In the function, s", "Best batches, s", "Ratio"
-    )
+    header("Model", "Every word to", "Tokens, millions", "Seconds", "Overhead", "Batching", "Ratio")
     for name, function, names, expected in models():
         cs.extract(Recording(function), **names, expect=expected, seconds=2)  # loads what each stage loads at first
-        extract = partial(cs.extract, **names, expect=expected, seconds=None if "jax" in name else TORCH_SECONDS)
-        turns = [turn(function, extract) for _ in range(TURNS)]
-        alike = [own for own in turns if own[:2] == max(turns)[:2]]  # not those that the clock has cut short
-        length, tokens, whole, inside, best = map(min, zip(*alike))
-        row(name, length, tokens / 1e6, whole, inside, best, whole / min(inside, best))
-
-
-def turn(function: Callable, extract: Callable) -> tuple[int, int, float, float, float]:
-    forget_compiled(function)
-    recording = Recording(function)
-    result, whole = timed(partial(extract, recording))
-    tokens = sum(len(batch) * batch.shape[1] for batch in recording.batches)
-    best = seconds(function, regrouped(function, recording.batches))
-    return result.report["covered_length"], tokens, whole, recording.seconds, best
+        forget_compiled(function)
+        recording, cap = Recording(function), None if "jax" in name else TORCH_SECONDS
+        result, whole = timed(partial(cs.extract, recording, **names, expect=expected, seconds=cap))
+        tokens = sum(len(batch) * batch.shape[1] for batch in recording.batches)
+        overhead, batching = whole / recording.seconds, against_best_batches(function, recording.batches)
+        row(name, result.report["covered_length"], tokens / 1e6, whole, overhead, batching, overhead * max(batching, 1))
 
 
 def models() -> list[tuple[str, Callable, dict[str, Any], str]]:
@@ -92,27 +82,35 @@ def jax_rnn(width: int) -> Callable:
 
 @torch.no_grad()
 def seconds(function: Callable, batches: list[Any]) -> float:
-    """With nothing compiled beforehand, as in the extraction."""
-    forget_compiled(function)
-    total = 0.0
-    for batch in batches:
-        started = time.perf_counter()
-        np.asarray(function(batch))
-        total += time.perf_counter() - started
-    return total
+    return timed(lambda: [np.asarray(function(batch)).shape for batch in batches])[1]
 
 
-def regrouped(function: Callable, batches: list[Any]) -> list[Any]:
-    by_length = defaultdict(list)
-    for batch in batches:
-        by_length[batch.shape[1]].append(np.asarray(batch))
+def regrouped(batches: list[Any], tokens: int) -> list[Any]:
+    """Rows of one length, in batches of about that many tokens."""
+    table = np.concatenate([np.asarray(batch) for batch in batches])
     wrap = torch.from_numpy if isinstance(batches[-1], torch.Tensor) else np.asarray
-    tables = [np.concatenate(parts) for parts in by_length.values()]
-    most = max(tables, key=np.size)
+    rows = max(tokens // table.shape[1], 1)
+    return [wrap(table[first : first + rows]) for first in range(0, len(table), rows)]
 
-    def split(table: np.ndarray, size: int) -> list[Any]:
-        rows = max(size * most.shape[1] // table.shape[1], 1)
-        return [wrap(table[first : first + rows]) for first in range(0, len(table), rows)]
 
-    size = min(SIZES, key=lambda size: seconds(function, split(most[: 2 * SIZES[-1]], size)))
-    return [batch for table in tables for batch in split(table, size)]
+def against_best_batches(function: Callable, batches: list[Any]) -> float:
+    """A function that compiles is charged for each shape that came, but at its best for one of each length."""
+    turns, tokens = defaultdict(list), Counter[int]()
+    for batch in batches:
+        length = batch.shape[1]
+        turns[length, tokens[length] // TURN_TOKENS].append(batch)
+        tokens[length] += len(batch) * length
+    commonest = tokens.most_common(1)[0][0]
+    first, compiles = turns[commonest, 0], hasattr(function, "clear_cache")
+
+    def warm_seconds(own: list[Any]) -> float:
+        seconds(function, list({batch.shape: batch for batch in own if compiles}.values()))
+        return seconds(function, own)
+
+    size = min(SIZES, key=lambda size: min(warm_seconds(regrouped(first, size * commonest)) for _ in range(3)))
+    times = [(warm_seconds(own), warm_seconds(regrouped(own, size * commonest))) for own in turns.values()]
+    as_they_came, best = np.sum(times, axis=0)
+    forget_compiled(function)
+    compiling = seconds(function, first[:1]) - seconds(function, first[:1]) if compiles else 0
+    shapes = {tuple(batch.shape) for batch in batches}
+    return float((as_they_came + compiling * len(shapes)) / (best + compiling * len(tokens)))

@@ -26,6 +26,7 @@ from cachestate.question.framing import frame_of
 from cachestate.question.options import Options
 from cachestate.question.question import Question
 from cachestate.question.reading import called_runner, reference_runner
+from cachestate.question.readout import Argmax
 from cachestate.question.runner import Runner
 from cachestate.result import Expected, Result, Verdict, result_of, verdicts_of, worst
 from cachestate.run import Run, budget_for, run
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from cachestate.compiler.plan import Plan
     from cachestate.explanation import Explanation
 
+NAMED_LABELS = 4  # in a warning
 CHECK_GB = 1.0  # for the extraction that checks a compiled model
 EXTRACTION_SHARE = 0.5  # of the --seconds of `explain`; the rest is for its analyses and the page
 
@@ -231,6 +233,12 @@ def _expected(source: Any, question: Question, name: str | None = None) -> list[
     automaton = load_automaton(loaded, max_length=question.length)
     if isinstance(loaded, RaspSource) and question.has_empty:  # RASP says nothing of the empty word
         automaton = opened(automaton)
+    labels = [label for label in dict.fromkeys(automaton.labels) if label is not None]
+    if isinstance(question.readout, Argmax) and question.accept is None and not set(labels) & set(question.outputs):
+        notify(
+            f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
+            "so every word differs; name the outputs, in their order, with --outputs"
+        )
     return [Expected(name or _name(source, "the expected automaton"), reordered(automaton, question.alphabet))]
 
 
@@ -261,4 +269,9 @@ def _judged(
 def _noted(result: Result) -> Result:
     if result.near_tie:
         notify(f"two labels are a near tie (margin {result.min_margin:.1e}): float32 may label some words otherwise")
+    elif result.min_margin < 2 * (gap := result.report["model"]["conversion_error"] or 0):
+        notify(
+            f"the least margin ({result.min_margin:.2g}) is within the live model's rounding ({gap:.2g}): "
+            "this answer is for its weights in float64, and `lambda ids: model(ids)` gets one for its own arithmetic"
+        )
     return result

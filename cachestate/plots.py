@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from cachestate.result import Result
 
 KINDS = (".svg", ".png", ".pdf")
+DRAWN = {"uniform": "sampled", "balanced": "sampled, balanced by label", "model": "sampled from the model"}
 BLUE, ORANGE, GREEN = "#0b62a4", "#c4570a", "#1b7f4b"
 
 
@@ -57,7 +58,7 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
     series = (
         (counted, "o", BLUE, "every word counted"),
         (proved, "s", GREEN, "proved"),
-        (sampled, "x", ORANGE, "sampled"),
+        (sampled, "x", ORANGE, DRAWN.get(result.report["settings"].get("words", "uniform"), "words of the file")),
     )
     for points, marker, colour, key in series:
         if points:

@@ -63,10 +63,8 @@ class Search:
             while failures < STARTS and self.is_open():
                 before = self.best
                 has_gained = self.start(from_best=failures == 0)
-                if self.best is not before:
-                    failures = 0
-                else:
-                    failures = failures + 1 if has_gained else STARTS
+                failures = failures + 1 if has_gained else STARTS
+                failures = failures if self.best is before else 0
                 bar.update(failures - bar.n)
         return [] if self.best is None or self.best is known else [self.best]
 

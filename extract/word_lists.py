@@ -19,6 +19,8 @@ def read_words_file(path: PathLike, question: Question) -> list[IntArray]:
     by_length = defaultdict(list)
     with naming(path):
         for number, line in enumerate(read_text(path).splitlines(), 1):
+            if are_characters and re.fullmatch(f"[^{gaps}]{{2,}}[{gaps}]+[^{gaps}]", line.strip(gaps)):
+                raise Error(f"line {number} looks like a word and a label; give the words alone")
             names = re.findall(f"[^{gaps}]" if are_characters else f"[^{gaps}]+", line)
             if strange := [name for name in names if name not in places]:
                 hint = "" if are_characters else "; put a space between symbols"

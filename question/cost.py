@@ -19,6 +19,7 @@ WORK_PER_SCORE = 120  # an exponential, and the mask beside it
 WORK_PER_COPIED = 250  # each key or value of a prefix is picked out, and copied into a longer cache
 BATCH_BYTES = 48e6  # of activations: large enough for full-speed matrix products, and no larger
 BATCH_WORK = 5e9  # a quarter of a second, so that the clock and Ctrl-C are looked at often
+GRANULE_WORK = 2e10  # a second: the most for the fewest words that fill the lanes
 REPAID = 5  # but a batch is at least this many times the fixed work of a pass, which matters in a large model
 BYTES_PER_FLOAT = 8
 
@@ -43,9 +44,16 @@ class Price:
     batch: int  # heads at once; 0 if even one is more than a batch should be
     granule: int = 1  # heads are paid for in groups of this many
 
+    @property
+    def is_excessive(self) -> bool:
+        """Whether even the smallest batch is too large, so that the tails had better be shorter."""
+        return not self.batch or (self.granule > 1 and self.granule * self.per_head > GRANULE_WORK)
+
+    def batches(self, heads: float) -> int:
+        return math.ceil(heads / max(self.batch, 1))
+
     def work(self, heads: float) -> float:
-        batches = math.ceil(heads / max(self.batch, 1))
-        return batches * self.fixed + math.ceil(heads / self.granule) * self.granule * self.per_head
+        return self.batches(heads) * self.fixed + math.ceil(heads / self.granule) * self.granule * self.per_head
 
     def plus(self, fixed: float, per_head: float) -> Price:
         return replace(self, fixed=self.fixed + fixed, per_head=self.per_head + per_head)

@@ -40,6 +40,9 @@ def reference_runner(model: Transformer, options: Options) -> Reference:
     question = _question(
         model, frame_of(model, options), model.weights["unembed.W_U"].shape[1], limit_of(model), options
     )
+    own = config_of(model).read_at
+    if options.read_at not in (None, own) and (own != "last" or config_of(model).pad_token is not None):
+        notify(f"the model's own answer is read at {own}, so with --read-at {options.read_at} this is another model")
     if config_of(model).attention_dir == "causal":
         question = _before_padding(question)
     return _with_readout(Reference.of(question, _network(model, options.device), options.memory * 1e9), model, options)
@@ -122,7 +125,10 @@ def _before_padding(question: Question) -> Question:
 
 def _doubt_probabilities(values: Tensor) -> None:
     if ((values > 0) & (values <= 1)).all():
-        notify("the model's one output is read by its sign, and lay between 0 and 1 on trial; is it a probability?")
+        notify(
+            "the model's one output is read by its sign, and lay between 0 and 1 on trial; is it a probability? "
+            "Then return its logit, or subtract 0.5"
+        )
 
 
 def _check_device(device: str) -> None:

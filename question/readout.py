@@ -19,7 +19,6 @@ from cachestate.automata.levelled.rows import number_rows
 from cachestate.automata.moore import DEAD
 from cachestate.base.arrays import FloatArray, IntArray, ints
 from cachestate.base.errors import Error
-from cachestate.base.loops import in_place
 
 NEAR_TIE = 1e-4  # float32 rounding can plausibly close a smaller margin
 NEAR_FRACTION = 5e-4  # half a unit in the third decimal, to which other numbers are rounded
@@ -97,10 +96,10 @@ class Ranked(Readout):
         """[score] its place among the known labels."""
 
     def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
-        scores = np.ascontiguousarray(self.scores(logits).double().cpu().numpy())
-        label, margin = np.empty(len(scores), np.int32), np.empty(len(scores))
-        _top_labels(scores, self.label_of, label, margin)
-        return self.known_labels, label, torch.from_numpy(margin)
+        scores = self.scores(logits).double().cpu()
+        label = self.label_of[scores.numpy().argmax(1)]  # of the first top output
+        rivals = scores.masked_fill(torch.from_numpy(self.label_of == label[:, None]), -torch.inf)
+        return self.known_labels, label, scores.amax(1) - rivals.amax(1)
 
 
 @dataclass(frozen=True)
@@ -247,21 +246,6 @@ class Number(Readout):
 
     def margin_lost(self, error: float) -> float:
         return error
-
-
-@in_place
-def _top_labels(logits: FloatArray, label_of: IntArray, labels: IntArray, margins: FloatArray) -> None:
-    """Fills [row] the label of the first top output, and its lead over every output of another label."""
-    for row in range(len(logits)):
-        winner = 0
-        for output in range(1, len(label_of)):
-            winner = output if logits[row, output] > logits[row, winner] else winner
-        rival = -np.inf
-        for output in range(len(label_of)):
-            is_rival = label_of[output] != label_of[winner]
-            rival = logits[row, output] if is_rival and logits[row, output] > rival else rival
-        labels[row] = label_of[winner]
-        margins[row] = logits[row, winner] - rival
 
 
 def _total_variation(points: Tensor, centres: Tensor) -> Tensor:

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from makers import untrained
 from oracles import words_up_to
 from own_modules import VOCAB, Lstm, scrambled
 
 import cachestate as cs
+from cachestate.transformer.calling import Caller
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -222,6 +224,49 @@ def test_the_examples_of_an_lstm_and_of_jax():
     assert lstm.expect.ok and lstm.report["model"]["kind"] == "black box"
     in_jax = cs.extract(EXAMPLES / "models/jax_counter.py", expect="zoo:parity", max_length=5)
     assert in_jax.expect.ok and in_jax.report["model"]["causal"]
+
+
+def test_jax_compiles_a_larger_batch_only_once_it_keeps_coming():
+    import jax
+
+    shapes = []
+    caller = Caller(jax.jit(lambda ids: shapes.append(ids.shape) or 1.0 * ids[..., None]))
+    for rows in [7, 3, 50, 16, *[200] * 50]:
+        ids = np.random.default_rng(rows).integers(9, size=(rows, 5))
+        assert np.array_equal(caller(ids)[..., 0], ids)
+        assert rows == 200 or set(shapes) == {(7, 5)}
+    assert set(shapes) == {(7, 5), (256, 5)}
+
+
+def test_likely_slips_are_warned_of():
+    with pytest.warns(cs.Notice, match=r"expected label \(accept, reject\).*--outputs"):
+        cs.extract(cs.load_model(parity, vocab=VOCAB), expect="zoo:parity", max_length=3)
+    with pytest.warns(cs.Notice, match="names 2 tokens, from id 0 on, but the module's embedding has 4 rows"):
+        cs.load_model(Lstm(), vocab=VOCAB[:2])
+    with pytest.warns(cs.Notice, match="own answer is read at mean"):
+        cs.extract(untrained(0, 3, read_at="mean"), read_at="first")
+
+
+def test_a_margin_within_a_half_precision_models_rounding_is_warned_of():
+    import transformers as hf
+
+    sizes = {"vocab_size": 4, "n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 10}
+    module = scrambled(hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, tie_word_embeddings=False))).bfloat16()
+    with pytest.warns(cs.Notice, match="within the live model's rounding"):
+        cs.extract(module, vocab=VOCAB, fit="exact")
+
+
+def test_a_script_sees_none_of_our_flags_and_its_fault_is_told_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["cachestate", "extract", "--seconds", "3"])
+    lines = (
+        "import argparse, torch",
+        "argparse.ArgumentParser().parse_args()",
+        "torch.nn.Linear(1, 1).load_state_dict({})",
+    )
+    (tmp_path / "m.py").write_text("\n".join(lines))
+    with pytest.raises(cs.Error, match="for Linear: Missing key"):
+        cs.load_model(tmp_path / "m.py")
+    assert len(sys.argv) == 4
 
 
 def test_the_readmes_own_model(monkeypatch, capsys):

@@ -11,6 +11,7 @@ from oracles import arrays, plain_labels, random_automaton, words_up_to
 
 import cachestate as cs
 from cachestate.automata.paths import live_moves, states_along
+from cachestate.automata.ranking import words_by_end
 from cachestate.base import vector_code
 from cachestate.base.budget import Budget
 from cachestate.base.crew import Alone
@@ -20,6 +21,7 @@ from cachestate.extractor.rates import confirm
 from cachestate.extractor.tree.stream import Stream
 from cachestate.extractor.witness import Search
 from cachestate.holding import Holder
+from cachestate.question.cost import GRANULE_WORK
 from cachestate.question.fast import lanes, operations, scout, weights
 from cachestate.question.fast.lanes import Lanes, suits_lanes
 from cachestate.question.fast.scout import Scout, trial_of
@@ -217,6 +219,15 @@ def test_a_batch_on_each_thread_finds_the_same(monkeypatch):
         runner = runner_for(model, **options)
         assert streamed(fast(runner), automaton) == first_wrong(runner, automaton)
     assert torch.get_num_threads() == threads
+
+
+def test_a_wide_model_still_gets_batches_for_every_core():
+    """The fewest words that fill the lanes, each with all the tails that would repay it, would be one batch."""
+    automaton = cs.Automaton("01", [[0, 0]], ["u"])
+    runner, moves = runner_for(untrained(0, 17, width=256)), live_moves(automaton, None)
+    stream = Stream(Scout(runner, scout.Trial(Lanes.of(runner))), automaton, moves, [np.inf], Alone())
+    plan = stream.plan(words_by_end(moves, 17), 17, 16)
+    assert plan.work / plan.batches < GRANULE_WORK < plan.work
 
 
 def test_a_streamed_proof_passes_the_checker(always_fast, monkeypatch):

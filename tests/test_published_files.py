@@ -235,6 +235,19 @@ def test_a_whole_module_whose_class_is_gone(tmp_path, monkeypatch, how):
     assert is_like(tmp_path / "m.pkl", module)
 
 
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_fork_with_another_activation(tmp_path, is_first):
+    module = scrambled(MinGpt(0, is_first))
+    for block in module.blocks if is_first else module.transformer.h:
+        block.mlp[1 if is_first else "act"] = torch.nn.ReLU()
+    torch.save(module, tmp_path / "m.pt")
+    assert is_like(tmp_path / "m.pt", module)
+    config = {"n_head": module.n_head}
+    assert is_like(cs.load_model(module.state_dict(), config=config | {"activation": "ReLU"}), module)
+    with pytest.warns(cs.Notice, match="activaton is not read; minGPT takes activation_function"):
+        assert not is_like(cs.load_model(module.state_dict(), config=config | {"activaton": "relu"}), module)
+
+
 class Calls:
     def __init__(self, *call):
         self.call = call

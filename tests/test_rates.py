@@ -144,7 +144,8 @@ def test_words_from_a_file(leaning, refused):
     )
     rows = leaning("--words", "w.txt")
     assert {length: (row["share"], row["samples"]) for length, row in rows.items()} == {12: (0.5, 2), 13: (1, 1)}
-    for text, cause in ("01\n012", "line 2: '2'"), ("1" * 21, "range ends at 20"), ("\n", "no word"):
+    faults = {"01\n012": "line 2: '2'", "1" * 21: "range ends at 20", "\n": "no word", "0101\t1": "and a label"}
+    for text, cause in faults.items():
         Path("w.txt").write_text(text)
         assert cause in refused("extract", "m.py", "--words", "w.txt")
     assert "balanced" in refused("extract", "m.py", "--words", "even")

@@ -1,6 +1,8 @@
 """Calling someone's function from token ids to logits, in whichever array library it is written."""
 
+import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +15,7 @@ from cachestate.base.errors import Error, first_line
 Feed = Callable[[np.ndarray], Any]
 
 JAX_ROWS = 16  # jax compiles again for each shape, so its batches are filled up to a power of two, and at least this
+STAND_IN_CALLS = 512  # each wastes some tenths of a millisecond, and compiling takes some tenths of a second
 
 
 class Raised(Error):
@@ -28,16 +31,31 @@ class Caller:
         self.device = torch.device(device or ("cpu" if weight is None else weight.device))
         self.recompiles = False  # whether each new shape of input is dear
         self._feed: Feed | None = None
+        self._shapes: set[tuple[int, int]] = set()  # that it has compiled
+        self._stand_ins = Counter[int]()  # calls for each length, in which a smaller shape stood in
 
     def __call__(self, ids: np.ndarray) -> Tensor:
         if self._feed is None:
             self._feed = self._working_feed(ids)
-        rows = len(ids)
-        filled = max(1 << (rows - 1).bit_length(), JAX_ROWS) if self.recompiles else rows
-        logits = _as_tensor(
-            self._call(self._feed, ids.copy() if filled == rows else np.resize(ids, (filled, ids.shape[1])))
-        )
-        return logits[:rows] if logits.shape[:1] == (filled,) else logits
+            self._shapes.add((len(ids), ids.shape[1]))
+        if not self.recompiles:
+            return _as_tensor(self._call(self._feed, ids.copy()))
+        rows = self._rows_for(*ids.shape)
+        parts = [self._filled(self._feed, ids[first : first + rows], rows) for first in range(0, len(ids), rows)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _rows_for(self, rows: int, tokens: int) -> int:
+        """A smaller shape that is compiled already stands in, until that has cost about as much as compiling."""
+        wanted = max(1 << (rows - 1).bit_length(), JAX_ROWS)
+        known = max((own for own, length in self._shapes if length == tokens and own <= wanted), default=wanted)
+        if known < rows:
+            self._stand_ins[tokens] += math.ceil(rows / known)
+        return wanted if known < rows and self._stand_ins[tokens] > STAND_IN_CALLS else known
+
+    def _filled(self, feed: Feed, ids: np.ndarray, rows: int) -> Tensor:
+        self._shapes.add((rows, ids.shape[1]))
+        logits = _as_tensor(self._call(feed, np.resize(ids, (rows, ids.shape[1]))))
+        return logits[: len(ids)] if logits.shape[:1] == (rows,) else logits
 
     def _to_torch(self, ids: np.ndarray) -> Tensor:
         return torch.from_numpy(ids).to(self.device)
@@ -73,9 +91,11 @@ class Caller:
         except MemoryError:
             raise
         except (Exception, SystemExit) as error:  # the user's own code
+            advice = "it must take any ids [batch, position] within its vocab and positions"
+            advice += "; wrap it in a function that gives its other arguments" if "required" in str(error) else ""
             raise Raised(
                 f"on token ids of shape {list(ids.shape)} the model raises {type(error).__name__}: "
-                f"{first_line(error)}; it must take any ids [batch, position] within its vocab and positions"
+                f"{first_line(error)}; {advice}"
             ) from error
 
 

@@ -66,6 +66,7 @@ class Tried:
         shape = len(ids), 1 if self.is_pooled else ids.shape[1], self.outputs
         if [size for size in logits.shape if size != 1] != [size for size in shape if size != 1]:  # it may squeeze
             raise _wrong_shape(ids, logits)
+        logits = logits.int() * 2 - 1 if logits.dtype == torch.bool else logits  # a 0 would lie on the signs' border
         return logits.reshape(shape) if logits.is_floating_point() else logits.reshape(shape).float()
 
     def rounding(self, logits: Tensor) -> float:

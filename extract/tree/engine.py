@@ -108,7 +108,7 @@ class Tree:
         best, most = 1, 0.0
         for depth in range(1, MOST_NODES + 1):
             nodes = sum(self.symbols**size for size in range(1, depth + 1))
-            if nodes > MOST_NODES or not (price := self.price(self.length, depth)).batch:
+            if nodes > MOST_NODES or (price := self.price(self.length, depth)).is_excessive:
                 break
             gain = sum(map(self.forecast, range(1, depth + 1))) / (price.work(self.heads) + 1)
             best, most = (depth, gain) if gain >= most else (best, most)

@@ -21,7 +21,7 @@ from cachestate.base.budget import HEADROOM, Budget, Late
 from cachestate.base.crew import Alone, Crew, Threads
 from cachestate.base.pools import cores
 from cachestate.extractor.tree.walk import Batch, Closest, Findings, Walk, Wrong
-from cachestate.question.cost import BATCH_WORK, Price
+from cachestate.question.cost import Price
 from cachestate.question.evidence import Agreement, Rate
 from cachestate.question.fast.lanes import Lanes
 from cachestate.question.fast.scout import Scout
@@ -31,7 +31,7 @@ GROWTH = 16  # each walk has at least this many times the words of the one befor
 MOST_NODES = 2048  # in the tails of a batch; running its heads is then under a hundredth of the work
 WORK_PER_BATCH, WORK_PER_POSITION = 1.5e7, 1e6  # the calls that compare a batch, and that spell its heads
 LEAST_WORD_WORK = 10  # on any device; longer words than that allows for are not even counted
-THREADED_FROM = 2 * BATCH_WORK  # for each core, or some would idle for long while the last batches end
+THREADED_FROM = 8  # batches for each core, or some would idle for long while the last batches end
 TIMED_FROM = 0.2  # seconds: a shorter walk does not show the machine's pace
 
 
@@ -40,6 +40,7 @@ class _Plan:
     length: int
     head_length: int
     work: float
+    batches: int
 
 
 class Stream:
@@ -102,10 +103,11 @@ class Stream:
             if plans and depth > self.deepest(counts, head_length):
                 break
             prices = self.prices(counts, head_length, depth)
-            if plans and not all(price.batch for price in prices.values()):
+            if plans and any(price.is_excessive for price in prices.values()):
                 break
             work = sum(price.work(counts[head_length, state]) for state, price in prices.items())
-            plans.append(_Plan(length, head_length, work))
+            batches = sum(price.batches(counts[head_length, state]) for state, price in prices.items())
+            plans.append(_Plan(length, head_length, work, batches))
             if work > 2 * min(plan.work for plan in plans):
                 break
         return min(plans, key=lambda plan: plan.work)
@@ -147,7 +149,7 @@ class Stream:
 
     def crew_for(self, plan: _Plan) -> Crew:
         """In a short walk the cores share each batch instead."""
-        is_long = cores() > 1 and plan.work > cores() * THREADED_FROM
+        is_long = cores() > 1 and plan.batches >= cores() * THREADED_FROM
         return (
             Threads() if is_long and isinstance(self.crew, Alone) and isinstance(self.scout.quick, Lanes) else self.crew
         )

@@ -19,6 +19,7 @@ from cachestate.transformer.checkpoints.settings import (
     count_heads,
     demand,
     first_of,
+    note_unread,
 )
 
 KIND = "nn.TransformerEncoder"
@@ -59,8 +60,7 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
     asked |= {"embedding_norm": False} if norms else {}
     asked |= {"head_act_fn": "relu"} if len(head) == 2 else {}
     demand(settings, f"an {KIND}", **asked)
-    if unread := [key for key in settings if OF_FORWARD.search(key) and key not in (*asked, *OWN_KEYS, *POSITIONS)]:
-        notify(f"the config's {', '.join(unread)} is not read; an {KIND} takes {', '.join([*asked, 'read_at'])}")
+    note_unread(settings, f"an {KIND}", OF_FORWARD, [*asked, "read_at"], *OWN_KEYS, *POSITIONS)
     for key in ("norm_first", "is_causal", "scale_embedding"):
         if type(settings[key]) is not bool:
             raise Error(f"the config must give {key} as true or false, not {settings[key]!r}")

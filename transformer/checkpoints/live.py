@@ -36,6 +36,7 @@ def from_callable(
     if not isinstance(function, nn.Module):
         return BlackBox(Caller(copied), Config())
     module = copied if isinstance(copied, nn.Module) else function
+    _doubt_vocab(module, vocab)
     settings = settings_of(module) | dict(given)
     config = getattr(module, "config", None)
     if module is copied and "model_type" in settings and config is not None and settings.get("pad_token_id") is None:
@@ -46,6 +47,13 @@ def from_callable(
         module = deep_copy(module).float()
         return _Attempt(module, Caller(module), settings, vocab, positions).best(own)
     return _Attempt(module, own, settings, vocab, positions).best(own)
+
+
+def _doubt_vocab(module: nn.Module, vocab: Sequence[str] | None) -> None:
+    """A name that is left out, such as the padding's, would shift all the ids after it."""
+    rows = [part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding)]
+    if vocab and rows and not any(own == len(vocab) or is_padded(own, len(vocab)) for own in rows):
+        notify(f"the vocab names {len(vocab)} tokens, from id 0 on, but the module's embedding has {rows[0]} rows")
 
 
 def _is_half(module: nn.Module) -> bool:

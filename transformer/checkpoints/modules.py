@@ -20,6 +20,7 @@ from cachestate.transformer.checkpoints.settings import (
 
 MAX_PARTS = 20_000  # a pickle's modules may hold one another without end
 OF_LAYERS = *HEADS, *EPS, *POSITIONS, *ROTARY_BASE, "norm_first"  # attributes that mean the same in any layer
+MLP = re.compile(r"(^|\.)(mlp|feed_forward)\.$")
 POSITION_TABLE = re.compile(r"(^|[._])(pe|wpe|pos|positions?|positional)([._]|$)|posemb|posenc", re.IGNORECASE)
 
 
@@ -56,7 +57,7 @@ def state_of(module: Any) -> dict[str, Tensor]:
 def settings_of(module: Any) -> dict[str, Any]:
     """Its config object's, and what its layers keep for themselves."""
     found: dict[str, Any] = {}
-    for _, fields in parts_of(module):
+    for prefix, fields in parts_of(module):
         config = fields.get("config", fields.get("cfg"))
         if kind_of(config).startswith(("transformers.", "transformer_lens.")):
             return flattened(config)
@@ -64,6 +65,9 @@ def settings_of(module: Any) -> dict[str, Any]:
         if "norm_first" in own:  # an nn.TransformerEncoderLayer
             own |= _activation(fields.get("activation", fields["_modules"].get("activation")))
         found = own | held_in(fields) | found
+        for part in fields["_modules"].values() if MLP.search(prefix) else ():
+            if kind_of(part).startswith("torch.nn.modules.activation."):
+                found["activation_function"] = _activation(part)["activation"]
     return found
 
 

@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from cachestate.automata.formats.json_file import parse
-from cachestate.base.errors import Error
+from cachestate.base.errors import Error, notify
 from cachestate.base.files import naming, read_text
 from cachestate.transformer.checkpoints.pickles import Record
 
@@ -24,6 +25,7 @@ HEADS = "n_heads", "n_head", "num_heads", "nhead", "num_attention_heads"
 POSITIONS = "max_seq_len", "n_ctx", "block_size", "max_position_embeddings", "max_len"
 EPS = "norm_eps", "layer_norm_eps", "rms_norm_eps", "layer_norm_epsilon", "eps"
 ROTARY_BASE = "rope_base", "rope_theta", "rotary_base"
+ACTIVATION = "activation_function", "activation", "act_fn", "hidden_act"
 ANY_NUMBER = "N"
 
 
@@ -110,11 +112,19 @@ def demand(settings: Settings, kind: str, **examples: Any) -> None:
         )
 
 
+def note_unread(settings: Settings, kind: str, telling: re.Pattern, taken: Sequence[str], *also: str) -> None:
+    """A config holds much that is the trainer's, so only keys that sound like the forward pass's are warned of."""
+    if unread := [key for key in settings if telling.search(key) and key not in (*taken, *also)]:
+        notify(f"the config's {', '.join(unread)} is not read; {kind} takes {', '.join(taken)}")
+
+
 def count_heads(settings: Settings, kind: str, key: str, width: int) -> int:
     """`key` is the library's own name for their number, and `width` is that of all heads' queries together."""
     demand(settings, kind, **{key: ANY_NUMBER})
     heads = first_of(settings, (key, *HEADS))
-    if type(heads) is not int or heads < 1 or width % heads:
+    if type(heads) is not int:
+        raise Error(f"the config gives {key} = {heads!r}, which is not a whole number; correct it")
+    if heads < 1 or width % heads:
         raise Error(
             f"the config gives {key} = {heads!r}, which does not divide the tensors' sizes ({width}); correct it"
         )

@@ -1,5 +1,6 @@
 """The one-file GPTs that researchers start from: nanoGPT, minGPT, llama2.c and centigpt."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,16 @@ from cachestate.base.files import naming
 from cachestate.transformer.checkpoints.families import gpt2
 from cachestate.transformer.checkpoints.layers import Conversion
 from cachestate.transformer.checkpoints.pickles import read_plain_pickle
-from cachestate.transformer.checkpoints.settings import EPS, POSITIONS, ROTARY_BASE, Settings, count_heads, first_of
+from cachestate.transformer.checkpoints.settings import (
+    ACTIVATION,
+    EPS,
+    POSITIONS,
+    ROTARY_BASE,
+    Settings,
+    count_heads,
+    first_of,
+    note_unread,
+)
 from cachestate.transformer.model import Transformer, with_origin
 from cachestate.transformer.tokens import token_ids
 
@@ -23,6 +33,8 @@ MINGPT_HEADS = {  # by its `model_type`
     "gpt-nano": 3, "gpt-micro": 4, "gpt-mini": 6, "gopher-44m": 16, "openai-gpt": 12, "gpt2": 12, "gpt2-medium": 16,
     "gpt2-large": 20, "gpt2-xl": 25,
 }  # fmt: skip
+ACTIVATION_OF = {"swish": "silu", "swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
+OF_BLOCKS = re.compile(r"^act(iva|_)|nonlin|norm_first|post_norm|alibi|window")  # keys that mean to change one
 RMS_NORM_EPS = torch.finfo(torch.float32).eps  # what nn.RMSNorm takes when it is given none
 
 
@@ -34,7 +46,7 @@ def nano_or_mingpt(c: Conversion, settings: Settings, folder: Path | None) -> Tr
     heads = settings.get("n_head") or (None if is_nano else MINGPT_HEADS.get(str(settings.get("model_type"))))
     kind, activation = ("nanoGPT", "gelu") if is_nano else ("minGPT", "gelu_new")
     heads = count_heads({**settings, "n_head": heads}, kind, "n_head", tokens.shape[1])
-    own = {"n_head": heads, "activation_function": settings.get("activation_function", activation)}
+    own = {"n_head": heads, "activation_function": _activation(settings, kind, activation)}
     config = gpt2(c, own, transposed=True)
     c.unembed(("lm_head",), tied=True)
     model = with_origin(Transformer.from_weights(config, c.finished()), kind=kind)
@@ -54,7 +66,7 @@ def first_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
         c.norms(block, block, "ln1", "ln2")
     c.norm("ln_final", "ln_f")
     c.unembed(("head",), tied=False)
-    return {"act_fn": "gelu", "normalization_type": "LN"}
+    return {"act_fn": _activation(settings, "minGPT", "gelu"), "normalization_type": "LN"}
 
 
 def llama2c(c: Conversion, settings: Settings) -> dict[str, Any]:
@@ -67,7 +79,7 @@ def llama2c(c: Conversion, settings: Settings) -> dict[str, Any]:
         c.norms(ours, theirs, "attention_norm", "ffn_norm")
     c.norm("ln_final", "norm")
     c.unembed(("output",), tied=True)
-    return _like_llama(settings, eps=1e-5) | {"n_key_value_heads": shared if shared != heads else None}
+    return _like_llama(settings, "llama2.c", eps=1e-5) | {"n_key_value_heads": shared if shared != heads else None}
 
 
 def centigpt(c: Conversion, settings: Settings) -> dict[str, Any]:
@@ -79,14 +91,21 @@ def centigpt(c: Conversion, settings: Settings) -> dict[str, Any]:
         c.norms(block, block, "norm1", "norm2")
     c.norm("ln_final", "norm_f")
     c.unembed(("lm_head",), tied=True)
-    return _like_llama(settings, eps=RMS_NORM_EPS)
+    return _like_llama(settings, "centigpt", eps=RMS_NORM_EPS)
 
 
-def _like_llama(settings: Settings, eps: float) -> dict[str, Any]:
+def _activation(settings: Settings, kind: str, usual: str) -> str:
+    """It is what forks change most, and no tensor shows it."""
+    note_unread(settings, kind, OF_BLOCKS, ACTIVATION[:1], *ACTIVATION)
+    name = str(first_of(settings, ACTIVATION, usual)).lower()
+    return ACTIVATION_OF.get(name, name)
+
+
+def _like_llama(settings: Settings, kind: str, eps: float) -> dict[str, Any]:
     if settings.get("use_scaled_rope"):
         raise Error("the config option use_scaled_rope is not implemented")
     return {
-        "act_fn": "silu",
+        "act_fn": _activation(settings, kind, "silu"),
         "gated_mlp": True,
         "normalization_type": "RMS",
         "eps": first_of(settings, EPS, eps),
