@@ -251,7 +251,7 @@ def test_a_margin_within_a_half_precision_models_rounding_is_warned_of():
     import transformers as hf
 
     sizes = {"vocab_size": 4, "n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 10}
-    module = scrambled(hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, tie_word_embeddings=False))).bfloat16()
+    module = scrambled(hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, tie_word_embeddings=False)), 3).bfloat16()
     with pytest.warns(cs.Notice, match="within the live model's rounding"):
         cs.extract(module, vocab=VOCAB, fit="exact")
 
