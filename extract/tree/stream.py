@@ -31,7 +31,7 @@ GROWTH = 16  # each walk has at least this many times the words of the one befor
 MOST_NODES = 2048  # in the tails of a batch; running its heads is then under a hundredth of the work
 WORK_PER_BATCH, WORK_PER_POSITION = 1.5e7, 1e6  # the calls that compare a batch, and that spell its heads
 LEAST_WORD_WORK = 10  # on any device; longer words than that allows for are not even counted
-THREADED_FROM = 8  # batches for each core, or some would idle for long while the last batches end
+THREADED_FROM = 4  # batches for each core, or some would idle for long while the last batches end
 TIMED_FROM = 0.2  # seconds: a shorter walk does not show the machine's pace
 
 
@@ -144,7 +144,8 @@ class Stream:
         if (seconds := clock.now() - started) > TIMED_FROM:
             self.pace = spent / seconds
         end = plan.length + 1 if found.wrong is None else len(found.wrong.first)
-        self.margins += [self.margin(found.closest.get(length), budget) for length in range(self.length + 1, end)]
+        with self.scout.working():
+            self.margins += [self.margin(found.closest.get(length), budget) for length in range(self.length + 1, end)]
         self.wrong = found.wrong
 
     def crew_for(self, plan: _Plan) -> Crew:
