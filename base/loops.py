@@ -13,7 +13,7 @@ import numba
 from numba.core import event
 
 from cachestate.base import clock
-from cachestate.base.compiling import announce
+from cachestate.base.compiling import on_compiling
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -52,7 +52,7 @@ class _Compiling(event.Listener):
     def on_start(self, happened: object) -> None:
         self.was_collecting.append(gc.isenabled())
         gc.disable()
-        announce()
+        on_compiling()
 
     def on_end(self, happened: object) -> None:
         if self.was_collecting and self.was_collecting.pop():

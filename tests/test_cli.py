@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 from makers import untrained
 
 import cachestate as cs
-from cachestate.base.compiling import MESSAGE
+from cachestate.automata.levelled import product, threads
+from cachestate.automata.levelled.rehearsal import rehearse
+from cachestate.base.compiling import MESSAGE, helped_by
 
 ROOT = Path(__file__).parent.parent
 REPORT_KEYS = [
@@ -144,3 +147,27 @@ def test_only_the_run_that_compiles_loops_says_so(tmp_path):
     )
     assert first.stderr.splitlines().count(MESSAGE) == 1 and MESSAGE not in second.stderr
     assert first.stdout == second.stdout and first.returncode == second.returncode == 0
+
+
+def test_the_rehearsal_compiles_loops_for_the_types_that_a_cascade_uses():
+    cs.extract(cs.compile("zoo:ring", max_length=6))
+    rehearse()
+    for loop in threads._ahead, threads._lifetimes, threads._follow, product._multiply:
+        assert len(loop.signatures) == 1
+
+
+@pytest.mark.parametrize("compilations", [0, 1, 2])
+def test_one_helper_starts_with_the_first_compilation_and_none_outlives_it(compilations, monkeypatch):
+    helpers, start = [], subprocess.Popen
+
+    def sleeping(_, **streams):
+        helpers.append(start([sys.executable, "-c", "import time; time.sleep(60)"], **streams))
+        return helpers[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", sleeping)
+    with helped_by("any"):
+        for _ in range(compilations):
+            numba.njit(lambda: 0)()
+    numba.njit(lambda: 0)()
+    assert len(helpers) == min(compilations, 1)
+    assert all(helper.returncode not in (None, 0) for helper in helpers)

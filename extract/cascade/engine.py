@@ -15,6 +15,7 @@ from cachestate.automata.levelled.cover import Covers
 from cachestate.automata.paths import tour
 from cachestate.base.arrays import ints
 from cachestate.base.budget import Budget, generator
+from cachestate.base.compiling import helped_by
 from cachestate.extractor.cascade.circuit import UNIT
 from cachestate.extractor.cascade.merging import Exhausted, NoGaps
 from cachestate.extractor.cascade.passes import Prepared, run_pass
@@ -76,8 +77,9 @@ def has_few_words(symbols: int, length: int) -> bool:
 
 def run_cascade(runner: Reference, budget: Budget, seed: int, float32: bool) -> Cascaded:
     """Raises `NoGaps` or `LooksAhead` if the model is not one for the cascade."""
-    cascade = _Cascade(runner, Prepared.of(runner), seed, float32)
-    longest = cascade.longest(budget)
+    with helped_by("cachestate.automata.levelled.rehearsal"):
+        cascade = _Cascade(runner, Prepared.of(runner), seed, float32)
+        longest = cascade.longest(budget)
     if longest.holds:
         return Cascaded(longest.survey, None)
     # Errors pile up along a word, so over a shorter range the same merges may be harmless.
