@@ -1,3 +1,3 @@
-from cachestate.cli import main
+from cachestate.cli import program
 
-raise SystemExit(main())
+raise SystemExit(program())

@@ -1,6 +1,8 @@
 """The command line: one line for bad input, warnings on standard error, and the exit codes."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import sys
@@ -16,6 +18,7 @@ from cachestate.commands import BAD_INPUT, COMMANDS
 from cachestate.commands.flags import with_values_joined
 
 INTERRUPTED, BROKEN_PIPE = 130, 141
+YOUNG_OBJECTS = 50_000  # between collections; at Python's 700, collecting takes a tenth of the time of importing torch
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,8 +61,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return code
 
 
+def program(*command: str) -> int:
+    """`main`, in a process of its own."""
+    gc.set_threshold(YOUNG_OBJECTS)
+    atexit.register(gc.freeze)  # or Python would spend half a second on looking for garbage as it ends
+    return main([*command, *sys.argv[1:]])
+
+
 def extract_main() -> int:
-    return main(["extract", *sys.argv[1:]])
+    return program("extract")
 
 
 def _fail(message: str, code: int) -> int:

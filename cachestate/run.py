@@ -110,7 +110,7 @@ def run(scout: Scout, options: Options, expected: Sequence[Automaton], budget: B
     tree_share = TREE_SHARE_BEFORE_BOUNDS if options.certify and has_cases(runner) else TREE_SHARE
     for survey in surveys(scout, options, budget, own_share * tree_share):
         growing = budget.part(GROWTH_SHARE).within(work=GROWTH_SECONDS * WORK_PER_SECOND)
-        fitted = fit_automaton(runner, survey, options, growing)
+        fitted = fit_automaton(scout, survey, options, growing)
         if fitted.is_settled:
             break
 

@@ -11,9 +11,9 @@ from cachestate.base.budget import Budget, generator
 from cachestate.extractor.rates import affordable_length, round_size
 from cachestate.extractor.survey import Survey
 from cachestate.extractor.tree.growth import grow_core
+from cachestate.question.fast.scout import Scout
 from cachestate.question.labelling import label_prefixes, prefix_work
 from cachestate.question.options import Options
-from cachestate.question.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Fitted:
         return self.fit == "core" and self.explains and self.cover.moves_fixed
 
 
-def fit_automaton(runner: Runner, survey: Survey, options: Options, budget: Budget) -> Fitted:
-    question = runner.question
+def fit_automaton(scout: Scout, survey: Survey, options: Options, budget: Budget) -> Fitted:
+    question = scout.exact.question
     covers = survey.covers if survey.proposal is None else Covers(survey.proposal)
     length = covers.behaviour.length
     if (options.fit or ("core" if survey.engine == "tree" and survey.proposal is None else "exact")) == "exact":
@@ -42,8 +42,8 @@ def fit_automaton(runner: Runner, survey: Survey, options: Options, budget: Budg
         return Fitted("exact", cover.automaton, detailed.automaton, cover, True, [])
 
     core = find_core(covers, options.max_states, question.sink, options.seed, budget)
-    if length < affordable_length(runner, length):
-        core = _grown(runner, survey, core, options, budget)
+    if length < affordable_length(scout.exact, length):
+        core = _grown(scout, survey, core, options, budget)
     candidates = [
         {"states": machine.states, "exact_length": survey.behaviour.compare(machine).exact_length, "agreement": share}
         for machine, share in core.candidates
@@ -52,12 +52,13 @@ def fit_automaton(runner: Runner, survey: Survey, options: Options, budget: Budg
     return Fitted("core", question.shown_automaton(machine), machine, core.cover, core.fits, candidates)
 
 
-def _grown(runner: Runner, survey: Survey, core: Core, options: Options, budget: Budget) -> Core:
+def _grown(scout: Scout, survey: Survey, core: Core, options: Options, budget: Budget) -> Core:
     """If the core fails on longer words, one grown from them replaces it, provided that it is exact on the survey."""
 
     def is_exact(machine: Automaton) -> bool:
         return survey.behaviour.compare(machine).exact_length == survey.length
 
+    runner = scout.exact
     old, sink = core.cover.automaton, runner.question.sink
     if budget.is_spent() or not (core.fits or is_exact(old)):
         return core
@@ -68,7 +69,7 @@ def _grown(runner: Runner, survey: Survey, core: Core, options: Options, budget:
     examples = Examples.of(label_prefixes(runner, words), sink)
     if core.fits and examples.explained_by(old):
         return core
-    new = grow_core(runner, length, options.max_states, budget, rng)
+    new = grow_core(scout, length, options.max_states, budget, rng)
     if new is None or None in new.labels or not is_exact(new):
         return core
     candidates = [*core.candidates, (new, examples.agreement(new))]

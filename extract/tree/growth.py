@@ -15,15 +15,14 @@ from cachestate.automata.paths import Labelled, Paths, states_along
 from cachestate.base.arrays import IntArray, ints
 from cachestate.base.budget import Budget
 from cachestate.extractor.rates import round_size
+from cachestate.question.fast.scout import Scout
 from cachestate.question.labelling import (
-    label_prefixes,
     last_batch,
     needs_prefixes,
     passes_work,
     prefix_batch,
     prefix_work,
 )
-from cachestate.question.runner import Runner
 
 MAX_STATES = 200  # a learner that has not closed by then is listing the model's noise
 RARE = 1 / 200  # of the examples: fewer exceptions are taken for the model's flaws, and not for missing states
@@ -34,12 +33,10 @@ class _GiveUp(Exception):
     """The budget, the positions or the states have run out."""
 
 
-def grow_core(
-    runner: Runner, length: int, max_states: int, budget: Budget, rng: np.random.Generator
-) -> Automaton | None:
+def grow_core(scout: Scout, length: int, max_states: int, budget: Budget, rng: np.random.Generator) -> Automaton | None:
     """The first automaton that explains sampled words of that length, if one is found."""
-    table = _Table(runner, length, min(max_states, MAX_STATES), budget)
-    count, sink = round_size(runner, length), runner.question.sink
+    table = _Table(scout, length, min(max_states, MAX_STATES), budget)
+    count, sink = round_size(scout.exact, length), scout.exact.question.sink
     try:
         while True:
             automaton = table.closed()
@@ -56,9 +53,10 @@ def grow_core(
 
 
 class _Table:
-    def __init__(self, runner: Runner, length: int, max_states: int, budget: Budget) -> None:
-        self.runner, self.length, self.max_states, self.budget = runner, length, max_states, budget
-        self.alphabet = runner.question.alphabet
+    def __init__(self, scout: Scout, length: int, max_states: int, budget: Budget) -> None:
+        self.scout, self.runner = scout, scout.exact
+        self.length, self.max_states, self.budget = length, max_states, budget
+        self.alphabet = self.runner.question.alphabet
         self.prefixes: list[Symbols] = [()]  # [state]
         self.continuations: list[Symbols] = [()]
         self.known: dict[Symbols, str | None] = {}
@@ -69,8 +67,10 @@ class _Table:
         self.budget.spend(work)
 
     def ask(self, words: IntArray) -> Labelled:
+        """At the price of float64, which also covers the table's own work between its many small batches."""
         self.pay(words.shape[1], prefix_work(self.runner, *words.shape))
-        return label_prefixes(self.runner, words)
+        with self.scout.working():
+            return self.scout.label_prefixes(words, Budget())
 
     def labels(self, words: Sequence[Symbols]) -> list[str | None]:
         new = [word for word in dict.fromkeys(words) if word not in self.known]
