@@ -142,8 +142,10 @@ class Paths:
     def _continued(self, words: IntArray, given: NDArray, state: NDArray, rng: np.random.Generator) -> IntArray:
         for position in range(self.length):
             rows = (given <= position).nonzero()[0]
-            symbol = choose(self.onward[self.length - position - 1][self.delta[state[rows]]], rng)
-            words[rows, position], state[rows] = symbol, self.delta[state[rows], symbol]
+            moves = self.delta.take(state.take(rows), axis=0)  # [row, symbol]
+            symbol = choose(self.onward[self.length - position - 1].take(moves), rng)
+            words[rows, position] = symbol
+            state[rows] = moves[np.arange(len(rows)), symbol]
         return words
 
 

@@ -1,5 +1,6 @@
 """The zoo at N = 64: the cascade, with and without --certify, beside AALpy's learners."""
 
+import math
 import statistics
 from functools import partial
 
@@ -16,6 +17,7 @@ from cachestate.question.runner import Reference
 
 LENGTH, SLOW_TEST = 64, 2
 PATIENCE = 8  # a learner is stopped after this many seconds, which then count as its time
+TURNS = 2  # the machine's pace wanders, so the rivals take turns, and each is given its best
 
 
 def measure(name: str) -> tuple:
@@ -23,10 +25,13 @@ def measure(name: str) -> tuple:
     truth = cs.load_automaton(f"zoo:{name}")
     model = (plan := plan_automaton(truth, LENGTH, "auto")).build()
     runner = float32_runner(model)
-    result, ours = timed(lambda: cs.extract(model), 3)
-    proved, certifying = timed(lambda: cs.extract(model, certify=True), 2)
+    ours, certifying, peer, theirs = math.inf, math.inf, "", math.inf
+    for _ in range(TURNS):
+        result, seconds = timed(lambda: cs.extract(model), 3)
+        proved, with_proof = timed(lambda: cs.extract(model, certify=True), 2)
+        ours, certifying = min(ours, seconds), min(certifying, with_proof)
+        peer, theirs = min((peer, theirs), best_learner(runner, truth), key=lambda learner: learner[1])
     assert result.automaton == truth and result.exact_length == LENGTH
-    peer, theirs = best_learner(runner, truth)
     return plan.strategy, ours, peer, theirs, theirs / ours, proved.certified_length, certifying / ours
 
 

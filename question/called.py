@@ -91,7 +91,8 @@ class Called:
         ids = np.empty((len(words), question.tokens_in(words.shape[1])), np.int64)
         ids[:, :before] = question.prompt
         ids[:, before + words.shape[1] :] = question.suffix
-        ids[:, before : before + words.shape[1]] = np.take(question.symbols, np.asarray(words))
+        tokens = np.take(question.symbols, np.asarray(words), mode="clip")  # which is quicker than checking each
+        ids[:, before : before + words.shape[1]] = tokens
         return ids
 
     def _logits(self, ids: np.ndarray) -> Tensor:

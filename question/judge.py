@@ -5,7 +5,7 @@ that claims nothing, because it has no label or is the sink, has infinite slack.
 """
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from cachestate.question.readout import Ranked, Support
 
 WORK_PER_LOGIT = 25  # a few passes over memory
 WORK_PER_NAMED = 2000  # for each word whose label is spelt out
+FEW_OUTPUTS = 4  # torch reduces so short an axis slowly on a processor
 
 
 class Judge(ABC):
@@ -74,7 +75,7 @@ class _ByLead(Judge):
         scores, is_own = self.readout.scores(logits), self.claimed[states][..., None] == self.scored
         own = scores + torch.where(is_own, 0.0, -torch.inf)
         others = scores + torch.where(is_own, -torch.inf, 0.0)
-        return own.amax(-1) - others.amax(-1)
+        return _greatest(own) - _greatest(others)
 
 
 class _BySigns(Judge):
@@ -126,6 +127,11 @@ class _ByAcceptance(Judge):
         allowed = self._allowing(self.readout, logits, words).cummin(1).values
         slack = torch.minimum(self._accepting(logits), allowed) * self.signs[states]
         return slack.masked_fill_(self.is_free[states], torch.inf)
+
+
+def _greatest(scores: Tensor) -> Tensor:
+    is_short = scores.shape[-1] <= FEW_OUTPUTS and scores.is_cpu
+    return reduce(torch.maximum, scores.unbind(-1)) if is_short else scores.amax(-1)
 
 
 def judge_for(question: Question, automaton: Automaton, device: torch.device) -> Judge:
