@@ -18,6 +18,7 @@ from cachestate.question.fast.scout import Scout
 
 LENGTHS = {"huang/tomita4": 25, "deep/no000": 25}  # some ten million live words
 WIDTHS = {48: 19, 256: 17}  # to the length, on two symbols
+PRODUCTS = 50  # take about as long as a walk, so that a burst of the machine counts for as little in both
 TURNS = 3  # that the rivals take in turn; each is given its best
 
 
@@ -62,7 +63,7 @@ def beside_products(width: int) -> list[float]:
     square = torch.randn(2048, 2048)
 
     def products() -> float:
-        return 2 * len(square) ** 3 / timed(lambda: square @ square, 10)[1]
+        return PRODUCTS * 2 * len(square) ** 3 / timed(lambda: [len(square @ square) for _ in range(PRODUCTS)])[1]
 
     ours, peak = map(max, zip(*[(words_a_second(scout, constant, WIDTHS[width]), products()) for _ in range(TURNS)]))
     useful = 2 * scout.exact.cost.weights * ours
