@@ -108,18 +108,20 @@ class _Table:
         return tuple(self.labels([prefix + continuation for continuation in self.continuations]))
 
     def closed(self) -> Automaton:
-        """Adds a state for each move that leads to a row unlike all others."""
+        """Adds a state for each move that leads to a row unlike all others. Rows are asked for many at once."""
         symbols = range(len(self.alphabet))
+        self.labels([prefix + rest for prefix in self.prefixes for rest in self.continuations])
         states = {self.row(prefix): state for state, prefix in enumerate(self.prefixes)}
-        delta = []
-        for prefix in self.prefixes:
-            self.labels([(*prefix, symbol, *rest) for symbol in symbols for rest in self.continuations])  # in one batch
-            for symbol in symbols:
-                if states.setdefault(self.row((*prefix, symbol)), len(self.prefixes)) == len(self.prefixes):
-                    self.prefixes.append((*prefix, symbol))
+        delta: list[list[int]] = []
+        while waiting := self.prefixes[len(delta) :]:
+            moves = [(*prefix, symbol) for prefix in waiting for symbol in symbols]
+            self.labels([move + rest for move in moves for rest in self.continuations])
+            for move in moves:
+                if states.setdefault(self.row(move), len(self.prefixes)) == len(self.prefixes):
+                    self.prefixes.append(move)
             if len(self.prefixes) > self.max_states:
                 raise _GiveUp
-            delta.append([states[self.row((*prefix, symbol))] for symbol in symbols])
+            delta += [[states[self.row((*prefix, symbol))] for symbol in symbols] for prefix in waiting]
         return Automaton(self.alphabet, delta, self.labels(self.prefixes))
 
     def shortened(self, automaton: Automaton, word: Symbols) -> Symbols:

@@ -38,7 +38,7 @@ from cachestate.question.readout import NEAR_TIE, NotFinite, Reading, Readout
 from cachestate.question.runner import Reference, Runner
 from cachestate.transformer.network import Network
 
-SAFETY = 64  # among 200,000 words, the largest gap has been up to 4 times the trial's; see docs/benchmarks.md
+SAFETY = 64  # among 200,000 words, the largest gap is about 3 times the trial's; see docs/benchmarks.md
 ALARM = 0.5  # of the allowance
 TRIAL_WORK = 1e9  # for the words that are run both ways...
 TRIAL_WORDS = 2, 64  # ...within these numbers
