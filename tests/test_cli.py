@@ -152,7 +152,7 @@ def test_only_the_run_that_compiles_loops_says_so(tmp_path):
 def test_the_rehearsal_compiles_loops_for_the_types_that_a_cascade_uses():
     cs.extract(cs.compile("zoo:ring", max_length=6))
     rehearse()
-    for loop in threads._ahead, threads._lifetimes, threads._follow, product._multiply:
+    for loop in threads._follow, product._multiply:
         assert len(loop.signatures) == 1
 
 

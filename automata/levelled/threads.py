@@ -156,6 +156,14 @@ def _attempt(levels: Levels, head: Head, tables: _Tables, room: _Room) -> tuple[
     return threads, _Room(n_threads, n_summaries, max(n_steps, n_reads))
 
 
+def smallest_threads(levels: Levels) -> Threads:
+    """For one word of one symbol. Its tables are written out, so that the longest loop is the first to be compiled."""
+    first, zero = ints([0]), np.zeros((1, 1))
+    head = Head(first, first, first, zero, zero, zero, Fold.SUM, compared=1, tolerance=1.0)
+    carried, begun = np.array([[[0], [0]], [[1], [0]]], np.uint8)
+    return _attempt(levels, head, _Tables(zero[0], ints([[0]]), carried, begun), _Room(8, 8, 8))[0]
+
+
 def ahead(levels: Levels, mark: IntArray) -> Bits:
     """For each node, the set of marks on the letters that moves from it onwards can write."""
     future = np.zeros((len(levels.target) + 1, int(mark.max(initial=0)) // 8 + 1), np.uint8)
