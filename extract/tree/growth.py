@@ -26,6 +26,7 @@ from cachestate.question.labelling import (
 
 MAX_STATES = 200  # a learner that has not closed by then is listing the model's noise
 RARE = 1 / 200  # of the examples: fewer exceptions are taken for the model's flaws, and not for missing states
+MOVES_AT_ONCE = 256  # their rows fill a batch; those of thousands of symbols would fill the memory
 Symbols = tuple[int, ...]
 
 
@@ -113,7 +114,7 @@ class _Table:
         self.labels([prefix + rest for prefix in self.prefixes for rest in self.continuations])
         states = {self.row(prefix): state for state, prefix in enumerate(self.prefixes)}
         delta: list[list[int]] = []
-        while waiting := self.prefixes[len(delta) :]:
+        while waiting := self.prefixes[len(delta) :][: max(MOVES_AT_ONCE // len(symbols), 1)]:
             moves = [(*prefix, symbol) for prefix in waiting for symbol in symbols]
             self.labels([move + rest for move in moves for rest in self.continuations])
             for move in moves:
