@@ -23,6 +23,7 @@ from test_converters import hooked
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import cachestate as cs
+from cachestate.transformer.checkpoints.tokenizer_files import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 WORDS = words_up_to("01", 5, 1)
@@ -372,3 +373,18 @@ def test_the_published_checkpoints(monkeypatch):
     assert cs.extract("taysir/model.pth", vocab=vocab, **frame, max_length=2, expect="taysir/truth.json").expect.ok
     chances = cs.load_model("shai/rrxor/509376000.pt", vocab="01").logits("110110110")[-1].softmax(0)
     assert 0.3 < chances[0] < 0.7
+
+
+@pytest.mark.parametrize("line_end, file_end", [("\n", ""), ("\r\n", ""), (" \n", ""), ("\n", "\n  \n")])
+def test_a_word_piece_vocabulary_as_editors_save_it(tmp_path, line_end, file_end):
+    names = ["[PAD]", "[CLS]", "[SEP]", "a", "\u2028", "é"]
+    (tmp_path / "vocab.txt").write_bytes((line_end.join(names) + line_end + file_end).encode())
+    tokenizer = Tokenizer.in_folder(tmp_path)
+    assert (tokenizer.names, tokenizer.special, tokenizer.around) == (dict(enumerate(names)), {0, 1, 2}, ([1], [2]))
+
+
+@pytest.mark.parametrize("number", ["Infinity", "NaN", "null"])
+def test_a_vocabulary_whose_id_is_no_whole_number(tmp_path, number):
+    (tmp_path / "vocab.json").write_text(f'{{"a": 0, "b": {number}}}')
+    with pytest.raises(cs.Error, match="no vocabulary"):
+        Tokenizer.in_folder(tmp_path)

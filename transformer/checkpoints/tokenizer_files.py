@@ -25,7 +25,7 @@ class Tokenizer:
     def in_folder(folder: Path) -> Tokenizer | None:
         try:
             return _fast(folder) if (folder / "tokenizer.json").is_file() else _slow(folder)
-        except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
             raise Error("the tokenizer's files hold no vocabulary that can be read") from error
 
     def encode(self, text: str) -> list[int]:
@@ -67,14 +67,13 @@ def _around(processor: dict[str, Any]) -> Around:
 def _slow(folder: Path) -> Tokenizer | None:
     """GPT-2's `vocab.json`, or BERT's `vocab.txt`."""
     if (folder / "vocab.txt").is_file():
-        lines = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
+        lines = [line.rstrip(" \t") for line in read_text(folder / "vocab.txt").rstrip(" \t\n").split("\n")]
         start, end = ([lines.index(name)] if name in lines else [] for name in ("[CLS]", "[SEP]"))
         special = {token for token, name in enumerate(lines) if name in ("[PAD]", "[UNK]", "[MASK]")}
         return Tokenizer(folder, dict(enumerate(lines)), {*special, *start, *end}, (start, end))
     files = [folder / name for name in ("vocab.json", "added_tokens.json") if (folder / name).is_file()]
-    tables = [
-        read_json(path) for path in files if not read_text(path).lstrip().startswith("[")
-    ]  # a list is for --vocab
+    # A file that holds a list is for --vocab, and no tokenizer's.
+    tables = [read_json(path) for path in files if not read_text(path).lstrip().startswith("[")]
     ids = {name: int(token) for table in tables for name, token in table.items()}
     if not ids:
         return None
