@@ -23,7 +23,7 @@ from test_converters import hooked
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import cachestate as cs
-from cachestate.transformer.checkpoints.tokenizer_files import Tokenizer
+from cachestate.transformer.checkpoints import tokenizer_files
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 WORDS = words_up_to("01", 5, 1)
@@ -379,7 +379,7 @@ def test_the_published_checkpoints(monkeypatch):
 def test_a_word_piece_vocabulary_as_editors_save_it(tmp_path, line_end, file_end):
     names = ["[PAD]", "[CLS]", "[SEP]", "a", "\u2028", "é"]
     (tmp_path / "vocab.txt").write_bytes((line_end.join(names) + line_end + file_end).encode())
-    tokenizer = Tokenizer.in_folder(tmp_path)
+    tokenizer = tokenizer_files.Tokenizer.in_folder(tmp_path)
     assert (tokenizer.names, tokenizer.special, tokenizer.around) == (dict(enumerate(names)), {0, 1, 2}, ([1], [2]))
 
 
@@ -387,4 +387,4 @@ def test_a_word_piece_vocabulary_as_editors_save_it(tmp_path, line_end, file_end
 def test_a_vocabulary_whose_id_is_no_whole_number(tmp_path, number):
     (tmp_path / "vocab.json").write_text(f'{{"a": 0, "b": {number}}}')
     with pytest.raises(cs.Error, match="no vocabulary"):
-        Tokenizer.in_folder(tmp_path)
+        tokenizer_files.Tokenizer.in_folder(tmp_path)
