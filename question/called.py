@@ -91,8 +91,7 @@ class Called:
         ids = np.empty((len(words), question.tokens_in(words.shape[1])), np.int64)
         ids[:, :before] = question.prompt
         ids[:, before + words.shape[1] :] = question.suffix
-        tokens = np.take(question.symbols, np.asarray(words), mode="clip")  # which is quicker than checking each
-        ids[:, before : before + words.shape[1]] = tokens
+        ids[:, before : before + words.shape[1]] = np.take(question.symbols, np.asarray(words))
         return ids
 
     def _logits(self, ids: np.ndarray) -> Tensor:
