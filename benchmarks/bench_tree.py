@@ -63,7 +63,8 @@ def beside_products(width: int) -> list[float]:
     square = torch.randn(2048, 2048)
 
     def products() -> float:
-        return PRODUCTS * 2 * len(square) ** 3 / timed(lambda: [len(square @ square) for _ in range(PRODUCTS)])[1]
+        seconds = sum(timed(lambda: square @ square)[1] for _ in range(PRODUCTS))
+        return PRODUCTS * 2 * len(square) ** 3 / seconds
 
     ours, peak = map(max, zip(*[(words_a_second(scout, constant, WIDTHS[width]), products()) for _ in range(TURNS)]))
     useful = 2 * scout.exact.cost.weights * ours

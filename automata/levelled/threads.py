@@ -157,11 +157,13 @@ def _attempt(levels: Levels, head: Head, tables: _Tables, room: _Room) -> tuple[
 
 
 def smallest_threads(levels: Levels) -> Threads:
-    """For one word of one symbol. Its tables are written out, so that the longest loop is the first to be compiled."""
+    """For `Levels.chain(1, 1)`. Its tables are written out, so that the longest loop is the first to be compiled."""
     first, zero = ints([0]), np.zeros((1, 1))
     head = Head(first, first, first, zero, zero, zero, Fold.SUM, compared=1, tolerance=1.0)
-    carried, begun = np.array([[[0], [0]], [[1], [0]]], np.uint8)
-    return _attempt(levels, head, _Tables(zero[0], ints([[0]]), carried, begun), _Room(8, 8, 8))[0]
+    carried = np.zeros((2, 1), np.uint8)  # no thread arrives at either node
+    begun = np.array([[1], [0]], np.uint8)  # the only query starts at the first
+    room = _Room(8, 8, 8)  # it takes one or two of each, and `_follow` stops while some are spare
+    return _attempt(levels, head, _Tables(zero[0], ints([[0]]), carried, begun), room)[0]
 
 
 def ahead(levels: Levels, mark: IntArray) -> Bits:

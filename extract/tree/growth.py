@@ -108,15 +108,20 @@ class _Table:
     def row(self, prefix: Symbols) -> tuple[str | None, ...]:
         return tuple(self.labels([prefix + continuation for continuation in self.continuations]))
 
+    def learn_rows(self, prefixes: Sequence[Symbols]) -> None:
+        """In one batch, so that `row` need not ask for each."""
+        self.labels([prefix + continuation for prefix in prefixes for continuation in self.continuations])
+
     def closed(self) -> Automaton:
-        """Adds a state for each move that leads to a row unlike all others. Rows are asked for many at once."""
+        """Adds a state for each move that leads to a row unlike all others."""
         symbols = range(len(self.alphabet))
-        self.labels([prefix + rest for prefix in self.prefixes for rest in self.continuations])
+        states_at_once = max(MOVES_AT_ONCE // len(symbols), 1)
+        self.learn_rows(self.prefixes)
         states = {self.row(prefix): state for state, prefix in enumerate(self.prefixes)}
         delta: list[list[int]] = []
-        while waiting := self.prefixes[len(delta) :][: max(MOVES_AT_ONCE // len(symbols), 1)]:
+        while waiting := self.prefixes[len(delta) : len(delta) + states_at_once]:
             moves = [(*prefix, symbol) for prefix in waiting for symbol in symbols]
-            self.labels([move + rest for move in moves for rest in self.continuations])
+            self.learn_rows(moves)
             for move in moves:
                 if states.setdefault(self.row(move), len(self.prefixes)) == len(self.prefixes):
                     self.prefixes.append(move)

@@ -67,7 +67,8 @@ def _around(processor: dict[str, Any]) -> Around:
 def _slow(folder: Path) -> Tokenizer | None:
     """GPT-2's `vocab.json`, or BERT's `vocab.txt`."""
     if (folder / "vocab.txt").is_file():
-        lines = [line.rstrip(" \t") for line in read_text(folder / "vocab.txt").rstrip(" \t\n").split("\n")]
+        text = read_text(folder / "vocab.txt").rstrip(" \t\n")
+        lines = [line.rstrip(" \t") for line in text.split("\n")]  # other blanks, such as U+2028, can be tokens
         start, end = ([lines.index(name)] if name in lines else [] for name in ("[CLS]", "[SEP]"))
         special = {token for token, name in enumerate(lines) if name in ("[PAD]", "[UNK]", "[MASK]")}
         return Tokenizer(folder, dict(enumerate(lines)), {*special, *start, *end}, (start, end))
