@@ -16,6 +16,7 @@ from cachestate.base import vector_code
 from cachestate.base.budget import Budget
 from cachestate.base.crew import Alone
 from cachestate.base.pools import evaluating
+from cachestate.extractor import edits, mutation
 from cachestate.extractor.mutation import Breeder
 from cachestate.extractor.rates import confirm
 from cachestate.extractor.tree.stream import Stream
@@ -385,6 +386,20 @@ def test_children_are_live_and_mostly_like_their_parents(device):
     assert (states != 2).all() and (states.cpu().numpy() == states_along(automaton, children.cpu().numpy())).all()
     changed = (children != parents).sum(1).float()
     assert 1 <= changed.median() <= 5 and (changed > 0).float().mean() > 0.6
+
+
+def test_the_loop_and_the_tensors_make_the_same_children(monkeypatch):
+    def children(seed):
+        automaton = cs.Automaton("012", [[1, 0, 2], [2, 0, 1], [0, 1, 1]], ["a", "b", "c"])
+        breeder = Breeder(live_moves(automaton, None), torch.device("cpu"), np.random.default_rng(seed))
+        width = 1 + 3 * seed
+        parents = breeder.fresh(300, width + 1)
+        lengths, wanted = 1 + breeder.below(width + 1, 300, 1), 1 + breeder.below(width, 300, 1)
+        return breeder.children(parents, breeder.states_along(parents), lengths, wanted, width).tolist()
+
+    by_loop = [children(seed) for seed in range(10)]
+    monkeypatch.setattr(mutation, "edited_by_loop", edits.edited_by_tensors)
+    assert [children(seed) for seed in range(10)] == by_loop
 
 
 @pytest.mark.parametrize("device", DEVICES)
