@@ -147,10 +147,10 @@ class Block:
             part(x).unflatten(-1, (heads, len(part.bias) // max(heads, 1))).transpose(1, 2) for part, heads in parts
         )
         if self.config.positional_embedding_type == "rotary":
-            q, k = self._rotate(q, positions), self._rotate(k, positions)
+            q, k = self.rotate(q, positions), self.rotate(k, positions)
         return q, k, v
 
-    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         half = (self.d_head if self.config.rotary_dim is None else self.config.rotary_dim) // 2
         speed = self.config.rotary_base ** -(torch.arange(half, dtype=x.dtype, device=x.device) / half)
         angle = positions[:, None] * speed

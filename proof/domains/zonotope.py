@@ -6,13 +6,15 @@ A set that is made from another keeps that one's noise, in front of its own, so 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cachestate.transformer.block import ACTIVATIONS, Affine, Norm
+from cachestate.transformer.block import HEAD_ACTIVATIONS, Affine, Norm
 
 ROUNDING = 2.0**-44  # of the sizes that go into one step: 512 times float64's unit, for long sums
 LARGEST = 1e100  # past it the model's own squares and products may overflow, so nothing is claimed
@@ -35,12 +37,53 @@ class Zonotope:
         none = torch.zeros_like(centre)
         return Zonotope(centre, generators, none, none)
 
-    @property
+    @staticmethod
+    def point(centre: Tensor) -> Zonotope:
+        return Zonotope.of(centre, centre[:, None][:, :0])
+
+    @staticmethod
+    def box(low: Tensor, high: Tensor, axes: Tensor) -> Zonotope:
+        """The vectors that lie between `low` and `high` [set, axis] along `axes` [set, axis, dimension].
+
+        Those are orthonormal only within rounding, which the slack allows for.
+        """
+        box = Zonotope.of((((low + high) / 2)[:, None] @ axes)[:, 0], ((high - low) / 2)[..., None] * axes)
+        return box.widened(ROUNDING * (low.abs() + high.abs()).sum(1, keepdim=True))
+
+    def __getitem__(self, sets: Tensor) -> Zonotope:
+        return Zonotope(self.centre[sets], self.generators[sets], self.band[sets], self.slack[sets])
+
+    def widened(self, slack: Tensor) -> Zonotope:
+        return replace(self, slack=self.slack + slack)
+
+    def with_noises(self, count: int) -> Zonotope:
+        """The same set, with no generator for the further noises."""
+        return replace(self, generators=F.pad(self.generators, (0, 0, 0, count - self.generators.shape[1])))
+
+    def reduced(self, kept: Sequence[int]) -> Zonotope:
+        """With only those noises, and then a box round the other generators, along their principal axes.
+
+        Its noise is new, so it must not be added to any earlier set.
+        """
+        x = self._without_band()
+        others = x.generators[:, sorted(set(range(x.generators.shape[1])) - set(kept))]
+        weighted = others / (others.norm(dim=2, keepdim=True) + 1e-300)  # the box is as wide as their lengths' sum
+        axes = torch.linalg.eigh((weighted.mT @ others).nan_to_num(0, 0, 0))[1]
+        half = (others @ axes).abs().sum(1)
+        generators = torch.cat([x.generators[:, list(kept)], half[..., None] * axes.mT], 1)
+        return Zonotope(x.centre, generators, x.band, x.slack + ROUNDING * half.sum(1, keepdim=True))
+
+    @cached_property
     def radius(self) -> Tensor:
         """[set, dimension], without the slack."""
         return self.generators.abs().sum(1) + self.band
 
     @property
+    def reach(self) -> Tensor:
+        """[set, dimension] from the centre, with the slack; NaN if the set is unbounded."""
+        return self.radius + self.slack + ROUNDING * self.size
+
+    @cached_property
     def size(self) -> Tensor:
         """[set, dimension] no absolute value is larger."""
         size = self.centre.abs() + self.radius + self.slack
@@ -86,7 +129,7 @@ class Zonotope:
         step = 2 * radius / GRID_STEPS
         grid = low + step * torch.arange(GRID_STEPS + 1).to(low)[:, None, None]  # [point, set, neuron]
         points = torch.cat([grid, torch.zeros_like(low).clamp(low, high)[None]])
-        values = ACTIVATIONS[name](points)
+        values = HEAD_ACTIVATIONS[name](points)
         # Any slope is sound. No true secant passes 2, so more is only the rounding of a narrow range.
         slope = ((values[GRID_STEPS] - values[0]) / (2 * radius).clamp(min=1e-300)).clamp(-2, 2)
         gaps = values - slope * points

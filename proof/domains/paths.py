@@ -1,0 +1,120 @@
+"""The path with the highest sum of weight * (value - level), by Viterbi's method, for many directions at once.
+
+Each step of a path has an interval for its weight and a bound on its value. Its term is highest with the most weight
+if the value is above the level, and with the least if not.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.base.arrays import BoolArray, FloatArray
+from cachestate.base.loops import in_place
+from cachestate.proof.trellis import Trellis
+
+
+@dataclass(frozen=True)
+class Terms:
+    trellis: Trellis
+    entry: np.ndarray  # [edge] its place in the tables below
+    usable: BoolArray  # [row, edge]
+    position: np.ndarray  # [row] before which its paths end
+    least: Tensor  # [head, row, entry] weight
+    most: Tensor
+    values: Tensor  # [head, row, entry, direction]
+
+    def best(self, heads: np.ndarray, rows: np.ndarray, levels: Tensor) -> tuple[Tensor, Tensor]:
+        """[job, direction] the highest sum, and the weight of a path that has it.
+
+        A job adds the terms of its `heads` [job, member] along one path of its row [job], each with its own `levels`
+        [job, member, direction].
+        """
+        return (self.by_loop if levels.device.type == "cpu" else self.by_tensors)(heads, rows, levels)
+
+    def by_tensors(self, heads: np.ndarray, rows: np.ndarray, levels: Tensor) -> tuple[Tensor, Tensor]:
+        def there(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(levels.device)
+
+        edges, first, chosen = self.trellis.edges, self.trellis.first, (there(heads), there(rows)[:, None])
+        gap = self.values[chosen] - levels[:, :, None]
+        weight = torch.where(gap > 0, self.most[chosen][..., None], self.least[chosen][..., None])
+        gain, weight = (weight * gap).sum(1), weight.sum(1)  # [job, entry, direction]
+        usable, ends = there(self.usable[rows]), there(self.position[rows])[:, None]
+        best = total = levels.new_zeros(len(rows), 1, levels.shape[2])  # [job, junction, direction]
+        found, found_total = best[:, 0], total[:, 0]
+        for position in range(self.position[rows].max()):
+            level = slice(edges.before(position), edges.before(position + 1))
+            source, entry = there(edges.source[level] - first[position]), there(self.entry[level])
+            sums = (best[:, source] + gain[:, entry]).masked_fill(~usable[:, level, None], -torch.inf)
+            target = there(edges.target[level] - first[position + 1])[:, None].expand_as(sums)
+            none = sums.new_full((len(rows), first[position + 2] - first[position + 1], sums.shape[2]), -torch.inf)
+            best = none.scatter_reduce(1, target, sums, "amax")
+            totals = (total[:, source] + weight[:, entry]).where(sums == best.gather(1, target), 0)
+            total = none.scatter_reduce(1, target, totals, "amax")
+            top, junction = best.max(1, keepdim=True)
+            found = torch.where(ends == position + 1, top[:, 0], found)
+            found_total = torch.where(ends == position + 1, total.gather(1, junction)[:, 0], found_total)
+        return found, found_total
+
+    def by_loop(self, heads: np.ndarray, rows: np.ndarray, levels: Tensor) -> tuple[Tensor, Tensor]:
+        """On the CPU, where the calls of `by_tensors` would take most of a proof's time."""
+        edges, first, directions = self.trellis.edges, self.trellis.first, levels.shape[2]
+        tables = (table.contiguous().numpy() for table in (self.least, self.most, self.values, levels))
+        paths = edges.source, edges.target, self.entry, self.usable, first, self.position
+        found, step = np.empty((2, len(rows), directions)), np.empty((2, directions))
+        scratch = np.empty((2, first[self.position[rows].max() + 1], directions))
+        _best(*paths, np.ascontiguousarray(heads), np.ascontiguousarray(rows), *tables, *step, *scratch, *found)
+        return torch.from_numpy(found[0]), torch.from_numpy(found[1])
+
+
+@in_place
+def _best(
+    source: np.ndarray,
+    target: np.ndarray,
+    entry: np.ndarray,
+    usable: BoolArray,
+    first: np.ndarray,
+    position: np.ndarray,
+    heads: np.ndarray,
+    rows: np.ndarray,
+    least: FloatArray,
+    most: FloatArray,
+    values: FloatArray,
+    levels: FloatArray,
+    gain: FloatArray,
+    weight: FloatArray,
+    best: FloatArray,
+    total: FloatArray,
+    found: FloatArray,
+    found_total: FloatArray,
+) -> None:
+    """`gain` and `weight` [direction] are for one edge; `best` and `total` [junction, direction] for paths to there."""
+    directions = range(levels.shape[2])
+    for job in range(len(rows)):
+        row = rows[job]
+        for junction in range(first[position[row] + 1]):
+            for way in directions:
+                best[junction, way], total[junction, way] = -np.inf if junction else 0.0, 0.0
+        for edge in range(usable.shape[1]):
+            if not usable[row, edge]:
+                continue
+            for member in range(heads.shape[1]):
+                head, own = heads[job, member], entry[edge]
+                low, high = least[head, row, own], most[head, row, own]
+                for way in directions:
+                    gap = values[head, row, own, way] - levels[job, member, way]
+                    taken = high if gap > 0 else low
+                    gain[way] = taken * gap + (gain[way] if member else 0.0)
+                    weight[way] = taken + (weight[way] if member else 0.0)
+            before, after = source[edge], target[edge]
+            for way in directions:
+                new, new_total = best[before, way] + gain[way], total[before, way] + weight[way]
+                old, old_total = best[after, way], total[after, way]
+                best[after, way], total[after, way] = (new, new_total) if new > old else (old, old_total)
+        for way in directions:
+            found[job, way], found_total[job, way] = -np.inf, 0.0
+            for junction in range(first[position[row]], first[position[row] + 1]):
+                if best[junction, way] > found[job, way]:
+                    found[job, way], found_total[job, way] = best[junction, way], total[junction, way]

@@ -1,0 +1,1 @@
+"""The search for a proof. Nothing here has to be trusted: the checker follows its hints, and bounds them anew."""

@@ -1,0 +1,79 @@
+"""Which split helps a region most."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cachestate.proof.bounds import KEPT_AXES, Bounds, Passage
+from cachestate.proof.domains.attention import Attention
+from cachestate.proof.domains.zonotope import Zonotope
+from cachestate.proof.regions import Halving, Parting, Split
+
+PARTING_GAIN = 1.5  # parting by letters also drops corners that no word reaches, which halving keeps
+FEW_WORDS = 8  # a region with no more is parted by letters, which must end
+
+
+def choose(bounds: Bounds, passage: Passage, output: Zonotope, rows: np.ndarray, must_part: np.ndarray) -> list[Split | None]:
+    """For some rows of a passage. A bound's error grows with the square of the widths, so those are narrowed."""
+    regions = passage.regions[rows]
+    half = ((regions.high - regions.low) / 2).nan_to_num(0, 0, 0)  # [row, block, axis]
+    effects = _effects(passage, output, rows, half)
+    halving_gain, best_axis = (effects / 2).flatten(1).max(1)
+
+    gains = effects / half.clamp(min=1e-300) * bounds.there(~regions.is_cut)
+    pulls, counts = zip(*(letter_pulls(attention[rows]) for attention in passage.attention))
+    is_there = counts[0] > 0  # [row, position, letter]
+    moved = torch.cat([own @ (regions.axes[:, block] * gains[:, block, :, None]).mT[:, None] for block, own in enumerate(pulls)], 3)
+    moved = moved.nan_to_num(0, 0, 0) * is_there[..., None]
+    moved = (moved - moved.sum(2, keepdim=True) / is_there.sum(2).clamp(min=1)[..., None, None]) * is_there[..., None]
+    influence = (moved.abs().sum((2, 3)) / is_there.sum(2).clamp(min=1)).where(is_there.sum(2) > 1, -1)
+    parting_gain, position = F.pad(influence, (0, 1), value=-1).max(1)
+
+    is_parted = (PARTING_GAIN * parting_gain >= halving_gain).cpu().numpy() | must_part | (passage.words[rows] <= FEW_WORDS)
+    is_parted &= (parting_gain >= 0).cpu().numpy()
+    splits: list[Split | None] = [Halving(*divmod(axis, half.shape[2])) for axis in best_axis.tolist()]
+    if len(parted := np.flatnonzero(is_parted)):
+        sides = _one_side(moved[parted, position[parted]], is_there[parted, position[parted]])
+        for row, place, side in zip(parted.tolist(), position[parted].tolist(), sides):
+            splits[row] = Parting(place, tuple(np.flatnonzero(side).tolist()))
+    return splits
+
+
+def _effects(passage: Passage, output: Zonotope, rows: np.ndarray, half: Tensor) -> Tensor:
+    """[row, block, axis] the largest share of the residual stream's length that each axis moves, anywhere after it."""
+    regions, blocks = passage.regions, half.shape[1]
+    kept = min(KEPT_AXES, half.shape[2])
+    effects = torch.zeros_like(half)
+    for block, (x, after) in enumerate(zip(passage.streams, [*passage.streams[1:], output])):
+        written = (((regions.low + regions.high)[rows, block] / 2)[:, None] @ regions.axes[rows, block])[:, 0]
+        effects[:, block] = (half[:, block] / (x.centre[rows] + written).norm(dim=1, keepdim=True)).nan_to_num(0, 0, 0)
+        shares = after.generators[rows, : (block + 1) * kept].norm(dim=2) / after.centre[rows].norm(dim=1, keepdim=True)
+        shares = shares.nan_to_num(0, 0, 0).unflatten(1, (-1, kept))
+        known = block + 1 if block < blocks - 1 else block
+        effects[:, :known, :kept] = effects[:, :known, :kept].maximum(shares[:, :known])
+    effects[:, :-1, kept:] *= 1
+    return effects
+
+
+def letter_pulls(attention: Attention) -> tuple[Tensor, Tensor]:
+    """[row, position, letter, d_model] about how far each letter moves what is written; and its odds."""
+    table, odds, letters = attention.table, attention.odds[:, :-1], attention.table.trellis.letters
+    place = torch.from_numpy((table.position * letters + table.letter)[: odds.shape[1]]).to(odds.device)
+    size = attention.positions * letters
+    total = odds.new_zeros(len(odds), size).index_add_(1, place, odds)
+    sums = odds.new_zeros(len(odds), size, attention.pulls.shape[2]).index_add_(1, place, attention.pulls * odds[..., None])
+    pulls = sums / total.clamp(min=1e-300)[..., None] @ attention.out.flatten(0, 1)
+    return pulls.unflatten(1, (attention.positions, letters)), total.unflatten(1, (attention.positions, letters))
+
+
+def _one_side(moved: Tensor, is_there: Tensor) -> np.ndarray:
+    """[row, letter] those that pull the same way as the one that pulls most: at least one, and never all."""
+    strongest = moved.norm(dim=2).where(is_there, -1).argmax(1)
+    is_along = (moved @ moved[torch.arange(len(moved)), strongest, :, None])[..., 0] > 0
+    is_proper = (is_along.any(1) & (is_there & ~is_along).any(1))[:, None]
+    return is_along.where(is_proper, F.one_hot(strongest, moved.shape[1]) > 0).cpu().numpy()

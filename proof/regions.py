@@ -1,0 +1,170 @@
+"""Sets of rows of tokens, and how they are split. However a region is split, its two parts cover it.
+
+A *region* is the rows that end with one token at one position, after coming to one stage of the trellis; that keep to
+certain letters on the way; and for which what each block's heads write at that position lies in a box.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.base.arrays import BoolArray
+from cachestate.proof.trellis import Edges, Trellis
+
+
+class Halving(NamedTuple):
+    """One block's box is cut across an axis."""
+
+    block: int
+    axis: int
+
+
+class Parting(NamedTuple):
+    """The rows with one of these letters at a position are parted from the others."""
+
+    position: int
+    letters: tuple[int, ...]
+
+
+Split = Halving | Parting
+Tree = Sequence[Split | None]  # in preorder, with None for a leaf
+
+
+@dataclass
+class Forest:
+    """Trees of splits. A node's two parts have neighbouring numbers."""
+
+    splits: list[Split | None] = field(default_factory=list)
+    parts: list[int] = field(default_factory=list)  # the first of them
+
+    def plant(self, count: int) -> np.ndarray:
+        self.splits += [None] * count
+        self.parts += [0] * count
+        return np.arange(len(self.splits) - count, len(self.splits))
+
+    def split(self, node: int, split: Split) -> None:
+        self.splits[node], self.parts[node] = split, len(self.splits)
+        self.splits += None, None
+        self.parts += 0, 0
+
+    def graft(self, root: int, tree: Tree) -> None:
+        """Where the splits run out, the nodes that wait are leaves."""
+        waiting = [root]
+        for split in tree:
+            node = waiting.pop()
+            if split is not None:
+                self.split(node, split)
+                waiting += self.parts[node] + 1, self.parts[node]
+            if not waiting:
+                break
+
+    def tree(self, root: int) -> Tree:
+        found, waiting = [], [root]
+        while waiting:
+            found.append(self.splits[node := waiting.pop()])
+            if found[-1] is not None:
+                waiting += self.parts[node] + 1, self.parts[node]
+        return found
+
+    def is_split(self, nodes: np.ndarray) -> BoolArray:
+        return np.array([self.splits[node] is not None for node in nodes.tolist()], bool)
+
+
+@dataclass(frozen=True)
+class Regions:
+    """[region] each, unless it says otherwise."""
+
+    root: np.ndarray  # the edge that it is a part of
+    node: np.ndarray  # in the forest
+    depth: np.ndarray
+    branch: np.ndarray  # the sides taken at its first splits, as the bits of a number
+    position: np.ndarray
+    stage: np.ndarray
+    token: np.ndarray
+    allowed: BoolArray  # [region, position, letter]
+    settled: np.ndarray  # so many blocks' boxes have been fitted since the split that they depend on
+    is_cut: BoolArray  # [region, block, axis] where the box was halved, and so is narrower than what the rows write
+    axes: Tensor  # [region, block, axis, d_model] orthonormal
+    low: Tensor  # [region, block, axis] NaN is unbounded
+    high: Tensor
+
+    @staticmethod
+    def whole(trellis: Trellis, root: np.ndarray, node: np.ndarray, blocks: int, like: Tensor) -> Regions:
+        """One for each of the edges `root`. `like` [d_model] gives width, type and device."""
+        edges: Edges = trellis.edges[root]
+        shape = len(root), blocks, len(like)
+        return Regions(
+            root=root,
+            node=node,
+            depth=np.zeros_like(root),
+            branch=np.zeros_like(root),
+            position=edges.position,
+            stage=trellis.stage[edges.source],
+            token=edges.token,
+            allowed=trellis.allowed_before(edges),
+            settled=np.zeros_like(root),
+            is_cut=np.zeros(shape, bool),
+            axes=like.new_zeros(*shape, len(like)),
+            low=like.new_full(shape, torch.nan),
+            high=like.new_full(shape, torch.nan),
+        )
+
+    def __len__(self) -> int:
+        return len(self.root)
+
+    def __getitem__(self, chosen: np.ndarray | slice) -> Regions:
+        return Regions(*(column[chosen] for column in vars(self).values()))
+
+    @staticmethod
+    def joined(groups: Sequence[Regions]) -> Regions:
+        columns: Any = zip(*(vars(group).values() for group in groups))
+        return Regions(*((torch.cat if isinstance(own[0], Tensor) else np.concatenate)(own) for own in columns))
+
+    def parts(self, forest: Forest) -> Regions:
+        """Of regions that the forest splits, and whose boxes are all fitted."""
+        side = np.tile([0, 1], len(self))
+        parts = self[np.repeat(np.arange(len(self)), 2)]
+        halvings = []
+        for place, node in enumerate(self.node.tolist()):
+            split, lower, upper = forest.splits[node], 2 * place, 2 * place + 1
+            parts.node[lower], parts.node[upper] = forest.parts[node], forest.parts[node] + 1
+            if isinstance(split, Parting):
+                parts.allowed[upper, split.position, list(split.letters)] = False
+                parts.allowed[lower, split.position] &= ~parts.allowed[upper, split.position]
+                parts.settled[lower : upper + 1] = 0
+            elif isinstance(split, Halving):
+                halvings.append((lower, *split))
+        lowers, block, axis = np.array(halvings, np.int64).reshape(-1, 3).T
+        middle = (parts.low[lowers, block, axis] + parts.high[lowers, block, axis]) / 2
+        parts.high[lowers, block, axis] = parts.low[lowers + 1, block, axis] = middle
+        parts.is_cut[lowers, block, axis] = parts.is_cut[lowers + 1, block, axis] = True
+        parts.settled[lowers] = parts.settled[lowers + 1] = block + 1
+        return replace(parts, depth=parts.depth + 1, branch=parts.branch | side << parts.depth.clip(max=62))
+
+
+@dataclass
+class Stack:
+    """Regions that wait. The last in are the first out, so few wait at once."""
+
+    groups: list[Regions] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.groups)
+
+    def push(self, regions: Regions) -> None:
+        if len(regions):
+            self.groups.append(regions)
+
+    def pop(self, count: int) -> Regions:
+        taken: list[Regions] = []
+        while self.groups and (room := count - sum(map(len, taken))):
+            group = self.groups.pop()
+            taken.append(group[:room])
+            self.push(group[room:])
+        return Regions.joined(taken)
