@@ -32,7 +32,7 @@ class Passage:
     x: Zonotope  # the residual stream, before the next block or before the last box
     words: FloatArray  # [region] how many rows it has, boxes aside
     is_empty: BoolArray
-    usable: list[BoolArray] = field(default_factory=list)
+    outputs: list[Zonotope] = field(default_factory=list)
     attention: list[Attention] = field(default_factory=list)
     streams: list[Zonotope] = field(default_factory=list)
 
@@ -55,7 +55,8 @@ class Bounds:
         passage = Passage(regions, self.embedded(regions.token, regions.position), np.zeros(0), np.zeros(len(regions), bool))
         for block in range(blocks):
             if block:
-                passage.x = self.reduced(self.output(block - 1, regions, passage.x), passage.x, block)
+                passage.outputs.append(self.output(block - 1, regions, passage.x))
+                passage.x = self.reduced(passage.outputs[-1], block)
             attention = self.attention(block, passage)
             passage.attention.append(attention)
             passage.streams.append(passage.x)
@@ -98,7 +99,6 @@ class Bounds:
         written = replace(box, generators=F.pad(box.generators, (0, 0, x.generators.shape[1], 0)))
         return block_output(own, x, written + Zonotope.point(own.out.bias.expand_as(low)))
 
-    def reduced(self, x: Zonotope, before: Zonotope, blocks: int) -> Zonotope:
-        """After so many blocks. The kept axes of their boxes come first."""
-        kept, first = min(KEPT_AXES, x.centre.shape[1]), before.generators.shape[1]
-        return x.reduced([*range((blocks - 1) * kept), *range(first, first + kept)])
+    def reduced(self, x: Zonotope, blocks: int) -> Zonotope:
+        """After so many blocks. Its noise is that of the kept axes of their boxes."""
+        return x.reduced(blocks * min(KEPT_AXES, x.centre.shape[1]))

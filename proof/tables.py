@@ -106,8 +106,9 @@ class Tables:
 
     def pieces(self, block: int, regions: Regions) -> Pieces:
         passage = self.bounds.passage(regions)
-        output = self.bounds.reduced(self.bounds.output(block - 1, regions, passage.x), passage.x, block)
-        return Pieces(passage, output, *self.heads[block].project(output, self.bounds.there(regions.position)))
+        output = self.bounds.output(block - 1, regions, passage.x)
+        x, position = self.bounds.reduced(output, block), self.bounds.there(regions.position)
+        return Pieces(passage, output, *self.heads[block].project(x, position))
 
     def with_cells(self, table: Table, cells: Sequence[np.ndarray], pieces: Sequence[Boxes]) -> Table:
         """For the cell [piece] of each of some pieces."""

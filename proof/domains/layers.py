@@ -76,7 +76,7 @@ class Heads:
             part = part.unflatten(-1, (heads, -1)).movedim(-2, 0)
             return part[:, None].expand(-1, self.block.heads // heads, *part.shape[1:]).flatten(0, 2)
 
-        return Zonotope(split(x.centre), split(x.generators), split(x.band), split(x.slack))
+        return x.changed(split, split(x.centre), split(x.band), split(x.slack))
 
 
 def block_output(block: Block, x: Zonotope, written: Zonotope) -> Zonotope:
@@ -86,7 +86,7 @@ def block_output(block: Block, x: Zonotope, written: Zonotope) -> Zonotope:
         middle = middle.normalised(block.norm1)
         return (middle + _mlp(block, middle)).normalised(block.norm2)
     # A parallel MLP reads x alone, but its own noise must come after that of the heads.
-    inner = x.with_noises(written.generators.shape[1]) if block.config.parallel_attn_mlp else middle
+    inner = x + Zonotope.of(0 * x.centre, 0 * written.generators) if block.config.parallel_attn_mlp else middle
     return middle + _mlp(block, inner.normalised(block.norm2))
 
 

@@ -15,6 +15,7 @@ from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.regions import Halving, Parting, Split
 
 PARTING_GAIN = 1.5  # parting by letters also drops corners that no word reaches, which halving keeps
+WILD = 1.0  # of its length: an output with a larger error says nothing of what comes after it
 FEW_WORDS = 8  # a region with no more is parted by letters, which must end
 
 
@@ -22,7 +23,7 @@ def choose(bounds: Bounds, passage: Passage, output: Zonotope, rows: np.ndarray,
     """For some rows of a passage. A bound's error grows with the square of the widths, so those are narrowed."""
     regions = passage.regions[rows]
     half = ((regions.high - regions.low) / 2).nan_to_num(0, 0, 0)  # [row, block, axis]
-    effects = _effects(passage, output, rows, half)
+    effects = _effects(passage, [*passage.outputs, output], rows, half)
     halving_gain, best_axis = (effects / 2).flatten(1).max(1)
 
     gains = effects / half.clamp(min=1e-300) * bounds.there(~regions.is_cut)
@@ -44,19 +45,35 @@ def choose(bounds: Bounds, passage: Passage, output: Zonotope, rows: np.ndarray,
     return splits
 
 
-def _effects(passage: Passage, output: Zonotope, rows: np.ndarray, half: Tensor) -> Tensor:
-    """[row, block, axis] the largest share of the residual stream's length that each axis moves, anywhere after it."""
-    regions, blocks = passage.regions, half.shape[1]
-    kept = min(KEPT_AXES, half.shape[2])
-    effects = torch.zeros_like(half)
-    for block, (x, after) in enumerate(zip(passage.streams, [*passage.streams[1:], output])):
-        written = (((regions.low + regions.high)[rows, block] / 2)[:, None] @ regions.axes[rows, block])[:, 0]
-        effects[:, block] = (half[:, block] / (x.centre[rows] + written).norm(dim=1, keepdim=True)).nan_to_num(0, 0, 0)
-        shares = after.generators[rows, : (block + 1) * kept].norm(dim=2) / after.centre[rows].norm(dim=1, keepdim=True)
-        shares = shares.nan_to_num(0, 0, 0).unflatten(1, (-1, kept))
-        known = block + 1 if block < blocks - 1 else block
-        effects[:, :known, :kept] = effects[:, :known, :kept].maximum(shares[:, :known])
-    effects[:, :-1, kept:] *= 1
+def _effects(passage: Passage, outputs: list[Zonotope], rows: np.ndarray, half: Tensor) -> Tensor:
+    """[row, block, axis] by what share the error of the last bounded output falls, for a share off each width."""
+    blocks, width = half.shape[1:]
+    kept = min(KEPT_AXES, width)
+    of_error = effects = torch.zeros_like(half)  # the same for the error that enters a block
+    is_done = torch.zeros(len(rows), 1, 1, dtype=torch.bool, device=half.device)
+    for block, (x, output, attention) in enumerate(zip(passage.streams, outputs, passage.attention)):
+        lengths = x.generators[rows].norm(dim=2).unflatten(1, (block, kept))
+        error = sum((ball[rows].norm(dim=(1, 2)) for ball in x.balls), half.new_zeros(len(rows)))[:, None, None]
+        of_input = F.pad(lengths, (0, width - kept, 0, blocks - block)) + error * of_error
+        of_input = of_input.nan_to_num(0, 0, 0)
+        input_size = (lengths.sum((1, 2), keepdim=True) + error).nan_to_num(0, 0, 0) + 1e-300
+
+        # Where the weights are uncertain, a box is wide because its queries are.
+        certainty = (attention.least[:, rows].sum((0, 2)) / attention.most[:, rows].sum((0, 2))).nan_to_num(0, 0, 0)
+        blurred = (1 - certainty[:, None, None]) ** 2 * (block > 0)
+        own, own_size = F.pad(half[:, block, None], (0, 0, block, blocks - block - 1)), half[:, block].sum(1)[:, None, None]
+        of_sum = (of_input * (1 + blurred * own_size / input_size) + (1 - blurred) * own) / (input_size + own_size)
+
+        sizes = output.generators[rows].norm(dim=2)
+        first = block * kept
+        minor = F.pad(sizes[:, None, first + kept : first + width], (kept, 0, block, blocks - block - 1)) * (block < blocks - 1)
+        made = sizes[:, first + width :].sum(1)[:, None, None]
+        carried = sum((ball[rows].norm(dim=(1, 2)) for ball in output.balls), half.new_zeros(len(rows)))[:, None, None]
+        whole = made + carried + minor.sum((1, 2), keepdim=True)
+        of_error = (2 * made * of_sum + carried * of_error + minor) / (whole + 1e-300)
+        is_wild = ~(whole < WILD * output.centre[rows].norm(dim=1)[:, None, None]) | (whole == 0)
+        effects = effects.where(is_done, of_sum.where(is_wild, of_error))
+        is_done |= is_wild & (whole != 0)
     return effects
 
 
