@@ -10,9 +10,10 @@ from cachestate.base.budget import Budget
 from cachestate.base.errors import Error, notify
 from cachestate.base.pools import evaluating
 from cachestate.extractor.tree.engine import Tree
-from cachestate.holding import Holder, ProvedByBounds, Subject
+from cachestate.holding import Holder, Subject
 from cachestate.proof.certificate import Certificate, to_dict
 from cachestate.proof.checker import check_certificate
+from cachestate.proving import ProvedByBounds
 from cachestate.question.conditions import has_conditions
 from cachestate.question.evidence import Proved
 from cachestate.question.fast.scout import Scout
@@ -37,7 +38,7 @@ def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
         raise Error("a certificate needs --labels argmax or support, and outputs with names of their own")
     proof = held.standing.proof
     assert proof is not None
-    written = _written(model, run.runner.question, held.subject, proof)
+    written = written(model, run.runner.question, held.subject, proof)
     if proof.method == "enumeration":
         _note_slow_check(run.runner.question, held.subject, proof.length)
     if proof.method != "cascade" or proof.length < 0:
@@ -54,7 +55,7 @@ def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
             f"the checker cannot follow the cascade's proof for this model, so the certificate is by enumeration, "
             f"and reaches length {tried.length}, not {proof.length}"
         )
-    return _written(model, run.runner.question, held.subject, tried)
+    return written(model, run.runner.question, held.subject, tried)
 
 
 def _note_slow_check(question: Question, subject: Subject, length: int) -> None:
@@ -66,8 +67,7 @@ def _note_slow_check(question: Question, subject: Subject, length: int) -> None:
         )
 
 
-def _written(model: Transformer, question: Question, subject: Subject, proof: Proved) -> dict[str, Any]:
-    hints = proof.hints if isinstance(proof, ProvedByBounds) else ()
+def written(model: Transformer, question: Question, subject: Subject, proof: Proved) -> dict[str, Any]:
     certificate = Certificate(
         model_hash=hash_of(model),
         unnamed_hash=None if unnamed(model) is model else hash_of(unnamed(model)),
@@ -75,6 +75,6 @@ def _written(model: Transformer, question: Question, subject: Subject, proof: Pr
         automaton=subject.detailed,
         margins=tuple(CLAIMED * min(proof.margins[length], LARGEST_MARGIN) for length in range(proof.length + 1)),
         method=proof.method,
-        hints=tuple(hint for hint in hints if hint.length <= proof.length),
+        hints=proof.hints.up_to(proof.length) if isinstance(proof, ProvedByBounds) else (),
     )
     return json.loads(json.dumps(to_dict(certificate)))

@@ -16,12 +16,10 @@ from cachestate.extractor.searching import search
 from cachestate.extractor.streaming import Streaming
 from cachestate.extractor.survey import Survey
 from cachestate.extractor.tree.engine import Tree
-from cachestate.proof import one_block
-from cachestate.proof.cases import has_cases
-from cachestate.proof.certificate import Hint
+from cachestate.proof.cases import can_bound
 from cachestate.proof.checker.enumeration import checkable_length
-from cachestate.question.conditions import conditions_of
-from cachestate.question.evidence import Covered, Evidence, Proved, Refuted, Standing, weigh
+from cachestate.proving import ProvedByBounds, Proving
+from cachestate.question.evidence import LOOSE_BOUND, NEAR_A_TIE, Covered, Evidence, Proved, Refuted, Standing, weigh
 from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
 from cachestate.question.question import Question
@@ -30,17 +28,13 @@ from cachestate.question.runner import Reference, Runner
 
 # Each is a share of what the stages before it have left.
 SAMPLING_SHARE = 0.3  # it mostly ends far sooner, when it has its words
+FIRST_PROOF_SHARE = 0.2  # enough for most proofs that can be had, and to see whether bounds beat trying words
 WANTED_PROOF_SHARE = 0.85  # a proof that the user asked for settles what no search can
-OFFERED_PROOF_SHARE = 0.5  # one that nobody asked for must leave the search as much
+OFFERED_PROOF_SHARE = 0.5  # one that nobody asked for must leave the stream as much
 RETRIAL_SHARE = 0.5  # for the tree, where the cascade's margin is too thin to prove anything
 FIRST_STREAM_SHARE = 0.05  # a flaw among short words is found here, and then no later stage has anything to do
 SEARCH_SHARE = 0.4  # it mostly ends sooner, when it has stopped gaining
 STREAM_SHARE = 0.9  # the rest is for confirming its word, and writing the answer
-
-
-@dataclass(frozen=True)
-class ProvedByBounds(Proved):
-    hints: Sequence[Hint] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -109,8 +103,12 @@ class Holder:
         # A stream's evidence goes in front: of all the wrong words of its length, it has the first.
         stream = Streaming(self.scout, survey, automaton, subject.detailed, self.provable_length(subject), self.crew)
         found[:0] = self.streamed(subject, stream, found, 0, wants_proof, budget.part(FIRST_STREAM_SHARE))
-        found += self.bounded(subject, found, budget.part(WANTED_PROOF_SHARE if wants_proof else OFFERED_PROOF_SHARE))
+        proving, tried = self.proving(subject, found), self.standing(found).exact_length
+        found += self.bounded(subject, proving, found, budget.part(FIRST_PROOF_SHARE))
         found += self.searched(subject, found, budget.part(SEARCH_SHARE))
+        if proving is not None and proving.is_promising(tried):
+            share = WANTED_PROOF_SHARE if wants_proof else OFFERED_PROOF_SHARE
+            found += self.bounded(subject, proving, found, budget.part(share))
         found[:0] = self.streamed(subject, stream, found, 1, wants_proof, budget.part(STREAM_SHARE))
         self.standing(found)
         return found
@@ -138,7 +136,7 @@ class Holder:
         if not (evidence and proves):
             return evidence
         margins = stream.margins[: checkable_length(stream.moves, len(stream.margins) - 1) + 1]
-        return [*evidence, Proved("enumeration", self.clear(subject, dict(enumerate(margins))))]
+        return [*evidence, self.proof(subject, "enumeration", dict(enumerate(margins)))]
 
     def surveyed_proofs(self, subject: Subject, budget: Budget) -> list[Proved]:
         """Where a survey's labels are the subject's, its margins make that a proof."""
@@ -153,8 +151,8 @@ class Holder:
             agreed = survey.behaviour.compare(subject.detailed).exact_length
         margins = dict(enumerate(survey.margins[: min(agreed, self.provable_length(subject)) + 1]))
         if survey.merges is None:
-            return Proved("enumeration", self.clear(subject, margins))
-        return Proved("cascade", self.clear(subject, margins), survey.merges.float32_margin)
+            return self.proof(subject, "enumeration", margins)
+        return replace(self.proof(subject, "cascade", margins), float32_margin=survey.merges.float32_margin)
 
     def provable_length(self, subject: Subject) -> int:
         """As far as a proof about the detailed automaton is one about the subject."""
@@ -163,35 +161,43 @@ class Holder:
             return question.length
         return question.agreed_length(question.shown_automaton(subject.detailed), subject.automaton)
 
-    def clear(self, subject: Subject, margins: dict[int, float]) -> dict[int, float]:
-        """The lengths that count as proved. A near tie does not, and nor does a proof about no word."""
+    def proof(self, subject: Subject, method: str, margins: dict[int, float]) -> Proved:
+        """Of the lengths that count as proved. A near tie does not, and nor does a proof about no word."""
         question = self.runner.question
+        # The cascade has one bound for all lengths, so a small one shows no tie at any of them.
+        why = LOOSE_BOUND if method == "cascade" else NEAR_A_TIE
+        reasons = {length: why for length, margin in margins.items() if not margin > NEAR_TIE}
         margins = {length: margin for length, margin in margins.items() if margin > NEAR_TIE}
         if question.sink is not None:  # a word's label then rests on those of all its prefixes
             unbroken = Proved("", margins).length
             margins = {length: margin for length, margin in margins.items() if length <= unbroken}
         if 1 not in margins and (not question.has_empty or None in subject.detailed.labels):
             margins.pop(0, None)
-        return margins
+        return Proved(method, margins, reasons=reasons)
 
-    def bounded(self, subject: Subject, found: Sequence[Evidence], budget: Budget) -> list[Evidence]:
-        """A proof from the weights of one block, for the lengths short of the first that is known to differ."""
-        question, survey = self.runner.question, self.survey
-        standing = self.standing(found)
+    def proving(self, subject: Subject, found: Sequence[Evidence]) -> Proving | None:
+        """A proof from the weights, where there can be one and it is of use."""
+        question, survey, standing = self.runner.question, self.survey, self.standing(found)
         goal = min(standing.differing, default=question.length + 1) - 1
         # A certificate by bounds is checked far sooner than one by enumeration, so it is worth a little effort anyway.
         is_wanted = self.options.certify and survey.engine == "tree" and goal >= survey.length
-        if not has_cases(self.runner) or goal < 1 or not (is_wanted or goal > standing.exact_length):
-            return []
+        if not can_bound(self.runner) or goal < 1 or not (is_wanted or goal > standing.exact_length):
+            return None
         # Bounds start at one symbol. That the empty word gets its label, and allows what it should, is for the survey.
         if survey.length < 1 or survey.behaviour.truncated(1).compare(subject.detailed).counterexample is not None:
+            return None
+        return Proving(self.runner, subject.detailed, min(goal, self.provable_length(subject)))
+
+    def bounded(
+        self, subject: Subject, proving: Proving | None, found: Sequence[Evidence], budget: Budget
+    ) -> list[Evidence]:
+        """For the lengths short of the first that is known to differ."""
+        if proving is None or (bounded := proving.advance(self.standing(found), budget)) is None:
             return []
-        conditions = conditions_of(question, subject.detailed)
-        goal = max(min(goal, conditions.length, self.provable_length(subject)), 0)
-        efforts = one_block.EFFORTS if goal > standing.exact_length else one_block.EFFORTS[:-1]
-        bounded = one_block.prove(self.runner, conditions, goal, budget, efforts)
-        margins = self.clear(subject, {0: survey.margins[0]} | bounded.margins)
-        proof = ProvedByBounds("bounds", margins, hints=bounded.hints)
+        plain = self.proof(subject, "bounds", {0: self.survey.margins[0]} | bounded.margins)
+        proof = ProvedByBounds(
+            "bounds", plain.margins, reasons={**bounded.reasons, **plain.reasons}, hints=bounded.hints
+        )
         return [proof, *rates.confirm(self.runner, subject.automaton, bounded.suspect)]
 
     def searched(self, subject: Subject, found: Sequence[Evidence], budget: Budget) -> list[Evidence]:

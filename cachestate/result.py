@@ -315,6 +315,7 @@ def _certification(standing: Standing) -> dict[str, Any]:
     margins = {length: min(margin, LARGEST_MARGIN) for length, margin in proof.margins.items()}
     lengths = [
         {"length": length, "status": standing.status_at(length), "margin": margins.get(length)}
+        | ({"reason": reason} if (reason := standing.reason_at(length)) else {})
         for length in range(standing.max_length + 1)
     ]
     least = min((margins[length] for length in range(proof.length + 1)), default=None)

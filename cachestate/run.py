@@ -18,7 +18,7 @@ from cachestate.extractor.sampling import words_for
 from cachestate.extractor.survey import Survey
 from cachestate.extractor.surveying import surveys
 from cachestate.holding import Holder, Subject
-from cachestate.proof.cases import has_cases
+from cachestate.proof.cases import can_bound
 from cachestate.question.evidence import Covered, Evidence, Standing, Streamed, weigh
 from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
@@ -107,7 +107,7 @@ def run(scout: Scout, options: Options, expected: Sequence[Automaton], budget: B
     usual = _usual_seconds(options)
     # Under a cap too, the tree gets the part that it would get without one.
     own_share = usual / (usual + len(expected) * EXPECT_SECONDS)
-    tree_share = TREE_SHARE_BEFORE_BOUNDS if options.certify and has_cases(runner) else TREE_SHARE
+    tree_share = TREE_SHARE_BEFORE_BOUNDS if options.certify and can_bound(runner) else TREE_SHARE
     for survey in surveys(scout, options, budget, own_share * tree_share):
         growing = budget.part(GROWTH_SHARE).within(work=GROWTH_SECONDS * WORK_PER_SECOND)
         fitted = fit_automaton(scout, survey, options, growing)

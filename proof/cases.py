@@ -1,225 +1,75 @@
-"""The margin of a one-block model, bounded over a set of words. The prover and the checker both stand on this.
+"""What has to be proved, and for which models.
 
-A *case* is a length and a last move, and the cases together hold every live word. A *region* is a part of a case: the
-words that keep to certain symbols, and whose reads lie in a box. However a region is split, its parts cover it.
+A *case* is the live words of one length whose rows end with one token, from any of some stages of the trellis, and of
+which the automaton demands the same.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Literal, TypeGuard, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from cachestate.base.arrays import BoolArray, FloatArray, IntArray
-from cachestate.proof.domains import Domain
-from cachestate.proof.domains.reads import Entries, Reads, Unbounded
-from cachestate.proof.domains.zonotope import Zonotope, scale_and_shift
+from cachestate.proof.regions import Regions
+from cachestate.proof.tables import Tables
+from cachestate.proof.trellis import Trellis
 from cachestate.question.conditions import Conditions, has_conditions
-from cachestate.question.readout import Signed
+from cachestate.question.question import Question
 from cachestate.question.runner import Reference, Runner
-from cachestate.transformer.block import Affine, Block
-from cachestate.transformer.network import Network
 
-Sets = TypeVar("Sets", bound=Domain)
-
-BATCH_FLOATS = 2_000_000  # in the generators of the regions that are bounded together...
-BATCH_REGIONS = 32  # ...which are at most this many; by then torch's cost for each call no longer shows
-
-
-@dataclass(frozen=True)
-class Split:
-    """By the symbol at a free position, into a part for each symbol; or along an axis of the box, into halves."""
-
-    kind: Literal["position", "axis"]
-    place: int
-
-
-@dataclass(frozen=True)
-class Region:
-    allowed: BoolArray  # [free position, symbol]
-    low: FloatArray  # [head * axis] the box, along the case's axes
-    high: FloatArray  # [head * axis]
-    cut: BoolArray  # [head * axis] where the box was halved, and so is narrower than the words' own reads
-
-
-def has_cases(runner: Runner) -> TypeGuard[Reference]:
-    """Whether the model and the question are of the kind that this file bounds."""
-    if not isinstance(runner, Reference) or len(runner.network.blocks) != 1:
-        return False
-    question, network, block = runner.question, runner.network, runner.network.blocks[0]
-    linear = has_conditions(question) and isinstance(question.readout, Signed) and question.readout.is_linear
-    sees_all = block.window is None or block.window >= len(question.prompt) + question.length
-    plain = block.heads > 0 and sees_all and not network.config.post_norm and network.head is None
-    return linear and plain and runner.has_cache and not question.suffix and runner.device.type == "cpu"
-
-
-def batch_size(network: Network) -> int:
-    """How many regions to bound at once."""
-    block = network.blocks[0]
-    reads, neurons = len(block.out.weight), len(block.up.bias)
-    floats = (2 * reads + neurons) * (len(block.out.bias) + len(network.output.bias)) + 2 * reads * neurons
-    return int(np.clip(BATCH_FLOATS // floats, 1, BATCH_REGIONS))
-
-
-def completed_axes(leading: FloatArray) -> FloatArray:
-    """[head, axis, d_value] orthonormal, and beginning along the directions `leading` [head, direction, d_value]."""
-    axes = np.linalg.qr(leading.swapaxes(1, 2), mode="complete")[0].swapaxes(1, 2)
-    if not np.abs(axes @ axes.swapaxes(1, 2) - np.eye(axes.shape[1])).max(initial=0) < 1e-13:
-        raise Unbounded
-    return axes
+MAX_OUTPUTS = 1000  # each region has a matrix of inequalities, of this squared
 
 
 @dataclass(frozen=True)
 class Case:
-    network: Network
-    reads: Reads
-    own: FloatArray  # [d_model] the residual vector that enters the block at the last position
-    inequalities: FloatArray  # [inequality, output] what the label of these words demands
-    axes: FloatArray  # [head, axis, d_value] orthonormal
-    met: Callable[[IntArray], object]  # is shown the extreme words [word, free position] that come up
-
-    @staticmethod
-    def of(
-        network: Network,
-        entries: Entries,
-        conditions: Conditions,
-        place: tuple[int, int, int],
-        leading: Callable[[Reads], FloatArray],
-        met: Callable[[IntArray], object] = lambda words: None,
-    ) -> Case:
-        """`place` is the length, the state and the symbol. `leading` chooses the first axes, and any are sound."""
-        length, state, symbol = place
-        reads = Reads.of(entries, conditions.moves, length, state, symbol)
-        own = entries.stream[entries.prompt + length - 1, symbol]
-        inequalities = conditions.inequalities(conditions.moves.delta[state, symbol])
-        return Case(network, reads, own, inequalities, completed_axes(leading(reads)), met)
-
-    @cached_property
-    def joint_axes(self) -> FloatArray:
-        """[head * axis, head * d_value] each head's axes, in the place of its own values."""
-        heads, size, _ = self.axes.shape
-        return np.einsum("hg,had->hagd", np.eye(heads), self.axes).reshape(heads * size, heads * size)
-
-    def whole(self) -> Region | None:
-        """None, here and below, stands for a region without words."""
-        size = self.axes.shape[0] * self.axes.shape[1]
-        everything = np.ones(self.reads.weights.shape[1:], bool)
-        return self._shrunk(Region(everything, np.full(size, -np.inf), np.full(size, np.inf), np.zeros(size, bool)))
-
-    def parts(self, region: Region, split: Split) -> list[Region | None]:
-        if split.kind == "axis":
-            chosen = np.arange(len(region.low)) == split.place
-            middle = (region.low + region.high) / 2
-            lower = replace(region, high=np.where(chosen, middle, region.high), cut=region.cut | chosen)
-            upper = replace(region, low=np.where(chosen, middle, region.low), cut=region.cut | chosen)
-            return [lower, upper]
-        found = []
-        for symbol in range(region.allowed.shape[1]):
-            allowed = region.allowed.copy()
-            allowed[split.place] &= np.arange(allowed.shape[1]) == symbol
-            found.append(self._shrunk(replace(region, allowed=allowed)))
-        return found
-
-    def true_margins(self, words: IntArray) -> FloatArray:
-        """[word] for words [word, free position]."""
-        reads = torch.from_numpy(self.reads.on(words)).flatten(1)
-        x = self.network.blocks[0].finish(torch.from_numpy(self.own), reads).expand(len(words), -1)
-        return (self.network.unembed(x).numpy() @ self.inequalities.T).min(1, initial=np.inf)
-
-    def _highest(self, directions: FloatArray, allowed: BoolArray) -> FloatArray | None:
-        """For directions [head, direction, axis]."""
-        found = self.reads.highest(directions @ self.axes, allowed)
-        if found is not None:
-            self.met(found[1])
-        return found and found[0]
-
-    def _shrunk(self, region: Region) -> Region | None:
-        """With its box no larger than the reads of its words."""
-        heads, size, _ = self.axes.shape
-        both_ways = np.broadcast_to(np.vstack([np.eye(size), -np.eye(size)]), (heads, 2 * size, size))
-        if (ends := self._highest(both_ways, region.allowed)) is None:
-            return None
-        low = np.maximum(region.low, -ends[:, size:].ravel())
-        high = np.minimum(region.high, ends[:, :size].ravel())
-        return None if (low > high).any() else replace(region, low=low, high=high)
-
-    def lowest(self, region: Region, slopes: FloatArray) -> FloatArray:
-        """[inequality] a lower bound on noise @ slopes [head * axis, inequality], from the words and not the box.
-
-        No word sits at a corner of the box, so this is often far better. Along an axis that was cut, the words
-        reach outside the region, and the box is kept.
-        """
-        heads, size, _ = self.axes.shape
-        middle, half = (region.low + region.high) / 2, (region.high - region.low) / 2
-        by_words = ~region.cut & (half > 0)
-        pull = np.divide(slopes.T, half, out=np.zeros(slopes.T.shape), where=by_words)  # noise = (read - middle) / half
-        highest = self._highest(-pull.reshape(-1, heads, size).swapaxes(0, 1), region.allowed)
-        assert highest is not None
-        return -highest.sum(0) - pull @ middle - np.abs(slopes[~by_words]).sum(0)
+    length: int
+    letter: int  # of the last token
+    stages: tuple[int, ...]  # from which it is taken
 
 
-def least_margins(pieces: Sequence[tuple[Case, Region]], goal: float) -> FloatArray:
-    """[piece] where positive, no word in the region has a smaller margin. A bound below `goal` gets more work."""
-    cases, regions = zip(*pieces)
-    network = cases[0].network
-
-    def stacked(arrays: Iterable[FloatArray]) -> Tensor:
-        return torch.from_numpy(np.array(list(arrays)))
-
-    low, high = stacked(region.low for region in regions), stacked(region.high for region in regions)
-    axes = stacked(case.joint_axes for case in cases)  # [piece, head * axis, head * d_value]
-    reads = Zonotope.of((((low + high) / 2)[:, None] @ axes)[:, 0], ((high - low) / 2)[..., None] * axes)
-    own = stacked(case.own for case in cases)
-    x = block_output(network.blocks[0], Zonotope.of(own, own[:, None][:, :0]), reads)
-    logits, length = _logits_times_length(network, x)
-    inequalities = stacked(case.inequalities.T for case in cases)  # [piece, output, inequality]
-    forms = logits.mapped(Affine(inequalities, inequalities.new_zeros(1)))
-
-    # Each form is at least floor + noise @ slopes, where the noise is the place of the read in its box.
-    least = forms.bounds()[0].numpy()  # [piece, inequality]
-    slopes = forms.generators[:, : axes.shape[1]].numpy()  # [piece, head * axis, inequality]
-    floor = least + np.abs(slopes).sum(1)
-    divisor = length.bounds()[1].numpy()  # [piece, 1]
-    weak = (least <= goal * divisor) & (floor > goal * divisor)
-    for piece in np.flatnonzero(weak.any(1)):
-        which = weak[piece]
-        by_words = floor[piece, which] + cases[piece].lowest(regions[piece], slopes[piece][:, which])
-        least[piece, which] = np.maximum(least[piece, which], by_words)
-    margins = (least / divisor).min(1, initial=np.inf)
-    return np.where(np.isnan(margins), -np.inf, margins)
+def can_bound(runner: Runner) -> TypeGuard[Reference]:
+    """A model that looks both ways may have one block, and answer at its last token or at the prompt's first."""
+    if not isinstance(runner, Reference) or not has_conditions(runner.question):
+        return False
+    question, network = runner.question, runner.network
+    looks_both_ways = network.config.attention_dir != "causal"
+    if question.read_at == "first":
+        is_read = looks_both_ways and bool(question.prompt)
+    else:
+        is_read = question.read_at == "last" and question.pad_token not in (question.suffix[-1:] or question.symbols)
+    depth_fits = len(network.blocks) == 1 if looks_both_ways else len(network.blocks) >= 1
+    has_heads = all(block.heads and block.d_head and len(block.out.weight) for block in network.blocks)
+    return is_read and depth_fits and has_heads and len(question.outputs) <= MAX_OUTPUTS
 
 
-def _logits_times_length(network: Network, x: Zonotope) -> tuple[Zonotope, Zonotope]:
-    """[set, output], and the length n [set, 1] that the last norm divides by.
-
-    The logits are (x / n * scale + shift) @ W + b. Times n, every inequality on them keeps its sign, and is linear.
-    """
-    norm, output = network.norm, network.output
-    if norm.kind is None:
-        one = x.centre.new_ones(len(x.centre), 1)
-        return x.mapped(output), Zonotope.of(one, one[:, None][:, :0])
-    x, length = x.fraction(norm)
-    scale, shift = scale_and_shift(norm, x.centre)
-    no_bias = torch.zeros_like(output.bias)
-    by_x = x.mapped(Affine(scale[:, None] * output.weight, no_bias))
-    return by_x + length.mapped(Affine(output(shift)[None], no_bias)), length
+def cases_of(question: Question, conditions: Conditions, trellis: Trellis, length: int) -> list[Case]:
+    """The fewest that hold all live words of that length, but for those of which nothing is demanded."""
+    position, states = question.tokens_in(length) - 1, len(conditions.signs)
+    edges = trellis.edges[trellis.edges.before(position) : trellis.edges.before(position + 1)]
+    ended, state = np.divmod(trellis.stage[edges.target], states)
+    groups: dict[tuple[int, bytes], list[int]] = {}
+    for edge in np.flatnonzero(ended == len(question.suffix)).tolist():
+        signs = conditions.signs[state[edge]]
+        if signs.any() if question.sink else (signs < 0).any():  # a top output needs a rival
+            key = int(edges.letter[edge]), signs.tobytes()
+            groups.setdefault(key, []).append(int(trellis.stage[edges.source[edge]]))
+    return [Case(length, letter, tuple(stages)) for (letter, _), stages in groups.items()]
 
 
-def block_output(block: Block, x: Sets, reads: Sets) -> Sets:
-    """`Block.finish` for sets."""
-    middle = x + reads.mapped(block.out)
-    # A parallel MLP reads x alone, but its own noise must come after that of the reads.
-    inner = (x + reads.mapped(_zero(block.out)) if block.config.parallel_attn_mlp else middle).normalised(block.norm2)
-    hidden = inner.mapped(block.gate or block.up).activated(block.config.act_fn)
-    if block.gate is not None:
-        hidden = hidden * inner.mapped(block.up)
-    return middle + hidden.mapped(block.down)
+def final_states(question: Question, conditions: Conditions, cases: Sequence[Case]) -> np.ndarray:
+    """[case] one that its words end in."""
+    before = np.array([case.stages[0] for case in cases], np.int64) % len(conditions.signs)
+    return before if question.suffix else conditions.moves.delta[before, [case.letter for case in cases]]
 
 
-def _zero(affine: Affine) -> Affine:
-    return Affine(torch.zeros_like(affine.weight), torch.zeros_like(affine.bias))
+def whole_regions(tables: Tables, cases: Sequence[Case], root: np.ndarray, node: np.ndarray) -> Regions:
+    """One for each case of those numbers."""
+    question, trellis, own = tables.runner.question, tables.plain, [cases[number] for number in root]
+    stages = np.zeros((len(own), trellis.stages), bool)
+    for row, case in zip(stages, own):
+        row[list(case.stages)] = True
+    position = np.array([question.tokens_in(case.length) - 1 for case in own])
+    letter = np.array([case.letter for case in own])
+    token = np.array([*question.symbols, *question.suffix[-1:]])[letter]
+    allowed = np.ones((len(own), trellis.positions, trellis.letters), bool)
+    return Regions.whole(root, node, position, token, letter, stages, allowed, len(tables.heads), tables.like)

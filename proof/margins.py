@@ -24,7 +24,9 @@ class Margins:
     slopes: Tensor  # [region, noise] of what is demanded and least sure
 
 
-def margins_of(bounds: Bounds, conditions: Conditions, passage: Passage, state: np.ndarray, goal: FloatArray) -> Margins:
+def margins_of(
+    bounds: Bounds, conditions: Conditions, passage: Passage, state: np.ndarray, goal: FloatArray
+) -> Margins:
     """For regions whose words end in `state` [region]. A bound that is below its `goal` [region] gets more work."""
     output = bounds.output(len(bounds.heads) - 1, passage.regions, passage.x)
     if conditions.readout.is_linear:
@@ -48,8 +50,8 @@ def true_margins(bounds: Bounds, conditions: Conditions, words: IntArray, state:
 def _only_words(bounds: Bounds, passage: Passage, rows: np.ndarray) -> IntArray:
     """[row, position] for regions of one length that each hold one word."""
     edges, question = bounds.tables[0].trellis.edges, bounds.runner.question
-    path = passage.attention[0].usable[rows].nonzero()[1].reshape(len(rows), -1)
-    letters = edges.letter[np.column_stack([path, passage.regions.root[rows]])]
+    path = passage.attention[0].usable[rows].nonzero()[1].reshape(len(rows), passage.regions.position[rows[0]])
+    letters = np.column_stack([edges.letter[path], passage.regions.letter[rows]])
     return ints(letters[:, len(question.prompt) : letters.shape[1] - len(question.suffix)])
 
 
@@ -81,7 +83,9 @@ def _by_inequalities(
     return least, forms.generators.take_along_dim(worst[:, None, None], 2)[..., 0]
 
 
-def _by_probabilities(bounds: Bounds, conditions: Conditions, output: Zonotope, state: np.ndarray) -> tuple[Tensor, Tensor]:
+def _by_probabilities(
+    bounds: Bounds, conditions: Conditions, output: Zonotope, state: np.ndarray
+) -> tuple[Tensor, Tensor]:
     """A probability rises with its own logit and falls with each other. All are measured from the highest."""
     assert isinstance(conditions.readout, Support) and conditions.readout.threshold is not None
     logits, signs = logits_of(bounds.runner.network, output), bounds.there(conditions.signs[state])
@@ -93,4 +97,6 @@ def _by_probabilities(bounds: Bounds, conditions: Conditions, output: Zonotope, 
     margins = signs * (worst_case.softmax(2).diagonal(0, 1, 2) - conditions.readout.threshold)
     least, worst = margins.where(signs != 0, torch.inf).min(1, keepdim=True)
     towards = signs.gather(1, worst) * (units[worst[:, 0]] - logits.centre.softmax(1))
-    return least[:, 0].where((high - low).isfinite().all(1), torch.nan), (logits.generators @ towards[..., None])[..., 0]
+    return least[:, 0].where((high - low).isfinite().all(1), torch.nan), (logits.generators @ towards[..., None])[
+        ..., 0
+    ]

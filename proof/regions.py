@@ -1,6 +1,6 @@
 """Sets of rows of tokens, and how they are split. However a region is split, its two parts cover it.
 
-A *region* is the rows that end with one token at one position, after coming to one stage of the trellis; that keep to
+A *region* is the rows that end with one token at one position, from any of some stages of the trellis; that keep to
 certain letters on the way; and for which what each block's heads write at that position lies in a box.
 """
 
@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from cachestate.base.arrays import BoolArray
-from cachestate.proof.trellis import Edges, Trellis
 
 
 class Halving(NamedTuple):
@@ -49,9 +48,11 @@ class Forest:
         return np.arange(len(self.splits) - count, len(self.splits))
 
     def split(self, node: int, split: Split) -> None:
-        self.splits[node], self.parts[node] = split, len(self.splits)
-        self.splits += None, None
-        self.parts += 0, 0
+        """A node that is split already stays as it is."""
+        if self.splits[node] is None:
+            self.splits[node], self.parts[node] = split, len(self.splits)
+            self.splits += None, None
+            self.parts += 0, 0
 
     def graft(self, root: int, tree: Tree) -> None:
         """Where the splits run out, the nodes that wait are leaves."""
@@ -80,13 +81,14 @@ class Forest:
 class Regions:
     """[region] each, unless it says otherwise."""
 
-    root: np.ndarray  # the edge that it is a part of
+    root: np.ndarray  # the case or the edge that it is a part of
     node: np.ndarray  # in the forest
     depth: np.ndarray
     branch: np.ndarray  # the sides taken at its first splits, as the bits of a number
     position: np.ndarray
-    stage: np.ndarray
     token: np.ndarray
+    letter: np.ndarray
+    stages: BoolArray  # [region, stage]
     allowed: BoolArray  # [region, position, letter]
     settled: np.ndarray  # so many blocks' boxes have been fitted since the split that they depend on
     is_cut: BoolArray  # [region, block, axis] where the box was halved, and so is narrower than what the rows write
@@ -95,19 +97,29 @@ class Regions:
     high: Tensor
 
     @staticmethod
-    def whole(trellis: Trellis, root: np.ndarray, node: np.ndarray, blocks: int, like: Tensor) -> Regions:
-        """One for each of the edges `root`. `like` [d_model] gives width, type and device."""
-        edges: Edges = trellis.edges[root]
+    def whole(
+        root: np.ndarray,
+        node: np.ndarray,
+        position: np.ndarray,
+        token: np.ndarray,
+        letter: np.ndarray,
+        stages: BoolArray,
+        allowed: BoolArray,
+        blocks: int,
+        like: Tensor,
+    ) -> Regions:
+        """With no bounds on their boxes. `like` [d_model] gives width, type and device."""
         shape = len(root), blocks, len(like)
         return Regions(
             root=root,
             node=node,
             depth=np.zeros_like(root),
             branch=np.zeros_like(root),
-            position=edges.position,
-            stage=trellis.stage[edges.source],
-            token=edges.token,
-            allowed=trellis.allowed_before(edges),
+            position=position,
+            token=token,
+            letter=letter,
+            stages=stages,
+            allowed=allowed,
             settled=np.zeros_like(root),
             is_cut=np.zeros(shape, bool),
             axes=like.new_zeros(*shape, len(like)),

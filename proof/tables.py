@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,15 +17,17 @@ from torch import Tensor
 
 from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import FloatArray
+from cachestate.base.budget import Budget, Late
 from cachestate.proof.bounds import Bounds, Passage
 from cachestate.proof.domains.attention import Boxes, Table
 from cachestate.proof.domains.layers import Frame, Heads, orthonormal
 from cachestate.proof.domains.zonotope import Zonotope
-from cachestate.proof.regions import Forest, Regions, Stack
+from cachestate.proof.regions import Forest, Regions, Split, Stack
 from cachestate.proof.trellis import Trellis
 from cachestate.question.runner import Reference
 
-BATCH = 256
+MAX_WINDOW, MAX_CELL_DEPTH = 12, 12  # each step may double a table
+POSITIONS_AT_ONCE = 8  # whose pieces share batches, and are held until their cells are made
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,13 @@ class Pieces:
 
     passage: Passage
     output: Zonotope
+    noises: int  # of the sets below belong to boxes; the others are errors
     query: Zonotope
     key: Zonotope
     value: Zonotope
+
+
+Refine = Callable[[int, Pieces], list[tuple[int, Split]]]  # for a block's pieces, nodes and their new splits
 
 
 class Tables:
@@ -61,12 +68,15 @@ class Tables:
         self.trellis = Trellis.of(runner.question, moves, grain.length, grain.window)
         frames = [None, *(self.frame(hint) for hint in hints)]
         self.heads = [Heads(block, frame) for block, frame in zip(runner.network.blocks, frames, strict=True)]
+        self.like = runner.network.blocks[0].out.bias  # [d_model]
         self.tables = [self.first_table()]
         self.tables += [self.empty_table(heads) for heads in self.heads[1:]]
         self.bounds = Bounds(runner, self.heads, self.tables)
         self.forest = Forest()
-        self.roots = self.forest.plant(len(hints) * len(self.trellis.edges)).reshape(len(hints), -1)
-        self.filled = 0  # positions
+        self.roots = self.forest.plant(len(hints) * len(self.trellis.edges)).reshape(
+            len(hints), len(self.trellis.edges)
+        )
+        self.filled = [0] * len(self.heads)  # [block] positions
 
     def frame(self, hint: FrameHint) -> Frame:
         parts = hint.origin, orthonormal(hint.keys), orthonormal(hint.values)
@@ -84,31 +94,57 @@ class Tables:
         none, boxes = np.zeros(0, np.int64), Boxes(*[heads.out[:, :, :0].mT] * 4)
         return Table(self.trellis.with_edges(self.trellis.edges[:0]), none, none, none, boxes)
 
-    def extend(self, positions: int, refine: Callable[[int, Pieces], None] | None) -> None:
-        """`refine` may split the regions of a block's pieces further, in the forest."""
-        edges = self.trellis.edges
-        chosen = np.arange(edges.before(self.filled), edges.before(positions))
-        for block, roots in enumerate(self.roots if len(chosen) else [], 1):
-            stack, found = Stack(), []
-            stack.push(Regions.whole(self.trellis, chosen, roots[chosen], block, self.heads[0].out[0, 0]))
-            while stack:
-                pieces = self.pieces(block, stack.pop(BATCH))
-                if refine is not None:
-                    refine(block, pieces)
-                regions, is_there = pieces.passage.regions, ~pieces.passage.is_empty
-                is_split = self.forest.is_split(regions.node)
-                stack.push(regions[np.flatnonzero(is_split & is_there)].parts(self.forest))
-                leaves = np.flatnonzero(~is_split & is_there)
-                cells = regions.root << self.grain.cell_depth | regions.branch % 2**self.grain.cell_depth
-                found.append((cells[leaves], self.heads[block].boxes(pieces.key, pieces.value)[leaves]))
-            self.tables[block] = self.with_cells(self.tables[block], *zip(*found))
-        self.filled = max(self.filled, positions)
+    def regions_of(self, trellis: Trellis, chosen: np.ndarray, block: int, node: np.ndarray | None = None) -> Regions:
+        """One for each chosen edge, up to that block."""
+        edges, node = trellis.edges[chosen], chosen if node is None else node
+        stages = trellis.stage[edges.source, None] == np.arange(trellis.stages)
+        ends = edges.position, edges.token, edges.letter
+        return Regions.whole(chosen, node, *ends, stages, trellis.allowed_before(edges), block, self.like)
 
-    def pieces(self, block: int, regions: Regions) -> Pieces:
+    def extend(self, positions: int, budget: Budget, refine: Refine | None = None) -> None:
+        """Raises `Late` where the budget ends. What is finished then is kept, and so are the splits."""
+        for block in range(1, len(self.heads)):
+            while self.filled[block] < positions:
+                end = min(self.filled[block] + POSITIONS_AT_ONCE, positions)
+                chosen = np.arange(self.trellis.edges.before(self.filled[block]), self.trellis.edges.before(end))
+                if len(chosen):
+                    self.tables[block] = self.with_cells(
+                        self.tables[block], *self.leaves(block, chosen, budget, refine)
+                    )
+                self.filled[block] = end
+
+    def leaves(
+        self, block: int, chosen: np.ndarray, budget: Budget, refine: Refine | None
+    ) -> tuple[list[np.ndarray], list[Boxes]]:
+        """The cells and the boxes of all pieces of those edges."""
+        stack, cells, boxes = Stack(), [], []
+        step, depth = self.bounds.batch_size(block), self.grain.cell_depth
+        for batch in np.split(chosen, range(step, len(chosen), step)):
+            stack.push(self.regions_of(self.trellis, batch, block, self.roots[block - 1, batch]))
+            while stack:
+                if refine is not None and budget.is_spent():
+                    raise Late
+                for passage, own, splits in self.bounds.answers(
+                    partial(self.pieces, block, refine), stack.pop(step), budget
+                ):
+                    budget.spend(self.bounds.work(passage))
+                    for node, split in splits:
+                        self.forest.split(node, split)
+                    regions, is_split = passage.regions, self.forest.is_split(passage.regions.node)
+                    stack.push(regions[np.flatnonzero(is_split & ~passage.is_empty)].parts(self.forest))
+                    leaves = np.flatnonzero(~is_split & ~passage.is_empty)
+                    cells.append((regions.root << depth | regions.branch % 2**depth)[leaves])
+                    boxes.append(own[leaves])
+        return cells, boxes
+
+    def pieces(
+        self, block: int, refine: Refine | None, regions: Regions
+    ) -> tuple[Passage, Boxes, list[tuple[int, Split]]]:
         passage = self.bounds.passage(regions)
         output = self.bounds.output(block - 1, regions, passage.x)
         x, position = self.bounds.reduced(output, block), self.bounds.there(regions.position)
-        return Pieces(passage, output, *self.heads[block].project(x, position))
+        pieces = Pieces(passage, output, x.generators.shape[1], *self.heads[block].project(x, position))
+        return passage, self.heads[block].boxes(pieces.key, pieces.value), refine(block, pieces) if refine else []
 
     def with_cells(self, table: Table, cells: Sequence[np.ndarray], pieces: Sequence[Boxes]) -> Table:
         """For the cell [piece] of each of some pieces."""

@@ -55,14 +55,15 @@ class Trellis:
     recent: np.ndarray  # [junction] its last letters, as the digits of a number; the latest is the lowest
     first: np.ndarray  # [position + 1] the first junction from which that position's edges start
     letters: int
+    stages: int
     window: int
 
     @staticmethod
     def of(question: Question, moves: Moves, length: int, window: int = 1) -> Trellis:
         """For the live words of 1 to `length` symbols."""
         states, letters = len(moves.delta), len(question.symbols) + 1
-        contexts = letters ** (window - 1)
-        if contexts * letters * states * (len(question.suffix) + 1) > MAX_CODE:
+        contexts, stages = letters ** (window - 1), states * (len(question.suffix) + 1)
+        if contexts * letters * stages > MAX_CODE:
             raise TooLarge
         codes, first, levels = [np.array([moves.start * contexts])], [0], []
         for position in range(question.tokens_in(length)):
@@ -78,30 +79,44 @@ class Trellis:
                 raise TooLarge
         edges = Edges(*(np.concatenate(column).astype(np.int64) for column in zip(*levels)))
         stage, recent = np.divmod(np.concatenate(codes), contexts)
-        return Trellis(edges, stage, recent, np.array([*first, len(stage)]), letters, window)
+        return Trellis(edges, stage, recent, np.array([*first, len(stage)]), letters, stages, window)
+
+    @property
+    def positions(self) -> int:
+        return len(self.first) - 2
 
     def with_edges(self, edges: Edges) -> Trellis:
         return replace(self, edges=edges)
 
     def allowed_before(self, edges: Edges) -> BoolArray:
         """[edge, position, letter] what may stand at the positions before each edge, by the letters that it knows."""
-        allowed = np.ones((len(edges), len(self.first) - 1, self.letters), bool)
+        allowed = np.ones((len(edges), self.positions, self.letters), bool)
         for back in range(1, self.window):
             rows = np.flatnonzero(edges.position >= back)
             letter = self.recent[edges.source[rows]] // self.letters ** (back - 1) % self.letters
             allowed[rows, edges.position[rows] - back] = np.arange(self.letters) == letter[:, None]
         return allowed
 
-    def usable(self, position: np.ndarray, stage: np.ndarray, allowed: BoolArray) -> tuple[BoolArray, FloatArray]:
-        """For the paths that keep to `allowed` [row, position, letter], and come to `stage` before `position` [row].
+    def usable(self, position: np.ndarray, stages: BoolArray, allowed: BoolArray) -> tuple[BoolArray, FloatArray]:
+        """For the paths that keep to `allowed` [row, position, letter], and end before `position` [row].
 
+        They must end in one of `stages` [row, stage].
         Gives [row, edge] whether the edge lies on one of them, and [row] how many they are.
         """
         edges, counts = self.edges, np.empty(len(position))
         usable = np.zeros((len(position), edges.before(position.max())), bool)
         links = edges.position, edges.source, edges.target, edges.letter
-        _usable(*links, self.stage, self.first, position, stage, allowed, np.empty(len(self.stage)), usable, counts)
+        _usable(*links, self.stage, self.first, position, stages, allowed, np.empty(len(self.stage)), usable, counts)
         return usable, counts
+
+
+def longest_in_limits(question: Question, moves: Moves, length: int) -> int:
+    """Up to `length`, for a window of 1."""
+    junctions = (MAX_EDGES // (len(question.symbols) + 1) - question.tokens_in(1)) // (len(question.suffix) + 1)
+    reached, size = np.array([moves.start]), 0
+    while size < length and (junctions := junctions - len(reached)) > 0:
+        reached, size = np.unique(moves.delta[reached]), size + 1
+    return size if size == length else max(size - 1, 0)
 
 
 def _steps(question: Question, moves: Moves, stage: np.ndarray, done: int, length: int) -> list[np.ndarray]:
@@ -127,7 +142,7 @@ def _usable(
     stage_of: np.ndarray,
     first: np.ndarray,
     position: np.ndarray,
-    stage: np.ndarray,
+    stages: BoolArray,
     allowed: BoolArray,
     onward: FloatArray,
     usable: BoolArray,
@@ -136,7 +151,7 @@ def _usable(
     """Counts the paths backwards from the end, and then keeps the edges that the start leads to."""
     for row in range(len(position)):
         for junction in range(first[position[row] + 1]):
-            onward[junction] = junction >= first[position[row]] and stage_of[junction] == stage[row]
+            onward[junction] = junction >= first[position[row]] and stages[row, stage_of[junction]]
         for edge in range(usable.shape[1] - 1, -1, -1):
             if place[edge] < position[row] and allowed[row, place[edge], letter[edge]] and onward[target[edge]] > 0:
                 onward[source[edge]] += onward[target[edge]]

@@ -11,6 +11,9 @@ from itertools import count
 from cachestate.automata.moore import Word, spell
 from cachestate.base.errors import Error
 
+# Why a length is open. Only for the first is more time sure to be of use.
+BUDGET, LOOSE_BOUND, NEAR_A_TIE, PAST_A_DIFFERENCE = "budget", "loose bound", "near tie", "past a difference"
+
 
 @dataclass(frozen=True)
 class Rate:
@@ -55,6 +58,7 @@ class Proved:
     method: str
     margins: Mapping[int, float]
     float32_margin: float | None = None  # the same with float32 rounding, where that was bounded too
+    reasons: Mapping[int, str] = field(default_factory=dict)  # for lengths that it failed on, and not for want of time
 
     @property
     def length(self) -> int:
@@ -95,6 +99,7 @@ class Standing:
     agreement: list[Agreement]  # past `exact_length`
     proof: Proved | None  # the one that reaches furthest; of two such, the later
     streamed: Streamed | None = None  # the one that reaches furthest
+    reasons: Mapping[int, str] = field(default_factory=dict)  # of all proofs
 
     @property
     def is_exact(self) -> bool:
@@ -113,6 +118,12 @@ class Standing:
         if length in self.differing:
             return "refuted"
         return "proved" if self.proof is not None and length in self.proof.margins else "open"
+
+    def reason_at(self, length: int) -> str | None:
+        """Why that length is open, if it is."""
+        if self.status_at(length) != "open":
+            return None
+        return PAST_A_DIFFERENCE if min(self.differing, default=length) < length else self.reasons.get(length, BUDGET)
 
 
 def weigh(evidence: Sequence[Evidence], max_length: int) -> Standing:
@@ -141,6 +152,9 @@ def weigh(evidence: Sequence[Evidence], max_length: int) -> Standing:
         agreement=[rows[length] for length in sorted(rows) if length > exact_length],
         proof=max(reversed(proofs), key=lambda proof: (proof.length, len(proof.margins)), default=None),
         streamed=max(streams, key=lambda streamed: streamed.length, default=None),
+        reasons=dict(
+            sorted((item for proof in proofs for item in proof.reasons.items()), key=lambda item: item[1] == NEAR_A_TIE)
+        ),
     )
 
 

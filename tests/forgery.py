@@ -6,15 +6,16 @@ import math
 ODD_VALUES = [
     None, True, False, 0, 1, -1, 2, 3, 2**31, 10**400, 0.0, 1.0, 0.5, -0.5, 1e-320, 1e308, math.nan,
     math.inf, -math.inf,
-    "", "0", "1", "dead", "0,1", "1,0", "axis", "position", "support", "argmax", "cascade", "bounds", "enumeration",
-    "\ud800", [], [0], [[0], [1]], [None], ["position", 0], ["axis", 0], ["position", [0]], [[[1.0]]], {}, {"0": 0},
+    "", "0", "1", "dead", "0,1", "1,0", "axis", "letters", "support", "argmax", "cascade", "bounds", "enumeration",
+    "\ud800", [], [0], [[0], [1]], [None], ["letters", 1, [0]], ["axis", 0, 0], ["axis", [0]], [[[1.0]]], {}, {"0": 0},
 ]  # fmt: skip
+HINTS = [("frames",), ("splits",), ("rounds",)]
 
 
 def places(value, path=()):
     """Every place in a certificate; but of a long list only the ends, or the axes would crowd out all else."""
     keys = list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    if path[:1] == ("cases",) and isinstance(value, list) and len(keys) > 2:
+    if path[:1] in HINTS and isinstance(value, list) and len(keys) > 2:
         keys = [keys[0], keys[-1]]
     for key in keys:
         yield (*path, key)
@@ -44,12 +45,17 @@ def forged(certificate, rng):
 
 
 def lengthened(certificate):
-    """One symbol longer, and well formed: it has a margin for that length, and a case for every move."""
+    """One symbol longer, and well formed: it has a margin for that length, and a case for each move to there."""
     machine, length = certificate["automaton"], certificate["length"] + 1
-    moves = [(state, symbol) for state, row in enumerate(machine["delta"]) for symbol in range(len(row))]
-    cases = [case | {"length": length, "state": s, "symbol": a} for case in certificate["cases"][-1:] for s, a in moves]
-    return certificate | {
-        "length": length,
-        "margins": [*certificate["margins"], 1e-9],
-        "cases": certificate["cases"] + cases,
-    }
+    longer = certificate | {"length": length, "margins": [*certificate["margins"], 1e-9]}
+    if "rounds" not in certificate:
+        return longer
+    states, suffix, symbols = {machine["start"]}, len(certificate["suffix"]), len(machine["alphabet"])
+    for _ in range(length):
+        moves = [(state, symbol, target) for state in states for symbol, target in enumerate(machine["delta"][state])]
+        moves = [move for move in moves if machine["labels"][move[2]] != "dead"]
+        states = {target for _, _, target in moves}
+    ends = [(state + (suffix - 1) * len(machine["delta"]), symbols) for state in states] if suffix else moves
+    cases = [{"length": length, "letter": end[1], "stages": [end[0]], "tree": []} for end in ends]
+    added = {"length": length, "window": 1, "cell_depth": 0, "pieces": [], "cases": cases}
+    return longer | {"rounds": [*certificate["rounds"], added]}

@@ -222,3 +222,55 @@ def nearly_tied(seed, length=9):
     weights["unembed.b_U"][2 if kind == "support" else 0] += nudge - leads[rng.choice([0, 0, 1, 3])]
     options = {"labels": "support"} if kind == "support" else {}
     return cs.Transformer.from_weights(model.config, weights), options, automaton
+
+
+def with_a_planted_flaw(seed, blocks, length=7):
+    """A model of any kind that bounds are for, options, an automaton, and each length's least margin.
+
+    An output's bias is set so that the automaton's labels are right on all words but perhaps the worst few.
+    """
+    rng, values = random.Random(seed), np.random.default_rng(seed)
+    kind = rng.choice(["argmax", "argmax", "support", "threshold"])
+    heads, scale = rng.choice([1, 2]), rng.choice([0.3, 0.6, 1])
+    model = untrained(seed, length + 2, blocks, heads, outputs="uv" if kind == "argmax" else "01x", scale=scale)
+    config, weights = model.config | {"empty_word": False}, arrays(model)
+    config |= {"act_fn": rng.choice(["relu", "gelu_new", "silu"]), "gated_mlp": rng.random() < 0.2}
+    config["normalization_type"] = rng.choice([None, "LNPre", "LNPre", "RMSPre"])
+    config |= rng.choice([{}, {}, {"parallel_attn_mlp": True}, {"post_norm": True, "normalization_type": "LNPre"}])
+    config |= rng.choice([{}, {}, {}, {"window_size": 3}, {"prompt": []}, {"prompt": [0, 2]}])
+    if (positions := rng.choice(["standard", "standard", "rotary", "alibi"])) != "standard":
+        config |= {"positional_embedding_type": positions, "n_ctx": len(weights.pop("pos_embed.W_pos"))}
+    for block in range(blocks if config["gated_mlp"] else 0):
+        weights[f"blocks.{block}.mlp.W_gate"] = weights[f"blocks.{block}.mlp.W_in"][::-1]
+    options = {"max_length": length - 1} | rng.choice([{}, {}, {"suffix": ["<bos>"]}, {"suffix": ["1", "<bos>"]}])
+    if kind == "argmax":
+        automaton = cs.Automaton("01", [[0, 0]], ["u"])
+        if rng.random() < 0.3:
+            config["head_act_fn"], weights["head.W_in"] = (
+                rng.choice(["relu", "tanh"]),
+                values.standard_normal((8, 8)) / 3,
+            )
+        if blocks == 1 and "window_size" not in config and config.get("prompt") != [] and rng.random() < 0.4:
+            config |= {"attention_dir": "bidirectional", "read_at": "first"}
+    else:
+        automaton = cs.Automaton("01", [[0, 0]], ["0,1,x"])
+        options |= {"labels": "support"} | ({"threshold": 0.05} if kind == "threshold" else {})
+        options.pop("suffix", None)
+        weights["unembed.W_U"] *= 0.2
+        weights["unembed.b_U"][:2] += 3
+
+    def least_margins(bias):
+        weights["unembed.b_U"][0 if kind == "argmax" else 2] = bias
+        runner = runner_for(cs.Transformer.from_weights(config, weights), **options)
+        by_length = (runner.last_logits(np.array(words_up_to([0, 1], size, size))) for size in range(1, length))
+        if kind == "argmax":
+            return np.array([(logits[:, 0] - logits[:, 1]).min() for logits in by_length])
+        return np.array([(logits if kind == "support" else logits.softmax(1) - 0.05).min() for logits in by_length])
+
+    wanted = rng.choice([-0.05, -1e-3, 1e-7, 1e-3, 0.05, 0.2, 0.5]) * (0.1 if kind == "threshold" else 1)
+    bias = 0.0
+    for _ in range(4 if kind == "threshold" else 1):
+        least = least_margins(bias).min()
+        bias += np.log((0.05 + wanted) / (0.05 + least)) if kind == "threshold" else wanted - least
+    margins = least_margins(bias)
+    return cs.Transformer.from_weights(config, weights), options, automaton, margins

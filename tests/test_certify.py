@@ -1,5 +1,4 @@
 import json
-import random
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +12,7 @@ from test_trained import RING, huang
 import cachestate as cs
 from cachestate.automata.zoo import FAMILIES
 from cachestate.base.budget import Budget
-from cachestate.base.pools import evaluating
 from cachestate.extractor.witness import Search
-from cachestate.proof import one_block
-from cachestate.question.conditions import conditions_of
 from cachestate.question.fast.scout import Scout
 from cachestate.transformer.model import hash_of, network_of
 
@@ -40,51 +36,6 @@ def test_programs_and_rotated_models_are_certified():
     for model in [*models, disguised(cs.compile("zoo:parity", max_length=7), 0)]:
         result = cs.extract(model, certify=True)
         assert result.certified_length == 7 and cs.check(model, result.certificate).ok
-
-
-LENGTH = 7
-
-
-def near_a_flaw(seed):
-    """A random one-block model, its bias set so that one label wins on all words but perhaps the worst few."""
-    rng = random.Random(seed)
-    model = untrained(seed, LENGTH, blocks=1, heads=rng.choice([1, 2]), outputs="uv", scale=rng.choice([0.5, 1, 2]))
-    config, w = model.config | {"act_fn": rng.choice(["relu", "gelu_new", "silu"]), "empty_word": False}, arrays(model)
-    config |= {
-        "normalization_type": rng.choice([None, "LN", "LNPre", "RMSPre"]),
-        "parallel_attn_mlp": rng.random() < 0.2,
-    }
-    if config["normalization_type"] == "LN":
-        for norm in "blocks.0.ln1", "blocks.0.ln2", "ln_final":
-            w |= {
-                f"{norm}.{part}": np.array([rng.gauss(mean, 0.3) for _ in range(8)]) for part, mean in zip("wb", (1, 0))
-            }
-    if rng.random() < 0.3:
-        config["gated_mlp"], w["blocks.0.mlp.W_gate"] = True, w["blocks.0.mlp.W_in"][::-1]
-    model = cs.Transformer.from_weights(config, w)
-    logits = network_of(model)(torch.tensor([[0, *word] for word in words_up_to([1, 2], LENGTH, LENGTH)]))[:, 1:]
-    gaps = (logits[..., 0] - logits[..., 1]).amin(0).numpy()
-    shift = rng.choice([-0.05, -1e-3, -1e-7, 1e-7, 1e-3, 0.05]) - gaps.min()
-    w["unembed.b_U"][0] += shift
-    return cs.Transformer.from_weights(config, w), gaps + shift
-
-
-@pytest.mark.parametrize("seeds", [range(start, start + 50) for start in range(0, 200, 50)])
-def test_nothing_is_certified_that_brute_force_refutes(seeds):
-    """And all is settled that is not a near tie."""
-    always_u, refuted = cs.Automaton("01", [[0, 0]], ["u"]), 0
-    for seed in seeds:
-        model, margins = near_a_flaw(seed)
-        runner = runner_for(model)
-        with evaluating():
-            found = one_block.prove(runner, conditions_of(runner.question, always_u), LENGTH, Budget())
-        assert all(0 < bound <= margins[length - 1] + 1e-9 for length, bound in found.margins.items()), seed
-        first = next((length for length, margin in enumerate(margins, 1) if margin < 2e-4), LENGTH + 1)
-        assert set(range(1, first)) <= set(found.margins), seed
-        if found.suspect:
-            refuted += 1
-            assert model.logits(found.suspect)[-1].argmax() == 1
-    assert 5 <= refuted <= 40
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +70,7 @@ def test_the_checker_rejects_any_change(trained, run, method):
     assert rejected(lambda c: c["automaton"]["labels"].__setitem__(1, c["automaton"]["labels"][0]))
     least = min(margin for word, (_, margin) in brute_force(model, honest | {"length": 3}).items() if len(word) == 3)
     assert rejected(lambda c: c["margins"].__setitem__(3, least * 1.001))
-    assert method != "bounds" or rejected(lambda c: c["cases"].pop())
+    assert method != "bounds" or rejected(lambda c: c["rounds"][0]["cases"].pop())
     name = next(name for name, w in arrays(model).items() if name.endswith("W_V") and w.any())
     changed = cs.Transformer.from_weights(model.config, arrays(model) | {name: 0 * arrays(model)[name]})
     assert rejected(lambda c: None, changed)

@@ -12,6 +12,7 @@ from makers import untrained, varied
 from oracles import arrays, brute_force, is_true
 
 import cachestate as cs
+from cachestate.proof.prover import LEVELS
 from cachestate.transformer.model import hash_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
@@ -22,7 +23,8 @@ SCALES = {"as drawn": (0, 0), "tiny": (-12, -3), "large": (2, 12), "huge": (12, 
 @pytest.fixture(autouse=True)
 def little_effort(monkeypatch):
     """Where bounds do not close at once, enumeration gives the certificate."""
-    monkeypatch.setattr("cachestate.proof.one_block.EFFORTS", (30, 30))
+    monkeypatch.setattr("cachestate.proving.LEVELS", LEVELS[:1])
+    monkeypatch.setattr("cachestate.proving.LIGHT_LEVELS", 1)
 
 
 def passes(model, certificate):

@@ -28,7 +28,7 @@ def small_parts(monkeypatch):
     monkeypatch.setattr("cachestate.question.cost.BATCH_WORK", 1)
     monkeypatch.setattr("cachestate.question.cost.REPAID", 0)
     monkeypatch.setattr("cachestate.holding.SEARCH_SHARE", 0)
-    monkeypatch.setattr("cachestate.holding.has_cases", lambda runner: False)
+    monkeypatch.setattr("cachestate.holding.can_bound", lambda runner: False)
     monkeypatch.setattr(cluster.Workers, "part_work", 0)
 
 

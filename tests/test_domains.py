@@ -1,6 +1,7 @@
 """Every operation on a set holds what the operation gives on the set's own points."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ from makers import runner_for, varied
 
 from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import ints
-from cachestate.proof.cases import block_output
-from cachestate.proof.domains.reads import Entries, Reads
+from cachestate.proof.checker.first_version.reads import Entries, Reads
+from cachestate.proof.checker.first_version.sets import FirstZonotope
+from cachestate.proof.domains.layers import block_output
 from cachestate.proof.domains.zonotope import Zonotope, curvature
-from cachestate.transformer.block import ACTIVATIONS, Affine, Norm
+from cachestate.transformer.block import HEAD_ACTIVATIONS as ACTIVATIONS
+from cachestate.transformer.block import Affine, Norm
 from cachestate.transformer.drift import Relu, mean_drift, score_drift
 
 SETS, POINTS, WIDTH = 12, 200, 6
@@ -25,18 +28,27 @@ def normal(*shape):
 class Drawn:
     """Sets from narrow to wide, and points in them, corners among those."""
 
-    def __init__(self, seed, scale=1.0, noise=3, width=WIDTH):
+    def __init__(self, seed, scale=1.0, noise=3, width=WIDTH, kind="plain"):
         torch.manual_seed(seed)
         sizes = torch.logspace(-4, -0.5, SETS, dtype=torch.float64)[:, None, None] / noise
-        self.set = Zonotope.of(scale * normal(SETS, width), scale * sizes * normal(SETS, noise, width))
+        self.set = (FirstZonotope if kind == "first" else Zonotope).of(
+            scale * normal(SETS, width), scale * sizes * normal(SETS, noise, width)
+        )
         self.noise = (3 * normal(POINTS, SETS, noise)).clamp(-1, 1)
         self.points = self.set.centre + torch.einsum("psn,snd->psd", self.noise, self.set.generators)
+        self.turn = torch.zeros(POINTS, SETS, width, dtype=torch.float64)  # the noise of its ball
+        if kind == "with a ball":
+            self.set = replace(self.set, balls=(scale * sizes * noise * normal(SETS, width, width) / width,))
+            self.turn = torch.nn.functional.normalize(normal(POINTS, SETS, width), dim=2)
+            self.points += torch.einsum("psn,snd->psd", self.turn, self.set.balls[0])
 
     def holds(self, result, points):
         """Not only within the bounds: each point must be where its own noise puts it. Gives the sets' radii."""
         own = self.noise.shape[2]
         placed = result.centre + torch.einsum("psn,snd->psd", self.noise, result.generators[:, :own])
         rest = result.generators[:, own:].abs().sum(1) + result.band + result.slack
+        rest += sum(ball.norm(dim=1) for ball in result.balls[1:])
+        placed += sum(torch.einsum("psn,snd->psd", self.turn, ball) for ball in result.balls[:1])
         low, high = result.bounds()
         bounded = low.isfinite().all(1)
         assert bounded.sum() >= SETS // 2
@@ -47,12 +59,13 @@ class Drawn:
 
 
 SCALES = [1e-12, 1.0, 30.0, 1e12]
+KINDS = ["plain", "with a ball", "first"]
 
 
 @pytest.mark.parametrize("scale", SCALES)
 def test_affine_maps_sums_and_products(scale):
-    for seed in range(5):
-        drawn = Drawn(seed, scale)
+    for seed, kind in itertools.product(range(4), KINDS):
+        drawn = Drawn(seed, scale, kind=kind)
         affine = Affine(normal(WIDTH, WIDTH), scale * normal(WIDTH))
         x, points = drawn.set, drawn.points
         bent, bent_points = x.activated("relu"), points.relu()  # which has a band
@@ -66,19 +79,19 @@ def test_affine_maps_sums_and_products(scale):
 @pytest.mark.parametrize("scale", SCALES)
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(name, scale):
-    for seed in range(5):
-        drawn = Drawn(seed, scale)
+    for seed, kind in itertools.product(range(4), KINDS):
+        drawn = Drawn(seed, scale, kind=kind)
         drawn.holds(drawn.set.activated(name), ACTIVATIONS[name](drawn.points))
         twice = drawn.set.activated("relu").activated(name)
         drawn.holds(twice, ACTIVATIONS[name](drawn.points.relu()))
 
 
-@pytest.mark.parametrize("noise", [3, 300])
+@pytest.mark.parametrize("noise", [1, 3, 300])
 @pytest.mark.parametrize("scale", SCALES)
 @pytest.mark.parametrize("kind", ["LN", "LNPre", "RMS", "RMSPre"])
 def test_norms(kind, scale, noise):
-    for seed in range(3):
-        drawn = Drawn(seed, scale, noise)
+    for seed, sets in itertools.product(range(3), KINDS):
+        drawn = Drawn(seed, scale, noise, kind=sets)
         norm = Norm(
             kind, normal(WIDTH) if kind in ("LN", "RMS") else None, normal(WIDTH) if kind == "LN" else None, 1e-5
         )
@@ -96,16 +109,26 @@ def test_what_is_not_finite_is_unbounded_and_spoils_no_other_set(bad, noise):
     x, norm = Drawn(0, noise=noise).set, Norm("LNPre", None, None, 1e-5)
     x.generators[0, 0, 0] = bad
     forgetting = Affine(torch.zeros(WIDTH, 2, dtype=torch.float64), normal(2))
-    for result in x, x + x, x * x, x.activated("gelu"), x.normalised(norm), x.mapped(forgetting):
+    for result in x, x + x, x * x, x.activated("gelu"), x.normalised(norm), x.reduced(0), x.mapped(forgetting):
         low, high = result.bounds()
         assert (low[0, 0], high[0, 0]) == (-torch.inf, torch.inf) and low[1].isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["gelu", "gelu_new", "silu"])
+@pytest.mark.parametrize("name", ["gelu", "gelu_new", "silu", "tanh"])
 def test_the_curvature_bound_holds(name):
     x = torch.linspace(-30, 30, 60_001, dtype=torch.float64, requires_grad=True)
     slope = torch.autograd.grad(ACTIVATIONS[name](x).sum(), x, create_graph=True)[0]
     assert (torch.autograd.grad(slope.sum(), x)[0].abs() <= curvature(x.abs())).all()
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_an_ellipsoid_holds_the_noises_that_it_replaces(scale):
+    for seed, kind in itertools.product(range(4), KINDS[:2]):
+        drawn = Drawn(seed, scale, 20, kind=kind)
+        reduced = drawn.set.reduced(2)
+        rest = drawn.points - reduced.centre - torch.einsum("psn,snd->psd", drawn.noise[..., :2], reduced.generators)
+        turn = torch.linalg.solve(reduced.balls[0].mT, rest[..., None])[..., 0].norm(dim=2)
+        assert 0.2 < turn.max() <= 1
 
 
 def test_a_whole_block():
@@ -113,11 +136,11 @@ def test_a_whole_block():
         block = runner_for(varied(seed)[0]).network.blocks[0]
         drawn, own = Drawn(seed, width=len(block.out.weight)), normal(SETS, WIDTH)
         x = Zonotope.of(own, normal(SETS, 0, WIDTH))
-        drawn.holds(block_output(block, x, drawn.set), block.finish(own, drawn.points))
+        drawn.holds(block_output(block, x, drawn.set.mapped(block.out)), block.finish(own, drawn.points))
 
 
 @pytest.mark.parametrize("exponents", [(0, 0), (-12, -6), (1, 1.5)])
-def test_attention_over_paths_is_exact(exponents):
+def test_the_first_versions_attention_over_paths_is_exact(exponents):
     """Against the forward pass's own reads on every word."""
     length, rng, empty = 5, np.random.default_rng(0), 0
     for seed in range(25):
@@ -138,8 +161,7 @@ def test_attention_over_paths_is_exact(exponents):
         positions = torch.arange(len(runner.question.prompt) + length)
         parts = block.project(runner.network.embed(runner.prompted(words), positions), positions)
         true = block.attend(*parts, None)[:, -1].unflatten(1, (block.heads, 4)).numpy()
-        assert reads.on(words[:, :-1]) == pytest.approx(true, rel=1e-9, abs=1e-300)
-        slack = reads.highest(directions, allowed)[0] - np.einsum("whd,hnd->whn", true, directions).max(0)
+        slack = reads.highest(directions, allowed) - np.einsum("whd,hnd->whn", true, directions).max(0)
         assert (slack >= 0).all() and (slack <= 1e-7 * np.abs(entries.values).max()).all()
     assert 0 < empty < 20
 

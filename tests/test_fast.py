@@ -232,7 +232,7 @@ def test_a_wide_model_still_gets_batches_for_every_core():
 
 
 def test_a_streamed_proof_passes_the_checker(always_fast, monkeypatch):
-    monkeypatch.setattr("cachestate.holding.has_cases", lambda runner: False)
+    monkeypatch.setattr("cachestate.holding.can_bound", lambda runner: False)
     model, options, automaton = nearly_tied(7)
     untied = arrays(model)
     untied["unembed.b_U"][2] += 1

@@ -77,7 +77,7 @@ def test_no_files_import_one_another_in_a_circle():
 
 def test_the_checker_imports_no_prover():
     reached = nx.descendants(GRAPH, "cachestate.proof.checker")
-    assert "cachestate.proof.cases" in reached and "cachestate.proof.one_block" not in reached
+    assert "cachestate.proof.bounds" in reached and not any("prover" in module for module in reached)
 
 
 def is_private(name):

@@ -65,7 +65,7 @@ def test_a_near_tie_is_reported():
 
 
 def test_the_core_grows_past_the_tree(monkeypatch):
-    monkeypatch.setattr("cachestate.holding.has_cases", lambda runner: False)  # or bounds would go on from there
+    monkeypatch.setattr("cachestate.holding.can_bound", lambda runner: False)  # or bounds would go on from there
     monkeypatch.setattr("cachestate.holding.SEARCH_SHARE", 0)  # there is nothing to find
     result = cs.extract(cs.compile("zoo:counter:20", max_length=48), engine="tree", memory=0.001)
     assert result.report["covered_length"] < 19 and result.automaton == cs.load_automaton("zoo:counter:20")

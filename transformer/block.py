@@ -191,7 +191,10 @@ class Block:
 
     def finish(self, x: Tensor, read: Tensor) -> Tensor:
         """The block's output, given its input and what its heads read."""
-        middle = x + self.out(read)
+        return self.after_heads(x, self.out(read))
+
+    def after_heads(self, x: Tensor, written: Tensor) -> Tensor:
+        middle = x + written
         if self.config.post_norm:
             middle = self.norm1(middle)
             return self.norm2(middle + self.mlp(middle))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import spell
-from cachestate.question.evidence import Agreement
+from cachestate.question.evidence import BUDGET, LOOSE_BOUND, NEAR_A_TIE, Agreement
 from cachestate.statement import counted, percentage
 
 if TYPE_CHECKING:
@@ -28,6 +28,11 @@ STOPPED = {
     "difference": "no further, since the first length that differs is known",
     "interrupt": "interrupted",
     "tolerance": "the cascade's merges could not be bounded further",
+}
+WHY_OPEN = {
+    BUDGET: "\nthe budget ended at length {}; more --seconds may prove more",
+    LOOSE_BOUND: "\nthe bounds are too loose at length {}; more --seconds may gain little",
+    NEAR_A_TIE: "\na word of length {} is a near tie, which no more time can prove",
 }
 
 
@@ -139,6 +144,8 @@ def _certification(length: int, found: dict[str, Any], is_expected: bool) -> str
     for status, word in said.items():
         if count := sum(row["status"] == status for row in found["lengths"][length + 1 :]):
             line += f"; {counted(count, 'more length')} {word}"
+    first = found["lengths"][length + 1 : length + 2]
+    line += "".join(WHY_OPEN.get(row.get("reason"), "").format(length + 1) for row in first)
     return line
 
 

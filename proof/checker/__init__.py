@@ -15,12 +15,24 @@ from cachestate.automata.machine import as_automaton
 from cachestate.automata.paths import tour
 from cachestate.base.budget import Budget, Late
 from cachestate.base.pools import evaluating
-from cachestate.proof.certificate import Certificate, Rejected, parse
+from cachestate.proof.certificate import Certificate, parse
 from cachestate.proof.checker.cascade import check_cascade
 from cachestate.proof.checker.claim import Claim, claim_of
 from cachestate.proof.checker.enumeration import check_enumeration, require_margins
-from cachestate.proof.checker.one_block import check_bounds
+from cachestate.proof.checker.first_version import check_one_block
+from cachestate.proof.checker.regions import check_regions
+from cachestate.proof.fields import Rejected
+from cachestate.proof.hints import Hints
 from cachestate.transformer.model import Transformer
+
+
+def check_bounds(claim: Claim) -> None:
+    hints = claim.certificate.hints
+    if isinstance(hints, Hints):
+        check_regions(claim, hints)
+    else:
+        check_one_block(claim, hints)
+
 
 METHODS: dict[str, Callable[[Claim], None]] = {
     "cascade": check_cascade,

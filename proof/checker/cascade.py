@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from cachestate.base.arrays import BoolArray, FloatArray, ints
-from cachestate.proof.certificate import Rejected
 from cachestate.proof.checker.claim import Claim
 from cachestate.proof.checker.graph import Bag, Graph, Lookup, chain, renamed, with_caches
+from cachestate.proof.fields import Rejected
 from cachestate.transformer.block import Affine, Block
 from cachestate.transformer.drift import LEAST_FLOAT, SCORE_ROUNDING, Relu, mean_drift, score_drift
 from cachestate.transformer.network import Network

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from cachestate.base.budget import Budget
-from cachestate.proof.certificate import Certificate, Rejected
+from cachestate.proof.certificate import Certificate
+from cachestate.proof.fields import Rejected
 from cachestate.question.conditions import Conditions, conditions_of
 from cachestate.question.reading import labels_empty_word
 from cachestate.question.runner import Reference
@@ -17,6 +18,7 @@ class Claim:
     runner: Reference
     conditions: Conditions
     budget: Budget  # only its clock and its memory count
+    positions: int  # that the model has
 
     @property
     def length(self) -> int:
@@ -39,7 +41,9 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
             f"at length {conditions.length + 1} its automaton gives a label that no logits can: one not made of "
             "outputs, or one that does not follow from what the label before it forbids"
         )
-    return Claim(certificate, Reference.of(question, network_of(model), budget.memory), conditions, budget)
+    return Claim(
+        certificate, Reference.of(question, network_of(model), budget.memory), conditions, budget, model.positions
+    )
 
 
 def _check_weights(model: Transformer, certificate: Certificate) -> None:

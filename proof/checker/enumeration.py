@@ -9,8 +9,8 @@ from torch import Tensor
 from cachestate.automata.ranking import words_by_end
 from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import IntArray, ints
-from cachestate.proof.certificate import Rejected
 from cachestate.proof.checker.claim import Claim
+from cachestate.proof.fields import Rejected
 from cachestate.question.runner import Branches
 from cachestate.transformer.block import Cache
 

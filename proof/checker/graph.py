@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from cachestate.base.budget import Budget
-from cachestate.proof.certificate import Rejected
+from cachestate.proof.fields import Rejected
 
 Edges = tuple[tuple[int, int], ...]  # [symbol] the next node, and the vector written
 Graph = list[list[Edges]]  # [position][node]

@@ -189,7 +189,9 @@ class Attention:
             sums, total = sums + weight * gap, total + weight
             ratio = level + (sums / total).nan_to_num(0, 0, 0)
             lifts = (sums > 0) | is_first
-            levels[heads, rows] = torch.where(lifts, ratio + OVERSHOOT * (ratio - usual[heads, rows]).abs() + pad[heads, rows], level)
+            levels[heads, rows] = torch.where(
+                lifts, ratio + OVERSHOOT * (ratio - usual[heads, rows]).abs() + pad[heads, rows], level
+            )
             is_open = lifts.any(1).cpu().numpy()
             heads, rows, is_first = heads[is_open], rows[is_open], False
         return levels

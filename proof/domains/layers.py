@@ -53,7 +53,11 @@ class Heads:
             none = torch.zeros_like(origin[:1, :1])
             query, key, value = (
                 part.mapped(affine).widened(TURNING * part.size.sum(1, keepdim=True))
-                for part, affine in ((query, Affine(keys, none)), (key, Affine(keys, -origin)), (value, Affine(values, none)))
+                for part, affine in (
+                    (query, Affine(keys, none)),
+                    (key, Affine(keys, -origin)),
+                    (value, Affine(values, none)),
+                )
             )
         return query, key, value
 
@@ -67,7 +71,9 @@ class Heads:
         mask = self.block.mask(sees, queries, torch.arange(positions, device=queries.device))
         if mask is not None and mask.is_floating_point():
             return mask
-        return self.block.out.weight.new_zeros(1, *sees.shape).masked_fill(~(sees if mask is None else mask), -torch.inf)
+        return self.block.out.weight.new_zeros(1, *sees.shape).masked_fill(
+            ~(sees if mask is None else mask), -torch.inf
+        )
 
     def _by_head(self, x: Zonotope, heads: int) -> Zonotope:
         """Heads that share keys and values each get a copy."""

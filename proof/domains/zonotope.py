@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -76,6 +77,9 @@ class Zonotope:
         unbounded = self.size.isnan()
         low, high = self.centre - reach, self.centre + reach
         return low.masked_fill(unbounded, -torch.inf), high.masked_fill(unbounded, torch.inf)
+
+    def __getitem__(self, sets: np.ndarray) -> Self:
+        return self.changed(lambda rows: rows[sets], self.centre[sets], self.band[sets], self.slack[sets])
 
     def widened(self, slack: Tensor) -> Self:
         return replace(self, slack=self.slack + slack)
@@ -231,7 +235,9 @@ class Zonotope:
     def _scaled(self, factor: Tensor) -> Self:
         """By [set, dimension], with no allowance for rounding."""
         size = factor.abs()
-        return self.changed(lambda rows: rows * factor[:, None], self.centre * factor, self.band * size, self.slack * size)
+        return self.changed(
+            lambda rows: rows * factor[:, None], self.centre * factor, self.band * size, self.slack * size
+        )
 
     def _centred(self) -> Self:
         def centred(rows: Tensor) -> Tensor:

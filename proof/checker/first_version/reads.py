@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from cachestate.automata.viterbi import Moves
-from cachestate.base.arrays import BoolArray, FloatArray, IntArray
+from cachestate.base.arrays import BoolArray, FloatArray
 from cachestate.question.question import Question
 from cachestate.transformer.drift import SCORE_ROUNDING
 from cachestate.transformer.network import Network
@@ -94,19 +94,10 @@ class Reads:
             pad=PAD + np.expm1(2 * rounding),  # as `drift.mean_drift`, with a deviation of twice the size
         )
 
-    def on(self, words: IntArray) -> FloatArray:
-        """[word, head, d_value] what the heads read on words [word, free position]."""
-        heads, positions, symbols, size = self.values.shape
-        taken = (words[..., None] == np.arange(symbols)).reshape(len(words), positions * symbols)
-        weights = taken * self.weights.reshape(heads, 1, positions * symbols)  # [head, word, position * symbol]
-        sums = weights @ self.values.reshape(heads, positions * symbols, size) + self.fixed_sum[:, None]
-        return (sums / (weights.sum(2) + self.fixed_weight[:, None])[..., None]).swapaxes(0, 1)
-
-    def highest(self, directions: FloatArray, allowed: BoolArray) -> tuple[FloatArray, IntArray] | None:
+    def highest(self, directions: FloatArray, allowed: BoolArray) -> FloatArray | None:
         """Over the words that keep to `allowed` [free position, symbol]; None if there are no such words.
 
-        For directions [head, direction, d_value], gives [head, direction] a bound on each head's read along each,
-        and [head * direction, free position] the words that reach those bounds.
+        For directions [head, direction, d_value], gives [head, direction] a bound on each head's read along each.
         """
         heads, count, size = directions.shape
         rows = heads * count
@@ -122,7 +113,6 @@ class Reads:
             raise Unbounded
         weights, fixed_weight = self.weights.repeat(count, 0), self.fixed_weight.repeat(count)
 
-        words = np.zeros((rows, len(allowed)), np.int32)
         levels = np.full(rows, -2.0)  # below every ratio, so the first word always lifts it
         rising = np.arange(rows)
         while len(rising):
@@ -137,5 +127,5 @@ class Reads:
             # A row is done only if its best word falls clearly short, so that no rounded sum can hide a better one.
             lifts = ratio > levels[rising] - PAD / 2
             rising = rising[lifts]
-            words[rising], levels[rising] = found[lifts], ratio[lifts] + PAD
-        return (levels + self.pad - PAD).reshape(heads, count) * scale[..., 0], words
+            levels[rising] = ratio[lifts] + PAD
+        return (levels + self.pad - PAD).reshape(heads, count) * scale[..., 0]

@@ -1,24 +1,25 @@
-"""Bounds over all live words, for a model of one block.
+"""Bounds as certificates of the first version have them, for a model of one block. None is written any more.
 
 Every live word has a length and a last move, and the certificate must have a hint for each such case. A hint
 gives axes, and a tree that splits the case into regions. Any axes and any tree cover all of its words, so it is
 enough to bound the margin at each leaf.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from cachestate.proof.cases import Case, Region, batch_size, has_cases, least_margins
-from cachestate.proof.certificate import Hint, Rejected
 from cachestate.proof.checker.claim import Claim
-from cachestate.proof.domains.reads import Entries, Unbounded
+from cachestate.proof.checker.first_version.cases import Case, Region, batch_size, has_cases, least_margins
+from cachestate.proof.checker.first_version.reads import Entries, Unbounded
+from cachestate.proof.fields import Rejected
+from cachestate.proof.hints import FirstHint
 
 
-def check_bounds(claim: Claim) -> None:
+def check_one_block(claim: Claim, given: Sequence[FirstHint]) -> None:
     if not has_cases(claim.runner):
         raise Rejected("its method is for one causal block, with no suffix and no threshold")
     entries = Entries.of(claim.runner.network, claim.runner.question, claim.length)
-    hints = {(hint.length, hint.state, hint.symbol): hint for hint in claim.certificate.hints}
+    hints = {(hint.length, hint.state, hint.symbol): hint for hint in given}
     for length, moves in enumerate(claim.conditions.moves.last_moves(claim.length), 1):
         for state, symbol in moves:
             if (length, state, symbol) not in hints:
@@ -34,16 +35,16 @@ def check_bounds(claim: Claim) -> None:
             raise Rejected(f"at length {length} the attention scores or values cannot be bounded") from error
 
 
-def _pieces(claim: Claim, entries: Entries, hint: Hint) -> Iterator[tuple[Case, Region]]:
+def _pieces(claim: Claim, entries: Entries, hint: FirstHint) -> Iterator[tuple[Case, Region]]:
     heads, _, _, size = entries.values.shape
     if (hint.axes.shape[0], hint.axes.shape[2]) != (heads, size):
         raise Rejected("a case's axes do not fit the heads")
     place = hint.length, hint.state, hint.symbol
-    case = Case.of(claim.runner.network, entries, claim.conditions, place, lambda reads: hint.axes)
+    case = Case.of(claim.runner.network, entries, claim.conditions, place, hint.axes)
     return ((case, region) for region in _leaves(case, hint))
 
 
-def _leaves(case: Case, hint: Hint) -> Iterator[Region]:
+def _leaves(case: Case, hint: FirstHint) -> Iterator[Region]:
     """Those that hold words. Where the splits run out, the regions that wait are leaves."""
     positions, symbols = case.reads.weights.shape[1:]
     places = {"position": positions, "axis": case.axes.shape[0] * case.axes.shape[1]}

@@ -1,0 +1,133 @@
+"""Choosing how fine the later blocks' tables are, and where their pieces are split."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.automata.paths import choose
+from cachestate.automata.ranking import words_by_start
+from cachestate.automata.viterbi import Moves
+from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.proof.domains.zonotope import Zonotope
+from cachestate.proof.prover import splitting
+from cachestate.proof.regions import Split
+from cachestate.proof.tables import MAX_WINDOW, FrameHint, Pieces, Tables
+from cachestate.proof.trellis import TooLarge, Trellis
+from cachestate.question.runner import Reference
+
+SAMPLED_WORDS, SAMPLED_LENGTH = 48, 128  # that frames are fitted to: a few words for each axis that matters
+FRAME_AXES, FRAME_DECIMALS = 12, 4  # are fitted and stored, which keeps a certificate small; the others complete them
+EDGE_POWER = 0.25  # a longer window is worth it if the boxes narrow by more than this power of its edges
+WINDOW_SAMPLE = 24  # edges whose boxes are measured
+MAX_DEPTH = 24  # of a piece; one that is still loose there stays so
+CELL_SIZE = 2  # times the tolerance: a smaller piece is not split to make cells
+
+
+@dataclass(frozen=True)
+class Usual:
+    """Of one later block, on some live words."""
+
+    frame: FrameHint
+    stream: float  # the length of the residual stream
+    spread: float  # of what single keys would make the heads write
+
+
+def usual_blocks(runner: Reference, moves: Moves, length: int) -> list[Usual]:
+    if len(runner.network.blocks) == 1:
+        return []
+    streams: list[Tensor] = []
+    runner.network.run(runner.prompted(_live_words(moves, min(length, SAMPLED_LENGTH))), residuals=streams)
+    found = []
+    for block, stream in zip(runner.network.blocks[1:], streams[1:]):
+        x = stream.nan_to_num(0, 0, 0)
+        projected = block.project(x, torch.arange(x.shape[1], device=x.device))[1:]
+        keys, values = (
+            part.repeat_interleave(block.heads // block.kv_heads, 1).transpose(0, 1).nan_to_num(0, 0, 0)
+            for part in projected
+        )  # [head, word, position, d_head]
+        written = (values - values.mean((1, 2), keepdim=True)).flatten(1, 2) @ block.out.weight.unflatten(
+            0, (block.heads, -1)
+        )
+        origin = keys.mean((1, 2)).nan_to_num(0, 0, 0).cpu().numpy().astype(np.float32).astype(float)
+        frame = FrameHint(np.nan_to_num(origin, posinf=0, neginf=0), _principal(keys), _principal(values))
+        found.append(Usual(frame, float(x.norm(dim=2).median()), float(written.norm(dim=2).mean(1).sum())))
+    return found
+
+
+def _live_words(moves: Moves, length: int) -> IntArray:
+    """As long as they can be, up to `length`. Each leans towards some symbols."""
+    rng, goes_on = np.random.default_rng(0), words_by_start(moves, length, 1) > 0
+    length = max(int(goes_on[:, moves.start].sum()) - 1, 0)
+    leaning = rng.exponential(size=(SAMPLED_WORDS, moves.delta.shape[1]))
+    words, state = np.zeros((SAMPLED_WORDS, length), np.int32), np.full(SAMPLED_WORDS, moves.start)
+    for position in range(length):
+        words[:, position] = choose(leaning * goes_on[length - position - 1][moves.delta[state]], rng)
+        state = moves.delta[state, words[:, position]]
+    return ints(words)
+
+
+def _principal(vectors: Tensor) -> FloatArray:
+    """[head, direction, d_head] along which vectors [head, word, position, d_head] differ between words."""
+    apart = (vectors - vectors.mean(1, keepdim=True)).flatten(1, 2)
+    axes = torch.linalg.eigh((apart.mT @ apart).nan_to_num(0, 0, 0))[1].mT.flip(1)
+    return axes[:, :FRAME_AXES].cpu().numpy().round(FRAME_DECIMALS)
+
+
+def best_window(plain: Tables, moves: Moves, most_edges: int) -> int:
+    """By how narrow the first block's boxes are at one late position, which may have up to so many edges."""
+    question, length = plain.runner.question, plain.grain.length
+    position = int(plain.plain.edges.position[-1]) * 2 // 3
+    costs = {}
+    with suppress(TooLarge):
+        for window in range(1, min(MAX_WINDOW, position + 1) + 1):
+            trellis = Trellis.of(question, moves, length, window)
+            edges = np.arange(trellis.edges.before(position), trellis.edges.before(position + 1))
+            if costs and len(edges) > most_edges:
+                break
+            regions = plain.regions_of(trellis, edges[:: len(edges) // WINDOW_SAMPLE + 1], 1)
+            plain.bounds.passage(regions)
+            costs[window] = (
+                float((regions.high - regions.low).nan_to_num(0, 0, 0).sum(2).mean()) * len(edges) ** EDGE_POWER
+            )
+    return min(costs, key=lambda window: costs[window], default=1)
+
+
+@dataclass(frozen=True)
+class Refiner:
+    """Splits a piece until its error moves the next block's residual stream by less than a share of its length."""
+
+    tables: Tables
+    usual: Sequence[Usual]
+    tolerance: float
+
+    def __call__(self, block: int, pieces: Pieces) -> list[tuple[int, Split]]:
+        """The node of each region that is to be split, and how."""
+        regions, grain = pieces.passage.regions, self.tables.grain
+        size = self.effect(block, pieces, pieces.key.radius, pieces.value.radius)
+        error = self.effect(block, pieces, *(_error(part, pieces.noises) for part in (pieces.key, pieces.value)))
+        is_loose = ~(error < self.tolerance) & (regions.depth < MAX_DEPTH)
+        is_large = (size > CELL_SIZE * self.tolerance) & (regions.depth < grain.cell_depth)
+        rows = np.flatnonzero((is_loose | is_large) & ~pieces.passage.is_empty)
+        if not len(rows):
+            return []
+        splits = splitting.choose(
+            self.tables.bounds, pieces.passage[rows], pieces.output[rows], np.zeros(len(rows), bool)
+        )
+        return [(node, split) for node, split in zip(regions.node[rows].tolist(), splits) if split is not None]
+
+    def effect(self, block: int, pieces: Pieces, keys: Tensor, values: Tensor) -> FloatArray:
+        """[piece] of radii [head * piece, d_head]."""
+        usual, out = self.usual[block - 1], self.tables.heads[block].out
+        scores = (keys * pieces.query.centre.abs()).sum(1).unflatten(0, (len(out), -1)).mean(0)
+        written = (values.unflatten(0, (len(out), -1)) @ out.norm(dim=2)[..., None]).sum((0, 2))
+        return ((written + usual.spread * scores) / usual.stream).cpu().numpy()
+
+
+def _error(x: Zonotope, noises: int) -> Tensor:
+    return x.radius - x.generators[:, :noises].abs().sum(1)

@@ -1,0 +1,182 @@
+"""Proofs by bounds, against forward passes over all short words."""
+
+import itertools
+import json
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from forgery import forged
+from makers import runner_for, with_a_planted_flaw
+from oracles import is_true, words_up_to
+
+import cachestate as cs
+from cachestate.automata.viterbi import Moves
+from cachestate.base.arrays import ints
+from cachestate.base.budget import Budget
+from cachestate.base.pools import evaluating
+from cachestate.certifying import written
+from cachestate.holding import Subject
+from cachestate.proof.domains.paths import Terms
+from cachestate.proof.prover import Prover
+from cachestate.proof.prover.filling import Refiner, usual_blocks
+from cachestate.proof.tables import Grain, Tables
+from cachestate.proof.trellis import Trellis
+from cachestate.proving import ProvedByBounds
+from cachestate.question.conditions import conditions_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+def random_moves(seed):
+    rng = np.random.default_rng(seed)
+    delta = rng.integers(3, size=(4, 2))
+    delta[rng.integers(1, 3), rng.integers(2)] = 3
+    return Moves(ints(delta), 0, np.array([True, True, True, False]))
+
+
+def live_rows(question, moves, length):
+    """The tokens of each live word of that length."""
+    words = ints(words_up_to([0, 1], length, length))
+    words = words[moves.live[moves.states_along(words)].all(1)]
+    return [(*question.prompt, *np.take(question.symbols, word).tolist(), *question.suffix) for word in words]
+
+
+def paths_of(trellis, positions):
+    """All that have so many edges."""
+    edges, paths = trellis.edges, [((), 0)]
+    for _ in range(positions):
+        paths = [((*path, e), edges.target[e]) for path, end in paths for e in np.flatnonzero(edges.source == end)]
+    return [path for path, _ in paths]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_trellis_has_one_path_for_each_live_word(seed):
+    model, options, _, _ = with_a_planted_flaw(seed, 1)
+    question, moves = runner_for(model, **options).question, random_moves(seed)
+    trellis = Trellis.of(question, moves, 5, window=1 + seed % 3)
+    for length in range(1, 6):
+        paths = paths_of(trellis, question.tokens_in(length))
+        whole = [path for path in paths if trellis.stage[trellis.edges.target[path[-1]]] // 4 == len(question.suffix)]
+        rows = [tuple(trellis.edges.token[list(path)].tolist()) for path in whole]
+        assert sorted(rows) == sorted(live_rows(question, moves, length))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_best_path_by_loop_by_tensors_and_by_listing(seed):
+    model, options, _, _ = with_a_planted_flaw(seed, 1)
+    rng, trellis = (
+        np.random.default_rng(seed),
+        Trellis.of(runner_for(model, **options).question, random_moves(seed), 5, 2),
+    )
+    edges, position = trellis.edges, np.array([0, 2, 5, 4, 5])
+    stages, allowed = rng.random((5, trellis.stages)) < 0.8, rng.random((5, trellis.positions, 3)) < 0.9
+    usable, counts = trellis.usable(position, stages, allowed)
+    least, values = (
+        torch.from_numpy(rng.random((2, 5, len(edges)))),
+        torch.from_numpy(rng.normal(size=(2, 5, len(edges), 3))),
+    )
+    terms = Terms(trellis, np.arange(len(edges)), usable, position, least, 2 * least, values)
+    job = np.tile([0, 1], (5, 1)), np.arange(5), torch.from_numpy(rng.normal(size=(5, 2, 3)))
+    for row in range(5):
+        paths = [list(path) for path in paths_of(trellis, position[row])]
+        paths = [path for path in paths if allowed[row, edges.position[path], edges.letter[path]].all()]
+        paths = [path for path in paths if stages[row, trellis.stage[edges.target[path[-1]] if path else 0]]]
+        assert counts[row] == len(paths) and set(np.flatnonzero(usable[row])) == set(itertools.chain(*paths))
+        if paths:
+            gaps = [values[:, row, path] - job[2][row, :, None] for path in paths]
+            weights = [least[:, row, path, None] * (1 + (gap > 0)) for path, gap in zip(paths, gaps)]
+            best, which = torch.stack([(weight * gap).sum((0, 1)) for weight, gap in zip(weights, gaps)]).max(0)
+            total = torch.stack([weight.sum((0, 1)) for weight in weights]).gather(0, which[None])[0]
+            for sums, totals in terms.by_loop(*job), terms.by_tensors(*job):
+                assert torch.allclose(sums[row], best) and torch.allclose(totals[row], total)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("seed", range(24))
+def test_tables_and_boxes_hold_what_every_word_computes(seed, device):
+    model, options, _, _ = with_a_planted_flaw(seed, 2 + seed % 2)
+    runner, moves, length = runner_for(model, **options, device=device), random_moves(seed), 5
+    network, positions = runner.network, runner.question.tokens_in(length)
+    with evaluating():
+        usual = usual_blocks(runner, moves, length)
+        tables = Tables(runner, moves, Grain(length, 1 + seed % 3, seed % 4), [own.frame for own in usual])
+        tables.extend(positions, Budget(), Refiner(tables, usual, 0.3))
+        paths, streams = np.array(paths_of(tables.trellis, positions)), []
+        edges, places = tables.trellis.edges, torch.arange(positions, device=device)
+        network.run(torch.from_numpy(edges.token[paths]).to(device), residuals=streams)
+        regions = tables.regions_of(tables.trellis, paths[:, -1], len(network.blocks))
+        tables.bounds.passage(regions)
+    sees = torch.ones(positions, positions, dtype=torch.bool, device=device).tril()
+    for number, (block, heads, table, x) in enumerate(zip(network.blocks, tables.heads, tables.tables, streams)):
+        query, key, value = block.project(x, places)
+        written = block.attend(query, key, value, block.mask(sees, places, places))[:, -1] @ block.out.weight
+        along = (regions.axes[:, number] @ written[..., None])[..., 0]
+        assert not ((along < regions.low[:, number]) | (along > regions.high[:, number])).any()
+        assert number or (regions.high - regions.low)[:, 0].isfinite().all()
+        if number:
+            key, value = (key - heads.frame.origin[:, None]) @ heads.frame.keys, value @ heads.frame.values
+            for word, place in itertools.product(range(len(paths)), range(positions)):
+                edge, own = paths[word, place], table.trellis.edges
+                is_copy = (own.source == edges.source[edge]) & (own.letter == edges.letter[edge])
+                boxes = table.boxes[np.flatnonzero(is_copy)]
+                in_keys = (key[word, :, place, None] - boxes.key).abs() <= boxes.key_radius
+                in_values = (value[word, :, place, None] - boxes.value).abs() <= boxes.value_radius
+                assert (in_keys & in_values).all(2).all(0).any()
+
+
+def proved(seed, blocks, device="cpu"):
+    """The model, each length's true margin, what the prover found, and a certificate for the first lengths."""
+    model, options, automaton, margins = with_a_planted_flaw(seed, blocks)
+    runner = runner_for(model, **options, device=device)
+    with evaluating():
+        found = Prover(runner, conditions_of(runner.question, automaton), len(margins)).advance(
+            len(margins), Budget(1e11)
+        )
+    proof = ProvedByBounds("bounds", {0: 1.0} | found.margins, hints=found.hints)
+    return model, runner, margins, found, written(model, runner.question, Subject(automaton, automaton), proof)
+
+
+def outcome(seed, blocks, device="cpu"):
+    """Fails on any false claim. Says how the proof ended."""
+    model, runner, margins, found, certificate = proved(seed, blocks, device)
+    assert all(0 < bound <= margins[length - 1] + 1e-9 for length, bound in found.margins.items()), seed
+    if length := certificate["length"]:
+        assert cs.check(model, certificate).ok, seed
+        greedy = certificate | {"margins": [*certificate["margins"][:-1], 1.001 * margins[length - 1]]}
+        assert not cs.check(model, greedy).ok, seed
+    if found.suspect:
+        symbols = ints([[int(symbol) for symbol in found.suspect]])
+        assert (
+            runner.question.readout.read(runner.last_logits(symbols)).names != ()
+            and margins[len(found.suspect) - 1] < 0
+        )
+    if length == len(margins):
+        return "proved"
+    return "open" if margins[length] > 2e-4 else "refuted" if found.suspect else "near tie"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("blocks", "seeds"), [(1, 60), (2, 30), (3, 15)])
+def test_nothing_is_proved_that_brute_force_refutes(blocks, seeds, device, monkeypatch):
+    """And all is settled that is not a near tie. `benchmarks soundness` does the same for hundreds."""
+    monkeypatch.setattr("cachestate.proof.checker.SPOT_WORDS", 0)
+    outcomes = Counter(outcome(seed, blocks, device) for seed in range(seeds))
+    assert outcomes["proved"] >= 3 and outcomes["refuted"] >= 2 and not outcomes["open"], outcomes
+
+
+def test_no_change_makes_a_false_claim_about_two_blocks_pass():
+    rng, outcomes = random.Random(0), Counter()
+    for seed in range(6):
+        model, _, _, _, honest = proved(seed, 2)
+        for certificate in (forged(honest, rng) for _ in range(25)):
+            try:
+                is_ok = cs.check(model, json.loads(json.dumps(certificate))).ok
+            except cs.Error:
+                is_ok = False
+            outcomes[is_ok] += 1
+            assert not is_ok or is_true(model, certificate), (seed, certificate)
+    assert outcomes[True] > 5 and outcomes[False] > 50
