@@ -38,15 +38,15 @@ def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
         raise Error("a certificate needs --labels argmax or support, and outputs with names of their own")
     proof = held.standing.proof
     assert proof is not None
-    written = written(model, run.runner.question, held.subject, proof)
+    first = written(model, run.runner.question, held.subject, proof)
     if proof.method == "enumeration":
         _note_slow_check(run.runner.question, held.subject, proof.length)
     if proof.method != "cascade" or proof.length < 0:
-        return written
+        return first
     budget = Budget.of(SECONDS, run.seconds_left, run.options.memory, run.options.progress)
     assert run.survey.merges is not None
-    if run.survey.merges.is_plain and check_certificate(model, written, budget.part(CHECKING_SHARE)).ok:
-        return written
+    if run.survey.merges.is_plain and check_certificate(model, first, budget.part(CHECKING_SHARE)).ok:
+        return first
     scout = Scout.plain(run.runner)  # as far as the checker can follow in as much time
     survey = Tree(scout).grow(budget.part(TREE_SHARE))
     tried = Holder(scout, run.survey, run.options).surveyed_proof(held.subject, survey)

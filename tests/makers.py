@@ -233,7 +233,7 @@ def with_a_planted_flaw(seed, blocks, length=7):
     kind = rng.choice(["argmax", "argmax", "support", "threshold"])
     heads, scale = rng.choice([1, 2]), rng.choice([0.3, 0.6, 1])
     model = untrained(seed, length + 2, blocks, heads, outputs="uv" if kind == "argmax" else "01x", scale=scale)
-    config, weights = model.config | {"empty_word": False}, arrays(model)
+    config, weights = model.config | {"empty_word": False, "alphabet": [1, 2]}, arrays(model)
     config |= {"act_fn": rng.choice(["relu", "gelu_new", "silu"]), "gated_mlp": rng.random() < 0.2}
     config["normalization_type"] = rng.choice([None, "LNPre", "LNPre", "RMSPre"])
     config |= rng.choice([{}, {}, {"parallel_attn_mlp": True}, {"post_norm": True, "normalization_type": "LNPre"}])

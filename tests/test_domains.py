@@ -79,6 +79,7 @@ def test_affine_maps_sums_and_products(scale):
 @pytest.mark.parametrize("scale", SCALES)
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(name, scale):
+    scale = min(scale, 1e6) if name == "tanh" else scale  # or the rounding of its input would pass all that it gives
     for seed, kind in itertools.product(range(4), KINDS):
         drawn = Drawn(seed, scale, kind=kind)
         drawn.holds(drawn.set.activated(name), ACTIVATIONS[name](drawn.points))

@@ -149,11 +149,8 @@ def outcome(seed, blocks, device="cpu"):
         greedy = certificate | {"margins": [*certificate["margins"][:-1], 1.001 * margins[length - 1]]}
         assert not cs.check(model, greedy).ok, seed
     if found.suspect:
-        symbols = ints([[int(symbol) for symbol in found.suspect]])
-        assert (
-            runner.question.readout.read(runner.last_logits(symbols)).names != ()
-            and margins[len(found.suspect) - 1] < 0
-        )
+        reading = runner.question.readout.read(runner.last_logits(ints([list(map(int, found.suspect))])))
+        assert reading.names[reading.label[0]] != certificate["automaton"]["labels"][0], seed
     if length == len(margins):
         return "proved"
     return "open" if margins[length] > 2e-4 else "refuted" if found.suspect else "near tie"
@@ -163,7 +160,7 @@ def outcome(seed, blocks, device="cpu"):
 @pytest.mark.parametrize(("blocks", "seeds"), [(1, 60), (2, 30), (3, 15)])
 def test_nothing_is_proved_that_brute_force_refutes(blocks, seeds, device, monkeypatch):
     """And all is settled that is not a near tie. `benchmarks soundness` does the same for hundreds."""
-    monkeypatch.setattr("cachestate.proof.checker.SPOT_WORDS", 0)
+    monkeypatch.setattr("cachestate.proof.checker._check_some_words", lambda claim: None)  # bounds alone must do it
     outcomes = Counter(outcome(seed, blocks, device) for seed in range(seeds))
     assert outcomes["proved"] >= 3 and outcomes["refuted"] >= 2 and not outcomes["open"], outcomes
 
