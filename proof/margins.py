@@ -8,13 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.base.arrays import FloatArray, IntArray, ints
-from cachestate.proof.bounds import Bounds, Passage
+from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
+from cachestate.proof.bounds import Bounds
 from cachestate.proof.domains.layers import logits_of, logits_times_length
-from cachestate.proof.domains.zonotope import Zonotope
+from cachestate.proof.domains.zonotope import ROUNDING, Zonotope
+from cachestate.proof.passage import Passage
 from cachestate.question.conditions import Conditions
+from cachestate.question.labelling import last_batch
 from cachestate.question.readout import Support
 from cachestate.transformer.block import Affine
+
+FEW_TOKENS = 4096  # in all words of a region, which are then run for the work of a few regions
+MOST_GAIN = 3  # times what a bound loses to the last box: the paths are not asked if even that would be too little
 
 
 @dataclass(frozen=True)
@@ -28,31 +33,47 @@ def margins_of(
     bounds: Bounds, conditions: Conditions, passage: Passage, state: np.ndarray, goal: FloatArray
 ) -> Margins:
     """For regions whose words end in `state` [region]. A bound that is below its `goal` [region] gets more work."""
-    output = bounds.output(len(bounds.heads) - 1, passage.regions, passage.x)
+    output = bounds.last_output(passage)
     if conditions.readout.is_linear:
         least, slopes = _by_inequalities(bounds, conditions, passage, output, state, bounds.there(goal)[:, None])
     else:
         least, slopes = _by_probabilities(bounds, conditions, output, state)
     found = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
-    is_run = (passage.words == 1) & ~(found >= goal) & ~passage.is_empty
-    for position in np.unique(passage.regions.position[is_run]):
-        rows = np.flatnonzero(is_run & (passage.regions.position == position))
-        found[rows] = true_margins(bounds, conditions, _only_words(bounds, passage, rows), state[rows])
+    run = np.flatnonzero(has_few_words(passage) & ~(found >= goal))
+    for position in np.unique(passage.regions.position[run]):
+        rows = run[passage.regions.position[run] == position]
+        owner, words = words_of(bounds, passage[rows])
+        found[rows] = np.inf
+        np.minimum.at(found, rows[owner], true_margins(bounds, conditions, words, state[rows[owner]]))
     return Margins(np.where(passage.is_empty, np.inf, found), output, slopes)
 
 
 def true_margins(bounds: Bounds, conditions: Conditions, words: IntArray, state: np.ndarray) -> FloatArray:
     """[word] by a plain forward pass; minus infinity where the logits are not finite."""
-    logits = bounds.runner.last_logits(words)
+    runner = bounds.runner
+    step = last_batch(runner, words.shape[1])
+    logits = torch.cat([runner.last_logits(batch) for batch in np.split(words, range(step, len(words), step))])
     return conditions.margins(logits, state).where(logits.isfinite().all(1), -torch.inf).cpu().numpy()
 
 
-def _only_words(bounds: Bounds, passage: Passage, rows: np.ndarray) -> IntArray:
-    """[row, position] for regions of one length that each hold one word."""
+def has_few_words(passage: Passage) -> BoolArray:
+    """[region] whether they are run, if the bound is too low."""
+    return ((passage.words == 1) | (passage.words * (passage.regions.position + 1) <= FEW_TOKENS)) & ~passage.is_empty
+
+
+def words_of(bounds: Bounds, passage: Passage) -> tuple[np.ndarray, IntArray]:
+    """The region [word] and the symbols [word, position] of all words, boxes aside, in regions of one length."""
     edges, question = bounds.tables[0].trellis.edges, bounds.runner.question
-    path = passage.attention[0].usable[rows].nonzero()[1].reshape(len(rows), passage.regions.position[rows[0]])
-    letters = np.column_stack([edges.letter[path], passage.regions.letter[rows]])
-    return ints(letters[:, len(question.prompt) : letters.shape[1] - len(question.suffix)])
+    usable = passage.computed.attention[0].usable[passage.row]
+    owner, junction = np.arange(len(passage)), np.zeros(len(passage), np.int64)
+    letters = np.zeros((len(passage), 0), np.int64)
+    for position in range(passage.regions.position[0]):
+        level = slice(edges.before(position), edges.before(position + 1))
+        path, edge = (usable[owner, level] & (edges.source[level] == junction[:, None])).nonzero()
+        owner, junction = owner[path], edges.target[level][edge]
+        letters = np.column_stack([letters[path], edges.letter[level][edge]])
+    letters = np.column_stack([letters, passage.regions.letter[owner]])
+    return owner, ints(letters[:, len(question.prompt) : letters.shape[1] - len(question.suffix)])
 
 
 def _by_inequalities(
@@ -64,21 +85,25 @@ def _by_inequalities(
     alike = np.array([np.resize(rows, (max(map(len, own)), rows.shape[1])).T for rows in own])  # by repeating some
     forms = logits.mapped(Affine(bounds.there(alike[place]), goal.new_zeros(1)))  # [region, inequality]
 
-    # Each form is at least floor + noise @ slopes, where the noise is the place in the last box of what is written.
-    # No word sits at a corner of the box, so the paths often give far more. Along an axis that was cut they reach
-    # outside the region, and there the box is kept.
-    regions, first = passage.regions, passage.x.generators.shape[1]
-    low, high = regions.low[:, -1], regions.high[:, -1]
+    # In the region, a form is at least floor + noise @ slopes, where the noise is the place in the last box of what is
+    # written. No word sits at a corner of the box, so the least that any path gives is often far more. Where the
+    # slope leads down to a face that was cut, the paths go on past it, and there the box is kept.
+    regions, first = passage.regions, passage.computed.streams[-1].generators.shape[1]
+    low, high, cuts = regions.low[:, -1], regions.high[:, -1], bounds.there(regions.cuts[:, -1])
     middle, half = (low + high) / 2, (high - low) / 2
-    by_paths = (bounds.there(~regions.is_cut[:, -1]) & (half > 0))[..., None]
-    slopes = forms.generators[:, first : first + half.shape[1]].where(by_paths, 0)  # [region, axis, inequality]
+    slopes = forms.generators[:, first : first + half.shape[1]]  # [region, axis, inequality]
+    by_paths = ~torch.where(slopes > 0, cuts[..., :1], cuts[..., 1:]) & (half > 0)[..., None]
     least, divisor = forms.bounds()[0], length.bounds()[1]
-    floor = least + slopes.abs().sum(1)
-    is_weak = (least < goal * divisor).any(1) & (floor >= goal * divisor).all(1)
-    if len(rows := is_weak.nonzero()[:, 0].cpu().numpy()):
-        pull = (slopes / half[..., None]).where(by_paths, 0)[rows].mT  # noise = (written - middle) / half
-        highest = passage.attention[-1][rows].highest(-pull @ regions.axes[rows, -1])
-        least[rows] = least[rows].fmax(floor[rows] - highest - (pull @ middle[rows, :, None])[..., 0])
+    fall = slopes.abs().where(by_paths, 0).sum(1)
+    most = least + MOST_GAIN * fall
+    is_short = least < goal * divisor
+    rows, weak = (is_short & (most >= goal * divisor).all(1, keepdim=True)).nonzero().T
+    if len(rows):
+        pull = (slopes / half[..., None]).where(by_paths, 0)[rows, :, weak]  # noise = (written - middle) / half
+        highest = passage.highest(rows.cpu().numpy(), -(pull[:, None] @ regions.axes[rows, -1])[:, 0])
+        centred = pull * middle[rows]
+        found = (least + fall)[rows, weak] - highest - centred.sum(1) - ROUNDING * centred.abs().sum(1)
+        least[rows, weak] = least[rows, weak].fmax(found.minimum(most[rows, weak]))
     least, worst = (least / divisor).min(1)
     return least, forms.generators.take_along_dim(worst[:, None, None], 2)[..., 0]
 

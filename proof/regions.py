@@ -91,7 +91,7 @@ class Regions:
     stages: BoolArray  # [region, stage]
     allowed: BoolArray  # [region, position, letter]
     settled: np.ndarray  # so many blocks' boxes have been fitted since the split that they depend on
-    is_cut: BoolArray  # [region, block, axis] where the box was halved, and so is narrower than what the rows write
+    cuts: BoolArray  # [region, block, axis, low or high] the faces that halving made; rows may write past those
     axes: Tensor  # [region, block, axis, d_model] orthonormal
     low: Tensor  # [region, block, axis] NaN is unbounded
     high: Tensor
@@ -121,11 +121,16 @@ class Regions:
             stages=stages,
             allowed=allowed,
             settled=np.zeros_like(root),
-            is_cut=np.zeros(shape, bool),
+            cuts=np.zeros((*shape, 2), bool),
             axes=like.new_zeros(*shape, len(like)),
             low=like.new_full(shape, torch.nan),
             high=like.new_full(shape, torch.nan),
         )
+
+    @property
+    def is_cut(self) -> BoolArray:
+        """[region, block, axis]"""
+        return self.cuts.any(3)
 
     def __len__(self) -> int:
         return len(self.root)
@@ -155,28 +160,6 @@ class Regions:
         lowers, block, axis = np.array(halvings, np.int64).reshape(-1, 3).T
         middle = (parts.low[lowers, block, axis] + parts.high[lowers, block, axis]) / 2
         parts.high[lowers, block, axis] = parts.low[lowers + 1, block, axis] = middle
-        parts.is_cut[lowers, block, axis] = parts.is_cut[lowers + 1, block, axis] = True
+        parts.cuts[lowers, block, axis, 1] = parts.cuts[lowers + 1, block, axis, 0] = True
         parts.settled[lowers] = parts.settled[lowers + 1] = block + 1
         return replace(parts, depth=parts.depth + 1, branch=parts.branch | side << parts.depth.clip(max=62))
-
-
-@dataclass
-class Stack:
-    """Regions that wait. The last in are the first out, so few wait at once."""
-
-    groups: list[Regions] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return bool(self.groups)
-
-    def push(self, regions: Regions) -> None:
-        if len(regions):
-            self.groups.append(regions)
-
-    def pop(self, count: int) -> Regions:
-        taken: list[Regions] = []
-        while self.groups and (room := count - sum(map(len, taken))):
-            group = self.groups.pop()
-            taken.append(group[:room])
-            self.push(group[room:])
-        return Regions.joined(taken)

@@ -18,11 +18,13 @@ from torch import Tensor
 from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import FloatArray
 from cachestate.base.budget import Budget, Late
-from cachestate.proof.bounds import Bounds, Passage
+from cachestate.proof.batches import answers, batch_size
+from cachestate.proof.bounds import Bounds
 from cachestate.proof.domains.attention import Boxes, Table
 from cachestate.proof.domains.layers import Frame, Heads, orthonormal
 from cachestate.proof.domains.zonotope import Zonotope
-from cachestate.proof.regions import Forest, Regions, Split, Stack
+from cachestate.proof.passage import Frontier, Passage
+from cachestate.proof.regions import Forest, Regions, Split
 from cachestate.proof.trellis import Trellis
 from cachestate.question.runner import Reference
 
@@ -117,34 +119,35 @@ class Tables:
         self, block: int, chosen: np.ndarray, budget: Budget, refine: Refine | None
     ) -> tuple[list[np.ndarray], list[Boxes]]:
         """The cells and the boxes of all pieces of those edges."""
-        stack, cells, boxes = Stack(), [], []
-        step, depth = self.bounds.batch_size(block), self.grain.cell_depth
+        frontier, cells, boxes = Frontier(), [], []
+        step, depth = batch_size(self.bounds, block), self.grain.cell_depth
         for batch in np.split(chosen, range(step, len(chosen), step)):
-            stack.push(self.regions_of(self.trellis, batch, block, self.roots[block - 1, batch]))
-            while stack:
+            frontier.push(self.regions_of(self.trellis, batch, block, self.roots[block - 1, batch]))
+            while frontier:
                 if refine is not None and budget.is_spent():
                     raise Late
-                for passage, own, splits in self.bounds.answers(
-                    partial(self.pieces, block, refine), stack.pop(step), budget
-                ):
-                    budget.spend(self.bounds.work(passage))
+                job = partial(self.pieces, block, refine)
+                for passage, (rows, own, splits) in answers(self.bounds, job, frontier, block, budget):
                     for node, split in splits:
                         self.forest.split(node, split)
-                    regions, is_split = passage.regions, self.forest.is_split(passage.regions.node)
-                    stack.push(regions[np.flatnonzero(is_split & ~passage.is_empty)].parts(self.forest))
-                    leaves = np.flatnonzero(~is_split & ~passage.is_empty)
+                    frontier.push_parts(passage, self.forest)
+                    regions = passage.regions[rows]
+                    leaves = np.flatnonzero(~self.forest.is_split(regions.node))
                     cells.append((regions.root << depth | regions.branch % 2**depth)[leaves])
                     boxes.append(own[leaves])
         return cells, boxes
 
     def pieces(
-        self, block: int, refine: Refine | None, regions: Regions
-    ) -> tuple[Passage, Boxes, list[tuple[int, Split]]]:
-        passage = self.bounds.passage(regions)
-        output = self.bounds.output(block - 1, regions, passage.x)
-        x, position = self.bounds.reduced(output, block), self.bounds.there(regions.position)
-        pieces = Pieces(passage, output, x.generators.shape[1], *self.heads[block].project(x, position))
-        return passage, self.heads[block].boxes(pieces.key, pieces.value), refine(block, pieces) if refine else []
+        self, block: int, refine: Refine | None, passage: Passage
+    ) -> tuple[np.ndarray, Boxes, list[tuple[int, Split]]]:
+        """The rows that are leaves so far and hold words, their boxes, and any new splits."""
+        rows = np.flatnonzero(~self.forest.is_split(passage.regions.node) & ~passage.is_empty)
+        if not len(rows):
+            return rows, self.tables[block].boxes[:0], []
+        output = self.bounds.last_output(leaves := passage[rows])
+        x, position = output.reduced(block * self.bounds.kept_axes), self.bounds.there(leaves.regions.position)
+        pieces = Pieces(leaves, output, x.generators.shape[1], *self.heads[block].project(x, position))
+        return rows, self.heads[block].boxes(pieces.key, pieces.value), refine(block, pieces) if refine else []
 
     def with_cells(self, table: Table, cells: Sequence[np.ndarray], pieces: Sequence[Boxes]) -> Table:
         """For the cell [piece] of each of some pieces."""

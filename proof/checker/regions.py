@@ -5,17 +5,18 @@ regions. Any trees cover all of the words, so it is enough to fill the tables, a
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
 from cachestate.base.arrays import FloatArray
+from cachestate.proof.batches import answers, batch_size
 from cachestate.proof.cases import Case, can_bound, cases_of, final_states, whole_regions
 from cachestate.proof.checker.claim import Claim
 from cachestate.proof.fields import Rejected
 from cachestate.proof.hints import Hints, Round
 from cachestate.proof.margins import margins_of
-from cachestate.proof.regions import Forest, Halving, Regions, Stack, Tree
+from cachestate.proof.passage import Frontier, Passage
+from cachestate.proof.regions import Forest, Halving, Tree
 from cachestate.proof.tables import MAX_CELL_DEPTH, MAX_WINDOW, Tables
 from cachestate.proof.trellis import TooLarge, Trellis
 
@@ -86,30 +87,24 @@ def _graft(tables: Tables, forest: Forest, roots: np.ndarray, trees: Sequence[Tr
 
 def _check_cases(claim: Claim, tables: Tables, one: Round) -> None:
     cases, trees = zip(*one.cases)
-    forest, stack = Forest(), Stack()
+    forest, frontier = Forest(), Frontier()
     roots = forest.plant(len(cases))
     _graft(tables, forest, roots, trees, len(tables.heads))
     states, lengths = final_states(claim.runner.question, claim.conditions, cases), np.array([c.length for c in cases])
     claimed = np.take(claim.certificate.margins, lengths)
-    step = tables.bounds.batch_size(len(tables.heads))
-    for first in range(0, len(cases), step):
-        stack.push(whole_regions(tables, cases, roots[first : first + step], roots[first : first + step].copy()))
-        while stack:
-            job = partial(_leaves_and_parts, claim, tables, forest, states, claimed)
-            for case, least, parts in tables.bounds.answers(job, stack.pop(step), claim.budget):
-                for length in np.unique(lengths[case]).tolist():
-                    claim.require(length, float(least[lengths[case] == length].min()))
-                stack.push(parts)
 
+    def at_leaves(passage: Passage) -> tuple[np.ndarray, FloatArray]:
+        """The length and the margin of each leaf."""
+        leaves = passage[np.flatnonzero(~forest.is_split(passage.regions.node))]
+        if not len(case := leaves.regions.root):
+            return case, np.zeros(0)
+        return lengths[case], margins_of(tables.bounds, claim.conditions, leaves, states[case], claimed[case]).least
 
-def _leaves_and_parts(
-    claim: Claim, tables: Tables, forest: Forest, states: np.ndarray, claimed: FloatArray, regions: Regions
-) -> tuple[np.ndarray, FloatArray, Regions]:
-    """The case and the margin of each leaf, and the parts of the other regions."""
-    passage, is_split = tables.bounds.passage(regions), forest.is_split(regions.node)
-    parts = regions[np.flatnonzero(is_split & ~passage.is_empty)].parts(forest)
-    leaves = np.flatnonzero(~is_split)
-    case = regions.root[leaves]
-    if not len(leaves):
-        return case, np.zeros(0), parts
-    return case, margins_of(tables.bounds, claim.conditions, passage[leaves], states[case], claimed[case]).least, parts
+    step = batch_size(tables.bounds, len(tables.heads))
+    for own in np.split(roots, range(step, len(roots), step)):
+        frontier.push(whole_regions(tables, cases, own, own.copy()))
+        while frontier:
+            for passage, (sizes, least) in answers(tables.bounds, at_leaves, frontier, len(tables.heads), claim.budget):
+                for length in np.unique(sizes).tolist():
+                    claim.require(length, float(least[sizes == length].min()))
+                frontier.push_parts(passage, forest)

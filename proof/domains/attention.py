@@ -25,7 +25,7 @@ LEAST_PAD = 1e-30  # and this much, below which a weight times a value may under
 LOWEST_SCORE = -600.0  # under the highest. The weight of a lower one is only known to be less than this one's.
 OVERSHOOT = 1e-3  # of the way from the usual read: a level is set that far past the best ratio, which saves passes
 QUERY_NOISES = 3  # that meet each key singly; the others meet it as a box
-VALUE_FLOATS = 2_000_000  # that are held at once for the directions of some rows
+VALUE_FLOATS = 3_000_000  # that are held at once for the directions of some rows
 APART = 0.1  # for the axes, heads count as moving apart by this share, since bounds only partly tie them together
 TIE_BREAK = 1e-9  # of a covariance's trace, so that every machine finds the same axes
 
@@ -79,8 +79,12 @@ class Attention:
         """The query has a set for each head and row. `bias` [head or 1, row, position] is added to the scores."""
         entries, device = int(np.searchsorted(table.position, position.max())), out.device
         is_used = np.zeros((len(usable), entries + 1), bool)
-        rows, edges = usable.nonzero()
-        is_used[rows, table.entry[edges]], is_used[:, -1] = True, True
+        if np.array_equal(table.entry, np.arange(len(table.entry))):
+            is_used[:, :-1] = usable
+        else:
+            rows, edges = usable.nonzero()
+            is_used[rows, table.entry[edges]] = True
+        is_used[:, -1] = True
         used = torch.from_numpy(is_used).to(device)
         places = torch.from_numpy(np.append(table.position[:entries], position.max())).to(device)
         crowd = out.new_zeros(len(used), position.max() + 1).index_add_(1, places, used.to(out))
@@ -98,8 +102,7 @@ class Attention:
         return Attention(table, out, position, usable, own, odds, share, least.div_(total), most.div_(total))
 
     def __getitem__(self, rows: np.ndarray) -> Attention:
-        """`rows` rise."""
-        if len(rows) == len(self.position):
+        if np.array_equal(rows, np.arange(len(self.position))):
             return self
         weights = {name: getattr(self, name)[:, rows] for name in ("share", "least", "most")}
         by_row = {name: getattr(self, name)[rows] for name in ("position", "usable", "own", "odds")}
@@ -113,6 +116,11 @@ class Attention:
     def positions(self) -> int:
         """That its entries lie at."""
         return int(self.table.position[: self.odds.shape[1] - 1].max(initial=0)) + 1
+
+    @cached_property
+    def certainty(self) -> Tensor:
+        """[row] from 0 to 1: how near the least weights are to the most."""
+        return (self.least.sum((0, 2)) / self.most.sum((0, 2))).nan_to_num(0, 0, 0)
 
     @cached_property
     def usual(self) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, FloatArray
-from cachestate.base.loops import in_place
+from cachestate.base.loops import in_place, inner
 from cachestate.proof.trellis import Trellis
 
 
@@ -63,7 +63,7 @@ class Terms:
         edges, first, directions = self.trellis.edges, self.trellis.first, levels.shape[2]
         tables = (table.contiguous().numpy() for table in (self.least, self.most, self.values, levels))
         paths = edges.source, edges.target, self.entry, self.usable, first, self.position
-        found, step = np.empty((2, len(rows), directions)), np.empty((2, directions))
+        found, step = np.empty((2, len(rows), directions)), np.empty((2, 2, directions))
         scratch = np.empty((2, first[self.position[rows].max() + 1], directions))
         _best(*paths, np.ascontiguousarray(heads), np.ascontiguousarray(rows), *tables, *step, *scratch, *found)
         return torch.from_numpy(found[0]), torch.from_numpy(found[1])
@@ -90,7 +90,7 @@ def _best(
     found: FloatArray,
     found_total: FloatArray,
 ) -> None:
-    """`gain` and `weight` [direction] are for one edge; `best` and `total` [junction, direction] for paths to there."""
+    """`best` and `total` [junction, direction] are of paths to there; `gain` and `weight` [2, direction] are spare."""
     directions = range(levels.shape[2])
     for job in range(len(rows)):
         row = rows[job]
@@ -98,23 +98,55 @@ def _best(
             for way in directions:
                 best[junction, way], total[junction, way] = -np.inf if junction else 0.0, 0.0
         for edge in range(usable.shape[1]):
-            if not usable[row, edge]:
-                continue
-            for member in range(heads.shape[1]):
-                head, own = heads[job, member], entry[edge]
-                low, high = least[head, row, own], most[head, row, own]
-                for way in directions:
-                    gap = values[head, row, own, way] - levels[job, member, way]
-                    taken = high if gap > 0 else low
-                    gain[way] = taken * gap + (gain[way] if member else 0.0)
-                    weight[way] = taken + (weight[way] if member else 0.0)
-            before, after = source[edge], target[edge]
-            for way in directions:
-                new, new_total = best[before, way] + gain[way], total[before, way] + weight[way]
-                old, old_total = best[after, way], total[after, way]
-                best[after, way], total[after, way] = (new, new_total) if new > old else (old, old_total)
+            if usable[row, edge]:
+                sums, weights, own = best[source[edge]], total[source[edge]], entry[edge]
+                for member in range(heads.shape[1] - 1):
+                    head, spare = heads[job, member], member % 2
+                    low, high, value = least[head, row, own], most[head, row, own], values[head, row, own]
+                    _add(low, high, value, levels[job, member], sums, weights, gain[spare], weight[spare])
+                    sums, weights = gain[spare], weight[spare]
+                head, after = heads[job, -1], target[edge]
+                low, high, value = least[head, row, own], most[head, row, own], values[head, row, own]
+                _add_if_better(low, high, value, levels[job, -1], sums, weights, best[after], total[after])
         for way in directions:
             found[job, way], found_total[job, way] = -np.inf, 0.0
             for junction in range(first[position[row]], first[position[row] + 1]):
                 if best[junction, way] > found[job, way]:
                     found[job, way], found_total[job, way] = best[junction, way], total[junction, way]
+
+
+@inner
+def _add(
+    low: float,
+    high: float,
+    value: FloatArray,
+    level: FloatArray,
+    sums: FloatArray,
+    weights: FloatArray,
+    new_sums: FloatArray,
+    new_weights: FloatArray,
+) -> None:
+    for way in range(len(value)):
+        gap = value[way] - level[way]
+        weight = high if gap > 0 else low
+        new_sums[way] = sums[way] + weight * gap
+        new_weights[way] = weights[way] + weight
+
+
+@inner
+def _add_if_better(
+    low: float,
+    high: float,
+    value: FloatArray,
+    level: FloatArray,
+    sums: FloatArray,
+    weights: FloatArray,
+    best: FloatArray,
+    total: FloatArray,
+) -> None:
+    for way in range(len(value)):
+        gap = value[way] - level[way]
+        weight = high if gap > 0 else low
+        new, new_total, old, old_total = sums[way] + weight * gap, weights[way] + weight, best[way], total[way]
+        best[way] = max(new, old)
+        total[way] = new_total * (new > old) + old_total * (new <= old)

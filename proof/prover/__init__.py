@@ -14,7 +14,7 @@ import numpy as np
 
 from cachestate.automata.moore import Word
 from cachestate.base.budget import Budget, Late
-from cachestate.proof.bounds import region_work
+from cachestate.proof.batches import region_work
 from cachestate.proof.cases import Case, cases_of
 from cachestate.proof.hints import Hints, Round
 from cachestate.proof.prover.filling import Refiner, Usual, best_window, usual_blocks
@@ -95,11 +95,13 @@ class Prover:
         longest = failed[FAILED_LENGTHS - 1] if len(failed) >= FAILED_LENGTHS else self.goal
         ties = [length for length, reason in self.reasons.items() if reason == NEAR_A_TIE]
         sweep.is_wanted = (sweep.lengths <= min(longest, self.goal)) & ~np.isin(sweep.lengths, ties)
-        if sweep.stack:
-            for met in sweep.step(budget):
-                self.meet(met)
-        elif not sweep.begin_more(budget):
+        if sweep.is_running_low():
+            sweep.begin_more(budget)
+        if not sweep.frontier:
             self.end_sweep(sweep)
+            return True
+        for met in sweep.step(budget):
+            self.meet(met)
         return True
 
     def is_wanted(self, length: int) -> bool:

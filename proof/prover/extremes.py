@@ -6,31 +6,46 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, IntArray, ints
-from cachestate.proof.bounds import Bounds, Passage
+from cachestate.proof.bounds import Bounds
+from cachestate.proof.passage import Passage
 from cachestate.proof.prover.splitting import letter_pulls
 from cachestate.question.conditions import Conditions
 
+LINEAR_SHARE = 0.75  # of a bound's width
 STAGES = 8  # of a region, at most, for each of which a word is made
 
 
-def has_wrong_centre(bounds: Bounds, conditions: Conditions, passage: Passage, state: np.ndarray) -> BoolArray:
-    """[region] whether the middle of its boxes breaks the conditions. If so, halving the last box cannot help."""
-    network, regions, x = bounds.runner.network, passage.regions, passage.streams[0].centre
-    written = (((regions.low + regions.high) / 2)[:, :, None] @ regions.axes)[:, :, 0]
-    for block, own in zip(network.blocks, written.unbind(1)):
-        x = block.after_heads(x, own + block.out.bias)
-    return (conditions.margins(network.unembed(x), state) <= 0).cpu().numpy()
+def holds_wrong_point(
+    bounds: Bounds, conditions: Conditions, passage: Passage, state: np.ndarray, slopes: Tensor
+) -> BoolArray:
+    """[region] whether a point in its boxes breaks the conditions. If so, halving alone may never end.
+
+    The middle is tried. So is the corner that the `slopes` [region, noise] lead down to, once they outweigh the errors.
+    """
+    network, regions, x = bounds.runner.network, passage.regions, passage.stream(0).centre
+    by_axis = _by_axis(bounds, passage, slopes)
+    is_linear = by_axis.abs().sum((1, 2)) > LINEAR_SHARE * slopes.abs().sum(1)
+    middle, half = (regions.low + regions.high) / 2, (regions.high - regions.low) / 2
+    points = torch.stack([middle, middle - half * by_axis.sign() * is_linear[:, None, None]])
+    for block, written in zip(network.blocks, (points[..., None, :] @ regions.axes)[..., 0, :].unbind(2)):
+        x = block.after_heads(x, written + block.out.bias)
+    return (conditions.margins(network.unembed(x), state) <= 0).any(0).cpu().numpy()
+
+
+def _by_axis(bounds: Bounds, passage: Passage, slopes: Tensor) -> Tensor:
+    """[region, block, axis] for slopes [region, noise]; 0 for an axis that has no noise of its own."""
+    (_, blocks, width), kept = passage.regions.low.shape, bounds.kept_axes
+    earlier = F.pad(slopes[:, : (blocks - 1) * kept].unflatten(1, (blocks - 1, kept)), (0, width - kept))
+    return torch.cat([earlier, slopes[:, None, (blocks - 1) * kept :][..., :width]], 1).nan_to_num(0, 0, 0)
 
 
 def extreme_words(bounds: Bounds, conditions: Conditions, passage: Passage, slopes: Tensor) -> IntArray:
     """[word, position] for a passage of one region: those whose letters pull furthest down the `slopes` [noise]."""
-    question, regions, kept = bounds.runner.question, passage.regions, bounds.kept_axes
-    blocks, width = regions.low.shape[1:]
-    earlier = F.pad(slopes[: (blocks - 1) * kept].view(-1, kept), (0, width - kept))
-    by_axis = torch.cat([earlier, slopes[None, (blocks - 1) * kept :][:, :width]]) / (regions.high - regions.low)[0]
+    question, regions = bounds.runner.question, passage.regions
+    by_axis = (_by_axis(bounds, passage, slopes[None]) / (regions.high - regions.low))[0]
     directions = (by_axis.nan_to_num(0, 0, 0)[:, None] @ regions.axes[0])[:, 0]
     positions = int(regions.position[0])
-    pulls = (letter_pulls(own, positions)[0][0] @ way for own, way in zip(passage.attention, directions))
+    pulls = (letter_pulls(passage.attention(block), positions)[0][0] @ way for block, way in enumerate(directions))
     scores = np.nan_to_num(-sum(pulls).cpu().numpy(), posinf=0, neginf=0)
     free = slice(len(question.prompt), positions - max(len(question.suffix) - 1, 0))
     scores = np.where(regions.allowed[0, :positions], scores, -np.inf)[free, :-1]

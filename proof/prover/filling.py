@@ -14,6 +14,7 @@ from cachestate.automata.paths import choose
 from cachestate.automata.ranking import words_by_start
 from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.proof.batches import batch_size
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.prover import splitting
 from cachestate.proof.regions import Split
@@ -24,7 +25,7 @@ from cachestate.question.runner import Reference
 SAMPLED_WORDS, SAMPLED_LENGTH = 48, 128  # that frames are fitted to: a few words for each axis that matters
 FRAME_AXES, FRAME_DECIMALS = 12, 4  # are fitted and stored, which keeps a certificate small; the others complete them
 EDGE_POWER = 0.25  # a longer window is worth it if the boxes narrow by more than this power of its edges
-WINDOW_SAMPLE = 24  # edges whose boxes are measured
+WINDOW_SAMPLE = 48  # edges whose boxes are measured
 MAX_DEPTH = 24  # of a piece; one that is still loose there stays so
 CELL_SIZE = 2  # times the tolerance: a smaller piece is not split to make cells
 
@@ -80,21 +81,20 @@ def _principal(vectors: Tensor) -> FloatArray:
 
 
 def best_window(plain: Tables, moves: Moves, most_edges: int) -> int:
-    """By how narrow the first block's boxes are at one late position, which may have up to so many edges."""
+    """By how narrow the first block's boxes are at a few positions, which may have up to so many edges each."""
     question, length = plain.runner.question, plain.grain.length
-    position = int(plain.plain.edges.position[-1]) * 2 // 3
+    positions = [plain.plain.positions * fifths // 5 for fifths in (2, 3, 4)]
     costs = {}
     with suppress(TooLarge):
-        for window in range(1, min(MAX_WINDOW, position + 1) + 1):
+        for window in range(1, min(MAX_WINDOW, positions[0] + 1) + 1):
             trellis = Trellis.of(question, moves, length, window)
-            edges = np.arange(trellis.edges.before(position), trellis.edges.before(position + 1))
-            if costs and len(edges) > most_edges:
+            edges = np.flatnonzero(np.isin(trellis.edges.position, positions))
+            if not len(edges) or (costs and len(edges) > most_edges * len(positions)):
                 break
-            regions = plain.regions_of(trellis, edges[:: len(edges) // WINDOW_SAMPLE + 1], 1)
-            plain.bounds.passage(regions)
-            costs[window] = (
-                float((regions.high - regions.low).nan_to_num(0, 0, 0).sum(2).mean()) * len(edges) ** EDGE_POWER
-            )
+            sample = np.random.default_rng(0).permutation(edges)[: min(WINDOW_SAMPLE, batch_size(plain.bounds, 1))]
+            regions = plain.bounds.passage(plain.regions_of(trellis, sample, 1)).regions
+            width = float((regions.high - regions.low).nan_to_num(0, 0, 0).sum(2).mean())
+            costs[window] = width * len(edges) ** EDGE_POWER
     return min(costs, key=lambda window: costs[window], default=1)
 
 
@@ -113,7 +113,7 @@ class Refiner:
         error = self.effect(block, pieces, *(_error(part, pieces.noises) for part in (pieces.key, pieces.value)))
         is_loose = ~(error < self.tolerance) & (regions.depth < MAX_DEPTH)
         is_large = (size > CELL_SIZE * self.tolerance) & (regions.depth < grain.cell_depth)
-        rows = np.flatnonzero((is_loose | is_large) & ~pieces.passage.is_empty)
+        rows = np.flatnonzero(is_loose | is_large)
         if not len(rows):
             return []
         splits = splitting.choose(

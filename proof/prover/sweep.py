@@ -7,21 +7,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cachestate.base.arrays import BoolArray, FloatArray
-from cachestate.base.budget import Budget, Late
+from cachestate.base.arrays import BoolArray, FloatArray, IntArray
+from cachestate.base.budget import Budget
+from cachestate.proof.batches import answers, batch_size
 from cachestate.proof.cases import Case, final_states, whole_regions
 from cachestate.proof.hints import Round
-from cachestate.proof.margins import margins_of, true_margins
+from cachestate.proof.margins import has_few_words, margins_of, true_margins, words_of
+from cachestate.proof.passage import Frontier, Passage
 from cachestate.proof.prover import splitting
-from cachestate.proof.prover.extremes import extreme_words, has_wrong_centre
+from cachestate.proof.prover.extremes import extreme_words, holds_wrong_point
 from cachestate.proof.prover.filling import Refiner
-from cachestate.proof.regions import Forest, Regions, Split, Stack
+from cachestate.proof.regions import Forest, Split
 from cachestate.proof.tables import Tables
 from cachestate.question.conditions import Conditions
 from cachestate.question.readout import NEAR_TIE
 
 LENGTHS_AHEAD = 6  # are begun together: easy ones then share batches, and little is lost on those past a hard one
-PROBED = 2  # regions of a batch whose extreme words are run
+PROBED = 2  # regions of a batch that hold a wrong point have their extreme words run
 MAX_DEPTH = 200  # a region that deep holds a near tie, or its bounds do not narrow
 
 
@@ -35,13 +37,11 @@ class Met:
 
 @dataclass(frozen=True)
 class _Bounded:
-    regions: Regions
     least: FloatArray
     open_rows: np.ndarray
     splits: Sequence[Split | None]  # [open row]; None where no split can help
     is_loose: BoolArray  # [open row] it is unbounded, or holds a point that breaks the conditions
     met: list[Met]
-    work: float
 
 
 class Sweep:
@@ -53,7 +53,7 @@ class Sweep:
         self.tables, self.refiner, self.conditions, self.cases, self.effort = tables, refiner, conditions, cases, effort
         self.lengths = np.array([case.length for case in cases])
         self.states = final_states(tables.runner.question, conditions, cases)
-        self.forest, self.stack = Forest(), Stack()
+        self.forest, self.frontier = Forest(), Frontier()
         self.roots = self.forest.plant(len(cases))
         self.begun = 0  # cases
         self.waiting = np.ones(len(cases), np.int64)  # [case] regions that are not yet bounded
@@ -67,52 +67,54 @@ class Sweep:
     def is_proved(self) -> BoolArray:
         return (self.waiting == 0) & ~self.has_failed
 
-    def begin_more(self, budget: Budget) -> bool:
-        """Whether any wanted case was left."""
+    def is_running_low(self) -> bool:
+        """Whether too few regions wait to fill the batches."""
+        return len(self.frontier) < batch_size(self.tables.bounds, len(self.tables.heads))
+
+    def begin_more(self, budget: Budget) -> None:
+        """Behind the regions that wait."""
         if not len(left := self.begun + np.flatnonzero(self.is_wanted[self.begun :])):
-            return False
+            return
         tables, left = self.tables, left[self.lengths[left] < self.lengths[left[0]] + LENGTHS_AHEAD]
         tables.extend(tables.runner.question.tokens_in(int(self.lengths[left[-1]])) - 1, budget, self.refiner)
-        left = left[: tables.bounds.batch_size(len(tables.heads))]
-        self.stack.push(whole_regions(tables, self.cases, left, self.roots[left]))
+        left = left[: batch_size(tables.bounds, len(tables.heads))]
+        self.frontier.regions.insert(0, whole_regions(tables, self.cases, left, self.roots[left]))
         self.begun = int(left[-1]) + 1
-        return True
 
     def step(self, budget: Budget) -> list[Met]:
-        """One batch from the stack. Nothing has changed if the budget's time ends."""
-        bounds = self.tables.bounds
-        regions = self.stack.pop(bounds.batch_size(len(bounds.heads)))
-        regions = regions[np.flatnonzero((self.is_wanted & ~self.has_failed)[regions.root])]
-        try:
-            answers = bounds.answers(self.bounded, regions[np.arange(len(regions))], budget)
-        except Late:
-            self.stack.push(regions)
-            raise
-        for answer in reversed(answers):
-            self.take(answer)
-            budget.spend(answer.work)
-        return [met for answer in answers for met in answer.met]
+        """The next batches. Nothing has changed if the budget's time ends."""
+        bounds, is_wanted = self.tables.bounds, self.is_wanted & ~self.has_failed
+        found = answers(bounds, self.bounded, self.frontier, len(bounds.heads), budget, is_wanted)
+        for passage, answer in found:
+            self.take(passage, answer)
+        return [met for _, answer in found for met in answer.met]
 
-    def bounded(self, regions: Regions) -> _Bounded:
-        bounds, conditions, state = self.tables.bounds, self.conditions, self.states[regions.root]
-        passage = bounds.passage(regions)
-        margins = margins_of(bounds, conditions, passage, state, np.full(len(regions), NEAR_TIE))
-        rows, work = np.flatnonzero(~(margins.least > NEAR_TIE)), bounds.work(passage)
-        if not len(rows):
-            return _Bounded(regions, margins.least, rows, [], np.zeros(0, bool), [], work)
+    def bounded(self, passage: Passage) -> _Bounded:
+        bounds, conditions, state = self.tables.bounds, self.conditions, self.states[passage.regions.root]
+        margins = margins_of(bounds, conditions, passage, state, np.full(len(passage), NEAR_TIE))
+        if not len(rows := np.flatnonzero(~(margins.least > NEAR_TIE))):
+            return _Bounded(margins.least, rows, [], np.zeros(0, bool), [])
 
         failing = passage[rows]
-        is_wrong = has_wrong_centre(bounds, conditions, failing, state[rows])
-        met = []
-        for place in np.lexsort((margins.least[rows], ~is_wrong, failing.words > 1))[:PROBED].tolist():
-            words = extreme_words(bounds, conditions, failing[np.array([place])], margins.slopes[rows[place]])
-            found = true_margins(bounds, conditions, words, state[rows[place]].repeat(len(words))) if len(words) else []
-            met += [Met(tuple(word), margin) for word, margin in zip(words.tolist(), found) if not margin > NEAR_TIE]
+        is_wrong = holds_wrong_point(bounds, conditions, failing, state[rows], margins.slopes[rows])
+        is_run, met = has_few_words(failing), []
+        order = np.lexsort((margins.least[rows], ~is_run))
+        for place in order[(is_wrong | is_run)[order]][:PROBED].tolist():
+            one, slopes = failing[place : place + 1], margins.slopes[rows[place]]
+            words = words_of(bounds, one)[1] if is_run[place] else extreme_words(bounds, conditions, one, slopes)
+            met += self.worst_of(words, state[rows[place]])
         splits = splitting.choose(bounds, failing, margins.output[rows], is_wrong)
-        return _Bounded(regions, margins.least, rows, splits, is_wrong | np.isinf(margins.least[rows]), met, work)
+        return _Bounded(margins.least, rows, splits, is_wrong | np.isinf(margins.least[rows]), met)
 
-    def take(self, answer: _Bounded) -> None:
-        regions, rows = answer.regions, answer.open_rows
+    def worst_of(self, words: IntArray, state: int) -> list[Met]:
+        """If its margin is too small."""
+        if not len(words):
+            return []
+        margins = true_margins(self.tables.bounds, self.conditions, words, np.full(len(words), state))
+        return [] if margins.min() > NEAR_TIE else [Met(tuple(words[margins.argmin()].tolist()), float(margins.min()))]
+
+    def take(self, passage: Passage, answer: _Bounded) -> None:
+        regions, rows = passage.regions, answer.open_rows
         np.add.at(self.spent, regions.root, 1)
         np.add.at(self.waiting, regions.root, -1)
         np.add.at(self.waiting, regions.root[rows], 2)
@@ -123,10 +125,10 @@ class Sweep:
         is_stuck = np.array([split is None for split in answer.splits], bool) | (regions.depth[rows] >= MAX_DEPTH)
         self.has_failed[regions.root[rows[is_stuck]]] = self.is_loose[regions.root[rows[is_stuck]]] = True
         self.has_failed |= self.spent + self.waiting > self.effort
-        going_on = [(row, split) for row, split in zip(rows.tolist(), answer.splits) if split is not None]
-        for row, split in going_on:
-            self.forest.split(int(regions.node[row]), split)
-        self.stack.push(regions[np.array([row for row, _ in going_on], np.int64)].parts(self.forest))
+        for node, split in zip(regions.node[rows].tolist(), answer.splits):
+            if split is not None:
+                self.forest.split(node, split)
+        self.frontier.push_parts(passage, self.forest)
 
     def hints(self) -> Round:
         tables, proved = self.tables, np.flatnonzero(self.is_proved).tolist()

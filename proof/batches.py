@@ -1,0 +1,96 @@
+"""How many regions are bounded at once, on which threads, and how much work that is."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from cachestate.base.arrays import BoolArray
+from cachestate.base.budget import Budget, Late
+from cachestate.base.crew import Alone, Threads
+from cachestate.base.pools import evaluating
+from cachestate.proof.bounds import Bounds
+from cachestate.proof.passage import Batch, Frontier, Passage
+from cachestate.transformer.network import Network
+
+Answer = TypeVar("Answer")
+
+BATCH_FLOATS = 12_000_000  # that the regions of a batch hold at once...
+BATCH_WORK, MAX_BATCH = 1e10, 256  # ...which take under a second; with so many, torch's calls no longer show
+HANDS = 2  # batches at once, on any machine, so that the number of cores changes no proof
+LEAST_BATCH = 16  # regions for a thread, or the two would mostly wait for each other's Python
+GPU_GAIN = 8  # times as many regions in a batch, which are taken to need the same time
+
+# Measured, in the unit of `base/budget.py`. Small models spend most of their time in calls and in memory.
+WORK_PER_BLOCK, WORK_PER_REGION = 1e8, 3e6  # for a batch, and for a region in a block
+WORK_PER_WEIGHT = 3  # for each axis of a box
+WORK_PER_EDGE, WORK_PER_ENTRY = 100, 50  # for each head, and each axis
+
+
+def region_work(network: Network) -> float:
+    """Of one region in one block, apart from attention."""
+    weights = sum(affine.weight.numel() for affine in network.maps) / len(network.blocks)
+    return WORK_PER_REGION + WORK_PER_WEIGHT * network.tokens.shape[1] * weights
+
+
+def batch_size(bounds: Bounds, blocks: int) -> int:
+    """For regions that go through so many blocks."""
+    runner, floats = bounds.runner, len(bounds.runner.question.outputs) ** 2
+    for heads, table in zip(bounds.heads[:blocks], bounds.tables):
+        width, neurons, trellis = len(heads.block.out.bias), len(heads.block.up.bias), table.trellis
+        floats += (2 * width + neurons) * (4 * width + neurons) + len(trellis.edges) // 8
+        floats += len(table.position) * (width + 8 * len(heads.out)) + trellis.positions * trellis.letters * width
+    by_memory = min(runner.memory / 64, BATCH_FLOATS * _gain(bounds)) / floats
+    return max(
+        int(min(by_memory, _gain(bounds) * min(MAX_BATCH, BATCH_WORK / blocks / region_work(runner.network)))), 1
+    )
+
+
+def answers(
+    bounds: Bounds,
+    job: Callable[[Passage], Answer],
+    frontier: Frontier,
+    blocks: int,
+    budget: Budget,
+    is_wanted: BoolArray | None = None,
+) -> list[tuple[Passage, Answer]]:
+    """For the next batches of the frontier, the first last. They are put back if the budget's time ends."""
+
+    @evaluating()
+    @torch.inference_mode()
+    def answer(batch: Batch) -> tuple[Passage, Answer]:
+        passage = batch if isinstance(batch, Passage) else bounds.passage(batch)
+        return passage, job(passage)
+
+    hands, size = HANDS if bounds.runner.device.type == "cpu" else 1, batch_size(bounds, blocks)
+    batches = [batch for _ in range(hands) if (batch := frontier.pop(size, is_wanted))]
+    if 0 < len(batches) < hands and (half := len(batches[0]) // 2) >= LEAST_BATCH:
+        batches = [batches[0][:half], batches[0][half:]]
+    works = [_settled(batch) for batch in batches]
+    try:
+        found = list((Threads() if len(batches) > 1 else Alone()).answers(answer, batches, budget))
+    except Late:
+        for batch in reversed(batches):
+            frontier.push(batch)
+        raise
+    budget.spend(sum(_work(bounds, passage, settled) for (passage, _), settled in zip(found, works)))
+    return found[::-1]
+
+
+def _settled(batch: Batch) -> np.ndarray | None:
+    return None if isinstance(batch, Passage) else batch.settled.copy()
+
+
+def _work(bounds: Bounds, passage: Passage, settled: np.ndarray | None) -> float:
+    """Of a passage and of what is usually done with it. It is new unless `settled` [region], from before, is None."""
+    blocks, width = (1 if settled is None else len(passage.computed.streams)), passage.regions.low.shape[2]
+    work = len(passage) * blocks * region_work(bounds.runner.network)
+    for block, attention in enumerate([] if settled is None else passage.computed.attention):
+        edges = attention.usable[settled <= block].sum()
+        work += len(attention.out) * (width + 4) * (WORK_PER_EDGE * edges + WORK_PER_ENTRY * attention.odds.numel())
+    return WORK_PER_BLOCK * (blocks + 1) + work / _gain(bounds)
+
+
+def _gain(bounds: Bounds) -> int:
+    return 1 if bounds.runner.device.type == "cpu" else GPU_GAIN
