@@ -86,12 +86,15 @@ class Bounds:
             regions.low[stale, block] = regions.low[stale, block].fmax(-lower)
             regions.high[stale, block] = regions.high[stale, block].fmin(upper)
 
+    def written(self, block: int, regions: Regions, x: Zonotope) -> Zonotope:
+        """By the heads. The noise of the box comes after that of `x`."""
+        box = Zonotope.box(regions.low[:, block], regions.high[:, block], regions.axes[:, block])
+        box = replace(box, generators=F.pad(box.generators, (0, 0, x.generators.shape[1], 0)))
+        return box + Zonotope.point(self.heads[block].block.out.bias.expand_as(box.centre))
+
     def output(self, block: int, regions: Regions, x: Zonotope) -> Zonotope:
         """Its noise is that of `x`, then that of the box, then the block's errors."""
-        own = self.heads[block].block
-        box = Zonotope.box(regions.low[:, block], regions.high[:, block], regions.axes[:, block])
-        written = replace(box, generators=F.pad(box.generators, (0, 0, x.generators.shape[1], 0)))
-        return block_output(own, x, written + Zonotope.point(own.out.bias.expand_as(box.centre)))
+        return block_output(self.heads[block].block, x, self.written(block, regions, x))
 
     def last_output(self, passage: Passage) -> Zonotope:
         return self.output(len(passage.computed.streams) - 1, passage.regions, passage.stream(-1))

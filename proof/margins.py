@@ -11,6 +11,7 @@ from torch import Tensor
 from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.proof.bounds import Bounds
 from cachestate.proof.domains.layers import logits_of, logits_times_length
+from cachestate.proof.domains.ratios import last_steps
 from cachestate.proof.domains.zonotope import ROUNDING, Zonotope
 from cachestate.proof.passage import Passage
 from cachestate.question.conditions import Conditions
@@ -25,7 +26,7 @@ MOST_GAIN = 3  # times what a bound loses to the last box: the paths are not ask
 @dataclass(frozen=True)
 class Margins:
     least: FloatArray  # [region] where positive, none of its words has a smaller margin
-    output: Zonotope  # of the last block
+    output: Zonotope  # of the last block, or a positive multiple of it
     slopes: Tensor  # [region, noise] of what is demanded and least sure
 
 
@@ -33,11 +34,19 @@ def margins_of(
     bounds: Bounds, conditions: Conditions, passage: Passage, state: np.ndarray, goal: FloatArray
 ) -> Margins:
     """For regions whose words end in `state` [region]. A bound that is below its `goal` [region] gets more work."""
-    output = bounds.last_output(passage)
-    if conditions.readout.is_linear:
-        least, slopes = _by_inequalities(bounds, conditions, passage, output, state, bounds.there(goal)[:, None])
-    else:
+    network, x = bounds.runner.network, passage.stream(-1)
+    if not conditions.readout.is_linear:
+        output = bounds.last_output(passage)
         least, slopes = _by_probabilities(bounds, conditions, output, state)
+    else:
+        if network.blocks[-1].gate is None:
+            output, ratios = last_steps(network, x, bounds.written(-1, passage.regions, x))
+            logits, length = ratios.above, ratios.below
+        else:
+            logits, length = logits_times_length(network, output := bounds.last_output(passage))
+        least, slopes = _by_inequalities(
+            bounds, conditions, passage, logits, length, state, bounds.there(goal)[:, None]
+        )
     found = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
     run = np.flatnonzero(has_few_words(passage) & ~(found >= goal))
     for position in np.unique(passage.regions.position[run]):
@@ -77,9 +86,15 @@ def words_of(bounds: Bounds, passage: Passage) -> tuple[np.ndarray, IntArray]:
 
 
 def _by_inequalities(
-    bounds: Bounds, conditions: Conditions, passage: Passage, output: Zonotope, state: np.ndarray, goal: Tensor
+    bounds: Bounds,
+    conditions: Conditions,
+    passage: Passage,
+    logits: Zonotope,
+    length: Zonotope,
+    state: np.ndarray,
+    goal: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    logits, length = logits_times_length(bounds.runner.network, output)
+    """The logits are given times a positive length [region, 1]."""
     states, place = np.unique(state, return_inverse=True)
     own = [conditions.inequalities(one) for one in states.tolist()]
     alike = np.array([np.resize(rows, (max(map(len, own)), rows.shape[1])).T for rows in own])  # by repeating some

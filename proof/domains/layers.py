@@ -92,7 +92,7 @@ def block_output(block: Block, x: Zonotope, written: Zonotope) -> Zonotope:
         middle = middle.normalised(block.norm1)
         return (middle + _mlp(block, middle)).normalised(block.norm2)
     # A parallel MLP reads x alone, but its own noise must come after that of the heads.
-    inner = x + Zonotope.of(0 * x.centre, 0 * written.generators) if block.config.parallel_attn_mlp else middle
+    inner = x.with_noise_of(written) if block.config.parallel_attn_mlp else middle
     return middle + _mlp(block, inner.normalised(block.norm2))
 
 

@@ -81,6 +81,15 @@ class Zonotope:
     def __getitem__(self, sets: np.ndarray) -> Self:
         return self.changed(lambda rows: rows[sets], self.centre[sets], self.band[sets], self.slack[sets])
 
+    def columns(self, chosen: slice) -> Self:
+        return self.changed(
+            lambda rows: rows[..., chosen], *(part[:, chosen] for part in (self.centre, self.band, self.slack))
+        )
+
+    def with_noise_of(self, other: Self) -> Self:
+        """The same set, so that any noise that is made from it comes after the other's."""
+        return self._with_noise(0 * other.generators[:, self.generators.shape[1] :])
+
     def widened(self, slack: Tensor) -> Self:
         return replace(self, slack=self.slack + slack)
 
@@ -113,14 +122,32 @@ class Zonotope:
         band = linear.band + self.radius * other.radius
         return replace(linear, centre=self.centre * other.centre, band=band, slack=slack)
 
+    def times(self, factor: Self) -> Self:
+        """By one number [set, 1] that has all of this set's noise. Neither may have a band.
+
+        (c + g) (m + h) = c m + m g + c h + h g, and all but the last are linear in the noise.
+        """
+        x = self
+        linear = x._scaled(factor.centre) + factor._scaled(x.centre)
+        shift, generators, balls = _products(factor, x.generators, x.balls)
+        slack = x.slack * factor.size + (factor.slack + ROUNDING * factor.size) * x.size
+        product = replace(linear, centre=x.centre * factor.centre + shift, balls=linear.balls + balls, slack=slack)
+        return product._with_noise(generators)
+
     def activated(self, name: str) -> Self:
-        """Each neuron's secant over its range, with a band that holds the gap between the two.
+        slope, offset, band = self.secant(name, self.centre, self.radius)
+        scaled = self._scaled(slope)
+        slack = 2 * (self.slack + ROUNDING * self.size)  # no activation is steeper than 2
+        return replace(scaled, centre=scaled.centre + offset, band=scaled.band + band, slack=slack)
+
+    def secant(self, name: str, centre: Tensor, radius: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[set, neuron] over each neuron's range, the activation is within a band of slope * x + offset.
 
         The gap is measured on a grid, and at 0, where a ReLU bends. Between two points h apart, a function lies
         within h^2 / 8 times its largest second derivative of their chord.
         """
-        radius, steps = self.radius, self.grid_steps
-        low, high = self.centre - radius, self.centre + radius
+        steps = self.grid_steps
+        low, high = centre - radius, centre + radius
         step = 2 * radius / steps
         grid = low + step * torch.arange(steps + 1).to(low)[:, None, None]  # [point, set, neuron]
         points = torch.cat([grid, torch.zeros_like(low).clamp(low, high)[None]])
@@ -130,10 +157,7 @@ class Zonotope:
         gaps = values - slope * points
         sag = 0 if name == "relu" else self._sag(points, step)
         least, most = (gaps - sag).amin(0), (gaps + sag).amax(0)
-        scaled = self._scaled(slope)
-        slack = 2 * (self.slack + ROUNDING * self.size)  # no activation is steeper than 2
-        centre, band = scaled.centre + (least + most) / 2, scaled.band + (most - least) / 2
-        return replace(scaled, centre=centre, band=band, slack=slack)
+        return slope, (least + most) / 2, (most - least) / 2
 
     def _sag(self, points: Tensor, step: Tensor) -> Tensor:
         """The last of the points is the nearest to 0. On either side of 0, every activation is within 1 of a line."""
@@ -147,23 +171,21 @@ class Zonotope:
     def normalised(self, norm: Norm) -> Self:
         """With y = t u + s as in `_polar`, y / n = (t / n) u + s / n, where t / n is a cosine near 1.
 
-        With 1 / n = m + h, that leaves m s, which is linear in the noise, and h s. Since |h| <= H, h s lies in H times
-        the set of s, with fresh noise. Where a noise e meets itself, e^2 lies within 1/2 of 1/2, which saves half.
+        With 1 / n = m + h, that leaves m s, which is linear in the noise, and h s.
         """
         if norm.kind is None:
             return self
         x, across, length, cosine = self._polar(norm)
-        inverse, noises = length._reciprocal(), across.generators.shape[1]
-        unit = x.centre / x._length(norm)
-        s, own = across.generators[..., :-1], inverse.generators[:, :noises]
-        middle, reach = inverse.centre[..., None], inverse.radius[..., None]
-        centre = unit * (1 + cosine) / 2 + (own * s).sum(1) / 2
-        generators = torch.cat([middle * s, (reach - own.abs() / 2) * s, (unit * (1 - cosine) / 2)[:, None]], 1)
-        balls = [factor * ball[..., :-1] for factor in (middle, reach) for ball in across.balls]
+        inverse, unit = length._reciprocal(), x.centre / x._length(norm)
+        s, s_balls = across.generators[..., :-1], [ball[..., :-1] for ball in across.balls]
+        shift, fresh, fresh_balls = _products(inverse, s, s_balls)
+        centre = unit * (1 + cosine) / 2 + shift
+        generators = torch.cat([inverse.centre[..., None] * s, fresh, (unit * (1 - cosine) / 2)[:, None]], 1)
+        balls = *(inverse.centre[..., None] * ball for ball in s_balls), *fresh_balls
         # No point moves further, on the unit sphere, than twice its own move over its length.
         slack = 4 * length.slack * inverse.size * x.centre.shape[1] ** 0.5
         scale, shift = scale_and_shift(norm, x.centre)
-        unscaled = type(self)(centre, generators, tuple(balls), torch.zeros_like(centre), slack.expand_as(centre))
+        unscaled = type(self)(centre, generators, balls, torch.zeros_like(centre), slack.expand_as(centre))
         scaled = unscaled._scaled(scale[None])
         return replace(scaled, centre=scaled.centre + shift, slack=scaled.slack + ROUNDING * shift.abs())
 
@@ -267,6 +289,18 @@ def curvature(distance: Tensor) -> Tensor:
     GELU's is at most 0.8, SiLU's 0.5 and tanh's 0.77. SiLU's decays the slowest, as |x| exp(-|x|).
     """
     return 0.85 * torch.exp(-0.8 * (distance - 1.5).clamp(min=0))
+
+
+def _products(
+    factor: Zonotope, generators: Tensor, balls: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+    """h g, where h is what the noise adds to a number, and g what it adds to a vector: a centre, generators and balls.
+
+    Since |h| <= H, h g lies in H times the set of g, with fresh noise. Where a noise e meets itself, e^2 lies within
+    1/2 of 1/2, which saves half of that term.
+    """
+    own, reach = factor.generators[:, : generators.shape[1]], factor.radius[..., None]
+    return (own * generators).sum(1) / 2, (reach - own.abs() / 2) * generators, tuple(reach * ball for ball in balls)
 
 
 def _ellipsoid(generators: Tensor, balls: Sequence[Tensor]) -> Tensor:
