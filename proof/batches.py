@@ -86,9 +86,10 @@ def _work(bounds: Bounds, passage: Passage, settled: np.ndarray | None) -> float
     """Of a passage and of what is usually done with it. It is new unless `settled` [region], from before, is None."""
     blocks, width = (1 if settled is None else len(passage.computed.streams)), passage.regions.low.shape[2]
     work = len(passage) * blocks * region_work(bounds.runner.network)
-    for block, attention in enumerate([] if settled is None else passage.computed.attention):
-        edges = attention.usable[settled <= block].sum()
-        work += len(attention.out) * (width + 4) * (WORK_PER_EDGE * edges + WORK_PER_ENTRY * attention.odds.numel())
+    if settled is not None:
+        for block, attention in enumerate(passage.computed.attention):
+            steps = WORK_PER_EDGE * attention.usable[settled <= block].sum() + WORK_PER_ENTRY * attention.odds.numel()
+            work += len(attention.out) * (width + 4) * steps
     return WORK_PER_BLOCK * (blocks + 1) + work / _gain(bounds)
 
 

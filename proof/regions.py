@@ -130,7 +130,7 @@ class Regions:
     @property
     def is_cut(self) -> BoolArray:
         """[region, block, axis]"""
-        return self.cuts.any(3)
+        return self.cuts[..., 0] | self.cuts[..., 1]
 
     def __len__(self) -> int:
         return len(self.root)
@@ -141,7 +141,8 @@ class Regions:
     @staticmethod
     def joined(groups: Sequence[Regions]) -> Regions:
         columns: Any = zip(*(vars(group).values() for group in groups))
-        return Regions(*((torch.cat if isinstance(own[0], Tensor) else np.concatenate)(own) for own in columns))
+        joined: Any = ((torch.cat if isinstance(own[0], Tensor) else np.concatenate)(own) for own in columns)
+        return Regions(*joined)
 
     def parts(self, forest: Forest) -> Regions:
         """Of regions that the forest splits, and whose boxes are all fitted."""

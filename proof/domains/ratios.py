@@ -86,7 +86,7 @@ class Ratios:
     def _range(self) -> tuple[Tensor, Tensor]:
         """[set, dimension] the least and the most of the ratios.
 
-        For any guess g, a ratio is g + (X - g w) / w. The nearer g is to an end, the less it matters that w is not known.
+        For any guess g, a ratio is g + (X - g w) / w. The nearer g is to an end, the less w matters.
         """
         both, (least, most) = self.both, self.below.bounds()
         error = both.slack + ROUNDING * both.size
@@ -111,7 +111,7 @@ class Ratios:
 
 
 def last_steps(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonotope, Ratios]:
-    """The last block's output times some w, and the logits. The arguments are as for `block_output`; no MLP is gated."""
+    """The last block's output times some w, and the logits. As for `block_output`, but its MLP has no gate."""
     block, middle = network.blocks[-1], x + written
     if block.config.post_norm:
         inner = Ratios.of(middle).normalised(block.norm1)

@@ -45,13 +45,13 @@ def extreme_words(bounds: Bounds, conditions: Conditions, passage: Passage, slop
     by_axis = (_by_axis(bounds, passage, slopes[None]) / (regions.high - regions.low))[0]
     directions = (by_axis.nan_to_num(0, 0, 0)[:, None] @ regions.axes[0])[:, 0]
     positions = int(regions.position[0])
-    pulls = (letter_pulls(passage.attention(block), positions)[0][0] @ way for block, way in enumerate(directions))
-    scores = np.nan_to_num(-sum(pulls).cpu().numpy(), posinf=0, neginf=0)
+    pulls = [letter_pulls(passage.attention(block), positions)[0][0] @ way for block, way in enumerate(directions)]
+    scores = np.nan_to_num(-torch.stack(pulls).sum(0).cpu().numpy(), posinf=0, neginf=0)
     free = slice(len(question.prompt), positions - max(len(question.suffix) - 1, 0))
     scores = np.where(regions.allowed[0, :positions], scores, -np.inf)[free, :-1]
 
     stages = np.flatnonzero(regions.stages[0])
-    ends = stages[:: (len(stages) - 1) // STAGES + 1] % len(conditions.signs)
+    ends = ints(stages[:: (len(stages) - 1) // STAGES + 1] % len(conditions.signs))
     words, sums = conditions.moves.best_words(np.tile(scores, (len(ends), 1, 1)), ends)
     last = np.full((len(words), 0 if question.suffix else 1), regions.letter[0])
     return ints(np.hstack([words, last])[sums > -np.inf])

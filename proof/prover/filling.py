@@ -84,7 +84,7 @@ def best_window(plain: Tables, moves: Moves, most_edges: int) -> int:
     """By how narrow the first block's boxes are at a few positions, which may have up to so many edges each."""
     question, length = plain.runner.question, plain.grain.length
     positions = [plain.plain.positions * fifths // 5 for fifths in (2, 3, 4)]
-    costs = {}
+    costs: dict[int, float] = {}
     with suppress(TooLarge):
         for window in range(1, min(MAX_WINDOW, positions[0] + 1) + 1):
             trellis = Trellis.of(question, moves, length, window)
