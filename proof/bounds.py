@@ -85,6 +85,7 @@ class Bounds:
             upper, lower = attention[stale].highest(torch.cat([axes, -axes], 1)).chunk(2, 1)
             regions.low[stale, block] = regions.low[stale, block].fmax(-lower)
             regions.high[stale, block] = regions.high[stale, block].fmin(upper)
+            regions.span[stale, block] = torch.stack([-lower, upper], 2)
 
     def written(self, block: int, regions: Regions, x: Zonotope) -> Zonotope:
         """By the heads. The noise of the box comes after that of `x`."""

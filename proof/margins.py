@@ -48,6 +48,8 @@ def margins_of(
             bounds, conditions, passage, logits, length, state, bounds.there(goal)[:, None]
         )
     found = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
+    short = np.flatnonzero(~(found >= goal))
+    found[short[passage[short].is_out_of_reach()]] = np.inf
     run = np.flatnonzero(has_few_words(passage) & ~(found >= goal))
     for position in np.unique(passage.regions.position[run]):
         rows = run[passage.regions.position[run] == position]

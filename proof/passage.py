@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, FloatArray
 from cachestate.proof.domains.attention import Attention
-from cachestate.proof.domains.zonotope import Zonotope
+from cachestate.proof.domains.zonotope import ROUNDING, Zonotope
 from cachestate.proof.regions import Forest, Regions
 
 LANES = 16  # directions of one row that are asked together
+LEAST_AWAY = 0.6  # of the span, from its middle: a box that is nearer is hardly ever out of reach
 LEAST_SHARING = 32  # regions. Fewer are better put in a new batch with others than bounded alone.
 
 
@@ -65,6 +67,23 @@ class Passage:
         table = directions.new_zeros(groups.shape[1], min(rank.max() + 1, LANES), directions.shape[1])
         table[group.ravel(), rank % LANES] = directions
         return self.computed.attention[-1][groups[0]].highest(table)[group.ravel(), rank % LANES]
+
+    def is_out_of_reach(self) -> BoolArray:
+        """[region] whether no path writes into its last box. What paths write is round, and misses a span's corners.
+
+        The direction that is tried leaves the span's inner ellipsoid towards the nearest point of the box.
+        """
+        regions = self.regions
+        low, high, span = regions.low[:, -1], regions.high[:, -1], regions.span[:, -1]
+        middle, half = span.mean(2), (span[..., 1] - span[..., 0]) / 2
+        away = ((middle.clamp(low, high) - middle) / half).nan_to_num(0, 0, 0)
+        is_out = np.zeros(len(self), bool)
+        if len(rows := np.flatnonzero((away.norm(dim=1) > LEAST_AWAY).cpu().numpy())):
+            direction = (away / half).nan_to_num(0, 0, 0)[rows]
+            nearest = direction * torch.where(direction > 0, low[rows], high[rows])
+            highest = self.highest(rows, (direction[:, None] @ regions.axes[rows, -1])[:, 0])
+            is_out[rows] = (highest < nearest.sum(1) - ROUNDING * nearest.abs().sum(1)).cpu().numpy()
+        return is_out
 
 
 Batch = Regions | Passage

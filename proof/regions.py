@@ -95,6 +95,7 @@ class Regions:
     axes: Tensor  # [region, block, axis, d_model] orthonormal
     low: Tensor  # [region, block, axis] NaN is unbounded
     high: Tensor
+    span: Tensor  # [region, block, axis, low or high] the box that the paths would give without cuts
 
     @staticmethod
     def whole(
@@ -125,6 +126,7 @@ class Regions:
             axes=like.new_zeros(*shape, len(like)),
             low=like.new_full(shape, torch.nan),
             high=like.new_full(shape, torch.nan),
+            span=like.new_full((*shape, 2), torch.nan),
         )
 
     @property
