@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.proof.bounds import Bounds
 from cachestate.proof.domains.layers import logits_of, logits_times_length
 from cachestate.proof.domains.ratios import last_steps
-from cachestate.proof.domains.zonotope import ROUNDING, Zonotope
+from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.passage import Passage
 from cachestate.question.conditions import Conditions
 from cachestate.question.labelling import last_batch
@@ -87,6 +88,13 @@ def words_of(bounds: Bounds, passage: Passage) -> tuple[np.ndarray, IntArray]:
     return owner, ints(letters[:, len(question.prompt) : letters.shape[1] - len(question.suffix)])
 
 
+def box_slopes(bounds: Bounds, passage: Passage, slopes: Tensor) -> Tensor:
+    """[region, block, axis, form] for slopes [region, noise, form]; 0 for an axis that has no noise of its own."""
+    (_, blocks, width), kept = passage.regions.low.shape, bounds.kept_axes
+    earlier = F.pad(slopes[:, : (blocks - 1) * kept].unflatten(1, (blocks - 1, kept)), (0, 0, 0, width - kept))
+    return torch.cat([earlier, slopes[:, None, (blocks - 1) * kept :][:, :, :width]], 1).nan_to_num(0, 0, 0)
+
+
 def _by_inequalities(
     bounds: Bounds,
     conditions: Conditions,
@@ -102,25 +110,16 @@ def _by_inequalities(
     alike = np.array([np.resize(rows, (max(map(len, own)), rows.shape[1])).T for rows in own])  # by repeating some
     forms = logits.mapped(Affine(bounds.there(alike[place]), goal.new_zeros(1)))  # [region, inequality]
 
-    # In the region, a form is at least floor + noise @ slopes, where the noise is the place in the last box of what is
-    # written. No word sits at a corner of the box, so the least that any path gives is often far more. Where the
-    # slope leads down to a face that was cut, the paths go on past it, and there the box is kept.
-    regions, first = passage.regions, passage.computed.streams[-1].generators.shape[1]
-    low, high, cuts = regions.low[:, -1], regions.high[:, -1], bounds.there(regions.cuts[:, -1])
-    middle, half = (low + high) / 2, (high - low) / 2
-    slopes = forms.generators[:, first : first + half.shape[1]]  # [region, axis, inequality]
-    by_paths = ~torch.where(slopes > 0, cuts[..., :1], cuts[..., 1:]) & (half > 0)[..., None]
+    # In the region, a form is at least floor + noise @ slopes, and some of the noise is the place in each block's box
+    # of what is written. No word sits at a corner of a box, so the least that any path gives is often far more.
     least, divisor = forms.bounds()[0], length.bounds()[1]
-    fall = slopes.abs().where(by_paths, 0).sum(1)
-    most = least + MOST_GAIN * fall
-    is_short = least < goal * divisor
-    rows, weak = (is_short & (most >= goal * divisor).all(1, keepdim=True)).nonzero().T
-    if len(rows):
-        pull = (slopes / half[..., None]).where(by_paths, 0)[rows, :, weak]  # noise = (written - middle) / half
-        highest = passage.highest(rows.cpu().numpy(), -(pull[:, None] @ regions.axes[rows, -1])[:, 0])
-        centred = pull * middle[rows]
-        found = (least + fall)[rows, weak] - highest - centred.sum(1) - ROUNDING * centred.abs().sum(1)
-        least[rows, weak] = least[rows, weak].fmax(found.minimum(most[rows, weak]))
+    slopes = box_slopes(bounds, passage, forms.generators)  # [region, block, axis, inequality]
+    most, needed = least + MOST_GAIN * slopes.abs().sum((1, 2)), goal * divisor
+    for block in range(slopes.shape[1]):
+        rows, weak = ((least < needed) & (most >= needed).all(1, keepdim=True)).nonzero().T
+        if len(rows):
+            gain = passage.gain(block, rows.cpu().numpy(), slopes[rows, block, :, weak])
+            least[rows, weak] = (least[rows, weak] + gain).minimum(most[rows, weak])
     least, worst = (least / divisor).min(1)
     return least, forms.generators.take_along_dim(worst[:, None, None], 2)[..., 0]
 

@@ -58,31 +58,50 @@ class Passage:
     def attention(self, block: int) -> Attention:
         return self.computed.attention[block][self.row]
 
-    def highest(self, regions: np.ndarray, directions: Tensor) -> Tensor:
-        """[ask] `Attention.highest` of the last block, for regions [ask] that each have a direction [ask, d_model]."""
+    def highest(self, block: int, regions: np.ndarray, directions: Tensor) -> Tensor:
+        """[ask] `Attention.highest`, for regions [ask] that each have a direction [ask, axis] in their box's axes."""
         order = np.argsort(row := self.row[regions], kind="stable")
         rank = np.empty_like(order)
         rank[order] = np.arange(len(row)) - np.searchsorted(row[order], row[order])  # among the asks of its row
         groups, group = np.unique(np.stack([row, rank // LANES]), axis=1, return_inverse=True)
         table = directions.new_zeros(groups.shape[1], min(rank.max() + 1, LANES), directions.shape[1])
-        table[group.ravel(), rank % LANES] = directions
-        return self.computed.attention[-1][groups[0]].highest(table)[group.ravel(), rank % LANES]
+        table[group.ravel(), rank % LANES] = (directions[:, None] @ self.regions.axes[regions, block])[:, 0]
+        return self.computed.attention[block][groups[0]].highest(table)[group.ravel(), rank % LANES]
+
+    def shortfall(self, block: int, regions: np.ndarray, directions: Tensor) -> Tensor:
+        """[ask] by how much, at least, the paths stay below the highest corner of the box. NaN if that is unknown."""
+        corner = directions * self.regions.high[regions, block].where(directions > 0, self.regions.low[regions, block])
+        return corner.sum(1) - ROUNDING * corner.abs().sum(1) - self.highest(block, regions, directions)
+
+    def gain(self, block: int, regions: np.ndarray, slopes: Tensor) -> Tensor:
+        """[ask] by how much, at least, `noise @ slopes` [ask, axis] is more on every path than in the lowest corner.
+
+        The paths go on past a face that was cut. So they are asked both with and without the slopes that lead to one.
+        """
+        half = (self.regions.high[regions, block] - self.regions.low[regions, block]) / 2
+        cuts = torch.from_numpy(self.regions.cuts[regions, block]).to(half.device)
+        down = (-slopes / half).where(half > 0, 0)  # noise = (written - middle) / half
+        to_cut = torch.where(down > 0, cuts[..., 1], cuts[..., 0])
+        twice = np.flatnonzero(to_cut.any(1).cpu().numpy())
+        found = self.shortfall(block, np.append(regions, regions[twice]), torch.cat([down.where(~to_cut, 0), down[twice]]))
+        gain = found[: len(regions)].nan_to_num(0, 0, 0).clamp(min=0)
+        gain[twice] = gain[twice].fmax(found[len(regions) :])
+        return gain
 
     def is_out_of_reach(self) -> BoolArray:
-        """[region] whether no path writes into its last box. What paths write is round, and misses a span's corners.
+        """[region] whether no path writes into one of its boxes. What paths write is round, and misses the corners.
 
         The direction that is tried leaves the span's inner ellipsoid towards the nearest point of the box.
         """
-        regions = self.regions
-        low, high, span = regions.low[:, -1], regions.high[:, -1], regions.span[:, -1]
-        middle, half = span.mean(2), (span[..., 1] - span[..., 0]) / 2
+        low, high, span = self.regions.low, self.regions.high, self.regions.span
+        middle, half = span.mean(3), (span[..., 1] - span[..., 0]) / 2
         away = ((middle.clamp(low, high) - middle) / half).nan_to_num(0, 0, 0)
-        is_out = np.zeros(len(self), bool)
-        if len(rows := np.flatnonzero((away.norm(dim=1) > LEAST_AWAY).cpu().numpy())):
-            direction = (away / half).nan_to_num(0, 0, 0)[rows]
-            nearest = direction * torch.where(direction > 0, low[rows], high[rows])
-            highest = self.highest(rows, (direction[:, None] @ regions.axes[rows, -1])[:, 0])
-            is_out[rows] = (highest < nearest.sum(1) - ROUNDING * nearest.abs().sum(1)).cpu().numpy()
+        is_out, is_far = np.zeros(len(self), bool), (away.norm(dim=2) > LEAST_AWAY).cpu().numpy()
+        for block in range(low.shape[1]):
+            if len(rows := np.flatnonzero(is_far[:, block] & ~is_out)):
+                direction = (away / half)[rows, block].nan_to_num(0, 0, 0)
+                width = (direction.abs() * (high - low)[rows, block]).sum(1)
+                is_out[rows] = (self.shortfall(block, rows, direction) > (1 + ROUNDING) * width).cpu().numpy()
         return is_out
 
 

@@ -142,6 +142,7 @@ class Tables:
     ) -> tuple[np.ndarray, Boxes, list[tuple[int, Split]]]:
         """The rows that are leaves so far and hold words, their boxes, and any new splits."""
         rows = np.flatnonzero(~self.forest.is_split(passage.regions.node) & ~passage.is_empty)
+        rows = rows[~passage[rows].is_out_of_reach()]
         if not len(rows):
             return rows, self.tables[block].boxes[:0], []
         output = self.bounds.last_output(leaves := passage[rows])

@@ -38,9 +38,9 @@ class Level:
 LEVELS = (
     Level(128, 0.15, 1, 16),
     Level(1024, 0.08, 1, 32),
-    Level(8192, 0.05, 1, 256),
-    Level(65_536, 0.03, 2, 512),
-    Level(524_288, 0.02, 2, 1024),
+    Level(8192, 0.04, 2, 128),
+    Level(65_536, 0.02, 3, 256),
+    Level(524_288, 0.01, 4, 256),
 )
 FAILED_LENGTHS = 3  # end a round
 FEW_STAGES = 8  # a failed case with no more is parted into single stages, and a larger one into groups

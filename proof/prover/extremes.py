@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, IntArray, ints
 from cachestate.proof.bounds import Bounds
+from cachestate.proof.margins import box_slopes
 from cachestate.proof.passage import Passage
 from cachestate.proof.prover.splitting import letter_pulls
 from cachestate.question.conditions import Conditions
@@ -23,7 +23,7 @@ def holds_wrong_point(
     The middle is tried. So is the corner that the `slopes` [region, noise] lead down to, once they outweigh the errors.
     """
     network, regions, x = bounds.runner.network, passage.regions, passage.stream(0).centre
-    by_axis = _by_axis(bounds, passage, slopes)
+    by_axis = box_slopes(bounds, passage, slopes[..., None])[..., 0]
     is_linear = by_axis.abs().sum((1, 2)) > LINEAR_SHARE * slopes.abs().sum(1)
     middle, half = (regions.low + regions.high) / 2, (regions.high - regions.low) / 2
     points = torch.stack([middle, middle - half * by_axis.sign() * is_linear[:, None, None]])
@@ -32,17 +32,10 @@ def holds_wrong_point(
     return (conditions.margins(network.unembed(x), state) <= 0).any(0).cpu().numpy()
 
 
-def _by_axis(bounds: Bounds, passage: Passage, slopes: Tensor) -> Tensor:
-    """[region, block, axis] for slopes [region, noise]; 0 for an axis that has no noise of its own."""
-    (_, blocks, width), kept = passage.regions.low.shape, bounds.kept_axes
-    earlier = F.pad(slopes[:, : (blocks - 1) * kept].unflatten(1, (blocks - 1, kept)), (0, width - kept))
-    return torch.cat([earlier, slopes[:, None, (blocks - 1) * kept :][..., :width]], 1).nan_to_num(0, 0, 0)
-
-
 def extreme_words(bounds: Bounds, conditions: Conditions, passage: Passage, slopes: Tensor) -> IntArray:
     """[word, position] for a passage of one region: those whose letters pull furthest down the `slopes` [noise]."""
     question, regions = bounds.runner.question, passage.regions
-    by_axis = (_by_axis(bounds, passage, slopes[None]) / (regions.high - regions.low))[0]
+    by_axis = (box_slopes(bounds, passage, slopes[None, :, None])[..., 0] / (regions.high - regions.low))[0]
     directions = (by_axis.nan_to_num(0, 0, 0)[:, None] @ regions.axes[0])[:, 0]
     positions = int(regions.position[0])
     pulls = [letter_pulls(passage.attention(block), positions)[0][0] @ way for block, way in enumerate(directions)]
