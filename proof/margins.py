@@ -115,11 +115,10 @@ def _by_inequalities(
     least, divisor = forms.bounds()[0], length.bounds()[1]
     slopes = box_slopes(bounds, passage, forms.generators)  # [region, block, axis, inequality]
     most, needed = least + MOST_GAIN * slopes.abs().sum((1, 2)), goal * divisor
-    for block in range(slopes.shape[1]):
-        rows, weak = ((least < needed) & (most >= needed).all(1, keepdim=True)).nonzero().T
-        if len(rows):
-            gain = passage.gain(block, rows.cpu().numpy(), slopes[rows, block, :, weak])
-            least[rows, weak] = (least[rows, weak] + gain).minimum(most[rows, weak])
+    rows, weak = ((least < needed) & (most >= needed).all(1, keepdim=True)).nonzero().T
+    if len(rows):
+        gain = passage.gain(rows.cpu().numpy(), slopes[rows, :, :, weak])
+        least[rows, weak] = (least[rows, weak] + gain).minimum(most[rows, weak])
     least, worst = (least / divisor).min(1)
     return least, forms.generators.take_along_dim(worst[:, None, None], 2)[..., 0]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, FloatArray
 from cachestate.proof.domains.attention import Attention
+from cachestate.proof.domains.levels import highest_together
 from cachestate.proof.domains.zonotope import ROUNDING, Zonotope
 from cachestate.proof.regions import Forest, Regions
 
@@ -58,35 +59,48 @@ class Passage:
     def attention(self, block: int) -> Attention:
         return self.computed.attention[block][self.row]
 
-    def highest(self, block: int, regions: np.ndarray, directions: Tensor) -> Tensor:
-        """[ask] `Attention.highest`, for regions [ask] that each have a direction [ask, axis] in their box's axes."""
+    def shortfalls(self, blocks: Sequence[int], regions: np.ndarray, directions: Tensor) -> Tensor:
+        """[ask, block] by how much, at least, the paths stay below the highest corner of each of those boxes.
+
+        The regions [ask] have directions [ask, block, axis]. For several blocks, one more column is for all together.
+        It is NaN where nothing is known.
+        """
         order = np.argsort(row := self.row[regions], kind="stable")
         rank = np.empty_like(order)
         rank[order] = np.arange(len(row)) - np.searchsorted(row[order], row[order])  # among the asks of its row
         groups, group = np.unique(np.stack([row, rank // LANES]), axis=1, return_inverse=True)
-        table = directions.new_zeros(groups.shape[1], min(rank.max() + 1, LANES), directions.shape[1])
-        table[group.ravel(), rank % LANES] = (directions[:, None] @ self.regions.axes[regions, block])[:, 0]
-        return self.computed.attention[block][groups[0]].highest(table)[group.ravel(), rank % LANES]
+        place, lanes = (group.ravel(), rank % LANES), min(rank.max() + 1, LANES)
+        low, high, axes = (
+            part[regions][:, list(blocks)] for part in (self.regions.low, self.regions.high, self.regions.axes)
+        )
+        table = directions.new_zeros(groups.shape[1], lanes, *directions.shape[1:])
+        table[place] = (directions[:, :, None] @ axes)[:, :, 0]
 
-    def shortfall(self, block: int, regions: np.ndarray, directions: Tensor) -> Tensor:
-        """[ask] by how much, at least, the paths stay below the highest corner of the box. NaN if that is unknown."""
-        corner = directions * self.regions.high[regions, block].where(directions > 0, self.regions.low[regions, block])
-        return corner.sum(1) - ROUNDING * corner.abs().sum(1) - self.highest(block, regions, directions)
+        attention, found = [self.computed.attention[block][groups[0]] for block in blocks], []
+        for rows in attention[-1].in_parts(lanes):
+            levels = [own[rows].along(part) for own, part in zip(attention, table[rows].unbind(2))]
+            together = [highest_together(levels)] if len(blocks) > 1 else []
+            found.append(torch.stack([own.highest() for own in levels] + together, 2))
+        corner = directions * high.where(directions > 0, low)
+        corner = corner.sum(2) - ROUNDING * corner.abs().sum(2)
+        if len(blocks) > 1:
+            corner = torch.cat([corner, corner.sum(1, keepdim=True)], 1)
+        return corner - torch.cat(found)[place]
 
-    def gain(self, block: int, regions: np.ndarray, slopes: Tensor) -> Tensor:
-        """[ask] by how much, at least, `noise @ slopes` [ask, axis] is more on every path than in the lowest corner.
+    def gain(self, regions: np.ndarray, slopes: Tensor) -> Tensor:
+        """[ask] by how much, at least, the sum of noise * slopes [ask, block, axis] passes its least, on every path.
 
         The paths go on past a face that was cut. So they are asked both with and without the slopes that lead to one.
         """
-        half = (self.regions.high[regions, block] - self.regions.low[regions, block]) / 2
-        cuts = torch.from_numpy(self.regions.cuts[regions, block]).to(half.device)
+        half, blocks = (self.regions.high[regions] - self.regions.low[regions]) / 2, slopes.shape[1]
+        cuts = torch.from_numpy(self.regions.cuts[regions]).to(half.device)
         down = (-slopes / half).where(half > 0, 0)  # noise = (written - middle) / half
         to_cut = torch.where(down > 0, cuts[..., 1], cuts[..., 0])
-        twice = np.flatnonzero(to_cut.any(1).cpu().numpy())
-        found = self.shortfall(block, np.append(regions, regions[twice]), torch.cat([down.where(~to_cut, 0), down[twice]]))
-        gain = found[: len(regions)].nan_to_num(0, 0, 0).clamp(min=0)
-        gain[twice] = gain[twice].fmax(found[len(regions) :])
-        return gain
+        twice = np.flatnonzero(to_cut.flatten(1).any(1).cpu().numpy())
+        asks = np.append(regions, regions[twice]), torch.cat([down.where(~to_cut, 0), down[twice]])
+        found = self.shortfalls(range(blocks), *asks).nan_to_num(0, 0, 0).clamp(min=0)
+        found[twice] = found[twice].maximum(found[len(regions) :])
+        return found[: len(regions), :blocks].sum(1).maximum(found[: len(regions), -1])
 
     def is_out_of_reach(self) -> BoolArray:
         """[region] whether no path writes into one of its boxes. What paths write is round, and misses the corners.
@@ -101,7 +115,9 @@ class Passage:
             if len(rows := np.flatnonzero(is_far[:, block] & ~is_out)):
                 direction = (away / half)[rows, block].nan_to_num(0, 0, 0)
                 width = (direction.abs() * (high - low)[rows, block]).sum(1)
-                is_out[rows] = (self.shortfall(block, rows, direction) > (1 + ROUNDING) * width).cpu().numpy()
+                is_out[rows] = (
+                    (self.shortfalls([block], rows, direction[:, None])[:, 0] > (1 + ROUNDING) * width).cpu().numpy()
+                )
         return is_out
 
 

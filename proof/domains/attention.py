@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from cachestate.base.arrays import BoolArray
+from cachestate.proof.domains.levels import Levels
 from cachestate.proof.domains.paths import Terms
 from cachestate.proof.domains.zonotope import LARGEST, ROUNDING, Zonotope
 from cachestate.proof.trellis import Trellis
@@ -158,11 +159,14 @@ class Attention:
 
         It is NaN where nothing is known.
         """
-        step = max(VALUE_FLOATS // (len(self.out) * self.odds.shape[1] * directions.shape[1]), 1)
-        if len(directions) > step:
-            parts = np.array_split(np.arange(len(directions)), -(-len(directions) // step))
-            return torch.cat([self[rows].highest(directions[rows[0] : rows[-1] + 1]) for rows in parts])
+        return torch.cat([self[rows].along(directions[rows]).highest() for rows in self.in_parts(directions.shape[1])])
 
+    def in_parts(self, directions: int) -> list[np.ndarray]:
+        """The rows, in groups whose values along so many directions can be held at once."""
+        step = max(VALUE_FLOATS // (len(self.out) * self.odds.shape[1] * directions), 1)
+        return np.array_split(np.arange(len(self.position)), -(-len(self.position) // step))
+
+    def along(self, directions: Tensor) -> Levels:
         along = self.out[:, None] @ directions.mT  # [head, row, d_head, direction]
         both, table = torch.cat([along, along.abs()], 2), torch.cat([self.boxes.value, self.boxes.value_radius], 2)
         values = along.new_empty(*along.shape[:2], table.shape[1], along.shape[3])
@@ -179,10 +183,9 @@ class Attention:
         terms = Terms(self.table.trellis, self.table.entry, self.usable, self.position, self.least, self.most, values)
         usual = (self.usual[:, :, None] @ along)[:, :, 0]
         levels = self._levels(terms, own, usual, pad, np.flatnonzero(is_bounded.cpu().numpy()))
-        bound = (levels + pad).sum(0)
-        if len(levels) > 1:
-            bound = bound + self._together(terms, own, levels + pad).clamp(max=0) + pad.sum(0)
-        return bound.where(is_bounded[:, None], torch.nan)
+        gap = own - levels - pad
+        own_term = (torch.where(gap > 0, self.most[..., -1:], self.least[..., -1:]) * gap).sum(0)
+        return Levels(terms, own_term, levels + pad, pad.sum(0).where(is_bounded[:, None], torch.nan))
 
     def _levels(self, terms: Terms, own: Tensor, usual: Tensor, pad: Tensor, rows: np.ndarray) -> Tensor:
         """[head, row, direction] levels that no path's ratio passes by more than the pad."""
@@ -203,17 +206,6 @@ class Attention:
             is_open = lifts.any(1).cpu().numpy()
             heads, rows, is_first = heads[is_open], rows[is_open], False
         return levels
-
-    def _together(self, terms: Terms, own: Tensor, levels: Tensor) -> Tensor:
-        """[row, direction] how far, at least, the heads fall short of their levels on one and the same path.
-
-        A head writes level + sum(w (v - level)) / sum(w). The upper sum is negative and the lower is at most 1, so
-        that is at most level + sum(w (v - level)), and such sums can be added over the heads.
-        """
-        rows = np.arange(own.shape[1])
-        sums = terms.best(np.tile(np.arange(len(own)), (len(rows), 1)), rows, levels.transpose(0, 1))[0]
-        gap = own - levels
-        return sums + (torch.where(gap > 0, self.most[..., -1:], self.least[..., -1:]) * gap).sum(0)
 
 
 def _scores(query: Zonotope, boxes: Boxes, own: Boxes, added: Tensor, odds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
