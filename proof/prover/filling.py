@@ -117,7 +117,11 @@ class Refiner:
         if not len(rows):
             return []
         splits = splitting.choose(
-            self.tables.bounds, pieces.passage[rows], pieces.output[rows], np.zeros(len(rows), bool)
+            self.tables.bounds,
+            pieces.passage[rows],
+            pieces.output[rows],
+            np.zeros(len(rows), bool),
+            splitting.PIECE_HALVING,
         )
         return [(node, split) for node, split in zip(regions.node[rows].tolist(), splits) if split is not None]
 

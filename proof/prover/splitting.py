@@ -17,17 +17,21 @@ from cachestate.proof.regions import Halving, Parting, Split
 PARTING_GAIN = 1.5  # parting by letters also drops corners that no word reaches, which halving keeps
 NEEDED_GAIN = 4  # and where such a corner breaks the conditions, that is worth more
 WILD = 1.0  # of its length: an output with a larger error says nothing of what comes after it
-# Halving the last box needs no new attention, and so is several times cheaper. The other splits had best come first.
-LAST_BOX_UNCUT, LAST_BOX_CUT = 0.7, 1.7
+
+# Factors on the gain of halving the last box. For a piece that is cheap, since it needs no new attention.
+# For a case the other splits had best come first, since the paths then rule out most of the box.
+PIECE_HALVING, CASE_HALVING = 1.2, 0.4
 
 
-def choose(bounds: Bounds, passage: Passage, output: Zonotope, has_corner: BoolArray) -> list[Split | None]:
+def choose(
+    bounds: Bounds, passage: Passage, output: Zonotope, has_corner: BoolArray, last_box: float
+) -> list[Split | None]:
     """None where no split can help. `output` is the last block's; `has_corner` [region] if one is wrong."""
     regions = passage.regions
     half = ((regions.high - regions.low) / 2).nan_to_num(0, 0, 0)  # [region, block, axis]
     effects = _effects(passage, output, half, bounds.kept_axes)
     halving_gains = effects / 2
-    halving_gains[:, -1] *= bounds.there(np.where(regions.is_cut[:, -1].any(1), LAST_BOX_CUT, LAST_BOX_UNCUT))[:, None]
+    halving_gains[:, -1] *= last_box
     halving_gain, best = halving_gains.flatten(1).max(1)
     splits: list[Split | None] = [
         Halving(*divmod(axis, half.shape[2])) if gain > 0 else None
