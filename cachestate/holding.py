@@ -34,6 +34,7 @@ OFFERED_PROOF_SHARE = 0.5  # one that nobody asked for must leave the stream as 
 RETRIAL_SHARE = 0.5  # for the tree, where the cascade's margin is too thin to prove anything
 FIRST_STREAM_SHARE = 0.05  # a flaw among short words is found here, and then no later stage has anything to do
 SEARCH_SHARE = 0.4  # it mostly ends sooner, when it has stopped gaining
+SHORT_SEARCH_SHARE = 0.15  # before a wanted proof that goes well, and meets the closest calls by itself
 STREAM_SHARE = 0.9  # the rest is for confirming its word, and writing the answer
 
 
@@ -103,10 +104,12 @@ class Holder:
         # A stream's evidence goes in front: of all the wrong words of its length, it has the first.
         stream = Streaming(self.scout, survey, automaton, subject.detailed, self.provable_length(subject), self.crew)
         found[:0] = self.streamed(subject, stream, found, 0, wants_proof, budget.part(FIRST_STREAM_SHARE))
-        proving, tried = self.proving(subject, found), self.standing(found).exact_length
+        proving = self.proving(subject, found)
         found += self.bounded(subject, proving, found, budget.part(FIRST_PROOF_SHARE))
-        found += self.searched(subject, found, budget.part(SEARCH_SHARE))
-        if proving is not None and proving.is_promising(tried):
+        is_promising = proving is not None and proving.is_promising
+        share = SHORT_SEARCH_SHARE if is_promising and wants_proof else SEARCH_SHARE
+        found += self.searched(subject, found, budget.part(share))
+        if is_promising:
             share = WANTED_PROOF_SHARE if wants_proof else OFFERED_PROOF_SHARE
             found += self.bounded(subject, proving, found, budget.part(share))
         found[:0] = self.streamed(subject, stream, found, 1, wants_proof, budget.part(STREAM_SHARE))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.proof.bounds import Bounds
+from cachestate.proof.corners import gain, is_out_of_reach
 from cachestate.proof.domains.layers import logits_of, logits_times_length
 from cachestate.proof.domains.ratios import last_steps
 from cachestate.proof.domains.zonotope import Zonotope
@@ -21,7 +22,7 @@ from cachestate.question.readout import Support
 from cachestate.transformer.block import Affine
 
 FEW_TOKENS = 4096  # in all words of a region, which are then run for the work of a few regions
-MOST_GAIN = 3  # times what a bound loses to the last box: the paths are not asked if even that would be too little
+MOST_GAIN = 3  # times what a bound loses to the boxes: the paths are not asked if even that would be too little
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def margins_of(
         )
     found = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
     short = np.flatnonzero(~(found >= goal))
-    found[short[passage[short].is_out_of_reach()]] = np.inf
+    found[short[is_out_of_reach(passage[short])]] = np.inf
     run = np.flatnonzero(has_few_words(passage) & ~(found >= goal))
     for position in np.unique(passage.regions.position[run]):
         rows = run[passage.regions.position[run] == position]
@@ -117,8 +118,8 @@ def _by_inequalities(
     most, needed = least + MOST_GAIN * slopes.abs().sum((1, 2)), goal * divisor
     rows, weak = ((least < needed) & (most >= needed).all(1, keepdim=True)).nonzero().T
     if len(rows):
-        gain = passage.gain(rows.cpu().numpy(), slopes[rows, :, :, weak])
-        least[rows, weak] = (least[rows, weak] + gain).minimum(most[rows, weak])
+        gained = gain(passage[rows.cpu().numpy()], slopes[rows, :, :, weak])
+        least[rows, weak] = (least[rows, weak] + gained).minimum(most[rows, weak])
     least, worst = (least / divisor).min(1)
     return least, forms.generators.take_along_dim(worst[:, None, None], 2)[..., 0]
 

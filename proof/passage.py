@@ -6,17 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, FloatArray
 from cachestate.proof.domains.attention import Attention
-from cachestate.proof.domains.levels import highest_together
-from cachestate.proof.domains.zonotope import ROUNDING, Zonotope
+from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.regions import Forest, Regions
 
-LANES = 16  # directions of one row that are asked together
-LEAST_AWAY = 0.6  # of the span, from its middle: a box that is nearer is hardly ever out of reach
 LEAST_SHARING = 32  # regions. Fewer are better put in a new batch with others than bounded alone.
 
 
@@ -58,67 +53,6 @@ class Passage:
 
     def attention(self, block: int) -> Attention:
         return self.computed.attention[block][self.row]
-
-    def shortfalls(self, blocks: Sequence[int], regions: np.ndarray, directions: Tensor) -> Tensor:
-        """[ask, block] by how much, at least, the paths stay below the highest corner of each of those boxes.
-
-        The regions [ask] have directions [ask, block, axis]. For several blocks, one more column is for all together.
-        It is NaN where nothing is known.
-        """
-        order = np.argsort(row := self.row[regions], kind="stable")
-        rank = np.empty_like(order)
-        rank[order] = np.arange(len(row)) - np.searchsorted(row[order], row[order])  # among the asks of its row
-        groups, group = np.unique(np.stack([row, rank // LANES]), axis=1, return_inverse=True)
-        place, lanes = (group.ravel(), rank % LANES), min(rank.max() + 1, LANES)
-        low, high, axes = (
-            part[regions][:, list(blocks)] for part in (self.regions.low, self.regions.high, self.regions.axes)
-        )
-        table = directions.new_zeros(groups.shape[1], lanes, *directions.shape[1:])
-        table[place] = (directions[:, :, None] @ axes)[:, :, 0]
-
-        attention, found = [self.computed.attention[block][groups[0]] for block in blocks], []
-        for rows in attention[-1].in_parts(lanes):
-            levels = [own[rows].along(part) for own, part in zip(attention, table[rows].unbind(2))]
-            together = [highest_together(levels)] if len(blocks) > 1 else []
-            found.append(torch.stack([own.highest() for own in levels] + together, 2))
-        corner = directions * high.where(directions > 0, low)
-        corner = corner.sum(2) - ROUNDING * corner.abs().sum(2)
-        if len(blocks) > 1:
-            corner = torch.cat([corner, corner.sum(1, keepdim=True)], 1)
-        return corner - torch.cat(found)[place]
-
-    def gain(self, regions: np.ndarray, slopes: Tensor) -> Tensor:
-        """[ask] by how much, at least, the sum of noise * slopes [ask, block, axis] passes its least, on every path.
-
-        The paths go on past a face that was cut. So they are asked both with and without the slopes that lead to one.
-        """
-        half, blocks = (self.regions.high[regions] - self.regions.low[regions]) / 2, slopes.shape[1]
-        cuts = torch.from_numpy(self.regions.cuts[regions]).to(half.device)
-        down = (-slopes / half).where(half > 0, 0)  # noise = (written - middle) / half
-        to_cut = torch.where(down > 0, cuts[..., 1], cuts[..., 0])
-        twice = np.flatnonzero(to_cut.flatten(1).any(1).cpu().numpy())
-        asks = np.append(regions, regions[twice]), torch.cat([down.where(~to_cut, 0), down[twice]])
-        found = self.shortfalls(range(blocks), *asks).nan_to_num(0, 0, 0).clamp(min=0)
-        found[twice] = found[twice].maximum(found[len(regions) :])
-        return found[: len(regions), :blocks].sum(1).maximum(found[: len(regions), -1])
-
-    def is_out_of_reach(self) -> BoolArray:
-        """[region] whether no path writes into one of its boxes. What paths write is round, and misses the corners.
-
-        The direction that is tried leaves the span's inner ellipsoid towards the nearest point of the box.
-        """
-        low, high, span = self.regions.low, self.regions.high, self.regions.span
-        middle, half = span.mean(3), (span[..., 1] - span[..., 0]) / 2
-        away = ((middle.clamp(low, high) - middle) / half).nan_to_num(0, 0, 0)
-        is_out, is_far = np.zeros(len(self), bool), (away.norm(dim=2) > LEAST_AWAY).cpu().numpy()
-        for block in range(low.shape[1]):
-            if len(rows := np.flatnonzero(is_far[:, block] & ~is_out)):
-                direction = (away / half)[rows, block].nan_to_num(0, 0, 0)
-                width = (direction.abs() * (high - low)[rows, block]).sum(1)
-                is_out[rows] = (
-                    (self.shortfalls([block], rows, direction[:, None])[:, 0] > (1 + ROUNDING) * width).cpu().numpy()
-                )
-        return is_out
 
 
 Batch = Regions | Passage

@@ -20,6 +20,7 @@ from cachestate.base.arrays import FloatArray
 from cachestate.base.budget import Budget, Late
 from cachestate.proof.batches import answers, batch_size
 from cachestate.proof.bounds import Bounds
+from cachestate.proof.corners import is_out_of_reach
 from cachestate.proof.domains.attention import Boxes, Table
 from cachestate.proof.domains.layers import Frame, Heads, orthonormal
 from cachestate.proof.domains.zonotope import Zonotope
@@ -142,7 +143,7 @@ class Tables:
     ) -> tuple[np.ndarray, Boxes, list[tuple[int, Split]]]:
         """The rows that are leaves so far and hold words, their boxes, and any new splits."""
         rows = np.flatnonzero(~self.forest.is_split(passage.regions.node) & ~passage.is_empty)
-        rows = rows[~passage[rows].is_out_of_reach()]
+        rows = rows[~is_out_of_reach(passage[rows])]
         if not len(rows):
             return rows, self.tables[block].boxes[:0], []
         output = self.bounds.last_output(leaves := passage[rows])

@@ -159,12 +159,13 @@ class Attention:
 
         It is NaN where nothing is known.
         """
-        return torch.cat([self[rows].along(directions[rows]).highest() for rows in self.in_parts(directions.shape[1])])
+        parts = self.in_parts(*directions.shape[:2])
+        return torch.cat([self[rows].along(directions[rows]).highest() for rows in parts])
 
-    def in_parts(self, directions: int) -> list[np.ndarray]:
-        """The rows, in groups whose values along so many directions can be held at once."""
+    def in_parts(self, rows: int, directions: int) -> list[np.ndarray]:
+        """The numbers below `rows`, in groups whose values along so many directions can be held at once."""
         step = max(VALUE_FLOATS // (len(self.out) * self.odds.shape[1] * directions), 1)
-        return np.array_split(np.arange(len(self.position)), -(-len(self.position) // step))
+        return np.array_split(np.arange(rows), -(-rows // step))
 
     def along(self, directions: Tensor) -> Levels:
         along = self.out[:, None] @ directions.mT  # [head, row, d_head, direction]

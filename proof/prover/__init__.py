@@ -43,6 +43,7 @@ LEVELS = (
     Level(524_288, 0.01, 4, 256),
 )
 FAILED_LENGTHS = 3  # end a round
+COARSE_ROUNDS = 2  # take seconds, and a failure in them is no sign that the bounds are too loose
 FEW_STAGES = 8  # a failed case with no more is parted into single stages, and a larger one into groups
 LEAST_REGIONS = 50  # a budget that cannot pay for so many is not begun on
 
@@ -156,8 +157,7 @@ class Prover:
         return {length: least for length, least in self.least_with_sweep().items() if length not in unproved}
 
     def loose(self) -> dict[int, str]:
-        """The first round's tables are too coarse for a failure there to mean anything."""
-        if (sweep := self.sweep) is None or not self.rounds:
+        if (sweep := self.sweep) is None or len(self.rounds) < COARSE_ROUNDS:
             return {}
         is_loose = sweep.has_failed & (sweep.is_loose | (len(self.rounds) + 1 == len(LEVELS)))
         return {length: self.reasons.get(length, LOOSE_BOUND) for length in sweep.lengths[is_loose].tolist()}

@@ -18,15 +18,18 @@ PARTING_GAIN = 1.5  # parting by letters also drops corners that no word reaches
 NEEDED_GAIN = 4  # and where such a corner breaks the conditions, that is worth more
 WILD = 1.0  # of its length: an output with a larger error says nothing of what comes after it
 
-# Factors on the gain of halving the last box. For a piece that is cheap, since it needs no new attention.
-# For a case the other splits had best come first, since the paths then rule out most of the box.
-PIECE_HALVING, CASE_HALVING = 1.2, 0.4
+# Factors on the gain of halving the last box. Other splits had best come first, since a cut fixes the box's axes.
+# That holds the more for a case, where the paths then rule out most of the box.
+PIECE_HALVING, CASE_HALVING = 0.7, 0.4
 
 
 def choose(
     bounds: Bounds, passage: Passage, output: Zonotope, has_corner: BoolArray, last_box: float
 ) -> list[Split | None]:
-    """None where no split can help. `output` is the last block's; `has_corner` [region] if one is wrong."""
+    """None where no split can help. `output` is the last block's; `has_corner` [region] if one is wrong.
+
+    `last_box` is a factor on the gain of halving that box.
+    """
     regions = passage.regions
     half = ((regions.high - regions.low) / 2).nan_to_num(0, 0, 0)  # [region, block, axis]
     effects = _effects(passage, output, half, bounds.kept_axes)
