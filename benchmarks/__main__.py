@@ -18,6 +18,8 @@ NAMES = (
     "black_box",
     "trained",
     "search",
+    "proofs",
+    "soundness",
     "budget",
     "sweep",
     "findings",

@@ -22,9 +22,9 @@ PRODUCTS = 50  # take about as long as a walk, so that a burst of the machine co
 TURNS = 3  # that the rivals take in turn; each is given its best
 
 
-def untrained(width: int, length: int, blocks: int = 2) -> tuple[cs.Transformer, cs.Automaton]:
+def untrained(width: int, length: int, blocks: int = 2, heads: int = 4) -> tuple[cs.Transformer, cs.Automaton]:
     """A model on two symbols with one label for all words, so that none ends a walk; and its automaton."""
-    model = cs.train("zoo:parity", width=width, blocks=blocks, max_length=length, steps=0)
+    model = cs.train("zoo:parity", width=width, blocks=blocks, heads=heads, max_length=length, steps=0)
     weights = model.weights | {"unembed.b_U": torch.tensor([0.0, 100.0])}
     return cs.Transformer.from_weights(model.config, weights), cs.Automaton("01", [[0, 0]], model.config["outputs"][1:])
 

@@ -26,6 +26,7 @@ GPU_GAIN = 8  # times as many regions in a batch, which are taken to need the sa
 WORK_PER_BLOCK, WORK_PER_REGION = 1e8, 3e6  # for a batch, and for a region in a block
 WORK_PER_WEIGHT = 3  # for each axis of a box
 WORK_PER_EDGE, WORK_PER_ENTRY = 100, 50  # for each head, and each axis
+WORK_PER_CORNER = 1500  # for each head and entry of a region's last block, whose corners may be asked about
 
 
 def region_work(network: Network) -> float:
@@ -86,6 +87,8 @@ def _work(bounds: Bounds, passage: Passage, settled: np.ndarray | None) -> float
     """Of a passage and of what is usually done with it. It is new unless `settled` [region], from before, is None."""
     blocks, width = (1 if settled is None else len(passage.computed.streams)), passage.regions.low.shape[2]
     work = len(passage) * blocks * region_work(bounds.runner.network)
+    last = passage.computed.attention[-1]
+    work += len(passage) * WORK_PER_CORNER * len(last.out) * last.odds.shape[1]
     if settled is not None:
         for block, attention in enumerate(passage.computed.attention):
             steps = WORK_PER_EDGE * attention.usable[settled <= block].sum() + WORK_PER_ENTRY * attention.odds.numel()

@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from makers import runner_for, varied
+from makers import runner_for, varied, with_a_planted_flaw
 
 from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import ints
 from cachestate.proof.checker.first_version.reads import Entries, Reads
 from cachestate.proof.checker.first_version.sets import FirstZonotope
 from cachestate.proof.domains.layers import block_output
+from cachestate.proof.domains.ratios import last_steps
 from cachestate.proof.domains.zonotope import Zonotope, curvature
 from cachestate.transformer.block import HEAD_ACTIVATIONS as ACTIVATIONS
 from cachestate.transformer.block import Affine, Norm
@@ -130,6 +131,25 @@ def test_an_ellipsoid_holds_the_noises_that_it_replaces(scale):
         rest = drawn.points - reduced.centre - torch.einsum("psn,snd->psd", drawn.noise[..., :2], reduced.generators)
         turn = torch.linalg.solve(reduced.balls[0].mT, rest[..., None])[..., 0].norm(dim=2)
         assert 0.2 < turn.max() <= 1
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_a_product_with_one_number(scale):
+    for seed, kind in itertools.product(range(4), KINDS[:2]):
+        drawn, affine = Drawn(seed, scale, kind=kind), Affine(normal(WIDTH, 1), normal(1))
+        drawn.holds(drawn.set.times(drawn.set.mapped(affine)), drawn.points * affine(drawn.points))
+
+
+def test_ratios_hold_the_logits_of_a_last_block():
+    for seed in range(60):
+        model, options, _, _ = with_a_planted_flaw(seed, 1, length=2)
+        network = runner_for(model, **options).network
+        if (block := network.blocks[0]).gate is None:
+            drawn, own = Drawn(seed, width=len(block.out.weight)), normal(SETS, len(block.out.bias))
+            low, high = last_steps(network, Zonotope.point(own), drawn.set.mapped(block.out))[1]._range()
+            logits = network.unembed(block.finish(own.expand(POINTS, -1, -1), drawn.points))
+            assert not ((logits < low) | (logits > high)).any()
+            assert ((high - low)[0] < 0.02).all() and low.isfinite().all(1).sum() >= SETS // 2
 
 
 def test_a_whole_block():

@@ -19,6 +19,7 @@ from cachestate.base.budget import Budget
 from cachestate.base.pools import evaluating
 from cachestate.certifying import written
 from cachestate.holding import Subject
+from cachestate.proof.corners import is_out_of_reach, shortfalls
 from cachestate.proof.domains.paths import Terms
 from cachestate.proof.prover import Prover
 from cachestate.proof.prover.filling import Refiner, usual_blocks
@@ -126,6 +127,51 @@ def test_tables_and_boxes_hold_what_every_word_computes(seed, device):
                 in_keys = (key[word, :, place, None] - boxes.key).abs() <= boxes.key_radius
                 in_values = (value[word, :, place, None] - boxes.value).abs() <= boxes.value_radius
                 assert (in_keys & in_values).all(2).all(0).any()
+
+
+def written_by_heads(network, tokens):
+    """[word, block, d_model] at the last position, without the bias."""
+    streams, places, found = [], torch.arange(tokens.shape[1]), []
+    network.run(tokens, residuals=streams)
+    sees = torch.ones(len(places), len(places), dtype=torch.bool).tril()
+    for block, x in zip(network.blocks, streams):
+        found.append(
+            block.attend(*block.project(x, places), block.mask(sees, places, places))[:, -1] @ block.out.weight
+        )
+    return torch.stack(found, 1)
+
+
+def test_corners_are_cut_only_where_no_word_writes():
+    asks, tighter_together, dropped = 64, 0, 0
+    for seed in range(16):
+        model, options, _, _ = with_a_planted_flaw(seed, blocks := 2 + seed % 2)
+        runner, moves, rng = runner_for(model, **options), random_moves(seed), np.random.default_rng(seed)
+        positions = runner.question.tokens_in(6)
+        with evaluating():
+            usual = usual_blocks(runner, moves, 6)
+            tables = Tables(runner, moves, Grain(6, 1, seed % 3), [own.frame for own in usual])
+            tables.extend(positions, Budget(), Refiner(tables, usual, 0.1))
+            paths = np.array(paths_of(tables.trellis, positions))
+            paths = paths[paths[:, -1] == paths[0, -1]]
+            passage = tables.bounds.passage(tables.regions_of(tables.trellis, paths[:1, -1], blocks))[
+                np.zeros(asks, int)
+            ]
+        regions, tokens = passage.regions, torch.from_numpy(tables.trellis.edges.token[paths])
+        points = (regions.axes[0] @ written_by_heads(runner.network, tokens)[..., None])[..., 0]  # [word, block, axis]
+        directions = torch.from_numpy(rng.normal(size=regions.low.shape))
+        corners = directions * regions.high.where(directions > 0, regions.low)
+        below = (corners - directions * points[:, None]).sum(3)  # [word, ask, block]
+        found = shortfalls(passage, range(blocks), directions)
+        assert not (found[:, :-1] > below).any() and not (found[:, -1] > below.sum(2)).any()
+        tighter_together += (found[:, -1] > found[:, :-1].sum(1) + 1e-6).sum()
+
+        is_upper = torch.from_numpy(rng.random(regions.low.shape) < 0.5)  # the outer third of the two longest axes
+        step = (regions.high - regions.low) * 2 / 3 * (torch.arange(regions.low.shape[2]) < 2)
+        regions.low.add_(step * is_upper), regions.high.sub_(step * ~is_upper)
+        has_word = ((regions.low <= points[:, None]) & (points[:, None] <= regions.high)).all(3).any(0).all(1).numpy()
+        assert not (is_out_of_reach(passage) & has_word).any()
+        dropped += is_out_of_reach(passage).sum()
+    assert tighter_together > 50 and dropped > 50
 
 
 def proved(seed, blocks, device="cpu"):

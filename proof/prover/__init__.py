@@ -30,7 +30,7 @@ from cachestate.question.runner import Reference
 class Level:
     effort: int  # regions for a case
     tolerance: float  # of a piece, as `Refiner` has it
-    cell_depth: int
+    cell_depth: int  # without a window, which parts the cells better
     edges: int  # at one position, at most, for the sake of a longer window
 
 
@@ -120,7 +120,8 @@ class Prover:
         moves, frames = self.conditions.moves, [usual.frame for usual in self.usual]
         tables = Tables(self.runner, moves, Grain(cases[-1].length, 1, 0), frames)
         if frames:
-            grain = replace(tables.grain, window=best_window(tables, moves, level.edges), cell_depth=level.cell_depth)
+            window = best_window(tables, moves, level.edges)
+            grain = replace(tables.grain, window=window, cell_depth=level.cell_depth if window == 1 else 1)
             tables = Tables(self.runner, moves, grain, frames)
         return Sweep(tables, Refiner(tables, self.usual, level.tolerance), self.conditions, cases, level.effort)
 

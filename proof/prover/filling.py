@@ -27,7 +27,7 @@ FRAME_AXES, FRAME_DECIMALS = 12, 4  # are fitted and stored, which keeps a certi
 EDGE_POWER = 0.25  # a longer window is worth it if the boxes narrow by more than this power of its edges
 WINDOW_SAMPLE = 48  # edges whose boxes are measured
 MAX_DEPTH = 24  # of a piece; one that is still loose there stays so
-FAR = 8  # times the tolerance: to halve a piece that is worse would take many steps in many axes, so letters come first
+FAR = 1.0  # a piece with a larger error would have to be halved often and along many axes, so letters come first
 CELL_SIZE = 2  # times the tolerance: a smaller piece is not split to make cells
 
 
@@ -117,7 +117,7 @@ class Refiner:
         rows = np.flatnonzero(is_loose | is_large)
         if not len(rows):
             return []
-        passage, is_far = pieces.passage[rows], ~(error[rows] < FAR * self.tolerance)
+        passage, is_far = pieces.passage[rows], ~(error[rows] < FAR)
         splits = splitting.choose(self.tables.bounds, passage, pieces.output[rows], is_far, splitting.PIECE_HALVING)
         return [(node, split) for node, split in zip(regions.node[rows].tolist(), splits) if split is not None]
 

@@ -23,6 +23,7 @@ from cachestate.question.conditions import Conditions
 from cachestate.question.readout import NEAR_TIE
 
 LENGTHS_AHEAD = 6  # are begun together: easy ones then share batches, and little is lost on those past a hard one
+PATIENT_EFFORT = 4096  # from here on a case may cost as much as the tables did, since finer ones would cost more
 PROBED = 2  # regions of a batch that hold a wrong point have their extreme words run
 MAX_DEPTH = 200  # a region that deep holds a near tie, or its bounds do not narrow
 
@@ -124,7 +125,8 @@ class Sweep:
 
         is_stuck = np.array([split is None for split in answer.splits], bool) | (regions.depth[rows] >= MAX_DEPTH)
         self.has_failed[regions.root[rows[is_stuck]]] = self.is_loose[regions.root[rows[is_stuck]]] = True
-        self.has_failed |= self.spent + self.waiting > self.effort
+        pieces = len(self.tables.forest.splits) if self.effort >= PATIENT_EFFORT else 0
+        self.has_failed |= self.spent + self.waiting > max(self.effort, pieces)
         for node, split in zip(regions.node[rows].tolist(), answer.splits):
             if split is not None:
                 self.forest.split(node, split)

@@ -1,0 +1,153 @@
+"""Trained models proved by bounds: how far and how soon, beside trying every word. Draws docs/proofs.svg."""
+
+import json
+import time
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+from bench_trained import gpt2_folder
+from bench_tree import untrained
+from harness import ROOT, SHARED, header, isolated, row, runner_for, timed, warm_up
+
+import cachestate as cs
+from cachestate.automata.paths import live_moves
+from cachestate.automata.ranking import words_by_end
+from cachestate.base.budget import Budget
+from cachestate.base.crew import Alone
+from cachestate.base.pools import evaluating
+from cachestate.extractor.tree.stream import Stream
+from cachestate.plots import BLUE, ORANGE, save_figure
+from cachestate.proof.cases import cases_of
+from cachestate.proof.prover import Prover
+from cachestate.proof.trellis import Trellis
+from cachestate.question.conditions import conditions_of
+from cachestate.question.evidence import Proved
+from cachestate.question.fast.scout import Scout
+
+CAPS = {  # --seconds
+    "example": 180,
+    "deep/evenpairs": 180,
+    "deep/no000": 180,
+    "deep/no000_three_blocks": 600,
+    "deep/no0110": 600,
+    "huang/tomita4": 600,
+    "arena/cumsum": 60,
+    "taysir": 300,
+}
+DRAWN = "deep/evenpairs", "deep/no000", "deep/no000_three_blocks", "deep/no0110"
+LONGEST_WALK = 15  # seconds. Longer walks are reckoned from the last, by their numbers of words.
+LONGEST_CHECK = 10**7  # words, in a certificate by enumeration that is checked here
+WIDE, WIDE_LENGTH = 256, 20
+
+
+def checkpoint(name: str) -> tuple[cs.Transformer, cs.Automaton, dict]:
+    if name == "example":
+        return cs.load_model(ROOT / "examples/two_blocks.pt"), cs.load_automaton("zoo:tomita4"), {}
+    if name.startswith(("deep", "huang")):
+        path, truth, options = gpt2_folder(name)
+        return cs.load_model(path), truth, options
+    folder = SHARED / "models" / name
+    options = {"vocab": json.loads((folder / "vocab.json").read_text())}
+    if name == "taysir":
+        options |= {"prompt": ["<cls>", "<start>"], "suffix": ["<end>"], "outputs": ["reject", "accept"]}
+    else:
+        options |= {"outputs": ["neg", "zero", "pos"]}
+    path = folder / ("model.pth" if name == "taysir" else "cumsum_model.pt")
+    return cs.load_model(path), cs.load_automaton(folder / "truth.json"), options | {"max_length": 20}
+
+
+def proof(name: str) -> tuple[list, dict[int, float]]:
+    """A row, and the second of the run at which bounds had proved each length."""
+    warm_up()
+    (model, truth, options), step, reached = checkpoint(name), Prover.step, {}
+
+    def noting(prover: Prover, *arguments: object) -> bool:
+        goes_on = step(prover, *arguments)
+        reached.setdefault(Proved("", {0: 1.0} | prover.margins()).length, time.perf_counter() - started)
+        return goes_on
+
+    with patch.object(Prover, "step", noting):
+        started = time.perf_counter()
+        result, seconds = timed(lambda: cs.extract(model, expect=truth, certify=True, seconds=CAPS[name], **options))
+    verdict, certificate = result.expect, result.certificate
+    lengths = result.report["expect"]["certification"]["lengths"]
+    why = next((own["reason"] for own in lengths if own["status"] == "open"), "-")
+    checking: object = "-"
+    if certificate["method"] == "bounds" or len(truth.alphabet) ** certificate["length"] <= LONGEST_CHECK:
+        checked, checking = timed(lambda: cs.check(model, certificate))
+        assert checked.ok, checked.message
+    wrong = len(verdict.counterexample) if verdict.counterexample else "-"
+    cells = [result.report["max_length"], max(reached, default=0), verdict.certified_length, why, wrong]
+    return [*cells, seconds, checking], reached
+
+
+def walks(name: str) -> tuple[dict[int, float], int]:
+    """The seconds that trying every word takes to each length, and the last length at which that was measured."""
+    warm_up()
+    model, truth, options = checkpoint(name)
+    scout, moves, seconds = Scout(runner_for(model, **options)), live_moves(truth, "dead"), {}
+    words = words_by_end(moves, options["max_length"], np.inf).sum(1)
+
+    def walk(length: int) -> None:
+        Stream(scout, truth, moves, [float("inf")], Alone()).advance(length, 0, Budget(1e15))
+
+    with evaluating():
+        for length in range(12, options["max_length"]):
+            seconds[length] = timed(partial(walk, length), 2)[1]
+            if seconds[length] > LONGEST_WALK:
+                break
+    reckoned = {longer: seconds[length] * words[longer] / words[length] for longer in range(length, len(words))}
+    return seconds | reckoned, length
+
+
+def wide_case() -> list:
+    """A constant label, with a margin that one region for each case can prove."""
+    model, constant = untrained(WIDE, WIDE_LENGTH, blocks=1, heads=2)
+    runner = runner_for(model)
+    conditions = conditions_of(runner.question, constant)
+    trellis = Trellis.of(runner.question, conditions.moves, WIDE_LENGTH)
+    cases = sum(len(cases_of(runner.question, conditions, trellis, size + 1)) for size in range(WIDE_LENGTH))
+    with evaluating():
+        found, seconds = timed(lambda: Prover(runner, conditions, WIDE_LENGTH).advance(WIDE_LENGTH, Budget()), 2)
+    return [WIDE, runner.network.blocks[0].heads, cases, len(found.margins), seconds / cases]
+
+
+def draw(bounds: dict[str, dict[int, float]], tried: dict[str, tuple[dict[int, float], int]]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 5), layout="constrained")
+    panels = figure.subplots(2, 2, sharex=True, sharey=True)
+    for panel, name in zip(panels.flat, DRAWN):
+        (seconds, measured), proved = tried[name], bounds[name]
+        panel.step(list(proved.values()), list(proved), where="post", color=BLUE, label="bounds, within a whole run")
+        panel.plot(max(proved.values()), max(proved), "o", color=BLUE, markersize=4)
+        lengths, times = np.array(list(seconds)), np.array(list(seconds.values()))
+        panel.plot(times[lengths <= measured], lengths[lengths <= measured], color=ORANGE, label="trying every word")
+        panel.plot(
+            times[lengths >= measured], lengths[lengths >= measured], ":", color=ORANGE, label="the same, reckoned"
+        )
+        panel.set(title=name.removeprefix("deep/"), xscale="log", xlim=(1, 600), ylim=(0, 66))
+        panel.set_xticks([1, 10, 100, 600], ["1", "10", "100", "600"])
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.supylabel("every word is right up to this length", fontsize="medium")
+    for panel in panels[1]:
+        panel.set_xlabel("seconds")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    save_figure(figure, ROOT / "docs/proofs.svg")
+
+
+def main() -> None:
+    names = list(CAPS) if SHARED.is_dir() else ["example"]
+    tried, bounds = {name: isolated(walks, name)[0] for name in DRAWN if name in names}, {}
+    columns = "Range", "Bounds to", "Certified to", "Next is open for", "Wrong word", "Seconds", "Check s", "Peak MB"
+    header("Checkpoint", "Cap", "Tried in the cap", *columns)
+    for name in names:
+        (cells, bounds[name]), peak = isolated(proof, name)
+        in_cap = [length for length, seconds in tried.get(name, [{}])[0].items() if seconds <= CAPS[name]]
+        row(name, CAPS[name], max(in_cap, default="-"), *cells, peak)
+    if tried:
+        draw(bounds, tried)
+    print()
+    header("Width", "Heads", "Cases", "Proved to", "Seconds a case")
+    row(*isolated(wide_case)[0])
