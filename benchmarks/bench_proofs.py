@@ -43,7 +43,7 @@ WIDE, WIDE_LENGTH = 256, 20
 
 def checkpoint(name: str) -> tuple[cs.Transformer, cs.Automaton, dict]:
     if name == "example":
-        return cs.load_model(ROOT / "examples/two_blocks.pt"), cs.load_automaton("zoo:tomita4"), {}
+        return cs.load_model(ROOT / "examples/two_blocks.pt"), cs.load_automaton("zoo:even_pairs"), {}
     if name.startswith(("deep", "huang")):
         path, truth, options = gpt2_folder(name)
         return cs.load_model(path), truth, options
@@ -72,7 +72,7 @@ def proof(name: str) -> tuple[list, dict[int, float]]:
         result, seconds = timed(lambda: cs.extract(model, expect=truth, certify=True, seconds=CAPS[name], **options))
     verdict, certificate = result.expect, result.certificate
     lengths = result.report["expect"]["certification"]["lengths"]
-    why = next((own["reason"] for own in lengths if own["status"] == "open"), "-")
+    why = next((own["reason"] for own in lengths[1:] if own["status"] == "open"), "-")
     checking: object = "-"
     if certificate["method"] == "bounds" or len(truth.alphabet) ** certificate["length"] <= LONGEST_CHECK:
         checked, checking = timed(lambda: cs.check(model, certificate))

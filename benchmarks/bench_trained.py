@@ -1,4 +1,4 @@
-"""The trained checkpoints beside AALpy, with certificates."""
+"""The trained checkpoints beside AALpy, with certificates for one block."""
 
 from pathlib import Path
 

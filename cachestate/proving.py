@@ -13,7 +13,7 @@ from cachestate.question.runner import Reference
 
 FEW_WORDS = 100_000  # are checked by forward passes as quickly as by the bounds of several blocks
 FAIR_WORK = 4 * WORK_PER_SECOND  # bounds that are still behind after so much are loose, and not just short of time
-LIGHT_LEVELS = 2  # of the prover's, where all words have been tried and only a quicker certificate is to be had
+LIGHT_LEVELS = 3  # of the prover's, where all words have been tried and only a quicker certificate is to be had
 
 
 @dataclass(frozen=True)

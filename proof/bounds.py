@@ -85,9 +85,8 @@ class Bounds:
         for is_chosen, count in (is_stale & is_new, None), (is_stale & ~is_new, REFITTED_AXES):
             if len(rows := np.flatnonzero(is_chosen)):
                 own = rows, block, slice(count)
-                upper, lower = (
-                    attention[rows].highest(torch.cat([regions.axes[own], -regions.axes[own]], 1)).chunk(2, 1)
-                )
+                axes = regions.axes[own]
+                upper, lower = attention[rows].highest(torch.cat([axes, -axes], 1)).chunk(2, 1)
                 regions.low[own], regions.high[own] = regions.low[own].fmax(-lower), regions.high[own].fmin(upper)
                 regions.span[own] = torch.stack([-lower, upper], 2)
 

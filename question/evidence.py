@@ -120,8 +120,8 @@ class Standing:
         return "proved" if self.proof is not None and length in self.proof.margins else "open"
 
     def reason_at(self, length: int) -> str | None:
-        """Why that length is open, if it is."""
-        if self.status_at(length) != "open":
+        """Why that length is open, if it is. The empty word takes no work, and may have no label to prove."""
+        if self.status_at(length) != "open" or (not length and length not in self.reasons):
             return None
         return PAST_A_DIFFERENCE if min(self.differing, default=length) < length else self.reasons.get(length, BUDGET)
 

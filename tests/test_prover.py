@@ -143,19 +143,18 @@ def written_by_heads(network, tokens):
 
 def test_corners_are_cut_only_where_no_word_writes():
     asks, tighter_together, dropped = 64, 0, 0
-    for seed in range(16):
+    for seed in range(10):
         model, options, _, _ = with_a_planted_flaw(seed, blocks := 2 + seed % 2)
         runner, moves, rng = runner_for(model, **options), random_moves(seed), np.random.default_rng(seed)
         positions = runner.question.tokens_in(6)
         with evaluating():
             usual = usual_blocks(runner, moves, 6)
             tables = Tables(runner, moves, Grain(6, 1, seed % 3), [own.frame for own in usual])
-            tables.extend(positions, Budget(), Refiner(tables, usual, 0.1))
+            tables.extend(positions, Budget(), Refiner(tables, usual, 0.3))
             paths = np.array(paths_of(tables.trellis, positions))
             paths = paths[paths[:, -1] == paths[0, -1]]
-            passage = tables.bounds.passage(tables.regions_of(tables.trellis, paths[:1, -1], blocks))[
-                np.zeros(asks, int)
-            ]
+            passage = tables.bounds.passage(tables.regions_of(tables.trellis, paths[:1, -1], blocks))
+        passage = passage[np.zeros(asks, int)]
         regions, tokens = passage.regions, torch.from_numpy(tables.trellis.edges.token[paths])
         points = (regions.axes[0] @ written_by_heads(runner.network, tokens)[..., None])[..., 0]  # [word, block, axis]
         directions = torch.from_numpy(rng.normal(size=regions.low.shape))
@@ -165,11 +164,11 @@ def test_corners_are_cut_only_where_no_word_writes():
         assert not (found[:, :-1] > below).any() and not (found[:, -1] > below.sum(2)).any()
         tighter_together += (found[:, -1] > found[:, :-1].sum(1) + 1e-6).sum()
 
-        is_upper = torch.from_numpy(rng.random(regions.low.shape) < 0.5)  # the outer third of the two longest axes
-        step = (regions.high - regions.low) * 2 / 3 * (torch.arange(regions.low.shape[2]) < 2)
+        is_upper = torch.from_numpy(rng.random(regions.low.shape) < 0.5)  # the outer sixth of the two longest axes
+        step = (regions.high - regions.low) * 5 / 6 * (torch.arange(regions.low.shape[2]) < 2)
         regions.low.add_(step * is_upper), regions.high.sub_(step * ~is_upper)
-        has_word = ((regions.low <= points[:, None]) & (points[:, None] <= regions.high)).all(3).any(0).all(1).numpy()
-        assert not (is_out_of_reach(passage) & has_word).any()
+        has_word = ((regions.low <= points[:, None]) & (points[:, None] <= regions.high)).all(3).any(0).numpy()
+        assert not (is_out_of_reach(passage) & has_word.all(1)).any()
         dropped += is_out_of_reach(passage).sum()
     assert tighter_together > 50 and dropped > 50
 

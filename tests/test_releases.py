@@ -1,4 +1,4 @@
-"""Files that release 74d855e wrote, and calls that it offered."""
+"""A file of each format version, and calls that release 74d855e offered."""
 
 import json
 import shutil
@@ -27,6 +27,7 @@ def test_an_automaton_a_model_and_a_report():
     [
         ("model-v1.pt", "certificate-v1.json", "cascade"),
         ("one-block-v1.pt", "certificate-bounds-v1.json", "bounds"),
+        ("two-blocks-v1.pt", "certificate-bounds-v2.json", "bounds"),
         ("one-block-v1.pt", "certificate-enumeration-v1.json", "enumeration"),
     ],
 )

@@ -36,6 +36,7 @@ class Level:
 
 # A case that fails starts afresh at the next level. With eight times the effort, little of the whole is lost that way.
 LEVELS = (
+    Level(16, 1.0, 0, 16),
     Level(128, 0.15, 1, 16),
     Level(1024, 0.08, 1, 32),
     Level(8192, 0.04, 2, 128),
@@ -43,7 +44,7 @@ LEVELS = (
     Level(524_288, 0.01, 4, 256),
 )
 FAILED_LENGTHS = 3  # end a round
-COARSE_ROUNDS = 2  # take seconds, and a failure in them is no sign that the bounds are too loose
+COARSE_ROUNDS = 3  # take seconds, and a failure in them is no sign that the bounds are too loose
 FEW_STAGES = 8  # a failed case with no more is parted into single stages, and a larger one into groups
 LEAST_REGIONS = 50  # a budget that cannot pay for so many is not begun on
 
@@ -158,6 +159,8 @@ class Prover:
         return {length: least for length, least in self.least_with_sweep().items() if length not in unproved}
 
     def loose(self) -> dict[int, str]:
+        if len(self.rounds) == len(LEVELS):
+            return {length: self.reasons.get(length, LOOSE_BOUND) for length, cases in self.open.items() if cases}
         if (sweep := self.sweep) is None or len(self.rounds) < COARSE_ROUNDS:
             return {}
         is_loose = sweep.has_failed & (sweep.is_loose | (len(self.rounds) + 1 == len(LEVELS)))
