@@ -123,7 +123,10 @@ class Standing:
         """Why that length is open, if it is. The empty word takes no work, and may have no label to prove."""
         if self.status_at(length) != "open" or (not length and length not in self.reasons):
             return None
-        return PAST_A_DIFFERENCE if min(self.differing, default=length) < length else self.reasons.get(length, BUDGET)
+        if min(self.differing, default=length) < length:
+            return PAST_A_DIFFERENCE
+        is_cut_off = any(shorter < length and why == LOOSE_BOUND for shorter, why in self.reasons.items())
+        return self.reasons.get(length, LOOSE_BOUND if is_cut_off else BUDGET)
 
 
 def weigh(evidence: Sequence[Evidence], max_length: int) -> Standing:
@@ -152,10 +155,15 @@ def weigh(evidence: Sequence[Evidence], max_length: int) -> Standing:
         agreement=[rows[length] for length in sorted(rows) if length > exact_length],
         proof=max(reversed(proofs), key=lambda proof: (proof.length, len(proof.margins)), default=None),
         streamed=max(streams, key=lambda streamed: streamed.length, default=None),
-        reasons=dict(
-            sorted((item for proof in proofs for item in proof.reasons.items()), key=lambda item: item[1] == NEAR_A_TIE)
-        ),
+        reasons=_reasons(proofs),
     )
+
+
+def _reasons(proofs: Sequence[Proved]) -> dict[int, str]:
+    """A later try of the same method may have proved a length after all. A near tie outranks any other reason."""
+    proved = {(proof.method, length) for proof in proofs for length in proof.margins}
+    given = [item for proof in proofs for item in proof.reasons.items() if (proof.method, item[0]) not in proved]
+    return dict(sorted(given, key=lambda item: item[1] == NEAR_A_TIE))
 
 
 def _hold_against(proof: Proved, refutations: Iterable[Refuted]) -> None:
