@@ -13,7 +13,7 @@ from cachestate.question.runner import Reference
 
 FEW_WORDS = 100_000  # are checked by forward passes as quickly as by the bounds of several blocks
 FAIR_WORK = 4 * WORK_PER_SECOND  # bounds that are still behind after so much are loose, and not just short of time
-LIGHT_LEVELS = 3  # of the prover's, where all words have been tried and only a quicker certificate is to be had
+LIGHT_LEVELS = 2  # of the prover's, where all words have been tried and only a quicker certificate is to be had
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Proving:
         is_fair = budget.work >= FAIR_WORK and not self.is_light
         bounded = self.prover.advance(goal, budget, LIGHT_LEVELS if self.is_light else len(LEVELS))
         self.proved = Proved("bounds", {0: 1.0} | bounded.margins).length
-        self.is_behind = self.proved < min(standing.exact_length, self.prover.goal)
+        self.is_behind = max(bounded.margins, default=0) < min(standing.exact_length, self.prover.goal)
         if not (self.is_behind and is_fair):
             return bounded
         loose = dict.fromkeys(range(self.proved + 1, self.prover.goal + 1), LOOSE_BOUND)

@@ -23,7 +23,6 @@ from cachestate.proof.regions import Regions
 from cachestate.question.runner import Reference
 
 KEPT_AXES = 6  # of a block's box keep their own noise past that block; the others join its errors
-REFITTED_AXES = 8  # of a box that keeps its axes; the others are short, and stay as they were
 NEW_AXES_EVERY = 4  # splits, in a later block, where they cost much and change little
 
 
@@ -81,14 +80,12 @@ class Bounds:
         if len(free := np.flatnonzero(is_stale & is_due & ~regions.is_cut[:, block].any(1))):
             regions.axes[free, block] = attention[free].axes()
             regions.low[free, block] = regions.high[free, block] = torch.nan
-        is_new = regions.low[:, block, 0].isnan().cpu().numpy()
-        for is_chosen, count in (is_stale & is_new, None), (is_stale & ~is_new, REFITTED_AXES):
-            if len(rows := np.flatnonzero(is_chosen)):
-                own = rows, block, slice(count)
-                axes = regions.axes[own]
-                upper, lower = attention[rows].highest(torch.cat([axes, -axes], 1)).chunk(2, 1)
-                regions.low[own], regions.high[own] = regions.low[own].fmax(-lower), regions.high[own].fmin(upper)
-                regions.span[own] = torch.stack([-lower, upper], 2)
+        if len(stale := np.flatnonzero(is_stale)):
+            axes = regions.axes[stale, block]
+            upper, lower = attention[stale].highest(torch.cat([axes, -axes], 1)).chunk(2, 1)
+            regions.low[stale, block] = regions.low[stale, block].fmax(-lower)
+            regions.high[stale, block] = regions.high[stale, block].fmin(upper)
+            regions.span[stale, block] = torch.stack([-lower, upper], 2)
 
     def written(self, block: int, regions: Regions, x: Zonotope) -> Zonotope:
         """By the heads. The noise of the box comes after that of `x`."""

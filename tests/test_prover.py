@@ -105,7 +105,7 @@ def test_tables_and_boxes_hold_what_every_word_computes(seed, device):
     with evaluating():
         usual = usual_blocks(runner, moves, length)
         tables = Tables(runner, moves, Grain(length, 1 + seed % 3, seed % 4), [own.frame for own in usual])
-        tables.extend(positions, Budget(), Refiner(tables, usual, 0.3))
+        tables.extend(positions, Budget(), Refiner(tables, usual, 0.3, 12))
         paths, streams = np.array(paths_of(tables.trellis, positions)), []
         edges, places = tables.trellis.edges, torch.arange(positions, device=device)
         network.run(torch.from_numpy(edges.token[paths]).to(device), residuals=streams)
@@ -150,7 +150,7 @@ def test_corners_are_cut_only_where_no_word_writes():
         with evaluating():
             usual = usual_blocks(runner, moves, 6)
             tables = Tables(runner, moves, Grain(6, 1, seed % 3), [own.frame for own in usual])
-            tables.extend(positions, Budget(), Refiner(tables, usual, 0.3))
+            tables.extend(positions, Budget(), Refiner(tables, usual, 0.3, 12))
             paths = np.array(paths_of(tables.trellis, positions))
             paths = paths[paths[:, -1] == paths[0, -1]]
             passage = tables.bounds.passage(tables.regions_of(tables.trellis, paths[:1, -1], blocks))

@@ -36,7 +36,6 @@ class Level:
 
 # A case that fails starts afresh at the next level. With eight times the effort, little of the whole is lost that way.
 LEVELS = (
-    Level(16, 1.0, 0, 16),
     Level(128, 0.15, 1, 16),
     Level(1024, 0.08, 1, 32),
     Level(8192, 0.04, 2, 128),
@@ -44,7 +43,8 @@ LEVELS = (
     Level(524_288, 0.01, 4, 256),
 )
 FAILED_LENGTHS = 3  # end a round
-COARSE_ROUNDS = 3  # take seconds, and a failure in them is no sign that the bounds are too loose
+COARSE_ROUNDS = 2  # take seconds, and a failure in them is no sign that the bounds are too loose
+DEEPER_PIECES = 3  # splits more than would give a case its effort. An edge that needs more is left to a finer round.
 FEW_STAGES = 8  # a failed case with no more is parted into single stages, and a larger one into groups
 LEAST_REGIONS = 50  # a budget that cannot pay for so many is not begun on
 
@@ -124,7 +124,8 @@ class Prover:
             window = best_window(tables, moves, level.edges)
             grain = replace(tables.grain, window=window, cell_depth=level.cell_depth if window == 1 else 1)
             tables = Tables(self.runner, moves, grain, frames)
-        return Sweep(tables, Refiner(tables, self.usual, level.tolerance), self.conditions, cases, level.effort)
+        refiner = Refiner(tables, self.usual, level.tolerance, level.effort.bit_length() + DEEPER_PIECES)
+        return Sweep(tables, refiner, self.conditions, cases, level.effort)
 
     def end_sweep(self, sweep: Sweep) -> None:
         self.reasons, self.least = self.reasons | self.loose(), self.least_with_sweep()

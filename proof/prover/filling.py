@@ -26,7 +26,6 @@ SAMPLED_WORDS, SAMPLED_LENGTH = 48, 128  # that frames are fitted to: a few word
 FRAME_AXES, FRAME_DECIMALS = 12, 4  # are fitted and stored, which keeps a certificate small; the others complete them
 EDGE_POWER = 0.25  # a longer window is worth it if the boxes narrow by more than this power of its edges
 WINDOW_SAMPLE = 48  # edges whose boxes are measured
-MAX_DEPTH = 24  # of a piece; one that is still loose there stays so
 FAR = 1.0  # a piece with a larger error would have to be halved often and along many axes, so letters come first
 CELL_SIZE = 2  # times the tolerance: a smaller piece is not split to make cells
 
@@ -106,13 +105,14 @@ class Refiner:
     tables: Tables
     usual: Sequence[Usual]
     tolerance: float
+    depth: int  # of a piece, at most; one that is still loose there stays so
 
     def __call__(self, block: int, pieces: Pieces) -> list[tuple[int, Split]]:
         """The node of each region that is to be split, and how."""
         regions, grain = pieces.passage.regions, self.tables.grain
         size = self.effect(block, pieces, pieces.key.radius, pieces.value.radius)
         error = self.effect(block, pieces, *(_error(part, pieces.noises) for part in (pieces.key, pieces.value)))
-        is_loose = ~(error < self.tolerance) & (regions.depth < MAX_DEPTH)
+        is_loose = ~(error < self.tolerance) & (regions.depth < self.depth)
         is_large = (size > CELL_SIZE * self.tolerance) & (regions.depth < grain.cell_depth)
         rows = np.flatnonzero(is_loose | is_large)
         if not len(rows):
