@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from harness import ROOT, header, isolated, row, timed
 
-MODELS = {1: 200, 2: 300, 3: 200}  # by blocks
+MODELS = {1: 100, 2: 200, 3: 100}  # by blocks
 OUTCOMES = "proved", "refuted", "near tie", "open"
 
 

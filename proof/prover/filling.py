@@ -26,7 +26,6 @@ SAMPLED_WORDS, SAMPLED_LENGTH = 48, 128  # that frames are fitted to: a few word
 FRAME_AXES, FRAME_DECIMALS = 12, 4  # are fitted and stored, which keeps a certificate small; the others complete them
 EDGE_POWER = 0.25  # a longer window is worth it if the boxes narrow by more than this power of its edges
 WINDOW_SAMPLE = 48  # edges whose boxes are measured
-FAR = 1.0  # a piece with a larger error would have to be halved often and along many axes, so letters come first
 CELL_SIZE = 2  # times the tolerance: a smaller piece is not split to make cells
 
 
@@ -117,8 +116,8 @@ class Refiner:
         rows = np.flatnonzero(is_loose | is_large)
         if not len(rows):
             return []
-        passage, is_far = pieces.passage[rows], ~(error[rows] < FAR)
-        splits = splitting.choose(self.tables.bounds, passage, pieces.output[rows], is_far, splitting.PIECE_HALVING)
+        passage, corners = pieces.passage[rows], np.zeros(len(rows), bool)  # a piece has no conditions to break
+        splits = splitting.choose(self.tables.bounds, passage, pieces.output[rows], corners, splitting.PIECE_HALVING)
         return [(node, split) for node, split in zip(regions.node[rows].tolist(), splits) if split is not None]
 
     def effect(self, block: int, pieces: Pieces, keys: Tensor, values: Tensor) -> FloatArray:
