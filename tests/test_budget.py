@@ -25,8 +25,8 @@ def slow_clock(monkeypatch, step):
 
 @pytest.mark.parametrize("flags", [[], ["--expect", "zoo:ring", "--certificate", "c.json"]])
 def test_a_busy_machine_gives_the_same_bytes(run, monkeypatch, flags):
-    for name in "SECONDS", "CERTIFY_SECONDS", "EXPECT_SECONDS":
-        monkeypatch.setattr(f"cachestate.run.{name}", 0.3)
+    for name, seconds in ("SECONDS", 0.3), ("CERTIFY_SECONDS", 0.2), ("EXPECT_SECONDS", 0.2):
+        monkeypatch.setattr(f"cachestate.run.{name}", seconds)
     outputs = []
     for step in 1e-9, 3600:
         slow_clock(monkeypatch, step)
