@@ -271,6 +271,6 @@ def with_a_planted_flaw(seed, blocks, length=7):
     bias = 0.0
     for _ in range(4 if kind == "threshold" else 1):
         least = least_margins(bias).min()
-        bias += np.log((0.05 + wanted) / (0.05 + least)) if kind == "threshold" else wanted - least
+        bias += np.log((0.05 + wanted) / max(0.05 + least, 1e-3)) if kind == "threshold" else wanted - least
     margins = least_margins(bias)
     return cs.Transformer.from_weights(config, weights), options, automaton, margins
