@@ -28,13 +28,15 @@ def gain(passage: Passage, slopes: Tensor) -> Tensor:
     found = shortfalls(passage[np.append(once, twice)], blocks, torch.cat([down.where(~to_cut, 0), down[twice]]))
     found = found.nan_to_num(0, 0, 0).clamp(min=0)
     found[twice] = found[twice].maximum(found[len(once) :])
-    return found[once, : len(blocks)].sum(1).maximum(found[once, -1])
+    apart, together = found[once, : len(blocks)].sum(1), found[once, -1]  # the same, for one block
+    return apart.maximum(together)
 
 
 def is_out_of_reach(passage: Passage) -> BoolArray:
     """[region] whether no path writes into one of its boxes.
 
-    The direction that is tried leaves the span's inner ellipsoid towards the nearest point of the box.
+    The direction that is tried leaves the span's inner ellipsoid towards the nearest point of the box. Along it, the
+    paths stay below corner - shortfall, and the box starts at corner - width. So they miss it if shortfall > width.
     """
     low, high, span = passage.regions.low, passage.regions.high, passage.regions.span
     middle, half = span.mean(3), (span[..., 1] - span[..., 0]) / 2

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from cachestate.base.arrays import BoolArray
 from cachestate.proof.domains.levels import Levels
-from cachestate.proof.domains.paths import Terms
+from cachestate.proof.domains.paths import Terms, worst_weight
 from cachestate.proof.domains.zonotope import LARGEST, ROUNDING, Zonotope
 from cachestate.proof.trellis import Trellis
 
@@ -168,6 +168,7 @@ class Attention:
         return np.array_split(np.arange(rows), -(-rows // step))
 
     def along(self, directions: Tensor) -> Levels:
+        """Each head's own bound along directions [row, direction, d_model], before the heads are put together."""
         along = self.out[:, None] @ directions.mT  # [head, row, d_head, direction]
         both, table = torch.cat([along, along.abs()], 2), torch.cat([self.boxes.value, self.boxes.value_radius], 2)
         values = along.new_empty(*along.shape[:2], table.shape[1], along.shape[3])
@@ -185,7 +186,7 @@ class Attention:
         usual = (self.usual[:, :, None] @ along)[:, :, 0]
         levels = self._levels(terms, own, usual, pad, np.flatnonzero(is_bounded.cpu().numpy()))
         gap = own - levels - pad
-        own_term = (torch.where(gap > 0, self.most[..., -1:], self.least[..., -1:]) * gap).sum(0)
+        own_term = (worst_weight(gap, self.least[..., -1:], self.most[..., -1:]) * gap).sum(0)
         return Levels(terms, own_term, levels + pad, pad.sum(0).where(is_bounded[:, None], torch.nan))
 
     def _levels(self, terms: Terms, own: Tensor, usual: Tensor, pad: Tensor, rows: np.ndarray) -> Tensor:
@@ -197,7 +198,7 @@ class Attention:
             level = levels[heads, rows]
             sums, total = terms.best(heads[:, None], rows, level[:, None])
             gap = own[heads, rows] - level
-            weight = torch.where(gap > 0, self.most[heads, rows, -1:], self.least[heads, rows, -1:])
+            weight = worst_weight(gap, self.least[heads, rows, -1:], self.most[heads, rows, -1:])
             sums, total = sums + weight * gap, total + weight
             ratio = level + (sums / total).nan_to_num(0, 0, 0)
             lifts = (sums > 0) | is_first

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.proof.domains.paths import Terms
+from cachestate.proof.domains.paths import Terms, worst_weight
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Levels:
         """[row, edge, direction] the terms of all heads."""
         terms, entries = self.terms, self.terms.values.shape[2]
         gap = terms.values - self.levels[:, :, None]
-        weight = torch.where(gap > 0, terms.most[:, :, :entries, None], terms.least[:, :, :entries, None])
+        weight = worst_weight(gap, terms.least[:, :, :entries, None], terms.most[:, :, :entries, None])
         return (weight * gap).sum(0)[:, terms.entry[: terms.usable.shape[1]]]
 
 
@@ -53,6 +53,7 @@ def highest_together(blocks: Sequence[Levels]) -> Tensor:
         by_step = none.scatter_reduce(1, index[:, None].expand_as(own), own, "amax", include_self=False)
         sums += by_step[:, step[len(theirs) :]]
 
+    # The terms are made already, so the best path is sought as for one head with weights of 1 and a level of 0.
     rows, ones = np.arange(len(sums)), sums.new_ones(1, *sums.shape[:2])
     terms = replace(last, entry=np.arange(len(last.entry)), least=ones, most=ones, values=sums[None])
     best = terms.best(0 * rows[:, None], rows, sums.new_zeros(len(rows), 1, sums.shape[2]))[0]

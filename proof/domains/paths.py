@@ -15,6 +15,11 @@ from cachestate.base.loops import in_place, inner
 from cachestate.proof.trellis import Trellis
 
 
+def worst_weight(gap: Tensor, least: Tensor, most: Tensor) -> Tensor:
+    """The one that makes weight * gap highest."""
+    return torch.where(gap > 0, most, least)
+
+
 @dataclass(frozen=True)
 class Terms:
     trellis: Trellis
@@ -39,7 +44,7 @@ class Terms:
 
         edges, first, chosen = self.trellis.edges, self.trellis.first, (there(heads), there(rows)[:, None])
         gap = self.values[chosen] - levels[:, :, None]
-        weight = torch.where(gap > 0, self.most[chosen][..., None], self.least[chosen][..., None])
+        weight = worst_weight(gap, self.least[chosen][..., None], self.most[chosen][..., None])
         gain, weight = (weight * gap).sum(1), weight.sum(1)  # [job, entry, direction]
         usable, ends = there(self.usable[rows]), there(self.position[rows])[:, None]
         best = total = levels.new_zeros(len(rows), 1, levels.shape[2])  # [job, junction, direction]
