@@ -14,7 +14,8 @@ def outcomes(blocks: int) -> list:
     sys.path.append(str(ROOT / "tests"))
     from test_prover import outcome
 
-    with patch("cachestate.proof.checker._check_some_words"):  # the checker's bounds alone must do it
+    # Bounds and splits alone must do it: the checker runs no sample of words, and only single words are run.
+    with patch("cachestate.proof.checker._check_some_words"), patch("cachestate.proof.margins.FEW_TOKENS", 0):
         counts, seconds = timed(lambda: Counter(outcome(seed, blocks) for seed in range(MODELS[blocks])))
     return [*(counts[name] for name in OUTCOMES), seconds]
 

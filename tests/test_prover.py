@@ -4,7 +4,6 @@ import itertools
 import json
 import random
 from collections import Counter
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -186,7 +185,6 @@ def proved(seed, blocks, device="cpu"):
     return model, runner, margins, found, written(model, runner.question, Subject(automaton, automaton), proof)
 
 
-@patch("cachestate.proof.margins.FEW_TOKENS", 0)  # or regions of such short words would be run, and never split
 def outcome(seed, blocks, device="cpu"):
     """Fails on any false claim. Says how the proof ended."""
     model, runner, margins, found, certificate = proved(seed, blocks, device)
@@ -206,8 +204,18 @@ def outcome(seed, blocks, device="cpu"):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("blocks", "seeds"), [(1, 60), (2, 30), (3, 15)])
 def test_nothing_is_proved_that_brute_force_refutes(blocks, seeds, device, monkeypatch):
-    """And most are settled. `benchmarks soundness` does the same for hundreds."""
+    """And all is settled that is not a near tie. `benchmarks soundness` does the same for hundreds."""
     monkeypatch.setattr("cachestate.proof.checker._check_some_words", lambda claim: None)  # bounds alone must do it
+    outcomes = Counter(outcome(seed, blocks, device) for seed in range(seeds))
+    assert outcomes["proved"] >= 3 and outcomes["refuted"] >= 2 and not outcomes["open"], outcomes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("blocks", "seeds"), [(1, 60), (2, 30), (3, 15)])
+def test_nor_is_it_where_regions_must_be_split(blocks, seeds, device, monkeypatch):
+    """Regions of such short words are otherwise run. Without that, some models take more work than they get."""
+    monkeypatch.setattr("cachestate.proof.checker._check_some_words", lambda claim: None)
+    monkeypatch.setattr("cachestate.proof.margins.FEW_TOKENS", 0)
     outcomes = Counter(outcome(seed, blocks, device) for seed in range(seeds))
     assert outcomes["proved"] >= 3 and outcomes["refuted"] >= 2 and outcomes["open"] <= seeds // 4, outcomes
 
