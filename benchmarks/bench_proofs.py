@@ -33,7 +33,7 @@ CAPS = {  # --seconds
     "deep/no0110": 600,
     "huang/tomita4": 180,
     "arena/cumsum": 60,
-    "taysir": 120,
+    "taysir": 300,
 }
 DRAWN = "deep/evenpairs", "deep/no000", "deep/no000_three_blocks", "deep/no0110"
 LONGEST_WALK = 15  # seconds. Longer walks are reckoned from the last, by their numbers of words.

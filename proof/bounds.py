@@ -78,7 +78,7 @@ class Bounds:
         is_unbounded = regions.low[:, block, 0].isnan().cpu().numpy()
         is_due = is_unbounded | (regions.depth % NEW_AXES_EVERY == 0) | (block == 0)
         if len(free := np.flatnonzero(is_stale & is_due & ~regions.is_cut[:, block].any(1))):
-            regions.axes[free, block] = attention[free].axes()
+            regions.axes[free, block] = attention[free].axes(self.heads[block].groups)
             regions.low[free, block] = regions.high[free, block] = torch.nan
         if len(stale := np.flatnonzero(is_stale)):
             axes = regions.axes[stale, block]
@@ -91,7 +91,7 @@ class Bounds:
         """By the heads. The noise of the box comes after that of `x`."""
         box = Zonotope.box(regions.low[:, block], regions.high[:, block], regions.axes[:, block])
         box = replace(box, generators=F.pad(box.generators, (0, 0, x.generators.shape[1], 0)))
-        return box + Zonotope.point(self.heads[block].block.out.bias.expand_as(box.centre))
+        return self.heads[block].placed(box, self.tables[block].boxes)
 
     def output(self, block: int, regions: Regions, x: Zonotope) -> Zonotope:
         """Its noise is that of `x`, then that of the box, then the block's errors."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cachestate.base.arrays import BoolArray
 from cachestate.proof.domains.levels import highest_together
+from cachestate.proof.domains.reach import multipliers
 from cachestate.proof.domains.zonotope import ROUNDING
 from cachestate.proof.passage import Passage
 
@@ -49,6 +50,25 @@ def is_out_of_reach(passage: Passage) -> BoolArray:
             shortfall = shortfalls(passage[rows], [block], directions[rows, block, None])[:, 0]
             is_out[rows] = (shortfall > widths[rows, block]).cpu().numpy()
     return is_out
+
+
+def is_missed_by_some_head(passage: Passage, steps: int) -> BoolArray:
+    """[region] of one block with a box for each head: whether no one path writes into all of them.
+
+    In its box, a head has sum(-m * written) >= sum(-m * face), for multipliers m with the signs of their faces.
+    """
+    regions, is_missed = passage.regions, np.zeros(len(passage), bool)
+    if not len(passage):
+        return is_missed
+    axes, low, high = regions.axes[:, 0], regions.low[:, 0], regions.high[:, 0]
+    rows, first, row = np.unique(passage.row, return_index=True, return_inverse=True)
+    found = multipliers(passage.computed.attention[0][rows], axes[first], row, low, high, steps)
+    if len(chosen := np.flatnonzero(found.any(1).cpu().numpy())):
+        attention, found = passage[chosen].attention(0), found[chosen] / found[chosen].abs().amax(1, keepdim=True)
+        faces = -found * high[chosen].where(found > 0, low[chosen])
+        levels = (faces - ROUNDING * faces.abs()).unflatten(1, (len(attention.out), -1)).sum(2)
+        is_missed[chosen] = attention.stays_below((-found[:, None] @ axes[chosen])[:, 0], levels.T)
+    return is_missed
 
 
 def shortfalls(passage: Passage, blocks: Sequence[int], directions: Tensor) -> Tensor:

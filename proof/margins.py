@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.proof.bounds import Bounds
-from cachestate.proof.corners import gain, is_out_of_reach
+from cachestate.proof.corners import gain, is_missed_by_some_head, is_out_of_reach
 from cachestate.proof.domains.layers import logits_of, logits_times_length
 from cachestate.proof.domains.ratios import last_steps
 from cachestate.proof.domains.zonotope import Zonotope
@@ -22,6 +22,7 @@ from cachestate.question.readout import Support
 from cachestate.transformer.block import Affine
 
 FEW_TOKENS = 4096  # in all words of a region, which are then run for the work of a few regions
+STEPS = 40  # for showing that no word is in all heads' boxes. More hardly drop more regions.
 MOST_GAIN = 3  # times what a bound loses to the boxes: the paths are not asked if even that would be too little
 
 
@@ -33,7 +34,7 @@ class Margins:
 
 
 def margins_of(
-    bounds: Bounds, conditions: Conditions, passage: Passage, state: np.ndarray, goal: FloatArray
+    bounds: Bounds, conditions: Conditions, passage: Passage, state: np.ndarray, goal: FloatArray, steps: int = STEPS
 ) -> Margins:
     """For regions whose words end in `state` [region]. A bound that is below its `goal` [region] gets more work."""
     network, x = bounds.runner.network, passage.stream(-1)
@@ -51,7 +52,9 @@ def margins_of(
         )
     found = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
     short = np.flatnonzero(~(found >= goal))
-    found[short[is_out_of_reach(passage[short])]] = np.inf
+    is_apart = bounds.heads[0].groups > 1
+    is_out = is_missed_by_some_head(passage[short], steps) if is_apart else is_out_of_reach(passage[short])
+    found[short[is_out]] = np.inf
     run = np.flatnonzero(has_few_words(passage) & ~(found >= goal))
     for position in np.unique(passage.regions.position[run]):
         rows = run[passage.regions.position[run] == position]

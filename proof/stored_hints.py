@@ -68,8 +68,11 @@ def _round(data: Any, splits: Sequence[Split | None]) -> Round:
         return Case(length, letter, fields.indices(own["stages"], "a case's stages")), tree(own["tree"])
 
     own = fields.record(data, ("length", "window", "cell_depth", "pieces", "cases"), "a round")
+    length, window, cell_depth = (
+        fields.index(own[key], f"a round's {key}") for key in ("length", "window", "cell_depth")
+    )
     return Round(
-        Grain(*(fields.index(own[key], f"a round's {key}") for key in ("length", "window", "cell_depth"))),
+        Grain(length, window, cell_depth, fields.exactly(bool, own.get("by_head", False), "a round's by_head")),
         tuple(tuple(map(tree, fields.items(trees, "pieces"))) for trees in fields.items(own["pieces"], "pieces")),
         tuple(map(case, fields.items(own["cases"], "cases"))),
     )

@@ -22,7 +22,7 @@ from cachestate.proof.batches import answers, batch_size
 from cachestate.proof.bounds import Bounds
 from cachestate.proof.corners import is_out_of_reach
 from cachestate.proof.domains.attention import Boxes, Table
-from cachestate.proof.domains.layers import Frame, Heads, orthonormal
+from cachestate.proof.domains.layers import Frame, Heads, HeadsApart, orthonormal
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.passage import Frontier, Passage
 from cachestate.proof.regions import Forest, Regions, Split
@@ -47,6 +47,7 @@ class Grain:
     length: int  # of the longest words
     window: int  # letters that an edge knows, its own included
     cell_depth: int  # splits that part one cell from another
+    by_head: bool = False  # for one block: each head has a box of its own
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,9 @@ class Tables:
         self.trellis = Trellis.of(runner.question, moves, grain.length, grain.window)
         frames = [None, *(self.frame(hint) for hint in hints)]
         self.heads = [Heads(block, frame) for block, frame in zip(runner.network.blocks, frames, strict=True)]
-        self.like = runner.network.blocks[0].out.bias  # [d_model]
+        if grain.by_head:
+            self.heads = [HeadsApart.of(block) for block in runner.network.blocks]
+        self.like = self.heads[0].out[0, 0]  # [axis] of a box
         self.tables = [self.first_table()]
         self.tables += [self.empty_table(heads) for heads in self.heads[1:]]
         self.bounds = Bounds(runner, self.heads, self.tables)

@@ -14,11 +14,13 @@ from cachestate.proof.cases import Case, can_bound, cases_of, final_states, whol
 from cachestate.proof.checker.claim import Claim
 from cachestate.proof.fields import Rejected
 from cachestate.proof.hints import Hints, Round
-from cachestate.proof.margins import margins_of
+from cachestate.proof.margins import STEPS, margins_of
 from cachestate.proof.passage import Frontier, Passage
 from cachestate.proof.regions import Forest, Halving, Tree
 from cachestate.proof.tables import MAX_CELL_DEPTH, MAX_WINDOW, Tables
 from cachestate.proof.trellis import TooLarge, Trellis
+
+PATIENCE = 10  # times the prover's steps, since another machine's rounding may lead them another way
 
 
 def check_regions(claim: Claim, hints: Hints) -> None:
@@ -66,6 +68,8 @@ def _tables(claim: Claim, hints: Hints, one: Round) -> Tables:
     fits = longest <= grain.length and claim.runner.question.tokens_in(grain.length) <= claim.positions
     if not (fits and 1 <= grain.window <= MAX_WINDOW and grain.cell_depth <= MAX_CELL_DEPTH):
         raise Rejected("a round's length, window or cell depth is out of range")
+    if grain.by_head and hints.frames:
+        raise Rejected("a round has a box for each head, which is for models of one block")
     tables = Tables(claim.runner, claim.conditions.moves, grain, hints.frames)
     for blocks, (roots, trees) in enumerate(zip(tables.roots, one.pieces), 1):
         _graft(tables, tables.forest, roots, trees, blocks)
@@ -98,7 +102,8 @@ def _check_cases(claim: Claim, tables: Tables, one: Round) -> None:
         leaves = passage[np.flatnonzero(~forest.is_split(passage.regions.node))]
         if not len(case := leaves.regions.root):
             return case, np.zeros(0)
-        return lengths[case], margins_of(tables.bounds, claim.conditions, leaves, states[case], claimed[case]).least
+        margins = margins_of(tables.bounds, claim.conditions, leaves, states[case], claimed[case], PATIENCE * STEPS)
+        return lengths[case], margins.least
 
     step = batch_size(tables.bounds, len(tables.heads))
     for own in np.split(roots, range(step, len(roots), step)):

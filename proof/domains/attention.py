@@ -135,8 +135,11 @@ class Attention:
         apart = self.boxes.value.transpose(0, 1).contiguous() - self.usual.transpose(0, 1).contiguous()[:, None]
         return apart.mul_(weight[..., None]).flatten(2)
 
-    def axes(self) -> Tensor:
-        """[row, axis, d_model] orthonormal. Any are sound; these are the principal axes of what is written."""
+    def axes(self, groups: int) -> Tensor:
+        """[row, axis, d_model] orthonormal. Any are sound; these are the principal axes of what is written.
+
+        The dimensions are cut into so many equal groups, and each has axes of its own.
+        """
         (heads, size, width), odds = self.out.shape, self.odds[:, :-1]
         weighted = self.pulls * odds[..., None]
         places = torch.from_numpy(self.table.position[: odds.shape[1]]).to(odds.device)
@@ -151,7 +154,9 @@ class Attention:
         floor = TIE_BREAK * (moments.diagonal(0, 1, 2) @ out.square().sum(1))[:, None]
         generic = torch.arange(1, width + 1).to(out).sqrt()
         written = (out.T @ reads @ out + (floor * generic).diag_embed()).nan_to_num(0, 0, 0)
-        axes = torch.linalg.eigh(written)[1].mT.flip(1)
+        within_groups = written.unflatten(1, (groups, -1)).unflatten(3, (groups, -1)).diagonal(0, 1, 3).movedim(3, 1)
+        own = torch.linalg.eigh(within_groups)[1].mT.flip(2)  # [row, group, axis, dimension]
+        axes = own.movedim(1, 3).diag_embed(0, 1, 3).reshape(written.shape)
         return axes * torch.where(axes @ generic < 0, -1, 1)[..., None]
 
     def highest(self, directions: Tensor) -> Tensor:
@@ -169,6 +174,27 @@ class Attention:
 
     def along(self, directions: Tensor) -> Levels:
         """Each head's own bound along directions [row, direction, d_model], before the heads are put together."""
+        terms, own, pad, is_bounded = self._terms(directions)
+        usual = (self.usual[:, :, None] @ (self.out[:, None] @ directions.mT))[:, :, 0]
+        levels = self._levels(terms, own, usual, pad, np.flatnonzero(is_bounded.cpu().numpy()))
+        own_term = self._own_term(own - levels - pad)
+        return Levels(terms, own_term, levels + pad, pad.sum(0).where(is_bounded[:, None], torch.nan))
+
+    def stays_below(self, direction: Tensor, levels: Tensor) -> BoolArray:
+        """[row] whether each path leaves some head below its level [head, row], along a direction [row, d_model].
+
+        If no head were, each would have sum(w (v - level)) >= 0, and so would all of them together.
+        """
+        terms, own, pad, is_bounded = self._terms(direction[:, None])
+        lowered, (heads, rows) = levels[..., None] - pad, levels.shape
+        sums = terms.best(np.tile(np.arange(heads), (rows, 1)), np.arange(rows), lowered.transpose(0, 1))[0]
+        return ((sums + self._own_term(own - lowered) < -LEAST_PAD)[:, 0] & is_bounded).cpu().numpy()
+
+    def _own_term(self, gap: Tensor) -> Tensor:
+        return (worst_weight(gap, self.least[..., -1:], self.most[..., -1:]) * gap).sum(0)
+
+    def _terms(self, directions: Tensor) -> tuple[Terms, Tensor, Tensor, Tensor]:
+        """Also [head, row, direction] a row's own value, and a pad for rounding; and [row] whether all is bounded."""
         along = self.out[:, None] @ directions.mT  # [head, row, d_head, direction]
         both, table = torch.cat([along, along.abs()], 2), torch.cat([self.boxes.value, self.boxes.value_radius], 2)
         values = along.new_empty(*along.shape[:2], table.shape[1], along.shape[3])
@@ -180,14 +206,8 @@ class Attention:
         sizes += self.own.value.abs() + self.own.value_radius  # [head, row, d_head]
         size = (sizes @ self.out.abs()).sum(2, keepdim=True) * directions.abs().amax(2)  # [head, row, direction]
         is_bounded = (size.sum((0, 2)) < LARGEST) & self.most.sum((0, 2)).isfinite() & self.least.sum((0, 2)).isfinite()
-        pad = PAD * size + LEAST_PAD
-
         terms = Terms(self.table.trellis, self.table.entry, self.usable, self.position, self.least, self.most, values)
-        usual = (self.usual[:, :, None] @ along)[:, :, 0]
-        levels = self._levels(terms, own, usual, pad, np.flatnonzero(is_bounded.cpu().numpy()))
-        gap = own - levels - pad
-        own_term = (worst_weight(gap, self.least[..., -1:], self.most[..., -1:]) * gap).sum(0)
-        return Levels(terms, own_term, levels + pad, pad.sum(0).where(is_bounded[:, None], torch.nan))
+        return terms, own, PAD * size + LEAST_PAD, is_bounded
 
     def _levels(self, terms: Terms, own: Tensor, usual: Tensor, pad: Tensor, rows: np.ndarray) -> Tensor:
         """[head, row, direction] levels that no path's ratio passes by more than the pad."""

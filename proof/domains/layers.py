@@ -1,13 +1,14 @@
 """The model's own steps, taken by sets of vectors."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cachestate.proof.domains.attention import Boxes
-from cachestate.proof.domains.zonotope import Zonotope, scale_and_shift
+from cachestate.proof.domains.zonotope import TINY, Zonotope, scale_and_shift
 from cachestate.transformer.block import Affine, Block
 from cachestate.transformer.network import Network
 
@@ -35,6 +36,15 @@ class Heads:
         """[head, d_head, d_model]"""
         out = self.block.out.weight.unflatten(0, (self.block.heads, -1))
         return out if self.frame is None else self.frame.values.mT @ out
+
+    @property
+    def groups(self) -> int:
+        """Of the dimensions that `out` writes to, each with a box of its own."""
+        return 1
+
+    def placed(self, box: Zonotope, cache: Boxes) -> Zonotope:
+        """In the residual stream, for a set of what `out` gives of reads from that cache."""
+        return box + Zonotope.point(self.block.out.bias.expand_as(box.centre))
 
     def project(self, x: Zonotope, position: Tensor) -> tuple[Zonotope, Zonotope, Zonotope]:
         """Queries, keys and values, with a set for each head and row. The queries are scaled as the scores need."""
@@ -83,6 +93,41 @@ class Heads:
             return part[:, None].expand(-1, self.block.heads // heads, *part.shape[1:]).flatten(0, 2)
 
         return x.changed(split, split(x.centre), split(x.band), split(x.slack))
+
+
+@dataclass(frozen=True)
+class HeadsApart(Heads):
+    """Each head writes to dimensions of its own, which stand for orthonormal directions of the residual stream."""
+
+    @staticmethod
+    def of(block: Block) -> "HeadsApart":
+        out = Heads(block, None).out.nan_to_num(0, 0, 0)
+        keys = torch.eye(block.d_head).to(out).expand(block.heads, -1, -1)
+        turn = torch.linalg.svd(out)[0]
+        return HeadsApart(block, Frame(torch.zeros_like(keys[:, 0]), keys, turn * turn[:, :1].sign().add(0.5).sign()))
+
+    @cached_property
+    def directions(self) -> tuple[Tensor, Tensor]:
+        """[head * d_head, 1] the length that each value's coordinate writes, and [head * d_head, d_model] where."""
+        out = super().out.flatten(0, 1)
+        lengths = out.norm(dim=1, keepdim=True) + TINY
+        return lengths, out / lengths
+
+    @property
+    def out(self) -> Tensor:
+        """[head, d_head, head * d_head]"""
+        return self.directions[0][:, 0].diag().unflatten(0, (self.block.heads, -1))
+
+    @property
+    def groups(self) -> int:
+        return self.block.heads
+
+    def placed(self, box: Zonotope, cache: Boxes) -> Zonotope:
+        """The model's own rounding may leave the head's directions. It grows with the read, which no value passes."""
+        lengths, directions = self.directions
+        largest = (cache.value.abs() + cache.value_radius).sum(2).amax(1)  # [head]
+        rounding = TURNING * largest @ lengths.view(len(largest), -1).sum(1)
+        return box.mapped(Affine(directions, self.block.out.bias)).widened(rounding)
 
 
 def block_output(block: Block, x: Zonotope, written: Zonotope) -> Zonotope:

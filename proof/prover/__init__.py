@@ -119,7 +119,8 @@ class Prover:
 
     def new_sweep(self, cases: list[Case], level: Level) -> Sweep:
         moves, frames = self.conditions.moves, [usual.frame for usual in self.usual]
-        tables = Tables(self.runner, moves, Grain(cases[-1].length, 1, 0), frames)
+        by_head = not frames and self.runner.network.blocks[0].heads > 1 and level is not LEVELS[0]
+        tables = Tables(self.runner, moves, Grain(cases[-1].length, 1, 0, by_head), frames)
         if frames:
             window = best_window(tables, moves, level.edges)
             grain = replace(tables.grain, window=window, cell_depth=level.cell_depth if window == 1 else 1)

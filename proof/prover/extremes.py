@@ -6,6 +6,7 @@ from torch import Tensor
 
 from cachestate.base.arrays import BoolArray, IntArray, ints
 from cachestate.proof.bounds import Bounds
+from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.margins import box_slopes
 from cachestate.proof.passage import Passage
 from cachestate.proof.prover.splitting import letter_pulls
@@ -27,8 +28,9 @@ def holds_wrong_point(
     is_linear = by_axis.abs().sum((1, 2)) > LINEAR_SHARE * slopes.abs().sum(1)
     middle, half = (regions.low + regions.high) / 2, (regions.high - regions.low) / 2
     points = torch.stack([middle, middle - half * by_axis.sign() * is_linear[:, None, None]])
-    for block, written in zip(network.blocks, (points[..., None, :] @ regions.axes)[..., 0, :].unbind(2)):
-        x = block.after_heads(x, written + block.out.bias)
+    for heads, table, own in zip(bounds.heads, bounds.tables, (points[..., None, :] @ regions.axes).unbind(2)):
+        written = heads.placed(Zonotope.point(own.flatten(0, 2)), table.boxes).centre
+        x = heads.block.after_heads(x, written.unflatten(0, own.shape[:2]))
     return (conditions.margins(network.unembed(x), state) <= 0).any(0).cpu().numpy()
 
 

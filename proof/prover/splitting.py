@@ -21,6 +21,7 @@ WILD = 1.0  # of its length: an output with a larger error says nothing of what 
 # Factors on the gain of halving the last box. Other splits had best come first, since a cut fixes the box's axes.
 # That holds the more for a case, where the paths then rule out most of the box.
 PIECE_HALVING, CASE_HALVING = 0.7, 0.4
+HEAD_HALVING = 3.0  # where each head has a box, a cut also rules out the paths that write past it
 
 
 def choose(

@@ -104,7 +104,8 @@ class Sweep:
             one, slopes = failing[place : place + 1], margins.slopes[rows[place]]
             words = words_of(bounds, one)[1] if is_run[place] else extreme_words(bounds, conditions, one, slopes)
             met += self.worst_of(words, state[rows[place]])
-        splits = splitting.choose(bounds, failing, margins.output[rows], is_wrong, splitting.CASE_HALVING)
+        halving = splitting.HEAD_HALVING if self.tables.grain.by_head else splitting.CASE_HALVING
+        splits = splitting.choose(bounds, failing, margins.output[rows], is_wrong, halving)
         return _Bounded(margins.least, rows, splits, is_wrong | np.isinf(margins.least[rows]), met)
 
     def worst_of(self, words: IntArray, state: int) -> list[Met]:
