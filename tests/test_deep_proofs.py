@@ -1,6 +1,7 @@
 """Proofs of trained models as a user asks for them, and why a length stays open."""
 
 import json
+import json
 from pathlib import Path
 
 import pytest
@@ -86,3 +87,12 @@ def test_flipflop_is_not_proved_at_the_length_of_its_flaw():
         prover.open = {length: cases if length == 19 else [] for length, cases in prover.open.items()}
         found = prover.advance(19, Budget(4 * WORK_PER_SECOND))
     assert prover.rounds and 19 not in found.margins
+
+
+@needs_shared
+def test_a_classifier_with_six_heads_and_64_symbols_is_proved_past_what_words_reach():
+    folder = SHARED / "models/taysir"
+    options = {"prompt": ["<cls>", "<start>"], "suffix": ["<end>"], "outputs": ["reject", "accept"], "max_length": 9}
+    model = cs.load_model(folder / "model.pth", vocab=json.loads((folder / "vocab.json").read_text()))
+    result = cs.extract(model, expect=folder / "truth.json", certify=True, **options)
+    assert result.expect.certified_length == 9 and cs.check(model, result.certificate).ok

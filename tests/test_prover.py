@@ -4,6 +4,8 @@ import itertools
 import json
 import random
 from collections import Counter
+from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,9 +21,10 @@ from cachestate.base.budget import Budget
 from cachestate.base.pools import evaluating
 from cachestate.certifying import written
 from cachestate.holding import Subject
-from cachestate.proof.corners import is_out_of_reach, shortfalls
+from cachestate.proof.corners import is_missed_by_some_head, is_out_of_reach, shortfalls
 from cachestate.proof.domains.paths import Terms
-from cachestate.proof.prover import Prover
+from cachestate.proof.domains.zonotope import Zonotope
+from cachestate.proof.prover import LEVELS, Prover
 from cachestate.proof.prover.filling import Refiner, usual_blocks
 from cachestate.proof.tables import Grain, Tables
 from cachestate.proof.trellis import Trellis
@@ -108,14 +111,13 @@ def test_tables_and_boxes_hold_what_every_word_computes(seed, device):
         tables.extend(positions, Budget(), Refiner(tables, usual, 0.3, 12))
         paths, streams = np.array(paths_of(tables.trellis, positions)), []
         edges, places = tables.trellis.edges, torch.arange(positions, device=device)
-        network.run(torch.from_numpy(edges.token[paths]).to(device), residuals=streams)
+        network.run(tokens := torch.from_numpy(edges.token[paths]).to(device), residuals=streams)
         regions = tables.regions_of(tables.trellis, paths[:, -1], len(network.blocks))
         tables.bounds.passage(regions)
-    sees = torch.ones(positions, positions, dtype=torch.bool, device=device).tril()
+    written = written_by_heads(network, tokens)
     for number, (block, heads, table, x) in enumerate(zip(network.blocks, tables.heads, tables.tables, streams)):
-        query, key, value = block.project(x, places)
-        written = block.attend(query, key, value, block.mask(sees, places, places))[:, -1] @ block.out.weight
-        along = (regions.axes[:, number] @ written[..., None])[..., 0]
+        _, key, value = block.project(x, places)
+        along = (regions.axes[:, number] @ written[:, number, :, None])[..., 0]
         assert not ((along < regions.low[:, number]) | (along > regions.high[:, number])).any()
         assert number or (regions.high - regions.low)[:, 0].isfinite().all()
         if number:
@@ -129,16 +131,18 @@ def test_tables_and_boxes_hold_what_every_word_computes(seed, device):
                 assert (in_keys & in_values).all(2).all(0).any()
 
 
+def last_reads(network, tokens):
+    """[block][word, head * d_head] at the last position."""
+    streams, places = [], torch.arange(tokens.shape[1], device=tokens.device)
+    network.run(tokens, residuals=streams)
+    sees = torch.ones(len(places), len(places), dtype=torch.bool, device=tokens.device).tril()
+    blocks = zip(network.blocks, streams)
+    return [own.attend(*own.project(x, places), own.mask(sees, places, places))[:, -1] for own, x in blocks]
+
+
 def written_by_heads(network, tokens):
     """[word, block, d_model] at the last position, without the bias."""
-    streams, places, found = [], torch.arange(tokens.shape[1]), []
-    network.run(tokens, residuals=streams)
-    sees = torch.ones(len(places), len(places), dtype=torch.bool).tril()
-    for block, x in zip(network.blocks, streams):
-        found.append(
-            block.attend(*block.project(x, places), block.mask(sees, places, places))[:, -1] @ block.out.weight
-        )
-    return torch.stack(found, 1)
+    return torch.stack([read @ own.out.weight for own, read in zip(network.blocks, last_reads(network, tokens))], 1)
 
 
 def test_corners_are_cut_only_where_no_word_writes():
@@ -171,6 +175,43 @@ def test_corners_are_cut_only_where_no_word_writes():
         assert not (is_out_of_reach(passage) & has_word.all(1)).any()
         dropped += is_out_of_reach(passage).sum()
     assert tighter_together > 50 and dropped > 50
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_boxes_by_head_hold_every_word_and_are_dropped_only_where_no_word_is_in_all(device):
+    asks, dropped = 64, 0
+    for seed in range(40):
+        model, options, _, _ = with_a_planted_flaw(seed, 1)
+        runner, rng = runner_for(model, **options, device=device), np.random.default_rng(seed)
+        block, positions = runner.network.blocks[0], runner.question.tokens_in(6)
+        if block.heads == 1 or runner.question.read_at == "first":
+            continue
+        with evaluating():
+            tables = Tables(runner, random_moves(seed), Grain(6, 1, 0, by_head=True), [])
+            paths = np.array(paths_of(tables.trellis, positions))
+            paths = paths[paths[:, -1] == paths[0, -1]]
+            passage = tables.bounds.passage(tables.regions_of(tables.trellis, paths[:1, -1], 1))[np.zeros(asks, int)]
+        regions, heads = passage.regions, tables.heads[0]
+        reads = last_reads(runner.network, torch.from_numpy(tables.trellis.edges.token[paths]).to(device))[0]
+        apart = (reads.unflatten(1, (block.heads, 1, -1)) @ heads.frame.values @ heads.out).sum((1, 2))
+        placed = heads.placed(Zonotope.point(apart), tables.tables[0].boxes)
+        assert ((placed.centre - block.out(reads)).abs() <= placed.slack).all()
+        points = (apart @ regions.axes[0, 0].T)[:, None]  # [word, 1, axis]
+        assert ((regions.low[:, 0] <= points) & (points <= regions.high[:, 0])).all()
+
+        # Each head's box is a small one round what it reads of some word: of the same word, in every fourth region.
+        word = rng.integers(len(paths), size=(asks, block.heads))
+        word[::4] = word[::4, :1]
+        middle = points[:, 0].unflatten(1, (block.heads, -1))[word, np.arange(block.heads)].flatten(1)
+        half = (regions.high - regions.low)[:, 0] * 10.0 ** -rng.integers(1, 9)
+        regions.low[:, 0], regions.high[:, 0] = middle - half, middle + half
+        has_word = ((regions.low[:, 0] <= points) & (points <= regions.high[:, 0])).all(2).any(0).cpu().numpy()
+        is_missed = is_missed_by_some_head(passage, 100)
+        assert has_word[::4].all() and not (is_missed & has_word).any()
+        dropped += is_missed.sum()
+        with patch("cachestate.proof.corners.multipliers", return_value=torch.randn_like(middle)):  # any are sound
+            assert not (is_missed_by_some_head(passage, 100) & has_word).any()
+    assert dropped > 300
 
 
 def proved(seed, blocks, device="cpu"):
@@ -218,6 +259,16 @@ def test_nor_is_it_where_regions_must_be_split(blocks, seeds, device, monkeypatc
     monkeypatch.setattr("cachestate.proof.margins.FEW_TOKENS", 0)
     outcomes = Counter(outcome(seed, blocks, device) for seed in range(seeds))
     assert outcomes["proved"] >= 3 and outcomes["refuted"] >= 2 and outcomes["open"] <= seeds // 4, outcomes
+
+
+def test_nor_is_it_with_a_box_for_each_head(monkeypatch):
+    """Such boxes come with the second round, so the first is given no effort."""
+    monkeypatch.setattr("cachestate.proof.checker._check_some_words", lambda claim: None)
+    monkeypatch.setattr("cachestate.proof.margins.FEW_TOKENS", 0)
+    monkeypatch.setattr("cachestate.proof.prover.LEVELS", (replace(LEVELS[0], effort=0), *LEVELS[1:]))
+    seeds = [seed for seed in range(60) if any(one["by_head"] for one in proved(seed, 1)[-1].get("rounds", []))]
+    outcomes = Counter(outcome(seed, 1) for seed in seeds)
+    assert outcomes["proved"] >= 3 and outcomes["refuted"] >= 2 and not outcomes["open"], outcomes
 
 
 def test_no_change_makes_a_false_claim_about_two_blocks_pass():
