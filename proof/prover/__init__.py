@@ -133,7 +133,7 @@ class Prover:
         self.open |= {length: [] for length in sweep.lengths.tolist()}
         for number in np.flatnonzero(~sweep.is_proved).tolist():
             case = sweep.cases[number]
-            self.open[case.length] += _by_stages(case) if sweep.has_failed[number] else [case]
+            self.open[case.length] += _by_stages(case) if sweep.has_failed[number] or self.rounds else [case]
         self.rounds.append(sweep.hints())
         self.sweep = None
 

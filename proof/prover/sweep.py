@@ -17,14 +17,17 @@ from cachestate.proof.passage import Frontier, Passage
 from cachestate.proof.prover import splitting
 from cachestate.proof.prover.extremes import extreme_words, holds_wrong_point
 from cachestate.proof.prover.filling import Refiner
-from cachestate.proof.regions import Forest, Split
+from cachestate.proof.regions import Forest, Regions, Split
 from cachestate.proof.tables import Tables
 from cachestate.question.conditions import Conditions
 from cachestate.question.readout import NEAR_TIE
 
 LENGTHS_AHEAD = 6  # are begun together: easy ones then share batches, and little is lost on those past a hard one
-PATIENT_EFFORT = 4096  # from here on a case may cost as much as the tables did, since finer ones would cost more
+EFFORT_AHEAD = 256  # regions for a case, after which it waits for all shorter ones
+PATIENT_EFFORT = 4096  # from here on, a case may cost as much as finer tables would, unless a shorter one has failed
+FINER_PIECES = 4  # times as many, at least, in the next round's tables
 PROBED = 2  # regions of a batch that hold a wrong point have their extreme words run
+ANY_LENGTH = np.iinfo(int).max
 MAX_DEPTH = 200  # a region that deep holds a near tie, or its bounds do not narrow
 
 
@@ -56,6 +59,7 @@ class Sweep:
         self.states = final_states(tables.runner.question, conditions, cases)
         self.forest, self.frontier = Forest(), Frontier()
         self.roots = self.forest.plant(len(cases))
+        self.put_off: dict[int, list[Regions]] = {}  # by case
         self.begun = 0  # cases
         self.waiting = np.ones(len(cases), np.int64)  # [case] regions that are not yet bounded
         self.spent = np.zeros(len(cases), np.int64)  # [case] regions
@@ -72,11 +76,20 @@ class Sweep:
         """Whether too few regions wait to fill the batches."""
         return len(self.frontier) < batch_size(self.tables.bounds, len(self.tables.heads))
 
+    @property
+    def shortest(self) -> int:
+        """The least length of a case that is still worked on."""
+        return self.lengths[self.is_wanted & ~self.has_failed & (self.waiting > 0)].min(initial=ANY_LENGTH)
+
     def begin_more(self, budget: Budget) -> None:
-        """Behind the regions that wait."""
-        if not len(left := self.begun + np.flatnonzero(self.is_wanted[self.begun :])):
+        """Behind the regions that wait: the cases that were put off and whose turn has come, or else new ones."""
+        shortest = self.shortest
+        if due := [case for case in self.put_off if self.lengths[case] <= shortest]:
+            self.frontier.regions[:0] = [regions for case in due for regions in self.put_off.pop(case)]
             return
-        tables, left = self.tables, left[self.lengths[left] < self.lengths[left[0]] + LENGTHS_AHEAD]
+        tables, is_near = self.tables, self.is_wanted & (self.lengths - LENGTHS_AHEAD < shortest)
+        if not len(left := self.begun + np.flatnonzero(is_near[self.begun :])):
+            return
         tables.extend(tables.runner.question.tokens_in(int(self.lengths[left[-1]])) - 1, budget, self.refiner)
         left = left[: batch_size(tables.bounds, len(tables.heads))]
         self.frontier.regions.insert(0, whole_regions(tables, self.cases, left, self.roots[left]))
@@ -127,11 +140,17 @@ class Sweep:
         is_stuck = np.array([split is None for split in answer.splits], bool) | (regions.depth[rows] >= MAX_DEPTH)
         self.has_failed[regions.root[rows[is_stuck]]] = self.is_loose[regions.root[rows[is_stuck]]] = True
         pieces = len(self.tables.forest.splits) if self.effort >= PATIENT_EFFORT else 0
-        self.has_failed |= self.spent + self.waiting > max(self.effort, pieces)
+        is_before_failures = self.lengths < self.lengths[self.has_failed].min(initial=ANY_LENGTH)
+        self.has_failed |= self.spent + self.waiting > np.maximum(self.effort, FINER_PIECES * pieces * is_before_failures)
         for node, split in zip(regions.node[rows].tolist(), answer.splits):
             if split is not None:
                 self.forest.split(node, split)
-        self.frontier.push_parts(passage, self.forest)
+        is_ahead = ((self.lengths > self.shortest) & (self.spent > EFFORT_AHEAD))[regions.root]
+        self.frontier.push_parts(passage[np.flatnonzero(~is_ahead)], self.forest)
+        is_ahead &= self.forest.is_split(regions.node) & ~passage.is_empty
+        for case in np.unique(regions.root[is_ahead]).tolist():
+            parts = regions[np.flatnonzero(is_ahead & (regions.root == case))].parts(self.forest)
+            self.put_off.setdefault(case, []).append(parts)
 
     def hints(self) -> Round:
         tables, proved = self.tables, np.flatnonzero(self.is_proved).tolist()
