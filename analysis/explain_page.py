@@ -21,7 +21,7 @@ MAX_DRAWN_STATES = 40
 DOTS, MAX_GROUPS = 500, 12
 
 
-def explain_page(studied: Studied, findings: Findings) -> str:
+def explain_page(studied: Studied, findings: Findings, geometry: object) -> str:
     runner, automaton, standing = studied.runner, studied.automaton, studied.standing
     question, network, report, sample = runner.question, runner.network, findings.report, findings.sample
     left_out = list(report["left_out"])

@@ -24,6 +24,7 @@ from cachestate.transformer.model import Transformer
 MAX_PROBED_STATES = 64  # with more, a sample has too few positions in each
 MAX_SUMMARY_LENGTH = 64  # long enough to tell a count from that count modulo 40
 ANALYSES_SHARE = 0.75  # of what --seconds has left; the rest is for the page
+NOTHING_FOUND: dict[str, Any] = {"summaries": [], "level_sets": None, "probes": [], "separation": None, "swap": []}
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def analyse(studied: Studied, seed: int, budget: Budget) -> Findings:
     """The cheap analyses come first. One that --seconds cuts short is left out whole."""
     runner, automaton, budget = studied.runner, studied.automaton, budget.part(ANALYSES_SHARE)
     left_out: list[str] = []
-    report: dict[str, Any] = {"summaries": [], "level_sets": None, "probes": [], "separation": None, "swap": []}
+    report = dict(NOTHING_FOUND)
 
     @contextmanager
     def in_time(what: str) -> Iterator[None]:

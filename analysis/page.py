@@ -2,17 +2,54 @@
 
 import base64
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from html import escape
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
+from jinja2 import ChoiceLoader, Environment, FileSystemLoader, PackageLoader
 from torch import Tensor
 
+from cachestate.automata.formats.picture import MAX_ARROWS, svg
+from cachestate.automata.moore import Moore
+from cachestate.automata.processes.operators import Operators
+from cachestate.base.errors import LimitError
 from cachestate.transformer.block import Affine, Norm
 from cachestate.transformer.network import Network
 
 WEB = files("cachestate.analysis") / "web"
+MAX_DRAWN_STATES = 40
+
+
+def render(template: str, data: Mapping[str, Any], folder: Path | None = None, **context: Any) -> str:
+    """A template of `web/`, or of that folder. Its script gets `data` as `DATA`, and all text is escaped."""
+    loaders = [PackageLoader("cachestate.analysis", "web"), FileSystemLoader([folder] if folder else [])]
+    environment = Environment(
+        loader=ChoiceLoader(loaders), autoescape=True, trim_blocks=True, keep_trailing_newline=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters |= {"decimals": decimals, "percent": percent}
+    return environment.get_template(template).render(data=data, **context)
+
+
+def decimals(value: float, places: int = 2) -> str:
+    return f"{value:z.{places}f}"
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that it is never 100% unless it is."""
+    return f"{math.floor(1000 * max(share, 0) + 1e-9) / 10:g}%"
+
+
+def diagram_of(machine: Moore | Operators) -> tuple[str | None, list[str]]:
+    """As SVG, or a note that says why not."""
+    if machine.states <= MAX_DRAWN_STATES:
+        with suppress(LimitError):
+            return "<svg" + svg(machine).decode().split("<svg", 1)[1], []
+    return None, [f"The diagram is left out past {MAX_DRAWN_STATES} states or {MAX_ARROWS} arrows."]
 
 
 def page(title: str, body: str, data: Mapping[str, Any], script: str) -> str:

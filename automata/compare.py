@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from cachestate.automata.moore import Moore, Word, reachable
+from cachestate.automata.moore import Moore, Word, reachable, symbol_numbers
 from cachestate.automata.partition import equivalent_states
 from cachestate.base.errors import Error
 
@@ -13,16 +13,22 @@ Machine = TypeVar("Machine", bound=Moore)
 MOVES_PER_PIECE = 6  # networkx's matcher takes quadratic time, so a large machine is shown to it in pieces
 
 
+def symbol_order(own: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """[wanted symbol] its place among the `own`."""
+    if set(wanted) != set(own):
+        odd = sorted(set(wanted) ^ set(own))
+        raise Error(f"the two alphabets differ: only one of them holds {', '.join(map(repr, odd[:10]))}")
+    return symbol_numbers(own, wanted)
+
+
 def reordered(automaton: Machine, alphabet: Sequence[str]) -> Machine:
     """The same machine with its symbols in the order of `alphabet`."""
     if tuple(alphabet) == automaton.alphabet:
         return automaton
-    if set(alphabet) != set(automaton.alphabet):
-        odd = sorted(set(alphabet) ^ set(automaton.alphabet))
-        raise Error(f"the two alphabets differ: only one of them holds {', '.join(map(repr, odd[:10]))}")
-    numbers = {symbol: number for number, symbol in enumerate(automaton.alphabet)}
-    delta = [[row[numbers[symbol]] for symbol in alphabet] for row in automaton.delta]
-    return replace(automaton, alphabet=alphabet, delta=delta, emissions=None)
+    order, given = symbol_order(automaton.alphabet, alphabet), automaton.emissions
+    delta = [[row[place] for place in order] for row in automaton.delta]
+    emissions = given and {label: [row[place] for place in order] for label, row in given.items()}
+    return replace(automaton, alphabet=alphabet, delta=delta, emissions=emissions)
 
 
 def _comparable(left: Moore, right: Moore) -> tuple[Moore, Moore]:
@@ -39,7 +45,7 @@ def opened(machine: Machine) -> Machine:
         return machine
     delta = [*machine.delta, machine.delta[machine.start]]
     names = machine.names and [*machine.names, machine.names[machine.start]]
-    return type(machine)(machine.alphabet, delta, [*machine.labels, None], machine.states, names=names)
+    return replace(machine, delta=delta, labels=[*machine.labels, None], start=machine.states, names=names)
 
 
 def counterexample(left: Moore, right: Moore) -> Word | None:

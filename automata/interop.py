@@ -7,6 +7,8 @@ from typing import Any
 
 from cachestate.automata.graph import Graph
 from cachestate.automata.moore import ACCEPT, Moore, label_of
+from cachestate.automata.processes.hidden_markov import from_markov_chain
+from cachestate.automata.processes.operators import Operators
 from cachestate.base.errors import Error
 
 
@@ -54,6 +56,15 @@ def to_automata_lib(automaton: Moore) -> Any:
     )
 
 
+def from_aalpy_chain(machine: Any) -> Operators | None:
+    """None unless it is one of AALpy's Markov chains."""
+    if not any(kind.__module__ == "aalpy.automata.MarkovChain" for kind in type(machine).__mro__):
+        return None
+    outputs = {state.state_id: str(state.output) for state in machine.states}
+    moves = [(one.state_id, other.state_id, chance) for one in machine.states for other, chance in one.transitions]
+    return from_markov_chain(machine.initial_state.state_id, outputs, moves)
+
+
 def from_object(machine: Any, alphabet: Sequence[str] | None = None) -> Moore:
     readers = {"aalpy": _from_aalpy, "automata": _from_automata_lib, "networkx": _from_networkx}
     for kind in type(machine).__mro__:
@@ -66,7 +77,9 @@ def from_object(machine: Any, alphabet: Sequence[str] | None = None) -> Moore:
 
 def _from_aalpy(machine: Any, kinds: set[str]) -> Graph:
     if kinds.isdisjoint({"Dfa", "MooreMachine", "MealyMachine"}):
-        raise Error(f"AALpy's {type(machine).__name__} is not a DFA, a Moore machine or a Mealy machine")
+        raise Error(
+            f"AALpy's {type(machine).__name__} is not a DFA, a Moore machine or a Mealy machine, nor a Markov chain"
+        )
     graph = Graph([id(machine.initial_state)])
     for state in machine.states:
         graph.names[id(state)] = str(state.state_id)

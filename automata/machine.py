@@ -1,4 +1,4 @@
-"""The automaton as users hold it: a Moore machine that can also compare, convert and save itself."""
+"""Machines as users hold them: they can also compare, convert and save themselves."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cachestate.automata import compare, interop
-from cachestate.automata.formats import write_automaton, writer_for
+from cachestate.automata.formats import render, write_automaton
 from cachestate.automata.moore import Moore, Word
+from cachestate.automata.processes.operators import Operators
 from cachestate.base.errors import LimitError
 from cachestate.base.files import PathLike
 
@@ -40,15 +41,38 @@ class Automaton(Moore):
         return interop.to_networkx(self)
 
     def _repr_svg_(self) -> str | None:
-        try:
-            picture = writer_for("picture.svg")(self)
-        except LimitError:
-            return None
-        return picture if isinstance(picture, str) else picture.decode()
+        return _picture(self)
 
     def save(self, path: PathLike) -> None:
         """Write the machine in the format that the extension names."""
         write_automaton(self, path)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Weighted(Operators):
+    """A weighted automaton: a process begins with a word with the probability `initial @ M[a1] @ ... @ final`.
+
+    `matrices[i]` is the M of `alphabet[i]`. A hidden Markov model is one with no negative entry.
+    """
+
+    def _repr_svg_(self) -> str | None:
+        return _picture(self)
+
+    def save(self, path: PathLike) -> None:
+        """Write it as JSON, or draw it, as the extension says."""
+        write_automaton(self, path)
+
+
+def _picture(machine: Moore | Operators) -> str | None:
+    try:
+        picture = render(machine, "picture.svg")
+    except LimitError:
+        return None
+    return picture if isinstance(picture, str) else picture.decode()
+
+
+def as_weighted(machine: Operators) -> Weighted:
+    return Weighted(machine.alphabet, machine.initial, machine.matrices, machine.final)
 
 
 def as_automaton(machine: Moore) -> Automaton:

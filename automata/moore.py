@@ -20,6 +20,7 @@ ACCEPT, REJECT, DEAD = "accept", "reject", "dead"
 SINK_NAME = "sink"  # of the state that is added for missing moves
 MAX_STATES = 100_000  # stops a step function, or a subset construction, that never closes
 MAX_MOVES = 10_000_000  # the table is dense: states times symbols
+ROUNDED = 0.0101  # probabilities that were written with two decimals, as 0.33 three times, miss 1 by less
 
 
 def label_of(value: object) -> str:
@@ -42,6 +43,20 @@ def symbol_numbers(alphabet: Sequence[str], word: Iterable[object]) -> list[int]
         return [numbers[str(symbol)] for symbol in word]
     except KeyError as error:
         raise Error(f"the symbol {error} is not in the alphabet {list(alphabet[:20])}") from error
+
+
+def check_alphabet(alphabet: Sequence[str]) -> None:
+    if not alphabet or "" in alphabet:
+        raise Error("the alphabet needs at least one symbol, and no symbol may be empty")
+    if len(set(alphabet)) < len(alphabet):
+        twice = next(symbol for symbol in alphabet if alphabet.count(symbol) > 1)
+        raise Error(f'the alphabet holds "{twice}" twice')
+    _check_unicode(alphabet)
+
+
+def _check_unicode(texts: Iterable[str]) -> None:
+    if re.search("[\ud800-\udfff]", "".join(texts)):
+        raise Error("a symbol, label or name is not valid Unicode")
 
 
 def explore(
@@ -90,11 +105,7 @@ class Moore:
         self._check_labels()
 
     def _check_table(self) -> None:
-        if not self.alphabet or "" in self.alphabet:
-            raise Error("the alphabet needs at least one symbol, and no symbol may be empty")
-        if len(set(self.alphabet)) < len(self.alphabet):
-            twice = next(symbol for symbol in self.alphabet if self.alphabet.count(symbol) > 1)
-            raise Error(f'the alphabet holds "{twice}" twice')
+        check_alphabet(self.alphabet)
         if type(self.start) is not int or not 0 <= self.start < self.states:
             raise Error(f"the start state {self.start!r} is not one of the {self.states} states")
         states = self.states
@@ -106,8 +117,7 @@ class Moore:
                     raise Error(f'state {state} moves on "{symbol}" to {target!r}, which is no state')
 
     def _check_labels(self) -> None:
-        if re.search("[\ud800-\udfff]", "".join([*self.alphabet, *filter(None, self.labels), *(self.names or ())])):
-            raise Error("a symbol, label or name is not valid Unicode")
+        _check_unicode([*filter(None, self.labels), *(self.names or ())])
         for what, given in (("labels", self.labels), ("names", self.names)):
             if given is not None and len(given) != self.states:
                 raise Error(f"there are {len(given)} {what} for {self.states} states")
@@ -115,8 +125,10 @@ class Moore:
             if label is None and (state != self.start or any(state in row for row in self.delta)):
                 raise Error(f"state {state} has no label; only a start that no move enters may go without")
         for label, row in (self.emissions or {}).items():
-            numbers = all(isinstance(p, int | float) and p >= 0 for p in row)
-            if len(row) != len(self.alphabet) or not numbers or abs(sum(row) - 1) > 1e-2:
+            numbers = all(isinstance(p, int | float) for p in row)
+            if numbers and min(row, default=0) < 0:
+                raise Error(f'the emissions of "{label}" hold a negative probability, {min(row):g}')
+            if len(row) != len(self.alphabet) or not numbers or not abs(sum(row) - 1) <= ROUNDED:
                 raise Error(f'the emissions of "{label}" must be {len(self.alphabet)} probabilities that sum to 1')
 
     @classmethod

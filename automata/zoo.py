@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from cachestate.automata.machine import Automaton
+from cachestate.automata.machine import Automaton, Weighted, as_weighted
 from cachestate.automata.moore import ACCEPT, DEAD, MAX_STATES, REJECT
+from cachestate.automata.processes.zoo import PROCESSES
 from cachestate.automata.regex import regex_automaton
 from cachestate.base.errors import Error
 from cachestate.base.files import naming
@@ -243,11 +244,25 @@ def usage(name: str) -> str:
     return name + "".join(f"[:{parameter.name}={parameter.default}]" for parameter in parameters)
 
 
+def zoo_name(text: str) -> str:
+    """As the zoo spells it, without parameters."""
+    spelt, names = text.strip().split(":")[0], [*FAMILIES, *PROCESSES]
+    name = {key.replace("_", ""): key for key in names}.get(spelt.lower().replace("-", "").replace("_", ""))
+    if name is None:
+        raise Error(f'the zoo has no "{spelt}"; it holds {", ".join(names)}')
+    return name
+
+
+def zoo_entry(text: str) -> Automaton | Weighted:
+    if (name := zoo_name(text)) not in PROCESSES:
+        return zoo_automaton(text)
+    if ":" in text:
+        raise Error(f"zoo:{text}: write it as zoo:{name}, which takes no numbers")
+    return as_weighted(PROCESSES[name]())
+
+
 def zoo_automaton(text: str) -> Automaton:
-    spelt, *arguments = text.strip().split(":")
-    name = {key.replace("_", ""): key for key in FAMILIES}.get(spelt.lower().replace("-", "").replace("_", ""), spelt)
-    if name not in FAMILIES:
-        raise Error(f'the zoo has no "{name}"; it holds {", ".join(FAMILIES)}')
+    name, arguments = zoo_name(text), text.strip().split(":")[1:]
     wanted = len(inspect.signature(FAMILIES[name]).parameters)
     if len(arguments) > wanted or not all(argument.isdecimal() and len(argument) < 10 for argument in arguments):
         raise Error(f"zoo:{text}: write it as zoo:{usage(name)}, with whole numbers")

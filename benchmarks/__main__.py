@@ -20,6 +20,7 @@ NAMES = (
     "search",
     "proofs",
     "soundness",
+    "probabilities",
     "budget",
     "sweep",
     "findings",

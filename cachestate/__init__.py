@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cachestate.analysis.swap import swap_cache
     from cachestate.api import Verification, check, compile, explain, extract, load_model, train, verify
-    from cachestate.automata.machine import Automaton
+    from cachestate.automata.machine import Automaton, Weighted
     from cachestate.base.errors import Error, LimitError, Notice
-    from cachestate.result import Result, Verdict
-    from cachestate.sources import load_automaton
+    from cachestate.result import Result
+    from cachestate.sources import load_automaton, load_process
     from cachestate.transformer.black_box import BlackBox
     from cachestate.transformer.model import Transformer
+    from cachestate.verdict import Verdict
 
 __all__ = [
     "Automaton",
@@ -27,12 +28,14 @@ __all__ = [
     "Transformer",
     "Verdict",
     "Verification",
+    "Weighted",
     "check",
     "compile",
     "explain",
     "extract",
     "load_automaton",
     "load_model",
+    "load_process",
     "swap_cache",
     "train",
     "verify",
@@ -46,8 +49,10 @@ _HOMES = {
     "Notice": "base.errors",
     "Result": "result",
     "Transformer": "transformer.model",
-    "Verdict": "result",
+    "Verdict": "verdict",
+    "Weighted": "automata.machine",
     "load_automaton": "sources",
+    "load_process": "sources",
     "swap_cache": "analysis.swap",
 }
 

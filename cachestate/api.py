@@ -4,46 +4,41 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cachestate.automata.compare import opened, reordered
 from cachestate.automata.formats.json_file import parse
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word, spell
 from cachestate.base.budget import Budget
 from cachestate.base.errors import Error, notify
 from cachestate.base.files import PathLike, naming, read_text
-from cachestate.base.interrupts import deferred_interrupt
 from cachestate.base.pools import evaluating
-from cachestate.cluster import crew_for
+from cachestate.expecting import expected_of
+from cachestate.inquiry import inquire
 from cachestate.loading import Given, load
 from cachestate.proof.checker import Check, check_certificate
-from cachestate.question.called import Called, SeesLaterTokens
-from cachestate.question.fast.scout import Astray, Scout
+from cachestate.question.fast.scout import Scout
 from cachestate.question.framing import frame_of
 from cachestate.question.options import Options
-from cachestate.question.question import Question
 from cachestate.question.reading import called_runner, reference_runner
-from cachestate.question.readout import Argmax
 from cachestate.question.runner import Runner
-from cachestate.result import Expected, Result, Verdict, result_of, verdicts_of, worst
-from cachestate.run import Run, budget_for, run
-from cachestate.sources import DEFAULT_LENGTH, RaspSource, load_automaton, load_source
+from cachestate.result import Result, result_of
+from cachestate.run import budget_for, run
+from cachestate.sources import DEFAULT_LENGTH, RaspSource, load_labelled, load_source, load_teacher
 from cachestate.transformer.base_model import config_of, origin_of
 from cachestate.transformer.black_box import BlackBox, needs_weights, try_out
 from cachestate.transformer.calling import Caller
 from cachestate.transformer.lessons import Lesson, Settings
 from cachestate.transformer.model import Transformer
+from cachestate.verdict import Verdict, worst
 
 if TYPE_CHECKING:
     from cachestate.compiler.plan import Plan
     from cachestate.explanation import Explanation
 
-NAMED_LABELS = 4  # in a warning
 CHECK_GB = 1.0  # for the extraction that checks a compiled model
-EXTRACTION_SHARE = 0.5  # of the --seconds of `explain`; the rest is for its analyses and the page
 
 
 def load_model(
@@ -72,17 +67,15 @@ def compile(
 
     The weights are extracted again and compared with the source before they are returned.
     """
-    return build_checked(make_plan(load_source(source, alphabet), max_length, strategy))
+    return build_checked(make_plan(load_labelled(source, alphabet), max_length, strategy))
 
 
 def train(source: Any, *, checkpoint: PathLike | None = None, progress: bool = False, **settings: Any) -> Transformer:
-    """A small transformer trained on an automaton. The settings are the flags of `cachestate train`.
+    """A small transformer trained on an automaton or a process. The settings are the flags of `cachestate train`.
 
     With `checkpoint`, the run keeps its state in that file, and resumes from it.
     """
-    return Lesson(load_automaton(source), Settings(**settings)).teach(
-        Path(checkpoint) if checkpoint else None, progress
-    )
+    return Lesson(load_teacher(source), Settings(**settings)).teach(Path(checkpoint) if checkpoint else None, progress)
 
 
 def extract(model: Any, *, expect: Any = None, **options: Any) -> Result:
@@ -92,8 +85,8 @@ def extract(model: Any, *, expect: Any = None, **options: Any) -> Result:
     """
     settings = Options.of(**options)
     model, runner = _prepared(model, settings)
-    finished, verdicts = _judged(runner, settings, _expected(expect, runner.question))
-    return _noted(result_of(model, finished, *verdicts))
+    inquiry = inquire(runner, settings, expected_of(expect, runner.question, settings))
+    return _noted(result_of(model, inquiry, *inquiry.verdicts))
 
 
 @dataclass(frozen=True)
@@ -128,12 +121,12 @@ def verify(
     **options: Any,
 ) -> Verification:
     """Compile (or take `model`), save, load, extract, and compare with the source's own meaning and with `expect`."""
-    loaded = load_source(source, alphabet)
+    loaded = (load_labelled if model is None else load_source)(source, alphabet)
     if model is not None and alphabet is not None:
         options["alphabet"] = loaded.alphabet if isinstance(loaded, RaspSource) else list(alphabet)
     settings = Options.of(max_length=max_length, **options)
     if model is None:
-        plan = make_plan(loaded, DEFAULT_LENGTH if max_length is None else max_length, strategy)
+        plan = make_plan(load_labelled(loaded), DEFAULT_LENGTH if max_length is None else max_length, strategy)
         with tempfile.TemporaryDirectory() as folder:
             plan.build().save(Path(folder) / "model.pt")
             model = load_model(Path(folder) / "model.pt")
@@ -141,9 +134,10 @@ def verify(
     else:
         truth = source if isinstance(source, str) and source.startswith("regex:") else loaded  # on the model's symbols
     model, runner = _prepared(model, settings)
-    expected = _expected(truth, runner.question, _name(source, "its source")) + _expected(expect, runner.question)
-    finished, (own, *other) = _judged(runner, settings, expected)
-    result = result_of(model, finished, expect=[own, *other][-1], source=own)
+    expected = expected_of(truth, runner.question, settings, source) + expected_of(expect, runner.question, settings)
+    inquiry = inquire(runner, settings, expected)
+    own, *other = inquiry.verdicts
+    result = result_of(model, inquiry, expect=inquiry.verdicts[-1], source=own)
     return Verification(_noted(result), own, other[0] if other else None)
 
 
@@ -153,10 +147,10 @@ def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
 
     settings = Options.of(**options)
     model, runner = _prepared(model, settings, needs="`explain`")
-    expected = _expected(expect, runner.question)
+    expected = expected_of(expect, runner.question, settings)
     whole = Budget.of(math.inf, settings.seconds, settings.memory, settings.progress)
-    finished, verdicts = _judged(runner, settings, expected, None if settings.seconds is None else whole)
-    return explain_run(model, finished, _noted(result_of(model, finished, *verdicts)), whole)
+    inquiry = inquire(runner, settings, expected, None if settings.seconds is None else whole)
+    return explain_run(model, inquiry.run, _noted(result_of(model, inquiry, *inquiry.verdicts)), whole)
 
 
 def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
@@ -218,52 +212,6 @@ def _live_if_needed(model: Transformer | BlackBox, options: Options) -> Caller |
         return None
     notify(f"this module treats token {used[0]} as padding and the words hold it, so it is called as a black box")
     return origin.live
-
-
-def _name(source: Any, otherwise: str) -> str:
-    text = os.fspath(source) if isinstance(source, str | os.PathLike) else otherwise
-    return text if text.isprintable() else repr(text)
-
-
-def _expected(source: Any, question: Question, name: str | None = None) -> list[Expected]:
-    """None or one. It is read before the extraction starts, so that a mistake in it costs no time."""
-    if source is None:
-        return []
-    loaded = load_source(source, question.alphabet)
-    automaton = load_automaton(loaded, max_length=question.length)
-    if isinstance(loaded, RaspSource) and question.has_empty:  # RASP says nothing of the empty word
-        automaton = opened(automaton)
-    labels = [label for label in dict.fromkeys(automaton.labels) if label is not None]
-    if isinstance(question.readout, Argmax) and question.accept is None and not set(labels) & set(question.outputs):
-        notify(
-            f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
-            "so every word differs; name the outputs, in their order, with --outputs"
-        )
-    return [Expected(name or _name(source, "the expected automaton"), reordered(automaton, question.alphabet))]
-
-
-def _judged(
-    runner: Runner, options: Options, expected: list[Expected], whole: Budget | None = None
-) -> tuple[Run, list[Verdict]]:
-    """With `whole`, the run takes only a part of that budget."""
-    automata = [one.automaton for one in expected]
-
-    def run_with(scout: Scout) -> Run:
-        """A run that has to start again gets its work anew, but no more time."""
-        return run(scout, options, automata, replace(budget), crew)
-
-    with crew_for(options.scheduler) as crew, deferred_interrupt():
-        budget = budget_for(options, len(expected)) if whole is None else whole.part(EXTRACTION_SHARE)
-        try:
-            finished = run_with(Scout(runner))
-        except Astray:
-            notify("on some words float32 is too far from float64 in this model, so all are run in float64")
-            finished = run_with(Scout.plain(runner))
-        except SeesLaterTokens:
-            assert isinstance(runner, Called)
-            notify("on some words the model's logits depend on later tokens, so each word takes a pass of its own")
-            finished = run_with(Scout(replace(runner, is_causal=False)))
-    return finished, verdicts_of(finished, expected)
 
 
 def _noted(result: Result) -> Result:

@@ -1,41 +1,85 @@
 """What `explain` gives its caller."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from cachestate.analysis.beliefs import Geometry, geometry_of
 from cachestate.analysis.explain_page import explain_page
-from cachestate.analysis.findings import Findings, Studied, analyse
-from cachestate.base.budget import Budget
+from cachestate.analysis.findings import NOTHING_FOUND, Studied, analyse
+from cachestate.analysis.futures_page import futures_page
+from cachestate.analysis.probes import untrained_twin
+from cachestate.automata.machine import Weighted
+from cachestate.base.budget import WORK_PER_SECOND, Budget, Late, generator
+from cachestate.base.errors import LimitError
 from cachestate.base.files import PathLike, write_whole
 from cachestate.base.pools import evaluating
+from cachestate.diagnosis import LOW_RANK
+from cachestate.futures_run import FuturesRun, fit_hidden
 from cachestate.question.runner import Reference
 from cachestate.result import Result
-from cachestate.run import Run
+from cachestate.run import SECONDS, Run
 from cachestate.transformer.model import Transformer
+
+BELIEFS_SHARE = 0.4  # of what --seconds has left
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
     result: Result
-    _studied: Studied
-    _findings: Findings
+    _findings: dict[str, Any]
+    _page: Callable[[], str]
     _capped: bool
 
     @property
     def report(self) -> dict[str, Any]:
-        """The extraction's report, with `summaries`, `level_sets`, `swap`, `probes`, `separation` and `left_out`."""
-        report = self.result.report | json.loads(json.dumps(self._findings.report))
+        """The extraction's report, and what the analyses found."""
+        report = self.result.report | json.loads(json.dumps(self._findings))
         return report | {"capped": report["capped"] or self._capped}
 
     def save(self, path: PathLike) -> None:
         """Write the page."""
         with evaluating():
-            write_whole(path, explain_page(self._studied, self._findings))
+            write_whole(path, self._page())
 
 
-def explain_run(model: Transformer, run: Run, result: Result, budget: Budget) -> Explanation:
+@evaluating()
+def explain_run(model: Transformer, run: Run | FuturesRun, result: Result, budget: Budget) -> Explanation:
     assert isinstance(run.runner, Reference)
-    studied = Studied(model, run.runner, run.survey, result.automaton, run.extracted.standing, result.statement)
+    values, geometry, left_out = _beliefs(model, run, result, budget.part(BELIEFS_SHARE))
+    beliefs = {"beliefs": geometry.report if geometry else None}
+    if isinstance(run, FuturesRun):
+        page = partial(futures_page, result.statement, run.machine, values, geometry, left_out)
+        return Explanation(result, NOTHING_FOUND | beliefs | {"left_out": left_out}, page, budget.capped)
+    studied = Studied(model, run.runner, run.survey, result.automaton, run.standing, result.statement)
     findings = analyse(studied, run.options.seed, budget)
-    return Explanation(result, studied, findings, budget.capped)
+    findings = replace(
+        findings, report=findings.report | beliefs | {"left_out": left_out + findings.report["left_out"]}
+    )
+    return Explanation(result, findings.report, partial(explain_page, studied, findings, geometry), budget.capped)
+
+
+def _beliefs(
+    model: Transformer, run: Run | FuturesRun, result: Result, budget: Budget
+) -> tuple[list[float], Geometry | None, list[str]]:
+    """The singular values, the geometry, and why that is left out. It is for a model that is read by its probabilities,
+    or whose labels hide a low rank."""
+    runner, options = run.runner, run.options
+    is_low = result.diagnosis is not None and result.diagnosis.case == LOW_RANK
+    if not (isinstance(runner, Reference) and (isinstance(run, FuturesRun) or runner.question.emissions or is_low)):
+        return [], None, []
+    try:
+        if not isinstance(run, FuturesRun) or options.fit != "hidden":
+            run = fit_hidden(run.scout, options, budget.within(work=SECONDS * WORK_PER_SECOND))
+        values = run.spectrum.values.tolist() if run.spectrum else []
+        if not isinstance(run.machine, Weighted) or not runner.has_cache:
+            return values, None, ["Beliefs are left out: they take a causal model whose probabilities have a low rank."]
+        twin = untrained_twin(model, options.seed, runner.device)
+        geometry = geometry_of(runner, twin, run.machine, budget, generator(options.seed, "beliefs"))
+        return values, geometry, [] if geometry else ["Beliefs are left out, since the prefixes have too few of them."]
+    except Late:
+        return result.singular_values, None, ["Beliefs are left out, since --seconds ran out."]
+    except LimitError as error:
+        return [], None, [f"Beliefs are left out: {error}."]

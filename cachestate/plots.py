@@ -46,10 +46,12 @@ def save_figure(figure: Any, path: PathLike) -> None:
 
 def plot_agreement(result: "Result", path: PathLike) -> None:
     """Against the expected automaton, if there is one."""
-    subject = result.expect or result
+    from cachestate.result import is_by_number
+
+    subject, settings, by_number = result.expect or result, result.report["settings"], is_by_number(result)
     name = "the expected automaton" if result.expect else f"its {result.states}-state automaton"
     figure, (axes,) = new_figure()
-    covered = min(result.report["covered_length"], subject.exact_length)
+    covered = subject.exact_length if by_number else min(result.report["covered_length"], subject.exact_length)
     counted = [(length, 1.0) for length in range(covered + 1)]
     counted += [(row.length, row.share) for row in subject.agreement if row.samples is None]
     proved = [(length, 1.0) for length in range(covered + 1, subject.exact_length + 1)]
@@ -58,7 +60,12 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
     series = (
         (counted, "o", BLUE, "every word counted"),
         (proved, "s", GREEN, "proved"),
-        (sampled, "x", ORANGE, DRAWN.get(result.report["settings"].get("words", "uniform"), "words of the file")),
+        (
+            sampled,
+            "x",
+            ORANGE,
+            DRAWN.get("model" if by_number else settings.get("words", "uniform"), "words of the file"),
+        ),
     )
     for points, marker, colour, key in series:
         if points:
@@ -67,7 +74,8 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
         ends = [row.low for row in rows], [row.high for row in rows]
         axes.vlines([row.length for row in rows], *ends, color=ORANGE, alpha=0.35, label="95% interval")
     axes.axvline(subject.exact_length, color="grey", linewidth=1, label=f"exact to length {subject.exact_length}")
-    axes.set(xlabel="word length", ylabel="share of words that agree", title=f"The model and {name}")
+    agreeing = f"probability of being within {settings['tolerance']:g}" if by_number else "share of words that agree"
+    axes.set(xlabel="word length", ylabel=agreeing, title=f"The model and {name}")
     axes.ticklabel_format(axis="y", useOffset=False)
     figure.legend(frameon=False, loc="outside lower center", ncols=3)
     save_figure(figure, path)

@@ -6,66 +6,41 @@ import copy
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from cachestate.automata.compare import distinguish, isomorphism, opened
-from cachestate.automata.machine import Automaton
-from cachestate.automata.moore import Word, reachable
+from cachestate.automata.compare import distinguish
+from cachestate.automata.machine import Automaton, Weighted
+from cachestate.automata.moore import Word
 from cachestate.base.errors import Error
 from cachestate.base.files import PathLike, write_whole
-from cachestate.certifying import LARGEST_MARGIN, certificate_of
+from cachestate.certifying import certificate_of
+from cachestate.diagnosis import Diagnosis
+from cachestate.extractor.futures.distance import Distance
+from cachestate.futures_run import FuturesRun
+from cachestate.inquiry import Inquiry
 from cachestate.question.called import Called
 from cachestate.question.evidence import Agreement, Standing
 from cachestate.question.readout import NEAR_TIE, Distribution
-from cachestate.run import Held, Run
-from cachestate.statement import about_expected, about_extracted
+from cachestate.run import Run
+from cachestate.sources import load_process
+from cachestate.statement import about_extracted, about_fitted
 from cachestate.transformer.base_model import Model, config_of, origin_of
 from cachestate.transformer.model import Transformer, hash_of
 from cachestate.transformer.shapes import count_blocks
+from cachestate.verdict import Verdict, certification_of, worst
 
 FORMAT, VERSION = "cachestate-report", 1
 LISTED_OUTPUTS = 1000  # a language model's whole vocabulary would swamp the report
 # These are shown in other ways, or only if they are unusual.
 UNREPORTED = "progress", "prompt_text", "config", "read_at", "words", "scheduler"
-WORST_FIRST = "differs", "unsettled", "agrees"
-
-
-@dataclass(frozen=True)
-class Expected:
-    name: str  # as the statement calls it
-    automaton: Automaton  # with the user's own states, on the question's alphabet
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The model against an automaton that it was expected to compute. The fields are those of the report's `expect`."""
-
-    status: str  # "agrees", "differs" or "unsettled"
-    isomorphic: bool  # the extracted automaton and the expected one
-    checked_length: int  # every word up to here was compared
-    counterexample: Word | None  # the shortest word known on which the model is wrong
-    model_label: str | None = None
-    expected_label: str | None = None
-    reason: str | None = None  # why it is unsettled
-    exact_length: int = field(default=-1, kw_only=True)
-    certified_length: int | None = field(default=None, kw_only=True)
-    statement: str = field(default="", kw_only=True, compare=False)
-    agreement: list[Agreement] = field(default_factory=list, kw_only=True, compare=False, repr=False)
-    certification: dict[str, Any] | None = field(default=None, kw_only=True, compare=False, repr=False)
-    mapping: dict[int, str | int] | None = field(default=None, kw_only=True, compare=False)
-
-    @property
-    def ok(self) -> bool:
-        return self.status == "agrees"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Result:
-    """An automaton, and how far it holds. The fields are those of the report."""
+    """A machine, and how far it holds. The fields are those of the report."""
 
-    automaton: Automaton
     fit: str
     fits: bool  # False if no small automaton fits
     unique: bool
@@ -76,8 +51,12 @@ class Result:
     candidates: list[dict[str, Any]]
     expect: Verdict | None
     statement: str
+    distance: Distance | None  # None unless the machine has probabilities
+    diagnosis: Diagnosis | None  # None if it fits
+    _machine: Automaton | Weighted | None
     _model: Model  # as it was given, before --vocab
-    _run: Run
+    _run: Run | FuturesRun
+    _capped: bool
     _source: Verdict | None  # only from `verify`
 
     def __repr__(self) -> str:
@@ -88,15 +67,38 @@ class Result:
         return self.statement
 
     def _repr_svg_(self) -> str | None:
-        return self.automaton._repr_svg_()
+        return self._machine._repr_svg_() if self._machine else None
+
+    @property
+    def automaton(self) -> Automaton:
+        if isinstance(self._machine, Weighted):
+            raise Error('fit="hidden" gives a weighted automaton, which is `weighted`')
+        if self._machine is None:
+            raise Error(f"no machine was found: {self.diagnosis and self.diagnosis.advice}")
+        return self._machine
+
+    @property
+    def weighted(self) -> Weighted:
+        """That of `fit="hidden"`; or an automaton with emissions, as matrices."""
+        return self._machine if isinstance(self._machine, Weighted) else load_process(self.automaton)
 
     @property
     def states(self) -> int:
-        return self.automaton.states
+        """0 if no machine was found."""
+        return self._machine.states if self._machine else 0
+
+    @property
+    def rank(self) -> int | None:
+        return self._run.rank if isinstance(self._run, FuturesRun) else None
+
+    @property
+    def singular_values(self) -> list[float]:
+        spectrum = self._run.spectrum if isinstance(self._run, FuturesRun) else None
+        return spectrum.values.tolist() if spectrum else []
 
     @property
     def engine(self) -> str:
-        return self._run.survey.engine
+        return self._run.engine
 
     @property
     def stopped(self) -> str | None:
@@ -108,11 +110,11 @@ class Result:
 
     @property
     def growth(self) -> list[int]:
-        return self._run.survey.covers.growth
+        return self._run.growth
 
     @property
     def tolerance(self) -> float:
-        merges = self._run.survey.merges
+        merges = self._run.survey.merges if isinstance(self._run, Run) else None
         return 0.0 if merges is None else float(merges.widest)
 
     @property
@@ -126,8 +128,8 @@ class Result:
     @property
     def cache_classes(self) -> list[list[int]]:
         """[block][position] how many classes the cascade kept; 1 where nothing reads the cache. Empty for the tree."""
-        survey = self._run.survey
-        if survey.merges is None or not isinstance(self._model, Transformer):
+        survey = self._run.survey if isinstance(self._run, Run) else None
+        if survey is None or survey.merges is None or not isinstance(self._model, Transformer):
             return []
         blocks = range(count_blocks(self._model.weights))
         return [survey.merges.cache_classes.get(block, [1] * (survey.length + 1)) for block in blocks]
@@ -150,7 +152,7 @@ class Result:
     def report(self) -> dict[str, Any]:
         """Plain data, as `--report` writes it."""
         run, readout = self._run, self._run.runner.question.readout
-        origin = origin_of(self._model)
+        origin, proposal = origin_of(self._model), run.survey.proposal if isinstance(run, Run) else None
         report = {
             "format": FORMAT,
             "version": VERSION,
@@ -160,10 +162,10 @@ class Result:
             "states": self.states,
             "engine": self.engine,
             "stopped": self.stopped,
-            "capped": run.capped,
+            "capped": self._capped,
             "max_length": self.max_length,
             "covered_length": run.covered_length,
-            "proposed_length": run.survey.proposal and run.survey.proposal.length,
+            "proposed_length": proposal and proposal.length,
             "exact_length": self.exact_length,
             "certified_length": self.certified_length,
             "tolerance": self.tolerance,
@@ -179,11 +181,15 @@ class Result:
             "rechecked_below": run.scout.used_threshold,
             "agreement": [asdict(row) for row in self.agreement],
             "expect": self.expect and asdict(self.expect),
+            "distance": self.distance and asdict(self.distance),
+            "diagnosis": self.diagnosis and asdict(self.diagnosis),
         }
+        if self.fit == "hidden":
+            report |= {"rank": self.rank, "singular_values": self.singular_values}
         if isinstance(readout, Distribution):
             report["centres"] = dict(zip(readout.known_labels, readout.centres.tolist()))
         if run.options.certify:
-            report["certification"] = _certification(run.extracted.standing)
+            report["certification"] = certification_of(run.standing)
         if self._source is not None:
             report |= {"source": asdict(self._source), "status": worst(self.expect, self._source).status}
         return json.loads(json.dumps(report))
@@ -219,87 +225,56 @@ class Result:
 
     @cached_property
     def _certificate(self) -> dict[str, Any]:
-        assert isinstance(self._model, Transformer)
-        return certificate_of(self._model, self._run, [self._run.extracted, *self._run.expected][-1])
+        run = self._run
+        assert isinstance(self._model, Transformer) and isinstance(run, Run)
+        return certificate_of(self._model, run, [run.extracted, *run.expected][-1])
 
     def save_report(self, path: PathLike) -> None:
         write_whole(path, json.dumps(self.report, indent=1, ensure_ascii=False) + "\n")
 
 
-def worst(*verdicts: Verdict | None) -> Verdict:
-    return min(filter(None, verdicts), key=lambda verdict: WORST_FIRST.index(verdict.status))
+def machine_of(result: Result) -> Automaton | Weighted | None:
+    return result._machine
 
 
-def verdicts_of(run: Run, expected: list[Expected]) -> list[Verdict]:
-    return [_verdict(run, one, held) for one, held in zip(expected, run.expected, strict=True)]
+def is_by_number(result: Result) -> bool:
+    """Whether the subject and the model were compared by their probabilities, and not by their labels."""
+    return result.expect.distance is not None if result.expect else isinstance(result._run, FuturesRun)
 
 
-def result_of(model: Model, run: Run, expect: Verdict | None = None, source: Verdict | None = None) -> Result:
-    standing, automaton = run.extracted.standing, run.fitted.automaton
-    fits = run.fitted.explains or standing.is_exact
+def result_of(model: Model, inquiry: Inquiry, expect: Verdict | None = None, source: Verdict | None = None) -> Result:
+    run, standing = inquiry.run, inquiry.run.standing
+    if expect is not None:
+        statement = worst(expect, source).statement
+    elif isinstance(run, Run):
+        statement = about_extracted(standing, run.fitted.automaton.states, run.fits)
+    else:
+        statement = about_fitted(run.machine, run.measured, run.options.tolerance, run.fits, run.is_cut_short)
     return Result(
-        automaton=automaton,
-        fit=run.fitted.fit,
-        fits=fits,
+        fit=run.fitted.fit if isinstance(run, Run) else str(run.options.fit),
+        fits=run.fits,
         unique=not _free(run),
         exact_length=standing.exact_length,
         certified_length=_certified_length(standing) if run.options.certify else None,
         counterexample=standing.refutation.word if standing.refutation else None,
         agreement=standing.agreement,
-        candidates=run.fitted.candidates,
+        candidates=run.fitted.candidates if isinstance(run, Run) else [],
         expect=expect,
-        statement=worst(expect, source).statement if expect else about_extracted(standing, automaton.states, fits),
+        statement=statement,
+        distance=inquiry.distance,
+        diagnosis=inquiry.diagnosis,
+        _machine=inquiry.machine,
         _model=model,
         _run=run,
+        _capped=inquiry.capped,
         _source=source,
     )
 
 
-def _verdict(run: Run, expected: Expected, held: Held) -> Verdict:
-    standing, refuted, minimal = held.standing, held.standing.refutation, held.subject.automaton
-    extracted = run.fitted.automaton
-    mapping = isomorphism(extracted if run.runner.question.has_empty else opened(extracted), expected.automaton)
-    names = expected.automaton.names or range(expected.automaton.states)
-    needed_length = max(reachable(minimal).values())
-    reason = None if refuted else _why_unsettled(standing, needed_length)
-    return Verdict(
-        status="unsettled" if reason else standing.status,
-        isomorphic=mapping is not None,
-        checked_length=standing.compared_length if refuted else standing.exact_length,
-        counterexample=refuted.word if refuted else None,
-        model_label=refuted.model_label if refuted else None,
-        expected_label=refuted.automaton_label if refuted else None,
-        reason=reason,
-        exact_length=standing.exact_length,
-        certified_length=None if standing.proof is None else standing.proof.length,
-        statement=about_expected(standing, expected.name, minimal.states, needed_length),
-        agreement=standing.agreement,
-        certification=None if standing.proof is None else _certification(standing),
-        mapping=None if mapping is None else _named(mapping, extracted, names),
-    )
-
-
-def _named(mapping: dict[int, int], extracted: Automaton, names: Any) -> dict[int, str | int]:
-    """A start that `opened` added stands for the extracted automaton's own, if no word comes back to that."""
-    start = mapping.get(extracted.start, mapping.get(extracted.states))
-    return {state: names[mapping.get(state, start)] for state in range(extracted.states)}
-
-
-def _why_unsettled(standing: Standing, needed_length: int) -> str | None:
-    if standing.is_tied:
-        return f"a word of {min(standing.differing)} symbols is a near tie between two labels"
-    if not standing.is_exact:
-        return f"every word was compared only up to length {standing.exact_length} of {standing.max_length}"
-    if needed_length > standing.max_length:
-        return (
-            f"the range is too short: some expected states take {needed_length} symbols to reach, "
-            f"and it ends at {standing.max_length}"
-        )
-    return None
-
-
-def _free(run: Run) -> list[str]:
-    """What the model leaves to choice in an automaton of this size: "moves", "start", both or neither."""
+def _free(run: Run | FuturesRun) -> list[str]:
+    """What the model leaves to choice in a machine of this size."""
+    if isinstance(run, FuturesRun):
+        return ["probabilities"]
     question, cover = run.runner.question, run.fitted.cover
     no_word_has_a_label = not question.has_empty and not run.survey.length and len(question.outputs) > 1
     return ["moves"] * (not cover.moves_fixed) + ["start"] * (not cover.start_fixed or no_word_has_a_label)
@@ -307,20 +282,3 @@ def _free(run: Run) -> list[str]:
 
 def _certified_length(standing: Standing) -> int:
     return -1 if standing.proof is None else standing.proof.length
-
-
-def _certification(standing: Standing) -> dict[str, Any]:
-    proof = standing.proof
-    assert proof is not None
-    margins = {length: min(margin, LARGEST_MARGIN) for length, margin in proof.margins.items()}
-    lengths = [
-        {"length": length, "status": standing.status_at(length), "margin": margins.get(length)}
-        | ({"reason": reason} if (reason := standing.reason_at(length)) else {})
-        for length in range(standing.max_length + 1)
-    ]
-    least = min((margins[length] for length in range(proof.length + 1)), default=None)
-    found: dict[str, Any] = {"method": proof.method, "min_margin": least, "lengths": lengths}
-    if proof.float32_margin is not None:
-        holds = proof.float32_margin > 0
-        found["float32"] = {"holds": holds, "min_margin": min(proof.float32_margin, LARGEST_MARGIN) if holds else None}
-    return found

@@ -1,4 +1,4 @@
-"""One run: survey the model, fit an automaton, and hold the model against that and against each expected one.
+"""A run by labels: survey the model, fit an automaton, and hold the model against that and against each expected one.
 
 Surveying and fitting never see an expected automaton.
 """
@@ -52,13 +52,28 @@ class Run:
     fitted: Fitted
     extracted: Held
     expected: list[Held]
-    capped: bool  # whether the clock cut a stage short or set a price, so that another run may get further or less far
     seconds_left: float | None
     was_interrupted: bool
 
     @property
     def runner(self) -> Runner:
         return self.scout.exact
+
+    @property
+    def engine(self) -> str:
+        return self.survey.engine
+
+    @property
+    def growth(self) -> list[int]:
+        return self.survey.covers.growth
+
+    @property
+    def standing(self) -> Standing:
+        return self.extracted.standing
+
+    @property
+    def fits(self) -> bool:
+        return self.fitted.explains or self.standing.is_exact
 
     @property
     def covered_length(self) -> int:
@@ -120,8 +135,7 @@ def run(scout: Scout, options: Options, expected: Sequence[Automaton], budget: B
     is_exact_fit = fitted.fit == "exact" and survey.proposal is None
     subjects.append(Subject.of(question, fitted.automaton, fitted.detailed, is_exact_fit))
     *others, extracted = _hold_all(Holder(scout, survey, options, words, crew or Alone()), subjects, budget)
-    capped = budget.capped or runner.cost.is_timed
-    return Run(scout, options, survey, fitted, extracted, others[::-1], capped, budget.seconds_left, ASKED.is_set())
+    return Run(scout, options, survey, fitted, extracted, others[::-1], budget.seconds_left, ASKED.is_set())
 
 
 def _hold_all(holder: Holder, subjects: Sequence[Subject], budget: Budget) -> list[Held]:

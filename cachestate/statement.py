@@ -3,8 +3,14 @@
 "Wrong" is kept for a model that departs from the user's automaton. From our own candidate it only "differs".
 """
 
-from cachestate.automata.moore import spell
+from typing import TYPE_CHECKING
+
+from cachestate.automata.machine import Automaton, Weighted
+from cachestate.automata.moore import DEAD, spell
 from cachestate.question.evidence import Agreement, Refuted, Standing
+
+if TYPE_CHECKING:
+    from cachestate.extractor.futures.distance import Distance, Measured
 
 
 def counted(number: int, noun: str) -> str:
@@ -43,6 +49,65 @@ def about_expected(standing: Standing, name: str, states: int, needed_length: in
     return first + _past_exact(standing)
 
 
+def about_machine(machine: Automaton | Weighted) -> str:
+    """One with probabilities."""
+    if isinstance(machine, Weighted):
+        kind = "hidden Markov model" if machine.is_markov else "weighted automaton"
+        return f"a {kind} of {counted(machine.states, 'state')}"
+    live = sum(label != DEAD for label in machine.labels)
+    return f"a probabilistic automaton of {counted(live, 'live state' if live < machine.states else 'state')}"
+
+
+def about_fitted(
+    machine: Automaton | Weighted | None, measured: "Measured | None", tolerance: float, fits: bool, is_cut_short: bool
+) -> str:
+    if is_cut_short:
+        return "The run ended before a machine was fitted, so nothing is claimed."
+    if machine is None or measured is None:
+        return "The model's table of probabilities shows no gap in its singular values, so no rank is claimed."
+    if measured.distance is None:
+        return f"No word was compared with the best candidate, {about_machine(machine)}, so nothing is claimed."
+    mean, standing = _mean(measured.distance), measured.standing
+    if not fits:
+        return f"No small machine fits the model: the best candidate, {about_machine(machine)}, has {mean}."
+    first = f"The model predicts as {about_machine(machine)} does, with {mean}."
+    if (refuted := standing.refutation) is None:
+        return f"{first} They are within {tolerance:g} of each other {_possible_extent(standing)}."
+    share = f"{100 * measured.distance.beyond_tolerance:.2g}% of the model's probability"
+    shortest = f"the shortest{'' if _is_shortest(standing) else ' found'} is {_sized(refuted)}"
+    return f"{first} Prefixes after which they are more than {tolerance:g} apart hold {share}; {shortest}."
+
+
+def about_expected_chances(measured: "Measured", name: str, tolerance: float, needed_length: int) -> str:
+    standing, within = measured.standing, f"within {tolerance:g} in total variation"
+    if (refuted := standing.refutation) is not None:
+        chances = f"the model gives ({refuted.model_label}) and {name} gives ({refuted.automaton_label})"
+        first = f"The model does not predict as {name} does, {within}: after {_sized(refuted)}, {chances}."
+        return first + f" It does {_possible_extent(standing)}." * (standing.exact_length > 0)
+    first = f"The model predicts as {name} does, {within}, {_possible_extent(standing)}."
+    if standing.is_exact and needed_length > standing.max_length:
+        return f"{first} That does not settle it, since some of its states take {needed_length} symbols to reach."
+    if standing.is_exact and measured.distance is not None:
+        return f"{first} The mean is {measured.distance.mean_tv:.2g}, and the largest {measured.distance.max_tv:.3g}."
+    return first + _past_exact(standing)
+
+
+def _mean(distance: "Distance") -> str:
+    mean = f"a mean total variation of {distance.mean_tv:.2g} on words of up to {counted(distance.length, 'symbol')}"
+    if not distance.samples:
+        return f"{mean} (all counted)"
+    low, high = distance.intervals["mean_tv"]
+    return f"{mean} (sampled past {distance.counted_length}; 95% interval {low:.3g} to {high:.3g})"
+
+
+def _possible_extent(standing: Standing) -> str:
+    return _extent(standing).replace("every word", "every possible word")
+
+
+def _sized(refuted: Refuted) -> str:
+    return spell(refuted.word) + (f" ({counted(len(refuted.word), 'symbol')})" if refuted.word else "")
+
+
 def _extent(standing: Standing) -> str:
     if standing.exact_length < 0:
         return "on no whole length, since the empty word differs"
@@ -55,9 +120,8 @@ def _is_shortest(standing: Standing) -> bool:
 
 
 def _word(refuted: Refuted, other: str) -> str:
-    size = f" ({counted(len(refuted.word), 'symbol')})" if refuted.word else ""
     model, automaton = _label(refuted.model_label), _label(refuted.automaton_label)
-    return f"{spell(refuted.word)}{size}, where the model gives {model} and {other} gives {automaton}"
+    return f"{_sized(refuted)}, where the model gives {model} and {other} gives {automaton}"
 
 
 def _label(label: str) -> str:

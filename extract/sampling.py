@@ -10,7 +10,7 @@ import numpy as np
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
 from cachestate.automata.paths import Paths, choose, label_groups, live_states, states_along
-from cachestate.base.arrays import BoolArray, FloatArray, IntArray
+from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.base.budget import Budget
 from cachestate.base.errors import Error
 from cachestate.extractor.rates import affordable_length, confirm, round_size
@@ -20,7 +20,8 @@ from cachestate.question.evidence import Agreement, Evidence, Sampled
 from cachestate.question.fast.scout import Scout
 from cachestate.question.labelling import last_batch, last_work, read_last
 from cachestate.question.options import WAYS_TO_DRAW
-from cachestate.question.runner import Branches, Runner, is_caching
+from cachestate.question.predicting import Front
+from cachestate.question.runner import Runner
 
 SAMPLES = 2000  # a rate near 99% is then known to about half a point
 BYTES_PER_CELL = 80  # for each length and state: the counts, the shares, and the odds of drawing
@@ -145,19 +146,7 @@ class _Tally:
 
 def _generated(runner: Runner, count: int, length: int, budget: Budget, rng: np.random.Generator) -> IntArray:
     """Each symbol from the model's softmax over the symbols. Without a prompt, the first is any."""
-    question = runner.question
-    columns = [question.outputs.index(symbol) for symbol in question.alphabet]
-    words = np.zeros((count, length), np.int32)
-    cache = runner.start() if is_caching(runner) else None
-    cache = cache and cache.map(lambda held: held.expand(count, -1, -1, -1))
-    logits = runner.last_logits(words[:, :0]) * question.has_empty
-    for position in range(length):
-        words[:, position] = choose(logits[:, columns].softmax(1).cpu().numpy(), rng)
-        tokens = len(question.prompt) + position + 1
-        budget.spend(runner.cost.pass_work(count, 1 if runner.has_cache else tokens, tokens))
-        if is_caching(runner):
-            grown, cache = runner.extend(cache, words[:, position, None], Branches.chain(1, 0, runner.device))
-            logits = grown[:, 0]
-        else:
-            logits = runner.last_logits(words[:, : position + 1])
-    return words
+    front, rows = Front.of(runner, ints([[]]), budget), np.zeros(count, np.int64)
+    for _ in range(length):
+        front, rows = front.stepped(rows, choose(front.chances[rows], rng), budget)
+    return front.words[rows]

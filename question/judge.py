@@ -15,6 +15,7 @@ from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT
 from cachestate.automata.paths import label_groups, label_numbers
 from cachestate.question.conditions import has_conditions
+from cachestate.question.predicting import symbol_columns
 from cachestate.question.question import Question
 from cachestate.question.readout import Ranked, Support
 
@@ -40,19 +41,20 @@ class Judge(ABC):
     def slack_along(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
         """[word, length + 1] for the logits of all prefixes. It means nothing after a prefix that differs."""
         slack = self.slack(logits, states)
-        if not isinstance(self.question.readout, Support):
+        if self.question.sink is None:
             return slack
         # An automaton may go on living after a symbol that its own label rules out; the model's word is dead there.
-        is_dead = self._allowing(self.question.readout, logits, words) < 0
+        is_dead = self._allowing(logits, words, states) < 0
         return slack.masked_fill_(is_dead & ~self.is_free[states], -torch.inf)
 
     @cached_property
     def _columns(self) -> Tensor:
-        question = self.question
-        return torch.tensor([question.outputs.index(symbol) for symbol in question.alphabet], device=self.device)
+        return torch.tensor(symbol_columns(self.question), device=self.device)
 
-    def _allowing(self, readout: Support, logits: Tensor, words: Tensor) -> Tensor:
-        """[word, length + 1] the score that each prefix's last symbol had, one position earlier."""
+    def _allowing(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
+        """[word, length + 1] the score that each prefix's last symbol had before it came; negative if forbidden."""
+        readout = self.question.readout
+        assert isinstance(readout, Support)
         allowing = readout.scores(logits[:, :-1]).gather(2, self._columns[words][..., None])[..., 0]
         if not self.question.has_empty:
             allowing[:, 0] = torch.inf
@@ -76,6 +78,12 @@ class _ByLead(Judge):
         own = scores + torch.where(is_own, 0.0, -torch.inf)
         others = scores + torch.where(is_own, -torch.inf, 0.0)
         return _greatest(own) - _greatest(others)
+
+    def _allowing(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
+        labels = self.automaton.labels
+        allows = self.question.allows([label or "" for label in labels]) | np.array([[own is None] for own in labels])
+        allowing = torch.from_numpy(2.0 * allows - 1).to(logits)[states[:, :-1], words]
+        return torch.nn.functional.pad(allowing, (1, 0), value=torch.inf)
 
 
 class _BySigns(Judge):
@@ -124,7 +132,7 @@ class _ByAcceptance(Judge):
         return self.readout.scores(logits)[..., self.question.outputs.index(str(self.question.accept))]
 
     def slack_along(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
-        allowed = self._allowing(self.readout, logits, words).cummin(1).values
+        allowed = self._allowing(logits, words, states).cummin(1).values
         slack = torch.minimum(self._accepting(logits), allowed) * self.signs[states]
         return slack.masked_fill_(self.is_free[states], torch.inf)
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from cachestate.base.errors import Error
 
+BY_FUTURES = "probabilistic", "hidden"  # the fits that take probabilities, and no labels
 CHOICES = {
     "labels": ("argmax", "support", "distribution"),
-    "fit": ("exact", "core"),
+    "fit": ("exact", "core", *BY_FUTURES),
     "engine": ("auto", "cascade", "tree"),
     "read_at": ("last", "first", "mean"),
 }
@@ -70,9 +71,12 @@ class Options:
             ):
                 span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
                 raise Error(f"--{name.replace('_', '-')} must be a {'whole ' * whole}number {span}, not {value!r}")
-        for name in ("threshold", "accept"):
-            if getattr(self, name) is not None and self.labels != "support":
-                raise Error(f"--{name} needs --labels support")
+        if self.accept is not None and self.labels != "support":
+            raise Error("--accept needs --labels support")
+        if self.fit in BY_FUTURES:
+            self._check_for_futures()
+        elif self.threshold is not None and self.labels == "argmax":
+            raise Error("--threshold needs --labels support or distribution, or --fit probabilistic or hidden")
         if self.prompt is not None and self.prompt_text is not None:
             raise Error("give --prompt or --prompt-text, not both")
         if not isinstance(self.words, str | os.PathLike):
@@ -81,3 +85,14 @@ class Options:
         for name in ("vocab", "alphabet", "prompt", "suffix", "outputs"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(map(str, getattr(self, name))))
+
+    def _check_for_futures(self) -> None:
+        useless = {
+            "--labels support": self.labels == "support",
+            "--certify or --certificate": self.certify,
+            "--engine": self.engine != "auto",
+            "--scheduler": self.scheduler is not None,
+            f"--words {self.words}": self.words not in ("uniform", "model"),
+        }
+        for flag in (flag for flag, is_given in useless.items() if is_given):
+            raise Error(f"--fit {self.fit} works on the model's own words and their probabilities, and takes no {flag}")

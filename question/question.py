@@ -9,7 +9,7 @@ from cachestate.automata.compare import opened
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
 from cachestate.base.arrays import BoolArray
-from cachestate.question.readout import Readout, Support
+from cachestate.question.readout import Distribution, Readout, Support
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,13 +50,24 @@ class Question:
     @property
     def sink(self) -> str | None:
         """The label of a word in which a symbol comes that the label before it forbids; None if nothing forbids."""
-        return DEAD if isinstance(self.readout, Support) else None
+        prunes = isinstance(self.readout, Distribution) and self.readout.prunes
+        return DEAD if prunes or isinstance(self.readout, Support) else None
+
+    @property
+    def emissions(self) -> dict[str, list[float]]:
+        """For each label that stands for probabilities of the next symbol."""
+        if not isinstance(self.readout, Distribution) or self.readout.emissions is None:
+            return {}
+        return dict(zip(self.readout.known_labels, self.readout.emissions.tolist()))
 
     def allows(self, labels: Sequence[str]) -> BoolArray:
         """[label, symbol] whether the symbol may come next."""
         if self.sink is None:
             return np.ones((len(labels), len(self.alphabet)), bool)
-        rows = [[symbol in members for symbol in self.alphabet] for members in map(Support.members, labels)]
+        if emissions := self.emissions:
+            rows = [[chance > 0 for chance in emissions.get(label, [0] * len(self.alphabet))] for label in labels]
+        else:
+            rows = [[symbol in members for symbol in self.alphabet] for members in map(Support.members, labels)]
         return np.array(rows, bool).reshape(len(labels), len(self.alphabet))
 
     def shown(self, label: str) -> str:

@@ -2,23 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.base.arrays import ints
 from cachestate.base.errors import Error, first_line, notify
 from cachestate.question.called import Called
+from cachestate.question.centres import centres_of
 from cachestate.question.framing import frame_of, outputs_of
-from cachestate.question.labelling import batched_logits
-from cachestate.question.options import Options
+from cachestate.question.options import BY_FUTURES, Options
 from cachestate.question.pricing import price
 from cachestate.question.question import Question
-from cachestate.question.readout import Argmax, Distribution, Number, Readout, Support
-from cachestate.question.runner import Reference, Runner
+from cachestate.question.readout import Argmax, Number, Readout, Support
+from cachestate.question.runner import Reference
 from cachestate.transformer.base_model import Model, config_of, limit_of, prompt_of
 from cachestate.transformer.black_box import BlackBox, caller_of, named_outputs
 from cachestate.transformer.model import Transformer, network_of
@@ -27,8 +25,6 @@ from cachestate.transformer.tokens import token_ids
 from cachestate.transformer.trials import LONGEST, ROWS, Frame, Tried
 
 OPEN_RANGE = 64  # symbols, for a model that takes any number: past the lengths that small models are trained on
-CENTRE_WORDS = 1024  # centres come from all pairs of short words, so there must be few
-CENTRE_OUTPUTS = 64  # with more outputs than this, fewer words still
 
 AnyRunner = TypeVar("AnyRunner", Reference, Called)
 
@@ -154,19 +150,6 @@ def _with_readout(runner: AnyRunner, model: Model, options: Options) -> AnyRunne
         where = "with --labels support every symbol must be an output; the alphabet"
         token_ids(question.outputs, question.alphabet, where)
         readout = Support(question.outputs, options.threshold)
-    elif options.labels == "distribution":
-        readout = Distribution.around(_short_logits(runner), options.tolerance)
+    elif options.labels == "distribution" and options.fit not in BY_FUTURES:
+        readout = centres_of(runner, options.tolerance, options.threshold)
     return replace(runner, question=replace(question, readout=readout))
-
-
-def _short_logits(runner: Runner) -> Tensor:
-    """[word, output] for all words up to the length at which they number about a thousand, shortest first."""
-    question = runner.question
-    symbols = len(question.alphabet)
-    most = CENTRE_WORDS / max(len(question.outputs) / CENTRE_OUTPUTS, 1)
-    length = min(question.length, 1)
-    while length < question.length and symbols ** (length + 1) <= most:
-        length += 1
-    logits = torch.cat(list(batched_logits(runner, ints(list(product(range(symbols), repeat=length))))))
-    shortest = 0 if question.has_empty or not length else 1
-    return torch.cat([logits[:: symbols ** (length - size), size] for size in range(shortest, length + 1)])

@@ -194,6 +194,8 @@ class Distribution(Ranked):
 
     centres: Tensor  # [centre, output]
     tolerance: float
+    emissions: FloatArray | None = None  # [label, symbol] of a language model
+    prunes: bool = False  # whether a symbol to which its label gives no chance leads to the sink
 
     @staticmethod
     def around(logits: Tensor, tolerance: float) -> "Distribution":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,6 +36,14 @@ class Tails:
             states.append(targets[parent, symbol])
             first.append(first[-1] + len(parent))
         return Tails(ints(first), ints(np.concatenate(parents)), np.concatenate(levels[1:]), np.concatenate(states[1:]))
+
+    @staticmethod
+    def of(words: Sequence[tuple[int, ...]]) -> Tails:
+        """These continuations, which are in the nodes' order and hold their own prefixes. They know no states."""
+        node, depth = {word: number for number, word in enumerate(words)}, len(words[-1])
+        first = np.searchsorted([len(word) for word in words], np.arange(1, depth + 2))
+        parent = ints([node.get(word[:-1], -1) for word in words])
+        return Tails(ints(first), parent, ints([word + (-1,) * (depth - len(word)) for word in words]), 0 * parent)
 
     @staticmethod
     def complete(symbols: int, depth: int) -> Tails:

@@ -1,4 +1,4 @@
-"""Training a small transformer on an automaton, with fresh samples at every step."""
+"""Training a small transformer on an automaton or a process, with fresh samples at every step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.automata.machine import Automaton
+from cachestate.automata.machine import Automaton, Weighted
 from cachestate.automata.moore import DEAD, REJECT
-from cachestate.automata.paths import choose, label_numbers, live_states, states_along
-from cachestate.base.arrays import IntArray
+from cachestate.automata.paths import choose, label_numbers, live_states
+from cachestate.automata.processes.operators import Believer
+from cachestate.automata.processes.process import Chain, Process, chances_along, process_states
+from cachestate.base.arrays import FloatArray, IntArray
 from cachestate.base.errors import Error, LimitError
 from cachestate.transformer.config import Config, vocabulary
 from cachestate.transformer.model import Transformer
@@ -55,51 +57,64 @@ class Lesson:
     """What is drawn, and what the model should say. The target is the whole distribution of the next symbol:
     that is the usual loss in expectation, without the noise of one sample."""
 
-    def __init__(self, automaton: Automaton, settings: Settings) -> None:
-        objective = settings.objective or ("next" if automaton.emissions else "labels")
-        self.automaton, self.settings = automaton, replace(settings, objective=objective)
-        self.delta = np.array(automaton.delta)
-        if objective == "next":
-            self.outputs = tuple(automaton.alphabet)
-            self.targets = self.draws = self._emissions()
+    def __init__(self, teacher: Automaton | Weighted, settings: Settings) -> None:
+        has_chances = isinstance(teacher, Weighted) or teacher.emissions
+        objective = settings.objective or ("next" if has_chances else "labels")
+        self.settings, self.alphabet = replace(settings, objective=objective), tuple(teacher.alphabet)
+        self.outputs = self.alphabet
+        self.source: Process  # of the words
+        self.targets: FloatArray | None = None  # [state, output], unless they are the source's chances
+        if isinstance(teacher, Weighted):
+            if objective != "next":
+                raise Error("a process has no labels, so it takes only --objective next")
+            self.source, self.about = Believer(teacher), f"{teacher.initial.tolist()} {teacher.matrices.tolist()}"
         else:
-            self.outputs = tuple(sorted({label for label in automaton.labels if label is not None}))
-            self.targets = 1.0 * (label_numbers(automaton, self.outputs)[:, None] == np.arange(len(self.outputs)))
-            live = live_states(automaton, REJECT if automaton.is_dfa else DEAD)
-            self.draws = np.where(live[self.delta], 1.0, 1 / settings.max_length)  # or most words would die at once
+            self.source = self._chain(teacher) if objective == "next" else self._by_labels(teacher)
+            targets = self.source.emissions if self.targets is None else self.targets
+            self.about = f"{teacher.delta} {targets.tolist()}"
+        has_empty = isinstance(teacher, Weighted) or None not in teacher.labels
         self.config = Config(
-            vocab=tuple(vocabulary(automaton.alphabet)), outputs=self.outputs, prompt=(0,),
-            alphabet=tuple(range(1, len(automaton.alphabet) + 1)), empty_word=None not in automaton.labels,
+            vocab=tuple(vocabulary(self.alphabet)), outputs=self.outputs, prompt=(0,),
+            alphabet=tuple(range(1, len(self.alphabet) + 1)), empty_word=has_empty,
             act_fn="gelu", normalization_type="LN",
         )  # fmt: skip
 
-    def _emissions(self) -> np.ndarray:
-        emissions = self.automaton.emissions or {}
-        for label in self.automaton.labels:
-            if label not in emissions:
-                raise Error(
-                    f"the automaton has no emissions for the label {label!r}; add them, or give --objective labels"
-                )
-        table = np.array([emissions[label or ""] for label in self.automaton.labels], float)
-        return table / table.sum(1, keepdims=True)
+    def _chain(self, automaton: Automaton) -> Chain:
+        try:
+            return Chain.of(automaton)
+        except Error as error:
+            raise Error(f"{error}; add them, or give --objective labels") from error
+
+    def _by_labels(self, automaton: Automaton) -> Chain:
+        self.outputs = tuple(sorted({label for label in automaton.labels if label is not None}))
+        self.targets = 1.0 * (label_numbers(automaton, self.outputs)[:, None] == np.arange(len(self.outputs)))
+        delta, live = np.array(automaton.delta), live_states(automaton, REJECT if automaton.is_dfa else DEAD)
+        odds = np.where(live[delta], 1.0, 1 / self.settings.max_length)  # or most words would die at once
+        return Chain(self.alphabet, delta, automaton.start, odds)
 
     def draw(self, count: int, rng: np.random.Generator) -> IntArray:
-        words, state = np.empty((count, self.settings.max_length), np.int32), np.full(count, self.automaton.start)
+        words, states = np.empty((count, self.settings.max_length), np.int32), self.source.starts(count)
         for position in range(self.settings.max_length):
-            words[:, position] = choose(self.draws[state], rng)
-            state = self.delta[state, words[:, position]]
+            words[:, position] = choose(self.source.chances(states), rng)
+            states = self.source.after(states, words[:, position])
         return words
+
+    def wanted(self, words: IntArray) -> FloatArray:
+        """[word, length + 1, output]"""
+        if self.targets is None:
+            return chances_along(self.source, words)
+        return self.targets[process_states(self.source, words)]
 
     def losses(self, weights: Weights, words: IntArray) -> tuple[Tensor, Tensor]:
         """The model's cross-entropy in nats for each symbol, and the least that any model can have."""
-        targets = torch.from_numpy(self.targets[states_along(self.automaton, words)]).float()
+        targets = torch.from_numpy(self.wanted(words)).float()
         tokens = torch.from_numpy(np.pad(words + 1, [(0, 0), (1, 0)])).long()
         logits = Network.from_weights(self.config, weights, torch.float32)(tokens)
         return -(targets * logits.log_softmax(-1)).sum(-1).mean(), -torch.xlogy(targets, targets).sum(-1).mean()
 
     def initial(self) -> Weights:
         settings, generator = self.settings, torch.Generator().manual_seed(self.settings.seed)
-        shapes = {"embed.W_E": len(self.automaton.alphabet) + 1, "pos_embed.W_pos": settings.max_length + 1}
+        shapes = {"embed.W_E": len(self.alphabet) + 1, "pos_embed.W_pos": settings.max_length + 1}
         weights = {name: 0.5 * torch.randn(rows, settings.width, generator=generator) for name, rows in shapes.items()}
         weights["unembed.W_U"] = 0.02 * torch.randn(settings.width, len(self.outputs), generator=generator)
         weights["unembed.b_U"] = torch.full([len(self.outputs)], float(len(self.outputs) == 1))  # read by its sign
@@ -114,7 +129,7 @@ class Lesson:
         def gap(weights: Weights, rng: np.random.Generator) -> Tensor:
             return torch.sub(*self.losses(weights, self.draw(self.settings.batch, rng)))
 
-        about = f"{self.settings} {self.automaton.alphabet} {self.automaton.delta} {self.targets.tolist()}"
+        about = f"{self.settings} {self.alphabet} {self.about}"
         run = Run(self.settings.steps, self.settings.rate, self.settings.seed, checkpoint, about, progress, observe)
         return Transformer(self.config, optimise(self.initial(), gap, run))
 

@@ -1,49 +1,73 @@
 // Elements and charts. Text only ever enters the page as text nodes.
 
-const COLOURS = ["#0b62a4", "#c4570a", "#1b7f4b", "#8a3fa8", "#b0234a", "#6b6b00", "#00808a", "#555555"];
+const COLOURS = Array.from({ length: 8 }, (_, n) => `var(--c${n})`);
+const MARKS = { line: "━", dashed: "╍", dots: "●", ring: "○", band: "▇" };
+const SMALLEST = 1e-4;  // on a logarithmic axis
 const byId = (id) => document.getElementById(id);
+const range = (start, count) => Array.from({ length: count }, (_, n) => start + n);
 
 function make(tag, attributes = {}, ...children) {
-  const drawn = ["svg", "circle", "line", "polyline", "polygon", "text"].includes(tag);
-  const node = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const isDrawn = ["svg", "circle", "line", "path", "polygon", "text"].includes(tag);
+  const node = isDrawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children);
   return node;
 }
 
-function ticks(low, high, whole) {
+function ticks(low, high, isWhole) {
   const rough = (high - low) / 5, power = 10 ** Math.floor(Math.log10(rough));
-  const step = Math.max([1, 2, 5, 10].find((n) => n * power >= rough) * power, whole ? 1 : 0), first = Math.ceil(low / step);
-  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, n) => +((first + n) * step).toPrecision(8));
+  const step = Math.max([1, 2, 5, 10].find((n) => n * power >= rough) * power, isWhole ? 1 : 0);
+  const first = Math.ceil(low / step);
+  return range(first, Math.floor(high / step) - first + 1).map((n) => +(n * step).toPrecision(8));
 }
 
-// A series has `points` [[x, y]], a `colour`, perhaps a `name`, and a `kind`: line (the default), dots, ring, or band,
-// whose points are [x, low, high]. `frame` gives more points for the axes to hold.
-function chart(title, series, { x = "", log = false, frame = [] } = {}) {
-  const lift = (y) => (log ? Math.log10(Math.max(y, 1e-4)) : y), all = [...series.flatMap((s) => s.points), ...frame];
-  const span = (values) => {
-    const low = Math.min(...values), high = Math.max(...values), room = (high - low || 1) * 0.05;
-    return [low - room, high + room];
-  };
-  const [left, right] = span(all.map((p) => p[0])), [bottom, top] = span(all.flatMap((p) => p.slice(1).map(lift)));
-  const across = (v) => 46 + (346 * (v - left)) / (right - left), up = (v) => 190 - (184 * (lift(v) - bottom)) / (top - bottom);
-  const picture = make("svg", { viewBox: `0 0 400 ${x ? 228 : 196}`, role: "img", "aria-label": title });
-  if (x) {
-    for (const tick of ticks(bottom, top, log).map((t) => (log ? +(10 ** t).toPrecision(1) : t))) {
-      picture.append(make("line", { x1: 46, x2: 392, y1: up(tick), y2: up(tick), stroke: "#e2e2e2" }));
-      picture.append(make("text", { x: 41, y: up(tick) + 4, "text-anchor": "end" }, tick));
-    }
-    for (const tick of ticks(left, right, true)) picture.append(make("text", { x: across(tick), y: 205, "text-anchor": "middle" }, tick));
-    picture.append(make("text", { x: 219, y: 222, "text-anchor": "middle" }, x));
+function span(values) {
+  const low = values.reduce((a, b) => Math.min(a, b)), high = values.reduce((a, b) => Math.max(a, b));
+  const room = (high - low || 1) * 0.08;
+  return [low - room, high + room];
+}
+
+// A series has `points` [[x, y]], a `colour`, perhaps a `name` for the key, and a `kind`: line (the default), dashed,
+// dots, ring, band with points [x, low, high], or names with points [x, y, text].
+// `frame` gives more points for the axes to hold; with `isFramed` they hold only those.
+function chart(title, series, { x, y, sentence, log = false, frame = [], isFramed = false, isWhole = false, isSquare = false }) {
+  const lift = (value) => (log ? Math.log10(Math.max(value, SMALLEST)) : value);
+  const held = isFramed ? frame : [...series.flatMap((one) => one.points), ...frame];
+  const [left, right] = span(held.map((point) => point[0]));
+  const [bottom, top] = span(held.flatMap((point) => point.slice(1).map(lift)));
+  const box = { left: 68, right: isSquare ? 348 : 392, top: 8, bottom: isSquare ? 262 : 200 };
+  const across = (value) => box.left + ((box.right - box.left) * (value - left)) / (right - left);
+  const up = (value) => box.bottom - ((box.bottom - box.top) * (lift(value) - bottom)) / (top - bottom);
+  const text = (at, content, anchor = "middle", more = {}) => make("text", { x: at[0], y: at[1], "text-anchor": anchor, ...more }, content);
+
+  const picture = make("svg", { viewBox: `0 0 ${box.right + 10} ${box.bottom + 44}`, role: "img", "aria-label": title });
+  for (const tick of ticks(bottom, top, log).map((value) => (log ? +(10 ** value).toPrecision(1) : value))) {
+    picture.append(make("line", { x1: box.left, x2: box.right, y1: up(tick), y2: up(tick), class: "grid" }));
+    picture.append(text([box.left - 5, up(tick) + 4], tick, "end"));
   }
+  for (const tick of ticks(left, right, isWhole)) picture.append(text([across(tick), box.bottom + 17], tick));
+  picture.append(text([(box.left + box.right) / 2, box.bottom + 38], x, "middle", { class: "axis" }));
+  picture.append(text([-(box.top + box.bottom) / 2, 13], y, "middle", { class: "axis", transform: "rotate(-90)" }));
+
   for (const { points, colour, kind = "line", size = 2.5, width = 2 } of series) {
-    const path = (column, list = points) => list.map((p) => `${across(p[0])},${up(p[column])}`).join(" ");
-    if (kind === "line") picture.append(make("polyline", { points: path(1), fill: "none", stroke: colour, "stroke-width": width }));
-    if (kind === "band") picture.append(make("polygon", { points: `${path(1)} ${path(2, [...points].reverse())}`, fill: colour, opacity: 0.15 }));
-    const look = kind === "ring" ? { r: 7, fill: "none", stroke: colour, "stroke-width": 2.5 } : { r: size, fill: colour, opacity: 0.7 };
-    if (kind === "dots" || kind === "ring") for (const p of points) picture.append(make("circle", { cx: across(p[0]), cy: up(p[1]), ...look }));
+    const at = (point, column = 1) => `${across(point[0]).toFixed(1)},${up(point[column]).toFixed(1)}`;
+    const stroke = (d, thickness) => make("path", { d, class: kind, style: `stroke:${colour};stroke-width:${thickness}` });
+    if (kind === "line" || kind === "dashed") picture.append(stroke(points.length ? `M${points.map((point) => at(point)).join("L")}` : "", width));
+    if (kind === "dots") {
+      const inside = points.filter((point) => point[0] >= left && point[0] <= right && lift(point[1]) >= bottom && lift(point[1]) <= top);
+      picture.append(stroke(inside.map((point) => `M${at(point)}h0`).join(""), 2 * size));
+    }
+    if (kind === "band") {
+      const corners = [...points.map((point) => at(point)), ...points.map((point) => at(point, 2)).reverse()];
+      picture.append(make("polygon", { points: corners.join(" "), style: `fill:${colour}`, opacity: 0.18 }));
+    }
+    for (const point of kind === "ring" ? points : []) {
+      picture.append(make("circle", { cx: across(point[0]), cy: up(point[1]), r: 7, class: kind, style: `stroke:${colour}` }));
+    }
+    for (const point of kind === "names" ? points : []) picture.append(text([across(point[0]), up(point[1]) + (point[1] ? -5 : 14)], point[2]));
   }
-  const named = series.filter((s) => s.name).slice(0, 12);
-  const legend = named.map((s) => make("span", { style: `color:${s.colour}` }, `${s.kind === "ring" ? "○" : "●"} ${s.name}`));
-  return make("figure", {}, make("figcaption", {}, title), picture, make("div", { class: "legend" }, ...legend));
+
+  const named = series.filter((one) => one.name && one.points.length);
+  const key = named.map((one) => make("span", {}, make("b", { style: `color:${one.colour}` }, MARKS[one.kind ?? "line"]), ` ${one.name}`));
+  return make("figure", {}, make("figcaption", {}, title), picture, make("div", { class: "key" }, ...key), make("p", { class: "aside" }, sentence));
 }

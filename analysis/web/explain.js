@@ -6,7 +6,6 @@ let word = [], steps = [];
 
 const spell = (numbers) => numbers.map((n) => DATA.alphabet[n]).join(joined ? "" : " ");
 const run = (past, tokens) => tokens.reduce((done, token) => [...done, model.step(model.row(model.tokens, token), done)], past);
-const range = (start, count) => Array.from({ length: count }, (_, n) => start + n);
 
 function parse(text) {
   const longestFirst = range(0, symbols).sort((a, b) => DATA.alphabet[b].length - DATA.alphabet[a].length), numbers = [];

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from cachestate.automata.moore import Moore
-from cachestate.base.errors import Error
+from cachestate.automata.processes.operators import Operators
+from cachestate.base.errors import Error, notify
 from cachestate.base.files import PathLike, naming, read_text, write_whole
 
 # Extension to module and function, imported on use: some formats bring a large library.
@@ -15,6 +17,7 @@ READERS = {
     ".gv": "dot_reader.read",
     ".jff": "jflap.read",
     ".att": "att.read",
+    ".txt": "pautomac.read",
 }
 WRITERS = {
     ".dot": "dot_writer.write",
@@ -25,22 +28,31 @@ WRITERS = {
     ".svg": "picture.svg",
     ".png": "picture.png",
 }
+WEIGHTED_WRITERS = {
+    ".json": "json_file.write_weighted",
+    ".dot": "picture.weighted_dot",
+    ".gv": "picture.weighted_dot",
+    ".svg": "picture.svg",
+    ".png": "picture.png",
+}
+WITHOUT_EMISSIONS = ".jff", ".att"
 
 
 def _handler(table: dict[str, str], path: PathLike, verb: str) -> Callable:
     extension = Path(path).suffix.lower()
     if extension not in table:
         others = ", zoo:NAME or regex:PATTERN (a model goes to `extract`)" if table is READERS else ""
-        raise Error(f"{path}: cannot {verb} an automaton by this extension; use {', '.join(table)}{others}")
+        kind = "a weighted" if table is WEIGHTED_WRITERS else "an"
+        raise Error(f"{path}: cannot {verb} {kind} automaton by this extension; use {', '.join(table)}{others}")
     module, function = table[extension].split(".")
     return getattr(import_module(f"{__name__}.{module}"), function)
 
 
-def writer_for(path: PathLike) -> Callable[[Moore], str | bytes]:
-    return _handler(WRITERS, path, "write")
+def writer_for(path: PathLike, is_weighted: bool = False) -> Callable[[Any], str | bytes]:
+    return _handler(WEIGHTED_WRITERS if is_weighted else WRITERS, path, "write")
 
 
-def read_automaton(path: PathLike) -> Moore:
+def read_automaton(path: PathLike) -> Moore | Operators:
     reader = _handler(READERS, path, "read")
     with naming(path):
         text = read_text(path)
@@ -49,12 +61,14 @@ def read_automaton(path: PathLike) -> Moore:
         return reader(text)
 
 
-def render(automaton: Moore, path: PathLike) -> str | bytes:
+def render(automaton: Moore | Operators, path: PathLike) -> str | bytes:
     """What `write_automaton` would put in the file."""
-    writer = writer_for(path)
+    writer = writer_for(path, isinstance(automaton, Operators))
+    if isinstance(automaton, Moore) and automaton.emissions and Path(path).suffix.lower() in WITHOUT_EMISSIONS:
+        notify(f"{path}: the emissions are left out; .json and .dot keep them")
     with naming(path):
-        return writer(automaton.canonical())
+        return writer(automaton.canonical() if isinstance(automaton, Moore) else automaton)
 
 
-def write_automaton(automaton: Moore, path: PathLike) -> None:
+def write_automaton(automaton: Moore | Operators, path: PathLike) -> None:
     write_whole(path, render(automaton, path))

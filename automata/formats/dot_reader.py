@@ -2,21 +2,27 @@
 
 import html
 import re
+from dataclasses import replace
 
 from cachestate.automata.formats.dot_writer import KIND
 from cachestate.automata.formats.graphviz import Edge, Node, parse
 from cachestate.automata.graph import Graph
-from cachestate.automata.moore import Moore
+from cachestate.automata.moore import Moore, label_of
+from cachestate.automata.processes.hidden_markov import from_markov_chain
+from cachestate.automata.processes.operators import Operators
 from cachestate.base.errors import Error, notify
 
 EMPTY_MOVE = {"ε", "ϵ", "λ", "𝜀", "<eps>"}
 BREAK = re.compile(r"<br\b[^<>]*/>", re.IGNORECASE)
 MARKUP = re.compile(r"</?(?:b|i|u|sub|sup|font|table|tr|td)\b[^<>]*>", re.IGNORECASE)
+NUMBER = re.compile(r"-?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 ESCAPE = re.compile(r"\\(.)|&#?\w+;", re.DOTALL)
 
 
-def read(text: str) -> Moore:
+def read(text: str) -> Moore | Operators:
     drawing = parse(text)
+    if drawing.attributes.get(KIND) == "weighted":
+        raise Error("this is only a picture of a weighted automaton; give its .json")
     entered = {edge.target for edge in drawing.edges}
     labelled = {edge.source for edge in drawing.edges if edge.attributes["label"].strip()}
     arrows = [e for e in drawing.edges if e.source not in entered and _is_start_arrow(e, e.source in labelled)]
@@ -32,7 +38,11 @@ def read(text: str) -> Moore:
             raise Error(f"the edge from {edge.source} to {edge.target} has no label; write ε for an empty move")
     if KIND in drawing.attributes:
         _read_ours(graph, states, moves, drawing.attributes[KIND])
-    elif any(marker.name == "I" for marker in markers) and re.search(r"flexfringe|fin: ?.*path:", text, re.DOTALL):
+        return _with_emissions(graph, moves)
+    if not graph.accepting and _is_markov_chain(states, moves):
+        steps = [(edge.source, edge.target, float(edge.attributes["label"])) for edge in moves]
+        return from_markov_chain(starts[0], {state: _state_text(state) for state in states}, steps)
+    if any(marker.name == "I" for marker in markers) and re.search(r"flexfringe|fin: ?.*path:", text, re.DOTALL):
         _read_flexfringe(graph, states, moves)
     else:
         _read_by_convention(graph, states, moves)
@@ -68,6 +78,25 @@ def _read_ours(graph: Graph, states: list[Node], moves: list[Edge], kind: str) -
             graph.outputs[state] = output
     for edge in moves:
         graph.add(edge.source, _unescaped(edge.attributes["label"]), edge.target)
+
+
+def _with_emissions(graph: Graph, moves: list[Edge]) -> Moore:
+    automaton = graph.automaton()
+    emissions: dict[str, list[float]] = {}
+    for edge in (edge for edge in moves if edge.attributes["probability"]):
+        if not NUMBER.fullmatch(chance := edge.attributes["probability"]):
+            raise Error(f"the probability of the edge from {edge.source} to {edge.target} is not a number")
+        label = graph.outputs.get(edge.source, label_of(edge.source in graph.accepting))
+        row = emissions.setdefault(label, [0.0] * len(automaton.alphabet))
+        row[automaton.alphabet.index(_unescaped(edge.attributes["label"]))] = float(chance)
+    return replace(automaton, emissions=emissions or None)
+
+
+def _is_markov_chain(states: list[Node], moves: list[Edge]) -> bool:
+    """Its edges have only numbers, and not only whole ones, and no state has an output beside its name."""
+    labels = [edge.attributes["label"].strip() for edge in moves]
+    has_numbers = all(map(NUMBER.fullmatch, labels)) and any("." in label for label in labels)
+    return has_numbers and all(_state_output(state) is None for state in states)
 
 
 def _read_flexfringe(graph: Graph, states: list[Node], moves: list[Edge]) -> None:
@@ -107,11 +136,15 @@ def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> 
             graph.add(edge.source, None if symbol in EMPTY_MOVE else symbol, edge.target, output)
 
 
+def _state_text(state: Node) -> str:
+    label = state.attributes["label"]
+    return _shown(state.name if label in ("", r"\N") else label)
+
+
 def _state_output(state: Node) -> str | None:
     """From `name|output`, `{ name | output }` or `name / output`, in the label or else in the name."""
-    label = state.attributes["label"]
-    label = _shown(state.name if label in ("", r"\N") else label)
-    found = re.fullmatch(r"\{[^|]*\|(.*)\}|[^|]*\|(.*)|[^/]*/(.*)", BREAK.sub("\n", label), re.DOTALL)
+    label = BREAK.sub("\n", _state_text(state))
+    found = re.fullmatch(r"\{[^|]*\|(.*)\}|[^|]*\|(.*)|[^/]*/(.*)", label, re.DOTALL)
     return found and found[found.lastindex or 0].strip()
 
 

@@ -13,7 +13,7 @@ from pygraphviz import graphviz as gv
 
 from cachestate.base.errors import Error
 
-ATTRIBUTES = ("label", "shape", "style", "peripheries", "initial")
+ATTRIBUTES = ("label", "shape", "style", "peripheries", "initial", "probability")
 
 
 @dataclass(frozen=True, eq=False)

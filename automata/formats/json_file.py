@@ -1,15 +1,17 @@
-"""Our own JSON format."""
+"""Our own JSON formats."""
 
 import json
 import re
 from typing import Any
 
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, SINK_NAME, Moore, label_of
+from cachestate.automata.processes.operators import Operators
 from cachestate.base.errors import Error, first_line
 
 FORMAT, VERSION = "cachestate-automaton", 1
 REQUIRED = ("alphabet", "start", "delta", "labels")
-OPTIONAL = ("format", "version", "names", "emissions")
+OPTIONAL = ("names", "emissions")
+WEIGHTED_FORMAT, WEIGHTED_KEYS = "cachestate-weighted", ("alphabet", "initial", "matrices", "final")
 
 
 def parse(text: str) -> Any:
@@ -21,17 +23,31 @@ def parse(text: str) -> Any:
         raise Error(f"not valid JSON ({first_line(error)})") from error
 
 
-def read(text: str) -> Moore:
-    return from_dict(parse(text))
+def read(text: str) -> Moore | Operators:
+    fields = parse(text)
+    if not isinstance(fields, dict) or not (fields.get("format") == WEIGHTED_FORMAT or "matrices" in fields):
+        return from_dict(fields)
+    _check_keys(fields, WEIGHTED_KEYS)
+    _check_strings("alphabet", fields["alphabet"])
+    return Operators(*(fields[key] for key in WEIGHTED_KEYS))
 
 
 def write(automaton: Moore) -> str:
-    fields = [f"  {json.dumps(k)}: {json.dumps(v, ensure_ascii=False)}" for k, v in to_dict(automaton).items()]
-    return "{\n" + ",\n".join(fields) + "\n}\n"
+    return _a_key_a_line(to_dict(automaton))
+
+
+def write_weighted(machine: Operators) -> str:
+    numbers = {key: getattr(machine, key).tolist() for key in WEIGHTED_KEYS[1:]}
+    return _a_key_a_line({"format": WEIGHTED_FORMAT, "version": VERSION, "alphabet": machine.alphabet} | numbers)
+
+
+def _a_key_a_line(fields: dict[str, Any]) -> str:
+    lines = [f"  {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()]
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def to_dict(automaton: Moore) -> dict[str, Any]:
-    fields = {key: getattr(automaton, key) for key in (*REQUIRED, "names", "emissions")}
+    fields = {key: getattr(automaton, key) for key in REQUIRED + OPTIONAL}
     return {"format": FORMAT, "version": VERSION} | {key: value for key, value in fields.items() if value is not None}
 
 
@@ -53,21 +69,28 @@ def _state(value: Any) -> Any:
     return int(float(value)) if type(value) is not int and re.fullmatch(r"[0-9]{1,9}(\.0)?", str(value)) else value
 
 
-def _check_shape(fields: Any) -> None:
-    if not isinstance(fields, dict):
-        raise Error(f"an automaton is a JSON object with the keys {', '.join(REQUIRED)}")
-    for key in REQUIRED:
+def _check_keys(fields: dict[str, Any], required: tuple[str, ...], optional: tuple[str, ...] = ()) -> None:
+    for key in required:
         if key not in fields:
             raise Error(f'the key "{key}" is missing')
     for key in fields:
-        if key not in REQUIRED + OPTIONAL:
+        if key not in ("format", "version", *required, *optional):
             raise Error(f'unknown key "{key}"')
     if fields.get("version") not in (None, VERSION, str(VERSION)):
         raise Error(f"format version {fields['version']!r} is not one that this release reads; upgrade cachestate")
+
+
+def _check_strings(key: str, values: Any) -> None:
+    if not isinstance(values, list) or any(isinstance(value, list | dict) for value in values):
+        raise Error(f'"{key}" must be a list of strings')
+
+
+def _check_shape(fields: Any) -> None:
+    if not isinstance(fields, dict):
+        raise Error(f"an automaton is a JSON object with the keys {', '.join(REQUIRED)}")
+    _check_keys(fields, REQUIRED, OPTIONAL)
     for key in ("alphabet", "labels", "names"):
-        values = (fields.get(key) or []) if key == "names" else fields[key]
-        if not isinstance(values, list) or any(isinstance(value, list | dict) for value in values):
-            raise Error(f'"{key}" must be a list of strings')
+        _check_strings(key, (fields.get(key) or []) if key == "names" else fields[key])
     if not isinstance(fields["delta"], list) or not all(isinstance(row, list) for row in fields["delta"]):
         raise Error('"delta" must hold a list of targets for each state')
     emissions = fields.get("emissions") or {}

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from cachestate.automata.monoid import describe_monoid
 from cachestate.commands import DONE, flags
-from cachestate.sources import DEFAULT_LENGTH, load_source
+from cachestate.sources import DEFAULT_LENGTH, load_labelled
 from cachestate.statement import counted
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     flags.check_outputs(arguments.out)
-    source = load_source(arguments.source, arguments.alphabet)
+    source = load_labelled(arguments.source, arguments.alphabet)
     from cachestate.api import build_checked, make_plan
 
     plan = make_plan(source, arguments.max_length, arguments.strategy)

@@ -17,9 +17,15 @@ from cachestate.question.options import CHOICES, Options
 if TYPE_CHECKING:
     from cachestate.result import Result
 
-SOURCE = "an automaton file, zoo:NAME, regex:PATTERN, or a Python file that defines `program` and `alphabet`"
+SOURCE = (
+    "a file with an automaton or a process, zoo:NAME, regex:PATTERN, or a Python file with `program` and `alphabet`"
+)
 MODEL = "a checkpoint, a Hugging Face folder or NAME[@REVISION], or a Python file that defines `model`"
 CONFIG = "what a bare state dict cannot tell, as a JSON file or JSON text (default: the config.json beside it)"
+FITS = (
+    "exact: equal to the model on every word; core: but for its flaws; "
+    "probabilistic: an automaton with probabilities; hidden: a weighted automaton of least rank"
+)
 LISTS = {
     "--vocab": "token names in id order, for a checkpoint that carries none",
     "--alphabet": "the tokens that words are made of",
@@ -79,13 +85,22 @@ def add_extraction(parser: ArgumentParser) -> None:
         "--read-at", choices=CHOICES["read_at"], help="where a classifier answers (default: its own rule, else last)"
     )
     reading.add_argument("--labels", choices=CHOICES["labels"], help="what a word's label is (default: argmax)")
-    reading.add_argument("--threshold", type=float, metavar="P", help="support: allow outputs with probability above P")
+    reading.add_argument(
+        "--threshold", type=float, metavar="P", help="an output or a symbol with a probability below P is impossible"
+    )
     reading.add_argument("--accept", metavar="TOKEN", help="support: make a DFA that accepts where TOKEN is allowed")
-    reading.add_argument("--tolerance", type=float, metavar="T", help="distribution: a centre's radius (default: 0.1)")
+    reading.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="T",
+        help="how far probabilities may be apart, in total variation (default: 0.1)",
+    )
 
     how = parser.add_argument_group("how the automaton is found", argument_default=SUPPRESS)
-    how.add_argument("--fit", choices=CHOICES["fit"], help="equal to the model on every word, or but for its flaws")
-    how.add_argument("--max-states", type=int, metavar="K", help="the largest core (default: 1000)")
+    how.add_argument("--fit", choices=CHOICES["fit"], help=FITS)
+    how.add_argument(
+        "--max-states", type=int, metavar="K", help="the largest core or probabilistic automaton (default: 1000)"
+    )
     how.add_argument("--engine", choices=CHOICES["engine"], help="default: auto, which decides from the weights")
     how.add_argument("--certify", action="store_true", help="prove the answer with bounds, or say where they fail")
     how.add_argument(
@@ -115,7 +130,7 @@ def add_results(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", action="append", default=[], metavar="FILE", help="write the automaton; may be repeated"
     )
-    parser.add_argument("--expect", metavar="SOURCE", help="compare the model with this automaton or program")
+    parser.add_argument("--expect", metavar="SOURCE", help="compare the model with this automaton, process or program")
     parser.add_argument("--report", metavar="FILE", help="write the report as JSON")
     parser.add_argument("--certificate", metavar="FILE", help="certify, and write the proof for `cachestate check`")
     parser.add_argument("--plot", metavar="FILE", help="plot the agreement by length (.svg, .png or .pdf)")
@@ -123,7 +138,7 @@ def add_results(parser: ArgumentParser) -> None:
 
 def check_results(arguments: Namespace) -> None:
     for path in arguments.out:
-        writer_for(path)
+        writer_for(path, getattr(arguments, "fit", None) == "hidden")
     if arguments.plot:
         check_kind(arguments.plot)
     if arguments.certificate and getattr(arguments, "labels", None) == "distribution":
@@ -132,7 +147,12 @@ def check_results(arguments: Namespace) -> None:
 
 
 def write_results(result: "Result", arguments: Namespace) -> None:
-    contents = [(path, render(result.automaton, path)) for path in arguments.out]
+    from cachestate.result import machine_of
+
+    machine = machine_of(result)
+    contents = [(path, render(machine, path)) for path in arguments.out if machine is not None]
+    if machine is None and arguments.out:
+        notify(f"no machine was found, so {' and '.join(arguments.out)} will not be written")
     if arguments.certificate:
         if (certificate := result.certificate)["length"] >= 0:
             contents.append((arguments.certificate, json.dumps(certificate)))

@@ -1,10 +1,10 @@
-"""Train a small transformer on an automaton."""
+"""Train a small transformer on an automaton or a process."""
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 
 from cachestate.commands import DONE, flags
-from cachestate.sources import load_automaton
+from cachestate.sources import load_teacher
 
 SETTINGS = {
     "max_length": "symbols in a training word (default: 23)",
@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", required=True, metavar="FILE", help="the model file; FILE.resume holds an unfinished run"
     )
-    objective = "the next symbol, by the automaton's emissions (the default if it has them), or its labels"
+    objective = "the next symbol, by the source's probabilities (the default if it has them), or its labels"
     parser.add_argument("--objective", choices=("next", "labels"), default=SUPPRESS, help=objective)
     for name, text in SETTINGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=SUPPRESS, metavar="N", help=text)
@@ -34,12 +34,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     flags.check_outputs(arguments.out)
-    automaton = load_automaton(arguments.source)
+    teacher = load_teacher(arguments.source)
     from cachestate.transformer.lessons import Lesson, Settings
     from cachestate.transformer.model import Transformer
 
     given = {name: getattr(arguments, name) for name in (*SETTINGS, "objective", "rate") if name in arguments}
-    lesson, checkpoint = Lesson(automaton, Settings(**given)), Path(f"{arguments.out}.resume")
+    lesson, checkpoint = Lesson(teacher, Settings(**given)), Path(f"{arguments.out}.resume")
 
     def keep(step: int, weights: dict) -> None:
         if arguments.keep_every and step % arguments.keep_every == 0:

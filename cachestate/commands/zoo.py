@@ -1,7 +1,8 @@
-"""List the built-in automata."""
+"""List the built-in automata and processes."""
 
 from argparse import ArgumentParser, Namespace
 
+from cachestate.automata.processes.zoo import PROCESSES
 from cachestate.automata.zoo import FAMILIES, usage, zoo_automaton
 from cachestate.commands import DONE, text
 
@@ -15,5 +16,10 @@ def run(arguments: Namespace) -> int:
     for name, family in FAMILIES.items():
         machine, parameters = zoo_automaton(name), f"; {usage(name)}" * (usage(name) != name)
         rows.append([f"zoo:{name}", str(machine.states), str(len(machine.alphabet)), f"{family.__doc__}{parameters}"])
+    for name, process in PROCESSES.items():
+        hidden = process()
+        rows.append(
+            [f"zoo:{name}", f"{hidden.states} hidden", str(len(hidden.alphabet)), f"a process: {process.__doc__}"]
+        )
     print(text.columns(rows))
     return DONE

@@ -32,10 +32,10 @@ def multipliers(attention: Attention, axes: Tensor, row: np.ndarray, low: Tensor
     table, shape = attention.table, terms.shape[1:3]
     edges, first = table.trellis.edges, table.trellis.first
     paths = edges.source, edges.target, table.entry, attention.usable, first, attention.position
-    boxes = (np.ascontiguousarray(part.cpu().numpy()).reshape(len(row), heads, -1) for part in (low, high))
+    lows, highs = (np.ascontiguousarray(part.cpu().numpy()).reshape(len(row), heads, -1) for part in (low, high))
     found = np.zeros((len(row), *shape))
     spare = np.empty(shape), np.empty(shape), np.empty(entries), np.empty(first[-1]), np.empty(first[-1], np.int64)
-    _search(*paths, np.ascontiguousarray(terms), np.ascontiguousarray(row), *boxes, steps, *spare, found)
+    _search(*paths, np.ascontiguousarray(terms), np.ascontiguousarray(row), lows, highs, steps, *spare, found)
     return torch.from_numpy(found[:, :, :-1]).flatten(1).to(low.device)
 
 

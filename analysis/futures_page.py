@@ -1,0 +1,35 @@
+"""The page of `cachestate explain` for a machine that was fitted to the model's probabilities."""
+
+from collections.abc import Sequence
+
+from cachestate.analysis.belief_views import belief_views
+from cachestate.analysis.beliefs import Geometry
+from cachestate.analysis.page import diagram_of, render
+from cachestate.automata.machine import Automaton, Weighted
+
+SHOWN_VALUES = 24
+
+
+def futures_page(
+    headline: str,
+    machine: Automaton | Weighted | None,
+    values: Sequence[float],
+    geometry: Geometry | None,
+    left_out: Sequence[str],
+) -> str:
+    """`values` are the singular values."""
+    diagram, missing = diagram_of(machine) if machine else (None, [])
+    data = {
+        "values": values[:SHOWN_VALUES],
+        "rank": geometry.machine.states if geometry else None,
+        "beliefs": belief_views(geometry) if geometry else None,
+    }
+    return render(
+        "futures.html",
+        data,
+        headline=headline,
+        is_weighted=isinstance(machine, Weighted),
+        diagram=diagram,
+        geometry=geometry,
+        left_out=[*left_out, *missing],
+    )

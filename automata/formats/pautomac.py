@@ -1,0 +1,70 @@
+"""The models of the PAutomaC competition. Where a word may stop, the process gives the symbol `<eos>` for ever."""
+
+import re
+from collections import defaultdict
+
+from cachestate.automata.processes.hidden_markov import Move, check_distribution, from_moves
+from cachestate.automata.processes.operators import Operators
+from cachestate.automata.processes.process import END
+from cachestate.base.errors import Error
+
+SECTIONS = {"I": 1, "F": 1, "S": 2, "T": 3}  # start, stop, symbol, target; and how many numbers name an entry
+ENTRY = re.compile(r"\(\s*([0-9]{1,9}(?:\s*,\s*[0-9]{1,9})*)\s*\)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+STOPPED = "stopped"
+
+Section = dict[tuple[int, ...], float]
+
+
+def read(text: str) -> Operators:
+    """A state stops with F. If not, it gives a symbol with S, and then moves on that symbol with T."""
+    starts, stops, symbols, targets = _sections(text)
+    shown, entered = _grouped(symbols), _grouped(targets)
+    states = dict.fromkeys(key[0] for section in (starts, stops, symbols) for key in section)
+    moves = []
+    for state in states | dict.fromkeys(key[2] for key in targets):
+        stop = stops.get((state,), 0.0)
+        if not 0 <= stop <= 1:
+            raise Error(f"state {state} stops with the probability {stop:g}, which is negative or above 1")
+        moves += [Move(state, END, STOPPED, stop)] if stop else []
+        if stop == 1:
+            continue
+        check_distribution(shown[state,].values(), f"the symbols of state {state}")
+        for symbol, chance in shown[state,].items():
+            if chance:
+                onward = entered[state, symbol]
+                check_distribution(onward.values(), f"the moves of state {state} on {symbol}")
+                scale = (1 - stop) * chance / sum(onward.values())
+                moves += [Move(state, str(symbol), target, scale * own) for target, own in onward.items()]
+    alphabet = [str(symbol) for symbol in sorted({symbol for _, symbol in symbols})]
+    if any(stops.values()):
+        alphabet.append(END)
+        moves.append(Move(STOPPED, END, STOPPED, 1.0))
+    return from_moves(alphabet, {state: chance for (state,), chance in starts.items()}, moves)
+
+
+def _sections(text: str) -> list[Section]:
+    found: dict[str, Section] = {name: {} for name in SECTIONS}
+    name = None
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if heading := re.match(r"([IFST])\s*:", line):
+            name = heading[1]
+        elif line and name is None:
+            raise Error('a .txt file is read as a PAutomaC model, which begins with "I: (state)"; AT&T text is .att')
+        elif line and name is not None:
+            entry = ENTRY.fullmatch(line)
+            if entry is None or len(key := tuple(map(int, entry[1].split(",")))) != SECTIONS[name]:
+                raise Error(
+                    f"line {number} is not an entry of section {name}, such as ({','.join('0' * SECTIONS[name])}) 0.5"
+                )
+            if key in found[name]:
+                raise Error(f"line {number} repeats an entry of section {name}")
+            found[name][key] = float(entry[2])
+    return list(found.values())
+
+
+def _grouped(section: Section) -> dict[tuple[int, ...], dict[int, float]]:
+    """By all numbers but the last."""
+    groups: dict[tuple[int, ...], dict[int, float]] = defaultdict(dict)
+    for key, chance in section.items():
+        groups[key[:-1]][key[-1]] = chance
+    return groups

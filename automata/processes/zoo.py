@@ -1,0 +1,50 @@
+"""The built-in processes. Each starts from its stationary distribution, as if it had run for long unseen."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from cachestate.automata.processes.hidden_markov import Move, from_moves
+from cachestate.automata.processes.operators import Operators
+
+
+def rrxor() -> Operators:
+    """two random bits and then their XOR, again and again (Shai et al. 2024)"""
+    moves = [Move("first", str(bit), ("second", bit), 0.5) for bit in (0, 1)]
+    moves += [Move(("second", one), str(bit), ("sum", one ^ bit), 0.5) for one, bit in product((0, 1), repeat=2)]
+    moves += [Move(("sum", bit), str(bit), "first", 1.0) for bit in (0, 1)]
+    return _stationary("01", moves)
+
+
+def mess3() -> Operators:
+    """three hidden states that change with x = 0.05 and show with a = 0.85 (Marzen and Crutchfield 2017)"""
+    x, a = 0.05, 0.85
+    moves = [
+        Move(
+            state, str(symbol), target, (1 - 2 * x if target == state else x) * (a if symbol == target else (1 - a) / 2)
+        )
+        for state, target, symbol in product(range(3), repeat=3)
+    ]
+    return _stationary("012", moves)
+
+
+def even() -> Operators:
+    """ones come in runs of even length, and all else is a fair coin"""
+    return _stationary("01", [Move("A", "0", "A", 0.5), Move("A", "1", "B", 0.5), Move("B", "1", "A", 1.0)])
+
+
+def golden_mean() -> Operators:
+    """a 1 is never followed by a 1, and all else is a fair coin"""
+    return _stationary("01", [Move("A", "0", "A", 0.5), Move("A", "1", "B", 0.5), Move("B", "0", "A", 1.0)])
+
+
+def _stationary(alphabet: Sequence[str], moves: Sequence[Move]) -> Operators:
+    """A distribution p with p T = p and a sum of 1 solves p (I - T + 1) = 1."""
+    machine = from_moves(alphabet, {moves[0].source: 1.0}, moves)
+    system = np.eye(machine.states) - machine.matrices.sum(0) + 1
+    return replace(machine, initial=np.linalg.solve(system.T, machine.final))
+
+
+PROCESSES: dict[str, Callable[[], Operators]] = {own.__name__: own for own in (rrxor, mess3, even, golden_mean)}

@@ -1,0 +1,83 @@
+"""Machines with probabilities from trained language models, beside AALpy's Alergia on words that they draw."""
+
+import numpy as np
+from aalpy.learning_algs import run_Alergia
+from harness import ROOT, SHARED, header, isolated, row, runner_for, timed, warm_up
+
+import cachestate as cs
+from cachestate.automata.paths import choose
+from cachestate.base.budget import WORK_PER_SECOND, Budget
+from cachestate.base.pools import evaluating
+from cachestate.futures_run import measure_own
+from cachestate.question.fast.scout import Scout
+from cachestate.question.options import Options
+from cachestate.question.predicting import own_paths
+from cachestate.question.runner import Runner
+
+MODELS = {
+    "ring": (ROOT / "examples/ring.pt", {}),
+    "rrxor": (SHARED / "models/shai/rrxor/509376000.pt", {"vocab": "01"}),
+    "mess3": (SHARED / "models/shai/mess3/629209600.pt", {"vocab": "012"}),
+}
+WORDS = 20_000, 200_000  # for Alergia
+EPSILONS = 0.5, 0.05, 0.005  # of its test; the one whose result is nearest to the model is shown
+START = "start"  # the output that Alergia wants in front of every word
+
+
+def cells(states: int, distance: object, seconds: float) -> list:
+    return [states, distance.mean_tv, distance.kl, seconds]
+
+
+def ours(name: str, fit: str) -> list:
+    """With loading the model, and measuring the distance."""
+    warm_up()
+    path, options = MODELS[name]
+    result, seconds = timed(lambda: cs.extract(path, fit=fit, **options))
+    dead = fit == "probabilistic" and "dead" in result.automaton.labels
+    return cells(result.states - dead, result.distance, seconds)
+
+
+def as_automaton(chain: object, alphabet: tuple[str, ...]) -> cs.Automaton:
+    """A state that has no moves, since no word went on from it, gives even chances and stays."""
+    states = [chain.initial_state, *(state for state in chain.states if state is not chain.initial_state)]
+    number = {id(state): place for place, state in enumerate(states)}
+    delta, chances = np.arange(len(states))[:, None].repeat(len(alphabet), 1), np.zeros((len(states), len(alphabet)))
+    for place, state in enumerate(states):
+        for target, chance in state.transitions:
+            symbol = alphabet.index(target.output)
+            delta[place, symbol], chances[place, symbol] = number[id(target)], chance
+    chances[~chances.any(1)] = 1 / len(alphabet)
+    labels = list(map(str, range(len(states))))
+    return cs.Automaton(alphabet, delta.tolist(), labels, emissions=dict(zip(labels, chances.tolist())))
+
+
+def drawn(runner: Runner, count: int) -> list[list[str]]:
+    rng = np.random.default_rng(0)
+    words = own_paths(runner, count, runner.question.length, lambda _, chances: choose(chances, rng), Budget())[0]
+    return [[START, *runner.question.spelt(word)] for word in words]
+
+
+@evaluating()
+def alergia(name: str, count: int) -> list:
+    """With drawing the words, and one run of the learner."""
+    path, options = MODELS[name]
+    runner = runner_for(cs.load_model(path), **options)
+    words, drawing = timed(lambda: drawn(runner, count))
+    tried = []
+    for epsilon in EPSILONS:
+        chain, learning = timed(lambda epsilon=epsilon: run_Alergia(words, "mc", epsilon))
+        automaton = as_automaton(chain, runner.question.alphabet)
+        distance = measure_own(Scout(runner), automaton, Options(), Budget(10 * WORK_PER_SECOND)).distance
+        tried.append(cells(automaton.states, distance, drawing + learning))
+    return min(tried, key=lambda found: found[1])
+
+
+def main() -> None:
+    header("Model", "Method", "Live states", "Mean total variation", "KL", "Seconds", "Peak MB")
+    for name in (name for name, (path, _) in MODELS.items() if path.exists()):
+        for fit in "hidden", "probabilistic":
+            found, peak = isolated(ours, name, fit)
+            row(name, f"`--fit {fit}`", *found, peak)
+        for count in WORDS[: 1 if name == "ring" else None]:  # the ring's longer words would take 6 GB
+            found, peak = isolated(alergia, name, count)
+            row(name, f"Alergia, {count:,} words", *found, peak)

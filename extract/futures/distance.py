@@ -1,0 +1,236 @@
+"""How far a model is from a process: counted on every possible word as far as the budget goes, and sampled past that.
+
+A mean is over all possible prefixes in range, each weighted by the model's probability of it; for the loss gap, by the
+process's. The two *differ* on a prefix whose gap is past the tolerance.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from cachestate.automata.moore import Word, spell
+from cachestate.automata.paths import choose
+from cachestate.automata.processes.process import normalised
+from cachestate.base.arrays import FloatArray, ints
+from cachestate.base.budget import Budget, Late
+from cachestate.extractor.futures.corpus import affordable
+from cachestate.extractor.futures.gaps import MODEL, PROCESS, Pair, Prefixes
+from cachestate.extractor.shares import Z, wilson
+from cachestate.question.evidence import Agreement, Covered, Evidence, Refuted, Sampled, Standing, weigh
+from cachestate.question.predicting import Front, chances_after, paths_at_once, probability_of
+from cachestate.question.tails import Tails
+
+# Each is a share of what the stages before it have left.
+COUNTING_SHARE = 0.6
+SAMPLING_SHARE = 0.6
+STRIDE_NODES = 128  # longest tails of one stride, at most: enough that running a head again adds little
+BEAM, BEAM_NODES = 256, 16  # prefixes with the widest gaps are continued, by so many tails
+KEPT_SHARE = (
+    1 / 16
+)  # of the memory, for the prefixes of one length. They are copied, and the last length's are alive too.
+SHOWN_CHANCES = 6  # in a message; of more, those that are furthest apart
+MEANS = "mean_tv", "kl", "beyond_tolerance", "impossible", "loss_gap"
+WEIGHED_BY = [MODEL, MODEL, MODEL, MODEL, PROCESS]
+TERMS = 2 + len(MEANS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distance:
+    """The fields are those of the report's `distance`."""
+
+    mean_tv: float
+    max_tv: float  # the largest that was met, which is the largest of all if `samples` is None
+    worst_word: Word
+    worst_probability: float  # that the model begins with it
+    kl: float  # of the model from the subject
+    loss_gap: float  # the KL of the subject from the model, on the subject's words
+    beyond_tolerance: float  # the share of the weight whose gap is past the tolerance
+    impossible: float  # the mean probability that the model gives to symbols that the subject rules out
+    samples: int | None
+    intervals: dict[str, tuple[float, float]]  # 95%, for each mean; the mean itself twice if all was counted
+    counted_length: int
+    length: int  # of the longest words in the means
+
+
+@dataclass(frozen=True)
+class Measured:
+    distance: Distance | None  # None if no prefix was compared
+    standing: Standing
+
+
+def measure(pair: Pair, budget: Budget, rng: np.random.Generator) -> Measured:
+    question, tally = pair.scout.exact.question, _Tally(pair)
+    with pair.scout.working():
+        widest = tally.count(budget.part(COUNTING_SHARE))
+    if tally.counted < question.length:
+        with suppress(Late):
+            tally.sample(budget.part(SAMPLING_SHARE), rng)
+        with suppress(Late), pair.scout.working():
+            tally.search(widest, budget)
+    return Measured(tally.distance(), weigh(tally.evidence(), question.length))
+
+
+class _Tally:
+    """A prefix's *terms* are its two weights, and then each of `MEANS` times the weight for it."""
+
+    def __init__(self, pair: Pair) -> None:
+        self.pair, self.question = pair, pair.scout.exact.question
+        self.counted = 0
+        self.sums: dict[int, FloatArray] = {}  # [term] for each counted length
+        self.drawn: list[FloatArray] = []  # [word, sampled length, term]
+        self.differing: set[int] = set()
+        self.worst: Prefixes | None = None
+        self.first: Prefixes | None = None  # that differs
+
+    def terms(self, prefixes: Prefixes) -> FloatArray:
+        """[prefix, term]"""
+        ruled_out = (prefixes.model * (prefixes.process == 0)).sum(1)
+        is_beyond = prefixes.gaps > self.pair.tolerance
+        values = np.column_stack([prefixes.gaps, prefixes.divergences, is_beyond, ruled_out, prefixes.losses])
+        return np.hstack([prefixes.weights, values * prefixes.weights[:, WEIGHED_BY]])
+
+    def note(self, prefixes: Prefixes) -> None:
+        """Of those that differ and are equally short, the one with the widest gap is kept."""
+        if not len(prefixes):
+            return
+        widest = prefixes[prefixes.gaps.argmax(0, keepdims=True)]
+        if self.worst is None or widest.gaps[0] > self.worst.gaps[0]:
+            self.worst = widest
+        if widest.gaps[0] > self.pair.tolerance:
+            self.differing.add(widest.length)
+            self.first = min(filter(None, [self.first, widest]), key=lambda own: (own.length, -own.gaps[0]))
+
+    def count(self, budget: Budget) -> Prefixes:
+        """Gives those of the last length that have the widest gaps."""
+        heads = widest = self.pair.empty(budget)
+        if self.question.has_empty:
+            self.sums[0] = self.terms(heads).sum(0)
+            self.note(heads)
+        with suppress(Late), budget.bar("counting", self.question.length, "length") as bar:
+            while tails := self.affordable_tails(heads, STRIDE_NODES, budget):
+                sums: dict[int, FloatArray] = defaultdict(lambda: np.zeros(TERMS))
+                reached, kept, room = heads.length + tails.depth, [], KEPT_SHARE * budget.memory
+                for prefixes in self.pair.stride(heads, tails, budget):
+                    sums[prefixes.length] += self.terms(prefixes).sum(0)
+                    self.note(prefixes)
+                    if prefixes.length == reached:
+                        room -= sum(array.nbytes for array in prefixes.arrays)
+                        kept.append(prefixes if room > 0 else _widest(prefixes))
+                self.sums, self.counted = self.sums | sums, reached if kept else self.question.length
+                bar.update(tails.depth)
+                if not kept:  # every word has ended
+                    break
+                widest = _widest(heads := Prefixes.joined(kept))
+                if room <= 0:
+                    break
+        return widest
+
+    def affordable_tails(self, heads: Prefixes, nodes: int, budget: Budget) -> Tails | None:
+        """The deepest with at most so many of the full length. One symbol is always tried after the empty word."""
+        symbols, best = len(self.question.alphabet), None
+        for depth in range(1, self.question.length - heads.length + 1):
+            if depth > 1 and max(symbols, 2) ** depth > nodes:
+                break
+            tails = Tails.complete(symbols, depth)
+            price = self.pair.price(heads, tails)
+            if (price.work(len(heads)) > budget.work or (price.is_excessive and best)) and heads.length + depth > 1:
+                break
+            best = tails
+        return best
+
+    def sample(self, budget: Budget, rng: np.random.Generator) -> None:
+        """A sample is a word from each side. Raises `Late` if the clock runs out."""
+        runner = self.pair.scout.exact
+        count, length = affordable(runner, self.question.length, budget.work / 2)
+        step = paths_at_once(runner, length)
+        for done in range(0, count, step) if length > self.counted else []:
+            terms = np.zeros((min(step, count - done), length - self.counted, TERMS))
+            for side in MODEL, PROCESS:
+                for prefixes in islice(self.paths(side, len(terms), length, budget, rng), self.counted, None):
+                    self.note(prefixes[prefixes.weights[:, side] > 0])
+                    terms[:, prefixes.length - self.counted - 1] += self.terms(prefixes)
+            self.drawn.append(terms)
+
+    def paths(self, side: int, count: int, length: int, budget: Budget, rng: np.random.Generator) -> Iterator[Prefixes]:
+        """For each length from 1. That side draws among the possible symbols, and the other's weight is 0.
+
+        A path that has ended goes on with no weight.
+        """
+        pair, rows = self.pair, np.zeros(count, np.int64)
+        prefixes, front = pair.empty(budget)[rows], Front.of(pair.scout.exact, ints([[]]), budget)
+        for _ in range(length):
+            budget.keep_time()
+            odds = prefixes.chances[:, side] * pair.possible(prefixes)
+            chosen = choose(normalised(odds), rng)
+            front, rows = front.stepped(rows, chosen, budget)
+            weights = prefixes.weights * np.outer(odds.sum(1), np.arange(2) == side)
+            prefixes = replace(pair.continued(prefixes, np.arange(count), chosen, front.chances[rows]), weights=weights)
+            yield prefixes
+
+    def search(self, beam: Prefixes, budget: Budget) -> None:
+        """For wider gaps than samples show. Raises `Late` if the clock runs out."""
+        while tails := self.affordable_tails(beam, BEAM_NODES, budget):
+            levels = list(self.pair.stride(beam, tails, budget))
+            for prefixes in levels:
+                self.note(prefixes)
+            if not (longest := [own for own in levels if own.length == beam.length + tails.depth]):
+                return
+            beam = _widest(Prefixes.joined(longest))
+
+    def distance(self) -> Distance | None:
+        """The sampled part of a mean is a ratio, whose error is that of its first-order expansion."""
+        by_word = np.concatenate(self.drawn).sum(1) if self.drawn else np.zeros((1, TERMS))
+        total = sum(self.sums.values(), by_word.mean(0))
+        if self.worst is None or not total[:2].all():
+            return None
+        means = total[2:] / total[WEIGHED_BY]
+        errors = (by_word[:, 2:] - means * by_word[:, WEIGHED_BY]).std(0) / len(by_word) ** 0.5 / total[WEIGHED_BY]
+        lows, highs = np.maximum(means - Z * errors, 0).tolist(), (means + Z * errors).tolist()
+        worst = self.in_float64(self.worst)
+        return Distance(
+            **dict(zip(MEANS, means.tolist())),
+            max_tv=float(worst.gaps[0]),
+            worst_word=self.question.spelt(worst.words[0]),
+            worst_probability=probability_of(self.pair.scout.exact, worst.words[0]),
+            samples=None if self.counted == self.question.length else len(by_word) * bool(self.drawn),
+            intervals=dict(zip(MEANS, zip(lows, highs))),
+            counted_length=self.counted,
+            length=self.counted + (self.drawn[0].shape[1] if self.drawn else 0),
+        )
+
+    def in_float64(self, prefixes: Prefixes) -> Prefixes:
+        return replace(prefixes, model=chances_after(self.pair.scout.exact, prefixes.words, Budget()))
+
+    def evidence(self) -> list[Evidence]:
+        beyond = 2 + MEANS.index("beyond_tolerance")
+        shares = {length: float(1 - own[beyond] / own[MODEL]) for length, own in self.sums.items() if own[MODEL]}
+        counted = tuple(Agreement(length, share, None, share, share) for length, share in shares.items())
+        found: list[Evidence] = [Covered(self.counted, frozenset(self.differing), counted)]
+        sampled = []
+        for length, terms in enumerate(
+            np.concatenate(self.drawn).swapaxes(0, 1) if self.drawn else [], self.counted + 1
+        ):
+            if (weights := terms[:, MODEL]).any():
+                share = 1 - terms[:, beyond].sum() / weights.sum()
+                low, high = wilson(share, 1 / np.square(weights / weights.sum()).sum())  # Kish's number of samples
+                sampled.append(Agreement(length, float(share), len(weights), float(low), min(float(high), 1)))
+        found.append(Sampled(tuple(sampled)))
+        if self.first is not None and (first := self.in_float64(self.first)).gaps[0] > self.pair.tolerance:
+            found.append(Refuted(self.question.spelt(first.words[0]), *self.spelt_chances(first)))
+        return found
+
+    def spelt_chances(self, prefix: Prefixes) -> list[str]:
+        """The model's, and the process's."""
+        shown = np.sort(np.argsort(-np.abs(prefix.model - prefix.process)[0], kind="stable")[:SHOWN_CHANCES])
+        names = [spell([self.question.alphabet[symbol]]) for symbol in shown]
+        return [", ".join(map("{}: {:.4f}".format, names, own[0, shown])) for own in (prefix.model, prefix.process)]
+
+
+def _widest(prefixes: Prefixes) -> Prefixes:
+    return prefixes[np.argsort(-prefixes.gaps, kind="stable")[:BEAM]]
