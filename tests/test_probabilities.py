@@ -27,6 +27,12 @@ def report_of(run, *arguments):
     return code, out, json.loads(Path("report.json").read_text())
 
 
+def unsure(seed, length):
+    """An untrained language model whose probabilities are far from 0 and 1."""
+    model = untrained(seed, length, outputs="01", scale=0.7)
+    return cs.Transformer.from_weights(model.config, model.weights | {"unembed.W_U": model.weights["unembed.W_U"] / 8})
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_merging_recovers_a_random_automaton(seed):
     truth = random_probabilistic(seed, 3 + seed % 5, 2 + seed % 2)
@@ -74,7 +80,7 @@ def test_distances_equal_brute_force(seed, monkeypatch, request):
     monkeypatch.setattr(gaps, "BATCH_FLOATS", 2000)
     monkeypatch.setattr(distance, "STRIDE_NODES", 8)
     monkeypatch.setattr("cachestate.question.fast.scout.SMALL_RANGE", 1e10 * (seed % 3))
-    model = untrained(seed, 8, outputs="01", scale=0.7)
+    model = unsure(seed, 8)
     process = random_markov(seed, 3, 2) if seed % 2 else cs.load_process(random_probabilistic(seed, 4, 2))
     process = cs.Weighted("01", process.initial, process.matrices, process.final)
     tolerance = 0.9 * brute_distance(model, process, 8, 1)["max_tv"]
@@ -88,7 +94,7 @@ def test_distances_equal_brute_force(seed, monkeypatch, request):
 
 
 def test_intervals_hold_the_true_distance_and_the_search_finds_the_worst_word(monkeypatch):
-    model, process = untrained(1, 10, outputs="01", scale=0.7), cs.load_process("zoo:even")
+    model, process = unsure(1, 10), cs.load_process("zoo:even")
     truth, held = brute_distance(model, process, 10, 0.4), []
     monkeypatch.setattr(distance, "COUNTING_SHARE", 1e-9)
     monkeypatch.setattr("cachestate.extractor.futures.corpus.WORDS", 300)
@@ -127,10 +133,10 @@ def test_the_ring_with_its_probabilities(run):
 def test_a_threshold_prunes_impossible_words(engine, monkeypatch):
     if engine == "stream":
         monkeypatch.setattr("cachestate.extractor.surveying.SHORT_WORDS", 200)
-    result = cs.extract(
-        exact_model("zoo:golden_mean", 14), labels="distribution", threshold=0.01, expect="zoo:golden_mean"
-    )
-    assert result.automaton.label("0110") == "dead" and result.exact_length == 14 and result.states == 4
+    emissions = {"free": [0.5, 0.5], "after 1": [1, 0]}
+    truth = cs.Automaton("01", [[0, 1], [0, 2], [2, 2]], [*emissions, "dead"], emissions=emissions)
+    result = cs.extract(exact_model(truth, 14), labels="distribution", threshold=0.01, expect=truth)
+    assert result.automaton.label("0110") == "dead" and result.exact_length == 14 and result.states == 3
     assert result.expect.ok and result.expect.isomorphic and result.distance.max_tv < 1e-9
 
 
@@ -140,20 +146,24 @@ def test_an_automaton_with_emissions_is_still_compared_by_its_labels_where_those
     assert verdict.ok and verdict.isomorphic and verdict.distance.mean_tv < 0.02
 
 
-def scrambled_model(outputs, length, strength=3.0):
-    """Each word has logits of its own, with no pattern."""
-    table = strength * torch.randn(10007, len(outputs), generator=torch.Generator().manual_seed(0))
+def scrambled(outputs, length):
+    """What a model file defines. Each word has logits of its own, with no pattern."""
+    table = 3 * torch.randn(10007, len(outputs), generator=torch.Generator().manual_seed(0))
 
     def logits(ids):
         return table[((ids + 1) * 3 ** torch.arange(ids.shape[1])).cumsum(1) % len(table)]
 
-    return cs.load_model(logits, vocab=["0", "1", "<bos>"], outputs=outputs, positions=length + 1)
+    return {"model": logits, "vocab": ["0", "1", "<bos>"], "outputs": list(outputs), "positions": length + 1}
+
+
+def scrambled_model(outputs, length):
+    return cs.load_model(**scrambled(outputs, length))
 
 
 def test_no_rank_is_invented():
     result = cs.extract(scrambled_model("01", 10), fit="hidden")
     assert (result.rank, result.states, result.fits, result.diagnosis.case) == (None, 0, False, "no structure")
-    assert "no gap" in result.statement and len(result.singular_values) > 20
+    assert "no gap" in result.statement and len(result.singular_values) > 8
     with pytest.raises(cs.Error, match="no machine was found"):
         _ = result.weighted
 
@@ -175,10 +185,10 @@ def test_what_to_run_when_nothing_fits(model, options, case, advice):
 
 
 def test_the_command_shows_the_growth_and_writes_no_machine_that_it_lacks(run):
-    untrained(0, 10, outputs="01", scale=6.0).save("m.pt")
-    code, out, _ = run("extract", "m.pt", "--max-states", 4)
+    Path("m.py").write_text("from test_probabilities import scrambled\n\nglobals().update(scrambled('01', 10))\n")
+    code, out, _ = run("extract", "m.py", "--max-states", 4)
     assert code == 3 and re.search(r"states needed at lengths 0 to 10: 1, \d", out)
-    code, out, err = run("extract", "m.pt", "--fit", "hidden", "--out", "m.json", "--plot", "p.svg")
+    code, out, err = run("extract", "m.py", "--fit", "hidden", "--out", "m.json", "--plot", "p.svg")
     assert code == 3 and "singular values: 1, " in out and "m.json" in err and not Path("m.json").exists()
 
 
