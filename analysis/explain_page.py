@@ -1,70 +1,116 @@
 """The page of `cachestate explain`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from cachestate.analysis.answers import all_replaced, where_kept
+from cachestate.analysis.belief_views import belief_views
+from cachestate.analysis.beliefs import Geometry
 from cachestate.analysis.findings import Findings, Studied
-from cachestate.analysis.intervals import interval_text
-from cachestate.analysis.page import WEB, packed_network, page, paragraph, table
+from cachestate.analysis.page import diagram_of, packed_network, render
 from cachestate.analysis.sample import Sample, residuals
-from cachestate.automata.formats.picture import MAX_ARROWS, svg
+from cachestate.analysis.summaries.running import packed
+from cachestate.analysis.summaries.summary import Summary
+from cachestate.analysis.summaries.terms import Tabled
+from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import live_states
 from cachestate.base.arrays import ints
-from cachestate.base.errors import LimitError
 from cachestate.question.labelling import batched_logits
+from cachestate.question.question import Question
+from cachestate.question.readout import Distribution, Support
 
 MAX_LIVE_WEIGHTS, MAX_LIVE_LENGTH = 3_000_000, 256
-MAX_DRAWN_STATES = 40
+MAX_TABLED = 500_000  # moves, which make some megabytes of text
 DOTS, MAX_GROUPS = 500, 12
 
 
-def explain_page(studied: Studied, findings: Findings, geometry: object) -> str:
-    runner, automaton, standing = studied.runner, studied.automaton, studied.standing
-    question, network, report, sample = runner.question, runner.network, findings.report, findings.sample
-    left_out = list(report["left_out"])
-    length = min(question.length, MAX_LIVE_LENGTH)
+def explain_page(name: str, statement: str, studied: Studied, findings: Findings, geometry: Geometry | None) -> str:
+    """`name` is the model's."""
+    question, report, subject = studied.runner.question, findings.report, studied.subject
+    emissions = {label: row for label, row in question.emissions.items() if label in studied.automaton.labels} or None
+    diagram, left_out = diagram_of(replace(studied.automaton, emissions=emissions))
     data: dict[str, Any] = {
-        "alphabet": automaton.alphabet,
-        "delta": automaton.delta,
-        "labels": automaton.labels,
-        "length": length,
-        "live": live_states(automaton, question.shown_sink).tolist(),
-        "outputs": question.outputs,
-        "agreement": [asdict(row) for row in standing.agreement],
-        "exact": standing.exact_length,
-        "example": standing.refutation and standing.refutation.word,
-        "model": None,
+        "alphabet": question.alphabet,
+        "length": min(question.length, MAX_LIVE_LENGTH),
+        "automaton": _packed_automaton(studied.automaton, question),
+        "expected": _packed_automaton(subject.automaton, question) if subject.is_expected else None,
+        "agreement": [asdict(row) for row in subject.standing.agreement],
+        "exact": subject.standing.exact_length,
+        "differing": subject.standing.refutation and subject.standing.refutation.word,
+        "nearest": report["wrong_word"] and report["wrong_word"]["nearest"],
+        "replaced": report["replaced"],
+        "beliefs": belief_views(geometry) if geometry else None,
     }
+    data |= _packed_summaries(findings.summaries, left_out) | _live_model(studied, findings, left_out)
+    return render(
+        "explain.html",
+        data,
+        name=name,
+        answers=[statement, where_kept(report)],
+        all_replaced=all_replaced(report),
+        readout=_packed_readout(question),
+        report=report,
+        swaps=_swap_cells(report["swap"]),
+        labels=studied.automaton.labels,
+        is_dfa=studied.automaton.is_dfa,
+        has_emissions=bool(emissions),
+        diagram=diagram,
+        geometry=geometry,
+        left_out=[*report["left_out"], *left_out],
+    )
+
+
+def _packed_automaton(automaton: Automaton, question: Question) -> dict[str, Any]:
+    live = live_states(automaton, question.shown_sink).tolist()
+    return {"start": automaton.start, "delta": automaton.delta, "labels": automaton.labels, "live": live}
+
+
+def _packed_readout(question: Question) -> dict[str, Any]:
+    readout = question.readout
+    found: dict[str, Any] = {"kind": type(readout).__name__, "outputs": question.outputs, "accept": question.accept}
+    if isinstance(readout, Support):
+        found["threshold"] = readout.threshold
+    if isinstance(readout, Distribution):
+        found |= {"centres": readout.centres.tolist(), "tolerance": readout.tolerance}
+    return found
+
+
+def _packed_summaries(summaries: Sequence[Summary], left_out: list[str]) -> dict[str, Any]:
+    """An exact summary is a table, and may be too large."""
+    rows = [(summary, term) for summary in summaries for term in summary.terms]
+    if sum(term.node.levels.target.size for _, term in rows if isinstance(term, Tabled)) > MAX_TABLED:
+        left_out.append("The summaries' values are left out of the stepper, since their tables are too large.")
+        rows = []
+    terms, place = packed(term for _, term in rows)
+    shown = [
+        {"head": summary.name, "text": summary.text if isinstance(term, Tabled) else term.text(), "term": place[term]}
+        for summary, term in rows
+    ]
+    return {"terms": terms, "summaries": shown}
+
+
+def _live_model(studied: Studied, findings: Findings, left_out: list[str]) -> dict[str, Any]:
+    runner, sample = studied.runner, findings.sample
+    question, network = runner.question, runner.network
     if sample is None or runner.cost.weights > MAX_LIVE_WEIGHTS:
         left_out.append(f"The live model is left out: it must have a cache, and at most {MAX_LIVE_WEIGHTS:,} weights.")
-    else:
-        used = [*question.symbols, *question.prompt, *question.suffix]
-        positions = length + len(question.prompt) + len(question.suffix)
-        short = replace(network, positions=None if network.positions is None else network.positions[:positions])
-        data |= {
-            "model": packed_network(short, network.tokens[used]),
-            "prompt": [(network.config.vocab or ())[token] for token in question.prompt],
-            "suffix": len(question.suffix),
-            "typical": _typical(studied, sample),
-            "clouds": [] if findings.is_late else _clouds(studied, sample),
-        }
-        left_out += ["The scatter plots are left out, since --seconds ran out."] if findings.is_late else []
-    try:
-        if automaton.states > MAX_DRAWN_STATES:
-            raise LimitError
-        diagram = "<svg" + svg(automaton).decode().split("<svg", 1)[1]
-    except LimitError:
-        diagram = ""
-        left_out.append(f"The diagram is left out past {MAX_DRAWN_STATES} states or {MAX_ARROWS} arrows.")
-    stepper = (WEB / "explain.html").read_text(encoding="utf-8").replace("<!-- diagram -->", diagram)
-    notes = "".join(f'<div class="note">{paragraph(note)}</div>' for note in left_out)
-    headline = paragraph(f"{studied.model}. {studied.statement}")
-    agreement = '<h2>Agreement by length</h2><div id="agreement" class="narrow"></div>'
-    body = headline + notes + stepper + _summaries(report) + _swaps(report) + _probes(report) + agreement
-    return page("Where this model keeps its state", body, data, (WEB / "explain.js").read_text(encoding="utf-8"))
+        return {"model": None}
+    positions = question.tokens_in(min(question.length, MAX_LIVE_LENGTH))
+    short = replace(network, positions=None if network.positions is None else network.positions[:positions])
+    left_out += ["The scatter plots are left out, since --seconds ran out."] if findings.is_late else []
+    return {
+        "model": packed_network(short, network.tokens[[*question.symbols, *question.prompt, *question.suffix]]),
+        "prompt": [(network.config.vocab or ())[token] for token in question.prompt],
+        "suffix": len(question.suffix),
+        "hasEmpty": question.has_empty,
+        "readout": _packed_readout(question),
+        "typical": _typical(studied, sample),
+        "clouds": [] if findings.is_late else _clouds(studied, sample),
+    }
 
 
 def _typical(studied: Studied, sample: Sample) -> list[list[float] | None]:
@@ -104,88 +150,20 @@ def _projected(vectors: np.ndarray) -> dict[str, Any]:
     return {"mean": mean.tolist(), "axes": axes.tolist(), "points": (centred @ axes.T).round(decimals=4).tolist()}
 
 
-def _summaries(report: dict[str, Any]) -> str:
-    if not report["summaries"]:
-        return ""
-    rows = [
-        (f"{s['block']}.{s['head']}", s["formula"], s["text"], f"{s['classes_checked']:,}") for s in report["summaries"]
-    ]
-    sets = report["level_sets"]
-    decided = (
-        f"the state is decided by {sets['decided_by']}"
-        if sets["decided_by"]
-        else "some of the state is read only later"
-    )
-    pairs = [
-        (f"s{p['states'][0]} and s{p['states'][1]}", ", ".join(p["told_apart_by"]) or "no one head")
-        for p in sets["pairs"]
-    ]
-    return (
-        "<h2>What each head reads of the cache</h2>"
-        + table("Summaries", ["Block.head", "Formula", "In words", "Classes checked"], rows)
-        + paragraph(f"On every word of up to {sets['length']} symbols, {decided}.")
-        + (table("Pairs of states", ["States", "Told apart by"], pairs) if pairs else "")
-    )
-
-
-def _shaded(found: dict[str, Any]) -> tuple[str, float | None]:
-    return interval_text(found), found["value"]
-
-
-def _swaps(report: dict[str, Any]) -> str:
-    if not (rows := report["swap"]):
-        return "<h2>Cache swap</h2>" + paragraph(
-            "No two sampled prefixes led to different labels later, so nothing can move."
-        )
+def _swap_cells(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The table of swaps: its columns, and the cells of each row by column."""
     cells: dict[str, dict[str, Any]] = {}
     for row in rows:
-        span = row.get("positions") or [0]
-        column = {
-            "block": "All keys and values",
-            "residual": "Current residual vector",
-            "head": f"Head {row.get('heads', [0])[0]}",
-        }
-        name = column.get(row["swapped"], f"Positions {span[0]}-{span[-1]}" if len(span) > 1 else f"Position {span[0]}")
-        cells.setdefault(f"Block {row['blocks'][0]}" if len(row["blocks"]) == 1 else "All blocks", {})[name] = _shaded(
-            row
-        )
-    names = sorted(dict.fromkeys(name for row in cells.values() for name in row), key=lambda name: name[0])
-    return (
-        "<h2>Cache swap</h2>"
-        + paragraph(
-            "Part of one prefix's cache is replaced by that of a prefix in another state, and both go on alike. "
-            "Where their labels would differ, this is the share that follows the donor, with its 95% interval."
-        )
-        + table(
-            "Cache swap",
-            ["", *names],
-            [(block, *(row.get(name, "") for name in names)) for block, row in cells.items()],
-        )
-    )
+        blocks = f"Block {row['blocks'][0]}" if len(row["blocks"]) == 1 else "All blocks"
+        cells.setdefault(blocks, {})[_swapped_part(row)] = row
+    columns = dict.fromkeys(column for row in cells.values() for column in row)
+    return {"columns": sorted(columns, key=lambda column: column[0]), "rows": cells}
 
 
-def _probes(report: dict[str, Any]) -> str:
-    if not (rows := report["probes"]):
-        return ""
-    names = [(row["source"], row["input"], row["probe"]) for row in rows]
-    text = "<h2>Probes</h2>" + paragraph(
-        "Accuracy on held-out words. The hidden part is which of the states with the same label the prefix is in."
-    )
-    cells: list[tuple] = [(*name, _shaded(row["state"]), _shaded(row["hidden"])) for name, row in zip(names, rows)]
-    text += table("Probes", ["Vectors of", "Input", "Probe", "State", "Hidden part"], cells)
-    if rows[0]["hidden"]["count"]:
-        kept = [(name, row) for name, row in zip(names, rows) if row["probe"] != "linear"]
-        header = [f"{gap['from']}" + f"-{gap['to']}" * (gap["to"] > gap["from"]) for gap in rows[0]["by_gap"]]
-        cells = [(f"{name[0]}, {name[1]}", *map(_shaded, row["by_gap"])) for name, row in kept]
-        text += "<h3>The hidden part, by the symbols since it was fixed</h3>" + table(
-            "Accuracy by gap", ["Input", *header], cells
-        )
-    if found := report["separation"]:
-        text += "<h3>Separation through continuations</h3>"
-        text += paragraph(
-            "0 if the hidden part does not move the last layer, 1 if it moves it as far as another label does."
-        )
-        text += table(
-            "Separation", [name.replace("_", " ").capitalize() for name in found], [list(map(_shaded, found.values()))]
-        )
-    return text
+def _swapped_part(row: dict[str, Any]) -> str:
+    if row["swapped"] == "span":
+        first, last = row["positions"][0], row["positions"][-1]
+        return f"Tokens {first} to {last}" if last > first else f"Token {first}"
+    if row["swapped"] == "head":
+        return f"Head {row['heads'][0]}"
+    return "All keys and values" if row["swapped"] == "block" else "Vector at the last position"

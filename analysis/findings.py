@@ -7,41 +7,49 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from cachestate.analysis.heads import trace_heads
+from cachestate.analysis.answers import why_wrong
+from cachestate.analysis.mending import mend
 from cachestate.analysis.probes import probe_table, separation, untrained_twin
 from cachestate.analysis.sample import Sample, draw_sample
-from cachestate.analysis.summaries import level_sets, summarise
+from cachestate.analysis.summaries.study import Study, study_heads
+from cachestate.analysis.summaries.summary import Summary
 from cachestate.analysis.swap import swap_map
 from cachestate.automata.machine import Automaton
 from cachestate.base.budget import Budget, Late, generator
 from cachestate.base.pools import evaluating
-from cachestate.extractor.cascade.merging import Exhausted, NoGaps
 from cachestate.extractor.survey import Survey
 from cachestate.question.evidence import Standing
 from cachestate.question.runner import Reference
 from cachestate.transformer.model import Transformer
 
 MAX_PROBED_STATES = 64  # with more, a sample has too few positions in each
-MAX_SUMMARY_LENGTH = 64  # long enough to tell a count from that count modulo 40
 ANALYSES_SHARE = 0.75  # of what --seconds has left; the rest is for the page
-NOTHING_FOUND: dict[str, Any] = {"summaries": [], "level_sets": None, "probes": [], "separation": None, "swap": []}
+NOTHING_FOUND: dict[str, Any] = Study().report | {"wrong_word": None, "probes": [], "separation": None, "swap": []}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The automaton that the model is held against, and how far the two agree."""
+
+    automaton: Automaton
+    standing: Standing
+    is_expected: bool  # whether it is the user's
 
 
 @dataclass(frozen=True)
 class Studied:
-    """A model, the automaton that was extracted from it, and how far that holds."""
-
     model: Transformer
     runner: Reference
     survey: Survey
-    automaton: Automaton
-    standing: Standing
-    statement: str
+    automaton: Automaton  # the extracted one
+    subject: Subject
+    asked_length: int | None  # --max-length
 
 
 @dataclass(frozen=True)
 class Findings:
     report: dict[str, Any]  # the keys that `explain` adds
+    summaries: list[Summary]
     sample: Sample | None
     is_late: bool  # --seconds has cut an analysis short, so the page must be quick
 
@@ -67,10 +75,17 @@ def analyse(studied: Studied, seed: int, budget: Budget) -> Findings:
         left_out.append(
             "Swaps and probes need a causal model that answers at its last token, and words of at least one symbol."
         )
-    with in_time("The heads' summaries"):
-        report |= _summaries(studied, budget, left_out)
+    with in_time("The causes of the differing word"):
+        report["wrong_word"] = _wrong_word(studied, budget, left_out)
     with in_time("Cache swaps"):
         report["swap"] = swap_map(runner, automaton, generator(seed, "swapping"), budget)
+    study = Study()
+    with in_time("The heads' summaries"):
+        study = study_heads(runner, automaton, studied.survey, studied.asked_length, seed, budget)
+    left_out += study.left_out
+    if found := report["wrong_word"]:
+        has_own_keys = all(block.heads == block.kv_heads for block in runner.network.blocks)
+        found["text"] = why_wrong(found, study.summaries * has_own_keys, runner.question.alphabet)
     if sample is not None and automaton.states > MAX_PROBED_STATES:
         left_out.append(f"Probes are left out past {MAX_PROBED_STATES} states.")
     elif sample is not None:
@@ -79,24 +94,14 @@ def analyse(studied: Studied, seed: int, budget: Budget) -> Findings:
             twin = untrained_twin(studied.model, seed, runner.device)
             with threadpool_limits(1):  # scikit-learn's small products are slower on two
                 report["probes"] = probe_table(runner, automaton, sample, twin, budget)
-    return Findings(report | {"left_out": left_out}, sample, budget.capped)
+    return Findings(report | study.report | {"left_out": left_out}, study.summaries, sample, budget.capped)
 
 
-def _summaries(studied: Studied, budget: Budget, left_out: list[str]) -> dict[str, Any]:
-    question, merges = studied.runner.question, studied.survey.merges
-    if merges is None:
-        left_out.append("This model's caches have no exact classes, so no formula is claimed for any head.")
-        return {}
-    length = min(studied.survey.length, MAX_SUMMARY_LENGTH)
-    try:
-        traces = trace_heads(studied.runner, length, merges.tolerance, budget)
-    except (Exhausted, NoGaps):
-        budget.keep_time()
-        left_out.append("The heads' summaries are too many for --memory.")
-        return {}
-    summaries = []
-    for trace in traces:
-        budget.keep_time()
-        summaries.append(summarise(trace, question.alphabet))
-    sets = level_sets(summaries, studied.automaton, question.shown_sink)
-    return {"summaries": [summary.to_dict() | {"length": length} for summary in summaries], "level_sets": sets}
+def _wrong_word(studied: Studied, budget: Budget, left_out: list[str]) -> dict[str, Any] | None:
+    refuted, runner = studied.subject.standing.refutation, studied.runner
+    if refuted is None:
+        return None
+    found = mend(runner, studied.subject.automaton, refuted.word, budget) if runner.has_cache else None
+    if found is None:
+        left_out.append("No near word was found whose cache mends the word on which model and automaton differ.")
+    return found

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from cachestate.analysis.answers import beliefs_held
 from cachestate.analysis.belief_views import belief_views
 from cachestate.analysis.beliefs import Geometry
 from cachestate.analysis.page import diagram_of, render
@@ -11,6 +12,7 @@ SHOWN_VALUES = 24
 
 
 def futures_page(
+    name: str,
     headline: str,
     machine: Automaton | Weighted | None,
     values: Sequence[float],
@@ -27,7 +29,9 @@ def futures_page(
     return render(
         "futures.html",
         data,
+        name=name,
         headline=headline,
+        beliefs_held=beliefs_held(geometry.report if geometry else None),
         is_weighted=isinstance(machine, Weighted),
         diagram=diagram,
         geometry=geometry,

@@ -1,12 +1,9 @@
 """One self-contained HTML page that runs a model in the browser."""
 
 import base64
-import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from html import escape
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +17,6 @@ from cachestate.base.errors import LimitError
 from cachestate.transformer.block import Affine, Norm
 from cachestate.transformer.network import Network
 
-WEB = files("cachestate.analysis") / "web"
 MAX_DRAWN_STATES = 40
 
 
@@ -50,45 +46,6 @@ def diagram_of(machine: Moore | Operators) -> tuple[str | None, list[str]]:
         with suppress(LimitError):
             return "<svg" + svg(machine).decode().split("<svg", 1)[1], []
     return None, [f"The diagram is left out past {MAX_DRAWN_STATES} states or {MAX_ARROWS} arrows."]
-
-
-def page(title: str, body: str, data: Mapping[str, Any], script: str) -> str:
-    """`body` is HTML. `data` reaches `script` as `DATA`, beside the forward pass and the charts."""
-    shared = "\n".join((WEB / name).read_text(encoding="utf-8") for name in ("forward.js", "charts.js"))
-    packed = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    return f"""<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
- content="default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:">
-<link rel="icon" href="data:,"><title>{escape(title)}</title>
-<style>{(WEB / "page.css").read_text(encoding="utf-8")}</style></head>
-<body><main><h1>{escape(title)}</h1>
-{body}
-</main><script type="application/json" id="data">{packed}</script>
-<script>"use strict";
-const DATA = JSON.parse(document.getElementById("data").textContent);
-{shared}
-{script}</script></body></html>
-"""
-
-
-def table(name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Cells are text. A cell that is a pair also has a share from 0 to 1, which shades it."""
-
-    def cell(content: object) -> str:
-        text, part = content if isinstance(content, tuple) else (content, None)
-        shade = "" if part is None else f' style="background:rgba(11,98,164,{0.4 * min(max(part, 0), 1):.2f})"'
-        value, bracket, interval = str(text).partition(" (") if part is not None else (str(text), "", "")
-        return f"<td{shade}>{escape(value)}{f'<small>{escape(interval[:-1])}</small>' if bracket else ''}</td>"
-
-    head = "".join(f'<th scope="col">{escape(text)}</th>' for text in header)
-    body = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in rows)
-    region = f'class="scroll" tabindex="0" role="region" aria-label="{escape(name)}"'
-    return f"<div {region}><table><tr>{head}</tr>{body}</table></div>"
-
-
-def paragraph(text: str) -> str:
-    return f"<p>{escape(text)}</p>"
 
 
 def packed_network(network: Network, tokens: Tensor) -> dict[str, Any]:

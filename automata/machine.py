@@ -43,9 +43,9 @@ class Automaton(Moore):
     def _repr_svg_(self) -> str | None:
         return _picture(self)
 
-    def save(self, path: PathLike) -> None:
-        """Write the machine in the format that the extension names."""
-        write_automaton(self, path)
+    def save(self, path: PathLike, *, layout: str = "auto") -> None:
+        """Write the machine in the format that the extension names. A picture's layout may be "circle" or "line"."""
+        write_automaton(self, path, layout)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,9 +58,9 @@ class Weighted(Operators):
     def _repr_svg_(self) -> str | None:
         return _picture(self)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, layout: str = "auto") -> None:
         """Write it as JSON, or draw it, as the extension says."""
-        write_automaton(self, path)
+        write_automaton(self, path, layout)
 
 
 def _picture(machine: Moore | Operators) -> str | None:

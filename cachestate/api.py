@@ -146,11 +146,12 @@ def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
     from cachestate.explanation import explain_run
 
     settings = Options.of(**options)
+    name = Path(os.path.abspath(model)).name if isinstance(model, str | os.PathLike) else "this model"
     model, runner = _prepared(model, settings, needs="`explain`")
     expected = expected_of(expect, runner.question, settings)
     whole = Budget.of(math.inf, settings.seconds, settings.memory, settings.progress)
     inquiry = inquire(runner, settings, expected, None if settings.seconds is None else whole)
-    return explain_run(model, inquiry.run, _noted(result_of(model, inquiry, *inquiry.verdicts)), whole)
+    return explain_run(name, model, inquiry.run, _noted(result_of(model, inquiry, *inquiry.verdicts)), whole)
 
 
 def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:

@@ -4,11 +4,12 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from html import escape
 from typing import Any
 
 from cachestate.analysis.beliefs import Geometry, geometry_of
 from cachestate.analysis.explain_page import explain_page
-from cachestate.analysis.findings import NOTHING_FOUND, Studied, analyse
+from cachestate.analysis.findings import NOTHING_FOUND, Studied, Subject, analyse
 from cachestate.analysis.futures_page import futures_page
 from cachestate.analysis.probes import untrained_twin
 from cachestate.automata.machine import Weighted
@@ -33,6 +34,15 @@ class Explanation:
     _page: Callable[[], str]
     _capped: bool
 
+    def __repr__(self) -> str:
+        return f"Explanation({self.result!r})"
+
+    def _repr_html_(self) -> str:
+        """The page, in a frame of its own."""
+        with evaluating():
+            page = escape(self._page())
+        return f'<iframe srcdoc="{page}" sandbox="allow-scripts" style="width:100%;height:50rem;border:0"></iframe>'
+
     @property
     def report(self) -> dict[str, Any]:
         """The extraction's report, and what the analyses found."""
@@ -46,19 +56,26 @@ class Explanation:
 
 
 @evaluating()
-def explain_run(model: Transformer, run: Run | FuturesRun, result: Result, budget: Budget) -> Explanation:
+def explain_run(name: str, model: Transformer, run: Run | FuturesRun, result: Result, budget: Budget) -> Explanation:
     assert isinstance(run.runner, Reference)
     values, geometry, left_out = _beliefs(model, run, result, budget.part(BELIEFS_SHARE))
     beliefs = {"beliefs": geometry.report if geometry else None}
     if isinstance(run, FuturesRun):
-        page = partial(futures_page, result.statement, run.machine, values, geometry, left_out)
+        page = partial(futures_page, name, result.statement, run.machine, values, geometry, left_out)
         return Explanation(result, NOTHING_FOUND | beliefs | {"left_out": left_out}, page, budget.capped)
-    studied = Studied(model, run.runner, run.survey, result.automaton, run.standing, result.statement)
+    held = [run.extracted, *run.expected][-1]
+    subject = Subject(held.subject.automaton, held.standing, bool(run.expected))
+    studied = Studied(model, run.runner, run.survey, result.automaton, subject, run.options.max_length)
     findings = analyse(studied, run.options.seed, budget)
     findings = replace(
         findings, report=findings.report | beliefs | {"left_out": left_out + findings.report["left_out"]}
     )
-    return Explanation(result, findings.report, partial(explain_page, studied, findings, geometry), budget.capped)
+    return Explanation(
+        result,
+        findings.report,
+        partial(explain_page, name, result.statement, studied, findings, geometry),
+        budget.capped,
+    )
 
 
 def _beliefs(

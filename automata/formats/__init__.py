@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from cachestate.automata.moore import Moore
 from cachestate.automata.processes.operators import Operators
@@ -19,22 +18,20 @@ READERS = {
     ".att": "att.read",
     ".txt": "pautomac.read",
 }
+PICTURES = {".svg": "picture.svg", ".png": "picture.png", ".pdf": "picture.pdf", ".tex": "tikz.write"}
 WRITERS = {
     ".dot": "dot_writer.write",
     ".gv": "dot_writer.write",
     ".json": "json_file.write",
     ".jff": "jflap.write",
     ".att": "att.write",
-    ".svg": "picture.svg",
-    ".png": "picture.png",
-}
+} | PICTURES
 WEIGHTED_WRITERS = {
     ".json": "json_file.write_weighted",
     ".dot": "picture.weighted_dot",
     ".gv": "picture.weighted_dot",
-    ".svg": "picture.svg",
-    ".png": "picture.png",
-}
+} | PICTURES
+LAYOUTS = "auto", "circle", "line"
 WITHOUT_EMISSIONS = ".jff", ".att"
 
 
@@ -48,7 +45,7 @@ def _handler(table: dict[str, str], path: PathLike, verb: str) -> Callable:
     return getattr(import_module(f"{__name__}.{module}"), function)
 
 
-def writer_for(path: PathLike, is_weighted: bool = False) -> Callable[[Any], str | bytes]:
+def writer_for(path: PathLike, is_weighted: bool = False) -> Callable[..., str | bytes]:
     return _handler(WEIGHTED_WRITERS if is_weighted else WRITERS, path, "write")
 
 
@@ -61,14 +58,17 @@ def read_automaton(path: PathLike) -> Moore | Operators:
         return reader(text)
 
 
-def render(automaton: Moore | Operators, path: PathLike) -> str | bytes:
-    """What `write_automaton` would put in the file."""
-    writer = writer_for(path, isinstance(automaton, Operators))
-    if isinstance(automaton, Moore) and automaton.emissions and Path(path).suffix.lower() in WITHOUT_EMISSIONS:
+def render(automaton: Moore | Operators, path: PathLike, layout: str = "auto") -> str | bytes:
+    """What `write_automaton` would put in the file. Only a picture has a layout."""
+    writer, extension = writer_for(path, isinstance(automaton, Operators)), Path(path).suffix.lower()
+    if layout not in LAYOUTS:
+        raise Error(f"the layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
+    if isinstance(automaton, Moore) and automaton.emissions and extension in WITHOUT_EMISSIONS:
         notify(f"{path}: the emissions are left out; .json and .dot keep them")
+    machine = automaton.canonical() if isinstance(automaton, Moore) else automaton
     with naming(path):
-        return writer(automaton.canonical() if isinstance(automaton, Moore) else automaton)
+        return writer(machine, layout) if extension in PICTURES else writer(machine)
 
 
-def write_automaton(automaton: Moore | Operators, path: PathLike) -> None:
-    write_whole(path, render(automaton, path))
+def write_automaton(automaton: Moore | Operators, path: PathLike, layout: str = "auto") -> None:
+    write_whole(path, render(automaton, path, layout))

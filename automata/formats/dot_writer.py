@@ -1,7 +1,6 @@
 """DOT in the style of AALpy and LearnLib. pydot mangles some names, so every string is quoted here."""
 
 import re
-from collections.abc import Container
 
 import pydot
 
@@ -29,13 +28,11 @@ def label_attribute(text: str) -> dict[str, str]:
     return {f"/* label={bare} */ label": quoted}
 
 
-def state_nodes(automaton: Moore, left_out: Container[int] = ()) -> pydot.Dot:
+def _state_nodes(automaton: Moore) -> pydot.Dot:
     """The graph with its states and its start arrow, and no moves yet."""
     is_dfa = automaton.is_dfa
     graph = pydot.Dot("automaton", rankdir="LR", **{KIND: "dfa" if is_dfa else "moore"})
     for state, label in enumerate(automaton.labels):
-        if state in left_out:
-            continue
         name = f"s{state}"
         if is_dfa or label is None:
             attributes = {"label": name, "shape": "doublecircle" if label == ACCEPT else "circle"}
@@ -50,7 +47,7 @@ def state_nodes(automaton: Moore, left_out: Container[int] = ()) -> pydot.Dot:
 
 
 def write(automaton: Moore) -> str:
-    graph = state_nodes(automaton)
+    graph = _state_nodes(automaton)
     labels = [label_attribute(symbol) for symbol in automaton.alphabet]
     for state, row in enumerate(automaton.delta):
         emissions = (automaton.emissions or {}).get(automaton.labels[state] or "")

@@ -1,95 +1,118 @@
-"""SVG and PNG, laid out by the Graphviz that pygraphviz bundles."""
+"""Pictures of machines, drawn by the Graphviz that pygraphviz bundles."""
 
-from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
-import pydot
 import pygraphviz
 
-from cachestate.automata.formats.dot_writer import KIND, escape, state_nodes
+from cachestate.automata.formats import arcs
+from cachestate.automata.formats.dot_writer import KIND, START, escape
 from cachestate.automata.formats.graphviz import captured_messages
-from cachestate.automata.moore import Moore, spell
+from cachestate.automata.formats.sketch import Sketch, sketch_of
+from cachestate.automata.moore import Moore
 from cachestate.automata.processes.operators import Operators
 from cachestate.base.errors import LimitError
 
-MAX_ARROWS = 400  # past this the layout can take minutes, and nobody can read it
-MAX_LISTED = 8  # symbols on one arrow
-FAINT = 0.005  # a weight that would be written as 0.00 gets no arrow
-
-Arrows = dict[tuple[int, int], list[str]]  # moves between the same two states share one
+MAX_ARROWS = 400  # past this nobody can read it
+MAX_LAYERED = 90  # arrows. `dot` takes 15 s for 200, and ignores Ctrl-C; past this, states are placed by springs.
+POINTS = 72  # to an inch
 
 
-def _moves(automaton: Moore) -> Arrows:
-    """With emissions, each has its probability, and impossible ones are left out."""
-    found, emissions = defaultdict(list), automaton.emissions or {}
-    for state, (label, row) in enumerate(zip(automaton.labels, automaton.delta)):
-        chances = emissions.get(label or "")
-        for number, (symbol, target) in enumerate(zip(automaton.alphabet, row)):
-            if chances is None:
-                found[state, target].append(spell([symbol]))
-            elif chances[number] > 0:
-                found[state, target].append(f"{spell([symbol])}: {_chance(chances[number])}")
-    return found
+def _graph(sketch: Sketch) -> pygraphviz.AGraph:
+    """In SVG, states get the ids `state-N`, and arrows `arrow-FROM-TO`."""
+
+    def text(lines: Iterable[str], margin: str = "") -> str:
+        return '"' + "\\n".join(f"{margin}{escape(line)}{margin}" for line in lines) + '"'
+
+    rows = ['rankdir=LR; size="60,60"; nslimit=5; node [fontname=Helvetica]; edge [fontname=Helvetica]']
+    for number, state in sketch.states.items():
+        style = ", style=rounded" * (state.shape == "box")
+        rows.append(f's{number} [label={text(state.lines)}, shape={state.shape}{style}, id="state-{number}"]')
+    if sketch.start is not None:
+        rows += [f'{START} [label="", shape=none, width=0, height=0]', f"{START} -> s{sketch.start}"]
+    for (source, target), lines in sketch.arrows.items():
+        rows.append(f's{source} -> s{target} [label={text(lines, " ")}, id="arrow-{source}-{target}"]')
+    return pygraphviz.AGraph(strict=False, directed=True).from_string("digraph automaton {\n" + "\n".join(rows) + "}")
 
 
-def _chance(probability: float) -> str:
-    return f"{probability:.2f}" if probability >= FAINT else f"{probability:.1g}"
-
-
-def _automaton_graph(automaton: Moore) -> tuple[pydot.Dot, Arrows]:
-    """A state that only impossible moves enter is left out."""
-    moves = _moves(automaton)
-    entered = {automaton.start, *(target for source, target in moves if source != target)}
-    left_out = set(range(automaton.states)) - entered if automaton.emissions else set()
-    return state_nodes(automaton, left_out), {ends: own for ends, own in moves.items() if ends[0] not in left_out}
-
-
-def _weighted_graph(machine: Operators) -> tuple[pydot.Dot, Arrows]:
-    graph = pydot.Dot("automaton", rankdir="LR", **{KIND: "weighted"})
-    for state, (initial, final) in enumerate(zip(machine.initial, machine.final)):
-        ending = "" if np.allclose(machine.final, 1) else f"\\nfinal {final:z.2f}"
-        label = f'"s{state}\\nstart {initial:z.2f}{ending}"'
-        graph.add_node(pydot.Node(f"s{state}", label=label, shape="box", style="rounded"))
-    arrows = defaultdict(list)
-    for symbol, state, target in np.argwhere(np.abs(machine.matrices) >= FAINT).tolist():
-        weight = machine.matrices[symbol, state, target]
-        arrows[state, target].append(f"{spell([machine.alphabet[symbol]])}: {weight:.2f}")
-    return graph, arrows
-
-
-def _graph(machine: Moore | Operators, most_arrows: float) -> pydot.Dot:
-    graph, arrows = _automaton_graph(machine) if isinstance(machine, Moore) else _weighted_graph(machine)
-    if len(arrows) > most_arrows:
-        raise LimitError(f"a picture holds up to {MAX_ARROWS} arrows, and this has {len(arrows):,}; write .dot instead")
-    between = ", " if isinstance(machine, Moore) and not machine.emissions else " \n "
-    for (state, target), moves in arrows.items():
-        listed = moves[:MAX_LISTED] + ["..."] * (len(moves) > MAX_LISTED)
-        label = f'" {escape(between.join(listed))} "'
-        graph.add_edge(pydot.Edge(f"s{state}", f"s{target}", label=label, id=f'"arrow-{state}-{target}"'))
+def laid_out(sketch: Sketch, layout: str) -> pygraphviz.AGraph:
+    """With a `pos` for each node and edge, and an `lp` for each edge's text."""
+    if (count := len(sketch.arrows)) > MAX_ARROWS:
+        raise LimitError(f"a picture holds up to {MAX_ARROWS} arrows, and this has {count:,}; write .dot instead")
+    with captured_messages():
+        graph = _graph(sketch)
+        if layout == "auto" and count <= MAX_LAYERED:
+            graph.layout("dot")
+            return graph
+        sprung = _graph(Sketch(sketch.states, dict.fromkeys(sketch.arrows, []), None))
+        sprung.layout("neato", "-Gmode=major -Gmaxiter=200")
+    nodes = {state: sprung.get_node(f"s{state}").attr for state in sketch.states}
+    sizes = {state: size_of(node) for state, node in nodes.items()}
+    gap = arcs.spacing(sketch, sizes)
+    if layout == "auto":
+        places = _spread({state: point_of(node["pos"]) for state, node in nodes.items()}, gap)
+    else:
+        places = (arcs.on_a_circle if layout == "circle" else arcs.on_a_line)(sketch, gap)
+    _pin(graph, arcs.Router(sketch, places, sizes))
     return graph
 
 
-def draw(machine: Moore | Operators, kind: str) -> bytes:
-    """In SVG, states have the ids `state-N`, and arrows `arrow-FROM-TO`."""
-    text = _graph(machine, MAX_ARROWS).to_string()
+def _spread(places: dict[int, complex], gap: float) -> dict[int, complex]:
+    """Scaled so that most have room, and then the rest pushed apart."""
+    points, others = np.array(list(places.values())), ~np.eye(len(places), dtype=bool)
+    points *= gap / np.median(np.abs(points[:, None] - points).min(1, where=others, initial=POINTS))
+    for _ in range(50):
+        ways = points[:, None] - points
+        points += (np.exp(1j * np.angle(ways)) * (0.9 * gap - np.abs(ways)).clip(0)).sum(1, where=others) / 4
+    return dict(zip(places, points.tolist()))
+
+
+def _pin(graph: pygraphviz.AGraph, router: arcs.Router) -> None:
+    def spelt(point: complex) -> str:
+        return f"{point.real:.2f},{point.imag:.2f}"
+
+    def spline(arc: arcs.Arc) -> str:
+        return " ".join([f"e,{spelt(arc.tip)}", *map(spelt, arc.controls)])
+
+    for state, place in router.places.items():
+        size = router.sizes[state] / POINTS
+        graph.get_node(f"s{state}").attr.update(pos=spelt(place), width=size.real, height=size.imag, fixedsize="true")
+    for (source, target), arc in router.arcs().items():
+        graph.get_edge(f"s{source}", f"s{target}").attr.update(pos=spline(arc), lp=spelt(arc.text))
+    if (start := router.sketch.start) is not None:
+        arc = router.start_arrow(start)
+        graph.get_node(START).attr["pos"] = spelt(arc.controls[0])
+        graph.get_edge(START, f"s{start}").attr["pos"] = spline(arc)
+
+
+def point_of(text: str) -> complex:
+    return complex(*map(float, text.split(",")[-2:]))
+
+
+def size_of(attributes: dict[str, str]) -> complex:
+    return POINTS * complex(float(attributes["width"]), float(attributes["height"]))
+
+
+def draw(machine: Moore | Operators, kind: str, layout: str) -> bytes:
+    graph = laid_out(sketch_of(machine), layout)
+    graph.graph_attr.update({"dpi": "110"} if kind == "png" else {})
     with captured_messages():
-        laid = pygraphviz.AGraph(string=text)
-        for state in range(machine.states):
-            if laid.has_node(f"s{state}"):
-                laid.get_node(f"s{state}").attr["id"] = f"state-{state}"
-        for defaults in laid.node_attr, laid.edge_attr:
-            defaults["fontname"] = "Helvetica"
-        laid.graph_attr.update(size="60,60", nslimit="5", **({"dpi": "110"} if kind == "png" else {}))
-        return laid.draw(format=kind, prog="dot")
+        return graph.draw(format=kind, prog="nop2")
 
 
-def svg(machine: Moore | Operators) -> bytes:
-    return draw(machine, "svg")
+def svg(machine: Moore | Operators, layout: str = "auto") -> bytes:
+    return draw(machine, "svg", layout)
 
 
-def png(machine: Moore | Operators) -> bytes:
-    return draw(machine, "png")
+def png(machine: Moore | Operators, layout: str = "auto") -> bytes:
+    return draw(machine, "png", layout)
+
+
+def pdf(machine: Moore | Operators, layout: str = "auto") -> bytes:
+    return draw(machine, "pdf", layout)
 
 
 def weighted_dot(machine: Operators) -> str:
-    return _graph(machine, np.inf).to_string()
+    graph = _graph(sketch_of(machine))
+    graph.graph_attr[KIND] = "weighted"
+    return graph.to_string()

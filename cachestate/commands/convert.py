@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from cachestate.automata.formats import writer_for
+from cachestate.automata.formats import WRITERS, writer_for
 from cachestate.commands import DONE, flags, text
 from cachestate.sources import DEFAULT_LENGTH, load_automaton, load_process
 from cachestate.statement import about_machine, counted
@@ -10,7 +10,8 @@ from cachestate.statement import about_machine, counted
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
-    parser.add_argument("--out", metavar="FILE", help=".dot, .json, .jff, .att, .svg or .png (default: print a table)")
+    parser.add_argument("--out", metavar="FILE", help=f"{', '.join(WRITERS)} (default: print a table)")
+    flags.add_layout(parser)
     parser.add_argument("--alphabet", type=flags.name_list, metavar="LIST", help="for a regular expression")
     parser.add_argument("--max-length", type=int, default=DEFAULT_LENGTH, metavar="N", help="for a RASP program")
     parser.add_argument("--weighted", action="store_true", help="write a process as a weighted automaton")
@@ -23,7 +24,7 @@ def run(arguments: Namespace) -> int:
         return _as_weighted(arguments)
     automaton = load_automaton(arguments.source, alphabet=arguments.alphabet, max_length=arguments.max_length).minimal()
     if arguments.out:
-        automaton.save(arguments.out)
+        automaton.save(arguments.out, layout=arguments.layout)
         kind = "Mealy machine" if None in automaton.labels else "DFA" if automaton.is_dfa else "Moore machine"
         kind = "probabilistic automaton" if automaton.emissions else kind
         symbols = ", ".join(map(repr, automaton.alphabet[:12])) + ", ..." * (len(automaton.alphabet) > 12)
@@ -36,6 +37,6 @@ def run(arguments: Namespace) -> int:
 def _as_weighted(arguments: Namespace) -> int:
     process = load_process(arguments.source)
     if arguments.out:
-        process.save(arguments.out)
+        process.save(arguments.out, layout=arguments.layout)
     print(f"wrote {arguments.out}: {about_machine(process)}" if arguments.out else text.matrices(process))
     return DONE

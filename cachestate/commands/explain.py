@@ -2,15 +2,17 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from cachestate.base.files import write_whole
-from cachestate.commands import DONE, UNSETTLED, flags, text
+from cachestate.commands import DONE, EXIT, UNSETTLED, flags, text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
     parser.add_argument("--out", required=True, metavar="FILE", help="the HTML page to write")
     parser.add_argument("--report", metavar="FILE", help="write the page's numbers as JSON")
+    parser.add_argument("--expect", metavar="SOURCE", help="hold the model against this automaton, process or program")
     flags.add_extraction(parser)
 
 
@@ -19,13 +21,53 @@ def run(arguments: Namespace) -> int:
     flags.check_outputs(arguments.out, arguments.report)
     from cachestate.api import explain
 
-    explanation = explain(arguments.model, **options)
+    explanation = explain(arguments.model, expect=arguments.expect, **options)
     explanation.save(arguments.out)
     report = explanation.report
     if arguments.report:
         write_whole(arguments.report, json.dumps(report, indent=1, ensure_ascii=False) + "\n")
-    lines = [text.summary(explanation.result), ""]
-    lines += [f"head {row['block']}.{row['head']} reads {row['formula']}: {row['text']}" for row in report["summaries"]]
-    lines.append(f"wrote {arguments.out}")
-    print(text.with_statement("\n".join(lines), explanation.result))
-    return DONE if explanation.result.fits else UNSETTLED
+    result = explanation.result
+    verdicts = [] if result.expect is None else [(arguments.expect, result.expect)]
+    parts = (
+        text.summary(result, verdicts),
+        _heads(report),
+        _states(report),
+        _sentences(report),
+        f"wrote {arguments.out}",
+    )
+    print(text.with_statement("\n\n".join(filter(None, parts)), result))
+    if result.expect is None:
+        return DONE if result.fits else UNSETTLED
+    return EXIT[result.expect.status]
+
+
+def _heads(report: dict[str, Any]) -> str:
+    from cachestate.analysis.page import percent
+
+    lines = []
+    for row in report["summaries"]:
+        head = f"head {row['block']}.{row['head']}"
+        if row["formula"] is None:
+            lines.append(f"{head}: {row['text']} ({percent(row['kept_without'])} of the labels survive without it)")
+        elif "terms" in row:
+            kept = f"{percent(row['kept'])} of the labels survive, and {percent(row['kept_without'])} without it"
+            lines += [f"{head} reads ({kept})", *(f"    {term['text']}" for term in row["terms"])]
+        else:
+            lines.append(f"{head} reads {row['formula']}: {row['text']}")
+    return "\n".join(lines)
+
+
+def _states(report: dict[str, Any]) -> str:
+    from cachestate.analysis.page import percent
+
+    if not (sets := report["level_sets"] or {}).get("terms"):
+        return ""
+    terms = ", ".join(term["formula"] for term in sets["terms"])
+    return f"the state follows from {terms} on {percent(sets['accuracy'])} of the sampled prefixes"
+
+
+def _sentences(report: dict[str, Any]) -> str:
+    from cachestate.analysis.answers import all_replaced, beliefs_held, where_kept
+
+    why = report["wrong_word"] and report["wrong_word"]["text"]
+    return "\n".join(filter(None, [where_kept(report), all_replaced(report), beliefs_held(report["beliefs"]), why]))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from cachestate.automata.formats import render, writer_for
+from cachestate.automata.formats import LAYOUTS, render, writer_for
 from cachestate.automata.formats.json_file import parse
 from cachestate.base.errors import Error, notify
 from cachestate.base.files import check_writable, naming, read_text, write_whole
@@ -72,6 +72,10 @@ def add_strategy(parser: ArgumentParser) -> None:
     parser.add_argument("--strategy", default="auto", help="auto (the default), count, layered, scan, relay or window")
 
 
+def add_layout(parser: ArgumentParser) -> None:
+    parser.add_argument("--layout", choices=LAYOUTS, default="auto", help="of the states in a picture (default: auto)")
+
+
 def add_extraction(parser: ArgumentParser) -> None:
     reading = parser.add_argument_group(
         "how the model is read", "A LIST is comma-separated, a JSON array, or @file.json.", argument_default=SUPPRESS
@@ -130,6 +134,7 @@ def add_results(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", action="append", default=[], metavar="FILE", help="write the automaton; may be repeated"
     )
+    add_layout(parser)
     parser.add_argument("--expect", metavar="SOURCE", help="compare the model with this automaton, process or program")
     parser.add_argument("--report", metavar="FILE", help="write the report as JSON")
     parser.add_argument("--certificate", metavar="FILE", help="certify, and write the proof for `cachestate check`")
@@ -150,7 +155,7 @@ def write_results(result: "Result", arguments: Namespace) -> None:
     from cachestate.result import machine_of
 
     machine = machine_of(result)
-    contents = [(path, render(machine, path)) for path in arguments.out if machine is not None]
+    contents = [(path, render(machine, path, arguments.layout)) for path in arguments.out if machine is not None]
     if machine is None and arguments.out:
         notify(f"no machine was found, so {' and '.join(arguments.out)} will not be written")
     if arguments.certificate:

@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 import torch
-from analyses import analyse
+from analyses import CONTEXT, analyse
 from episodes import NOISE, PRIOR, STEPS
 from learner import train
 
 import cachestate as cs
 from cachestate.analysis.intervals import interval_text
-from cachestate.analysis.page import packed_network, page, table
+from cachestate.analysis.page import packed_network, render
 from cachestate.base.files import check_writable, write_whole
 from cachestate.base.pools import evaluating
 from cachestate.transformer.base_model import config_of
@@ -40,14 +40,12 @@ def write_analyses(arguments: argparse.Namespace) -> None:
             )
             for n in (0, 1, 4, 12, STEPS - 1)
         ),
-        *((f"moved by the {swap['swapped']}", interval_text(swap)) for swap in found["swaps"]),
+        *((f"share moved by the {swap['swapped']}", interval_text(swap)) for swap in found["swaps"]),
     ]
     print(model, *(f"{name}: {value}" for name, value in rows), sep="\n")
     data = {"model": packed_network(network, network.tokens), "prior": PRIOR.tolist(), "noise": NOISE, "steps": STEPS}
-    body = (HERE / "page.html").read_text(encoding="utf-8").replace("{episodes}", f"{arguments.episodes:,}")
-    body += table("Figures", ["Figure", "Value (95% interval)"], rows)
-    script = (HERE / "page.js").read_text(encoding="utf-8")
-    write_whole(arguments.out, page("A transformer identifies a system in context", body, data | found, script))
+    page = render("page.html", data | found, HERE, episodes=arguments.episodes, rows=rows, context=CONTEXT)
+    write_whole(arguments.out, page)
     if arguments.report:
         write_whole(arguments.report, json.dumps(found, indent=1))
 

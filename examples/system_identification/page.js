@@ -1,79 +1,87 @@
-// One episode at a time: the system, the Bayes estimate by recursive least squares, and the model.
+// The controls and the plots. `seen` is the number of moves that the model has seen.
 
-const model = new Model(DATA.model), embedding = { weight: model.tokens, bias: new Float64Array(model.width) };
-const [MODEL, BAYES] = COLOURS, NUDGE = 1e-5;
-let episode, timer = null;
+const [MODEL, BAYES, SWAPPED] = COLOURS, LAST = DATA.steps - 1, FIRST_SHOWN = 8;
+const ACROSS = { x: "moves seen", isWhole: true };
+let episode, donor, seen, timer = null;
 
-const gaussian = () => Math.sqrt(-2 * Math.log(1 - Math.random())) * Math.cos(2 * Math.PI * Math.random());
-const dot = (a, b) => a.reduce((sum, value, i) => sum + value * b[i], 0);
-const times = (matrix, z) => matrix.map((row) => dot(row, z));
-const distance = (a, b) => Math.hypot(...a.flat().map((value, i) => value - b.flat()[i]));
-
-function newEpisode() {
-  episode = {
-    theta: [0, 1].map(() => DATA.prior.map((spread) => spread * gaussian())),
-    state: [gaussian(), gaussian()],
-    estimate: [[0, 0, 0], [0, 0, 0]],
-    covariance: DATA.prior.map((spread, i) => DATA.prior.map((_, j) => (i === j ? spread ** 2 : 0))),
-    cache: [],
-    steps: [],
-  };
-  advance();
+function begin(step) {
+  [episode, donor] = [newEpisode(), newEpisode()];
+  goTo(step);
 }
 
-function advance() {
-  if (episode.steps.length === DATA.steps) return play(false);
-  const { theta, estimate, covariance, cache } = episode, input = [...episode.state, gaussian()];
-  const run = (z) => model.step(affine(embedding, z), cache), now = run(input), predicted = [...now.logits];
-  const nudged = input.map((_, j) => run(input.map((value, i) => value + (i === j) * NUDGE)).logits);
-  const jacobian = predicted.map((value, row) => nudged.map((moved) => (moved[row] - value) / NUDGE));
-  const clean = times(theta, input), bayes = times(estimate, input);
-  episode.state = clean.map((value) => value + DATA.noise * gaussian());
-  episode.steps.push({ input, predicted, jacobian, bayes, estimate, clean, following: episode.state });
-  cache.push(now);
-
-  const spread = times(covariance, input), variance = dot(input, spread) + DATA.noise ** 2;
-  episode.estimate = estimate.map((row, r) => row.map((value, j) => value + (spread[j] * (episode.state[r] - bayes[r])) / variance));
-  episode.covariance = covariance.map((row, i) => row.map((value, j) => value - (spread[i] * spread[j]) / variance));
-  show();
+function goTo(step) {
+  seen = Math.min(Math.max(step, 0), LAST);
+  for (const one of [episode, donor]) while (one.steps.length <= seen) advance(one);
+  if (seen === LAST) play(false);
+  byId("status").textContent = `${seen} of ${LAST} moves seen`;
+  byId("back").disabled = seen === 0;
+  byId("step").disabled = seen === LAST;
+  showPredictions();
+  showEstimates();
+  showSwap();
 }
 
-function show() {
-  const { steps, theta } = episode, last = steps.at(-1);
-  const along = (value) => steps.map((step, t) => [t, value(step)]), options = { x: "step", frame: [[0, 0], [DATA.steps - 1, 0]] };
-  byId("status").textContent = `${steps.length} of ${DATA.steps} steps`;
-  const trace = (name, colour, value) => [{ name, colour, points: along(value) }, { colour, kind: "dots", size: 1.5, points: along(value) }];
+const along = (value) => episode.steps.slice(0, seen + 1).map((step, t) => [t, value(step)]);
+const trace = (name, colour, value, kind) => [{ name, colour, kind, points: along(value) }, { colour, kind: "dots", size: 2, points: along(value) }];
+// Bayes's line is dashed and on top, since the model's nearly covers it.
+const both = (ofModel, ofBayes) => [...trace("model", MODEL, ofModel), ...trace("Bayes", BAYES, ofBayes, "dashed")];
+
+function showPredictions() {
   byId("predictions").replaceChildren(...[0, 1].map((row) => chart(`Next state, coordinate ${row + 1}`, [
-    { name: "what happened", colour: "#222", kind: "dots", size: 3, points: along((s) => s.following[row]) },
-    ...trace("Bayes", BAYES, (s) => s.bayes[row]),
-    ...trace("model", MODEL, (s) => s.predicted[row]),
-  ], options)));
+    { name: "what happened", colour: "var(--ink)", kind: "dots", size: 3, points: along((s) => s.following[row]) },
+    ...both((s) => s.predicted[row], (s) => s.bayes[row]),
+  ], { ...ACROSS, y: `x${row + 1}`, frame: [[0, 0], [LAST, 0]], sentence: "Where the two lines coincide, the model does as well as can be done." })));
+}
 
-  const matrix = (title, rows) => make("div", {}, make("h3", {}, title), make("table", {}, ...rows.map((row) =>
-    make("tr", {}, ...row.map((value) => make("td", { style: "text-align:right;width:2.6rem" }, value.toFixed(2)))))));
-  byId("matrices").replaceChildren(matrix("True [A B]", theta), matrix("Bayes estimate", last.estimate), matrix("Model's Jacobian", last.jacobian));
+function showEstimates() {
+  const { theta } = episode, now = episode.steps[seen];
+  const cell = (value) => make("td", { style: "text-align:right;width:2.6rem" }, value.toFixed(2));
+  const matrix = (title, rows) => make("div", {}, make("h3", {}, title), make("table", {}, ...rows.map((row) => make("tr", {}, ...row.map(cell)))));
+  byId("matrices").replaceChildren(matrix("True [A B]", theta), matrix("Bayes estimate", now.estimate), matrix("Model's Jacobian", now.jacobian));
 
   const usual = ({ mean, low, high }, colour) => [
     { colour, kind: "band", points: low.map((value, t) => [t, value, high[t]]) },
     { colour, width: 0.7, points: mean.map((value, t) => [t, value]) },
   ];
-  const compared = (title, log, curves, ofModel, ofBayes) => chart(title, [
-    ...usual(curves.bayes, BAYES), ...usual(curves.model, MODEL), ...trace("Bayes", BAYES, ofBayes), ...trace("model", MODEL, ofModel),
-  ], { x: "step", log });
+  const plot = (title, series, y, sentence, log = false) => chart(title, series, {
+    ...ACROSS, y, log, sentence: `${sentence} Thin lines are means over many episodes, and bands hold the middle half of them.`,
+  });
+  const compared = (curves, ofModel, ofBayes) => [...usual(curves.bayes, BAYES), ...usual(curves.model, MODEL), ...both(ofModel, ofBayes)];
+  const approach = [...usual(DATA.distances.model_to_bayes, MODEL), ...trace("this episode", MODEL, (s) => distance(s.jacobian, s.estimate))];
+  const distances = compared(DATA.distances, (s) => distance(s.jacobian, theta), (s) => distance(s.estimate, theta));
+  const errors = compared(DATA.errors, (s) => distance(s.predicted, s.clean) ** 2, (s) => distance(s.bayes, s.clean) ** 2);
   byId("errors").replaceChildren(
-    compared("Squared error against the noise-free state", true, DATA.errors, (s) => distance(s.predicted, s.clean) ** 2, (s) => distance(s.bayes, s.clean) ** 2),
-    compared("Distance from the true [A B]", false, DATA.distances, (s) => distance(s.jacobian, theta), (s) => distance(s.estimate, theta)),
+    plot("The Jacobian's distance from the Bayes estimate", approach, "distance", "At 0 the model applies the matrix that Bayes has inferred."),
+    plot("Distance from the true [A B]", distances, "distance", "It falls as the evidence grows."),
+    plot("Error of the prediction", errors, "squared error", "Against the next state without its noise.", true),
   );
+}
+
+function showSwap() {
+  byId("swap").hidden = !seen;
+  if (!seen) return void (byId("moved").textContent = "The cache is still empty. Take a step.");
+  const own = episode.steps[seen].predicted, whole = swapped(episode, donor, seen, () => true);
+  const mixed = swapped(episode, donor, seen, (block) => byId(`swap-${block}`).checked), way = minus(whole, own);
+  const share = dot(minus(mixed, own), way) / dot(way, way);
+  byId("moved").replaceChildren("Share moved in this episode: ", make("b", { "data-share": share }, share.toFixed(2)));
+  byId("swap").replaceChildren(chart("The prediction, with each cache", [
+    { colour: "var(--faint)", kind: "dashed", width: 1, points: [own, whole] },
+    { name: "its own", colour: MODEL, kind: "dots", size: 4, points: [own] },
+    { name: "the other episode's", colour: BAYES, kind: "dots", size: 4, points: [whole] },
+    { name: "mixed, as chosen", colour: SWAPPED, kind: "ring", points: [mixed] },
+  ], { x: "x1", y: "x2", sentence: "One episode is noisy. The table below has the share over many." }));
 }
 
 function play(on) {
   clearInterval(timer);
-  if (on && episode.steps.length === DATA.steps) newEpisode();
-  timer = on ? setInterval(advance, 350) : null;
+  if (on && seen === LAST) begin(0);
+  timer = on ? setInterval(() => goTo(seen + 1), 350) : null;
   byId("play").textContent = on ? "Pause" : "Play";
 }
 
-byId("new").onclick = newEpisode;
-byId("step").onclick = advance;
+byId("new").onclick = () => begin(0);
+byId("back").onclick = () => (play(false), goTo(seen - 1));
+byId("step").onclick = () => (play(false), goTo(seen + 1));
 byId("play").onclick = () => play(timer === null);
-newEpisode();
+for (const box of document.querySelectorAll("[type=checkbox]")) box.onchange = showSwap;
+begin(FIRST_SHOWN);

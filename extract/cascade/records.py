@@ -1,6 +1,6 @@
 """What a pass of the cascade did, step by step, with the distance that each merge moved anything.
 
-`radii.py` turns these records into a bound on the margin, and `analysis/heads.py` into what each head reads.
+`radii.py` turns these records into a bound on the margin, and `analysis/summaries/traces.py` into what each head reads.
 """
 
 from dataclasses import dataclass

@@ -99,7 +99,7 @@ class Scout:
     def trial(self) -> Trial:
         if self._trial is None:
             exact = self.exact
-            if isinstance(exact, Reference) and not _is_small(exact) and not _is_steep(exact.network):
+            if isinstance(exact, Reference) and not _is_small(exact) and not is_steep(exact.network):
                 self._trial = trial_of(exact, Lanes.of(exact) if suits_lanes(exact) else exact.rounded())
             else:
                 self._trial = Trial(exact)
@@ -183,7 +183,7 @@ class Scout:
         return replace(labelled, names=table.names)
 
 
-def _is_steep(network: Network) -> bool:
+def is_steep(network: Network) -> bool:
     return any(affine.weight.numel() and affine.weight.abs().max() > STEEPEST for affine in network.maps)
 
 

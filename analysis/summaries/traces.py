@@ -29,6 +29,11 @@ class HeadTrace:
     value: IntArray
     attends: BoolArray  # [query, key]
 
+    @property
+    def attended(self) -> BoolArray:
+        """[letter] whether any query attends to it."""
+        return self.attends.any(0)[self.key]
+
 
 def trace_heads(runner: Reference, length: int, tolerance: float, budget: Budget) -> list[HeadTrace]:
     records = run_pass(Prepared.of(runner), length, tolerance, budget)

@@ -1,0 +1,140 @@
+"""Why a word gets another label than the automaton's: which entries of its cache are at fault.
+
+The nearest word that the model labels rightly, with that label and the same last symbol, is the donor. With all of
+its cache the last symbol gets the right label. Entries are given back for as long as that stays so.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations, islice, product
+from typing import Any
+
+import numpy as np
+import torch
+
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import Word, symbol_numbers
+from cachestate.automata.paths import label_numbers, live_states, states_along
+from cachestate.base.arrays import BoolArray, IntArray, ints
+from cachestate.base.budget import WORK_PER_SECOND, Budget
+from cachestate.question.labelling import last_batch, last_logits, passes_work
+from cachestate.question.runner import Branches, Reference
+from cachestate.transformer.block import Cache
+
+MAX_NEIGHBOURS, FEWEST_NEIGHBOURS = 20_000, 32
+BATCH = 1000  # neighbours
+WORK = 3 * WORK_PER_SECOND  # for the neighbours, and for trying each entry once
+MAX_ENTRIES = 2000
+MAX_LISTED = 24  # swaps that mend it alone
+
+
+def mend(runner: Reference, automaton: Automaton, word: Word, budget: Budget) -> dict[str, Any] | None:
+    """None if no near word is right, or the cache is too large. Raises `Late` if the clock runs out."""
+    wrong, label = ints(symbol_numbers(runner.question.alphabet, word)), automaton.label(word)
+    if (right := _nearest_right(runner, automaton, wrong, budget)) is None:
+        return None
+    swaps = _Swaps(runner, wrong, right, str(label), budget)
+    entries = swaps.entries
+    if not 0 < len(entries) <= min(MAX_ENTRIES, WORK / runner.cost.row_work(1, len(wrong))):
+        return None
+    leads = swaps.leads(entries[:, None] == entries)
+    needed = _fewest(swaps, entries, leads)
+    given = runner.question.readout.read(last_logits(runner, wrong[None]))
+    return {
+        "word": word,
+        "model_label": runner.question.shown(given.names[given.label[0]]),
+        "label": label,
+        "nearest": runner.question.spelt(right),
+        "changed": (1 + (wrong != right).nonzero()[0]).tolist(),
+        "mended_by": [swaps.named(entry) for entry in np.sort(needed)],
+        "alone": [swaps.named(entries[n]) for n in np.argsort(-leads, kind="stable")[:MAX_LISTED] if leads[n] > 0],
+    }
+
+
+def _neighbours(word: IntArray, symbols: int, distance: int) -> Iterator[IntArray]:
+    """With that many symbols changed, but not the last. Late changes come first, since they leave most of the cache."""
+    for places in combinations(reversed(range(len(word) - 1)), distance):
+        for shifts in product(range(1, symbols), repeat=distance):
+            other = word.copy()
+            other[list(places)] = (word[list(places)] + shifts) % symbols
+            yield other
+
+
+def _nearest_right(runner: Reference, automaton: Automaton, word: IntArray, budget: Budget) -> IntArray | None:
+    """Of equally near ones, that with the widest margin."""
+    question, label = runner.question, automaton.label(runner.question.spelt(word))
+    is_like = (label_numbers(automaton, [str(label)]) == 0) & live_states(automaton, question.shown_sink)
+    affordable = WORK / passes_work(runner, BATCH, len(word)) * BATCH
+    left = int(np.clip(affordable, FEWEST_NEIGHBOURS, MAX_NEIGHBOURS))
+    for distance in range(1, len(word)):
+        budget.keep_time()
+        near = ints(list(islice(_neighbours(word, len(question.alphabet), distance), MAX_NEIGHBOURS)))
+        near = near[is_like[states_along(automaton, near)[:, -1]]][:left] if len(near) else near
+        if len(near):
+            leads = _leads(runner, last_logits(runner, near), str(label))
+            if leads.max() > 0:
+                return near[leads.argmax()]
+        if (left := left - max(len(near), 1)) <= 0:
+            break
+    return None
+
+
+def _leads(runner: Reference, logits: torch.Tensor, label: str) -> np.ndarray:
+    """[row] the margin, which is negative for any other label."""
+    reading = runner.question.readout.read(logits)
+    is_right = np.array([runner.question.shown(name) == label for name in reading.names])[reading.label]
+    return np.where(is_right, reading.margin, -reading.margin)
+
+
+class _Swaps:
+    """An *entry* is a key and its value. They are numbered by block, key-value head and position."""
+
+    def __init__(self, runner: Reference, wrong: IntArray, right: IntArray, label: str, budget: Budget) -> None:
+        self.runner, self.last, self.label, self.budget = runner, wrong[None, -1:], label, budget
+        self.own, self.donor = (runner.network.run(runner.prompted(word[None, :-1]))[1] for word in (wrong, right))
+        self.first_change = len(runner.question.prompt) + int((wrong != right).argmax())
+        self.shape = len(self.own.keys), max(keys.shape[1] for keys in self.own.keys), self.own.length
+        self.entries = self._differing()
+
+    def _differing(self) -> np.ndarray:
+        differs = np.zeros(self.shape, bool)
+        for block, parts in enumerate(zip(self.own.keys, self.donor.keys, self.own.values, self.donor.values)):
+            gaps = (parts[0] != parts[1]).any(3) | (parts[2] != parts[3]).any(3)
+            differs[block, : gaps.shape[1], self.first_change :] = gaps[0, :, self.first_change :].cpu().numpy()
+        return differs.ravel().nonzero()[0]
+
+    def named(self, entry: int) -> dict[str, int]:
+        block, head, position = map(int, np.unravel_index(entry, self.shape))
+        return {"block": block, "head": head, "position": position + 1 - len(self.runner.question.prompt)}
+
+    def leads(self, chosen: BoolArray) -> np.ndarray:
+        """[row] of the right label, with the donor's entries that are `chosen` [row, differing entry]."""
+        step = last_batch(self.runner, self.own.length)
+        return np.concatenate([self._leads(chosen[first : first + step]) for first in range(0, len(chosen), step)])
+
+    def _leads(self, chosen: BoolArray) -> np.ndarray:
+        self.budget.keep_time()
+        masks = torch.zeros(len(chosen), int(np.prod(self.shape)), dtype=torch.bool)
+        masks[:, self.entries] = torch.from_numpy(chosen)
+        masks = masks.view(-1, *self.shape, 1).to(self.runner.device)
+
+        def mixed(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+            return tuple(b.where(masks[:, n, : a.shape[1]], a) for n, (a, b) in enumerate(zip(ours, theirs)))
+
+        cache = Cache(mixed(self.own.keys, self.donor.keys), mixed(self.own.values, self.donor.values), self.own.length)
+        branches = Branches.chain(1, len(self.runner.question.suffix), self.runner.device)
+        logits = self.runner.extend(cache, self.last.repeat(len(chosen), 0), branches)[0][:, 0]
+        return _leads(self.runner, logits, self.label)
+
+
+def _fewest(swaps: _Swaps, entries: np.ndarray, alone: np.ndarray) -> np.ndarray:
+    """Entries that mend it together, and no longer do if any one is left out."""
+    order = np.argsort(-alone, kind="stable")
+    rank = np.argsort(order)
+    mends = swaps.leads(rank <= np.arange(len(order))[:, None]) > 0
+    chosen = rank <= (mends.argmax() if mends.any() else len(order))
+    while chosen.sum() > 1:
+        fewer = (chosen & ~np.eye(len(chosen), dtype=bool))[chosen]
+        if (leads := swaps.leads(fewer)).max() <= 0:
+            break
+        chosen = fewer[leads.argmax()]
+    return entries[chosen]

@@ -1,0 +1,102 @@
+"""The formula that a head reads on every word, where the cascade has its exact classes.
+
+A formula is a small machine that runs beside the head's own. It fits if, on every move of their product, the
+head's input and the formula's value decide what later blocks see. The coarsest formula that fits is named, so a
+count that is only used modulo 2 is named as that. Nothing depends on coordinates, so a rotation changes nothing.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from cachestate.analysis.summaries.candidates import MAX_SUBSETS
+from cachestate.analysis.summaries.rules import is_function
+from cachestate.analysis.summaries.traces import HeadTrace
+from cachestate.automata.levelled.behaviour import stacked
+from cachestate.automata.levelled.levels import Levels
+from cachestate.automata.levelled.rows import number_rows
+from cachestate.base.arrays import IntArray, ints
+
+MAX_MODULUS = 64
+Step = Callable[[IntArray, IntArray, IntArray], IntArray]  # old value, symbol, letter to new value
+
+
+@dataclass(frozen=True)
+class Exact:
+    trace: HeadTrace
+    kind: str  # "count", "count modulo", "last", "offset", "position" or "table"
+    values: Levels  # writes the summary's value
+    symbols: tuple[int, ...] | None = None  # that it counts or looks for; None for the positions that it attends to
+    number: int = 0  # the modulus, or the offset
+    sources: tuple[tuple[int, int], ...] = ()  # positions, each with the one that it reads
+
+
+def exact_summary(trace: HeadTrace) -> Exact:
+    if positional := _by_position(trace):
+        return positional
+    found = min(_formulas(trace), key=lambda summary: len(np.unique(summary.values.letter)), default=None)
+    return found or Exact(trace, "table", trace.levels.rewritten(trace.read))
+
+
+def _formulas(trace: HeadTrace) -> Iterator[Exact]:
+    """Over the symbols first; then over what earlier blocks wrote."""
+    count, attended = trace.levels.target.shape[1], trace.attended
+    sizes = range(1, count + 1) if count <= MAX_SUBSETS else (1, count)
+    subsets = [subset for size in sizes for subset in combinations(range(count), size)]
+    subsets.append(tuple(np.flatnonzero(attended[trace.levels.letter].all(0)).tolist()))
+    marks: list[tuple[tuple[int, ...] | None, Callable, Callable]] = [
+        (subset, lambda a, _, chosen=subset: np.isin(a, chosen), lambda a, _: a)
+        for subset in dict.fromkeys(filter(None, subsets))
+    ]
+    marks.append((None, lambda _, n: attended[n], lambda _, n: trace.value[n]))
+    for symbols, marked, value in marks:
+        levels, letter, tally = _beside(trace.levels, lambda old, a, n: old + marked(a, n))  # noqa: B023
+        if _decides(trace, letter, tally):
+            moduli = range(2, min(MAX_MODULUS, tally.max() * 2 // 3) + 1)
+            if modulus := next((k for k in moduli if _decides(trace, letter, tally % k)), None):
+                yield Exact(trace, "count modulo", levels.rewritten(tally % modulus), symbols, modulus)
+            else:
+                yield Exact(trace, "count", levels.rewritten(tally), symbols)
+        levels, letter, latest = _beside(trace.levels, lambda old, a, n: np.where(marked(a, n), 1 + value(a, n), old))  # noqa: B023
+        if _decides(trace, letter, latest):
+            yield Exact(trace, "last", levels.rewritten(latest - 1), symbols)
+
+
+def _beside(levels: Levels, step: Step) -> tuple[Levels, IntArray, IntArray]:
+    """The product with a formula that starts at 0; and for each of its letters, the old letter and the value."""
+    symbols = levels.target.shape[1]
+    node, value, first, targets, written = ints([0]), ints([0]), [0, 1], [], []
+    for _ in range(levels.length):
+        letter, node = levels.letter[node].ravel(), levels.target[node].ravel()
+        value = step(value.repeat(symbols), ints(np.arange(len(letter)) % symbols), letter)
+        number, kept = number_rows(np.column_stack([node, value]))
+        targets.append(first[-1] + number.reshape(-1, symbols))
+        written.append(np.column_stack([letter, value]))
+        first.append(first[-1] + len(kept))
+        node, value = node[kept], value[kept]
+    number, kept = number_rows(pairs := np.concatenate(written))
+    return stacked(first, targets, [number.reshape(-1, symbols)], symbols), pairs[kept, 0], pairs[kept, 1]
+
+
+def _decides(trace: HeadTrace, letter: IntArray, value: IntArray) -> bool:
+    return is_function([trace.before[letter], value], trace.after[letter])
+
+
+def _by_position(trace: HeadTrace) -> Exact | None:
+    """A head that, at each position, attends to at most one position whatever the word."""
+    levels, sources = trace.levels, dict[int, int]()
+    written = [np.unique(levels.letter[start:end]) for start, end in zip(levels.first[:-2], levels.first[1:])]
+    for position, letters in enumerate(written):
+        rows = trace.attends[np.unique(trace.query[letters])]
+        seen = {earlier: rows[:, trace.key[written[earlier]]] for earlier in range(position + 1)}
+        seen = {earlier: block for earlier, block in seen.items() if block.any()}
+        if len(seen) > 1 or not all(block.all() for block in seen.values()):
+            return None
+        if seen:
+            sources[position] = min(seen)
+    values, offsets = levels.rewritten(trace.read), {position - source for position, source in sources.items()}
+    if len(offsets) == 1:
+        return Exact(trace, "offset", values, number=offsets.pop())
+    return Exact(trace, "position", values, sources=tuple(sources.items())) if sources else None

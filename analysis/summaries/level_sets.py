@@ -1,0 +1,103 @@
+"""Each state in terms of the summaries' values, and how often those decide it.
+
+From the heads' terms, the position and the last symbol, terms are dropped, added up and taken modulo something for as
+long as they tell the state as well. That is judged on the pool, and the accuracy on the held-out words.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from string import ascii_uppercase
+from typing import Any
+
+import numpy as np
+
+from cachestate.analysis.summaries.candidates import Terms, coarsened, dropped, merged
+from cachestate.analysis.summaries.rules import rule_for
+from cachestate.analysis.summaries.running import Along, in_order
+from cachestate.analysis.summaries.summary import Summary
+from cachestate.analysis.summaries.terms import Modulo, Position
+from cachestate.analysis.summaries.trial import Trial
+from cachestate.automata.levelled.rows import number_rows
+from cachestate.base.arrays import IntArray, ints
+
+WORDS = 3000  # of the pool
+STARTS = 3  # of the heads' formulas, those that tell most, beside all terms together
+MAX_TERMS = 16  # in a start
+LOST = 0.001  # of the accuracy may go at each step
+LONGEST_TEXT = 40  # of a term in a rule; a longer one is given a letter
+MAX_STATES = 64  # that are described
+
+
+@dataclass(frozen=True)
+class Table:
+    trial: Trial
+    along: Along  # the tested words, and then some of the pool
+    states: IntArray  # [position, word]
+    pool: np.ndarray  # flattened places, with each live prefix once
+
+    @staticmethod
+    def of(trial: Trial) -> Table:
+        count = min(trial.tested + WORDS, len(trial.words))
+        position, word = np.divmod(trial.pool, len(trial.words))
+        pool = (position * count + word)[(word < count) & trial.live.ravel()[trial.pool]]
+        return Table(trial, Along(trial.words[:count]), ints(trial.states[:, :count]), pool)
+
+    def rows(self, terms: Terms) -> np.ndarray:
+        """[place, term], behind a column of 0."""
+        return np.column_stack([0 * self.states.ravel(), *(self.along(term).ravel() for term in terms)])
+
+    def votes(self, terms: Terms) -> tuple[IntArray, np.ndarray]:
+        """[place] its class, and [class, state] how many of the pool are there."""
+        self.trial.budget.keep_time()
+        classes, first = number_rows(self.rows(terms))
+        states = self.trial.automaton.states
+        pairs = classes[self.pool].astype(int) * states + self.states.ravel()[self.pool]
+        return classes, np.bincount(pairs, minlength=len(first) * states).reshape(-1, states)
+
+    def score(self, terms: Terms) -> float:
+        """The share of the pool that is in its class's commonest state, less the one of each class that shows which."""
+        most = self.votes(terms)[1].max(1)
+        return float((most - 1).clip(0).sum() / max(len(self.pool), 1))
+
+    def simplified(self, terms: Terms) -> Terms:
+        score = self.score(terms)
+        while True:
+            options = [*dropped(terms), *coarsened(terms), *merged(terms, lambda term: term.is_number)]
+            better = ((other, self.score(other)) for other in options)
+            if (found := next((pair for pair in better if pair[1] >= score - LOST), None)) is None:
+                return terms
+            terms, score = found
+
+
+def level_sets(trial: Trial, summaries: Sequence[Summary]) -> dict[str, Any]:
+    if trial.automaton.states > MAX_STATES:
+        return {"accuracy": None, "terms": [], "states": []}
+    table, plain = Table.of(trial), (trial.symbol, Position())
+    starts = [_with_remainders(summary.terms[: n + 1]) for summary in summaries for n in range(len(summary.terms))]
+    starts = sorted(dict.fromkeys(starts), key=lambda terms: -table.score((*terms, *plain)))
+    together = tuple(dict.fromkeys(term for terms in starts for term in terms))[:MAX_TERMS]
+    found = [table.simplified((*terms, *plain)) for terms in dict.fromkeys([*starts[:STARTS], together])]
+    terms = max(found, key=lambda terms: table.score(terms) - LOST * sum(term.size for term in terms))
+
+    classes, votes = table.votes(terms)
+    told = np.where(votes.any(1), votes.argmax(1), -1)  # [class]
+    guesses, truth = told[classes].reshape(table.states.shape)[:, : trial.tested], table.states[:, : trial.tested]
+    live = trial.live[:, : trial.tested]
+    seen = np.argsort(-votes.sum(1), kind="stable")[: votes.any(1).sum()]
+    rows = table.rows(terms)[np.unique(classes, return_index=True)[1][seen], 1:]
+    letters = dict(zip((term for term in terms if len(term.text()) > LONGEST_TEXT), ascii_uppercase))
+    states = []
+    for state in np.unique(truth[live]).tolist():
+        rule, accuracy = rule_for(terms, rows, told[seen] == state), float((guesses == state)[truth == state].mean())
+        states.append(
+            {"state": state, "formula": str(rule.formula()), "text": rule.text(letters), "accuracy": accuracy}
+        )
+    said = [{"formula": str(term.formula()), "text": term.text(), "name": letters.get(term)} for term in terms]
+    return {"accuracy": float((guesses == truth)[live].mean()), "terms": said, "states": states}
+
+
+def _with_remainders(terms: Terms) -> Terms:
+    """And those that they are made from: the model must have worked them out too."""
+    return tuple(dict.fromkeys([*terms, *(part for part in in_order(terms) if isinstance(part, Modulo))]))

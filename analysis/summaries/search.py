@@ -1,0 +1,166 @@
+"""The few terms that best predict what a head writes, chosen one at a time. Then each may be replaced once.
+
+A prefix is predicted by the mean of the other prefixes in its class, so a term gains nothing by splitting finely.
+Three positions serve for choosing. The test is at all of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+import torch
+
+from cachestate.analysis.summaries.candidates import Terms, merged
+from cachestate.analysis.summaries.terms import Count, Term
+from cachestate.analysis.summaries.trial import Head, Trial
+from cachestate.automata.levelled.rows import number_rows
+from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.base.loops import in_place
+
+AXES = 4  # of what a head writes; the heads that were tried have over 95% of their variance in so many
+MAX_TERMS = 6
+LEAST_GAIN = 0.002  # of the variance, for a term to be added, or for two counts to be kept apart
+PART_COST = 0.01  # of its gain is taken off for each part of a term, so that a long one must earn its length
+VALUES = 256  # a term's values are taken modulo this
+WORK_PER_VALUE, WORK_PER_SCORED, WORK_PER_SPLIT = 40, 100, 800  # for each place and term
+
+
+@dataclass(frozen=True)
+class Fit:
+    written: FloatArray  # [place, axis]
+    classes: IntArray
+    errors: FloatArray  # [place] squared
+
+    @property
+    def error(self) -> float:
+        return float(self.errors.sum())
+
+    def by(self, values: np.ndarray) -> Fit:
+        """With its classes split by these values [place]."""
+        classes, first = number_rows(np.column_stack([self.classes, values]))
+        sums, sizes, errors = np.zeros((len(first), AXES)), np.zeros(len(first), np.int32), self.errors.copy()
+        _left_out(classes, self.written, sums, sizes, errors)
+        return replace(self, classes=classes, errors=errors)
+
+    def errors_by(self, values: np.ndarray) -> FloatArray:
+        """[term] the `error` that each row of `values` [term, place] would leave."""
+        order = ints(np.argsort(self.classes, kind="stable"))
+        ends = ints(np.append(np.diff(self.classes[order]).nonzero()[0] + 1, len(order)))
+        written = self.written[order]
+        moments = np.column_stack([np.ones(len(order)), self.errors[order], np.square(written).sum(1), written])
+        found = np.zeros(len(values))
+        _split_errors(values, order, ends, moments, np.zeros((VALUES, moments.shape[1])), found)
+        return found
+
+
+class Search:
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        length, words = trial.labels.shape
+        gap = length // 3 | 1  # odd, so that the positions are of both parities
+        self.places = trial.pool[np.isin(trial.pool // words, length - 1 - gap * np.arange(3))]
+        self._values: dict[Term, np.ndarray] = {}
+
+    def best(self, head: Head, candidates: Sequence[Term]) -> Terms:
+        """The most telling first. Of candidates that do equally well, the first is taken."""
+        plain, terms = self._plain(head), tuple[Term, ...]()
+        while len(terms) < MAX_TERMS:
+            if self._gain(plain, terms, more := self._grown(plain, terms, candidates)) <= LEAST_GAIN:
+                break
+            terms = self._merged(plain, more)
+        for term in terms:
+            if self.trial.budget.is_spent():
+                break
+            rest = tuple(other for other in terms if other != term)
+            if self._gain(plain, rest, terms) <= LEAST_GAIN:
+                terms = rest
+            elif self._gain(plain, terms, other := self._grown(plain, rest, candidates)) > LEAST_GAIN:
+                terms = other
+        ordered = tuple[Term, ...]()
+        for _ in terms:
+            ordered = self._grown(plain, ordered, [term for term in terms if term not in ordered])
+        return ordered
+
+    def _grown(self, plain: Fit, terms: Terms, candidates: Sequence[Term]) -> Terms:
+        self.trial.budget.keep_time()
+        self.trial.budget.spend(WORK_PER_SCORED * len(candidates) * len(self.places))
+        fit = self._fit(plain, terms)
+        gains = fit.error - fit.errors_by(np.stack([self._of(term) for term in candidates]))
+        worth = gains * (1 - PART_COST) ** np.array([term.size for term in candidates])
+        return (*terms, candidates[worth.astype(np.float32).argmax()])
+
+    def _merged(self, plain: Fit, terms: Terms) -> Terms:
+        options = [*merged(terms, lambda term: isinstance(term, Count))]
+        return next((fewer for fewer in options if self._gain(plain, fewer, terms) <= LEAST_GAIN), terms)
+
+    def _gain(self, plain: Fit, old: Terms, new: Terms) -> float:
+        """As a share of the variance."""
+        return (self._fit(plain, old).error - self._fit(plain, new).error) / (plain.error or 1)
+
+    def _fit(self, plain: Fit, terms: Terms) -> Fit:
+        self.trial.budget.spend(WORK_PER_SPLIT * len(terms) * len(self.places))
+        return reduce(Fit.by, map(self._of, terms), plain)
+
+    def _plain(self, head: Head) -> Fit:
+        """By position and last symbol."""
+        classes = ints(self.trial.classes(())[self.places])
+        written, members = self.trial.written_at(head, self.places).cpu().double(), torch.from_numpy(classes).long()
+        sums = written.new_zeros(classes.max() + 1, written.shape[1]).index_add(0, members, written)
+        written = torch.nn.functional.pad(written - (sums / members.bincount()[:, None])[members], (0, AXES))
+        axes = torch.linalg.eigh(written.T @ written)[1][:, -AXES:]
+        return Fit((written @ axes).numpy(), classes, np.zeros(len(classes))).by(classes)
+
+    def _of(self, term: Term) -> np.ndarray:
+        """[place] its values."""
+        if term not in self._values:
+            self.trial.budget.keep_time()
+            self.trial.budget.spend(WORK_PER_VALUE * self.trial.labels.size)
+            self._values[term] = self.trial.along.once(term).ravel()[self.places].astype(np.uint8)
+        return self._values[term]
+
+
+@in_place
+def _left_out(classes: IntArray, written: FloatArray, sums: FloatArray, sizes: IntArray, errors: FloatArray) -> None:
+    """A place that is alone in its class keeps the error that it had."""
+    for place in range(len(classes)):
+        sizes[classes[place]] += 1
+        for axis in range(AXES):
+            sums[classes[place], axis] += written[place, axis]
+    for place in range(len(classes)):
+        others = sizes[classes[place]] - 1
+        if others:
+            error = 0.0
+            for axis in range(AXES):
+                own = written[place, axis]
+                error += (own - (sums[classes[place], axis] - own) / others) ** 2
+            errors[place] = error
+
+
+@in_place
+def _split_errors(
+    values: np.ndarray, order: IntArray, ends: IntArray, moments: FloatArray, sums: FloatArray, found: FloatArray
+) -> None:
+    """`moments` [place in order] are 1, the old error, the square, and the vector. `sums` [value] is all 0.
+
+    Left out in turn, n members err by (n / (n - 1))^2 times their squared distances from their mean.
+    """
+    for term in range(len(values)):
+        start = 0
+        for end in ends:
+            for place in range(start, end):
+                value = values[term, order[place]]
+                for column in range(AXES + 3):
+                    sums[value, column] += moments[place, column]
+            for place in range(start, end):
+                value = values[term, order[place]]
+                size, spread = sums[value, 0], sums[value, 2]
+                if size:
+                    for column in range(3, AXES + 3):
+                        spread -= sums[value, column] ** 2 / size
+                    found[term] += spread * (size / (size - 1)) ** 2 if size > 1 else sums[value, 1]
+                    for column in range(AXES + 3):
+                        sums[value, column] = 0
+            start = end

@@ -1,0 +1,242 @@
+"""Words, what every head reads along them, and the test: which labels survive if heads read what they did elsewhere.
+
+A *place* is a position in a word. The first words are held out for tests. The others are the *pool*: formulas are
+chosen on it, and it gives the donors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.analysis.summaries.running import Along
+from cachestate.analysis.summaries.terms import Position, Symbol, Term
+from cachestate.automata.levelled.rows import number_rows
+from cachestate.automata.machine import Automaton
+from cachestate.automata.paths import Paths, live_moves, live_states, states_along
+from cachestate.automata.ranking import words_by_end
+from cachestate.base.arrays import BoolArray, IntArray, ints
+from cachestate.base.budget import Budget
+from cachestate.question.labelling import LabelTable, word_work
+from cachestate.question.runner import Branches, Reference
+from cachestate.transformer.block import Affine
+
+Head = tuple[int, int]  # block, and head in it
+Tap = Callable[
+    [slice, int, Tensor], Tensor
+]  # from words, a block and its reads [word, position, head, size] to new ones
+
+TESTED, FEWEST_TESTED = 1000, 16  # words
+POOL, FEWEST_POOLED = 16_000, 64
+MAX_FLOATS = 60_000_000  # of reads
+PASSES_PER_HEAD = 8  # over the tested words: without it, with its formula, and with simpler ones
+WORK_PER_MATCHED = 1500  # each place, whenever donors are found
+
+
+@dataclass(frozen=True)
+class Tapped(Affine):
+    tap: Callable[[Tensor], Tensor]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(self.tap(x))
+
+
+def tapped_labels(runner: Reference, words: IntArray, tap: Tap, table: LabelTable, budget: Budget) -> IntArray:
+    """[position, word]. A head's read at a position includes those in the suffix that follows it there."""
+    length, copies = words.shape[1], 1 + len(runner.question.suffix)
+    chain, prompt = Branches.chain(length, copies - 1, runner.device), runner.start()
+
+    def regrouped(rows: slice, number: int, read: Tensor) -> Tensor:
+        heads = runner.network.blocks[number].heads
+        apart = read.unflatten(2, (heads, read.shape[2] // max(heads, 1))).unflatten(1, (copies, length))
+        new = tap(rows, number, apart.permute(0, 2, 3, 1, 4).flatten(3))
+        return new.unflatten(3, (copies, apart.shape[4])).permute(0, 3, 1, 2, 4).reshape(read.shape)
+
+    found, step = [], runner.cost.batch_rows(copies * length, copies * length + len(runner.question.prompt))
+    for rows in (slice(first, first + step) for first in range(0, len(words), step)):
+        budget.keep_time()
+        blocks = tuple(
+            replace(block, out=Tapped(block.out.weight, block.out.bias, partial(regrouped, rows, number)))
+            for number, block in enumerate(runner.network.blocks)
+        )
+        past = prompt and prompt.map(lambda held, rows=rows: held.expand(len(words[rows]), -1, -1, -1))  # type: ignore[misc]
+        logits = replace(runner, network=replace(runner.network, blocks=blocks)).extend(past, words[rows], chain)[0]
+        found.append(table.numbers(runner.question.readout.read(logits.flatten(0, 1))).reshape(-1, length))
+    budget.spend(len(words) * word_work(runner, length))
+    return ints(np.concatenate(found).T)
+
+
+def least_work(runner: Reference, heads: int, length: int) -> float:
+    passes = PASSES_PER_HEAD * heads + 1
+    return passes * runner.cost.fixed_work + (passes * FEWEST_TESTED + FEWEST_POOLED) * word_work(runner, length)
+
+
+def draw_words(
+    runner: Reference, automaton: Automaton, heads: int, length: int, work: float, rng: np.random.Generator
+) -> tuple[IntArray, int]:
+    """Distinct live words, and how many of them are for tests. Half of the work is for the pool's pass."""
+    affordable, tokens = work / 2 / word_work(runner, length), length * (1 + len(runner.question.suffix))
+    floats = tokens * sum(len(block.out.weight) for block in runner.network.blocks)
+    tested = int(np.clip(affordable / (PASSES_PER_HEAD * heads + 1), FEWEST_TESTED, TESTED))
+    pooled = int(np.clip(min(affordable, MAX_FLOATS / (floats + 1)), FEWEST_POOLED, POOL))
+    words = Paths(automaton, length, runner.question.shown_sink).draw(tested + pooled, rng)
+    words = words[number_rows(words).first]
+    return words, max(len(words) * tested // (tested + pooled), min(len(words) // 3, FEWEST_TESTED), 1)
+
+
+@dataclass(frozen=True)
+class Trial:
+    runner: Reference
+    automaton: Automaton
+    words: IntArray  # [word, position]
+    along: Along
+    tested: int
+    reads: list[Tensor]  # [block][position, word, head, size]
+    labels: IntArray  # [position, word] the model's own
+    table: LabelTable
+    budget: Budget
+    seed: int
+    _donors: dict[tuple[Head, tuple[Term, ...]], np.ndarray] = field(default_factory=dict)
+
+    @staticmethod
+    def of(runner: Reference, automaton: Automaton, words: IntArray, tested: int, budget: Budget, seed: int) -> Trial:
+        reads: dict[int, Tensor] = {}
+
+        def keep(rows: slice, block: int, read: Tensor) -> Tensor:
+            if block not in reads:
+                reads[block] = read.new_empty(words.shape[1], len(words), *read.shape[2:])
+            reads[block][:, rows] = read.transpose(0, 1)
+            return read
+
+        table = LabelTable(runner.question.readout.known_labels)
+        labels = tapped_labels(runner, words, keep, table, budget)
+        return Trial(runner, automaton, words, Along(words), tested, [*reads.values()], labels, table, budget, seed)
+
+    @property
+    def heads(self) -> list[Head]:
+        return [(block, head) for block, reads in enumerate(self.reads) for head in range(reads.shape[2])]
+
+    @cached_property
+    def symbol(self) -> Symbol:
+        return Symbol(self.runner.question.alphabet)
+
+    @cached_property
+    def states(self) -> IntArray:
+        """[position, word]"""
+        return ints(states_along(self.automaton, self.words)[:, 1:].T)
+
+    @cached_property
+    def live(self) -> BoolArray:
+        """[position, word] False only past the end of a finite language's words."""
+        return live_states(self.automaton, self.runner.question.shown_sink)[self.states]
+
+    @cached_property
+    def prefixes(self) -> IntArray:
+        """[position, word] a number for each distinct one."""
+        found, prefix, before = [], np.zeros(self.labels.shape[1], np.int32), 0
+        for symbols in self.along.symbols:
+            prefix, first = number_rows(np.column_stack([prefix, symbols]))
+            found.append(prefix + before)
+            before += len(first)
+        return ints(found)
+
+    @cached_property
+    def held_out(self) -> np.ndarray:
+        """[position, tested word] its place, flattened."""
+        return np.arange(self.labels.size).reshape(self.labels.shape)[:, : self.tested].copy()
+
+    @cached_property
+    def pool(self) -> np.ndarray:
+        """Its places, flattened, with each prefix once."""
+        places = np.arange(self.labels.size).reshape(self.labels.shape)[:, self.tested :].ravel()
+        return places[number_rows(self.prefixes.reshape(-1, 1)[places]).first]
+
+    @cached_property
+    def is_whole(self) -> BoolArray:
+        """[position] whether the pool holds every live prefix that ends there."""
+        moves = live_moves(self.automaton, self.runner.question.shown_sink)
+        pooled = np.bincount(self.pool // self.labels.shape[1], minlength=len(self.labels))
+        return words_by_end(moves, len(self.labels), np.inf).sum(1)[1:] <= pooled
+
+    def classes(self, terms: Sequence[Term]) -> IntArray:
+        """[place] alike where position, last symbol and these terms are."""
+        if not terms:
+            return (self.along(Position()) * len(self.symbol.alphabet) + self.along.symbols).ravel()
+        return self._finer(self.classes(terms[:-1]), terms[-1])
+
+    def _finer(self, classes: IntArray, term: Term) -> IntArray:
+        return number_rows(np.column_stack([classes, self.along(term).ravel()])).number
+
+    def donors(self, head: Head, terms: Sequence[Term]) -> np.ndarray:
+        """[position, tested word] a place of the pool in the same class, after another prefix.
+
+        If there is none, the last terms are given up one by one. But a class that is known to hold one prefix only
+        keeps its own read, since the formula then spells the prefix out.
+        """
+        if (key := (head, tuple(terms))) not in self._donors:
+            self.budget.spend(WORK_PER_MATCHED * self.labels.size)
+            lots = np.random.default_rng([self.seed, *head]).random(self.held_out.shape)
+            drawn = _another(self.classes(terms), self.prefixes.ravel(), self.pool, self.held_out, lots)
+            coarser = self.donors(head, terms[:-1]) if terms else self.held_out
+            self._donors[key] = np.where(drawn >= 0, drawn, np.where(self.is_whole[:, None], self.held_out, coarser))
+        return self._donors[key]
+
+    def survivors(self, formulas: Mapping[Head, Sequence[Term]]) -> BoolArray:
+        """[position, tested word] whether the label stays when these heads all read what their donors did."""
+        given = {head: self.read_at(head, self.donors(head, terms).T) for head, terms in formulas.items()}
+
+        def swap(rows: slice, block: int, read: Tensor) -> Tensor:
+            read = read.clone()
+            for head in (head for own, head in given if own == block):
+                read[:, :, head] = given[block, head][rows]
+            return read
+
+        words = self.words[: self.tested]
+        return tapped_labels(self.runner, words, swap, self.table, self.budget) == self.labels[:, : self.tested]
+
+    def kept_by_length(self, formulas: Mapping[Head, Sequence[Term]]) -> list[float | None]:
+        pairs = zip(self.survivors(formulas), self.live[:, : self.tested])
+        return [float(row[live].mean()) if live.any() else None for row, live in pairs]
+
+    def kept(self, formulas: Mapping[Head, Sequence[Term]]) -> float:
+        return float(self.survivors(formulas)[self.live[:, : self.tested]].mean())
+
+    def read_at(self, head: Head, places: np.ndarray) -> Tensor:
+        """[..., size]"""
+        reads = self.reads[head[0]]
+        return reads.flatten(0, 1)[:, head[1]][torch.from_numpy(places).to(reads.device)]
+
+    def written_at(self, head: Head, places: np.ndarray) -> Tensor:
+        """[..., size] in axes of its own, with the lengths and angles of what the head adds to the residual stream."""
+        block = self.runner.network.blocks[head[0]]
+        out = block.out.weight.unflatten(0, (block.heads, -1))[head[1]]
+        square = torch.linalg.qr(out.T)[1].T  # out = square @ (orthonormal rows)
+        return (self.read_at(head, places).unflatten(-1, (-1, len(out))) @ square).flatten(-2)
+
+    def explained(self, head: Head, terms: Sequence[Term]) -> float:
+        """Two members of a class differ, in mean square, by twice its variance. So this is a share of variance."""
+        written = self.written_at(head, self.held_out)
+        left, whole = (
+            float((self.written_at(head, self.donors(head, chosen)) - written).square().sum()) for chosen in (terms, ())
+        )
+        return 1 - left / whole if whole else 0.0
+
+
+def _another(
+    classes: IntArray, prefixes: IntArray, pool: np.ndarray, wanted: np.ndarray, lots: np.ndarray
+) -> np.ndarray:
+    """For each wanted place, the member of its class in the pool that its lot picks among other prefixes; or -1."""
+    members = pool[np.argsort(classes[pool], kind="stable")]
+    sizes = np.bincount(classes[pool], minlength=classes.max() + 1)
+    rank_of = np.full(prefixes.max() + 1, len(members))  # [prefix] among the members; past them all if it is none
+    rank_of[prefixes[members]] = np.arange(len(members))
+    own = rank_of[prefixes[wanted]]
+    others = sizes[classes[wanted]] - (own < len(members))
+    picked = (sizes.cumsum() - sizes)[classes[wanted]] + (lots * others).astype(int)
+    picked += picked >= own
+    return np.where(others > 0, members.take(picked, mode="clip"), -1)

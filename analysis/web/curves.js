@@ -1,0 +1,22 @@
+// The two plots by length.
+
+const isSampled = (one) => one.samples !== null;
+const shares = (rows) => rows.map((one) => [one.length, one.share]);
+const sampled = DATA.agreement.filter(isSampled), counted = DATA.agreement.filter((one) => !isSampled(one) && one.length > DATA.exact);
+byId("agreement").append(chart(`Do the model and the ${DATA.expected ? "expected " : ""}automaton give the same label?`, [
+  { name: "95% interval", kind: "band", colour: COLOURS[1], points: sampled.map((one) => [one.length, one.low, one.high]) },
+  { name: "every word", kind: "dots", colour: COLOURS[0], points: [...range(0, DATA.exact + 1).map((n) => [n, 1]), ...shares(counted)] },
+  { name: "sampled words", kind: "dots", colour: COLOURS[1], points: shares(sampled) },
+], {
+  x: "word length", y: "share that agrees", isWhole: true, frame: [[0, 0.95], [1, 1]],
+  sentence: "Blue lengths were settled for every word. Orange ones were only sampled: a share of 1 there means that no sampled word differed, and not that none does.",
+}));
+
+const byLength = (values) => values.map((value, n) => [n + 1, value]).filter(([, value]) => value !== null);
+byId("replaced")?.append(chart("With every head replaced, do the labels survive?", [
+  { name: "by its formula", colour: COLOURS[0], points: byLength(DATA.replaced.by_length) },
+  { name: "by position and last symbol alone", kind: "dashed", colour: COLOURS[1], points: byLength(DATA.replaced.by_length_without) },
+], {
+  x: "word length", y: "share of labels kept", isWhole: true, frame: [[1, 0], [1, 1]],
+  sentence: "The gap between the lines is what the formulas account for. What is missing from 1 is what they leave out.",
+}));

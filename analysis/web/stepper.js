@@ -1,0 +1,124 @@
+// The word, and how much of it has been read. Tokens are rows of the packed embedding: the symbols, the prompt, the suffix.
+
+const model = DATA.model && new Model(DATA.model), symbols = DATA.alphabet.length;
+const isJoined = DATA.alphabet.every((symbol) => [...symbol].length === 1);
+const MAX_BUTTONS = 16, RANDOM_LENGTH = 10;
+let word = [], position = 0, steps = [];
+
+const spell = (numbers) => numbers.map((n) => DATA.alphabet[n]).join(isJoined ? "" : " ");
+const numbered = (names) => names.map((name) => DATA.alphabet.indexOf(name));
+const run = (past, tokens) => tokens.reduce((done, token) => [...done, model.step(model.row(model.tokens, token), done)], past);
+const stateOf = ({ start, delta }, prefix) => prefix.reduce((state, symbol) => delta[state][symbol], start);
+
+function parse(text) {
+  const longestFirst = range(0, symbols).sort((a, b) => DATA.alphabet[b].length - DATA.alphabet[a].length), numbers = [];
+  while (text) {
+    const symbol = longestFirst.find((n) => text.startsWith(DATA.alphabet[n]));
+    if (symbol === undefined && !" ,".includes(text[0])) throw new Error(`"${text}" does not start with a symbol.`);
+    if (symbol !== undefined) numbers.push(symbol);
+    text = text.slice(symbol === undefined ? 1 : DATA.alphabet[symbol].length);
+  }
+  return numbers;
+}
+
+function say(text, isOdd) {
+  byId("status").textContent = text;
+  byId("status").classList.toggle("differs", isOdd);
+}
+
+function choose(numbers, read = numbers.length, isTyped = false) {
+  if (numbers.length > DATA.length) return say(`Here a word has up to ${DATA.length} symbols.`, true);
+  if (model) {
+    const shared = numbers.findIndex((symbol, n) => symbol !== word[n]), kept = shared < 0 ? numbers.length : shared;
+    steps = run(steps.slice(0, DATA.prompt.length + kept), numbers.slice(kept));
+  }
+  word = numbers;
+  position = Math.min(Math.max(read, 0), word.length);
+  if (!isTyped) byId("prefix").value = spell(word);
+  Object.assign(byId("position"), { max: word.length, value: position });
+  if (location.protocol !== "about:") history.replaceState(null, "", `#word=${word.join(".")}&read=${position}`);  // a notebook's frame has no address
+  show();
+}
+
+function show() {
+  const prefix = word.slice(0, position), state = stateOf(DATA.automaton, prefix);
+  for (const part of document.querySelectorAll("#diagram :is(.node, .edge)")) {
+    part.classList.toggle("current", part.id === `state-${state}` || part.id.startsWith(`arrow-${state}-`));
+  }
+  const isLive = DATA.automaton.live[state], past = model ? steps.slice(0, DATA.prompt.length + position) : [];
+  byId("live").hidden = !isLive || !past.length;
+  byId("readings").hidden = !isLive || !position || !DATA.summaries.length;
+  if (!isLive) return say(forbidden(prefix), true);
+  showSummaries(prefix);
+  if (!past.length) return say(...verdict(prefix, null));
+
+  const { logits } = run(past, range(symbols + DATA.prompt.length, DATA.suffix)).at(-1);
+  say(...verdict(prefix, position || DATA.hasEmpty ? labelOf(logits) : null));
+  showOutputs(logits, DATA.typical[state]);
+  showAttention(past.at(-1).attention, prefix.map((n) => DATA.alphabet[n]));
+  const cloud = DATA.clouds.find((one) => one.states.includes(state));
+  byId("now").hidden = byId("later").hidden = !cloud;
+  if (cloud) showClouds(cloud, past.at(-1), position < DATA.length ? run(past, [cloud.symbol]).at(-1) : null);
+}
+
+// The status line, and whether it tells of a difference.
+function verdict(prefix, own) {
+  const state = stateOf(DATA.automaton, prefix), start = `After ${spell(prefix) || "the empty word"}: state s${state}`;
+  const theirs = [["the automaton", DATA.automaton], ["the expected one", DATA.expected]]
+    .filter(([, machine]) => machine).map(([name, machine]) => [name, machine.labels[stateOf(machine, prefix)]])
+    .filter(([, label]) => label !== null);
+  if (!theirs.length) return [`${start}, which has no label.`, false];
+  if (own === null) return [`${start}, labelled "${theirs[0][1]}".`, false];
+  if (theirs.every(([, label]) => isSameLabel(own, label))) return [`${start}. The model and the automaton both give "${theirs[0][1]}".`, false];
+  return [`${start}. They differ: the model gives "${own}", ${theirs.map(([name, label]) => `${name} gives "${label}"`).join(", ")}.`, true];
+}
+
+function forbidden(prefix) {
+  const end = range(0, prefix.length + 1).find((n) => !DATA.automaton.live[stateOf(DATA.automaton, prefix.slice(0, n))]);
+  const place = end > 1 ? `after ${spell(prefix.slice(0, end - 1))}` : "first";
+  const cause = end ? `By the automaton, ${DATA.alphabet[prefix[end - 1]]} may not come ${place}.` : "The automaton allows no word.";
+  return `${cause} Nothing is claimed about the model from there on.`;
+}
+
+function randomWord() {
+  const { start, delta, live } = DATA.automaton, numbers = [];
+  for (let state = start; numbers.length < Math.min(DATA.length, RANDOM_LENGTH); state = delta[state][numbers.at(-1)]) {
+    const allowed = range(0, symbols).filter((symbol) => live[delta[state][symbol]]);
+    if (!allowed.length) break;
+    numbers.push(allowed[Math.floor(Math.random() * allowed.length)]);
+  }
+  return numbers;
+}
+
+function followAddress() {
+  const found = /^#word=([\d.]*)&read=(\d+)$/.exec(location.hash), numbers = found?.[1].split(".").filter(Boolean).map(Number);
+  const isWord = found && numbers.length <= DATA.length && numbers.every((n) => n < symbols);
+  return isWord ? choose(numbers, +found[2]) : choose(randomWord());
+}
+
+byId("prefix").oninput = (event) => {
+  try {
+    const numbers = parse(event.target.value);
+    choose(numbers, numbers.length, true);
+  } catch (error) {
+    say(error.message, true);
+  }
+};
+for (const n of range(0, Math.min(symbols, MAX_BUTTONS))) {
+  const button = byId("symbols").appendChild(make("button", { "aria-label": `Add ${DATA.alphabet[n]}` }, DATA.alphabet[n]));
+  button.onclick = () => choose(word.toSpliced(position, 0, n), position + 1);
+}
+byId("random").onclick = () => choose(randomWord());
+byId("back").onclick = () => choose(word, position - 1);
+byId("next").onclick = () => choose(word, position + 1);
+byId("position").oninput = (event) => choose(word, +event.target.value);
+byId("wrong").hidden = !DATA.differing;
+for (const [id, names] of [["wrong", DATA.differing], ["show-wrong", DATA.differing], ["show-nearest", DATA.nearest]]) {
+  byId(id)?.addEventListener("click", () => {
+    choose(numbered(names));
+    byId("prefix").scrollIntoView({ block: "nearest" });
+  });
+}
+addEventListener("hashchange", followAddress);
+if (model) steps = run([], range(symbols, DATA.prompt.length));
+followAddress();

@@ -1,0 +1,30 @@
+// The terms of analysis/summaries/terms.py. A part is the place of an earlier term.
+
+const STEPS = {
+  Symbol: (term, own, before, now, symbol) => symbol,
+  Position: (term, own) => own + 1,
+  Earlier: (term, own, before) => before[term.of],
+  Is: (term, own, before, now) => +term.values.includes(now[term.of]),
+  Both: (term, own, before, now) => now[term.one] & now[term.other],
+  Count: (term, own, before, now) => own + now[term.mark],
+  Since: (term, own, before, now) => (before[term.reset] ? 0 : own) + (term.mark === null ? 1 : now[term.mark]),
+  Last: (term, own, before, now) => (now[term.mark] ? now[term.of] : own),
+  Sum: (term, own, before, now) => now[term.one] + term.sign * now[term.other],
+  Modulo: (term, own, before, now) => ((now[term.of] % term.modulus) + term.modulus) % term.modulus,
+  Node: (term, own, before, now, symbol) => term.levels.target[own]?.[symbol],
+  Tabled: (term, own, before, now, symbol) => DATA.terms[term.node].levels.letter[before[term.node]]?.[symbol],
+};
+
+// As text. A table has no value past the length that it was made for.
+function termValues(word) {
+  let before = DATA.terms.map((term) => term.start);
+  for (const symbol of word) {
+    const now = [];
+    DATA.terms.forEach((term, n) => now.push(STEPS[term.kind](term, before[n], before, now, symbol)));
+    before = now;
+  }
+  return DATA.terms.map(({ start, names }, n) => {
+    if (before[n] === undefined) return "-";
+    return before[n] === start && start < 0 ? "none" : String(names?.[before[n]] ?? before[n]);
+  });
+}

@@ -1,0 +1,72 @@
+"""What a picture of a machine shows, before anything has a place."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from cachestate.automata.moore import ACCEPT, Moore, spell
+from cachestate.automata.processes.operators import Operators
+
+MAX_LISTED = 8  # symbols on one arrow
+FAINT = 0.005  # a weight that would be written as 0.00 gets no arrow
+
+Ends = tuple[int, int]  # moves between the same two states share one arrow
+
+
+@dataclass(frozen=True)
+class State:
+    lines: list[str]
+    shape: str = "box"  # or "circle" or "doublecircle"
+
+
+@dataclass(frozen=True)
+class Sketch:
+    states: dict[int, State]
+    arrows: dict[Ends, list[str]]  # the lines beside each
+    start: int | None
+
+
+def sketch_of(machine: Moore | Operators) -> Sketch:
+    return _of_automaton(machine) if isinstance(machine, Moore) else _of_weighted(machine)
+
+
+def _of_automaton(automaton: Moore) -> Sketch:
+    """With emissions, a move has its probability. Impossible ones are left out, with the states that only they enter."""
+    moves, emissions = defaultdict(list), automaton.emissions or {}
+    for state, (label, row) in enumerate(zip(automaton.labels, automaton.delta)):
+        chances = emissions.get(label or "")
+        for number, (symbol, target) in enumerate(zip(automaton.alphabet, row)):
+            if chances is None:
+                moves[state, target].append(spell([symbol]))
+            elif chances[number] > 0:
+                moves[state, target].append(f"{spell([symbol])}: {_chance(chances[number])}")
+    entered = {automaton.start, *(target for source, target in moves if source != target)}
+    states = {state: _state(automaton, state) for state in range(automaton.states) if state in entered or not emissions}
+    arrows = {ends: _listed(own) if emissions else [", ".join(_listed(own))] for ends, own in moves.items()}
+    return Sketch(states, {ends: lines for ends, lines in arrows.items() if ends[0] in states}, automaton.start)
+
+
+def _state(automaton: Moore, state: int) -> State:
+    if (label := automaton.labels[state]) is None or automaton.is_dfa:
+        return State([f"s{state}"], "doublecircle" if label == ACCEPT else "circle")
+    return State([f"s{state}", label if label.isprintable() and label.strip() else repr(label)])
+
+
+def _of_weighted(machine: Operators) -> Sketch:
+    states, moves = {}, defaultdict(list)
+    for state, (initial, final) in enumerate(zip(machine.initial, machine.final)):
+        ending = [] if np.allclose(machine.final, 1) else [f"final {final:z.2f}"]
+        states[state] = State([f"s{state}", f"start {initial:z.2f}", *ending])
+    for symbol, state, target in np.argwhere(np.abs(machine.matrices) >= FAINT).tolist():
+        weight = machine.matrices[symbol, state, target]
+        moves[state, target].append(f"{spell([machine.alphabet[symbol]])}: {weight:.2f}")
+    return Sketch(states, {ends: _listed(own) for ends, own in moves.items()}, None)
+
+
+def _chance(probability: float) -> str:
+    return f"{probability:.2f}" if probability >= FAINT else f"{probability:.1g}"
+
+
+def _listed(moves: list[str]) -> list[str]:
+    return moves[:MAX_LISTED] + ["..."] * (len(moves) > MAX_LISTED)
