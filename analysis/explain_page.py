@@ -86,11 +86,11 @@ def _packed_summaries(summaries: Sequence[Summary], left_out: list[str]) -> dict
         left_out.append("The summaries' values are left out of the stepper, since their tables are too large.")
         rows = []
     terms, place = packed(term for _, term in rows)
-    shown = [
-        {"head": summary.name, "text": summary.text if isinstance(term, Tabled) else term.text(), "term": place[term]}
-        for summary, term in rows
-    ]
-    return {"terms": terms, "summaries": shown}
+    shown: dict[int, dict[str, Any]] = {}
+    for summary, term in rows:
+        text = summary.text if isinstance(term, Tabled) else term.text()
+        shown.setdefault(place[term], {"term": place[term], "text": text, "heads": []})["heads"].append(summary.name)
+    return {"terms": terms, "summaries": list(shown.values())}
 
 
 def _live_model(studied: Studied, findings: Findings, left_out: list[str]) -> dict[str, Any]:

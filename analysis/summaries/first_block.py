@@ -24,7 +24,7 @@ from cachestate.question.runner import Reference
 MAX_SCORES = 4_000_000  # in the table
 OFFSETS = 3  # the most attended are tried
 LEVELS = 9  # at which the sums are taken. Between two of them the bound is a chord.
-MAX_SUMS = 6e7  # for one bound, which is about a second
+MAX_SUMS = 1e8  # for one bound, which is about half a second
 WORK_PER_SUM = 200
 WIDEST_SCORES = 600  # apart, or a weight could underflow
 ROUNDING = 1e-9  # of the values' range is added to a bound

@@ -62,8 +62,8 @@ def _tested(trial: Trial, said: Summary, terms: Terms) -> Summary:
     head, without = said.head, said.figures["kept_without"]
     kept = [without, *(trial.kept({head: terms[:size]}) for size in range(1, len(terms) + 1))]
     size = next(size for size, share in enumerate(kept) if share >= max(kept) - min(LOST, (max(kept) - without) / 10))
-    terms, share = terms[:size], kept[size]
     explained = trial.explained(head, terms)
+    terms, share = terms[:size], kept[size]
     if not terms or explained < EXPLAINED or share - without < RESTORED * (1 - without):
         figures = said.figures | {"explained": explained, "kept": share}
         return replace(said, kind=UNNAMED, text="no formula fits", figures=figures)

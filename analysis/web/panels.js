@@ -35,8 +35,8 @@ function showAttention(blocks, symbols) {
 
 function showSummaries(prefix) {
   const values = termValues(prefix);
-  const rows = DATA.summaries.map(({ head, text, term }) => row("td", head, make("td", {}, make("b", {}, values[term])), text));
-  byId("values").replaceChildren(make("table", {}, row("th", "Head", "Value", "Of"), ...rows));
+  const rows = DATA.summaries.map(({ heads, text, term }) => row("td", heads.join(", "), make("td", {}, make("b", {}, values[term])), text));
+  byId("values").replaceChildren(make("table", {}, row("th", "Read by", "Value", "Of"), ...rows));
 }
 
 function scatter(title, cloud, view, step, sentence) {

@@ -145,5 +145,5 @@ def _text_place(curve: np.ndarray, size: complex, drawn: np.ndarray, taken: np.n
         gaps, reach = options[:, None] - middles, (size + sizes) / 2
         return ((np.abs(gaps.real) < reach.real) & (np.abs(gaps.imag) < reach.imag)).sum(1)
 
-    crowding = covered(drawn, NEAR) + 3 * covered(drawn, 0j) + 200 * covered(*taken.T)  # the last cannot be read at all
+    crowding = covered(drawn, NEAR) + 3 * covered(drawn, 0j) + 200 * covered(*taken.T)  # text on text is worst
     return options[crowding.argmin()]

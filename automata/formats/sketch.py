@@ -32,7 +32,7 @@ def sketch_of(machine: Moore | Operators) -> Sketch:
 
 
 def _of_automaton(automaton: Moore) -> Sketch:
-    """With emissions, a move has its probability. Impossible ones are left out, with the states that only they enter."""
+    """With emissions, a move has its probability. Impossible ones, and states that only they enter, are left out."""
     moves, emissions = defaultdict(list), automaton.emissions or {}
     for state, (label, row) in enumerate(zip(automaton.labels, automaton.delta)):
         chances = emissions.get(label or "")
