@@ -42,6 +42,7 @@ class Studied:
     runner: Reference
     survey: Survey
     automaton: Automaton  # the extracted one
+    fits: bool  # False if no small automaton does
     subject: Subject
     asked_length: int | None  # --max-length
 
@@ -81,7 +82,7 @@ def analyse(studied: Studied, seed: int, budget: Budget) -> Findings:
         report["swap"] = swap_map(runner, automaton, generator(seed, "swapping"), budget)
     study = Study()
     with in_time("The heads' summaries"):
-        study = study_heads(runner, automaton, studied.survey, studied.asked_length, seed, budget)
+        study = study_heads(runner, automaton, studied.fits, studied.survey, studied.asked_length, seed, budget)
     left_out += study.left_out
     if found := report["wrong_word"]:
         has_own_keys = all(block.heads == block.kv_heads for block in runner.network.blocks)
@@ -102,6 +103,6 @@ def _wrong_word(studied: Studied, budget: Budget, left_out: list[str]) -> dict[s
     if refuted is None:
         return None
     found = mend(runner, studied.subject.automaton, refuted.word, budget) if runner.has_cache else None
-    if found is None:
+    if found is None and len(refuted.word) > 1:
         left_out.append("No near word was found whose cache mends the word on which model and automaton differ.")
     return found

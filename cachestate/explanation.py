@@ -65,7 +65,7 @@ def explain_run(name: str, model: Transformer, run: Run | FuturesRun, result: Re
         return Explanation(result, NOTHING_FOUND | beliefs | {"left_out": left_out}, page, budget.capped)
     held = [run.extracted, *run.expected][-1]
     subject = Subject(held.subject.automaton, held.standing, bool(run.expected))
-    studied = Studied(model, run.runner, run.survey, result.automaton, subject, run.options.max_length)
+    studied = Studied(model, run.runner, run.survey, result.automaton, result.fits, subject, run.options.max_length)
     findings = analyse(studied, run.options.seed, budget)
     findings = replace(
         findings, report=findings.report | beliefs | {"left_out": left_out + findings.report["left_out"]}

@@ -5,10 +5,25 @@ from itertools import combinations, product
 
 import numpy as np
 
+from cachestate.analysis.summaries.attention import Attention
 from cachestate.analysis.summaries.running import Along
-from cachestate.analysis.summaries.terms import Both, Count, Is, Last, Modulo, Since, Sum, Symbol, Term, back
+from cachestate.analysis.summaries.terms import (
+    At,
+    Both,
+    Count,
+    Is,
+    Last,
+    Modulo,
+    Position,
+    Since,
+    Sum,
+    Symbol,
+    Term,
+    back,
+)
 
-OFFSETS = range(1, 7)  # that are always tried. The first block's weights may point to others.
+OFFSETS = range(1, 7)  # that are always tried. A head's attention may point to others.
+PLACES = range(1, 4)  # the same, for fixed positions
 MAX_SINGLES = 12  # symbols that are counted one by one
 MAX_SUBSETS = 5  # with no more symbols, every set of them is a mark
 MAX_VALUES = 4  # of a term, the commonest, that make marks
@@ -17,18 +32,17 @@ MODULI = range(2, 9)
 Terms = tuple[Term, ...]
 
 
-def plain_terms(
-    symbol: Symbol, offsets: Sequence[int], attended: Sequence[int], by_weight: Sequence[int]
-) -> list[Term]:
-    """Over the symbols alone. `attended` are those that the head looks at, and `by_weight` all, the heaviest first."""
+def plain_terms(symbol: Symbol, looks: Attention) -> list[Term]:
+    """Over the symbols alone."""
     count = len(symbol.alphabet)
-    singles = [Is(symbol, (own,)) for own in sorted(by_weight[:MAX_SINGLES])]
+    singles = [Is(symbol, (own,)) for own in sorted(looks.by_weight[:MAX_SINGLES])]
     subsets = [
         subset for size in range(2, count) for subset in combinations(range(count), size) if count <= MAX_SUBSETS
     ]
-    sets = [Is(symbol, subset) for subset in [*subsets, tuple(sorted(attended))] if 1 < len(subset) < count]
-    terms: list[Term] = [back(symbol, steps) for steps in [*OFFSETS, *offsets]]
-    terms += [Count(mark) for mark in _most_attended_first([*singles, *sets], attended)]
+    sets = [Is(symbol, subset) for subset in [*subsets, tuple(sorted(looks.attended))] if 1 < len(subset) < count]
+    terms: list[Term] = [back(symbol, steps) for steps in [*OFFSETS, *looks.offsets]]
+    terms += [At(symbol, Position(), place) for place in [*PLACES, *looks.places]]
+    terms += [Count(mark) for mark in _most_attended_first([*singles, *sets], looks.attended)]
     terms += [Sum(Count(one), Count(other), -1) for one, other in combinations(singles, 2) if count > 2]
     terms += [Last(symbol, mark) for mark in sets]
     terms += [Since(None, reset) for reset in [*singles, *sets]]
@@ -81,8 +95,12 @@ def _sum(one: Term, other: Term, sign: int) -> Term | None:
     return None if isinstance(one, Modulo) or isinstance(other, Modulo) else Sum(one, other, sign)
 
 
-def coarsened(terms: Terms, moduli: Sequence[int] = MODULI) -> Iterator[Terms]:
-    """With one number taken modulo something, the least modulus first."""
+def coarsened(terms: Terms, moduli: Sequence[int] = MODULI) -> Iterator[tuple[Terms, Terms]]:
+    """With one number taken modulo something, the least modulus first; and with the next modulus.
+
+    A number that is seldom large does as well modulo anything large. A true period shows in that the next one fails.
+    """
     for modulus, (place, term) in product(moduli, enumerate(terms)):
         if term.is_number and not isinstance(term, Modulo):
-            yield (*terms[:place], Modulo(term, modulus), *terms[place + 1 :])
+            before, after = terms[:place], terms[place + 1 :]
+            yield (*before, Modulo(term, modulus), *after), (*before, Modulo(term, modulus + 1), *after)

@@ -31,12 +31,13 @@ class Exact:
     symbols: tuple[int, ...] | None = None  # that it counts or looks for; None for the positions that it attends to
     number: int = 0  # the modulus, or the offset
     sources: tuple[tuple[int, int], ...] = ()  # positions, each with the one that it reads
+    is_read: bool = True  # False if the formula fits only with the help of what earlier blocks wrote
 
 
 def exact_summary(trace: HeadTrace) -> Exact:
     if positional := _by_position(trace):
         return positional
-    found = min(_formulas(trace), key=lambda summary: len(np.unique(summary.values.letter)), default=None)
+    found = min(_formulas(trace), key=lambda own: (not own.is_read, len(np.unique(own.values.letter))), default=None)
     return found or Exact(trace, "table", trace.levels.rewritten(trace.read))
 
 
@@ -56,12 +57,13 @@ def _formulas(trace: HeadTrace) -> Iterator[Exact]:
         if _decides(trace, letter, tally):
             moduli = range(2, min(MAX_MODULUS, tally.max() * 2 // 3) + 1)
             if modulus := next((k for k in moduli if _decides(trace, letter, tally % k)), None):
-                yield Exact(trace, "count modulo", levels.rewritten(tally % modulus), symbols, modulus)
-            else:
-                yield Exact(trace, "count", levels.rewritten(tally), symbols)
+                tally = tally % modulus
+            kind, is_read = "count modulo" if modulus else "count", is_function([trace.read[letter]], tally)
+            yield Exact(trace, kind, levels.rewritten(tally), symbols, modulus or 0, is_read=is_read)
         levels, letter, latest = _beside(trace.levels, lambda old, a, n: np.where(marked(a, n), 1 + value(a, n), old))  # noqa: B023
         if _decides(trace, letter, latest):
-            yield Exact(trace, "last", levels.rewritten(latest - 1), symbols)
+            is_read = is_function([trace.read[letter]], latest)
+            yield Exact(trace, "last", levels.rewritten(latest - 1), symbols, is_read=is_read)
 
 
 def _beside(levels: Levels, step: Step) -> tuple[Levels, IntArray, IntArray]:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cachestate.analysis.summaries.attention import Attention, added_to_scores
 from cachestate.analysis.summaries.candidates import Terms
 from cachestate.analysis.summaries.running import Moves, unrolled
 from cachestate.analysis.summaries.terms import Symbol
@@ -22,7 +23,6 @@ from cachestate.base.budget import Budget
 from cachestate.question.runner import Reference
 
 MAX_SCORES = 4_000_000  # in the table
-OFFSETS = 3  # the most attended are tried
 LEVELS = 9  # at which the sums are taken. Between two of them the bound is a chord.
 MAX_SUMS = 1e8  # for one bound, which is about half a second
 WORK_PER_SUM = 200
@@ -47,9 +47,7 @@ class Table:
         queries, keys, values = block.project(runner.network.embed(tokens, positions), positions)
         shared = head * block.kv_heads // block.heads
         scores = torch.einsum("aid,bjd->iajb", queries[:, head], keys[:, shared]) / block.d_head**0.5
-        mask = block.mask(positions <= positions[:, None], positions, positions)
-        assert mask is not None
-        added = mask[head] if mask.is_floating_point() else mask.to(scores).log()
+        added = added_to_scores(block, head, positions)
         written = values[:, shared].transpose(0, 1) @ block.out.weight.unflatten(0, (block.heads, -1))[head]
         written = written - written.mean((0, 1))
         axes = torch.linalg.svd(written.flatten(0, 1), full_matrices=False)[2][: values.shape[-1]]
@@ -59,20 +57,10 @@ class Table:
     def prompt(self) -> int:
         return len(self.values) - len(self.scores)
 
-    def _shares(self) -> FloatArray:
-        """[position, key position past the prompt, key symbol] of the attention, were all symbols there at once."""
+    def attention(self) -> Attention:
+        """As if all symbols were at each position at once."""
         shares = torch.from_numpy(self.scores[:, :, self.prompt :]).flatten(2).softmax(2).mean(1)
-        return shares.unflatten(1, (len(self.scores), -1)).numpy()
-
-    def offsets(self) -> list[int]:
-        by_position = self._shares().sum(2)
-        by_offset = [np.trace(by_position, -offset) for offset in range(1, len(by_position))]
-        return (1 + np.argsort(by_offset)[::-1][:OFFSETS]).tolist()
-
-    def symbols(self) -> tuple[list[int], list[int]]:
-        """Those with more than half of an even share of the attention; and all, the most attended first."""
-        shares = self._shares().mean(0).sum(0)
-        return (shares > 0.5 / len(shares)).nonzero()[0].tolist(), np.argsort(-shares, kind="stable").tolist()
+        return Attention.of(shares.unflatten(1, (len(self.scores), -1)))
 
 
 def bound(

@@ -6,7 +6,7 @@ long as they tell the state as well. That is judged on the pool, and the accurac
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
@@ -61,11 +61,17 @@ class Table:
         most = self.votes(terms)[1].max(1)
         return float((most - 1).clip(0).sum() / max(len(self.pool), 1))
 
+    def _simpler(self, terms: Terms, score: float) -> Iterator[Terms]:
+        yield from dropped(terms)
+        for coarse, next_one in coarsened(terms):
+            if self.score(coarse) >= score - LOST and self.score(next_one) < score - 2 * LOST:
+                yield coarse
+        yield from merged(terms, lambda term: term.is_number)
+
     def simplified(self, terms: Terms) -> Terms:
         score = self.score(terms)
         while True:
-            options = [*dropped(terms), *coarsened(terms), *merged(terms, lambda term: term.is_number)]
-            better = ((other, self.score(other)) for other in options)
+            better = ((other, self.score(other)) for other in self._simpler(terms, score))
             if (found := next((pair for pair in better if pair[1] >= score - LOST), None)) is None:
                 return terms
             terms, score = found

@@ -64,10 +64,10 @@ class Search:
         self.places = trial.pool[np.isin(trial.pool // words, length - 1 - gap * np.arange(3))]
         self._values: dict[Term, np.ndarray] = {}
 
-    def best(self, head: Head, candidates: Sequence[Term]) -> Terms:
+    def best(self, head: Head, candidates: Sequence[Term], most: int) -> Terms:
         """The most telling first. Of candidates that do equally well, the first is taken."""
         plain, terms = self._plain(head), tuple[Term, ...]()
-        while len(terms) < MAX_TERMS:
+        while len(terms) < most:
             if self._gain(plain, terms, more := self._grown(plain, terms, candidates)) <= LEAST_GAIN:
                 break
             terms = self._merged(plain, more)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cachestate.analysis.summaries.exact import exact_summary
-from cachestate.analysis.summaries.level_sets import level_sets
+from cachestate.analysis.summaries.level_sets import MAX_STATES, level_sets
+from cachestate.analysis.summaries.rules import is_function
 from cachestate.analysis.summaries.spelling import Joint, decisions, spelt
 from cachestate.analysis.summaries.summary import Summary
 from cachestate.analysis.summaries.traces import trace_heads
-from cachestate.analysis.summaries.trained import fitted_summaries
+from cachestate.analysis.summaries.trained import STRICT, USUAL, Bar, fitted_summaries
 from cachestate.analysis.summaries.trial import Trial, draw_words, least_work
 from cachestate.automata.machine import Automaton
 from cachestate.base.budget import WORK_PER_SECOND, Budget, generator
@@ -21,6 +22,7 @@ from cachestate.question.runner import Reference
 MAX_LENGTH = 64  # long enough to tell a count from that count modulo 40
 USUAL_LENGTH = 16  # of tested words, unless the user chose the range. With longer ones, more classes lack a donor.
 WORK, EXACT_WORK = 40 * WORK_PER_SECOND, 4 * WORK_PER_SECOND  # for fitting formulas, and for only testing them
+NOISE = 1e-6  # a merge that is wider than this, in steps from 0 to 1, is more than float64's rounding
 PASSES_SHARE = 0.5  # of that is for forward passes
 
 
@@ -38,30 +40,64 @@ class Study:
 
 
 def study_heads(
-    runner: Reference, automaton: Automaton, survey: Survey, asked_length: int | None, seed: int, budget: Budget
+    runner: Reference,
+    automaton: Automaton,
+    fits: bool,
+    survey: Survey,
+    asked_length: int | None,
+    seed: int,
+    budget: Budget,
 ) -> Study:
     """Raises `Late` if the clock runs out."""
     if not runner.has_cache or not runner.question.length:
         return Study(left_out=["Summaries take a causal model that answers at its last token."])
     length = min(asked_length or USUAL_LENGTH, runner.question.length, MAX_LENGTH)
-    study = _exact(runner, automaton, survey, budget)
-    work = EXACT_WORK if study else WORK
-    length = min(length, survey.length) if study else length
-    quick = runner if study or is_steep(runner.network) else runner.rounded()
-    heads = len(study.summaries) if study else sum(block.heads for block in runner.network.blocks)
-    if least_work(quick, heads, length) > WORK:
-        return replace(study or Study(), left_out=["The heads are too many and too large to be tested."])
+    if exact := _exact(runner, automaton, survey, budget):
+        trial = _trial(runner, automaton, len(exact.summaries), min(length, survey.length), EXACT_WORK, seed, budget)
+        if isinstance(trial, str):
+            return replace(exact, left_out=[trial])
+        summaries = [_with_figures(trial, summary) for summary in exact.summaries]
+        if not _are_muddied(summaries, survey):
+            return _concluded(trial, summaries, exact.level_sets or {})
 
-    words, tested = draw_words(quick, automaton, heads, length, PASSES_SHARE * work, generator(seed, "summaries"))
-    trial = Trial.of(quick, automaton, words, tested, budget.within(work=work), seed)
+    quick = runner if is_steep(runner.network) else runner.rounded()
+    trial = _trial(quick, automaton, sum(block.heads for block in runner.network.blocks), length, WORK, seed, budget)
+    if isinstance(trial, str):
+        return Study(left_out=[trial])
+    summaries = list(fitted_summaries(trial, runner, _bar(trial, fits)))
+    return _concluded(trial, summaries, {"decided_by": None, "length": length, "pairs": []})
+
+
+def _trial(
+    runner: Reference, automaton: Automaton, heads: int, length: int, work: float, seed: int, budget: Budget
+) -> Trial | str:
+    """Or why there can be none."""
+    if least_work(runner, heads, length) > WORK:
+        return "The heads are too many and too large to be tested."
+    words, tested = draw_words(runner, automaton, heads, length, PASSES_SHARE * work, generator(seed, "summaries"))
+    trial = Trial.of(runner, automaton, words, tested, budget.within(work=work), seed)
     if len(words) == tested or not trial.live[:, :tested].any():
-        return replace(study or Study(), left_out=["There are too few live words to test the heads on."])
-    if study is None:
-        study = Study(list(fitted_summaries(trial, runner)), {"decided_by": None, "length": length, "pairs": []})
-    else:
-        study = replace(study, summaries=[_with_figures(trial, summary) for summary in study.summaries])
-    sets = (study.level_sets or {}) | level_sets(trial, study.summaries)
-    return replace(study, level_sets=sets, replaced=_all_replaced(trial, study.summaries))
+        return "There are too few live words to test the heads on."
+    return trial
+
+
+def _concluded(trial: Trial, summaries: list[Summary], decisions: dict[str, Any]) -> Study:
+    return Study(summaries, decisions | level_sets(trial, summaries), _all_replaced(trial, summaries))
+
+
+def _are_muddied(summaries: Sequence[Summary], survey: Survey) -> bool:
+    """With noise in the weights, the classes also follow what no label depends on. Then formulas are fitted instead."""
+    is_noisy = survey.merges is not None and survey.merges.widest > NOISE
+    return is_noisy and any(not own.is_exact or own.figures["kept_without"] == 1 for own in summaries)
+
+
+def _bar(trial: Trial, fits: bool) -> Bar:
+    """The usual one if there is a state to explain: a small automaton fits, and it and the model both need memory."""
+    live = trial.live.ravel()
+    is_small = fits and trial.automaton.states <= MAX_STATES
+    has_memory = not is_function([trial.classes(())[live]], trial.states.ravel()[live])
+    is_used = 1 - trial.kept(dict.fromkeys(trial.heads, ())) >= STRICT.at_stake
+    return USUAL if is_small and has_memory and is_used else STRICT
 
 
 def _exact(runner: Reference, automaton: Automaton, survey: Survey, budget: Budget) -> Study | None:

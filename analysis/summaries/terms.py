@@ -222,6 +222,29 @@ class Last(Term):
 
 
 @dataclass(frozen=True)
+class At(Term):
+    """The symbol at one position, once that has been read."""
+
+    of: Symbol
+    clock: Position
+    place: int
+    start, is_number = NOTHING, False
+
+    def step(self, before: Values, now: Values) -> np.ndarray:
+        return np.where(now[self.clock] == self.place, now[self.of], before[self])
+
+    def formula(self) -> sympy.Basic:
+        return sympy.Function("symbol")(self.place)
+
+    def text(self) -> str:
+        return f"the symbol at position {self.place}"
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.of.names
+
+
+@dataclass(frozen=True)
 class Sum(Term):
     one: Term
     other: Term

@@ -1,13 +1,14 @@
 """Formulas for heads whose caches have no exact classes: chosen by what they write, and believed by intervention."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import sympy
 
+from cachestate.analysis.summaries.attention import Attention
 from cachestate.analysis.summaries.candidates import Terms, coarsened, composed_terms, plain_terms
 from cachestate.analysis.summaries.first_block import Table, bound
-from cachestate.analysis.summaries.search import Search
+from cachestate.analysis.summaries.search import MAX_TERMS, Search
 from cachestate.analysis.summaries.summary import FITTED, NOT_NEEDED, UNNAMED, Summary
 from cachestate.analysis.summaries.terms import Term
 from cachestate.analysis.summaries.trial import Head, Trial
@@ -16,12 +17,27 @@ from cachestate.base.arrays import ints
 from cachestate.question.runner import Reference
 
 LOST = 0.002  # of the labels may be lost to all the heads that are not needed, and to each term that is left out
-RESTORED = 0.7  # of the labels that are lost without a formula must come back with it...
-EXPLAINED = 0.7  # ...and it must account for this share of what the head writes
+COARSE_LOSS = 0.02  # of the labels that a formula brings back may be lost to a coarser one
 BUILT_ON = 2  # of an earlier head's terms, the first
 
 
-def fitted_summaries(trial: Trial, exact: Reference) -> Iterator[Summary]:
+@dataclass(frozen=True)
+class Bar:
+    """What a formula must pass."""
+
+    at_stake: float  # of the labels must be lost without it...
+    restored: float  # ...and this share of those must come back with it...
+    explained: float  # ...and it must account for this share of what the head writes...
+    terms: int  # ...with at most so many terms
+
+
+USUAL = Bar(0, 0.7, 0.7, MAX_TERMS)
+# For a model with no state to explain. Six terms tell half of a short word, and so much of what any head writes,
+# even an untrained one.
+STRICT = Bar(0.02, 0.95, 0.95, 1)
+
+
+def fitted_summaries(trial: Trial, exact: Reference, bar: Bar) -> Iterator[Summary]:
     """`exact` is the model in float64."""
     without = {head: trial.kept({head: ()}) for head in trial.heads}
     idle, search, earlier = _idle_heads(trial, without), Search(trial), dict[Head, Terms]()
@@ -32,7 +48,7 @@ def fitted_summaries(trial: Trial, exact: Reference) -> Iterator[Summary]:
             continue
         table = None if head[0] else Table.of(exact, head[1], len(trial.labels))
         built_on = [term for other, terms in earlier.items() if other[0] < head[0] for term in terms[:BUILT_ON]]
-        said = _tested(trial, said, search.best(head, _candidates(trial, head, table, built_on)))
+        said = _tested(search, said, _candidates(trial, head, table, built_on), bar)
         if said.terms and table is not None and not exact.question.suffix:
             live = live_states(trial.automaton, exact.question.shown_sink)
             found = bound(table, trial.symbol, said.terms, ints(trial.automaton.delta), live, trial.budget)
@@ -51,28 +67,27 @@ def _idle_heads(trial: Trial, without: dict[Head, float]) -> list[Head]:
 
 
 def _candidates(trial: Trial, head: Head, table: Table | None, earlier: Sequence[Term]) -> list[Term]:
-    symbols = list(range(len(trial.symbol.alphabet)))
-    offsets, (attended, by_weight) = (table.offsets(), table.symbols()) if table else ([], (symbols, symbols))
-    plain = plain_terms(trial.symbol, offsets, attended, by_weight)
+    plain = plain_terms(
+        trial.symbol, table.attention() if table else Attention.along(trial.runner, *head, trial.words[::-1].copy())
+    )
     return plain + composed_terms(trial.symbol, earlier, plain, trial.along) if head[0] else plain
 
 
-def _tested(trial: Trial, said: Summary, terms: Terms) -> Summary:
+def _tested(search: Search, said: Summary, candidates: Sequence[Term], bar: Bar) -> Summary:
     """With the fewest terms that keep as many labels, if they pass."""
-    head, without = said.head, said.figures["kept_without"]
+    trial, head, without = search.trial, said.head, said.figures["kept_without"]
+    terms = search.best(head, candidates, bar.terms) if 1 - without >= bar.at_stake else ()
     kept = [without, *(trial.kept({head: terms[:size]}) for size in range(1, len(terms) + 1))]
-    size = next(size for size, share in enumerate(kept) if share >= max(kept) - min(LOST, (max(kept) - without) / 10))
+    enough = max(kept) - min(LOST, (max(kept) - without) / 10)
+    size = next(size for size, share in enumerate(kept) if share >= enough)
     explained = trial.explained(head, terms)
     terms, share = terms[:size], kept[size]
-    if not terms or explained < EXPLAINED or share - without < RESTORED * (1 - without):
+    if not terms or explained < bar.explained or share - without < bar.restored * (1 - without):
         figures = said.figures | {"explained": explained, "kept": share}
         return replace(said, kind=UNNAMED, text="no formula fits", figures=figures)
 
-    if len(terms) == 1:  # a count that is only used modulo something is named as that
-        for coarse in coarsened(terms, range(2, len(trial.labels) // 2 + 1)):
-            if (kept_so := trial.kept({head: coarse})) >= share - LOST * (share - without):
-                terms, kept[size] = coarse, kept_so
-                break
+    if coarse := _coarser(search, head, terms, candidates, share, without):
+        terms, kept = coarse, [without, trial.kept({head: coarse})]
     steps = [
         {
             "formula": str(term.formula()),
@@ -83,6 +98,27 @@ def _tested(trial: Trial, said: Summary, terms: Terms) -> Summary:
         for n, term in enumerate(terms, 1)
     ]
     formula = terms[0].formula() if len(terms) == 1 else sympy.Tuple(*(term.formula() for term in terms))
-    figures = said.figures | {"explained": steps[-1]["explained"], "kept": kept[size], "terms": steps}
+    figures = said.figures | {"explained": steps[-1]["explained"], "kept": steps[-1]["kept"], "terms": steps}
     text = "; ".join(term.text() for term in terms)
     return replace(said, kind=FITTED, formula=formula, text=text, terms=terms, figures=figures)
+
+
+def _coarser(
+    search: Search, head: Head, terms: Terms, candidates: Sequence[Term], kept: float, without: float
+) -> Terms:
+    """One term of few values that does as well, if there is one. Then the rest of what the head writes is not used."""
+    trial = search.trial
+    if len(terms) == 1 and not terms[0].is_number:
+        return ()
+
+    def loss(other: Terms) -> float:
+        """As a share of the labels that the terms bring back."""
+        return (kept - trial.kept({head: other})) / (kept - without)
+
+    symbol = search.best(head, [term for term in candidates if term.names == trial.symbol.names], 1)
+    if symbol and loss(symbol) <= COARSE_LOSS:
+        return symbol
+    for coarse, next_one in coarsened(terms, range(2, len(trial.labels) // 2 + 1)) if len(terms) == 1 else ():
+        if (lost := loss(coarse)) <= COARSE_LOSS and loss(next_one) > 2 * lost + COARSE_LOSS:
+            return coarse
+    return ()

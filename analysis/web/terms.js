@@ -9,6 +9,7 @@ const STEPS = {
   Count: (term, own, before, now) => own + now[term.mark],
   Since: (term, own, before, now) => (before[term.reset] ? 0 : own) + (term.mark === null ? 1 : now[term.mark]),
   Last: (term, own, before, now) => (now[term.mark] ? now[term.of] : own),
+  At: (term, own, before, now) => (now[term.clock] === term.place ? now[term.of] : own),
   Sum: (term, own, before, now) => now[term.one] + term.sign * now[term.other],
   Modulo: (term, own, before, now) => ((now[term.of] % term.modulus) + term.modulus) % term.modulus,
   Node: (term, own, before, now, symbol) => term.levels.target[own]?.[symbol],

@@ -135,7 +135,7 @@ def _slope(curve: np.ndarray, t: np.ndarray) -> np.ndarray:
 
 
 def _text_place(curve: np.ndarray, size: complex, drawn: np.ndarray, taken: np.ndarray, is_loop: bool) -> complex:
-    """Beside the curve, where it covers least of other `drawn` points and of the `taken` boxes [box, (middle, size)]."""
+    """Beside the curve, where it covers least of other `drawn` points and the `taken` boxes [box, (middle, size)]."""
     left = 1j * np.exp(1j * np.angle(_slope(curve, ALONG)))
     clear = (np.abs(left.real) * size.real + np.abs(left.imag) * size.imag) / 2 + 3
     sides = [1] if is_loop else [1, -1]
