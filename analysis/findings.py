@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 from cachestate.analysis.answers import why_wrong
 from cachestate.analysis.mending import mend
 from cachestate.analysis.probes import probe_table, separation, untrained_twin
@@ -93,8 +91,7 @@ def analyse(studied: Studied, seed: int, budget: Budget) -> Findings:
         with in_time("Probes"):
             report["separation"] = separation(runner, automaton, sample, budget)
             twin = untrained_twin(studied.model, seed, runner.device)
-            with threadpool_limits(1):  # scikit-learn's small products are slower on two
-                report["probes"] = probe_table(runner, automaton, sample, twin, budget)
+            report["probes"] = probe_table(runner, automaton, sample, twin, budget)
     return Findings(report | study.report | {"left_out": left_out}, study.summaries, sample, budget.capped)
 
 

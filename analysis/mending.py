@@ -4,8 +4,8 @@ The nearest word that the model labels rightly, with that label and the same las
 its cache the last symbol gets the right label. Entries are given back for as long as that stays so.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import combinations, islice, product
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word, symbol_numbers
-from cachestate.automata.paths import label_numbers, live_states, states_along
+from cachestate.automata.paths import label_numbers, live_states
 from cachestate.base.arrays import BoolArray, IntArray, ints
 from cachestate.base.budget import WORK_PER_SECOND, Budget
 from cachestate.question.labelling import last_batch, last_logits, passes_work
@@ -21,6 +21,7 @@ from cachestate.question.runner import Branches, Reference
 from cachestate.transformer.block import Cache
 
 MAX_NEIGHBOURS, FEWEST_NEIGHBOURS = 20_000, 32
+MAX_CHANGES = 16  # with more, a word is not near
 BATCH = 1000  # neighbours
 WORK = 3 * WORK_PER_SECOND  # for the neighbours, and for trying each entry once
 MAX_ENTRIES = 2000
@@ -50,30 +51,47 @@ def mend(runner: Reference, automaton: Automaton, word: Word, budget: Budget) ->
     }
 
 
-def _neighbours(word: IntArray, symbols: int, distance: int) -> Iterator[IntArray]:
-    """With that many symbols changed, but not the last. Late changes come first, since they leave most of the cache."""
-    for places in combinations(reversed(range(len(word) - 1)), distance):
-        for shifts in product(range(1, symbols), repeat=distance):
-            other = word.copy()
-            other[list(places)] = (word[list(places)] + shifts) % symbols
-            yield other
+def _neighbours(delta: IntArray, word: IntArray, ends: BoolArray) -> Iterator[Callable[[int], IntArray]]:
+    """For 1, 2, ... changed symbols, a function that gives up to so many such words that lead from state 0 to `ends`.
+
+    The last symbol stays. Late changes come first, since they leave most of the cache.
+    """
+    ahead = np.zeros((1, len(word), len(delta)), bool)  # [changes to come, symbols read, state] whether it can end so
+    while len(ahead) <= min(MAX_CHANGES, len(word) - 1) + 1:
+        is_plain, row = len(ahead) == 1, np.zeros_like(ahead[0])
+        row[-1] = is_plain & ends[delta[:, word[-1]]]
+        for place in reversed(range(len(word) - 1)):
+            changed = np.delete(ahead[-1, place + 1][delta], word[place], 1).any(1)
+            row[place] = row[place + 1][delta[:, word[place]]] | changed
+        ahead = np.concatenate([ahead, row[None]])  # its first row is for -1 changes
+        if not is_plain and row[0, 0]:
+            yield partial(_first_words, delta, word, ahead)
+
+
+def _first_words(delta: IntArray, word: IntArray, ahead: BoolArray, most: int) -> IntArray:
+    words, states, rows = word[None].copy(), ints([0]), ints([len(ahead) - 1])
+    for place in range(len(word) - 1):
+        symbols = np.roll(np.arange(delta.shape[1]), -word[place])  # its own first
+        targets, left = delta[states][:, symbols], rows[:, None] - (symbols != word[place])
+        parent, choice = (found[:most] for found in ahead[left, place + 1, targets].nonzero())
+        words, states, rows = words[parent], targets[parent, choice], left[parent, choice]
+        words[:, place] = symbols[choice]
+    return words
 
 
 def _nearest_right(runner: Reference, automaton: Automaton, word: IntArray, budget: Budget) -> IntArray | None:
     """Of equally near ones, that with the widest margin."""
-    question, label = runner.question, automaton.label(runner.question.spelt(word))
-    is_like = (label_numbers(automaton, [str(label)]) == 0) & live_states(automaton, question.shown_sink)
+    question, label = runner.question, str(automaton.label(runner.question.spelt(word)))
+    is_like = (label_numbers(automaton, [label]) == 0) & live_states(automaton, question.shown_sink)
     affordable = WORK / passes_work(runner, BATCH, len(word)) * BATCH
     left = int(np.clip(affordable, FEWEST_NEIGHBOURS, MAX_NEIGHBOURS))
-    for distance in range(1, len(word)):
+    for first_words in _neighbours(ints(automaton.delta), word, is_like):
         budget.keep_time()
-        near = ints(list(islice(_neighbours(word, len(question.alphabet), distance), MAX_NEIGHBOURS)))
-        near = near[is_like[states_along(automaton, near)[:, -1]]][:left] if len(near) else near
-        if len(near):
-            leads = _leads(runner, last_logits(runner, near), str(label))
-            if leads.max() > 0:
-                return near[leads.argmax()]
-        if (left := left - max(len(near), 1)) <= 0:
+        near = first_words(max(left // 2, FEWEST_NEIGHBOURS))
+        leads = _leads(runner, last_logits(runner, near), label)
+        if leads.max() > 0:
+            return near[leads.argmax()]
+        if (left := left - len(near)) <= 0:
             break
     return None
 

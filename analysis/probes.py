@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 from cachestate.analysis.intervals import bootstrap, share
 from cachestate.analysis.sample import Sample, residuals
@@ -22,6 +23,7 @@ from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import live_states
 from cachestate.base.arrays import IntArray, ints
 from cachestate.base.budget import Budget
+from cachestate.base.crew import Threads
 from cachestate.question.runner import Reference
 from cachestate.transformer.base_model import config_of
 from cachestate.transformer.model import Transformer
@@ -86,15 +88,25 @@ def probe_table(
     jobs.append(("baseline", f"label and last {WINDOW} symbols", [label, *recent], "trees"))
 
     truth, live, gap, rows = sample.states[cut:], sample.live[cut:], gap[cut:], []
-    with budget.bar("probes", len(jobs), "probe") as bar:
-        for source, name, parts, probe in jobs:
-            budget.keep_time()
-            scores = _scores(probe, np.concatenate(parts, 2), sample, cut, automaton.states)
-            alike = sample.label_of == sample.label_of[truth][..., None]
-            right, hiding = np.where(alike, scores, -1).argmax(2) == truth, live & (alike.sum(2) > 1)
-            by_gap = [{"from": a, "to": b, **share(right, hiding & (gap >= a) & (gap <= b))} for a, b in GAPS]
-            found = {"state": share(scores.argmax(2) == truth, live), "hidden": share(right, hiding), "by_gap": by_gap}
-            rows.append({"source": source, "input": name, "probe": probe, **found})
+    alike = sample.label_of == sample.label_of[truth][..., None]
+    hiding = live & (alike.sum(2) > 1)
+
+    def row_of(job: tuple[str, str, list[np.ndarray], str]) -> dict[str, Any]:
+        source, name, parts, probe = job
+        scores = _scores(probe, np.concatenate(parts, 2), sample, cut, automaton.states)
+        right = np.where(alike, scores, -1).argmax(2) == truth
+        by_gap = [{"from": a, "to": b, **share(right, hiding & (gap >= a) & (gap <= b))} for a, b in GAPS]
+        found = {"state": share(scores.argmax(2) == truth, live), "hidden": share(right, hiding), "by_gap": by_gap}
+        return {"source": source, "input": name, "probe": probe, **found}
+
+    crew = Threads()
+    with (
+        budget.bar("probes", len(jobs), "probe") as bar,
+        warnings.catch_warnings(action="ignore"),  # a probe's rounds are limited on purpose
+        threadpool_limits(1, "blas"),  # each probe has one core
+    ):
+        for row in crew.answers(row_of, jobs, budget):
+            rows.append(row)
             bar.update()
     return rows
 
@@ -104,15 +116,14 @@ def _scores(probe: str, features: np.ndarray, sample: Sample, cut: int, states: 
     if (width := features.shape[2]) > MAX_FEATURES and probe != "trees":
         features = features @ np.random.default_rng(0).standard_normal((width, MAX_FEATURES), np.float32)
     fitted = {
-        "linear": make_pipeline(StandardScaler(), LogisticRegression(max_iter=150)),
+        "linear": make_pipeline(StandardScaler(), LogisticRegression(max_iter=100)),
         "MLP": make_pipeline(
             StandardScaler(),
-            MLPClassifier((64,), batch_size=256, learning_rate_init=0.004, max_iter=30, random_state=0),
+            MLPClassifier((64,), batch_size=512, learning_rate_init=0.01, max_iter=20, random_state=0),
         ),
         "trees": ExtraTreesClassifier(20, min_samples_leaf=2, max_features=None, random_state=0),
     }[probe]
-    with warnings.catch_warnings(action="ignore"):  # the rounds are limited on purpose
-        fitted.fit(features[:cut][sample.live[:cut]], sample.states[:cut][sample.live[:cut]])
+    fitted.fit(features[:cut][sample.live[:cut]], sample.states[:cut][sample.live[:cut]])
     scores = np.zeros((*sample.states[cut:].shape, states))
     scores[..., fitted.classes_] = fitted.predict_proba(features[cut:].reshape(-1, features.shape[2])).reshape(
         *scores.shape[:2], -1

@@ -7,8 +7,7 @@ Three positions serve for choosing. The test is at all of them.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -18,12 +17,16 @@ from cachestate.analysis.summaries.terms import Count, Term
 from cachestate.analysis.summaries.trial import Head, Trial
 from cachestate.automata.levelled.rows import number_rows
 from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.base.budget import Budget
+from cachestate.base.crew import Threads
 from cachestate.base.loops import in_place
 
 AXES = 4  # of what a head writes; the heads that were tried have over 95% of their variance in so many
 MAX_TERMS = 6
 LEAST_GAIN = 0.002  # of the variance, for a term to be added, or for two counts to be kept apart
 PART_COST = 0.01  # of its gain is taken off for each part of a term, so that a long one must earn its length
+FINALISTS = 32  # of the candidates are scored on all places. They are picked on a sample...
+ROUGH_RUN, ROUGH_STEP = 256, 10  # ...of every tenth run of places of one class
 VALUES = 256  # a term's values are taken modulo this
 WORK_PER_VALUE, WORK_PER_SCORED, WORK_PER_SPLIT = 40, 100, 800  # for each place and term
 
@@ -33,6 +36,7 @@ class Fit:
     written: FloatArray  # [place, axis]
     classes: IntArray
     errors: FloatArray  # [place] squared
+    finer: dict[Terms, Fit] = field(default_factory=dict)  # those that have been made from it
 
     @property
     def error(self) -> float:
@@ -43,17 +47,39 @@ class Fit:
         classes, first = number_rows(np.column_stack([self.classes, values]))
         sums, sizes, errors = np.zeros((len(first), AXES)), np.zeros(len(first), np.int32), self.errors.copy()
         _left_out(classes, self.written, sums, sizes, errors)
-        return replace(self, classes=classes, errors=errors)
+        return Fit(self.written, classes, errors)
 
-    def errors_by(self, values: np.ndarray) -> FloatArray:
-        """[term] the `error` that each row of `values` [term, place] would leave."""
-        order = ints(np.argsort(self.classes, kind="stable"))
-        ends = ints(np.append(np.diff(self.classes[order]).nonzero()[0] + 1, len(order)))
+    def gains_by(self, values: np.ndarray, terms: IntArray, is_rough: bool) -> FloatArray:
+        """[term] the fall in `error` from each of those rows of `values` [term, place]; if rough, on a sample."""
+        order = np.argsort(self.classes, kind="stable")
+        order = order[np.bincount(self.classes)[self.classes[order]] > 1]
+        groups = self.classes[order]
+        if is_rough:  # classes are cut into runs, and some runs are taken whole
+            groups = ((np.arange(len(order)) - np.searchsorted(groups, groups)) % ROUGH_RUN == 0).cumsum()
+            order, groups = order[groups % ROUGH_STEP == 1], groups[groups % ROUGH_STEP == 1]
+        ends = ints(np.append(np.diff(groups).nonzero()[0] + 1, len(order)))
         written = self.written[order]
         moments = np.column_stack([np.ones(len(order)), self.errors[order], np.square(written).sum(1), written])
-        found = np.zeros(len(values))
-        _split_errors(values, order, ends, moments, np.zeros((VALUES, moments.shape[1])), found)
-        return found
+
+        def errors_of(part: IntArray) -> FloatArray:
+            errors, sums, met = (
+                np.zeros(len(part)),
+                np.zeros((VALUES, moments.shape[1])),
+                np.zeros(VALUES + 1, np.uint8),
+            )
+            _split_errors(values.take(part, 0).take(order, 1), ends, moments, sums, met, errors)
+            return errors
+
+        crew = Threads()
+        errors = np.concatenate([*crew.answers(errors_of, np.array_split(terms, crew.hands), Budget())])
+        return self.errors[order].sum() - errors
+
+
+@dataclass(frozen=True)
+class Candidates:
+    terms: Sequence[Term]
+    values: np.ndarray  # [term, place]
+    worth: FloatArray  # [term] what is left of a gain of 1
 
 
 class Search:
@@ -64,9 +90,9 @@ class Search:
         self.places = trial.pool[np.isin(trial.pool // words, length - 1 - gap * np.arange(3))]
         self._values: dict[Term, np.ndarray] = {}
 
-    def best(self, head: Head, candidates: Sequence[Term], most: int) -> Terms:
+    def best(self, head: Head, offered: Sequence[Term], most: int) -> Terms:
         """The most telling first. Of candidates that do equally well, the first is taken."""
-        plain, terms = self._plain(head), tuple[Term, ...]()
+        plain, candidates, terms = self._plain(head), self._candidates(offered), tuple[Term, ...]()
         while len(terms) < most:
             if self._gain(plain, terms, more := self._grown(plain, terms, candidates)) <= LEAST_GAIN:
                 break
@@ -81,16 +107,23 @@ class Search:
                 terms = other
         ordered = tuple[Term, ...]()
         for _ in terms:
-            ordered = self._grown(plain, ordered, [term for term in terms if term not in ordered])
+            ordered = self._grown(plain, ordered, self._candidates([term for term in terms if term not in ordered]))
         return ordered
 
-    def _grown(self, plain: Fit, terms: Terms, candidates: Sequence[Term]) -> Terms:
+    def _candidates(self, terms: Sequence[Term]) -> Candidates:
+        sizes = np.array([term.size for term in terms])
+        return Candidates(terms, np.stack([self._of(term) for term in terms]), (1 - PART_COST) ** sizes)
+
+    def _grown(self, plain: Fit, terms: Terms, candidates: Candidates) -> Terms:
         self.trial.budget.keep_time()
-        self.trial.budget.spend(WORK_PER_SCORED * len(candidates) * len(self.places))
-        fit = self._fit(plain, terms)
-        gains = fit.error - fit.errors_by(np.stack([self._of(term) for term in candidates]))
-        worth = gains * (1 - PART_COST) ** np.array([term.size for term in candidates])
-        return (*terms, candidates[worth.astype(np.float32).argmax()])
+        fit, chosen = self._fit(plain, terms), ints(np.arange(len(candidates.terms)))
+        if len(chosen) > 2 * FINALISTS:
+            self.trial.budget.spend(WORK_PER_SCORED * len(chosen) * len(self.places) / ROUGH_STEP)
+            rough = fit.gains_by(candidates.values, chosen, is_rough=True) * candidates.worth
+            chosen = ints(np.sort(np.argsort(-rough, kind="stable")[:FINALISTS]))
+        self.trial.budget.spend(WORK_PER_SCORED * len(chosen) * len(self.places))
+        worth = fit.gains_by(candidates.values, chosen, is_rough=False) * candidates.worth[chosen]
+        return (*terms, candidates.terms[chosen[worth.astype(np.float32).argmax()]])
 
     def _merged(self, plain: Fit, terms: Terms) -> Terms:
         options = [*merged(terms, lambda term: isinstance(term, Count))]
@@ -101,8 +134,12 @@ class Search:
         return (self._fit(plain, old).error - self._fit(plain, new).error) / (plain.error or 1)
 
     def _fit(self, plain: Fit, terms: Terms) -> Fit:
-        self.trial.budget.spend(WORK_PER_SPLIT * len(terms) * len(self.places))
-        return reduce(Fit.by, map(self._of, terms), plain)
+        if not terms:
+            return plain
+        if terms not in plain.finer:
+            self.trial.budget.spend(WORK_PER_SPLIT * len(self.places))
+            plain.finer[terms] = self._fit(plain, terms[:-1]).by(self._of(terms[-1]))
+        return plain.finer[terms]
 
     def _plain(self, head: Head) -> Fit:
         """By position and last symbol."""
@@ -141,26 +178,30 @@ def _left_out(classes: IntArray, written: FloatArray, sums: FloatArray, sizes: I
 
 @in_place
 def _split_errors(
-    values: np.ndarray, order: IntArray, ends: IntArray, moments: FloatArray, sums: FloatArray, found: FloatArray
+    values: np.ndarray, ends: IntArray, moments: FloatArray, sums: FloatArray, met: np.ndarray, found: FloatArray
 ) -> None:
-    """`moments` [place in order] are 1, the old error, the square, and the vector. `sums` [value] is all 0.
+    """Classes are runs of places, up to `ends`. `moments` [place] are 1, the old error, the square, and the vector.
 
+    `sums` [value] is all 0, and `met` is room for the values in a class.
     Left out in turn, n members err by (n / (n - 1))^2 times their squared distances from their mean.
     """
     for term in range(len(values)):
-        start = 0
+        start, total = 0, 0.0
         for end in ends:
+            count = 0
             for place in range(start, end):
-                value = values[term, order[place]]
+                value = values[term, place]
+                met[count] = value
+                count += sums[value, 0] == 0
                 for column in range(AXES + 3):
                     sums[value, column] += moments[place, column]
-            for place in range(start, end):
-                value = values[term, order[place]]
-                size, spread = sums[value, 0], sums[value, 2]
-                if size:
-                    for column in range(3, AXES + 3):
-                        spread -= sums[value, column] ** 2 / size
-                    found[term] += spread * (size / (size - 1)) ** 2 if size > 1 else sums[value, 1]
-                    for column in range(AXES + 3):
-                        sums[value, column] = 0
+            for place in range(count):
+                value = met[place]
+                size, square = sums[value, 0], 0.0
+                for column in range(3, AXES + 3):
+                    square += sums[value, column] ** 2
+                total += (sums[value, 2] * size - square) * size / (size - 1) ** 2 if size > 1 else sums[value, 1]
+                for column in range(AXES + 3):
+                    sums[value, column] = 0
             start = end
+        found[term] = total

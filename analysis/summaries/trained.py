@@ -18,6 +18,7 @@ from cachestate.question.runner import Reference
 
 LOST = 0.002  # of the labels may be lost to all the heads that are not needed, and to each term that is left out
 COARSE_LOSS = 0.02  # of the labels that a formula brings back may be lost to a coarser one
+FIRST_LOSS = 0.1  # if its best term alone loses more than this, no other single term is tried
 BUILT_ON = 2  # of an earlier head's terms, the first
 
 
@@ -108,13 +109,13 @@ def _coarser(
 ) -> Terms:
     """One term of few values that does as well, if there is one. Then the rest of what the head writes is not used."""
     trial = search.trial
-    if len(terms) == 1 and not terms[0].is_number:
-        return ()
 
     def loss(other: Terms) -> float:
         """As a share of the labels that the terms bring back."""
         return (kept - trial.kept({head: other})) / (kept - without)
 
+    if (len(terms) == 1 and not terms[0].is_number) or loss(terms[:1]) > FIRST_LOSS:
+        return ()
     symbol = search.best(head, [term for term in candidates if term.names == trial.symbol.names], 1)
     if symbol and loss(symbol) <= COARSE_LOSS:
         return symbol

@@ -35,6 +35,7 @@ TESTED, FEWEST_TESTED = 1000, 16  # words
 POOL, FEWEST_POOLED = 16_000, 64
 MAX_FLOATS = 60_000_000  # of reads
 PASSES_PER_HEAD = 8  # over the tested words: without it, with its formula, and with simpler ones
+KEPT_CLASSES = 16  # partitions, since the next formula is mostly the last with one more term
 WORK_PER_MATCHED = 1500  # each place, whenever donors are found
 
 
@@ -102,6 +103,8 @@ class Trial:
     budget: Budget
     seed: int
     _donors: dict[tuple[Head, tuple[Term, ...]], np.ndarray] = field(default_factory=dict)
+    _classes: dict[tuple[Term, ...], IntArray] = field(default_factory=dict)
+    _survivors: dict[frozenset, BoolArray] = field(default_factory=dict)
 
     @staticmethod
     def of(runner: Reference, automaton: Automaton, words: IntArray, tested: int, budget: Budget, seed: int) -> Trial:
@@ -167,10 +170,12 @@ class Trial:
         """[place] alike where position, last symbol and these terms are."""
         if not terms:
             return (self.along(Position()) * len(self.symbol.alphabet) + self.along.symbols).ravel()
-        return self._finer(self.classes(terms[:-1]), terms[-1])
-
-    def _finer(self, classes: IntArray, term: Term) -> IntArray:
-        return number_rows(np.column_stack([classes, self.along(term).ravel()])).number
+        if (key := tuple(terms)) not in self._classes:
+            finer = np.column_stack([self.classes(terms[:-1]), self.along(terms[-1]).ravel()])
+            self._classes[key] = number_rows(finer).number
+            if len(self._classes) > KEPT_CLASSES:
+                del self._classes[next(iter(self._classes))]
+        return self._classes[key]
 
     def donors(self, head: Head, terms: Sequence[Term]) -> np.ndarray:
         """[position, tested word] a place of the pool in the same class, after another prefix.
@@ -188,16 +193,20 @@ class Trial:
 
     def survivors(self, formulas: Mapping[Head, Sequence[Term]]) -> BoolArray:
         """[position, tested word] whether the label stays when these heads all read what their donors did."""
+        if (key := frozenset((head, tuple(terms)) for head, terms in formulas.items())) not in self._survivors:
+            self._survivors[key] = self._replaced_labels(formulas) == self.labels[:, : self.tested]
+        return self._survivors[key]
+
+    def _replaced_labels(self, formulas: Mapping[Head, Sequence[Term]]) -> IntArray:
         given = {head: self.read_at(head, self.donors(head, terms).T) for head, terms in formulas.items()}
 
         def swap(rows: slice, block: int, read: Tensor) -> Tensor:
-            read = read.clone()
+            read = read.clone() if any(own == block for own, _ in given) else read
             for head in (head for own, head in given if own == block):
                 read[:, :, head] = given[block, head][rows]
             return read
 
-        words = self.words[: self.tested]
-        return tapped_labels(self.runner, words, swap, self.table, self.budget) == self.labels[:, : self.tested]
+        return tapped_labels(self.runner, self.words[: self.tested], swap, self.table, self.budget)
 
     def kept_by_length(self, formulas: Mapping[Head, Sequence[Term]]) -> list[float | None]:
         pairs = zip(self.survivors(formulas), self.live[:, : self.tested])
