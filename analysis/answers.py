@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from cachestate.analysis.page import percent
 from cachestate.analysis.summaries.running import Along
 from cachestate.analysis.summaries.summary import NOT_NEEDED, Summary
@@ -73,8 +75,8 @@ def why_wrong(found: dict[str, Any], summaries: Sequence[Summary], alphabet: Seq
     along = Along(ints([symbol_numbers(alphabet, found[key]) for key in ("word", "nearest")]))
     for summary in summaries:
         if summary.head in dict(by_head) and len(found["word"]) <= summary.length and not summary.is_exact:
-            ends = [(term, *along(term)[-1].tolist()) for term in summary.terms]
-            for term, own, other in [end for end in ends if end[1] != end[2]][:1]:
+            for term in [term for term in summary.terms if np.ptp(along(term)[-1])][:1]:
+                own, other = along(term)[-1].tolist()
                 values = f"{term.shown(own)} here and {term.shown(other)} there"
                 sentences.append(f"Head {summary.name} reads {term.text()}: that is {values}.")
     return " ".join(sentences)

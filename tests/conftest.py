@@ -39,3 +39,12 @@ def refused(run):
         return lines[0]
 
     return call
+
+
+@pytest.fixture
+def no_probes(monkeypatch):
+    """`explain` without its probes, and on few words."""
+    monkeypatch.setattr("cachestate.analysis.findings.MAX_PROBED_STATES", 0)
+    monkeypatch.setattr("cachestate.analysis.sample.WORDS", 60)
+    monkeypatch.setattr("cachestate.analysis.summaries.trial.POOL", 3000)
+    monkeypatch.setattr("cachestate.analysis.summaries.trial.TESTED", 250)

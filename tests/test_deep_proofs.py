@@ -1,7 +1,6 @@
 """Proofs of trained models as a user asks for them, and why a length stays open."""
 
 import json
-import json
 from pathlib import Path
 
 import pytest

@@ -1,27 +1,22 @@
-import json
+"""Exact summaries, swaps, probes, and the cause of a wrong word."""
+
+import random
+from html import unescape
+from itertools import product
 
 import numpy as np
 import pytest
-import torch
-import transformers as hf
-from browser import needs_chromium, opened
-from makers import back, disguised, untrained
-from own_modules import VOCAB, scrambled
-from test_checkpoints import CONFIGS
+from makers import back, disguised
+from oracles import random_automaton
 from test_trained import RING
 from tracr.rasp import rasp
 
 import cachestate as cs
-from cachestate.analysis import explain_page, findings, probes, sample
+from cachestate.analysis import mending, probes, sample
 from cachestate.automata.paths import states_along
+from cachestate.base.arrays import ints
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
-
-
-@pytest.fixture
-def no_probes(monkeypatch):
-    monkeypatch.setattr(findings, "MAX_PROBED_STATES", 0)
-    monkeypatch.setattr(sample, "WORDS", 60)
 
 
 @pytest.mark.parametrize(
@@ -62,68 +57,45 @@ def test_the_gap_of_the_ring_counts_from_the_last_2():
     assert probes.gaps(ring, drawn).tolist() == [[1, 2, 0, 1, 2, 3, 0, 1]]
 
 
-def shown_probabilities(page):
-    return [float(cell.get_attribute("data-p")) for cell in page.locator("#distribution td:nth-child(2)").all()]
+@pytest.mark.parametrize("source", ["zoo:ring", "zoo:s3"])
+def test_a_compiled_model_is_spelt_out_and_its_formulas_keep_every_label(no_probes, source):
+    report = cs.explain(cs.compile(source, max_length=12)).report
+    assert all(row["exact"] and row["kept"] == 1 and "marked" not in row["text"] for row in report["summaries"])
+    assert report["level_sets"]["accuracy"] > 0.99 and len(report["level_sets"]["states"]) == 6
 
 
-@needs_chromium
-def test_the_page_of_the_trained_ring(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(sample, "WORDS", 150)
-    assert run("explain", RING, "--max-length", 9, "--out", "page.html", "--report", "report.json")[0] == 0
-    report, model = json.loads((tmp_path / "report.json").read_text()), cs.load_model(RING)
-    accuracy = {(row["source"], row["input"], row["probe"]): row["state"] for row in report["probes"]}
-    assert accuracy["model", "all layers", "MLP"]["low"] > accuracy["untrained twin", "all layers", "MLP"]["high"]
-    assert report["separation"]["after_any"]["low"] > report["separation"]["at_the_end"]["high"]
-    with opened(tmp_path / "page.html", width=360) as page:
-        page.keyboard.press("Tab")
-        page.keyboard.press("Control+A")
-        page.keyboard.type("021002")
-        assert shown_probabilities(page) == pytest.approx(model.logits("021002")[-1].softmax(0).tolist(), abs=1e-4)
-        page.focus("#back")
-        page.keyboard.press("Enter")
-        assert shown_probabilities(page) == pytest.approx(model.logits("02100")[-1].softmax(0).tolist(), abs=1e-4)
-        state = cs.load_automaton("zoo:ring").state_of("02100")
-        assert page.locator(".node.current").get_attribute("id") == f"state-{state}"
-        assert page.locator(".edge.current").count() >= 2 and page.locator("#later circle").count() > 50
-        page.fill("#prefix", "0x")
-        assert "does not start with a symbol" in page.inner_text("#status")
+@pytest.mark.parametrize("seed", range(6))
+def test_near_words_are_those_of_brute_force(seed):
+    machine = random_automaton(random.Random(seed), 5, symbols=3)
+    delta, word = ints(machine.delta), ints(np.random.default_rng(seed).integers(3, size=6))
+    ends, others = np.arange(len(delta)) == seed % len(delta), ints(list(product(range(3), repeat=6)))
+    states = np.zeros(len(others), int)
+    for symbols in others.T:
+        states = delta[states, symbols]
+    others = others[ends[states] & (others[:, -1] == word[-1])]
+    changes = (others != word).sum(1)
+    expected = [others[changes == count].tolist() for count in sorted(set(changes) - {0})]
+    assert [sorted(first(10_000).tolist()) for first in mending._neighbours(delta, word, ends)] == expected
 
 
-@needs_chromium
-@pytest.mark.parametrize("family", ["gpt2", "neox", "llama with biases", "qwen2"])
-def test_every_family_runs_in_the_browser_and_names_stay_text(no_probes, tmp_path, family):
-    names = ["<script>", "</script><img src=x>", *VOCAB[2:]]
-    model = cs.load_model(scrambled(hf.AutoModelForCausalLM.from_config(CONFIGS[family])), vocab=names)
-    cs.explain(model, alphabet=names[:2], outputs=names, max_length=4, fit="exact").save(tmp_path / "page.html")
-    with opened(tmp_path / "page.html") as page:
-        page.fill("#prefix", " ".join(word := [names[0], names[1], names[0]]))
-        assert torch.allclose(
-            torch.tensor(shown_probabilities(page)).double(), model.logits(word)[-1].softmax(0), atol=1e-4
-        )
-        assert page.locator("#symbols button").all_inner_texts() == names[:2]
-        assert (page.locator("script").count(), page.locator("img").count()) == (2, 0)
+def test_the_entries_that_are_named_mend_the_wrong_word(no_probes):
+    model, ring = cs.load_model(RING), cs.load_automaton("zoo:ring")
+    found = cs.explain(model, expect=ring, max_length=8).report["wrong_word"]
+    wrong, near = "".join(found["word"]), "".join(found["nearest"])
+
+    def label(cache):
+        return str(int(model.step(cache, wrong[-1])[0][:3].argmax()))
+
+    cache, donor = model.cache(wrong[:-1]), model.cache(near[:-1])
+    assert wrong == "00000022" and label(cache) != ring.label(wrong) == ring.label(near) == label(donor)
+    for entry in found["mended_by"]:
+        place = {"blocks": [entry["block"]], "heads": [entry["head"]], "positions": [entry["position"]]}
+        cache = cs.swap_cache(cache, donor, **place)
+    assert label(cache) == ring.label(wrong) and len(found["mended_by"]) <= 2
 
 
-@needs_chromium
-def test_the_later_architectures_run_in_the_browser(no_probes, tmp_path):
-    plain = untrained(0, 4, scale=2.0, normalization_type="LNPre")
-    weights = plain.weights | {"head.W_in": plain.weights["blocks.0.mlp.W_in"][:, :8]}
-    del weights["pos_embed.W_pos"]
-    config = {"post_norm": True, "embedding_norm": True, "final_norm": False, "head_act_fn": "tanh", "n_ctx": 5}
-    config |= {"positional_embedding_type": "alibi", "window_size": 3, "local_blocks": [1]}
-    model = cs.Transformer.from_weights(plain.config | config, weights)
-    cs.explain(model, fit="exact").save(tmp_path / "page.html")
-    with opened(tmp_path / "page.html") as page:
-        page.fill("#prefix", "0110")
-        shown = torch.tensor(shown_probabilities(page)).double()
-        assert torch.allclose(shown, model.logits("0110")[-1].softmax(0), atol=1e-4)
-
-
-@needs_chromium
-def test_past_the_limits_the_page_says_what_it_leaves_out(no_probes, tmp_path, monkeypatch):
-    monkeypatch.setattr(explain_page, "MAX_LIVE_WEIGHTS", 10)
-    cs.explain(cs.compile("zoo:counter:41", max_length=48)).save(tmp_path / "page.html")
-    with opened(tmp_path / "page.html") as page:
-        assert "live model is left out" in page.inner_text("main") and "diagram is left out" in page.inner_text("main")
-        page.fill("#prefix", "11")
-        assert "state s2" in page.inner_text("#status")
+def test_an_explanation_shows_itself_in_a_notebook(no_probes, tmp_path):
+    explanation = cs.explain(cs.compile("zoo:parity", max_length=6))
+    explanation.save(tmp_path / "page.html")
+    frame = explanation._repr_html_()
+    assert frame.count("<") == 2 and unescape(frame.split('"')[1]) == (tmp_path / "page.html").read_text()

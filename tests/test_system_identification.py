@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from browser import needs_chromium, opened
+from browser import check_every_plot, check_the_dark_theme, needs_chromium, opened
 
 import cachestate as cs
 
@@ -53,9 +53,21 @@ def test_the_shipped_model_in_the_browser(tmp_path):
         page.click("#new")
         for _ in range(8):
             page.click("#step")
+        page.click("#back")
+        assert page.inner_text("#status") == "7 of 23 moves seen"
         page.click("#play")
-        page.get_by_text("24 of 24 steps").wait_for()
+        page.get_by_text("23 of 23 moves seen").wait_for()
         steps = page.evaluate("episode.steps")
+        assert len(steps) == 24
+        for is_taken in True, False:
+            for block in range(4):
+                page.set_checked(f"#swap-{block}", is_taken)
+            assert float(page.get_attribute("#moved b", "data-share")) == pytest.approx(float(is_taken))
+        assert page.evaluate("scrollY") > 900 and page.locator("#play").bounding_box()["y"] < 100
+        assert page.locator("#predictions path.dashed").count() == 2
+        assert "The Jacobian's distance from the Bayes estimate" in page.inner_text("#errors")
+        check_every_plot(page)
+        check_the_dark_theme(page)
     shown = {key: np.array([[step[key] for step in steps]]) for key in steps[0]}
     network = cs.load_model(STUDY / "weights.pt")._network
     assert network.dtype == torch.float64

@@ -36,7 +36,8 @@ def _condition(condition: Is, letters: Mapping[Term, str]) -> str:
 
 def rule_for(terms: Sequence[Term], rows: np.ndarray, chosen: BoolArray) -> Rule:
     """For distinct `rows` [row, term], the commonest first. A case grows while it takes in only chosen ones."""
-    cases, left = [], chosen.copy()
+    cases: list[list[Is]] = []
+    left = chosen.copy()
     while left.any() and len(cases) < MAX_CASES:
         inside = rows == rows[left.argmax()]  # [row, term] whether that condition holds
         for column in reversed(range(len(terms))):  # a whole condition goes, where it can

@@ -25,8 +25,8 @@ AXES = 4  # of what a head writes; the heads that were tried have over 95% of th
 MAX_TERMS = 6
 LEAST_GAIN = 0.002  # of the variance, for a term to be added, or for two counts to be kept apart
 PART_COST = 0.01  # of its gain is taken off for each part of a term, so that a long one must earn its length
-FINALISTS = 32  # of the candidates are scored on all places. They are picked on a sample...
-ROUGH_RUN, ROUGH_STEP = 256, 10  # ...of every tenth run of places of one class
+FINALISTS = 64  # of the candidates are scored on all places. They are picked on a sample...
+ROUGH_RUN, ROUGH_STEP = 256, 8  # ...of every eighth run of places of one class
 VALUES = 256  # a term's values are taken modulo this
 WORK_PER_VALUE, WORK_PER_SCORED, WORK_PER_SPLIT = 40, 100, 800  # for each place and term
 

@@ -52,7 +52,7 @@ class Joint:
         symbol, heads = Symbol(tuple(automaton.alphabet)), []
         for exact in found:
             trace = exact.trace
-            machines = exact.values, trace.levels.rewritten(trace.attended), trace.levels.rewritten(trace.value)
+            machines = exact.values, trace.levels.rewritten(ints(trace.attended)), trace.levels.rewritten(trace.value)
             heads.append(Columns(*(Tabled(Node(symbol, own.minimal()), (trace.block, trace.head)) for own in machines)))
         terms = [symbol, Position(), *(term for head in heads for term in vars(head).values())]
         length, levels = min(exact.values.length for exact in found), []

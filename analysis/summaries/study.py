@@ -15,7 +15,7 @@ from cachestate.analysis.summaries.trial import Trial, draw_words, least_work
 from cachestate.automata.machine import Automaton
 from cachestate.base.budget import WORK_PER_SECOND, Budget, generator
 from cachestate.extractor.cascade.merging import Exhausted, NoGaps
-from cachestate.extractor.survey import Survey
+from cachestate.extractor.survey import Merges, Survey
 from cachestate.question.fast.scout import is_steep
 from cachestate.question.runner import Reference
 
@@ -32,6 +32,7 @@ class Study:
     level_sets: dict[str, Any] | None = None
     replaced: dict[str, Any] | None = None
     left_out: list[str] = field(default_factory=list)
+    is_clean: bool = True  # False if a head's exact classes have no formula of their own
 
     @property
     def report(self) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def study_heads(
         if isinstance(trial, str):
             return replace(exact, left_out=[trial])
         summaries = [_with_figures(trial, summary) for summary in exact.summaries]
-        if not _are_muddied(summaries, survey):
+        if not _are_muddied(exact, summaries, survey.merges):
             return _concluded(trial, summaries, exact.level_sets or {})
 
     quick = runner if is_steep(runner.network) else runner.rounded()
@@ -85,10 +86,14 @@ def _concluded(trial: Trial, summaries: list[Summary], decisions: dict[str, Any]
     return Study(summaries, decisions | level_sets(trial, summaries), _all_replaced(trial, summaries))
 
 
-def _are_muddied(summaries: Sequence[Summary], survey: Survey) -> bool:
-    """With noise in the weights, the classes also follow what no label depends on. Then formulas are fitted instead."""
-    is_noisy = survey.merges is not None and survey.merges.widest > NOISE
-    return is_noisy and any(not own.is_exact or own.figures["kept_without"] == 1 for own in summaries)
+def _are_muddied(exact: Study, summaries: Sequence[Summary], merges: Merges | None) -> bool:
+    """With noise in the weights, the classes also follow what no label depends on. Then formulas are fitted instead.
+
+    Noise that was kept apart leaves heads with no formula of their own. Noise that was merged leaves idle heads.
+    """
+    if merges is None or merges.is_plain:
+        return False
+    return not exact.is_clean or (merges.widest > NOISE and any(own.figures["kept_without"] == 1 for own in summaries))
 
 
 def _bar(trial: Trial, fits: bool) -> Bar:
@@ -116,7 +121,8 @@ def _exact(runner: Reference, automaton: Automaton, survey: Survey, budget: Budg
         budget.keep_time()
         found.append(exact_summary(trace))
     joint = Joint.of(found, automaton)
-    return Study(list(spelt(found, joint)), decisions(joint, automaton, runner.question.shown_sink))
+    is_clean = all(own.kind != "table" and own.is_read for own in found)
+    return Study(list(spelt(found, joint)), decisions(joint, automaton, runner.question.shown_sink), is_clean=is_clean)
 
 
 def _with_figures(trial: Trial, summary: Summary) -> Summary:

@@ -32,7 +32,7 @@ class HeadTrace:
     @property
     def attended(self) -> BoolArray:
         """[letter] whether any query attends to it."""
-        return self.attends.any(0)[self.key]
+        return np.asarray(self.attends.any(0))[self.key]
 
 
 def trace_heads(runner: Reference, length: int, tolerance: float, budget: Budget) -> list[HeadTrace]:

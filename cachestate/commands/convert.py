@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from cachestate.automata.formats import WRITERS, writer_for
+from cachestate.automata.machine import Automaton, Weighted
 from cachestate.commands import DONE, flags, text
 from cachestate.sources import DEFAULT_LENGTH, load_automaton, load_process
 from cachestate.statement import about_machine, counted
@@ -10,7 +11,13 @@ from cachestate.statement import about_machine, counted
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
-    parser.add_argument("--out", metavar="FILE", help=f"{', '.join(WRITERS)} (default: print a table)")
+    parser.add_argument(
+        "--out",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=f"{', '.join(WRITERS)}; may be repeated (default: print a table)",
+    )
     flags.add_layout(parser)
     parser.add_argument("--alphabet", type=flags.name_list, metavar="LIST", help="for a regular expression")
     parser.add_argument("--max-length", type=int, default=DEFAULT_LENGTH, metavar="N", help="for a RASP program")
@@ -18,25 +25,29 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    if arguments.out:
-        writer_for(arguments.out, arguments.weighted)
+    for path in arguments.out:
+        writer_for(path, arguments.weighted)
+    flags.check_outputs(*arguments.out)
+    machine: Automaton | Weighted
     if arguments.weighted:
-        return _as_weighted(arguments)
-    automaton = load_automaton(arguments.source, alphabet=arguments.alphabet, max_length=arguments.max_length).minimal()
-    if arguments.out:
-        automaton.save(arguments.out, layout=arguments.layout)
-        kind = "Mealy machine" if None in automaton.labels else "DFA" if automaton.is_dfa else "Moore machine"
-        kind = "probabilistic automaton" if automaton.emissions else kind
-        symbols = ", ".join(map(repr, automaton.alphabet[:12])) + ", ..." * (len(automaton.alphabet) > 12)
-        print(f"wrote {arguments.out}: a {kind} with {counted(automaton.states, 'state')}, on {symbols}")
+        machine = load_process(arguments.source)
     else:
-        print(text.transitions(automaton))
-    return DONE
-
-
-def _as_weighted(arguments: Namespace) -> int:
-    process = load_process(arguments.source)
+        machine = load_automaton(
+            arguments.source, alphabet=arguments.alphabet, max_length=arguments.max_length
+        ).minimal()
+    for path in arguments.out:
+        machine.save(path, layout=arguments.layout)
     if arguments.out:
-        process.save(arguments.out, layout=arguments.layout)
-    print(f"wrote {arguments.out}: {about_machine(process)}" if arguments.out else text.matrices(process))
+        print(f"wrote {', '.join(arguments.out)}: {_described(machine)}")
+    else:
+        print(text.matrices(machine) if isinstance(machine, Weighted) else text.transitions(machine))
     return DONE
+
+
+def _described(machine: Automaton | Weighted) -> str:
+    if isinstance(machine, Weighted):
+        return about_machine(machine)
+    kind = "Mealy machine" if None in machine.labels else "DFA" if machine.is_dfa else "Moore machine"
+    kind = "probabilistic automaton" if machine.emissions else kind
+    symbols = ", ".join(map(repr, machine.alphabet[:12])) + ", ..." * (len(machine.alphabet) > 12)
+    return f"a {kind} with {counted(machine.states, 'state')}, on {symbols}"

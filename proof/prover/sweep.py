@@ -141,7 +141,8 @@ class Sweep:
         self.has_failed[regions.root[rows[is_stuck]]] = self.is_loose[regions.root[rows[is_stuck]]] = True
         pieces = len(self.tables.forest.splits) if self.effort >= PATIENT_EFFORT else 0
         is_before_failures = self.lengths < self.lengths[self.has_failed].min(initial=ANY_LENGTH)
-        self.has_failed |= self.spent + self.waiting > np.maximum(self.effort, FINER_PIECES * pieces * is_before_failures)
+        allowed = np.maximum(self.effort, FINER_PIECES * pieces * is_before_failures)
+        self.has_failed |= self.spent + self.waiting > allowed
         for node, split in zip(regions.node[rows].tolist(), answer.splits):
             if split is not None:
                 self.forest.split(node, split)

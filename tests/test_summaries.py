@@ -1,0 +1,179 @@
+"""Formulas for heads that have no exact classes: the terms, the test, the bound, and that all of it can fail."""
+
+from collections import defaultdict
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from makers import disguised, runner_for, untrained
+from oracles import SHARED, arrays, needs_shared
+from test_trained import RING
+
+import cachestate as cs
+from cachestate.analysis.summaries import first_block, trained
+from cachestate.analysis.summaries.running import Along
+from cachestate.analysis.summaries.terms import At, Both, Count, Is, Last, Modulo, Position, Since, Sum, Symbol, back
+from cachestate.analysis.summaries.trial import Trial
+from cachestate.base.arrays import ints
+from cachestate.base.budget import Budget
+from cachestate.base.pools import evaluating
+
+pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
+TWO_BLOCKS = RING.with_name("two_blocks.pt")
+SYMBOL, BIT = Symbol(("a", "b", "c")), Symbol(("0", "1"))
+A, B, C = (Is(SYMBOL, (n,)) for n in range(3))
+ODD = Is(Modulo(Since(A, C), 2), (1,))
+
+
+def since_c(word):
+    return word[:-1].split("c")[-1] + word[-1]
+
+
+def number_of(symbol):
+    return "abc".index(symbol) if symbol else -1
+
+
+# Each with its formula, and its meaning on a word that is spelt out.
+TERMS = {
+    back(SYMBOL, 2): ("symbol(t - 2)", lambda word: number_of(word[-3:-2])),
+    At(SYMBOL, Position(), 2): ("symbol(2)", lambda word: number_of(word[1:2])),
+    Sum(Count(A), Count(B), -1): ("count(a) - count(b)", lambda word: word.count("a") - word.count("b")),
+    Modulo(Sum(Count(A), Count(B), -1), 3): (
+        "Mod(count(a) - count(b), 3)",
+        lambda word: (word.count("a") - word.count("b")) % 3,
+    ),
+    Last(SYMBOL, Is(SYMBOL, (0, 2))): ("last(a, c)", lambda word: number_of(word.replace("b", "")[-1:])),
+    Since(A, C): ("count_since(a, c)", lambda word: since_c(word).count("a")),
+    Since(None, C): ("distance(c)", lambda word: len(since_c(word))),
+    Count(Both(C, ODD)): (
+        "count(c & Eq(Mod(count_since(a, c), 2), 1))",
+        lambda word: sum(part.count("a") % 2 for part in word.split("c")[:-1]),
+    ),
+}
+
+
+def along_one(term, word):
+    return int(Along(ints([word]))(term)[-1, 0])
+
+
+@pytest.mark.parametrize("term", TERMS, ids=[formula for formula, _ in TERMS.values()])
+def test_a_term_means_what_it_says(term):
+    formula, meaning = TERMS[term]
+    words = ["".join(word) for word in product("abc", repeat=6)]
+    values = Along(ints([list(map(number_of, word)) for word in words]))(term)
+    assert str(term.formula()) == formula
+    assert values.tolist() == [[meaning(word[:length]) for word in words] for length in range(1, 7)]
+
+
+def trial_of(model, automaton, length, count=1500):
+    words = ints(np.random.default_rng(0).integers(2, size=(count, length)))
+    return Trial.of(runner_for(model), cs.load_automaton(automaton), words, 300, Budget(), 0)
+
+
+@evaluating()
+def test_a_donor_agrees_on_the_formula_and_is_another_prefix():
+    trial = trial_of(untrained(0, 12), "zoo:parity", 12)
+    position, word = np.divmod(trial.donors((0, 0), [Count(Is(BIT, (1,)))]), len(trial.words))
+    agreeing = 0
+    for end, tested in product(range(12), range(trial.tested)):
+        own, donor = trial.words[tested, : end + 1], trial.words[word[end, tested], : position[end, tested] + 1]
+        is_alone = len(set(own[:-1])) <= 1  # then the count and the last symbol spell the prefix out
+        assert (len(own), own[-1]) == (len(donor), donor[-1])
+        assert is_alone or (word[end, tested] >= trial.tested and own.tolist() != donor.tolist())
+        agreeing += own.sum() == donor.sum()
+    assert agreeing > 0.99 * 12 * trial.tested  # the rest have rare counts, and lack a donor
+
+
+def first_writes(model, word):
+    """[position, d_model] of head 0.0, by a plain pass."""
+    weights = arrays(model)
+    x = weights["embed.W_E"][[0, *(1 + symbol for symbol in word)]] + weights["pos_embed.W_pos"][: len(word) + 1]
+    q, k, v = (x @ weights[f"blocks.0.attn.W_{part}"][0] + weights[f"blocks.0.attn.b_{part}"][0] for part in "QKV")
+    shares = np.tril(np.exp(q @ k.T / q.shape[1] ** 0.5))
+    return (shares / shares.sum(1, keepdims=True) @ v @ weights["blocks.0.attn.W_O"][0])[1:]
+
+
+@pytest.mark.parametrize("seed", range(6))
+@evaluating()
+def test_the_bound_from_the_weights_holds_on_every_word(seed):
+    model, terms = untrained(seed, 7, blocks=1), [(back(BIT, 1),), (Count(Is(BIT, (1,))), back(BIT, 2))][seed % 2]
+    table = first_block.Table.of(runner_for(model), 0, 7)
+    found = first_block.bound(table, BIT, terms, ints([[0, 0]]), np.ones(1, bool), Budget())
+    classes = defaultdict(list)
+    for word in product(range(2), repeat=7):
+        for end, written in enumerate(first_writes(model, word), 1):
+            classes[end, *(along_one(term, word[:end]) for term in (BIT, *terms))].append(written)
+    widest = max(float(torch.cdist(*[torch.tensor(np.array(own))] * 2).max()) for own in classes.values())
+    assert widest / 2 <= found["radius"] <= min(found["radius_without"], widest) and found["terms"] == len(terms)
+
+
+def named(report):
+    return [row["formula"] for row in report["summaries"] if row["formula"]]
+
+
+@pytest.mark.parametrize(
+    ("source", "noise", "formulas"),
+    [
+        ("zoo:parity", 1e-7, ["Mod(count(1), 2)"]),
+        ("zoo:parity", 1e-4, ["Mod(count(1), 2)"]),
+        ("zoo:counter:3", 1e-4, ["Mod(count(1), 3)"]),
+        ("zoo:tomita5", 1e-7, ["Mod(count(0), 2)", "Mod(count(1), 2)"]),
+    ],
+)
+def test_planted_formulas_are_found_under_noise(no_probes, source, noise, formulas):
+    model, rng = disguised(cs.compile(source, max_length=12), 0), np.random.default_rng(1)
+    weights = {name: value + noise * rng.standard_normal(value.shape) for name, value in arrays(model).items()}
+    report = cs.explain(cs.Transformer.from_weights(model.config, weights)).report
+    assert named(report) == formulas and report["replaced"]["kept"] > 0.99 > 0.8 > report["replaced"]["kept_without"]
+    assert {row["kind"] for row in report["summaries"]} == {"fitted", "not needed"}
+
+
+@pytest.mark.parametrize("scale", [0.02, 0.1, 0.3])
+def test_an_untrained_model_has_no_formula(no_probes, scale):
+    torch.manual_seed(2)
+    sizes = {"vocab_size": 3, "n_positions": 13, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, initializer_range=scale, bos_token_id=2, eos_token_id=2))
+    report = cs.explain(cs.load_model(model, vocab=["0", "1", "<bos>"]), alphabet="01").report
+    assert len(report["summaries"]) == 4 and named(report) == []
+
+
+@evaluating()
+def test_shuffled_words_give_no_formula():
+    trial = trial_of(cs.load_model(TWO_BLOCKS), "zoo:even_pairs", 12)
+
+    def formulas(words):
+        other = Trial.of(trial.runner, trial.automaton, words, trial.tested, Budget(), 0)
+        other = replace(other, reads=trial.reads, labels=trial.labels, table=trial.table, words=trial.words)
+        return [
+            own.formula and str(own.formula) for own in trained.fitted_summaries(other, other.runner, trained.USUAL)
+        ]
+
+    assert formulas(trial.words) == [None, "symbol(1)"]
+    assert formulas(np.random.default_rng(1).permutation(trial.words)) == [None, None]
+
+
+def test_the_trained_ring(monkeypatch):
+    monkeypatch.setattr("cachestate.analysis.findings.MAX_PROBED_STATES", 0)
+    report = cs.explain(RING).report
+    rows = {(row["block"], row["head"]): row for row in report["summaries"]}
+    assert (rows[0, 2]["formula"], rows[0, 0]["terms"][0]["formula"]) == ("symbol(t - 1)", "symbol(t - 2)")
+    assert all("count_since(0, 2)" in rows[1, head]["formula"] and not rows[1, head]["exact"] for head in range(4))
+    assert rows[0, 2]["bound"]["radius"] < rows[0, 2]["bound"]["radius_without"]
+    assert report["replaced"]["length"] == 16 and report["replaced"]["kept"] >= 0.9
+    assert report["level_sets"]["accuracy"] > 0.99
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "formulas"),
+    [("huang/D2", set()), ("huang/tomita4", {"symbol(t - 1)"}), ("deep/flipflop", {"last(0, 1, x, y)"})],
+)
+def test_published_models(no_probes, name, formulas):
+    folder = SHARED / "models" / name
+    vocab = [*cs.load_automaton(folder / "truth.json").alphabet, "<bos>", "<sep>", "<eos>", "<pad>"]
+    report = cs.explain(folder, vocab=vocab, labels="support", max_length=12).report
+    assert set(named(report)) == formulas and report["replaced"]["kept"] >= 0.99
+    assert "unnamed" not in [row["kind"] for row in report["summaries"]]
