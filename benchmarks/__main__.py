@@ -21,6 +21,7 @@ NAMES = (
     "proofs",
     "soundness",
     "probabilities",
+    "explain",
     "budget",
     "sweep",
     "findings",

@@ -1,4 +1,4 @@
-"""The three findings on where the state is kept, on models trained here."""
+"""Where the state is kept, and what the heads read, in models trained here."""
 
 import random
 from dataclasses import replace
@@ -46,9 +46,24 @@ def study(name: str, machine: cs.Automaton, steps: int, seed: int, model: cs.Tra
         found = {(r["source"], r["input"], r["probe"]): r for r in rows}
         return found | {
             "name": name,
+            "model": model,
             "gap": float(np.subtract(*lesson.test(model))),
             "apart": separation(runner, machine, sample, Budget()),
         }
+
+
+def heads(name: str, model: cs.Transformer) -> None:
+    report = cs.explain(model, expect="zoo:ring").report
+    print()
+    header(name, "First terms", "Terms", "Explained", "Kept", "Kept with no formula")
+    for own in report["summaries"]:
+        terms = [term["formula"] for term in own.get("terms", [])]
+        figures = (f"{own[key]:.3f}" for key in ("explained", "kept", "kept_without"))
+        row(f"{own['block']}.{own['head']}", "; ".join(terms[:3]) or own["kind"], len(terms), *figures)
+    row("all", "", "", "", f"{report['replaced']['kept']:.3f}", f"{report['replaced']['kept_without']:.3f}")
+    sets = report["level_sets"]
+    print("\nThe state follows from", [term["formula"] for term in sets["terms"]], f"on {sets['accuracy']:.3f}.")
+    print(report["wrong_word"] and report["wrong_word"]["text"])
 
 
 def main() -> None:
@@ -84,3 +99,5 @@ def main() -> None:
     for key in ("model", LAST, "MLP"), ("model", "all layers", "MLP"), ("untrained twin", "all layers", "MLP"), window:
         means = np.mean([[gap["value"] for gap in found[key]["by_gap"]] for found in studies[:2]], 0)
         row(", ".join(key[:2]), *(f"{mean:.2f}" for mean in means))
+    for found in studies[:2]:
+        heads(found["name"], found["model"])

@@ -31,13 +31,13 @@ class Exact:
     symbols: tuple[int, ...] | None = None  # that it counts or looks for; None for the positions that it attends to
     number: int = 0  # the modulus, or the offset
     sources: tuple[tuple[int, int], ...] = ()  # positions, each with the one that it reads
-    is_read: bool = True  # False if the formula fits only with the help of what earlier blocks wrote
+    is_own: bool = True  # False if the head does not tell the marked positions: the formula fits by what it is given
 
 
 def exact_summary(trace: HeadTrace) -> Exact:
     if positional := _by_position(trace):
         return positional
-    found = min(_formulas(trace), key=lambda own: (not own.is_read, len(np.unique(own.values.letter))), default=None)
+    found = min(_formulas(trace), key=lambda own: (not own.is_own, len(np.unique(own.values.letter))), default=None)
     return found or Exact(trace, "table", trace.levels.rewritten(trace.read))
 
 
@@ -53,17 +53,25 @@ def _formulas(trace: HeadTrace) -> Iterator[Exact]:
     ]
     marks.append((None, lambda _, n: attended[n], lambda _, n: trace.value[n]))
     for symbols, marked, value in marks:
+        is_own = _tells(trace, marked)
         levels, letter, tally = _beside(trace.levels, lambda old, a, n: old + marked(a, n))  # noqa: B023
         if _decides(trace, letter, tally):
             moduli = range(2, min(MAX_MODULUS, tally.max() * 2 // 3) + 1)
             if modulus := next((k for k in moduli if _decides(trace, letter, tally % k)), None):
                 tally = tally % modulus
-            kind, is_read = "count modulo" if modulus else "count", is_function([trace.read[letter]], tally)
-            yield Exact(trace, kind, levels.rewritten(tally), symbols, modulus or 0, is_read=is_read)
+            kind = "count modulo" if modulus else "count"
+            yield Exact(trace, kind, levels.rewritten(tally), symbols, modulus or 0, is_own=is_own)
         levels, letter, latest = _beside(trace.levels, lambda old, a, n: np.where(marked(a, n), 1 + value(a, n), old))  # noqa: B023
         if _decides(trace, letter, latest):
-            is_read = is_function([trace.read[letter]], latest)
-            yield Exact(trace, "last", levels.rewritten(latest - 1), symbols, is_read=is_read)
+            yield Exact(trace, "last", levels.rewritten(latest - 1), symbols, is_own=is_own)
+
+
+def _tells(trace: HeadTrace, marked: Callable) -> bool:
+    """Whether the head attends to every marked position, and gets another value from any other that it attends to."""
+    moves = trace.levels.letter[: trace.levels.first[-2]]  # [node, symbol]
+    letters, symbols = moves.ravel(), np.arange(moves.size) % moves.shape[1]
+    marks, seen = marked(symbols, letters), trace.attended[letters]
+    return bool(seen[marks].all()) and is_function([trace.value[letters][seen]], marks[seen])
 
 
 def _beside(levels: Levels, step: Step) -> tuple[Levels, IntArray, IntArray]:

@@ -58,7 +58,7 @@ def study_heads(
         if isinstance(trial, str):
             return replace(exact, left_out=[trial])
         summaries = [_with_figures(trial, summary) for summary in exact.summaries]
-        if not _are_muddied(exact, summaries, survey.merges):
+        if not _are_muddied(exact, summaries, runner, survey.merges):
             return _concluded(trial, summaries, exact.level_sets or {})
 
     quick = runner if is_steep(runner.network) else runner.rounded()
@@ -86,12 +86,12 @@ def _concluded(trial: Trial, summaries: list[Summary], decisions: dict[str, Any]
     return Study(summaries, decisions | level_sets(trial, summaries), _all_replaced(trial, summaries))
 
 
-def _are_muddied(exact: Study, summaries: Sequence[Summary], merges: Merges | None) -> bool:
+def _are_muddied(exact: Study, summaries: Sequence[Summary], runner: Reference, merges: Merges | None) -> bool:
     """With noise in the weights, the classes also follow what no label depends on. Then formulas are fitted instead.
 
     Noise that was kept apart leaves heads with no formula of their own. Noise that was merged leaves idle heads.
     """
-    if merges is None or merges.is_plain:
+    if merges is None or any((block.out.weight == 0).any() for block in runner.network.blocks):  # noise leaves no 0
         return False
     return not exact.is_clean or (merges.widest > NOISE and any(own.figures["kept_without"] == 1 for own in summaries))
 
@@ -121,7 +121,7 @@ def _exact(runner: Reference, automaton: Automaton, survey: Survey, budget: Budg
         budget.keep_time()
         found.append(exact_summary(trace))
     joint = Joint.of(found, automaton)
-    is_clean = all(own.kind != "table" and own.is_read for own in found)
+    is_clean = all(own.kind != "table" and own.is_own for own in found)
     return Study(list(spelt(found, joint)), decisions(joint, automaton, runner.question.shown_sink), is_clean=is_clean)
 
 
