@@ -53,9 +53,10 @@ class Budget:
         return Budget(min(work, self.work), self.deadline, min(memory, self.memory), self.progress, self)
 
     def spend(self, work: float) -> None:
-        self.work -= work
-        if self.parent is not None:
-            self.parent.spend(work)
+        payer: Budget | None = self
+        while payer is not None:
+            payer.work -= work
+            payer = payer.parent
 
     @property
     def seconds_left(self) -> float | None:

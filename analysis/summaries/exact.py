@@ -20,6 +20,7 @@ from cachestate.automata.levelled.rows import number_rows
 from cachestate.base.arrays import IntArray, ints
 
 MAX_MODULUS = 64
+MAX_QUEUES = 256  # of values on their way to a head that reads some positions back
 Step = Callable[[IntArray, IntArray, IntArray], IntArray]  # old value, symbol, letter to new value
 
 
@@ -31,6 +32,7 @@ class Exact:
     symbols: tuple[int, ...] | None = None  # that it counts or looks for; None for the positions that it attends to
     number: int = 0  # the modulus, or the offset
     sources: tuple[tuple[int, int], ...] = ()  # positions, each with the one that it reads
+    is_fetched: bool = False  # whether its values are the classes of what it fetches, and -1 for nothing
     is_own: bool = True  # False if the head does not tell the marked positions: the formula fits by what it is given
 
 
@@ -63,7 +65,7 @@ def _formulas(trace: HeadTrace) -> Iterator[Exact]:
             yield Exact(trace, kind, levels.rewritten(tally), symbols, modulus or 0, is_own=is_own)
         levels, letter, latest = _beside(trace.levels, lambda old, a, n: np.where(marked(a, n), 1 + value(a, n), old))  # noqa: B023
         if _decides(trace, letter, latest):
-            yield Exact(trace, "last", levels.rewritten(latest - 1), symbols, is_own=is_own)
+            yield Exact(trace, "last", levels.rewritten(latest - 1), symbols, is_fetched=symbols is None, is_own=is_own)
 
 
 def _tells(trace: HeadTrace, marked: Callable) -> bool:
@@ -108,5 +110,17 @@ def _by_position(trace: HeadTrace) -> Exact | None:
             sources[position] = min(seen)
     values, offsets = levels.rewritten(trace.read), {position - source for position, source in sources.items()}
     if len(offsets) == 1:
-        return Exact(trace, "offset", values, number=offsets.pop())
+        offset = offsets.pop()
+        fetched = _fetched_values(trace, offset)
+        return Exact(trace, "offset", fetched or values, number=offset, is_fetched=fetched is not None)
     return Exact(trace, "position", values, sources=tuple(sources.items())) if sources else None
+
+
+def _fetched_values(trace: HeadTrace, offset: int) -> Levels | None:
+    """The last values are kept as the digits of a number."""
+    base = int(trace.value.max()) + 2
+    if (queues := base ** (offset + 1)) > MAX_QUEUES:
+        return None
+    levels, letter, queue = _beside(trace.levels, lambda old, _, n: (old * base + 1 + trace.value[n]) % queues)
+    fetched = queue // base**offset - 1
+    return levels.rewritten(fetched) if _decides(trace, letter, fetched) else None

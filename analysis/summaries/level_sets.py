@@ -26,7 +26,7 @@ WORDS = 3000  # of the pool
 STARTS = 3  # of the heads' formulas, those that tell most, beside all terms together
 MAX_TERMS = 16  # in a start
 LOST = 0.001  # of the accuracy may go at each step
-LONGEST_TEXT = 40  # of a term in a rule; a longer one is given a letter
+LONGEST_TEXT = 50  # of the terms in a rule; one with more than its share of this is given a letter
 MAX_STATES = 64  # that are described
 
 
@@ -93,7 +93,8 @@ def level_sets(trial: Trial, summaries: Sequence[Summary]) -> dict[str, Any]:
     live = trial.live[:, : trial.tested]
     seen = np.argsort(-votes.sum(1), kind="stable")[: votes.any(1).sum()]
     rows = table.rows(terms)[np.unique(classes, return_index=True)[1][seen], 1:]
-    letters = dict(zip((term for term in terms if len(term.text()) > LONGEST_TEXT), ascii_uppercase))
+    longest = LONGEST_TEXT / max(len(terms), 1)
+    letters = dict(zip((term for term in terms if len(term.text()) > longest), ascii_uppercase))
     states = []
     for state in np.unique(truth[live]).tolist():
         rule, accuracy = rule_for(terms, rows, told[seen] == state), float((guesses == state)[truth == state].mean())

@@ -10,7 +10,7 @@ from cachestate.analysis.summaries.terms import Is, Term
 from cachestate.automata.levelled.rows import number_rows
 from cachestate.base.arrays import BoolArray
 
-MAX_CASES = 4  # are spelt out
+MAX_CASES = 8  # are spelt out
 MAX_LISTED = 6  # values of one term
 
 

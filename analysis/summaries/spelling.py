@@ -82,15 +82,17 @@ class Joint:
 
 
 def spelt(found: Sequence[Exact], joint: Joint) -> Iterator[Summary]:
+    said: list[Tabled] = []
     for exact, own in zip(found, joint.heads):
-        earlier = [head.summary for head in joint.heads if head.summary.head[0] < exact.trace.block]
-        known = [joint.symbol, *reversed(earlier), Position()]
+        known = [joint.symbol, *(term for term in reversed(said) if term.head[0] < exact.trace.block), Position()]
         if exact.symbols is not None:
             (formula, text), length = _over_symbols(exact, joint.symbol), exact.values.length
+            labels = joint.symbol.alphabet if exact.kind == "last" else None
         else:
             (formula, text), length = _over_blocks(exact, own, known, joint), joint.length
-        is_symbol = exact.kind == "last" and exact.symbols is not None
-        term = replace(own.summary, labels=joint.symbol.alphabet) if is_symbol else own.summary
+            labels = _names_of_fetched(own, known, joint) if exact.is_fetched else None
+        said.append(term := replace(own.summary, labels=labels))
+        joint.values[term] = joint.values[own.summary]
         figures = {"classes_checked": len(exact.trace.levels.target)}
         yield Summary(term.head, exact.kind, formula, text, length, (term,), exact.kind != "table", figures)
 
@@ -107,11 +109,13 @@ def _over_blocks(exact: Exact, own: Columns, known: Sequence[Term], joint: Joint
         count = len(np.unique(exact.values.letter))
         return sympy.Function("table")(sympy.Symbol("w")), f"one of {count} values, which no formula fits"
     if exact.kind == "offset":
-        return value(NOW - exact.number), _fetched(own, known, joint, f"{exact.number} back")
+        return value(NOW - exact.number), _fetched(exact, own, known, joint, f"{exact.number} back")
     if exact.kind == "position":
         pairs = [f"{position + 1} reads {source + 1}" for position, source in exact.sources if position != source]
         listed = ", ".join(pairs[:MAX_SOURCES] + ["..."] * (len(pairs) > MAX_SOURCES))
-        return value(sympy.Function("source")(NOW)), _fetched(own, known, joint, f"at a fixed position ({listed})")
+        return value(sympy.Function("source")(NOW)), _fetched(
+            exact, own, known, joint, f"at a fixed position ({listed})"
+        )
 
     everywhere = np.ones(len(marked), bool)
     if (terms := joint.deciding(ints(marked), known, everywhere)) is None:
@@ -120,23 +124,42 @@ def _over_blocks(exact: Exact, own: Columns, known: Sequence[Term], joint: Joint
         rule = joint.rule(marked, terms, everywhere)
         mark, where = rule.formula(), rule.text()
     if exact.kind == "last":
-        return value(sympy.Function("last")(mark)), _fetched(own, known, joint, f"at the last position where {where}")
+        return value(sympy.Function("last")(mark)), _fetched(
+            exact, own, known, joint, f"at the last position where {where}"
+        )
     if exact.kind == "count":
         return sympy.Function("count")(mark), f"the count of positions where {where}"
     formula = sympy.Mod(sympy.Function("count")(mark), exact.number, evaluate=False)
     return formula, f"the count, modulo {exact.number}, of positions where {where}"
 
 
-def _fetched(own: Columns, known: Sequence[Term], joint: Joint, place: str) -> str:
+def _copied(own: Columns, known: Sequence[Term], joint: Joint) -> Term | None:
+    """The known term that a head fetches, if it fetches just that."""
+    written, rows = joint.values[own.written], joint.values[own.is_attended] > 0
+    terms = joint.deciding(written, known, rows) or []
+    return terms[0] if len(terms) == 1 and is_function([written[rows]], joint.values[terms[0]][rows]) else None
+
+
+def _names_of_fetched(own: Columns, known: Sequence[Term], joint: Joint) -> tuple[str, ...] | None:
+    """[class] a copy has the values of what it copies."""
+    if (term := _copied(own, known, joint)) is None:
+        return None
+    written, rows = joint.values[own.written], joint.values[own.is_attended] > 0
+    values = dict(zip(written[rows].tolist(), joint.values[term][rows].tolist()))
+    classes = range(int(own.written.node.levels.letter.max()) + 1)
+    return tuple(term.shown(values[one]) if one in values else "other" for one in classes)
+
+
+def _fetched(exact: Exact, own: Columns, known: Sequence[Term], joint: Joint, place: str) -> str:
     """What a head takes from that place."""
     written, rows = joint.values[own.written], joint.values[own.is_attended] > 0
     if not (terms := joint.deciding(written, known, rows)):
         return f"what earlier blocks wrote {place}"
-    if len(terms) == 1 and is_function([written[rows]], joint.values[terms[0]][rows]):
-        return f"{terms[0].text()} {place}"
+    if copied := _copied(own, known, joint):
+        return f"{copied.text()} {place}"
     if len(classes := np.unique(written[rows])) > MAX_SPELT_VALUES:
         return f"a function of {' and '.join(term.text() for term in terms)}, {place}"
-    cases = [f"({joint.rule(written == one, terms, rows).text()})" for one in classes]
+    cases = [f"{f'{one} if ' * exact.is_fetched}({joint.rule(written == one, terms, rows).text()})" for one in classes]
     return f"which of these held {place}: {', '.join(cases)}"
 
 

@@ -45,6 +45,8 @@ function show() {
   for (const part of document.querySelectorAll("#diagram :is(.node, .edge)")) {
     part.classList.toggle("current", part.id === `state-${state}` || part.id.startsWith(`arrow-${state}-`));
   }
+  const [frame, current] = [byId("diagram"), byId(`state-${state}`)].map((part) => part?.getBoundingClientRect());
+  if (current) byId("diagram").scrollLeft += current.x + current.width / 2 - frame.x - frame.width / 2;
   const isLive = DATA.automaton.live[state], past = model ? steps.slice(0, DATA.prompt.length + position) : [];
   byId("live").hidden = !isLive || !past.length;
   byId("readings").hidden = !isLive || !position || !DATA.summaries.length;
