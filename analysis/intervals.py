@@ -1,28 +1,38 @@
 """Intervals by resampling whole sequences, since the positions of one sequence are not independent."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import scipy.stats
 
 RESAMPLES = 300
-
-
-@lru_cache(maxsize=1)
-def _weights(count: int) -> np.ndarray:
-    """[resample, sequence]"""
-    return np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES) / count
+BATCH_FLOATS = 2_000_000
+UNDEFINED = 1e100  # for a resample in which nothing is counted; scipy warns of a NaN
 
 
 def bootstrap(statistic: Callable[[np.ndarray], Any], rows: np.ndarray) -> dict[str, Any]:
-    """The statistic of the column means of `rows` [sequence, ...], and its 95% interval. None where it is undefined."""
+    """The statistic of the column means of `rows` [sequence, ...], and its 95% interval. None where it is undefined.
+
+    The statistic is also given the means of many resamples at once, along a last axis.
+    """
     with np.errstate(divide="ignore", invalid="ignore"):
-        value = statistic(rows.mean(0))
-        resampled = np.array([statistic(means) for means in np.tensordot(_weights(len(rows)), rows, 1)])
-    if not np.isfinite(value) or not np.isfinite(resampled).any():
-        return {"value": None, "low": None, "high": None}
-    low, high = np.quantile(resampled[np.isfinite(resampled)], [0.025, 0.975])
+        if len(rows) < 2 or not np.isfinite(value := statistic(rows.mean(0))):
+            return {"value": None, "low": None, "high": None}
+
+        def of_resamples(chosen: np.ndarray, axis: int) -> np.ndarray:
+            found = statistic(np.moveaxis(rows[np.atleast_2d(chosen)].mean(1), 0, -1))
+            return np.where(np.isfinite(found), found, UNDEFINED)
+
+        found = scipy.stats.bootstrap(
+            (np.arange(len(rows)),),
+            of_resamples,
+            n_resamples=RESAMPLES,
+            batch=BATCH_FLOATS // rows.size + 1,
+            method="percentile",
+            rng=np.random.default_rng(0),
+        ).bootstrap_distribution
+    low, high = np.quantile(found[found < UNDEFINED], [0.025, 0.975])
     return {"value": float(value), "low": float(low), "high": float(high)}
 
 

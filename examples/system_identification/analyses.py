@@ -86,8 +86,8 @@ def analyse(network: Network, count: int, seed: int = 1) -> dict[str, Any]:
     return {
         "episodes": count,
         "ratio_by_step": [bootstrap(lambda means: means[0] / means[1], errors[:, :, step]) for step in range(STEPS)],
-        "mean_ratio": bootstrap(lambda means: (means[0] / means[1]).mean(), errors),
-        "ratio_of_totals": bootstrap(lambda means: means[0].sum() / means[1].sum(), errors),
+        "mean_ratio": bootstrap(lambda means: (means[0] / means[1]).mean(0), errors),
+        "ratio_of_totals": bootstrap(lambda means: means[0].sum(0) / means[1].sum(0), errors),
         "errors": {"model": curve(errors[:, 0]), "bayes": curve(errors[:, 1])},
         "distances": {name: curve(distances[:, n]) for n, name in enumerate(("model", "bayes", "model_to_bayes"))},
         "swaps": swaps(network, draw(few, rng), draw(few, rng)),
