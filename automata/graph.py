@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from cachestate.automata.moore import ACCEPT, DEAD, MAX_MOVES, MAX_STATES, REJECT, SINK_NAME, Moore, explore
+from cachestate.automata.moore import ACCEPT, DEAD, REJECT, SINK_NAME, Moore, check_size, explore
 from cachestate.base.errors import Error, LimitError
 
 MAX_SUBSET_WORK = 20_000_000  # states visited by a subset construction; its sets can be large as well as many
@@ -30,12 +30,7 @@ class Graph:
         alphabet = self.alphabet or sorted({symbol for _, symbol in self.moves if symbol is not None})
         if not alphabet:
             raise Error("no move reads a symbol, so there is no alphabet")
-        states = len({source for source, _ in self.moves})
-        if states > MAX_STATES or states * len(alphabet) > MAX_MOVES:
-            raise LimitError(
-                f"{states:,} states on {len(alphabet):,} symbols is past the limit "
-                f"of {MAX_STATES:,} states and {MAX_MOVES:,} moves"
-            )
+        check_size(len({source for source, _ in self.moves}), len(alphabet))
         mealy = any(output is not None for ends in self.moves.values() for _, output in ends)
         return self._with_outputs(alphabet, mealy) if mealy or self.outputs else self._acceptor(alphabet)
 

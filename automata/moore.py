@@ -54,6 +54,12 @@ def check_alphabet(alphabet: Sequence[str]) -> None:
     _check_unicode(alphabet)
 
 
+def check_size(states: int, symbols: int) -> None:
+    if states > MAX_STATES or states * symbols > MAX_MOVES:
+        limit = f"{MAX_STATES:,} states and {MAX_MOVES:,} moves"
+        raise LimitError(f"{states:,} states on {symbols:,} symbols is past the limit of {limit}")
+
+
 def _check_unicode(texts: Iterable[str]) -> None:
     if re.search("[\ud800-\udfff]", "".join(texts)):
         raise Error("a symbol, label or name is not valid Unicode")

@@ -1,57 +1,62 @@
-"""The AT&T text format of OpenFst, HFST and foma. Weights are dropped."""
+"""The AT&T text format of OpenFst, HFST and foma."""
 
 import math
 import re
+from collections.abc import Sequence
 
-from cachestate.automata.graph import Graph
+from cachestate.automata.formats.symbols import may_be_empty
+from cachestate.automata.formats.transducers import Arc, machine_of, weight_of
 from cachestate.automata.moore import ACCEPT, Moore
 from cachestate.base.errors import Error, notify
 
-EMPTY_MOVE = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}
-NAMED = {"SPACE": " ", "TAB": "\t", "EMPTY": ""}  # the first two as HFST writes them
-ESCAPE = re.compile(r"@_(SPACE|TAB|EMPTY|U\+[0-9A-F]{4})_@")
+STATE = re.compile(r"[0-9]{1,18}")
+ESCAPED = {" ": "SPACE", "\t": "TAB", "": "EMPTY"}
 
 
 def read(text: str) -> Moore:
-    lines = {n: re.split("[ \t]+", line.strip(" \t")) for n, line in enumerate(text.split("\n"), 1) if line.strip()}
-    for number, fields in lines.items():
-        if len(fields) > 5 or not all(field.isdecimal() for field in fields[: 2 if len(fields) > 2 else 1]):
-            raise Error(f"line {number} is neither a move (from, to, input, output, weight) nor a final state")
-        if len(fields) in (2, 5) and _weight(fields[-1]) is None:
-            raise Error(f'line {number} ends in "{fields[-1]}", which is not a weight')
-    moves = [fields for fields in lines.values() if len(fields) > 2]
-    fourth = [fields[3] for fields in moves if len(fields) > 3]
-    sizes = set(map(len, moves))
-    weighted = 5 not in sizes and None not in map(_weight, fourth) and (3 in sizes or any("." in f for f in fourth))
-    if weighted and fourth:
+    lines = [_fields(line, number) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    moves = [fields for fields in lines if len(fields) > 2]
+    has_outputs = not _fourth_is_weight(moves)
+    arcs = []
+    for source, target, symbol, *rest in moves:
+        output = rest.pop(0) if rest and has_outputs else symbol
+        arcs.append(Arc(int(source), int(target), symbol, output, float(rest[0]) if rest else 0))
+    finals = {int(fields[0]): float(fields[1]) if fields[1:] else 0 for fields in lines if len(fields) <= 2}
+    return machine_of(int(lines[0][0]), arcs, finals)
+
+
+def _fields(line: str, number: int) -> list[str]:
+    """Between tabs, foma writes spaces as they are."""
+    if line.strip() == "--":
+        raise Error(f"line {number} begins a second machine; keep one in a file")
+    fields = [field.strip(" ") or field[:1] for field in line.strip("\t").split("\t")]
+    if not (len(fields) in (4, 5) and all(fields) and all(map(STATE.fullmatch, fields[:2]))):
+        fields = re.split("[ \t]+", line.strip(" \t"))
+    if len(fields) == 5 and fields[4] == " ":
+        fields.pop()
+    if len(fields) > 5 or not all(map(STATE.fullmatch, fields[: 2 if len(fields) > 2 else 1])):
+        raise Error(f"line {number} is neither a move (from, to, input, output, weight) nor a final state")
+    if len(fields) in (2, 5) and weight_of(fields[-1]) is None:
+        raise Error(f'line {number} ends in "{fields[-1]}", which is not a weight')
+    return fields
+
+
+def _fourth_is_weight(moves: Sequence[Sequence[str]]) -> bool:
+    """An acceptor's moves have no output column, and leave out a weight of 0."""
+    sizes, fourth = set(map(len, moves)), [fields[3] for fields in moves if len(fields) > 3]
+    is_identity = all(fields[2:3] == fields[3:4] for fields in moves)
+    if not fourth or 5 in sizes or is_identity or None in map(weight_of, fourth):
+        return False
+    if 3 in sizes or any(re.search("[.eE]", field) or float(field) == math.inf for field in fourth):
         notify("the fourth column is read as weights, and dropped; for outputs, add a fifth column of 0")
-    mealy = not weighted and any(fields[2] != fields[3] for fields in moves if len(fields) > 3)
-    graph = Graph([int(next(iter(lines.values()))[0])])
-    for fields in lines.values():
-        if len(fields) > 2:
-            symbol = None if fields[2] in EMPTY_MOVE else _unescaped(fields[2])
-            output = _unescaped(fields[min(3, len(fields) - 1)]) if mealy else None
-            graph.add(int(fields[0]), symbol, int(fields[1]), output)
-        elif len(fields) == 1 or _weight(fields[1]) != math.inf:
-            graph.accepting.add(int(fields[0]))
-    return graph.automaton()
-
-
-def _weight(field: str) -> float | None:
-    try:
-        return float(field)
-    except ValueError:
-        return None
-
-
-def _unescaped(field: str) -> str:
-    return ESCAPE.sub(lambda m: NAMED[m[1]] if m[1] in NAMED else chr(int(m[1][2:], 16)), field)
+        return True
+    notify("the fourth column is read as the outputs of a Mealy machine; if it holds weights, write them as 2.0")
+    return False
 
 
 def _escaped(text: str) -> str:
-    names = {character: name for name, character in NAMED.items()}
-    special = r"^.|\s" if text in EMPTY_MOVE else r"\s|@(?=_)|^\Z"
-    return re.sub(special, lambda m: f"@_{names.get(m[0]) or f'U+{ord(m[0]):04X}'}_@", text)
+    special = r"^.|\s|@" if may_be_empty(text) else r"\s|@(?=_)|^@(?=.*@)|^\Z"
+    return re.sub(special, lambda m: f"@_{ESCAPED.get(m[0]) or f'U+{ord(m[0]):04X}'}_@", text)
 
 
 def write(automaton: Moore) -> str:

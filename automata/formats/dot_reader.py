@@ -1,34 +1,46 @@
 """DOT as AALpy, LearnLib, FlexFringe and people write it."""
 
-import html
 import re
 from dataclasses import replace
 
+from cachestate.automata.formats.dot_kinds import check_moves, check_no_comparison
+from cachestate.automata.formats.dot_labels import (
+    BREAK,
+    NUMBER,
+    shown,
+    state_output,
+    state_text,
+    symbols_of,
+    transductions,
+    unescaped,
+)
 from cachestate.automata.formats.dot_writer import KIND
-from cachestate.automata.formats.graphviz import Edge, Node, parse
+from cachestate.automata.formats.graphviz import Drawing, Edge, Node, parse
+from cachestate.automata.formats.symbols import EMPTY_MOVE, warn_of_empty_moves, warn_of_sets
+from cachestate.automata.formats.transducers import Arc, machine_of, weight_of
 from cachestate.automata.graph import Graph
 from cachestate.automata.moore import Moore, label_of
 from cachestate.automata.processes.hidden_markov import from_markov_chain
 from cachestate.automata.processes.operators import Operators
 from cachestate.base.errors import Error, notify
 
-EMPTY_MOVE = {"ε", "ϵ", "λ", "𝜀", "<eps>"}
-BREAK = re.compile(r"<br\b[^<>]*/>", re.IGNORECASE)
-MARKUP = re.compile(r"</?(?:b|i|u|sub|sup|font|table|tr|td)\b[^<>]*>", re.IGNORECASE)
-NUMBER = re.compile(r"-?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
-ESCAPE = re.compile(r"\\(.)|&#?\w+;", re.DOTALL)
+NUMBERED = re.compile(r"[^\W\d]*_?\d+")  # as the names of states are
 
 
 def read(text: str) -> Moore | Operators:
     drawing = parse(text)
     if drawing.attributes.get(KIND) == "weighted":
         raise Error("this is only a picture of a weighted automaton; give its .json")
+    bold = [node for node in drawing.nodes if "bold" in node.attributes["style"]]
+    if drawing.name == "FST" and len(bold) == 1:
+        return _read_openfst(drawing, bold[0])
     entered = {edge.target for edge in drawing.edges}
     labelled = {edge.source for edge in drawing.edges if edge.attributes["label"].strip()}
     arrows = [e for e in drawing.edges if e.source not in entered and _is_start_arrow(e, e.source in labelled)]
     markers = {arrow.source for arrow in arrows}
     moves = [edge for edge in drawing.edges if edge.source not in markers and "invis" not in edge.attributes["style"]]
     starts = [arrow.target for arrow in arrows] or [n for n in drawing.nodes if n.attributes["initial"] == "true"]
+    starts = starts or (bold if len(bold) == 1 else [])
     if not starts:
         raise Error("there is no start state; point to it with an arrow from a node with shape=point")
     states = list(dict.fromkeys([*starts, *(node for edge in moves for node in (edge.source, edge.target))]))
@@ -41,12 +53,28 @@ def read(text: str) -> Moore | Operators:
         return _with_emissions(graph, moves)
     if not graph.accepting and _is_markov_chain(states, moves):
         steps = [(edge.source, edge.target, float(edge.attributes["label"])) for edge in moves]
-        return from_markov_chain(starts[0], {state: _state_text(state) for state in states}, steps)
+        return from_markov_chain(starts[0], {state: state_text(state) for state in states}, steps)
     if any(marker.name == "I" for marker in markers) and re.search(r"flexfringe|fin: ?.*path:", text, re.DOTALL):
         _read_flexfringe(graph, states, moves)
     else:
+        check_moves(drawing, moves)
         _read_by_convention(graph, states, moves)
     return graph.automaton()
+
+
+def _read_openfst(drawing: Drawing, start: Node) -> Moore:
+    """As `fstdraw` writes it: `input:output/weight`, without the parts that an arc does not have."""
+
+    def weighed(text: str) -> tuple[str, float]:
+        rest, _, last = text.rpartition("/")
+        return (rest, weight) if rest and (weight := weight_of(last)) is not None else (text, 0)
+
+    labels = [weighed(unescaped(edge.attributes["label"])) for edge in drawing.edges]
+    has_outputs, arcs = all(re.fullmatch(".+:.+", text) for text, _ in labels), []
+    for edge, (text, weight) in zip(drawing.edges, labels):
+        cut = text.index(":", 1) if has_outputs else None
+        arcs.append(Arc(edge.source, edge.target, text[:cut], text[cut + 1 :] if cut else text, weight))
+    return machine_of(start, arcs, {node: weighed(state_text(node))[1] for node in drawing.nodes if _accepts(node)})
 
 
 def _is_start_arrow(edge: Edge, source_has_moves: bool) -> bool:
@@ -61,23 +89,13 @@ def _accepts(node: Node) -> bool:
     return int(rings) > 1 if rings.isdecimal() else node.attributes["shape"].lower().startswith("double")
 
 
-def _unescaped(label: str) -> str:
-    breaks = {"n": "\n", "l": "\n", "r": "\r"}
-    return ESCAPE.sub(lambda m: html.unescape(m[0]) if m[1] is None else breaks.get(m[1], m[1]), label)
-
-
-def _shown(label: str) -> str:
-    """The text that Graphviz draws. Its library does not say which labels are HTML, so a closing tag decides."""
-    return _unescaped(MARKUP.sub("", label) if "</" in label else label).strip() or label[:1]
-
-
 def _read_ours(graph: Graph, states: list[Node], moves: list[Edge], kind: str) -> None:
     for state in states:
-        _, bar, output = _unescaped(state.attributes["label"]).partition("|")
+        _, bar, output = unescaped(state.attributes["label"]).partition("|")
         if bar and kind == "moore":
             graph.outputs[state] = output
     for edge in moves:
-        graph.add(edge.source, _unescaped(edge.attributes["label"]), edge.target)
+        graph.add(edge.source, unescaped(edge.attributes["label"]), edge.target)
 
 
 def _with_emissions(graph: Graph, moves: list[Edge]) -> Moore:
@@ -88,7 +106,7 @@ def _with_emissions(graph: Graph, moves: list[Edge]) -> Moore:
             raise Error(f"the probability of the edge from {edge.source} to {edge.target} is not a number")
         label = graph.outputs.get(edge.source, label_of(edge.source in graph.accepting))
         row = emissions.setdefault(label, [0.0] * len(automaton.alphabet))
-        row[automaton.alphabet.index(_unescaped(edge.attributes["label"]))] = float(chance)
+        row[automaton.alphabet.index(unescaped(edge.attributes["label"]))] = float(chance)
     return replace(automaton, emissions=emissions or None)
 
 
@@ -96,7 +114,7 @@ def _is_markov_chain(states: list[Node], moves: list[Edge]) -> bool:
     """Its edges have only numbers, and not only whole ones, and no state has an output beside its name."""
     labels = [edge.attributes["label"].strip() for edge in moves]
     has_numbers = all(map(NUMBER.fullmatch, labels)) and any("." in label for label in labels)
-    return has_numbers and all(_state_output(state) is None for state in states)
+    return has_numbers and all(state_output(state) is None for state in states)
 
 
 def _read_flexfringe(graph: Graph, states: list[Node], moves: list[Edge]) -> None:
@@ -114,52 +132,41 @@ def _read_flexfringe(graph: Graph, states: list[Node], moves: list[Edge]) -> Non
     else:
         graph.outputs = {state: commonest.get(state, "unknown") for state in states}
     for edge in moves:
-        label = _shown(edge.attributes["label"])
+        check_no_comparison(label := shown(edge.attributes["label"]))
         for symbol in re.findall(r"([^\s\]]+)\s*\[[^\]]*\]", label) or label.split()[:1]:
             graph.add(edge.source, symbol, edge.target)
 
 
 def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> None:
-    outputs = {state: output for state in states if (output := _state_output(state)) is not None}
-    labels = [_shown(edge.attributes["label"]) for edge in moves]
+    outputs = {state: output for state in states if (output := state_output(state)) is not None}
+    labels = [shown(edge.attributes["label"]) for edge in moves]
     with_output = [bool(BREAK.search(label) or re.search(r"\S\s*/", label)) for label in labels]
     records = any("record" in state.attributes["shape"].lower() for state in outputs)
     mealy = any(with_output) and not records and (all(with_output) or not (graph.accepting or outputs))
     if not mealy and (len(outputs) == len(states) or not graph.accepting):
         graph.outputs = dict(outputs.items())
     if not (mealy or graph.outputs or graph.accepting):
-        notify("no state accepts (shape=doublecircle) and none has an output, so this is read as the empty language")
+        graph.outputs = dict(_bare_outputs(states).items())
+    elif outputs and not graph.outputs:
+        notify(f'the text "{state_text(next(iter(outputs)))}" is read as the name of a state, and not as an output')
     if mealy and graph.accepting:
         notify("the edges read input/output, so this is a Mealy machine, and its double circles are dropped")
     for edge, label in zip(moves, labels):
-        for symbol, output in _transductions(label) if mealy else [(symbol, None) for symbol in _symbols(label)]:
+        for symbol, output in transductions(label) if mealy else [(symbol, None) for symbol in symbols_of(label)]:
             graph.add(edge.source, None if symbol in EMPTY_MOVE else symbol, edge.target, output)
+    symbols = sorted({symbol for _, symbol in graph.moves if symbol is not None})
+    warn_of_empty_moves(symbols, "for that, write ε")
+    warn_of_sets(symbols)
 
 
-def _state_text(state: Node) -> str:
-    label = state.attributes["label"]
-    return _shown(state.name if label in ("", r"\N") else label)
-
-
-def _state_output(state: Node) -> str | None:
-    """From `name|output`, `{ name | output }` or `name / output`, in the label or else in the name."""
-    label = BREAK.sub("\n", _state_text(state))
-    found = re.fullmatch(r"\{[^|]*\|(.*)\}|[^|]*\|(.*)|[^/]*/(.*)", label, re.DOTALL)
-    return found and found[found.lastindex or 0].strip()
-
-
-def _transductions(label: str) -> list[tuple[str, str | None]]:
-    if BREAK.search(label):  # LearnLib: inputs joined by bars, a line break, the output
-        inputs, output = BREAK.split(label, 1)
-        return [(symbol.strip(), output.strip()) for symbol in inputs.split("|")]
-    parts = [line.partition("/") for line in label.splitlines() if line.strip()]
-    return [(symbol.strip(), output.strip() if slash else None) for symbol, slash, output in parts]
-
-
-def _symbols(label: str) -> list[str]:
-    """Split at line breaks, and at commas outside brackets. A bracket that is never closed is a symbol."""
-    pieces = re.findall(
-        r"(?:\((?:[^()]|\([^()]*\))*[^(),]\)|\[[^\[\]]*[^\[\],]\]|\{[^{}]*[^{},]\}|<[^<>]*[^<>,]>|[^,\r\n])+", label
-    )
-    symbols = [piece.strip() for piece in pieces if piece.strip()] or [label]
-    return re.split(r"\s*,\s*", label) if re.fullmatch(r"[^\w\s](\s*,\s*[^\w\s,])+", label) else symbols
+def _bare_outputs(states: list[Node]) -> dict[Node, str]:
+    """AALpy also reads Moore machines whose states show only their outputs."""
+    texts = {state: state_text(state) for state in states}
+    is_named = all(text == state.name or NUMBERED.fullmatch(text) for state, text in texts.items())
+    if is_named and len(set(texts.values())) == len(texts):
+        notify(
+            "no state accepts (shape=doublecircle) or has an output (name|output), so this is read as the empty language"
+        )
+        return {}
+    notify("no state accepts (shape=doublecircle), so the text on each is read as its output")
+    return texts

@@ -5,7 +5,9 @@ import re
 import pydot
 
 from cachestate.automata.moore import ACCEPT, Moore
+from cachestate.base.errors import LimitError
 
+MAX_LABEL_BYTES = 16_000  # Graphviz reads no longer string
 START = "__start0"
 KIND = "cachestate"  # a graph attribute that tells our reader to take every label as it stands
 
@@ -13,7 +15,11 @@ KIND = "cachestate"  # a graph attribute that tells our reader to take every lab
 def escape(text: str) -> str:
     """Text that Graphviz draws as it is."""
     text = re.sub(r"&(?=#?\w+;)", "&amp;", text)
-    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\r", "\\r")
+    text = text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\r", "\\r")
+    text = re.sub("[\0-\x08\x0b-\x1f]", lambda found: f"\\u{ord(found[0]):04x}", text)  # which no SVG could hold
+    if len(text.encode()) > MAX_LABEL_BYTES:
+        raise LimitError(f"a symbol or label in DOT holds up to {MAX_LABEL_BYTES:,} bytes; write .json instead")
+    return text
 
 
 def label_attribute(text: str) -> dict[str, str]:

@@ -13,7 +13,7 @@ from pygraphviz import graphviz as gv
 
 from cachestate.base.errors import Error
 
-ATTRIBUTES = ("label", "shape", "style", "peripheries", "initial", "probability")
+ATTRIBUTES = ("label", "shape", "style", "peripheries", "initial", "probability", "dir")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,7 @@ class Edge:
 
 @dataclass(frozen=True)
 class Drawing:
+    name: str
     attributes: dict[str, str]
     nodes: list[Node]
     edges: list[Edge]
@@ -54,6 +55,8 @@ def captured_messages() -> Iterator[IO[bytes]]:
 
 
 def parse(text: str) -> Drawing:
+    if "\0" in text:
+        raise Error("not valid DOT: it holds a NUL character")
     with captured_messages() as messages:
         try:
             graph = pygraphviz.AGraph(strict=False, directed=True).from_string(text)
@@ -71,7 +74,15 @@ def parse(text: str) -> Drawing:
         for node in handles
         for edge in _each(graph.handle, gv.agfstout(graph.handle, node), gv.agnxtout)
     ]
-    return Drawing(dict(graph.graph_attr), list(nodes.values()), edges)
+    name = (gv.agnameof(graph.handle) or b"").decode()
+    return Drawing(
+        name, dict(graph.graph_attr), list(nodes.values()), [drawn for edge in edges for drawn in _as_drawn(edge)]
+    )
+
+
+def _as_drawn(edge: Edge) -> list[Edge]:
+    turned = Edge(edge.target, edge.source, edge.attributes)
+    return {"back": [turned], "both": [edge, turned]}.get(edge.attributes["dir"], [edge])
 
 
 def _each(graph: Any, item: Any, following: Callable) -> Iterator[Any]:

@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element, ParseError, SubElement, indent, tostr
 
 from defusedxml import DefusedXmlException, ElementTree
 
+from cachestate.automata.formats.symbols import warn_of_empty_moves
 from cachestate.automata.graph import Graph
 from cachestate.automata.moore import ACCEPT, Moore
 from cachestate.base.errors import Error, LimitError, notify
@@ -20,11 +21,13 @@ def read(text: str) -> Moore:
         root = ElementTree.fromstring(text.lstrip())
     except DefusedXmlException as error:
         raise Error("the file defines XML entities, which are not read") from error
-    except ParseError as error:
+    except (ParseError, ValueError, LookupError) as error:  # the last two for its declared encoding
         raise Error(f"not valid XML: {error}") from error
-    if root.get("type") or root.find("structure") is not None:
+    if root.find("structure") is not None or (root.get("type") and root.find("type") is None):
         raise Error("this is JFLAP 8's own format; save it from JFLAP 7")
     kind = (root.findtext("type") or "").strip()
+    if kind == "re":
+        raise Error('type "re" is a regular expression; give it as regex:PATTERN, with | for its + and () for its !')
     if kind not in ("fa", "moore", "mealy"):
         raise Error(
             f'type "{kind}" is {OTHER_TYPES.get(kind, "not a finite automaton")}; only fa, moore and mealy are read'
@@ -39,20 +42,32 @@ def read(text: str) -> Moore:
         if state.find("final") is not None:
             graph.accepting.add(name)
         if kind == "moore":
-            graph.outputs[name] = state.findtext("output") or ""
+            graph.outputs[name] = _needed(state, "output", f"state {name}")
     for place, move in enumerate(root.iter("transition")):
         ends = [(move.findtext(tag) or "").strip() for tag in ("from", "to")]
         if not all(end in names for end in ends):
             raise Error(f"a transition goes from id {ends[0]!r} to id {ends[1]!r}, and one of those is no state")
-        source, target, reads = names[ends[0]], names[ends[1]], move.findtext("read") or ""
+        source, target = names[ends[0]], names[ends[1]]
+        reads = _needed(move, "read", f"a transition from state {source}")
+        output = _needed(move, "transout", f"a transition from state {source}") if kind == "mealy" else None
+        if WHOLE not in root.attrib:
+            warn_of_empty_moves([reads.strip()], "for that, leave the transition blank")
         steps = [[reads]] if reads and WHOLE in root.attrib else _steps(reads, source)
         if len(steps) > 1 and kind != "fa":
             raise Error(f'state {source} reads "{reads}", several symbols at once, in a machine with outputs')
         path = [source, *((place, step) for step in range(1, len(steps))), target]
         for before, symbols, after in zip(path, steps, path[1:]):
             for symbol in symbols:
-                graph.add(before, symbol or None, after, move.findtext("transout", "") if kind == "mealy" else None)
+                graph.add(before, symbol or None, after, output)
+    if kind != "fa" and graph.accepting:
+        notify("this machine has outputs, so which states are final is dropped")
     return graph.automaton()
+
+
+def _needed(element: Element, tag: str, owner: str) -> str:
+    if (text := element.findtext(tag)) is None:
+        raise Error(f"{owner} has no <{tag}>")
+    return text
 
 
 def _steps(reads: str, source: str) -> list[list[str]]:

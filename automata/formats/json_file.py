@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any
 
-from cachestate.automata.moore import ACCEPT, DEAD, REJECT, SINK_NAME, Moore, label_of
+from cachestate.automata.formats.symbols import warn_of_empty_moves
+from cachestate.automata.moore import ACCEPT, DEAD, REJECT, SINK_NAME, Moore, check_size, label_of
 from cachestate.automata.processes.operators import Operators
 from cachestate.base.errors import Error, first_line
 
@@ -25,8 +26,12 @@ def parse(text: str) -> Any:
 
 def read(text: str) -> Moore | Operators:
     fields = parse(text)
+    if isinstance(fields, dict) and {"nodes", "edges", "types"} <= fields.keys():
+        raise Error("this is FlexFringe's JSON: give its DOT")
     if not isinstance(fields, dict) or not (fields.get("format") == WEIGHTED_FORMAT or "matrices" in fields):
-        return from_dict(fields)
+        automaton = from_dict(fields)
+        warn_of_empty_moves(automaton.alphabet if "format" not in fields else (), "this format has none")
+        return automaton
     _check_keys(fields, WEIGHTED_KEYS)
     _check_strings("alphabet", fields["alphabet"])
     return Operators(*(fields[key] for key in WEIGHTED_KEYS))
@@ -54,6 +59,7 @@ def to_dict(automaton: Moore) -> dict[str, Any]:
 def from_dict(fields: Any) -> Moore:
     _check_shape(fields)
     alphabet, names = fields["alphabet"], fields.get("names")
+    check_size(len(fields["delta"]), len(alphabet))
     delta = [list(map(_state, row)) for row in fields["delta"]]
     labels = [None if label is None else label_of(label) for label in fields["labels"]]
     if any(None in row for row in delta):

@@ -9,6 +9,7 @@ from cachestate.automata.moore import ACCEPT, Moore, spell
 from cachestate.automata.processes.operators import Operators
 
 MAX_LISTED = 8  # symbols on one arrow
+MAX_LINE = 200  # characters
 FAINT = 0.005  # a weight that would be written as 0.00 gets no arrow
 
 Ends = tuple[int, int]  # moves between the same two states share one arrow
@@ -28,7 +29,13 @@ class Sketch:
 
 
 def sketch_of(machine: Moore | Operators) -> Sketch:
-    return _of_automaton(machine) if isinstance(machine, Moore) else _of_weighted(machine)
+    whole = _of_automaton(machine) if isinstance(machine, Moore) else _of_weighted(machine)
+    states = {number: State(_cut(state.lines), state.shape) for number, state in whole.states.items()}
+    return Sketch(states, {ends: _cut(lines) for ends, lines in whole.arrows.items()}, whole.start)
+
+
+def _cut(lines: list[str]) -> list[str]:
+    return [line if len(line) <= MAX_LINE else line[:MAX_LINE] + "..." for line in lines]
 
 
 def _of_automaton(automaton: Moore) -> Sketch:

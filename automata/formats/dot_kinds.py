@@ -1,0 +1,70 @@
+"""Drawings that look like finite automata over plain symbols, and are not. Each is refused by its name."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from cachestate.automata.formats.dot_labels import BREAK, NUMBER, shown
+from cachestate.automata.formats.graphviz import Drawing, Edge
+from cachestate.base.errors import Error, notify
+
+ONLY_PLAIN = "only finite automata over plain symbols are read"
+STACK = re.compile(r"/\s*(push|pop)\(.*\)$|/\s*\(['\"].*\)$")  # AALpy's two kinds
+REWRITING = re.compile(r"\S\s*(→|->|\\to\b|\\rightarrow)\s*\S|\S\s*,\s*\S+\s*;\s*\S")
+CONNECTIVE = re.compile(r"[\w)](\s+[&|]\s+|\s*(&&|\|\||[∧∨])\s*|[&|](?=[!~¬]))[\w(!~¬]|^[!~¬]\(")
+COMPARISON = re.compile(r"\w\s*([<>]=?|[=!]=|[≤≥])\s*-?\.?\d")
+BIT_COLUMNS = re.compile(r"[01X]([ ,\n]+[01X])*")
+INFINITE_WORDS = re.compile(r"B(ü|u|ue)chi|Rabin|Streett|\b(Inf|Fin)\(")
+WITH_CHANCE = re.compile(rf"([^/]+)(/.*)?:\s*({NUMBER.pattern})")
+ROUNDED = 0.06  # AALpy writes probabilities with two decimals
+
+
+def check_moves(drawing: Drawing, moves: Sequence[Edge]) -> None:
+    labels = [shown(edge.attributes["label"]) for edge in moves]
+    if INFINITE_WORDS.search(drawing.attributes.get("label", "")):
+        raise Error(f"this is an automaton on infinite words; {ONLY_PLAIN}")
+    _check_no_chances(moves, labels)
+    for label in labels:
+        if STACK.search(label):
+            raise Error(f'"{label}" uses a stack, so this is a pushdown automaton; {ONLY_PLAIN}')
+    _check_no_guards(drawing, [BREAK.split(label)[0].partition("/")[0].strip() for label in labels])
+
+
+def check_no_comparison(label: str) -> None:
+    if COMPARISON.search(label):
+        raise Error(f'"{" ".join(label.split())}" has a guard on a number; {ONLY_PLAIN}')
+
+
+def _check_no_chances(moves: Sequence[Edge], labels: Sequence[str]) -> None:
+    """AALpy writes `input:probability` for a decision process, and `input/output:probability` for a Mealy machine."""
+    sums: dict[tuple[object, str], float] = defaultdict(float)
+    for edge, label in zip(moves, labels):
+        if (found := WITH_CHANCE.fullmatch(label)) is None:
+            return
+        sums[edge.source, found[1]] += float(found[3])
+    if not sums:
+        return
+    if all(0 <= total <= 1 + ROUNDED for total in sums.values()) and (
+        any("." in label for label in labels) or min(sums.values()) >= 1
+    ):
+        kind = "stochastic Mealy machine" if "/" in labels[0] else "Markov decision process"
+        raise Error(f'"{labels[0]}" ends in a probability, so this is a {kind}; {ONLY_PLAIN}, and Markov chains')
+    notify(f'the number in "{labels[0]}" is read as text, and not as a weight')
+
+
+def _check_no_guards(drawing: Drawing, inputs: Sequence[str]) -> None:
+    is_mona, known = drawing.name == "MONA_DFA", set(inputs)
+    negated = [text for text in inputs if re.fullmatch(r"[!~¬]\s*\w+", text)]
+    constants = [text for text in inputs if text.lower() in ("true", "⊤")]
+    for text in inputs:
+        check_no_comparison(text)
+        if REWRITING.search(text):
+            raise Error(f'"{text}" is a move of a pushdown automaton or a Turing machine; for an output, write a/x')
+        if BIT_COLUMNS.fullmatch(text) and "X" in text and (is_mona or "\n" in text):
+            raise Error(f"the moves read columns of bits, as MONA draws them; {ONLY_PLAIN}")
+    guards = [text for text in inputs if CONNECTIVE.search(text)]
+    guards += [text for text in negated if is_mona or constants or text[1:].strip() in known]
+    if guards := guards + constants * is_mona:
+        raise Error(f'"{guards[0]}" is a guard, a formula over propositions; {ONLY_PLAIN}')
+    if doubtful := negated + constants:
+        notify(f'"{doubtful[0]}" is read as a symbol, and not as a guard')

@@ -1,0 +1,78 @@
+"""The weighted transducers of OpenFst, HFST and foma, as far as they are automata or Mealy machines."""
+
+import math
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from cachestate.automata.formats.symbols import warn_of_empty_moves
+from cachestate.automata.graph import Graph
+from cachestate.automata.moore import Moore
+from cachestate.base.errors import Error, notify
+
+EMPTY_MOVE = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}
+NAMED = {"SPACE": " ", "TAB": "\t", "COLON": ":", "EMPTY": ""}  # all but the last as HFST writes them
+ESCAPE = re.compile(r"@_(SPACE|TAB|COLON|EMPTY|U\+(?:10|0?[0-9A-F])?[0-9A-F]{4})_@")
+FLAG = re.compile(r"@[PNRDCUE]\.[^@]+@")
+SPECIAL = re.compile(r"@[^@]+@")
+
+
+@dataclass(frozen=True)
+class Arc:
+    source: Hashable
+    target: Hashable
+    input: str
+    output: str
+    weight: float
+
+
+def weight_of(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+def machine_of(start: Hashable, arcs: Sequence[Arc], finals: Mapping[Hashable, float]) -> Moore:
+    """An infinite weight means that there is no such arc, or that the state is not final."""
+    for text in (text for arc in arcs for text in (arc.input, arc.output)):
+        _check_plain(text)
+    if any(0 < abs(weight) < math.inf for weight in (*finals.values(), *(arc.weight for arc in arcs))):
+        notify("the weights are dropped")
+    inputs = sorted({arc.input for arc in arcs} - EMPTY_MOVE)
+    warn_of_empty_moves(inputs, "for that, write <eps>")
+
+    arcs = [arc for arc in arcs if arc.weight != math.inf]
+    is_mealy = any(_text(arc.input) != _text(arc.output) for arc in arcs)
+    accepting = {state for state, weight in finals.items() if weight != math.inf}
+    graph = Graph([start], accepting, alphabet=sorted({_unescaped(symbol) for symbol in inputs}))
+    for arc in arcs:
+        graph.add(arc.source, _text(arc.input), arc.target, (_text(arc.output) or "") if is_mealy else None)
+
+    states = {start, *(arc.target for arc in arcs)}
+    if is_mealy and accepting and not states <= accepting:
+        notify("inputs and outputs differ, so this is a Mealy machine, and which states are final is dropped")
+    if not is_mealy and not accepting:
+        notify("no state is final, so this is read as the empty language")
+    has_zero_everywhere = all((state, "0") in graph.moves for state in states)
+    if "0" in inputs and all(map(str.isdecimal, inputs)) and not has_zero_everywhere:
+        notify('"0" is read as a symbol, but in OpenFst\'s files without symbol tables it is the empty move, <eps>')
+    return graph.automaton()
+
+
+def _check_plain(text: str) -> None:
+    if FLAG.fullmatch(text):
+        raise Error(f"{text} is a flag diacritic, which is not read; foma's `eliminate flags` removes them")
+    if SPECIAL.fullmatch(text) and text not in EMPTY_MOVE and not ESCAPE.match(text):
+        meaning = (
+            "stands for any other symbol" if re.search("IDENTITY|UNKNOWN|DEFAULT", text) else "is a special symbol"
+        )
+        raise Error(f"{text} {meaning}, which is not read; write the moves on plain symbols")
+
+
+def _text(field: str) -> str | None:
+    return None if field in EMPTY_MOVE else _unescaped(field)
+
+
+def _unescaped(field: str) -> str:
+    return ESCAPE.sub(lambda m: NAMED[m[1]] if m[1] in NAMED else chr(int(m[1][2:], 16)), field)
