@@ -1,9 +1,11 @@
 """Files are read with one clear error, and written whole or not at all."""
 
 import os
+import re
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from cachestate.base.errors import Error, LimitError
@@ -33,35 +35,54 @@ def naming(source: PathLike) -> Iterator[None]:
         raise type(error)(f"{source}: {error}") from error
 
 
+def is_stream(path: PathLike) -> bool:
+    """A pipe, a device, or a name for an open file. It is written to, and never replaced."""
+    is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return is_special or re.fullmatch(r"/dev/(stdout|stderr|fd/\d+)", os.fspath(path)) is not None
+
+
 @contextmanager
-def _draft(path: PathLike) -> Iterator[Path]:
-    if Path(path).is_dir():
-        raise Error(f"{path}: cannot be written (it is a folder)")
-    draft = Path(path).resolve().with_name(f".cachestate-{secrets.token_hex(6)}")
+def _writing(path: PathLike) -> Iterator[None]:
     try:
-        draft.touch()
-        try:
-            yield draft
-        finally:
-            draft.unlink(missing_ok=True)
+        if Path(path).is_dir():
+            raise Error(f"{path}: cannot be written (it is a folder)")
+        if Path(path).exists() and not os.access(path, os.W_OK):
+            raise Error(f"{path}: cannot be written (it is read-only)")
+        yield
     except OSError as error:
         raise Error(f"{path}: cannot be written ({error.strerror})") from error
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """A draft to write to, which takes the place of `path` if the block ends well."""
-    with _draft(path) as draft:
+def _draft(target: str) -> Iterator[Path]:
+    """An empty file beside the target, with its mode."""
+    draft = Path(target).with_name(f".cachestate-{secrets.token_hex(6)}")
+    try:
+        draft.touch()
+        if os.path.exists(target):
+            shutil.copymode(target, draft)
         yield draft
-        draft.replace(Path(path).resolve())
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
-def write_whole(path: PathLike, content: str | bytes) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+def write_whole(path: PathLike, content: str | bytes | memoryview) -> None:
+    content = content.encode() if isinstance(content, str) else content
+    with _writing(path):
+        if is_stream(path):
+            with open(path, "ab") as file:
+                file.write(content)
+            return
+        with _draft(target := os.path.realpath(path)) as draft:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # where a full disk may first show
+            draft.replace(target)
 
 
 def check_writable(path: PathLike) -> None:
     """Fail before a long job, not after it."""
-    with _draft(path):
+    with _writing(path), nullcontext() if is_stream(path) else _draft(os.path.realpath(path)):
         pass

@@ -7,7 +7,7 @@ literal number are all different; so whole numbers are handed to an `inner` func
 
 import gc
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numba
 from numba.core import event
@@ -21,13 +21,20 @@ Function = TypeVar("Function", bound=Callable)
 _SETTINGS = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 
 
+def _kept(function: Function, **settings: Any) -> Function:
+    try:
+        return numba.njit(cache=True, nogil=True, **settings)(function)
+    except RuntimeError:  # numba can write neither beside the code nor in the user's home
+        return numba.njit(nogil=True, **settings)(function)
+
+
 def compiled(function: Function) -> Function:
-    return numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    return _kept(function, error_model="numpy", no_cfunc_wrapper=True)
 
 
 def in_place(function: Function) -> Function:
     """For loops that only fill the arrays that they are given, and so are spared numba's reference counting."""
-    return numba.njit(cache=True, nogil=True, _nrt=False, **_SETTINGS)(function)
+    return _kept(function, _nrt=False, **_SETTINGS)
 
 
 def inner(function: Callable) -> Callable:

@@ -8,12 +8,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
 from cachestate.base.compiling import announcing
-from cachestate.base.errors import Error, Notice
+from cachestate.base.errors import Error, Notice, first_line
 from cachestate.commands import BAD_INPUT, COMMANDS
 from cachestate.commands.flags import with_values_joined
 
@@ -39,6 +40,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if sys.stdout is None:
+        return _fail("standard output is closed; to discard it, send it to /dev/null", BAD_INPUT)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -54,10 +57,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted", INTERRUPTED)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
+    except OSError as error:
+        return _fail(": ".join(map(str, filter(None, [error.filename, error.strerror or error]))), BAD_INPUT)
+    except Exception as error:  # Python's own exit code, 1, would say that model and automaton differ
+        if sys.flags.dev_mode:
+            raise
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        return _fail(f"a fault in cachestate ({cause}); PYTHONDEVMODE=1 shows where, for a report", BAD_INPUT)
     for message in dict.fromkeys(str(warning.message) for warning in caught if warning.category is Notice):
-        print(f"warning: {message}", file=sys.stderr)
+        _say("warning", message)
     return code
 
 
@@ -65,13 +74,26 @@ def program(*command: str) -> int:
     """`main`, in a process of its own."""
     gc.set_threshold(YOUNG_OBJECTS)
     atexit.register(gc.freeze)  # or Python would spend half a second on looking for garbage as it ends
-    return main([*command, *sys.argv[1:]])
+    if sys.stderr is None:
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    code = main([*command, *sys.argv[1:]])
+    for stream in filter(None, [sys.stdout, sys.stderr]):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it ends, and change the exit code
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    return code
 
 
 def extract_main() -> int:
     return program("extract")
 
 
+def _say(kind: str, message: str) -> None:
+    with suppress(OSError):
+        print(f"{kind}:", "".join(c if c.isprintable() else repr(c)[1:-1] for c in message), file=sys.stderr)
+
+
 def _fail(message: str, code: int) -> int:
-    print("error:", "".join(c if c.isprintable() else repr(c)[1:-1] for c in message), file=sys.stderr)
+    _say("error", message)
     return code

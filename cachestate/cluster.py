@@ -37,11 +37,16 @@ def crew_for(scheduler: str | None) -> Iterator[Crew]:
         yield Alone()
         return
     with connected(scheduler) as client:
-        with suppress(TimeoutError):
-            client.wait_for_workers(1, timeout=CONNECT_SECONDS)
-        if not (hands := sum(client.nthreads().values())):
-            raise Error(f"--scheduler {scheduler} has no workers; start some with `dask worker {scheduler}`")
-        yield Workers(client, hands)
+        yield Workers(client, count_hands(client, scheduler))
+
+
+def count_hands(client: Any, scheduler: str) -> int:
+    """The threads of its workers, of which there must be some."""
+    with suppress(TimeoutError):
+        client.wait_for_workers(1, timeout=CONNECT_SECONDS)
+    if not (hands := sum(client.nthreads().values())):
+        raise Error(f"--scheduler {scheduler} has no workers; start some with `dask worker {scheduler}`")
+    return hands
 
 
 class Workers:

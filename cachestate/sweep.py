@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,13 +12,13 @@ from typing import Any
 
 from cachestate.automata.interop import optional
 from cachestate.automata.moore import spell
-from cachestate.base.errors import Error, first_line, notify
-from cachestate.base.files import PathLike
+from cachestate.base.errors import first_line, notify
+from cachestate.base.files import PathLike, is_stream
 from cachestate.base.interrupts import deferred_interrupt
 from cachestate.base.progress import progress_bar
-from cachestate.cluster import connected
+from cachestate.cluster import connected, count_hands
 from cachestate.question.options import WAYS_TO_DRAW, Options
-from cachestate.table import COLUMNS, NUMBERS, Row, read_table, write_table
+from cachestate.table import COLUMNS, NUMBERS, Row, add_row, read_table, write_table
 
 
 def run_sweep(
@@ -33,10 +32,7 @@ def run_sweep(
         chosen["config"] = _located(options.config)
     if options.words not in WAYS_TO_DRAW:
         chosen["words"] = _located(options.words)
-    rows = {row["model"]: row for row in read_table(out)}
-    if any(row["settings"] != mark for row in rows.values()):
-        raise Error(f"{out}: its rows were made with other options; choose another --out")
-    order = list(dict.fromkeys([*(name for name in rows if name not in set(models)), *models]))
+    rows = {row["model"]: row for row in read_table(out, mark)}
     waiting = {name: _located(name) for name in models if name not in rows or rows[name]["error"]}
     if scheduler is None and workers is None and not find_spec("distributed"):
         notify("Dask is not installed (the extra `sweep`), so the checkpoints were taken one after another")
@@ -47,7 +43,10 @@ def run_sweep(
         found = _on_dask(waiting, chosen, scheduler, workers)
     for name, row in progress_bar("sweep", len(waiting), "model", options.progress, iterable=found):
         rows[name] = dict.fromkeys(COLUMNS, "") | row | {"model": name, "settings": mark}
-        write_table((rows[name] for name in order if name in rows), out)
+        if not is_stream(out):
+            add_row(rows[name], out, models)
+    if is_stream(out):  # which cannot be written again
+        write_table((rows[name] for name in dict.fromkeys(models)), COLUMNS, out)
     return [rows[name] for name in dict.fromkeys(models)]
 
 
@@ -67,9 +66,8 @@ def extract_row(model: str, options: Mapping[str, Any]) -> Row:
         report = result.report
     except Exception as error:  # whatever one checkpoint does, it costs only its own row
         return {"error": first_line(Exception(str(error).removeprefix(f"{model}: ") or type(error).__name__))}
-    row = {
-        key: "" if report[key] is None else str(report[key]).lower() for key in (*NUMBERS, "engine", "fits", "unique")
-    }
+    keys = *NUMBERS, "engine", "fits", "unique", "stopped"
+    row = {key: "" if report[key] is None else str(report[key]).lower() for key in keys}
     return row | {"counterexample": "" if result.counterexample is None else spell(result.counterexample)}
 
 
@@ -78,14 +76,17 @@ def _on_dask(
 ) -> Iterator[tuple[str, Row]]:
     """Dask runs a lost worker's task again elsewhere, and gives up on one that keeps killing workers."""
     dask = optional("distributed", "dask[distributed]")
+    cores = optional("dask.system", "dask[distributed]").CPU_COUNT  # those that this process may use
     with ExitStack() as stack:
         cluster = scheduler or stack.enter_context(
             dask.LocalCluster(
-                n_workers=min(workers or os.cpu_count() or 1, len(models)), threads_per_worker=1, memory_limit=0,
+                n_workers=min(workers or cores, len(models)), threads_per_worker=1, memory_limit=0,
                 host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.CRITICAL,
             )
         )  # fmt: skip
         client = stack.enter_context(connected(cluster))
+        if scheduler:
+            count_hands(client, scheduler)
         names = {client.submit(extract_row, place, options, pure=False): name for name, place in models.items()}
         for future in dask.as_completed(names, loop=client.loop):
             try:

@@ -2,30 +2,51 @@
 
 import csv
 import io
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from filelock import FileLock
+
 from cachestate.base.errors import Error, first_line
-from cachestate.base.files import PathLike, naming, read_text, write_whole
+from cachestate.base.files import PathLike, is_stream, naming, read_text, write_whole
 
 Row = dict[str, str]
 NUMBERS = ("states", "exact_length", "covered_length", "certified_length")
-COLUMNS = ("model", *NUMBERS, "engine", "fits", "unique", "counterexample", "error", "settings")
+FIRST_COLUMNS = ("model", *NUMBERS, "engine", "fits", "unique", "counterexample", "error", "settings")  # of version 1
+COLUMNS = (*FIRST_COLUMNS, "stopped")
 NOT_TEXT = re.compile(r"['=+\-@\s]|[\d.,:/eE%+\- ]*\d[\d.,:/%]*$")
 
 
-def write_table(rows: Iterable[Row], path: PathLike) -> None:
-    writer = csv.DictWriter(text := io.StringIO(), COLUMNS)
+def add_row(row: Row, path: PathLike, models: Sequence[str]) -> None:
+    """Another sweep may be adding its own meanwhile. The rows of `models` come last, in that order.
+
+    A table of version 1 keeps its columns.
+    """
+    try:
+        with FileLock(f"{os.path.realpath(path)}.lock"):
+            rows = {own["model"]: own for own in read_table(path, row["settings"])}
+            columns = FIRST_COLUMNS if any("stopped" not in own for own in rows.values()) else COLUMNS
+            rows[row["model"]] = {column: row.get(column, "") for column in columns}
+            asked = dict.fromkeys(models)
+            order = [*(name for name in rows if name not in asked), *asked]
+            write_table((rows[name] for name in order if name in rows), columns, path)
+    except OSError as error:
+        raise Error(f"{path}: cannot be locked ({error.strerror})") from error
+
+
+def write_table(rows: Iterable[Row], columns: Sequence[str], path: PathLike) -> None:
+    writer = csv.DictWriter(text := io.StringIO(), columns)
     writer.writeheader()
     for row in rows:
         writer.writerow({key: f"'{v}" if key not in NUMBERS and NOT_TEXT.match(v) else v for key, v in row.items()})
     write_whole(path, text.getvalue())
 
 
-def read_table(path: PathLike) -> list[Row]:
+def read_table(path: PathLike, settings: str) -> list[Row]:
     """No rows if the file is not there yet."""
-    if not Path(path).exists():
+    if not Path(path).exists() or is_stream(path):
         return []
     with naming(path):
         try:
@@ -33,6 +54,10 @@ def read_table(path: PathLike) -> list[Row]:
             rows = list(reader)
         except csv.Error as error:
             raise Error(f"not valid CSV ({first_line(error)})") from error
-        if reader.fieldnames and (sorted(reader.fieldnames) != sorted(COLUMNS) or any(None in row for row in rows)):
+        is_ours = sorted(reader.fieldnames or COLUMNS) in (sorted(COLUMNS), sorted(FIRST_COLUMNS))
+        if not is_ours or any(None in row for row in rows):
             raise Error("this is not a table as `cachestate sweep` wrote it; choose another --out")
-    return [{key: value.removeprefix("'") for key, value in row.items()} for row in rows if row["model"]]
+        rows = [{key: value.removeprefix("'") for key, value in row.items()} for row in rows if row["model"]]
+        if any(row["settings"] != settings for row in rows):
+            raise Error("its rows were made with other options; choose another --out")
+    return rows

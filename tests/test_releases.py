@@ -50,12 +50,13 @@ def test_an_interrupted_training_run_resumes(run):
     assert all(torch.allclose(ours[name], theirs[name], atol=1e-4) for name in theirs if not name.endswith("b_K"))
 
 
-def test_a_sweep_goes_on_from_its_table(run):
-    shutil.copy(DATA / "sweep-v1.csv", "t.csv")
+@pytest.mark.parametrize("table", ["sweep-v1.csv", "sweep-v2.csv"])
+def test_a_sweep_goes_on_from_its_table(run, table):
+    shutil.copy(DATA / table, "t.csv")
     shutil.copy(DATA / "model-v1.pt", "new.pt")
     assert run("sweep", "model-v1.pt", "new.pt", "--out", "t.csv", "--workers", 0, "--max-length", 3)[0] == 0
     header, old, new = Path("t.csv").read_text().splitlines()
-    assert [header, old] == (DATA / "sweep-v1.csv").read_text().splitlines() and new == old.replace("model-v1", "new")
+    assert [header, old] == (DATA / table).read_text().splitlines() and new == old.replace("model-v1", "new")
 
 
 def test_a_verdict_is_made_and_hashed_as_it_was():

@@ -1,9 +1,12 @@
 import csv
 from pathlib import Path
 
+from distributed import LocalCluster
 from makers import untrained
 
+import cachestate as cs
 from cachestate import sweep
+from cachestate.question.options import Options
 
 NAMES = ["=cmd.pt", "b.pt", "007", "broken.pt"]
 
@@ -56,3 +59,42 @@ def test_a_training_run_shows_when_the_automaton_appears(run):
     first, _, last = rows("t.csv")
     assert int(first["exact_length"]) < 6 and (last["states"], last["exact_length"]) == ("2", "6")
     assert "exact to length" in Path("t.svg").read_text()
+
+
+def test_two_sweeps_on_one_table_lose_nothing(run, monkeypatch):
+    checkpoints()
+    extract_row = sweep.extract_row
+
+    def meanwhile(model, options):
+        if model.endswith("b.pt"):
+            sweep.run_sweep(["007"], "t.csv", Options(), None, 0)
+        return extract_row(model, options)
+
+    monkeypatch.setattr(sweep, "extract_row", meanwhile)
+    assert run("sweep", "=cmd.pt", "b.pt", "--out", "t.csv", "--workers", 0)[0] == 0
+    assert sorted(row["model"] for row in rows("t.csv") if row["states"]) == ["'007", "'=cmd.pt", "b.pt"]
+
+
+def test_the_table_says_why_a_row_stopped_and_failure_is_no_success(run, refused):
+    untrained(0, 40).save("long.pt")
+    Path("broken.pt").write_text("no")
+    assert run("sweep", "long.pt", "--out", "t.csv", "--workers", 0, "--seconds", 0.2, "--fit", "exact")[0] == 0
+    assert rows("t.csv")[0]["stopped"] in ("seconds", "difference")
+    assert "every checkpoint failed" in refused("sweep", "broken.pt", "--out", "u.csv", "--workers", 0)
+
+
+def test_a_scheduler_without_workers(refused, monkeypatch):
+    monkeypatch.setattr("cachestate.cluster.CONNECT_SECONDS", 2)
+    untrained(0, 5).save("m.pt")
+    with LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster:
+        assert "no workers" in refused("sweep", "m.pt", "--out", "t.csv", "--scheduler", cluster.scheduler_address)
+
+
+def test_a_worker_for_each_core_that_is_allowed(run, monkeypatch):
+    def started(n_workers, **settings):
+        raise cs.Error(f"{n_workers} workers")
+
+    checkpoints()
+    monkeypatch.setattr("dask.system.CPU_COUNT", 1)
+    monkeypatch.setattr("distributed.LocalCluster", started)
+    assert "1 workers" in run("sweep", *NAMES, "--out", "t.csv")[2]

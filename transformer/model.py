@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cachestate.base.errors import Error, first_line, notify
-from cachestate.base.files import PathLike, replacing
+from cachestate.base.files import PathLike, write_whole
 from cachestate.transformer.base_model import Model, Origin
 from cachestate.transformer.black_box import snapshot
 from cachestate.transformer.block import Cache
@@ -199,5 +200,5 @@ def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def save_dictionary(content: Mapping[str, Any], path: PathLike) -> None:
-    with replacing(path) as draft, draft.open("wb") as file:
-        torch.save(content, file)
+    torch.save(content, packed := io.BytesIO())  # straight to a file, torch would hide why a write failed
+    write_whole(path, packed.getbuffer())

@@ -27,7 +27,12 @@ def check_moves(drawing: Drawing, moves: Sequence[Edge]) -> None:
     for label in labels:
         if STACK.search(label):
             raise Error(f'"{label}" uses a stack, so this is a pushdown automaton; {ONLY_PLAIN}')
-    _check_no_guards(drawing, [BREAK.split(label)[0].partition("/")[0].strip() for label in labels])
+    _check_no_guards(drawing, [text.strip() for label in labels for text in _inputs(label)])
+
+
+def _inputs(label: str) -> list[str]:
+    """LearnLib joins them with bars, above the output."""
+    return BREAK.split(label)[0].split("|") if BREAK.search(label) else [label.partition("/")[0]]
 
 
 def check_no_comparison(label: str) -> None:

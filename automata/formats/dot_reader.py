@@ -164,9 +164,7 @@ def _bare_outputs(states: list[Node]) -> dict[Node, str]:
     texts = {state: state_text(state) for state in states}
     is_named = all(text == state.name or NUMBERED.fullmatch(text) for state, text in texts.items())
     if is_named and len(set(texts.values())) == len(texts):
-        notify(
-            "no state accepts (shape=doublecircle) or has an output (name|output), so this is read as the empty language"
-        )
+        notify("no state accepts (shape=doublecircle) or shows name|output, so this is read as the empty language")
         return {}
     notify("no state accepts (shape=doublecircle), so the text on each is read as its output")
     return texts

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from cachestate.automata.formats.symbols import warn_of_empty_moves
 from cachestate.automata.graph import Graph
@@ -33,7 +34,7 @@ def weight_of(text: str) -> float | None:
         return None
 
 
-def machine_of(start: Hashable, arcs: Sequence[Arc], finals: Mapping[Hashable, float]) -> Moore:
+def machine_of(start: Hashable, arcs: Sequence[Arc], finals: Mapping[Any, float]) -> Moore:
     """An infinite weight means that there is no such arc, or that the state is not final."""
     for text in (text for arc in arcs for text in (arc.input, arc.output)):
         _check_plain(text)

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from cachestate.automata.monoid import describe_monoid
-from cachestate.commands import DONE, flags
+from cachestate.commands import DONE, flags, outputs
 from cachestate.sources import DEFAULT_LENGTH, load_labelled
 from cachestate.statement import counted
 
@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    flags.check_outputs(arguments.out)
+    outputs.check_outputs(arguments, arguments.out)
     source = load_labelled(arguments.source, arguments.alphabet)
     from cachestate.api import build_checked, make_plan
 

@@ -1,10 +1,11 @@
 """Write the minimal complete automaton of a source; of a process, its belief machine."""
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 
 from cachestate.automata.formats import WRITERS, writer_for
 from cachestate.automata.machine import Automaton, Weighted
-from cachestate.commands import DONE, flags, text
+from cachestate.commands import DONE, flags, outputs, text
 from cachestate.sources import DEFAULT_LENGTH, load_automaton, load_process
 from cachestate.statement import about_machine, counted
 
@@ -27,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     for path in arguments.out:
         writer_for(path, arguments.weighted)
-    flags.check_outputs(*arguments.out)
+    outputs.check_outputs(arguments, *arguments.out)
     machine: Automaton | Weighted
     if arguments.weighted:
         machine = load_process(arguments.source)
@@ -35,8 +36,7 @@ def run(arguments: Namespace) -> int:
         machine = load_automaton(
             arguments.source, alphabet=arguments.alphabet, max_length=arguments.max_length
         ).minimal()
-    for path in arguments.out:
-        machine.save(path, layout=arguments.layout)
+    outputs.write_each([(path, partial(machine.save, layout=arguments.layout)) for path in arguments.out])
     if arguments.out:
         print(f"wrote {', '.join(arguments.out)}: {_described(machine)}")
     else:

@@ -2,10 +2,11 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from typing import Any
 
 from cachestate.base.files import write_whole
-from cachestate.commands import DONE, EXIT, UNSETTLED, flags, text
+from cachestate.commands import DONE, EXIT, UNSETTLED, flags, outputs, text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,24 +19,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     options = flags.extraction_options(arguments)
-    flags.check_outputs(arguments.out, arguments.report)
+    outputs.check_outputs(arguments, arguments.out, arguments.report)
     from cachestate.api import explain
 
     explanation = explain(arguments.model, expect=arguments.expect, **options)
-    explanation.save(arguments.out)
-    report = explanation.report
-    if arguments.report:
-        write_whole(arguments.report, json.dumps(report, indent=1, ensure_ascii=False) + "\n")
-    result = explanation.result
+    report, result = explanation.report, explanation.result
     verdicts = [] if result.expect is None else [(arguments.expect, result.expect)]
-    parts = (
-        text.summary(result, verdicts),
-        _heads(report),
-        _states(report),
-        _sentences(report),
-        f"wrote {arguments.out}",
-    )
-    print(text.with_statement("\n\n".join(filter(None, parts)), result))
+    parts = text.summary(result, verdicts), _heads(report), _states(report), _sentences(report)
+    files: list[outputs.Output] = [(arguments.out, explanation.save)]
+    if arguments.report:
+        content = json.dumps(report, indent=1, ensure_ascii=False) + "\n"
+        files.append((arguments.report, partial(write_whole, content=content)))
+    outputs.write_each(files, text.with_statement("\n\n".join(filter(None, parts)), result))
     if result.expect is None:
         return DONE if result.fits else UNSETTLED
     return EXIT[result.expect.status]

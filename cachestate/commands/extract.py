@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from cachestate.commands import DONE, EXIT, UNSETTLED, flags, text
+from cachestate.commands import DONE, EXIT, UNSETTLED, flags, outputs, text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,13 +16,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     options = flags.extraction_options(arguments)
-    flags.check_results(arguments)
+    outputs.check_results(arguments)
     from cachestate.api import extract
 
     result = extract(arguments.model, expect=arguments.expect, **options)
-    flags.write_results(result, arguments)
     verdicts = [] if result.expect is None else [(arguments.expect, result.expect)]
-    print(text.with_statement(text.summary(result, verdicts, with_moves=not arguments.out), result))
+    said = text.with_statement(text.summary(result, verdicts, with_moves=not arguments.out), result)
+    outputs.write_results(result, arguments, said)
     if result.expect is None:
         return DONE if result.fits else UNSETTLED
     return EXIT[result.expect.status]

@@ -5,17 +5,13 @@ import re
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from cachestate.automata.formats import LAYOUTS, render, writer_for
+from cachestate.automata.formats import LAYOUTS
 from cachestate.automata.formats.json_file import parse
-from cachestate.base.errors import Error, notify
-from cachestate.base.files import check_writable, naming, read_text, write_whole
-from cachestate.plots import check_kind, plot_agreement
+from cachestate.base.errors import Error
+from cachestate.base.files import naming, read_text
 from cachestate.question.options import CHOICES, Options
-
-if TYPE_CHECKING:
-    from cachestate.result import Result
 
 SOURCE = (
     "a file with an automaton or a process, zoo:NAME, regex:PATTERN, or a Python file with `program` and `alphabet`"
@@ -35,7 +31,11 @@ LISTS = {
 }
 
 
-def name_list(text: str) -> list[str]:
+class Names(list[str]):
+    file = ""  # that they were read from
+
+
+def name_list(text: str) -> Names:
     """A LIST: comma-separated, a JSON array, or @file.json."""
     if text.startswith("@") and text.lower().endswith(".json"):
         with naming(text[1:]):
@@ -53,7 +53,9 @@ def name_list(text: str) -> list[str]:
             names = None  # such as [CLS],a,b
         if names is None:
             names = [name.strip() or name for name in text.split(",")] if text else []
-    return [str(name) for name in names]
+    found = Names(map(str, names))
+    found.file = text[1:] if text.startswith("@") else ""
+    return found
 
 
 def with_values_joined(arguments: Sequence[str]) -> list[str]:
@@ -120,14 +122,9 @@ def add_extraction(parser: ArgumentParser) -> None:
 
 def extraction_options(arguments: Namespace) -> dict[str, Any]:
     given = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name in arguments}
+    given = {name: list(value) if isinstance(value, Names) else value for name, value in given.items()}
     Options(**given)  # a mistake shows before torch is loaded
     return given | {"progress": True} | ({"certify": True} if getattr(arguments, "certificate", None) else {})
-
-
-def check_outputs(*paths: str | None) -> None:
-    for path in paths:
-        if path is not None:
-            check_writable(path)
 
 
 def add_results(parser: ArgumentParser) -> None:
@@ -139,33 +136,3 @@ def add_results(parser: ArgumentParser) -> None:
     parser.add_argument("--report", metavar="FILE", help="write the report as JSON")
     parser.add_argument("--certificate", metavar="FILE", help="certify, and write the proof for `cachestate check`")
     parser.add_argument("--plot", metavar="FILE", help="plot the agreement by length (.svg, .png or .pdf)")
-
-
-def check_results(arguments: Namespace) -> None:
-    for path in arguments.out:
-        writer_for(path, getattr(arguments, "fit", None) == "hidden")
-    if arguments.plot:
-        check_kind(arguments.plot)
-    if arguments.certificate and getattr(arguments, "labels", None) == "distribution":
-        raise Error("a certificate needs --labels argmax or support")
-    check_outputs(*arguments.out, arguments.report, arguments.plot, arguments.certificate)
-
-
-def write_results(result: "Result", arguments: Namespace) -> None:
-    from cachestate.result import machine_of
-
-    machine = machine_of(result)
-    contents = [(path, render(machine, path, arguments.layout)) for path in arguments.out if machine is not None]
-    if machine is None and arguments.out:
-        notify(f"no machine was found, so {' and '.join(arguments.out)} will not be written")
-    if arguments.certificate:
-        if (certificate := result.certificate)["length"] >= 0:
-            contents.append((arguments.certificate, json.dumps(certificate)))
-        else:
-            notify(f"nothing was proved, so {arguments.certificate} was not written")
-    for path, content in contents:
-        write_whole(path, content)
-    if arguments.report:
-        result.save_report(arguments.report)
-    if arguments.plot:
-        plot_agreement(result, arguments.plot)

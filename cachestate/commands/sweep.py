@@ -2,9 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
+from functools import partial
 
 from cachestate.base.errors import Error, notify
-from cachestate.commands import DONE, flags
+from cachestate.commands import DONE, flags, outputs
 from cachestate.plots import check_kind, plot_sweep
 from cachestate.question.options import Options
 from cachestate.statement import counted
@@ -27,13 +28,15 @@ def run(arguments: Namespace) -> int:
         raise Error("--workers cannot be negative")
     if arguments.plot:
         check_kind(arguments.plot)
-    flags.check_outputs(arguments.out, arguments.plot)
+    outputs.check_outputs(arguments, arguments.out, arguments.plot)
     from cachestate.sweep import run_sweep
 
     rows = run_sweep(arguments.models, arguments.out, options, arguments.scheduler, arguments.workers)
-    if arguments.plot:
-        plot_sweep(rows, arguments.plot)
     if failed := [row for row in rows if row["error"]]:
-        notify(f"{counted(len(failed), 'checkpoint')} failed; the first is {failed[0]['model']}: {failed[0]['error']}")
-    print(f"wrote {arguments.out}: {counted(len(rows), 'row')}")
+        first = f"the first is {failed[0]['model']}: {failed[0]['error']}"
+        if len(failed) == len(rows):
+            raise Error(f"every checkpoint failed, as {arguments.out} records; {first}")
+        notify(f"{counted(len(failed), 'checkpoint')} failed; {first}")
+    plots: list[outputs.Output] = [(arguments.plot, partial(plot_sweep, rows))] if arguments.plot else []
+    outputs.write_each(plots, f"wrote {arguments.out}: {counted(len(rows), 'row')}")
     return DONE

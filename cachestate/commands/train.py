@@ -3,7 +3,8 @@
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 
-from cachestate.commands import DONE, flags
+from cachestate.base.files import is_stream
+from cachestate.commands import DONE, flags, outputs
 from cachestate.sources import load_teacher
 
 SETTINGS = {
@@ -33,13 +34,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    flags.check_outputs(arguments.out)
+    resume = None if is_stream(arguments.out) else f"{arguments.out}.resume"
+    outputs.check_outputs(arguments, arguments.out, resume)
     teacher = load_teacher(arguments.source)
     from cachestate.transformer.lessons import Lesson, Settings
     from cachestate.transformer.model import Transformer
 
     given = {name: getattr(arguments, name) for name in (*SETTINGS, "objective", "rate") if name in arguments}
-    lesson, checkpoint = Lesson(teacher, Settings(**given)), Path(f"{arguments.out}.resume")
+    lesson, checkpoint = Lesson(teacher, Settings(**given)), Path(resume) if resume else None
 
     def keep(step: int, weights: dict) -> None:
         if arguments.keep_every and step % arguments.keep_every == 0:
@@ -48,7 +50,8 @@ def run(arguments: Namespace) -> int:
 
     model = lesson.teach(checkpoint, True, keep)
     model.save(arguments.out)
-    checkpoint.unlink(missing_ok=True)
+    if checkpoint:
+        checkpoint.unlink(missing_ok=True)
     loss, optimum = lesson.test(model)
     print(f"wrote {arguments.out}: {model}")
     print(f"loss {loss:.4f} nats on fresh words; the optimum is {optimum:.4f}, and the gap {loss - optimum:.4f}")

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from cachestate.commands import EXIT, flags, text
+from cachestate.commands import EXIT, flags, outputs, text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,13 +15,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     options = flags.extraction_options(arguments)
-    flags.check_results(arguments)
+    outputs.check_results(arguments)
     from cachestate.api import verify
 
     found = verify(
         arguments.source, strategy=arguments.strategy, expect=arguments.expect, model=arguments.model, **options
     )
-    flags.write_results(found.result, arguments)
     verdicts = [(arguments.source, found.source), *([(arguments.expect, found.expect)] if found.expect else [])]
-    print(text.with_statement(text.summary(found.result, verdicts), found.result))
+    said = text.with_statement(text.summary(found.result, verdicts), found.result)
+    outputs.write_results(found.result, arguments, said)
     return EXIT[found.status]
