@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -24,8 +23,9 @@ def add_row(row: Row, path: PathLike, models: Sequence[str]) -> None:
 
     A table of version 1 keeps its columns.
     """
+    table = Path(path).resolve()
     try:
-        with FileLock(f"{os.path.realpath(path)}.lock"):
+        with FileLock(table.with_name(f".{table.name}.lock")):
             rows = {own["model"]: own for own in read_table(path, row["settings"])}
             columns = FIRST_COLUMNS if any("stopped" not in own for own in rows.values()) else COLUMNS
             rows[row["model"]] = {column: row.get(column, "") for column in columns}

@@ -24,6 +24,7 @@ from cachestate.automata.processes.hidden_markov import from_markov_chain
 from cachestate.automata.processes.operators import Operators
 from cachestate.base.errors import Error, notify
 
+SECOND_GRAPH = re.compile(r"\}\s*(strict\s+)?digraph\b")
 NUMBERED = re.compile(r"[^\W\d]*_?\d+")  # as the names of states are
 
 
@@ -31,6 +32,8 @@ def read(text: str) -> Moore | Operators:
     drawing = parse(text)
     if drawing.attributes.get(KIND) == "weighted":
         raise Error("this is only a picture of a weighted automaton; give its .json")
+    if SECOND_GRAPH.search(text):
+        notify("the file holds several graphs, and only the first is read")
     bold = [node for node in drawing.nodes if "bold" in node.attributes["style"]]
     if drawing.name == "FST" and len(bold) == 1:
         return _read_openfst(drawing, bold[0])
@@ -86,7 +89,7 @@ def _is_start_arrow(edge: Edge, source_has_moves: bool) -> bool:
 
 def _accepts(node: Node) -> bool:
     rings = node.attributes["peripheries"]
-    return int(rings) > 1 if rings.isdecimal() else node.attributes["shape"].lower().startswith("double")
+    return float(rings) > 1 if rings.isdecimal() else node.attributes["shape"].lower().startswith("double")
 
 
 def _read_ours(graph: Graph, states: list[Node], moves: list[Edge], kind: str) -> None:
@@ -122,7 +125,7 @@ def _read_flexfringe(graph: Graph, states: list[Node], moves: list[Edge]) -> Non
     commonest = {}
     for state in states:
         ending = re.search(r"fin:(.*?)(?:path:|$)", state.attributes["label"], re.DOTALL)
-        counts = {kind: int(count) for kind, count in re.findall(r"([^\s:,]+):(\d+)", ending[1] if ending else "")}
+        counts = {kind: int(count) for kind, count in re.findall(r"([^\s:,]+):([0-9]{1,18})", ending[1] if ending else "")}
         if any(counts.values()):
             commonest[state] = max(sorted(counts), key=counts.__getitem__)
     if set(commonest.values()) <= {"0", "1"}:
