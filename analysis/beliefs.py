@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cachestate.analysis.sample import MAX_FLOATS, residuals
+from cachestate.analysis.sample import floats_within, residuals
 from cachestate.automata.machine import Weighted
 from cachestate.automata.paths import choose
 from cachestate.automata.processes.operators import Believer
@@ -71,7 +71,7 @@ def _own_words(runner: Reference, budget: Budget, rng: np.random.Generator) -> I
         return choose(pruned(chances, RARE / chances.shape[1]), rng)
 
     length, network = min(runner.question.length, LENGTH), runner.network
-    by_memory = MAX_FLOATS / (length * (len(network.blocks) + 1) * network.tokens.shape[1])
+    by_memory = floats_within(budget.memory) / (length * (len(network.blocks) + 1) * network.tokens.shape[1])
     by_work = min(budget.work, MAX_WORK) / PASSES / path_work(runner, length)
     count = int(np.clip(min(by_memory, by_work), FEWEST_WORDS, WORDS))
     return np.unique(own_paths(runner, count, length, pick, budget)[0], axis=0)

@@ -25,6 +25,7 @@ from cachestate.question.readout import Distribution, Support
 
 MAX_LIVE_WEIGHTS, MAX_LIVE_LENGTH = 3_000_000, 256
 MAX_TABLED = 500_000  # moves, which make some megabytes of text
+TYPICAL_WORDS, TYPICAL_LOGITS = 200, 1_000_000  # at most, for the mean in each state
 DOTS, MAX_GROUPS = 500, 12
 
 
@@ -115,9 +116,10 @@ def _live_model(studied: Studied, findings: Findings, left_out: list[str]) -> di
 
 def _typical(studied: Studied, sample: Sample) -> list[list[float] | None]:
     """[state] the model's mean distribution over the sampled prefixes in that state."""
-    words = sample.words[:200]
+    count = min(TYPICAL_WORDS, TYPICAL_LOGITS // (sample.words.shape[1] * len(studied.runner.question.outputs)) + 1)
+    words, first = sample.words[:count], 0 if studied.runner.question.has_empty else -1
     chances = torch.cat(list(batched_logits(studied.runner, words))).softmax(-1).cpu().numpy()
-    states = np.column_stack([np.full(len(words), 0 if studied.runner.question.has_empty else -1), sample.states[:200]])
+    states = np.column_stack([np.full(len(words), first), sample.states[:count]])
     return [
         chances[states == s].mean(0).round(5).tolist() if (states == s).any() else None
         for s in range(studied.automaton.states)

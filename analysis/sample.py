@@ -13,6 +13,7 @@ from cachestate.transformer.network import Network
 
 WORDS, LENGTH = 900, 24
 MAX_FLOATS = 40_000_000  # residual coordinates kept
+BYTES_PER_FLOAT = 40  # with the twin's, and the copies that the probes make
 FEWEST_WORDS = 12  # to train a probe on, and to test it
 MAX_WORK = 1e12  # under a minute
 PASSES = 6  # over the sample: the model's, its twin's, and those of continuations
@@ -28,6 +29,10 @@ class Sample:
     layers: list[np.ndarray]  # [block + 1][word, position, d_model]: the embedding, then each block's output
 
 
+def floats_within(memory: float) -> float:
+    return min(MAX_FLOATS, memory / BYTES_PER_FLOAT)
+
+
 def draw_sample(
     runner: Reference,
     automaton: Automaton,
@@ -41,7 +46,9 @@ def draw_sample(
         length = min(runner.question.length, LENGTH)
         floats = length * (len(network.blocks) + 1) * network.tokens.shape[1]
         word_work = PASSES * runner.cost.row_work(length, length) + length * WORK_PER_PROBED
-        count = int(max(min(WORDS, MAX_FLOATS / floats, min(work, MAX_WORK) / word_work), FEWEST_WORDS))
+        count = int(
+            max(min(WORDS, floats_within(runner.memory) / floats, min(work, MAX_WORK) / word_work), FEWEST_WORDS)
+        )
         words = Paths(automaton, length, sink).draw(count, rng)
     states = states_along(automaton, words)[:, 1:]
     label_of = label_numbers(automaton, sorted({label or "" for label in automaton.labels}))

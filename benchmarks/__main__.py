@@ -23,6 +23,7 @@ NAMES = (
     "probabilities",
     "explain",
     "budget",
+    "caps",
     "sweep",
     "findings",
     "first_run",

@@ -9,9 +9,8 @@ import tempfile
 from pathlib import Path
 
 from bench_tree import untrained
-from harness import ROOT, header, isolated, row, runner_for, timed, warm_up
+from harness import ROOT, header, isolated, row, runner_for, timed
 
-import cachestate as cs
 from cachestate.automata.paths import live_moves
 from cachestate.base.budget import WORK_PER_SECOND, Budget
 from cachestate.base.crew import Alone
@@ -21,7 +20,6 @@ from cachestate.question.fast.scout import Scout
 
 RING = ROOT / "examples/ring.pt"
 WALKS = {(16, 1): 22, (48, 2): 20, (256, 2): 16}  # width and blocks, to the length walked on two symbols
-CAP = 5
 
 
 def counted_and_taken(width: int, blocks: int, length: int) -> list[float]:
@@ -58,32 +56,6 @@ def digest(spinners: int) -> list:
     return [seconds, done.returncode, hashlib.sha256(done.stdout + done.stderr + written).hexdigest()[:12]]
 
 
-def capped(case: str) -> list:
-    warm_up()
-    wide = cs.Automaton(map(str, range(2000)), [[0] * 2000], ["u"])
-    models = {
-        "4,096 positions": lambda: cs.train("zoo:parity", max_length=4095, batch=1, steps=0),
-        "2,000 symbols": lambda: cs.train(wide, objective="labels", steps=0),
-    }
-    model = models.get(case, lambda: cs.load_model(RING))()
-    if case == "2,000 symbols":  # as a language model
-        weights = model.weights | {"unembed.W_U": model.weights["embed.W_E"].T}
-        del weights["unembed.b_U"]
-        model = cs.Transformer.from_weights(model.config | {"outputs": None}, weights)
-    import cachestate.explanation  # noqa: F401  (start-up)
-
-    with tempfile.TemporaryDirectory() as folder:
-
-        def command() -> dict:
-            if case != "explain":
-                return cs.extract(model, seconds=CAP).report
-            (explanation := cs.explain(model, seconds=CAP)).save(Path(folder) / "page.html")
-            return explanation.report
-
-        report, seconds = timed(command)
-    return [seconds, report["covered_length"], report["capped"]]
-
-
 def main() -> None:
     header("Width", "Blocks", "Length", "Counted s", "Taken s")
     for (width, blocks), length in WALKS.items():
@@ -92,7 +64,3 @@ def main() -> None:
     header("Other busy processes", "Seconds", "Exit", "SHA-256 of all output")
     for spinners in 0, os.cpu_count() or 1:
         row(spinners, *digest(spinners))
-    print()
-    header(f"With --seconds {CAP}", "Seconds", "Covered to", "Cut by the clock")
-    for case in "examples/ring.pt", "explain", "4,096 positions", "2,000 symbols":
-        row(case, *isolated(capped, case)[0])

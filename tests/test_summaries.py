@@ -14,6 +14,8 @@ from test_trained import RING
 
 import cachestate as cs
 from cachestate.analysis.summaries import first_block, trained
+from cachestate.analysis.summaries.attention import Attention
+from cachestate.analysis.summaries.candidates import plain_terms
 from cachestate.analysis.summaries.running import Along
 from cachestate.analysis.summaries.terms import At, Both, Count, Is, Last, Modulo, Position, Since, Sum, Symbol, back
 from cachestate.analysis.summaries.trial import Trial
@@ -177,3 +179,8 @@ def test_published_models(no_probes, name, formulas):
     report = cs.explain(folder, vocab=vocab, labels="support", max_length=12).report
     assert set(named(report)) == formulas and report["replaced"]["kept"] >= 0.99
     assert "unnamed" not in [row["kind"] for row in report["summaries"]]
+
+
+def test_many_symbols_give_few_candidates():
+    symbol, all_symbols = Symbol(tuple(map(str, range(60)))), list(range(60))
+    assert len(plain_terms(symbol, Attention([], [], all_symbols[:9], all_symbols))) < 300

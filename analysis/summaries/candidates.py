@@ -36,9 +36,8 @@ def plain_terms(symbol: Symbol, looks: Attention) -> list[Term]:
     """Over the symbols alone."""
     count = len(symbol.alphabet)
     singles = [Is(symbol, (own,)) for own in sorted(looks.by_weight[:MAX_SINGLES])]
-    subsets = [
-        subset for size in range(2, count) for subset in combinations(range(count), size) if count <= MAX_SUBSETS
-    ]
+    sizes = range(2, count) if count <= MAX_SUBSETS else ()
+    subsets = [subset for size in sizes for subset in combinations(range(count), size)]
     sets = [Is(symbol, subset) for subset in [*subsets, tuple(sorted(looks.attended))] if 1 < len(subset) < count]
     terms: list[Term] = [back(symbol, steps) for steps in [*OFFSETS, *looks.offsets]]
     terms += [At(symbol, Position(), place) for place in [*PLACES, *looks.places]]

@@ -11,7 +11,7 @@ from cachestate.automata.levelled.levels import Levels
 from cachestate.automata.levelled.rows import number_rows
 from cachestate.base.arrays import BoolArray, IntArray, ints
 
-KEPT_VALUES = 30_000_000  # past so many, those of the terms that were used longest ago are dropped
+KEPT_TERMS, KEPT_VALUES = 200, 30_000_000  # past either, the terms that were used longest ago are dropped
 
 
 def in_order(terms: Iterable[Term]) -> list[Term]:
@@ -77,7 +77,7 @@ class Along:
     def __call__(self, term: Term) -> IntArray:
         values = self._kept.pop(term) if term in self._kept else self.once(term)
         self._kept[term] = values
-        if len(self._kept) * values.size > KEPT_VALUES:
+        if len(self._kept) > min(KEPT_TERMS, KEPT_VALUES / (values.size + 1)):
             del self._kept[next(iter(self._kept))]
         return values
 

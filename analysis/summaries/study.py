@@ -13,7 +13,7 @@ from cachestate.analysis.summaries.traces import trace_heads
 from cachestate.analysis.summaries.trained import STRICT, USUAL, Bar, fitted_summaries
 from cachestate.analysis.summaries.trial import Trial, draw_words, least_work
 from cachestate.automata.machine import Automaton
-from cachestate.base.budget import WORK_PER_SECOND, Budget, generator
+from cachestate.base.budget import WORK_PER_SECOND, Budget
 from cachestate.extractor.cascade.merging import Exhausted, NoGaps
 from cachestate.extractor.survey import Merges, Survey
 from cachestate.question.fast.scout import is_steep
@@ -75,7 +75,7 @@ def _trial(
     """Or why there can be none."""
     if least_work(runner, heads, length) > WORK:
         return "The heads are too many and too large to be tested."
-    words, tested = draw_words(runner, automaton, heads, length, PASSES_SHARE * work, generator(seed, "summaries"))
+    words, tested = draw_words(runner, automaton, heads, length, PASSES_SHARE * work, budget, seed)
     trial = Trial.of(runner, automaton, words, tested, budget.within(work=work), seed)
     if len(words) == tested or not trial.live[:, :tested].any():
         return "There are too few live words to test the heads on."

@@ -21,7 +21,7 @@ from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import Paths, live_moves, live_states, states_along
 from cachestate.automata.ranking import words_by_end
 from cachestate.base.arrays import BoolArray, IntArray, ints
-from cachestate.base.budget import Budget
+from cachestate.base.budget import Budget, generator
 from cachestate.question.labelling import LabelTable, word_work
 from cachestate.question.runner import Branches, Reference
 from cachestate.transformer.block import Affine
@@ -34,6 +34,8 @@ Tap = Callable[
 TESTED, FEWEST_TESTED = 1000, 16  # words
 POOL, FEWEST_POOLED = 16_000, 64
 MAX_FLOATS = 60_000_000  # of reads
+BYTES_PER_READ, BYTES_PER_PLACE = 20, 3000  # with their copies; the second is for the terms' values and the classes
+DRAWN_AT_ONCE = 1_000_000  # words times symbols
 PASSES_PER_HEAD = 8  # over the tested words: without it, with its formula, and with simpler ones
 KEPT_CLASSES = 16  # partitions, since the next formula is mostly the last with one more term
 WORK_PER_MATCHED = 1500  # each place, whenever donors are found
@@ -78,14 +80,20 @@ def least_work(runner: Reference, heads: int, length: int) -> float:
 
 
 def draw_words(
-    runner: Reference, automaton: Automaton, heads: int, length: int, work: float, rng: np.random.Generator
+    runner: Reference, automaton: Automaton, heads: int, length: int, work: float, budget: Budget, seed: int
 ) -> tuple[IntArray, int]:
     """Distinct live words, and how many of them are for tests. Half of the work is for the pool's pass."""
-    affordable, tokens = work / 2 / word_work(runner, length), length * (1 + len(runner.question.suffix))
-    floats = tokens * sum(len(block.out.weight) for block in runner.network.blocks)
-    tested = int(np.clip(affordable / (PASSES_PER_HEAD * heads + 1), FEWEST_TESTED, TESTED))
-    pooled = int(np.clip(min(affordable, MAX_FLOATS / (floats + 1)), FEWEST_POOLED, POOL))
-    words = Paths(automaton, length, runner.question.shown_sink).draw(tested + pooled, rng)
+    paths, rng = Paths(automaton, length, runner.question.shown_sink), generator(seed, "summaries")
+    affordable = work / 2 / (word_work(runner, length) + paths.work(1) - paths.work(0))
+    floats = length * (1 + len(runner.question.suffix)) * sum(len(block.out.weight) for block in runner.network.blocks)
+    fitting = min(MAX_FLOATS / (floats + 1), budget.memory / (BYTES_PER_READ * floats + BYTES_PER_PLACE * length))
+    tested = int(np.clip(min(affordable / (PASSES_PER_HEAD * heads + 1), fitting / 4), FEWEST_TESTED, TESTED))
+    pooled = int(np.clip(min(affordable, fitting), FEWEST_POOLED, POOL))
+    step, batches = DRAWN_AT_ONCE // len(automaton.alphabet), []
+    for first in range(0, tested + pooled, step):
+        budget.keep_time()
+        batches.append(paths.draw(min(step, tested + pooled - first), rng))
+    words = np.concatenate(batches)
     words = words[number_rows(words).first]
     return words, max(len(words) * tested // (tested + pooled), min(len(words) // 3, FEWEST_TESTED), 1)
 

@@ -125,7 +125,9 @@ def _read_flexfringe(graph: Graph, states: list[Node], moves: list[Edge]) -> Non
     commonest = {}
     for state in states:
         ending = re.search(r"fin:(.*?)(?:path:|$)", state.attributes["label"], re.DOTALL)
-        counts = {kind: int(count) for kind, count in re.findall(r"([^\s:,]+):([0-9]{1,18})", ending[1] if ending else "")}
+        counts = {
+            kind: int(count) for kind, count in re.findall(r"([^\s:,]+):([0-9]{1,18})", ending[1] if ending else "")
+        }
         if any(counts.values()):
             commonest[state] = max(sorted(counts), key=counts.__getitem__)
     if set(commonest.values()) <= {"0", "1"}:

@@ -18,6 +18,7 @@ WORDS, FEWEST_WORDS = 2000, 32  # the first fixes a state's mean emissions far b
 LONGEST = 64  # symbols. Longer words are for measuring a machine, and add little to fitting it.
 SHORTEST = 8  # whatever they cost
 MAX_FLOATS = 10_000_000  # of chances
+BYTES_PER_FLOAT = 160  # with a machine's chances and the copies of both, a quarter of the memory
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Corpus:
             return choose(pruned(chances, threshold), rng)
 
         question = runner.question
-        count, length = affordable(runner, min(question.length, LONGEST), budget.work)
+        count, length = affordable(runner, min(question.length, LONGEST), budget.work, budget.memory)
         words, chances = own_paths(runner, count, length, pick, budget)
         return Corpus(words, pruned(chances, threshold), 0 if question.has_empty else 1, threshold)
 
@@ -53,10 +54,10 @@ def least_work(runner: Runner) -> float:
     return FEWEST_WORDS * path_work(runner, min(runner.question.length, SHORTEST))
 
 
-def affordable(runner: Runner, length: int, work: float) -> tuple[int, int]:
+def affordable(runner: Runner, length: int, work: float, memory: float = np.inf) -> tuple[int, int]:
     """How many words to draw, and of how many symbols, up to that length."""
     lengths = range(min(length, SHORTEST), length + 1)
     fitting = bisect_right(lengths, work / FEWEST_WORDS, key=lambda own: path_work(runner, own))
     length = lengths[max(fitting - 1, 0)]
-    by_memory = MAX_FLOATS / ((length + 1) * len(runner.question.alphabet))
+    by_memory = min(MAX_FLOATS, memory / BYTES_PER_FLOAT) / ((length + 1) * len(runner.question.alphabet))
     return int(np.clip(min(work / (path_work(runner, length) + 1), by_memory), FEWEST_WORDS, WORDS)), length

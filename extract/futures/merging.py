@@ -148,7 +148,7 @@ class _Merger:
         words = [(*self.words[state], symbol) for state, symbol in moves]
         for move, word, future in zip(moves, words, self.futures_of(ints(words))):
             if (target := self.nearest(future)) is None:
-                is_full = len(self.words) * future.chances.nbytes > self.budget.memory / 4
+                is_full = len(self.words) * future.chances.nbytes > self.budget.memory / 8
                 if len(self.words) > self.corpus.shortest and (len(self.words) >= max_states or is_full):
                     raise Late
                 target = len(self.words)

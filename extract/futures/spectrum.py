@@ -26,6 +26,7 @@ from cachestate.question.tails import Tails
 
 MOST, FEWEST = 256, 8  # prefixes, and nodes of the tree. Half as many hidden states can show.
 MAX_ENTRIES = 4_000_000  # of the table, whose decomposition then takes seconds
+BYTES_PER_ENTRY = 200  # with the decomposition's copies, it then leaves half of the memory to the rest
 DEEPEST = 12  # symbols in a suffix
 GAP = 3.0  # between two singular values. Those of noise, or of a model with no small rank, fall by less than 2.
 FLOOR = 1e-12  # below which a singular value is rounding
@@ -82,7 +83,8 @@ def spectrum_of(runner: Runner, corpus: Corpus, budget: Budget, rng: np.random.G
 def _size(runner: Runner, corpus: Corpus, budget: Budget) -> int:
     """With s prefixes and nodes, there are s (symbols + 1) rows, of s tokens and s (symbols - 1) entries each."""
     rows = len(runner.question.alphabet) + 1
-    if (by_memory := MAX_ENTRIES**0.5 / rows) < FEWEST:
+    by_memory = min(MAX_ENTRIES, budget.memory / BYTES_PER_ENTRY) ** 0.5 / rows
+    if MAX_ENTRIES**0.5 / rows < FEWEST:
         most = int(MAX_ENTRIES**0.5 / FEWEST) - 1
         raise LimitError(f"a rank is sought for at most {most} symbols; choose them with --alphabet")
     price = runner.tail_price(corpus.length // 2, [MOST // DEEPEST] * min(DEEPEST, corpus.length))

@@ -1,0 +1,71 @@
+"""Whether --seconds and --memory hold for models of ten times the ring's width, length or alphabet, and beyond."""
+
+import os
+import resource
+import signal
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from harness import ROOT, header, isolated, row, timed
+
+import cachestate as cs
+import cachestate.explanation  # noqa: F401  (start-up)
+
+SECONDS, GIGABYTES = 5, 0.2
+SIZES = {  # width, length, symbols
+    "width 480": (480, 23, 3),
+    "230 positions": (48, 230, 3),
+    "30 symbols": (48, 23, 30),
+    "4,096 positions": (48, 4095, 2),
+    "2,000 symbols": (48, 23, 2000),
+}
+COMMANDS = "extract", "explain", "probabilistic", "hidden"
+SHARPER = 25  # an untrained model's logits are scaled by this, or every word would get the same probabilities
+
+
+def language_model(width: int, length: int, symbols: int) -> cs.Transformer:
+    even = cs.Automaton(map(str, range(symbols)), [[0] * symbols], ["u"], emissions={"u": [1 / symbols] * symbols})
+    model = cs.train(even, width=width, max_length=length, batch=1, steps=0)
+    weights = model.weights | {"unembed.W_U": SHARPER * (48 / width) ** 0.5 * model.weights["unembed.W_U"]}
+    return cs.Transformer.from_weights(model.config, weights)
+
+
+def ask(command: str, model: object, **options: float) -> None:
+    if command == "explain":
+        with tempfile.TemporaryDirectory() as folder:
+            cs.explain(model, **options).save(Path(folder) / "page.html")
+    else:
+        _ = cs.extract(model, fit=None if command == "extract" else command, **options).report
+
+
+def held_megabytes() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+
+
+def capped(command: str, size: str) -> tuple[float, float]:
+    """The seconds, and the memory that was held before them."""
+    ask(command, ROOT / "examples/ring.pt", max_length=2, seconds=1)  # which loads the compiled loops
+    model, before = language_model(*SIZES[size]), held_megabytes()
+    return timed(lambda: ask(command, model, seconds=SECONDS, memory=GIGABYTES))[1], before
+
+
+def after_ctrl_c(command: str, size: str) -> float:
+    ask(command, ROOT / "examples/ring.pt", max_length=2, seconds=1)
+    model, due = language_model(*SIZES[size]), time.perf_counter() + SECONDS
+    (timer := threading.Timer(due - time.perf_counter(), os.kill, (os.getpid(), signal.SIGINT))).start()
+    with suppress(KeyboardInterrupt):
+        ask(command, model, seconds=100 * SECONDS)
+    timer.cancel()
+    return max(time.perf_counter() - due, 0.0)
+
+
+def main() -> None:
+    header(f"Seconds of {SECONDS}; MB of {1000 * GIGABYTES:.0f}", *COMMANDS)
+    for size in SIZES:
+        found = [isolated(capped, command, size) for command in COMMANDS]
+        row(size, *(f"{seconds:.1f}; {peak - before:.0f}" for (seconds, before), peak in found))
+    size = "4,096 positions"
+    row(f"{size}: seconds after Ctrl-C", *(isolated(after_ctrl_c, command, size)[0] for command in COMMANDS))
