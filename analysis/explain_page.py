@@ -102,7 +102,7 @@ def _live_model(studied: Studied, findings: Findings, left_out: list[str]) -> di
         return {"model": None}
     positions = question.tokens_in(min(question.length, MAX_LIVE_LENGTH))
     short = replace(network, positions=None if network.positions is None else network.positions[:positions])
-    left_out += ["The scatter plots are left out, since --seconds ran out."] if findings.is_late else []
+    left_out += [f"The scatter plots are left out, since {findings.late}."] if findings.late else []
     return {
         "model": packed_network(short, network.tokens[[*question.symbols, *question.prompt, *question.suffix]]),
         "prompt": [(network.config.vocab or ())[token] for token in question.prompt],
@@ -110,7 +110,7 @@ def _live_model(studied: Studied, findings: Findings, left_out: list[str]) -> di
         "hasEmpty": question.has_empty,
         "readout": _packed_readout(question),
         "typical": _typical(studied, sample),
-        "clouds": [] if findings.is_late else _clouds(studied, sample),
+        "clouds": [] if findings.late else _clouds(studied, sample),
     }
 
 

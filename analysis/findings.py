@@ -13,7 +13,8 @@ from cachestate.analysis.summaries.study import Study, study_heads
 from cachestate.analysis.summaries.summary import Summary
 from cachestate.analysis.swap import swap_map
 from cachestate.automata.machine import Automaton
-from cachestate.base.budget import Budget, Late, generator
+from cachestate.base.budget import Budget, Late, generator, why_late
+from cachestate.base.interrupts import ASKED
 from cachestate.base.pools import evaluating
 from cachestate.extractor.survey import Survey
 from cachestate.question.evidence import Standing
@@ -50,7 +51,7 @@ class Findings:
     report: dict[str, Any]  # the keys that `explain` adds
     summaries: list[Summary]
     sample: Sample | None
-    is_late: bool  # --seconds has cut an analysis short, so the page must be quick
+    late: str | None  # what has cut an analysis short; the page must then be quick
 
 
 @evaluating()
@@ -65,11 +66,11 @@ def analyse(studied: Studied, seed: int, budget: Budget) -> Findings:
         try:
             yield
         except Late:
-            left_out.append(f"{what} are left out, since --seconds ran out.")
+            left_out.append(f"{what} are left out, since {why_late()}.")
 
     sample = None
     if runner.has_cache and runner.question.length:
-        sample = draw_sample(runner, automaton, generator(seed, "probing"), work=budget.work)
+        sample = draw_sample(runner, automaton, generator(seed, "probing"), work=0 if ASKED.is_set() else budget.work)
     else:
         left_out.append(
             "Swaps and probes need a causal model that answers at its last token, and words of at least one symbol."
@@ -92,7 +93,12 @@ def analyse(studied: Studied, seed: int, budget: Budget) -> Findings:
             report["separation"] = separation(runner, automaton, sample, budget)
             twin = untrained_twin(studied.model, seed, runner.device)
             report["probes"] = probe_table(runner, automaton, sample, twin, budget)
-    return Findings(report | study.report | {"left_out": left_out}, study.summaries, sample, budget.capped)
+    return Findings(
+        report | study.report | {"left_out": left_out},
+        study.summaries,
+        sample,
+        why_late() if budget.capped or ASKED.is_set() else None,
+    )
 
 
 def _wrong_word(studied: Studied, budget: Budget, left_out: list[str]) -> dict[str, Any] | None:

@@ -32,6 +32,7 @@ from cachestate.transformer.network import Network
 WINDOW = 6
 GAPS = [(gap, gap) for gap in range(1, 11)] + [(11, 13), (14, 23)]
 MAX_LAYERS, MAX_FEATURES = 5, 256  # layers that are probed one by one; wider inputs are projected at random
+MAX_ONE_HOT = 64  # with more symbols, the baselines' trees split on a symbol's number
 MAX_CONTINUATIONS = 20
 
 
@@ -65,11 +66,8 @@ def probe_table(
     runner: Reference, automaton: Automaton, sample: Sample, twin: Network, budget: Budget
 ) -> list[dict[str, Any]]:
     """Raises `Late` if the clock runs out."""
-    (count, length), gap, symbols = (
-        sample.words.shape,
-        gaps(automaton, sample),
-        np.eye(len(runner.question.alphabet) + 1, dtype=np.float32),
-    )
+    (count, length), gap, kinds = sample.words.shape, gaps(automaton, sample), len(runner.question.alphabet) + 1
+    symbols = np.eye(kinds, dtype=np.float32) if kinds <= MAX_ONE_HOT else np.arange(kinds, dtype=np.float32)[:, None]
     cut = 2 * count // 3
     if len(np.unique(sample.states[:cut][sample.live[:cut]])) < 2:
         return []

@@ -26,6 +26,10 @@ class Late(Exception):
     """The clock or Ctrl-C has ended the budget."""
 
 
+def why_late() -> str:
+    return "the run was interrupted" if ASKED.is_set() else "--seconds ran out"
+
+
 @dataclass
 class Budget:
     work: float = math.inf  # left to spend; negative once the last step has overdrawn it

@@ -1,5 +1,7 @@
 """Whether --seconds and --memory hold for models of ten times the ring's width, length or alphabet, and beyond."""
 
+import ctypes
+import gc
 import os
 import resource
 import signal
@@ -14,7 +16,8 @@ from harness import ROOT, header, isolated, row, timed
 import cachestate as cs
 import cachestate.explanation  # noqa: F401  (start-up)
 
-SECONDS, GIGABYTES = 5, 0.2
+SECONDS, GIGABYTES = 10, 0.2
+CTRL_C_AFTER = 4  # seconds
 SIZES = {  # width, length, symbols
     "width 480": (480, 23, 3),
     "230 positions": (48, 230, 3),
@@ -41,20 +44,37 @@ def ask(command: str, model: object, **options: float) -> None:
         _ = cs.extract(model, fit=None if command == "extract" else command, **options).report
 
 
+def warm_up(command: str) -> None:
+    """Loads the libraries and the compiled loops."""
+    ask(command, ROOT / "examples/ring.pt", max_length=3, seconds=2)
+
+
 def held_megabytes() -> float:
+    """Free memory is first given back, and the peak starts again from here. This needs Linux."""
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
 
 
 def capped(command: str, size: str) -> tuple[float, float]:
     """The seconds, and the memory that was held before them."""
-    ask(command, ROOT / "examples/ring.pt", max_length=2, seconds=1)  # which loads the compiled loops
+    warm_up(command)
     model, before = language_model(*SIZES[size]), held_megabytes()
     return timed(lambda: ask(command, model, seconds=SECONDS, memory=GIGABYTES))[1], before
 
 
+def cell(command: str, size: str) -> str:
+    try:
+        (seconds, before), peak = isolated(capped, command, size)
+    except cs.LimitError:
+        return "refused"
+    return f"{seconds:.1f}; {peak - before:.0f}"
+
+
 def after_ctrl_c(command: str, size: str) -> float:
-    ask(command, ROOT / "examples/ring.pt", max_length=2, seconds=1)
-    model, due = language_model(*SIZES[size]), time.perf_counter() + SECONDS
+    warm_up(command)
+    model, due = language_model(*SIZES[size]), time.perf_counter() + CTRL_C_AFTER
     (timer := threading.Timer(due - time.perf_counter(), os.kill, (os.getpid(), signal.SIGINT))).start()
     with suppress(KeyboardInterrupt):
         ask(command, model, seconds=100 * SECONDS)
@@ -65,7 +85,6 @@ def after_ctrl_c(command: str, size: str) -> float:
 def main() -> None:
     header(f"Seconds of {SECONDS}; MB of {1000 * GIGABYTES:.0f}", *COMMANDS)
     for size in SIZES:
-        found = [isolated(capped, command, size) for command in COMMANDS]
-        row(size, *(f"{seconds:.1f}; {peak - before:.0f}" for (seconds, before), peak in found))
+        row(size, *(cell(command, size) for command in COMMANDS))
     size = "4,096 positions"
     row(f"{size}: seconds after Ctrl-C", *(isolated(after_ctrl_c, command, size)[0] for command in COMMANDS))

@@ -14,6 +14,7 @@ from cachestate.automata.moore import Word, spell
 from cachestate.base.budget import Budget
 from cachestate.base.errors import Error, notify
 from cachestate.base.files import PathLike, naming, read_text
+from cachestate.base.interrupts import deferred_interrupt
 from cachestate.base.pools import evaluating
 from cachestate.expecting import expected_of
 from cachestate.inquiry import inquire
@@ -150,8 +151,9 @@ def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
     model, runner = _prepared(model, settings, needs="`explain`")
     expected = expected_of(expect, runner.question, settings)
     whole = Budget.of(math.inf, settings.seconds, settings.memory, settings.progress)
-    inquiry = inquire(runner, settings, expected, None if settings.seconds is None else whole)
-    return explain_run(name, model, inquiry.run, _noted(result_of(model, inquiry, *inquiry.verdicts)), whole)
+    with deferred_interrupt():  # Ctrl-C ends the analyses too
+        inquiry = inquire(runner, settings, expected, None if settings.seconds is None else whole)
+        return explain_run(name, model, inquiry.run, _noted(result_of(model, inquiry, *inquiry.verdicts)), whole)
 
 
 def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:

@@ -13,7 +13,7 @@ from cachestate.analysis.findings import NOTHING_FOUND, Studied, Subject, analys
 from cachestate.analysis.futures_page import futures_page
 from cachestate.analysis.probes import untrained_twin
 from cachestate.automata.machine import Weighted
-from cachestate.base.budget import WORK_PER_SECOND, Budget, Late, generator
+from cachestate.base.budget import WORK_PER_SECOND, Budget, Late, generator, why_late
 from cachestate.base.errors import LimitError
 from cachestate.base.files import PathLike, write_whole
 from cachestate.base.pools import evaluating
@@ -97,6 +97,6 @@ def _beliefs(
         geometry = geometry_of(runner, twin, run.machine, budget, generator(options.seed, "beliefs"))
         return values, geometry, [] if geometry else ["Beliefs are left out, since the prefixes have too few of them."]
     except Late:
-        return result.singular_values, None, ["Beliefs are left out, since --seconds ran out."]
+        return result.singular_values, None, [f"Beliefs are left out, since {why_late()}."]
     except LimitError as error:
         return [], None, [f"Beliefs are left out: {error}."]

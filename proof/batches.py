@@ -22,6 +22,7 @@ HANDS = 2  # batches at once, on any machine, so that the number of cores change
 LEAST_BATCH = 16  # regions for a thread, or the two would mostly wait for each other's Python
 GPU_GAIN = 8  # times as many regions in a batch, which are taken to need the same time
 
+LEAST_MEMORY = 1e7  # bytes; smaller batches would save nothing beside the libraries
 # Measured, in the unit of `base/budget.py`. Small models spend most of their time in calls and in memory.
 WORK_PER_BLOCK, WORK_PER_REGION = 1e8, 3e6  # for a batch, and for a region in a block
 WORK_PER_WEIGHT = 3  # for each axis of a box
@@ -42,7 +43,7 @@ def batch_size(bounds: Bounds, blocks: int) -> int:
         width, neurons, trellis = len(heads.block.out.bias), len(heads.block.up.bias), table.trellis
         floats += (2 * width + neurons) * (4 * width + neurons) + len(trellis.edges) // 8
         floats += len(table.position) * (width + 8 * len(heads.out)) + trellis.positions * trellis.letters * width
-    by_memory = min(runner.memory / 64, BATCH_FLOATS * _gain(bounds)) / floats
+    by_memory = min(max(runner.memory, LEAST_MEMORY) / 64, BATCH_FLOATS * _gain(bounds)) / floats
     return max(
         int(min(by_memory, _gain(bounds) * min(MAX_BATCH, BATCH_WORK / blocks / region_work(runner.network)))), 1
     )

@@ -171,3 +171,13 @@ def test_one_helper_starts_with_the_first_compilation_and_none_outlives_it(compi
     numba.njit(lambda: 0)()
     assert len(helpers) == min(compilations, 1)
     assert all(helper.returncode not in (None, 0) for helper in helpers)
+
+
+@pytest.mark.filterwarnings("ignore::cachestate.Notice")
+def test_the_notebook_runs_from_training_to_proof(capsys, tmp_path, monkeypatch, no_probes):
+    monkeypatch.chdir(tmp_path)
+    cells, names = json.loads((ROOT / "examples" / "tour.ipynb").read_text())["cells"], {}
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        exec("".join(cell["source"]), names)
+    assert names["checked"].ok and names["result"].expect.certified_length == 32
+    assert "wrong on" in capsys.readouterr().out and "symbol(1)" in names["explanation"]._repr_html_()

@@ -1,6 +1,7 @@
 """Exact summaries, swaps, probes, and the cause of a wrong word."""
 
 import random
+import signal
 from html import unescape
 from itertools import product
 
@@ -12,6 +13,7 @@ from test_trained import RING
 from tracr.rasp import rasp
 
 import cachestate as cs
+from cachestate import run
 from cachestate.analysis import mending, probes, sample
 from cachestate.automata.paths import states_along
 from cachestate.base.arrays import ints
@@ -99,3 +101,11 @@ def test_an_explanation_shows_itself_in_a_notebook(no_probes, tmp_path):
     explanation.save(tmp_path / "page.html")
     frame = explanation._repr_html_()
     assert frame.count("<") == 2 and unescape(frame.split('"')[1]) == (tmp_path / "page.html").read_text()
+
+
+def test_ctrl_c_ends_the_analyses_too(monkeypatch):
+    found = run.surveys
+    monkeypatch.setattr(run, "surveys", lambda *given: signal.raise_signal(signal.SIGINT) or found(*given))
+    report = cs.explain(RING).report
+    assert report["stopped"] == "interrupt" and not report["summaries"]
+    assert any("summaries are left out, since the run was interrupted" in note for note in report["left_out"])

@@ -216,7 +216,7 @@ def test_a_batch_on_each_thread_finds_the_same(monkeypatch):
     monkeypatch.setattr("cachestate.question.cost.REPAID", 0)
     threads = torch.get_num_threads()
     for seed in range(6):
-        model, options, automaton = nearly_tied(seed, 11)
+        model, options, automaton = nearly_tied(seed, 9)
         runner = runner_for(model, **options)
         assert streamed(fast(runner), automaton) == first_wrong(runner, automaton)
     assert torch.get_num_threads() == threads

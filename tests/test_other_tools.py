@@ -74,6 +74,8 @@ def test_acceptors(read, extension, text, pattern, warning):
         ("att", "0 1 eps\n1\n", "not as an empty move"),
         ("dot", moves("epsilon"), "not as an empty move"),
         ("dot", moves(r"$\\varepsilon$"), "not as an empty move"),
+        ("dot", moves("a") + moves("b"), "several graphs"),
+        ("dot", f'digraph {{ I -> 0; 0 [label="fin: 0:{"9" * 5000} path:"]; 0 -> 0 [label=a] }}', "empty language"),
         ("dot", moves("a-z"), "as one symbol"),
         ("dot", moves("a|b"), "as one symbol"),
         ("dot", moves("!ack", "?req"), "not as a guard"),

@@ -74,7 +74,8 @@ def pruned(chances: FloatArray, threshold: float) -> FloatArray:
 
 def total_variation(one: FloatArray, other: FloatArray) -> FloatArray:
     """Along the last axis."""
-    return np.abs(one - other).sum(-1) / 2
+    apart = one - other
+    return np.abs(apart, out=apart).sum(-1) / 2
 
 
 def process_states(process: Process, words: IntArray) -> np.ndarray:

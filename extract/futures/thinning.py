@@ -44,7 +44,7 @@ def fitted(chain: Chain, examples: Examples, tolerance: float, pull: FloatArray 
     states, count = process_states(chain, examples.words), len(chain.delta)
     weights = examples.weights * pull
     weights[:, 1:] *= np.logical_and.accumulate(chain.emissions[states[:, :-1], examples.words] > 0, axis=1)
-    by_symbol = np.moveaxis(examples.chances * weights[..., None], 2, 0)
+    by_symbol = (own * weights for own in np.moveaxis(examples.chances, 2, 0))
     sums = np.column_stack([np.bincount(states.ravel(), own.ravel(), count) for own in by_symbol])
     visits = sums.sum(1)
     means = np.where(visits[:, None] > 0, sums, chain.emissions) * (chain.emissions > 0)
