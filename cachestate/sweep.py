@@ -18,7 +18,7 @@ from cachestate.base.interrupts import deferred_interrupt
 from cachestate.base.progress import progress_bar
 from cachestate.cluster import connected, count_hands
 from cachestate.question.options import WAYS_TO_DRAW, Options
-from cachestate.table import COLUMNS, NUMBERS, Row, add_row, read_table, write_table
+from cachestate.table import COLUMNS, NUMBERS, Row, add_row, is_finished, read_table, write_table
 
 
 def run_sweep(
@@ -33,7 +33,7 @@ def run_sweep(
     if options.words not in WAYS_TO_DRAW:
         chosen["words"] = _located(options.words)
     rows = {row["model"]: row for row in read_table(out, mark)}
-    waiting = {name: _located(name) for name in models if name not in rows or rows[name]["error"]}
+    waiting = {name: _located(name) for name in models if name not in rows or not is_finished(rows[name])}
     if scheduler is None and workers is None and not find_spec("distributed"):
         notify("Dask is not installed (the extra `sweep`), so the checkpoints were taken one after another")
         workers = 0

@@ -18,6 +18,11 @@ COLUMNS = (*FIRST_COLUMNS, "stopped")
 NOT_TEXT = re.compile(r"['=+\-@\s]|[\d.,:/eE%+\- ]*\d[\d.,:/%]*$")
 
 
+def is_finished(row: Row) -> bool:
+    """One whose numbers were lost or changed in a spreadsheet is not."""
+    return not row["error"] and all(re.fullmatch(r"-?[0-9]{1,9}", row[key]) for key in NUMBERS[:2])
+
+
 def add_row(row: Row, path: PathLike, models: Sequence[str]) -> None:
     """Another sweep may be adding its own meanwhile. The rows of `models` come last, in that order.
 

@@ -76,6 +76,7 @@ def test_acceptors(read, extension, text, pattern, warning):
         ("dot", moves(r"$\\varepsilon$"), "not as an empty move"),
         ("dot", moves("a") + moves("b"), "several graphs"),
         ("dot", f'digraph {{ I -> 0; 0 [label="fin: 0:{"9" * 5000} path:"]; 0 -> 0 [label=a] }}', "empty language"),
+        ("json", '{"alphabet": ["a"], "start": 0, "delta": [[0]], "labels": ["Accept "]}', "not as a DFA"),
         ("dot", moves("a-z"), "as one symbol"),
         ("dot", moves("a|b"), "as one symbol"),
         ("dot", moves("!ack", "?req"), "not as a guard"),

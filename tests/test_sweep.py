@@ -98,3 +98,12 @@ def test_a_worker_for_each_core_that_is_allowed(run, monkeypatch):
     monkeypatch.setattr("dask.system.CPU_COUNT", 1)
     monkeypatch.setattr("distributed.LocalCluster", started)
     assert "1 workers" in run("sweep", *NAMES, "--out", "t.csv")[2]
+
+
+def test_a_row_whose_numbers_were_spoilt_is_redone(run):
+    untrained(0, 3).save("m.pt")
+    arguments = "sweep", "m.pt", "--out", "t.csv", "--workers", 0, "--plot", "p.svg"
+    assert run(*arguments)[0] == 0
+    whole = Path("t.csv").read_text()
+    Path("t.csv").write_text(whole.replace("m.pt,", "m.pt,about "))
+    assert run(*arguments)[0] == 0 and Path("t.csv").read_text() == whole

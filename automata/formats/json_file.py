@@ -3,11 +3,12 @@
 import json
 import re
 from typing import Any
+from unicodedata import normalize
 
 from cachestate.automata.formats.symbols import warn_of_empty_moves
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, SINK_NAME, Moore, check_size, label_of
 from cachestate.automata.processes.operators import Operators
-from cachestate.base.errors import Error, first_line
+from cachestate.base.errors import Error, first_line, notify
 
 FORMAT, VERSION = "cachestate-automaton", 1
 REQUIRED = ("alphabet", "start", "delta", "labels")
@@ -31,6 +32,9 @@ def read(text: str) -> Moore | Operators:
     if not isinstance(fields, dict) or not (fields.get("format") == WEIGHTED_FORMAT or "matrices" in fields):
         automaton = from_dict(fields)
         warn_of_empty_moves(automaton.alphabet if "format" not in fields else (), "this format has none")
+        for label in sorted(set(filter(None, automaton.labels)) - {ACCEPT, REJECT}):
+            if (meant := normalize("NFKC", label).lower().strip(" .")) in (ACCEPT, REJECT):
+                notify(f'the label "{label}" is not "{meant}", so this is read as a Moore machine and not as a DFA')
         return automaton
     _check_keys(fields, WEIGHTED_KEYS)
     _check_strings("alphabet", fields["alphabet"])
