@@ -5,7 +5,7 @@ The *hidden* part of a state is what its label does not show: which of the state
 """
 
 import warnings
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -150,9 +150,7 @@ def separation(runner: Reference, automaton: Automaton, sample: Sample, budget: 
         "before_it_matters": [],
         "after_any": [],
     }
-    for continuation in [(symbol,) for symbol in symbols][:MAX_CONTINUATIONS] + list(product(symbols, repeat=2))[
-        :MAX_CONTINUATIONS
-    ]:
+    for continuation in (own for size in (1, 2) for own in islice(product(symbols, repeat=size), MAX_CONTINUATIONS)):
         budget.keep_time()
         words = np.hstack([prefixes, np.tile(ints(continuation), (len(prefixes), 1))])
         ends["after_any"].append(residuals(runner, runner.network, words)[-1][:, -1])
