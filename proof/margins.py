@@ -21,6 +21,7 @@ from cachestate.question.labelling import last_batch
 from cachestate.question.readout import Support
 from cachestate.transformer.block import Affine
 
+LEAST_TOKENS = 512  # in a forward pass, however small --memory is
 FEW_TOKENS = 4096  # in all words of a region, which are then run for the work of a few regions
 STEPS = 40  # for showing that no word is in all heads' boxes. More hardly drop more regions.
 MOST_GAIN = 3  # times what a bound loses to the boxes: the paths are not asked if even that would be too little
@@ -67,7 +68,7 @@ def margins_of(
 def true_margins(bounds: Bounds, conditions: Conditions, words: IntArray, state: np.ndarray) -> FloatArray:
     """[word] by a plain forward pass; minus infinity where the logits are not finite."""
     runner = bounds.runner
-    step = last_batch(runner, words.shape[1])
+    step = max(last_batch(runner, words.shape[1]), LEAST_TOKENS // max(runner.question.tokens_in(words.shape[1]), 1))
     logits = torch.cat([runner.last_logits(batch) for batch in np.split(words, range(step, len(words), step))])
     return conditions.margins(logits, state).where(logits.isfinite().all(1), -torch.inf).cpu().numpy()
 

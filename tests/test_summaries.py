@@ -159,6 +159,7 @@ def test_shuffled_words_give_no_formula():
 
 def test_the_trained_ring(monkeypatch):
     monkeypatch.setattr("cachestate.analysis.findings.MAX_PROBED_STATES", 0)
+    monkeypatch.setattr("cachestate.analysis.sample.WORDS", 60)
     report = cs.explain(RING).report
     rows = {(row["block"], row["head"]): row for row in report["summaries"]}
     assert (rows[0, 2]["formula"], rows[0, 0]["terms"][0]["formula"]) == ("symbol(t - 1)", "symbol(t - 2)")

@@ -77,7 +77,10 @@ def _candidates(trial: Trial, head: Head, table: Table | None, earlier: Sequence
 def _tested(search: Search, said: Summary, candidates: Sequence[Term], bar: Bar) -> Summary:
     """With the fewest terms that keep as many labels, if they pass."""
     trial, head, without = search.trial, said.head, said.figures["kept_without"]
-    terms = search.best(head, candidates, bar.terms) if 1 - without >= bar.at_stake else ()
+    if 1 - without < bar.at_stake:
+        figures = said.figures | {"explained": 0.0, "kept": without}
+        return replace(said, kind=UNNAMED, text="too few labels depend on it to test a formula", figures=figures)
+    terms = search.best(head, candidates, bar.terms)
     kept = [without, *(trial.kept({head: terms[:size]}) for size in range(1, len(terms) + 1))]
     enough = max(kept) - min(LOST, (max(kept) - without) / 10)
     size = next(size for size, share in enumerate(kept) if share >= enough)
