@@ -7,7 +7,7 @@ import numpy as np
 import scipy.stats
 
 RESAMPLES = 300
-BATCH_FLOATS = 2_000_000
+BATCH_FLOATS = 2_000_000  # of resampled rows at once, which is 16 MB
 UNDEFINED = 1e100  # for a resample in which nothing is counted; scipy warns of a NaN
 
 

@@ -66,7 +66,9 @@ def probe_table(
     runner: Reference, automaton: Automaton, sample: Sample, twin: Network, budget: Budget
 ) -> list[dict[str, Any]]:
     """Raises `Late` if the clock runs out."""
-    (count, length), gap, kinds = sample.words.shape, gaps(automaton, sample), len(runner.question.alphabet) + 1
+    count, length = sample.words.shape
+    gap = gaps(automaton, sample)
+    kinds = len(runner.question.alphabet) + 1  # with one for a place before the word
     symbols = np.eye(kinds, dtype=np.float32) if kinds <= MAX_ONE_HOT else np.arange(kinds, dtype=np.float32)[:, None]
     cut = 2 * count // 3
     if len(np.unique(sample.states[:cut][sample.live[:cut]])) < 2:

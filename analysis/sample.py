@@ -46,9 +46,8 @@ def draw_sample(
         length = min(runner.question.length, LENGTH)
         floats = length * (len(network.blocks) + 1) * network.tokens.shape[1]
         word_work = PASSES * runner.cost.row_work(length, length) + length * WORK_PER_PROBED
-        count = int(
-            max(min(WORDS, floats_within(runner.memory) / floats, min(work, MAX_WORK) / word_work), FEWEST_WORDS)
-        )
+        by_memory, by_work = floats_within(runner.memory) / floats, min(work, MAX_WORK) / word_work
+        count = int(max(min(WORDS, by_memory, by_work), FEWEST_WORDS))
         words = Paths(automaton, length, sink).draw(count, rng)
     states = states_along(automaton, words)[:, 1:]
     label_of = label_numbers(automaton, sorted({label or "" for label in automaton.labels}))
