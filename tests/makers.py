@@ -87,6 +87,12 @@ def disguised(model, seed, dtype=np.float64):
     return cs.Transformer.from_weights(model.config, {name: value.astype(dtype) for name, value in w.items()})
 
 
+def noisy(model, size, seed):
+    rng = np.random.default_rng(seed)
+    weights = {name: value + size * rng.standard_normal(value.shape) for name, value in arrays(model).items()}
+    return cs.Transformer.from_weights(model.config, weights)
+
+
 def untrained(seed, length=8, blocks=2, heads=2, width=8, outputs="uvw", scale=1.0, **config):
     rng, size = np.random.default_rng(seed), width // heads
     shapes = {"embed.W_E": (3, width), "pos_embed.W_pos": (length + 1, width)}

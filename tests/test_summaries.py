@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from makers import disguised, runner_for, untrained
+from makers import disguised, noisy, runner_for, untrained
 from oracles import SHARED, arrays, needs_shared
 from test_trained import RING
 
@@ -126,11 +126,17 @@ def named(report):
     ],
 )
 def test_planted_formulas_are_found_under_noise(no_probes, source, noise, formulas):
-    model, rng = disguised(cs.compile(source, max_length=12), 0), np.random.default_rng(1)
-    weights = {name: value + noise * rng.standard_normal(value.shape) for name, value in arrays(model).items()}
-    report = cs.explain(cs.Transformer.from_weights(model.config, weights)).report
+    report = cs.explain(noisy(disguised(cs.compile(source, max_length=12), 0), noise, 1)).report
     assert named(report) == formulas and report["replaced"]["kept"] > 0.99 > 0.8 > report["replaced"]["kept_without"]
     assert {row["kind"] for row in report["summaries"]} == {"fitted", "not needed"}
+
+
+def test_a_period_is_named_though_noise_lets_a_later_head_feel_the_count(no_probes):
+    model = noisy(disguised(cs.compile("zoo:tomita5", max_length=12), 0), 2e-5, 2)
+    report = cs.explain(model).report
+    assert named(report) == ["Mod(count(0), 2)", "Mod(count(1), 2)"] and report["replaced"]["kept"] > 0.99
+    first = next(row for row in report["summaries"] if row["formula"])
+    assert 1 - first["kept"] > trained.COARSE_LOSS * (1 - first["kept_without"])
 
 
 @pytest.mark.parametrize("scale", [0.02, 0.1, 0.3])
@@ -140,6 +146,14 @@ def test_an_untrained_model_has_no_formula(no_probes, scale):
     model = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, initializer_range=scale, bos_token_id=2, eos_token_id=2))
     report = cs.explain(cs.load_model(model, vocab=["0", "1", "<bos>"]), alphabet="01").report
     assert len(report["summaries"]) == 4 and named(report) == []
+
+
+def test_even_attention_that_only_tips_close_calls_is_not_named(no_probes):
+    torch.manual_seed(102)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    config = hf.LlamaConfig(**sizes, vocab_size=3, max_position_embeddings=11, bos_token_id=2, eos_token_id=2)
+    report = cs.explain(cs.load_model(hf.LlamaForCausalLM(config), vocab=["0", "1", "<bos>"]), alphabet="01").report
+    assert named(report) == [] and "only tips close calls" in report["summaries"][0]["text"]
 
 
 @evaluating()

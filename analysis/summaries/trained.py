@@ -1,6 +1,6 @@
 """Formulas for heads whose caches have no exact classes: chosen by what they write, and believed by intervention."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import sympy
@@ -10,7 +10,7 @@ from cachestate.analysis.summaries.candidates import Terms, coarsened, composed_
 from cachestate.analysis.summaries.first_block import Table, bound
 from cachestate.analysis.summaries.search import MAX_TERMS, Search
 from cachestate.analysis.summaries.summary import FITTED, NOT_NEEDED, UNNAMED, Summary
-from cachestate.analysis.summaries.terms import Term
+from cachestate.analysis.summaries.terms import Count, Sum, Term
 from cachestate.analysis.summaries.trial import Head, Trial
 from cachestate.automata.paths import live_states
 from cachestate.base.arrays import ints
@@ -19,6 +19,10 @@ from cachestate.question.runner import Reference
 LOST = 0.002  # of the labels may be lost to all the heads that are not needed, and to each term that is left out
 COARSE_LOSS = 0.02  # of the labels that a formula brings back may be lost to a coarser one
 FIRST_LOSS = 0.1  # if its best term alone loses more than this, no other single term is tried
+LEAKED_LOSS = 0.1  # may be lost to a period through later heads, which noise lets feel the whole number
+# An untrained head attends evenly, and so writes counts. A count is named only if it moves the logits by this much.
+# Untrained heads were seen to move them by up to 0.3, and trained ones by 1 or more.
+LEAST_SWAY = 0.5
 BUILT_ON = 2  # of an earlier head's terms, the first
 
 
@@ -90,6 +94,10 @@ def _tested(search: Search, said: Summary, candidates: Sequence[Term], bar: Bar)
         figures = said.figures | {"explained": explained, "kept": share}
         return replace(said, kind=UNNAMED, text="no formula fits", figures=figures)
 
+    if isinstance(terms[0], Count | Sum) and trial.sway(head) < LEAST_SWAY:
+        text = f"it follows {terms[0].text()}, as any head that attends evenly does, but only tips close calls"
+        return replace(said, kind=UNNAMED, text=text, figures=said.figures | {"explained": explained, "kept": share})
+
     if coarse := _coarser(search, head, terms, candidates, share, without):
         terms, kept = coarse, [without, trial.kept({head: coarse})]
     steps = [
@@ -117,12 +125,18 @@ def _coarser(
         """As a share of the labels that the terms bring back."""
         return (kept - trial.kept({head: other})) / (kept - without)
 
+    def direct_loss(other: Terms) -> float:
+        return (kept - trial.kept_directly(head, other)) / (kept - without)
+
+    def is_period(coarse: Terms, next_one: Terms, judge: Callable[[Terms], float]) -> bool:
+        return (lost := judge(coarse)) <= COARSE_LOSS and judge(next_one) > 2 * lost + COARSE_LOSS
+
     if (len(terms) == 1 and not terms[0].is_number) or loss(terms[:1]) > FIRST_LOSS:
         return ()
     symbol = search.best(head, [term for term in candidates if term.names == trial.symbol.names], 1)
     if symbol and loss(symbol) <= COARSE_LOSS:
         return symbol
     for coarse, next_one in coarsened(terms, range(2, len(trial.labels) // 2 + 1)) if len(terms) == 1 else ():
-        if (lost := loss(coarse)) <= COARSE_LOSS and loss(next_one) > 2 * lost + COARSE_LOSS:
+        if loss(coarse) <= LEAKED_LOSS and any(is_period(coarse, next_one, judge) for judge in (loss, direct_loss)):
             return coarse
     return ()

@@ -6,7 +6,7 @@ chosen on it, and it gives the donors.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -50,7 +50,14 @@ class Tapped(Affine):
 
 
 def tapped_labels(runner: Reference, words: IntArray, tap: Tap, table: LabelTable, budget: Budget) -> IntArray:
-    """[position, word]. A head's read at a position includes those in the suffix that follows it there."""
+    """[position, word]"""
+    batches = _tapped_logits(runner, words, tap, budget)
+    found = [table.numbers(runner.question.readout.read(logits.flatten(0, 1))) for logits in batches]
+    return ints(np.concatenate(found).reshape(words.shape).T)
+
+
+def _tapped_logits(runner: Reference, words: IntArray, tap: Tap, budget: Budget) -> Iterator[Tensor]:
+    """Batches [word, position, output]. A head's read at a position includes those in the suffix that follows it."""
     length, copies = words.shape[1], 1 + len(runner.question.suffix)
     chain, prompt = Branches.chain(length, copies - 1, runner.device), runner.start()
 
@@ -60,7 +67,7 @@ def tapped_labels(runner: Reference, words: IntArray, tap: Tap, table: LabelTabl
         new = tap(rows, number, apart.permute(0, 2, 3, 1, 4).flatten(3))
         return new.unflatten(3, (copies, apart.shape[4])).permute(0, 3, 1, 2, 4).reshape(read.shape)
 
-    found, step = [], runner.cost.batch_rows(copies * length, copies * length + len(runner.question.prompt))
+    step = runner.cost.batch_rows(copies * length, copies * length + len(runner.question.prompt))
     for rows in (slice(first, first + step) for first in range(0, len(words), step)):
         budget.keep_time()
         blocks = tuple(
@@ -68,10 +75,8 @@ def tapped_labels(runner: Reference, words: IntArray, tap: Tap, table: LabelTabl
             for number, block in enumerate(runner.network.blocks)
         )
         past = prompt and prompt.map(lambda held, rows=rows: held.expand(len(words[rows]), -1, -1, -1))  # type: ignore[misc]
-        logits = replace(runner, network=replace(runner.network, blocks=blocks)).extend(past, words[rows], chain)[0]
-        found.append(table.numbers(runner.question.readout.read(logits.flatten(0, 1))).reshape(-1, length))
+        yield replace(runner, network=replace(runner.network, blocks=blocks)).extend(past, words[rows], chain)[0]
     budget.spend(len(words) * word_work(runner, length))
-    return ints(np.concatenate(found).T)
 
 
 def least_work(runner: Reference, heads: int, length: int) -> float:
@@ -202,11 +207,15 @@ class Trial:
     def survivors(self, formulas: Mapping[Head, Sequence[Term]]) -> BoolArray:
         """[position, tested word] whether the label stays when these heads all read what their donors did."""
         if (key := frozenset((head, tuple(terms)) for head, terms in formulas.items())) not in self._survivors:
-            self._survivors[key] = self._replaced_labels(formulas) == self.labels[:, : self.tested]
+            self._survivors[key] = self._stay({head: self.donors(head, terms) for head, terms in formulas.items()})
         return self._survivors[key]
 
-    def _replaced_labels(self, formulas: Mapping[Head, Sequence[Term]]) -> IntArray:
-        given = {head: self.read_at(head, self.donors(head, terms).T) for head, terms in formulas.items()}
+    def _stay(self, donors: Mapping[Head, np.ndarray]) -> BoolArray:
+        labels = tapped_labels(self.runner, self.words[: self.tested], self._swap(donors), self.table, self.budget)
+        return labels == self.labels[:, : self.tested]
+
+    def _swap(self, donors: Mapping[Head, np.ndarray]) -> Tap:
+        given = {head: self.read_at(head, places.T) for head, places in donors.items()}
 
         def swap(rows: slice, block: int, read: Tensor) -> Tensor:
             read = read.clone() if any(own == block for own, _ in given) else read
@@ -214,7 +223,7 @@ class Trial:
                 read[:, :, head] = given[block, head][rows]
             return read
 
-        return tapped_labels(self.runner, self.words[: self.tested], swap, self.table, self.budget)
+        return swap
 
     def kept_by_length(self, formulas: Mapping[Head, Sequence[Term]]) -> list[float | None]:
         pairs = zip(self.survivors(formulas), self.live[:, : self.tested])
@@ -222,6 +231,22 @@ class Trial:
 
     def kept(self, formulas: Mapping[Head, Sequence[Term]]) -> float:
         return float(self.survivors(formulas)[self.live[:, : self.tested]].mean())
+
+    def kept_directly(self, head: Head, terms: Sequence[Term]) -> float:
+        """While the heads of later blocks read what they did, so that only the MLPs and the output see the donor."""
+        later = {other: self.held_out for other in self.heads if other[0] > head[0]}
+        return float(self._stay(later | {head: self.donors(head, terms)})[self.live[:, : self.tested]].mean())
+
+    def sway(self, head: Head) -> float:
+        """Where a label is lost without the head: how far one logit moves against another, or against 0, on average."""
+        own, without = (
+            _tapped_logits(self.runner, self.words[: self.tested], self._swap(donors), self.budget)
+            for donors in ({}, {head: self.donors(head, ())})
+        )
+        moves = (new - old for old, new in zip(own, without, strict=True))
+        spans = torch.cat([move.amax(-1).clamp(min=0) - move.amin(-1).clamp(max=0) for move in moves])
+        lost = ~self.survivors({head: ()}) & self.live[:, : self.tested]
+        return float(spans.cpu().numpy().T[lost].sum() / max(lost.sum(), 1))
 
     def read_at(self, head: Head, places: np.ndarray) -> Tensor:
         """[..., size]"""
