@@ -163,6 +163,18 @@ def test_bad_checkpoints_say_what_to_give(gpt2, refused, changes, arguments, cau
     assert cause in refused("extract", "gpt2", *arguments)
 
 
+@pytest.mark.parametrize(
+    ("kind", "stray"),
+    [("gpt2", "intermediate_size"), ("gpt2", "d_model"), ("llama", "n_layer"), ("gpt_neox", "n_inner")],
+)
+def test_a_size_under_another_architectures_name_is_only_warned_of(tmp_path, kind, stray):
+    config = hf.AutoConfig.for_model(kind, **(GPT2 if kind == "gpt2" else ROTARY), **{stray: 7})
+    (theirs := scrambled(hf.AutoModelForCausalLM.from_config(config))).save_pretrained(tmp_path)
+    assert isinstance(cs.load_model(theirs, vocab=VOCAB), cs.Transformer)
+    with pytest.warns(cs.Notice, match=f"{stray} = 7, .* {kind} does not read that key"):
+        assert torch.allclose(ours(tmp_path), theirs(TOKENS).logits[0], atol=2e-4)
+
+
 def test_rope_scaling_is_refused_by_name(tmp_path):
     hf.LlamaForCausalLM(CONFIGS["llama"]).save_pretrained(tmp_path)
     change_config(tmp_path, rope_scaling={"rope_type": "linear", "factor": 2.0})

@@ -20,17 +20,20 @@ from cachestate.transformer.tokens import with_roles
 class Family:
     convert: Callable[[Conversion, Settings], dict[str, Any]]
     heads: int  # its config's default
+    sizes: tuple[str, ...] = ("intermediate_size",)  # the keys that it reads, besides COMMON_SIZES
     spellings: dict[str, str] = field(default_factory=dict)  # common names that override its own
 
 
+COMMON_SIZES = "hidden_size", "num_hidden_layers", "vocab_size", "max_position_embeddings"
 GPT2_SPELLINGS = {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer", "hidden_size": "n_embd"}
 DISTILBERT_SPELLINGS = {"num_attention_heads": "n_heads", "num_hidden_layers": "n_layers", "hidden_size": "dim"}
+LLAMA = Family(families.llama, 32, ("intermediate_size", "num_key_value_heads", "head_dim"))
 FAMILIES = {
-    "gpt2": Family(families.gpt2, 12, GPT2_SPELLINGS),
+    "gpt2": Family(families.gpt2, 12, ("n_embd", "n_layer", "n_inner", "n_positions"), GPT2_SPELLINGS),
     "gpt_neox": Family(families.gpt_neox, 64),
-    **dict.fromkeys(["llama", "mistral", "qwen2"], Family(families.llama, 32)),
+    **dict.fromkeys(["llama", "mistral", "qwen2"], LLAMA),
     "bert": Family(families.bert, 12),
-    "distilbert": Family(families.distilbert, 12, DISTILBERT_SPELLINGS),
+    "distilbert": Family(families.distilbert, 12, ("dim", "n_layers", "n_heads"), DISTILBERT_SPELLINGS),
 }
 CLASSIFIERS = "score", "classifier"
 NOT_IMPLEMENTED = re.compile(
@@ -55,6 +58,12 @@ def family_of(settings: Settings) -> Family:
             "for any other, give a Python file that loads it as `model`"
         )
     return FAMILIES[kind]
+
+
+def ignores(settings: Settings, key: str) -> bool:
+    """Whether this size is under another architecture's name. The library keeps such a key, and never reads it."""
+    family = FAMILIES.get(str(settings.get("model_type")))
+    return family is not None and key not in (*COMMON_SIZES, *family.sizes)
 
 
 def from_state(c: Conversion, settings: Settings, folder: Path | None, kind: str) -> Transformer:

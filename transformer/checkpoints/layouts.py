@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cachestate.base.errors import Error, first_line
+from cachestate.base.errors import Error, first_line, notify
 from cachestate.transformer.checkpoints import encoder, huggingface, lens, small_gpts
 from cachestate.transformer.checkpoints.layers import Conversion
 from cachestate.transformer.checkpoints.settings import Settings
@@ -86,7 +86,9 @@ def _check_sizes(model: Transformer, settings: Settings) -> None:
     if "pos_embed.W_pos" in weights:  # to use fewer positions than the table has is no contradiction
         sizes |= {key: min(len(weights["pos_embed.W_pos"]), stated[key]) for key in TABLE_ROWS if key in stated}
     for key, size in sizes.items():
-        if stated.get(key, size) != size:
-            raise Error(
-                f"the config gives {key} = {stated[key]}, but the tensors' sizes give {size}; correct the config"
-            )
+        if stated.get(key, size) == size:
+            continue
+        clash = f"the config gives {key} = {stated[key]}, but the tensors' sizes give {size}"
+        if not huggingface.ignores(settings, key):
+            raise Error(f"{clash}; correct the config")
+        notify(f"{clash}, since {settings['model_type']} does not read that key")
