@@ -52,6 +52,10 @@ class Budget:
         now = clock.now()
         return Budget(share * self.work, now + share * (self.deadline - now), self.memory, self.progress, self)
 
+    def vital_part(self, share: float) -> Budget:
+        """That share of the work, but all of the time: for a stage without which there is no answer."""
+        return self.within(work=share * self.work)
+
     def within(self, *, work: float = math.inf, memory: float = math.inf) -> Budget:
         """A part with no more than this work and memory."""
         return Budget(min(work, self.work), self.deadline, min(memory, self.memory), self.progress, self)

@@ -101,7 +101,8 @@ def measure_against(scout: Scout, machine: Automaton | Weighted, options: Option
 def find_spectrum(runner: Runner, options: Options, budget: Budget) -> tuple[Corpus, Spectrum | None]:
     """Raises `Late` if the clock runs out."""
     corpus = _corpus(runner, options.threshold or 0, options, budget)
-    return corpus, spectrum_of(runner, corpus, budget.part(SPECTRUM_SHARE), generator(options.seed, "the spectrum"))
+    rng = generator(options.seed, "the spectrum")
+    return corpus, spectrum_of(runner, corpus, budget.vital_part(SPECTRUM_SHARE), rng)
 
 
 def fit_hidden(scout: Scout, options: Options, budget: Budget) -> FuturesRun:
@@ -126,4 +127,4 @@ def _fit_probabilistic(scout: Scout, options: Options, budget: Budget) -> Future
 
 
 def _corpus(runner: Runner, threshold: float, options: Options, budget: Budget) -> Corpus:
-    return Corpus.drawn(runner, threshold, budget.part(CORPUS_SHARE), generator(options.seed, "the corpus"))
+    return Corpus.drawn(runner, threshold, budget.vital_part(CORPUS_SHARE), generator(options.seed, "the corpus"))

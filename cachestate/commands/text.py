@@ -91,7 +91,7 @@ def summary(result: "Result", verdicts: Sequence[tuple[str, "Verdict"]] = (), wi
         lines.append(
             f"the cascade proposed this automaton for length {report['proposed_length']}, and could not prove it"
         )
-    if result.stopped and subject.exact_length < result.max_length:
+    if result.stopped and report["covered_length"] >= 0 and subject.exact_length < result.max_length:
         lines.append(f"every word was covered to length {report['covered_length']} ({STOPPED[result.stopped]})")
     certification = result.expect.certification if result.expect else report.get("certification")
     if certification is not None and subject.certified_length is not None:
