@@ -14,6 +14,10 @@ FORMAT, VERSION = "cachestate-automaton", 1
 REQUIRED = ("alphabet", "start", "delta", "labels")
 OPTIONAL = ("names", "emissions")
 WEIGHTED_FORMAT, WEIGHTED_KEYS = "cachestate-weighted", ("alphabet", "initial", "matrices", "final")
+EXAMPLES: dict[tuple[str, ...], str] = {
+    REQUIRED: '{"alphabet": ["a", "b"], "start": 0, "delta": [[0, 1], [1, 0]], "labels": ["accept", "reject"]}',
+    WEIGHTED_KEYS: '{"alphabet": ["a", "b"], "initial": [1], "matrices": [[[0.25]], [[0.75]]], "final": [1]}',
+}
 
 
 def parse(text: str) -> Any:
@@ -80,12 +84,10 @@ def _state(value: Any) -> Any:
 
 
 def _check_keys(fields: dict[str, Any], required: tuple[str, ...], optional: tuple[str, ...] = ()) -> None:
-    for key in required:
-        if key not in fields:
-            raise Error(f'the key "{key}" is missing')
-    for key in fields:
-        if key not in ("format", "version", *required, *optional):
-            raise Error(f'unknown key "{key}"')
+    faults = [f'the key "{key}" is missing' for key in required if key not in fields]
+    faults += [f'unknown key "{key}"' for key in fields if key not in ("format", "version", *required, *optional)]
+    if faults:
+        raise Error(f"{faults[0]}; the format is as in {EXAMPLES[required]}")
     if fields.get("version") not in (None, VERSION, str(VERSION)):
         raise Error(f"format version {fields['version']!r} is not one that this release reads; upgrade cachestate")
 

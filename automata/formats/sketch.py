@@ -1,5 +1,6 @@
 """What a picture of a machine shows, before anything has a place."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -55,9 +56,16 @@ def _of_automaton(automaton: Moore) -> Sketch:
 
 
 def _state(automaton: Moore, state: int) -> State:
-    if (label := automaton.labels[state]) is None or automaton.is_dfa:
+    label = automaton.labels[state]
+    if label is None or automaton.is_dfa or _only_numbers_emissions(automaton, label):
         return State([f"s{state}"], "doublecircle" if label == ACCEPT else "circle")
     return State([f"s{state}", label if label.isprintable() and label.strip() else repr(label)])
+
+
+def _only_numbers_emissions(automaton: Moore, label: str) -> bool:
+    """Such as `d0`, where no two states share one. The arrows then say all that it does."""
+    is_own = len(set(automaton.labels)) == automaton.states
+    return is_own and label in (automaton.emissions or {}) and re.fullmatch(r"d\d+", label) is not None
 
 
 def _of_weighted(machine: Operators) -> Sketch:
@@ -72,7 +80,9 @@ def _of_weighted(machine: Operators) -> Sketch:
 
 
 def _chance(probability: float) -> str:
-    return f"{probability:.2f}" if probability >= FAINT else f"{probability:.1g}"
+    if probability < FAINT:
+        return f"{probability:.1g}"
+    return f"{probability:.3f}" if 1 - FAINT < probability < 1 - FAINT / 10 else f"{probability:.2f}"
 
 
 def _listed(moves: list[str]) -> list[str]:
