@@ -1,6 +1,9 @@
 """What the package raises and warns about."""
 
+import inspect
+import traceback
 import warnings
+from itertools import takewhile
 
 
 class Error(Exception):
@@ -16,7 +19,13 @@ class Notice(UserWarning):
 
 
 def notify(message: str) -> None:
-    warnings.warn(message, Notice, stacklevel=2)
+    """The warning names the caller's own line, and none of ours."""
+    modules = (
+        frame.f_globals.get("__name__", "").partition(".")[0]
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    ours = sum(1 for _ in takewhile(lambda module: module in ("cachestate", "contextlib"), modules))
+    warnings.warn(message, Notice, stacklevel=ours + 1)
 
 
 def first_line(error: BaseException) -> str:

@@ -82,6 +82,16 @@ def train(source: Any, *, checkpoint: PathLike | None = None, progress: bool = F
 def extract(model: Any, *, expect: Any = None, **options: Any) -> Result:
     """The automaton that a model computes. The options are the flags of `cachestate extract` that write no file.
 
+    The main ones:
+        expect      "zoo:NAME", "regex:PATTERN", a file or an `Automaton` to hold the model against
+        prompt      the tokens before every word, if the start token is not named <bos>
+        alphabet    the tokens that words are made of
+        max_length  of a word
+        seconds     a cap on the time
+        certify     True for a proof from the weights
+        fit         "probabilistic" or "hidden", for a language model's probabilities
+        labels      "support", with a `threshold` such as 0.05, for the words that a language model allows
+
     Ctrl-C ends the budget, and the result is for the length reached.
     """
     settings = Options.of(**options)

@@ -19,6 +19,7 @@ from cachestate.commands import BAD_INPUT, COMMANDS
 from cachestate.commands.flags import with_values_joined
 
 INTERRUPTED, BROKEN_PIPE = 130, 141
+EXITS = "Exit codes: 0 done, or they agree; 1 they differ; 2 bad input; 3 not settled, or no small automaton fits."
 YOUNG_OBJECTS = 50_000  # between collections; at Python's 700, collecting takes a tenth of the time of importing torch
 
 
@@ -28,12 +29,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="cachestate", description="Which automaton does this transformer compute?")
+    parser = _Parser(prog="cachestate", description="Which automaton does this transformer compute?", epilog=EXITS)
     parser.add_argument("--version", action="version", version=f"cachestate {version('cachestate')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = import_module(f"cachestate.commands.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, epilog=EXITS)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser

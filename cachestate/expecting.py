@@ -1,6 +1,7 @@
 """From `--expect` to a machine on the model's alphabet, and whether its labels or its probabilities are compared."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +12,13 @@ from cachestate.base.errors import Error, notify
 from cachestate.question.options import BY_FUTURES, Options
 from cachestate.question.predicting import is_language_model, need_language_model
 from cachestate.question.question import Question
-from cachestate.question.readout import Argmax
+from cachestate.question.readout import Argmax, Support
 from cachestate.sources import RaspSource, load_automaton, load_source
 from cachestate.verdict import Expected
 
-NAMED_LABELS = 4  # in a warning
+NAMED_LABELS, NAMED_SYMBOLS = 4, 10  # in a message
+FOR_CLASSIFIER = "name the outputs, in their order, with --outputs"
+FOR_LANGUAGE_MODEL = "to ask which words a language model allows, give --labels support --threshold 0.05"
 
 
 def expected_of(source: Any, question: Question, options: Options, origin: Any = None) -> list[Expected]:
@@ -27,6 +30,7 @@ def expected_of(source: Any, question: Question, options: Options, origin: Any =
         return []
     name = _name(source, "the expected automaton") if origin is None else _name(origin, "its source")
     loaded = load_source(source, question.alphabet)
+    _check_alphabet(name, loaded.alphabet, question)
     if isinstance(loaded, Weighted):
         matrices = loaded.matrices[symbol_order(loaded.alphabet, question.alphabet)]
         return [_by_number(name, replace(loaded, alphabet=question.alphabet, matrices=matrices), question, options)]
@@ -43,12 +47,32 @@ def expected_of(source: Any, question: Question, options: Options, origin: Any =
         return [_by_number(name, automaton, question, options)]
     if options.fit in BY_FUTURES:
         raise Error(f"with --fit {options.fit} probabilities are compared, and {name} has none; leave out --fit")
+    if automaton.is_dfa and isinstance(question.readout, Support) and question.accept is None:
+        if set(question.output_ids) - {*question.symbols, *question.prompt}:
+            notify(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give --accept")
+        return [Expected(f"the prefixes of {name}", question.support_of(automaton))]
     if is_unnamed:
+        advice = FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(question) else FOR_CLASSIFIER
         notify(
             f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
-            "so every word differs; name the outputs, in their order, with --outputs"
+            f"so every word differs; {advice}"
         )
     return [Expected(name, automaton)]
+
+
+def _check_alphabet(name: str, theirs: Sequence[object], question: Question) -> None:
+    own, theirs = question.alphabet, [*map(str, theirs)]
+    if missing := [symbol for symbol in theirs if symbol not in own]:
+        raise Error(f"the two alphabets differ: {name} has {_listed(missing)}, and the model has {_listed(own)}")
+    if spare := [symbol for symbol in own if symbol not in theirs]:
+        raise Error(
+            f"the two alphabets differ: the model has {_listed(spare)}, which {name} lacks; "
+            "choose the symbols with --alphabet, and give a start token with --prompt"
+        )
+
+
+def _listed(symbols: Sequence[object]) -> str:
+    return ", ".join(map(repr, symbols[:NAMED_SYMBOLS])) + ", ..." * (len(symbols) > NAMED_SYMBOLS)
 
 
 def _by_number(name: str, machine: Automaton | Weighted, question: Question, options: Options) -> Expected:

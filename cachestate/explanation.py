@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from html import escape
+from pathlib import Path
 from typing import Any
 
 from cachestate.analysis.beliefs import Geometry, geometry_of
@@ -14,7 +15,7 @@ from cachestate.analysis.futures_page import futures_page
 from cachestate.analysis.probes import untrained_twin
 from cachestate.automata.machine import Weighted
 from cachestate.base.budget import WORK_PER_SECOND, Budget, Late, generator, why_late
-from cachestate.base.errors import LimitError
+from cachestate.base.errors import LimitError, notify
 from cachestate.base.files import PathLike, write_whole
 from cachestate.base.pools import evaluating
 from cachestate.diagnosis import LOW_RANK
@@ -25,6 +26,7 @@ from cachestate.run import SECONDS, Run
 from cachestate.transformer.model import Transformer
 
 BELIEFS_SHARE = 0.4  # of what --seconds has left
+PICTURES = ".pdf", ".svg", ".png", ".tex"
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +38,9 @@ class Explanation:
 
     def __repr__(self) -> str:
         return f"Explanation({self.result!r})"
+
+    def __str__(self) -> str:
+        return self.result.statement
 
     def _repr_html_(self) -> str:
         """The page, in a frame of its own."""
@@ -51,6 +56,8 @@ class Explanation:
 
     def save(self, path: PathLike) -> None:
         """Write the page."""
+        if Path(path).suffix.lower() in PICTURES:
+            notify(f"{path} will hold the page, which is HTML; `extract` draws the automaton")
         with evaluating():
             write_whole(path, self._page())
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from cachestate.automata.compare import opened
 from cachestate.automata.machine import Automaton
-from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
-from cachestate.automata.paths import live_states
+from cachestate.automata.moore import Word
 from cachestate.base.budget import Budget, generator
 from cachestate.base.crew import Alone, Crew
 from cachestate.extractor import rates
@@ -23,7 +22,7 @@ from cachestate.question.evidence import LOOSE_BOUND, NEAR_A_TIE, Covered, Evide
 from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
 from cachestate.question.question import Question
-from cachestate.question.readout import NEAR_TIE, Support
+from cachestate.question.readout import NEAR_TIE
 from cachestate.question.runner import Reference, Runner
 
 # Each is a share of what the stages before it have left.
@@ -59,18 +58,7 @@ class Subject:
             return Subject.of(question, automaton, automaton)
         if question.parting(question.shown_automaton(fitted.detailed), automaton) is None:
             return Subject.of(question, automaton, fitted.detailed)
-        return Subject.of(question, automaton, _with_support(question, automaton))
-
-
-def _with_support(question: Question, dfa: Automaton) -> Automaton:
-    """A guess at the sets of outputs behind a DFA: the symbols that can still lead to acceptance, and the token."""
-    live = live_states(dfa, REJECT)
-    labels = []
-    for state, row in enumerate(dfa.delta):
-        members = {symbol for symbol, target in zip(question.alphabet, row) if live[target]}
-        members |= {str(question.accept)} if dfa.labels[state] == ACCEPT else set()
-        labels.append(Support.spelt([name for name in question.outputs if name in members]) if live[state] else DEAD)
-    return replace(dfa, labels=labels)
+        return Subject.of(question, automaton, question.support_of(automaton))  # a guess
 
 
 @dataclass(frozen=True)

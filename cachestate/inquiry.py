@@ -16,7 +16,7 @@ from cachestate.futures_run import FuturesRun, measure_against, measure_own, run
 from cachestate.question.called import Called, SeesLaterTokens
 from cachestate.question.fast.scout import Astray, Scout
 from cachestate.question.options import BY_FUTURES, Options
-from cachestate.question.predicting import need_language_model
+from cachestate.question.predicting import doubt_top_symbol, need_language_model
 from cachestate.question.runner import Runner
 from cachestate.run import Run, budget_for, run
 from cachestate.verdict import Expected, Verdict, verdict_by_label, verdict_by_number
@@ -39,6 +39,9 @@ def inquire(runner: Runner, options: Options, expected: Sequence[Expected], whol
     """With `whole`, it takes only a part of that budget."""
     if options.fit in BY_FUTURES:
         need_language_model(runner.question, f"--fit {options.fit}")
+    elif all(one.by_number for one in expected):
+        with evaluating():
+            doubt_top_symbol(runner)
 
     def with_scout(scout: Scout) -> Inquiry:
         """One that has to start again gets its work anew, but no more time."""

@@ -56,8 +56,9 @@ class Options:
 
     @staticmethod
     def of(**given: Any) -> "Options":
-        if strange := sorted(set(given) - {field.name for field in fields(Options)}):
-            raise Error(f"there is no option {strange[0]}")
+        names = [field.name for field in fields(Options)]
+        if strange := sorted(set(given) - set(names)):
+            raise Error(f"there is no option {strange[0]}; the options are {', '.join(names)}")
         return Options(**given)
 
     def __post_init__(self) -> None:

@@ -14,14 +14,16 @@ from torch import Tensor
 
 from cachestate.base.arrays import FloatArray, IntArray, ints
 from cachestate.base.budget import Budget
-from cachestate.base.errors import Error
+from cachestate.base.errors import Error, notify
 from cachestate.question.labelling import last_logits, passes_work
 from cachestate.question.question import Question
-from cachestate.question.readout import NotFinite
+from cachestate.question.readout import Argmax, NotFinite
 from cachestate.question.runner import Branches, Runner, is_caching
 from cachestate.transformer.block import Cache
 
 BATCHES = 4  # of rows are carried along at once: many words begin alike, and are then run only once
+TRIED_WORDS, TRIED_LENGTH = 4, 6  # few enough to cost nothing beside a run
+CLOSE, CLOSE_SHARE = 0.85, 0.25  # a runner-up with that share of the top's probability, after that share of prefixes
 
 Pick = Callable[[int, FloatArray], np.ndarray]  # from the step and the chances [path, symbol] to a symbol [path]
 
@@ -57,6 +59,21 @@ def chances_after(runner: Runner, words: IntArray, budget: Budget) -> FloatArray
     budget.spend(passes_work(runner, *words.shape))
     is_predicted = runner.question.has_empty or words.shape[1] > 0
     return chances_of(runner.question, last_logits(runner, words) * is_predicted)
+
+
+def doubt_top_symbol(runner: Runner) -> None:
+    """Where two symbols are about as likely, the top one follows the noise of training, and so would the states."""
+    question = runner.question
+    if not (isinstance(question.readout, Argmax) and is_language_model(question) and len(question.alphabet) > 1):
+        return
+    shape = TRIED_WORDS, min(question.length, TRIED_LENGTH)
+    words = ints(np.random.default_rng(0).integers(len(question.alphabet), size=shape))
+    chances = np.sort(chances_of(question, runner.prefix_logits(words)[:, 1:]))
+    if chances.size and (chances[..., -2] > CLOSE * chances[..., -1]).mean() > CLOSE_SHARE:
+        notify(
+            "the two likeliest symbols are often nearly tied, so the top one says little; "
+            "--fit probabilistic gives a language model's automaton with its probabilities"
+        )
 
 
 def probability_of(runner: Runner, word: IntArray) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from cachestate.automata.compare import opened
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
+from cachestate.automata.paths import live_states
 from cachestate.base.arrays import BoolArray
 from cachestate.question.readout import Distribution, Readout, Support
 
@@ -69,6 +70,15 @@ class Question:
         else:
             rows = [[symbol in members for symbol in self.alphabet] for members in map(Support.members, labels)]
         return np.array(rows, bool).reshape(len(labels), len(self.alphabet))
+
+    def support_of(self, dfa: Automaton) -> Automaton:
+        """The sets of outputs behind a DFA: symbols that can still lead to acceptance, and `accept` where it has."""
+        live, labels = live_states(dfa, REJECT), []
+        for state, row in enumerate(dfa.delta):
+            members = {self.accept} if dfa.labels[state] == ACCEPT else set()
+            members |= {symbol for symbol, target in zip(self.alphabet, row) if live[target]}
+            labels.append(Support.spelt([name for name in self.outputs if name in members]) if live[state] else DEAD)
+        return replace(dfa, labels=labels)
 
     def shown(self, label: str) -> str:
         """A label of the readout as the user's automaton carries it. Only `accept` makes a difference."""

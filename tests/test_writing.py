@@ -74,6 +74,12 @@ def test_a_fault_at_each_write(run, inputs, no_probes, monkeypatch, command, fau
     assert found == 0 and failing >= sum(inputs.get(name) != content for name, content in whole.items())
 
 
+def test_a_real_kill_in_the_middle_of_a_write(inputs):
+    script = "import os, cachestate.cli as cli; os.fsync = lambda _: os.kill(os.getpid(), 9); cli.program()"
+    assert subprocess.run([sys.executable, "-c", script, "convert", *COMMANDS["convert"]]).returncode == -9
+    assert files() == inputs
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

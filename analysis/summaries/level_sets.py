@@ -7,7 +7,7 @@ long as they tell the state as well. That is judged on the pool, and the accurac
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any
 
@@ -36,6 +36,7 @@ class Table:
     along: Along  # the tested words, and then some of the pool
     states: IntArray  # [position, word]
     pool: np.ndarray  # flattened places, with each live prefix once
+    _scores: dict[Terms, float] = field(default_factory=dict)
 
     @staticmethod
     def of(trial: Trial) -> Table:
@@ -58,8 +59,10 @@ class Table:
 
     def score(self, terms: Terms) -> float:
         """The share of the pool that is in its class's commonest state, less the one of each class that shows which."""
-        most = self.votes(terms)[1].max(1)
-        return float((most - 1).clip(0).sum() / max(len(self.pool), 1))
+        if terms not in self._scores:
+            most = self.votes(terms)[1].max(1)
+            self._scores[terms] = float((most - 1).clip(0).sum() / max(len(self.pool), 1))
+        return self._scores[terms]
 
     def _simpler(self, terms: Terms, score: float) -> Iterator[Terms]:
         yield from dropped(terms)

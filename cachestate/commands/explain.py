@@ -65,4 +65,5 @@ def _sentences(report: dict[str, Any]) -> str:
     from cachestate.analysis.answers import all_replaced, beliefs_held, where_kept
 
     why = report["wrong_word"] and report["wrong_word"]["text"]
-    return "\n".join(filter(None, [where_kept(report), all_replaced(report), beliefs_held(report["beliefs"]), why]))
+    found = where_kept(report), all_replaced(report), beliefs_held(report["beliefs"]), why
+    return "\n".join([*filter(None, found), *report["left_out"]])

@@ -18,6 +18,9 @@ SOURCE = (
 )
 MODEL = "a checkpoint, a Hugging Face folder or NAME[@REVISION], or a Python file that defines `model`"
 CONFIG = "what a bare state dict cannot tell, as a JSON file or JSON text (default: the config.json beside it)"
+LABELS = "a word's label is the top output (argmax, the default), the set that may come next, or their probabilities"
+THRESHOLD = "an output or a symbol with a probability below P is impossible (default for support: a logit below 0)"
+ACCEPT = "support: make a DFA that accepts a word if each of its symbols was allowed, and TOKEN is allowed after it"
 FITS = (
     "exact: equal to the model on every word; core: but for its flaws; "
     "probabilistic: an automaton with probabilities; hidden: a weighted automaton of least rank"
@@ -25,7 +28,7 @@ FITS = (
 LISTS = {
     "--vocab": "token names in id order, for a checkpoint that carries none",
     "--alphabet": "the tokens that words are made of",
-    "--prompt": "tokens put before every word (default: the start token)",
+    "--prompt": "tokens put before every word (default: the start token, or <bos>)",
     "--suffix": "tokens put after every word, for a classifier that answers at <eos>",
     "--outputs": "the outputs that labels are made from; for a classifier head, their names",
 }
@@ -90,11 +93,9 @@ def add_extraction(parser: ArgumentParser) -> None:
     reading.add_argument(
         "--read-at", choices=CHOICES["read_at"], help="where a classifier answers (default: its own rule, else last)"
     )
-    reading.add_argument("--labels", choices=CHOICES["labels"], help="what a word's label is (default: argmax)")
-    reading.add_argument(
-        "--threshold", type=float, metavar="P", help="an output or a symbol with a probability below P is impossible"
-    )
-    reading.add_argument("--accept", metavar="TOKEN", help="support: make a DFA that accepts where TOKEN is allowed")
+    reading.add_argument("--labels", choices=CHOICES["labels"], help=LABELS)
+    reading.add_argument("--threshold", type=float, metavar="P", help=THRESHOLD)
+    reading.add_argument("--accept", metavar="TOKEN", help=ACCEPT)
     reading.add_argument(
         "--tolerance",
         type=float,

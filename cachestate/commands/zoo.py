@@ -22,4 +22,5 @@ def run(arguments: Namespace) -> int:
             [f"zoo:{name}", f"{hidden.states} hidden", str(len(hidden.alphabet)), f"a process: {process.__doc__}"]
         )
     print(text.columns(rows))
+    print("\nA process starts from its stationary distribution, so its first symbol need not be a fair coin.")
     return DONE

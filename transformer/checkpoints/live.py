@@ -53,7 +53,10 @@ def _doubt_vocab(module: nn.Module, vocab: Sequence[str] | None) -> None:
     """A name that is left out, such as the padding's, would shift all the ids after it."""
     rows = [part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding)]
     if vocab and rows and not any(own == len(vocab) or is_padded(own, len(vocab)) for own in rows):
-        notify(f"the vocab names {len(vocab)} tokens, from id 0 on, but the module's embedding has {rows[0]} rows")
+        notify(
+            f"the vocab names {len(vocab)} tokens, from id 0 on, but the module's embedding has {rows[0]} rows"
+            + "; if words begin with a start token, name it <bos>" * (rows[0] > len(vocab) and "<bos>" not in vocab)
+        )
 
 
 def _is_half(module: nn.Module) -> bool:
