@@ -41,7 +41,7 @@ class Studied:
     runner: Reference
     survey: Survey
     automaton: Automaton  # the extracted one
-    fits: bool  # False if no small automaton does
+    fits: bool  # False if no small automaton does, or one does only by listing the words of a short range
     subject: Subject
     asked_length: int | None  # --max-length
 

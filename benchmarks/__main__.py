@@ -22,6 +22,7 @@ NAMES = (
     "soundness",
     "probabilities",
     "explain",
+    "controls",
     "budget",
     "caps",
     "sweep",

@@ -72,7 +72,9 @@ def explain_run(name: str, model: Transformer, run: Run | FuturesRun, result: Re
         return Explanation(result, NOTHING_FOUND | beliefs | {"left_out": left_out}, page, budget.capped)
     held = [run.extracted, *run.expected][-1]
     subject = Subject(held.subject.automaton, held.standing, bool(run.expected))
-    studied = Studied(model, run.runner, run.survey, result.automaton, result.fits, subject, run.options.max_length)
+    is_a_list = not run.fitted.cover.moves_fixed and run.survey.length == result.max_length  # no word has tested it
+    fits = result.fits and not is_a_list
+    studied = Studied(model, run.runner, run.survey, result.automaton, fits, subject, run.options.max_length)
     findings = analyse(studied, run.options.seed, budget)
     findings = replace(
         findings, report=findings.report | beliefs | {"left_out": left_out + findings.report["left_out"]}

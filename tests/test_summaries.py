@@ -148,12 +148,36 @@ def test_an_untrained_model_has_no_formula(no_probes, scale):
     assert len(report["summaries"]) == 4 and named(report) == []
 
 
-def test_even_attention_that_only_tips_close_calls_is_not_named(no_probes):
-    torch.manual_seed(102)
+@pytest.mark.parametrize(
+    ("kind", "seed", "spread", "why"),
+    [("llama", 102, 0.02, "only tips close calls"), ("gpt2", 310, 0.2, "no formula fits")],
+    ids=["even attention writes counts", "an automaton can list a short range"],
+)
+def test_what_untrained_models_have_by_nature_is_not_named(no_probes, kind, seed, spread, why):
+    torch.manual_seed(seed)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-    config = hf.LlamaConfig(**sizes, vocab_size=3, max_position_embeddings=11, bos_token_id=2, eos_token_id=2)
-    report = cs.explain(cs.load_model(hf.LlamaForCausalLM(config), vocab=["0", "1", "<bos>"]), alphabet="01").report
-    assert named(report) == [] and "only tips close calls" in report["summaries"][0]["text"]
+    tokens = {"vocab_size": 3, "max_position_embeddings": 11, "bos_token_id": 2, "eos_token_id": 2}
+    model = hf.AutoModelForCausalLM.from_config(
+        hf.AutoConfig.for_model(kind, **sizes, **tokens, initializer_range=spread)
+    )
+    report = cs.explain(cs.load_model(model, vocab=["0", "1", "<bos>"]), alphabet="01").report
+    assert report["fits"] and named(report) == [] and why in report["summaries"][0]["text"]
+
+
+def test_a_model_that_is_trained_to_count_has_its_count_named(no_probes):
+    """Majority has no small automaton, so the higher bar holds."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, vocab_size=3, max_position_embeddings=13, bos_token_id=2))
+    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
+    for words in torch.randint(2, (80, 32, 12)):
+        logits = model(torch.nn.functional.pad(words, (1, 0), value=2)).logits[:, 1:]
+        majority = (2 * words.cumsum(1) > torch.arange(1, 13)).long()
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(logits.transpose(1, 2), majority).backward()
+        optimiser.step()
+    report = cs.explain(cs.load_model(model, vocab=["0", "1", "<bos>"]), alphabet="01").report
+    assert named(report) in (["count(0)"], ["count(1)"])
 
 
 @evaluating()

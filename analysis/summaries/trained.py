@@ -20,9 +20,6 @@ LOST = 0.002  # of the labels may be lost to all the heads that are not needed, 
 COARSE_LOSS = 0.02  # of the labels that a formula brings back may be lost to a coarser one
 FIRST_LOSS = 0.1  # if its best term alone loses more than this, no other single term is tried
 LEAKED_LOSS = 0.1  # may be lost to a period through later heads, which noise lets feel the whole number
-# An untrained head attends evenly, and so writes counts. A count is named only if it moves the logits by this much.
-# Untrained heads were seen to move them by up to 0.3, and trained ones by 1 or more.
-LEAST_SWAY = 0.5
 BUILT_ON = 2  # of an earlier head's terms, the first
 
 
@@ -34,12 +31,13 @@ class Bar:
     restored: float  # ...and this share of those must come back with it...
     explained: float  # ...and it must account for this share of what the head writes...
     terms: int  # ...with at most so many terms
+    sway: float  # An untrained head attends evenly, and so writes counts. A count must move the logits by this much.
 
 
-USUAL = Bar(0, 0.7, 0.7, MAX_TERMS)
+USUAL = Bar(0, 0.7, 0.7, MAX_TERMS, 0.5)  # the trained ring's counts move the logits by 1 or more
 # For a model with no state to explain. Six terms tell half of a short word, and so much of what any head writes,
-# even an untrained one.
-STRICT = Bar(0.02, 0.95, 0.95, 1)
+# even an untrained one. A compiled model's count moves the logits by 2, and one that was trained to count by 6 or more.
+STRICT = Bar(0.02, 0.95, 0.95, 1, 1.5)
 
 
 def fitted_summaries(trial: Trial, exact: Reference, bar: Bar) -> Iterator[Summary]:
@@ -94,7 +92,7 @@ def _tested(search: Search, said: Summary, candidates: Sequence[Term], bar: Bar)
         figures = said.figures | {"explained": explained, "kept": share}
         return replace(said, kind=UNNAMED, text="no formula fits", figures=figures)
 
-    if isinstance(terms[0], Count | Sum) and trial.sway(head) < LEAST_SWAY:
+    if isinstance(terms[0], Count | Sum) and trial.sway(head) < bar.sway:
         text = f"it follows {terms[0].text()}, as any head that attends evenly does, but only tips close calls"
         return replace(said, kind=UNNAMED, text=text, figures=said.figures | {"explained": explained, "kept": share})
 
