@@ -17,8 +17,7 @@ from cachestate.sources import RaspSource, load_automaton, load_source
 from cachestate.verdict import Expected
 
 NAMED_LABELS, NAMED_SYMBOLS = 4, 10  # in a message
-FOR_CLASSIFIER = "name the outputs, in their order, with --outputs"
-FOR_LANGUAGE_MODEL = "to ask which words a language model allows, give --labels support --threshold 0.05"
+FOR_LANGUAGE_MODEL = ", or give --labels support --threshold 0.05 to ask which words a language model allows"
 
 
 def expected_of(source: Any, question: Question, options: Options, origin: Any = None) -> list[Expected]:
@@ -52,10 +51,10 @@ def expected_of(source: Any, question: Question, options: Options, origin: Any =
             notify(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give --accept")
         return [Expected(f"the prefixes of {name}", question.support_of(automaton))]
     if is_unnamed:
-        advice = FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(question) else FOR_CLASSIFIER
+        or_else = FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(question) else ""
         notify(
             f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
-            f"so every word differs; {advice}"
+            f"so every word differs; name the outputs, in their order, with --outputs{or_else}"
         )
     return [Expected(name, automaton)]
 

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cachestate.automata.formats.dot_labels import BREAK, NUMBER, shown
+from cachestate.automata.formats.dot_labels import BREAK, NUMBER, shown, transductions
 from cachestate.automata.formats.graphviz import Drawing, Edge
 from cachestate.base.errors import Error, notify
 
@@ -31,8 +31,8 @@ def check_moves(drawing: Drawing, moves: Sequence[Edge]) -> None:
 
 
 def _inputs(label: str) -> list[str]:
-    """LearnLib joins them with bars, above the output."""
-    return BREAK.split(label)[0].split("|") if BREAK.search(label) else [label.partition("/")[0]]
+    """Commas are left in, since they may belong to a guard or a stack's move."""
+    return [symbol for symbol, _ in transductions(label)] if BREAK.search(label) else [label.partition("/")[0]]
 
 
 def check_no_comparison(label: str) -> None:
