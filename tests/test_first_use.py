@@ -69,6 +69,10 @@ def test_a_slow_first_stage_may_use_the_time_of_the_later_ones(monkeypatch, fit)
     [
         'A -> A [label="0: 0.5"]; A -> B [label="1: 0.5"]; B -> A [label="0: 1.0"]',
         'A -> A [label="0:.5"]; A -> B [label="1:.5"]; B -> A [label="0:1\\n1:0"]',
+        'A -> A [label="0: 1/2"]; A -> B [label="1: 50%"]; B -> A [label="0: 100 %"]',
+        'A -> A [label="0|0.5"]; A -> B [label="1 | 1/2"]; B -> A [label="0|1"]',
+        'A -> A [label="1/2|0"]; A -> B [label="0.5 | 1"]; B -> A [label="1|0"]',
+        'A -> A [label="0.5|0"]; A -> B [label="0.5|1"]; B -> A [label="1.0|0"]',
         "A -> A [label=0, probability=0.5]; A -> B [label=1, probability=0.5]; B -> A [label=0, probability=1]",
     ],
 )

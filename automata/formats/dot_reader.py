@@ -1,10 +1,9 @@
 """DOT as AALpy, LearnLib, FlexFringe and people write it."""
 
 import re
-from collections import defaultdict
 from dataclasses import replace
 
-from cachestate.automata.formats.dot_kinds import ROUNDED, WITH_CHANCE, check_moves, check_no_comparison
+from cachestate.automata.formats.dot_kinds import check_moves, check_no_comparison
 from cachestate.automata.formats.dot_labels import (
     BREAK,
     NUMBER,
@@ -15,13 +14,14 @@ from cachestate.automata.formats.dot_labels import (
     transductions,
     unescaped,
 )
+from cachestate.automata.formats.dot_process import draws_of
 from cachestate.automata.formats.dot_writer import KIND
 from cachestate.automata.formats.graphviz import Drawing, Edge, Node, parse
 from cachestate.automata.formats.symbols import EMPTY_MOVE, warn_of_empty_moves, warn_of_sets
 from cachestate.automata.formats.transducers import Arc, machine_of, weight_of
 from cachestate.automata.graph import Graph
 from cachestate.automata.moore import Moore, label_of
-from cachestate.automata.processes.hidden_markov import Move, from_markov_chain, from_moves
+from cachestate.automata.processes.hidden_markov import from_markov_chain, from_moves
 from cachestate.automata.processes.operators import Operators
 from cachestate.base.errors import Error, notify
 
@@ -58,7 +58,7 @@ def read(text: str) -> Moore | Operators:
     if not graph.accepting and _is_markov_chain(states, moves):
         steps = [(edge.source, edge.target, float(edge.attributes["label"])) for edge in moves]
         return from_markov_chain(starts[0], {state: state_text(state) for state in states}, steps)
-    if not graph.accepting and (draws := _draws(moves)):
+    if not graph.accepting and (draws := draws_of(moves)):
         return from_moves(sorted({draw.symbol for draw in draws}), {starts[0]: 1.0}, draws)
     if any(marker.name == "I" for marker in markers) and re.search(r"flexfringe|fin: ?.*path:", text, re.DOTALL):
         _read_flexfringe(graph, states, moves)
@@ -121,23 +121,6 @@ def _is_markov_chain(states: list[Node], moves: list[Edge]) -> bool:
     labels = [edge.attributes["label"].strip() for edge in moves]
     has_numbers = all(map(NUMBER.fullmatch, labels)) and any("." in label for label in labels)
     return has_numbers and all(state_output(state) is None for state in states)
-
-
-def _draws(edges: list[Edge]) -> list[Move]:
-    """Those of a process, if each edge has `symbol: probability` as in our pictures, or the attribute `probability`.
-
-    In a decision process, each input's own probabilities sum to 1.
-    """
-    draws, sums = [], defaultdict[tuple[Node, str], float](float)
-    for edge in edges:
-        label, chance = shown(edge.attributes["label"]), edge.attributes["probability"]
-        for piece in [f"{label}:{chance}"] if chance else symbols_of(label):
-            if (found := WITH_CHANCE.fullmatch(piece)) is None or found[2]:
-                return []
-            draws.append(Move(edge.source, found[1].strip(), edge.target, float(found[3])))
-            sums[edge.source, draws[-1].symbol] += draws[-1].probability
-    is_drawn = all(0 <= draw.probability <= 1 for draw in draws) and any(0 < own < 1 - ROUNDED for own in sums.values())
-    return draws if is_drawn else []
 
 
 def _read_flexfringe(graph: Graph, states: list[Node], moves: list[Edge]) -> None:
