@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from harness import ROOT, header, isolated, row, timed
 
 import cachestate as cs
@@ -25,14 +26,17 @@ SIZES = {  # width, length, symbols
     "4,096 positions": (48, 4095, 2),
     "2,000 symbols": (48, 23, 2000),
 }
-COMMANDS = "extract", "explain", "probabilistic", "hidden"
+COMMANDS = "extract", "certify", "explain", "probabilistic", "hidden"
 SHARPER = 25  # an untrained model's logits are scaled by this, or every word would get the same probabilities
+LEAD = 40  # of one symbol's logit where a proof is asked for, so that no wrong word ends it early
 
 
-def language_model(width: int, length: int, symbols: int) -> cs.Transformer:
+def language_model(command: str, width: int, length: int, symbols: int) -> cs.Transformer:
     even = cs.Automaton(map(str, range(symbols)), [[0] * symbols], ["u"], emissions={"u": [1 / symbols] * symbols})
     model = cs.train(even, width=width, max_length=length, batch=1, steps=0)
     weights = model.weights | {"unembed.W_U": SHARPER * (48 / width) ** 0.5 * model.weights["unembed.W_U"]}
+    if command == "certify":
+        weights["unembed.b_U"] = LEAD * torch.eye(len(weights["unembed.b_U"]))[1]
     return cs.Transformer.from_weights(model.config, weights)
 
 
@@ -40,13 +44,17 @@ def ask(command: str, model: object, **options: float) -> None:
     if command == "explain":
         with tempfile.TemporaryDirectory() as folder:
             cs.explain(model, **options).save(Path(folder) / "page.html")
+    elif command in ("extract", "certify"):
+        _ = cs.extract(model, certify=command == "certify", **options).report
     else:
-        _ = cs.extract(model, fit=None if command == "extract" else command, **options).report
+        _ = cs.extract(model, fit=command, **options).report
 
 
 def warm_up(command: str) -> None:
     """Loads the libraries and the compiled loops."""
     ask(command, ROOT / "examples/ring.pt", max_length=3, seconds=2)
+    if command == "certify":
+        ask(command, ROOT / "examples/two_blocks.pt", max_length=30)
 
 
 def held_megabytes() -> float:
@@ -60,7 +68,7 @@ def held_megabytes() -> float:
 def capped(command: str, size: str) -> tuple[float, float]:
     """The seconds, and the memory that was held before them."""
     warm_up(command)
-    model, before = language_model(*SIZES[size]), held_megabytes()
+    model, before = language_model(command, *SIZES[size]), held_megabytes()
     return timed(lambda: ask(command, model, seconds=SECONDS, memory=GIGABYTES))[1], before
 
 
@@ -74,7 +82,7 @@ def cell(command: str, size: str) -> str:
 
 def after_ctrl_c(command: str, size: str) -> float:
     warm_up(command)
-    model, due = language_model(*SIZES[size]), time.perf_counter() + CTRL_C_AFTER
+    model, due = language_model(command, *SIZES[size]), time.perf_counter() + CTRL_C_AFTER
     (timer := threading.Timer(due - time.perf_counter(), os.kill, (os.getpid(), signal.SIGINT))).start()
     with suppress(KeyboardInterrupt):
         ask(command, model, seconds=100 * SECONDS)

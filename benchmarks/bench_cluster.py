@@ -12,12 +12,13 @@ from harness import ROOT, SHARED, header, row, timed, warm_up
 import cachestate as cs
 
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
+CHECKPOINT = "huang/tomita4"  # bounds gain nothing on it, so its time goes to the words that workers share
 KILLED_AFTER = 0.5  # of the time that the run took with both workers
 
 
 def main() -> None:
     warm_up()
-    path, _, options = gpt2_folder("deep/no000") if SHARED.is_dir() else (ROOT / "examples/ring.pt", None, {})
+    path, _, options = gpt2_folder(CHECKPOINT) if SHARED.is_dir() else (ROOT / "examples/ring.pt", None, {})
     model = cs.load_model(path)
 
     def extraction(name: str, scheduler: str | None) -> float:

@@ -12,6 +12,8 @@ from cachestate.base.crew import Alone, Threads
 from cachestate.base.pools import evaluating
 from cachestate.proof.bounds import Bounds
 from cachestate.proof.passage import Batch, Frontier, Passage
+from cachestate.proof.trellis import MAX_EDGES
+from cachestate.question.runner import Reference
 from cachestate.transformer.network import Network
 
 Answer = TypeVar("Answer")
@@ -21,6 +23,7 @@ BATCH_WORK, MAX_BATCH = 1e10, 256  # ...which take under a second; with so many,
 HANDS = 2  # batches at once, on any machine, so that the number of cores changes no proof
 LEAST_BATCH = 16  # regions for a thread, or the two would mostly wait for each other's Python
 GPU_GAIN = 8  # times as many regions in a batch, which are taken to need the same time
+JUNCTION_BYTES = 32  # for each axis: a sum and a weight, along it and against it
 
 LEAST_MEMORY = 1e7  # bytes; smaller batches would save nothing beside the libraries
 # Measured, in the unit of `base/budget.py`. Small models spend most of their time in calls and in memory.
@@ -36,6 +39,18 @@ def region_work(network: Network) -> float:
     return WORK_PER_REGION + WORK_PER_WEIGHT * network.tokens.shape[1] * weights
 
 
+def memory_of(runner: Reference) -> float:
+    return max(runner.memory, LEAST_MEMORY)
+
+
+def affordable_edges(runner: Reference) -> int:
+    """Of a trellis. A single region passes over all of them, and must keep to a batch's work and half the memory."""
+    network, letters = runner.network, len(runner.question.symbols) + 1
+    width, heads = network.tokens.shape[1], max(block.heads for block in network.blocks)
+    junctions = memory_of(runner) / 2 / (HANDS * JUNCTION_BYTES * width)
+    return int(min(MAX_EDGES, junctions * letters, BATCH_WORK / (WORK_PER_EDGE * heads * (width + 4))))
+
+
 def batch_size(bounds: Bounds, blocks: int) -> int:
     """For regions that go through so many blocks."""
     runner, floats = bounds.runner, len(bounds.runner.question.outputs) ** 2
@@ -43,7 +58,7 @@ def batch_size(bounds: Bounds, blocks: int) -> int:
         width, neurons, trellis = len(heads.block.out.bias), len(heads.block.up.bias), table.trellis
         floats += (2 * width + neurons) * (4 * width + neurons) + len(trellis.edges) // 8
         floats += len(table.position) * (width + 8 * len(heads.out)) + trellis.positions * trellis.letters * width
-    by_memory = min(max(runner.memory, LEAST_MEMORY) / 64, BATCH_FLOATS * _gain(bounds)) / floats
+    by_memory = min(memory_of(runner) / 64, BATCH_FLOATS * _gain(bounds)) / floats
     return max(
         int(min(by_memory, _gain(bounds) * min(MAX_BATCH, BATCH_WORK / blocks / region_work(runner.network)))), 1
     )

@@ -110,9 +110,9 @@ class Trellis:
         return usable, counts
 
 
-def longest_in_limits(question: Question, moves: Moves, length: int) -> int:
-    """Up to `length`, for a window of 1."""
-    junctions = (MAX_EDGES // (len(question.symbols) + 1) - question.tokens_in(1)) // (len(question.suffix) + 1)
+def longest_in_limits(question: Question, moves: Moves, length: int, edges: int) -> int:
+    """Up to `length`, for a window of 1 and at most so many edges."""
+    junctions = (edges // (len(question.symbols) + 1) - question.tokens_in(1)) // (len(question.suffix) + 1)
     reached, size = np.array([moves.start]), 0
     while size < length and (junctions := junctions - len(reached)) > 0:
         reached, size = np.unique(moves.delta[reached]), size + 1

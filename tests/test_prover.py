@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import tracemalloc
 from collections import Counter
 from dataclasses import replace
 from unittest.mock import patch
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from forgery import forged
-from makers import runner_for, with_a_planted_flaw
+from makers import runner_for, untrained, with_a_planted_flaw
 from oracles import is_true, words_up_to
 
 import cachestate as cs
@@ -212,6 +213,18 @@ def test_boxes_by_head_hold_every_word_and_are_dropped_only_where_no_word_is_in_
         with patch("cachestate.proof.corners.multipliers", return_value=torch.randn_like(middle)):  # any are sound
             assert not (is_missed_by_some_head(passage, 100) & has_word).any()
     assert dropped > 300
+
+
+def test_a_wide_model_and_a_large_automaton_are_bounded_within_the_memory():
+    runner = runner_for(untrained(0, 60, width=128, outputs=["accept", "reject"]), memory=0.05)
+    conditions = conditions_of(runner.question, cs.load_automaton("zoo:random:900"))
+    tracemalloc.start()  # which sees numpy's arrays, and so the tables along the trellis
+    with evaluating():
+        prover = Prover(runner, conditions, 60)
+        prover.step(Budget(), 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 10 < prover.goal < 60 and peak < 0.05e9
 
 
 def proved(seed, blocks, device="cpu"):

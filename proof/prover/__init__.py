@@ -14,7 +14,7 @@ import numpy as np
 
 from cachestate.automata.moore import Word
 from cachestate.base.budget import Budget, Late
-from cachestate.proof.batches import region_work
+from cachestate.proof.batches import affordable_edges, region_work
 from cachestate.proof.cases import Case, cases_of
 from cachestate.proof.hints import Hints, Round
 from cachestate.proof.prover.filling import Refiner, Usual, best_window, usual_blocks
@@ -62,7 +62,7 @@ class Prover:
 
     def __init__(self, runner: Reference, conditions: Conditions, length: int) -> None:
         self.runner, self.conditions = runner, conditions
-        self.length = self.goal = longest_in_limits(runner.question, conditions.moves, length)
+        self.length = self.goal = longest_in_limits(runner.question, conditions.moves, length, affordable_edges(runner))
         self.open: dict[int, list[Case]] = {}  # by length, as they were when the sweep began
         self.least: dict[int, float] = {}
         self.reasons: dict[int, str] = {}

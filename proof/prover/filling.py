@@ -14,7 +14,7 @@ from cachestate.automata.paths import choose
 from cachestate.automata.ranking import words_by_start
 from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import FloatArray, IntArray, ints
-from cachestate.proof.batches import batch_size
+from cachestate.proof.batches import affordable_edges, batch_size, memory_of
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.prover import splitting
 from cachestate.proof.regions import Split
@@ -41,8 +41,10 @@ class Usual:
 def usual_blocks(runner: Reference, moves: Moves, length: int) -> list[Usual]:
     if len(runner.network.blocks) == 1:
         return []
+    floats = SAMPLED_WORDS * (runner.cost.activations + 2 * runner.cost.cached)  # for each position
+    length = min(length, SAMPLED_LENGTH, max(int(memory_of(runner) / 4 / (8 * floats)), 1))
     streams: list[Tensor] = []
-    runner.network.run(runner.prompted(_live_words(moves, min(length, SAMPLED_LENGTH))), residuals=streams)
+    runner.network.run(runner.prompted(_live_words(moves, length)), residuals=streams)
     found = []
     for block, stream in zip(runner.network.blocks[1:], streams[1:]):
         x = stream.nan_to_num(0, 0, 0)
@@ -88,7 +90,8 @@ def best_window(plain: Tables, moves: Moves, most_edges: int) -> int:
         for window in range(1, min(MAX_WINDOW, positions[0] + 1) + 1):
             trellis = Trellis.of(question, moves, length, window)
             edges = np.flatnonzero(np.isin(trellis.edges.position, positions))
-            if not len(edges) or (costs and len(edges) > most_edges * len(positions)):
+            is_large = len(edges) > most_edges * len(positions) or len(trellis.edges) > affordable_edges(plain.runner)
+            if not len(edges) or (costs and is_large):
                 break
             sample = np.random.default_rng(0).permutation(edges)[: min(WINDOW_SAMPLE, batch_size(plain.bounds, 1))]
             regions = plain.bounds.passage(plain.regions_of(trellis, sample, 1)).regions
