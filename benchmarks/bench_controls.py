@@ -1,24 +1,31 @@
-"""Whether `explain` can fail: planted formulas must come back under noise, and untrained models must get none."""
+"""Whether `explain` can fail: planted formulas must come back under noise, and chance must get none."""
 
 import sys
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import transformers as hf
 from harness import ROOT, header, row
 
 import cachestate as cs
+from cachestate.analysis.summaries.trained import USUAL, fitted_summaries
+from cachestate.analysis.summaries.trial import POOL, TESTED, Trial
+from cachestate.base.arrays import ints
+from cachestate.base.budget import Budget
+from cachestate.base.pools import evaluating
 
 sys.path.append(str(ROOT / "tests"))
-from makers import disguised, noisy, untrained  # noqa: E402
+from makers import disguised, noisy, runner_for, untrained  # noqa: E402
 
 LENGTH = 14
 PLANTED = "parity", "counter:3", "counter:5", "tomita5", "tomita6"
 NOISES = 1e-7, 3e-6
-PLANTED_SEEDS, UNTRAINED_SEEDS = range(500, 503), range(500, 506)  # none that a test or a threshold has seen
+PLANTED_SEEDS, UNTRAINED_SEEDS = range(600, 603), range(600, 606)  # none that a test or a threshold has seen
 SPREADS = 0.02, 0.06, 0.12, 0.3  # of an untrained model's weights; the first is transformers' own
 
 
@@ -62,7 +69,26 @@ def not_trained() -> None:
         row(kind, *(sum(bool(run(seed, spread)) for seed in UNTRAINED_SEEDS) for spread in SPREADS))
 
 
+@evaluating()
+def on_shuffled_words(name: str, source: str, seed: int | None) -> int:
+    """Heads that are named when the formulas are read off other words than the model ran on."""
+    runner, automaton = runner_for(cs.load_model(ROOT / "examples" / name)), cs.load_automaton(source)
+    words = ints(np.random.default_rng(0).integers(len(automaton.alphabet), size=(POOL + TESTED, LENGTH)))
+    true = Trial.of(runner, automaton, words, TESTED, Budget(), 0)
+    others = words if seed is None else np.random.default_rng(seed).permutation(words)
+    trial = Trial.of(runner, automaton, others, TESTED, Budget(), 0)
+    trial = replace(trial, reads=true.reads, labels=true.labels, table=true.table, words=true.words)
+    return sum(own.formula is not None for own in fitted_summaries(trial, runner, USUAL))
+
+
+def shuffled() -> None:
+    header("Checkpoint", "Heads named", f"In {len(PLANTED_SEEDS)} shuffles")
+    for model in ("ring.pt", "zoo:ring"), ("two_blocks.pt", "zoo:even_pairs"):
+        by_chance = sum(on_shuffled_words(*model, seed) for seed in PLANTED_SEEDS)
+        row(model[0], on_shuffled_words(*model, None), by_chance)
+
+
 def main() -> None:
-    planted()
-    print()
-    not_trained()
+    for control in planted, shuffled, not_trained:
+        control()
+        print()

@@ -164,6 +164,11 @@ def test_what_untrained_models_have_by_nature_is_not_named(no_probes, kind, seed
     assert report["fits"] and named(report) == [] and why in report["summaries"][0]["text"]
 
 
+def test_a_memory_for_a_few_short_prefixes_is_no_state_to_explain(no_probes):
+    report = cs.explain(untrained(502, 14, blocks=1, width=16, outputs="uv", scale=0.6)).report
+    assert report["fits"] and report["replaced"]["kept_without"] < 0.98 and named(report) == []
+
+
 def test_a_model_that_is_trained_to_count_has_its_count_named(no_probes):
     """Majority has no small automaton, so the higher bar holds."""
     torch.manual_seed(0)

@@ -80,6 +80,12 @@ class Table:
             terms, score = found
 
 
+def untold(trial: Trial) -> float:
+    """The share of the pool's prefixes whose state is not the commonest one for their position and last symbol."""
+    votes = Table.of(trial).votes((trial.symbol, Position()))[1]
+    return float((votes.sum(1) - votes.max(1)).sum() / max(votes.sum(), 1))
+
+
 def level_sets(trial: Trial, summaries: Sequence[Summary]) -> dict[str, Any]:
     if trial.automaton.states > MAX_STATES:
         return {"accuracy": None, "terms": [], "states": []}

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cachestate.analysis.summaries.exact import exact_summary
-from cachestate.analysis.summaries.level_sets import MAX_STATES, level_sets
-from cachestate.analysis.summaries.rules import is_function
+from cachestate.analysis.summaries.level_sets import MAX_STATES, level_sets, untold
 from cachestate.analysis.summaries.spelling import Joint, decisions, spelt
 from cachestate.analysis.summaries.summary import Summary
 from cachestate.analysis.summaries.traces import trace_heads
@@ -98,11 +97,9 @@ def _are_muddied(exact: Study, summaries: Sequence[Summary], runner: Reference, 
 
 def _bar(trial: Trial, fits: bool) -> Bar:
     """The usual one if there is a state to explain: a small automaton fits, and it and the model both need memory."""
-    live = trial.live.ravel()
     is_small = fits and trial.automaton.states <= MAX_STATES
-    has_memory = not is_function([trial.classes(())[live]], trial.states.ravel()[live])
     is_used = 1 - trial.kept(dict.fromkeys(trial.heads, ())) >= STRICT.at_stake
-    return USUAL if is_small and has_memory and is_used else STRICT
+    return USUAL if is_small and is_used and untold(trial) >= STRICT.at_stake else STRICT
 
 
 def _exact(runner: Reference, automaton: Automaton, survey: Survey, budget: Budget) -> Study | None:
