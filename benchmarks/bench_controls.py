@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import transformers as hf
-from harness import ROOT, header, row
+from harness import ROOT, header, row, runner_for
 
 import cachestate as cs
 from cachestate.analysis.summaries.trained import USUAL, fitted_summaries
@@ -20,7 +20,7 @@ from cachestate.base.budget import Budget
 from cachestate.base.pools import evaluating
 
 sys.path.append(str(ROOT / "tests"))
-from makers import disguised, noisy, runner_for, untrained  # noqa: E402
+from makers import disguised, noisy, untrained  # noqa: E402
 
 LENGTH = 14
 PLANTED = "parity", "counter:3", "counter:5", "tomita5", "tomita6"
@@ -39,6 +39,7 @@ def planted() -> None:
     for name in PLANTED:
         clean, found = cs.compile(source := f"zoo:{name}", max_length=LENGTH), Counter[str]()
         expected = named(clean)
+        assert expected, f"nothing was planted in {name}"
         for noise, seed in product(NOISES, PLANTED_SEEDS):
             model = noisy(disguised(clean, seed), noise, seed)
             if cs.extract(model, expect=source).report["exact_length"] < LENGTH:

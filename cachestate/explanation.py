@@ -13,6 +13,7 @@ from cachestate.analysis.explain_page import explain_page
 from cachestate.analysis.findings import NOTHING_FOUND, Studied, Subject, analyse
 from cachestate.analysis.futures_page import futures_page
 from cachestate.analysis.probes import untrained_twin
+from cachestate.automata.formats import PICTURES
 from cachestate.automata.machine import Weighted
 from cachestate.base.budget import WORK_PER_SECOND, Budget, Late, generator, why_late
 from cachestate.base.errors import LimitError, notify
@@ -26,7 +27,6 @@ from cachestate.run import SECONDS, Run
 from cachestate.transformer.model import Transformer
 
 BELIEFS_SHARE = 0.4  # of what --seconds has left
-PICTURES = ".pdf", ".svg", ".png", ".tex"
 
 
 @dataclass(frozen=True, repr=False)

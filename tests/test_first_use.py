@@ -99,14 +99,13 @@ def test_alphabets_that_differ_say_which_side_has_what(refused):
 
 
 def test_a_picture_leaves_out_labels_that_only_number_the_states(tmp_path):
+    path, emissions = tmp_path / "a.svg", {"d0": [0.5, 0.5], "d1": [0.999, 0.001]}
+
     def picture(labels):
-        emissions = {"d0": [0.5, 0.5], "d1": [0.999, 0.001]}
-        cs.Automaton("01", [[0, 1], [0, len(labels) - 1], [2, 0]][: len(labels)], labels, emissions=emissions).save(
-            path
-        )
+        delta = [[0, 1], [0, len(labels) - 1], [2, 0]][: len(labels)]
+        cs.Automaton("01", delta, labels, emissions=emissions).save(path)
         return path.read_text()
 
-    path = tmp_path / "a.svg"
     assert ">d0<" not in picture(["d0", "d1"]) and "0: 0.999" in path.read_text()
     assert ">d0<" in picture(["d0", "d1", "d0"])
 

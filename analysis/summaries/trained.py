@@ -88,13 +88,13 @@ def _tested(search: Search, said: Summary, candidates: Sequence[Term], bar: Bar)
     size = next(size for size, share in enumerate(kept) if share >= enough)
     explained = trial.explained(head, terms)
     terms, share = terms[:size], kept[size]
+    unnamed = replace(said, kind=UNNAMED, figures=said.figures | {"explained": explained, "kept": share})
     if not terms or explained < bar.explained or share - without < bar.restored * (1 - without):
-        figures = said.figures | {"explained": explained, "kept": share}
-        return replace(said, kind=UNNAMED, text="no formula fits", figures=figures)
+        return replace(unnamed, text="no formula fits")
 
     if isinstance(terms[0], Count | Sum) and trial.sway(head) < bar.sway:
         text = f"it follows {terms[0].text()}, as any head that attends evenly does, but only tips close calls"
-        return replace(said, kind=UNNAMED, text=text, figures=said.figures | {"explained": explained, "kept": share})
+        return replace(unnamed, text=text)
 
     if coarse := _coarser(search, head, terms, candidates, share, without):
         terms, kept = coarse, [without, trial.kept({head: coarse})]
@@ -127,6 +127,7 @@ def _coarser(
         return (kept - trial.kept_directly(head, other)) / (kept - without)
 
     def is_period(coarse: Terms, next_one: Terms, judge: Callable[[Terms], float]) -> bool:
+        """It loses little, and the next modulus clearly more: a large one would do as well as the whole number."""
         return (lost := judge(coarse)) <= COARSE_LOSS and judge(next_one) > 2 * lost + COARSE_LOSS
 
     if (len(terms) == 1 and not terms[0].is_number) or loss(terms[:1]) > FIRST_LOSS:

@@ -230,12 +230,15 @@ class Trial:
         return [float(row[live].mean()) if live.any() else None for row, live in pairs]
 
     def kept(self, formulas: Mapping[Head, Sequence[Term]]) -> float:
-        return float(self.survivors(formulas)[self.live[:, : self.tested]].mean())
+        return self._share(self.survivors(formulas))
+
+    def _share(self, stays: BoolArray) -> float:
+        return float(stays[self.live[:, : self.tested]].mean())
 
     def kept_directly(self, head: Head, terms: Sequence[Term]) -> float:
         """While the heads of later blocks read what they did, so that only the MLPs and the output see the donor."""
         later = {other: self.held_out for other in self.heads if other[0] > head[0]}
-        return float(self._stay(later | {head: self.donors(head, terms)})[self.live[:, : self.tested]].mean())
+        return self._share(self._stay(later | {head: self.donors(head, terms)}))
 
     def sway(self, head: Head) -> float:
         """Where a label is lost without the head: how far one logit moves against another, or against 0, on average."""

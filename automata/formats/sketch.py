@@ -80,6 +80,7 @@ def _of_weighted(machine: Operators) -> Sketch:
 
 
 def _chance(probability: float) -> str:
+    """Near 0 and near 1 it takes more digits, so that a faint arrow and its sibling still add up."""
     if probability < FAINT:
         return f"{probability:.1g}"
     return f"{probability:.3f}" if 1 - FAINT < probability < 1 - FAINT / 10 else f"{probability:.2f}"

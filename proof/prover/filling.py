@@ -23,6 +23,7 @@ from cachestate.proof.trellis import TooLarge, Trellis
 from cachestate.question.runner import Reference
 
 SAMPLED_WORDS, SAMPLED_LENGTH = 48, 128  # that frames are fitted to: a few words for each axis that matters
+SAMPLE_MEMORY = 0.25  # of the memory, for their pass in float64; fitting the frames makes copies
 FRAME_AXES, FRAME_DECIMALS = 12, 4  # are fitted and stored, which keeps a certificate small; the others complete them
 EDGE_POWER = 0.25  # a longer window is worth it if the boxes narrow by more than this power of its edges
 WINDOW_SAMPLE = 48  # edges whose boxes are measured
@@ -42,7 +43,8 @@ def usual_blocks(runner: Reference, moves: Moves, length: int) -> list[Usual]:
     if len(runner.network.blocks) == 1:
         return []
     floats = SAMPLED_WORDS * (runner.cost.activations + 2 * runner.cost.cached)  # for each position
-    length = min(length, SAMPLED_LENGTH, max(int(memory_of(runner) / 4 / (8 * floats)), 1))
+    by_memory = int(SAMPLE_MEMORY * memory_of(runner) / (8 * floats))
+    length = min(length, SAMPLED_LENGTH, max(by_memory, 1))
     streams: list[Tensor] = []
     runner.network.run(runner.prompted(_live_words(moves, length)), residuals=streams)
     found = []
