@@ -26,6 +26,7 @@ LENGTH = 14
 PLANTED = "parity", "counter:3", "counter:5", "tomita5", "tomita6"
 NOISES = 1e-7, 3e-6
 PLANTED_SEEDS, UNTRAINED_SEEDS = range(600, 603), range(600, 606)  # none that a test or a threshold has seen
+HARD_SEEDS = range(700, 748, 2)  # even, for two symbols: one count then tells all that even attention reads
 SPREADS = 0.02, 0.06, 0.12, 0.3  # of an untrained model's weights; the first is transformers' own
 
 
@@ -70,6 +71,12 @@ def not_trained() -> None:
         row(kind, *(sum(bool(run(seed, spread)) for seed in UNTRAINED_SEEDS) for spread in SPREADS))
 
 
+def hardest() -> None:
+    header("Spread", "Untrained Llamas on two symbols", "Named")
+    for spread in SPREADS[2:]:
+        row(spread, len(HARD_SEEDS), sum(bool(from_transformers("llama", seed, spread)) for seed in HARD_SEEDS))
+
+
 @evaluating()
 def on_shuffled_words(name: str, source: str, seed: int | None) -> int:
     """Heads that are named when the formulas are read off other words than the model ran on."""
@@ -90,6 +97,6 @@ def shuffled() -> None:
 
 
 def main() -> None:
-    for control in planted, shuffled, not_trained:
+    for control in planted, shuffled, not_trained, hardest:
         control()
         print()
