@@ -8,8 +8,6 @@ from itertools import product
 from unittest.mock import patch
 
 import numpy as np
-import torch
-import transformers as hf
 from harness import ROOT, header, row, runner_for
 
 import cachestate as cs
@@ -20,19 +18,27 @@ from cachestate.base.budget import Budget
 from cachestate.base.pools import evaluating
 
 sys.path.append(str(ROOT / "tests"))
+from counters import TARGETS, attending_evenly, learns, loaded, started  # noqa: E402
 from makers import disguised, noisy, untrained  # noqa: E402
 
 LENGTH = 14
 PLANTED = "parity", "counter:3", "counter:5", "tomita5", "tomita6"
 NOISES = 1e-7, 3e-6
-PLANTED_SEEDS, UNTRAINED_SEEDS = range(600, 603), range(600, 606)  # none that a test or a threshold has seen
-HARD_SEEDS = range(700, 748, 2)  # even, for two symbols: one count then tells all that even attention reads
+PLANTED_SEEDS, UNTRAINED_SEEDS = range(1000, 1003), range(1000, 1006)  # none that a test or a threshold has seen
+HARD_SEEDS = range(1100, 1124)
 SPREADS = 0.02, 0.06, 0.12, 0.3  # of an untrained model's weights; the first is transformers' own
+HARD_KINDS = ("llama", 0.12, False), ("llama", 0.3, False), ("llama", 0.3, True), ("gpt_neox", 0.3, True)
+WIDTHS, STEPS = (4, 8, 16, 32), 600
+OUTCOMES = "named", "left to chance", "no formula"
+
+
+def summaries(model: cs.Transformer, **options: object) -> list[dict]:
+    with patch("cachestate.analysis.findings.MAX_PROBED_STATES", 0):  # probes have no say in formulas
+        return cs.explain(model, **options).report["summaries"]
 
 
 def named(model: cs.Transformer, **options: object) -> list[str]:
-    with patch("cachestate.analysis.findings.MAX_PROBED_STATES", 0):  # probes have no say in formulas
-        return [own["formula"] for own in cs.explain(model, **options).report["summaries"] if own["formula"]]
+    return [own["formula"] for own in summaries(model, **options) if own["formula"]]
 
 
 def planted() -> None:
@@ -52,12 +58,7 @@ def planted() -> None:
 
 def from_transformers(kind: str, seed: int, spread: float) -> list[str]:
     alphabet = "012"[: 2 + seed % 2]
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-    tokens = {"vocab_size": len(alphabet) + 1, "bos_token_id": len(alphabet), "eos_token_id": len(alphabet)}
-    torch.manual_seed(seed)
-    config = hf.AutoConfig.for_model(kind, **sizes, **tokens, max_position_embeddings=11, initializer_range=spread)
-    model = cs.load_model(hf.AutoModelForCausalLM.from_config(config), vocab=[*alphabet, "<bos>"])
-    return named(model, alphabet=alphabet)
+    return named(loaded(started(kind, seed, spread, alphabet), alphabet), alphabet=alphabet)
 
 
 def classifier(seed: int, spread: float) -> list[str]:
@@ -71,10 +72,33 @@ def not_trained() -> None:
         row(kind, *(sum(bool(run(seed, spread)) for seed in UNTRAINED_SEEDS) for spread in SPREADS))
 
 
+def outcome(model: cs.Transformer) -> str:
+    heads = summaries(model, alphabet="01")
+    if any(own["formula"] for own in heads):
+        return "named"
+    return "left to chance" if any("shuffled weights" in own["text"] for own in heads) else "no formula"
+
+
 def hardest() -> None:
-    header("Spread", "Untrained Llamas on two symbols", "Named")
-    for spread in SPREADS[2:]:
-        row(spread, len(HARD_SEEDS), sum(bool(from_transformers("llama", seed, spread)) for seed in HARD_SEEDS))
+    """On two symbols, one count tells all that even attention reads."""
+    header("Untrained, on two symbols", "Spread", "Attention", *OUTCOMES)
+    for kind, spread, is_even in HARD_KINDS:
+        models = (loaded(started(kind, seed, spread)) for seed in HARD_SEEDS)
+        found = Counter(outcome(attending_evenly(model) if is_even else model) for model in models)
+        row(kind, spread, "even" if is_even else "as drawn", *(found[name] for name in OUTCOMES))
+
+
+def trained_to_count() -> None:
+    """What the test of chance costs. Models that do not learn their target are passed over."""
+    header("Trained to count, of width", *OUTCOMES)
+    for width in WIDTHS:
+        found = Counter[str]()
+        cases = product(TARGETS, ("gpt2", "llama"), (SPREADS[0], SPREADS[-1]))
+        for seed, (target, kind, spread) in enumerate(cases, HARD_SEEDS[0]):
+            module = started(kind, seed, spread, length=12, width=width, blocks=1, heads=1)
+            if learns(module, target, STEPS):
+                found[outcome(loaded(module))] += 1
+        row(width, *(found[name] for name in OUTCOMES))
 
 
 @evaluating()
@@ -97,6 +121,6 @@ def shuffled() -> None:
 
 
 def main() -> None:
-    for control in planted, shuffled, not_trained, hardest:
+    for control in planted, shuffled, not_trained, hardest, trained_to_count:
         control()
         print()

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from counters import attending_evenly, learns, loaded, started
 from makers import disguised, noisy, runner_for, untrained
 from oracles import SHARED, arrays, needs_shared
 from test_trained import RING
@@ -16,6 +18,7 @@ import cachestate as cs
 from cachestate.analysis.summaries import first_block, trained
 from cachestate.analysis.summaries.attention import Attention
 from cachestate.analysis.summaries.candidates import plain_terms
+from cachestate.analysis.summaries.chance import WORDS, beats_chance
 from cachestate.analysis.summaries.running import Along
 from cachestate.analysis.summaries.terms import At, Both, Count, Is, Last, Modulo, Position, Since, Sum, Symbol, back
 from cachestate.analysis.summaries.trial import Trial
@@ -154,14 +157,31 @@ def test_an_untrained_model_has_no_formula(no_probes, scale):
     ids=["even attention writes counts", "an automaton can list a short range"],
 )
 def test_what_untrained_models_have_by_nature_is_not_named(no_probes, kind, seed, spread, why):
-    torch.manual_seed(seed)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-    tokens = {"vocab_size": 3, "max_position_embeddings": 11, "bos_token_id": 2, "eos_token_id": 2}
-    model = hf.AutoModelForCausalLM.from_config(
-        hf.AutoConfig.for_model(kind, **sizes, **tokens, initializer_range=spread)
-    )
-    report = cs.explain(cs.load_model(model, vocab=["0", "1", "<bos>"]), alphabet="01").report
+    report = cs.explain(loaded(started(kind, seed, spread)), alphabet="01").report
     assert report["fits"] and named(report) == [] and why in report["summaries"][0]["text"]
+
+
+def test_a_count_that_large_random_weights_use_is_left_to_chance(no_probes):
+    report = cs.explain(loaded(started("llama", 722, 0.3)), alphabet="01").report
+    first = report["summaries"][0]
+    assert named(report) == [] and first["kind"] == "unnamed" and "with shuffled weights" in first["text"]
+    assert first["kept"] > 0.99 > 0.95 > first["kept_without"] and first["bound"] is None
+    assert report["replaced"]["kept"] == report["replaced"]["kept_without"]
+
+
+def test_chance_is_also_asked_where_an_automaton_fits(no_probes):
+    model = attending_evenly(loaded(started("llama", 815, 0.15, length=12, blocks=1)), 10)
+    report = cs.explain(model, alphabet="01").report
+    assert report["fits"] and named(report) == []
+    assert any("with shuffled weights" in row["text"] for row in report["summaries"])
+
+
+@evaluating()
+def test_an_untrained_model_leads_its_copies_as_often_as_chance_has_it():
+    trials = [trial_of(untrained(seed, 8, blocks=1), "zoo:parity", 8, count=WORDS) for seed in range(100)]
+    leading = sum(beats_chance(trial, 9, Budget()) for trial in trials)
+    assert 4 <= leading <= 28  # one in ten on each of two measures: 10 to 20, give or take two deviations
+    assert beats_chance(trial_of(cs.load_model(TWO_BLOCKS), "zoo:even_pairs", 12), 99, Budget())
 
 
 def test_a_memory_for_a_few_short_prefixes_is_no_state_to_explain(no_probes):
@@ -171,18 +191,23 @@ def test_a_memory_for_a_few_short_prefixes_is_no_state_to_explain(no_probes):
 
 def test_a_model_that_is_trained_to_count_has_its_count_named(no_probes):
     """Majority has no small automaton, so the higher bar holds."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
-    model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, vocab_size=3, max_position_embeddings=13, bos_token_id=2))
-    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
-    for words in torch.randint(2, (80, 32, 12)):
-        logits = model(torch.nn.functional.pad(words, (1, 0), value=2)).logits[:, 1:]
-        majority = (2 * words.cumsum(1) > torch.arange(1, 13)).long()
-        optimiser.zero_grad()
-        torch.nn.functional.cross_entropy(logits.transpose(1, 2), majority).backward()
-        optimiser.step()
-    report = cs.explain(cs.load_model(model, vocab=["0", "1", "<bos>"]), alphabet="01").report
+    module = started("llama", 0, 0.02, length=12, width=16, blocks=1, heads=1)
+    assert learns(module, "majority", 200)
+    report = cs.explain(loaded(module), alphabet="01").report
     assert named(report) in (["count(0)"], ["count(1)"])
+
+
+@pytest.mark.parametrize(("kept_by_next", "is_period"), [(0.99, False), (0.9, True)])
+def test_lucky_donors_make_no_period_of_a_count(kept_by_next, is_period):
+    count = Count(Is(BIT, (1,)))
+    shares = {count: 0.99, Modulo(count, 6): 1.0, Modulo(count, 7): kept_by_next}
+
+    def kept(head, terms):
+        return shares.get(terms[0], 0.6)
+
+    trial = SimpleNamespace(kept=lambda formulas: kept(*formulas.popitem()), kept_directly=kept, labels=range(12))
+    search = SimpleNamespace(trial=trial, best=lambda *_: ())
+    assert trained._coarser(search, (0, 0), (count,), [], 0.99, 0.6) == (Modulo(count, 6),) * is_period
 
 
 @evaluating()

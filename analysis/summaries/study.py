@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cachestate.analysis.summaries.chance import beats_chance
 from cachestate.analysis.summaries.exact import exact_summary
 from cachestate.analysis.summaries.level_sets import MAX_STATES, level_sets, untold
 from cachestate.analysis.summaries.spelling import Joint, decisions, spelt
-from cachestate.analysis.summaries.summary import Summary
+from cachestate.analysis.summaries.summary import UNNAMED, Summary
 from cachestate.analysis.summaries.traces import trace_heads
 from cachestate.analysis.summaries.trained import STRICT, USUAL, Bar, fitted_summaries
 from cachestate.analysis.summaries.trial import Trial, draw_words, least_work
@@ -64,7 +65,10 @@ def study_heads(
     trial = _trial(quick, automaton, sum(block.heads for block in runner.network.blocks), length, WORK, seed, budget)
     if isinstance(trial, str):
         return Study(left_out=[trial])
-    summaries = list(fitted_summaries(trial, runner, _bar(trial, fits)))
+    bar = _bar(trial, fits)
+    summaries = list(fitted_summaries(trial, runner, bar))
+    if any(own.terms for own in summaries) and not beats_chance(trial, bar.copies, budget):
+        summaries = [_left_to_chance(own) if own.terms else own for own in summaries]
     return _concluded(trial, summaries, {"decided_by": None, "length": length, "pairs": []})
 
 
@@ -100,6 +104,12 @@ def _bar(trial: Trial, fits: bool) -> Bar:
     is_small = fits and trial.automaton.states <= MAX_STATES
     is_used = 1 - trial.kept(dict.fromkeys(trial.heads, ())) >= STRICT.at_stake
     return USUAL if is_small and is_used and untold(trial) >= STRICT.at_stake else STRICT
+
+
+def _left_to_chance(summary: Summary) -> Summary:
+    text = f"it follows {summary.text}, but with shuffled weights the model makes as much of its memory"
+    figures = {key: summary.figures[key] for key in ("explained", "kept", "kept_without")}
+    return Summary(summary.head, UNNAMED, None, text, summary.length, figures=figures)
 
 
 def _exact(runner: Reference, automaton: Automaton, survey: Survey, budget: Budget) -> Study | None:

@@ -20,6 +20,7 @@ LOST = 0.002  # of the labels may be lost to all the heads that are not needed, 
 COARSE_LOSS = 0.02  # of the labels that a formula brings back may be lost to a coarser one
 FIRST_LOSS = 0.1  # if its best term alone loses more than this, no other single term is tried
 LEAKED_LOSS = 0.1  # may be lost to a period through later heads, which noise lets feel the whole number
+LEAST_SWAY = 0.5  # of the logits, for a count: any even head writes one. The trained ring's have 1 or more.
 BUILT_ON = 2  # of an earlier head's terms, the first
 
 
@@ -31,13 +32,13 @@ class Bar:
     restored: float  # ...and this share of those must come back with it...
     explained: float  # ...and it must account for this share of what the head writes...
     terms: int  # ...with at most so many terms
-    sway: float  # An untrained head attends evenly, and so writes counts. A count must move the logits by this much.
+    copies: int  # And the model must lead so many copies of itself with shuffled weights.
 
 
-USUAL = Bar(0, 0.7, 0.7, MAX_TERMS, 0.5)  # the trained ring's counts move the logits by 1 or more
+USUAL = Bar(0, 0.7, 0.7, MAX_TERMS, 99)  # few copies will do, since an untrained model seldom has a state
 # For a model with no state to explain. Six terms tell half of a short word, and so much of what any head writes,
-# even an untrained one. A compiled model's count moves the logits by 2, and one that was trained to count by 6 or more.
-STRICT = Bar(0.02, 0.95, 0.95, 1, 1.5)
+# even an untrained one.
+STRICT = Bar(0.02, 0.95, 0.95, 1, 999)
 
 
 def fitted_summaries(trial: Trial, exact: Reference, bar: Bar) -> Iterator[Summary]:
@@ -92,7 +93,7 @@ def _tested(search: Search, said: Summary, candidates: Sequence[Term], bar: Bar)
     if not terms or explained < bar.explained or share - without < bar.restored * (1 - without):
         return replace(unnamed, text="no formula fits")
 
-    if isinstance(terms[0], Count | Sum) and trial.sway(head) < bar.sway:
+    if isinstance(terms[0], Count | Sum) and trial.sway(head) < LEAST_SWAY:
         text = f"it follows {terms[0].text()}, as any head that attends evenly does, but only tips close calls"
         return replace(unnamed, text=text)
 
@@ -128,7 +129,8 @@ def _coarser(
 
     def is_period(coarse: Terms, next_one: Terms, judge: Callable[[Terms], float]) -> bool:
         """It loses little, and the next modulus clearly more: a large one would do as well as the whole number."""
-        return (lost := judge(coarse)) <= COARSE_LOSS and judge(next_one) > 2 * lost + COARSE_LOSS
+        lost = max(judge(coarse), 0)  # a gain is the luck of the donors
+        return lost <= COARSE_LOSS and judge(next_one) > 2 * lost + COARSE_LOSS
 
     if (len(terms) == 1 and not terms[0].is_number) or loss(terms[:1]) > FIRST_LOSS:
         return ()

@@ -51,13 +51,23 @@ class Tapped(Affine):
 
 def tapped_labels(runner: Reference, words: IntArray, tap: Tap, table: LabelTable, budget: Budget) -> IntArray:
     """[position, word]"""
-    batches = _tapped_logits(runner, words, tap, budget)
+    batches = _batches(runner, words, tap, budget)
     found = [table.numbers(runner.question.readout.read(logits.flatten(0, 1))) for logits in batches]
     return ints(np.concatenate(found).reshape(words.shape).T)
 
 
-def _tapped_logits(runner: Reference, words: IntArray, tap: Tap, budget: Budget) -> Iterator[Tensor]:
-    """Batches [word, position, output]. A head's read at a position includes those in the suffix that follows it."""
+def tapped_logits(runner: Reference, words: IntArray, budget: Budget, tap: Tap = lambda _, __, read: read) -> Tensor:
+    """[word, position, output]"""
+    return torch.cat(list(_batches(runner, words, tap, budget)))
+
+
+def spans(moves: Tensor) -> Tensor:
+    """[...] how far one logit moves against another, or against 0, for moves [..., output]."""
+    return moves.amax(-1).clamp(min=0) - moves.amin(-1).clamp(max=0)
+
+
+def _batches(runner: Reference, words: IntArray, tap: Tap, budget: Budget) -> Iterator[Tensor]:
+    """Of logits [word, position, output]. A head's read at a position includes those in the suffix that follows it."""
     length, copies = words.shape[1], 1 + len(runner.question.suffix)
     chain, prompt = Branches.chain(length, copies - 1, runner.device), runner.start()
 
@@ -241,15 +251,15 @@ class Trial:
         return self._share(self._stay(later | {head: self.donors(head, terms)}))
 
     def sway(self, head: Head) -> float:
-        """Where a label is lost without the head: how far one logit moves against another, or against 0, on average."""
-        own, without = (
-            _tapped_logits(self.runner, self.words[: self.tested], self._swap(donors), self.budget)
-            for donors in ({}, {head: self.donors(head, ())})
-        )
-        moves = (new - old for old, new in zip(own, without, strict=True))
-        spans = torch.cat([move.amax(-1).clamp(min=0) - move.amin(-1).clamp(max=0) for move in moves])
+        """Where a label is lost without the head: the span of the logits' move, on average."""
+        without = self._swap({head: self.donors(head, ())})
+        moves = tapped_logits(self.runner, self.words[: self.tested], self.budget, without) - self._logits
         lost = ~self.survivors({head: ()}) & self.live[:, : self.tested]
-        return float(spans.cpu().numpy().T[lost].sum() / max(lost.sum(), 1))
+        return float(spans(moves).cpu().numpy().T[lost].sum() / max(lost.sum(), 1))
+
+    @cached_property
+    def _logits(self) -> Tensor:
+        return tapped_logits(self.runner, self.words[: self.tested], self.budget)
 
     def read_at(self, head: Head, places: np.ndarray) -> Tensor:
         """[..., size]"""

@@ -1,0 +1,79 @@
+"""A permutation test: whether a model makes more of its memory than chance would.
+
+A *copy* is the model with the entries of each matrix in its blocks shuffled. If those were drawn independently, the
+model is as likely as any copy to come first, whatever the architecture and the spread. So an untrained model leads n
+copies on one of two measures with a probability of at most 2 / (n + 1).
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from cachestate.analysis.summaries.trial import Trial, spans, tapped_logits
+from cachestate.base.arrays import FloatArray, IntArray
+from cachestate.base.budget import WORK_PER_SECOND, Budget, generator
+from cachestate.question.labelling import word_work
+from cachestate.question.runner import Reference
+from cachestate.transformer.block import Affine, Block
+
+FEWEST_COPIES = 19  # whatever the work: at most one untrained model in ten then passes
+WORK = 10 * WORK_PER_SECOND  # about 1,000 copies of a model of the ring's size
+WORK_PER_SHUFFLED = 300  # weight
+WORDS = 48  # with few symbols, some 500 pairs of prefixes
+CLOSEST = 0.03  # of the prefixes may be close calls in a model that counts as clear
+MAPS = "query", "key", "value", "out", "up", "gate", "down"
+
+
+def beats_chance(trial: Trial, copies: int, budget: Budget) -> bool:
+    """Against that many copies, or as many as the work allows."""
+    runner, words, rng = trial.runner, trial.words[:WORDS], generator(trial.seed, "copies")
+    pairs = _alike(trial, len(words))
+    if not pairs.size:
+        return False
+    own = _use_of_memory(runner, words, pairs, budget)
+    leads = np.ones(len(own), bool)
+    for _ in range(min(copies, _affordable_copies(runner, words, budget))):
+        blocks = tuple(_shuffled(block, rng) for block in runner.network.blocks)
+        copy = replace(runner, network=replace(runner.network, blocks=blocks))
+        leads &= own > _use_of_memory(copy, words, pairs, budget)
+        if not leads.any():
+            return False
+    return True
+
+
+def _affordable_copies(runner: Reference, words: IntArray, budget: Budget) -> int:
+    one_pass = runner.cost.fixed_work + len(words) * word_work(runner, words.shape[1])
+    each = one_pass + WORK_PER_SHUFFLED * runner.cost.weights
+    return max(int(min(WORK, budget.work / 2) / each), FEWEST_COPIES)
+
+
+def _alike(trial: Trial, words: int) -> np.ndarray:
+    """[2, pair] live prefixes of the first words that share position and last symbol, in [word, position] flattened."""
+    classes = trial.classes(()).reshape(trial.labels.shape)[:, :words].T.ravel()
+    live = np.flatnonzero(trial.live[:, :words].T)
+    in_order = live[np.argsort(classes[live], kind="stable")]
+    neighbours = np.stack([in_order[:-1], in_order[1:]])
+    return neighbours[:, classes[neighbours[0]] == classes[neighbours[1]]]
+
+
+def _use_of_memory(runner: Reference, words: IntArray, pairs: np.ndarray, budget: Budget) -> FloatArray:
+    """How far the logits differ within pairs; and how often the labels do, weighed by how clear the closest calls are.
+
+    Training raises the first. The second has no unit, so it also serves where a copy's logits dwarf the model's.
+    """
+    one, other = pairs
+    logits = tapped_logits(runner, words, budget).flatten(0, 1).nan_to_num()  # a copy may overflow
+    reading = runner.question.readout.read(logits)
+    margins = reading.margin[np.unique(pairs)]
+    clearness = np.quantile(margins, CLOSEST) / margins.mean() if 0 < margins.mean() < np.inf else 0.0
+    differing = np.mean(reading.label[one] != reading.label[other])
+    return np.array([float(spans(logits[one] - logits[other]).mean()), differing * clearness])
+
+
+def _shuffled(block: Block, rng: np.random.Generator) -> Block:
+    def mixed(own: Affine) -> Affine:
+        order = torch.from_numpy(rng.permutation(own.weight.numel())).to(own.weight.device)
+        return Affine(own.weight.take(order).view(own.weight.shape), own.bias)
+
+    return replace(block, **{name: mixed(own) for name in MAPS if (own := getattr(block, name))})
