@@ -161,12 +161,16 @@ def test_what_untrained_models_have_by_nature_is_not_named(no_probes, kind, seed
     assert report["fits"] and named(report) == [] and why in report["summaries"][0]["text"]
 
 
-def test_a_count_that_large_random_weights_use_is_left_to_chance(no_probes):
-    report = cs.explain(loaded(started("llama", 722, 0.3)), alphabet="01").report
+def test_a_count_that_large_random_weights_use_is_left_to_chance(no_probes, tmp_path):
+    explanation = cs.explain(loaded(started("llama", 722, 0.3)), alphabet="01")
+    report = explanation.report
     first = report["summaries"][0]
     assert named(report) == [] and first["kind"] == "unnamed" and "with shuffled weights" in first["text"]
     assert first["kept"] > 0.99 > 0.95 > first["kept_without"] and first["bound"] is None
     assert report["replaced"]["kept"] == report["replaced"]["kept_without"]
+    explanation.save(tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "may be chance" in page and "The states, in those terms" not in page  # there are no terms
 
 
 def test_chance_is_also_asked_where_an_automaton_fits(no_probes):

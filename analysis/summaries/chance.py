@@ -6,6 +6,7 @@ copies on one of two measures with a probability of at most 2 / (n + 1).
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,6 @@ WORK = 10 * WORK_PER_SECOND  # about 1,000 copies of a model of the ring's size
 WORK_PER_SHUFFLED = 300  # weight
 WORDS = 48  # with few symbols, some 500 pairs of prefixes
 CLOSEST = 0.03  # of the prefixes may be close calls in a model that counts as clear
-MAPS = "query", "key", "value", "out", "up", "gate", "down"
 
 
 def beats_chance(trial: Trial, copies: int, budget: Budget) -> bool:
@@ -76,4 +76,5 @@ def _shuffled(block: Block, rng: np.random.Generator) -> Block:
         order = torch.from_numpy(rng.permutation(own.weight.numel())).to(own.weight.device)
         return Affine(own.weight.take(order).view(own.weight.shape), own.bias)
 
-    return replace(block, **{name: mixed(own) for name in MAPS if (own := getattr(block, name))})
+    maps: dict[str, Any] = {name: mixed(own) for name, own in vars(block).items() if isinstance(own, Affine)}
+    return replace(block, **maps)

@@ -107,7 +107,7 @@ def _bar(trial: Trial, fits: bool) -> Bar:
 
 
 def _left_to_chance(summary: Summary) -> Summary:
-    text = f"it follows {summary.text}, but with shuffled weights the model makes as much of its memory"
+    text = f"it follows {summary.text}, which may be chance: a copy with shuffled weights uses its memory as much"
     figures = {key: summary.figures[key] for key in ("explained", "kept", "kept_without")}
     return Summary(summary.head, UNNAMED, None, text, summary.length, figures=figures)
 
