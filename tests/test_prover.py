@@ -18,7 +18,7 @@ from oracles import is_true, words_up_to
 import cachestate as cs
 from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import ints
-from cachestate.base.budget import Budget
+from cachestate.base.budget import Budget, Late
 from cachestate.base.pools import evaluating
 from cachestate.certifying import written
 from cachestate.holding import Subject
@@ -225,6 +225,15 @@ def test_a_wide_model_and_a_large_automaton_are_bounded_within_the_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 10 < prover.goal < 60 and peak < 0.05e9
+
+
+@evaluating()
+def test_the_choice_of_a_window_looks_at_the_clock():
+    runner = runner_for(untrained(0, 12, blocks=2, outputs="uv"))
+    prover = Prover(runner, conditions_of(runner.question, cs.Automaton("01", [[0, 0]], ["u"])), 12)
+    with pytest.raises(Late):
+        prover.step(Budget(deadline=-np.inf), 1)
+    assert prover.sweep is None and prover.step(Budget(), 1)
 
 
 def proved(seed, blocks, device="cpu"):

@@ -2,7 +2,8 @@
 
 A *copy* is the model with the entries of each matrix in its blocks shuffled. If those were drawn independently, the
 model is as likely as any copy to come first, whatever the architecture and the spread. So an untrained model leads n
-copies on one of two measures with a probability of at most 2 / (n + 1).
+copies on one of two measures with a probability of at most 2 / (n + 1), unless the words or the labels were
+fitted to it.
 """
 
 from dataclasses import replace
@@ -22,12 +23,15 @@ FEWEST_COPIES = 19  # whatever the work: at most one untrained model in ten then
 WORK = 10 * WORK_PER_SECOND  # about 1,000 copies of a model of the ring's size
 WORK_PER_SHUFFLED = 300  # weight
 WORDS = 48  # with few symbols, some 500 pairs of prefixes
+BYTES_PER_LOGIT = 100  # in float64, with the pairs' copies and the readout's, and as much again left free
 CLOSEST = 0.03  # of the prefixes may be close calls in a model that counts as clear
 
 
 def beats_chance(trial: Trial, copies: int, budget: Budget) -> bool:
     """Against that many copies, or as many as the work allows."""
-    runner, words, rng = trial.runner, trial.words[:WORDS], generator(trial.seed, "copies")
+    runner, rng = trial.runner, generator(trial.seed, "copies")
+    fitting = budget.memory / (BYTES_PER_LOGIT * len(trial.labels) * len(runner.question.outputs))
+    words = trial.words[: int(min(WORDS, fitting))]
     pairs = _alike(trial, len(words))
     if not pairs.size:
         return False
@@ -63,7 +67,8 @@ def _use_of_memory(runner: Reference, words: IntArray, pairs: np.ndarray, budget
     Training raises the first. The second has no unit, so it also serves where a copy's logits dwarf the model's.
     """
     one, other = pairs
-    logits = tapped_logits(runner, words, budget).flatten(0, 1).nan_to_num()  # a copy may overflow
+    batches = tapped_logits(runner, words, lambda _rows, _block, read: read, budget)
+    logits = torch.cat([*batches]).flatten(0, 1).nan_to_num()  # a copy may overflow
     reading = runner.question.readout.read(logits)
     margins = reading.margin[np.unique(pairs)]
     clearness = np.quantile(margins, CLOSEST) / margins.mean() if 0 < margins.mean() < np.inf else 0.0

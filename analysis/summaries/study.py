@@ -107,7 +107,7 @@ def _bar(trial: Trial, fits: bool) -> Bar:
 
 
 def _left_to_chance(summary: Summary) -> Summary:
-    text = f"it follows {summary.text}, which may be chance: a copy with shuffled weights uses its memory as much"
+    text = f"it follows {summary.text}, which may be chance: the model is not seen to beat copies with shuffled weights"
     figures = {key: summary.figures[key] for key in ("explained", "kept", "kept_without")}
     return Summary(summary.head, UNNAMED, None, text, summary.length, figures=figures)
 

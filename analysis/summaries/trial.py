@@ -51,23 +51,13 @@ class Tapped(Affine):
 
 def tapped_labels(runner: Reference, words: IntArray, tap: Tap, table: LabelTable, budget: Budget) -> IntArray:
     """[position, word]"""
-    batches = _batches(runner, words, tap, budget)
+    batches = tapped_logits(runner, words, tap, budget)
     found = [table.numbers(runner.question.readout.read(logits.flatten(0, 1))) for logits in batches]
     return ints(np.concatenate(found).reshape(words.shape).T)
 
 
-def tapped_logits(runner: Reference, words: IntArray, budget: Budget, tap: Tap = lambda _, __, read: read) -> Tensor:
-    """[word, position, output]"""
-    return torch.cat(list(_batches(runner, words, tap, budget)))
-
-
-def spans(moves: Tensor) -> Tensor:
-    """[...] how far one logit moves against another, or against 0, for moves [..., output]."""
-    return moves.amax(-1).clamp(min=0) - moves.amin(-1).clamp(max=0)
-
-
-def _batches(runner: Reference, words: IntArray, tap: Tap, budget: Budget) -> Iterator[Tensor]:
-    """Of logits [word, position, output]. A head's read at a position includes those in the suffix that follows it."""
+def tapped_logits(runner: Reference, words: IntArray, tap: Tap, budget: Budget) -> Iterator[Tensor]:
+    """Batches [word, position, output]. A head's read at a position includes those in the suffix that follows it."""
     length, copies = words.shape[1], 1 + len(runner.question.suffix)
     chain, prompt = Branches.chain(length, copies - 1, runner.device), runner.start()
 
@@ -87,6 +77,11 @@ def _batches(runner: Reference, words: IntArray, tap: Tap, budget: Budget) -> It
         past = prompt and prompt.map(lambda held, rows=rows: held.expand(len(words[rows]), -1, -1, -1))  # type: ignore[misc]
         yield replace(runner, network=replace(runner.network, blocks=blocks)).extend(past, words[rows], chain)[0]
     budget.spend(len(words) * word_work(runner, length))
+
+
+def spans(moves: Tensor) -> Tensor:
+    """[...] how far one logit moves against another, or against 0, for moves [..., output]."""
+    return moves.amax(-1).clamp(min=0) - moves.amin(-1).clamp(max=0)
 
 
 def least_work(runner: Reference, heads: int, length: int) -> float:
@@ -252,14 +247,13 @@ class Trial:
 
     def sway(self, head: Head) -> float:
         """Where a label is lost without the head: the span of the logits' move, on average."""
-        without = self._swap({head: self.donors(head, ())})
-        moves = tapped_logits(self.runner, self.words[: self.tested], self.budget, without) - self._logits
+        own, without = (
+            tapped_logits(self.runner, self.words[: self.tested], self._swap(donors), self.budget)
+            for donors in ({}, {head: self.donors(head, ())})
+        )
+        moved = torch.cat([spans(new - old) for old, new in zip(own, without, strict=True)])
         lost = ~self.survivors({head: ()}) & self.live[:, : self.tested]
-        return float(spans(moves).cpu().numpy().T[lost].sum() / max(lost.sum(), 1))
-
-    @cached_property
-    def _logits(self) -> Tensor:
-        return tapped_logits(self.runner, self.words[: self.tested], self.budget)
+        return float(moved.cpu().numpy().T[lost].sum() / max(lost.sum(), 1))
 
     def read_at(self, head: Head, places: np.ndarray) -> Tensor:
         """[..., size]"""

@@ -90,7 +90,7 @@ class Prover:
             cases = [case for length, own in self.open.items() if self.is_wanted(length) for case in own]
             if not cases or len(self.rounds) >= levels:
                 return False
-            self.sweep = self.new_sweep(cases, LEVELS[len(self.rounds)])
+            self.sweep = self.new_sweep(cases, LEVELS[len(self.rounds)], budget)
 
         sweep = self.sweep
         failed = np.unique(sweep.lengths[sweep.has_failed])
@@ -117,12 +117,12 @@ class Prover:
         self.least = dict.fromkeys(self.open, np.inf)
         self.usual = usual_blocks(self.runner, moves, self.length)
 
-    def new_sweep(self, cases: list[Case], level: Level) -> Sweep:
+    def new_sweep(self, cases: list[Case], level: Level, budget: Budget) -> Sweep:
         moves, frames = self.conditions.moves, [usual.frame for usual in self.usual]
         by_head = not frames and self.runner.network.blocks[0].heads > 1 and level is not LEVELS[0]
         tables = Tables(self.runner, moves, Grain(cases[-1].length, 1, 0, by_head), frames)
         if frames:
-            window = best_window(tables, moves, level.edges)
+            window = best_window(tables, moves, level.edges, budget)
             grain = replace(tables.grain, window=window, cell_depth=level.cell_depth if window == 1 else 1)
             tables = Tables(self.runner, moves, grain, frames)
         refiner = Refiner(tables, self.usual, level.tolerance, level.effort.bit_length() + DEEPER_PIECES)

@@ -14,6 +14,7 @@ from cachestate.automata.paths import choose
 from cachestate.automata.ranking import words_by_start
 from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.base.budget import Budget
 from cachestate.proof.batches import affordable_edges, batch_size, memory_of
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.prover import splitting
@@ -83,13 +84,14 @@ def _principal(vectors: Tensor) -> FloatArray:
     return axes[:, :FRAME_AXES].cpu().numpy().round(FRAME_DECIMALS)
 
 
-def best_window(plain: Tables, moves: Moves, most_edges: int) -> int:
+def best_window(plain: Tables, moves: Moves, most_edges: int, budget: Budget) -> int:
     """By how narrow the first block's boxes are at a few positions, which may have up to so many edges each."""
     question, length = plain.runner.question, plain.grain.length
     positions = [plain.plain.positions * fifths // 5 for fifths in (2, 3, 4)]
     costs: dict[int, float] = {}
     with suppress(TooLarge):
         for window in range(1, min(MAX_WINDOW, positions[0] + 1) + 1):
+            budget.keep_time()
             trellis = Trellis.of(question, moves, length, window)
             edges = np.flatnonzero(np.isin(trellis.edges.position, positions))
             is_large = len(edges) > most_edges * len(positions) or len(trellis.edges) > affordable_edges(plain.runner)
