@@ -30,6 +30,7 @@ LEAST_MEMORY = 1e7  # bytes; smaller batches would save nothing beside the libra
 WORK_PER_BLOCK, WORK_PER_REGION = 1e8, 3e6  # for a batch, and for a region in a block
 WORK_PER_WEIGHT = 3  # for each axis of a box
 WORK_PER_EDGE, WORK_PER_ENTRY = 100, 50  # for each head, and each axis
+FIXED_AXES = 4  # a step's cost that does not grow with the width, counted as so many more axes
 WORK_PER_CORNER = 1500  # for each head and entry of a region's last block, whose corners may be asked about
 
 
@@ -48,7 +49,8 @@ def affordable_edges(runner: Reference) -> int:
     network, letters = runner.network, len(runner.question.symbols) + 1
     width, heads = network.tokens.shape[1], max(block.heads for block in network.blocks)
     junctions = memory_of(runner) / 2 / (HANDS * JUNCTION_BYTES * width)
-    return int(min(MAX_EDGES, junctions * letters, BATCH_WORK / (WORK_PER_EDGE * heads * (width + 4))))
+    by_work = BATCH_WORK / (WORK_PER_EDGE * heads * (width + FIXED_AXES))
+    return int(min(MAX_EDGES, junctions * letters, by_work))
 
 
 def batch_size(bounds: Bounds, blocks: int) -> int:
@@ -108,7 +110,7 @@ def _work(bounds: Bounds, passage: Passage, settled: np.ndarray | None) -> float
     if settled is not None:
         for block, attention in enumerate(passage.computed.attention):
             steps = WORK_PER_EDGE * attention.usable[settled <= block].sum() + WORK_PER_ENTRY * attention.odds.numel()
-            work += len(attention.out) * (width + 4) * steps
+            work += len(attention.out) * (width + FIXED_AXES) * steps
     return WORK_PER_BLOCK * (blocks + 1) + work / _gain(bounds)
 
 

@@ -147,7 +147,7 @@ def test_an_untrained_model_has_no_formula(no_probes, scale):
     torch.manual_seed(2)
     sizes = {"vocab_size": 3, "n_positions": 13, "n_embd": 16, "n_layer": 2, "n_head": 2}
     model = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, initializer_range=scale, bos_token_id=2, eos_token_id=2))
-    report = cs.explain(cs.load_model(model, vocab=["0", "1", "<bos>"]), alphabet="01").report
+    report = cs.explain(loaded(model), alphabet="01").report
     assert len(report["summaries"]) == 4 and named(report) == []
 
 
@@ -191,6 +191,7 @@ def test_an_untrained_model_leads_its_copies_as_often_as_chance_has_it():
 def test_a_memory_for_a_few_short_prefixes_is_no_state_to_explain(no_probes):
     report = cs.explain(untrained(502, 14, blocks=1, width=16, outputs="uv", scale=0.6)).report
     assert report["fits"] and report["replaced"]["kept_without"] < 0.98 and named(report) == []
+    assert report["summaries"][1]["text"] == "no formula fits"  # by the higher bar, before chance is asked
 
 
 def test_a_model_that_is_trained_to_count_has_its_count_named(no_probes):

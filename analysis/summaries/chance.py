@@ -21,7 +21,8 @@ from cachestate.transformer.block import Affine, Block
 
 FEWEST_COPIES = 19  # whatever the work: at most one untrained model in ten then passes
 WORK = 10 * WORK_PER_SECOND  # about 1,000 copies of a model of the ring's size
-WORK_PER_SHUFFLED = 300  # weight
+WORK_SHARE = 0.5  # of the work that is left, at most, since the probes come after
+WORK_PER_SHUFFLED = 300  # for each weight: drawing its place and moving it take some 15 to 20 ns
 WORDS = 48  # with few symbols, some 500 pairs of prefixes
 BYTES_PER_LOGIT = 100  # in float64, with the pairs' copies and the readout's, and as much again left free
 CLOSEST = 0.03  # of the prefixes may be close calls in a model that counts as clear
@@ -49,7 +50,7 @@ def beats_chance(trial: Trial, copies: int, budget: Budget) -> bool:
 def _affordable_copies(runner: Reference, words: IntArray, budget: Budget) -> int:
     one_pass = runner.cost.fixed_work + len(words) * word_work(runner, words.shape[1])
     each = one_pass + WORK_PER_SHUFFLED * runner.cost.weights
-    return max(int(min(WORK, budget.work / 2) / each), FEWEST_COPIES)
+    return max(int(min(WORK, WORK_SHARE * budget.work) / each), FEWEST_COPIES)
 
 
 def _alike(trial: Trial, words: int) -> np.ndarray:
@@ -73,7 +74,8 @@ def _use_of_memory(runner: Reference, words: IntArray, pairs: np.ndarray, budget
     margins = reading.margin[np.unique(pairs)]
     clearness = np.quantile(margins, CLOSEST) / margins.mean() if 0 < margins.mean() < np.inf else 0.0
     differing = np.mean(reading.label[one] != reading.label[other])
-    return np.array([float(spans(logits[one] - logits[other]).mean()), differing * clearness])
+    apart = float(spans(logits[one] - logits[other]).mean())
+    return np.array([apart, differing * clearness])
 
 
 def _shuffled(block: Block, rng: np.random.Generator) -> Block:
