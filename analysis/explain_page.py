@@ -38,7 +38,7 @@ def explain_page(name: str, statement: str, studied: Studied, findings: Findings
         "alphabet": question.alphabet,
         "length": min(question.length, MAX_LIVE_LENGTH),
         "automaton": _packed_automaton(studied.automaton, question),
-        "expected": _packed_automaton(subject.automaton, question) if subject.is_expected else None,
+        "expected": _packed_automaton(subject.automaton, subject.question) if subject.is_expected else None,
         "agreement": [asdict(row) for row in subject.standing.agreement],
         "exact": subject.standing.exact_length,
         "differing": subject.standing.refutation and subject.standing.refutation.word,
@@ -67,7 +67,9 @@ def explain_page(name: str, statement: str, studied: Studied, findings: Findings
 
 def _packed_automaton(automaton: Automaton, question: Question) -> dict[str, Any]:
     live = live_states(automaton, question.shown_sink).tolist()
-    return {"start": automaton.start, "delta": automaton.delta, "labels": automaton.labels, "live": live}
+    table = {"start": automaton.start, "delta": automaton.delta, "labels": automaton.labels, "live": live}
+    unscored = question.readout.unscored if isinstance(question.readout, Support) else ()
+    return table | {"unscored": [Support.spelt([output]) for output in sorted(unscored)]}
 
 
 def _packed_readout(question: Question) -> dict[str, Any]:

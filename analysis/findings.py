@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cachestate.analysis.answers import why_wrong
@@ -18,6 +18,7 @@ from cachestate.base.interrupts import ASKED
 from cachestate.base.pools import evaluating
 from cachestate.extractor.survey import Survey
 from cachestate.question.evidence import Standing
+from cachestate.question.question import Question
 from cachestate.question.runner import Reference
 from cachestate.transformer.model import Transformer
 
@@ -33,6 +34,7 @@ class Subject:
     automaton: Automaton
     standing: Standing
     is_expected: bool  # whether it is the user's
+    question: Question  # which may leave out outputs that the automaton never names
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def analyse(studied: Studied, seed: int, budget: Budget) -> Findings:
 
 
 def _wrong_word(studied: Studied, budget: Budget, left_out: list[str]) -> dict[str, Any] | None:
-    refuted, runner = studied.subject.standing.refutation, studied.runner
+    refuted, runner = studied.subject.standing.refutation, replace(studied.runner, question=studied.subject.question)
     if refuted is None:
         return None
     found = mend(runner, studied.subject.automaton, refuted.word, budget) if runner.has_cache else None

@@ -34,14 +34,14 @@ def reordered(automaton: Machine, alphabet: Sequence[str]) -> Machine:
 def _comparable(left: Moore, right: Moore) -> tuple[Moore, Moore]:
     """If either side leaves the empty word open, both do."""
     right = reordered(right, left.alphabet)
-    if None not in left.labels and None not in right.labels:
+    if None not in (left.labels[left.start], right.labels[right.start]):
         return left, right
     return opened(left), opened(right)
 
 
 def opened(machine: Machine) -> Machine:
     """The same machine with no label for the empty word."""
-    if None in machine.labels:
+    if machine.labels[machine.start] is None:
         return machine
     delta = [*machine.delta, machine.delta[machine.start]]
     names = machine.names and [*machine.names, machine.names[machine.start]]
@@ -49,8 +49,13 @@ def opened(machine: Machine) -> Machine:
 
 
 def counterexample(left: Moore, right: Moore) -> Word | None:
+    """A shortest word to which both machines give a label, and not the same one.
+
+    Union-find needs agreement to be transitive. With unlabelled states it is not, so every pair of states is visited.
+    """
     left, right = _comparable(left, right)
-    leader = list(range(left.states + right.states))
+    leader, is_partial = list(range(left.states + right.states)), left.is_partial or right.is_partial
+    visited: set[tuple[int, int]] = set()
 
     def find(state: int) -> int:
         while leader[state] != state:
@@ -58,17 +63,24 @@ def counterexample(left: Moore, right: Moore) -> Word | None:
             state = leader[state]
         return state
 
+    def is_new(ours: int, theirs: int) -> bool:
+        if is_partial:
+            was_visited = (ours, theirs) in visited
+            visited.add((ours, theirs))
+            return not was_visited
+        one, other = find(ours), find(left.states + theirs)
+        leader[one] = other
+        return one != other
+
     pairs = [(left.start, right.start, 0, "")]  # two states, the pair that they came from, and on which symbol
     for number, (ours, theirs, _, _) in enumerate(pairs):
-        if left.labels[ours] != right.labels[theirs]:
+        if len({left.labels[ours], right.labels[theirs]} - {None}) > 1:
             backwards = []
             while number:
                 _, _, number, symbol = pairs[number]
                 backwards.append(symbol)
             return tuple(reversed(backwards))
-        one, other = find(ours), find(left.states + theirs)
-        if one != other:
-            leader[one] = other
+        if is_new(ours, theirs):
             pairs += [(a, b, number, s) for a, b, s in zip(left.delta[ours], right.delta[theirs], left.alphabet)]
     return None
 

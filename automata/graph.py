@@ -15,7 +15,7 @@ class Graph:
 
     starts: list[Hashable] = field(default_factory=list)
     accepting: set[Hashable] = field(default_factory=set)
-    outputs: dict[Hashable, str] = field(default_factory=dict)
+    outputs: dict[Hashable, str | None] = field(default_factory=dict)
     moves: dict[tuple[Hashable, str | None], dict[tuple[Hashable, str | None], None]] = field(default_factory=dict)
     alphabet: Sequence[str] | None = None  # by default, the symbols on the moves, sorted
     names: dict[Hashable, str] = field(default_factory=dict)  # by default, a state's name is its text
@@ -88,4 +88,6 @@ class Graph:
 
         start = self.starts[0], None if mealy else self.outputs.get(self.starts[0])
         found, delta = explore(alphabet, start, step)
-        return Moore(alphabet, delta, [label for _, label in found], names=[self._name(state) for state, _ in found])
+        names = [self._name(state) for state, _ in found]
+        missing = found.index((None, DEAD)) if (None, DEAD) in found else None
+        return Moore(alphabet, delta, [label for _, label in found], names=names, missing=missing)

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from cachestate.automata.graph import Graph
-from cachestate.automata.moore import ACCEPT, Moore, label_of
+from cachestate.automata.moore import ACCEPT, Moore, label_of, require_labels
 from cachestate.automata.processes.hidden_markov import from_markov_chain
 from cachestate.automata.processes.operators import Operators
 from cachestate.base.errors import Error
@@ -29,6 +29,7 @@ def to_networkx(automaton: Moore) -> Any:
 
 
 def to_aalpy(automaton: Moore) -> Any:
+    require_labels(automaton, "AALpy")
     kinds, rows = optional("aalpy.automata", "aalpy"), list(enumerate(automaton.labels))
     if mealy := None in automaton.labels:
         kind, states = kinds.MealyMachine, [kinds.MealyState(f"s{n}") for n, _ in rows]
@@ -108,7 +109,8 @@ def _from_networkx(machine: Any, kinds: set[str]) -> Graph:
     """As `to_networkx` writes it: `start` on the graph, and `label` on nodes and edges."""
     if "start" not in machine.graph or not machine.is_directed():
         raise Error('a networkx graph must be directed, and name its start state in graph["start"]')
-    labels = {node: label_of(label) for node, label in machine.nodes(data="label") if label is not None}
+    given = {node: marks["label"] for node, marks in machine.nodes(data=True) if "label" in marks}
+    labels = {node: None if label is None else label_of(label) for node, label in given.items()}
     graph = Graph([machine.graph["start"]], alphabet=machine.graph.get("alphabet"))
     if set(labels.values()) <= {ACCEPT, "reject"} and len(labels) == len(machine):
         graph.accepting = {node for node, label in labels.items() if label == ACCEPT}

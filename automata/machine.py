@@ -17,12 +17,13 @@ from cachestate.base.files import PathLike
 class Automaton(Moore):
     """A complete Moore machine. A DFA is one whose labels are `accept` and `reject`.
 
-    `delta[state][i]` is the state after `alphabet[i]`. A start that no move enters may have the label None,
-    which leaves the empty word open. `emissions` gives, for each label, the probabilities of the next symbol.
+    `delta[state][i]` is the state after `alphabet[i]`. A state with the label None is not scored.
+    `emissions` gives, for each label, the probabilities of the next symbol. In a machine that was read from a file and
+    is no DFA, `missing` is the sink that was added for its missing moves.
     """
 
     def counterexample(self, other: Automaton) -> Word | None:
-        """A shortest word that the two label differently, or None."""
+        """A shortest word to which both give a label, and not the same one; or None."""
         return compare.counterexample(self, other)
 
     def isomorphic(self, other: Automaton) -> bool:
@@ -77,6 +78,4 @@ def as_weighted(machine: Operators) -> Weighted:
 
 def as_automaton(machine: Moore) -> Automaton:
     """What a reader gave, with the methods that users expect."""
-    return Automaton(
-        machine.alphabet, machine.delta, machine.labels, machine.start, names=machine.names, emissions=machine.emissions
-    )
+    return Automaton(**vars(machine))

@@ -97,6 +97,7 @@ class Moore:
     start: int = 0
     names: Sequence[str] | None = field(default=None, compare=False, kw_only=True)
     emissions: Mapping[str, Sequence[float]] | None = field(default=None, compare=False, kw_only=True)
+    missing: int | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         freeze = object.__setattr__
@@ -127,9 +128,8 @@ class Moore:
         for what, given in (("labels", self.labels), ("names", self.names)):
             if given is not None and len(given) != self.states:
                 raise Error(f"there are {len(given)} {what} for {self.states} states")
-        for state, label in enumerate(self.labels):
-            if label is None and (state != self.start or any(state in row for row in self.delta)):
-                raise Error(f"state {state} has no label; only a start that no move enters may go without")
+        if self.emissions and self.is_partial:
+            raise Error("a machine with emissions needs a label on every state that a move enters")
         for label, row in (self.emissions or {}).items():
             numbers = all(isinstance(p, int | float) for p in row)
             if numbers and min(row, default=0) < 0:
@@ -160,6 +160,11 @@ class Moore:
     @property
     def is_dfa(self) -> bool:
         return set(self.labels) <= {ACCEPT, REJECT}
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether some move enters a state without a label, so that a non-empty word may have none."""
+        return None in self.labels and any(self.labels[target] is None for row in self.delta for target in row)
 
     def state_of(self, word: Iterable[object]) -> int:
         state = self.start
@@ -198,6 +203,12 @@ class Moore:
         first = equivalent_states(self.delta, self.labels)
         delta = [[first[target] for target in row] for row in self.delta]
         return type(self)(self.alphabet, delta, self.labels, first[self.start], emissions=self.emissions).canonical()
+
+
+def require_labels(machine: Moore, holder: str) -> None:
+    """Refuse a partial machine, for a format or a library that has no way to leave a state without a label."""
+    if machine.is_partial:
+        raise Error(f"{holder} cannot hold a state without a label; .json and .dot can")
 
 
 def reachable(machine: Moore) -> dict[int, int]:

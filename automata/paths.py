@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachestate.automata.machine import Automaton
-from cachestate.automata.moore import symbol_numbers
+from cachestate.automata.moore import Moore, symbol_numbers
 from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
 
@@ -45,15 +45,20 @@ def label_numbers(automaton: Automaton, names: Sequence[str]) -> IntArray:
 
 
 def label_groups(automaton: Automaton) -> tuple[list[str], IntArray]:
-    """Its labels, each once, and [state] the place among them. An open start, which no word ends in, counts as any."""
+    """Its labels, each once, and [state] the place among them. A state without a label counts as any."""
     labels = list(dict.fromkeys(label or "" for label in automaton.labels))
     return labels, label_numbers(automaton, labels).clip(0)
 
 
-def live_states(automaton: Automaton, sink: str | None) -> BoolArray:
-    """[state] False for a state labelled `sink` that no move leaves."""
+def live_states(automaton: Moore, sink: str | None) -> BoolArray:
+    """[state] False for a state that no move leaves, and that is labelled `sink` or not at all."""
     rows = enumerate(zip(automaton.delta, automaton.labels))
-    return np.array([sink is None or label != sink or set(row) != {state} for state, (row, label) in rows])
+    return np.array([label not in (sink, None) or set(row) != {state} for state, (row, label) in rows])
+
+
+def scored_states(automaton: Moore, sink: str | None) -> BoolArray:
+    """[state] whether the words that end there count in a rate of agreement: they are live, and have a label."""
+    return live_states(automaton, sink) & np.array([label is not None for label in automaton.labels])
 
 
 def live_moves(automaton: Automaton, sink: str | None) -> Moves:

@@ -94,7 +94,8 @@ def searches(name: str) -> list:
             except OutOfTime:
                 continue
         return min(
-            (len(wrong.word) for word in found if word for wrong in confirm(exact, truth, tuple(word))), default=None
+            (len(wrong.word) for word in found if word for wrong in confirm(Scout.plain(exact), truth, tuple(word))),
+            default=None,
         )
 
     with evaluating():

@@ -3,8 +3,9 @@
 import math
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,23 +18,24 @@ from cachestate.base.files import PathLike, naming, read_text
 from cachestate.base.interrupts import deferred_interrupt
 from cachestate.base.pools import evaluating
 from cachestate.expecting import expected_of
-from cachestate.inquiry import inquire
+from cachestate.inquiry import Inquiry, black_box_scout, inquire
 from cachestate.loading import Given, load
+from cachestate.proof.certificate import parse as parse_certificate
 from cachestate.proof.checker import Check, check_certificate
+from cachestate.question.called import Mismatch
 from cachestate.question.fast.scout import Scout
-from cachestate.question.framing import frame_of
 from cachestate.question.options import Options
-from cachestate.question.reading import called_runner, reference_runner
-from cachestate.question.runner import Runner
+from cachestate.question.question import Question
+from cachestate.question.reading import called_runner, own_pass_of, reference_runner
+from cachestate.question.runner import Reference
 from cachestate.result import Result, result_of
 from cachestate.run import budget_for, run
 from cachestate.sources import DEFAULT_LENGTH, RaspSource, load_labelled, load_source, load_teacher
-from cachestate.transformer.base_model import config_of, origin_of
+from cachestate.transformer.base_model import origin_of
 from cachestate.transformer.black_box import BlackBox, needs_weights, try_out
-from cachestate.transformer.calling import Caller
 from cachestate.transformer.lessons import Lesson, Settings
-from cachestate.transformer.model import Transformer
-from cachestate.verdict import Verdict, worst
+from cachestate.transformer.model import Transformer, network_of
+from cachestate.verdict import Expected, Verdict, worst
 
 if TYPE_CHECKING:
     from cachestate.compiler.plan import Plan
@@ -95,8 +97,7 @@ def extract(model: Any, *, expect: Any = None, **options: Any) -> Result:
     Ctrl-C ends the budget, and the result is for the length reached.
     """
     settings = Options.of(**options)
-    model, runner = _prepared(model, settings)
-    inquiry = inquire(runner, settings, expected_of(expect, runner.question, settings))
+    model, inquiry = _inquired(model, settings, lambda question: expected_of(expect, question, settings))
     return _noted(result_of(model, inquiry, *inquiry.verdicts))
 
 
@@ -141,12 +142,15 @@ def verify(
         with tempfile.TemporaryDirectory() as folder:
             plan.build().save(Path(folder) / "model.pt")
             model = load_model(Path(folder) / "model.pt")
-        truth: Any = loaded if isinstance(loaded, Automaton) else plan.truth
+        # A compiled model also has to give `dead` after a missing move.
+        truth: Any = replace(loaded, missing=None) if isinstance(loaded, Automaton) else plan.truth
     else:
         truth = source if isinstance(source, str) and source.startswith("regex:") else loaded  # on the model's symbols
-    model, runner = _prepared(model, settings)
-    expected = expected_of(truth, runner.question, settings, source) + expected_of(expect, runner.question, settings)
-    inquiry = inquire(runner, settings, expected)
+
+    def expected(question: Question) -> list[Expected]:
+        return expected_of(truth, question, settings, source) + expected_of(expect, question, settings)
+
+    model, inquiry = _inquired(model, settings, expected)
     own, *other = inquiry.verdicts
     result = result_of(model, inquiry, expect=inquiry.verdicts[-1], source=own)
     return Verification(_noted(result), own, other[0] if other else None)
@@ -158,11 +162,13 @@ def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
 
     settings = Options.of(**options)
     name = Path(os.path.abspath(model)).name if isinstance(model, str | os.PathLike) else "this model"
-    model, runner = _prepared(model, settings, needs="`explain`")
-    expected = expected_of(expect, runner.question, settings)
+    model = load(model, Given(config=settings.config), settings.vocab)
+    with _unless_mismatch(model, "`explain`"):
+        scout = _scout(model, settings, "`explain`")
+    expected = expected_of(expect, scout.exact.question, settings)
     whole = Budget.of(math.inf, settings.seconds, settings.memory, settings.progress)
-    with deferred_interrupt():  # Ctrl-C ends the analyses too
-        inquiry = inquire(runner, settings, expected, None if settings.seconds is None else whole)
+    with deferred_interrupt(), _unless_mismatch(model, "`explain`"):  # Ctrl-C ends the analyses too
+        inquiry = inquire(scout, settings, expected, None if settings.seconds is None else whole)
         return explain_run(name, model, inquiry.run, _noted(result_of(model, inquiry, *inquiry.verdicts)), whole)
 
 
@@ -172,9 +178,25 @@ def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
     if isinstance(model, BlackBox):
         raise needs_weights("a certificate")
     if not isinstance(certificate, str | os.PathLike):
-        return check_certificate(model, certificate)
+        return _checked(model, certificate)
     with naming(certificate):
-        return check_certificate(model, parse(read_text(certificate)))
+        return _checked(model, parse(read_text(certificate)))
+
+
+def _checked(model: Transformer, certificate: Any) -> Check:
+    """The checker sees only converted weights, so a live module is first held against those on the claim's words."""
+    found = check_certificate(model, certificate)
+    if not found.ok or origin_of(model).live is None:
+        return found
+    question, options = parse_certificate(certificate).question, Options()
+    runner = Reference.of(question, network_of(model), options.memory * 1e9)
+    try:
+        with evaluating():
+            own = own_pass_of(model, runner, replace(options, read_at=question.read_at))
+            own.check_up_to(runner, question.length)
+    except Mismatch as mismatch:
+        return found if mismatch.is_rounding else Check(False, _why_rejected(model, mismatch))
+    return found
 
 
 def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Plan":
@@ -189,8 +211,11 @@ def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Pl
 
 def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
     model, options = plan.build(), Options(engine="cascade", memory=CHECK_GB, progress=progress)
-    runner = _prepared(model, options)[1]
-    standing = run(Scout.plain(runner), options, [plan.truth], budget_for(options)).expected[0].standing
+    standing = (
+        run(Scout.plain(reference_runner(model, options)), options, [plan.truth], budget_for(options))
+        .expected[0]
+        .standing
+    )
     if (refuted := standing.refutation) is not None:
         raise Error(
             f"the weights would be wrong, so there are none: {spell(refuted.word)} gives "
@@ -203,36 +228,54 @@ def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
     return model
 
 
-def _prepared(source: Any, options: Options, needs: str | None = None) -> tuple[Any, Runner]:
-    """The model, without the names of `--vocab`, and its runner. `needs` is what cannot do without weights."""
-    model: Transformer | BlackBox = load(source, Given(config=options.config), options.vocab)
-    named = model if options.vocab is None else model.with_vocab(options.vocab)
-    if (live := _live_if_needed(named, options)) is not None:
-        model = named = BlackBox.in_place_of(named, live)
-    if isinstance(named, BlackBox) and (needs or options.certify):
-        raise needs_weights(needs or "a proof")
-    with evaluating():
-        return model, called_runner(named, options) if isinstance(named, BlackBox) else reference_runner(named, options)
+def _inquired(
+    source: Any, options: Options, expected: Callable[[Question], list[Expected]]
+) -> tuple[Transformer | BlackBox, Inquiry]:
+    """Load the model and run it. If its conversion fails on the question's words, run it again as a black box."""
+    model = load(source, Given(config=options.config), options.vocab)
+    needs = "a proof" if options.certify else None
+    while True:
+        with _unless_mismatch(model, needs):
+            scout = _scout(model, options, needs)
+            return model, inquire(scout, options, expected(scout.exact.question))
+        assert (live := origin_of(model).live) is not None
+        model = BlackBox.in_place_of(model if options.vocab is None else model.with_vocab(options.vocab), live)
 
 
-def _live_if_needed(model: Transformer | BlackBox, options: Options) -> Caller | None:
-    """The live module, if words are to hold a token that it masks and its conversion does not."""
-    origin = origin_of(model)
-    if origin.live is None or config_of(model).vocab is None:
-        return None
-    frame = frame_of(model, options)
-    if not (used := sorted(set(origin.masked) & {*frame.prompt, *frame.symbols, *frame.suffix})):
-        return None
-    notify(f"this module treats token {used[0]} as padding and the words hold it, so it is called as a black box")
-    return origin.live
+@evaluating()
+def _scout(model: Transformer | BlackBox, options: Options, needs: str | None) -> Scout:
+    """`needs` names what cannot do without weights."""
+    model = model if options.vocab is None else model.with_vocab(options.vocab)
+    if isinstance(model, Transformer):
+        runner = reference_runner(model, options)
+        return Scout(runner, own=own_pass_of(model, runner, options))
+    if needs:
+        raise needs_weights(needs)
+    return black_box_scout(called_runner(model, options))
+
+
+@contextmanager
+def _unless_mismatch(model: Transformer | BlackBox, needs: str | None) -> Iterator[None]:
+    """A conversion that fails is a warning, and an error if something `needs` the weights."""
+    try:
+        yield
+    except Mismatch as mismatch:
+        if origin_of(model).live is None:
+            raise Error(
+                f"in that --dtype the model's logits are off by {mismatch.gap:.3g}; choose a wider one"
+            ) from None
+        if needs:
+            raise Error(f"{needs} needs the model's weights, but {_why_rejected(model, mismatch)}") from None
+        notify(f"this module is called as a black box, so it gets no proofs: {_why_rejected(model, mismatch)}")
+
+
+def _why_rejected(model: Transformer | BlackBox, mismatch: Mismatch) -> str:
+    masked = origin_of(model).masked
+    cause = f" (it treats token {masked[0]} as padding, which they may hold)" if masked else ""
+    return f"the conversion is rejected, since on these words its logits are off by up to {mismatch.gap:.3g}{cause}"
 
 
 def _noted(result: Result) -> Result:
     if result.near_tie:
         notify(f"two labels are a near tie (margin {result.min_margin:.1e}): float32 may label some words otherwise")
-    elif result.min_margin < 2 * (gap := result.report["model"]["conversion_error"] or 0):
-        notify(
-            f"the least margin ({result.min_margin:.2g}) is within the live model's rounding ({gap:.2g}): "
-            "this answer is for its weights in float64, and `lambda ids: model(ids)` gets one for its own arithmetic"
-        )
     return result

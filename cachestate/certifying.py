@@ -38,7 +38,7 @@ def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
         raise Error("a certificate needs --labels argmax or support, and outputs with names of their own")
     proof = held.standing.proof
     assert proof is not None
-    first = written(model, run.runner.question, held.subject, proof)
+    first = written(model, held.question, held.subject, proof)
     if proof.method == "enumeration":
         _note_slow_check(run.runner.question, held.subject, proof.length)
     if proof.method != "cascade" or proof.length < 0:
@@ -47,7 +47,9 @@ def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
     assert run.survey.merges is not None
     if run.survey.merges.is_plain and check_certificate(model, first, budget.part(CHECKING_SHARE)).ok:
         return first
-    scout = Scout.plain(run.runner)  # as far as the checker can follow in as much time
+    scout = Scout.plain(run.runner, run.scout.own).asking(
+        held.question
+    )  # as far as the checker can follow in as much time
     survey = Tree(scout).grow(budget.part(TREE_SHARE))
     tried = Holder(scout, run.survey, run.options).surveyed_proof(held.subject, survey)
     if tried.length < proof.length:
@@ -55,7 +57,7 @@ def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
             f"the checker cannot follow the cascade's proof for this model, so the certificate is by enumeration, "
             f"and reaches length {tried.length}, not {proof.length}"
         )
-    return written(model, run.runner.question, held.subject, tried)
+    return written(model, held.question, held.subject, tried)
 
 
 def _note_slow_check(question: Question, subject: Subject, length: int) -> None:

@@ -3,10 +3,15 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from cachestate.automata.compare import opened, reordered, symbol_order
 from cachestate.automata.machine import Automaton, Weighted
+from cachestate.automata.moore import ACCEPT, DEAD, REJECT, reachable
+from cachestate.automata.paths import live_states
 from cachestate.automata.processes.process import Chain
 from cachestate.base.errors import Error, notify
 from cachestate.question.options import BY_FUTURES, Options
@@ -42,11 +47,14 @@ def expected_of(source: Any, question: Question, options: Options, origin: Any =
     if automaton.emissions and (
         options.fit in BY_FUTURES or question.emissions or (is_unnamed and is_language_model(question))
     ):
-        Chain.of(automaton)  # which needs emissions for every label
+        process = Chain.of(automaton)  # which needs emissions for every label
+        is_labelled = np.array([label not in (None, DEAD) for label in automaton.labels])
+        if (process.emissions[is_labelled] * (process.delta[is_labelled] == automaton.missing)).any():
+            raise Error(f"{name} gives a positive probability to a move that is missing; add the move")
         return [_by_number(name, automaton, question, options)]
     if options.fit in BY_FUTURES:
         raise Error(f"with --fit {options.fit} probabilities are compared, and {name} has none; leave out --fit")
-    if automaton.is_dfa and isinstance(question.readout, Support) and question.accept is None:
+    if {*labels} <= {ACCEPT, REJECT} and question.shown_sink == DEAD and isinstance(question.readout, Support):
         if set(question.output_ids) - {*question.symbols, *question.prompt}:
             notify(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give --accept")
         return [Expected(f"the prefixes of {name}", question.support_of(automaton))]
@@ -56,7 +64,23 @@ def expected_of(source: Any, question: Question, options: Options, origin: Any =
             f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
             f"so every word differs; name the outputs, in their order, with --outputs{or_else}"
         )
-    return [Expected(name, automaton)]
+    return [Expected(name, _without_undefined_words(name, automaton, question))]
+
+
+def _without_undefined_words(name: str, automaton: Automaton, question: Question) -> Automaton:
+    """Take the label off the sink for missing moves, unless the question is whether the model forbids those moves.
+
+    `convert` writes that sink out as a state labelled `dead`, which means the same unless the model has that output.
+    """
+    undefined = set() if question.shown_sink == DEAD else {automaton.missing}
+    if question.shown_sink != DEAD and DEAD not in question.outputs:
+        undefined |= set(np.flatnonzero(~live_states(automaton, DEAD)).tolist())
+    labels = [None if state in undefined else label for state, label in enumerate(automaton.labels)]
+    automaton = replace(automaton, labels=labels, emissions=None)
+    lengths = [length for state, length in reachable(automaton).items() if automaton.labels[state] is not None]
+    if not any(length or question.has_empty or automaton.start in chain(*automaton.delta) for length in lengths):
+        raise Error(f"{name} gives no word a label, so there is nothing to compare")
+    return automaton
 
 
 def _check_alphabet(name: str, theirs: Sequence[object], question: Question) -> None:

@@ -71,7 +71,7 @@ def explain_run(name: str, model: Transformer, run: Run | FuturesRun, result: Re
         page = partial(futures_page, name, result.statement, run.machine, values, geometry, left_out)
         return Explanation(result, NOTHING_FOUND | beliefs | {"left_out": left_out}, page, budget.capped)
     held = [run.extracted, *run.expected][-1]
-    subject = Subject(held.subject.automaton, held.standing, bool(run.expected))
+    subject = Subject(held.subject.automaton, held.standing, bool(run.expected), held.question)
     is_a_list = not run.fitted.cover.moves_fixed and run.survey.length == result.max_length  # no word has tested it
     fits = result.fits and not is_a_list
     studied = Studied(model, run.runner, run.survey, result.automaton, fits, subject, run.options.max_length)

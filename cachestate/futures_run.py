@@ -27,6 +27,7 @@ SPECTRUM_SHARE = 0.22
 FITTING_SHARE = 0.55
 MEASURING_SHARE = 0.4  # each further length costs as much as all before it, and samples are nearly as good
 PRUNED_SHARE = 0.2  # of the tolerance is the most that the default threshold can take from a state's emissions
+DROPPED_SHARE = 0.5  # of the tolerance is the most that it can take from the probability of the words in range
 
 
 @dataclass(frozen=True)
@@ -118,13 +119,17 @@ def fit_hidden(scout: Scout, options: Options, budget: Budget) -> FuturesRun:
 
 def _fit_probabilistic(scout: Scout, options: Options, budget: Budget) -> FuturesRun:
     runner, question = scout.exact, scout.exact.question
-    usual = PRUNED_SHARE * options.tolerance / len(question.alphabet)
-    corpus = _corpus(runner, usual if options.threshold is None else options.threshold, options, budget)
+    if options.threshold is None:
+        usual = PRUNED_SHARE * options.tolerance / len(question.alphabet)
+        corpus = _corpus(runner, usual, options, budget, DROPPED_SHARE * options.tolerance)
+    else:
+        corpus = _corpus(runner, options.threshold, options, budget)
     rng = generator(options.seed, "merging")
     merged = merge_futures(runner, corpus, options.tolerance, options.max_states, budget.part(FITTING_SHARE), rng)
     automaton = as_automaton(automaton_of(merged.chain, question.has_empty))
     return FuturesRun(scout, options, automaton, growth=merged.growth, is_closed=merged.is_closed)
 
 
-def _corpus(runner: Runner, threshold: float, options: Options, budget: Budget) -> Corpus:
-    return Corpus.drawn(runner, threshold, budget.vital_part(CORPUS_SHARE), generator(options.seed, "the corpus"))
+def _corpus(runner: Runner, threshold: float, options: Options, budget: Budget, most_dropped: float = 1.0) -> Corpus:
+    rng = generator(options.seed, "the corpus")
+    return Corpus.drawn(runner, threshold, budget.vital_part(CORPUS_SHARE), rng, most_dropped)

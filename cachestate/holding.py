@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from cachestate.automata.compare import opened
+from cachestate.automata.levelled.cover import Covers
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
 from cachestate.base.budget import Budget, generator
@@ -18,11 +19,21 @@ from cachestate.extractor.tree.engine import Tree
 from cachestate.proof.cases import can_bound
 from cachestate.proof.checker.enumeration import checkable_length
 from cachestate.proving import ProvedByBounds, Proving
-from cachestate.question.evidence import LOOSE_BOUND, NEAR_A_TIE, Covered, Evidence, Proved, Refuted, Standing, weigh
+from cachestate.question.evidence import (
+    LOOSE_BOUND,
+    NEAR_A_TIE,
+    Covered,
+    Evidence,
+    Proved,
+    Refuted,
+    Standing,
+    Tied,
+    weigh,
+)
 from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
 from cachestate.question.question import Question
-from cachestate.question.readout import NEAR_TIE
+from cachestate.question.readout import NEAR_TIE, Support
 from cachestate.question.runner import Reference, Runner
 
 # Each is a share of what the stages before it have left.
@@ -73,19 +84,30 @@ class Holder:
     def runner(self) -> Runner:
         return self.scout.exact
 
-    def evidence(self, subject: Subject, leads: Sequence[Word], wants_proof: bool, budget: Budget) -> list[Evidence]:
-        """`leads` are words that are worth a forward pass."""
+    def asking(self, question: Question) -> "Holder":
+        """The same for a question that leaves some outputs unscored. The survey's margins remain lower bounds."""
+        assert isinstance(readout := question.readout, Support)
+        survey, proposal = self.survey, self.survey.proposal
+        covers = Covers(survey.behaviour.renamed(readout.restricted))
+        survey = replace(survey, covers=covers, proposal=proposal and proposal.renamed(readout.restricted))
+        return replace(self, scout=self.scout.asking(question), survey=survey)
+
+    def evidence(
+        self, subject: Subject, leads: Sequence[Word], wants_proof: bool, budget: Budget, known: Sequence[Evidence] = ()
+    ) -> list[Evidence]:
+        """`leads` are words that are worth a forward pass, and what is `known` need not be found again."""
         runner, survey, automaton = self.runner, self.survey, subject.automaton
         question, wants_proof = runner.question, wants_proof and isinstance(runner, Reference)
         found: list[Evidence] = [Covered(survey.length, frozenset(), ())]
         if not subject.is_exact_fit:
             found = rates.count(self.scout, survey.behaviour, automaton)
+        found += known
         if wants_proof:
             found += self.surveyed_proofs(subject, budget.part(RETRIAL_SHARE))
         if survey.proposal is not None:
             leads = [*leads, *rates.first_difference(question, survey.proposal, automaton)]
         for lead in leads:
-            found += rates.confirm(runner, automaton, lead)
+            found += rates.confirm(self.scout, automaton, lead)
         rng = generator(self.options.seed, "sampling")
         found += sample(self.scout, automaton, survey.length, self.words, budget.part(SAMPLING_SHARE), rng)
 
@@ -105,11 +127,11 @@ class Holder:
         return found
 
     def standing(self, found: Sequence[Evidence]) -> Standing:
-        """A word that differs in float64 may have passed in float32, and then none of float32's findings stand."""
+        """A word that differs by the own pass may have passed the quick runner, and then no finding of that stands."""
         for refuted in found:
             if isinstance(refuted, Refuted):
                 self.scout.audit(refuted.word)
-        return weigh(found, self.runner.question.length)
+        return weigh([*found, *map(Tied, self.scout.ties)], self.runner.question.length)
 
     def streamed(
         self,
@@ -153,8 +175,12 @@ class Holder:
         return question.agreed_length(question.shown_automaton(subject.detailed), subject.automaton)
 
     def proof(self, subject: Subject, method: str, margins: dict[int, float]) -> Proved:
-        """Of the lengths that count as proved. A near tie does not, and nor does a proof about no word."""
+        """Of the lengths that count as proved. A near tie does not, and nor does a proof about no word.
+
+        The margins are net of the model's own rounding, so that they hold both in float64 and in its own arithmetic.
+        """
         question = self.runner.question
+        margins = {length: margin - self.scout.rounding for length, margin in margins.items()}
         # The cascade has one bound for all lengths, so a small one shows no tie at any of them.
         why = LOOSE_BOUND if method == "cascade" else NEAR_A_TIE
         reasons = {length: why for length, margin in margins.items() if not margin > NEAR_TIE}
@@ -162,7 +188,7 @@ class Holder:
         if question.sink is not None:  # a word's label then rests on those of all its prefixes
             unbroken = Proved("", margins).length
             margins = {length: margin for length, margin in margins.items() if length <= unbroken}
-        if 1 not in margins and (not question.has_empty or None in subject.detailed.labels):
+        if 1 not in margins and (not question.has_empty or subject.detailed.label(()) is None):
             margins.pop(0, None)
         return Proved(method, margins, reasons=reasons)
 
@@ -177,7 +203,8 @@ class Holder:
         # Bounds start at one symbol. That the empty word gets its label, and allows what it should, is for the survey.
         if survey.length < 1 or survey.behaviour.truncated(1).compare(subject.detailed).counterexample is not None:
             return None
-        return Proving(self.runner, subject.detailed, min(goal, self.provable_length(subject)))
+        length = min(goal, self.provable_length(subject))
+        return Proving(self.runner, subject.detailed, length, NEAR_TIE + self.scout.rounding)
 
     def bounded(
         self, subject: Subject, proving: Proving | None, found: Sequence[Evidence], budget: Budget
@@ -189,7 +216,7 @@ class Holder:
         proof = ProvedByBounds(
             "bounds", plain.margins, reasons={**bounded.reasons, **plain.reasons}, hints=bounded.hints
         )
-        return [proof, *rates.confirm(self.runner, subject.automaton, bounded.suspect)]
+        return [proof, *rates.confirm(self.scout, subject.automaton, bounded.suspect)]
 
     def searched(self, subject: Subject, found: Sequence[Evidence], budget: Budget) -> list[Evidence]:
         """A word that differs, shorter than any that is known."""

@@ -13,11 +13,11 @@ from cachestate.cluster import crew_for
 from cachestate.diagnosis import Diagnosis, diagnose
 from cachestate.extractor.futures.distance import Distance
 from cachestate.futures_run import FuturesRun, measure_against, measure_own, run_futures
-from cachestate.question.called import Called, SeesLaterTokens
+from cachestate.question.called import Called, Mismatch
 from cachestate.question.fast.scout import Astray, Scout
 from cachestate.question.options import BY_FUTURES, Options
+from cachestate.question.own_pass import SAFETY, OwnPass
 from cachestate.question.predicting import doubt_top_symbol, need_language_model
-from cachestate.question.runner import Runner
 from cachestate.run import Run, budget_for, run
 from cachestate.verdict import Expected, Verdict, verdict_by_label, verdict_by_number
 
@@ -35,29 +35,47 @@ class Inquiry:
     capped: bool  # whether the clock cut a stage short or set a price, so that another run may get further or less far
 
 
-def inquire(runner: Runner, options: Options, expected: Sequence[Expected], whole: Budget | None = None) -> Inquiry:
-    """With `whole`, it takes only a part of that budget."""
+def inquire(scout: Scout, options: Options, expected: Sequence[Expected], whole: Budget | None = None) -> Inquiry:
+    """With `whole`, it takes only a part of that budget. A run that has to start again gets its work anew, but no time.
+
+    Raises:
+        Mismatch: if the model is converted, and the conversion fails on the words of the run.
+    """
+    runner = scout.exact
     if options.fit in BY_FUTURES:
         need_language_model(runner.question, f"--fit {options.fit}")
     elif all(one.by_number for one in expected):
         with evaluating():
             doubt_top_symbol(runner)
 
-    def with_scout(scout: Scout) -> Inquiry:
-        """One that has to start again gets its work anew, but no more time."""
-        return _inquiry(scout, options, expected, replace(budget), crew)
-
     with crew_for(options.scheduler) as crew, deferred_interrupt():
         budget = budget_for(options, len(expected)) if whole is None else whole.part(EXTRACTION_SHARE)
-        try:
-            return with_scout(Scout(runner))
-        except Astray:
-            notify("on some words float32 is too far from float64 in this model, so all are run in float64")
-            return with_scout(Scout.plain(runner))
-        except SeesLaterTokens:
-            assert isinstance(runner, Called)
-            notify("on some words the model's logits depend on later tokens, so each word takes a pass of its own")
-            return with_scout(Scout(replace(runner, is_causal=False)))
+        while True:
+            try:
+                return _inquiry(scout, options, expected, replace(budget), crew)
+            except Astray:
+                notify("on some words float32 is too far from float64 in this model, so all are run in float64")
+                scout = Scout.plain(runner, scout.own)
+            except Mismatch as mismatch:
+                if mismatch.is_rounding:
+                    scout = Scout(runner, own=replace(scout.own, error=SAFETY * mismatch.gap))
+                elif isinstance(runner, Called):
+                    scout = _without_shared_passes(runner)
+                else:
+                    raise
+
+
+def black_box_scout(runner: Called) -> Scout:
+    """Prefixes share a pass only if each length, tried by itself, gives the same logits."""
+    try:
+        return Scout(runner, own=OwnPass.of(runner, runner))
+    except Mismatch:
+        return _without_shared_passes(runner)
+
+
+def _without_shared_passes(runner: Called) -> Scout:
+    notify("on some words the model's logits depend on later tokens, so each word takes a pass of its own")
+    return black_box_scout(replace(runner, is_causal=False))
 
 
 @evaluating()
@@ -77,13 +95,15 @@ def _inquiry(scout: Scout, options: Options, expected: Sequence[Expected], budge
     for place, one in enumerate(expected):
         if one.by_number:
             part = budget.part(1 / sum(later.by_number for later in expected[place:]))
-            verdicts.append(
-                verdict_by_number(one, measure_against(scout, one.machine, options, part), machine, options)
-            )
+            measured = measure_against(scout, one.machine, options, part)
+            verdicts.append(verdict_by_number(scout, one, measured, machine, options))
         else:
             assert isinstance(finished, Run)
             verdicts.append(verdict_by_label(finished, one, next(held)))
-    return Inquiry(finished, machine, distance, diagnosis, verdicts, budget.capped or scout.exact.cost.is_timed)
+    claimed = max([finished.standing.exact_length, *(verdict.exact_length for verdict in verdicts)])
+    scout.own.check_up_to(scout.exact, claimed)
+    is_timed = scout.exact.cost.is_timed or scout.own.runner.cost.is_timed
+    return Inquiry(finished, machine, distance, diagnosis, verdicts, budget.capped or is_timed)
 
 
 def _by_labels(

@@ -9,6 +9,7 @@ from cachestate.proof.hints import Hints
 from cachestate.proof.prover import LEVELS, Bounded, Prover
 from cachestate.question.conditions import conditions_of
 from cachestate.question.evidence import LOOSE_BOUND, Proved, Standing
+from cachestate.question.readout import NEAR_TIE
 from cachestate.question.runner import Reference
 
 FEW_WORDS = 100_000  # are checked by forward passes as quickly as by the bounds of several blocks
@@ -22,9 +23,10 @@ class ProvedByBounds(Proved):
 
 
 class Proving:
-    def __init__(self, runner: Reference, automaton: Automaton, length: int) -> None:
+    def __init__(self, runner: Reference, automaton: Automaton, length: int, least_margin: float = NEAR_TIE) -> None:
         """The automaton has the readout's own labels."""
-        self.runner, self.conditions = runner, conditions_of(runner.question, automaton)
+        self.runner = runner
+        self.conditions = replace(conditions_of(runner.question, automaton), least_margin=least_margin)
         self.prover = Prover(runner, self.conditions, max(min(length, self.conditions.length), 0))
         self.proved = 0  # all lengths up to this one
         self.is_light = False

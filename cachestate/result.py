@@ -20,9 +20,9 @@ from cachestate.diagnosis import Diagnosis
 from cachestate.extractor.futures.distance import Distance
 from cachestate.futures_run import FuturesRun
 from cachestate.inquiry import Inquiry
-from cachestate.question.called import Called
+from cachestate.qualifiers import qualifiers_of, type_name
 from cachestate.question.evidence import Agreement, Standing
-from cachestate.question.readout import NEAR_TIE, Distribution
+from cachestate.question.readout import NEAR_TIE, Distribution, Support
 from cachestate.run import Run
 from cachestate.sources import load_process
 from cachestate.statement import about_extracted, about_fitted
@@ -34,7 +34,7 @@ from cachestate.verdict import Verdict, certification_of, worst
 FORMAT, VERSION = "cachestate-report", 1
 LISTED_OUTPUTS = 1000  # a language model's whole vocabulary would swamp the report
 # These are shown in other ways, or only if they are unusual.
-UNREPORTED = "progress", "prompt_text", "config", "read_at", "words", "scheduler"
+UNREPORTED = "progress", "prompt_text", "config", "read_at", "words", "scheduler", "dtype"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -164,6 +164,7 @@ class Result:
             "stopped": self.stopped,
             "capped": self._capped,
             "max_length": self.max_length,
+            "limited_by": run.runner.question.limited_by,
             "covered_length": run.covered_length,
             "proposed_length": proposal and proposal.length,
             "exact_length": self.exact_length,
@@ -195,11 +196,12 @@ class Result:
         return json.loads(json.dumps(report))
 
     def _precision(self) -> dict[str, str | None]:
-        if isinstance(runner := self._run.runner, Called):
-            return {"stored": None, "evaluated": str(runner.tried.dtype).removeprefix("torch.")}
-        assert isinstance(self._model, Transformer)
-        stored = sorted({str(weight.dtype).removeprefix("torch.") for weight in self._model.weights.values()})
-        return {"stored": ", ".join(stored), "evaluated": "float64"}
+        evaluated = type_name(self._run.scout.own.dtype)
+        if not isinstance(self._model, Transformer):
+            return {"stored": None, "evaluated": evaluated}
+        live = origin_of(self._model).live
+        stored = (live and live.weight_types) or {weight.dtype for weight in self._model.weights.values()}
+        return {"stored": ", ".join(sorted(map(type_name, stored))), "evaluated": evaluated}
 
     def _settings(self) -> dict[str, Any]:
         options, question = self._run.options, self._run.runner.question
@@ -207,7 +209,10 @@ class Result:
         settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
         settings |= {} if question.read_at == "last" else {"read_at": question.read_at}
         settings |= {} if options.words == "uniform" else {"words": options.words}
+        settings |= {} if options.dtype is None else {"dtype": options.dtype}
+        is_set = isinstance(question.readout, Support) and not question.readout.prunes
         return settings | {
+            "labels": options.labels or ("set" if is_set else "argmax"),
             "model_hash": hash_of(self._model) if isinstance(self._model, Transformer) else None,
             "alphabet": question.alphabet,
             "prompt": [vocab[token] for token in question.prompt],
@@ -247,9 +252,11 @@ def result_of(model: Model, inquiry: Inquiry, expect: Verdict | None = None, sou
     if expect is not None:
         statement = worst(expect, source).statement
     elif isinstance(run, Run):
-        statement = about_extracted(standing, run.fitted.automaton.states, run.fits)
+        qualifiers = qualifiers_of(run.scout, standing, by_cascade=run.is_by_cascade(standing))
+        statement = about_extracted(standing, run.fitted.automaton.states, run.fits, qualifiers)
     else:
-        statement = about_fitted(run.machine, run.measured, run.options.tolerance, run.fits, run.is_cut_short)
+        qualifiers, tolerance = qualifiers_of(run.scout, standing, "possible word"), run.options.tolerance
+        statement = about_fitted(run.machine, run.measured, tolerance, run.fits, run.is_cut_short, qualifiers)
     return Result(
         fit=run.fitted.fit if isinstance(run, Run) else str(run.options.fit),
         fits=run.fits,

@@ -19,7 +19,7 @@ from cachestate.extractor.survey import Survey
 from cachestate.extractor.surveying import surveys
 from cachestate.holding import Holder, Subject
 from cachestate.proof.cases import can_bound
-from cachestate.question.evidence import Covered, Evidence, Standing, Streamed, weigh
+from cachestate.question.evidence import Covered, Evidence, Proved, Refuted, Standing, Streamed, weigh
 from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
 from cachestate.question.question import Question
@@ -42,6 +42,7 @@ SUBJECT_WEIGHT = 4  # the user's automata get this many times what our own does,
 class Held:
     subject: Subject
     standing: Standing
+    question: Question  # the run's own, or one that leaves out the outputs that the subject never names
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,9 @@ class Run:
             return "difference"
         return "seconds" if self._streams else self.survey.stopped
 
+    def is_by_cascade(self, standing: Standing) -> bool:
+        return self.engine == "cascade" and standing.exact_length <= self.survey.length
+
     @property
     def _streams(self) -> list[Streamed]:
         return [held.standing.streamed for held in (self.extracted, *self.expected) if held.standing.streamed]
@@ -147,6 +151,7 @@ def _hold_all(holder: Holder, subjects: Sequence[Subject], budget: Budget) -> li
         groups.setdefault(first, []).append(number)
 
     evidence: dict[int, list[Evidence]] = {}
+    held: dict[int, Held] = {}
     weights = [1 if subjects[first] is own else SUBJECT_WEIGHT for first in groups]
     for place, (first, members) in enumerate(groups.items()):
         subject = subjects[first]
@@ -157,19 +162,38 @@ def _hold_all(holder: Holder, subjects: Sequence[Subject], budget: Budget) -> li
         ]
         leads = [word for word in partings if word is not None] + _refuting_words(question, evidence)
         wants_proof = holder.options.certify or subjects[first] is not own
-        evidence[first] = holder.evidence(
-            subject, leads, wants_proof, budget.part(weights[place] / sum(weights[place:]))
-        )
+        part = budget.part(weights[place] / sum(weights[place:]))
+        evidence[first] = holder.evidence(subject, leads, wants_proof, part)
+        if subjects[first] is not own and (again := _on_named_outputs(holder, subject, evidence[first], part)):
+            held |= {number: again for number in members if subjects[number] is not own}
 
-    held: dict[int, Held] = {}
     for first, members in groups.items():
         found = evidence[first] + _from_the_others(holder, subjects, evidence, first)
-        held |= {number: Held(subjects[number], weigh(found, question.length)) for number in members}
+        held = {number: Held(subjects[number], holder.standing(found), question) for number in members} | held
     return [held[number] for number in range(len(subjects))]
 
 
+def _on_named_outputs(holder: Holder, subject: Subject, found: Sequence[Evidence], budget: Budget) -> Held | None:
+    """Where the model differs from a specification, hold it again on only the outputs that the specification names.
+
+    Agreement on all outputs implies agreement on some, so that much is kept. Trying all outputs first lets a model that
+    agrees share one proof between the specification and the extracted automaton.
+    """
+    question, standing = holder.runner.question.restricted_to(subject.automaton), holder.standing(found)
+    if question is holder.runner.question or not standing.differing:
+        return None
+    holder = holder.asking(question)
+    known: list[Evidence] = [Covered(standing.exact_length, frozenset(), ())]
+    known += [one for one in found if isinstance(one, Proved)]
+    leads = [one.word for one in found if isinstance(one, Refuted)]
+    again = holder.evidence(replace(subject, is_exact_fit=False), leads, True, budget, known)
+    return Held(subject, holder.standing(again), question)
+
+
 def _are_alike(question: Question, one: Subject, other: Subject) -> bool:
-    """One that leaves the empty word open is not like one that claims a label for it."""
+    """One that leaves a word without a label is not like one that claims a label for it."""
+    if one.automaton.is_partial or other.automaton.is_partial:
+        return one.automaton == other.automaton
     starts_alike = not question.has_empty or one.automaton.label(()) == other.automaton.label(())
     return starts_alike and question.parting(one.automaton, other.automaton) is None
 
@@ -187,8 +211,10 @@ def _from_the_others(
     others = {other: found for other, found in evidence.items() if other != first}
     passed_on: list[Evidence] = []
     for word in _refuting_words(question, others):
-        passed_on += confirm(holder.runner, automaton, word)
+        passed_on += confirm(holder.scout, automaton, word)
     for other, found in others.items():
+        if subjects[other].automaton.is_partial:  # its words without a label were never compared
+            continue
         agreed = question.agreed_length(automaton, subjects[other].automaton)
         exact = min(weigh(found, question.length).exact_length, agreed)
         passed_on.append(Covered(exact, frozenset(), ()))

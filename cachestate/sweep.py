@@ -27,7 +27,8 @@ def run_sweep(
     """The table is written again as each row finishes. Rows that it holds without an error are not redone."""
     settings = asdict(replace(options, progress=False))
     chosen = {key: value for key, value in settings.items() if value != getattr(Options, key)}
-    mark = "s" + hashlib.sha256(repr(sorted(chosen.items())).encode()).hexdigest()[:8]
+    hashed = sorted(item for item in chosen.items() if item != ("labels", "argmax"))  # as stored tables have it
+    mark = "s" + hashlib.sha256(repr(hashed).encode()).hexdigest()[:8]
     if isinstance(options.config, str) and not options.config.lstrip().startswith("{"):
         chosen["config"] = _located(options.config)
     if options.words not in WAYS_TO_DRAW:

@@ -6,13 +6,17 @@ from typing import Any
 from cachestate.automata.compare import isomorphism, opened
 from cachestate.automata.machine import Automaton, Weighted
 from cachestate.automata.moore import Word, reachable
+from cachestate.automata.paths import live_states
 from cachestate.automata.processes.beliefs import belief_machine
 from cachestate.automata.processes.likeness import counterparts
 from cachestate.base.errors import LimitError
 from cachestate.certifying import LARGEST_MARGIN
 from cachestate.extractor.futures.distance import Distance, Measured
+from cachestate.qualifiers import qualifiers_of
 from cachestate.question.evidence import Agreement, Standing
+from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
+from cachestate.question.readout import Support
 from cachestate.run import Held, Run
 from cachestate.statement import about_expected, about_expected_chances
 
@@ -58,21 +62,27 @@ def worst(*verdicts: Verdict | None) -> Verdict:
 def verdict_by_label(run: Run, expected: Expected, held: Held) -> Verdict:
     standing, minimal, extracted = held.standing, held.subject.automaton, run.fitted.automaton
     assert isinstance(theirs := expected.machine, Automaton)
+    if isinstance(readout := held.question.readout, Support) and readout.unscored:
+        extracted = replace(extracted, labels=[label and readout.restricted(label) for label in extracted.labels])
     mapping = isomorphism(extracted if run.runner.question.has_empty else opened(extracted), theirs)
-    needed_length = max(reachable(minimal).values())
+    is_defined = live_states(minimal, None)
+    needed_length = max(length for state, length in reachable(minimal).items() if is_defined[state])
+    word = "specified word" if minimal.is_partial else "word"
+    qualifiers = qualifiers_of(run.scout, standing, word, held.question, run.is_by_cascade(standing))
     return replace(
         _verdict(standing, needed_length, None if mapping is None else _named(mapping, extracted, theirs)),
-        statement=about_expected(standing, expected.name, minimal.states, needed_length),
+        statement=about_expected(standing, expected.name, int(is_defined.sum()), needed_length, qualifiers),
     )
 
 
 def verdict_by_number(
-    expected: Expected, measured: Measured, extracted: Automaton | Weighted | None, options: Options
+    scout: Scout, expected: Expected, measured: Measured, extracted: Automaton | Weighted | None, options: Options
 ) -> Verdict:
     theirs = expected.machine
     needed_length = max(reachable(theirs.minimal()).values()) if isinstance(theirs, Automaton) else 0
     mapping = _by_likeness(extracted, theirs, options.tolerance) if isinstance(extracted, Automaton) else None
-    statement = about_expected_chances(measured, expected.name, options.tolerance, needed_length)
+    qualifiers = qualifiers_of(scout, measured.standing, "possible word")
+    statement = about_expected_chances(measured, expected.name, options.tolerance, needed_length, qualifiers)
     return replace(_verdict(measured.standing, needed_length, mapping), statement=statement, distance=measured.distance)
 
 
@@ -119,7 +129,7 @@ def _named(mapping: dict[int, int], extracted: Automaton, theirs: Automaton) -> 
 
 def _why_unsettled(standing: Standing, needed_length: int) -> str | None:
     if standing.is_tied:
-        return f"a word of {min(standing.differing)} symbols is a near tie between two labels"
+        return f"a word of {standing.tie} symbols is a near tie between two labels"
     if not standing.is_exact:
         return f"every word was compared only up to length {standing.exact_length} of {standing.max_length}"
     if needed_length > standing.max_length:

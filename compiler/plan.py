@@ -1,7 +1,7 @@
 """The compiler's top: plan a model, refuse it if it is too large, and only then let Tracr build it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cachestate.automata.levelled.cover import Covers
@@ -87,6 +87,10 @@ def plan_automaton(automaton: Automaton, length: int, strategy: str) -> Plan:
 def _planned(automaton: Automaton, length: int, strategy: str) -> Plan:
     minimal, positions = automaton.minimal(), max(length, 1)
     outputs = tuple(sorted({label for label in minimal.labels if label is not None}))
+    if not outputs:
+        raise Error("no state has a label")
+    if automaton.is_partial:  # any output will do for a state that is not scored
+        automaton = replace(automaton, labels=[outputs[0] if label is None else label for label in automaton.labels])
     place = {label: number for number, label in enumerate(outputs)}
     program = lower(STRATEGIES[strategy](automaton, place, positions), range(len(automaton.alphabet)))
     tables = infer_tables(program, positions)

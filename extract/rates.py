@@ -7,7 +7,7 @@ from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
 from cachestate.question.evidence import Agreement, Covered, Evidence, Rate, Refuted
 from cachestate.question.fast.scout import Scout
-from cachestate.question.labelling import longest_affordable, repaying_words, shown_labels, word_work
+from cachestate.question.labelling import longest_affordable, repaying_words, word_work
 from cachestate.question.question import Question
 from cachestate.question.runner import Runner
 
@@ -27,15 +27,16 @@ def round_size(runner: Runner, length: int) -> int:
     return runner.cost.filled(int(np.clip(words, ROUND_WORDS[0], max(ROUND_WORDS[1], runner.cost.full_rows))))
 
 
-def confirm(runner: Runner, automaton: Automaton, word: Word | None) -> list[Refuted]:
-    """The shortest prefix of the word on which a plain forward pass and the automaton differ, if there is one."""
+def confirm(scout: Scout, automaton: Automaton, word: Word | None) -> list[Refuted]:
+    """The shortest prefix of the word on which the model's own pass and the automaton differ, if there is one."""
     if word is None:
         return []
-    word = word[: runner.question.length]
+    word = word[: scout.exact.question.length]
     state = automaton.start
-    for length, label in enumerate(shown_labels(runner, word)):
+    for length, label in enumerate(scout.shown_labels(word)):
         claimed = automaton.labels[state]
         if label is not None and claimed is not None and label != claimed:
+            scout.audit(word[:length])
             return [Refuted(word[:length], label, claimed)]
         if length < len(word):
             state = automaton.delta[state][automaton.alphabet.index(word[length])]
@@ -61,4 +62,4 @@ def count(scout: Scout, behaviour: Behaviour, automaton: Automaton) -> list[Evid
         by_label = {label: Rate(own, None, own, own) for label, own in compared.by_label.get(length, {}).items()}
         rows += [] if share is None else [Agreement(length, share, None, share, share, by_label)]
     covered = Covered(behaviour.length, compared.differing, tuple(rows))
-    return [covered, *confirm(scout.exact, automaton, compared.counterexample)]
+    return [covered, *confirm(scout, automaton, compared.counterexample)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
-from cachestate.automata.paths import Paths, choose, label_groups, live_states, states_along
+from cachestate.automata.paths import Paths, choose, label_groups, scored_states, states_along
 from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.base.budget import Budget
 from cachestate.base.errors import Error
@@ -47,7 +47,7 @@ def sample(
     fitting = int(budget.memory / (BYTES_PER_CELL * automaton.states))  # the longest words whose tables fit
     if isinstance(words, list):
         tally = _Tally(runner, automaton, words[-1].shape[1])
-        tally.add_listed([own for own in words if own.shape[1] > covered], budget)
+        tally.add_listed(scout, [own for own in words if own.shape[1] > covered], budget)
     elif (length := min(affordable_length(runner, covered), fitting)) > covered:
         tally = _Tally(runner, automaton, length)
         with scout.working():
@@ -55,7 +55,7 @@ def sample(
         scout.audit(tally.lead)
     else:
         return []
-    return [Sampled(tuple(tally.rows(covered + 1))), *confirm(runner, automaton, tally.lead)]
+    return [Sampled(tuple(tally.rows(covered + 1))), *confirm(scout, automaton, tally.lead)]
 
 
 @dataclass(frozen=True)
@@ -73,26 +73,24 @@ class _Tally:
         self.wanted: FloatArray | None = None  # ...and its due share; None if words are drawn as they are due
         self.lead: Word | None = None
 
-    def add_listed(self, by_length: list[IntArray], budget: Budget) -> None:
+    def add_listed(self, scout: Scout, by_length: list[IntArray], budget: Budget) -> None:
         """Only the words themselves count, and not their prefixes."""
+        runner = scout.own.runner
         for words in by_length:
-            step = last_batch(self.runner, words.shape[1])
+            step = last_batch(runner, words.shape[1])
             for batch in np.split(words, range(step, len(words), step)):
                 if budget.is_spent():
                     return
-                budget.spend(last_work(self.runner, *batch.shape))
-                differing = (
-                    read_last(self.runner, batch)[0].renamed(self.runner.question.shown).differing(self.automaton)
-                )
-                self.count(batch, differing, np.arange(batch.shape[1] + 1) == batch.shape[1])
+                budget.spend(last_work(runner, *batch.shape))
+                differing = read_last(runner, batch)[0].renamed(runner.question.shown).differing(self.automaton)
+                has_label = scored_states(self.automaton, None)[states_along(self.automaton, batch)]
+                self.count(batch, differing, has_label & (np.arange(batch.shape[1] + 1) == batch.shape[1]))
 
     def add_drawn(self, scout: Scout, way: str, budget: Budget, rng: np.random.Generator) -> None:
         runner, sink = self.runner, self.runner.question.shown_sink
         draws = cycle([None] if way == "model" else self.plan(is_balanced=way == "balanced"))
-        is_live, step = (
-            live_states(self.automaton, sink),
-            round_size(runner if way == "model" else scout.quick, self.length),
-        )
+        is_scored = scored_states(self.automaton, sink)
+        step = round_size(runner if way == "model" else scout.quick, self.length)
         with budget.bar("sampling", SAMPLES, "word") as bar:
             for done, draw in zip(range(0, SAMPLES, step), draws):
                 if budget.is_spent():
@@ -105,14 +103,14 @@ class _Tally:
                     budget.spend(draw.paths.work(count))
                     self.drawn[: len(draw.state_shares)] += count * draw.state_shares
                 differing = scout.label_prefixes(words, budget).renamed(runner.question.shown).differing(self.automaton)
-                self.count(words, differing, is_live[states_along(self.automaton, words)])
+                self.count(words, differing, is_scored[states_along(self.automaton, words)])
                 bar.update(count)
 
     def plan(self, is_balanced: bool) -> list[_Draw]:
         """Balanced words end at two lengths, since a label may be one of even lengths only, or of odd ones."""
         sink = self.runner.question.shown_sink
         paths = [Paths(self.automaton, self.length, sink)]
-        self.wanted = paths[0].live_shares()
+        self.wanted = paths[0].live_shares() * scored_states(self.automaton, sink)
         if is_balanced:
             totals = np.array([np.bincount(self.label_of, shares)[self.label_of] for shares in self.wanted])
             worth = np.divide(
@@ -134,9 +132,10 @@ class _Tally:
                 self.lead = self.runner.question.spelt(words[row, :size])
 
     def rows(self, shortest: int) -> Iterator[Agreement]:
+        is_scored = scored_states(self.automaton, None)
         for length in range(shortest, self.length + 1):
             tried, failed = self.tried[length], self.failed[length]
-            counts = (tried, tried) if self.wanted is None else (self.wanted[length], self.drawn[length])
+            counts = (tried, tried) if self.wanted is None else (self.wanted[length], self.drawn[length] * is_scored)
             for whole in rates(0 * self.label_of, *counts, tried, failed).values():
                 by_label = {
                     self.labels[own]: rate for own, rate in rates(self.label_of, *counts, tried, failed).items()

@@ -43,7 +43,8 @@ class Streaming:
             return -1
         if self.question.sink is None:
             return self.faithful
-        if not has_conditions(self.question):
+        # At a state without a label, a stream would not notice that the model forbids a symbol.
+        if not has_conditions(self.question) or self.detailed.is_partial:
             return -1
         return min(self.faithful, conditions_of(self.question, self.detailed).length)
 
@@ -81,7 +82,7 @@ class Streaming:
             return [agreeing]
         length, word = len(wrong.first), self.question.spelt(wrong.first)
         self.scout.audit(word)
-        refuted = rates.confirm(self.scout.exact, self.automaton, word)
+        refuted = rates.confirm(self.scout, self.automaton, word)
         if self.question.accept is None:
             return [Streamed(length, frozenset([length]), (stream.wrong_rate(),), least), *refuted]
         self.reach = stream.length

@@ -32,6 +32,8 @@ def surveys(scout: Scout, options: Options, budget: Budget, tree_share: float) -
         try:
             cascaded = run_cascade(runner, budget.part(CASCADE_SHARE), options.seed, options.certify)
             hindrance = "merges that could change a label"
+            if scout.rounding and cascaded.survey and cascaded.survey.min_margin <= scout.rounding:
+                cascaded, hindrance = Cascaded(None, cascaded.survey.behaviour), "rounding that could change a label"
         except NoGaps:
             hindrance = "caches that do not fall into clean classes"
         except LooksAhead:

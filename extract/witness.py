@@ -52,7 +52,7 @@ class Search:
         # Where a word's prefixes take passes of their own, a round tries words of one length, and only those.
         self.reads_prefixes = needs_prefixes(self.runner)
         self.best: Refuted | None = None
-        self.suspected: set[Word] = set()  # and run in float64
+        self.suspected: set[Word] = set()  # and run by the model's own pass
         self.shortest = self.longest = 0  # the lengths that are still open
 
     def run(self, shortest: int, longest: int, known: Refuted | None) -> list[Refuted]:
@@ -147,11 +147,13 @@ class Search:
     def slack(self, words: Tensor, states: Tensor) -> Tensor:
         """[word, length] for every prefix that is not empty, or only for the whole word."""
         self.budget.spend(last_work(self.runner, *words.shape))
-        logits = self.runner.prefix_logits(words) if self.reads_prefixes else self.runner.last_logits(words)[:, None]
+        own = words.to(self.runner.device)
+        logits = self.runner.prefix_logits(own) if self.reads_prefixes else self.runner.last_logits(own)[:, None]
+        logits = logits.to(self.device)
         if not (logits.sum().isfinite() or logits.isfinite().all()):
-            if self.runner is self.scout.exact:
+            if self.runner is self.scout.own.runner:
                 self.question.readout.read(logits.flatten(0, 1))  # which says so
-            self.runner = self.scout.exact  # float32 overflows in this model
+            self.runner = self.scout.own.runner  # float32 overflows in this model
             return self.slack(words, states)
         if self.reads_prefixes:
             return self.judge.slack_along(logits, words, states)[:, 1:].float()
@@ -162,7 +164,7 @@ class Search:
             return False
         self.suspected.add(spelt)
         self.budget.spend(prefix_work(self.scout.exact, 1, len(word)))
-        for refuted in confirm(self.scout.exact, self.automaton, spelt):
+        for refuted in confirm(self.scout, self.automaton, spelt):
             self.best, self.longest = refuted, len(refuted.word) - 1
             return True
         return False

@@ -15,6 +15,7 @@ from cachestate.proof.tables import Tables
 from cachestate.proof.trellis import Trellis
 from cachestate.question.conditions import Conditions, has_conditions
 from cachestate.question.question import Question
+from cachestate.question.readout import Argmax
 from cachestate.question.runner import Reference, Runner
 
 MAX_OUTPUTS = 1000  # each region has a matrix of inequalities, of this squared
@@ -50,7 +51,7 @@ def cases_of(question: Question, conditions: Conditions, trellis: Trellis, lengt
     groups: dict[tuple[int, bytes], list[int]] = {}
     for edge in np.flatnonzero(ended == len(question.suffix)).tolist():
         signs = conditions.signs[state[edge]]
-        if signs.any() if question.sink else (signs < 0).any():  # a top output needs a rival
+        if (signs < 0).any() if isinstance(question.readout, Argmax) else signs.any():  # a top output needs a rival
             key = int(edges.letter[edge]), signs.tobytes()
             groups.setdefault(key, []).append(int(trellis.stage[edges.source[edge]]))
     return [Case(length, letter, tuple(stages)) for (letter, _), stages in groups.items()]

@@ -50,7 +50,8 @@ def to_dict(certificate: Certificate) -> dict[str, Any]:
         "suffix": question.suffix,
         **({} if question.reads_last else {"read_at": question.read_at, "pad_token": question.pad_token}),
         "outputs": dict(zip(question.outputs, question.output_ids)),
-        "labels": "support" if isinstance(readout, Support) else "argmax",
+        "labels": ("support" if readout.prunes else "set") if isinstance(readout, Support) else "argmax",
+        **({"unscored": sorted(readout.unscored)} if isinstance(readout, Support) and readout.unscored else {}),
         "threshold": readout.threshold if isinstance(readout, Support) else None,
         "empty_word": question.has_empty,
         "length": question.length,
@@ -116,7 +117,12 @@ def _question(data: Mapping[str, Any], automaton: Moore) -> Question:
     outputs = tuple(name_of[output] for output in output_ids)
 
     threshold = None if data["threshold"] is None else fields.number(data["threshold"], "threshold")
-    support = fields.one_of(("argmax", "support"), data["labels"], "labels") == "support"
+    labels = fields.one_of(("argmax", "support", "set"), data["labels"], "labels")
+    support = labels == "support"
+    listed = fields.items(data.get("unscored", []), "unscored")
+    unscored = frozenset(fields.exactly(str, name, "an unscored output") for name in listed)
+    if unscored and not (support and unscored <= set(outputs) - set(automaton.alphabet)):
+        raise Rejected("only outputs that are no symbols can go unscored, and only with labels by support")
     if threshold is not None and not (support and 0 <= threshold <= 1):
         raise Rejected("a threshold is a probability, and only for labels by support")
     if support and not set(automaton.alphabet) <= set(outputs):
@@ -130,7 +136,7 @@ def _question(data: Mapping[str, Any], automaton: Moore) -> Question:
         output_ids=output_ids,
         length=fields.index(data["length"], "length"),
         has_empty=fields.exactly(bool, data["empty_word"], "empty_word"),
-        readout=Support(outputs, threshold) if support else Argmax(outputs),
+        readout=Argmax(outputs) if labels == "argmax" else Support(outputs, threshold, support, unscored),
         read_at=fields.one_of(CHOICES["read_at"], data.get("read_at", "last"), "read_at"),
         pad_token=None if data.get("pad_token") is None else fields.index(data["pad_token"], "pad_token"),
     )

@@ -1,6 +1,6 @@
 """The runner of a black box: whole rows of tokens go through the user's own function."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,15 +15,19 @@ from cachestate.question.question import Question
 from cachestate.question.runner import Words, separate_logits, separate_price
 from cachestate.question.tails import Tails
 from cachestate.transformer.network import chosen_outputs, picked
-from cachestate.transformer.trials import MIXING, ROWS, Tried
+from cachestate.transformer.trials import MIXING, ROWS, Tried, rounding_of
 
 IMPOSSIBLE = -1e30  # stands for a logit of minus infinity, with which many models rule a token out
 CALLS = 4  # make one batch of tails: the function is fastest on few rows, and the comparing on many
 FEW_TOKENS = 2**14  # a smaller batch is filled to the whole range for a library that compiles for each length
 
 
-class SeesLaterTokens(Exception):
-    """A function that was causal on trial has given one prefix two answers."""
+class Mismatch(Exception):
+    """A conversion, or a pass that prefixes share, gives other logits than the model's own pass over the word."""
+
+    def __init__(self, gap: float, is_rounding: bool = False) -> None:
+        super().__init__(gap, is_rounding)
+        self.gap, self.is_rounding = gap, is_rounding
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Called:
     tried: Tried
     cost: Cost
     is_causal: bool
+    to_logits: Callable[[Tensor], Tensor] | None = None  # for a function that returns probabilities
 
     @property
     def device(self) -> torch.device:
@@ -100,6 +105,7 @@ class Called:
         if self.tried.caller.recompiles and self.shares_prefixes and len(ids) * longest < FEW_TOKENS:
             ids = np.pad(ids, [(0, 0), (0, longest - tokens)], constant_values=self.question.symbols[0])
         logits, outputs = self.tried(ids)[:, :tokens], self.question.output_ids
+        logits = logits if self.to_logits is None else self.to_logits(logits)
         return logits if outputs == tuple(range(self.tried.outputs)) else chosen_outputs(logits, outputs)
 
     def _along(self, words: Words) -> Tensor:
@@ -108,8 +114,8 @@ class Called:
         logits = self._logits(ids)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
         change = _largest_change(ids, logits.flatten(1).numpy(), logits.shape[2])
-        if change and change > MIXING * self.tried.rounding(logits[:: len(logits) // ROWS + 1]):
-            raise SeesLaterTokens
+        if change and change > MIXING * rounding_of(logits[:: len(logits) // ROWS + 1], self.tried.dtype).median():
+            raise Mismatch(change)
         return logits
 
     def _read(self, logits: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What an automaton demands of a model's logits, word by word.
 
 If the logits meet the conditions of the state reached on every live word of up to `length` symbols, then model and
-automaton give the same label to *every* word of up to `length` symbols, live or not.
+automaton give the same label to *every* word of up to `length` symbols that the automaton labels, live or not.
 """
 
 from dataclasses import dataclass
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cachestate.automata.moore import Moore
+from cachestate.automata.paths import live_states
 from cachestate.automata.viterbi import Moves
 from cachestate.base.arrays import BoolArray, FloatArray, ints
 from cachestate.question.question import Question
-from cachestate.question.readout import Signed
+from cachestate.question.readout import NEAR_TIE, Signed
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Conditions:
     moves: Moves
     signs: FloatArray  # [state, output], as `Signed` has them; all 0 where nothing is demanded
     length: int  # at most the question's. One symbol more, and the automaton gives labels that no logits could.
+    least_margin: float = NEAR_TIE  # that a prover aims for; a word with no more is a near tie
 
     def margins(self, logits: Tensor, states: NDArray) -> Tensor:
         """[...] by how much logits [..., output] meet the conditions of states [...]; negative if they do not."""
@@ -42,8 +44,9 @@ def conditions_of(question: Question, automaton: Moore) -> Conditions:
     """For a question that `has_conditions`, and an automaton with the readout's own labels and the same alphabet."""
     readout = question.readout
     assert isinstance(readout, Signed)
-    live = np.array([question.sink is None or label != question.sink for label in automaton.labels])
-    moves = Moves(ints(automaton.delta), automaton.start, live)
+    is_sink = np.array([label is not None and label == question.sink for label in automaton.labels])
+    is_undefined = ~live_states(automaton, None)  # nothing is demanded of any word from there on
+    moves = Moves(ints(automaton.delta), automaton.start, ~is_sink & ~is_undefined)
 
     by_label = {label: readout.signs(label) for label in set(automaton.labels) if label is not None}
     signs = np.zeros((automaton.states, len(question.outputs)))
@@ -52,37 +55,38 @@ def conditions_of(question: Question, automaton: Moore) -> Conditions:
         if label is not None and (row := by_label[label]) is not None:
             signs[state] = row
         elif label is not None:
-            possible[state] = not live[state]
+            possible[state] = is_sink[state]
+
     allows = question.allows([label or "" for label in automaton.labels])
-
-    first_allows = allows[automaton.start]
-    if not question.has_empty:
-        first_allows = np.ones(len(question.alphabet), bool)
-    elif automaton.labels[automaton.start] is None and question.sink is not None:
-        # The automaton leaves the empty word open, but the model's label there still decides which symbols may come.
-        first_allows = live[moves.delta[automaton.start]]
+    if question.sink is not None:
+        # A state without a label is not scored, but the model's label there still decides which symbols may come.
         columns = [question.outputs.index(symbol) for symbol in question.alphabet]
-        signs[automaton.start, columns] = np.where(first_allows, 1, -1)
+        for state in (state for state, label in enumerate(automaton.labels) if label is None):
+            allows[state] = ~is_sink[moves.delta[state]]
+            signs[state, columns] = np.where(allows[state], 1, -1) * ~is_undefined[moves.delta[state]]
 
-    if not live[automaton.start] or (question.has_empty and not possible[automaton.start]):
+    # [state, symbol] whether the next state's label follows from what this one allows
+    follows = (allows != is_sink[moves.delta]) | is_undefined[moves.delta]
+    first = follows[automaton.start] if question.has_empty else ~is_sink[moves.delta[automaton.start]]
+    if not moves.live[automaton.start] or (question.has_empty and not possible[automaton.start]):
         return Conditions(readout, moves, signs, -1)
-    return Conditions(readout, moves, signs, _possible_length(moves, possible, allows, first_allows, question.length))
+    return Conditions(readout, moves, signs, _possible_length(moves, possible, follows, first, question.length))
 
 
-def _possible_length(moves: Moves, possible: BoolArray, allows: BoolArray, first: BoolArray, length: int) -> int:
-    """The length up to which every word ends in a `possible` state that is live just if its last symbol was allowed.
+def _possible_length(moves: Moves, possible: BoolArray, follows: BoolArray, first: BoolArray, length: int) -> int:
+    """The length up to which every word ends in a `possible` state, by a move that `follows` [state, symbol].
 
-    `allows` [state, symbol] is what each label allows, and `first` [symbol] what is allowed at the start.
+    `first` [symbol] takes the place of `follows` for the first move.
     A cover automaton may have any moves where no word in range goes, so those must not count against it.
     """
     seen = np.zeros(len(moves.delta), bool)
-    targets, allowed = moves.delta[moves.start], first
+    targets, is_consistent = moves.delta[moves.start], first
     for reached in range(length):
-        if (moves.live[targets] != allowed).any() or not possible[targets].all():
+        if not is_consistent.all() or not possible[targets].all():
             return reached
         new = np.unique(targets[~seen[targets]])
         if not len(new):
             break
         seen[new] = True
-        targets, allowed = moves.delta[new], allows[new]
+        targets, is_consistent = moves.delta[new], follows[new]
     return length

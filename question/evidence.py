@@ -80,7 +80,14 @@ class Sampled:
     rows: tuple[Agreement, ...]
 
 
-Evidence = Covered | Proved | Refuted | Sampled
+@dataclass(frozen=True)
+class Tied:
+    """The label of some word of this length depends on rounding that the way of calling the model changes."""
+
+    length: int
+
+
+Evidence = Covered | Proved | Refuted | Sampled | Tied
 
 
 class Contradiction(Error):
@@ -100,6 +107,7 @@ class Standing:
     proof: Proved | None  # the one that reaches furthest; of two such, the later
     streamed: Streamed | None = None  # the one that reaches furthest
     reasons: Mapping[int, str] = field(default_factory=dict)  # of all proofs
+    tie: int | None = None  # the shortest length at which a word has two labels within rounding
 
     @property
     def is_exact(self) -> bool:
@@ -107,8 +115,7 @@ class Standing:
 
     @property
     def is_tied(self) -> bool:
-        """A word differed when tried in a batch, but not alone: its two labels are within rounding."""
-        return self.refutation is None and bool(self.differing)
+        return self.refutation is None and self.tie is not None
 
     @property
     def status(self) -> str:
@@ -145,7 +152,8 @@ def weigh(evidence: Sequence[Evidence], max_length: int) -> Standing:
     differing |= {row.length for row in rows.values() if row.share < 1}
     compared = {length for covered in coverings for length in range(covered.length + 1)}
     compared |= {length for proof in proofs for length in proof.margins}
-    exact_length = _unbroken(compared - differing)
+    ties = {found.length for found in evidence if isinstance(found, Tied)}
+    exact_length = _unbroken(compared - differing - ties)
     return Standing(
         max_length=max_length,
         exact_length=exact_length,
@@ -155,7 +163,9 @@ def weigh(evidence: Sequence[Evidence], max_length: int) -> Standing:
         agreement=[rows[length] for length in sorted(rows) if length > exact_length],
         proof=max(reversed(proofs), key=lambda proof: (proof.length, len(proof.margins)), default=None),
         streamed=max(streams, key=lambda streamed: streamed.length, default=None),
-        reasons=_reasons(proofs),
+        reasons=_reasons(proofs) | dict.fromkeys(ties, NEAR_A_TIE),
+        # A word that differed in a batch, and not when it was confirmed alone, is a tie as well.
+        tie=min(ties if refutations else ties | differing, default=None),
     )
 
 

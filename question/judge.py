@@ -44,7 +44,7 @@ class Judge(ABC):
         if self.question.sink is None:
             return slack
         # An automaton may go on living after a symbol that its own label rules out; the model's word is dead there.
-        is_dead = self._allowing(logits, words, states) < 0
+        is_dead = (self._allowing(logits, words, states) < 0).cummax(1).values
         return slack.masked_fill_(is_dead & ~self.is_free[states], -torch.inf)
 
     @cached_property
@@ -99,7 +99,7 @@ class _BySigns(Judge):
 
     def _slack(self, logits: Tensor, states: Tensor) -> Tensor:
         claimed = self.claimed[states]
-        least = (self.readout.scores(logits) * self.signs[claimed]).amin(-1)
+        least = self.readout.scored(self.readout.scores(logits) * self.signs[claimed]).amin(-1)
         return least.masked_fill_(self.is_impossible[claimed], -torch.inf)
 
 

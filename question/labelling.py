@@ -2,13 +2,12 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.automata.moore import symbol_numbers
 from cachestate.automata.paths import NO_LABEL, Labelled
 from cachestate.base.arrays import FloatArray, IntArray, ints
 from cachestate.question.readout import Reading
@@ -90,8 +89,10 @@ def label_prefixes(runner: Runner, words: IntArray) -> Labelled:
     return read_prefixes(runner, words)[0]
 
 
-def read_prefixes(runner: Runner, words: IntArray) -> tuple[Labelled, FloatArray]:
-    """Those labels, and their margins [word, length + 1]."""
+def read_prefixes(
+    runner: Runner, words: IntArray, recheck: Callable[[IntArray, Tensor], Tensor] | None = None
+) -> tuple[Labelled, FloatArray]:
+    """Those labels, and their margins [word, length + 1]. `recheck` may correct the logits of each batch of words."""
     question = runner.question
     table = LabelTable(question.readout.known_labels)
     labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
@@ -99,8 +100,9 @@ def read_prefixes(runner: Runner, words: IntArray) -> tuple[Labelled, FloatArray
     shortest = 0 if question.has_empty else 1
     done = 0
     for logits in batched_logits(runner, words):
-        labelled = logits[:, shortest:]
-        reading, own = question.readout.read(labelled.flatten(0, 1)), slice(done, done + len(logits))
+        own = slice(done, done + len(logits))
+        labelled = (logits if recheck is None else recheck(words[own], logits))[:, shortest:]
+        reading = question.readout.read(labelled.flatten(0, 1))
         labels[own, shortest:] = table.numbers(reading).reshape(labelled.shape[:2])
         margins[own, shortest:] = reading.margin.reshape(labelled.shape[:2])
         done += len(logits)
@@ -147,10 +149,3 @@ def passes_work(runner: Runner, words: int, length: int) -> float:
     """Of `last_logits`."""
     tokens = runner.question.tokens_in(length)
     return runner.cost.pass_work(words, tokens, tokens)
-
-
-def shown_labels(runner: Runner, word: Sequence[str]) -> list[str | None]:
-    """[length + 1] the label of each prefix of one word, as the user's automaton would carry it."""
-    question = runner.question
-    found = label_prefixes(runner, ints([symbol_numbers(question.alphabet, word)]))
-    return [None if label == NO_LABEL else question.shown(found.names[label]) for label in found.labels[0]]

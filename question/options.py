@@ -14,6 +14,7 @@ CHOICES = {
     "fit": ("exact", "core", *BY_FUTURES),
     "engine": ("auto", "cascade", "tree"),
     "read_at": ("last", "first", "mean"),
+    "dtype": ("float64", "float32", "bfloat16", "float16"),
 }
 WAYS_TO_DRAW = "uniform", "balanced", "model"
 RANGES = {  # the lowest and highest value, and whether it must be whole
@@ -38,7 +39,8 @@ class Options:
     suffix: Sequence[str] | None = None
     outputs: Sequence[str] | None = None
     read_at: str | None = None
-    labels: str = "argmax"
+    dtype: str | None = None
+    labels: str | None = None  # argmax, unless the model is a multi-label classifier
     threshold: float | None = None
     accept: str | None = None
     tolerance: float = 0.1
@@ -76,7 +78,7 @@ class Options:
             raise Error("--accept needs --labels support")
         if self.fit in BY_FUTURES:
             self._check_for_futures()
-        elif self.threshold is not None and self.labels == "argmax":
+        elif self.threshold is not None and self.labels in (None, "argmax"):
             raise Error("--threshold needs --labels support or distribution, or --fit probabilistic or hidden")
         if self.prompt is not None and self.prompt_text is not None:
             raise Error("give --prompt or --prompt-text, not both")

@@ -11,6 +11,7 @@ from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
 from cachestate.automata.paths import live_states
 from cachestate.base.arrays import BoolArray
 from cachestate.question.readout import Distribution, Readout, Support
+from cachestate.transformer.base_model import Limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,7 @@ class Question:
     accept: str | None = None  # the output that turns a set of outputs into yes or no
     read_at: str = "last"  # "last", "first" or "mean": among all tokens, the prompt's and the suffix's too
     pad_token: int | None = None  # "last" passes over this token
+    limited_by: Limit = "model"  # who set `length`
 
     @property
     def reads_last(self) -> bool:
@@ -51,8 +53,7 @@ class Question:
     @property
     def sink(self) -> str | None:
         """The label of a word in which a symbol comes that the label before it forbids; None if nothing forbids."""
-        prunes = isinstance(self.readout, Distribution) and self.readout.prunes
-        return DEAD if prunes or isinstance(self.readout, Support) else None
+        return DEAD if isinstance(self.readout, Distribution | Support) and self.readout.prunes else None
 
     @property
     def emissions(self) -> dict[str, list[float]]:
@@ -79,6 +80,14 @@ class Question:
             members |= {symbol for symbol, target in zip(self.alphabet, row) if live[target]}
             labels.append(Support.spelt([name for name in self.outputs if name in members]) if live[state] else DEAD)
         return replace(dfa, labels=labels)
+
+    def restricted_to(self, automaton: Automaton) -> "Question":
+        """The same question, in which an output that the automaton never names is not scored."""
+        if self.accept is not None or not isinstance(self.readout, Support) or not self.readout.prunes:
+            return self
+        named = set(self.alphabet).union(*(Support.members(label) for label in set(automaton.labels) if label))
+        unscored = frozenset(self.outputs) - named
+        return replace(self, readout=replace(self.readout, unscored=unscored)) if unscored else self
 
     def shown(self, label: str) -> str:
         """A label of the readout as the user's automaton carries it. Only `accept` makes a difference."""

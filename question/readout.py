@@ -17,7 +17,7 @@ from torch import Tensor
 
 from cachestate.automata.levelled.rows import number_rows
 from cachestate.automata.moore import DEAD
-from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.base.errors import Error
 
 NEAR_TIE = 1e-4  # float32 rounding can plausibly close a smaller margin
@@ -142,6 +142,22 @@ class Support(Signed):
 
     outputs: tuple[str, ...]
     threshold: float | None
+    prunes: bool = True  # whether a symbol outside the set leads to the sink; not so for a multi-label classifier
+    unscored: frozenset[str] = frozenset()  # outputs that are left out of every label, but not out of the softmax
+
+    @cached_property
+    def is_scored(self) -> BoolArray:
+        """[output]"""
+        return np.array([output not in self.unscored for output in self.outputs])
+
+    def scored(self, values: Tensor) -> Tensor:
+        """Of values [..., output], those of the outputs that are scored."""
+        return values[..., torch.from_numpy(self.is_scored)] if self.unscored else values
+
+    def restricted(self, label: str) -> str:
+        """The label without its unscored outputs."""
+        members = self.members(label) - self.unscored
+        return label if label == DEAD else self.spelt([output for output in self.outputs if output in members])
 
     def scores(self, logits: Tensor) -> Tensor:
         """[..., output] positive for the members."""
@@ -149,10 +165,10 @@ class Support(Signed):
 
     def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
         scores = self.scores(logits)
-        chosen = (scores > 0).cpu().numpy()
+        chosen = (scores > 0).cpu().numpy() & self.is_scored
         label, first = number_rows(np.packbits(chosen, axis=1))
         names = tuple(self.spelt([self.outputs[output] for output in chosen[row].nonzero()[0]]) for row in first)
-        return names, label, scores.abs().amin(1)
+        return names, label, self.scored(scores).abs().amin(1)
 
     @staticmethod
     def spelt(members: Sequence[str]) -> str:
@@ -172,10 +188,10 @@ class Support(Signed):
         return float(np.expm1(2 * error))  # a probability p becomes at most p * exp(2 * error), and p <= 1
 
     def signs(self, label: str) -> FloatArray | None:
-        members = self.members(label)
-        if self.spelt([output for output in self.outputs if output in members]) != label:
+        if label == DEAD or self.restricted(label) != label:
             return None
-        return np.array([1.0 if output in members else -1.0 for output in self.outputs])
+        members = self.members(label)
+        return np.array([1.0 if output in members else -1.0 for output in self.outputs]) * self.is_scored
 
     def margins(self, logits: Tensor, signs: Tensor) -> Tensor:
         return torch.where(signs != 0, signs * self.scores(logits), torch.inf).amin(-1)

@@ -290,7 +290,7 @@ def test_a_word_that_the_two_precisions_label_apart_ends_float32(always_fast, mo
     counter = cs.Automaton("01", [[ones, min(ones + 1, 12)] for ones in range(13)], ["u"] * 12 + ["v"])
     other = cs.Automaton("01", [[0, 0]], ["u"])
     if not has_needle:  # float32 agrees with `other` everywhere, so the word has to come from elsewhere
-        monkeypatch.setattr(Holder, "bounded", lambda self, subject, *_: confirm(self.runner, other, ("1",) * 12))
+        monkeypatch.setattr(Holder, "bounded", lambda self, subject, *_: confirm(self.scout, other, ("1",) * 12))
     with pytest.warns(cs.Notice, match="all are run in float64"):
         verdict = cs.extract(steep_ramp(12), expect=counter if has_needle else other, engine="tree").expect
     assert (verdict.status, verdict.exact_length) == (("agrees", 12) if has_needle else ("differs", 11))
@@ -408,7 +408,7 @@ def test_the_search_finds_the_first_wrong_length(device):
     for seed in range(12):
         model, options, automaton = nearly_tied(seed)
         runner = runner_for(model, **options, device=device)
-        starts_right = not confirm(runner, automaton, ())
+        starts_right = not confirm(Scout.plain(runner), automaton, ())
         if starts_right and (wanted := first_wrong(runner, automaton)):
             (refuted,) = Search(fast(runner), automaton, Budget(), np.random.default_rng(0)).run(1, 9, None)
             assert len(refuted.word) == len(wanted[0]), seed

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,16 +17,19 @@ from cachestate.transformer.tokens import token_ids
 
 BATCH_TOKENS = 8192  # of one pass of `batch_logits`, whose activations then stay small beside the logits it returns
 
+Limit = Literal["model", "user", "default"]  # who set a limit on length: the model itself, the user, or cachestate
+
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a model came from. It is reported, but no engine looks at it."""
+    """Where a model came from, and the live object against which a conversion is checked."""
 
     kind: str = "cachestate"  # the layout that was recognised
     conversion_error: float | None = None  # the largest gap to the live object's logits, if that was at hand
     encode: Callable[[str], list[int]] | None = None  # the checkpoint's tokenizer
     masked: tuple[int, ...] = ()  # tokens that the live object treats in a way of its own, and the conversion does not
-    live: Caller | None = None  # the live object, if it is needed for those
+    live: Caller | None = None  # the module that was converted
+    limited_by: Limit = "model"  # who set the number of positions
     # Config keys to which the first release gave other values for the same checkpoint. Its certificates hash those.
     former: Mapping[str, Any] = field(default_factory=dict)
 
@@ -120,7 +123,12 @@ def described(model: AnyModel, outputs: Sequence[object] | None, positions: int 
         if model._limit is not None and positions > model._limit and config.positional_embedding_type == "standard":
             raise Error(f"`positions` is {positions}, but the model has only {model._limit}")
         config = replace(config, n_ctx=positions)
-    return model if config == model._config else model._with_config(config)
+    if config == model._config:
+        return model
+    changed = model._with_config(config)
+    if changed._limit != model._limit:
+        changed._origin = replace(changed._origin, limited_by="user")
+    return changed
 
 
 def encode_text(model: Model, text: str) -> list[int]:

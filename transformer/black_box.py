@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from cachestate.base.errors import Error, notify
@@ -54,7 +55,7 @@ class BlackBox(Model):
     @cached_property
     def _tried(self) -> Tried:
         vocab = self._config.vocab or ()
-        symbols = [token for token, name in enumerate(vocab) if not is_marker(name)] or range(len(vocab))
+        symbols = [token for token, name in enumerate(vocab) if not is_marker(name)] or range(len(vocab) or 1)
         return Tried.of(self._caller, Frame(self._prompt, tuple(symbols), self._config.suffix or ()), self.positions)
 
     def _forward(self, tokens: Tensor) -> Tensor:
@@ -74,12 +75,22 @@ def try_out(model: BlackBox) -> None:
         model._tried  # noqa: B018
 
 
-def caller_of(model: BlackBox, device: str) -> Caller:
+def caller_of(model: BlackBox, device: str, dtype: str | None) -> Caller:
     """The CPU is the default device, and leaves a module where it is."""
+    caller = in_type(model._caller, dtype)
     if device == "cpu":
-        return model._caller
-    function = model._caller.function
+        return caller
+    function = caller.function
     return Caller(deep_copy(function).to(device) if isinstance(function, nn.Module) else function, device)
+
+
+def in_type(caller: Caller, dtype: str | None) -> Caller:
+    """The caller of a copy of the module, cast to that type."""
+    if dtype is None or caller.weight_types == {getattr(torch, dtype)}:
+        return caller
+    if not isinstance(caller.function, nn.Module):
+        raise Error("--dtype needs an nn.Module that can be copied; cast this model inside your own function instead")
+    return Caller(deep_copy(caller.function).to(getattr(torch, dtype)))
 
 
 def named_outputs(model: BlackBox, outputs: int) -> int:

@@ -25,8 +25,10 @@ class Raised(Error):
 class Caller:
     """Takes ids [word, position], and gives the function's logits in its own shape and type."""
 
-    def __init__(self, function: Callable[..., Any], device: str | torch.device | None = None) -> None:
-        self.function = function
+    def __init__(
+        self, function: Callable[..., Any], device: str | torch.device | None = None, *, gradients: bool = False
+    ) -> None:
+        self.function, self.gradients = function, gradients
         weight = next(function.parameters(), None) if isinstance(function, nn.Module) else None
         self.device = torch.device(device or ("cpu" if weight is None else weight.device))
         self.recompiles = False  # whether each new shape of input is dear
@@ -43,6 +45,13 @@ class Caller:
         rows = self._rows_for(*ids.shape)
         parts = [self._filled(self._feed, ids[first : first + rows], rows) for first in range(0, len(ids), rows)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    @property
+    def weight_types(self) -> set[torch.dtype]:
+        """The float types of its parameters, if it is a module or a module's method."""
+        module = getattr(self.function, "__self__", self.function)
+        weights = module.parameters() if isinstance(module, nn.Module) else ()
+        return {weight.dtype for weight in weights if weight.is_floating_point()}
 
     def _rows_for(self, rows: int, tokens: int) -> int:
         """A smaller shape that is compiled already stands in, until that has cost about as much as compiling."""
@@ -86,7 +95,7 @@ class Caller:
 
     def _call(self, feed: Feed, ids: np.ndarray) -> Any:
         try:
-            with torch.no_grad():
+            with torch.set_grad_enabled(self.gradients):
                 return _logits_in(self.function(feed(ids.astype(np.int64, copy=False))))
         except MemoryError:
             raise

@@ -22,6 +22,7 @@ CHOICES: dict[str, tuple] = {
     "gated_mlp": (True, False),
     "parallel_attn_mlp": (True, False),
     "numerical_output": (True, False),
+    "multi_label": (True, False),
     "post_norm": (True, False),
     "embedding_norm": (True, False),
     "final_norm": (True, False),
@@ -42,6 +43,7 @@ class Config:
     pad_token: int | None = None  # "last" then means the last token that is not this one
     empty_word: bool = True
     numerical_output: bool = False  # the one output is a number, not a logit
+    multi_label: bool = False  # a word's label is the set of outputs with a positive logit
     act_fn: str = "relu"
     normalization_type: str | None = None
     eps: float = 1e-5

@@ -72,7 +72,7 @@ class Lesson:
             self.source = self._chain(teacher) if objective == "next" else self._by_labels(teacher)
             targets = self.source.emissions if self.targets is None else self.targets
             self.about = f"{teacher.delta} {targets.tolist()}"
-        has_empty = isinstance(teacher, Weighted) or None not in teacher.labels
+        has_empty = isinstance(teacher, Weighted) or teacher.labels[teacher.start] is not None
         self.config = Config(
             vocab=tuple(vocabulary(self.alphabet)), outputs=self.outputs, prompt=(0,),
             alphabet=tuple(range(1, len(self.alphabet) + 1)), empty_word=has_empty,

@@ -11,27 +11,28 @@ from torch import Tensor
 
 from cachestate.transformer.config import Config
 from cachestate.transformer.network import Network
-from cachestate.transformer.trials import LONGEST, MASKED, Frame, Tried
+from cachestate.transformer.trials import LONGEST, MASKED, Frame, Tried, bounded, coarsest
 
 ROWS = 2, 32  # for each length: the fewest, and the most
 WORK = 2e9  # tokens times weights, for each length; it keeps the check of a language model to seconds
 SHORTEST_LONG = 32  # tokens: even the largest model is tried on so many
 
-# The live model's rounding is like that of our own pass in its type, which can be measured. The gap may be this many
-# times that, and some last places of float32; but never so much that a model which amplifies rounding passes anyway.
+# The live model's rounding is like that of our own pass in its type, which can be measured. For each output, the
+# gap may be this many times that, and some last places of float32; but never so much that a model which amplifies
+# rounding passes anyway.
 ROUNDINGS = 16
-LAST_PLACES = 4e-6  # of the largest logit
-LARGEST_GAP = 1e-2  # of the largest logit; more for weights in half precision
+LAST_PLACES = 4e-6  # of the output's size
+LARGEST_GAP = 1e-2  # of the output's size; more for weights in half precision
 
 
 @dataclass(frozen=True)
 class Likeness:
     gap: float  # the largest difference between two logits
-    allowed: float
+    allowed: float  # for the output that is nearest to its tolerance, or furthest past it
+    holds: bool
 
-    @property
-    def holds(self) -> bool:
-        return self.gap <= self.allowed
+
+UNLIKE = Likeness(np.inf, 0.0, False)
 
 
 @dataclass(frozen=True)
@@ -49,24 +50,26 @@ class Answers:
         lengths = sorted({min(length, longest) for length in (1, 2, 5, 12, 40, longest)})
         rng = np.random.default_rng(0)
         ids = [frame.draw(int(np.clip(min(affordable, 4 * LONGEST) // n, *ROWS)), n, rng) for n in lengths]
+        if len(frame.symbols) <= affordable:  # then every token is tried at least once
+            tokens = rng.permutation(frame.symbols)
+            ids.append(np.resize(tokens, (-(-len(tokens) // lengths[-1]), lengths[-1])).astype(np.int64))
         return Answers(tried.is_pooled, list(map(torch.from_numpy, ids)), [tried(rows).clone() for rows in ids])
 
     @torch.no_grad()
     def likeness(self, config: Config, weights: Mapping[str, Tensor]) -> Likeness:
-        coarsest = min(
-            [torch.float32, *(tensor.dtype for tensor in weights.values())], key=lambda dtype: dtype.itemsize
-        )
-        exact, rounded = (self._ours(Network.from_weights(config, weights, t)) for t in (torch.float64, coarsest))
-        theirs = torch.cat([logits.flatten(0, 1) for logits in self.logits])
+        dtype = coarsest([torch.float32, *(tensor.dtype for tensor in weights.values())])
+        exact, rounded = (bounded(self._ours(Network.from_weights(config, weights, t))) for t in (torch.float64, dtype))
+        theirs = bounded(torch.cat([logits.flatten(0, 1) for logits in self.logits]))
         if exact.shape != theirs.shape:
-            return Likeness(np.inf, 0.0)
-        # A huge logit only rules an output out. Its rounding must not excuse the others, so its sign alone counts.
-        exact, rounded, theirs = (logits.double().clamp(-MASKED, MASKED) for logits in (exact, rounded, theirs))
-        size = float(exact.abs().where(exact.abs() < MASKED, 0).max())
-        rounding = float((exact - rounded).abs().nan_to_num().max())
-        gap = float((exact - theirs).abs().nan_to_num(nan=np.inf).max())
-        largest = max(LARGEST_GAP, 2 * ROUNDINGS * torch.finfo(coarsest).eps) * size
-        return Likeness(gap, min(ROUNDINGS * rounding + LAST_PLACES * size, largest))
+            return UNLIKE
+        # Each output has its own tolerance, so that a large logit excuses no other. The median is a floor for them all.
+        size = exact.abs().where(exact.abs() < MASKED, 0).amax(0)
+        rounding = (exact - rounded).abs().nan_to_num().amax(0)
+        size, rounding = (own.maximum(own.median()) for own in (size, rounding))
+        largest = max(LARGEST_GAP, 2 * ROUNDINGS * torch.finfo(dtype).eps) * size
+        allowed = largest.minimum(ROUNDINGS * rounding + LAST_PLACES * size)
+        gaps = (exact - theirs).abs().nan_to_num(nan=np.inf).amax(0)
+        return Likeness(float(gaps.max()), float(allowed[(gaps - allowed).argmax()]), bool((gaps <= allowed).all()))
 
     def _ours(self, network: Network) -> Tensor:
         """[answer, output]"""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -22,7 +21,7 @@ from cachestate.transformer.block import Cache
 from cachestate.transformer.calling import Caller
 from cachestate.transformer.config import Config
 from cachestate.transformer.export import to_lens
-from cachestate.transformer.likeness import Answers, Likeness
+from cachestate.transformer.likeness import UNLIKE, Answers, Likeness
 from cachestate.transformer.network import Network
 from cachestate.transformer.shapes import check_weights, count_blocks
 from cachestate.transformer.tokens import is_padded, with_roles
@@ -56,13 +55,13 @@ class Transformer(Model):
                 model._weights[name] = tensor.to("cpu", copy=True)
         if reference is None:
             return model
-        found = likeness_to(model, Caller(snapshot(reference)))
+        found = likeness_to(model, live := Caller(snapshot(reference)))
         if not found.holds:
             raise Error(
                 f"these weights give logits up to {found.gap:.3g} from the reference's, and rounding explains "
                 f"{found.allowed:.1g}; check the shapes, and post_norm, act_fn, eps, attention_dir and read_at"
             )
-        return with_origin(model, conversion_error=found.gap)
+        return with_origin(model, conversion_error=found.gap, live=live)
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -179,7 +178,7 @@ def likeness_to(
     """On rows of any tokens but those `without`, and of no more than `positions`."""
     tokens = sorted(set(range(len(model._weights["embed.W_E"]))) - set(without))
     if not tokens:
-        return Likeness(math.inf, 0.0)
+        return UNLIKE
     frame, positions = Frame((), tuple(tokens)), min(positions or model.positions, model.positions)
     answers = Answers.of(Tried.of(caller, frame, positions), frame, positions, model._size)
     return answers.likeness(model._config, model._weights)

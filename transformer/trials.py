@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +15,39 @@ from cachestate.transformer.calling import Caller, Raised
 
 ROWS = 7  # of a trial: unlike its lengths, so that the two axes cannot be mistaken
 LONGEST = 512  # tokens of a trial. A function that takes so many is taken to have no limit.
-ROUNDING = 1e-4  # of the largest logit: float32 sums in another order stay far below this...
+ROUNDING = 1e-4  # of a logit's spread: float32 sums in another order stay far below this...
 ROUNDING_STEPS = 8  # ...and those of a half-precision type, below this many of its own steps
+WIDEST_SPREAD = 30.0  # odds of exp(30) are certainty, so a wider spread comes from a mask and says nothing of rounding
 MIXING = 10  # times the rounding: a larger change with the rest of the batch is a fault of the function
 MASKED = 1e4  # a logit past this marks an impossible token, and says nothing of the others' size
 SHAPES = "[batch, position, output] or [batch, output]"
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """The float type with the largest rounding error; float32 if there is none."""
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+
+def bounded(logits: Tensor) -> Tensor:
+    """In float64, and cut off at `MASKED`: of a logit that rules an output out, only the sign counts."""
+    return logits.double().clamp(-MASKED, MASKED)
+
+
+def rounding_of(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    """[..., output] how far two computations of these logits [..., output] in that type may lie apart.
+
+    The error inside a model grows with how much a logit varies between inputs, and only the error of the last sum
+    grows with its size. So a logit that is constant, or a common offset, widens no other tolerance.
+    """
+    logits, step = bounded(logits), max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
+    lowest, highest = logits.reshape(-1, logits.shape[-1]).aminmax(dim=0)
+    spread = (highest - lowest).clamp(max=WIDEST_SPREAD)
+    return max(ROUNDING, ROUNDING_STEPS * step) * spread.maximum(spread.median()) + ROUNDING_STEPS * step * logits.abs()
+
+
+def differ(one: Tensor, other: Tensor, dtype: torch.dtype, slack: float = 1) -> bool:
+    return bool(((bounded(one) - bounded(other)).abs() > slack * rounding_of(one, dtype)).any())
 
 
 @dataclass(frozen=True)
@@ -49,7 +78,7 @@ class Tried:
     caller: Caller
     is_pooled: bool
     outputs: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # the coarsest among its parameters and its logits
 
     @staticmethod
     def of(caller: Caller, frame: Frame, positions: int) -> Tried:
@@ -57,7 +86,8 @@ class Tried:
         longest = max(min(positions - frame.fixed, 4), 1)
         ids, shorter = (frame.draw(ROWS, length, rng) for length in (longest, max(longest - 1, 1)))
         logits = caller(ids)
-        tried = Tried(caller, *_form(ids, logits, shorter, caller(shorter)), logits.dtype)
+        dtype = coarsest([logits.dtype, *caller.weight_types])
+        tried = Tried(caller, *_form(ids, logits, shorter, caller(shorter)), dtype)
         tried.check_is_a_function(ids)
         return tried
 
@@ -69,26 +99,17 @@ class Tried:
         logits = logits.int() * 2 - 1 if logits.dtype == torch.bool else logits  # a 0 would lie on the signs' border
         return logits.reshape(shape) if logits.is_floating_point() else logits.reshape(shape).float()
 
-    def rounding(self, logits: Tensor) -> float:
-        """How far two computations of these logits may lie apart."""
-        step = torch.finfo(self.dtype).eps if self.dtype.is_floating_point else 0
-        sizes = logits.abs()
-        return max(ROUNDING, ROUNDING_STEPS * step) * float(sizes.where(sizes < MASKED, 0).max())
-
-    def differ(self, one: Tensor, other: Tensor, slack: float = 1) -> bool:
-        return bool(((one - other).abs() > slack * self.rounding(one)).any())
-
     def check_is_a_function(self, ids: np.ndarray) -> None:
         logits = self(ids).clone()
         if logits.isnan().any():
             raise Error("the model returns NaN for some words; it must give logits for every word in the alphabet")
-        if self.differ(logits, self(ids)):
+        if differ(logits, self(ids), self.dtype):
             raise Error(
                 "the model is not deterministic: the same ids gave other logits the second time; "
                 "turn off its dropout and sampling (with .eval()), and let it keep no state between calls"
             )
         alone = torch.cat([self(row[None]).clone() for row in ids])
-        if self.differ(logits, alone, MIXING):
+        if differ(logits, alone, self.dtype, MIXING):
             raise Error(
                 "the model's logits for a word depend on the other words in the batch; "
                 "transpose the ids for layers without batch_first, and use no statistics of the batch"
@@ -111,14 +132,18 @@ class Tried:
         return bisect_left(range(wanted), True, lo=frame.fixed + 1, key=fails) - 1
 
     def is_causal(self, frame: Frame, length: int) -> bool:
-        """Whether each position's logits are those of the tokens up to it alone, on words of up to that length."""
+        """Whether each position's logits stay the same when later tokens change, on words of up to that length.
+
+        Both passes have one shape, so a causal model rounds them alike, and its type earns it no tolerance.
+        """
         if self.is_pooled:
             return False
         ids = frame.draw(ROWS, min(length, LONGEST), np.random.default_rng(0))
         whole = self(ids).clone()
         first, tokens = max(len(frame.prompt), 1), ids.shape[1]
         ends = {end for end in (first, first + 1, tokens // 2, tokens - 1) if first <= end < tokens}
-        return not any(self.differ(whole[:, :end], self(ids[:, :end])) for end in ends)
+        changed = {end: np.hstack([ids[:, :end], np.roll(ids, 1, axis=0)[:, end:]]) for end in ends}
+        return not any(differ(whole[:, :end], self(own)[:, :end], torch.float32) for end, own in changed.items())
 
 
 def _form(ids: np.ndarray, logits: Tensor, other_ids: np.ndarray, other: Tensor) -> tuple[bool, int]:

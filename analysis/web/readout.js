@@ -28,4 +28,6 @@ const LABELS = {
 };
 
 const labelOf = (logits) => LABELS[DATA.readout.kind](logits, DATA.readout);
+const without = (label, outputs) =>
+  (outputs.length ? (label.match(/(?:\\.|[^,\\])+/gs) ?? []).filter((name) => !outputs.includes(name)).join(",") : label);
 const isSameLabel = (one, other) => one === other || (DATA.readout?.kind === "Number" && Math.abs(one - other) < NEAR_FRACTION);

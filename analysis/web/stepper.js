@@ -67,11 +67,11 @@ function show() {
 function verdict(prefix, own) {
   const state = stateOf(DATA.automaton, prefix), start = `After ${spell(prefix) || "the empty word"}: state s${state}`;
   const theirs = [["the automaton", DATA.automaton], ["the expected one", DATA.expected]]
-    .filter(([, machine]) => machine).map(([name, machine]) => [name, machine.labels[stateOf(machine, prefix)]])
+    .filter(([, machine]) => machine).map(([name, machine]) => [name, machine.labels[stateOf(machine, prefix)], machine.unscored])
     .filter(([, label]) => label !== null);
   if (!theirs.length) return [`${start}, which has no label.`, false];
   if (own === null) return [`${start}, labelled "${theirs[0][1]}".`, false];
-  if (theirs.every(([, label]) => isSameLabel(own, label))) return [`${start}. The model and the automaton both give "${theirs[0][1]}".`, false];
+  if (theirs.every(([, label, unscored]) => isSameLabel(without(own, unscored), label))) return [`${start}. The model and the automaton both give "${theirs[0][1]}".`, false];
   return [`${start}. They differ: the model gives "${own}", ${theirs.map(([name, label]) => `${name} gives "${label}"`).join(", ")}.`, true];
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cachestate.automata.formats.symbols import may_be_empty
 from cachestate.automata.formats.transducers import Arc, machine_of, weight_of
-from cachestate.automata.moore import ACCEPT, Moore
+from cachestate.automata.moore import ACCEPT, Moore, require_labels
 from cachestate.base.errors import Error, notify
 
 STATE = re.compile(r"[0-9]{1,18}")
@@ -61,6 +61,7 @@ def _escaped(text: str) -> str:
 
 def write(automaton: Moore) -> str:
     """A DFA as an acceptor; any other machine as a transducer that writes the label of the state it enters."""
+    require_labels(automaton, "the AT&T format")
     is_dfa, symbols = automaton.is_dfa, [_escaped(symbol) for symbol in automaton.alphabet]
     labels = [_escaped(label or "") for label in automaton.labels]
     moves = [

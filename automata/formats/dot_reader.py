@@ -98,8 +98,8 @@ def _accepts(node: Node) -> bool:
 def _read_ours(graph: Graph, states: list[Node], moves: list[Edge], kind: str) -> None:
     for state in states:
         _, bar, output = unescaped(state.attributes["label"]).partition("|")
-        if bar and kind == "moore":
-            graph.outputs[state] = output
+        if kind == "moore":
+            graph.outputs[state] = output if bar else None
     for edge in moves:
         graph.add(edge.source, unescaped(edge.attributes["label"]), edge.target)
 
@@ -110,7 +110,8 @@ def _with_emissions(graph: Graph, moves: list[Edge]) -> Moore:
     for edge in (edge for edge in moves if edge.attributes["probability"]):
         if not NUMBER.fullmatch(chance := edge.attributes["probability"]):
             raise Error(f"the probability of the edge from {edge.source} to {edge.target} is not a number")
-        label = graph.outputs.get(edge.source, label_of(edge.source in graph.accepting))
+        label = graph.outputs.get(edge.source)
+        label = label_of(edge.source in graph.accepting) if label is None else label
         row = emissions.setdefault(label, [0.0] * len(automaton.alphabet))
         row[automaton.alphabet.index(unescaped(edge.attributes["label"]))] = float(chance)
     return replace(automaton, emissions=emissions or None)

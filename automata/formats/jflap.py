@@ -8,7 +8,7 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from cachestate.automata.formats.symbols import warn_of_empty_moves
 from cachestate.automata.graph import Graph
-from cachestate.automata.moore import ACCEPT, Moore
+from cachestate.automata.moore import ACCEPT, Moore, require_labels
 from cachestate.base.errors import Error, LimitError, notify
 
 OTHER_TYPES = {"pda": "a pushdown automaton", "turing": "a Turing machine", "turingbb": "a Turing machine"}
@@ -86,6 +86,7 @@ def _steps(reads: str, source: str) -> list[list[str]]:
 
 
 def write(automaton: Moore) -> str:
+    require_labels(automaton, "JFLAP's format")
     kind = "mealy" if None in automaton.labels else "fa" if automaton.is_dfa else "moore"
     for text in (*automaton.alphabet, *filter(None, automaton.labels)):
         if re.search("[\0-\x08\x0b-\x1f\ufffe\uffff]", text):

@@ -70,12 +70,15 @@ def from_dict(fields: Any) -> Moore:
     check_size(len(fields["delta"]), len(alphabet))
     delta = [list(map(_state, row)) for row in fields["delta"]]
     labels = [None if label is None else label_of(label) for label in fields["labels"]]
+    missing = None
     if any(None in row for row in delta):
         sink = len(delta)
         delta = [[sink if target is None else target for target in row] for row in [*delta, [None] * len(alphabet)]]
         labels.append(REJECT if set(labels) <= {ACCEPT, REJECT} else DEAD)
         names = names and [*names, SINK_NAME]
-    return Moore(alphabet, delta, labels, _state(fields["start"]), names=names, emissions=fields.get("emissions"))
+        missing = sink if labels[sink] == DEAD else None
+    start, emissions = _state(fields["start"]), fields.get("emissions")
+    return Moore(alphabet, delta, labels, start, names=names, emissions=emissions, missing=missing)
 
 
 def _state(value: Any) -> Any:

@@ -12,7 +12,15 @@ from cachestate.automata.levelled.levels import Levels
 from cachestate.automata.levelled.rows import number_rows
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import DEAD, Word
-from cachestate.automata.paths import NO_LABEL, UNKNOWN_LABEL, Labelled, label_groups, label_numbers, live_states
+from cachestate.automata.paths import (
+    NO_LABEL,
+    UNKNOWN_LABEL,
+    Labelled,
+    label_groups,
+    label_numbers,
+    live_states,
+    scored_states,
+)
 from cachestate.base.arrays import BoolArray, IntArray, ints
 
 
@@ -101,10 +109,10 @@ class Behaviour:
         return Labelled(words, labels, self.names)
 
     def compare(self, automaton: Automaton, sink: str | None = None, by_label: bool = False) -> Comparison:
-        """Walk the product, level by level. Words that end in a sink labelled `sink` are left out of the shares."""
+        """Walk the product, level by level. The shares are of the words that end in `scored_states`."""
         automaton = reordered(automaton, self.alphabet)
         delta, expected = ints(automaton.delta), label_numbers(automaton, self.names)
-        live, symbols = live_states(automaton, sink), len(self.alphabet)
+        live, scored, symbols = live_states(automaton, sink), scored_states(automaton, sink), len(self.alphabet)
         agrees = self.empty is None or automaton.labels[automaton.start] in (None, self.names[self.empty])
         shares: list[float | None] = [float(agrees)]
         word: Word | None = None if agrees else ()
@@ -114,7 +122,7 @@ class Behaviour:
         entries: list[IntArray] = []  # [level][pair] the first move into that pair
         for length in range(1, self.length + 1):
             state, weight = delta[state].ravel(), np.repeat(weight, symbols)
-            wrong = self.levels.letter[node].ravel() != expected[state]
+            wrong = (self.levels.letter[node].ravel() != expected[state]) & (expected[state] != NO_LABEL)
             if wrong.any():
                 differing.add(length)
             if word is None and differing:
@@ -124,10 +132,10 @@ class Behaviour:
                     move = int(entry[move // symbols])
                 word = self.spelt(backwards[::-1])
             weight = weight * live[state]
-            total = weight.sum()
-            shares.append(float(weight[~wrong].sum() / total) if total else None)
+            total, counted = weight.sum(), weight * scored[state]
+            shares.append(float(counted[~wrong].sum() / counted.sum()) if counted.any() else None)
             if by_label and differing:
-                apart[length] = _shares_by_label(automaton, state, weight, wrong)
+                apart[length] = _shares_by_label(automaton, state, counted, wrong)
             node = self.levels.target[node].ravel()
             number, kept = number_rows(np.column_stack([node, state]))
             entries.append(kept)

@@ -47,7 +47,8 @@ def run(arguments: Namespace) -> int:
 def _described(machine: Automaton | Weighted) -> str:
     if isinstance(machine, Weighted):
         return about_machine(machine)
-    kind = "Mealy machine" if None in machine.labels else "DFA" if machine.is_dfa else "Moore machine"
+    is_mealy = None in machine.labels and not machine.is_partial
+    kind = "Mealy machine" if is_mealy else "DFA" if machine.is_dfa else "Moore machine"
     kind = "probabilistic automaton" if machine.emissions else kind
     symbols = ", ".join(map(repr, machine.alphabet[:12])) + ", ..." * (len(machine.alphabet) > 12)
     return f"a {kind} with {counted(machine.states, 'state')}, on {symbols}"

@@ -93,6 +93,9 @@ def add_extraction(parser: ArgumentParser) -> None:
     reading.add_argument(
         "--read-at", choices=CHOICES["read_at"], help="where a classifier answers (default: its own rule, else last)"
     )
+    reading.add_argument(
+        "--dtype", choices=CHOICES["dtype"], help="the arithmetic that the verdict is about (default: the model's own)"
+    )
     reading.add_argument("--labels", choices=CHOICES["labels"], help=LABELS)
     reading.add_argument("--threshold", type=float, metavar="P", help=THRESHOLD)
     reading.add_argument("--accept", metavar="TOKEN", help=ACCEPT)

@@ -29,8 +29,13 @@ class Corpus:
     threshold: float  # below which a symbol is impossible
 
     @staticmethod
-    def drawn(runner: Runner, threshold: float, budget: Budget, rng: np.random.Generator) -> Corpus:
-        """Raises `Late` if the clock runs out before there are any words."""
+    def drawn(
+        runner: Runner, threshold: float, budget: Budget, rng: np.random.Generator, most_dropped: float = 1.0
+    ) -> Corpus:
+        """The threshold is lowered until it rules out words of a total probability of at most `most_dropped`.
+
+        Raises `Late` if the clock runs out before there are any words.
+        """
 
         def pick(step: int, chances: FloatArray) -> IntArray:
             return choose(pruned(chances, threshold), rng)
@@ -38,6 +43,9 @@ class Corpus:
         question = runner.question
         count, length = affordable(runner, min(question.length, LONGEST), budget.work, budget.memory)
         words, chances = own_paths(runner, count, length, pick, budget)
+        if (lower := _largest_threshold(chances, question.length, most_dropped)) < threshold:
+            threshold = lower
+            words, chances = own_paths(runner, count, length, pick, budget)
         return Corpus(words, pruned(chances, threshold), 0 if question.has_empty else 1, threshold)
 
     @property
@@ -47,6 +55,20 @@ class Corpus:
     def gaps(self, process: Process) -> FloatArray:
         """[word, predicted length] in total variation."""
         return total_variation(chances_along(process, self.words), self.chances)[:, self.shortest :]
+
+
+def _largest_threshold(chances: FloatArray, length: int, most_dropped: float) -> float:
+    """For chances [word, position, symbol], such that words of `length` symbols are dropped with at most that chance.
+
+    By the union bound, P(a word is dropped) <= length * the mean chance of a symbol below the threshold.
+    """
+    if most_dropped >= 1:
+        return np.inf
+    ascending = np.sort(chances, axis=None)
+    dropped = length * ascending.cumsum() / chances[..., 0].size
+    place = np.searchsorted(dropped, most_dropped, "right")
+    # Half of it, so that the chances of one state do not fall on both sides of the threshold.
+    return np.inf if place == len(ascending) else float(ascending[place]) / 2
 
 
 def least_work(runner: Runner) -> float:

@@ -37,7 +37,8 @@ KEPT_SHARE = (
 SHOWN_CHANCES = 6  # in a message; of more, those that are furthest apart
 MEANS = "mean_tv", "kl", "beyond_tolerance", "impossible", "loss_gap"
 WEIGHED_BY = [MODEL, MODEL, MODEL, MODEL, PROCESS]
-TERMS = 2 + len(MEANS)
+TERMS = 2 + len(MEANS) + 1
+UNSEEN = np.log(40)  # n samples miss an event of probability UNSEEN / n one time in 40: (1 - p)^n <= exp(-p n)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,7 @@ class Distance:
     loss_gap: float  # the KL of the subject from the model, on the subject's words
     beyond_tolerance: float  # the share of the weight whose gap is past the tolerance
     impossible: float  # the mean probability that the model gives to symbols that the subject rules out
+    dropped: float = 0.0  # the model's probability of the words of `length` symbols that are not possible
     samples: int | None
     intervals: dict[str, tuple[float, float]]  # 95%, for each mean; the mean itself twice if all was counted
     counted_length: int
@@ -77,7 +79,9 @@ def measure(pair: Pair, budget: Budget, rng: np.random.Generator) -> Measured:
 
 
 class _Tally:
-    """A prefix's *terms* are its two weights, and then each of `MEANS` times the weight for it."""
+    """A prefix's *terms* are its two weights, then each of `MEANS` times the weight for it, and last the model's
+    probability of going on from it with a symbol that is not possible.
+    """
 
     def __init__(self, pair: Pair) -> None:
         self.pair, self.question = pair, pair.scout.exact.question
@@ -87,19 +91,24 @@ class _Tally:
         self.differing: set[int] = set()
         self.worst: Prefixes | None = None
         self.first: Prefixes | None = None  # that differs
+        self.largest_divergence = 0.0  # that the prefixes which were met make room for
 
     def terms(self, prefixes: Prefixes) -> FloatArray:
         """[prefix, term]"""
         ruled_out = (prefixes.model * (prefixes.process == 0)).sum(1)
         is_beyond = prefixes.gaps > self.pair.tolerance
         values = np.column_stack([prefixes.gaps, prefixes.divergences, is_beyond, ruled_out, prefixes.losses])
-        return np.hstack([prefixes.weights, values * prefixes.weights[:, WEIGHED_BY]])
+        dropped = prefixes.weights[:, MODEL] * (prefixes.model * self.pair.impossible(prefixes)).sum(1)
+        return np.column_stack([prefixes.weights, values * prefixes.weights[:, WEIGHED_BY], dropped])
 
     def note(self, prefixes: Prefixes) -> None:
         """Of those that differ and are equally short, the one with the widest gap is kept."""
         if not len(prefixes):
             return
         widest = prefixes[prefixes.gaps.argmax(0, keepdims=True)]
+        # KL(model, process) <= -log(the process's least positive probability). The reverse has no bound.
+        ceiling = -np.log(prefixes.process.min(where=prefixes.process > 0, initial=1))
+        self.largest_divergence = max(self.largest_divergence, ceiling, *widest.losses)
         if self.worst is None or widest.gaps[0] > self.worst.gaps[0]:
             self.worst = widest
         if widest.gaps[0] > self.pair.tolerance:
@@ -184,28 +193,37 @@ class _Tally:
             beam = _widest(Prefixes.joined(longest))
 
     def distance(self) -> Distance | None:
-        """The sampled part of a mean is a ratio, whose error is that of its first-order expansion."""
+        """The sampled part of a mean is a ratio, whose error is that of its first-order expansion.
+
+        Words that no sample showed may hold a share u = `UNSEEN` / n of the sampled weight, with any values from 0 to
+        the largest c. So the interval runs from (1 - u) low to high + u (c - high).
+        """
         by_word = np.concatenate(self.drawn).sum(1) if self.drawn else np.zeros((1, TERMS))
         total = sum(self.sums.values(), by_word.mean(0))
         if self.worst is None or not total[:2].all():
             return None
-        means = total[2:] / total[WEIGHED_BY]
-        errors = (by_word[:, 2:] - means * by_word[:, WEIGHED_BY]).std(0) / len(by_word) ** 0.5 / total[WEIGHED_BY]
-        lows, highs = np.maximum(means - Z * errors, 0).tolist(), (means + Z * errors).tolist()
-        worst = self.in_float64(self.worst)
+        means = total[2:-1] / total[WEIGHED_BY]
+        errors = (by_word[:, 2:-1] - means * by_word[:, WEIGHED_BY]).std(0) / len(by_word) ** 0.5 / total[WEIGHED_BY]
+        lows, highs = np.maximum(means - Z * errors, 0), means + Z * errors
+        unseen = min(UNSEEN / len(by_word), 1) * (by_word.mean(0) / total)[WEIGHED_BY]
+        largest = np.where(np.isin(MEANS, ["kl", "loss_gap"]), self.largest_divergence, 1.0)
+        lows, highs = (lows * (1 - unseen)).tolist(), (highs + unseen * np.maximum(largest - highs, 0)).tolist()
+        last = np.concatenate(self.drawn)[:, -1].mean(0) if self.drawn else self.sums.get(self.counted, 0 * total)
+        worst = self.by_own_pass(self.worst)
         return Distance(
             **dict(zip(MEANS, means.tolist())),
             max_tv=float(worst.gaps[0]),
             worst_word=self.question.spelt(worst.words[0]),
             worst_probability=probability_of(self.pair.scout.exact, worst.words[0]),
+            dropped=float(np.clip(total[-1] - last[-1], 0, 1)),  # what follows the longest words is not in range
             samples=None if self.counted == self.question.length else len(by_word) * bool(self.drawn),
             intervals=dict(zip(MEANS, zip(lows, highs))),
             counted_length=self.counted,
             length=self.counted + (self.drawn[0].shape[1] if self.drawn else 0),
         )
 
-    def in_float64(self, prefixes: Prefixes) -> Prefixes:
-        return replace(prefixes, model=chances_after(self.pair.scout.exact, prefixes.words, Budget()))
+    def by_own_pass(self, prefixes: Prefixes) -> Prefixes:
+        return replace(prefixes, model=chances_after(self.pair.scout.own.runner, prefixes.words, Budget()))
 
     def evidence(self) -> list[Evidence]:
         beyond = 2 + MEANS.index("beyond_tolerance")
@@ -221,7 +239,7 @@ class _Tally:
                 low, high = wilson(share, 1 / np.square(weights / weights.sum()).sum())  # Kish's number of samples
                 sampled.append(Agreement(length, float(share), len(weights), float(low), min(float(high), 1)))
         found.append(Sampled(tuple(sampled)))
-        if self.first is not None and (first := self.in_float64(self.first)).gaps[0] > self.pair.tolerance:
+        if self.first is not None and (first := self.by_own_pass(self.first)).gaps[0] > self.pair.tolerance:
             found.append(Refuted(self.question.spelt(first.words[0]), *self.spelt_chances(first)))
         return found
 

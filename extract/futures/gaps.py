@@ -87,12 +87,16 @@ class Pair:
 
     def empty(self, budget: Budget) -> Prefixes:
         words, states = ints([[]]), self.process.starts(1)
-        model = chances_after(self.scout.exact, words, budget)
+        model = chances_after(self.scout.own.runner, words, budget)
         return Prefixes(words, states, np.ones((1, 2)), model, self.process.chances(states))
+
+    def impossible(self, prefixes: Prefixes) -> BoolArray:
+        """[prefix, symbol] whether the process rules it out."""
+        return pruned(prefixes.process, self.threshold) == 0
 
     def possible(self, prefixes: Prefixes) -> BoolArray:
         """[prefix, symbol] whether it makes a possible prefix."""
-        return (pruned(prefixes.process, self.threshold) > 0) & np.array([own != END for own in self.process.alphabet])
+        return ~self.impossible(prefixes) & np.array([own != END for own in self.process.alphabet])
 
     def continued(self, prefixes: Prefixes, rows: np.ndarray, symbols: np.ndarray, model: FloatArray) -> Prefixes:
         """Each of those rows with one more symbol, after which the model has the given chances."""

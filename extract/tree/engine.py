@@ -46,7 +46,7 @@ class Tree:
         self.empty: int | None = None  # the label of the empty word
         self.margins = [math.inf]  # [length] the least
         if self.question.has_empty:
-            reading = self.question.readout.read(scout.exact.last_logits(ints([[]])))
+            reading = self.question.readout.read(scout.empty_logits())
             self.empty, self.margins = int(self.table.numbers(reading)[0]), [float(reading.margin[0])]
 
     @property

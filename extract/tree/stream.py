@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from cachestate.automata.machine import Automaton
-from cachestate.automata.paths import label_groups
+from cachestate.automata.paths import label_groups, scored_states
 from cachestate.automata.ranking import words_by_end, words_by_start
 from cachestate.automata.viterbi import Moves
 from cachestate.base import clock
@@ -136,6 +136,7 @@ class Stream:
             bar.bar_format = "{l_bar}{bar}| {remaining}"
             for number, answer in enumerate(answers):
                 found.add(answer)
+                self.scout.ties |= answer.ties
                 spent += works[number] + answer.rechecking
                 budget.spend((works[number] + answer.rechecking) / self.crew.pace)
                 if budget.work * self.crew.pace < -plan.work:  # rechecks have taken far more than was planned
@@ -182,7 +183,7 @@ class Stream:
                 first += heads
 
     def margin(self, closest: Closest | None, budget: Budget) -> float:
-        """In float64. That also tests float32 on a word that no trial has chosen."""
+        """By the own pass. That also tests the quick runner on a word that no trial has chosen."""
         if closest is None or closest.quick_logits is None or closest.margin == np.inf:
             return np.inf if closest is None else closest.margin
         rough = torch.tensor([closest.quick_logits], dtype=torch.float64, device=self.scout.exact.device)
@@ -194,7 +195,7 @@ class Stream:
         assert self.wrong is not None
         length = len(self.wrong.first)
         labels, label_of = label_groups(self.automaton)
-        totals = np.bincount(label_of, words_by_end(self.moves, length)[length])
+        totals = np.bincount(label_of, words_by_end(self.moves, length)[length] * scored_states(self.automaton, None))
         agreeing = totals - np.bincount(label_of, self.wrong.counts)
         shares = {labels[own]: float(agreeing[own] / totals[own]) for own in np.flatnonzero(totals)}
         share = float(agreeing.sum() / totals.sum())

@@ -44,7 +44,7 @@ class Closest:
 
     margin: float
     word: Symbols
-    quick_logits: tuple[float, ...] | None = field(compare=False)  # None if the margin is float64's already
+    quick_logits: tuple[float, ...] | None = field(compare=False)  # None if the margin is the own pass's already
 
     def __lt__(self, other: Closest) -> bool:
         return (self.margin, self.word) < (other.margin, other.word)
@@ -68,11 +68,13 @@ class Findings:
     closest: dict[int, Closest] = field(default_factory=dict)  # by length, short of the wrong words'
     wrong: Wrong | None = None
     rechecking: float = 0.0  # work
+    ties: frozenset[int] = frozenset()  # the scout's, which in another process is a copy
 
     def add(self, other: Findings) -> None:
         self.closest |= {size: min(own, self.closest.get(size, own)) for size, own in other.closest.items()}
         self.wrong = other.wrong if self.wrong is None else self.wrong.joined(other.wrong)
         self.rechecking += other.rechecking
+        self.ties |= other.ties
 
 
 @dataclass
@@ -103,6 +105,7 @@ class Walk:
                 self.tails = {key: tails}
                 if len(tails):
                     found.add(_Comparison(self, self.heads.spelt(batch.first, batch.end), tails).findings())
+        found.ties = frozenset(self.scout.ties)
         return found
 
 

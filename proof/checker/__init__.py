@@ -23,6 +23,7 @@ from cachestate.proof.checker.first_version import check_one_block
 from cachestate.proof.checker.regions import check_regions
 from cachestate.proof.fields import Rejected
 from cachestate.proof.hints import Hints
+from cachestate.question.readout import Support
 from cachestate.transformer.model import Transformer
 
 
@@ -80,16 +81,20 @@ def _what_is_proved(certificate: Certificate) -> str:
     question, automaton = certificate.question, certificate.automaton
     has_empty = question.has_empty and automaton.labels[automaton.start] is not None
     words = f"every {'live ' if question.sink else ''}{'' if has_empty else 'non-empty '}word"
+    words += " that the automaton labels," if automaton.is_partial else ""
     symbols = dict(zip(question.alphabet, question.symbols))
     outputs = dict(zip(question.outputs[:LISTED_OUTPUTS], question.output_ids))
-    threshold = getattr(question.readout, "threshold", None)
-    kind = "argmax" if question.sink is None else "support" if threshold is None else f"support above {threshold}"
+    kind, unscored = "argmax", ""
+    if isinstance(readout := question.readout, Support):
+        kind = "support" if readout.prunes else "the set of positive logits"
+        kind += "" if readout.threshold is None else f" above {readout.threshold}"
+        unscored = f"; not scored: {sorted(readout.unscored)[:LISTED_OUTPUTS]}" if readout.unscored else ""
     passed = "" if question.pad_token is None else f" that is not {question.pad_token}"
     place = "" if question.reads_last else f"; read at the {question.read_at} token{passed}"
     return (
         f"the model and the {automaton.states}-state automaton agree on {words} of up to "
-        f"{question.length} symbols, with margin {min(certificate.margins):.3g}\n"
+        f"{question.length} symbols, with margin {min(certificate.margins):.3g} in float64\n"
         f"token ids: symbols {symbols}, prompt {list(question.prompt)}, suffix {list(question.suffix)}{place}\n"
         f"labels: {kind} over {len(question.outputs)} outputs, "
-        f"{'among them ' if len(outputs) < len(question.outputs) else ''}{outputs}"
+        f"{'among them ' if len(outputs) < len(question.outputs) else ''}{outputs}{unscored}"
     )

@@ -20,7 +20,6 @@ from cachestate.proof.prover.filling import Refiner
 from cachestate.proof.regions import Forest, Regions, Split
 from cachestate.proof.tables import Tables
 from cachestate.question.conditions import Conditions
-from cachestate.question.readout import NEAR_TIE
 
 LENGTHS_AHEAD = 6  # are begun together: easy ones then share batches, and little is lost on those past a hard one
 EFFORT_AHEAD = 256  # regions for a case, after which it waits for all shorter ones
@@ -105,8 +104,8 @@ class Sweep:
 
     def bounded(self, passage: Passage) -> _Bounded:
         bounds, conditions, state = self.tables.bounds, self.conditions, self.states[passage.regions.root]
-        margins = margins_of(bounds, conditions, passage, state, np.full(len(passage), NEAR_TIE))
-        if not len(rows := np.flatnonzero(~(margins.least > NEAR_TIE))):
+        margins = margins_of(bounds, conditions, passage, state, np.full(len(passage), self.conditions.least_margin))
+        if not len(rows := np.flatnonzero(~(margins.least > self.conditions.least_margin))):
             return _Bounded(margins.least, rows, [], np.zeros(0, bool), [])
 
         failing = passage[rows]
@@ -126,14 +125,20 @@ class Sweep:
         if not len(words):
             return []
         margins = true_margins(self.tables.bounds, self.conditions, words, np.full(len(words), state))
-        return [] if margins.min() > NEAR_TIE else [Met(tuple(words[margins.argmin()].tolist()), float(margins.min()))]
+        return (
+            []
+            if margins.min() > self.conditions.least_margin
+            else [Met(tuple(words[margins.argmin()].tolist()), float(margins.min()))]
+        )
 
     def take(self, passage: Passage, answer: _Bounded) -> None:
         regions, rows = passage.regions, answer.open_rows
         np.add.at(self.spent, regions.root, 1)
         np.add.at(self.waiting, regions.root, -1)
         np.add.at(self.waiting, regions.root[rows], 2)
-        np.minimum.at(self.least, regions.root, np.where(answer.least > NEAR_TIE, answer.least, np.inf))
+        np.minimum.at(
+            self.least, regions.root, np.where(answer.least > self.conditions.least_margin, answer.least, np.inf)
+        )
         self.is_loose[regions.root[rows]] = False
         self.is_loose[regions.root[rows[answer.is_loose]]] = True
 

@@ -82,8 +82,7 @@ class _Attempt:
                     self.hindrance = self.hindrance or "it does not take every row of tokens"
                     continue
                 if found.holds:
-                    live = own if masked else None
-                    return with_origin(model, conversion_error=found.gap, masked=masked, live=live)
+                    return with_origin(model, conversion_error=found.gap, masked=masked, live=own)
                 if self.nearest is None or found.gap < (origin_of(self.nearest).conversion_error or 0):
                     self.nearest = with_origin(model, conversion_error=found.gap)
         return self.black_box(own)
@@ -121,7 +120,9 @@ class _Attempt:
             return
         frame = Frame((), tuple(sorted(set(range(tokens)) - set(self.pad_tokens()))) or (0,))
         tried = Tried.of(self.caller, frame, self.positions or OPEN_POSITIONS)
-        limit = tried.limit(frame, self.positions or LONGEST) or self.positions
+        own_limit = tried.limit(frame, (self.positions or LONGEST) + 1)
+        limit = own_limit or self.positions
+        limited_by = "model" if own_limit else "user" if self.positions else "default"
         watched = Watched(self.module, self.caller, tokens, frame.symbols, limit or LONGEST, self.settings)
         steps = watched.steps()
         if any(step.letter == "A" for step in steps):
@@ -134,7 +135,7 @@ class _Attempt:
                     model = Transformer.from_weights(config | {"read_at": read_at}, weights)
                 except Error:  # the sizes do not fit this reading
                     break
-                yield with_origin(model, kind=encoder.KIND if is_torch else TRACED)
+                yield with_origin(model, kind=encoder.KIND if is_torch else TRACED, limited_by=limited_by)
 
     def tokens(self) -> int | None:
         table = first_embedding(self.module)

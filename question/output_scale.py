@@ -1,0 +1,101 @@
+"""Whether a black box returns logits or probabilities, decided from its values and its last operations in torch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from cachestate.base.errors import Error
+from cachestate.question.options import BY_FUTURES, Options
+from cachestate.transformer.trials import ROWS, Frame, Tried, differ
+
+LENGTHS = 1, 2, 8  # of the trial words: short ones show both labels of a language that rejects nearly all long ones
+LINEAR = {"linear", "matmul", "__matmul__", "addmm", "einsum"}
+TO_PROBABILITY = {"sigmoid", "sigmoid_", "special_expit", "softmax"}
+MAY_SQUASH = {"exp", "tanh", "clamp", "clip"}  # from which a probability can be made by hand
+NEEDS_THRESHOLD = "the model returns {}, so a logit above 0 means nothing; give --threshold, such as 0.05"
+
+
+class _LastOperations(TorchFunctionMode):
+    """Records the names of the torch functions that are called after the last linear map."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+        self.has_linear = False
+
+    def __torch_function__(self, function: Callable, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        self.names = set() if name in LINEAR else self.names | {name}
+        self.has_linear |= name in LINEAR
+        return function(*arguments, **(keywords or {}))
+
+
+def logit_function(
+    tried: Tried, frame: Frame, length: int, options: Options, is_multi_label: bool
+) -> tuple[Callable[[Tensor], Tensor] | None, float | None]:
+    """The function that turns the model's outputs into logits, or None; and the threshold that then remains.
+
+    Raises:
+        Error: if the outputs may be logits or probabilities, and the two readings give different labels.
+    """
+    by_sign = (options.labels == "support" and options.threshold is None) or tried.outputs == 1 or is_multi_label
+    by_softmax = options.labels in ("support", "distribution") or options.fit in BY_FUTURES or options.words == "model"
+    if not (by_sign or by_softmax):  # the top output is the same on either scale
+        return None, options.threshold
+    rng = np.random.default_rng(0)
+    rows = [frame.draw(2 * ROWS, min(size, max(length, 1)), rng) for size in LENGTHS]
+    values = torch.cat([tried(ids).flatten(0, 1) for ids in rows]).double()
+
+    def is_normalised(probabilities: Tensor) -> bool:
+        return tried.outputs > 1 and not differ(torch.ones(len(values), 1), probabilities.sum(1, True), tried.dtype)
+
+    if by_sign and is_normalised(values.exp()):
+        raise Error(NEEDS_THRESHOLD.format("log probabilities"))
+    if not _is_in_unit_interval(values):
+        return None, options.threshold
+    with _LastOperations() as last:
+        tried(rows[-1])
+    is_sigmoid = bool(last.names & (TO_PROBABILITY - {"softmax"}))
+    if is_normalised(values) and not is_sigmoid:
+        if by_sign and (values != values.round()).any():
+            raise Error(NEEDS_THRESHOLD.format("probabilities"))
+        return None if by_sign else torch.log, options.threshold
+    if last.names & TO_PROBABILITY:  # each output is a probability by itself
+        if by_sign or options.labels == "support":
+            return partial(_log_odds, cut=0.5 if options.threshold is None else options.threshold), None
+        return torch.log, options.threshold
+    if last.has_linear and not last.names & MAY_SQUASH:
+        return None, options.threshold
+    if not by_sign:
+        raise _ambiguous()
+    _unambiguous(values)
+    return _unambiguous, options.threshold
+
+
+def _is_in_unit_interval(values: Tensor) -> bool:
+    return bool(values.min() >= 0 and values.max() <= 1)
+
+
+def _log_odds(probabilities: Tensor, cut: float) -> Tensor:
+    """Positive where the probability is above `cut`. Odds are finite, since a sigmoid can round to 0 or 1."""
+    least = torch.finfo(torch.float64).eps
+    return probabilities.double().logit(least) - torch.tensor(cut, dtype=torch.float64).logit(least)
+
+
+def _unambiguous(values: Tensor) -> Tensor:
+    """A value from 0 to 1/2, 0 excluded, means yes as a logit and no as a probability."""
+    if _is_in_unit_interval(values) and ((values > 0) & (values <= 0.5)).any():
+        raise _ambiguous()
+    return values
+
+
+def _ambiguous() -> Error:
+    return Error(
+        "the model's outputs all lie between 0 and 1, so they may be probabilities or logits, which give different "
+        "labels; if they are probabilities, return log(p / (1 - p)), and if they are logits, multiply them by 100"
+    )

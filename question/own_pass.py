@@ -1,0 +1,185 @@
+"""The model's own forward pass, which a verdict is about, and the check of a faster runner against it.
+
+Most words are run by a stand-in: the converted weights, or for a black box a pass that prefixes share. The stand-in is
+compared with the model's own pass on the question's own tokens: on all short words, so on each symbol and each pair of
+symbols, and on random words of each length. A gap that rounding cannot explain rejects it. A smaller gap sets the
+margin below which a word is run by the model's own code.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.base.arrays import FloatArray, IntArray, ints
+from cachestate.base.budget import WORK_PER_SECOND, generator
+from cachestate.question.called import Called, Mismatch
+from cachestate.question.labelling import batched_logits, last_logits, passes_work
+from cachestate.question.readout import NEAR_TIE
+from cachestate.question.runner import Reference, Runner
+from cachestate.transformer.calling import Caller, Raised
+from cachestate.transformer.trials import Frame, bounded, rounding_of
+
+SAFETY = 16  # times the largest gap of the check is allowed for; docs/benchmarks.md has the gaps on many more words
+ALARM = 0.5  # of that allowance: a later gap this large ends it
+SLACK = 8  # times `rounding_of`, since a stand-in orders every sum differently, and not only a few
+NOISE_SAFETY = 4  # times the largest gap between two ways of calling the model, each a step or two of its type
+CHECK_WORK = 2 * WORK_PER_SECOND  # before the run; the lengths that it does not reach are checked if they are claimed
+ALL_WORDS = 512  # a length with no more words is checked on all of them, and so are lengths 1 and 2
+RANDOM_WORDS = 2, 16  # at any other length: in a large model, and in a small one
+NOISE_WORDS, NOISE_LENGTH = 8, 8  # few, since each takes a call of its own
+
+_CALLING = threading.RLock()  # a module may keep state during a call, and the stream's threads share it
+
+
+@dataclass(frozen=True)
+class OwnPass:
+    """Without a live model, `runner` is the float64 pass itself."""
+
+    runner: Runner  # which gives each word a row of its own
+    dtype: torch.dtype = torch.float64
+    error: float = 0.0  # allowed for in each logit of the stand-in
+    # A logit may move this far with the way in which the model is called. `variants` are those ways; where there are
+    # none, the arithmetic that the user runs is not at hand, and no label within this distance can be known.
+    noise: float = 0.0
+    variants: tuple[Callable[[IntArray], Tensor], ...] = ()
+    tolerance: Tensor | None = None  # [output] the gap that rounding can explain
+    checked: int = -1  # the stand-in has been compared at all lengths up to this one
+    margins: FloatArray = field(default_factory=lambda: np.zeros(0))  # of the words that were compared
+
+    @staticmethod
+    def of(stand_in: Runner, live: Called, known_gap: float = 0.0) -> OwnPass:
+        """Check the stand-in. `known_gap` was accepted as rounding when the model was loaded.
+
+        Raises:
+            Mismatch: if the stand-in is further from the live model than rounding explains.
+        """
+        question, dtype = stand_in.question, live.tried.dtype
+        runner = replace(live, question=question, is_causal=False)
+        own = _with_noise(OwnPass(runner, dtype), runner)
+        if isinstance(stand_in, Called) and not stand_in.shares_prefixes:
+            return replace(own, runner=stand_in)
+        work = 0.0
+        for last in range(question.length + 1):
+            work += sum(passes_work(one, _word_count(runner, last), last) for one in (runner, stand_in))
+            if work > CHECK_WORK and last > 1:
+                last -= 1
+                break
+        if not (pairs := list(_compared(stand_in, runner, range(last + 1)))):
+            return own
+        rough, true = map(torch.cat, zip(*pairs))
+        tolerance = (SLACK * rounding_of(true, dtype)).amax(0).clamp(min=NOISE_SAFETY * known_gap)
+        gaps = _gaps(rough, true)
+        if (gaps > tolerance).any():
+            raise Mismatch(float(gaps.max()))
+        # A conversion's close calls are rechecked even where the check has shown no gap at all.
+        least = torch.finfo(torch.float64).eps if isinstance(stand_in, Reference) else 0.0
+        error = max(SAFETY * float(gaps.max()), own.noise, least)
+        return replace(own, error=error, tolerance=tolerance, checked=last, margins=question.readout.read(true).margin)
+
+    @staticmethod
+    def unknown(exact: Reference, imitation: Called) -> OwnPass:
+        """For weights in half precision whose own code is not at hand. Our pass in that type shows its rounding."""
+        lengths = range(min(exact.question.length, NOISE_LENGTH) + 1)
+        gaps = (float(_gaps(*pair).max()) for pair in _compared(exact, imitation, lengths))
+        return OwnPass(exact, noise=NOISE_SAFETY * max(gaps, default=0.0))
+
+    def logits(self, words: IntArray) -> Tensor:
+        """[word, output]"""
+        with _CALLING:
+            return last_logits(self.runner, words)
+
+    def compare(self, rough: Tensor, true: Tensor) -> None:
+        """Raises `Mismatch` if the stand-in's logits [word, output] come near to the error that is allowed for."""
+        if self.tolerance is not None and (gaps := _gaps(rough, true)).max() > max(ALARM * self.error, NEAR_TIE / 4):
+            raise Mismatch(float(gaps.max()), is_rounding=bool((gaps <= self.tolerance).all()))
+
+    def check_up_to(self, stand_in: Runner, length: int) -> None:
+        """Raises `Mismatch` if the stand-in fails at a length that the first check did not reach."""
+        if self.tolerance is not None:
+            for rough, true in _compared(stand_in, self.runner, range(self.checked + 1, length + 1)):
+                self.compare(rough, true)
+
+    def unstable_words(self, words: IntArray, logits: Tensor) -> IntArray:
+        """Those whose label is within `noise` of another one."""
+        readout = self.runner.question.readout
+        return words[readout.read(logits).margin <= readout.margin_lost(self.noise)] if self.noise else words[:0]
+
+    def has_two_labels(self, words: IntArray) -> bool:
+        """Whether one of these `unstable_words` gets another label when the model is called in another way."""
+
+        def labels(logits: Tensor) -> list[str]:
+            reading = self.runner.question.readout.read(logits)
+            return [reading.names[label] for label in reading.label]
+
+        with _CALLING:
+            usual = labels(self.logits(words))
+            return not self.variants or any(labels(variant(words)) != usual for variant in self.variants)
+
+
+def _gaps(rough: Tensor, true: Tensor) -> Tensor:
+    """[output] the largest."""
+    return (bounded(rough).cpu() - bounded(true).cpu()).abs().nan_to_num(nan=torch.inf).amax(0)
+
+
+def _word_count(runner: Runner, length: int) -> int:
+    symbols = len(runner.question.alphabet)
+    if length <= 2 or symbols ** min(length, ALL_WORDS) <= ALL_WORDS:
+        return symbols**length
+    # A sixty-fourth of the work for each length leaves enough for the default range.
+    return RANDOM_WORDS[passes_work(runner, RANDOM_WORDS[1], length) < CHECK_WORK / 64]
+
+
+def _words(runner: Runner, length: int, count: int) -> IntArray:
+    """All words of that length if they are `count`, and else so many random ones."""
+    symbols = range(len(runner.question.alphabet))
+    if count == len(symbols) ** min(length, ALL_WORDS):
+        return ints(list(product(symbols, repeat=length))).reshape(count, length)
+    return ints(Frame((), tuple(symbols)).draw(count, length, generator(length, "the own pass")))
+
+
+def _compared(stand_in: Runner, own: Runner, lengths: range) -> Iterator[tuple[Tensor, Tensor]]:
+    """The logits [word, output] of both, length by length.
+
+    A black box's shared pass is tried with one more symbol after the word, and with as many as the longest word has.
+    """
+    question = own.question
+    for length in (length for length in lengths if length or question.has_empty):
+        words = _words(own, length, _word_count(own, length))
+        true = last_logits(own, words)
+        if isinstance(stand_in, Reference):
+            yield last_logits(stand_in, words).cpu(), true
+            continue
+        for end in {min(length + 1, question.length), lengths[-1]}:
+            longer = np.hstack([words, _words(own, end - length, 1).repeat(len(words), 0)])
+            yield torch.cat([logits[:, length] for logits in batched_logits(stand_in, longer)]), true
+
+
+def _one_by_one(runner: Runner, words: IntArray) -> Tensor:
+    return torch.cat([runner.last_logits(word[None]) for word in words])
+
+
+def _with_noise(own: OwnPass, runner: Called) -> OwnPass:
+    """Kernels differ with the size of the batch, and torch's own layers take another path when gradients are on."""
+    caller = runner.tried.caller
+    if caller.recompiles or not runner.question.length:
+        return own
+    recording = replace(
+        runner, tried=replace(runner.tried, caller=Caller(caller.function, caller.device, gradients=True))
+    )
+    length = min(runner.question.length, NOISE_LENGTH)
+    words = _words(runner, length, min(_word_count(runner, length), NOISE_WORDS))
+    usual = last_logits(runner, words)
+    for variant in partial(last_logits, recording), partial(_one_by_one, runner):
+        with suppress(Raised):  # a function need not work with gradients on
+            if gap := float(_gaps(variant(words), usual).max()):
+                own = replace(own, noise=max(own.noise, NOISE_SAFETY * gap), variants=(*own.variants, variant))
+    return own
