@@ -20,8 +20,9 @@ def where_kept(report: dict[str, Any]) -> str | None:
     rows, replaced = report["summaries"], report["replaced"]
     if replaced and all(row["kind"] == NOT_NEEDED for row in rows):
         return (
-            f"No head is needed: on sampled words of up to {replaced['length']} symbols, the position and the last "
-            f"symbol decide {percent(replaced['kept_without'])} of the labels."
+            "The position and the last symbol can stand in for every head: when each head is given what it wrote after "
+            f"another prefix with the same length and last symbol, {percent(replaced['kept_without'])} of the labels "
+            f"survive {along_words(replaced)}."
         )
     blocks, vectors = ([row for row in report["swap"] if row["swapped"] == kind] for kind in ("block", "residual"))
     if not blocks:
@@ -34,7 +35,15 @@ def where_kept(report: dict[str, Any]) -> str | None:
         place = (
             f"The state is kept {'mostly ' * (best['value'] < 1)}in {block}'s cache: taking that from another prefix"
         )
-    return f"{place} moves {moved} of the later labels, and taking only the last position's vector {percent(vector)}."
+    return (
+        f"{place} moves {moved} of the later labels, and taking only the last position's vector {percent(vector)} "
+        f"(over {best['words']:,} pairs of words)."
+    )
+
+
+def along_words(replaced: dict[str, Any]) -> str:
+    """The sample behind every share of labels that survive, and behind the accuracy of the states' rules."""
+    return f"along {replaced['words']:,} sampled words of {replaced['length']} symbols"
 
 
 def all_replaced(report: dict[str, Any]) -> str | None:
@@ -42,8 +51,8 @@ def all_replaced(report: dict[str, Any]) -> str | None:
         return None
     at_the_end = replaced["by_length"][-1]
     return (
-        f"With every head replaced by its formula, {percent(replaced['kept'])} of the labels survive along "
-        f"{replaced['words']:,} sampled words of {replaced['length']} symbols"
+        f"With every head replaced by its formula, {percent(replaced['kept'])} of the labels survive "
+        + along_words(replaced)
         + (f" ({percent(at_the_end)} at their last symbol)" if at_the_end is not None else "")
         + f"; with no formulas, {percent(replaced['kept_without'])}."
     )
@@ -55,7 +64,8 @@ def beliefs_held(beliefs: dict[str, Any] | None) -> str | None:
     whole = beliefs["layers"][-1]
     return (
         f"A linear map of the residual stream accounts for {percent(whole['explained'])} of the variance of the belief "
-        f"over {beliefs['states']} states; in an untrained twin, for {percent(whole['twin'])}."
+        f"over {beliefs['states']} states, on {beliefs['prefixes']:,} prefixes; in an untrained twin, for "
+        f"{percent(whole['twin'])}."
     )
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
+from cachestate.extractor.shares import wilson
+
 RESAMPLES = 300
 BATCH_FLOATS = 2_000_000  # of resampled rows at once, which is 16 MB
 UNDEFINED = 1e100  # for a resample in which nothing is counted; scipy warns of a NaN
@@ -37,9 +39,16 @@ def bootstrap(statistic: Callable[[np.ndarray], Any], rows: np.ndarray) -> dict[
 
 
 def share(hits: np.ndarray, counted: np.ndarray) -> dict[str, Any]:
-    """The share of counted places [sequence, position] that are hits."""
+    """The share of counted places [sequence, position] that are hits.
+
+    Resampling never shows an outcome that the sample lacks, so at a share of 0 or 1 the interval is Wilson's.
+    """
     sums = np.column_stack([(hits & counted).sum(1), counted.sum(1)])
-    return bootstrap(lambda means: means[0] / means[1], sums) | {"count": int(counted.sum())}
+    found, words = bootstrap(lambda means: means[0] / means[1], sums), int(counted.any(1).sum())
+    if found["value"] in (0, 1):
+        low, high = wilson(np.array(found["value"]), np.array(words))
+        found |= {"low": float(low), "high": min(float(high), 1.0)}
+    return found | {"count": int(counted.sum()), "words": words}
 
 
 def interval_text(found: dict[str, Any]) -> str:

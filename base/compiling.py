@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 
@@ -33,8 +33,9 @@ def helped_by(module: str) -> Iterator[None]:
 
     @cache
     def start() -> None:
-        helper = stack.enter_context(subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent))
-        stack.callback(helper.kill)
+        with suppress(OSError, TypeError):  # no process may be started, or an embedded Python has no executable
+            helper = stack.enter_context(subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent))
+            stack.callback(helper.kill)
 
     with ExitStack() as stack:
         stack.callback(_start_helper.reset, _start_helper.set(start))

@@ -31,10 +31,18 @@ class Registers:
     count: int
 
 
+def _host_features() -> binding.FeatureMap:
+    """On some processors LLVM cannot list them. It then uses those that the processor's name implies."""
+    try:
+        return binding.get_host_cpu_features()
+    except RuntimeError:
+        return binding.FeatureMap()
+
+
 @cache
 def registers() -> Registers:
     """Those of this processor. Code for any others is right as well, only slower."""
-    features = binding.get_host_cpu_features()
+    features = _host_features()
     if features.get("avx512f"):
         return Registers(16, 32)
     if features.get("avx"):
@@ -285,7 +293,7 @@ def _engine(source: str) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu=binding.get_host_cpu_name(), features=binding.get_host_cpu_features().flatten(), jit=True
+        cpu=binding.get_host_cpu_name(), features=_host_features().flatten(), jit=True
     )
     module = binding.parse_assembly(source, binding.create_context())  # numba's own may be in use in another thread
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

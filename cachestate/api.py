@@ -78,6 +78,8 @@ def train(source: Any, *, checkpoint: PathLike | None = None, progress: bool = F
 
     With `checkpoint`, the run keeps its state in that file, and resumes from it.
     """
+    if strange := sorted(set(settings) - set(vars(Settings()))):
+        raise Error(f"there is no setting {strange[0]}; the settings are {', '.join(vars(Settings()))}")
     return Lesson(load_teacher(source), Settings(**settings)).teach(Path(checkpoint) if checkpoint else None, progress)
 
 

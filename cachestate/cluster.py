@@ -49,6 +49,12 @@ def count_hands(client: Any, scheduler: str) -> int:
     return hands
 
 
+def has_workers(client: Any) -> bool:
+    with suppress(OSError, CancelledError):
+        return client.status == "running" and bool(client.nthreads())
+    return False
+
+
 class Workers:
     """Dask gives a lost worker's parts to another. What it cannot get done at all is done in this process."""
 
@@ -103,14 +109,9 @@ class Workers:
             except CancelledError:
                 self._give_up("the scheduler is lost")
             except TimeoutError:
-                last_seen = time.monotonic() if self._has_workers() else last_seen
+                last_seen = time.monotonic() if has_workers(self.client) else last_seen
                 if time.monotonic() - last_seen > DESERTED_SECONDS:
                     self._give_up("no worker is left")
-
-    def _has_workers(self) -> bool:
-        with suppress(OSError, CancelledError):
-            return self.client.status == "running" and bool(self.client.nthreads())
-        return False
 
     def _give_up(self, why: str) -> None:
         if not self.is_lost:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -12,11 +13,11 @@ from typing import Any
 
 from cachestate.automata.interop import optional
 from cachestate.automata.moore import spell
-from cachestate.base.errors import first_line, notify
+from cachestate.base.errors import Error, first_line, notify
 from cachestate.base.files import PathLike, is_stream
 from cachestate.base.interrupts import deferred_interrupt
 from cachestate.base.progress import progress_bar
-from cachestate.cluster import connected, count_hands
+from cachestate.cluster import DESERTED_SECONDS, LOOK_SECONDS, connected, count_hands, has_workers
 from cachestate.question.options import WAYS_TO_DRAW, Options
 from cachestate.table import COLUMNS, NUMBERS, Row, add_row, is_finished, read_table, write_table
 
@@ -89,9 +90,18 @@ def _on_dask(
         if scheduler:
             count_hands(client, scheduler)
         names = {client.submit(extract_row, place, options, pure=False): name for name, place in models.items()}
-        for future in dask.as_completed(names, loop=client.loop):
-            try:
-                row = future.result()
-            except Exception as error:
-                row = {"error": f"the worker was lost ({type(error).__name__})"}
-            yield names[future], row
+        last_seen = time.monotonic()
+        while names:
+            for future in [future for future in names if future.done()]:
+                try:
+                    row = future.result(timeout=DESERTED_SECONDS)
+                except Exception as error:
+                    row = {"error": f"the worker was lost ({type(error).__name__})"}
+                yield names.pop(future), row
+            last_seen = time.monotonic() if has_workers(client) else last_seen
+            if names and time.monotonic() - last_seen > DESERTED_SECONDS:
+                raise Error(
+                    f"no worker is left, with {len(names)} of {len(models)} checkpoints still to do; the table keeps "
+                    "the finished rows, and the same command goes on from there"
+                )
+            time.sleep(LOOK_SECONDS if names else 0)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeVar
 
 import torch
@@ -30,8 +30,8 @@ class Origin:
     masked: tuple[int, ...] = ()  # tokens that the live object treats in a way of its own, and the conversion does not
     live: Caller | None = None  # the module that was converted
     limited_by: Limit = "model"  # who set the number of positions
-    # Config keys to which the first release gave other values for the same checkpoint. Its certificates hash those.
-    former: Mapping[str, Any] = field(default_factory=dict)
+    # The models that earlier releases made of the same checkpoint. Their certificates hold those hashes.
+    former: Callable[[], Iterable[Any]] = list
 
 
 class Model(ABC):
@@ -128,6 +128,12 @@ def described(model: AnyModel, outputs: Sequence[object] | None, positions: int 
     changed = model._with_config(config)
     if changed._limit != model._limit:
         changed._origin = replace(changed._origin, limited_by="user")
+    return changed
+
+
+def with_config(model: AnyModel, config: Config, origin: Origin) -> AnyModel:
+    changed = model._with_config(config)
+    changed._origin = origin
     return changed
 
 

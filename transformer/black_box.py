@@ -26,7 +26,7 @@ class BlackBox(Model):
     """`load_model` makes one of whatever it cannot convert. It is evaluated by its own code, in its own precision."""
 
     def __init__(self, caller: Caller, config: Config, origin: Origin | None = None) -> None:
-        super().__init__(config, replace(origin or Origin(), kind=KIND, masked=(), live=None))
+        super().__init__(config, replace(origin or Origin(), kind=KIND, masked=(), live=None, former=list))
         self._caller = caller
 
     @staticmethod

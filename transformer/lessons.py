@@ -43,7 +43,7 @@ class Settings:
         for name, least in dict(max_length=1, blocks=1, width=1, heads=1, steps=0, batch=1, seed=0).items():
             if not isinstance(value := getattr(self, name), int) or value < least:
                 raise Error(f"--{name.replace('_', '-')} must be a whole number of at least {least}")
-        if self.width % self.heads or not 0 < self.rate <= 1:
+        if self.width % self.heads or not isinstance(self.rate, int | float) or not 0 < self.rate <= 1:
             raise Error("--width must be a multiple of --heads, and --rate must lie above 0 and at most at 1")
         tokens = self.batch * self.max_length
         needed = self.blocks * (400 * self.width**2 + tokens * (200 * self.width + 16 * self.heads * self.max_length))
@@ -120,6 +120,8 @@ class Lesson:
         weights["unembed.b_U"] = torch.full([len(self.outputs)], float(len(self.outputs) == 1))  # read by its sign
         return weights | initial_blocks(settings.blocks, settings.width, settings.heads, generator)
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()  # whatever mode the caller has left torch in
     def teach(
         self,
         checkpoint: Path | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ from cachestate.base.files import PathLike, write_whole
 from cachestate.transformer.base_model import Model, Origin
 from cachestate.transformer.black_box import snapshot
 from cachestate.transformer.block import Cache
+from cachestate.transformer.buffers import with_buffers
 from cachestate.transformer.calling import Caller
 from cachestate.transformer.config import Config
 from cachestate.transformer.export import to_lens
@@ -49,7 +50,12 @@ class Transformer(Model):
         The weights are copied, so the model stays as it is when their owner trains on. `reference` is the module or
         function that they came from; if its logits on random words are others, that is an error.
         """
-        model = Transformer(Config.from_dict(config), _tensors(weights))  # refuses too many before any is copied
+        tensors = _tensors(weights)
+        buffers = {name: tensors.pop(name) for name in list(tensors) if str(name).endswith(BUFFERS)}
+        model = Transformer(Config.from_dict(config), tensors)  # refuses too many before any is copied
+        if model._config.attention_dir != "causal":  # TransformerLens makes a causal mask all the same
+            buffers = {name: tensor for name, tensor in buffers.items() if not name.endswith(".mask")}
+        with_buffers(model._config, tensors, buffers)
         for name, tensor in model._weights.items():
             if isinstance(weights[name], Tensor):
                 model._weights[name] = tensor.to("cpu", copy=True)
@@ -155,10 +161,13 @@ def hash_of(model: Transformer) -> str:
     return model._hash
 
 
-def former_hash(model: Transformer) -> str:
-    """The hash that the first release gave the same checkpoint."""
-    former = model._origin.former
-    return Transformer(replace(model._config, **former), model._weights)._hash if former else model._hash
+def former_hashes(model: Transformer) -> Iterator[str]:
+    """Those that earlier releases gave the same checkpoint: as it was read, and with the names that it has now."""
+    for former in model._origin.former():
+        yield former._hash
+        if model._unnamed is not None:
+            roles = {key: getattr(former._config, key) for key in ("prompt", "suffix", "special", "pad_token")}
+            yield Transformer(replace(model._config, multi_label=False, **roles), model._weights)._hash
 
 
 def unnamed(model: Transformer) -> Transformer:
@@ -189,8 +198,6 @@ def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
         raise Error("the weights must be a dictionary from names to tensors")
     tensors = {}
     for name, values in weights.items():
-        if str(name).endswith(BUFFERS):
-            continue
         try:
             tensors[name] = values if isinstance(values, Tensor) else torch.as_tensor(values.copy())
         except (AttributeError, TypeError, ValueError, RuntimeError) as error:

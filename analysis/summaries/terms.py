@@ -43,7 +43,7 @@ class Term(ABC):
     def phrase(self) -> str:
         """Its text in brackets, unless it is plain where that ends."""
         is_short = all(isinstance(part, Symbol | Earlier | Node | Position) or _is_plain(part) for part in self.parts)
-        return self.text() if is_short and not isinstance(self, Since) else f"({self.text()})"
+        return self.text() if is_short and not isinstance(self, Since | Last) else f"({self.text()})"
 
     @property
     def names(self) -> Sequence[str] | None:
@@ -117,7 +117,8 @@ class Earlier(Term):
 
     def text(self) -> str:
         term, steps = self._unwound()
-        return f"{term.phrase()} {steps} back"
+        what = term.text() if isinstance(term, Symbol) else f"({term.text()})"
+        return f"{what} {steps} position{'s' * (steps > 1)} back"
 
     @property
     def names(self) -> Sequence[str] | None:
@@ -189,7 +190,7 @@ class Since(Term):
 
     def text(self) -> str:
         what = "the distance back to" if self.mark is None else f"the count of {self.mark.text()} since"
-        return f"{what} {_the_last(self.reset)}"
+        return f"{what} {_the_last(self.reset)} before this position (or the start, if there is none)"
 
 
 @dataclass(frozen=True)
@@ -213,8 +214,9 @@ class Last(Term):
 
     def text(self) -> str:
         if isinstance(self.of, Symbol) and _is_plain(self.mark):
-            return f"the last occurrence of {self.mark.text()}"
-        return f"{self.of.phrase()} at {_the_last(self.mark)}"
+            return f"whichever of {self.mark.text()} came last"
+        otherwise = "" if self.start == NOTHING else f" ({self.of.shown(self.start)}, if there is none)"
+        return f"{self.of.phrase()} at {_the_last(self.mark)}{otherwise}"
 
     @property
     def names(self) -> Sequence[str] | None:
@@ -273,7 +275,8 @@ class Modulo(Term):
         return sympy.Mod(self.of.formula(), self.modulus, evaluate=False)
 
     def text(self) -> str:
-        return f"{self.of.text()}{',' * isinstance(self.of, Since | Sum)} modulo {self.modulus}"
+        is_short = self.of.phrase() == self.of.text()
+        return f"{self.of.text()}{',' * (not is_short)} modulo {self.modulus}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -332,4 +335,6 @@ def _listed(mark: Term) -> Sequence[sympy.Basic]:
 
 
 def _the_last(mark: Term) -> str:
-    return "the last " + mark.text().replace("positions", "position", 1)
+    """A condition is bracketed, so that what follows is not read as part of it."""
+    text = mark.text().replace("positions", "position", 1)
+    return f"the last {text}" if _is_plain(mark) else f"the last ({text})"

@@ -21,6 +21,7 @@ COARSE_LOSS = 0.02  # of the labels that a formula brings back may be lost to a 
 FIRST_LOSS = 0.1  # if its best term alone loses more than this, no other single term is tried
 LEAKED_LOSS = 0.1  # may be lost to a period through later heads, which noise lets feel the whole number
 LEAST_SWAY = 0.5  # of the logits, for a count: any even head writes one. The trained ring's have 1 or more.
+STOOD_IN_FOR = "the position and the last symbol can stand in for it"
 BUILT_ON = 2  # of an earlier head's terms, the first
 
 
@@ -46,7 +47,7 @@ def fitted_summaries(trial: Trial, exact: Reference, bar: Bar) -> Iterator[Summa
     without = {head: trial.kept({head: ()}) for head in trial.heads}
     idle, search, earlier = _idle_heads(trial, without), Search(trial), dict[Head, Terms]()
     for head in trial.heads:
-        said = Summary(head, NOT_NEEDED, None, "not needed", len(trial.labels), figures={"kept_without": without[head]})
+        said = Summary(head, NOT_NEEDED, None, STOOD_IN_FOR, len(trial.labels), figures={"kept_without": without[head]})
         if head in idle:
             yield replace(said, figures=said.figures | {"kept": without[head], "explained": 0.0})
             continue

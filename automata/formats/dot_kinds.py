@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cachestate.automata.formats.dot_labels import BREAK, NUMBER, shown, transductions
+from cachestate.automata.formats.dot_labels import BREAK, NUMBER, shown, state_text, transductions
 from cachestate.automata.formats.graphviz import Drawing, Edge
 from cachestate.base.errors import Error, notify
 
@@ -16,6 +16,7 @@ COMPARISON = re.compile(r"\w\s*([<>]=?|[=!]=|[≤≥])\s*-?\.?\d")
 BIT_COLUMNS = re.compile(r"[01X]([ ,\n]+[01X])*")
 INFINITE_WORDS = re.compile(r"B(ü|u|ue)chi|Rabin|Streett|\b(Inf|Fin)\(")
 WITH_CHANCE = re.compile(rf"([^/]+)(/.*)?:\s*({NUMBER.pattern})")
+IN_PROCEDURE = re.compile(r"(\S+) \S+")
 ROUNDED = 0.06  # AALpy writes probabilities with two decimals
 
 
@@ -23,6 +24,7 @@ def check_moves(drawing: Drawing, moves: Sequence[Edge]) -> None:
     labels = [shown(edge.attributes["label"]) for edge in moves]
     if INFINITE_WORDS.search(drawing.attributes.get("label", "")):
         raise Error(f"this is an automaton on infinite words; {ONLY_PLAIN}")
+    _check_no_calls(moves, labels)
     _check_no_chances(moves, labels)
     for label in labels:
         if STACK.search(label):
@@ -38,6 +40,17 @@ def _inputs(label: str) -> list[str]:
 def check_no_comparison(label: str) -> None:
     if COMPARISON.search(label):
         raise Error(f'"{" ".join(label.split())}" has a guard on a number; {ONLY_PLAIN}')
+
+
+def _check_no_calls(moves: Sequence[Edge], labels: Sequence[str]) -> None:
+    """LearnLib names each state of a procedural automaton "PROCEDURE NUMBER", and draws a call as a bold edge."""
+    states = {node for edge in moves for node in (edge.source, edge.target)}
+    named = [IN_PROCEDURE.fullmatch(state_text(state)) for state in states]
+    if all(named):
+        procedures = {found[1] for found in named if found}
+        for edge, label in zip(moves, labels):
+            if (call := label.partition("/")[0].strip()) in procedures and "bold" in edge.attributes["style"]:
+                raise Error(f'"{call}" calls a procedure, so this is a procedural automaton; {ONLY_PLAIN}')
 
 
 def _check_no_chances(moves: Sequence[Edge], labels: Sequence[str]) -> None:

@@ -17,7 +17,7 @@ from cachestate.automata.formats.dot_labels import (
 from cachestate.automata.formats.dot_process import draws_of
 from cachestate.automata.formats.dot_writer import KIND
 from cachestate.automata.formats.graphviz import Drawing, Edge, Node, parse
-from cachestate.automata.formats.symbols import EMPTY_MOVE, warn_of_empty_moves, warn_of_sets
+from cachestate.automata.formats.symbols import EMPTY_MOVE, check_no_wildcards, warn_of_empty_moves, warn_of_sets
 from cachestate.automata.formats.transducers import Arc, machine_of, weight_of
 from cachestate.automata.graph import Graph
 from cachestate.automata.moore import Moore, label_of
@@ -26,6 +26,7 @@ from cachestate.automata.processes.operators import Operators
 from cachestate.base.errors import Error, notify
 
 SECOND_GRAPH = re.compile(r"\}\s*(strict\s+)?digraph\b")
+HFST_LABEL_BYTES = 63  # it writes no more of a label
 NUMBERED = re.compile(r"[^\W\d]*_?\d+")  # as the names of states are
 
 
@@ -45,6 +46,9 @@ def read(text: str) -> Moore | Operators:
     moves = [edge for edge in drawing.edges if edge.source not in markers and "invis" not in edge.attributes["style"]]
     starts = [arrow.target for arrow in arrows] or [n for n in drawing.nodes if n.attributes["initial"] == "true"]
     starts = starts or (bold if len(bold) == 1 else [])
+    if _is_hfst(drawing, moves, bool(starts)):
+        return _read_hfst(moves, starts or [node for node in drawing.nodes if node.name == "q0"])
+    starts = starts or [node for node in drawing.nodes if node.attributes["shape"] == "triangle"]  # as GAP draws them
     if not starts:
         raise Error("there is no start state; point to it with an arrow from a node with shape=point")
     states = list(dict.fromkeys([*starts, *(node for edge in moves for node in (edge.source, edge.target))]))
@@ -68,19 +72,42 @@ def read(text: str) -> Moore | Operators:
     return graph.automaton()
 
 
+def _weighed(text: str) -> tuple[str, float]:
+    rest, _, last = text.rpartition("/")
+    return (rest, weight) if rest and (weight := weight_of(last)) is not None else (text, 0)
+
+
+def _is_hfst(drawing: Drawing, moves: list[Edge], has_start: bool) -> bool:
+    """`hfst-fst2txt` names the graph H and its start q0, draws no arrow to that, and ends each label with a space."""
+    names = {node.name for edge in moves for node in (edge.source, edge.target)}
+    is_named = drawing.name == "H" and "q0" in names and all(re.fullmatch(r"q\d+", name) for name in names)
+    return is_named and (not has_start or all(edge.attributes["label"].endswith(" ") for edge in moves))
+
+
+def _read_hfst(moves: list[Edge], starts: list[Node]) -> Moore:
+    """A label lists `input:output/weight` for each arc between two states, and `00` is the empty string."""
+    arcs = []
+    for edge in moves:
+        label = edge.attributes["label"].removesuffix(" ")
+        if len(label.encode()) >= HFST_LABEL_BYTES:
+            raise Error(f'HFST has cut the label "{label}" short, so symbols are missing; give its .att file')
+        for text, weight in map(_weighed, label.split(", ")):
+            sides = re.fullmatch("(.+?):(.+)", text)
+            check_no_wildcards(pair := list(sides.groups()) if sides else [text, text])
+            symbol, output = ("<eps>" if side == "00" else side for side in pair)
+            arcs.append(Arc(edge.source, edge.target, symbol, output, weight))
+    states = {node for edge in moves for node in (edge.source, edge.target)}
+    return machine_of(starts[0], arcs, {node: _weighed(state_text(node))[1] for node in states if _accepts(node)})
+
+
 def _read_openfst(drawing: Drawing, start: Node) -> Moore:
     """As `fstdraw` writes it: `input:output/weight`, without the parts that an arc does not have."""
-
-    def weighed(text: str) -> tuple[str, float]:
-        rest, _, last = text.rpartition("/")
-        return (rest, weight) if rest and (weight := weight_of(last)) is not None else (text, 0)
-
-    labels = [weighed(unescaped(edge.attributes["label"])) for edge in drawing.edges]
+    labels = [_weighed(unescaped(edge.attributes["label"])) for edge in drawing.edges]
     has_outputs, arcs = all(re.fullmatch(".+:.+", text) for text, _ in labels), []
     for edge, (text, weight) in zip(drawing.edges, labels):
         cut = text.index(":", 1) if has_outputs else None
         arcs.append(Arc(edge.source, edge.target, text[:cut], text[cut + 1 :] if cut else text, weight))
-    return machine_of(start, arcs, {node: weighed(state_text(node))[1] for node in drawing.nodes if _accepts(node)})
+    return machine_of(start, arcs, {node: _weighed(state_text(node))[1] for node in drawing.nodes if _accepts(node)})
 
 
 def _is_start_arrow(edge: Edge, source_has_moves: bool) -> bool:
@@ -165,6 +192,7 @@ def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> 
             graph.add(edge.source, None if symbol in EMPTY_MOVE else symbol, edge.target, output)
     symbols = sorted({symbol for _, symbol in graph.moves if symbol is not None})
     warn_of_empty_moves(symbols, "for that, write ε")
+    check_no_wildcards(symbols)
     warn_of_sets(symbols)
 
 

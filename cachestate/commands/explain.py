@@ -37,15 +37,18 @@ def run(arguments: Namespace) -> int:
 
 
 def _heads(report: dict[str, Any]) -> str:
+    from cachestate.analysis.answers import along_words
     from cachestate.analysis.page import percent
 
-    lines = []
+    lines = [f"shares of labels are measured {along_words(report['replaced'])}"] if report["replaced"] else []
     for row in report["summaries"]:
         head = f"head {row['block']}.{row['head']}"
         if row["formula"] is None:
-            lines.append(f"{head}: {row['text']} ({percent(row['kept_without'])} of the labels survive without it)")
+            lines.append(
+                f"{head}: {row['text']} ({percent(row['kept_without'])} of the labels survive with no formula)"
+            )
         elif "terms" in row:
-            kept = f"{percent(row['kept'])} of the labels survive, and {percent(row['kept_without'])} without it"
+            kept = f"{percent(row['kept'])} of the labels survive, and {percent(row['kept_without'])} with no formula"
             lines += [f"{head} reads ({kept})", *(f"    {term['text']}" for term in row["terms"])]
         else:
             lines.append(f"{head} reads {row['formula']}: {row['text']}")
@@ -58,7 +61,8 @@ def _states(report: dict[str, Any]) -> str:
     if not (sets := report["level_sets"] or {}).get("terms"):
         return ""
     terms = ", ".join(term["formula"] for term in sets["terms"])
-    return f"the state follows from {terms} on {percent(sets['accuracy'])} of the sampled prefixes"
+    words = f"the prefixes of {report['replaced']['words']:,} sampled words"
+    return f"the state follows from {terms} on {percent(sets['accuracy'])} of {words}"
 
 
 def _sentences(report: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from cachestate.question.conditions import Conditions, conditions_of
 from cachestate.question.reading import labels_empty_word
 from cachestate.question.runner import Reference
 from cachestate.transformer.base_model import config_of
-from cachestate.transformer.model import Transformer, former_hash, hash_of, network_of, unnamed
+from cachestate.transformer.model import Transformer, former_hashes, hash_of, network_of, unnamed
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,12 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
 
 def _check_weights(model: Transformer, certificate: Certificate) -> None:
     """Token names are part of the hash, but naming the tokens changes no weight."""
-    hashes = (hashed(form) for hashed in (hash_of, former_hash) for form in (model, unnamed(model)))
-    if certificate.model_hash not in hashes and certificate.unnamed_hash != hash_of(model):
+    if certificate.model_hash in (hash_of(model), hash_of(unnamed(model))) or certificate.unnamed_hash == hash_of(
+        model
+    ):
+        return
+    stored = {certificate.model_hash, certificate.unnamed_hash} - {hash_of(unnamed(model))}
+    if stored.isdisjoint(former_hashes(model)):
         raise Rejected("it was made for other weights")
 
 

@@ -13,20 +13,18 @@ from cachestate.transformer.checkpoints.layers import Conversion
 from cachestate.transformer.checkpoints.modules import POSITION_TABLE
 from cachestate.transformer.checkpoints.settings import (
     ANY_NUMBER,
-    EPS,
     POSITIONS,
     Settings,
     count_heads,
     demand,
     first_of,
-    note_unread,
 )
 
 KIND = "nn.TransformerEncoder"
 FIRST_LAYER = ".0.self_attn.in_proj_weight"
 TOKEN_TABLE = re.compile(r"emb|tok|wte|^encoder\.weight", re.IGNORECASE)
-OF_FORWARD = re.compile(r"pool|read|causal|mask|attention_dir|scal|^pos")  # keys that mean to say what it does
 OWN_KEYS = "positional_embedding_type", "embedding_norm", "head_act_fn", "read_at"  # ours, since torch has none
+READ = *OWN_KEYS, "norm_first", "scale_embedding"
 
 
 def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
@@ -37,6 +35,9 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
     inside = (f"{stack}.", f"{last_norm}.") if has_last_norm else f"{stack}."
     outside = [name for name in c.left if not name.startswith(inside)]
     positions = [name for name in outside if POSITION_TABLE.search(name) and c.left[name].squeeze().dim() == 2]
+    if settings.get("positional_embedding_type") == "none":  # the forward pass does not add its table
+        c.left = {name: tensor for name, tensor in c.left.items() if name not in positions}
+        outside, positions = [name for name in outside if name not in positions], []
     layers = [name.removesuffix(".weight") for name in outside if name.endswith(".weight") and name not in positions]
     norms = [name for name in layers if c.left[f"{name}.weight"].dim() == 1]
     tables = [name for name in layers if name not in norms and f"{name}.bias" not in c.left]
@@ -60,7 +61,6 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
     asked |= {"embedding_norm": False} if norms else {}
     asked |= {"head_act_fn": "relu"} if len(head) == 2 else {}
     demand(settings, f"an {KIND}", **asked)
-    note_unread(settings, f"an {KIND}", OF_FORWARD, [*asked, "read_at"], *OWN_KEYS, *POSITIONS)
     for key in ("norm_first", "is_causal", "scale_embedding"):
         if type(settings[key]) is not bool:
             raise Error(f"the config must give {key} as true or false, not {settings[key]!r}")
@@ -78,13 +78,11 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
             raise Error(f"{name} is a second norm after the encoder's own last one, which is not implemented")
         c.norm("ln_embed" if settings["embedding_norm"] else "ln_final", name)
     _head(c, head, width)
-    return {key: settings[key] for key in OWN_KEYS if key in settings} | {
+    return {key: settings[key] for key in OWN_KEYS if settings.get(key) is not None} | {
         "act_fn": settings["activation"],
         "normalization_type": "LN",
-        "eps": first_of(settings, EPS, 1e-5),
         "post_norm": not settings["norm_first"],
         "final_norm": "ln_final.w" in c.weights,
-        "attention_dir": "causal" if settings["is_causal"] else "bidirectional",
         "n_ctx": None if positions else first_of(settings, POSITIONS),
     }
 

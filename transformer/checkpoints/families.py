@@ -7,9 +7,6 @@ from cachestate.base.errors import Error
 from cachestate.transformer.checkpoints.layers import Conversion
 from cachestate.transformer.checkpoints.settings import Settings, count_heads
 
-MISTRAL_WINDOW = 4096  # its config's default
-QWEN_FULL_BLOCKS = 28  # its config's default for the blocks without a window
-
 
 def gpt2(c: Conversion, settings: Settings, transposed: bool = False) -> dict[str, Any]:
     """nanoGPT and minGPT have the same layout, with their matrices `transposed`."""
@@ -44,9 +41,8 @@ def gpt_neox(c: Conversion, settings: Settings) -> dict[str, Any]:
         c.norms(ours, theirs, "input_layernorm", "post_attention_layernorm")
     c.norm("ln_final", "final_layer_norm")
     rope = _rope(settings)
-    share = rope.get("partial_rotary_factor", settings.get("rotary_pct", 0.25))
-    base = rope.get("rope_theta", settings.get("rotary_emb_base"))
-    return _rotary(settings, int(width // heads * share), base) | {
+    turned = int((settings.get("head_dim") or width // heads) * rope.get("partial_rotary_factor", 1))
+    return _rotary(settings, turned, rope.get("rope_theta")) | {
         "act_fn": settings.get("hidden_act", "gelu"),
         "normalization_type": "LN",
         "eps": settings.get("layer_norm_eps", 1e-5),
@@ -66,10 +62,7 @@ def llama(c: Conversion, settings: Settings) -> dict[str, Any]:
         c.gated_mlp(ours, f"{theirs}.mlp", "gate_proj", "up_proj", "down_proj")
         c.norms(ours, theirs, "input_layernorm", "post_attention_layernorm")
     c.norm("ln_final", "norm")
-    given = {**settings, **_rope(settings)}
-    if given.get("partial_rotary_factor") not in (None, 1):
-        raise Error("the config option partial_rotary_factor is implemented only for gpt_neox")
-    config = _rotary(settings, queries // heads, given.get("rope_theta"))
+    config = _rotary(settings, queries // heads, _rope(settings).get("rope_theta", settings.get("rope_theta")))
     return config | _window(settings, blocks, config["n_ctx"]) | {
         "act_fn": settings.get("hidden_act", "silu"),
         "normalization_type": "RMS",
@@ -80,25 +73,20 @@ def llama(c: Conversion, settings: Settings) -> dict[str, Any]:
 
 
 def _window(settings: Settings, blocks: int, positions: int) -> dict[str, Any]:
-    """Mistral has one whatever `use_sliding_window` says, Qwen2 only where that says so, and Llama never."""
-    size = settings.get("sliding_window", MISTRAL_WINDOW)
-    is_qwen = settings["model_type"] == "qwen2"
-    has_window = settings.get("use_sliding_window") if is_qwen else settings["model_type"] == "mistral"
-    if not has_window or size is None or size >= positions:
+    """Mistral has one in every block, Ministral and Qwen2 in those that `layer_types` names, and Llama in none."""
+    size, family = settings.get("sliding_window"), settings["model_type"]
+    if family == "llama" or size is None or size >= positions:
         return {}
-    if not is_qwen:
+    if family == "mistral":
         return {"window_size": size}
-    local = list(range(settings.get("max_window_layers", QWEN_FULL_BLOCKS), blocks))
-    if kinds := settings.get("layer_types"):
-        local = [number for number, kind in enumerate(kinds) if kind == "sliding_attention"]
-    return {"window_size": size, "local_blocks": local}
+    kinds = settings.get("layer_types") or ["sliding_attention"] * blocks
+    return {"window_size": size, "local_blocks": [n for n, kind in enumerate(kinds) if kind == "sliding_attention"]}
 
 
 def _rope(settings: Settings) -> Settings:
-    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    rope = settings.get(key) or {}
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        raise Error(f'the config option {key} of type "{kind}" is not implemented')
+    rope = settings.get("rope_parameters") or {}
+    if (kind := rope.get("rope_type", "default")) != "default":
+        raise Error(f'rope scaling of type "{kind}" is not converted')
     return rope
 
 
@@ -112,8 +100,6 @@ def _rotary(settings: Settings, coordinates: int, base: float | None) -> dict[st
 
 
 def bert(c: Conversion, settings: Settings) -> dict[str, Any]:
-    if (kind := settings.get("position_embedding_type") or "absolute") != "absolute":
-        raise Error(f'the config option position_embedding_type = "{kind}" is not implemented')
     heads = count_heads(settings, "BERT", "num_attention_heads", _bert_embeddings(c))
     first_segment = c.take("embeddings.token_type_embeddings.weight")[0]
     c.weights["pos_embed.W_pos"] = c.weights["pos_embed.W_pos"].double() + first_segment.double()

@@ -10,21 +10,27 @@ from torch import Tensor
 from cachestate.base.errors import Error
 
 PREFIXES = ("module.", "transformer.", "gpt_neox.", "model.", "bert.", "distilbert.")
-# Tensors that follow from the config, or that only a training step uses.
-UNUSED = re.compile(
-    r"(\.attn\.bias|\.attention\.bias|\.masked_bias|\.inv_freq|\.mask|_mask|freqs(_cis|_cos|_sin)?"
-    r"|\.position_ids|\.token_type_ids)$|^(criterion|loss\w*)\."
+# Buffers say how the weights are used, and `transformer/buffers.py` holds them against the config.
+BUFFER = re.compile(
+    r"(\.attn\.bias|\.attention\.bias|(^|[._])(mask|tril)|\.masked_bias|\.IGNORE|\.position_ids|\.token_type_ids"
+    r"|inv_freq|freqs(_cis|_cos|_sin)?|rotary_(sin|cos)|(sin|cos)_cached)$"
 )
+OF_TRAINING = re.compile(r"(^|\.)(criterion|(last_)?loss\w*|n_averaged)(\.|$)")  # the last is AveragedModel's count
 OLD_NAMES = {".LayerNorm.gamma": ".LayerNorm.weight", ".LayerNorm.beta": ".LayerNorm.bias", "_orig_mod.": ""}
+# The endings under which torch stores a weight as two tensors: weight norm in its two forms, and pruning.
+WEIGHT_NORMS = ("parametrizations.weight.original0", "parametrizations.weight.original1"), ("weight_g", "weight_v")
+PRUNED = "_orig", "_mask"
 
 
 class Conversion:
     def __init__(self, state: Any) -> None:
         if not isinstance(state, Mapping) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
             raise Error("the checkpoint's weights are not a dictionary of tensors")
-        used = {str(name): tensor for name, tensor in state.items() if not UNUSED.search(str(name))}
+        state = _folded({str(name): tensor for name, tensor in state.items() if not OF_TRAINING.search(str(name))})
+        self.buffers = {name: tensor for name, tensor in state.items() if BUFFER.search(name)}
+        used = {name: tensor for name, tensor in state.items() if name not in self.buffers}
         wrapper = os.path.commonprefix(list(used)).rfind(".") + 1  # such as the attribute of a Lightning module
-        self.left = {_bare(name[wrapper:]): tensor for name, tensor in used.items()}
+        self.left = {bare_name(name[wrapper:]): tensor for name, tensor in used.items()}
         self.weights: dict[str, Tensor] = {}
         if len(self.left) < len(used):
             raise Error("the checkpoint holds the tensors of two models; save the state_dict() of one")
@@ -106,7 +112,24 @@ class Conversion:
         return self.weights
 
 
-def _bare(name: str) -> str:
+def _folded(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With each weight that torch computes from two stored tensors in place of those two."""
+    for name in list(state):
+        for size, direction in WEIGHT_NORMS:
+            if name.endswith(size) and (stem := name.removesuffix(size)) + direction in state:
+                norm, weight = state.pop(name), state.pop(stem + direction)
+                state[f"{stem}weight"] = weight * norm / weight.square().sum_to_size(norm.shape).sqrt()
+        if name.endswith(PRUNED[0]) and (stem := name.removesuffix(PRUNED[0])) + PRUNED[1] in state:
+            state[stem] = state.pop(name) * state.pop(stem + PRUNED[1])
+    for name in (name for name in state if ".parametrizations." in name or name.endswith("weight_orig")):
+        raise Error(
+            f"the tensor {name} belongs to a parametrization, such as a spectral norm, whose code is not in the file; "
+            "remove it from the module before saving, or give a Python file that defines `model`"
+        )
+    return state
+
+
+def bare_name(name: str) -> str:
     for old, new in OLD_NAMES.items():
         name = name.replace(old, new)
     while name.startswith(PREFIXES):

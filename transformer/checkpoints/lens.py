@@ -1,6 +1,5 @@
 """TransformerLens, whose names and shapes our model already has."""
 
-import json
 import math
 import re
 from collections.abc import Mapping
@@ -32,28 +31,26 @@ HARMLESS = re.compile(
     r"|uses_rms_norm|layer_norm_folding|tie_word_embeddings|from_checkpoint|checkpoint\w*|tokenizer\w*"
     r"|trust_remote_code|NTK_\w+|yarn_\w+|train_seq_length|relative_attention_\w+|norm_topk_prob|\w+_token_id|_\w*"
 )
-# What is saved beside them about the training run.
-OF_TRAINING = re.compile(
-    r"(^|_)(lr|learning|optim\w*|batch\w*|epochs?|iters?|steps?|decay|momentum|betas?|warmup|schedul\w+|grad\w*|loss"
-    r"|seed|train\w*|test|val|eval\w*|data\w*|process|task|name|note|log\w*|save|print|wandb|path|dir|workers|verbose"
-    r"|samples|examples|patience|dropout|version|vocab|alphabet)(_|$)"
-)
-OF_LAYERS = re.compile(
-    r"^use_|att(n|ention)|rope|rotary|norm|mlp|embed|head|scal|cap|clip|window|expert|pos|bias|qk|logit|resid|layer"
-    r"|act|quant|bit|gate|mask"
-)
 OTHER_BLOCKS = "Olmo2ForCausalLM", "Olmo3ForCausalLM", "OlmoeForCausalLM"  # its code branches on these
 
 
-def from_lens(c: Conversion, settings: Settings) -> Transformer:
+def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
     """From a HookedTransformer's state and its config. An option that is not given has the library's default."""
     weights = {name.replace("._", "."): tensor for name, tensor in c.left.items()}
+    queries, tokens = weights.get("blocks.0.attn.W_Q"), weights["embed.W_E"]
+    if queries is not None and (queries.dim() != 3 or queries.shape[1:2] != tokens.shape[1:]):
+        raise Error(
+            f"the tensors have {KIND}'s names but not its layout (W_E is {list(tokens.shape)} and W_Q is "
+            f"{list(queries.shape)}, for [tokens, d_model] and [heads, d_model, d_head]); give a Python file that "
+            "defines `model`"
+        )
     has_mlp = any(".mlp." in name for name in weights)
     norm = "LN" if "ln_final.b" in weights else "RMS" if "ln_final.w" in weights else None
     asked = ({"act_fn": "relu"} if has_mlp else {}) | ({} if norm else {"normalization_type": None})
     asked |= {} if "pos_embed.W_pos" in weights else {"positional_embedding_type": "rotary"}
     demand(settings, KIND, **asked, **({} if settings else {"attention_dir": "causal"}))
-    _check_options(settings)
+    if settings.get("original_architecture") in OTHER_BLOCKS:
+        raise Error(f"the {KIND} option original_architecture = {settings['original_architecture']} is not implemented")
 
     config: dict[str, Any] = {"gated_mlp": any(name.endswith("W_gate") for name in weights)}
     config |= {key: settings[key] for key in SHARED_KEYS if settings.get(key) is not None}
@@ -74,25 +71,16 @@ def from_lens(c: Conversion, settings: Settings) -> Transformer:
         weights["embed.W_E"] = F.layer_norm(table, scale.shape, scale, shift, settings.get("eps", 1e-5))
     if settings.get("tokenizer_name") and settings.get("default_prepend_bos", True):
         notify("default_prepend_bos is set, but the file does not say which token that is; give it with --prompt")
-    return with_origin(Transformer.from_weights(config, weights | _scaled_queries(weights, settings)), kind=KIND)
+    if config.get("attention_dir") == "bidirectional":  # it makes a causal mask all the same, and never applies it
+        c.buffers = {name: tensor for name, tensor in c.buffers.items() if not name.endswith(".mask")}
+    c.weights, c.left = weights | _scaled_queries(weights, settings), {}
+    return config
 
 
-def _check_options(settings: Settings) -> None:
-    """Only known options pass in silence. Of the others, one that could well change the logits is refused."""
-    turned_on = [
-        key for key, value in settings.items() if not isinstance(value, Tensor) and value and value != NEUTRAL.get(key)
-    ]
-    unknown = [key for key in turned_on if key not in READ and not HARMLESS.fullmatch(key)]
-    unknown = [key for key in unknown if key.startswith("use_") or not OF_TRAINING.search(key)]
-    if refused := [key for key in unknown if settings[key] is True or OF_LAYERS.search(key)]:
-        raise Error(
-            f"the {KIND} option {', '.join(refused)} is not implemented; "
-            f"if it changes no logit, turn it off with --config '{json.dumps(dict.fromkeys(refused))}'"
-        )
-    if unknown:
-        notify(f"{KIND} has no option {', '.join(unknown)}; if your own code reads it, the logits will differ")
-    if settings.get("original_architecture") in OTHER_BLOCKS:
-        raise Error(f"the {KIND} option original_architecture = {settings['original_architecture']} is not implemented")
+def harmless_keys(settings: Settings) -> set[str]:
+    """Those of its own options that need not be read."""
+    is_neutral = [key for key, value in NEUTRAL.items() if settings.get(key) == value]
+    return {*is_neutral, *filter(HARMLESS.fullmatch, settings)}
 
 
 def _scaled_queries(weights: Mapping[str, Tensor], settings: Settings) -> dict[str, Tensor]:
@@ -116,5 +104,5 @@ def with_tokenizer(model: Transformer, hooked: Any) -> Transformer:
     prompt = tuple(hooked.to_tokens("")[0].tolist())
     prompted = Transformer(replace(config_of(named), prompt=prompt), named.weights)
     return with_origin(
-        prompted, kind=KIND, encode=lambda text: hooked.to_tokens(text)[0].tolist(), former={"prompt": None}
+        prompted, kind=KIND, encode=lambda text: hooked.to_tokens(text)[0].tolist(), former=lambda: [named]
     )

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from cachestate.base.errors import Error, LimitError, Notice, notify
+from cachestate.base.errors import Error, LimitError, Notice, first_line, notify
 from cachestate.transformer.base_model import origin_of
 from cachestate.transformer.black_box import BlackBox, first_embedding, snapshot
 from cachestate.transformer.calling import Caller
 from cachestate.transformer.checkpoints import encoder, lens
-from cachestate.transformer.checkpoints.huggingface import stated_roles
-from cachestate.transformer.checkpoints.layouts import UnknownLayout, from_state
+from cachestate.transformer.checkpoints.huggingface import classes, stated_roles
+from cachestate.transformer.checkpoints.layouts import UnknownLayout, from_module
 from cachestate.transformer.checkpoints.modules import parts_of, settings_of, state_of
 from cachestate.transformer.checkpoints.settings import Missing, Settings
 from cachestate.transformer.checkpoints.traced import Watched, proposals
@@ -35,8 +35,19 @@ def from_callable(
     copied = snapshot(function)
     if not isinstance(function, nn.Module):
         return BlackBox(Caller(copied), Config())
-    module = copied if isinstance(copied, nn.Module) else function
-    _doubt_vocab(module, vocab)
+    _doubt_vocab(function, vocab)
+    return _from_module(copied if isinstance(copied, nn.Module) else function, copied, given, vocab, positions)
+
+
+def from_own_copy(module: nn.Module) -> Transformer | BlackBox:
+    """For a module in evaluation mode that nobody else holds."""
+    return _from_module(module, module, {}, None, None)
+
+
+def _from_module(
+    module: nn.Module, copied: Callable[..., Any], given: Settings, vocab: Sequence[str] | None, positions: int | None
+) -> Transformer | BlackBox:
+    """`copied` calls the module, and is that module itself if it is ours to change."""
     settings = settings_of(module) | dict(given)
     config = getattr(module, "config", None)
     if module is copied and "model_type" in settings and config is not None and settings.get("pad_token_id") is None:
@@ -61,6 +72,25 @@ def _doubt_vocab(module: nn.Module, vocab: Sequence[str] | None) -> None:
 
 def _is_half(module: nn.Module) -> bool:
     return any(weight.dtype in (torch.float16, torch.bfloat16) for weight in module.parameters())
+
+
+def _merged(module: nn.Module) -> nn.Module:
+    """A copy in which each of PEFT's adapters is added into the layer that it wraps, if the module has any."""
+
+    def adapted(root: nn.Module) -> list[tuple[str, Any]]:
+        parts = root.named_modules()
+        return [(name, part) for name, part in parts if hasattr(part, "merge") and hasattr(part, "get_base_layer")]
+
+    if not adapted(module):
+        return module
+    try:
+        module = deep_copy(module)
+        for name, part in adapted(module):
+            part.merge()
+            module.set_submodule(name, part.get_base_layer())
+    except Exception as error:  # not every kind of adapter can be merged
+        raise Error(f"its adapter cannot be merged ({first_line(error)})") from error
+    return module
 
 
 class _Attempt:
@@ -101,7 +131,7 @@ class _Attempt:
     def conversions(self) -> Iterator[Transformer]:
         try:
             with warnings.catch_warnings(action="ignore", category=Notice):  # doubts, which the check settles
-                model = from_state(state_of(self.module), self.settings)
+                model = from_module(state_of(_merged(self.module)), self.settings)
             is_lens = origin_of(model).kind == lens.KIND and getattr(self.module, "tokenizer", None) is not None
             yield lens.with_tokenizer(model, self.module) if is_lens else model
         except (UnknownLayout, Missing):
@@ -144,7 +174,11 @@ class _Attempt:
 
     def library_roles(self) -> dict[str, Any]:
         """What the config of a `transformers` model says of its tokens."""
-        return stated_roles(self.settings, self.tokens() or 0) if "model_type" in self.settings else {}
+        if "model_type" not in self.settings:
+            return {}
+        is_classifier = type(self.module).__name__.endswith("Classification")
+        named = classes(self.settings, len(self.settings.get("id2label") or ())) if is_classifier else {}
+        return stated_roles(self.settings, self.tokens() or 0) | named
 
     def pad_tokens(self) -> tuple[int, ...]:
         """Many modules mask these. Words never hold them, so a conversion need not follow that."""

@@ -2,13 +2,12 @@
 
 import json
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cachestate.automata.formats.json_file import parse
-from cachestate.base.errors import Error, notify
+from cachestate.base.errors import Error
 from cachestate.base.files import naming, read_text
 from cachestate.transformer.checkpoints.pickles import Record
 
@@ -26,6 +25,10 @@ POSITIONS = "max_seq_len", "n_ctx", "block_size", "max_position_embeddings", "ma
 EPS = "norm_eps", "layer_norm_eps", "rms_norm_eps", "layer_norm_epsilon", "eps"
 ROTARY_BASE = "rope_base", "rope_theta", "rotary_base"
 ACTIVATION = "activation_function", "activation", "act_fn", "hidden_act"
+NORM = "normalization_type", "norm_type"
+DIRECTION = "is_causal", "causal", "attention_dir"
+NORM_NAMES = {"ln": "LN", "layernorm": "LN", "rms": "RMS", "rmsnorm": "RMS"}
+OPTIMISER = {"lr", "learning_rate", "betas", "weight_decay"}
 ANY_NUMBER = "N"
 
 
@@ -73,7 +76,7 @@ def flattened(holder: Any, depth: int = MAX_DEPTH) -> dict[str, Any]:
     """Its own fields, and those of the holders within it."""
     fields = fields_of(holder)
     found = {key: value for key, value in fields.items() if isinstance(key, str) and key not in HOLDERS}
-    if {"lr", "learning_rate"} & set(found) and "normalization_type" not in found:
+    if OPTIMISER & set(found) and "normalization_type" not in found:
         found.pop("eps", None)  # the optimiser's
     if (kind := kind_of(holder)).startswith("transformers.models."):  # its model_type belongs to the class
         found["model_type"] = kind.split(".")[2]
@@ -112,12 +115,6 @@ def demand(settings: Settings, kind: str, **examples: Any) -> None:
         )
 
 
-def note_unread(settings: Settings, kind: str, telling: re.Pattern, taken: Sequence[str], *also: str) -> None:
-    """A config holds much that is the trainer's, so only keys that sound like the forward pass's are warned of."""
-    if unread := [key for key in settings if telling.search(key) and key not in (*taken, *also)]:
-        notify(f"the config's {', '.join(unread)} is not read; {kind} takes {', '.join(taken)}")
-
-
 def count_heads(settings: Settings, kind: str, key: str, width: int) -> int:
     """`key` is the library's own name for their number, and `width` is that of all heads' queries together."""
     demand(settings, kind, **{key: ANY_NUMBER})
@@ -129,3 +126,15 @@ def count_heads(settings: Settings, kind: str, key: str, width: int) -> int:
             f"the config gives {key} = {heads!r}, which does not divide the tensors' sizes ({width}); correct it"
         )
     return heads
+
+
+def common_options(settings: Settings) -> dict[str, Any]:
+    """The keys of our config for the options that forks of the small layouts change, and that no tensor shows."""
+    found = {"eps": first_of(settings, EPS), "window_size": settings.get("sliding_window")}
+    if (norm := first_of(settings, NORM)) is not None:
+        found["normalization_type"] = NORM_NAMES.get(str(norm).lower().replace("_", ""), norm)
+    if (direction := first_of(settings, DIRECTION)) is not None:
+        found["attention_dir"] = ("bidirectional", "causal")[direction] if type(direction) is bool else direction
+    if settings.get("positional_embedding_type") == "none":
+        found["positional_embedding_type"] = "none"
+    return {key: value for key, value in found.items() if value is not None}

@@ -1,6 +1,5 @@
 """The one-file GPTs that researchers start from: nanoGPT, minGPT, llama2.c and centigpt."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,14 @@ from cachestate.transformer.checkpoints.layers import Conversion
 from cachestate.transformer.checkpoints.pickles import read_plain_pickle
 from cachestate.transformer.checkpoints.settings import (
     ACTIVATION,
+    DIRECTION,
     EPS,
+    NORM,
     POSITIONS,
     ROTARY_BASE,
     Settings,
     count_heads,
     first_of,
-    note_unread,
 )
 from cachestate.transformer.model import Transformer, with_origin
 from cachestate.transformer.tokens import token_ids
@@ -34,22 +34,36 @@ MINGPT_HEADS = {  # by its `model_type`
     "gpt2-large": 20, "gpt2-xl": 25,
 }  # fmt: skip
 ACTIVATION_OF = {"swish": "silu", "swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
-OF_BLOCKS = re.compile(r"^act(iva|_)|nonlin|norm_first|post_norm|alibi|window")  # keys that mean to change one
+SCALING = "scale_attn_weights", "scale_attn_by_inverse_layer_idx"
 RMS_NORM_EPS = torch.finfo(torch.float32).eps  # what nn.RMSNorm takes when it is given none
 
 
-def nano_or_mingpt(c: Conversion, settings: Settings, folder: Path | None) -> Transformer:
-    """Their tensors are named alike. Only nanoGPT ties its head to the tokens, and only it has the exact GELU."""
+def kind_of_gpt(c: Conversion, settings: Settings) -> str:
+    """nanoGPT and minGPT name their tensors alike. Only nanoGPT ties its head to the tokens."""
     tokens = c.left["wte.weight"]
     is_nano = "model_args" in settings or torch.equal(c.left.get("lm_head.weight", tokens), tokens)
+    return "nanoGPT" if is_nano else "minGPT"
+
+
+def nano_or_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
+    """Only nanoGPT has the exact GELU."""
+    kind, (joint, width) = kind_of_gpt(c, settings), c.left["h.0.attn.c_attn.weight"].shape
+    if joint != 3 * width:
+        raise Error(
+            "its heads share their keys and values, as GPT-BigCode's do; give its config.json, or "
+            """--config '{"model_type": "gpt_bigcode", "n_head": N}'"""
+        )
     _check_arguments(settings, NANOGPT_ARGUMENTS)
-    heads = settings.get("n_head") or (None if is_nano else MINGPT_HEADS.get(str(settings.get("model_type"))))
-    kind, activation = ("nanoGPT", "gelu") if is_nano else ("minGPT", "gelu_new")
-    heads = count_heads({**settings, "n_head": heads}, kind, "n_head", tokens.shape[1])
-    own = {"n_head": heads, "activation_function": _activation(settings, kind, activation)}
+    heads = settings.get("n_head") or (MINGPT_HEADS.get(str(settings.get("model_type"))) if kind == "minGPT" else None)
+    own = {key: settings[key] for key in SCALING if settings.get(key) is not None}
+    own["n_head"] = count_heads({**settings, "n_head": heads}, kind, "n_head", width)
+    own["activation_function"] = _activation(settings, "gelu" if kind == "nanoGPT" else "gelu_new")
     config = gpt2(c, own, transposed=True)
     c.unembed(("lm_head",), tied=True)
-    model = with_origin(Transformer.from_weights(config, c.finished()), kind=kind)
+    return config
+
+
+def with_token_names(model: Transformer, settings: Settings, folder: Path | None) -> Transformer:
     if folder is None or (names := _token_names(settings, folder)) is None:
         return model
     return with_origin(model.with_vocab(names), encode=lambda text: token_ids(names, text, "--prompt-text"))
@@ -66,7 +80,7 @@ def first_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
         c.norms(block, block, "ln1", "ln2")
     c.norm("ln_final", "ln_f")
     c.unembed(("head",), tied=False)
-    return {"act_fn": _activation(settings, "minGPT", "gelu"), "normalization_type": "LN"}
+    return {"act_fn": _activation(settings, "gelu"), "normalization_type": "LN"}
 
 
 def llama2c(c: Conversion, settings: Settings) -> dict[str, Any]:
@@ -79,7 +93,7 @@ def llama2c(c: Conversion, settings: Settings) -> dict[str, Any]:
         c.norms(ours, theirs, "attention_norm", "ffn_norm")
     c.norm("ln_final", "norm")
     c.unembed(("output",), tied=True)
-    return _like_llama(settings, "llama2.c", eps=1e-5) | {"n_key_value_heads": shared if shared != heads else None}
+    return _like_llama(settings, eps=1e-5) | {"n_key_value_heads": shared if shared != heads else None}
 
 
 def centigpt(c: Conversion, settings: Settings) -> dict[str, Any]:
@@ -91,24 +105,21 @@ def centigpt(c: Conversion, settings: Settings) -> dict[str, Any]:
         c.norms(block, block, "norm1", "norm2")
     c.norm("ln_final", "norm_f")
     c.unembed(("lm_head",), tied=True)
-    return _like_llama(settings, "centigpt", eps=RMS_NORM_EPS)
+    return _like_llama(settings, eps=RMS_NORM_EPS)
 
 
-def _activation(settings: Settings, kind: str, usual: str) -> str:
+def _activation(settings: Settings, usual: str) -> str:
     """It is what forks change most, and no tensor shows it."""
-    note_unread(settings, kind, OF_BLOCKS, ACTIVATION[:1], *ACTIVATION)
     name = str(first_of(settings, ACTIVATION, usual)).lower()
     return ACTIVATION_OF.get(name, name)
 
 
-def _like_llama(settings: Settings, kind: str, eps: float) -> dict[str, Any]:
-    if settings.get("use_scaled_rope"):
-        raise Error("the config option use_scaled_rope is not implemented")
+def _like_llama(settings: Settings, eps: float) -> dict[str, Any]:
     return {
-        "act_fn": _activation(settings, kind, "silu"),
+        "act_fn": _activation(settings, "silu"),
         "gated_mlp": True,
         "normalization_type": "RMS",
-        "eps": first_of(settings, EPS, eps),
+        "eps": eps,
         "positional_embedding_type": "rotary",
         "rotary_adjacent_pairs": True,
         "rotary_base": first_of(settings, ROTARY_BASE, 10_000),
@@ -118,6 +129,7 @@ def _like_llama(settings: Settings, kind: str, eps: float) -> dict[str, Any]:
 
 def _check_arguments(settings: Settings, known: set[str]) -> None:
     """`model_args` are the constructor's, so one that is not known belongs to a fork with another forward pass."""
+    known = known | {*ACTIVATION, *EPS, *NORM, *DIRECTION, "sliding_window"}
     if strange := sorted(map(str, set(settings.get("model_args", ())) - known)):
         raise Error(
             f"the option {strange[0]} in model_args is not implemented; give a Python file that defines `model`"
