@@ -22,6 +22,7 @@ from cachestate.run import Run, budget_for, run
 from cachestate.verdict import Expected, Verdict, verdict_by_label, verdict_by_number
 
 EXTRACTION_SHARE = 0.5  # of the --seconds of `explain`; the rest is for its analyses and the page
+RESTART_SHARE = 0.25  # of the whole is the least work with which a run starts again
 DISTANCE_SHARE = 0.25  # of a run by labels, for the distance of an automaton with emissions
 
 
@@ -36,7 +37,7 @@ class Inquiry:
 
 
 def inquire(scout: Scout, options: Options, expected: Sequence[Expected], whole: Budget | None = None) -> Inquiry:
-    """With `whole`, it takes only a part of that budget. A run that has to start again gets its work anew, but no time.
+    """With `whole`, it takes only a part of that budget. A run that has to start again does so with what is left.
 
     Raises:
         Mismatch: if the model is converted, and the conversion fails on the words of the run.
@@ -50,9 +51,11 @@ def inquire(scout: Scout, options: Options, expected: Sequence[Expected], whole:
 
     with crew_for(options.scheduler) as crew, deferred_interrupt():
         budget = budget_for(options, len(expected)) if whole is None else whole.part(EXTRACTION_SHARE)
+        least_work = RESTART_SHARE * budget.work
         while True:
             try:
-                return _inquiry(scout, options, expected, replace(budget), crew)
+                budget.work = max(budget.work, least_work)
+                return _inquiry(scout, options, expected, budget, crew)
             except Astray:
                 notify("on some words float32 is too far from float64 in this model, so all are run in float64")
                 scout = Scout.plain(runner, scout.own)

@@ -20,6 +20,7 @@ Answer = TypeVar("Answer")
 
 BATCH_FLOATS = 12_000_000  # that the regions of a batch hold at once...
 BATCH_WORK, MAX_BATCH = 1e10, 256  # ...which take under a second; with so many, torch's calls no longer show
+REGION_WORK = 2e10  # a second: the most for one region's pass over a trellis
 HANDS = 2  # batches at once, on any machine, so that the number of cores changes no proof
 LEAST_BATCH = 16  # regions for a thread, or the two would mostly wait for each other's Python
 GPU_GAIN = 8  # times as many regions in a batch, which are taken to need the same time
@@ -27,11 +28,12 @@ JUNCTION_BYTES = 32  # for each axis: a sum and a weight, along it and against i
 
 LEAST_MEMORY = 1e7  # bytes; smaller batches would save nothing beside the libraries
 # Measured, in the unit of `base/budget.py`. Small models spend most of their time in calls and in memory.
-WORK_PER_BLOCK, WORK_PER_REGION = 1e8, 3e6  # for a batch, and for a region in a block
+WORK_PER_BLOCK, WORK_PER_REGION = 1.5e8, 2e6  # for a batch, and for a region in a block
 WORK_PER_WEIGHT = 3  # for each axis of a box
-WORK_PER_EDGE, WORK_PER_ENTRY = 100, 50  # for each head, and each axis
+WORK_PER_EDGE, WORK_PER_ENTRY = 200, 130  # for each head, and each axis
+MARGIN_BLOCKS = 0.5, 2  # bounding a region's margin takes so many times a block's work for the region, and its weights
 FIXED_AXES = 4  # a step's cost that does not grow with the width, counted as so many more axes
-WORK_PER_CORNER = 1500  # for each head and entry of a region's last block, whose corners may be asked about
+WORK_PER_CORNER = 200  # for each head and entry of a region's last block, whose corners may be asked about
 
 
 def region_work(network: Network) -> float:
@@ -40,16 +42,21 @@ def region_work(network: Network) -> float:
     return WORK_PER_REGION + WORK_PER_WEIGHT * network.tokens.shape[1] * weights
 
 
+def margin_work(bounds: Bounds, regions: int) -> float:
+    by_weights = region_work(bounds.runner.network) - WORK_PER_REGION
+    return regions * (MARGIN_BLOCKS[0] * WORK_PER_REGION + MARGIN_BLOCKS[1] * by_weights) / _gain(bounds)
+
+
 def memory_of(runner: Reference) -> float:
     return max(runner.memory, LEAST_MEMORY)
 
 
 def affordable_edges(runner: Reference) -> int:
-    """Of a trellis. A single region passes over all of them, and must keep to a batch's work and half the memory."""
+    """Of a trellis. A single region passes over all of them, and must keep to `REGION_WORK` and half the memory."""
     network, letters = runner.network, len(runner.question.symbols) + 1
     width, heads = network.tokens.shape[1], max(block.heads for block in network.blocks)
     junctions = memory_of(runner) / 2 / (HANDS * JUNCTION_BYTES * width)
-    by_work = BATCH_WORK / (WORK_PER_EDGE * heads * (width + FIXED_AXES))
+    by_work = REGION_WORK / (WORK_PER_EDGE * heads * (width + FIXED_AXES))
     return int(min(MAX_EDGES, junctions * letters, by_work))
 
 

@@ -17,7 +17,7 @@ from cachestate.proof.domains.ratios import last_steps
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.passage import Passage
 from cachestate.question.conditions import Conditions
-from cachestate.question.labelling import last_batch
+from cachestate.question.labelling import last_batch, passes_work
 from cachestate.question.readout import Support
 from cachestate.transformer.block import Affine
 
@@ -32,6 +32,7 @@ class Margins:
     least: FloatArray  # [region] where positive, none of its words has a smaller margin
     output: Zonotope  # of the last block, or a positive multiple of it
     slopes: Tensor  # [region, noise] of what is demanded and least sure
+    work: float  # of the forward passes for regions with few words
 
 
 def margins_of(
@@ -57,12 +58,13 @@ def margins_of(
     is_out = is_missed_by_some_head(passage[short], steps) if is_apart else is_out_of_reach(passage[short])
     found[short[is_out]] = np.inf
     run = np.flatnonzero(has_few_words(passage) & ~(found >= goal))
+    work = 0.0
     for position in np.unique(passage.regions.position[run]):
         rows = run[passage.regions.position[run] == position]
         owner, words = words_of(bounds, passage[rows])
-        found[rows] = np.inf
+        found[rows], work = np.inf, work + passes_work(bounds.runner, *words.shape)
         np.minimum.at(found, rows[owner], true_margins(bounds, conditions, words, state[rows[owner]]))
-    return Margins(np.where(passage.is_empty, np.inf, found), output, slopes)
+    return Margins(np.where(passage.is_empty, np.inf, found), output, slopes, work)
 
 
 def true_margins(bounds: Bounds, conditions: Conditions, words: IntArray, state: np.ndarray) -> FloatArray:

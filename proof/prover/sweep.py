@@ -9,7 +9,7 @@ import numpy as np
 
 from cachestate.base.arrays import BoolArray, FloatArray, IntArray
 from cachestate.base.budget import Budget
-from cachestate.proof.batches import answers, batch_size
+from cachestate.proof.batches import answers, batch_size, margin_work
 from cachestate.proof.cases import Case, final_states, whole_regions
 from cachestate.proof.hints import Round
 from cachestate.proof.margins import has_few_words, margins_of, true_margins, words_of
@@ -20,6 +20,7 @@ from cachestate.proof.prover.filling import Refiner
 from cachestate.proof.regions import Forest, Regions, Split
 from cachestate.proof.tables import Tables
 from cachestate.question.conditions import Conditions
+from cachestate.question.labelling import passes_work
 
 LENGTHS_AHEAD = 6  # are begun together: easy ones then share batches, and little is lost on those past a hard one
 EFFORT_AHEAD = 256  # regions for a case, after which it waits for all shorter ones
@@ -45,6 +46,7 @@ class _Bounded:
     splits: Sequence[Split | None]  # [open row]; None where no split can help
     is_loose: BoolArray  # [open row] it is unbounded, or holds a point that breaks the conditions
     met: list[Met]
+    work: float  # of the words that were run
 
 
 class Sweep:
@@ -100,25 +102,27 @@ class Sweep:
         found = answers(bounds, self.bounded, self.frontier, len(bounds.heads), budget, is_wanted)
         for passage, answer in found:
             self.take(passage, answer)
+            budget.spend(answer.work + margin_work(bounds, len(passage)))
         return [met for _, answer in found for met in answer.met]
 
     def bounded(self, passage: Passage) -> _Bounded:
         bounds, conditions, state = self.tables.bounds, self.conditions, self.states[passage.regions.root]
         margins = margins_of(bounds, conditions, passage, state, np.full(len(passage), self.conditions.least_margin))
         if not len(rows := np.flatnonzero(~(margins.least > self.conditions.least_margin))):
-            return _Bounded(margins.least, rows, [], np.zeros(0, bool), [])
+            return _Bounded(margins.least, rows, [], np.zeros(0, bool), [], margins.work)
 
         failing = passage[rows]
         is_wrong = holds_wrong_point(bounds, conditions, failing, state[rows], margins.slopes[rows])
-        is_run, met = has_few_words(failing), []
+        is_run, met, work = has_few_words(failing), [], margins.work
         order = np.lexsort((margins.least[rows], ~is_run))
         for place in order[(is_wrong | is_run)[order]][:PROBED].tolist():
             one, slopes = failing[place : place + 1], margins.slopes[rows[place]]
             words = words_of(bounds, one)[1] if is_run[place] else extreme_words(bounds, conditions, one, slopes)
             met += self.worst_of(words, state[rows[place]])
+            work += passes_work(bounds.runner, *words.shape)
         halving = splitting.HEAD_HALVING if self.tables.grain.by_head else splitting.CASE_HALVING
         splits = splitting.choose(bounds, failing, margins.output[rows], is_wrong, halving)
-        return _Bounded(margins.least, rows, splits, is_wrong | np.isinf(margins.least[rows]), met)
+        return _Bounded(margins.least, rows, splits, is_wrong | np.isinf(margins.least[rows]), met, work)
 
     def worst_of(self, words: IntArray, state: int) -> list[Met]:
         """If its margin is too small."""
