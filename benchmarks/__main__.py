@@ -20,6 +20,7 @@ NAMES = (
     "search",
     "proofs",
     "soundness",
+    "differential",
     "probabilities",
     "explain",
     "controls",

@@ -3,8 +3,7 @@
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -165,20 +164,23 @@ def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
     settings = Options.of(**options)
     name = Path(os.path.abspath(model)).name if isinstance(model, str | os.PathLike) else "this model"
     model = load(model, Given(config=settings.config), settings.vocab)
-    with _unless_mismatch(model, "`explain`"):
+    try:
         scout = _scout(model, settings, "`explain`")
-    expected = expected_of(expect, scout.exact.question, settings)
-    whole = Budget.of(math.inf, settings.seconds, settings.memory, settings.progress)
-    with deferred_interrupt(), _unless_mismatch(model, "`explain`"):  # Ctrl-C ends the analyses too
-        inquiry = inquire(scout, settings, expected, None if settings.seconds is None else whole)
-        return explain_run(name, model, inquiry.run, _noted(result_of(model, inquiry, *inquiry.verdicts)), whole)
+        assert isinstance(model, Transformer)
+        expected = expected_of(expect, scout.exact.question, settings)
+        whole = Budget.of(math.inf, settings.seconds, settings.memory, settings.progress)
+        with deferred_interrupt():  # Ctrl-C ends the analyses too
+            inquiry = inquire(scout, settings, expected, None if settings.seconds is None else whole)
+            return explain_run(name, model, inquiry.run, _noted(result_of(model, inquiry, *inquiry.verdicts)), whole)
+    except Mismatch as mismatch:
+        raise _rejection(model, mismatch, "`explain`") from None
 
 
 def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
     """Whether a certificate holds for a model: `.ok`, and a `.message` that says what is proved or what fails."""
     model = load(model, Given())
     if isinstance(model, BlackBox):
-        raise needs_weights("a certificate")
+        raise needs_weights("a certificate", model)
     if not isinstance(certificate, str | os.PathLike):
         return _checked(model, certificate)
     with naming(certificate):
@@ -237,11 +239,15 @@ def _inquired(
     model = load(source, Given(config=options.config), options.vocab)
     needs = "a proof" if options.certify else None
     while True:
-        with _unless_mismatch(model, needs):
+        try:
             scout = _scout(model, options, needs)
             return model, inquire(scout, options, expected(scout.exact.question))
-        assert (live := origin_of(model).live) is not None
-        model = BlackBox.in_place_of(model if options.vocab is None else model.with_vocab(options.vocab), live)
+        except Mismatch as mismatch:
+            if needs or (live := origin_of(model).live) is None:
+                raise _rejection(model, mismatch, needs) from None
+            notify(f"this module is called as a black box, so it gets no proofs: {_why_rejected(model, mismatch)}")
+            named = model if options.vocab is None else model.with_vocab(options.vocab)
+            model = BlackBox.in_place_of(named, live, mismatch.gap)
 
 
 @evaluating()
@@ -252,23 +258,14 @@ def _scout(model: Transformer | BlackBox, options: Options, needs: str | None) -
         runner = reference_runner(model, options)
         return Scout(runner, own=own_pass_of(model, runner, options))
     if needs:
-        raise needs_weights(needs)
+        raise needs_weights(needs, model)
     return black_box_scout(called_runner(model, options))
 
 
-@contextmanager
-def _unless_mismatch(model: Transformer | BlackBox, needs: str | None) -> Iterator[None]:
-    """A conversion that fails is a warning, and an error if something `needs` the weights."""
-    try:
-        yield
-    except Mismatch as mismatch:
-        if origin_of(model).live is None:
-            raise Error(
-                f"in that --dtype the model's logits are off by {mismatch.gap:.3g}; choose a wider one"
-            ) from None
-        if needs:
-            raise Error(f"{needs} needs the model's weights, but {_why_rejected(model, mismatch)}") from None
-        notify(f"this module is called as a black box, so it gets no proofs: {_why_rejected(model, mismatch)}")
+def _rejection(model: Transformer | BlackBox, mismatch: Mismatch, needs: str | None) -> Error:
+    if origin_of(model).live is None:  # the float64 pass was held against our own pass in another type
+        return Error(f"in that --dtype the model's logits are off by {mismatch.gap:.3g}; choose a wider one")
+    return Error(f"{needs} needs the model's weights, but {_why_rejected(model, mismatch)}")
 
 
 def _why_rejected(model: Transformer | BlackBox, mismatch: Mismatch) -> str:
@@ -279,5 +276,5 @@ def _why_rejected(model: Transformer | BlackBox, mismatch: Mismatch) -> str:
 
 def _noted(result: Result) -> Result:
     if result.near_tie:
-        notify(f"two labels are a near tie (margin {result.min_margin:.1e}): float32 may label some words otherwise")
+        notify(f"two labels are a near tie (margin {result.min_margin:.1e}): other arithmetic may label them otherwise")
     return result

@@ -16,7 +16,7 @@ from cachestate.futures_run import FuturesRun, measure_against, measure_own, run
 from cachestate.question.called import Called, Mismatch
 from cachestate.question.fast.scout import Astray, Scout
 from cachestate.question.options import BY_FUTURES, Options
-from cachestate.question.own_pass import SAFETY, OwnPass
+from cachestate.question.own_pass import OwnPass
 from cachestate.question.predicting import doubt_top_symbol, need_language_model
 from cachestate.run import Run, budget_for, run
 from cachestate.verdict import Expected, Verdict, verdict_by_label, verdict_by_number
@@ -61,7 +61,7 @@ def inquire(scout: Scout, options: Options, expected: Sequence[Expected], whole:
                 scout = Scout.plain(runner, scout.own)
             except Mismatch as mismatch:
                 if mismatch.is_rounding:
-                    scout = Scout(runner, own=replace(scout.own, error=SAFETY * mismatch.gap))
+                    scout = Scout(runner, own=replace(scout.own, gap=mismatch.gap))
                 elif isinstance(runner, Called):
                     scout = _without_shared_passes(runner)
                 else:

@@ -39,10 +39,10 @@ def _arithmetic(scout: Scout, is_proof: bool) -> str:
         return f"This holds for its own forward pass in {name}."
     if own.runner is scout.exact:
         if scout.has_used_float32 and not is_proof:
-            return "Words were run in float32, and close calls again in float64."
+            return "This holds in float32, with close calls run again in float64."
         return "This holds for its weights in float64."
     if is_proof:
         return f"This is proved in float64, with margins wider than its measured rounding in {name}."
     if scout.used_threshold is None:
         return f"This holds for its own forward pass in {name}."
-    return f"Words were run on its converted weights, and close calls again by its own forward pass in {name}."
+    return f"This holds in {name}: words were run on its converted weights, and close calls by its own forward pass."

@@ -153,12 +153,15 @@ class Result:
         """Plain data, as `--report` writes it."""
         run, readout = self._run, self._run.runner.question.readout
         origin, proposal = origin_of(self._model), run.survey.proposal if isinstance(run, Run) else None
+        gap = origin.conversion_error
+        if gap is not None and isinstance(self._model, Transformer):
+            gap = max(gap, run.scout.own.gap)
         report = {
             "format": FORMAT,
             "version": VERSION,
             "statement": self.statement,
             "settings": self._settings(),
-            "model": {"kind": origin.kind, "causal": run.runner.is_causal, "conversion_error": origin.conversion_error},
+            "model": {"kind": origin.kind, "causal": run.runner.is_causal, "conversion_error": gap},
             "states": self.states,
             "engine": self.engine,
             "stopped": self.stopped,

@@ -18,8 +18,11 @@ NEGLIGIBLE = 1e-9  # a total probability below this is the rounding of logits th
 # After "every word of up to N symbols", by who set the limit: where all of the range agrees, and where less does.
 LIMITS = {
     "model": ("the whole range", "of {:,} in range"),
-    "user": ("the limit that was asked for", "of the {:,} that were asked for"),
-    "default": ("where cachestate stops by default; longer words were not tried", "of cachestate's default of {:,}"),
+    "user": ("the limit that was asked for", "short of the limit of {:,} that was asked for"),
+    "default": (
+        "cachestate's default limit; the model takes longer words, which were not tried",
+        "short of cachestate's default limit of {:,}",
+    ),
 }
 
 
@@ -170,7 +173,7 @@ def _label(label: str) -> str:
 
 def _past_exact(standing: Standing) -> str:
     """The second sentence, where no word is known to differ."""
-    if standing.is_exact:
+    if standing.is_exact or (standing.is_tied and standing.exact_length < 0):
         return ""
     if standing.is_tied:
         return f" On a word of {counted(standing.tie or 0, 'symbol')}, two labels are within rounding of a tie."

@@ -32,7 +32,7 @@ def from_tracr(model: Any) -> Transformer | BlackBox:
     if found.holds:
         return converted
     notify(f"this model is called as a black box, since its weights give logits up to {found.gap:.3g} from its own")
-    return BlackBox.in_place_of(converted, Caller(function))
+    return BlackBox.in_place_of(converted, Caller(function), found.gap)
 
 
 def _converted(model: Any) -> Transformer:

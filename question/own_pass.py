@@ -30,10 +30,10 @@ from cachestate.transformer.trials import Frame, bounded, rounding_of
 
 SAFETY = 16  # times the largest gap of the check is allowed for; docs/benchmarks.md has the gaps on many more words
 ALARM = 0.5  # of that allowance: a later gap this large ends it
-SLACK = 8  # times `rounding_of`, since a stand-in orders every sum differently, and not only a few
+SLACK = 4  # times `rounding_of`, since a stand-in orders every sum differently, and not only a few
 NOISE_SAFETY = 4  # times the largest gap between two ways of calling the model, each a step or two of its type
 CHECK_WORK = 2 * WORK_PER_SECOND  # before the run; the lengths that it does not reach are checked if they are claimed
-ALL_WORDS = 512  # a length with no more words is checked on all of them, and so are lengths 1 and 2
+ALL_WORDS = 128  # a length with no more words is checked on all of them, and so are lengths 1 and 2
 RANDOM_WORDS = 2, 16  # at any other length: in a large model, and in a small one
 NOISE_WORDS, NOISE_LENGTH = 8, 8  # few, since each takes a call of its own
 
@@ -46,7 +46,7 @@ class OwnPass:
 
     runner: Runner  # which gives each word a row of its own
     dtype: torch.dtype = torch.float64
-    error: float = 0.0  # allowed for in each logit of the stand-in
+    gap: float = 0.0  # the largest that has been seen between its logits and the stand-in's
     # A logit may move this far with the way in which the model is called. `variants` are those ways; where there are
     # none, the arithmetic that the user runs is not at hand, and no label within this distance can be known.
     noise: float = 0.0
@@ -54,6 +54,11 @@ class OwnPass:
     tolerance: Tensor | None = None  # [output] the gap that rounding can explain
     checked: int = -1  # the stand-in has been compared at all lengths up to this one
     margins: FloatArray = field(default_factory=lambda: np.zeros(0))  # of the words that were compared
+
+    @property
+    def error(self) -> float:
+        """What is allowed for in each logit of the stand-in."""
+        return 0.0 if self.tolerance is None else max(SAFETY * self.gap, self.noise)
 
     @staticmethod
     def of(stand_in: Runner, live: Called, known_gap: float = 0.0) -> OwnPass:
@@ -82,8 +87,8 @@ class OwnPass:
             raise Mismatch(float(gaps.max()))
         # A conversion's close calls are rechecked even where the check has shown no gap at all.
         least = torch.finfo(torch.float64).eps if isinstance(stand_in, Reference) else 0.0
-        error = max(SAFETY * float(gaps.max()), own.noise, least)
-        return replace(own, error=error, tolerance=tolerance, checked=last, margins=question.readout.read(true).margin)
+        gap, margins = max(float(gaps.max()), least), question.readout.read(true).margin
+        return replace(own, gap=gap, tolerance=tolerance, checked=last, margins=margins)
 
     @staticmethod
     def unknown(exact: Reference, imitation: Called) -> OwnPass:

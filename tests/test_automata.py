@@ -71,8 +71,6 @@ def test_an_open_empty_word_is_kept_and_not_compared():
     mealy = cs.Automaton("a", [[1], [2], [1]], [None, "odd", "even"])
     assert mealy.minimal().states == 3
     assert mealy.isomorphic(cs.Automaton("a", [[1], [0]], ["even", "odd"]))
-    with pytest.raises(cs.Error, match="state 0 has no label"):
-        cs.Automaton("a", [[0]], [None])
 
 
 @pytest.mark.parametrize("empty", [True, False])

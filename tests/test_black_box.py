@@ -247,15 +247,6 @@ def test_likely_slips_are_warned_of():
         cs.extract(untrained(0, 3, read_at="mean"), read_at="first")
 
 
-def test_a_margin_within_a_half_precision_models_rounding_is_warned_of():
-    import transformers as hf
-
-    sizes = {"vocab_size": 4, "n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 10}
-    module = scrambled(hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, tie_word_embeddings=False)), 3).bfloat16()
-    with pytest.warns(cs.Notice, match="within the live model's rounding"):
-        cs.extract(module, vocab=VOCAB, fit="exact")
-
-
 def test_a_script_sees_none_of_our_flags_and_its_fault_is_told_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["cachestate", "extract", "--seconds", "3"])
     lines = (

@@ -99,7 +99,7 @@ def test_nanogpt(tmp_path, bias):
             state[f"_orig_mod.{name}"] = tensor.T if ".c_" in name and tensor.dim() == 2 else tensor
         else:
             tensor.zero_()
-    state["_orig_mod.transformer.h.0.attn.bias"] = torch.ones(1, 1, 8, 8)
+    state["_orig_mod.transformer.h.0.attn.bias"] = torch.ones(1, 1, 8, 8).tril()
     optimiser = torch.optim.AdamW(theirs.parameters()).state_dict()
     arguments = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 8, "bias": bias, "vocab_size": 64, "dropout": 0}
     torch.save({"model": state, "model_args": arguments, "optimizer": optimiser, "config": {}}, tmp_path / "ckpt.pt")
@@ -151,11 +151,15 @@ NAMES = ["--vocab", "0, 1, <bos>, <eos>"]
         ({}, [*NAMES, "--prompt", "0,0,0,0,0,0,0,0"], "shorter --prompt"),
         ({}, [*NAMES, "--prompt-text", "hello"], "--prompt"),
         ({}, [*NAMES, "--accept", "<eos>"], "--labels support"),
-        ({"model_type": "mamba"}, NAMES, "'mamba' is not implemented"),
-        ({"add_cross_attention": True}, NAMES, "add_cross_attention"),
-        ({"activation_function": "mish"}, NAMES, "'mish' is not implemented"),
+        ({"model_type": "mamba"}, NAMES, "is not part of a mamba"),
+        ({"model_type": "nobodys"}, NAMES, "no architecture 'nobodys'"),
+        ({"add_cross_attention": True}, NAMES, "crossattention.c_attn.bias, which this gpt2 needs, is missing"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, NAMES, "auto_map"),
+        ({"n_embd": 32}, NAMES, "has shape [48], but the config's sizes give [96]"),
+        ({"n_embd": 2**20}, NAMES, "and the limit is 400,000,000"),
+        ({"n_layer": 10**9}, NAMES, "more than 1,000 blocks"),
         ({"n_head": 3}, NAMES, "sizes"),
-        ({"n_layer": 1}, NAMES, "n_layer = 1, but the tensors' sizes give 2"),
+        ({"n_layer": 1}, NAMES, "h.1.attn.c_attn.weight is not part of a gpt2 of the sizes that the config gives"),
     ],
 )
 def test_bad_checkpoints_say_what_to_give(gpt2, refused, changes, arguments, cause):
@@ -175,8 +179,13 @@ def test_a_size_under_another_architectures_name_is_only_warned_of(tmp_path, kin
         assert torch.allclose(ours(tmp_path), theirs(TOKENS).logits[0], atol=2e-4)
 
 
-def test_rope_scaling_is_refused_by_name(tmp_path):
-    hf.LlamaForCausalLM(CONFIGS["llama"]).save_pretrained(tmp_path)
-    change_config(tmp_path, rope_scaling={"rope_type": "linear", "factor": 2.0})
-    with pytest.raises(cs.Error, match="rope_scaling"):
-        cs.load_model(tmp_path)
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope scaling"), ({"hidden_act": "mish"}, "mish")],
+)
+def test_a_folder_that_cannot_be_converted_is_called(tmp_path, changes, cause):
+    scrambled(hf.LlamaForCausalLM(CONFIGS["llama"])).save_pretrained(tmp_path)
+    change_config(tmp_path, **changes)
+    with pytest.warns(cs.Notice, match=f"black box.*{cause}"):
+        logits = ours(tmp_path)
+    assert torch.allclose(logits, hf.AutoModelForCausalLM.from_pretrained(tmp_path)(TOKENS).logits[0], atol=1e-5)

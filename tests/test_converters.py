@@ -1,6 +1,7 @@
 """Each converter against its library, over seeded random configs; and what happens when a conversion is wrong."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,7 +28,8 @@ def assert_alike(source, theirs, kind, **given):
     ]
     assert result.report["model"]["kind"] == kind
     gap = result.report["model"]["conversion_error"]
-    assert gap < 2e-4 if isinstance(source, torch.nn.Module) else gap is None
+    is_live = isinstance(source, torch.nn.Module) or (isinstance(source, Path) and source.is_dir())
+    assert gap < 2e-4 if is_live else gap is None
     if theirs.dim() == 3:
         ours = cs.load_model(source, vocab=VOCAB, **given).batch_logits(WORDS)
         assert torch.allclose(ours.float(), theirs, atol=2e-4)

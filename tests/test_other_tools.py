@@ -188,3 +188,55 @@ def test_random_regular_expressions_agree_with_re():
     patterns = [r"\w+", r"[\S\s]a", "(?i)ab", "(?s)a.", *(random_pattern(rng) for _ in range(500))]
     found = [agrees_with_re(pattern) for pattern in patterns]
     assert found[:4] == [True] * 4 and False not in found and found.count(True) > 100
+
+
+HFST = """digraph H {{ q0 [label="q0"]; q1 [shape=doublecircle]; {start}
+q0 -> q1 [label="{first} "]; q1 -> q1 [label="{loop} "] }}"""
+
+
+def drawn(tmp_path, text):
+    (tmp_path / "a.dot").write_text(text)
+    return cs.load_automaton(tmp_path / "a.dot")
+
+
+@pytest.mark.parametrize("start", ["", "s [shape=point]; s -> q0;"])
+def test_hfsts_drawings(tmp_path, start):
+    for first, loop, pattern in ("x", "y, z", "x(y|z)*"), ("00, x", "y", "x?y*"):
+        machine = drawn(tmp_path, HFST.format(start=start, first=first, loop=loop))
+        assert machine.isomorphic(cs.load_automaton(f"regex:{pattern}"))
+    assert drawn(tmp_path, HFST.format(start=start, first="x:u", loop="x:v, y:w")).label("xy") == "w"
+    for loop, cause in (
+        ("y, ??", "any other symbol"),
+        ("?1:?2", "any other symbol"),
+        (", ".join("abcdefghijklmnopqrstuv")[:63], "cut the label"),
+    ):
+        with pytest.raises(cs.Error, match=cause):
+            drawn(tmp_path, HFST.format(start=start, first="x", loop=loop))
+
+
+def test_gap_marks_the_start_with_a_triangle(tmp_path):
+    text = (
+        "digraph Automaton { 2 -> 1 [label=y]; 1 -> 2 [label=x]; 1 [shape=triangle, peripheries=2]; 2 [shape=circle] }"
+    )
+    assert drawn(tmp_path, text).isomorphic(cs.load_automaton("regex:(xy)*"))
+
+
+def test_a_procedural_automaton_is_refused(tmp_path):
+    states = 'a [label="F 0"]; b [label="F 1", shape=doublecircle]; __start0 -> a;'
+    with pytest.raises(cs.Error, match='"F" calls a procedure'):
+        drawn(tmp_path, f'digraph g {{ {states} a -> b [label="F", style=bold]; a -> b [label=x] }}')
+    assert drawn(tmp_path, f'digraph g {{ {states} a -> b [label="G", style=bold] }}').label("G") == "accept"
+
+
+@pytest.mark.parametrize(
+    ("label", "cause"),
+    [("x, ??", "any other"), ("anything_else", "any other"), ("x, y, ...", "shortened"), ("x, …, z", "shortened")],
+)
+def test_wildcards_and_shortened_labels_are_refused(tmp_path, label, cause):
+    with pytest.raises(cs.Error, match=cause):
+        drawn(tmp_path, f'digraph {{ __start0 -> a; a [shape=doublecircle]; a -> a [label="{label}"] }}')
+
+
+def test_a_mark_that_may_be_a_wildcard_is_warned_of(tmp_path):
+    with pytest.warns(cs.Notice, match='"@" is read as a symbol'):
+        drawn(tmp_path, 'digraph { __start0 -> a; a [shape=doublecircle]; a -> a [label="x, @"] }')

@@ -61,7 +61,7 @@ def check_the_answer_and_the_difference(page, report):
     assert "00000022" in page.inner_text("#why") and "mends the label" in page.inner_text("#why")
     page.click("#show-wrong")
     assert 'the model gives "0", the automaton gives "2"' in page.inner_text("#status")
-    assert page.locator("#values tr", has_text="the symbol 2 back").first.locator("b").inner_text() == "0"
+    assert page.locator("#values tr", has_text="the symbol 2 positions back").first.locator("b").inner_text() == "0"
     assert "The model's mean in this state" in page.inner_text("#distribution")
     page.click("#show-nearest")
     assert 'both give "2"' in page.inner_text("#status")

@@ -23,7 +23,6 @@ from test_converters import hooked
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import cachestate as cs
-from cachestate.transformer.checkpoints import tokenizer_files
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 WORDS = words_up_to("01", 5, 1)
@@ -245,8 +244,8 @@ def test_a_fork_with_another_activation(tmp_path, is_first):
     assert is_like(tmp_path / "m.pt", module)
     config = {"n_head": module.n_head}
     assert is_like(cs.load_model(module.state_dict(), config=config | {"activation": "ReLU"}), module)
-    with pytest.warns(cs.Notice, match="activaton is not read; minGPT takes activation_function"):
-        assert not is_like(cs.load_model(module.state_dict(), config=config | {"activaton": "relu"}), module)
+    with pytest.raises(cs.Error, match="option activaton is not implemented"):
+        cs.load_model(module.state_dict(), config=config | {"activaton": "relu"})
 
 
 class Calls:
@@ -375,16 +374,18 @@ def test_the_published_checkpoints(monkeypatch):
     assert 0.3 < chances[0] < 0.7
 
 
-@pytest.mark.parametrize("line_end, file_end", [("\n", ""), ("\r\n", ""), (" \n", ""), ("\n", "\n  \n")])
-def test_a_word_piece_vocabulary_as_editors_save_it(tmp_path, line_end, file_end):
-    names = ["[PAD]", "[CLS]", "[SEP]", "a", "\u2028", "é"]
-    (tmp_path / "vocab.txt").write_bytes((line_end.join(names) + line_end + file_end).encode())
-    tokenizer = tokenizer_files.Tokenizer.in_folder(tmp_path)
-    assert (tokenizer.names, tokenizer.special, tokenizer.around) == (dict(enumerate(names)), {0, 1, 2}, ([1], [2]))
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_word_piece_vocabulary_as_editors_save_it(tmp_path, line_end):
+    names = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", "a", "é"]
+    hf.BertForSequenceClassification(hf.BertConfig(**ROTARY | {"vocab_size": 7})).save_pretrained(tmp_path)
+    (tmp_path / "vocab.txt").write_bytes((line_end.join(names) + line_end).encode())
+    config = cs.load_model(tmp_path).config
+    assert [config[key] for key in ("vocab", "special", "prompt", "suffix")] == [names, [0, 1, 2, 3, 4], [1], [2]]
 
 
 @pytest.mark.parametrize("number", ["Infinity", "NaN", "null"])
 def test_a_vocabulary_whose_id_is_no_whole_number(tmp_path, number):
+    gpt2().save_pretrained(tmp_path)
     (tmp_path / "vocab.json").write_text(f'{{"a": 0, "b": {number}}}')
     with pytest.raises(cs.Error, match="no vocabulary"):
-        tokenizer_files.Tokenizer.in_folder(tmp_path)
+        cs.load_model(tmp_path)

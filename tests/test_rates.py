@@ -171,3 +171,23 @@ def test_the_search_finds_a_flaw_of_one_length_in_a_black_box(labels, is_pooled)
     with evaluating():
         (found,) = Search(Scout(runner), usual, Budget(), np.random.default_rng(0)).run(17, options.max_length, None)
     assert found.word == tuple("0110100010111001101")
+
+
+@pytest.mark.parametrize(
+    ("alphabet", "text"),
+    [
+        ("01", "0 1 1\t1\n1 1\t0"),
+        ("01", "0 1 1,0"),
+        ("01", "1\t0 1 1"),
+        ("01", "1 0110"),
+        ("abcd", "abca\tTRUE\nbbcd\tFALSE"),
+        ("abcd", "abca accept"),
+        (["go", "stop"], "go stop,go"),
+        (["go", "stop"], "go\tTRUE"),
+        ("0123", "2 2\n1 3 0 1 1\n0 2 1 1"),
+    ],
+)
+def test_a_list_of_labelled_words_is_refused_as_that(tmp_path, alphabet, text):
+    (tmp_path / "words.txt").write_text(text)
+    with pytest.raises(cs.Error, match="label.*give the words alone"):
+        cs.extract(lambda ids: ids * 1.0 - 9, vocab=[*alphabet, "<bos>"], max_length=6, words=tmp_path / "words.txt")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import cachestate as cs
 
@@ -39,6 +40,20 @@ def test_certificates(model, certificate, method):
 def test_a_certificate_outlives_a_corrected_prompt():
     assert cs.load_model(DATA / "classifier-v1").config["prompt"] == []  # the release put its end token in front
     assert cs.check(DATA / "classifier-v1", DATA / "certificate-classifier-v1.json").ok
+
+
+@pytest.mark.parametrize("folder", sorted((DATA / "folders-v1").iterdir()), ids=lambda path: path.name)
+def test_certificates_for_folders_that_are_now_read_by_transformers(folder, tmp_path):
+    """Release f32ce2e wrote them, with its own reading of the config and the tokenizer."""
+    model = cs.load_model(folder)
+    named = cs.load_model(folder, vocab=model.config.get("vocab", ["a", "b", "<s>", "</s>", "<pad>", "<unk>"]))
+    assert cs.check(model, folder / "certificate.json").ok and cs.check(named, folder / "certificate-named.json").ok
+
+    shutil.copytree(folder, tmp_path / "changed")
+    weights = load_file(folder / "model.safetensors")
+    weights[max(weights)].view(-1)[0] += 0.01
+    save_file(weights, tmp_path / "changed/model.safetensors")
+    assert "other weights" in cs.check(tmp_path / "changed", folder / "certificate.json").message
 
 
 def test_an_interrupted_training_run_resumes(run):

@@ -132,9 +132,9 @@ def described(model: AnyModel, outputs: Sequence[object] | None, positions: int 
 
 
 def with_config(model: AnyModel, config: Config, origin: Origin) -> AnyModel:
-    changed = model._with_config(config)
-    changed._origin = origin
-    return changed
+    """For a model that nobody else holds yet."""
+    model._config, model._origin = config, origin
+    return model
 
 
 def encode_text(model: Model, text: str) -> list[int]:

@@ -30,9 +30,10 @@ class BlackBox(Model):
         self._caller = caller
 
     @staticmethod
-    def in_place_of(model: Model, caller: Caller) -> BlackBox:
-        """The live object that `model` was converted from, with the same names and roles for its tokens."""
-        return BlackBox(caller, replace(model._config, n_ctx=model._limit, read_at="last"), model._origin)
+    def in_place_of(model: Model, caller: Caller, gap: float) -> BlackBox:
+        """The live object whose conversion `model` is off by `gap`, with the same names and roles for its tokens."""
+        config = replace(model._config, n_ctx=model._limit, read_at="last")
+        return BlackBox(caller, config, replace(model._origin, conversion_error=gap))
 
     def __repr__(self) -> str:
         function = self._caller.function
@@ -44,10 +45,10 @@ class BlackBox(Model):
         return self._with_config(replace(config, vocab=names))
 
     def cache(self, word: object) -> NoReturn:
-        raise needs_weights("a key-value cache")
+        raise needs_weights("a key-value cache", self)
 
     def save(self, path: object) -> NoReturn:
-        raise needs_weights("a model file")
+        raise needs_weights("a model file", self)
 
     def _with_config(self, config: Config) -> BlackBox:
         return BlackBox(self._caller, config, self._origin)
@@ -62,7 +63,12 @@ class BlackBox(Model):
         return self._tried(tokens.numpy()).double().clone()
 
 
-def needs_weights(what: str) -> Error:
+def needs_weights(what: str, model: BlackBox) -> Error:
+    if (gap := model._origin.conversion_error) is not None:
+        return Error(
+            f"{what} needs the model's weights, and this one is a black box: its conversion was rejected, since the "
+            f"logits are off by up to {gap:.3g}"
+        )
     return Error(
         f"{what} needs the model's weights, and this one is a black box; give the nn.Module itself if its layers are "
         "a plain transformer's, or rename its weights for Transformer.from_weights(..., reference=model)"

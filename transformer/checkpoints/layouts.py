@@ -83,10 +83,12 @@ def layout_of(c: Conversion, settings: Settings) -> Layout | None:
 
 
 def from_module(state: Any, settings: Settings) -> Transformer:
-    """A proposal for a live module. Its keys need no audit, since its logits will be compared with the module's."""
+    """A proposal for a live module, which is believed once it gives the module's logits."""
     with _sizes_checked():
         c = Conversion(state)
         if (layout := layout_of(c, settings)) is not None:
+            if layout.kind == lens.KIND:  # an option such as clip_qkv may show only on rare words
+                check_keys(layout.kind, settings, {*layout.keys, *lens.harmless_keys(settings)}, ())
             return _converted(c, layout, settings)
         if (family := huggingface.family_of(c, settings)) is None:
             raise unknown_layout(c)

@@ -80,10 +80,14 @@ def from_folder(source: Source) -> Transformer | BlackBox:
 
 
 def from_tensors(c: Conversion, source: Source, check: Callable[[nn.Module], None]) -> Transformer | BlackBox:
-    """The library's module with the tensors of one file. `check` may refuse that module before it is converted."""
+    """The library's module with the tensors of one file. `check` may refuse that module before it is converted.
+
+    The module that was saved is not at hand, so no gap to its logits is reported.
+    """
     with quietly():
         check(module := _module(source, c.left))
-        return _named(module, source)
+        model = _named(module, source)
+    return with_config(model, config_of(model), replace(origin_of(model), conversion_error=None))
 
 
 def check_config(settings: Settings) -> None:

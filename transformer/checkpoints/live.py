@@ -121,8 +121,11 @@ class _Attempt:
         if self.nearest is None:
             box = BlackBox(own, Config(**self.library_roles()))
         else:
-            box = BlackBox.in_place_of(self.nearest, own)
-            missed = f"converted, its logits are off by up to {origin_of(box).conversion_error:.3g}"
+            gap = origin_of(self.nearest).conversion_error or 0.0
+            box, missed = (
+                BlackBox.in_place_of(self.nearest, own, gap),
+                f"converted, its logits are off by up to {gap:.3g}",
+            )
             self.hindrance = missed if self.hindrance in (None, UNUSUAL) else f"{self.hindrance}; {missed}"
         if self.hindrance:
             notify(f"this module is called as a black box, so it gets no proofs and no summaries: {self.hindrance}")
