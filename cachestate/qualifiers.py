@@ -22,7 +22,9 @@ def qualifiers_of(
     """`question` is the one that the standing is about, if that is not the scout's own."""
     question, proof = question or scout.exact.question, standing.proof
     is_proof = by_cascade or (proof is not None and proof.method == "bounds" and proof.length >= standing.exact_length)
-    return Qualifiers(question.limited_by, _unscored(question) + _arithmetic(scout, is_proof), word)
+    layout = scout.own.assumed_layout
+    assumed = "" if layout is None else f"The weights came without their code, and were read as {layout}. "
+    return Qualifiers(question.limited_by, _unscored(question) + assumed + _arithmetic(scout, is_proof), word)
 
 
 def _unscored(question: Question) -> str:

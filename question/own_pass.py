@@ -54,6 +54,7 @@ class OwnPass:
     tolerance: Tensor | None = None  # [output] the gap that rounding can explain
     checked: int = -1  # the stand-in has been compared at all lengths up to this one
     margins: FloatArray = field(default_factory=lambda: np.zeros(0))  # of the words that were compared
+    assumed_layout: str | None = None  # of weights that came without their code, and were never held against it
 
     @property
     def error(self) -> float:

@@ -86,15 +86,15 @@ def own_pass_of(model: Transformer, runner: Reference, options: Options) -> OwnP
         network = network_of(model).to(dtype)
         return called(Caller(partial(network.answer, read_at=question.read_at, pad_token=question.pad_token)))
 
+    own, stored = OwnPass(runner), coarsest(weight.dtype for weight in model.weights.values())
     if origin.live is not None and not _is_read_elsewhere(model, options):
-        live = called(in_type(origin.live, options.dtype))
-        return OwnPass.of(runner, live, origin.conversion_error or 0.0)
-    if options.dtype not in (None, "float64"):
-        return OwnPass.of(runner, imitated(getattr(torch, str(options.dtype))))
-    stored = coarsest(weight.dtype for weight in model.weights.values())
-    if options.dtype is None and origin.kind != FORMAT and stored.itemsize < torch.float32.itemsize:
-        return OwnPass.unknown(runner, imitated(torch.bfloat16 if stored.itemsize == 1 else stored))
-    return OwnPass(runner)
+        own = OwnPass.of(runner, called(in_type(origin.live, options.dtype)), origin.conversion_error or 0.0)
+    elif options.dtype not in (None, "float64"):
+        own = OwnPass.of(runner, imitated(getattr(torch, str(options.dtype))))
+    elif options.dtype is None and origin.kind != FORMAT and stored.itemsize < torch.float32.itemsize:
+        own = OwnPass.unknown(runner, imitated(torch.bfloat16 if stored.itemsize == 1 else stored))
+    is_assumed = origin.kind != FORMAT and origin.conversion_error is None
+    return replace(own, assumed_layout=origin.kind if is_assumed else None)
 
 
 def _is_read_elsewhere(model: Model, options: Options) -> bool:

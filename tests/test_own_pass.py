@@ -253,3 +253,12 @@ def test_a_language_model_that_returns_probabilities_keeps_them():
 
     result = cs.extract(coin, vocab=["0", "1", "<bos>"], outputs="01", fit="probabilistic", max_length=6)
     assert result.automaton.emissions["d0"] == pytest.approx([0.9, 0.1])
+
+
+def test_a_statement_names_the_layout_that_it_assumes():
+    from own_modules import MinGpt, scrambled
+
+    module, vocab = scrambled(MinGpt(0, True)), ["0", "1", "<bos>", "<eos>"]
+    bare = cs.extract(module.state_dict(), vocab=vocab, config={"n_head": module.n_head})
+    assert "came without their code, and were read as minGPT." in bare.statement
+    assert "read as" not in cs.extract(module, vocab=vocab).statement + cs.extract(untrained(0)).statement

@@ -258,3 +258,27 @@ def test_published_models(no_probes, name, formulas):
 def test_many_symbols_give_few_candidates():
     symbol, all_symbols = Symbol(tuple(map(str, range(60)))), list(range(60))
     assert len(plain_terms(symbol, Attention([], [], all_symbols[:9], all_symbols))) < 300
+
+
+def test_a_head_that_the_position_can_stand_in_for_is_not_called_idle(no_probes, tmp_path):
+    """Its one head copies the last symbol, and without that head the model gives one label to all words."""
+    from cachestate.analysis.answers import along_words
+
+    eye = np.eye(4)
+    weights = {"embed.W_E": eye[[0, 1, 0]], "pos_embed.W_pos": np.zeros((9, 4)), "unembed.W_U": eye[:, 2:]}
+    weights |= {f"blocks.0.attn.W_{name}": 8 * eye[None, :, :2] for name in "QKV"}
+    weights |= {"blocks.0.attn.W_O": eye[None, 2:]}
+    model = cs.Transformer.from_weights({"vocab": ["0", "1", "<bos>"], "outputs": ["u", "v"]}, weights)
+    explanation = cs.explain(model, engine="tree")
+    explanation.save(tmp_path / "page.html")
+    page, replaced = (tmp_path / "page.html").read_text(), explanation.report["replaced"]
+    assert "can stand in for every head" in page and "No head is needed" not in page
+    assert f"{replaced['words']:,} sampled words" in along_words(replaced) in page
+
+
+@pytest.mark.parametrize("is_hit", [False, True])
+def test_a_share_of_all_or_none_has_an_interval_of_some_width(is_hit):
+    from cachestate.analysis.intervals import share
+
+    found = share(np.full((16, 5), is_hit), np.ones((16, 5), bool))
+    assert found["words"] == 16 and found["high"] - found["low"] == pytest.approx(1.96**2 / (16 + 1.96**2), abs=1e-3)
