@@ -233,3 +233,11 @@ def test_an_interval_allows_for_an_event_that_no_sample_showed():
         moved = run_lengths * np.r_[[0.5] * 15, 0.99]
         run_lengths = np.r_[1 - moved.sum(), moved[:14], moved[14:].sum()]
     assert distance.samples and distance.intervals["mean_tv"][0] <= mean <= distance.intervals["mean_tv"][1]
+
+
+@pytest.mark.parametrize(("start", "target"), [(2, 0), (0, 2)])
+def test_a_state_that_is_one_too_high_is_not_taken_for_a_missing_move(tmp_path, start, target):
+    fields = {"alphabet": ["0", "1"], "start": start, "delta": [[1, None], [target, 1]], "labels": ["x", "y"]}
+    (tmp_path / "a.json").write_text(json.dumps(fields))
+    with pytest.raises(cs.Error, match="state 2 is named, but the 2 states are numbered from 0"):
+        cs.load_automaton(tmp_path / "a.json")

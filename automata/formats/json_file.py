@@ -70,15 +70,16 @@ def from_dict(fields: Any) -> Moore:
     check_size(len(fields["delta"]), len(alphabet))
     delta = [list(map(_state, row)) for row in fields["delta"]]
     labels = [None if label is None else label_of(label) for label in fields["labels"]]
-    missing = None
+    start, missing = _state(fields["start"]), None
     if any(None in row for row in delta):
         sink = len(delta)
+        if start == sink or any(sink in row for row in delta):  # that number is about to be taken
+            raise Error(f"state {sink} is named, but the {sink} states are numbered from 0")
         delta = [[sink if target is None else target for target in row] for row in [*delta, [None] * len(alphabet)]]
         labels.append(REJECT if set(labels) <= {ACCEPT, REJECT} else DEAD)
         names = names and [*names, SINK_NAME]
         missing = sink if labels[sink] == DEAD else None
-    start, emissions = _state(fields["start"]), fields.get("emissions")
-    return Moore(alphabet, delta, labels, start, names=names, emissions=emissions, missing=missing)
+    return Moore(alphabet, delta, labels, start, names=names, emissions=fields.get("emissions"), missing=missing)
 
 
 def _state(value: Any) -> Any:
