@@ -34,6 +34,7 @@ from cachestate.transformer.base_model import origin_of
 from cachestate.transformer.black_box import BlackBox, needs_weights, try_out
 from cachestate.transformer.lessons import Lesson, Settings
 from cachestate.transformer.model import Transformer, network_of
+from cachestate.transformer.tagger import read_at_last_symbol
 from cachestate.verdict import Expected, Verdict, worst
 
 if TYPE_CHECKING:
@@ -163,7 +164,7 @@ def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
 
     settings = Options.of(**options)
     name = Path(os.path.abspath(model)).name if isinstance(model, str | os.PathLike) else "this model"
-    model = load(model, Given(config=settings.config), settings.vocab)
+    model = _as_asked(load(model, Given(config=settings.config), settings.vocab), settings, "`explain`")
     try:
         scout = _scout(model, settings, "`explain`")
         assert isinstance(model, Transformer)
@@ -238,6 +239,7 @@ def _inquired(
     """Load the model and run it. If its conversion fails on the question's words, run it again as a black box."""
     model = load(source, Given(config=options.config), options.vocab)
     needs = "a proof" if options.certify else None
+    model = _as_asked(model, options, needs)
     while True:
         try:
             scout = _scout(model, options, needs)
@@ -248,6 +250,17 @@ def _inquired(
             notify(f"this module is called as a black box, so it gets no proofs: {_why_rejected(model, mismatch)}")
             named = model if options.vocab is None else model.with_vocab(options.vocab)
             model = BlackBox.in_place_of(named, live, mismatch.gap)
+
+
+def _as_asked(model: Transformer | BlackBox, options: Options, needs: str | None) -> Transformer | BlackBox:
+    """A token classifier is read at the word's last symbol, unless the options say where to read."""
+    if options.suffix is not None or options.read_at is not None or (tagger := read_at_last_symbol(model)) is None:
+        return model
+    if needs:
+        raise Error(
+            f"{needs} cannot read a token classifier before its closing token; give --suffix '[]' to drop that token"
+        )
+    return tagger
 
 
 @evaluating()

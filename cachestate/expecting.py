@@ -54,7 +54,11 @@ def expected_of(source: Any, question: Question, options: Options, origin: Any =
         return [_by_number(name, automaton, question, options)]
     if options.fit in BY_FUTURES:
         raise Error(f"with --fit {options.fit} probabilities are compared, and {name} has none; leave out --fit")
-    if {*labels} <= {ACCEPT, REJECT} and question.shown_sink == DEAD and isinstance(question.readout, Support):
+    is_language = {*labels} - {DEAD} <= {ACCEPT, REJECT} and labels != [DEAD]
+    if is_language and question.shown_sink == DEAD and isinstance(question.readout, Support):
+        if automaton.is_partial:
+            raise Error(f"{name} has states without a label, so its prefixes are unknown; label them, or give --accept")
+        automaton = replace(automaton, labels=[REJECT if label == DEAD else label for label in automaton.labels])
         if set(question.output_ids) - {*question.symbols, *question.prompt}:
             notify(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give --accept")
         return [Expected(f"the prefixes of {name}", question.support_of(automaton))]
@@ -64,7 +68,17 @@ def expected_of(source: Any, question: Question, options: Options, origin: Any =
             f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
             f"so every word differs; name the outputs, in their order, with --outputs{or_else}"
         )
+    if isinstance(question.readout, Support) and question.accept is None:
+        labels_of_sets = [label and _in_order(label, question.outputs) for label in automaton.labels]
+        automaton = replace(automaton, labels=labels_of_sets, emissions=None)
     return [Expected(name, _without_undefined_words(name, automaton, question))]
+
+
+def _in_order(label: str, outputs: Sequence[str]) -> str:
+    """A set of outputs as the model's labels spell it: in their order, and with no space after a comma."""
+    members = {name if name in outputs else name.strip() for name in Support.members(label)}
+    is_set = label != DEAD and members <= set(outputs)
+    return Support.spelt([name for name in outputs if name in members]) if is_set else label
 
 
 def _without_undefined_words(name: str, automaton: Automaton, question: Question) -> Automaton:

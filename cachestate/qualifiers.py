@@ -1,5 +1,7 @@
 """What qualifies a verdict: who limited the length, which words and outputs were scored, and in which arithmetic."""
 
+from dataclasses import replace
+
 import torch
 
 from cachestate.question.evidence import Standing
@@ -27,6 +29,11 @@ def qualifiers_of(
     return Qualifiers(question.limited_by, _unscored(question) + assumed + _arithmetic(scout, is_proof), word)
 
 
+def qualifiers_of_process(scout: Scout, standing: Standing) -> Qualifiers:
+    """A machine with probabilities is compared only on the words to which it gives a chance."""
+    return replace(qualifiers_of(scout, standing), condition=" that the machine allows")
+
+
 def _unscored(question: Question) -> str:
     if not isinstance(readout := question.readout, Support) or not readout.unscored:
         return ""
@@ -43,8 +50,9 @@ def _arithmetic(scout: Scout, is_proof: bool) -> str:
         if scout.has_used_float32 and not is_proof:
             return "This holds in float32, with close calls run again in float64."
         return "This holds for its weights in float64."
+    whose = "cachestate's" if own.is_imitation else "its own"
     if is_proof:
-        return f"This is proved in float64, with margins wider than its measured rounding in {name}."
+        return f"This is proved in float64, with margins wider than the measured rounding of {whose} pass in {name}."
     if scout.used_threshold is None:
-        return f"This holds for its own forward pass in {name}."
-    return f"This holds in {name}: words were run on its converted weights, and close calls by its own forward pass."
+        return f"This holds for {whose} forward pass in {name}."
+    return f"This holds in {name}: words were run on its converted weights, and close calls by {whose} forward pass."

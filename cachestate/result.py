@@ -20,7 +20,7 @@ from cachestate.diagnosis import Diagnosis
 from cachestate.extractor.futures.distance import Distance
 from cachestate.futures_run import FuturesRun
 from cachestate.inquiry import Inquiry
-from cachestate.qualifiers import qualifiers_of, type_name
+from cachestate.qualifiers import qualifiers_of, qualifiers_of_process, type_name
 from cachestate.question.evidence import Agreement, Standing
 from cachestate.question.readout import NEAR_TIE, Distribution, Support
 from cachestate.run import Run
@@ -258,7 +258,7 @@ def result_of(model: Model, inquiry: Inquiry, expect: Verdict | None = None, sou
         qualifiers = qualifiers_of(run.scout, standing, by_cascade=run.is_by_cascade(standing))
         statement = about_extracted(standing, run.fitted.automaton.states, run.fits, qualifiers)
     else:
-        qualifiers, tolerance = qualifiers_of(run.scout, standing, "possible word"), run.options.tolerance
+        qualifiers, tolerance = qualifiers_of_process(run.scout, standing), run.options.tolerance
         statement = about_fitted(run.machine, run.measured, tolerance, run.fits, run.is_cut_short, qualifiers)
     return Result(
         fit=run.fitted.fit if isinstance(run, Run) else str(run.options.fit),

@@ -33,6 +33,7 @@ class Qualifiers:
     limited_by: str
     arithmetic: str  # a sentence
     word: str = "word"  # the kind of word that was scored
+    condition: str = ""  # that those words meet, as a relative clause
 
 
 def counted(number: int, noun: str) -> str:
@@ -155,7 +156,8 @@ def _extent(standing: Standing, qualifiers: Qualifiers) -> str:
     if standing.exact_length < 0:
         return f"on no whole length, since the empty word {'is a tie' if standing.is_tied else 'differs'}"
     limit = LIMITS[qualifiers.limited_by][not standing.is_exact].format(standing.max_length)
-    return f"on every {qualifiers.word} of up to {counted(standing.exact_length, 'symbol')}, {limit}"
+    words = f"every {qualifiers.word} of up to {counted(standing.exact_length, 'symbol')}{qualifiers.condition}"
+    return f"on {words}, {limit}"
 
 
 def _is_shortest(standing: Standing) -> bool:

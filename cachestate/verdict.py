@@ -12,7 +12,7 @@ from cachestate.automata.processes.likeness import counterparts
 from cachestate.base.errors import LimitError
 from cachestate.certifying import LARGEST_MARGIN
 from cachestate.extractor.futures.distance import Distance, Measured
-from cachestate.qualifiers import qualifiers_of
+from cachestate.qualifiers import qualifiers_of, qualifiers_of_process
 from cachestate.question.evidence import Agreement, Standing
 from cachestate.question.fast.scout import Scout
 from cachestate.question.options import Options
@@ -81,7 +81,7 @@ def verdict_by_number(
     theirs = expected.machine
     needed_length = max(reachable(theirs.minimal()).values()) if isinstance(theirs, Automaton) else 0
     mapping = _by_likeness(extracted, theirs, options.tolerance) if isinstance(extracted, Automaton) else None
-    qualifiers = qualifiers_of(scout, measured.standing, "possible word")
+    qualifiers = qualifiers_of_process(scout, measured.standing)
     statement = about_expected_chances(measured, expected.name, options.tolerance, needed_length, qualifiers)
     return replace(_verdict(measured.standing, needed_length, mapping), statement=statement, distance=measured.distance)
 

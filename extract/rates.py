@@ -4,7 +4,8 @@ import numpy as np
 
 from cachestate.automata.levelled.behaviour import Behaviour, Comparison
 from cachestate.automata.machine import Automaton
-from cachestate.automata.moore import Word
+from cachestate.automata.moore import Word, symbol_numbers
+from cachestate.base.arrays import ints
 from cachestate.question.evidence import Agreement, Covered, Evidence, Rate, Refuted
 from cachestate.question.fast.scout import Scout
 from cachestate.question.labelling import longest_affordable, repaying_words, word_work
@@ -37,7 +38,8 @@ def confirm(scout: Scout, automaton: Automaton, word: Word | None) -> list[Refut
         claimed = automaton.labels[state]
         if label is not None and claimed is not None and label != claimed:
             scout.audit(word[:length])
-            return [Refuted(word[:length], label, claimed)]
+            if not scout.own.is_unknowable(ints([symbol_numbers(automaton.alphabet, word[:length])])):
+                return [Refuted(word[:length], label, claimed)]
         if length < len(word):
             state = automaton.delta[state][automaton.alphabet.index(word[length])]
     return []

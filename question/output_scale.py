@@ -1,38 +1,28 @@
 """Whether a black box returns logits or probabilities, decided from its values and its last operations in torch."""
 
+import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from cachestate.base.errors import Error
 from cachestate.question.options import BY_FUTURES, Options
+from cachestate.transformer.operations import Operations
 from cachestate.transformer.trials import ROWS, Frame, Tried, differ
 
 LENGTHS = 1, 2, 8  # of the trial words: short ones show both labels of a language that rejects nearly all long ones
-LINEAR = {"linear", "matmul", "__matmul__", "addmm", "einsum"}
-TO_PROBABILITY = {"sigmoid", "sigmoid_", "special_expit", "softmax"}
-MAY_SQUASH = {"exp", "tanh", "clamp", "clip"}  # from which a probability can be made by hand
+TO_PROBABILITY = {"sigmoid", "sigmoid_", "special_expit", "hardsigmoid", "softmax"}
+TO_LOG_PROBABILITY = {"log_sigmoid", "log_softmax"}
+# Operations that leave a linear map's result a logit. Any other, or a conversion to numpy, may have made a probability.
+KEEP_LOGITS = re.compile(
+    r"__get(item)?__|(__[ir]?)?(add|sub)_*|mean|sum|(un)?squeeze|view|reshape|flatten|transpose|permute|contiguous|cat"
+    r"|stack|float|double|to|cpu|detach|clone|dropout|masked_fill_?|index_\w+|size|dim|numel|__len__|is_\w+"
+    r"|_set_grad_enabled"
+)
 NEEDS_THRESHOLD = "the model returns {}, so a logit above 0 means nothing; give --threshold, such as 0.05"
-
-
-class _LastOperations(TorchFunctionMode):
-    """Records the names of the torch functions that are called after the last linear map."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: set[str] = set()
-        self.has_linear = False
-
-    def __torch_function__(self, function: Callable, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        self.names = set() if name in LINEAR else self.names | {name}
-        self.has_linear |= name in LINEAR
-        return function(*arguments, **(keywords or {}))
 
 
 def logit_function(
@@ -56,20 +46,24 @@ def logit_function(
 
     if by_sign and is_normalised(values.exp()):
         raise Error(NEEDS_THRESHOLD.format("log probabilities"))
+    with Operations() as operations:
+        tried(rows[-1])
+    last = operations.last
+    is_logarithm = bool(last & TO_LOG_PROBABILITY or ("log" in last and last & TO_PROBABILITY))
+    if by_sign and is_logarithm and values.max() <= 0:  # of a probability for each output by itself
+        return _log_odds_of_logarithms, None
     if not _is_in_unit_interval(values):
         return None, options.threshold
-    with _LastOperations() as last:
-        tried(rows[-1])
-    is_sigmoid = bool(last.names & (TO_PROBABILITY - {"softmax"}))
+    is_sigmoid = bool(last & (TO_PROBABILITY - {"softmax"}))
     if is_normalised(values) and not is_sigmoid:
         if by_sign and (values != values.round()).any():
             raise Error(NEEDS_THRESHOLD.format("probabilities"))
         return None if by_sign else torch.log, options.threshold
-    if last.names & TO_PROBABILITY:  # each output is a probability by itself
+    if last & TO_PROBABILITY:  # each output is a probability by itself
         if by_sign or options.labels == "support":
             return partial(_log_odds, cut=0.5 if options.threshold is None else options.threshold), None
         return torch.log, options.threshold
-    if last.has_linear and not last.names & MAY_SQUASH:
+    if operations.linear_types and all(map(KEEP_LOGITS.fullmatch, last)):
         return None, options.threshold
     if not by_sign:
         raise _ambiguous()
@@ -85,6 +79,10 @@ def _log_odds(probabilities: Tensor, cut: float) -> Tensor:
     """Positive where the probability is above `cut`. Odds are finite, since a sigmoid can round to 0 or 1."""
     least = torch.finfo(torch.float64).eps
     return probabilities.double().logit(least) - torch.tensor(cut, dtype=torch.float64).logit(least)
+
+
+def _log_odds_of_logarithms(logarithms: Tensor) -> Tensor:
+    return _log_odds(logarithms.double().exp(), 0.5)
 
 
 def _unambiguous(values: Tensor) -> Tensor:

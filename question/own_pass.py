@@ -54,6 +54,7 @@ class OwnPass:
     tolerance: Tensor | None = None  # [output] the gap that rounding can explain
     checked: int = -1  # the stand-in has been compared at all lengths up to this one
     margins: FloatArray = field(default_factory=lambda: np.zeros(0))  # of the words that were compared
+    is_imitation: bool = False  # the runner is our own pass in `dtype`, for want of the model's code
     assumed_layout: str | None = None  # of weights that came without their code, and were never held against it
 
     @property
@@ -118,6 +119,10 @@ class OwnPass:
         """Those whose label is within `noise` of another one."""
         readout = self.runner.question.readout
         return words[readout.read(logits).margin <= readout.margin_lost(self.noise)] if self.noise else words[:0]
+
+    def is_unknowable(self, word: IntArray) -> bool:
+        """Whether the label of this word [1, length] rests on rounding in an arithmetic that is not at hand."""
+        return bool(self.noise and not self.variants and len(self.unstable_words(word, self.logits(word))))
 
     def has_two_labels(self, words: IntArray) -> bool:
         """Whether one of these `unstable_words` gets another label when the model is called in another way."""

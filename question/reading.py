@@ -90,7 +90,7 @@ def own_pass_of(model: Transformer, runner: Reference, options: Options) -> OwnP
     if origin.live is not None and not _is_read_elsewhere(model, options):
         own = OwnPass.of(runner, called(in_type(origin.live, options.dtype)), origin.conversion_error or 0.0)
     elif options.dtype not in (None, "float64"):
-        own = OwnPass.of(runner, imitated(getattr(torch, str(options.dtype))))
+        own = replace(OwnPass.of(runner, imitated(getattr(torch, str(options.dtype)))), is_imitation=True)
     elif options.dtype is None and origin.kind != FORMAT and stored.itemsize < torch.float32.itemsize:
         own = OwnPass.unknown(runner, imitated(torch.bfloat16 if stored.itemsize == 1 else stored))
     is_assumed = origin.kind != FORMAT and origin.conversion_error is None

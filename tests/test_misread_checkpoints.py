@@ -179,7 +179,7 @@ def test_keys_that_are_honoured(given, effect):
         cs.load_model(fork().state_dict(), config={"n_head": 2} | given)
 
 
-@pytest.mark.parametrize("key", [{"use_qk_norm": True}, {"logit_cap": 30}, {"mystery": True}])
+@pytest.mark.parametrize("key", [{"use_qk_norm": True}, {"logit_cap": 30}, {"mystery": True}, {"pre_norm": False}])
 @pytest.mark.parametrize("place", ["--config", "hyper_parameters", "top", "folder"])
 def test_keys_that_are_refused_by_name(tmp_path, key, place):
     name, content = list(key)[-1], {"state_dict": fork().state_dict(), "config": {"n_head": 2}}
@@ -342,3 +342,111 @@ def test_refusals_name_the_true_cause(refused, tmp_path):
     for name, cause in causes.items():
         assert cause in refused("extract", name, "--vocab", "0,1,2,3")
     assert is_like(cs.load_model("bigcode.pt", config={"model_type": "gpt_bigcode", "n_head": 2}), bigcode)
+
+
+def test_an_adapters_task_chooses_the_head(tmp_path):
+    options = {"r": 2, "init_lora_weights": False, "task_type": "SEQ_CLS"}
+    sizes = {
+        "hidden_size": 8,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+        "intermediate_size": 8,
+        "vocab_size": 4,
+    }
+    saved(tmp_path / "llama", CONFIGS["llama"])
+    saved(tmp_path / "bert", hf.BertConfig(**sizes), hf.AutoModelForMaskedLM)
+    tuned = {}
+    for name, target in ("llama", "v_proj"), ("bert", "query"):
+        base = CLASSIFIER.from_pretrained(tmp_path / name)
+        tuned[name] = peft.get_peft_model(base, peft.LoraConfig(target_modules=[target], **options)).eval()
+        tuned[name].save_pretrained(tmp_path / f"tuned_{name}")
+    found = cs.load_model(tmp_path / "tuned_llama", vocab=VOCAB).logits("011")[-1].float()
+    assert torch.allclose(found, tuned["llama"](torch.tensor([[2, 0, 1, 1]])).logits[0], atol=1e-4)
+    with pytest.raises(cs.Error, match="neither the adapter nor its base model holds the tensor bert.pooler"):
+        cs.load_model(tmp_path / "tuned_bert")
+
+
+def test_a_token_classifier_is_read_at_the_last_symbol(tmp_path):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8}
+    config = hf.BertConfig(**sizes, vocab_size=4, pad_token_id=None, max_position_embeddings=8, num_labels=4)
+    theirs = saved(tmp_path, config, hf.AutoModelForTokenClassification)
+    tokenizer = save_tokenizer(tmp_path, ["0", "1", "[CLS]", "[SEP]"], "[CLS] $A [SEP]")
+    result, words = cs.extract(tmp_path, fit="exact"), words_up_to("01", 6, 1)
+    logits = [theirs(torch.tensor([tokenizer.encode(" ".join(word))])).logits[0] for word in words]
+    at_symbol, at_end = ([f"LABEL_{own[place].argmax()}" for own in logits] for place in (-2, -1))
+    assert result.exact_length == 6 and [result.automaton.label(word) for word in words] == at_symbol != at_end
+    with pytest.raises(cs.Error, match="token classifier.*--suffix"):
+        cs.extract(tmp_path, certify=True)
+    assert cs.extract(tmp_path, certify=True, fit="exact", suffix=[]).certified_length == 7
+
+
+def changed_encoder(change):
+    module = next(own for seed in range(9) if len((own := Encoder(seed, **PLAIN_ENCODER)).encoder.layers) == 2)
+    change(module)
+    return module, module.as_config
+
+
+PLAIN_ENCODER = {"nhead": 2, "norm_first": False, "activation": "relu", "head_act_fn": None, "batch_first": True}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda own: setattr(own.encoder.layers[1], "norm_first", True), "first block's in its norm_first"),
+        (lambda own: setattr(own.encoder.layers[1].self_attn, "num_heads", 4), "first block's in its num_heads"),
+        (lambda own: setattr(own.encoder.layers[1], "activation", nn.functional.gelu), "in its activation"),
+        (lambda own: setattr(own, "fc", nn.Sequential(nn.ReLU(), own.fc)), "not between two linear maps"),
+        (lambda own: setattr(own, "fc", nn.Sequential(own.fc, nn.ReLU())), "not between two linear maps"),
+    ],
+)
+def test_a_pickled_encoder_that_no_config_describes(change, cause, tmp_path):
+    module, config = changed_encoder(change)
+    torch.save(module, tmp_path / "m.pt")
+    with pytest.raises(cs.Error, match=cause):
+        cs.load_model(tmp_path / "m.pt", config=config)
+
+
+def test_a_pickled_fork_without_an_activation_or_a_mask(tmp_path):
+    torch.save(fork(lambda own: own.transformer.h[0].mlp.update({"act": nn.Identity()})), tmp_path / "m.pt")
+    with pytest.raises(cs.Error, match="Identity, stands where the MLP has its activation"):
+        cs.load_model(tmp_path / "m.pt")
+    module = fork()
+    for block in module.transformer.h:
+        del block.attn.bias
+        block.attn.causal = False
+    torch.save(module, tmp_path / "m.pt")
+    assert cs.load_model(tmp_path / "m.pt").config["attention_dir"] == "bidirectional"
+
+
+def test_a_second_model_wherever_it_is_kept():
+    state, average = fork().state_dict(), scrambled(fork(), 5)
+    content = {"model": state, "ema": {"decay": 0.9, "module": average.state_dict()}}
+    with pytest.warns(cs.Notice, match="also holds ema.module"):
+        cs.load_model(content, config={"n_head": 2})
+    assert is_like(cs.load_model(content, config={"n_head": 2, "state_key": "ema.module"}), average)
+    with pytest.raises(cs.Error, match="state_key has nothing to choose"):
+        cs.load_model(state, config={"n_head": 2, "state_key": "ema"})
+    with pytest.raises(cs.Error, match="two models"):
+        cs.load_model({f"{own}.{name}": state[name] for own in ("net", "ema") for name in state}, config={"n_head": 2})
+
+
+def test_a_family_that_is_not_converted_keeps_its_context(tmp_path):
+    saved(tmp_path, hf.Qwen3Config(**ROTARY, num_key_value_heads=4))
+    report = cs.extract(tmp_path, vocab=VOCAB).report
+    assert (report["model"]["kind"], report["max_length"], report["limited_by"]) == ("black box", 7, "model")
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: hf.GPT2Model(hf.GPT2Config(**GPT2, tie_word_embeddings=False)), "GPT2Model has no head"),
+        (
+            lambda: hf.T5Model(hf.T5Config(vocab_size=4, d_model=8, d_kv=4, d_ff=8, num_layers=1)),
+            "an encoder and a decoder",
+        ),
+    ],
+)
+def test_a_folder_that_gives_no_logits_for_one_input(tmp_path, make, cause):
+    make().save_pretrained(tmp_path)
+    with pytest.raises(cs.Error, match=cause):
+        cs.load_model(tmp_path)

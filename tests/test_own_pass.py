@@ -11,6 +11,8 @@ from quirks import VOCAB, Net, library_model, outcome, planted
 from test_black_box import NAMES, parity
 
 import cachestate as cs
+from cachestate.transformer.calling import Caller
+from cachestate.transformer.trials import Frame, Tried
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 TASK = {"prompt": ["t2"], "alphabet": ["t0", "t1"], "outputs": VOCAB[:3], "max_length": 8}
@@ -262,3 +264,74 @@ def test_a_statement_names_the_layout_that_it_assumes():
     bare = cs.extract(module.state_dict(), vocab=vocab, config={"n_head": module.n_head})
     assert "came without their code, and were read as minGPT." in bare.statement
     assert "read as" not in cs.extract(module, vocab=vocab).statement + cs.extract(untrained(0)).statement
+
+
+@pytest.mark.parametrize(
+    ("squash", "cause"),
+    [
+        (torch.nn.functional.hardsigmoid, None),
+        (torch.nn.functional.logsigmoid, None),
+        (lambda x: x.sigmoid().log(), None),
+        (lambda x: torch.nn.functional.pad(x, (1, 0)).log_softmax(-1)[..., 1], None),
+        (lambda x: 1 / (1 + np.exp(-x.detach().numpy())), "may be probabilities or logits"),
+        (lambda x: (1 + x.erf()) * 0.49 + 0.01, "may be probabilities or logits"),
+    ],
+)
+def test_one_output_that_is_squashed_after_a_linear_layer(squash, cause):
+    def model(ids):
+        return squash(torch.nn.functional.linear(parity(torch.as_tensor(ids)).float(), torch.tensor([[-2.0, 2.0]])))
+
+    if cause is None:
+        assert cs.extract(model, vocab=NAMES["vocab"], max_length=6, expect="zoo:parity").expect.ok
+    else:
+        with pytest.raises(cs.Error, match=cause):
+            cs.extract(model, vocab=NAMES["vocab"], max_length=6)
+
+
+def test_the_arithmetic_is_that_of_the_pass_and_not_of_its_result():
+    module = net()
+
+    def under_autocast(ids):
+        with torch.autocast("cpu", torch.bfloat16):
+            return module(ids).float()
+
+    for model, name in (under_autocast, "bfloat16"), (lambda ids: module(ids).double(), "float32"):
+        assert cs.extract(model, vocab=VOCAB, **TASK).statement.endswith(f"its own forward pass in {name}.")
+
+
+def test_half_precision_weights_without_their_code_are_not_called_wrong_on_a_close_call():
+    from own_modules import MinGpt, scrambled
+
+    module = scrambled(MinGpt(0, True), 4).bfloat16()
+    given = {"vocab": ["0", "1", "<bos>", "<eos>"], "config": {"n_head": module.n_head}}
+    own = cs.extract(module, vocab=given["vocab"], fit="exact").automaton
+    assert own != cs.extract(module, vocab=given["vocab"], fit="exact", dtype="float64").automaton
+    assert cs.extract(module.state_dict(), expect=own, **given).expect.status == "unsettled"
+    assert "by cachestate's forward pass" in cs.extract(module.state_dict(), dtype="float32", **given).statement
+
+
+def test_a_module_that_crops_its_input_has_no_whole_range():
+    class Cropping(Net):
+        def forward(self, ids):
+            return super().forward(ids[:, -self.positions.num_embeddings :])[:, -1]
+
+    result = cs.extract(Cropping().eval(), vocab=VOCAB, **TASK | {"max_length": None}, fit="exact")
+    assert result.report["limited_by"] == "default" and "the whole range" not in result.statement
+
+
+def test_a_conversion_of_half_precision_is_checked_in_float32():
+    assert isinstance(cs.load_model(library_model("llama").bfloat16(), vocab=VOCAB), cs.Transformer)
+    model = cs.load_model(library_model("gpt2").bfloat16(), vocab=VOCAB)
+    assert cs.extract(model, **TASK).report["model"]["conversion_error"] < 1e-4
+    assert model.weights["embed.W_E"].dtype == torch.bfloat16
+
+
+def test_a_large_vocabulary_keeps_the_trials_small():
+    shapes = []
+
+    def model(ids):
+        shapes.append(ids.shape)
+        return torch.zeros(1).expand(*ids.shape, 50_000)
+
+    frame = Frame((), (0, 1))
+    assert Tried.of(Caller(model), frame, 1000).is_causal(frame, 999) and max(shape[1] for shape in shapes) < 32

@@ -241,3 +241,22 @@ def test_a_state_that_is_one_too_high_is_not_taken_for_a_missing_move(tmp_path, 
     (tmp_path / "a.json").write_text(json.dumps(fields))
     with pytest.raises(cs.Error, match="state 2 is named, but the 2 states are numbered from 0"):
         cs.load_automaton(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"alphabet": ["b", "a"], "delta": [[1, 0], [None, 0]], "labels": ["b,a", "a"]},
+        {"alphabet": ["a", "b"], "delta": [[0, 1], [0, None]], "labels": ["a, b", "a"]},
+        {"alphabet": ["a", "b"], "delta": [[1, 2], [1, 2], [1, None]], "labels": [None, "accept", "accept"]},
+    ],
+)
+def test_the_same_sets_of_symbols_however_they_are_written(tmp_path, fields):
+    def never_bb(ids):
+        return torch.tensor([[3.0, 3.0], [3.0, -3.0]])[(ids == 1).long()]
+
+    given = {"vocab": ["a", "b", "<bos>"], "outputs": "ab", "labels": "support", "max_length": 6}
+    assert cs.extract(never_bb, expect=written(tmp_path, fields | {"start": 0}), **given).expect.ok
+    partial = {"alphabet": ["a", "b"], "start": 0, "delta": [[0, 1], [0, 1]], "labels": ["accept", None]}
+    with pytest.raises(cs.Error, match="its prefixes are unknown"):
+        cs.extract(never_bb, expect=written(tmp_path, partial), **given)

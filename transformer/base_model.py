@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cachestate.base.errors import Error
 from cachestate.transformer.calling import Caller
@@ -29,6 +29,7 @@ class Origin:
     encode: Callable[[str], list[int]] | None = None  # the checkpoint's tokenizer
     masked: tuple[int, ...] = ()  # tokens that the live object treats in a way of its own, and the conversion does not
     live: Caller | None = None  # the module that was converted
+    tagger: nn.Module | None = None  # the module, if it is a token classifier of transformers
     limited_by: Limit = "model"  # who set the number of positions
     # The models that earlier releases made of the same checkpoint. Their certificates hold those hashes.
     former: Callable[[], Iterable[Any]] = list

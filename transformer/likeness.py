@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,6 +42,7 @@ class Answers:
     is_pooled: bool
     tokens: list[Tensor]  # [length][row, position]
     logits: list[Tensor]  # [length][row, position, output]
+    weight_types: Collection[torch.dtype] = ()  # of the live model, if they are known
 
     @staticmethod
     def of(tried: Tried, frame: Frame, positions: int, weights: int) -> Answers:
@@ -53,11 +54,12 @@ class Answers:
         if len(frame.symbols) <= affordable:  # then every token is tried at least once
             tokens = rng.permutation(frame.symbols)
             ids.append(np.resize(tokens, (-(-len(tokens) // lengths[-1]), lengths[-1])).astype(np.int64))
-        return Answers(tried.is_pooled, list(map(torch.from_numpy, ids)), [tried(rows).clone() for rows in ids])
+        logits = [tried(rows).clone() for rows in ids]
+        return Answers(tried.is_pooled, list(map(torch.from_numpy, ids)), logits, tried.caller.weight_types)
 
     @torch.no_grad()
     def likeness(self, config: Config, weights: Mapping[str, Tensor]) -> Likeness:
-        dtype = coarsest([torch.float32, *(tensor.dtype for tensor in weights.values())])
+        dtype = coarsest([torch.float32, *(self.weight_types or (tensor.dtype for tensor in weights.values()))])
         exact, rounded = (bounded(self._ours(Network.from_weights(config, weights, t))) for t in (torch.float64, dtype))
         theirs = bounded(torch.cat([logits.flatten(0, 1) for logits in self.logits]))
         if exact.shape != theirs.shape:

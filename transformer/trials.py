@@ -12,9 +12,11 @@ from torch import Tensor
 
 from cachestate.base.errors import Error
 from cachestate.transformer.calling import Caller, Raised
+from cachestate.transformer.operations import Operations
 
 ROWS = 7  # of a trial: unlike its lengths, so that the two axes cannot be mistaken
 LONGEST = 512  # tokens of a trial. A function that takes so many is taken to have no limit.
+TRIAL_LOGITS = 2**23  # of the trial for causality: 64 MB in float64, and 24 tokens a row for 50,000 outputs
 ROUNDING = 1e-4  # of a logit's spread: float32 sums in another order stay far below this...
 ROUNDING_STEPS = 8  # ...and those of a half-precision type, below this many of its own steps
 WIDEST_SPREAD = 30.0  # odds of exp(30) are certainty, so a wider spread comes from a mask and says nothing of rounding
@@ -78,7 +80,7 @@ class Tried:
     caller: Caller
     is_pooled: bool
     outputs: int
-    dtype: torch.dtype  # the coarsest among its parameters and its logits
+    dtype: torch.dtype  # the coarsest among its parameters, its linear maps and its logits
 
     @staticmethod
     def of(caller: Caller, frame: Frame, positions: int) -> Tried:
@@ -86,8 +88,10 @@ class Tried:
         longest = max(min(positions - frame.fixed, 4), 1)
         ids, shorter = (frame.draw(ROWS, length, rng) for length in (longest, max(longest - 1, 1)))
         logits = caller(ids)
-        dtype = coarsest([logits.dtype, *caller.weight_types])
-        tried = Tried(caller, *_form(ids, logits, shorter, caller(shorter)), dtype)
+        with Operations() as operations:
+            other = caller(shorter)
+        dtype = coarsest([logits.dtype, *caller.weight_types, *operations.linear_types])
+        tried = Tried(caller, *_form(ids, logits, shorter, other), dtype)
         tried.check_is_a_function(ids)
         return tried
 
@@ -138,7 +142,9 @@ class Tried:
         """
         if self.is_pooled:
             return False
-        ids = frame.draw(ROWS, min(length, LONGEST), np.random.default_rng(0))
+        ids = frame.draw(
+            ROWS, min(length, LONGEST, TRIAL_LOGITS // (ROWS * self.outputs) + 2), np.random.default_rng(0)
+        )
         whole = self(ids).clone()
         first, tokens = max(len(frame.prompt), 1), ids.shape[1]
         ends = {end for end in (first, first + 1, tokens // 2, tokens - 1) if first <= end < tokens}

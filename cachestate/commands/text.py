@@ -184,7 +184,7 @@ def _verdict(found: "Verdict", name: str) -> str:
         return f"not settled against {name}: no difference is known, but {found.reason}"
     if found.distance is not None:
         shape = ": isomorphic" * found.isomorphic
-        return f"agrees with {name} on every possible word up to length {found.checked_length}{shape}"
+        return f"agrees with {name} on every word that it allows up to length {found.checked_length}{shape}"
     shape = "isomorphic" if found.isomorphic else "not isomorphic to the extracted automaton"
     return f"agrees with {name} on every word up to length {found.checked_length}: {shape}"
 

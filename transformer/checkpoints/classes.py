@@ -11,7 +11,16 @@ from typing import Any, NoReturn
 from torch import nn
 
 from cachestate.base.errors import Error
-from cachestate.transformer.checkpoints.modules import activation_of, class_name, modules_of, norm_of, state_of
+from cachestate.transformer.checkpoints.modules import (
+    MLP,
+    activation_of,
+    class_name,
+    is_module,
+    layer_settings,
+    modules_of,
+    norm_of,
+    state_of,
+)
 from cachestate.transformer.checkpoints.settings import fields_of, kind_of
 from cachestate.transformer.checkpoints.small_gpts import ACTIVATION_OF
 from cachestate.transformer.config import Config
@@ -24,6 +33,8 @@ TORCH_LAYERS = re.compile(
 )
 POSITIONS = re.compile(r"Position|Rotary|RoPE", re.IGNORECASE)  # its table is among the tensors, or in the config
 ATTENTION = re.compile(r"att(n|ention)", re.IGNORECASE)
+BLOCK_NUMBER = re.compile(r"\b(h|layers|blocks)\.\d+\.")
+DROPOUT_NAME = re.compile(r"drop|hook")
 KNOWN_HOOKS = re.compile(r"torch\.nn\.utils\.(weight_norm|prune)\.")  # their tensors are folded
 CHANGES_A_LAYER = "max_norm", "add_zero_attn"  # options of nn.Embedding and nn.MultiheadAttention
 
@@ -37,6 +48,8 @@ def attributes_of(module: Any) -> dict[str, Any]:
 
 def check_classes(module: Any, config: Config, settings: Mapping[str, Any]) -> None:
     """For a small layout that was converted with this config. The user's `settings` may overrule a norm's class."""
+    _check_blocks_alike(module)
+    _check_activations_between_maps(module)
     activations = {config.act_fn, config.head_act_fn}
     for prefix, part in _parts(module).items():
         name, is_torchs = class_name(part), kind_of(part).startswith("torch.")
@@ -51,6 +64,32 @@ def check_classes(module: Any, config: Config, settings: Mapping[str, Any]) -> N
                 _refuse(prefix, part, "is not the activation of the model's MLPs or of its head")
         elif not TORCH_LAYERS.fullmatch(name) if is_torchs else "Norm" in name or not _is_container(part):
             _refuse(prefix, part, "is not implemented")
+
+
+def _check_blocks_alike(module: Any) -> None:
+    """One config describes all blocks, so a layer must have the settings of its counterpart in the first."""
+    first: dict[str, Any] = {}
+    for prefix, part in modules_of(module).items():
+        own = layer_settings(part)
+        if own != (usual := first.setdefault(BLOCK_NUMBER.sub(r"\1.N.", prefix, count=1), own)):
+            key = min(key for key in own.keys() | usual.keys() if own.get(key) != usual.get(key))
+            _refuse(prefix, part, f"differs from the first block's in its {key}")
+
+
+def _check_activations_between_maps(module: Any) -> None:
+    """The layouts have an activation between two linear maps, and nowhere else."""
+    for prefix, part in modules_of(module).items():
+        layers = {name: layer for name, layer in fields_of(part)["_modules"].items() if is_module(layer)}
+        kinds = "".join(
+            "L" if class_name(layer).endswith("Linear") else "A" * bool(activation_of(layer))
+            for layer in layers.values()
+        )
+        if class_name(part) == "Sequential" and "L" in kinds and kinds.strip("A") != kinds:
+            _refuse(prefix, part, "has an activation that is not between two linear maps")
+        for name, layer in layers.items():
+            is_in_its_place = kinds == "LL" and not DROPOUT_NAME.search(name) and MLP.search(f"{prefix}{name}.")
+            if class_name(layer) == "Identity" and is_in_its_place:
+                _refuse(f"{prefix}{name}.", layer, "stands where the MLP has its activation")
 
 
 def check_like(module: Any, rebuilt: nn.Module) -> None:

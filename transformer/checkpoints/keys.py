@@ -34,7 +34,8 @@ OF_NETWORK = re.compile(
 )
 # Other options change nothing when they are off. These are on in the usual model.
 USUALLY_ON = re.compile(
-    r"(is_|use_)?(causal\w*|scale_attn_weights|pos(ition\w*)?(_\w+)?|residual\w*|mask|(layer_?)?norm)"
+    r"(is_|use_)?(causal\w*|scale_attn_weights|pos(ition\w*)?(_\w+)?|residual\w*|mask|(layer_?)?norm"
+    r"|norm_first|(pre|final)_?(norm|ln)|scale_(attn|attention|scores|qk)|ln|mlp|ffn|attn|attention|softmax)"
 )
 
 

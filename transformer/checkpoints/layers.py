@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,7 +33,7 @@ class Conversion:
         wrapper = os.path.commonprefix(list(used)).rfind(".") + 1  # such as the attribute of a Lightning module
         self.left = {bare_name(name[wrapper:]): tensor for name, tensor in used.items()}
         self.weights: dict[str, Tensor] = {}
-        if len(self.left) < len(used):
+        if len(self.left) < len(used) or _is_two_copies([name[wrapper:] for name in used]):
             raise Error("the checkpoint holds the tensors of two models; save the state_dict() of one")
 
     def count(self, stack: str) -> int:
@@ -110,6 +111,15 @@ class Conversion:
         if self.left:
             raise Error(f"the tensor {next(iter(self.left))} is not part of an architecture that is implemented")
         return self.weights
+
+
+def _is_two_copies(names: list[str]) -> bool:
+    """Whether all the tensors come twice, under two prefixes such as `model.` and `ema_model.`."""
+    by_prefix = defaultdict(set)
+    for prefix, _, rest in (name.partition(".") for name in names):
+        by_prefix[prefix].add(rest)
+    first, *others = by_prefix.values() or [set()]
+    return others == [first] and any("." in name for name in first) and not all(map(str.isdigit, by_prefix))
 
 
 def _folded(state: dict[str, Tensor]) -> dict[str, Tensor]:

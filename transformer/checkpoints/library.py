@@ -28,7 +28,7 @@ from cachestate.transformer.checkpoints.keys import check_keys, is_harmless, ref
 from cachestate.transformer.checkpoints.layers import Conversion, bare_name
 from cachestate.transformer.checkpoints.layouts import check_sizes, from_module
 from cachestate.transformer.checkpoints.live import from_own_copy
-from cachestate.transformer.checkpoints.settings import Settings
+from cachestate.transformer.checkpoints.settings import Settings, read_json
 from cachestate.transformer.checkpoints.tokenizer import Tokenizer, former_tokenizers
 from cachestate.transformer.model import Transformer
 from cachestate.transformer.shapes import MAX_WEIGHTS
@@ -41,9 +41,13 @@ HEADS = {  # in the order in which they are tried, each with the name of the lib
     "ForTokenClassification": "TOKEN_CLASSIFICATION",
     "ForMaskedLM": "MASKED_LM",
 }
+HEAD_OF_TASK = {  # by the `task_type` of an adapter
+    "CAUSAL_LM": "ForCausalLM",
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+}
 MAX_BLOCKS = 1000  # even a model without storage takes time and memory for each block
-# Options that need other code than the library's own, or a second input.
-NEEDS_CODE = "auto_map", "quantization_config", "is_encoder_decoder"
+NEEDS_CODE = "auto_map", "quantization_config"  # options that need other code than the library's own
 UNDECLARED = {"is_causal", "head_dim"}  # the library reads these even where the config class does not list them
 # Options that earlier versions of the library wrote into every config, at values that change nothing.
 RETIRED = {
@@ -73,10 +77,27 @@ def knows(family: object) -> bool:
 def from_folder(source: Source) -> Transformer | BlackBox:
     """What `from_pretrained` gives, with the folder's adapter if it has one."""
     assert source.folder is not None
-    if (source.folder / ADAPTER).is_file() and not find_spec("peft"):
-        raise Error("the folder holds an adapter, and transformers would load the model without it: pip install peft")
     with quietly():
-        return _named(_module(source, source.folder), source)
+        if not (source.folder / ADAPTER).is_file():
+            return _named(_module(source, source.folder), source)
+        return _named(_adapted(source, source.folder), source)
+
+
+def _adapted(source: Source, folder: Path) -> nn.Module:
+    """The adapter's task chooses the head. The library reports no tensor that the base model lacks for that head, and
+    draws it at random; so two loads must agree.
+    """
+    if not find_spec("peft"):
+        raise Error("the folder holds an adapter, and transformers would load the model without it: pip install peft")
+    head = HEAD_OF_TASK.get(str(read_json(folder / ADAPTER).get("task_type")))
+    if head is None or _architecture(source.settings).endswith(head):
+        return _module(source, folder)
+    source = replace(source, settings={**source.settings, "architectures": [head]})
+    module, again = _module(source, folder), _module(source, folder).state_dict()
+    for name, tensor in module.state_dict().items():
+        if ".original_module." not in name and not torch.equal(tensor, again[name]):  # the adapter replaces those
+            raise Error(f"neither the adapter nor its base model holds the tensor {name}; save the merged model")
+    return module
 
 
 def from_tensors(c: Conversion, source: Source, check: Callable[[nn.Module], None]) -> Transformer | BlackBox:
@@ -128,6 +149,8 @@ def _config(settings: Settings) -> Any:
     """Read from a file, since that is where the library adapts the configs of its earlier versions."""
     from transformers import AutoConfig
 
+    if settings.get("is_encoder_decoder"):
+        raise Error("a model with an encoder and a decoder takes two inputs; give a Python file that defines `model`")
     refuse(str(settings["model_type"]), [key for key in NEEDS_CODE if settings.get(key)])
     if not knows(settings["model_type"]):
         raise Error(f"transformers has no architecture {settings['model_type']!r}; give a Python file with `model`")
@@ -186,10 +209,14 @@ def _module(source: Source, weights: Path | Mapping[str, Tensor]) -> nn.Module:
             module.config.architectures = [type(module).__name__]
             return module.eval()
         faults.append(own)
+    if (name := _architecture(source.settings)).endswith("Model") and not name.endswith("HeadModel"):
+        raise Error(f"a {name} has no head, and so gives no logits; give a Python file whose `model` adds one")
     raise Error(min(faults, key=len)[0])
 
 
 def _faults(found: Mapping[str, Any], family: str) -> list[str]:
+    if any("lora_" in name for name in {*found["unexpected_keys"], *found["missing_keys"]}):
+        return ["transformers cannot load this kind of adapter; save the model that peft's merge_and_unload() gives"]
     return [
         *(
             f"the tensor {name} has shape {list(stored)}, but the config's sizes give {list(built)}; correct the config"
@@ -218,7 +245,7 @@ def _check_unread(config: Any, source: Source) -> None:
 
     unread, name = _undeclared(config, source.settings), _architecture(source.settings)
     explicit = () if "transformers_version" in source.explicit else source.explicit  # a whole config.json is not typed
-    if name and hasattr(transformers, name):
+    if name and (name in HEADS or hasattr(transformers, name)):
         refuse(config.model_type, [key for key in explicit if unread.get(key) is not None and not is_harmless(key)])
     else:
         check_keys(config.model_type, unread, RETIRED - set(explicit), explicit)
@@ -231,7 +258,8 @@ def _named(module: Any, source: Source) -> Transformer | BlackBox:
     config = replace(config_of(model), **huggingface.stated_roles(settings, tokens))
     tokenizer = None if source.folder is None else Tokenizer.in_folder(source.folder, tokens)
     config = config if tokenizer is None else tokenizer.applied(config, tokens, settings)
-    origin = replace(origin_of(model), encode=tokenizer.encode if tokenizer else None)
+    tagger = module if type(module).__name__.endswith("ForTokenClassification") else None
+    origin = replace(origin_of(model), encode=tokenizer.encode if tokenizer else None, tagger=tagger)
     if isinstance(model, BlackBox):
         return with_config(model, config, origin)
     check_sizes(model, {**unread, "model_type": origin.kind}, ignored=unread)

@@ -2,15 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from cachestate.base.errors import Error, LimitError, Notice, first_line, notify
 from cachestate.transformer.base_model import origin_of
 from cachestate.transformer.black_box import BlackBox, first_embedding, snapshot
-from cachestate.transformer.calling import Caller
+from cachestate.transformer.calling import Caller, Raised
 from cachestate.transformer.checkpoints import encoder, lens
 from cachestate.transformer.checkpoints.huggingface import classes, stated_roles
 from cachestate.transformer.checkpoints.layouts import UnknownLayout, from_module
@@ -53,10 +55,13 @@ def _from_module(
     if module is copied and "model_type" in settings and config is not None and settings.get("pad_token_id") is None:
         config.pad_token_id = -1  # without one, a classifier of `transformers` takes only one word at a time
     own = Caller(copied)
-    # Rounding in half precision would hide a wrong conversion, unless a library's config vouches for its layers.
-    if module is copied and _is_half(module) and not ("model_type" in settings or "d_vocab" in settings):
-        module = deep_copy(module).float()
-        return _Attempt(module, Caller(module), settings, vocab, positions).best(own)
+    # Rounding in half precision would hide a wrong conversion, or reject a right one. A HookedTransformer keeps its
+    # type in its config too, and so cannot be cast.
+    if module is copied and _is_half(module) and "d_vocab" not in settings:
+        wide = deep_copy(module).float()
+        return _Attempt(module if "model_type" in settings else wide, Caller(wide), settings, vocab, positions).best(
+            own
+        )
     return _Attempt(module, own, settings, vocab, positions).best(own)
 
 
@@ -104,29 +109,45 @@ class _Attempt:
 
     def best(self, own: Caller) -> Transformer | BlackBox:
         """`own` calls the module in its own type."""
+        # Casting a library's module also rounds its rotary table, which only the tolerance of its own type allows for.
+        callers = dict.fromkeys([self.caller, own] if "model_type" in self.settings else [self.caller])
         for model in self.conversions():
-            for masked in dict.fromkeys([(), self.pad_tokens()]):
+            for caller, masked in product(callers, dict.fromkeys([(), self.pad_tokens()])):
                 try:
-                    found = likeness_to(model, self.caller, masked, self.positions)
+                    found = likeness_to(model, caller, masked, self.positions)
                 except Error:  # the module itself fails on such rows; the black box will say how, if it matters
                     self.hindrance = self.hindrance or "it does not take every row of tokens"
                     continue
                 if found.holds:
+                    model = with_origin(model, limited_by="default") if self.crops(model) else model
                     return with_origin(model, conversion_error=found.gap, masked=masked, live=own)
                 if self.nearest is None or found.gap < (origin_of(self.nearest).conversion_error or 0):
                     self.nearest = with_origin(model, conversion_error=found.gap)
         return self.black_box(own)
 
+    def crops(self, model: Transformer) -> bool:
+        """Whether the module takes more tokens than its table of positions has rows, as by dropping the oldest."""
+        is_probed = "pos_embed.W_pos" in model.weights and origin_of(model).limited_by == "model"
+        if not is_probed or model.positions > LONGEST or self.caller.device.type != "cpu":
+            return False
+        try:
+            self.caller(np.zeros((1, model.positions + 1), np.int64))
+        except Raised:
+            return False
+        return True
+
     def black_box(self, own: Caller) -> BlackBox:
         if self.nearest is None:
-            box = BlackBox(own, Config(**self.library_roles()))
+            box = BlackBox(own, Config(**self.library_roles(), n_ctx=self.stated_positions()))
         else:
             gap = origin_of(self.nearest).conversion_error or 0.0
             box, missed = (
                 BlackBox.in_place_of(self.nearest, own, gap),
                 f"converted, its logits are off by up to {gap:.3g}",
             )
-            self.hindrance = missed if self.hindrance in (None, UNUSUAL) else f"{self.hindrance}; {missed}"
+            # A conversion has been made, so the names of the tensors were no hindrance.
+            is_moot = self.hindrance in (None, UNUSUAL) or str(self.hindrance).startswith("the tensor")
+            self.hindrance = missed if is_moot else f"{self.hindrance}; {missed}"
         if self.hindrance:
             notify(f"this module is called as a black box, so it gets no proofs and no summaries: {self.hindrance}")
         return box
@@ -141,6 +162,8 @@ class _Attempt:
             pass
         except Error as error:
             self.hindrance = str(error).partition(";")[0]
+            if "model_type" in self.settings and self.hindrance.startswith("the tensor"):  # the library has found all
+                self.hindrance = "its head is of a kind that is not converted"
             if isinstance(error, LimitError):
                 return
         try:
@@ -153,7 +176,7 @@ class _Attempt:
             return
         frame = Frame((), tuple(sorted(set(range(tokens)) - set(self.pad_tokens()))) or (0,))
         tried = Tried.of(self.caller, frame, self.positions or OPEN_POSITIONS)
-        own_limit = tried.limit(frame, (self.positions or LONGEST) + 1)
+        own_limit = tried.limit(frame, (self.positions or LONGEST) + 1) or self.stated_positions()
         limit = own_limit or self.positions
         limited_by = "model" if own_limit else "user" if self.positions else "default"
         watched = Watched(self.module, self.caller, tokens, frame.symbols, limit or LONGEST, self.settings)
@@ -174,6 +197,12 @@ class _Attempt:
         table = first_embedding(self.module)
         rows = None if table is None else table.num_embeddings
         return rows if not self.vocab or (rows and is_padded(rows, len(self.vocab))) else len(self.vocab)
+
+    def stated_positions(self) -> int | None:
+        """By the config of a `transformers` model. A longer context than trials reach is left to the default limit."""
+        config = getattr(self.module, "config", None) if "model_type" in self.settings else None
+        stated = getattr(config, "max_position_embeddings", None)
+        return stated if type(stated) is int and 0 < stated <= LONGEST and self.positions is None else None
 
     def library_roles(self) -> dict[str, Any]:
         """What the config of a `transformers` model says of its tokens."""

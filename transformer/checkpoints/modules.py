@@ -22,6 +22,7 @@ from cachestate.transformer.checkpoints.settings import (
 
 MAX_PARTS = 20_000  # a pickle's modules may hold one another without end
 OF_LAYERS = *HEADS, *EPS, *POSITIONS, *ROTARY_BASE, "norm_first"  # attributes that mean the same in any layer
+SWITCHES = "causal", "is_causal"  # and those that do if they are booleans
 MLP = re.compile(r"(^|\.)(mlp|feed_forward)\.\w+\.$")  # the prefix of one of its layers
 POSITION_TABLE = re.compile(r"(^|[._])(pe|wpe|pos|positions?|positional)([._]|$)|posemb|posenc", re.IGNORECASE)
 
@@ -72,6 +73,17 @@ def state_of(module: Any, whole: bool = False) -> dict[str, Tensor]:
     return state
 
 
+def layer_settings(part: Any) -> dict[str, Any]:
+    """What one layer keeps for itself."""
+    fields = fields_of(part)
+    own = {key: fields[key] for key in OF_LAYERS if isinstance(fields.get(key), int | float)}
+    own |= {key: fields[key] for key in SWITCHES if type(fields.get(key)) is bool}
+    if "norm_first" in own:  # an nn.TransformerEncoderLayer
+        function = fields.get("activation", fields["_modules"].get("activation"))
+        own |= {"activation": name} if (name := activation_of(function)) else {}
+    return own
+
+
 def settings_of(module: Any) -> dict[str, Any]:
     """Its config object's, and what its layers keep for themselves."""
     found: dict[str, Any] = {}
@@ -80,10 +92,7 @@ def settings_of(module: Any) -> dict[str, Any]:
         config = fields.get("config", fields.get("cfg"))
         if kind_of(config).startswith(("transformers.", "transformer_lens.")):
             return flattened(config)
-        own = {key: fields[key] for key in OF_LAYERS if isinstance(fields.get(key), int | float)}
-        if "norm_first" in own:  # an nn.TransformerEncoderLayer
-            function = fields.get("activation", fields["_modules"].get("activation"))
-            own |= {"activation": name} if (name := activation_of(function)) else {}
+        own = layer_settings(part)
         if (norm := norm_of(part)) is not None:
             own |= {"normalization_type": norm[0]} | ({} if norm[1] is None else {"eps": norm[1]})
         found = own | held_in(fields) | found

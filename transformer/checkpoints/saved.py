@@ -174,26 +174,36 @@ def _tensors_in(chosen: Any) -> Mapping[str, Tensor]:
 
 def _model_in(content: Any, wanted: object = None) -> Any:
     """The state dict or the module under the key `wanted`; by default under the usual key, or the only one."""
-    if is_module(content):
-        return content
-    if not isinstance(content, Mapping):
+    if not is_module(content) and not isinstance(content, Mapping):
         raise Error(f"the file holds a {kind_of(content).removeprefix('builtins.')}, not a checkpoint")
-    inner = [item for part in content.values() if isinstance(part, Mapping) for item in part.items()]
-    for items in content.items(), inner:
-        if not (found := {str(key): part for key, part in items if _is_state(part) or is_module(part)}):
-            continue
-        key = next((key for key in STATE_KEYS if key in found), None) if wanted is None else str(wanted)
-        key = next(iter(found)) if key is None and len(found) == 1 else key
-        others = [other for other in found if other != key]
-        advice = f"--config '{json.dumps({STATE_KEY: others[0]})}'" if others else ""
-        if key not in found:
-            raise Error(f"the file holds the models {', '.join(found)}; choose one as in {advice}")
-        if others and wanted is None:
-            notify(f"the weights are read from {key}; the file also holds {', '.join(others)}, as in {advice}")
-        return found[key]
-    if not (tensors := {key: value for key, value in content.items() if isinstance(value, Tensor)}):
-        raise Error("the architecture is unknown: the file holds no dictionary of tensors")
-    return tensors
+    if not (found := {} if is_module(content) else _models_in(content)):
+        if wanted is not None:
+            raise Error(f"the file holds one model under no key, so {STATE_KEY} has nothing to choose")
+        if is_module(content):
+            return content
+        if not (tensors := {key: value for key, value in content.items() if isinstance(value, Tensor)}):
+            raise Error("the architecture is unknown: the file holds no dictionary of tensors")
+        return tensors
+    key = None if wanted is None else str(wanted)
+    if key is None:
+        usual = (key for name in STATE_KEYS for key in found if key.rpartition(".")[2] == name)
+        outer = [key for key in found if key in content] or list(found)
+        key = next((key for key in usual if key in outer), outer[0] if len(outer) == 1 else None)
+    others = [other for other in found if other != key]
+    advice = f"--config '{json.dumps({STATE_KEY: others[0]})}'" if others else ""
+    if key not in found:
+        raise Error(f"the file holds the models {', '.join(found)}; choose one as in {advice}")
+    if others and wanted is None:
+        notify(f"the weights are read from {key}; the file also holds {', '.join(others)}, as in {advice}")
+    return found[key]
+
+
+def _models_in(content: Mapping[Any, Any]) -> dict[str, Any]:
+    """By key. One that lies a level deeper has both keys, as in `ema.module`."""
+    parts = {str(key): part for key, part in content.items()}
+    for key, part in content.items():
+        parts |= {f"{key}.{name}": own for name, own in part.items()} if isinstance(part, Mapping) else {}
+    return {key: part for key, part in parts.items() if _is_state(part) or is_module(part)}
 
 
 def _loose_settings(content: Any) -> dict[str, Any]:
