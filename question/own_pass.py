@@ -28,7 +28,7 @@ from cachestate.question.runner import Reference, Runner
 from cachestate.transformer.calling import Caller, Raised
 from cachestate.transformer.trials import Frame, bounded, rounding_of
 
-SAFETY = 16  # times the largest gap of the check is allowed for; docs/benchmarks.md has the gaps on many more words
+SAFETY = 16  # times the largest gap of the check is allowed for; the `differential` benchmark tries that margin
 ALARM = 0.5  # of that allowance: a later gap this large ends it
 SLACK = 4  # times `rounding_of`, since a stand-in orders every sum differently, and not only a few
 NOISE_SAFETY = 4  # times the largest gap between two ways of calling the model, each a step or two of its type

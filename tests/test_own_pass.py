@@ -11,6 +11,7 @@ from quirks import VOCAB, Net, library_model, outcome, planted
 from test_black_box import NAMES, parity
 
 import cachestate as cs
+from cachestate.transformer.base_model import origin_of
 from cachestate.transformer.calling import Caller
 from cachestate.transformer.trials import Frame, Tried
 
@@ -322,7 +323,7 @@ def test_a_module_that_crops_its_input_has_no_whole_range():
 def test_a_conversion_of_half_precision_is_checked_in_float32():
     assert isinstance(cs.load_model(library_model("llama").bfloat16(), vocab=VOCAB), cs.Transformer)
     model = cs.load_model(library_model("gpt2").bfloat16(), vocab=VOCAB)
-    assert cs.extract(model, **TASK).report["model"]["conversion_error"] < 1e-4
+    assert origin_of(model).conversion_error < 1e-4 < cs.extract(model, **TASK).report["model"]["conversion_error"]
     assert model.weights["embed.W_E"].dtype == torch.bfloat16
 
 
