@@ -99,7 +99,7 @@ def extract(model: Any, *, expect: Any = None, **options: Any) -> Result:
     Ctrl-C ends the budget, and the result is for the length reached.
     """
     settings = Options.of(**options)
-    model, inquiry = _inquired(model, settings, lambda question: expected_of(expect, question, settings))
+    model, inquiry = _load_and_run(model, settings, lambda question: expected_of(expect, question, settings))
     return _noted(result_of(model, inquiry, *inquiry.verdicts))
 
 
@@ -152,7 +152,7 @@ def verify(
     def expected(question: Question) -> list[Expected]:
         return expected_of(truth, question, settings, source) + expected_of(expect, question, settings)
 
-    model, inquiry = _inquired(model, settings, expected)
+    model, inquiry = _load_and_run(model, settings, expected)
     own, *other = inquiry.verdicts
     result = result_of(model, inquiry, expect=inquiry.verdicts[-1], source=own)
     return Verification(_noted(result), own, other[0] if other else None)
@@ -164,7 +164,7 @@ def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
 
     settings = Options.of(**options)
     name = Path(os.path.abspath(model)).name if isinstance(model, str | os.PathLike) else "this model"
-    model = _as_asked(load(model, Given(config=settings.config), settings.vocab), settings, "`explain`")
+    model = _read_at_last_symbol(load(model, Given(config=settings.config), settings.vocab), settings, "`explain`")
     try:
         scout = _scout(model, settings, "`explain`")
         assert isinstance(model, Transformer)
@@ -174,7 +174,7 @@ def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
             inquiry = inquire(scout, settings, expected, None if settings.seconds is None else whole)
             return explain_run(name, model, inquiry.run, _noted(result_of(model, inquiry, *inquiry.verdicts)), whole)
     except Mismatch as mismatch:
-        raise _rejection(model, mismatch, "`explain`") from None
+        raise _rejection(model, mismatch, "`explain`", settings.dtype) from None
 
 
 def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
@@ -233,26 +233,26 @@ def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
     return model
 
 
-def _inquired(
+def _load_and_run(
     source: Any, options: Options, expected: Callable[[Question], list[Expected]]
 ) -> tuple[Transformer | BlackBox, Inquiry]:
     """Load the model and run it. If its conversion fails on the question's words, run it again as a black box."""
     model = load(source, Given(config=options.config), options.vocab)
     needs = "a proof" if options.certify else None
-    model = _as_asked(model, options, needs)
+    model = _read_at_last_symbol(model, options, needs)
     while True:
         try:
             scout = _scout(model, options, needs)
             return model, inquire(scout, options, expected(scout.exact.question))
         except Mismatch as mismatch:
             if needs or (live := origin_of(model).live) is None:
-                raise _rejection(model, mismatch, needs) from None
+                raise _rejection(model, mismatch, needs, options.dtype) from None
             notify(f"this module is called as a black box, so it gets no proofs: {_why_rejected(model, mismatch)}")
             named = model if options.vocab is None else model.with_vocab(options.vocab)
             model = BlackBox.in_place_of(named, live, mismatch.gap)
 
 
-def _as_asked(model: Transformer | BlackBox, options: Options, needs: str | None) -> Transformer | BlackBox:
+def _read_at_last_symbol(model: Transformer | BlackBox, options: Options, needs: str | None) -> Transformer | BlackBox:
     """A token classifier is read at the word's last symbol, unless the options say where to read."""
     if options.suffix is not None or options.read_at is not None or (tagger := read_at_last_symbol(model)) is None:
         return model
@@ -275,15 +275,15 @@ def _scout(model: Transformer | BlackBox, options: Options, needs: str | None) -
     return black_box_scout(called_runner(model, options))
 
 
-def _rejection(model: Transformer | BlackBox, mismatch: Mismatch, needs: str | None) -> Error:
+def _rejection(model: Transformer | BlackBox, mismatch: Mismatch, needs: str | None, dtype: str | None) -> Error:
     if origin_of(model).live is None:  # the float64 pass was held against our own pass in another type
-        return Error(f"in that --dtype the model's logits are off by {mismatch.gap:.3g}; choose a wider one")
+        return Error(f"in {dtype} the model's logits are off by {mismatch.gap:.3g}; choose a wider --dtype")
     return Error(f"{needs} needs the model's weights, but {_why_rejected(model, mismatch)}")
 
 
 def _why_rejected(model: Transformer | BlackBox, mismatch: Mismatch) -> str:
     masked = origin_of(model).masked
-    cause = f" (it treats token {masked[0]} as padding, which they may hold)" if masked else ""
+    cause = f" (it treats token {masked[0]} as padding, and the words may contain that token)" if masked else ""
     return f"the conversion is rejected, since on these words its logits are off by up to {mismatch.gap:.3g}{cause}"
 
 

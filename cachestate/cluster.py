@@ -84,7 +84,8 @@ class Workers:
         try:
             packed = optional("cloudpickle", "dask[distributed]").dumps(job)
         except Exception as error:  # a user's function may hold anything
-            raise Error(f"the model cannot be sent to --scheduler's workers ({first_line(error)})") from error
+            self._give_up(f"the model cannot be sent to the workers ({first_line(error)})")
+            return None
         with warnings.catch_warnings(action="ignore"):  # that a task is large
             return self._submitted(pickle.loads, packed)
 

@@ -85,7 +85,7 @@ class Holder:
         return self.scout.exact
 
     def asking(self, question: Question) -> "Holder":
-        """The same for a question that leaves some outputs unscored. The survey's margins remain lower bounds."""
+        """A copy for a question that leaves some outputs unscored. The survey's margins remain lower bounds."""
         assert isinstance(readout := question.readout, Support)
         survey, proposal = self.survey, self.survey.proposal
         covers = Covers(survey.behaviour.renamed(readout.restricted))
@@ -127,7 +127,7 @@ class Holder:
         return found
 
     def standing(self, found: Sequence[Evidence]) -> Standing:
-        """A word that differs by the own pass may have passed the quick runner, and then no finding of that stands."""
+        """Weigh the evidence. Raises if the quick runner is far from the own pass on one of its counterexamples."""
         for refuted in found:
             if isinstance(refuted, Refuted):
                 self.scout.audit(refuted.word)

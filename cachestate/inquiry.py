@@ -57,7 +57,7 @@ def inquire(scout: Scout, options: Options, expected: Sequence[Expected], whole:
                 budget.work = max(budget.work, least_work)
                 return _inquiry(scout, options, expected, budget, crew)
             except Astray:
-                notify("on some words float32 is too far from float64 in this model, so all are run in float64")
+                notify("on some words float32 is too far from float64 in this model, so float64 takes its place")
                 scout = Scout.plain(runner, scout.own)
             except Mismatch as mismatch:
                 if mismatch.is_rounding:

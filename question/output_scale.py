@@ -66,7 +66,7 @@ def logit_function(
     if operations.linear_types and all(map(KEEP_LOGITS.fullmatch, last)):
         return None, options.threshold
     if not by_sign:
-        raise _ambiguous()
+        raise _ambiguous("return their logarithms, and if they are logits, their log_softmax")
     _unambiguous(values)
     return _unambiguous, options.threshold
 
@@ -88,12 +88,12 @@ def _log_odds_of_logarithms(logarithms: Tensor) -> Tensor:
 def _unambiguous(values: Tensor) -> Tensor:
     """A value from 0 to 1/2, 0 excluded, means yes as a logit and no as a probability."""
     if _is_in_unit_interval(values) and ((values > 0) & (values <= 0.5)).any():
-        raise _ambiguous()
+        raise _ambiguous("return log(p / (1 - p)), and if they are logits, multiply them by 100")
     return values
 
 
-def _ambiguous() -> Error:
+def _ambiguous(advice: str) -> Error:
     return Error(
         "the model's outputs all lie between 0 and 1, so they may be probabilities or logits, which give different "
-        "labels; if they are probabilities, return log(p / (1 - p)), and if they are logits, multiply them by 100"
+        f"labels; if they are probabilities, {advice}"
     )

@@ -1,9 +1,9 @@
 """The model's own forward pass, which a verdict is about, and the check of a faster runner against it.
 
 Most words are run by a stand-in: the converted weights, or for a black box a pass that prefixes share. The stand-in is
-compared with the model's own pass on the question's own tokens: on all short words, so on each symbol and each pair of
-symbols, and on random words of each length. A gap that rounding cannot explain rejects it. A smaller gap sets the
-margin below which a word is run by the model's own code.
+compared with the model's own pass on the question's own tokens: on all short words (so on each symbol and, unless they
+are too many, each pair of symbols), and on random words of each length. A gap that rounding cannot explain rejects it.
+A smaller gap sets the margin below which a word is run by the model's own code.
 """
 
 from __future__ import annotations
@@ -33,7 +33,8 @@ ALARM = 0.5  # of that allowance: a later gap this large ends it
 SLACK = 4  # times `rounding_of`, since a stand-in orders every sum differently, and not only a few
 NOISE_SAFETY = 4  # times the largest gap between two ways of calling the model, each a step or two of its type
 CHECK_WORK = 2 * WORK_PER_SECOND  # before the run; the lengths that it does not reach are checked if they are claimed
-ALL_WORDS = 128  # a length with no more words is checked on all of them, and so are lengths 1 and 2
+ALL_WORDS = 128  # a length with no more words is checked on all of them, and so are lengths 1 and 2 within the limits
+CHECK_LOGITS = 2**20  # of one length: 8 MB in float64, of which the comparison holds a few copies
 RANDOM_WORDS = 2, 16  # at any other length: in a large model, and in a small one
 NOISE_WORDS, NOISE_LENGTH = 8, 8  # few, since each takes a call of its own
 
@@ -93,7 +94,7 @@ class OwnPass:
         return replace(own, gap=gap, tolerance=tolerance, checked=last, margins=margins)
 
     @staticmethod
-    def unknown(exact: Reference, imitation: Called) -> OwnPass:
+    def without_code(exact: Reference, imitation: Called) -> OwnPass:
         """For weights in half precision whose own code is not at hand. Our pass in that type shows its rounding."""
         lengths = range(min(exact.question.length, NOISE_LENGTH) + 1)
         gaps = (float(_gaps(*pair).max()) for pair in _compared(exact, imitation, lengths))
@@ -144,7 +145,9 @@ def _gaps(rough: Tensor, true: Tensor) -> Tensor:
 def _word_count(runner: Runner, length: int) -> int:
     symbols = len(runner.question.alphabet)
     if length <= 2 or symbols ** min(length, ALL_WORDS) <= ALL_WORDS:
-        return symbols**length
+        affordable = int(CHECK_WORK / 4 / max(passes_work(runner, ALL_WORDS, length) / ALL_WORDS, 1))
+        most = min(CHECK_LOGITS // len(runner.question.outputs), affordable if length <= 2 else ALL_WORDS)
+        return min(symbols**length, max(most, RANDOM_WORDS[1]))
     # A sixty-fourth of the work for each length leaves enough for the default range.
     return RANDOM_WORDS[passes_work(runner, RANDOM_WORDS[1], length) < CHECK_WORK / 64]
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 import torch
+from torch import nn
 
 from cachestate.base.errors import Error, first_line, notify
 from cachestate.question.called import Called
@@ -87,12 +88,14 @@ def own_pass_of(model: Transformer, runner: Reference, options: Options) -> OwnP
         return called(Caller(partial(network.answer, read_at=question.read_at, pad_token=question.pad_token)))
 
     own, stored = OwnPass(runner), coarsest(weight.dtype for weight in model.weights.values())
-    if origin.live is not None and not _is_read_elsewhere(model, options):
+    # A function cannot be cast, so for another type its converted weights are run instead.
+    is_at_hand = origin.live is not None and (options.dtype is None or isinstance(origin.live.function, nn.Module))
+    if origin.live is not None and is_at_hand and not _is_read_elsewhere(model, options):
         own = OwnPass.of(runner, called(in_type(origin.live, options.dtype)), origin.conversion_error or 0.0)
     elif options.dtype not in (None, "float64"):
         own = replace(OwnPass.of(runner, imitated(getattr(torch, str(options.dtype)))), is_imitation=True)
     elif options.dtype is None and origin.kind != FORMAT and stored.itemsize < torch.float32.itemsize:
-        own = OwnPass.unknown(runner, imitated(torch.bfloat16 if stored.itemsize == 1 else stored))
+        own = OwnPass.without_code(runner, imitated(torch.bfloat16 if stored.itemsize == 1 else stored))
     is_assumed = origin.kind != FORMAT and origin.conversion_error is None
     return replace(own, assumed_layout=origin.kind if is_assumed else None)
 

@@ -132,7 +132,7 @@ def _branches(tails: Tails, suffix_length: int, device: torch.device) -> Branche
 
 @dataclass(frozen=True)
 class Reference:
-    """The plain forward pass. In float64 it is what "the model" means, and every other runner is held to it."""
+    """The plain forward pass. In float64 it stands for the model, unless the model's own code is at hand."""
 
     question: Question
     network: Network  # with only the question's outputs

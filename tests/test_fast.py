@@ -254,7 +254,7 @@ def test_float32_is_given_up_where_the_trial_or_a_recheck_shows_it_far_off(alway
 
     tail_logits = Lanes.tail_logits
     monkeypatch.setattr(Lanes, "tail_logits", lambda *given: tail_logits(*given) + 0.01)  # no trial runs tails
-    with pytest.warns(cs.Notice, match="all are run in float64"):
+    with pytest.warns(cs.Notice, match="float64 takes its place"):
         result = cs.extract(model, expect=automaton)
     assert result.expect == wanted and result.report["rechecked_below"] is None
 
@@ -291,7 +291,7 @@ def test_a_word_that_the_two_precisions_label_apart_ends_float32(always_fast, mo
     other = cs.Automaton("01", [[0, 0]], ["u"])
     if not has_needle:  # float32 agrees with `other` everywhere, so the word has to come from elsewhere
         monkeypatch.setattr(Holder, "bounded", lambda self, subject, *_: confirm(self.scout, other, ("1",) * 12))
-    with pytest.warns(cs.Notice, match="all are run in float64"):
+    with pytest.warns(cs.Notice, match="float64 takes its place"):
         verdict = cs.extract(steep_ramp(12), expect=counter if has_needle else other, engine="tree").expect
     assert (verdict.status, verdict.exact_length) == (("agrees", 12) if has_needle else ("differs", 11))
 

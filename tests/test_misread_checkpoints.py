@@ -1,6 +1,7 @@
 """A checkpoint gives the logits and the tokens that its own library gives, or is refused with the true cause."""
 
 import json
+import pickle
 import subprocess
 import sys
 
@@ -179,7 +180,7 @@ def test_keys_that_are_honoured(given, effect):
         cs.load_model(fork().state_dict(), config={"n_head": 2} | given)
 
 
-@pytest.mark.parametrize("key", [{"use_qk_norm": True}, {"logit_cap": 30}, {"mystery": True}, {"pre_norm": False}])
+@pytest.mark.parametrize("key", [{"use_qk_norm": True}, {"logit_cap": 30}, {"pre_norm": False}])
 @pytest.mark.parametrize("place", ["--config", "hyper_parameters", "top", "folder"])
 def test_keys_that_are_refused_by_name(tmp_path, key, place):
     name, content = list(key)[-1], {"state_dict": fork().state_dict(), "config": {"n_head": 2}}
@@ -189,6 +190,25 @@ def test_keys_that_are_refused_by_name(tmp_path, key, place):
     with pytest.raises(cs.Error, match=f"option {name} is not implemented"):
         cs.load_model(content, config=key if place in ("--config", "folder") else None)
     assert isinstance(cs.load_model(content, config={name: None}), cs.Transformer)
+
+
+def test_an_unknown_switch_is_refused_in_a_config_and_is_bookkeeping_beside_the_weights():
+    content = {"state_dict": fork().state_dict(), "config": {"n_head": 2}}
+    assert isinstance(cs.load_model(content | {"is_best": True}), cs.Transformer)
+    with pytest.raises(cs.Error, match="option mystery is not implemented"):
+        cs.load_model(content | {"hyper_parameters": {"mystery": True}})
+
+
+def test_of_two_models_under_unusual_keys_the_first_is_read():
+    content = {"final": (final := fork()).state_dict(), "init": scrambled(fork(), 5).state_dict()}
+    with pytest.warns(cs.Notice, match="read from final; the file also holds init"):
+        assert is_like(cs.load_model(content, config={"n_head": 2}), final)
+
+
+def test_a_loaded_model_can_be_pickled():
+    module = gpt2()
+    for model in cs.load_model(module), cs.load_model(module.state_dict(), config={"n_head": 2}):
+        assert is_like(pickle.loads(pickle.dumps(model)), module)
 
 
 def test_a_subclass_may_read_a_key_that_its_library_does_not(tmp_path):

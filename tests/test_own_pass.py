@@ -11,6 +11,9 @@ from quirks import VOCAB, Net, library_model, outcome, planted
 from test_black_box import NAMES, parity
 
 import cachestate as cs
+from cachestate.question.options import Options
+from cachestate.question.own_pass import OwnPass
+from cachestate.question.reading import called_runner
 from cachestate.transformer.base_model import origin_of
 from cachestate.transformer.calling import Caller
 from cachestate.transformer.trials import Frame, Tried
@@ -336,3 +339,21 @@ def test_a_large_vocabulary_keeps_the_trials_small():
 
     frame = Frame((), (0, 1))
     assert Tried.of(Caller(model), frame, 1000).is_causal(frame, 999) and max(shape[1] for shape in shapes) < 32
+
+
+def test_a_large_alphabet_keeps_the_check_small():
+    rows = []
+
+    def model(ids):
+        rows.append(len(ids))
+        return torch.nn.functional.one_hot(ids % 400, 400).float()
+
+    runner = called_runner(cs.load_model(model, vocab=[*map(str, range(400)), "<bos>"]), Options(max_length=2))
+    rows.clear()
+    assert OwnPass.of(runner, runner).checked == 2 and 400 < sum(rows) < 400**2 / 10
+
+
+def test_weights_with_a_function_as_their_reference_can_be_asked_in_another_type():
+    model = untrained(0)
+    checked = cs.Transformer.from_weights(model.config, model.weights, reference=lambda ids: model._forward(ids))
+    assert cs.extract(checked, dtype="float64").statement.endswith("This holds for its weights in float64.")

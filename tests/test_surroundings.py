@@ -2,9 +2,11 @@
 
 import logging
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -133,3 +135,13 @@ def test_the_words_that_the_prover_runs_are_charged(monkeypatch):
     usual = spent()
     monkeypatch.setattr("cachestate.proof.margins.passes_work", lambda *sizes: 1e11)
     assert spent() > usual + 1e11 / 2
+
+
+def test_a_job_that_cannot_be_pickled_is_done_in_this_process():
+    pytest.importorskip("distributed")
+    from cachestate.cluster import Workers
+
+    lock = threading.Lock()
+    workers = Workers(SimpleNamespace(status="running"), 2)
+    with pytest.warns(cs.Notice, match="cannot be sent to the workers"):
+        assert list(workers.answers(lambda part: (part, lock.locked()), [1, 2], Budget())) == [(1, False), (2, False)]

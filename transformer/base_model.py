@@ -132,8 +132,8 @@ def described(model: AnyModel, outputs: Sequence[object] | None, positions: int 
     return changed
 
 
-def with_config(model: AnyModel, config: Config, origin: Origin) -> AnyModel:
-    """For a model that nobody else holds yet."""
+def set_config(model: AnyModel, config: Config, origin: Origin) -> AnyModel:
+    """Changes the model in place, so it is only for one that has just been made."""
     model._config, model._origin = config, origin
     return model
 

@@ -91,7 +91,7 @@ class _Tally:
         self.differing: set[int] = set()
         self.worst: Prefixes | None = None
         self.first: Prefixes | None = None  # that differs
-        self.largest_divergence = 0.0  # that the prefixes which were met make room for
+        self.largest_divergence = 0.0  # an upper bound for the prefixes met so far, which caps the intervals
 
     def terms(self, prefixes: Prefixes) -> FloatArray:
         """[prefix, term]"""

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from cachestate.base.errors import Error
 from cachestate.transformer.checkpoints import families
@@ -52,12 +55,12 @@ def converted(c: Conversion, settings: Settings, family: str) -> Transformer:
     if pools_last and settings.get("pad_token_id") in range(tokens):
         options["pad_token"] = settings["pad_token_id"]
     model = Transformer.from_weights(options, weights)
-    config, own_weights = Config.from_dict(options), model.weights
+    configs = former_configs(Config.from_dict(options), settings, tokens)
+    return with_origin(model, kind=family, former=partial(_with_each, configs, model.weights))
 
-    def former() -> list[Transformer]:
-        return [Transformer(one, own_weights) for one in former_configs(config, settings, tokens)]
 
-    return with_origin(model, kind=family, former=former)
+def _with_each(configs: list[Config], weights: dict[str, Tensor]) -> list[Transformer]:
+    return [Transformer(config, weights) for config in configs]
 
 
 def token_ids_of(settings: Settings, role: str) -> list[int]:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -104,5 +105,5 @@ def with_tokenizer(model: Transformer, hooked: Any) -> Transformer:
     prompt = tuple(hooked.to_tokens("")[0].tolist())
     prompted = Transformer(replace(config_of(named), prompt=prompt), named.weights)
     return with_origin(
-        prompted, kind=KIND, encode=lambda text: hooked.to_tokens(text)[0].tolist(), former=lambda: [named]
+        prompted, kind=KIND, encode=lambda text: hooked.to_tokens(text)[0].tolist(), former=partial(list, [named])
     )

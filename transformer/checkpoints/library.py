@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from cachestate.base.errors import Error, LimitError, first_line
-from cachestate.transformer.base_model import config_of, origin_of, with_config
+from cachestate.transformer.base_model import config_of, origin_of, set_config
 from cachestate.transformer.black_box import BlackBox
 from cachestate.transformer.checkpoints import huggingface
 from cachestate.transformer.checkpoints.keys import check_keys, is_harmless, refuse
@@ -108,7 +108,7 @@ def from_tensors(c: Conversion, source: Source, check: Callable[[nn.Module], Non
     with quietly():
         check(module := _module(source, c.left))
         model = _named(module, source)
-    return with_config(model, config_of(model), replace(origin_of(model), conversion_error=None))
+    return set_config(model, config_of(model), replace(origin_of(model), conversion_error=None))
 
 
 def check_config(settings: Settings) -> None:
@@ -261,7 +261,7 @@ def _named(module: Any, source: Source) -> Transformer | BlackBox:
     tagger = module if type(module).__name__.endswith("ForTokenClassification") else None
     origin = replace(origin_of(model), encode=tokenizer.encode if tokenizer else None, tagger=tagger)
     if isinstance(model, BlackBox):
-        return with_config(model, config, origin)
+        return set_config(model, config, origin)
     check_sizes(model, {**unread, "model_type": origin.kind}, ignored=unread)
     weights = model.weights
     if module.config.tie_word_embeddings and config.outputs is None and not weights["unembed.b_U"].any():

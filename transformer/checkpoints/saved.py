@@ -136,7 +136,7 @@ def _from_state(chosen: Any, settings: Settings, given: Settings, folder: Path |
     if is_pickled and kind_of(chosen).startswith("transformers."):
         settings["architectures"] = [class_name(chosen)]
     check = partial(check_like, chosen) if is_pickled else lambda module: None
-    rebuilt = library.from_tensors(c, library.Source(settings, explicit, folder, lambda: state), check)
+    rebuilt = library.from_tensors(c, library.Source(settings, explicit, folder, partial(dict, state)), check)
     if isinstance(rebuilt, Transformer):
         with_buffers(config_of(rebuilt), rebuilt.weights, c.buffers)
     return rebuilt
@@ -173,7 +173,7 @@ def _tensors_in(chosen: Any) -> Mapping[str, Tensor]:
 
 
 def _model_in(content: Any, wanted: object = None) -> Any:
-    """The state dict or the module under the key `wanted`; by default under the usual key, or the only one."""
+    """The state dict or the module under the key `wanted`; by default under the usual key, or else the first."""
     if not is_module(content) and not isinstance(content, Mapping):
         raise Error(f"the file holds a {kind_of(content).removeprefix('builtins.')}, not a checkpoint")
     if not (found := {} if is_module(content) else _models_in(content)):
@@ -188,13 +188,13 @@ def _model_in(content: Any, wanted: object = None) -> Any:
     if key is None:
         usual = (key for name in STATE_KEYS for key in found if key.rpartition(".")[2] == name)
         outer = [key for key in found if key in content] or list(found)
-        key = next((key for key in usual if key in outer), outer[0] if len(outer) == 1 else None)
+        key = next((key for key in usual if key in outer), outer[0])
     others = [other for other in found if other != key]
     advice = f"--config '{json.dumps({STATE_KEY: others[0]})}'" if others else ""
     if key not in found:
         raise Error(f"the file holds the models {', '.join(found)}; choose one as in {advice}")
     if others and wanted is None:
-        notify(f"the weights are read from {key}; the file also holds {', '.join(others)}, as in {advice}")
+        notify(f"the weights are read from {key}; the file also holds {', '.join(others)}: choose with {advice}")
     return found[key]
 
 
@@ -210,7 +210,7 @@ def _loose_settings(content: Any) -> dict[str, Any]:
     """Those that stand at the top of a checkpoint, beside its weights and the counters of its training run."""
     items = content.items() if isinstance(content, Mapping) else ()
     plain = {key: value for key, value in items if isinstance(key, str) and isinstance(value, int | float | str)}
-    return {key: value for key, value in flattened(plain).items() if OF_NETWORK.search(key) or value is True}
+    return {key: value for key, value in flattened(plain).items() if OF_NETWORK.search(key)}
 
 
 def _settings_in(content: Any) -> dict[str, Any]:
