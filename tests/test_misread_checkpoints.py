@@ -199,10 +199,11 @@ def test_an_unknown_switch_is_refused_in_a_config_and_is_bookkeeping_beside_the_
         cs.load_model(content | {"hyper_parameters": {"mystery": True}})
 
 
-def test_of_two_models_under_unusual_keys_the_first_is_read():
+def test_two_models_under_unusual_keys_are_asked_for_by_name():
     content = {"final": (final := fork()).state_dict(), "init": scrambled(fork(), 5).state_dict()}
-    with pytest.warns(cs.Notice, match="read from final; the file also holds init"):
-        assert is_like(cs.load_model(content, config={"n_head": 2}), final)
+    with pytest.raises(cs.Error, match="holds the models final, init"):
+        cs.load_model(content, config={"n_head": 2})
+    assert is_like(cs.load_model(content, config={"n_head": 2, "state_key": "final"}), final)
 
 
 def test_a_loaded_model_can_be_pickled():

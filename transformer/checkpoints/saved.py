@@ -173,7 +173,7 @@ def _tensors_in(chosen: Any) -> Mapping[str, Tensor]:
 
 
 def _model_in(content: Any, wanted: object = None) -> Any:
-    """The state dict or the module under the key `wanted`; by default under the usual key, or else the first."""
+    """The state dict or the module under the key `wanted`; by default under the usual key, or the only one."""
     if not is_module(content) and not isinstance(content, Mapping):
         raise Error(f"the file holds a {kind_of(content).removeprefix('builtins.')}, not a checkpoint")
     if not (found := {} if is_module(content) else _models_in(content)):
@@ -188,7 +188,7 @@ def _model_in(content: Any, wanted: object = None) -> Any:
     if key is None:
         usual = (key for name in STATE_KEYS for key in found if key.rpartition(".")[2] == name)
         outer = [key for key in found if key in content] or list(found)
-        key = next((key for key in usual if key in outer), outer[0])
+        key = next((key for key in usual if key in outer), outer[0] if len(outer) == 1 else None)
     others = [other for other in found if other != key]
     advice = f"--config '{json.dumps({STATE_KEY: others[0]})}'" if others else ""
     if key not in found:
