@@ -12,7 +12,6 @@ MODELS = 1000
 
 
 def one(seed: int) -> object:
-    sys.path.append(str(ROOT / "tests"))
     from quirks import outcome
     from transformers.utils import logging
 
@@ -22,15 +21,13 @@ def one(seed: int) -> object:
 
 
 def main() -> None:
-    sys.path.append(str(ROOT / "tests"))
+    sys.path.append(str(ROOT / "tests"))  # the forked workers inherit it
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         found = sorted(pool.map(one, range(MODELS)), key=lambda own: (own.dtype, own.source))
     header("Type", "Given as", "Models", "Converted", "Exact over the range", "Words compared", "Labelled otherwise")
     for key, group in groupby(found, lambda own: (own.dtype, own.source)):
         rows = list(group)
-        converted, whole = (
-            sum(own.is_converted for own in rows),
-            sum(own.exact_length == own.max_length for own in rows),
-        )
+        converted = sum(own.is_converted for own in rows)
+        whole = sum(own.exact_length == own.max_length for own in rows)
         row(*key, len(rows), converted, whole, sum(own.words for own in rows), sum(len(own.wrong) for own in rows))
     assert not [own for own in found if own.wrong]

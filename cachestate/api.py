@@ -189,7 +189,7 @@ def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
 
 
 def _checked(model: Transformer, certificate: Any) -> Check:
-    """The checker sees only converted weights, so a live module is first held against those on the claim's words."""
+    """The checker sees only converted weights, so a live module is also held against those on the claim's words."""
     found = check_certificate(model, certificate)
     if not found.ok or origin_of(model).live is None:
         return found
@@ -216,11 +216,8 @@ def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Pl
 
 def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
     model, options = plan.build(), Options(engine="cascade", memory=CHECK_GB, progress=progress)
-    standing = (
-        run(Scout.plain(reference_runner(model, options)), options, [plan.truth], budget_for(options))
-        .expected[0]
-        .standing
-    )
+    scout = Scout.plain(reference_runner(model, options))
+    standing = run(scout, options, [plan.truth], budget_for(options)).expected[0].standing
     if (refuted := standing.refutation) is not None:
         raise Error(
             f"the weights would be wrong, so there are none: {spell(refuted.word)} gives "

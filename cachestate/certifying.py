@@ -47,9 +47,8 @@ def certificate_of(model: Transformer, run: Run, held: Held) -> dict[str, Any]:
     assert run.survey.merges is not None
     if run.survey.merges.is_plain and check_certificate(model, first, budget.part(CHECKING_SHARE)).ok:
         return first
-    scout = Scout.plain(run.runner, run.scout.own).asking(
-        held.question
-    )  # as far as the checker can follow in as much time
+    # Without float32, so that it goes only as far as the checker can follow in as much time.
+    scout = Scout.plain(run.runner, run.scout.own).asking(held.question)
     survey = Tree(scout).grow(budget.part(TREE_SHARE))
     tried = Holder(scout, run.survey, run.options).surveyed_proof(held.subject, survey)
     if tried.length < proof.length:

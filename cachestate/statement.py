@@ -31,7 +31,7 @@ class Qualifiers:
     """What a statement needs to know besides the standing."""
 
     limited_by: str
-    arithmetic: str  # a sentence
+    arithmetic: str  # the closing sentences: any unscored outputs, any assumed layout, and the arithmetic
     word: str = "word"  # the kind of word that was scored
     condition: str = ""  # that those words meet, as a relative clause
 

@@ -143,8 +143,10 @@ def _gaps(rough: Tensor, true: Tensor) -> Tensor:
 
 
 def _word_count(runner: Runner, length: int) -> int:
+    """How many words of that length the check compares."""
     symbols = len(runner.question.alphabet)
     if length <= 2 or symbols ** min(length, ALL_WORDS) <= ALL_WORDS:
+        # Lengths 1 and 2 each get at most a quarter of the work, which leaves half for the longer ones.
         affordable = int(CHECK_WORK / 4 / max(passes_work(runner, ALL_WORDS, length) / ALL_WORDS, 1))
         most = min(CHECK_LOGITS // len(runner.question.outputs), affordable if length <= 2 else ALL_WORDS)
         return min(symbols**length, max(most, RANDOM_WORDS[1]))

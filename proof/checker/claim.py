@@ -48,11 +48,10 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
 
 def _check_weights(model: Transformer, certificate: Certificate) -> None:
     """Token names are part of the hash, but naming the tokens changes no weight."""
-    if certificate.model_hash in (hash_of(model), hash_of(unnamed(model))) or certificate.unnamed_hash == hash_of(
-        model
-    ):
+    own, without_names = hash_of(model), hash_of(unnamed(model))
+    if certificate.model_hash in (own, without_names) or certificate.unnamed_hash == own:
         return
-    stored = {certificate.model_hash, certificate.unnamed_hash} - {hash_of(unnamed(model))}
+    stored = {certificate.model_hash, certificate.unnamed_hash} - {without_names}
     if stored.isdisjoint(former_hashes(model)):
         raise Rejected("it was made for other weights")
 

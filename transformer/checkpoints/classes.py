@@ -34,7 +34,7 @@ TORCH_LAYERS = re.compile(
 POSITIONS = re.compile(r"Position|Rotary|RoPE", re.IGNORECASE)  # its table is among the tensors, or in the config
 ATTENTION = re.compile(r"att(n|ention)", re.IGNORECASE)
 BLOCK_NUMBER = re.compile(r"\b(h|layers|blocks)\.\d+\.")
-DROPOUT_NAME = re.compile(r"drop|hook")
+DROPOUT_NAME = re.compile(r"drop|hook")  # an nn.Identity under such a name stands for no activation
 KNOWN_HOOKS = re.compile(r"torch\.nn\.utils\.(weight_norm|prune)\.")  # their tensors are folded
 CHANGES_A_LAYER = "max_norm", "add_zero_attn"  # options of nn.Embedding and nn.MultiheadAttention
 
@@ -80,15 +80,15 @@ def _check_activations_between_maps(module: Any) -> None:
     """The layouts have an activation between two linear maps, and nowhere else."""
     for prefix, part in modules_of(module).items():
         layers = {name: layer for name, layer in fields_of(part)["_modules"].items() if is_module(layer)}
-        kinds = "".join(
+        kinds = "".join(  # in order: L for a linear map, and A for an activation
             "L" if class_name(layer).endswith("Linear") else "A" * bool(activation_of(layer))
             for layer in layers.values()
         )
         if class_name(part) == "Sequential" and "L" in kinds and kinds.strip("A") != kinds:
             _refuse(prefix, part, "has an activation that is not between two linear maps")
         for name, layer in layers.items():
-            is_in_its_place = kinds == "LL" and not DROPOUT_NAME.search(name) and MLP.search(f"{prefix}{name}.")
-            if class_name(layer) == "Identity" and is_in_its_place:
+            is_activation = kinds == "LL" and not DROPOUT_NAME.search(name) and MLP.search(f"{prefix}{name}.")
+            if class_name(layer) == "Identity" and is_activation:
                 _refuse(f"{prefix}{name}.", layer, "stands where the MLP has its activation")
 
 

@@ -59,9 +59,8 @@ def _from_module(
     # type in its config too, and so cannot be cast.
     if module is copied and _is_half(module) and "d_vocab" not in settings:
         wide = deep_copy(module).float()
-        return _Attempt(module if "model_type" in settings else wide, Caller(wide), settings, vocab, positions).best(
-            own
-        )
+        source = module if "model_type" in settings else wide  # only tracing needs the weights themselves in float32
+        return _Attempt(source, Caller(wide), settings, vocab, positions).best(own)
     return _Attempt(module, own, settings, vocab, positions).best(own)
 
 
@@ -141,10 +140,8 @@ class _Attempt:
             box = BlackBox(own, Config(**self.library_roles(), n_ctx=self.stated_positions()))
         else:
             gap = origin_of(self.nearest).conversion_error or 0.0
-            box, missed = (
-                BlackBox.in_place_of(self.nearest, own, gap),
-                f"converted, its logits are off by up to {gap:.3g}",
-            )
+            box = BlackBox.in_place_of(self.nearest, own, gap)
+            missed = f"converted, its logits are off by up to {gap:.3g}"
             # A conversion has been made, so the names of the tensors were no hindrance.
             is_moot = self.hindrance in (None, UNUSUAL) or str(self.hindrance).startswith("the tensor")
             self.hindrance = missed if is_moot else f"{self.hindrance}; {missed}"

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cachestate.base.errors import LimitError
@@ -19,6 +18,7 @@ from cachestate.transformer.checkpoints.settings import (
     held_in,
     kind_of,
 )
+from cachestate.transformer.checkpoints.small_gpts import RMS_NORM_EPS
 
 MAX_PARTS = 20_000  # a pickle's modules may hold one another without end
 OF_LAYERS = *HEADS, *EPS, *POSITIONS, *ROTARY_BASE, "norm_first"  # attributes that mean the same in any layer
@@ -122,5 +122,5 @@ def norm_of(part: Any) -> tuple[str, float | None] | None:
         return None
     eps = first_of(fields, ("eps", "variance_epsilon", "epsilon"))
     if eps is None and kind_of(part).startswith("torch."):  # nn.RMSNorm's default
-        eps = torch.finfo(torch.float32).eps
+        eps = RMS_NORM_EPS
     return "RMS" if found[1] == "RMS" else "LN", eps
