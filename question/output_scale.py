@@ -1,5 +1,6 @@
 """Whether a black box returns logits or probabilities, decided from its values and its last operations in torch."""
 
+import math
 import re
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +15,7 @@ from cachestate.transformer.operations import Operations
 from cachestate.transformer.trials import ROWS, Frame, Tried, differ
 
 LENGTHS = 1, 2, 8  # of the trial words: short ones show both labels of a language that rejects nearly all long ones
+LONGEST_TRIAL = 64  # symbols, as in the default range
 TO_PROBABILITY = {"sigmoid", "sigmoid_", "special_expit", "hardsigmoid", "softmax"}
 TO_LOG_PROBABILITY = {"log_sigmoid", "log_softmax"}
 # Operations that leave a linear map's result a logit. Any other, or a conversion to numpy, may have made a probability.
@@ -52,6 +54,11 @@ def logit_function(
     is_logarithm = bool(last & TO_LOG_PROBABILITY or ("log" in last and last & TO_PROBABILITY))
     if by_sign and is_logarithm and values.max() <= 0:  # of a probability for each output by itself
         return _log_odds_of_logarithms, None
+    ends_in_linear_map = bool(operations.linear_types) and all(map(KEEP_LOGITS.fullmatch, last))
+    if by_sign and values.max() <= 0 and values.min() < 0 and not ends_in_linear_map:
+        guard = _LogProbabilityGuard()
+        guard(torch.cat([values, *(tried(ids).flatten(0, 1).double() for ids in _more_rows(frame, length, rng))]))
+        return guard, options.threshold
     if not _is_in_unit_interval(values):
         return None, options.threshold
     is_sigmoid = bool(last & (TO_PROBABILITY - {"softmax"}))
@@ -63,12 +70,38 @@ def logit_function(
         if by_sign or options.labels == "support":
             return partial(_log_odds, cut=0.5 if options.threshold is None else options.threshold), None
         return torch.log, options.threshold
-    if operations.linear_types and all(map(KEEP_LOGITS.fullmatch, last)):
+    if ends_in_linear_map:
         return None, options.threshold
     if not by_sign:
         raise _ambiguous("return their logarithms, and if they are logits, their log_softmax")
     _unambiguous(values)
     return _unambiguous, options.threshold
+
+
+def _more_rows(frame: Frame, length: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Draw more words, of every short length and of the longest, among which a positive logit may show."""
+    sizes = {*range(1, min(length, LENGTHS[-1]) + 1), min(length, LONGEST_TRIAL)} - {0}
+    return [frame.draw(8 * ROWS, size, rng) for size in sorted(sizes)]
+
+
+class _LogProbabilityGuard:
+    """Passes outputs on as logits, and refuses them if they may be log probabilities that give other labels.
+
+    One positive output proves that they are logits. Until then, a value above log(1/2) is ambiguous: it means no as
+    a logit and yes as a log probability.
+    """
+
+    def __init__(self) -> None:
+        self.has_seen_positive = False
+
+    def __call__(self, values: Tensor) -> Tensor:
+        self.has_seen_positive |= bool(values.max() > 0)
+        if not self.has_seen_positive and values.max() > -math.log(2):
+            raise Error(
+                "no output of the model is above 0, so they may be log probabilities or logits, which give different "
+                "labels; if they are log probabilities, add log(2) to them, and if they are logits, return x + sign(x)"
+            )
+        return values
 
 
 def _is_in_unit_interval(values: Tensor) -> bool:

@@ -97,7 +97,8 @@ def own_pass_of(model: Transformer, runner: Reference, options: Options) -> OwnP
     elif options.dtype is None and origin.kind != FORMAT and stored.itemsize < torch.float32.itemsize:
         own = OwnPass.without_code(runner, imitated(torch.bfloat16 if stored.itemsize == 1 else stored))
     is_assumed = origin.kind != FORMAT and origin.conversion_error is None
-    return replace(own, assumed_layout=origin.kind if is_assumed else None)
+    layout = f"{origin.kind}, with the activation {config_of(model).act_fn}"  # which forks change most
+    return replace(own, assumed_layout=layout if is_assumed else None)
 
 
 def _is_read_elsewhere(model: Model, options: Options) -> bool:

@@ -266,7 +266,7 @@ def test_a_statement_names_the_layout_that_it_assumes():
 
     module, vocab = scrambled(MinGpt(0, True)), ["0", "1", "<bos>", "<eos>"]
     bare = cs.extract(module.state_dict(), vocab=vocab, config={"n_head": module.n_head})
-    assert "came without their code, and were read as minGPT." in bare.statement
+    assert "came without their code, and were read as minGPT, with the activation gelu." in bare.statement
     assert "read as" not in cs.extract(module, vocab=vocab).statement + cs.extract(untrained(0)).statement
 
 
@@ -278,6 +278,8 @@ def test_a_statement_names_the_layout_that_it_assumes():
         (lambda x: x.sigmoid().log(), None),
         (lambda x: torch.nn.functional.pad(x, (1, 0)).log_softmax(-1)[..., 1], None),
         (lambda x: 1 / (1 + np.exp(-x.detach().numpy())), "may be probabilities or logits"),
+        (lambda x: -np.logaddexp(0, -x.detach().numpy()), "may be log probabilities or logits"),
+        (lambda x: -np.logaddexp(0, -x.detach().numpy()) + np.log(2), None),
         (lambda x: (1 + x.erf()) * 0.49 + 0.01, "may be probabilities or logits"),
     ],
 )
@@ -290,6 +292,17 @@ def test_one_output_that_is_squashed_after_a_linear_layer(squash, cause):
     else:
         with pytest.raises(cs.Error, match=cause):
             cs.extract(model, vocab=NAMES["vocab"], max_length=6)
+
+
+def test_log_probabilities_that_accept_only_a_rare_word_are_not_read_as_logits():
+    def model(yes, ids):
+        ids = np.asarray(ids)
+        return np.where(((ids == 1).cumsum(1) == 12) & ((ids == 0).cumsum(1) == 0), yes, -5.0)
+
+    options = {"vocab": ["0", "1", "<bos>"], "max_length": 12, "expect": "regex:1{12}"}
+    with pytest.raises(cs.Error, match="may be log probabilities or logits"):
+        cs.extract(lambda ids: model(-0.01, ids), **options)
+    assert cs.extract(lambda ids: model(3.0, ids), **options).expect.counterexample is None
 
 
 def test_the_arithmetic_is_that_of_the_pass_and_not_of_its_result():

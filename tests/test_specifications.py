@@ -260,3 +260,16 @@ def test_the_same_sets_of_symbols_however_they_are_written(tmp_path, fields):
     partial = {"alphabet": ["a", "b"], "start": 0, "delta": [[0, 1], [0, 1]], "labels": ["accept", None]}
     with pytest.raises(cs.Error, match="its prefixes are unknown"):
         cs.extract(never_bb, expect=written(tmp_path, partial), **given)
+
+
+def test_the_interval_of_the_loss_allows_for_a_rare_prefix_that_rules_a_symbol_out():
+    def chance_of_one(ids):
+        ones_in_window = (ids == 1).cumsum(1)
+        ones_in_window[:, 14:] -= (ids == 1).cumsum(1)[:, :-14]
+        return np.where(ones_in_window == 14, 1e-300, 0.5)
+
+    fair = cs.Automaton("01", [[0, 0]], ["fair"], emissions={"fair": [0.5, 0.5]})
+    distance = cs.extract(coin(chance_of_one), fit="probabilistic", expect=fair, seconds=2).expect.distance
+    loss_there = 0.5 * np.log(0.5) + 0.5 * np.log(0.5 / 1e-300)
+    mean = (distance.length - 13) / (distance.length + 1) * 2.0**-14 * loss_there
+    assert distance.samples and distance.intervals["loss_gap"][0] <= mean <= distance.intervals["loss_gap"][1]

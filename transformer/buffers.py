@@ -11,6 +11,7 @@ from torch import Tensor
 from cachestate.base.errors import Error
 from cachestate.transformer.config import Config
 from cachestate.transformer.shapes import count_blocks
+from cachestate.transformer.trials import machine_epsilon
 
 ROTARY = re.compile(r"freq|sin|cos")
 RULED_OUT = -1e3  # a score this low, as GPT-2 and TransformerLens give masked positions, has no weight in a softmax
@@ -111,7 +112,7 @@ def _rotary(name: str, table: Tensor, config: Config, weights: Mapping[str, Tens
             break
     pairs, d_head = len(speeds), weights["blocks.0.attn.W_Q"].shape[2]
     shown |= {} if 2 * pairs == (config.rotary_dim or d_head) else {"rotary_dim": 2 * pairs}
-    step = max(torch.finfo(table.dtype).eps, torch.finfo(torch.float32).eps)
+    step = machine_epsilon(table.dtype)
 
     def fits(base: float) -> bool:
         return torch.allclose(speeds, base ** -(torch.arange(pairs).double() / pairs), min(SPEED_STEPS * step, 0.02), 0)

@@ -31,6 +31,11 @@ def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
 
+def machine_epsilon(dtype: torch.dtype) -> float:
+    """Return the type's epsilon, but at least float32's, since models in float64 often hold float32 tables."""
+    return max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
+
+
 def bounded(logits: Tensor) -> Tensor:
     """In float64, and cut off at `MASKED`: of a logit that rules an output out, only the sign counts."""
     return logits.double().clamp(-MASKED, MASKED)
@@ -42,7 +47,7 @@ def rounding_of(logits: Tensor, dtype: torch.dtype) -> Tensor:
     The error inside a model grows with how much a logit varies between inputs, and only the error of the last sum
     grows with its size. So a logit that is constant, or a common offset, widens no other tolerance.
     """
-    logits, step = bounded(logits), max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
+    logits, step = bounded(logits), machine_epsilon(dtype)
     lowest, highest = logits.reshape(-1, logits.shape[-1]).aminmax(dim=0)
     spread = (highest - lowest).clamp(max=WIDEST_SPREAD)
     return max(ROUNDING, ROUNDING_STEPS * step) * spread.maximum(spread.median()) + ROUNDING_STEPS * step * logits.abs()

@@ -38,6 +38,7 @@ SHOWN_CHANCES = 6  # in a message; of more, those that are furthest apart
 MEANS = "mean_tv", "kl", "beyond_tolerance", "impossible", "loss_gap"
 WEIGHED_BY = [MODEL, MODEL, MODEL, MODEL, PROCESS]
 TERMS = 2 + len(MEANS) + 1
+LARGEST_LOSS = -np.log(np.finfo(float).tiny)  # KL(process, model) <= -log(the floor on the model's probabilities)
 UNSEEN = np.log(40)  # n samples miss an event of probability UNSEEN / n one time in 40: (1 - p)^n <= exp(-p n)
 
 
@@ -91,7 +92,7 @@ class _Tally:
         self.differing: set[int] = set()
         self.worst: Prefixes | None = None
         self.first: Prefixes | None = None  # that differs
-        self.largest_divergence = 0.0  # an upper bound for the prefixes met so far, which caps the intervals
+        self.largest_kl = 0.0  # an upper bound on KL(model, process) in the states met so far
 
     def terms(self, prefixes: Prefixes) -> FloatArray:
         """[prefix, term]"""
@@ -106,9 +107,9 @@ class _Tally:
         if not len(prefixes):
             return
         widest = prefixes[prefixes.gaps.argmax(0, keepdims=True)]
-        # KL(model, process) <= -log(the process's least positive probability). The reverse has no bound.
+        # KL(model, process) <= -log(the process's least positive probability).
         ceiling = -np.log(prefixes.process.min(where=prefixes.process > 0, initial=1))
-        self.largest_divergence = max(self.largest_divergence, ceiling, *widest.losses)
+        self.largest_kl = max(self.largest_kl, ceiling)
         if self.worst is None or widest.gaps[0] > self.worst.gaps[0]:
             self.worst = widest
         if widest.gaps[0] > self.pair.tolerance:
@@ -206,7 +207,7 @@ class _Tally:
         errors = (by_word[:, 2:-1] - means * by_word[:, WEIGHED_BY]).std(0) / len(by_word) ** 0.5 / total[WEIGHED_BY]
         lows, highs = np.maximum(means - Z * errors, 0), means + Z * errors
         unseen = min(UNSEEN / len(by_word), 1) * (by_word.mean(0) / total)[WEIGHED_BY]
-        largest = np.where(np.isin(MEANS, ["kl", "loss_gap"]), self.largest_divergence, 1.0)
+        largest = np.array([{"kl": self.largest_kl, "loss_gap": LARGEST_LOSS}.get(name, 1.0) for name in MEANS])
         lows, highs = (lows * (1 - unseen)).tolist(), (highs + unseen * np.maximum(largest - highs, 0)).tolist()
         last = np.concatenate(self.drawn)[:, -1].mean(0) if self.drawn else self.sums.get(self.counted, 0 * total)
         worst = self.by_own_pass(self.worst)

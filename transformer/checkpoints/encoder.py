@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from cachestate.base.errors import Error, notify
-from cachestate.transformer.checkpoints.layers import Conversion
+from cachestate.transformer.checkpoints.layers import Conversion, TensorError
 from cachestate.transformer.checkpoints.modules import POSITION_TABLE
 from cachestate.transformer.checkpoints.settings import (
     ANY_NUMBER,
@@ -45,7 +45,7 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
     head = [name for name in layers if name not in norms + tables]
     is_within_head = bool(norms and head[1:]) and head[0] < norms[0] < head[-1] and norms[0][-1].isdigit()
     if is_within_head or len(tables) != 1 or len(positions) > 1 or len(norms) > 1 or len(head) not in (1, 2):
-        raise Error(
+        raise TensorError(
             f"the tensors round its {KIND} are not one embedding, a table of positions, a norm and a head of one or "
             "two layers; give a Python file that builds the module as `model`"
         )

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from cachestate.base.errors import Error
-from cachestate.transformer.checkpoints.layers import Conversion
+from cachestate.transformer.checkpoints.layers import Conversion, TensorError
 from cachestate.transformer.checkpoints.settings import Settings, count_heads
 
 
@@ -139,7 +139,9 @@ def _bert_config(c: Conversion, pooler: str, activation: str) -> dict[str, Any]:
     """A classifier of whole words has a hidden layer on its first position. One of tokens has none."""
     config = {"normalization_type": "LN", "post_norm": True, "embedding_norm": True, "final_norm": False}
     if "classifier.weight" not in c.left:
-        raise Error("the tensor classifier.weight is missing; of BERT's kinds, only the classifiers are converted")
+        raise TensorError(
+            "the tensor classifier.weight is missing; of BERT's kinds, only the classifiers are converted"
+        )
     if f"{pooler}.weight" not in c.left:
         return config
     c.put("head.W_in", *c.linear(pooler))

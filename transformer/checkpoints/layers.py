@@ -23,6 +23,10 @@ WEIGHT_NORMS = ("parametrizations.weight.original0", "parametrizations.weight.or
 PRUNED = "_orig", "_mask"
 
 
+class TensorError(Error):
+    """A tensor is missing, unused or of the wrong shape for the layout."""
+
+
 class Conversion:
     def __init__(self, state: Any) -> None:
         if not isinstance(state, Mapping) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
@@ -43,7 +47,7 @@ class Conversion:
 
     def take(self, name: str) -> Tensor:
         if name not in self.left:
-            raise Error(f"the tensor {name} is missing")
+            raise TensorError(f"the tensor {name} is missing")
         return self.left.pop(name)
 
     def embed(self, theirs: str) -> int:
@@ -55,7 +59,7 @@ class Conversion:
         """A weight [in, out] and its bias."""
         weight = self.take(f"{theirs}.weight")
         if weight.dim() != 2:
-            raise Error(f"the tensor {theirs}.weight has shape {list(weight.shape)}, which is not a matrix")
+            raise TensorError(f"the tensor {theirs}.weight has shape {list(weight.shape)}, which is not a matrix")
         weight = weight.T if transposed else weight
         return weight, self.left.pop(f"{theirs}.bias", weight.new_zeros(weight.shape[1]))
 
@@ -103,13 +107,13 @@ class Conversion:
                 self.put("unembed.W_U", *self.linear(name))
                 return name
         if not tied:
-            raise Error(f"the tensor {names[0]}.weight is missing, so the model has no head that gives logits")
+            raise TensorError(f"the tensor {names[0]}.weight is missing, so the model has no head that gives logits")
         self.weights["unembed.W_U"] = self.weights["embed.W_E"].T
         return None
 
     def finished(self) -> dict[str, Tensor]:
         if self.left:
-            raise Error(f"the tensor {next(iter(self.left))} is not part of an architecture that is implemented")
+            raise TensorError(f"the tensor {next(iter(self.left))} is not part of an architecture that is implemented")
         return self.weights
 
 
@@ -132,7 +136,7 @@ def _folded(state: dict[str, Tensor]) -> dict[str, Tensor]:
         if name.endswith(PRUNED[0]) and (stem := name.removesuffix(PRUNED[0])) + PRUNED[1] in state:
             state[stem] = state.pop(name) * state.pop(stem + PRUNED[1])
     for name in (name for name in state if ".parametrizations." in name or name.endswith("weight_orig")):
-        raise Error(
+        raise TensorError(
             f"the tensor {name} belongs to a parametrization, such as a spectral norm, whose code is not in the file; "
             "remove it from the module before saving, or give a Python file that defines `model`"
         )

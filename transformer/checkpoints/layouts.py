@@ -11,7 +11,7 @@ from cachestate.base.errors import Error, first_line, notify
 from cachestate.transformer.buffers import with_buffers
 from cachestate.transformer.checkpoints import encoder, huggingface, lens, small_gpts
 from cachestate.transformer.checkpoints.keys import check_attributes, check_keys
-from cachestate.transformer.checkpoints.layers import Conversion
+from cachestate.transformer.checkpoints.layers import Conversion, TensorError
 from cachestate.transformer.checkpoints.settings import (
     ACTIVATION,
     DIRECTION,
@@ -144,7 +144,7 @@ def _sizes_checked() -> Iterator[None]:
     except KeyError as error:
         raise Error(f"the checkpoint or its config has no {error}") from error
     except (RuntimeError, TypeError, ValueError, IndexError, ZeroDivisionError, AttributeError) as error:
-        raise Error(f"the tensors do not have the sizes that the config gives ({first_line(error)})") from error
+        raise TensorError(f"the tensors do not have the sizes that the config gives ({first_line(error)})") from error
 
 
 def _converted(c: Conversion, layout: Layout, settings: Settings) -> Transformer:

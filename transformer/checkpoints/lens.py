@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cachestate.base.errors import Error, notify
 from cachestate.transformer.base_model import config_of
-from cachestate.transformer.checkpoints.layers import Conversion
+from cachestate.transformer.checkpoints.layers import Conversion, TensorError
 from cachestate.transformer.checkpoints.settings import Settings, demand
 from cachestate.transformer.config import ACTIVATION_NAMES
 from cachestate.transformer.export import SHARED_KEYS
@@ -40,7 +40,7 @@ def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
     weights = {name.replace("._", "."): tensor for name, tensor in c.left.items()}
     queries, tokens = weights.get("blocks.0.attn.W_Q"), weights["embed.W_E"]
     if queries is not None and (queries.dim() != 3 or queries.shape[1:2] != tokens.shape[1:]):
-        raise Error(
+        raise TensorError(
             f"the tensors have {KIND}'s names but not its layout (W_E is {list(tokens.shape)} and W_Q is "
             f"{list(queries.shape)}, for [tokens, d_model] and [heads, d_model, d_head]); give a Python file that "
             "defines `model`"

@@ -15,6 +15,7 @@ from cachestate.transformer.black_box import BlackBox, first_embedding, snapshot
 from cachestate.transformer.calling import Caller, Raised
 from cachestate.transformer.checkpoints import encoder, lens
 from cachestate.transformer.checkpoints.huggingface import classes, stated_roles
+from cachestate.transformer.checkpoints.layers import TensorError
 from cachestate.transformer.checkpoints.layouts import UnknownLayout, from_module
 from cachestate.transformer.checkpoints.modules import parts_of, settings_of, state_of
 from cachestate.transformer.checkpoints.settings import Missing, Settings
@@ -104,6 +105,7 @@ class _Attempt:
         self.module, self.caller, self.settings = module, caller, settings
         self.vocab, self.positions = vocab, positions
         self.hindrance: str | None = None  # why a module that looks like a transformer is not converted
+        self.is_about_tensors = False  # whether that reason is only the names or shapes of the tensors
         self.nearest: Transformer | None = None  # the conversion that missed by least
 
     def best(self, own: Caller) -> Transformer | BlackBox:
@@ -143,7 +145,7 @@ class _Attempt:
             box = BlackBox.in_place_of(self.nearest, own, gap)
             missed = f"converted, its logits are off by up to {gap:.3g}"
             # A conversion has been made, so the names of the tensors were no hindrance.
-            is_moot = self.hindrance in (None, UNUSUAL) or str(self.hindrance).startswith("the tensor")
+            is_moot = self.hindrance in (None, UNUSUAL) or self.is_about_tensors
             self.hindrance = missed if is_moot else f"{self.hindrance}; {missed}"
         if self.hindrance:
             notify(f"this module is called as a black box, so it gets no proofs and no summaries: {self.hindrance}")
@@ -159,8 +161,9 @@ class _Attempt:
             pass
         except Error as error:
             self.hindrance = str(error).partition(";")[0]
-            if "model_type" in self.settings and self.hindrance.startswith("the tensor"):  # the library has found all
-                self.hindrance = "its head is of a kind that is not converted"
+            self.is_about_tensors = isinstance(error, TensorError)
+            if "model_type" in self.settings and self.is_about_tensors:  # the library has found all its tensors
+                self.hindrance, self.is_about_tensors = "its head is of a kind that is not converted", False
             if isinstance(error, LimitError):
                 return
         try:
