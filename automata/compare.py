@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from cachestate.automata.moore import Moore, Word, reachable, symbol_numbers
 from cachestate.automata.partition import equivalent_states
-from cachestate.base.errors import Error
+from cachestate.util.errors import Error
 
 Machine = TypeVar("Machine", bound=Moore)
 
@@ -36,10 +36,10 @@ def _comparable(left: Moore, right: Moore) -> tuple[Moore, Moore]:
     right = reordered(right, left.alphabet)
     if None not in (left.labels[left.start], right.labels[right.start]):
         return left, right
-    return opened(left), opened(right)
+    return without_empty_word(left), without_empty_word(right)
 
 
-def opened(machine: Machine) -> Machine:
+def without_empty_word(machine: Machine) -> Machine:
     """The same machine with no label for the empty word."""
     if machine.labels[machine.start] is None:
         return machine

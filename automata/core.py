@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cachestate.automata.levelled.behaviour import Behaviour
-from cachestate.automata.levelled.cover import Cover, Covers
-from cachestate.automata.levelled.rows import number_rows
+from cachestate.automata.layered.behaviour import Behaviour
+from cachestate.automata.layered.cover import Cover, Covers
+from cachestate.automata.layered.rows import number_rows
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import NO_LABEL, Labelled, Paths
-from cachestate.base.arrays import BoolArray, IntArray, ints
-from cachestate.base.budget import Budget, generator
+from cachestate.util.arrays import BoolArray, IntArray, ints
+from cachestate.util.budget import Budget, generator
 
 SHORT_WORDS = 2048  # all words are examples up to the length at which they pass this number
 DRAWN_WORDS = 512  # for each candidate
@@ -145,7 +145,7 @@ def _candidates(covers: Covers, max_states: int, budget: Budget) -> list[Cover]:
         telling = len(lengths) < FIRST_CANDIDATES or stable or states >= CANDIDATE_GROWTH * growth[lengths[-1]]
         if telling or after > max_states >= states:
             moves = states * len(covers.behaviour.alphabet)
-            if lengths and moves > FREE_MOVES and (moves * WORK_PER_MOVE > budget.work or budget.is_late()):
+            if lengths and moves > FREE_MOVES and (moves * WORK_PER_MOVE > budget.work or budget.is_out_of_time()):
                 break
             budget.spend(moves * WORK_PER_MOVE)
             lengths.append(length)

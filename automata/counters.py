@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from cachestate.base.errors import LimitError
+from cachestate.util.errors import LimitError
 
 MAX_WORK = 1_000_000  # moves looked at; the search is over pairs of states, and can backtrack
 Delta = Sequence[Sequence[int]]

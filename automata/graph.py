@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, SINK_NAME, Moore, check_size, explore
-from cachestate.base.errors import Error, LimitError
+from cachestate.util.errors import Error, LimitError
 
 MAX_SUBSET_WORK = 20_000_000  # states visited by a subset construction; its sets can be large as well as many
 

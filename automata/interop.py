@@ -2,21 +2,14 @@
 
 from collections.abc import Sequence
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 from cachestate.automata.graph import Graph
 from cachestate.automata.moore import ACCEPT, Moore, label_of, require_labels
 from cachestate.automata.processes.hidden_markov import from_markov_chain
-from cachestate.automata.processes.operators import Operators
-from cachestate.base.errors import Error
-
-
-def optional(module: str, package: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise Error(f"this needs {package}: pip install '{package}'") from error
+from cachestate.automata.processes.weighted import WeightedAutomaton
+from cachestate.util.errors import Error
+from cachestate.util.imports import optional
 
 
 def to_networkx(automaton: Moore) -> Any:
@@ -57,7 +50,7 @@ def to_automata_lib(automaton: Moore) -> Any:
     )
 
 
-def from_aalpy_chain(machine: Any) -> Operators | None:
+def from_aalpy_chain(machine: Any) -> WeightedAutomaton | None:
     """None unless it is one of AALpy's Markov chains."""
     if not any(kind.__module__ == "aalpy.automata.MarkovChain" for kind in type(machine).__mro__):
         return None

@@ -8,9 +8,9 @@ from typing import Any
 from cachestate.automata import compare, interop
 from cachestate.automata.formats import render, write_automaton
 from cachestate.automata.moore import Moore, Word
-from cachestate.automata.processes.operators import Operators
-from cachestate.base.errors import LimitError
-from cachestate.base.files import PathLike
+from cachestate.automata.processes.weighted import WeightedAutomaton
+from cachestate.util.errors import LimitError
+from cachestate.util.files import PathLike
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Automaton(Moore):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Weighted(Operators):
+class Weighted(WeightedAutomaton):
     """A weighted automaton: a process begins with a word with the probability `initial @ M[a1] @ ... @ final`.
 
     `matrices[i]` is the M of `alphabet[i]`. A hidden Markov model is one with no negative entry.
@@ -64,7 +64,7 @@ class Weighted(Operators):
         write_automaton(self, path, layout)
 
 
-def _picture(machine: Moore | Operators) -> str | None:
+def _picture(machine: Moore | WeightedAutomaton) -> str | None:
     try:
         picture = render(machine, "picture.svg")
     except LimitError:
@@ -72,7 +72,7 @@ def _picture(machine: Moore | Operators) -> str | None:
     return picture if isinstance(picture, str) else picture.decode()
 
 
-def as_weighted(machine: Operators) -> Weighted:
+def as_weighted(machine: WeightedAutomaton) -> Weighted:
     return Weighted(machine.alphabet, machine.initial, machine.matrices, machine.final)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from cachestate.automata.partition import equivalent_states
-from cachestate.base.errors import Error, LimitError
+from cachestate.util.errors import Error, LimitError
 
 Word = tuple[str, ...]
 State = TypeVar("State", bound=Hashable)

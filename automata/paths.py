@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Moore, symbol_numbers
 from cachestate.automata.viterbi import Moves
-from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
+from cachestate.automata.words import choose
+from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 
 NO_LABEL, UNKNOWN_LABEL = -1, -2
 WORK_PER_POSITION, WORK_PER_CHOICE = 1e6, 200  # of drawing words; measured, in the unit of `base/budget.py`
@@ -33,21 +34,25 @@ class Labelled:
         return Labelled(self.words, number[self.labels], tuple(names))
 
     def differing(self, automaton: Automaton) -> BoolArray:
-        """[word, position + 1] where both sides give a label, and not the same one."""
-        theirs = label_numbers(automaton, self.names)[states_along(automaton, self.words)]
-        return (theirs != self.labels) & (theirs != NO_LABEL) & (self.labels != NO_LABEL)
+        """Return where [word, position + 1] the automaton gives another label. Missing labels never differ."""
+        return self.differing_from(automaton.labels, states_along(automaton, self.words))
+
+    def differing_from(self, labels: Sequence[str | None], indices: np.ndarray) -> BoolArray:
+        """Return the same for expected labels that are given as `indices` [word, position + 1] into `labels`."""
+        expected = label_numbers(labels, self.names)[indices]
+        return (expected != self.labels) & (expected != NO_LABEL) & (self.labels != NO_LABEL)
 
 
-def label_numbers(automaton: Automaton, names: Sequence[str]) -> IntArray:
-    """[state] the place of its label in `names`, or NO_LABEL, or UNKNOWN_LABEL for one that is not there."""
+def label_numbers(labels: Sequence[str | None], names: Sequence[str]) -> IntArray:
+    """Return the index in `names` of each label: `NO_LABEL` for None, and `UNKNOWN_LABEL` if it is not there."""
     numbers: dict[str | None, int] = {None: NO_LABEL} | {name: number for number, name in enumerate(names)}
-    return np.array([numbers.get(label, UNKNOWN_LABEL) for label in automaton.labels], np.int32)
+    return np.array([numbers.get(label, UNKNOWN_LABEL) for label in labels], np.int32)
 
 
-def label_groups(automaton: Automaton) -> tuple[list[str], IntArray]:
-    """Its labels, each once, and [state] the place among them. A state without a label counts as any."""
-    labels = list(dict.fromkeys(label or "" for label in automaton.labels))
-    return labels, label_numbers(automaton, labels).clip(0)
+def label_groups(labels: Sequence[str | None]) -> tuple[list[str], IntArray]:
+    """Return the distinct labels, and the index of each given label among them. None is put in the first group."""
+    distinct = list(dict.fromkeys(label or "" for label in labels))
+    return distinct, label_numbers(labels, distinct).clip(0)
 
 
 def live_states(automaton: Moore, sink: str | None) -> BoolArray:
@@ -61,19 +66,13 @@ def scored_states(automaton: Moore, sink: str | None) -> BoolArray:
     return live_states(automaton, sink) & np.array([label is not None for label in automaton.labels])
 
 
-def live_moves(automaton: Automaton, sink: str | None) -> Moves:
+def live_moves(automaton: Moore, sink: str | None) -> Moves:
     return Moves(ints(automaton.delta), automaton.start, live_states(automaton, sink))
 
 
 def states_along(automaton: Automaton, words: IntArray) -> IntArray:
     """[word, length + 1] the state after every prefix."""
     return Moves(ints(automaton.delta), automaton.start, np.ones(automaton.states, bool)).states_along(words)
-
-
-def choose(weights: FloatArray, rng: np.random.Generator) -> IntArray:
-    """One column for each row, in proportion to its weights."""
-    running = weights.cumsum(1)
-    return (running > rng.random((len(weights), 1)) * running[:, -1:]).argmax(1).astype(np.int32)
 
 
 class Paths:
@@ -103,11 +102,11 @@ class Paths:
     def drawn_shares(self) -> FloatArray:
         """[length + 1, state] the share of the drawn words that pass there."""
 
-        def chances(position: int) -> FloatArray:
+        def probabilities(position: int) -> FloatArray:
             odds = self.onward[self.length - position - 1][self.delta]
             return odds / odds.sum(1, keepdims=True).clip(np.finfo(float).tiny)
 
-        return self._spread(chances)
+        return self._spread(probabilities)
 
     def _spread(self, factors: Callable[[int], NDArray]) -> FloatArray:
         """Forwards from the start, where each move [state, symbol] at a position multiplies by its factor."""

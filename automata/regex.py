@@ -12,7 +12,7 @@ from cachestate.automata.graph import Graph
 from cachestate.automata.machine import Automaton, as_automaton
 from cachestate.automata.moore import MAX_MOVES
 from cachestate.automata.regex_syntax import Anchor, Atom, Choice, Item, Repeat, parse
-from cachestate.base.errors import Error, LimitError, notify
+from cachestate.util.errors import Error, LimitError, warn
 
 MAX_PIECES = 20_000  # once repeats are written out
 MAX_NAMED = 1024  # characters in one pair of brackets, where they make the alphabet
@@ -32,7 +32,7 @@ def regex_automaton(pattern: str, alphabet: Iterable[object] | None = None) -> A
     if not symbols:
         raise Error("the pattern names no symbol, so there is no alphabet")
     if missing := [atom.text for atom, own in matched.items() if not own and atom.text != "."]:
-        notify(f"the pattern names {missing[0]!r}, which is not in the alphabet, so no word holds it")
+        warn(f"the pattern names {missing[0]!r}, which is not in the alphabet, so no word holds it")
     if alphabet is None:
         warn_of_empty_moves(symbols, "for that, write ()")
     if sum(len(matched[atom]) * len(ends) for atom, ends in builder.reads.items()) > MAX_MOVES:
@@ -67,7 +67,7 @@ def _named(atom: Atom) -> set[str]:
     positive = re.sub(r"^\[\^(\^?)", lambda found: "[" + "\\^" * len(found[1]), positive)
     named = re.findall(positive, _all_characters(), atom.flags & re.IGNORECASE | re.ASCII)
     if len(named) > MAX_NAMED:
-        raise LimitError(f"{atom.text} names over {MAX_NAMED:,} symbols, which is the limit; give --alphabet")
+        raise LimitError(f"{atom.text} names over {MAX_NAMED:,} symbols, which is the limit; give `alphabet=`")
     return set(named)
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cachestate.base.arrays import BoolArray, FloatArray, IntArray, ints
-from cachestate.base.loops import compiled, in_place
+from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
+from cachestate.util.jit import compiled, in_place
 
 WORK_PER_MOVE, WORK_PER_SCORE = 30, 400  # measured, in the unit of `base/budget.py`
 
@@ -17,6 +17,10 @@ class Moves:
     delta: IntArray  # [state, symbol]
     start: int
     live: BoolArray  # [state]
+
+    def step(self, states: np.ndarray, symbols: np.ndarray) -> IntArray:
+        """Return the state after one symbol for each of a batch of states."""
+        return self.delta[states, symbols]
 
     def out_of(self, state: int) -> list[tuple[int, int]]:
         """The symbols that keep a word live, and where they lead."""

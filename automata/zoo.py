@@ -11,8 +11,8 @@ from cachestate.automata.machine import Automaton, Weighted, as_weighted
 from cachestate.automata.moore import ACCEPT, DEAD, MAX_STATES, REJECT
 from cachestate.automata.processes.zoo import PROCESSES
 from cachestate.automata.regex import regex_automaton
-from cachestate.base.errors import Error
-from cachestate.base.files import naming
+from cachestate.util.errors import Error
+from cachestate.util.files import naming
 
 Family = Callable[..., Automaton]
 FAMILIES: dict[str, Family] = {}

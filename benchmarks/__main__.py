@@ -11,7 +11,6 @@ NAMES = (
     "peers",
     "scale",
     "tree",
-    "release",
     "agreement",
     "gpu",
     "cluster",

@@ -6,17 +6,17 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from bench_trained import gpt2_folder
-from harness import ROOT, SHARED, header, row, runner_for
+from harness import ROOT, SHARED, backend_for, header, row
 
 import cachestate as cs
 from cachestate.automata.paths import Paths
-from cachestate.base.budget import Budget
-from cachestate.base.pools import evaluating
-from cachestate.extractor.sampling import sample
-from cachestate.question.fast.lanes import Lanes
-from cachestate.question.fast.scout import SAFETY, Scout, trial_of
-from cachestate.question.options import Options
-from cachestate.run import run
+from cachestate.backends.mixed_precision import SAFETY, MixedPrecisionBackend, calibrate
+from cachestate.backends.simd.backend import SimdBackend
+from cachestate.pipeline.checking import run
+from cachestate.tasks.options import Options
+from cachestate.util.budget import Budget
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.sampling import sample
 
 sys.path.append(str(ROOT / "tests"))
 from makers import nearly_tied  # noqa: E402
@@ -26,26 +26,29 @@ SAMPLINGS = 100
 COMPARED_WORDS = 200_000  # prefixes, of each checkpoint
 
 
-def verdict(scout: Scout, options: dict, automaton: cs.Automaton) -> tuple:
+def verdict(mixed: MixedPrecisionBackend, options: dict, automaton: cs.Automaton) -> tuple:
     """Of a whole run, in which only the first few words are kept, as for a large model."""
-    with patch("cachestate.extractor.surveying.SHORT_WORDS", 16), patch("cachestate.run.Fitted.is_settled", True):
-        done = run(scout, Options(**options, engine="tree"), [automaton], Budget.of(60, None, 1))
-    standing = done.expected[0].standing
-    return standing.exact_length, standing.refutation and standing.refutation.word
+    with (
+        patch("cachestate.pipeline.engines.SHORT_WORDS", 16),
+        patch("cachestate.pipeline.checking.Fitted.is_settled", True),
+    ):
+        done = run(mixed, Options(**options, engine="tree"), [automaton], Budget.of(60, None, 1))
+    checked = done.expected[0].checked
+    return checked.exact_length, checked.refutation and checked.refutation.word
 
 
 def near_ties() -> None:
     flawed = in_float32 = alike = unchecked_alike = 0
     for seed in range(MODELS):
         model, options, automaton = nearly_tied(seed)
-        runner = runner_for(model, **options)
+        backend = backend_for(model, **options)
         with evaluating():
-            trial = trial_of(runner, Lanes.of(runner))
-            rough = Scout.plain(runner.rounded())
-        wanted = verdict(Scout.plain(runner), options, automaton)
+            trial = calibrate(backend, SimdBackend.of(backend))
+            rough = MixedPrecisionBackend.plain(backend.in_float32())
+        wanted = verdict(MixedPrecisionBackend.plain(backend), options, automaton)
         flawed += wanted[1] is not None
-        in_float32 += trial.quick is not runner
-        alike += verdict(Scout(runner, trial), options, automaton) == wanted
+        in_float32 += trial.quick is not backend
+        alike += verdict(MixedPrecisionBackend(backend, trial), options, automaton) == wanted
         unchecked_alike += verdict(rough, options, automaton) == wanted
     header("Models", "With a wrong word", "Run in float32", "Same answer", "Same answer by float32 alone")
     row(MODELS, flawed, in_float32, alike, unchecked_alike)
@@ -57,13 +60,13 @@ def gaps() -> None:
     cases |= {name: gpt2_folder(name) for name in names if SHARED.is_dir()}
     header("Checkpoint", "Gap on trial", "Largest gap", "Times the trial's")
     for name, (path, truth, options) in cases.items():
-        runner = runner_for(cs.load_model(path), **options)
+        backend = backend_for(cs.load_model(path), **options)
         with evaluating():
-            trial, length, largest = trial_of(runner, Lanes.of(runner)), runner.question.length, 0.0
-            words = Paths(truth, length, runner.question.sink).draw(COMPARED_WORDS // length, np.random.default_rng(0))
+            trial, length, largest = calibrate(backend, SimdBackend.of(backend)), backend.task.max_length, 0.0
+            words = Paths(truth, length, backend.task.sink).draw(COMPARED_WORDS // length, np.random.default_rng(0))
             for batch in torch.from_numpy(words).long().split(100):
                 largest = max(
-                    largest, float((runner.prefix_logits(batch) - trial.quick.prefix_logits(batch)).abs().max())
+                    largest, float((backend.prefix_logits(batch) - trial.quick.prefix_logits(batch)).abs().max())
                 )
         row(name, trial.allowance / SAFETY, largest, largest * SAFETY / trial.allowance)
 
@@ -73,13 +76,13 @@ def coverage() -> None:
     model, truth = cs.load_model(ROOT / "examples/ring.pt"), cs.load_automaton("zoo:ring")
     report = cs.extract(model, expect=truth, max_length=12, fit="exact", seconds=600).report
     counted = {own["length"]: own for own in report["expect"]["agreement"] if own["samples"] is None}
-    scout = Scout(runner_for(model, max_length=12))
+    mixed = MixedPrecisionBackend(backend_for(model, max_length=12))
     header("Words", "Intervals", "That cover the truth", "Intervals by label", "That cover the truth")
     for way in "uniform", "balanced":
         whole, by_label = [], []
         for seed in range(SAMPLINGS):
             with evaluating():
-                rows = sample(scout, truth, min(counted) - 1, way, Budget(), np.random.default_rng(seed))[0].rows
+                rows = sample(mixed, truth, min(counted) - 1, way, Budget(), np.random.default_rng(seed))[0].rows
             for own in rows:
                 shares = {label: rate["share"] for label, rate in counted[own.length]["by_label"].items()}
                 share = counted[own.length]["share"] if way == "uniform" else np.mean(list(shares.values()))

@@ -9,14 +9,14 @@ import tempfile
 from pathlib import Path
 
 from bench_tree import untrained
-from harness import ROOT, header, isolated, row, runner_for, timed
+from harness import ROOT, backend_for, header, isolated, row, timed
 
 from cachestate.automata.paths import live_moves
-from cachestate.base.budget import WORK_PER_SECOND, Budget
-from cachestate.base.crew import Alone
-from cachestate.base.pools import evaluating
-from cachestate.extractor.tree.stream import Stream
-from cachestate.question.fast.scout import Scout
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.util.budget import WORK_PER_SECOND, Budget
+from cachestate.util.executors import SerialExecutor
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.exhaustive.planner import ExhaustiveTest
 
 RING = ROOT / "examples/ring.pt"
 WALKS = {(16, 1): 22, (48, 2): 20, (256, 2): 16}  # width and blocks, to the length walked on two symbols
@@ -24,11 +24,13 @@ WALKS = {(16, 1): 22, (48, 2): 20, (256, 2): 16}  # width and blocks, to the len
 
 def counted_and_taken(width: int, blocks: int, length: int) -> list[float]:
     model, constant = untrained(width, length, blocks)
-    scout = Scout(runner_for(model))
+    mixed = MixedPrecisionBackend(backend_for(model))
 
     def walk() -> float:
         budget = Budget(1e15)
-        Stream(scout, constant, live_moves(constant, None), [float("inf")], Alone()).advance(length, 0, budget)
+        ExhaustiveTest(mixed, constant, live_moves(constant, None), [float("inf")], SerialExecutor()).advance(
+            length, 0, budget
+        )
         return 1e15 - budget.work
 
     with evaluating():

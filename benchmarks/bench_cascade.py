@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from harness import SHARED, header, isolated, row, sketch, timed, warm_up
-from peers import float32_runner, learn
+from peers import float32_backend, learn
 from tracr.rasp import rasp
 
 import cachestate as cs
@@ -68,8 +68,8 @@ def measure(method: str, name: str, path: Path) -> tuple[float, str]:
         weights, module = {key: value.to_dense().numpy() for key, value in model.weights.items()}, sketch("cascade")
         return timed(lambda: module.cover(module.extract(weights, length)[0]), 2)[1], "not checked"
     if method == "AALpy KV":
-        runner = float32_runner(model)
-        found, seconds = timed(lambda: learn(runner, "KV", LEARNER_SECONDS))
+        backend = float32_backend(model)
+        found, seconds = timed(lambda: learn(backend, "KV", LEARNER_SECONDS))
         return seconds, right(name, found, length)
     options = {"engine": "tree", "seconds": ENUMERATION_SECONDS} if method == "enumeration" else {}
     result, seconds = timed(lambda: cs.extract(model, **options), 1 if options else 3)
@@ -80,9 +80,9 @@ def measure_long(path: Path, expect: str | None) -> tuple:
     warm_up()
     model = cs.load_model(path)
     result, seconds = timed(lambda: cs.extract(model, expect=expect))
-    subject = result.expect or result
-    word = "-" if subject.counterexample is None else len(subject.counterexample)
-    return seconds, result.report["covered_length"], result.states, subject.exact_length, word
+    hypothesis = result.expect or result
+    word = "-" if hypothesis.counterexample is None else len(hypothesis.counterexample)
+    return seconds, result.report["covered_length"], result.states, hypothesis.exact_length, word
 
 
 def long_ring() -> None:

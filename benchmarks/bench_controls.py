@@ -8,14 +8,14 @@ from itertools import product
 from unittest.mock import patch
 
 import numpy as np
-from harness import ROOT, header, row, runner_for
+from harness import ROOT, backend_for, header, row
 
 import cachestate as cs
-from cachestate.analysis.summaries.trained import USUAL, fitted_summaries
-from cachestate.analysis.summaries.trial import POOL, TESTED, Trial
-from cachestate.base.arrays import ints
-from cachestate.base.budget import Budget
-from cachestate.base.pools import evaluating
+from cachestate.interpret.head_formulas.intervention import POOL, TESTED, Intervention
+from cachestate.interpret.head_formulas.trained import USUAL, fitted_summaries
+from cachestate.util.arrays import ints
+from cachestate.util.budget import Budget
+from cachestate.util.thread_pools import evaluating
 
 sys.path.append(str(ROOT / "tests"))
 from counters import TARGETS, attending_evenly, learns, loaded, started  # noqa: E402
@@ -33,7 +33,7 @@ OUTCOMES = "named", "left to chance", "no formula"
 
 
 def summaries(model: cs.Transformer, **options: object) -> list[dict]:
-    with patch("cachestate.analysis.findings.MAX_PROBED_STATES", 0):  # probes have no say in formulas
+    with patch("cachestate.interpret.findings.MAX_PROBED_STATES", 0):  # probes have no say in formulas
         return cs.explain(model, **options).report["summaries"]
 
 
@@ -104,13 +104,13 @@ def trained_to_count() -> None:
 @evaluating()
 def on_shuffled_words(name: str, source: str, seed: int | None) -> int:
     """Heads that are named when the formulas are read off other words than the model ran on."""
-    runner, automaton = runner_for(cs.load_model(ROOT / "examples" / name)), cs.load_automaton(source)
+    backend, automaton = backend_for(cs.load_model(ROOT / "examples" / name)), cs.load_automaton(source)
     words = ints(np.random.default_rng(0).integers(len(automaton.alphabet), size=(POOL + TESTED, LENGTH)))
-    true = Trial.of(runner, automaton, words, TESTED, Budget(), 0)
+    true = Intervention.of(backend, automaton, words, TESTED, Budget(), 0)
     others = words if seed is None else np.random.default_rng(seed).permutation(words)
-    trial = Trial.of(runner, automaton, others, TESTED, Budget(), 0)
+    trial = Intervention.of(backend, automaton, others, TESTED, Budget(), 0)
     trial = replace(trial, reads=true.reads, labels=true.labels, table=true.table, words=true.words)
-    return sum(own.formula is not None for own in fitted_summaries(trial, runner, USUAL))
+    return sum(own.formula is not None for own in fitted_summaries(trial, backend, USUAL))
 
 
 def shuffled() -> None:

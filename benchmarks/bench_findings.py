@@ -4,15 +4,15 @@ import random
 from dataclasses import replace
 
 import numpy as np
-from harness import ROOT, header, row, runner_for
+from harness import ROOT, backend_for, header, row
 
 import cachestate as cs
-from cachestate.analysis.intervals import interval_text
-from cachestate.analysis.probes import GAPS, probe_table, separation, untrained_twin
-from cachestate.analysis.sample import draw_sample
-from cachestate.base.budget import Budget
-from cachestate.base.pools import evaluating
-from cachestate.transformer.lessons import Lesson, Settings
+from cachestate.interpret.intervals import interval_text
+from cachestate.interpret.probes import GAPS, probe_table, separation, untrained_twin
+from cachestate.interpret.sample import draw_sample
+from cachestate.models.trainer import Settings, Trainer
+from cachestate.util.budget import Budget
+from cachestate.util.thread_pools import evaluating
 
 LAST = "after block 1"
 
@@ -37,18 +37,18 @@ def random_automaton(groups: int, hidden: int, seed: int) -> cs.Automaton:
 
 
 def study(name: str, machine: cs.Automaton, steps: int, seed: int, model: cs.Transformer | None = None) -> dict:
-    lesson, rng = Lesson(machine, Settings(steps=steps, seed=seed)), np.random.default_rng(seed)
-    model = model or lesson.teach()
+    trainer, rng = Trainer(machine, Settings(steps=steps, seed=seed)), np.random.default_rng(seed)
+    model = model or trainer.fit()
     with evaluating():
-        runner = runner_for(model)
-        sample = draw_sample(runner, machine, rng, lesson.draw(900, rng))
-        rows = probe_table(runner, machine, sample, untrained_twin(model, seed), Budget())
+        backend = backend_for(model)
+        sample = draw_sample(backend, machine, rng, trainer.draw(900, rng))
+        rows = probe_table(backend, machine, sample, untrained_twin(model, seed), Budget())
         found = {(r["source"], r["input"], r["probe"]): r for r in rows}
         return found | {
             "name": name,
             "model": model,
-            "gap": float(np.subtract(*lesson.test(model))),
-            "apart": separation(runner, machine, sample, Budget()),
+            "gap": float(np.subtract(*trainer.test(model))),
+            "apart": separation(backend, machine, sample, Budget()),
         }
 
 

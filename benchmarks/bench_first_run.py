@@ -8,7 +8,7 @@ from functools import partial
 
 from harness import ROOT, header, row, timed
 
-from cachestate.base.compiling import MESSAGE
+from cachestate.util.compilation import MESSAGE
 
 COMMANDS = ("verify zoo:ring", "extract examples/ring.pt")
 TURNS = 3  # each with an empty cache; the one with the median difference is shown

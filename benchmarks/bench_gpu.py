@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from bench_trained import gpt2_folder
 from bench_tree import untrained, words_a_second
-from harness import SHARED, header, row, runner_for, timed
+from harness import SHARED, backend_for, header, row, timed
 
 import cachestate as cs
-from cachestate.base import clock
-from cachestate.base.budget import Budget
-from cachestate.base.pools import evaluating
-from cachestate.extractor.witness import Search
-from cachestate.question.fast.scout import Scout
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.util import clock
+from cachestate.util.budget import Budget
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.search.evolution import CounterexampleSearch
 
 DEVICES = "cpu", "cuda"
 WIDTHS = {48: (19, 24), 256: (16, 22), 1024: (11, 19)}  # to the lengths that take each device some seconds
@@ -30,10 +30,10 @@ def enumeration() -> None:
     for name, ((model, automaton, options), lengths) in cases.items():
         rates = []
         for device, length in zip(DEVICES, lengths):
-            scout = Scout(runner_for(model, **options, device=device))
-            words_a_second(scout, automaton, 10)
-            rates.append(words_a_second(scout, automaton, length))
-        row(name, rates[0] / 1e6, rates[1] / 1e6, rates[1] / rates[0], 2 * scout.exact.cost.weights * rates[1] / 1e12)
+            mixed = MixedPrecisionBackend(backend_for(model, **options, device=device))
+            words_a_second(mixed, automaton, 10)
+            rates.append(words_a_second(mixed, automaton, length))
+        row(name, rates[0] / 1e6, rates[1] / 1e6, rates[1] / rates[0], 2 * mixed.exact.cost.weights * rates[1] / 1e12)
 
 
 def whole_runs() -> None:
@@ -42,9 +42,11 @@ def whole_runs() -> None:
         model, truth, options = checkpoint(name)
         for device in DEVICES:
             result, seconds = timed(lambda: cs.extract(model, **options, device=device))  # noqa: B023
-            scout = Scout(runner_for(model, **options, device=device))
+            mixed = MixedPrecisionBackend(backend_for(model, **options, device=device))
             with evaluating():
-                search = Search(scout, truth, Budget(deadline=clock.now() + SEARCH_SECONDS), np.random.default_rng(0))
+                search = CounterexampleSearch(
+                    mixed, truth, Budget(deadline=clock.now() + SEARCH_SECONDS), np.random.default_rng(0)
+                )
                 found = [len(refuted.word) for refuted in search.run(1, options["max_length"], None)]
             row(name, device, result.exact_length, len(result.counterexample or ()) or "-", seconds, *found or ["-"])
 

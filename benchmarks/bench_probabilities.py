@@ -2,17 +2,17 @@
 
 import numpy as np
 from aalpy.learning_algs import run_Alergia
-from harness import ROOT, SHARED, header, isolated, row, runner_for, timed, warm_up
+from harness import ROOT, SHARED, backend_for, header, isolated, row, timed, warm_up
 
 import cachestate as cs
-from cachestate.automata.paths import choose
-from cachestate.base.budget import WORK_PER_SECOND, Budget
-from cachestate.base.pools import evaluating
-from cachestate.futures_run import measure_own
-from cachestate.question.fast.scout import Scout
-from cachestate.question.options import Options
-from cachestate.question.predicting import own_paths
-from cachestate.question.runner import Runner
+from cachestate.automata.words import choose
+from cachestate.backends.backend import Backend
+from cachestate.backends.generation import generate
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.pipeline.learning import measure_own
+from cachestate.tasks.options import Options
+from cachestate.util.budget import WORK_PER_SECOND, Budget
+from cachestate.util.thread_pools import evaluating
 
 MODELS = {
     "ring": (ROOT / "examples/ring.pt", {}),
@@ -41,33 +41,40 @@ def as_automaton(chain: object, alphabet: tuple[str, ...]) -> cs.Automaton:
     """A state that has no moves, since no word went on from it, gives even chances and stays."""
     states = [chain.initial_state, *(state for state in chain.states if state is not chain.initial_state)]
     number = {id(state): place for place, state in enumerate(states)}
-    delta, chances = np.arange(len(states))[:, None].repeat(len(alphabet), 1), np.zeros((len(states), len(alphabet)))
+    delta, probabilities = (
+        np.arange(len(states))[:, None].repeat(len(alphabet), 1),
+        np.zeros((len(states), len(alphabet))),
+    )
     for place, state in enumerate(states):
         for target, chance in state.transitions:
             symbol = alphabet.index(target.output)
-            delta[place, symbol], chances[place, symbol] = number[id(target)], chance
-    chances[~chances.any(1)] = 1 / len(alphabet)
+            delta[place, symbol], probabilities[place, symbol] = number[id(target)], chance
+    probabilities[~probabilities.any(1)] = 1 / len(alphabet)
     labels = list(map(str, range(len(states))))
-    return cs.Automaton(alphabet, delta.tolist(), labels, emissions=dict(zip(labels, chances.tolist())))
+    return cs.Automaton(alphabet, delta.tolist(), labels, emissions=dict(zip(labels, probabilities.tolist())))
 
 
-def drawn(runner: Runner, count: int) -> list[list[str]]:
+def drawn(backend: Backend, count: int) -> list[list[str]]:
     rng = np.random.default_rng(0)
-    words = own_paths(runner, count, runner.question.length, lambda _, chances: choose(chances, rng), Budget())[0]
-    return [[START, *runner.question.spelt(word)] for word in words]
+    words = generate(
+        backend, count, backend.task.max_length, lambda _, probabilities: choose(probabilities, rng), Budget()
+    )[0]
+    return [[START, *backend.task.spelt(word)] for word in words]
 
 
 @evaluating()
 def alergia(name: str, count: int) -> list:
     """With drawing the words, and one run of the learner."""
     path, options = MODELS[name]
-    runner = runner_for(cs.load_model(path), **options)
-    words, drawing = timed(lambda: drawn(runner, count))
+    backend = backend_for(cs.load_model(path), **options)
+    words, drawing = timed(lambda: drawn(backend, count))
     tried = []
     for epsilon in EPSILONS:
         chain, learning = timed(lambda epsilon=epsilon: run_Alergia(words, "mc", epsilon))
-        automaton = as_automaton(chain, runner.question.alphabet)
-        distance = measure_own(Scout(runner), automaton, Options(), Budget(10 * WORK_PER_SECOND)).distance
+        automaton = as_automaton(chain, backend.task.alphabet)
+        distance = measure_own(
+            MixedPrecisionBackend(backend), automaton, Options(), Budget(10 * WORK_PER_SECOND)
+        ).distance
         tried.append(cells(automaton.states, distance, drawing + learning))
     return min(tried, key=lambda found: found[1])
 

@@ -8,22 +8,22 @@ from unittest.mock import patch
 import numpy as np
 from bench_trained import gpt2_folder
 from bench_tree import untrained
-from harness import ROOT, SHARED, header, isolated, row, runner_for, timed, warm_up
+from harness import ROOT, SHARED, backend_for, header, isolated, row, timed, warm_up
 
 import cachestate as cs
+from cachestate.automata.counting import count_by_end_state
 from cachestate.automata.paths import live_moves
-from cachestate.automata.ranking import words_by_end
-from cachestate.base.budget import Budget
-from cachestate.base.crew import Alone
-from cachestate.base.pools import evaluating
-from cachestate.extractor.tree.stream import Stream
-from cachestate.plots import BLUE, ORANGE, save_figure
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.cli.plots import BLUE, ORANGE, save_figure
 from cachestate.proof.cases import cases_of
 from cachestate.proof.prover import Prover
 from cachestate.proof.trellis import Trellis
-from cachestate.question.conditions import conditions_of
-from cachestate.question.evidence import Proved
-from cachestate.question.fast.scout import Scout
+from cachestate.tasks.conditions import conditions_of
+from cachestate.util.budget import Budget
+from cachestate.util.executors import SerialExecutor
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.evidence import Proved
+from cachestate.verification.exhaustive.planner import ExhaustiveTest
 
 CAPS = {  # --seconds
     "example": 180,
@@ -86,11 +86,11 @@ def walks(name: str) -> tuple[dict[int, float], int]:
     """The seconds that trying every word takes to each length, and the last length at which that was measured."""
     warm_up()
     model, truth, options = checkpoint(name)
-    scout, moves, seconds = Scout(runner_for(model, **options)), live_moves(truth, "dead"), {}
-    words = words_by_end(moves, options["max_length"], np.inf).sum(1)
+    mixed, moves, seconds = MixedPrecisionBackend(backend_for(model, **options)), live_moves(truth, "dead"), {}
+    words = count_by_end_state(moves, options["max_length"], np.inf).sum(1)
 
     def walk(length: int) -> None:
-        Stream(scout, truth, moves, [float("inf")], Alone()).advance(length, 0, Budget(1e15))
+        ExhaustiveTest(mixed, truth, moves, [float("inf")], SerialExecutor()).advance(length, 0, Budget(1e15))
 
     with evaluating():
         for length in range(12, options["max_length"]):
@@ -104,13 +104,13 @@ def walks(name: str) -> tuple[dict[int, float], int]:
 def wide_case() -> list:
     """A constant label, with a margin that one region for each case can prove."""
     model, constant = untrained(WIDE, WIDE_LENGTH, blocks=1, heads=2)
-    runner = runner_for(model)
-    conditions = conditions_of(runner.question, constant)
-    trellis = Trellis.of(runner.question, conditions.moves, WIDE_LENGTH)
-    cases = sum(len(cases_of(runner.question, conditions, trellis, size + 1)) for size in range(WIDE_LENGTH))
+    backend = backend_for(model)
+    conditions = conditions_of(backend.task, constant)
+    trellis = Trellis.of(backend.task, conditions.moves, WIDE_LENGTH)
+    cases = sum(len(cases_of(backend.task, conditions, trellis, size + 1)) for size in range(WIDE_LENGTH))
     with evaluating():
-        found, seconds = timed(lambda: Prover(runner, conditions, WIDE_LENGTH).advance(WIDE_LENGTH, Budget()), 2)
-    return [WIDE, runner.network.blocks[0].heads, cases, len(found.margins), seconds / cases]
+        found, seconds = timed(lambda: Prover(backend, conditions, WIDE_LENGTH).advance(WIDE_LENGTH, Budget()), 2)
+    return [WIDE, backend.network.blocks[0].heads, cases, len(found.margins), seconds / cases]
 
 
 def draw(bounds: dict[str, dict[int, float]], tried: dict[str, tuple[dict[int, float], int]]) -> None:

@@ -9,20 +9,20 @@ from pathlib import Path
 import numpy as np
 from aalpy.oracles import RandomWMethodEqOracle, StatePrefixEqOracle
 from bench_trained import checkpoints
-from harness import SHARED, header, isolated, row, runner_for, warm_up
+from harness import SHARED, backend_for, header, isolated, row, warm_up
 from peers import ModelSUL, OutOfTime
 
 import cachestate as cs
 from cachestate.automata.compare import reordered
 from cachestate.automata.paths import Paths
-from cachestate.base import clock
-from cachestate.base.budget import Budget
-from cachestate.base.pools import evaluating
-from cachestate.extractor.rates import confirm
-from cachestate.extractor.witness import Search
-from cachestate.question.fast.scout import Scout
-from cachestate.question.labelling import needs_prefixes, read_last
-from cachestate.question.runner import Reference
+from cachestate.backends.labels import needs_prefixes, read_last
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.backends.reference import ReferenceBackend
+from cachestate.util import clock
+from cachestate.util.budget import Budget
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.counterexamples import confirm
+from cachestate.verification.search.evolution import CounterexampleSearch
 
 SECONDS = 5
 SAMPLED_AT_ONCE = 200
@@ -31,15 +31,15 @@ SAMPLED_AT_ONCE = 200
 class Stepped(ModelSUL):
     """One pass for each step, whatever the model; and yes or no, as AALpy's DFAs answer."""
 
-    def __init__(self, runner: Reference, seconds: float, is_dfa: bool) -> None:
-        super().__init__(runner, seconds)
+    def __init__(self, backend: ReferenceBackend, seconds: float, is_dfa: bool) -> None:
+        super().__init__(backend, seconds)
         self.is_dfa = is_dfa
 
     def step(self, letter: str | None) -> str | bool:
         self.word += [] if letter is None else [letter]
-        if time.monotonic() > self.deadline or len(self.word) > self.question.length:
+        if time.monotonic() > self.deadline or len(self.word) > self.task.max_length:
             raise OutOfTime
-        found = read_last(self.runner, np.array([list(map(self.question.alphabet.index, self.word))], np.int32))[0]
+        found = read_last(self.backend, np.array([list(map(self.task.alphabet.index, self.word))], np.int32))[0]
         label = found.names[found.labels[0, -1]]
         return label == "accept" if self.is_dfa else label
 
@@ -61,47 +61,54 @@ def flawed() -> dict[str, tuple[Path, cs.Automaton, dict]]:
 def searches(name: str) -> list:
     warm_up()
     path, truth, options = flawed()[name]
-    exact, rng = runner_for(cs.load_model(path), **options), np.random.default_rng(0)
-    runner, question = exact.rounded(), exact.question
-    truth = reordered(truth, question.alphabet).minimal()
+    exact, rng = backend_for(cs.load_model(path), **options), np.random.default_rng(0)
+    backend, task = exact.in_float32(), exact.task
+    truth = reordered(truth, task.alphabet).minimal()
 
     def search() -> int | None:
-        found = Search(Scout(exact), truth, Budget(deadline=clock.now() + SECONDS), rng).run(1, question.length, None)
+        found = CounterexampleSearch(
+            MixedPrecisionBackend(exact), truth, Budget(deadline=clock.now() + SECONDS), rng
+        ).run(1, task.max_length, None)
         return len(found[0].word) if found else None
 
     def sketch() -> int | str | None:
         if options.get("labels") != "support":
             return "-"
-        arguments = [SHARED / "sketches/evolve.py", path, str(question.length), str(2 * SECONDS)]  # of both cores
+        arguments = [SHARED / "sketches/evolve.py", path, str(task.max_length), str(2 * SECONDS)]  # of both cores
         lines = subprocess.run([sys.executable, *arguments], capture_output=True, text=True).stdout.splitlines()
         return int(lines[-1].split()[2]) if lines else None
 
     def sampling() -> int | None:
-        deadline, longest, shortest = time.monotonic() + SECONDS, question.length, None
+        deadline, longest, shortest = time.monotonic() + SECONDS, task.max_length, None
         while time.monotonic() < deadline and longest:
-            length = longest if needs_prefixes(runner) else int(rng.integers(1, longest + 1))
-            words = Paths(truth, length, question.sink).draw(SAMPLED_AT_ONCE, rng)
-            for shortest in read_last(runner, words)[0].differing(truth).any(0).nonzero()[0][:1].tolist():
+            length = longest if needs_prefixes(backend) else int(rng.integers(1, longest + 1))
+            words = Paths(truth, length, task.sink).draw(SAMPLED_AT_ONCE, rng)
+            for shortest in read_last(backend, words)[0].differing(truth).any(0).nonzero()[0][:1].tolist():
                 longest = shortest - 1
         return shortest
 
     def oracle(kind: type, **settings: int) -> int | None:
-        model, hypothesis, found = Stepped(runner, SECONDS, is_dfa="accept" in truth.labels), truth.to_aalpy(), []
+        model, hypothesis, found = Stepped(backend, SECONDS, is_dfa="accept" in truth.labels), truth.to_aalpy(), []
         hypothesis.compute_prefixes()
         while time.monotonic() < model.deadline:
             try:
-                found.append(kind(list(question.alphabet), model, **settings).find_cex(hypothesis))
+                found.append(kind(list(task.alphabet), model, **settings).find_cex(hypothesis))
             except OutOfTime:
                 continue
         return min(
-            (len(wrong.word) for word in found if word for wrong in confirm(Scout.plain(exact), truth, tuple(word))),
+            (
+                len(wrong.word)
+                for word in found
+                if word
+                for wrong in confirm(MixedPrecisionBackend.plain(exact), truth, tuple(word))
+            ),
             default=None,
         )
 
     with evaluating():
         lengths = [search(), sketch(), sampling()]
-        lengths += [oracle(RandomWMethodEqOracle, walk_len=question.length - 8)]
-        lengths += [oracle(StatePrefixEqOracle, walk_len=question.length - 4)]
+        lengths += [oracle(RandomWMethodEqOracle, walk_len=task.max_length - 8)]
+        lengths += [oracle(StatePrefixEqOracle, walk_len=task.max_length - 4)]
     return [length or "none" for length in lengths]
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from harness import ROOT, SHARED, header, isolated, row, timed, warm_up
 
 import cachestate as cs
-from cachestate.transformer.model import network_of
+from cachestate.models.transformer import network_of
 
 
 def gpt2_folder(name: str) -> tuple[Path, cs.Automaton, dict]:
@@ -31,13 +31,13 @@ def checkpoints() -> dict[str, tuple[Path, cs.Automaton, dict]]:
 
 
 def extraction(name: str) -> list:
-    from peers import float32_runner, learn  # needs AALpy, which those who only want the checkpoints may lack
+    from peers import float32_backend, learn  # needs AALpy, which those who only want the checkpoints may lack
 
     warm_up()
     path, truth, options = checkpoints()[name]
     model = cs.load_model(path)
     result, seconds = timed(lambda: cs.extract(model, certify=len(network_of(model).blocks) == 1, **options))
-    learnt, learning = timed(lambda: learn(float32_runner(model, **options), "KV", 10))
+    learnt, learning = timed(lambda: learn(float32_backend(model, **options), "KV", 10))
     theirs = "stopped" if learnt is None else f"{learnt.states}, {'right' if learnt.isomorphic(truth) else 'wrong'}"
     ours = f"{result.states}, {'right' if result.automaton.isomorphic(truth) else 'wrong'}"
     word = result.counterexample

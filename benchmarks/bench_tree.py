@@ -5,16 +5,16 @@ import sys
 
 import torch
 from bench_trained import gpt2_folder
-from harness import SHARED, header, isolated, row, runner_for, timed, warm_up
+from harness import SHARED, backend_for, header, isolated, row, timed, warm_up
 
 import cachestate as cs
+from cachestate.automata.counting import count_by_end_state
 from cachestate.automata.paths import live_moves
-from cachestate.automata.ranking import words_by_end
-from cachestate.base.budget import Budget
-from cachestate.base.crew import Alone
-from cachestate.base.pools import evaluating
-from cachestate.extractor.tree.stream import Stream
-from cachestate.question.fast.scout import Scout
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.util.budget import Budget
+from cachestate.util.executors import SerialExecutor
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.exhaustive.planner import ExhaustiveTest
 
 LENGTHS = {"huang/tomita4": 25, "deep/no000": 25}  # some ten million live words
 WIDTHS = {48: 19, 256: 17}  # to the length, on two symbols
@@ -29,20 +29,20 @@ def untrained(width: int, length: int, blocks: int = 2, heads: int = 4) -> tuple
     return cs.Transformer.from_weights(model.config, weights), cs.Automaton("01", [[0, 0]], model.config["outputs"][1:])
 
 
-def words_a_second(scout: Scout, automaton: cs.Automaton, length: int) -> float:
+def words_a_second(mixed: MixedPrecisionBackend, automaton: cs.Automaton, length: int) -> float:
     """Planning, the shorter walks that lead up to the last, and rechecks are all in the time; a word counts once."""
-    moves = live_moves(automaton, scout.exact.question.sink)
-    stream = Stream(scout, automaton, moves, [float("inf")], Alone())
+    moves = live_moves(automaton, mixed.exact.task.sink)
+    stream = ExhaustiveTest(mixed, automaton, moves, [float("inf")], SerialExecutor())
     with evaluating():
         seconds = timed(lambda: stream.advance(length, 0, Budget(1e15)))[1]
     assert stream.length == length
-    return float(words_by_end(moves, length).sum()) / seconds
+    return float(count_by_end_state(moves, length).sum()) / seconds
 
 
 def beside_the_sketch(name: str) -> list[float]:
     folder, truth, options = gpt2_folder(name)
-    scout, length = Scout(runner_for(cs.load_model(folder), **options)), LENGTHS[name]
-    words_a_second(scout, truth, 12)  # compiles
+    mixed, length = MixedPrecisionBackend(backend_for(cs.load_model(folder), **options)), LENGTHS[name]
+    words_a_second(mixed, truth, 12)  # compiles
 
     def sketch() -> float:
         command = [sys.executable, SHARED / "sketches/lanes.py", folder, str(length)]
@@ -50,7 +50,7 @@ def beside_the_sketch(name: str) -> list[float]:
 
     def ours(cores: int) -> float:
         torch.set_num_threads(cores)
-        return words_a_second(scout, truth, length)
+        return words_a_second(mixed, truth, length)
 
     theirs, one, two = map(max, zip(*[(sketch(), ours(1), ours(2)) for _ in range(TURNS)]))
     return [theirs / 1e6, one / 1e6, two / 1e6, two / theirs, two / one]
@@ -58,16 +58,16 @@ def beside_the_sketch(name: str) -> list[float]:
 
 def beside_products(width: int) -> list[float]:
     model, constant = untrained(width, WIDTHS[width])
-    scout = Scout(runner_for(model))
-    words_a_second(scout, constant, 8)
+    mixed = MixedPrecisionBackend(backend_for(model))
+    words_a_second(mixed, constant, 8)
     square = torch.randn(2048, 2048)
 
     def products() -> float:
         seconds = sum(timed(lambda: square @ square)[1] for _ in range(PRODUCTS))
         return PRODUCTS * 2 * len(square) ** 3 / seconds
 
-    ours, peak = map(max, zip(*[(words_a_second(scout, constant, WIDTHS[width]), products()) for _ in range(TURNS)]))
-    useful = 2 * scout.exact.cost.weights * ours
+    ours, peak = map(max, zip(*[(words_a_second(mixed, constant, WIDTHS[width]), products()) for _ in range(TURNS)]))
+    useful = 2 * mixed.exact.cost.weights * ours
     return [ours / 1e6, useful / 1e9, peak / 1e9, useful / peak]
 
 

@@ -11,10 +11,10 @@ from types import ModuleType
 from typing import Any
 
 import cachestate.api  # noqa: F401  (loaded once here, so that no job pays for it)
-from cachestate.question.options import Options
-from cachestate.question.reading import reference_runner
-from cachestate.question.runner import Reference
-from cachestate.transformer.model import Transformer
+from cachestate.backends.construction import reference_backend
+from cachestate.backends.reference import ReferenceBackend
+from cachestate.models.transformer import Transformer
+from cachestate.tasks.options import Options
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = (
@@ -49,9 +49,9 @@ def warm_up() -> None:
     cachestate.api.extract(ROOT / "tests" / "data" / "model-v1.pt")
 
 
-def runner_for(model: Transformer, **options: Any) -> Reference:
+def backend_for(model: Transformer, **options: Any) -> ReferenceBackend:
     settings = Options(**options)
-    return reference_runner(model if settings.vocab is None else model.with_vocab(settings.vocab), settings)
+    return reference_backend(model if settings.vocab is None else model.with_vocab(settings.vocab), settings)
 
 
 def sketch(name: str) -> ModuleType:

@@ -4,14 +4,14 @@ import itertools
 from fractions import Fraction
 
 import numpy as np
-from harness import ROOT, runner_for
+from harness import ROOT, backend_for
 from matplotlib.figure import Figure
 
 import cachestate as cs
-from cachestate.base.budget import Budget
+from cachestate.cli.plots import save_figure
 from cachestate.extractor.cascade.passes import Prepared, run_pass
 from cachestate.extractor.cascade.records import FIRST_MEAN, HeadRun
-from cachestate.plots import save_figure
+from cachestate.util.budget import Budget
 
 LENGTH = 4
 FILL = {"accept": "#bcd9f0", "reject": "#f6cfb2"}
@@ -35,7 +35,7 @@ def draw(axes, title, nodes, moves, size=620, text=8):
 
 def main() -> None:
     model = cs.compile("zoo:parity", max_length=LENGTH)
-    records = list(run_pass(Prepared.of(runner_for(model)), LENGTH, 1.0, Budget()))
+    records = list(run_pass(Prepared.of(backend_for(model)), LENGTH, 1.0, Budget()))
     (threads,) = (record.threads for record in records if isinstance(record, HeadRun))
     levels, automaton = records[-1].levels, cs.extract(model).automaton
     words = [word for length in range(LENGTH + 1) for word in itertools.product((0, 1), repeat=length)]

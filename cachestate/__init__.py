@@ -8,14 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cachestate.analysis.swap import swap_cache
     from cachestate.api import Verification, check, compile, explain, extract, load_model, train, verify
     from cachestate.automata.machine import Automaton, Weighted
-    from cachestate.base.errors import Error, LimitError, Notice
+    from cachestate.interpret.cache_swap import swap_cache
+    from cachestate.models.black_box import BlackBox
+    from cachestate.models.transformer import Transformer
+    from cachestate.pipeline.sources import load_automaton, load_process
     from cachestate.result import Result
-    from cachestate.sources import load_automaton, load_process
-    from cachestate.transformer.black_box import BlackBox
-    from cachestate.transformer.model import Transformer
+    from cachestate.util.errors import Error, LimitError, Notice
     from cachestate.verdict import Verdict
 
 __all__ = [
@@ -43,17 +43,17 @@ __all__ = [
 
 _HOMES = {
     "Automaton": "automata.machine",
-    "BlackBox": "transformer.black_box",
-    "Error": "base.errors",
-    "LimitError": "base.errors",
-    "Notice": "base.errors",
+    "BlackBox": "models.black_box",
+    "Error": "util.errors",
+    "LimitError": "util.errors",
+    "Notice": "util.errors",
     "Result": "result",
-    "Transformer": "transformer.model",
+    "Transformer": "models.transformer",
     "Verdict": "verdict",
     "Weighted": "automata.machine",
-    "load_automaton": "sources",
-    "load_process": "sources",
-    "swap_cache": "analysis.swap",
+    "load_automaton": "pipeline.sources",
+    "load_process": "pipeline.sources",
+    "swap_cache": "interpret.cache_swap",
 }
 
 

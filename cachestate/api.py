@@ -1,47 +1,37 @@
-"""The public functions."""
+"""The public functions: load, compile or train a model, extract its automaton, and check the answer."""
 
-import math
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cachestate.automata.formats.json_file import parse
 from cachestate.automata.machine import Automaton
-from cachestate.automata.moore import Word, spell
-from cachestate.base.budget import Budget
-from cachestate.base.errors import Error, notify
-from cachestate.base.files import PathLike, naming, read_text
-from cachestate.base.interrupts import deferred_interrupt
-from cachestate.base.pools import evaluating
-from cachestate.expecting import expected_of
-from cachestate.inquiry import Inquiry, black_box_scout, inquire
-from cachestate.loading import Given, load
-from cachestate.proof.certificate import parse as parse_certificate
-from cachestate.proof.checker import Check, check_certificate
-from cachestate.question.called import Mismatch
-from cachestate.question.fast.scout import Scout
-from cachestate.question.options import Options
-from cachestate.question.question import Question
-from cachestate.question.reading import called_runner, own_pass_of, reference_runner
-from cachestate.question.runner import Reference
-from cachestate.result import Result, result_of
-from cachestate.run import budget_for, run
-from cachestate.sources import DEFAULT_LENGTH, RaspSource, load_labelled, load_source, load_teacher
-from cachestate.transformer.base_model import origin_of
-from cachestate.transformer.black_box import BlackBox, needs_weights, try_out
-from cachestate.transformer.lessons import Lesson, Settings
-from cachestate.transformer.model import Transformer, network_of
-from cachestate.transformer.tagger import read_at_last_symbol
-from cachestate.verdict import Expected, Verdict, worst
+from cachestate.automata.moore import Word
+from cachestate.models.black_box import BlackBox, needs_weights, try_out
+from cachestate.models.trainer import Settings, Trainer
+from cachestate.models.transformer import Transformer
+from cachestate.pipeline.certificate_check import check_with_live_model
+from cachestate.pipeline.compilation import build_checked, make_plan
+from cachestate.pipeline.expectations import Expected, expected_of
+from cachestate.pipeline.loading import Given, load
+from cachestate.pipeline.model_run import load_and_run, load_and_run_for_analysis
+from cachestate.pipeline.sources import DEFAULT_LENGTH, RaspSource, load_labelled, load_source, load_training_source
+from cachestate.proof.checker import Check
+from cachestate.result import Result, result_of, verdicts_of
+from cachestate.tasks.options import Options
+from cachestate.tasks.task import Task
+from cachestate.util.errors import Error, warn
+from cachestate.util.files import PathLike, naming, read_text
+from cachestate.util.signatures import with_keywords_of
+from cachestate.verdict import Verdict, worst
+from cachestate.verification.schedule import DEFAULT_SCHEDULE, Schedule
 
 if TYPE_CHECKING:
-    from cachestate.compiler.plan import Plan
     from cachestate.explanation import Explanation
-
-CHECK_GB = 1.0  # for the extraction that checks a compiled model
 
 
 def load_model(
@@ -52,10 +42,29 @@ def load_model(
     positions: int | None = None,
     config: Any = None,
 ) -> Transformer | BlackBox:
-    """Read a checkpoint, running no code from it; or take a live module, a function, or a Python file's `model`.
+    """Load a model. No code in a checkpoint is ever run.
 
-    What can be converted gives a `Transformer`, and anything else that can be called gives a `BlackBox`.
-    `config` is what a bare state dict cannot tell, as a dictionary, JSON text or a JSON file.
+    Args:
+        model: A checkpoint, a Hugging Face folder or name, a Python file that defines `model`, an `nn.Module`, or a
+            function from token ids [batch, position] to logits.
+        vocab: The token names, in the order of their ids.
+        outputs: The names of a classifier's logits.
+        positions: The most tokens that the model takes.
+        config: What a bare state dict does not show, as a dictionary, JSON text or a JSON file.
+
+    Returns:
+        A `Transformer` if the weights can be converted, which allows proofs. Otherwise a `BlackBox`.
+
+    Raises:
+        Error: If the model cannot be read, or does not behave as a function from token ids to logits.
+
+    Example:
+        >>> import cachestate as cs
+        >>> def ones_are_even(ids):
+        ...     return 1.0 - 2 * ((ids == 1).cumsum(1) % 2)
+        >>> model = cs.load_model(ones_are_even, vocab=["0", "1", "<bos>"])
+        >>> cs.extract(model, max_length=6).states
+        2
     """
     loaded = load(model, Given(vocab, outputs, positions, config))
     if isinstance(loaded, BlackBox):
@@ -66,46 +75,95 @@ def load_model(
 def compile(
     source: Any, *, alphabet: Iterable[Any] | None = None, max_length: int = DEFAULT_LENGTH, strategy: str = "auto"
 ) -> Transformer:
-    """Weights that compute an automaton or a RASP program on every word of up to `max_length` symbols.
+    """Compile an automaton or a RASP program into transformer weights, with Tracr.
 
     The weights are extracted again and compared with the source before they are returned.
+
+    Args:
+        source: An `Automaton`, "zoo:NAME", "regex:PATTERN", an automaton's file, or a RASP program.
+        alphabet: The symbols, for a regular expression or a RASP program.
+        max_length: The model is right on every word of up to this many symbols.
+        strategy: How an automaton is written in RASP: "count", "layered", "scan", "relay", "window", or "auto" for
+            the one with the fewest weights.
+
+    Returns:
+        The compiled model.
+
+    Raises:
+        Error: If the source cannot be read, or the model would be too large.
+
+    Example:
+        >>> import cachestate as cs
+        >>> model = cs.compile("zoo:parity", max_length=4)
+        >>> model.config["outputs"][model.logits("0110")[-1].argmax()]
+        'accept'
     """
     return build_checked(make_plan(load_labelled(source, alphabet), max_length, strategy))
 
 
+@with_keywords_of(Settings)
 def train(source: Any, *, checkpoint: PathLike | None = None, progress: bool = False, **settings: Any) -> Transformer:
-    """A small transformer trained on an automaton or a process. The settings are the flags of `cachestate train`.
+    """Train a small transformer on an automaton or a process.
 
-    With `checkpoint`, the run keeps its state in that file, and resumes from it.
+    Args:
+        source: An `Automaton`, a `Weighted`, "zoo:NAME", "regex:PATTERN", or a machine's file.
+        checkpoint: A file in which the run keeps its state, and from which it resumes.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The trained model.
+
+    Raises:
+        Error: If the source cannot be read, or a setting is invalid.
+
+    Example:
+        >>> import cachestate as cs
+        >>> cs.train("zoo:parity", max_length=4, width=8, steps=2).positions
+        5
     """
-    if strange := sorted(set(settings) - set(vars(Settings()))):
-        raise Error(f"there is no setting {strange[0]}; the settings are {', '.join(vars(Settings()))}")
-    return Lesson(load_teacher(source), Settings(**settings)).teach(Path(checkpoint) if checkpoint else None, progress)
+    if unknown := sorted(set(settings) - set(vars(Settings()))):
+        raise Error(f"there is no setting {unknown[0]}; the settings are {', '.join(vars(Settings()))}")
+    trainer = Trainer(load_training_source(source), Settings(**settings))
+    return trainer.fit(Path(checkpoint) if checkpoint else None, progress)
 
 
-def extract(model: Any, *, expect: Any = None, **options: Any) -> Result:
-    """The automaton that a model computes. The options are the flags of `cachestate extract` that write no file.
+@with_keywords_of(Options)
+def extract(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHEDULE, **options: Any) -> Result:
+    """Find the minimal automaton that a model computes, and how far that answer holds.
 
-    The main ones:
-        expect      "zoo:NAME", "regex:PATTERN", a file or an `Automaton` to hold the model against
-        prompt      the tokens before every word, if the start token is not named <bos>
-        alphabet    the tokens that words are made of
-        max_length  of a word
-        seconds     a cap on the time
-        certify     True for a proof from the weights
-        fit         "probabilistic" or "hidden", for a language model's probabilities
-        labels      "support", with a `threshold` such as 0.05, for the words that a language model allows
+    Ctrl-C ends the budget early, and the result is then for the length that was reached.
 
-    Ctrl-C ends the budget, and the result is for the length reached.
+    Args:
+        model: Anything that `load_model` takes, or its result.
+        expect: A specification to verify the model against: an `Automaton`, a `Weighted`, "zoo:NAME",
+            "regex:PATTERN", or a machine's file.
+        schedule: The stages of the run and their budgets. It is for tests and experiments, and may change.
+
+    Returns:
+        The automaton, the length up to which it is exact, any counterexample, and the verdict on `expect`.
+
+    Raises:
+        Error: If the model or the specification cannot be read, or an option is invalid.
+
+    Example:
+        >>> import cachestate as cs
+        >>> result = cs.extract(cs.compile("zoo:parity", max_length=8), expect="regex:(0|10*1)*")
+        >>> result.states, result.exact_length, result.expect.status
+        (2, 8, 'agrees')
     """
     settings = Options.of(**options)
-    model, inquiry = _load_and_run(model, settings, lambda question: expected_of(expect, question, settings))
-    return _noted(result_of(model, inquiry, *inquiry.verdicts))
+    return _warned(result_of(*load_and_run(model, settings, partial(expected_of, expect, options=settings), schedule)))
 
 
 @dataclass(frozen=True)
 class Verification:
-    """A model against its source and, if one was given, against another expected automaton."""
+    """The outcome of `verify`.
+
+    Attributes:
+        result: The extraction.
+        source: The verdict on the model against its source.
+        expect: The verdict against the other specification, if one was given.
+    """
 
     result: Result
     source: Verdict
@@ -113,17 +171,21 @@ class Verification:
 
     @property
     def status(self) -> str:
+        """The worse of the two statuses: "agrees", "unsettled" or "differs"."""
         return worst(self.source, self.expect).status
 
     @property
     def ok(self) -> bool:
+        """Whether the model agrees with both on every word in range."""
         return worst(self.source, self.expect).ok
 
     @property
     def counterexample(self) -> Word | None:
+        """A word on which the model is wrong, if one is known."""
         return worst(self.source, self.expect).counterexample
 
 
+@with_keywords_of(Options)
 def verify(
     source: Any,
     *,
@@ -132,9 +194,31 @@ def verify(
     strategy: str = "auto",
     expect: Any = None,
     model: Any = None,
+    schedule: Schedule = DEFAULT_SCHEDULE,
     **options: Any,
 ) -> Verification:
-    """Compile (or take `model`), save, load, extract, and compare with the source's own meaning and with `expect`."""
+    """Make the round trip: compile a source, save and load the model, extract its automaton, and compare the two.
+
+    Args:
+        source: Anything that `compile` takes.
+        alphabet: The symbols, for a regular expression or a RASP program.
+        max_length: Consider words of up to this many symbols. The default is 32, or the range of `model`.
+        strategy: As for `compile`.
+        expect: A second specification to verify the model against.
+        model: A model to take in place of a compiled one.
+        schedule: As for `extract`.
+
+    Returns:
+        The extraction and the verdicts.
+
+    Raises:
+        Error: If an input cannot be read, or an option is invalid.
+
+    Example:
+        >>> import cachestate as cs
+        >>> cs.verify("zoo:parity", max_length=8).ok
+        True
+    """
     loaded = (load_labelled if model is None else load_source)(source, alphabet)
     if model is not None and alphabet is not None:
         options["alphabet"] = loaded.alphabet if isinstance(loaded, RaspSource) else list(alphabet)
@@ -149,142 +233,74 @@ def verify(
     else:
         truth = source if isinstance(source, str) and source.startswith("regex:") else loaded  # on the model's symbols
 
-    def expected(question: Question) -> list[Expected]:
-        return expected_of(truth, question, settings, source) + expected_of(expect, question, settings)
+    def expected(task: Task) -> list[Expected]:
+        return expected_of(truth, task, settings, source) + expected_of(expect, task, settings)
 
-    model, inquiry = _load_and_run(model, settings, expected)
-    own, *other = inquiry.verdicts
-    result = result_of(model, inquiry, expect=inquiry.verdicts[-1], source=own)
-    return Verification(_noted(result), own, other[0] if other else None)
+    result = _warned(result_of(*load_and_run(model, settings, expected, schedule), has_source=True))
+    own, *other = verdicts_of(result)
+    return Verification(result, own, other[0] if other else None)
 
 
-def explain(model: Any, *, expect: Any = None, **options: Any) -> "Explanation":
-    """Extract, and find where the model keeps its state. Gives `.result`, `.report`, and `.save(path)` for the page."""
+@with_keywords_of(Options)
+def explain(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHEDULE, **options: Any) -> "Explanation":
+    """Extract a model's automaton, and find out what its heads read and where it keeps the state.
+
+    Args:
+        model: Anything that `load_model` converts to a `Transformer`.
+        expect: As for `extract`. The page's counterexample and rates are then about this specification.
+        schedule: As for `extract`.
+
+    Returns:
+        An object with the extraction as `result`, the numbers as `report`, and `save(path)` for the HTML page.
+
+    Raises:
+        Error: If the model cannot be converted, or as for `extract`.
+
+    Example:
+        >>> import cachestate as cs
+        >>> explanation = cs.explain(cs.compile("zoo:parity", max_length=6))
+        >>> [head["formula"] for head in explanation.report["summaries"]]
+        ['Mod(count(1), 2)']
+    """
     from cachestate.explanation import explain_run
 
     settings = Options.of(**options)
     name = Path(os.path.abspath(model)).name if isinstance(model, str | os.PathLike) else "this model"
-    model = _read_at_last_symbol(load(model, Given(config=settings.config), settings.vocab), settings, "`explain`")
-    try:
-        scout = _scout(model, settings, "`explain`")
-        assert isinstance(model, Transformer)
-        expected = expected_of(expect, scout.exact.question, settings)
-        whole = Budget.of(math.inf, settings.seconds, settings.memory, settings.progress)
-        with deferred_interrupt():  # Ctrl-C ends the analyses too
-            inquiry = inquire(scout, settings, expected, None if settings.seconds is None else whole)
-            return explain_run(name, model, inquiry.run, _noted(result_of(model, inquiry, *inquiry.verdicts)), whole)
-    except Mismatch as mismatch:
-        raise _rejection(model, mismatch, "`explain`", settings.dtype) from None
+    expected = partial(expected_of, expect, options=settings)
+    with load_and_run_for_analysis(model, settings, expected, schedule) as (loaded, run, budget):
+        return explain_run(name, loaded, run, _warned(result_of(loaded, run)), budget)
 
 
 def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
-    """Whether a certificate holds for a model: `.ok`, and a `.message` that says what is proved or what fails."""
+    """Check a certificate against a model, independently of the run that made it.
+
+    Args:
+        model: Anything that `load_model` converts to a `Transformer`. One that needs `config`, `vocab` or `positions`
+            must go through `load_model` first.
+        certificate: A `Result.certificate`, or its JSON file.
+
+    Returns:
+        An object with `ok`, and a `message` that says what is proved or why the certificate is rejected.
+
+    Raises:
+        Error: If the model is a black box, or the file is not a certificate.
+
+    Example:
+        >>> import cachestate as cs
+        >>> model = cs.compile("zoo:parity", max_length=8)
+        >>> cs.check(model, cs.extract(model, certify=True).certificate).ok
+        True
+    """
     model = load(model, Given())
     if isinstance(model, BlackBox):
         raise needs_weights("a certificate", model)
     if not isinstance(certificate, str | os.PathLike):
-        return _checked(model, certificate)
+        return check_with_live_model(model, certificate)
     with naming(certificate):
-        return _checked(model, parse(read_text(certificate)))
+        return check_with_live_model(model, parse(read_text(certificate)))
 
 
-def _checked(model: Transformer, certificate: Any) -> Check:
-    """The checker sees only converted weights, so a live module is also held against those on the claim's words."""
-    found = check_certificate(model, certificate)
-    if not found.ok or origin_of(model).live is None:
-        return found
-    question, options = parse_certificate(certificate).question, Options()
-    runner = Reference.of(question, network_of(model), options.memory * 1e9)
-    try:
-        with evaluating():
-            own = own_pass_of(model, runner, replace(options, read_at=question.read_at))
-            own.check_up_to(runner, question.length)
-    except Mismatch as mismatch:
-        return found if mismatch.is_rounding else Check(False, _why_rejected(model, mismatch))
-    return found
-
-
-def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Plan":
-    from cachestate.compiler.plan import plan_automaton, plan_program
-
-    if isinstance(source, Automaton):
-        return plan_automaton(source, length, strategy)
-    if strategy != "auto":
-        raise Error("--strategy is for automata; a RASP program is compiled as it stands")
-    return plan_program(source.expression, source.alphabet, length)
-
-
-def build_checked(plan: "Plan", progress: bool = False) -> Transformer:
-    model, options = plan.build(), Options(engine="cascade", memory=CHECK_GB, progress=progress)
-    scout = Scout.plain(reference_runner(model, options))
-    standing = run(scout, options, [plan.truth], budget_for(options)).expected[0].standing
-    if (refuted := standing.refutation) is not None:
-        raise Error(
-            f"the weights would be wrong, so there are none: {spell(refuted.word)} gives "
-            f"{refuted.model_label}, not {refuted.automaton_label}"
-        )
-    if not standing.is_exact:
-        notify(
-            f"the weights were checked on every word only up to length {standing.exact_length}, and on samples past it"
-        )
-    return model
-
-
-def _load_and_run(
-    source: Any, options: Options, expected: Callable[[Question], list[Expected]]
-) -> tuple[Transformer | BlackBox, Inquiry]:
-    """Load the model and run it. If its conversion fails on the question's words, run it again as a black box."""
-    model = load(source, Given(config=options.config), options.vocab)
-    needs = "a proof" if options.certify else None
-    model = _read_at_last_symbol(model, options, needs)
-    while True:
-        try:
-            scout = _scout(model, options, needs)
-            return model, inquire(scout, options, expected(scout.exact.question))
-        except Mismatch as mismatch:
-            if needs or (live := origin_of(model).live) is None:
-                raise _rejection(model, mismatch, needs, options.dtype) from None
-            notify(f"this module is called as a black box, so it gets no proofs: {_why_rejected(model, mismatch)}")
-            named = model if options.vocab is None else model.with_vocab(options.vocab)
-            model = BlackBox.in_place_of(named, live, mismatch.gap)
-
-
-def _read_at_last_symbol(model: Transformer | BlackBox, options: Options, needs: str | None) -> Transformer | BlackBox:
-    """A token classifier is read at the word's last symbol, unless the options say where to read."""
-    if options.suffix is not None or options.read_at is not None or (tagger := read_at_last_symbol(model)) is None:
-        return model
-    if needs:
-        raise Error(
-            f"{needs} cannot read a token classifier before its closing token; give --suffix '[]' to drop that token"
-        )
-    return tagger
-
-
-@evaluating()
-def _scout(model: Transformer | BlackBox, options: Options, needs: str | None) -> Scout:
-    """`needs` names what cannot do without weights."""
-    model = model if options.vocab is None else model.with_vocab(options.vocab)
-    if isinstance(model, Transformer):
-        runner = reference_runner(model, options)
-        return Scout(runner, own=own_pass_of(model, runner, options))
-    if needs:
-        raise needs_weights(needs, model)
-    return black_box_scout(called_runner(model, options))
-
-
-def _rejection(model: Transformer | BlackBox, mismatch: Mismatch, needs: str | None, dtype: str | None) -> Error:
-    if origin_of(model).live is None:  # the float64 pass was held against our own pass in another type
-        return Error(f"in {dtype} the model's logits are off by {mismatch.gap:.3g}; choose a wider --dtype")
-    return Error(f"{needs} needs the model's weights, but {_why_rejected(model, mismatch)}")
-
-
-def _why_rejected(model: Transformer | BlackBox, mismatch: Mismatch) -> str:
-    masked = origin_of(model).masked
-    cause = f" (it treats token {masked[0]} as padding, and the words may contain that token)" if masked else ""
-    return f"the conversion is rejected, since on these words its logits are off by up to {mismatch.gap:.3g}{cause}"
-
-
-def _noted(result: Result) -> Result:
+def _warned(result: Result) -> Result:
     if result.near_tie:
-        notify(f"two labels are a near tie (margin {result.min_margin:.1e}): other arithmetic may label them otherwise")
+        warn(f"two labels are a near tie (margin {result.min_margin:.1e}): other arithmetic may label them otherwise")
     return result

@@ -8,23 +8,23 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from cachestate.analysis.beliefs import Geometry, geometry_of
-from cachestate.analysis.explain_page import explain_page
-from cachestate.analysis.findings import NOTHING_FOUND, Studied, Subject, analyse
-from cachestate.analysis.futures_page import futures_page
-from cachestate.analysis.probes import untrained_twin
 from cachestate.automata.formats import PICTURES
 from cachestate.automata.machine import Weighted
-from cachestate.base.budget import WORK_PER_SECOND, Budget, Late, generator, why_late
-from cachestate.base.errors import LimitError, notify
-from cachestate.base.files import PathLike, write_whole
-from cachestate.base.pools import evaluating
-from cachestate.diagnosis import LOW_RANK
-from cachestate.futures_run import FuturesRun, fit_hidden
-from cachestate.question.runner import Reference
+from cachestate.backends.reference import ReferenceBackend
+from cachestate.interpret.beliefs import Geometry, geometry_of
+from cachestate.interpret.explain_page import explain_page
+from cachestate.interpret.findings import NOTHING_FOUND, Comparison, Studied, analyse
+from cachestate.interpret.probes import untrained_twin
+from cachestate.interpret.process_page import process_page
+from cachestate.models.transformer import Transformer
+from cachestate.pipeline.diagnosis import LOW_RANK
+from cachestate.pipeline.learning import learn_weighted
+from cachestate.pipeline.run import Run
 from cachestate.result import Result
-from cachestate.run import SECONDS, Run
-from cachestate.transformer.model import Transformer
+from cachestate.util.budget import WORK_PER_SECOND, Budget, OutOfTime, generator, why_out_of_time
+from cachestate.util.errors import LimitError, as_flags, warn
+from cachestate.util.files import PathLike, write_atomically
+from cachestate.util.thread_pools import evaluating
 
 BELIEFS_SHARE = 0.4  # of what --seconds has left
 
@@ -57,55 +57,59 @@ class Explanation:
     def save(self, path: PathLike) -> None:
         """Write the page."""
         if Path(path).suffix.lower() in PICTURES:
-            notify(f"{path} will hold the page, which is HTML; `extract` draws the automaton")
+            warn(f"{path} will hold the page, which is HTML; `extract` draws the automaton")
         with evaluating():
-            write_whole(path, self._page())
+            write_atomically(path, self._page())
 
 
 @evaluating()
-def explain_run(name: str, model: Transformer, run: Run | FuturesRun, result: Result, budget: Budget) -> Explanation:
-    assert isinstance(run.runner, Reference)
-    values, geometry, left_out = _beliefs(model, run, result, budget.part(BELIEFS_SHARE))
+def explain_run(name: str, model: Transformer, run: Run, result: Result, budget: Budget) -> Explanation:
+    """Run the analyses on a finished extraction. `name` is the page's name for the model."""
+    learned, backend = run.learned, run.backend.exact
+    assert isinstance(backend, ReferenceBackend)
+    values, geometry, left_out = _beliefs(model, backend, run, budget.part(BELIEFS_SHARE))
     beliefs = {"beliefs": geometry.report if geometry else None}
-    if isinstance(run, FuturesRun):
-        page = partial(futures_page, name, result.statement, run.machine, values, geometry, left_out)
+    if learned.fitted is None or learned.observations is None:
+        page = partial(process_page, name, result.statement, learned.machine, values, geometry, left_out)
         return Explanation(result, NOTHING_FOUND | beliefs | {"left_out": left_out}, page, budget.capped)
-    held = [run.extracted, *run.expected][-1]
-    subject = Subject(held.subject.automaton, held.standing, bool(run.expected), held.question)
-    is_a_list = not run.fitted.cover.moves_fixed and run.survey.length == result.max_length  # no word has tested it
+    checked = run.main_by_labels
+    assert checked.hypothesis is not None
+    comparison = Comparison(checked.hypothesis.automaton, checked.result, checked is not run.extracted, checked.task)
+    # An automaton that only lists the words of a short range has been tested on none.
+    is_a_list = not learned.fitted.cover.moves_fixed and learned.observations.length == result.max_length
     fits = result.fits and not is_a_list
-    studied = Studied(model, run.runner, run.survey, result.automaton, fits, subject, run.options.max_length)
-    findings = analyse(studied, run.options.seed, budget)
+    studied = Studied(model, backend, learned.observations, result.automaton, fits, comparison, run.options.max_length)
+    findings = analyse(studied, run.schedule, run.options.seed, budget)
     findings = replace(
         findings, report=findings.report | beliefs | {"left_out": left_out + findings.report["left_out"]}
     )
-    return Explanation(
-        result,
-        findings.report,
-        partial(explain_page, name, result.statement, studied, findings, geometry),
-        budget.capped,
-    )
+    page = partial(explain_page, name, result.statement, studied, findings, geometry)
+    return Explanation(result, findings.report, page, budget.capped)
 
 
 def _beliefs(
-    model: Transformer, run: Run | FuturesRun, result: Result, budget: Budget
+    model: Transformer, backend: ReferenceBackend, run: Run, budget: Budget
 ) -> tuple[list[float], Geometry | None, list[str]]:
-    """The singular values, the geometry, and why that is left out. It is for a model that is read by its probabilities,
-    or whose labels hide a low rank."""
-    runner, options = run.runner, run.options
-    is_low = result.diagnosis is not None and result.diagnosis.case == LOW_RANK
-    if not (isinstance(runner, Reference) and (isinstance(run, FuturesRun) or runner.question.emissions or is_low)):
+    """Return the Hankel matrix's singular values, the geometry of the beliefs, and the reason if that is left out.
+
+    They are computed for a model that is read by its probabilities, or whose labels hide a low rank.
+    """
+    learned, options = run.learned, run.options
+    has_low_rank = run.diagnosis is not None and run.diagnosis.case == LOW_RANK
+    if not (learned.fitted is None or backend.task.emissions or has_low_rank):
         return [], None, []
     try:
-        if not isinstance(run, FuturesRun) or options.fit != "hidden":
-            run = fit_hidden(run.scout, options, budget.within(work=SECONDS * WORK_PER_SECOND))
-        values = run.spectrum.values.tolist() if run.spectrum else []
-        if not isinstance(run.machine, Weighted) or not runner.has_cache:
+        if learned.fit != "hidden":
+            learning = budget.within(work=run.schedule.seconds * WORK_PER_SECOND)
+            learned = learn_weighted(backend, options, run.schedule, learning)
+        values = learned.spectrum.values.tolist() if learned.spectrum else []
+        if not isinstance(learned.machine, Weighted) or not backend.has_cache:
             return values, None, ["Beliefs are left out: they take a causal model whose probabilities have a low rank."]
-        twin = untrained_twin(model, options.seed, runner.device)
-        geometry = geometry_of(runner, twin, run.machine, budget, generator(options.seed, "beliefs"))
+        twin = untrained_twin(model, options.seed, backend.device)
+        geometry = geometry_of(backend, twin, learned.machine, budget, generator(options.seed, "beliefs"))
         return values, geometry, [] if geometry else ["Beliefs are left out, since the prefixes have too few of them."]
-    except Late:
-        return result.singular_values, None, [f"Beliefs are left out, since {why_late()}."]
+    except OutOfTime:
+        values = run.learned.spectrum.values.tolist() if run.learned.spectrum else []
+        return values, None, [f"Beliefs are left out, since {why_out_of_time()}."]
     except LimitError as error:
-        return [], None, [f"Beliefs are left out: {error}."]
+        return [], None, [f"Beliefs are left out: {as_flags(str(error))}."]

@@ -13,28 +13,24 @@ from typing import Any
 from cachestate.automata.compare import distinguish
 from cachestate.automata.machine import Automaton, Weighted
 from cachestate.automata.moore import Word
-from cachestate.base.errors import Error
-from cachestate.base.files import PathLike, write_whole
-from cachestate.certifying import certificate_of
-from cachestate.diagnosis import Diagnosis
-from cachestate.extractor.futures.distance import Distance
-from cachestate.futures_run import FuturesRun
-from cachestate.inquiry import Inquiry
-from cachestate.qualifiers import qualifiers_of, qualifiers_of_process, type_name
-from cachestate.question.evidence import Agreement, Standing
-from cachestate.question.readout import NEAR_TIE, Distribution, Support
-from cachestate.run import Run
-from cachestate.sources import load_process
-from cachestate.statement import about_extracted, about_fitted
-from cachestate.transformer.base_model import Model, config_of, origin_of
-from cachestate.transformer.model import Transformer, hash_of
-from cachestate.transformer.shapes import count_blocks
-from cachestate.verdict import Verdict, certification_of, worst
+from cachestate.models.model import Model, config_of, origin_of
+from cachestate.models.shapes import count_blocks
+from cachestate.models.transformer import Transformer, hash_of
+from cachestate.pipeline.certification import certificate_of
+from cachestate.pipeline.claims import claim_of, type_name
+from cachestate.pipeline.diagnosis import Diagnosis
+from cachestate.pipeline.run import Run
+from cachestate.pipeline.sources import load_process
+from cachestate.pipeline.statement import about_learned, about_no_machine
+from cachestate.tasks.readout import NEAR_TIE, Distribution, Support
+from cachestate.util.errors import Error, as_flags
+from cachestate.util.files import PathLike, write_atomically
+from cachestate.verdict import Verdict, certification_of, verdict_of, worst
+from cachestate.verification.evidence import Agreement, Distance
 
 FORMAT, VERSION = "cachestate-report", 1
 LISTED_OUTPUTS = 1000  # a language model's whole vocabulary would swamp the report
-# These are shown in other ways, or only if they are unusual.
-UNREPORTED = "progress", "prompt_text", "config", "read_at", "words", "scheduler", "dtype"
+UNREPORTED = "progress", "prompt_text", "config", "scheduler"  # these show in other keys, or change no result
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -53,47 +49,48 @@ class Result:
     statement: str
     distance: Distance | None  # None unless the machine has probabilities
     diagnosis: Diagnosis | None  # None if it fits
-    _machine: Automaton | Weighted | None
     _model: Model  # as it was given, before --vocab
-    _run: Run | FuturesRun
-    _capped: bool
+    _run: Run
     _source: Verdict | None  # only from `verify`
 
     def __repr__(self) -> str:
-        exact = f"exact to length {self.exact_length} of {self.max_length}"
-        return f"Result({self.states} states, {exact}, by the {self.engine})"
+        return f"Result(states={self.states}, exact_length={self.exact_length}, max_length={self.max_length})"
 
     def __str__(self) -> str:
         return self.statement
 
     def _repr_svg_(self) -> str | None:
-        return self._machine._repr_svg_() if self._machine else None
+        return self._run.learned.machine._repr_svg_() if self._run.learned.machine else None
 
     @property
     def automaton(self) -> Automaton:
-        if isinstance(self._machine, Weighted):
+        if isinstance(self._run.learned.machine, Weighted):
             raise Error('fit="hidden" gives a weighted automaton, which is `weighted`')
-        if self._machine is None:
+        if self._run.learned.machine is None:
             raise Error(f"no machine was found: {self.diagnosis and self.diagnosis.advice}")
-        return self._machine
+        return self._run.learned.machine
 
     @property
     def weighted(self) -> Weighted:
         """That of `fit="hidden"`; or an automaton with emissions, as matrices."""
-        return self._machine if isinstance(self._machine, Weighted) else load_process(self.automaton)
+        return (
+            self._run.learned.machine
+            if isinstance(self._run.learned.machine, Weighted)
+            else load_process(self.automaton)
+        )
 
     @property
     def states(self) -> int:
         """0 if no machine was found."""
-        return self._machine.states if self._machine else 0
+        return self._run.learned.machine.states if self._run.learned.machine else 0
 
     @property
     def rank(self) -> int | None:
-        return self._run.rank if isinstance(self._run, FuturesRun) else None
+        return self._run.learned.rank
 
     @property
     def singular_values(self) -> list[float]:
-        spectrum = self._run.spectrum if isinstance(self._run, FuturesRun) else None
+        spectrum = self._run.learned.spectrum
         return spectrum.values.tolist() if spectrum else []
 
     @property
@@ -106,15 +103,16 @@ class Result:
 
     @property
     def max_length(self) -> int:
-        return self._run.runner.question.length
+        return self._run.backend.task.max_length
 
     @property
     def growth(self) -> list[int]:
-        return self._run.growth
+        return self._run.learned.growth
 
     @property
     def tolerance(self) -> float:
-        merges = self._run.survey.merges if isinstance(self._run, Run) else None
+        observations = self._run.learned.observations
+        merges = None if observations is None else observations.merges
         return 0.0 if merges is None else float(merges.widest)
 
     @property
@@ -128,11 +126,11 @@ class Result:
     @property
     def cache_classes(self) -> list[list[int]]:
         """[block][position] how many classes the cascade kept; 1 where nothing reads the cache. Empty for the tree."""
-        survey = self._run.survey if isinstance(self._run, Run) else None
-        if survey is None or survey.merges is None or not isinstance(self._model, Transformer):
+        observations = self._run.learned.observations
+        if observations is None or observations.merges is None or not isinstance(self._model, Transformer):
             return []
         blocks = range(count_blocks(self._model.weights))
-        return [survey.merges.cache_classes.get(block, [1] * (survey.length + 1)) for block in blocks]
+        return [observations.merges.cache_classes.get(block, [1] * (observations.length + 1)) for block in blocks]
 
     @property
     def access_words(self) -> list[Word]:
@@ -151,23 +149,23 @@ class Result:
     @property
     def report(self) -> dict[str, Any]:
         """Plain data, as `--report` writes it."""
-        run, readout = self._run, self._run.runner.question.readout
-        origin, proposal = origin_of(self._model), run.survey.proposal if isinstance(run, Run) else None
+        run, readout = self._run, self._run.backend.task.readout
+        origin, proposal = origin_of(self._model), run.learned.observations and run.learned.observations.proposal
         gap = origin.conversion_error
         if gap is not None and isinstance(self._model, Transformer):
-            gap = max(gap, run.scout.own.gap)
+            gap = max(gap, run.backend.own.gap)
         report = {
             "format": FORMAT,
             "version": VERSION,
             "statement": self.statement,
             "settings": self._settings(),
-            "model": {"kind": origin.kind, "causal": run.runner.is_causal, "conversion_error": gap},
+            "model": {"kind": origin.kind, "causal": run.backend.is_causal, "conversion_error": gap},
             "states": self.states,
             "engine": self.engine,
             "stopped": self.stopped,
-            "capped": self._capped,
+            "capped": run.capped,
             "max_length": self.max_length,
-            "limited_by": run.runner.question.limited_by,
+            "limited_by": run.backend.task.scope.limited_by,
             "covered_length": run.covered_length,
             "proposed_length": proposal and proposal.length,
             "exact_length": self.exact_length,
@@ -182,24 +180,24 @@ class Result:
             "counterexample": self.counterexample,
             "min_margin": self.min_margin if math.isfinite(self.min_margin) else None,
             "precision": self._precision(),
-            "rechecked_below": run.scout.used_threshold,
+            "rechecked_below": run.backend.used_threshold,
             "agreement": [asdict(row) for row in self.agreement],
             "expect": self.expect and asdict(self.expect),
             "distance": self.distance and asdict(self.distance),
-            "diagnosis": self.diagnosis and asdict(self.diagnosis),
+            "diagnosis": self.diagnosis and asdict(self.diagnosis) | {"advice": as_flags(self.diagnosis.advice)},
         }
         if self.fit == "hidden":
             report |= {"rank": self.rank, "singular_values": self.singular_values}
         if isinstance(readout, Distribution):
             report["centres"] = dict(zip(readout.known_labels, readout.centres.tolist()))
         if run.options.certify:
-            report["certification"] = certification_of(run.standing)
+            report["certification"] = certification_of(run.extracted.result)
         if self._source is not None:
             report |= {"source": asdict(self._source), "status": worst(self.expect, self._source).status}
         return json.loads(json.dumps(report))
 
     def _precision(self) -> dict[str, str | None]:
-        evaluated = type_name(self._run.scout.own.dtype)
+        evaluated = type_name(self._run.backend.own.dtype)
         if not isinstance(self._model, Transformer):
             return {"stored": None, "evaluated": evaluated}
         live = origin_of(self._model).live
@@ -207,20 +205,18 @@ class Result:
         return {"stored": ", ".join(sorted(map(type_name, stored))), "evaluated": evaluated}
 
     def _settings(self) -> dict[str, Any]:
-        options, question = self._run.options, self._run.runner.question
+        options, task = self._run.options, self._run.backend.task
         vocab = options.vocab or config_of(self._model).vocab or ()
         settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
-        settings |= {} if question.read_at == "last" else {"read_at": question.read_at}
-        settings |= {} if options.words == "uniform" else {"words": options.words}
-        settings |= {} if options.dtype is None else {"dtype": options.dtype}
-        is_set = isinstance(question.readout, Support) and not question.readout.prunes
+        is_set = isinstance(task.readout, Support) and not task.readout.prunes
         return settings | {
             "labels": options.labels or ("set" if is_set else "argmax"),
             "model_hash": hash_of(self._model) if isinstance(self._model, Transformer) else None,
-            "alphabet": question.alphabet,
-            "prompt": [vocab[token] for token in question.prompt],
-            "suffix": [vocab[token] for token in question.suffix],
-            "outputs": question.outputs if len(question.outputs) <= LISTED_OUTPUTS else options.outputs,
+            "read_at": task.tokens.read_at,
+            "alphabet": task.alphabet,
+            "prompt": [vocab[token] for token in task.tokens.prompt],
+            "suffix": [vocab[token] for token in task.tokens.suffix],
+            "outputs": task.outputs if len(task.outputs) <= LISTED_OUTPUTS else options.outputs,
             "fit": self.fit,
         }
 
@@ -233,62 +229,58 @@ class Result:
 
     @cached_property
     def _certificate(self) -> dict[str, Any]:
-        run = self._run
-        assert isinstance(self._model, Transformer) and isinstance(run, Run)
-        return certificate_of(self._model, run, [run.extracted, *run.expected][-1])
+        assert isinstance(self._model, Transformer)
+        return certificate_of(self._model, self._run)
 
     def save_report(self, path: PathLike) -> None:
-        write_whole(path, json.dumps(self.report, indent=1, ensure_ascii=False) + "\n")
+        write_atomically(path, json.dumps(self.report, indent=1, ensure_ascii=False) + "\n")
 
 
-def machine_of(result: Result) -> Automaton | Weighted | None:
-    return result._machine
+def run_of(result: Result) -> Run:
+    """Return the run behind a result. This is a function because a method would be public."""
+    return result._run
 
 
-def is_by_number(result: Result) -> bool:
-    """Whether the subject and the model were compared by their probabilities, and not by their labels."""
-    return result.expect.distance is not None if result.expect else isinstance(result._run, FuturesRun)
+def verdicts_of(result: Result) -> list[Verdict]:
+    """Return the verdict on each of the run's expected machines, in their order."""
+    return [verdict for verdict in (result._source, result.expect) if verdict][: len(result._run.expected)]
 
 
-def result_of(model: Model, inquiry: Inquiry, expect: Verdict | None = None, source: Verdict | None = None) -> Result:
-    run, standing = inquiry.run, inquiry.run.standing
-    if expect is not None:
-        statement = worst(expect, source).statement
-    elif isinstance(run, Run):
-        qualifiers = qualifiers_of(run.scout, standing, by_cascade=run.is_by_cascade(standing))
-        statement = about_extracted(standing, run.fitted.automaton.states, run.fits, qualifiers)
+def result_of(model: Model, run: Run, has_source: bool = False) -> Result:
+    """Make the result of a run. With `has_source`, its first expected machine is the source that `verify` was given."""
+    learned, checked = run.learned, run.extracted.result
+    verdicts = [verdict_of(run, *pair) for pair in run.expected]
+    if verdicts:
+        statement = worst(*reversed(verdicts)).statement
+    elif learned.machine is None:
+        statement = about_no_machine(learned.is_cut_short)
     else:
-        qualifiers, tolerance = qualifiers_of_process(run.scout, standing), run.options.tolerance
-        statement = about_fitted(run.machine, run.measured, tolerance, run.fits, run.is_cut_short, qualifiers)
+        statement = about_learned(claim_of(run, run.extracted), learned.machine, fits=run.diagnosis is None)
     return Result(
-        fit=run.fitted.fit if isinstance(run, Run) else str(run.options.fit),
-        fits=run.fits,
+        fit=learned.fit,
+        fits=run.diagnosis is None,
         unique=not _free(run),
-        exact_length=standing.exact_length,
-        certified_length=_certified_length(standing) if run.options.certify else None,
-        counterexample=standing.refutation.word if standing.refutation else None,
-        agreement=standing.agreement,
-        candidates=run.fitted.candidates if isinstance(run, Run) else [],
-        expect=expect,
+        exact_length=checked.exact_length,
+        certified_length=(-1 if checked.proof is None else checked.proof.length) if run.options.certify else None,
+        counterexample=checked.refutation.word if checked.refutation else None,
+        agreement=checked.agreement,
+        candidates=learned.fitted.candidates if learned.fitted else [],
+        expect=verdicts[-1] if verdicts else None,
         statement=statement,
-        distance=inquiry.distance,
-        diagnosis=inquiry.diagnosis,
-        _machine=inquiry.machine,
+        distance=run.distance,
+        diagnosis=run.diagnosis,
         _model=model,
         _run=run,
-        _capped=inquiry.capped,
-        _source=source,
+        _source=verdicts[0] if has_source else None,
     )
 
 
-def _free(run: Run | FuturesRun) -> list[str]:
-    """What the model leaves to choice in a machine of this size."""
-    if isinstance(run, FuturesRun):
+def _free(run: Run) -> list[str]:
+    """Return what the observed words leave undetermined in a machine of this size."""
+    task, fitted, observations = run.backend.task, run.learned.fitted, run.learned.observations
+    if fitted is None or observations is None:
         return ["probabilities"]
-    question, cover = run.runner.question, run.fitted.cover
-    no_word_has_a_label = not question.has_empty and not run.survey.length and len(question.outputs) > 1
-    return ["moves"] * (not cover.moves_fixed) + ["start"] * (not cover.start_fixed or no_word_has_a_label)
-
-
-def _certified_length(standing: Standing) -> int:
-    return -1 if standing.proof is None else standing.proof.length
+    no_word_has_a_label = not task.has_empty and not observations.length and len(task.outputs) > 1
+    return ["moves"] * (not fitted.cover.moves_fixed) + ["start"] * (
+        not fitted.cover.start_fixed or no_word_has_a_label
+    )

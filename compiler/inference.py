@@ -9,8 +9,8 @@ import math
 from functools import cache
 from typing import Any
 
-from cachestate.base.errors import LimitError
 from cachestate.compiler.program import MAX_TABLE, Kind, Program, Table, Variable
+from cachestate.util.errors import LimitError
 
 
 def infer_tables(program: Program, length: int) -> dict[Variable, Table]:

@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from cachestate.automata.levelled.behaviour import Behaviour
-from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.product import multiply
-from cachestate.automata.levelled.rows import number_rows
-from cachestate.automata.levelled.threads import Fold, Head, Overflow, ahead, follow
+from cachestate.automata.layered.behaviour import Behaviour
+from cachestate.automata.layered.dag import LayeredDag
+from cachestate.automata.layered.product import multiply
+from cachestate.automata.layered.query_states import Fold, Head, Overflow, ahead, follow
+from cachestate.automata.layered.rows import number_rows
 from cachestate.automata.moore import label_of, spell
-from cachestate.base.arrays import FloatArray, IntArray, ints
-from cachestate.base.errors import Error, LimitError, first_line, notify
 from cachestate.compiler.program import MAX_TABLE, Kind, Program, Table, Variable
+from cachestate.util.arrays import FloatArray, IntArray, ints
+from cachestate.util.errors import Error, LimitError, first_line, warn
 
 MEMORY = 1.5e9
 ROUNDING = 1e-9  # numbers closer than this are one label
@@ -42,7 +42,7 @@ def causal_meaning(program: Program, length: int) -> Meaning:
             evaluation.attend(variable, evaluation.settle())
     levels = evaluation.settle()
     if evaluation.looking_ahead:
-        notify(
+        warn(
             f"{', '.join(evaluation.looking_ahead)} can select later positions, so the causal meaning differs "
             "from RASP's own: here every position sees only its prefix"
         )
@@ -79,10 +79,10 @@ class _Evaluation:
         self.tables = {tokens: Table(list(program.alphabet)), indices: Table(list(range(length)))}
         rows = ints(np.arange(length * symbols))
         self.columns: dict[Variable, IntArray] = {tokens: rows % symbols, indices: rows // symbols}
-        self.realise: Callable[[IntArray], Levels] = Levels.chain(length, symbols).rewritten
+        self.realise: Callable[[IntArray], LayeredDag] = LayeredDag.chain(length, symbols).rewritten
         self.looking_ahead: list[str] = []
 
-    def settle(self) -> Levels:
+    def settle(self) -> LayeredDag:
         """Apply every lookup that is ready, forget what nothing more reads, and minimise."""
         for variable in self.program.variables:
             ready = variable not in self.tables and all(source in self.tables for source in variable.inputs)
@@ -102,7 +102,7 @@ class _Evaluation:
         number, first = number_rows(inputs)
         if len(first) > MAX_TABLE:
             raise LimitError(
-                f"{variable.name} has {len(first):,} cases (limit {MAX_TABLE:,}); try a smaller --max-length"
+                f"{variable.name} has {len(first):,} cases (limit {MAX_TABLE:,}); try a smaller `max_length=`"
             )
         cases = [tuple(row) for row in inputs[first].tolist()]
         values = [self.tables[source].values for source in variable.inputs]
@@ -126,7 +126,7 @@ class _Evaluation:
         self.tables[variable], self.columns[variable] = Table(list(places)), ints(results)[case]
         return results
 
-    def attend(self, variable: Variable, levels: Levels) -> None:
+    def attend(self, variable: Variable, levels: LayeredDag) -> None:
         keys, queries, *values = variable.inputs
         key, query = self.columns[keys], self.columns[queries]
         selects = variable.selects(self.tables[keys].values, self.tables[queries].values)
@@ -154,7 +154,7 @@ class _Evaluation:
     def too_large(self, reached: int) -> LimitError:
         return LimitError(
             f"this program tells too many prefixes apart to be checked at length {self.length}; "
-            f"try --max-length {max(reached, 1)}"
+            f"try `max_length={max(reached, 1)}`"
         )
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from cachestate.base.errors import Error
 from cachestate.compiler import craft
 from cachestate.compiler.craft import FIRST, SECOND, VALUE, Attention, Neurons
 from cachestate.compiler.program import Kind, Program, Table, Variable
+from cachestate.util.errors import Error
 
 FINEST_GAP = 1e-10  # numbers closer than this cannot be told apart after a softmax in float64
 

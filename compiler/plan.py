@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cachestate.automata.levelled.cover import Covers
+from cachestate.automata.layered.cover import Covers
 from cachestate.automata.machine import Automaton
-from cachestate.base.errors import Error, LimitError
 from cachestate.compiler.assembly import Layout, assemble, lay_out
 from cachestate.compiler.inference import infer_tables
 from cachestate.compiler.meaning import Meaning, causal_meaning
 from cachestate.compiler.parts import program_parts
 from cachestate.compiler.program import Program, lower
 from cachestate.compiler.strategies import AUTOMATIC, CONSTANT_DEPTH, STRATEGIES
-from cachestate.transformer.config import vocabulary
-from cachestate.transformer.model import Transformer
+from cachestate.models.config import vocabulary
+from cachestate.models.transformer import Transformer
+from cachestate.util.errors import Error, LimitError
 
 MAX_LENGTH = 1024
 MEMORY_GB = 4
@@ -100,16 +100,16 @@ def _planned(automaton: Automaton, length: int, strategy: str) -> Plan:
 
 def _check_length(length: int) -> None:
     if not isinstance(length, int) or not 0 <= length <= MAX_LENGTH:
-        raise LimitError(f"--max-length must be a whole number from 0 to {MAX_LENGTH}, not {length!r}")
+        raise LimitError(f"`max_length=` must be a whole number from 0 to {MAX_LENGTH}, not {length!r}")
 
 
 def _within_limit(plan: Plan) -> Plan:
     needed = plan.layout.size * BYTES_PER_WEIGHT / 1e9
     if needed > MEMORY_GB:
         length = plan.layout.length
-        other = " or --strategy auto" if plan.strategy and not plan.passed_over else ""
+        other = ' or `strategy="auto"`' if plan.strategy and not plan.passed_over else ""
         raise LimitError(
             f"the model needs about {needed:.1f} GB at length {length} (limit {MEMORY_GB} GB); "
-            f"try --max-length {max(min(int(length * MEMORY_GB / needed), length - 1), 1)}{other}"
+            f"try `max_length={max(min(int(length * MEMORY_GB / needed), length - 1), 1)}`{other}"
         )
     return plan

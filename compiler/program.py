@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tracr.rasp import rasp
 
-from cachestate.base.errors import Error, LimitError, first_line
+from cachestate.util.errors import Error, LimitError, first_line
 
 MAX_TABLE = 250_000  # entries in one lookup; each becomes a neuron
 MAX_SELECTOR = 4_000_000  # pairs of a key and a query

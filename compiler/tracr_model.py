@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from cachestate.automata.moore import label_of
-from cachestate.base.errors import Error, notify
-from cachestate.transformer.base_model import config_of
-from cachestate.transformer.black_box import BlackBox
-from cachestate.transformer.calling import Caller
-from cachestate.transformer.likeness import Answers
-from cachestate.transformer.model import Transformer, with_origin
-from cachestate.transformer.trials import Frame
+from cachestate.models.black_box import BlackBox
+from cachestate.models.caller import Caller
+from cachestate.models.conversion_check import Answers
+from cachestate.models.function_checks import TokenLayout
+from cachestate.models.model import config_of
+from cachestate.models.transformer import Transformer, with_origin
+from cachestate.util.errors import Error, warn
 
 CHECKED_WORDS, CHECKED_LENGTH = 4, 16  # one small batch, since jax compiles for each shape and the models are wide
 
@@ -24,14 +24,14 @@ def from_tracr(model: Any) -> Transformer | BlackBox:
     unembedding = converted.weights["unembed.W_U"].numpy()
     function = jax.jit(lambda ids: model.forward(model.params, ids).transformer_output.output @ unembedding)
     config = config_of(converted)
-    frame = Frame(config.prompt or (), config.alphabet or ())
+    frame = TokenLayout(config.prompt or (), config.alphabet or ())
     ids = frame.draw(CHECKED_WORDS, min(converted.positions - 1, CHECKED_LENGTH), np.random.default_rng(0))
     answers = Answers(False, [torch.from_numpy(ids)], [torch.from_numpy(np.array(function(ids)))])
     found = answers.likeness(config, converted.weights)
     converted = with_origin(converted, kind="Tracr", conversion_error=found.gap)
     if found.holds:
         return converted
-    notify(f"this model is called as a black box, since its weights give logits up to {found.gap:.3g} from its own")
+    warn(f"this model is called as a black box, since its weights give logits up to {found.gap:.3g} from its own")
     return BlackBox.in_place_of(converted, Caller(function), found.gap)
 
 

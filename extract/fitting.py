@@ -4,16 +4,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cachestate.automata.core import Core, Examples, find_core
-from cachestate.automata.levelled.cover import Cover, Covers
+from cachestate.automata.layered.cover import Cover, Covers
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import Paths
-from cachestate.base.budget import Budget, generator
-from cachestate.extractor.rates import affordable_length, round_size
-from cachestate.extractor.survey import Survey
-from cachestate.extractor.tree.growth import grow_core
-from cachestate.question.fast.scout import Scout
-from cachestate.question.labelling import label_prefixes, prefix_work
-from cachestate.question.options import Options
+from cachestate.backends.backend import Backend
+from cachestate.backends.labels import label_prefixes
+from cachestate.extractor.observation_table import grow_core
+from cachestate.extractor.observations import Observations
+from cachestate.tasks.options import Options
+from cachestate.util.budget import Budget, generator
 
 
 @dataclass(frozen=True)
@@ -31,45 +30,50 @@ class Fitted:
         return self.fit == "core" and self.explains and self.cover.moves_fixed
 
 
-def fit_automaton(scout: Scout, survey: Survey, options: Options, budget: Budget) -> Fitted:
-    question = scout.exact.question
-    covers = survey.covers if survey.proposal is None else Covers(survey.proposal)
+def fit_automaton(backend: Backend, observations: Observations, options: Options, budget: Budget) -> Fitted:
+    task = backend.task
+    covers = observations.covers if observations.proposal is None else Covers(observations.proposal)
     length = covers.behaviour.length
-    if (options.fit or ("core" if survey.engine == "tree" and survey.proposal is None else "exact")) == "exact":
+    if (
+        options.fit or ("core" if observations.engine == "tree" and observations.proposal is None else "exact")
+    ) == "exact":
         detailed = cover = covers.at(length)
-        if question.accept is not None:
-            cover = Covers(covers.behaviour.renamed(question.shown)).at(length)
+        if task.accept is not None:
+            cover = Covers(covers.behaviour.renamed(task.shown)).at(length)
         return Fitted("exact", cover.automaton, detailed.automaton, cover, True, [])
 
-    core = find_core(covers, options.max_states, question.sink, options.seed, budget)
-    if length < affordable_length(scout.exact, length):
-        core = _grown(scout, survey, core, options, budget)
+    core = find_core(covers, options.max_states, task.sink, options.seed, budget)
+    if length < backend.exact.affordable_length(length):
+        core = _grown(backend, observations, core, options, budget)
     candidates = [
-        {"states": machine.states, "exact_length": survey.behaviour.compare(machine).exact_length, "agreement": share}
+        {
+            "states": machine.states,
+            "exact_length": observations.behaviour.compare(machine).exact_length,
+            "agreement": share,
+        }
         for machine, share in core.candidates
     ]
     machine = core.cover.automaton
-    return Fitted("core", question.shown_automaton(machine), machine, core.cover, core.fits, candidates)
+    return Fitted("core", task.shown_automaton(machine), machine, core.cover, core.fits, candidates)
 
 
-def _grown(scout: Scout, survey: Survey, core: Core, options: Options, budget: Budget) -> Core:
+def _grown(backend: Backend, observations: Observations, core: Core, options: Options, budget: Budget) -> Core:
     """If the core fails on longer words, one grown from them replaces it, provided that it is exact on the survey."""
 
     def is_exact(machine: Automaton) -> bool:
-        return survey.behaviour.compare(machine).exact_length == survey.length
+        return observations.behaviour.compare(machine).exact_length == observations.length
 
-    runner = scout.exact
-    old, sink = core.cover.automaton, runner.question.sink
+    exact = backend.exact
+    old, sink = core.cover.automaton, exact.task.sink
     if budget.is_spent() or not (core.fits or is_exact(old)):
         return core
     rng = generator(options.seed, "growing the core")
-    length = affordable_length(runner, survey.length)
-    words = Paths(old, length, sink).draw(round_size(runner, length), rng)
-    budget.spend(prefix_work(runner, len(words), length))
-    examples = Examples.of(label_prefixes(runner, words), sink)
+    length = exact.affordable_length(observations.length)
+    words = Paths(old, length, sink).draw(exact.round_size(length), rng)
+    examples = Examples.of(label_prefixes(exact, words, budget), sink)
     if core.fits and examples.explained_by(old):
         return core
-    new = grow_core(scout, length, options.max_states, budget, rng)
+    new = grow_core(backend, length, options.max_states, budget, rng)
     if new is None or None in new.labels or not is_exact(new):
         return core
     candidates = [*core.candidates, (new, examples.agreement(new))]

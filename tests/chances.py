@@ -52,7 +52,7 @@ def exact_model(source, length, has_start=True):
     return cs.load_model(logits, vocab=vocab, outputs=process.alphabet, positions=length + has_start)
 
 
-def next_chances(process, word):
+def next_probabilities(process, word):
     return np.array([process.probability([*word, symbol]) for symbol in process.alphabet]) / process.probability(word)
 
 
@@ -62,7 +62,7 @@ def brute_distance(model, process, length, tolerance):
     for word in (word for word in words_up_to(process.alphabet, length) if process.probability(word) > 1e-14):
         along = model.logits(word).softmax(1).numpy()
         weight = math.prod(along[place, process.alphabet.index(symbol)] for place, symbol in enumerate(word))
-        ours, theirs = along[-1], next_chances(process, word)
+        ours, theirs = along[-1], next_probabilities(process, word)
         ruled_out.append(ours[theirs == 0].sum())
         kept = ours[theirs > 0] / ours[theirs > 0].sum()
         rows.append((word, weight, np.abs(ours - theirs).sum() / 2, (kept * np.log(kept / theirs[theirs > 0])).sum()))

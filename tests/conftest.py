@@ -13,8 +13,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in two processes
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     """Runs the command line in an empty folder, and gives its exit code, output and errors."""
-    from cachestate.base.compiling import MESSAGE
     from cachestate.cli import main
+    from cachestate.util.compilation import MESSAGE
 
     monkeypatch.chdir(tmp_path)
 
@@ -44,7 +44,7 @@ def refused(run):
 @pytest.fixture
 def no_probes(monkeypatch):
     """`explain` without its probes, and on few words."""
-    monkeypatch.setattr("cachestate.analysis.findings.MAX_PROBED_STATES", 0)
-    monkeypatch.setattr("cachestate.analysis.sample.WORDS", 60)
-    monkeypatch.setattr("cachestate.analysis.summaries.trial.POOL", 3000)
-    monkeypatch.setattr("cachestate.analysis.summaries.trial.TESTED", 250)
+    monkeypatch.setattr("cachestate.interpret.findings.MAX_PROBED_STATES", 0)
+    monkeypatch.setattr("cachestate.interpret.sample.WORDS", 60)
+    monkeypatch.setattr("cachestate.interpret.head_formulas.intervention.POOL", 3000)
+    monkeypatch.setattr("cachestate.interpret.head_formulas.intervention.TESTED", 250)

@@ -7,8 +7,8 @@ from oracles import arrays, words_up_to
 from tracr.rasp import rasp
 
 import cachestate as cs
-from cachestate.question.options import Options
-from cachestate.question.reading import reference_runner
+from cachestate.backends.construction import reference_backend
+from cachestate.tasks.options import Options
 
 
 def count_of(flag):
@@ -201,8 +201,8 @@ def amplifier(length=12, step=1e-12, blocks=3, ones=0.5):
     return cs.Transformer.from_weights({"vocab": ["<bos>", "0", "1"], "outputs": ["u", "v"]}, weights)
 
 
-def runner_for(model, **options):
-    return reference_runner(model, Options(**options))
+def backend_for(model, **options):
+    return reference_backend(model, Options(**options))
 
 
 def nearly_tied(seed, length=9):
@@ -220,9 +220,9 @@ def nearly_tied(seed, length=9):
         automaton = cs.Automaton("01", [[1, 0], [2, 0], [2, 2]], ["0,1,x", "1,x", "dead"])
     else:
         automaton = cs.Automaton("01", [[0, 0]], ["u"])
-    runner = runner_for(cs.Transformer.from_weights(model.config, weights))
+    backend = backend_for(cs.Transformer.from_weights(model.config, weights))
     by_length = [np.array([word for word in words if len(word) == size], int) for size in range(1, length + 1)]
-    logits = np.concatenate([runner.last_logits(own).numpy() for own in [np.zeros((1, 0), int), *by_length]])
+    logits = np.concatenate([backend.word_logits(own).numpy() for own in [np.zeros((1, 0), int), *by_length]])
     leads = np.sort(logits[:, 2] if kind == "support" else logits[:, 0] - logits[:, 1])
     nudge = rng.choice([-1, 1]) * 10 ** rng.uniform(-10, -4)
     weights["unembed.b_U"][2 if kind == "support" else 0] += nudge - leads[rng.choice([0, 0, 1, 3])]
@@ -267,8 +267,8 @@ def with_a_planted_flaw(seed, blocks, length=7):
 
     def least_margins(bias):
         weights["unembed.b_U"][0 if kind == "argmax" else 2] = bias
-        runner = runner_for(cs.Transformer.from_weights(config, weights), **options)
-        by_length = (runner.last_logits(np.array(words_up_to([0, 1], size, size))) for size in range(1, length))
+        backend = backend_for(cs.Transformer.from_weights(config, weights), **options)
+        by_length = (backend.word_logits(np.array(words_up_to([0, 1], size, size))) for size in range(1, length))
         if kind == "argmax":
             return np.array([(logits[:, 0] - logits[:, 1]).min() for logits in by_length])
         return np.array([(logits if kind == "support" else logits.softmax(1) - 0.05).min() for logits in by_length])

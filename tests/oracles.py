@@ -10,7 +10,7 @@ import torch
 from tracr.rasp import rasp
 
 import cachestate as cs
-from cachestate.transformer.model import network_of
+from cachestate.models.transformer import network_of
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the folder of third-party files is absent")

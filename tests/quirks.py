@@ -129,11 +129,11 @@ def outcome(seed):
             module = hf.AutoModelForCausalLM.from_pretrained(folder)
         # Half of the runs use the float32 kernel and the stream, which a range this short would not need.
         is_short = rng.random() < 0.5
-        with patch("cachestate.question.fast.scout.SMALL_RANGE", 1e10 * is_short):
+        with patch("cachestate.backends.mixed_precision.SMALL_RANGE", 1e10 * is_short):
             model = cs.load_model(folder if source == "folder" else module, vocab=VOCAB)
             result = cs.extract(model, fit="exact", **options)
             with (
-                patch("cachestate.extractor.surveying.SHORT_WORDS", 16),
+                patch("cachestate.pipeline.engines.SHORT_WORDS", 16),
                 patch("cachestate.extractor.fitting.Fitted.is_settled", True),
             ):
                 verdict = None if is_short else cs.extract(model, expect=result.automaton, **options).expect

@@ -10,9 +10,9 @@ from oracles import one_word_flipped, random_automaton, words_up_to
 
 import cachestate as cs
 from cachestate.automata.core import healed
-from cachestate.automata.levelled.behaviour import Behaviour, stacked
-from cachestate.automata.levelled.cover import Covers
-from cachestate.automata.levelled.rows import cluster_rows
+from cachestate.automata.layered.behaviour import Behaviour, stacked
+from cachestate.automata.layered.cover import Covers
+from cachestate.automata.layered.rows import cluster_rows
 
 
 def as_automata_lib(machine):

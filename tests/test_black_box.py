@@ -16,7 +16,7 @@ from oracles import words_up_to
 from own_modules import VOCAB, Lstm, scrambled
 
 import cachestate as cs
-from cachestate.transformer.calling import Caller
+from cachestate.models.caller import Caller
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -102,7 +102,7 @@ def test_a_rare_look_ahead_is_noticed_after_the_trial():
 
 
 def test_wrong_words_and_rates_past_the_tree(monkeypatch):
-    monkeypatch.setattr("cachestate.run.TREE_SHARE", 5e-4)
+    monkeypatch.setattr("cachestate.pipeline.checking.TREE_SHARE", 5e-4)
 
     def tires(ids):
         return torch.where(((ids == 1).cumsum(1) > 11)[..., None], 1 - parity(ids), parity(ids))
@@ -150,7 +150,7 @@ def test_a_lambda_in_a_module_calls_the_layers_of_the_copy():
 
 
 def test_a_slow_function_is_priced_by_the_clock(monkeypatch):
-    from cachestate.question import pricing
+    from cachestate.backends import callable_cost as pricing
 
     reached = []
     for seconds_a_token in 0, 1e-3:
@@ -287,7 +287,7 @@ def test_markers_are_no_symbols_and_odd_tensors_are_priced():
 
 
 def test_a_threshold_within_rounding_is_judged_alike_on_short_words_and_streamed_ones(monkeypatch):
-    monkeypatch.setattr("cachestate.extractor.surveying.SHORT_WORDS", 16)
+    monkeypatch.setattr("cachestate.pipeline.engines.SHORT_WORDS", 16)
     logits = torch.tensor([0.36, 0.64, 1e-30]).log()
     threshold = float(logits.double().softmax(0)[0]) - 1e-12
     model = cs.load_model(lambda ids: logits.repeat(*ids.shape, 1), vocab=["0", "1", "<bos>"], positions=13)

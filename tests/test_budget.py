@@ -9,9 +9,9 @@ import pytest
 from test_trained import RING
 
 import cachestate as cs
-from cachestate.base import clock
-from cachestate.base.budget import Budget, generator
-from cachestate.extractor.tree import walk
+from cachestate.util import clock
+from cachestate.util.budget import Budget, generator
+from cachestate.verification.exhaustive import comparison as walk
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 
@@ -26,7 +26,7 @@ def slow_clock(monkeypatch, step):
 @pytest.mark.parametrize("flags", [[], ["--expect", "zoo:ring", "--certificate", "c.json"]])
 def test_a_busy_machine_gives_the_same_bytes(run, monkeypatch, flags):
     for name, seconds in ("SECONDS", 0.3), ("CERTIFY_SECONDS", 0.2), ("EXPECT_SECONDS", 0.2):
-        monkeypatch.setattr(f"cachestate.run.{name}", seconds)
+        monkeypatch.setattr(f"cachestate.pipeline.checking.{name}", seconds)
     outputs = []
     for step in 1e-9, 3600:
         slow_clock(monkeypatch, step)

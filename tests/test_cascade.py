@@ -3,16 +3,16 @@ import random
 import numpy as np
 import pytest
 import torch
-from makers import amplifier, disguised, needle_program, runner_for, untrained
+from makers import amplifier, backend_for, disguised, needle_program, untrained
 from oracles import arrays, needs_shared, one_word_flipped, plain_labels, plain_logits, sketch, words_up_to
 
 import cachestate as cs
-from cachestate.base.budget import Budget
-from cachestate.base.pools import evaluating
 from cachestate.extractor.cascade.merging import LooksAhead
 from cachestate.extractor.cascade.passes import Prepared, run_pass
 from cachestate.extractor.cascade.radii import FLOAT32, Radii
-from cachestate.transformer.network import Network
+from cachestate.models.network import Network
+from cachestate.util.budget import Budget
+from cachestate.util.thread_pools import evaluating
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 NEEDLE = "".join(random.Random(7).choices("01", k=40))
@@ -75,7 +75,7 @@ def test_rotating_shuffling_and_busy_parts_change_nothing(run, tmp_path, name, d
 def test_merges_that_cannot_be_bounded_only_propose(name, monkeypatch):
     """Rounding a deep rotated model to float32 leaves real noise of up to 0.4, which no bound gets under the margin."""
     for budget in "SECONDS", "EXPECT_SECONDS":
-        monkeypatch.setattr(f"cachestate.run.{budget}", 2)
+        monkeypatch.setattr(f"cachestate.pipeline.checking.{budget}", 2)
     truth = cs.load_automaton(f"zoo:{name}")
     result = cs.extract(disguised(cs.compile(truth, max_length=20), 1, np.float32), expect=truth, memory=0.02)
     report = result.report
@@ -134,8 +134,8 @@ def test_the_radius_covers_merges_that_are_far_too_wide(unit):
     """Whatever was merged, every word's margin and label are as the bound says. In float32 too, for that bound."""
     proved = failed = 0
     for model, tolerance in noisy_models():
-        runner = runner_for(model, max_length=5)
-        prepared, radii = Prepared.of(runner), Radii(runner.network.tokens.shape[1], 5, unit)
+        backend = backend_for(model, max_length=5)
+        prepared, radii = Prepared.of(backend), Radii(backend.network.tokens.shape[1], 5, unit)
         try:
             with evaluating():
                 for outcome in run_pass(prepared, 5, tolerance, Budget()):
@@ -143,12 +143,12 @@ def test_the_radius_covers_merges_that_are_far_too_wide(unit):
         except LooksAhead:
             continue
         error, kept = radii.logit_error(outcome), outcome.output(outcome.merge.kept.values)
-        bound = radii.least_margin(outcome, runner.question.readout)
+        bound = radii.least_margin(outcome, backend.task.readout)
         proved, failed = proved + (bound > 0), failed + (bound <= 0)
-        network = Network.from_weights(runner.network.config, model.weights, torch.float32 if unit else torch.float64)
+        network = Network.from_weights(backend.network.config, model.weights, torch.float32 if unit else torch.float64)
         for length in range(1, 6) if np.isfinite(error) else ():
-            words = np.array(words_up_to(range(len(runner.question.symbols)), length, length))
-            logits = network(runner.prompted(words))[:, -1].double().numpy()
+            words = np.array(words_up_to(range(len(backend.task.tokens.symbols)), length, length))
+            logits = network(backend.prompted(words))[:, -1].double().numpy()
             assert np.abs(logits[:, None] - kept).max(2).min(1).max() <= error + 1e-9
             node = np.zeros(len(words), int)
             for symbols in words.T:

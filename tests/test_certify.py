@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 import torch
 from forgery import lengthened
-from makers import disguised, of_a_later_kind, random_program, runner_for, untrained
+from makers import backend_for, disguised, of_a_later_kind, random_program, untrained
 from oracles import SHARED, arrays, brute_force, is_true, needs_shared, plain_labels, words_up_to
 from test_trained import RING, huang
 
 import cachestate as cs
 from cachestate.automata.zoo import FAMILIES
-from cachestate.base.budget import Budget
-from cachestate.extractor.witness import Search
-from cachestate.question.fast.scout import Scout
-from cachestate.transformer.model import hash_of, network_of
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.models.transformer import hash_of, network_of
+from cachestate.util.budget import Budget
+from cachestate.verification.search.evolution import CounterexampleSearch
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 
@@ -134,8 +134,8 @@ def test_witness_search_finds_a_lone_wrong_word():
     w["unembed.b_U"][0] -= (logits[..., 0] - logits[..., 1]).unique()[:2].mean().item()
     model = cs.Transformer.from_weights(model.config, w)
     wrong = [word for word, label in plain_labels(model, 12).items() if label == "v"]
-    runner, always_u = runner_for(model), cs.Automaton("01", [[0, 0]], ["u"])
-    search = Search(Scout(runner), always_u, Budget(), np.random.default_rng(0))
+    backend, always_u = backend_for(model), cs.Automaton("01", [[0, 0]], ["u"])
+    search = CounterexampleSearch(MixedPrecisionBackend(backend), always_u, Budget(), np.random.default_rng(0))
     assert [refuted.word for refuted in search.run(1, 12, None)] == wrong
 
 
@@ -154,8 +154,8 @@ def test_published_one_block_checkpoints_are_settled(name, length):
 @needs_shared
 @pytest.mark.parametrize(("name", "length", "wrong"), [("huang/tomita4", 150, 49), ("deep/flipflop", 64, 19)])
 def test_wrong_words_of_two_block_checkpoints(monkeypatch, name, length, wrong):
-    monkeypatch.setattr("cachestate.run.SECONDS", 1.0)  # a tenth of the usual work
-    monkeypatch.setattr("cachestate.run.EXPECT_SECONDS", 5.0)
+    monkeypatch.setattr("cachestate.pipeline.checking.SECONDS", 1.0)  # a tenth of the usual work
+    monkeypatch.setattr("cachestate.pipeline.checking.EXPECT_SECONDS", 5.0)
     path = SHARED / "models" / name
     vocab = [*cs.load_automaton(path / "truth.json").alphabet, "<bos>", "<sep>", "<eos>", "<pad>"]
     result = cs.extract(path, vocab=vocab, labels="support", max_length=length, expect=path / "truth.json")

@@ -12,8 +12,8 @@ from makers import untrained, varied
 from oracles import arrays, brute_force, is_true
 
 import cachestate as cs
+from cachestate.models.transformer import hash_of
 from cachestate.proof.prover import LEVELS
-from cachestate.transformer.model import hash_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 DATA = Path(__file__).parent / "data"
@@ -23,8 +23,8 @@ SCALES = {"as drawn": (0, 0), "tiny": (-12, -3), "large": (2, 12), "huge": (12, 
 @pytest.fixture(autouse=True)
 def little_effort(monkeypatch):
     """Where bounds do not close at once, enumeration gives the certificate."""
-    monkeypatch.setattr("cachestate.proving.LEVELS", LEVELS[:1])
-    monkeypatch.setattr("cachestate.proving.LIGHT_LEVELS", 1)
+    monkeypatch.setattr("cachestate.verification.bounds_stage.LEVELS", LEVELS[:1])
+    monkeypatch.setattr("cachestate.verification.bounds_stage.LIGHT_LEVELS", 1)
 
 
 def passes(model, certificate):
@@ -103,7 +103,7 @@ def always(label, model, length, method, **fields):
     cases = [
         {"length": n, "state": 0, "symbol": a, "axes": axes, "splits": []} for n in range(1, length + 1) for a in (0, 1)
     ]
-    question = {"symbols": [1, 2], "prompt": [0], "suffix": [], "outputs": {"u": 0, "v": 1}, "empty_word": False}
+    task = {"symbols": [1, 2], "prompt": [0], "suffix": [], "outputs": {"u": 0, "v": 1}, "empty_word": False}
     claim = {
         "labels": "argmax",
         "threshold": None,
@@ -112,7 +112,7 @@ def always(label, model, length, method, **fields):
         "method": method,
     }
     header = {"format": "cachestate-certificate", "version": 1, "model_hash": hash_of(model)}
-    return header | question | claim | {"automaton": machine, "cases": cases} | fields
+    return header | task | claim | {"automaton": machine, "cases": cases} | fields
 
 
 def one_block(change):
@@ -165,13 +165,13 @@ def test_a_split_must_name_a_place_that_is_there(kind, place):
 def test_a_certificate_about_no_word_is_rejected(method):
     model = untrained(0, 4, blocks=1, outputs="01", empty_word=False)
     nothing_may_come = {"alphabet": ["0", "1"], "start": 0, "delta": [[1, 1], [1, 1]], "labels": ["", "dead"]}
-    question = {"automaton": nothing_may_come, "labels": "support", "outputs": {"0": 0, "1": 1}}
-    for fields in question, question | {"prompt": []}, question | {"empty_word": True}:
+    task = {"automaton": nothing_may_come, "labels": "support", "outputs": {"0": 0, "1": 1}}
+    for fields in task, task | {"prompt": []}, task | {"empty_word": True}:
         assert not cs.check(model, always("", model, 4, method, **fields)).ok
     assert "no word" in cs.check(model, always("0", model, 0, method, outputs={"0": 0, "1": 1})).message
 
 
-def test_a_certificate_cannot_change_the_question_unseen():
+def test_a_certificate_cannot_change_the_task_unseen():
     model = cs.compile("zoo:parity", max_length=4)
     honest = cs.extract(model, certify=True).certificate
     assert "symbols {'0': 1, '1': 2}, prompt [0]" in cs.check(model, honest).message

@@ -12,9 +12,10 @@ import torch
 from makers import untrained
 
 import cachestate as cs
-from cachestate.automata.levelled import product, threads
-from cachestate.automata.levelled.rehearsal import rehearse
-from cachestate.base.compiling import MESSAGE, helped_by
+from cachestate.automata.layered import product
+from cachestate.automata.layered import query_states as threads
+from cachestate.automata.layered.precompile import rehearse
+from cachestate.util.compilation import MESSAGE, helped_by
 
 ROOT = Path(__file__).parent.parent
 REPORT_KEYS = [

@@ -6,14 +6,14 @@ import signal
 
 import numpy as np
 import pytest
-from makers import nearly_tied, runner_for
+from makers import backend_for, nearly_tied
 
 import cachestate as cs
-from cachestate import cluster
-from cachestate.base.budget import Budget
-from cachestate.base.pools import evaluating
-from cachestate.extractor.searching import search
-from cachestate.question.fast.scout import Scout
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.util import dask_executor as cluster
+from cachestate.util.budget import Budget
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.search.parallel import search
 
 distributed = pytest.importorskip("distributed")
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL, "memory_limit": 0}
@@ -21,20 +21,20 @@ LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs"
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr("cachestate.question.fast.scout.SMALL_RANGE", 0)
-    monkeypatch.setattr("cachestate.extractor.surveying.SHORT_WORDS", 16)
+    monkeypatch.setattr("cachestate.backends.mixed_precision.SMALL_RANGE", 0)
+    monkeypatch.setattr("cachestate.pipeline.engines.SHORT_WORDS", 16)
     monkeypatch.setattr("cachestate.extractor.fitting.Fitted.is_settled", True)
-    monkeypatch.setattr("cachestate.extractor.tree.stream.MOST_NODES", 6)
-    monkeypatch.setattr("cachestate.question.cost.BATCH_WORK", 1)
-    monkeypatch.setattr("cachestate.question.cost.REPAID", 0)
-    monkeypatch.setattr("cachestate.holding.SEARCH_SHARE", 0)
-    monkeypatch.setattr("cachestate.holding.can_bound", lambda runner: False)
-    monkeypatch.setattr(cluster.Workers, "part_work", 0)
+    monkeypatch.setattr("cachestate.verification.exhaustive.planner.MOST_NODES", 6)
+    monkeypatch.setattr("cachestate.backends.cost.BATCH_WORK", 1)
+    monkeypatch.setattr("cachestate.backends.cost.REPAID", 0)
+    monkeypatch.setattr("cachestate.verification.label_verifier.SEARCH_SHARE", 0)
+    monkeypatch.setattr("cachestate.verification.label_verifier.can_bound", lambda backend: False)
+    monkeypatch.setattr(cluster.DaskExecutor, "part_work", 0)
 
 
 def before_submission(monkeypatch, number, action):
     """Gives a list that grows with each task."""
-    submitted, tasks = cluster.Workers._submitted, []
+    submitted, tasks = cluster.DaskExecutor._submitted, []
 
     def counted(workers, *given):
         tasks.append(given)
@@ -42,7 +42,7 @@ def before_submission(monkeypatch, number, action):
             action(workers.client)
         return submitted(workers, *given)
 
-    monkeypatch.setattr(cluster.Workers, "_submitted", counted)
+    monkeypatch.setattr(cluster.DaskExecutor, "_submitted", counted)
     return tasks
 
 
@@ -77,11 +77,11 @@ def test_a_search_is_shared_out_by_beginnings(monkeypatch):
     tasks = before_submission(monkeypatch, 0, None)
     with (
         distributed.LocalCluster(n_workers=1, threads_per_worker=3, processes=False, protocol="tcp", **LOCAL) as local,
-        cluster.crew_for(local.scheduler_address) as crew,
+        cluster.executor_for(local.scheduler_address) as executor,
         evaluating(),
     ):
-        scout = Scout(runner_for(model, **options))
-        found = search(scout, automaton, (4, 9), None, crew, Budget(1e11), np.random.default_rng(0))
+        mixed = MixedPrecisionBackend(backend_for(model, **options))
+        found = search(mixed, automaton, (4, 9), None, executor, Budget(1e11), np.random.default_rng(0))
     assert min((refuted.word for refuted in found), key=len) == wanted
     shares = [heads.tolist() for _, _, (heads, _) in tasks[1:]]
     assert len(shares) == 3 and sorted(sum(shares, [])) == [[0, 0], [0, 1], [1, 0], [1, 1]]

@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
-from makers import runner_for, untrained
+from makers import backend_for, untrained
 from oracles import SHARED, arrays, needs_shared
 
 import cachestate as cs
-from cachestate.base.budget import WORK_PER_SECOND, Budget
-from cachestate.base.pools import evaluating
 from cachestate.proof.prover import Level, Prover
-from cachestate.question.conditions import conditions_of
+from cachestate.tasks.conditions import conditions_of
+from cachestate.util.budget import WORK_PER_SECOND, Budget
+from cachestate.util.thread_pools import evaluating
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 EXAMPLE = Path(__file__).parent.parent / "examples/two_blocks.pt"
@@ -29,8 +29,8 @@ def reasons(found):
 
 @pytest.fixture
 def little_work(monkeypatch):
-    monkeypatch.setattr("cachestate.run.CERTIFY_SECONDS", 0.4)
-    monkeypatch.setattr("cachestate.run.EXPECT_SECONDS", 0.1)
+    monkeypatch.setattr("cachestate.pipeline.checking.CERTIFY_SECONDS", 0.4)
+    monkeypatch.setattr("cachestate.pipeline.checking.EXPECT_SECONDS", 0.1)
 
 
 def test_the_readme_proves_its_two_block_model(run):
@@ -48,7 +48,7 @@ def test_a_length_that_the_work_did_not_reach_is_open_for_the_budget(little_work
 
 def test_a_case_that_fails_in_the_last_round_is_a_loose_bound(monkeypatch, run):
     monkeypatch.setattr("cachestate.proof.prover.LEVELS", (Level(1, 1.0, 0, 1),) * 4)
-    monkeypatch.setattr("cachestate.run.CERTIFY_SECONDS", 4.0)
+    monkeypatch.setattr("cachestate.pipeline.checking.CERTIFY_SECONDS", 4.0)
     w = arrays(model := untrained(0, 40, blocks=1, outputs="uv", scale=3))
     w["unembed.b_U"][0] += 1000
     cs.Transformer.from_weights(model.config | {"normalization_type": "LNPre"}, w).save("m.pt")
@@ -79,9 +79,9 @@ def test_a_two_block_checkpoint_is_proved_for_64_symbols():
 @needs_shared
 def test_flipflop_is_not_proved_at_the_length_of_its_flaw():
     folder, truth, options = deep("flipflop")
-    runner = runner_for(cs.load_model(folder, vocab=options["vocab"]), max_length=19, labels="support")
+    backend = backend_for(cs.load_model(folder, vocab=options["vocab"]), max_length=19, labels="support")
     with evaluating():
-        prover = Prover(runner, conditions_of(runner.question, truth.minimal()), 19)
+        prover = Prover(backend, conditions_of(backend.task, truth.minimal()), 19)
         prover.list_cases()
         prover.open = {length: cases if length == 19 else [] for length, cases in prover.open.items()}
         found = prover.advance(19, Budget(4 * WORK_PER_SECOND))

@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from makers import runner_for, varied, with_a_planted_flaw
+from makers import backend_for, varied, with_a_planted_flaw
 
 from cachestate.automata.viterbi import Moves
-from cachestate.base.arrays import ints
+from cachestate.models.block import HEAD_ACTIVATIONS as ACTIVATIONS
+from cachestate.models.block import Affine, Norm
+from cachestate.models.error_bounds import Relu, mean_drift, score_drift
 from cachestate.proof.checker.first_version.reads import Entries, Reads
 from cachestate.proof.checker.first_version.sets import FirstZonotope
 from cachestate.proof.domains.layers import block_output
 from cachestate.proof.domains.ratios import last_steps
 from cachestate.proof.domains.zonotope import Zonotope, curvature
-from cachestate.transformer.block import HEAD_ACTIVATIONS as ACTIVATIONS
-from cachestate.transformer.block import Affine, Norm
-from cachestate.transformer.drift import Relu, mean_drift, score_drift
+from cachestate.util.arrays import ints
 
 SETS, POINTS, WIDTH = 12, 200, 6
 
@@ -143,7 +143,7 @@ def test_a_product_with_one_number(scale):
 def test_ratios_hold_the_logits_of_a_last_block():
     for seed in range(60):
         model, options, _, _ = with_a_planted_flaw(seed, 1, length=2)
-        network = runner_for(model, **options).network
+        network = backend_for(model, **options).network
         if (block := network.blocks[0]).gate is None:
             drawn, own = Drawn(seed, width=len(block.out.weight)), normal(SETS, len(block.out.bias))
             low, high = last_steps(network, Zonotope.point(own), drawn.set.mapped(block.out))[1]._range()
@@ -154,7 +154,7 @@ def test_ratios_hold_the_logits_of_a_last_block():
 
 def test_a_whole_block():
     for seed in range(30):
-        block = runner_for(varied(seed)[0]).network.blocks[0]
+        block = backend_for(varied(seed)[0]).network.blocks[0]
         drawn, own = Drawn(seed, width=len(block.out.weight)), normal(SETS, WIDTH)
         x = Zonotope.of(own, normal(SETS, 0, WIDTH))
         drawn.holds(block_output(block, x, drawn.set.mapped(block.out)), block.finish(own, drawn.points))
@@ -165,7 +165,7 @@ def test_the_first_versions_attention_over_paths_is_exact(exponents):
     """Against the forward pass's own reads on every word."""
     length, rng, empty = 5, np.random.default_rng(0), 0
     for seed in range(25):
-        runner = runner_for(varied(seed, length, exponents)[0])
+        backend = backend_for(varied(seed, length, exponents)[0])
         moves = Moves(ints(rng.integers(3, size=(3, 2))), 0, np.array([True, True, rng.random() < 0.5]))
         words = ints([(*word, 1) for word in itertools.product((0, 1), repeat=length - 1)])
         allowed = rng.random((length - 1, 2)) < 0.9
@@ -173,14 +173,14 @@ def test_the_first_versions_attention_over_paths_is_exact(exponents):
         words = words[
             moves.live[states].all(1) & (states[:, -1] == 1) & allowed[range(length - 1), words[:, :-1]].all(1)
         ]
-        block, entries = runner.network.blocks[0], Entries.of(runner.network, runner.question, length)
+        block, entries = backend.network.blocks[0], Entries.of(backend.network, backend.task, length)
         reads, directions = Reads.of(entries, moves, length, 1, 1), rng.standard_normal((block.heads, 7, 4))
         if not len(words):
             empty += 1
             assert reads.highest(directions, allowed) is None
             continue
-        positions = torch.arange(len(runner.question.prompt) + length)
-        parts = block.project(runner.network.embed(runner.prompted(words), positions), positions)
+        positions = torch.arange(len(backend.task.tokens.prompt) + length)
+        parts = block.project(backend.network.embed(backend.prompted(words), positions), positions)
         true = block.attend(*parts, None)[:, -1].unflatten(1, (block.heads, 4)).numpy()
         slack = reads.highest(directions, allowed) - np.einsum("whd,hnd->whn", true, directions).max(0)
         assert (slack >= 0).all() and (slack <= 1e-7 * np.abs(entries.values).max()).all()

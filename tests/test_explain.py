@@ -13,10 +13,11 @@ from test_trained import RING
 from tracr.rasp import rasp
 
 import cachestate as cs
-from cachestate import run
-from cachestate.analysis import mending, probes, sample
 from cachestate.automata.paths import states_along
-from cachestate.base.arrays import ints
+from cachestate.interpret import activation_patching as mending
+from cachestate.interpret import probes, sample
+from cachestate.pipeline import checking as run
+from cachestate.util.arrays import ints
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 
@@ -104,7 +105,7 @@ def test_an_explanation_shows_itself_in_a_notebook(no_probes, tmp_path):
 
 
 def test_ctrl_c_ends_the_analyses_too(monkeypatch):
-    found = run.surveys
+    found = run.observe
     monkeypatch.setattr(run, "surveys", lambda *given: signal.raise_signal(signal.SIGINT) or found(*given))
     report = cs.explain(RING).report
     assert report["stopped"] == "interrupt" and not report["summaries"]

@@ -6,31 +6,33 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from makers import nearly_tied, of_a_later_kind, runner_for, untrained, varied
+from makers import backend_for, nearly_tied, of_a_later_kind, untrained, varied
 from oracles import arrays, plain_labels, random_automaton, words_up_to
 
 import cachestate as cs
+from cachestate.automata.counting import count_by_end_state
 from cachestate.automata.paths import live_moves, states_along
-from cachestate.automata.ranking import words_by_end
-from cachestate.base import vector_code
-from cachestate.base.budget import Budget
-from cachestate.base.crew import Alone
-from cachestate.base.pools import evaluating
-from cachestate.extractor import edits, mutation
-from cachestate.extractor.mutation import Breeder
-from cachestate.extractor.rates import confirm
-from cachestate.extractor.tree.stream import Stream
-from cachestate.extractor.witness import Search
-from cachestate.holding import Holder
-from cachestate.question.cost import GRANULE_WORK
-from cachestate.question.fast import lanes, operations, scout, weights
-from cachestate.question.fast.lanes import Lanes, suits_lanes
-from cachestate.question.fast.scout import Scout, trial_of
-from cachestate.question.heads import Heads
-from cachestate.question.judge import shown_judge_for
-from cachestate.question.labelling import read_prefixes
-from cachestate.question.tails import Tails
-from cachestate.transformer.block import HEAD_ACTIVATIONS, Norm
+from cachestate.backends import mixed_precision as mixed
+from cachestate.backends.cost import GRANULE_WORK
+from cachestate.backends.labels import label_prefixes
+from cachestate.backends.mixed_precision import MixedPrecisionBackend, calibrate
+from cachestate.backends.simd import backend as lanes
+from cachestate.backends.simd import operations, weights
+from cachestate.backends.simd.backend import SimdBackend, suits_simd
+from cachestate.backends.suffix_trie import SuffixTrie
+from cachestate.models.block import HEAD_ACTIVATIONS, Norm
+from cachestate.util import vector_code
+from cachestate.util.budget import Budget
+from cachestate.util.executors import SerialExecutor
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.comparators import shown_comparator_for
+from cachestate.verification.counterexamples import confirm
+from cachestate.verification.exhaustive.planner import ExhaustiveTest
+from cachestate.verification.exhaustive.prefixes import LivePrefixes
+from cachestate.verification.label_verifier import LabelVerifier
+from cachestate.verification.search import edits, mutation
+from cachestate.verification.search.evolution import CounterexampleSearch
+from cachestate.verification.search.mutation import Mutator
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -45,27 +47,31 @@ def without_gradients():
 @pytest.fixture
 def always_fast(monkeypatch):
     """Small models are run as large ones are: in float32, and streamed after the first few words."""
-    monkeypatch.setattr(scout, "SMALL_RANGE", 0)
-    monkeypatch.setattr("cachestate.extractor.surveying.SHORT_WORDS", 16)
+    monkeypatch.setattr(mixed, "SMALL_RANGE", 0)
+    monkeypatch.setattr("cachestate.pipeline.engines.SHORT_WORDS", 16)
     monkeypatch.setattr("cachestate.extractor.fitting.Fitted.is_settled", True)
 
 
-def fast(runner):
-    return Scout(runner, trial_of(runner, Lanes.of(runner) if suits_lanes(runner) else runner.rounded()))
+def fast(backend):
+    return MixedPrecisionBackend(
+        backend, calibrate(backend, SimdBackend.of(backend) if suits_simd(backend) else backend.in_float32())
+    )
 
 
 def assert_same_logits(reference, quick):
-    rng, length = np.random.default_rng(0), reference.question.length
+    rng, length = np.random.default_rng(0), reference.task.max_length
     words = rng.integers(2, size=(70, length), dtype=np.int32)  # more than one group of lanes, and no multiple of one
-    true = torch.stack([reference.last_logits(words[:, :end]) for end in range(length + 1)], 1)
-    tails = Tails.along(live_moves(cs.Automaton("01", [[1, 0], [2, 0], [2, 2]], ["a", "a", "dead"]), "dead"), 0, 3)
+    true = torch.stack([reference.word_logits(words[:, :end]) for end in range(length + 1)], 1)
+    suffixes = SuffixTrie.along(
+        live_moves(cs.Automaton("01", [[1, 0], [2, 0], [2, 2]], ["a", "a", "dead"]), "dead"), 0, 3
+    )
     heads = torch.from_numpy(words[:, : length - 3]).long().to(reference.device)
-    endings = [row[row >= 0] for row in tails.words]
+    endings = [row[row >= 0] for row in suffixes.words]
     joined = [np.hstack([words[:, : length - 3], np.tile(ending, (70, 1))]) for ending in endings]
     pairs = [
         (quick.prefix_logits(words), true),
-        (quick.last_logits(words), true[:, -1]),
-        (quick.tail_logits(heads, tails), torch.stack([reference.last_logits(own) for own in joined], 1)),
+        (quick.word_logits(words), true[:, -1]),
+        (quick.trie_logits(heads, suffixes), torch.stack([reference.word_logits(own) for own in joined], 1)),
     ]
     for found, wanted in pairs:
         assert found.dtype == torch.float32 and found.device == wanted.device
@@ -81,17 +87,17 @@ def architecture(seed):
 @pytest.mark.parametrize("seed", range(36))
 def test_lanes_give_the_references_logits(seed):
     model, options = architecture(seed)
-    reference = runner_for(model, **options)
-    assert suits_lanes(reference)
-    assert_same_logits(reference, Lanes.of(reference))
+    reference = backend_for(model, **options)
+    assert suits_simd(reference)
+    assert_same_logits(reference, SimdBackend.of(reference))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_so_does_torch_in_float32(device):
     for seed in range(36):
         model, options = architecture(seed)
-        reference = runner_for(model, **options, device=device)
-        assert_same_logits(reference, reference.rounded())
+        reference = backend_for(model, **options, device=device)
+        assert_same_logits(reference, reference.in_float32())
 
 
 @pytest.mark.parametrize(("floats", "count", "width"), [(4, 32, 10), (8, 16, 10), (16, 32, 128)])
@@ -99,8 +105,8 @@ def test_code_for_other_processors_and_on_two_threads(monkeypatch, floats, count
     monkeypatch.setattr(weights, "registers", lambda: vector_code.Registers(floats, count))
     monkeypatch.setattr(lanes, "cores", lambda: 2)
     monkeypatch.setattr(lanes, "SHARED_FROM", 0)
-    reference = runner_for(untrained(0, 5, width=width, normalization_type="LNPre"))
-    assert_same_logits(reference, Lanes.of(reference))
+    reference = backend_for(untrained(0, 5, width=width, normalization_type="LNPre"))
+    assert_same_logits(reference, SimdBackend.of(reference))
 
 
 @pytest.mark.parametrize("kind", ["LN", "LNPre", "RMS"])
@@ -113,9 +119,9 @@ def test_a_norm_in_steps_is_torchs(kind):
 def test_padding_after_the_answer_and_the_mean_over_a_suffix():
     model = untrained(3, 8, attention_dir="bidirectional", pad_token=0)
     for options in {}, {"read_at": "mean"}:
-        reference = runner_for(model, suffix=["1", "<bos>", "<bos>"], **options)
-        assert_same_logits(reference, Lanes.of(reference))
-    assert not suits_lanes(runner_for(untrained(3, attention_dir="bidirectional", pad_token=1)))
+        reference = backend_for(model, suffix=["1", "<bos>", "<bos>"], **options)
+        assert_same_logits(reference, SimdBackend.of(reference))
+    assert not suits_simd(backend_for(untrained(3, attention_dir="bidirectional", pad_token=1)))
 
 
 @pytest.mark.parametrize("name", operations.ACTIVATIONS)
@@ -134,17 +140,17 @@ def test_heads_are_all_the_live_words_once(device):
     for seed in range(20):
         made = random_automaton(random.Random(seed), 5, 3, labels=3)
         automaton = cs.Automaton("abc", [*made.delta[:4], [4] * 3], [*made.labels[:4], "dead"])
-        heads = Heads(live_moves(automaton, "dead"), seed % 6, torch.device(device))
+        heads = LivePrefixes(live_moves(automaton, "dead"), seed % 6, torch.device(device))
         words = heads.spelt(0, len(heads)).cpu().numpy()
         live = [word for word in words_up_to("abc", seed % 6, seed % 6) if automaton.label(word) != "dead"]
         assert sorted(tuple("abc"[symbol] for symbol in word) for word in words) == live
         assert states_along(automaton, words)[:, -1].tolist() == np.repeat(range(5), heads.counts).tolist()
 
 
-def first_wrong(runner, automaton):
+def first_wrong(backend, automaton):
     """By a plain pass over every word: the first that differs, and how many of its length do."""
-    words = np.array(words_up_to([0, 1], runner.question.length, runner.question.length), np.int32)
-    differing = read_prefixes(runner, words)[0].differing(automaton)
+    words = np.array(words_up_to([0, 1], backend.task.max_length, backend.task.max_length), np.int32)
+    differing = label_prefixes(backend, words).differing(automaton)
     differing[:, 0] = False
     for length in np.flatnonzero(differing.any(0))[:1]:
         wrong = sorted({tuple(word) for word in words[differing[:, length], :length].tolist()})
@@ -152,11 +158,11 @@ def first_wrong(runner, automaton):
     return None
 
 
-def streamed(scout, automaton):
-    question = scout.exact.question
-    stream = Stream(scout, automaton, live_moves(automaton, question.sink), [np.inf], Alone())
-    stream.advance(question.length, 0, Budget(1e15))
-    assert stream.length == (question.length if stream.wrong is None else len(stream.wrong.first) - 1)
+def streamed(mixed, automaton):
+    task = mixed.exact.task
+    stream = ExhaustiveTest(mixed, automaton, live_moves(automaton, task.sink), [np.inf], SerialExecutor())
+    stream.advance(task.max_length, 0, Budget(1e15))
+    assert stream.length == (task.max_length if stream.wrong is None else len(stream.wrong.first) - 1)
     return stream.wrong and (stream.wrong.first, stream.wrong.counts.sum())
 
 
@@ -165,13 +171,13 @@ def test_near_ties_fall_as_in_float64_on_two_hundred_models(device):
     misled = 0
     for seed in range(200):
         model, options, automaton = nearly_tied(seed, 7)
-        runner = runner_for(model, **options, device=device)
-        quick = Lanes.of(runner) if device == "cpu" else runner.rounded()
-        wanted = first_wrong(runner, automaton)
+        backend = backend_for(model, **options, device=device)
+        quick = SimdBackend.of(backend) if device == "cpu" else backend.in_float32()
+        wanted = first_wrong(backend, automaton)
         allowance = 64 * float(
-            (runner.last_logits(words := np.eye(7, dtype=int)) - quick.last_logits(words)).abs().max()
+            (backend.word_logits(words := np.eye(7, dtype=int)) - quick.word_logits(words)).abs().max()
         )
-        assert streamed(Scout(runner, scout.Trial(quick, allowance)), automaton) == wanted, seed
+        assert streamed(MixedPrecisionBackend(backend, mixed.Calibration(quick, allowance)), automaton) == wanted, seed
         misled += first_wrong(quick, automaton) != wanted
     assert misled > 10  # so the rechecks were needed
 
@@ -208,38 +214,44 @@ def test_the_stream_stops_at_the_first_wrong_length_and_counts_it(always_fast):
 
 
 def test_a_batch_on_each_thread_finds_the_same(monkeypatch):
-    monkeypatch.setattr("cachestate.extractor.tree.stream.MOST_NODES", 6)
-    monkeypatch.setattr("cachestate.extractor.tree.stream.THREADED_FROM", 0)
-    monkeypatch.setattr("cachestate.extractor.tree.stream.cores", lambda: 3)
-    monkeypatch.setattr("cachestate.base.crew.cores", lambda: 3)
-    monkeypatch.setattr("cachestate.question.cost.BATCH_WORK", 1)
-    monkeypatch.setattr("cachestate.question.cost.REPAID", 0)
+    monkeypatch.setattr("cachestate.verification.exhaustive.planner.MOST_NODES", 6)
+    monkeypatch.setattr("cachestate.verification.exhaustive.planner.THREADED_FROM", 0)
+    monkeypatch.setattr("cachestate.verification.exhaustive.planner.cores", lambda: 3)
+    monkeypatch.setattr("cachestate.util.executors.cores", lambda: 3)
+    monkeypatch.setattr("cachestate.backends.cost.BATCH_WORK", 1)
+    monkeypatch.setattr("cachestate.backends.cost.REPAID", 0)
     threads = torch.get_num_threads()
     for seed in range(6):
         model, options, automaton = nearly_tied(seed, 9)
-        runner = runner_for(model, **options)
-        assert streamed(fast(runner), automaton) == first_wrong(runner, automaton)
+        backend = backend_for(model, **options)
+        assert streamed(fast(backend), automaton) == first_wrong(backend, automaton)
     assert torch.get_num_threads() == threads
 
 
 def test_a_wide_model_still_gets_batches_for_every_core():
     """The fewest words that fill the lanes, each with all the tails that would repay it, would be one batch."""
     automaton = cs.Automaton("01", [[0, 0]], ["u"])
-    runner, moves = runner_for(untrained(0, 17, width=256)), live_moves(automaton, None)
-    stream = Stream(Scout(runner, scout.Trial(Lanes.of(runner))), automaton, moves, [np.inf], Alone())
-    plan = stream.plan(words_by_end(moves, 17), 17, 16)
+    backend, moves = backend_for(untrained(0, 17, width=256)), live_moves(automaton, None)
+    stream = ExhaustiveTest(
+        MixedPrecisionBackend(backend, mixed.Calibration(SimdBackend.of(backend))),
+        automaton,
+        moves,
+        [np.inf],
+        SerialExecutor(),
+    )
+    plan = stream.plan(count_by_end_state(moves, 17), 17, 16)
     assert plan.work / plan.batches < GRANULE_WORK < plan.work
 
 
 def test_a_streamed_proof_passes_the_checker(always_fast, monkeypatch):
-    monkeypatch.setattr("cachestate.holding.can_bound", lambda runner: False)
+    monkeypatch.setattr("cachestate.verification.label_verifier.can_bound", lambda backend: False)
     model, options, automaton = nearly_tied(7)
     untied = arrays(model)
     untied["unembed.b_U"][2] += 1
     model = cs.Transformer.from_weights(model.config, untied)
     assert options
     result = cs.extract(model, **options, expect=automaton, certify=True)
-    monkeypatch.setattr("cachestate.certifying.SLOW_CHECK", 100)
+    monkeypatch.setattr("cachestate.pipeline.certification.SLOW_CHECK", 100)
     with pytest.warns(cs.Notice, match="plain float64 passes"):
         assert result.expect.certified_length == 9 and result.certificate["method"] == "enumeration"
     assert cs.check(model, result.certificate).ok
@@ -252,8 +264,8 @@ def test_float32_is_given_up_where_the_trial_or_a_recheck_shows_it_far_off(alway
     cancelling["blocks.0.attn.b_O"] += 1e7  # which a norm takes out again, with all the digits of float32
     assert cs.extract(cs.Transformer.from_weights(model.config, cancelling)).report["rechecked_below"] is None
 
-    tail_logits = Lanes.tail_logits
-    monkeypatch.setattr(Lanes, "tail_logits", lambda *given: tail_logits(*given) + 0.01)  # no trial runs tails
+    tail_logits = SimdBackend.trie_logits
+    monkeypatch.setattr(SimdBackend, "trie_logits", lambda *given: tail_logits(*given) + 0.01)  # no trial runs tails
     with pytest.warns(cs.Notice, match="float64 takes its place"):
         result = cs.extract(model, expect=automaton)
     assert result.expect == wanted and result.report["rechecked_below"] is None
@@ -277,7 +289,7 @@ def steep_ramp(length):
 
 
 def test_a_steep_ramp_is_never_run_in_float32(always_fast, monkeypatch):
-    monkeypatch.setattr(scout, "trial_of", lambda exact, quick: scout.Trial(quick))  # a trial that saw no gap
+    monkeypatch.setattr(mixed, "trial_of", lambda exact, quick: mixed.Calibration(quick))  # a trial that saw no gap
     result = cs.extract(steep_ramp(12), expect=cs.Automaton("01", [[0, 0]], ["u"]), engine="tree")
     assert result.expect.counterexample == ("1",) * 12 and result.report["rechecked_below"] is None
 
@@ -285,12 +297,14 @@ def test_a_steep_ramp_is_never_run_in_float32(always_fast, monkeypatch):
 @pytest.mark.parametrize("has_needle", [False, True])
 def test_a_word_that_the_two_precisions_label_apart_ends_float32(always_fast, monkeypatch, has_needle):
     """Whether float32 calls it wrong, or float64 does."""
-    monkeypatch.setattr(scout, "STEEPEST", np.inf)
-    monkeypatch.setattr(scout, "trial_of", lambda exact, quick: scout.Trial(quick))
+    monkeypatch.setattr(mixed, "STEEPEST", np.inf)
+    monkeypatch.setattr(mixed, "trial_of", lambda exact, quick: mixed.Calibration(quick))
     counter = cs.Automaton("01", [[ones, min(ones + 1, 12)] for ones in range(13)], ["u"] * 12 + ["v"])
     other = cs.Automaton("01", [[0, 0]], ["u"])
     if not has_needle:  # float32 agrees with `other` everywhere, so the word has to come from elsewhere
-        monkeypatch.setattr(Holder, "bounded", lambda self, subject, *_: confirm(self.scout, other, ("1",) * 12))
+        monkeypatch.setattr(
+            LabelVerifier, "bounded", lambda self, hypothesis, *_: confirm(self.mixed, other, ("1",) * 12)
+        )
     with pytest.warns(cs.Notice, match="float64 takes its place"):
         verdict = cs.extract(steep_ramp(12), expect=counter if has_needle else other, engine="tree").expect
     assert (verdict.status, verdict.exact_length) == (("agrees", 12) if has_needle else ("differs", 11))
@@ -302,9 +316,9 @@ def test_lanes_are_used_only_where_one_group_of_words_fits_a_batch(outputs, symb
     tables = {"embed.W_E": np.zeros((symbols + 1, 8)), "unembed.W_U": np.zeros((8, outputs))}
     tables["unembed.b_U"] = np.zeros(outputs)
     names = {"vocab": ["<bos>", *map(str, range(symbols))], "outputs": [f"o{number}" for number in range(outputs)]}
-    runner = runner_for(cs.Transformer.from_weights(model.config | names, arrays(model) | tables))
-    assert suits_lanes(runner) == suits
-    assert not suits or Lanes.of(runner).tail_price(19, [symbols]).batch
+    backend = backend_for(cs.Transformer.from_weights(model.config | names, arrays(model) | tables))
+    assert suits_simd(backend) == suits
+    assert not suits or SimdBackend.of(backend).trie_cost(19, [symbols]).batch
 
 
 def test_blocks_without_heads(always_fast):
@@ -319,14 +333,14 @@ def test_blocks_without_heads(always_fast):
 
 def test_an_overflow_in_float32_is_rechecked(always_fast, monkeypatch):
     model, _, automaton = nearly_tied(2)
-    wanted, tail_logits = cs.extract(model, expect=automaton).expect, Lanes.tail_logits
+    wanted, tail_logits = cs.extract(model, expect=automaton).expect, SimdBackend.trie_logits
 
     def overflowing(*given):
         logits = tail_logits(*given)
         logits[-1, -1] = torch.tensor([torch.inf, torch.nan])
         return logits
 
-    monkeypatch.setattr(Lanes, "tail_logits", overflowing)
+    monkeypatch.setattr(SimdBackend, "trie_logits", overflowing)
     assert cs.extract(model, expect=automaton).expect == wanted
 
 
@@ -356,21 +370,21 @@ def test_with_accept_the_answer_is_that_of_the_kept_tree(seed, request, recwarn)
         {"labels": "support", "accept": "x"},
     ],
 )
-def test_slack_is_negative_first_where_labels_first_differ(options, device):
+def test_signed_margin_is_negative_first_where_labels_first_differ(options, device):
     words, seen = np.array(words_up_to([0, 1], 5, 5), np.int32), set()
     for seed in range(10):
         model = untrained(seed, 5, outputs="01x")
         model = cs.Transformer.from_weights(model.config, arrays(model) | {"unembed.b_U": np.array([2.0, 2.0, 1.0])})
-        runner = runner_for(model, **options, device=device)
+        backend = backend_for(model, **options, device=device)
         automaton = cs.extract(model, **options, max_length=3, fit="exact").automaton
         if options.get("labels") == "distribution":
-            runner = replace(runner, question=replace(runner_for(model, **options, max_length=3).question, length=5))
-        differing = read_prefixes(runner, words)[0].renamed(runner.question.shown).differing(automaton)
+            backend = replace(backend, task=replace(backend_for(model, **options, max_length=3).task, length=5))
+        differing = label_prefixes(backend, words).renamed(backend.task.shown).differing(automaton)
         states = states_along(automaton, words)
         given = [torch.from_numpy(part).long().to(device) for part in (words, states)]
-        judge = shown_judge_for(runner.question, automaton, runner.device)
-        is_negative = judge.slack_along(runner.prefix_logits(words), *given).cpu().numpy() < 0
-        is_read = (differing.cumsum(1) - differing == 0) & ~judge.is_free.cpu().numpy()[states]
+        comparator = shown_comparator_for(backend.task, automaton, backend.device)
+        is_negative = comparator.signed_margin_along(backend.prefix_logits(words), *given).cpu().numpy() < 0
+        is_read = (differing.cumsum(1) - differing == 0) & ~comparator.is_free.cpu().numpy()[states]
         assert (is_negative == differing)[is_read].all()
         seen |= set(differing[is_read].tolist())
     assert seen == {False, True}
@@ -379,10 +393,10 @@ def test_slack_is_negative_first_where_labels_first_differ(options, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_children_are_live_and_mostly_like_their_parents(device):
     automaton = cs.Automaton("012", [[1, 0, 0], [2, 0, 0], [2, 2, 2]], ["a", "a", "dead"])
-    breeder = Breeder(live_moves(automaton, "dead"), torch.device(device), np.random.default_rng(0))
-    parents, states = breeder.kept_live(breeder.below(3, 500, 30))
+    mutator = Mutator(live_moves(automaton, "dead"), torch.device(device), np.random.default_rng(0))
+    parents, states = mutator.kept_live(mutator.below(3, 500, 30))
     lengths = torch.full((500, 1), 30, device=device)
-    children, states = breeder.kept_live(breeder.children(parents, states, lengths, lengths, 30))
+    children, states = mutator.kept_live(mutator.children(parents, states, lengths, lengths, 30))
     assert (states != 2).all() and (states.cpu().numpy() == states_along(automaton, children.cpu().numpy())).all()
     changed = (children != parents).sum(1).float()
     assert 1 <= changed.median() <= 5 and (changed > 0).float().mean() > 0.6
@@ -391,11 +405,11 @@ def test_children_are_live_and_mostly_like_their_parents(device):
 def test_the_loop_and_the_tensors_make_the_same_children(monkeypatch):
     def children(seed):
         automaton = cs.Automaton("012", [[1, 0, 2], [2, 0, 1], [0, 1, 1]], ["a", "b", "c"])
-        breeder = Breeder(live_moves(automaton, None), torch.device("cpu"), np.random.default_rng(seed))
+        mutator = Mutator(live_moves(automaton, None), torch.device("cpu"), np.random.default_rng(seed))
         width = 1 + 3 * seed
-        parents = breeder.fresh(300, width + 1)
-        lengths, wanted = 1 + breeder.below(width + 1, 300, 1), 1 + breeder.below(width, 300, 1)
-        return breeder.children(parents, breeder.states_along(parents), lengths, wanted, width).tolist()
+        parents = mutator.fresh(300, width + 1)
+        lengths, wanted = 1 + mutator.below(width + 1, 300, 1), 1 + mutator.below(width, 300, 1)
+        return mutator.children(parents, mutator.states_along(parents), lengths, wanted, width).tolist()
 
     by_loop = [children(seed) for seed in range(10)]
     monkeypatch.setattr(mutation, "edited_by_loop", edits.edited_by_tensors)
@@ -407,10 +421,12 @@ def test_the_search_finds_the_first_wrong_length(device):
     found = 0
     for seed in range(12):
         model, options, automaton = nearly_tied(seed)
-        runner = runner_for(model, **options, device=device)
-        starts_right = not confirm(Scout.plain(runner), automaton, ())
-        if starts_right and (wanted := first_wrong(runner, automaton)):
-            (refuted,) = Search(fast(runner), automaton, Budget(), np.random.default_rng(0)).run(1, 9, None)
+        backend = backend_for(model, **options, device=device)
+        starts_right = not confirm(MixedPrecisionBackend.plain(backend), automaton, ())
+        if starts_right and (wanted := first_wrong(backend, automaton)):
+            (refuted,) = CounterexampleSearch(fast(backend), automaton, Budget(), np.random.default_rng(0)).run(
+                1, 9, None
+            )
             assert len(refuted.word) == len(wanted[0]), seed
             found += 1
     assert found > 4

@@ -10,8 +10,8 @@ from chances import exact_model
 from test_trained import RING
 
 import cachestate as cs
-from cachestate.base import clock
-from cachestate.extractor.futures.corpus import Corpus
+from cachestate.extractor.probabilistic.corpus import Corpus
+from cachestate.util import clock
 
 README = (Path(__file__).parent.parent / "README.md").read_text()
 COMPILED = Path(__file__).parent / "data" / "model-v1.pt"

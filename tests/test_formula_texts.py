@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 from oracles import words_up_to
 
-from cachestate.analysis.summaries.candidates import composed_terms, plain_terms
-from cachestate.analysis.summaries.running import Along
-from cachestate.analysis.summaries.terms import Modulo, Since, Sum, Symbol
-from cachestate.base.arrays import ints
+from cachestate.interpret.head_formulas.candidates import composed_terms, plain_terms
+from cachestate.interpret.head_formulas.evaluation import Along
+from cachestate.interpret.head_formulas.terms import Modulo, Since, Sum, Symbol
+from cachestate.util.arrays import ints
 
 WORDS = words_up_to("abc", 4, 4)[::2]
 

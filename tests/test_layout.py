@@ -112,5 +112,5 @@ def private_uses(modules):
 
 def test_no_private_member_is_used_across_packages():
     assert not list(private_uses(MODULES))
-    prying = {"cachestate.analysis.prying": ast.parse("model._network")}
-    assert list(private_uses(MODULES | prying)) == [("cachestate.analysis.prying", "_network")]
+    prying = {"cachestate.interpret.prying": ast.parse("model._network")}
+    assert list(private_uses(MODULES | prying)) == [("cachestate.interpret.prying", "_network")]

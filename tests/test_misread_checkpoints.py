@@ -37,7 +37,7 @@ def test_an_adapter(tmp_path, monkeypatch, is_alone):
     assert is_like(folder, tuned) and is_like(tuned, tuned) and isinstance(cs.load_model(folder), cs.Transformer)
     with tuned.disable_adapter():
         assert not is_like(folder, tuned)
-    monkeypatch.setattr("cachestate.transformer.checkpoints.library.find_spec", lambda name: None)
+    monkeypatch.setattr("cachestate.models.checkpoints.library.find_spec", lambda name: None)
     with pytest.raises(cs.Error, match="adapter.*pip install peft"):
         cs.load_model(folder)
 

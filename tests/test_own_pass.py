@@ -11,12 +11,12 @@ from quirks import VOCAB, Net, library_model, outcome, planted
 from test_black_box import NAMES, parity
 
 import cachestate as cs
-from cachestate.question.options import Options
-from cachestate.question.own_pass import OwnPass
-from cachestate.question.reading import called_runner
-from cachestate.transformer.base_model import origin_of
-from cachestate.transformer.calling import Caller
-from cachestate.transformer.trials import Frame, Tried
+from cachestate.backends.construction import callable_backend
+from cachestate.backends.own_forward_pass import OwnForwardPass
+from cachestate.models.caller import Caller
+from cachestate.models.function_checks import CheckedFunction, TokenLayout
+from cachestate.models.model import origin_of
+from cachestate.tasks.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 TASK = {"prompt": ["t2"], "alphabet": ["t0", "t1"], "outputs": VOCAB[:3], "max_length": 8}
@@ -99,7 +99,7 @@ def test_the_closest_call_of_each_length_is_run_by_the_module_itself():
 
 
 def test_lengths_past_the_first_check_are_checked_once_they_are_claimed(monkeypatch):
-    monkeypatch.setattr("cachestate.question.own_pass.CHECK_WORK", 1)
+    monkeypatch.setattr("cachestate.backends.own_forward_pass.CHECK_WORK", 1)
     module = net()
     module.head.bias.data[0] = 20
     planted(module, lambda ids, logits: -logits if ids.shape[1] == 10 else logits)
@@ -182,7 +182,7 @@ def test_half_precision_weights_without_their_code_claim_no_close_call():
 def test_words_that_ran_in_float32_are_claimed_in_float32(monkeypatch):
     model = untrained(0, normalization_type="LNPre", act_fn="gelu")
     assert cs.extract(model, fit="exact").statement.endswith("This holds for its weights in float64.")
-    monkeypatch.setattr("cachestate.question.fast.scout.SMALL_RANGE", 0)
+    monkeypatch.setattr("cachestate.backends.mixed_precision.SMALL_RANGE", 0)
     assert "This holds in float32, with close calls run again in float64." in cs.extract(model, fit="exact").statement
 
 
@@ -350,8 +350,10 @@ def test_a_large_vocabulary_keeps_the_trials_small():
         shapes.append(ids.shape)
         return torch.zeros(1).expand(*ids.shape, 50_000)
 
-    frame = Frame((), (0, 1))
-    assert Tried.of(Caller(model), frame, 1000).is_causal(frame, 999) and max(shape[1] for shape in shapes) < 32
+    frame = TokenLayout((), (0, 1))
+    assert (
+        CheckedFunction.of(Caller(model), frame, 1000).is_causal(frame, 999) and max(shape[1] for shape in shapes) < 32
+    )
 
 
 def test_a_large_alphabet_keeps_the_check_small():
@@ -361,9 +363,9 @@ def test_a_large_alphabet_keeps_the_check_small():
         rows.append(len(ids))
         return torch.nn.functional.one_hot(ids % 400, 400).float()
 
-    runner = called_runner(cs.load_model(model, vocab=[*map(str, range(400)), "<bos>"]), Options(max_length=2))
+    backend = callable_backend(cs.load_model(model, vocab=[*map(str, range(400)), "<bos>"]), Options(max_length=2))
     rows.clear()
-    assert OwnPass.of(runner, runner).checked == 2 and 400 < sum(rows) < 400**2 / 10
+    assert OwnForwardPass.of(backend, backend).checked == 2 and 400 < sum(rows) < 400**2 / 10
 
 
 def test_weights_with_a_function_as_their_reference_can_be_asked_in_another_type():

@@ -14,9 +14,9 @@ from test_summaries import TERMS, along_one
 from test_trained import RING
 
 import cachestate as cs
-from cachestate.analysis import explain_page, sample
-from cachestate.analysis.summaries import trial
-from cachestate.analysis.summaries.running import packed
+from cachestate.interpret import explain_page, sample
+from cachestate.interpret.head_formulas import intervention as trial
+from cachestate.interpret.head_formulas.evaluation import packed
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 
@@ -124,10 +124,10 @@ def test_a_model_that_is_read_by_its_support(no_probes, tmp_path):
     cs.explain(model, labels="support", threshold=0.1).save(tmp_path / "page.html")
     with opened(tmp_path / "page.html") as page:
         page.fill("#prefix", "01")
-        chances = model.logits("01")[-1].softmax(0)
-        assert shown_probabilities(page) == pytest.approx(chances.tolist(), abs=1e-4)
+        probabilities = model.logits("01")[-1].softmax(0)
+        assert shown_probabilities(page) == pytest.approx(probabilities.tolist(), abs=1e-4)
         members = page.locator("#distribution td:nth-child(3)").all_inner_texts()
-        assert members == ["yes" if chance > 0.1 else "no" for chance in chances] and "no" in members
+        assert members == ["yes" if chance > 0.1 else "no" for chance in probabilities] and "no" in members
         forbidden = "01"[members.index("no")]
         page.fill("#prefix", f"01{forbidden}0")
         assert f"{forbidden} may not come after 01. Nothing is claimed" in page.inner_text("#status")

@@ -45,8 +45,8 @@ def test_a_large_machine_has_every_state_apart_and_every_arrow(tmp_path):
 
 def test_arrows_have_probabilities(tmp_path):
     cs.load_automaton("zoo:ring").save(tmp_path / "a.tex")
-    chances = re.findall(r"[012]\{:\} (0\.\d\d)", (tmp_path / "a.tex").read_text())
-    assert sorted(chances) == ["0.20"] * 6 + ["0.25"] * 6 + ["0.55"] * 6
+    probabilities = re.findall(r"[012]\{:\} (0\.\d\d)", (tmp_path / "a.tex").read_text())
+    assert sorted(probabilities) == ["0.20"] * 6 + ["0.25"] * 6 + ["0.55"] * 6
 
 
 ODD = cs.Automaton(["\\input{x}", "%$&#_^~"], [[1, 0], [0, 1]], ["}\\bye", "[3pt]<|>"])

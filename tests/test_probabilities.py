@@ -8,14 +8,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from chances import brute_distance, exact_model, next_chances, random_markov, random_probabilistic
+from chances import brute_distance, exact_model, next_probabilities, random_markov, random_probabilistic
 from makers import untrained
 from oracles import SHARED, needs_shared, words_up_to
 from test_trained import RING
 
 import cachestate as cs
-from cachestate import futures_run, run
-from cachestate.extractor.futures import distance, gaps
+from cachestate.pipeline import checking as run
+from cachestate.pipeline import learning as futures_run
+from cachestate.verification import distribution_verifier as distance
+from cachestate.verification import paired_prefixes as gaps
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 RRXOR = SHARED / "models/shai/rrxor/509376000.pt", "--vocab", "0,1"
@@ -50,7 +52,7 @@ def test_the_hidden_fit_recovers_a_random_markov_model(seed):
     result = cs.extract(exact_model(truth, 8), fit="hidden", tolerance=1e-3)
     assert result.fits and result.rank == result.states == truth.states and result.distance.mean_tv < 1e-5
     for word in np.random.default_rng(seed).choice(truth.alphabet, (20, 12)):  # longer than any that it saw
-        assert next_chances(result.weighted, word) == pytest.approx(next_chances(truth, word), abs=1e-3)
+        assert next_probabilities(result.weighted, word) == pytest.approx(next_probabilities(truth, word), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["even", "golden_mean", "mess3", "rrxor"])
@@ -79,7 +81,7 @@ def test_rrxor_has_its_36_belief_states():
 def test_distances_equal_brute_force(seed, monkeypatch, request):
     monkeypatch.setattr(gaps, "BATCH_FLOATS", 2000)
     monkeypatch.setattr(distance, "STRIDE_NODES", 8)
-    monkeypatch.setattr("cachestate.question.fast.scout.SMALL_RANGE", 1e10 * (seed % 3))
+    monkeypatch.setattr("cachestate.backends.mixed_precision.SMALL_RANGE", 1e10 * (seed % 3))
     model = unsure(seed, 8)
     process = random_markov(seed, 3, 2) if seed % 2 else cs.load_process(random_probabilistic(seed, 4, 2))
     process = cs.Weighted("01", process.initial, process.matrices, process.final)
@@ -97,7 +99,7 @@ def test_intervals_hold_the_true_distance_and_the_search_finds_the_worst_word(mo
     model, process = unsure(1, 10), cs.load_process("zoo:even")
     truth, held = brute_distance(model, process, 10, 0.4), []
     monkeypatch.setattr(distance, "COUNTING_SHARE", 1e-9)
-    monkeypatch.setattr("cachestate.extractor.futures.corpus.WORDS", 300)
+    monkeypatch.setattr("cachestate.extractor.probabilistic.corpus.WORDS", 300)
     for seed in range(20):
         verdict = cs.extract(model, expect=process, tolerance=0.4, seed=seed, fit="exact").expect
         assert (verdict.distance.samples, verdict.distance.counted_length) == (300, 1)
@@ -132,7 +134,7 @@ def test_the_ring_with_its_probabilities(run):
 @pytest.mark.parametrize("engine", ["tree", "stream"])
 def test_a_threshold_prunes_impossible_words(engine, monkeypatch):
     if engine == "stream":
-        monkeypatch.setattr("cachestate.extractor.surveying.SHORT_WORDS", 200)
+        monkeypatch.setattr("cachestate.pipeline.engines.SHORT_WORDS", 200)
     emissions = {"free": [0.5, 0.5], "after 1": [1, 0]}
     truth = cs.Automaton("01", [[0, 1], [0, 2], [2, 2]], [*emissions, "dead"], emissions=emissions)
     result = cs.extract(exact_model(truth, 14), labels="distribution", threshold=0.01, expect=truth)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from aalpy.automata import MarkovChain, McState
 from aalpy.utils import load_automaton_from_file, save_automaton_to_file
-from chances import next_chances, random_markov, random_probabilistic
+from chances import next_probabilities, random_markov, random_probabilistic
 from oracles import SHARED, needs_shared, words_up_to
 
 import cachestate as cs
@@ -40,7 +40,7 @@ def test_the_zoo_follows_its_rules():
         assert (even.probability(word) > 0) == all(len(run) % 2 == 0 for run in word.split("0")[1:-1])
         assert (golden.probability(word) > 0) == ("11" not in word)
     same, other = 0.9 * 0.85 + 0.1 * 0.075, 0.05 * 0.85 + 0.95 * 0.075
-    assert next_chances(mess3, "0")[0] == pytest.approx(0.85 * same + 0.15 * other)
+    assert next_probabilities(mess3, "0")[0] == pytest.approx(0.85 * same + 0.15 * other)
 
 
 @pytest.mark.parametrize(("name", "live"), [("rrxor", 36), ("even", 4), ("golden_mean", 3)])
@@ -50,7 +50,7 @@ def test_belief_machines(run, name, live):
     assert machine.states == live + 1
     for word in words_up_to("01", 9):
         if process.probability(word):
-            assert machine.emissions[machine.label(word)] == pytest.approx(next_chances(process, word))
+            assert machine.emissions[machine.label(word)] == pytest.approx(next_probabilities(process, word))
         else:
             assert machine.label(word) == "dead"
 

@@ -12,25 +12,25 @@ import numpy as np
 import pytest
 import torch
 from forgery import forged
-from makers import runner_for, untrained, with_a_planted_flaw
+from makers import backend_for, untrained, with_a_planted_flaw
 from oracles import is_true, words_up_to
 
 import cachestate as cs
 from cachestate.automata.viterbi import Moves
-from cachestate.base.arrays import ints
-from cachestate.base.budget import Budget, Late
-from cachestate.base.pools import evaluating
-from cachestate.certifying import written
-from cachestate.holding import Subject
+from cachestate.pipeline.certification import written
 from cachestate.proof.corners import is_missed_by_some_head, is_out_of_reach, shortfalls
 from cachestate.proof.domains.paths import Terms
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.prover import LEVELS, Prover
-from cachestate.proof.prover.filling import Refiner, usual_blocks
+from cachestate.proof.prover.refinement import Refiner, usual_blocks
 from cachestate.proof.tables import Grain, Tables
 from cachestate.proof.trellis import Trellis
-from cachestate.proving import ProvedByBounds
-from cachestate.question.conditions import conditions_of
+from cachestate.tasks.conditions import conditions_of
+from cachestate.util.arrays import ints
+from cachestate.util.budget import Budget, OutOfTime
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.bounds_stage import ProvedByBounds
+from cachestate.verification.label_verifier import Hypothesis
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -43,11 +43,11 @@ def random_moves(seed):
     return Moves(ints(delta), 0, np.array([True, True, True, False]))
 
 
-def live_rows(question, moves, length):
+def live_rows(task, moves, length):
     """The tokens of each live word of that length."""
     words = ints(words_up_to([0, 1], length, length))
     words = words[moves.live[moves.states_along(words)].all(1)]
-    return [(*question.prompt, *np.take(question.symbols, word).tolist(), *question.suffix) for word in words]
+    return [(*task.tokens.prompt, *np.take(task.tokens.symbols, word).tolist(), *task.tokens.suffix) for word in words]
 
 
 def paths_of(trellis, positions):
@@ -61,13 +61,15 @@ def paths_of(trellis, positions):
 @pytest.mark.parametrize("seed", range(12))
 def test_a_trellis_has_one_path_for_each_live_word(seed):
     model, options, _, _ = with_a_planted_flaw(seed, 1)
-    question, moves = runner_for(model, **options).question, random_moves(seed)
-    trellis = Trellis.of(question, moves, 5, window=1 + seed % 3)
+    task, moves = backend_for(model, **options).task, random_moves(seed)
+    trellis = Trellis.of(task, moves, 5, window=1 + seed % 3)
     for length in range(1, 6):
-        paths = paths_of(trellis, question.tokens_in(length))
-        whole = [path for path in paths if trellis.stage[trellis.edges.target[path[-1]]] // 4 == len(question.suffix)]
+        paths = paths_of(trellis, task.encoding.token_count(length))
+        whole = [
+            path for path in paths if trellis.stage[trellis.edges.target[path[-1]]] // 4 == len(task.tokens.suffix)
+        ]
         rows = [tuple(trellis.edges.token[list(path)].tolist()) for path in whole]
-        assert sorted(rows) == sorted(live_rows(question, moves, length))
+        assert sorted(rows) == sorted(live_rows(task, moves, length))
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -75,7 +77,7 @@ def test_the_best_path_by_loop_by_tensors_and_by_listing(seed):
     model, options, _, _ = with_a_planted_flaw(seed, 1)
     rng, trellis = (
         np.random.default_rng(seed),
-        Trellis.of(runner_for(model, **options).question, random_moves(seed), 5, 2),
+        Trellis.of(backend_for(model, **options).task, random_moves(seed), 5, 2),
     )
     edges, position = trellis.edges, np.array([0, 2, 5, 4, 5])
     stages, allowed = rng.random((5, trellis.stages)) < 0.8, rng.random((5, trellis.positions, 3)) < 0.9
@@ -104,11 +106,11 @@ def test_the_best_path_by_loop_by_tensors_and_by_listing(seed):
 @pytest.mark.parametrize("seed", range(24))
 def test_tables_and_boxes_hold_what_every_word_computes(seed, device):
     model, options, _, _ = with_a_planted_flaw(seed, 2 + seed % 2)
-    runner, moves, length = runner_for(model, **options, device=device), random_moves(seed), 5
-    network, positions = runner.network, runner.question.tokens_in(length)
+    backend, moves, length = backend_for(model, **options, device=device), random_moves(seed), 5
+    network, positions = backend.network, backend.task.encoding.token_count(length)
     with evaluating():
-        usual = usual_blocks(runner, moves, length)
-        tables = Tables(runner, moves, Grain(length, 1 + seed % 3, seed % 4), [own.frame for own in usual])
+        usual = usual_blocks(backend, moves, length)
+        tables = Tables(backend, moves, Grain(length, 1 + seed % 3, seed % 4), [own.frame for own in usual])
         tables.extend(positions, Budget(), Refiner(tables, usual, 0.3, 12))
         paths, streams = np.array(paths_of(tables.trellis, positions)), []
         edges, places = tables.trellis.edges, torch.arange(positions, device=device)
@@ -150,18 +152,18 @@ def test_corners_are_cut_only_where_no_word_writes():
     asks, tighter_together, dropped = 64, 0, 0
     for seed in range(10):
         model, options, _, _ = with_a_planted_flaw(seed, blocks := 2 + seed % 2)
-        runner, moves, rng = runner_for(model, **options), random_moves(seed), np.random.default_rng(seed)
-        positions = runner.question.tokens_in(6)
+        backend, moves, rng = backend_for(model, **options), random_moves(seed), np.random.default_rng(seed)
+        positions = backend.task.encoding.token_count(6)
         with evaluating():
-            usual = usual_blocks(runner, moves, 6)
-            tables = Tables(runner, moves, Grain(6, 1, seed % 3), [own.frame for own in usual])
+            usual = usual_blocks(backend, moves, 6)
+            tables = Tables(backend, moves, Grain(6, 1, seed % 3), [own.frame for own in usual])
             tables.extend(positions, Budget(), Refiner(tables, usual, 0.3, 12))
             paths = np.array(paths_of(tables.trellis, positions))
             paths = paths[paths[:, -1] == paths[0, -1]]
             passage = tables.bounds.passage(tables.regions_of(tables.trellis, paths[:1, -1], blocks))
         passage = passage[np.zeros(asks, int)]
         regions, tokens = passage.regions, torch.from_numpy(tables.trellis.edges.token[paths])
-        points = (regions.axes[0] @ written_by_heads(runner.network, tokens)[..., None])[..., 0]  # [word, block, axis]
+        points = (regions.axes[0] @ written_by_heads(backend.network, tokens)[..., None])[..., 0]  # [word, block, axis]
         directions = torch.from_numpy(rng.normal(size=regions.low.shape))
         corners = directions * regions.high.where(directions > 0, regions.low)
         below = (corners - directions * points[:, None]).sum(3)  # [word, ask, block]
@@ -183,17 +185,17 @@ def test_boxes_by_head_hold_every_word_and_are_dropped_only_where_no_word_is_in_
     asks, dropped = 64, 0
     for seed in range(40):
         model, options, _, _ = with_a_planted_flaw(seed, 1)
-        runner, rng = runner_for(model, **options, device=device), np.random.default_rng(seed)
-        block, positions = runner.network.blocks[0], runner.question.tokens_in(6)
-        if block.heads == 1 or runner.question.read_at == "first":
+        backend, rng = backend_for(model, **options, device=device), np.random.default_rng(seed)
+        block, positions = backend.network.blocks[0], backend.task.encoding.token_count(6)
+        if block.heads == 1 or backend.task.tokens.read_at == "first":
             continue
         with evaluating():
-            tables = Tables(runner, random_moves(seed), Grain(6, 1, 0, by_head=True), [])
+            tables = Tables(backend, random_moves(seed), Grain(6, 1, 0, by_head=True), [])
             paths = np.array(paths_of(tables.trellis, positions))
             paths = paths[paths[:, -1] == paths[0, -1]]
             passage = tables.bounds.passage(tables.regions_of(tables.trellis, paths[:1, -1], 1))[np.zeros(asks, int)]
         regions, heads = passage.regions, tables.heads[0]
-        reads = last_reads(runner.network, torch.from_numpy(tables.trellis.edges.token[paths]).to(device))[0]
+        reads = last_reads(backend.network, torch.from_numpy(tables.trellis.edges.token[paths]).to(device))[0]
         apart = (reads.unflatten(1, (block.heads, 1, -1)) @ heads.frame.values @ heads.out).sum((1, 2))
         placed = heads.placed(Zonotope.point(apart), tables.tables[0].boxes)
         assert ((placed.centre - block.out(reads)).abs() <= placed.slack).all()
@@ -216,11 +218,11 @@ def test_boxes_by_head_hold_every_word_and_are_dropped_only_where_no_word_is_in_
 
 
 def test_a_wide_model_and_a_large_automaton_are_bounded_within_the_memory():
-    runner = runner_for(untrained(0, 60, width=128, outputs=["accept", "reject"]), memory=0.05)
-    conditions = conditions_of(runner.question, cs.load_automaton("zoo:random:900"))
+    backend = backend_for(untrained(0, 60, width=128, outputs=["accept", "reject"]), memory=0.05)
+    conditions = conditions_of(backend.task, cs.load_automaton("zoo:random:900"))
     tracemalloc.start()  # which sees numpy's arrays, and so the tables along the trellis
     with evaluating():
-        prover = Prover(runner, conditions, 60)
+        prover = Prover(backend, conditions, 60)
         prover.step(Budget(), 1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -229,9 +231,9 @@ def test_a_wide_model_and_a_large_automaton_are_bounded_within_the_memory():
 
 @evaluating()
 def test_the_choice_of_a_window_looks_at_the_clock():
-    runner = runner_for(untrained(0, 12, blocks=2, outputs="uv"))
-    prover = Prover(runner, conditions_of(runner.question, cs.Automaton("01", [[0, 0]], ["u"])), 12)
-    with pytest.raises(Late):
+    backend = backend_for(untrained(0, 12, blocks=2, outputs="uv"))
+    prover = Prover(backend, conditions_of(backend.task, cs.Automaton("01", [[0, 0]], ["u"])), 12)
+    with pytest.raises(OutOfTime):
         prover.step(Budget(deadline=-np.inf), 1)
     assert prover.sweep is None and prover.step(Budget(), 1)
 
@@ -239,25 +241,25 @@ def test_the_choice_of_a_window_looks_at_the_clock():
 def proved(seed, blocks, device="cpu"):
     """The model, each length's true margin, what the prover found, and a certificate for the first lengths."""
     model, options, automaton, margins = with_a_planted_flaw(seed, blocks)
-    runner = runner_for(model, **options, device=device)
+    backend = backend_for(model, **options, device=device)
     with evaluating():
-        found = Prover(runner, conditions_of(runner.question, automaton), len(margins)).advance(
+        found = Prover(backend, conditions_of(backend.task, automaton), len(margins)).advance(
             len(margins), Budget(1e11)
         )
     proof = ProvedByBounds("bounds", {0: 1.0} | found.margins, hints=found.hints)
-    return model, runner, margins, found, written(model, runner.question, Subject(automaton, automaton), proof)
+    return model, backend, margins, found, written(model, backend.task, Hypothesis(automaton, automaton), proof)
 
 
 def outcome(seed, blocks, device="cpu"):
     """Fails on any false claim. Says how the proof ended."""
-    model, runner, margins, found, certificate = proved(seed, blocks, device)
+    model, backend, margins, found, certificate = proved(seed, blocks, device)
     assert all(0 < bound <= margins[length - 1] + 1e-9 for length, bound in found.margins.items()), seed
     if length := certificate["length"]:
         assert cs.check(model, certificate).ok, seed
         greedy = certificate | {"margins": [*certificate["margins"][:-1], 1.001 * margins[length - 1]]}
         assert not cs.check(model, greedy).ok, seed
     if found.suspect:
-        reading = runner.question.readout.read(runner.last_logits(ints([list(map(int, found.suspect))])))
+        reading = backend.task.readout.read(backend.word_logits(ints([list(map(int, found.suspect))])))
         assert reading.names[reading.label[0]] != certificate["automaton"]["labels"][0], seed
     if length == len(margins):
         return "proved"

@@ -370,8 +370,8 @@ def test_the_published_checkpoints(monkeypatch):
     vocab = json.loads(Path("taysir/vocab.json").read_text())
     frame = {"prompt": ["<cls>", "<start>"], "suffix": ["<end>"], "outputs": ["reject", "accept"]}
     assert cs.extract("taysir/model.pth", vocab=vocab, **frame, max_length=2, expect="taysir/truth.json").expect.ok
-    chances = cs.load_model("shai/rrxor/509376000.pt", vocab="01").logits("110110110")[-1].softmax(0)
-    assert 0.3 < chances[0] < 0.7
+    probabilities = cs.load_model("shai/rrxor/509376000.pt", vocab="01").logits("110110110")[-1].softmax(0)
+    assert 0.3 < probabilities[0] < 0.7
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])

@@ -12,13 +12,13 @@ from makers import untrained
 from oracles import plain_labels, random_automaton, words_up_to
 
 import cachestate as cs
-from cachestate.base.budget import Budget
-from cachestate.base.pools import evaluating
-from cachestate.extractor import sampling
-from cachestate.extractor.witness import Search
-from cachestate.question.fast.scout import Scout
-from cachestate.question.options import Options
-from cachestate.question.reading import called_runner, reference_runner
+from cachestate.backends.construction import callable_backend, reference_backend
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.tasks.options import Options
+from cachestate.util.budget import Budget
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification import sampling
+from cachestate.verification.search.evolution import CounterexampleSearch
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 VOCAB = ["0", "1", "<bos>"]
@@ -54,9 +54,11 @@ def test_intervals_cover_the_counted_truth(way, monkeypatch):
     covered = []
     for seed in range(15):
         function = as_function(automaton, VOCAB, [0.1, 0.6, 0], seed)
-        runner = called_runner(cs.load_model(function, vocab=VOCAB), Options(labels="support", max_length=LENGTH))
+        backend = callable_backend(cs.load_model(function, vocab=VOCAB), Options(labels="support", max_length=LENGTH))
         with evaluating():
-            rows = sampling.sample(Scout(runner), automaton, 4, way, Budget(), np.random.default_rng(seed))[0].rows
+            rows = sampling.sample(
+                MixedPrecisionBackend(backend), automaton, 4, way, Budget(), np.random.default_rng(seed)
+            )[0].rows
         for row in rows:
             words = [word for word in words_up_to("01", row.length, row.length) if automaton.label(word) != "dead"]
             agrees = (function(torch.tensor([[2, *map(int, word)] for word in words]))[:, -1, 2] < 0).numpy()
@@ -76,23 +78,27 @@ def test_words_that_sampling_cannot_reach_widen_the_interval():
         after = (ids == 2).cumsum(1) > 0
         return torch.stack([after * 0 + 1, 1 - 2 * after, 1 - 2 * after, after * 0 - 1], -1).float()
 
-    runner = called_runner(cs.load_model(function, vocab=[*"abc", "<bos>"]), Options(labels="support", max_length=40))
+    backend = callable_backend(
+        cs.load_model(function, vocab=[*"abc", "<bos>"]), Options(labels="support", max_length=40)
+    )
     with evaluating():
-        rows = sampling.sample(Scout(runner), automaton, 4, "uniform", Budget(), np.random.default_rng(0))[0].rows
+        rows = sampling.sample(
+            MixedPrecisionBackend(backend), automaton, 4, "uniform", Budget(), np.random.default_rng(0)
+        )[0].rows
     assert rows[0].share == 1 and 0.45 < rows[0].low < 0.55 and rows[-1].low > 0.99
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_counted_rates_by_label(seed):
     model, rng = untrained(seed, 6, outputs="uv", scale=2.0), random.Random(seed)
-    subject = random_automaton(rng, 4)
-    subject = cs.Automaton("01", subject.delta, [rng.choice("uv") for _ in range(4)])
+    hypothesis = random_automaton(rng, 4)
+    hypothesis = cs.Automaton("01", hypothesis.delta, [rng.choice("uv") for _ in range(4)])
     truth = plain_labels(model, 6)
-    rows = [row for row in cs.extract(model, expect=subject).report["expect"]["agreement"] if row["length"]]
+    rows = [row for row in cs.extract(model, expect=hypothesis).report["expect"]["agreement"] if row["length"]]
     for row in rows:
         assert row["low"] == row["share"] == row["high"] and row["samples"] is None
         words = words_up_to("01", row["length"], row["length"])
-        agreeing = {label: [truth[w] == label for w in words if subject.label(w) == label] for label in "uv"}
+        agreeing = {label: [truth[w] == label for w in words if hypothesis.label(w) == label] for label in "uv"}
         shares = {label: np.mean(flags) for label, flags in agreeing.items() if flags}
         assert {label: rate["share"] for label, rate in row["by_label"].items()} == pytest.approx(shares)
     assert rows
@@ -109,9 +115,9 @@ SMALL = ["--fit", "exact", "--expect", "ones.json", "--report", "r.json"]
 
 @pytest.fixture
 def leaning(run, monkeypatch):
-    monkeypatch.setattr("cachestate.run.TREE_SHARE", 5e-4)  # so that most lengths are sampled
-    monkeypatch.setattr("cachestate.holding.FIRST_STREAM_SHARE", 0)
-    monkeypatch.setattr("cachestate.holding.STREAM_SHARE", 0)
+    monkeypatch.setattr("cachestate.pipeline.checking.TREE_SHARE", 5e-4)  # so that most lengths are sampled
+    monkeypatch.setattr("cachestate.verification.label_verifier.FIRST_STREAM_SHARE", 0)
+    monkeypatch.setattr("cachestate.verification.label_verifier.STREAM_SHARE", 0)
     Path("m.py").write_text(SCRIPT)
     cs.Automaton("01", [[0, 0]], ["1"]).save("ones.json")
 
@@ -130,9 +136,9 @@ def test_the_models_own_words(leaning):
 
 
 def test_a_model_with_a_cache_draws_its_own_words_too():
-    runner = reference_runner(model := untrained(1, 3, outputs=["<bos>", "0", "1"]), Options())
+    backend = reference_backend(model := untrained(1, 3, outputs=["<bos>", "0", "1"]), Options())
     with evaluating():
-        words = sampling._generated(runner, 4000, 3, Budget(), np.random.default_rng(0))
+        words = sampling._generated(backend, 4000, 3, Budget(), np.random.default_rng(0))
     for word in words_up_to("01", 3, 3):
         chance = model.logits(word)[:3, 1:].softmax(1)[range(3), list(map(int, word))].prod()
         assert abs((words == list(map(int, word))).all(1).mean() - chance) < 0.03
@@ -166,10 +172,12 @@ def test_the_search_finds_a_flaw_of_one_length_in_a_black_box(labels, is_pooled)
         return logits[:, -1] if is_pooled else logits
 
     options = Options(labels=labels, max_length=22 if is_pooled else 30, tolerance=0.45)
-    runner = called_runner(cs.load_model(function, vocab=VOCAB), options)
+    backend = callable_backend(cs.load_model(function, vocab=VOCAB), options)
     usual = cs.Automaton("01", [[0, 0]], [{"argmax": "0", "support": "0,1", "distribution": "d0"}[labels]])
     with evaluating():
-        (found,) = Search(Scout(runner), usual, Budget(), np.random.default_rng(0)).run(17, options.max_length, None)
+        (found,) = CounterexampleSearch(MixedPrecisionBackend(backend), usual, Budget(), np.random.default_rng(0)).run(
+            17, options.max_length, None
+        )
     assert found.word == tuple("0110100010111001101")
 
 

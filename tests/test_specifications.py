@@ -94,7 +94,7 @@ def specified(fields, word):
 @pytest.mark.parametrize("seed", range(12))
 def test_counting_streaming_proofs_and_certificates_against_brute_force(tmp_path, monkeypatch, seed):
     if seed % 2:
-        monkeypatch.setattr("cachestate.extractor.surveying.SHORT_WORDS", 8)
+        monkeypatch.setattr("cachestate.pipeline.engines.SHORT_WORDS", 8)
         monkeypatch.setattr("cachestate.extractor.fitting.Fitted.is_settled", True)
     model, fields = untrained(seed, blocks=1, outputs="uv", scale=0.5), partial_machine(seed, "u")
     bias = model.weights["unembed.b_U"] + torch.tensor([2.0 + seed % 3 * 3, 0])

@@ -10,21 +10,33 @@ import pytest
 import torch
 import transformers as hf
 from counters import attending_evenly, learns, loaded, started
-from makers import disguised, noisy, runner_for, untrained
+from makers import backend_for, disguised, noisy, untrained
 from oracles import SHARED, arrays, needs_shared
 from test_trained import RING
 
 import cachestate as cs
-from cachestate.analysis.summaries import first_block, trained
-from cachestate.analysis.summaries.attention import Attention
-from cachestate.analysis.summaries.candidates import plain_terms
-from cachestate.analysis.summaries.chance import WORDS, beats_chance
-from cachestate.analysis.summaries.running import Along
-from cachestate.analysis.summaries.terms import At, Both, Count, Is, Last, Modulo, Position, Since, Sum, Symbol, back
-from cachestate.analysis.summaries.trial import Trial
-from cachestate.base.arrays import ints
-from cachestate.base.budget import Budget
-from cachestate.base.pools import evaluating
+from cachestate.interpret.head_formulas import first_block, trained
+from cachestate.interpret.head_formulas.attention import Attention
+from cachestate.interpret.head_formulas.candidates import plain_terms
+from cachestate.interpret.head_formulas.evaluation import Along
+from cachestate.interpret.head_formulas.intervention import Intervention
+from cachestate.interpret.head_formulas.permutation_test import WORDS, passes_permutation_test
+from cachestate.interpret.head_formulas.terms import (
+    At,
+    Both,
+    Count,
+    Is,
+    Last,
+    Modulo,
+    Position,
+    Since,
+    Sum,
+    Symbol,
+    back,
+)
+from cachestate.util.arrays import ints
+from cachestate.util.budget import Budget
+from cachestate.util.thread_pools import evaluating
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 TWO_BLOCKS = RING.with_name("two_blocks.pt")
@@ -75,7 +87,7 @@ def test_a_term_means_what_it_says(term):
 
 def trial_of(model, automaton, length, count=1500):
     words = ints(np.random.default_rng(0).integers(2, size=(count, length)))
-    return Trial.of(runner_for(model), cs.load_automaton(automaton), words, 300, Budget(), 0)
+    return Intervention.of(backend_for(model), cs.load_automaton(automaton), words, 300, Budget(), 0)
 
 
 @evaluating()
@@ -105,7 +117,7 @@ def first_writes(model, word):
 @evaluating()
 def test_the_bound_from_the_weights_holds_on_every_word(seed):
     model, terms = untrained(seed, 7, blocks=1), [(back(BIT, 1),), (Count(Is(BIT, (1,))), back(BIT, 2))][seed % 2]
-    table = first_block.Table.of(runner_for(model), 0, 7)
+    table = first_block.Table.of(backend_for(model), 0, 7)
     found = first_block.bound(table, BIT, terms, ints([[0, 0]]), np.ones(1, bool), Budget())
     classes = defaultdict(list)
     for word in product(range(2), repeat=7):
@@ -183,9 +195,9 @@ def test_chance_is_also_asked_where_an_automaton_fits(no_probes):
 @evaluating()
 def test_an_untrained_model_leads_its_copies_as_often_as_chance_has_it():
     trials = [trial_of(untrained(seed, 8, blocks=1), "zoo:parity", 8, count=WORDS) for seed in range(100)]
-    leading = sum(beats_chance(trial, 9, Budget()) for trial in trials)
+    leading = sum(passes_permutation_test(trial, 9, Budget()) for trial in trials)
     assert 4 <= leading <= 28  # one in ten on each of two measures: 10 to 20, give or take two deviations
-    assert beats_chance(trial_of(cs.load_model(TWO_BLOCKS), "zoo:even_pairs", 12), 99, Budget())
+    assert passes_permutation_test(trial_of(cs.load_model(TWO_BLOCKS), "zoo:even_pairs", 12), 99, Budget())
 
 
 def test_a_memory_for_a_few_short_prefixes_is_no_state_to_explain(no_probes):
@@ -220,10 +232,10 @@ def test_shuffled_words_give_no_formula():
     trial = trial_of(cs.load_model(TWO_BLOCKS), "zoo:even_pairs", 12)
 
     def formulas(words):
-        other = Trial.of(trial.runner, trial.automaton, words, trial.tested, Budget(), 0)
+        other = Intervention.of(trial.backend, trial.automaton, words, trial.tested, Budget(), 0)
         other = replace(other, reads=trial.reads, labels=trial.labels, table=trial.table, words=trial.words)
         return [
-            own.formula and str(own.formula) for own in trained.fitted_summaries(other, other.runner, trained.USUAL)
+            own.formula and str(own.formula) for own in trained.fitted_summaries(other, other.backend, trained.USUAL)
         ]
 
     assert formulas(trial.words) == [None, "symbol(1)"]
@@ -231,8 +243,8 @@ def test_shuffled_words_give_no_formula():
 
 
 def test_the_trained_ring(monkeypatch):
-    monkeypatch.setattr("cachestate.analysis.findings.MAX_PROBED_STATES", 0)
-    monkeypatch.setattr("cachestate.analysis.sample.WORDS", 60)
+    monkeypatch.setattr("cachestate.interpret.findings.MAX_PROBED_STATES", 0)
+    monkeypatch.setattr("cachestate.interpret.sample.WORDS", 60)
     report = cs.explain(RING).report
     rows = {(row["block"], row["head"]): row for row in report["summaries"]}
     assert (rows[0, 2]["formula"], rows[0, 0]["terms"][0]["formula"]) == ("symbol(t - 1)", "symbol(t - 2)")
@@ -262,7 +274,7 @@ def test_many_symbols_give_few_candidates():
 
 def test_a_head_that_the_position_can_stand_in_for_is_not_called_idle(no_probes, tmp_path):
     """Its one head copies the last symbol, and without that head the model gives one label to all words."""
-    from cachestate.analysis.answers import along_words
+    from cachestate.interpret.sentences import along_words
 
     eye = np.eye(4)
     weights = {"embed.W_E": eye[[0, 1, 0]], "pos_embed.W_pos": np.zeros((9, 4)), "unembed.W_U": eye[:, 2:]}
@@ -278,7 +290,7 @@ def test_a_head_that_the_position_can_stand_in_for_is_not_called_idle(no_probes,
 
 @pytest.mark.parametrize("is_hit", [False, True])
 def test_a_share_of_all_or_none_has_an_interval_of_some_width(is_hit):
-    from cachestate.analysis.intervals import share
+    from cachestate.interpret.intervals import share
 
     found = share(np.full((16, 5), is_hit), np.ones((16, 5), bool))
     assert found["words"] == 16 and found["high"] - found["low"] == pytest.approx(1.96**2 / (16 + 1.96**2), abs=1e-3)

@@ -14,8 +14,9 @@ from llvmlite import binding
 from makers import untrained
 
 import cachestate as cs
-from cachestate.base import compiling, vector_code
-from cachestate.base.budget import Budget
+from cachestate.util import compilation as compiling
+from cachestate.util import vector_code
+from cachestate.util.budget import Budget
 
 SIZES = {"steps": 3, "width": 4, "heads": 1, "blocks": 1, "max_length": 3}
 COUNTER = """
@@ -62,11 +63,11 @@ def test_each_script_gets_the_files_beside_it(tmp_path, monkeypatch):
 
 def test_a_sweep_whose_workers_are_gone_says_so_and_keeps_its_rows(refused, monkeypatch):
     distributed = pytest.importorskip("distributed")
-    monkeypatch.setattr("cachestate.sweep.DESERTED_SECONDS", 1)
+    monkeypatch.setattr("cachestate.cli.sweep.DESERTED_SECONDS", 1)
     local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
     local |= {"silence_logs": logging.CRITICAL}
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **local) as workers:
-        from cachestate import sweep
+        from cachestate.cli import sweep
 
         add_row = sweep.add_row
 
@@ -94,7 +95,7 @@ def test_the_kernel_is_compiled_without_a_list_of_the_processors_features(monkey
     model = untrained(0, width=14, normalization_type="LNPre", act_fn="silu")
     usual = cs.extract(model, fit="exact")
     monkeypatch.setattr(binding, "get_host_cpu_features", fails)
-    monkeypatch.setattr("cachestate.question.fast.scout.SMALL_RANGE", 0)
+    monkeypatch.setattr("cachestate.backends.mixed_precision.SMALL_RANGE", 0)
     vector_code.registers.cache_clear()
     try:
         result = cs.extract(model, fit="exact")
@@ -104,16 +105,16 @@ def test_the_kernel_is_compiled_without_a_list_of_the_processors_features(monkey
 
 
 def test_a_run_that_starts_again_keeps_to_its_budget(monkeypatch):
-    from cachestate import inquiry
+    from cachestate.pipeline import run as inquiry
 
     given, inquire = [], inquiry._inquiry
 
-    def spends_half_and_fails_once(scout, options, expected, budget, crew):
+    def spends_half_and_fails_once(mixed, options, expected, budget, executor):
         given.append(budget.work)
         if len(given) == 1:
             budget.spend(budget.work / 2)
-            raise inquiry.Astray
-        return inquire(scout, options, expected, budget, crew)
+            raise inquiry.PrecisionError
+        return inquire(mixed, options, expected, budget, executor)
 
     monkeypatch.setattr(inquiry, "_inquiry", spends_half_and_fails_once)
     with pytest.warns(cs.Notice, match="float32"):
@@ -122,14 +123,14 @@ def test_a_run_that_starts_again_keeps_to_its_budget(monkeypatch):
 
 
 def test_the_words_that_the_prover_runs_are_charged(monkeypatch):
-    from makers import runner_for
+    from makers import backend_for
 
     from cachestate.proof.prover import Prover
-    from cachestate.question.conditions import conditions_of
+    from cachestate.tasks.conditions import conditions_of
 
     def spent():
-        runner, budget = runner_for(untrained(0, blocks=1, outputs="uv")), Budget(1e13)
-        Prover(runner, conditions_of(runner.question, cs.Automaton("01", [[0, 0]], ["u"])), 8).advance(8, budget)
+        backend, budget = backend_for(untrained(0, blocks=1, outputs="uv")), Budget(1e13)
+        Prover(backend, conditions_of(backend.task, cs.Automaton("01", [[0, 0]], ["u"])), 8).advance(8, budget)
         return 1e13 - budget.work
 
     usual = spent()
@@ -139,9 +140,9 @@ def test_the_words_that_the_prover_runs_are_charged(monkeypatch):
 
 def test_a_job_that_cannot_be_pickled_is_done_in_this_process():
     pytest.importorskip("distributed")
-    from cachestate.cluster import Workers
+    from cachestate.util.dask_executor import DaskExecutor
 
     lock = threading.Lock()
-    workers = Workers(SimpleNamespace(status="running"), 2)
+    workers = DaskExecutor(SimpleNamespace(status="running"), 2)
     with pytest.warns(cs.Notice, match="cannot be sent to the workers"):
         assert list(workers.answers(lambda part: (part, lock.locked()), [1, 2], Budget())) == [(1, False), (2, False)]

@@ -5,8 +5,8 @@ from distributed import LocalCluster
 from makers import untrained
 
 import cachestate as cs
-from cachestate import sweep
-from cachestate.question.options import Options
+from cachestate.cli import sweep
+from cachestate.tasks.options import Options
 
 NAMES = ["=cmd.pt", "b.pt", "007", "broken.pt"]
 
@@ -84,7 +84,7 @@ def test_the_table_says_why_a_row_stopped_and_failure_is_no_success(run, refused
 
 
 def test_a_scheduler_without_workers(refused, monkeypatch):
-    monkeypatch.setattr("cachestate.cluster.CONNECT_SECONDS", 2)
+    monkeypatch.setattr("cachestate.util.dask_executor.CONNECT_SECONDS", 2)
     untrained(0, 5).save("m.pt")
     with LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster:
         assert "no workers" in refused("sweep", "m.pt", "--out", "t.csv", "--scheduler", cluster.scheduler_address)

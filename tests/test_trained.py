@@ -8,9 +8,9 @@ from makers import untrained
 from oracles import SHARED, arrays, needs_shared, plain_labels, plain_logits, words_up_to
 
 import cachestate as cs
+from cachestate.extractor import prefix_tree as engine
 from cachestate.extractor.cascade import passes
-from cachestate.extractor.tree import engine
-from cachestate.transformer.lessons import Lesson
+from cachestate.models.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 RING = Path(__file__).parent.parent / "examples" / "ring.pt"
@@ -65,8 +65,10 @@ def test_a_near_tie_is_reported():
 
 
 def test_the_core_grows_past_the_tree(monkeypatch):
-    monkeypatch.setattr("cachestate.holding.can_bound", lambda runner: False)  # or bounds would go on from there
-    monkeypatch.setattr("cachestate.holding.SEARCH_SHARE", 0)  # there is nothing to find
+    monkeypatch.setattr(
+        "cachestate.verification.label_verifier.can_bound", lambda backend: False
+    )  # or bounds would go on from there
+    monkeypatch.setattr("cachestate.verification.label_verifier.SEARCH_SHARE", 0)  # there is nothing to find
     result = cs.extract(cs.compile("zoo:counter:20", max_length=48), engine="tree", memory=0.001)
     assert result.report["covered_length"] < 19 and result.automaton == cs.load_automaton("zoo:counter:20")
     assert result.exact_length == result.report["covered_length"] and all(row.samples for row in result.agreement)
@@ -84,14 +86,14 @@ def test_the_shipped_ring(run):
 
 
 def test_ctrl_c_keeps_the_levels_that_were_finished(monkeypatch, run):
-    stride = engine.Tree.stride
+    stride = engine.PrefixTree.stride
 
-    def interrupted(tree, tails, budget):
-        if tree.length + tails.depth > 9:
+    def interrupted(tree, suffixes, budget):
+        if tree.length + suffixes.depth > 9:
             signal.raise_signal(signal.SIGINT)
-        stride(tree, tails, budget)
+        stride(tree, suffixes, budget)
 
-    monkeypatch.setattr(engine.Tree, "stride", interrupted)
+    monkeypatch.setattr(engine.PrefixTree, "stride", interrupted)
     assert "interrupted" in run("extract", RING, "--seconds", 1000, "--report", "r.json")[1]
     report = json.loads(Path("r.json").read_text())
     assert report["stopped"] == "interrupt" and 4 <= report["covered_length"] <= 9
@@ -107,7 +109,7 @@ def test_ctrl_c_in_the_cascade_claims_nothing_unfinished(monkeypatch):
 def test_training_resumes_to_the_same_weights(run, monkeypatch):
     arguments = ["train", "zoo:tomita4", "--steps", 60, "--width", 16, "--max-length", 8, "--out"]
     assert run(*arguments, "whole.pt")[0] == 0
-    draw, calls = Lesson.draw, []
+    draw, calls = Trainer.draw, []
 
     def interrupted(*given):
         calls.append(0)
@@ -115,7 +117,7 @@ def test_training_resumes_to_the_same_weights(run, monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return draw(*given)
 
-    monkeypatch.setattr(Lesson, "draw", interrupted)
+    monkeypatch.setattr(Trainer, "draw", interrupted)
     assert run(*arguments, "parts.pt")[0] == 130 and torch.load("parts.pt.resume")["step"] == 25
     assert "other settings" in run(*arguments, "parts.pt", "--seed", 1)[2]
     assert "the optimum is 0.0000" in run(*arguments, "parts.pt")[1] and not Path("parts.pt.resume").exists()

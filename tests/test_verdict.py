@@ -17,7 +17,7 @@ from tracr.rasp import rasp
 
 import cachestate as cs
 from cachestate.automata import compare
-from cachestate.question.evidence import Agreement, Contradiction, Covered, Proved, Refuted, Sampled, weigh
+from cachestate.verification.evidence import Agreement, Contradiction, Covered, Proved, Refuted, Sampled, combine
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 ALWAYS_U = cs.Automaton("01", [[0, 0]], ["u"])
@@ -34,23 +34,25 @@ def refuted(length):
 def test_a_refutation_always_wins():
     evidence = [covered(9), refuted(7), refuted(5), Sampled((Agreement(9, 1.0, 2000),))]
     for seed in range(10):
-        standing = weigh(random.Random(seed).sample(evidence, 4), 9)
-        assert (standing.status, standing.exact_length, standing.refutation) == ("differs", 4, refuted(5))
+        checked = combine(random.Random(seed).sample(evidence, 4), 9)
+        assert (checked.status, checked.exact_length, checked.refutation) == ("differs", 4, refuted(5))
 
 
 def test_a_proof_that_contradicts_a_refutation_raises():
     proof = Proved("bounds", dict.fromkeys(range(6), 1.0))
-    assert weigh([proof, refuted(6)], 9).exact_length == 5
+    assert combine([proof, refuted(6)], 9).exact_length == 5
     with pytest.raises(Contradiction, match="a fault in cachestate"):
-        weigh([proof, refuted(5)], 9)
+        combine([proof, refuted(5)], 9)
 
 
 def test_only_counts_and_proofs_without_a_gap_raise_a_length():
     samples = Sampled(tuple(Agreement(length, 1.0, 10**6) for length in range(4, 10)))
-    assert weigh([covered(3), samples], 9).status == "unsettled"
-    assert weigh([covered(3), samples, Proved("bounds", dict.fromkeys([4, 5, 7, 8, 9], 1.0))], 9).exact_length == 5
-    assert weigh([covered(3), Proved("bounds", dict.fromkeys(range(4, 10), 1.0))], 9).status == "agrees"
-    assert weigh([covered(9, 6)], 9).status == "unsettled"  # it differed in a batch, and no forward pass bore that out
+    assert combine([covered(3), samples], 9).status == "unsettled"
+    assert combine([covered(3), samples, Proved("bounds", dict.fromkeys([4, 5, 7, 8, 9], 1.0))], 9).exact_length == 5
+    assert combine([covered(3), Proved("bounds", dict.fromkeys(range(4, 10), 1.0))], 9).status == "agrees"
+    assert (
+        combine([covered(9, 6)], 9).status == "unsettled"
+    )  # it differed in a batch, and no forward pass bore that out
 
 
 def sign_of_sum(bound):
@@ -97,7 +99,7 @@ def test_with_expect_a_proof_is_always_attempted():
     assert "is wrong on" in wrong.statement and "right on every word of up to 12 symbols." in wrong.statement
 
 
-def test_the_table_and_the_wrong_word_are_the_subjects():
+def test_the_table_and_the_wrong_word_are_about_the_expected_automaton():
     model = untrained(1, 8, outputs="uv")
     wrong = [word for word, label in plain_labels(model, 8).items() if label != "u"]
     verdict = cs.extract(

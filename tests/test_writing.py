@@ -132,7 +132,7 @@ def test_a_name_that_is_too_long(refused, inputs):
 
 
 def test_no_crash_exits_with_1(refused, monkeypatch):
-    monkeypatch.setattr("cachestate.commands.convert.load_automaton", None)
+    monkeypatch.setattr("cachestate.cli.commands.convert.load_automaton", None)
     assert "a fault in cachestate (TypeError" in refused("convert", "zoo:parity")
 
 
@@ -146,7 +146,7 @@ def test_standard_streams_that_take_nothing(tmp_path, redirection, code, lines):
 
 
 def test_loops_run_where_they_cannot_be_kept():
-    from cachestate.base.loops import compiled
+    from cachestate.util.jit import compiled
 
     assert compiled(eval("lambda x: x + 1"))(1) == 2  # it has no file, so numba has no place for it
 

@@ -5,9 +5,9 @@ from importlib import import_module
 from pathlib import Path
 
 from cachestate.automata.moore import Moore
-from cachestate.automata.processes.operators import Operators
-from cachestate.base.errors import Error, notify
-from cachestate.base.files import PathLike, naming, read_text, write_whole
+from cachestate.automata.processes.weighted import WeightedAutomaton
+from cachestate.util.errors import Error, warn
+from cachestate.util.files import PathLike, naming, read_text, write_atomically
 
 # Extension to module and function, imported on use: some formats bring a large library.
 READERS = {
@@ -49,7 +49,7 @@ def writer_for(path: PathLike, is_weighted: bool = False) -> Callable[..., str |
     return _handler(WEIGHTED_WRITERS if is_weighted else WRITERS, path, "write")
 
 
-def read_automaton(path: PathLike) -> Moore | Operators:
+def read_automaton(path: PathLike) -> Moore | WeightedAutomaton:
     reader = _handler(READERS, path, "read")
     with naming(path):
         text = read_text(path)
@@ -58,17 +58,17 @@ def read_automaton(path: PathLike) -> Moore | Operators:
         return reader(text)
 
 
-def render(automaton: Moore | Operators, path: PathLike, layout: str = "auto") -> str | bytes:
+def render(automaton: Moore | WeightedAutomaton, path: PathLike, layout: str = "auto") -> str | bytes:
     """What `write_automaton` would put in the file. Only a picture has a layout."""
-    writer, extension = writer_for(path, isinstance(automaton, Operators)), Path(path).suffix.lower()
+    writer, extension = writer_for(path, isinstance(automaton, WeightedAutomaton)), Path(path).suffix.lower()
     if layout not in LAYOUTS:
         raise Error(f"the layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
     if isinstance(automaton, Moore) and automaton.emissions and extension in WITHOUT_EMISSIONS:
-        notify(f"{path}: the emissions are left out; .json and .dot keep them")
+        warn(f"{path}: the emissions are left out; .json and .dot keep them")
     machine = automaton.canonical() if isinstance(automaton, Moore) else automaton
     with naming(path):
         return writer(machine, layout) if extension in PICTURES else writer(machine)
 
 
-def write_automaton(automaton: Moore | Operators, path: PathLike, layout: str = "auto") -> None:
-    write_whole(path, render(automaton, path, layout))
+def write_automaton(automaton: Moore | WeightedAutomaton, path: PathLike, layout: str = "auto") -> None:
+    write_atomically(path, render(automaton, path, layout))

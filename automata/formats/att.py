@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cachestate.automata.formats.symbols import may_be_empty
 from cachestate.automata.formats.transducers import Arc, machine_of, weight_of
 from cachestate.automata.moore import ACCEPT, Moore, require_labels
-from cachestate.base.errors import Error, notify
+from cachestate.util.errors import Error, warn
 
 STATE = re.compile(r"[0-9]{1,18}")
 ESCAPED = {" ": "SPACE", "\t": "TAB", "": "EMPTY"}
@@ -48,9 +48,9 @@ def _fourth_is_weight(moves: Sequence[Sequence[str]]) -> bool:
     if not fourth or 5 in sizes or is_identity or None in map(weight_of, fourth):
         return False
     if 3 in sizes or any(re.search("[.eE]", field) or float(field) == math.inf for field in fourth):
-        notify("the fourth column is read as weights, and dropped; for outputs, add a fifth column of 0")
+        warn("the fourth column is read as weights, and dropped; for outputs, add a fifth column of 0")
         return True
-    notify("the fourth column is read as the outputs of a Mealy machine; if it holds weights, write them as 2.0")
+    warn("the fourth column is read as the outputs of a Mealy machine; if it holds weights, write them as 2.0")
     return False
 
 
@@ -72,6 +72,6 @@ def write(automaton: Moore) -> str:
     if not is_dfa and all(move[2] == move[3] for move in moves):
         raise Error("each label equals the symbol before it, and this format would read that as an acceptor")
     if not is_dfa and None not in automaton.labels:
-        notify("the AT&T format has no place for the label of the empty word, so it is left out")
+        warn("the AT&T format has no place for the label of the empty word, so it is left out")
     finals = [(str(state),) for state, label in enumerate(automaton.labels) if label == ACCEPT or not is_dfa]
     return "".join("\t".join(fields) + "\n" for fields in (*moves, *finals))

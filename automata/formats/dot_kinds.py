@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cachestate.automata.formats.dot_labels import BREAK, NUMBER, shown, state_text, transductions
 from cachestate.automata.formats.graphviz import Drawing, Edge
-from cachestate.base.errors import Error, notify
+from cachestate.util.errors import Error, warn
 
 ONLY_PLAIN = "only finite automata over plain symbols are read"
 STACK = re.compile(r"/\s*(push|pop)\(.*\)$|/\s*\(['\"].*\)$")  # AALpy's two kinds
@@ -25,7 +25,7 @@ def check_moves(drawing: Drawing, moves: Sequence[Edge]) -> None:
     if INFINITE_WORDS.search(drawing.attributes.get("label", "")):
         raise Error(f"this is an automaton on infinite words; {ONLY_PLAIN}")
     _check_no_calls(moves, labels)
-    _check_no_chances(moves, labels)
+    _check_no_probabilities(moves, labels)
     for label in labels:
         if STACK.search(label):
             raise Error(f'"{label}" uses a stack, so this is a pushdown automaton; {ONLY_PLAIN}')
@@ -53,7 +53,7 @@ def _check_no_calls(moves: Sequence[Edge], labels: Sequence[str]) -> None:
                 raise Error(f'"{call}" calls a procedure, so this is a procedural automaton; {ONLY_PLAIN}')
 
 
-def _check_no_chances(moves: Sequence[Edge], labels: Sequence[str]) -> None:
+def _check_no_probabilities(moves: Sequence[Edge], labels: Sequence[str]) -> None:
     """AALpy writes `input:probability` for a decision process, and `input/output:probability` for a Mealy machine."""
     sums: dict[tuple[object, str], float] = defaultdict(float)
     for edge, label in zip(moves, labels):
@@ -67,7 +67,7 @@ def _check_no_chances(moves: Sequence[Edge], labels: Sequence[str]) -> None:
     ):
         kind = "stochastic Mealy machine" if "/" in labels[0] else "Markov decision process"
         raise Error(f'"{labels[0]}" ends in a probability, so this is a {kind}; {ONLY_PLAIN}, and Markov chains')
-    notify(f'the number in "{labels[0]}" is read as text, and not as a weight')
+    warn(f'the number in "{labels[0]}" is read as text, and not as a weight')
 
 
 def _check_no_guards(drawing: Drawing, inputs: Sequence[str]) -> None:
@@ -85,4 +85,4 @@ def _check_no_guards(drawing: Drawing, inputs: Sequence[str]) -> None:
     if guards := guards + constants * is_mona:
         raise Error(f'"{guards[0]}" is a guard, a formula over propositions; {ONLY_PLAIN}')
     if doubtful := negated + constants:
-        notify(f'"{doubtful[0]}" is read as a symbol, and not as a guard')
+        warn(f'"{doubtful[0]}" is read as a symbol, and not as a guard')

@@ -4,7 +4,7 @@ import html
 import re
 
 from cachestate.automata.formats.graphviz import Node
-from cachestate.base.errors import notify
+from cachestate.util.errors import warn
 
 BREAK = re.compile(r"<br\b[^<>]*/>", re.IGNORECASE)
 MARKUP = re.compile(r"</?(?:b|i|u|sub|sup|font|table|tr|td)\b[^<>]*>", re.IGNORECASE)
@@ -59,7 +59,7 @@ def _transductions_in(line: str) -> list[tuple[str, str | None]]:
         return found
     symbol, slash, output = line.partition("/")
     if slash and len(symbols_of(symbol)) > 1:
-        notify(f'"{line.strip()}" is read as one move, on the symbol "{symbol.strip()}"')
+        warn(f'"{line.strip()}" is read as one move, on the symbol "{symbol.strip()}"')
     return [(symbol.strip(), output.strip() if slash else None)]
 
 

@@ -22,20 +22,20 @@ from cachestate.automata.formats.transducers import Arc, machine_of, weight_of
 from cachestate.automata.graph import Graph
 from cachestate.automata.moore import Moore, label_of
 from cachestate.automata.processes.hidden_markov import from_markov_chain, from_moves
-from cachestate.automata.processes.operators import Operators
-from cachestate.base.errors import Error, notify
+from cachestate.automata.processes.weighted import WeightedAutomaton
+from cachestate.util.errors import Error, warn
 
 SECOND_GRAPH = re.compile(r"\}\s*(strict\s+)?digraph\b")
 HFST_LABEL_BYTES = 63  # it writes no more of a label
 NUMBERED = re.compile(r"[^\W\d]*_?\d+")  # as the names of states are
 
 
-def read(text: str) -> Moore | Operators:
+def read(text: str) -> Moore | WeightedAutomaton:
     drawing = parse(text)
     if drawing.attributes.get(KIND) == "weighted":
         raise Error("this is only a picture of a weighted automaton; give its .json")
     if SECOND_GRAPH.search(text):
-        notify("the file holds several graphs, and only the first is read")
+        warn("the file holds several graphs, and only the first is read")
     bold = [node for node in drawing.nodes if "bold" in node.attributes["style"]]
     if drawing.name == "FST" and len(bold) == 1:
         return _read_openfst(drawing, bold[0])
@@ -164,7 +164,7 @@ def _read_flexfringe(graph: Graph, states: list[Node], moves: list[Edge]) -> Non
     if set(commonest.values()) <= {"0", "1"}:
         graph.accepting |= {state for state, kind in commonest.items() if kind == "1"}
         if not graph.accepting:
-            notify("no state ends a trace of type 1, so this is read as the empty language")
+            warn("no state ends a trace of type 1, so this is read as the empty language")
     else:
         graph.outputs = {state: commonest.get(state, "unknown") for state in states}
     for edge in moves:
@@ -184,9 +184,9 @@ def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> 
     if not (mealy or graph.outputs or graph.accepting):
         graph.outputs = dict(_bare_outputs(states).items())
     elif outputs and not graph.outputs:
-        notify(f'the text "{state_text(next(iter(outputs)))}" is read as the name of a state, and not as an output')
+        warn(f'the text "{state_text(next(iter(outputs)))}" is read as the name of a state, and not as an output')
     if mealy and graph.accepting:
-        notify("the edges read input/output, so this is a Mealy machine, and its double circles are dropped")
+        warn("the edges read input/output, so this is a Mealy machine, and its double circles are dropped")
     for edge, label in zip(moves, labels):
         for symbol, output in transductions(label) if mealy else [(symbol, None) for symbol in symbols_of(label)]:
             graph.add(edge.source, None if symbol in EMPTY_MOVE else symbol, edge.target, output)
@@ -201,7 +201,7 @@ def _bare_outputs(states: list[Node]) -> dict[Node, str]:
     texts = {state: state_text(state) for state in states}
     is_named = all(text == state.name or NUMBERED.fullmatch(text) for state, text in texts.items())
     if is_named and len(set(texts.values())) == len(texts):
-        notify("no state accepts (shape=doublecircle) or shows name|output, so this is read as the empty language")
+        warn("no state accepts (shape=doublecircle) or shows name|output, so this is read as the empty language")
         return {}
-    notify("no state accepts (shape=doublecircle), so the text on each is read as its output")
+    warn("no state accepts (shape=doublecircle), so the text on each is read as its output")
     return texts

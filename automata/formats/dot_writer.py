@@ -5,7 +5,7 @@ import re
 import pydot
 
 from cachestate.automata.moore import ACCEPT, Moore
-from cachestate.base.errors import LimitError
+from cachestate.util.errors import LimitError
 
 MAX_LABEL_BYTES = 16_000  # Graphviz reads no longer string
 START = "__start0"

@@ -11,7 +11,7 @@ from typing import IO, Any
 import pygraphviz
 from pygraphviz import graphviz as gv
 
-from cachestate.base.errors import Error
+from cachestate.util.errors import Error
 
 ATTRIBUTES = ("label", "shape", "style", "peripheries", "initial", "probability", "dir")
 

@@ -9,7 +9,7 @@ from defusedxml import DefusedXmlException, ElementTree
 from cachestate.automata.formats.symbols import warn_of_empty_moves
 from cachestate.automata.graph import Graph
 from cachestate.automata.moore import ACCEPT, Moore, require_labels
-from cachestate.base.errors import Error, LimitError, notify
+from cachestate.util.errors import Error, LimitError, warn
 
 OTHER_TYPES = {"pda": "a pushdown automaton", "turing": "a Turing machine", "turingbb": "a Turing machine"}
 WHOLE = "cachestate"  # an attribute of the root that tells our reader that each <read> is one symbol
@@ -60,7 +60,7 @@ def read(text: str) -> Moore:
             for symbol in symbols:
                 graph.add(before, symbol or None, after, output)
     if kind != "fa" and graph.accepting:
-        notify("this machine has outputs, so which states are final is dropped")
+        warn("this machine has outputs, so which states are final is dropped")
     return graph.automaton()
 
 
@@ -92,7 +92,7 @@ def write(automaton: Moore) -> str:
         if re.search("[\0-\x08\x0b-\x1f\ufffe\uffff]", text):
             raise Error(f"XML cannot hold {text!r}")
     if any(len(symbol) > 1 for symbol in automaton.alphabet):
-        notify("JFLAP itself runs a symbol of several characters as that many symbols")
+        warn("JFLAP itself runs a symbol of several characters as that many symbols")
     root, side = Element("structure", {WHOLE: "symbols"}), math.ceil(automaton.states**0.5)
     SubElement(root, "type").text = kind
     body = SubElement(root, "automaton")

@@ -7,8 +7,8 @@ from unicodedata import normalize
 
 from cachestate.automata.formats.symbols import warn_of_empty_moves
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, SINK_NAME, Moore, check_size, label_of
-from cachestate.automata.processes.operators import Operators
-from cachestate.base.errors import Error, first_line, notify
+from cachestate.automata.processes.weighted import WeightedAutomaton
+from cachestate.util.errors import Error, first_line, warn
 
 FORMAT, VERSION = "cachestate-automaton", 1
 REQUIRED = ("alphabet", "start", "delta", "labels")
@@ -29,7 +29,7 @@ def parse(text: str) -> Any:
         raise Error(f"not valid JSON ({first_line(error)})") from error
 
 
-def read(text: str) -> Moore | Operators:
+def read(text: str) -> Moore | WeightedAutomaton:
     fields = parse(text)
     if isinstance(fields, dict) and {"nodes", "edges", "types"} <= fields.keys():
         raise Error("this is FlexFringe's JSON: give its DOT")
@@ -38,18 +38,18 @@ def read(text: str) -> Moore | Operators:
         warn_of_empty_moves(automaton.alphabet if "format" not in fields else (), "this format has none")
         for label in sorted(set(filter(None, automaton.labels)) - {ACCEPT, REJECT}):
             if (meant := normalize("NFKC", label).lower().strip(" .")) in (ACCEPT, REJECT):
-                notify(f'the label "{label}" is not "{meant}", so this is read as a Moore machine and not as a DFA')
+                warn(f'the label "{label}" is not "{meant}", so this is read as a Moore machine and not as a DFA')
         return automaton
     _check_keys(fields, WEIGHTED_KEYS)
     _check_strings("alphabet", fields["alphabet"])
-    return Operators(*(fields[key] for key in WEIGHTED_KEYS))
+    return WeightedAutomaton(*(fields[key] for key in WEIGHTED_KEYS))
 
 
 def write(automaton: Moore) -> str:
     return _a_key_a_line(to_dict(automaton))
 
 
-def write_weighted(machine: Operators) -> str:
+def write_weighted(machine: WeightedAutomaton) -> str:
     numbers = {key: getattr(machine, key).tolist() for key in WEIGHTED_KEYS[1:]}
     return _a_key_a_line({"format": WEIGHTED_FORMAT, "version": VERSION, "alphabet": machine.alphabet} | numbers)
 

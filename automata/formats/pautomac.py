@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 
 from cachestate.automata.processes.hidden_markov import Move, check_distribution, from_moves
-from cachestate.automata.processes.operators import Operators
 from cachestate.automata.processes.process import END
-from cachestate.base.errors import Error
+from cachestate.automata.processes.weighted import WeightedAutomaton
+from cachestate.util.errors import Error
 
 SECTIONS = {"I": 1, "F": 1, "S": 2, "T": 3}  # start, stop, symbol, target; and how many numbers name an entry
 ENTRY = re.compile(r"\(\s*([0-9]{1,9}(?:\s*,\s*[0-9]{1,9})*)\s*\)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
@@ -15,7 +15,7 @@ STOPPED = "stopped"
 Section = dict[tuple[int, ...], float]
 
 
-def read(text: str) -> Operators:
+def read(text: str) -> WeightedAutomaton:
     """A state stops with F. If not, it gives a symbol with S, and then moves on that symbol with T."""
     starts, stops, symbols, targets = _sections(text)
     shown, entered = _grouped(symbols), _grouped(targets)

@@ -10,8 +10,8 @@ from cachestate.automata.formats.dot_writer import KIND, START, escape
 from cachestate.automata.formats.graphviz import captured_messages
 from cachestate.automata.formats.sketch import Sketch, sketch_of
 from cachestate.automata.moore import Moore
-from cachestate.automata.processes.operators import Operators
-from cachestate.base.errors import LimitError
+from cachestate.automata.processes.weighted import WeightedAutomaton
+from cachestate.util.errors import LimitError
 
 MAX_ARROWS = 400  # past this nobody can read it
 MAX_LAYERED = 90  # arrows. `dot` takes 15 s for 200, and ignores Ctrl-C; past this, states are placed by springs.
@@ -93,26 +93,26 @@ def size_of(attributes: dict[str, str]) -> complex:
     return POINTS * complex(float(attributes["width"]), float(attributes["height"]))
 
 
-def draw(machine: Moore | Operators, kind: str, layout: str) -> bytes:
+def draw(machine: Moore | WeightedAutomaton, kind: str, layout: str) -> bytes:
     graph = laid_out(sketch_of(machine), layout)
     graph.graph_attr.update({"dpi": "110"} if kind == "png" else {})
     with captured_messages():
         return graph.draw(format=kind, prog="nop2")
 
 
-def svg(machine: Moore | Operators, layout: str = "auto") -> bytes:
+def svg(machine: Moore | WeightedAutomaton, layout: str = "auto") -> bytes:
     return draw(machine, "svg", layout)
 
 
-def png(machine: Moore | Operators, layout: str = "auto") -> bytes:
+def png(machine: Moore | WeightedAutomaton, layout: str = "auto") -> bytes:
     return draw(machine, "png", layout)
 
 
-def pdf(machine: Moore | Operators, layout: str = "auto") -> bytes:
+def pdf(machine: Moore | WeightedAutomaton, layout: str = "auto") -> bytes:
     return draw(machine, "pdf", layout)
 
 
-def weighted_dot(machine: Operators) -> str:
+def weighted_dot(machine: WeightedAutomaton) -> str:
     graph = _graph(sketch_of(machine))
     graph.graph_attr[KIND] = "weighted"
     return graph.to_string()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cachestate.automata.moore import ACCEPT, Moore, spell
-from cachestate.automata.processes.operators import Operators
+from cachestate.automata.processes.weighted import WeightedAutomaton
 
 MAX_LISTED = 8  # symbols on one arrow
 MAX_LINE = 200  # characters
@@ -29,7 +29,7 @@ class Sketch:
     start: int | None
 
 
-def sketch_of(machine: Moore | Operators) -> Sketch:
+def sketch_of(machine: Moore | WeightedAutomaton) -> Sketch:
     whole = _of_automaton(machine) if isinstance(machine, Moore) else _of_weighted(machine)
     states = {number: State(_cut(state.lines), state.shape) for number, state in whole.states.items()}
     return Sketch(states, {ends: _cut(lines) for ends, lines in whole.arrows.items()}, whole.start)
@@ -43,12 +43,12 @@ def _of_automaton(automaton: Moore) -> Sketch:
     """With emissions, a move has its probability. Impossible ones, and states that only they enter, are left out."""
     moves, emissions = defaultdict(list), automaton.emissions or {}
     for state, (label, row) in enumerate(zip(automaton.labels, automaton.delta)):
-        chances = emissions.get(label or "")
+        probabilities = emissions.get(label or "")
         for number, (symbol, target) in enumerate(zip(automaton.alphabet, row)):
-            if chances is None:
+            if probabilities is None:
                 moves[state, target].append(spell([symbol]))
-            elif chances[number] > 0:
-                moves[state, target].append(f"{spell([symbol])}: {_chance(chances[number])}")
+            elif probabilities[number] > 0:
+                moves[state, target].append(f"{spell([symbol])}: {_chance(probabilities[number])}")
     entered = {automaton.start, *(target for source, target in moves if source != target)}
     states = {state: _state(automaton, state) for state in range(automaton.states) if state in entered or not emissions}
     arrows = {ends: _listed(own) if emissions else [", ".join(_listed(own))] for ends, own in moves.items()}
@@ -68,7 +68,7 @@ def _only_numbers_emissions(automaton: Moore, label: str) -> bool:
     return is_own and label in (automaton.emissions or {}) and re.fullmatch(r"d\d+", label) is not None
 
 
-def _of_weighted(machine: Operators) -> Sketch:
+def _of_weighted(machine: WeightedAutomaton) -> Sketch:
     states, moves = {}, defaultdict(list)
     for state, (initial, final) in enumerate(zip(machine.initial, machine.final)):
         ending = [] if np.allclose(machine.final, 1) else [f"final {final:z.2f}"]

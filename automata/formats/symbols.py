@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from cachestate.base.errors import Error, notify
+from cachestate.util.errors import Error, warn
 
 EMPTY_MOVE = {"ε", "ϵ", "ɛ", "𝜀", "𝜖", "𝛆", "λ", "𝜆", "<eps>", "<epsilon>"}
 LIKE_EMPTY = re.compile(r"[$<@_\\]*(eps|(var)?epsilon|lambda|empty_?(word|string)|[Єє∊Λ]|@0@)[$>@_]*", re.IGNORECASE)
@@ -23,7 +23,7 @@ def may_be_empty(symbol: str) -> bool:
 
 def warn_of_empty_moves(symbols: Iterable[str], advice: str) -> None:
     if (found := next(filter(may_be_empty, symbols), None)) is not None:
-        notify(f'"{found}" is read as a symbol, and not as an empty move; {advice}')
+        warn(f'"{found}" is read as a symbol, and not as an empty move; {advice}')
 
 
 def check_no_wildcards(symbols: Sequence[str]) -> None:
@@ -35,10 +35,10 @@ def check_no_wildcards(symbols: Sequence[str]) -> None:
     # Among other punctuation, such a mark is a symbol too.
     marks = [symbol for symbol in symbols if not re.search(r"\w", symbol) or symbol in LIKE_A_WILDCARD]
     if marks and set(marks) <= LIKE_A_WILDCARD:
-        notify(f'"{marks[0]}" is read as a symbol, and not as any symbol or an empty move')
+        warn(f'"{marks[0]}" is read as a symbol, and not as any symbol or an empty move')
 
 
 def warn_of_sets(symbols: Iterable[str]) -> None:
     sets = [symbol for symbol in symbols if len(symbol) < LONGEST_SET and LIKE_A_SET.fullmatch(symbol)]
     if sets:
-        notify(f'"{sets[0]}" is read as one symbol; for several, list them with commas')
+        warn(f'"{sets[0]}" is read as one symbol; for several, list them with commas')

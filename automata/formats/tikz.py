@@ -6,7 +6,7 @@ from cachestate.automata.formats.dot_writer import START
 from cachestate.automata.formats.picture import laid_out, point_of, size_of
 from cachestate.automata.formats.sketch import sketch_of
 from cachestate.automata.moore import Moore
-from cachestate.automata.processes.operators import Operators
+from cachestate.automata.processes.weighted import WeightedAutomaton
 
 SCALE = 0.6  # from Graphviz's letters of 14 points to those of \small
 ESCAPES = str.maketrans(
@@ -22,7 +22,7 @@ OPENING = r"""% \usepackage{tikz}
   move/.style={-stealth}]"""
 
 
-def write(machine: Moore | Operators, layout: str = "auto") -> str:
+def write(machine: Moore | WeightedAutomaton, layout: str = "auto") -> str:
     sketch = sketch_of(machine)
     graph, rows = laid_out(sketch, layout), [OPENING]
     for number, state in sketch.states.items():

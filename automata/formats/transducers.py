@@ -9,7 +9,7 @@ from typing import Any
 from cachestate.automata.formats.symbols import warn_of_empty_moves
 from cachestate.automata.graph import Graph
 from cachestate.automata.moore import Moore
-from cachestate.base.errors import Error, notify
+from cachestate.util.errors import Error, warn
 
 EMPTY_MOVE = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}
 NAMED = {"SPACE": " ", "TAB": "\t", "COLON": ":", "EMPTY": ""}  # all but the last as HFST writes them
@@ -39,7 +39,7 @@ def machine_of(start: Hashable, arcs: Sequence[Arc], finals: Mapping[Any, float]
     for text in (text for arc in arcs for text in (arc.input, arc.output)):
         _check_plain(text)
     if any(0 < abs(weight) < math.inf for weight in (*finals.values(), *(arc.weight for arc in arcs))):
-        notify("the weights are dropped")
+        warn("the weights are dropped")
     inputs = sorted({arc.input for arc in arcs} - EMPTY_MOVE)
     warn_of_empty_moves(inputs, "for that, write <eps>")
 
@@ -52,12 +52,12 @@ def machine_of(start: Hashable, arcs: Sequence[Arc], finals: Mapping[Any, float]
 
     states = {start, *(arc.target for arc in arcs)}
     if is_mealy and accepting and not states <= accepting:
-        notify("inputs and outputs differ, so this is a Mealy machine, and which states are final is dropped")
+        warn("inputs and outputs differ, so this is a Mealy machine, and which states are final is dropped")
     if not is_mealy and not accepting:
-        notify("no state is final, so this is read as the empty language")
+        warn("no state is final, so this is read as the empty language")
     has_zero_everywhere = all((state, "0") in graph.moves for state in states)
     if "0" in inputs and all(map(str.isdecimal, inputs)) and not has_zero_everywhere:
-        notify('"0" is read as a symbol, but in OpenFst\'s files without symbol tables it is the empty move, <eps>')
+        warn('"0" is read as a symbol, but in OpenFst\'s files without symbol tables it is the empty move, <eps>')
     return graph.automaton()
 
 

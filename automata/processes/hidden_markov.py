@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cachestate.automata.moore import ROUNDED
-from cachestate.automata.processes.operators import Operators, check_size
-from cachestate.base.errors import Error
+from cachestate.automata.processes.weighted import WeightedAutomaton, check_size
+from cachestate.util.errors import Error
 
 
 class Move(NamedTuple):
@@ -26,7 +26,7 @@ def check_distribution(probabilities: Iterable[float], whose: str) -> None:
         raise Error(f"the probabilities of {whose} sum to {sum(given):.4g}, not to 1")
 
 
-def from_moves(alphabet: Sequence[str], starts: Mapping[Hashable, float], moves: Sequence[Move]) -> Operators:
+def from_moves(alphabet: Sequence[str], starts: Mapping[Hashable, float], moves: Sequence[Move]) -> WeightedAutomaton:
     """Probabilities that miss 1 by their rounding are scaled to it."""
     check_distribution(starts.values(), "the start")
     leaving: dict[Hashable, list[float]] = {state: [] for state in (*starts, *(move.target for move in moves))}
@@ -43,12 +43,12 @@ def from_moves(alphabet: Sequence[str], starts: Mapping[Hashable, float], moves:
         matrices[column[move.symbol], number[move.source], number[move.target]] += move.probability
     initial = np.array([starts.get(state, 0.0) for state in number])
     matrices /= matrices.sum((0, 2), keepdims=True)
-    return Operators(alphabet, initial / initial.sum(), matrices, np.ones(len(number)))
+    return WeightedAutomaton(alphabet, initial / initial.sum(), matrices, np.ones(len(number)))
 
 
 def from_markov_chain(
     start: Hashable, outputs: Mapping[Hashable, str], moves: Sequence[tuple[Hashable, Hashable, float]]
-) -> Operators:
+) -> WeightedAutomaton:
     """As AALpy runs one: a step gives the output of the state that it enters, and a state without moves stays."""
     sources = {source for source, _, _ in moves}
     staying = [(state, state, 1.0) for state in outputs if state not in sources]

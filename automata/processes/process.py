@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from cachestate.automata.moore import DEAD, Moore
-from cachestate.base.arrays import FloatArray, IntArray
-from cachestate.base.errors import Error
+from cachestate.automata.spec import Spec
+from cachestate.util.arrays import BoolArray, FloatArray, IntArray
+from cachestate.util.errors import Error
 
 NEVER = 1e-12  # a probability up to this is a rounded 0
 END = "<eos>"  # the symbol with which a process that stops says so; it is then repeated for ever
 
 
-class Process(Protocol):
-    """Each call takes a batch of states, with one in each row."""
+class Process(Spec):
+    """A specification that gives the probabilities of the next symbol instead of a label."""
 
-    @property
-    def alphabet(self) -> Sequence[str]: ...
+    @abstractmethod
+    def probabilities(self, states: np.ndarray) -> FloatArray:
+        """Return the probability [row, symbol] that each symbol comes next."""
 
-    def starts(self, count: int) -> np.ndarray: ...
+    def label(self, states: np.ndarray) -> Sequence[str | None]:
+        return [None] * len(states)
 
-    def chances(self, states: np.ndarray) -> FloatArray:
-        """[row, symbol] of coming next."""
-
-    def after(self, states: np.ndarray, symbols: np.ndarray) -> np.ndarray:
-        """After an impossible symbol, the state means nothing."""
+    def allowed(self, states: np.ndarray) -> BoolArray:
+        return self.probabilities(states) > 0
 
 
 @dataclass(frozen=True, eq=False)
-class Chain:
+class Pdfa(Process):
     """An automaton with emissions, as arrays. The sink, and a start with no label, give each symbol an even chance."""
 
     alphabet: Sequence[str]
@@ -41,22 +41,22 @@ class Chain:
     emissions: FloatArray  # [state, symbol]
 
     @staticmethod
-    def of(automaton: Moore) -> Chain:
+    def of(automaton: Moore) -> Pdfa:
         even = [1.0] * len(automaton.alphabet)
         given = {None: even, DEAD: even} | dict(automaton.emissions or {})
         for label in automaton.labels:
             if label not in given or not automaton.emissions:
                 raise Error(f"the automaton has no emissions for the label {label!r}")
         table = np.array([given[label] for label in automaton.labels], float)
-        return Chain(automaton.alphabet, np.array(automaton.delta), automaton.start, normalised(table))
+        return Pdfa(automaton.alphabet, np.array(automaton.delta), automaton.start, normalised(table))
 
-    def starts(self, count: int) -> np.ndarray:
+    def start_states(self, count: int) -> np.ndarray:
         return np.full(count, self.start)
 
-    def chances(self, states: np.ndarray) -> FloatArray:
+    def probabilities(self, states: np.ndarray) -> FloatArray:
         return self.emissions[states]
 
-    def after(self, states: np.ndarray, symbols: np.ndarray) -> np.ndarray:
+    def step(self, states: np.ndarray, symbols: np.ndarray) -> np.ndarray:
         return self.delta[states, symbols]
 
 
@@ -66,10 +66,10 @@ def normalised(weights: FloatArray) -> FloatArray:
     return np.divide(weights, total, out=np.full(weights.shape, 1 / weights.shape[-1]), where=total > 0)
 
 
-def pruned(chances: FloatArray, threshold: float) -> FloatArray:
+def pruned(probabilities: FloatArray, threshold: float) -> FloatArray:
     """Symbols below the threshold are impossible, but never the likeliest."""
-    least = np.minimum(threshold, chances.max(-1, keepdims=True))
-    return normalised(np.where(chances >= least, chances, 0))
+    least = np.minimum(threshold, probabilities.max(-1, keepdims=True))
+    return normalised(np.where(probabilities >= least, probabilities, 0))
 
 
 def total_variation(one: FloatArray, other: FloatArray) -> FloatArray:
@@ -80,13 +80,13 @@ def total_variation(one: FloatArray, other: FloatArray) -> FloatArray:
 
 def process_states(process: Process, words: IntArray) -> np.ndarray:
     """[word, length + 1, ...] after every prefix."""
-    states = [process.starts(len(words))]
+    states = [process.start_states(len(words))]
     for symbols in words.T:
-        states.append(process.after(states[-1], symbols))
+        states.append(process.step(states[-1], symbols))
     return np.stack(states, 1)
 
 
-def chances_along(process: Process, words: IntArray) -> FloatArray:
+def probabilities_along(process: Process, words: IntArray) -> FloatArray:
     """[word, length + 1, symbol] after every prefix."""
     states = process_states(process, words)
-    return process.chances(states.reshape(-1, *states.shape[2:])).reshape(*states.shape[:2], -1)
+    return process.probabilities(states.reshape(-1, *states.shape[2:])).reshape(*states.shape[:2], -1)

@@ -7,10 +7,10 @@ from itertools import product
 import numpy as np
 
 from cachestate.automata.processes.hidden_markov import Move, from_moves
-from cachestate.automata.processes.operators import Operators
+from cachestate.automata.processes.weighted import WeightedAutomaton
 
 
-def rrxor() -> Operators:
+def rrxor() -> WeightedAutomaton:
     """two random bits and then their XOR, again and again (Shai et al. 2024)"""
     moves = [Move("first", str(bit), ("second", bit), 0.5) for bit in (0, 1)]
     moves += [Move(("second", one), str(bit), ("sum", one ^ bit), 0.5) for one, bit in product((0, 1), repeat=2)]
@@ -18,7 +18,7 @@ def rrxor() -> Operators:
     return _stationary("01", moves)
 
 
-def mess3() -> Operators:
+def mess3() -> WeightedAutomaton:
     """three hidden states that change with x = 0.05 and show with a = 0.85 (Marzen and Crutchfield 2017)"""
     x, a = 0.05, 0.85
     moves = [
@@ -30,21 +30,21 @@ def mess3() -> Operators:
     return _stationary("012", moves)
 
 
-def even() -> Operators:
+def even() -> WeightedAutomaton:
     """ones come in runs of even length, and all else is a fair coin"""
     return _stationary("01", [Move("A", "0", "A", 0.5), Move("A", "1", "B", 0.5), Move("B", "1", "A", 1.0)])
 
 
-def golden_mean() -> Operators:
+def golden_mean() -> WeightedAutomaton:
     """a 1 is never followed by a 1, and all else is a fair coin"""
     return _stationary("01", [Move("A", "0", "A", 0.5), Move("A", "1", "B", 0.5), Move("B", "0", "A", 1.0)])
 
 
-def _stationary(alphabet: Sequence[str], moves: Sequence[Move]) -> Operators:
+def _stationary(alphabet: Sequence[str], moves: Sequence[Move]) -> WeightedAutomaton:
     """A distribution p with p T = p and a sum of 1 solves p (I - T + 1) = 1."""
     machine = from_moves(alphabet, {moves[0].source: 1.0}, moves)
     system = np.eye(machine.states) - machine.matrices.sum(0) + 1
     return replace(machine, initial=np.linalg.solve(system.T, machine.final))
 
 
-PROCESSES: dict[str, Callable[[], Operators]] = {own.__name__: own for own in (rrxor, mess3, even, golden_mean)}
+PROCESSES: dict[str, Callable[[], WeightedAutomaton]] = {own.__name__: own for own in (rrxor, mess3, even, golden_mean)}

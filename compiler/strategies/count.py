@@ -7,8 +7,8 @@ from tracr.rasp import rasp
 
 from cachestate.automata.machine import Automaton
 from cachestate.automata.monoid import Transformation, compose, generators
-from cachestate.base.errors import Error
 from cachestate.compiler.strategies.idioms import occurrences, output_of
+from cachestate.util.errors import Error
 
 
 def count(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:

@@ -10,8 +10,8 @@ from tracr.rasp import rasp
 
 from cachestate.automata.counters import Counter, counter_chain
 from cachestate.automata.machine import Automaton
-from cachestate.base.errors import Error, LimitError
 from cachestate.compiler.strategies.idioms import occurrences, output_of, previous
+from cachestate.util.errors import Error, LimitError
 
 MAX_STATES = 400
 

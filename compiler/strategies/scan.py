@@ -6,8 +6,8 @@ from tracr.rasp import rasp
 
 from cachestate.automata.machine import Automaton
 from cachestate.automata.monoid import compose, generators, transition_monoid
-from cachestate.base.errors import LimitError
 from cachestate.compiler.strategies.idioms import output_of
+from cachestate.util.errors import LimitError
 
 MAX_MONOID = 200  # 40,000 neurons a block
 

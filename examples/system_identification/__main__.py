@@ -11,12 +11,12 @@ from episodes import NOISE, PRIOR, STEPS
 from learner import train
 
 import cachestate as cs
-from cachestate.analysis.intervals import interval_text
-from cachestate.analysis.page import packed_network, render
-from cachestate.base.files import check_writable, write_whole
-from cachestate.base.pools import evaluating
-from cachestate.transformer.base_model import config_of
-from cachestate.transformer.network import Network
+from cachestate.interpret.intervals import interval_text
+from cachestate.interpret.page import packed_network, render
+from cachestate.models.model import config_of
+from cachestate.models.network import Network
+from cachestate.util.files import check_writable, write_atomically
+from cachestate.util.thread_pools import evaluating
 
 HERE = Path(__file__).parent
 
@@ -45,9 +45,9 @@ def write_analyses(arguments: argparse.Namespace) -> None:
     print(model, *(f"{name}: {value}" for name, value in rows), sep="\n")
     data = {"model": packed_network(network, network.tokens), "prior": PRIOR.tolist(), "noise": NOISE, "steps": STEPS}
     page = render("page.html", data | found, HERE, episodes=arguments.episodes, rows=rows, context=CONTEXT)
-    write_whole(arguments.out, page)
+    write_atomically(arguments.out, page)
     if arguments.report:
-        write_whole(arguments.report, json.dumps(found, indent=1))
+        write_atomically(arguments.report, json.dumps(found, indent=1))
 
 
 def write_weights(arguments: argparse.Namespace) -> None:

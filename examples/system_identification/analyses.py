@@ -7,10 +7,10 @@ import torch
 from episodes import STEPS, Episodes, bayes_estimates, bayes_predictions, draw
 from learner import embed, predict
 
-from cachestate.analysis.intervals import bootstrap
-from cachestate.analysis.swap import swap_cache, swap_residual
-from cachestate.transformer.block import Cache, run_blocks
-from cachestate.transformer.network import Network
+from cachestate.interpret.cache_swap import swap_cache, swap_residual
+from cachestate.interpret.intervals import bootstrap
+from cachestate.models.block import Cache, run_blocks
+from cachestate.models.network import Network
 
 BATCH = 256
 CONTEXT = 16  # steps before a swap

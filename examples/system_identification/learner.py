@@ -7,11 +7,11 @@ import torch
 from episodes import STEPS, bayes_predictions, draw
 from torch import Tensor
 
-from cachestate.transformer.block import Cache, run_blocks
-from cachestate.transformer.config import Config
-from cachestate.transformer.model import Transformer
-from cachestate.transformer.network import Network
-from cachestate.transformer.training import Run, Weights, initial_blocks, optimise
+from cachestate.models.block import Cache, run_blocks
+from cachestate.models.config import Config
+from cachestate.models.network import Network
+from cachestate.models.training_loop import TrainingLoop, Weights, initial_blocks, optimise
+from cachestate.models.transformer import Transformer
 
 CONFIG = Config(act_fn="gelu_new", normalization_type="LN")
 BATCH, RATE, HEADS = 48, 0.004, 4
@@ -44,6 +44,6 @@ def train(steps: int, blocks: int, width: int, checkpoint: Path | None, seed: in
         return (predicted - torch.tensor(episodes.clean).float()).square().sum(2).mean() - least
 
     trained = optimise(
-        weights, gap, Run(steps, RATE, seed, checkpoint, f"system identification {blocks} {width}", True)
+        weights, gap, TrainingLoop(steps, RATE, seed, checkpoint, f"system identification {blocks} {width}", True)
     )
     return Transformer(CONFIG, {name: tensor.half() for name, tensor in trained.items()})

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.rows import number_rows
-from cachestate.automata.levelled.threads import EMPTY, LOG_WEIGHT, Fold, Head, Overflow, Threads, follow
-from cachestate.base.arrays import FloatArray, IntArray
+from cachestate.automata.layered.dag import LayeredDag
+from cachestate.automata.layered.query_states import EMPTY, LOG_WEIGHT, Fold, Head, Overflow, QueryStates, follow
+from cachestate.automata.layered.rows import number_rows
 from cachestate.extractor.cascade.circuit import Linear, LiveHead
 from cachestate.extractor.cascade.merging import Exhausted, LooksAhead, Merger, NoGaps
 from cachestate.extractor.cascade.records import FIRST_MEAN, HeadRun, Projection
 from cachestate.extractor.cascade.residual import Gauge, Residual, furthest
+from cachestate.util.arrays import FloatArray, IntArray
 
 # Exact level sets give a head some N * N summaries at most. Well past that, caches plainly do not cluster.
 SUMMARIES, SUMMARIES_PER_SQUARE = 100_000, 4
@@ -35,7 +35,7 @@ class Inputs:
 
 
 def run_head(
-    head: LiveHead, inputs: Inputs, levels: Levels, source: IntArray, merger: Merger
+    head: LiveHead, inputs: Inputs, levels: LayeredDag, source: IntArray, merger: Merger
 ) -> tuple[HeadRun, FloatArray]:
     """The letters of `levels` stand for the input classes `source` [letter].
 
@@ -124,7 +124,7 @@ def _scores_and_summaries(
     return scores, summaries
 
 
-def _threads(levels: Levels, tables: Head, merger: Merger) -> Threads:
+def _threads(levels: LayeredDag, tables: Head, merger: Merger) -> QueryStates:
     most = SUMMARIES + SUMMARIES_PER_SQUARE * levels.length**2
     threads = follow(levels, tables, merger.budget.memory / 2, most)
     if isinstance(threads, Overflow):
@@ -133,7 +133,7 @@ def _threads(levels: Levels, tables: Head, merger: Merger) -> Threads:
     return threads
 
 
-def _top_later(query: Projection, key: Projection, tables: Head, threads: Threads, levels: Levels) -> float:
+def _top_later(query: Projection, key: Projection, tables: Head, threads: QueryStates, levels: LayeredDag) -> float:
     """For a model with no causal mask: the highest log weight of a later position, beside all earlier ones."""
     position = np.repeat(np.arange(levels.length), levels.sizes[:-1])[:, None] + 0 * levels.letter  # [node, symbol]
     last_offered = np.zeros(tables.score.shape[1], int)  # [key]

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from cachestate.automata.levelled.threads import LOG_WEIGHT
-from cachestate.base.arrays import BoolArray, Columns, FloatArray
-from cachestate.base.pools import product
-from cachestate.base.sizes import Largest, largest
+from cachestate.automata.layered.query_states import LOG_WEIGHT
 from cachestate.extractor.cascade.residual import MIXTURES, Gauge
-from cachestate.transformer.block import Affine, Block
-from cachestate.transformer.drift import Relu
-from cachestate.transformer.network import Network
+from cachestate.models.block import Affine, Block
+from cachestate.models.error_bounds import Relu
+from cachestate.models.network import Network
+from cachestate.util.arrays import BoolArray, Columns, FloatArray
+from cachestate.util.matrix_maxima import Largest, largest
+from cachestate.util.thread_pools import product
 
 UNIT = 100.0  # the least gain: a tolerance of 1 is a hundredth of the step from 0 to 1
 RAMP_GAIN = 8.0  # times a steep neuron's weight: merges then stay well inside the flat part of a ramp

@@ -10,21 +10,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from cachestate.automata.levelled.behaviour import Behaviour
-from cachestate.automata.levelled.cover import Covers
+from cachestate.automata.layered.behaviour import Behaviour
+from cachestate.automata.layered.cover import Covers
 from cachestate.automata.paths import tour
-from cachestate.base.arrays import ints
-from cachestate.base.budget import Budget, generator
-from cachestate.base.compiling import helped_by
+from cachestate.backends.labels import label_prefixes
+from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.cascade.circuit import UNIT
 from cachestate.extractor.cascade.merging import Exhausted, NoGaps
 from cachestate.extractor.cascade.passes import Prepared, run_pass
 from cachestate.extractor.cascade.radii import FLOAT32, Radii
 from cachestate.extractor.cascade.records import Multiplied, Outcome
 from cachestate.extractor.cascade.stream import live_stream
-from cachestate.extractor.survey import Merges, Survey
-from cachestate.question.labelling import label_prefixes
-from cachestate.question.runner import Reference
+from cachestate.extractor.observations import Merges, Observations
+from cachestate.util.arrays import ints
+from cachestate.util.budget import Budget, generator
+from cachestate.util.compilation import helped_by
 
 # From a hundredth of a step between 0 and 1, which takes in the noise of float32 weights, down to 1e-8 of one.
 # Below that lies the float64 rounding of a steep ramp, which must be merged for classes to be few at all.
@@ -44,29 +44,29 @@ class _TooCoarse(NoGaps):
 
 @dataclass(frozen=True)
 class Cascaded:
-    survey: Survey | None  # None if no pass could be believed
+    observations: Observations | None  # None if no pass could be believed
     proposal: Behaviour | None  # the longest that could not
 
 
 @dataclass(frozen=True)
 class _Passed:
-    survey: Survey
+    observations: Observations
     holds: bool  # whether the merges are proved harmless
     outcome: Outcome
 
 
-def obstacle(runner: Reference) -> str | None:
+def obstacle(backend: ReferenceBackend) -> str | None:
     """What keeps the cascade from this model, if anything."""
-    config = runner.network.config
+    config = backend.network.config
     found = {
         "normalisation": config.normalization_type is not None,
         f"{config.act_fn} neurons": config.act_fn != "relu",
         "gated or parallel MLPs": config.gated_mlp or config.parallel_attn_mlp,
-        f"{config.positional_embedding_type} positions": runner.network.positions is None,
+        f"{config.positional_embedding_type} positions": backend.network.positions is None,
         "a window": config.window_size is not None,
         "a hidden layer in its head": config.head_act_fn is not None,
-        "an answer before its last token": not runner.question.reads_last,
-        "a suffix": bool(runner.question.suffix),
+        "an answer before its last token": not backend.task.tokens.reads_last,
+        "a suffix": bool(backend.task.tokens.suffix),
     }
     return next((name for name, present in found.items() if present), None)
 
@@ -75,21 +75,21 @@ def has_few_words(symbols: int, length: int) -> bool:
     return length * np.log(symbols) < np.log(FEW_WORDS)
 
 
-def run_cascade(runner: Reference, budget: Budget, seed: int, float32: bool) -> Cascaded:
+def run_cascade(backend: ReferenceBackend, budget: Budget, seed: int, float32: bool) -> Cascaded:
     """Raises `NoGaps` or `LooksAhead` if the model is not one for the cascade."""
-    with helped_by("cachestate.automata.levelled.rehearsal"):
-        cascade = _Cascade(runner, Prepared.of(runner), seed, float32)
+    with helped_by("cachestate.automata.layered.precompile"):
+        cascade = _Cascade(backend, Prepared.of(backend), seed, float32)
         longest = cascade.longest(budget)
     if longest.holds:
-        return Cascaded(longest.survey, None)
+        return Cascaded(longest.observations, None)
     # Errors pile up along a word, so over a shorter range the same merges may be harmless.
-    proposal = longest.survey.behaviour
+    proposal = longest.observations.behaviour
     length = proposal.length // 2
-    while not has_few_words(len(runner.question.alphabet), length):
+    while not has_few_words(len(backend.task.alphabet), length):
         try:
             shorter = cascade.at_length(length, budget)
             if shorter.holds:
-                return Cascaded(replace(shorter.survey, stopped="tolerance"), proposal)
+                return Cascaded(replace(shorter.observations, stopped="tolerance"), proposal)
         except _TooCoarse:
             pass
         except (Exhausted, NoGaps):
@@ -100,18 +100,18 @@ def run_cascade(runner: Reference, budget: Budget, seed: int, float32: bool) -> 
 
 @dataclass(frozen=True)
 class _Cascade:
-    runner: Reference
+    backend: ReferenceBackend
     prepared: Prepared
     seed: int
     float32: bool
 
     def longest(self, budget: Budget) -> _Passed:
         """Against a clock, short ranges come first, so that there is an answer when it runs out."""
-        goal = self.runner.question.length
+        goal = self.backend.task.max_length
         length = goal if budget.seconds_left is None else min(goal, 1)
         best: _Passed | None = None
         stopped = None
-        while best is None or best.survey.length < goal:
+        while best is None or best.observations.length < goal:
             first_steps = Budget(memory=max(budget.memory, FIRST_STEPS_BYTES))
             try:
                 best = self.at_length(length, first_steps if best is None and length <= 1 else budget)
@@ -122,9 +122,9 @@ class _Cascade:
             except _TooCoarse:
                 stopped = "tolerance"
                 length = goal = length // 2
-                if has_few_words(len(self.runner.question.alphabet), length):
+                if has_few_words(len(self.backend.task.alphabet), length):
                     raise
-        return replace(best, survey=replace(best.survey, stopped=stopped))
+        return replace(best, observations=replace(best.observations, stopped=stopped))
 
     def at_length(self, length: int, budget: Budget) -> _Passed:
         """The first pass that holds; failing that, the tightest that forward passes bear out."""
@@ -155,7 +155,7 @@ class _Cascade:
         return kept
 
     def at_tolerance(self, length: int, tolerance: float, budget: Budget) -> _Passed:
-        question, frame = self.runner.question, self.prepared.frame
+        task, frame = self.backend.task, self.prepared.frame
         units = (0.0, FLOAT32) if self.float32 and frame.is_own and length else (0.0,)
         radii = [Radii(frame.network.tokens.shape[1], length, unit) for unit in units]
         cache_classes = {}
@@ -166,37 +166,39 @@ class _Cascade:
                 cache_classes[record.run.head.block] = record.sizes
         outcome = record  # a pass ends with it
         assert isinstance(outcome, Outcome)
-        margin, *float32_margin = (radius.least_margin(outcome, question.readout) for radius in radii)
+        margin, *float32_margin = (radius.least_margin(outcome, task.readout) for radius in radii)
 
-        behaviour = Behaviour(question.alphabet, outcome.names, outcome.levels, outcome.empty)
-        if question.sink is not None:
-            behaviour = behaviour.pruned(question.allows(outcome.names))
+        behaviour = Behaviour(task.alphabet, outcome.names, outcome.levels, outcome.empty)
+        if task.sink is not None:
+            behaviour = behaviour.pruned(task.allows(outcome.names))
         merges = Merges(
             tolerance=tolerance,
             widest=outcome.widest / UNIT,
             cache_classes=cache_classes,
             float32_margin=min(float32_margin, default=-np.inf) if self.float32 else None,
-            is_plain=frame.is_own and not frame.faint and self.runner.has_cache,
+            is_plain=frame.is_own and not frame.faint and self.backend.has_cache,
         )
-        survey = Survey(Covers(behaviour.trimmed()), None, outcome.min_margin, (margin,) * (length + 1), merges)
-        return _Passed(survey, margin > 0 or radii[0].logit_error(outcome) == 0, outcome)
+        observations = Observations(
+            Covers(behaviour.trimmed()), None, outcome.min_margin, (margin,) * (length + 1), merges
+        )
+        return _Passed(observations, margin > 0 or radii[0].logit_error(outcome) == 0, outcome)
 
     def is_borne_out(self, passed: _Passed) -> bool:
         """Whether plain forward passes give the labels that the pass does."""
-        survey = passed.survey
-        if passed.holds and survey.merges is not None and survey.merges.is_plain:
+        observations = passed.observations
+        if passed.holds and observations.merges is not None and observations.merges.is_plain:
             return self.one_word_agrees(passed.outcome)
-        automaton = survey.covers.at(survey.length).automaton
-        words = tour(automaton, survey.length, TOUR_WORDS, self.seed) if survey.length else ints([[]])
-        return not label_prefixes(self.runner, words).differing(automaton).any()
+        automaton = observations.covers.at(observations.length).automaton
+        words = tour(automaton, observations.length, TOUR_WORDS, self.seed) if observations.length else ints([[]])
+        return not label_prefixes(self.backend, words).differing(automaton).any()
 
     def one_word_agrees(self, outcome: Outcome) -> bool:
         """The radii leave out float64 rounding. Where that decides labels, it does so all along a word."""
-        question, circuit, levels = self.runner.question, self.prepared.circuit, outcome.levels
-        word = generator(self.seed, "cascade").integers(len(question.symbols), size=levels.length).tolist()
-        tokens = [*question.prompt, *(question.symbols[symbol] for symbol in word)]
-        last = live_stream(self.runner.network, circuit, tokens)[-1][len(question.prompt) :]
-        reading = question.readout.read(torch.from_numpy(circuit.output(last.take(circuit.output.reads, axis=1))))
+        task, circuit, levels = self.backend.task, self.prepared.circuit, outcome.levels
+        word = generator(self.seed, "cascade").integers(len(task.tokens.symbols), size=levels.length).tolist()
+        tokens = [*task.tokens.prompt, *(task.tokens.symbols[symbol] for symbol in word)]
+        last = live_stream(self.backend.network, circuit, tokens)[-1][len(task.tokens.prompt) :]
+        reading = task.readout.read(torch.from_numpy(circuit.output(last.take(circuit.output.reads, axis=1))))
         node = 0
         for symbol, label in zip(word, reading.label.tolist()):
             if outcome.names[levels.letter.item(node, symbol)] != reading.names[label]:

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.transformer.block import Affine, Block
-from cachestate.transformer.network import Network
+from cachestate.models.block import Affine, Block
+from cachestate.models.network import Network
 
 FAINT = 2.0**-17  # of a vector's largest entry: a hundred times what float32 rounding leaves in a zero's place
 SPARSE = 0.5  # a sparse vector has less than this share of entries that count; a dense one has nearly all

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from cachestate.automata.levelled.rows import Numbering, cluster_rows
-from cachestate.base.arrays import FloatArray, IntArray
-from cachestate.base.budget import Budget
+from cachestate.automata.layered.rows import Numbering, cluster_rows
 from cachestate.extractor.cascade.records import Merge
 from cachestate.extractor.cascade.residual import Gauge, Residual, Vectors
+from cachestate.util.arrays import FloatArray, IntArray
+from cachestate.util.budget import Budget
 
 BYTES_PER_COORDINATE = 16  # a float, and the copy that is made of it
 SHORTER = 0.75  # of the length: what to try next when tables outgrow the memory and nothing tells how far they got
@@ -56,7 +56,7 @@ class Merger:
 
     def need(self, size: float) -> None:
         """Call before taking `size` bytes. The threads may hold the other half of the memory."""
-        if self.length and self.budget.is_late():
+        if self.length and self.budget.is_out_of_time():
             raise Exhausted("seconds", 0)
         if size > self.budget.memory / 2:
             raise Exhausted("memory", int(self.length * SHORTER))

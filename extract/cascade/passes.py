@@ -11,11 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.product import multiply
-from cachestate.automata.levelled.rows import number_rows
-from cachestate.base.arrays import FloatArray, IntArray
-from cachestate.base.budget import Budget
+from cachestate.automata.layered.dag import LayeredDag
+from cachestate.automata.layered.product import multiply
+from cachestate.automata.layered.rows import number_rows
+from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.cascade.attention import Inputs, run_head
 from cachestate.extractor.cascade.circuit import Circuit, LiveBlock, LiveMlp, Spill, array, live_circuit
 from cachestate.extractor.cascade.frame import Frame, sparse_frame
@@ -23,8 +22,9 @@ from cachestate.extractor.cascade.merging import BYTES_PER_COORDINATE, Exhausted
 from cachestate.extractor.cascade.records import Entered, HeadRun, MlpRun, Multiplied, Outcome, Record, Skipped
 from cachestate.extractor.cascade.residual import Residual
 from cachestate.extractor.cascade.stream import live_stream, token_vectors
-from cachestate.question.question import Question
-from cachestate.question.runner import Reference
+from cachestate.tasks.task import Task
+from cachestate.util.arrays import FloatArray, IntArray
+from cachestate.util.budget import Budget
 
 BYTES_PER_LOGIT = 32  # a float, and the copies that are made of it
 
@@ -33,16 +33,16 @@ BYTES_PER_LOGIT = 32  # a float, and the copies that are made of it
 class Prepared:
     """All that passes over one model have in common."""
 
-    question: Question
+    task: Task
     frame: Frame
     circuit: Circuit
     prompt: list[FloatArray]  # [2 * block + 1][position, d_model] before each block's attention and MLP, and at the end
 
     @staticmethod
-    def of(runner: Reference) -> "Prepared":
-        frame = sparse_frame(runner.network)
+    def of(backend: ReferenceBackend) -> "Prepared":
+        frame = sparse_frame(backend.network)
         circuit = live_circuit(frame.network, frame.faint)
-        return Prepared(runner.question, frame, circuit, live_stream(frame.network, circuit, runner.question.prompt))
+        return Prepared(backend.task, frame, circuit, live_stream(frame.network, circuit, backend.task.tokens.prompt))
 
 
 def run_pass(prepared: Prepared, length: int, tolerance: float, budget: Budget) -> Iterator[Record]:
@@ -77,11 +77,11 @@ class _Pass:
         yield from self.read_out()
 
     def embedded(self) -> Residual:
-        """A row for each position and symbol, in the order of `Levels.chain`."""
-        network, question = self.prepared.frame.network, self.prepared.question
+        """A row for each position and symbol, in the order of `LayeredDag.chain`."""
+        network, task = self.prepared.frame.network, self.prepared.task
         assert network.positions is not None
-        tokens = token_vectors(network, question.symbols)
-        positions = array(network.positions)[len(question.prompt) :][: self.length]
+        tokens = token_vectors(network, task.tokens.symbols)
+        positions = array(network.positions)[len(task.tokens.prompt) :][: self.length]
         position, symbol = np.divmod(np.arange(self.length * len(tokens)), len(tokens))
         columns = np.arange(tokens.shape[1])
         rows = Residual.zeros(len(symbol), len(columns))
@@ -126,14 +126,14 @@ class _Pass:
         return MlpRun(mlp, merge)
 
     def read_out(self) -> Iterator[Record]:
-        question, circuit = self.prepared.question, self.prepared.circuit
+        task, circuit = self.prepared.task, self.prepared.circuit
         number, merge = self.merger.merge(self.rows, circuit.output_gauge, self.prepared.prompt[-1])
-        self.merger.need(len(merge.kept.values) * len(question.outputs) * BYTES_PER_LOGIT)
-        empty_word = merge.prompt[-1:] if question.has_empty else merge.prompt[:0]
+        self.merger.need(len(merge.kept.values) * len(task.outputs) * BYTES_PER_LOGIT)
+        empty_word = merge.prompt[-1:] if task.has_empty else merge.prompt[:0]
         logits = circuit.output(np.concatenate([merge.kept.values, empty_word]))
         if not np.isfinite(logits).all():  # a forward pass will tell whether that is the model's doing
             raise NoGaps
-        reading = question.readout.read(torch.from_numpy(logits))
+        reading = task.readout.read(torch.from_numpy(logits))
         levels, multiplied = self.transducer(reading.label.take(number))
         yield from multiplied
         yield Outcome(
@@ -141,16 +141,16 @@ class _Pass:
             merge=merge,
             names=reading.names,
             levels=levels,
-            empty=int(reading.label[-1]) if question.has_empty else None,
+            empty=int(reading.label[-1]) if task.has_empty else None,
             min_margin=float(reading.margin.min(initial=np.inf)),
             widest=self.merger.widest,
             size=self.merger.size,
         )
 
-    def transducer(self, letter: IntArray) -> tuple[Levels, list[Multiplied]]:
+    def transducer(self, letter: IntArray) -> tuple[LayeredDag, list[Multiplied]]:
         """The minimal transducer that writes `letter[row]` in place of each row, and the record of it, if any."""
         if self.pending is None:
-            levels = Levels.chain(self.length, len(self.prepared.question.symbols)).rewritten(letter)
+            levels = LayeredDag.chain(self.length, len(self.prepared.task.tokens.symbols)).rewritten(letter)
             return levels.minimal(), []
         levels = multiply(self.pending.levels, self.pending.threads, letter, self.merger.budget.memory / 3)
         if levels.length < self.length:

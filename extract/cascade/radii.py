@@ -9,11 +9,11 @@ A bound that overflows is infinite or NaN, and either way the margin is not prov
 
 import numpy as np
 
-from cachestate.automata.levelled.threads import EMPTY
-from cachestate.base.arrays import FloatArray, ints
+from cachestate.automata.layered.query_states import EMPTY
 from cachestate.extractor.cascade.records import Entered, HeadRun, Merge, MlpRun, Outcome, Projection, Record, Skipped
-from cachestate.question.readout import Readout
-from cachestate.transformer.drift import LEAST_FLOAT, SCORE_ROUNDING, mean_drift, score_drift
+from cachestate.models.error_bounds import LEAST_FLOAT, SCORE_ROUNDING, mean_drift, score_drift
+from cachestate.tasks.readout import Readout
+from cachestate.util.arrays import FloatArray, ints
 
 FLOAT32 = 2.0**-24  # the relative error of one operation
 NOTHING = 1e-40  # a crude bound below this is never worth tightening

@@ -8,13 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
-from cachestate.automata.levelled.levels import Levels
-from cachestate.automata.levelled.threads import LOG_WEIGHT, Head, Threads, shares
-from cachestate.base.arrays import FloatArray, IntArray
-from cachestate.base.loops import in_place
-from cachestate.base.sizes import largest
+from cachestate.automata.layered.dag import LayeredDag
+from cachestate.automata.layered.query_states import LOG_WEIGHT, Head, QueryStates, shares
 from cachestate.extractor.cascade.circuit import Linear, LiveHead, LiveMlp, Spill
 from cachestate.extractor.cascade.residual import MIXTURES, Vectors, greater
+from cachestate.util.arrays import FloatArray, IntArray
+from cachestate.util.jit import in_place
+from cachestate.util.matrix_maxima import largest
 
 FIRST_MEAN = 1 + MIXTURES  # a summary's columns: log Z times LOG_WEIGHT, the mean under the gauge, and the mean itself
 
@@ -71,9 +71,9 @@ class HeadRun:
     top_unseen: float  # the highest score of an entry that was passed over; scores count from the prompt's log Z
     top_later: float  # the highest log weight that a head could give a later position; -inf in a causal model
     read_moved: FloatArray  # [value] from what a move reads to what it is taken to read
-    levels: Levels  # what the head ran over
+    levels: LayeredDag  # what the head ran over
     tables: Head
-    threads: Threads
+    threads: QueryStates
     read_class: IntArray  # [read]
 
     @cached_property
@@ -115,7 +115,7 @@ class Outcome:
     output: Linear
     merge: Merge
     names: tuple[str, ...]
-    levels: Levels  # its letters are places in `names`
+    levels: LayeredDag  # its letters are places in `names`
     empty: int | None  # the label of the empty word
     min_margin: float  # of the rows that were kept
     widest: float  # the widest merge, under its gauge

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cachestate.automata.levelled.rows import Numbering
-from cachestate.base.arrays import Columns, FloatArray, IntArray
-from cachestate.base.loops import in_place, inner
+from cachestate.automata.layered.rows import Numbering
+from cachestate.util.arrays import Columns, FloatArray, IntArray
+from cachestate.util.jit import in_place, inner
 
 MIXTURES = 6  # two vectors a hundred tolerances apart pass for one with a chance of 1e-12
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cachestate.base.arrays import Columns, FloatArray
-from cachestate.base.loops import in_place
 from cachestate.extractor.cascade.circuit import Circuit, LiveHead, array
-from cachestate.transformer.network import Network
+from cachestate.models.network import Network
+from cachestate.util.arrays import Columns, FloatArray
+from cachestate.util.jit import in_place
 
 UNDERFLOW = -746.0  # exp gives 0 below this, and slowly
 

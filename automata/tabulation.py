@@ -1,0 +1,83 @@
+"""Between transition tables and the `Spec` protocol: an automaton as a specification, and the reverse to a depth."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import MAX_MOVES, MAX_STATES
+from cachestate.automata.paths import live_moves
+from cachestate.automata.spec import Spec, Trace
+from cachestate.automata.viterbi import Moves
+from cachestate.util.arrays import BoolArray, IntArray
+
+
+@dataclass(frozen=True)
+class AutomatonSpec(Spec):
+    """An automaton as a specification. Moves into an absorbing state labelled `sink` or None are not allowed."""
+
+    automaton: Automaton
+    sink: str | None = None
+
+    @cached_property
+    def alphabet(self) -> Sequence[str]:  # type: ignore[override]
+        return self.automaton.alphabet
+
+    @cached_property
+    def moves(self) -> Moves:
+        """The transition table as arrays."""
+        return live_moves(self.automaton, self.sink)
+
+    @property
+    def table(self) -> Automaton:
+        return self.automaton
+
+    def start_states(self, count: int) -> np.ndarray:
+        return np.full(count, self.automaton.start)
+
+    def step(self, states: np.ndarray, symbols: np.ndarray) -> np.ndarray:
+        return self.moves.step(states, symbols)
+
+    def label(self, states: np.ndarray) -> Sequence[str | None]:
+        return [self.automaton.labels[state] for state in states]
+
+    def allowed(self, states: np.ndarray) -> BoolArray:
+        return self.moves.live[self.moves.delta[states]]
+
+    def trace(self, words: IntArray) -> Trace:
+        states = self.moves.states_along(words)
+        return Trace(states, states, self.automaton.labels)
+
+
+def unroll(spec: Spec, depth: int, sink: str | None, max_words: float) -> tuple[Automaton, int]:
+    """Tabulate the states that short words reach, by breadth-first search.
+
+    The search stops at `depth`, or earlier if the allowed words would outnumber `max_words` or the table would pass
+    the limit on an automaton's size.
+
+    Returns:
+        An automaton, and the length up to which it labels every word as the specification does. Symbols that are not
+        allowed, and all moves past that length, lead to a state labelled `sink`.
+    """
+    symbols, frontier = len(spec.alphabet), spec.start_states(1)
+    most_states = min(MAX_STATES, MAX_MOVES // symbols)
+    numbers, labels = {frontier[0].tobytes(): 1}, [sink, *spec.label(frontier)]  # state 0 is the sink
+    delta, counts, words = np.zeros((1, symbols), np.int64), np.array([0.0, 1.0]), 0.0
+    reached = 0
+    while reached < depth and len(frontier):
+        rows, taken = spec.allowed(frontier).nonzero()
+        targets = spec.step(frontier[rows], taken) if len(rows) else frontier[:0]
+        added = np.zeros((len(frontier), symbols), np.int64)
+        added[rows, taken] = [numbers.setdefault(state.tobytes(), len(numbers) + 1) for state in targets]
+        longer = np.vstack([delta, added])
+        counts = np.bincount(longer.ravel(), counts.repeat(symbols), len(numbers) + 1)  # [state] words that end there
+        counts[0] = 0
+        if len(numbers) >= most_states or (words := words + counts.sum()) > max_words:
+            break
+        distinct, first = np.unique(added[rows, taken], return_index=True)
+        frontier, delta, reached = targets[first[distinct >= len(labels)]], longer, reached + 1
+        labels += spec.label(frontier) if len(frontier) else []
+    table = np.pad(delta, [(0, len(labels) - len(delta)), (0, 0)])
+    return Automaton(spec.alphabet, table.tolist(), labels, start=1), reached if len(frontier) else depth

@@ -1,0 +1,55 @@
+"""Words as arrays of symbol indices: all words of one length, random words, and random walks."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from cachestate.util.arrays import FloatArray, IntArray, ints
+
+
+def all_words(symbols: int, length: int) -> IntArray:
+    """Return every word of that length [word, position], in lexicographic order."""
+    place_values = symbols ** np.arange(length - 1, -1, -1)
+    return ints(np.arange(symbols**length)[:, None] // place_values % symbols)
+
+
+def random_words(symbols: int, count: int, length: int, rng: np.random.Generator) -> IntArray:
+    """Draw words [word, position] that range from uniform ones to a single repeated symbol.
+
+    A model's rounding errors and quirks are largest on unbalanced words, which uniform sampling hardly ever gives.
+    So word i repeats a symbol with probability i / (count - 1) at each position. Even words repeat the symbol before,
+    which makes runs, and odd words repeat their first symbol, which skews the frequencies.
+    """
+    repeats = rng.random((count, length)) < np.linspace(0, 1, count)[:, None]
+    source = np.where(repeats, 0, np.arange(length))  # [word, position] the position whose symbol is taken
+    source[::2] = np.maximum.accumulate(source[::2], axis=1)
+    return ints(np.take_along_axis(rng.integers(symbols, size=(count, length)), source, 1))
+
+
+def choose(weights: FloatArray, rng: np.random.Generator) -> IntArray:
+    """Draw one column for each row of `weights` [row, column], in proportion to the weights."""
+    running = weights.cumsum(1)
+    return (running > rng.random((len(weights), 1)) * running[:, -1:]).argmax(1).astype(np.int32)
+
+
+def random_walks(
+    states: np.ndarray,
+    step: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    weights: Callable[[np.ndarray, int], FloatArray],
+    length: int,
+    rng: np.random.Generator,
+) -> IntArray:
+    """Draw one word from each of a batch of states.
+
+    Args:
+        states: The start of each walk, one to a row.
+        step: Maps states and one symbol for each to the next states.
+        weights: Maps states and a position to the weight of each next symbol [row, symbol].
+        length: The number of symbols to draw.
+        rng: The source of randomness.
+    """
+    words = np.empty((len(states), length), np.int32)
+    for position in range(length):
+        words[:, position] = choose(weights(states, position), rng)
+        states = step(states, words[:, position])
+    return words

@@ -1,0 +1,49 @@
+"""The centres of `--labels distribution`, from the model's outputs on all short words."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.automata.processes.process import normalised, pruned
+from cachestate.automata.words import all_words
+from cachestate.backends.backend import Backend
+from cachestate.backends.generation import is_language_model, probabilities_of, require_language_model, symbol_columns
+from cachestate.tasks.readout import Distribution
+
+CENTRE_WORDS = 1024  # centres come from all pairs of short words, so there must be few
+CENTRE_OUTPUTS = 64  # with more outputs than this, fewer words still
+
+
+def centres_of(backend: Backend, tolerance: float, threshold: float | None) -> Distribution:
+    """A language model's also get emissions. Those of `other` are the mean of the rest."""
+    task = backend.task
+    if threshold is not None:
+        require_language_model(task, '`threshold=` with `labels="distribution"`')
+    readout = Distribution.around(_short_logits(backend, threshold), tolerance)
+    if not is_language_model(task):
+        return readout
+    probabilities = normalised(readout.centres[:, symbol_columns(task)].double().numpy())
+    emissions = pruned(np.vstack([probabilities, probabilities.mean(0)]), threshold or 0)
+    return replace(readout, emissions=emissions, prunes=threshold is not None)
+
+
+def _short_logits(backend: Backend, threshold: float | None) -> Tensor:
+    """[word, output] for all possible words up to the length at which they number about a thousand, shortest first."""
+    task = backend.task
+    symbols = len(task.alphabet)
+    most = CENTRE_WORDS / max(len(task.outputs) / CENTRE_OUTPUTS, 1)
+    length = min(task.max_length, 1)
+    while length < task.max_length and symbols ** (length + 1) <= most:
+        length += 1
+    words = all_words(symbols, length)
+    logits = backend.prefix_logits(words).cpu()
+    shortest = 0 if task.has_empty or not length else 1
+
+    is_possible = np.ones(logits.shape[:2], bool)
+    if threshold is not None:
+        allows = pruned(probabilities_of(task, logits[:, shortest:-1]), threshold) > 0
+        is_possible[:, shortest + 1 :] = np.take_along_axis(allows, words[:, shortest:, None], 2)[..., 0].cumprod(1)
+    levels = [np.s_[:: symbols ** (length - size), size] for size in range(shortest, length + 1)]
+    return torch.cat([logits[level][torch.from_numpy(is_possible[level])] for level in levels])

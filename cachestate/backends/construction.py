@@ -1,0 +1,205 @@
+"""From a model and the options to a question, and the runner that answers it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from cachestate.backends.callable import CallableBackend
+from cachestate.backends.callable_cost import estimate_cost
+from cachestate.backends.centres import centres_of
+from cachestate.backends.output_scale import logit_function
+from cachestate.backends.own_forward_pass import OwnForwardPass
+from cachestate.backends.reference import ReferenceBackend
+from cachestate.models.black_box import BlackBox, caller_of, in_type, named_outputs
+from cachestate.models.caller import Caller
+from cachestate.models.function_checks import LONGEST, CheckedFunction, coarsest
+from cachestate.models.model import Limit, Model, config_of, limit_of, origin_of, prompt_of
+from cachestate.models.network import Network
+from cachestate.models.tokens import token_ids
+from cachestate.models.transformer import FORMAT, Transformer, network_of
+from cachestate.tasks.encoding import SymbolEncoding
+from cachestate.tasks.options import PROBABILISTIC_FITS, Options
+from cachestate.tasks.readout import Argmax, Number, Readout, Support
+from cachestate.tasks.scope import UpTo
+from cachestate.tasks.task import Task
+from cachestate.tasks.vocabulary import encoding_of, outputs_of
+from cachestate.util.errors import Error, first_line, warn
+
+OPEN_RANGE = 64  # symbols, for a model that takes any number: past the lengths that small models are trained on
+
+AnyRunner = TypeVar("AnyRunner", ReferenceBackend, CallableBackend)
+
+
+def reference_backend(model: Transformer, options: Options) -> ReferenceBackend:
+    """`--vocab` must be applied to the model already."""
+    if config_of(model).vocab is None:
+        raise Error(f"the checkpoint carries no token names; give its {len(model.weights['embed.W_E'])} with `vocab=`")
+    outputs, limited_by = model.weights["unembed.W_U"].shape[1], origin_of(model).limited_by
+    task = _task(model, encoding_of(model, options), outputs, limit_of(model), limited_by, options)
+    own = config_of(model).read_at
+    if _is_read_elsewhere(model, options):
+        warn(f'the model\'s own answer is read at {own}, so with `read_at="{options.read_at}"` this is another model')
+    if config_of(model).attention_dir == "causal":
+        task = _before_padding(task)
+    return _with_readout(
+        ReferenceBackend.of(task, _network(model, options.device), options.memory * 1e9), model, options
+    )
+
+
+def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
+    """The function is tried on the question's own words, since it need not take any others."""
+    if config_of(model).vocab is None:
+        raise Error("the model carries no token names; give them in the order of their ids with `vocab=`")
+    encoding = encoding_of(model, options)
+    _check_device(options.device)
+    function = CheckedFunction.of(caller_of(model, options.device, options.dtype), encoding, model.positions)
+    stated = limit_of(model)
+    wanted = stated or (LONGEST if options.max_length is None else encoding.token_count(options.max_length))
+    found = function.limit(encoding, wanted + 1) if wanted <= LONGEST or not stated else None
+    limited_by = "model" if found else origin_of(model).limited_by
+    task = _task(model, encoding, named_outputs(model, function.outputs), found or stated, limited_by, options)
+    if function.is_pooled and options.read_at not in (None, "last"):
+        warn("the model gives one answer for a whole word, so `read_at=` has nothing to choose")
+    is_causal = function.is_causal(encoding, max(task.max_length, 1))
+    if is_causal:
+        task = _before_padding(task)
+    to_logits, threshold = None, options.threshold
+    if not config_of(model).numerical_output:
+        to_logits, threshold = logit_function(
+            function, encoding, task.max_length, options, _is_multi_label(model, options)
+        )
+    backend = CallableBackend(
+        task, function, estimate_cost(function, encoding, task.max_length, options.memory * 1e9), is_causal, to_logits
+    )
+    return _with_readout(backend, model, replace(options, threshold=threshold))
+
+
+def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: Options) -> OwnForwardPass:
+    """The live module if there is one, and else our own pass, in the type that the verdict is about.
+
+    Raises:
+        Mismatch: if the converted weights do not give the live module's logits on the question's words.
+    """
+    origin, task = origin_of(model), backend.task
+
+    def called(caller: Caller) -> CallableBackend:
+        encoding = task.tokens
+        function = CheckedFunction.of(caller, encoding, model.positions)
+        return CallableBackend(
+            task, function, estimate_cost(function, encoding, task.max_length, backend.memory), is_causal=False
+        )
+
+    def imitated(dtype: torch.dtype) -> CallableBackend:
+        network = network_of(model).to(dtype)
+        return called(Caller(partial(network.answer, read_at=task.tokens.read_at, pad_token=task.tokens.pad_token)))
+
+    own, stored = OwnForwardPass(backend), coarsest(weight.dtype for weight in model.weights.values())
+    # A function cannot be cast, so for another type its converted weights are run instead.
+    is_at_worker = origin.live is not None and (options.dtype is None or isinstance(origin.live.function, nn.Module))
+    if origin.live is not None and is_at_worker and not _is_read_elsewhere(model, options):
+        own = OwnForwardPass.of(backend, called(in_type(origin.live, options.dtype)), origin.conversion_error or 0.0)
+    elif options.dtype not in (None, "float64"):
+        own = replace(OwnForwardPass.of(backend, imitated(getattr(torch, str(options.dtype)))), is_imitation=True)
+    elif options.dtype is None and origin.kind != FORMAT and stored.itemsize < torch.float32.itemsize:
+        own = OwnForwardPass.without_code(backend, imitated(torch.bfloat16 if stored.itemsize == 1 else stored))
+    is_assumed = origin.kind != FORMAT and origin.conversion_error is None
+    layout = f"{origin.kind}, with the activation {config_of(model).act_fn}"  # which forks change most
+    return replace(own, assumed_layout=layout if is_assumed else None)
+
+
+def _is_read_elsewhere(model: Model, options: Options) -> bool:
+    config = config_of(model)
+    return options.read_at not in (None, config.read_at) and (config.read_at != "last" or config.pad_token is not None)
+
+
+def _is_multi_label(model: Model, options: Options) -> bool:
+    return config_of(model).multi_label and options.labels is None and options.fit not in PROBABILISTIC_FITS
+
+
+def labels_empty_word(model: Model, prompt: Sequence[int], suffix: Sequence[int]) -> bool:
+    """It has a label if some token is there to give one, but for a start token whose output means nothing."""
+    if suffix:
+        return True
+    return bool(prompt) and (config_of(model).empty_word or tuple(prompt) != prompt_of(model))
+
+
+def _task(
+    model: Model, encoding: SymbolEncoding, count: int, positions: int | None, limited_by: Limit, options: Options
+) -> Task:
+    """For a model of `count` outputs. Its label is the top one, for now: centres are found by running the model."""
+    config = config_of(model)
+    output_ids, outputs = outputs_of(model, count, options)
+    accept = options.accept
+    if accept is not None:
+        accept = outputs[token_ids(outputs, [accept], "`accept=`")[0]]
+    length = _length(encoding, positions or model.positions, positions is None, options)
+    if positions is None or encoding.token_count(length) < positions:
+        limited_by = "default" if options.max_length is None else "user"
+    return Task(
+        alphabet=tuple((config.vocab or ())[token] for token in encoding.symbols),
+        encoding=encoding,
+        outputs=outputs,
+        output_ids=output_ids,
+        scope=UpTo(length, limited_by),
+        has_empty=labels_empty_word(model, encoding.prompt, encoding.suffix),
+        readout=Argmax(outputs),
+        accept=None if config.numerical_output else accept,
+        marks_spaces=origin_of(model).encode is not None and " " not in (config.vocab or ()),
+    )
+
+
+def _length(encoding: SymbolEncoding, positions: int, is_open: bool, options: Options) -> int:
+    room = encoding.longest_word(positions)
+    if room < 0 or (room == 0 and (options.prompt or options.prompt_text or encoding.suffix)):
+        given = "`prompt=`" if not encoding.suffix else "`prompt=` or `suffix=`"
+        raise Error(f"the prompt fills the model's {positions} positions; give a shorter {given}")
+    if options.max_length is None:
+        return min(room, OPEN_RANGE) if is_open else room
+    if options.max_length > room:
+        raise Error(f"`max_length={options.max_length}` is past the model's positions, which hold {room} symbols")
+    return options.max_length
+
+
+def _before_padding(task: Task) -> Task:
+    """In a causal model, tokens after the place of the answer change nothing. Without them, prefixes share a pass."""
+    pad, suffix = task.tokens.pad_token, task.tokens.suffix
+    if pad is None or pad in task.tokens.symbols or pad in task.tokens.prompt[1:]:
+        return task
+    while suffix[-1:] == (pad,):
+        suffix = suffix[:-1]
+    has_empty = task.has_empty and bool(task.tokens.prompt or suffix)
+    return replace(task, encoding=replace(task.tokens, suffix=suffix, pad_token=None), has_empty=has_empty)
+
+
+def _check_device(device: str) -> None:
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device).cpu()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise Error(f'`device="{device}"` cannot be used ({first_line(error)})') from error
+
+
+def _network(model: Transformer, device: str) -> Network:
+    if device == "cpu":
+        return network_of(model)
+    _check_device(device)
+    return Network.from_weights(config_of(model), model.weights, device=device)
+
+
+def _with_readout(backend: AnyRunner, model: Model, options: Options) -> AnyRunner:
+    task = backend.task
+    readout: Readout = task.readout
+    if config_of(model).numerical_output:
+        readout = Number(task.max_length or 1)
+    elif _is_multi_label(model, options):
+        readout = Support(task.outputs, None, prunes=False)
+    elif options.labels == "support":
+        where = 'with `labels="support"` every symbol must be an output; the alphabet'
+        token_ids(task.outputs, task.alphabet, where)
+        readout = Support(task.outputs, options.threshold)
+    elif options.labels == "distribution" and options.fit not in PROBABILISTIC_FITS:
+        readout = centres_of(backend, options.tolerance, options.threshold)
+    return replace(backend, task=replace(task, readout=readout))

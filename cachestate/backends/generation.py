@@ -1,0 +1,144 @@
+"""A language model read as a process: after a word, the softmax of its logits for the symbols.
+
+With no token before it, the first symbol is not predicted. It counts as evenly drawn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+
+import numpy as np
+from torch import Tensor
+
+from cachestate.backends.backend import Backend, State
+from cachestate.tasks.readout import Argmax, NotFinite
+from cachestate.tasks.task import Task
+from cachestate.util.arrays import FloatArray, IntArray, ints
+from cachestate.util.budget import Budget
+from cachestate.util.errors import Error, warn
+
+BATCHES = 4  # of rows are carried along at once: many words begin alike, and are then run only once
+TRIED_WORDS, TRIED_LENGTH = 4, 6  # few enough to cost nothing beside a run
+CLOSE, CLOSE_SHARE = 0.85, 0.25  # a runner-up with that share of the top's probability, after that share of prefixes
+
+Pick = Callable[[int, FloatArray], np.ndarray]  # from the step and the chances [path, symbol] to a symbol [path]
+
+
+def is_language_model(task: Task) -> bool:
+    return not task.tokens.suffix and task.tokens.read_at == "last" and set(task.alphabet) <= set(task.outputs)
+
+
+def require_language_model(task: Task, what: str) -> None:
+    if not is_language_model(task):
+        raise Error(
+            f"{what} needs a language model, and this is read as a classifier: "
+            "every symbol must be an output, at the last token, with no suffix"
+        )
+
+
+def symbol_columns(task: Task) -> list[int]:
+    """[symbol] its place among the outputs."""
+    column = {output: place for place, output in reversed(list(enumerate(task.outputs)))}
+    return [column[symbol] for symbol in task.alphabet]
+
+
+def probabilities_of(task: Task, logits: Tensor) -> FloatArray:
+    """[..., symbol] for logits [..., output]."""
+    probabilities = logits[..., symbol_columns(task)].double().softmax(-1).cpu().numpy()
+    if not np.isfinite(probabilities.sum()):
+        raise NotFinite("the model's logits are NaN or infinite on some words")
+    return probabilities
+
+
+def probabilities_after(backend: Backend, words: IntArray, budget: Budget) -> FloatArray:
+    """[word, symbol]"""
+    is_predicted = backend.task.has_empty or words.shape[1] > 0
+    return probabilities_of(backend.task, backend.word_logits(words, budget) * is_predicted)
+
+
+def warn_if_top_symbols_tie(backend: Backend) -> None:
+    """Where two symbols are about as likely, the top one follows the noise of training, and so would the states."""
+    task = backend.task
+    if not (isinstance(task.readout, Argmax) and is_language_model(task) and len(task.alphabet) > 1):
+        return
+    shape = TRIED_WORDS, min(task.max_length, TRIED_LENGTH)
+    words = ints(np.random.default_rng(0).integers(len(task.alphabet), size=shape))
+    probabilities = np.sort(probabilities_of(task, backend.prefix_logits(words)[:, 1:]))
+    if probabilities.size and (probabilities[..., -2] > CLOSE * probabilities[..., -1]).mean() > CLOSE_SHARE:
+        warn(
+            "the two likeliest symbols are often nearly tied, so the top one says little; "
+            '`fit="probabilistic"` gives a language model\'s automaton with its probabilities'
+        )
+
+
+def probability_of(backend: Backend, word: IntArray) -> float:
+    """That the model begins with it."""
+    logits = backend.prefix_logits(word[None])[0]
+    logits[0] *= backend.task.has_empty
+    return float(probabilities_of(backend.task, logits)[np.arange(len(word)), word].prod())
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """A batch of words of one length that the model can continue, with its next-symbol probabilities."""
+
+    backend: Backend
+    length: int
+    state: State
+    probabilities: FloatArray  # [word, symbol]
+
+    @staticmethod
+    def of(backend: Backend, words: IntArray, budget: Budget) -> Decoding:
+        """Start from the given words [word, position]."""
+        state, length = backend.select(backend.start(), np.zeros(len(words), np.int64)), words.shape[1]
+        if length:
+            state = backend.decode(state, words, length, budget)
+        else:
+            budget.spend(backend.words_work(1, 0))
+        logits = backend.logits(state) * (backend.task.has_empty or length > 0)
+        return Decoding(backend, length, state, probabilities_of(backend.task, logits))
+
+    def steps(self, rows: np.ndarray, pick: Pick, budget: Budget) -> Iterator[tuple[np.ndarray, FloatArray]]:
+        """Generate one continuation of each of those rows, a symbol at a time and without end.
+
+        Continuations that are equal so far share one row of the backend's state.
+
+        Yields:
+            The symbol [path] that `pick` chose, and the probabilities [path, symbol] of the one after it.
+
+        Raises:
+            OutOfTime: If the clock runs out.
+        """
+        backend, state, probabilities = self.backend, self.state, self.probabilities[rows]
+        size = probabilities.shape[1]
+        for step in count():
+            budget.check_time()
+            symbols = pick(step, probabilities)
+            distinct, rows = np.unique(rows * size + symbols, return_inverse=True)
+            state = backend.select(state, distinct // size)
+            state = backend.decode(state, ints(distinct % size)[:, None], self.length + step + 1, budget)
+            probabilities = probabilities_of(backend.task, backend.logits(state))[rows]
+            yield symbols, probabilities
+
+    def paths(self, rows: np.ndarray, steps: int, pick: Pick, budget: Budget) -> tuple[IntArray, FloatArray]:
+        """Return the first symbols [path, step] of `steps`, and the probabilities [path, step + 1, symbol] on the way."""
+        words, along = np.empty((len(rows), steps), np.int32), [self.probabilities[rows]]
+        for step, (symbols, probabilities) in enumerate(islice(self.steps(rows, pick, budget), steps)):
+            words[:, step] = symbols
+            along.append(probabilities)
+        return words, np.stack(along, 1)
+
+
+def generate(backend: Backend, total: int, length: int, pick: Pick, budget: Budget) -> tuple[IntArray, FloatArray]:
+    """Generate `total` words from the empty word, in batches. The result is that of `Decoding.paths`."""
+    start, step = Decoding.of(backend, ints([[]]), budget), paths_at_once(backend, length)
+    sizes = [min(step, total - done) for done in range(0, total, step)]
+    words, probabilities = zip(*(start.paths(np.zeros(size, np.int64), length, pick, budget) for size in sizes))
+    return np.concatenate(words), np.concatenate(probabilities)
+
+
+def paths_at_once(backend: Backend, length: int) -> int:
+    """Return how many words of that final length to generate together."""
+    return BATCHES * backend.cost.batch_rows(1, backend.task.encoding.token_count(length))

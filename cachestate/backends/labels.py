@@ -1,0 +1,126 @@
+"""A model's labels on given words. Close calls are rechecked if the backend is approximate."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.automata.moore import Word, symbol_numbers
+from cachestate.automata.paths import NO_LABEL, Labelled
+from cachestate.backends.backend import Backend
+from cachestate.tasks.readout import Reading
+from cachestate.util.arrays import IntArray, ints
+from cachestate.util.budget import Budget
+
+
+class LabelTable:
+    """Assigns one index to each label that is met in a series of readings."""
+
+    def __init__(self, known: Iterable[str]) -> None:
+        self._known = tuple(known)
+        self._numbers = {name: number for number, name in enumerate(self._known)}
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The labels, in the order of their indices."""
+        return tuple(self._numbers)
+
+    def number(self, name: str) -> int:
+        """Return a label's index, and add the label if it is new."""
+        return self._numbers.setdefault(name, len(self._numbers))
+
+    def numbers(self, reading: Reading) -> IntArray:
+        """Return the index of each row's label."""
+        if reading.names == self._known:
+            return reading.label
+        return ints([self.number(name) for name in reading.names])[reading.label]
+
+
+def label_prefixes(backend: Backend, words: IntArray, budget: Budget | None = None) -> Labelled:
+    """Label every prefix of the words. From a symbol that the model forbids onwards, the label is the sink's."""
+    task = backend.task
+    table = LabelTable(task.readout.known_labels)
+    labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
+    shortest, done = 0 if task.has_empty else 1, 0
+    for logits in backend.prefix_batches(words, budget):
+        rows = slice(done, done := done + len(logits))
+        logits = _recheck_prefixes(backend, words[rows], logits, budget)[:, shortest:]
+        labels[rows, shortest:] = table.numbers(task.readout.read(logits.flatten(0, 1))).reshape(logits.shape[:2])
+    if task.sink is not None:
+        anything = np.ones(len(task.alphabet), bool)  # becomes the last row, which NO_LABEL indexes
+        allowed = np.vstack([task.allows(table.names), anything])[labels[:, :-1], words]
+        labels[:, 1:][~np.logical_and.accumulate(allowed, axis=1)] = table.number(task.sink)
+    return Labelled(words, labels, table.names)
+
+
+def _recheck_prefixes(backend: Backend, words: IntArray, logits: Tensor, budget: Budget | None) -> Tensor:
+    """Replace close calls and overflows among the logits [word, length + 1, output] by definitive ones."""
+    if not backend.threshold:
+        return logits
+    logits = logits.to(torch.float64, copy=True)
+    overflows = ~logits.isfinite().all(2)
+    margins = backend.task.readout.read(logits.masked_fill(overflows[..., None], 0).flatten(0, 1)).margin
+    is_close = (margins.reshape(overflows.shape) <= backend.threshold) | overflows.cpu().numpy()
+    is_close[:, 0] &= backend.task.has_empty
+    for length in np.flatnonzero(is_close.any(0)).tolist():
+        rows = np.flatnonzero(is_close[:, length])
+        logits[rows, length] = backend.recheck(words[rows, :length], logits[rows, length], budget)
+    return logits
+
+
+def needs_prefixes(backend: Backend) -> bool:
+    """Return whether a word's prefixes are labelled with it, because they are free or one may forbid the word."""
+    return backend.shares_prefixes or backend.task.sink is not None
+
+
+def label_words(backend: Backend, words: IntArray, budget: Budget | None = None) -> Labelled:
+    """Label whole words with a definitive backend. Proper prefixes are labelled only if `needs_prefixes`."""
+    if needs_prefixes(backend):
+        return label_prefixes(backend, words, budget)
+    reading = backend.task.readout.read(backend.word_logits(words, budget))
+    labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
+    labels[:, -1] = reading.label
+    return Labelled(words, labels, reading.names)
+
+
+def shown_labels(backend: Backend, word: Word) -> list[str | None]:
+    """Return the label of each prefix of one word, in the user's terms and without using float32."""
+    task = backend.task
+    found = label_prefixes(backend.precise, ints([symbol_numbers(task.alphabet, word)]))
+    return [None if label == NO_LABEL else task.shown(found.names[label]) for label in found.labels[0]]
+
+
+def read_empty_word(backend: Backend) -> Reading:
+    """Return the definitive label and margin of the empty word."""
+    precise, empty = backend.precise, ints([[]])
+    return backend.task.readout.read(precise.recheck(empty, precise.word_logits(empty)))
+
+
+def read_logits(
+    backend: Backend, logits: Tensor, words: Callable[[np.ndarray], IntArray], least_margin: float, budget: Budget
+) -> Reading:
+    """Read labels from the backend's logits, and recheck the close calls.
+
+    Args:
+        backend: The backend that gave the logits.
+        logits: [row, output] for words of one length.
+        words: Maps row indices to their words.
+        least_margin: The least margin so far. A smaller one will be reported, so it is rechecked too.
+        budget: Pays for the rechecks.
+    """
+    readout, logits = backend.task.readout, logits.double()
+    if not backend.threshold:
+        return readout.read(logits)
+    if not logits.sum().isfinite():
+        return readout.read(backend.recheck(words(np.arange(len(logits))), logits, budget))
+    reading = readout.read(logits)
+    is_close = reading.margin <= backend.threshold
+    is_close[reading.margin.argmin()] |= reading.margin.min() < least_margin
+    if not len(rows := np.flatnonzero(is_close)):
+        return reading
+    again = readout.read(backend.recheck(words(rows), logits[torch.from_numpy(rows)], budget))
+    table = LabelTable(reading.names)
+    reading.label[rows], reading.margin[rows] = table.numbers(again), again.margin
+    return replace(reading, names=table.names)

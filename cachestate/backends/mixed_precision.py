@@ -1,0 +1,279 @@
+"""Mixed precision: a fast backend computes most logits, and the model's own forward pass decides the close calls.
+
+The fast backend is float32 where that pays. Its error is measured on all prefixes of some random words, because no
+provable bound is tight enough to be useful. A label is taken from the fast backend only if it would survive an error
+`SAFETY` times the largest one measured. Every other word is rechecked, and so is every counterexample. Rechecks measure
+the error again, and one that comes near the allowance raises `PrecisionError`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.automata.moore import Word, symbol_numbers
+from cachestate.automata.words import random_words
+from cachestate.backends.backend import Backend, State, Words
+from cachestate.backends.cost import BatchCost, Cost
+from cachestate.backends.own_forward_pass import OwnForwardPass
+from cachestate.backends.reference import ReferenceBackend
+from cachestate.backends.simd.backend import SimdBackend, suits_simd
+from cachestate.backends.suffix_trie import SuffixTrie
+from cachestate.models.function_checks import bounded
+from cachestate.models.network import Network
+from cachestate.tasks.readout import NEAR_TIE, Readout
+from cachestate.tasks.task import Task
+from cachestate.util.arrays import IntArray, ints
+from cachestate.util.budget import Budget, generator
+
+SAFETY = 64  # among 200,000 words, the largest error is about 3 times the calibration's; see docs/benchmarks.md
+ALARM = 0.5  # of the allowance; a recheck that shows a larger error ends the use of float32
+CALIBRATION_WORK = 1e9  # a twentieth of a second, for the words that are run in both precisions
+CALIBRATION_WORDS = 2, 64  # the fewest and the most of those words
+MIN_CALIBRATION_LENGTH = 8  # symbols, even if words that long are expensive
+MAX_CLOSE_CALLS = 0.02  # of all labels; rechecking more would take as long as running everything precisely
+MAX_FLOAT32_WEIGHT = 1e3  # trained weights stay far below; steeper ramps hide their rounding until a word reaches them
+
+
+class PrecisionError(Exception):
+    """The error of float32 has come close to its allowance."""
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """A backend, and the error that is allowed for in each of its logits."""
+
+    backend: Backend
+    allowance: float = 0.0
+
+
+def calibrate(exact: Backend, fast: Backend) -> Approximation:
+    """Measure the error of `fast` against `exact`. Return `exact` itself if too many words would need a recheck."""
+    task = exact.task
+    length = min(max(exact.affordable_length(), MIN_CALIBRATION_LENGTH), task.max_length)
+    count = int(np.clip(CALIBRATION_WORK / (exact.work_per_word(length) + 1), *CALIBRATION_WORDS))
+    words = random_words(len(task.alphabet), count, length, generator(0, "float32"))
+    true, rough = (backend.prefix_logits(words)[:, 1:] for backend in (exact, fast))
+    allowance = SAFETY * float((true - rough).abs().max())
+    if not allowance < 1:  # which also catches NaN
+        return Approximation(exact)
+    is_close = task.readout.read(true.flatten(0, 1)).margin <= _threshold(task.readout, allowance)
+    return Approximation(fast, allowance) if is_close.mean() <= MAX_CLOSE_CALLS else Approximation(exact)
+
+
+def _threshold(readout: Readout, allowance: float) -> float:
+    """Return the margin that an error of that size could close. Near ties are added, since they are reported."""
+    return readout.margin_lost(allowance) + NEAR_TIE
+
+
+class MixedPrecisionBackend(Backend):
+    """Wraps a fast backend and the model's own forward pass.
+
+    The fast backend is chosen and calibrated on first use, which for a compiled model is usually never.
+
+    Args:
+        exact: The weights in float64, or the user's function.
+        own: The model's own forward pass. By default that is `exact`.
+        float32: A calibrated fast backend. By default one is made from `exact`, if it holds weights.
+        float32_from: float32 is not tried if `exact` can run every word of each length with less work than this.
+    """
+
+    def __init__(
+        self,
+        exact: Backend,
+        own: OwnForwardPass | None = None,
+        float32: Approximation | None = None,
+        float32_from: float = 0.0,
+    ) -> None:
+        self.task, self.is_causal, self.own = exact.task, exact.is_causal, own or OwnForwardPass(exact)
+        self._exact, self._float32, self._float32_from = exact, float32, float32_from
+        self._chosen: Approximation | None = None
+        self._ties: set[int] = set()
+        self._audited: set[Word] = set()
+
+    def without_float32(self) -> MixedPrecisionBackend:
+        """Return a fresh backend for the same model that never uses float32."""
+        return MixedPrecisionBackend(self.exact, self.own, Approximation(self.exact))
+
+    def with_error(self, gap: float) -> MixedPrecisionBackend:
+        """Return a fresh backend that knows `exact` to differ by up to `gap` from the model's own forward pass."""
+        return MixedPrecisionBackend(self.exact, replace(self.own, gap=gap), float32_from=self._float32_from)
+
+    def with_task(self, task: Task) -> MixedPrecisionBackend:
+        exact = self.exact.with_task(task)
+
+        def converted(backend: Backend) -> Backend:
+            return exact if backend is self.exact else backend.with_task(task)
+
+        own = replace(self.own, backend=converted(self.own.backend))
+        float32 = self._float32 and replace(self._float32, backend=converted(self._float32.backend))
+        other = MixedPrecisionBackend(exact, own, float32, self._float32_from)
+        other._ties = self._ties
+        return other
+
+    @property
+    def fast(self) -> Backend:
+        """The backend that computes the logits."""
+        return self._approximation.backend
+
+    @property
+    def _approximation(self) -> Approximation:
+        self._chosen = self._chosen or self._choose()
+        return self._chosen
+
+    def _choose(self) -> Approximation:
+        exact, own = self.exact, self.own
+        if own.error and (own.margins <= _threshold(self.task.readout, own.error)).mean() > MAX_CLOSE_CALLS:
+            return Approximation(own.backend)
+        if self._float32 is None:
+            self._float32 = Approximation(exact)
+            if isinstance(exact, ReferenceBackend) and self._is_large(exact) and not is_steep(exact.network):
+                self._float32 = calibrate(exact, SimdBackend.of(exact) if suits_simd(exact) else exact.in_float32())
+        return Approximation(self._float32.backend, self._float32.allowance + own.error)
+
+    def _is_large(self, exact: Backend) -> bool:
+        tokens = self.task.encoding.token_count(self.task.max_length)
+        word_work = exact.cost.row_work(tokens, tokens) / (max(tokens, 1) if exact.has_cache else 1)
+        counts = accumulate(len(self.task.alphabet) ** length for length in range(1, self.task.max_length + 1))
+        return any(count * word_work >= self._float32_from for count in counts)
+
+    @property
+    def has_used_float32(self) -> bool:
+        """Whether any word has been run in float32 in place of float64."""
+        return self._chosen is not None and self.fast is not self.exact and self.fast is not self.definitive
+
+    @property
+    def used_threshold(self) -> float | None:
+        """The `threshold`, or None if every word so far has been run by the model's own forward pass."""
+        return None if self._chosen is None or self._is_definitive else self.threshold
+
+    @property
+    def _is_definitive(self) -> bool:
+        return self.fast is self.definitive or (self.fast is self.exact and not self.own.error)
+
+    # Logits come from the fast backend.
+
+    @cached_property
+    def cost(self) -> Cost:  # type: ignore[override]
+        return self.fast.cost
+
+    @property
+    def device(self) -> torch.device:
+        return self.fast.device
+
+    @property
+    def has_cache(self) -> bool:
+        return self.fast.has_cache
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.fast.shares_prefixes
+
+    @property
+    def has_own_threads(self) -> bool:
+        return self.fast.has_own_threads
+
+    @property
+    def is_thread_safe(self) -> bool:
+        return self.fast.is_thread_safe
+
+    def start(self) -> State:
+        return self.fast.start()
+
+    def extend(self, state: State, symbols: IntArray) -> State:
+        return self.fast.extend(state, symbols)
+
+    def select(self, state: State, rows: np.ndarray) -> State:
+        return self.fast.select(state, rows)
+
+    def logits(self, state: State) -> Tensor:
+        return self.fast.logits(state)
+
+    def run_words(self, words: Words) -> Tensor:
+        return self.fast.run_words(words)
+
+    def run_prefixes(self, words: Words) -> Tensor:
+        return self.fast.run_prefixes(words)
+
+    def run_trie(self, prefixes: Tensor, suffixes: SuffixTrie) -> Tensor:
+        return self.fast.run_trie(prefixes, suffixes)
+
+    def trie_cost(self, length: int, levels: Sequence[float]) -> BatchCost:
+        return self.fast.trie_cost(length, levels)
+
+    # Close calls go to the model's own forward pass.
+
+    @property
+    def allowance(self) -> float:
+        return self._approximation.allowance
+
+    @property
+    def threshold(self) -> float:
+        if self._is_definitive and not self.own.noise:
+            return 0.0
+        return _threshold(self.task.readout, self.allowance + self.own.noise)
+
+    @property
+    def rounding(self) -> float:
+        return self.task.readout.margin_lost(max(self.own.error, self.own.noise))
+
+    @property
+    def ties(self) -> frozenset[int]:
+        return frozenset(self._ties)
+
+    @property
+    def exact(self) -> Backend:
+        return self._exact
+
+    @property
+    def precise(self) -> MixedPrecisionBackend:
+        view = copy(self)  # which shares the ties
+        view._chosen, view.cost = Approximation(self.exact, self.own.error), self.exact.cost
+        return view
+
+    @property
+    def definitive(self) -> Backend:
+        return self.own.backend
+
+    def recheck(self, words: IntArray, logits: Tensor, budget: Budget | None = None) -> Tensor:
+        true = logits.double()
+        if not self._is_definitive:
+            true = self.own.logits(words, budget).to(logits.device)
+            errors = (
+                (bounded(true) - bounded(logits)).abs().where(logits.isfinite(), 0)
+            )  # overflows are always rechecked
+            if self.fast is self.exact:
+                self.own.compare(logits, true)
+            elif errors.max() > max(ALARM * self.allowance, NEAR_TIE / 4):
+                self.own.compare(self.exact.word_logits(words), true)  # the conversion may be at fault instead
+                raise PrecisionError
+        length = words.shape[1]
+        if length < min(self._ties, default=np.inf) and self.own.has_tie(words, true, budget):
+            self._ties.add(length)
+        return true
+
+    def audit(self, word: Word | None) -> None:
+        if word and word not in self._audited:
+            self._audited.add(word)
+            used = self if self.has_used_float32 else self.precise
+            if not used._is_definitive:
+                words = ints([symbol_numbers(self.task.alphabet, word)])
+                used.recheck(words, used.word_logits(words))
+
+    def note_ties(self, lengths: Iterable[int]) -> None:
+        self._ties.update(lengths)
+
+    def is_undecidable(self, word: IntArray) -> bool:
+        return self.own.is_undecidable(word)
+
+
+def is_steep(network: Network) -> bool:
+    """Return whether any weight is too large for the error of float32 to be measured reliably."""
+    return any(affine.weight.numel() and affine.weight.abs().max() > MAX_FLOAT32_WEIGHT for affine in network.maps)

@@ -1,0 +1,136 @@
+"""Whether a black box returns logits or probabilities, decided from its values and its last operations in torch."""
+
+import math
+import re
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.models.function_checks import ROWS, CheckedFunction, TokenLayout, differ
+from cachestate.models.operation_log import Operations
+from cachestate.tasks.options import PROBABILISTIC_FITS, Options
+from cachestate.util.errors import Error
+
+LENGTHS = 1, 2, 8  # of the trial words: short ones show both labels of a language that rejects nearly all long ones
+LONGEST_TRIAL = 64  # symbols, as in the default range
+TO_PROBABILITY = {"sigmoid", "sigmoid_", "special_expit", "hardsigmoid", "softmax"}
+TO_LOG_PROBABILITY = {"log_sigmoid", "log_softmax"}
+# Operations that leave a linear map's result a logit. Any other, or a conversion to numpy, may have made a probability.
+KEEP_LOGITS = re.compile(
+    r"__get(item)?__|(__[ir]?)?(add|sub)_*|mean|sum|(un)?squeeze|view|reshape|flatten|transpose|permute|contiguous|cat"
+    r"|stack|float|double|to|cpu|detach|clone|dropout|masked_fill_?|index_\w+|size|dim|numel|__len__|is_\w+"
+    r"|_set_grad_enabled"
+)
+NEEDS_THRESHOLD = "the model returns {}, so a logit above 0 means nothing; give `threshold=`, such as 0.05"
+
+
+def logit_function(
+    function: CheckedFunction, layout: TokenLayout, length: int, options: Options, is_multi_label: bool
+) -> tuple[Callable[[Tensor], Tensor] | None, float | None]:
+    """The function that turns the model's outputs into logits, or None; and the threshold that then remains.
+
+    Raises:
+        Error: if the outputs may be logits or probabilities, and the two readings give different labels.
+    """
+    by_sign = (options.labels == "support" and options.threshold is None) or function.outputs == 1 or is_multi_label
+    by_softmax = (
+        options.labels in ("support", "distribution") or options.fit in PROBABILISTIC_FITS or options.words == "model"
+    )
+    if not (by_sign or by_softmax):  # the top output is the same on either scale
+        return None, options.threshold
+    rng = np.random.default_rng(0)
+    rows = [layout.draw(2 * ROWS, min(size, max(length, 1)), rng) for size in LENGTHS]
+    values = torch.cat([function(ids).flatten(0, 1) for ids in rows]).double()
+
+    def is_normalised(probabilities: Tensor) -> bool:
+        return function.outputs > 1 and not differ(
+            torch.ones(len(values), 1), probabilities.sum(1, True), function.dtype
+        )
+
+    if by_sign and is_normalised(values.exp()):
+        raise Error(NEEDS_THRESHOLD.format("log probabilities"))
+    with Operations() as operations:
+        function(rows[-1])
+    last = operations.last
+    is_logarithm = bool(last & TO_LOG_PROBABILITY or ("log" in last and last & TO_PROBABILITY))
+    if by_sign and is_logarithm and values.max() <= 0:  # of a probability for each output by itself
+        return _log_odds_of_logarithms, None
+    ends_in_linear_map = bool(operations.linear_types) and all(map(KEEP_LOGITS.fullmatch, last))
+    if by_sign and values.max() <= 0 and values.min() < 0 and not ends_in_linear_map:
+        guard = _LogProbabilityGuard()
+        guard(torch.cat([values, *(function(ids).flatten(0, 1).double() for ids in _more_rows(layout, length, rng))]))
+        return guard, options.threshold
+    if not _is_in_unit_interval(values):
+        return None, options.threshold
+    is_sigmoid = bool(last & (TO_PROBABILITY - {"softmax"}))
+    if is_normalised(values) and not is_sigmoid:
+        if by_sign and (values != values.round()).any():
+            raise Error(NEEDS_THRESHOLD.format("probabilities"))
+        return None if by_sign else torch.log, options.threshold
+    if last & TO_PROBABILITY:  # each output is a probability by itself
+        if by_sign or options.labels == "support":
+            return partial(_log_odds, cut=0.5 if options.threshold is None else options.threshold), None
+        return torch.log, options.threshold
+    if ends_in_linear_map:
+        return None, options.threshold
+    if not by_sign:
+        raise _ambiguous("return their logarithms, and if they are logits, their log_softmax")
+    _unambiguous(values)
+    return _unambiguous, options.threshold
+
+
+def _more_rows(layout: TokenLayout, length: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Draw more words, of every short length and of the longest, among which a positive logit may show."""
+    sizes = {*range(1, min(length, LENGTHS[-1]) + 1), min(length, LONGEST_TRIAL)} - {0}
+    return [layout.draw(8 * ROWS, size, rng) for size in sorted(sizes)]
+
+
+class _LogProbabilityGuard:
+    """Passes outputs on as logits, and refuses them if they may be log probabilities that give other labels.
+
+    One positive output proves that they are logits. Until then, a value above log(1/2) is ambiguous: it means no as
+    a logit and yes as a log probability.
+    """
+
+    def __init__(self) -> None:
+        self.has_seen_positive = False
+
+    def __call__(self, values: Tensor) -> Tensor:
+        self.has_seen_positive |= bool(values.max() > 0)
+        if not self.has_seen_positive and values.max() > -math.log(2):
+            raise Error(
+                "no output of the model is above 0, so they may be log probabilities or logits, which give different "
+                "labels; if they are log probabilities, add log(2) to them, and if they are logits, return x + sign(x)"
+            )
+        return values
+
+
+def _is_in_unit_interval(values: Tensor) -> bool:
+    return bool(values.min() >= 0 and values.max() <= 1)
+
+
+def _log_odds(probabilities: Tensor, cut: float) -> Tensor:
+    """Positive where the probability is above `cut`. Odds are finite, since a sigmoid can round to 0 or 1."""
+    least = torch.finfo(torch.float64).eps
+    return probabilities.double().logit(least) - torch.tensor(cut, dtype=torch.float64).logit(least)
+
+
+def _log_odds_of_logarithms(logarithms: Tensor) -> Tensor:
+    return _log_odds(logarithms.double().exp(), 0.5)
+
+
+def _unambiguous(values: Tensor) -> Tensor:
+    """A value from 0 to 1/2, 0 excluded, means yes as a logit and no as a probability."""
+    if _is_in_unit_interval(values) and ((values > 0) & (values <= 0.5)).any():
+        raise _ambiguous("return log(p / (1 - p)), and if they are logits, multiply them by 100")
+    return values
+
+
+def _ambiguous(advice: str) -> Error:
+    return Error(
+        "the model's outputs all lie between 0 and 1, so they may be probabilities or logits, which give different "
+        f"labels; if they are probabilities, {advice}"
+    )

@@ -1,0 +1,146 @@
+"""The parts of a forward pass as vector code. Each lane holds another word, so no operation looks across lanes."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+from torch import Tensor
+
+from cachestate.models.block import Affine
+from cachestate.util.vector_code import Code, Floats, Index, Vector, Vectors
+
+EXP_RANGE = 60.0  # exp(-60) is nothing beside 1, and its products are not yet subnormal, which would be slow
+ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to a whole number, and leaves that in the low bits as an exponent
+LN2_HIGH = 355 / 512  # of few bits, so that its multiples are exact
+EXP_SERIES = [1 / math.factorial(power) for power in range(7)]  # for |r| <= ln(2) / 2, the rest is below 1.7e-7
+# Abramowitz and Stegun, 7.1.26: erfc(x) = t (a1 + a2 t + ...) exp(-x^2) within 1.5e-7, where t = 1 / (1 + p x).
+ERFC_P, ERFC_SERIES = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+GELU_CUBIC = 0.044715
+UNROLLED = 8  # terms of a sum in one turn of its loop
+PARTIAL_SUMS = 2  # an addition has to wait for the one before it in the same sum
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    total = x.code.vector(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def exp(x: Vector) -> Vector:
+    """For x up to `EXP_RANGE`: exp(x) = 2^k exp(r), where k is the whole number nearest to x / ln 2."""
+    x = x.at_least(-EXP_RANGE)
+    rounded = x * math.log2(math.e) + ROUNDER
+    k = rounded - ROUNDER
+    r = x - k * LN2_HIGH - k * (math.log(2) - LN2_HIGH)
+    return _polynomial(r, EXP_SERIES) * rounded.low_bits_as_exponent()
+
+
+def _one_plus_exp(x: Vector) -> Vector:
+    return exp(x.at_most(EXP_RANGE)) + 1
+
+
+def _gelu(x: Vector) -> Vector:
+    """x Phi(x) = max(x, 0) - |x| erfc(|x| / sqrt 2) / 2"""
+    t = 1 / (abs(x) * (ERFC_P / math.sqrt(2)) + 1)
+    half_erfc = t * _polynomial(t, [term / 2 for term in ERFC_SERIES]) * exp(x * x * -0.5)
+    return x.at_least(0) - abs(x) * half_erfc
+
+
+def _gelu_tanh(x: Vector) -> Vector:
+    """(1 + tanh u) / 2 = 1 / (1 + exp(-2 u))"""
+    slope = -2 * math.sqrt(2 / math.pi)
+    return x / _one_plus_exp(x * (x * x * (slope * GELU_CUBIC) + slope))
+
+
+ACTIVATIONS: dict[str, Callable[[Vector], Vector]] = {
+    "relu": lambda x: x.at_least(0),
+    "gelu": _gelu,
+    "gelu_new": _gelu_tanh,
+    "gelu_fast": _gelu_tanh,
+    "gelu_pytorch_tanh": _gelu_tanh,
+    "silu": lambda x: x / _one_plus_exp(x * -1),
+    "tanh": lambda x: 2 / _one_plus_exp(x * -2) - 1,
+}
+
+
+def tiled(code: Code, count: int, tile: int, body: Callable[[Index, int], None]) -> None:
+    """`body(first, size)` for the numbers below `count`: in whole tiles, and then for the rest."""
+    whole, rest = divmod(count, tile)
+    if whole:
+        with code.loop(0, whole) as number:
+            body(number * tile, tile)
+    if rest:
+        body(code.index(whole * tile), rest)
+
+
+def total(code: Code, count: int, term: Callable[[Index], Vector]) -> Vector:
+    sums = [code.variable(0) for _ in range(PARTIAL_SUMS)]
+
+    def add(first: Index, size: int) -> None:
+        for offset in range(size):
+            sums[offset % PARTIAL_SUMS].value += term(first + offset)
+
+    tiled(code, count, UNROLLED, add)
+    return reduce(operator.add, (running.value for running in sums))
+
+
+def normalise(code: Code, kind: str | None, x: Vectors, y: Vectors, width: int, weights: Floats) -> None:
+    """`weights` are the gains, the shifts and eps. `y` may be `x`."""
+    if kind is None:
+        with code.loop(0, width) as i:
+            y[i] = x[i]
+        return
+    mean = code.vector(0) if kind.startswith("RMS") else total(code, width, x.__getitem__) * (1 / width)
+    variance = total(code, width, lambda i: (x[i] - mean) * (x[i] - mean)) * (1 / width)
+    scale = 1 / (variance + weights[2 * width]).sqrt()
+    with code.loop(0, width) as i:
+        y[i] = (x[i] - mean) * scale * weights[i] + weights[i + width]
+
+
+def packed(affine: Affine, tile: int) -> np.ndarray:
+    """In the order in which `multiply` reads it: for each tile of outputs, their biases and then their weights."""
+    table = np.vstack([as_floats(affine.bias), as_floats(affine.weight)])
+    tiles = [table[:, first : first + tile].ravel() for first in range(0, table.shape[1], tile)]
+    return np.concatenate([table[:0, :0].ravel(), *tiles])
+
+
+def as_floats(values: Tensor) -> np.ndarray:
+    return values.float().contiguous().numpy()
+
+
+def multiply(
+    code: Code, x: Vectors, y: Vectors, shape: tuple[int, int], weights: Floats, tile: int, adds: bool = False
+) -> None:
+    """y = x W + b, or with `adds` y += x W + b. A tile of sums stays in registers while x passes once."""
+    inputs, outputs = shape
+
+    def one_tile(first: Index, size: int) -> None:
+        own = weights.at(first * (inputs + 1))
+        sums = [code.variable(own[column]) for column in range(size)]
+        with code.loop(0, inputs) as i:
+            entry, row = x[i], own.at((i + 1) * size)
+            for column, running in enumerate(sums):
+                running.value += entry * row[column]
+        for column, running in enumerate(sums):
+            y[first + column] = running.value + y[first + column] if adds else running.value
+
+    tiled(code, outputs, tile, one_tile)
+
+
+def activate(code: Code, name: str, x: Vectors, width: int, factors: Vectors | None = None) -> None:
+    with code.loop(0, width) as i:
+        value = ACTIVATIONS[name](x[i])
+        x[i] = value if factors is None else value * factors[i]
+
+
+def rotate(code: Code, x: Vectors, heads: int, d_head: int, pairs: int, adjacent: bool, turns: Floats) -> None:
+    """`turns` are a cosine and a sine for each pair of coordinates."""
+    with code.loop(0, heads) as head, code.loop(0, pairs) as pair:
+        own = x.at(head * d_head)
+        first, second = (pair * 2, pair * 2 + 1) if adjacent else (pair, pair + pairs)
+        a, b, cosine, sine = own[first], own[second], turns[pair * 2], turns[pair * 2 + 1]
+        own[first] = a * cosine - b * sine
+        own[second] = a * sine + b * cosine

@@ -1,0 +1,34 @@
+"""Compile an automaton or a RASP program into transformer weights."""
+
+from argparse import ArgumentParser, Namespace
+
+from cachestate.automata.monoid import describe_monoid
+from cachestate.cli import flags, outputs
+from cachestate.cli.exit_codes import DONE
+from cachestate.pipeline.sources import DEFAULT_LENGTH, load_labelled
+from cachestate.pipeline.statement import counted
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
+    parser.add_argument("--out", required=True, metavar="FILE", help="the model file to write")
+    parser.add_argument("--max-length", type=int, default=DEFAULT_LENGTH, metavar="N", help="in symbols (default: 32)")
+    parser.add_argument("--alphabet", type=flags.name_list, metavar="LIST", help="for a regular expression")
+    flags.add_strategy(parser)
+
+
+def run(arguments: Namespace) -> int:
+    outputs.check_outputs(arguments, arguments.out)
+    source = load_labelled(arguments.source, arguments.alphabet)
+    from cachestate.pipeline.compilation import build_checked, make_plan
+
+    plan = make_plan(source, arguments.max_length, arguments.strategy)
+    build_checked(plan, progress=True, schedule=arguments.schedule).save(arguments.out)
+    if plan.strategy:
+        chosen = "the cheapest" if plan.passed_over else "as asked"
+        print(f"strategy: {plan.strategy} ({chosen})\nwhy: {describe_monoid(plan.truth)}")
+        print("".join(f"  {note}\n" for note in plan.passed_over), end="")
+    layout = plan.layout
+    size = f"{counted(len(layout.stages), 'block')}, width {layout.width}, {layout.size:,} weights"
+    print(f"wrote {arguments.out}: {size}, for words of up to {counted(layout.length, 'symbol')}")
+    return DONE

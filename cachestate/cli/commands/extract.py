@@ -1,0 +1,29 @@
+"""Find the minimal automaton that a model computes."""
+
+from argparse import ArgumentParser, Namespace
+
+from cachestate.cli import flags, outputs
+from cachestate.cli.exit_codes import DONE, EXIT, UNSETTLED
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
+    flags.add_results(parser)
+    flags.add_extraction(parser)
+    parser.add_argument(
+        "--scheduler", metavar="ADDRESS", help="share the words out among this Dask scheduler's workers"
+    )
+
+
+def run(arguments: Namespace) -> int:
+    options = flags.extraction_options(arguments)
+    outputs.check_results(arguments)
+    from cachestate.api import extract
+    from cachestate.cli.summary import summary, with_statement
+
+    result = extract(arguments.model, expect=arguments.expect, schedule=arguments.schedule, **options)
+    said = with_statement(summary(result, with_moves=not arguments.out), result)
+    outputs.write_results(result, arguments, said)
+    if result.expect is None:
+        return DONE if result.fits else UNSETTLED
+    return EXIT[result.expect.status]

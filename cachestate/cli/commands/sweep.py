@@ -1,0 +1,43 @@
+"""Extract from many checkpoints, one row of a table for each."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from functools import partial
+
+from cachestate.cli import flags, outputs
+from cachestate.cli.exit_codes import DONE
+from cachestate.cli.plots import check_kind, plot_sweep
+from cachestate.pipeline.statement import counted
+from cachestate.tasks.options import Options
+from cachestate.util.errors import Error, warn
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="MODEL", help=flags.MODEL)
+    parser.add_argument("--out", required=True, metavar="FILE", help="the CSV table; rows already in it are skipped")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler (default: a local cluster)")
+    parser.add_argument(
+        "--workers", type=int, metavar="N", help="of the local cluster (default: one a core; 0: no Dask)"
+    )
+    parser.add_argument("--plot", metavar="FILE", help="plot states and exact_length over the run (.svg, .png or .pdf)")
+    flags.add_extraction(parser)
+
+
+def run(arguments: Namespace) -> int:
+    options = replace(Options(**flags.extraction_options(arguments)), scheduler=None)  # a worker gets a whole model
+    if (arguments.workers or 0) < 0:
+        raise Error("--workers cannot be negative")
+    if arguments.plot:
+        check_kind(arguments.plot)
+    outputs.check_outputs(arguments, arguments.out, arguments.plot)
+    from cachestate.cli.sweep import run_sweep
+
+    rows = run_sweep(arguments.models, arguments.out, options, arguments.scheduler, arguments.workers)
+    if failed := [row for row in rows if row["error"]]:
+        first = f"the first is {failed[0]['model']}: {failed[0]['error']}"
+        if len(failed) == len(rows):
+            raise Error(f"every checkpoint failed, as {arguments.out} records; {first}")
+        warn(f"{counted(len(failed), 'checkpoint')} failed; {first}")
+    plots: list[outputs.Output] = [(arguments.plot, partial(plot_sweep, rows))] if arguments.plot else []
+    outputs.write_each(plots, f"wrote {arguments.out}: {counted(len(rows), 'row')}")
+    return DONE

@@ -1,0 +1,59 @@
+"""Train a small transformer on an automaton or a process."""
+
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from pathlib import Path
+
+from cachestate.cli import flags, outputs
+from cachestate.cli.exit_codes import DONE
+from cachestate.pipeline.sources import load_training_source
+from cachestate.util.files import is_stream
+
+SETTINGS = {
+    "max_length": "symbols in a training word (default: 23)",
+    "blocks": "default: 2",
+    "width": "default: 48",
+    "heads": "default: 4",
+    "steps": "default: 3000",
+    "batch": "words in a step (default: 64)",
+    "seed": "default: 0",
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
+    parser.add_argument(
+        "--out", required=True, metavar="FILE", help="the model file; FILE.resume holds an unfinished run"
+    )
+    objective = "the next symbol, by the source's probabilities (the default if it has them), or its labels"
+    parser.add_argument("--objective", choices=("next", "labels"), default=SUPPRESS, help=objective)
+    for name, text in SETTINGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=SUPPRESS, metavar="N", help=text)
+    parser.add_argument(
+        "--keep-every", type=int, metavar="N", help="also write FILE-STEP.pt every N steps, for `sweep`"
+    )
+    parser.add_argument("--rate", type=float, default=SUPPRESS, help="the peak learning rate (default: 0.01)")
+
+
+def run(arguments: Namespace) -> int:
+    resume = None if is_stream(arguments.out) else f"{arguments.out}.resume"
+    outputs.check_outputs(arguments, arguments.out, resume)
+    teacher = load_training_source(arguments.source)
+    from cachestate.models.trainer import Settings, Trainer
+    from cachestate.models.transformer import Transformer
+
+    given = {name: getattr(arguments, name) for name in (*SETTINGS, "objective", "rate") if name in arguments}
+    trainer, checkpoint = Trainer(teacher, Settings(**given)), Path(resume) if resume else None
+
+    def keep(step: int, weights: dict) -> None:
+        if arguments.keep_every and step % arguments.keep_every == 0:
+            out = Path(arguments.out)
+            Transformer(trainer.config, weights).save(out.with_stem(f"{out.stem}-{step:06}"))
+
+    model = trainer.fit(checkpoint, True, keep)
+    model.save(arguments.out)
+    if checkpoint:
+        checkpoint.unlink(missing_ok=True)
+    loss, optimum = trainer.test(model)
+    print(f"wrote {arguments.out}: {model}")
+    print(f"loss {loss:.4f} nats on fresh words; the optimum is {optimum:.4f}, and the gap {loss - optimum:.4f}")
+    return DONE

@@ -1,0 +1,27 @@
+"""List the built-in automata and processes."""
+
+from argparse import ArgumentParser, Namespace
+
+from cachestate.automata.processes.zoo import PROCESSES
+from cachestate.automata.zoo import FAMILIES, usage, zoo_automaton
+from cachestate.cli import text
+from cachestate.cli.exit_codes import DONE
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """There are none."""
+
+
+def run(arguments: Namespace) -> int:
+    rows = [["source", "states", "symbols", "what it is"]]
+    for name, family in FAMILIES.items():
+        machine, parameters = zoo_automaton(name), f"; {usage(name)}" * (usage(name) != name)
+        rows.append([f"zoo:{name}", str(machine.states), str(len(machine.alphabet)), f"{family.__doc__}{parameters}"])
+    for name, process in PROCESSES.items():
+        hidden = process()
+        rows.append(
+            [f"zoo:{name}", f"{hidden.states} hidden", str(len(hidden.alphabet)), f"a process: {process.__doc__}"]
+        )
+    print(text.columns(rows))
+    print("\nA process starts from its stationary distribution, so its first symbol need not be a fair coin.")
+    return DONE

@@ -1,0 +1,106 @@
+"""The files that a command writes: checked before any work, and each written whole even if another fails."""
+
+import json
+import os
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatch
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cachestate.automata.formats import write_automaton, writer_for
+from cachestate.cli.flags import Names
+from cachestate.cli.plots import check_kind, plot_agreement
+from cachestate.util.errors import Error, warn
+from cachestate.util.files import check_writable, is_stream, write_atomically
+
+if TYPE_CHECKING:
+    from cachestate.result import Result
+
+INPUTS = "model", "models", "source", "expect", "config", "words"
+BESIDE_A_MODEL = "*config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "meta.pkl", "*.index.json"
+WEIGHTS = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt"
+Output = tuple[str, Callable[[str], None]]  # a path, and what writes it
+
+
+def check_outputs(arguments: Namespace, *given: str | None) -> None:
+    paths = [path for path in given if path is not None]
+    for path in paths:
+        check_writable(path)
+    files = [path for path in paths if not is_stream(path)]
+    for one, other in combinations(files, 2):
+        if _is_same(one, other):
+            raise Error(f"{other}: two outputs have this name; give each its own")
+    for read in _inputs(arguments) if any(map(os.path.exists, files)) else ():
+        for path in (path for path in files if _is_same(path, read)):
+            raise Error(f"{path}: this is also an input, which would be overwritten; choose another name")
+
+
+def _is_same(one: str, other: str) -> bool:
+    if os.path.exists(one) and os.path.exists(other):
+        return os.path.samefile(one, other)
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _inputs(arguments: Namespace) -> Iterator[str]:
+    for name, value in vars(arguments).items():
+        if isinstance(value, Names):
+            yield from filter(os.path.isfile, [value.file])
+        elif name in INPUTS and value is not None:
+            for path in filter(os.path.exists, value if isinstance(value, list) else [value]):
+                yield path
+                yield from _read_with(Path(path)) if name.startswith("model") else ()
+
+
+def _read_with(model: Path) -> Iterator[str]:
+    is_whole = model.is_dir() or model.suffix in (".json", ".py")  # then the weights are in other files
+    folder, patterns = model if model.is_dir() else model.parent, BESIDE_A_MODEL + WEIGHTS * is_whole
+    return (str(path) for path in folder.glob("*") if any(fnmatch(path.name, pattern) for pattern in patterns))
+
+
+def write_each(outputs: Sequence[Output], said: str = "") -> None:
+    """`said` is printed in any case, since the work is done."""
+    failures, written = [], []
+    for path, write in outputs:
+        try:
+            write(path)
+            written.append(path)
+        except Error as error:
+            failures.append(str(error))
+    if said:
+        print(said, flush=True)
+    if failures:
+        others = [f"{', '.join(written)} {'were' if len(written) > 1 else 'was'} written"] if written else []
+        raise Error("; ".join(failures + others))
+
+
+def check_results(arguments: Namespace) -> None:
+    for path in arguments.out:
+        writer_for(path, getattr(arguments, "fit", None) == "hidden")
+    if arguments.plot:
+        check_kind(arguments.plot)
+    if arguments.certificate and getattr(arguments, "labels", None) == "distribution":
+        raise Error("a certificate needs --labels argmax or support")
+    check_outputs(arguments, *arguments.out, arguments.report, arguments.plot, arguments.certificate)
+
+
+def write_results(result: "Result", arguments: Namespace, said: str) -> None:
+    from cachestate.result import run_of
+
+    outputs: list[Output] = []
+    if (machine := run_of(result).learned.machine) is not None:
+        outputs += [(path, partial(write_automaton, machine, layout=arguments.layout)) for path in arguments.out]
+    elif arguments.out:
+        warn(f"no machine was found, so {' and '.join(arguments.out)} will not be written")
+    if arguments.certificate:
+        if (certificate := result.certificate)["length"] >= 0:
+            outputs.append((arguments.certificate, partial(write_atomically, content=json.dumps(certificate))))
+        else:
+            warn(f"nothing was proved, so {arguments.certificate} was not written")
+    if arguments.report:
+        outputs.append((arguments.report, result.save_report))
+    if arguments.plot:
+        outputs.append((arguments.plot, partial(plot_agreement, result)))
+    write_each(outputs, said)

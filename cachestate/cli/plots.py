@@ -1,0 +1,105 @@
+"""Plots, as SVG, PNG or PDF."""
+
+import io
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cachestate.util.errors import Error
+from cachestate.util.files import PathLike, write_atomically
+
+if TYPE_CHECKING:
+    from cachestate.result import Result
+
+KINDS = (".svg", ".png", ".pdf")
+DRAWN = {"uniform": "sampled", "balanced": "sampled, balanced by label", "model": "sampled from the model"}
+BLUE, ORANGE, GREEN = "#0b62a4", "#c4570a", "#1b7f4b"
+
+
+def check_kind(path: PathLike) -> str:
+    if (kind := Path(path).suffix.lower()) not in KINDS:
+        raise Error(f"{path}: a plot is written as {', '.join(KINDS)}")
+    return kind[1:]
+
+
+def new_figure(rows: int = 1) -> tuple[Any, Any]:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 1 + 2.2 * rows), layout="constrained")
+    axes = figure.subplots(rows, sharex=True, squeeze=False)[:, 0]
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.xaxis.get_major_locator().set_params(integer=True)
+    return figure, axes
+
+
+def save_figure(figure: Any, path: PathLike) -> None:
+    """With no date and no random ids, so that the same plot gives the same bytes."""
+    from matplotlib import rc_context
+
+    kind, drawn = check_kind(path), io.BytesIO()
+    with rc_context({"svg.hashsalt": "cachestate"}):
+        figure.savefig(drawn, format=kind, dpi=130, metadata={"CreationDate" if kind == "pdf" else "Date": None})
+    write_atomically(path, drawn.getvalue())
+
+
+def plot_agreement(result: "Result", path: PathLike) -> None:
+    """Against the expected automaton, if there is one."""
+    from cachestate.result import run_of
+
+    hypothesis, settings, by_number = (
+        result.expect or result,
+        result.report["settings"],
+        run_of(result).main.hypothesis is None,
+    )
+    name = "the expected automaton" if result.expect else f"its {result.states}-state automaton"
+    figure, (axes,) = new_figure()
+    covered = hypothesis.exact_length if by_number else min(result.report["covered_length"], hypothesis.exact_length)
+    counted = [(length, 1.0) for length in range(covered + 1)]
+    counted += [(row.length, row.share) for row in hypothesis.agreement if row.samples is None]
+    proved = [(length, 1.0) for length in range(covered + 1, hypothesis.exact_length + 1)]
+    rows = [row for row in hypothesis.agreement if row.samples is not None]
+    sampled = [(row.length, row.share) for row in rows]
+    series = (
+        (counted, "o", BLUE, "every word counted"),
+        (proved, "s", GREEN, "proved"),
+        (
+            sampled,
+            "x",
+            ORANGE,
+            DRAWN.get("model" if by_number else settings["words"], "words of the file"),
+        ),
+    )
+    for points, marker, colour, key in series:
+        if points:
+            axes.plot(*zip(*points), marker, color=colour, markersize=3.5, label=key)
+    if rows:
+        ends = [row.low for row in rows], [row.high for row in rows]
+        axes.vlines([row.length for row in rows], *ends, color=ORANGE, alpha=0.35, label="95% interval")
+    axes.axvline(hypothesis.exact_length, color="grey", linewidth=1, label=f"exact to length {hypothesis.exact_length}")
+    agreeing = f"probability of being within {settings['tolerance']:g}" if by_number else "share of words that agree"
+    axes.set(xlabel="word length", ylabel=agreeing, title=f"The model and {name}")
+    axes.ticklabel_format(axis="y", useOffset=False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=3)
+    save_figure(figure, path)
+
+
+def plot_sweep(rows: Sequence[Mapping[str, str]], path: PathLike) -> None:
+    """Against the last number in each name, if those all differ; else in the order given."""
+    rows = [row for row in rows if not row["error"]]
+    steps = [int(found[-1]) for row in rows if (found := re.findall(r"\d+", row["model"]))]
+    numbered = len(set(steps)) == len(rows)
+    points = sorted(zip(steps if numbered else range(len(rows)), rows), key=lambda point: point[0])
+    figure, panels = new_figure(2)
+    for axes, column, name in zip(panels, ("states", "exact_length"), ("states", "exact to length")):
+        axes.plot([x for x, _ in points], [int(row[column]) for _, row in points], color=BLUE, linewidth=1)
+        for fits, style, label in ("true", "o", "a small automaton fits"), ("false", "x", "none fits"):
+            if chosen := [(x, int(row[column])) for x, row in points if row["fits"] == fits]:
+                axes.plot(*zip(*chosen), style, color=BLUE if fits == "true" else ORANGE, markersize=4, label=label)
+        axes.set_ylabel(name)
+        axes.yaxis.get_major_locator().set_params(integer=True)
+    if points:
+        panels[0].legend(frameon=False)
+    panels[1].set_xlabel("number in the checkpoint's name" if numbered else "checkpoint")
+    save_figure(figure, path)

@@ -1,0 +1,106 @@
+"""Extraction from many checkpoints, on Dask or one after another."""
+
+import hashlib
+import logging
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from cachestate.automata.moore import spell
+from cachestate.cli.sweep_table import COLUMNS, NUMBERS, Row, add_row, is_finished, read_table, write_table
+from cachestate.tasks.options import SAMPLING_MODES, Options
+from cachestate.util.dask_executor import DESERTED_SECONDS, LOOK_SECONDS, WorkerWatch, connected, count_workers
+from cachestate.util.errors import Error, as_flags, first_line, warn
+from cachestate.util.files import PathLike, is_stream
+from cachestate.util.imports import optional
+from cachestate.util.interrupts import deferred_interrupt
+from cachestate.util.progress import progress_bar
+
+
+def run_sweep(
+    models: Sequence[str], out: PathLike, options: Options, scheduler: str | None, workers: int | None
+) -> list[Row]:
+    """The table is written again as each row finishes. Rows that it holds without an error are not redone."""
+    settings = asdict(replace(options, progress=False))
+    chosen = {key: value for key, value in settings.items() if value != getattr(Options, key)}
+    hashed = sorted(item for item in chosen.items() if item != ("labels", "argmax"))  # as stored tables have it
+    mark = "s" + hashlib.sha256(repr(hashed).encode()).hexdigest()[:8]
+    if isinstance(options.config, str) and not options.config.lstrip().startswith("{"):
+        chosen["config"] = _located(options.config)
+    if options.words not in SAMPLING_MODES:
+        chosen["words"] = _located(options.words)
+    rows = {row["model"]: row for row in read_table(out, mark)}
+    waiting = {name: _located(name) for name in models if name not in rows or not is_finished(rows[name])}
+    if scheduler is None and workers is None and not find_spec("distributed"):
+        warn("Dask is not installed (the extra `sweep`), so the checkpoints were taken one after another")
+        workers = 0
+    if not waiting or (scheduler is None and workers == 0):
+        found: Iterator[tuple[str, Row]] = ((name, extract_row(place, chosen)) for name, place in waiting.items())
+    else:
+        found = _on_dask(waiting, chosen, scheduler, workers)
+    for name, row in progress_bar("sweep", len(waiting), "model", options.progress, iterable=found):
+        rows[name] = dict.fromkeys(COLUMNS, "") | row | {"model": name, "settings": mark}
+        if not is_stream(out):
+            add_row(rows[name], out, models)
+    if is_stream(out):  # which cannot be written again
+        write_table((rows[name] for name in dict.fromkeys(models)), out)
+    return [rows[name] for name in dict.fromkeys(models)]
+
+
+def _located(name: str) -> str:
+    """Workers start in other folders."""
+    return str(Path(name).absolute()) if Path(name).exists() else name
+
+
+def extract_row(model: str, options: Mapping[str, Any]) -> Row:
+    from cachestate.api import extract
+
+    try:
+        with warnings.catch_warnings(action="ignore"), deferred_interrupt() as asked:
+            result = extract(model, **options)
+            if asked.is_set():  # a row that was cut short must not pass for finished
+                raise KeyboardInterrupt
+        report = result.report
+    except Exception as error:  # whatever one checkpoint does, it costs only its own row
+        return {"error": first_line(Exception(as_flags(str(error)).removeprefix(f"{model}: ") or type(error).__name__))}
+    keys = *NUMBERS, "engine", "fits", "unique", "stopped"
+    row = {key: "" if report[key] is None else str(report[key]).lower() for key in keys}
+    return row | {"counterexample": "" if result.counterexample is None else spell(result.counterexample)}
+
+
+def _on_dask(
+    models: Mapping[str, str], options: Mapping[str, Any], scheduler: str | None, workers: int | None
+) -> Iterator[tuple[str, Row]]:
+    """Dask runs a lost worker's task again elsewhere, and gives up on one that keeps killing workers."""
+    dask = optional("distributed", "dask[distributed]")
+    cores = optional("dask.system", "dask[distributed]").CPU_COUNT  # those that this process may use
+    with ExitStack() as stack:
+        cluster = scheduler or stack.enter_context(
+            dask.LocalCluster(
+                n_workers=min(workers or cores, len(models)), threads_per_worker=1, memory_limit=0,
+                host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.CRITICAL,
+            )
+        )  # fmt: skip
+        client = stack.enter_context(connected(cluster))
+        if scheduler:
+            count_workers(client, scheduler)
+        names = {client.submit(extract_row, place, options, pure=False): name for name, place in models.items()}
+        watch = WorkerWatch(client)
+        while names:
+            for future in [future for future in names if future.done()]:
+                try:
+                    row = future.result(timeout=DESERTED_SECONDS)
+                except Exception as error:
+                    row = {"error": f"the worker was lost ({type(error).__name__})"}
+                yield names.pop(future), row
+            if names and watch.is_deserted():
+                raise Error(
+                    f"no worker is left, with {len(names)} of {len(models)} checkpoints still to do; the table keeps "
+                    "the finished rows, and the same command goes on from there"
+                )
+            time.sleep(LOOK_SECONDS if names else 0)

@@ -1,0 +1,235 @@
+"""One transformer block, and the key-value cache that a stack of them reads and extends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cachestate.models.config import Config
+
+_gelu_tanh = partial(F.gelu, approximate="tanh")
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_new": _gelu_tanh,
+    "gelu_fast": _gelu_tanh,
+    "gelu_pytorch_tanh": _gelu_tanh,
+    "silu": F.silu,
+}
+HEAD_ACTIVATIONS = ACTIVATIONS | {"tanh": torch.tanh}
+
+# On a GPU, torch's own norms give each row a whole block of threads. With many narrow rows, plain steps are faster.
+NARROW, MANY_ROWS = 64, 100_000
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The keys and values of a batch of prefixes of one length, for each block."""
+
+    keys: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head], with rotary positions applied
+    values: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head]
+    length: int  # positions filled, the prompt's included
+
+    def map(self, change: Callable[[Tensor], Tensor], length: int | None = None) -> Cache:
+        keys, values = tuple(map(change, self.keys)), tuple(map(change, self.values))
+        return Cache(keys, values, self.length if length is None else length)
+
+    def of_rows(self, rows: Tensor) -> Cache:
+        return self.map(lambda held: held[rows])
+
+    def picked(self, rows: Tensor, positions: Tensor) -> Cache:
+        """A cache for each of `rows` [prefix], of only its own `positions` [prefix, position]."""
+        return self.map(lambda held: held.transpose(1, 2)[rows[:, None], positions].transpose(1, 2), positions.shape[1])
+
+
+@dataclass(frozen=True)
+class Affine:
+    weight: Tensor  # [in, out]
+    bias: Tensor  # [out]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.T, self.bias)
+
+
+@dataclass(frozen=True)
+class Norm:
+    kind: str | None
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+    @staticmethod
+    def from_weights(config: Config, weights: Mapping[str, Tensor], name: str) -> Norm:
+        return Norm(config.normalization_type, weights.get(f"{name}.w"), weights.get(f"{name}.b"), config.eps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.kind is None:
+            return x
+        if x.is_cuda and x.shape[-1] <= NARROW and x.shape[:-1].numel() >= MANY_ROWS:
+            return self._in_steps(x)
+        if self.kind.startswith("RMS"):
+            return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+
+    def _in_steps(self, x: Tensor) -> Tensor:
+        is_centred = not str(self.kind).startswith("RMS")
+        x = x - x.mean(-1, keepdim=True) if is_centred else x
+        x = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        x = x if self.weight is None else x * self.weight
+        return x + self.bias if is_centred and self.bias is not None else x
+
+
+NO_NORM = Norm(None, None, None, 0.0)
+
+
+def affine(weights: Mapping[str, Tensor], name: str) -> Affine:
+    """The map named like `attn.W_Q`, with its heads side by side, and a zero bias if it has none."""
+    weight, bias = weights[name], weights.get(name.replace("W_", "b_"))
+    if weight.dim() == 3:
+        weight = weight.flatten(0, 1) if name.endswith("O") else weight.transpose(0, 1).flatten(1)
+    return Affine(weight, weight.new_zeros(weight.shape[1]) if bias is None else bias.flatten())
+
+
+@dataclass(frozen=True)
+class Block:
+    config: Config
+    heads: int
+    kv_heads: int
+    norm1: Norm
+    query: Affine
+    key: Affine
+    value: Affine
+    out: Affine
+    norm2: Norm
+    up: Affine
+    gate: Affine | None
+    down: Affine
+    window: int | None = None
+
+    @staticmethod
+    def from_weights(config: Config, weights: Mapping[str, Tensor], number: int) -> Block:
+        """From one block's tensors, named without the `blocks.N.` in front."""
+        queries, keys = weights["attn.W_Q"], weights["attn.W_K"]
+        width = queries.shape[1]
+        has_mlp = "mlp.W_in" in weights
+        weights = {"mlp.W_in": queries.new_zeros(width, 0), "mlp.W_out": queries.new_zeros(0, width), **weights}
+        query, key, value, out = (affine(weights, f"attn.W_{part}") for part in "QKVO")
+        gate = affine(weights, "mlp.W_gate") if "mlp.W_gate" in weights else None
+        norm1, norm2 = (Norm.from_weights(config, weights, name) for name in ("ln1", "ln2"))
+        if config.post_norm and not has_mlp:
+            norm2 = NO_NORM
+        up, down = affine(weights, "mlp.W_in"), affine(weights, "mlp.W_out")
+        if gate:  # as in TransformerLens, b_in comes after the product; b_up is the bias inside it
+            up, down = Affine(up.weight, weights.get("mlp.b_up", 0 * up.bias)), Affine(down.weight, down(up.bias))
+        window = config.window_size if config.local_blocks is None or number in config.local_blocks else None
+        return Block(config, len(queries), len(keys), norm1, query, key, value, out, norm2, up, gate, down, window)
+
+    @property
+    def d_head(self) -> int:
+        return len(self.query.bias) // max(self.heads, 1)
+
+    @property
+    def slopes(self) -> Tensor:
+        """[head] ALiBi takes this much off a score for each position between query and key: 2^(-8 h / heads)."""
+        weight = self.query.weight
+        return 2 ** (-8 * torch.arange(1, self.heads + 1, dtype=weight.dtype, device=weight.device) / self.heads)
+
+    def project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values [batch, head, position, d_head] of residual vectors [batch, position, d_model]."""
+        x = x if self.config.post_norm else self.norm1(x)
+        parts = (self.query, self.heads), (self.key, self.kv_heads), (self.value, self.kv_heads)
+        q, k, v = (
+            part(x).unflatten(-1, (heads, len(part.bias) // max(heads, 1))).transpose(1, 2) for part, heads in parts
+        )
+        if self.config.positional_embedding_type == "rotary":
+            q, k = self.rotate(q, positions), self.rotate(k, positions)
+        return q, k, v
+
+    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        half = (self.d_head if self.config.rotary_dim is None else self.config.rotary_dim) // 2
+        speed = self.config.rotary_base ** -(torch.arange(half, dtype=x.dtype, device=x.device) / half)
+        angle = positions[:, None] * speed
+        adjacent = self.config.rotary_adjacent_pairs
+        a, b = (
+            (x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2])
+            if adjacent
+            else (x[..., :half], x[..., half : 2 * half])
+        )
+        turned = torch.stack(
+            [a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos()], -1 if adjacent else -2
+        )
+        return torch.cat([turned.flatten(-2), x[..., 2 * half :]], -1)
+
+    def mask(self, sees: Tensor, queries: Tensor, keys: Tensor) -> Tensor | None:
+        """For positions `queries` and `keys`: where a head may look [query, key], or what is added to its scores.
+
+        `sees` [query, key] is where a causal head may look.
+        """
+        is_causal = self.config.attention_dir == "causal"
+        if self.window is not None:
+            sees = sees & (queries[:, None] - keys < self.window)
+        if self.config.positional_embedding_type != "alibi":
+            return sees if is_causal else None
+        bias = -self.slopes[:, None, None] * (queries[:, None] - keys).abs()  # [head, query, key]
+        return bias.masked_fill(~sees, -torch.inf) if is_causal else bias
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """What the heads read, side by side: [batch, position, heads * d_head]."""
+        if not q.numel():
+            return q.new_zeros(q.shape[0], q.shape[2], len(self.out.weight))
+        read = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=self.kv_heads != self.heads)
+        return read.transpose(1, 2).flatten(2)
+
+    def mlp(self, x: Tensor) -> Tensor:
+        activation = ACTIVATIONS[self.config.act_fn]
+        return self.down(activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x))
+
+    def finish(self, x: Tensor, read: Tensor) -> Tensor:
+        """The block's output, given its input and what its heads read."""
+        return self.after_heads(x, self.out(read))
+
+    def after_heads(self, x: Tensor, written: Tensor) -> Tensor:
+        middle = x + written
+        if self.config.post_norm:
+            middle = self.norm1(middle)
+            return self.norm2(middle + self.mlp(middle))
+        return middle + self.mlp(self.norm2(x if self.config.parallel_attn_mlp else middle))
+
+
+def run_blocks(
+    blocks: Sequence[Block],
+    x: Tensor,
+    past: Cache | None = None,
+    *,
+    positions: Tensor | None = None,
+    sees: Tensor | None = None,
+    residuals: list[Tensor] | None = None,
+) -> tuple[Tensor, Cache]:
+    """Run new residual vectors [batch, new, d_model] through the blocks, after the positions in `past`.
+
+    By default they follow one another. With `positions` [new] and `sees` [new, new] they may form a tree.
+    The output of each block is appended to `residuals`, if that is given.
+    """
+    before, new = 0 if past is None else past.length, x.shape[1]
+    if positions is None:
+        positions = torch.arange(before, before + new, device=x.device)
+    if sees is None:
+        sees = torch.ones(new, new, dtype=torch.bool, device=x.device).tril()
+    sees = torch.cat([sees.new_ones(new, before), sees], 1)
+    all_positions = torch.cat([torch.arange(before, device=x.device), positions])
+    keys, values = [], []
+    for number, block in enumerate(blocks):
+        q, k, v = block.project(x, positions)
+        if past is not None and before:
+            k, v = torch.cat([past.keys[number], k], 2), torch.cat([past.values[number], v], 2)
+        x = block.finish(x, block.attend(q, k, v, block.mask(sees, positions, all_positions)))
+        keys.append(k)
+        values.append(v)
+        if residuals is not None:
+            residuals.append(x)
+    return x, Cache(tuple(keys), tuple(values), before + new)

@@ -1,0 +1,96 @@
+"""Converting a module of `transformers`: its family, what its tokens are for, and where it answers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from cachestate.models.checkpoints import families
+from cachestate.models.checkpoints.layers import Conversion
+from cachestate.models.checkpoints.settings import Settings
+from cachestate.models.config import Config
+from cachestate.models.transformer import Transformer, with_origin
+from cachestate.util.errors import Error
+
+FAMILIES: dict[str, Callable[[Conversion, Settings], dict[str, Any]]] = {
+    "gpt2": families.gpt2,
+    "gpt_neox": families.gpt_neox,
+    **dict.fromkeys(["llama", "mistral", "ministral", "qwen2"], families.llama),
+    "bert": families.bert,
+    "distilbert": families.distilbert,
+}
+FAMILY_BY_TENSOR = {
+    "wte.weight": "gpt2",
+    "embed_in.weight": "gpt_neox",
+    "embed_tokens.weight": "llama",  # and many others
+    "embeddings.token_type_embeddings.weight": "bert",
+    "layer.0.sa_layer_norm.weight": "distilbert",
+}
+CLASSIFIERS = "score", "classifier"
+
+
+def family_of(c: Conversion, settings: Settings) -> str | None:
+    """The `model_type` that the settings give, or else the one that the tensors suggest."""
+    if isinstance(stated := settings.get("model_type"), str):
+        return stated
+    return next((family for name, family in FAMILY_BY_TENSOR.items() if name in c.left), None)
+
+
+def converted(c: Conversion, settings: Settings, family: str) -> Transformer:
+    """A proposal, which is believed once it gives the module's logits. `settings` are those of the module's config."""
+    if family not in FAMILIES:
+        raise Error(f"the architecture {family!r} is not converted")
+    settings = {**settings, "model_type": family}
+    options = FAMILIES[family](c, settings)
+    options["act_fn"] = {"swish": "silu"}.get(options["act_fn"], options["act_fn"])
+    if settings.get("is_causal") is not None:
+        options["attention_dir"] = "causal" if settings["is_causal"] else "bidirectional"
+    head = c.unembed(("lm_head", "embed_out", *CLASSIFIERS), settings.get("tie_word_embeddings", family == "gpt2"))
+    weights = c.finished()
+    tokens, outputs = len(weights["embed.W_E"]), weights["unembed.W_U"].shape[1]
+    options |= stated_roles(settings, tokens) | (classes(settings, outputs) if head in CLASSIFIERS else {})
+    pools_last = head == "score" and "ForTokenClassification" not in str(settings.get("architectures"))
+    if pools_last and settings.get("pad_token_id") in range(tokens):
+        options["pad_token"] = settings["pad_token_id"]
+    model = Transformer.from_weights(options, weights)
+    configs = former_configs(Config.from_dict(options), settings, tokens)
+    return with_origin(model, kind=family, former=partial(_with_each, configs, model.weights))
+
+
+def _with_each(configs: list[Config], weights: dict[str, Tensor]) -> list[Transformer]:
+    return [Transformer(config, weights) for config in configs]
+
+
+def token_ids_of(settings: Settings, role: str) -> list[int]:
+    """A config gives a role such as `eos` to no token, to one, or to a list of them."""
+    given = settings.get(f"{role}_token_id")
+    return [token for token in (given if isinstance(given, list | tuple) else [given]) if type(token) is int]
+
+
+def stated_roles(settings: Settings, tokens: int) -> dict[str, Any]:
+    """Our config's `special` and `prompt`, by the ids in theirs."""
+    marked = {token for role in ("bos", "eos", "pad") for token in token_ids_of(settings, role)}
+    start = [token for token in token_ids_of(settings, "bos")[:1] if token in range(tokens)]
+    return {"special": tuple(sorted(marked & set(range(tokens)))), "prompt": tuple(start) or None}
+
+
+def classes(settings: Settings, outputs: int) -> dict[str, Any]:
+    """Our config's `outputs` and `multi_label`, for a classifier."""
+    labels = {str(key): name for key, name in (settings.get("id2label") or {}).items()}
+    return {
+        "outputs": tuple(str(labels.get(str(number), f"LABEL_{number}")) for number in range(outputs)),
+        "multi_label": outputs > 1 and settings.get("problem_type") == "multi_label_classification",
+    }
+
+
+def without_lists(settings: Settings) -> Settings:
+    """Earlier releases took a list of token ids for none."""
+    return {key: value for key, value in settings.items() if not (key.endswith("_token_id") and type(value) is list)}
+
+
+def former_configs(config: Config, settings: Settings, tokens: int) -> list[Config]:
+    """What releases f32ce2e and 74d855e made of the same settings, without a tokenizer. Their certificates hash it."""
+    config = replace(config, multi_label=False, **stated_roles(without_lists(settings), tokens))
+    return [config, replace(config, pad_token=None)]

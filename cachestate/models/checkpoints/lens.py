@@ -1,0 +1,109 @@
+"""TransformerLens, whose names and shapes our model already has."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cachestate.models.checkpoints.layers import Conversion, TensorError
+from cachestate.models.checkpoints.settings import Settings, demand
+from cachestate.models.config import ACTIVATION_NAMES
+from cachestate.models.export import SHARED_KEYS
+from cachestate.models.model import config_of
+from cachestate.models.transformer import Transformer, with_origin
+from cachestate.util.errors import Error, warn
+
+KIND = "TransformerLens"
+READ = {
+    *SHARED_KEYS, "use_attn_scale", "attn_scale", "scale_attn_by_inverse_layer_idx", "final_rms", "use_local_attn",
+    "window_size", "attn_types", "post_embedding_ln", "original_architecture", "default_prepend_bos",
+}  # fmt: skip
+NEUTRAL = {"rotary_scaling_factor": 1.0, "attn_scores_soft_cap": -1.0, "output_logits_soft_cap": -1.0}
+# Its options that the tensors show, that change no logit, or that count only once another one is turned on.
+HARMLESS = re.compile(
+    r"d_(model|head|mlp|vocab|vocab_out)|n_(layers|heads|params|devices)|attn_only|dtype|device|seed|init\w*"
+    r"|use_(attn_result|split_qkv_input|hook_mlp_in|attn_in|hook_tokens)|ungroup_grouped_query_attention"
+    r"|uses_rms_norm|layer_norm_folding|tie_word_embeddings|from_checkpoint|checkpoint\w*|tokenizer\w*"
+    r"|trust_remote_code|NTK_\w+|yarn_\w+|train_seq_length|relative_attention_\w+|norm_topk_prob|\w+_token_id|_\w*"
+)
+OTHER_BLOCKS = "Olmo2ForCausalLM", "Olmo3ForCausalLM", "OlmoeForCausalLM"  # its code branches on these
+
+
+def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
+    """From a HookedTransformer's state and its config. An option that is not given has the library's default."""
+    weights = {name.replace("._", "."): tensor for name, tensor in c.left.items()}
+    queries, tokens = weights.get("blocks.0.attn.W_Q"), weights["embed.W_E"]
+    if queries is not None and (queries.dim() != 3 or queries.shape[1:2] != tokens.shape[1:]):
+        raise TensorError(
+            f"the tensors have {KIND}'s names but not its layout (W_E is {list(tokens.shape)} and W_Q is "
+            f"{list(queries.shape)}, for [tokens, d_model] and [heads, d_model, d_head]); give a Python file that "
+            "defines `model`"
+        )
+    has_mlp = any(".mlp." in name for name in weights)
+    norm = "LN" if "ln_final.b" in weights else "RMS" if "ln_final.w" in weights else None
+    asked = ({"act_fn": "relu"} if has_mlp else {}) | ({} if norm else {"normalization_type": None})
+    asked |= {} if "pos_embed.W_pos" in weights else {"positional_embedding_type": "rotary"}
+    demand(settings, KIND, **asked, **({} if settings else {"attention_dir": "causal"}))
+    if settings.get("original_architecture") in OTHER_BLOCKS:
+        raise Error(f"the {KIND} option original_architecture = {settings['original_architecture']} is not implemented")
+
+    config: dict[str, Any] = {"gated_mlp": any(name.endswith("W_gate") for name in weights)}
+    config |= {key: settings[key] for key in SHARED_KEYS if settings.get(key) is not None}
+    config["normalization_type"] = settings.get("normalization_type", norm)
+    if not has_mlp and config.get("act_fn") not in ACTIVATION_NAMES:
+        config.pop("act_fn", None)
+    if settings.get("final_rms") and not str(config["normalization_type"]).startswith("RMS"):
+        raise Error(f"the {KIND} option final_rms is implemented only with RMS normalisation throughout")
+    if settings.get("use_local_attn"):
+        local = [number for number, kind in enumerate(settings["attn_types"]) if kind == "local"]
+        config |= {"window_size": settings["window_size"], "local_blocks": local}
+    if config.get("positional_embedding_type") == "alibi":
+        if config.get("attention_dir", "causal") != "causal":
+            raise Error(f"the {KIND} option alibi is implemented only with causal attention")
+        weights.pop("pos_embed.W_pos", None)  # it is made, and never used
+    if settings.get("post_embedding_ln"):  # before positions are added, so it only changes the table
+        table, scale, shift = (weights.pop(f"embed.{name}").double() for name in ("W_E", "ln.w", "ln.b"))
+        weights["embed.W_E"] = F.layer_norm(table, scale.shape, scale, shift, settings.get("eps", 1e-5))
+    if settings.get("tokenizer_name") and settings.get("default_prepend_bos", True):
+        warn("default_prepend_bos is set, but the file does not say which token that is; give it with `prompt=`")
+    if config.get("attention_dir") == "bidirectional":  # it makes a causal mask all the same, and never applies it
+        c.buffers = {name: tensor for name, tensor in c.buffers.items() if not name.endswith(".mask")}
+    c.weights, c.left = weights | _scaled_queries(weights, settings), {}
+    return config
+
+
+def harmless_keys(settings: Settings) -> set[str]:
+    """Those of its own options that need not be read."""
+    is_neutral = [key for key, value in NEUTRAL.items() if settings.get(key) == value]
+    return {*is_neutral, *filter(HARMLESS.fullmatch, settings)}
+
+
+def _scaled_queries(weights: Mapping[str, Tensor], settings: Settings) -> dict[str, Tensor]:
+    """Our scores are always divided by the root of d_head, so any other scale goes into the queries."""
+    scaled = {}
+    for name in [name for name in weights if name.endswith(("attn.W_Q", "attn.b_Q"))]:
+        root = math.sqrt(weights[name].shape[-1])
+        scale = (settings.get("attn_scale") or -1) if settings.get("use_attn_scale", True) else 1
+        scale = root if scale < 0 else float(scale)
+        scale *= int(name.split(".")[1]) + 1 if settings.get("scale_attn_by_inverse_layer_idx") else 1
+        if scale != root:
+            scaled[name] = weights[name].to(torch.float64) * root / scale
+    return scaled
+
+
+def with_tokenizer(model: Transformer, hooked: Any) -> Transformer:
+    """With the names, and the start token, that a live HookedTransformer gives text."""
+    tokenizer, rows = hooked.tokenizer, hooked.cfg.d_vocab
+    names = tokenizer.convert_ids_to_tokens(range(min(len(tokenizer), rows)))
+    named = model.with_vocab(names + [f"<unused {token}>" for token in range(len(names), rows)])
+    prompt = tuple(hooked.to_tokens("")[0].tolist())
+    prompted = Transformer(replace(config_of(named), prompt=prompt), named.weights)
+    return with_origin(
+        prompted, kind=KIND, encode=lambda text: hooked.to_tokens(text)[0].tolist(), former=partial(list, [named])
+    )

@@ -1,0 +1,150 @@
+"""The one-file GPTs that researchers start from: nanoGPT, minGPT, llama2.c and centigpt."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cachestate.models.checkpoints.families import gpt2
+from cachestate.models.checkpoints.layers import Conversion
+from cachestate.models.checkpoints.pickles import read_plain_pickle
+from cachestate.models.checkpoints.settings import (
+    ACTIVATION,
+    DIRECTION,
+    EPS,
+    NORM,
+    POSITIONS,
+    ROTARY_BASE,
+    Settings,
+    count_heads,
+    first_of,
+)
+from cachestate.models.tokens import token_ids
+from cachestate.models.transformer import Transformer, with_origin
+from cachestate.util.errors import Error
+from cachestate.util.files import naming
+
+NANOGPT_ARGUMENTS = {"n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size", "dropout"}
+LLAMA2C_ARGUMENTS = {
+    "dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "hidden_dim", "multiple_of", "norm_eps", "max_seq_len",
+    "dropout",
+}  # fmt: skip
+MINGPT_HEADS = {  # by its `model_type`
+    "gpt-nano": 3, "gpt-micro": 4, "gpt-mini": 6, "gopher-44m": 16, "openai-gpt": 12, "gpt2": 12, "gpt2-medium": 16,
+    "gpt2-large": 20, "gpt2-xl": 25,
+}  # fmt: skip
+ACTIVATION_OF = {"swish": "silu", "swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
+SCALING = "scale_attn_weights", "scale_attn_by_inverse_layer_idx"
+RMS_NORM_EPS = torch.finfo(torch.float32).eps  # what nn.RMSNorm takes when it is given none
+
+
+def kind_of_gpt(c: Conversion, settings: Settings) -> str:
+    """nanoGPT and minGPT name their tensors alike. Only nanoGPT ties its head to the tokens."""
+    tokens = c.left["wte.weight"]
+    is_nano = "model_args" in settings or torch.equal(c.left.get("lm_head.weight", tokens), tokens)
+    return "nanoGPT" if is_nano else "minGPT"
+
+
+def nano_or_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
+    """Only nanoGPT has the exact GELU."""
+    kind, (joint, width) = kind_of_gpt(c, settings), c.left["h.0.attn.c_attn.weight"].shape
+    if joint != 3 * width:
+        raise Error(
+            "its heads share their keys and values, as GPT-BigCode's do; give its config.json, or "
+            """--config '{"model_type": "gpt_bigcode", "n_head": N}'"""
+        )
+    _check_arguments(settings, NANOGPT_ARGUMENTS)
+    heads = settings.get("n_head") or (MINGPT_HEADS.get(str(settings.get("model_type"))) if kind == "minGPT" else None)
+    own = {key: settings[key] for key in SCALING if settings.get(key) is not None}
+    own["n_head"] = count_heads({**settings, "n_head": heads}, kind, "n_head", width)
+    own["activation_function"] = _activation(settings, "gelu" if kind == "nanoGPT" else "gelu_new")
+    config = gpt2(c, own, transposed=True)
+    c.unembed(("lm_head",), tied=True)
+    return config
+
+
+def with_token_names(model: Transformer, settings: Settings, folder: Path | None) -> Transformer:
+    if folder is None or (names := _token_names(settings, folder)) is None:
+        return model
+    return with_origin(model.with_vocab(names), encode=lambda text: token_ids(names, text, "`prompt_text=`"))
+
+
+def first_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
+    """As it was until 2022, and still is in Othello-GPT."""
+    heads = count_heads(settings, "minGPT", "n_head", c.embed("tok_emb.weight"))
+    c.weights["pos_embed.W_pos"] = c.take("pos_emb")[0]
+    for number in range(c.count("blocks")):
+        block = f"blocks.{number}"
+        c.attention(block, f"{block}.attn", ("query", "key", "value", "proj"), heads)
+        c.mlp(block, f"{block}.mlp.0", f"{block}.mlp.2")
+        c.norms(block, block, "ln1", "ln2")
+    c.norm("ln_final", "ln_f")
+    c.unembed(("head",), tied=False)
+    return {"act_fn": _activation(settings, "gelu"), "normalization_type": "LN"}
+
+
+def llama2c(c: Conversion, settings: Settings) -> dict[str, Any]:
+    _check_arguments(settings, LLAMA2C_ARGUMENTS)
+    heads = shared = count_heads(settings, "llama2.c", "n_heads", c.embed("tok_embeddings.weight"))
+    for number in range(c.count("layers")):
+        theirs, ours = f"layers.{number}", f"blocks.{number}"
+        shared = c.attention(ours, f"{theirs}.attention", ("wq", "wk", "wv", "wo"), heads)
+        c.gated_mlp(ours, f"{theirs}.feed_forward", "w1", "w3", "w2")
+        c.norms(ours, theirs, "attention_norm", "ffn_norm")
+    c.norm("ln_final", "norm")
+    c.unembed(("output",), tied=True)
+    return _like_llama(settings, eps=1e-5) | {"n_key_value_heads": shared if shared != heads else None}
+
+
+def centigpt(c: Conversion, settings: Settings) -> dict[str, Any]:
+    heads = count_heads(settings, "centigpt", "n_heads", c.embed("tok_emb.weight"))
+    for number in range(c.count("blocks")):
+        block = f"blocks.{number}"
+        c.attention(block, f"{block}.attn", ("W_Q", "W_K", "W_V", "W_O"), heads)
+        c.gated_mlp(block, f"{block}.mlp", "w_gate", "w_up", "w_down")
+        c.norms(block, block, "norm1", "norm2")
+    c.norm("ln_final", "norm_f")
+    c.unembed(("lm_head",), tied=True)
+    return _like_llama(settings, eps=RMS_NORM_EPS)
+
+
+def _activation(settings: Settings, usual: str) -> str:
+    """It is what forks change most, and no tensor shows it."""
+    name = str(first_of(settings, ACTIVATION, usual)).lower()
+    return ACTIVATION_OF.get(name, name)
+
+
+def _like_llama(settings: Settings, eps: float) -> dict[str, Any]:
+    return {
+        "act_fn": _activation(settings, "silu"),
+        "gated_mlp": True,
+        "normalization_type": "RMS",
+        "eps": eps,
+        "positional_embedding_type": "rotary",
+        "rotary_adjacent_pairs": True,
+        "rotary_base": first_of(settings, ROTARY_BASE, 10_000),
+        "n_ctx": first_of(settings, POSITIONS),
+    }
+
+
+def _check_arguments(settings: Settings, known: set[str]) -> None:
+    """`model_args` are the constructor's, so one that is not known belongs to a fork with another forward pass."""
+    known = known | {*ACTIVATION, *EPS, *NORM, *DIRECTION, "sliding_window"}
+    if strange := sorted(map(str, set(settings.get("model_args", ())) - known)):
+        raise Error(
+            f"the option {strange[0]} in model_args is not implemented; give a Python file that defines `model`"
+        )
+
+
+def _token_names(settings: Settings, folder: Path) -> list[str] | None:
+    """From `meta.pkl` beside the checkpoint, or in the data folder where nanoGPT keeps it."""
+    for path in folder / "meta.pkl", folder.resolve().parent / "data" / str(settings.get("dataset", "")) / "meta.pkl":
+        if path.is_file():
+            with naming(path):
+                meta = read_plain_pickle(path)
+                try:
+                    names = meta.get("itos") or {token: name for name, token in meta["stoi"].items()}
+                    return [str(names[token]) for token in range(len(names))]
+                except (AttributeError, KeyError, TypeError):
+                    return None
+    return None

@@ -1,0 +1,108 @@
+"""The `config` of a model file. Keys that TransformerLens has keep its names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from cachestate.util.errors import Error
+
+ACTIVATION_NAMES = "relu", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "silu"
+CHOICES: dict[str, tuple] = {
+    "act_fn": ACTIVATION_NAMES,
+    "head_act_fn": (None, *ACTIVATION_NAMES, "tanh"),
+    "normalization_type": (None, "LN", "LNPre", "RMS", "RMSPre"),
+    "attention_dir": ("causal", "bidirectional"),
+    "positional_embedding_type": ("standard", "rotary", "sinusoidal", "alibi", "none"),
+    "read_at": ("last", "first", "mean"),
+    "empty_word": (True, False),
+    "rotary_adjacent_pairs": (True, False),
+    "gated_mlp": (True, False),
+    "parallel_attn_mlp": (True, False),
+    "numerical_output": (True, False),
+    "multi_label": (True, False),
+    "post_norm": (True, False),
+    "embedding_norm": (True, False),
+    "final_norm": (True, False),
+}
+BOS = "<bos>"
+OPEN_POSITIONS = 65_536  # for a model that states no limit of its own; no word so long could be tried
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab: tuple[str, ...] | None = None  # None for a checkpoint that carries no token names
+    outputs: tuple[str, ...] | None = None  # None if they are the tokens
+    alphabet: tuple[int, ...] | None = None
+    prompt: tuple[int, ...] | None = None
+    suffix: tuple[int, ...] | None = None
+    special: tuple[int, ...] | None = None  # tokens that are left out of the default alphabet
+    read_at: str = "last"
+    pad_token: int | None = None  # "last" then means the last token that is not this one
+    empty_word: bool = True
+    numerical_output: bool = False  # the one output is a number, not a logit
+    multi_label: bool = False  # a word's label is the set of outputs with a positive logit
+    act_fn: str = "relu"
+    normalization_type: str | None = None
+    eps: float = 1e-5
+    attention_dir: str = "causal"
+    positional_embedding_type: str = "standard"
+    n_ctx: int | None = None
+    rotary_dim: int | None = None
+    rotary_base: float = 10_000.0
+    rotary_adjacent_pairs: bool = False
+    n_key_value_heads: int | None = None
+    gated_mlp: bool = False
+    parallel_attn_mlp: bool = False
+    post_norm: bool = False  # ln1 and ln2 follow the two sums, instead of feeding the heads and the MLP
+    embedding_norm: bool = False  # ln_embed follows the sum of token and position
+    final_norm: bool = True
+    head_act_fn: str | None = None  # of a hidden layer between the read-out and the unembedding
+    window_size: int | None = None  # a head sees this many positions, its own included
+    local_blocks: tuple[int, ...] | None = None  # those that have the window; None for all
+
+    @staticmethod
+    def from_dict(given: Mapping[str, Any]) -> Config:
+        if not isinstance(given, Mapping):
+            raise Error("the config must be a dictionary")
+        known = {field.name for field in fields(Config)}
+        for key in given:
+            if key not in known:
+                raise Error(f"unknown config key {key!r}")
+        return Config(**{key: _checked(key, value) for key, value in given.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that differ from their defaults, as plain values."""
+        changed = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in changed.items()}
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key in CHOICES:
+        if not isinstance(value, str | bool | None) or value not in CHOICES[key]:
+            raise Error(f"config {key} = {value!r} is not implemented; it may be {', '.join(map(repr, CHOICES[key]))}")
+        return value
+    if value is None and getattr(Config, key) is None:
+        return None
+    if key in ("vocab", "outputs"):
+        if not isinstance(value, list | tuple) or not all(isinstance(name, str | int | float) for name in value):
+            raise Error(f"config {key} must be a list of names")
+        return tuple(map(str, value))
+    if key in ("alphabet", "prompt", "suffix", "special", "local_blocks"):
+        if not isinstance(value, list | tuple) or not all(type(token) is int for token in value):
+            raise Error(f"config {key} must be a list of {'block numbers' if key == 'local_blocks' else 'token ids'}")
+        return tuple(value)
+    whole = getattr(Config, key) is None
+    if not isinstance(value, int if whole else int | float) or not 0 <= value < math.inf:
+        raise Error(f"config {key} = {value!r} must be a {'whole ' * whole}number, and not negative")
+    return value
+
+
+def vocabulary(alphabet: Sequence[str]) -> list[str]:
+    """The start token, under a name that no symbol has, and then the symbols."""
+    start = BOS
+    while start in alphabet:
+        start = f"<{start}>"
+    return [start, *alphabet]

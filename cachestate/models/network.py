@@ -1,0 +1,160 @@
+"""The forward pass, in three parts: embed, blocks, unembed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cachestate.models.block import HEAD_ACTIVATIONS, NO_NORM, Affine, Block, Cache, Norm, affine, run_blocks
+from cachestate.models.config import OPEN_POSITIONS, Config
+from cachestate.models.shapes import count_blocks
+
+SINUSOID_BASE = 10_000.0  # as in "Attention is all you need"
+
+
+@dataclass(frozen=True)
+class Network:
+    """A model's tensors, dense and of one type on one device. It knows tokens only by their ids."""
+
+    config: Config
+    tokens: Tensor  # [token, d_model], in the type in which it was stored: it can be large, and few rows are used
+    positions: Tensor | None  # [position, d_model]; None where positions act inside the heads
+    blocks: tuple[Block, ...]
+    norm: Norm
+    output: Affine  # stored like `tokens` until `reading` picks its columns
+    dtype: torch.dtype
+    embedding_norm: Norm = NO_NORM
+    head: Affine | None = None
+
+    @staticmethod
+    def from_weights(
+        config: Config, weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float64, device: str = "cpu"
+    ) -> Network:
+        def part(prefix: str) -> dict[str, Tensor]:
+            names = [name for name in weights if name.startswith(prefix)]
+            return {name.removeprefix(prefix): weights[name].to(device, dtype).to_dense() for name in names}
+
+        def norm(name: str, is_there: bool) -> Norm:
+            own = {f"ln.{kind}": tensor for kind, tensor in part(f"{name}.").items()}
+            return Norm.from_weights(config, own, "ln") if is_there else NO_NORM
+
+        outer = {name: weights[name].to(device).to_dense() for name in weights if name.startswith(("embed", "unembed"))}
+        tokens = outer["embed.W_E"]
+        return Network(
+            config=config,
+            tokens=tokens,
+            positions=part("pos_embed.").get("W_pos", _fixed_positions(config, tokens[:1].to(dtype))),
+            blocks=tuple(Block.from_weights(config, part(f"blocks.{n}."), n) for n in range(count_blocks(weights))),
+            norm=norm("ln_final", config.final_norm),
+            output=affine(outer, "unembed.W_U"),
+            dtype=dtype,
+            embedding_norm=norm("ln_embed", config.embedding_norm),
+            head=affine(part("head."), "W_in") if config.head_act_fn else None,
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.tokens.device
+
+    @property
+    def maps(self) -> list[Affine]:
+        """All its matrix products."""
+        maps = [self.output, self.head]
+        for block in self.blocks:
+            maps += [block.query, block.key, block.value, block.out, block.up, block.down, block.gate]
+        return [affine for affine in maps if affine is not None]
+
+    @property
+    def floats_per_token(self) -> int:
+        """About how many activations a token needs at once, its keys and values included."""
+        widths = [len(block.key.bias) + len(block.value.bias) for block in self.blocks]
+        working = [3 * len(block.up.bias) + 4 * len(block.query.bias) for block in self.blocks]
+        return sum(widths) + max(working, default=0) + 6 * self.tokens.shape[1] + 3 * len(self.output.bias)
+
+    def reading(self, outputs: Sequence[int]) -> Network:
+        """The same network with only these outputs."""
+        weight, bias = self.output.weight, self.output.bias
+        if len(bias) == 1 or list(outputs) != list(range(len(bias))):
+            weight, bias = chosen_outputs(weight, outputs), chosen_outputs(bias, outputs)
+        return replace(self, output=Affine(weight.to(self.dtype), bias.to(self.dtype)))
+
+    def to(self, dtype: torch.dtype) -> Network:
+        """The two large tables stay as they are."""
+        own = ("blocks", "norm", "output", "embedding_norm", "head")
+        return replace(self, dtype=dtype, **{name: _cast(getattr(self, name), dtype) for name in own})
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        x = self.tokens[tokens].to(self.dtype)
+        return self.embedding_norm(x if self.positions is None else x + self.positions[positions].to(self.dtype))
+
+    def unembed(self, x: Tensor) -> Tensor:
+        return self._classify(self.norm(x))
+
+    def _classify(self, x: Tensor) -> Tensor:
+        if self.head is not None:
+            x = HEAD_ACTIVATIONS[str(self.config.head_act_fn)](self.head(x))
+        return Affine(self.output.weight.to(self.dtype), self.output.bias.to(self.dtype))(x)
+
+    def answer(self, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
+        """Logits [batch, output] of whole rows of tokens. The mean is taken after the last norm, before the head."""
+        x = self.run(tokens)[0]
+        if read_at == "mean":
+            return self._classify(self.norm(x).mean(1))
+        return self.unembed(picked(x, tokens, read_at, pad_token))
+
+    def run(
+        self, tokens: Tensor, past: Cache | None = None, residuals: list[Tensor] | None = None
+    ) -> tuple[Tensor, Cache]:
+        """The last residual vectors [batch, position, d_model] of tokens that follow `past`, and the longer cache."""
+        start = 0 if past is None else past.length
+        x = self.embed(tokens, torch.arange(start, start + tokens.shape[1], device=self.device))
+        if residuals is not None:
+            residuals.append(x)
+        return run_blocks(self.blocks, x, past, residuals=residuals)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """Logits [batch, position, output]."""
+        return self.unembed(self.run(tokens)[0])
+
+
+def picked(values: Tensor, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
+    """[batch, size] what `values` [batch, position, size] hold where the answer to `tokens` is read."""
+    if read_at == "mean":
+        return values.mean(1)
+    if read_at == "first" or pad_token is None:
+        return values[:, 0 if read_at == "first" else -1]
+    places = torch.arange(tokens.shape[1], device=tokens.device) * (tokens != pad_token)
+    return values[torch.arange(len(values), device=tokens.device), places.amax(1)]
+
+
+def chosen_outputs(values: Tensor, outputs: Sequence[int]) -> Tensor:
+    """Along the last axis. A model with one output has a second, always 0: the greater of the two tells its sign."""
+    if values.shape[-1] == 1:
+        values = torch.cat([values, torch.zeros_like(values)], -1)
+    return values[..., list(outputs)]
+
+
+def _cast(part: Any, dtype: torch.dtype) -> Any:
+    if isinstance(part, Tensor):
+        return part.to(dtype)
+    if isinstance(part, tuple):
+        return tuple(_cast(inner, dtype) for inner in part)
+    if isinstance(part, Block | Affine | Norm):
+        return replace(part, **{name: _cast(inner, dtype) for name, inner in vars(part).items()})
+    return part
+
+
+def _fixed_positions(config: Config, like: Tensor) -> Tensor | None:
+    """[position, d_model] where the table is not learned. `like` [1, d_model] gives its width and type."""
+    if config.positional_embedding_type == "none":
+        return torch.zeros_like(like).expand(config.n_ctx or OPEN_POSITIONS, -1)
+    if config.positional_embedding_type != "sinusoidal":
+        return None
+    coordinate = torch.arange(like.shape[1], dtype=torch.float64)
+    speed = SINUSOID_BASE ** -((coordinate - coordinate % 2) / len(coordinate))
+    angle = torch.arange(config.n_ctx or 0)[:, None] * speed
+    return torch.where(coordinate % 2 == 0, angle.sin(), angle.cos()).to(like)

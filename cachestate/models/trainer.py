@@ -1,0 +1,165 @@
+"""Training a small transformer on an automaton or a process, with fresh samples at every step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.automata.machine import Automaton, Weighted
+from cachestate.automata.moore import DEAD, REJECT
+from cachestate.automata.paths import label_numbers, live_states
+from cachestate.automata.processes.process import Pdfa, Process, probabilities_along, process_states
+from cachestate.automata.processes.weighted import BeliefFilter
+from cachestate.automata.words import random_walks
+from cachestate.models.config import Config, vocabulary
+from cachestate.models.network import Network
+from cachestate.models.training_loop import TrainingLoop, Weights, initial_blocks, optimise
+from cachestate.models.transformer import Transformer
+from cachestate.util.arrays import FloatArray, IntArray
+from cachestate.util.errors import Error, LimitError
+
+OBJECTIVES = ("next", "labels")
+MAX_BYTES = 4e9
+TEST_WORDS = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The settings of a training run. They are validated when they are made.
+
+    Attributes:
+        objective: Predict the "next" symbol or the "labels". By default "next" if the source has probabilities.
+        max_length: The number of symbols in a training word.
+        blocks: The number of transformer blocks.
+        width: The width of the residual stream.
+        heads: The number of attention heads in a block.
+        steps: The number of optimiser steps.
+        batch: The number of words in a step.
+        rate: The peak learning rate.
+        seed: The seed for the initial weights and the words.
+    """
+
+    objective: str | None = None
+    max_length: int = 23
+    blocks: int = 2
+    width: int = 48
+    heads: int = 4
+    steps: int = 3000
+    batch: int = 64
+    rate: float = 0.01
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.objective not in (None, *OBJECTIVES):
+            raise Error(f"`objective=` must be {' or '.join(OBJECTIVES)}")
+        for name, least in dict(max_length=1, blocks=1, width=1, heads=1, steps=0, batch=1, seed=0).items():
+            if not isinstance(value := getattr(self, name), int) or value < least:
+                raise Error(f"`{name}=` must be a whole number of at least {least}")
+        if self.width % self.heads or not isinstance(self.rate, int | float) or not 0 < self.rate <= 1:
+            raise Error("`width=` must be a multiple of `heads=`, and `rate=` must lie above 0 and at most at 1")
+        tokens = self.batch * self.max_length
+        needed = self.blocks * (400 * self.width**2 + tokens * (200 * self.width + 16 * self.heads * self.max_length))
+        if needed > MAX_BYTES:
+            raise LimitError(
+                f"training at this size needs about {needed / 1e9:.0f} GB (limit {MAX_BYTES / 1e9:.0f} GB)"
+            )
+
+
+class Trainer:
+    """What is drawn, and what the model should say. The target is the whole distribution of the next symbol:
+    that is the usual loss in expectation, without the noise of one sample."""
+
+    def __init__(self, teacher: Automaton | Weighted, settings: Settings) -> None:
+        has_probabilities = isinstance(teacher, Weighted) or teacher.emissions
+        objective = settings.objective or ("next" if has_probabilities else "labels")
+        self.settings, self.alphabet = replace(settings, objective=objective), tuple(teacher.alphabet)
+        self.outputs = self.alphabet
+        self.source: Process  # of the words
+        self.targets: FloatArray | None = None  # [state, output], unless they are the source's chances
+        if isinstance(teacher, Weighted):
+            if objective != "next":
+                raise Error('a process has no labels, so it takes only `objective="next"`')
+            self.source, self.about = BeliefFilter(teacher), f"{teacher.initial.tolist()} {teacher.matrices.tolist()}"
+        else:
+            self.source = self._chain(teacher) if objective == "next" else self._by_labels(teacher)
+            targets = self.source.emissions if self.targets is None else self.targets
+            self.about = f"{teacher.delta} {targets.tolist()}"
+        has_empty = isinstance(teacher, Weighted) or teacher.labels[teacher.start] is not None
+        self.config = Config(
+            vocab=tuple(vocabulary(self.alphabet)), outputs=self.outputs, prompt=(0,),
+            alphabet=tuple(range(1, len(self.alphabet) + 1)), empty_word=has_empty,
+            act_fn="gelu", normalization_type="LN",
+        )  # fmt: skip
+
+    def _chain(self, automaton: Automaton) -> Pdfa:
+        try:
+            return Pdfa.of(automaton)
+        except Error as error:
+            raise Error(f'{error}; add them, or give `objective="labels"`') from error
+
+    def _by_labels(self, automaton: Automaton) -> Pdfa:
+        self.outputs = tuple(sorted({label for label in automaton.labels if label is not None}))
+        self.targets = 1.0 * (label_numbers(automaton.labels, self.outputs)[:, None] == np.arange(len(self.outputs)))
+        delta, live = np.array(automaton.delta), live_states(automaton, REJECT if automaton.is_dfa else DEAD)
+        odds = np.where(live[delta], 1.0, 1 / self.settings.max_length)  # or most words would die at once
+        return Pdfa(self.alphabet, delta, automaton.start, odds)
+
+    def draw(self, count: int, rng: np.random.Generator) -> IntArray:
+        source = self.source
+        return random_walks(
+            source.start_states(count),
+            source.step,
+            lambda states, _: source.probabilities(states),
+            self.settings.max_length,
+            rng,
+        )
+
+    def wanted(self, words: IntArray) -> FloatArray:
+        """[word, length + 1, output]"""
+        if self.targets is None:
+            return probabilities_along(self.source, words)
+        return self.targets[process_states(self.source, words)]
+
+    def losses(self, weights: Weights, words: IntArray) -> tuple[Tensor, Tensor]:
+        """The model's cross-entropy in nats for each symbol, and the least that any model can have."""
+        targets = torch.from_numpy(self.wanted(words)).float()
+        tokens = torch.from_numpy(np.pad(words + 1, [(0, 0), (1, 0)])).long()
+        logits = Network.from_weights(self.config, weights, torch.float32)(tokens)
+        return -(targets * logits.log_softmax(-1)).sum(-1).mean(), -torch.xlogy(targets, targets).sum(-1).mean()
+
+    def initial(self) -> Weights:
+        settings, generator = self.settings, torch.Generator().manual_seed(self.settings.seed)
+        shapes = {"embed.W_E": len(self.alphabet) + 1, "pos_embed.W_pos": settings.max_length + 1}
+        weights = {name: 0.5 * torch.randn(rows, settings.width, generator=generator) for name, rows in shapes.items()}
+        weights["unembed.W_U"] = 0.02 * torch.randn(settings.width, len(self.outputs), generator=generator)
+        weights["unembed.b_U"] = torch.full([len(self.outputs)], float(len(self.outputs) == 1))  # read by its sign
+        return weights | initial_blocks(settings.blocks, settings.width, settings.heads, generator)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()  # whatever mode the caller has left torch in
+    def fit(
+        self,
+        checkpoint: Path | None = None,
+        progress: bool = False,
+        observe: Callable[[int, Weights], None] = TrainingLoop.observe,
+    ) -> Transformer:
+        def gap(weights: Weights, rng: np.random.Generator) -> Tensor:
+            return torch.sub(*self.losses(weights, self.draw(self.settings.batch, rng)))
+
+        about = f"{self.settings} {self.alphabet} {self.about}"
+        run = TrainingLoop(
+            self.settings.steps, self.settings.rate, self.settings.seed, checkpoint, about, progress, observe
+        )
+        return Transformer(self.config, optimise(self.initial(), gap, run))
+
+    def test(self, model: Transformer) -> tuple[float, float]:
+        """The loss on fresh words, and the optimum on the same words."""
+        batches = max(TEST_WORDS // self.settings.batch, 1)
+        rng = np.random.default_rng([self.settings.seed, self.settings.steps, 1])
+        loss, optimum = np.mean(
+            [self.losses(model.weights, self.draw(self.settings.batch, rng)) for _ in range(batches)], 0
+        )
+        return float(loss), float(optimum)

@@ -1,0 +1,152 @@
+"""The verification step of a run: the model against each expected machine, and against the learned one.
+
+Automata that agree over the whole scope are verified once. What is found about one automaton is passed to the others,
+as far as they agree with it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from cachestate.automata.layered.cover import Covers
+from cachestate.automata.machine import Automaton, Weighted
+from cachestate.automata.processes.process import Pdfa
+from cachestate.automata.processes.weighted import BeliefFilter
+from cachestate.backends.backend import Backend
+from cachestate.extractor.fitting import Fitted
+from cachestate.tasks.readout import Support
+from cachestate.tasks.task import Task
+from cachestate.util.budget import Budget
+from cachestate.verification.counterexamples import confirm
+from cachestate.verification.evidence import CheckResult, Covered, Evidence, Proved, Refuted
+from cachestate.verification.hypothesis import Hypothesis
+from cachestate.verification.schedule import Schedule
+from cachestate.verification.verifier import Settings, audited
+from cachestate.verification.verify import verify
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The outcome of verifying one machine."""
+
+    result: CheckResult
+    task: Task  # the run's own, or one that leaves out the outputs that the machine never names
+    hypothesis: Hypothesis | None = None  # None if distributions were compared
+
+
+def check_distribution(
+    backend: Backend, machine: Automaton | Weighted, schedule: Schedule, settings: Settings, budget: Budget
+) -> Checked:
+    """Compare the model's next-symbol distributions with a machine's."""
+    process = BeliefFilter(machine) if isinstance(machine, Weighted) else Pdfa.of(machine)
+    return Checked(verify(backend, process, backend.task.scope, schedule, budget, settings), backend.task)
+
+
+def check_labels(
+    backend: Backend,
+    fitted: Fitted,
+    expected: Sequence[Automaton],
+    schedule: Schedule,
+    settings: Settings,
+    budget: Budget,
+) -> tuple[Checked, list[Checked]]:
+    """Compare the model's labels with the learned automaton's and with each expected one's, and return them so."""
+    task, observations = backend.task, settings.observations
+    is_exact_fit = fitted.fit == "exact" and observations is not None and observations.proposal is None
+    learned = Hypothesis.of(task, fitted.automaton, fitted.detailed, is_exact_fit)
+    # The result is about the last expected automaton. It goes first, so that any proof that it shares is its own.
+    hypotheses = [*(_expected(task, automaton, fitted) for automaton in reversed(expected)), learned]
+    groups = _groups(task, hypotheses)
+    weights = [1 if hypotheses[first] is learned else schedule.expected_weight for first in groups]
+
+    results: dict[int, CheckResult] = {}  # by the first member of each group
+    checked: dict[int, Checked] = {}
+    for place, (first, members) in enumerate(groups.items()):
+        hypothesis, is_expected = hypotheses[first], hypotheses[first] is not learned
+        if hypotheses[members[-1]] is learned and is_exact_fit and task.accept is None:
+            hypothesis = replace(hypothesis, is_exact_fit=True)
+        others = [hypotheses[other].automaton for other in groups if other != first]
+        suspects = [
+            word for other in others if (word := task.distinguishing_word(hypothesis.automaton, other)) is not None
+        ]
+        suspects += [result.refutation.word for result in results.values() if result.refutation]
+        own = replace(settings, suspects=suspects, wants_proof=settings.wants_certificate or is_expected)
+        part = budget.part(weights[place] / sum(weights[place:]))
+        results[first] = verify(backend, hypothesis, task.scope, schedule, part, own)
+        if is_expected and (again := _on_named_outputs(backend, hypothesis, results[first], schedule, own, part)):
+            checked |= {member: again for member in members if hypotheses[member] is not learned}
+
+    for first, members in groups.items():
+        elsewhere = [(hypotheses[other], result) for other, result in results.items() if other != first]
+        evidence = [*results[first].evidence, *_transferred(backend, hypotheses[first], elsewhere)]
+        result = audited(backend, evidence, task.scope)
+        checked = {member: Checked(result, task, hypotheses[member]) for member in members} | checked
+    return checked[len(expected)], [checked[member] for member in reversed(range(len(expected)))]
+
+
+def _expected(task: Task, automaton: Automaton, fitted: Fitted) -> Hypothesis:
+    """Make the user's automaton a hypothesis. If the learned one agrees with it, that supplies the sets of outputs."""
+    automaton = automaton.minimal()
+    if task.accept is not None and task.distinguishing_word(task.shown_automaton(fitted.detailed), automaton) is None:
+        return Hypothesis.of(task, automaton, fitted.detailed)
+    return Hypothesis.of(task, automaton)
+
+
+def _groups(task: Task, hypotheses: Sequence[Hypothesis]) -> dict[int, list[int]]:
+    """Group the indices of hypotheses that agree over the whole scope, under the first index of each group."""
+
+    def are_alike(one: Automaton, other: Automaton) -> bool:
+        if one.is_partial or other.is_partial:  # leaving a word unlabelled is not the same as claiming a label for it
+            return one == other
+        starts_alike = not task.has_empty or one.label(()) == other.label(())
+        return starts_alike and task.distinguishing_word(one, other) is None
+
+    groups: dict[int, list[int]] = {}
+    for index, hypothesis in enumerate(hypotheses):
+        first = next((first for first in groups if are_alike(hypotheses[first].automaton, hypothesis.automaton)), index)
+        groups.setdefault(first, []).append(index)
+    return groups
+
+
+def _on_named_outputs(
+    backend: Backend,
+    hypothesis: Hypothesis,
+    result: CheckResult,
+    schedule: Schedule,
+    settings: Settings,
+    budget: Budget,
+) -> Checked | None:
+    """If the model differs from a specification, verify it again on only the outputs that the specification names.
+
+    Agreement on all outputs implies agreement on some, so that evidence is kept, and observed margins remain lower
+    bounds. Trying all outputs first lets a model that agrees share one proof with the learned automaton.
+    """
+    task, observations = backend.task.restricted_to(hypothesis.automaton), settings.observations
+    if task is backend.task or not result.differing:
+        return None
+    assert isinstance(readout := task.readout, Support) and observations is not None
+    observations = replace(
+        observations,
+        covers=Covers(observations.behaviour.renamed(readout.restricted)),
+        proposal=observations.proposal and observations.proposal.renamed(readout.restricted),
+    )
+    known: list[Evidence] = [Covered(result.exact_length, frozenset(), ())]
+    known += [found for found in result.evidence if isinstance(found, Proved)]
+    suspects = [found.word for found in result.evidence if isinstance(found, Refuted)]
+    settings = replace(settings, observations=observations, known=known, suspects=suspects)
+    again = verify(
+        backend.with_task(task), replace(hypothesis, is_exact_fit=False), task.scope, schedule, budget, settings
+    )
+    return Checked(again, task, hypothesis)
+
+
+def _transferred(
+    backend: Backend, hypothesis: Hypothesis, others: Sequence[tuple[Hypothesis, CheckResult]]
+) -> list[Evidence]:
+    """Return what the results for other automata imply about this one."""
+    evidence: list[Evidence] = []
+    for other, result in others:
+        evidence += confirm(backend, hypothesis, result.refutation.word if result.refutation else None)
+        if not other.automaton.is_partial:  # whose unlabelled words were never compared
+            agreed = backend.task.agreed_length(hypothesis.automaton, other.automaton)
+            evidence.append(Covered(min(result.exact_length, agreed), frozenset(), ()))
+    return evidence

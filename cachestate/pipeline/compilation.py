@@ -1,0 +1,47 @@
+"""Compiling a source into weights, and verifying the weights against it. Tracr is imported only when it is needed."""
+
+from typing import TYPE_CHECKING
+
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import spell
+from cachestate.backends.construction import reference_backend
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.models.transformer import Transformer
+from cachestate.pipeline.expectations import Expected
+from cachestate.pipeline.run import budget_for, run_once
+from cachestate.pipeline.sources import RaspSource
+from cachestate.tasks.options import Options
+from cachestate.util.errors import Error, warn
+from cachestate.verification.schedule import DEFAULT_SCHEDULE, Schedule
+
+if TYPE_CHECKING:
+    from cachestate.compiler.plan import Plan
+
+CHECK_GB = 1.0  # for the extraction that verifies a compiled model, which runs beside Tracr's own tables
+
+
+def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Plan":
+    """Plan a model for words of up to that length, without building it."""
+    from cachestate.compiler.plan import plan_automaton, plan_program
+
+    if isinstance(source, Automaton):
+        return plan_automaton(source, length, strategy)
+    if strategy != "auto":
+        raise Error("`strategy=` is for automata; a RASP program is compiled as it stands")
+    return plan_program(source.expression, source.alphabet, length)
+
+
+def build_checked(plan: "Plan", progress: bool = False, schedule: Schedule = DEFAULT_SCHEDULE) -> Transformer:
+    """Build the planned weights, and raise an `Error` if they are wrong on any word."""
+    model, options = plan.build(), Options(engine="cascade", memory=CHECK_GB, progress=progress)
+    backend = MixedPrecisionBackend(reference_backend(model, options)).without_float32()
+    expected = [Expected("its source", plan.truth)]
+    result = run_once(backend, options, expected, schedule, budget_for(options, schedule)).main.result
+    if (refuted := result.refutation) is not None:
+        raise Error(
+            f"the compiled weights are wrong, so they are discarded: {spell(refuted.word)} gives "
+            f"{refuted.model_label}, not {refuted.automaton_label}"
+        )
+    if not result.is_exact:
+        warn(f"the weights were checked on every word only up to length {result.exact_length}, and on samples past it")
+    return model

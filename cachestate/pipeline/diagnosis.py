@@ -1,0 +1,81 @@
+"""Why no small machine fits a model, and what to run next."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from cachestate.backends.backend import Backend
+from cachestate.backends.generation import is_language_model
+from cachestate.extractor.probabilistic.corpus import least_work
+from cachestate.pipeline.learning import Learned, find_spectrum
+from cachestate.tasks.options import Options
+from cachestate.tasks.task import Task
+from cachestate.util.budget import WORK_PER_SECOND, Budget, OutOfTime
+from cachestate.util.errors import LimitError
+from cachestate.verification.schedule import Schedule
+
+LOW_RANK, SHORT_RANGE, NO_STRUCTURE, OUT_OF_BUDGET = "low rank", "short range", "no structure", "out of budget"
+RANK_WORK = 12 * WORK_PER_SECOND  # of which a spectrum takes under a third
+FEWEST_SYMBOLS, FEWEST_WORDS = 4, 256  # in the longest words, and of those, for any pattern to show
+SLOW_GROWTH = 4  # times the states at twice the length: two counters grow so, and a table of words far faster
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The fields are those of the report's `diagnosis`."""
+
+    case: str
+    rank: int | None
+    advice: str
+
+
+def diagnose(backend: Backend, learned: Learned, options: Options, schedule: Schedule, budget: Budget) -> Diagnosis:
+    """Tell from the growth of the number of states, and from the rank of the Hankel matrix, why no machine fits."""
+    task, by_labels = backend.task, learned.fitted is not None
+    if learned.is_cut_short:
+        return Diagnosis(OUT_OF_BUDGET, learned.rank, "the run ended before there was a machine; raise `seconds=`")
+    if learned.fit == "hidden":
+        return _without_a_rank(task, learned.rank, options)
+    is_sought, rank = _rank(backend, options, schedule, budget.within(work=RANK_WORK))
+    if rank is not None:
+        advice = f'the number of states keeps growing, but the probabilities have rank {rank}: run `fit="hidden"`'
+        return Diagnosis(LOW_RANK, rank, advice)
+
+    untried = '; `fit="hidden"` looks for a low rank' * (is_language_model(task) and not is_sought)
+    growth, length = learned.growth, len(learned.growth) - 1
+    is_growing = by_labels or not learned.is_adequate
+    if _is_too_short(task, length) or (is_growing and growth[-1] <= SLOW_GROWTH * growth[length // 2]):
+        why = f"words of up to {length} symbols are too short to tell whether the number of states is finite"
+        return Diagnosis(SHORT_RANGE, None, f"{why}: {_to_lengthen(task, length, options)}{untried}")
+    what = (
+        "the number of states multiplies with the length" if is_growing else "prefixes that predict alike drift apart"
+    )
+    what += ", and the probabilities have no low rank" * is_sought
+    then = '`fit="exact"` gives the automaton that equals the model' if by_labels else "a wider `tolerance=` may help"
+    return Diagnosis(NO_STRUCTURE, None, f"no structure shows: {what}; {then}{untried}")
+
+
+def _rank(backend: Backend, options: Options, schedule: Schedule, budget: Budget) -> tuple[bool, int | None]:
+    """Return whether a low rank was sought, and the rank if one was found."""
+    if is_language_model(backend.task) and least_work(backend) < budget.work:
+        with suppress(OutOfTime, LimitError):
+            if (spectrum := find_spectrum(backend, options, schedule, budget)[1]) is not None:
+                return True, spectrum.rank(options.tolerance)
+    return False, None
+
+
+def _without_a_rank(task: Task, rank: int | None, options: Options) -> Diagnosis:
+    if _is_too_short(task, length := task.max_length):
+        advice = f"words of up to {length} symbols show too little: {_to_lengthen(task, length, options)}"
+        return Diagnosis(SHORT_RANGE, rank, advice)
+    what = "the singular values have no gap" if rank is None else f"rank {rank} leaves too much out"
+    return Diagnosis(NO_STRUCTURE, rank, f'no linear structure shows: {what}; `fit="probabilistic"` allows more states')
+
+
+def _is_too_short(task: Task, length: int) -> bool:
+    return length < FEWEST_SYMBOLS or len(task.alphabet) ** length < FEWEST_WORDS
+
+
+def _to_lengthen(task: Task, length: int, options: Options) -> str:
+    if length < task.max_length:
+        return "raise `seconds=`" + " or `max_states=`" * (options.fit == "probabilistic")
+    return "it takes a model with more positions" if options.max_length is None else "raise `max_length=`"

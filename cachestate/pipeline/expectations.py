@@ -1,0 +1,140 @@
+"""From `--expect` to a machine on the model's alphabet, and whether its labels or its probabilities are compared."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from cachestate.automata.compare import reordered, symbol_order, without_empty_word
+from cachestate.automata.machine import Automaton, Weighted
+from cachestate.automata.moore import ACCEPT, DEAD, REJECT, reachable
+from cachestate.automata.paths import live_states
+from cachestate.automata.processes.process import Pdfa
+from cachestate.backends.generation import is_language_model, require_language_model
+from cachestate.pipeline.sources import RaspSource, load_automaton, load_source
+from cachestate.tasks.options import PROBABILISTIC_FITS, Options
+from cachestate.tasks.readout import Argmax, Support
+from cachestate.tasks.task import Task
+from cachestate.util.errors import Error, warn
+
+NAMED_LABELS, NAMED_SYMBOLS = 4, 10  # in a message
+FOR_LANGUAGE_MODEL = ', or give `labels="support"` with `threshold=0.05` to ask which words a language model allows'
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A machine that the model is expected to compute."""
+
+    name: str  # as the statement calls it
+    machine: Automaton | Weighted  # with the user's own states, on the task's alphabet
+    compares_probabilities: bool = False  # whether its probabilities are compared, and not its labels
+
+    @property
+    def automaton(self) -> Automaton:
+        """The machine, where its labels are compared."""
+        assert isinstance(self.machine, Automaton)
+        return self.machine
+
+
+def expected_of(source: Any, task: Task, options: Options, origin: Any = None) -> list[Expected]:
+    """None or one. It is read before the extraction starts, so that a mistake in it costs no time.
+
+    `origin` is what `verify` was given, and made the source from.
+    """
+    if source is None:
+        return []
+    name = _name(source, "the expected automaton") if origin is None else _name(origin, "its source")
+    loaded = load_source(source, task.alphabet)
+    _check_alphabet(name, loaded.alphabet, task)
+    if isinstance(loaded, Weighted):
+        matrices = loaded.matrices[symbol_order(loaded.alphabet, task.alphabet)]
+        return [_by_probabilities(name, replace(loaded, alphabet=task.alphabet, matrices=matrices), task, options)]
+
+    automaton = reordered(load_automaton(loaded, max_length=task.max_length), task.alphabet)
+    if isinstance(loaded, RaspSource) and task.has_empty:  # RASP says nothing of the empty word
+        automaton = without_empty_word(automaton)
+    labels = [label for label in dict.fromkeys(automaton.labels) if label is not None]
+    is_unnamed = isinstance(task.readout, Argmax) and not set(labels) & set(task.outputs)
+    if automaton.emissions and (
+        options.fit in PROBABILISTIC_FITS or task.emissions or (is_unnamed and is_language_model(task))
+    ):
+        process = Pdfa.of(automaton)  # which needs emissions for every label
+        is_labelled = np.array([label not in (None, DEAD) for label in automaton.labels])
+        if (process.emissions[is_labelled] * (process.delta[is_labelled] == automaton.missing)).any():
+            raise Error(f"{name} gives a positive probability to a move that is missing; add the move")
+        return [_by_probabilities(name, automaton, task, options)]
+    if options.fit in PROBABILISTIC_FITS:
+        raise Error(f'with `fit="{options.fit}"` probabilities are compared, and {name} has none; leave out `fit=`')
+    is_language = {*labels} - {DEAD} <= {ACCEPT, REJECT} and labels != [DEAD]
+    if is_language and task.shown_sink == DEAD and isinstance(task.readout, Support):
+        if automaton.is_partial:
+            raise Error(
+                f"{name} has states without a label, so its prefixes are unknown; label them, or give `accept=`"
+            )
+        automaton = replace(automaton, labels=[REJECT if label == DEAD else label for label in automaton.labels])
+        if set(task.output_ids) - {*task.tokens.symbols, *task.tokens.prompt}:
+            warn(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give `accept=`")
+        return [Expected(f"the prefixes of {name}", task.support_of(automaton))]
+    if is_unnamed:
+        or_else = FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(task) else ""
+        warn(
+            f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
+            f"so every word differs; name the outputs, in their order, with `outputs=`{or_else}"
+        )
+    if isinstance(task.readout, Support) and task.accept is None:
+        labels_of_sets = [label and _in_order(label, task.outputs) for label in automaton.labels]
+        automaton = replace(automaton, labels=labels_of_sets, emissions=None)
+    return [Expected(name, _without_undefined_words(name, automaton, task))]
+
+
+def _in_order(label: str, outputs: Sequence[str]) -> str:
+    """A set of outputs as the model's labels spell it: in their order, and with no space after a comma."""
+    members = {name if name in outputs else name.strip() for name in Support.members(label)}
+    is_set = label != DEAD and members <= set(outputs)
+    return Support.spelt([name for name in outputs if name in members]) if is_set else label
+
+
+def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Automaton:
+    """Take the label off the sink for missing moves, unless the question is whether the model forbids those moves.
+
+    `convert` writes that sink out as a state labelled `dead`, which means the same unless the model has that output.
+    """
+    undefined = set() if task.shown_sink == DEAD else {automaton.missing}
+    if task.shown_sink != DEAD and DEAD not in task.outputs:
+        undefined |= set(np.flatnonzero(~live_states(automaton, DEAD)).tolist())
+    labels = [None if state in undefined else label for state, label in enumerate(automaton.labels)]
+    automaton = replace(automaton, labels=labels, emissions=None)
+    lengths = [length for state, length in reachable(automaton).items() if automaton.labels[state] is not None]
+    if not any(length or task.has_empty or automaton.start in chain(*automaton.delta) for length in lengths):
+        raise Error(f"{name} gives no word a label, so there is nothing to compare")
+    return automaton
+
+
+def _check_alphabet(name: str, theirs: Sequence[object], task: Task) -> None:
+    own, theirs = task.alphabet, [*map(str, theirs)]
+    if missing := [symbol for symbol in theirs if symbol not in own]:
+        raise Error(f"the two alphabets differ: {name} has {_listed(missing)}, and the model has {_listed(own)}")
+    if spare := [symbol for symbol in own if symbol not in theirs]:
+        raise Error(
+            f"the two alphabets differ: the model has {_listed(spare)}, which {name} lacks; "
+            "choose the symbols with `alphabet=`, and give a start token with `prompt=`"
+        )
+
+
+def _listed(symbols: Sequence[object]) -> str:
+    return ", ".join(map(repr, symbols[:NAMED_SYMBOLS])) + ", ..." * (len(symbols) > NAMED_SYMBOLS)
+
+
+def _by_probabilities(name: str, machine: Automaton | Weighted, task: Task, options: Options) -> Expected:
+    require_language_model(task, f"comparing with the probabilities of {name}")
+    if options.certify:
+        raise Error(f"{name} is compared by its probabilities, and `certify=True` is for labels")
+    return Expected(name, machine, compares_probabilities=True)
+
+
+def _name(source: Any, otherwise: str) -> str:
+    text = os.fspath(source) if isinstance(source, str | os.PathLike) else otherwise
+    return text if text.isprintable() else repr(text)

@@ -1,0 +1,113 @@
+"""The learning step: from a backend to an automaton, a PDFA or a weighted automaton.
+
+Learning sees the model and its token names, and never a specification.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from cachestate.automata.machine import Automaton, Weighted, as_automaton
+from cachestate.automata.processes.beliefs import automaton_of
+from cachestate.backends.backend import Backend
+from cachestate.extractor.fitting import Fitted, fit_automaton
+from cachestate.extractor.observations import Observations
+from cachestate.extractor.probabilistic.corpus import Corpus
+from cachestate.extractor.probabilistic.hankel import Spectrum, spectrum_of
+from cachestate.extractor.probabilistic.pdfa import learn_pdfa
+from cachestate.extractor.probabilistic.spectral import hidden_machine
+from cachestate.pipeline.engines import observe
+from cachestate.proof.cases import can_bound
+from cachestate.tasks.options import PROBABILISTIC_FITS, Options
+from cachestate.util.budget import WORK_PER_SECOND, Budget, OutOfTime, generator
+from cachestate.verification.schedule import Schedule
+
+# Limits on the default threshold of a PDFA, as fractions of the tolerance.
+MAX_PRUNED = 0.2  # the probability that it may take from one state's emissions
+MAX_DROPPED = 0.5  # the total probability of the words in range that it may rule out
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learned:
+    """What a learner has found. The last four fields are set by only some learners."""
+
+    fit: str  # "exact", "core", "probabilistic" or "hidden"
+    machine: Automaton | Weighted | None = None
+    is_adequate: bool = True  # False if the learner itself found that no small machine explains the model
+    is_cut_short: bool = False  # the clock or Ctrl-C ended it before there was a machine
+    growth: list[int] = field(default_factory=list)  # [length] the number of states that words up to it need
+    observations: Observations | None = None
+    fitted: Fitted | None = None
+    spectrum: Spectrum | None = None
+    rank: int | None = None
+
+
+def learn(backend: Backend, options: Options, schedule: Schedule, budget: Budget, expected: int = 0) -> Learned:
+    """Run the learner that the options ask for. The budget also has to pay for verifying `expected` automata."""
+    if options.fit not in PROBABILISTIC_FITS:
+        return _learn_from_labels(backend, options, schedule, budget, expected)
+    with suppress(OutOfTime):
+        return (learn_weighted if options.fit == "hidden" else _learn_pdfa)(backend.exact, options, schedule, budget)
+    return Learned(fit=str(options.fit), is_cut_short=True)
+
+
+def _learn_from_labels(
+    backend: Backend, options: Options, schedule: Schedule, budget: Budget, expected: int
+) -> Learned:
+    """Observe the labels of all short words and fit an automaton. Observe longer ones if it is not yet determined."""
+    is_for_bounds = options.certify and can_bound(backend.exact)
+    tree_share = schedule.tree_share_before_bounds if is_for_bounds else schedule.tree_share
+    tree_share *= schedule.total_seconds(options.certify) / schedule.total_seconds(options.certify, expected)
+    for observations in observe(backend, options, schedule, budget, tree_share):
+        growing = budget.part(schedule.growth_share).within(work=schedule.growth_seconds * WORK_PER_SECOND)
+        fitted = fit_automaton(backend, observations, options, growing)
+        if fitted.is_settled or not schedule.deepens_tree:
+            break
+    machine = fitted.automaton
+    if emissions := backend.task.emissions:
+        machine = replace(
+            machine, emissions={label: row for label, row in emissions.items() if label in machine.labels}
+        )
+    return Learned(
+        fit=fitted.fit,
+        machine=machine,
+        is_adequate=fitted.explains,
+        growth=observations.covers.growth,
+        observations=observations,
+        fitted=fitted,
+    )
+
+
+def find_spectrum(
+    backend: Backend, options: Options, schedule: Schedule, budget: Budget
+) -> tuple[Corpus, Spectrum | None]:
+    """Generate words from the model, and factorise its Hankel matrix on them. Raises `OutOfTime` if the clock runs out."""
+    corpus = _corpus(backend, options.threshold or 0, options.seed, budget.work_share(schedule.corpus_share))
+    rng = generator(options.seed, "the spectrum")
+    return corpus, spectrum_of(backend, corpus, budget.work_share(schedule.hankel_share), rng)
+
+
+def learn_weighted(backend: Backend, options: Options, schedule: Schedule, budget: Budget) -> Learned:
+    """Learn a weighted automaton by the spectral method. Raises `OutOfTime` if there is no time for the spectrum."""
+    corpus, spectrum = find_spectrum(backend, options, schedule, budget)
+    if spectrum is None or (rank := spectrum.rank(options.tolerance)) is None:
+        return Learned(fit="hidden", spectrum=spectrum)
+    rng, fitting = generator(options.seed, "hidden states"), budget.part(schedule.fitting_share)
+    machine = hidden_machine(backend.task.alphabet, spectrum, rank, corpus, options.tolerance, fitting, rng)
+    return Learned(fit="hidden", machine=machine, is_cut_short=machine is None, spectrum=spectrum, rank=rank)
+
+
+def _learn_pdfa(backend: Backend, options: Options, schedule: Schedule, budget: Budget) -> Learned:
+    task, generating = backend.task, budget.work_share(schedule.corpus_share)
+    if options.threshold is None:
+        threshold = MAX_PRUNED * options.tolerance / len(task.alphabet)
+        corpus = _corpus(backend, threshold, options.seed, generating, MAX_DROPPED * options.tolerance)
+    else:
+        corpus = _corpus(backend, options.threshold, options.seed, generating)
+    rng, fitting = generator(options.seed, "merging"), budget.part(schedule.fitting_share)
+    merged = learn_pdfa(backend, corpus, options.tolerance, options.max_states, fitting, rng)
+    machine = as_automaton(automaton_of(merged.chain, task.has_empty))
+    return Learned(fit="probabilistic", machine=machine, is_adequate=merged.is_closed, growth=merged.growth)
+
+
+def _corpus(backend: Backend, threshold: float, seed: int, budget: Budget, most_dropped: float = 1.0) -> Corpus:
+    return Corpus.drawn(backend, threshold, budget, generator(seed, "the corpus"), most_dropped)

@@ -1,0 +1,81 @@
+"""What a MODEL names: a checkpoint, a Python file, or a live object."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cachestate.models.black_box import BlackBox
+from cachestate.models.checkpoints.live import from_callable
+from cachestate.models.checkpoints.saved import from_content, read_model
+from cachestate.models.checkpoints.settings import read_config
+from cachestate.models.model import described
+from cachestate.models.transformer import Transformer
+from cachestate.util.errors import Error
+from cachestate.util.files import PathLike, naming
+from cachestate.util.scripts import run_script
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user says of a model, by the arguments of `load_model` or by the same names in a Python file."""
+
+    vocab: Any = None
+    outputs: Any = None
+    positions: Any = None
+    config: Any = None
+
+
+def load(source: Any, given: Given, later_vocab: Sequence[str] | None = None) -> Transformer | BlackBox:
+    """`later_vocab` is one that the caller will apply. A live module is tried only on the tokens that have names."""
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".py":
+        return _from_script(source, given, later_vocab)
+    vocab, outputs = _names(given.vocab, "vocab"), _names(given.outputs, "outputs")
+    if given.positions is not None and (type(given.positions) is not int or given.positions < 1):
+        raise Error(f"`positions` must be a whole number of at least 1, not {given.positions!r}")
+    model = _unnamed(source, read_config(given.config), later_vocab or vocab, given.positions)
+    return described(model if vocab is None else model.with_vocab(vocab), outputs, given.positions)
+
+
+def _unnamed(
+    source: Any, config: Mapping[str, Any], vocab: Sequence[str] | None, positions: int | None
+) -> Transformer | BlackBox:
+    if isinstance(source, Transformer | BlackBox):
+        return source
+    if type(source).__module__.startswith("tracr."):
+        from cachestate.compiler.tracr_model import from_tracr
+
+        return from_tracr(source)
+    if isinstance(source, str | os.PathLike):
+        return read_model(source, config)
+    if isinstance(source, Mapping):
+        return from_content(source, config)
+    if callable(source) and not isinstance(source, type):
+        return from_callable(source, config, vocab, positions)
+    kind = f"the class {source.__name__}" if isinstance(source, type) else f"a {type(source).__name__}"
+    raise Error(f"{kind} is not a model; give a checkpoint, a module, or a function from token ids to logits")
+
+
+def _from_script(path: PathLike, given: Given, later_vocab: Sequence[str] | None) -> Transformer | BlackBox:
+    with naming(path):
+        names = run_script(path, ["model"])
+        if isinstance(names["model"], str | os.PathLike):
+            raise Error("`model` must be a module or a function, not a name; give that name itself as MODEL")
+        own = {key: names.get(key) for key in ("vocab", "outputs", "positions")}
+        merged = Given(**own | {key: value for key, value in vars(given).items() if value is not None})
+        return load(names["model"], merged, later_vocab)
+
+
+def _names(names: Any, what: str) -> tuple[str, ...] | None:
+    """In the order of their ids. A dictionary may go from names to ids, or from ids to names."""
+    if names is None:
+        return None
+    if isinstance(names, Mapping):
+        by_id = {token: name for name, token in names.items()} if all(type(t) is int for t in names.values()) else names
+        if set(by_id) != set(range(len(names))):
+            raise Error(f"the ids in `{what}` must be 0, 1, 2 and so on, with no gap")
+        names = [by_id[token] for token in range(len(names))]
+    if not isinstance(names, Iterable) or isinstance(names, set | frozenset):
+        raise Error(f"`{what}` must be a list of names in the order of their ids, not a {type(names).__name__}")
+    return tuple(map(str, names))

@@ -1,0 +1,105 @@
+"""From a model as the user gave it to a finished run: load it, choose its backend, and run the pipeline."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cachestate.backends.callable import LogitMismatch
+from cachestate.backends.construction import callable_backend, own_forward_pass_of, reference_backend
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.models.black_box import BlackBox, needs_weights
+from cachestate.models.model import origin_of
+from cachestate.models.token_classifier import read_at_last_symbol
+from cachestate.models.transformer import Transformer
+from cachestate.pipeline.expectations import Expected
+from cachestate.pipeline.loading import Given, load
+from cachestate.pipeline.run import Run, checked_black_box, run_pipeline
+from cachestate.tasks.options import Options
+from cachestate.tasks.task import Task
+from cachestate.util.budget import Budget
+from cachestate.util.errors import Error, warn
+from cachestate.util.interrupts import deferred_interrupt
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.schedule import Schedule
+
+AnyModel = Transformer | BlackBox
+Expectations = Callable[[Task], list[Expected]]  # the specifications can be read only once the alphabet is known
+
+
+def load_and_run(source: Any, options: Options, expected: Expectations, schedule: Schedule) -> tuple[AnyModel, Run]:
+    """Load a model and run the pipeline. If its conversion fails on the task's words, run it again as a black box."""
+    purpose = "a proof" if options.certify else None
+    model = _load(source, options, purpose)
+    while True:
+        try:
+            backend = _backend(model, options, schedule, purpose)
+            return model, run_pipeline(backend, options, expected(backend.task), schedule)
+        except LogitMismatch as mismatch:
+            if purpose or (live := origin_of(model).live) is None:
+                raise _rejection(model, mismatch, purpose, options.dtype) from None
+            warn(f"this module is called as a black box, so it gets no proofs: {why_rejected(model, mismatch)}")
+            named = model if options.vocab is None else model.with_vocab(options.vocab)
+            model = BlackBox.in_place_of(named, live, mismatch.gap)
+
+
+@contextmanager
+def load_and_run_for_analysis(
+    source: Any, options: Options, expected: Expectations, schedule: Schedule
+) -> Iterator[tuple[Transformer, Run, Budget]]:
+    """Run the pipeline on a converted model, and yield it with the run and the budget that is left for analyses.
+
+    Ctrl-C inside the context ends that budget too.
+    """
+    model = _load(source, options, "`explain`")
+    try:
+        backend = _backend(model, options, schedule, "`explain`")
+        assert isinstance(model, Transformer)
+        machines = expected(backend.task)
+        whole = Budget.of(math.inf, options.seconds, options.memory, options.progress)
+        with deferred_interrupt():
+            run = run_pipeline(backend, options, machines, schedule, None if options.seconds is None else whole)
+            yield model, run, whole
+    except LogitMismatch as mismatch:
+        raise _rejection(model, mismatch, "`explain`", options.dtype) from None
+
+
+def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
+    """Load a model. A token classifier is read at the word's last symbol, unless the options say where to read.
+
+    `purpose` names what the weights are needed for, if a black box will not do.
+    """
+    model = load(source, Given(config=options.config), options.vocab)
+    if options.suffix is not None or options.read_at is not None or (classifier := read_at_last_symbol(model)) is None:
+        return model
+    if purpose:
+        raise Error(
+            f"{purpose} cannot read a token classifier before its closing token; give `suffix=[]` to drop that token"
+        )
+    return classifier
+
+
+@evaluating()
+def _backend(model: AnyModel, options: Options, schedule: Schedule, purpose: str | None) -> MixedPrecisionBackend:
+    model = model if options.vocab is None else model.with_vocab(options.vocab)
+    if isinstance(model, Transformer):
+        exact = reference_backend(model, options)
+        return MixedPrecisionBackend(
+            exact, own_forward_pass_of(model, exact, options), float32_from=schedule.float32_from
+        )
+    if purpose:
+        raise needs_weights(purpose, model)
+    return checked_black_box(callable_backend(model, options))
+
+
+def _rejection(model: AnyModel, mismatch: LogitMismatch, purpose: str | None, dtype: str | None) -> Error:
+    if origin_of(model).live is None:  # the float64 pass was compared with our own pass in another type
+        return Error(f"in {dtype} the model's logits are off by {mismatch.gap:.3g}; choose a wider `dtype=`")
+    return Error(f"{purpose} needs the model's weights, but {why_rejected(model, mismatch)}")
+
+
+def why_rejected(model: AnyModel, mismatch: LogitMismatch) -> str:
+    """Say why a model's conversion is not used."""
+    masked = origin_of(model).masked
+    cause = f" (it treats token {masked[0]} as padding, and the words may contain that token)" if masked else ""
+    return f"the conversion is rejected, since on these words its logits are off by up to {mismatch.gap:.3g}{cause}"

@@ -1,0 +1,231 @@
+"""One run of the pipeline: learn a machine, verify it and each expected machine, and diagnose a model that fits none."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from cachestate.automata.compare import without_empty_word
+from cachestate.automata.machine import Automaton
+from cachestate.backends.callable import CallableBackend, LogitMismatch
+from cachestate.backends.generation import require_language_model, warn_if_top_symbols_tie
+from cachestate.backends.mixed_precision import MixedPrecisionBackend, PrecisionError
+from cachestate.backends.own_forward_pass import OwnForwardPass
+from cachestate.pipeline.checking import Checked, check_distribution, check_labels
+from cachestate.pipeline.diagnosis import Diagnosis, diagnose
+from cachestate.pipeline.expectations import Expected
+from cachestate.pipeline.learning import Learned, learn
+from cachestate.tasks.options import PROBABILISTIC_FITS, Options
+from cachestate.util.budget import Budget
+from cachestate.util.dask_executor import executor_for
+from cachestate.util.errors import warn
+from cachestate.util.executors import Executor, SerialExecutor
+from cachestate.util.interrupts import INTERRUPT_REQUESTED, deferred_interrupt
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.evidence import CheckResult, Distance, Enumerated, combine
+from cachestate.verification.sampling import word_source
+from cachestate.verification.schedule import Schedule
+from cachestate.verification.verifier import Settings
+
+RESTART_SHARE = 0.25  # of the whole budget is the least with which a run starts again, or it could establish nothing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Everything that a finished run has found."""
+
+    backend: MixedPrecisionBackend
+    options: Options
+    schedule: Schedule
+    learned: Learned
+    extracted: Checked  # the model against the learned machine
+    expected: list[tuple[Expected, Checked]]
+    distance: Distance | None  # of the model from the learned machine, if that has probabilities
+    diagnosis: Diagnosis | None  # None if the learned machine fits
+    capped: bool  # whether the clock cut a stage short or set a cost, so that another run may get a different way
+    seconds_left: float | None
+    was_interrupted: bool
+
+    @property
+    def main(self) -> Checked:
+        """The check that the result is about: that of the last expected machine, or else of the learned one."""
+        return self.expected[-1][1] if self.expected else self.extracted
+
+    @property
+    def main_by_labels(self) -> Checked:
+        """The same, but passing over expected machines that are compared by their probabilities."""
+        return [self.extracted, *(checked for _, checked in self.expected if checked.hypothesis is not None)][-1]
+
+    @property
+    def engine(self) -> str:
+        """The report's name for the way in which the model was observed."""
+        return "futures" if self.learned.observations is None else self.learned.observations.engine
+
+    @property
+    def covered_length(self) -> int:
+        """The length up to which every word was run or merged, whether or not it agrees."""
+        if (observations := self.learned.observations) is None:
+            return self.extracted.result.compared_length
+        return max([observations.length, *(found.length for found in self._enumerations)])
+
+    @property
+    def min_margin(self) -> float:
+        """The smallest margin among the covered words; infinite if no labels were read."""
+        observed = math.inf if self.learned.observations is None else self.learned.observations.min_margin
+        return min([observed, *(found.min_margin for found in self._enumerations)])
+
+    @property
+    def stopped(self) -> str | None:
+        """Why `covered_length` is short of the scope, in the report's terms."""
+        learned, result = self.learned, self.main_by_labels.result
+        if self.backend.task.scope.is_covered_by(self.covered_length) or not (learned.machine or learned.is_cut_short):
+            return None
+        if self.was_interrupted:
+            return "interrupt"
+        if self.engine == "tree" and learned.fit == "core" and result.exact_length + 1 in result.differing:
+            return "difference"
+        return "seconds" if self._enumerations or learned.observations is None else learned.observations.stopped
+
+    def is_by_cascade(self, result: CheckResult) -> bool:
+        """Return whether the cascade alone has established all that a result claims."""
+        observations = self.learned.observations
+        return (
+            observations is not None and observations.engine == "cascade" and result.exact_length <= observations.length
+        )
+
+    @property
+    def _enumerations(self) -> list[Enumerated]:
+        checks = self.extracted, *(checked for _, checked in self.expected)
+        return [checked.result.streamed for checked in checks if checked.result.streamed]
+
+
+def budget_for(options: Options, schedule: Schedule, expected: int = 0) -> Budget:
+    """Return the budget of a run with that many expected machines. The clock starts here."""
+    return Budget.of(
+        schedule.total_seconds(options.certify, expected), options.seconds, options.memory, options.progress
+    )
+
+
+def run_pipeline(
+    backend: MixedPrecisionBackend,
+    options: Options,
+    expected: Sequence[Expected],
+    schedule: Schedule,
+    whole: Budget | None = None,
+) -> Run:
+    """Run the pipeline, and start it again with a more careful backend if an approximation proves too coarse.
+
+    If `whole` is given, the run takes only the schedule's `extraction_share` of that budget.
+
+    Raises:
+        LogitMismatch: If the model is converted, and the conversion fails on the words of the run.
+    """
+    if options.fit in PROBABILISTIC_FITS:
+        require_language_model(backend.task, f'`fit="{options.fit}"`')
+    elif all(one.compares_probabilities for one in expected):
+        with evaluating():
+            warn_if_top_symbols_tie(backend.exact)
+
+    with executor_for(options.scheduler) as executor, deferred_interrupt():
+        budget = (
+            budget_for(options, schedule, len(expected)) if whole is None else whole.part(schedule.extraction_share)
+        )
+        least_work = RESTART_SHARE * budget.work
+        while True:
+            try:
+                budget.work = max(budget.work, least_work)
+                return run_once(backend, options, expected, schedule, budget, executor)
+            except PrecisionError:
+                warn("on some words float32 is too far from float64 in this model, so float64 takes its place")
+                backend = backend.without_float32()
+            except LogitMismatch as mismatch:
+                if mismatch.is_rounding:
+                    backend = backend.with_error(mismatch.gap)
+                elif isinstance(backend.exact, CallableBackend):
+                    backend = _without_shared_passes(backend.exact)
+                else:
+                    raise
+
+
+@evaluating()
+def run_once(
+    backend: MixedPrecisionBackend,
+    options: Options,
+    expected: Sequence[Expected],
+    schedule: Schedule,
+    budget: Budget,
+    executor: Executor | None = None,
+) -> Run:
+    """Learn, and then verify. The learned machine and each expected one have equal claims on the budget."""
+    task = backend.task
+    settings = Settings(
+        seed=options.seed,
+        executor=executor or SerialExecutor(),
+        words=word_source(task, options.words),
+        wants_certificate=options.certify,
+        tolerance=options.tolerance,
+        threshold=options.threshold or 0,
+    )
+    automata = [one.automaton for one in expected if not one.compares_probabilities]
+    own = budget.part((1 + len(automata)) / (1 + len(expected)))
+    reserved = schedule.emissions_share * own.work
+    for_labels = own.part(1 - schedule.emissions_share) if task.emissions else own
+
+    learned = learn(backend, options, schedule, for_labels, len(automata))
+
+    extracted, by_labels, distance = Checked(combine([], task.scope), task), list[Checked](), None
+    if learned.fitted is not None:
+        settings = replace(settings, observations=learned.observations)
+        extracted, by_labels = check_labels(backend, learned.fitted, automata, schedule, settings, for_labels)
+    if (machine := learned.machine) is not None and (task.emissions or learned.fitted is None):
+        if isinstance(machine, Automaton) and not task.has_empty:
+            machine = without_empty_word(machine)  # whose label the model never gave
+        part = own.within(work=reserved) if task.emissions else own.part(schedule.distance_share)
+        measured = check_distribution(backend, machine, schedule, settings, part)
+        extracted, distance = extracted if learned.fitted else measured, measured.result.distance
+    fits = _fits(learned, extracted.result, options.tolerance)
+    diagnosis = None if fits else diagnose(backend.exact, learned, options, schedule, own)
+
+    checks = []
+    for place, one in enumerate(expected):
+        if one.compares_probabilities:
+            part = budget.part(1 / sum(later.compares_probabilities for later in expected[place:]))
+            checks.append(check_distribution(backend, one.machine, schedule, settings, part))
+        else:
+            checks.append(by_labels.pop(0))
+    backend.own.check_up_to(backend.exact, max(checked.result.exact_length for checked in (extracted, *checks)))
+    return Run(
+        backend=backend,
+        options=options,
+        schedule=schedule,
+        learned=learned,
+        extracted=extracted,
+        expected=list(zip(expected, checks)),
+        distance=distance,
+        diagnosis=diagnosis,
+        capped=budget.capped or backend.exact.cost.is_timed or backend.definitive.cost.is_timed,
+        seconds_left=budget.seconds_left,
+        was_interrupted=INTERRUPT_REQUESTED.is_set(),
+    )
+
+
+def _fits(learned: Learned, result: CheckResult, tolerance: float) -> bool:
+    """Return whether the learned machine explains the model.
+
+    A machine with probabilities does if at most a share t of the model's prefixes is further than t from it.
+    """
+    if learned.fitted is not None:
+        return learned.is_adequate or result.is_exact
+    return learned.is_adequate and result.distance is not None and result.distance.beyond_tolerance <= tolerance
+
+
+def checked_black_box(backend: CallableBackend) -> MixedPrecisionBackend:
+    """Wrap a black box. Its prefixes share a call only if each length, run by itself, gives the same logits."""
+    try:
+        return MixedPrecisionBackend(backend, OwnForwardPass.of(backend, backend))
+    except LogitMismatch:
+        return _without_shared_passes(backend)
+
+
+def _without_shared_passes(backend: CallableBackend) -> MixedPrecisionBackend:
+    warn("on some words the model's logits depend on later tokens, so each word takes a pass of its own")
+    return checked_black_box(replace(backend, is_causal=False))

@@ -1,0 +1,184 @@
+"""The statement: a result in a few sentences that could go into a paper, ending with the arithmetic that it holds in.
+
+A model is "wrong" only where it departs from the user's specification. From the learned automaton it "differs".
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cachestate.automata.machine import Automaton, Weighted
+from cachestate.automata.moore import DEAD, Word, spell
+from cachestate.verification.evidence import CheckResult, Distance, Refuted
+
+NEGLIGIBLE = 1e-9  # a total probability below this is the rounding of logits that stand for zero
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """A check result, with what is needed to put it into words."""
+
+    result: CheckResult
+    closing: str  # the last sentences: any unscored outputs, any assumed layout, and the arithmetic
+    as_typed: Callable[[str], str]  # turns a token name into the text that the user would type
+    has_empty: bool  # whether the empty word is compared
+    tolerance: float | None = None  # in total variation, if distributions were compared
+    is_partial: bool = False  # whether the machine leaves some words unspecified
+    needed_length: int = 0  # the length at which words reach every state of an expected machine
+
+    @property
+    def agreeing_words(self) -> str | None:
+        """The words that are known to agree, as a noun phrase; None if there are none."""
+        if (length := self.result.exact_length) < 1:
+            return "the empty word" if length == 0 and self.has_empty else None
+        words = f"every {'specified ' * self.is_partial}word of up to {counted(length, 'symbol')}"
+        return words + " that the machine allows" * (self.tolerance is not None)
+
+    @property
+    def extent(self) -> str | None:
+        """The agreeing words and how they relate to the scope, as a phrase that starts with "on"."""
+        return (
+            self.agreeing_words and f"on {self.agreeing_words}, {self.result.scope.describe(self.result.exact_length)}"
+        )
+
+    def spell(self, word: Word) -> str:
+        """Return a word as the user would type its symbols."""
+        return spell([self.as_typed(symbol) for symbol in word])
+
+    def with_length(self, word: Word) -> str:
+        """Return a word followed by its length."""
+        return self.spell(word) + (f" ({counted(len(word), 'symbol')})" if word else "")
+
+    def difference(self, refuted: Refuted, other: str) -> str:
+        """Describe a counterexample. `other` names the machine."""
+        labels = refuted.model_label, refuted.automaton_label
+        model, machine = (
+            f"({label})" if self.tolerance is not None else _quoted(self.as_typed(label)) for label in labels
+        )
+        where = "where" if self.tolerance is None else "after which"
+        return f"{self.with_length(refuted.word)}, {where} the model gives {model} and {other} gives {machine}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def percentage(share: float) -> str:
+    """Never 100% unless it is."""
+    return "over 99.999%" if 0.99999 < share < 1 else f"{100 * share:.5g}%"
+
+
+def about_machine(machine: Automaton | Weighted) -> str:
+    """Name the kind and the size of a machine with probabilities."""
+    if isinstance(machine, Weighted):
+        kind = "hidden Markov model" if machine.is_markov else "weighted automaton"
+        return f"a {kind} of {counted(machine.states, 'state')}"
+    live = sum(label != DEAD for label in machine.labels)
+    return f"a probabilistic automaton of {counted(live, 'live state' if live < machine.states else 'state')}"
+
+
+def about_expected(claim: Claim, name: str, states: int) -> str:
+    """State how the model compares with the user's specification."""
+    result, by_labels = claim.result, claim.tolerance is None
+    named = (
+        f"{name} ({counted(states, 'state')})"
+        if by_labels
+        else f"{name} does, within {claim.tolerance:g} in total variation"
+    )
+    if (refuted := result.refutation) is not None:
+        text = f"The model does not {'compute' if by_labels else 'predict as'} {named}: "
+        text += f"it is wrong on {claim.difference(refuted, name)}."
+        if claim.agreeing_words:
+            gap = "" if result.has_shortest_counterexample else ", and a shorter wrong word may lie between"
+            text += f" It is right on {claim.agreeing_words}{gap}."
+    elif claim.extent is None:
+        text = f"No difference from {name} is known, but no length was settled.{_past_exact(result)}"
+    else:
+        text = (
+            f"The model agrees with {named} {claim.extent}."
+            if by_labels
+            else f"The model predicts as {named}, {claim.extent}."
+        )
+        if result.is_exact and claim.needed_length > result.max_length:
+            text += f" That does not settle it, since some of those states take {claim.needed_length} symbols to reach."
+        elif result.is_exact and result.distance is not None:
+            text += f" The mean is {result.distance.mean_tv:.2g}, and the largest {result.distance.max_tv:.3g}."
+        text += _past_exact(result)
+    return f"{text}{_dropped(result.distance)} {claim.closing}"
+
+
+def about_learned(claim: Claim, machine: Automaton | Weighted, fits: bool) -> str:
+    """State how the model compares with the machine that was learned from it."""
+    result = claim.result
+    if claim.tolerance is None:
+        return f"{_about_learned_labels(claim, counted(machine.states, 'state'), fits)} {claim.closing}"
+    if (distance := result.distance) is None:
+        return f"No word was compared with the best candidate, {about_machine(machine)}, so nothing is claimed."
+    text = f"The model predicts as {about_machine(machine)} does, with {_mean(distance)}."
+    if not fits:
+        text = f"No small machine fits the model: the best candidate, {about_machine(machine)}, has {_mean(distance)}."
+    elif result.refutation is not None:
+        share = f"{100 * distance.beyond_tolerance:.2g}% of the model's probability"
+        shortest = f"the shortest{'' if result.has_shortest_counterexample else ' found'}"
+        text += f" Prefixes after which they are more than {claim.tolerance:g} apart hold {share};"
+        text += f" {shortest} is {claim.with_length(result.refutation.word)}."
+    elif claim.extent:
+        text += f" They are within {claim.tolerance:g} of each other {claim.extent}."
+    return f"{text}{_dropped(distance)} {claim.closing}"
+
+
+def about_no_machine(is_cut_short: bool) -> str:
+    """State why nothing was learned."""
+    if is_cut_short:
+        return "The run ended before a machine was fitted, so nothing is claimed."
+    return "The model's table of probabilities shows no gap in its singular values, so no rank is claimed."
+
+
+def _about_learned_labels(claim: Claim, size: str, fits: bool) -> str:
+    result, extent = claim.result, claim.extent
+    if not fits:
+        candidate = f", of {size}, agrees with it {extent}" if extent else f" has {size}"
+        text = f"No small automaton fits the model: the best candidate{candidate}."
+    elif extent:
+        text = f"The model agrees with an automaton of {size} {extent}."
+    else:
+        text = f"An automaton of {size} was extracted, but at no length is every word known to agree with it."
+    if result.refutation is None:
+        return text + _past_exact(result)
+    which = (
+        "They first differ on"
+        if result.has_shortest_counterexample
+        else "The shortest word found on which they differ is"
+    )
+    return f"{text} {which} {claim.difference(result.refutation, 'the automaton')}."
+
+
+def _mean(distance: Distance) -> str:
+    mean = f"a mean total variation of {distance.mean_tv:.2g} on words of up to {counted(distance.length, 'symbol')}"
+    if not distance.samples:
+        return f"{mean} (all counted)"
+    low, high = distance.intervals["mean_tv"]
+    return f"{mean} (sampled past {distance.counted_length}; 95% interval {low:.3g} to {high:.3g})"
+
+
+def _dropped(distance: Distance | None) -> str:
+    if distance is None or distance.dropped < NEGLIGIBLE:
+        return ""
+    words = f"the model's words of {counted(distance.length, 'symbol')}"
+    return f" Words that the machine rules out were left out: {100 * distance.dropped:.2g}% of {words}, by probability."
+
+
+def _quoted(label: str) -> str:
+    return f'"{label}"' if label.isprintable() else repr(label)
+
+
+def _past_exact(result: CheckResult) -> str:
+    """Return the sentence about longer words, for a result without a counterexample."""
+    if result.is_exact:
+        return ""
+    if result.is_tied:
+        word = f"a word of {counted(result.tie, 'symbol')}" if result.tie else "the empty word"
+        return f" On {word}, two labels are within rounding of a tie."
+    if not (sampled := [row for row in result.agreement if row.samples]):
+        return " Longer words were not sampled, and no difference is known."
+    words = f"{counted(sampled[-1].samples or 0, 'word')} of {sampled[-1].length:,} symbols"
+    return f" Longer words were only sampled: none differed among {words}, nor among the shorter ones."

@@ -1,0 +1,147 @@
+"""The certificate as typed values, and as the JSON that is stored. A stored certificate may come from anyone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cachestate.automata.formats import json_file
+from cachestate.automata.moore import Moore
+from cachestate.proof import fields, stored_hints
+from cachestate.proof.fields import Rejected
+from cachestate.proof.hints import FirstHint, Hints
+from cachestate.tasks.encoding import SymbolEncoding
+from cachestate.tasks.options import CHOICES
+from cachestate.tasks.readout import Argmax, Support
+from cachestate.tasks.scope import UpTo
+from cachestate.tasks.task import Task
+from cachestate.util.errors import Error
+
+FORMAT = "cachestate-certificate"
+METHODS = "cascade", "bounds", "enumeration"
+KEYS = (
+    "model_hash", "automaton", "symbols", "prompt", "suffix", "outputs", "labels", "threshold", "empty_word",
+    "length", "margins", "method",
+)  # fmt: skip
+HINT_KEYS = {1: ("cases",), 2: stored_hints.KEYS}  # by version. The two differ in nothing else.
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """Claims that on every word of the question, the model gives the automaton's label, with these margins."""
+
+    model_hash: str
+    unnamed_hash: str | None  # of the same model before `with_vocab`, if it went through that
+    task: Task
+    automaton: Moore
+    margins: tuple[float, ...]  # [length]
+    method: str
+    hints: Hints | tuple[FirstHint, ...]
+
+
+def to_dict(certificate: Certificate) -> dict[str, Any]:
+    task, readout = certificate.task, certificate.task.readout
+    assert isinstance(certificate.hints, Hints)
+    return {
+        "format": FORMAT,
+        "version": 2,
+        "model_hash": certificate.model_hash,
+        **({} if certificate.unnamed_hash is None else {"unnamed_hash": certificate.unnamed_hash}),
+        "automaton": json_file.to_dict(certificate.automaton),
+        "symbols": task.tokens.symbols,
+        "prompt": task.tokens.prompt,
+        "suffix": task.tokens.suffix,
+        "read_at": task.tokens.read_at,
+        "pad_token": task.tokens.pad_token,
+        "outputs": dict(zip(task.outputs, task.output_ids)),
+        "labels": ("support" if readout.prunes else "set") if isinstance(readout, Support) else "argmax",
+        **({"unscored": sorted(readout.unscored)} if isinstance(readout, Support) and readout.unscored else {}),
+        "threshold": readout.threshold if isinstance(readout, Support) else None,
+        "empty_word": task.has_empty,
+        "length": task.max_length,
+        "margins": certificate.margins,
+        "method": certificate.method,
+        **stored_hints.to_dict(certificate.hints),
+    }
+
+
+def parse(data: Any) -> Certificate:
+    """Raises `Error` for what is no certificate at all, and `Rejected` for one with a field that cannot be right."""
+    kind, version = (data.get("format"), data.get("version")) if isinstance(data, dict) else (None, None)
+    if (type(kind), type(version)) != (str, int) or kind != FORMAT or version not in HINT_KEYS:
+        raise Error("not a certificate of format version 1 or 2")
+    if missing := [key for key in KEYS + HINT_KEYS[version] if key not in data]:
+        raise Error(f'the certificate is damaged: it has no "{missing[0]}"')
+    automaton = _automaton(data["automaton"])
+    task = _task(data, automaton)
+    margins = tuple(fields.number(margin, "a margin") for margin in fields.items(data["margins"], "margins"))
+    if len(margins) != task.max_length + 1 or min(margins) <= 0:
+        raise Rejected("it does not give a positive margin for every length")
+    return Certificate(
+        model_hash=fields.exactly(str, data["model_hash"], "model_hash"),
+        unnamed_hash=fields.exactly(str, data["unnamed_hash"], "unnamed_hash") if "unnamed_hash" in data else None,
+        task=task,
+        automaton=automaton,
+        margins=margins,
+        method=fields.one_of(METHODS, data["method"], "method"),
+        hints=stored_hints.parse(data) if version == 2 else _first_hints(data["cases"]),
+    )
+
+
+def _first_hints(data: Any) -> tuple[FirstHint, ...]:
+    return tuple(map(stored_hints.parse_first, fields.items(data, "cases")))
+
+
+def _automaton(data: Any) -> Moore:
+    """Stricter than the reader of automaton files, which forgives "3" for 3 and fills in missing moves."""
+    own = fields.record(data, json_file.REQUIRED, "automaton")
+    alphabet = [fields.exactly(str, symbol, "a symbol") for symbol in fields.items(own["alphabet"], "alphabet")]
+    delta = [fields.indices(row, "a row of delta") for row in fields.items(own["delta"], "delta")]
+    labels = [
+        None if label is None else fields.exactly(str, label, "a label")
+        for label in fields.items(own["labels"], "labels")
+    ]
+    try:
+        return Moore(alphabet, delta, labels, fields.index(own["start"], "start"))
+    except Error as error:
+        raise Rejected(f"its automaton is not one: {error}") from error
+
+
+def _task(data: Mapping[str, Any], automaton: Moore) -> Task:
+    symbols = fields.indices(data["symbols"], "symbols")
+    if len(symbols) != len(automaton.alphabet) or len(set(symbols)) < len(symbols):
+        raise Rejected("its tokens are not one id for each symbol")
+    given = fields.exactly(dict, data["outputs"], "outputs")
+    name_of = {
+        fields.index(output, "an output's id"): fields.exactly(str, name, "an output") for name, output in given.items()
+    }
+    if not given or len(name_of) < len(given):
+        raise Rejected("its outputs are not one id for each name")
+    output_ids = tuple(sorted(name_of))  # a set of outputs is spelt in this order, however the JSON was saved
+    outputs = tuple(name_of[output] for output in output_ids)
+
+    threshold = None if data["threshold"] is None else fields.number(data["threshold"], "threshold")
+    labels = fields.one_of(("argmax", "support", "set"), data["labels"], "labels")
+    support = labels == "support"
+    listed = fields.items(data.get("unscored", []), "unscored")
+    unscored = frozenset(fields.exactly(str, name, "an unscored output") for name in listed)
+    if unscored and not (support and unscored <= set(outputs) - set(automaton.alphabet)):
+        raise Rejected("only outputs that are no symbols can go unscored, and only with labels by support")
+    if threshold is not None and not (support and 0 <= threshold <= 1):
+        raise Rejected("a threshold is a probability, and only for labels by support")
+    if support and not set(automaton.alphabet) <= set(outputs):
+        raise Rejected("with labels by support, every symbol must be an output")
+    return Task(
+        alphabet=tuple(automaton.alphabet),
+        encoding=SymbolEncoding(
+            prompt=fields.indices(data["prompt"], "prompt"),
+            symbols=symbols,
+            suffix=fields.indices(data["suffix"], "suffix"),
+            read_at=fields.one_of(CHOICES["read_at"], data.get("read_at", "last"), "read_at"),
+            pad_token=None if data.get("pad_token") is None else fields.index(data["pad_token"], "pad_token"),
+        ),
+        outputs=outputs,
+        output_ids=output_ids,
+        scope=UpTo(fields.index(data["length"], "length")),
+        has_empty=fields.exactly(bool, data["empty_word"], "empty_word"),
+        readout=Argmax(outputs) if labels == "argmax" else Support(outputs, threshold, support, unscored),
+    )

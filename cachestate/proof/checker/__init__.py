@@ -1,0 +1,100 @@
+"""Checks a certificate against a model. Nothing here imports a prover or the extractor.
+
+The claim: on every live word of up to `length` symbols, the model's logits meet the conditions of the automaton's
+state (`question/conditions.py`), with at least the margin given for that length. Each method works out its own
+lower bounds, and takes from the certificate only hints that cannot make them wrong.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cachestate.automata.machine import as_automaton
+from cachestate.automata.paths import tour
+from cachestate.models.transformer import Transformer
+from cachestate.proof.certificate import Certificate, parse
+from cachestate.proof.checker.cascade import check_cascade
+from cachestate.proof.checker.claim import Claim, claim_of
+from cachestate.proof.checker.enumeration import check_enumeration, require_margins
+from cachestate.proof.checker.first_version import check_one_block
+from cachestate.proof.checker.regions import check_regions
+from cachestate.proof.fields import Rejected
+from cachestate.proof.hints import Hints
+from cachestate.tasks.readout import Support
+from cachestate.util.budget import Budget, OutOfTime
+from cachestate.util.thread_pools import evaluating
+
+
+def check_bounds(claim: Claim) -> None:
+    hints = claim.certificate.hints
+    if isinstance(hints, Hints):
+        check_regions(claim, hints)
+    else:
+        check_one_block(claim, hints)
+
+
+METHODS: dict[str, Callable[[Claim], None]] = {
+    "cascade": check_cascade,
+    "bounds": check_bounds,
+    "enumeration": check_enumeration,
+}
+SPOT_WORDS = 16  # at most, that are put through a plain forward pass whatever the method
+LISTED_OUTPUTS = 20  # a language model has too many to print
+
+
+@dataclass(frozen=True)
+class Check:
+    ok: bool
+    message: str  # what is proved, or why the certificate is rejected
+
+
+@evaluating()
+def check_certificate(model: Transformer, data: Any, budget: Budget | None = None) -> Check:
+    try:
+        certificate = parse(data)
+        claim = claim_of(model, certificate, budget or Budget())
+        _check_some_words(claim)
+        if claim.length:
+            METHODS[certificate.method](claim)
+    except Rejected as reason:
+        return Check(False, str(reason))
+    except OutOfTime:
+        return Check(False, "the check ran out of time")
+    return Check(True, _what_is_proved(certificate))
+
+
+def _check_some_words(claim: Claim) -> None:
+    """The empty word, which no method covers; and a few that show if float64 rounding decides this model's labels."""
+    moves = claim.conditions.moves
+    words = tour(as_automaton(claim.certificate.automaton), claim.length, SPOT_WORDS, seed=0)
+    for word in words if len(words) else np.zeros((1, 0), np.int32):
+        logits, states = claim.backend.prefix_logits(word[None])[0], moves.states_along(word[None])[0]
+        for length in range(0 if claim.backend.task.has_empty else 1, len(states)):
+            if moves.live[states[length]]:
+                require_margins(claim, length, logits[length, None], states[length, None])
+
+
+def _what_is_proved(certificate: Certificate) -> str:
+    """With the whole question, since a certificate chooses its own."""
+    task, automaton = certificate.task, certificate.automaton
+    has_empty = task.has_empty and automaton.labels[automaton.start] is not None
+    words = f"every {'live ' if task.sink else ''}{'' if has_empty else 'non-empty '}word"
+    words += " that the automaton labels," if automaton.is_partial else ""
+    symbols = dict(zip(task.alphabet, task.tokens.symbols))
+    outputs = dict(zip(task.outputs[:LISTED_OUTPUTS], task.output_ids))
+    kind, unscored = "argmax", ""
+    if isinstance(readout := task.readout, Support):
+        kind = "support" if readout.prunes else "the set of positive logits"
+        kind += "" if readout.threshold is None else f" above {readout.threshold}"
+        unscored = f"; not scored: {sorted(readout.unscored)[:LISTED_OUTPUTS]}" if readout.unscored else ""
+    passed = "" if task.tokens.pad_token is None else f" that is not {task.tokens.pad_token}"
+    place = "" if task.tokens.reads_last else f"; read at the {task.tokens.read_at} token{passed}"
+    return (
+        f"the model and the {automaton.states}-state automaton agree on {words} of up to "
+        f"{task.max_length} symbols, with margin {min(certificate.margins):.3g} in float64\n"
+        f"token ids: symbols {symbols}, prompt {list(task.tokens.prompt)}, suffix {list(task.tokens.suffix)}{place}\n"
+        f"labels: {kind} over {len(task.outputs)} outputs, "
+        f"{'among them ' if len(outputs) < len(task.outputs) else ''}{outputs}{unscored}"
+    )

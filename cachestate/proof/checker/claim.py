@@ -1,0 +1,84 @@
+"""What a certificate claims of one model, once the two are known to belong together."""
+
+from dataclasses import dataclass
+
+from cachestate.backends.construction import labels_empty_word
+from cachestate.backends.reference import ReferenceBackend
+from cachestate.models.model import config_of
+from cachestate.models.transformer import Transformer, former_hashes, hash_of, network_of, unnamed
+from cachestate.proof.certificate import Certificate
+from cachestate.proof.fields import Rejected
+from cachestate.tasks.conditions import Conditions, conditions_of
+from cachestate.util.budget import Budget
+
+
+@dataclass(frozen=True)
+class Claim:
+    certificate: Certificate
+    backend: ReferenceBackend
+    conditions: Conditions
+    budget: Budget  # only its clock and its memory count
+    positions: int  # that the model has
+
+    @property
+    def length(self) -> int:
+        return self.certificate.task.max_length
+
+    def require(self, length: int, bound: float) -> None:
+        """`bound` is a lower bound on the margin of some words of that length. NaN is none."""
+        if not bound >= (claimed := self.certificate.margins[length]):
+            raise Rejected(f"at length {length} the margin is bounded by {bound:.4g}, not by {claimed:.4g}")
+
+
+def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Claim:
+    task = certificate.task
+    _check_weights(model, certificate)
+    _check_tokens(model, certificate)
+    _check_range(model, certificate)
+    conditions = conditions_of(task, certificate.automaton)
+    if conditions.length < task.max_length:
+        raise Rejected(
+            f"at length {conditions.length + 1} its automaton gives a label that no logits can: one not made of "
+            "outputs, or one that does not follow from what the label before it forbids"
+        )
+    return Claim(
+        certificate, ReferenceBackend.of(task, network_of(model), budget.memory), conditions, budget, model.positions
+    )
+
+
+def _check_weights(model: Transformer, certificate: Certificate) -> None:
+    """Token names are part of the hash, but naming the tokens changes no weight."""
+    own, without_names = hash_of(model), hash_of(unnamed(model))
+    if certificate.model_hash in (own, without_names) or certificate.unnamed_hash == own:
+        return
+    stored = {certificate.model_hash, certificate.unnamed_hash} - {without_names}
+    if stored.isdisjoint(former_hashes(model)):
+        raise Rejected("it was made for other weights")
+
+
+def _check_tokens(model: Transformer, certificate: Certificate) -> None:
+    task, config, weights = certificate.task, config_of(model), model.weights
+    tokens, outputs = len(weights["embed.W_E"]), weights["unembed.W_U"].shape[1]
+    if max(task.tokens.symbols + task.tokens.prompt + task.tokens.suffix) >= tokens or max(task.output_ids) >= max(
+        outputs, 2
+    ):
+        raise Rejected("it has a token or an output that the model has not")
+    named: tuple = config.outputs or (config.vocab if outputs == tokens else None) or ()
+    named = named[::-1] + (None,) * (2 - len(named)) if outputs == 1 else named  # output 1 is the 0 beside a sign
+    moved = any(name in named and named[output] != name for name, output in zip(task.outputs, task.output_ids))
+    if moved or (config.vocab is not None and tuple(config.vocab[t] for t in task.tokens.symbols) != task.alphabet):
+        raise Rejected("it gives tokens other names than the model does; if it was made with `vocab=`, give that too")
+    if config.numerical_output:
+        raise Rejected("the model's output is a number, not a logit")
+
+
+def _check_range(model: Transformer, certificate: Certificate) -> None:
+    task, automaton = certificate.task, certificate.automaton
+    if task.encoding.token_count(task.max_length) > model.positions:
+        raise Rejected("its range is past the model's positions")
+    if task.has_empty and not labels_empty_word(model, task.tokens.prompt, task.tokens.suffix):
+        raise Rejected("it gives the empty word a label, and the model gives it none")
+    if not task.has_empty and config_of(model).empty_word and (task.tokens.prompt or task.tokens.suffix):
+        raise Rejected("it leaves out the empty word")
+    if not task.max_length and (not task.has_empty or automaton.labels[automaton.start] is None):
+        raise Rejected("it is about no word at all")

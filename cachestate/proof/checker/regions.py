@@ -1,0 +1,115 @@
+"""Bounds over all live words, for a model of any depth.
+
+The certificate's cases must hold every live word. Its trees split each case, and each edge of the tables, into
+regions. Any trees cover all of the words, so it is enough to fill the tables, and bound the margin at each leaf.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cachestate.proof.batches import answers, batch_size
+from cachestate.proof.cases import Case, can_bound, cases_of, final_states, whole_regions
+from cachestate.proof.checker.claim import Claim
+from cachestate.proof.fields import Rejected
+from cachestate.proof.frontier import Frontier, Passage
+from cachestate.proof.hints import Hints, Round
+from cachestate.proof.margins import STEPS, margins_of
+from cachestate.proof.regions import Forest, Halving, Tree
+from cachestate.proof.tables import MAX_CELL_DEPTH, MAX_WINDOW, Tables
+from cachestate.proof.trellis import TooLarge, Trellis
+from cachestate.util.arrays import FloatArray
+
+PATIENCE = 10  # times the prover's steps, since another machine's rounding may lead them another way
+
+
+def check_regions(claim: Claim, hints: Hints) -> None:
+    if not can_bound(claim.backend):
+        raise Rejected("its method is not for this kind of model or question")
+    _check_frames(claim, hints)
+    try:
+        _check_cover(claim, [case for one in hints.rounds for case, _ in one.cases])
+        for one in hints.rounds:
+            if one.cases:
+                _check_cases(claim, _tables(claim, hints, one), one)
+    except TooLarge as error:
+        raise Rejected("its tables are past the limit") from error
+
+
+def _check_frames(claim: Claim, hints: Hints) -> None:
+    later = claim.backend.network.blocks[1:]
+    if len(hints.frames) != len(later):
+        raise Rejected("it has not one frame for each block after the first")
+    for block, frame in zip(later, hints.frames):
+        keys, values = (block.heads, block.d_head), (block.heads, len(block.out.weight) // block.heads)
+        if (frame.origin.shape, frame.keys.shape[::2], frame.values.shape[::2]) != (keys, keys, values):
+            raise Rejected("a frame does not fit the heads")
+
+
+def _check_cover(claim: Claim, given: Sequence[Case]) -> None:
+    """Each given case must lie within one that is needed, and together they must fill all of those."""
+    task = claim.backend.task
+    trellis = Trellis.of(task, claim.conditions.moves, claim.length)
+    needed = (cases_of(task, claim.conditions, trellis, length) for length in range(1, claim.length + 1))
+    owner = {(case.length, case.letter, stage): case for own in needed for case in own for stage in case.stages}
+    missing = dict(owner)
+    for case in given:
+        owners = {id(owner.get((case.length, case.letter, stage))) for stage in case.stages}
+        if len(owners) != 1 or id(None) in owners:
+            raise Rejected(f"a case of length {case.length} is not of live words with one label")
+        for stage in case.stages:
+            missing.pop((case.length, case.letter, stage), None)
+    for length, letter, stage in missing:
+        raise Rejected(f"it has no case for words of length {length} that end with letter {letter} from stage {stage}")
+
+
+def _tables(claim: Claim, hints: Hints, one: Round) -> Tables:
+    grain, longest = one.grain, max(case.length for case, _ in one.cases)
+    fits = longest <= grain.length and claim.backend.task.encoding.token_count(grain.length) <= claim.positions
+    if not (fits and 1 <= grain.window <= MAX_WINDOW and grain.cell_depth <= MAX_CELL_DEPTH):
+        raise Rejected("a round's length, window or cell depth is out of range")
+    if grain.by_head and hints.frames:
+        raise Rejected("a round has a box for each head, which is for models of one block")
+    tables = Tables(claim.backend, claim.conditions.moves, grain, hints.frames)
+    for blocks, (roots, trees) in enumerate(zip(tables.roots, one.pieces), 1):
+        _graft(tables, tables.forest, roots, trees, blocks)
+    tables.extend(claim.backend.task.encoding.token_count(longest) - 1, claim.budget)
+    return tables
+
+
+def _graft(tables: Tables, forest: Forest, roots: np.ndarray, trees: Sequence[Tree], blocks: int) -> None:
+    for split in {split for tree in trees for split in tree if split is not None}:
+        if isinstance(split, Halving):
+            is_there = split.block < blocks and split.axis < len(tables.like)
+        else:
+            is_there = split.position < tables.plain.positions and max(split.letters, default=0) < tables.plain.letters
+        if not is_there:
+            raise Rejected("a split names a block, an axis, a position or a letter that is not there")
+    for root, tree in zip(roots.tolist(), trees):
+        forest.graft(root, tree)
+
+
+def _check_cases(claim: Claim, tables: Tables, one: Round) -> None:
+    cases, trees = zip(*one.cases)
+    forest, frontier = Forest(), Frontier()
+    roots = forest.plant(len(cases))
+    _graft(tables, forest, roots, trees, len(tables.heads))
+    states, lengths = final_states(claim.backend.task, claim.conditions, cases), np.array([c.length for c in cases])
+    claimed = np.take(claim.certificate.margins, lengths)
+
+    def at_leaves(passage: Passage) -> tuple[np.ndarray, FloatArray]:
+        """The length and the margin of each leaf."""
+        leaves = passage[np.flatnonzero(~forest.is_split(passage.regions.node))]
+        if not len(case := leaves.regions.root):
+            return case, np.zeros(0)
+        margins = margins_of(tables.bounds, claim.conditions, leaves, states[case], claimed[case], PATIENCE * STEPS)
+        return lengths[case], margins.least
+
+    step = batch_size(tables.bounds, len(tables.heads))
+    for own in np.split(roots, range(step, len(roots), step)):
+        frontier.push(whole_regions(tables, cases, own, own.copy()))
+        while frontier:
+            for passage, (sizes, least) in answers(tables.bounds, at_leaves, frontier, len(tables.heads), claim.budget):
+                for length in np.unique(sizes).tolist():
+                    claim.require(length, float(least[sizes == length].min()))
+                frontier.push_parts(passage, forest)

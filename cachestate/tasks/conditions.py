@@ -1,0 +1,92 @@
+"""What an automaton demands of a model's logits, word by word.
+
+If the logits meet the conditions of the state reached on every live word of up to `length` symbols, then model and
+automaton give the same label to *every* word of up to `length` symbols that the automaton labels, live or not.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cachestate.automata.moore import Moore
+from cachestate.automata.paths import live_states
+from cachestate.automata.viterbi import Moves
+from cachestate.tasks.readout import NEAR_TIE, Signed
+from cachestate.tasks.task import Task
+from cachestate.util.arrays import BoolArray, FloatArray, ints
+
+
+@dataclass(frozen=True)
+class Conditions:
+    readout: Signed
+    moves: Moves
+    signs: FloatArray  # [state, output], as `Signed` has them; all 0 where nothing is demanded
+    length: int  # at most the question's. One symbol more, and the automaton gives labels that no logits could.
+    least_margin: float = NEAR_TIE  # that a prover aims for; a word with no more is a near tie
+
+    def margins(self, logits: Tensor, states: NDArray) -> Tensor:
+        """[...] by how much logits [..., output] meet the conditions of states [...]; negative if they do not."""
+        return self.readout.margins(logits, torch.from_numpy(self.signs[states]).to(logits))
+
+    def inequalities(self, state: int) -> FloatArray:
+        """[inequality, output] for a readout that is linear."""
+        return self.readout.inequalities(self.signs[state])
+
+
+def has_conditions(task: Task) -> bool:
+    return isinstance(task.readout, Signed) and len(set(task.outputs)) == len(task.outputs)
+
+
+def conditions_of(task: Task, automaton: Moore) -> Conditions:
+    """For a question that `has_conditions`, and an automaton with the readout's own labels and the same alphabet."""
+    readout = task.readout
+    assert isinstance(readout, Signed)
+    is_sink = np.array([label is not None and label == task.sink for label in automaton.labels])
+    is_undefined = ~live_states(automaton, None)  # nothing is demanded of any word from there on
+    moves = Moves(ints(automaton.delta), automaton.start, ~is_sink & ~is_undefined)
+
+    by_label = {label: readout.signs(label) for label in set(automaton.labels) if label is not None}
+    signs = np.zeros((automaton.states, len(task.outputs)))
+    possible = np.ones(automaton.states, bool)
+    for state, label in enumerate(automaton.labels):
+        if label is not None and (row := by_label[label]) is not None:
+            signs[state] = row
+        elif label is not None:
+            possible[state] = is_sink[state]
+
+    allows = task.allows([label or "" for label in automaton.labels])
+    if task.sink is not None:
+        # A state without a label is not scored, but the model's label there still decides which symbols may come.
+        columns = [task.outputs.index(symbol) for symbol in task.alphabet]
+        for state in (state for state, label in enumerate(automaton.labels) if label is None):
+            allows[state] = ~is_sink[moves.delta[state]]
+            signs[state, columns] = np.where(allows[state], 1, -1) * ~is_undefined[moves.delta[state]]
+
+    # [state, symbol] whether the next state's label follows from what this one allows
+    follows = (allows != is_sink[moves.delta]) | is_undefined[moves.delta]
+    first = follows[automaton.start] if task.has_empty else ~is_sink[moves.delta[automaton.start]]
+    if not moves.live[automaton.start] or (task.has_empty and not possible[automaton.start]):
+        return Conditions(readout, moves, signs, -1)
+    return Conditions(readout, moves, signs, _possible_length(moves, possible, follows, first, task.max_length))
+
+
+def _possible_length(moves: Moves, possible: BoolArray, follows: BoolArray, first: BoolArray, length: int) -> int:
+    """The length up to which every word ends in a `possible` state, by a move that `follows` [state, symbol].
+
+    `first` [symbol] takes the place of `follows` for the first move.
+    A cover automaton may have any moves where no word in range goes, so those must not count against it.
+    """
+    seen = np.zeros(len(moves.delta), bool)
+    targets, is_consistent = moves.delta[moves.start], first
+    for reached in range(length):
+        if not is_consistent.all() or not possible[targets].all():
+            return reached
+        new = np.unique(targets[~seen[targets]])
+        if not len(new):
+            break
+        seen[new] = True
+        targets, is_consistent = moves.delta[new], follows[new]
+    return length

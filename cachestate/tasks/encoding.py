@@ -1,0 +1,50 @@
+"""The `Encoding` protocol: which tokens stand for a word, and where in them the model's answer is read."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from cachestate.models.function_checks import TokenLayout
+from cachestate.models.network import picked
+
+
+class Encoding(Protocol):
+    """Maps words to the model's input, and the model's output to one row of logits for each word."""
+
+    @property
+    def reads_last(self) -> bool:
+        """Whether the answer is always read at the last token."""
+
+    def token_count(self, length: int) -> int:
+        """Return the most tokens in the model's input for a word of that length."""
+
+    def prefix_token_count(self, length: int) -> int:
+        """Return how many of those tokens the word shares with its continuations."""
+
+    def encode(self, words: np.ndarray) -> np.ndarray:
+        """Return the token ids [word, token] of words [word, position]."""
+
+    def read(self, logits: Tensor, ids: Tensor) -> Tensor:
+        """Return the answer's logits [word, output], given the logits [word, token, output] at every token."""
+
+
+@dataclass(frozen=True)
+class SymbolEncoding(TokenLayout):
+    """The encoding with one token for each symbol, between a fixed prompt and a fixed suffix."""
+
+    read_at: str = "last"  # "last", "first" or "mean", over all tokens including the prompt and the suffix
+    pad_token: int | None = None  # "last" skips this token
+
+    @property
+    def reads_last(self) -> bool:
+        return self.read_at == "last" and self.pad_token is None
+
+    def read(self, logits: Tensor, ids: Tensor) -> Tensor:
+        return picked(logits, ids, self.read_at, self.pad_token)
+
+
+def closing_token_count(encoding: Encoding) -> int:
+    """Return the number of tokens that follow a word's last symbol."""
+    return encoding.token_count(0) - encoding.prefix_token_count(0)

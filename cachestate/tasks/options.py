@@ -1,0 +1,138 @@
+"""The options of an extraction, named as the command line's flags."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from cachestate.util.errors import Error
+
+PROBABILISTIC_FITS = "probabilistic", "hidden"  # the fits that take probabilities, and no labels
+CHOICES = {
+    "labels": ("argmax", "support", "distribution"),
+    "fit": ("exact", "core", *PROBABILISTIC_FITS),
+    "engine": ("auto", "cascade", "tree"),
+    "read_at": ("last", "first", "mean"),
+    "dtype": ("float64", "float32", "bfloat16", "float16"),
+}
+SAMPLING_MODES = "uniform", "balanced", "model"
+RANGES = {  # the lowest and highest value, and whether it must be whole
+    "max_length": (0, math.inf, True),
+    "max_states": (1, math.inf, True),
+    "seed": (0, 2**63 - 1, True),
+    "threshold": (0, 1, False),
+    "tolerance": (0, 1, False),
+    "seconds": (0, math.inf, False),
+    "memory": (1e-6, 1e6, False),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The options that `extract`, `verify`, `explain` and `sweep` share. They are validated when they are made.
+
+    Attributes:
+        max_length: Consider words of up to this many symbols. By default that is all that the model's positions hold,
+            or 64 if they have no end.
+        config: What a bare state dict does not show, such as its number of heads, as a dictionary, JSON text or a
+            JSON file.
+        vocab: The token names in the order of their ids, for a model that carries none.
+        alphabet: The tokens that words are made of. By default, all but special tokens such as "<bos>".
+        prompt: The tokens before every word. By default, the start token.
+        prompt_text: The prompt as text, for a model with a tokenizer.
+        suffix: The tokens after every word, for a classifier that answers at a closing token.
+        outputs: The outputs that labels are made from; for a classifier, their names.
+        read_at: Where the answer is read: "last", "first" or "mean". By default, by the model's own rule.
+        dtype: The arithmetic that the verdict is about: "float64", "float32", "bfloat16" or "float16". By default,
+            the model's own.
+        labels: What a word's label is: the top output ("argmax", the default), the set of outputs that may come next
+            ("support"), or the nearest cluster of output distributions ("distribution").
+        threshold: A symbol with a lower probability is impossible. For "support", the default is a logit below 0.
+        accept: With "support", the output whose presence means that a word is accepted. The result is then a DFA.
+        tolerance: How far two distributions may be apart, in total variation, and still count as the same.
+        fit: The machine to learn: the automaton that equals the model ("exact"), the one that it follows apart from
+            its errors ("core"), a PDFA ("probabilistic"), or a weighted automaton of least rank ("hidden").
+        max_states: The most states of a "core" or "probabilistic" automaton.
+        engine: How the labels are found: by merging equal caches ("cascade"), by running words ("tree"), or "auto".
+        certify: Whether to prove the answer, so that the result has a `certificate`.
+        seconds: A limit on the time, which also sets the amount of work. By default the work is fixed.
+        memory: Gigabytes for the algorithms' own tables.
+        words: How sampled words are drawn: "uniform", "balanced" by label, from the "model", or from a file's lines.
+        seed: The seed for sampling and search.
+        device: The torch device for forward passes, such as "cuda".
+        scheduler: The address of a Dask scheduler whose workers share the words.
+        progress: Whether to show progress bars.
+    """
+
+    max_length: int | None = None
+    config: Any = None
+    vocab: Sequence[str] | None = None
+    alphabet: Sequence[str] | None = None
+    prompt: Sequence[str] | None = None
+    prompt_text: str | None = None
+    suffix: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+    read_at: str | None = None
+    dtype: str | None = None
+    labels: str | None = None
+    threshold: float | None = None
+    accept: str | None = None
+    tolerance: float = 0.1
+    fit: str | None = None
+    max_states: int = 1000
+    engine: str = "auto"
+    certify: bool = False
+    seconds: float | None = None
+    memory: float = 4.0
+    words: str = "uniform"
+    seed: int = 0
+    device: str = "cpu"
+    scheduler: str | None = None
+    progress: bool = False
+
+    @staticmethod
+    def of(**given: Any) -> "Options":
+        names = [field.name for field in fields(Options)]
+        if strange := sorted(set(given) - set(names)):
+            raise Error(f"there is no option {strange[0]}; the options are {', '.join(names)}")
+        return Options(**given)
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in choices and (value, getattr(Options, name)) != (None, None):
+                raise Error(f"`{name}=` must be one of {', '.join(choices)}, not {value!r}")
+        for name, (low, high, whole) in RANGES.items():
+            value = getattr(self, name)
+            if (value, getattr(Options, name)) != (None, None) and not (
+                isinstance(value, int if whole else int | float) and low <= value <= high
+            ):
+                span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+                raise Error(f"`{name}=` must be a {'whole ' * whole}number {span}, not {value!r}")
+        if self.accept is not None and self.labels != "support":
+            raise Error('`accept=` needs `labels="support"`')
+        if self.fit in PROBABILISTIC_FITS:
+            self._check_probabilistic_fit()
+        elif self.threshold is not None and self.labels in (None, "argmax"):
+            raise Error('`threshold=` needs `labels="support"` or `labels="distribution"`, or a probabilistic `fit=`')
+        if self.prompt is not None and self.prompt_text is not None:
+            raise Error("give `prompt=` or `prompt_text=`, not both")
+        if not isinstance(self.words, str | os.PathLike):
+            raise Error(f"`words=` must be {', '.join(SAMPLING_MODES)} or a file's name")
+        object.__setattr__(self, "words", os.fspath(self.words))
+        for name in ("vocab", "alphabet", "prompt", "suffix", "outputs"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, tuple(map(str, getattr(self, name))))
+
+    def _check_probabilistic_fit(self) -> None:
+        useless = {
+            '`labels="support"`': self.labels == "support",
+            "`certify=True`": self.certify,
+            "`engine=`": self.engine != "auto",
+            "`scheduler=`": self.scheduler is not None,
+            f'`words="{self.words}"`': self.words not in ("uniform", "model"),
+        }
+        for flag in (flag for flag, is_given in useless.items() if is_given):
+            raise Error(
+                f'`fit="{self.fit}"` works on the model\'s own words and their probabilities, and takes no {flag}'
+            )

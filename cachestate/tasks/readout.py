@@ -1,0 +1,276 @@
+"""From logits to a label and its margin, and back from a label to what it demands of the logits.
+
+A readout holds no state. Each call numbers the labels that it met in a table of its own.
+"""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.moore import DEAD
+from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
+from cachestate.util.errors import Error
+
+NEAR_TIE = 1e-4  # float32 rounding can plausibly close a smaller margin
+NEAR_FRACTION = 5e-4  # half a unit in the third decimal, to which other numbers are rounded
+MAX_CENTRES = 64  # more labels than this make no automaton that anyone reads
+OTHER = "other"
+
+
+class NotFinite(Error):
+    """Logits that give no label."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    names: tuple[str, ...]  # the labels that `label` counts through
+    label: IntArray  # [row]
+    margin: FloatArray  # [row] the gap to getting another label
+
+
+class Readout(ABC):
+    @property
+    def known_labels(self) -> tuple[str, ...]:
+        """The labels that can be listed before any word is tried, in the order of the outputs."""
+        return ()
+
+    def read(self, logits: Tensor) -> Reading:
+        """For logits [row, output]."""
+        if not (math.isfinite(logits.sum()) or logits.isfinite().all()):  # the sum is far quicker, but may overflow
+            raise NotFinite("the model's logits are NaN or infinite on some words")
+        names, label, margin = self._read(logits)
+        return Reading(names, label, margin.cpu().numpy())
+
+    @abstractmethod
+    def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]: ...
+
+    @abstractmethod
+    def margin_lost(self, error: float) -> float:
+        """How far a margin can fall if each logit moves by at most `error`."""
+
+
+class Signed(Readout):
+    """A readout whose labels are inequalities on the logits, so that they can be proved.
+
+    A label is given as *signs* [output]: +1 where the output must be high, -1 where low, and 0 where it is free.
+    """
+
+    outputs: tuple[str, ...]
+
+    @abstractmethod
+    def signs(self, label: str) -> FloatArray | None:
+        """None if no logits get that label."""
+
+    @abstractmethod
+    def margins(self, logits: Tensor, signs: Tensor) -> Tensor:
+        """[...] the slack of the tightest inequality, for logits and signs [..., output]; infinite if there is none."""
+
+    @abstractmethod
+    def inequalities(self, signs: FloatArray) -> FloatArray:
+        """[inequality, output] rows whose product with the logits must be positive. Only if `is_linear`."""
+
+    @property
+    def is_linear(self) -> bool:
+        return True
+
+
+class Ranked(Readout):
+    """A readout that gives the label of the highest of some scores. The margin is its lead over other labels."""
+
+    @abstractmethod
+    def scores(self, logits: Tensor) -> Tensor:
+        """[..., score] for logits [..., output]."""
+
+    @property
+    @abstractmethod
+    def label_of(self) -> IntArray:
+        """[score] its place among the known labels."""
+
+    def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
+        scores = self.scores(logits).double().cpu()
+        label = self.label_of[scores.numpy().argmax(1)]  # of the first top output
+        rivals = scores.masked_fill(torch.from_numpy(self.label_of == label[:, None]), -torch.inf)
+        return self.known_labels, label, scores.amax(1) - rivals.amax(1)
+
+
+@dataclass(frozen=True)
+class Argmax(Signed, Ranked):
+    """The top output. Outputs that share a name share a label."""
+
+    outputs: tuple[str, ...]
+
+    @cached_property
+    def known_labels(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.outputs))
+
+    @cached_property
+    def label_of(self) -> IntArray:
+        place = {name: number for number, name in enumerate(self.known_labels)}
+        return ints([place[name] for name in self.outputs])
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def margin_lost(self, error: float) -> float:
+        return 2 * error  # the winner falls while its rival rises
+
+    def signs(self, label: str) -> FloatArray | None:
+        if self.outputs.count(label) != 1:
+            return None
+        return np.array([1.0 if output == label else -1.0 for output in self.outputs])
+
+    def margins(self, logits: Tensor, signs: Tensor) -> Tensor:
+        winner = (logits * (signs > 0)).sum(-1, keepdim=True)
+        return torch.where(signs < 0, winner - logits, torch.inf).amin(-1)
+
+    def inequalities(self, signs: FloatArray) -> FloatArray:
+        return (signs > 0) - _unit_rows(signs < 0)
+
+
+@dataclass(frozen=True)
+class Support(Signed):
+    """The set of outputs whose logit is above 0 or, with a threshold, whose probability is above that."""
+
+    outputs: tuple[str, ...]
+    threshold: float | None
+    prunes: bool = True  # whether a symbol outside the set leads to the sink; not so for a multi-label classifier
+    unscored: frozenset[str] = frozenset()  # outputs that are left out of every label, but not out of the softmax
+
+    @cached_property
+    def is_scored(self) -> BoolArray:
+        """[output]"""
+        return np.array([output not in self.unscored for output in self.outputs])
+
+    def scored(self, values: Tensor) -> Tensor:
+        """Of values [..., output], those of the outputs that are scored."""
+        return values[..., torch.from_numpy(self.is_scored)] if self.unscored else values
+
+    def restricted(self, label: str) -> str:
+        """The label without its unscored outputs."""
+        members = self.members(label) - self.unscored
+        return label if label == DEAD else self.spelt([output for output in self.outputs if output in members])
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """[..., output] positive for the members."""
+        return logits if self.threshold is None else logits.softmax(-1) - self.threshold
+
+    def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
+        scores = self.scores(logits)
+        chosen = (scores > 0).cpu().numpy() & self.is_scored
+        label, first = number_rows(np.packbits(chosen, axis=1))
+        names = tuple(self.spelt([self.outputs[output] for output in chosen[row].nonzero()[0]]) for row in first)
+        return names, label, self.scored(scores).abs().amin(1)
+
+    @staticmethod
+    def spelt(members: Sequence[str]) -> str:
+        """Joined by commas. A backslash guards a comma, a backslash, and a set that would read as the sink."""
+        label = ",".join(name.replace("\\", "\\\\").replace(",", "\\,") for name in members)
+        return f"\\{label}" if label == DEAD else label
+
+    @staticmethod
+    def members(label: str) -> set[str]:
+        """The reverse of `spelt`. The sink's label has none."""
+        pieces = [] if label == DEAD else re.findall(r"(?:\\.|[^,\\])+", label, re.DOTALL)
+        return {re.sub(r"\\(.)", r"\1", piece, flags=re.DOTALL) for piece in pieces}
+
+    def margin_lost(self, error: float) -> float:
+        if self.threshold is None:
+            return error
+        return float(np.expm1(2 * error))  # a probability p becomes at most p * exp(2 * error), and p <= 1
+
+    def signs(self, label: str) -> FloatArray | None:
+        if label == DEAD or self.restricted(label) != label:
+            return None
+        members = self.members(label)
+        return np.array([1.0 if output in members else -1.0 for output in self.outputs]) * self.is_scored
+
+    def margins(self, logits: Tensor, signs: Tensor) -> Tensor:
+        return torch.where(signs != 0, signs * self.scores(logits), torch.inf).amin(-1)
+
+    def inequalities(self, signs: FloatArray) -> FloatArray:
+        return _unit_rows(signs != 0) * signs
+
+    @property
+    def is_linear(self) -> bool:
+        return self.threshold is None
+
+
+@dataclass(frozen=True, eq=False)
+class Distribution(Ranked):
+    """The nearest of a few centres in total variation, or `other` if none is within the tolerance."""
+
+    centres: Tensor  # [centre, output]
+    tolerance: float
+    emissions: FloatArray | None = None  # [label, symbol] of a language model
+    prunes: bool = False  # whether a symbol to which its label gives no chance leads to the sink
+
+    @staticmethod
+    def around(logits: Tensor, tolerance: float) -> "Distribution":
+        """Takes the middle of the densest ball of these outputs [row, output] as a centre, again and again."""
+        points = logits.cpu().softmax(1)
+        near = _total_variation(points, points) <= tolerance
+        left = torch.ones(len(points), dtype=torch.bool)
+        centres: dict[int, Tensor] = {}  # by the first row of their ball, which gives them their order
+        while left.any() and len(centres) < MAX_CENTRES:
+            neighbours = (near & left).sum(1) * left
+            ball = near[neighbours.argmax()] & left
+            centre = centres[int(ball.nonzero()[0])] = points[ball].mean(0)
+            left &= ~ball & (_total_variation(points, centre[None])[:, 0] > tolerance)
+        return Distribution(torch.stack([centres[first] for first in sorted(centres)]), tolerance)
+
+    @property
+    def known_labels(self) -> tuple[str, ...]:
+        return (*(f"d{number}" for number in range(len(self.centres))), OTHER)
+
+    @property
+    def label_of(self) -> IntArray:
+        return ints(np.arange(len(self.centres) + 1))
+
+    def scores(self, logits: Tensor) -> Tensor:
+        distances = _total_variation(logits.flatten(0, -2).softmax(1), self.centres.to(logits))
+        return -torch.nn.functional.pad(distances, (0, 1), value=self.tolerance).unflatten(0, logits.shape[:-1])
+
+    def margin_lost(self, error: float) -> float:
+        # The probabilities move by at most (exp(2 * error) - 1) / 2 in total variation, and so do both distances.
+        return float(np.expm1(2 * error))
+
+
+@dataclass(frozen=True)
+class Number(Readout):
+    """A numerical output, named by the nearest fraction that an average over the positions can give."""
+
+    positions: int
+
+    def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
+        # Seven decimals are far finer than a name, and leave few values to name one by one.
+        values, value_of_row = np.unique(logits[:, 0].cpu().numpy().round(7), return_inverse=True)
+        names: dict[str, int] = {}
+        labels, margins = [], []
+        for value in values.tolist():
+            fraction = float(Fraction(value).limit_denominator(self.positions))
+            named = fraction if abs(fraction - value) < NEAR_FRACTION else round(value, 3)
+            labels.append(names.setdefault(str(named), len(names)))
+            margins.append(min(abs(NEAR_FRACTION - abs(centre - value)) for centre in (named, fraction)))
+        return tuple(names), ints(labels)[value_of_row], torch.from_numpy(np.array(margins)[value_of_row])
+
+    def margin_lost(self, error: float) -> float:
+        return error
+
+
+def _total_variation(points: Tensor, centres: Tensor) -> Tensor:
+    """[point, centre]"""
+    return torch.cdist(points, centres, p=1) / 2
+
+
+def _unit_rows(chosen: np.ndarray) -> FloatArray:
+    """The chosen rows of an identity matrix."""
+    return (chosen.nonzero()[0][:, None] == np.arange(len(chosen))).astype(float)

@@ -1,0 +1,113 @@
+"""The `Task`: everything that turns a model into a function from words to labels."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cachestate.automata.compare import without_empty_word
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
+from cachestate.automata.paths import live_states
+from cachestate.models.tokens import STAND_INS
+from cachestate.tasks.encoding import Encoding, SymbolEncoding
+from cachestate.tasks.readout import Distribution, Readout, Support
+from cachestate.tasks.scope import Scope
+from cachestate.util.arrays import BoolArray
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """An alphabet, an encoding of its words in tokens, a readout from logits to labels, and a scope."""
+
+    alphabet: tuple[str, ...]
+    encoding: Encoding
+    scope: Scope
+    readout: Readout
+    outputs: tuple[str, ...]  # the names of the outputs that labels are made from
+    output_ids: tuple[int, ...]  # [output] its index among all of the model's outputs
+    has_empty: bool = True  # whether the model gives the empty word a label
+    accept: str | None = None  # the output whose presence in a set of outputs means "accept"
+    marks_spaces: bool = False  # whether token names write a space as a mark, as in the tokenizer's "Ġcat"
+
+    @property
+    def max_length(self) -> int:
+        """The length of the longest word that is run."""
+        return self.scope.max_length
+
+    @property
+    def tokens(self) -> SymbolEncoding:
+        """The encoding, for code that works on the weights and so needs one token for each symbol."""
+        assert isinstance(self.encoding, SymbolEncoding)
+        return self.encoding
+
+    def as_typed(self, name: str) -> str:
+        """Return a token name or a label as the text that a user would type."""
+        return name.translate(STAND_INS) if self.marks_spaces else name
+
+    def spelt(self, symbols: Iterable[int]) -> Word:
+        return tuple(self.alphabet[symbol] for symbol in symbols)
+
+    def distinguishing_word(self, one: Automaton, other: Automaton) -> Word | None:
+        """A shortest word that is asked about, and that the two label differently."""
+        word = one.counterexample(other if self.has_empty else without_empty_word(other))
+        return None if word is None or len(word) > self.max_length else word
+
+    def agreed_length(self, one: Automaton, other: Automaton) -> int:
+        word = self.distinguishing_word(one, other)
+        return self.max_length if word is None else len(word) - 1
+
+    @property
+    def sink(self) -> str | None:
+        """The label of a word in which a symbol comes that the label before it forbids; None if nothing forbids."""
+        return DEAD if isinstance(self.readout, Distribution | Support) and self.readout.prunes else None
+
+    @property
+    def emissions(self) -> dict[str, list[float]]:
+        """For each label that stands for probabilities of the next symbol."""
+        if not isinstance(self.readout, Distribution) or self.readout.emissions is None:
+            return {}
+        return dict(zip(self.readout.known_labels, self.readout.emissions.tolist()))
+
+    def allows(self, labels: Sequence[str]) -> BoolArray:
+        """[label, symbol] whether the symbol may come next."""
+        if self.sink is None:
+            return np.ones((len(labels), len(self.alphabet)), bool)
+        if emissions := self.emissions:
+            rows = [[chance > 0 for chance in emissions.get(label, [0] * len(self.alphabet))] for label in labels]
+        else:
+            rows = [[symbol in members for symbol in self.alphabet] for members in map(Support.members, labels)]
+        return np.array(rows, bool).reshape(len(labels), len(self.alphabet))
+
+    def support_of(self, dfa: Automaton) -> Automaton:
+        """The sets of outputs behind a DFA: symbols that can still lead to acceptance, and `accept` where it has."""
+        live, labels = live_states(dfa, REJECT), []
+        for state, row in enumerate(dfa.delta):
+            members = {self.accept} if dfa.labels[state] == ACCEPT else set()
+            members |= {symbol for symbol, target in zip(self.alphabet, row) if live[target]}
+            labels.append(Support.spelt([name for name in self.outputs if name in members]) if live[state] else DEAD)
+        return replace(dfa, labels=labels)
+
+    def restricted_to(self, automaton: Automaton) -> "Task":
+        """The same question, in which an output that the automaton never names is not scored."""
+        if self.accept is not None or not isinstance(self.readout, Support) or not self.readout.prunes:
+            return self
+        named = set(self.alphabet).union(*(Support.members(label) for label in set(automaton.labels) if label))
+        unscored = frozenset(self.outputs) - named
+        return replace(self, readout=replace(self.readout, unscored=unscored)) if unscored else self
+
+    def shown(self, label: str) -> str:
+        """A label of the readout as the user's automaton carries it. Only `accept` makes a difference."""
+        if self.accept is None:
+            return label
+        return ACCEPT if self.accept in Support.members(label) else REJECT
+
+    @property
+    def shown_sink(self) -> str | None:
+        return self.sink and self.shown(self.sink)
+
+    def shown_automaton(self, automaton: Automaton) -> Automaton:
+        if self.accept is None:
+            return automaton
+        labels = [None if label is None else self.shown(label) for label in automaton.labels]
+        return replace(automaton, labels=labels).minimal()

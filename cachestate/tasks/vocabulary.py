@@ -1,0 +1,86 @@
+"""From a model's token names and the options: the symbols, what goes round a word, and the outputs."""
+
+from collections.abc import Sequence
+
+from cachestate.models.model import Model, config_of, encode_text, prompt_of
+from cachestate.models.tokens import is_marker, start_token, token_ids
+from cachestate.tasks.encoding import SymbolEncoding
+from cachestate.tasks.options import Options
+from cachestate.util.errors import Error, LimitError, warn
+
+MAX_SYMBOLS = 4096  # a language model's whole vocabulary would give no level past the first
+SIGNS = "reject", "accept"  # the labels of a single output: not positive, and positive
+NAMELESS = "LABEL_0", "accept"  # names of a single output that say no more than those
+
+
+def encoding_of(model: Model, options: Options) -> SymbolEncoding:
+    """The model must have token names."""
+    config = config_of(model)
+    vocab = config.vocab or ()
+    prompt = _prompt(model, vocab, options)
+    suffix = config.suffix or () if options.suffix is None else token_ids(vocab, options.suffix, "`suffix=`")
+    symbols, pad_token = _symbols(model, vocab, options), None if options.read_at else config.pad_token
+    return SymbolEncoding(tuple(prompt), tuple(symbols), tuple(suffix), options.read_at or config.read_at, pad_token)
+
+
+def _symbols(model: Model, vocab: Sequence[str], options: Options) -> list[int]:
+    config = config_of(model)
+    if options.alphabet is not None:
+        symbols = token_ids(vocab, options.alphabet, "`alphabet=`")
+    elif config.alphabet is not None:
+        symbols = list(config.alphabet)
+    else:
+        special = {*prompt_of(model), *(config.special or ())}
+        symbols = [token for token, name in enumerate(vocab) if token not in special and not is_marker(name)]
+    if len(symbols) > MAX_SYMBOLS:
+        raise LimitError(f"the model has {len(symbols):,} tokens; choose at most {MAX_SYMBOLS:,} with `alphabet=`")
+    names = [vocab[token] for token in symbols]
+    if not names or "" in names or len(set(names)) < len(names):
+        raise Error("the alphabet needs one or more tokens, each with a name of its own; choose them with `alphabet=`")
+    return symbols
+
+
+def _prompt(model: Model, vocab: Sequence[str], options: Options) -> list[int]:
+    if options.prompt_text is not None:
+        return encode_text(model, options.prompt_text)
+    if options.prompt is not None:
+        return token_ids(vocab, options.prompt, "`prompt=`")
+    if config_of(model).prompt is None and not prompt_of(model) and (start := start_token(vocab)) is not None:
+        warn(f"no token is put before the words; if the model was trained with {vocab[start]} there, give `prompt=`")
+    return list(prompt_of(model))
+
+
+def outputs_of(model: Model, count: int, options: Options) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The ids and the names of those that labels are made from, among the model's `count` outputs."""
+    config = config_of(model)
+    vocab, names, chosen = config.vocab or (), config.outputs, options.outputs
+    if count == 1 and len(vocab) > 1 and not config.numerical_output and options.labels != "support":
+        return (1, 0), _signs(chosen or names or ())  # output 1 is the constant 0, and wins a tie
+    if names is not None and len(names) != count:
+        raise Error(f"`outputs` names {len(names)} outputs, but the model returns {count}")
+    predicts_tokens = names == vocab or (names is None and count == len(vocab))
+    if chosen is not None and _renames(chosen, vocab if predicts_tokens else names or (), count, predicts_tokens):
+        if len(chosen) != count:
+            raise Error(f"`outputs=` names {len(chosen)} outputs, but the model has {count}: {', '.join(names or ())}")
+        return tuple(range(count)), tuple(chosen)
+    if names is None:
+        names = vocab if predicts_tokens else tuple(map(str, range(count)))
+    if chosen is None and predicts_tokens and options.alphabet is not None:
+        chosen = [*options.alphabet, *([options.accept] if options.accept is not None else [])]
+    ids = range(len(names)) if chosen is None else sorted(set(token_ids(names, chosen, "`outputs=`")))
+    if not ids:
+        raise Error("`outputs=` is empty")
+    return tuple(ids), tuple(names[output] for output in ids)
+
+
+def _renames(chosen: Sequence[str], names: Sequence[str], count: int, are_tokens: bool) -> bool:
+    """Whether `--outputs` gives new names, or picks among the old. A classifier may have as many outputs as tokens."""
+    return not set(chosen) <= set(names) and (len(chosen) == count or not are_tokens)
+
+
+def _signs(names: Sequence[str]) -> tuple[str, ...]:
+    if len(names) > 2:
+        raise Error(f"`outputs=` names {len(names)}, but the model has one output; name its two signs, negative first")
+    if len(names) == 2:
+        return tuple(names)
+    return SIGNS if not names or names[0] in NAMELESS else (f"not {names[0]}", names[0])

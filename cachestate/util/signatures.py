@@ -1,0 +1,35 @@
+"""Shows the fields of a dataclass as the keyword arguments of a function that takes them through `**`."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def with_keywords_of(options: Any) -> Callable[[Function], Function]:
+    """Return a decorator that adds the fields of `options` to a function's signature and to its documented arguments.
+
+    The descriptions are the `Attributes:` section of the dataclass, and are put before the function's `Returns:`.
+    """
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
+        added = [
+            inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
+            for field in fields(options)
+            if field.name not in signature.parameters
+        ]
+        function.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+        lines = (inspect.getdoc(options) or "").partition("Attributes:\n")[2]
+        entries = re.split(r"\n(?=\w)", textwrap.dedent(lines))
+        described = [entry for entry in entries if entry.partition(":")[0] not in signature.parameters]
+        text = textwrap.indent("\n".join(described), "    ")
+        function.__doc__ = (inspect.getdoc(function) or "").replace("\n\nReturns:", f"\n{text}\n\nReturns:", 1)
+        return function
+
+    return decorate

@@ -1,0 +1,306 @@
+"""Machine code for loops over vectors of float32, written from Python and compiled by LLVM while the program runs.
+
+LLVM comes with numba, so no compiler has to be installed. Arithmetic on a `Vector` or an `Index` computes nothing: it
+appends an instruction to the function that is being written. A Python `for` therefore unrolls, and `Code.loop` loops.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+
+from cachestate.util import clock
+
+FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+FUSABLE = ("contract",)  # a product and a sum may round once instead of twice; nothing is reordered
+MANTISSA_BITS = 23
+_COMPILING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Registers:
+    floats: int  # in each
+    count: int
+
+
+def _host_features() -> binding.FeatureMap:
+    """On some processors LLVM cannot list them. It then uses those that the processor's name implies."""
+    try:
+        return binding.get_host_cpu_features()
+    except RuntimeError:
+        return binding.FeatureMap()
+
+
+@cache
+def registers() -> Registers:
+    """Those of this processor. Code for any others is right as well, only slower."""
+    features = _host_features()
+    if features.get("avx512f"):
+        return Registers(16, 32)
+    if features.get("avx"):
+        return Registers(8, 16)
+    return Registers(4, 16 if features.get("sse2") else 32)
+
+
+@dataclass(frozen=True)
+class Index:
+    code: Code
+    value: ir.Value
+
+    def _with(self, operation: Callable, other: Index | int) -> Index:
+        return Index(self.code, operation(self.value, self.code.index(other).value))
+
+    def __add__(self, other: Index | int) -> Index:
+        return self._with(self.code.builder.add, other)
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self._with(self.code.builder.sub, other)
+
+    def __mul__(self, other: Index | int) -> Index:
+        return self._with(self.code.builder.mul, other)
+
+    def __floordiv__(self, other: Index | int) -> Index:
+        return self._with(self.code.builder.sdiv, other)
+
+    def if_negative(self, then: Index | int, otherwise: Index | int) -> Index:
+        builder, index = self.code.builder, self.code.index
+        is_negative = builder.icmp_signed("<", self.value, INT64(0))
+        return Index(self.code, builder.select(is_negative, index(then).value, index(otherwise).value))
+
+    def as_vector(self) -> Vector:
+        return self.code.spread(self.code.builder.sitofp(self.value, FLOAT))
+
+
+@dataclass(frozen=True)
+class Vector:
+    code: Code
+    value: ir.Value
+
+    def _with(self, operation: Callable, other: Vector | float) -> Vector:
+        return Vector(self.code, operation(self.value, self.code.vector(other).value, flags=FUSABLE))
+
+    def __add__(self, other: Vector | float) -> Vector:
+        return self._with(self.code.builder.fadd, other)
+
+    def __sub__(self, other: Vector | float) -> Vector:
+        return self._with(self.code.builder.fsub, other)
+
+    def __mul__(self, other: Vector | float) -> Vector:
+        return self._with(self.code.builder.fmul, other)
+
+    def __truediv__(self, other: Vector | float) -> Vector:
+        return self._with(self.code.builder.fdiv, other)
+
+    def __rtruediv__(self, other: float) -> Vector:
+        return self.code.vector(other) / self
+
+    def at_least(self, bound: Vector | float) -> Vector:
+        return self._bounded("<", bound)
+
+    def at_most(self, bound: Vector | float) -> Vector:
+        return self._bounded(">", bound)
+
+    def _bounded(self, past: str, bound: Vector | float) -> Vector:
+        """NaN stays NaN."""
+        builder, limit = self.code.builder, self.code.vector(bound).value
+        return Vector(self.code, builder.select(builder.fcmp_ordered(past, self.value, limit), limit, self.value))
+
+    def __abs__(self) -> Vector:
+        return self._intrinsic("fabs")
+
+    def sqrt(self) -> Vector:
+        return self._intrinsic("sqrt")
+
+    def _intrinsic(self, name: str) -> Vector:
+        builder, kind = self.code.builder, self.code.kind
+        name = f"llvm.{name}.v{self.code.lanes}f32"
+        function = builder.module.globals.get(name) or ir.Function(builder.module, ir.FunctionType(kind, [kind]), name)
+        return Vector(self.code, builder.call(function, [self.value]))
+
+    def low_bits_as_exponent(self) -> Vector:
+        builder, whole = self.code.builder, ir.VectorType(INT32, self.code.lanes)
+        shifted = builder.shl(builder.bitcast(self.value, whole), whole([MANTISSA_BITS] * self.code.lanes))
+        return Vector(self.code, builder.bitcast(shifted, self.code.kind))
+
+
+class Variable:
+    """A vector that a loop changes."""
+
+    def __init__(self, first: Vector) -> None:
+        self._code = first.code
+        self._place = first.code.reserve(first.code.kind)
+        self.value = first
+
+    @property
+    def value(self) -> Vector:
+        return Vector(self._code, self._code.builder.load(self._place))
+
+    @value.setter
+    def value(self, new: Vector) -> None:
+        self._code.builder.store(new.value, self._place)
+
+
+@dataclass(frozen=True)
+class _Array:
+    code: Code
+    start: ir.Value
+
+    def _address(self, place: Index | int) -> ir.Value:
+        return self.code.builder.gep(self.start, [self.code.index(place).value], inbounds=True)
+
+
+class Ints(_Array):
+    """An array of int32."""
+
+    def __getitem__(self, place: Index | int) -> Index:
+        return Index(self.code, self.code.builder.sext(self.code.builder.load(self._address(place)), INT64))
+
+    def __setitem__(self, place: Index | int, number: Index) -> None:
+        self.code.builder.store(self.code.builder.trunc(number.value, INT32), self._address(place))
+
+
+class Floats(_Array):
+    """An array of float32. An entry is read into every lane."""
+
+    def __getitem__(self, place: Index | int) -> Vector:
+        return self.code.spread(self.code.builder.load(self._address(place)))
+
+    def at(self, place: Index | int) -> Floats:
+        return Floats(self.code, self._address(place))
+
+    def copy(self, place: Index | int, source: Floats, source_place: Index | int) -> None:
+        self.code.builder.store(self.code.builder.load(source._address(source_place)), self._address(place))
+
+    def vectors(self, stride: Index | None = None) -> Vectors:
+        return Vectors(self, stride or self.code.index(self.code.lanes))
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """An array of vectors, which begin `stride` floats apart."""
+
+    floats: Floats
+    stride: Index
+
+    def at(self, place: Index | int) -> Vectors:
+        return replace(self, floats=self.floats.at(self.stride * place))
+
+    def _address(self, place: Index | int) -> ir.Value:
+        code = self.floats.code
+        return code.builder.bitcast(self.at(place).floats.start, code.kind.as_pointer())
+
+    def __getitem__(self, place: Index | int) -> Vector:
+        return Vector(self.floats.code, self.floats.code.builder.load(self._address(place), align=4))
+
+    def __setitem__(self, place: Index | int, vector: Vector) -> None:
+        self.floats.code.builder.store(vector.value, self._address(place), align=4)
+
+
+class Code:
+    """One function. Its parameters are named arrays, no two of which may overlap, and named whole numbers."""
+
+    def __init__(self, lanes: int, floats: Sequence[str], ints: Sequence[str], numbers: Sequence[str]) -> None:
+        self.lanes, self.kind = lanes, ir.VectorType(FLOAT, lanes)
+        self._arrays = dict.fromkeys(floats, "float32") | dict.fromkeys(ints, "int32")
+        self._numbers = tuple(numbers)
+        types = [FLOAT.as_pointer()] * len(floats) + [INT32.as_pointer()] * len(ints) + [INT64] * len(numbers)
+        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), types), "entry")
+        given = dict(zip([*floats, *ints, *numbers], function.args))
+        for name in self._arrays:
+            given[name].add_attribute("noalias")
+        self.floats = {name: Floats(self, given[name]) for name in floats}
+        self.ints = {name: Ints(self, given[name]) for name in ints}
+        self.numbers = {name: Index(self, given[name]) for name in numbers}
+        self._opening = ir.IRBuilder(function.append_basic_block())
+        self.builder = ir.IRBuilder(function.append_basic_block())
+
+    def index(self, number: Index | int) -> Index:
+        return number if isinstance(number, Index) else Index(self, INT64(number))
+
+    def vector(self, number: Vector | float) -> Vector:
+        return number if isinstance(number, Vector) else self.spread(FLOAT(float(number)))
+
+    def spread(self, scalar: ir.Value) -> Vector:
+        first = self.builder.insert_element(self.kind(ir.Undefined), scalar, INT32(0))
+        from_lane_0 = ir.VectorType(INT32, self.lanes)(None)
+        return Vector(self, self.builder.shuffle_vector(first, first, from_lane_0))
+
+    def variable(self, first: Vector | float) -> Variable:
+        return Variable(self.vector(first))
+
+    def reserve(self, kind: ir.Type) -> ir.Value:
+        """In the first block, from where LLVM moves it into a register."""
+        return self._opening.alloca(kind)
+
+    @contextmanager
+    def loop(self, first: Index | int, end: Index | int) -> Iterator[Index]:
+        builder, counter = self.builder, self.reserve(INT64)
+        test, body, after = (builder.append_basic_block() for _ in range(3))
+        builder.store(self.index(first).value, counter)
+        builder.branch(test)
+        builder.position_at_end(test)
+        current = Index(self, builder.load(counter))
+        builder.cbranch(builder.icmp_signed("<", current.value, self.index(end).value), body, after)
+        builder.position_at_end(body)
+        yield current
+        builder.store((current + 1).value, counter)
+        builder.branch(test)
+        builder.position_at_end(after)
+
+    def when_negative(self, number: Index) -> AbstractContextManager:
+        return self.builder.if_then(self.builder.icmp_signed("<", number.value, INT64(0)))
+
+    def compiled(self) -> Compiled:
+        self._opening.branch(self.builder.function.blocks[1])
+        self.builder.ret_void()
+        with _COMPILING:
+            clock.pause()
+            try:
+                engine = _engine(str(self.builder.module))
+            finally:
+                clock.resume()
+        types = [ctypes.c_void_p] * len(self._arrays) + [ctypes.c_int64] * len(self._numbers)
+        function = ctypes.CFUNCTYPE(None, *types)(engine.get_function_address("entry"))
+        return Compiled(engine, function, self._arrays, self._numbers)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """It checks no index, and lets other threads run meanwhile."""
+
+    engine: Any  # which owns the machine code
+    function: Callable[..., None]
+    arrays: Mapping[str, str]  # the type of each
+    numbers: Sequence[str]
+
+    def __call__(self, given: Mapping[str, Any]) -> None:
+        arrays: list[np.ndarray] = [given[name] for name in self.arrays]
+        assert all(
+            array.dtype == kind and array.flags.c_contiguous for array, kind in zip(arrays, self.arrays.values())
+        )
+        self.function(*(array.ctypes.data for array in arrays), *(given[name] for name in self.numbers))
+
+
+def _engine(source: str) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        cpu=binding.get_host_cpu_name(), features=_host_features().flatten(), jit=True
+    )
+    module = binding.parse_assembly(source, binding.create_context())  # numba's own may be in use in another thread
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    tuning = binding.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False  # that is done by hand
+    passes = binding.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,257 @@
+"""How far a model is from a process: counted on every possible word as far as the budget goes, and sampled past that.
+
+A mean is over all possible prefixes in range, each weighted by the model's probability of it; for the loss gap, by the
+process's. The two *differ* on a prefix whose gap is past the tolerance.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from cachestate.automata.moore import spell
+from cachestate.automata.processes.process import Process, normalised
+from cachestate.automata.words import choose
+from cachestate.backends.backend import Backend
+from cachestate.backends.generation import Decoding, paths_at_once, probabilities_after, probability_of
+from cachestate.backends.suffix_trie import SuffixTrie
+from cachestate.extractor.probabilistic.corpus import affordable
+from cachestate.tasks.scope import Scope
+from cachestate.util.arrays import FloatArray, ints
+from cachestate.util.budget import Budget, OutOfTime, generator
+from cachestate.verification.evidence import (
+    Agreement,
+    CheckResult,
+    Covered,
+    Distance,
+    Evidence,
+    Refuted,
+    Sampled,
+    combine,
+)
+from cachestate.verification.intervals import Z, wilson
+from cachestate.verification.paired_prefixes import MODEL, PROCESS, ModelAndProcess, Prefixes
+from cachestate.verification.schedule import Schedule, Stage
+from cachestate.verification.verifier import Settings, Verifier
+
+STRIDE_NODES = 128  # longest tails of one stride, at most: enough that running a head again adds little
+BEAM, BEAM_NODES = 256, 16  # prefixes with the widest gaps are continued, by so many tails
+KEPT_SHARE = (
+    1 / 16
+)  # of the memory, for the prefixes of one length. They are copied, and the last length's are alive too.
+SHOWN_PROBABILITIES = 6  # in a message; of more, those that are furthest apart
+MEANS = "mean_tv", "kl", "beyond_tolerance", "impossible", "loss_gap"
+WEIGHED_BY = [MODEL, MODEL, MODEL, MODEL, PROCESS]
+TERMS = 2 + len(MEANS) + 1
+LARGEST_LOSS = -np.log(np.finfo(float).tiny)  # KL(process, model) <= -log(the floor on the model's probabilities)
+UNSEEN = np.log(40)  # n samples miss an event of probability UNSEEN / n one time in 40: (1 - p)^n <= exp(-p n)
+
+
+class DistributionVerifier(Verifier):
+    """Compares the model's next-symbol distribution after each prefix with a process's.
+
+    The means are accumulated as sums of each prefix's *terms*: its probability under the model and under the process,
+    then each of `MEANS` times the probability that weighs it, and last the model's probability of continuing it with
+    a symbol that is not allowed.
+    """
+
+    def __init__(
+        self, backend: Backend, process: Process, scope: Scope, schedule: Schedule, settings: Settings
+    ) -> None:
+        self.backend, self.task, self.scope, self.stages = backend, backend.task, scope, schedule.distribution_stages
+        self.pair = ModelAndProcess(backend, process, settings.threshold, settings.tolerance)
+        self.rng, self.samples = generator(settings.seed, "measuring"), schedule.samples
+        self.widest: Prefixes | None = None  # the prefixes of the last counted length that have the largest distances
+        self.counted = 0
+        self.sums: dict[int, FloatArray] = {}  # [term] for each counted length
+        self.drawn: list[FloatArray] = []  # [word, sampled length, term]
+        self.differing: set[int] = set()
+        self.worst: Prefixes | None = None
+        self.first: Prefixes | None = None  # that differs
+        self.largest_kl = 0.0  # an upper bound on KL(model, process) in the states met so far
+
+    def run(self, stage: Stage, budget: Budget) -> None:
+        if stage.method == "exhaustive":
+            with self.backend.working():
+                self.widest = self.count(budget)
+        elif self.counted < self.scope.max_length:
+            with suppress(OutOfTime):
+                if stage.method == "sampling":
+                    self.sample(budget, self.rng)
+                elif stage.method == "search":
+                    with self.backend.working():
+                        self.search(self.widest or self.pair.empty(budget), budget)
+
+    def result(self) -> CheckResult:
+        distance = self.distance()
+        return combine([*self.evidence(), *([] if distance is None else [distance])], self.scope)
+
+    def terms(self, prefixes: Prefixes) -> FloatArray:
+        """[prefix, term]"""
+        ruled_out = (prefixes.model * (prefixes.process == 0)).sum(1)
+        is_beyond = prefixes.gaps > self.pair.tolerance
+        values = np.column_stack([prefixes.gaps, prefixes.divergences, is_beyond, ruled_out, prefixes.losses])
+        dropped = prefixes.weights[:, MODEL] * (prefixes.model * self.pair.impossible(prefixes)).sum(1)
+        return np.column_stack([prefixes.weights, values * prefixes.weights[:, WEIGHED_BY], dropped])
+
+    def note(self, prefixes: Prefixes) -> None:
+        """Of those that differ and are equally short, the one with the widest gap is kept."""
+        if not len(prefixes):
+            return
+        widest = prefixes[prefixes.gaps.argmax(0, keepdims=True)]
+        # KL(model, process) <= -log(the process's least positive probability).
+        ceiling = -np.log(prefixes.process.min(where=prefixes.process > 0, initial=1))
+        self.largest_kl = max(self.largest_kl, ceiling)
+        if self.worst is None or widest.gaps[0] > self.worst.gaps[0]:
+            self.worst = widest
+        if widest.gaps[0] > self.pair.tolerance:
+            self.differing.add(widest.length)
+            self.first = min(filter(None, [self.first, widest]), key=lambda own: (own.length, -own.gaps[0]))
+
+    def count(self, budget: Budget) -> Prefixes:
+        """Gives those of the last length that have the widest gaps."""
+        frontier = widest = self.pair.empty(budget)
+        if self.task.has_empty:
+            self.sums[0] = self.terms(frontier).sum(0)
+            self.note(frontier)
+        with suppress(OutOfTime), budget.bar("counting", self.scope.max_length, "length") as bar:
+            while suffixes := self.affordable_suffixes(frontier, STRIDE_NODES, budget):
+                sums: dict[int, FloatArray] = defaultdict(lambda: np.zeros(TERMS))
+                reached, kept, room = frontier.length + suffixes.depth, [], KEPT_SHARE * budget.memory
+                for prefixes in self.pair.stride(frontier, suffixes, budget):
+                    sums[prefixes.length] += self.terms(prefixes).sum(0)
+                    self.note(prefixes)
+                    if prefixes.length == reached:
+                        room -= sum(array.nbytes for array in prefixes.arrays)
+                        kept.append(prefixes if room > 0 else _widest(prefixes))
+                self.sums, self.counted = self.sums | sums, reached if kept else self.scope.max_length
+                bar.update(suffixes.depth)
+                if not kept:  # every word has ended
+                    break
+                widest = _widest(frontier := Prefixes.joined(kept))
+                if room <= 0:
+                    break
+        return widest
+
+    def affordable_suffixes(self, frontier: Prefixes, nodes: int, budget: Budget) -> SuffixTrie | None:
+        """The deepest with at most so many of the full length. One symbol is always tried after the empty word."""
+        symbols, best = len(self.task.alphabet), None
+        for depth in range(1, self.scope.max_length - frontier.length + 1):
+            if depth > 1 and max(symbols, 2) ** depth > nodes:
+                break
+            suffixes = SuffixTrie.complete(symbols, depth)
+            price = self.pair.price(frontier, suffixes)
+            if (
+                price.work(len(frontier)) > budget.work or (price.is_excessive and best)
+            ) and frontier.length + depth > 1:
+                break
+            best = suffixes
+        return best
+
+    def sample(self, budget: Budget, rng: np.random.Generator) -> None:
+        """A sample is a word from each side. Raises `OutOfTime` if the clock runs out."""
+        backend = self.backend.exact
+        count, length = affordable(backend, self.scope.max_length, budget.work / 2, most=self.samples)
+        step = paths_at_once(backend, length)
+        for done in range(0, count, step) if length > self.counted else []:
+            terms = np.zeros((min(step, count - done), length - self.counted, TERMS))
+            for side in MODEL, PROCESS:
+                for prefixes in islice(self.paths(side, len(terms), length, budget, rng), self.counted, None):
+                    self.note(prefixes[prefixes.weights[:, side] > 0])
+                    terms[:, prefixes.length - self.counted - 1] += self.terms(prefixes)
+            self.drawn.append(terms)
+
+    def paths(self, side: int, count: int, length: int, budget: Budget, rng: np.random.Generator) -> Iterator[Prefixes]:
+        """For each length from 1. That side draws among the possible symbols, and the other's weight is 0.
+
+        A path that has ended goes on with no weight.
+        """
+        pair, rows = self.pair, np.zeros(count, np.int64)
+        prefixes = pair.empty(budget)[rows]
+
+        def odds() -> FloatArray:
+            return prefixes.probabilities[:, side] * pair.possible(prefixes)
+
+        steps = Decoding.of(self.backend.exact, ints([[]]), budget).steps(
+            rows, lambda *_: choose(normalised(odds()), rng), budget
+        )
+        for chosen, probabilities in islice(steps, length):
+            weights = prefixes.weights * np.outer(odds().sum(1), np.arange(2) == side)
+            prefixes = replace(pair.continued(prefixes, np.arange(count), chosen, probabilities), weights=weights)
+            yield prefixes
+
+    def search(self, beam: Prefixes, budget: Budget) -> None:
+        """For wider gaps than samples show. Raises `OutOfTime` if the clock runs out."""
+        while suffixes := self.affordable_suffixes(beam, BEAM_NODES, budget):
+            levels = list(self.pair.stride(beam, suffixes, budget))
+            for prefixes in levels:
+                self.note(prefixes)
+            if not (longest := [own for own in levels if own.length == beam.length + suffixes.depth]):
+                return
+            beam = _widest(Prefixes.joined(longest))
+
+    def distance(self) -> Distance | None:
+        """The sampled part of a mean is a ratio, whose error is that of its first-order expansion.
+
+        Words that no sample showed may hold a share u = `UNSEEN` / n of the sampled weight, with any values from 0 to
+        the largest c. So the interval runs from (1 - u) low to high + u (c - high).
+        """
+        by_word = np.concatenate(self.drawn).sum(1) if self.drawn else np.zeros((1, TERMS))
+        total = sum(self.sums.values(), by_word.mean(0))
+        if self.worst is None or not total[:2].all():
+            return None
+        means = total[2:-1] / total[WEIGHED_BY]
+        errors = (by_word[:, 2:-1] - means * by_word[:, WEIGHED_BY]).std(0) / len(by_word) ** 0.5 / total[WEIGHED_BY]
+        lows, highs = np.maximum(means - Z * errors, 0), means + Z * errors
+        unseen = min(UNSEEN / len(by_word), 1) * (by_word.mean(0) / total)[WEIGHED_BY]
+        largest = np.array([{"kl": self.largest_kl, "loss_gap": LARGEST_LOSS}.get(name, 1.0) for name in MEANS])
+        lows, highs = (lows * (1 - unseen)).tolist(), (highs + unseen * np.maximum(largest - highs, 0)).tolist()
+        last = np.concatenate(self.drawn)[:, -1].mean(0) if self.drawn else self.sums.get(self.counted, 0 * total)
+        worst = self.by_own_pass(self.worst)
+        return Distance(
+            **dict(zip(MEANS, means.tolist())),
+            max_tv=float(worst.gaps[0]),
+            worst_word=self.task.spelt(worst.words[0]),
+            worst_probability=probability_of(self.backend.exact, worst.words[0]),
+            dropped=float(np.clip(total[-1] - last[-1], 0, 1)),  # what follows the longest words is not in range
+            samples=None if self.counted == self.scope.max_length else len(by_word) * bool(self.drawn),
+            intervals=dict(zip(MEANS, zip(lows, highs))),
+            counted_length=self.counted,
+            length=self.counted + (self.drawn[0].shape[1] if self.drawn else 0),
+        )
+
+    def by_own_pass(self, prefixes: Prefixes) -> Prefixes:
+        return replace(prefixes, model=probabilities_after(self.backend.definitive, prefixes.words, Budget()))
+
+    def evidence(self) -> list[Evidence]:
+        beyond = 2 + MEANS.index("beyond_tolerance")
+        shares = {length: float(1 - own[beyond] / own[MODEL]) for length, own in self.sums.items() if own[MODEL]}
+        counted = tuple(Agreement(length, share, None, share, share) for length, share in shares.items())
+        found: list[Evidence] = [Covered(self.counted, frozenset(self.differing), counted)]
+        sampled = []
+        for length, terms in enumerate(
+            np.concatenate(self.drawn).swapaxes(0, 1) if self.drawn else [], self.counted + 1
+        ):
+            if (weights := terms[:, MODEL]).any():
+                share = 1 - terms[:, beyond].sum() / weights.sum()
+                low, high = wilson(share, 1 / np.square(weights / weights.sum()).sum())  # Kish's number of samples
+                sampled.append(Agreement(length, float(share), len(weights), float(low), min(float(high), 1)))
+        found.append(Sampled(tuple(sampled)))
+        if self.first is not None and (first := self.by_own_pass(self.first)).gaps[0] > self.pair.tolerance:
+            found.append(Refuted(self.task.spelt(first.words[0]), *self.spelt_probabilities(first)))
+        return found
+
+    def spelt_probabilities(self, prefix: Prefixes) -> list[str]:
+        """The model's, and the process's."""
+        shown = np.sort(np.argsort(-np.abs(prefix.model - prefix.process)[0], kind="stable")[:SHOWN_PROBABILITIES])
+        names = [spell([self.task.as_typed(self.task.alphabet[symbol])]) for symbol in shown]
+        return [", ".join(map("{}: {:.4f}".format, names, own[0, shown])) for own in (prefix.model, prefix.process)]
+
+
+def _widest(prefixes: Prefixes) -> Prefixes:
+    return prefixes[np.argsort(-prefixes.gaps, kind="stable")[:BEAM]]

@@ -1,0 +1,1 @@
+"""The exhaustive test: every allowed word up to a length, in constant memory."""

@@ -1,0 +1,179 @@
+"""Verification of a model's labels. Each stage adds evidence, and none changes another's."""
+
+from cachestate.automata.machine import as_automaton
+from cachestate.automata.spec import Spec
+from cachestate.automata.tabulation import unroll
+from cachestate.backends.backend import Backend
+from cachestate.backends.reference import ReferenceBackend
+from cachestate.extractor.observations import Observations
+from cachestate.extractor.prefix_tree import PrefixTree
+from cachestate.proof.cases import can_bound
+from cachestate.proof.checker.enumeration import checkable_length
+from cachestate.tasks.readout import NEAR_TIE
+from cachestate.tasks.scope import Scope
+from cachestate.util.budget import Budget, generator
+from cachestate.verification.bounds_stage import BoundsStage, ProvedByBounds
+from cachestate.verification.counterexamples import compare_observed, confirm, first_difference
+from cachestate.verification.evidence import CheckResult, Covered, Evidence
+from cachestate.verification.exhaustive.stage import ExhaustiveStage
+from cachestate.verification.hypothesis import Hypothesis
+from cachestate.verification.margin_proofs import proof_from_margins, proof_from_observations
+from cachestate.verification.sampling import sample
+from cachestate.verification.schedule import Schedule, Stage
+from cachestate.verification.search.parallel import search
+from cachestate.verification.verifier import Settings, Verifier, audited
+
+WORK_PER_UNROLLED_MOVE = 2e4  # a microsecond, for stepping a specification once and looking the new state up
+
+
+class LabelVerifier(Verifier):
+    """Compares the label that the model gives each word with the specification's."""
+
+    def __init__(self, backend: Backend, spec: Spec, scope: Scope, schedule: Schedule, settings: Settings) -> None:
+        if spec.table is not None and not isinstance(spec, Hypothesis):
+            spec = Hypothesis.of(backend.task, as_automaton(spec.table))
+        self.backend, self.spec, self.scope, self.schedule, self.settings = backend, spec, scope, schedule, settings
+        self.stages = schedule.label_stages
+        # The exhaustive test and the prover continue from the labels of the empty word and of single symbols.
+        self.observations = settings.observations or PrefixTree(backend, min(scope.max_length, 1)).grow(Budget())
+        self.wants_proof = settings.wants_proof and isinstance(backend.exact, ReferenceBackend)
+        self.evidence: list[Evidence] = []
+        self.exhaustive: ExhaustiveStage | None = None
+        self.bounds: BoundsStage | None = None
+        self.methods_run: set[str] = set()
+
+    def share(self, stage: Stage) -> float:
+        is_proving = self.wants_proof and self.bounds is not None and self.bounds.is_promising
+        return stage.proof_share if is_proving and stage.proof_share is not None else stage.share
+
+    def run(self, stage: Stage, budget: Budget) -> None:
+        match stage.method:
+            case "observations":
+                self.evidence += self.compare_observations(budget)
+            case "sampling":
+                self.evidence += self.sample(budget)
+            case "exhaustive":
+                # This evidence goes in front, so that its counterexample, the first of its length, is the one reported.
+                self.evidence[:0] = self.test_exhaustively(budget)
+            case "bounds":
+                self.evidence += self.prove(budget)
+            case "search":
+                self.evidence += self.search(budget)
+        self.methods_run.add(stage.method)
+
+    def result(self) -> CheckResult:
+        return audited(self.backend, self.evidence, self.scope)
+
+    def compare_observations(self, budget: Budget) -> list[Evidence]:
+        """Compare the labels that are already known, and run the words that are suspected of differing."""
+        backend, observations, suspects = self.backend, self.observations, list(self.settings.suspects)
+        hypothesis, length = self.tabulated(min(observations.length, self.scope.max_length), Budget())
+        found: list[Evidence] = [Covered(length, frozenset(), ())]
+        if not hypothesis.is_exact_fit:
+            behaviour = observations.behaviour
+            behaviour = behaviour if length == observations.length else behaviour.truncated(length)
+            found = compare_observed(backend, behaviour, hypothesis)
+        found += self.settings.known
+        if self.wants_proof and length == observations.length:
+            found.append(proof_from_observations(backend, hypothesis, observations, hypothesis.is_exact_fit))
+            if self.settings.wants_certificate and _is_too_coarse(observations):
+                found.append(
+                    proof_from_observations(
+                        backend, hypothesis, PrefixTree(backend, self.scope.max_length).grow(budget)
+                    )
+                )
+        if observations.proposal is not None:
+            suspects += first_difference(backend.task, observations.proposal, hypothesis.automaton)
+        return found + [
+            refuted for word in suspects for refuted in confirm(backend, self.spec, word[: self.scope.max_length])
+        ]
+
+    def sample(self, budget: Budget) -> list[Evidence]:
+        """Estimate the rate of agreement at the lengths past the observations."""
+        lengths = range(self.observations.length + 1, self.scope.max_length + 1)
+        rng = generator(self.settings.seed, "sampling")
+        return sample(self.backend, self.spec, lengths, self.settings.words, self.schedule.samples, budget, rng)
+
+    def test_exhaustively(self, budget: Budget) -> list[Evidence]:
+        """Run every word up to the first length that is known to differ.
+
+        Before the search that length is included, which counts its wrong words. Afterwards it is not, since the
+        search may have found a word far past what can be afforded, and only a shorter one is of interest.
+        """
+        checked = self.result()
+        goal = min(checked.differing) - ("search" in self.methods_run) if checked.differing else self.scope.max_length
+        if goal <= max(checked.exact_length, self.observations.length):
+            return []
+        hypothesis, faithful = self.tabulated(self.scope.max_length if self.spec.table else goal, budget)
+        if self.exhaustive is None or self.exhaustive.hypothesis is not hypothesis:
+            executor, suffixes = self.settings.executor, self.schedule.max_suffixes
+            self.exhaustive = ExhaustiveStage(self.backend, self.observations, hypothesis, executor, suffixes, faithful)
+        stage = self.exhaustive
+        if not ((found := stage.advance(min(goal, faithful), checked.exact_length, budget)) and self.wants_proof):
+            return found
+        margins = stage.margins[: checkable_length(stage.moves, len(stage.margins) - 1) + 1]
+        return [*found, proof_from_margins(self.backend, hypothesis, "enumeration", dict(enumerate(margins)))]
+
+    def tabulated(self, length: int, budget: Budget) -> tuple[Hypothesis, int]:
+        """Return the specification as a table, and how far, up to `length`, that table is faithful to it.
+
+        A specification without a table is unrolled only as far as the budget could pay for running its words.
+        """
+        if isinstance(self.spec, Hypothesis):
+            return self.spec, length
+        task, word_work = self.backend.task, self.backend.cost.row_work(1, length + 1)
+        automaton, length = unroll(self.spec, length, task.shown_sink, budget.work / word_work)
+        budget.spend(WORK_PER_UNROLLED_MOVE * automaton.states * len(automaton.alphabet))
+        return Hypothesis.of(task, automaton), length
+
+    def prove(self, budget: Budget) -> list[Evidence]:
+        """Bound the margins from the weights. A later stage continues only a proof that has gone well so far."""
+        if not isinstance(hypothesis := self.spec, Hypothesis):
+            return []
+        if "bounds" not in self.methods_run:
+            self.bounds = self.start_proof(hypothesis)
+        elif self.bounds is not None and not self.bounds.is_promising:
+            return []
+        if self.bounds is None or (bounded := self.bounds.advance(self.result(), budget)) is None:
+            return []
+        proof = proof_from_margins(
+            self.backend, hypothesis, "bounds", {0: self.observations.margins[0]} | bounded.margins
+        )
+        proof = ProvedByBounds(
+            "bounds", proof.margins, reasons={**bounded.reasons, **proof.reasons}, hints=bounded.hints
+        )
+        return [proof, *confirm(self.backend, hypothesis, bounded.suspect)]
+
+    def start_proof(self, hypothesis: Hypothesis) -> BoundsStage | None:
+        """Return the prover, or None if the model allows no bounds or they would add nothing."""
+        exact, observations, checked = self.backend.exact, self.observations, self.result()
+        goal = min(checked.differing, default=self.scope.max_length + 1) - 1
+        # A certificate by bounds is checked far faster than one by enumeration, so it is worth some effort anyway.
+        is_wanted = self.settings.wants_certificate and observations.engine == "tree" and goal >= observations.length
+        if not can_bound(exact) or goal < 1 or not (is_wanted or goal > checked.exact_length):
+            return None
+        # Bounds start at one symbol. The empty word's label, and the symbols that it allows, must have been observed.
+        if (
+            observations.length < 1
+            or observations.behaviour.truncated(1).compare(hypothesis.detailed).counterexample is not None
+        ):
+            return None
+        length = min(goal, hypothesis.provable_length(exact.task))
+        return BoundsStage(
+            exact, hypothesis.detailed, length, NEAR_TIE + self.backend.rounding, self.schedule.proof_rounds
+        )
+
+    def search(self, budget: Budget) -> list[Evidence]:
+        """Search for a counterexample that is shorter than any known one."""
+        checked = self.result()
+        longest = self.scope.max_length if checked.refutation is None else len(checked.refutation.word) - 1
+        lengths = checked.exact_length + 1, min(longest, self.backend.exact.affordable_length(self.observations.length))
+        if lengths[0] > lengths[1]:
+            return []
+        rng = generator(self.settings.seed, "searching")
+        return [*search(self.backend, self.spec, lengths, checked.refutation, self.settings.executor, budget, rng)]
+
+
+def _is_too_coarse(observations: Observations) -> bool:
+    """Return whether the cascade's one margin for all lengths is a near tie, so that each length needs its own."""
+    return observations.engine == "cascade" and observations.margins[0] <= NEAR_TIE

@@ -1,0 +1,43 @@
+"""Turning lower bounds on a model's margins into `Proved` evidence."""
+
+from dataclasses import replace
+
+from cachestate.backends.backend import Backend
+from cachestate.extractor.observations import Observations
+from cachestate.proof.reasons import LOOSE_BOUND, NEAR_TIE_REASON
+from cachestate.tasks.readout import NEAR_TIE
+from cachestate.verification.evidence import Proved
+from cachestate.verification.hypothesis import Hypothesis
+
+
+def proof_from_margins(backend: Backend, hypothesis: Hypothesis, method: str, margins: dict[int, float]) -> Proved:
+    """Keep the lengths whose bound is no near tie, once the model's own rounding is taken off.
+
+    The remaining margins hold both in float64 and in the model's own arithmetic.
+    """
+    task = backend.task
+    margins = {length: margin - backend.rounding for length, margin in margins.items()}
+    # The cascade has one bound for all lengths, so a small one does not show a tie at any of them.
+    why = LOOSE_BOUND if method == "cascade" else NEAR_TIE_REASON
+    reasons = {length: why for length, margin in margins.items() if not margin > NEAR_TIE}
+    margins = {length: margin for length, margin in margins.items() if margin > NEAR_TIE}
+    if task.sink is not None:  # a word's label then depends on the labels of all its prefixes
+        unbroken = Proved("", margins).length
+        margins = {length: margin for length, margin in margins.items() if length <= unbroken}
+    if 1 not in margins and (not task.has_empty or hypothesis.detailed.label(()) is None):
+        margins.pop(0, None)  # that would be a proof about no word at all
+    return Proved(method, margins, reasons=reasons)
+
+
+def proof_from_observations(
+    backend: Backend, hypothesis: Hypothesis, observations: Observations, are_known_to_agree: bool = False
+) -> Proved:
+    """Return the proof that observed margins give, as far as the observed labels are the hypothesis's."""
+    agreed = (
+        observations.length if are_known_to_agree else observations.behaviour.compare(hypothesis.detailed).exact_length
+    )
+    margins = dict(enumerate(observations.margins[: min(agreed, hypothesis.provable_length(backend.task)) + 1]))
+    if observations.merges is None:
+        return proof_from_margins(backend, hypothesis, "enumeration", margins)
+    proof = proof_from_margins(backend, hypothesis, "cascade", margins)
+    return replace(proof, float32_margin=observations.merges.float32_margin)

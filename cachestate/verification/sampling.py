@@ -1,0 +1,183 @@
+"""Rates of agreement, estimated on sampled words.
+
+Words of the full length are drawn, and their prefixes serve the shorter lengths. For an automaton, they are uniform
+over its allowed words, and the prefixes get importance weights (see `intervals.py`). For a specification without a
+table, each symbol is uniform over those that are allowed next.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+
+from cachestate.automata.moore import Word
+from cachestate.automata.paths import Labelled, Paths, label_groups, scored_states
+from cachestate.automata.spec import Spec, Trace
+from cachestate.automata.tabulation import AutomatonSpec
+from cachestate.automata.words import choose, random_walks
+from cachestate.backends.backend import Backend
+from cachestate.backends.generation import generate
+from cachestate.backends.labels import label_prefixes, label_words
+from cachestate.tasks.encoding import closing_token_count
+from cachestate.tasks.options import SAMPLING_MODES
+from cachestate.tasks.task import Task
+from cachestate.util.arrays import BoolArray, FloatArray, IntArray
+from cachestate.util.budget import Budget, OutOfTime
+from cachestate.util.errors import Error
+from cachestate.verification.counterexamples import confirm
+from cachestate.verification.evidence import Agreement, Evidence, Sampled
+from cachestate.verification.intervals import rates
+from cachestate.verification.word_lists import read_words_file
+
+BYTES_PER_CELL = 80  # for each length and state: the counts, the shares, and the odds of drawing
+
+WordSource = str | list[IntArray]  # one of `SAMPLING_MODES`, or a file's words grouped by length
+
+
+def word_source(task: Task, given: str) -> WordSource:
+    """Check the `words` option, and read its file if it names one."""
+    if given == "model" and (closing_token_count(task.encoding) or not set(task.alphabet) <= set(task.outputs)):
+        raise Error('`words="model"` needs a language model: every symbol must be an output, and there is no suffix')
+    if given not in SAMPLING_MODES and not Path(given).exists():
+        raise Error(f"`words=` must be {', '.join(SAMPLING_MODES)} or a file, and there is no file {given}")
+    return given if given in SAMPLING_MODES else read_words_file(given, task)
+
+
+def sample(
+    backend: Backend,
+    spec: Spec,
+    lengths: range,
+    source: WordSource,
+    total: int,
+    budget: Budget,
+    rng: np.random.Generator,
+) -> list[Evidence]:
+    """Estimate the rate of agreement at those lengths from up to `total` words, and confirm the shortest wrong one."""
+    longest = min(lengths.stop - 1, backend.exact.affordable_length(lengths.start - 1))
+    if isinstance(spec, AutomatonSpec):
+        longest = min(longest, int(budget.memory / (BYTES_PER_CELL * spec.automaton.states)))
+    if isinstance(source, list):
+        tally = _Tally(backend.task, spec, source[-1].shape[1])
+        _add_listed(tally, backend.definitive, [words for words in source if words.shape[1] in lengths], budget)
+    elif longest >= lengths.start:
+        tally = _Tally(backend.task, spec, longest)
+        with backend.working():
+            _add_drawn(tally, backend, source, total, budget, rng)
+        backend.audit(tally.suspect)
+    else:
+        return []
+    return [Sampled(tuple(tally.rows(lengths.start))), *confirm(backend, spec, tally.suspect)]
+
+
+class _Tally:
+    """Counts the words that were tried and that failed, by length and stratum.
+
+    A stratum is a state of an automaton, or a label of a specification that has no table.
+    """
+
+    def __init__(self, task: Task, spec: Spec, length: int) -> None:
+        self.task, self.spec, self.length = task, spec, length
+        self.automaton = spec.automaton if isinstance(spec, AutomatonSpec) else None
+        self.labels = [] if self.automaton is None else list(self.automaton.labels)  # [stratum]
+        self.tried, self.failed = np.zeros((2, length + 1, len(self.labels)))
+        self.drawn = np.zeros_like(self.tried)  # the expected number of sampled prefixes in each stratum
+        self.wanted: FloatArray | None = None  # each stratum's share of the target distribution, if that differs
+        self.suspect: Word | None = None  # the shortest word that failed
+
+    def is_scored(self, sink: str | None) -> BoolArray:
+        """Return which strata count in a rate, if words in `sink` do not."""
+        if self.automaton is None:
+            return np.array([label is not None for label in self.labels], bool)
+        return scored_states(self.automaton, sink)
+
+    def add(self, labelled: Labelled, whole_words_only: bool = False) -> None:
+        """Count a batch of words, with all their prefixes unless `whole_words_only`."""
+        words, trace = labelled.words, self.spec.trace(labelled.words)
+        differing = labelled.renamed(self.task.shown).differing_from(trace.labels, trace.label_indices)
+        strata = self._strata(trace)
+        is_counted = self.is_scored(None if whole_words_only else self.task.shown_sink)[strata]
+        is_counted[:, :-1] &= not whole_words_only
+        rows, lengths = is_counted.nonzero()
+        np.add.at(self.tried, (lengths, strata[rows, lengths]), 1)
+        np.add.at(self.failed, (lengths, strata[rows, lengths]), differing[rows, lengths])
+        for length, row in np.argwhere(differing.T)[:1]:  # the shortest
+            if self.suspect is None or length < len(self.suspect):
+                self.suspect = self.task.spelt(words[row, :length])
+
+    def _strata(self, trace: Trace) -> np.ndarray:
+        if self.automaton is not None:
+            return trace.states
+        numbers = {label: number for number, label in enumerate(self.labels)}
+        strata = np.array([numbers.setdefault(label, len(numbers)) for label in trace.labels])
+        added, self.labels = [(0, 0), (0, len(numbers) - len(self.labels))], list(numbers)
+        self.tried, self.failed = np.pad(self.tried, added), np.pad(self.failed, added)
+        return strata[trace.label_indices]
+
+    def rows(self, shortest: int) -> Iterator[Agreement]:
+        """Yield the rate at each length from `shortest` that has samples."""
+        (names, label_of), is_scored = label_groups(self.labels), self.is_scored(None)
+        for length in range(shortest, self.length + 1) if self.labels else ():
+            tried, failed = self.tried[length], self.failed[length]
+            shares = (tried, tried) if self.wanted is None else (self.wanted[length], self.drawn[length] * is_scored)
+            for whole in rates(0 * label_of, *shares, tried, failed).values():
+                by_label = {names[label]: rate for label, rate in rates(label_of, *shares, tried, failed).items()}
+                yield Agreement(length, whole.share, whole.samples, whole.low, whole.high, by_label)
+
+
+def _add_listed(tally: _Tally, backend: Backend, by_length: list[IntArray], budget: Budget) -> None:
+    for words in by_length:
+        step = backend.word_batch(words.shape[1])
+        for batch in np.split(words, range(step, len(words), step)):
+            if budget.is_spent():
+                return
+            tally.add(label_words(backend, batch, budget), whole_words_only=True)
+
+
+def _add_drawn(
+    tally: _Tally, backend: Backend, mode: str, total: int, budget: Budget, rng: np.random.Generator
+) -> None:
+    draw = _sampler(tally, backend.exact, mode, budget, rng)
+    step = (backend.exact if mode == "model" else backend).round_size(tally.length)
+    with suppress(OutOfTime), budget.bar("sampling", total, "word") as bar:
+        for done in range(0, total, step):
+            if budget.is_spent():
+                return
+            count = min(step, total - done)
+            tally.add(label_prefixes(backend, draw(count), budget))
+            bar.update(count)
+
+
+def _sampler(
+    tally: _Tally, model: Backend, mode: str, budget: Budget, rng: np.random.Generator
+) -> Callable[[int], IntArray]:
+    """Return a function that draws a given number of words. For an automaton it also records the tally's weights."""
+    spec, automaton, length, sink = tally.spec, tally.automaton, tally.length, tally.task.shown_sink
+    if mode == "model":
+        return lambda count: generate(model, count, length, lambda _, weights: choose(weights, rng), budget)[0]
+    if automaton is None:
+        if mode == "balanced":
+            raise Error('`words="balanced"` needs a specification with finitely many states')
+        return lambda count: random_walks(
+            spec.start_states(count), spec.step, lambda states, _: spec.allowed(states).astype(float), length, rng
+        )
+
+    samplers = [Paths(automaton, length, sink)]
+    tally.wanted = samplers[0].live_shares() * tally.is_scored(sink)
+    if mode == "balanced":
+        label_of = label_groups(automaton.labels)[1]
+        totals = np.array([np.bincount(label_of, shares)[label_of] for shares in tally.wanted])
+        weights = np.divide(1, totals, out=np.zeros_like(totals), where=totals > 1e-300)  # [length, state] of one word
+        tally.wanted = tally.wanted * weights
+        # Words end at two lengths in turn, since a label may occur at only even lengths or only odd ones.
+        samplers = [Paths(automaton, end, sink, weights[end]) for end in (length, max(length - 1, 1))]
+    turns = cycle([(paths, paths.drawn_shares()) for paths in samplers])
+
+    def draw(count: int) -> IntArray:
+        paths, shares = next(turns)
+        budget.spend(paths.work(count))
+        tally.drawn[: len(shares)] += count * shares
+        return paths.draw(count, rng)
+
+    return draw

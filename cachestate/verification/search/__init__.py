@@ -1,0 +1,1 @@
+"""Counterexample search by an evolutionary algorithm that needs only forward passes."""

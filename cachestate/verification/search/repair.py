@@ -1,0 +1,97 @@
+"""Keeps mutated words within what the specification allows, by replacing each symbol that it does not allow."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.automata.spec import Spec
+from cachestate.automata.tabulation import AutomatonSpec
+from cachestate.automata.viterbi import Moves
+from cachestate.automata.words import random_walks
+from cachestate.tasks.task import Task
+from cachestate.util.arrays import FloatArray, ints
+from cachestate.verification.comparators import Comparator, shown_comparator_for
+from cachestate.verification.search.mutation import Mutator
+
+REPLACEMENTS = 8  # are drawn beforehand for each move of a table that is not allowed
+
+
+class Repaired(NamedTuple):
+    """Allowed words, and what the specification expects after each of their prefixes."""
+
+    words: Tensor  # [word, position]
+    states: Tensor  # [word, length + 1] equal for equal states
+    label_indices: Tensor  # [word, length + 1] into the comparator's labels
+    comparator: Comparator
+
+
+class Repair(Protocol):
+    def __call__(self, words: Tensor) -> Repaired:
+        """Repair a batch of words [word, position]."""
+
+
+def repair_for(task: Task, spec: Spec, mutator: Mutator, rng: np.random.Generator) -> Repair:
+    """Return the faster repair by table if the specification has one, and else the repair that steps it."""
+    if isinstance(spec, AutomatonSpec):
+        return _TableRepair(task, spec, mutator, rng)
+
+    def repair(words: Tensor) -> Repaired:
+        given = words.cpu().numpy()
+
+        def weights(states: np.ndarray, position: int) -> FloatArray:
+            allowed, own = spec.allowed(states), given[:, position, None] == np.arange(len(spec.alphabet))
+            return 1.0 * np.where((allowed & own).any(1, keepdims=True), own, allowed)
+
+        repaired = random_walks(spec.start_states(len(given)), spec.step, weights, given.shape[1], rng)
+        trace = spec.trace(repaired)
+        arrays = (torch.from_numpy(array).to(words) for array in (repaired, trace.states, trace.label_indices))
+        return Repaired(
+            next(arrays), next(arrays), next(arrays), shown_comparator_for(task, trace.labels, words.device)
+        )
+
+    return repair
+
+
+class _TableRepair:
+    """Repairs words by table lookups on their own device.
+
+    The table has several columns for each symbol. They are equal where the symbol is allowed, and elsewhere each
+    holds a different random replacement. So repairing a word is choosing one of the columns at each position.
+    """
+
+    def __init__(self, task: Task, spec: AutomatonSpec, mutator: Mutator, rng: np.random.Generator) -> None:
+        moves, self.mutator = spec.moves, mutator
+        self.copies = 1 if moves.live.all() else REPLACEMENTS
+        symbols = np.hstack([_replacements(moves, rng) for _ in range(self.copies)])  # [state, column]
+        self.moves = Moves(ints(np.take_along_axis(moves.delta, symbols, 1)), moves.start, moves.live)
+        self.symbols, self.delta = (
+            torch.from_numpy(table).to(mutator.device, torch.int64) for table in (symbols, self.moves.delta)
+        )
+        self.comparator = shown_comparator_for(task, spec.automaton.labels, mutator.device)
+
+    def __call__(self, words: Tensor) -> Repaired:
+        if self.copies == 1:
+            states = self._states_along(words)
+        else:
+            columns = words + self.mutator.symbols * self.mutator.below(self.copies, *words.shape)
+            states = self._states_along(columns)
+            words = self.symbols.take(states[:, :-1] * self.symbols.shape[1] + columns)
+        return Repaired(words, states, states, self.comparator)
+
+    def _states_along(self, columns: Tensor) -> Tensor:
+        if columns.is_cpu:
+            return torch.from_numpy(self.moves.states_along(columns.numpy())).long()
+        states = [columns.new_full((len(columns),), self.moves.start)]
+        for column in columns.T:
+            states.append(self.delta[states[-1], column])
+        return torch.stack(states, 1)
+
+
+def _replacements(moves: Moves, rng: np.random.Generator) -> np.ndarray:
+    """Return [state, symbol] the symbol itself if it is allowed, and else a random allowed one, if there is any."""
+    is_allowed = moves.live[moves.delta]
+    allowed_first = np.argsort(~is_allowed, axis=1, kind="stable")
+    chosen = (rng.random(is_allowed.shape) * is_allowed.sum(1, keepdims=True)).astype(int)
+    return np.where(is_allowed, np.arange(is_allowed.shape[1]), np.take_along_axis(allowed_first, chosen, 1))

@@ -1,1 +1,0 @@
-"""What is asked of a model, how a model is run, and what can be found out."""
