@@ -1,4 +1,8 @@
-"""The command line: one line for bad input, warnings on standard error, and the exit codes."""
+"""The command line's entry points.
+
+They parse the arguments, run a subcommand and return its exit code. Each error or warning is printed as one line on
+standard error, without a traceback.
+"""
 
 import argparse
 import atexit
@@ -20,22 +24,29 @@ from cachestate.util.compilation import announcing
 from cachestate.util.errors import Error, Notice, as_flags, first_line
 from cachestate.verification.schedule import DEFAULT_SCHEDULE, Schedule
 
-EXITS = "Exit codes: 0 done, or they agree; 1 they differ; 2 bad input; 3 not settled, or no small automaton fits."
-YOUNG_OBJECTS = 50_000  # between collections; at Python's 700, collecting takes a tenth of the time of importing torch
+EXIT_CODES_HELP = (
+    "Exit codes: 0 done, or they agree; 1 they differ; 2 bad input; 3 not settled, or no small automaton fits."
+)
+# Allocations between garbage collections. At Python's default of 700, they take a tenth of the time of importing torch.
+GC_THRESHOLD = 50_000
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises `Error` on bad arguments, instead of printing its usage and exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise Error(f"{message} (see {self.prog} --help)")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="cachestate", description="Which automaton does this transformer compute?", epilog=EXITS)
+    parser = _Parser(
+        prog="cachestate", description="Which automaton does this transformer compute?", epilog=EXIT_CODES_HELP
+    )
     parser.add_argument("--version", action="version", version=f"cachestate {version('cachestate')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = import_module(f"cachestate.cli.commands.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, epilog=EXITS)
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, epilog=EXIT_CODES_HELP)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
@@ -70,34 +81,39 @@ def main(arguments: Sequence[str] | None = None, schedule: Schedule = DEFAULT_SC
         cause = f"{type(error).__name__}: {first_line(error)}"
         return _fail(f"a fault in cachestate ({cause}); PYTHONDEVMODE=1 shows where, for a report", BAD_INPUT)
     for message in dict.fromkeys(str(warning.message) for warning in caught if warning.category is Notice):
-        _say("warning", message)
+        _print_message("warning", message)
     return code
 
 
 def program(*command: str) -> int:
-    """`main`, in a process of its own."""
-    gc.set_threshold(YOUNG_OBJECTS)
-    atexit.register(gc.freeze)  # or Python would spend half a second on looking for garbage as it ends
+    """Run `main` as the whole process, with `command` put before the process's arguments, and return the exit code.
+
+    Unlike `main`, this changes process-wide state: the garbage collector's settings and the standard streams.
+    """
+    gc.set_threshold(GC_THRESHOLD)
+    atexit.register(gc.freeze)  # saves half a second of garbage collection at exit
     if sys.stderr is None:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     code = main([*command, *sys.argv[1:]])
     for stream in filter(None, [sys.stdout, sys.stderr]):
         try:
             stream.flush()
-        except OSError:  # Python would try again as it ends, and change the exit code
+        except OSError:  # Python would flush again at exit, and change the exit code
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     return code
 
 
 def extract_main() -> int:
+    """Run `cachestate-extract`, which is the same as `cachestate extract`."""
     return program("extract")
 
 
-def _say(kind: str, message: str) -> None:
+def _print_message(kind: str, message: str) -> None:
+    """Print one line on standard error, with keyword arguments shown as flags and unprintable characters escaped."""
     with suppress(OSError):
         print(f"{kind}:", "".join(c if c.isprintable() else repr(c)[1:-1] for c in as_flags(message)), file=sys.stderr)
 
 
 def _fail(message: str, code: int) -> int:
-    _say("error", message)
+    _print_message("error", message)
     return code

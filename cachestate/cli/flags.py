@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""The flags that several commands share, their help texts, and the parsing of their values."""
 
 import json
 import re
@@ -17,12 +17,22 @@ SOURCE = (
     "a file with an automaton or a process, zoo:NAME, regex:PATTERN, or a Python file with `program` and `alphabet`"
 )
 MODEL = "a checkpoint, a Hugging Face folder or NAME[@REVISION], or a Python file that defines `model`"
-CONFIG = "what a bare state dict cannot tell, as a JSON file or JSON text (default: the config.json beside it)"
-LABELS = "a word's label is the top output (argmax, the default), the set that may come next, or their probabilities"
-THRESHOLD = "an output or a symbol with a probability below P is impossible (default for support: a logit below 0)"
-ACCEPT = "support: make a DFA that accepts a word if each of its symbols was allowed, and TOKEN is allowed after it"
+CONFIG = (
+    "settings that a bare state dict does not show, such as the number of heads, as a JSON file or JSON text "
+    "(default: the config.json beside it)"
+)
+LABELS = (
+    "a word's label: the top output (argmax, the default), the set of outputs that may come next (support), "
+    "or the nearest cluster of output probabilities (distribution)"
+)
+THRESHOLD = "treat outputs with a probability below P as impossible (default for --labels support: a logit below 0)"
+ACCEPT = (
+    "with --labels support, make a DFA that accepts a word if each of its symbols was allowed and TOKEN is allowed "
+    "after it"
+)
 FITS = (
-    "exact: equal to the model on every word; core: but for its flaws; "
+    "the machine to learn. exact: the automaton that equals the model on every word; "
+    "core: the small automaton that the model follows apart from its errors; "
     "probabilistic: an automaton with probabilities; hidden: a weighted automaton of least rank"
 )
 LISTS = {
@@ -35,11 +45,16 @@ LISTS = {
 
 
 class Names(list[str]):
-    file = ""  # that they were read from
+    """A list of names that records the file it came from, so that no output overwrites that file."""
+
+    file = ""  # empty if the names were given directly
 
 
 def name_list(text: str) -> Names:
-    """A LIST: comma-separated, a JSON array, or @file.json."""
+    """Parse a LIST argument: comma-separated names, a JSON array, or @file.json.
+
+    The file may hold an array, or an object from names to token ids.
+    """
     if text.startswith("@") and text.lower().endswith(".json"):
         with naming(text[1:]):
             names = parse(read_text(text[1:]))
@@ -56,13 +71,13 @@ def name_list(text: str) -> Names:
             names = None  # such as [CLS],a,b
         if names is None:
             names = [name.strip() or name for name in text.split(",")] if text else []
-    found = Names(map(str, names))
-    found.file = text[1:] if text.startswith("@") else ""
-    return found
+    result = Names(map(str, names))
+    result.file = text[1:] if text.startswith("@") else ""
+    return result
 
 
 def with_values_joined(arguments: Sequence[str]) -> list[str]:
-    """`--vocab -5,-4` as `--vocab=-5,-4`, since argparse takes any word that starts with a dash for a flag."""
+    """Rewrite `--vocab -5,-4` as `--vocab=-5,-4`, since argparse takes a value that starts with a dash for a flag."""
     joined: list[str] = []
     for argument in arguments:
         follows_flag = bool(joined) and joined[-1] in (*LISTS, "--prompt-text", "--accept")
@@ -74,14 +89,23 @@ def with_values_joined(arguments: Sequence[str]) -> list[str]:
 
 
 def add_strategy(parser: ArgumentParser) -> None:
-    parser.add_argument("--strategy", default="auto", help="auto (the default), count, layered, scan, relay or window")
+    """Add `--strategy`, which chooses how an automaton is compiled into weights."""
+    parser.add_argument(
+        "--strategy",
+        default="auto",
+        help="how to compile the automaton: auto (the default), count, layered, scan, relay or window",
+    )
 
 
 def add_layout(parser: ArgumentParser) -> None:
-    parser.add_argument("--layout", choices=LAYOUTS, default="auto", help="of the states in a picture (default: auto)")
+    """Add `--layout`, which arranges the states in a picture."""
+    parser.add_argument(
+        "--layout", choices=LAYOUTS, default="auto", help="how to arrange the states in a picture (default: auto)"
+    )
 
 
 def add_extraction(parser: ArgumentParser) -> None:
+    """Add the flags for the fields of `Options`. A flag that is not given is left out of the parsed arguments."""
     reading = parser.add_argument_group(
         "how the model is read", "A LIST is comma-separated, a JSON array, or @file.json.", argument_default=SUPPRESS
     )
@@ -91,7 +115,9 @@ def add_extraction(parser: ArgumentParser) -> None:
         reading.add_argument(flag, type=name_list, metavar="LIST", help=text)
     reading.add_argument("--prompt-text", metavar="TEXT", help="the prompt as text, for a model with a tokenizer")
     reading.add_argument(
-        "--read-at", choices=CHOICES["read_at"], help="where a classifier answers (default: its own rule, else last)"
+        "--read-at",
+        choices=CHOICES["read_at"],
+        help="the position at which a classifier's answer is read (default: the model's own rule, or else last)",
     )
     reading.add_argument(
         "--dtype", choices=CHOICES["dtype"], help="the arithmetic that the verdict is about (default: the model's own)"
@@ -109,29 +135,39 @@ def add_extraction(parser: ArgumentParser) -> None:
     how = parser.add_argument_group("how the automaton is found", argument_default=SUPPRESS)
     how.add_argument("--fit", choices=CHOICES["fit"], help=FITS)
     how.add_argument(
-        "--max-states", type=int, metavar="K", help="the largest core or probabilistic automaton (default: 1000)"
+        "--max-states", type=int, metavar="K", help="the most states for --fit core or probabilistic (default: 1000)"
     )
-    how.add_argument("--engine", choices=CHOICES["engine"], help="default: auto, which decides from the weights")
+    how.add_argument(
+        "--engine",
+        choices=CHOICES["engine"],
+        help="find labels by merging equal key-value caches (cascade) or by running words (tree) "
+        "(default: auto, which decides from the weights)",
+    )
     how.add_argument("--certify", action="store_true", help="prove the answer with bounds, or say where they fail")
     how.add_argument(
         "--seconds", type=float, metavar="S", help="take at most S seconds (default: a fixed amount of work)"
     )
-    how.add_argument("--memory", type=float, metavar="GB", help="memory budget (default: 4)")
+    how.add_argument("--memory", type=float, metavar="GB", help="the memory budget in gigabytes (default: 4)")
     how.add_argument(
-        "--words", metavar="HOW", help="sampled words: uniform (the default), balanced, model, or a file of one a line"
+        "--words",
+        metavar="HOW",
+        help="how words are sampled: uniform (the default), balanced (by label), model (generated by it), "
+        "or a file with one word on each line",
     )
-    how.add_argument("--seed", type=int, help="for sampled words (default: 0)")
-    how.add_argument("--device", help="for forward passes (default: cpu)")
+    how.add_argument("--seed", type=int, help="the random seed for sampling and search (default: 0)")
+    how.add_argument("--device", help="the torch device for forward passes (default: cpu)")
 
 
 def extraction_options(arguments: Namespace) -> dict[str, Any]:
+    """Validate the flags of `add_extraction`, and return them as keyword arguments for the Python API."""
     given = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name in arguments}
     given = {name: list(value) if isinstance(value, Names) else value for name, value in given.items()}
-    Options(**given)  # a mistake shows before torch is loaded
+    Options(**given)  # validates them before the slow import of torch
     return given | {"progress": True} | ({"certify": True} if getattr(arguments, "certificate", None) else {})
 
 
 def add_results(parser: ArgumentParser) -> None:
+    """Add `--expect`, and the flags that name the files to which a result is written."""
     parser.add_argument(
         "--out", action="append", default=[], metavar="FILE", help="write the automaton; may be repeated"
     )

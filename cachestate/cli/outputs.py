@@ -1,4 +1,7 @@
-"""The files that a command writes: checked before any work, and each written whole even if another fails."""
+"""Checking and writing a command's output files.
+
+Paths are checked before any work is done. If one file then cannot be written, the others still are.
+"""
 
 import json
 import os
@@ -19,13 +22,14 @@ from cachestate.util.files import check_writable, is_stream, write_atomically
 if TYPE_CHECKING:
     from cachestate.result import Result
 
-INPUTS = "model", "models", "source", "expect", "config", "words"
-BESIDE_A_MODEL = "*config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "meta.pkl", "*.index.json"
-WEIGHTS = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt"
-Output = tuple[str, Callable[[str], None]]  # a path, and what writes it
+INPUT_ARGUMENTS = "model", "models", "source", "expect", "config", "words"
+COMPANION_PATTERNS = "*config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "meta.pkl", "*.index.json"
+WEIGHT_PATTERNS = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt"
+Output = tuple[str, Callable[[str], None]]  # a path, and the function that writes to it
 
 
 def check_outputs(arguments: Namespace, *given: str | None) -> None:
+    """Raise if one of the paths is not writable, names the same file as another, or would overwrite an input."""
     paths = [path for path in given if path is not None]
     for path in paths:
         check_writable(path)
@@ -45,23 +49,31 @@ def _is_same(one: str, other: str) -> bool:
 
 
 def _inputs(arguments: Namespace) -> Iterator[str]:
+    """Yield the existing files and folders that the command may read."""
     for name, value in vars(arguments).items():
         if isinstance(value, Names):
             yield from filter(os.path.isfile, [value.file])
-        elif name in INPUTS and value is not None:
+        elif name in INPUT_ARGUMENTS and value is not None:
             for path in filter(os.path.exists, value if isinstance(value, list) else [value]):
                 yield path
-                yield from _read_with(Path(path)) if name.startswith("model") else ()
+                yield from _companion_files(Path(path)) if name.startswith("model") else ()
 
 
-def _read_with(model: Path) -> Iterator[str]:
-    is_whole = model.is_dir() or model.suffix in (".json", ".py")  # then the weights are in other files
-    folder, patterns = model if model.is_dir() else model.parent, BESIDE_A_MODEL + WEIGHTS * is_whole
+def _companion_files(model: Path) -> Iterator[str]:
+    """Yield the files that may be read along with a model, such as its config and its tokenizer."""
+    has_separate_weights = model.is_dir() or model.suffix in (".json", ".py")
+    folder, patterns = (
+        model if model.is_dir() else model.parent,
+        COMPANION_PATTERNS + WEIGHT_PATTERNS * has_separate_weights,
+    )
     return (str(path) for path in folder.glob("*") if any(fnmatch(path.name, pattern) for pattern in patterns))
 
 
-def write_each(outputs: Sequence[Output], said: str = "") -> None:
-    """`said` is printed in any case, since the work is done."""
+def write_each(outputs: Sequence[Output], text: str = "") -> None:
+    """Write each output and print `text`, and then raise one error for all the writes that failed.
+
+    The text is printed even after a failure, so that the result of the work is not lost.
+    """
     failures, written = [], []
     for path, write in outputs:
         try:
@@ -69,14 +81,15 @@ def write_each(outputs: Sequence[Output], said: str = "") -> None:
             written.append(path)
         except Error as error:
             failures.append(str(error))
-    if said:
-        print(said, flush=True)
+    if text:
+        print(text, flush=True)
     if failures:
         others = [f"{', '.join(written)} {'were' if len(written) > 1 else 'was'} written"] if written else []
         raise Error("; ".join(failures + others))
 
 
 def check_results(arguments: Namespace) -> None:
+    """Check the formats and the paths that the flags of `flags.add_results` give."""
     for path in arguments.out:
         writer_for(path, getattr(arguments, "fit", None) == "hidden")
     if arguments.plot:
@@ -86,7 +99,8 @@ def check_results(arguments: Namespace) -> None:
     check_outputs(arguments, *arguments.out, arguments.report, arguments.plot, arguments.certificate)
 
 
-def write_results(result: "Result", arguments: Namespace, said: str) -> None:
+def write_results(result: "Result", arguments: Namespace, text: str) -> None:
+    """Write the automaton, certificate, report and plot that the flags ask for, and print `text`."""
     from cachestate.result import run_of
 
     outputs: list[Output] = []
@@ -103,4 +117,4 @@ def write_results(result: "Result", arguments: Namespace, said: str) -> None:
         outputs.append((arguments.report, result.save_report))
     if arguments.plot:
         outputs.append((arguments.plot, partial(plot_agreement, result)))
-    write_each(outputs, said)
+    write_each(outputs, text)

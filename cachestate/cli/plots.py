@@ -1,4 +1,4 @@
-"""Plots, as SVG, PNG or PDF."""
+"""The plots of `--plot`, as SVG, PNG or PDF: agreement by word length, and the results of a sweep over checkpoints."""
 
 import io
 import re
@@ -13,17 +13,19 @@ if TYPE_CHECKING:
     from cachestate.result import Result
 
 KINDS = (".svg", ".png", ".pdf")
-DRAWN = {"uniform": "sampled", "balanced": "sampled, balanced by label", "model": "sampled from the model"}
+SAMPLING_LEGENDS = {"uniform": "sampled", "balanced": "sampled, balanced by label", "model": "sampled from the model"}
 BLUE, ORANGE, GREEN = "#0b62a4", "#c4570a", "#1b7f4b"
 
 
 def check_kind(path: PathLike) -> str:
+    """Return the image format that the path's suffix names. Raise if it is not supported."""
     if (kind := Path(path).suffix.lower()) not in KINDS:
         raise Error(f"{path}: a plot is written as {', '.join(KINDS)}")
     return kind[1:]
 
 
 def new_figure(rows: int = 1) -> tuple[Any, Any]:
+    """Return a matplotlib figure and its axes [row], which share an integer x axis."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6.4, 1 + 2.2 * rows), layout="constrained")
@@ -35,27 +37,33 @@ def new_figure(rows: int = 1) -> tuple[Any, Any]:
 
 
 def save_figure(figure: Any, path: PathLike) -> None:
-    """With no date and no random ids, so that the same plot gives the same bytes."""
+    """Write a figure without a date or random ids, so that the same plot gives the same bytes."""
     from matplotlib import rc_context
 
-    kind, drawn = check_kind(path), io.BytesIO()
+    kind, image = check_kind(path), io.BytesIO()
     with rc_context({"svg.hashsalt": "cachestate"}):
-        figure.savefig(drawn, format=kind, dpi=130, metadata={"CreationDate" if kind == "pdf" else "Date": None})
-    write_atomically(path, drawn.getvalue())
+        figure.savefig(image, format=kind, dpi=130, metadata={"CreationDate" if kind == "pdf" else "Date": None})
+    write_atomically(path, image.getvalue())
 
 
 def plot_agreement(result: "Result", path: PathLike) -> None:
-    """Against the expected automaton, if there is one."""
+    """Plot, for each word length, the share of words on which the model agrees with an automaton.
+
+    That is the expected automaton if there is one, and otherwise the extracted one. If probabilities were compared
+    instead of labels, agreement means being within the tolerance.
+    """
     from cachestate.result import run_of
 
-    hypothesis, settings, by_number = (
+    hypothesis, settings, by_probability = (
         result.expect or result,
         result.report["settings"],
         run_of(result).main.hypothesis is None,
     )
     name = "the expected automaton" if result.expect else f"its {result.states}-state automaton"
     figure, (axes,) = new_figure()
-    covered = hypothesis.exact_length if by_number else min(result.report["covered_length"], hypothesis.exact_length)
+    covered = (
+        hypothesis.exact_length if by_probability else min(result.report["covered_length"], hypothesis.exact_length)
+    )
     counted = [(length, 1.0) for length in range(covered + 1)]
     counted += [(row.length, row.share) for row in hypothesis.agreement if row.samples is None]
     proved = [(length, 1.0) for length in range(covered + 1, hypothesis.exact_length + 1)]
@@ -68,7 +76,7 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
             sampled,
             "x",
             ORANGE,
-            DRAWN.get("model" if by_number else settings["words"], "words of the file"),
+            SAMPLING_LEGENDS.get("model" if by_probability else settings["words"], "words of the file"),
         ),
     )
     for points, marker, colour, key in series:
@@ -78,7 +86,9 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
         ends = [row.low for row in rows], [row.high for row in rows]
         axes.vlines([row.length for row in rows], *ends, color=ORANGE, alpha=0.35, label="95% interval")
     axes.axvline(hypothesis.exact_length, color="grey", linewidth=1, label=f"exact to length {hypothesis.exact_length}")
-    agreeing = f"probability of being within {settings['tolerance']:g}" if by_number else "share of words that agree"
+    agreeing = (
+        f"probability of being within {settings['tolerance']:g}" if by_probability else "share of words that agree"
+    )
     axes.set(xlabel="word length", ylabel=agreeing, title=f"The model and {name}")
     axes.ticklabel_format(axis="y", useOffset=False)
     figure.legend(frameon=False, loc="outside lower center", ncols=3)
@@ -86,9 +96,12 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
 
 
 def plot_sweep(rows: Sequence[Mapping[str, str]], path: PathLike) -> None:
-    """Against the last number in each name, if those all differ; else in the order given."""
+    """Plot the number of states and the exact length of each checkpoint in a sweep.
+
+    The x axis is the last number in each checkpoint's name if those all differ, and otherwise the order of the rows.
+    """
     rows = [row for row in rows if not row["error"]]
-    steps = [int(found[-1]) for row in rows if (found := re.findall(r"\d+", row["model"]))]
+    steps = [int(numbers[-1]) for row in rows if (numbers := re.findall(r"\d+", row["model"]))]
     numbered = len(set(steps)) == len(rows)
     points = sorted(zip(steps if numbered else range(len(rows)), rows), key=lambda point: point[0])
     figure, panels = new_figure(2)

@@ -1,7 +1,7 @@
-"""A result as the command line prints it.
+"""Formatting a `Result` for the terminal.
 
-The answer comes first. Under it stand three lines: what is known to be right, the first failure, and what is open and
-why. Tables follow, and the statement comes last.
+The answer comes first. Under it are three lines: what is known to be right, the first failure, and what is open and
+why. Tables follow. Last comes the result's *statement*, which says in full sentences what was established.
 """
 
 import math
@@ -25,7 +25,7 @@ MAX_SHOWN_STATES = 24
 AGREEMENT_ROWS = 6
 NAMED_STATES = 12
 SHOWN_GROWTH = 14
-VALUES_PAST_RANK, VALUES_WITHOUT_RANK = 3, 12
+VALUES_PAST_RANK, VALUES_WITHOUT_RANK = 3, 12  # singular values shown after the rank, or in all if there is none
 
 ANSWERS = {"agrees": "agrees with", "differs": "differs from", "unsettled": "not settled against"}
 METHODS = {
@@ -47,7 +47,7 @@ SAMPLED_HOW = {"uniform": "", "balanced": ", balanced by label", "model": ", gen
 
 
 def summary(result: Result, with_moves: bool = False) -> str:
-    """Return everything but the statement. `with_moves` adds the learned machine's table."""
+    """Return everything but the statement. `with_moves` adds the learned machine's transition table."""
     run, report, lines = run_of(result), result.report, []
     for (expected, checked), verdict in zip(run.expected, verdicts_of(result)):
         lines.append(f"{ANSWERS[verdict.status]} {expected.name}")
@@ -102,7 +102,7 @@ def _learned(result: Result, run: Run) -> list[str]:
 
 
 def _findings(run: Run, claim: Claim, name: str | None) -> list[str]:
-    """Return the three lines about an expected machine of that name, or about the learned one."""
+    """Return the lines on what is right, wrong and open, for the expected machine `name` or else the learned one."""
     result, (right, wrong) = claim.result, ("right", "wrong") if name else ("agrees", "differs")
     if result.refutation is not None:
         failure = f"on {claim.difference(result.refutation, name or 'the automaton')}"
@@ -114,6 +114,7 @@ def _findings(run: Run, claim: Claim, name: str | None) -> list[str]:
 
 
 def _what_is_right(run: Run, claim: Claim) -> str:
+    """Say on which words the model is known to agree, and how that was established."""
     result, proof = claim.result, claim.result.proof
     if claim.agreeing_words is None:
         return "at no length on every word"
@@ -135,6 +136,7 @@ def _what_is_right(run: Run, claim: Claim) -> str:
 
 
 def _what_is_open(run: Run, claim: Claim) -> str:
+    """Say which lengths are not settled, and why."""
     result, first = claim.result, max(claim.result.exact_length + 1, 1)
     if result.has_shortest_counterexample or (result.refutation is not None and len(result.refutation.word) <= first):
         return "nothing; that word is a shortest one"
@@ -169,12 +171,13 @@ def _state_names(verdict: Verdict | None) -> list[str] | None:
 
 
 def _machine_table(run: Run, names: list[str] | None) -> str:
+    """Return the learned machine's transitions or matrices, or a note that it is too large to print."""
     machine = run.learned.machine
     if not isinstance(machine, Automaton):
         return matrices(machine) if isinstance(machine, Weighted) else ""
     if machine.states > MAX_SHOWN_STATES:
         return f"--out writes the automaton; {counted(machine.states, 'state')} are too many to print"
-    if names is not None and len(set(names)) != machine.states:  # several states of ours share one of the user's
+    if names is not None and len(set(names)) != machine.states:  # several learned states map to one expected state
         names = [f"{state} ({name})" for state, name in enumerate(names)] if len(names) == machine.states else None
     return transitions(machine, names, run.backend.task.as_typed)
 
@@ -193,18 +196,20 @@ def _how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
     parts.append(f"prompt {prompt}" if settings["prompt"] else "no prompt")
     parts += [f"suffix {suffix}"] if settings["suffix"] else []
     if settings["read_at"] != "last" or not is_black_box:
-        place = "mean over all tokens" if settings["read_at"] == "mean" else f"{settings['read_at']} token"
-        parts.append(f"answer read at the {place}")
+        position = "mean over all tokens" if settings["read_at"] == "mean" else f"{settings['read_at']} token"
+        parts.append(f"answer read at the {position}")
     return "; ".join(parts)
 
 
 def _growth(growth: Sequence[int]) -> list[str]:
+    """Return a line with the number of states that each of the last few lengths needs."""
     first = max(len(growth) - SHOWN_GROWTH, 0)
     sizes = ", ".join(map(str, growth[first:]))
     return [f"states needed at lengths {first} to {len(growth) - 1}: {sizes}"] if growth else []
 
 
 def _spectrum(values: Sequence[float], rank: int | None) -> list[str]:
+    """Return a line with the Hankel matrix's leading singular values, with a bar after the first `rank`."""
     shown = [f"{value:.2g}" for value in values[: rank + VALUES_PAST_RANK if rank else VALUES_WITHOUT_RANK]]
     kept, dropped = ", ".join(shown[:rank]), f" | {', '.join(shown[rank:])}" if rank else ""
     heading = "singular values of the Hankel matrix" + f", cut at rank {rank}" * bool(rank)
@@ -212,6 +217,7 @@ def _spectrum(values: Sequence[float], rank: int | None) -> list[str]:
 
 
 def _distance(claim: Claim, distance: Distance) -> list[str]:
+    """Return lines on the total variation and the KL divergence between the model and the machine."""
     how = f"every allowed word to length {distance.counted_length}"
     how += f", and {distance.samples:,} sampled words to {distance.length}" if distance.samples else ""
     worst = f"{distance.max_tv:.3g} after {claim.spell(distance.worst_word)}"
@@ -219,12 +225,13 @@ def _distance(claim: Claim, distance: Distance) -> list[str]:
     return [
         f"  mean total variation {distance.mean_tv:.2g} ({how})",
         f"  the largest{'' if distance.samples is None else ' found'} is {worst}",
-        f"  KL divergence, in nats per symbol: {distance.kl:.2g} on the model's words, and {distance.loss_gap:.2g} on the machine's",
+        f"  KL divergence, in nats per symbol: {distance.kl:.2g} on the model's words, "
+        f"and {distance.loss_gap:.2g} on the machine's",
     ]
 
 
 def _agreement(agreement: Sequence[Agreement], name: str | None, words: str) -> str:
-    """A few lengths, evenly spread; the report has them all."""
+    """Return a table of the rate of agreement at a few evenly spaced lengths. The report has all lengths."""
     step = -(-len(agreement) // AGREEMENT_ROWS)
     rows = [["length", "agreement" if name is None else f"agreement with {name}", "95% interval", "from"]]
     how = SAMPLED_HOW.get(words, f" of {words}")

@@ -1,4 +1,4 @@
-"""Extraction from many checkpoints, on Dask or one after another."""
+"""The sweep: extraction from many checkpoints into one CSV table, on Dask or one after another."""
 
 import hashlib
 import logging
@@ -25,48 +25,61 @@ from cachestate.util.progress import progress_bar
 def run_sweep(
     models: Sequence[str], out: PathLike, options: Options, scheduler: str | None, workers: int | None
 ) -> list[Row]:
-    """The table is written again as each row finishes. Rows that it holds without an error are not redone."""
+    """Extract from each model, and return the rows in the order of `models`.
+
+    The table is rewritten as each row finishes. Rows that it already holds without an error are not redone, so an
+    interrupted sweep can be resumed. Each row has a hash of the options, to keep rows with different options apart.
+
+    Args:
+        models: The paths or names of the checkpoints.
+        out: The CSV file.
+        options: The options of every extraction.
+        scheduler: The address of a Dask scheduler, or None for a local cluster.
+        workers: The size of the local cluster. None means one worker for each core, and 0 means no Dask.
+    """
     settings = asdict(replace(options, progress=False))
-    chosen = {key: value for key, value in settings.items() if value != getattr(Options, key)}
-    hashed = sorted(item for item in chosen.items() if item != ("labels", "argmax"))  # as stored tables have it
-    mark = "s" + hashlib.sha256(repr(hashed).encode()).hexdigest()[:8]
+    non_default = {key: value for key, value in settings.items() if value != getattr(Options, key)}
+    # Explicitly giving the default labels must not change the hash, or existing tables would not match.
+    hashed = sorted(item for item in non_default.items() if item != ("labels", "argmax"))
+    options_hash = "s" + hashlib.sha256(repr(hashed).encode()).hexdigest()[:8]
     if isinstance(options.config, str) and not options.config.lstrip().startswith("{"):
-        chosen["config"] = _located(options.config)
+        non_default["config"] = _absolute(options.config)
     if options.words not in SAMPLING_MODES:
-        chosen["words"] = _located(options.words)
-    rows = {row["model"]: row for row in read_table(out, mark)}
-    waiting = {name: _located(name) for name in models if name not in rows or not is_finished(rows[name])}
+        non_default["words"] = _absolute(options.words)
+    rows = {row["model"]: row for row in read_table(out, options_hash)}
+    waiting = {name: _absolute(name) for name in models if name not in rows or not is_finished(rows[name])}
     if scheduler is None and workers is None and not find_spec("distributed"):
         warn("Dask is not installed (the extra `sweep`), so the checkpoints were taken one after another")
         workers = 0
     if not waiting or (scheduler is None and workers == 0):
-        found: Iterator[tuple[str, Row]] = ((name, extract_row(place, chosen)) for name, place in waiting.items())
+        results: Iterator[tuple[str, Row]] = ((name, extract_row(path, non_default)) for name, path in waiting.items())
     else:
-        found = _on_dask(waiting, chosen, scheduler, workers)
-    for name, row in progress_bar("sweep", len(waiting), "model", options.progress, iterable=found):
-        rows[name] = dict.fromkeys(COLUMNS, "") | row | {"model": name, "settings": mark}
+        results = _on_dask(waiting, non_default, scheduler, workers)
+    for name, row in progress_bar("sweep", len(waiting), "model", options.progress, iterable=results):
+        rows[name] = dict.fromkeys(COLUMNS, "") | row | {"model": name, "settings": options_hash}
         if not is_stream(out):
             add_row(rows[name], out, models)
-    if is_stream(out):  # which cannot be written again
+    if is_stream(out):  # a stream cannot be rewritten, so it is written once at the end
         write_table((rows[name] for name in dict.fromkeys(models)), out)
     return [rows[name] for name in dict.fromkeys(models)]
 
 
-def _located(name: str) -> str:
-    """Workers start in other folders."""
+def _absolute(name: str) -> str:
+    """Make an existing path absolute, since workers may have another working directory."""
     return str(Path(name).absolute()) if Path(name).exists() else name
 
 
 def extract_row(model: str, options: Mapping[str, Any]) -> Row:
+    """Extract from one model, and return its row. A failure is returned in the `error` column."""
     from cachestate.api import extract
 
     try:
-        with warnings.catch_warnings(action="ignore"), deferred_interrupt() as asked:
+        with warnings.catch_warnings(action="ignore"), deferred_interrupt() as interrupted:
             result = extract(model, **options)
-            if asked.is_set():  # a row that was cut short must not pass for finished
+            if interrupted.is_set():  # a row that was cut short must not pass for finished
                 raise KeyboardInterrupt
         report = result.report
-    except Exception as error:  # whatever one checkpoint does, it costs only its own row
+    except Exception as error:  # a failing checkpoint must not stop the others
         return {"error": first_line(Exception(as_flags(str(error)).removeprefix(f"{model}: ") or type(error).__name__))}
     keys = *NUMBERS, "engine", "fits", "unique", "stopped"
     row = {key: "" if report[key] is None else str(report[key]).lower() for key in keys}
@@ -76,9 +89,12 @@ def extract_row(model: str, options: Mapping[str, Any]) -> Row:
 def _on_dask(
     models: Mapping[str, str], options: Mapping[str, Any], scheduler: str | None, workers: int | None
 ) -> Iterator[tuple[str, Row]]:
-    """Dask runs a lost worker's task again elsewhere, and gives up on one that keeps killing workers."""
+    """Yield each model's name and row as its Dask task finishes. `models` maps names to paths.
+
+    Dask reruns a lost worker's task elsewhere, and gives up on a task that keeps killing workers.
+    """
     dask = optional("distributed", "dask[distributed]")
-    cores = optional("dask.system", "dask[distributed]").CPU_COUNT  # those that this process may use
+    cores = optional("dask.system", "dask[distributed]").CPU_COUNT  # the cores that this process may use
     with ExitStack() as stack:
         cluster = scheduler or stack.enter_context(
             dask.LocalCluster(
@@ -89,7 +105,7 @@ def _on_dask(
         client = stack.enter_context(connected(cluster))
         if scheduler:
             count_workers(client, scheduler)
-        names = {client.submit(extract_row, place, options, pure=False): name for name, place in models.items()}
+        names = {client.submit(extract_row, path, options, pure=False): name for name, path in models.items()}
         watch = WorkerWatch(client)
         while names:
             for future in [future for future in names if future.done()]:

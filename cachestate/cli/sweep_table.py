@@ -1,4 +1,7 @@
-"""The CSV of a sweep. Text that a spreadsheet would run, or turn into a number or a date, gets a ' in front."""
+"""Reading and writing the CSV table of `cachestate sweep`, which has one row for each checkpoint.
+
+Text that a spreadsheet would run as a formula, or turn into a number or a date, is written with a leading apostrophe.
+"""
 
 import csv
 import io
@@ -13,40 +16,50 @@ from cachestate.util.files import PathLike, is_stream, naming, read_text, write_
 
 Row = dict[str, str]
 NUMBERS = ("states", "exact_length", "covered_length", "certified_length")
-FIRST_COLUMNS = ("model", *NUMBERS, "engine", "fits", "unique", "counterexample", "error", "settings")  # of version 1
-COLUMNS = (*FIRST_COLUMNS, "stopped")
-NOT_TEXT = re.compile(r"['=+\-@\s]|[\d.,:/eE%+\- ]*\d[\d.,:/%]*$")
+# Tables of version 1 have only these columns, and can still be read.
+V1_COLUMNS = ("model", *NUMBERS, "engine", "fits", "unique", "counterexample", "error", "settings")
+COLUMNS = (*V1_COLUMNS, "stopped")
+NEEDS_APOSTROPHE = re.compile(r"['=+\-@\s]|[\d.,:/eE%+\- ]*\d[\d.,:/%]*$")
 
 
 def is_finished(row: Row) -> bool:
-    """One whose numbers were lost or changed in a spreadsheet is not."""
+    """Return whether a row has no error, and its state count and exact length were not mangled by a spreadsheet."""
     return not row["error"] and all(re.fullmatch(r"-?[0-9]{1,9}", row[key]) for key in NUMBERS[:2])
 
 
 def add_row(row: Row, path: PathLike, models: Sequence[str]) -> None:
-    """Another sweep may be adding its own meanwhile. The rows of `models` come last, in that order."""
+    """Add or replace a row, under a file lock, since another sweep may be writing to the same table.
+
+    The rows of `models` come last, in that order.
+    """
     table = Path(path).resolve()
     try:
         with FileLock(table.with_name(f".{table.name}.lock")):
-            rows = {own["model"]: own for own in read_table(path, row["settings"])}
+            rows = {stored["model"]: stored for stored in read_table(path, row["settings"])}
             rows[row["model"]] = {column: row.get(column, "") for column in COLUMNS}
-            asked = dict.fromkeys(models)
-            order = [*(name for name in rows if name not in asked), *asked]
+            requested = dict.fromkeys(models)
+            order = [*(name for name in rows if name not in requested), *requested]
             write_table((rows[name] for name in order if name in rows), path)
     except OSError as error:
         raise Error(f"{path}: cannot be locked ({error.strerror})") from error
 
 
 def write_table(rows: Iterable[Row], path: PathLike) -> None:
+    """Write the rows as CSV, atomically."""
     writer = csv.DictWriter(text := io.StringIO(), COLUMNS)
     writer.writeheader()
     for row in rows:
-        writer.writerow({key: f"'{v}" if key not in NUMBERS and NOT_TEXT.match(v) else v for key, v in row.items()})
+        writer.writerow(
+            {key: f"'{v}" if key not in NUMBERS and NEEDS_APOSTROPHE.match(v) else v for key, v in row.items()}
+        )
     write_atomically(path, text.getvalue())
 
 
 def read_table(path: PathLike, settings: str) -> list[Row]:
-    """No rows if the file is not there yet."""
+    """Return the table's rows, or none if the file does not exist yet.
+
+    Raise if it is not a sweep's table, or if a row's hash of the options differs from `settings`.
+    """
     if not Path(path).exists() or is_stream(path):
         return []
     with naming(path):
@@ -55,7 +68,7 @@ def read_table(path: PathLike, settings: str) -> list[Row]:
             rows = list(reader)
         except csv.Error as error:
             raise Error(f"not valid CSV ({first_line(error)})") from error
-        is_ours = sorted(reader.fieldnames or COLUMNS) in (sorted(COLUMNS), sorted(FIRST_COLUMNS))
+        is_ours = sorted(reader.fieldnames or COLUMNS) in (sorted(COLUMNS), sorted(V1_COLUMNS))
         if not is_ours or any(None in row for row in rows):
             raise Error("this is not a table as `cachestate sweep` wrote it; choose another --out")
         rows = [{key: value.removeprefix("'") for key, value in row.items()} for row in rows if row["model"]]

@@ -1,4 +1,7 @@
-"""The options of an extraction, named as the command line's flags."""
+"""The `Options` of an extraction, and their validation.
+
+Each is both a keyword argument of the Python API and a flag of the command line.
+"""
 
 import math
 import os
@@ -8,7 +11,7 @@ from typing import Any
 
 from cachestate.util.errors import Error
 
-PROBABILISTIC_FITS = "probabilistic", "hidden"  # the fits that take probabilities, and no labels
+PROBABILISTIC_FITS = "probabilistic", "hidden"  # the fits that learn from probabilities instead of labels
 CHOICES = {
     "labels": ("argmax", "support", "distribution"),
     "fit": ("exact", "core", *PROBABILISTIC_FITS),
@@ -17,7 +20,7 @@ CHOICES = {
     "dtype": ("float64", "float32", "bfloat16", "float16"),
 }
 SAMPLING_MODES = "uniform", "balanced", "model"
-RANGES = {  # the lowest and highest value, and whether it must be whole
+RANGES = {  # the lowest and highest value, and whether it must be an integer
     "max_length": (0, math.inf, True),
     "max_states": (1, math.inf, True),
     "seed": (0, 2**63 - 1, True),
@@ -93,9 +96,10 @@ class Options:
 
     @staticmethod
     def of(**given: Any) -> "Options":
+        """Return the options with these values. An unknown name raises an `Error` that lists the valid ones."""
         names = [field.name for field in fields(Options)]
-        if strange := sorted(set(given) - set(names)):
-            raise Error(f"there is no option {strange[0]}; the options are {', '.join(names)}")
+        if unknown := sorted(set(given) - set(names)):
+            raise Error(f"there is no option {unknown[0]}; the options are {', '.join(names)}")
         return Options(**given)
 
     def __post_init__(self) -> None:
@@ -125,14 +129,15 @@ class Options:
                 object.__setattr__(self, name, tuple(map(str, getattr(self, name))))
 
     def _check_probabilistic_fit(self) -> None:
-        useless = {
+        """Raise if an option is given that applies only to fits on labels."""
+        inapplicable = {
             '`labels="support"`': self.labels == "support",
             "`certify=True`": self.certify,
             "`engine=`": self.engine != "auto",
             "`scheduler=`": self.scheduler is not None,
             f'`words="{self.words}"`': self.words not in ("uniform", "model"),
         }
-        for flag in (flag for flag, is_given in useless.items() if is_given):
+        for flag in (flag for flag, is_given in inapplicable.items() if is_given):
             raise Error(
                 f'`fit="{self.fit}"` works on the model\'s own words and their probabilities, and takes no {flag}'
             )

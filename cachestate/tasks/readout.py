@@ -1,6 +1,10 @@
-"""From logits to a label and its margin, and back from a label to what it demands of the logits.
+"""Readouts: the rules that turn a model's logits into a label and a margin.
 
-A readout holds no state. Each call numbers the labels that it met in a table of its own.
+The *margin* is how far the logits, or the scores derived from them, are from giving another label. A `Signed` readout
+also works in reverse, and turns a label into inequalities on the logits. The *sink* is the rejecting state that a word
+enters with a symbol that the label before it forbids; its label is `DEAD`.
+
+A readout holds no state, so each `Reading` has its own table of label names.
 """
 
 import math
@@ -22,29 +26,33 @@ from cachestate.util.errors import Error
 
 NEAR_TIE = 1e-4  # float32 rounding can plausibly close a smaller margin
 NEAR_FRACTION = 5e-4  # half a unit in the third decimal, to which other numbers are rounded
-MAX_CENTRES = 64  # more labels than this make no automaton that anyone reads
+MAX_CENTRES = 64  # an automaton with more labels than this would be unreadable
 OTHER = "other"
 
 
 class NotFinite(Error):
-    """Logits that give no label."""
+    """The logits are NaN or infinite, and so give no label."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    names: tuple[str, ...]  # the labels that `label` counts through
-    label: IntArray  # [row]
+    """The labels and margins of a batch of logits."""
+
+    names: tuple[str, ...]  # the names of the labels
+    label: IntArray  # [row] an index into `names`
     margin: FloatArray  # [row] the gap to getting another label
 
 
 class Readout(ABC):
+    """A rule that gives each row of logits a label and a margin."""
+
     @property
     def known_labels(self) -> tuple[str, ...]:
         """The labels that can be listed before any word is tried, in the order of the outputs."""
         return ()
 
     def read(self, logits: Tensor) -> Reading:
-        """For logits [row, output]."""
+        """Return the labels and margins of logits [row, output]. Raise `NotFinite` if any is NaN or infinite."""
         if not (math.isfinite(logits.sum()) or logits.isfinite().all()):  # the sum is far quicker, but may overflow
             raise NotFinite("the model's logits are NaN or infinite on some words")
         names, label, margin = self._read(logits)
@@ -55,56 +63,61 @@ class Readout(ABC):
 
     @abstractmethod
     def margin_lost(self, error: float) -> float:
-        """How far a margin can fall if each logit moves by at most `error`."""
+        """Return how far a margin can fall if each logit moves by at most `error`."""
 
 
 class Signed(Readout):
     """A readout whose labels are inequalities on the logits, so that they can be proved.
 
-    A label is given as *signs* [output]: +1 where the output must be high, -1 where low, and 0 where it is free.
+    A label is encoded as *signs* [output]: +1 where the output must be high, -1 where it must be low, and 0 where it is
+    unconstrained.
     """
 
     outputs: tuple[str, ...]
 
     @abstractmethod
     def signs(self, label: str) -> FloatArray | None:
-        """None if no logits get that label."""
+        """Return the signs [output] of a label, or None if no logits get that label."""
 
     @abstractmethod
     def margins(self, logits: Tensor, signs: Tensor) -> Tensor:
-        """[...] the slack of the tightest inequality, for logits and signs [..., output]; infinite if there is none."""
+        """Return the signed margins [...] of logits [..., output] against signs [..., output].
+
+        Each is that of the tightest inequality: negative if one is violated, and infinite if there are none.
+        """
 
     @abstractmethod
     def inequalities(self, signs: FloatArray) -> FloatArray:
-        """[inequality, output] rows whose product with the logits must be positive. Only if `is_linear`."""
+        """Return rows [inequality, output] whose products with the logits must be positive. Needs `is_linear`."""
 
     @property
     def is_linear(self) -> bool:
+        """Whether the inequalities are linear in the logits."""
         return True
 
 
 class Ranked(Readout):
-    """A readout that gives the label of the highest of some scores. The margin is its lead over other labels."""
+    """A readout that gives the label of the highest score. The margin is its lead over the best other label."""
 
     @abstractmethod
     def scores(self, logits: Tensor) -> Tensor:
-        """[..., score] for logits [..., output]."""
+        """Return the scores [..., score] of logits [..., output]."""
 
     @property
     @abstractmethod
     def label_of(self) -> IntArray:
-        """[score] its place among the known labels."""
+        """The index [score] in `known_labels` of each score's label."""
 
     def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
         scores = self.scores(logits).double().cpu()
-        label = self.label_of[scores.numpy().argmax(1)]  # of the first top output
+        label = self.label_of[scores.numpy().argmax(1)]  # the first score wins a tie
         rivals = scores.masked_fill(torch.from_numpy(self.label_of == label[:, None]), -torch.inf)
         return self.known_labels, label, scores.amax(1) - rivals.amax(1)
 
 
 @dataclass(frozen=True)
 class Argmax(Signed, Ranked):
-    """The top output. Outputs that share a name share a label."""
+    """The readout whose label is the name of the top output. Outputs that share a name share a label."""
 
     outputs: tuple[str, ...]
 
@@ -114,8 +127,8 @@ class Argmax(Signed, Ranked):
 
     @cached_property
     def label_of(self) -> IntArray:
-        place = {name: number for number, name in enumerate(self.known_labels)}
-        return ints([place[name] for name in self.outputs])
+        index = {name: number for number, name in enumerate(self.known_labels)}
+        return ints([index[name] for name in self.outputs])
 
     def scores(self, logits: Tensor) -> Tensor:
         return logits
@@ -138,7 +151,7 @@ class Argmax(Signed, Ranked):
 
 @dataclass(frozen=True)
 class Support(Signed):
-    """The set of outputs whose logit is above 0 or, with a threshold, whose probability is above that."""
+    """The readout whose label is a set: the outputs with a logit above 0, or with a probability above `threshold`."""
 
     outputs: tuple[str, ...]
     threshold: float | None
@@ -147,20 +160,20 @@ class Support(Signed):
 
     @cached_property
     def is_scored(self) -> BoolArray:
-        """[output]"""
+        """Whether each output [output] can be a member of a label."""
         return np.array([output not in self.unscored for output in self.outputs])
 
     def scored(self, values: Tensor) -> Tensor:
-        """Of values [..., output], those of the outputs that are scored."""
+        """Return the columns of values [..., output] that belong to scored outputs."""
         return values[..., torch.from_numpy(self.is_scored)] if self.unscored else values
 
     def restricted(self, label: str) -> str:
-        """The label without its unscored outputs."""
+        """Return the label without its unscored outputs."""
         members = self.members(label) - self.unscored
         return label if label == DEAD else self.spelt([output for output in self.outputs if output in members])
 
     def scores(self, logits: Tensor) -> Tensor:
-        """[..., output] positive for the members."""
+        """Return scores [..., output] that are positive for the members of the set."""
         return logits if self.threshold is None else logits.softmax(-1) - self.threshold
 
     def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
@@ -172,13 +185,16 @@ class Support(Signed):
 
     @staticmethod
     def spelt(members: Sequence[str]) -> str:
-        """Joined by commas. A backslash guards a comma, a backslash, and a set that would read as the sink."""
+        """Format a set of outputs as a label, by joining their names with commas.
+
+        A backslash escapes a comma, a backslash, and a label that would otherwise equal the sink's.
+        """
         label = ",".join(name.replace("\\", "\\\\").replace(",", "\\,") for name in members)
         return f"\\{label}" if label == DEAD else label
 
     @staticmethod
     def members(label: str) -> set[str]:
-        """The reverse of `spelt`. The sink's label has none."""
+        """Parse a label that `spelt` formatted. The sink's label has no members."""
         pieces = [] if label == DEAD else re.findall(r"(?:\\.|[^,\\])+", label, re.DOTALL)
         return {re.sub(r"\\(.)", r"\1", piece, flags=re.DOTALL) for piece in pieces}
 
@@ -206,25 +222,33 @@ class Support(Signed):
 
 @dataclass(frozen=True, eq=False)
 class Distribution(Ranked):
-    """The nearest of a few centres in total variation, or `other` if none is within the tolerance."""
+    """The readout that clusters output distributions.
+
+    The label is the nearest centre in total variation distance ("d0", "d1", ...), or "other" if none is within the
+    tolerance.
+    """
 
     centres: Tensor  # [centre, output]
     tolerance: float
-    emissions: FloatArray | None = None  # [label, symbol] of a language model
-    prunes: bool = False  # whether a symbol to which its label gives no chance leads to the sink
+    emissions: FloatArray | None = None  # [label, symbol] next-symbol probabilities, for a language model
+    prunes: bool = False  # whether a symbol to which the label gives probability 0 leads to the sink
 
     @staticmethod
     def around(logits: Tensor, tolerance: float) -> "Distribution":
-        """Takes the middle of the densest ball of these outputs [row, output] as a centre, again and again."""
+        """Choose the centres by greedy clustering of the distributions that logits [row, output] give.
+
+        Each step finds the ball of radius `tolerance` around a remaining point that holds the most remaining points.
+        Its mean becomes a centre, and the points in the ball or within the tolerance of that centre are removed.
+        """
         points = logits.cpu().softmax(1)
         near = _total_variation(points, points) <= tolerance
-        left = torch.ones(len(points), dtype=torch.bool)
+        remaining = torch.ones(len(points), dtype=torch.bool)
         centres: dict[int, Tensor] = {}  # by the first row of their ball, which gives them their order
-        while left.any() and len(centres) < MAX_CENTRES:
-            neighbours = (near & left).sum(1) * left
-            ball = near[neighbours.argmax()] & left
+        while remaining.any() and len(centres) < MAX_CENTRES:
+            neighbours = (near & remaining).sum(1) * remaining
+            ball = near[neighbours.argmax()] & remaining
             centre = centres[int(ball.nonzero()[0])] = points[ball].mean(0)
-            left &= ~ball & (_total_variation(points, centre[None])[:, 0] > tolerance)
+            remaining &= ~ball & (_total_variation(points, centre[None])[:, 0] > tolerance)
         return Distribution(torch.stack([centres[first] for first in sorted(centres)]), tolerance)
 
     @property
@@ -246,12 +270,16 @@ class Distribution(Ranked):
 
 @dataclass(frozen=True)
 class Number(Readout):
-    """A numerical output, named by the nearest fraction that an average over the positions can give."""
+    """The readout for one numerical output, whose label is its value.
+
+    An average over positions gives a fraction with a denominator of at most `positions`. A value within `NEAR_FRACTION`
+    of such a fraction is labelled with it, and any other is rounded to three decimals.
+    """
 
     positions: int
 
     def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
-        # Seven decimals are far finer than a name, and leave few values to name one by one.
+        # Seven decimals are far finer than a label, and leave few distinct values for the loop below.
         values, value_of_row = np.unique(logits[:, 0].cpu().numpy().round(7), return_inverse=True)
         names: dict[str, int] = {}
         labels, margins = [], []
@@ -267,10 +295,10 @@ class Number(Readout):
 
 
 def _total_variation(points: Tensor, centres: Tensor) -> Tensor:
-    """[point, centre]"""
+    """Return the distances [point, centre] between two sets of distributions."""
     return torch.cdist(points, centres, p=1) / 2
 
 
 def _unit_rows(chosen: np.ndarray) -> FloatArray:
-    """The chosen rows of an identity matrix."""
+    """Return the rows of an identity matrix that a boolean mask selects."""
     return (chosen.nonzero()[0][:, None] == np.arange(len(chosen))).astype(float)

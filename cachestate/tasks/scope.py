@@ -24,7 +24,7 @@ class Scope(Protocol):
 
 @dataclass(frozen=True)
 class UpTo:
-    """All words of at most `max_length` symbols."""
+    """The scope of all words of at most `max_length` symbols."""
 
     max_length: int
     limited_by: str = "model"

@@ -1,4 +1,9 @@
-"""The `Task`: everything that turns a model into a function from words to labels."""
+"""The `Task`: everything that turns a model into a function from words to labels.
+
+When a label says which symbols may come next, a word that goes on with any other symbol enters the *sink*: a rejecting
+state that it never leaves. When `accept` is set, each label has two forms. The readout gives a set of outputs, and the
+user sees only "accept" or "reject".
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -46,41 +51,52 @@ class Task:
         return name.translate(STAND_INS) if self.marks_spaces else name
 
     def spelt(self, symbols: Iterable[int]) -> Word:
+        """Return the word with these symbol indices, as a tuple of symbol names."""
         return tuple(self.alphabet[symbol] for symbol in symbols)
 
     def distinguishing_word(self, one: Automaton, other: Automaton) -> Word | None:
-        """A shortest word that is asked about, and that the two label differently."""
+        """Return a shortest word that the two automata label differently, or None if the task's scope has none.
+
+        The empty word counts only if the model gives it a label.
+        """
         word = one.counterexample(other if self.has_empty else without_empty_word(other))
         return None if word is None or len(word) > self.max_length else word
 
     def agreed_length(self, one: Automaton, other: Automaton) -> int:
+        """Return the length, at most `max_length`, up to which the two automata label every word alike."""
         word = self.distinguishing_word(one, other)
         return self.max_length if word is None else len(word) - 1
 
     @property
     def sink(self) -> str | None:
-        """The label of a word in which a symbol comes that the label before it forbids; None if nothing forbids."""
+        """The label of a word that has a symbol which the label before it forbids; None if labels forbid nothing."""
         return DEAD if isinstance(self.readout, Distribution | Support) and self.readout.prunes else None
 
     @property
     def emissions(self) -> dict[str, list[float]]:
-        """For each label that stands for probabilities of the next symbol."""
+        """The next-symbol probabilities of each label. It is empty unless labels stand for such distributions."""
         if not isinstance(self.readout, Distribution) or self.readout.emissions is None:
             return {}
         return dict(zip(self.readout.known_labels, self.readout.emissions.tolist()))
 
     def allows(self, labels: Sequence[str]) -> BoolArray:
-        """[label, symbol] whether the symbol may come next."""
+        """Return [label, symbol] whether the symbol may follow a word with that label."""
         if self.sink is None:
             return np.ones((len(labels), len(self.alphabet)), bool)
         if emissions := self.emissions:
-            rows = [[chance > 0 for chance in emissions.get(label, [0] * len(self.alphabet))] for label in labels]
+            rows = [
+                [probability > 0 for probability in emissions.get(label, [0] * len(self.alphabet))] for label in labels
+            ]
         else:
             rows = [[symbol in members for symbol in self.alphabet] for members in map(Support.members, labels)]
         return np.array(rows, bool).reshape(len(labels), len(self.alphabet))
 
     def support_of(self, dfa: Automaton) -> Automaton:
-        """The sets of outputs behind a DFA: symbols that can still lead to acceptance, and `accept` where it has."""
+        """Relabel a DFA with the sets of outputs that a model of its language should give.
+
+        A state's set has the symbols that can still lead to acceptance, and `accept` if the state accepts. A state from
+        which no word is accepted gets the sink's label.
+        """
         live, labels = live_states(dfa, REJECT), []
         for state, row in enumerate(dfa.delta):
             members = {self.accept} if dfa.labels[state] == ACCEPT else set()
@@ -89,7 +105,11 @@ class Task:
         return replace(dfa, labels=labels)
 
     def restricted_to(self, automaton: Automaton) -> "Task":
-        """The same question, in which an output that the automaton never names is not scored."""
+        """Return the same task, except that outputs which the automaton's labels never name are left out of labels.
+
+        The alphabet's symbols are always kept. Only a task whose labels are sets of next symbols, without `accept`,
+        changes.
+        """
         if self.accept is not None or not isinstance(self.readout, Support) or not self.readout.prunes:
             return self
         named = set(self.alphabet).union(*(Support.members(label) for label in set(automaton.labels) if label))
@@ -97,16 +117,18 @@ class Task:
         return replace(self, readout=replace(self.readout, unscored=unscored)) if unscored else self
 
     def shown(self, label: str) -> str:
-        """A label of the readout as the user's automaton carries it. Only `accept` makes a difference."""
+        """Return a readout's label as the user sees it: "accept" or "reject" if `accept` is set, and else unchanged."""
         if self.accept is None:
             return label
         return ACCEPT if self.accept in Support.members(label) else REJECT
 
     @property
     def shown_sink(self) -> str | None:
+        """The sink's label as the user sees it, or None if there is no sink."""
         return self.sink and self.shown(self.sink)
 
     def shown_automaton(self, automaton: Automaton) -> Automaton:
+        """Return the automaton with the labels that the user sees, minimised if that changes them."""
         if self.accept is None:
             return automaton
         labels = [None if label is None else self.shown(label) for label in automaton.labels]

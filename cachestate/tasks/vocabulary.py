@@ -1,4 +1,4 @@
-"""From a model's token names and the options: the symbols, what goes round a word, and the outputs."""
+"""Choosing a task's alphabet, prompt, suffix and outputs, from a model's token names and the user's options."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,16 @@ from cachestate.tasks.encoding import SymbolEncoding
 from cachestate.tasks.options import Options
 from cachestate.util.errors import Error, LimitError, warn
 
-MAX_SYMBOLS = 4096  # a language model's whole vocabulary would give no level past the first
-SIGNS = "reject", "accept"  # the labels of a single output: not positive, and positive
-NAMELESS = "LABEL_0", "accept"  # names of a single output that say no more than those
+MAX_SYMBOLS = 4096  # with a language model's whole vocabulary, no length above 1 could be covered
+SIGN_LABELS = "reject", "accept"  # the labels of a single output: not positive, and positive
+GENERIC_NAMES = "LABEL_0", "accept"  # names of a single output that add nothing to those labels
 
 
 def encoding_of(model: Model, options: Options) -> SymbolEncoding:
-    """The model must have token names."""
+    """Return the tokens of the prompt, the symbols and the suffix, and where the answer is read.
+
+    The options override the model's own defaults. The model must have token names.
+    """
     config = config_of(model)
     vocab = config.vocab or ()
     prompt = _prompt(model, vocab, options)
@@ -24,6 +27,7 @@ def encoding_of(model: Model, options: Options) -> SymbolEncoding:
 
 
 def _symbols(model: Model, vocab: Sequence[str], options: Options) -> list[int]:
+    """Return the token ids of the alphabet. By default these are all tokens except the prompt and special tokens."""
     config = config_of(model)
     if options.alphabet is not None:
         symbols = token_ids(vocab, options.alphabet, "`alphabet=`")
@@ -41,6 +45,7 @@ def _symbols(model: Model, vocab: Sequence[str], options: Options) -> list[int]:
 
 
 def _prompt(model: Model, vocab: Sequence[str], options: Options) -> list[int]:
+    """Return the token ids that go before every word."""
     if options.prompt_text is not None:
         return encode_text(model, options.prompt_text)
     if options.prompt is not None:
@@ -51,7 +56,10 @@ def _prompt(model: Model, vocab: Sequence[str], options: Options) -> list[int]:
 
 
 def outputs_of(model: Model, count: int, options: Options) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """The ids and the names of those that labels are made from, among the model's `count` outputs."""
+    """Return the ids and the names of the outputs that labels are made from, among the model's `count` outputs.
+
+    A model with a single output is read by its sign. It gets two outputs here, one of which is the constant 0.
+    """
     config = config_of(model)
     vocab, names, chosen = config.vocab or (), config.outputs, options.outputs
     if count == 1 and len(vocab) > 1 and not config.numerical_output and options.labels != "support":
@@ -74,13 +82,17 @@ def outputs_of(model: Model, count: int, options: Options) -> tuple[tuple[int, .
 
 
 def _renames(chosen: Sequence[str], names: Sequence[str], count: int, are_tokens: bool) -> bool:
-    """Whether `--outputs` gives new names, or picks among the old. A classifier may have as many outputs as tokens."""
+    """Return whether `outputs=` gives new names to all outputs, rather than choosing among the existing `names`.
+
+    A classifier may have as many outputs as tokens, so `are_tokens` alone does not rule out new names.
+    """
     return not set(chosen) <= set(names) and (len(chosen) == count or not are_tokens)
 
 
 def _signs(names: Sequence[str]) -> tuple[str, ...]:
+    """Return the two labels of a single output, for a value that is not positive and for one that is."""
     if len(names) > 2:
         raise Error(f"`outputs=` names {len(names)}, but the model has one output; name its two signs, negative first")
     if len(names) == 2:
         return tuple(names)
-    return SIGNS if not names or names[0] in NAMELESS else (f"not {names[0]}", names[0])
+    return SIGN_LABELS if not names or names[0] in GENERIC_NAMES else (f"not {names[0]}", names[0])

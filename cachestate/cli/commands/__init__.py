@@ -1,3 +1,6 @@
-"""One module for each subcommand, with `add_arguments` and `run`. Heavy imports wait until `run`."""
+"""The subcommands, one module each, with the functions `add_arguments` and `run`.
+
+A module's docstring is its command's one-line help. Slow imports, such as torch, are deferred to `run`.
+"""
 
 COMMANDS = ("compile", "extract", "verify", "convert", "zoo", "train", "check", "explain", "sweep")

@@ -8,15 +8,17 @@ from cachestate.util.errors import as_flags
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `cachestate check`."""
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
-    parser.add_argument("certificate", metavar="CERTIFICATE")
+    parser.add_argument("certificate", metavar="CERTIFICATE", help="the file that --certificate wrote")
     parser.add_argument("--vocab", type=flags.name_list, metavar="LIST", help="token names, if `extract` was given any")
     parser.add_argument("--config", metavar="FILE|JSON", help=flags.CONFIG)
 
 
 def run(arguments: Namespace) -> int:
+    """Check the certificate against the model, print whether it is accepted, and return the exit code."""
     from cachestate.api import check, load_model
 
-    found = check(load_model(arguments.model, vocab=arguments.vocab, config=arguments.config), arguments.certificate)
-    print(f"{'accepted' if found.ok else 'rejected'}: {as_flags(found.message)}")
-    return DONE if found.ok else DIFFERS
+    outcome = check(load_model(arguments.model, vocab=arguments.vocab, config=arguments.config), arguments.certificate)
+    print(f"{'accepted' if outcome.ok else 'rejected'}: {as_flags(outcome.message)}")
+    return DONE if outcome.ok else DIFFERS

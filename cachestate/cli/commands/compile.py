@@ -10,14 +10,24 @@ from cachestate.pipeline.statement import counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `cachestate compile`."""
     parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
     parser.add_argument("--out", required=True, metavar="FILE", help="the model file to write")
-    parser.add_argument("--max-length", type=int, default=DEFAULT_LENGTH, metavar="N", help="in symbols (default: 32)")
-    parser.add_argument("--alphabet", type=flags.name_list, metavar="LIST", help="for a regular expression")
+    parser.add_argument(
+        "--max-length",
+        type=int,
+        default=DEFAULT_LENGTH,
+        metavar="N",
+        help="the most symbols in a word that the model takes (default: 32)",
+    )
+    parser.add_argument(
+        "--alphabet", type=flags.name_list, metavar="LIST", help="the symbols, if SOURCE is a regular expression"
+    )
     flags.add_strategy(parser)
 
 
 def run(arguments: Namespace) -> int:
+    """Compile the source, write the model file, print the strategy and the model's size, and return the exit code."""
     outputs.check_outputs(arguments, arguments.out)
     source = load_labelled(arguments.source, arguments.alphabet)
     from cachestate.pipeline.compilation import build_checked, make_plan

@@ -12,21 +12,35 @@ from cachestate.pipeline.statement import about_machine, counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `cachestate convert`."""
     parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
     parser.add_argument(
         "--out",
         action="append",
         default=[],
         metavar="FILE",
-        help=f"{', '.join(WRITERS)}; may be repeated (default: print a table)",
+        help=f"write the machine as {', '.join(WRITERS)}; may be repeated (default: print a table)",
     )
     flags.add_layout(parser)
-    parser.add_argument("--alphabet", type=flags.name_list, metavar="LIST", help="for a regular expression")
-    parser.add_argument("--max-length", type=int, default=DEFAULT_LENGTH, metavar="N", help="for a RASP program")
+    parser.add_argument(
+        "--alphabet", type=flags.name_list, metavar="LIST", help="the symbols, if SOURCE is a regular expression"
+    )
+    parser.add_argument(
+        "--max-length",
+        type=int,
+        default=DEFAULT_LENGTH,
+        metavar="N",
+        help="the most symbols in a word, if SOURCE is a RASP program (default: 32)",
+    )
     parser.add_argument("--weighted", action="store_true", help="write a process as a weighted automaton")
 
 
 def run(arguments: Namespace) -> int:
+    """Write or print the source's machine, and return the exit code.
+
+    A process (a hidden Markov model) gives its belief machine, whose states are the distributions over its hidden
+    states that a word can lead to. With `--weighted` it gives a weighted automaton instead.
+    """
     for path in arguments.out:
         writer_for(path, arguments.weighted)
     outputs.check_outputs(arguments, *arguments.out)
@@ -46,6 +60,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _described(machine: Automaton | Weighted) -> str:
+    """Return a phrase with the machine's kind, size and alphabet."""
     if isinstance(machine, Weighted):
         return about_machine(machine)
     is_mealy = None in machine.labels and not machine.is_partial

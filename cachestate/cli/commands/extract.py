@@ -7,23 +7,25 @@ from cachestate.cli.exit_codes import DONE, EXIT, UNSETTLED
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `cachestate extract`."""
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
     flags.add_results(parser)
     flags.add_extraction(parser)
     parser.add_argument(
-        "--scheduler", metavar="ADDRESS", help="share the words out among this Dask scheduler's workers"
+        "--scheduler", metavar="ADDRESS", help="distribute the words over this Dask scheduler's workers"
     )
 
 
 def run(arguments: Namespace) -> int:
+    """Extract the automaton, print a summary, write the requested files, and return the exit code."""
     options = flags.extraction_options(arguments)
     outputs.check_results(arguments)
     from cachestate.api import extract
     from cachestate.cli.summary import summary, with_statement
 
     result = extract(arguments.model, expect=arguments.expect, schedule=arguments.schedule, **options)
-    said = with_statement(summary(result, with_moves=not arguments.out), result)
-    outputs.write_results(result, arguments, said)
+    text = with_statement(summary(result, with_moves=not arguments.out), result)
+    outputs.write_results(result, arguments, text)
     if result.expect is None:
         return DONE if result.fits else UNSETTLED
     return EXIT[result.expect.status]

@@ -13,18 +13,31 @@ from cachestate.util.errors import Error, warn
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `cachestate sweep`."""
     parser.add_argument("models", nargs="+", metavar="MODEL", help=flags.MODEL)
-    parser.add_argument("--out", required=True, metavar="FILE", help="the CSV table; rows already in it are skipped")
+    parser.add_argument(
+        "--out",
+        required=True,
+        metavar="FILE",
+        help="the CSV table to write; checkpoints that are already finished in it are skipped",
+    )
     parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler (default: a local cluster)")
     parser.add_argument(
-        "--workers", type=int, metavar="N", help="of the local cluster (default: one a core; 0: no Dask)"
+        "--workers",
+        type=int,
+        metavar="N",
+        help="the number of local Dask workers (default: one for each core; 0 runs without Dask)",
     )
-    parser.add_argument("--plot", metavar="FILE", help="plot states and exact_length over the run (.svg, .png or .pdf)")
+    parser.add_argument(
+        "--plot", metavar="FILE", help="plot each checkpoint's states and exact_length (.svg, .png or .pdf)"
+    )
     flags.add_extraction(parser)
 
 
 def run(arguments: Namespace) -> int:
-    options = replace(Options(**flags.extraction_options(arguments)), scheduler=None)  # a worker gets a whole model
+    """Fill in the table, plot it if asked, and return the exit code. It is an error only if every checkpoint fails."""
+    # The scheduler distributes whole checkpoints, so each extraction runs without one.
+    options = replace(Options(**flags.extraction_options(arguments)), scheduler=None)
     if (arguments.workers or 0) < 0:
         raise Error("--workers cannot be negative")
     if arguments.plot:

@@ -9,22 +9,23 @@ from cachestate.pipeline.sources import load_training_source
 from cachestate.util.files import is_stream
 
 SETTINGS = {
-    "max_length": "symbols in a training word (default: 23)",
-    "blocks": "default: 2",
-    "width": "default: 48",
-    "heads": "default: 4",
-    "steps": "default: 3000",
-    "batch": "words in a step (default: 64)",
-    "seed": "default: 0",
+    "max_length": "the number of symbols in a training word (default: 23)",
+    "blocks": "the number of transformer blocks (default: 2)",
+    "width": "the width of the residual stream (default: 48)",
+    "heads": "the number of attention heads in a block (default: 4)",
+    "steps": "the number of training steps (default: 3000)",
+    "batch": "the number of words in a batch (default: 64)",
+    "seed": "the random seed (default: 0)",
 }
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `cachestate train`."""
     parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
     parser.add_argument(
-        "--out", required=True, metavar="FILE", help="the model file; FILE.resume holds an unfinished run"
+        "--out", required=True, metavar="FILE", help="the model file to write; FILE.resume holds an unfinished run"
     )
-    objective = "the next symbol, by the source's probabilities (the default if it has them), or its labels"
+    objective = "predict the next symbol (the default if the source has probabilities), or the source's labels"
     parser.add_argument("--objective", choices=("next", "labels"), default=SUPPRESS, help=objective)
     for name, text in SETTINGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=SUPPRESS, metavar="N", help=text)
@@ -35,21 +36,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    """Train the model, save it, print its loss beside the optimum, and return the exit code."""
     resume = None if is_stream(arguments.out) else f"{arguments.out}.resume"
     outputs.check_outputs(arguments, arguments.out, resume)
-    teacher = load_training_source(arguments.source)
+    source = load_training_source(arguments.source)
     from cachestate.models.trainer import Settings, Trainer
     from cachestate.models.transformer import Transformer
 
     given = {name: getattr(arguments, name) for name in (*SETTINGS, "objective", "rate") if name in arguments}
-    trainer, checkpoint = Trainer(teacher, Settings(**given)), Path(resume) if resume else None
+    trainer, checkpoint = Trainer(source, Settings(**given)), Path(resume) if resume else None
 
-    def keep(step: int, weights: dict) -> None:
+    def save_snapshot(step: int, weights: dict) -> None:
         if arguments.keep_every and step % arguments.keep_every == 0:
             out = Path(arguments.out)
             Transformer(trainer.config, weights).save(out.with_stem(f"{out.stem}-{step:06}"))
 
-    model = trainer.fit(checkpoint, True, keep)
+    model = trainer.fit(checkpoint, True, save_snapshot)
     model.save(arguments.out)
     if checkpoint:
         checkpoint.unlink(missing_ok=True)

@@ -9,10 +9,11 @@ from cachestate.cli.exit_codes import DONE
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """There are none."""
+    """Add nothing, since `cachestate zoo` takes no arguments."""
 
 
 def run(arguments: Namespace) -> int:
+    """Print a table of the built-in automata and processes, and return the exit code."""
     rows = [["source", "states", "symbols", "what it is"]]
     for name, family in FAMILIES.items():
         machine, parameters = zoo_automaton(name), f"; {usage(name)}" * (usage(name) != name)

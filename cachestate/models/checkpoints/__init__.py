@@ -1,1 +1,1 @@
-"""Checkpoints and live modules of other programs, each converted into our one model."""
+"""Loading other libraries' checkpoints and live modules, and converting them into a `Transformer`."""

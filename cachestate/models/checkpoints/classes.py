@@ -1,7 +1,9 @@
-"""Each class in a pickled module is used, known to be harmless, or refused by name.
+"""Checking that the classes in a pickled module agree with the model that it was converted to.
 
-The pickle does not hold the code of the user's own classes. One that has layers or weights is taken to compute what its
-layout does with them; one without either can only be a function of its own, and is refused unless its name is known.
+Each submodule must be implemented by the conversion or known to be harmless, or else it is refused by name. A pickle
+does not hold the code of the user's own classes. A class that has submodules or weights is assumed to use them as the
+recognised architecture does. A class with neither must compute some function of its own, so it is refused unless its
+name is known.
 """
 
 import re
@@ -20,39 +22,45 @@ from cachestate.models.checkpoints.modules import (
     norm_of,
     state_of,
 )
-from cachestate.models.checkpoints.settings import fields_of, kind_of
+from cachestate.models.checkpoints.settings import fields_of, qualified_name
 from cachestate.models.checkpoints.small_gpts import ACTIVATION_OF
 from cachestate.models.config import Config
 from cachestate.util.errors import Error
 
-LIBRARIES = "transformers.models.", "transformer_lens."  # whose configs say what their classes do
+LIBRARIES = "transformers.models.", "transformer_lens."  # their configs say what their classes do
 WITHOUT_EFFECT = re.compile(r"\w*Dropout\w*|Identity|\w+Loss|HookPoint")
 TORCH_LAYERS = re.compile(
     r"(Parametrized|NonDynamicallyQuantizable)?Linear|(Parametrized)?Embedding|Module(List|Dict)?|Sequential"
     r"|Parameter(List|Dict)|MultiheadAttention|TransformerEncoder(Layer)?|ParametrizationList|_WeightNorm"
 )
-POSITIONS = re.compile(r"Position|Rotary|RoPE", re.IGNORECASE)  # its table is among the tensors, or in the config
+POSITION_CLASS = re.compile(r"Position|Rotary|RoPE", re.IGNORECASE)  # described by the tensors or by the config
 ATTENTION = re.compile(r"att(n|ention)", re.IGNORECASE)
 BLOCK_NUMBER = re.compile(r"\b(h|layers|blocks)\.\d+\.")
-DROPOUT_NAME = re.compile(r"drop|hook")  # an nn.Identity under such a name stands for no activation
-KNOWN_HOOKS = re.compile(r"torch\.nn\.utils\.(weight_norm|prune)\.")  # their tensors are folded
-CHANGES_A_LAYER = "max_norm", "add_zero_attn"  # options of nn.Embedding and nn.MultiheadAttention
+DROPOUT_NAME = re.compile(r"drop|hook")  # an nn.Identity under such a name does not replace an activation
+KNOWN_HOOKS = re.compile(r"torch\.nn\.utils\.(weight_norm|prune)\.")  # `Conversion` folds these into the weights
+UNSUPPORTED_OPTIONS = "max_norm", "add_zero_attn"  # options of nn.Embedding and nn.MultiheadAttention
 
 
 def attributes_of(module: Any) -> dict[str, Any]:
-    """The plain attributes of the user's own classes."""
-    own = (part for part in modules_of(module).values() if not kind_of(part).startswith(("torch.", *LIBRARIES)))
-    items = (item for part in own for item in fields_of(part).items())
+    """Return the numeric and string attributes of the submodules whose classes are the user's own."""
+    user_parts = (
+        part for part in modules_of(module).values() if not qualified_name(part).startswith(("torch.", *LIBRARIES))
+    )
+    items = (item for part in user_parts for item in fields_of(part).items())
     return {key: value for key, value in items if isinstance(key, str) and isinstance(value, int | float | str)}
 
 
 def check_classes(module: Any, config: Config, settings: Mapping[str, Any]) -> None:
-    """For a small layout that was converted with this config. The user's `settings` may overrule a norm's class."""
+    """Raise if a submodule contradicts `config`, to which the module was converted, or is not implemented.
+
+    This is for modules that do not come from `transformers`. If the user's `settings` give the kind of norm or its
+    epsilon, they override the norms' classes.
+    """
     _check_blocks_alike(module)
     _check_activations_between_maps(module)
     activations = {config.act_fn, config.head_act_fn}
-    for prefix, part in _parts(module).items():
-        name, is_torchs = class_name(part), kind_of(part).startswith("torch.")
+    for prefix, part in _parts_to_check(module).items():
+        name, is_from_torch = class_name(part), qualified_name(part).startswith("torch.")
         if (norm := norm_of(part)) is not None:
             if not settings.keys() & {"normalization_type", "eps"} and (
                 norm[0] != config.normalization_type or norm[1] not in (None, config.eps)
@@ -62,22 +70,22 @@ def check_classes(module: Any, config: Config, settings: Mapping[str, Any]) -> N
             is_attention = activation == "softmax" and ATTENTION.search(prefix)
             if ACTIVATION_OF.get(activation, activation) not in activations and not is_attention:
                 _refuse(prefix, part, "is not the activation of the model's MLPs or of its head")
-        elif not TORCH_LAYERS.fullmatch(name) if is_torchs else "Norm" in name or not _is_container(part):
+        elif not TORCH_LAYERS.fullmatch(name) if is_from_torch else "Norm" in name or not _is_container(part):
             _refuse(prefix, part, "is not implemented")
 
 
 def _check_blocks_alike(module: Any) -> None:
-    """One config describes all blocks, so a layer must have the settings of its counterpart in the first."""
+    """Raise if a layer's settings differ from its counterpart's in the first block. One config covers all blocks."""
     first: dict[str, Any] = {}
     for prefix, part in modules_of(module).items():
-        own = layer_settings(part)
-        if own != (usual := first.setdefault(BLOCK_NUMBER.sub(r"\1.N.", prefix, count=1), own)):
-            key = min(key for key in own.keys() | usual.keys() if own.get(key) != usual.get(key))
+        settings = layer_settings(part)
+        if settings != (expected := first.setdefault(BLOCK_NUMBER.sub(r"\1.N.", prefix, count=1), settings)):
+            key = min(key for key in settings.keys() | expected.keys() if settings.get(key) != expected.get(key))
             _refuse(prefix, part, f"differs from the first block's in its {key}")
 
 
 def _check_activations_between_maps(module: Any) -> None:
-    """The layouts have an activation between two linear maps, and nowhere else."""
+    """Raise unless activations stand between two linear maps, which is where every supported architecture has them."""
     for prefix, part in modules_of(module).items():
         layers = {name: layer for name, layer in fields_of(part)["_modules"].items() if is_module(layer)}
         kinds = "".join(  # in order: L for a linear map, and A for an activation
@@ -92,45 +100,48 @@ def _check_activations_between_maps(module: Any) -> None:
                 _refuse(f"{prefix}{name}.", layer, "stands where the MLP has its activation")
 
 
-def check_like(module: Any, rebuilt: nn.Module) -> None:
-    """For a model of transformers, against the module that the library has built from its config."""
-    theirs = modules_of(rebuilt)
+def check_against_rebuilt(module: Any, rebuilt: nn.Module) -> None:
+    """Raise if a pickled model of `transformers` has other layers than the one `rebuilt` from its config."""
+    rebuilt_parts = modules_of(rebuilt)
     wrapper = next(prefix for prefix, part in modules_of(module).items() if "config" in fields_of(part))
     for prefix, part in modules_of(module).items():
-        twin = theirs.get(prefix.removeprefix(wrapper))
-        if (norm := norm_of(part)) is not None and twin is not None and norm != norm_of(twin):
+        counterpart = rebuilt_parts.get(prefix.removeprefix(wrapper))
+        if (norm := norm_of(part)) is not None and counterpart is not None and norm != norm_of(counterpart):
             _refuse(prefix, part, "is not the norm that the config gives")
-    for prefix, part in _parts(module).items():
-        twin = theirs.get(prefix.removeprefix(wrapper))
-        is_same = class_name(part).removeprefix("Parametrized") == class_name(twin) or ".parametrizations." in prefix
-        is_same = is_same or (activation_of(part) is not None and activation_of(part) == activation_of(twin))
+    for prefix, part in _parts_to_check(module).items():
+        counterpart = rebuilt_parts.get(prefix.removeprefix(wrapper))
+        is_same = (
+            class_name(part).removeprefix("Parametrized") == class_name(counterpart) or ".parametrizations." in prefix
+        )
+        is_same = is_same or (activation_of(part) is not None and activation_of(part) == activation_of(counterpart))
         if not is_same and len(prefix) > len(wrapper):
             _refuse(prefix, part, "is not the layer that the config gives")
 
 
-def _parts(module: Any) -> dict[str, Any]:
-    """Those whose class matters. Hooks and options that change a layer are refused on the way."""
+def _parts_to_check(module: Any) -> dict[str, Any]:
+    """Return the submodules whose class matters, by prefix. Raise if any has a hook or an unsupported option."""
     parts = modules_of(module)
     for prefix, part in parts.items():
         fields = fields_of(part)
         hooks = [
             hook for key in ("_forward_hooks", "_forward_pre_hooks") for hook in fields_of(fields.get(key)).values()
         ]
-        if not all(KNOWN_HOOKS.match(kind_of(hook)) for hook in hooks):
+        if not all(KNOWN_HOOKS.match(qualified_name(hook)) for hook in hooks):
             _refuse(prefix, part, "has a hook, whose code is not in the file")
-        for option in filter(fields.get, CHANGES_A_LAYER):
+        for option in filter(fields.get, UNSUPPORTED_OPTIONS):
             _refuse(prefix, part, f"has the option {option}, which is not implemented")
     return {
         prefix: part
         for prefix, part in parts.items()
-        if not kind_of(part).startswith(LIBRARIES) and not WITHOUT_EFFECT.fullmatch(class_name(part))
+        if not qualified_name(part).startswith(LIBRARIES) and not WITHOUT_EFFECT.fullmatch(class_name(part))
     }
 
 
 def _is_container(part: Any) -> bool:
-    return bool(fields_of(part)["_modules"] or state_of(part, whole=True) or POSITIONS.search(class_name(part)))
+    """Return whether a module has submodules or tensors, or is named like a positional encoding."""
+    return bool(fields_of(part)["_modules"] or state_of(part, whole=True) or POSITION_CLASS.search(class_name(part)))
 
 
-def _refuse(prefix: str, part: Any, fault: str) -> NoReturn:
+def _refuse(prefix: str, part: Any, problem: str) -> NoReturn:
     place = f"the layer {prefix.removesuffix('.')}" if prefix else "the module"
-    raise Error(f"{place}, a {class_name(part)}, {fault}; give a Python file that defines `model`")
+    raise Error(f"{place}, a {class_name(part)}, {problem}; give a Python file that defines `model`")

@@ -1,7 +1,8 @@
-"""The saved state of a module round an `nn.TransformerEncoder`.
+"""The converter for the state dict of a user's module that is built around an `nn.TransformerEncoder`.
 
-Its own `forward` is not in the file, so what that decides is asked for. The tensors outside the encoder have names
-of the author's choosing, and are known by those and by their shapes.
+The module's `forward` is not in the file, so the settings must state what that decides, such as whether attention is
+causal. The tensors outside the encoder have names of the author's choosing, and are recognised by patterns in those
+names and by their shapes.
 """
 
 import math
@@ -12,35 +13,40 @@ from cachestate.models.checkpoints.layers import Conversion, TensorError
 from cachestate.models.checkpoints.modules import POSITION_TABLE
 from cachestate.models.checkpoints.settings import (
     ANY_NUMBER,
-    POSITIONS,
+    POSITION_KEYS,
     Settings,
     count_heads,
-    demand,
     first_of,
+    require_settings,
 )
 from cachestate.util.errors import Error, warn
 
 KIND = "nn.TransformerEncoder"
 FIRST_LAYER = ".0.self_attn.in_proj_weight"
 TOKEN_TABLE = re.compile(r"emb|tok|wte|^encoder\.weight", re.IGNORECASE)
-OWN_KEYS = "positional_embedding_type", "embedding_norm", "head_act_fn", "read_at"  # ours, since torch has none
-READ = *OWN_KEYS, "norm_first", "scale_embedding"
+CACHESTATE_KEYS = "positional_embedding_type", "embedding_norm", "head_act_fn", "read_at"  # torch has no such keys
+READ_KEYS = *CACHESTATE_KEYS, "norm_first", "scale_embedding"
 
 
 def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
-    stack = next(name for name in c.left if name.endswith(FIRST_LAYER)).removesuffix(FIRST_LAYER)
+    """Move the tensors into `c.weights`, and return the entries of a `Config`.
+
+    Outside the encoder there must be one token embedding, an output head of one or two linear layers, at most one
+    position table and at most one norm.
+    """
+    stack = next(name for name in c.remaining if name.endswith(FIRST_LAYER)).removesuffix(FIRST_LAYER)
     _drop_template(c, stack)
     last_norm = stack.removesuffix("layers") + "norm"
-    has_last_norm = stack.endswith("layers") and f"{last_norm}.weight" in c.left
+    has_last_norm = stack.endswith("layers") and f"{last_norm}.weight" in c.remaining
     inside = (f"{stack}.", f"{last_norm}.") if has_last_norm else f"{stack}."
-    outside = [name for name in c.left if not name.startswith(inside)]
-    positions = [name for name in outside if POSITION_TABLE.search(name) and c.left[name].squeeze().dim() == 2]
+    outside = [name for name in c.remaining if not name.startswith(inside)]
+    positions = [name for name in outside if POSITION_TABLE.search(name) and c.remaining[name].squeeze().dim() == 2]
     if settings.get("positional_embedding_type") == "none":  # the forward pass does not add its table
-        c.left = {name: tensor for name, tensor in c.left.items() if name not in positions}
+        c.remaining = {name: tensor for name, tensor in c.remaining.items() if name not in positions}
         outside, positions = [name for name in outside if name not in positions], []
     layers = [name.removesuffix(".weight") for name in outside if name.endswith(".weight") and name not in positions]
-    norms = [name for name in layers if c.left[f"{name}.weight"].dim() == 1]
-    tables = [name for name in layers if name not in norms and f"{name}.bias" not in c.left]
+    norms = [name for name in layers if c.remaining[f"{name}.weight"].dim() == 1]
+    tables = [name for name in layers if name not in norms and f"{name}.bias" not in c.remaining]
     tables = [name for name in tables if TOKEN_TABLE.search(f"{name}.weight") and "unemb" not in name]
     head = [name for name in layers if name not in norms + tables]
     is_within_head = bool(norms and head[1:]) and head[0] < norms[0] < head[-1] and norms[0][-1].isdigit()
@@ -50,17 +56,17 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
             "two layers; give a Python file that builds the module as `model`"
         )
 
-    asked = {
+    required = {
         "nhead": ANY_NUMBER,
         "norm_first": False,
         "activation": "relu",
         "is_causal": True,
         "scale_embedding": False,
     }
-    asked |= {} if positions else {"positional_embedding_type": "sinusoidal"}
-    asked |= {"embedding_norm": False} if norms else {}
-    asked |= {"head_act_fn": "relu"} if len(head) == 2 else {}
-    demand(settings, f"an {KIND}", **asked)
+    required |= {} if positions else {"positional_embedding_type": "sinusoidal"}
+    required |= {"embedding_norm": False} if norms else {}
+    required |= {"head_act_fn": "relu"} if len(head) == 2 else {}
+    require_settings(settings, f"an {KIND}", **required)
     for key in ("norm_first", "is_causal", "scale_embedding"):
         if type(settings[key]) is not bool:
             raise Error(f"the config must give {key} as true or false, not {settings[key]!r}")
@@ -78,29 +84,30 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
             raise Error(f"{name} is a second norm after the encoder's own last one, which is not implemented")
         c.norm("ln_embed" if settings["embedding_norm"] else "ln_final", name)
     _head(c, head, width)
-    return {key: settings[key] for key in OWN_KEYS if settings.get(key) is not None} | {
+    return {key: settings[key] for key in CACHESTATE_KEYS if settings.get(key) is not None} | {
         "act_fn": settings["activation"],
         "normalization_type": "LN",
         "post_norm": not settings["norm_first"],
         "final_norm": "ln_final.w" in c.weights,
-        "n_ctx": None if positions else first_of(settings, POSITIONS),
+        "n_ctx": None if positions else first_of(settings, POSITION_KEYS),
     }
 
 
 def _drop_template(c: Conversion, stack: str) -> None:
-    """The encoder copies the layer that it is given, and many modules keep the unused original as an attribute."""
+    """Drop the unused layer from which the encoder copied its own, which many modules keep as an attribute."""
     suffix = FIRST_LAYER.removeprefix(".0")
-    for layer in [name.removesuffix(suffix) for name in c.left if name.endswith(suffix)]:
+    for layer in [name.removesuffix(suffix) for name in c.remaining if name.endswith(suffix)]:
         if not layer.startswith(f"{stack}.") and not layer[-1].isdigit():
             warn(f"{layer} is taken for the unused layer that the encoder was made from")
-            c.left = {name: tensor for name, tensor in c.left.items() if not name.startswith(f"{layer}.")}
+            c.remaining = {name: tensor for name, tensor in c.remaining.items() if not name.startswith(f"{layer}.")}
 
 
 def _blocks(c: Conversion, stack: str, heads: int) -> None:
+    """Move the encoder's layers, which are numbered under the prefix `stack`."""
     for number in range(c.count(stack)):
         theirs, ours = f"{stack}.{number}", f"blocks.{number}"
         weight = c.take(f"{theirs}.self_attn.in_proj_weight").T
-        bias = c.left.pop(f"{theirs}.self_attn.in_proj_bias", weight.new_zeros(weight.shape[1]))
+        bias = c.remaining.pop(f"{theirs}.self_attn.in_proj_bias", weight.new_zeros(weight.shape[1]))
         for part, w, b in zip("QKV", weight.chunk(3, 1), bias.chunk(3)):
             c.put_heads(f"{ours}.attn.W_{part}", w, b, heads)
         c.put_out(f"{ours}.attn.W_O", *c.linear(f"{theirs}.self_attn.out_proj"), heads)
@@ -109,7 +116,7 @@ def _blocks(c: Conversion, stack: str, heads: int) -> None:
 
 
 def _head(c: Conversion, names: list[str], width: int) -> None:
-    """Of two layers, the first is the one whose outputs the other takes."""
+    """Move an output head of one or two linear layers. The order of two is inferred from their shapes."""
     *hidden, last = (c.linear(name) for name in names)
     if hidden and hidden[0][0].shape != (width, len(last[0])):
         hidden, last = [last], hidden[0]

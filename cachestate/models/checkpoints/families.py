@@ -1,4 +1,8 @@
-"""The architectures of `transformers`. A converter moves all tensors but the last layer's, and gives our config."""
+"""Converters for the model families of `transformers`.
+
+Each converter moves all tensors except the output layer's into `c.weights`, and returns the entries of a `Config`.
+`theirs` is a block's prefix in the checkpoint, and `ours` its prefix in the converted weights.
+"""
 
 import math
 from typing import Any
@@ -9,7 +13,7 @@ from cachestate.util.errors import Error
 
 
 def gpt2(c: Conversion, settings: Settings, transposed: bool = False) -> dict[str, Any]:
-    """nanoGPT and minGPT have the same layout, with their matrices `transposed`."""
+    """Convert GPT-2. nanoGPT and minGPT have the same tensor names, with their matrices `transposed`."""
     heads = count_heads(settings, "GPT-2", "n_head", c.embed("wte.weight"))
     c.weights["pos_embed.W_pos"] = c.take("wpe.weight")
     for number in range(c.count("h")):
@@ -29,20 +33,21 @@ def gpt2(c: Conversion, settings: Settings, transposed: bool = False) -> dict[st
 
 
 def gpt_neox(c: Conversion, settings: Settings) -> dict[str, Any]:
+    """Convert GPT-NeoX, the architecture of Pythia."""
     width = c.embed("embed_in.weight")
     heads = count_heads(settings, "GPT-NeoX", "num_attention_heads", width)
     for number in range(c.count("layers")):
         theirs, ours = f"layers.{number}", f"blocks.{number}"
         weight, bias = (t.unflatten(-1, (heads, 3, -1)) for t in c.linear(f"{theirs}.attention.query_key_value"))
-        for place, part in enumerate("QKV"):
-            c.put(f"{ours}.attn.W_{part}", weight[:, :, place].transpose(0, 1), bias[:, place])
+        for index, part in enumerate("QKV"):
+            c.put(f"{ours}.attn.W_{part}", weight[:, :, index].transpose(0, 1), bias[:, index])
         c.put_out(f"{ours}.attn.W_O", *c.linear(f"{theirs}.attention.dense"), heads)
         c.mlp(ours, f"{theirs}.mlp.dense_h_to_4h", f"{theirs}.mlp.dense_4h_to_h")
         c.norms(ours, theirs, "input_layernorm", "post_attention_layernorm")
     c.norm("ln_final", "final_layer_norm")
     rope = _rope(settings)
-    turned = int((settings.get("head_dim") or width // heads) * rope.get("partial_rotary_factor", 1))
-    return _rotary(settings, turned, rope.get("rope_theta")) | {
+    rotary_dim = int((settings.get("head_dim") or width // heads) * rope.get("partial_rotary_factor", 1))
+    return _rotary(settings, rotary_dim, rope.get("rope_theta")) | {
         "act_fn": settings.get("hidden_act", "gelu"),
         "normalization_type": "LN",
         "eps": settings.get("layer_norm_eps", 1e-5),
@@ -51,14 +56,14 @@ def gpt_neox(c: Conversion, settings: Settings) -> dict[str, Any]:
 
 
 def llama(c: Conversion, settings: Settings) -> dict[str, Any]:
-    """Mistral and Qwen2 too."""
+    """Convert Llama, Mistral, Ministral or Qwen2."""
     c.embed("embed_tokens.weight")
-    queries = len(c.left["layers.0.self_attn.q_proj.weight"])
-    heads = shared = count_heads(settings, "Llama", "num_attention_heads", queries)
+    queries = len(c.remaining["layers.0.self_attn.q_proj.weight"])
+    heads = kv_heads = count_heads(settings, "Llama", "num_attention_heads", queries)
     blocks = c.count("layers")
     for number in range(blocks):
         theirs, ours = f"layers.{number}", f"blocks.{number}"
-        shared = c.attention(ours, f"{theirs}.self_attn", ("q_proj", "k_proj", "v_proj", "o_proj"), heads)
+        kv_heads = c.attention(ours, f"{theirs}.self_attn", ("q_proj", "k_proj", "v_proj", "o_proj"), heads)
         c.gated_mlp(ours, f"{theirs}.mlp", "gate_proj", "up_proj", "down_proj")
         c.norms(ours, theirs, "input_layernorm", "post_attention_layernorm")
     c.norm("ln_final", "norm")
@@ -68,12 +73,15 @@ def llama(c: Conversion, settings: Settings) -> dict[str, Any]:
         "normalization_type": "RMS",
         "eps": settings.get("rms_norm_eps", 1e-6),
         "gated_mlp": True,
-        "n_key_value_heads": shared if shared != heads else None,
+        "n_key_value_heads": kv_heads if kv_heads != heads else None,
     }  # fmt: skip
 
 
 def _window(settings: Settings, blocks: int, positions: int) -> dict[str, Any]:
-    """Mistral has one in every block, Ministral and Qwen2 in those that `layer_types` names, and Llama in none."""
+    """Return the `Config` entries for sliding-window attention.
+
+    Mistral has a window in every block, Ministral and Qwen2 in the blocks that `layer_types` marks, and Llama in none.
+    """
     size, family = settings.get("sliding_window"), settings["model_type"]
     if family == "llama" or size is None or size >= positions:
         return {}
@@ -84,6 +92,7 @@ def _window(settings: Settings, blocks: int, positions: int) -> dict[str, Any]:
 
 
 def _rope(settings: Settings) -> Settings:
+    """Return the rotary parameters. Raise if they use rope scaling, which is not converted."""
     rope = settings.get("rope_parameters") or {}
     if (kind := rope.get("rope_type", "default")) != "default":
         raise Error(f'rope scaling of type "{kind}" is not converted')
@@ -91,7 +100,11 @@ def _rope(settings: Settings) -> Settings:
 
 
 def _rotary(settings: Settings, coordinates: int, base: float | None) -> dict[str, Any]:
-    """An odd number of coordinates n turns as n + 1 do, but pair i keeps the speed base^(-2i / n)."""
+    """Return the `Config` entries for a rotary embedding of so many coordinates of each head.
+
+    For an odd number n, the library rotates n + 1 coordinates, but pair i keeps the frequency base^(-2i / n). That
+    equals a rotation of n + 1 coordinates with the base raised to the power (n + 1) / n.
+    """
     base = base or 10_000
     if coordinates % 2:
         base, coordinates = base ** ((coordinates + 1) / coordinates), coordinates + 1
@@ -100,6 +113,7 @@ def _rotary(settings: Settings, coordinates: int, base: float | None) -> dict[st
 
 
 def bert(c: Conversion, settings: Settings) -> dict[str, Any]:
+    """Convert a BERT classifier. Every token is in segment 0, whose embedding is added to the position table."""
     heads = count_heads(settings, "BERT", "num_attention_heads", _bert_embeddings(c))
     first_segment = c.take("embeddings.token_type_embeddings.weight")[0]
     c.weights["pos_embed.W_pos"] = c.weights["pos_embed.W_pos"].double() + first_segment.double()
@@ -116,6 +130,7 @@ def bert(c: Conversion, settings: Settings) -> dict[str, Any]:
 
 
 def distilbert(c: Conversion, settings: Settings) -> dict[str, Any]:
+    """Convert a DistilBERT classifier."""
     heads = count_heads(settings, "DistilBERT", "n_heads", _bert_embeddings(c))
     for number in range(c.count("layer")):
         theirs, ours = f"layer.{number}", f"blocks.{number}"
@@ -130,19 +145,23 @@ def distilbert(c: Conversion, settings: Settings) -> dict[str, Any]:
 
 
 def _bert_embeddings(c: Conversion) -> int:
+    """Move the token and position embeddings and their norm, and return d_model."""
     c.weights["pos_embed.W_pos"] = c.take("embeddings.position_embeddings.weight")
     c.norm("ln_embed", "embeddings.LayerNorm")
     return c.embed("embeddings.word_embeddings.weight")
 
 
 def _bert_config(c: Conversion, pooler: str, activation: str) -> dict[str, Any]:
-    """A classifier of whole words has a hidden layer on its first position. One of tokens has none."""
+    """Return the `Config` entries that BERT and DistilBERT share, and move the `pooler` layer if there is one.
+
+    A sequence classifier applies that hidden layer at the first position. A token classifier has none.
+    """
     config = {"normalization_type": "LN", "post_norm": True, "embedding_norm": True, "final_norm": False}
-    if "classifier.weight" not in c.left:
+    if "classifier.weight" not in c.remaining:
         raise TensorError(
             "the tensor classifier.weight is missing; of BERT's kinds, only the classifiers are converted"
         )
-    if f"{pooler}.weight" not in c.left:
+    if f"{pooler}.weight" not in c.remaining:
         return config
     c.put("head.W_in", *c.linear(pooler))
     return config | {"head_act_fn": activation, "read_at": "first"}

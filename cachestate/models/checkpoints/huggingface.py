@@ -1,4 +1,8 @@
-"""Converting a module of `transformers`: its family, what its tokens are for, and where it answers."""
+"""Converting the state dict of a `transformers` model into a `Transformer`.
+
+The model's *family* is its `model_type`, and selects a converter in `families`. This module adds what all families
+share: the output head, the special tokens, the class names, and the position at which a classifier is read.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,22 +28,22 @@ FAMILIES: dict[str, Callable[[Conversion, Settings], dict[str, Any]]] = {
 FAMILY_BY_TENSOR = {
     "wte.weight": "gpt2",
     "embed_in.weight": "gpt_neox",
-    "embed_tokens.weight": "llama",  # and many others
+    "embed_tokens.weight": "llama",  # many other families have this tensor too
     "embeddings.token_type_embeddings.weight": "bert",
     "layer.0.sa_layer_norm.weight": "distilbert",
 }
-CLASSIFIERS = "score", "classifier"
+CLASSIFIERS = "score", "classifier"  # the names of a classifier's output layer
 
 
 def family_of(c: Conversion, settings: Settings) -> str | None:
-    """The `model_type` that the settings give, or else the one that the tensors suggest."""
+    """Return the `model_type` that the settings give, or else the one that the tensors' names suggest."""
     if isinstance(stated := settings.get("model_type"), str):
         return stated
-    return next((family for name, family in FAMILY_BY_TENSOR.items() if name in c.left), None)
+    return next((family for name, family in FAMILY_BY_TENSOR.items() if name in c.remaining), None)
 
 
 def converted(c: Conversion, settings: Settings, family: str) -> Transformer:
-    """A proposal, which is believed once it gives the module's logits. `settings` are those of the module's config."""
+    """Convert a model whose config holds `settings`. The caller must check the result against the module's logits."""
     if family not in FAMILIES:
         raise Error(f"the architecture {family!r} is not converted")
     settings = {**settings, "model_type": family}
@@ -64,20 +68,20 @@ def _with_each(configs: list[Config], weights: dict[str, Tensor]) -> list[Transf
 
 
 def token_ids_of(settings: Settings, role: str) -> list[int]:
-    """A config gives a role such as `eos` to no token, to one, or to a list of them."""
+    """Return the ids of the tokens with a role such as `eos`. A config may give none, one, or a list."""
     given = settings.get(f"{role}_token_id")
     return [token for token in (given if isinstance(given, list | tuple) else [given]) if type(token) is int]
 
 
 def stated_roles(settings: Settings, tokens: int) -> dict[str, Any]:
-    """Our config's `special` and `prompt`, by the ids in theirs."""
+    """Return the `Config` entries `special` and `prompt`, from the settings' token ids that are below `tokens`."""
     marked = {token for role in ("bos", "eos", "pad") for token in token_ids_of(settings, role)}
     start = [token for token in token_ids_of(settings, "bos")[:1] if token in range(tokens)]
     return {"special": tuple(sorted(marked & set(range(tokens)))), "prompt": tuple(start) or None}
 
 
 def classes(settings: Settings, outputs: int) -> dict[str, Any]:
-    """Our config's `outputs` and `multi_label`, for a classifier."""
+    """Return the `Config` entries `outputs` and `multi_label` for a classifier with so many outputs."""
     labels = {str(key): name for key, name in (settings.get("id2label") or {}).items()}
     return {
         "outputs": tuple(str(labels.get(str(number), f"LABEL_{number}")) for number in range(outputs)),
@@ -86,11 +90,14 @@ def classes(settings: Settings, outputs: int) -> dict[str, Any]:
 
 
 def without_lists(settings: Settings) -> Settings:
-    """Earlier releases took a list of token ids for none."""
+    """Return the settings without lists of token ids, which releases f32ce2e and 74d855e ignored."""
     return {key: value for key, value in settings.items() if not (key.endswith("_token_id") and type(value) is list)}
 
 
 def former_configs(config: Config, settings: Settings, tokens: int) -> list[Config]:
-    """What releases f32ce2e and 74d855e made of the same settings, without a tokenizer. Their certificates hash it."""
+    """Return the configs that releases f32ce2e and 74d855e made from these settings, without a tokenizer.
+
+    Certificates written by those releases hold a hash of the model that depends on its config.
+    """
     config = replace(config, multi_label=False, **stated_roles(without_lists(settings), tokens))
     return [config, replace(config, pad_token=None)]

@@ -1,4 +1,8 @@
-"""What the converters share: taking a checkpoint's tensors one by one, and putting them under our names."""
+"""The `Conversion` class, with which converters move a checkpoint's tensors to cachestate's names and shapes.
+
+In the arguments of its methods, `theirs` is a name or a prefix in the checkpoint, and `ours` is one in cachestate's
+weights, which are named as in TransformerLens.
+"""
 
 import os
 import re
@@ -11,14 +15,14 @@ from torch import Tensor
 from cachestate.util.errors import Error
 
 PREFIXES = ("module.", "transformer.", "gpt_neox.", "model.", "bert.", "distilbert.")
-# Buffers say how the weights are used, and `transformer/buffers.py` holds them against the config.
+# Buffers show how the weights are used. `cachestate.models.buffers` checks them against the config.
 BUFFER = re.compile(
     r"(\.attn\.bias|\.attention\.bias|(^|[._])(mask|tril)|\.masked_bias|\.IGNORE|\.position_ids|\.token_type_ids"
     r"|inv_freq|freqs(_cis|_cos|_sin)?|rotary_(sin|cos)|(sin|cos)_cached)$"
 )
-OF_TRAINING = re.compile(r"(^|\.)(criterion|(last_)?loss\w*|n_averaged)(\.|$)")  # the last is AveragedModel's count
+TRAINING_TENSOR = re.compile(r"(^|\.)(criterion|(last_)?loss\w*|n_averaged)(\.|$)")  # the last is from AveragedModel
 OLD_NAMES = {".LayerNorm.gamma": ".LayerNorm.weight", ".LayerNorm.beta": ".LayerNorm.bias", "_orig_mod.": ""}
-# The endings under which torch stores a weight as two tensors: weight norm in its two forms, and pruning.
+# The suffixes under which torch stores a weight as two tensors: weight norm in its two forms, and pruning.
 WEIGHT_NORMS = ("parametrizations.weight.original0", "parametrizations.weight.original1"), ("weight_g", "weight_v")
 PRUNED = "_orig", "_mask"
 
@@ -28,82 +32,108 @@ class TensorError(Error):
 
 
 class Conversion:
+    """A state dict that is being converted, one tensor at a time.
+
+    On construction, training state is dropped, weight norm and pruning are folded into the weights, and the prefixes of
+    wrapper modules are removed.
+
+    Attributes:
+        remaining: The checkpoint's tensors that have not been taken yet.
+        buffers: The checkpoint's masks, rotary tables and other buffers.
+        weights: The converted tensors, under cachestate's names.
+    """
+
     def __init__(self, state: Any) -> None:
         if not isinstance(state, Mapping) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
             raise Error("the checkpoint's weights are not a dictionary of tensors")
-        state = _folded({str(name): tensor for name, tensor in state.items() if not OF_TRAINING.search(str(name))})
+        state = _fold_parametrizations(
+            {str(name): tensor for name, tensor in state.items() if not TRAINING_TENSOR.search(str(name))}
+        )
         self.buffers = {name: tensor for name, tensor in state.items() if BUFFER.search(name)}
         used = {name: tensor for name, tensor in state.items() if name not in self.buffers}
-        wrapper = os.path.commonprefix(list(used)).rfind(".") + 1  # such as the attribute of a Lightning module
-        self.left = {bare_name(name[wrapper:]): tensor for name, tensor in used.items()}
+        wrapper = os.path.commonprefix(list(used)).rfind(".") + 1  # the length of a prefix such as Lightning's `net.`
+        self.remaining = {bare_name(name[wrapper:]): tensor for name, tensor in used.items()}
         self.weights: dict[str, Tensor] = {}
-        if len(self.left) < len(used) or _is_two_copies([name[wrapper:] for name in used]):
+        if len(self.remaining) < len(used) or _is_two_copies([name[wrapper:] for name in used]):
             raise Error("the checkpoint holds the tensors of two models; save the state_dict() of one")
 
     def count(self, stack: str) -> int:
-        """How many blocks there are under a name such as `layers`."""
-        numbers = (re.match(rf"{re.escape(stack)}\.(\d{{1,5}})\.", name) for name in self.left)
+        """Return the number of blocks under a prefix such as `layers`."""
+        numbers = (re.match(rf"{re.escape(stack)}\.(\d{{1,5}})\.", name) for name in self.remaining)
         return max((int(number[1]) + 1 for number in numbers if number), default=0)
 
     def take(self, name: str) -> Tensor:
-        if name not in self.left:
+        """Remove and return a tensor of the checkpoint. Raise `TensorError` if it is missing."""
+        if name not in self.remaining:
             raise TensorError(f"the tensor {name} is missing")
-        return self.left.pop(name)
+        return self.remaining.pop(name)
 
     def embed(self, theirs: str) -> int:
-        """Takes the tokens' table, and returns the model's width."""
+        """Move the token embedding, and return d_model."""
         self.weights["embed.W_E"] = self.take(theirs)
         return self.weights["embed.W_E"].shape[1]
 
     def linear(self, theirs: str, transposed: bool = True) -> tuple[Tensor, Tensor]:
-        """A weight [in, out] and its bias."""
+        """Take a linear layer, and return its weight [in, out] and its bias, which is zero if it has none.
+
+        `transposed` means that the checkpoint stores the weight as [out, in], as `nn.Linear` does.
+        """
         weight = self.take(f"{theirs}.weight")
         if weight.dim() != 2:
             raise TensorError(f"the tensor {theirs}.weight has shape {list(weight.shape)}, which is not a matrix")
         weight = weight.T if transposed else weight
-        return weight, self.left.pop(f"{theirs}.bias", weight.new_zeros(weight.shape[1]))
+        return weight, self.remaining.pop(f"{theirs}.bias", weight.new_zeros(weight.shape[1]))
 
     def put(self, ours: str, weight: Tensor, bias: Tensor) -> None:
-        """`ours` is a name such as `blocks.0.mlp.W_in`."""
+        """Store a weight under a name such as `blocks.0.mlp.W_in`, and its bias under the matching `b_` name."""
         self.weights |= {ours: weight, ours.replace("W_", "b_"): bias}
 
     def put_heads(self, ours: str, weight: Tensor, bias: Tensor, heads: int) -> None:
+        """Store a query, key or value projection [d_model, heads * d_head] as [head, d_model, d_head]."""
         self.put(ours, weight.unflatten(1, (heads, -1)).transpose(0, 1), bias.unflatten(0, (heads, -1)))
 
     def put_out(self, ours: str, weight: Tensor, bias: Tensor, heads: int) -> None:
+        """Store an output projection [heads * d_head, d_model] as [head, d_head, d_model]."""
         self.put(ours, weight.unflatten(0, (heads, -1)), bias)
 
     def attention(self, ours: str, theirs: str, names: tuple[str, str, str, str], heads: int) -> int:
-        """From four linear layers: query, key, value and output. Returns how many heads have keys of their own."""
+        """Move the query, key, value and output layers with these `names`. Return the number of key-value heads."""
         maps = [self.linear(f"{theirs}.{name}") for name in names]
-        shared = heads * len(maps[1][1]) // len(maps[0][1])
-        for part, (weight, bias), count in zip("QKV", maps, (heads, shared, shared)):
+        kv_heads = heads * len(maps[1][1]) // len(maps[0][1])
+        for part, (weight, bias), count in zip("QKV", maps, (heads, kv_heads, kv_heads)):
             self.put_heads(f"{ours}.attn.W_{part}", weight, bias, count)
         self.put_out(f"{ours}.attn.W_O", *maps[3], heads)
-        return shared
+        return kv_heads
 
     def mlp(self, ours: str, up: str, down: str, transposed: bool = True) -> None:
+        """Move an MLP, given the full names of its two linear layers."""
         self.put(f"{ours}.mlp.W_in", *self.linear(up, transposed))
         self.put(f"{ours}.mlp.W_out", *self.linear(down, transposed))
 
     def gated_mlp(self, ours: str, theirs: str, gate: str, up: str, down: str) -> None:
+        """Move a gated MLP, whose three linear layers have these names under the prefix `theirs`."""
         self.mlp(ours, f"{theirs}.{up}", f"{theirs}.{down}")
         self.put(f"{ours}.mlp.W_gate", *self.linear(f"{theirs}.{gate}"))
         self.weights[f"{ours}.mlp.b_up"] = self.weights.pop(f"{ours}.mlp.b_in")
 
     def norm(self, ours: str, theirs: str) -> None:
+        """Move a norm's scale, and its bias if it has one."""
         self.weights[f"{ours}.w"] = self.take(f"{theirs}.weight")
-        if f"{theirs}.bias" in self.left:
+        if f"{theirs}.bias" in self.remaining:
             self.weights[f"{ours}.b"] = self.take(f"{theirs}.bias")
 
     def norms(self, ours: str, theirs: str, first: str, second: str) -> None:
+        """Move a block's two norms, which are named `first` and `second` under the prefix `theirs`."""
         self.norm(f"{ours}.ln1", f"{theirs}.{first}")
         self.norm(f"{ours}.ln2", f"{theirs}.{second}")
 
     def unembed(self, names: tuple[str, ...], tied: bool) -> str | None:
-        """From the first of these layers that is there, whose name is returned; else from the tokens' table."""
+        """Move the first of these layers that exists to the unembedding, and return its name.
+
+        If none exists and `tied` is true, use the token embedding instead and return None.
+        """
         for name in names:
-            if f"{name}.weight" in self.left:
+            if f"{name}.weight" in self.remaining:
                 self.put("unembed.W_U", *self.linear(name))
                 return name
         if not tied:
@@ -112,13 +142,16 @@ class Conversion:
         return None
 
     def finished(self) -> dict[str, Tensor]:
-        if self.left:
-            raise TensorError(f"the tensor {next(iter(self.left))} is not part of an architecture that is implemented")
+        """Return the converted weights. Raise `TensorError` if a tensor of the checkpoint was not used."""
+        if self.remaining:
+            raise TensorError(
+                f"the tensor {next(iter(self.remaining))} is not part of an architecture that is implemented"
+            )
         return self.weights
 
 
 def _is_two_copies(names: list[str]) -> bool:
-    """Whether all the tensors come twice, under two prefixes such as `model.` and `ema_model.`."""
+    """Return whether all the tensors come twice, under two prefixes such as `model.` and `ema_model.`."""
     by_prefix = defaultdict(set)
     for prefix, _, rest in (name.partition(".") for name in names):
         by_prefix[prefix].add(rest)
@@ -126,8 +159,8 @@ def _is_two_copies(names: list[str]) -> bool:
     return others == [first] and any("." in name for name in first) and not all(map(str.isdigit, by_prefix))
 
 
-def _folded(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With each weight that torch computes from two stored tensors in place of those two."""
+def _fold_parametrizations(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Replace each pair of tensors that weight norm or pruning stores by the weight that torch computes from it."""
     for name in list(state):
         for size, direction in WEIGHT_NORMS:
             if name.endswith(size) and (stem := name.removesuffix(size)) + direction in state:
@@ -144,6 +177,7 @@ def _folded(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def bare_name(name: str) -> str:
+    """Return a tensor's name without the prefixes of wrapper modules, and with obsolete spellings replaced."""
     for old, new in OLD_NAMES.items():
         name = name.replace(old, new)
     while name.startswith(PREFIXES):

@@ -1,4 +1,8 @@
-"""Knowing a state dict by its keys, converting it, and holding the config against its shapes and buffers."""
+"""Recognising a state dict's layout, converting it, and checking the config against its shapes and buffers.
+
+A *layout* is the way in which one library, such as nanoGPT or TransformerLens, names and shapes its tensors. It is
+recognised by a tensor name that is peculiar to it. The model families of `transformers` are handled by `huggingface`.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -12,13 +16,13 @@ from cachestate.models.checkpoints import encoder, huggingface, lens, small_gpts
 from cachestate.models.checkpoints.keys import check_attributes, check_keys
 from cachestate.models.checkpoints.layers import Conversion, TensorError
 from cachestate.models.checkpoints.settings import (
-    ACTIVATION,
-    DIRECTION,
-    EPS,
-    HEADS,
-    NORM,
-    POSITIONS,
-    ROTARY_BASE,
+    ACTIVATION_KEYS,
+    DIRECTION_KEYS,
+    EPS_KEYS,
+    HEAD_COUNT_KEYS,
+    NORM_KEYS,
+    POSITION_KEYS,
+    ROTARY_BASE_KEYS,
     Settings,
     common_options,
     first_of,
@@ -31,28 +35,44 @@ from cachestate.util.errors import Error, first_line, warn
 
 @dataclass(frozen=True)
 class Layout:
+    """A library's way of storing a transformer.
+
+    Attributes:
+        kind: The library's name, as it is reported.
+        convert: Moves the tensors into the conversion's `weights`, and returns the entries of a `Config`.
+        keys: The keys of the settings that are read for this layout.
+    """
+
     kind: str
-    convert: Callable[[Conversion, Settings], dict[str, Any]]  # moves the tensors, and gives our config
-    keys: Collection[str]  # of the settings, which it reads
+    convert: Callable[[Conversion, Settings], dict[str, Any]]
+    keys: Collection[str]
 
 
-COMMON_KEYS = *HEADS, *POSITIONS, *EPS, *NORM, *DIRECTION, *ACTIVATION, "sliding_window"
-BY_TENSOR = {
-    "embed.W_E": Layout(lens.KIND, lens.from_lens, lens.READ),
-    "blocks.0.attn.query.weight": Layout("minGPT", small_gpts.first_mingpt, COMMON_KEYS),
-    "layers.0.attention.wq.weight": Layout("llama2.c", small_gpts.llama2c, (*COMMON_KEYS, *ROTARY_BASE)),
-    "blocks.0.attn.W_Q.weight": Layout("centigpt", small_gpts.centigpt, (*COMMON_KEYS, *ROTARY_BASE)),
+COMMON_KEYS = (
+    *HEAD_COUNT_KEYS,
+    *POSITION_KEYS,
+    *EPS_KEYS,
+    *NORM_KEYS,
+    *DIRECTION_KEYS,
+    *ACTIVATION_KEYS,
+    "sliding_window",
+)
+LAYOUT_BY_TENSOR = {
+    "embed.W_E": Layout(lens.KIND, lens.from_lens, lens.READ_KEYS),
+    "blocks.0.attn.query.weight": Layout("minGPT", small_gpts.original_mingpt, COMMON_KEYS),
+    "layers.0.attention.wq.weight": Layout("llama2.c", small_gpts.llama2c, (*COMMON_KEYS, *ROTARY_BASE_KEYS)),
+    "blocks.0.attn.W_Q.weight": Layout("centigpt", small_gpts.centigpt, (*COMMON_KEYS, *ROTARY_BASE_KEYS)),
 }
-ENCODER = Layout(encoder.KIND, encoder.encoder, (*COMMON_KEYS, *encoder.READ))
-# Keys of our config that a buffer may show, each with the settings that state it.
+ENCODER = Layout(encoder.KIND, encoder.encoder, (*COMMON_KEYS, *encoder.READ_KEYS))
+# Fields of `Config` that can be inferred from a buffer, each with the settings that state it explicitly.
 STATED_BY = {
-    "attention_dir": DIRECTION,
+    "attention_dir": DIRECTION_KEYS,
     "window_size": ("sliding_window", "use_local_attn"),
-    "rotary_base": ROTARY_BASE,
+    "rotary_base": ROTARY_BASE_KEYS,
     "rotary_dim": ("rotary_dim",),
     "rotary_adjacent_pairs": ("rotary_adjacent_pairs",),
 }
-# Keys of the libraries' configs that a tensor's shape also gives: its name, and the axis.
+# Config keys that must equal a dimension of a converted weight, with that weight's name and the axis.
 SIZES = {
     ("d_model", "n_embd", "dim"): ("embed.W_E", 1),
     ("d_vocab",): ("embed.W_E", 0),
@@ -62,28 +82,28 @@ SIZES = {
     ("d_head", "head_dim"): ("blocks.0.attn.W_Q", 2),
     ("d_mlp", "dim_feedforward", "intermediate_size", "n_inner"): ("blocks.0.mlp.W_in", 1),
 }
-BLOCKS = "n_layer", "n_layers", "num_layers", "num_hidden_layers"
-TABLE_ROWS = "n_ctx", "block_size", "n_positions", "max_position_embeddings"
+BLOCK_COUNT_KEYS = "n_layer", "n_layers", "num_layers", "num_hidden_layers"
+TABLE_ROW_KEYS = "n_ctx", "block_size", "n_positions", "max_position_embeddings"
 
 
 class UnknownLayout(Error):
-    """The tensors are named as in no library that we know."""
+    """The tensors' names match no supported library."""
 
 
 def layout_of(c: Conversion, settings: Settings) -> Layout | None:
-    """None for the families of transformers, and for tensors that are named as in no library that we know."""
-    joint = c.left.get("h.0.attn.c_attn.weight")
-    is_linear = joint is not None and joint.dim() == 2 and joint.shape[0] > joint.shape[1]  # GPT-2 has the transpose
-    if is_linear and "wte.weight" in c.left and settings.get("model_type") != "gpt_bigcode":
-        keys = *COMMON_KEYS, *small_gpts.SCALING
+    """Return the tensors' layout, or None if they belong to a family of `transformers` or to no supported library."""
+    qkv = c.remaining.get("h.0.attn.c_attn.weight")
+    is_linear = qkv is not None and qkv.dim() == 2 and qkv.shape[0] > qkv.shape[1]  # GPT-2 has the transpose
+    if is_linear and "wte.weight" in c.remaining and settings.get("model_type") != "gpt_bigcode":
+        keys = *COMMON_KEYS, *small_gpts.SCALING_KEYS
         return Layout(small_gpts.kind_of_gpt(c, settings), small_gpts.nano_or_mingpt, keys)
-    if any(name.endswith(encoder.FIRST_LAYER) for name in c.left):
+    if any(name.endswith(encoder.FIRST_LAYER) for name in c.remaining):
         return ENCODER
-    return next((layout for name, layout in BY_TENSOR.items() if name in c.left), None)
+    return next((layout for name, layout in LAYOUT_BY_TENSOR.items() if name in c.remaining), None)
 
 
 def from_module(state: Any, settings: Settings) -> Transformer:
-    """A proposal for a live module, which is believed once it gives the module's logits."""
+    """Convert the state dict of a live module. The caller must check the result against the module's logits."""
     with _sizes_checked():
         c = Conversion(state)
         if (layout := layout_of(c, settings)) is not None:
@@ -103,9 +123,18 @@ def from_file(
     attributes: Settings,
     folder: Path | None,
 ) -> Transformer:
-    """Nothing live is at hand, so every key of the settings, and every attribute of a pickled module, is accounted for.
+    """Convert the tensors of a checkpoint file.
 
-    `explicit` are the keys that the user gave, and `folder` is where token names may lie.
+    There is no live module to compare logits with, so every setting and every attribute of a pickled module must be
+    read or known to be harmless.
+
+    Args:
+        c: The tensors.
+        layout: Their layout.
+        settings: The checkpoint's settings, merged with the user's.
+        explicit: The keys that the user gave.
+        attributes: The plain attributes of a pickled module; empty for a state dict.
+        folder: Where to look for token names.
     """
     with _sizes_checked():
         model = _converted(c, layout, settings)
@@ -113,7 +142,7 @@ def from_file(
     config, read = model.config, {*layout.keys, *(lens.harmless_keys(settings) if layout.kind == lens.KIND else ())}
     read |= {key for key, value in vars(Config.from_dict(config)).items() if _restates(settings.get(key), value)}
     check_keys(layout.kind, settings, read, explicit)
-    # Many modules keep the usual scale of the scores as an attribute.
+    # Many modules keep the usual attention scale, sqrt(d_head) or its inverse, as an attribute.
     root = model.weights["blocks.0.attn.W_Q"].shape[2] ** 0.5 if count_blocks(model.weights) else 1.0
     usual = {key for key, value in attributes.items() if "scal" in key and _is_near(value, root, 1 / root)}
     check_attributes(layout.kind, attributes, read | usual | set(settings))
@@ -131,14 +160,16 @@ def _is_near(value: object, *numbers: float) -> bool:
 
 
 def unknown_layout(c: Conversion) -> UnknownLayout:
+    """Return the error for tensors whose layout is not recognised."""
     return UnknownLayout(
-        f"the architecture is unknown (its tensors are {', '.join(list(c.left)[:3])}, ...); "
+        f"the architecture is unknown (its tensors are {', '.join(list(c.remaining)[:3])}, ...); "
         "give a Python file that builds the module, loads these weights and names it `model`"
     )
 
 
 @contextmanager
 def _sizes_checked() -> Iterator[None]:
+    """Turn the exceptions that missing or mis-shaped tensors cause in a converter into errors for the user."""
     try:
         yield
     except KeyError as error:
@@ -148,6 +179,7 @@ def _sizes_checked() -> Iterator[None]:
 
 
 def _converted(c: Conversion, layout: Layout, settings: Settings) -> Transformer:
+    """Run the layout's converter, and reconcile its config with the buffers, such as masks and rotary tables."""
     options = layout.convert(c, settings) | ({} if layout.kind == lens.KIND else common_options(settings))
     config, weights = Config.from_dict(options), c.finished()
     if config.positional_embedding_type == "none" and (table := weights.pop("pos_embed.W_pos", None)) is not None:
@@ -158,14 +190,17 @@ def _converted(c: Conversion, layout: Layout, settings: Settings) -> Transformer
 
 
 def check_sizes(model: Transformer, settings: Settings, ignored: Collection[str] = ()) -> None:
-    """A key that is `ignored` is kept by the model's library, and never read."""
+    """Raise if a size in the settings contradicts the shapes of the weights.
+
+    A key in `ignored` gets only a warning, since the model's library stores it without reading it.
+    """
     weights = model.weights
     stated = {key: value for key, value in settings.items() if type(value) is int and value > 0}
-    sizes = dict.fromkeys(BLOCKS, count_blocks(weights))
+    sizes = dict.fromkeys(BLOCK_COUNT_KEYS, count_blocks(weights))
     for keys, (name, axis) in SIZES.items():
         sizes |= dict.fromkeys(keys, weights[name].shape[axis]) if name in weights else {}
-    if "pos_embed.W_pos" in weights:  # to use fewer positions than the table has is no contradiction
-        sizes |= {key: min(len(weights["pos_embed.W_pos"]), stated[key]) for key in TABLE_ROWS if key in stated}
+    if "pos_embed.W_pos" in weights:  # a config may use fewer positions than the table has
+        sizes |= {key: min(len(weights["pos_embed.W_pos"]), stated[key]) for key in TABLE_ROW_KEYS if key in stated}
     for key, size in sizes.items():
         if stated.get(key, size) == size:
             continue

@@ -1,4 +1,8 @@
-"""TransformerLens, whose names and shapes our model already has."""
+"""The converter for TransformerLens's `HookedTransformer`.
+
+cachestate's weights have the same names and shapes, so most of the work is in translating the config and refusing
+options that are not implemented.
+"""
 
 import math
 import re
@@ -12,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cachestate.models.checkpoints.layers import Conversion, TensorError
-from cachestate.models.checkpoints.settings import Settings, demand
+from cachestate.models.checkpoints.settings import Settings, require_settings
 from cachestate.models.config import ACTIVATION_NAMES
 from cachestate.models.export import SHARED_KEYS
 from cachestate.models.model import config_of
@@ -20,24 +24,28 @@ from cachestate.models.transformer import Transformer, with_origin
 from cachestate.util.errors import Error, warn
 
 KIND = "TransformerLens"
-READ = {
+READ_KEYS = {
     *SHARED_KEYS, "use_attn_scale", "attn_scale", "scale_attn_by_inverse_layer_idx", "final_rms", "use_local_attn",
     "window_size", "attn_types", "post_embedding_ln", "original_architecture", "default_prepend_bos",
 }  # fmt: skip
+# Options that have no effect at these values.
 NEUTRAL = {"rotary_scaling_factor": 1.0, "attn_scores_soft_cap": -1.0, "output_logits_soft_cap": -1.0}
-# Its options that the tensors show, that change no logit, or that count only once another one is turned on.
+# Options that the tensors show, that change no logit, or that matter only if another option is turned on.
 HARMLESS = re.compile(
     r"d_(model|head|mlp|vocab|vocab_out)|n_(layers|heads|params|devices)|attn_only|dtype|device|seed|init\w*"
     r"|use_(attn_result|split_qkv_input|hook_mlp_in|attn_in|hook_tokens)|ungroup_grouped_query_attention"
     r"|uses_rms_norm|layer_norm_folding|tie_word_embeddings|from_checkpoint|checkpoint\w*|tokenizer\w*"
     r"|trust_remote_code|NTK_\w+|yarn_\w+|train_seq_length|relative_attention_\w+|norm_topk_prob|\w+_token_id|_\w*"
 )
-OTHER_BLOCKS = "Olmo2ForCausalLM", "Olmo3ForCausalLM", "OlmoeForCausalLM"  # its code branches on these
+OTHER_BLOCKS = "Olmo2ForCausalLM", "Olmo3ForCausalLM", "OlmoeForCausalLM"  # the library runs other blocks for these
 
 
 def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
-    """From a HookedTransformer's state and its config. An option that is not given has the library's default."""
-    weights = {name.replace("._", "."): tensor for name, tensor in c.left.items()}
+    """Move the tensors into `c.weights`, and return the entries of a `Config`.
+
+    An option that is not given has the library's default.
+    """
+    weights = {name.replace("._", "."): tensor for name, tensor in c.remaining.items()}
     queries, tokens = weights.get("blocks.0.attn.W_Q"), weights["embed.W_E"]
     if queries is not None and (queries.dim() != 3 or queries.shape[1:2] != tokens.shape[1:]):
         raise TensorError(
@@ -47,9 +55,9 @@ def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
         )
     has_mlp = any(".mlp." in name for name in weights)
     norm = "LN" if "ln_final.b" in weights else "RMS" if "ln_final.w" in weights else None
-    asked = ({"act_fn": "relu"} if has_mlp else {}) | ({} if norm else {"normalization_type": None})
-    asked |= {} if "pos_embed.W_pos" in weights else {"positional_embedding_type": "rotary"}
-    demand(settings, KIND, **asked, **({} if settings else {"attention_dir": "causal"}))
+    required = ({"act_fn": "relu"} if has_mlp else {}) | ({} if norm else {"normalization_type": None})
+    required |= {} if "pos_embed.W_pos" in weights else {"positional_embedding_type": "rotary"}
+    require_settings(settings, KIND, **required, **({} if settings else {"attention_dir": "causal"}))
     if settings.get("original_architecture") in OTHER_BLOCKS:
         raise Error(f"the {KIND} option original_architecture = {settings['original_architecture']} is not implemented")
 
@@ -66,26 +74,26 @@ def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
     if config.get("positional_embedding_type") == "alibi":
         if config.get("attention_dir", "causal") != "causal":
             raise Error(f"the {KIND} option alibi is implemented only with causal attention")
-        weights.pop("pos_embed.W_pos", None)  # it is made, and never used
-    if settings.get("post_embedding_ln"):  # before positions are added, so it only changes the table
+        weights.pop("pos_embed.W_pos", None)  # the library creates this table but does not use it
+    if settings.get("post_embedding_ln"):  # applied before positions are added, so it folds into the embedding
         table, scale, shift = (weights.pop(f"embed.{name}").double() for name in ("W_E", "ln.w", "ln.b"))
         weights["embed.W_E"] = F.layer_norm(table, scale.shape, scale, shift, settings.get("eps", 1e-5))
     if settings.get("tokenizer_name") and settings.get("default_prepend_bos", True):
         warn("default_prepend_bos is set, but the file does not say which token that is; give it with `prompt=`")
-    if config.get("attention_dir") == "bidirectional":  # it makes a causal mask all the same, and never applies it
+    if config.get("attention_dir") == "bidirectional":  # the library stores a causal mask but does not apply it
         c.buffers = {name: tensor for name, tensor in c.buffers.items() if not name.endswith(".mask")}
-    c.weights, c.left = weights | _scaled_queries(weights, settings), {}
+    c.weights, c.remaining = weights | _scaled_queries(weights, settings), {}
     return config
 
 
 def harmless_keys(settings: Settings) -> set[str]:
-    """Those of its own options that need not be read."""
+    """Return the keys of a TransformerLens config that can be ignored."""
     is_neutral = [key for key, value in NEUTRAL.items() if settings.get(key) == value]
     return {*is_neutral, *filter(HARMLESS.fullmatch, settings)}
 
 
 def _scaled_queries(weights: Mapping[str, Tensor], settings: Settings) -> dict[str, Tensor]:
-    """Our scores are always divided by the root of d_head, so any other scale goes into the queries."""
+    """Return query weights with any other attention scale folded in, since cachestate divides by sqrt(d_head)."""
     scaled = {}
     for name in [name for name in weights if name.endswith(("attn.W_Q", "attn.b_Q"))]:
         root = math.sqrt(weights[name].shape[-1])
@@ -98,7 +106,7 @@ def _scaled_queries(weights: Mapping[str, Tensor], settings: Settings) -> dict[s
 
 
 def with_tokenizer(model: Transformer, hooked: Any) -> Transformer:
-    """With the names, and the start token, that a live HookedTransformer gives text."""
+    """Return the model with the token names of a live HookedTransformer, and the start token that it adds to text."""
     tokenizer, rows = hooked.tokenizer, hooked.cfg.d_vocab
     names = tokenizer.convert_ids_to_tokens(range(min(len(tokenizer), rows)))
     named = model.with_vocab(names + [f"<unused {token}>" for token in range(len(names), rows)])

@@ -1,6 +1,8 @@
-"""Checkpoints of `transformers`, loaded by that library with no remote code, and then converted as any live module is.
+"""Loading checkpoints with the `transformers` library, without remote code.
 
-The library is imported only here and in `tokenizer.py`, on first use, since that takes seconds.
+The library builds the module, which is then converted like any live module, or else wrapped as a black box (a model
+that can only be called). Where the library would ignore a tensor or fill one with random numbers, loading fails
+instead. It is imported only here and in the `tokenizer` module, on first use, since that takes seconds.
 """
 
 from __future__ import annotations
@@ -22,10 +24,10 @@ from torch import Tensor, nn
 
 from cachestate.models.black_box import BlackBox
 from cachestate.models.checkpoints import huggingface
-from cachestate.models.checkpoints.keys import check_keys, is_harmless, refuse
+from cachestate.models.checkpoints.keys import check_keys, is_harmless, refuse_keys
 from cachestate.models.checkpoints.layers import Conversion, bare_name
 from cachestate.models.checkpoints.layouts import check_sizes, from_module
-from cachestate.models.checkpoints.live import from_own_copy
+from cachestate.models.checkpoints.live import from_private_module
 from cachestate.models.checkpoints.settings import Settings, read_json
 from cachestate.models.checkpoints.tokenizer import Tokenizer, former_tokenizers
 from cachestate.models.function_checks import coarsest
@@ -35,7 +37,7 @@ from cachestate.models.transformer import Transformer
 from cachestate.util.errors import Error, LimitError, first_line
 
 ADAPTER = "adapter_config.json"
-HEADS = {  # in the order in which they are tried, each with the name of the library's list of its models
+TASK_HEADS = {  # output heads in the order of trial, each with the name of the library's mapping of its models
     "ForCausalLM": "CAUSAL_LM",
     "ForSequenceClassification": "SEQUENCE_CLASSIFICATION",
     "ForTokenClassification": "TOKEN_CLASSIFICATION",
@@ -48,44 +50,54 @@ HEAD_OF_TASK = {  # by the `task_type` of an adapter
 }
 MAX_BLOCKS = 1000  # even a model without storage takes time and memory for each block
 NEEDS_CODE = "auto_map", "quantization_config"  # options that need other code than the library's own
-UNDECLARED = {"is_causal", "head_dim"}  # the library reads these even where the config class does not list them
+UNDECLARED_KEYS = {"is_causal", "head_dim"}  # the library reads these even where the config class does not list them
 # Options that earlier versions of the library wrote into every config, at values that change nothing.
-RETIRED = {
+OBSOLETE_KEYS = {
     "n_ctx", "task_specific_params", "output_past", "is_llama_config", "rope_interleaved", "position_embedding_type",
     "temperature", "top_k", "top_p", "typical_p", "length_penalty", "repetition_penalty", "num_beams",
     "num_beam_groups", "num_return_sequences", "max_window_layers", "sliding_window",
 }  # fmt: skip
-OF_PRETRAINING = re.compile(r"(^|\.)(pooler|cls)\.")  # heads that BERT's classifiers inherit, and do not use
+PRETRAINING_HEADS = re.compile(r"(^|\.)(pooler|cls)\.")  # heads that BERT's classifiers inherit, and do not use
 
 
 @dataclass(frozen=True)
 class Source:
-    """A model as its files describe it."""
+    """A model as its files describe it.
 
-    settings: Settings  # its config, with the user's own keys
-    explicit: Collection[str]  # those keys
-    folder: Path | None  # which may hold a tokenizer
-    stored: Callable[[], Mapping[str, Tensor]]  # reads the tensors as they are in the file
+    Attributes:
+        settings: Its config, merged with the user's settings.
+        explicit: The keys that the user gave.
+        folder: Its folder, which may hold a tokenizer.
+        stored: Reads the tensors as they are in the files.
+    """
+
+    settings: Settings
+    explicit: Collection[str]
+    folder: Path | None
+    stored: Callable[[], Mapping[str, Tensor]]
 
 
-def knows(family: object) -> bool:
+def is_known_family(family: object) -> bool:
+    """Return whether `transformers` has an architecture with this `model_type`."""
     from transformers import CONFIG_MAPPING
 
     return isinstance(family, str) and family in CONFIG_MAPPING
 
 
 def from_folder(source: Source) -> Transformer | BlackBox:
-    """What `from_pretrained` gives, with the folder's adapter if it has one."""
+    """Load a folder with `from_pretrained`, including its PEFT adapter if it has one."""
     assert source.folder is not None
     with quietly():
         if not (source.folder / ADAPTER).is_file():
-            return _named(_module(source, source.folder), source)
-        return _named(_adapted(source, source.folder), source)
+            return _with_token_roles(_module(source, source.folder), source)
+        return _with_token_roles(_adapted(source, source.folder), source)
 
 
 def _adapted(source: Source, folder: Path) -> nn.Module:
-    """The adapter's task chooses the head. The library reports no tensor that the base model lacks for that head, and
-    draws it at random; so two loads must agree.
+    """Load a base model with its adapter, whose task chooses the output head.
+
+    If the base model lacks a tensor for that head, the library draws it at random without reporting it. So the model is
+    loaded twice, and the two must be equal.
     """
     if not find_spec("peft"):
         raise Error("the folder holds an adapter, and transformers would load the model without it: pip install peft")
@@ -101,13 +113,14 @@ def _adapted(source: Source, folder: Path) -> nn.Module:
 
 
 def from_tensors(c: Conversion, source: Source, check: Callable[[nn.Module], None]) -> Transformer | BlackBox:
-    """The library's module with the tensors of one file. `check` may refuse that module before it is converted.
+    """Load the tensors of one file into the module that the library builds from the config.
 
-    The module that was saved is not at hand, so no gap to its logits is reported.
+    `check` may refuse that module before it is converted. The module that was saved is not available, so no
+    `conversion_error` is reported.
     """
     with quietly():
-        check(module := _module(source, c.left))
-        model = _named(module, source)
+        check(module := _module(source, c.remaining))
+        model = _with_token_roles(module, source)
     return set_config(model, config_of(model), replace(origin_of(model), conversion_error=None))
 
 
@@ -119,7 +132,10 @@ def check_config(settings: Settings) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the library's log, warnings and progress bars. What matters in them is reported by our own checks."""
+    """Silence the library's log, warnings and progress bars, and restore torch's random state afterwards.
+
+    Whatever matters in that output is reported by this module's own checks.
+    """
     from transformers.utils import logging
 
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -136,7 +152,8 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _refusing(what: str) -> Iterator[None]:
+def _library_errors(what: str) -> Iterator[None]:
+    """Turn any exception from the library into an `Error` that says that it cannot load `what`."""
     try:
         yield
     except (Error, MemoryError):
@@ -146,19 +163,19 @@ def _refusing(what: str) -> Iterator[None]:
 
 
 def _config(settings: Settings) -> Any:
-    """Read from a file, since that is where the library adapts the configs of its earlier versions."""
+    """Return the library's config object, by way of a file, since only then does the library upgrade old configs."""
     from transformers import AutoConfig
 
     if settings.get("is_encoder_decoder"):
         raise Error("a model with an encoder and a decoder takes two inputs; give a Python file that defines `model`")
-    refuse(str(settings["model_type"]), [key for key in NEEDS_CODE if settings.get(key)])
-    if not knows(settings["model_type"]):
+    refuse_keys(str(settings["model_type"]), [key for key in NEEDS_CODE if settings.get(key)])
+    if not is_known_family(settings["model_type"]):
         raise Error(f"transformers has no architecture {settings['model_type']!r}; give a Python file with `model`")
     if any(re.search(r"layers?$", key) and type(size) is int and size > MAX_BLOCKS for key, size in settings.items()):
         raise LimitError(f"the config gives more than {MAX_BLOCKS:,} blocks, which is the limit")
     # An `_implementation` may name a kernel that the library would fetch and run.
     plain = {key: value for key, value in settings.items() if "_implementation" not in key and _is_json(value)}
-    with tempfile.TemporaryDirectory() as folder, _refusing("the config"):
+    with tempfile.TemporaryDirectory() as folder, _library_errors("the config"):
         (Path(folder) / "config.json").write_text(json.dumps(plain))
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
@@ -170,94 +187,109 @@ def _is_json(value: object) -> bool:
 
 
 def _architecture(settings: Settings) -> str:
+    """Return the name of the model's class as the config gives it, or ""."""
     listed = settings.get("architectures")
     return str(listed[0]) if isinstance(listed, list) and listed else ""
 
 
 def _skeletons(config: Any, settings: Settings) -> dict[Any, Any]:
-    """For each Auto class that may load it, the module without storage. If the config names a head, only that."""
+    """Return a module without storage for each Auto class that may load this config.
+
+    If the config names an output head, only that one is tried.
+    """
     import transformers
 
-    found = {}
-    for head in [head for head in HEADS if _architecture(settings).endswith(head)] or HEADS:
+    skeletons = {}
+    for head in [head for head in TASK_HEADS if _architecture(settings).endswith(head)] or TASK_HEADS:
         auto = getattr(transformers, f"AutoModel{head}")
-        if type(config) in getattr(transformers, f"MODEL_FOR_{HEADS[head]}_MAPPING"):
-            with torch.device("meta"), _refusing("a model of these sizes"):
-                found[auto] = auto.from_config(config, trust_remote_code=False)
-    if not found:
+        if type(config) in getattr(transformers, f"MODEL_FOR_{TASK_HEADS[head]}_MAPPING"):
+            with torch.device("meta"), _library_errors("a model of these sizes"):
+                skeletons[auto] = auto.from_config(config, trust_remote_code=False)
+    if not skeletons:
         raise Error(f"a {config.model_type} is neither a language model nor a classifier of tokens")
-    if (weights := min(module.num_parameters() for module in found.values())) > MAX_WEIGHTS:
+    if (weights := min(module.num_parameters() for module in skeletons.values())) > MAX_WEIGHTS:
         raise LimitError(f"the model has {weights:,} weights, and the limit is {MAX_WEIGHTS:,}")
-    return found
+    return skeletons
 
 
 def _module(source: Source, weights: Path | Mapping[str, Tensor]) -> nn.Module:
-    """With the first head that uses every tensor and lacks none. The library would fill a gap with random numbers."""
-    config, faults = _config(source.settings), []
+    """Load the weights with the first output head that uses every tensor and lacks none.
+
+    The library itself would fill a missing tensor with random numbers.
+    """
+    config, problems = _config(source.settings), []
     _check_unread(config, source)
     for auto, skeleton in _skeletons(config, source.settings).items():
         options = {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
-        with _refusing("the weights"):
+        with _library_errors("the weights"):
             if isinstance(weights, Path):
-                module, found = auto.from_pretrained(weights, trust_remote_code=False, weights_only=True, **options)
+                module, info = auto.from_pretrained(weights, trust_remote_code=False, weights_only=True, **options)
             else:
-                theirs = {bare_name(name): name for name in skeleton.state_dict()}
-                state = {theirs.get(name, name): tensor for name, tensor in weights.items()}
+                full_names = {bare_name(name): name for name in skeleton.state_dict()}
+                state = {full_names.get(name, name): tensor for name, tensor in weights.items()}
                 dtype = coarsest(tensor.dtype for tensor in state.values())
-                module, found = type(skeleton).from_pretrained(None, state_dict=state, dtype=dtype, **options)
-        if not (own := _faults(found, config.model_type)):
+                module, info = type(skeleton).from_pretrained(None, state_dict=state, dtype=dtype, **options)
+        if not (errors := _loading_problems(info, config.model_type)):
             module.config.architectures = [type(module).__name__]
             return module.eval()
-        faults.append(own)
+        problems.append(errors)
     if (name := _architecture(source.settings)).endswith("Model") and not name.endswith("HeadModel"):
         raise Error(f"a {name} has no head, and so gives no logits; give a Python file whose `model` adds one")
-    raise Error(min(faults, key=len)[0])
+    raise Error(min(problems, key=len)[0])
 
 
-def _faults(found: Mapping[str, Any], family: str) -> list[str]:
-    if any("lora_" in name for name in {*found["unexpected_keys"], *found["missing_keys"]}):
+def _loading_problems(info: Mapping[str, Any], family: str) -> list[str]:
+    """Return a message for each mis-shaped, unused or missing tensor in the library's loading report."""
+    if any("lora_" in name for name in {*info["unexpected_keys"], *info["missing_keys"]}):
         return ["transformers cannot load this kind of adapter; save the model that peft's merge_and_unload() gives"]
     return [
         *(
             f"the tensor {name} has shape {list(stored)}, but the config's sizes give {list(built)}; correct the config"
-            for name, stored, built in sorted(found["mismatched_keys"])
+            for name, stored, built in sorted(info["mismatched_keys"])
         ),
         *(
             f"the tensor {name} is not part of a {family} of the sizes that the config gives; correct the config, or "
             "give a Python file that defines `model`"
-            for name in sorted(found["unexpected_keys"])
-            if not OF_PRETRAINING.search(name)
+            for name in sorted(info["unexpected_keys"])
+            if not PRETRAINING_HEADS.search(name)
         ),
-        *(f"the tensor {name}, which this {family} needs, is missing" for name in sorted(found["missing_keys"])),
+        *(f"the tensor {name}, which this {family} needs, is missing" for name in sorted(info["missing_keys"])),
     ]
 
 
 def _undeclared(config: Any, settings: Settings) -> dict[str, Any]:
-    """The settings that the library keeps without reading them."""
-    with _refusing("the config"):
-        kept = config.to_dict().keys() - type(config)().to_dict().keys() - UNDECLARED
+    """Return the settings that the library's config stores without reading them."""
+    with _library_errors("the config"):
+        kept = config.to_dict().keys() - type(config)().to_dict().keys() - UNDECLARED_KEYS
     return {key: value for key, value in settings.items() if key in kept}
 
 
 def _check_unread(config: Any, source: Source) -> None:
-    """A key that the library ignores is ignored by its users' models too, but a subclass of their own may read it."""
+    """Raise or warn about settings that the library ignores.
+
+    They have no effect on the library's own classes, so there only keys that the user gave are refused. A user's
+    subclass may read any of them.
+    """
     import transformers
 
     unread, name = _undeclared(config, source.settings), _architecture(source.settings)
-    explicit = () if "transformers_version" in source.explicit else source.explicit  # a whole config.json is not typed
-    if name and (name in HEADS or hasattr(transformers, name)):
-        refuse(config.model_type, [key for key in explicit if unread.get(key) is not None and not is_harmless(key)])
+    # If the user passed a whole saved config.json, its keys were not chosen one by one.
+    explicit = () if "transformers_version" in source.explicit else source.explicit
+    if name and (name in TASK_HEADS or hasattr(transformers, name)):
+        refuse_keys(
+            config.model_type, [key for key in explicit if unread.get(key) is not None and not is_harmless(key)]
+        )
     else:
-        check_keys(config.model_type, unread, RETIRED - set(explicit), explicit)
+        check_keys(config.model_type, unread, OBSOLETE_KEYS - set(explicit), explicit)
 
 
-def _named(module: Any, source: Source) -> Transformer | BlackBox:
-    """Converted if that gives its logits. The config's own ids and the tokenizer give the tokens their roles."""
+def _with_token_roles(module: Any, source: Source) -> Transformer | BlackBox:
+    """Convert the module or wrap it, with the token names, prompt and suffix from the config and the tokenizer."""
     settings, tokens = source.settings, module.get_input_embeddings().weight.shape[0]
-    model, unread = from_own_copy(module), _undeclared(module.config, settings)
+    model, unread = from_private_module(module), _undeclared(module.config, settings)
     config = replace(config_of(model), **huggingface.stated_roles(settings, tokens))
     tokenizer = None if source.folder is None else Tokenizer.in_folder(source.folder, tokens)
-    config = config if tokenizer is None else tokenizer.applied(config, tokens, settings)
+    config = config if tokenizer is None else tokenizer.apply_to(config, tokens, settings)
     tagger = module if type(module).__name__.endswith("ForTokenClassification") else None
     origin = replace(origin_of(model), encode=tokenizer.encode if tokenizer else None, tagger=tagger)
     if isinstance(model, BlackBox):
@@ -266,16 +298,18 @@ def _named(module: Any, source: Source) -> Transformer | BlackBox:
     weights = model.weights
     if module.config.tie_word_embeddings and config.outputs is None and not weights["unembed.b_U"].any():
         del weights["unembed.b_U"]  # a tied head is not stored, and so is no part of the model's hash
-    return Transformer(config, weights, replace(origin, former=partial(_former, source, dict(vars(module.config)))))
+    return Transformer(
+        config, weights, replace(origin, former=partial(_former_models, source, dict(vars(module.config))))
+    )
 
 
-def _former(source: Source, normalised: Settings) -> Iterator[Transformer]:
-    """The models that releases f32ce2e and 74d855e made of the same files. Their certificates hold those hashes."""
+def _former_models(source: Source, normalised: Settings) -> Iterator[Transformer]:
+    """Yield the models that releases f32ce2e and 74d855e made of these files, whose hashes their certificates hold."""
     settings = huggingface.without_lists(source.settings)
     with suppress(Error), quietly():
         stored = from_module(source.stored(), {**normalised, "model_type": settings["model_type"]})
         tokens = len(stored.weights["embed.W_E"])
         configs = huggingface.former_configs(config_of(stored), settings, tokens)
         for tokenizer in [] if source.folder is None else former_tokenizers(source.folder, tokens):
-            configs += [tokenizer.applied(configs[0], tokens, settings), tokenizer.named(configs[1], tokens)]
+            configs += [tokenizer.apply_to(configs[0], tokens, settings), tokenizer.with_names(configs[1], tokens)]
         yield from (Transformer(config, stored.weights) for config in dict.fromkeys(configs))

@@ -1,4 +1,9 @@
-"""A live module: converted if the conversion gives its logits, and else called as a black box."""
+"""Loading a live `nn.Module` or function, by converting it or by wrapping it as a black box.
+
+Candidate conversions come first from the names of the module's tensors, and then from a trace of its forward pass. The
+first one that reproduces the module's logits is used. If none does, the module becomes a black box: a model that can
+only be called, and so gets no proofs.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +21,8 @@ from cachestate.models.checkpoints.huggingface import classes, stated_roles
 from cachestate.models.checkpoints.layers import TensorError
 from cachestate.models.checkpoints.layouts import UnknownLayout, from_module
 from cachestate.models.checkpoints.modules import parts_of, settings_of, state_of
-from cachestate.models.checkpoints.settings import Missing, Settings
-from cachestate.models.checkpoints.traced import Watched, proposals
+from cachestate.models.checkpoints.settings import MissingSetting, Settings
+from cachestate.models.checkpoints.traced import TraceTarget, proposals
 from cachestate.models.config import CHOICES, OPEN_POSITIONS, Config
 from cachestate.models.copies import deep_copy
 from cachestate.models.function_checks import LONGEST, CheckedFunction, TokenLayout
@@ -26,49 +31,57 @@ from cachestate.models.tokens import is_padded
 from cachestate.models.transformer import Transformer, check_conversion, with_origin
 from cachestate.util.errors import Error, LimitError, Notice, first_line, warn
 
-TRACED = "nn.Module"
-UNUSUAL = "its layers are not those of a plain transformer"
+TRACED_KIND = "nn.Module"
+UNUSUAL_LAYERS = "its layers are not those of a plain transformer"
 PAD_ATTRIBUTES = "padding_idx", "pad_idx", "pad_id", "pad_token_id"
 
 
 def from_callable(
     function: Callable[..., Any], given: Settings, vocab: Sequence[str] | None, positions: int | None
 ) -> Transformer | BlackBox:
-    """A plain function is always a black box. `vocab` and `positions` only tell what the module may be tried on."""
+    """Return a `Transformer` for a module that can be converted, and a black box for anything else.
+
+    Args:
+        function: A module or a plain function, from token ids to logits. A plain function is never converted.
+        given: The user's settings, which override those found in the module.
+        vocab: The token names, if known. They give the vocabulary size and the padding, and are not stored here.
+        positions: The most tokens in an input, if known. It limits the inputs that are traced and tested.
+    """
     copied = snapshot(function)
     if not isinstance(function, nn.Module):
         return BlackBox(Caller(copied), Config())
-    _doubt_vocab(function, vocab)
+    _warn_of_vocab_mismatch(function, vocab)
     return _from_module(copied if isinstance(copied, nn.Module) else function, copied, given, vocab, positions)
 
 
-def from_own_copy(module: nn.Module) -> Transformer | BlackBox:
-    """For a module in evaluation mode that nobody else holds."""
+def from_private_module(module: nn.Module) -> Transformer | BlackBox:
+    """Load a module without copying it. It may be changed, so it must be unshared, and in evaluation mode."""
     return _from_module(module, module, {}, None, None)
 
 
 def _from_module(
     module: nn.Module, copied: Callable[..., Any], given: Settings, vocab: Sequence[str] | None, positions: int | None
 ) -> Transformer | BlackBox:
-    """`copied` calls the module, and is that module itself if it is ours to change."""
+    """Convert the module or wrap it. `copied` calls it, and is the module itself if that may be changed."""
     settings = settings_of(module) | dict(given)
     config = getattr(module, "config", None)
     if module is copied and "model_type" in settings and config is not None and settings.get("pad_token_id") is None:
         config.pad_token_id = -1  # without one, a classifier of `transformers` takes only one word at a time
-    own = Caller(copied)
+    native = Caller(copied)
     # Rounding in half precision would hide a wrong conversion, or reject a right one. A HookedTransformer keeps its
     # type in its config too, and so cannot be cast.
     if module is copied and _is_half(module) and "d_vocab" not in settings:
-        wide = deep_copy(module).float()
-        source = module if "model_type" in settings else wide  # only tracing needs the weights themselves in float32
-        return _Attempt(source, Caller(wide), settings, vocab, positions).best(own)
-    return _Attempt(module, own, settings, vocab, positions).best(own)
+        as_float32 = deep_copy(module).float()
+        # Only tracing needs the weights themselves in float32.
+        source = module if "model_type" in settings else as_float32
+        return _Converter(source, Caller(as_float32), settings, vocab, positions).best(native)
+    return _Converter(module, native, settings, vocab, positions).best(native)
 
 
-def _doubt_vocab(module: nn.Module, vocab: Sequence[str] | None) -> None:
-    """A name that is left out, such as the padding's, would shift all the ids after it."""
+def _warn_of_vocab_mismatch(module: nn.Module, vocab: Sequence[str] | None) -> None:
+    """Warn if no embedding has a row for each name. A missing name, such as padding's, would shift all later ids."""
     rows = [part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding)]
-    if vocab and rows and not any(own == len(vocab) or is_padded(own, len(vocab)) for own in rows):
+    if vocab and rows and not any(count == len(vocab) or is_padded(count, len(vocab)) for count in rows):
         warn(
             f"the vocab names {len(vocab)} tokens, from id 0 on, but the module's embedding has {rows[0]} rows"
             + "; if words begin with a start token, name it <bos>" * (rows[0] > len(vocab) and "<bos>" not in vocab)
@@ -80,7 +93,7 @@ def _is_half(module: nn.Module) -> bool:
 
 
 def _merged(module: nn.Module) -> nn.Module:
-    """A copy in which each of PEFT's adapters is added into the layer that it wraps, if the module has any."""
+    """Return a copy with each PEFT adapter merged into the layer that it wraps, or the module itself if it has none."""
 
     def adapted(root: nn.Module) -> list[tuple[str, Any]]:
         parts = root.named_modules()
@@ -98,36 +111,42 @@ def _merged(module: nn.Module) -> nn.Module:
     return module
 
 
-class _Attempt:
+class _Converter:
+    """Tries the candidate conversions of one module, and records why they fail."""
+
     def __init__(
         self, module: nn.Module, caller: Caller, settings: Settings, vocab: Sequence[str] | None, positions: int | None
     ) -> None:
         self.module, self.caller, self.settings = module, caller, settings
         self.vocab, self.positions = vocab, positions
-        self.hindrance: str | None = None  # why a module that looks like a transformer is not converted
+        self.obstacle: str | None = None  # why a module that looks like a transformer is not converted
         self.is_about_tensors = False  # whether that reason is only the names or shapes of the tensors
-        self.nearest: Transformer | None = None  # the conversion that missed by least
+        self.nearest: Transformer | None = None  # the failed conversion with the smallest error
 
-    def best(self, own: Caller) -> Transformer | BlackBox:
-        """`own` calls the module in its own type."""
-        # Casting a library's module also rounds its rotary table, which only the tolerance of its own type allows for.
-        callers = dict.fromkeys([self.caller, own] if "model_type" in self.settings else [self.caller])
+    def best(self, native: Caller) -> Transformer | BlackBox:
+        """Return the first conversion that reproduces the logits, or else a black box.
+
+        `native` calls the module in its own dtype, whereas `self.caller` may call a float32 copy.
+        """
+        # Casting a `transformers` module to half precision also rounds its rotary table, and only the tolerance of
+        # that dtype allows for this. So such a module is also checked in its own dtype.
+        callers = dict.fromkeys([self.caller, native] if "model_type" in self.settings else [self.caller])
         for model in self.conversions():
             for caller, masked in product(callers, dict.fromkeys([(), self.pad_tokens()])):
                 try:
-                    found = check_conversion(model, caller, masked, self.positions)
-                except Error:  # the module itself fails on such rows; the black box will say how, if it matters
-                    self.hindrance = self.hindrance or "it does not take every row of tokens"
+                    check = check_conversion(model, caller, masked, self.positions)
+                except Error:  # the module itself fails on such inputs; the black box reports that if it matters
+                    self.obstacle = self.obstacle or "it does not take every row of tokens"
                     continue
-                if found.holds:
-                    model = with_origin(model, limited_by="default") if self.crops(model) else model
-                    return with_origin(model, conversion_error=found.gap, masked=masked, live=own)
-                if self.nearest is None or found.gap < (origin_of(self.nearest).conversion_error or 0):
-                    self.nearest = with_origin(model, conversion_error=found.gap)
-        return self.black_box(own)
+                if check.holds:
+                    model = with_origin(model, limited_by="default") if self.crops_input(model) else model
+                    return with_origin(model, conversion_error=check.gap, masked=masked, live=native)
+                if self.nearest is None or check.gap < (origin_of(self.nearest).conversion_error or 0):
+                    self.nearest = with_origin(model, conversion_error=check.gap)
+        return self.black_box(native)
 
-    def crops(self, model: Transformer) -> bool:
-        """Whether the module takes more tokens than its table of positions has rows, as by dropping the oldest."""
+    def crops_input(self, model: Transformer) -> bool:
+        """Return whether the module accepts more tokens than its position table has rows, as by dropping the oldest."""
         is_probed = "pos_embed.W_pos" in model.weights and origin_of(model).limited_by == "model"
         if not is_probed or model.positions > LONGEST or self.caller.device.type != "cpu":
             return False
@@ -137,75 +156,82 @@ class _Attempt:
             return False
         return True
 
-    def black_box(self, own: Caller) -> BlackBox:
+    def black_box(self, native: Caller) -> BlackBox:
+        """Wrap the module as a black box, with a warning if it looks like a transformer."""
         if self.nearest is None:
-            box = BlackBox(own, Config(**self.library_roles(), n_ctx=self.stated_positions()))
+            box = BlackBox(native, Config(**self.library_roles(), n_ctx=self.stated_positions()))
         else:
             gap = origin_of(self.nearest).conversion_error or 0.0
-            box = BlackBox.in_place_of(self.nearest, own, gap)
+            box = BlackBox.in_place_of(self.nearest, native, gap)
             missed = f"converted, its logits are off by up to {gap:.3g}"
-            # A conversion has been made, so the names of the tensors were no hindrance.
-            is_moot = self.hindrance in (None, UNUSUAL) or self.is_about_tensors
-            self.hindrance = missed if is_moot else f"{self.hindrance}; {missed}"
-        if self.hindrance:
-            warn(f"this module is called as a black box, so it gets no proofs and no summaries: {self.hindrance}")
+            # A conversion was made, so unusual layers or tensor names are not what stopped it.
+            is_superseded = self.obstacle in (None, UNUSUAL_LAYERS) or self.is_about_tensors
+            self.obstacle = missed if is_superseded else f"{self.obstacle}; {missed}"
+        if self.obstacle:
+            warn(f"this module is called as a black box, so it gets no proofs and no summaries: {self.obstacle}")
         return box
 
     def conversions(self) -> Iterator[Transformer]:
+        """Yield the conversion by tensor names, if there is one, and then those from a trace."""
         try:
-            with warnings.catch_warnings(action="ignore", category=Notice):  # doubts, which the check settles
+            with warnings.catch_warnings(action="ignore", category=Notice):  # the logits are checked anyway
                 model = from_module(state_of(_merged(self.module)), self.settings)
             is_lens = origin_of(model).kind == lens.KIND and getattr(self.module, "tokenizer", None) is not None
             yield lens.with_tokenizer(model, self.module) if is_lens else model
-        except (UnknownLayout, Missing):
+        except (UnknownLayout, MissingSetting):
             pass
         except Error as error:
-            self.hindrance = str(error).partition(";")[0]
+            self.obstacle = str(error).partition(";")[0]
             self.is_about_tensors = isinstance(error, TensorError)
-            if "model_type" in self.settings and self.is_about_tensors:  # the library has found all its tensors
-                self.hindrance, self.is_about_tensors = "its head is of a kind that is not converted", False
+            if "model_type" in self.settings and self.is_about_tensors:  # the library itself loaded all these tensors
+                self.obstacle, self.is_about_tensors = "its head is of a kind that is not converted", False
             if isinstance(error, LimitError):
                 return
         try:
             yield from self.traced()
         except Error:
-            return  # as above: it is the black box's to say
+            return  # the module itself failed, which the black box will report
 
     def traced(self) -> Iterator[Transformer]:
+        """Yield the conversions that a trace of the forward pass suggests."""
         if (tokens := self.tokens()) is None or _is_half(self.module):
             return
-        frame = TokenLayout((), tuple(sorted(set(range(tokens)) - set(self.pad_tokens()))) or (0,))
-        tried = CheckedFunction.of(self.caller, frame, self.positions or OPEN_POSITIONS)
-        own_limit = tried.limit(frame, (self.positions or LONGEST) + 1) or self.stated_positions()
-        limit = own_limit or self.positions
-        limited_by = "model" if own_limit else "user" if self.positions else "default"
-        watched = Watched(self.module, self.caller, tokens, frame.symbols, limit or LONGEST, self.settings)
-        steps = watched.steps()
+        layout = TokenLayout((), tuple(sorted(set(range(tokens)) - set(self.pad_tokens()))) or (0,))
+        function = CheckedFunction.of(self.caller, layout, self.positions or OPEN_POSITIONS)
+        model_limit = function.limit(layout, (self.positions or LONGEST) + 1) or self.stated_positions()
+        limit = model_limit or self.positions
+        limited_by = "model" if model_limit else "user" if self.positions else "default"
+        target = TraceTarget(self.module, self.caller, tokens, layout.symbols, limit or LONGEST, self.settings)
+        steps = target.steps()
         if any(step.letter == "A" for step in steps):
-            self.hindrance = self.hindrance or UNUSUAL
+            self.obstacle = self.obstacle or UNUSUAL_LAYERS
         is_torch = any(isinstance(part, nn.TransformerEncoderLayer) for part in self.module.modules())
-        for config, weights in proposals(watched, steps):
+        for config, weights in proposals(target, steps):
             config |= self.library_roles() | {"n_ctx": None if "pos_embed.W_pos" in weights else limit}
-            for read_at in CHOICES["read_at"] if tried.is_pooled else ["last"]:
+            for read_at in CHOICES["read_at"] if function.is_pooled else ["last"]:
                 try:
                     model = Transformer.from_weights(config | {"read_at": read_at}, weights)
-                except Error:  # the sizes do not fit this reading
+                except Error:  # the sizes do not fit this proposal
                     break
-                yield with_origin(model, kind=encoder.KIND if is_torch else TRACED, limited_by=limited_by)
+                yield with_origin(model, kind=encoder.KIND if is_torch else TRACED_KIND, limited_by=limited_by)
 
     def tokens(self) -> int | None:
+        """Return the size of the vocabulary, from the embedding or from `vocab`; None if neither gives it."""
         table = first_embedding(self.module)
         rows = None if table is None else table.num_embeddings
         return rows if not self.vocab or (rows and is_padded(rows, len(self.vocab))) else len(self.vocab)
 
     def stated_positions(self) -> int | None:
-        """By the config of a `transformers` model. A longer context than trials reach is left to the default limit."""
+        """Return the context length in a `transformers` config, unless the user gave one.
+
+        A length above `LONGEST`, which trial calls do not reach, gives None, so that the default limit applies.
+        """
         config = getattr(self.module, "config", None) if "model_type" in self.settings else None
         stated = getattr(config, "max_position_embeddings", None)
         return stated if type(stated) is int and 0 < stated <= LONGEST and self.positions is None else None
 
     def library_roles(self) -> dict[str, Any]:
-        """What the config of a `transformers` model says of its tokens."""
+        """Return the `Config` entries for the special tokens and class names that a `transformers` config gives."""
         if "model_type" not in self.settings:
             return {}
         is_classifier = type(self.module).__name__.endswith("Classification")
@@ -213,7 +239,7 @@ class _Attempt:
         return stated_roles(self.settings, self.tokens() or 0) | named
 
     def pad_tokens(self) -> tuple[int, ...]:
-        """Many modules mask these. Words never hold them, so a conversion need not follow that."""
+        """Return the padding tokens. Many modules mask them, but words never hold them, so a conversion need not."""
         stated = [fields.get(key) for _, fields in parts_of(self.module) for key in PAD_ATTRIBUTES]
         named = [token for token, name in enumerate(self.vocab or ()) if "pad" in name.lower()]
         return tuple(sorted({token for token in (*stated, *named) if type(token) is int}))

@@ -1,7 +1,8 @@
-"""Reading what `torch.save` or `pickle` wrote, without running code from it.
+"""Reading what `torch.save` or `pickle` wrote, without running code from the file.
 
-Tensors and plain data go through torch's own restricted loader. A file with objects in it, such as a whole module,
-goes through an unpickler that imports nothing: each class that it names becomes a `Record` of its fields.
+Tensors and plain data go through torch's own restricted loader. A file with other objects in it, such as a whole
+module, goes through an inert unpickler, which imports nothing: each object becomes a `Record` of its class name and its
+attributes.
 """
 
 import io
@@ -22,20 +23,26 @@ from torch import Tensor
 
 from cachestate.util.errors import Error
 
-# Calls that only make a value that we have no use for. They are not made either.
+# Calls that only build a value that is not needed. They are allowed in a pickle, but are not executed.
 HARMLESS_CALLS = (
     "builtins.getattr", "builtins.bytearray", "builtins.range", "builtins.slice", "builtins.complex", "collections.",
     "datetime.", "functools.partial", "pathlib.PosixPath", "pathlib.WindowsPath", "pathlib._local.PosixPath",
     "pathlib._local.WindowsPath", "numpy.dtype", "numpy.core.multiarray.", "numpy._core.multiarray.",
     "numpy.core.numeric._frombuffer", "numpy._core.numeric._frombuffer", "numpy.random.", "torch.device",
     "torch.Generator", "torch._C.Generator", "types.SimpleNamespace", "logging.getLogger", "re._compile",
-    "kernels.",  # with which transformers wraps some of its functions
+    "kernels.",  # transformers wraps some of its functions with this package
 )  # fmt: skip
-OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}  # as protocol 2 spells them
+OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}  # their names in pickle protocol 2
 
 
 class Record:
-    """An object of a pickle: the name of its class, and its data."""
+    """An inert stand-in for a pickled object.
+
+    Attributes:
+        kind: The qualified name of the object's class.
+        arguments: The arguments with which it would have been constructed.
+        fields: Its attributes, and its items if it is a mapping.
+    """
 
     kind = ""
     arguments: tuple = ()
@@ -56,28 +63,32 @@ class Record:
         self.fields[key] = value
 
     def extend(self, items: Any) -> None:
-        """A subclass of list, whose items are of no use."""
+        """Discard the items of a pickled subclass of list, which are never needed."""
 
     def __call__(self, *arguments: Any) -> NoReturn:
         raise _runs_code(f"what {self.kind} returns")
 
 
-class _Named(type):
-    """A class or function that a pickle names. An instance of it is data; a call to it is code, but for a few."""
+class _RecordType(type):
+    """The metaclass of the stand-in for a class or a function that a pickle names.
+
+    Creating an instance gives a `Record`. Calling the stand-in would be running code, and is refused, except for what
+    looks like an enum member, a non-standard class without arguments, and `HARMLESS_CALLS`. Those give a `Record` too.
+    """
 
     kind: str
 
     def __call__(cls, *arguments: Any) -> Any:
         module, _, name = cls.kind.rpartition(".")
-        is_own_class = name[:1].isupper() and module.partition(".")[0] not in sys.stdlib_module_names
-        is_enum = is_own_class and len(arguments) == 1 and isinstance(arguments[0], str | int)
-        if not (is_enum or (is_own_class and not arguments) or cls.kind.startswith(HARMLESS_CALLS)):
+        is_custom_class = name[:1].isupper() and module.partition(".")[0] not in sys.stdlib_module_names
+        is_enum = is_custom_class and len(arguments) == 1 and isinstance(arguments[0], str | int)
+        if not (is_enum or (is_custom_class and not arguments) or cls.kind.startswith(HARMLESS_CALLS)):
             raise _runs_code(cls.kind)
         return Record.__new__(cls, *arguments)  # type: ignore[arg-type]
 
 
-class _Maker:
-    """One of our own functions, in a form that a pickle can call and cannot alter."""
+class _SafeFunction:
+    """One of `SAFE_FUNCTIONS`, wrapped so that a pickle can call it but cannot alter it."""
 
     __slots__ = ("_make",)
 
@@ -91,8 +102,8 @@ class _Maker:
         raise pickle.UnpicklingError
 
 
-class _Table(dict):
-    """An OrderedDict, without the attributes that a pickle would set on it."""
+class _PlainDict(dict):
+    """A stand-in for `OrderedDict` that ignores the attributes that a pickle sets on it."""
 
     def __setstate__(self, state: Any) -> None:
         pass
@@ -103,6 +114,7 @@ def _tensor(storage: Any, offset: int, size: tuple, stride: tuple, *rest: Any) -
 
 
 def _scalar(dtype: Record, data: bytes) -> Any:
+    """Return a pickled numpy scalar as a Python number, or None if it is not a number."""
     code = dtype.arguments[0]
     return np.frombuffer(data, code)[0].item() if code[0] in "fiub" else None
 
@@ -113,8 +125,9 @@ def _reconstructed(kind: Any, base: Any, state: Any) -> Record:
     return record
 
 
-MAKERS: dict[str, Callable[..., Any]] = {
-    "collections.OrderedDict": _Table,
+# The only functions that a pickle can really call, by the name under which it asks for them.
+SAFE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": _PlainDict,
     "builtins.set": set,
     "builtins.frozenset": frozenset,
     "_codecs.encode": lambda text, encoding: text.encode("latin1"),
@@ -133,17 +146,23 @@ MAKERS: dict[str, Callable[..., Any]] = {
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         kind = f"{OLD_MODULES.get(module, module)}.{name}"
-        return _Maker(MAKERS[kind]) if kind in MAKERS else _Named("Named", (Record,), {"kind": kind})
+        return (
+            _SafeFunction(SAFE_FUNCTIONS[kind])
+            if kind in SAFE_FUNCTIONS
+            else _RecordType("Named", (Record,), {"kind": kind})
+        )
 
 
 def _load_inertly(file: Any, **options: Any) -> Any:
     return _InertUnpickler(file, **options).load()
 
 
+# A `pickle_module` for `torch.load`.
 INERT: Any = SimpleNamespace(__name__="inert", Unpickler=_InertUnpickler, load=_load_inertly)
 
 
 def _runs_code(name: str) -> Error:
+    """Return the error for a pickle that would call this function."""
     return Error(
         f"the pickle holds code (it would call {name}), and nothing was run: only tensors and plain data are loaded; "
         "if you trust it, load it yourself and save its state_dict()"
@@ -152,6 +171,7 @@ def _runs_code(name: str) -> Error:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[io.BufferedReader]:
+    """Open a file, and turn any failure while it is read into an `Error`."""
     try:
         with path.open("rb") as file, torch.sparse.check_sparse_tensor_invariants(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -167,11 +187,13 @@ def _reading(path: Path) -> Iterator[io.BufferedReader]:
 
 
 def read_plain_pickle(path: Path) -> Any:
+    """Return the content of a file that `pickle.dump` wrote, with objects as `Record`s."""
     with _reading(path) as file:
         return _load_inertly(file)
 
 
 def read_torch_file(path: Path) -> Any:
+    """Return the content of a file that `torch.save` or `pickle.dump` wrote, with objects as `Record`s."""
     with _reading(path) as file:
         if file.read(4) == b"PK\x03\x04":
             if any(name.endswith("/constants.pkl") for name in zipfile.ZipFile(file).namelist()):

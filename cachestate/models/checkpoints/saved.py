@@ -1,4 +1,10 @@
-"""From a name to a model: which files it stands for, and what in them is the state and what the config."""
+"""Loading a model from a file, a folder or a name on the Hugging Face Hub.
+
+This module resolves the name to files, finds the state dict and the settings among their contents, and passes both to
+the converter for their layout (the way in which a library names and shapes its tensors). Throughout, `given` holds the
+settings that the user passed as `config=`. The result is a `Transformer`, or a black box (a model that can only be
+called) if it is a model of `transformers` that cannot be converted.
+"""
 
 import json
 import re
@@ -14,54 +20,54 @@ from cachestate.automata.formats import READERS
 from cachestate.models.black_box import BlackBox
 from cachestate.models.buffers import with_buffers
 from cachestate.models.checkpoints import library
-from cachestate.models.checkpoints.classes import attributes_of, check_classes, check_like
+from cachestate.models.checkpoints.classes import attributes_of, check_against_rebuilt, check_classes
 from cachestate.models.checkpoints.huggingface import family_of
-from cachestate.models.checkpoints.keys import OF_NETWORK
+from cachestate.models.checkpoints.keys import NETWORK_KEY
 from cachestate.models.checkpoints.layers import Conversion
 from cachestate.models.checkpoints.layouts import from_file, layout_of, unknown_layout
 from cachestate.models.checkpoints.modules import class_name, is_module, settings_of, state_of
 from cachestate.models.checkpoints.pickles import read_torch_file
 from cachestate.models.checkpoints.settings import (
-    HEADS,
-    Missing,
+    HEAD_COUNT_KEYS,
+    MissingSetting,
     Settings,
     fields_of,
     flattened,
-    held_in,
-    kind_of,
+    nested_settings,
+    qualified_name,
     read_json,
 )
-from cachestate.models.checkpoints.sizes import completed
+from cachestate.models.checkpoints.sizes import complete_config
 from cachestate.models.model import config_of
 from cachestate.models.transformer import FORMAT, VERSION, Transformer
 from cachestate.util.errors import Error, first_line, warn
 from cachestate.util.files import PathLike, naming
 
 FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".safetensors")
-USUAL_FILES = "model.safetensors", "pytorch_model.bin", "ckpt.pt"  # that a folder stands for; the last is nanoGPT's
+USUAL_FILES = "model.safetensors", "pytorch_model.bin", "ckpt.pt"  # sought in a folder; the last is nanoGPT's
 LIBRARY_FILES = [f"{name}{ending}" for name in USUAL_FILES[:2] for ending in ("", ".index.json")]
-OF_TRAINER = "training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth", "scaler.pt"
-STATE_KEY = "state_key"  # of --config: which of a file's models is meant
+TRAINER_FILES = "training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth", "scaler.pt"
+STATE_KEY = "state_key"  # the key of `config=` that chooses among several models in one file
 SHARD = re.compile(r"(.*)-\d+-of-(\d+\.\w+)")
-CONFIG_FILES = "train_config.json", "config.json"  # of the two, the later is believed
+CONFIG_FILES = "train_config.json", "config.json"  # the second overrides the first
 STATE_KEYS = (
     "state_dict",
     "model",
     "model_state_dict",
     "model_state",
     "weights",
-)  # the model's own, beside an average's or an optimiser's
+)  # the usual keys of the model's weights, as opposed to a moving average or the optimiser's state
 HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?")
 HUB_FILES = "*config.json", "tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model"
 
 
 def read_model(name: PathLike, given: Settings) -> Transformer | BlackBox:
-    """`given` is `--config`."""
+    """Load the model in a file, in a folder, or on the Hub under NAME or NAME@REVISION."""
     path = Path(name)
     with naming(name):
         if str(name).startswith(("zoo:", "regex:")) or (path.suffix.lower() in READERS and path.name != "config.json"):
             raise Error("this is not a model; `compile` and `verify` take automata, and `check` takes the model first")
-        path = _located(name, given)
+        path = _locate(name, given)
         if path.name == "config.json" and path.is_file():
             path = path.parent
         if path.is_dir() and (settings := _library_settings(path, given)) is not None:
@@ -70,18 +76,22 @@ def read_model(name: PathLike, given: Settings) -> Transformer | BlackBox:
         return from_content(_read(path) if files == [path] else _content_of(files), given, files[0].parent)
 
 
-def _located(name: PathLike, given: Settings) -> Path:
+def _locate(name: PathLike, given: Settings) -> Path:
+    """Return the local path for a name, after downloading the model if the name is one on the Hub."""
     path = Path(name)
     is_local = path.exists() or path.suffix in FILE_SUFFIXES or (len(path.parts) > 1 and path.parent.is_dir())
     return path if is_local or not (on_hub := HUB_NAME.fullmatch(str(name))) else _download(on_hub[1], on_hub[2], given)
 
 
 def _library_settings(folder: Path, given: Settings) -> Settings | None:
-    """The config, if this is a folder that transformers saved. That of an adapter alone is its base model's."""
+    """Return the config of a folder that `transformers` saved, or None for any other folder.
+
+    A folder that holds only an adapter gets the config of its base model.
+    """
     if (folder / library.ADAPTER).is_file() and not (folder / "config.json").is_file():
         base = str(read_json(folder / library.ADAPTER).get("base_model_name_or_path"))
         with naming(f"its base model {base}"):
-            return read_json(_located(base, {}) / "config.json") | dict(given)
+            return read_json(_locate(base, {}) / "config.json") | dict(given)
     settings = (read_json(folder / "config.json") if (folder / "config.json").is_file() else {}) | dict(given)
     has_weights = "transformers_weights" in settings or any((folder / name).is_file() for name in LIBRARY_FILES)
     is_saved = "model_type" in settings and ("transformers_version" in settings or "architectures" in settings)
@@ -89,11 +99,16 @@ def _library_settings(folder: Path, given: Settings) -> Settings | None:
 
 
 def _content_of(files: list[Path]) -> Any:
+    """Return the content of a single file, or the merged state dict of several shards."""
     contents = []
     for file in files:
         with naming(file.name):
             contents.append(_read(file))
-    return contents[0] if len(files) == 1 else {key: own for shard in contents for key, own in _state_in(shard).items()}
+    return (
+        contents[0]
+        if len(files) == 1
+        else {key: tensor for shard in contents for key, tensor in _state_in(shard).items()}
+    )
 
 
 def _stored_state(folder: Path) -> Mapping[str, Tensor]:
@@ -101,28 +116,32 @@ def _stored_state(folder: Path) -> Mapping[str, Tensor]:
 
 
 def from_content(content: Any, given: Settings, folder: Path | None = None) -> Transformer | BlackBox:
-    """`given` is believed before the checkpoint's own settings, and those before a config file in `folder`."""
+    """Build a model from the content of a checkpoint.
+
+    `given` overrides the checkpoint's own settings, which override a config file in `folder`. That file is read only if
+    the checkpoint has no settings, or lacks one that is needed.
+    """
     if isinstance(content, Mapping) and isinstance(content.get("format"), str) and content["format"] == FORMAT:
-        model = _our_own(content)
+        model = _from_model_file(content)
         stored = vars(config_of(model)) | model.config
         if changed := [key for key, value in given.items() if value not in (None, stored.get(key))]:
             raise Error(f"a model file holds its whole config, and `config=` cannot change its {', '.join(changed)}")
         return model
     given = dict(given)
-    chosen, own = _model_in(content, given.pop(STATE_KEY, None)), _settings_in(content)
+    chosen, stored_settings = _model_in(content, given.pop(STATE_KEY, None)), _settings_in(content)
     loose = _loose_settings(content)
-    if own or folder is None:
+    if stored_settings or folder is None:
         try:
-            return _from_state(chosen, loose | own | given, given, folder)
-        except Missing:
+            return _from_state(chosen, loose | stored_settings | given, given, folder)
+        except MissingSetting:
             if folder is None:
                 raise
     beside = {key: value for path in _config_files(folder) for key, value in flattened(read_json(path)).items()}
-    return _from_state(chosen, loose | beside | own | given, given, folder)
+    return _from_state(chosen, loose | beside | stored_settings | given, given, folder)
 
 
 def _from_state(chosen: Any, settings: Settings, given: Settings, folder: Path | None) -> Transformer | BlackBox:
-    """`chosen` is a state dict, or the record of a module."""
+    """Convert `chosen`, which is a state dict or the `Record` of a pickled module."""
     is_pickled, state = is_module(chosen), _tensors_in(chosen)
     c = Conversion(state)
     if (layout := layout_of(c, settings)) is not None:
@@ -132,17 +151,18 @@ def _from_state(chosen: Any, settings: Settings, given: Settings, folder: Path |
         return model
     if (family := family_of(c, settings)) is None:
         raise unknown_layout(c)
-    settings, explicit = completed(c, settings, family), given.keys() - set(HEADS)
-    if is_pickled and kind_of(chosen).startswith("transformers."):
+    settings, explicit = complete_config(c, settings, family), given.keys() - set(HEAD_COUNT_KEYS)
+    if is_pickled and qualified_name(chosen).startswith("transformers."):
         settings["architectures"] = [class_name(chosen)]
-    check = partial(check_like, chosen) if is_pickled else lambda module: None
+    check = partial(check_against_rebuilt, chosen) if is_pickled else lambda module: None
     rebuilt = library.from_tensors(c, library.Source(settings, explicit, folder, partial(dict, state)), check)
     if isinstance(rebuilt, Transformer):
         with_buffers(config_of(rebuilt), rebuilt.weights, c.buffers)
     return rebuilt
 
 
-def _our_own(content: Mapping[str, Any]) -> Transformer:
+def _from_model_file(content: Mapping[str, Any]) -> Transformer:
+    """Load the content of a file in cachestate's own format."""
     if type(content.get("version")) is not int or content["version"] != VERSION:
         raise Error(f"model format version {content.get('version')!r} is not one that this release reads")
     for key in ("config", "weights"):
@@ -152,13 +172,13 @@ def _our_own(content: Mapping[str, Any]) -> Transformer:
 
 
 def _config_files(folder: Path) -> list[Path]:
-    """A trainer's `checkpoints/` lies in the folder of its run, where the settings are."""
+    """Return the config files in the folder. For a trainer's `checkpoints/`, those in its parent come first."""
     folders = [folder.resolve().parent, folder] if folder.resolve().name == "checkpoints" else [folder]
-    return [own / name for own in folders for name in CONFIG_FILES if (own / name).is_file()]
+    return [directory / name for directory in folders for name in CONFIG_FILES if (directory / name).is_file()]
 
 
 def _is_state(part: Any) -> bool:
-    """A dictionary of metrics may hold tensors too, but under plain names."""
+    """Return whether this is a state dict. A dictionary of metrics may hold tensors too, but its keys have no dots."""
     if not isinstance(part, Mapping):
         return False
     return all(isinstance(value, Tensor) for value in part.values()) and any("." in str(name) for name in part)
@@ -173,10 +193,10 @@ def _tensors_in(chosen: Any) -> Mapping[str, Tensor]:
 
 
 def _model_in(content: Any, wanted: object = None) -> Any:
-    """The state dict or the module under the key `wanted`; by default under the usual key, or the only one."""
+    """Return the state dict or module under the key `wanted`; by default, under a usual key or the only one."""
     if not is_module(content) and not isinstance(content, Mapping):
-        raise Error(f"the file holds a {kind_of(content).removeprefix('builtins.')}, not a checkpoint")
-    if not (found := {} if is_module(content) else _models_in(content)):
+        raise Error(f"the file holds a {qualified_name(content).removeprefix('builtins.')}, not a checkpoint")
+    if not (models := {} if is_module(content) else _models_in(content)):
         if wanted is not None:
             raise Error(f"the file holds one model under no key, so {STATE_KEY} has nothing to choose")
         if is_module(content):
@@ -186,46 +206,55 @@ def _model_in(content: Any, wanted: object = None) -> Any:
         return tensors
     key = None if wanted is None else str(wanted)
     if key is None:
-        usual = (key for name in STATE_KEYS for key in found if key.rpartition(".")[2] == name)
-        outer = [key for key in found if key in content] or list(found)
+        usual = (key for name in STATE_KEYS for key in models if key.rpartition(".")[2] == name)
+        outer = [key for key in models if key in content] or list(models)
         key = next((key for key in usual if key in outer), outer[0] if len(outer) == 1 else None)
-    others = [other for other in found if other != key]
+    others = [other for other in models if other != key]
     advice = f"`config='{json.dumps({STATE_KEY: others[0]})}'`" if others else ""
-    if key not in found:
-        raise Error(f"the file holds the models {', '.join(found)}; choose one as in {advice}")
+    if key not in models:
+        raise Error(f"the file holds the models {', '.join(models)}; choose one as in {advice}")
     if others and wanted is None:
         warn(f"the weights are read from {key}; the file also holds {', '.join(others)}: choose with {advice}")
-    return found[key]
+    return models[key]
 
 
 def _models_in(content: Mapping[Any, Any]) -> dict[str, Any]:
-    """By key. One that lies a level deeper has both keys, as in `ema.module`."""
+    """Return the state dicts and modules by key. One that is nested has both keys, as in `ema.module`."""
     parts = {str(key): part for key, part in content.items()}
     for key, part in content.items():
-        parts |= {f"{key}.{name}": own for name, own in part.items()} if isinstance(part, Mapping) else {}
+        parts |= {f"{key}.{name}": inner for name, inner in part.items()} if isinstance(part, Mapping) else {}
     return {key: part for key, part in parts.items() if _is_state(part) or is_module(part)}
 
 
 def _loose_settings(content: Any) -> dict[str, Any]:
-    """Those that stand at the top of a checkpoint, beside its weights and the counters of its training run."""
+    """Return the architecture's settings among the top-level entries, beside the weights and training counters."""
     items = content.items() if isinstance(content, Mapping) else ()
     plain = {key: value for key, value in items if isinstance(key, str) and isinstance(value, int | float | str)}
-    return {key: value for key, value in flattened(plain).items() if OF_NETWORK.search(key)}
+    return {key: value for key, value in flattened(plain).items() if NETWORK_KEY.search(key)}
 
 
 def _settings_in(content: Any) -> dict[str, Any]:
-    """A library's own config stands alone: what is saved beside it is the trainer's, and may be stale."""
+    """Return the settings that a checkpoint holds.
+
+    If it has a library's own config, only that is used: whatever is saved beside it is the trainer's, and may be stale.
+    """
     if is_module(content):
         return settings_of(content)
     if isinstance(arguments := content.get("model_args"), Mapping):
-        return {"dataset": held_in(content).get("dataset", ""), **flattened(arguments), "model_args": list(arguments)}
+        return {
+            "dataset": nested_settings(content).get("dataset", ""),
+            **flattened(arguments),
+            "model_args": list(arguments),
+        }
     for part in content, *content.values():
-        if {"d_model", "d_head"} <= set(fields_of(part)):  # TransformerLens's, under any key
-            own = {key: value for key, value in fields_of(part).items() if not isinstance(value, Mapping | Tensor)}
-            return flattened(own)
-    found = {key: value for part in content.values() if is_module(part) for key, value in settings_of(part).items()}
+        if {"d_model", "d_head"} <= set(fields_of(part)):  # a TransformerLens config, under any key
+            scalars = {key: value for key, value in fields_of(part).items() if not isinstance(value, Mapping | Tensor)}
+            return flattened(scalars)
+    from_modules = {
+        key: value for part in content.values() if is_module(part) for key, value in settings_of(part).items()
+    }
     sized = [flattened(part) for part in content.values() if isinstance(part, Mapping) and "d_model" in part]
-    return found | held_in(content) | (sized[0] if sized else {})
+    return from_modules | nested_settings(content) | (sized[0] if sized else {})
 
 
 def _read(path: Path) -> Any:
@@ -233,9 +262,9 @@ def _read(path: Path) -> Any:
         return read_torch_file(path)
     try:
         with safe_open(path, "pt") as file:
-            state, notes = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-        # Of tied tensors only one is stored, and the notes say which others it stands for.
-        return state | {name: state[kept] for name, kept in notes.items() if kept in state and name not in state}
+            state, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+        # Tied tensors are stored once, and the metadata maps each other name to the stored one.
+        return state | {name: state[kept] for name, kept in metadata.items() if kept in state and name not in state}
     except OSError as error:
         raise Error(f"cannot be read ({first_line(error)})") from error
     except (SafetensorError, TypeError) as error:
@@ -243,9 +272,10 @@ def _read(path: Path) -> Any:
 
 
 def _files_in(folder: Path) -> list[Path]:
+    """Return the folder's checkpoint file, or its shards. Raise if the folder has no checkpoint, or several."""
     if (usual := next((folder / name for name in USUAL_FILES if (folder / name).is_file()), None)) is not None:
         return [usual]
-    files = sorted(path for path in folder.iterdir() if path.suffix in FILE_SUFFIXES and path.name not in OF_TRAINER)
+    files = sorted(path for path in folder.iterdir() if path.suffix in FILE_SUFFIXES and path.name not in TRAINER_FILES)
     files = [path for path in files if SHARD.fullmatch(path.name)] or files
     files = [path for path in files if path.name.startswith(("model", "pytorch_model"))] or files
     if not files and (runs := sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))):
@@ -259,15 +289,18 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _shards(path: Path) -> list[Path]:
-    """A file that is one of several parts stands for them all."""
-    if not (own := SHARD.fullmatch(path.name)) or not path.is_file():
+    """Return all shards of the checkpoint to which this file belongs, or only the file if it is not a shard."""
+    if not (shard := SHARD.fullmatch(path.name)) or not path.is_file():
         return [path]
     parts = {other: SHARD.fullmatch(other.name) for other in path.parent.iterdir()}
-    return sorted(other for other, part in parts.items() if part and part.groups() == own.groups())
+    return sorted(other for other, part in parts.items() if part and part.groups() == shard.groups())
 
 
 def _download(name: str, revision: str | None, given: Settings) -> Path:
-    """The config comes first, so that a model that is past a limit is refused before its weights are fetched."""
+    """Download a model from the Hub, and return its folder.
+
+    The config is fetched first, so that a model that exceeds a limit is refused before its weights are fetched.
+    """
     folder = _snapshot(name, revision, HUB_FILES)
     if (folder / "config.json").is_file() and "model_type" in (settings := read_json(folder / "config.json")):
         library.check_config(settings | dict(given))
@@ -278,6 +311,7 @@ def _download(name: str, revision: str | None, given: Settings) -> Path:
 
 
 def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    """Download the files that match the patterns into the Hub's cache, and return their folder."""
     import huggingface_hub
 
     try:

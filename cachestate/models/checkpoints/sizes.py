@@ -1,17 +1,21 @@
-"""The config of a bare state dict of `transformers`: its family and heads are asked for, and its sizes read off."""
+"""Reconstructing the config of a `transformers` model from a bare state dict.
+
+Sizes are read off the tensors' shapes. The number of heads must be given, and so must the family (the `model_type`) if
+the tensors fit several.
+"""
 
 from typing import Any
 
 from cachestate.models.checkpoints.layers import Conversion
-from cachestate.models.checkpoints.settings import HEADS, Settings, count_heads, demand
+from cachestate.models.checkpoints.settings import HEAD_COUNT_KEYS, Settings, count_heads, require_settings
 
-STACKS = "h", "layers", "encoder.layer", "layer"
+STACKS = "h", "layers", "encoder.layer", "layer"  # the families' names for their list of blocks
 TOKEN_TABLES = "wte.weight", "embed_in.weight", "embed_tokens.weight", "embeddings.word_embeddings.weight"
 POSITION_TABLES = "wpe.weight", "embeddings.position_embeddings.weight"
 LLAMA_QUERIES = "layers.0.self_attn.q_proj"
-USUAL_POSITIONS = 2048  # of a rotary model whose config gives none
-# A key of the config, for the tensor whose first axis gives it.
-BY_TENSOR = {
+USUAL_POSITIONS = 2048  # the context length of a rotary model whose config gives none
+# For each tensor, the config key that equals the length of its first axis.
+SIZE_KEY_BY_TENSOR = {
     "h.0.mlp.c_fc.bias": "n_inner",
     "layers.0.mlp.dense_h_to_4h.weight": "intermediate_size",
     "layers.0.mlp.up_proj.weight": "intermediate_size",
@@ -23,34 +27,42 @@ BY_TENSOR = {
 }
 
 
-def completed(c: Conversion, settings: Settings, family: str) -> dict[str, Any]:
-    """A config that the library has saved is whole. Any other gets what the tensors show, under the common names.
+def complete_config(c: Conversion, settings: Settings, family: str) -> dict[str, Any]:
+    """Return the settings, with the sizes that they lack inferred from the tensors.
+
+    Inferred sizes go under the key names that all families share. A config that the library saved is already complete.
 
     Raises:
-        Missing: if the settings do not give the number of heads, or one of several families that the tensors fit.
+        MissingSetting: If the settings lack the number of heads, or the family when the tensors fit several.
     """
-    if "embed_tokens.weight" in c.left:
-        demand(settings, "Llama, Mistral, Qwen2, Gemma and others", model_type="llama")
-    table = next((c.left[name] for name in TOKEN_TABLES if name in c.left), None)
+    if "embed_tokens.weight" in c.remaining:
+        require_settings(settings, "Llama, Mistral, Qwen2, Gemma and others", model_type="llama")
+    table = next((c.remaining[name] for name in TOKEN_TABLES if name in c.remaining), None)
     if table is None or table.dim() != 2 or {"transformers_version", "vocab_size"} <= set(settings):
         return {**settings, "model_type": family}
 
-    queries = len(c.left.get(f"{LLAMA_QUERIES}.weight", table.T))
-    heads = count_heads(settings, family, "n_head" if "wte.weight" in c.left else "num_attention_heads", queries)
-    positions = next((len(c.left[name]) for name in POSITION_TABLES if name in c.left), USUAL_POSITIONS)
-    shown: dict[str, Any] = {key: len(c.left[name]) for name, key in BY_TENSOR.items() if name in c.left}
-    shown |= {"vocab_size": len(table), "hidden_size": table.shape[1], "max_position_embeddings": positions}
-    shown |= {"num_hidden_layers": max(map(c.count, STACKS)), "num_attention_heads": heads}
-    shown |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
-    shown |= {"tie_word_embeddings": False} if {"lm_head.weight", "embed_out.weight"} & set(c.left) else {}
-    if (keys := c.left.get("layers.0.self_attn.k_proj.weight")) is not None:
-        shown |= {"head_dim": queries // heads, "num_key_value_heads": len(keys) * heads // queries}
-        shown |= {
-            "attention_bias": f"{LLAMA_QUERIES}.bias" in c.left,
-            "mlp_bias": "layers.0.mlp.up_proj.bias" in c.left,
+    queries = len(c.remaining.get(f"{LLAMA_QUERIES}.weight", table.T))
+    heads = count_heads(settings, family, "n_head" if "wte.weight" in c.remaining else "num_attention_heads", queries)
+    positions = next((len(c.remaining[name]) for name in POSITION_TABLES if name in c.remaining), USUAL_POSITIONS)
+    inferred: dict[str, Any] = {
+        key: len(c.remaining[name]) for name, key in SIZE_KEY_BY_TENSOR.items() if name in c.remaining
+    }
+    inferred |= {"vocab_size": len(table), "hidden_size": table.shape[1], "max_position_embeddings": positions}
+    inferred |= {"num_hidden_layers": max(map(c.count, STACKS)), "num_attention_heads": heads}
+    inferred |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    inferred |= {"tie_word_embeddings": False} if {"lm_head.weight", "embed_out.weight"} & set(c.remaining) else {}
+    if (keys := c.remaining.get("layers.0.self_attn.k_proj.weight")) is not None:
+        inferred |= {"head_dim": queries // heads, "num_key_value_heads": len(keys) * heads // queries}
+        inferred |= {
+            "attention_bias": f"{LLAMA_QUERIES}.bias" in c.remaining,
+            "mlp_bias": "layers.0.mlp.up_proj.bias" in c.remaining,
         }
-    elif "embed_in.weight" in c.left:
-        shown["attention_bias"] = "layers.0.attention.dense.bias" in c.left
+    elif "embed_in.weight" in c.remaining:
+        inferred["attention_bias"] = "layers.0.attention.dense.bias" in c.remaining
     if "id2label" in settings:
-        shown.pop("num_labels", None)
-    return shown | {key: value for key, value in settings.items() if key not in HEADS} | {"model_type": family}
+        inferred.pop("num_labels", None)
+    return (
+        inferred
+        | {key: value for key, value in settings.items() if key not in HEAD_COUNT_KEYS}
+        | {"model_type": family}
+    )

@@ -1,4 +1,7 @@
-"""The one-file GPTs that researchers start from: nanoGPT, minGPT, llama2.c and centigpt."""
+"""Converters for the single-file GPTs that researchers start from: nanoGPT, minGPT, llama2.c and centigpt.
+
+Each converter moves the checkpoint's tensors into `c.weights`, and returns the entries of a `Config`.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -9,12 +12,12 @@ from cachestate.models.checkpoints.families import gpt2
 from cachestate.models.checkpoints.layers import Conversion
 from cachestate.models.checkpoints.pickles import read_plain_pickle
 from cachestate.models.checkpoints.settings import (
-    ACTIVATION,
-    DIRECTION,
-    EPS,
-    NORM,
-    POSITIONS,
-    ROTARY_BASE,
+    ACTIVATION_KEYS,
+    DIRECTION_KEYS,
+    EPS_KEYS,
+    NORM_KEYS,
+    POSITION_KEYS,
+    ROTARY_BASE_KEYS,
     Settings,
     count_heads,
     first_of,
@@ -29,48 +32,49 @@ LLAMA2C_ARGUMENTS = {
     "dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "hidden_dim", "multiple_of", "norm_eps", "max_seq_len",
     "dropout",
 }  # fmt: skip
-MINGPT_HEADS = {  # by its `model_type`
+MINGPT_HEADS = {  # the number of heads for each of minGPT's `model_type`s
     "gpt-nano": 3, "gpt-micro": 4, "gpt-mini": 6, "gopher-44m": 16, "openai-gpt": 12, "gpt2": 12, "gpt2-medium": 16,
     "gpt2-large": 20, "gpt2-xl": 25,
 }  # fmt: skip
 ACTIVATION_OF = {"swish": "silu", "swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
-SCALING = "scale_attn_weights", "scale_attn_by_inverse_layer_idx"
+SCALING_KEYS = "scale_attn_weights", "scale_attn_by_inverse_layer_idx"
 RMS_NORM_EPS = torch.finfo(torch.float32).eps  # what nn.RMSNorm takes when it is given none
 
 
 def kind_of_gpt(c: Conversion, settings: Settings) -> str:
-    """nanoGPT and minGPT name their tensors alike. Only nanoGPT ties its head to the tokens."""
-    tokens = c.left["wte.weight"]
-    is_nano = "model_args" in settings or torch.equal(c.left.get("lm_head.weight", tokens), tokens)
+    """Return "nanoGPT" or "minGPT". They name their tensors alike, but only nanoGPT ties its unembedding."""
+    tokens = c.remaining["wte.weight"]
+    is_nano = "model_args" in settings or torch.equal(c.remaining.get("lm_head.weight", tokens), tokens)
     return "nanoGPT" if is_nano else "minGPT"
 
 
 def nano_or_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
-    """Only nanoGPT has the exact GELU."""
-    kind, (joint, width) = kind_of_gpt(c, settings), c.left["h.0.attn.c_attn.weight"].shape
-    if joint != 3 * width:
+    """Convert nanoGPT, whose default is the exact GELU, or minGPT, whose default is the tanh approximation."""
+    kind, (qkv_width, width) = kind_of_gpt(c, settings), c.remaining["h.0.attn.c_attn.weight"].shape
+    if qkv_width != 3 * width:
         raise Error(
             "its heads share their keys and values, as GPT-BigCode's do; give its config.json, or "
             """--config '{"model_type": "gpt_bigcode", "n_head": N}'"""
         )
     _check_arguments(settings, NANOGPT_ARGUMENTS)
     heads = settings.get("n_head") or (MINGPT_HEADS.get(str(settings.get("model_type"))) if kind == "minGPT" else None)
-    own = {key: settings[key] for key in SCALING if settings.get(key) is not None}
-    own["n_head"] = count_heads({**settings, "n_head": heads}, kind, "n_head", width)
-    own["activation_function"] = _activation(settings, "gelu" if kind == "nanoGPT" else "gelu_new")
-    config = gpt2(c, own, transposed=True)
+    gpt2_settings = {key: settings[key] for key in SCALING_KEYS if settings.get(key) is not None}
+    gpt2_settings["n_head"] = count_heads({**settings, "n_head": heads}, kind, "n_head", width)
+    gpt2_settings["activation_function"] = _activation(settings, "gelu" if kind == "nanoGPT" else "gelu_new")
+    config = gpt2(c, gpt2_settings, transposed=True)
     c.unembed(("lm_head",), tied=True)
     return config
 
 
 def with_token_names(model: Transformer, settings: Settings, folder: Path | None) -> Transformer:
+    """Return the model with the token names in nanoGPT's `meta.pkl`, if that file is found."""
     if folder is None or (names := _token_names(settings, folder)) is None:
         return model
     return with_origin(model.with_vocab(names), encode=lambda text: token_ids(names, text, "`prompt_text=`"))
 
 
-def first_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
-    """As it was until 2022, and still is in Othello-GPT."""
+def original_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
+    """Convert minGPT as it was until 2022, which is the version that Othello-GPT uses."""
     heads = count_heads(settings, "minGPT", "n_head", c.embed("tok_emb.weight"))
     c.weights["pos_embed.W_pos"] = c.take("pos_emb")[0]
     for number in range(c.count("blocks")):
@@ -84,19 +88,21 @@ def first_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
 
 
 def llama2c(c: Conversion, settings: Settings) -> dict[str, Any]:
+    """Convert a checkpoint of llama2.c."""
     _check_arguments(settings, LLAMA2C_ARGUMENTS)
-    heads = shared = count_heads(settings, "llama2.c", "n_heads", c.embed("tok_embeddings.weight"))
+    heads = kv_heads = count_heads(settings, "llama2.c", "n_heads", c.embed("tok_embeddings.weight"))
     for number in range(c.count("layers")):
         theirs, ours = f"layers.{number}", f"blocks.{number}"
-        shared = c.attention(ours, f"{theirs}.attention", ("wq", "wk", "wv", "wo"), heads)
+        kv_heads = c.attention(ours, f"{theirs}.attention", ("wq", "wk", "wv", "wo"), heads)
         c.gated_mlp(ours, f"{theirs}.feed_forward", "w1", "w3", "w2")
         c.norms(ours, theirs, "attention_norm", "ffn_norm")
     c.norm("ln_final", "norm")
     c.unembed(("output",), tied=True)
-    return _like_llama(settings, eps=1e-5) | {"n_key_value_heads": shared if shared != heads else None}
+    return _like_llama(settings, eps=1e-5) | {"n_key_value_heads": kv_heads if kv_heads != heads else None}
 
 
 def centigpt(c: Conversion, settings: Settings) -> dict[str, Any]:
+    """Convert centigpt, a Llama-like model with the tensors `tok_emb`, `blocks.N.attn.W_Q` and `norm_f`."""
     heads = count_heads(settings, "centigpt", "n_heads", c.embed("tok_emb.weight"))
     for number in range(c.count("blocks")):
         block = f"blocks.{number}"
@@ -109,12 +115,13 @@ def centigpt(c: Conversion, settings: Settings) -> dict[str, Any]:
 
 
 def _activation(settings: Settings, usual: str) -> str:
-    """It is what forks change most, and no tensor shows it."""
-    name = str(first_of(settings, ACTIVATION, usual)).lower()
+    """Return the activation that the settings give, or `usual`. Forks often change it, and no tensor shows it."""
+    name = str(first_of(settings, ACTIVATION_KEYS, usual)).lower()
     return ACTIVATION_OF.get(name, name)
 
 
 def _like_llama(settings: Settings, eps: float) -> dict[str, Any]:
+    """Return the `Config` entries for rotary positions, RMSNorm and a gated MLP."""
     return {
         "act_fn": _activation(settings, "silu"),
         "gated_mlp": True,
@@ -122,22 +129,22 @@ def _like_llama(settings: Settings, eps: float) -> dict[str, Any]:
         "eps": eps,
         "positional_embedding_type": "rotary",
         "rotary_adjacent_pairs": True,
-        "rotary_base": first_of(settings, ROTARY_BASE, 10_000),
-        "n_ctx": first_of(settings, POSITIONS),
+        "rotary_base": first_of(settings, ROTARY_BASE_KEYS, 10_000),
+        "n_ctx": first_of(settings, POSITION_KEYS),
     }
 
 
 def _check_arguments(settings: Settings, known: set[str]) -> None:
-    """`model_args` are the constructor's, so one that is not known belongs to a fork with another forward pass."""
-    known = known | {*ACTIVATION, *EPS, *NORM, *DIRECTION, "sliding_window"}
-    if strange := sorted(map(str, set(settings.get("model_args", ())) - known)):
+    """Raise on an unknown constructor argument in `model_args`, which implies a fork with another forward pass."""
+    known = known | {*ACTIVATION_KEYS, *EPS_KEYS, *NORM_KEYS, *DIRECTION_KEYS, "sliding_window"}
+    if unknown := sorted(map(str, set(settings.get("model_args", ())) - known)):
         raise Error(
-            f"the option {strange[0]} in model_args is not implemented; give a Python file that defines `model`"
+            f"the option {unknown[0]} in model_args is not implemented; give a Python file that defines `model`"
         )
 
 
 def _token_names(settings: Settings, folder: Path) -> list[str] | None:
-    """From `meta.pkl` beside the checkpoint, or in the data folder where nanoGPT keeps it."""
+    """Read the names in `meta.pkl`, beside the checkpoint or in the data folder where nanoGPT keeps it."""
     for path in folder / "meta.pkl", folder.resolve().parent / "data" / str(settings.get("dataset", "")) / "meta.pkl":
         if path.is_file():
             with naming(path):

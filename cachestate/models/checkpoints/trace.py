@@ -1,4 +1,8 @@
-"""Watching a module's forward pass: its linear maps, norms and attention, in order, with what went in and came out."""
+"""Tracing a module's forward pass: its linear maps, norms and attention, in order, with their inputs and outputs.
+
+Linear maps and attention are intercepted with a `TorchFunctionMode`, and norms with forward hooks. Each recorded step
+has a one-letter code, so that a pass can be matched against a regular expression.
+"""
 
 from __future__ import annotations
 
@@ -20,42 +24,49 @@ from cachestate.models.caller import Caller
 
 
 @dataclass
-class Maps:
-    """Linear maps that read the same vectors, side by side."""
+class LinearMaps:
+    """A step of consecutive linear maps that read the same input, such as a query, key and value projection."""
 
     input: Tensor  # [vector, in]
     parts: list[Affine] = field(default_factory=list)
-    outputs: list[Tensor] = field(default_factory=list)  # [part][vector, out]; none inside torch's own attention
-    heads: int = 0  # that attend with these as queries, keys and values
+    outputs: list[Tensor] = field(default_factory=list)  # [part][vector, out]; empty inside torch's own attention
+    heads: int = 0  # the number of attention heads that take their queries, keys and values from these maps
 
     @property
     def letter(self) -> str:
+        """The step's code: "A" if the maps feed attention, and otherwise "L"."""
         return "A" if self.heads else "L"
 
     @property
     def joint(self) -> Affine:
+        """The maps as a single one, with their outputs concatenated."""
         return Affine(torch.cat([part.weight for part in self.parts], 1), torch.cat([part.bias for part in self.parts]))
 
 
 @dataclass
-class Normed:
+class NormStep:
+    """A step that applies a normalisation module. Its code is "N"."""
+
     input: Tensor  # [vector, d_model]
     output: Tensor
     module: nn.Module
     letter = "N"
 
 
-Step = Maps | Normed
+Step = LinearMaps | NormStep
 
 
-class _Enough(BaseException):
-    """Ends the pass early. It must get past the `except Exception` round the user's code."""
+class _StopTrace(BaseException):
+    """Ends the pass early. It is a `BaseException`, to get past the `except Exception` around the user's code."""
 
 
-def trace(module: nn.Module, caller: Caller, ids: np.ndarray, most: float = math.inf) -> list[Step]:
-    """The steps of a pass over ids [word, position], or the first few. Heads are counted right only for one word."""
-    recorder = _Recorder(ids.shape[1], most)
-    with ExitStack() as stack, suppress(_Enough):
+def trace(module: nn.Module, caller: Caller, ids: np.ndarray, max_steps: float = math.inf) -> list[Step]:
+    """Run the module through `caller` on token ids [word, position], and return at most `max_steps` steps.
+
+    The counts of heads are right only for a batch of one word.
+    """
+    recorder = _Recorder(ids.shape[1], max_steps)
+    with ExitStack() as stack, suppress(_StopTrace):
         for part in module.modules():
             if "norm" in type(part).__name__.lower() and not any(part.children()):
                 stack.enter_context(part.register_forward_hook(recorder.normed))
@@ -65,9 +76,11 @@ def trace(module: nn.Module, caller: Caller, ids: np.ndarray, most: float = math
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, positions: int, most: float) -> None:
+    """Records a step for each linear map, attention and norm that is called while it is active."""
+
+    def __init__(self, positions: int, max_steps: float) -> None:
         super().__init__()
-        self.positions, self.most = positions, most
+        self.positions, self.max_steps = positions, max_steps
         self.steps: list[Step] = []
 
     def __torch_function__(self, function: Callable, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -88,30 +101,37 @@ class _Recorder(TorchFunctionMode):
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
-        if len(self.steps) >= self.most:
-            raise _Enough
+        if len(self.steps) >= self.max_steps:
+            raise _StopTrace
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Maps:
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> LinearMaps:
+        """Record a linear map, as a part of the last step if that has the same input, and return its step."""
         last = self.steps[-1] if self.steps else None
-        if not (isinstance(last, Maps) and torch.equal(last.input, _vectors(x))):
-            self.add(last := Maps(_vectors(x)))
+        if not (isinstance(last, LinearMaps) and torch.equal(last.input, _vectors(x))):
+            self.add(last := LinearMaps(_vectors(x)))
         last.parts.append(Affine(weight.detach().cpu().T, (0 * weight[:, 0] if bias is None else bias).detach().cpu()))
         return last
 
     def torch_attention(self, given: dict[str, Any], output: Tensor) -> None:
+        """Record the input and output projections of an `nn.MultiheadAttention`."""
         if given["in_proj_weight"] is not None:
             self.linear(given["query"], given["in_proj_weight"], given["in_proj_bias"]).heads = given["num_heads"]
             self.linear(output, given["out_proj_weight"], given["out_proj_bias"]).outputs.append(_vectors(output))
 
     def attended(self, by_head: Tensor) -> None:
-        if self.steps and isinstance(last := self.steps[-1], Maps):
+        """Add the heads of an attention pattern or output [..., position, any] to the count of the last step."""
+        if self.steps and isinstance(last := self.steps[-1], LinearMaps):
             last.heads += by_head.shape[:-2].numel()
 
     def normed(self, module: nn.Module, inputs: tuple, output: Any) -> None:
+        """Record a norm. This is a forward hook."""
         if inputs and isinstance(inputs[0], Tensor) and isinstance(output, Tensor):
-            self.add(Normed(_vectors(inputs[0]), _vectors(output), module))
+            self.add(NormStep(_vectors(inputs[0]), _vectors(output), module))
 
 
 def _vectors(x: Tensor) -> Tensor:
-    """A copy, since the next operation may be in place. For one word, it does not matter which axis is the batch."""
+    """Return the tensor as [vector, width] in float64. It is a copy, since the next operation may be in place.
+
+    With one word in the batch, the order is the same whether or not the batch is the first axis.
+    """
     return x.detach().to("cpu", torch.float64, copy=True).reshape(-1, x.shape[-1])
