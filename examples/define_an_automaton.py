@@ -3,7 +3,10 @@
 import cachestate as cs
 
 multiples_of_three = cs.Automaton.from_function(
-    alphabet="01", start=0, step=lambda rest, digit: (2 * rest + int(digit)) % 3, label=lambda rest: rest == 0
+    alphabet="01",
+    start=0,
+    step=lambda remainder, digit: (2 * remainder + int(digit)) % 3,
+    label=lambda remainder: remainder == 0,
 )
 model = cs.compile(multiples_of_three, max_length=32)
 model.save("three.pt")

@@ -1,4 +1,7 @@
-"""A RASP program as a SOURCE: `cachestate verify examples/parity_program.py --expect zoo:parity`."""
+"""A RASP program for parity: `cachestate verify examples/parity_program.py --expect zoo:parity`.
+
+cachestate reads the names `program` and `alphabet` from the file.
+"""
 
 from tracr.rasp import rasp
 

@@ -1,1 +1,1 @@
-"""The model: its weights, one forward pass, the key-value cache, and checkpoints."""
+"""Models: transformers with known weights, black boxes that can only be called, checkpoint loading and training."""

@@ -1,4 +1,4 @@
-"""A model that can only be called."""
+"""The `BlackBox` model, which can only be called, and helpers that copy, cast and inspect its function."""
 
 from __future__ import annotations
 
@@ -23,7 +23,12 @@ KIND = "black box"
 
 
 class BlackBox(Model):
-    """`load_model` makes one of whatever it cannot convert. It is evaluated by its own code, in its own precision."""
+    """A model that can only be called, as a function from token ids to logits.
+
+    `load_model` returns one for a model that it cannot convert into a `Transformer`. It is evaluated by its own code,
+    in its own precision. It can be extracted and verified by running words. Proofs, certificates, `explain`, `cache`
+    and `save` need the weights, and raise an `Error`.
+    """
 
     def __init__(self, caller: Caller, config: Config, origin: Origin | None = None) -> None:
         super().__init__(config, replace(origin or Origin(), kind=KIND, masked=(), live=None, former=list))
@@ -31,7 +36,16 @@ class BlackBox(Model):
 
     @staticmethod
     def in_place_of(model: Model, caller: Caller, gap: float) -> BlackBox:
-        """The live object whose conversion `model` is off by `gap`, with the same names and roles for its tokens."""
+        """Return a black box to replace a converted model whose conversion was rejected.
+
+        Args:
+            model: The converted model. The names and roles of its tokens are kept.
+            caller: The caller of the original module or function.
+            gap: The largest difference that was measured between the logits of the two.
+
+        Returns:
+            A black box that calls the original, and records `gap` as its conversion error.
+        """
         config = replace(model._config, n_ctx=model._limit, read_at="last")
         return BlackBox(caller, config, replace(model._origin, conversion_error=gap))
 
@@ -40,21 +54,40 @@ class BlackBox(Model):
         return f"BlackBox({getattr(function, '__name__', type(function).__name__)})"
 
     def with_vocab(self, vocab: Sequence[object]) -> BlackBox:
+        """Return the same model with new token names.
+
+        Args:
+            vocab: The token names, in the order of their ids. Each is converted to a string.
+
+        Returns:
+            A new black box that calls the same function.
+        """
         names = tuple(map(str, vocab))
         config = self._config if self._config.vocab is not None else with_roles(self._config, names)
         return self._with_config(replace(config, vocab=names))
 
     def cache(self, word: object) -> NoReturn:
+        """Raise an `Error`, because a black box has no key-value cache.
+
+        Args:
+            word: Ignored. It is accepted to match `Transformer.cache`.
+        """
         raise needs_weights("a key-value cache", self)
 
     def save(self, path: object) -> NoReturn:
+        """Raise an `Error`, because a black box has no weights to save.
+
+        Args:
+            path: Ignored. It is accepted to match `Transformer.save`.
+        """
         raise needs_weights("a model file", self)
 
     def _with_config(self, config: Config) -> BlackBox:
         return BlackBox(self._caller, config, self._origin)
 
     @cached_property
-    def _tried(self) -> CheckedFunction:
+    def _checked_function(self) -> CheckedFunction:
+        """The function, after trial calls on the tokens that are not markers such as <eos>."""
         vocab = self._config.vocab or ()
         symbols = [token for token, name in enumerate(vocab) if not is_marker(name)] or range(len(vocab) or 1)
         return CheckedFunction.of(
@@ -62,10 +95,11 @@ class BlackBox(Model):
         )
 
     def _forward(self, tokens: Tensor) -> Tensor:
-        return self._tried(tokens.numpy()).double().clone()
+        return self._checked_function(tokens.numpy()).double().clone()
 
 
 def needs_weights(what: str, model: BlackBox) -> Error:
+    """Return the error that says that `what` is not available for a black box, and why it is one."""
     if (gap := model._origin.conversion_error) is not None:
         return Error(
             f"{what} needs the model's weights, and this one is a black box: its conversion was rejected, since the "
@@ -78,13 +112,16 @@ def needs_weights(what: str, model: BlackBox) -> Error:
 
 
 def try_out(model: BlackBox) -> None:
-    """Raises now what a first use would. Without token names there is nothing to try it on."""
+    """Run the trial calls, so that a faulty function raises at once. A model without token names is skipped."""
     if model._config.vocab:
-        model._tried  # noqa: B018
+        model._checked_function  # noqa: B018
 
 
 def caller_of(model: BlackBox, device: str, dtype: str | None) -> Caller:
-    """The CPU is the default device, and leaves a module where it is."""
+    """Return a caller of the model on that device, and in that type if one is given.
+
+    "cpu" is the default device, so it leaves a module where it is. For another device a module is copied.
+    """
     caller = in_type(model._caller, dtype)
     if device == "cpu":
         return caller
@@ -93,7 +130,7 @@ def caller_of(model: BlackBox, device: str, dtype: str | None) -> Caller:
 
 
 def in_type(caller: Caller, dtype: str | None) -> Caller:
-    """The caller of a copy of the module, cast to that type."""
+    """Return a caller of a copy of the module, cast to `dtype`, or `caller` itself if no cast is needed."""
     if dtype is None or caller.weight_types == {getattr(torch, dtype)}:
         return caller
     if not isinstance(caller.function, nn.Module):
@@ -102,7 +139,11 @@ def in_type(caller: Caller, dtype: str | None) -> Caller:
 
 
 def named_outputs(model: BlackBox, outputs: int) -> int:
-    """All, unless it predicts the tokens of a vocabulary that was rounded up: then those that have names."""
+    """Return how many of the model's `outputs` logits to keep.
+
+    All are kept, unless the model predicts the tokens of a padded vocabulary. Then those without a name are dropped,
+    with a warning.
+    """
     table, names = first_embedding(model._caller.function), len(model._config.vocab or ())
     if (
         model._config.outputs is not None
@@ -116,26 +157,32 @@ def named_outputs(model: BlackBox, outputs: int) -> int:
 
 
 def first_embedding(function: Callable[..., Any]) -> nn.Embedding | None:
+    """Return the first `nn.Embedding` in a module, or None if it has none or is not a module."""
     parts = function.modules() if isinstance(function, nn.Module) else ()
     return next((part for part in parts if isinstance(part, nn.Embedding)), None)
 
 
 def snapshot(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A module, or a module's method, as a copy in evaluation mode; so that neither side sees what the other does."""
+    """Return a copy of a module, or of a module's method, in evaluation mode. Other functions are not copied.
+
+    The copy keeps the user's module unchanged, and is not affected if that goes on training. A module that cannot be
+    copied is switched to evaluation mode for each call instead.
+    """
     module = getattr(function, "__self__", function)
     if not isinstance(module, nn.Module):
         return function
     try:
         copied = deep_copy(function)
     except Exception:  # it holds something that cannot be copied, such as a lock or the last activations
-        return _evaluating(module)(function)
-    own: Any = getattr(copied, "__self__", copied)
-    own.eval()
+        return _eval_mode(module)(function)
+    copied_module: Any = getattr(copied, "__self__", copied)
+    copied_module.eval()
     return copied
 
 
 @contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
+def _eval_mode(module: nn.Module) -> Iterator[None]:
+    """Put a module in evaluation mode, and restore the mode of each submodule afterwards."""
     modes = {part: part.training for part in module.modules()}
     module.eval()
     try:

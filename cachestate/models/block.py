@@ -1,4 +1,7 @@
-"""One transformer block, and the key-value cache that a stack of them reads and extends."""
+"""The forward pass of transformer blocks, and the key-value cache that it reads and extends.
+
+Weights have TransformerLens's names. Vectors multiply matrices from the left, as in `x @ weight`.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +26,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 HEAD_ACTIVATIONS = ACTIVATIONS | {"tanh": torch.tanh}
 
-# On a GPU, torch's own norms give each row a whole block of threads. With many narrow rows, plain steps are faster.
-NARROW, MANY_ROWS = 64, 100_000
+# On a GPU, torch's norms give each row a whole thread block. For many narrow rows, elementwise operations are faster.
+NARROW_WIDTH, MANY_ROWS = 64, 100_000
 
 
 @dataclass(frozen=True)
@@ -33,22 +36,28 @@ class Cache:
 
     keys: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head], with rotary positions applied
     values: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head]
-    length: int  # positions filled, the prompt's included
+    length: int  # the number of positions, including the prompt
 
     def map(self, change: Callable[[Tensor], Tensor], length: int | None = None) -> Cache:
+        """Return a cache with `change` applied to every tensor, and with a new length if one is given."""
         keys, values = tuple(map(change, self.keys)), tuple(map(change, self.values))
         return Cache(keys, values, self.length if length is None else length)
 
     def of_rows(self, rows: Tensor) -> Cache:
-        return self.map(lambda held: held[rows])
+        """Return the cache of the prefixes with those indices."""
+        return self.map(lambda tensor: tensor[rows])
 
     def picked(self, rows: Tensor, positions: Tensor) -> Cache:
-        """A cache for each of `rows` [prefix], of only its own `positions` [prefix, position]."""
-        return self.map(lambda held: held.transpose(1, 2)[rows[:, None], positions].transpose(1, 2), positions.shape[1])
+        """Return the cache of the prefixes `rows` [prefix], each reduced to its `positions` [prefix, position]."""
+        return self.map(
+            lambda tensor: tensor.transpose(1, 2)[rows[:, None], positions].transpose(1, 2), positions.shape[1]
+        )
 
 
 @dataclass(frozen=True)
 class Affine:
+    """The map x -> x @ weight + bias."""
+
     weight: Tensor  # [in, out]
     bias: Tensor  # [out]
 
@@ -58,6 +67,8 @@ class Affine:
 
 @dataclass(frozen=True)
 class Norm:
+    """A LayerNorm or an RMSNorm. `kind` is the config's `normalization_type`, and None gives the identity."""
+
     kind: str | None
     weight: Tensor | None
     bias: Tensor | None
@@ -65,18 +76,20 @@ class Norm:
 
     @staticmethod
     def from_weights(config: Config, weights: Mapping[str, Tensor], name: str) -> Norm:
+        """Return the norm whose scale and bias, if it has any, are the weights `{name}.w` and `{name}.b`."""
         return Norm(config.normalization_type, weights.get(f"{name}.w"), weights.get(f"{name}.b"), config.eps)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.kind is None:
             return x
-        if x.is_cuda and x.shape[-1] <= NARROW and x.shape[:-1].numel() >= MANY_ROWS:
+        if x.is_cuda and x.shape[-1] <= NARROW_WIDTH and x.shape[:-1].numel() >= MANY_ROWS:
             return self._in_steps(x)
         if self.kind.startswith("RMS"):
             return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
         return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
 
     def _in_steps(self, x: Tensor) -> Tensor:
+        """Compute the norm with elementwise operations and means, instead of torch's fused kernel."""
         is_centred = not str(self.kind).startswith("RMS")
         x = x - x.mean(-1, keepdim=True) if is_centred else x
         x = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
@@ -88,7 +101,7 @@ NO_NORM = Norm(None, None, None, 0.0)
 
 
 def affine(weights: Mapping[str, Tensor], name: str) -> Affine:
-    """The map named like `attn.W_Q`, with its heads side by side, and a zero bias if it has none."""
+    """Return the map of a weight such as `attn.W_Q`, with its heads concatenated. A missing bias is zero."""
     weight, bias = weights[name], weights.get(name.replace("W_", "b_"))
     if weight.dim() == 3:
         weight = weight.flatten(0, 1) if name.endswith("O") else weight.transpose(0, 1).flatten(1)
@@ -97,6 +110,11 @@ def affine(weights: Mapping[str, Tensor], name: str) -> Affine:
 
 @dataclass(frozen=True)
 class Block:
+    """One transformer block: attention and an MLP, each with a norm and a residual connection.
+
+    A block without an MLP has one with no neurons.
+    """
+
     config: Config
     heads: int
     kv_heads: int
@@ -109,11 +127,11 @@ class Block:
     up: Affine
     gate: Affine | None
     down: Affine
-    window: int | None = None
+    window: int | None = None  # the size of a sliding attention window, including the query's position
 
     @staticmethod
     def from_weights(config: Config, weights: Mapping[str, Tensor], number: int) -> Block:
-        """From one block's tensors, named without the `blocks.N.` in front."""
+        """Return the block with that number, from its tensors named without the `blocks.N.` prefix."""
         queries, keys = weights["attn.W_Q"], weights["attn.W_K"]
         width = queries.shape[1]
         has_mlp = "mlp.W_in" in weights
@@ -131,16 +149,17 @@ class Block:
 
     @property
     def d_head(self) -> int:
+        """The size of one head's queries and keys."""
         return len(self.query.bias) // max(self.heads, 1)
 
     @property
     def slopes(self) -> Tensor:
-        """[head] ALiBi takes this much off a score for each position between query and key: 2^(-8 h / heads)."""
+        """The ALiBi slopes [head]: head h lowers a score by 2^(-8 h / heads) per position from query to key."""
         weight = self.query.weight
         return 2 ** (-8 * torch.arange(1, self.heads + 1, dtype=weight.dtype, device=weight.device) / self.heads)
 
     def project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values [batch, head, position, d_head] of residual vectors [batch, position, d_model]."""
+        """Return the queries, keys and values [batch, head, position, d_head] of x [batch, position, d_model]."""
         x = x if self.config.post_norm else self.norm1(x)
         parts = (self.query, self.heads), (self.key, self.kv_heads), (self.value, self.kv_heads)
         q, k, v = (
@@ -151,24 +170,32 @@ class Block:
         return q, k, v
 
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Apply rotary position embeddings to queries or keys [batch, head, position, d_head]."""
         half = (self.d_head if self.config.rotary_dim is None else self.config.rotary_dim) // 2
-        speed = self.config.rotary_base ** -(torch.arange(half, dtype=x.dtype, device=x.device) / half)
-        angle = positions[:, None] * speed
+        frequency = self.config.rotary_base ** -(torch.arange(half, dtype=x.dtype, device=x.device) / half)
+        angle = positions[:, None] * frequency
         adjacent = self.config.rotary_adjacent_pairs
         a, b = (
             (x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2])
             if adjacent
             else (x[..., :half], x[..., half : 2 * half])
         )
-        turned = torch.stack(
+        rotated = torch.stack(
             [a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos()], -1 if adjacent else -2
         )
-        return torch.cat([turned.flatten(-2), x[..., 2 * half :]], -1)
+        return torch.cat([rotated.flatten(-2), x[..., 2 * half :]], -1)
 
     def mask(self, sees: Tensor, queries: Tensor, keys: Tensor) -> Tensor | None:
-        """For positions `queries` and `keys`: where a head may look [query, key], or what is added to its scores.
+        """Return the attention mask for queries and keys at the given positions.
 
-        `sees` [query, key] is where a causal head may look.
+        Args:
+            sees: [query, key] whether a causal head may attend to the key.
+            queries: [query] positions.
+            keys: [key] positions.
+
+        Returns:
+            For ALiBi, a bias [head, query, key] to add to the scores. Otherwise a boolean mask [query, key] of the
+                allowed pairs, or None if attention is bidirectional.
         """
         is_causal = self.config.attention_dir == "causal"
         if self.window is not None:
@@ -179,21 +206,23 @@ class Block:
         return bias.masked_fill(~sees, -torch.inf) if is_causal else bias
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        """What the heads read, side by side: [batch, position, heads * d_head]."""
+        """Return the concatenated outputs of the heads [batch, position, heads * d_head], before `W_O`."""
         if not q.numel():
             return q.new_zeros(q.shape[0], q.shape[2], len(self.out.weight))
         read = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=self.kv_heads != self.heads)
         return read.transpose(1, 2).flatten(2)
 
     def mlp(self, x: Tensor) -> Tensor:
+        """Return the output of the MLP, without its norm or residual connection."""
         activation = ACTIVATIONS[self.config.act_fn]
         return self.down(activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x))
 
     def finish(self, x: Tensor, read: Tensor) -> Tensor:
-        """The block's output, given its input and what its heads read."""
+        """Return the block's output, given its input `x` and the result of `attend`."""
         return self.after_heads(x, self.out(read))
 
     def after_heads(self, x: Tensor, written: Tensor) -> Tensor:
+        """Return the block's output, given its input `x` and what attention adds to the residual stream."""
         middle = x + written
         if self.config.post_norm:
             middle = self.norm1(middle)
@@ -210,10 +239,19 @@ def run_blocks(
     sees: Tensor | None = None,
     residuals: list[Tensor] | None = None,
 ) -> tuple[Tensor, Cache]:
-    """Run new residual vectors [batch, new, d_model] through the blocks, after the positions in `past`.
+    """Run new tokens through the blocks, after the tokens in `past`.
 
-    By default they follow one another. With `positions` [new] and `sees` [new, new] they may form a tree.
-    The output of each block is appended to `residuals`, if that is given.
+    Args:
+        blocks: The blocks, in order.
+        x: [batch, new, d_model] the residual vectors of the new tokens.
+        past: The cache of earlier tokens, to which every new token may attend.
+        positions: [new] the positions of the new tokens. By default they are consecutive.
+        sees: [new, new] whether one new token may attend to another. By default it is the causal mask. Together with
+            `positions` it lets the new tokens form a tree.
+        residuals: A list to which the output of each block is appended.
+
+    Returns:
+        The last block's output [batch, new, d_model], and the cache extended by the new tokens.
     """
     before, new = 0 if past is None else past.length, x.shape[1]
     if positions is None:

@@ -1,4 +1,4 @@
-"""Calling someone's function from token ids to logits, in whichever array library it is written."""
+"""Call a user's function from token ids to logits, whether it is written in torch, numpy or jax."""
 
 import math
 import sys
@@ -12,18 +12,27 @@ from torch import Tensor, nn
 
 from cachestate.util.errors import Error, first_line
 
-Feed = Callable[[np.ndarray], Any]
+InputConversion = Callable[[np.ndarray], Any]  # from numpy ids to the kind of array that the function accepts
 
-JAX_ROWS = 16  # jax compiles again for each shape, so its batches are filled up to a power of two, and at least this
-STAND_IN_CALLS = 512  # each wastes some tenths of a millisecond, and compiling takes some tenths of a second
+MIN_JAX_ROWS = 16  # jax recompiles for each shape, so batches are padded to a power of two, and to at least this
+MAX_SPLIT_CALLS = 512  # each wastes tenths of a millisecond, and compiling a larger shape takes tenths of a second
 
 
 class Raised(Error):
-    """The user's own code has raised."""
+    """The user's own code raised an exception."""
 
 
 class Caller:
-    """Takes ids [word, position], and gives the function's logits in its own shape and type."""
+    """Wraps a user's function so that it takes numpy token ids [word, position] and returns a CPU tensor.
+
+    The logits keep the function's shape and type. The first call finds out which kind of array the function accepts.
+
+    Attributes:
+        function: The user's module or function.
+        gradients: Whether it is called with torch's gradients enabled.
+        device: The device of its torch inputs; by default that of a module's first parameter.
+        recompiles: Whether each new input shape is expensive, as in jax. It is set by the first call.
+    """
 
     def __init__(
         self, function: Callable[..., Any], device: str | torch.device | None = None, *, gradients: bool = False
@@ -31,72 +40,85 @@ class Caller:
         self.function, self.gradients = function, gradients
         weight = next(function.parameters(), None) if isinstance(function, nn.Module) else None
         self.device = torch.device(device or ("cpu" if weight is None else weight.device))
-        self.recompiles = False  # whether each new shape of input is dear
-        self._feed: Feed | None = None
-        self._shapes: set[tuple[int, int]] = set()  # that it has compiled
-        self._stand_ins = Counter[int]()  # calls for each length, in which a smaller shape stood in
+        self.recompiles = False
+        self._convert: InputConversion | None = None
+        self._compiled_shapes: set[tuple[int, int]] = set()
+        self._split_calls = Counter[int]()  # by length, the calls made on batches split to fit a compiled shape
 
     def __call__(self, ids: np.ndarray) -> Tensor:
-        if self._feed is None:
-            self._feed = self._working_feed(ids)
-            self._shapes.add((len(ids), ids.shape[1]))
+        if self._convert is None:
+            self._convert = self._find_conversion(ids)
+            self._compiled_shapes.add((len(ids), ids.shape[1]))
         if not self.recompiles:
-            return _as_tensor(self._call(self._feed, ids.copy()))
+            return _as_tensor(self._call(self._convert, ids.copy()))
         rows = self._rows_for(*ids.shape)
-        parts = [self._filled(self._feed, ids[first : first + rows], rows) for first in range(0, len(ids), rows)]
+        parts = [
+            self._call_padded(self._convert, ids[first : first + rows], rows) for first in range(0, len(ids), rows)
+        ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     @property
     def weight_types(self) -> set[torch.dtype]:
-        """The float types of its parameters, if it is a module or a module's method."""
+        """The float types of the function's parameters, if it is a module or a module's method."""
         module = getattr(self.function, "__self__", self.function)
         weights = module.parameters() if isinstance(module, nn.Module) else ()
         return {weight.dtype for weight in weights if weight.is_floating_point()}
 
     def _rows_for(self, rows: int, tokens: int) -> int:
-        """A smaller shape that is compiled already stands in, until that has cost about as much as compiling."""
-        wanted = max(1 << (rows - 1).bit_length(), JAX_ROWS)
-        known = max((own for own, length in self._shapes if length == tokens and own <= wanted), default=wanted)
-        if known < rows:
-            self._stand_ins[tokens] += math.ceil(rows / known)
-        return wanted if known < rows and self._stand_ins[tokens] > STAND_IN_CALLS else known
+        """Return the batch size in which to run `rows` words of that many tokens.
 
-    def _filled(self, feed: Feed, ids: np.ndarray, rows: int) -> Tensor:
-        self._shapes.add((rows, ids.shape[1]))
-        logits = _as_tensor(self._call(feed, np.resize(ids, (rows, ids.shape[1]))))
+        A smaller shape that is already compiled is reused, until the extra calls have cost about as much as compiling.
+        """
+        wanted = max(1 << (rows - 1).bit_length(), MIN_JAX_ROWS)
+        known = max(
+            (size for size, length in self._compiled_shapes if length == tokens and size <= wanted), default=wanted
+        )
+        if known < rows:
+            self._split_calls[tokens] += math.ceil(rows / known)
+        return wanted if known < rows and self._split_calls[tokens] > MAX_SPLIT_CALLS else known
+
+    def _call_padded(self, convert: InputConversion, ids: np.ndarray, rows: int) -> Tensor:
+        """Run the ids padded to `rows` rows by repetition, and drop the logits of the padding."""
+        self._compiled_shapes.add((rows, ids.shape[1]))
+        logits = _as_tensor(self._call(convert, np.resize(ids, (rows, ids.shape[1]))))
         return logits[: len(ids)] if logits.shape[:1] == (rows,) else logits
 
     def _to_torch(self, ids: np.ndarray) -> Tensor:
         return torch.from_numpy(ids).to(self.device)
 
-    def _working_feed(self, ids: np.ndarray) -> Feed:
-        """One that answers in torch gets tensors. Any other gets numpy's arrays if it takes them, and else jax's."""
-        feeds: list[Feed] = [self._to_torch]
+    def _find_conversion(self, ids: np.ndarray) -> InputConversion:
+        """Return the input conversion that the function accepts, by trying each.
+
+        A function that returns tensors gets tensors. Any other gets numpy arrays if it accepts them, and otherwise jax
+        arrays.
+        """
+        conversions: list[InputConversion] = [self._to_torch]
         if not isinstance(self.function, nn.Module):
-            feeds.append(np.asarray)
-            feeds += [sys.modules["jax.numpy"].asarray] if "jax.numpy" in sys.modules else []
+            conversions.append(np.asarray)
+            conversions += [sys.modules["jax.numpy"].asarray] if "jax.numpy" in sys.modules else []
         working, errors = [], []
-        for feed in feeds:
+        for convert in conversions:
             try:
-                answer = self._call(feed, ids.copy())
+                output = self._call(convert, ids.copy())
             except Raised as error:
                 errors.append(error)
                 continue
-            if isinstance(answer, Tensor):
-                return feed
-            self.recompiles = type(answer).__module__.startswith("jax")
-            working.append(feed)
-            if feed is not feeds[0]:
+            if isinstance(output, Tensor):
+                return convert
+            self.recompiles = type(output).__module__.startswith("jax")
+            working.append(convert)
+            if convert is not conversions[0]:
                 break
         if working:
             return working[-1]
-        # An error that only objects to the kind of array hides the function's real fault.
+        # Prefer an error that is not about the kind of array, which would hide the function's real fault.
         raise next((error for error in errors if "Tensor" not in str(error)), errors[0])
 
-    def _call(self, feed: Feed, ids: np.ndarray) -> Any:
+    def _call(self, convert: InputConversion, ids: np.ndarray) -> Any:
+        """Return the function's logits, and turn any exception in it into `Raised`."""
         try:
             with torch.set_grad_enabled(self.gradients):
-                return _logits_in(self.function(feed(ids.astype(np.int64, copy=False))))
+                return _logits_in(self.function(convert(ids.astype(np.int64, copy=False))))
         except MemoryError:
             raise
         except (Exception, SystemExit) as error:  # the user's own code
@@ -108,13 +130,13 @@ class Caller:
             ) from error
 
 
-def _logits_in(answer: Any) -> Any:
-    """Also of the pairs (logits, loss) and (logits, state) that many modules return."""
-    if hasattr(answer, "logits"):
-        return answer.logits
-    if isinstance(answer, Mapping):
-        return answer.get("logits", answer)
-    return answer[0] if isinstance(answer, tuple) and answer else answer
+def _logits_in(output: Any) -> Any:
+    """Extract the logits from an output object, a dictionary, or a tuple such as (logits, loss)."""
+    if hasattr(output, "logits"):
+        return output.logits
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return output[0] if isinstance(output, tuple) and output else output
 
 
 def _as_tensor(logits: Any) -> Tensor:

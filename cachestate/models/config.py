@@ -1,4 +1,7 @@
-"""The `config` of a model file. Keys that TransformerLens has keep its names."""
+"""The `config` of a model file: its architecture options, and the names and roles of its tokens.
+
+Keys that TransformerLens also has keep its names. docs/models.md describes every key.
+"""
 
 from __future__ import annotations
 
@@ -28,21 +31,27 @@ CHOICES: dict[str, tuple] = {
     "final_norm": (True, False),
 }
 BOS = "<bos>"
-OPEN_POSITIONS = 65_536  # for a model that states no limit of its own; no word so long could be tried
+OPEN_POSITIONS = 65_536  # the positions of a model that states no limit; no word so long could be tested
 
 
 @dataclass(frozen=True)
 class Config:
+    """Everything about a model that its tensors do not show.
+
+    The input for a word is the tokens of `prompt`, then one token of `alphabet` for each symbol, then those of
+    `suffix`.
+    """
+
     vocab: tuple[str, ...] | None = None  # None for a checkpoint that carries no token names
-    outputs: tuple[str, ...] | None = None  # None if they are the tokens
+    outputs: tuple[str, ...] | None = None  # the names of the logits; None if the outputs are the tokens
     alphabet: tuple[int, ...] | None = None
     prompt: tuple[int, ...] | None = None
     suffix: tuple[int, ...] | None = None
     special: tuple[int, ...] | None = None  # tokens that are left out of the default alphabet
-    read_at: str = "last"
+    read_at: str = "last"  # the position whose logits label a word: "last", "first", or the "mean" of all
     pad_token: int | None = None  # "last" then means the last token that is not this one
-    empty_word: bool = True
-    numerical_output: bool = False  # the one output is a number, not a logit
+    empty_word: bool = True  # whether the empty word has a label
+    numerical_output: bool = False  # the single output is a number, not a logit
     multi_label: bool = False  # a word's label is the set of outputs with a positive logit
     act_fn: str = "relu"
     normalization_type: str | None = None
@@ -56,15 +65,16 @@ class Config:
     n_key_value_heads: int | None = None
     gated_mlp: bool = False
     parallel_attn_mlp: bool = False
-    post_norm: bool = False  # ln1 and ln2 follow the two sums, instead of feeding the heads and the MLP
-    embedding_norm: bool = False  # ln_embed follows the sum of token and position
+    post_norm: bool = False  # ln1 and ln2 follow the residual additions, instead of preceding attention and the MLP
+    embedding_norm: bool = False  # ln_embed follows the sum of the token and position embeddings
     final_norm: bool = True
-    head_act_fn: str | None = None  # of a hidden layer between the read-out and the unembedding
-    window_size: int | None = None  # a head sees this many positions, its own included
-    local_blocks: tuple[int, ...] | None = None  # those that have the window; None for all
+    head_act_fn: str | None = None  # the activation of a classification head's hidden layer, before the unembedding
+    window_size: int | None = None  # a sliding window: a query attends to this many positions, including its own
+    local_blocks: tuple[int, ...] | None = None  # the blocks that have the window; None for all
 
     @staticmethod
     def from_dict(given: Mapping[str, Any]) -> Config:
+        """Return the config with these values, or raise an `Error` for an unknown key or an invalid value."""
         if not isinstance(given, Mapping):
             raise Error("the config must be a dictionary")
         known = {field.name for field in fields(Config)}
@@ -74,12 +84,13 @@ class Config:
         return Config(**{key: _checked(key, value) for key, value in given.items()})
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys that differ from their defaults, as plain values."""
+        """Return the keys that differ from their defaults, with lists in place of tuples."""
         changed = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in changed.items()}
 
 
 def _checked(key: str, value: Any) -> Any:
+    """Validate the value of one key, and return it in the form in which `Config` stores it."""
     if key in CHOICES:
         if not isinstance(value, str | bool | None) or value not in CHOICES[key]:
             raise Error(f"config {key} = {value!r} is not implemented; it may be {', '.join(map(repr, CHOICES[key]))}")
@@ -94,14 +105,14 @@ def _checked(key: str, value: Any) -> Any:
         if not isinstance(value, list | tuple) or not all(type(token) is int for token in value):
             raise Error(f"config {key} must be a list of {'block numbers' if key == 'local_blocks' else 'token ids'}")
         return tuple(value)
-    whole = getattr(Config, key) is None
-    if not isinstance(value, int if whole else int | float) or not 0 <= value < math.inf:
-        raise Error(f"config {key} = {value!r} must be a {'whole ' * whole}number, and not negative")
+    is_integer = getattr(Config, key) is None
+    if not isinstance(value, int if is_integer else int | float) or not 0 <= value < math.inf:
+        raise Error(f"config {key} = {value!r} must be a {'whole ' * is_integer}number, and not negative")
     return value
 
 
 def vocabulary(alphabet: Sequence[str]) -> list[str]:
-    """The start token, under a name that no symbol has, and then the symbols."""
+    """Return token names for an alphabet: a start token whose name is not a symbol, and then the symbols."""
     start = BOS
     while start in alphabet:
         start = f"<{start}>"

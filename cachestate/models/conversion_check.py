@@ -1,4 +1,8 @@
-"""Whether converted weights compute what the live model does, on random rows of tokens."""
+"""Check that converted weights compute the same logits as the original module or function, on random inputs.
+
+The original's logits are compared with those of `Network` in float64. The tolerance is a multiple of the rounding
+error, which is measured by running `Network` a second time in the original's float type.
+"""
 
 from __future__ import annotations
 
@@ -13,70 +17,75 @@ from cachestate.models.config import Config
 from cachestate.models.function_checks import LONGEST, MASKED, CheckedFunction, TokenLayout, bounded, coarsest
 from cachestate.models.network import Network
 
-ROWS = 2, 32  # for each length: the fewest, and the most
-WORK = 2e9  # tokens times weights, for each length; it keeps the check of a language model to seconds
-SHORTEST_LONG = 32  # tokens: even the largest model is tried on so many
+ROW_LIMITS = 2, 32  # the fewest and the most inputs of each length
+WORK_PER_LENGTH = 2e9  # tokens times weights; it keeps the check of a language model to seconds
+MIN_LONGEST_TOKENS = 32  # even the largest model is tested on inputs this long
 
-# The live model's rounding is like that of our own pass in its type, which can be measured. For each output, the
-# gap may be this many times that, and some last places of float32; but never so much that a model which amplifies
-# rounding passes anyway.
-ROUNDINGS = 16
-LAST_PLACES = 4e-6  # of the output's size
-LARGEST_GAP = 1e-2  # of the output's size; more for weights in half precision
+# An output may differ by ROUNDING_FACTOR times its measured rounding error, plus RELATIVE_TOLERANCE times its
+# magnitude. MAX_RELATIVE_GAP caps that, or a model that amplifies rounding would pass whatever its logits are.
+ROUNDING_FACTOR = 16
+RELATIVE_TOLERANCE = 4e-6  # the last few digits of float32
+MAX_RELATIVE_GAP = 1e-2  # of the output's magnitude; the cap is higher for weights in half precision
 
 
 @dataclass(frozen=True)
 class ConversionCheck:
+    """The result of comparing converted weights with the original model."""
+
     gap: float  # the largest difference between two logits
-    allowed: float  # for the output that is nearest to its tolerance, or furthest past it
-    holds: bool
+    allowed: float  # the tolerance of the output that is nearest to its tolerance, or furthest past it
+    holds: bool  # whether every output is within its tolerance
 
 
-UNLIKE = ConversionCheck(np.inf, 0.0, False)
+INCOMPARABLE = ConversionCheck(np.inf, 0.0, False)  # the result when the shapes differ, or there is no token to test
 
 
 @dataclass(frozen=True)
 class Answers:
-    """What the live model gives for rows of many lengths."""
+    """The original model's logits on batches of token ids, with one batch for each of several lengths."""
 
-    is_pooled: bool
+    is_pooled: bool  # whether it gives one prediction for a whole input, and not one for each position
     tokens: list[Tensor]  # [length][row, position]
     logits: list[Tensor]  # [length][row, position, output]
-    weight_types: Collection[torch.dtype] = ()  # of the live model, if they are known
+    weight_types: Collection[torch.dtype] = ()  # of the original's parameters, if they are known
 
     @staticmethod
-    def of(tried: CheckedFunction, layout: TokenLayout, positions: int, weights: int) -> Answers:
-        affordable = int(WORK / max(weights, 1))  # tokens
-        longest = layout.longest_word(min(positions, LONGEST, max(affordable, SHORTEST_LONG)))
+    def of(function: CheckedFunction, layout: TokenLayout, positions: int, weights: int) -> Answers:
+        """Run the original on random inputs of up to `positions` tokens. More `weights` mean fewer inputs."""
+        affordable = int(WORK_PER_LENGTH / max(weights, 1))  # tokens
+        longest = layout.longest_word(min(positions, LONGEST, max(affordable, MIN_LONGEST_TOKENS)))
         lengths = sorted({min(length, longest) for length in (1, 2, 5, 12, 40, longest)})
         rng = np.random.default_rng(0)
-        ids = [layout.draw(int(np.clip(min(affordable, 4 * LONGEST) // n, *ROWS)), n, rng) for n in lengths]
+        ids = [layout.draw(int(np.clip(min(affordable, 4 * LONGEST) // n, *ROW_LIMITS)), n, rng) for n in lengths]
         if len(layout.symbols) <= affordable:  # then every token is tried at least once
             tokens = rng.permutation(layout.symbols)
             ids.append(np.resize(tokens, (-(-len(tokens) // lengths[-1]), lengths[-1])).astype(np.int64))
-        logits = [tried(rows).clone() for rows in ids]
-        return Answers(tried.is_pooled, list(map(torch.from_numpy, ids)), logits, tried.caller.weight_types)
+        logits = [function(rows).clone() for rows in ids]
+        return Answers(function.is_pooled, list(map(torch.from_numpy, ids)), logits, function.caller.weight_types)
 
     @torch.no_grad()
     def likeness(self, config: Config, weights: Mapping[str, Tensor]) -> ConversionCheck:
+        """Compare these logits with those that the converted `config` and `weights` give on the same inputs."""
         dtype = coarsest([torch.float32, *(self.weight_types or (tensor.dtype for tensor in weights.values()))])
-        exact, rounded = (bounded(self._ours(Network.from_weights(config, weights, t))) for t in (torch.float64, dtype))
-        theirs = bounded(torch.cat([logits.flatten(0, 1) for logits in self.logits]))
-        if exact.shape != theirs.shape:
-            return UNLIKE
-        # Each output has its own tolerance, so that a large logit excuses no other. The median is a floor for them all.
+        exact, rounded = (
+            bounded(self._converted_logits(Network.from_weights(config, weights, t))) for t in (torch.float64, dtype)
+        )
+        original = bounded(torch.cat([logits.flatten(0, 1) for logits in self.logits]))
+        if exact.shape != original.shape:
+            return INCOMPARABLE
+        # Each output has its own tolerance, so a large logit cannot hide an error in another. The median is a floor.
         size = exact.abs().where(exact.abs() < MASKED, 0).amax(0)
         rounding = (exact - rounded).abs().nan_to_num().amax(0)
-        size, rounding = (own.maximum(own.median()) for own in (size, rounding))
-        largest = max(LARGEST_GAP, 2 * ROUNDINGS * torch.finfo(dtype).eps) * size
-        allowed = largest.minimum(ROUNDINGS * rounding + LAST_PLACES * size)
-        gaps = (exact - theirs).abs().nan_to_num(nan=np.inf).amax(0)
+        size, rounding = (values.maximum(values.median()) for values in (size, rounding))
+        largest = max(MAX_RELATIVE_GAP, 2 * ROUNDING_FACTOR * torch.finfo(dtype).eps) * size
+        allowed = largest.minimum(ROUNDING_FACTOR * rounding + RELATIVE_TOLERANCE * size)
+        gaps = (exact - original).abs().nan_to_num(nan=np.inf).amax(0)
         return ConversionCheck(
             float(gaps.max()), float(allowed[(gaps - allowed).argmax()]), bool((gaps <= allowed).all())
         )
 
-    def _ours(self, network: Network) -> Tensor:
-        """[answer, output]"""
+    def _converted_logits(self, network: Network) -> Tensor:
+        """Return the converted network's logits [prediction, output], in the order of `logits` when flattened."""
         config = network.config
         if self.is_pooled:
             return torch.cat([network.answer(rows, config.read_at, config.pad_token) for rows in self.tokens])

@@ -1,4 +1,4 @@
-"""Copies of a user's module that share nothing with it."""
+"""Deep copies of a user's `nn.Module` that share no layers with the original, even through closures."""
 
 import copy
 from contextlib import suppress
@@ -11,17 +11,23 @@ Copied = TypeVar("Copied")
 
 
 def deep_copy(original: Copied) -> Copied:
-    """`copy.deepcopy` leaves a lambda, such as minGPT's `mlpf`, calling the layers of the original."""
-    copies: dict[int, Any] = {}  # by the id of what was copied
+    """Return a deep copy in which functions that are attributes of a module refer to the copied layers.
+
+    `copy.deepcopy` alone would leave a lambda, such as minGPT's `mlpf`, calling the layers of the original.
+    """
+    copies: dict[int, Any] = {}  # deepcopy's memo, from the id of each original to its copy
     copied = copy.deepcopy(original, copies)
     for part in copies.values():
         if isinstance(part, nn.Module):
-            own = vars(part)
-            own |= {name: _rebound(value, copies) for name, value in own.items() if isinstance(value, FunctionType)}
+            attributes = vars(part)
+            attributes |= {
+                name: _rebound(value, copies) for name, value in attributes.items() if isinstance(value, FunctionType)
+            }
     return copied
 
 
 def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
+    """Return the function with the objects in its closure and its default arguments replaced by their copies."""
     if not function.__closure__ and not function.__defaults__:
         return function
     defaults = tuple(copies.get(id(value), value) for value in function.__defaults__ or ())

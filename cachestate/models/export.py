@@ -1,4 +1,4 @@
-"""Our model as TransformerLens's."""
+"""Export a model to TransformerLens's `HookedTransformer`."""
 
 import math
 from collections.abc import Mapping
@@ -19,19 +19,26 @@ SHARED_KEYS = (
 
 
 def to_lens(network: Network, stored: Mapping[str, Tensor], positions: int, dtype: torch.dtype) -> Any:
-    """A HookedTransformer has one size for all blocks, so the smaller ones are padded with zeros."""
+    """Return a `HookedTransformer` that computes the same function as `network`, whose weights are `stored`.
+
+    All blocks of a `HookedTransformer` have the same sizes, so smaller ones are padded with zeros. Queries are rescaled
+    to make up for the division of scores by the root of the padded head size.
+
+    Raises:
+        Error: If TransformerLens is missing or too new, or lacks a feature of the architecture.
+    """
     lens = optional("transformer_lens", "transformer-lens<4")
     if not hasattr(lens, "HookedTransformer"):
         raise Error("TransformerLens 4 has no HookedTransformer: pip install 'transformer-lens<4'")
     blocks, config = network.blocks, network.config
-    lacking = {
+    unsupported = {
         "post-norm": config.post_norm,
         "norm after the positions are added": config.embedding_norm,
         "hidden layer before the unembedding": config.head_act_fn,
         "model with norms but no last one": config.normalization_type and not config.final_norm,
         "ALiBi that looks ahead": config.positional_embedding_type == "alibi" and config.attention_dir != "causal",
     }
-    if what := next((name for name, present in lacking.items() if present), None):
+    if what := next((name for name, present in unsupported.items() if present), None):
         raise Error(f"a HookedTransformer has no {what}")
     weights = {name: tensor.to_dense().double() for name, tensor in stored.items()}
     d_head = max((t.shape[-1] for name, t in weights.items() if name.endswith(("W_Q", "W_V"))), default=1)

@@ -1,4 +1,8 @@
-"""What can be learnt of a function by trying it: its shapes, that it is a function of one word, and if it is causal."""
+"""Probe a user's function from token ids to logits with trial calls.
+
+The trials find its output shape, its float type, its longest input and whether it is causal. They also check that it is
+deterministic and treats the words of a batch independently. Logits are compared up to a tolerance for rounding.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +19,19 @@ from cachestate.models.caller import Caller, Raised
 from cachestate.models.operation_log import Operations
 from cachestate.util.errors import Error
 
-ROWS = 7  # of a trial: unlike its lengths, so that the two axes cannot be mistaken
-LONGEST = 512  # tokens of a trial. A function that takes so many is taken to have no limit.
-TRIAL_LOGITS = 2**23  # of the trial for causality: 64 MB in float64, and 24 tokens a row for 50,000 outputs
-ROUNDING = 1e-4  # of a logit's spread: float32 sums in another order stay far below this...
-ROUNDING_STEPS = 8  # ...and those of a half-precision type, below this many of its own steps
-WIDEST_SPREAD = 30.0  # odds of exp(30) are certainty, so a wider spread comes from a mask and says nothing of rounding
-MIXING = 10  # times the rounding: a larger change with the rest of the batch is a fault of the function
-MASKED = 1e4  # a logit past this marks an impossible token, and says nothing of the others' size
+ROWS = 7  # the batch size of a trial; it differs from the lengths, so that the two axes cannot be confused
+LONGEST = 512  # the most tokens in a trial; a function that accepts this many is assumed to have no limit
+TRIAL_LOGITS = 2**23  # the size of the causality trial: 64 MB in float64, and 24 tokens a row for 50,000 outputs
+SPREAD_TOLERANCE = 1e-4  # a fraction of a logit's spread; reordered float32 sums differ by far less
+TOLERANCE_EPSILONS = 8  # reordered sums in half precision differ by fewer machine epsilons than this
+MAX_SPREAD = 30.0  # odds of exp(30) are certainty, so a wider spread comes from a mask and says nothing about rounding
+MIXING = 10  # logits that depend on the rest of the batch by more than this many tolerances are an error
+MASKED = 1e4  # a logit beyond this masks an impossible output, and says nothing about the size of the others
 SHAPES = "[batch, position, output] or [batch, output]"
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    """The float type with the largest rounding error; float32 if there is none."""
+    """Return the float type with the largest rounding error, or float32 if there is no float type."""
     floats = [dtype for dtype in dtypes if dtype.is_floating_point]
     return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
@@ -38,24 +42,28 @@ def machine_epsilon(dtype: torch.dtype) -> float:
 
 
 def bounded(logits: Tensor) -> Tensor:
-    """In float64, and cut off at `MASKED`: of a logit that rules an output out, only the sign counts."""
+    """Return the logits in float64, clamped to +-`MASKED`, since only the sign of a masking logit matters."""
     return logits.double().clamp(-MASKED, MASKED)
 
 
 def rounding_of(logits: Tensor, dtype: torch.dtype) -> Tensor:
-    """[..., output] how far two computations of these logits [..., output] in that type may lie apart.
+    """Estimate how far two computations of these logits [..., output] in that type may differ, entry by entry.
 
-    The error inside a model grows with how much a logit varies between inputs, and only the error of the last sum
-    grows with its size. So a logit that is constant, or a common offset, widens no other tolerance.
+    The error inside a model grows with a logit's spread, which is its range over the inputs. Only the error of the last
+    sum grows with its magnitude. So a large constant logit, or a common offset, widens no other tolerance.
     """
-    logits, step = bounded(logits), machine_epsilon(dtype)
+    logits, epsilon = bounded(logits), machine_epsilon(dtype)
     lowest, highest = logits.reshape(-1, logits.shape[-1]).aminmax(dim=0)
-    spread = (highest - lowest).clamp(max=WIDEST_SPREAD)
-    return max(ROUNDING, ROUNDING_STEPS * step) * spread.maximum(spread.median()) + ROUNDING_STEPS * step * logits.abs()
+    spread = (highest - lowest).clamp(max=MAX_SPREAD)
+    return (
+        max(SPREAD_TOLERANCE, TOLERANCE_EPSILONS * epsilon) * spread.maximum(spread.median())
+        + TOLERANCE_EPSILONS * epsilon * logits.abs()
+    )
 
 
-def differ(one: Tensor, other: Tensor, dtype: torch.dtype, slack: float = 1) -> bool:
-    return bool(((bounded(one) - bounded(other)).abs() > slack * rounding_of(one, dtype)).any())
+def differ(one: Tensor, other: Tensor, dtype: torch.dtype, factor: float = 1) -> bool:
+    """Return whether two tensors of logits differ by more than `factor` times the tolerance for rounding."""
+    return bool(((bounded(one) - bounded(other)).abs() > factor * rounding_of(one, dtype)).any())
 
 
 @dataclass(frozen=True)
@@ -92,7 +100,11 @@ class TokenLayout:
 
 @dataclass(frozen=True)
 class CheckedFunction:
-    """A function whose shapes are known. It gives logits [word, position, output]; a pooled one has one position."""
+    """A user's function whose output shape is known, and is checked on every call.
+
+    Calling it on token ids [word, position] returns logits [word, position, output]. A *pooled* function gives one
+    prediction for the whole word, so its logits have one position.
+    """
 
     caller: Caller
     is_pooled: bool
@@ -101,6 +113,7 @@ class CheckedFunction:
 
     @staticmethod
     def of(caller: Caller, layout: TokenLayout, positions: int) -> CheckedFunction:
+        """Probe the function on short words, and raise an `Error` if it has a bad shape or fails a check."""
         rng = np.random.default_rng(0)
         longest = max(min(layout.longest_word(positions), 4), 1)
         ids, shorter = (layout.draw(ROWS, length, rng) for length in (longest, max(longest - 1, 1)))
@@ -108,19 +121,20 @@ class CheckedFunction:
         with Operations() as operations:
             other = caller(shorter)
         dtype = coarsest([logits.dtype, *caller.weight_types, *operations.linear_types])
-        tried = CheckedFunction(caller, *_form(ids, logits, shorter, other), dtype)
-        tried.check_is_a_function(ids)
-        return tried
+        function = CheckedFunction(caller, *_output_layout(ids, logits, shorter, other), dtype)
+        function.check_is_a_function(ids)
+        return function
 
     def __call__(self, ids: np.ndarray) -> Tensor:
         logits = self.caller(ids)
         shape = len(ids), 1 if self.is_pooled else ids.shape[1], self.outputs
         if [size for size in logits.shape if size != 1] != [size for size in shape if size != 1]:  # it may squeeze
             raise _wrong_shape(ids, logits)
-        logits = logits.int() * 2 - 1 if logits.dtype == torch.bool else logits  # a 0 would lie on the signs' border
+        logits = logits.int() * 2 - 1 if logits.dtype == torch.bool else logits  # to +-1, as the sign is the label
         return logits.reshape(shape) if logits.is_floating_point() else logits.reshape(shape).float()
 
     def check_is_a_function(self, ids: np.ndarray) -> None:
+        """Raise an `Error` if the logits are NaN, vary between calls, or depend on the rest of the batch."""
         logits = self(ids).clone()
         if logits.isnan().any():
             raise Error("the model returns NaN for some words; it must give logits for every word in the alphabet")
@@ -137,7 +151,10 @@ class CheckedFunction:
             )
 
     def limit(self, layout: TokenLayout, wanted: int) -> int | None:
-        """How many tokens it takes, if that is fewer than `wanted`."""
+        """Return the most tokens that the function accepts, found by bisection, if that is fewer than `wanted`.
+
+        Return None if it accepts `wanted` tokens, or cannot be probed.
+        """
         rng = np.random.default_rng(0)
 
         def fails(tokens: int) -> bool:
@@ -153,9 +170,10 @@ class CheckedFunction:
         return bisect_left(range(wanted), True, lo=layout.token_count(1), key=fails) - 1
 
     def is_causal(self, layout: TokenLayout, length: int) -> bool:
-        """Whether each position's logits stay the same when later tokens change, on words of up to that length.
+        """Return whether each position's logits ignore later tokens, on random words of up to that length.
 
-        Both passes have one shape, so a causal model rounds them alike, and its type earns it no tolerance.
+        Both passes have the same shape, so a causal model rounds them alike. The tolerance is therefore float32's, even
+        for a coarser type.
         """
         if self.is_pooled:
             return False
@@ -166,15 +184,20 @@ class CheckedFunction:
         first, tokens = max(len(layout.prompt), 1), ids.shape[1]
         ends = {end for end in (first, first + 1, tokens // 2, tokens - 1) if first <= end < tokens}
         changed = {end: np.hstack([ids[:, :end], np.roll(ids, 1, axis=0)[:, end:]]) for end in ends}
-        return not any(differ(whole[:, :end], self(own)[:, :end], torch.float32) for end, own in changed.items())
+        return not any(
+            differ(whole[:, :end], self(changed_ids)[:, :end], torch.float32) for end, changed_ids in changed.items()
+        )
 
 
-def _form(ids: np.ndarray, logits: Tensor, other_ids: np.ndarray, other: Tensor) -> tuple[bool, int]:
-    """Whether it is pooled, and its outputs. Two lengths tell an axis of positions from one of outputs."""
+def _output_layout(ids: np.ndarray, logits: Tensor, other_ids: np.ndarray, other: Tensor) -> tuple[bool, int]:
+    """Return whether the function is pooled, and its number of outputs, from two calls with different lengths.
+
+    An axis of positions changes with the length of the input, and an axis of outputs does not.
+    """
     if logits.dim() not in (1, 2, 3) or len(logits) != len(ids) or logits.is_complex() or not logits.numel():
         raise _wrong_shape(ids, logits)
-    follows = logits.shape[1:2] == ids.shape[1:] and other.shape[1:2] == other_ids.shape[1:]
-    by_position = follows and (logits.dim() == 3 or ids.shape != other_ids.shape)
+    tracks_length = logits.shape[1:2] == ids.shape[1:] and other.shape[1:2] == other_ids.shape[1:]
+    by_position = tracks_length and (logits.dim() == 3 or ids.shape != other_ids.shape)
     rest = logits.shape[2:] if by_position else logits.shape[1:]
     if rest != other.shape[-len(rest) or other.dim() :] or (len(rest) == 2 and rest[0] != 1):
         raise _wrong_shape(ids, logits)

@@ -1,4 +1,4 @@
-"""What every model has, whether we hold its weights or can only call it."""
+"""The base class of `Transformer` and `BlackBox`, and accessors for the private state of a model."""
 
 from __future__ import annotations
 
@@ -15,50 +15,74 @@ from cachestate.models.config import BOS, OPEN_POSITIONS, Config
 from cachestate.models.tokens import token_ids
 from cachestate.util.errors import Error
 
-BATCH_TOKENS = 8192  # of one pass of `batch_logits`, whose activations then stay small beside the logits it returns
+BATCH_TOKENS = 8192  # per forward pass of `batch_logits`, so that activations stay small compared with its result
 
 Limit = Literal["model", "user", "default"]  # who set a limit on length: the model itself, the user, or cachestate
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a model came from, and the live object against which a conversion is checked."""
+    """Where a model came from, including the original module against which its conversion is checked."""
 
-    kind: str = "cachestate"  # the layout that was recognised
-    conversion_error: float | None = None  # the largest gap to the live object's logits, if that was at hand
+    kind: str = "cachestate"  # the checkpoint layout that was recognised
+    conversion_error: float | None = None  # the largest difference from the original's logits, if it could be run
     encode: Callable[[str], list[int]] | None = None  # the checkpoint's tokenizer
-    masked: tuple[int, ...] = ()  # tokens that the live object treats in a way of its own, and the conversion does not
-    live: Caller | None = None  # the module that was converted
-    tagger: nn.Module | None = None  # the module, if it is a token classifier of transformers
+    masked: tuple[int, ...] = ()  # padding tokens, which the original masks and the converted model does not
+    live: Caller | None = None  # calls the original module that was converted
+    tagger: nn.Module | None = None  # the original module, if it is a Hugging Face token classifier
     limited_by: Limit = "model"  # who set the number of positions
-    # The models that earlier releases made of the same checkpoint. Their certificates hold those hashes.
+    # Builds the models that earlier releases made of the same checkpoint, whose hashes are in their certificates.
     former: Callable[[], Iterable[Any]] = list
 
 
 class Model(ABC):
+    """A function from words to logits, with names for its tokens and outputs."""
+
     def __init__(self, config: Config, origin: Origin) -> None:
         self._config = config
         self._origin = origin
 
     @property
     def config(self) -> dict[str, Any]:
+        """The config as a new dictionary, without the keys that have their default values."""
         return self._config.to_dict()
 
     @property
     def positions(self) -> int:
-        """How many tokens the model takes, the prompt's included."""
+        """The most tokens that the model takes, including the prompt. It is 65,536 if no limit is stated."""
         return OPEN_POSITIONS if self._limit is None else self._limit
 
     @abstractmethod
     def with_vocab(self, vocab: Sequence[object]) -> Self:
-        """The same model with these token names."""
+        """Return the same model with these token names."""
 
     def logits(self, word: Iterable[object]) -> Tensor:
-        """[position, output] along the model's prompt and then `word`."""
+        """Run the model on its prompt followed by a word.
+
+        Args:
+            word: The token names of the symbols. A string is read as one symbol for each character.
+
+        Returns:
+            The logits [position, output] in float64, including those at the prompt's positions. A black box that gives
+                one prediction for the whole word has one position.
+
+        Raises:
+            Error: If a symbol is not in the vocabulary, or the word is too long for the model.
+        """
         return self._forward(self._tokens(word, 0, self._prompt))[0]
 
     def batch_logits(self, words: Iterable[Iterable[object]]) -> Tensor:
-        """[word, position, output] as `logits`, for many words of one length."""
+        """Run the model on many words of one length, each after the prompt.
+
+        Args:
+            words: One or more words, each as for `logits`.
+
+        Returns:
+            The logits [word, position, output] in float64.
+
+        Raises:
+            Error: If there are no words, their lengths differ, or one is invalid for `logits`.
+        """
         rows = [list(word) for word in words]
         if len(lengths := sorted({len(row) for row in rows})) != 1:
             raise Error(f"batch_logits takes one or more words of one length, and these have lengths {lengths}")
@@ -70,10 +94,11 @@ class Model(ABC):
 
     @abstractmethod
     def _forward(self, tokens: Tensor) -> Tensor:
-        """[word, position, output] in float64."""
+        """Return the logits [word, position, output] of token ids [word, position], in float64."""
 
     @abstractmethod
-    def _with_config(self, config: Config) -> Self: ...
+    def _with_config(self, config: Config) -> Self:
+        """Return the same model with another config."""
 
     @property
     def _limit(self) -> int | None:
@@ -81,12 +106,14 @@ class Model(ABC):
 
     @property
     def _prompt(self) -> tuple[int, ...]:
+        """The token ids before every word: the config's prompt, or else <bos> if the vocabulary has it."""
         vocab = self._config.vocab or ()
         if self._config.prompt is not None:
             return self._config.prompt
         return (vocab.index(BOS),) if BOS in vocab else ()
 
     def _tokens(self, word: Iterable[object], start: int, prompt: Sequence[int] = ()) -> Tensor:
+        """Return the ids [1, position] of `prompt` and `word`, which must fit after `start` earlier tokens."""
         if self._config.vocab is None:
             raise Error("the checkpoint carries no token names; give them with load_model(..., vocab=[...])")
         tokens = [*prompt, *token_ids(self._config.vocab, word, "the word")]
@@ -97,28 +124,31 @@ class Model(ABC):
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 
-# What the other packages may know of a model. These are functions, since a method would be public for good.
+# Accessors for the rest of cachestate. They are functions because a method would become part of the public API.
 
 
 def config_of(model: Model) -> Config:
+    """Return the model's config as a `Config`."""
     return model._config
 
 
 def origin_of(model: Model) -> Origin:
+    """Return the record of where the model came from."""
     return model._origin
 
 
 def limit_of(model: Model) -> int | None:
-    """Its positions, or None if it states no limit."""
+    """Return the most tokens that the model takes, or None if it states no limit."""
     return model._limit
 
 
 def prompt_of(model: Model) -> tuple[int, ...]:
+    """Return the token ids that precede every word."""
     return model._prompt
 
 
 def described(model: AnyModel, outputs: Sequence[object] | None, positions: int | None) -> AnyModel:
-    """With these names for its outputs, and no more than these positions."""
+    """Return the model with these output names and this number of positions. None leaves either unchanged."""
     config = model._config if outputs is None else replace(model._config, outputs=tuple(map(str, outputs)))
     if positions is not None and positions != model._limit:
         if model._limit is not None and positions > model._limit and config.positional_embedding_type == "standard":
@@ -133,12 +163,13 @@ def described(model: AnyModel, outputs: Sequence[object] | None, positions: int 
 
 
 def set_config(model: AnyModel, config: Config, origin: Origin) -> AnyModel:
-    """Changes the model in place, so it is only for one that has just been made."""
+    """Replace the config and origin in place, and return the model. Use it only on a newly made model."""
     model._config, model._origin = config, origin
     return model
 
 
 def encode_text(model: Model, text: str) -> list[int]:
+    """Return the token ids that the checkpoint's tokenizer gives for the text."""
     if model._origin.encode is None:
         raise Error("`prompt_text=` needs a checkpoint with a tokenizer; give the tokens with `prompt=`")
     return model._origin.encode(text)

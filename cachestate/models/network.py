@@ -1,4 +1,4 @@
-"""The forward pass, in three parts: embed, blocks, unembed."""
+"""The reference forward pass of a transformer in torch: embedding, blocks and unembedding."""
 
 from __future__ import annotations
 
@@ -18,29 +18,31 @@ SINUSOID_BASE = 10_000.0  # as in "Attention is all you need"
 
 @dataclass(frozen=True)
 class Network:
-    """A model's tensors, dense and of one type on one device. It knows tokens only by their ids."""
+    """A transformer as dense tensors on one device, computing in `dtype`. It knows tokens only by their ids."""
 
     config: Config
-    tokens: Tensor  # [token, d_model], in the type in which it was stored: it can be large, and few rows are used
-    positions: Tensor | None  # [position, d_model]; None where positions act inside the heads
+    tokens: Tensor  # [token, d_model] embeddings, in their stored type since the table is large and few rows are used
+    positions: Tensor | None  # [position, d_model] embeddings; None for rotary and ALiBi, which act inside attention
     blocks: tuple[Block, ...]
-    norm: Norm
-    output: Affine  # stored like `tokens` until `reading` picks its columns
+    norm: Norm  # after the last block
+    output: Affine  # the unembedding, also in its stored type until `reading` selects its columns
     dtype: torch.dtype
     embedding_norm: Norm = NO_NORM
-    head: Affine | None = None
+    head: Affine | None = None  # the hidden layer of a classification head
 
     @staticmethod
     def from_weights(
         config: Config, weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float64, device: str = "cpu"
     ) -> Network:
+        """Build the network from a config and weights under TransformerLens's names, which may be sparse."""
+
         def part(prefix: str) -> dict[str, Tensor]:
             names = [name for name in weights if name.startswith(prefix)]
             return {name.removeprefix(prefix): weights[name].to(device, dtype).to_dense() for name in names}
 
-        def norm(name: str, is_there: bool) -> Norm:
-            own = {f"ln.{kind}": tensor for kind, tensor in part(f"{name}.").items()}
-            return Norm.from_weights(config, own, "ln") if is_there else NO_NORM
+        def norm(name: str, is_present: bool) -> Norm:
+            tensors = {f"ln.{kind}": tensor for kind, tensor in part(f"{name}.").items()}
+            return Norm.from_weights(config, tensors, "ln") if is_present else NO_NORM
 
         outer = {name: weights[name].to(device).to_dense() for name in weights if name.startswith(("embed", "unembed"))}
         tokens = outer["embed.W_E"]
@@ -58,11 +60,12 @@ class Network:
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the weights."""
         return self.tokens.device
 
     @property
     def maps(self) -> list[Affine]:
-        """All its matrix products."""
+        """All of the network's affine maps."""
         maps = [self.output, self.head]
         for block in self.blocks:
             maps += [block.query, block.key, block.value, block.out, block.up, block.down, block.gate]
@@ -70,37 +73,43 @@ class Network:
 
     @property
     def floats_per_token(self) -> int:
-        """About how many activations a token needs at once, its keys and values included."""
+        """An estimate of how many activations a token needs at once, including its keys and values."""
         widths = [len(block.key.bias) + len(block.value.bias) for block in self.blocks]
         working = [3 * len(block.up.bias) + 4 * len(block.query.bias) for block in self.blocks]
         return sum(widths) + max(working, default=0) + 6 * self.tokens.shape[1] + 3 * len(self.output.bias)
 
     def reading(self, outputs: Sequence[int]) -> Network:
-        """The same network with only these outputs."""
+        """Return the same network with only these outputs, selected as by `chosen_outputs`."""
         weight, bias = self.output.weight, self.output.bias
         if len(bias) == 1 or list(outputs) != list(range(len(bias))):
             weight, bias = chosen_outputs(weight, outputs), chosen_outputs(bias, outputs)
         return replace(self, output=Affine(weight.to(self.dtype), bias.to(self.dtype)))
 
     def to(self, dtype: torch.dtype) -> Network:
-        """The two large tables stay as they are."""
-        own = ("blocks", "norm", "output", "embedding_norm", "head")
-        return replace(self, dtype=dtype, **{name: _cast(getattr(self, name), dtype) for name in own})
+        """Return the network computing in another type. The large token and position tables are not cast."""
+        parts = ("blocks", "norm", "output", "embedding_norm", "head")
+        return replace(self, dtype=dtype, **{name: _cast(getattr(self, name), dtype) for name in parts})
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Return the first residual vectors [..., d_model] of token ids at the given positions."""
         x = self.tokens[tokens].to(self.dtype)
         return self.embedding_norm(x if self.positions is None else x + self.positions[positions].to(self.dtype))
 
     def unembed(self, x: Tensor) -> Tensor:
+        """Return the logits [..., output] of the last block's residual vectors [..., d_model]."""
         return self._classify(self.norm(x))
 
     def _classify(self, x: Tensor) -> Tensor:
+        """Apply the classification head, if there is one, and the unembedding."""
         if self.head is not None:
             x = HEAD_ACTIVATIONS[str(self.config.head_act_fn)](self.head(x))
         return Affine(self.output.weight.to(self.dtype), self.output.bias.to(self.dtype))(x)
 
     def answer(self, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
-        """Logits [batch, output] of whole rows of tokens. The mean is taken after the last norm, before the head."""
+        """Return the logits [batch, output] of whole inputs [batch, position], pooled as by `picked`.
+
+        A mean over positions is taken after the final norm and before the classification head.
+        """
         x = self.run(tokens)[0]
         if read_at == "mean":
             return self._classify(self.norm(x).mean(1))
@@ -109,7 +118,11 @@ class Network:
     def run(
         self, tokens: Tensor, past: Cache | None = None, residuals: list[Tensor] | None = None
     ) -> tuple[Tensor, Cache]:
-        """The last residual vectors [batch, position, d_model] of tokens that follow `past`, and the longer cache."""
+        """Run tokens [batch, position] that follow `past` through the embedding and the blocks.
+
+        Return the last residual vectors [batch, position, d_model] and the extended cache. If `residuals` is given, the
+        embedding and the output of each block are appended to it.
+        """
         start = 0 if past is None else past.length
         x = self.embed(tokens, torch.arange(start, start + tokens.shape[1], device=self.device))
         if residuals is not None:
@@ -117,28 +130,35 @@ class Network:
         return run_blocks(self.blocks, x, past, residuals=residuals)
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        """Logits [batch, position, output]."""
+        """Return the logits [batch, position, output] of token ids [batch, position]."""
         return self.unembed(self.run(tokens)[0])
 
 
 def picked(values: Tensor, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
-    """[batch, size] what `values` [batch, position, size] hold where the answer to `tokens` is read."""
+    """Pool `values` [batch, position, size] over positions, into [batch, size].
+
+    `read_at` is "first", "mean" or "last", which is the last position at which `tokens` is not `pad_token`.
+    """
     if read_at == "mean":
         return values.mean(1)
     if read_at == "first" or pad_token is None:
         return values[:, 0 if read_at == "first" else -1]
-    places = torch.arange(tokens.shape[1], device=tokens.device) * (tokens != pad_token)
-    return values[torch.arange(len(values), device=tokens.device), places.amax(1)]
+    indices = torch.arange(tokens.shape[1], device=tokens.device) * (tokens != pad_token)
+    return values[torch.arange(len(values), device=tokens.device), indices.amax(1)]
 
 
 def chosen_outputs(values: Tensor, outputs: Sequence[int]) -> Tensor:
-    """Along the last axis. A model with one output has a second, always 0: the greater of the two tells its sign."""
+    """Select outputs along the last axis.
+
+    A model with a single output is given a second that is always 0, so that the argmax of the two is its sign.
+    """
     if values.shape[-1] == 1:
         values = torch.cat([values, torch.zeros_like(values)], -1)
     return values[..., list(outputs)]
 
 
 def _cast(part: Any, dtype: torch.dtype) -> Any:
+    """Cast every tensor in a block, map, norm or tuple of them."""
     if isinstance(part, Tensor):
         return part.to(dtype)
     if isinstance(part, tuple):
@@ -149,12 +169,15 @@ def _cast(part: Any, dtype: torch.dtype) -> Any:
 
 
 def _fixed_positions(config: Config, like: Tensor) -> Tensor | None:
-    """[position, d_model] where the table is not learned. `like` [1, d_model] gives its width and type."""
+    """Return the position table [position, d_model] if it is fixed (sinusoidal or zero), and otherwise None.
+
+    `like` [1, d_model] gives its width, type and device.
+    """
     if config.positional_embedding_type == "none":
         return torch.zeros_like(like).expand(config.n_ctx or OPEN_POSITIONS, -1)
     if config.positional_embedding_type != "sinusoidal":
         return None
     coordinate = torch.arange(like.shape[1], dtype=torch.float64)
-    speed = SINUSOID_BASE ** -((coordinate - coordinate % 2) / len(coordinate))
-    angle = torch.arange(config.n_ctx or 0)[:, None] * speed
+    frequency = SINUSOID_BASE ** -((coordinate - coordinate % 2) / len(coordinate))
+    angle = torch.arange(config.n_ctx or 0)[:, None] * frequency
     return torch.where(coordinate % 2 == 0, angle.sin(), angle.cos()).to(like)

@@ -1,4 +1,7 @@
-"""The torch operations of one call of a model, which show its arithmetic and how its outputs were made."""
+"""Record the torch operations in one call of a model.
+
+They show in which float types it computes, and whether a function such as a sigmoid follows its last linear map.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +14,17 @@ LINEAR = {"linear", "matmul", "__matmul__", "addmm", "einsum"}
 
 
 class Operations(TorchFunctionMode):
-    """Records the calls of torch's functions within a `with` block."""
+    """Records the calls of torch's functions within a `with` block.
+
+    Attributes:
+        last: The names of the functions that were called after the last linear map.
+        linear_types: The types of the linear maps' results, which reflect any autocast.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.last: set[str] = set()  # the names of those after the last linear map
-        self.linear_types: set[torch.dtype] = set()  # of the linear maps' results, so after any autocast
+        self.last: set[str] = set()
+        self.linear_types: set[torch.dtype] = set()
 
     def __torch_function__(self, function: Callable, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         name, result = getattr(function, "__name__", ""), function(*arguments, **(keywords or {}))

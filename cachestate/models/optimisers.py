@@ -1,4 +1,7 @@
-"""torch's Muon for the blocks' matrices and its Adam for the rest, with their state stored by the weights' names."""
+"""Optimise the blocks' matrices with torch's Muon, and all other weights with its Adam.
+
+The optimisers' state is stored under the weights' names and in their shapes, so that a run can be saved and resumed.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,79 +13,92 @@ from torch.overrides import TorchFunctionMode
 Weights = dict[str, Tensor]
 
 MOMENTUM, SQUARE_MOMENTUM = 0.9, 0.98
-DECAY = 0.03  # of the matrices
-LONGEST_GRADIENT = 1.0
+WEIGHT_DECAY = 0.03  # applied to the blocks' matrices only
+MAX_GRADIENT_NORM = 1.0
 
 
 def _is_matrix(name: str) -> bool:
     return name.startswith("blocks.") and ".W_" in name
 
 
-def _is_by_head(name: str) -> bool:
+def _is_qkv(name: str) -> bool:
+    """Return whether the weight is W_Q, W_K or W_V, which have the shape [head, d_model, d_head]."""
     return _is_matrix(name) and name[-1] in "QKV"
 
 
-def _joined(name: str, tensor: Tensor) -> Tensor:
-    """Muon takes two axes, so the heads of a matrix stand side by side."""
-    if _is_by_head(name):
+def _join_heads(name: str, tensor: Tensor) -> Tensor:
+    """Return a detached copy. The heads of a matrix are concatenated, since Muon takes only two axes."""
+    if _is_qkv(name):
         tensor = tensor.transpose(0, 1).flatten(1)
     return (tensor.flatten(0, -2) if _is_matrix(name) else tensor).detach().clone()
 
 
-class _Unrounded(TorchFunctionMode):
-    """Muon rounds its steps to bfloat16, which most processors multiply slowly, and each in its own way."""
+class _WithoutBfloat16(TorchFunctionMode):
+    """Stops Muon from rounding its updates to bfloat16, in which most CPUs are slow and differ in results."""
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (Tensor.clone if function is Tensor.bfloat16 else function)(*args, **kwargs or {})
 
 
 class Optimisers:
+    """The weights that are being trained, with one Muon and one Adam optimiser over them."""
+
     def __init__(self, stored: Mapping[str, Any]) -> None:
-        """`stored` has the `step`, and by name the `weights` and their gradients' `mean` and `square`."""
+        """Start from a state in the format of the `stored` property."""
         self.step: int = stored["step"]
         self.shapes = {name: tensor.shape for name, tensor in stored["weights"].items()}
-        self.own = {name: _joined(name, tensor).requires_grad_() for name, tensor in stored["weights"].items()}
-        self.mean, self.square = ({n: _joined(n, t) for n, t in stored[part].items()} for part in ("mean", "square"))
-        matrices = [name for name in self.own if _is_matrix(name)]
-        others = [name for name in self.own if not _is_matrix(name)]
+        self.parameters = {
+            name: _join_heads(name, tensor).requires_grad_() for name, tensor in stored["weights"].items()
+        }
+        self.mean, self.square = (
+            {n: _join_heads(n, t) for n, t in stored[part].items()} for part in ("mean", "square")
+        )
+        matrices = [name for name in self.parameters if _is_matrix(name)]
+        others = [name for name in self.parameters if not _is_matrix(name)]
 
         self.muon = torch.optim.Muon(
-            [{"params": [self.own[name] for name in matrices]}],
-            weight_decay=DECAY,
+            [{"params": [self.parameters[name] for name in matrices]}],
+            weight_decay=WEIGHT_DECAY,
             momentum=MOMENTUM,
             adjust_lr_fn="match_rms_adamw",
         )
-        self.adam = torch.optim.Adam([self.own[name] for name in others], betas=(MOMENTUM, SQUARE_MOMENTUM), eps=1e-10)
+        self.adam = torch.optim.Adam(
+            [self.parameters[name] for name in others], betas=(MOMENTUM, SQUARE_MOMENTUM), eps=1e-10
+        )
         for name in matrices:
-            self.muon.state[self.own[name]] = {"momentum_buffer": self.mean[name]}
+            self.muon.state[self.parameters[name]] = {"momentum_buffer": self.mean[name]}
         for name in others:
             moments = {"exp_avg": self.mean[name], "exp_avg_sq": self.square[name]}
-            self.adam.state[self.own[name]] = {"step": torch.tensor(float(self.step)), **moments}
+            self.adam.state[self.parameters[name]] = {"step": torch.tensor(float(self.step)), **moments}
 
-    def _apart(self, name: str, tensor: Tensor) -> Tensor:
+    def _split_heads(self, name: str, tensor: Tensor) -> Tensor:
+        """Undo `_join_heads`: return a view of the tensor in the model's shape."""
         shape = self.shapes[name]
-        return tensor.unflatten(1, (shape[0], -1)).transpose(0, 1) if _is_by_head(name) else tensor.view(shape)
+        return tensor.unflatten(1, (shape[0], -1)).transpose(0, 1) if _is_qkv(name) else tensor.view(shape)
 
     @property
     def weights(self) -> Weights:
-        """In the model's shapes. Gradients flow through them."""
-        return {name: self._apart(name, tensor) for name, tensor in self.own.items()}
+        """The weights in the model's shapes. Gradients flow through them to the parameters."""
+        return {name: self._split_heads(name, tensor) for name, tensor in self.parameters.items()}
 
     @property
     def stored(self) -> dict[str, Any]:
-        parts = {"weights": self.own, "mean": self.mean, "square": self.square}
+        """The state to save: `step`, and by name the `weights` and the gradients' moments `mean` and `square`."""
+        parts = {"weights": self.parameters, "mean": self.mean, "square": self.square}
         return {"step": self.step} | {
-            part: {name: self._apart(name, tensor.detach()).contiguous() for name, tensor in tensors.items()}
+            part: {name: self._split_heads(name, tensor.detach()).contiguous() for name, tensor in tensors.items()}
             for part, tensors in parts.items()
         }
 
     def descend(self, loss: Tensor, rate: float) -> None:
+        """Backpropagate the loss, clip the gradient, and take one step with that learning rate."""
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.own.values(), LONGEST_GRADIENT)
+        torch.nn.utils.clip_grad_norm_(self.parameters.values(), MAX_GRADIENT_NORM)
         self.step += 1
         self.muon.param_groups[0]["lr"] = rate
-        self.adam.param_groups[0]["lr"] = rate * (1 - MOMENTUM**self.step)  # its momentum starts from 0, as Muon's does
-        with _Unrounded():
+        # Cancel Adam's bias correction of the mean, so that its momentum starts from 0, as Muon's does.
+        self.adam.param_groups[0]["lr"] = rate * (1 - MOMENTUM**self.step)
+        with _WithoutBfloat16():
             self.muon.step()
         self.adam.step()
         self.muon.zero_grad()

@@ -1,4 +1,4 @@
-"""Which tensors a model needs, under TransformerLens's names, and that they fit together."""
+"""Validate a model's weights against its config: their names (as in TransformerLens), shapes and values."""
 
 import re
 from collections.abc import Mapping
@@ -10,9 +10,9 @@ from cachestate.models.config import Config
 from cachestate.util.errors import Error, LimitError
 
 MAX_WEIGHTS = 400_000_000  # 3.2 GB in float64; a small sparse file could otherwise ask for any amount
-MAX_SINUSOIDS = 65_536  # positions; their table is made whole
+MAX_SINUSOIDS = 65_536  # positions; the whole sinusoidal table is built in advance
 
-Axes = tuple[str, ...]
+Axes = tuple[str, ...]  # the names of a tensor's axes; axes with one name must have one size
 OUTER: dict[str, Axes] = {
     "embed.W_E": ("tokens", "d_model"),
     "pos_embed.W_pos": ("positions", "d_model"),
@@ -44,10 +44,12 @@ GATE: dict[str, Axes] = {"mlp.W_gate": ("d_model", "d_mlp"), "mlp.b_gate": ("d_m
 
 
 def count_blocks(weights: Mapping[str, Tensor]) -> int:
+    """Return the number of transformer blocks, from the weights' names."""
     return max((int(match[1]) + 1 for name in weights if (match := re.match(r"blocks\.(\d{1,5})\.", name))), default=0)
 
 
 def check_weights(config: Config, weights: Mapping[str, Tensor]) -> None:
+    """Raise an `Error` if a tensor is missing, unused, misshapen or not finite, or the model is too large."""
     for name, tensor in weights.items():
         if not isinstance(name, str) or not isinstance(tensor, Tensor) or not tensor.is_floating_point():
             raise Error(f"the weight {name!r} is not a tensor of floats")
@@ -69,6 +71,7 @@ def check_weights(config: Config, weights: Mapping[str, Tensor]) -> None:
 
 
 def _check_options(config: Config, weights: Mapping[str, Tensor]) -> None:
+    """Raise an `Error` if the config's options do not fit together."""
     if config.post_norm and config.parallel_attn_mlp:
         raise Error("config post_norm and parallel_attn_mlp exclude each other")
     if config.window_size is not None and (config.attention_dir != "causal" or not config.window_size):
@@ -80,7 +83,7 @@ def _check_options(config: Config, weights: Mapping[str, Tensor]) -> None:
 
 
 def _outer(config: Config) -> dict[str, Axes]:
-    """The tensors that belong to no block."""
+    """Return the axes of the tensors that belong to no block."""
     outer = OUTER | (HEAD if config.head_act_fn else {})
     outer |= _norm(config, "ln_embed") if config.embedding_norm else {}
     outer |= _norm(config, "ln_final") if config.final_norm else {}
@@ -90,12 +93,16 @@ def _outer(config: Config) -> dict[str, Axes]:
 
 
 def _norm(config: Config, name: str) -> dict[str, Axes]:
+    """Return the axes of a norm's tensors. The types LNPre and RMSPre have none."""
     parts = {"LN": "wb", "RMS": "w"}.get(config.normalization_type or "", "")
     return {f"{name}.{part}": ("d_model",) for part in parts}
 
 
 def _check_block(config: Config, weights: Mapping[str, Tensor], block: int, d_model: int) -> set[str]:
-    """A model may have no MLPs, or no bias of some kind; but what one block has, all must have."""
+    """Check one block's tensors, and return the names that they may have.
+
+    A model may have no MLPs, or no bias of some kind, but a tensor that one block has must be in all of them.
+    """
     parts = ATTENTION | _norm(config, "ln1")
     if any(".mlp." in name for name in weights):
         parts |= MLP | _norm(config, "ln2") | (GATE if config.gated_mlp else {})
@@ -114,6 +121,7 @@ def _check_block(config: Config, weights: Mapping[str, Tensor], block: int, d_mo
 
 
 def _match(weights: Mapping[str, Tensor], wanted: Mapping[str, Axes], sizes: dict[str, int]) -> dict[str, int]:
+    """Check the tensors' shapes, and record the size of each named axis in `sizes`. Biases may be missing."""
     for name, axes in wanted.items():
         if name not in weights:
             if name.rsplit(".", 1)[1].startswith("b"):
@@ -127,6 +135,7 @@ def _match(weights: Mapping[str, Tensor], wanted: Mapping[str, Axes], sizes: dic
 
 
 def _check_names(config: Config, sizes: Mapping[str, int]) -> None:
+    """Check that no axis is empty, and that the config's names and token ids fit the tensors."""
     for axis, size in sizes.items():
         if not size:
             raise Error(f"the model's tensors have no {axis}")

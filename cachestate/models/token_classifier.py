@@ -1,4 +1,4 @@
-"""A token classifier whose tokenizer closes each text, read at the word's last symbol and not at the closing token."""
+"""Read a Hugging Face token classifier at a word's last symbol, and not at a closing token such as [SEP]."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from cachestate.models.model import Model, config_of, limit_of, origin_of
 
 
 class _WithSuffix(nn.Module):
-    """Appends the closing tokens itself, and leaves their positions out of its logits."""
+    """Wraps a module to append the closing tokens to its input, and to drop their positions from its logits."""
 
     def __init__(self, module: nn.Module, suffix: tuple[int, ...]) -> None:
         super().__init__()
@@ -23,7 +23,11 @@ class _WithSuffix(nn.Module):
 
 
 def read_at_last_symbol(model: Model) -> BlackBox | None:
-    """None for any other model. It is a black box, since the converted pass reads only the last token or the first."""
+    """Return a token classifier with closing tokens as a black box whose logits end at the last symbol.
+
+    Return None for any other model. A black box is needed because a converted model can be read at the first or the
+    last token, but not at one between them.
+    """
     config, origin, limit = config_of(model), origin_of(model), limit_of(model)
     if origin.tagger is None or not config.suffix:
         return None

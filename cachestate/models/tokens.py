@@ -1,4 +1,4 @@
-"""Token names: finding their ids, and what a name says of its token's role."""
+"""Look up token ids by name, and recognise special tokens such as <bos> or [SEP] by their names."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,13 +7,17 @@ from dataclasses import replace
 from cachestate.models.config import BOS, Config
 from cachestate.util.errors import Error
 
-STAND_INS = str.maketrans("Ġ▁Ċ", "  \n")
+STAND_INS = str.maketrans("Ġ▁Ċ", "  \n")  # the characters that tokenizers use for a space and a line break
 START_NAMES = BOS, "<s>", "<BOS>", "[BOS]", "BOS", "<sos>", "<cls>", "[CLS]", "<start>", "[start]"
 MAX_PADDING = 64  # nanoGPT and others round the vocabulary up to a multiple of 8, or of this
 
 
 def token_ids(vocab: Sequence[str], names: Iterable[object], where: str) -> list[int]:
-    """A tokenizer's stand-ins for a space and a line break may be typed as what they stand for."""
+    """Return the id of each name. `where` describes the names in the error for an unknown one.
+
+    A space or a line break may be typed in place of the character that a tokenizer uses for it, such as Ġ. An exact
+    match takes precedence, and among equal names the first.
+    """
     backwards = list(enumerate(vocab))[::-1]
     ids = {name.translate(STAND_INS): token for token, name in backwards} | {name: token for token, name in backwards}
     try:
@@ -24,23 +28,26 @@ def token_ids(vocab: Sequence[str], names: Iterable[object], where: str) -> list
 
 
 def is_marker(name: str) -> bool:
-    """Such as <eos>, [SEP] or PAD, which are no symbols unless the user says so."""
+    """Return whether a name looks like a special token, such as <eos>, [SEP] or PAD: by default not a symbol."""
     return re.fullmatch(r"<.*>|\[[A-Za-z]\w{2,}\]|[BSE]OS|PAD|CLS|SEP|UNK", name, re.DOTALL) is not None
 
 
 def start_token(names: Sequence[str]) -> int | None:
+    """Return the id of the token that has a usual name for a start token, or None."""
     return next((names.index(name) for name in START_NAMES if name in names), None)
 
 
 def is_padded(rows: int, names: int) -> bool:
-    """Whether a table of that many rows is one for that many names, rounded up."""
+    """Return whether an embedding with that many rows looks like one for that many names, rounded up."""
     return rows % 8 == 0 and max(rows - MAX_PADDING, 0) < names < rows
 
 
 def with_roles(config: Config, names: Sequence[str]) -> Config:
-    """For tokens that get their first names, which may show that the config's ids are a library's unchanged defaults.
+    """Return the config with its prompt, suffix and special tokens corrected by the newly given token names.
 
-    Such ids fall on plain symbols, or outside the vocabulary. The names then give the roles instead.
+    The token ids in a checkpoint's config may be a library's unchanged defaults. The sign is that they fall on ordinary
+    symbols or outside the vocabulary, and then the names decide instead. A model that is read at its first token and
+    has no prompt gets [CLS] and [SEP], if those are among the names.
     """
     marked = [*(config.prompt or ()), *(config.special or ())]
     plain = [names[token] for token in marked if token < len(names) and not is_marker(names[token])]

@@ -1,4 +1,4 @@
-"""Training a small transformer on an automaton or a process, with fresh samples at every step."""
+"""Train a small transformer on an automaton or a stochastic process, with fresh samples at every step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.errors import Error, LimitError
 
 OBJECTIVES = ("next", "labels")
-MAX_BYTES = 4e9
+MAX_BYTES = 4e9  # the limit on the estimated memory of a training run
 TEST_WORDS = 2048
 
 
@@ -55,9 +55,9 @@ class Settings:
     def __post_init__(self) -> None:
         if self.objective not in (None, *OBJECTIVES):
             raise Error(f"`objective=` must be {' or '.join(OBJECTIVES)}")
-        for name, least in dict(max_length=1, blocks=1, width=1, heads=1, steps=0, batch=1, seed=0).items():
-            if not isinstance(value := getattr(self, name), int) or value < least:
-                raise Error(f"`{name}=` must be a whole number of at least {least}")
+        for name, minimum in dict(max_length=1, blocks=1, width=1, heads=1, steps=0, batch=1, seed=0).items():
+            if not isinstance(value := getattr(self, name), int) or value < minimum:
+                raise Error(f"`{name}=` must be a whole number of at least {minimum}")
         if self.width % self.heads or not isinstance(self.rate, int | float) or not 0 < self.rate <= 1:
             raise Error("`width=` must be a multiple of `heads=`, and `rate=` must lie above 0 and at most at 1")
         tokens = self.batch * self.max_length
@@ -69,24 +69,31 @@ class Settings:
 
 
 class Trainer:
-    """What is drawn, and what the model should say. The target is the whole distribution of the next symbol:
-    that is the usual loss in expectation, without the noise of one sample."""
+    """Samples training words from an automaton or a process, and trains a transformer on them.
+
+    The objective is to predict either the next symbol or the automaton's label, at every position. For the next symbol,
+    the target is its whole true distribution. That gives the usual loss in expectation, without the noise of one
+    sample.
+    """
 
     def __init__(self, teacher: Automaton | Weighted, settings: Settings) -> None:
         has_probabilities = isinstance(teacher, Weighted) or teacher.emissions
         objective = settings.objective or ("next" if has_probabilities else "labels")
         self.settings, self.alphabet = replace(settings, objective=objective), tuple(teacher.alphabet)
         self.outputs = self.alphabet
-        self.source: Process  # of the words
-        self.targets: FloatArray | None = None  # [state, output], unless they are the source's chances
+        self.source: Process  # samples the training words
+        self.targets: FloatArray | None = None  # [state, output]; None for the source's next-symbol probabilities
         if isinstance(teacher, Weighted):
             if objective != "next":
                 raise Error('a process has no labels, so it takes only `objective="next"`')
-            self.source, self.about = BeliefFilter(teacher), f"{teacher.initial.tolist()} {teacher.matrices.tolist()}"
+            self.source, self.description = (
+                BeliefFilter(teacher),
+                f"{teacher.initial.tolist()} {teacher.matrices.tolist()}",
+            )
         else:
-            self.source = self._chain(teacher) if objective == "next" else self._by_labels(teacher)
+            self.source = self._next_symbol_source(teacher) if objective == "next" else self._label_source(teacher)
             targets = self.source.emissions if self.targets is None else self.targets
-            self.about = f"{teacher.delta} {targets.tolist()}"
+            self.description = f"{teacher.delta} {targets.tolist()}"
         has_empty = isinstance(teacher, Weighted) or teacher.labels[teacher.start] is not None
         self.config = Config(
             vocab=tuple(vocabulary(self.alphabet)), outputs=self.outputs, prompt=(0,),
@@ -94,20 +101,26 @@ class Trainer:
             act_fn="gelu", normalization_type="LN",
         )  # fmt: skip
 
-    def _chain(self, automaton: Automaton) -> Pdfa:
+    def _next_symbol_source(self, automaton: Automaton) -> Pdfa:
+        """Return the automaton as a probabilistic automaton, which needs it to have emission probabilities."""
         try:
             return Pdfa.of(automaton)
         except Error as error:
             raise Error(f'{error}; add them, or give `objective="labels"`') from error
 
-    def _by_labels(self, automaton: Automaton) -> Pdfa:
+    def _label_source(self, automaton: Automaton) -> Pdfa:
+        """Set the outputs and targets to the automaton's labels, and return a process that samples words.
+
+        The process favours symbols that lead to a live state, which is one that is not the rejecting sink.
+        """
         self.outputs = tuple(sorted({label for label in automaton.labels if label is not None}))
         self.targets = 1.0 * (label_numbers(automaton.labels, self.outputs)[:, None] == np.arange(len(self.outputs)))
         delta, live = np.array(automaton.delta), live_states(automaton, REJECT if automaton.is_dfa else DEAD)
-        odds = np.where(live[delta], 1.0, 1 / self.settings.max_length)  # or most words would die at once
+        odds = np.where(live[delta], 1.0, 1 / self.settings.max_length)  # or most words would soon be in the sink
         return Pdfa(self.alphabet, delta, automaton.start, odds)
 
     def draw(self, count: int, rng: np.random.Generator) -> IntArray:
+        """Sample words [word, position] of the training length."""
         source = self.source
         return random_walks(
             source.start_states(count),
@@ -117,25 +130,27 @@ class Trainer:
             rng,
         )
 
-    def wanted(self, words: IntArray) -> FloatArray:
-        """[word, length + 1, output]"""
+    def target_distributions(self, words: IntArray) -> FloatArray:
+        """Return the target distribution [word, length + 1, output] after every prefix of the words."""
         if self.targets is None:
             return probabilities_along(self.source, words)
         return self.targets[process_states(self.source, words)]
 
     def losses(self, weights: Weights, words: IntArray) -> tuple[Tensor, Tensor]:
-        """The model's cross-entropy in nats for each symbol, and the least that any model can have."""
-        targets = torch.from_numpy(self.wanted(words)).float()
+        """Return the model's cross-entropy in nats per position, and the targets' entropy, which is its minimum."""
+        targets = torch.from_numpy(self.target_distributions(words)).float()
         tokens = torch.from_numpy(np.pad(words + 1, [(0, 0), (1, 0)])).long()
         logits = Network.from_weights(self.config, weights, torch.float32)(tokens)
         return -(targets * logits.log_softmax(-1)).sum(-1).mean(), -torch.xlogy(targets, targets).sum(-1).mean()
 
     def initial(self) -> Weights:
+        """Return the seeded initial weights."""
         settings, generator = self.settings, torch.Generator().manual_seed(self.settings.seed)
         shapes = {"embed.W_E": len(self.alphabet) + 1, "pos_embed.W_pos": settings.max_length + 1}
         weights = {name: 0.5 * torch.randn(rows, settings.width, generator=generator) for name, rows in shapes.items()}
         weights["unembed.W_U"] = 0.02 * torch.randn(settings.width, len(self.outputs), generator=generator)
-        weights["unembed.b_U"] = torch.full([len(self.outputs)], float(len(self.outputs) == 1))  # read by its sign
+        # A single output is read by its sign, so it starts positive.
+        weights["unembed.b_U"] = torch.full([len(self.outputs)], float(len(self.outputs) == 1))
         return weights | initial_blocks(settings.blocks, settings.width, settings.heads, generator)
 
     @torch.inference_mode(False)
@@ -146,17 +161,25 @@ class Trainer:
         progress: bool = False,
         observe: Callable[[int, Weights], None] = TrainingLoop.observe,
     ) -> Transformer:
-        def gap(weights: Weights, rng: np.random.Generator) -> Tensor:
+        """Train a model and return it.
+
+        Args:
+            checkpoint: A file in which the run keeps its state, and from which it resumes.
+            progress: Whether to show a progress bar.
+            observe: A function that gets the step number and the weights, before the first step and after each.
+        """
+
+        def excess_loss(weights: Weights, rng: np.random.Generator) -> Tensor:
             return torch.sub(*self.losses(weights, self.draw(self.settings.batch, rng)))
 
-        about = f"{self.settings} {self.alphabet} {self.about}"
+        description = f"{self.settings} {self.alphabet} {self.description}"
         run = TrainingLoop(
-            self.settings.steps, self.settings.rate, self.settings.seed, checkpoint, about, progress, observe
+            self.settings.steps, self.settings.rate, self.settings.seed, checkpoint, description, progress, observe
         )
-        return Transformer(self.config, optimise(self.initial(), gap, run))
+        return Transformer(self.config, optimise(self.initial(), excess_loss, run))
 
     def test(self, model: Transformer) -> tuple[float, float]:
-        """The loss on fresh words, and the optimum on the same words."""
+        """Return the model's loss on fresh words, and the least possible loss on the same words."""
         batches = max(TEST_WORDS // self.settings.batch, 1)
         rng = np.random.default_rng([self.settings.seed, self.settings.steps, 1])
         loss, optimum = np.mean(

@@ -1,4 +1,4 @@
-"""A seeded training loop that can be stopped and resumed, for any loss over our blocks."""
+"""A seeded training loop that can be interrupted and resumed, for any loss on a transformer's weights."""
 
 import time
 from collections.abc import Callable
@@ -20,11 +20,11 @@ from cachestate.util.progress import progress_bar
 
 FORMAT, VERSION = "cachestate-training", 1
 SAVE_SECONDS = 20
-WARM_UP = 50  # steps; the rate also falls to 0 over the second half of a run
+WARM_UP_STEPS = 50  # the learning rate rises linearly over these, and falls to 0 over the second half of a run
 
 
 def initial_blocks(blocks: int, width: int, heads: int, generator: torch.Generator) -> Weights:
-    """Pre-norm blocks with an MLP four times as wide, and the final norm."""
+    """Return initial weights for pre-norm blocks, whose MLPs have 4 * `width` neurons, and for the final norm."""
     size, weights = width // heads, {"ln_final.w": torch.ones(width), "ln_final.b": torch.zeros(width)}
     for number in range(blocks):
         shapes: dict[str, tuple[int, ...]] = {f"attn.W_{part}": (heads, width, size) for part in "QKV"}
@@ -45,18 +45,24 @@ def initial_blocks(blocks: int, width: int, heads: int, generator: torch.Generat
 
 @dataclass(frozen=True)
 class TrainingLoop:
+    """The settings of one call of `optimise`."""
+
     steps: int
-    rate: float
+    rate: float  # the peak learning rate
     seed: int
     checkpoint: Path | None  # where the state is kept until the run ends
-    about: str  # everything else that decides the run; a checkpoint of another run is not resumed
+    description: str  # everything else that determines the run; a checkpoint of a different run is refused
     progress: bool = False
     observe: Callable[[int, Weights], None] = lambda step, weights: None  # before the first step, and after each
 
 
 def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Tensor], run: TrainingLoop) -> Weights:
-    """Each step draws its data from its own seed."""
-    identity = f"{run.steps} {run.rate} {run.seed} {run.about}"
+    """Minimise the loss, starting from `weights` or from the run's checkpoint, and return the final weights.
+
+    `loss` gets the weights and a generator that is seeded for that step alone, so a resumed run draws the same data.
+    The checkpoint is written every `SAVE_SECONDS`, and on Ctrl-C before `KeyboardInterrupt` is raised.
+    """
+    identity = f"{run.steps} {run.rate} {run.seed} {run.description}"
     state: dict[str, Any] = {"format": FORMAT, "version": VERSION, "run": identity, "step": 0, "weights": weights}
     state |= {moment: {name: torch.zeros_like(t) for name, t in weights.items()} for moment in ("mean", "square")}
     if run.checkpoint is not None and run.checkpoint.exists():
@@ -67,18 +73,18 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
     optimisers, saved = Optimisers(state), time.monotonic()
     with (
         progress_bar("training", run.steps, "step", run.progress, initial=optimisers.step, leave=True) as bar,
-        deferred_interrupt() as asked,
+        deferred_interrupt() as interrupted,
     ):
         run.observe(optimisers.step, optimisers.weights)
         while (step := optimisers.step) < run.steps:
             value = loss(optimisers.weights, np.random.default_rng([run.seed, step]))
-            optimisers.descend(value, run.rate * min((step + 1) / WARM_UP, 1, 2 * (1 - step / run.steps)))
+            optimisers.descend(value, run.rate * min((step + 1) / WARM_UP_STEPS, 1, 2 * (1 - step / run.steps)))
             bar.set_postfix_str(f"gap to optimum {value.item():.4f}", refresh=False)
             bar.update()
             run.observe(optimisers.step, optimisers.weights)
-            if run.checkpoint is not None and (asked.is_set() or time.monotonic() - saved > SAVE_SECONDS):
+            if run.checkpoint is not None and (interrupted.is_set() or time.monotonic() - saved > SAVE_SECONDS):
                 save_dictionary(state | optimisers.stored, run.checkpoint)
                 saved = time.monotonic()
-            if asked.is_set():
+            if interrupted.is_set():
                 raise KeyboardInterrupt
     return optimisers.stored["weights"]

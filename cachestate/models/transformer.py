@@ -1,4 +1,4 @@
-"""A model as users hold it: a config, named weights, and the model file."""
+"""The public `Transformer` class, which holds a config and named weights, and the model file that stores them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from cachestate.models.block import Cache
 from cachestate.models.buffers import with_buffers
 from cachestate.models.caller import Caller
 from cachestate.models.config import Config
-from cachestate.models.conversion_check import UNLIKE, Answers, ConversionCheck
+from cachestate.models.conversion_check import INCOMPARABLE, Answers, ConversionCheck
 from cachestate.models.export import to_lens
 from cachestate.models.function_checks import CheckedFunction, TokenLayout
 from cachestate.models.model import Model, Origin
@@ -29,31 +29,55 @@ from cachestate.util.errors import Error, first_line, warn
 from cachestate.util.files import PathLike, write_atomically
 
 FORMAT, VERSION = "cachestate", 1
-BUFFERS = (".mask", ".IGNORE", ".rotary_sin", ".rotary_cos")  # in a TransformerLens state, but not weights
+BUFFERS = (".mask", ".IGNORE", ".rotary_sin", ".rotary_cos")  # in a TransformerLens state dict, but not weights
 
 
 class Transformer(Model):
-    """Make one with `from_weights`, `load_model`, `compile` or `train`. It is evaluated in float64."""
+    """A transformer whose weights are known, so that it can be analysed and proved as well as run.
+
+    Make one with `Transformer.from_weights`, `load_model`, `compile` or `train`. Its methods take words as token names,
+    and compute in float64 on the CPU. docs/models.md lists the weights and config keys.
+
+    Example:
+        >>> import cachestate as cs
+        >>> model = cs.compile("zoo:parity", max_length=4)
+        >>> logits, cache = model.step(model.cache("011"), "1")
+        >>> model.config["outputs"][logits.argmax()]
+        'reject'
+        >>> logits.allclose(model.logits("0111")[-1])
+        True
+    """
 
     def __init__(self, config: Config, weights: Mapping[str, Tensor], origin: Origin | None = None) -> None:
         check_weights(config, weights)
         super().__init__(config, origin or Origin())
         self._weights = {name: tensor.detach() for name, tensor in weights.items()}
-        self._unnamed: Transformer | None = None  # the model as it was read, if this one has other names or positions
+        self._unnamed: Transformer | None = None  # the model as loaded, if this one has other names or positions
 
     @staticmethod
     def from_weights(
         config: Mapping[str, Any], weights: Mapping[str, Any], *, reference: Callable[..., Any] | None = None
     ) -> Transformer:
-        """From the `config` and `weights` of a model file; numpy arrays will do for tensors.
+        """Make a transformer from the two dictionaries that a model file holds.
 
-        The weights are copied, so the model stays as it is when their owner trains on. `reference` is the module or
-        function that they came from; if its logits on random words are others, that is an error.
+        Args:
+            config: The architecture options and token names. Keys that are left out have their defaults.
+            weights: Tensors or numpy arrays, under TransformerLens's names. They are copied, so the model does not
+                change if the original goes on training.
+            reference: The module or function that the weights came from. If given, its logits are compared with the new
+                model's on random inputs.
+
+        Returns:
+            The model.
+
+        Raises:
+            Error: If the config is invalid, the weights do not fit it, or the reference's logits differ by more than
+                rounding explains.
         """
         tensors = _tensors(weights)
         buffers = {name: tensors.pop(name) for name in list(tensors) if str(name).endswith(BUFFERS)}
-        model = Transformer(Config.from_dict(config), tensors)  # refuses too many before any is copied
-        if model._config.attention_dir != "causal":  # TransformerLens makes a causal mask all the same
+        model = Transformer(Config.from_dict(config), tensors)  # checks the size limit before any tensor is copied
+        if model._config.attention_dir != "causal":  # TransformerLens saves a causal mask even for such a model
             buffers = {name: tensor for name, tensor in buffers.items() if not name.endswith(".mask")}
         with_buffers(model._config, tensors, buffers)
         for name, tensor in model._weights.items():
@@ -61,16 +85,17 @@ class Transformer(Model):
                 model._weights[name] = tensor.to("cpu", copy=True)
         if reference is None:
             return model
-        found = check_conversion(model, live := Caller(snapshot(reference)))
-        if not found.holds:
+        check = check_conversion(model, live := Caller(snapshot(reference)))
+        if not check.holds:
             raise Error(
-                f"these weights give logits up to {found.gap:.3g} from the reference's, and rounding explains "
-                f"{found.allowed:.1g}; check the shapes, and post_norm, act_fn, eps, attention_dir and read_at"
+                f"these weights give logits up to {check.gap:.3g} from the reference's, and rounding explains "
+                f"{check.allowed:.1g}; check the shapes, and post_norm, act_fn, eps, attention_dir and read_at"
             )
-        return with_origin(model, conversion_error=found.gap, live=live)
+        return with_origin(model, conversion_error=check.gap, live=live)
 
     @property
     def weights(self) -> dict[str, Tensor]:
+        """The weights by name, as stored. The dictionary is new, but its tensors are shared with the model."""
         return dict(self._weights)
 
     def __repr__(self) -> str:
@@ -78,36 +103,90 @@ class Transformer(Model):
         return f"Transformer({blocks} block{'s' * (blocks != 1)}, width {width}, {self._size:,} weights)"
 
     def with_vocab(self, vocab: Sequence[object]) -> Transformer:
-        """The same model with these token names. Spare rows of a padded vocabulary are dropped."""
+        """Return the same model with new token names.
+
+        Args:
+            vocab: The token names, in the order of their ids. Each is converted to a string. If the model's vocabulary
+                is padded, the spare rows need no names, and are dropped with a warning.
+
+        Returns:
+            A new model. If its outputs are its tokens, they get the same names.
+
+        Raises:
+            Error: If the number of names does not fit the embedding.
+        """
         names, weights = tuple(map(str, vocab)), self.weights
-        tokens, own = len(weights["embed.W_E"]), self._config.outputs
+        tokens, old_outputs = len(weights["embed.W_E"]), self._config.outputs
         padded = is_padded(tokens, len(names))
         if len(names) != tokens and not padded:
             raise Error(f"`vocab=` names {len(names)} tokens, but the model has {tokens}")
         if padded:
             warn(f"the model's last {tokens - len(names)} tokens have no name, and are dropped as padding")
-        predicts_tokens = weights["unembed.W_U"].shape[1] == tokens and own in (None, self._config.vocab)
+        predicts_tokens = weights["unembed.W_U"].shape[1] == tokens and old_outputs in (None, self._config.vocab)
         for name, axis in [("embed.W_E", 0), *[("unembed.W_U", 1), ("unembed.b_U", 0)] * predicts_tokens]:
             if padded and name in weights:
                 weights[name] = weights[name].to_dense().narrow(axis, 0, len(names))
         config = self._config if self._config.vocab is not None else with_roles(self._config, names)
-        return self._with_config(replace(config, vocab=names, outputs=names if predicts_tokens else own), weights)
+        return self._with_config(
+            replace(config, vocab=names, outputs=names if predicts_tokens else old_outputs), weights
+        )
 
     def save(self, path: PathLike) -> None:
+        """Write the config and the weights to a model file that `load_model` reads.
+
+        Args:
+            path: The file to write. An existing file is replaced atomically.
+
+        Raises:
+            Error: If the file cannot be written.
+        """
         save_dictionary(self._as_dictionary(), path)
 
     def to_hooked_transformer(self, dtype: torch.dtype = torch.float32) -> Any:
-        """The same function as a TransformerLens model. Token ids and outputs are in the order of `config`."""
+        """Convert the model to TransformerLens.
+
+        Args:
+            dtype: The float type of the new model.
+
+        Returns:
+            A `HookedTransformer` that computes the same function. Its token ids and outputs are in the order of
+                `config`.
+
+        Raises:
+            Error: If `transformer-lens<4` is not installed, or lacks a feature of the model, such as post-norm.
+        """
         return to_lens(self._network, self._weights, self.positions, dtype)
 
     def cache(self, word: Iterable[object]) -> Cache:
-        """The keys and values after the model's prompt and then `word`."""
-        self._need_cache()
+        """Compute the key-value cache of the model's prompt followed by a word.
+
+        Args:
+            word: The token names of the symbols. A string is read as one symbol for each character.
+
+        Returns:
+            A cache for `step` or `swap_cache`. Its `keys` and `values` hold one tensor [1, kv_head, position, d_head]
+                for each block.
+
+        Raises:
+            Error: If attention is bidirectional, a symbol is not in the vocabulary, or the word is too long.
+        """
+        self._require_causal()
         return self._network.run(self._tokens(word, 0, self._prompt))[1]
 
     def step(self, cache: Cache, symbol: object) -> tuple[Tensor, Cache]:
-        """The logits [output] after one more symbol, and the longer cache. `cache` stays as it was."""
-        self._need_cache()
+        """Run one more symbol after a key-value cache.
+
+        Args:
+            cache: A cache from `cache`, `step` or `swap_cache`. It is not modified.
+            symbol: The token name of the next symbol.
+
+        Returns:
+            The logits [output] at the new position, and the extended cache.
+
+        Raises:
+            Error: If attention is bidirectional, the symbol is not in the vocabulary, or no position is left.
+        """
+        self._require_causal()
         x, cache = self._network.run(self._tokens([symbol], cache.length), cache)
         return self._network.unembed(x)[0, -1], cache
 
@@ -121,6 +200,7 @@ class Transformer(Model):
 
     @property
     def _size(self) -> int:
+        """The number of weights."""
         return sum(tensor.numel() for tensor in self._weights.values())
 
     @property
@@ -138,7 +218,7 @@ class Transformer(Model):
 
     @cached_property
     def _hash(self) -> str:
-        """SHA-256 of the config and the stored tensors."""
+        """The SHA-256 hash of the config and the stored tensors."""
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
         for name, tensor in sorted(self._weights.items()):
             digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
@@ -147,22 +227,27 @@ class Transformer(Model):
                 digest.update(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data if part.numel() else b"")
         return digest.hexdigest()
 
-    def _need_cache(self) -> None:
+    def _require_causal(self) -> None:
+        """Raise an `Error` unless the model is causal, and so has a key-value cache."""
         if self._config.attention_dir != "causal":
             raise Error("this model's attention looks both ways, so it has no key-value cache")
 
 
 def network_of(model: Transformer) -> Network:
-    """In float64, on the CPU."""
+    """Return the model's forward pass, in float64 on the CPU."""
     return model._network
 
 
 def hash_of(model: Transformer) -> str:
+    """Return the SHA-256 hash of the config and weights, by which a certificate identifies the model."""
     return model._hash
 
 
 def former_hashes(model: Transformer) -> Iterator[str]:
-    """Those that earlier releases gave the same checkpoint: as it was read, and with the names that it has now."""
+    """Yield the hashes that earlier releases gave the same checkpoint, which their certificates contain.
+
+    There is one for each earlier reading of the checkpoint, and another with the model's names if it was given any.
+    """
     for former in model._origin.former():
         yield former._hash
         if model._unnamed is not None:
@@ -171,12 +256,12 @@ def former_hashes(model: Transformer) -> Iterator[str]:
 
 
 def unnamed(model: Transformer) -> Transformer:
-    """The model as it was read, before it was given names or positions."""
+    """Return the model as it was loaded, before it was given names or a number of positions."""
     return model._unnamed or model
 
 
 def with_origin(model: Transformer, **changes: Any) -> Transformer:
-    """For a model that nobody else holds yet."""
+    """Change fields of the model's `Origin` in place, and return it. Use it only on a newly made model."""
     model._origin = replace(model._origin, **changes)
     return model
 
@@ -184,16 +269,20 @@ def with_origin(model: Transformer, **changes: Any) -> Transformer:
 def check_conversion(
     model: Transformer, caller: Caller, without: Sequence[int] = (), positions: int | None = None
 ) -> ConversionCheck:
-    """On rows of any tokens but those `without`, and of no more than `positions`."""
+    """Compare the model's logits with those of the original module or function, on random inputs.
+
+    The inputs avoid the token ids in `without`, and have at most `positions` tokens.
+    """
     tokens = sorted(set(range(len(model._weights["embed.W_E"]))) - set(without))
     if not tokens:
-        return UNLIKE
-    frame, positions = TokenLayout((), tuple(tokens)), min(positions or model.positions, model.positions)
-    answers = Answers.of(CheckedFunction.of(caller, frame, positions), frame, positions, model._size)
+        return INCOMPARABLE
+    layout, positions = TokenLayout((), tuple(tokens)), min(positions or model.positions, model.positions)
+    answers = Answers.of(CheckedFunction.of(caller, layout, positions), layout, positions, model._size)
     return answers.likeness(model._config, model._weights)
 
 
 def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the weights as tensors. Arrays are copied, and tensors are not."""
     if not isinstance(weights, Mapping):
         raise Error("the weights must be a dictionary from names to tensors")
     tensors = {}
@@ -206,5 +295,6 @@ def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def save_dictionary(content: Mapping[str, Any], path: PathLike) -> None:
-    torch.save(content, packed := io.BytesIO())  # straight to a file, torch would hide why a write failed
+    """Write a dictionary with `torch.save`, atomically."""
+    torch.save(content, packed := io.BytesIO())  # writing to the file itself, torch would hide why a write failed
     write_atomically(path, packed.getbuffer())

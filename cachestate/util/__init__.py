@@ -1,1 +1,1 @@
-"""What every other package stands on. Nothing here knows of automata or transformers."""
+"""Utilities that the other packages share. Nothing here depends on automata or transformers."""

@@ -1,4 +1,4 @@
-"""The array types that packages hand to one another."""
+"""Type aliases for the numpy arrays that the packages pass to one another."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 IntArray = NDArray[np.int32]
 FloatArray = NDArray[np.float64]
 BoolArray = NDArray[np.bool_]
-Columns = NDArray[np.intp]  # places along an axis, in the type that numpy indexes with
+Columns = NDArray[np.intp]  # indices along an axis, in numpy's native index type
 
 
 def ints(values: object) -> IntArray:
-    """The one integer layout that the compiled loops take."""
+    """Return the values as a contiguous int32 array, the one integer layout that the numba loops take."""
     return np.ascontiguousarray(values, np.int32)

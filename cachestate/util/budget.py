@@ -1,8 +1,8 @@
-"""What a run may spend.
+"""Budgets of work, time and memory for a run and its stages.
 
-Work is *counted*, from the sizes of what is computed, so a run stops at the same place on an idle machine and on a
-busy one. Its unit is about one multiplication in a matrix product; slower steps are charged as so many of those.
-The clock is only a cap, and there is none unless the user gives `--seconds`.
+*Work* is counted from the sizes of what is computed, not measured, so a run stops at the same point on an idle machine
+and on a busy one. Its unit is about one multiplication in a matrix product, and slower steps are charged as a number of
+those. Time is only an upper limit, and there is none unless the user sets one.
 """
 
 from __future__ import annotations
@@ -18,49 +18,67 @@ from cachestate.util import clock
 from cachestate.util.interrupts import INTERRUPT_REQUESTED
 from cachestate.util.progress import progress_bar
 
-WORK_PER_SECOND = 2e10  # what the two cores of docs/benchmarks.md get through; it turns seconds into work
-HEADROOM = 0.8  # of a cap is planned as work, so that on a slightly slower machine the work still ends first
+WORK_PER_SECOND = 2e10  # the speed of the two-core machine in docs/benchmarks.md; it converts seconds into work
+HEADROOM = 0.8  # the fraction of a time limit that is planned as work, so a slightly slower machine still finishes
 
 
 class OutOfTime(Exception):
-    """The clock or Ctrl-C has ended the budget."""
+    """The deadline has passed, or the user pressed Ctrl-C."""
 
 
 def why_out_of_time() -> str:
+    """Return the cause of an `OutOfTime`, as a clause for a message."""
     return "the run was interrupted" if INTERRUPT_REQUESTED.is_set() else "the time limit was reached"
 
 
 @dataclass
 class Budget:
-    work: float = math.inf  # left to spend; negative once the last step has overdrawn it
-    deadline: float = math.inf  # on `clock`
-    memory: float = 4e9  # bytes, for a stage's own tables
+    """The work, time and memory that a computation may still use.
+
+    Budgets form a tree: what a child spends is also charged to its ancestors.
+
+    Attributes:
+        work: The work that is left. It is negative if the last step overdrew it.
+        deadline: The value of `clock.now` at which time runs out.
+        memory: The bytes that a stage may use for its own tables.
+        progress: Whether to show progress bars.
+        parent: The budget that this one is a part of.
+        capped: Whether the deadline has cut anything short, in this budget or in a descendant.
+    """
+
+    work: float = math.inf
+    deadline: float = math.inf
+    memory: float = 4e9
     progress: bool = False
-    parent: Budget | None = None  # which pays for all that this one spends
-    capped: bool = False  # whether the clock has cut anything short, here or in a part
+    parent: Budget | None = None
+    capped: bool = False
 
     @staticmethod
     def of(usual_seconds: float, cap_seconds: float | None, gigabytes: float, progress: bool = False) -> Budget:
-        """The work that usually takes `usual_seconds`. A cap replaces that, so a longer one buys more work."""
+        """Return a budget for the work that usually takes `usual_seconds`, with no deadline.
+
+        If `cap_seconds` is given, it sets both the deadline and the work instead, so a longer cap allows more work.
+        """
         if cap_seconds is None:
             return Budget(usual_seconds * WORK_PER_SECOND, math.inf, gigabytes * 1e9, progress)
         work = HEADROOM * cap_seconds * WORK_PER_SECOND
         return Budget(work, clock.now() + cap_seconds, gigabytes * 1e9, progress)
 
     def part(self, share: float) -> Budget:
-        """That share of the work and of the time that are left. What the part does not use stays with the whole."""
+        """Return a child with that fraction of the remaining work and time. What it does not use stays here."""
         now = clock.now()
         return Budget(share * self.work, now + share * (self.deadline - now), self.memory, self.progress, self)
 
     def work_share(self, share: float) -> Budget:
-        """That share of the work, but all of the time: for a stage without which there is no answer."""
+        """Return a child with that fraction of the work but all of the time, for a stage that a result needs."""
         return self.within(work=share * self.work)
 
     def within(self, *, work: float = math.inf, memory: float = math.inf) -> Budget:
-        """A part with no more than this work and memory."""
+        """Return a child with the same deadline, and at most this work and memory."""
         return Budget(min(work, self.work), self.deadline, min(memory, self.memory), self.progress, self)
 
     def spend(self, work: float) -> None:
+        """Charge work to this budget and to all of its ancestors."""
         payer: Budget | None = self
         while payer is not None:
             payer.work -= work
@@ -68,31 +86,38 @@ class Budget:
 
     @property
     def seconds_left(self) -> float | None:
+        """The time until the deadline, or None if there is none."""
         return None if self.deadline == math.inf else max(self.deadline - clock.now(), 0)
 
     def is_out_of_time(self) -> bool:
-        """Whether the clock or Ctrl-C has ended this budget. Each stage then hands back what it has finished."""
+        """Return whether the deadline has passed, which sets `capped`, or the user pressed Ctrl-C.
+
+        A stage should then return what it has finished.
+        """
         if late := clock.now() > self.deadline:
             self.note_cap()
         return late or INTERRUPT_REQUESTED.is_set()
 
     def note_cap(self) -> None:
+        """Set `capped` on this budget and on all of its ancestors."""
         self.capped = True
         if self.parent is not None:
             self.parent.note_cap()
 
     def check_time(self) -> None:
-        """For work that is of no use unless it is finished."""
+        """Raise `OutOfTime` if time has run out. This is for work whose partial results are of no use."""
         if self.is_out_of_time():
             raise OutOfTime
 
     def is_spent(self) -> bool:
+        """Return whether the work or the time has run out."""
         return self.work <= 0 or self.is_out_of_time()
 
     def bar(self, name: str, total: float, unit: str) -> tqdm:
+        """Return a progress bar, which is hidden unless `progress` is set."""
         return progress_bar(name, total, unit, self.progress)
 
 
 def generator(seed: int, stage: str) -> np.random.Generator:
-    """A stage's own random numbers, so that how far one stage got changes nothing that another draws."""
+    """Return a random generator for one stage, so that how far a stage gets does not affect another's draws."""
     return np.random.default_rng([seed, zlib.crc32(stage.encode())])

@@ -1,4 +1,7 @@
-"""While loops are compiled: telling the user, and sharing the work. It is apart from `loops.py`, to load no numba."""
+"""Hooks for when numba first compiles a function: telling the user, and compiling ahead in a second process.
+
+They are separate from `jit.py` so that they can be imported without loading numba.
+"""
 
 import subprocess
 import sys
@@ -9,25 +12,29 @@ from functools import cache
 
 MESSAGE = "compiling loops for this machine; this takes a few seconds, once"
 
-_unsaid: list[str] = []
+_pending_message: list[str] = []
 _start_helper: ContextVar[Callable[[], None]] = ContextVar("start_helper", default=lambda: None)
 
 
 @contextmanager
 def announcing() -> Iterator[None]:
-    """In here, the first loop that is compiled, and not loaded from disk, prints one line on standard error."""
-    _unsaid[:] = [MESSAGE]
+    """Within this context, print `MESSAGE` on standard error the first time that numba compiles a function.
+
+    Loading a compiled function from the disk cache prints nothing.
+    """
+    _pending_message[:] = [MESSAGE]
     try:
         yield
     finally:
-        _unsaid.clear()
+        _pending_message.clear()
 
 
 @contextmanager
 def helped_by(module: str) -> Iterator[None]:
-    """In here, the first loop that is compiled runs `module` in a second process, which puts later loops on disk.
+    """Within this context, run `module` in a second process as soon as numba has to compile a function.
 
-    Nothing waits for that process: a loop that is not there in time is compiled as usual.
+    That process compiles functions that will be needed later into the disk cache. Nothing waits for it: a function that
+    is not cached in time is compiled as usual. The process is killed when the context ends.
     """
     command, silent = [sys.executable, "-P", "-m", module], subprocess.DEVNULL
 
@@ -43,6 +50,7 @@ def helped_by(module: str) -> Iterator[None]:
 
 
 def on_compiling() -> None:
+    """Run the active hooks. `jit.py` calls this whenever numba starts to compile."""
     _start_helper.get()()
-    if _unsaid:
-        print(_unsaid.pop(), file=sys.stderr, flush=True)
+    if _pending_message:
+        print(_pending_message.pop(), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The workers of a Dask cluster, as a crew."""
+"""An `Executor` that runs the parts of a job on the workers of a Dask cluster."""
 
 import pickle
 import time
@@ -16,14 +16,14 @@ from cachestate.util.executors import PARTS_AHEAD, Answer, Executor, Part, Seria
 from cachestate.util.imports import optional
 
 CONNECT_SECONDS = 10
-BUDGET_CORES = 2  # a budget counts the work of so many
-PART_WORK = 5e9  # half a second of one core: handing a part out takes some milliseconds
-LOOK_SECONDS = 0.25  # between two looks at the clock, at Ctrl-C, and at whether any worker is left
-DESERTED_SECONDS = 15  # without a worker, which is time enough for one to be restarted
+BUDGET_CORES = 2  # a budget's work is calibrated for this many cores
+PART_WORK = 5e9  # half a second on one core, since dispatching a part takes some milliseconds
+LOOK_SECONDS = 0.25  # the interval for polling the deadline, Ctrl-C, and whether any worker is left
+DESERTED_SECONDS = 15  # how long to wait without any worker, which is enough for one to be restarted
 
 
 def connected(cluster: Any) -> Any:
-    """A client of a cluster, or of the scheduler at an address."""
+    """Return a Dask client for a cluster object, or for the scheduler at an address."""
     dask = optional("distributed", "dask[distributed]")
     try:
         return dask.Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
@@ -33,6 +33,7 @@ def connected(cluster: Any) -> Any:
 
 @contextmanager
 def executor_for(scheduler: str | None) -> Iterator[Executor]:
+    """Provide an executor for the Dask scheduler at that address, or a serial one if there is no address."""
     if scheduler is None:
         yield SerialExecutor()
         return
@@ -41,7 +42,7 @@ def executor_for(scheduler: str | None) -> Iterator[Executor]:
 
 
 def count_workers(client: Any, scheduler: str) -> int:
-    """The threads of its workers, of which there must be some."""
+    """Return the total number of worker threads. Raise an `Error` if no worker appears in time."""
     with suppress(TimeoutError):
         client.wait_for_workers(1, timeout=CONNECT_SECONDS)
     if not (workers := sum(client.nthreads().values())):
@@ -50,7 +51,7 @@ def count_workers(client: Any, scheduler: str) -> int:
 
 
 class WorkerWatch:
-    """Notices that a cluster has been without workers for too long to expect any back."""
+    """Detects that a cluster has been without workers for too long to expect any to return."""
 
     def __init__(self, client: Any) -> None:
         self.client, self.last_seen = client, time.monotonic()
@@ -64,7 +65,10 @@ class WorkerWatch:
 
 
 class DaskExecutor:
-    """Dask gives a lost worker's parts to another. What it cannot get done at all is done in this process."""
+    """Runs each part as a Dask task, and falls back to this process, with a warning, if the cluster fails.
+
+    Dask itself reassigns the parts of a lost worker. See `Executor` for the members.
+    """
 
     part_work = PART_WORK
 
@@ -76,34 +80,42 @@ class DaskExecutor:
     def answers(
         self, job: Callable[[Part], Answer], parts: Iterable[Part], budget: Budget
     ) -> Generator[Answer, None, None]:
-        coming, sent = iter(parts), self._sent(job)
+        remaining, job_future = iter(parts), self._send_job(job)
         waiting: deque[tuple[Part, Any]] = deque()
         while True:
-            for part in islice(coming, PARTS_AHEAD * self.workers - len(waiting)):
-                waiting.append((part, self._submitted(_called, sent, part)))
+            for part in islice(remaining, PARTS_AHEAD * self.workers - len(waiting)):
+                waiting.append((part, self._submitted(_run_part, job_future, part)))
             if not waiting:
                 return
             part, future = waiting.popleft()
-            is_done = self._is_done(future, budget)
+            is_done = self._wait_for(future, budget)
             yield future.result() if is_done else job(part)
 
-    def _sent(self, job: Callable) -> Any:
-        """As a task and not as data, so that it outlives the worker that holds it."""
+    def _send_job(self, job: Callable) -> Any:
+        """Send the job to the cluster once, and return its future, or None on failure.
+
+        It is sent as a task and not as scattered data, so that Dask can recompute it if the worker that holds it is
+        lost.
+        """
         try:
             packed = optional("cloudpickle", "dask[distributed]").dumps(job)
-        except Exception as error:  # a user's function may hold anything
+        except Exception as error:  # pickling a user's function can raise anything
             self._give_up(f"the model cannot be sent to the workers ({first_line(error)})")
             return None
-        with warnings.catch_warnings(action="ignore"):  # that a task is large
+        with warnings.catch_warnings(action="ignore"):  # Dask warns that the task is large
             return self._submitted(pickle.loads, packed)
 
     def _submitted(self, function: Callable, *arguments: Any) -> Any:
+        """Submit a task and return its future, or None if the cluster has been given up."""
         if self.client.status != "running":
             self._give_up("the scheduler is lost")
         return None if self.is_lost else self.client.submit(function, *arguments, pure=False)
 
-    def _is_done(self, future: Any, budget: Budget) -> bool:
-        """Waits for it. False if the cluster will not do it."""
+    def _wait_for(self, future: Any, budget: Budget) -> bool:
+        """Wait for the future, and return False if the cluster will not complete it.
+
+        An exception of cachestate's own is re-raised, since running the part locally would raise it too.
+        """
         watch = WorkerWatch(self.client)
         while True:
             budget.check_time()
@@ -122,10 +134,11 @@ class DaskExecutor:
                     self._give_up("no worker is left")
 
     def _give_up(self, why: str) -> None:
+        """Stop using the cluster, and warn once."""
         if not self.is_lost:
             warn(f"{why}, so the rest is done in this process")
         self.is_lost, self.pace = True, 1.0
 
 
-def _called(job: Callable[[Part], Answer], part: Part) -> Answer:
+def _run_part(job: Callable[[Part], Answer], part: Part) -> Answer:
     return job(part)

@@ -1,4 +1,4 @@
-"""What the package raises and warns about."""
+"""The package's exception and warning classes, and helpers for their messages."""
 
 import inspect
 import re
@@ -8,25 +8,25 @@ from itertools import takewhile
 
 
 class Error(Exception):
-    """Bad input, or input past a stated limit. The message is one line that names the cause."""
+    """The input is invalid, or exceeds a stated limit. The message is one line that names the cause."""
 
 
 class LimitError(Error):
-    """The input is past a stated limit."""
+    """The input exceeds a stated limit."""
 
 
 class Notice(UserWarning):
-    """The work was done, but it may not mean what the caller expects."""
+    """A warning that the work was done, but that its result may not mean what the caller expects."""
 
 
 def warn(message: str) -> None:
-    """The warning names the caller's own line, and none of ours."""
+    """Issue a `Notice`, attributed to the nearest calling line outside cachestate."""
     modules = (
         frame.f_globals.get("__name__", "").partition(".")[0]
         for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
-    ours = sum(1 for _ in takewhile(lambda module: module in ("cachestate", "contextlib"), modules))
-    warnings.warn(message, Notice, stacklevel=ours + 1)
+    internal_frames = sum(1 for _ in takewhile(lambda module: module in ("cachestate", "contextlib"), modules))
+    warnings.warn(message, Notice, stacklevel=internal_frames + 1)
 
 
 def as_flags(message: str) -> str:
@@ -44,9 +44,9 @@ def as_flags(message: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in one of ours."""
+    """Return the first line of another library's error, shortened so that a message can quote it."""
     lines = str(error).strip().splitlines()
     if not lines:
         return type(error).__name__
-    is_heading = lines[0].endswith(":")  # as torch's `load_state_dict` gives, with the cause below it
+    is_heading = lines[0].endswith(":")  # then the cause is on the next line, as in torch's `load_state_dict`
     return " ".join(line.strip() for line in lines[: 1 + is_heading])[:200]

@@ -1,4 +1,7 @@
-"""Who does the parts of a job: this process, its threads, or the workers of a cluster."""
+"""The `Executor` protocol, an ordered and lazy parallel map, with a serial and a threaded implementation.
+
+A *job* is a function, and a *part* is one input to it. `dask_executor.py` has the implementation for a cluster.
+"""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -12,29 +15,37 @@ from cachestate.util.thread_pools import cores, keep_to_one_core, torch_on_one_t
 Part = TypeVar("Part")
 Answer = TypeVar("Answer")
 
-PARTS_AHEAD = 4  # for each hand, so that a slow part keeps no other hand waiting
+PARTS_AHEAD = 4  # the parts in flight for each worker, so that one slow part does not leave the others idle
 
 
 class Executor(Protocol):
+    """Applies a job to a sequence of parts, possibly in parallel."""
+
     @property
     def workers(self) -> int:
-        """How many parts it does at once."""
+        """The number of parts that run at once."""
 
     @property
     def pace(self) -> float:
-        """How many times the work of a budget it gets through in the same time."""
+        """The speed relative to one machine: a budget's work is multiplied by this."""
 
     @property
     def part_work(self) -> float:
-        """A part should take at least this, to repay handing it out."""
+        """The least work, in the unit of `Budget`, that a part needs to be worth dispatching."""
 
     def answers(
         self, job: Callable[[Part], Answer], parts: Iterable[Part], budget: Budget
     ) -> Generator[Answer, None, None]:
-        """In the order of the parts, which are taken only a little ahead. Raises `OutOfTime` if the budget's time ends."""
+        """Yield `job(part)` for each part, in order. Only a few parts are consumed ahead of the results.
+
+        Raises:
+            OutOfTime: If the budget's time runs out.
+        """
 
 
 class SerialExecutor:
+    """Runs one part at a time in the calling thread."""
+
     workers = 1
     pace = 1.0
     part_work = 0.0
@@ -48,7 +59,10 @@ class SerialExecutor:
 
 
 class ThreadExecutor(SerialExecutor):
-    """A whole part on each core, so that none idles while another compares or files what both have computed."""
+    """Runs a whole part on each core, in a thread pool.
+
+    If the cores shared one part instead, all but one would idle during its serial steps, such as comparing results.
+    """
 
     def __init__(self) -> None:
         self.workers = cores()
@@ -56,13 +70,13 @@ class ThreadExecutor(SerialExecutor):
     def answers(
         self, job: Callable[[Part], Answer], parts: Iterable[Part], budget: Budget
     ) -> Generator[Answer, None, None]:
-        coming = iter(parts)
+        remaining = iter(parts)
         waiting: deque[Future[Answer]] = deque()
         with torch_on_one_thread(), ThreadPoolExecutor(self.workers, initializer=keep_to_one_core) as pool:
             try:
                 while True:
                     waiting += [
-                        pool.submit(job, part) for part in islice(coming, PARTS_AHEAD * self.workers - len(waiting))
+                        pool.submit(job, part) for part in islice(remaining, PARTS_AHEAD * self.workers - len(waiting))
                     ]
                     if not waiting:
                         return

@@ -1,4 +1,4 @@
-"""Files are read with one clear error, and written whole or not at all."""
+"""Read text files with clear errors, and write files atomically."""
 
 import os
 import re
@@ -12,10 +12,11 @@ from cachestate.util.errors import Error, LimitError
 
 PathLike = str | os.PathLike[str]
 
-MAX_TEXT_BYTES = 64 << 20  # parsers take tens of times a file's size
+MAX_TEXT_BYTES = 64 << 20  # parsers need tens of times a file's size in memory
 
 
 def read_text(path: PathLike) -> str:
+    """Return the content of a UTF-8 file, or raise an `Error` if it is unreadable or too large."""
     try:
         if Path(path).stat().st_size > MAX_TEXT_BYTES:
             raise LimitError(f"the file is larger than the limit of {MAX_TEXT_BYTES >> 20} MB")
@@ -28,7 +29,7 @@ def read_text(path: PathLike) -> str:
 
 @contextmanager
 def naming(source: PathLike) -> Iterator[None]:
-    """Put the name of the file in front of any error about it."""
+    """Prefix the file's name to the message of any `Error` that is raised within this context."""
     try:
         yield
     except Error as error:
@@ -36,13 +37,14 @@ def naming(source: PathLike) -> Iterator[None]:
 
 
 def is_stream(path: PathLike) -> bool:
-    """A pipe, a device, or a name for an open file. It is written to, and never replaced."""
+    """Return whether the path is a pipe, a device or an open descriptor, which must not be replaced."""
     is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
     return is_special or re.fullmatch(r"/dev/(stdout|stderr|fd/\d+)", os.fspath(path)) is not None
 
 
 @contextmanager
 def _writing(path: PathLike) -> Iterator[None]:
+    """Refuse a folder or a read-only file, and turn any `OSError` into an `Error` that names the path."""
     try:
         if Path(path).is_dir():
             raise Error(f"{path}: cannot be written (it is a folder)")
@@ -54,35 +56,36 @@ def _writing(path: PathLike) -> Iterator[None]:
 
 
 @contextmanager
-def _draft(target: str) -> Iterator[Path]:
-    """An empty file beside the target, with its mode."""
-    draft = Path(target).with_name(f".cachestate-{secrets.token_hex(6)}")
+def _temporary_file(target: str) -> Iterator[Path]:
+    """Provide an empty temporary file in the target's folder, with its permissions, and remove it afterwards."""
+    temporary = Path(target).with_name(f".cachestate-{secrets.token_hex(6)}")
     try:
-        draft.touch()
+        temporary.touch()
         if os.path.exists(target):
-            shutil.copymode(target, draft)
-        yield draft
+            shutil.copymode(target, temporary)
+        yield temporary
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def write_atomically(path: PathLike, content: str | bytes | memoryview) -> None:
+    """Write a file completely or not at all, by renaming a temporary file. A stream is appended to instead."""
     content = content.encode() if isinstance(content, str) else content
     with _writing(path):
         if is_stream(path):
             with open(path, "ab") as file:
                 file.write(content)
             return
-        with _draft(target := os.path.realpath(path)) as draft:
-            with draft.open("wb") as file:
+        with _temporary_file(target := os.path.realpath(path)) as temporary:
+            with temporary.open("wb") as file:
                 file.write(content)
                 file.flush()
-                os.fsync(file.fileno())  # where a full disk may first show
-            draft.replace(target)
+                os.fsync(file.fileno())  # a full disk may not be reported before this
+            temporary.replace(target)
 
 
 def check_writable(path: PathLike) -> None:
-    """Fail before a long job, not after it."""
-    with _writing(path), nullcontext() if is_stream(path) else _draft(os.path.realpath(path)):
+    """Raise an `Error` if the path cannot be written, so that a long job can fail before it starts."""
+    with _writing(path), nullcontext() if is_stream(path) else _temporary_file(os.path.realpath(path)):
         pass

@@ -1,4 +1,4 @@
-"""Ctrl-C as a request to stop at the next safe point. A second one stops at once."""
+"""Treat Ctrl-C as a request to stop at the next safe point. A second Ctrl-C stops at once."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 INTERRUPT_REQUESTED = threading.Event()
 
 
-def _note(number: int, frame: object) -> None:
+def _handle_interrupt(number: int, frame: object) -> None:
     if INTERRUPT_REQUESTED.is_set():
         raise KeyboardInterrupt
     INTERRUPT_REQUESTED.set()
@@ -16,11 +16,17 @@ def _note(number: int, frame: object) -> None:
 
 @contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
-    """Only the outermost use in the main thread takes over the signal."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is _note:
+    """Within this context, the first Ctrl-C sets the yielded event instead of raising `KeyboardInterrupt`.
+
+    Only the outermost use in the main thread installs the signal handler, and clears the event on exit.
+    """
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or signal.getsignal(signal.SIGINT) is _handle_interrupt
+    ):
         yield INTERRUPT_REQUESTED
         return
-    before = signal.signal(signal.SIGINT, _note)
+    before = signal.signal(signal.SIGINT, _handle_interrupt)
     try:
         yield INTERRUPT_REQUESTED
     finally:

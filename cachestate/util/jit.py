@@ -1,8 +1,11 @@
-"""Loops that numba compiles on first use, and keeps on disk.
+"""Decorators for functions that numba compiles on first use, and caches on disk.
 
-A first run waits for them, so they are written to compile quickly. Each use of numpy inside a loop is compiled too, so
-the caller allocates. And a function is compiled again for each set of types, where an int32, an int64 and each
-literal number are all different; so whole numbers are handed to an `inner` function as int64.
+A first run waits for the compiler, so such functions are written to compile quickly. Each numpy function that one uses
+has to be compiled too, so the caller allocates the arrays. A function is also compiled again for each combination of
+argument types, and int32, int64 and each integer literal are different types. So pass integers to an `inner` function
+as int64.
+
+Importing this module registers listeners with numba, which pause the clock for time limits while it compiles.
 """
 
 import gc
@@ -17,11 +20,12 @@ from cachestate.util.compilation import on_compiling
 
 Function = TypeVar("Function", bound=Callable)
 
-# The rewrites are for expressions on whole arrays, which loops do without.
+# numba's rewrite passes optimise whole-array expressions, which these functions do not use.
 _SETTINGS = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 
 
-def _kept(function: Function, **settings: Any) -> Function:
+def _compile_cached(function: Function, **settings: Any) -> Function:
+    """Compile with a disk cache if numba can write one, and without one otherwise."""
     try:
         return numba.njit(cache=True, nogil=True, **settings)(function)
     except RuntimeError:  # numba can write neither beside the code nor in the user's home
@@ -29,43 +33,49 @@ def _kept(function: Function, **settings: Any) -> Function:
 
 
 def compiled(function: Function) -> Function:
-    return _kept(function, error_model="numpy", no_cfunc_wrapper=True)
+    """Compile a function that is called from Python, and may allocate arrays."""
+    return _compile_cached(function, error_model="numpy", no_cfunc_wrapper=True)
 
 
 def in_place(function: Function) -> Function:
-    """For loops that only fill the arrays that they are given, and so are spared numba's reference counting."""
-    return _kept(function, _nrt=False, **_SETTINGS)
+    """Compile a function that only fills the arrays it is given, and so needs no reference counting."""
+    return _compile_cached(function, _nrt=False, **_SETTINGS)
 
 
 def inner(function: Callable) -> Callable:
-    """For helpers of hot loops. They allocate nothing either."""
+    """Compile a helper that only other compiled functions call. It must not allocate arrays."""
     return numba.njit(_nrt=False, no_cpython_wrapper=True, **_SETTINGS)(function)
 
 
-class _Uncharged(event.Listener):
-    def on_start(self, happened: object) -> None:
+class _PauseClock(event.Listener):
+    """Pauses the clock while numba compiles or loads a function."""
+
+    def on_start(self, numba_event: object) -> None:
         clock.pause()
 
-    def on_end(self, happened: object) -> None:
+    def on_end(self, numba_event: object) -> None:
         clock.resume()
 
 
 class _Compiling(event.Listener):
-    """Garbage collection waits meanwhile: numba makes many objects, and each full collection walks all of torch's."""
+    """Runs the compilation hooks, and suspends garbage collection while numba compiles.
+
+    numba creates many objects, and each full collection would also traverse all of torch's.
+    """
 
     def __init__(self) -> None:
         self.was_collecting: list[bool] = []  # compilations nest
 
-    def on_start(self, happened: object) -> None:
+    def on_start(self, numba_event: object) -> None:
         self.was_collecting.append(gc.isenabled())
         gc.disable()
         on_compiling()
 
-    def on_end(self, happened: object) -> None:
+    def on_end(self, numba_event: object) -> None:
         if self.was_collecting and self.was_collecting.pop():
             gc.enable()
 
 
 # numba holds this lock both while it compiles a loop and while it loads one from disk.
-event.register("numba:compiler_lock", _Uncharged())
+event.register("numba:compiler_lock", _PauseClock())
 event.register("numba:compile", _Compiling())

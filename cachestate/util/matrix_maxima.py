@@ -1,4 +1,4 @@
-"""The largest absolute values along both axes of a matrix, in one sweep and with no copy."""
+"""The largest absolute value in each row and each column of a matrix, in one pass and without a temporary copy."""
 
 from typing import NamedTuple
 
@@ -8,30 +8,35 @@ from numpy.typing import NDArray
 from cachestate.util.arrays import FloatArray
 from cachestate.util.jit import in_place
 
-UNSIGNED = 2**63 - 1  # all of a float's bits but its sign
+MAGNITUDE_BITS = 2**63 - 1  # all of a float's bits but its sign
 
 
 class Largest(NamedTuple):
+    """The largest absolute value in each row and in each column."""
+
     in_row: FloatArray  # [row]
     in_column: FloatArray  # [column]
 
 
 def largest(matrix: FloatArray) -> Largest:
-    """It is 0 where there are no entries, and NaN where one is NaN."""
-    both = np.zeros(len(matrix) + matrix.shape[1])
-    _largest(np.ascontiguousarray(matrix, np.float64).view(np.int64), both.view(np.int64))
-    return Largest(both[: len(matrix)], both[len(matrix) :])
+    """Return the row and column maxima of |matrix|. A maximum is 0 over no entries, and NaN if any entry is."""
+    maxima = np.zeros(len(matrix) + matrix.shape[1])
+    _largest(np.ascontiguousarray(matrix, np.float64).view(np.int64), maxima.view(np.int64))
+    return Largest(maxima[: len(matrix)], maxima[len(matrix) :])
 
 
 @in_place
-def _largest(bits: NDArray[np.int64], both: NDArray[np.int64]) -> None:
-    """Without their signs, floats are in the order of their bits, with NaN last. That comparison is vectorised."""
-    in_column = both[len(bits) :]
+def _largest(bits: NDArray[np.int64], maxima: NDArray[np.int64]) -> None:
+    """Fill `maxima` with the row maxima and then the column maxima, treating floats as their bit patterns.
+
+    Without the sign bit, floats are ordered like their bit patterns, with NaN last. The integer comparison vectorises.
+    """
+    in_column = maxima[len(bits) :]
     for row in range(len(bits)):
         top = 0
         for column in range(len(in_column)):
-            size = bits[row, column] & UNSIGNED
+            size = bits[row, column] & MAGNITUDE_BITS
             before = in_column[column]
             top = size if size > top else top
             in_column[column] = size if size > before else before
-        both[row] = top
+        maxima[row] = top

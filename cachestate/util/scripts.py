@@ -1,4 +1,4 @@
-"""Running a Python file that the user has named. Nothing else is ever run."""
+"""Run a Python file that the user has named, such as one that defines a model. No other file is ever run."""
 
 import runpy
 import sys
@@ -15,11 +15,14 @@ _RUNNING = threading.RLock()  # the import path and the imported modules belong 
 
 
 def run_script(path: PathLike, needed: Sequence[str]) -> dict[str, Any]:
-    """The names that it defines. It may import the files beside it, and its `__main__` part does not run."""
+    """Run the file, and return its global variables, which must include the names in `needed`.
+
+    It may import the files in its folder. Its `if __name__ == "__main__"` part does not run.
+    """
     if not Path(path).is_file():
         raise Error("there is no such file")
     with _RUNNING, _importing_from(Path(path).resolve().parent):
-        arguments, sys.argv = sys.argv, [str(path)]  # a script that parses its own flags must not see ours
+        arguments, sys.argv = sys.argv, [str(path)]  # a script that parses its own flags must not see cachestate's
         try:
             names = runpy.run_path(str(path))
         except (Exception, SystemExit) as error:  # the user's own code
@@ -34,7 +37,10 @@ def run_script(path: PathLike, needed: Sequence[str]) -> dict[str, Any]:
 
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    """The files in the folder are imported afresh, and then forgotten: another script may have some of those names."""
+    """Let modules be imported afresh from the folder, and unload them afterwards.
+
+    Another script may have modules with the same names, so neither may get the other's from `sys.modules`.
+    """
     hidden = {name: module for name, module in list(sys.modules.items()) if _is_shadowed(name, module, folder)}
     for name in hidden:
         del sys.modules[name]
@@ -45,24 +51,25 @@ def _importing_from(folder: Path) -> Iterator[None]:
     finally:
         sys.path.remove(str(folder))
         for name in set(sys.modules) - known:
-            if _is_beside(name, _place(sys.modules[name]), folder):
+            if _is_from_folder(name, _file_of(sys.modules[name]), folder):
                 del sys.modules[name]
         sys.modules.update(hidden)
 
 
-def _place(module: object) -> Path:
+def _file_of(module: object) -> Path:
     return Path(getattr(module, "__dict__", {}).get("__file__") or "")
 
 
-def _is_beside(name: str, place: Path, folder: Path) -> bool:
+def _is_from_folder(name: str, file: Path, folder: Path) -> bool:
+    """Return whether the module with that name and file was imported from the folder."""
     top = folder / name.partition(".")[0]
-    return place == top.with_suffix(".py") or top in place.parents
+    return file == top.with_suffix(".py") or top in file.parents
 
 
 def _is_shadowed(name: str, module: object, folder: Path) -> bool:
-    """Whether this is one of the user's own modules from elsewhere, and the folder has another of its name."""
-    top, place = name.partition(".")[0], _place(module)
-    is_installed = top in sys.stdlib_module_names or top in ("__main__", "cachestate") or "-packages" in str(place)
-    if is_installed or not place.name or _is_beside(name, place.resolve(), folder):
+    """Return whether this is a user's module from elsewhere, and the folder has a module with the same name."""
+    top, file = name.partition(".")[0], _file_of(module)
+    is_installed = top in sys.stdlib_module_names or top in ("__main__", "cachestate") or "-packages" in str(file)
+    if is_installed or not file.name or _is_from_folder(name, file.resolve(), folder):
         return False
     return (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()

@@ -1,4 +1,4 @@
-"""Shows the fields of a dataclass as the keyword arguments of a function that takes them through `**`."""
+"""Show the fields of a dataclass in `help()` as the keyword arguments of a function that takes them as `**kwargs`."""
 
 import inspect
 import re
@@ -18,13 +18,13 @@ def with_keywords_of(options: Any) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
-        own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
+        explicit = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
         added = [
             inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
             for field in fields(options)
             if field.name not in signature.parameters
         ]
-        function.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+        function.__signature__ = signature.replace(parameters=[*explicit, *added])  # type: ignore[attr-defined]
         lines = (inspect.getdoc(options) or "").partition("Attributes:\n")[2]
         entries = re.split(r"\n(?=\w)", textwrap.dedent(lines))
         described = [entry for entry in entries if entry.partition(":")[0] not in signature.parameters]

@@ -1,6 +1,7 @@
-"""numpy and torch each keep a pool of spinning threads, and the two pools slow each other many times over.
+"""Keep the thread pools of numpy, torch and cachestate from competing for the cores.
 
-So numpy gets one thread while we work, and products that are worth more go to torch.
+numpy and torch each keep a pool of busy-waiting threads, and the two pools slow each other many times over. So numpy
+gets one thread during a run, and matrix products that are large enough to need more go to torch.
 """
 
 import threading
@@ -16,7 +17,7 @@ from cachestate.util.arrays import FloatArray
 from cachestate.util.jit import in_place
 
 PARALLEL_ABOVE = 4_000_000  # multiplications; below it, waking torch's threads costs more than they save
-SPARSE_BELOW = 0.05  # of entries; a compiled model's vectors are nearly one-hot
+SPARSE_BELOW = 0.05  # the fraction of nonzero entries; the vectors of a model compiled from RASP are nearly one-hot
 SAMPLED_ROWS = 16  # enough to tell one-hot rows from dense ones
 
 
@@ -27,7 +28,10 @@ def _numpy_pools() -> ThreadpoolController:
 
 @contextmanager
 def evaluating() -> Iterator[None]:
-    """Overflow is silent in here: each stage looks for values that are not finite, and says what they mean."""
+    """Within this context, numpy has one thread and no floating-point warnings, and torch's gradients are off.
+
+    Overflow can be silent because each stage checks for values that are not finite, and reports what they mean.
+    """
     pools = [(pool, pool.num_threads) for pool in _numpy_pools().lib_controllers]
     try:
         for pool, _ in pools:
@@ -39,38 +43,43 @@ def evaluating() -> Iterator[None]:
             pool.set_num_threads(threads)
 
 
-class _Lent(threading.local):
+class _CoreOverride(threading.local):
+    """Overrides `cores` for one thread, while torch's own setting does not reflect what it may use."""
+
     threads: int | None = None
 
 
-_LENT = _Lent()
+_OVERRIDE = _CoreOverride()
 
 
 def cores() -> int:
-    """How many threads our own loops may use: as many as torch was given."""
-    return _LENT.threads or torch.get_num_threads()
+    """Return how many threads cachestate's own loops may use: by default, as many as torch was given."""
+    return _OVERRIDE.threads or torch.get_num_threads()
 
 
 def keep_to_one_core() -> None:
-    """For the rest of this thread's life."""
-    _LENT.threads = 1
+    """Make `cores` return 1 for the rest of the calling thread's life."""
+    _OVERRIDE.threads = 1
 
 
 @contextmanager
 def torch_on_one_thread() -> Iterator[None]:
-    """While our own threads work, or torch's would spin beside them after each of its calls."""
-    before, lent = torch.get_num_threads(), _LENT.threads
-    _LENT.threads = cores()
+    """Limit torch to one thread within this context, without changing the result of `cores`.
+
+    Otherwise torch's idle threads would busy-wait after each of its calls, and compete with cachestate's.
+    """
+    before, override = torch.get_num_threads(), _OVERRIDE.threads
+    _OVERRIDE.threads = cores()
     torch.set_num_threads(1)
     try:
         yield
     finally:
         torch.set_num_threads(before)
-        _LENT.threads = lent
+        _OVERRIDE.threads = override
 
 
 def product(left: FloatArray, right: FloatArray) -> FloatArray:
-    """`left @ right` for two matrices, by whichever way is fastest."""
+    """Return `left @ right`: by numpy if it is small, by a loop if `left` is sparse, and otherwise by torch."""
     if left.size * right.shape[-1] < PARALLEL_ABOVE:
         return left @ right
     sample = left[:: len(left) // SAMPLED_ROWS + 1]
@@ -83,6 +92,7 @@ def product(left: FloatArray, right: FloatArray) -> FloatArray:
 
 @in_place
 def _skipping_zeros(left: FloatArray, right: FloatArray, result: FloatArray) -> None:
+    """Add `left @ right` to `result`, skipping the zeros of `left`."""
     for row in range(len(left)):
         for middle in range(left.shape[1]):
             factor = left[row, middle]

@@ -1,7 +1,9 @@
 """A post-norm `nn.TransformerEncoder`, trained on words of up to 16 symbols to accept those without 000.
 
-./run cachestate extract examples/models/encoder.py --expect zoo:tomita4
-./run python examples/models/encoder.py    # trains it again, and overwrites encoder.pt
+cachestate reads the names `model`, `vocab`, `outputs` and `positions` from the file:
+
+    ./run cachestate extract examples/models/encoder.py --expect zoo:tomita4
+    ./run python examples/models/encoder.py    # trains it again, and overwrites encoder.pt
 """
 
 from pathlib import Path
@@ -14,6 +16,8 @@ vocab, outputs, positions = ["0", "1", "<bos>"], ["reject", "accept"], 33
 
 
 class Classifier(nn.Module):
+    """A two-block encoder with a causal mask, and a linear classifier at every position."""
+
     def __init__(self, width: int = 16) -> None:
         super().__init__()
         self.tokens, self.places = nn.Embedding(len(vocab), width), nn.Embedding(positions, width)
@@ -21,12 +25,14 @@ class Classifier(nn.Module):
         self.head = nn.Linear(width, len(outputs))
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        """Return the logits [batch, position, output] of token ids [batch, position]."""
         x = self.tokens(ids) + self.places(torch.arange(ids.shape[1]))
         later = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool).triu(1)
         return self.head(self.encoder(x, mask=later))
 
 
 def train(net: Classifier, steps: int = 2500) -> None:
+    """Train the network in place to label every prefix of random words."""
     optimiser = torch.optim.AdamW(net.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, steps)
     for _ in range(steps):

@@ -1,6 +1,8 @@
-"""An LSTM, trained here on parity for a few seconds. It has no attention, so it is called as a black box.
+"""An LSTM that this file trains on parity, in a few seconds. It is not a transformer, so it is a black box.
 
-./run cachestate extract examples/models/lstm.py --expect zoo:parity
+cachestate reads the names `model`, `vocab` and `outputs` from the file, and only calls the model:
+
+    ./run cachestate extract examples/models/lstm.py --expect zoo:parity
 """
 
 import torch
@@ -8,6 +10,8 @@ from torch import nn
 
 
 class Recogniser(nn.Module):
+    """An LSTM with a linear classifier at every position."""
+
     def __init__(self, width: int = 16) -> None:
         super().__init__()
         self.embedding = nn.Embedding(3, width)
@@ -15,6 +19,7 @@ class Recogniser(nn.Module):
         self.head = nn.Linear(width, 2)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        """Return the logits [batch, position, output] of token ids [batch, position]."""
         return self.head(self.lstm(self.embedding(ids))[0])
 
 
