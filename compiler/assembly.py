@@ -1,8 +1,11 @@
-"""Parts into blocks, and slots into the residual stream.
+"""Scheduling parts into transformer blocks, allocating residual dimensions, and writing the weight matrices.
 
-Tracr's own assembly pads every block to the widest and never reuses a dimension. Here each block has its own
-size, and in a wide model a dimension is wiped and used again once its last reader has run. A block has at most
-one head, so what a head reads is reduced before the next one multiplies the cache classes.
+A *part* is a head or a group of neurons, and a *slot* is the group of residual dimensions that holds one variable.
+
+Tracr's own assembly pads every block to the widest and never reuses a dimension. Here each block has its own size, and
+in a wide model a dimension is erased and reused once its last reader has run. A block has at most one head. So an MLP
+reduces each head's output before the next head runs, which keeps the number of distinguishable key-value caches small
+for extraction.
 """
 
 from __future__ import annotations
@@ -18,35 +21,39 @@ from torch import Tensor
 from cachestate.compiler.craft import ONE, START, Attention, Matrix, Neurons
 from cachestate.compiler.parts import Part, Parts, Slot
 
-REUSE_ABOVE = 300  # narrower models keep one set of dimensions for each variable, which is easier to study
-SPARSE_ABOVE = 20_000_000  # weights
-FIXED = {ONE: [0], START: [1]}
+REUSE_ABOVE = 300  # residual dimensions; narrower models never reuse one, which makes them easier to study
+SPARSE_ABOVE = 20_000_000  # weights; larger models are stored as sparse tensors
+FIXED = {ONE: [0], START: [1]}  # the residual dimensions of the constant and of the start-token flag
 
 
 @dataclass
 class Stage:
-    """What one block holds."""
+    """The contents of one block."""
 
     head: Part | None = None
     mlps: list[Part] = field(default_factory=list)
-    wipes: list[tuple[int, int]] = field(default_factory=list)  # a dimension, and the sign of what is wiped
+    erasures: list[tuple[int, int]] = field(default_factory=list)  # a dimension to erase, and the sign that is erased
 
     @property
     def d_head(self) -> int:
+        """The head's size, or 1 for the all-zero head of a block that needs none."""
         return self.head.size if self.head else 1
 
     @property
     def neurons(self) -> int:
-        return sum(part.size for part in self.mlps) + len(self.wipes) + 1
+        """The MLP's width, including one neuron that clears the head's default at the start token."""
+        return sum(part.size for part in self.mlps) + len(self.erasures) + 1
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The assignment of parts to blocks, and of slots to residual dimensions."""
+
     parts: Parts
     stages: list[Stage]
-    places: dict[Slot, list[int]]
-    width: int
-    length: int
+    dimensions: dict[Slot, list[int]]
+    width: int  # d_model
+    length: int  # the maximum word length
 
     @property
     def size(self) -> int:
@@ -57,28 +64,32 @@ class Layout:
 
 
 def lay_out(parts: Parts, length: int) -> Layout:
+    """Schedule the parts and allocate dimensions to their slots, as in linear-scan register allocation."""
     stages, written, last_read = _schedule(parts)
     inputs = [parts.tokens, parts.indices]
     slots = [(slot, -1) for slot in inputs] + sorted(written.items(), key=lambda item: item[1])
     reuse = sum(slot.size for slot, _ in slots) > REUSE_ABOVE
-    places: dict[Slot, list[int]] = {}
+    dimensions: dict[Slot, list[int]] = {}
     width, free = len(FIXED), []
     for slot, block in slots:
-        for old in [old for old in places if reuse and last_read.get(old, block) < block]:
-            free += [(place, last_read[old], old.signed) for place in places[old]]
+        for old in [old for old in dimensions if reuse and last_read.get(old, block) < block]:
+            free += [(dimension, last_read[old], old.signed) for dimension in dimensions[old]]
             del last_read[old]
         taken, free = free[: slot.size], free[slot.size :]
-        for place, when, signed in taken:
-            stages[when].wipes += [(place, 1), (place, -1)] if signed else [(place, 1)]
-        places[slot] = [place for place, _, _ in taken] + list(range(width, width + slot.size - len(taken)))
+        for dimension, when, signed in taken:
+            stages[when].erasures += [(dimension, 1), (dimension, -1)] if signed else [(dimension, 1)]
+        dimensions[slot] = [dimension for dimension, _, _ in taken] + list(range(width, width + slot.size - len(taken)))
         width += slot.size - len(taken)
-    return Layout(parts, stages, places, width, length)
+    return Layout(parts, stages, dimensions, width, length)
 
 
 def _schedule(parts: Parts) -> tuple[list[Stage], dict[Slot, int], dict[Slot, int]]:
-    """The blocks, and for each slot the block that writes it and the last that reads it."""
+    """Put each part in the earliest possible block after its inputs, and not before the previous head.
+
+    Return the blocks, the block that writes each slot, and the last block that reads each slot.
+    """
     stages = [Stage()]
-    ready = {parts.tokens: 0, parts.indices: 0}  # in half blocks: attention is even, the MLP odd
+    ready = {parts.tokens: 0, parts.indices: 0}  # in half blocks: even for attention, odd for the MLP
     written: dict[Slot, int] = {}
     last_read: dict[Slot, int] = {}
     last_head = -1
@@ -97,15 +108,15 @@ def _schedule(parts: Parts) -> tuple[list[Stage], dict[Slot, int], dict[Slot, in
 
 
 def assemble(layout: Layout, start_output: int | None) -> dict[str, Tensor]:
-    """The weights. Token 0 is the start token, at which the output is `start_output`."""
-    parts, places, width = layout.parts, layout.places, layout.width
+    """Build the weights, with TransformerLens names. Token 0 is the start token, whose output is `start_output`."""
+    parts, dimensions, width = layout.parts, layout.dimensions, layout.width
     tokens, positions = np.zeros((parts.tokens.size + 1, width)), np.zeros((layout.length + 1, width))
     tokens[0, FIXED[START]] = tokens[1:, FIXED[ONE]] = 1
-    tokens[1 + np.arange(parts.tokens.size), places[parts.tokens]] = 1
+    tokens[1 + np.arange(parts.tokens.size), dimensions[parts.tokens]] = 1
     if layout.length:
-        positions[1 + np.arange(parts.indices.size), places[parts.indices]] = 1
+        positions[1 + np.arange(parts.indices.size), dimensions[parts.indices]] = 1
     unembed = np.zeros((width, parts.output.size))
-    unembed[places[parts.output], np.arange(parts.output.size)] = 1
+    unembed[dimensions[parts.output], np.arange(parts.output.size)] = 1
     if start_output is not None:
         unembed[FIXED[START], start_output] = 1
 
@@ -122,10 +133,10 @@ def assemble(layout: Layout, start_output: int | None) -> dict[str, Tensor]:
 
 
 def _placed(matrices: Mapping[str, Matrix], part: Part, layout: Layout, columns: int) -> Matrix:
-    """[d_model, columns] from matrices over the slots that `part` reads."""
+    """Return a matrix [d_model, columns] with each role's matrix in the rows of the slot that `part` reads for it."""
     whole = np.zeros((layout.width, columns))
     for role, matrix in matrices.items():
-        whole[FIXED.get(role) or layout.places[part.reads[role]], : matrix.shape[1]] += matrix
+        whole[FIXED.get(role) or layout.dimensions[part.reads[role]], : matrix.shape[1]] += matrix
     return whole
 
 
@@ -136,8 +147,8 @@ def _attention(stage: Stage, layout: Layout) -> dict[str, Matrix]:
         built = part.build()
         assert isinstance(built, Attention)
         q, k, v = (_placed(matrices, part, layout, size) for matrices in (built.queries, built.keys, built.values))
-        q *= math.sqrt(size)  # the forward pass divides by it, and stock Tracr does not make up for that
-        o[layout.places[part.writes], np.arange(part.writes.size)] = 1
+        q *= math.sqrt(size)  # cancels the forward pass's scaling of scores, which Tracr's compiler does not
+        o[layout.dimensions[part.writes], np.arange(part.writes.size)] = 1
     weights = {"attn.W_Q": q[None], "attn.W_K": k[None], "attn.W_V": v[None], "attn.W_O": o.T[None].copy()}
     return weights | {f"attn.b_{name}": np.zeros((1, size)) for name in "QKV"} | {"attn.b_O": np.zeros(layout.width)}
 
@@ -149,12 +160,12 @@ def _mlp(stage: Stage, layout: Layout) -> dict[str, Matrix]:
         built = part.build()
         assert isinstance(built, Neurons)
         up[:, neuron : neuron + part.size] = _placed(built.reads, part, layout, part.size)
-        down[neuron : neuron + part.size, layout.places[part.writes]] = built.writes
+        down[neuron : neuron + part.size, layout.dimensions[part.writes]] = built.writes
         neuron += part.size
-    for offset, (place, sign) in enumerate(stage.wipes):
-        up[place, neuron + offset], down[neuron + offset, place] = sign, -sign
-    if stage.head and stage.head.default is not None:  # the last neuron takes the default off the start token
-        place = layout.places[stage.head.writes][stage.head.default]
-        if (place, 1) not in stage.wipes:
-            up[FIXED[START], -1], down[-1, place] = 1, -1
+    for offset, (dimension, sign) in enumerate(stage.erasures):
+        up[dimension, neuron + offset], down[neuron + offset, dimension] = sign, -sign
+    if stage.head and stage.head.default is not None:  # the last neuron clears the default at the start token
+        dimension = layout.dimensions[stage.head.writes][stage.head.default]
+        if (dimension, 1) not in stage.erasures:
+            up[FIXED[START], -1], down[-1, dimension] = 1, -1
     return {"mlp.W_in": up, "mlp.b_in": np.zeros(stage.neurons), "mlp.W_out": down, "mlp.b_out": np.zeros(layout.width)}

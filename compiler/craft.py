@@ -1,9 +1,11 @@
-"""Tracr's `craft` blocks, as plain matrices over the variables that they read and write.
+"""Building heads and neurons with Tracr's `craft` library, as plain matrices over the variables that they use.
 
-Tracr builds every head and neuron. We call it on small pieces, since its cost grows much faster than a
-piece's size, and we choose the sharpness piece by piece, where its own compiler takes one constant for all.
+We call Tracr on small pieces, because its cost grows much faster than a piece's size. We also choose the softmax
+temperature and the ramp slope for each piece, whereas Tracr's own compiler uses one constant for all.
 
-`ONE` is 1 at every symbol and 0 at the start token, so each variable stays 0 at the start token.
+Matrices are keyed by the *role* of a variable. `FIRST` and `SECOND` are an MLP's arguments, or a head's keys and
+queries. `VALUE` is a head's values, and `OUT` is the result. `START` is 1 only at the start token. `ONE` is 1 at every
+symbol and 0 at the start token, so that each variable stays 0 there.
 """
 
 import math
@@ -19,29 +21,35 @@ from tracr.craft.chamber import categorical_attn, categorical_mlp, numerical_mlp
 Matrix = NDArray[np.float64]
 FIRST, SECOND, VALUE, ONE, START, OUT = "first", "second", "value", "one", "start", "out"
 
-# Scores of selected positions. A pick is so cold that all other weights are exactly 0 in float64. An average
-# is warmer, since there the rounding noise of a key, times the coldness, skews the weights.
+# The attention scores of selected positions ("coldness" is Tracr's term for inverse temperature). For a categorical
+# Aggregate it is so high that all other weights are exactly 0 in float64. For widths and means it is lower, because a
+# key's rounding error times the coldness distorts the weights of the average.
 PICK_COLDNESS, WIDTH_COLDNESS, MEAN_COLDNESS = 1600.0, 64.0, 100.0
 
 
 @dataclass(frozen=True)
 class Neurons:
+    """The input and output weights of a group of ReLU neurons. Biases are weights on `ONE`."""
+
     reads: dict[str, Matrix]  # role to [dimension, neuron]
     writes: Matrix  # [neuron, dimension]
 
 
 @dataclass(frozen=True)
 class Attention:
+    """The query, key and value weights of one head."""
+
     queries: dict[str, Matrix]  # role to [dimension, key]
     keys: dict[str, Matrix]  # role to [dimension, key]
     values: dict[str, Matrix]  # role to [dimension, dimension written]
 
 
-def _space(role: str, places: Iterable[int] = (0,)) -> bases.VectorSpaceWithBasis:
-    return bases.VectorSpaceWithBasis.from_values(role, places)
+def _space(role: str, indices: Iterable[int] = (0,)) -> bases.VectorSpaceWithBasis:
+    return bases.VectorSpaceWithBasis.from_values(role, indices)
 
 
 def _by_role(space: bases.VectorSpaceWithBasis, matrix: Matrix, sizes: Mapping[str, int]) -> dict[str, Matrix]:
+    """Split the rows of a matrix over `space` into one matrix per role. A role missing from `sizes` has one row."""
     parts: dict[str, Matrix] = {}
     for direction, row in zip(space.basis, matrix):
         if direction.name not in parts:
@@ -51,7 +59,7 @@ def _by_role(space: bases.VectorSpaceWithBasis, matrix: Matrix, sizes: Mapping[s
 
 
 def _joined(mlps: Sequence[transformers.MLP], sizes: Mapping[str, int]) -> Neurons:
-    """The MLPs side by side."""
+    """Concatenate the neurons of several MLPs. `sizes` gives the number of dimensions of each role."""
     bounds = np.cumsum([0] + [len(mlp.snd.matrix) for mlp in mlps])
     reads = {role: np.zeros((size, bounds[-1])) for role, size in {ONE: 1, START: 1, **sizes}.items()}
     for mlp, start, end in zip(mlps, bounds, bounds[1:]):
@@ -63,16 +71,16 @@ def _joined(mlps: Sequence[transformers.MLP], sizes: Mapping[str, int]) -> Neuro
 
 
 def lookup(entries: Mapping[tuple[int, ...], int], sizes: Sequence[int], out: int) -> Neurons:
-    """From one or two categorical variables to another."""
+    """Build a lookup table from one or two one-hot variables of `sizes` to a one-hot variable of size `out`."""
     if len(sizes) == 1:
         groups: dict[int, list[int]] = defaultdict(list)
-        for (place,), result in entries.items():
-            groups[result].append(place)
+        for (index,), result in entries.items():
+            groups[result].append(index)
         mlps = [
             categorical_mlp.map_categorical_mlp(
-                _space(FIRST, places), _space(OUT, [result]), lambda _, r=result: bases.BasisDirection(OUT, r)
+                _space(FIRST, indices), _space(OUT, [result]), lambda _, r=result: bases.BasisDirection(OUT, r)
             )
-            for result, places in groups.items()
+            for result, indices in groups.items()
         ]
     else:
         rows: dict[int, list[int]] = defaultdict(list)
@@ -90,17 +98,15 @@ def lookup(entries: Mapping[tuple[int, ...], int], sizes: Sequence[int], out: in
             for part in (seconds[start : start + 32] for start in range(0, len(seconds), 32))
         ]
     neurons = _joined(mlps, {**dict(zip((FIRST, SECOND), sizes)), OUT: out})
-    neurons.reads[START] -= 2  # a head's default may still stand at the start token
+    neurons.reads[START] -= 2  # stay off at the start token, where a head may have left its default
     return neurons
 
 
 def to_number(numbers: Sequence[float]) -> Neurons:
-    """From a categorical variable to the number that each value stands for. A ReLU passes one sign, so there
-    are two.
-    """
+    """Build a map from a one-hot variable to the number that each value stands for, with one ReLU for each sign."""
     mlps = [
         categorical_mlp.map_categorical_to_numerical_mlp(
-            _space(FIRST, range(len(numbers))), _space(OUT), lambda place, s=sign: max(s * numbers[place], 0)
+            _space(FIRST, range(len(numbers))), _space(OUT), lambda index, s=sign: max(s * numbers[index], 0)
         )
         for sign in (1, -1)
     ]
@@ -111,16 +117,18 @@ def to_number(numbers: Sequence[float]) -> Neurons:
 
 
 def weighted_sum(factors: tuple[float, float]) -> Neurons:
+    """Build the linear combination of two numbers with these coefficients."""
     first, second, out = (bases.BasisDirection(role, 0) for role in (FIRST, SECOND, OUT))
     mlp = numerical_mlp.linear_sequence_map_numerical_mlp(first, second, out, *factors)
     return _joined([mlp], {FIRST: 1, SECOND: 1, OUT: 1})
 
 
 def discretise(lowest: int, steps: Sequence[tuple[float, float, int, int]], out: int, sign: int) -> Neurons:
-    """From `sign` times a number to a categorical variable.
+    """Build a step function from `sign` times a number to a one-hot variable of size `out`.
 
-    A step is two neighbouring numbers and their results. Its ramp takes at most a quarter of the gap between
-    them, and its slope is a power of two, so that it is exact in float32 too.
+    `lowest` is the result below all steps. Each step holds two adjacent numbers and then their two results. It becomes
+    a *ramp*, the difference of two ReLUs, that spans at most a quarter of the gap between the numbers. The slope is a
+    power of two, so that it is exact in float32 too.
     """
 
     def ramp(results: dict[float, int], slope: float) -> transformers.MLP:
@@ -133,7 +141,7 @@ def discretise(lowest: int, steps: Sequence[tuple[float, float, int, int]], out:
         ramp({low: below, high: above}, 2 ** math.ceil(2 - math.log2(high - low))) for low, high, below, above in steps
     ]
     neurons = _joined(mlps, {FIRST: 1, OUT: out})
-    kept = neurons.reads[FIRST][0] != 0  # each ramp brings a constant neuron, and one is enough
+    kept = neurons.reads[FIRST][0] != 0  # Tracr adds a constant neuron for each ramp, and one is enough
     kept[0] = True
     neurons.reads[FIRST] *= sign
     neurons.reads[ONE] = neurons.reads[ONE].round()  # moves a ramp by less than half its width
@@ -142,7 +150,11 @@ def discretise(lowest: int, steps: Sequence[tuple[float, float, int, int]], out:
 
 
 def head(selects: NDArray[np.bool_], coldness: float, values: int | None, default: int | None = None) -> Attention:
-    """Averages a variable of `values` dimensions over the selected positions. With None it gives 1 / (width + 1)."""
+    """Build a head that averages a variable of `values` dimensions over the positions in `selects` [query, key].
+
+    If nothing is selected, it writes the one-hot vector of `default`, or zeros. If `values` is None, it instead writes
+    1 / (number of selected positions + 1).
+    """
     rows, out = selects.tolist(), _space(OUT, range(values or 1))
     built = categorical_attn.categorical_attn(
         query_space=_space(SECOND, range(selects.shape[0])),

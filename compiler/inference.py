@@ -1,7 +1,8 @@
-"""The values that the variables of one of our own strategies can hold, without evaluating the program.
+"""An over-approximation of the values that each variable can take, for programs generated from automata.
 
-This errs on the large side, but costs nothing even where the meaning is exponential, as a window scan's is.
-A strategy's functions return None for arguments that cannot meet.
+Each lookup is applied to all combinations of its inputs' values, whether or not they occur together. This is cheap even
+where exact symbolic evaluation is exponential, as it is for the window scan. The generated functions return None for
+combinations that cannot occur, and those are left out.
 """
 
 import itertools
@@ -14,9 +15,10 @@ from cachestate.util.errors import LimitError
 
 
 def infer_tables(program: Program, length: int) -> dict[Variable, Table]:
+    """Return the table of possible values of each variable, for words of up to `length` symbols."""
     tokens, indices, *others = program.variables
     tables = {tokens: Table(list(program.alphabet)), indices: Table(list(range(length)))}
-    infer = cache(_infer)  # the steps of a relay soon repeat
+    infer = cache(_infer)  # the relay strategy repeats the same steps, which then share tables
     for variable in others:
         inputs = tuple(tuple(tables[source].values) for source in variable.inputs)
         tables[variable] = infer(variable.kind, variable.function, variable.default, inputs, length)
@@ -24,13 +26,14 @@ def infer_tables(program: Program, length: int) -> dict[Variable, Table]:
 
 
 def _infer(kind: Kind, function: Any, default: Any, inputs: tuple[tuple, ...], length: int) -> Table:
+    """Return the table of one variable, given the possible values of each of its inputs."""
     if kind is Kind.LOOKUP:
         if (cases := math.prod(map(len, inputs))) > MAX_TABLE:
             raise LimitError(f"it needs a table of {cases:,} entries, and the limit is {MAX_TABLE:,}")
-        places = itertools.product(*(range(len(values)) for values in inputs))
-        results = {case: function(*arguments) for case, arguments in zip(places, itertools.product(*inputs))}
-        place = {value: n for n, value in enumerate(sorted(set(results.values()) - {None}))}
-        return Table(list(place), {case: place[value] for case, value in results.items() if value is not None})
+        indices = itertools.product(*(range(len(values)) for values in inputs))
+        results = {case: function(*arguments) for case, arguments in zip(indices, itertools.product(*inputs))}
+        index_of = {value: n for n, value in enumerate(sorted(set(results.values()) - {None}))}
+        return Table(list(index_of), {case: index_of[value] for case, value in results.items() if value is not None})
     selects = Variable("a head", kind, function=function).selects(inputs[0], inputs[1])
     if kind is Kind.WIDTH:
         return Table(list(range(length + 1)), selects=selects)

@@ -1,8 +1,11 @@
-"""The causal meaning of a RASP program on every word in range: each position sees only its prefix.
+"""Symbolic evaluation of a RASP program on all words up to a length, with each position seeing only its prefix.
 
-The program is evaluated symbolically, head by head, into a levelled transducer whose letters are the values
-still needed. No weights are involved, so the result can judge them. On the way we learn exactly which values
-each variable can hold, and find a word for anything that has no meaning.
+The words are the paths of a layered DAG with one layer per position. Each edge outputs a *letter*: an integer that
+identifies the values, at that position, of the variables that are still needed. Each head of the program turns the DAG
+into a new one, which is then minimised.
+
+No weights are involved, so the result is the reference that compiled weights are checked against. The evaluation also
+finds exactly which values each variable can take, and an example word for any operation that is undefined.
 """
 
 import math
@@ -24,23 +27,29 @@ from cachestate.compiler.program import MAX_TABLE, Kind, Program, Table, Variabl
 from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.errors import Error, LimitError, first_line, warn
 
-MEMORY = 1.5e9
-ROUNDING = 1e-9  # numbers closer than this are one label
+MEMORY = 1.5e9  # bytes for evaluating one head
+ROUNDING = 1e-9  # outputs closer than this get the same label
 
 
 @dataclass(frozen=True)
-class Meaning:
-    behaviour: Behaviour
-    tables: dict[Variable, Table]
-    labels: list[str]  # of each value of the output
+class Semantics:
+    """What a program computes under causal attention."""
+
+    behaviour: Behaviour  # the label of every word
+    tables: dict[Variable, Table]  # the values that each variable takes
+    labels: list[str]  # the label for each value of the output variable
 
 
-def causal_meaning(program: Program, length: int) -> Meaning:
+def causal_semantics(program: Program, length: int) -> Semantics:
+    """Evaluate a program on all words of up to `length` symbols, with a warning if it can select later positions.
+
+    Raises `Error` if the program is undefined on some word, and `LimitError` if the evaluation grows too large.
+    """
     evaluation = _Evaluation(program, length)
     for variable in program.variables:
         if variable.is_head:
             evaluation.attend(variable, evaluation.settle())
-    levels = evaluation.settle()
+    dag = evaluation.settle()
     if evaluation.looking_ahead:
         warn(
             f"{', '.join(evaluation.looking_ahead)} can select later positions, so the causal meaning differs "
@@ -48,18 +57,19 @@ def causal_meaning(program: Program, length: int) -> Meaning:
         )
     labels = _label_names(evaluation.tables[program.output].values)
     alphabet = tuple(map(str, program.alphabet))
-    by_value = Behaviour(alphabet, tuple(labels), levels.rewritten(evaluation.columns[program.output]), None)
-    return Meaning(by_value.renamed(str), evaluation.tables, labels)
+    by_value = Behaviour(alphabet, tuple(labels), dag.rewritten(evaluation.columns[program.output]), None)
+    return Semantics(by_value.renamed(str), evaluation.tables, labels)
 
 
 def _label_names(values: list[Any]) -> list[str]:
+    """Return a label for each output value. Floats that differ only by rounding share the shortest of their names."""
     if all(isinstance(value, bool | np.bool_) for value in values):
         return [label_of(bool(value)) for value in values]
     names = [str(value) for value in values]
-    floats = sorted((value, place) for place, value in enumerate(values) if isinstance(value, float))
+    floats = sorted((value, index) for index, value in enumerate(values) if isinstance(value, float))
     group: list[int] = []
-    for (value, place), (following, _) in zip(floats, [*floats[1:], (math.inf, 0)]):
-        group.append(place)
+    for (value, index), (following, _) in zip(floats, [*floats[1:], (math.inf, 0)]):
+        group.append(index)
         if not following - value < ROUNDING:
             shortest = min((names[member] for member in group), key=len)
             for member in group:
@@ -69,8 +79,13 @@ def _label_names(values: list[Any]) -> list[str]:
 
 
 class _Evaluation:
-    """`columns` holds a value for each variable and row; `realise` makes the transducer that writes a letter
-    for each row.
+    """The state of an evaluation, as a table with a row for each combination of values that can occur.
+
+    Attributes:
+        tables: The values of each variable that has been evaluated.
+        columns: For each variable that is still needed, the index of its value [row].
+        build_dag: Given a letter for each row, builds the DAG whose edges output those letters.
+        looking_ahead: The names of the heads that can select later positions.
     """
 
     def __init__(self, program: Program, length: int) -> None:
@@ -79,11 +94,11 @@ class _Evaluation:
         self.tables = {tokens: Table(list(program.alphabet)), indices: Table(list(range(length)))}
         rows = ints(np.arange(length * symbols))
         self.columns: dict[Variable, IntArray] = {tokens: rows % symbols, indices: rows // symbols}
-        self.realise: Callable[[IntArray], LayeredDag] = LayeredDag.chain(length, symbols).rewritten
+        self.build_dag: Callable[[IntArray], LayeredDag] = LayeredDag.chain(length, symbols).rewritten
         self.looking_ahead: list[str] = []
 
     def settle(self) -> LayeredDag:
-        """Apply every lookup that is ready, forget what nothing more reads, and minimise."""
+        """Apply every lookup whose inputs are known, drop unneeded variables, and return the minimal DAG."""
         for variable in self.program.variables:
             ready = variable not in self.tables and all(source in self.tables for source in variable.inputs)
             if ready and variable.kind is Kind.LOOKUP:
@@ -92,12 +107,13 @@ class _Evaluation:
         live = {v: column for v, column in self.columns.items() if v in needed or v is self.program.output}
         letter, first = number_rows(np.column_stack(list(live.values())))
         self.columns = {variable: column[first] for variable, column in live.items()}
-        levels = self.realise(letter)
-        if levels.length < self.length:
-            raise self.too_large(levels.length)
-        return levels.minimal()
+        dag = self.build_dag(letter)
+        if dag.length < self.length:
+            raise self.too_large(dag.length)
+        return dag.minimal()
 
     def look_up(self, variable: Variable) -> None:
+        """Evaluate a lookup once for each combination of inputs that occurs."""
         inputs = np.column_stack([self.columns[source] for source in variable.inputs])
         number, first = number_rows(inputs)
         if len(first) > MAX_TABLE:
@@ -110,48 +126,56 @@ class _Evaluation:
         self.tables[variable].entries = dict(zip(cases, results))
 
     def record(self, variable: Variable, case: IntArray, value_of: Callable[[int], Any]) -> list[int]:
-        """Give `variable` a value in each row, by the row's case. Cases come in the order of their first words."""
-        places: dict[Any, int] = {}
+        """Set `variable` to `value_of(case[row])` in each row, and return the index of each case's value.
+
+        Cases are numbered in the order of the first words on which they occur, so an error names the first such word.
+        """
+        index_of: dict[Any, int] = {}
         results = []
         for number in range(int(case.max(initial=-1)) + 1):
             try:
-                results.append(places.setdefault(value_of(number), len(places)))
-            except Exception as error:  # the user's own function
-                symbols = self.realise(ints(case == number)).first_word(np.array([False, True])) or []
+                results.append(index_of.setdefault(value_of(number), len(index_of)))
+            except Exception as error:  # the function is the user's code
+                symbols = self.build_dag(ints(case == number)).first_word(np.array([False, True])) or []
                 word = spell([str(self.program.alphabet[symbol]) for symbol in symbols])
                 reason = (
                     str(error) if isinstance(error, Error) else f"raises {type(error).__name__} ({first_line(error)})"
                 )
                 raise Error(f"on the word {word}, {variable.name} {reason}") from error
-        self.tables[variable], self.columns[variable] = Table(list(places)), ints(results)[case]
+        self.tables[variable], self.columns[variable] = Table(list(index_of)), ints(results)[case]
         return results
 
-    def attend(self, variable: Variable, levels: LayeredDag) -> None:
+    def attend(self, variable: Variable, dag: LayeredDag) -> None:
+        """Evaluate a head. Each new row is an old row together with one aggregate that its query can get."""
         keys, queries, *values = variable.inputs
         key, query = self.columns[keys], self.columns[queries]
         selects = variable.selects(self.tables[keys].values, self.tables[queries].values)
-        wanted = np.packbits(selects, axis=1, bitorder="little")[query[levels.letter]]
-        if (wanted & ahead(levels, key)[levels.target]).any():
+        selected_keys = np.packbits(selects, axis=1, bitorder="little")[query[dag.letter]]
+        if (selected_keys & ahead(dag, key)[dag.target]).any():
             self.looking_ahead.append(variable.name)
 
         fold, entries, decode = _summary_rule(variable, self.tables[values[0]].values if values else [None])
-        alike = number_rows(selects)
-        score, start = np.where(selects[alike.first], 0.0, -np.inf), np.zeros((len(alike.first), entries.shape[1]))
+        query_classes = number_rows(selects)
+        score, start = (
+            np.where(selects[query_classes.first], 0.0, -np.inf),
+            np.zeros((len(query_classes.first), entries.shape[1])),
+        )
         value = self.columns[values[0]] if values else np.zeros_like(key)
-        head = Head(alike.number[query], key, value, score, entries, start, fold, entries.shape[1], 0.25)
-        threads = follow(levels, head, MEMORY, MAX_TABLE)
-        if isinstance(threads, Overflow):
-            raise self.too_large(threads.reached)
-        self.realise = lambda written: multiply(levels, threads, written, MEMORY)
-        self.columns = {source: column[threads.reads[:, 0]] for source, column in self.columns.items()}
-        case, first = number_rows(threads.reads[:, 1:])
-        summaries = threads.summaries[threads.reads[first, 1]].astype(np.int64).tolist()
+        head = Head(query_classes.number[query], key, value, score, entries, start, fold, entries.shape[1], 0.25)
+        query_states = follow(dag, head, MEMORY, MAX_TABLE)
+        if isinstance(query_states, Overflow):
+            raise self.too_large(query_states.reached)
+        self.build_dag = lambda letters: multiply(dag, query_states, letters, MEMORY)
+        self.columns = {source: column[query_states.reads[:, 0]] for source, column in self.columns.items()}
+        case, first = number_rows(query_states.reads[:, 1:])
+        summaries = query_states.summaries[query_states.reads[first, 1]].astype(np.int64).tolist()
         results = self.record(variable, case, lambda number: decode(*summaries[number]))
         self.tables[variable].selects = selects
         if variable.kind is not Kind.WIDTH:
             self.tables[variable].default = next((r for r, row in zip(results, summaries) if not row[0]), None)
 
     def too_large(self, reached: int) -> LimitError:
+        """Return the error for an evaluation that ran out of room at length `reached`."""
         return LimitError(
             f"this program tells too many prefixes apart to be checked at length {self.length}; "
             f"try `max_length={max(reached, 1)}`"
@@ -159,7 +183,11 @@ class _Evaluation:
 
 
 def _summary_rule(head: Variable, values: list[Any]) -> tuple[Fold, FloatArray, Callable[..., Any]]:
-    """How selected values fold into whole numbers, and what those mean. Column 0 is 0 until something is selected."""
+    """Return how to accumulate a head's selected values into a *summary*, a short vector of integers.
+
+    The result is the operation (sum or maximum), each value's contribution [value, column], and a function from a
+    summary's columns to the head's value. Column 0 is 0 until something is selected.
+    """
     if head.kind is Kind.WIDTH:
         return Fold.SUM, np.ones((1, 1)), int
     if head.kind is Kind.PICK:
@@ -170,8 +198,8 @@ def _summary_rule(head: Variable, values: list[Any]) -> tuple[Fold, FloatArray, 
                 raise Error(f"selects positions with different values ({both}); a categorical Aggregate cannot average")
             return values[highest - 1] if highest else head.default
 
-        places = np.arange(len(values), dtype=float)
-        return Fold.MAX, np.column_stack([places + 1, len(values) - places]), picked
+        indices = np.arange(len(values), dtype=float)
+        return Fold.MAX, np.column_stack([indices + 1, len(values) - indices]), picked
 
     if not all(isinstance(value, Real | np.bool_) and math.isfinite(value) for value in values):
         raise Error(f"{head.name} is a numerical Aggregate, but not all of its values are numbers")

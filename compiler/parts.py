@@ -1,6 +1,7 @@
-"""Which heads and neurons a program needs. Their sizes are known at once; Tracr builds them only when asked.
+"""Choosing the attention heads and groups of neurons (the *parts*) that compute a program's variables.
 
-A variable is kept as a one-hot vector or as a number, whichever its readers need.
+The size of each part is known at once, and Tracr builds its weights only on demand. A variable is stored in the
+residual stream as a one-hot vector, as a number, or as both, depending on what its readers need.
 """
 
 from __future__ import annotations
@@ -18,37 +19,44 @@ from cachestate.compiler.craft import FIRST, SECOND, VALUE, Attention, Neurons
 from cachestate.compiler.program import Kind, Program, Table, Variable
 from cachestate.util.errors import Error
 
-FINEST_GAP = 1e-10  # numbers closer than this cannot be told apart after a softmax in float64
+MIN_GAP = 1e-10  # numbers closer than this cannot be distinguished after a softmax in float64
 
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """Some dimensions of the residual stream."""
+    """A group of residual dimensions that holds one variable. Their indices are assigned later."""
 
     size: int
-    signed: bool = False
+    signed: bool = False  # whether it can hold negative numbers
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    reads: dict[str, Slot]  # by role
+    """One attention head or one group of neurons, with a function that builds its weights."""
+
+    reads: dict[str, Slot]  # keyed by role: FIRST, SECOND or VALUE
     writes: Slot
     size: int  # neurons, or d_head
     build: Callable[[], Neurons | Attention]
     is_head: bool = False
-    default: int | None = None  # the dimension in which a head leaves its default at the start token
+    default: int | None = None  # the dimension of `writes` in which a head leaves its default at the start token
 
 
 @dataclass(frozen=True)
 class Parts:
+    """All parts of a model, and the slots of its inputs and output."""
+
     tokens: Slot
     indices: Slot
     output: Slot
-    parts: list[Part]  # each after those that write what it reads
+    parts: list[Part]  # in topological order
 
 
 def program_parts(program: Program, tables: Mapping[Variable, Table], output_of: Sequence[int], outputs: int) -> Parts:
-    """`output_of` gives the model's output for each value of the program's."""
+    """Return the parts that the program's output depends on.
+
+    `output_of` maps each value index of the output variable to one of the model's `outputs` logits.
+    """
     planner = _Planner(program, tables)
     for variable in program.variables[2:]:
         planner.add(variable)
@@ -67,23 +75,27 @@ def program_parts(program: Program, tables: Mapping[Variable, Table], output_of:
 
 
 class _Planner:
+    """Adds parts variable by variable, and converts between one-hot vectors and numbers on demand."""
+
     def __init__(self, program: Program, tables: Mapping[Variable, Table]) -> None:
         self.tables = tables
         self.parts: list[Part] = []
         self.one_hots = {variable: Slot(len(tables[variable].values)) for variable in program.variables[:2]}
         self.numbers: dict[Variable, Slot] = {}
-        self.widths: dict[Variable, Slot] = {}  # each holds 1 / (width + 1)
+        self.widths: dict[Variable, Slot] = {}  # each holds 1 / (selector width + 1)
         self.builders: dict[Any, Callable] = {}
 
     def part(self, reads: dict[str, Slot], writes: Slot, size: int, build: Callable, **more: Any) -> Slot:
+        """Add a part, and return the slot that it writes."""
         self.parts.append(Part(reads, writes, size, build, **more))
         return writes
 
     def once(self, table: Table, build: Callable) -> Callable:
-        """Variables that share a table share what Tracr builds for it."""
+        """Return a cached `build`, so that variables that share a table also share the weights built for it."""
         return self.builders.setdefault(id(table), cache(build))
 
     def add(self, variable: Variable) -> None:
+        """Add the parts that compute a variable whose inputs have been added."""
         table, inputs = self.tables[variable], variable.inputs
         if variable.is_head:
             self.add_head(variable, table)
@@ -91,7 +103,7 @@ class _Planner:
             reads = {FIRST: self.number(inputs[0]), SECOND: self.number(inputs[1])}
             self.numbers[variable] = self.part(reads, Slot(1, True), 4, partial(craft.weighted_sum, variable.factors))
         elif len(inputs) == 1:
-            results = {place: result for (place,), result in table.entries.items()}
+            results = {index: result for (index,), result in table.entries.items()}
             self.one_hots[variable] = self.mapped(inputs[0], results, len(table.values))
         else:
             reads = {FIRST: self.one_hot(inputs[0]), SECOND: self.one_hot(inputs[1])}
@@ -101,6 +113,7 @@ class _Planner:
             )
 
     def add_head(self, variable: Variable, table: Table) -> None:
+        """Add the head that computes a variable. Its keys have the role FIRST, and its queries SECOND."""
         assert table.selects is not None
         reads = {FIRST: self.one_hot(variable.inputs[0]), SECOND: self.one_hot(variable.inputs[1])}
         build: Callable[[], Attention]
@@ -120,32 +133,39 @@ class _Planner:
         self.part(reads, writes, size, self.once(table, build), is_head=True, default=default)
 
     def one_hot(self, variable: Variable) -> Slot:
+        """Return the slot that holds the variable as a one-hot vector, adding a conversion if needed."""
         if variable not in self.one_hots:
             size = len(self.tables[variable].values)
-            self.one_hots[variable] = self.mapped(variable, {place: place for place in range(size)}, size)
+            self.one_hots[variable] = self.mapped(variable, {index: index for index in range(size)}, size)
         return self.one_hots[variable]
 
     def number(self, variable: Variable) -> Slot:
+        """Return the slot that holds the variable as a number, adding a conversion if needed."""
         if variable not in self.numbers:
             build = partial(craft.to_number, [float(value) for value in self.tables[variable].values])
             self.numbers[variable] = self.part({FIRST: self.one_hot(variable)}, Slot(1, True), 2, build)
         return self.numbers[variable]
 
     def mapped(self, source: Variable, results: Mapping[int, int], size: int) -> Slot:
-        """A one-hot function of one variable. A number goes straight through ramps, with no one-hot of its own."""
+        """Add neurons that map the value index of `source` through `results` to a one-hot vector of `size`.
+
+        A number is thresholded directly by ReLU ramps, without being converted to a one-hot vector first.
+        """
         if source in self.one_hots:
             slot = self.one_hots[source]
-            entries: dict[tuple[int, ...], int] = {(place,): result for place, result in results.items()}
+            entries: dict[tuple[int, ...], int] = {(index,): result for index, result in results.items()}
             build = partial(craft.lookup, entries, [slot.size], size)
             return self.part({FIRST: slot}, Slot(size), len(set(results.values())), build)
         values = self.tables[source].values
-        if source in self.widths:  # negated, the steep ramps are the ones near 0, and no neuron grows large
+        if (
+            source in self.widths
+        ):  # the input is negated so that the steep ramps lie near 0 and no activation grows large
             slot, sign, points = self.widths[source], -1, sorted((-1 / (values[p] + 1), r) for p, r in results.items())
         else:
             slot, sign, points = self.numbers[source], 1, sorted((float(values[p]), r) for p, r in results.items())
         steps = [(low, high, below, above) for (low, below), (high, above) in pairwise(points) if below != above]
         for low, high, _, _ in steps:
-            if high - low < FINEST_GAP:
+            if high - low < MIN_GAP:
                 raise Error(
                     f"{source.name} can be {low!r} or {high!r}, which differ only by rounding but are told apart"
                 )
@@ -153,10 +173,15 @@ class _Planner:
         return self.part({FIRST: slot}, Slot(size), 2 * len(steps) + 1, build)
 
 
-def _pick(table: Table, offered: Sequence[Any]) -> Attention:
-    """The head writes only the values that it can pick, and its default."""
+def _pick(table: Table, input_values: Sequence[Any]) -> Attention:
+    """Build a categorical Aggregate's head, which maps its `input_values` to the values in `table`.
+
+    The head has output dimensions only for the values that it can select, and for its default.
+    """
     assert table.selects is not None
     built = craft.head(table.selects, craft.PICK_COLDNESS, len(table.values), table.default)
-    place = {value: number for number, value in enumerate(table.values)}
-    rows = np.vstack([built.values[VALUE], np.zeros(len(place))])[[place.get(value, -1) for value in offered]]
+    index_of = {value: number for number, value in enumerate(table.values)}
+    rows = np.vstack([built.values[VALUE], np.zeros(len(index_of))])[
+        [index_of.get(value, -1) for value in input_values]
+    ]
     return replace(built, values=built.values | {VALUE: rows})

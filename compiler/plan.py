@@ -1,4 +1,9 @@
-"""The compiler's top: plan a model, refuse it if it is too large, and only then let Tracr build it."""
+"""The compiler's entry point: plan a transformer for a RASP program or an automaton.
+
+Planning gives the model's exact size without building any weights. So a model that is too large is refused early, and
+the *strategies* (ways to write an automaton in RASP) can be compared cheaply. `Plan.build` then builds the weights with
+Tracr.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +13,7 @@ from cachestate.automata.layered.cover import Covers
 from cachestate.automata.machine import Automaton
 from cachestate.compiler.assembly import Layout, assemble, lay_out
 from cachestate.compiler.inference import infer_tables
-from cachestate.compiler.meaning import Meaning, causal_meaning
+from cachestate.compiler.meaning import Semantics, causal_semantics
 from cachestate.compiler.parts import program_parts
 from cachestate.compiler.program import Program, lower
 from cachestate.compiler.strategies import AUTOMATIC, CONSTANT_DEPTH, STRATEGIES
@@ -18,50 +23,61 @@ from cachestate.util.errors import Error, LimitError
 
 MAX_LENGTH = 1024
 MEMORY_GB = 4
-DEPTH_COST = 1.5  # a model whose depth grows with the length must be this much smaller to be chosen
-BYTES_PER_WEIGHT = 24  # float64, and the copies that building and reading a model make
+DEPTH_COST = 1.5  # multiplies the size of a model whose depth grows with the length, when choosing a strategy
+BYTES_PER_WEIGHT = 24  # a float64, and the copies made in building and loading a model
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The layout of a transformer whose weights are not built yet."""
+
     layout: Layout
     alphabet: tuple[str, ...]
     outputs: tuple[str, ...]
-    truth: Automaton  # what the weights must compute in range
+    truth: Automaton  # what the model must compute on words up to the planned length
     strategy: str | None = None  # None for a RASP program
-    passed_over: tuple[str, ...] = ()  # what `auto` found of the other strategies
+    passed_over: tuple[str, ...] = ()  # for `auto`: each other strategy's size, or why it does not apply
 
     def build(self) -> Transformer:
-        start = self.truth.labels[self.truth.start] if self.strategy else None  # RASP has no empty word
+        """Build the weights and return the model."""
+        start = self.truth.labels[self.truth.start] if self.strategy else None  # RASP has no output for the empty word
         weights = assemble(self.layout, None if start is None else self.outputs.index(start))
         tokens = {"vocab": vocabulary(self.alphabet), "alphabet": list(range(1, len(self.alphabet) + 1)), "prompt": [0]}
         return Transformer.from_weights({**tokens, "outputs": self.outputs, "empty_word": start is not None}, weights)
 
 
 def plan_program(expression: Any, alphabet: Sequence[Any], length: int) -> Plan:
-    program, meaning = _understood(expression, alphabet, length)
-    outputs = tuple(dict.fromkeys(meaning.labels))
-    place = {label: number for number, label in enumerate(outputs)}
-    parts = program_parts(program, meaning.tables, [place[label] for label in meaning.labels], len(outputs))
-    return _within_limit(Plan(lay_out(parts, length), meaning.behaviour.alphabet, outputs, _cover(meaning, length)))
+    """Plan a model for a RASP expression, with causal attention, on words of up to `length` symbols."""
+    program, semantics = _evaluated(expression, alphabet, length)
+    outputs = tuple(dict.fromkeys(semantics.labels))
+    index_of = {label: number for number, label in enumerate(outputs)}
+    parts = program_parts(program, semantics.tables, [index_of[label] for label in semantics.labels], len(outputs))
+    return _within_limit(Plan(lay_out(parts, length), semantics.behaviour.alphabet, outputs, _cover(semantics, length)))
 
 
 def program_automaton(expression: Any, alphabet: Sequence[Any], length: int) -> Automaton:
-    return _cover(_understood(expression, alphabet, length)[1], length)
+    """Return the minimal automaton that agrees with a RASP expression on words of up to `length` symbols."""
+    return _cover(_evaluated(expression, alphabet, length)[1], length)
 
 
-def _understood(expression: Any, alphabet: Sequence[Any], length: int) -> tuple[Program, Meaning]:
+def _evaluated(expression: Any, alphabet: Sequence[Any], length: int) -> tuple[Program, Semantics]:
+    """Validate the arguments, lower the expression, and evaluate it symbolically."""
     _check_length(length)
-    Automaton(alphabet, [[0] * len(alphabet)], [""])  # checks the alphabet
+    Automaton(alphabet, [[0] * len(alphabet)], [""])  # raises if the alphabet is invalid
     program = lower(expression, alphabet)
-    return program, causal_meaning(program, max(length, 1))
+    return program, causal_semantics(program, max(length, 1))
 
 
-def _cover(meaning: Meaning, length: int) -> Automaton:
-    return Covers(meaning.behaviour).at(length).automaton
+def _cover(semantics: Semantics, length: int) -> Automaton:
+    return Covers(semantics.behaviour).at(length).automaton
 
 
 def plan_automaton(automaton: Automaton, length: int, strategy: str) -> Plan:
+    """Plan a model that computes an automaton on words of up to `length` symbols.
+
+    `strategy` is a key of `STRATEGIES`, or "auto" for the smallest model. Raises `Error` if the strategy does not
+    apply, and `LimitError` if the model would be too large.
+    """
     _check_length(length)
     if strategy != "auto":
         if strategy not in STRATEGIES:
@@ -85,14 +101,15 @@ def plan_automaton(automaton: Automaton, length: int, strategy: str) -> Plan:
 
 
 def _planned(automaton: Automaton, length: int, strategy: str) -> Plan:
+    """Plan a model with one strategy, without checking its size."""
     minimal, positions = automaton.minimal(), max(length, 1)
     outputs = tuple(sorted({label for label in minimal.labels if label is not None}))
     if not outputs:
         raise Error("no state has a label")
-    if automaton.is_partial:  # any output will do for a state that is not scored
+    if automaton.is_partial:  # an unlabelled state may have any output
         automaton = replace(automaton, labels=[outputs[0] if label is None else label for label in automaton.labels])
-    place = {label: number for number, label in enumerate(outputs)}
-    program = lower(STRATEGIES[strategy](automaton, place, positions), range(len(automaton.alphabet)))
+    index_of = {label: number for number, label in enumerate(outputs)}
+    program = lower(STRATEGIES[strategy](automaton, index_of, positions), range(len(automaton.alphabet)))
     tables = infer_tables(program, positions)
     parts = program_parts(program, tables, tables[program.output].values, len(outputs))
     return Plan(lay_out(parts, length), tuple(automaton.alphabet), outputs, minimal, strategy)
@@ -104,6 +121,7 @@ def _check_length(length: int) -> None:
 
 
 def _within_limit(plan: Plan) -> Plan:
+    """Return the plan, or raise `LimitError` if the model would not fit in memory."""
     needed = plan.layout.size * BYTES_PER_WEIGHT / 1e9
     if needed > MEMORY_GB:
         length = plan.layout.length

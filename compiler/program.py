@@ -1,4 +1,8 @@
-"""A RASP expression as a flat list of variables, in the few kinds that a transformer has parts for."""
+"""The compiler's intermediate form: a RASP expression lowered to a flat list of variables.
+
+A variable has one value at each position. Apart from the tokens and indices, each is computed either by an MLP or by
+one attention head.
+"""
 
 from __future__ import annotations
 
@@ -14,77 +18,87 @@ from tracr.rasp import rasp
 from cachestate.util.errors import Error, LimitError, first_line
 
 MAX_TABLE = 250_000  # entries in one lookup; each becomes a neuron
-MAX_SELECTOR = 4_000_000  # pairs of a key and a query
+MAX_SELECTOR = 4_000_000  # pairs of a key value and a query value in one selector
 
 
 class Kind(Enum):
+    """How a variable is computed. The last three kinds are attention heads."""
+
     TOKENS = auto()
     INDICES = auto()
     LOOKUP = auto()  # a function of one or two variables at the same position
-    WIDTH = auto()  # how many positions are selected
-    PICK = auto()  # the one value that the selected positions hold
-    MEAN = auto()  # the mean of the numbers that they hold
+    WIDTH = auto()  # the number of selected positions (SelectorWidth)
+    PICK = auto()  # the single value that all selected positions hold (a categorical Aggregate)
+    MEAN = auto()  # the mean of the numbers at the selected positions (a numerical Aggregate)
 
 
 @dataclass(frozen=True, eq=False)
 class Variable:
+    """One operation of a program. Variables are compared by identity."""
+
     name: str
     kind: Kind
-    inputs: tuple[Variable, ...] = ()  # of a head: keys, queries and, but for WIDTH, values
-    function: Callable[..., Any] = bool  # of a head: the predicate on a key and a query
-    default: Any = None
-    factors: tuple[float, float] | None = None  # of a LinearSequenceMap
-    passes_none: bool = True  # RASP's maps give None for None
+    inputs: tuple[Variable, ...] = ()  # for a head: keys, queries and, except for WIDTH, values
+    function: Callable[..., Any] = bool  # a lookup's function, or a head's predicate on a key and a query
+    default: Any = None  # the result of an Aggregate that selects nothing
+    factors: tuple[float, float] | None = None  # the coefficients of a LinearSequenceMap
+    passes_none: bool = True  # whether a None argument gives None, as it does in RASP's maps
 
     @property
     def is_head(self) -> bool:
+        """Whether an attention head computes this variable."""
         return self.kind in (Kind.WIDTH, Kind.PICK, Kind.MEAN)
 
     def apply(self, *arguments: Any) -> Any:
+        """Return a lookup's value for these input values."""
         if self.passes_none and any(argument is None for argument in arguments):
             return None
         return self.function(*arguments)
 
     def selects(self, keys: Sequence[Any], queries: Sequence[Any]) -> NDArray[np.bool_]:
-        """[query, key]"""
+        """Return a head's predicate as a matrix [query, key] over the given values."""
         if len(keys) * len(queries) > MAX_SELECTOR:
             raise LimitError(
                 f"{self.name} compares {len(keys):,} keys with {len(queries):,} queries, which is too many"
             )
         try:
             rows = [[bool(self.function(key, query)) for key in keys] for query in queries]
-        except Exception as error:  # the user's own predicate
+        except Exception as error:  # the predicate is the user's code
             raise Error(f"the selector of {self.name} fails on values that can occur: {first_line(error)}") from error
         return np.array(rows, bool).reshape(len(queries), len(keys))
 
 
 @dataclass
 class Table:
-    """What a variable can hold. Elsewhere a value is named by its place in `values`."""
+    """The values that a variable can take, and how they are computed. A value is referred to by its index here."""
 
     values: list[Any]
-    entries: dict[tuple[int, ...], int] = field(default_factory=dict)  # of a lookup: its inputs to its value
-    selects: NDArray[np.bool_] | None = None  # of a head: [query, key]
-    default: int | None = None  # of an Aggregate that can select nothing
+    entries: dict[tuple[int, ...], int] = field(default_factory=dict)  # for a lookup: input indices to result index
+    selects: NDArray[np.bool_] | None = None  # for a head: its predicate [query, key]
+    default: int | None = None  # for an Aggregate that can select nothing: the index of its default
 
 
 @dataclass(frozen=True)
 class Program:
-    variables: tuple[Variable, ...]  # tokens, indices, then each after its inputs; the output is among them
+    """A RASP program as a list of variables in topological order."""
+
+    variables: tuple[Variable, ...]  # starts with the tokens and the indices, and includes the output
     output: Variable
-    alphabet: tuple[Any, ...]  # as the program sees the symbols, which need not be strings
+    alphabet: tuple[Any, ...]  # the symbols as the program sees them, which need not be strings
 
 
 def lower(expression: rasp.SOp, alphabet: Sequence[Any]) -> Program:
+    """Convert a RASP expression to a `Program`. Raises `Error` for an operation that Tracr cannot express."""
     if not isinstance(expression, rasp.SOp):
         raise Error(f"a program must be a RASP sequence expression, not {type(expression).__name__}")
     lowering = _Lowering()
     stack = [expression]
-    while stack:  # a loop, since a relay is deeper than Python's recursion limit
-        waiting = [child for child in stack[-1].children if id(child) not in lowering.done]
-        if waiting:
-            # An Aggregate's values come first: its selector often holds counts, which would multiply their classes.
-            stack.append(waiting[-1 if isinstance(stack[-1], rasp.Aggregate) else 0])
+    while stack:  # not recursive, because programs of the relay strategy exceed Python's recursion limit
+        pending = [child for child in stack[-1].children if id(child) not in lowering.done]
+        if pending:
+            # An Aggregate's values are lowered before its selector. The selector often holds counts, which would
+            # multiply the number of distinct prefixes while the values are computed.
+            stack.append(pending[-1 if isinstance(stack[-1], rasp.Aggregate) else 0])
         else:
             top = stack.pop()
             lowering.done[id(top)] = lowering.selector(top) if isinstance(top, rasp.Selector) else lowering.sop(top)
@@ -95,6 +109,8 @@ Selection = tuple[Variable, Variable, Callable[[Any, Any], Any]]  # keys, querie
 
 
 class _Lowering:
+    """The variables created so far, and the result for each expression that has been lowered, by its `id`."""
+
     def __init__(self) -> None:
         self.tokens, self.indices = Variable("tokens", Kind.TOKENS), Variable("indices", Kind.INDICES)
         self.variables = [self.tokens, self.indices]
@@ -105,6 +121,7 @@ class _Lowering:
         return self.variables[-1]
 
     def sop(self, expr: rasp.SOp) -> Variable:
+        """Lower a sequence operation whose children are already lowered."""
         name, inputs = expr.label, [self.done[id(child)] for child in expr.children]
         if isinstance(expr, rasp.TokensType | rasp.IndicesType):
             return self.tokens if isinstance(expr, rasp.TokensType) else self.indices
@@ -126,6 +143,7 @@ class _Lowering:
         raise Error(f"{name} is a {type(expr).__name__}, which Tracr cannot express")
 
     def selector(self, expr: rasp.Selector) -> Selection:
+        """Lower a selector whose children are already lowered."""
         inputs = [self.done[id(child)] for child in expr.children]
         if isinstance(expr, rasp.Select):
             return inputs[0], inputs[1], expr.predicate
@@ -134,7 +152,7 @@ class _Lowering:
             return keys, queries, lambda key, query: not inner(key, query)
         if not isinstance(expr, rasp.SelectorAnd | rasp.SelectorOr):
             raise Error(f"{expr.label} is a {type(expr).__name__}, which Tracr cannot express")
-        # A head has one key and one query, so a joined selector compares pairs.
+        # A head has one key and one query, so the conjunction or disjunction of two selectors compares pairs.
         keys, split_key = self.pair(expr.label, inputs[0][0], inputs[1][0])
         queries, split_query = self.pair(expr.label, inputs[0][1], inputs[1][1])
         join = all if isinstance(expr, rasp.SelectorAnd) else any
@@ -145,6 +163,7 @@ class _Lowering:
         return keys, queries, predicate
 
     def pair(self, name: str, one: Variable, other: Variable) -> tuple[Variable, Callable[[Any], tuple]]:
+        """Return one variable that holds the values of both, and a function that splits its value into the two."""
         if one is other:
             return one, lambda value: (value, value)
         return self.add(name, Kind.LOOKUP, (one, other), lambda *both: both, passes_none=False), tuple

@@ -1,4 +1,4 @@
-"""A live model from Tracr's own compiler, as our model. Its weights are taken as they are, faults and all."""
+"""Importing a model that Tracr's own compiler built. Its weights are copied unchanged, including any errors."""
 
 from typing import Any
 
@@ -20,22 +20,28 @@ CHECKED_WORDS, CHECKED_LENGTH = 4, 16  # one small batch, since jax compiles for
 
 
 def from_tracr(model: Any) -> Transformer | BlackBox:
+    """Convert the result of Tracr's `compile_rasp_to_model` to a `Transformer`.
+
+    The conversion is compared with Tracr's forward pass on a few random words. If their logits differ, this warns and
+    returns a black box, a model that is only called through that forward pass.
+    """
     converted = _converted(model)
     unembedding = converted.weights["unembed.W_U"].numpy()
     function = jax.jit(lambda ids: model.forward(model.params, ids).transformer_output.output @ unembedding)
     config = config_of(converted)
-    frame = TokenLayout(config.prompt or (), config.alphabet or ())
-    ids = frame.draw(CHECKED_WORDS, min(converted.positions - 1, CHECKED_LENGTH), np.random.default_rng(0))
+    token_layout = TokenLayout(config.prompt or (), config.alphabet or ())
+    ids = token_layout.draw(CHECKED_WORDS, min(converted.positions - 1, CHECKED_LENGTH), np.random.default_rng(0))
     answers = Answers(False, [torch.from_numpy(ids)], [torch.from_numpy(np.array(function(ids)))])
-    found = answers.likeness(config, converted.weights)
-    converted = with_origin(converted, kind="Tracr", conversion_error=found.gap)
-    if found.holds:
+    check = answers.likeness(config, converted.weights)
+    converted = with_origin(converted, kind="Tracr", conversion_error=check.gap)
+    if check.holds:
         return converted
-    warn(f"this model is called as a black box, since its weights give logits up to {found.gap:.3g} from its own")
-    return BlackBox.in_place_of(converted, Caller(function), found.gap)
+    warn(f"this model is called as a black box, since its weights give logits up to {check.gap:.3g} from its own")
+    return BlackBox.in_place_of(converted, Caller(function), check.gap)
 
 
 def _converted(model: Any) -> Transformer:
+    """Copy Tracr's Haiku parameters and vocabulary into a `Transformer`, with TransformerLens weight names."""
     if getattr(model, "input_encoder", None) is None or model.model_config.layer_norm:
         raise Error("give the model that tracr.compiler.compiling.compile_rasp_to_model returns")
     params = {name: {part: np.asarray(array) for part, array in layer.items()} for name, layer in model.params.items()}
@@ -52,7 +58,7 @@ def _converted(model: Any) -> Transformer:
             weights |= {f"{block}.{ours.format(kind)}": params[f"{layer}/{theirs}"][kind.lower()] for kind in "Wb"}
         weights[f"{block}.attn.W_O"] = weights[f"{block}.attn.W_O"].reshape(heads, -1, width)
 
-    # The unembedding is not among the parameters, so it is read off by applying it.
+    # The unembedding is not among the parameters, so it is recovered by applying it to the identity matrix.
     unembed = hk.transform(lambda x: model.get_compiled_model().unembed(x, use_unembed_argmax=False))
     weights["unembed.W_U"] = np.asarray(unembed.apply(model.params, None, np.eye(width)), np.float32).reshape(width, -1)
     ids, values = encoder.encoding_map, getattr(model.output_encoder, "encoding_map", None)

@@ -1,1 +1,1 @@
-"""From weights to an automaton. Nothing here sees how a model was made."""
+"""Learning an automaton from a model's weights or outputs. Nothing here knows how the model was made."""

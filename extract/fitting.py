@@ -1,4 +1,8 @@
-"""From a survey to an automaton: the one that equals the model, or the one that it follows but for its flaws."""
+"""Fitting an automaton to the model's labels for all words up to a length.
+
+The "exact" fit is the minimal cover automaton: the fewest states that reproduce every observed label. The "core" fit is
+the small automaton that the model follows apart from its errors, chosen by minimum description length.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,20 +21,27 @@ from cachestate.util.budget import Budget, generator
 
 @dataclass(frozen=True)
 class Fitted:
+    """A fitted automaton, and how well the observations determine it."""
+
     fit: str  # "exact" or "core"
     automaton: Automaton
-    detailed: Automaton  # with the readout's own labels, before --accept made them yes or no
-    cover: Cover  # says whether the range leaves any choice
-    explains: bool  # False if even the best candidate explains little
-    candidates: list[dict[str, Any]]
+    detailed: Automaton  # with the readout's labels, before `accept` maps them to accept or reject
+    cover: Cover  # says whether the observed words determine the transitions uniquely
+    explains: bool  # False if even the best candidate has too many exceptions
+    candidates: list[dict[str, Any]]  # the states, exact length and agreement of each candidate for the core
 
     @property
     def is_settled(self) -> bool:
-        """Whether more words would be unlikely to give another automaton."""
+        """Whether observing more words would be unlikely to give a different automaton."""
         return self.fit == "core" and self.explains and self.cover.moves_fixed
 
 
 def fit_automaton(backend: Backend, observations: Observations, options: Options, budget: Budget) -> Fitted:
+    """Fit an automaton to the observations, or to their `proposal` (unproved labels for longer words) if any.
+
+    Unless `options.fit` says otherwise, labels from the cascade (extraction by merging key-value caches) get the exact
+    fit, and labels from running words get the core.
+    """
     task = backend.task
     covers = observations.covers if observations.proposal is None else Covers(observations.proposal)
     length = covers.behaviour.length
@@ -44,33 +55,36 @@ def fit_automaton(backend: Backend, observations: Observations, options: Options
 
     core = find_core(covers, options.max_states, task.sink, options.seed, budget)
     if length < backend.exact.affordable_length(length):
-        core = _grown(backend, observations, core, options, budget)
+        core = _refine_core(backend, observations, core, options, budget)
     candidates = [
         {
             "states": machine.states,
             "exact_length": observations.behaviour.compare(machine).exact_length,
-            "agreement": share,
+            "agreement": agreement,
         }
-        for machine, share in core.candidates
+        for machine, agreement in core.candidates
     ]
     machine = core.cover.automaton
     return Fitted("core", task.shown_automaton(machine), machine, core.cover, core.fits, candidates)
 
 
-def _grown(backend: Backend, observations: Observations, core: Core, options: Options, budget: Budget) -> Core:
-    """If the core fails on longer words, one grown from them replaces it, provided that it is exact on the survey."""
+def _refine_core(backend: Backend, observations: Observations, core: Core, options: Options, budget: Budget) -> Core:
+    """Test the core on longer sampled words, and try active learning if it fails there.
+
+    The learned automaton replaces the core only if it agrees with all observations.
+    """
 
     def is_exact(machine: Automaton) -> bool:
         return observations.behaviour.compare(machine).exact_length == observations.length
 
-    exact = backend.exact
-    old, sink = core.cover.automaton, exact.task.sink
+    exact_backend = backend.exact
+    old, sink = core.cover.automaton, exact_backend.task.sink
     if budget.is_spent() or not (core.fits or is_exact(old)):
         return core
     rng = generator(options.seed, "growing the core")
-    length = exact.affordable_length(observations.length)
-    words = Paths(old, length, sink).draw(exact.round_size(length), rng)
-    examples = Examples.of(label_prefixes(exact, words, budget), sink)
+    length = exact_backend.affordable_length(observations.length)
+    words = Paths(old, length, sink).draw(exact_backend.round_size(length), rng)
+    examples = Examples.of(label_prefixes(exact_backend, words, budget), sink)
     if core.fits and examples.explained_by(old):
         return core
     new = grow_core(backend, length, options.max_states, budget, rng)

@@ -1,8 +1,11 @@
-"""Growing a core past the tree, for an automaton whose states lie deeper than every word can be tried.
+"""Active automaton learning, for states that only words too long to enumerate can reach or distinguish.
 
-Each state is kept as one representative prefix, and is known by its labels after a list of continuations.
-A sampled word on which the automaton differs adds a continuation, as in Rivest and Schapire's learner.
-All of this rests on samples, so it only proposes: the result is measured like any other automaton.
+This is L* with Rivest and Schapire's handling of counterexamples. Each state has one representative prefix, and is
+identified by the model's labels after a list of suffixes. Equivalence queries are answered by sampling, and each
+counterexample adds one suffix.
+
+The target is the *core*: the small automaton that the model follows apart from its errors. So rare disagreements are
+tolerated. The result rests on samples, and is verified afterwards like any other hypothesis.
 """
 
 from collections.abc import Sequence
@@ -17,129 +20,144 @@ from cachestate.backends.labels import label_prefixes, needs_prefixes
 from cachestate.util.arrays import IntArray, ints
 from cachestate.util.budget import Budget
 
-MAX_STATES = 200  # a learner that has not closed by then is listing the model's noise
-RARE = 1 / 200  # of the examples: fewer exceptions are taken for the model's flaws, and not for missing states
-MOVES_AT_ONCE = 256  # their rows fill a batch; those of thousands of symbols would fill the memory
+MAX_STATES = 200  # a table that is not closed by then is memorising the model's noise
+MAX_ERROR_RATE = 1 / 200  # of the examples; fewer disagreements count as the model's errors, not as missing states
+MOVES_AT_ONCE = 256  # enough rows to fill a batch, without exhausting memory on a large alphabet
 Symbols = tuple[int, ...]
 
 
 class _GiveUp(Exception):
-    """The budget, the positions or the states have run out."""
+    """The budget, the word length or the number of states has run out, or no new suffix was found."""
 
 
 def grow_core(
     backend: Backend, length: int, max_states: int, budget: Budget, rng: np.random.Generator
 ) -> Automaton | None:
-    """The first automaton that explains sampled words of that length, if one is found."""
+    """Return the first hypothesis that explains the labels of sampled words of `length`, or None on giving up."""
     table = _Table(backend, length, min(max_states, MAX_STATES), budget)
     count, sink = backend.exact.round_size(length), backend.task.sink
     try:
         while True:
-            automaton = table.closed()
+            automaton = table.close()
             paths = Paths(automaton, length, sink)
             words = np.concatenate([paths.draw(count, rng), paths.through_moves(count, rng)])
-            examples = Examples.of(table.ask(words), sink)
+            examples = Examples.of(table.query(words), sink)
             differing = examples.labelled.differing(automaton) & examples.counted
-            if not differing.any() or (examples.explained_by(automaton) and differing.sum() < RARE * examples.size):
+            if not differing.any() or (
+                examples.explained_by(automaton) and differing.sum() < MAX_ERROR_RATE * examples.size
+            ):
                 return automaton.minimal()
-            size, row = np.argwhere(differing.T)[0]  # the shortest
+            size, row = np.argwhere(differing.T)[0]  # the shortest counterexample
             table.split(automaton, table.shortened(automaton, tuple(words[row, :size].tolist())))
     except _GiveUp:
         return None
 
 
 class _Table:
+    """The observation table, with a cache of the labels that have been queried."""
+
     def __init__(self, backend: Backend, length: int, max_states: int, budget: Budget) -> None:
         self.backend, self.exact = backend, backend.exact
         self.length, self.max_states, self.budget = length, max_states, budget
         self.alphabet = self.exact.task.alphabet
-        self.prefixes: list[Symbols] = [()]  # [state]
-        self.continuations: list[Symbols] = [()]
-        self.known: dict[Symbols, str | None] = {}
+        self.prefixes: list[Symbols] = [()]  # [state] its representative
+        self.suffixes: list[Symbols] = [()]
+        self.cache: dict[Symbols, str | None] = {}
 
     def check(self, length: int) -> None:
+        """Give up if words of this length are too long, or the budget is spent."""
         if length > self.length or self.budget.is_spent():
             raise _GiveUp
 
-    def ask(self, words: IntArray) -> Labelled:
-        """At the price of float64, which also covers the table's own work between its many small batches."""
+    def query(self, words: IntArray) -> Labelled:
+        """Label every prefix of words [word, position].
+
+        The budget is charged at the float64 rate, which also covers the table's bookkeeping between its many small
+        batches.
+        """
         self.check(words.shape[1])
         self.budget.spend(self.exact.prefixes_work(*words.shape))
         with self.backend.working():
             return label_prefixes(self.backend, words)
 
     def labels(self, words: Sequence[Symbols]) -> list[str | None]:
-        new = [word for word in dict.fromkeys(words) if word not in self.known]
+        """Return each word's label, querying the model for those that are not cached."""
+        new = [word for word in dict.fromkeys(words) if word not in self.cache]
         if needs_prefixes(self.exact):
-            self.learn_padded(new)
+            self.query_padded(new)
         else:
             for length in sorted(set(map(len, new))):
-                self.learn_alone([word for word in new if len(word) == length], length)
-        return [self.known[word] for word in words]
+                self.query_whole_words([word for word in new if len(word) == length], length)
+        return [self.cache[word] for word in words]
 
-    def learn_padded(self, words: Sequence[Symbols]) -> None:
-        """Words of all lengths in one batch, each as a prefix of a row."""
+    def query_padded(self, words: Sequence[Symbols]) -> None:
+        """Cache the labels of words of mixed lengths, by padding them and reading the label of the right prefix."""
         longest = max(map(len, words), default=0)
         step = self.exact.prefix_batch(longest)
         for first in range(0, len(words), step):
             batch = words[first : first + step]
-            found = self.ask(ints([word + (0,) * (longest - len(word)) for word in batch]))
-            names = [*found.names, None]  # NO_LABEL picks the last
-            self.known |= {word: names[row[len(word)]] for word, row in zip(batch, found.labels)}
+            labelled = self.query(ints([word + (0,) * (longest - len(word)) for word in batch]))
+            names = [*labelled.names, None]  # NO_LABEL is -1, so it selects None
+            self.cache |= {word: names[row[len(word)]] for word, row in zip(batch, labelled.labels)}
 
-    def learn_alone(self, words: Sequence[Symbols], length: int) -> None:
-        """Words of one length, where labelling their prefixes too would take a pass for each."""
+    def query_whole_words(self, words: Sequence[Symbols], length: int) -> None:
+        """Cache the labels of words of one length, without their prefixes, which could each cost a forward pass."""
         task = self.exact.task
         if not length and not task.has_empty:
-            self.known[()] = None
+            self.cache[()] = None
             return
         step = self.exact.word_batch(length)
         for first in range(0, len(words), step):
             batch = words[first : first + step]
             self.check(length)
             reading = task.readout.read(self.exact.word_logits(ints(batch), self.budget))
-            self.known |= {word: reading.names[label] for word, label in zip(batch, reading.label)}
+            self.cache |= {word: reading.names[label] for word, label in zip(batch, reading.label)}
 
     def row(self, prefix: Symbols) -> tuple[str | None, ...]:
-        return tuple(self.labels([prefix + continuation for continuation in self.continuations]))
+        """Return the labels of `prefix` followed by each suffix."""
+        return tuple(self.labels([prefix + suffix for suffix in self.suffixes]))
 
-    def learn_rows(self, prefixes: Sequence[Symbols]) -> None:
-        """In one batch, so that `row` need not ask for each."""
-        self.labels([prefix + continuation for prefix in prefixes for continuation in self.continuations])
+    def query_rows(self, prefixes: Sequence[Symbols]) -> None:
+        """Query the rows of these prefixes in one batch, so that `row` finds them cached."""
+        self.labels([prefix + suffix for prefix in prefixes for suffix in self.suffixes])
 
-    def closed(self) -> Automaton:
-        """Adds a state for each move that leads to a row unlike all others."""
+    def close(self) -> Automaton:
+        """Close the table, by adding a state for each transition that leads to a new row, and return the hypothesis."""
         symbols = range(len(self.alphabet))
         states_at_once = max(MOVES_AT_ONCE // len(symbols), 1)
-        self.learn_rows(self.prefixes)
+        self.query_rows(self.prefixes)
         states = {self.row(prefix): state for state, prefix in enumerate(self.prefixes)}
         delta: list[list[int]] = []
-        while waiting := self.prefixes[len(delta) : len(delta) + states_at_once]:
-            moves = [(*prefix, symbol) for prefix in waiting for symbol in symbols]
-            self.learn_rows(moves)
+        while pending := self.prefixes[len(delta) : len(delta) + states_at_once]:
+            moves = [(*prefix, symbol) for prefix in pending for symbol in symbols]
+            self.query_rows(moves)
             for move in moves:
                 if states.setdefault(self.row(move), len(self.prefixes)) == len(self.prefixes):
                     self.prefixes.append(move)
             if len(self.prefixes) > self.max_states:
                 raise _GiveUp
-            delta += [[states[self.row((*prefix, symbol))] for symbol in symbols] for prefix in waiting]
+            delta += [[states[self.row((*prefix, symbol))] for symbol in symbols] for prefix in pending]
         return Automaton(self.alphabet, delta, self.labels(self.prefixes))
 
     def shortened(self, automaton: Automaton, word: Symbols) -> Symbols:
-        """Takes symbols out while the word still differs: a long continuation would not fit in the positions."""
+        """Delete symbols while `word` stays a counterexample, since long suffixes exceed the maximum length."""
         while True:
-            shorter = [word[:place] + word[place + 1 :] for place in range(len(word))]
-            claimed = [automaton.label(self.exact.task.spelt(candidate)) for candidate in shorter]
-            differing = [candidate for candidate, a, b in zip(shorter, self.labels(shorter), claimed) if a != b]
+            shorter = [word[:index] + word[index + 1 :] for index in range(len(word))]
+            predicted = [automaton.label(self.exact.task.spelt(candidate)) for candidate in shorter]
+            differing = [candidate for candidate, a, b in zip(shorter, self.labels(shorter), predicted) if a != b]
             if not differing:
                 return word
             word = differing[0]
 
     def split(self, automaton: Automaton, word: Symbols) -> None:
-        """Puts a representative in place of ever more of the word. Where the label changes, two states were one."""
+        """Add a suffix of the counterexample `word` that splits a state of the hypothesis.
+
+        Longer and longer prefixes of the word are replaced by their state's representative. Where the label changes,
+        the remaining suffix distinguishes two prefixes that the hypothesis had merged.
+        """
         states = states_along(automaton, ints([word]))[0]
         labels = self.labels([self.prefixes[state] + word[cut:] for cut, state in enumerate(states)])
         cut = max((cut for cut in range(1, len(labels)) if labels[cut] != labels[cut - 1]), default=len(word))
-        if word[cut:] in self.continuations:
+        if word[cut:] in self.suffixes:
             raise _GiveUp
-        self.continuations.append(word[cut:])
+        self.suffixes.append(word[cut:])

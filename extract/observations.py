@@ -1,4 +1,8 @@
-"""What an engine has established about a model, before any automaton is fitted."""
+"""The model's labels for all words up to a length, before any automaton is fitted to them.
+
+They come from one of two engines. The *cascade* derives them from the weights, by merging equal key-value caches head
+by head. The *tree* runs the model on every word. A word's *margin* is the gap in logits between its label and the next.
+"""
 
 from dataclasses import dataclass, field
 
@@ -8,34 +12,41 @@ from cachestate.automata.layered.cover import Covers
 
 @dataclass(frozen=True)
 class Merges:
-    """What the cascade merged."""
+    """Statistics of the cascade's merges."""
 
-    tolerance: float  # of the pass that was kept
-    widest: float  # the widest merge, in steps of a coordinate from 0 to 1
-    cache_classes: dict[int, list[int]]  # block to [position]
-    float32_margin: float | None  # a bound on the margin with float32 rounding too, if that was asked for
-    is_plain: bool  # False if the stream had to be rotated, or has noise, or no causal mask: the checker takes none
+    tolerance: float  # of the cascade pass whose result was kept
+    widest: float  # the largest distance between merged vectors, in units of a residual coordinate
+    cache_classes: dict[int, list[int]]  # for each block, the number of distinguishable caches at each position
+    float32_margin: float | None  # a lower bound on the margin under float32 rounding too, if one was requested
+    # False if the residual stream had to be rotated, the weights have noise, or there is no causal mask. The
+    # certificate checker supports none of those.
+    is_plain: bool
 
 
 @dataclass(frozen=True)
 class Observations:
-    covers: Covers  # of the model's labels for every word up to the length reached
-    stopped: str | None  # why that is short of the range: "seconds", "memory", "tolerance" or "interrupt"
+    """The labels that an engine has established, with lower bounds on their margins."""
+
+    covers: Covers  # the labels of all words up to `length`, and the minimal cover automata for them
+    stopped: str | None  # why `length` is below the maximum: "seconds", "memory", "tolerance" or "interrupt"
     min_margin: float
     margins: tuple[float, ...]  # [length] no word of that length has a smaller margin
     merges: Merges | None = None  # None for the tree
-    # The cascade's labels for a longer range, where its merges could not be held against the margin. They agree
-    # with `behaviour`. They may suggest an automaton, or a word to try, but they are no evidence.
+    # Labels for longer words, from a cascade whose merges could not be proved to leave the labels unchanged. They agree
+    # with `behaviour`. They may suggest an automaton or a word to test, but they are not evidence.
     proposal: Behaviour | None = field(default=None, kw_only=True)
 
     @property
     def engine(self) -> str:
+        """The engine that found the labels: "tree" or "cascade"."""
         return "tree" if self.merges is None else "cascade"
 
     @property
     def length(self) -> int:
+        """The length up to which every word's label is known."""
         return self.behaviour.length
 
     @property
     def behaviour(self) -> Behaviour:
+        """The label of every word up to `length`."""
         return self.covers.behaviour

@@ -1,7 +1,11 @@
-"""The label of every short word, kept, so that an automaton can be fitted to them.
+"""The tree engine: run the model on every short word and store the labels, for fitting an automaton.
 
-The tree grows in *strides*: every live word of the length reached gets every continuation of a few symbols. What a
-stride takes is known before it starts, from counted work alone, so the plan is the same on any machine.
+The prefix tree grows in *strides*. One stride extends every live word of the current length by every suffix of up to a
+few symbols. A word is *live* if it has not entered the rejecting sink, that is, if each of its symbols was allowed by
+the label before it.
+
+Strides are planned from estimated *work* (the budget's unit, about one multiplication) and not from timings, so the
+plan is the same on any machine. A word's *margin* is the gap in logits between its label and the next.
 """
 
 import math
@@ -21,50 +25,60 @@ from cachestate.extractor.observations import Observations
 from cachestate.util.arrays import BoolArray, IntArray, ints
 from cachestate.util.budget import Budget, OutOfTime
 
-MOST_NODES = 126  # in the tails of a stride. A stride that the clock cuts off is lost whole, so it must not be deep.
-BYTES_PER_WORD = 64  # its label, and the tables that minimising takes
-WORK_PER_WORD = 10_000  # reading its label, then minimising and covering it
-WORK_PER_LEVEL = 4e6  # of a batch: the calls that read and file its labels
-WORK_PER_KEPT = 75_000  # allows one word to be kept: where no small automaton fits, nearly all of them become states
-FORBIDDEN = -2  # in place of the label of a word whose last symbol may not come
+MAX_TRIE_NODES = 126  # in a stride's suffix trie; kept small because a stride that times out is lost entirely
+BYTES_PER_WORD = 64  # for its label and the tables that minimisation needs
+WORK_PER_WORD = 10_000  # for reading its label, minimising, and finding the cover automaton
+WORK_PER_LEVEL = 4e6  # for the calls that read and store the labels of one depth of one batch
+WORK_PER_STORED_WORD = 75_000  # budget that allows one word; if no small automaton fits, most become states
+FORBIDDEN = -2  # stored instead of a label when the word's last symbol is not allowed
 
 
 @dataclass(frozen=True)
 class _Stride:
-    depth: int  # 0 if none can be afforded
-    limit: str | None = None  # the budget that forbids it
+    """The plan for the next stride."""
+
+    depth: int  # the number of symbols to add; 0 if no stride is affordable
+    limit: str | None = None  # "memory" or "seconds", if that limit prevents the stride
 
 
 class PrefixTree:
+    """The model's labels for all words up to a length, which `grow` increases."""
+
     def __init__(self, backend: Backend, max_length: int | None = None) -> None:
         self.max_length = backend.task.max_length if max_length is None else max_length
         self.backend, self.task = backend, backend.task
         self.symbols = len(self.task.alphabet)
         self.table = LabelTable(self.task.readout.known_labels)
         self.allows = np.zeros((0, self.symbols), bool)  # [label, symbol]
-        self.labels: list[IntArray] = []  # [level][live prefix, symbol] places in `table`; prefixes in their order
-        self.live: list[np.ndarray] = []  # [level][live word] its place in that level's labels
+        self.labels: list[IntArray] = []  # [level][live prefix, symbol] indices into `table`; prefixes are sorted
+        self.live: list[np.ndarray] = []  # [level][live word] its index in that level's flattened labels
         self.empty: int | None = None  # the label of the empty word
-        self.margins = [math.inf]  # [length] the least
+        self.margins = [math.inf]  # [length] the smallest margin
         if self.task.has_empty:
             reading = read_empty_word(backend)
             self.empty, self.margins = int(self.table.numbers(reading)[0]), [float(reading.margin[0])]
 
     @property
     def length(self) -> int:
+        """The length up to which all words are labelled."""
         return len(self.labels)
 
     @property
     def prefixes(self) -> int:
+        """The number of live words of the current length."""
         return len(self.live[-1]) if self.live else 1
 
-    def grow(self, budget: Budget, most_words: float | None = None) -> Observations:
-        """Further, until the range ends or the next stride would not fit. It may be called again."""
-        most_words = budget.work / WORK_PER_KEPT if most_words is None else most_words
+    def grow(self, budget: Budget, max_words: float | None = None) -> Observations:
+        """Add strides until `max_length` is reached or the next is unaffordable, and return all labels so far.
+
+        At most about `max_words` words are stored; the default depends on the budget. A later call continues from where
+        this one stopped.
+        """
+        max_words = budget.work / WORK_PER_STORED_WORD if max_words is None else max_words
         stopped = None
         with self.backend.working():
             while self.length < self.max_length and not stopped:
-                stride = self.plan(budget, most_words)
+                stride = self.plan(budget, max_words)
                 stopped = stride.limit
                 try:
                     if stride.depth:
@@ -73,126 +87,149 @@ class PrefixTree:
                     stopped = "seconds"
         return Observations(Covers(self.behaviour()), stopped, min(self.margins), tuple(self.margins))
 
-    def plan(self, budget: Budget, most_words: float) -> _Stride:
-        """Strides are aligned to the last length that can be afforded, where nearly all the words are."""
-        usual, left = self.best_depth(), self.max_length - self.length
+    def plan(self, budget: Budget, max_words: float) -> _Stride:
+        """Choose the next stride, so that a full-depth one ends at the last affordable length, which has most words."""
+        usual_depth, left = self.best_depth(), self.max_length - self.length
         reach, limit = 0, None
-        while reach < min(left, 2 * usual) and not limit:
+        while reach < min(left, 2 * usual_depth) and not limit:
             words: float = sum(level.size for level in self.labels)
             words += self.symbols * sum(map(self.forecast, range(reach + 1)))
             if words * BYTES_PER_WORD > budget.memory / 2:  # the other half is for the batches
                 limit = "memory"
-            elif words > most_words or self.work_to(reach + 1, usual) > budget.work:
+            elif words > max_words or self.work_to(reach + 1, usual_depth) > budget.work:
                 limit = "seconds"
             else:
                 reach += 1
-        return _Stride((reach - 1) % usual + 1) if reach else _Stride(0, limit)
+        return _Stride((reach - 1) % usual_depth + 1) if reach else _Stride(0, limit)
 
     def forecast(self, further: int) -> float:
-        """Live words that many symbols on, if they grow as over the last two levels. Many languages alternate."""
+        """Estimate the number of live words that are `further` symbols longer than the current length.
+
+        The growth rate is averaged over the last two levels, because in many languages it alternates.
+        """
         counts = [1, *map(len, self.live)]
         ratio = (counts[-1] / max(counts[-3], 1)) ** 0.5 if len(counts) >= 3 else self.symbols
         return self.prefixes * max(ratio, 1) ** further
 
-    def price(self, length: int, depth: int) -> BatchCost:
+    def stride_cost(self, length: int, depth: int) -> BatchCost:
+        """Estimate the cost of a stride of `depth` symbols from prefixes of `length`."""
         levels = [self.symbols**size for size in range(1, depth + 1)]
-        price = self.backend.trie_cost(length, levels)
-        return price.plus(depth * WORK_PER_LEVEL, sum(levels) * WORK_PER_WORD)
+        cost = self.backend.trie_cost(length, levels)
+        return cost.plus(depth * WORK_PER_LEVEL, sum(levels) * WORK_PER_WORD)
 
-    def work_to(self, reach: int, usual: int) -> float:
-        ends = range(reach, 0, -usual)
-        starts = [max(end - usual, 0) for end in ends]
-        return sum(self.price(self.length + at, end - at).work(self.forecast(at)) for at, end in zip(starts, ends))
+    def work_to(self, reach: int, usual_depth: int) -> float:
+        """Estimate the work of adding `reach` symbols in strides of `usual_depth`, with any shorter stride first."""
+        ends = range(reach, 0, -usual_depth)
+        starts = [max(end - usual_depth, 0) for end in ends]
+        return sum(
+            self.stride_cost(self.length + at, end - at).work(self.forecast(at)) for at, end in zip(starts, ends)
+        )
 
     def best_depth(self) -> int:
-        """The one that gives most live words for its work. A deep stride shares more, and wastes more on dead words."""
-        best, most = 1, 0.0
-        for depth in range(1, MOST_NODES + 1):
+        """Return the stride depth that labels the most live words per unit of work.
+
+        A deeper stride shares more computation between words, but wastes more on words that are not live.
+        """
+        best, best_gain = 1, 0.0
+        for depth in range(1, MAX_TRIE_NODES + 1):
             nodes = sum(self.symbols**size for size in range(1, depth + 1))
-            if nodes > MOST_NODES or (price := self.price(self.length, depth)).is_excessive:
+            if nodes > MAX_TRIE_NODES or (cost := self.stride_cost(self.length, depth)).is_excessive:
                 break
-            gain = sum(map(self.forecast, range(1, depth + 1))) / (price.work(self.prefixes) + 1)
-            best, most = (depth, gain) if gain >= most else (best, most)
+            gain = sum(map(self.forecast, range(1, depth + 1))) / (cost.work(self.prefixes) + 1)
+            best, best_gain = (depth, gain) if gain >= best_gain else (best, best_gain)
         return best
 
     def stride(self, suffixes: SuffixTrie, budget: Budget) -> None:
-        price = self.price(self.length, suffixes.depth)
+        """Label every live word followed by every suffix. If `OutOfTime` is raised, no level is added."""
+        cost = self.stride_cost(self.length, suffixes.depth)
         levels: list[list[IntArray]] = [[] for _ in range(suffixes.depth)]
         margins = [math.inf] * suffixes.depth
         with budget.bar(
             f"words of up to {self.length + suffixes.depth} symbols", self.prefixes * len(suffixes), "word"
         ) as bar:
-            bar.unit_scale, step = True, max(price.batch, 1)
+            bar.unit_scale, step = True, max(cost.batch, 1)
             for first in range(0, self.prefixes, step):
                 budget.check_time()
-                if budget.work < -price.work(self.prefixes):  # rechecks have taken far more than was planned
+                if budget.work < -cost.work(self.prefixes):  # rechecks of small margins have far exceeded the plan
                     raise OutOfTime
-                numbers = np.arange(first, min(first + step, self.prefixes))
-                budget.spend(price.overhead(len(numbers)))
-                for level, labels in zip(levels, self.batch(numbers, suffixes, margins, budget)):
+                indices = np.arange(first, min(first + step, self.prefixes))
+                budget.spend(cost.overhead(len(indices)))
+                for level, labels in zip(levels, self.batch(indices, suffixes, margins, budget)):
                     level.append(labels)
-                bar.update(len(numbers) * len(suffixes))
+                bar.update(len(indices) * len(suffixes))
         for level in levels:
             self.labels.append(np.concatenate([np.zeros((0, self.symbols), np.int32), *level]))
             self.live.append(np.flatnonzero(self.labels[-1] != FORBIDDEN))
         self.margins += margins
 
-    def batch(self, numbers: np.ndarray, suffixes: SuffixTrie, margins: list[float], budget: Budget) -> list[IntArray]:
-        """[depth][live prefix, symbol] the labels below those heads. It lowers `margins` [depth]."""
-        prefixes = self.spelt(numbers)
+    def batch(self, indices: np.ndarray, suffixes: SuffixTrie, margins: list[float], budget: Budget) -> list[IntArray]:
+        """Return the labels [depth][live prefix, symbol] of the extensions of the live words at `indices`.
+
+        `margins` [depth] is lowered in place to the smallest margins seen.
+        """
+        prefixes = self.decode(indices)
         logits = self.backend.trie_logits(
             torch.from_numpy(prefixes).to(self.backend.device, torch.int64), suffixes, budget
         )
         if self.labels:
-            labels = self.labels[-1].ravel()[self.live[-1][numbers]]
+            labels = self.labels[-1].ravel()[self.live[-1][indices]]
         else:
             labels = ints([-1 if self.empty is None else self.empty])
-        found = []
+        levels = []
         for depth in range(1, suffixes.depth + 1):
-            is_live = self.allowed_after(labels)  # [head * node of the level above, symbol]
-            own, endings = logits[:, suffixes.level(depth)], suffixes.words[suffixes.level(depth), :depth]
-            grown = np.full(is_live.shape, FORBIDDEN, np.int32)
+            is_live = self.allowed_after(labels)  # [prefix * trie node of the previous depth, symbol]
+            level_logits, endings = logits[:, suffixes.level(depth)], suffixes.words[suffixes.level(depth), :depth]
+            new_labels = np.full(is_live.shape, FORBIDDEN, np.int32)
             if is_live.any():
-                grown[is_live], margins[depth - 1] = self.read(
-                    own, prefixes, endings, is_live, margins[depth - 1], budget
+                new_labels[is_live], margins[depth - 1] = self.read(
+                    level_logits, prefixes, endings, is_live, margins[depth - 1], budget
                 )
-            found.append(grown[labels != FORBIDDEN])
-            labels = grown.ravel()
-        return found
+            levels.append(new_labels[labels != FORBIDDEN])
+            labels = new_labels.ravel()
+        return levels
 
     def read(
-        self, logits: Tensor, prefixes: IntArray, endings: IntArray, is_live: BoolArray, least: float, budget: Budget
+        self,
+        logits: Tensor,
+        prefixes: IntArray,
+        endings: IntArray,
+        is_live: BoolArray,
+        min_margin: float,
+        budget: Budget,
     ) -> tuple[IntArray, float]:
-        """The labels of the live words among logits [head, ending, output], and the least margin, if below `least`."""
-        places = np.flatnonzero(is_live)
+        """Return the labels of the live words among logits [prefix, ending, output], and the updated `min_margin`."""
+        live_indices = np.flatnonzero(is_live)
 
         def words(rows: np.ndarray) -> IntArray:
-            prefix, ending = np.divmod(places[rows], len(endings))
+            prefix, ending = np.divmod(live_indices[rows], len(endings))
             return np.hstack([prefixes[prefix], endings[ending]])
 
         rows = logits.flatten(0, 1)
         reading = read_logits(
-            self.backend, rows if is_live.all() else rows[torch.from_numpy(places)], words, least, budget
+            self.backend, rows if is_live.all() else rows[torch.from_numpy(live_indices)], words, min_margin, budget
         )
-        return self.table.numbers(reading), min(least, float(reading.margin.min()))
+        return self.table.numbers(reading), min(min_margin, float(reading.margin.min()))
 
-    def spelt(self, numbers: np.ndarray) -> IntArray:
-        """[head, position] the live words of the length reached that have those places in their order."""
-        words = np.empty((len(numbers), self.length), np.int32)
+    def decode(self, indices: np.ndarray) -> IntArray:
+        """Return the live words [word, position] of the current length that have these indices in sorted order."""
+        words = np.empty((len(indices), self.length), np.int32)
         for position in reversed(range(self.length)):
-            numbers, words[:, position] = np.divmod(self.live[position][numbers], self.symbols)
+            indices, words[:, position] = np.divmod(self.live[position][indices], self.symbols)
         return words
 
     def allowed_after(self, labels: IntArray) -> BoolArray:
-        """[word, symbol] -1 stands for an empty word without a label."""
+        """Return which symbols [word, symbol] each label allows next. The label -1 is an unlabelled empty word."""
         if self.task.sink is None:
             return np.ones((len(labels), self.symbols), bool)
         self.allows = np.vstack([self.allows, self.task.allows(self.table.names[len(self.allows) :])])
         nothing, anything = np.zeros(self.symbols, bool), np.ones(self.symbols, bool)
-        return np.vstack([self.allows, nothing, anything])[labels]  # FORBIDDEN and -1 pick the last two
+        return np.vstack([self.allows, nothing, anything])[labels]  # FORBIDDEN and -1 select the last two rows
 
     def behaviour(self) -> Behaviour:
-        """Each level has a node for each live prefix, and then one for the sink if any word has died."""
+        """Return the labels as a layered DAG, in which each edge's letter (its output) is a label.
+
+        Each layer has a node for each live prefix, and then one for the sink if any word has entered it.
+        """
         sink, symbols = self.task.sink, self.symbols
         names = self.table.names if sink is None else (*self.table.names, sink)
         first, targets, letters = [0, 1], [], []
@@ -206,5 +243,5 @@ class PrefixTree:
             letters.append(np.where(live, letter, len(names) - 1))
             sink_row = np.full((0 if live.all() else 1, symbols), FORBIDDEN, np.int32)
             first.append(first[-1] + live_nodes + len(sink_row))
-        levels = stacked(first, targets, letters, symbols).in_word_order()
-        return Behaviour(self.task.alphabet, names, levels, self.empty).trimmed()
+        dag = stacked(first, targets, letters, symbols).in_word_order()
+        return Behaviour(self.task.alphabet, names, dag, self.empty).trimmed()

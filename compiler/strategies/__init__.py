@@ -1,7 +1,7 @@
-"""Ways to write an automaton as a RASP program.
+"""Strategies for writing an automaton as a RASP program.
 
-A strategy takes the automaton, the output number of each label, and the length. Its program reads symbol
-numbers and writes output numbers. It raises `Error` for an automaton outside its class.
+A strategy takes the automaton, the output index of each label, and the maximum word length. Its program reads symbol
+indices and writes output indices. It raises `Error` for an automaton outside the class that it supports.
 """
 
 from collections.abc import Callable, Mapping

@@ -1,4 +1,8 @@
-"""Commutative monoids: count each kind of symbol, then look the state up. The depth does not depend on the length."""
+"""The count strategy, for automata whose transition monoid is commutative.
+
+Symbols with the same effect on the states form one *kind*. The program counts each kind with one head, and looks the
+state up from the counts. Its depth does not depend on the word length.
+"""
 
 from collections.abc import Mapping
 from itertools import combinations
@@ -12,6 +16,7 @@ from cachestate.util.errors import Error
 
 
 def count(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
+    """Return a RASP program for the automaton. Raises `Error` if the order of two symbols matters."""
     machine = automaton.minimal()
     moves, identity = generators(machine), tuple(range(machine.states))
     kinds = [kind for kind in dict.fromkeys(moves) if kind != identity]
@@ -28,6 +33,7 @@ def count(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp
 
 
 def _after_counting(state: rasp.SOp | None, kind: Transformation, symbols: set[int], length: int) -> rasp.SOp:
+    """Return `state` after applying `kind` once for each occurrence of `symbols`. None stands for the start state."""
     powers = [tuple(range(len(kind)))]
     for _ in range(length):
         powers.append(compose(powers[-1], kind))

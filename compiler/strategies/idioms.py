@@ -1,4 +1,4 @@
-"""RASP that several strategies use."""
+"""RASP expressions that several strategies for compiling automata share. All assume causal attention."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from cachestate.automata.machine import Automaton
 
 
 def occurrences(sop: rasp.SOp, test: Callable[[Any], bool]) -> rasp.SOp:
-    """How many positions so far pass `test`."""
+    """Return the number of positions, up to and including the current one, whose value passes `test`."""
     return rasp.SelectorWidth(rasp.Select(sop, sop, lambda key, _: test(key)))
 
 
@@ -18,9 +18,10 @@ def _one_back(key: int, query: int) -> bool:
 
 
 def previous(sop: rasp.SOp, default: int) -> rasp.SOp:
+    """Return the value of `sop` at the previous position, or `default` at the first."""
     return rasp.Aggregate(rasp.Select(rasp.indices, rasp.indices, _one_back), sop, default)
 
 
 def output_of(automaton: Automaton, outputs: Mapping[str, int]) -> Callable[[int], int | None]:
-    """A state's output; None for an unlabelled start, which no word comes back to."""
+    """Return a function from a state to its output index. It gives None for an unlabelled start, which is transient."""
     return [None if label is None else outputs[label] for label in automaton.labels].__getitem__

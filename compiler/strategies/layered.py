@@ -1,7 +1,11 @@
-"""A chain of cyclic counters with resets. The depth depends on the automaton and not on the length.
+"""The layered strategy, for automata that are a cascade product of cyclic counters with resets.
 
-A counter's value is the sum of all that was ever added to it, plus an offset that its last reset fixed.
-The sum comes from counts, and the offset from the last occurrence of a reset.
+On each symbol, a counter either adds an amount modulo its size or is reset to a value. That *action*, a pair (is a
+reset, amount or value), depends on the symbol and on the *outer state*, the joint state of the earlier counters.
+
+So a counter's value is the sum of everything ever added to it, plus an offset fixed by its last reset. The sum comes
+from counting heads, and the offset from a head that attends to the last reset. The depth depends on the automaton and
+not on the word length.
 """
 
 from collections.abc import Mapping
@@ -17,6 +21,7 @@ MAX_STATES = 400
 
 
 def layered(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
+    """Return a RASP program for the automaton. Raises `Error` if no chain of counters is found in it."""
     for machine in dict.fromkeys([automaton.minimal(), automaton.canonical()]):  # minimising can hide the chain
         if machine.states > MAX_STATES:
             raise LimitError(f"chains of counters are sought in up to {MAX_STATES} states")
@@ -28,20 +33,21 @@ def layered(automaton: Automaton, outputs: Mapping[str, int], length: int) -> ra
     raise Error("the automaton is not a chain of cyclic counters with resets")
 
 
-def _with_counter(block: rasp.SOp | None, counter: Counter) -> rasp.SOp:
-    """The state, from the state of the machine before this counter."""
+def _with_counter(outer: rasp.SOp | None, counter: Counter) -> rasp.SOp:
+    """Return the joint state of the earlier counters and this one. `outer` is None for the first counter."""
     if all(row == counter.actions[0] for row in counter.actions):
         action = rasp.Map(counter.actions[0].__getitem__, rasp.tokens)
     else:
-        before = previous(block, counter.start_block)
+        before = previous(outer, counter.start_block)
         action = rasp.SequenceMap(lambda old, symbol: counter.actions[old][symbol], before, rasp.tokens)
     value = _value(action, counter)
-    if block is None:
+    if outer is None:
         return rasp.Map(counter.members[0].__getitem__, value)
-    return rasp.SequenceMap(lambda b, v: counter.members[b][v % len(counter.members[b])], block, value)
+    return rasp.SequenceMap(lambda b, v: counter.members[b][v % len(counter.members[b])], outer, value)
 
 
 def _value(action: rasp.SOp, counter: Counter) -> rasp.SOp:
+    """Return the counter's value at each position, given its action there."""
     modulus, actions = counter.modulus, {action for row in counter.actions for action in row}
     if all(reset for reset, _ in actions):
         return rasp.Map(lambda act: act[1], action)
@@ -49,14 +55,17 @@ def _value(action: rasp.SOp, counter: Counter) -> rasp.SOp:
     if not any(reset for reset, _ in actions):
         return rasp.Map(lambda added: (added + counter.start_value) % modulus, total)
     resets = occurrences(action, lambda act: act[0])
-    stamp = rasp.SequenceMap(lambda act, count: count if act[0] else -1, action, resets)
+    reset_number = rasp.SequenceMap(lambda act, count: count if act[0] else -1, action, resets)
     offset = rasp.SequenceMap(lambda act, added: (act[1] - added) % modulus if act[0] else 0, action, total)
-    last = rasp.Aggregate(rasp.Select(stamp, resets, rasp.Comparison.EQ), offset, counter.start_value)
+    last = rasp.Aggregate(rasp.Select(reset_number, resets, rasp.Comparison.EQ), offset, counter.start_value)
     return rasp.SequenceMap(lambda fixed, added: (fixed + added) % modulus, last, total)
 
 
 def _sum(action: rasp.SOp, amounts: set[int], modulus: int) -> rasp.SOp:
-    """One count for each amount, or for each binary digit if those are fewer."""
+    """Return the running sum of the amounts added, modulo `modulus`.
+
+    This takes one counting head for each distinct amount, or for each binary digit if there are fewer of those.
+    """
     digits = {2**n: {a for a in amounts if a >> n & 1} for n in range(max(amounts, default=0).bit_length())}
     total = None
     for weight, counted in min({amount: {amount} for amount in sorted(amounts)}, digits, key=len).items():

@@ -1,7 +1,8 @@
-"""Any automaton: in block t, position t takes its neighbour's state. N blocks, each as wide as the automaton.
+"""The relay strategy, for any automaton: in block t, position t computes its state from that of position t - 1.
 
-A position's state is unknown before its turn and is dropped after it, once its label is kept. Otherwise the
-middle blocks would hold windows of the word, and the cache classes would multiply.
+Words of N symbols take N blocks, whose width grows with the automaton's size. A position's state is `UNKNOWN` before
+its block, and again afterwards, once its label has been stored. Otherwise the middle blocks would hold information
+about windows of the word, and the number of distinguishable key-value caches would multiply.
 """
 
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ UNKNOWN = -1
 
 
 def relay(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
+    """Return a RASP program for the automaton, on words of up to `length` symbols."""
     machine = automaton.minimal()
     output = output_of(machine, outputs)
 
@@ -22,6 +24,7 @@ def relay(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp
         return UNKNOWN if state == UNKNOWN else machine.delta[state][symbol]
 
     def keep(label: int, state: int) -> int | None:
+        """Store the label of a state that has just become known. Return None for a case that cannot occur."""
         return label if state == UNKNOWN else output(state) if label == UNKNOWN else None
 
     state = rasp.SequenceMap(lambda symbol, index: UNKNOWN if index else advance(0, symbol), rasp.tokens, rasp.indices)

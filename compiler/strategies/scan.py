@@ -1,4 +1,7 @@
-"""Prefix scans over the transition monoid: log N blocks, each with a table of the monoid's size squared."""
+"""Strategies that compute the state by a parallel prefix scan over the automaton's transition monoid.
+
+Words of N symbols take about log2 N blocks, each with the monoid's multiplication table in its MLP.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -9,27 +12,34 @@ from cachestate.automata.monoid import compose, generators, transition_monoid
 from cachestate.compiler.strategies.idioms import output_of
 from cachestate.util.errors import LimitError
 
-MAX_MONOID = 200  # 40,000 neurons a block
+MAX_MONOID = 200  # elements, which makes 40,000 neurons per block
 
 
 def scan(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
-    """Sklansky's scan: the right half of each block takes the product of its left half."""
+    """Return Sklansky's scan, in which each segment's right half is multiplied by the product of its left half."""
     return _scan(automaton, outputs, length, lambda index, step: index // step * step - 1 if index & step else None)
 
 
 def window(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
-    """Hillis and Steele's scan: each position doubles its window. The middle blocks keep exponentially many caches."""
+    """Return Hillis and Steele's scan, in which each position doubles the window that it covers.
+
+    The middle blocks have exponentially many distinguishable key-value caches, so this is a hard case for extraction.
+    """
     return _scan(automaton, outputs, length, lambda index, step: index - step)
 
 
 def _scan(
     automaton: Automaton, outputs: Mapping[str, int], length: int, source: Callable[[int, int], int | None]
 ) -> rasp.SOp:
+    """Build a scan in which, for step = 1, 2, 4, ..., each index multiplies by the product at `source(index, step)`.
+
+    Where that is not a position, the factor is the identity, which is element 0.
+    """
     machine = automaton.minimal()
     elements = transition_monoid(machine, MAX_MONOID)
     if elements is None:
         raise LimitError(f"the monoid has more than {MAX_MONOID} elements")
-    number, output = {element: place for place, element in enumerate(elements)}, output_of(machine, outputs)
+    number, output = {element: index for index, element in enumerate(elements)}, output_of(machine, outputs)
     table = [[number[compose(left, right)] for right in elements] for left in elements]
 
     def times(left: int, right: int) -> int:

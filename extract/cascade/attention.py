@@ -1,4 +1,14 @@
-"""One head over every word at once: its queries, keys and values as small tables, and the threads that they give."""
+"""One attention head, evaluated on all words up to a length at once.
+
+The words are the paths of a layered DAG with one layer per position. Each edge has a *letter*, an integer that
+identifies the head's input vector there. The head's queries, keys and values are each merged into a few classes, so its
+scores form a small table.
+
+For one query, all that matters about a key-value cache is its *summary*: log Z (the log of the softmax denominator) and
+the weighted mean of the values. A *per-query state* is a node of the DAG, a query, and a summary that some word has
+there. A *read* is a pair of a letter and a summary that an edge's own query gets, and it determines the head's output.
+Vectors are merged if their *sketches* (weighted random projections) lie within the tolerance.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,102 +21,116 @@ from cachestate.automata.layered.rows import number_rows
 from cachestate.extractor.cascade.circuit import Linear, LiveHead
 from cachestate.extractor.cascade.merging import Exhausted, LooksAhead, Merger, NoGaps
 from cachestate.extractor.cascade.records import FIRST_MEAN, HeadRun, Projection
-from cachestate.extractor.cascade.residual import Gauge, Residual, furthest
+from cachestate.extractor.cascade.residual import Residual, Sketch, max_distance
 from cachestate.util.arrays import FloatArray, IntArray
 
-# Exact level sets give a head some N * N summaries at most. Well past that, caches plainly do not cluster.
+# With exact discrete activations, a head has about N * N summaries at most for words of length N. Far more than that
+# means that the caches do not cluster.
 SUMMARIES, SUMMARIES_PER_SQUARE = 100_000, 4
-MAX_SCORES = 8_000_000  # pairs of a query and a key, for the same reason
-SUMMARY_SHARE = 0.25  # of the tolerance: a thread merges again at every step, so each merge must be smaller
-FINER = 0.05  # of the tolerance: queries and keys are merged finely, and their scores then show what matters
-UNSEEN = 1e-8  # entries are passed over if all of them together move a summary by less than this, under its gauge
-FAR_BELOW = -1e3  # stands for the score of such an entry when rows of scores are compared
-MAX_LEAK = 2.0  # under the gauge: later positions that can move a read by more are plainly looked at
-BYTES_PER_SCORE, BYTES_PER_READ = 64, 300  # with the copies and the hash tables that are made of them
+MAX_SCORES = 8_000_000  # pairs of a query class and a key class; more also means that the caches do not cluster
+SUMMARY_SHARE = 0.25  # of the tolerance; summaries are merged at every position, so each merge must be smaller
+QUERY_KEY_SHARE = 0.05  # of the tolerance; queries and keys are merged finely, and queries again by their scores
+NEGLIGIBLE = 1e-8  # cache entries are skipped if together they move a summary's sketch by less than this
+SKIPPED_SCORE = -1e3  # the score given to a skipped entry when queries are compared by their scores
+MAX_LEAK = 2.0  # if later positions can move a read's sketch by more than this, the head looks ahead
+BYTES_PER_SCORE, BYTES_PER_READ = 64, 300  # including copies and hash tables
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What the heads of one block read."""
+    """The residual vectors that the heads of one block read."""
 
-    rows: Residual  # one for each class
+    rows: Residual  # one for each class of merged inputs
     prompt: FloatArray  # [position, d_model]
     causal: bool
 
 
 def run_head(
-    head: LiveHead, inputs: Inputs, levels: LayeredDag, source: IntArray, merger: Merger
+    head: LiveHead, inputs: Inputs, dag: LayeredDag, source: IntArray, merger: Merger
 ) -> tuple[HeadRun, FloatArray]:
-    """The letters of `levels` stand for the input classes `source` [letter].
+    """Evaluate a head on every path of `dag`, whose letters stand for the input classes `source` [letter].
 
-    Gives the record, and [read class, out] what each class of reads adds to the stream.
+    Returns:
+        The record of the run, and what each class of reads adds to the residual stream [read class, out].
+
+    Raises:
+        NoGaps: There are too many distinct scores or summaries.
+        LooksAhead: The model has no causal mask, and the head attends to later positions.
+        Exhausted: Time or memory ran out.
     """
-    query_class, query = _project(head.query, head.query_gauge, 1 / FINER, inputs, merger)
-    key_class, key = _project(head.key, head.key_gauge, 1 / FINER, inputs, merger)
+    query_class, query = _project(head.query, head.query_sketch, 1 / QUERY_KEY_SHARE, inputs, merger)
+    key_class, key = _project(head.key, head.key_sketch, 1 / QUERY_KEY_SHARE, inputs, merger)
     queries, keys = len(query.merge.kept.values), len(key.merge.kept.values)
     if queries * keys > MAX_SCORES:
         raise NoGaps
-    merger.need(queries * keys * BYTES_PER_SCORE)
-    value_class, value = _project(head.value, head.value_gauge, 1.0, inputs, merger)
+    merger.check_budget(queries * keys * BYTES_PER_SCORE)
+    value_class, value = _project(head.value, head.value_sketch, 1.0, inputs, merger)
 
     scores, summaries = _scores_and_summaries(head, query, key, value)
-    start, offered = summaries[:queries], summaries[queries:]
-    gauged = summaries[:, 1:FIRST_MEAN]
-    spread = float((gauged.max(0) - gauged.min(0)).max())
-    floor = np.log(UNSEEN / levels.length / max(spread, LOG_WEIGHT)) if len(inputs.prompt) else -np.inf
-    seen = scores > floor
-    alike = merger.cluster(np.concatenate([np.where(seen, scores, FAR_BELOW) * LOG_WEIGHT, gauged[:queries]], axis=1))
+    start, value_summaries = summaries[:queries], summaries[queries:]
+    sketches = summaries[:, 1:FIRST_MEAN]
+    spread = float((sketches.max(0) - sketches.min(0)).max())
+    floor = np.log(NEGLIGIBLE / dag.length / max(spread, LOG_WEIGHT)) if len(inputs.prompt) else -np.inf
+    visible = scores > floor
+    query_groups = merger.cluster(
+        np.concatenate([np.where(visible, scores, SKIPPED_SCORE) * LOG_WEIGHT, sketches[:queries]], axis=1)
+    )
     tables = Head(
-        query=alike.number.take(query_class.take(source)),
+        query=query_groups.number.take(query_class.take(source)),
         key=key_class.take(source),
         value=value_class.take(source),
-        score=np.where(seen, scores, -np.inf).take(alike.first, axis=0),
-        values=offered,
-        start=start.take(alike.first, axis=0),
+        score=np.where(visible, scores, -np.inf).take(query_groups.first, axis=0),
+        values=value_summaries,
+        start=start.take(query_groups.first, axis=0),
         fold=Fold.SOFTMAX,
         compared=FIRST_MEAN,
         tolerance=merger.tolerance * SUMMARY_SHARE,
     )
-    threads = _threads(levels, tables, merger)
+    states = _query_states(dag, tables, merger)
 
-    top_later = -np.inf if inputs.causal else _top_later(query, key, tables, threads, levels)
-    if math.exp(min(top_later, 0)) * levels.length * spread > MAX_LEAK:
+    max_later_score = -np.inf if inputs.causal else _max_later_score(query, key, tables, states, dag)
+    if math.exp(min(max_later_score, 0)) * dag.length * spread > MAX_LEAK:
         raise LooksAhead
 
-    summary_of_read, first_read = number_rows(threads.reads[:, 1:])
-    means = threads.summaries.take(threads.reads[:, 1][first_read], axis=0)
+    summary_of_read, first_read = number_rows(states.reads[:, 1:])
+    means = states.summaries.take(states.reads[:, 1][first_read], axis=0)
     reads = merger.cluster(means[:, 1:FIRST_MEAN])
-    merger.need(len(reads.first) * len(head.writes) * 16 + len(threads.reads) * BYTES_PER_READ)
-    claimed = tables.score.take(alike.number, axis=0)  # [query class, key class]
-    kept = np.isfinite(claimed)
+    merger.check_budget(len(reads.first) * len(head.writes) * 16 + len(states.reads) * BYTES_PER_READ)
+    merged_scores = tables.score.take(query_groups.number, axis=0)  # [query class, key class]
+    kept = np.isfinite(merged_scores)
     run = HeadRun(
         head=head,
         query=query,
         key=key,
         value=value,
-        score_moved=float(np.abs(scores - claimed)[kept].max(initial=0)),
-        start_moved=furthest(start[:, FIRST_MEAN:], alike),
-        top_unseen=float(scores[~kept].max(initial=-np.inf)),
-        top_later=top_later,
-        read_moved=furthest(means[:, FIRST_MEAN:], reads),
-        levels=levels,
+        score_moved=float(np.abs(scores - merged_scores)[kept].max(initial=0)),
+        start_moved=max_distance(start[:, FIRST_MEAN:], query_groups),
+        max_skipped_score=float(scores[~kept].max(initial=-np.inf)),
+        max_later_score=max_later_score,
+        read_moved=max_distance(means[:, FIRST_MEAN:], reads),
+        levels=dag,
         tables=tables,
-        threads=threads,
+        threads=states,
         read_class=reads.number.take(summary_of_read),
     )
     return run, means.take(reads.first, axis=0)[:, FIRST_MEAN:] @ head.out
 
 
-def _project(linear: Linear, gauge: Gauge, scale: float, inputs: Inputs, merger: Merger) -> tuple[IntArray, Projection]:
-    """The class [input class] of each input as this map sees it, and the map's output for each class."""
-    number, merge = merger.merge(inputs.rows, gauge, inputs.prompt, scale)
+def _project(
+    linear: Linear, sketch: Sketch, scale: float, inputs: Inputs, merger: Merger
+) -> tuple[IntArray, Projection]:
+    """Merge the inputs by the coordinates that `linear` reads. Return their classes [input] and the map's outputs."""
+    number, merge = merger.merge(inputs.rows, sketch, inputs.prompt, scale)
     return number, Projection(linear, merge, linear(np.concatenate([merge.kept.values, merge.prompt])))
 
 
 def _scores_and_summaries(
     head: LiveHead, query: Projection, key: Projection, value: Projection
 ) -> tuple[FloatArray, FloatArray]:
-    """Scores [query, key], and summaries [query + value, column]: of the prompt alone, and then of one entry."""
+    """Return the scores [query, key] and the summaries [query + value, column].
+
+    The summaries are those of the prompt alone under each query, followed by those of one entry with each value.
+    """
     queries, keys, values = len(query.merge.kept.values), len(key.merge.kept.values), len(value.merge.kept.values)
     all_scores = query.rows[:queries] @ key.rows.T
     scores, on_prompt = all_scores[:, :keys], all_scores[:, keys:]
@@ -114,39 +138,42 @@ def _scores_and_summaries(
     means = summaries[:, FIRST_MEAN:]
     means[queries:] = value.rows[:values]
     if len(key.merge.prompt):
-        # Scores count from the prompt's log Z, so that what lies far below it need never be looked at.
+        # Scores are relative to the prompt's log Z, so entries that score far below 0 can be skipped.
         log_z = np.logaddexp.reduce(on_prompt, axis=1, keepdims=True)
         scores = scores - log_z
         means[:queries] = np.exp(on_prompt - log_z) @ value.rows[values:]
     else:
         summaries[:queries, 0] = EMPTY * LOG_WEIGHT
-    summaries[:, 1:FIRST_MEAN] = means @ head.read_gauge
+    summaries[:, 1:FIRST_MEAN] = means @ head.read_sketch
     return scores, summaries
 
 
-def _threads(levels: LayeredDag, tables: Head, merger: Merger) -> QueryStates:
-    most = SUMMARIES + SUMMARIES_PER_SQUARE * levels.length**2
-    threads = follow(levels, tables, merger.budget.memory / 2, most)
-    if isinstance(threads, Overflow):
-        raise NoGaps if threads.by_summaries else Exhausted("memory", threads.reached)
-    merger.note(threads.widest, len(threads.rows))
-    return threads
+def _query_states(dag: LayeredDag, tables: Head, merger: Merger) -> QueryStates:
+    """Enumerate the head's per-query states, within the limits on summaries and memory."""
+    max_summaries = SUMMARIES + SUMMARIES_PER_SQUARE * dag.length**2
+    states = follow(dag, tables, merger.budget.memory / 2, max_summaries)
+    if isinstance(states, Overflow):
+        raise NoGaps if states.by_summaries else Exhausted("memory", states.reached)
+    merger.note(states.widest, len(states.rows))
+    return states
 
 
-def _top_later(query: Projection, key: Projection, tables: Head, threads: QueryStates, levels: LayeredDag) -> float:
-    """For a model with no causal mask: the highest log weight of a later position, beside all earlier ones."""
-    position = np.repeat(np.arange(levels.length), levels.sizes[:-1])[:, None] + 0 * levels.letter  # [node, symbol]
-    last_offered = np.zeros(tables.score.shape[1], int)  # [key]
-    np.maximum.at(last_offered, tables.key[levels.letter], position)
-    first_asked = np.full(len(tables.score), levels.length)  # [query]
-    np.minimum.at(first_asked, tables.query[levels.letter], position)
-    least_log_z = np.full(len(tables.score), np.inf)  # [query]
-    read_log_z = threads.summaries[threads.reads[:, 1], 0] / LOG_WEIGHT
-    np.minimum.at(least_log_z, tables.query[threads.reads[:, 0]], read_log_z)
-    from_word = (tables.score - least_log_z[:, None]).max(where=last_offered > first_asked[:, None], initial=-np.inf)
+def _max_later_score(query: Projection, key: Projection, tables: Head, states: QueryStates, dag: LayeredDag) -> float:
+    """Bound the log attention weight of any later position relative to the earlier ones, in an unmasked model."""
+    position = np.repeat(np.arange(dag.length), dag.sizes[:-1])[:, None] + 0 * dag.letter  # [node, symbol]
+    last_key_position = np.zeros(tables.score.shape[1], int)  # [key]
+    np.maximum.at(last_key_position, tables.key[dag.letter], position)
+    first_query_position = np.full(len(tables.score), dag.length)  # [query]
+    np.minimum.at(first_query_position, tables.query[dag.letter], position)
+    min_log_z = np.full(len(tables.score), np.inf)  # [query]
+    read_log_z = states.summaries[states.reads[:, 1], 0] / LOG_WEIGHT
+    np.minimum.at(min_log_z, tables.query[states.reads[:, 0]], read_log_z)
+    from_word = (tables.score - min_log_z[:, None]).max(
+        where=last_key_position > first_query_position[:, None], initial=-np.inf
+    )
 
-    # The prompt looks ahead too, and what it then holds would depend on the word.
+    # The prompt's positions can attend to the word too, and their vectors would then depend on it.
     queries, keys = len(query.merge.kept.values), len(key.merge.kept.values)
     scores = query.rows[queries:] @ key.rows.T
-    own = scores[:, keys:].max(1, keepdims=True, initial=-np.inf)
-    return float(max(from_word, (scores[:, :keys] - own).max(initial=-np.inf)))
+    within_prompt = scores[:, keys:].max(1, keepdims=True, initial=-np.inf)
+    return float(max(from_word, (scores[:, :keys] - within_prompt).max(initial=-np.inf)))

@@ -1,8 +1,12 @@
-"""Backwards from the outputs: the heads and neurons that can reach them, cut down to the coordinates that they use.
+"""Backward liveness analysis: the heads and neurons that can affect the logits, and the coordinates they use.
 
-Each coordinate that is read gets a *gain*, and a *gauge* is a few random mixtures of coordinates, each times its gain.
-Vectors that lie within the tolerance under a gauge are merged. Gauges only propose: what a merge really moves is
-measured afterwards, and `radii.py` holds that against the margin. So no constant here can make an answer wrong.
+A head, neuron or residual coordinate is *live* if it has a path of non-zero weights to the output. The cascade (exact
+extraction by merging equal key-value caches) runs only the live parts.
+
+The analysis also gives each coordinate that is read a *gain*, an estimate of how sensitive its readers are to it. A
+*sketch* multiplies coordinates by their gains and projects them onto a few random directions, and the cascade merges
+vectors whose sketches lie within its tolerance. Sketches only suggest merges. The true error of each is measured
+afterwards and propagated to the logits in `radii.py`, so no constant here can make a result wrong.
 """
 
 import math
@@ -12,7 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from cachestate.automata.layered.query_states import LOG_WEIGHT
-from cachestate.extractor.cascade.residual import MIXTURES, Gauge
+from cachestate.extractor.cascade.residual import SKETCH_SIZE, Sketch
 from cachestate.models.block import Affine, Block
 from cachestate.models.error_bounds import Relu
 from cachestate.models.network import Network
@@ -20,43 +24,45 @@ from cachestate.util.arrays import BoolArray, Columns, FloatArray
 from cachestate.util.matrix_maxima import Largest, largest
 from cachestate.util.thread_pools import product
 
-UNIT = 100.0  # the least gain: a tolerance of 1 is a hundredth of the step from 0 to 1
-RAMP_GAIN = 8.0  # times a steep neuron's weight: merges then stay well inside the flat part of a ramp
+MIN_GAIN = 100.0  # so a tolerance of 1 means 0.01 in a coordinate, or less
+RAMP_GAIN = 8.0  # times a neuron's slope, so that merges stay well inside the flat part of a steep ReLU ramp
 
 
 @dataclass(frozen=True)
 class Linear:
-    """An affine map of a few coordinates of the residual stream."""
+    """An affine map that reads only some coordinates of the residual stream."""
 
-    reads: Columns  # [in]
+    reads: Columns  # [in] those coordinates
     weight: FloatArray  # [in, out]
     bias: FloatArray  # [out]
-    largest: Largest  # of the weights
+    largest: Largest  # the largest absolute weight in each row and column
 
     @staticmethod
     def of(weight: FloatArray, bias: FloatArray, columns: Columns | None = None) -> "Linear":
-        """From a map of these columns, or of all coordinates."""
+        """Build the map without the zero rows of `weight`, whose rows are the coordinates `columns` (default: all)."""
         in_row, in_column = largest(weight)
         rows = in_row.nonzero()[0]
         reads = rows if columns is None else columns[rows]
         return Linear(reads, weight.take(rows, axis=0), bias, Largest(in_row[rows], in_column))
 
     def only(self, outputs: Columns) -> "Linear":
+        """Return the map restricted to these outputs."""
         if len(outputs) == len(self.bias):
             return self
         return Linear.of(self.weight.take(outputs, axis=1), self.bias[outputs], self.reads)
 
-    def over(self, divisor: float) -> "Linear":
+    def divided_by(self, divisor: float) -> "Linear":
+        """Return the map with its outputs divided by `divisor`."""
         weight = self.weight / divisor
         return Linear(self.reads, weight, self.bias / divisor, largest(weight))
 
     @property
     def is_used(self) -> BoolArray:
-        """[out] whether it is ever anything but 0."""
+        """Whether each output [out] can be non-zero."""
         return np.logical_or(self.largest.in_column, self.bias)
 
     def __call__(self, x: FloatArray) -> FloatArray:
-        """For x [row, in]."""
+        """Apply the map to x [row, in]."""
         result = product(x, self.weight)
         result += self.bias
         return result
@@ -64,30 +70,37 @@ class Linear:
 
 @dataclass(frozen=True)
 class LiveHead:
+    """A live attention head, restricted to the dimensions that it uses."""
+
     block: int
     number: int
     query: Linear  # divided by the square root of d_head
-    key: Linear  # its bias is left out, since it shifts all scores alike...
-    key_bias: FloatArray  # ...though it still counts when they are rounded
+    key: Linear  # without its bias, which shifts all of a query's scores equally
+    key_bias: FloatArray  # still needed to bound the rounding of the scores
     value: Linear
     writes: Columns  # [out] coordinates
     out: FloatArray  # [value, out]
-    query_gauge: Gauge  # in units of scores times LOG_WEIGHT
-    key_gauge: Gauge  # likewise
-    value_gauge: Gauge
-    read_gauge: FloatArray  # [value, mixture] what later parts see of what the head reads
+    query_sketch: Sketch  # scaled to attention scores times LOG_WEIGHT
+    key_sketch: Sketch  # likewise
+    value_sketch: Sketch
+    read_sketch: FloatArray  # [value, direction] the sketch of the attention output, weighted by later readers' gains
 
 
 @dataclass(frozen=True)
 class LiveMlp:
-    gauge: Gauge  # its columns are what the neurons read
+    """The live neurons of an MLP."""
+
+    sketch: Sketch  # its columns are the coordinates that the neurons read
     neurons: Relu
     writes: Columns  # [out] coordinates
 
 
 @dataclass(frozen=True)
-class Spill:
-    """Parts that write only faintly where anything reads, and are not run. They add at most |x| @ gain + offset."""
+class SkipBound:
+    """A bound on heads or neurons that are skipped because they write only noise to the live coordinates.
+
+    For a residual vector x, they add at most |x| @ gain + offset.
+    """
 
     gain: FloatArray  # [d_model, d_model]
     offset: FloatArray  # [d_model]
@@ -95,34 +108,42 @@ class Spill:
 
 @dataclass(frozen=True)
 class LiveBlock:
+    """The live parts of one block, and bounds on the skipped ones."""
+
     number: int
-    gauge: Gauge  # of all that this block and later ones read
+    sketch: Sketch  # of all coordinates that this block and later ones read
     heads: list[LiveHead]
-    attention_bias: FloatArray  # [d_model] what attention adds whatever it reads
+    attention_bias: FloatArray  # [d_model] the constant part of the attention output
     mlp: LiveMlp | None
     mlp_bias: FloatArray  # [d_model]
-    attention_spill: Spill | None
-    mlp_spill: Spill | None
+    skipped_heads: SkipBound | None
+    skipped_neurons: SkipBound | None
 
 
 @dataclass(frozen=True)
 class Circuit:
+    """The live parts of a whole model."""
+
     blocks: list[LiveBlock]
     output: Linear
-    output_gauge: Gauge
+    output_sketch: Sketch
 
 
-def live_circuit(network: Network, faint: float) -> Circuit:
-    """A weight below `faint` times the largest of its neuron or head direction does not make anything live."""
-    walk = _Backwards(network.tokens.shape[1], faint)
+def live_circuit(network: Network, noise_level: float) -> Circuit:
+    """Find the live parts of a network.
+
+    A weight below `noise_level` times the largest weight of its neuron or head dimension does not make anything live.
+    """
+    analysis = _LivenessAnalysis(network.tokens.shape[1], noise_level)
     weight, bias = _arrays(network.output)
     output = Linear.of(weight, bias)
-    output_gauge = walk.gauge(output.reads, walk.read(output, RAMP_GAIN * output.largest.in_row))
-    blocks = [walk.block(number, network.blocks[number]) for number in reversed(range(len(network.blocks)))]
-    return Circuit(blocks[::-1], output, output_gauge)
+    output_sketch = analysis.sketch(output.reads, analysis.read(output, RAMP_GAIN * output.largest.in_row))
+    blocks = [analysis.block(number, network.blocks[number]) for number in reversed(range(len(network.blocks)))]
+    return Circuit(blocks[::-1], output, output_sketch)
 
 
 def array(tensor: Tensor) -> FloatArray:
+    """Return a tensor on any device as a numpy array."""
     return (tensor if tensor.is_cpu else tensor.cpu()).numpy()
 
 
@@ -130,105 +151,115 @@ def _arrays(affine: Affine) -> tuple[FloatArray, FloatArray]:
     return array(affine.weight), array(affine.bias)
 
 
-class _Backwards:
-    def __init__(self, width: int, faint: float) -> None:
-        self.faint = faint
-        self.gain = np.zeros(width)  # 0 where later parts read nothing, or only faintly
+class _LivenessAnalysis:
+    """The state of the analysis, which must be given the blocks from last to first."""
+
+    def __init__(self, width: int, noise_level: float) -> None:
+        self.noise_level = noise_level
+        self.gain = np.zeros(width)  # [d_model] 0 where later parts read nothing, or only through noise
         self.rng = np.random.default_rng(0)
-        self.mixtures = self.rng.standard_normal((width, MIXTURES))
+        self.directions = self.rng.standard_normal((width, SKETCH_SIZE))
 
-    def held(self, size: FloatArray) -> Columns:
-        """The coordinates of `size` [d_model] that are not 0, and that later parts read, however faintly."""
-        return (size if self.faint else np.logical_and(size, self.gain)).nonzero()[0]
+    def tracked(self, size: FloatArray) -> Columns:
+        """Return the coordinates where `size` [d_model] is not 0 and that later parts read (with noise, any)."""
+        return (size if self.noise_level else np.logical_and(size, self.gain)).nonzero()[0]
 
-    def loudness(self, weight: FloatArray, axis: int) -> FloatArray:
-        """Absolute values, with 0 for those that are faint beside the largest along `axis`."""
+    def denoised(self, weight: FloatArray, axis: int) -> FloatArray:
+        """Return the absolute weights, with 0 for those that are noise relative to the largest along `axis`."""
         size = np.abs(weight)
-        return size * (size > self.faint * size.max(axis, keepdims=True, initial=0)) if self.faint else size
+        return size * (size > self.noise_level * size.max(axis, keepdims=True, initial=0)) if self.noise_level else size
 
     def read(self, linear: Linear, gain: FloatArray | float) -> FloatArray:
-        """Notes that `linear` reads its coordinates, and gives their gains for it alone."""
-        own = np.maximum(UNIT, gain)
-        if self.faint:
-            own = own * self.loudness(linear.weight, 0).any(1)
-        self.gain[linear.reads] = np.maximum(self.gain[linear.reads], own)
-        return own
+        """Mark the coordinates that `linear` reads as live, and return their gains [in] for this reader alone."""
+        gains = np.maximum(MIN_GAIN, gain)
+        if self.noise_level:
+            gains = gains * self.denoised(linear.weight, 0).any(1)
+        self.gain[linear.reads] = np.maximum(self.gain[linear.reads], gains)
+        return gains
 
-    def gauge(self, columns: Columns, gain: FloatArray) -> Gauge:
-        return Gauge(columns, gain, self.mixtures)
+    def sketch(self, columns: Columns, gain: FloatArray) -> Sketch:
+        return Sketch(columns, gain, self.directions)
 
-    def narrowed(self, writes: FloatArray) -> tuple[Columns, FloatArray]:
-        """The held coordinates that the rows `writes` [part, d_model] reach, and the rows there."""
-        columns = self.held(largest(writes).in_column)
+    def restrict(self, writes: FloatArray) -> tuple[Columns, FloatArray]:
+        """Return the tracked coordinates that `writes` [part, d_model] writes to, and those columns of it."""
+        columns = self.tracked(largest(writes).in_column)
         return columns, writes.take(columns, axis=1)
 
-    def heard(self, columns: Columns, writes: FloatArray, size: FloatArray) -> FloatArray:
-        """[part] above 0 for the narrowed rows that are loud where something is read. `size` is their largest."""
-        return largest(self.loudness(writes, 1) * (self.gain[columns] > 0)).in_row if self.faint else size
+    def live_writes(self, columns: Columns, writes: FloatArray, size: FloatArray) -> FloatArray:
+        """Return an array [part] that is positive where a row of `writes` writes more than noise to a live coordinate.
+
+        `columns` and `writes` come from `restrict`, and `size` [part] is each row's largest absolute entry.
+        """
+        return largest(self.denoised(writes, 1) * (self.gain[columns] > 0)).in_row if self.noise_level else size
 
     def block(self, number: int, block: Block) -> LiveBlock:
-        mlp, mlp_spill = self.mlp(block)
-        heads, attention_bias, attention_spill = self.attention(number, block)
-        for head in heads:  # only now, since the heads of one block do not read one another
+        """Analyse one block: first its MLP, then its heads."""
+        mlp, skipped_neurons = self.mlp(block)
+        heads, attention_bias, skipped_heads = self.attention(number, block)
+        for head in heads:  # only after all heads are analysed, since heads of one block do not read each other
             self.read(head.query, 0.0)
             self.read(head.key, 0.0)
-            self.read(head.value, head.value_gauge.gain)
-        columns = np.arange(len(self.gain)) if self.faint else self.gain.nonzero()[0]
-        gauge = self.gauge(columns, self.gain[columns])
+            self.read(head.value, head.value_sketch.gain)
+        columns = np.arange(len(self.gain)) if self.noise_level else self.gain.nonzero()[0]
+        sketch = self.sketch(columns, self.gain[columns])
         mlp_bias = array(block.down.bias)
-        return LiveBlock(number, gauge, heads, attention_bias, mlp, mlp_bias, attention_spill, mlp_spill)
+        return LiveBlock(number, sketch, heads, attention_bias, mlp, mlp_bias, skipped_heads, skipped_neurons)
 
-    def mlp(self, block: Block) -> tuple[LiveMlp | None, Spill | None]:
+    def mlp(self, block: Block) -> tuple[LiveMlp | None, SkipBound | None]:
+        """Return the block's live neurons and a bound on the skipped ones. Either may be None."""
         up, bias = _arrays(block.up)
         all_down = array(block.down.weight)
-        writes, down = self.narrowed(all_down)
+        writes, down = self.restrict(all_down)
         down_size = largest(down).in_row
-        live = self.heard(writes, down, down_size).nonzero()[0]
-        spill = None
-        if self.faint and len(live) < len(bias):
+        live = self.live_writes(writes, down, down_size).nonzero()[0]
+        skip_bound = None
+        if self.noise_level and len(live) < len(bias):
             rest = np.delete(np.arange(len(bias)), live)
             size = np.abs(all_down[rest])
-            spill = Spill(np.abs(up[:, rest]) @ size, np.maximum(bias[rest], 0) @ size)  # relu(a + b) <= |a| + b+
+            # The bound uses relu(a + b) <= |a| + max(b, 0).
+            skip_bound = SkipBound(np.abs(up[:, rest]) @ size, np.maximum(bias[rest], 0) @ size)
         if not len(live):
-            return None, spill
+            return None, skip_bound
         linear = Linear.of(up, bias).only(live)
         if len(live) < len(bias):
             down, down_size = down.take(live, axis=0), down_size[live]
         gain = self.read(linear, linear.largest.in_row * (RAMP_GAIN * down_size.max()))
-        return LiveMlp(self.gauge(linear.reads, gain), Relu(linear.weight, linear.bias, down), writes), spill
+        return LiveMlp(self.sketch(linear.reads, gain), Relu(linear.weight, linear.bias, down), writes), skip_bound
 
-    def attention(self, number: int, block: Block) -> tuple[list[LiveHead], FloatArray, Spill | None]:
+    def attention(self, number: int, block: Block) -> tuple[list[LiveHead], FloatArray, SkipBound | None]:
+        """Return the block's live heads, the constant that its attention adds, and a bound on the skipped heads."""
         constant = array(block.out.bias)
-        heads, spilt = [], []
+        heads, skipped_gains = [], []
         all_out = array(block.out.weight).reshape(block.heads, -1, len(constant)) if block.heads else ()
-        for head, own_out in enumerate(all_out):
-            weight, bias = _share(block.value, head, block.heads, block.kv_heads)
+        for head, head_out in enumerate(all_out):
+            weight, bias = _head_slice(block.value, head, block.heads, block.kv_heads)
             value = Linear.of(weight, bias)
-            writes, out = self.narrowed(own_out)
+            writes, out = self.restrict(head_out)
             out_size = largest(out).in_row
-            if np.count_nonzero(np.logical_and(value.largest.in_column, self.heard(writes, out, out_size))):
+            if np.count_nonzero(np.logical_and(value.largest.in_column, self.live_writes(writes, out, out_size))):
                 used = np.logical_and(value.is_used, out_size).nonzero()[0]
                 heads.append(self.head(number, head, block, value.only(used), writes, out.take(used, axis=0)))
                 continue
-            constant = constant + bias @ own_out  # the weights of a softmax sum to 1
-            if self.faint:
-                spilt.append(np.abs(weight @ own_out))
-        return heads, constant, Spill(np.sum(spilt, axis=0), 0 * constant) if spilt else None
+            constant = constant + bias @ head_out  # attention weights sum to 1, so the value bias passes through
+            if self.noise_level:
+                skipped_gains.append(np.abs(weight @ head_out))
+        return heads, constant, SkipBound(np.sum(skipped_gains, axis=0), 0 * constant) if skipped_gains else None
 
     def head(
         self, block_number: int, number: int, block: Block, value: Linear, writes: Columns, out: FloatArray
     ) -> LiveHead:
-        query = Linear.of(*_share(block.query, number, block.heads, block.heads))
-        key = Linear.of(*_share(block.key, number, block.heads, block.kv_heads))
+        """Restrict a live head's queries and keys to the dimensions that both use, and build its sketches."""
+        query = Linear.of(*_head_slice(block.query, number, block.heads, block.heads))
+        key = Linear.of(*_head_slice(block.key, number, block.heads, block.kv_heads))
         used = (query.is_used & key.is_used).nonzero()[0]
-        query = query.only(used).over(math.sqrt(block.d_head))
+        query = query.only(used).divided_by(math.sqrt(block.d_head))
         key = key.only(used)
 
-        # A coordinate's gain is how far it can move a score, when the other side's coordinates are about 1.
-        query_gain = self.loudness(query.weight, 0) @ key.largest.in_column
-        key_gain = self.loudness(key.weight, 0) @ (query.largest.in_column + np.abs(query.bias))
-        read_gain = largest(self.loudness(out, 1) * self.gain[writes]).in_row
-        value_gain = largest(self.loudness(value.weight, 0) * read_gain).in_row
+        # A query or key coordinate's gain is its effect on a score when the other side's coordinates are about 1.
+        query_gain = self.denoised(query.weight, 0) @ key.largest.in_column
+        key_gain = self.denoised(key.weight, 0) @ (query.largest.in_column + np.abs(query.bias))
+        read_gain = largest(self.denoised(out, 1) * self.gain[writes]).in_row
+        value_gain = largest(self.denoised(value.weight, 0) * read_gain).in_row
         return LiveHead(
             block=block_number,
             number=number,
@@ -238,15 +269,15 @@ class _Backwards:
             value=value,
             writes=writes,
             out=out,
-            query_gauge=self.gauge(query.reads, query_gain * LOG_WEIGHT),
-            key_gauge=self.gauge(key.reads, key_gain * LOG_WEIGHT),
-            value_gauge=self.gauge(value.reads, value_gain),
-            read_gauge=self.rng.standard_normal((len(out), MIXTURES)) * read_gain[:, None],
+            query_sketch=self.sketch(query.reads, query_gain * LOG_WEIGHT),
+            key_sketch=self.sketch(key.reads, key_gain * LOG_WEIGHT),
+            value_sketch=self.sketch(value.reads, value_gain),
+            read_sketch=self.rng.standard_normal((len(out), SKETCH_SIZE)) * read_gain[:, None],
         )
 
 
-def _share(affine: Affine, head: int, heads: int, groups: int) -> tuple[FloatArray, FloatArray]:
-    """The part of a map of `groups` heads side by side that serves query head `head` of `heads`."""
+def _head_slice(affine: Affine, head: int, heads: int, groups: int) -> tuple[FloatArray, FloatArray]:
+    """Return the weight and bias for query head `head` of `heads`, from a map of `groups` concatenated heads."""
     weight, bias = _arrays(affine)
     if groups == 1:
         return weight, bias

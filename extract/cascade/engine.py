@@ -1,8 +1,12 @@
-"""Choosing the cascade's tolerance and length.
+"""The entry point of the cascade, which chooses its tolerance and word length.
 
-A pass is believed only if its merges, carried through to the logits, cannot close the margin. The first pass merges
-generously, and in a model with exact level sets that is mere rounding, so it is also the last. Otherwise the
-tolerance is tightened for as long as the classes stay few.
+The cascade finds a transformer's label for every word up to a length by merging equal key-value caches, head by head.
+One *pass* does that for one length, and merges vectors that lie within one tolerance. A pass is *proved* if the error
+of its merges, propagated to the logits, is below the smallest margin (the gap in logits to the next label).
+
+The first pass has a generous tolerance. If the model's activations take exact discrete values, it merges only rounding
+errors, and is also the last. Otherwise the tolerance is tightened for as long as the classes of merged vectors stay
+few, and then shorter lengths are tried.
 """
 
 from dataclasses import dataclass, replace
@@ -15,7 +19,7 @@ from cachestate.automata.layered.cover import Covers
 from cachestate.automata.paths import tour
 from cachestate.backends.labels import label_prefixes
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.extractor.cascade.circuit import UNIT
+from cachestate.extractor.cascade.circuit import MIN_GAIN
 from cachestate.extractor.cascade.merging import Exhausted, NoGaps
 from cachestate.extractor.cascade.passes import Prepared, run_pass
 from cachestate.extractor.cascade.radii import FLOAT32, Radii
@@ -26,39 +30,43 @@ from cachestate.util.arrays import ints
 from cachestate.util.budget import Budget, generator
 from cachestate.util.compilation import helped_by
 
-# From a hundredth of a step between 0 and 1, which takes in the noise of float32 weights, down to 1e-8 of one.
-# Below that lies the float64 rounding of a steep ramp, which must be merged for classes to be few at all.
+# These run from 1e-2 of a residual coordinate, which absorbs the noise of float32 weights, down to 1e-8. Below that
+# lies the float64 rounding of steep ReLU ramps, which must be merged for the classes to be few at all.
 TOLERANCES = (1.0, 1e-2, 1e-4, 1e-6)
 
-# A tighter pass that takes much more memory than the first is splitting noise, and would not end.
+# The memory limit for tighter passes. One that needs much more than the first is separating noise and would not end.
 SPARE_BYTES, BYTES_PER_CLASS = 5e7, 2000
 
-FEW_WORDS = 1e5  # the tree tries as many in a second, so a cascade that reaches no further is of no use
-TOUR_WORDS = 64  # at most, to take every move of the automaton through a plain forward pass
-FIRST_STEPS_BYTES = 1e8  # words of one symbol are followed whatever --memory says, so that there is an answer
+FEW_WORDS = 1e5  # this many words can be run in a second, so a cascade that covers no more is useless
+TOUR_WORDS = 64  # the most words in a transition tour that is compared with plain forward passes
+MIN_BYTES = 1e8  # length 1 may use this much whatever the memory limit, so that there is a result
 
 
 class _TooCoarse(NoGaps):
-    """Passes ended, but forward passes bear none out. Over a shorter range a tighter one may still end."""
+    """Every pass that finished disagrees with plain forward passes. A tighter one may finish at a shorter length."""
 
 
 @dataclass(frozen=True)
 class Cascaded:
-    observations: Observations | None  # None if no pass could be believed
-    proposal: Behaviour | None  # the longest that could not
+    """The labels that the cascade has proved, and any that it found but could not prove."""
+
+    observations: Observations | None  # None if no pass was proved
+    proposal: Behaviour | None  # the labels of the longest pass, if it was not proved
 
 
 @dataclass(frozen=True)
-class _Passed:
+class _PassResult:
+    """The result of one pass, with the labels in the form that fitting needs."""
+
     observations: Observations
-    holds: bool  # whether the merges are proved harmless
+    is_proved: bool  # whether the merges are proved to change no label
     outcome: Outcome
 
 
 def obstacle(backend: ReferenceBackend) -> str | None:
-    """What keeps the cascade from this model, if anything."""
+    """Return the name of a feature of this model or task that the cascade does not support, or None."""
     config = backend.network.config
-    found = {
+    features = {
         "normalisation": config.normalization_type is not None,
         f"{config.act_fn} neurons": config.act_fn != "relu",
         "gated or parallel MLPs": config.gated_mlp or config.parallel_attn_mlp,
@@ -68,27 +76,39 @@ def obstacle(backend: ReferenceBackend) -> str | None:
         "an answer before its last token": not backend.task.tokens.reads_last,
         "a suffix": bool(backend.task.tokens.suffix),
     }
-    return next((name for name, present in found.items() if present), None)
+    return next((name for name, present in features.items() if present), None)
 
 
 def has_few_words(symbols: int, length: int) -> bool:
+    """Return whether there are so few words of this length that running them all is quick."""
     return length * np.log(symbols) < np.log(FEW_WORDS)
 
 
 def run_cascade(backend: ReferenceBackend, budget: Budget, seed: int, float32: bool) -> Cascaded:
-    """Raises `NoGaps` or `LooksAhead` if the model is not one for the cascade."""
+    """Extract the model's labels for the longest words that the budget and the error bounds allow.
+
+    Args:
+        backend: The model, for which `obstacle` must return None.
+        budget: The limits on memory and time.
+        seed: Chooses the words on which passes are compared with plain forward passes.
+        float32: Whether also to bound the margin under float32 rounding.
+
+    Raises:
+        NoGaps: The model's caches do not fall into a few separate clusters.
+        LooksAhead: A head attends to later positions.
+    """
     with helped_by("cachestate.automata.layered.precompile"):
         cascade = _Cascade(backend, Prepared.of(backend), seed, float32)
         longest = cascade.longest(budget)
-    if longest.holds:
+    if longest.is_proved:
         return Cascaded(longest.observations, None)
-    # Errors pile up along a word, so over a shorter range the same merges may be harmless.
+    # Errors accumulate along a word, so the same merges may be provable for shorter words.
     proposal = longest.observations.behaviour
     length = proposal.length // 2
     while not has_few_words(len(backend.task.alphabet), length):
         try:
             shorter = cascade.at_length(length, budget)
-            if shorter.holds:
+            if shorter.is_proved:
                 return Cascaded(replace(shorter.observations, stopped="tolerance"), proposal)
         except _TooCoarse:
             pass
@@ -100,25 +120,30 @@ def run_cascade(backend: ReferenceBackend, budget: Budget, seed: int, float32: b
 
 @dataclass(frozen=True)
 class _Cascade:
+    """The search over lengths and tolerances for one model."""
+
     backend: ReferenceBackend
     prepared: Prepared
     seed: int
     float32: bool
 
-    def longest(self, budget: Budget) -> _Passed:
-        """Against a clock, short ranges come first, so that there is an answer when it runs out."""
+    def longest(self, budget: Budget) -> _PassResult:
+        """Return the pass for the greatest length that finishes, proved or not.
+
+        Under a time limit, short lengths come first, so that there is a result when it is reached.
+        """
         goal = self.backend.task.max_length
         length = goal if budget.seconds_left is None else min(goal, 1)
-        best: _Passed | None = None
+        best: _PassResult | None = None
         stopped = None
         while best is None or best.observations.length < goal:
-            first_steps = Budget(memory=max(budget.memory, FIRST_STEPS_BYTES))
+            first_budget = Budget(memory=max(budget.memory, MIN_BYTES))
             try:
-                best = self.at_length(length, first_steps if best is None and length <= 1 else budget)
+                best = self.at_length(length, first_budget if best is None and length <= 1 else budget)
                 length = min(max(2 * length, 4), goal)
-            except Exhausted as out:
-                stopped = out.budget
-                length = goal = max(min(out.shorter, length - 1), 0)
+            except Exhausted as exhausted:
+                stopped = exhausted.budget
+                length = goal = max(min(exhausted.shorter, length - 1), 0)
             except _TooCoarse:
                 stopped = "tolerance"
                 length = goal = length // 2
@@ -126,45 +151,46 @@ class _Cascade:
                     raise
         return replace(best, observations=replace(best.observations, stopped=stopped))
 
-    def at_length(self, length: int, budget: Budget) -> _Passed:
-        """The first pass that holds; failing that, the tightest that forward passes bear out."""
-        kept: _Passed | None = None
+    def at_length(self, length: int, budget: Budget) -> _PassResult:
+        """Return the first proved pass, or else the tightest. Passes that disagree with forward passes are ignored."""
+        best: _PassResult | None = None
         widest = np.inf
         for tolerance in TOLERANCES:
-            if tolerance >= widest:  # the pass before merged nothing that this one would keep apart
+            if tolerance >= widest:  # the previous pass merged nothing that this one would keep apart
                 continue
             try:
-                passed = self.at_tolerance(length, tolerance, budget)
-            except Exhausted as out:
-                if kept is None or out.budget == "seconds":
+                result = self.at_tolerance(length, tolerance, budget)
+            except Exhausted as exhausted:
+                if best is None or exhausted.budget == "seconds":
                     raise
                 break
             except NoGaps:
                 if tolerance == TOLERANCES[0]:
                     raise
                 break
-            if self.is_borne_out(passed):
-                if passed.holds:
-                    return passed
-                if kept is None:
-                    budget = budget.within(memory=SPARE_BYTES + BYTES_PER_CLASS * passed.outcome.size)
-                kept = passed
-            widest = passed.outcome.widest
-        if kept is None:
+            if self.agrees_with_model(result):
+                if result.is_proved:
+                    return result
+                if best is None:
+                    budget = budget.within(memory=SPARE_BYTES + BYTES_PER_CLASS * result.outcome.size)
+                best = result
+            widest = result.outcome.widest
+        if best is None:
             raise _TooCoarse
-        return kept
+        return best
 
-    def at_tolerance(self, length: int, tolerance: float, budget: Budget) -> _Passed:
-        task, frame = self.backend.task, self.prepared.frame
-        units = (0.0, FLOAT32) if self.float32 and frame.is_own and length else (0.0,)
-        radii = [Radii(frame.network.tokens.shape[1], length, unit) for unit in units]
+    def at_tolerance(self, length: int, tolerance: float, budget: Budget) -> _PassResult:
+        """Run one pass, and bound the effect of its merges on the margin."""
+        task, basis = self.backend.task, self.prepared.basis
+        roundoffs = (0.0, FLOAT32) if self.float32 and basis.is_original and length else (0.0,)
+        radii = [Radii(basis.network.tokens.shape[1], length, roundoff) for roundoff in roundoffs]
         cache_classes = {}
         for record in run_pass(self.prepared, length, tolerance, budget):
             for radius in radii:
                 radius.take(record)
             if isinstance(record, Multiplied):
                 cache_classes[record.run.head.block] = record.sizes
-        outcome = record  # a pass ends with it
+        outcome = record  # the last record of a pass is its result
         assert isinstance(outcome, Outcome)
         margin, *float32_margin = (radius.least_margin(outcome, task.readout) for radius in radii)
 
@@ -173,35 +199,39 @@ class _Cascade:
             behaviour = behaviour.pruned(task.allows(outcome.names))
         merges = Merges(
             tolerance=tolerance,
-            widest=outcome.widest / UNIT,
+            widest=outcome.widest / MIN_GAIN,
             cache_classes=cache_classes,
             float32_margin=min(float32_margin, default=-np.inf) if self.float32 else None,
-            is_plain=frame.is_own and not frame.faint and self.backend.has_cache,
+            is_plain=basis.is_original and not basis.noise_level and self.backend.has_cache,
         )
         observations = Observations(
             Covers(behaviour.trimmed()), None, outcome.min_margin, (margin,) * (length + 1), merges
         )
-        return _Passed(observations, margin > 0 or radii[0].logit_error(outcome) == 0, outcome)
+        return _PassResult(observations, margin > 0 or radii[0].logit_error(outcome) == 0, outcome)
 
-    def is_borne_out(self, passed: _Passed) -> bool:
-        """Whether plain forward passes give the labels that the pass does."""
-        observations = passed.observations
-        if passed.holds and observations.merges is not None and observations.merges.is_plain:
-            return self.one_word_agrees(passed.outcome)
+    def agrees_with_model(self, result: _PassResult) -> bool:
+        """Return whether plain forward passes on a few words give the same labels as the pass."""
+        observations = result.observations
+        if result.is_proved and observations.merges is not None and observations.merges.is_plain:
+            return self.one_word_agrees(result.outcome)
         automaton = observations.covers.at(observations.length).automaton
         words = tour(automaton, observations.length, TOUR_WORDS, self.seed) if observations.length else ints([[]])
         return not label_prefixes(self.backend, words).differing(automaton).any()
 
     def one_word_agrees(self, outcome: Outcome) -> bool:
-        """The radii leave out float64 rounding. Where that decides labels, it does so all along a word."""
-        task, circuit, levels = self.backend.task, self.prepared.circuit, outcome.levels
-        word = generator(self.seed, "cascade").integers(len(task.tokens.symbols), size=levels.length).tolist()
+        """Compare the pass with a forward pass on the prefixes of one random word.
+
+        This guards against float64 rounding, which the error bounds leave out. If such rounding decides labels, it does
+        so all along a word, so one word is enough.
+        """
+        task, circuit, dag = self.backend.task, self.prepared.circuit, outcome.levels
+        word = generator(self.seed, "cascade").integers(len(task.tokens.symbols), size=dag.length).tolist()
         tokens = [*task.tokens.prompt, *(task.tokens.symbols[symbol] for symbol in word)]
         last = live_stream(self.backend.network, circuit, tokens)[-1][len(task.tokens.prompt) :]
         reading = task.readout.read(torch.from_numpy(circuit.output(last.take(circuit.output.reads, axis=1))))
         node = 0
         for symbol, label in zip(word, reading.label.tolist()):
-            if outcome.names[levels.letter.item(node, symbol)] != reading.names[label]:
+            if outcome.names[dag.letter.item(node, symbol)] != reading.names[label]:
                 return False
-            node = levels.target.item(node, symbol)
+            node = dag.target.item(node, symbol)
         return True

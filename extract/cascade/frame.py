@@ -1,9 +1,12 @@
-"""Axes for the residual stream in which the weights are sparse.
+"""Finding an orthonormal basis of the residual stream in which the weights are sparse.
 
-The cascade merges and bounds coordinate by coordinate, which suits a model whose variables have coordinates of their
-own. Rotating the stream changes nothing that the model computes, so for a rotated model those axes are found again.
-Angles survive a rotation, and two sparse vectors are at right angles unless they share a coordinate. So a vector along
-one axis gives itself away by overlapping fewer others than any that it overlaps.
+The cascade (exact extraction by merging equal key-value caches) merges vectors and bounds errors coordinate by
+coordinate. That suits a model in which each variable has its own coordinates. Rotating the residual stream does not
+change what a model computes, so for a rotated model we recover those axes.
+
+A rotation preserves angles, and two sparse vectors are orthogonal unless they share a coordinate. Say that two vectors
+*overlap* if they are not orthogonal. A weight vector that lies along one axis can then be recognised: it overlaps no
+more vectors than any vector that it overlaps does.
 """
 
 from dataclasses import dataclass, replace
@@ -15,81 +18,85 @@ from torch import Tensor
 from cachestate.models.block import Affine, Block
 from cachestate.models.network import Network
 
-FAINT = 2.0**-17  # of a vector's largest entry: a hundred times what float32 rounding leaves in a zero's place
-SPARSE = 0.5  # a sparse vector has less than this share of entries that count; a dense one has nearly all
-SPARSE_VECTORS = 0.1  # of all vectors make a model sparse; parts that nothing reads may be as dense as they like
-SAMPLED_BLOCKS, SAMPLED_VECTORS = 3, 8  # a rotation makes every vector dense, so a few tell
-SAMPLE = 64  # vectors, of which all pairs are looked at to tell whether any rotation could help
-RIGHT_ANGLES = 0.1  # of those pairs; a trained model has under a hundredth
-OVERLAP = 1e-4  # a smaller cosine is taken for a right angle that rounding has bent
-CANDIDATES = 2048  # vectors, of which all pairs are looked at in each round of finding axes
-SPANNED = 1e-2  # of a unit vector: less than this outside the axes so far would make an imprecise axis
-MAX_WORK = 2e11  # multiplications, or some ten seconds, for finding the axes
+NOISE_LEVEL = 2.0**-17  # of a vector's largest entry; about 100 times what float32 rounding leaves of a zero
+SPARSE = 0.5  # a sparse vector has less than this share of non-zero entries; a dense one has nearly all
+SPARSE_VECTORS = 0.1  # a model is sparse if this share of its vectors is; unused parts may be dense
+SAMPLED_BLOCKS, SAMPLED_VECTORS = 3, 8  # a rotation makes every vector dense, so a small sample is enough
+ANGLE_SAMPLE = 64  # vectors that are compared pairwise to tell whether any rotation could help
+MIN_ORTHOGONAL = 0.1  # of those pairs must be orthogonal; in a trained model under 1% are
+MIN_COSINE = 1e-4  # vectors with a smaller cosine count as orthogonal, to allow for rounding
+CANDIDATES = 2048  # vectors that are compared pairwise in each round of finding axes
+MIN_REMAINDER = 1e-2  # a unit vector with less than this outside the known axes would give an imprecise axis
+MAX_WORK = 2e11  # multiplications for finding the axes, about ten seconds
 
 
 @dataclass(frozen=True)
-class Frame:
-    network: Network  # the model in those axes
-    faint: float  # weights below this share of their vector's largest are noise; 0 if all of them count
-    is_own: bool  # whether the axes are those that the weights were stored in
+class Basis:
+    """A model expressed in the chosen basis."""
+
+    network: Network
+    noise_level: float  # weights below this share of their vector's largest are noise; 0 if there is none
+    is_original: bool  # whether this is the basis that the weights were stored in
 
 
-def sparse_frame(network: Network) -> Frame:
-    if (faint := _noise_level(network)) is not None:
-        return Frame(network, faint, True)
+def sparse_basis(network: Network) -> Basis:
+    """Return the model in a basis in which its weights are sparse, or unchanged if no such basis is found."""
+    if (noise_level := _noise_level(network)) is not None:
+        return Basis(network, noise_level, True)
     vectors = _unit_vectors(network)
     if _mostly_orthogonal(vectors) and (axes := _axes(vectors)) is not None:
         rotated = _rotated(network, axes)
-        if (faint := _noise_level(rotated)) is not None:
-            return Frame(rotated, faint, False)
-    return Frame(network, 0.0, True)
+        if (noise_level := _noise_level(rotated)) is not None:
+            return Basis(rotated, noise_level, False)
+    return Basis(network, 0.0, True)
 
 
 def _directions(network: Network) -> list[Tensor]:
-    """[part][vector, d_model] all that is written to the stream or read from it, but the tokens."""
+    """Return the vectors [matrix][vector, d_model] that read or write the residual stream, except token embeddings."""
     assert network.positions is not None
-    found = [network.positions, network.output.weight.T]
+    matrices = [network.positions, network.output.weight.T]
     for block in network.blocks:
-        found += [part.weight.T for part in (block.query, block.key, block.value, block.up)]
-        found += [block.out.weight, block.down.weight]
-    return found
+        matrices += [part.weight.T for part in (block.query, block.key, block.value, block.up)]
+        matrices += [block.out.weight, block.down.weight]
+    return matrices
 
 
 def _noise_level(network: Network) -> float | None:
-    """0 if the weights are sparse, FAINT if they are but for noise, and else None.
+    """Return 0 if the weights are sparse, `NOISE_LEVEL` if they are sparse apart from noise, and None if dense.
 
-    It is judged by a few vectors of each part of a few blocks, leaving out those that are 0.
+    This samples a few vectors from each matrix of a few blocks, and ignores zero vectors.
     """
     few = replace(network, blocks=network.blocks[:: len(network.blocks) // SAMPLED_BLOCKS + 1])
     parts = [part.cpu().numpy() for part in _directions(few)]
     sample = np.abs(np.vstack([part[:: len(part) // SAMPLED_VECTORS + 1] for part in parts]))
     sample = sample[sample.max(1) > 0]
     sparse = (sample > 0).mean(1) < SPARSE
-    nearly_sparse = (sample > FAINT * sample.max(1, keepdims=True)).mean(1) < SPARSE
+    nearly_sparse = (sample > NOISE_LEVEL * sample.max(1, keepdims=True)).mean(1) < SPARSE
     if nearly_sparse.sum() < SPARSE_VECTORS * len(sample):
         return None
-    # Noise touches all vectors but the few that the axes were made from.
-    return FAINT if (nearly_sparse & ~sparse).sum() > SPARSE_VECTORS * nearly_sparse.sum() else 0.0
+    # Noise affects all vectors except the few that the axes were made from.
+    return NOISE_LEVEL if (nearly_sparse & ~sparse).sum() > SPARSE_VECTORS * nearly_sparse.sum() else 0.0
 
 
 def _unit_vectors(network: Network) -> Tensor:
+    """Return the non-zero weight vectors [vector, d_model], normalised."""
     vectors = torch.cat(_directions(network)).cpu()
     largest = vectors.abs().amax(1, keepdim=True)
-    vectors = (vectors / largest)[largest[:, 0] > 0]  # first, so that no square overflows
+    vectors = (vectors / largest)[largest[:, 0] > 0]  # scaled first, so that no square overflows
     return vectors / vectors.norm(dim=1, keepdim=True)
 
 
 def _mostly_orthogonal(vectors: Tensor) -> bool:
-    """Sparse vectors mostly share no coordinate, and stay at right angles when rotated. Trained ones never are."""
-    sample = vectors[:: len(vectors) // SAMPLE + 1]
-    return bool(((sample @ sample.T).abs() < OVERLAP).double().mean() > RIGHT_ANGLES)
+    """Return whether many pairs are orthogonal, as holds for rotated sparse vectors and never for trained ones."""
+    sample = vectors[:: len(vectors) // ANGLE_SAMPLE + 1]
+    return bool(((sample @ sample.T).abs() < MIN_COSINE).double().mean() > MIN_ORTHOGONAL)
 
 
 def _axes(vectors: Tensor) -> Tensor | None:
-    """[d_model, axis] orthonormal, for unit vectors [vector, d_model]; None if that takes too long.
+    """Return orthonormal axes [d_model, axis] for unit vectors [vector, d_model], or None if that takes too long.
 
-    Each round takes the vectors that overlap fewest as axes, and removes those directions from all the others.
-    Then a vector with two coordinates, one of them found, has only one left.
+    Each round takes the vectors with the fewest overlaps as axes, and projects those directions out of all the others.
+    A vector with two coordinates, one of them already found, then lies along a single axis.
     """
     width = vectors.shape[1]
     axes = vectors[:0]
@@ -99,20 +106,20 @@ def _axes(vectors: Tensor) -> Tensor | None:
         work += width * (len(candidates) ** 2 + len(vectors) * width)
         if work > MAX_WORK:
             return None
-        new = candidates[_sparsest(((candidates @ candidates.T).abs() > OVERLAP).numpy())]
-        axes = torch.linalg.qr(torch.cat([axes, new]).T)[0].T  # they are at right angles already, but for rounding
+        new = candidates[_sparsest(((candidates @ candidates.T).abs() > MIN_COSINE).numpy())]
+        axes = torch.linalg.qr(torch.cat([axes, new]).T)[0].T  # they are already orthogonal, up to rounding
         vectors = vectors - vectors @ axes.T @ axes
-        vectors = vectors[vectors.norm(dim=1) > SPANNED]
+        vectors = vectors[vectors.norm(dim=1) > MIN_REMAINDER]
     return torch.linalg.qr(axes.T, mode="complete")[0]
 
 
 def _sparsest(overlaps: np.ndarray) -> list[int]:
-    """By `overlaps` [vector, vector]: those that overlap no more than their neighbours do, and not one another."""
+    """Return mutually orthogonal vectors that have no more `overlaps` [vector, vector] than their neighbours have."""
     counts = overlaps.sum(1)
-    fewest_nearby = np.where(overlaps, counts, len(counts)).min(1)
+    neighbour_minimum = np.where(overlaps, counts, len(counts)).min(1)
     chosen = []
     blocked = np.zeros(len(counts), bool)
-    for vector in np.flatnonzero(counts == fewest_nearby).tolist():
+    for vector in np.flatnonzero(counts == neighbour_minimum).tolist():
         if not blocked[vector]:
             chosen.append(vector)
             blocked |= overlaps[vector]
@@ -120,12 +127,13 @@ def _sparsest(overlaps: np.ndarray) -> list[int]:
 
 
 def _rotated(network: Network, axes: Tensor) -> Network:
+    """Return the network with its residual stream expressed in the basis `axes` [d_model, axis]."""
     axes = axes.to(network.device)
 
-    def turned(vectors: Tensor) -> Tensor:
-        """[..., d_model]. Digits that are only the rounding of this product are dropped, so a 0 or a 1 is exact again.
+    def rotate(vectors: Tensor) -> Tensor:
+        """Rotate vectors [..., d_model], and drop the digits that are rounding error, so 0 and 1 are exact again.
 
-        The model's own float64 products with these vectors are rounded as much.
+        The model's own float64 products with these vectors have as much rounding error.
         """
         vectors = vectors.to(axes.dtype)
         rounding = len(axes) * torch.finfo(axes.dtype).eps * (vectors.abs() @ axes.abs())
@@ -133,10 +141,10 @@ def _rotated(network: Network, axes: Tensor) -> Network:
         return (vectors @ axes / step).round() * step
 
     def reading(affine: Affine) -> Affine:
-        return Affine(turned(affine.weight.T).T.contiguous(), affine.bias)
+        return Affine(rotate(affine.weight.T).T.contiguous(), affine.bias)
 
     def writing(affine: Affine) -> Affine:
-        return Affine(turned(affine.weight), turned(affine.bias))
+        return Affine(rotate(affine.weight), rotate(affine.bias))
 
     def block(old: Block) -> Block:
         query, key, value, up = map(reading, (old.query, old.key, old.value, old.up))
@@ -145,8 +153,8 @@ def _rotated(network: Network, axes: Tensor) -> Network:
     assert network.positions is not None
     return replace(
         network,
-        tokens=turned(network.tokens),
-        positions=turned(network.positions),
+        tokens=rotate(network.tokens),
+        positions=rotate(network.positions),
         blocks=tuple(map(block, network.blocks)),
         output=reading(network.output),
     )

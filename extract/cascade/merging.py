@@ -1,61 +1,77 @@
-"""Merging rows at one tolerance, within a budget, and the ways in which that can fail."""
+"""Merging nearly equal vectors within a tolerance and a budget, and the exceptions that end a pass.
+
+A *pass* is one run of the cascade (exact extraction by merging equal key-value caches) through the model. Residual
+vectors, called *rows*, are compared by their `Sketch`, a weighted random projection to a few dimensions.
+"""
 
 import math
 from dataclasses import dataclass
 
 from cachestate.automata.layered.rows import Numbering, cluster_rows
 from cachestate.extractor.cascade.records import Merge
-from cachestate.extractor.cascade.residual import Gauge, Residual, Vectors
+from cachestate.extractor.cascade.residual import Residual, Sketch, Vectors
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 
-BYTES_PER_COORDINATE = 16  # a float, and the copy that is made of it
-SHORTER = 0.75  # of the length: what to try next when tables outgrow the memory and nothing tells how far they got
+BYTES_PER_COORDINATE = 16  # a float64 and one copy of it
+SHORTER = 0.75  # of the length is tried next when memory runs out and nothing shows how far the pass got
 
 
 class Exhausted(Exception):
+    """The pass ran out of time or memory."""
+
     def __init__(self, budget: str, shorter: int) -> None:
         self.budget = budget  # "seconds" or "memory"
         self.shorter = shorter  # a length that may still fit
 
 
 class NoGaps(Exception):
-    """The model's caches do not fall into clean classes."""
+    """The model's caches do not fall into a few well-separated clusters."""
 
 
 class LooksAhead(Exception):
-    """A head of a bidirectional model reads later positions, so the model has no cache."""
+    """A head of a bidirectional model attends to later positions, so the model has no key-value cache."""
 
 
 @dataclass
 class Merger:
+    """Merges the vectors of one pass, and tracks its largest merge and its use of the budget."""
+
     tolerance: float
-    length: int
+    length: int  # the word length of the pass
     budget: Budget
-    widest: float = 0.0  # merge so far, under its gauge
-    size: int = 0  # threads and cache classes so far
+    widest: float = 0.0  # the largest distance between merged sketches so far
+    size: int = 0  # the number of per-query states and cache classes built so far
 
     def cluster(self, rows: FloatArray) -> Numbering:
+        """Group rows that are within the tolerance of their class's first row. Raises `NoGaps` if any is not finite."""
         numbering, widest = cluster_rows(rows, self.tolerance)
         if math.isnan(widest):
             raise NoGaps
         self.note(widest, 0)
         return numbering
 
-    def merge(self, rows: Residual, gauge: Gauge, prompt: FloatArray, scale: float = 1.0) -> tuple[IntArray, Merge]:
-        """Each row's class [row] under `scale` times the gauge, and what that merged."""
-        held, mixed = rows.gauged(gauge, scale)
-        classes = self.cluster(mixed)
-        self.need(len(classes.first) * len(gauge.columns) * BYTES_PER_COORDINATE + rows.nbytes)
-        kept, moved = held.merged(classes)
-        return classes.number, Merge(Vectors(gauge.columns, kept), prompt.take(gauge.columns, axis=1), moved)
+    def merge(self, rows: Residual, sketch: Sketch, prompt: FloatArray, scale: float = 1.0) -> tuple[IntArray, Merge]:
+        """Cluster rows by their sketch times `scale`. Return each row's class [row] and a record of the merge.
+
+        `prompt` [position, d_model] is the prompt's residual vectors, which are recorded but not merged.
+        """
+        restricted, sketches = rows.sketched(sketch, scale)
+        classes = self.cluster(sketches)
+        self.check_budget(len(classes.first) * len(sketch.columns) * BYTES_PER_COORDINATE + rows.nbytes)
+        kept, moved = restricted.merged(classes)
+        return classes.number, Merge(Vectors(sketch.columns, kept), prompt.take(sketch.columns, axis=1), moved)
 
     def note(self, widest: float, size: int) -> None:
+        """Record the distance of a merge, and add to the count of states built."""
         self.widest = max(self.widest, widest)
         self.size += size
 
-    def need(self, size: float) -> None:
-        """Call before taking `size` bytes. The threads may hold the other half of the memory."""
+    def check_budget(self, size: float) -> None:
+        """Raise `Exhausted` if time is up or `size` bytes do not fit. Call this before allocating them.
+
+        The limit is half of the memory, because the per-query states of a head may take the other half.
+        """
         if self.length and self.budget.is_out_of_time():
             raise Exhausted("seconds", 0)
         if size > self.budget.memory / 2:

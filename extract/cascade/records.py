@@ -1,6 +1,16 @@
-"""What a pass of the cascade did, step by step, with the distance that each merge moved anything.
+"""The records that a pass of the cascade yields: each step that it took, and the error of each merge.
 
-`radii.py` turns these records into a bound on the margin, and `analysis/summaries/traces.py` into what each head reads.
+The cascade is exact extraction that merges equal key-value caches, head by head. `radii.py` turns its records into a
+bound on the error of the logits, and `cachestate.interpret.head_formulas` into a description of each head.
+
+- A *row* is a residual vector that occurs on some word.
+- The words are the paths of a layered DAG. An edge's *letter* is the integer that it outputs, such as a row's class.
+- A *summary* is all that one query gets from a cache: log Z (the log of the softmax denominator) and the mean value.
+  *Folding* updates it with one more cache entry.
+- A *per-query state* is a node, a query and a summary. A *read* is a letter with the summary that its query gets.
+- A *sketch* is the weighted random projection by which vectors are compared.
+
+The shape [value] means one entry for each dimension of the head's values.
 """
 
 from dataclasses import dataclass
@@ -10,127 +20,143 @@ import numpy as np
 
 from cachestate.automata.layered.dag import LayeredDag
 from cachestate.automata.layered.query_states import LOG_WEIGHT, Head, QueryStates, shares
-from cachestate.extractor.cascade.circuit import Linear, LiveHead, LiveMlp, Spill
-from cachestate.extractor.cascade.residual import MIXTURES, Vectors, greater
+from cachestate.extractor.cascade.circuit import Linear, LiveHead, LiveMlp, SkipBound
+from cachestate.extractor.cascade.residual import SKETCH_SIZE, Vectors, greater
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.jit import in_place
 from cachestate.util.matrix_maxima import largest
 
-FIRST_MEAN = 1 + MIXTURES  # a summary's columns: log Z times LOG_WEIGHT, the mean under the gauge, and the mean itself
+FIRST_MEAN = 1 + SKETCH_SIZE  # a summary's columns are log Z * LOG_WEIGHT, the mean's sketch, and the mean
 
 
 @dataclass(frozen=True)
 class Merge:
-    """Rows were put in classes, and one of each class stands for the others."""
+    """A clustering of rows, in which one representative replaces all the rows of its class."""
 
-    kept: Vectors  # [class]
-    prompt: FloatArray  # [position, column] the prompt's own vectors at this point, which are never merged
-    moved: FloatArray  # [column] the furthest that a row is from the one that stands for it
+    kept: Vectors  # [class] the representatives
+    prompt: FloatArray  # [position, column] the prompt's residual vectors at this point, which are never merged
+    moved: FloatArray  # [column] the largest distance from a row to its representative
 
     @cached_property
     def size(self) -> FloatArray:
-        """[column] no row is larger, and no vector of the prompt."""
+        """An upper bound [column] on the absolute value of every row and every vector of the prompt."""
         kept = largest(self.kept.values).in_column + self.moved
         return np.maximum(kept, largest(self.prompt).in_column)
 
 
 @dataclass(frozen=True)
-class Entered:
-    """The rows were replaced by one for each class, and these are what a block's heads read."""
+class BlockInput:
+    """The merge of the rows before a block's attention. Its representatives are the input of the block's heads."""
 
     merge: Merge
 
 
 @dataclass(frozen=True)
 class Projection:
-    """A head's queries, keys or values."""
+    """A head's distinct queries, keys or values."""
 
     linear: Linear
-    merge: Merge  # of the coordinates that it reads
+    merge: Merge  # of the coordinates that `linear` reads
     rows: FloatArray  # [class + prompt position, d_head]
 
 
 @dataclass(frozen=True)
-class Folds:
-    """The worst that any step of a thread did, when it folded one entry into a summary."""
+class FoldErrors:
+    """Maxima over all steps that fold one cache entry into a summary.
 
-    moved: FloatArray  # [value] from the folded mean to the summary that was kept for it
+    In a step, `share` is the new entry's fraction of the total attention weight, and `rest` is 1 - share.
+    """
+
+    moved: FloatArray  # [value] the distance from the folded mean to that of the summary it was merged with
     log_moved: float  # the same for log Z
-    pull: FloatArray  # [value] share * rest * |value - old mean|, where the entry has `share` of the new weight
+    deviation: FloatArray  # [value] share * rest * |value - old mean|
     mixing: float  # share * rest
 
 
 @dataclass(frozen=True)
 class HeadRun:
+    """One head evaluated on all words, with the error of each approximation that was made."""
+
     head: LiveHead
     query: Projection
     key: Projection
     value: Projection
-    score_moved: float  # the furthest that a score was moved when queries with like scores became one
+    score_moved: float  # the largest change in a score from merging queries with similar scores
     start_moved: FloatArray  # [value] the same for the mean over the prompt
-    top_unseen: float  # the highest score of an entry that was passed over; scores count from the prompt's log Z
-    top_later: float  # the highest log weight that a head could give a later position; -inf in a causal model
-    read_moved: FloatArray  # [value] from what a move reads to what it is taken to read
-    levels: LayeredDag  # what the head ran over
+    max_skipped_score: float  # the highest score of a skipped cache entry, relative to the prompt's log Z
+    max_later_score: float  # the highest log weight that a later position could get; -inf in a causal model
+    read_moved: FloatArray  # [value] the largest change in a mean from merging reads
+    levels: LayeredDag  # the DAG that the head took as input
     tables: Head
     threads: QueryStates
-    read_class: IntArray  # [read]
+    read_class: IntArray  # [read] its class after merging
 
     @cached_property
-    def folds(self) -> Folds:
-        threads = self.threads
-        moved = largest(self.tables.start - threads.summaries.take(threads.start, axis=0)).in_column
-        pull = np.zeros(len(moved))
+    def folds(self) -> FoldErrors:
+        """The errors of folding, including the merge of each query's initial summary."""
+        states = self.threads
+        moved = largest(self.tables.start - states.summaries.take(states.start, axis=0)).in_column
+        deviation = np.zeros(len(moved))
         log_moved, mixing = _measure_folds(
-            threads.steps, threads.scores, self.tables.values, threads.summaries, LOG_WEIGHT, FIRST_MEAN, moved, pull
+            states.steps, states.scores, self.tables.values, states.summaries, LOG_WEIGHT, FIRST_MEAN, moved, deviation
         )
-        return Folds(moved[FIRST_MEAN:], log_moved, pull[FIRST_MEAN:], mixing)
+        return FoldErrors(moved[FIRST_MEAN:], log_moved, deviation[FIRST_MEAN:], mixing)
 
 
 @dataclass(frozen=True)
 class Multiplied:
-    """A head's threads became cache classes, once it was known what later parts see of each read."""
+    """The product of a head's per-query states, whose nodes are classes of caches that behave alike.
+
+    It is built once it is known which reads the later parts of the model can tell apart.
+    """
 
     run: HeadRun
-    letter: IntArray  # [read] that class
+    letter: IntArray  # [read] its class, as the later parts see it
     sizes: list[int]  # [position] the number of cache classes
 
 
 @dataclass(frozen=True)
 class MlpRun:
+    """An MLP evaluated once for each class of its inputs."""
+
     mlp: LiveMlp
-    merge: Merge  # of its inputs only; the stream keeps its rows
+    merge: Merge  # applies only to the MLP's inputs; the residual stream keeps the unmerged rows
 
 
 @dataclass(frozen=True)
 class Skipped:
-    spill: Spill
-    size: FloatArray  # [d_model] no row is larger, and no vector of the prompt
+    """Heads or neurons that were not run because they write only noise, with a bound on their input."""
+
+    skip_bound: SkipBound
+    size: FloatArray  # [d_model] an upper bound on the absolute value of every row and vector of the prompt
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The last record of a pass."""
+    """The last record of a pass, with the label of every word."""
 
     output: Linear
     merge: Merge
-    names: tuple[str, ...]
-    levels: LayeredDag  # its letters are places in `names`
+    names: tuple[str, ...]  # the labels
+    levels: LayeredDag  # its letters are indices into `names`
     empty: int | None  # the label of the empty word
-    min_margin: float  # of the rows that were kept
-    widest: float  # the widest merge, under its gauge
-    size: int  # threads and cache classes met
+    min_margin: float  # the smallest gap in logits to the next label, over the representatives
+    widest: float  # the largest distance between merged sketches
+    size: int  # the number of per-query states and cache classes that were built
 
 
-Record = Entered | HeadRun | Multiplied | MlpRun | Skipped | Outcome
+Record = BlockInput | HeadRun | Multiplied | MlpRun | Skipped | Outcome
 
 
 @in_place
 def _measure_folds(
     steps: IntArray, scores: FloatArray, values: FloatArray, summaries: FloatArray, log_weight: float, first_mean: int,
-    moved: FloatArray, pull: FloatArray,
+    moved: FloatArray, deviation: FloatArray,
 ) -> tuple[float, float]:  # fmt: skip
-    """The fields of `Folds`. It raises the last two [column of a summary], and gives `log_moved` and `mixing`."""
+    """Compute the fields of `FoldErrors`.
+
+    `moved` and `deviation` [summary column] are raised in place, and `log_moved` and `mixing` are returned.
+    """
     log_moved = moved[0] / log_weight
     mixing = 0.0
     for step in range(len(steps)):
@@ -141,8 +167,8 @@ def _measure_folds(
         mixing = greater(mixing, share * rest)
         for column in range(first_mean, len(moved)):
             mean = summaries[old, column]
-            offered = values[steps[step, 2], column]
-            folded = rest * mean + share * offered
+            value = values[steps[step, 2], column]
+            folded = rest * mean + share * value
             moved[column] = greater(moved[column], abs(folded - summaries[new, column]))
-            pull[column] = greater(pull[column], share * rest * abs(offered - mean))
+            deviation[column] = greater(deviation[column], share * rest * abs(value - mean))
     return log_moved, mixing

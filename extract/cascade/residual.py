@@ -1,4 +1,9 @@
-"""Many residual vectors as sums of a few from one sparse table, so that they need never be written out."""
+"""A compact representation of many residual vectors, as sums of a few vectors from one sparse table.
+
+The vectors, called *rows*, are never all stored densely. They can be projected for clustering, and compared with their
+cluster's representative, in this form. The loops at the end are compiled, and write their results into arrays that the
+caller provides.
+"""
 
 from __future__ import annotations
 
@@ -12,107 +17,121 @@ from cachestate.automata.layered.rows import Numbering
 from cachestate.util.arrays import Columns, FloatArray, IntArray
 from cachestate.util.jit import in_place, inner
 
-MIXTURES = 6  # two vectors a hundred tolerances apart pass for one with a chance of 1e-12
+SKETCH_SIZE = 6  # two vectors 100 tolerances apart are then merged with a probability of 1e-12
 
 Offsets = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Gauge:
-    columns: Columns  # the coordinates that are held
-    gain: FloatArray  # [column]
-    mixtures: FloatArray  # [d_model, mixture] each coordinate's share, before its gain
+class Sketch:
+    """A weighted random projection to `SKETCH_SIZE` dimensions, by which vectors are compared for merging."""
+
+    columns: Columns  # the coordinates that are projected
+    gain: FloatArray  # [column] the weight of each
+    directions: FloatArray  # [d_model, direction] the random projection, before the gains are applied
 
 
 @dataclass(frozen=True)
 class Vectors:
-    """Vectors of which only some coordinates are held."""
+    """Dense vectors restricted to some coordinates."""
 
-    columns: Columns  # in rising order
+    columns: Columns  # in increasing order
     values: FloatArray  # [vector, column]
 
 
 class Table(NamedTuple):
-    """The numbers of some vectors that are not 0, vector by vector and in the order of their columns."""
+    """Sparse vectors in compressed sparse row (CSR) format, with each vector's columns in increasing order."""
 
-    start: Offsets  # [vector + 1] where each vector's numbers begin
-    column: IntArray  # [number]
-    value: FloatArray  # [number]
+    start: Offsets  # [vector + 1] where each vector's non-zero entries begin
+    column: IntArray  # [non-zero entry]
+    value: FloatArray  # [non-zero entry]
 
     @staticmethod
-    def with_room(vectors: int, numbers: int) -> Table:
-        return Table(np.zeros(vectors + 1, np.int64), np.empty(numbers, np.int32), np.empty(numbers))
+    def allocate(vectors: int, nonzeros: int) -> Table:
+        """Allocate a table for this many vectors and non-zero entries."""
+        return Table(np.zeros(vectors + 1, np.int64), np.empty(nonzeros, np.int32), np.empty(nonzeros))
 
 
 @dataclass(frozen=True)
 class Residual:
-    """Each *row* is the constant plus one vector of the table for each *term*."""
+    """A set of rows. Each is `constant` plus one vector of the table for each *term*, such as a head or an MLP."""
 
     table: Table
-    entry: IntArray  # [term, row] its vector. The first term's vectors come first in the table.
+    entry: IntArray  # [term, row] indices into the table, which stores the terms' vectors in order
     constant: FloatArray  # [d_model]
 
     @staticmethod
     def zeros(rows: int, width: int) -> Residual:
-        return Residual(Table.with_room(0, 0), np.empty((0, rows), np.int32), np.zeros(width))
+        """Return this many rows of zeros."""
+        return Residual(Table.allocate(0, 0), np.empty((0, rows), np.int32), np.zeros(width))
 
     def __len__(self) -> int:
         return self.entry.shape[1]
 
     @property
     def nbytes(self) -> int:
+        """The memory taken by the table's entries."""
         return self.table.column.nbytes + self.table.value.nbytes
 
     def plus(self, columns: Columns, values: FloatArray, entry: IntArray) -> Residual:
-        """With one more term, in which each row has the vector `entry` [row] of `values` [vector, column]."""
+        """Return the rows with one more term, which adds `values[entry[row]]` to the coordinates `columns`."""
         old = self.table
-        vectors, numbers = len(old.start) - 1, len(old.value)
-        table = Table.with_room(vectors + len(values), numbers + int(np.count_nonzero(values != 0)))
+        vectors, nonzeros = len(old.start) - 1, len(old.value)
+        table = Table.allocate(vectors + len(values), nonzeros + int(np.count_nonzero(values != 0)))
         if vectors:
             table.start[: vectors + 1] = old.start
-            table.column[:numbers] = old.column
-            table.value[:numbers] = old.value
+            table.column[:nonzeros] = old.column
+            table.value[:nonzeros] = old.value
         _append(columns, np.ascontiguousarray(values), vectors, *table)
         return Residual(table, np.concatenate([self.entry, entry[None] + vectors], dtype=np.int32), self.constant)
 
     def shifted(self, vector: FloatArray) -> Residual:
+        """Return the rows with `vector` [d_model] added to each."""
         return Residual(self.table, self.entry, self.constant + vector)
 
     def select(self, rows: IntArray) -> Residual:
+        """Return the rows at these indices, which may repeat."""
         return Residual(self.table, self.entry.take(rows, axis=1), self.constant)
 
     def size(self) -> FloatArray:
-        """[d_model] no row is larger, by the triangle inequality."""
+        """Return an upper bound [d_model] on the absolute value of every row, by the triangle inequality."""
         total = np.abs(self.constant)
         for entry in self.entry if len(self) else ():
-            own = slice(self.table.start[entry.min()], self.table.start[entry.max() + 1])
+            span = slice(self.table.start[entry.min()], self.table.start[entry.max() + 1])
             top = np.zeros(len(total))
-            np.maximum.at(top, self.table.column[own], np.abs(self.table.value[own]))
+            np.maximum.at(top, self.table.column[span], np.abs(self.table.value[span]))
             total += top
         return total
 
-    def gauged(self, gauge: Gauge, scale: float) -> tuple[Residual, FloatArray]:
-        """The rows in the gauge's columns alone, and [row, mixture] under `scale` times the gauge, up to a constant."""
+    def sketched(self, sketch: Sketch, scale: float) -> tuple[Residual, FloatArray]:
+        """Return the rows restricted to the sketch's columns, and their projections [row, direction] times `scale`.
+
+        The projections leave out `constant`, which does not affect distances.
+        """
         vectors = len(self.table.start) - 1
-        table = Table.with_room(vectors, len(self.table.value))
-        place = np.zeros(len(self.constant), np.int32)
-        mixed = np.zeros((vectors + len(self), MIXTURES))
-        _gauged(*self.table, self.entry, gauge.columns, gauge.gain, gauge.mixtures, scale, place, *table, mixed)
-        return Residual(table, self.entry, self.constant.take(gauge.columns)), mixed[vectors:]
+        table = Table.allocate(vectors, len(self.table.value))
+        slot = np.zeros(len(self.constant), np.int32)
+        sketches = np.zeros((vectors + len(self), SKETCH_SIZE))
+        _sketched(
+            *self.table, self.entry, sketch.columns, sketch.gain, sketch.directions, scale, slot, *table, sketches
+        )
+        return Residual(table, self.entry, self.constant.take(sketch.columns)), sketches[vectors:]
 
     def merged(self, classes: Numbering) -> tuple[FloatArray, FloatArray]:
-        """The first row of each class [class, column], and [column] the furthest that a row is from that of its own."""
+        """Return each class's first row [class, column], and the largest distance [column] from it in any class."""
         width = len(self.constant)
         kept = np.empty((len(classes.first), width))
-        _write_out(*self.table, self.entry, self.constant, classes.first, kept)
+        _to_dense(*self.table, self.entry, self.constant, classes.first, kept)
         moved = np.zeros(width)
         if len(classes.first) < len(self):
-            _furthest(*self.table, self.entry, *classes, np.zeros(width), np.empty(width * len(self.entry), int), moved)
+            _max_distance(
+                *self.table, self.entry, *classes, np.zeros(width), np.empty(width * len(self.entry), int), moved
+            )
         return kept, moved
 
 
-def furthest(values: FloatArray, classes: Numbering) -> FloatArray:
-    """[column] the furthest that any row of `values` is from the first of its class."""
+def max_distance(values: FloatArray, classes: Numbering) -> FloatArray:
+    """Return the largest distance [column] from a row of `values` to the first row of its class."""
     if len(classes.first) == len(values):
         return np.zeros(values.shape[1])
     return np.abs(values - values.take(classes.first.take(classes.number), axis=0)).max(0)
@@ -120,7 +139,7 @@ def furthest(values: FloatArray, classes: Numbering) -> FloatArray:
 
 @inner
 def greater(one: float, other: float) -> float:
-    """NaN if either is."""
+    """Return the maximum of two floats, or NaN if either is NaN."""
     return one if one > other or one != one else other
 
 
@@ -128,80 +147,86 @@ def greater(one: float, other: float) -> float:
 def _append(
     columns: Columns, values: FloatArray, before: int, start: Offsets, column: IntArray, value: FloatArray
 ) -> None:
-    """Writes `values` to a table, after its first `before` vectors."""
+    """Write the dense `values` [vector, column] into a table, after its first `before` vectors."""
     end = start[before]
     for vector in range(len(values)):
-        for place in range(len(columns)):
-            if values[vector, place] != 0:
-                column[end] = columns[place]
-                value[end] = values[vector, place]
+        for index in range(len(columns)):
+            if values[vector, index] != 0:
+                column[end] = columns[index]
+                value[end] = values[vector, index]
                 end += 1
         start[before + vector + 1] = end
 
 
 @in_place
-def _gauged(
+def _sketched(
     start: Offsets, column: IntArray, value: FloatArray, entry: IntArray,
-    columns: Columns, gain: FloatArray, mixtures: FloatArray, scale: float, place: IntArray,
-    new_start: Offsets, new_column: IntArray, new_value: FloatArray, mixed: FloatArray,
+    columns: Columns, gain: FloatArray, directions: FloatArray, scale: float, slot: IntArray,
+    new_start: Offsets, new_column: IntArray, new_value: FloatArray, sketches: FloatArray,
 ) -> None:  # fmt: skip
-    """Fills the new table, and `mixed` with the mixtures of each of its vectors and then of each row."""
-    for own in range(len(columns)):
-        place[columns[own]] = own + 1
+    """Fill a new table with the entries in `columns`, and `sketches` with the projection of each vector and each row.
+
+    `slot` [d_model] must be 0. It is scratch space for 1 + each coordinate's index in `columns`.
+    """
+    for index in range(len(columns)):
+        slot[columns[index]] = index + 1
     vectors = len(start) - 1
     end = 0
     for vector in range(vectors):
-        for number in range(start[vector], start[vector + 1]):
-            coordinate = column[number]
-            if place[coordinate]:
-                new_column[end] = place[coordinate] - 1
-                new_value[end] = value[number]
-                weight = value[number] * gain[new_column[end]] * scale
-                for mixture in range(MIXTURES):
-                    mixed[vector, mixture] += weight * mixtures[coordinate, mixture]
+        for nonzero in range(start[vector], start[vector + 1]):
+            coordinate = column[nonzero]
+            if slot[coordinate]:
+                new_column[end] = slot[coordinate] - 1
+                new_value[end] = value[nonzero]
+                weight = value[nonzero] * gain[new_column[end]] * scale
+                for direction in range(SKETCH_SIZE):
+                    sketches[vector, direction] += weight * directions[coordinate, direction]
                 end += 1
         new_start[vector + 1] = end
     for row in range(entry.shape[1]):
         for term in range(len(entry)):
             vector = entry[term, row]
-            for mixture in range(MIXTURES if new_start[vector + 1] > new_start[vector] else 0):
-                mixed[vectors + row, mixture] += mixed[vector, mixture]
+            for direction in range(SKETCH_SIZE if new_start[vector + 1] > new_start[vector] else 0):
+                sketches[vectors + row, direction] += sketches[vector, direction]
 
 
 @in_place
-def _write_out(
+def _to_dense(
     start: Offsets, column: IntArray, value: FloatArray, entry: IntArray, constant: FloatArray,
     rows: IntArray, total: FloatArray,
 ) -> None:  # fmt: skip
+    """Write the given rows densely into `total` [row, column]."""
     for row in range(len(rows)):
-        for place in range(len(constant)):
-            total[row, place] = constant[place]
+        for coordinate in range(len(constant)):
+            total[row, coordinate] = constant[coordinate]
         for term in range(len(entry)):
             vector = entry[term, rows[row]]
-            for number in range(start[vector], start[vector + 1]):
-                total[row, column[number]] += value[number]
+            for nonzero in range(start[vector], start[vector + 1]):
+                total[row, column[nonzero]] += value[nonzero]
 
 
 @in_place
-def _furthest(
-    start: Offsets, column: IntArray, value: FloatArray, entry: IntArray, own_class: IntArray, first: IntArray,
+def _max_distance(
+    start: Offsets, column: IntArray, value: FloatArray, entry: IntArray, class_of: IntArray, first: IntArray,
     gaps: FloatArray, touched: Columns, worst: FloatArray,
 ) -> None:  # fmt: skip
-    """Each term's two vectors are subtracted first, so that a large number that they share swallows no small gap.
+    """Raise `worst` [column] to the largest distance from a row to the first row of its class.
 
-    The terms' gaps are summed with their signs: they may cancel, as when a variable is erased.
+    The two rows are subtracted term by term, so that a large value that they share cannot round away a small
+    difference. The differences are summed with their signs, because they may cancel, as when a variable is erased.
+    `gaps` (all 0) and `touched` are scratch space.
     """
-    past = len(gaps)  # the column of a vector that has no numbers left
-    for row in range(len(own_class)):
+    sentinel = len(gaps)  # a sentinel column, for a vector that has no entries left
+    for row in range(len(class_of)):
         count = 0
         for term in range(len(entry)):
             one = entry[term, row]
-            other = entry[term, first[own_class[row]]]
+            other = entry[term, first[class_of[row]]]
             ours = start[one]
             theirs = start[other]
             while one != other and (ours < start[one + 1] or theirs < start[other + 1]):
-                our_column = column[ours] if ours < start[one + 1] else past
-                their_column = column[theirs] if theirs < start[other + 1] else past
+                our_column = column[ours] if ours < start[one + 1] else sentinel
+                their_column = column[theirs] if theirs < start[other + 1] else sentinel
                 gap = 0.0
                 if our_column <= their_column:
                     gap += value[ours]
@@ -209,11 +234,11 @@ def _furthest(
                 if their_column <= our_column:
                     gap -= value[theirs]
                     theirs += 1
-                if gap != 0:  # which is rare, and true of a NaN
+                if gap != 0:  # this is rare, and is true of NaN
                     touched[count] = our_column if our_column < their_column else their_column
                     gaps[touched[count]] += gap
                     count += 1
-        for number in range(count):
-            place = touched[number]
-            worst[place] = greater(worst[place], abs(gaps[place]))
-            gaps[place] = 0
+        for index in range(count):
+            coordinate = touched[index]
+            worst[coordinate] = greater(worst[coordinate], abs(gaps[coordinate]))
+            gaps[coordinate] = 0

@@ -1,4 +1,7 @@
-"""A plain forward pass through the live parts alone, with nothing merged."""
+"""A plain forward pass on one word, through only the *live* heads and neurons: those that can affect the output.
+
+Nothing is merged here. It gives the prompt's residual vectors, and an independent check of extracted labels.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,18 +13,18 @@ from cachestate.models.network import Network
 from cachestate.util.arrays import Columns, FloatArray
 from cachestate.util.jit import in_place
 
-UNDERFLOW = -746.0  # exp gives 0 below this, and slowly
+UNDERFLOW = -746.0  # below this, exp returns 0 and is slow
 
 
 def token_vectors(network: Network, tokens: Sequence[int]) -> FloatArray:
-    """[token, d_model]"""
-    if network.tokens.is_cpu and network.tokens.element_size() >= 4:  # numpy has these types, and indexes sooner
+    """Return the tokens' embeddings [token, d_model] in float64."""
+    if network.tokens.is_cpu and network.tokens.element_size() >= 4:  # numpy supports these types, and indexes faster
         return network.tokens.numpy().take(np.array(tokens, int), axis=0).astype(np.float64)
     return array(network.tokens[list(tokens)].double())
 
 
 def live_stream(network: Network, circuit: Circuit, tokens: Sequence[int]) -> list[FloatArray]:
-    """[2 * block + 1][position, d_model]: before each block's attention, before its MLP, and at the end."""
+    """Return the residual stream [2 * blocks + 1][position, d_model] before each attention and MLP, and at the end."""
     assert network.positions is not None
     x = token_vectors(network, tokens) + array(network.positions)[: len(tokens)]
     is_causal = network.config.attention_dir == "causal"
@@ -32,15 +35,15 @@ def live_stream(network: Network, circuit: Circuit, tokens: Sequence[int]) -> li
             _add(middle, head.writes, _attend(head, x, is_causal))
         x = middle + block.mlp_bias
         if block.mlp is not None:
-            _add(x, block.mlp.writes, block.mlp.neurons(middle.take(block.mlp.gauge.columns, axis=1)))
+            _add(x, block.mlp.writes, block.mlp.neurons(middle.take(block.mlp.sketch.columns, axis=1)))
         stream += [middle, x]
     return stream
 
 
 def _attend(head: LiveHead, x: FloatArray, is_causal: bool) -> FloatArray:
-    """[position, out] what the head adds."""
+    """Return what the head adds [position, out] to the coordinates that it writes."""
     values = head.value(x.take(head.value.reads, axis=1))
-    if len(x) <= 1:  # a lone position has all the weight
+    if len(x) <= 1:  # a single position gets all the attention
         return values @ head.out
     queries = head.query(x.take(head.query.reads, axis=1))
     keys = x.take(head.key.reads, axis=1) @ head.key.weight
@@ -51,22 +54,24 @@ def _attend(head: LiveHead, x: FloatArray, is_causal: bool) -> FloatArray:
 
 @in_place
 def _softmax(scores: FloatArray, is_causal: bool) -> None:
+    """Replace scores [query, key] by attention weights, in place."""
     for query in range(len(scores)):
-        seen = query + 1 if is_causal else len(scores)
+        visible = query + 1 if is_causal else len(scores)
         top = scores[query, 0]
-        for key in range(seen):
+        for key in range(visible):
             top = scores[query, key] if scores[query, key] > top else top
         total = 0.0
-        for key in range(seen):
+        for key in range(visible):
             below = scores[query, key] - top
             scores[query, key] = 0.0 if below < UNDERFLOW else 1.0 if below == 0 else math.exp(below)
             total += scores[query, key]
         for key in range(len(scores)):
-            scores[query, key] = scores[query, key] / total if key < seen else 0.0
+            scores[query, key] = scores[query, key] / total if key < visible else 0.0
 
 
 @in_place
 def _add(x: FloatArray, columns: Columns, added: FloatArray) -> None:
+    """Compute `x[:, columns] += added` in place."""
     for position in range(len(x)):
-        for place in range(len(columns)):
-            x[position, columns[place]] += added[position, place]
+        for index in range(len(columns)):
+            x[position, columns[index]] += added[position, index]

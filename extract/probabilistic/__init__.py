@@ -1,1 +1,1 @@
-"""A language model as a process: machines that are fitted to its futures, and their distance from it."""
+"""Fitting probabilistic and weighted automata to a language model, by PDFA learning and by spectral learning."""

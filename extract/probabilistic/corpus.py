@@ -1,4 +1,7 @@
-"""Words that the model itself draws, with its chances along them. Machines are fitted to these."""
+"""A corpus of words sampled from a language model, with its next-symbol probabilities after every prefix.
+
+Probabilistic and weighted automata are fitted to this corpus. *Work* is the budget's unit, about one multiplication.
+"""
 
 from __future__ import annotations
 
@@ -14,74 +17,81 @@ from cachestate.backends.generation import generate
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 
-WORDS, FEWEST_WORDS = 2000, 32  # the first fixes a state's mean emissions far better than any model keeps to them
-LONGEST = 64  # symbols. Longer words are for measuring a machine, and add little to fitting it.
-SHORTEST = 8  # whatever they cost
-MAX_FLOATS = 10_000_000  # of chances
-BYTES_PER_FLOAT = 160  # with a machine's chances and the copies of both, a quarter of the memory
+# The usual and the minimum number of words. With the usual number, the sampling error in a state's mean emissions is
+# far below any model's own deviation from them.
+WORDS, MIN_WORDS = 2000, 32
+MAX_LENGTH = 64  # symbols; longer words help in evaluating an automaton, but add little to fitting it
+MIN_LENGTH = 8  # symbols, whatever they cost
+MAX_FLOATS = 10_000_000  # the most probabilities that are stored
+BYTES_PER_FLOAT = 160  # leaves the corpus, an automaton's probabilities and their copies a quarter of the memory
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """Words sampled from the model, and its next-symbol probabilities along them."""
+
     words: IntArray  # [word, position]
     probabilities: FloatArray  # [word, length + 1, symbol] with impossible symbols at 0
-    shortest: int  # the first length at which the model predicts
-    threshold: float  # below which a symbol is impossible
+    shortest: int  # the shortest prefix length at which the model makes a prediction: 0 or 1
+    threshold: float  # a symbol with a lower probability counts as impossible
 
     @staticmethod
     def drawn(
-        backend: Backend, threshold: float, budget: Budget, rng: np.random.Generator, most_dropped: float = 1.0
+        backend: Backend, threshold: float, budget: Budget, rng: np.random.Generator, max_dropped: float = 1.0
     ) -> Corpus:
-        """The threshold is lowered until it rules out words of a total probability of at most `most_dropped`.
+        """Sample as many words as the budget allows, never choosing a symbol with a probability below `threshold`.
 
-        Raises `OutOfTime` if the clock runs out before there are any words.
+        If the words that the threshold rules out may have a total probability above `max_dropped`, it is lowered and
+        the corpus is sampled again. Raises `OutOfTime` if the clock runs out before there are any words.
         """
 
         def pick(step: int, probabilities: FloatArray) -> IntArray:
             return choose(pruned(probabilities, threshold), rng)
 
         task = backend.task
-        count, length = affordable(backend, min(task.max_length, LONGEST), budget.work, budget.memory)
+        count, length = affordable(backend, min(task.max_length, MAX_LENGTH), budget.work, budget.memory)
         words, probabilities = generate(backend, count, length, pick, budget)
-        if (lower := _largest_threshold(probabilities, task.max_length, most_dropped)) < threshold:
+        if (lower := _largest_threshold(probabilities, task.max_length, max_dropped)) < threshold:
             threshold = lower
             words, probabilities = generate(backend, count, length, pick, budget)
         return Corpus(words, pruned(probabilities, threshold), 0 if task.has_empty else 1, threshold)
 
     @property
     def length(self) -> int:
+        """The number of symbols in each word."""
         return self.words.shape[1]
 
     def gaps(self, process: Process) -> FloatArray:
-        """[word, predicted length] in total variation."""
+        """Return the total variation distance [word, prefix length - `shortest`] between `process` and the model."""
         return total_variation(probabilities_along(process, self.words), self.probabilities)[:, self.shortest :]
 
 
-def _largest_threshold(probabilities: FloatArray, length: int, most_dropped: float) -> float:
-    """For chances [word, position, symbol], such that words of `length` symbols are dropped with at most that chance.
+def _largest_threshold(probabilities: FloatArray, length: int, max_dropped: float) -> float:
+    """Return a threshold that rules out words of `length` with a total probability of at most `max_dropped`.
 
-    By the union bound, P(a word is dropped) <= length * the mean chance of a symbol below the threshold.
+    By the union bound, P(a word is dropped) <= length * the mean probability mass below the threshold, which is
+    estimated from `probabilities` [word, position, symbol].
     """
-    if most_dropped >= 1:
+    if max_dropped >= 1:
         return np.inf
     ascending = np.sort(probabilities, axis=None)
     dropped = length * ascending.cumsum() / probabilities[..., 0].size
-    place = np.searchsorted(dropped, most_dropped, "right")
-    # Half of it, so that the chances of one state do not fall on both sides of the threshold.
-    return np.inf if place == len(ascending) else float(ascending[place]) / 2
+    index = np.searchsorted(dropped, max_dropped, "right")
+    # Halved, so that the slightly different probabilities of one state do not fall on both sides of the threshold.
+    return np.inf if index == len(ascending) else float(ascending[index]) / 2
 
 
 def least_work(backend: Backend) -> float:
-    """Of a corpus."""
-    return FEWEST_WORDS * backend.generation_work(min(backend.task.max_length, SHORTEST))
+    """Estimate the work of sampling the smallest corpus."""
+    return MIN_WORDS * backend.generation_work(min(backend.task.max_length, MIN_LENGTH))
 
 
 def affordable(
     backend: Backend, length: int, work: float, memory: float = np.inf, most: int = WORDS
 ) -> tuple[int, int]:
-    """How many words to draw, and of how many symbols, up to that length."""
-    lengths = range(min(length, SHORTEST), length + 1)
-    fitting = bisect_right(lengths, work / FEWEST_WORDS, key=lambda own: backend.generation_work(own))
+    """Return how many words to sample (up to `most`) and their length (up to `length`), given work and memory."""
+    lengths = range(min(length, MIN_LENGTH), length + 1)
+    fitting = bisect_right(lengths, work / MIN_WORDS, key=lambda size: backend.generation_work(size))
     length = lengths[max(fitting - 1, 0)]
     by_memory = min(MAX_FLOATS, memory / BYTES_PER_FLOAT) / ((length + 1) * len(backend.task.alphabet))
-    return int(np.clip(min(work / (backend.generation_work(length) + 1), by_memory), FEWEST_WORDS, most)), length
+    return int(np.clip(min(work / (backend.generation_work(length) + 1), by_memory), MIN_WORDS, most)), length

@@ -1,11 +1,13 @@
-"""A probabilistic automaton, by merging prefixes whose futures are alike.
+"""Learning a probabilistic deterministic finite automaton (PDFA) from a language model, by state merging.
 
-A prefix's *future* is some continuations that the model draws after it, with its chances along them. All prefixes draw
-with the same random numbers, so two that predict alike also go on alike, and can be compared far ahead whatever the
-alphabet. Two are one state if at most a share t of those paths takes their chances more than t apart (Ky Fan's metric).
+A prefix is represented by continuations (*paths*) sampled from the model after it, with the next-symbol probabilities
+along them. All prefixes use the same random numbers, so two with similar predictions also take the same paths, and can
+be compared many symbols ahead whatever the size of the alphabet. Two prefixes are merged if their probabilities differ
+by more than t, in total variation, on at most a share t of the paths (the Ky Fan metric).
 
-States are found breadth first, and each move leads to the nearest state within t, or else to a new one. So the work is
-that of one future for each move of the result.
+States are found breadth first. Each transition leads to the nearest state within t, or else to a new one. So the cost
+is one set of continuations per transition of the result. An *exception* is a prefix after which the PDFA and the model
+differ by more than the tolerance. *Work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -20,47 +22,60 @@ from cachestate.automata.processes.process import Pdfa, pruned, total_variation
 from cachestate.backends.backend import Backend
 from cachestate.backends.generation import Decoding, paths_at_once
 from cachestate.extractor.probabilistic.corpus import Corpus
-from cachestate.extractor.probabilistic.pdfa_pruning import WeightedSample, centred, fitted, pruned_pdfa
+from cachestate.extractor.probabilistic.pdfa_pruning import (
+    WeightedSample,
+    fit_emissions,
+    median_emissions,
+    prune_states,
+)
 from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.budget import Budget, OutOfTime
 
 
 @dataclass(frozen=True)
-class Rung:
-    strictness: float  # t is the tolerance over this
-    paths: int
-    steps: int
+class Resolution:
+    """How finely one attempt compares prefixes."""
+
+    strictness: float  # t is the tolerance divided by this
+    paths: int  # continuations per prefix
+    steps: int  # symbols per continuation
 
 
-# A later one is tried while some of the model's words are still past the tolerance.
-# Short futures come first, since a trained model errs more as words grow.
-RUNGS = Rung(1, 128, 4), Rung(1, 128, 12), Rung(2, 256, 12), Rung(4, 512, 48)
-# A machine that fits gives way only to one with few more states and far fewer exceptions. Any other lists flaws.
-MORE_STATES, FEWER_EXCEPTIONS = 4, 4  # times
-KEPT_PATHS = 32  # of each state's future, for thinning
-FEWEST_MOVES, FEWEST_PATHS = 40, 16  # a dear model gets fewer paths, so that the budget pays for so many moves
-WORK_PER_PAIR, WORK_PER_COMPARED = 6e5, 60  # for a batch of comparisons, and for each chance in it
+# These are tried in order while the corpus still has exceptions. Short continuations come first, because a trained
+# model makes more errors on longer words.
+RESOLUTIONS = Resolution(1, 128, 4), Resolution(1, 128, 12), Resolution(2, 256, 12), Resolution(4, 512, 48)
+# A PDFA that already fits is replaced only by one with at most MORE_STATES times the states and FEWER_EXCEPTIONS times
+# fewer exceptions. Any other would be memorising the model's errors.
+MORE_STATES, FEWER_EXCEPTIONS = 4, 4
+KEPT_PATHS = 32  # the most paths per state that join the corpus for pruning states and fitting emissions
+MIN_MOVES, MIN_PATHS = 40, 16  # an expensive model gets fewer paths, to afford this many transitions
+WORK_PER_PAIR, WORK_PER_PROBABILITY = 6e5, 60  # per comparison of two prefixes, and per probability in it
 
 
 @dataclass(frozen=True)
 class Merged:
+    """A learned PDFA, and how well it fits."""
+
     chain: Pdfa
-    growth: list[int]  # [length] the states that words up to it reach
-    is_closed: bool  # False if new states were still coming when the range, the states or the budget ended
-    exceptions: float  # the share of the model's own prefixes that are past the tolerance
+    growth: list[int]  # [length] the number of states that words up to that length reach
+    is_closed: bool  # False if new states were still appearing at the limit on length, states or budget
+    exceptions: float  # the share of the corpus's prefixes that are exceptions
 
 
 @dataclass(frozen=True)
-class Future:
+class Continuations:
+    """Paths sampled after one prefix, and the model's next-symbol probabilities along them."""
+
     symbols: IntArray  # [path, step]
     probabilities: FloatArray  # [path, step + 1, symbol]
 
     @property
-    def first(self) -> FloatArray:
+    def next_symbol(self) -> FloatArray:
+        """The next-symbol probabilities [symbol] directly after the prefix."""
         return self.probabilities[0, 0]
 
-    def gaps(self, other: Future) -> FloatArray:
-        """[path] the most that the chances are apart, for as long as both take the same symbols."""
+    def gaps(self, other: Continuations) -> FloatArray:
+        """Return the largest total variation distance [path], over the steps up to where the two paths diverge."""
         steps = min(self.symbols.shape[1], other.symbols.shape[1])
         gaps = total_variation(self.probabilities[:, : steps + 1], other.probabilities[:, : steps + 1])
         gaps[:, 1:] *= np.logical_and.accumulate(self.symbols[:, :steps] == other.symbols[:, :steps], axis=1)
@@ -70,15 +85,18 @@ class Future:
 def learn_pdfa(
     backend: Backend, corpus: Corpus, tolerance: float, max_states: int, budget: Budget, rng: np.random.Generator
 ) -> Merged:
-    """Raises `OutOfTime` if the clock runs out before there is one state."""
-    best = _Merger(backend, corpus, tolerance, RUNGS[0], budget, rng).merged(max_states)
+    """Learn a PDFA, and learn it again with finer comparisons while the corpus has exceptions.
+
+    Raises `OutOfTime` if the clock runs out before there is one state.
+    """
+    best = _Merger(backend, corpus, tolerance, RESOLUTIONS[0], budget, rng).learn(max_states)
     with suppress(OutOfTime):
-        for rung in RUNGS[1:]:
+        for resolution in RESOLUTIONS[1:]:
             if not best.exceptions or not best.is_closed or budget.is_spent():
                 break
             fits = best.exceptions <= tolerance
-            most = min(MORE_STATES * best.growth[-1], max_states) if fits else max_states
-            finer = _Merger(backend, corpus, tolerance, rung, budget, rng).merged(most)
+            state_limit = min(MORE_STATES * best.growth[-1], max_states) if fits else max_states
+            finer = _Merger(backend, corpus, tolerance, resolution, budget, rng).learn(state_limit)
             if not finer.is_closed:
                 break
             if finer.exceptions * (FEWER_EXCEPTIONS if fits else 1) < best.exceptions:
@@ -87,37 +105,46 @@ def learn_pdfa(
 
 
 class _Merger:
+    """One attempt at state merging, with one `Resolution`."""
+
     def __init__(
-        self, backend: Backend, corpus: Corpus, tolerance: float, rung: Rung, budget: Budget, rng: np.random.Generator
+        self,
+        backend: Backend,
+        corpus: Corpus,
+        tolerance: float,
+        resolution: Resolution,
+        budget: Budget,
+        rng: np.random.Generator,
     ) -> None:
         self.backend, self.corpus, self.tolerance, self.budget = backend, corpus, tolerance, budget
-        self.radius, self.steps = tolerance / rung.strictness, min(rung.steps, corpus.length)
+        self.radius, self.steps = tolerance / resolution.strictness, min(resolution.steps, corpus.length)
         paths = np.clip(
-            budget.work / FEWEST_MOVES / (backend.generation_work(self.steps) + 1), FEWEST_PATHS, rung.paths
+            budget.work / MIN_MOVES / (backend.generation_work(self.steps) + 1), MIN_PATHS, resolution.paths
         )
         self.noise = rng.gumbel(size=(self.steps, int(paths), len(backend.task.alphabet)))
-        self.words: list[tuple[int, ...]] = [()]  # [state] the first that reaches it
-        self.odds = [1.0]  # [state] of that word
-        self.futures = list(self.futures_of(ints([[]])))
+        self.words: list[tuple[int, ...]] = [()]  # [state] the first word that reaches it
+        self.word_probabilities = [1.0]  # [state] of that word
+        self.samples = list(self.sample_after(ints([[]])))
         self.moves: dict[tuple[int, int], int] = {}
 
-    def futures_of(self, words: IntArray) -> Iterator[Future]:
-        """Of words of one length."""
+    def sample_after(self, words: IntArray) -> Iterator[Continuations]:
+        """Yield the sampled continuations of each of the words [word, position]."""
         backend, (_, paths, symbols) = self.backend, self.noise.shape
         steps = min(self.steps, backend.task.max_length - words.shape[1])
 
         def pick(step: int, probabilities: FloatArray) -> np.ndarray:
-            odds = np.log(pruned(probabilities, self.corpus.threshold)).reshape(-1, paths, symbols)
-            return (odds + self.noise[step]).argmax(2).ravel()  # Gumbel's way to draw
+            log_probabilities = np.log(pruned(probabilities, self.corpus.threshold)).reshape(-1, paths, symbols)
+            return (log_probabilities + self.noise[step]).argmax(2).ravel()  # the Gumbel-max trick
 
         size = max(paths_at_once(backend, words.shape[1] + steps) // paths, 1)
         for batch in np.split(words, range(size, len(words), size)):
-            front = Decoding.of(backend, batch, self.budget)
-            drawn = front.paths(np.arange(len(batch)).repeat(paths), steps, pick, self.budget)
-            for own in zip(*(np.split(part, len(batch)) for part in drawn)):
-                yield Future(*(part.copy() for part in own))
+            decoding = Decoding.of(backend, batch, self.budget)
+            sampled = decoding.paths(np.arange(len(batch)).repeat(paths), steps, pick, self.budget)
+            for arrays in zip(*(np.split(part, len(batch)) for part in sampled)):
+                yield Continuations(*(part.copy() for part in arrays))
 
-    def merged(self, max_states: int) -> Merged:
+    def learn(self, max_states: int) -> Merged:
+        """Find the states, prune those that are not needed, and fit the emissions."""
         growth, is_closed = [1], False
         with suppress(OutOfTime):
             for length in range(1, self.backend.task.max_length + 1):
@@ -125,78 +152,91 @@ class _Merger:
                 growth.append(len(self.words))
                 if is_closed := growth[-1] == growth[-2]:
                     break
-        chain, examples = self.chain(), self.examples()
+        pdfa, examples = self.pdfa(), self.examples()
         if is_closed:
-            rivals = [self.rivals(state) for state in range(len(self.words))]
-            chain = pruned_pdfa(chain, examples, self.tolerance, rivals, self.budget)
+            neighbours = [self.neighbours(state) for state in range(len(self.words))]
+            pdfa = prune_states(pdfa, examples, self.tolerance, neighbours, self.budget)
         else:
-            chain = fitted(chain, examples, self.tolerance).chain
-        chain = centred(chain, examples, self.tolerance)
-        return Merged(chain, growth, is_closed, float((self.corpus.gaps(chain) > self.tolerance).mean()))
+            pdfa = fit_emissions(pdfa, examples, self.tolerance).pdfa
+        pdfa = median_emissions(pdfa, examples, self.tolerance)
+        return Merged(pdfa, growth, is_closed, float((self.corpus.gaps(pdfa) > self.tolerance).mean()))
 
     def add_level(self, length: int, max_states: int) -> None:
-        """The moves of the states that were found last. The likeliest come first, since the model knows those best.
+        """Add the transitions of the newest states, likeliest first, since the model is most accurate on those.
 
-        Raises `OutOfTime` where the budget or the states end.
+        Raises `OutOfTime` when the budget is spent or the limit on states is reached.
         """
         probabilities = {
-            (state, symbol): self.odds[state] * chance
+            (state, symbol): self.word_probabilities[state] * probability
             for state, word in enumerate(self.words)
             if len(word) == length - 1
-            for symbol, chance in enumerate(pruned(self.futures[state].first, self.corpus.threshold).tolist())
-            if chance
+            for symbol, probability in enumerate(
+                pruned(self.samples[state].next_symbol, self.corpus.threshold).tolist()
+            )
+            if probability
         }
         moves = sorted(probabilities, key=lambda move: -probabilities[move])
         words = [(*self.words[state], symbol) for state, symbol in moves]
-        for move, word, future in zip(moves, words, self.futures_of(ints(words))):
-            if (target := self.nearest(future)) is None:
-                is_full = len(self.words) * future.probabilities.nbytes > self.budget.memory / 8
+        for move, word, sample in zip(moves, words, self.sample_after(ints(words))):
+            if (target := self.nearest(sample)) is None:
+                is_full = len(self.words) * sample.probabilities.nbytes > self.budget.memory / 8
                 if len(self.words) > self.corpus.shortest and (len(self.words) >= max_states or is_full):
                     raise OutOfTime
                 target = len(self.words)
                 self.words.append(word)
-                self.odds.append(probabilities[move])
-                self.futures.append(future)
+                self.word_probabilities.append(probabilities[move])
+                self.samples.append(sample)
             self.moves[move] = target
             if self.budget.is_spent() and length > 1:
                 raise OutOfTime
 
     @property
-    def firsts(self) -> FloatArray:
-        """[state, symbol]"""
-        return np.array([own.first for own in self.futures])
+    def emissions(self) -> FloatArray:
+        """The model's next-symbol probabilities [state, symbol] after each state's word."""
+        return np.array([sample.next_symbol for sample in self.samples])
 
-    def gaps_to(self, future: Future, radius: float) -> dict[int, FloatArray]:
-        """[path] for each state whose next symbol is within the radius, those with the least mean gap first."""
-        is_near = total_variation(self.firsts, future.first) <= radius
+    def gaps_to(self, sample: Continuations, radius: float) -> dict[int, FloatArray]:
+        """Return the gaps [path] to each state whose emissions are within `radius`, in order of their mean."""
+        is_near = total_variation(self.emissions, sample.next_symbol) <= radius
         near = [state for state in np.flatnonzero(is_near).tolist() if state >= self.corpus.shortest]
-        self.budget.spend((1 + len(near)) * (WORK_PER_PAIR + WORK_PER_COMPARED * future.probabilities.size))
-        gaps = {state: future.gaps(self.futures[state]) for state in near}
+        self.budget.spend((1 + len(near)) * (WORK_PER_PAIR + WORK_PER_PROBABILITY * sample.probabilities.size))
+        gaps = {state: sample.gaps(self.samples[state]) for state in near}
         return dict(sorted(gaps.items(), key=lambda item: item[1].mean()))
 
-    def nearest(self, future: Future) -> int | None:
-        gaps = self.gaps_to(future, self.radius)
-        return next((state for state, own in gaps.items() if (own > self.radius).mean() <= self.radius), None)
+    def nearest(self, sample: Continuations) -> int | None:
+        """Return the nearest state within the radius in the Ky Fan metric, or None."""
+        gaps = self.gaps_to(sample, self.radius)
+        return next(
+            (state for state, path_gaps in gaps.items() if (path_gaps > self.radius).mean() <= self.radius), None
+        )
 
-    def rivals(self, state: int) -> list[int]:
-        """Two that are both within the tolerance of one emission are within twice that of each other."""
-        near = {} if self.budget.is_spent() else self.gaps_to(self.futures[state], 2 * self.tolerance)
+    def neighbours(self, state: int) -> list[int]:
+        """Return the states that could replace this one, nearest first.
+
+        Two states that are both within the tolerance of one distribution are within twice that of each other.
+        """
+        near = {} if self.budget.is_spent() else self.gaps_to(self.samples[state], 2 * self.tolerance)
         return [other for other in near if other != state]
 
-    def chain(self) -> Pdfa:
-        """A move that was not reached stays where it is."""
-        firsts = pruned(self.firsts, self.corpus.threshold)
-        staying = np.arange(len(firsts)).clip(min=min(self.corpus.shortest, len(firsts) - 1))
-        delta = staying[:, None].repeat(firsts.shape[1], 1)
+    def pdfa(self) -> Pdfa:
+        """Return the PDFA found so far.
+
+        Unexplored transitions are self-loops, except that those of a start state without predictions lead to state 1.
+        """
+        emissions = pruned(self.emissions, self.corpus.threshold)
+        default_targets = np.arange(len(emissions)).clip(min=min(self.corpus.shortest, len(emissions) - 1))
+        delta = default_targets[:, None].repeat(emissions.shape[1], 1)
         for move, target in self.moves.items():
             delta[move] = target
-        return Pdfa(self.backend.task.alphabet, delta, 0, firsts)
+        return Pdfa(self.backend.task.alphabet, delta, 0, emissions)
 
     def examples(self) -> WeightedSample:
-        """The corpus; and some of each state's future, so that a rare state is not lost."""
+        """Return the corpus plus some continuations of each state, so that rare states are represented too."""
         corpus, count = self.corpus, len(self.corpus.words)
         paths = int(np.clip(count // len(self.words), 1, min(KEPT_PATHS, self.noise.shape[1])))
-        length = max(corpus.length, *(len(word) + own.symbols.shape[1] for word, own in zip(self.words, self.futures)))
+        length = max(
+            corpus.length, *(len(word) + sample.symbols.shape[1] for word, sample in zip(self.words, self.samples))
+        )
         words = np.zeros((count + paths * len(self.words), length), np.int32)
         probabilities, weights = (
             np.zeros((len(words), length + 1, corpus.probabilities.shape[2])),
@@ -204,9 +244,9 @@ class _Merger:
         )
         words[:count, : corpus.length], probabilities[:count, : corpus.length + 1] = corpus.words, corpus.probabilities
         weights[:count, : corpus.length + 1] = 1
-        for state, (word, future) in enumerate(zip(self.words, self.futures)):
-            rows, end = slice(count + state * paths, count + (state + 1) * paths), len(word) + future.symbols.shape[1]
-            words[rows, : len(word)], words[rows, len(word) : end] = word, future.symbols[:paths]
-            probabilities[rows, len(word) : end + 1] = pruned(future.probabilities[:paths], corpus.threshold)
+        for state, (word, sample) in enumerate(zip(self.words, self.samples)):
+            rows, end = slice(count + state * paths, count + (state + 1) * paths), len(word) + sample.symbols.shape[1]
+            words[rows, : len(word)], words[rows, len(word) : end] = word, sample.symbols[:paths]
+            probabilities[rows, len(word) : end + 1] = pruned(sample.probabilities[:paths], corpus.threshold)
             weights[rows, len(word) : end + 1] = 1 / paths
         return WeightedSample(words, probabilities, weights, corpus.threshold)

@@ -1,4 +1,8 @@
-"""A probabilistic automaton's emissions, fitted to examples; and its states that the examples do not need, dropped."""
+"""Fitting the emissions of a probabilistic deterministic finite automaton (PDFA), and removing unneeded states.
+
+Both use a sample of prefixes with the model's next-symbol probabilities. A prefix's *gap* is the total variation
+distance between those and the emissions of its state. An *exception* is a prefix whose gap exceeds the tolerance.
+"""
 
 from __future__ import annotations
 
@@ -12,80 +16,97 @@ from cachestate.automata.processes.process import NEVER, Pdfa, normalised, proce
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 
-RIVALS = 4  # are tried in the place of each state
-NOISE = 0.02  # by this share the exceptions may grow when a state goes: a model's flaws earn none
-EARNED = 0.01  # of the tolerance: a state that lowers the mean gap by more is worth having
-CENTRING_STEPS = 4
-NEAR = 0.1  # of the tolerance: examples within that of their emissions all pull alike
-WORK_PER_CHANCE = 600  # of the examples, for each machine that is tried
+MAX_REPLACEMENTS = 4  # the most states that are tried as replacements for each state
+EXCEPTION_GROWTH = 0.02  # the share by which pruning may add exceptions, so that model errors do not justify a state
+MIN_GAIN = 0.01  # of the tolerance; a state that lowers the mean gap by more is kept
+WEISZFELD_STEPS = 4
+MIN_GAP = 0.1  # of the tolerance; smaller gaps all get the same weight in Weiszfeld's algorithm
+WORK_PER_PROBABILITY = 600  # budget units per probability in the sample, for each PDFA that is tried
 
 
 @dataclass(frozen=True)
 class WeightedSample:
+    """Words with the model's next-symbol probabilities after each prefix, and a weight for each prefix."""
+
     words: IntArray  # [word, position]
     probabilities: FloatArray  # [word, length + 1, symbol]
-    weights: FloatArray  # [word, length + 1] for the emissions; 0 where the chances are not known
-    threshold: float
+    weights: FloatArray  # [word, length + 1] in fitting the emissions; 0 where the probabilities are unknown
+    threshold: float  # a symbol with a lower probability counts as impossible
 
 
 @dataclass(frozen=True)
 class Candidate:
-    chain: Pdfa
-    visits: FloatArray  # [state]
-    exceptions: int  # prefixes that are past the tolerance
+    """A PDFA with fitted emissions, and its errors on the sample."""
+
+    pdfa: Pdfa
+    visits: FloatArray  # [state] the total weight of the prefixes that reach it
+    exceptions: int  # the number of prefixes whose gap exceeds the tolerance
     mean_gap: float
 
 
-def fitted(chain: Pdfa, examples: WeightedSample, tolerance: float, pull: FloatArray | float = 1.0) -> Candidate:
-    """With the mean chances in each state as its emissions. What the given ones rule out stays so.
+def fit_emissions(
+    pdfa: Pdfa, examples: WeightedSample, tolerance: float, extra_weights: FloatArray | float = 1.0
+) -> Candidate:
+    """Set each state's emissions to the weighted mean of the probabilities of the prefixes that reach it.
 
-    `pull` [word, length + 1] weighs the examples further.
+    Symbols that the given emissions rule out stay impossible. `extra_weights` [word, length + 1] multiplies the
+    sample's weights.
     """
-    states, count = process_states(chain, examples.words), len(chain.delta)
-    weights = examples.weights * pull
-    weights[:, 1:] *= np.logical_and.accumulate(chain.emissions[states[:, :-1], examples.words] > 0, axis=1)
-    by_symbol = (own * weights for own in np.moveaxis(examples.probabilities, 2, 0))
-    sums = np.column_stack([np.bincount(states.ravel(), own.ravel(), count) for own in by_symbol])
+    states, count = process_states(pdfa, examples.words), len(pdfa.delta)
+    weights = examples.weights * extra_weights
+    weights[:, 1:] *= np.logical_and.accumulate(pdfa.emissions[states[:, :-1], examples.words] > 0, axis=1)
+    by_symbol = (column * weights for column in np.moveaxis(examples.probabilities, 2, 0))
+    sums = np.column_stack([np.bincount(states.ravel(), column.ravel(), count) for column in by_symbol])
     visits = sums.sum(1)
-    means = np.where(visits[:, None] > 0, sums, chain.emissions) * (chain.emissions > 0)
+    means = np.where(visits[:, None] > 0, sums, pdfa.emissions) * (pdfa.emissions > 0)
     emissions = pruned(normalised(means), examples.threshold)
     gaps = total_variation(emissions[states], examples.probabilities)
     exceptions = int(((gaps > tolerance) & (examples.weights > 0)).sum())
-    return Candidate(
-        replace(chain, emissions=emissions), visits, exceptions, np.average(gaps, weights=examples.weights)
-    )
+    return Candidate(replace(pdfa, emissions=emissions), visits, exceptions, np.average(gaps, weights=examples.weights))
 
 
-def centred(chain: Pdfa, examples: WeightedSample, tolerance: float) -> Pdfa:
-    """With emissions nearer to the least mean gap, by Weiszfeld's steps. A model's flaws pull a mean, and not those."""
-    states = process_states(chain, examples.words)
-    for _ in range(CENTRING_STEPS):
-        gaps = total_variation(chain.emissions[states], examples.probabilities)
-        chain = fitted(chain, examples, tolerance, 1 / gaps.clip(min=NEAR * tolerance + NEVER)).chain
-    return chain
+def median_emissions(pdfa: Pdfa, examples: WeightedSample, tolerance: float) -> Pdfa:
+    """Move each state's emissions towards the median of its prefixes' probabilities, by Weiszfeld's algorithm.
 
-
-def pruned_pdfa(
-    chain: Pdfa, examples: WeightedSample, tolerance: float, rivals: Sequence[Sequence[int]], budget: Budget
-) -> Pdfa:
-    """All moves into a state go to one of its `rivals` [state], if that adds no exceptions and little to the mean gap.
-
-    The states that are missed least go first. What a state's going costs is only worked out anew when its turn comes.
+    The median minimises the mean gap, and is less affected by the model's occasional errors than the mean is.
     """
-    best = fitted(chain, examples, tolerance)
-    allowed = best.exceptions * (1 + NOISE)
-    waiting = [(-np.inf, state) for state in range(len(chain.delta)) if state != chain.start]
-    while waiting and not budget.is_spent():
-        state = heapq.heappop(waiting)[1]
-        others = [other for other in rivals[state] if best.visits[other]][:RIVALS] if best.visits[state] else []
-        budget.spend(len(others) * WORK_PER_CHANCE * examples.probabilities.size)
-        tables = (np.where(best.chain.delta == state, other, best.chain.delta) for other in others)
-        tried = (fitted(replace(best.chain, delta=delta), examples, tolerance) for delta in tables)
-        without = min((own for own in tried if own.exceptions <= allowed), key=lambda own: own.mean_gap, default=None)
-        if without is None or (cost := without.mean_gap - best.mean_gap) > EARNED * tolerance:
+    states = process_states(pdfa, examples.words)
+    for _ in range(WEISZFELD_STEPS):
+        gaps = total_variation(pdfa.emissions[states], examples.probabilities)
+        pdfa = fit_emissions(pdfa, examples, tolerance, 1 / gaps.clip(min=MIN_GAP * tolerance + NEVER)).pdfa
+    return pdfa
+
+
+def prune_states(
+    pdfa: Pdfa, examples: WeightedSample, tolerance: float, neighbours: Sequence[Sequence[int]], budget: Budget
+) -> Pdfa:
+    """Greedily remove states, by redirecting all transitions into a state to one of its `neighbours` [state].
+
+    A state is removed if that adds hardly any exceptions and little to the mean gap. The cheapest removals come first.
+    Costs are updated lazily: a state's cost is recomputed only when it reaches the top of the heap.
+    """
+    best = fit_emissions(pdfa, examples, tolerance)
+    max_exceptions = best.exceptions * (1 + EXCEPTION_GROWTH)
+    heap = [(-np.inf, state) for state in range(len(pdfa.delta)) if state != pdfa.start]
+    while heap and not budget.is_spent():
+        state = heapq.heappop(heap)[1]
+        others = (
+            [other for other in neighbours[state] if best.visits[other]][:MAX_REPLACEMENTS]
+            if best.visits[state]
+            else []
+        )
+        budget.spend(len(others) * WORK_PER_PROBABILITY * examples.probabilities.size)
+        tables = (np.where(best.pdfa.delta == state, other, best.pdfa.delta) for other in others)
+        tried = (fit_emissions(replace(best.pdfa, delta=delta), examples, tolerance) for delta in tables)
+        without = min(
+            (candidate for candidate in tried if candidate.exceptions <= max_exceptions),
+            key=lambda candidate: candidate.mean_gap,
+            default=None,
+        )
+        if without is None or (cost := without.mean_gap - best.mean_gap) > MIN_GAIN * tolerance:
             continue
-        if waiting and cost > waiting[0][0]:
-            heapq.heappush(waiting, (cost, state))
+        if heap and cost > heap[0][0]:
+            heapq.heappush(heap, (cost, state))
         else:
             best = without
-    return best.chain
+    return best.pdfa
