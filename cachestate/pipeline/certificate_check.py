@@ -10,13 +10,18 @@ from cachestate.models.transformer import Transformer, network_of
 from cachestate.pipeline.model_run import why_rejected
 from cachestate.proof.certificate import parse
 from cachestate.proof.checker import Check, check_certificate
+from cachestate.proof.fields import Rejected
+from cachestate.proof.migration import upgraded
 from cachestate.tasks.options import Options
 from cachestate.util.thread_pools import evaluating
 
 
 def check_with_live_model(model: Transformer, certificate: Any) -> Check:
     """Run the checker, which sees only converted weights. Then compare a live module with those on the claim's words."""
-    found = check_certificate(model, certificate)
+    try:
+        found = check_certificate(model, upgraded(model, certificate))
+    except Rejected as reason:
+        return Check(False, str(reason))
     if not found.ok or origin_of(model).live is None:
         return found
     task = parse(certificate).task

@@ -8,7 +8,7 @@ from cachestate.automata.formats import json_file
 from cachestate.automata.moore import Moore
 from cachestate.proof import fields, stored_hints
 from cachestate.proof.fields import Rejected
-from cachestate.proof.hints import FirstHint, Hints
+from cachestate.proof.hints import Hints
 from cachestate.tasks.encoding import SymbolEncoding
 from cachestate.tasks.options import CHOICES
 from cachestate.tasks.readout import Argmax, Support
@@ -22,7 +22,7 @@ KEYS = (
     "model_hash", "automaton", "symbols", "prompt", "suffix", "outputs", "labels", "threshold", "empty_word",
     "length", "margins", "method",
 )  # fmt: skip
-HINT_KEYS = {1: ("cases",), 2: stored_hints.KEYS}  # by version. The two differ in nothing else.
+HINT_KEYS = {1: ("cases",), 2: stored_hints.KEYS}  # by version. Version 1's are not read; see migration.py.
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,11 @@ class Certificate:
     automaton: Moore
     margins: tuple[float, ...]  # [length]
     method: str
-    hints: Hints | tuple[FirstHint, ...]
+    hints: Hints
 
 
 def to_dict(certificate: Certificate) -> dict[str, Any]:
     task, readout = certificate.task, certificate.task.readout
-    assert isinstance(certificate.hints, Hints)
     return {
         "format": FORMAT,
         "version": 2,
@@ -83,12 +82,8 @@ def parse(data: Any) -> Certificate:
         automaton=automaton,
         margins=margins,
         method=fields.one_of(METHODS, data["method"], "method"),
-        hints=stored_hints.parse(data) if version == 2 else _first_hints(data["cases"]),
+        hints=stored_hints.parse(data) if version == 2 else Hints(),
     )
-
-
-def _first_hints(data: Any) -> tuple[FirstHint, ...]:
-    return tuple(map(stored_hints.parse_first, fields.items(data, "cases")))
 
 
 def _automaton(data: Any) -> Moore:

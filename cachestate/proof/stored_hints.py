@@ -7,7 +7,7 @@ from typing import Any
 from cachestate.proof import fields
 from cachestate.proof.cases import Case
 from cachestate.proof.fields import Rejected
-from cachestate.proof.hints import FirstHint, FirstSplit, Hints, Round
+from cachestate.proof.hints import Hints, Round
 from cachestate.proof.regions import Halving, Parting, Split, Tree
 from cachestate.proof.tables import FrameHint, Grain
 
@@ -76,19 +76,3 @@ def _round(data: Any, splits: Sequence[Split | None]) -> Round:
         tuple(tuple(map(tree, fields.items(trees, "pieces"))) for trees in fields.items(own["pieces"], "pieces")),
         tuple(map(case, fields.items(own["cases"], "cases"))),
     )
-
-
-def parse_first(data: Any) -> FirstHint:
-    own = fields.record(data, ("length", "state", "symbol", "axes", "splits"), "a case")
-    length, state, symbol = (fields.index(own[key], f"a case's {key}") for key in ("length", "state", "symbol"))
-    splits = tuple(map(_first_split, fields.items(own["splits"], "splits")))
-    return FirstHint(length, state, symbol, fields.array(own["axes"], 3, "a case's axes"), splits)
-
-
-def _first_split(data: Any) -> FirstSplit | None:
-    if data is None:
-        return None
-    if len(fields.items(data, "a split")) != 2:
-        raise Rejected("a split is not a kind and a place")
-    kind = fields.one_of(("position", "axis"), data[0], "a split's kind")
-    return FirstSplit("position" if kind == "position" else "axis", fields.index(data[1], "a split's place"))

@@ -25,7 +25,12 @@ class Conditions:
     moves: Moves
     signs: FloatArray  # [state, output], as `Signed` has them; all 0 where nothing is demanded
     length: int  # at most the question's. One symbol more, and the automaton gives labels that no logits could.
-    least_margin: float = NEAR_TIE  # that a prover aims for; a word with no more is a near tie
+    least_margin: float | FloatArray = NEAR_TIE  # that a prover must exceed: one for all lengths, or [length]
+
+    def targets(self, lengths: NDArray | int) -> FloatArray:
+        """Return the margin that a prover must exceed at each of those lengths."""
+        least = np.asarray(self.least_margin)
+        return least[lengths] if least.ndim else np.full(np.shape(lengths), least)
 
     def margins(self, logits: Tensor, states: NDArray) -> Tensor:
         """[...] by how much logits [..., output] meet the conditions of states [...]; negative if they do not."""

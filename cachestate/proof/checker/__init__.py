@@ -18,26 +18,15 @@ from cachestate.proof.certificate import Certificate, parse
 from cachestate.proof.checker.cascade import check_cascade
 from cachestate.proof.checker.claim import Claim, claim_of
 from cachestate.proof.checker.enumeration import check_enumeration, require_margins
-from cachestate.proof.checker.first_version import check_one_block
 from cachestate.proof.checker.regions import check_regions
 from cachestate.proof.fields import Rejected
-from cachestate.proof.hints import Hints
 from cachestate.tasks.readout import Support
 from cachestate.util.budget import Budget, OutOfTime
 from cachestate.util.thread_pools import evaluating
 
-
-def check_bounds(claim: Claim) -> None:
-    hints = claim.certificate.hints
-    if isinstance(hints, Hints):
-        check_regions(claim, hints)
-    else:
-        check_one_block(claim, hints)
-
-
 METHODS: dict[str, Callable[[Claim], None]] = {
     "cascade": check_cascade,
-    "bounds": check_bounds,
+    "bounds": check_regions,
     "enumeration": check_enumeration,
 }
 SPOT_WORDS = 16  # at most, that are put through a plain forward pass whatever the method

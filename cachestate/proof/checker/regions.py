@@ -1,7 +1,8 @@
-"""Bounds over all live words, for a model of any depth.
+"""Check a certificate of the method `bounds` by replaying its branch-and-bound trees, for a model of any depth.
 
-The certificate's cases must hold every live word. Its trees split each case, and each edge of the tables, into
-regions. Any trees cover all of the words, so it is enough to fill the tables, and bound the margin at each leaf.
+The certificate's cases (sets of words with the same conditions) must cover every live word, that is, every word that
+has not entered the rejecting sink. Its trees split each case, and each edge of the key-value tables, into regions. The
+leaves of any tree cover its root, so it is enough to refill the tables and bound the margin at each leaf.
 """
 
 from collections.abc import Sequence
@@ -20,23 +21,26 @@ from cachestate.proof.tables import MAX_CELL_DEPTH, MAX_WINDOW, Tables
 from cachestate.proof.trellis import TooLarge, Trellis
 from cachestate.util.arrays import FloatArray
 
-PATIENCE = 10  # times the prover's steps, since another machine's rounding may lead them another way
+PATIENCE = 10  # times the prover's Frank-Wolfe steps, since rounding on another machine may change their course
 
 
-def check_regions(claim: Claim, hints: Hints) -> None:
+def check_regions(claim: Claim) -> None:
+    """Raise `Rejected` unless the hints lead to bounds that prove the claimed margins."""
+    hints = claim.certificate.hints
     if not can_bound(claim.backend):
         raise Rejected("its method is not for this kind of model or question")
     _check_frames(claim, hints)
     try:
-        _check_cover(claim, [case for one in hints.rounds for case, _ in one.cases])
-        for one in hints.rounds:
-            if one.cases:
-                _check_cases(claim, _tables(claim, hints, one), one)
+        _check_cover(claim, [case for round_ in hints.rounds for case, _ in round_.cases])
+        for round_ in hints.rounds:
+            if round_.cases:
+                _check_cases(claim, _tables(claim, hints, round_), round_)
     except TooLarge as error:
         raise Rejected("its tables are past the limit") from error
 
 
 def _check_frames(claim: Claim, hints: Hints) -> None:
+    """Check that each block after the first has a coordinate frame of the right shape."""
     later = claim.backend.network.blocks[1:]
     if len(hints.frames) != len(later):
         raise Rejected("it has not one frame for each block after the first")
@@ -47,11 +51,11 @@ def _check_frames(claim: Claim, hints: Hints) -> None:
 
 
 def _check_cover(claim: Claim, given: Sequence[Case]) -> None:
-    """Each given case must lie within one that is needed, and together they must fill all of those."""
+    """Check that each given case lies within one required case, and that together they cover all required cases."""
     task = claim.backend.task
     trellis = Trellis.of(task, claim.conditions.moves, claim.length)
     needed = (cases_of(task, claim.conditions, trellis, length) for length in range(1, claim.length + 1))
-    owner = {(case.length, case.letter, stage): case for own in needed for case in own for stage in case.stages}
+    owner = {(case.length, case.letter, stage): case for cases in needed for case in cases for stage in case.stages}
     missing = dict(owner)
     for case in given:
         owners = {id(owner.get((case.length, case.letter, stage))) for stage in case.stages}
@@ -63,34 +67,37 @@ def _check_cover(claim: Claim, given: Sequence[Case]) -> None:
         raise Rejected(f"it has no case for words of length {length} that end with letter {letter} from stage {stage}")
 
 
-def _tables(claim: Claim, hints: Hints, one: Round) -> Tables:
-    grain, longest = one.grain, max(case.length for case, _ in one.cases)
+def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
+    """Validate a round's settings, and fill its key-value tables by following its splits."""
+    grain, longest = round_.grain, max(case.length for case, _ in round_.cases)
     fits = longest <= grain.length and claim.backend.task.encoding.token_count(grain.length) <= claim.positions
     if not (fits and 1 <= grain.window <= MAX_WINDOW and grain.cell_depth <= MAX_CELL_DEPTH):
         raise Rejected("a round's length, window or cell depth is out of range")
     if grain.by_head and hints.frames:
         raise Rejected("a round has a box for each head, which is for models of one block")
     tables = Tables(claim.backend, claim.conditions.moves, grain, hints.frames)
-    for blocks, (roots, trees) in enumerate(zip(tables.roots, one.pieces), 1):
+    for blocks, (roots, trees) in enumerate(zip(tables.roots, round_.pieces), 1):
         _graft(tables, tables.forest, roots, trees, blocks)
     tables.extend(claim.backend.task.encoding.token_count(longest) - 1, claim.budget)
     return tables
 
 
 def _graft(tables: Tables, forest: Forest, roots: np.ndarray, trees: Sequence[Tree], blocks: int) -> None:
+    """Validate the trees' splits, and add each tree to the forest below its root."""
     for split in {split for tree in trees for split in tree if split is not None}:
         if isinstance(split, Halving):
-            is_there = split.block < blocks and split.axis < len(tables.like)
+            is_in_range = split.block < blocks and split.axis < len(tables.like)
         else:
-            is_there = split.position < tables.plain.positions and max(split.letters, default=0) < tables.plain.letters
-        if not is_there:
+            is_in_range = split.position < tables.plain.positions and max(split.letters, default=0) < tables.plain.letters
+        if not is_in_range:
             raise Rejected("a split names a block, an axis, a position or a letter that is not there")
     for root, tree in zip(roots.tolist(), trees):
         forest.graft(root, tree)
 
 
-def _check_cases(claim: Claim, tables: Tables, one: Round) -> None:
-    cases, trees = zip(*one.cases)
+def _check_cases(claim: Claim, tables: Tables, round_: Round) -> None:
+    """Follow each case's tree, and require the claimed margin at every leaf."""
+    cases, trees = zip(*round_.cases)
     forest, frontier = Forest(), Frontier()
     roots = forest.plant(len(cases))
     _graft(tables, forest, roots, trees, len(tables.heads))
@@ -98,7 +105,7 @@ def _check_cases(claim: Claim, tables: Tables, one: Round) -> None:
     claimed = np.take(claim.certificate.margins, lengths)
 
     def at_leaves(passage: Passage) -> tuple[np.ndarray, FloatArray]:
-        """The length and the margin of each leaf."""
+        """Return the word length and the margin bound of each leaf in the batch."""
         leaves = passage[np.flatnonzero(~forest.is_split(passage.regions.node))]
         if not len(case := leaves.regions.root):
             return case, np.zeros(0)
@@ -106,10 +113,10 @@ def _check_cases(claim: Claim, tables: Tables, one: Round) -> None:
         return lengths[case], margins.least
 
     step = batch_size(tables.bounds, len(tables.heads))
-    for own in np.split(roots, range(step, len(roots), step)):
-        frontier.push(whole_regions(tables, cases, own, own.copy()))
+    for chunk in np.split(roots, range(step, len(roots), step)):
+        frontier.push(whole_regions(tables, cases, chunk, chunk.copy()))
         while frontier:
-            for passage, (sizes, least) in answers(tables.bounds, at_leaves, frontier, len(tables.heads), claim.budget):
-                for length in np.unique(sizes).tolist():
-                    claim.require(length, float(least[sizes == length].min()))
+            for passage, (leaf_lengths, least) in answers(tables.bounds, at_leaves, frontier, len(tables.heads), claim.budget):
+                for length in np.unique(leaf_lengths).tolist():
+                    claim.require(length, float(least[leaf_lengths == length].min()))
                 frontier.push_parts(passage, forest)

@@ -106,8 +106,9 @@ class Sweep:
 
     def bounded(self, passage: Passage) -> _Bounded:
         bounds, conditions, state = self.tables.bounds, self.conditions, self.states[passage.regions.root]
-        margins = margins_of(bounds, conditions, passage, state, np.full(len(passage), self.conditions.least_margin))
-        if not len(rows := np.flatnonzero(~(margins.least > self.conditions.least_margin))):
+        targets = conditions.targets(self.lengths[passage.regions.root])
+        margins = margins_of(bounds, conditions, passage, state, targets)
+        if not len(rows := np.flatnonzero(~(margins.least > targets))):
             return _Bounded(margins.least, rows, [], np.zeros(0, bool), [], margins.work)
 
         failing = passage[rows]
@@ -130,7 +131,7 @@ class Sweep:
         margins = true_margins(self.tables.bounds, self.conditions, words, np.full(len(words), state))
         return (
             []
-            if margins.min() > self.conditions.least_margin
+            if margins.min() > self.conditions.targets(words.shape[1])
             else [Met(tuple(words[margins.argmin()].tolist()), float(margins.min()))]
         )
 
@@ -139,9 +140,8 @@ class Sweep:
         np.add.at(self.spent, regions.root, 1)
         np.add.at(self.waiting, regions.root, -1)
         np.add.at(self.waiting, regions.root[rows], 2)
-        np.minimum.at(
-            self.least, regions.root, np.where(answer.least > self.conditions.least_margin, answer.least, np.inf)
-        )
+        is_proved = answer.least > self.conditions.targets(self.lengths[regions.root])
+        np.minimum.at(self.least, regions.root, np.where(is_proved, answer.least, np.inf))
         self.is_loose[regions.root[rows]] = False
         self.is_loose[regions.root[rows[answer.is_loose]]] = True
 
