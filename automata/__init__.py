@@ -1,1 +1,1 @@
-"""Moore machines and their algebra. Imports nothing else of ours, and no torch."""
+"""Moore machines, weighted automata, their algorithms and their file formats. This package does not import torch."""

@@ -1,4 +1,8 @@
-"""Comparing two machines: Hopcroft and Karp's near-linear search for a difference, and isomorphism."""
+"""Comparison of two Moore machines: the shortest counterexample to their equivalence, and isomorphism.
+
+Equivalence is tested by Hopcroft and Karp's union-find algorithm, in near-linear time. Isomorphism is tested with
+networkx's VF2 graph matcher.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,29 +14,29 @@ from cachestate.util.errors import Error
 
 Machine = TypeVar("Machine", bound=Moore)
 
-MOVES_PER_PIECE = 6  # networkx's matcher takes quadratic time, so a large machine is shown to it in pieces
+MOVES_PER_PIECE = 6  # networkx's matcher takes quadratic time, so it gets about this many transitions at a time
 
 
-def symbol_order(own: Sequence[str], wanted: Sequence[str]) -> list[int]:
-    """[wanted symbol] its place among the `own`."""
-    if set(wanted) != set(own):
-        odd = sorted(set(wanted) ^ set(own))
-        raise Error(f"the two alphabets differ: only one of them holds {', '.join(map(repr, odd[:10]))}")
-    return symbol_numbers(own, wanted)
+def symbol_order(current: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """Return the index in `current` of each symbol of `wanted`. Raise unless they hold the same symbols."""
+    if set(wanted) != set(current):
+        unshared = sorted(set(wanted) ^ set(current))
+        raise Error(f"the two alphabets differ: only one of them holds {', '.join(map(repr, unshared[:10]))}")
+    return symbol_numbers(current, wanted)
 
 
 def reordered(automaton: Machine, alphabet: Sequence[str]) -> Machine:
-    """The same machine with its symbols in the order of `alphabet`."""
+    """Return the same machine with its symbols in the order of `alphabet`."""
     if tuple(alphabet) == automaton.alphabet:
         return automaton
-    order, given = symbol_order(automaton.alphabet, alphabet), automaton.emissions
-    delta = [[row[place] for place in order] for row in automaton.delta]
-    emissions = given and {label: [row[place] for place in order] for label, row in given.items()}
+    order, old_emissions = symbol_order(automaton.alphabet, alphabet), automaton.emissions
+    delta = [[row[index] for index in order] for row in automaton.delta]
+    emissions = old_emissions and {label: [row[index] for index in order] for label, row in old_emissions.items()}
     return replace(automaton, alphabet=alphabet, delta=delta, emissions=emissions)
 
 
 def _comparable(left: Moore, right: Moore) -> tuple[Moore, Moore]:
-    """If either side leaves the empty word open, both do."""
+    """Put both machines in one symbol order, and if either gives the empty word no label, remove it from both."""
     right = reordered(right, left.alphabet)
     if None not in (left.labels[left.start], right.labels[right.start]):
         return left, right
@@ -40,7 +44,7 @@ def _comparable(left: Moore, right: Moore) -> tuple[Moore, Moore]:
 
 
 def without_empty_word(machine: Machine) -> Machine:
-    """The same machine with no label for the empty word."""
+    """Return the same machine with no label for the empty word, by adding an unlabelled copy of the start state."""
     if machine.labels[machine.start] is None:
         return machine
     delta = [*machine.delta, machine.delta[machine.start]]
@@ -49,18 +53,19 @@ def without_empty_word(machine: Machine) -> Machine:
 
 
 def counterexample(left: Moore, right: Moore) -> Word | None:
-    """A shortest word to which both machines give a label, and not the same one.
+    """Return a shortest word to which the machines give different labels, or None. Unlabelled words are ignored.
 
-    Union-find needs agreement to be transitive. With unlabelled states it is not, so every pair of states is visited.
+    Pairs of states are searched breadth first, and union-find skips a pair whose agreement follows from earlier pairs.
+    That needs agreement to be transitive. With unlabelled states it is not, so every reachable pair is visited.
     """
     left, right = _comparable(left, right)
-    leader, is_partial = list(range(left.states + right.states)), left.is_partial or right.is_partial
+    parent, is_partial = list(range(left.states + right.states)), left.is_partial or right.is_partial
     visited: set[tuple[int, int]] = set()
 
     def find(state: int) -> int:
-        while leader[state] != state:
-            leader[state] = leader[leader[state]]
-            state = leader[state]
+        while parent[state] != state:
+            parent[state] = parent[parent[state]]
+            state = parent[state]
         return state
 
     def is_new(ours: int, theirs: int) -> bool:
@@ -69,10 +74,10 @@ def counterexample(left: Moore, right: Moore) -> Word | None:
             visited.add((ours, theirs))
             return not was_visited
         one, other = find(ours), find(left.states + theirs)
-        leader[one] = other
+        parent[one] = other
         return one != other
 
-    pairs = [(left.start, right.start, 0, "")]  # two states, the pair that they came from, and on which symbol
+    pairs = [(left.start, right.start, 0, "")]  # two states, the index of the preceding pair, and the symbol read
     for number, (ours, theirs, _, _) in enumerate(pairs):
         if len({left.labels[ours], right.labels[theirs]} - {None}) > 1:
             backwards = []
@@ -86,17 +91,17 @@ def counterexample(left: Moore, right: Moore) -> Word | None:
 
 
 def distinguish(automaton: Moore, state: int, other: int) -> Word | None:
-    """A shortest continuation that two states label differently."""
+    """Return a shortest suffix that leads two states to different labels, or None if there is none."""
     if automaton.labels[state] != automaton.labels[other]:
         return ()
     return counterexample(replace(automaton, start=state), replace(automaton, start=other))
 
 
 def isomorphism(left: Moore, right: Moore) -> dict[int, int] | None:
-    """For each reachable state of `left`, its counterpart in `right`; None unless the minimal machines are alike.
+    """Map each reachable state of `left` to its counterpart in `right`, or return None if the minimal machines differ.
 
-    networkx's VF2 matcher decides, from the start, the labels and the symbols on the moves. It never sees how
-    either machine is numbered. A colour for each class of equivalent states only narrows its search.
+    networkx's VF2 matcher decides, from the start state, the labels and the symbols on the transitions. It never sees
+    how either machine is numbered. Each class of equivalent states gets a colour, which only narrows its search.
     """
     from networkx.algorithms.isomorphism import DiGraphMatcher
 
@@ -109,29 +114,29 @@ def isomorphism(left: Moore, right: Moore) -> dict[int, int] | None:
     if one.state_of.keys() != other.state_of.keys():
         return None
 
-    palette = list(one.state_of)
+    all_colours = list(one.state_of)
     step = max(MOVES_PER_PIECE // len(ours.alphabet), 1)
     matched: dict[int, int] = {}
-    for first in range(0, len(palette), step):
-        piece = palette[first : first + step]
+    for first in range(0, len(all_colours), step):
+        piece = all_colours[first : first + step]
         matcher = DiGraphMatcher(one.graph(piece), other.graph(piece), node_match=dict.__eq__, edge_match=dict.__eq__)
         if not matcher.is_isomorphic():
             return None
         matched |= matcher.mapping
 
     mapping = {state: matched[one.representative(state)] for state in one.reached}
-    mapping.setdefault(left.start, mapping[ours.start])  # a start that `opened` added stands for the old one
+    mapping.setdefault(left.start, mapping[ours.start])  # a start added by `without_empty_word` maps as the old one
     kept = sorted(state for state in mapping if state < left.states)
     return {state: mapping[state] if mapping[state] < right.states else right.start for state in kept}
 
 
 class _Quotient:
-    """A machine with one state for each colour: the first that a word reaches."""
+    """A machine's quotient by a colouring. Each colour is represented by its first state in breadth-first order."""
 
     def __init__(self, machine: Moore, colours: Sequence[int]) -> None:
         self.machine, self.colours = machine, colours
         self.reached = reachable(machine)
-        self.state_of: dict[int, int] = {}  # by colour
+        self.state_of: dict[int, int] = {}  # maps a colour to its representative
         for state in self.reached:
             self.state_of.setdefault(colours[state], state)
 
@@ -139,7 +144,7 @@ class _Quotient:
         return self.state_of[self.colours[state]]
 
     def graph(self, colours: Sequence[int]) -> Any:
-        """The moves out of the states with these colours."""
+        """Return a networkx graph of the transitions out of the states with these colours."""
         from networkx import DiGraph
 
         machine = self.machine
@@ -149,6 +154,6 @@ class _Quotient:
                 end = self.representative(target)
                 graph.add_edge(state, end)
                 graph.edges[state, end].setdefault("symbols", set()).add(symbol)
-        for state, marks in graph.nodes(data=True):
-            marks.update(start=state == machine.start, label=machine.labels[state], colour=self.colours[state])
+        for state, attributes in graph.nodes(data=True):
+            attributes.update(start=state == machine.start, label=machine.labels[state], colour=self.colours[state])
         return graph

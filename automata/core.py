@@ -1,8 +1,13 @@
-"""The core: the automaton that a behaviour follows but for its flaws.
+"""Finding the core: the small automaton that a model follows apart from its errors.
 
-It is the candidate with the shortest description, automaton plus exceptions. The examples are all short words,
-and words drawn evenly over each candidate's moves. So a difference that recurs earns its states, however rare
-it is among uniform words, and a lone word stays an exception.
+The input is a `Behaviour`, the model's label for every word up to some length. The candidates are its minimal cover
+automata (the fewest states that agree on all words up to a length) at several lengths, each also hyper-minimised. The
+core is chosen by minimum description length: the bits of the automaton plus those of its exceptions, the examples that
+it labels differently from the model.
+
+The examples are all short words, and words drawn evenly over each candidate's transitions. So a difference that recurs
+is worth extra states, however rare it is among uniform words, and an isolated word stays an exception. Only live words
+are used: those that have not entered the rejecting sink, whose label is the `sink` argument.
 """
 
 import math
@@ -18,29 +23,31 @@ from cachestate.automata.paths import NO_LABEL, Labelled, Paths
 from cachestate.util.arrays import BoolArray, IntArray, ints
 from cachestate.util.budget import Budget, generator
 
-SHORT_WORDS = 2048  # all words are examples up to the length at which they pass this number
-DRAWN_WORDS = 512  # for each candidate
-HEALED_FROM = 4  # times --max-states: a larger cover than that will not heal into a candidate
-FIRST_CANDIDATES = 12  # past these, a cover must be stable, or larger than the last by...
-CANDIDATE_GROWTH = 1.5  # ...this factor
-FREE_MOVES = 10_000  # a cover with no more moves is a candidate whatever the budget...
-WORK_PER_MOVE = 3e5  # ...and a larger one takes this much to make and to heal, in plain Python
-STATE_BITS = 8  # beside its moves and its label: what a lone word must outweigh to earn a state
-LONE = 3  # this many exceptions never count against a fit
-UNEXPLAINED = 0.1  # a fit leaves at most this share of the labels' information to exceptions...
-CONFIRMING_WORDS = 256  # ...on at least this many examples...
-CONFIRMING_SYMBOLS = 2  # ...that reach this far past the length at which its states were all there
-JUDGED_SYMBOLS = 4  # the fit is judged no further than this past that length, or past the short words
+SHORT_WORDS = 2048  # all words are examples up to the last length that has no more than this many
+DRAWN_WORDS = 512  # examples that are drawn for each candidate
+MAX_COVER_FACTOR = 4  # a cover above this many times `max_states` will not hyper-minimise into a candidate
+FIRST_CANDIDATES = 12  # after so many, a cover must keep its size for two lengths or have grown enough
+CANDIDATE_GROWTH = 1.5  # the factor over the previous candidate's states that counts as enough growth
+FREE_MOVES = 10_000  # a cover with at most this many transitions is a candidate whatever the budget
+WORK_PER_MOVE = 3e5  # the budget's work per transition to build and hyper-minimise a cover in plain Python
+STATE_BITS = 8  # charged per state on top of its transitions and label, so that one word is not worth a state
+TOLERATED_EXCEPTIONS = 3  # so many do not count against a fit, unless they are over a tenth of the examples
+MAX_UNEXPLAINED = 0.1  # in a fit, the exceptions cost at most this fraction of the bits of the labels
+CONFIRMING_WORDS = 256  # the fewest examples that confirm a fit
+CONFIRMING_SYMBOLS = 2  # how far those must reach past the length at which all the core's states had appeared
+HORIZON_SYMBOLS = 4  # a fit is tested at most this far past that length or the short words, whichever is longer
 
 
 @dataclass(frozen=True)
 class Examples:
+    """Labelled prefixes on which candidates are scored."""
+
     labelled: Labelled
-    counted: BoolArray  # [word, position + 1] each prefix once, up to the first that is dead
+    counted: BoolArray  # [word, position + 1] marks each distinct prefix once, up to the first in the sink
 
     @staticmethod
     def of(labelled: Labelled, sink: str | None, lengths: IntArray | None = None) -> "Examples":
-        """With `lengths` [word], what follows that many symbols is padding."""
+        """Collect the distinct labelled prefixes. With `lengths` [word], symbols past that length are padding."""
         words, labels = labelled.words, labelled.labels
         counted = np.zeros(labels.shape, bool)
         counted[:1, 0] = True
@@ -53,50 +60,67 @@ class Examples:
         return Examples(labelled, counted & (labels != NO_LABEL))
 
     def up_to(self, length: int) -> "Examples":
+        """Return the examples of at most `length` symbols."""
         return replace(self, counted=self.counted & (np.arange(self.counted.shape[1]) <= length))
 
     @property
     def size(self) -> int:
+        """The number of examples."""
         return int(self.counted.sum())
 
     def exceptions(self, automaton: Automaton) -> int:
+        """Count the examples to which the automaton gives a different label."""
         return int((self.labelled.differing(automaton) & self.counted).sum())
 
     def agreement(self, automaton: Automaton) -> float:
+        """Return the fraction of the examples that are not exceptions."""
         return 1 - self.exceptions(automaton) / max(self.size, 1)
 
     @property
     def information(self) -> float:
-        """Bits to list the labels with no automaton at all."""
+        """The bits needed to list the labels without an automaton: their number times their empirical entropy."""
         counts = np.bincount(self.labelled.labels[self.counted])
         return float(-sum(count * math.log2(count / self.size) for count in counts if count))
 
     def exception_bits(self, exceptions: int) -> float:
-        """Bits to say which examples are exceptions, and what their labels are."""
-        chosen = min(exceptions, self.size // 2)  # past half, choosing more would get cheaper: charge a bit for each
-        ways = math.lgamma(self.size + 1) - math.lgamma(chosen + 1) - math.lgamma(self.size - chosen + 1)
+        """Return the bits needed to say which examples are exceptions, and what their labels are."""
+        chosen = min(exceptions, self.size // 2)  # the binomial falls past half, so each further one costs a bit
+        log_binomial = math.lgamma(self.size + 1) - math.lgamma(chosen + 1) - math.lgamma(self.size - chosen + 1)
         other_labels = max(len(self.labelled.names) - 1, 1)
-        return ways / math.log(2) + (exceptions - chosen) + exceptions * math.log2(other_labels)
+        return log_binomial / math.log(2) + (exceptions - chosen) + exceptions * math.log2(other_labels)
 
     def description_bits(self, automaton: Automaton) -> float:
-        moves = len(automaton.alphabet) * math.log2(automaton.states)
-        state = moves + math.log2(len(self.labelled.names)) + STATE_BITS
-        return automaton.states * state + self.exception_bits(self.exceptions(automaton))
+        """Return the description length in bits of the automaton and its exceptions."""
+        move_bits = len(automaton.alphabet) * math.log2(automaton.states)
+        state_bits = move_bits + math.log2(len(self.labelled.names)) + STATE_BITS
+        return automaton.states * state_bits + self.exception_bits(self.exceptions(automaton))
 
     def explained_by(self, automaton: Automaton) -> bool:
+        """Return whether the exceptions are very few, or cost only a small fraction of the labels' information."""
         exceptions = self.exceptions(automaton)
-        lone = exceptions <= min(LONE, self.size // 10)
-        return lone or self.exception_bits(exceptions) <= UNEXPLAINED * self.information
+        are_few = exceptions <= min(TOLERATED_EXCEPTIONS, self.size // 10)
+        return are_few or self.exception_bits(exceptions) <= MAX_UNEXPLAINED * self.information
 
 
 @dataclass(frozen=True)
 class Core:
+    """The candidate with the shortest description, and whether it is a good fit."""
+
     cover: Cover
     fits: bool  # False if even the best candidate explains little
-    candidates: list[tuple[Automaton, float]]  # with their agreement on the examples
+    candidates: list[tuple[Automaton, float]]  # each with its rate of agreement on the examples
 
 
 def find_core(covers: Covers, max_states: int, sink: str | None, seed: int, budget: Budget) -> Core:
+    """Choose the core of a behaviour by minimum description length.
+
+    Args:
+        covers: The minimal cover automata of the behaviour.
+        max_states: The most states that a candidate may have.
+        sink: The label of the rejecting sink, if there is one.
+        seed: Seeds the sampling of examples.
+        budget: Is charged for building the candidates, and limits the large ones.
+    """
     behaviour = covers.behaviour
     candidates = _candidates(covers, max_states, budget)
     short = _short_words(behaviour, sink)
@@ -109,71 +133,79 @@ def find_core(covers: Covers, max_states: int, sink: str | None, seed: int, budg
 
 
 def _examples(behaviour: Behaviour, drawn: IntArray, short: IntArray, sink: str | None) -> Examples:
+    """Label the sampled and the short words, and collect their prefixes."""
     lengths = ints([drawn.shape[1]] * len(drawn) + [short.shape[1]] * len(short))
     padded = np.pad(short, [(0, 0), (0, drawn.shape[1] - short.shape[1])])
     return Examples.of(behaviour.label_prefixes(np.concatenate([drawn, padded])), sink, lengths)
 
 
 def _fits(best: Cover, covers: Covers, short: IntArray, sink: str | None, rng: np.random.Generator) -> bool:
-    """Whether there is a length up to which the automaton explains more words than it took to find it.
+    """Return whether, up to some length, the automaton explains more words than were needed to find it.
 
-    A trained model errs more as words grow. So the lengths that are looked at depend on the automaton and the
-    alphabet alone, or else a larger budget would turn a fit into a misfit.
+    A trained model errs more as words grow. So the lengths that are tested depend on the automaton and the alphabet
+    alone, or else a larger budget could turn a fit into a misfit.
     """
     automaton, covered = best.automaton, covers.behaviour.length
-    complete = next((length for length, states in enumerate(covers.growth) if states >= automaton.states), covered)
-    horizon = min(max(complete, short.shape[1]) + JUDGED_SYMBOLS, covered)
+    complete_length = next(
+        (length for length, states in enumerate(covers.growth) if states >= automaton.states), covered
+    )
+    horizon = min(max(complete_length, short.shape[1]) + HORIZON_SYMBOLS, covered)
     drawn = Paths(automaton, horizon, sink).through_moves(DRAWN_WORDS, rng)
     examples = _examples(covers.behaviour, drawn, short, sink)
     if examples.size < CONFIRMING_WORDS and not examples.exceptions(automaton):
         return True
-    if not best.moves_fixed:  # such as a table by position: it has only listed what it saw
+    if not best.moves_fixed:  # it has only memorised the words, as a lookup table by position would
         return False
-    shorter = [examples.up_to(length) for length in range(complete + CONFIRMING_SYMBOLS, horizon)]
+    shorter = [examples.up_to(length) for length in range(complete_length + CONFIRMING_SYMBOLS, horizon)]
     enough = [part for part in shorter if part.size >= CONFIRMING_WORDS]
     return any(part.explained_by(automaton) for part in (*enough, examples))
 
 
 def _candidates(covers: Covers, max_states: int, budget: Budget) -> list[Cover]:
-    """The covers at the last length of each size, thinned where they only keep growing, and each one healed."""
+    """Return the candidates in order of size: one cover for each number of states, and its hyper-minimised form.
+
+    Each size is taken at the last length that has it. Where the size grows at every length, some sizes are skipped.
+    """
     growth = covers.growth
     lengths: list[int] = []
-    for length, (states, after) in enumerate(zip(growth, [*growth[1:], math.inf])):
-        if states == after or states > HEALED_FROM * max_states:
+    for length, (states, next_states) in enumerate(zip(growth, [*growth[1:], math.inf])):
+        if states == next_states or states > MAX_COVER_FACTOR * max_states:
             continue
         stable = states == growth[length - 1]
-        telling = len(lengths) < FIRST_CANDIDATES or stable or states >= CANDIDATE_GROWTH * growth[lengths[-1]]
-        if telling or after > max_states >= states:
+        is_informative = len(lengths) < FIRST_CANDIDATES or stable or states >= CANDIDATE_GROWTH * growth[lengths[-1]]
+        if is_informative or next_states > max_states >= states:
             moves = states * len(covers.behaviour.alphabet)
             if lengths and moves > FREE_MOVES and (moves * WORK_PER_MOVE > budget.work or budget.is_out_of_time()):
                 break
             budget.spend(moves * WORK_PER_MOVE)
             lengths.append(length)
-    found: dict[Automaton, Cover] = {}
-    plain = [covers.at(length) for length in lengths]
-    for cover in plain + [replace(cover, automaton=healed(cover.automaton)) for cover in plain]:
-        if cover.automaton.states <= max_states and (cover.automaton not in found or cover.unique):
-            found[cover.automaton] = cover
-    return sorted(found.values(), key=lambda cover: cover.automaton.states)
+    distinct: dict[Automaton, Cover] = {}
+    originals = [covers.at(length) for length in lengths]
+    for cover in originals + [replace(cover, automaton=healed(cover.automaton)) for cover in originals]:
+        if cover.automaton.states <= max_states and (cover.automaton not in distinct or cover.unique):
+            distinct[cover.automaton] = cover
+    return sorted(distinct.values(), key=lambda cover: cover.automaton.states)
 
 
 def healed(automaton: Automaton) -> Automaton:
-    """Drop the states that finitely many words reach, where another differs from them on finitely many words.
+    """Hyper-minimise an automaton: make it smaller at the price of changing the labels of finitely many words.
 
-    This is hyper-minimisation. It finds the core when a flaw comes before the cover has all its states.
+    Each state that only finitely many words reach is replaced by an almost-equivalent state that infinitely many reach,
+    preferably one with the same label. Here two states are almost equivalent if every long enough word takes them to
+    the same state. This recovers the core when the model errs on a word too short for the cover to have all its states.
     """
     delta = ints(automaton.delta)
-    kind, kinds = ints(range(automaton.states)), automaton.states + 1
-    while kind.max() + 1 < kinds:
-        kinds, kind = kind.max() + 1, number_rows(kind[delta]).number
-    recurrent = ints(range(automaton.states))
-    while len(entered := np.unique(delta[recurrent])) < len(recurrent):
-        recurrent = entered
-    stand_in: dict[object, int] = {}
-    for state in reversed(recurrent.tolist()):
-        stand_in[kind[state]] = stand_in[kind[state], automaton.labels[state]] = state
+    class_of, class_count = ints(range(automaton.states)), automaton.states + 1
+    while class_of.max() + 1 < class_count:
+        class_count, class_of = class_of.max() + 1, number_rows(class_of[delta]).number
+    kernel = ints(range(automaton.states))  # shrinks to the states that infinitely many words reach
+    while len(entered := np.unique(delta[kernel])) < len(kernel):
+        kernel = entered
+    replacement: dict[object, int] = {}
+    for state in reversed(kernel.tolist()):
+        replacement[class_of[state]] = replacement[class_of[state], automaton.labels[state]] = state
     image = [
-        stand_in.get((kind[state], label), stand_in.get(kind[state], state))
+        replacement.get((class_of[state], label), replacement.get(class_of[state], state))
         for state, label in enumerate(automaton.labels)
     ]
     moves = [[image[target] for target in row] for row in automaton.delta]
@@ -181,13 +213,16 @@ def healed(automaton: Automaton) -> Automaton:
 
 
 def _short_words(behaviour: Behaviour, sink: str | None) -> IntArray:
-    """All live words of the greatest length at which they are few."""
-    symbols, levels = len(behaviour.alphabet), behaviour.levels
+    """Return all live words [word, position] of the greatest length at which there are at most `SHORT_WORDS`.
+
+    Words of one symbol are returned however many they are.
+    """
+    symbols, dag = len(behaviour.alphabet), behaviour.levels
     dead = behaviour.names.index(sink) if sink in behaviour.names else -1
     words, node = np.zeros((1, 0), np.int32), np.zeros(1, np.int32)
     for _ in range(behaviour.length):
-        live = (levels.letter[node].ravel() != dead).nonzero()[0]
+        live = (dag.letter[node].ravel() != dead).nonzero()[0]
         if not len(live) or (len(live) > SHORT_WORDS and words.shape[1]):
             break
-        words, node = ints(np.column_stack([words[live // symbols], live % symbols])), levels.target[node].ravel()[live]
+        words, node = ints(np.column_stack([words[live // symbols], live % symbols])), dag.target[node].ravel()[live]
     return words

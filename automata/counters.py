@@ -1,7 +1,11 @@
-"""Finding a chain of cyclic counters with resets inside an automaton, from its congruences.
+"""Decomposition of an automaton into a chain of cyclic counters with resets.
 
-Work from the last counter back. A congruence is a counter's worth of state if every move acts on each of its
-blocks as a constant or as a rotation. The quotient by it is what drives that counter, and is taken apart in turn.
+In such a chain, each counter's update depends on the symbol and on the counters before it: it either adds a constant
+modulo its size, or resets to a constant. This is a special case of the Krohn-Rhodes decomposition.
+
+The search works from the last counter back, through congruences: partitions of the states into blocks such that each
+symbol maps a block into a single block. A congruence yields a counter if every symbol acts on each block as a constant
+or as a rotation. The quotient automaton is what drives that counter, and is decomposed in turn.
 """
 
 from collections import defaultdict
@@ -11,32 +15,45 @@ from itertools import combinations
 
 from cachestate.util.errors import LimitError
 
-MAX_WORK = 1_000_000  # moves looked at; the search is over pairs of states, and can backtrack
+MAX_WORK = 1_000_000  # transitions examined; the search is over pairs of states, and can backtrack
 Delta = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Counter:
-    """A state is a block, which is a state of the machine before this counter, and a value below `modulus`."""
+    """One counter of a chain.
+
+    It splits a state into a *block*, which is the joint state of the earlier counters, and a value below `modulus`.
+    """
 
     modulus: int
     members: list[list[int]]  # [block][value] state; a block of one state ignores the value
-    actions: list[list[tuple[bool, int]]]  # [block][symbol] whether it resets; and the new value, or what it adds
+    actions: list[list[tuple[bool, int]]]  # [block][symbol] (True, new value) for a reset, or (False, increment)
     start_block: int
     start_value: int
 
 
 def counter_chain(delta: Delta, start: int) -> list[Counter] | None:
-    """The counters, the outermost first; None if the automaton is no such chain."""
+    """Decompose an automaton with the transition table `delta` [state][symbol] into counters.
+
+    Returns:
+        The counters, each after those that drive it, or None if no such chain is found.
+
+    Raises:
+        LimitError: If the search exceeds `MAX_WORK`.
+    """
     return _Search().chain(tuple(map(tuple, delta)), start)
 
 
 class _Search:
+    """A backtracking search that remembers the automata that it failed to decompose."""
+
     def __init__(self) -> None:
         self.work = 0
         self.failed: set[Delta] = set()
 
     def chain(self, delta: Delta, start: int) -> list[Counter] | None:
+        """Split off a last counter and decompose the quotient, trying the congruence of each pair of states."""
         if len(delta) == 1:
             return []
         tried = set()
@@ -53,37 +70,40 @@ class _Search:
         return None
 
     def congruence(self, delta: Delta, pair: tuple[int, int]) -> tuple[int, ...]:
-        """[state] its block in the least congruence that joins the pair."""
-        leader, members, waiting = list(range(len(delta))), dict[int, list[int]](), [pair]
-        for one, other in waiting:
-            if leader[one] != leader[other]:
-                small, large = sorted((leader[one], leader[other]), key=lambda state: len(members.get(state, ())))
+        """Return each state's block in the finest congruence that puts the pair in one block."""
+        representative, members, queue = list(range(len(delta))), dict[int, list[int]](), [pair]
+        for one, other in queue:
+            if representative[one] != representative[other]:
+                small, large = sorted(
+                    (representative[one], representative[other]), key=lambda state: len(members.get(state, ()))
+                )
                 for state in (moved := members.pop(small, [small])):
-                    leader[state] = large
+                    representative[state] = large
                 members.setdefault(large, [large]).extend(moved)
-                waiting += zip(delta[one], delta[other])
-        self.work += len(waiting) + len(delta) // 4
+                queue += zip(delta[one], delta[other])
+        self.work += len(queue) + len(delta) // 4
         if self.work > MAX_WORK:
             raise LimitError("the search for a chain of counters passed its limit")
         numbers: dict[int, int] = {}
-        return tuple(numbers.setdefault(state, len(numbers)) for state in leader)
+        return tuple(numbers.setdefault(state, len(numbers)) for state in representative)
 
 
 def _as_counter(delta: Delta, block_of: Sequence[int], start: int) -> Counter | None:
+    """Return the counter that a congruence defines, or None if some symbol neither resets nor rotates a block."""
     blocks = defaultdict(list)
     for state, block in enumerate(block_of):
         blocks[block].append(state)
     members = list(blocks.values())
     modulus = max(map(len, members))
-    placed: set[int] = set()
+    ordered_blocks: set[int] = set()
     for block in range(len(members)):
-        if block not in placed and len(members[block]) > 1:
+        if block not in ordered_blocks and len(members[block]) > 1:
             if len(members[block]) < modulus or (ordered := _in_cyclic_order(delta, block_of, members[block])) is None:
                 return None
             for other, states in ordered.items():
-                members[other] = members[other] if other in placed else states
-            placed |= set(ordered)
-    value = {state: place for states in members for place, state in enumerate(states)}
+                members[other] = members[other] if other in ordered_blocks else states
+            ordered_blocks |= set(ordered)
+    value = {state: index for states in members for index, state in enumerate(states)}
     actions = []
     for states in members:
         row = []
@@ -97,19 +117,23 @@ def _as_counter(delta: Delta, block_of: Sequence[int], start: int) -> Counter | 
 
 
 def _in_cyclic_order(delta: Delta, block_of: Sequence[int], states: list[int]) -> dict[int, list[int]] | None:
-    """Carry one block's order along the moves. If it comes back permuted, that permutation is the cycle."""
-    order, found, cycle = {block_of[states[0]]: states}, [block_of[states[0]]], list(range(len(states)))
-    for block in found:
+    """Order the states of a block, and of the blocks that it maps onto, by counter value; or return None.
+
+    The block's order is carried along the symbols that are one-to-one on it. If it comes back permuted by a single
+    cycle, that cycle gives the order of the values.
+    """
+    order, queue, cycle = {block_of[states[0]]: states}, [block_of[states[0]]], list(range(len(states)))
+    for block in queue:
         for targets in zip(*(delta[state] for state in order[block])):
             if len(set(targets)) == len(states):
                 if (reached := block_of[targets[0]]) not in order:
                     order[reached] = list(targets)
-                    found.append(reached)
+                    queue.append(reached)
                 elif not set(targets) <= set(order[reached]):
                     return None
                 elif list(targets) != order[reached]:
-                    turn, orbit = [order[reached].index(target) for target in targets], [0]
-                    while turn[orbit[-1]]:
-                        orbit.append(turn[orbit[-1]])
+                    permutation, orbit = [order[reached].index(target) for target in targets], [0]
+                    while permutation[orbit[-1]]:
+                        orbit.append(permutation[orbit[-1]])
                     cycle = orbit if len(orbit) == len(states) else cycle
-    return {block: [listed[place] for place in cycle] for block, listed in order.items()}
+    return {block: [listed[index] for index in cycle] for block, listed in order.items()}

@@ -1,30 +1,36 @@
-"""Counting an automaton's live words, and spelling the n-th of them, so that no list of them is ever kept."""
+"""Counting an automaton's live words, those that never enter its rejecting sink, by dynamic programming.
+
+The counts let callers size a test and decode the n-th word without keeping a list of words.
+"""
 
 import numpy as np
 
 from cachestate.automata.viterbi import Moves
 from cachestate.util.arrays import FloatArray
 
-MOST_WORDS = 2.0**53  # up to here a float64 counts exactly
+MAX_EXACT_COUNT = 2.0**53  # up to here a float64 counts exactly
 
 
-def count_by_end_state(moves: Moves, length: int, most: float = MOST_WORDS) -> FloatArray:
-    """[length + 1, state] how many live words end there. The table ends early where all of them pass `most`."""
+def count_by_end_state(moves: Moves, length: int, limit: float = MAX_EXACT_COUNT) -> FloatArray:
+    """Count the live words [length + 1, state] of each length that end in each state.
+
+    The table ends early, before the length at which the total number of non-empty live words would exceed `limit`.
+    """
     states, symbols = moves.delta.shape
     rows = [1.0 * (np.arange(states) == moves.start) * moves.live]
     total = 0.0
     while len(rows) <= length:
         row = np.bincount(moves.delta.ravel(), rows[-1].repeat(symbols), states) * moves.live
         total += row.sum()
-        if total > most:
+        if total > limit:
             break
         rows.append(row)
     return np.array(rows)
 
 
-def count_by_start_state(moves: Moves, length: int, most: float) -> FloatArray:
-    """[length + 1, state] how many live continuations begin there, or `most` if that is less."""
+def count_by_start_state(moves: Moves, length: int, limit: float) -> FloatArray:
+    """Count the live continuations [length + 1, state] of each length from each state, capped at `limit`."""
     rows = [1.0 * moves.live]
     for _ in range(length):
-        rows.append(rows[-1][moves.delta].sum(1).clip(max=most) * moves.live)
+        rows.append(rows[-1][moves.delta].sum(1).clip(max=limit) * moves.live)
     return np.array(rows)

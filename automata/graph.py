@@ -1,4 +1,8 @@
-"""A machine as other tools hold it, perhaps partial, nondeterministic or Mealy, and its complete Moore machine."""
+"""An intermediate form for machines that are read from files and other libraries, and its conversion to `Moore`.
+
+A `Graph` may be partial, nondeterministic or a Mealy machine. An acceptor is determinised by the subset construction, a
+Mealy machine's outputs are moved onto states, and missing transitions go to a new sink state.
+"""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,20 +15,26 @@ MAX_SUBSET_WORK = 20_000_000  # states visited by a subset construction; its set
 
 @dataclass
 class Graph:
-    """It is a Mealy machine if moves have outputs, a Moore machine if states have, and else an acceptor."""
+    """A state graph under construction.
+
+    It is a Mealy machine if its transitions have outputs, a Moore machine if its states have, and otherwise an
+    acceptor. `moves` maps (source, symbol) to an ordered set of (target, output), which is stored as the keys of a
+    dictionary.
+    """
 
     starts: list[Hashable] = field(default_factory=list)
     accepting: set[Hashable] = field(default_factory=set)
     outputs: dict[Hashable, str | None] = field(default_factory=dict)
     moves: dict[tuple[Hashable, str | None], dict[tuple[Hashable, str | None], None]] = field(default_factory=dict)
     alphabet: Sequence[str] | None = None  # by default, the symbols on the moves, sorted
-    names: dict[Hashable, str] = field(default_factory=dict)  # by default, a state's name is its text
+    names: dict[Hashable, str] = field(default_factory=dict)  # by default, a state's name is `str(state)`
 
     def add(self, source: Hashable, symbol: str | None, target: Hashable, output: str | None = None) -> None:
-        """A symbol of None makes an empty move."""
+        """Add a transition. A symbol of None makes it an epsilon transition."""
         self.moves.setdefault((source, symbol), {})[target, output] = None
 
     def automaton(self) -> Moore:
+        """Return the equivalent complete deterministic Moore machine, with only its reachable states."""
         if not self.starts:
             raise Error("there is no start state")
         alphabet = self.alphabet or sorted({symbol for _, symbol in self.moves if symbol is not None})
@@ -35,29 +45,30 @@ class Graph:
         return self._with_outputs(alphabet, mealy) if mealy or self.outputs else self._acceptor(alphabet)
 
     def _acceptor(self, alphabet: Sequence[str]) -> Moore:
+        """Determinise the graph by the subset construction, with epsilon closures."""
         work = 0
 
         def closure(states: Iterable[Hashable]) -> frozenset:
             nonlocal work
-            found = set(states)
-            waiting = list(found)
-            for state in waiting:
+            reached = set(states)
+            queue = list(reached)
+            for state in queue:
                 for target, _ in self.moves.get((state, None), ()):
-                    if target not in found:
-                        found.add(target)
-                        waiting.append(target)
-            if (work := work + len(found)) > MAX_SUBSET_WORK:
+                    if target not in reached:
+                        reached.add(target)
+                        queue.append(target)
+            if (work := work + len(reached)) > MAX_SUBSET_WORK:
                 raise LimitError(
                     f"making this automaton deterministic takes over {MAX_SUBSET_WORK:,} steps, which is the limit"
                 )
-            return frozenset(found)
+            return frozenset(reached)
 
         def step(states: frozenset, symbol: str) -> frozenset:
             return closure(target for state in states for target, _ in self.moves.get((state, symbol), ()))
 
         subsets, delta = explore(alphabet, closure(self.starts), step)
         labels = [REJECT if self.accepting.isdisjoint(states) else ACCEPT for states in subsets]
-        if any(len(states) > 1 for states in subsets):  # then the states are ours, and the user has no names for them
+        if any(len(states) > 1 for states in subsets):  # the user's names do not apply to sets of states
             return Moore(alphabet, delta, labels)
         return Moore(alphabet, delta, labels, names=[self._name(next(iter(states), None)) for states in subsets])
 
@@ -65,7 +76,10 @@ class Graph:
         return SINK_NAME if state is None else self.names.get(state, str(state))
 
     def _with_outputs(self, alphabet: Sequence[str], mealy: bool) -> Moore:
-        """A state of the result is a state of the graph and the label that it was entered with."""
+        """Convert a Moore or Mealy machine, which must be deterministic.
+
+        A state of the result is a pair: a state of the graph, and the output with which it was entered.
+        """
         if len(set(self.starts)) > 1:
             raise Error(f"a machine with outputs has one start state, not both {self.starts[0]} and {self.starts[-1]}")
         for (source, symbol), ends in self.moves.items():
@@ -87,7 +101,7 @@ class Graph:
             return None, DEAD
 
         start = self.starts[0], None if mealy else self.outputs.get(self.starts[0])
-        found, delta = explore(alphabet, start, step)
-        names = [self._name(state) for state, _ in found]
-        missing = found.index((None, DEAD)) if (None, DEAD) in found else None
-        return Moore(alphabet, delta, [label for _, label in found], names=names, missing=missing)
+        states, delta = explore(alphabet, start, step)
+        names = [self._name(state) for state, _ in states]
+        missing = states.index((None, DEAD)) if (None, DEAD) in states else None
+        return Moore(alphabet, delta, [label for _, label in states], names=names, missing=missing)

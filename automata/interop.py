@@ -1,4 +1,7 @@
-"""Machines to and from the objects of AALpy, automata-lib and networkx."""
+"""Conversion of machines to and from the objects of AALpy, automata-lib and networkx.
+
+Objects are recognised by the modules and names of their classes, so reading one does not import its library.
+"""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -13,6 +16,7 @@ from cachestate.util.imports import optional
 
 
 def to_networkx(automaton: Moore) -> Any:
+    """Convert to a `MultiDiGraph`, with `label` on each node and edge, and `start` and `alphabet` on the graph."""
     graph = import_module("networkx").MultiDiGraph(start=automaton.start, alphabet=automaton.alphabet)
     graph.add_nodes_from((state, {"label": label}) for state, label in enumerate(automaton.labels))
     for state, row in enumerate(automaton.delta):
@@ -22,23 +26,31 @@ def to_networkx(automaton: Moore) -> Any:
 
 
 def to_aalpy(automaton: Moore) -> Any:
+    """Convert to AALpy's `Dfa` or `MooreMachine`, or to its `MealyMachine` if the empty word has no label."""
     require_labels(automaton, "AALpy")
-    kinds, rows = optional("aalpy.automata", "aalpy"), list(enumerate(automaton.labels))
+    aalpy_automata, rows = optional("aalpy.automata", "aalpy"), list(enumerate(automaton.labels))
     if mealy := None in automaton.labels:
-        kind, states = kinds.MealyMachine, [kinds.MealyState(f"s{n}") for n, _ in rows]
+        machine_class, states = aalpy_automata.MealyMachine, [aalpy_automata.MealyState(f"s{n}") for n, _ in rows]
     elif automaton.is_dfa:
-        kind, states = kinds.Dfa, [kinds.DfaState(f"s{n}", label == ACCEPT) for n, label in rows]
+        machine_class, states = (
+            aalpy_automata.Dfa,
+            [aalpy_automata.DfaState(f"s{n}", label == ACCEPT) for n, label in rows],
+        )
     else:
-        kind, states = kinds.MooreMachine, [kinds.MooreState(f"s{n}", label) for n, label in rows]
+        machine_class, states = (
+            aalpy_automata.MooreMachine,
+            [aalpy_automata.MooreState(f"s{n}", label) for n, label in rows],
+        )
     for state, row in zip(states, automaton.delta):
         for symbol, target in zip(automaton.alphabet, row):
             state.transitions[symbol] = states[target]
             if mealy:
                 state.output_fun[symbol] = automaton.labels[target]
-    return kind(states[automaton.start], states)
+    return machine_class(states[automaton.start], states)
 
 
 def to_automata_lib(automaton: Moore) -> Any:
+    """Convert a DFA to automata-lib's `DFA`."""
     if not automaton.is_dfa:
         raise Error("automata-lib has no Moore machines; the labels must be accept and reject")
     return optional("automata.fa.dfa", "automata-lib").DFA(
@@ -51,59 +63,64 @@ def to_automata_lib(automaton: Moore) -> Any:
 
 
 def from_aalpy_chain(machine: Any) -> WeightedAutomaton | None:
-    """None unless it is one of AALpy's Markov chains."""
-    if not any(kind.__module__ == "aalpy.automata.MarkovChain" for kind in type(machine).__mro__):
+    """Convert AALpy's `MarkovChain` to a weighted automaton. Return None for any other object."""
+    if not any(base.__module__ == "aalpy.automata.MarkovChain" for base in type(machine).__mro__):
         return None
     outputs = {state.state_id: str(state.output) for state in machine.states}
-    moves = [(one.state_id, other.state_id, chance) for one in machine.states for other, chance in one.transitions]
+    moves = [
+        (source.state_id, target.state_id, probability)
+        for source in machine.states
+        for target, probability in source.transitions
+    ]
     return from_markov_chain(machine.initial_state.state_id, outputs, moves)
 
 
 def from_object(machine: Any, alphabet: Sequence[str] | None = None) -> Moore:
+    """Convert an AALpy, automata-lib or networkx object to a complete Moore machine, over `alphabet` if it is given."""
     readers = {"aalpy": _from_aalpy, "automata": _from_automata_lib, "networkx": _from_networkx}
-    for kind in type(machine).__mro__:
-        if reader := readers.get(kind.__module__.partition(".")[0]):
-            graph = reader(machine, {kind.__name__ for kind in type(machine).__mro__})
+    for base in type(machine).__mro__:
+        if reader := readers.get(base.__module__.partition(".")[0]):
+            graph = reader(machine, {base.__name__ for base in type(machine).__mro__})
             graph.alphabet = alphabet or graph.alphabet
             return graph.automaton()
     raise Error(f"a {type(machine).__name__} is neither an automaton nor a RASP program")
 
 
-def _from_aalpy(machine: Any, kinds: set[str]) -> Graph:
-    if kinds.isdisjoint({"Dfa", "MooreMachine", "MealyMachine"}):
+def _from_aalpy(machine: Any, class_names: set[str]) -> Graph:
+    if class_names.isdisjoint({"Dfa", "MooreMachine", "MealyMachine"}):
         raise Error(
             f"AALpy's {type(machine).__name__} is not a DFA, a Moore machine or a Mealy machine, nor a Markov chain"
         )
     graph = Graph([id(machine.initial_state)])
     for state in machine.states:
         graph.names[id(state)] = str(state.state_id)
-        if "MooreMachine" in kinds:
+        if "MooreMachine" in class_names:
             graph.outputs[id(state)] = label_of(state.output)
-        elif "Dfa" in kinds and state.is_accepting:
+        elif "Dfa" in class_names and state.is_accepting:
             graph.accepting.add(id(state))
         for symbol, target in state.transitions.items():
-            output = label_of(state.output_fun[symbol]) if "MealyMachine" in kinds else None
+            output = label_of(state.output_fun[symbol]) if "MealyMachine" in class_names else None
             graph.add(id(state), str(symbol), id(target), output)
     return graph
 
 
-def _from_automata_lib(machine: Any, kinds: set[str]) -> Graph:
-    if kinds.isdisjoint({"DFA", "NFA"}):
+def _from_automata_lib(machine: Any, class_names: set[str]) -> Graph:
+    if class_names.isdisjoint({"DFA", "NFA"}):
         raise Error(f"automata-lib's {type(machine).__name__} is not a DFA or an NFA")
     graph = Graph([machine.initial_state], set(machine.final_states), alphabet=sorted(map(str, machine.input_symbols)))
     for state, moves in machine.transitions.items():
         for symbol, targets in moves.items():
-            for target in targets if "NFA" in kinds else [targets]:
+            for target in targets if "NFA" in class_names else [targets]:
                 graph.add(state, str(symbol) or None, target)
     return graph
 
 
-def _from_networkx(machine: Any, kinds: set[str]) -> Graph:
-    """As `to_networkx` writes it: `start` on the graph, and `label` on nodes and edges."""
+def _from_networkx(machine: Any, class_names: set[str]) -> Graph:
+    """Read a graph in the form that `to_networkx` writes: `start` on the graph, and `label` on nodes and edges."""
     if "start" not in machine.graph or not machine.is_directed():
         raise Error('a networkx graph must be directed, and name its start state in graph["start"]')
-    given = {node: marks["label"] for node, marks in machine.nodes(data=True) if "label" in marks}
-    labels = {node: None if label is None else label_of(label) for node, label in given.items()}
+    raw_labels = {node: attributes["label"] for node, attributes in machine.nodes(data=True) if "label" in attributes}
+    labels = {node: None if label is None else label_of(label) for node, label in raw_labels.items()}
     graph = Graph([machine.graph["start"]], alphabet=machine.graph.get("alphabet"))
     if set(labels.values()) <= {ACCEPT, "reject"} and len(labels) == len(machine):
         graph.accepting = {node for node, label in labels.items() if label == ACCEPT}

@@ -1,21 +1,23 @@
-"""The transition monoid: what words do to the states."""
+"""The transition monoid of an automaton: the maps from states to states that words induce, under composition."""
 
 from cachestate.automata.machine import Automaton
 
-Transformation = tuple[int, ...]  # [state] its image
-MAX_DESCRIBED = 6000  # elements
+Transformation = tuple[int, ...]  # the image of each state
+MAX_DESCRIBED_ELEMENTS = 6000  # `describe_monoid` does not enumerate a larger monoid
 
 
 def generators(automaton: Automaton) -> list[Transformation]:
+    """Return the transformation that each symbol induces."""
     return list(zip(*automaton.delta))
 
 
 def compose(first: Transformation, then: Transformation) -> Transformation:
+    """Return the transformation that applies `first` and then `then`."""
     return tuple(map(then.__getitem__, first))
 
 
 def transition_monoid(automaton: Automaton, limit: int) -> list[Transformation] | None:
-    """The elements, the identity first; None if there are more than `limit`."""
+    """Enumerate the monoid breadth first from the identity. Return None if it has more than `limit` elements."""
     moves, elements = list(dict.fromkeys(generators(automaton))), [tuple(range(automaton.states))]
     seen = set(elements)
     for element in elements:
@@ -29,21 +31,26 @@ def transition_monoid(automaton: Automaton, limit: int) -> list[Transformation] 
 
 
 def describe_monoid(automaton: Automaton) -> str:
-    """Its size and its groups, which decide how shallow a transformer for it can be."""
+    """Describe the monoid's size and its maximal subgroups in a sentence.
+
+    The groups, and whether they are solvable, decide how shallow a transformer for the automaton can be.
+    """
     from sympy.combinatorics import Permutation, PermutationGroup
 
-    limit = min(MAX_DESCRIBED, 2_000_000 // automaton.states // len(automaton.alphabet) + 1)
+    limit = min(MAX_DESCRIBED_ELEMENTS, 2_000_000 // automaton.states // len(automaton.alphabet) + 1)
     elements = transition_monoid(automaton, limit)
     if elements is None:
         return f"the transition monoid has more than {limit:,} elements"
-    moves: dict[frozenset[int], set[Transformation]] = {}  # an image, and how the elements with it permute it
+    by_image: dict[
+        frozenset[int], set[Transformation]
+    ] = {}  # the permutations of each image by elements with that image
     for element in elements:
         image = sorted(set(element))
         if len({element[state] for state in image}) == len(image):
-            place = {state: number for number, state in enumerate(image)}
-            moves.setdefault(frozenset(image), set()).add(tuple(place[element[state]] for state in image))
+            index = {state: number for number, state in enumerate(image)}
+            by_image.setdefault(frozenset(image), set()).add(tuple(index[element[state]] for state in image))
     groups = set()
-    for permutations in {frozenset(found) for found in moves.values() if len(found) > 1}:
+    for permutations in {frozenset(members) for members in by_image.values() if len(members) > 1}:
         group = PermutationGroup(Permutation(sorted(min(permutations))))
         for permutation in map(Permutation, sorted(permutations)):
             if group.order() < len(permutations) and not group.contains(permutation):

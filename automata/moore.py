@@ -1,6 +1,8 @@
-"""The immutable Moore machine: its table, and what can be worked out from the table alone.
+"""The immutable Moore machine: a complete transition table with a label on each state.
 
-Comparisons, formats and converters build on this class, and `machine.Automaton` builds on those.
+This module holds what needs only the table: validation, running a word, reachability and minimisation. Comparisons,
+file formats and converters build on `Moore`, and the public `machine.Automaton` builds on those. A *move* is a
+transition.
 """
 
 from __future__ import annotations
@@ -17,19 +19,19 @@ Word = tuple[str, ...]
 State = TypeVar("State", bound=Hashable)
 
 ACCEPT, REJECT, DEAD = "accept", "reject", "dead"
-SINK_NAME = "sink"  # of the state that is added for missing moves
-MAX_STATES = 100_000  # stops a step function, or a subset construction, that never closes
-MAX_MOVES = 10_000_000  # the table is dense: states times symbols
-ROUNDED = 0.0101  # probabilities that were written with two decimals, as 0.33 three times, miss 1 by less
+SINK_NAME = "sink"  # the name of the state that is added as the target of missing transitions
+MAX_STATES = 100_000  # stops the exploration of a step function or a subset construction that would not end
+MAX_MOVES = 10_000_000  # limits states times symbols, since the table is dense
+SUM_TOLERANCE = 0.0101  # how far probabilities may sum from 1; allows for two decimals, as in 0.33 three times
 
 
 def label_of(value: object) -> str:
-    """The label that a Python value stands for."""
+    """Convert a Python value to a label: `accept` or `reject` for a bool, and its string otherwise."""
     return (ACCEPT if value else REJECT) if isinstance(value, bool) else str(value)
 
 
 def spell(word: Sequence[str]) -> str:
-    """A word as messages print it."""
+    """Format a word for a message. Symbols are separated by spaces unless each is one visible character."""
     if not word:
         return "the empty word"
     if all(len(symbol) == 1 and symbol.isprintable() and symbol != " " for symbol in word):
@@ -38,6 +40,7 @@ def spell(word: Sequence[str]) -> str:
 
 
 def symbol_numbers(alphabet: Sequence[str], word: Iterable[object]) -> list[int]:
+    """Return the index in `alphabet` of each symbol of a word. Symbols are compared as strings."""
     numbers = {symbol: number for number, symbol in enumerate(alphabet)}
     try:
         return [numbers[str(symbol)] for symbol in word]
@@ -46,21 +49,24 @@ def symbol_numbers(alphabet: Sequence[str], word: Iterable[object]) -> list[int]
 
 
 def check_alphabet(alphabet: Sequence[str]) -> None:
+    """Raise unless the alphabet has at least one symbol, and its symbols are distinct, non-empty and valid Unicode."""
     if not alphabet or "" in alphabet:
         raise Error("the alphabet needs at least one symbol, and no symbol may be empty")
     if len(set(alphabet)) < len(alphabet):
-        twice = next(symbol for symbol in alphabet if alphabet.count(symbol) > 1)
-        raise Error(f'the alphabet holds "{twice}" twice')
+        duplicate = next(symbol for symbol in alphabet if alphabet.count(symbol) > 1)
+        raise Error(f'the alphabet holds "{duplicate}" twice')
     _check_unicode(alphabet)
 
 
 def check_size(states: int, symbols: int) -> None:
+    """Raise `LimitError` if a transition table of this size would be too large."""
     if states > MAX_STATES or states * symbols > MAX_MOVES:
         limit = f"{MAX_STATES:,} states and {MAX_MOVES:,} moves"
         raise LimitError(f"{states:,} states on {symbols:,} symbols is past the limit of {limit}")
 
 
 def _check_unicode(texts: Iterable[str]) -> None:
+    """Raise on a surrogate code point, which cannot be written as UTF-8."""
     if re.search("[\ud800-\udfff]", "".join(texts)):
         raise Error("a symbol, label or name is not valid Unicode")
 
@@ -68,28 +74,35 @@ def _check_unicode(texts: Iterable[str]) -> None:
 def explore(
     symbols: Sequence[Any], start: State, step: Callable[[State, Any], State], max_states: int = MAX_STATES
 ) -> tuple[list[State], list[list[int]]]:
-    """All states that `step` reaches, breadth first, and the table of moves between their numbers."""
+    """Enumerate the states that `step` reaches from `start`, by breadth-first search.
+
+    Returns:
+        The states in order of discovery, and the transition table [state][symbol] over their indices.
+
+    Raises:
+        LimitError: If there are more than `max_states` states, or more than `MAX_MOVES` transitions.
+    """
     limit = min(max_states, MAX_MOVES // max(len(symbols), 1))
-    found = [start]
+    states = [start]
     numbers = {start: 0}
     delta = []
-    for state in found:
+    for state in states:
         row = []
         for symbol in symbols:
             target = step(state, symbol)
             if target not in numbers:
-                if len(found) >= limit:
+                if len(states) >= limit:
                     raise LimitError(f"the automaton has more than {limit:,} states, which is the limit")
-                numbers[target] = len(found)
-                found.append(target)
+                numbers[target] = len(states)
+                states.append(target)
             row.append(numbers[target])
         delta.append(row)
-    return found, delta
+    return states, delta
 
 
 @dataclass(frozen=True)
 class Moore:
-    """The fields are described at `Automaton`."""
+    """A complete deterministic Moore machine, validated when it is made. `machine.Automaton` describes the fields."""
 
     alphabet: Sequence[str]
     delta: Sequence[Sequence[int]]
@@ -125,16 +138,16 @@ class Moore:
 
     def _check_labels(self) -> None:
         _check_unicode([*filter(None, self.labels), *(self.names or ())])
-        for what, given in (("labels", self.labels), ("names", self.names)):
-            if given is not None and len(given) != self.states:
-                raise Error(f"there are {len(given)} {what} for {self.states} states")
+        for what, values in (("labels", self.labels), ("names", self.names)):
+            if values is not None and len(values) != self.states:
+                raise Error(f"there are {len(values)} {what} for {self.states} states")
         if self.emissions and self.is_partial:
             raise Error("a machine with emissions needs a label on every state that a move enters")
         for label, row in (self.emissions or {}).items():
-            numbers = all(isinstance(p, int | float) for p in row)
-            if numbers and min(row, default=0) < 0:
+            is_numeric = all(isinstance(p, int | float) for p in row)
+            if is_numeric and min(row, default=0) < 0:
                 raise Error(f'the emissions of "{label}" hold a negative probability, {min(row):g}')
-            if len(row) != len(self.alphabet) or not numbers or not abs(sum(row) - 1) <= ROUNDED:
+            if len(row) != len(self.alphabet) or not is_numeric or not abs(sum(row) - 1) <= SUM_TOLERANCE:
                 raise Error(f'the emissions of "{label}" must be {len(self.alphabet)} probabilities that sum to 1')
 
     @classmethod
@@ -147,10 +160,25 @@ class Moore:
         label: Callable[[State], object],
         max_states: int = MAX_STATES,
     ) -> Self:
-        """The machine on all states that `step(state, symbol)` reaches, numbered breadth first."""
+        """Build the machine on all states that a step function reaches, numbered breadth first.
+
+        Args:
+            alphabet: The symbols. `step` receives them as they are given, and the machine stores their strings.
+            start: The start state. States may be any hashable values.
+            step: Maps a state and a symbol to the next state.
+            label: Maps a state to its label. True and False become `accept` and `reject`, None means no label, and any
+                other value becomes its string.
+            max_states: The most states to explore.
+
+        Returns:
+            The machine, which is not minimised.
+
+        Raises:
+            LimitError: If more than `max_states` states are reachable.
+        """
         symbols = list(alphabet)
-        found, delta = explore(symbols, start, step, max_states)
-        return cls(symbols, delta, [None if (value := label(state)) is None else label_of(value) for state in found])
+        states, delta = explore(symbols, start, step, max_states)
+        return cls(symbols, delta, [None if (value := label(state)) is None else label_of(value) for state in states])
 
     @property
     def states(self) -> int:
@@ -159,65 +187,87 @@ class Moore:
 
     @property
     def is_dfa(self) -> bool:
+        """Whether every label is `accept` or `reject`."""
         return set(self.labels) <= {ACCEPT, REJECT}
 
     @property
     def is_partial(self) -> bool:
-        """Whether some move enters a state without a label, so that a non-empty word may have none."""
+        """Whether some transition enters a state without a label, so that a non-empty word may have none."""
         return None in self.labels and any(self.labels[target] is None for row in self.delta for target in row)
 
     def state_of(self, word: Iterable[object]) -> int:
+        """Run a word from the start state.
+
+        Args:
+            word: A sequence of symbols, which are compared as strings. A string is read one character at a time.
+
+        Returns:
+            The index of the state in which the word ends.
+
+        Raises:
+            Error: If a symbol is not in the alphabet.
+        """
         state = self.start
         for symbol in symbol_numbers(self.alphabet, word):
             state = self.delta[state][symbol]
         return state
 
     def label(self, word: Iterable[object]) -> str | None:
+        """Return the label of a word.
+
+        Args:
+            word: A sequence of symbols, as for `state_of`.
+
+        Returns:
+            The label of the state in which the word ends, or None if that state has none.
+        """
         return self.labels[self.state_of(word)]
 
     def access_words(self) -> dict[int, Word]:
-        """The first word, by length and then by the alphabet's order, that reaches each reachable state."""
+        """Return for each reachable state the first word that reaches it, by length and then by alphabet order."""
         words: dict[int, Word] = {self.start: ()}
-        found = [self.start]
-        for state in found:
+        queue = [self.start]
+        for state in queue:
             for symbol, target in zip(self.alphabet, self.delta[state]):
                 if target not in words:
                     words[target] = (*words[state], symbol)
-                    found.append(target)
+                    queue.append(target)
         return words
 
     def canonical(self) -> Self:
-        """The reachable states, numbered breadth first."""
-        found = reachable(self)
-        numbers = {state: number for number, state in enumerate(found)}
+        """Return the same machine with only its reachable states, numbered breadth first."""
+        order = reachable(self)
+        numbers = {state: number for number, state in enumerate(order)}
         return type(self)(
             self.alphabet,
-            [[numbers[target] for target in self.delta[state]] for state in found],
-            [self.labels[state] for state in found],
-            names=self.names and [self.names[state] for state in found],
+            [[numbers[target] for target in self.delta[state]] for state in order],
+            [self.labels[state] for state in order],
+            names=self.names and [self.names[state] for state in order],
             emissions=self.emissions,
         )
 
     def minimal(self) -> Self:
-        """The canonical machine with the fewest states that labels every word alike."""
-        first = equivalent_states(self.delta, self.labels)
-        delta = [[first[target] for target in row] for row in self.delta]
-        return type(self)(self.alphabet, delta, self.labels, first[self.start], emissions=self.emissions).canonical()
+        """Return the machine with the fewest states that gives every word the same label, numbered breadth first."""
+        representative = equivalent_states(self.delta, self.labels)
+        delta = [[representative[target] for target in row] for row in self.delta]
+        return type(self)(
+            self.alphabet, delta, self.labels, representative[self.start], emissions=self.emissions
+        ).canonical()
 
 
-def require_labels(machine: Moore, holder: str) -> None:
-    """Refuse a partial machine, for a format or a library that has no way to leave a state without a label."""
+def require_labels(machine: Moore, destination: str) -> None:
+    """Raise if a transition enters an unlabelled state, which the format or library `destination` cannot hold."""
     if machine.is_partial:
-        raise Error(f"{holder} cannot hold a state without a label; .json and .dot can")
+        raise Error(f"{destination} cannot hold a state without a label; .json and .dot can")
 
 
 def reachable(machine: Moore) -> dict[int, int]:
-    """The states that some word reaches, breadth first, each with the length of the shortest such word."""
+    """Return the reachable states in breadth-first order, each with the length of the shortest word that reaches it."""
     depth = {machine.start: 0}
-    found = [machine.start]
-    for state in found:
+    queue = [machine.start]
+    for state in queue:
         for target in machine.delta[state]:
             if target not in depth:
                 depth[target] = depth[state] + 1
-                found.append(target)
+                queue.append(target)
     return depth

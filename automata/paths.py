@@ -1,4 +1,8 @@
-"""Words drawn along the paths of an automaton, as arrays of symbol numbers."""
+"""Sampling words along the paths of an automaton, and comparing their labels with the automaton's.
+
+Words are arrays of symbol indices. A *sink* is an absorbing state whose label is the `sink` argument or None. Every
+other state is *live*, and so is a word that never enters a sink.
+"""
 
 import random
 from collections.abc import Callable, Sequence
@@ -13,24 +17,25 @@ from cachestate.automata.viterbi import Moves
 from cachestate.automata.words import choose
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 
-NO_LABEL, UNKNOWN_LABEL = -1, -2
-WORK_PER_POSITION, WORK_PER_CHOICE = 1e6, 200  # of drawing words; measured, in the unit of `base/budget.py`
+NO_LABEL, UNKNOWN_LABEL = -1, -2  # label indices for None, and for a label that is not among the known names
+# The measured costs of sampling, in the unit of `Budget`, which is about one multiplication.
+WORK_PER_POSITION, WORK_PER_CHOICE = 1e6, 200
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """Words, with a label for every prefix."""
+    """A batch of words, with a label for every prefix."""
 
     words: IntArray  # [word, position]
-    labels: IntArray  # [word, position + 1] places in `names`; NO_LABEL for an empty word that has none
+    labels: IntArray  # [word, position + 1] indices into `names`; NO_LABEL for an empty word that has none
     names: tuple[str, ...]
 
     def renamed(self, rename: Callable[[str], str]) -> "Labelled":
-        """Only the labels that occur are renamed, and kept."""
-        met = np.unique(self.labels[self.labels != NO_LABEL])
+        """Return a copy with `rename` applied to each label. Labels that do not occur are dropped from `names`."""
+        present = np.unique(self.labels[self.labels != NO_LABEL])
         names: dict[str, int] = {}
         number = np.full(len(self.names) + 1, NO_LABEL, np.int32)  # NO_LABEL picks the last entry
-        number[met] = [names.setdefault(rename(self.names[label]), len(names)) for label in met]
+        number[present] = [names.setdefault(rename(self.names[label]), len(names)) for label in present]
         return Labelled(self.words, number[self.labels], tuple(names))
 
     def differing(self, automaton: Automaton) -> BoolArray:
@@ -56,60 +61,77 @@ def label_groups(labels: Sequence[str | None]) -> tuple[list[str], IntArray]:
 
 
 def live_states(automaton: Moore, sink: str | None) -> BoolArray:
-    """[state] False for a state that no move leaves, and that is labelled `sink` or not at all."""
+    """Return whether each state [state] is live: not both absorbing and labelled `sink` or None."""
     rows = enumerate(zip(automaton.delta, automaton.labels))
     return np.array([label not in (sink, None) or set(row) != {state} for state, (row, label) in rows])
 
 
 def scored_states(automaton: Moore, sink: str | None) -> BoolArray:
-    """[state] whether the words that end there count in a rate of agreement: they are live, and have a label."""
+    """Return whether each state [state] is live and labelled. Only words that end there count in an agreement rate."""
     return live_states(automaton, sink) & np.array([label is not None for label in automaton.labels])
 
 
 def live_moves(automaton: Moore, sink: str | None) -> Moves:
+    """Return the automaton's transition table as arrays, with its live states marked."""
     return Moves(ints(automaton.delta), automaton.start, live_states(automaton, sink))
 
 
 def states_along(automaton: Automaton, words: IntArray) -> IntArray:
-    """[word, length + 1] the state after every prefix."""
+    """Return the state [word, length + 1] after every prefix of the words."""
     return Moves(ints(automaton.delta), automaton.start, np.ones(automaton.states, bool)).states_along(words)
 
 
 class Paths:
-    """Draws evenly from the words of one length that stay out of the sink. Uniform words would die at once."""
+    """Samples uniformly from the live words of one length.
 
-    def __init__(self, automaton: Automaton, length: int, sink: str | None, worth: FloatArray | None = None) -> None:
-        """With `worth` [state], a word is drawn in proportion to that of the state in which it ends."""
+    Uniformly random symbols would soon enter the sink. So each symbol is drawn in proportion to the number of live
+    continuations after it, which a backward pass counts.
+    """
+
+    def __init__(
+        self, automaton: Automaton, length: int, sink: str | None, end_weights: FloatArray | None = None
+    ) -> None:
+        """Count the continuations. With `end_weights` [state], a word is as likely as the weight of its last state."""
         self.start, self.length = automaton.start, length
         self.delta, self.live = np.array(automaton.delta, np.int32), live_states(automaton, sink)
-        last = self.live.astype(float) if worth is None else self.live * (worth / (worth.max() or 1) + 1e-300)
-        self.onward = [last]  # [symbols left][state] live continuations, up to a factor
+        last = (
+            self.live.astype(float)
+            if end_weights is None
+            else self.live * (end_weights / (end_weights.max() or 1) + 1e-300)
+        )
+        self.continuations = [last]  # [symbols left][state] the number of live continuations, up to a factor
         for _ in range(length):
-            counts = self.onward[-1][self.delta].sum(1) + 1e-100 * self.live  # a finite language still gives words
-            self.onward.append(counts / (counts.max() or 1))
+            # The tiny term lets a finite language give words longer than its longest live one.
+            counts = self.continuations[-1][self.delta].sum(1) + 1e-100 * self.live
+            self.continuations.append(counts / (counts.max() or 1))
 
     def work(self, count: int) -> float:
+        """Estimate the work of drawing `count` words, in the unit of `Budget`."""
         return self.length * (WORK_PER_POSITION + WORK_PER_CHOICE * count * self.delta.shape[1])
 
     def draw(self, count: int, rng: np.random.Generator) -> IntArray:
+        """Draw `count` words [word, position]."""
         words = np.zeros((count, self.length), np.int32)
-        return self._continued(words, np.zeros(count, int), np.full(count, self.start), rng)
+        return self._complete(words, np.zeros(count, int), np.full(count, self.start), rng)
 
     def live_shares(self) -> FloatArray:
-        """[length + 1, state] the share of each length's live words that end there."""
-        return self._spread(lambda position: self.live[self.delta])
+        """Return the fraction [length + 1, state] of each length's live words that end in each state."""
+        return self._forward(lambda position: self.live[self.delta])
 
     def drawn_shares(self) -> FloatArray:
-        """[length + 1, state] the share of the drawn words that pass there."""
+        """Return the probability [length + 1, state] that a drawn word is in each state at each position."""
 
         def probabilities(position: int) -> FloatArray:
-            odds = self.onward[self.length - position - 1][self.delta]
+            odds = self.continuations[self.length - position - 1][self.delta]
             return odds / odds.sum(1, keepdims=True).clip(np.finfo(float).tiny)
 
-        return self._spread(probabilities)
+        return self._forward(probabilities)
 
-    def _spread(self, factors: Callable[[int], NDArray]) -> FloatArray:
-        """Forwards from the start, where each move [state, symbol] at a position multiplies by its factor."""
+    def _forward(self, factors: Callable[[int], NDArray]) -> FloatArray:
+        """Run a forward pass from the start state, and return the normalised weights [length + 1, state].
+
+        `factors(position)` gives the weight [state, symbol] of each transition at that position.
+        """
         shares = np.zeros((self.length + 1, len(self.delta)))
         shares[0, self.start] = 1
         for position in range(self.length):
@@ -120,46 +142,57 @@ class Paths:
         return shares
 
     def through_moves(self, count: int, rng: np.random.Generator) -> IntArray:
-        """Words that are spread evenly over the moves out of live states, each at a random place."""
+        """Draw words [word, position] that are spread evenly over the transitions out of live states.
+
+        Each word is assigned one transition, at a random position where it can be taken. The prefix is sampled
+        backwards from there, and the suffix forwards. No words are returned if the length is 0 or the start is not
+        live.
+        """
         states, symbols = self.delta.shape
         if not self.length or not self.live[self.start]:
             return np.zeros((0, self.length), np.int32)
-        inward = np.zeros((self.length, states))  # [position, state] live paths to it, up to a factor
-        inward[0, self.start] = 1
+        prefix_counts = np.zeros((self.length, states))  # [position, state] live paths to it, up to a factor
+        prefix_counts[0, self.start] = 1
         for position in range(1, self.length):
-            counts = np.bincount(self.delta.ravel(), np.repeat(inward[position - 1], symbols), states) * self.live
-            inward[position] = np.where(counts > 0, np.maximum(counts / (counts.max() or 1), 1e-9), 0)
-        moves = np.resize(rng.permutation(np.repeat(inward.any(0), symbols).nonzero()[0]), count)
-        place = choose(np.sign(inward[:, moves // symbols].T), rng)
+            counts = (
+                np.bincount(self.delta.ravel(), np.repeat(prefix_counts[position - 1], symbols), states) * self.live
+            )
+            prefix_counts[position] = np.where(counts > 0, np.maximum(counts / (counts.max() or 1), 1e-9), 0)
+        moves = np.resize(rng.permutation(np.repeat(prefix_counts.any(0), symbols).nonzero()[0]), count)
+        move_position = choose(np.sign(prefix_counts[:, moves // symbols].T), rng)
         words, state = np.zeros((count, self.length), np.int32), moves // symbols
-        words[np.arange(count), place] = moves % symbols
-        order = np.argsort(self.delta.ravel(), kind="stable")  # the moves, by target
+        words[np.arange(count), move_position] = moves % symbols
+        order = np.argsort(self.delta.ravel(), kind="stable")  # the transitions, sorted by target
         bounds = np.searchsorted(self.delta.ravel()[order], np.arange(states + 1))
         for position in reversed(range(self.length - 1)):
-            rows = (place > position).nonzero()[0]
-            running = np.concatenate([[0], inward[position, order // symbols].cumsum()])
-            low, high = running[bounds[state[rows]]], running[bounds[state[rows] + 1]]
-            chosen = np.searchsorted(running, low + (high - low) * rng.uniform(0.001, 0.999, len(rows))) - 1
+            rows = (move_position > position).nonzero()[0]
+            cumulative = np.concatenate([[0], prefix_counts[position, order // symbols].cumsum()])
+            low, high = cumulative[bounds[state[rows]]], cumulative[bounds[state[rows] + 1]]
+            chosen = np.searchsorted(cumulative, low + (high - low) * rng.uniform(0.001, 0.999, len(rows))) - 1
             state[rows], words[rows, position] = np.divmod(order[chosen], symbols)
-        return self._continued(words, place + 1, self.delta.ravel()[moves], rng)
+        return self._complete(words, move_position + 1, self.delta.ravel()[moves], rng)
 
-    def _continued(self, words: IntArray, given: NDArray, state: NDArray, rng: np.random.Generator) -> IntArray:
+    def _complete(self, words: IntArray, prefix_lengths: NDArray, state: NDArray, rng: np.random.Generator) -> IntArray:
+        """Fill in each word after its first `prefix_lengths` [word] symbols, which lead to `state` [word]."""
         for position in range(self.length):
-            rows = (given <= position).nonzero()[0]
+            rows = (prefix_lengths <= position).nonzero()[0]
             moves = self.delta.take(state.take(rows), axis=0)  # [row, symbol]
-            symbol = choose(self.onward[self.length - position - 1].take(moves), rng)
+            symbol = choose(self.continuations[self.length - position - 1].take(moves), rng)
             words[rows, position] = symbol
             state[rows] = moves[np.arange(len(rows)), symbol]
         return words
 
 
-def tour(automaton: Automaton, length: int, most: int, seed: int) -> IntArray:
-    """Few words of full length that between them take every move in range, or as many moves as `most` words can."""
+def tour(automaton: Automaton, length: int, max_words: int, seed: int) -> IntArray:
+    """Return a greedy transition tour: a few words [word, position] that together take every transition in range.
+
+    Every word has `length` symbols. The tour stops early at `max_words` words.
+    """
     rng, symbols = random.Random(seed), range(len(automaton.alphabet))
     untaken = [set(symbols) for _ in automaton.delta]
     words: list[list[int]] = []
     for goal, access in reversed(automaton.access_words().items()):
-        while untaken[goal] and len(access) < length and len(words) < most:
+        while untaken[goal] and len(access) < length and len(words) < max_words:
             word, state = symbol_numbers(automaton.alphabet, access), automaton.start
             drawn = rng.choices(symbols, k=length)
             for position in range(length):

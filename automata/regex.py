@@ -1,4 +1,8 @@
-"""Regular expressions in Python's syntax, matched against the whole word, by Thompson's construction."""
+"""Compilation of a regular expression in Python's syntax to a minimal DFA.
+
+The pattern must match the whole word. Thompson's construction gives an NFA, which is determinised and minimised. An
+*atom* is a part of the pattern that matches one character, such as `a`, `.` or `[a-z]`.
+"""
 
 import re
 import sys
@@ -14,33 +18,40 @@ from cachestate.automata.moore import MAX_MOVES
 from cachestate.automata.regex_syntax import Anchor, Atom, Choice, Item, Repeat, parse
 from cachestate.util.errors import Error, LimitError, warn
 
-MAX_PIECES = 20_000  # once repeats are written out
-MAX_NAMED = 1024  # characters in one pair of brackets, where they make the alphabet
-STRANGER = "\U0010fffd"  # a symbol of several characters is matched by whatever matches one that is not named
+MAX_NFA_STATES = 20_000  # after counted repeats are expanded
+MAX_NAMED = 1024  # characters in one character class, when the alphabet is inferred from the pattern
+PLACEHOLDER = "\U0010fffd"  # a private-use character that is matched in place of any multi-character symbol
 
 
 def regex_automaton(pattern: str, alphabet: Iterable[object] | None = None) -> Automaton:
-    """The alphabet is by default the characters that the pattern names; `.` and `[^a]` range over it."""
+    """Return the minimal DFA of the words that the pattern matches in full.
+
+    Args:
+        pattern: A regular expression in the syntax of Python's `re`.
+        alphabet: The symbols, over which `.` and `[^a]` range. By default, the characters that the pattern names.
+    """
     builder = _Thompson()
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of what `[[` may mean one day
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # `re` warns that `[[` may change meaning
         try:
             end = builder.item(parse(pattern, re.compile(pattern).flags), 0, True, True)
         except (re.error, RecursionError, OverflowError, ValueError) as error:
             raise Error(f"not a valid regular expression: {error}") from error
-        symbols = sorted(set().union(*map(_named, builder.reads))) if alphabet is None else list(map(str, alphabet))
-        matched = {atom: _matched(atom, symbols) for atom in builder.reads}
+        symbols = (
+            sorted(set().union(*map(_named, builder.atom_edges))) if alphabet is None else list(map(str, alphabet))
+        )
+        matched = {atom: _matched(atom, symbols) for atom in builder.atom_edges}
     if not symbols:
         raise Error("the pattern names no symbol, so there is no alphabet")
-    if missing := [atom.text for atom, own in matched.items() if not own and atom.text != "."]:
+    if missing := [atom.text for atom, matches in matched.items() if not matches and atom.text != "."]:
         warn(f"the pattern names {missing[0]!r}, which is not in the alphabet, so no word holds it")
     if alphabet is None:
         warn_of_empty_moves(symbols, "for that, write ()")
-    if sum(len(matched[atom]) * len(ends) for atom, ends in builder.reads.items()) > MAX_MOVES:
+    if sum(len(matched[atom]) * len(ends) for atom, ends in builder.atom_edges.items()) > MAX_MOVES:
         raise LimitError(f"the pattern has over {MAX_MOVES:,} moves, which is the limit")
 
     graph = builder.graph
     graph.starts, graph.accepting, graph.alphabet = [0], {end}, symbols
-    for atom, ends in builder.reads.items():
+    for atom, ends in builder.atom_edges.items():
         for source, target in ends:
             for symbol in matched[atom]:
                 graph.add(source, symbol, target)
@@ -48,8 +59,9 @@ def regex_automaton(pattern: str, alphabet: Iterable[object] | None = None) -> A
 
 
 def _matched(atom: Atom, symbols: Sequence[str]) -> list[str]:
+    """Return the symbols that an atom matches."""
     matches = re.compile(atom.text, atom.flags).fullmatch
-    return [symbol for symbol in symbols if matches(symbol if len(symbol) == 1 else STRANGER)]
+    return [symbol for symbol in symbols if matches(symbol if len(symbol) == 1 else PLACEHOLDER)]
 
 
 @cache
@@ -58,13 +70,16 @@ def _all_characters() -> str:
 
 
 def _named(atom: Atom) -> set[str]:
-    r"""A set names the same characters as its complement does, and `\w`, `\d` and `\s` name only ASCII."""
+    r"""Return the characters that an atom adds to an inferred alphabet.
+
+    A negated class names the same characters as the plain class, and `\w`, `\d` and `\s` name only ASCII.
+    """
     if len(atom.text) == 1 and not atom.flags & re.IGNORECASE:
         return set(atom.text) - {"."}
     if atom.text == ".":
         return set()
-    positive = re.sub(r"\\.", lambda found: found[0].lower() if found[0][1] in "DSW" else found[0], atom.text)
-    positive = re.sub(r"^\[\^(\^?)", lambda found: "[" + "\\^" * len(found[1]), positive)
+    positive = re.sub(r"\\.", lambda match: match[0].lower() if match[0][1] in "DSW" else match[0], atom.text)
+    positive = re.sub(r"^\[\^(\^?)", lambda match: "[" + "\\^" * len(match[1]), positive)
     named = re.findall(positive, _all_characters(), atom.flags & re.IGNORECASE | re.ASCII)
     if len(named) > MAX_NAMED:
         raise LimitError(f"{atom.text} names over {MAX_NAMED:,} symbols, which is the limit; give `alphabet=`")
@@ -72,15 +87,17 @@ def _named(atom: Atom) -> set[str]:
 
 
 class _Thompson:
+    """Builds an NFA from state 0. Epsilon transitions go into `graph`; those on atoms wait for the alphabet."""
+
     def __init__(self) -> None:
         self.graph, self.states = Graph(), 1
-        self.reads: dict[Atom, list[tuple[int, int]]] = defaultdict(list)  # the source and target of each use
+        self.atom_edges: dict[Atom, list[tuple[int, int]]] = defaultdict(list)  # the source and target of each use
 
-    def after(self, *sources: int) -> int:
-        """A new state, with an empty move from each of `sources`."""
-        if self.states > MAX_PIECES:
+    def new_state(self, *sources: int) -> int:
+        """Add a state, with an epsilon transition from each of `sources`."""
+        if self.states > MAX_NFA_STATES:
             raise LimitError(
-                f"with its repeats written out the pattern has over {MAX_PIECES:,} pieces, which is the limit"
+                f"with its repeats written out the pattern has over {MAX_NFA_STATES:,} pieces, which is the limit"
             )
         for source in sources:
             self.graph.add(source, None, self.states)
@@ -88,31 +105,36 @@ class _Thompson:
         return self.states - 1
 
     def sequence(self, items: Sequence[Item], state: int, first: bool, last: bool) -> int:
-        for place, item in enumerate(items):
-            state = self.item(item, state, first and place == 0, last and place == len(items) - 1)
+        """Add the concatenation of `items` from `state`, and return the state after it."""
+        for index, item in enumerate(items):
+            state = self.item(item, state, first and index == 0, last and index == len(items) - 1)
         return state
 
     def item(self, item: Item, state: int, first: bool = False, last: bool = False) -> int:
-        """The state after it. `first` and `last` say whether it stands at the word's ends, where anchors do nothing."""
+        """Add one item from `state`, and return the state after it.
+
+        `first` and `last` say whether it is at the start or end of the pattern, where an anchor has no effect.
+        """
         if isinstance(item, Anchor):
             if not (first if item.is_start else last):
                 raise Error("the pattern has an anchor inside it, which is not read")
             return state
         if isinstance(item, Choice):
-            return self.after(*(self.sequence(branch, state, first, last) for branch in item.branches))
+            return self.new_state(*(self.sequence(branch, state, first, last) for branch in item.branches))
         if isinstance(item, Repeat):
             return self.repeat(item, state)
-        self.reads[item].append((state, target := self.after()))
+        self.atom_edges[item].append((state, target := self.new_state()))
         return target
 
     def repeat(self, repeat: Repeat, state: int) -> int:
-        for _ in range(repeat.least):
-            state = self.item(repeat.body, self.after(state))
-        if repeat.most is None:
-            loop = self.after(state)
+        """Add the required copies of the body, then a loop or the optional copies, and return the state after them."""
+        for _ in range(repeat.min_count):
+            state = self.item(repeat.body, self.new_state(state))
+        if repeat.max_count is None:
+            loop = self.new_state(state)
             self.graph.add(self.item(repeat.body, loop), None, loop)
-            return self.after(loop)
+            return self.new_state(loop)
         exits = [state]
-        for _ in range(repeat.most - repeat.least):
-            exits.append(self.item(repeat.body, self.after(exits[-1])))
-        return self.after(*exits)
+        for _ in range(repeat.max_count - repeat.min_count):
+            exits.append(self.item(repeat.body, self.new_state(exits[-1])))
+        return self.new_state(*exits)

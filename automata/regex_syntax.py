@@ -1,4 +1,9 @@
-"""The structure of a regular expression that Python's `re` has accepted. What one character matches is left to `re`."""
+"""A parser from regular expressions to syntax trees.
+
+The pattern must already have compiled with Python's `re`, so its syntax is not checked again. Which characters an atom
+matches is also left to `re`. Back-references, look-arounds, word boundaries, atomic groups and possessive repeats are
+refused.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +23,15 @@ TOKEN = re.compile(
     |(?P<atom>\[\^?\]?(?:\\.|[^\\\]])*\]|\\(?:x..|u.{4}|U.{8}|N\{[^}]*\}|0[0-7]{0,2}|[0-7]{3}|.)|.)""",
     re.VERBOSE | re.DOTALL,
 )
-IGNORED = re.compile(r"(?:[ \t\n\r\f\v]|#(?:\\.|[^\\\n])*)*", re.DOTALL)  # under the flag x
-SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-NOT_READ = {"\\b": "an anchor inside it", "\\B": "an anchor inside it", "(?>": "an atomic group"}
+# Whitespace and comments, which the verbose flag skips.
+IGNORED = re.compile(r"(?:[ \t\n\r\f\v]|#(?:\\.|[^\\\n])*)*", re.DOTALL)
+QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+UNSUPPORTED = {"\\b": "an anchor inside it", "\\B": "an anchor inside it", "(?>": "an atomic group"}
 
 
 @dataclass(frozen=True)
 class Atom:
-    """It matches one character."""
+    """A part of the pattern that matches one character, with the `re` flags that apply to it."""
 
     text: str
     flags: int
@@ -33,18 +39,24 @@ class Atom:
 
 @dataclass(frozen=True)
 class Anchor:
+    """An anchor at the start of the word, such as `^`, or at its end, such as `$`."""
+
     is_start: bool
 
 
 @dataclass(frozen=True)
 class Repeat:
+    """A repetition of `body`. A `max_count` of None means that there is no upper bound."""
+
     body: Item
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A group of alternatives, each of which is a sequence of items."""
+
     branches: list[list[Item]]
 
 
@@ -52,20 +64,20 @@ Item = Atom | Anchor | Repeat | Choice
 
 
 def parse(pattern: str, flags: int) -> Choice:
-    """`flags` are those of the compiled pattern."""
-    groups, place = [(Choice([[]]), flags)], 0
+    """Return the syntax tree of a pattern. `flags` are those of the compiled pattern."""
+    groups, position = [(Choice([[]]), flags)], 0
     while True:
         group, flags = groups[-1]
-        if flags & re.VERBOSE and (ignored := IGNORED.match(pattern, place)):
-            place = ignored.end()
-        if (token := TOKEN.match(pattern, place)) is None:
+        if flags & re.VERBOSE and (ignored := IGNORED.match(pattern, position)):
+            position = ignored.end()
+        if (token := TOKEN.match(pattern, position)) is None:
             return group
-        items, place = group.branches[-1], token.end()
+        items, position = group.branches[-1], token.end()
         if token["refused"] or token["manner"] == "+":
-            raise Error(f"the pattern has {_name_of(token)}, which is not read")
+            raise Error(f"the pattern has {_feature_name(token)}, which is not read")
         if token["open"]:
             items.append(inner := Choice([[]]))
-            groups.append((inner, _scoped(flags, token["on"] or "", token["off"] or "")))
+            groups.append((inner, _scoped_flags(flags, token["on"] or "", token["off"] or "")))
         elif token["close"]:
             groups.pop()
         elif token["bar"]:
@@ -78,20 +90,23 @@ def parse(pattern: str, flags: int) -> Choice:
             items.append(Atom(token[0], flags & ~re.VERBOSE))
 
 
-def _name_of(token: re.Match) -> str:
+def _feature_name(token: re.Match) -> str:
+    """Name the unsupported feature that a token begins, for an error message."""
     if token["repeat"]:
         return "a possessive repeat"
-    return NOT_READ.get(token[0], "a look-around" if re.fullmatch(r"\(\?<?[=!]", token[0]) else "a back-reference")
+    return UNSUPPORTED.get(token[0], "a look-around" if re.fullmatch(r"\(\?<?[=!]", token[0]) else "a back-reference")
 
 
-def _scoped(flags: int, on: str, off: str) -> int:
-    if set(on) & set("au"):  # which exclude each other
+def _scoped_flags(flags: int, on: str, off: str) -> int:
+    """Return the flags inside a group `(?on-off:...)`."""
+    if set(on) & set("au"):  # the ASCII and Unicode flags exclude each other
         flags &= ~(re.ASCII | re.UNICODE)
     return (flags | sum(FLAGS[name] for name in set(on))) & ~sum(FLAGS[name] for name in set(off))
 
 
 def _bounds(token: re.Match) -> tuple[int, int | None]:
-    if token[0][0] in SIGNS:
-        return SIGNS[token[0][0]]
-    least = int(token["least"] or 0)
-    return least, least if not token["comma"] else int(token["most"]) if token["most"] else None
+    """Return the minimum and maximum count of a quantifier. The maximum is None if there is none."""
+    if token[0][0] in QUANTIFIERS:
+        return QUANTIFIERS[token[0][0]]
+    min_count = int(token["least"] or 0)
+    return min_count, min_count if not token["comma"] else int(token["most"]) if token["most"] else None

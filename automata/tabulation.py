@@ -1,4 +1,7 @@
-"""Between transition tables and the `Spec` protocol: an automaton as a specification, and the reverse to a depth."""
+"""Conversions between transition tables and `Spec`, the protocol of machines that can only be stepped.
+
+`AutomatonSpec` presents an automaton as a specification. `unroll` tabulates any specification to a finite depth.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -62,7 +65,7 @@ def unroll(spec: Spec, depth: int, sink: str | None, max_words: float) -> tuple[
         allowed, and all moves past that length, lead to a state labelled `sink`.
     """
     symbols, frontier = len(spec.alphabet), spec.start_states(1)
-    most_states = min(MAX_STATES, MAX_MOVES // symbols)
+    max_states = min(MAX_STATES, MAX_MOVES // symbols)
     numbers, labels = {frontier[0].tobytes(): 1}, [sink, *spec.label(frontier)]  # state 0 is the sink
     delta, counts, words = np.zeros((1, symbols), np.int64), np.array([0.0, 1.0]), 0.0
     reached = 0
@@ -74,7 +77,7 @@ def unroll(spec: Spec, depth: int, sink: str | None, max_words: float) -> tuple[
         longer = np.vstack([delta, added])
         counts = np.bincount(longer.ravel(), counts.repeat(symbols), len(numbers) + 1)  # [state] words that end there
         counts[0] = 0
-        if len(numbers) >= most_states or (words := words + counts.sum()) > max_words:
+        if len(numbers) >= max_states or (words := words + counts.sum()) > max_words:
             break
         distinct, first = np.unique(added[rows, taken], return_index=True)
         frontier, delta, reached = targets[first[distinct >= len(labels)]], longer, reached + 1

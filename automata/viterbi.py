@@ -1,4 +1,8 @@
-"""The best path through an automaton unrolled in time, by Viterbi's method: length * states * symbols steps."""
+"""An automaton's transition table as arrays, and the Viterbi algorithm on it.
+
+Given a score for each position and symbol, the algorithm finds the word with the highest total among those that lead to
+a given state. It takes length * states * symbols steps.
+"""
 
 from dataclasses import dataclass
 
@@ -7,12 +11,12 @@ import numpy as np
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.util.jit import compiled, in_place
 
-WORK_PER_MOVE, WORK_PER_SCORE = 30, 400  # measured, in the unit of `base/budget.py`
+WORK_PER_MOVE, WORK_PER_SCORE = 30, 400  # measured, in the unit of `Budget` (about one multiplication)
 
 
 @dataclass(frozen=True)
 class Moves:
-    """An automaton's moves as arrays. A *live* word is one whose path stays in live states."""
+    """An automaton's transitions as arrays. A word is *live* if its path stays in live states, outside the sink."""
 
     delta: IntArray  # [state, symbol]
     start: int
@@ -23,32 +27,37 @@ class Moves:
         return self.delta[states, symbols]
 
     def out_of(self, state: int) -> list[tuple[int, int]]:
-        """The symbols that keep a word live, and where they lead."""
+        """Return the pairs (symbol, target) of the transitions from `state` to a live state."""
         return [(symbol, target) for symbol, target in enumerate(self.delta[state].tolist()) if self.live[target]]
 
     def last_moves(self, length: int) -> list[list[tuple[int, int]]]:
-        """For each length from 1 on, the pairs (state, symbol) with which a live word of that length can end."""
+        """Return, for each length from 1 to `length`, the pairs (state, symbol) with which a live word can end."""
         states = [self.start] if self.live[self.start] else []
-        found = []
+        by_length = []
         for _ in range(length):
-            found.append([(state, symbol) for state in states for symbol, _ in self.out_of(state)])
-            states = sorted({int(self.delta[move]) for move in found[-1]})
-        return found
+            by_length.append([(state, symbol) for state in states for symbol, _ in self.out_of(state)])
+            states = sorted({int(self.delta[move]) for move in by_length[-1]})
+        return by_length
 
     def states_along(self, words: IntArray) -> IntArray:
-        """[word, length + 1] the state after every prefix."""
+        """Return the state [word, length + 1] after every prefix of the words."""
         states = np.empty((len(words), words.shape[1] + 1), np.int32)
         _states_along(self.delta, self.start, ints(words), states)
         return states
 
     def work(self, rows: int, length: int) -> float:
-        """Of `best_words`, with making its scores."""
+        """Estimate the work of `best_words` on so many rows, including that of computing the scores."""
         return rows * length * (WORK_PER_MOVE * self.delta.size + WORK_PER_SCORE * self.delta.shape[1])
 
     def best_words(self, scores: FloatArray, ends: IntArray) -> tuple[IntArray, FloatArray]:
-        """For each row, the live word to state `ends[row]` with the highest sum of `scores` [row, position, symbol].
+        """Find for each row the highest-scoring live word that ends in a given state.
 
-        Gives the words [row, position] and their sums [row]. A sum of minus infinity means that there is no word.
+        Args:
+            scores: The score [row, position, symbol] of each symbol at each position. A word's score is their sum.
+            ends: The state [row] in which the word must end.
+
+        Returns:
+            The words [row, position] and their scores [row]. A score of minus infinity means that there is no word.
         """
         return _best_words(self.delta, self.live, self.start, np.ascontiguousarray(scores, np.float64), ints(ends))
 
@@ -65,11 +74,12 @@ def _states_along(delta: IntArray, start: int, words: IntArray, states: IntArray
 def _best_words(
     delta: IntArray, live: BoolArray, start: int, scores: FloatArray, ends: IntArray
 ) -> tuple[IntArray, FloatArray]:
+    """Run the Viterbi recursion and its backtrace for each row, as `Moves.best_words` describes."""
     rows, length, symbols = scores.shape
     words = np.zeros((rows, length), np.int32)
     sums = np.empty(rows)
-    best = np.empty((length + 1, len(delta)))  # [position, state] the highest sum of a path to there
-    entry = np.zeros((length + 1, len(delta)), np.int32)  # [position, state] that path's last move
+    best = np.empty((length + 1, len(delta)))  # [position, state] the highest score of a path that ends there
+    backpointer = np.zeros((length + 1, len(delta)), np.int32)  # that path's last move, as state * symbols + symbol
     for row in range(rows):
         best.fill(-np.inf)
         best[0, start] = 0
@@ -82,9 +92,9 @@ def _best_words(
                     total = best[position, state] + scores[row, position, symbol]
                     if total > best[position + 1, target]:
                         best[position + 1, target] = total
-                        entry[position + 1, target] = state * symbols + symbol
+                        backpointer[position + 1, target] = state * symbols + symbol
         state = ends[row]
         sums[row] = best[length, state]
         for position in range(length, 0, -1):
-            state, words[row, position - 1] = divmod(entry[position, state], symbols)
+            state, words[row, position - 1] = divmod(backpointer[position, state], symbols)
     return words, sums

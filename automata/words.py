@@ -28,8 +28,8 @@ def random_words(symbols: int, count: int, length: int, rng: np.random.Generator
 
 def choose(weights: FloatArray, rng: np.random.Generator) -> IntArray:
     """Draw one column for each row of `weights` [row, column], in proportion to the weights."""
-    running = weights.cumsum(1)
-    return (running > rng.random((len(weights), 1)) * running[:, -1:]).argmax(1).astype(np.int32)
+    cumulative = weights.cumsum(1)
+    return (cumulative > rng.random((len(weights), 1)) * cumulative[:, -1:]).argmax(1).astype(np.int32)
 
 
 def random_walks(

@@ -1,4 +1,8 @@
-"""The built-in automata. `zoo:NAME` names one; a family takes whole numbers, as in `zoo:dyck:3`."""
+"""The built-in automata, and the parser of their names.
+
+`zoo:NAME` names an automaton or a process. A *family* is a function that builds an automaton from whole-number
+parameters, as in `zoo:dyck:3`. `cachestate zoo` prints each family's docstring in a table, so those are one phrase.
+"""
 
 import inspect
 import random
@@ -19,24 +23,25 @@ FAMILIES: dict[str, Family] = {}
 build = Automaton.from_function
 
 
-def entry(family: Family) -> Family:
+def register(family: Family) -> Family:
+    """Add a family to the zoo under its function's name, without leading or trailing underscores."""
     FAMILIES[family.__name__.strip("_")] = family
     return family
 
 
 def _dfa(accepting: str, *rows: str) -> Automaton:
-    """A DFA over 0 and 1; each row gives a state's two targets."""
+    """Build a DFA over 0 and 1. `accepting` lists states as digits, and each row gives one state's two targets."""
     delta = [[int(target) for target in row] for row in rows]
     return Automaton("01", delta, ["accept" if str(state) in accepting else "reject" for state in range(len(rows))])
 
 
-@entry
+@register
 def parity() -> Automaton:
     """an even number of ones"""
     return _dfa("0", "01", "10")
 
 
-@entry
+@register
 def ring() -> Automaton:
     """three groups on a ring, and a hidden bit that steers the symbol 2"""
 
@@ -49,66 +54,66 @@ def ring() -> Automaton:
     return replace(build(alphabet="012", start=(0, 0), step=step, label=lambda state: state[0]), emissions=emissions)
 
 
-@entry
+@register
 def tomita1() -> Automaton:
     """1*"""
     return _dfa("0", "10", "11")
 
 
-@entry
+@register
 def tomita2() -> Automaton:
     """(10)*"""
     return _dfa("0", "12", "11", "01")
 
 
-@entry
+@register
 def tomita3() -> Automaton:
     """no odd run of ones followed, anywhere later, by an odd run of zeros"""
     return _dfa("013", "01", "20", "34", "23", "44")
 
 
-@entry
+@register
 def tomita4() -> Automaton:
     """no 000"""
     return _dfa("012", "10", "20", "30", "33")
 
 
-@entry
+@register
 def tomita5() -> Automaton:
     """an even number of zeros and of ones"""
     return _dfa("0", "12", "03", "30", "21")
 
 
-@entry
+@register
 def tomita6() -> Automaton:
     """as many zeros as ones, modulo 3"""
     return _dfa("0", "12", "20", "01")
 
 
-@entry
+@register
 def tomita7() -> Automaton:
     """0*1*0*1*"""
     return _dfa("0123", "01", "21", "23", "43", "44")
 
 
-@entry
+@register
 def counter(modulus: int = 3) -> Automaton:
     """the number of ones is a multiple of the modulus"""
-    _need(modulus >= 1, "the modulus must be at least 1")
+    _require(modulus >= 1, "the modulus must be at least 1")
     return build(alphabet=(0, 1), start=0, step=lambda n, bit: (n + bit) % modulus, label=lambda n: n == 0)
 
 
-@entry
+@register
 def cyclic(order: int = 5) -> Automaton:
     """the sum of the symbols in a cyclic group (Liu et al. 2023)"""
-    _need(1 <= order <= 1000, "the order must be from 1 to 1000")
+    _require(1 <= order <= 1000, "the order must be from 1 to 1000")
     return build(alphabet=range(order), start=0, step=lambda total, n: (total + n) % order, label=str)
 
 
-@entry
+@register
 def dihedral(corners: int = 4) -> Automaton:
     """the corner of a polygon reached by steps (r) and changes of direction (f) (Liu et al. 2023)"""
-    _need(corners >= 1, "there must be at least 1 corner")
+    _require(corners >= 1, "there must be at least 1 corner")
 
     def step(state: tuple[int, int], symbol: str) -> tuple[int, int]:
         corner, direction = state
@@ -117,7 +122,7 @@ def dihedral(corners: int = 4) -> Automaton:
     return build(alphabet="fr", start=(0, 1), step=step, label=lambda state: state[0])
 
 
-@entry
+@register
 def quaternion() -> Automaton:
     """the product of i and j in the quaternion group (Liu et al. 2023)"""
     times = {"i": {"1": "i", "i": "-1", "j": "-k", "k": "j"}, "j": {"1": "j", "i": "k", "j": "-1", "k": "-i"}}
@@ -126,12 +131,14 @@ def quaternion() -> Automaton:
     )
 
 
-def _permutation_group(name: str, generators: str, *moves: str) -> None:
+def _permutation_group(name: str, generators: str, *permutations: str) -> None:
+    """Register the group that two permutations generate. `generators` describes them, and `permutations` lists them."""
+
     def group() -> Automaton:
         def step(product: str, symbol: str) -> str:
-            return "".join(product[int(point)] for point in moves["ab".index(symbol)])
+            return "".join(product[int(point)] for point in permutations["ab".index(symbol)])
 
-        return build(alphabet="ab", start="".join(sorted(moves[0])), step=step, label=lambda product: product[0])
+        return build(alphabet="ab", start="".join(sorted(permutations[0])), step=step, label=lambda product: product[0])
 
     group.__doc__ = f"{name.upper()} on {generators}, labelled with the image of one point (Liu et al. 2023)"
     FAMILIES[name] = group
@@ -144,38 +151,38 @@ _permutation_group("a4", "a double swap and a 3-cycle", "1032", "1203")
 _permutation_group("a5", "a 3-cycle and a 5-cycle", "12034", "12340")
 
 
-@entry
+@register
 def gridworld(cells: int = 4) -> Automaton:
     """the cell reached by steps left and right in a corridor (Liu et al. 2023)"""
-    _need(cells >= 1, "there must be at least 1 cell")
+    _require(cells >= 1, "there must be at least 1 cell")
     return build(
         alphabet="LR", start=0, step=lambda n, way: min(max(n + (way == "R") - (way == "L"), 0), cells - 1), label=str
     )
 
 
-@entry
+@register
 def flip_flop() -> Automaton:
     """the last bit written; the symbol - writes nothing (Liu et al. 2023)"""
     return build(alphabet="01-", start="0", step=lambda bit, symbol: bit if symbol == "-" else symbol, label=str)
 
 
-@entry
+@register
 def even_pairs() -> Automaton:
     """an even number of ab and ba, so the first symbol is the last (Deletang et al. 2023)"""
     return build(alphabet="ab", start="", step=lambda ends, new: (ends + new)[0] + new, label=lambda e: e[:1] == e[1:])
 
 
-@entry
+@register
 def cycle_navigation(places: int = 5) -> Automaton:
     """the place on a cycle after steps left, right and none (Deletang et al. 2023)"""
-    _need(places >= 1, "there must be at least 1 place")
+    _require(places >= 1, "there must be at least 1 place")
     return build(alphabet="LSR", start=0, step=lambda n, way: (n + "LSR".index(way) - 1) % places, label=str)
 
 
-@entry
+@register
 def modular_arithmetic(modulus: int = 5) -> Automaton:
     """digits joined by +, - and *, which binds tighter; ? after an operator (Deletang et al. 2023)"""
-    _need(2 <= modulus <= 10, "the modulus must be from 2 to 10")
+    _require(2 <= modulus <= 10, "the modulus must be from 2 to 10")
 
     def step(state: tuple[int, int, bool] | None, symbol: str) -> tuple[int, int, bool] | None:
         if state is None or state[2] == symbol.isdigit():
@@ -192,7 +199,7 @@ def modular_arithmetic(modulus: int = 5) -> Automaton:
     return build(alphabet=[*map(str, range(modulus)), *"+-*"], start=start, step=step, label=label)
 
 
-@entry
+@register
 def dyck(depth: int = 2) -> Automaton:
     """balanced brackets, nested no deeper than the depth"""
 
@@ -203,29 +210,31 @@ def dyck(depth: int = 2) -> Automaton:
     return build(alphabet="()", start=0, step=step, label=lambda level: level == 0)
 
 
-@entry
+@register
 def aa() -> Automaton:
     """(aa)*"""
     return regex_automaton("(aa)*")
 
 
-@entry
+@register
 def abab() -> Automaton:
     """(abab)*"""
     return regex_automaton("(abab)*")
 
 
-@entry
+@register
 def _random(states: int = 8, symbols: int = 2, seed: int = 0) -> Automaton:
     """a seeded random DFA with exactly that many states"""
-    _need(1 <= states <= MAX_STATES and 1 <= symbols <= 26, f"it takes 1 to {MAX_STATES:,} states and 1 to 26 symbols")
+    _require(
+        1 <= states <= MAX_STATES and 1 <= symbols <= 26, f"it takes 1 to {MAX_STATES:,} states and 1 to 26 symbols"
+    )
     rng = random.Random(f"{states}:{symbols}:{seed}")
     while True:
         delta = [[rng.randrange(states) for _ in range(symbols)] for _ in range(states)]
         free = [(0, symbol) for symbol in range(symbols)]
         for state in range(1, states):  # a random spanning tree makes every state reachable
-            place = rng.randrange(len(free))
-            (source, symbol), free[place] = free[place], (state, 0)
+            index = rng.randrange(len(free))
+            (source, symbol), free[index] = free[index], (state, 0)
             delta[source][symbol] = state
             free += [(state, other) for other in range(1, symbols)]
         labels = [rng.choice([ACCEPT, REJECT]) for _ in range(states)]
@@ -233,27 +242,28 @@ def _random(states: int = 8, symbols: int = 2, seed: int = 0) -> Automaton:
             return machine
 
 
-def _need(condition: bool, message: str) -> None:
+def _require(condition: bool, message: str) -> None:
     if not condition:
         raise Error(message)
 
 
 def usage(name: str) -> str:
-    """A family's name with its parameters, as in `dyck[:depth=2]`."""
+    """Return a family's name with its parameters and their defaults, as in `dyck[:depth=2]`."""
     parameters = inspect.signature(FAMILIES[name]).parameters.values()
     return name + "".join(f"[:{parameter.name}={parameter.default}]" for parameter in parameters)
 
 
 def zoo_name(text: str) -> str:
-    """As the zoo spells it, without parameters."""
-    spelt, names = text.strip().split(":")[0], [*FAMILIES, *PROCESSES]
-    name = {key.replace("_", ""): key for key in names}.get(spelt.lower().replace("-", "").replace("_", ""))
+    """Return the registered name in `NAME[:NUMBER...]`, ignoring case, hyphens and underscores."""
+    typed, names = text.strip().split(":")[0], [*FAMILIES, *PROCESSES]
+    name = {key.replace("_", ""): key for key in names}.get(typed.lower().replace("-", "").replace("_", ""))
     if name is None:
-        raise Error(f'the zoo has no "{spelt}"; it holds {", ".join(names)}')
+        raise Error(f'the zoo has no "{typed}"; it holds {", ".join(names)}')
     return name
 
 
 def zoo_entry(text: str) -> Automaton | Weighted:
+    """Build the automaton or process that `NAME[:NUMBER...]` names."""
     if (name := zoo_name(text)) not in PROCESSES:
         return zoo_automaton(text)
     if ":" in text:
@@ -262,9 +272,12 @@ def zoo_entry(text: str) -> Automaton | Weighted:
 
 
 def zoo_automaton(text: str) -> Automaton:
+    """Build the minimal automaton that `NAME[:NUMBER...]` names. The name must be a family's, not a process's."""
     name, arguments = zoo_name(text), text.strip().split(":")[1:]
-    wanted = len(inspect.signature(FAMILIES[name]).parameters)
-    if len(arguments) > wanted or not all(argument.isdecimal() and len(argument) < 10 for argument in arguments):
+    parameter_count = len(inspect.signature(FAMILIES[name]).parameters)
+    if len(arguments) > parameter_count or not all(
+        argument.isdecimal() and len(argument) < 10 for argument in arguments
+    ):
         raise Error(f"zoo:{text}: write it as zoo:{usage(name)}, with whole numbers")
     with naming(f"zoo:{text}"):
         return FAMILIES[name](*map(int, arguments)).minimal()

@@ -1,4 +1,4 @@
-"""Automaton files, told apart by their extension."""
+"""Reading and writing automaton files. A file's extension selects its format."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -9,7 +9,7 @@ from cachestate.automata.processes.weighted import WeightedAutomaton
 from cachestate.util.errors import Error, warn
 from cachestate.util.files import PathLike, naming, read_text, write_atomically
 
-# Extension to module and function, imported on use: some formats bring a large library.
+# Each table maps an extension to "module.function". Modules are imported on use, since some need a large library.
 READERS = {
     ".json": "json_file.read",
     ".dot": "dot_reader.read",
@@ -32,10 +32,11 @@ WEIGHTED_WRITERS = {
     ".gv": "picture.weighted_dot",
 } | PICTURES
 LAYOUTS = "auto", "circle", "line"
-WITHOUT_EMISSIONS = ".jff", ".att"
+WITHOUT_EMISSIONS = ".jff", ".att"  # formats that cannot store next-symbol probabilities
 
 
 def _handler(table: dict[str, str], path: PathLike, verb: str) -> Callable:
+    """Import and return the function that `table` gives for the path's extension. `verb` is for the error message."""
     extension = Path(path).suffix.lower()
     if extension not in table:
         others = ", zoo:NAME or regex:PATTERN (a model goes to `extract`)" if table is READERS else ""
@@ -46,10 +47,12 @@ def _handler(table: dict[str, str], path: PathLike, verb: str) -> Callable:
 
 
 def writer_for(path: PathLike, is_weighted: bool = False) -> Callable[..., str | bytes]:
+    """Return the function that renders a machine in the format of `path`. Raise if the extension has none."""
     return _handler(WEIGHTED_WRITERS if is_weighted else WRITERS, path, "write")
 
 
 def read_automaton(path: PathLike) -> Moore | WeightedAutomaton:
+    """Read a Moore machine or a weighted automaton from a file. Error messages begin with the path."""
     reader = _handler(READERS, path, "read")
     with naming(path):
         text = read_text(path)
@@ -59,7 +62,7 @@ def read_automaton(path: PathLike) -> Moore | WeightedAutomaton:
 
 
 def render(automaton: Moore | WeightedAutomaton, path: PathLike, layout: str = "auto") -> str | bytes:
-    """What `write_automaton` would put in the file. Only a picture has a layout."""
+    """Return the content that `write_automaton` would write. `layout`, one of `LAYOUTS`, affects only pictures."""
     writer, extension = writer_for(path, isinstance(automaton, WeightedAutomaton)), Path(path).suffix.lower()
     if layout not in LAYOUTS:
         raise Error(f"the layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
@@ -71,4 +74,5 @@ def render(automaton: Moore | WeightedAutomaton, path: PathLike, layout: str = "
 
 
 def write_automaton(automaton: Moore | WeightedAutomaton, path: PathLike, layout: str = "auto") -> None:
+    """Write a machine to a file atomically, in the format that the extension names."""
     write_atomically(path, render(automaton, path, layout))

@@ -1,19 +1,24 @@
-"""The AT&T text format of OpenFst, HFST and foma."""
+"""Reading and writing the AT&T text format of OpenFst, HFST and foma.
+
+A line is either a transition, `source target input [output] [weight]`, or a final state, `state [weight]`. The state on
+the first line is the start.
+"""
 
 import math
 import re
 from collections.abc import Sequence
 
-from cachestate.automata.formats.symbols import may_be_empty
-from cachestate.automata.formats.transducers import Arc, machine_of, weight_of
+from cachestate.automata.formats.symbols import resembles_epsilon
+from cachestate.automata.formats.transducers import Arc, parse_weight, transducer_to_moore
 from cachestate.automata.moore import ACCEPT, Moore, require_labels
 from cachestate.util.errors import Error, warn
 
 STATE = re.compile(r"[0-9]{1,18}")
-ESCAPED = {" ": "SPACE", "\t": "TAB", "": "EMPTY"}
+ESCAPED = {" ": "SPACE", "\t": "TAB", "": "EMPTY"}  # written as @_SPACE_@ and so on
 
 
 def read(text: str) -> Moore:
+    """Parse AT&T text as an acceptor or a Mealy machine. Weights are dropped."""
     lines = [_fields(line, number) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     moves = [fields for fields in lines if len(fields) > 2]
     has_outputs = not _fourth_is_weight(moves)
@@ -22,11 +27,14 @@ def read(text: str) -> Moore:
         output = rest.pop(0) if rest and has_outputs else symbol
         arcs.append(Arc(int(source), int(target), symbol, output, float(rest[0]) if rest else 0))
     finals = {int(fields[0]): float(fields[1]) if fields[1:] else 0 for fields in lines if len(fields) <= 2}
-    return machine_of(int(lines[0][0]), arcs, finals)
+    return transducer_to_moore(int(lines[0][0]), arcs, finals)
 
 
 def _fields(line: str, number: int) -> list[str]:
-    """Between tabs, foma writes spaces as they are."""
+    """Split a line into its fields and validate them. `number` is the line number, for error messages.
+
+    Tabs are tried as separators first, because foma writes a space between tabs unescaped.
+    """
     if line.strip() == "--":
         raise Error(f"line {number} begins a second machine; keep one in a file")
     fields = [field.strip(" ") or field[:1] for field in line.strip("\t").split("\t")]
@@ -36,16 +44,19 @@ def _fields(line: str, number: int) -> list[str]:
         fields.pop()
     if len(fields) > 5 or not all(map(STATE.fullmatch, fields[: 2 if len(fields) > 2 else 1])):
         raise Error(f"line {number} is neither a move (from, to, input, output, weight) nor a final state")
-    if len(fields) in (2, 5) and weight_of(fields[-1]) is None:
+    if len(fields) in (2, 5) and parse_weight(fields[-1]) is None:
         raise Error(f'line {number} ends in "{fields[-1]}", which is not a weight')
     return fields
 
 
 def _fourth_is_weight(moves: Sequence[Sequence[str]]) -> bool:
-    """An acceptor's moves have no output column, and leave out a weight of 0."""
+    """Guess whether the fourth column holds weights or outputs, and warn if it could be either.
+
+    A weighted acceptor's transitions have no output column, and omit a weight of 0.
+    """
     sizes, fourth = set(map(len, moves)), [fields[3] for fields in moves if len(fields) > 3]
     is_identity = all(fields[2:3] == fields[3:4] for fields in moves)
-    if not fourth or 5 in sizes or is_identity or None in map(weight_of, fourth):
+    if not fourth or 5 in sizes or is_identity or None in map(parse_weight, fourth):
         return False
     if 3 in sizes or any(re.search("[.eE]", field) or float(field) == math.inf for field in fourth):
         warn("the fourth column is read as weights, and dropped; for outputs, add a fifth column of 0")
@@ -55,12 +66,13 @@ def _fourth_is_weight(moves: Sequence[Sequence[str]]) -> bool:
 
 
 def _escaped(text: str) -> str:
-    special = r"^.|\s|@" if may_be_empty(text) else r"\s|@(?=_)|^@(?=.*@)|^\Z"
+    """Escape whitespace, and text that would be read as epsilon or as a special `@...@` symbol."""
+    special = r"^.|\s|@" if resembles_epsilon(text) else r"\s|@(?=_)|^@(?=.*@)|^\Z"
     return re.sub(special, lambda m: f"@_{ESCAPED.get(m[0]) or f'U+{ord(m[0]):04X}'}_@", text)
 
 
 def write(automaton: Moore) -> str:
-    """A DFA as an acceptor; any other machine as a transducer that writes the label of the state it enters."""
+    """Format a DFA as an acceptor, and any other machine as a transducer that outputs each entered state's label."""
     require_labels(automaton, "the AT&T format")
     is_dfa, symbols = automaton.is_dfa, [_escaped(symbol) for symbol in automaton.alphabet]
     labels = [_escaped(label or "") for label in automaton.labels]

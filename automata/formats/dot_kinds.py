@@ -1,27 +1,32 @@
-"""Drawings that look like finite automata over plain symbols, and are not. Each is refused by its name."""
+"""Detection of DOT graphs that look like finite automata over plain symbols, but are other kinds of machine.
+
+These are automata on infinite words, pushdown and procedural automata, Turing machines, Markov decision processes,
+stochastic Mealy machines, and automata with guards on their edges. Each is refused with a message that names it.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cachestate.automata.formats.dot_labels import BREAK, NUMBER, shown, state_text, transductions
+from cachestate.automata.formats.dot_labels import BREAK, NUMBER, label_text, state_text, transductions
 from cachestate.automata.formats.graphviz import Drawing, Edge
 from cachestate.util.errors import Error, warn
 
 ONLY_PLAIN = "only finite automata over plain symbols are read"
-STACK = re.compile(r"/\s*(push|pop)\(.*\)$|/\s*\(['\"].*\)$")  # AALpy's two kinds
+STACK = re.compile(r"/\s*(push|pop)\(.*\)$|/\s*\(['\"].*\)$")  # AALpy's two notations for stack operations
 REWRITING = re.compile(r"\S\s*(→|->|\\to\b|\\rightarrow)\s*\S|\S\s*,\s*\S+\s*;\s*\S")
 CONNECTIVE = re.compile(r"[\w)](\s+[&|]\s+|\s*(&&|\|\||[∧∨])\s*|[&|](?=[!~¬]))[\w(!~¬]|^[!~¬]\(")
 COMPARISON = re.compile(r"\w\s*([<>]=?|[=!]=|[≤≥])\s*-?\.?\d")
 BIT_COLUMNS = re.compile(r"[01X]([ ,\n]+[01X])*")
 INFINITE_WORDS = re.compile(r"B(ü|u|ue)chi|Rabin|Streett|\b(Inf|Fin)\(")
-WITH_CHANCE = re.compile(rf"([^/]+)(/.*)?:\s*({NUMBER.pattern})")
+WITH_PROBABILITY = re.compile(rf"([^/]+)(/.*)?:\s*({NUMBER.pattern})")
 IN_PROCEDURE = re.compile(r"(\S+) \S+")
-ROUNDED = 0.06  # AALpy writes probabilities with two decimals
+SUM_TOLERANCE = 0.06  # how far probabilities may sum from 1, since AALpy writes them with two decimals
 
 
 def check_moves(drawing: Drawing, moves: Sequence[Edge]) -> None:
-    labels = [shown(edge.attributes["label"]) for edge in moves]
+    """Raise if the graph or its transitions `moves` belong to an unsupported kind of machine."""
+    labels = [label_text(edge.attributes["label"]) for edge in moves]
     if INFINITE_WORDS.search(drawing.attributes.get("label", "")):
         raise Error(f"this is an automaton on infinite words; {ONLY_PLAIN}")
     _check_no_calls(moves, labels)
@@ -33,36 +38,40 @@ def check_moves(drawing: Drawing, moves: Sequence[Edge]) -> None:
 
 
 def _inputs(label: str) -> list[str]:
-    """Commas are left in, since they may belong to a guard or a stack's move."""
+    """Return the input parts of an edge's label. Commas are kept, since they may be in a guard or a stack operation."""
     return [symbol for symbol, _ in transductions(label)] if BREAK.search(label) else [label.partition("/")[0]]
 
 
 def check_no_comparison(label: str) -> None:
+    """Raise if a label has a numeric guard, such as `x < 3`."""
     if COMPARISON.search(label):
         raise Error(f'"{" ".join(label.split())}" has a guard on a number; {ONLY_PLAIN}')
 
 
 def _check_no_calls(moves: Sequence[Edge], labels: Sequence[str]) -> None:
-    """LearnLib names each state of a procedural automaton "PROCEDURE NUMBER", and draws a call as a bold edge."""
+    """Raise on a procedural automaton. LearnLib names its states "PROCEDURE NUMBER", and draws calls as bold edges."""
     states = {node for edge in moves for node in (edge.source, edge.target)}
     named = [IN_PROCEDURE.fullmatch(state_text(state)) for state in states]
     if all(named):
-        procedures = {found[1] for found in named if found}
+        procedures = {match[1] for match in named if match}
         for edge, label in zip(moves, labels):
             if (call := label.partition("/")[0].strip()) in procedures and "bold" in edge.attributes["style"]:
                 raise Error(f'"{call}" calls a procedure, so this is a procedural automaton; {ONLY_PLAIN}')
 
 
 def _check_no_probabilities(moves: Sequence[Edge], labels: Sequence[str]) -> None:
-    """AALpy writes `input:probability` for a decision process, and `input/output:probability` for a Mealy machine."""
+    """Raise on a Markov decision process or a stochastic Mealy machine.
+
+    AALpy labels their edges `input:probability` and `input/output:probability`.
+    """
     sums: dict[tuple[object, str], float] = defaultdict(float)
     for edge, label in zip(moves, labels):
-        if (found := WITH_CHANCE.fullmatch(label)) is None:
+        if (match := WITH_PROBABILITY.fullmatch(label)) is None:
             return
-        sums[edge.source, found[1]] += float(found[3])
+        sums[edge.source, match[1]] += float(match[3])
     if not sums:
         return
-    if all(0 <= total <= 1 + ROUNDED for total in sums.values()) and (
+    if all(0 <= total <= 1 + SUM_TOLERANCE for total in sums.values()) and (
         any("." in label for label in labels) or min(sums.values()) >= 1
     ):
         kind = "stochastic Mealy machine" if "/" in labels[0] else "Markov decision process"
@@ -71,6 +80,7 @@ def _check_no_probabilities(moves: Sequence[Edge], labels: Sequence[str]) -> Non
 
 
 def _check_no_guards(drawing: Drawing, inputs: Sequence[str]) -> None:
+    """Raise on inputs that are formulas, rewriting rules or MONA's bit vectors. Warn if one may be a formula."""
     is_mona, known = drawing.name == "MONA_DFA", set(inputs)
     negated = [text for text in inputs if re.fullmatch(r"[!~¬]\s*\w+", text)]
     constants = [text for text in inputs if text.lower() in ("true", "⊤")]
@@ -84,5 +94,5 @@ def _check_no_guards(drawing: Drawing, inputs: Sequence[str]) -> None:
     guards += [text for text in negated if is_mona or constants or text[1:].strip() in known]
     if guards := guards + constants * is_mona:
         raise Error(f'"{guards[0]}" is a guard, a formula over propositions; {ONLY_PLAIN}')
-    if doubtful := negated + constants:
-        warn(f'"{doubtful[0]}" is read as a symbol, and not as a guard')
+    if ambiguous := negated + constants:
+        warn(f'"{ambiguous[0]}" is read as a symbol, and not as a guard')

@@ -1,4 +1,8 @@
-"""The text on a DOT file's nodes and edges, as Graphviz draws it and as people mean it."""
+"""Parsing the labels of a DOT file's nodes and edges.
+
+Escapes and HTML markup are first resolved as Graphviz would draw them. The text is then split into symbols and outputs
+by the conventions of AALpy, LearnLib and hand-written files.
+"""
 
 import html
 import re
@@ -13,32 +17,39 @@ ESCAPE = re.compile(r"\\u(00[01][0-9a-f])|\\(.)|&#?\w+;", re.DOTALL)
 
 
 def unescaped(label: str) -> str:
-    def meant(found: re.Match) -> str:
-        if found[1]:  # a control character, as we write it
-            return chr(int(found[1], 16))
-        return {"n": "\n", "l": "\n", "r": "\r"}.get(found[2], found[2]) if found[2] else html.unescape(found[0])
+    """Resolve a label's backslash escapes and HTML entities."""
 
-    return ESCAPE.sub(meant, label)
+    def replacement(match: re.Match) -> str:
+        if match[1]:  # a control character, as `dot_writer.escape` writes it
+            return chr(int(match[1], 16))
+        return {"n": "\n", "l": "\n", "r": "\r"}.get(match[2], match[2]) if match[2] else html.unescape(match[0])
+
+    return ESCAPE.sub(replacement, label)
 
 
-def shown(label: str) -> str:
-    """The text that Graphviz draws. Its library does not say which labels are HTML, so a closing tag decides."""
+def label_text(label: str) -> str:
+    """Return the text that Graphviz draws for a label.
+
+    Graphviz's library does not say which labels are HTML, so a label is taken as HTML if it has a closing tag.
+    """
     return unescaped(MARKUP.sub("", label) if "</" in label else label).strip() or label[:1]
 
 
 def state_text(state: Node) -> str:
+    """Return the text that is drawn on a node: its label, or its name if it has none."""
     label = state.attributes["label"]
-    return shown(state.name if label in ("", r"\N") else label)
+    return label_text(state.name if label in ("", r"\N") else label)
 
 
 def state_output(state: Node) -> str | None:
-    """From `name|output`, `{ name | output }` or `name / output`, in the label or else in the name."""
+    """Return a node's Moore output from `name|output`, `{ name | output }` or `name / output`, or None."""
     label = BREAK.sub("\n", state_text(state))
-    found = re.fullmatch(r"\{[^|]*\|(.*)\}|[^|]*\|(.*)|[^/]*/(.*)", label, re.DOTALL)
-    return found and found[found.lastindex or 0].strip()
+    match = re.fullmatch(r"\{[^|]*\|(.*)\}|[^|]*\|(.*)|[^/]*/(.*)", label, re.DOTALL)
+    return match and match[match.lastindex or 0].strip()
 
 
 def transductions(label: str) -> list[tuple[str, str | None]]:
+    """Return the pairs (input, output) on a Mealy machine's edge. The output is None where it is missing."""
     if BREAK.search(label):  # LearnLib: inputs joined by bars, a line break, the output
         inputs, output = BREAK.split(label, 1)
         return [(symbol.strip(), output.strip()) for symbol in inputs.split("|")]
@@ -46,25 +57,28 @@ def transductions(label: str) -> list[tuple[str, str | None]]:
 
 
 def _transductions_in(line: str) -> list[tuple[str, str | None]]:
-    """`0/x, 1/y` and `0,1/x` are two moves each. Where an output has a comma, the line is one move."""
-    found: list[tuple[str, str | None]] = []
-    waiting: list[str] = []
-    for piece in symbols_of(line):
+    """Return the pairs (input, output) on one line of a label.
+
+    `0/x, 1/y` and `0,1/x` are two transitions each. If an output contains a comma, the line is one transition.
+    """
+    pairs: list[tuple[str, str | None]] = []
+    pending: list[str] = []
+    for piece in split_symbols(line):
         symbol, slash, output = piece.partition("/")
-        waiting.append(symbol.strip())
+        pending.append(symbol.strip())
         if slash:
-            found += [(own, output.strip()) for own in waiting]
-            waiting = []
-    if not waiting and all(symbol for symbol, _ in found):
-        return found
+            pairs += [(pending_symbol, output.strip()) for pending_symbol in pending]
+            pending = []
+    if not pending and all(symbol for symbol, _ in pairs):
+        return pairs
     symbol, slash, output = line.partition("/")
-    if slash and len(symbols_of(symbol)) > 1:
+    if slash and len(split_symbols(symbol)) > 1:
         warn(f'"{line.strip()}" is read as one move, on the symbol "{symbol.strip()}"')
     return [(symbol.strip(), output.strip() if slash else None)]
 
 
-def symbols_of(label: str) -> list[str]:
-    """Split at line breaks, and at commas outside brackets. A bracket that is never closed is a symbol."""
+def split_symbols(label: str) -> list[str]:
+    """Split a label into symbols, at line breaks and at commas outside brackets. An unclosed bracket is a symbol."""
     pieces = re.findall(
         r"(?:\((?:[^()]|\([^()]*\))*[^(),]\)|\[[^\[\]]*[^\[\],]\]|\{[^{}]*[^{},]\}|<[^<>]*[^<>,]>|[^,\r\n])+", label
     )

@@ -1,40 +1,46 @@
-"""A process that is drawn with a symbol and its probability on each edge."""
+"""Reading a hidden Markov model from DOT edges that each have a symbol and its probability.
+
+The forms are `a: 0.5`, `a: 50%`, `a|1/2` and `1/2|a`, or a plain symbol with the edge attribute `probability`.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cachestate.automata.formats.dot_kinds import ROUNDED
-from cachestate.automata.formats.dot_labels import NUMBER, shown, symbols_of
+from cachestate.automata.formats.dot_kinds import SUM_TOLERANCE
+from cachestate.automata.formats.dot_labels import NUMBER, label_text, split_symbols
 from cachestate.automata.formats.graphviz import Edge
 from cachestate.automata.processes.hidden_markov import Move
 
-CHANCE = rf"(?P<number>{NUMBER.pattern})\s*(?:(?P<percent>%)|/\s*(?P<parts>[1-9][0-9]{{0,8}}))?"
+PROBABILITY = rf"(?P<number>{NUMBER.pattern})\s*(?:(?P<percent>%)|/\s*(?P<parts>[1-9][0-9]{{0,8}}))?"
 SYMBOL = r"(?P<symbol>[^/]+)"  # with a slash, it would be a stochastic Mealy machine's input and output
 # Computational mechanics writes a bar, and the probability on either side of it.
-FORMS = re.compile(rf"{SYMBOL}[:|]\s*{CHANCE}"), re.compile(rf"{CHANCE}\s*\|{SYMBOL}")
+FORMS = re.compile(rf"{SYMBOL}[:|]\s*{PROBABILITY}"), re.compile(rf"{PROBABILITY}\s*\|{SYMBOL}")
 
 
-def draws_of(edges: Sequence[Edge]) -> list[Move]:
-    """Empty, unless every edge has one of the forms, or the attribute `probability`."""
-    return next(filter(_is_process, (_in_form(edges, form) for form in FORMS)), [])
+def process_moves_of(edges: Sequence[Edge]) -> list[Move]:
+    """Return the transitions of the process, or an empty list unless all edges have one form and describe a process."""
+    return next(filter(_is_process, (_parse_edges(edges, form) for form in FORMS)), [])
 
 
-def _in_form(edges: Sequence[Edge], form: re.Pattern[str]) -> list[Move]:
-    draws = []
+def _parse_edges(edges: Sequence[Edge], form: re.Pattern[str]) -> list[Move]:
+    """Parse every edge by one pattern. Return an empty list if any does not match."""
+    moves = []
     for edge in edges:
-        label, chance = shown(edge.attributes["label"]), edge.attributes["probability"]
-        for piece in [f"{label}:{chance}"] if chance else symbols_of(label):
-            if (found := form.fullmatch(piece)) is None:
+        label, probability = label_text(edge.attributes["label"]), edge.attributes["probability"]
+        for piece in [f"{label}:{probability}"] if probability else split_symbols(label):
+            if (match := form.fullmatch(piece)) is None:
                 return []
-            whole = 100 if found["percent"] else int(found["parts"] or 1)
-            draws.append(Move(edge.source, found["symbol"].strip(), edge.target, float(found["number"]) / whole))
-    return draws
+            denominator = 100 if match["percent"] else int(match["parts"] or 1)
+            moves.append(Move(edge.source, match["symbol"].strip(), edge.target, float(match["number"]) / denominator))
+    return moves
 
 
-def _is_process(draws: Sequence[Move]) -> bool:
-    """And no decision process, where each input's own probabilities sum to 1."""
+def _is_process(moves: Sequence[Move]) -> bool:
+    """Return whether the numbers are probabilities, and not a decision process's, where each input's sum to 1."""
     sums = defaultdict[tuple[object, str], float](float)
-    for draw in draws:
-        sums[draw.source, draw.symbol] += draw.probability
-    return all(0 <= draw.probability <= 1 for draw in draws) and any(0 < own < 1 - ROUNDED for own in sums.values())
+    for move in moves:
+        sums[move.source, move.symbol] += move.probability
+    return all(0 <= move.probability <= 1 for move in moves) and any(
+        0 < total < 1 - SUM_TOLERANCE for total in sums.values()
+    )

@@ -1,4 +1,10 @@
-"""DOT as AALpy, LearnLib, FlexFringe and people write it."""
+"""Reading automata from Graphviz DOT files.
+
+DOT has no standard for automata, so the reader detects which convention a file follows: that of cachestate, OpenFst,
+HFST or FlexFringe, a Markov chain or hidden Markov model, or the common style of AALpy, LearnLib and hand-written
+files. In that style, an arrow from an invisible node marks the start, a double circle accepts, `name|output` on a node
+is a Moore output, and `input/output` on an edge is a Mealy output.
+"""
 
 import re
 from dataclasses import replace
@@ -7,18 +13,18 @@ from cachestate.automata.formats.dot_kinds import check_moves, check_no_comparis
 from cachestate.automata.formats.dot_labels import (
     BREAK,
     NUMBER,
-    shown,
+    label_text,
+    split_symbols,
     state_output,
     state_text,
-    symbols_of,
     transductions,
     unescaped,
 )
-from cachestate.automata.formats.dot_process import draws_of
+from cachestate.automata.formats.dot_process import process_moves_of
 from cachestate.automata.formats.dot_writer import KIND
 from cachestate.automata.formats.graphviz import Drawing, Edge, Node, parse
 from cachestate.automata.formats.symbols import EMPTY_MOVE, check_no_wildcards, warn_of_empty_moves, warn_of_sets
-from cachestate.automata.formats.transducers import Arc, machine_of, weight_of
+from cachestate.automata.formats.transducers import Arc, parse_weight, transducer_to_moore
 from cachestate.automata.graph import Graph
 from cachestate.automata.moore import Moore, label_of
 from cachestate.automata.processes.hidden_markov import from_markov_chain, from_moves
@@ -26,11 +32,12 @@ from cachestate.automata.processes.weighted import WeightedAutomaton
 from cachestate.util.errors import Error, warn
 
 SECOND_GRAPH = re.compile(r"\}\s*(strict\s+)?digraph\b")
-HFST_LABEL_BYTES = 63  # it writes no more of a label
-NUMBERED = re.compile(r"[^\W\d]*_?\d+")  # as the names of states are
+HFST_LABEL_BYTES = 63  # HFST truncates a label to this length
+NUMBERED = re.compile(r"[^\W\d]*_?\d+")  # a typical state name, such as q0 or s_1
 
 
 def read(text: str) -> Moore | WeightedAutomaton:
+    """Parse DOT text as a Moore machine or, if its edges have probabilities, a weighted automaton."""
     drawing = parse(text)
     if drawing.attributes.get(KIND) == "weighted":
         raise Error("this is only a picture of a weighted automaton; give its .json")
@@ -57,13 +64,13 @@ def read(text: str) -> Moore | WeightedAutomaton:
         if not edge.attributes["label"]:
             raise Error(f"the edge from {edge.source} to {edge.target} has no label; write ε for an empty move")
     if KIND in drawing.attributes:
-        _read_ours(graph, states, moves, drawing.attributes[KIND])
+        _read_cachestate(graph, states, moves, drawing.attributes[KIND])
         return _with_emissions(graph, moves)
     if not graph.accepting and _is_markov_chain(states, moves):
         steps = [(edge.source, edge.target, float(edge.attributes["label"])) for edge in moves]
         return from_markov_chain(starts[0], {state: state_text(state) for state in states}, steps)
-    if not graph.accepting and (draws := draws_of(moves)):
-        return from_moves(sorted({draw.symbol for draw in draws}), {starts[0]: 1.0}, draws)
+    if not graph.accepting and (process_moves := process_moves_of(moves)):
+        return from_moves(sorted({move.symbol for move in process_moves}), {starts[0]: 1.0}, process_moves)
     if any(marker.name == "I" for marker in markers) and re.search(r"flexfringe|fin: ?.*path:", text, re.DOTALL):
         _read_flexfringe(graph, states, moves)
     else:
@@ -72,45 +79,54 @@ def read(text: str) -> Moore | WeightedAutomaton:
     return graph.automaton()
 
 
-def _weighed(text: str) -> tuple[str, float]:
+def _split_weight(text: str) -> tuple[str, float]:
+    """Split `text/weight` into its two parts. The weight is 0 if there is none."""
     rest, _, last = text.rpartition("/")
-    return (rest, weight) if rest and (weight := weight_of(last)) is not None else (text, 0)
+    return (rest, weight) if rest and (weight := parse_weight(last)) is not None else (text, 0)
 
 
 def _is_hfst(drawing: Drawing, moves: list[Edge], has_start: bool) -> bool:
-    """`hfst-fst2txt` names the graph H and its start q0, draws no arrow to that, and ends each label with a space."""
+    """Return whether `hfst-fst2txt` wrote the graph.
+
+    It names the graph H and the start q0, draws no start arrow, and ends each label with a space.
+    """
     names = {node.name for edge in moves for node in (edge.source, edge.target)}
     is_named = drawing.name == "H" and "q0" in names and all(re.fullmatch(r"q\d+", name) for name in names)
     return is_named and (not has_start or all(edge.attributes["label"].endswith(" ") for edge in moves))
 
 
 def _read_hfst(moves: list[Edge], starts: list[Node]) -> Moore:
-    """A label lists `input:output/weight` for each arc between two states, and `00` is the empty string."""
+    """Read HFST's DOT. A label lists `input:output/weight` for each arc between two states, and `00` is epsilon."""
     arcs = []
     for edge in moves:
         label = edge.attributes["label"].removesuffix(" ")
         if len(label.encode()) >= HFST_LABEL_BYTES:
             raise Error(f'HFST has cut the label "{label}" short, so symbols are missing; give its .att file')
-        for text, weight in map(_weighed, label.split(", ")):
+        for text, weight in map(_split_weight, label.split(", ")):
             sides = re.fullmatch("(.+?):(.+)", text)
             check_no_wildcards(pair := list(sides.groups()) if sides else [text, text])
             symbol, output = ("<eps>" if side == "00" else side for side in pair)
             arcs.append(Arc(edge.source, edge.target, symbol, output, weight))
     states = {node for edge in moves for node in (edge.source, edge.target)}
-    return machine_of(starts[0], arcs, {node: _weighed(state_text(node))[1] for node in states if _accepts(node)})
+    return transducer_to_moore(
+        starts[0], arcs, {node: _split_weight(state_text(node))[1] for node in states if _accepts(node)}
+    )
 
 
 def _read_openfst(drawing: Drawing, start: Node) -> Moore:
-    """As `fstdraw` writes it: `input:output/weight`, without the parts that an arc does not have."""
-    labels = [_weighed(unescaped(edge.attributes["label"])) for edge in drawing.edges]
+    """Read the DOT of OpenFst's `fstdraw`. A label is `input:output/weight`, without the parts that an arc lacks."""
+    labels = [_split_weight(unescaped(edge.attributes["label"])) for edge in drawing.edges]
     has_outputs, arcs = all(re.fullmatch(".+:.+", text) for text, _ in labels), []
     for edge, (text, weight) in zip(drawing.edges, labels):
         cut = text.index(":", 1) if has_outputs else None
         arcs.append(Arc(edge.source, edge.target, text[:cut], text[cut + 1 :] if cut else text, weight))
-    return machine_of(start, arcs, {node: _weighed(state_text(node))[1] for node in drawing.nodes if _accepts(node)})
+    return transducer_to_moore(
+        start, arcs, {node: _split_weight(state_text(node))[1] for node in drawing.nodes if _accepts(node)}
+    )
 
 
 def _is_start_arrow(edge: Edge, source_has_moves: bool) -> bool:
+    """Return whether an edge from a node that no edge enters only marks the start state."""
     node, shape = edge.source, edge.source.attributes["shape"].lower()
     bare = shape in ("none", "plaintext", "plain") and shape != edge.target.attributes["shape"]
     hidden = bare or shape == "point" or "invis" in node.attributes["style"]
@@ -118,11 +134,13 @@ def _is_start_arrow(edge: Edge, source_has_moves: bool) -> bool:
 
 
 def _accepts(node: Node) -> bool:
+    """Return whether a node is drawn with a double outline."""
     rings = node.attributes["peripheries"]
     return float(rings) > 1 if rings.isdecimal() else node.attributes["shape"].lower().startswith("double")
 
 
-def _read_ours(graph: Graph, states: list[Node], moves: list[Edge], kind: str) -> None:
+def _read_cachestate(graph: Graph, states: list[Node], moves: list[Edge], kind: str) -> None:
+    """Fill `graph` from a file that `dot_writer` wrote, where each edge's label is exactly one symbol."""
     for state in states:
         _, bar, output = unescaped(state.attributes["label"]).partition("|")
         if kind == "moore":
@@ -132,27 +150,32 @@ def _read_ours(graph: Graph, states: list[Node], moves: list[Edge], kind: str) -
 
 
 def _with_emissions(graph: Graph, moves: list[Edge]) -> Moore:
+    """Build the automaton, with next-symbol probabilities from the edges' `probability` attributes, if any."""
     automaton = graph.automaton()
     emissions: dict[str, list[float]] = {}
     for edge in (edge for edge in moves if edge.attributes["probability"]):
-        if not NUMBER.fullmatch(chance := edge.attributes["probability"]):
+        if not NUMBER.fullmatch(probability := edge.attributes["probability"]):
             raise Error(f"the probability of the edge from {edge.source} to {edge.target} is not a number")
         label = graph.outputs.get(edge.source)
         label = label_of(edge.source in graph.accepting) if label is None else label
         row = emissions.setdefault(label, [0.0] * len(automaton.alphabet))
-        row[automaton.alphabet.index(unescaped(edge.attributes["label"]))] = float(chance)
+        row[automaton.alphabet.index(unescaped(edge.attributes["label"]))] = float(probability)
     return replace(automaton, emissions=emissions or None)
 
 
 def _is_markov_chain(states: list[Node], moves: list[Edge]) -> bool:
-    """Its edges have only numbers, and not only whole ones, and no state has an output beside its name."""
+    """Return whether all edge labels are numbers, not all of them whole, and no state has an output beside its name."""
     labels = [edge.attributes["label"].strip() for edge in moves]
     has_numbers = all(map(NUMBER.fullmatch, labels)) and any("." in label for label in labels)
     return has_numbers and all(state_output(state) is None for state in states)
 
 
 def _read_flexfringe(graph: Graph, states: list[Node], moves: list[Edge]) -> None:
-    """A state counts the traces of each type that end in it. Type 1 accepts; an edge has its symbol, then counts."""
+    """Fill `graph` from FlexFringe's DOT.
+
+    A node counts the traces of each type that end in it, and is labelled with the commonest type. If the types are 0
+    and 1, then type 1 accepts. An edge's label has its symbol, followed by counts.
+    """
     commonest = {}
     for state in states:
         ending = re.search(r"fin:(.*?)(?:path:|$)", state.attributes["label"], re.DOTALL)
@@ -168,14 +191,15 @@ def _read_flexfringe(graph: Graph, states: list[Node], moves: list[Edge]) -> Non
     else:
         graph.outputs = {state: commonest.get(state, "unknown") for state in states}
     for edge in moves:
-        check_no_comparison(label := shown(edge.attributes["label"]))
+        check_no_comparison(label := label_text(edge.attributes["label"]))
         for symbol in re.findall(r"([^\s\]]+)\s*\[[^\]]*\]", label) or label.split()[:1]:
             graph.add(edge.source, symbol, edge.target)
 
 
 def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> None:
+    """Fill `graph` from a file in the common style, inferring whether it is an acceptor, a Moore or a Mealy machine."""
     outputs = {state: output for state in states if (output := state_output(state)) is not None}
-    labels = [shown(edge.attributes["label"]) for edge in moves]
+    labels = [label_text(edge.attributes["label"]) for edge in moves]
     with_output = [bool(BREAK.search(label) or re.search(r"\S\s*/", label)) for label in labels]
     records = any("record" in state.attributes["shape"].lower() for state in outputs)
     mealy = any(with_output) and not records and (all(with_output) or not (graph.accepting or outputs))
@@ -188,7 +212,7 @@ def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> 
     if mealy and graph.accepting:
         warn("the edges read input/output, so this is a Mealy machine, and its double circles are dropped")
     for edge, label in zip(moves, labels):
-        for symbol, output in transductions(label) if mealy else [(symbol, None) for symbol in symbols_of(label)]:
+        for symbol, output in transductions(label) if mealy else [(symbol, None) for symbol in split_symbols(label)]:
             graph.add(edge.source, None if symbol in EMPTY_MOVE else symbol, edge.target, output)
     symbols = sorted({symbol for _, symbol in graph.moves if symbol is not None})
     warn_of_empty_moves(symbols, "for that, write ε")
@@ -197,7 +221,7 @@ def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> 
 
 
 def _bare_outputs(states: list[Node]) -> dict[Node, str]:
-    """AALpy also reads Moore machines whose states show only their outputs."""
+    """Take each node's whole text as its Moore output, as AALpy does. Return nothing if the texts are just names."""
     texts = {state: state_text(state) for state in states}
     is_named = all(text == state.name or NUMBERED.fullmatch(text) for state, text in texts.items())
     if is_named and len(set(texts.values())) == len(texts):

@@ -1,4 +1,7 @@
-"""DOT in the style of AALpy and LearnLib. pydot mangles some names, so every string is quoted here."""
+"""Writing Moore machines as Graphviz DOT, in the style of AALpy and LearnLib.
+
+pydot mangles some names, so all symbols and labels are quoted here.
+"""
 
 import re
 
@@ -8,24 +11,25 @@ from cachestate.automata.moore import ACCEPT, Moore
 from cachestate.util.errors import LimitError
 
 MAX_LABEL_BYTES = 16_000  # Graphviz reads no longer string
-START = "__start0"
-KIND = "cachestate"  # a graph attribute that tells our reader to take every label as it stands
+START = "__start0"  # the invisible node from which the start arrow comes
+KIND = "cachestate"  # a graph attribute that tells `dot_reader` to take every label literally
 
 
 def escape(text: str) -> str:
-    """Text that Graphviz draws as it is."""
+    """Escape text for a quoted DOT string, so that Graphviz draws it literally."""
     text = re.sub(r"&(?=#?\w+;)", "&amp;", text)
     text = text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\r", "\\r")
-    text = re.sub("[\0-\x08\x0b-\x1f]", lambda found: f"\\u{ord(found[0]):04x}", text)  # which no SVG could hold
+    text = re.sub("[\0-\x08\x0b-\x1f]", lambda match: f"\\u{ord(match[0]):04x}", text)  # SVG forbids these
     if len(text.encode()) > MAX_LABEL_BYTES:
         raise LimitError(f"a symbol or label in DOT holds up to {MAX_LABEL_BYTES:,} bytes; write .json instead")
     return text
 
 
 def label_attribute(text: str) -> dict[str, str]:
-    """AALpy knows no escapes: it takes the first `label=` on a line, and strips quotes and braces from it.
+    """Return a `label` attribute that both Graphviz and AALpy read as `text`.
 
-    Where that would go wrong, a comment in front gives AALpy the bare text.
+    AALpy does not process escapes: it takes the first `label=` on a line, and strips quotes and braces from it. Where
+    that would go wrong, a DOT comment in front of the attribute gives AALpy the unescaped text.
     """
     quoted = f'"{escape(text)}"'
     if (escape(text) == text and text[0] != "{") or not text.isprintable() or "*/" in text:
@@ -35,7 +39,7 @@ def label_attribute(text: str) -> dict[str, str]:
 
 
 def _state_nodes(automaton: Moore) -> pydot.Dot:
-    """The graph with its states and its start arrow, and no moves yet."""
+    """Return a graph with the states and the start arrow, but no transitions."""
     is_dfa = automaton.is_dfa
     graph = pydot.Dot("automaton", rankdir="LR", **{KIND: "dfa" if is_dfa else "moore"})
     for state, label in enumerate(automaton.labels):
@@ -53,11 +57,12 @@ def _state_nodes(automaton: Moore) -> pydot.Dot:
 
 
 def write(automaton: Moore) -> str:
+    """Format a Moore machine as DOT, with one edge for each transition and its emission as `probability`."""
     graph = _state_nodes(automaton)
     labels = [label_attribute(symbol) for symbol in automaton.alphabet]
     for state, row in enumerate(automaton.delta):
         emissions = (automaton.emissions or {}).get(automaton.labels[state] or "")
         for symbol, (label, target) in enumerate(zip(labels, row)):
-            chance = {"probability": f'"{emissions[symbol]!r}"'} if emissions else {}
-            graph.add_edge(pydot.Edge(f"s{state}", f"s{target}", **label, **chance))  # type: ignore[arg-type]
+            probability = {"probability": f'"{emissions[symbol]!r}"'} if emissions else {}
+            graph.add_edge(pydot.Edge(f"s{state}", f"s{target}", **label, **probability))  # type: ignore[arg-type]
     return graph.to_string()

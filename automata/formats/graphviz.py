@@ -1,4 +1,4 @@
-"""DOT text as Graphviz itself reads it: defaults applied, chains and subgraphs resolved."""
+"""Parsing DOT text with Graphviz's own library, which applies defaults and resolves edge chains and subgraphs."""
 
 import os
 import sys
@@ -13,11 +13,13 @@ from pygraphviz import graphviz as gv
 
 from cachestate.util.errors import Error
 
-ATTRIBUTES = ("label", "shape", "style", "peripheries", "initial", "probability", "dir")
+ATTRIBUTES = ("label", "shape", "style", "peripheries", "initial", "probability", "dir")  # those that the readers use
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """A DOT node with each of `ATTRIBUTES`, as "" where it is not set. Nodes are compared by identity."""
+
     name: str
     attributes: dict[str, str]
 
@@ -27,6 +29,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Edge:
+    """A DOT edge in the direction of its arrowhead, with each of `ATTRIBUTES`, as "" where it is not set."""
+
     source: Node
     target: Node
     attributes: dict[str, str]
@@ -34,6 +38,8 @@ class Edge:
 
 @dataclass(frozen=True)
 class Drawing:
+    """A parsed DOT graph."""
+
     name: str
     attributes: dict[str, str]
     nodes: list[Node]
@@ -42,7 +48,7 @@ class Drawing:
 
 @contextmanager
 def captured_messages() -> Iterator[IO[bytes]]:
-    """Graphviz prints its complaints straight to the process's standard error."""
+    """Redirect the process's standard error, where Graphviz prints its messages, to a temporary file. Yield it."""
     sys.stderr.flush()
     with tempfile.TemporaryFile() as messages:
         saved = os.dup(2)
@@ -55,6 +61,7 @@ def captured_messages() -> Iterator[IO[bytes]]:
 
 
 def parse(text: str) -> Drawing:
+    """Parse the first graph in DOT text. Raise `Error` if it is invalid or undirected."""
     if "\0" in text:
         raise Error("not valid DOT: it holds a NUL character")
     with captured_messages() as messages:
@@ -62,17 +69,21 @@ def parse(text: str) -> Drawing:
             graph = pygraphviz.AGraph(strict=False, directed=True).from_string(text)
         except pygraphviz.DotError as error:
             messages.seek(0)
-            said = [line for line in messages.read().decode(errors="replace").splitlines() if line.startswith("Error")]
-            raise Error(f"not valid DOT: {said[0].removeprefix('Error: ') if said else 'it holds no graph'}") from error
+            errors = [
+                line for line in messages.read().decode(errors="replace").splitlines() if line.startswith("Error")
+            ]
+            raise Error(
+                f"not valid DOT: {errors[0].removeprefix('Error: ') if errors else 'it holds no graph'}"
+            ) from error
     if not graph.directed:
         raise Error("the graph is undirected; an automaton is a digraph")
     # pygraphviz's own wrappers fail on a node with an empty name, so this walks the C library's handles.
-    handles = list(_each(graph.handle, gv.agfstnode(graph.handle), gv.agnxtnode))
+    handles = list(_iterate(graph.handle, gv.agfstnode(graph.handle), gv.agnxtnode))
     nodes = {int(node): Node((gv.agnameof(node) or b"").decode(), _attributes(node)) for node in handles}
     edges = [
         Edge(nodes[int(node)], nodes[int(gv.aghead(edge))], _attributes(edge))
         for node in handles
-        for edge in _each(graph.handle, gv.agfstout(graph.handle, node), gv.agnxtout)
+        for edge in _iterate(graph.handle, gv.agfstout(graph.handle, node), gv.agnxtout)
     ]
     name = (gv.agnameof(graph.handle) or b"").decode()
     return Drawing(
@@ -81,15 +92,17 @@ def parse(text: str) -> Drawing:
 
 
 def _as_drawn(edge: Edge) -> list[Edge]:
-    turned = Edge(edge.target, edge.source, edge.attributes)
-    return {"back": [turned], "both": [edge, turned]}.get(edge.attributes["dir"], [edge])
+    """Return one edge for each arrowhead: `dir=back` reverses an edge, and `dir=both` gives both directions."""
+    reversed_edge = Edge(edge.target, edge.source, edge.attributes)
+    return {"back": [reversed_edge], "both": [edge, reversed_edge]}.get(edge.attributes["dir"], [edge])
 
 
-def _each(graph: Any, item: Any, following: Callable) -> Iterator[Any]:
+def _iterate(graph: Any, item: Any, get_next: Callable) -> Iterator[Any]:
+    """Yield the C library's handles from `item` on, using one of its `agnxt*` functions."""
     with suppress(StopIteration):
         while item is not None:
             yield item
-            item = following(graph, item)
+            item = get_next(graph, item)
 
 
 def _attributes(handle: Any) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""JFLAP 6 and 7 files: finite automata, Moore machines and Mealy machines."""
+"""Reading and writing the XML files of JFLAP 6 and 7: finite automata, Moore machines and Mealy machines."""
 
 import math
 import re
@@ -12,16 +12,17 @@ from cachestate.automata.moore import ACCEPT, Moore, require_labels
 from cachestate.util.errors import Error, LimitError, warn
 
 OTHER_TYPES = {"pda": "a pushdown automaton", "turing": "a Turing machine", "turingbb": "a Turing machine"}
-WHOLE = "cachestate"  # an attribute of the root that tells our reader that each <read> is one symbol
-MAX_RANGE = 256
+WHOLE_SYMBOLS = "cachestate"  # an attribute of the root that tells `read` that each <read> is one symbol
+MAX_RANGE = 256  # the most symbols in a range such as [a-z]
 
 
 def read(text: str) -> Moore:
+    """Parse a JFLAP file. A transition that reads several characters becomes a path through new states."""
     try:
         root = ElementTree.fromstring(text.lstrip())
     except DefusedXmlException as error:
         raise Error("the file defines XML entities, which are not read") from error
-    except (ParseError, ValueError, LookupError) as error:  # the last two for its declared encoding
+    except (ParseError, ValueError, LookupError) as error:  # the last two come from a bad declared encoding
         raise Error(f"not valid XML: {error}") from error
     if root.find("structure") is not None or (root.get("type") and root.find("type") is None):
         raise Error("this is JFLAP 8's own format; save it from JFLAP 7")
@@ -42,20 +43,20 @@ def read(text: str) -> Moore:
         if state.find("final") is not None:
             graph.accepting.add(name)
         if kind == "moore":
-            graph.outputs[name] = _needed(state, "output", f"state {name}")
-    for place, move in enumerate(root.iter("transition")):
+            graph.outputs[name] = _required_text(state, "output", f"state {name}")
+    for index, move in enumerate(root.iter("transition")):
         ends = [(move.findtext(tag) or "").strip() for tag in ("from", "to")]
         if not all(end in names for end in ends):
             raise Error(f"a transition goes from id {ends[0]!r} to id {ends[1]!r}, and one of those is no state")
         source, target = names[ends[0]], names[ends[1]]
-        reads = _needed(move, "read", f"a transition from state {source}")
-        output = _needed(move, "transout", f"a transition from state {source}") if kind == "mealy" else None
-        if WHOLE not in root.attrib:
+        reads = _required_text(move, "read", f"a transition from state {source}")
+        output = _required_text(move, "transout", f"a transition from state {source}") if kind == "mealy" else None
+        if WHOLE_SYMBOLS not in root.attrib:
             warn_of_empty_moves([reads.strip()], "for that, leave the transition blank")
-        steps = [[reads]] if reads and WHOLE in root.attrib else _steps(reads, source)
+        steps = [[reads]] if reads and WHOLE_SYMBOLS in root.attrib else _steps(reads, source)
         if len(steps) > 1 and kind != "fa":
             raise Error(f'state {source} reads "{reads}", several symbols at once, in a machine with outputs')
-        path = [source, *((place, step) for step in range(1, len(steps))), target]
+        path = [source, *((index, step) for step in range(1, len(steps))), target]
         for before, symbols, after in zip(path, steps, path[1:]):
             for symbol in symbols:
                 graph.add(before, symbol or None, after, output)
@@ -64,19 +65,19 @@ def read(text: str) -> Moore:
     return graph.automaton()
 
 
-def _needed(element: Element, tag: str, owner: str) -> str:
+def _required_text(element: Element, tag: str, owner: str) -> str:
     if (text := element.findtext(tag)) is None:
         raise Error(f"{owner} has no <{tag}>")
     return text
 
 
 def _steps(reads: str, source: str) -> list[list[str]]:
-    """The symbols that a transition can take at each of its steps."""
+    """Split the text that a transition reads into steps, each with the symbols that it allows. "" is epsilon."""
     reads = reads.strip("\r\n\t")
-    if found := re.fullmatch(r"\[(.)-(.)\]", reads):
-        if not 0 <= ord(found[2]) - ord(found[1]) < MAX_RANGE:
+    if match := re.fullmatch(r"\[(.)-(.)\]", reads):
+        if not 0 <= ord(match[2]) - ord(match[1]) < MAX_RANGE:
             raise LimitError(f"state {source} reads the range {reads}; a range holds 1 to {MAX_RANGE} symbols")
-        return [[chr(code) for code in range(ord(found[1]), ord(found[2]) + 1)]]
+        return [[chr(code) for code in range(ord(match[1]), ord(match[2]) + 1)]]
     if len(reads) > 1 and "," in reads:
         raise Error(
             f'state {source} reads "{reads}", which is ambiguous: JFLAP runs it as one string, commas and all; '
@@ -86,6 +87,7 @@ def _steps(reads: str, source: str) -> list[list[str]]:
 
 
 def write(automaton: Moore) -> str:
+    """Format a machine as a JFLAP file with its states on a grid; as a Mealy machine if the empty word has no label."""
     require_labels(automaton, "JFLAP's format")
     kind = "mealy" if None in automaton.labels else "fa" if automaton.is_dfa else "moore"
     for text in (*automaton.alphabet, *filter(None, automaton.labels)):
@@ -93,7 +95,7 @@ def write(automaton: Moore) -> str:
             raise Error(f"XML cannot hold {text!r}")
     if any(len(symbol) > 1 for symbol in automaton.alphabet):
         warn("JFLAP itself runs a symbol of several characters as that many symbols")
-    root, side = Element("structure", {WHOLE: "symbols"}), math.ceil(automaton.states**0.5)
+    root, side = Element("structure", {WHOLE_SYMBOLS: "symbols"}), math.ceil(automaton.states**0.5)
     SubElement(root, "type").text = kind
     body = SubElement(root, "automaton")
     for number, label in enumerate(automaton.labels):
@@ -103,15 +105,17 @@ def write(automaton: Moore) -> str:
         fields |= (
             {"output": label or ""} if kind == "moore" else {"final": ""} if (kind, label) == ("fa", ACCEPT) else {}
         )
-        _fill(state, fields)
+        _add_children(state, fields)
     for number, row in enumerate(automaton.delta):
         for symbol, target in zip(automaton.alphabet, row):
             output = {} if kind == "fa" else {"transout": automaton.labels[target] or ""}
-            _fill(SubElement(body, "transition"), {"from": str(number), "to": str(target), "read": symbol, **output})
+            _add_children(
+                SubElement(body, "transition"), {"from": str(number), "to": str(target), "read": symbol, **output}
+            )
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8" standalone="no"?>\n{tostring(root, "unicode")}\n'
 
 
-def _fill(element: Element, fields: dict[str, str]) -> None:
+def _add_children(element: Element, fields: dict[str, str]) -> None:
     for tag, text in fields.items():
         SubElement(element, tag).text = text

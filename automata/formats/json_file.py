@@ -1,4 +1,7 @@
-"""Our own JSON formats."""
+"""Reading and writing cachestate's JSON formats for Moore machines and weighted automata.
+
+The keys are the fields of `Automaton` and `Weighted`, and `EXAMPLES` shows a file of each kind.
+"""
 
 import json
 import re
@@ -21,6 +24,7 @@ EXAMPLES: dict[tuple[str, ...], str] = {
 
 
 def parse(text: str) -> Any:
+    """Parse JSON text, and raise `Error` with a one-line message if it is invalid."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -30,6 +34,7 @@ def parse(text: str) -> Any:
 
 
 def read(text: str) -> Moore | WeightedAutomaton:
+    """Parse a Moore machine, or a weighted automaton if the file's format or its key `matrices` says so."""
     fields = parse(text)
     if isinstance(fields, dict) and {"nodes", "edges", "types"} <= fields.keys():
         raise Error("this is FlexFringe's JSON: give its DOT")
@@ -46,34 +51,39 @@ def read(text: str) -> Moore | WeightedAutomaton:
 
 
 def write(automaton: Moore) -> str:
-    return _a_key_a_line(to_dict(automaton))
+    """Format a Moore machine as JSON."""
+    return _dumps_by_key(to_dict(automaton))
 
 
 def write_weighted(machine: WeightedAutomaton) -> str:
+    """Format a weighted automaton as JSON."""
     numbers = {key: getattr(machine, key).tolist() for key in WEIGHTED_KEYS[1:]}
-    return _a_key_a_line({"format": WEIGHTED_FORMAT, "version": VERSION, "alphabet": machine.alphabet} | numbers)
+    return _dumps_by_key({"format": WEIGHTED_FORMAT, "version": VERSION, "alphabet": machine.alphabet} | numbers)
 
 
-def _a_key_a_line(fields: dict[str, Any]) -> str:
+def _dumps_by_key(fields: dict[str, Any]) -> str:
+    """Format a JSON object with each key on one line."""
     lines = [f"  {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()]
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def to_dict(automaton: Moore) -> dict[str, Any]:
+    """Return a Moore machine's JSON object."""
     fields = {key: getattr(automaton, key) for key in REQUIRED + OPTIONAL}
     return {"format": FORMAT, "version": VERSION} | {key: value for key, value in fields.items() if value is not None}
 
 
 def from_dict(fields: Any) -> Moore:
+    """Validate a JSON object and build its Moore machine. A null transition goes to a new sink state."""
     _check_shape(fields)
     alphabet, names = fields["alphabet"], fields.get("names")
     check_size(len(fields["delta"]), len(alphabet))
-    delta = [list(map(_state, row)) for row in fields["delta"]]
+    delta = [list(map(_state_index, row)) for row in fields["delta"]]
     labels = [None if label is None else label_of(label) for label in fields["labels"]]
-    start, missing = _state(fields["start"]), None
+    start, missing = _state_index(fields["start"]), None
     if any(None in row for row in delta):
         sink = len(delta)
-        if start == sink or any(sink in row for row in delta):  # that number is about to be taken
+        if start == sink or any(sink in row for row in delta):  # the new sink is about to take that index
             raise Error(f"state {sink} is named, but the {sink} states are numbered from 0")
         delta = [[sink if target is None else target for target in row] for row in [*delta, [None] * len(alphabet)]]
         labels.append(REJECT if set(labels) <= {ACCEPT, REJECT} else DEAD)
@@ -82,16 +92,17 @@ def from_dict(fields: Any) -> Moore:
     return Moore(alphabet, delta, labels, start, names=names, emissions=fields.get("emissions"), missing=missing)
 
 
-def _state(value: Any) -> Any:
-    """Other programs write 3 as 3.0 or "3"."""
+def _state_index(value: Any) -> Any:
+    """Convert a state that another program wrote as 3.0 or "3" to an integer. Leave any other value as it is."""
     return int(float(value)) if type(value) is not int and re.fullmatch(r"[0-9]{1,9}(\.0)?", str(value)) else value
 
 
 def _check_keys(fields: dict[str, Any], required: tuple[str, ...], optional: tuple[str, ...] = ()) -> None:
-    faults = [f'the key "{key}" is missing' for key in required if key not in fields]
-    faults += [f'unknown key "{key}"' for key in fields if key not in ("format", "version", *required, *optional)]
-    if faults:
-        raise Error(f"{faults[0]}; the format is as in {EXAMPLES[required]}")
+    """Raise on a missing or unknown key, or on an unsupported format version."""
+    problems = [f'the key "{key}" is missing' for key in required if key not in fields]
+    problems += [f'unknown key "{key}"' for key in fields if key not in ("format", "version", *required, *optional)]
+    if problems:
+        raise Error(f"{problems[0]}; the format is as in {EXAMPLES[required]}")
     if fields.get("version") not in (None, VERSION, str(VERSION)):
         raise Error(f"format version {fields['version']!r} is not one that this release reads; upgrade cachestate")
 
@@ -102,6 +113,7 @@ def _check_strings(key: str, values: Any) -> None:
 
 
 def _check_shape(fields: Any) -> None:
+    """Raise unless a Moore machine's JSON object has the right keys, with lists and objects where they belong."""
     if not isinstance(fields, dict):
         raise Error(f"an automaton is a JSON object with the keys {', '.join(REQUIRED)}")
     _check_keys(fields, REQUIRED, OPTIONAL)

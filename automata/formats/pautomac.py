@@ -1,4 +1,9 @@
-"""The models of the PAutomaC competition. Where a word may stop, the process gives the symbol `<eos>` for ever."""
+"""Reading the probabilistic automata of the PAutomaC competition as hidden Markov models.
+
+A file has four sections of probabilities: I(state) to start in a state, F(state) to stop there, S(state, symbol) to
+emit a symbol if it does not stop, and T(state, symbol, target) to move after that symbol. A word that stops is
+continued with the symbol `<eos>` for ever.
+"""
 
 import re
 from collections import defaultdict
@@ -8,17 +13,17 @@ from cachestate.automata.processes.process import END
 from cachestate.automata.processes.weighted import WeightedAutomaton
 from cachestate.util.errors import Error
 
-SECTIONS = {"I": 1, "F": 1, "S": 2, "T": 3}  # start, stop, symbol, target; and how many numbers name an entry
+SECTIONS = {"I": 1, "F": 1, "S": 2, "T": 3}  # the number of indices in each section's entries
 ENTRY = re.compile(r"\(\s*([0-9]{1,9}(?:\s*,\s*[0-9]{1,9})*)\s*\)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
-STOPPED = "stopped"
+STOPPED = "stopped"  # the added state that repeats `<eos>`
 
 Section = dict[tuple[int, ...], float]
 
 
 def read(text: str) -> WeightedAutomaton:
-    """A state stops with F. If not, it gives a symbol with S, and then moves on that symbol with T."""
+    """Parse a PAutomaC model."""
     starts, stops, symbols, targets = _sections(text)
-    shown, entered = _grouped(symbols), _grouped(targets)
+    symbols_by_state, targets_by_move = _grouped(symbols), _grouped(targets)
     states = dict.fromkeys(key[0] for section in (starts, stops, symbols) for key in section)
     moves = []
     for state in states | dict.fromkeys(key[2] for key in targets):
@@ -28,22 +33,23 @@ def read(text: str) -> WeightedAutomaton:
         moves += [Move(state, END, STOPPED, stop)] if stop else []
         if stop == 1:
             continue
-        check_distribution(shown[state,].values(), f"the symbols of state {state}")
-        for symbol, chance in shown[state,].items():
-            if chance:
-                onward = entered[state, symbol]
-                check_distribution(onward.values(), f"the moves of state {state} on {symbol}")
-                scale = (1 - stop) * chance / sum(onward.values())
-                moves += [Move(state, str(symbol), target, scale * own) for target, own in onward.items()]
+        check_distribution(symbols_by_state[state,].values(), f"the symbols of state {state}")
+        for symbol, probability in symbols_by_state[state,].items():
+            if probability:
+                successors = targets_by_move[state, symbol]
+                check_distribution(successors.values(), f"the moves of state {state} on {symbol}")
+                scale = (1 - stop) * probability / sum(successors.values())
+                moves += [Move(state, str(symbol), target, scale * weight) for target, weight in successors.items()]
     alphabet = [str(symbol) for symbol in sorted({symbol for _, symbol in symbols})]
     if any(stops.values()):
         alphabet.append(END)
         moves.append(Move(STOPPED, END, STOPPED, 1.0))
-    return from_moves(alphabet, {state: chance for (state,), chance in starts.items()}, moves)
+    return from_moves(alphabet, {state: probability for (state,), probability in starts.items()}, moves)
 
 
 def _sections(text: str) -> list[Section]:
-    found: dict[str, Section] = {name: {} for name in SECTIONS}
+    """Parse the sections I, F, S and T, each as a map from an entry's indices to its probability."""
+    sections: dict[str, Section] = {name: {} for name in SECTIONS}
     name = None
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if heading := re.match(r"([IFST])\s*:", line):
@@ -56,15 +62,15 @@ def _sections(text: str) -> list[Section]:
                 raise Error(
                     f"line {number} is not an entry of section {name}, such as ({','.join('0' * SECTIONS[name])}) 0.5"
                 )
-            if key in found[name]:
+            if key in sections[name]:
                 raise Error(f"line {number} repeats an entry of section {name}")
-            found[name][key] = float(entry[2])
-    return list(found.values())
+            sections[name][key] = float(entry[2])
+    return list(sections.values())
 
 
 def _grouped(section: Section) -> dict[tuple[int, ...], dict[int, float]]:
-    """By all numbers but the last."""
+    """Group a section's entries by all their indices but the last."""
     groups: dict[tuple[int, ...], dict[int, float]] = defaultdict(dict)
-    for key, chance in section.items():
-        groups[key[:-1]][key[-1]] = chance
+    for key, probability in section.items():
+        groups[key[:-1]][key[-1]] = probability
     return groups

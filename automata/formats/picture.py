@@ -1,4 +1,8 @@
-"""Pictures of machines, drawn by the Graphviz that pygraphviz bundles."""
+"""Drawing state diagrams as SVG, PNG and PDF, with the Graphviz that pygraphviz bundles.
+
+Graphviz's `dot` lays out a small machine. A larger one is placed by the spring model of `neato`, and `arcs` routes its
+arrows, as it does for the layouts "circle" and "line". Points and sizes are complex numbers, in 1/72 inch.
+"""
 
 from collections.abc import Iterable
 
@@ -13,13 +17,13 @@ from cachestate.automata.moore import Moore
 from cachestate.automata.processes.weighted import WeightedAutomaton
 from cachestate.util.errors import LimitError
 
-MAX_ARROWS = 400  # past this nobody can read it
-MAX_LAYERED = 90  # arrows. `dot` takes 15 s for 200, and ignores Ctrl-C; past this, states are placed by springs.
-POINTS = 72  # to an inch
+MAX_ARROWS = 400  # a picture with more is unreadable
+MAX_DOT_ARROWS = 90  # `dot` takes 15 s for 200 arrows and ignores Ctrl-C, so `neato` is used above this
+POINTS_PER_INCH = 72
 
 
 def _graph(sketch: Sketch) -> pygraphviz.AGraph:
-    """In SVG, states get the ids `state-N`, and arrows `arrow-FROM-TO`."""
+    """Build a sketch's Graphviz graph. In SVG, states get the ids `state-N`, and arrows `arrow-FROM-TO`."""
 
     def text(lines: Iterable[str], margin: str = "") -> str:
         return '"' + "\\n".join(f"{margin}{escape(line)}{margin}" for line in lines) + '"'
@@ -35,84 +39,98 @@ def _graph(sketch: Sketch) -> pygraphviz.AGraph:
     return pygraphviz.AGraph(strict=False, directed=True).from_string("digraph automaton {\n" + "\n".join(rows) + "}")
 
 
-def laid_out(sketch: Sketch, layout: str) -> pygraphviz.AGraph:
-    """With a `pos` for each node and edge, and an `lp` for each edge's text."""
+def lay_out(sketch: Sketch, layout: str) -> pygraphviz.AGraph:
+    """Lay out a sketch, and return a graph with a `pos` for each node and edge, and an `lp` for each edge's label.
+
+    `layout` is "auto", "circle" or "line".
+    """
     if (count := len(sketch.arrows)) > MAX_ARROWS:
         raise LimitError(f"a picture holds up to {MAX_ARROWS} arrows, and this has {count:,}; write .dot instead")
     with captured_messages():
         graph = _graph(sketch)
-        if layout == "auto" and count <= MAX_LAYERED:
+        if layout == "auto" and count <= MAX_DOT_ARROWS:
             graph.layout("dot")
             return graph
-        sprung = _graph(Sketch(sketch.states, dict.fromkeys(sketch.arrows, []), None))
-        sprung.layout("neato", "-Gmode=major -Gmaxiter=200")
-    nodes = {state: sprung.get_node(f"s{state}").attr for state in sketch.states}
-    sizes = {state: size_of(node) for state, node in nodes.items()}
+        spring_graph = _graph(Sketch(sketch.states, dict.fromkeys(sketch.arrows, []), None))
+        spring_graph.layout("neato", "-Gmode=major -Gmaxiter=200")
+    nodes = {state: spring_graph.get_node(f"s{state}").attr for state in sketch.states}
+    sizes = {state: node_size(node) for state, node in nodes.items()}
     gap = arcs.spacing(sketch, sizes)
     if layout == "auto":
-        places = _spread({state: point_of(node["pos"]) for state, node in nodes.items()}, gap)
+        positions = _spread({state: parse_point(node["pos"]) for state, node in nodes.items()}, gap)
     else:
-        places = (arcs.on_a_circle if layout == "circle" else arcs.on_a_line)(sketch, gap)
-    _pin(graph, arcs.Router(sketch, places, sizes))
+        positions = (arcs.on_a_circle if layout == "circle" else arcs.on_a_line)(sketch, gap)
+    _pin(graph, arcs.Router(sketch, positions, sizes))
     return graph
 
 
-def _spread(places: dict[int, complex], gap: float) -> dict[int, complex]:
-    """Scaled so that most have room, and then the rest pushed apart."""
-    points, others = np.array(list(places.values())), ~np.eye(len(places), dtype=bool)
-    points *= gap / np.median(np.abs(points[:, None] - points).min(1, where=others, initial=POINTS))
+def _spread(positions: dict[int, complex], gap: float) -> dict[int, complex]:
+    """Scale the positions so that the median nearest neighbour is `gap` away, and then push close states apart."""
+    points, others = np.array(list(positions.values())), ~np.eye(len(positions), dtype=bool)
+    points *= gap / np.median(np.abs(points[:, None] - points).min(1, where=others, initial=POINTS_PER_INCH))
     for _ in range(50):
-        ways = points[:, None] - points
-        points += (np.exp(1j * np.angle(ways)) * (0.9 * gap - np.abs(ways)).clip(0)).sum(1, where=others) / 4
-    return dict(zip(places, points.tolist()))
+        offsets = points[:, None] - points
+        points += (np.exp(1j * np.angle(offsets)) * (0.9 * gap - np.abs(offsets)).clip(0)).sum(1, where=others) / 4
+    return dict(zip(positions, points.tolist()))
 
 
 def _pin(graph: pygraphviz.AGraph, router: arcs.Router) -> None:
-    def spelt(point: complex) -> str:
+    """Write the router's positions and curves into the graph's attributes, so that Graphviz draws them unchanged."""
+
+    def coordinates(point: complex) -> str:
         return f"{point.real:.2f},{point.imag:.2f}"
 
     def spline(arc: arcs.Arc) -> str:
-        return " ".join([f"e,{spelt(arc.tip)}", *map(spelt, arc.controls)])
+        return " ".join([f"e,{coordinates(arc.tip)}", *map(coordinates, arc.controls)])
 
-    for state, place in router.places.items():
-        size = router.sizes[state] / POINTS
-        graph.get_node(f"s{state}").attr.update(pos=spelt(place), width=size.real, height=size.imag, fixedsize="true")
+    for state, position in router.positions.items():
+        size = router.sizes[state] / POINTS_PER_INCH
+        graph.get_node(f"s{state}").attr.update(
+            pos=coordinates(position), width=size.real, height=size.imag, fixedsize="true"
+        )
     for (source, target), arc in router.arcs().items():
-        graph.get_edge(f"s{source}", f"s{target}").attr.update(pos=spline(arc), lp=spelt(arc.text))
+        graph.get_edge(f"s{source}", f"s{target}").attr.update(pos=spline(arc), lp=coordinates(arc.text))
     if (start := router.sketch.start) is not None:
         arc = router.start_arrow(start)
-        graph.get_node(START).attr["pos"] = spelt(arc.controls[0])
+        graph.get_node(START).attr["pos"] = coordinates(arc.controls[0])
         graph.get_edge(START, f"s{start}").attr["pos"] = spline(arc)
 
 
-def point_of(text: str) -> complex:
+def parse_point(text: str) -> complex:
+    """Parse a Graphviz point, `x,y` or `e,x,y`."""
     return complex(*map(float, text.split(",")[-2:]))
 
 
-def size_of(attributes: dict[str, str]) -> complex:
-    return POINTS * complex(float(attributes["width"]), float(attributes["height"]))
+def node_size(attributes: dict[str, str]) -> complex:
+    """Return a node's size in points, as width + height * 1j."""
+    return POINTS_PER_INCH * complex(float(attributes["width"]), float(attributes["height"]))
 
 
-def draw(machine: Moore | WeightedAutomaton, kind: str, layout: str) -> bytes:
-    graph = laid_out(sketch_of(machine), layout)
-    graph.graph_attr.update({"dpi": "110"} if kind == "png" else {})
+def draw(machine: Moore | WeightedAutomaton, file_format: str, layout: str) -> bytes:
+    """Draw a machine in the Graphviz output format `file_format`."""
+    graph = lay_out(sketch_of(machine), layout)
+    graph.graph_attr.update({"dpi": "110"} if file_format == "png" else {})
     with captured_messages():
-        return graph.draw(format=kind, prog="nop2")
+        return graph.draw(format=file_format, prog="nop2")
 
 
 def svg(machine: Moore | WeightedAutomaton, layout: str = "auto") -> bytes:
+    """Draw a machine as SVG."""
     return draw(machine, "svg", layout)
 
 
 def png(machine: Moore | WeightedAutomaton, layout: str = "auto") -> bytes:
+    """Draw a machine as PNG."""
     return draw(machine, "png", layout)
 
 
 def pdf(machine: Moore | WeightedAutomaton, layout: str = "auto") -> bytes:
+    """Draw a machine as PDF."""
     return draw(machine, "pdf", layout)
 
 
 def weighted_dot(machine: WeightedAutomaton) -> str:
+    """Format a picture of a weighted automaton as DOT. Its weights are rounded, so `dot_reader` refuses it."""
     graph = _graph(sketch_of(machine))
     graph.graph_attr[KIND] = "weighted"
     return graph.to_string()

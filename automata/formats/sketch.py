@@ -1,4 +1,4 @@
-"""What a picture of a machine shows, before anything has a place."""
+"""The content of a state diagram before layout: each state's text and shape, and each arrow's label."""
 
 import re
 from collections import defaultdict
@@ -9,38 +9,47 @@ import numpy as np
 from cachestate.automata.moore import ACCEPT, Moore, spell
 from cachestate.automata.processes.weighted import WeightedAutomaton
 
-MAX_LISTED = 8  # symbols on one arrow
-MAX_LINE = 200  # characters
-FAINT = 0.005  # a weight that would be written as 0.00 gets no arrow
+MAX_LISTED = 8  # the most symbols that are listed on one arrow
+MAX_LINE = 200  # the most characters on one line
+MIN_WEIGHT = 0.005  # a weight that would be written as 0.00 gets no arrow
 
-Ends = tuple[int, int]  # moves between the same two states share one arrow
+Ends = tuple[int, int]  # source and target; transitions that have the same ones share an arrow
 
 
 @dataclass(frozen=True)
 class State:
+    """The text and shape of one state."""
+
     lines: list[str]
     shape: str = "box"  # or "circle" or "doublecircle"
 
 
 @dataclass(frozen=True)
 class Sketch:
+    """A state diagram without positions."""
+
     states: dict[int, State]
-    arrows: dict[Ends, list[str]]  # the lines beside each
-    start: int | None
+    arrows: dict[Ends, list[str]]  # the lines of each arrow's label
+    start: int | None  # None for a weighted automaton, whose states show their initial weights
 
 
 def sketch_of(machine: Moore | WeightedAutomaton) -> Sketch:
+    """Return the diagram of a machine, with long lines truncated."""
     whole = _of_automaton(machine) if isinstance(machine, Moore) else _of_weighted(machine)
-    states = {number: State(_cut(state.lines), state.shape) for number, state in whole.states.items()}
-    return Sketch(states, {ends: _cut(lines) for ends, lines in whole.arrows.items()}, whole.start)
+    states = {number: State(_truncated(state.lines), state.shape) for number, state in whole.states.items()}
+    return Sketch(states, {ends: _truncated(lines) for ends, lines in whole.arrows.items()}, whole.start)
 
 
-def _cut(lines: list[str]) -> list[str]:
+def _truncated(lines: list[str]) -> list[str]:
     return [line if len(line) <= MAX_LINE else line[:MAX_LINE] + "..." for line in lines]
 
 
 def _of_automaton(automaton: Moore) -> Sketch:
-    """With emissions, a move has its probability. Impossible ones, and states that only they enter, are left out."""
+    """Sketch a Moore machine.
+
+    If it has emissions (next-symbol probabilities), each transition shows its probability. Impossible transitions, and
+    states that only they enter, are left out.
+    """
     moves, emissions = defaultdict(list), automaton.emissions or {}
     for state, (label, row) in enumerate(zip(automaton.labels, automaton.delta)):
         probabilities = emissions.get(label or "")
@@ -48,24 +57,29 @@ def _of_automaton(automaton: Moore) -> Sketch:
             if probabilities is None:
                 moves[state, target].append(spell([symbol]))
             elif probabilities[number] > 0:
-                moves[state, target].append(f"{spell([symbol])}: {_chance(probabilities[number])}")
+                moves[state, target].append(f"{spell([symbol])}: {_format_probability(probabilities[number])}")
     entered = {automaton.start, *(target for source, target in moves if source != target)}
     states = {state: _state(automaton, state) for state in range(automaton.states) if state in entered or not emissions}
-    arrows = {ends: _listed(own) if emissions else [", ".join(_listed(own))] for ends, own in moves.items()}
+    arrows = {
+        ends: _abbreviated(texts) if emissions else [", ".join(_abbreviated(texts))] for ends, texts in moves.items()
+    }
     return Sketch(states, {ends: lines for ends, lines in arrows.items() if ends[0] in states}, automaton.start)
 
 
 def _state(automaton: Moore, state: int) -> State:
     label = automaton.labels[state]
-    if label is None or automaton.is_dfa or _only_numbers_emissions(automaton, label):
+    if label is None or automaton.is_dfa or _is_redundant_label(automaton, label):
         return State([f"s{state}"], "doublecircle" if label == ACCEPT else "circle")
     return State([f"s{state}", label if label.isprintable() and label.strip() else repr(label)])
 
 
-def _only_numbers_emissions(automaton: Moore, label: str) -> bool:
-    """Such as `d0`, where no two states share one. The arrows then say all that it does."""
-    is_own = len(set(automaton.labels)) == automaton.states
-    return is_own and label in (automaton.emissions or {}) and re.fullmatch(r"d\d+", label) is not None
+def _is_redundant_label(automaton: Moore, label: str) -> bool:
+    """Return whether a label such as `d0` only numbers the state's emissions, which its arrows already show.
+
+    That holds only if no two states share a label.
+    """
+    labels_are_distinct = len(set(automaton.labels)) == automaton.states
+    return labels_are_distinct and label in (automaton.emissions or {}) and re.fullmatch(r"d\d+", label) is not None
 
 
 def _of_weighted(machine: WeightedAutomaton) -> Sketch:
@@ -73,18 +87,18 @@ def _of_weighted(machine: WeightedAutomaton) -> Sketch:
     for state, (initial, final) in enumerate(zip(machine.initial, machine.final)):
         ending = [] if np.allclose(machine.final, 1) else [f"final {final:z.2f}"]
         states[state] = State([f"s{state}", f"start {initial:z.2f}", *ending])
-    for symbol, state, target in np.argwhere(np.abs(machine.matrices) >= FAINT).tolist():
+    for symbol, state, target in np.argwhere(np.abs(machine.matrices) >= MIN_WEIGHT).tolist():
         weight = machine.matrices[symbol, state, target]
         moves[state, target].append(f"{spell([machine.alphabet[symbol]])}: {weight:.2f}")
-    return Sketch(states, {ends: _listed(own) for ends, own in moves.items()}, None)
+    return Sketch(states, {ends: _abbreviated(texts) for ends, texts in moves.items()}, None)
 
 
-def _chance(probability: float) -> str:
-    """Near 0 and near 1 it takes more digits, so that a faint arrow and its sibling still add up."""
-    if probability < FAINT:
+def _format_probability(probability: float) -> str:
+    """Format a probability with two decimals, or more near 0 and 1, so that a state's arrows still sum to 1."""
+    if probability < MIN_WEIGHT:
         return f"{probability:.1g}"
-    return f"{probability:.3f}" if 1 - FAINT < probability < 1 - FAINT / 10 else f"{probability:.2f}"
+    return f"{probability:.3f}" if 1 - MIN_WEIGHT < probability < 1 - MIN_WEIGHT / 10 else f"{probability:.2f}"
 
 
-def _listed(moves: list[str]) -> list[str]:
+def _abbreviated(moves: list[str]) -> list[str]:
     return moves[:MAX_LISTED] + ["..."] * (len(moves) > MAX_LISTED)

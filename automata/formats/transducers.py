@@ -1,4 +1,8 @@
-"""The weighted transducers of OpenFst, HFST and foma, as far as they are automata or Mealy machines."""
+"""Conversion of the weighted transducers of OpenFst, HFST and foma to Moore machines.
+
+A transducer is read as an acceptor if every arc's output equals its input, and otherwise as a Mealy machine. Finite
+weights are dropped. The readers of AT&T text and of these tools' DOT files share this module.
+"""
 
 import math
 import re
@@ -12,14 +16,16 @@ from cachestate.automata.moore import Moore
 from cachestate.util.errors import Error, warn
 
 EMPTY_MOVE = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}
-NAMED = {"SPACE": " ", "TAB": "\t", "COLON": ":", "EMPTY": ""}  # all but the last as HFST writes them
+ESCAPE_NAMES = {"SPACE": " ", "TAB": "\t", "COLON": ":", "EMPTY": ""}  # all but the last as HFST writes them
 ESCAPE = re.compile(r"@_(SPACE|TAB|COLON|EMPTY|U\+(?:10|0?[0-9A-F])?[0-9A-F]{4})_@")
-FLAG = re.compile(r"@[PNRDCUE]\.[^@]+@")
+FLAG_DIACRITIC = re.compile(r"@[PNRDCUE]\.[^@]+@")
 SPECIAL = re.compile(r"@[^@]+@")
 
 
 @dataclass(frozen=True)
 class Arc:
+    """A transition of a transducer, with its input and output as the file writes them."""
+
     source: Hashable
     target: Hashable
     input: str
@@ -27,15 +33,19 @@ class Arc:
     weight: float
 
 
-def weight_of(text: str) -> float | None:
+def parse_weight(text: str) -> float | None:
+    """Parse a weight, or return None if the text is not a number."""
     try:
         return float(text)
     except ValueError:
         return None
 
 
-def machine_of(start: Hashable, arcs: Sequence[Arc], finals: Mapping[Any, float]) -> Moore:
-    """An infinite weight means that there is no such arc, or that the state is not final."""
+def transducer_to_moore(start: Hashable, arcs: Sequence[Arc], finals: Mapping[Any, float]) -> Moore:
+    """Build the Moore machine of a transducer. `finals` maps each final state to its weight.
+
+    As in the tropical semiring, an infinite weight means that the arc is absent, or that the state is not final.
+    """
     for text in (text for arc in arcs for text in (arc.input, arc.output)):
         _check_plain(text)
     if any(0 < abs(weight) < math.inf for weight in (*finals.values(), *(arc.weight for arc in arcs))):
@@ -44,11 +54,16 @@ def machine_of(start: Hashable, arcs: Sequence[Arc], finals: Mapping[Any, float]
     warn_of_empty_moves(inputs, "for that, write <eps>")
 
     arcs = [arc for arc in arcs if arc.weight != math.inf]
-    is_mealy = any(_text(arc.input) != _text(arc.output) for arc in arcs)
+    is_mealy = any(_symbol_or_none(arc.input) != _symbol_or_none(arc.output) for arc in arcs)
     accepting = {state for state, weight in finals.items() if weight != math.inf}
     graph = Graph([start], accepting, alphabet=sorted({_unescaped(symbol) for symbol in inputs}))
     for arc in arcs:
-        graph.add(arc.source, _text(arc.input), arc.target, (_text(arc.output) or "") if is_mealy else None)
+        graph.add(
+            arc.source,
+            _symbol_or_none(arc.input),
+            arc.target,
+            (_symbol_or_none(arc.output) or "") if is_mealy else None,
+        )
 
     states = {start, *(arc.target for arc in arcs)}
     if is_mealy and accepting and not states <= accepting:
@@ -62,7 +77,8 @@ def machine_of(start: Hashable, arcs: Sequence[Arc], finals: Mapping[Any, float]
 
 
 def _check_plain(text: str) -> None:
-    if FLAG.fullmatch(text):
+    """Raise on a flag diacritic, a wildcard or another special `@...@` symbol."""
+    if FLAG_DIACRITIC.fullmatch(text):
         raise Error(f"{text} is a flag diacritic, which is not read; foma's `eliminate flags` removes them")
     if SPECIAL.fullmatch(text) and text not in EMPTY_MOVE and not ESCAPE.match(text):
         meaning = (
@@ -71,9 +87,10 @@ def _check_plain(text: str) -> None:
         raise Error(f"{text} {meaning}, which is not read; write the moves on plain symbols")
 
 
-def _text(field: str) -> str | None:
+def _symbol_or_none(field: str) -> str | None:
+    """Return a field's unescaped symbol, or None for epsilon."""
     return None if field in EMPTY_MOVE else _unescaped(field)
 
 
 def _unescaped(field: str) -> str:
-    return ESCAPE.sub(lambda m: NAMED[m[1]] if m[1] in NAMED else chr(int(m[1][2:], 16)), field)
+    return ESCAPE.sub(lambda m: ESCAPE_NAMES[m[1]] if m[1] in ESCAPE_NAMES else chr(int(m[1][2:], 16)), field)

@@ -1,1 +1,1 @@
-"""Levelled machines: DAGs with one level for each position, which hold a function of every word in range."""
+"""Layered DAGs: acyclic transducers with one layer for each position, which store a function of all short words."""

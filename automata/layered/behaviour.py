@@ -1,4 +1,8 @@
-"""The label of every word in range, and its exact comparison with an automaton."""
+"""A model's label for every word up to a length, and its exact comparison with an automaton.
+
+The labels are stored in a minimal layered DAG, whose transitions each write a *letter*: here, the index of the label of
+the word read so far. Comparisons walk a product construction layer by layer, so they never list the words.
+"""
 
 from __future__ import annotations
 
@@ -26,42 +30,53 @@ from cachestate.util.arrays import BoolArray, IntArray, ints
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of comparing a behaviour with an automaton on every word.
+
+    Agreement rates count only the automaton's live words, those that have not entered its rejecting sink.
+    """
+
     counterexample: Word | None  # a shortest one
-    shares: list[float | None]  # [length] of the automaton's live words that agree; None where it has none
-    differing: frozenset[int]  # the lengths at which any word differs; one word in 2 ** 60 leaves a share of 1.0
-    by_label: dict[int, dict[str, float]]  # the shares within each label, if asked for, from the first difference on
+    shares: list[float | None]  # [length] the fraction of live, labelled words that agree; None if there are none
+    differing: frozenset[int]  # the lengths at which any word differs; one in 2 ** 60 would leave a share of 1.0
+    by_label: dict[int, dict[str, float]]  # if asked for, the rates by length and label, from the first difference on
 
     @property
     def exact_length(self) -> int:
-        """-1 if even the empty word differs."""
+        """The length up to which every word agrees, or -1 if even the empty word differs."""
         return (len(self.shares) if self.counterexample is None else len(self.counterexample)) - 1
 
 
 @dataclass(frozen=True)
 class Behaviour:
+    """The label of every word up to a length, as a layered DAG."""
+
     alphabet: tuple[str, ...]
-    names: tuple[str, ...]  # [label], in output order
-    levels: LayeredDag  # minimal; its letters are labels
-    empty: int | None  # the label of the empty word, if it has one
+    names: tuple[str, ...]  # the name of each label, in the order of the model's outputs
+    levels: LayeredDag  # minimal; its letters are indices into `names`
+    empty: int | None  # the index of the empty word's label, if it has one
 
     @property
     def length(self) -> int:
+        """The length of the longest words."""
         return self.levels.length
 
     def spelt(self, symbols: Sequence[int]) -> Word:
+        """Decode symbol indices into a word."""
         return tuple(self.alphabet[symbol] for symbol in symbols)
 
     def truncated(self, length: int) -> Behaviour:
+        """Return the behaviour on words of at most `length` symbols."""
         return self if length >= self.length else replace(self, levels=self.levels.truncated(length).minimal())
 
     def renamed(self, rename: Callable[[str], str]) -> Behaviour:
+        """Return the behaviour with `rename` applied to each label. Labels that get the same name are merged."""
         names: dict[str, int] = {}
         number = ints([names.setdefault(rename(name), len(names)) for name in self.names])
         empty = None if self.empty is None else int(number[self.empty])
         return Behaviour(self.alphabet, tuple(names), self.levels.rewritten(number).minimal(), empty)
 
     def trimmed(self) -> Behaviour:
-        """With only the labels that occur; and the first, which an empty word without a label may need."""
+        """Drop the labels that never occur. If the empty word has no label, the first is kept as a default for it."""
         used = np.bincount(np.append(self.levels.letter, self.empty or 0), minlength=len(self.names)) > 0
         number = ints(used.cumsum() - 1)
         names = tuple(self.names[label] for label in used.nonzero()[0])
@@ -69,12 +84,12 @@ class Behaviour:
         return Behaviour(self.alphabet, names, self.levels.rewritten(number), empty)
 
     def labels_alike(self, other: Behaviour) -> bool:
-        """Whether two behaviours of one length give every word the same label."""
-        place = {name: number for number, name in enumerate(other.names)}
-        as_theirs = ints([place.get(name, UNKNOWN_LABEL) for name in self.names])
+        """Return whether two behaviours of the same length give every word the same label."""
+        their_index = {name: number for number, name in enumerate(other.names)}
+        as_theirs = ints([their_index.get(name, UNKNOWN_LABEL) for name in self.names])
         if self.empty is not None and as_theirs[self.empty] != other.empty:
             return False
-        pairs = np.zeros((1, 2), np.int32)  # a node of each
+        pairs = np.zeros((1, 2), np.int32)  # [pair, 2] a node of each DAG
         for _ in range(self.length):
             ours, theirs = pairs.T
             if (as_theirs[self.levels.letter[ours]] != other.levels.letter[theirs]).any():
@@ -84,9 +99,12 @@ class Behaviour:
         return True
 
     def pruned(self, allows: BoolArray) -> Behaviour:
-        """Moves that the label before them does not allow ([label, symbol]) lead to a sink labelled `dead`."""
+        """Redirect forbidden transitions to a sink labelled `dead`.
+
+        `allows` [label, symbol] says which symbols may follow a word with that label.
+        """
         dead, symbols = len(self.names), len(self.alphabet)
-        allows = np.vstack([allows, np.zeros(symbols, bool), np.ones(symbols, bool)])  # then dead, then no label
+        allows = np.vstack([allows, np.zeros(symbols, bool), np.ones(symbols, bool)])  # rows for `dead` and no label
         node, label = np.zeros(1, np.int32), np.array([-1 if self.empty is None else self.empty])
         first, targets, letters = [0, 1], [], []
         for _ in range(self.length):
@@ -101,6 +119,7 @@ class Behaviour:
         return Behaviour(self.alphabet, (*self.names, DEAD), stacked(first, targets, letters, symbols), self.empty)
 
     def label_prefixes(self, words: IntArray) -> Labelled:
+        """Look up the label of every prefix of the words [word, position]."""
         labels = np.full((len(words), words.shape[1] + 1), NO_LABEL if self.empty is None else self.empty, np.int32)
         node = np.zeros(len(words), np.int32)
         for position, symbols in enumerate(words.T, 1):
@@ -109,7 +128,13 @@ class Behaviour:
         return Labelled(words, labels, self.names)
 
     def compare(self, automaton: Automaton, sink: str | None = None, by_label: bool = False) -> Comparison:
-        """Walk the product, level by level. The shares are of the words that end in `scored_states`."""
+        """Compare with an automaton on every word, by walking their product one layer at a time.
+
+        Args:
+            automaton: The expected labels. Words that it leaves unlabelled never differ.
+            sink: The label of its rejecting sink. Rates count only the words that end in `scored_states`.
+            by_label: Whether to compute the agreement rate within each of its labels too.
+        """
         automaton = reordered(automaton, self.alphabet)
         delta, expected = ints(automaton.delta), label_numbers(automaton.labels, self.names)
         live, scored, symbols = live_states(automaton, sink), scored_states(automaton, sink), len(self.alphabet)
@@ -117,9 +142,9 @@ class Behaviour:
         shares: list[float | None] = [float(agrees)]
         word: Word | None = None if agrees else ()
         differing = set() if agrees else {0}
-        apart = {} if agrees or not by_label else {0: {str(automaton.labels[automaton.start]): 0.0}}
+        label_shares = {} if agrees or not by_label else {0: {str(automaton.labels[automaton.start]): 0.0}}
         node, state, weight = np.zeros(1, np.int32), ints([automaton.start]), np.ones(1)
-        entries: list[IntArray] = []  # [level][pair] the first move into that pair
+        entries: list[IntArray] = []  # [layer][pair] the first transition into that pair of a node and a state
         for length in range(1, self.length + 1):
             state, weight = delta[state].ravel(), np.repeat(weight, symbols)
             wrong = (self.levels.letter[node].ravel() != expected[state]) & (expected[state] != NO_LABEL)
@@ -135,26 +160,29 @@ class Behaviour:
             total, counted = weight.sum(), weight * scored[state]
             shares.append(float(counted[~wrong].sum() / counted.sum()) if counted.any() else None)
             if by_label and differing:
-                apart[length] = _shares_by_label(automaton, state, counted, wrong)
+                label_shares[length] = _shares_by_label(automaton, state, counted, wrong)
             node = self.levels.target[node].ravel()
             number, kept = number_rows(np.column_stack([node, state]))
             entries.append(kept)
             node, state, weight = node[kept], state[kept], np.bincount(number, weight) / (total or 1)
-        return Comparison(word, shares, frozenset(differing), apart)
+        return Comparison(word, shares, frozenset(differing), label_shares)
 
 
 def _shares_by_label(automaton: Automaton, state: IntArray, weight: np.ndarray, wrong: BoolArray) -> dict[str, float]:
-    """For pairs [pair] of the product, each with its state and its weight in words."""
+    """Return the agreement rate for each label. Each entry of the arrays is a group of words that end in one state."""
     labels, label_of = label_groups(automaton.labels)
     label = label_of[state]
     totals, agreeing = np.bincount(label, weight), np.bincount(label, weight * ~wrong)
-    return {labels[own]: float(agreeing[own] / totals[own]) for own in np.flatnonzero(totals)}
+    return {labels[index]: float(agreeing[index] / totals[index]) for index in np.flatnonzero(totals)}
 
 
 def stacked(first: Sequence[int], targets: Sequence[IntArray], letters: Sequence[IntArray], symbols: int) -> LayeredDag:
-    """The minimal transducer from tables given level by level; the last level may still have several nodes."""
-    end, none = first[len(targets)], np.zeros((0, symbols), np.int32)
-    target = ints(np.minimum(np.concatenate([none, *targets]), end))
+    """Build a minimal DAG from one table [node, symbol] of targets and one of letters for each layer.
+
+    `first` gives the index of each layer's first node. The last layer may have several nodes, which are merged.
+    """
+    end, no_rows = first[len(targets)], np.zeros((0, symbols), np.int32)
+    target = ints(np.minimum(np.concatenate([no_rows, *targets]), end))
     return LayeredDag(
-        ints([*first[: len(targets) + 1], end + 1]), target, ints(np.concatenate([none, *letters]))
+        ints([*first[: len(targets) + 1], end + 1]), target, ints(np.concatenate([no_rows, *letters]))
     ).minimal()

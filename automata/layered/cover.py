@@ -1,8 +1,9 @@
-"""Minimal cover automata: the fewest states that agree with a behaviour on every word up to a length.
+"""Minimal cover automata: the fewest states that agree with a `Behaviour` on every word up to a length.
 
-After Koerner's algorithm. For each node we find how long a continuation must be to tell it from all earlier
-nodes. It is a state at length L if its level plus that is at most L, so one pass, in O(length * nodes),
-gives the cover and its size at every length.
+The method follows Koerner's algorithm. The behaviour is a layered DAG, with one layer for each position. A node's *gap*
+is the least k such that continuations of at most k symbols distinguish it from all earlier nodes. The node is a state
+of the cover at length L if its layer plus its gap is at most L. So one pass, in O(length * nodes), gives the cover and
+its size at every length.
 """
 
 from dataclasses import dataclass, replace
@@ -16,111 +17,133 @@ from cachestate.automata.machine import Automaton
 from cachestate.util.arrays import IntArray, ints
 from cachestate.util.jit import in_place
 
-NEVER = 1 << 29
+INFINITE_GAP = 1 << 29  # the gap of a node that no continuation in range distinguishes from some earlier node
 
 
 @dataclass(frozen=True)
 class Cover:
+    """A minimal cover automaton, and whether the words up to its length determine it."""
+
     automaton: Automaton
-    moves_fixed: bool  # the range leaves no choice of moves, in an automaton of this size
-    start_fixed: bool = True  # nor of the start's label; that can be free only if the empty word has none
+    moves_fixed: bool  # whether every cover of this size has the same transitions
+    start_fixed: bool = True  # the same for the start's label, which can be free only if the empty word has none
 
     @property
     def unique(self) -> bool:
+        """Whether this is the only cover automaton of its size."""
         return self.moves_fixed and self.start_fixed
 
 
 class Covers:
-    """The covers of one behaviour. Its nodes here carry their own label, as a Moore machine's states do."""
+    """The minimal cover automata of one behaviour, at every length.
+
+    The DAG has its labels on transitions. Here its nodes are split so that each has one label, as in a Moore machine.
+
+    Attributes:
+        behaviour: The label of every word up to a length.
+        label: Each node's label index [node], or -1 for an empty word that has none.
+        layer: Each node's layer [node].
+        child: The transitions [node, symbol] of the nodes before the last layer.
+        gap: Each node's gap [node].
+        similar: The first node [node] that no continuation shorter than its gap distinguishes from it.
+        needed_from: The length [node] from which the node is a state of the cover.
+    """
 
     def __init__(self, behaviour: Behaviour) -> None:
-        self.behaviour, levels = behaviour, behaviour.levels
-        number, moves = number_rows(np.column_stack([levels.target.ravel(), levels.letter.ravel()]))
-        node = np.concatenate([[0], levels.target.ravel()[moves]])
-        self.label = ints(np.append(-1 if behaviour.empty is None else behaviour.empty, levels.letter.ravel()[moves]))
-        self.level = np.searchsorted(levels.first, node, "right") - 1
-        self.child = ints(1 + number.reshape(levels.target.shape)[node[self.level < levels.length]])
-        ends = ints(np.searchsorted(self.level, np.arange(levels.length + 1), "right"))
-        self.apart, self.like = _gaps(ends, self.child, self.label)
-        self.needed_from = self.level + self.apart
-        self._made: dict[int, Cover] = {}
+        self.behaviour, dag = behaviour, behaviour.levels
+        number, moves = number_rows(np.column_stack([dag.target.ravel(), dag.letter.ravel()]))
+        node = np.concatenate([[0], dag.target.ravel()[moves]])
+        self.label = ints(np.append(-1 if behaviour.empty is None else behaviour.empty, dag.letter.ravel()[moves]))
+        self.layer = np.searchsorted(dag.first, node, "right") - 1
+        self.child = ints(1 + number.reshape(dag.target.shape)[node[self.layer < dag.length]])
+        ends = ints(np.searchsorted(self.layer, np.arange(dag.length + 1), "right"))
+        self.gap, self.similar = _gaps(ends, self.child, self.label)
+        self.needed_from = self.layer + self.gap
+        self._cache: dict[int, Cover] = {}
 
     @cached_property
     def growth(self) -> list[int]:
         """The number of states needed at each length."""
         lengths = range(self.behaviour.length + 1)
-        counts = np.bincount(self.needed_from[self.apart < NEVER], minlength=len(lengths)).cumsum().tolist()
+        counts = np.bincount(self.needed_from[self.gap < INFINITE_GAP], minlength=len(lengths)).cumsum().tolist()
         if self.behaviour.empty is None:
             return [count - bool(self._start_labels(length)) for length, count in zip(lengths, counts)]
         return counts
 
     def at(self, length: int) -> Cover:
-        if length not in self._made:
-            self._made[length] = self._cover(length)
-        return self._made[length]
+        """Return the minimal cover automaton of the words of at most `length` symbols."""
+        if length not in self._cache:
+            self._cache[length] = self._cover(length)
+        return self._cache[length]
 
     def _cover(self, length: int) -> Cover:
+        """Build a cover. If the empty word has no label, it gets one that saves a state where that is possible."""
         if self.behaviour.empty is None:
             options = self._start_labels(length)
-            closed = replace(self.behaviour.truncated(length), empty=min(options, default=0))
-            cover = Covers(closed).at(length)
+            completed = replace(self.behaviour.truncated(length), empty=min(options, default=0))
+            cover = Covers(completed).at(length)
             return replace(cover, start_fixed=len(options or self.behaviour.names) == 1)
         states = (self.needed_from <= length).nonzero()[0]
-        moving = states[self.level[states] < length]
-        room = (length - 1 - self.level[moving])[:, None]
-        target = self._first_like(self.child[moving], room)
-        delta = np.repeat(np.arange(len(states))[:, None], self.child.shape[1], 1)  # no word in range leaves the rest
-        delta[: len(moving)] = np.searchsorted(states, target)
-        rival = np.zeros(len(self.label), int)  # a later state looks like this one on anything shorter
-        np.maximum.at(rival, self.like[states], self.apart[states])
-        fixed = len(states) == 1 or (len(moving) == len(states) and not (rival[target] > room).any())
+        expanded = states[self.layer[states] < length]
+        depth = (length - 1 - self.layer[expanded])[:, None]
+        target = self._first_similar(self.child[expanded], depth)
+        delta = np.repeat(np.arange(len(states))[:, None], self.child.shape[1], 1)  # last-layer states loop
+        delta[: len(expanded)] = np.searchsorted(states, target)
+        rival_gap = np.zeros(len(self.label), int)  # a later state is similar to this one on shorter continuations
+        np.maximum.at(rival_gap, self.similar[states], self.gap[states])
+        fixed = len(states) == 1 or (len(expanded) == len(states) and not (rival_gap[target] > depth).any())
         labels = [self.behaviour.names[label] for label in self.label[states]]
         return Cover(Automaton(self.behaviour.alphabet, delta.tolist(), labels).canonical(), fixed)
 
-    def _first_like(self, nodes: IntArray, room: np.ndarray) -> IntArray:
-        """The first node that no continuation of up to `room` symbols tells from each of `nodes`."""
-        while (moving := self.apart[nodes] > room).any():
-            nodes = np.where(moving, self.like[nodes], nodes)
+    def _first_similar(self, nodes: IntArray, depth: np.ndarray) -> IntArray:
+        """Return for each of `nodes` the first node that agrees with it on continuations of up to `depth` symbols."""
+        while (has_earlier := self.gap[nodes] > depth).any():
+            nodes = np.where(has_earlier, self.similar[nodes], nodes)
         return nodes
 
     def _start_labels(self, length: int) -> set[int]:
-        """The labels that would let an unlabelled start stand in for another state."""
+        """Return the labels with which an unlabelled start state could replace another state of the cover."""
         states = (self.needed_from <= length).nonzero()[0][1:]
-        moving = states[self.level[states] < length]
-        room = (length - 1 - self.level[moving])[:, None]
-        start = np.repeat(self.child[:1], len(moving), 0)
-        alike = (self._first_like(self.child[moving], room) == self._first_like(start, room)).all(1)
-        return {*self.label[moving[alike]].tolist(), *self.label[states[len(moving) :]].tolist()}
+        expanded = states[self.layer[states] < length]
+        depth = (length - 1 - self.layer[expanded])[:, None]
+        start = np.repeat(self.child[:1], len(expanded), 0)
+        alike = (self._first_similar(self.child[expanded], depth) == self._first_similar(start, depth)).all(1)
+        return {*self.label[expanded[alike]].tolist(), *self.label[states[len(expanded) :]].tolist()}
 
 
 def _gaps(ends: IntArray, child: IntArray, label: IntArray) -> tuple[IntArray, IntArray]:
-    """For each node: the least room that tells it from all earlier ones, and the first like it with less room."""
-    apart, like = np.full(len(label), NEVER, np.int32), np.zeros(len(label), np.int32)
+    """Return `Covers.gap` and `Covers.similar`. `ends` [layer] is the index after each layer's last node."""
+    gap, similar = np.full(len(label), INFINITE_GAP, np.int32), np.zeros(len(label), np.int32)
     first, rows = np.zeros(len(label), np.int32), np.zeros((len(label), child.shape[1] + 1), np.int32)
-    _fill_gaps(ends, child, label, slots_for(len(label)), first, rows, apart, like)
-    return apart, like
+    _fill_gaps(ends, child, label, slots_for(len(label)), first, rows, gap, similar)
+    return gap, similar
 
 
 @in_place
 def _fill_gaps(
     ends: IntArray, child: IntArray, label: IntArray,
-    slots: IntArray, first: IntArray, rows: IntArray, apart: IntArray, like: IntArray,
+    slots: IntArray, first: IntArray, rows: IntArray, gap: IntArray, similar: IntArray,
 ) -> None:  # fmt: skip
-    """With each room, `first` is for each node the first that no continuation within that room tells from it."""
-    for room in range(len(ends)):
-        end = np.int64(ends[len(ends) - 1 - room])
+    """Fill `gap` and `similar` by Moore's partition refinement, one round for each continuation length.
+
+    After the round `depth`, `first` holds for each node the first that no continuation of up to `depth` symbols
+    distinguishes from it. A round covers only the layers that have `depth` symbols left. `slots` and `rows` are scratch
+    space for the hash table and its keys.
+    """
+    for depth in range(len(ends)):
+        end = np.int64(ends[len(ends) - 1 - depth])
         mask = cleared(slots, end)
-        has_changed = not room
+        has_changed = not depth
         for node in range(end):
             rows[node, 0] = label[node]
-            for symbol in range(child.shape[1] if room else 0):
-                rows[node, symbol + 1] = first[child[node, symbol]]  # children come later, so are not yet renewed
-            found = intern(slots, mask, rows, node)
-            has_changed |= found != first[node]
-            first[node] = found
-            if found != node:
-                like[node] = found
-            elif apart[node] == NEVER:
-                apart[node] = room
-        if not has_changed:  # then more room tells no more nodes apart
+            for symbol in range(child.shape[1] if depth else 0):
+                rows[node, symbol + 1] = first[child[node, symbol]]  # children come later, so this is the last round's
+            match = intern(slots, mask, rows, node)
+            has_changed |= match != first[node]
+            first[node] = match
+            if match != node:
+                similar[node] = match
+            elif gap[node] == INFINITE_GAP:
+                gap[node] = depth
+        if not has_changed:  # longer continuations would distinguish no more nodes
             return

@@ -1,4 +1,9 @@
-"""Levelled transducers: each move reads a symbol and writes a letter. Minimising one takes linear time."""
+"""Layered DAGs: acyclic transducers that store a function of every word up to a length.
+
+Layer t holds the nodes that words of t symbols reach. Each transition, or *move*, reads a symbol, goes to the next
+layer and writes a *letter*: an integer whose meaning is up to the caller, such as a label or the index of a residual
+vector. Minimisation merges equal nodes from the last layer back, in linear time.
+"""
 
 from __future__ import annotations
 
@@ -13,33 +18,38 @@ from cachestate.util.jit import in_place
 
 @dataclass(frozen=True)
 class LayeredDag:
-    """Nodes are numbered level by level, in the order of the first words that reach them.
+    """A deterministic transducer with one layer of nodes for each position.
 
-    The last level is one node, which has no row in `target` or `letter`.
+    Nodes are numbered layer by layer, and within a layer in the lexicographic order of the first words that reach them.
+    The last layer is a single node, which has no row in `target` or `letter`.
     """
 
-    first: IntArray  # [level + 1] level t holds the nodes from first[t] to first[t + 1]
-    target: IntArray  # [node, symbol] node at the next level
+    first: IntArray  # [layer + 1] layer t holds the nodes in range(first[t], first[t + 1])
+    target: IntArray  # [node, symbol] a node of the next layer
     letter: IntArray  # [node, symbol] what that move writes
 
     @staticmethod
     def chain(length: int, symbols: int) -> LayeredDag:
-        """One node a level; the move on symbol a at level t writes the letter t * symbols + a."""
+        """Return the DAG with one node in each layer, where symbol a at layer t writes the letter t * symbols + a."""
         letter = np.arange(length * symbols, dtype=np.int32).reshape(length, symbols)
         return LayeredDag(np.arange(length + 2, dtype=np.int32), letter // max(symbols, 1) + 1, letter)
 
     @property
     def length(self) -> int:
+        """The length of the longest words."""
         return len(self.first) - 2
 
     @property
     def sizes(self) -> list[int]:
+        """The number of nodes in each layer."""
         return (self.first[1:] - self.first[:-1]).tolist()
 
     def rewritten(self, letter_of: IntArray) -> LayeredDag:
+        """Return the same DAG with each letter replaced by `letter_of[letter]`. It is not minimised."""
         return LayeredDag(self.first, self.target, ints(letter_of.take(self.letter)))
 
     def truncated(self, length: int) -> LayeredDag:
+        """Return the DAG of the words of at most `length` symbols. It is not minimised."""
         if length >= self.length:
             return self
         end = self.first[length]
@@ -47,16 +57,16 @@ class LayeredDag:
         return LayeredDag(first, np.minimum(self.target[:end], end), self.letter[:end])
 
     def minimal(self) -> LayeredDag:
-        """Merge the nodes of each level that write the same letters on every continuation."""
-        same = merge_backwards(self.first, self.target, self.letter, np.zeros(len(self.target), np.int32))
-        kept = (same == np.arange(len(same))).nonzero()[0]
-        number = np.empty(len(same), np.int32)  # [node] among those that are kept
+        """Merge the nodes of each layer that write the same letters on every continuation."""
+        representative = merge_backwards(self.first, self.target, self.letter, np.zeros(len(self.target), np.int32))
+        kept = (representative == np.arange(len(representative))).nonzero()[0]
+        number = np.empty(len(representative), np.int32)  # [node] its index among the kept nodes
         number[kept] = np.arange(len(kept))
-        target = number.take(same.take(self.target.take(kept[:-1], axis=0)))
+        target = number.take(representative.take(self.target.take(kept[:-1], axis=0)))
         return LayeredDag(ints(kept.searchsorted(self.first)), target, self.letter.take(kept[:-1], axis=0))
 
     def in_word_order(self) -> LayeredDag:
-        """For a transducer that was built with its nodes in another order."""
+        """Renumber the nodes by the first words that reach them, for a DAG that was built in another order."""
         order = [np.zeros(1, np.int32)]
         for _ in range(self.length):
             reached = self.target[order[-1]].ravel()
@@ -65,45 +75,52 @@ class LayeredDag:
         return LayeredDag(self.first, ints(np.argsort(old))[self.target[old[:-1]]], self.letter[old[:-1]])
 
     def first_word(self, marked: BoolArray) -> list[int] | None:
-        """The first word whose last move writes a marked letter."""
+        """Return the first word in shortlex order whose last move writes a `marked` [letter] letter, or None."""
         moves = marked[self.letter].ravel().nonzero()[0]
         return self.word_to(int(moves[0])) if len(moves) else None
 
     def word_to(self, move: int) -> list[int]:
-        """The first word that ends with the move numbered node * symbols + symbol."""
+        """Return the first word that ends with the move numbered node * symbols + symbol."""
         symbols = self.target.shape[1]
-        entry = np.unique(self.target, return_index=True)[1]
+        first_move_into = np.unique(self.target, return_index=True)[1]
         backwards = [move % symbols]
         while node := move // symbols:
-            move = int(entry[node - 1])
+            move = int(first_move_into[node - 1])
             backwards.append(move % symbols)
         return backwards[::-1]
 
 
 def merge_backwards(first: IntArray, target: IntArray, letter: IntArray, colour: IntArray) -> IntArray:
-    """For each node, the first of its level and colour that behaves alike. A negative target is no move."""
-    widest = int((first[1:] - first[:-1]).max())
-    same = np.arange(first[-1], dtype=np.int32)
-    rows = np.empty((widest, 2 * target.shape[1] + 1), np.int32)
-    _merge_backwards(first, target, letter, colour, slots_for(widest), rows, same)
-    return same
+    """Return for each node the first node of its layer and `colour` [node] that writes the same on all continuations.
+
+    `first`, `target` and `letter` are as in `LayeredDag`, except that a negative target means that there is no move.
+    """
+    max_width = int((first[1:] - first[:-1]).max())
+    representative = np.arange(first[-1], dtype=np.int32)
+    rows = np.empty((max_width, 2 * target.shape[1] + 1), np.int32)
+    _merge_backwards(first, target, letter, colour, slots_for(max_width), rows, representative)
+    return representative
 
 
 @in_place
 def _merge_backwards(
     first: IntArray, target: IntArray, letter: IntArray, colour: IntArray,
-    slots: IntArray, rows: IntArray, same: IntArray,
+    slots: IntArray, rows: IntArray, representative: IntArray,
 ) -> None:  # fmt: skip
+    """Fill `representative` from the last layer back, by hashing each node's colour, letters and merged targets.
+
+    `slots` and `rows` are scratch space for the hash table and its keys.
+    """
     symbols = target.shape[1]
     for back in range(len(first) - 2):
-        level = len(first) - 3 - back
-        start = first[level]
-        size = first[level + 1] - start
+        layer = len(first) - 3 - back
+        start = first[layer]
+        size = first[layer + 1] - start
         mask = cleared(slots, size)
         for row in range(size):
             rows[row, 2 * symbols] = colour[start + row]
             for symbol in range(symbols):
-                after = target[start + row, symbol]
-                rows[row, 2 * symbol] = same[after] if after >= 0 else -1
+                successor = target[start + row, symbol]
+                rows[row, 2 * symbol] = representative[successor] if successor >= 0 else -1
                 rows[row, 2 * symbol + 1] = letter[start + row, symbol]
-            same[start + row] = start + intern(slots, mask, rows, row)
+            representative[start + row] = start + intern(slots, mask, rows, row)

@@ -1,16 +1,21 @@
-"""Run as a program, this has numba compile the loops that a cascade needs last, by giving them the smallest job."""
+"""A program that fills numba's disk cache, by running two of the cascade's loops on the smallest input.
+
+The cascade (exact extraction that merges equal key-value caches) needs these loops last. On a first run it starts this
+module in a second process, so that they are compiled while it compiles the others.
+"""
 
 from cachestate.automata.layered.dag import LayeredDag
 from cachestate.automata.layered.product import multiply
-from cachestate.automata.layered.query_states import smallest_threads
+from cachestate.automata.layered.query_states import smallest_query_states
 from cachestate.util.arrays import ints
 
 MEMORY = 1e6  # bytes; far more than one word of one symbol takes
 
 
 def rehearse() -> None:
-    levels = LayeredDag.chain(1, 1)
-    multiply(levels, smallest_threads(levels), ints([0]), MEMORY)
+    """Compile the loops of the per-query states and of their product."""
+    dag = LayeredDag.chain(1, 1)
+    multiply(dag, smallest_query_states(dag), ints([0]), MEMORY)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,12 @@
-"""Cache classes: the threads of all queries that can still come, taken together.
+"""The product construction that combines one attention head's per-query states into cache classes.
 
-Threads are minimised first, against the letters that their reads finally write. So a count that is read
-only modulo k, or a summary that is overwhelmed before its query comes, is gone before anything is multiplied.
+Two prefixes are in one *cache class* if no continuation's attention can read their key-value caches differently.
+`query_states.py` tracks what each query would read, one query at a time. A class is a node of the input DAG together
+with the state of every query that can still be asked.
+
+The per-query states are minimised first, against the *letters* (integer outputs) that their reads finally write. So a
+count that is read only modulo k, or a value that is overwhelmed before its query comes, is reduced before the product
+is taken.
 """
 
 import numpy as np
@@ -12,95 +17,104 @@ from cachestate.automata.layered.rows import cleared, intern_three, lesser, slot
 from cachestate.util.arrays import IntArray, ints
 from cachestate.util.jit import in_place
 
-_NO_LETTER = ints([-1])  # what the read numbered -1 writes
+_NO_LETTER = ints([-1])  # appended to the letters, so that the read index -1 (no read) writes -1
 
 
-def multiply(levels: LayeredDag, threads: QueryStates, written: IntArray, memory: float) -> LayeredDag:
-    """The transducer whose nodes are the cache classes and whose moves write `written[read]`.
+def multiply(dag: LayeredDag, states: QueryStates, written: IntArray, memory: float) -> LayeredDag:
+    """Build the layered DAG whose nodes are the cache classes and whose transitions write the head's output.
 
-    It is shorter than `levels` if the classes do not fit in `memory` bytes.
+    Args:
+        dag: The head's input.
+        states: The head's per-query states on `dag`.
+        written: The letter [read] to write for each row of `states.reads`.
+        memory: The bytes that the classes may take.
+
+    Returns:
+        The DAG, which is shorter than `dag` if the classes do not fit in `memory`.
     """
-    letter = np.concatenate([written, _NO_LETTER], dtype=np.int32).take(threads.read)
-    query = ints(threads.rows[:, 1])
-    same = merge_backwards(threads.first, threads.target, letter, query)
-    most = max(int(min(memory / (96 + 32 * letter.shape[1]), 2**30)), 2)
-    room = min(2 * len(letter) + 4096, most)
-    held = np.empty(len(threads.start) + 1, np.int32)
+    letter = np.concatenate([written, _NO_LETTER], dtype=np.int32).take(states.read)
+    query = ints(states.rows[:, 1])
+    representative = merge_backwards(states.first, states.target, letter, query)
+    max_capacity = max(int(min(memory / (96 + 32 * letter.shape[1]), 2**30)), 2)
+    capacity = min(2 * len(letter) + 4096, max_capacity)
+    active = np.empty(len(states.start) + 1, np.int32)
     while True:
-        first = np.zeros(levels.length + 2, np.int32)
-        target, letters = np.empty((2, room, letter.shape[1]), np.int32)
-        classes, cells, new_cells = np.empty((3, room, 3), np.int32)
-        reached = _multiply(
-            levels.first, levels.target, threads.starts, query, threads.target, letter, same,
-            classes, cells, new_cells, slots_for(room), slots_for(room), held, first, target, letters,
+        first = np.zeros(dag.length + 2, np.int32)
+        target, letters = np.empty((2, capacity, letter.shape[1]), np.int32)
+        classes, cells, new_cells = np.empty((3, capacity, 3), np.int32)
+        reached = _fill_product(
+            dag.first, dag.target, states.starts, query, states.target, letter, representative,
+            classes, cells, new_cells, slots_for(capacity), slots_for(capacity), active, first, target, letters,
         )  # fmt: skip
-        if reached == levels.length or room >= most:
+        if reached == dag.length or capacity >= max_capacity:
             end = first[reached]
             first[reached + 1] = end + 1
             return LayeredDag(first[: reached + 2], np.minimum(target[:end], end), letters[:end])
-        room = min(4 * room, most)
+        capacity = min(4 * capacity, max_capacity)
 
 
 @in_place
-def _multiply(
+def _fill_product(
     first: IntArray, target: IntArray, starts: IntArray, query: IntArray,
-    after: IntArray, letter: IntArray, same: IntArray,
+    state_target: IntArray, letter: IntArray, representative: IntArray,
     classes: IntArray, cells: IntArray, new_cells: IntArray, class_slots: IntArray, cell_slots: IntArray,
-    held: IntArray, bounds: IntArray, moves: IntArray, letters: IntArray,
+    active: IntArray, bounds: IntArray, moves: IntArray, letters: IntArray,
 ) -> int:  # fmt: skip
-    """Fills the last three with the fields of `LayeredDag`, and gives the level reached.
+    """Fill `bounds`, `moves` and `letters` with the fields of the product `LayeredDag`, and return the layer reached.
 
-    A class is a node and a list of threads. Lists are shared cells (rest, thread), the highest query first.
+    A row of `classes` is a node and a linked list of per-query states, the highest query first. Lists are made of
+    hash-consed cells (rest, state), so equal lists have equal indices. `cells` holds the current layer's lists, and
+    `new_cells` the next layer's. `active` is scratch space for one class's states, with those that start at its node.
     """
-    symbols, room = target.shape[1], len(classes)
-    unused = np.int64(0)  # the third column of both
+    symbols, capacity = target.shape[1], len(classes)
+    unused = np.int64(0)  # the third column of a class and of a cell, since `intern_three` takes three
     classes[0, 0] = 0
     classes[0, 1] = -1
     n_classes = np.int64(1)
-    longest = 1
+    max_active = 1
     bounds[1] = 1
 
-    for level in range(len(first) - 2):
-        size = (bounds[level + 1] - bounds[level]) * symbols
-        most_begun = 0
-        for node in range(first[level], first[level + 1]):
-            begun = starts[node, 1] - starts[node, 0]
-            most_begun = begun if begun > most_begun else most_begun
-        limit = lesser(size * (longest + most_begun) + len(held) + 1, room)
-        class_mask = cleared(class_slots, lesser(size, room))
+    for layer in range(len(first) - 2):
+        size = (bounds[layer + 1] - bounds[layer]) * symbols
+        max_started = 0
+        for node in range(first[layer], first[layer + 1]):
+            started = starts[node, 1] - starts[node, 0]
+            max_started = started if started > max_started else max_started
+        limit = lesser(size * (max_active + max_started) + len(active) + 1, capacity)
+        class_mask = cleared(class_slots, lesser(size, capacity))
         cell_mask = cleared(cell_slots, limit)
         n_cells = np.int64(0)
-        longest = 1
-        for old in range(bounds[level], bounds[level + 1]):
-            node = classes[old, 0]
-            cell = np.int64(classes[old, 1])
-            fresh = starts[node, 1] - 1
+        max_active = 1
+        for source in range(bounds[layer], bounds[layer + 1]):
+            node = classes[source, 0]
+            cell = np.int64(classes[source, 1])
+            new_state = starts[node, 1] - 1
             count = 0
-            while cell >= 0 or fresh >= starts[node, 0]:
-                if cell >= 0 and (fresh < starts[node, 0] or query[cells[cell, 1]] > query[fresh]):
-                    held[count] = cells[cell, 1]
+            while cell >= 0 or new_state >= starts[node, 0]:
+                if cell >= 0 and (new_state < starts[node, 0] or query[cells[cell, 1]] > query[new_state]):
+                    active[count] = cells[cell, 1]
                     cell = cells[cell, 0]
                 else:
-                    held[count] = fresh
-                    fresh -= 1
+                    active[count] = new_state
+                    new_state -= 1
                 count += 1
-            longest = count if count > longest else longest
+            max_active = count if count > max_active else max_active
             for symbol in range(symbols):
-                if n_classes + 1 >= room or n_cells + count >= limit:
-                    return level
+                if n_classes + 1 >= capacity or n_cells + count >= limit:
+                    return layer
                 cell = np.int64(-1)
                 for back in range(count):
-                    thread = held[count - 1 - back]
-                    if letter[thread, symbol] >= 0:
-                        letters[old, symbol] = letter[thread, symbol]
-                    if after[thread, symbol] >= 0:
-                        kept = np.int64(same[after[thread, symbol]])
+                    state = active[count - 1 - back]
+                    if letter[state, symbol] >= 0:
+                        letters[source, symbol] = letter[state, symbol]
+                    if state_target[state, symbol] >= 0:
+                        kept = np.int64(representative[state_target[state, symbol]])
                         cell = intern_three(cell_slots, cell_mask, new_cells, n_cells, cell, kept, unused)
                         n_cells += cell == n_cells
-                there = np.int64(target[node, symbol])
-                found = intern_three(class_slots, class_mask, classes, n_classes, there, cell, unused)
-                moves[old, symbol] = found
-                n_classes += found == n_classes
-        bounds[level + 2] = n_classes
+                next_node = np.int64(target[node, symbol])
+                next_class = intern_three(class_slots, class_mask, classes, n_classes, next_node, cell, unused)
+                moves[source, symbol] = next_class
+                n_classes += next_class == n_classes
+        bounds[layer + 2] = n_classes
         cells, new_cells = new_cells, cells
     return len(first) - 2

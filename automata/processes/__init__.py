@@ -1,1 +1,1 @@
-"""Machines that give the probabilities of the next symbol: automata with emissions, and weighted automata."""
+"""Stochastic processes over symbols: probabilistic deterministic automata (PDFAs) and weighted automata."""

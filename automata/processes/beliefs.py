@@ -1,4 +1,9 @@
-"""From a weighted automaton to its belief machine, the deterministic one with a state for each belief; and back."""
+"""Conversions between weighted automata and probabilistic deterministic automata (PDFAs).
+
+A *belief* is a weighted automaton's normalised state vector after a prefix; for a hidden Markov model, it is the
+posterior over hidden states. The *belief machine*, also called the mixed-state presentation, is the PDFA with one state
+for each reachable belief. A state's *emissions* are its next-symbol probabilities.
+"""
 
 from collections.abc import Sequence
 
@@ -10,57 +15,67 @@ from cachestate.automata.processes.weighted import BeliefFilter, WeightedAutomat
 from cachestate.util.arrays import FloatArray
 from cachestate.util.errors import LimitError
 
-MAX_BELIEFS = 10_000  # most hidden Markov models have no end of them
-DECIMALS = 9  # beliefs that agree so far are one, and so are emissions
+MAX_BELIEFS = 10_000  # most hidden Markov models have infinitely many
+DECIMALS = 9  # beliefs, or emissions, that round to the same decimals are treated as equal
 
 
-def belief_machine(machine: WeightedAutomaton, most: int = MAX_BELIEFS) -> Moore:
-    believer, symbols = BeliefFilter(machine), len(machine.alphabet)
-    most = min(most, MAX_MOVES // (symbols * machine.states))
-    beliefs = list(believer.start_states(1))
+def belief_machine(machine: WeightedAutomaton, max_beliefs: int = MAX_BELIEFS) -> Moore:
+    """Return the minimal belief machine, by a breadth-first search over the beliefs that possible words reach.
+
+    Raises:
+        LimitError: If there are more than `max_beliefs` beliefs, or too many for the size of the machine.
+    """
+    belief_filter, symbols = BeliefFilter(machine), len(machine.alphabet)
+    max_beliefs = min(max_beliefs, MAX_MOVES // (symbols * machine.states))
+    beliefs = list(belief_filter.start_states(1))
     numbers = {_key(beliefs[0]): 0}
     delta, emissions = [], []
     for belief in beliefs:
-        emissions.append(believer.probabilities(belief[None])[0])
+        emissions.append(belief_filter.probabilities(belief[None])[0])
         delta.append(row := np.zeros(symbols, int))
         possible = np.flatnonzero(emissions[-1])
-        for symbol, reached in zip(possible, believer.step(np.tile(belief, (len(possible), 1)), possible)):
+        for symbol, reached in zip(possible, belief_filter.step(np.tile(belief, (len(possible), 1)), possible)):
             row[symbol] = numbers.setdefault(_key(reached), len(beliefs))
             if row[symbol] == len(beliefs):
                 beliefs.append(reached)
-        if len(beliefs) > most:
+        if len(beliefs) > max_beliefs:
             raise LimitError(
-                f"this process has more than {most:,} belief states, so no automaton is made of it; "
+                f"this process has more than {max_beliefs:,} belief states, so no automaton is made of it; "
                 "`convert --weighted` writes the process itself"
             )
     return automaton_of(Pdfa(machine.alphabet, np.array(delta), 0, np.array(emissions)))
 
 
-def automaton_of(chain: Pdfa, has_empty: bool = True) -> Moore:
-    """The minimal one. Its labels `d0`, `d1`, ... name the emissions, and an impossible symbol leads to `dead`.
+def automaton_of(pdfa: Pdfa, has_empty: bool = True) -> Moore:
+    """Convert a PDFA to the minimal Moore machine with emissions.
 
-    Unless it `has_empty`, the start, which no move may enter, has no label.
+    The labels `d0`, `d1`, ... name the distinct emissions, and an impossible symbol leads to a sink labelled `dead`. If
+    `has_empty` is False, the empty word gets no label; no transition may then enter the start state.
     """
-    sink = len(chain.delta)
-    delta = [*np.where(chain.emissions > 0, chain.delta, sink).tolist(), [sink] * len(chain.alphabet)]
-    firsts: dict[bytes, int] = {}
-    kinds: list[str | None] = [str(firsts.setdefault(_key(row), state)) for state, row in enumerate(chain.emissions)]
-    kinds[chain.start] = kinds[chain.start] if has_empty else None
-    minimal = Moore(chain.alphabet, delta, [*kinds, DEAD], chain.start).minimal()
-    met = [kind for kind in dict.fromkeys(minimal.labels) if kind is not None and kind != DEAD]
-    names: dict[str | None, str] = {kind: f"d{number}" for number, kind in enumerate(met)}
-    emissions: dict[str, Sequence[float]] = {names[kind]: chain.emissions[int(kind)].tolist() for kind in met}
-    labels = [names.get(kind, kind) for kind in minimal.labels]
-    return Moore(chain.alphabet, minimal.delta, labels, emissions=emissions)
+    sink = len(pdfa.delta)
+    delta = [*np.where(pdfa.emissions > 0, pdfa.delta, sink).tolist(), [sink] * len(pdfa.alphabet)]
+    first_with: dict[bytes, int] = {}
+    classes: list[str | None] = [
+        str(first_with.setdefault(_key(row), state)) for state, row in enumerate(pdfa.emissions)
+    ]
+    classes[pdfa.start] = classes[pdfa.start] if has_empty else None
+    minimal = Moore(pdfa.alphabet, delta, [*classes, DEAD], pdfa.start).minimal()
+    distinct = [key for key in dict.fromkeys(minimal.labels) if key is not None and key != DEAD]
+    names: dict[str | None, str] = {key: f"d{number}" for number, key in enumerate(distinct)}
+    emissions: dict[str, Sequence[float]] = {names[key]: pdfa.emissions[int(key)].tolist() for key in distinct}
+    labels = [names.get(key, key) for key in minimal.labels]
+    return Moore(pdfa.alphabet, minimal.delta, labels, emissions=emissions)
 
 
-def operators_of(chain: Pdfa) -> WeightedAutomaton:
-    states, symbols = chain.delta.shape
+def operators_of(pdfa: Pdfa) -> WeightedAutomaton:
+    """Convert a PDFA to a weighted automaton with the same states."""
+    states, symbols = pdfa.delta.shape
     check_size(symbols, states)
     matrices = np.zeros((symbols, states, states))
-    matrices[np.arange(symbols), np.arange(states)[:, None], chain.delta] = chain.emissions
-    return WeightedAutomaton(chain.alphabet, 1.0 * (np.arange(states) == chain.start), matrices, np.ones(states))
+    matrices[np.arange(symbols), np.arange(states)[:, None], pdfa.delta] = pdfa.emissions
+    return WeightedAutomaton(pdfa.alphabet, 1.0 * (np.arange(states) == pdfa.start), matrices, np.ones(states))
 
 
 def _key(vector: FloatArray) -> bytes:
+    """Return a hashable key that is the same for vectors that round to the same values."""
     return (vector.round(DECIMALS) + 0.0).tobytes()  # adding 0 drops the sign of a zero

@@ -1,43 +1,49 @@
-"""Hidden Markov models from lists of moves, as files and other libraries give them."""
+"""Building hidden Markov models from lists of transitions, which is how files and other libraries give them."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cachestate.automata.moore import ROUNDED
+from cachestate.automata.moore import SUM_TOLERANCE
 from cachestate.automata.processes.weighted import WeightedAutomaton, check_size
 from cachestate.util.errors import Error
 
 
 class Move(NamedTuple):
+    """A transition of a hidden Markov model, which emits a symbol."""
+
     source: Hashable
     symbol: str
     target: Hashable
-    probability: float  # of this symbol and this target together
+    probability: float  # the joint probability of this symbol and target, given the source
 
 
-def check_distribution(probabilities: Iterable[float], whose: str) -> None:
-    given = list(probabilities)
-    for probability in given:
+def check_distribution(probabilities: Iterable[float], owner: str) -> None:
+    """Raise unless the probabilities are non-negative and sum to about 1. The message names them by `owner`."""
+    values = list(probabilities)
+    for probability in values:
         if probability < 0:
-            raise Error(f"{whose} has a negative probability, {probability:g}")
-    if not abs(sum(given) - 1) <= ROUNDED:
-        raise Error(f"the probabilities of {whose} sum to {sum(given):.4g}, not to 1")
+            raise Error(f"{owner} has a negative probability, {probability:g}")
+    if not abs(sum(values) - 1) <= SUM_TOLERANCE:
+        raise Error(f"the probabilities of {owner} sum to {sum(values):.4g}, not to 1")
 
 
 def from_moves(alphabet: Sequence[str], starts: Mapping[Hashable, float], moves: Sequence[Move]) -> WeightedAutomaton:
-    """Probabilities that miss 1 by their rounding are scaled to it."""
-    check_distribution(starts.values(), "the start")
-    leaving: dict[Hashable, list[float]] = {state: [] for state in (*starts, *(move.target for move in moves))}
-    for move in moves:
-        leaving.setdefault(move.source, []).append(move.probability)
-    for state, probabilities in leaving.items():
-        check_distribution(probabilities, f"state {state}")
-    check_size(len(alphabet), len(leaving))
+    """Build a hidden Markov model from its start probabilities and its transitions.
 
-    number = {state: place for place, state in enumerate(leaving)}
-    column = {symbol: place for place, symbol in enumerate(alphabet)}
+    Probabilities that miss a sum of 1 only by rounding are normalised.
+    """
+    check_distribution(starts.values(), "the start")
+    outgoing: dict[Hashable, list[float]] = {state: [] for state in (*starts, *(move.target for move in moves))}
+    for move in moves:
+        outgoing.setdefault(move.source, []).append(move.probability)
+    for state, probabilities in outgoing.items():
+        check_distribution(probabilities, f"state {state}")
+    check_size(len(alphabet), len(outgoing))
+
+    number = {state: index for index, state in enumerate(outgoing)}
+    column = {symbol: index for index, symbol in enumerate(alphabet)}
     matrices = np.zeros((len(alphabet), len(number), len(number)))
     for move in moves:
         matrices[column[move.symbol], number[move.source], number[move.target]] += move.probability
@@ -49,8 +55,14 @@ def from_moves(alphabet: Sequence[str], starts: Mapping[Hashable, float], moves:
 def from_markov_chain(
     start: Hashable, outputs: Mapping[Hashable, str], moves: Sequence[tuple[Hashable, Hashable, float]]
 ) -> WeightedAutomaton:
-    """As AALpy runs one: a step gives the output of the state that it enters, and a state without moves stays."""
+    """Build the hidden Markov model of a Markov chain with an output on each state.
+
+    As in AALpy, a step emits the output of the state that it enters, and a state without transitions loops on itself.
+    Each of `moves` is (source, target, probability).
+    """
     sources = {source for source, _, _ in moves}
-    staying = [(state, state, 1.0) for state in outputs if state not in sources]
-    steps = [Move(source, outputs[target], target, chance) for source, target, chance in (*moves, *staying)]
+    self_loops = [(state, state, 1.0) for state in outputs if state not in sources]
+    steps = [
+        Move(source, outputs[target], target, probability) for source, target, probability in (*moves, *self_loops)
+    ]
     return from_moves(sorted({step.symbol for step in steps}), {start: 1.0}, steps)

@@ -1,31 +1,41 @@
-"""Whether two automata with emissions have one shape, and emissions that are near each other."""
+"""Approximate isomorphism of two probabilistic automata: the same transitions, and close next-symbol probabilities."""
 
 from cachestate.automata.moore import DEAD, Moore
 from cachestate.automata.processes.process import Pdfa, total_variation
 
 
 def counterparts(ours: Moore, theirs: Moore, tolerance: float) -> dict[int, int] | None:
-    """For each of our states that a possible word reaches, theirs; None unless that is one to one.
+    """Match the states of two automata with emissions, by walking both along the words of positive probability.
 
-    A start without a label stands for the other's start, which may have a second counterpart.
+    Matched states must allow the same symbols, and their next-symbol distributions must be within `tolerance` in total
+    variation. An unlabelled start state has no distribution to compare. It is matched with the other start state, which
+    may have a second counterpart.
+
+    Returns:
+        The state of `theirs` for each state of `ours` that is reached, or None if there is no one-to-one match.
     """
-    one, other = Pdfa.of(ours), Pdfa.of(theirs)
+    our_pdfa, their_pdfa = Pdfa.of(ours), Pdfa.of(theirs)
     pairs = [(ours.start, theirs.start)]
     matched: dict[int, int] = {}
-    for own, their in pairs:
-        if own in matched:
-            if matched[own] != their:
+    for our_state, their_state in pairs:
+        if our_state in matched:
+            if matched[our_state] != their_state:
                 return None
             continue
-        matched[own] = their
-        is_open = ours.labels[own] is None or theirs.labels[their] is None
-        is_possible = one.emissions[own] > 0
-        if (is_possible != (other.emissions[their] > 0)).any():
+        matched[our_state] = their_state
+        is_unlabelled = ours.labels[our_state] is None or theirs.labels[their_state] is None
+        is_possible = our_pdfa.emissions[our_state] > 0
+        if (is_possible != (their_pdfa.emissions[their_state] > 0)).any():
             return None
-        if not is_open and total_variation(one.emissions[own], other.emissions[their]) > tolerance:
+        if (
+            not is_unlabelled
+            and total_variation(our_pdfa.emissions[our_state], their_pdfa.emissions[their_state]) > tolerance
+        ):
             return None
-        pairs += zip(one.delta[own, is_possible].tolist(), other.delta[their, is_possible].tolist())
-    labelled = [their for own, their in matched.items() if ours.labels[own] is not None]
+        pairs += zip(
+            our_pdfa.delta[our_state, is_possible].tolist(), their_pdfa.delta[their_state, is_possible].tolist()
+        )
+    labelled = [their_state for our_state, their_state in matched.items() if ours.labels[our_state] is not None]
     if len(set(labelled)) < len(labelled):
         return None
     if DEAD in ours.labels and DEAD in theirs.labels:

@@ -1,4 +1,8 @@
-"""What the two kinds of machine have in common, so that they are drawn from, trained on and compared alike."""
+"""The `Process` protocol for stochastic processes over symbols, and helpers for next-symbol distributions.
+
+Probabilistic deterministic automata (`Pdfa`) and weighted automata (`weighted.BeliefFilter`) both implement it, so that
+they are sampled, trained on and compared by the same code.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,8 @@ from cachestate.automata.spec import Spec
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray
 from cachestate.util.errors import Error
 
-NEVER = 1e-12  # a probability up to this is a rounded 0
-END = "<eos>"  # the symbol with which a process that stops says so; it is then repeated for ever
+NEVER = 1e-12  # a probability up to this is treated as a 0 with rounding error
+END = "<eos>"  # a process that stops emits this symbol, and then repeats it for ever
 
 
 class Process(Spec):
@@ -33,21 +37,22 @@ class Process(Spec):
 
 @dataclass(frozen=True, eq=False)
 class Pdfa(Process):
-    """An automaton with emissions, as arrays. The sink, and a start with no label, give each symbol an even chance."""
+    """A probabilistic deterministic finite automaton, as arrays."""
 
     alphabet: Sequence[str]
     delta: np.ndarray  # [state, symbol]
     start: int
-    emissions: FloatArray  # [state, symbol]
+    emissions: FloatArray  # [state, symbol] the probability that the symbol comes next
 
     @staticmethod
     def of(automaton: Moore) -> Pdfa:
-        even = [1.0] * len(automaton.alphabet)
-        given = {None: even, DEAD: even} | dict(automaton.emissions or {})
+        """Convert an automaton with emissions. By default, the sink and an unlabelled start emit uniformly."""
+        uniform = [1.0] * len(automaton.alphabet)
+        by_label = {None: uniform, DEAD: uniform} | dict(automaton.emissions or {})
         for label in automaton.labels:
-            if label not in given or not automaton.emissions:
+            if label not in by_label or not automaton.emissions:
                 raise Error(f"the automaton has no emissions for the label {label!r}")
-        table = np.array([given[label] for label in automaton.labels], float)
+        table = np.array([by_label[label] for label in automaton.labels], float)
         return Pdfa(automaton.alphabet, np.array(automaton.delta), automaton.start, normalised(table))
 
     def start_states(self, count: int) -> np.ndarray:
@@ -61,25 +66,25 @@ class Pdfa(Process):
 
 
 def normalised(weights: FloatArray) -> FloatArray:
-    """Along the last axis. Weights that are all 0 count as equal."""
+    """Scale the weights to sum to 1 along the last axis. Weights that are all 0 become uniform."""
     total = weights.sum(-1, keepdims=True)
     return np.divide(weights, total, out=np.full(weights.shape, 1 / weights.shape[-1]), where=total > 0)
 
 
 def pruned(probabilities: FloatArray, threshold: float) -> FloatArray:
-    """Symbols below the threshold are impossible, but never the likeliest."""
-    least = np.minimum(threshold, probabilities.max(-1, keepdims=True))
-    return normalised(np.where(probabilities >= least, probabilities, 0))
+    """Set probabilities below `threshold` to 0 and renormalise along the last axis. The largest is always kept."""
+    cutoff = np.minimum(threshold, probabilities.max(-1, keepdims=True))
+    return normalised(np.where(probabilities >= cutoff, probabilities, 0))
 
 
 def total_variation(one: FloatArray, other: FloatArray) -> FloatArray:
-    """Along the last axis."""
-    apart = one - other
-    return np.abs(apart, out=apart).sum(-1) / 2
+    """Return the total variation distance between distributions along the last axis."""
+    difference = one - other
+    return np.abs(difference, out=difference).sum(-1) / 2
 
 
 def process_states(process: Process, words: IntArray) -> np.ndarray:
-    """[word, length + 1, ...] after every prefix."""
+    """Return the state [word, length + 1, ...] after every prefix of the words."""
     states = [process.start_states(len(words))]
     for symbols in words.T:
         states.append(process.step(states[-1], symbols))
@@ -87,6 +92,6 @@ def process_states(process: Process, words: IntArray) -> np.ndarray:
 
 
 def probabilities_along(process: Process, words: IntArray) -> FloatArray:
-    """[word, length + 1, symbol] after every prefix."""
+    """Return the next-symbol probabilities [word, length + 1, symbol] after every prefix of the words."""
     states = process_states(process, words)
     return process.probabilities(states.reshape(-1, *states.shape[2:])).reshape(*states.shape[:2], -1)

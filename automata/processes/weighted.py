@@ -1,4 +1,8 @@
-"""The immutable weighted automaton: a matrix for each symbol, and what can be worked out from those alone."""
+"""The immutable weighted automaton, with one matrix for each symbol, and its belief filter.
+
+It defines a stochastic process, which begins with the word a1 ... an with probability `initial @ M[a1] @ ... @ M[an] @
+final`. The public `machine.Weighted` builds on `WeightedAutomaton`.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +12,25 @@ from functools import cached_property
 
 import numpy as np
 
-from cachestate.automata.moore import MAX_MOVES, ROUNDED, Word, check_alphabet, spell, symbol_numbers
+from cachestate.automata.moore import MAX_MOVES, SUM_TOLERANCE, Word, check_alphabet, spell, symbol_numbers
 from cachestate.automata.processes.process import NEVER, Process, normalised
 from cachestate.util.arrays import FloatArray
 from cachestate.util.errors import Error, LimitError
 
-NEGATIVE = -0.01  # a fitted machine may give an impossible word a probability between this and 0
-CHECKED_FLOATS = 100_000  # in the vectors of one length's words, whose signs are looked at
-CHECKED_LENGTH = 12
+MIN_PROBABILITY = -0.01  # a fitted machine may give an impossible word a probability between this and 0
+MAX_CHECKED_FLOATS = 100_000  # limits the state vectors of one length's words in the check for negative probabilities
+MAX_CHECKED_LENGTH = 12  # the longest words in that check
 
 
 def check_size(symbols: int, states: int) -> None:
+    """Raise `LimitError` if the matrices of a weighted automaton of this size would be too large."""
     if symbols * states**2 > MAX_MOVES:
         raise LimitError(f"the matrices of {states:,} states would have more than {MAX_MOVES:,} entries, the limit")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WeightedAutomaton:
-    """The fields are described at `Weighted`."""
+    """A weighted automaton, validated when it is made. `machine.Weighted` describes the fields."""
 
     alphabet: Sequence[str]
     initial: FloatArray  # [state]
@@ -36,7 +41,7 @@ class WeightedAutomaton:
         object.__setattr__(self, "alphabet", tuple(map(str, self.alphabet)))
         check_alphabet(self.alphabet)
         for name in ("initial", "matrices", "final"):
-            object.__setattr__(self, name, _numbers(name, getattr(self, name)))
+            object.__setattr__(self, name, _frozen_array(name, getattr(self, name)))
         states, symbols = self.initial.size, len(self.alphabet)
         for name, shape in ("initial", (states,)), ("matrices", (symbols, states, states)), ("final", (states,)):
             if (given := getattr(self, name).shape) != shape or not states:
@@ -45,24 +50,25 @@ class WeightedAutomaton:
         self._check_sums()
 
     def _check_sums(self) -> None:
-        if not abs((total := self.initial @ self.final) - 1) <= ROUNDED:
+        """Raise unless, up to rounding, the empty word has probability 1 and the next symbol's sum to 1."""
+        if not abs((total := self.initial @ self.final) - 1) <= SUM_TOLERANCE:
             raise Error(f"the probabilities of the start (initial @ final) sum to {total:.4g}, not to 1")
-        sums = self._next.sum(1)
-        for state in np.flatnonzero(~(np.abs(sums - self.final) <= ROUNDED * np.abs(self.final).max())):
+        sums = self._symbol_weights.sum(1)
+        for state in np.flatnonzero(~(np.abs(sums - self.final) <= SUM_TOLERANCE * np.abs(self.final).max())):
             raise Error(
                 f"the probabilities out of state {state} sum to {sums[state]:.4g}, not to {self.final[state]:.4g}"
             )
 
     def _check_signs(self) -> None:
-        """Whether any word has a negative probability cannot be decided, so only short ones are looked at."""
+        """Raise if a short word has a clearly negative probability. For all words, the question is undecidable."""
         words: list[Word] = [()]
         vectors = self.initial[None]
-        for _ in range(0 if self.is_markov else CHECKED_LENGTH):
+        for _ in range(0 if self.is_markov else MAX_CHECKED_LENGTH):
             words = [(*word, symbol) for word in words for symbol in self.alphabet]
             vectors = np.einsum("wi,aij->waj", vectors, self.matrices).reshape(len(words), -1)
-            if (least := (probabilities := vectors @ self.final).min()) < NEGATIVE:
-                raise Error(f"the word {spell(words[probabilities.argmin()])} has a negative probability, {least:.4g}")
-            if vectors.size * len(self.alphabet) > CHECKED_FLOATS:
+            if (lowest := (probabilities := vectors @ self.final).min()) < MIN_PROBABILITY:
+                raise Error(f"the word {spell(words[probabilities.argmin()])} has a negative probability, {lowest:.4g}")
+            if vectors.size * len(self.alphabet) > MAX_CHECKED_FLOATS:
                 break
 
     def __repr__(self) -> str:
@@ -79,21 +85,35 @@ class WeightedAutomaton:
         return all(part.min() >= 0 for part in (self.initial, self.matrices, self.final))
 
     def probability(self, word: Iterable[object]) -> float:
-        """That the process begins with this word."""
+        """Compute the probability that the process begins with a word.
+
+        Args:
+            word: A sequence of symbols, which are compared as strings. A string is read one character at a time.
+
+        Returns:
+            The product `initial @ M[a1] @ ... @ M[an] @ final`.
+
+        Raises:
+            Error: If a symbol is not in the alphabet.
+        """
         vector = self.initial
         for symbol in symbol_numbers(self.alphabet, word):
             vector = vector @ self.matrices[symbol]
         return float(vector @ self.final)
 
     @cached_property
-    def _next(self) -> FloatArray:
-        """[state, symbol]"""
+    def _symbol_weights(self) -> FloatArray:
+        """The matrix [state, symbol] that maps a state vector to the next symbol's unnormalised probabilities."""
         return (self.matrices @ self.final).T
 
 
 @dataclass(frozen=True)
 class BeliefFilter(Process):
-    """A weighted automaton as a `Process`. Its state is a *belief*: its vector, scaled to a probability of 1."""
+    """A weighted automaton as a `Process`, by forward filtering.
+
+    Its state is a *belief*: the state vector after a prefix, scaled so that `belief @ final` is 1. For a hidden Markov
+    model, that is the posterior over hidden states. An impossible symbol leaves the belief unchanged.
+    """
 
     machine: WeightedAutomaton
 
@@ -105,8 +125,8 @@ class BeliefFilter(Process):
         return np.tile(self.machine.initial / (self.machine.initial @ self.machine.final), (count, 1))
 
     def probabilities(self, states: FloatArray) -> FloatArray:
-        """A negative one counts as 0."""
-        probabilities = states @ self.machine._next
+        """Return the probability [row, symbol] that each symbol comes next. A negative one counts as 0."""
+        probabilities = states @ self.machine._symbol_weights
         return normalised(np.where(probabilities > NEVER, probabilities, 0))
 
     def step(self, states: FloatArray, symbols: np.ndarray) -> FloatArray:
@@ -117,9 +137,10 @@ class BeliefFilter(Process):
         return np.divide(moved, total, out=states.copy(), where=total > NEVER)
 
 
-def _numbers(name: str, given: object) -> FloatArray:
+def _frozen_array(name: str, values: object) -> FloatArray:
+    """Convert the field `name` to a read-only array of finite floats, or raise."""
     try:
-        array = np.array(given)
+        array = np.array(values)
     except ValueError as error:
         raise Error(f'the rows of "{name}" are not all of one length') from error
     if array.dtype.kind not in "iuf" or not np.isfinite(array).all():

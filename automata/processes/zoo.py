@@ -1,4 +1,7 @@
-"""The built-in processes. Each starts from its stationary distribution, as if it had run for long unseen."""
+"""The built-in stochastic processes, as hidden Markov models that start in their stationary distribution.
+
+`cachestate zoo` prints each function's docstring in a table, so those are one phrase.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +22,7 @@ def rrxor() -> WeightedAutomaton:
 
 
 def mess3() -> WeightedAutomaton:
-    """three hidden states that change with x = 0.05 and show with a = 0.85 (Marzen and Crutchfield 2017)"""
+    """three hidden states that switch with x = 0.05 and emit with a = 0.85 (Marzen and Crutchfield 2017)"""
     x, a = 0.05, 0.85
     moves = [
         Move(
@@ -41,10 +44,15 @@ def golden_mean() -> WeightedAutomaton:
 
 
 def _stationary(alphabet: Sequence[str], moves: Sequence[Move]) -> WeightedAutomaton:
-    """A distribution p with p T = p and a sum of 1 solves p (I - T + 1) = 1."""
+    """Build a hidden Markov model that starts in its stationary distribution.
+
+    With the transition matrix T, a distribution p with p T = p and a sum of 1 solves p (I - T + 1) = 1.
+    """
     machine = from_moves(alphabet, {moves[0].source: 1.0}, moves)
     system = np.eye(machine.states) - machine.matrices.sum(0) + 1
     return replace(machine, initial=np.linalg.solve(system.T, machine.final))
 
 
-PROCESSES: dict[str, Callable[[], WeightedAutomaton]] = {own.__name__: own for own in (rrxor, mess3, even, golden_mean)}
+PROCESSES: dict[str, Callable[[], WeightedAutomaton]] = {
+    build.__name__: build for build in (rrxor, mess3, even, golden_mean)
+}
