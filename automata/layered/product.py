@@ -42,7 +42,7 @@ def multiply(dag: LayeredDag, states: QueryStates, written: IntArray, memory: fl
         first = np.zeros(dag.length + 2, np.int32)
         target, letters = np.empty((2, capacity, letter.shape[1]), np.int32)
         classes, cells, new_cells = np.empty((3, capacity, 3), np.int32)
-        reached = _fill_product(
+        reached = _multiply(
             dag.first, dag.target, states.starts, query, states.target, letter, representative,
             classes, cells, new_cells, slots_for(capacity), slots_for(capacity), active, first, target, letters,
         )  # fmt: skip
@@ -54,7 +54,7 @@ def multiply(dag: LayeredDag, states: QueryStates, written: IntArray, memory: fl
 
 
 @in_place
-def _fill_product(
+def _multiply(
     first: IntArray, target: IntArray, starts: IntArray, query: IntArray,
     state_target: IntArray, letter: IntArray, representative: IntArray,
     classes: IntArray, cells: IntArray, new_cells: IntArray, class_slots: IntArray, cell_slots: IntArray,

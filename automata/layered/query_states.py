@@ -164,7 +164,7 @@ def _attempt(dag: LayeredDag, head: Head, tables: _Tables, capacity: _Capacity) 
     target, read = np.empty((capacity.states, symbols), np.int32), np.empty((capacity.states, symbols), np.int32)
     reads, steps = np.empty((capacity.steps, 3), np.int32), np.empty((capacity.steps, 4), np.int32)
     summaries, start = np.empty((capacity.summaries, head.start.shape[1])), np.empty(len(head.start), np.int32)
-    layer, n_states, n_summaries, n_steps, n_reads, widest = _fill_states(
+    layer, n_states, n_summaries, n_steps, n_reads, widest = _follow(
         dag.first, dag.target, dag.letter, *tables, head.query, head.key, head.value, head.values, head.start,
         int(head.fold), head.compared, float(head.tolerance),
         slots_for(capacity.states), slots_for(capacity.summaries), slots_for(capacity.steps), slots_for(capacity.steps),
@@ -187,7 +187,7 @@ def _attempt(dag: LayeredDag, head: Head, tables: _Tables, capacity: _Capacity) 
 
 
 def smallest_query_states(dag: LayeredDag) -> QueryStates:
-    """Return the states of a trivial head on `LayeredDag.chain(1, 1)`, in order to have numba compile `_fill_states`.
+    """Return the states of a trivial head on `LayeredDag.chain(1, 1)`, in order to have numba compile `_follow`.
 
     The tables are written out instead of computed, so that this longest loop is the first to be compiled.
     """
@@ -195,7 +195,7 @@ def smallest_query_states(dag: LayeredDag) -> QueryStates:
     head = Head(first, first, first, zero, zero, zero, Fold.SUM, compared=1, tolerance=1.0)
     carried = np.zeros((2, 1), np.uint8)  # no query is tracked on arrival at either node
     started = np.array([[1], [0]], np.uint8)  # the only query starts at the first node
-    capacity = _Capacity(8, 8, 8)  # it takes one or two of each, and `_fill_states` stops while some are spare
+    capacity = _Capacity(8, 8, 8)  # it takes one or two of each, and `_follow` stops while some are spare
     return _attempt(dag, head, _Tables(zero[0], ints([[0]]), carried, started), capacity)[0]
 
 
@@ -273,7 +273,7 @@ def _fold(summaries: FloatArray, old: int, new: int, score: float, values: Float
 
 
 @in_place
-def _fill_states(
+def _follow(
     first: IntArray, target: IntArray, letter: IntArray, scores: FloatArray, score_of: IntArray,
     carried: Bits, started: Bits, query: IntArray, key: IntArray, value: IntArray,
     values: FloatArray, start_rows: FloatArray, fold: int, compared: int, tolerance: float,
