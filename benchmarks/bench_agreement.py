@@ -1,7 +1,6 @@
 """float32 against float64 where margins are all but zero; and the intervals against the counted truth."""
 
 import sys
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -10,13 +9,16 @@ from harness import ROOT, SHARED, backend_for, header, row
 
 import cachestate as cs
 from cachestate.automata.paths import Paths
+from cachestate.automata.tabulation import AutomatonSpec
 from cachestate.backends.mixed_precision import SAFETY, MixedPrecisionBackend, calibrate
 from cachestate.backends.simd.backend import SimdBackend
-from cachestate.pipeline.checking import run
+from cachestate.pipeline.expectations import Expected
+from cachestate.pipeline.run import run_once
 from cachestate.tasks.options import Options
 from cachestate.util.budget import Budget
 from cachestate.util.thread_pools import evaluating
 from cachestate.verification.sampling import sample
+from cachestate.verification.schedule import Schedule
 
 sys.path.append(str(ROOT / "tests"))
 from makers import nearly_tied  # noqa: E402
@@ -26,15 +28,13 @@ SAMPLINGS = 100
 COMPARED_WORDS = 200_000  # prefixes, of each checkpoint
 
 
-def verdict(mixed: MixedPrecisionBackend, options: dict, automaton: cs.Automaton) -> tuple:
-    """Of a whole run, in which only the first few words are kept, as for a large model."""
-    with (
-        patch("cachestate.pipeline.engines.SHORT_WORDS", 16),
-        patch("cachestate.pipeline.checking.Fitted.is_settled", True),
-    ):
-        done = run(mixed, Options(**options, engine="tree"), [automaton], Budget.of(60, None, 1))
-    checked = done.expected[0].checked
-    return checked.exact_length, checked.refutation and checked.refutation.word
+def verdict(backend: MixedPrecisionBackend, options: dict, automaton: cs.Automaton) -> tuple:
+    """Return the exact length and the counterexample of a whole run that keeps few words, as for a large model."""
+    schedule, expected = Schedule(short_words=16, deepens_tree=False), [Expected("the truth", automaton)]
+    result = run_once(
+        backend, Options(**options, engine="tree"), expected, schedule, Budget.of(60, None, 1)
+    ).main.result
+    return result.exact_length, result.refutation and result.refutation.word
 
 
 def near_ties() -> None:
@@ -43,12 +43,12 @@ def near_ties() -> None:
         model, options, automaton = nearly_tied(seed)
         backend = backend_for(model, **options)
         with evaluating():
-            trial = calibrate(backend, SimdBackend.of(backend))
-            rough = MixedPrecisionBackend.plain(backend.in_float32())
-        wanted = verdict(MixedPrecisionBackend.plain(backend), options, automaton)
+            calibration = calibrate(backend, SimdBackend.of(backend))
+            rough = MixedPrecisionBackend(backend.in_float32()).without_float32()
+        wanted = verdict(MixedPrecisionBackend(backend).without_float32(), options, automaton)
         flawed += wanted[1] is not None
-        in_float32 += trial.quick is not backend
-        alike += verdict(MixedPrecisionBackend(backend, trial), options, automaton) == wanted
+        in_float32 += calibration.backend is not backend
+        alike += verdict(MixedPrecisionBackend(backend, float32=calibration), options, automaton) == wanted
         unchecked_alike += verdict(rough, options, automaton) == wanted
     header("Models", "With a wrong word", "Run in float32", "Same answer", "Same answer by float32 alone")
     row(MODELS, flawed, in_float32, alike, unchecked_alike)
@@ -58,17 +58,18 @@ def gaps() -> None:
     cases = {"our ring": (ROOT / "examples/ring.pt", cs.load_automaton("zoo:ring"), {})}
     names = "huang/tomita4", "deep/no000", "deep/flipflop", "deep/no000_three_blocks"
     cases |= {name: gpt2_folder(name) for name in names if SHARED.is_dir()}
-    header("Checkpoint", "Gap on trial", "Largest gap", "Times the trial's")
+    header("Checkpoint", "Gap in calibration", "Largest gap", "Ratio")
     for name, (path, truth, options) in cases.items():
         backend = backend_for(cs.load_model(path), **options)
         with evaluating():
-            trial, length, largest = calibrate(backend, SimdBackend.of(backend)), backend.task.max_length, 0.0
+            calibration, length, largest = calibrate(backend, SimdBackend.of(backend)), backend.task.max_length, 0.0
             words = Paths(truth, length, backend.task.sink).draw(COMPARED_WORDS // length, np.random.default_rng(0))
             for batch in torch.from_numpy(words).long().split(100):
                 largest = max(
-                    largest, float((backend.prefix_logits(batch) - trial.quick.prefix_logits(batch)).abs().max())
+                    largest,
+                    float((backend.prefix_logits(batch) - calibration.backend.prefix_logits(batch)).abs().max()),
                 )
-        row(name, trial.allowance / SAFETY, largest, largest * SAFETY / trial.allowance)
+        row(name, calibration.allowance / SAFETY, largest, largest * SAFETY / calibration.allowance)
 
 
 def coverage() -> None:
@@ -82,7 +83,15 @@ def coverage() -> None:
         whole, by_label = [], []
         for seed in range(SAMPLINGS):
             with evaluating():
-                rows = sample(mixed, truth, min(counted) - 1, way, Budget(), np.random.default_rng(seed))[0].rows
+                rows = sample(
+                    mixed,
+                    AutomatonSpec(truth),
+                    range(min(counted), 13),
+                    way,
+                    Schedule.samples,
+                    Budget(),
+                    np.random.default_rng(seed),
+                )[0].rows
             for own in rows:
                 shares = {label: rate["share"] for label, rate in counted[own.length]["by_label"].items()}
                 share = counted[own.length]["share"] if way == "uniform" else np.mean(list(shares.values()))

@@ -5,23 +5,24 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from unittest.mock import patch
 
 import numpy as np
 from harness import ROOT, backend_for, header, row
 
 import cachestate as cs
-from cachestate.interpret.head_formulas.intervention import POOL, TESTED, Intervention
+from cachestate.interpret.head_formulas.intervention import Intervention
 from cachestate.interpret.head_formulas.trained import USUAL, fitted_summaries
 from cachestate.util.arrays import ints
 from cachestate.util.budget import Budget
 from cachestate.util.thread_pools import evaluating
+from cachestate.verification.schedule import Schedule
 
 sys.path.append(str(ROOT / "tests"))
 from counters import TARGETS, attending_evenly, learns, loaded, started  # noqa: E402
 from makers import disguised, noisy, untrained  # noqa: E402
 
 LENGTH = 14
+POOL, TESTED = Schedule.formula_pool_words, Schedule.formula_test_words
 PLANTED = "parity", "counter:3", "counter:5", "tomita5", "tomita6"
 NOISES = 1e-7, 3e-6
 PLANTED_SEEDS, UNTRAINED_SEEDS = range(1000, 1003), range(1000, 1006)  # none that a test or a threshold has seen
@@ -33,8 +34,8 @@ OUTCOMES = "named", "left to chance", "no formula"
 
 
 def summaries(model: cs.Transformer, **options: object) -> list[dict]:
-    with patch("cachestate.interpret.findings.MAX_PROBED_STATES", 0):  # probes have no say in formulas
-        return cs.explain(model, **options).report["summaries"]
+    schedule = Schedule(max_probed_states=0)  # probes have no say in formulas
+    return cs.explain(model, schedule=schedule, **options).report["summaries"]
 
 
 def named(model: cs.Transformer, **options: object) -> list[str]:

@@ -7,6 +7,7 @@ from bench_tree import untrained, words_a_second
 from harness import SHARED, backend_for, header, row, timed
 
 import cachestate as cs
+from cachestate.automata.tabulation import AutomatonSpec
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
 from cachestate.util import clock
 from cachestate.util.budget import Budget
@@ -45,7 +46,10 @@ def whole_runs() -> None:
             mixed = MixedPrecisionBackend(backend_for(model, **options, device=device))
             with evaluating():
                 search = CounterexampleSearch(
-                    mixed, truth, Budget(deadline=clock.now() + SEARCH_SECONDS), np.random.default_rng(0)
+                    mixed,
+                    AutomatonSpec(truth, mixed.task.shown_sink),
+                    Budget(deadline=clock.now() + SEARCH_SECONDS),
+                    np.random.default_rng(0),
                 )
                 found = [len(refuted.word) for refuted in search.run(1, options["max_length"], None)]
             row(name, device, result.exact_length, len(result.counterexample or ()) or "-", seconds, *found or ["-"])

@@ -5,14 +5,16 @@ from aalpy.learning_algs import run_Alergia
 from harness import ROOT, SHARED, backend_for, header, isolated, row, timed, warm_up
 
 import cachestate as cs
+from cachestate.automata.compare import without_empty_word
 from cachestate.automata.words import choose
 from cachestate.backends.backend import Backend
 from cachestate.backends.generation import generate
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
-from cachestate.pipeline.learning import measure_own
-from cachestate.tasks.options import Options
+from cachestate.pipeline.checking import check_distribution
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.util.thread_pools import evaluating
+from cachestate.verification.schedule import Schedule
+from cachestate.verification.verifier import Settings
 
 MODELS = {
     "ring": (ROOT / "examples/ring.pt", {}),
@@ -72,9 +74,13 @@ def alergia(name: str, count: int) -> list:
     for epsilon in EPSILONS:
         chain, learning = timed(lambda epsilon=epsilon: run_Alergia(words, "mc", epsilon))
         automaton = as_automaton(chain, backend.task.alphabet)
-        distance = measure_own(
-            MixedPrecisionBackend(backend), automaton, Options(), Budget(10 * WORK_PER_SECOND)
-        ).distance
+        distance = check_distribution(
+            MixedPrecisionBackend(backend, float32_from=Schedule.float32_from),
+            automaton if backend.task.has_empty else without_empty_word(automaton),
+            Schedule(),
+            Settings(),
+            Budget(10 * WORK_PER_SECOND),
+        ).result.distance
         tried.append(cells(automaton.states, distance, drawing + learning))
     return min(tried, key=lambda found: found[1])
 

@@ -15,7 +15,8 @@ from peers import ModelSUL, OutOfTime
 import cachestate as cs
 from cachestate.automata.compare import reordered
 from cachestate.automata.paths import Paths
-from cachestate.backends.labels import needs_prefixes, read_last
+from cachestate.automata.tabulation import AutomatonSpec
+from cachestate.backends.labels import label_words, needs_prefixes
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.util import clock
@@ -39,7 +40,7 @@ class Stepped(ModelSUL):
         self.word += [] if letter is None else [letter]
         if time.monotonic() > self.deadline or len(self.word) > self.task.max_length:
             raise OutOfTime
-        found = read_last(self.backend, np.array([list(map(self.task.alphabet.index, self.word))], np.int32))[0]
+        found = label_words(self.backend, np.array([list(map(self.task.alphabet.index, self.word))], np.int32))
         label = found.names[found.labels[0, -1]]
         return label == "accept" if self.is_dfa else label
 
@@ -64,10 +65,11 @@ def searches(name: str) -> list:
     exact, rng = backend_for(cs.load_model(path), **options), np.random.default_rng(0)
     backend, task = exact.in_float32(), exact.task
     truth = reordered(truth, task.alphabet).minimal()
+    spec = AutomatonSpec(truth, task.shown_sink)
 
     def search() -> int | None:
         found = CounterexampleSearch(
-            MixedPrecisionBackend(exact), truth, Budget(deadline=clock.now() + SECONDS), rng
+            MixedPrecisionBackend(exact), spec, Budget(deadline=clock.now() + SECONDS), rng
         ).run(1, task.max_length, None)
         return len(found[0].word) if found else None
 
@@ -83,7 +85,7 @@ def searches(name: str) -> list:
         while time.monotonic() < deadline and longest:
             length = longest if needs_prefixes(backend) else int(rng.integers(1, longest + 1))
             words = Paths(truth, length, task.sink).draw(SAMPLED_AT_ONCE, rng)
-            for shortest in read_last(backend, words)[0].differing(truth).any(0).nonzero()[0][:1].tolist():
+            for shortest in label_words(backend, words).differing(truth).any(0).nonzero()[0][:1].tolist():
                 longest = shortest - 1
         return shortest
 
@@ -96,12 +98,7 @@ def searches(name: str) -> list:
             except OutOfTime:
                 continue
         return min(
-            (
-                len(wrong.word)
-                for word in found
-                if word
-                for wrong in confirm(MixedPrecisionBackend.plain(exact), truth, tuple(word))
-            ),
+            (len(wrong.word) for word in found if word for wrong in confirm(exact, spec, tuple(word))),
             default=None,
         )
 

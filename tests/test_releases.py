@@ -1,4 +1,4 @@
-"""A file of each format version, and calls that release 74d855e offered."""
+"""A file of each format version, as the releases wrote them."""
 
 import json
 import shutil
@@ -20,6 +20,7 @@ def test_an_automaton_a_model_and_a_report():
     stored = json.loads((DATA / "report-v1.json").read_text())
     assert stored.pop("expect").items() <= report["expect"].items()
     assert stored.pop("tolerance") < 1e-12 > report["tolerance"]
+    assert stored.pop("settings").items() <= report["settings"].items()
     assert stored == {key: report[key] for key in stored}
 
 
@@ -35,6 +36,17 @@ def test_an_automaton_a_model_and_a_report():
 def test_certificates(model, certificate, method):
     assert json.loads((DATA / certificate).read_text())["method"] == method
     assert cs.check(DATA / model, DATA / certificate).ok
+
+
+@pytest.mark.parametrize("length", [1, 3, 5])
+def test_a_first_version_certificate_with_too_wide_a_margin_is_rejected(length):
+    certificate = json.loads((DATA / "certificate-bounds-v1.json").read_text())
+    certificate["margins"][length] = 1000.0
+    assert not cs.check(DATA / "one-block-v1.pt", certificate).ok
+
+
+def test_every_certificate_is_written_in_the_latest_version():
+    assert cs.extract(DATA / "model-v1.pt", certify=True).certificate["version"] == 2
 
 
 def test_a_certificate_outlives_a_corrected_prompt():
@@ -71,9 +83,4 @@ def test_a_sweep_goes_on_from_its_table(run, table):
     shutil.copy(DATA / "model-v1.pt", "new.pt")
     assert run("sweep", "model-v1.pt", "new.pt", "--out", "t.csv", "--workers", 0, "--max-length", 3)[0] == 0
     header, old, new = Path("t.csv").read_text().splitlines()
-    assert [header, old] == (DATA / table).read_text().splitlines() and new == old.replace("model-v1", "new")
-
-
-def test_a_verdict_is_made_and_hashed_as_it_was():
-    verdict = cs.Verdict("differs", False, 3, ("0",), "u", "v", None)
-    assert verdict in {verdict} and not verdict.ok
+    assert [header, old] == (DATA / "sweep-v2.csv").read_text().splitlines() and new == old.replace("model-v1", "new")

@@ -54,7 +54,7 @@ def nano_or_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
     if qkv_width != 3 * width:
         raise Error(
             "its heads share their keys and values, as GPT-BigCode's do; give its config.json, or "
-            """--config '{"model_type": "gpt_bigcode", "n_head": N}'"""
+            """`config='{"model_type": "gpt_bigcode", "n_head": N}'`"""
         )
     _check_arguments(settings, NANOGPT_ARGUMENTS)
     heads = settings.get("n_head") or (MINGPT_HEADS.get(str(settings.get("model_type"))) if kind == "minGPT" else None)
