@@ -1,4 +1,8 @@
-"""How many regions are bounded at once, on which threads, and how much work that is."""
+"""Batching for branch and bound: how many regions are bounded at once, on which threads, and at what cost.
+
+A region is one subproblem, a set of words. Costs are in *work*, the unit of `Budget`, which is about one
+multiplication.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,7 +13,7 @@ import torch
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.models.network import Network
 from cachestate.proof.bounds import Bounds
-from cachestate.proof.frontier import Batch, Frontier, Passage
+from cachestate.proof.frontier import Batch, Frontier, PropagatedBatch
 from cachestate.proof.trellis import MAX_EDGES
 from cachestate.util.arrays import BoolArray
 from cachestate.util.budget import Budget, OutOfTime
@@ -18,108 +22,125 @@ from cachestate.util.thread_pools import evaluating
 
 Answer = TypeVar("Answer")
 
-BATCH_FLOATS = 12_000_000  # that the regions of a batch hold at once...
-BATCH_WORK, MAX_BATCH = 1e10, 256  # ...which take under a second; with so many, torch's calls no longer show
-REGION_WORK = 2e10  # a second: the most for one region's pass over a trellis
-WORKERS = 2  # batches at once, on any machine, so that the number of cores changes no proof
-LEAST_BATCH = 16  # regions for a thread, or the two would mostly wait for each other's Python
-GPU_GAIN = 8  # times as many regions in a batch, which are taken to need the same time
-JUNCTION_BYTES = 32  # for each axis: a sum and a weight, along it and against it
+BATCH_FLOATS = 12_000_000  # the most floats that a batch holds at once
+BATCH_WORK, MAX_BATCH = 1e10, 256  # under a second; at this size, torch's call overhead is negligible
+REGION_WORK = 2e10  # about a second: the limit for one region's pass over a trellis
+WORKERS = 2  # concurrent batches; fixed, so that a proof does not depend on the number of cores
+MIN_BATCH = 16  # regions per thread; with fewer, the threads mostly wait for Python's interpreter lock
+GPU_SPEEDUP = 8  # a batch on a GPU has this many times the regions, and is assumed to take the same time
+VERTEX_BYTES = 32  # per vertex and axis: a float64 sum and weight, for each of the two directions
 
-LEAST_MEMORY = 1e7  # bytes; smaller batches would save nothing beside the libraries
-# Measured, in the unit of `base/budget.py`. Small models spend most of their time in calls and in memory.
-WORK_PER_BLOCK, WORK_PER_REGION = 1.5e8, 2e6  # for a batch, and for a region in a block
-WORK_PER_WEIGHT = 3  # for each axis of a box
-WORK_PER_EDGE, WORK_PER_ENTRY = 200, 130  # for each head, and each axis
-MARGIN_BLOCKS = 0.5, 2  # bounding a region's margin takes so many times a block's work for the region, and its weights
-FIXED_AXES = 4  # a step's cost that does not grow with the width, counted as so many more axes
-WORK_PER_CORNER = 200  # for each head and entry of a region's last block, whose corners may be asked about
+MIN_MEMORY = 1e7  # bytes; smaller batches would save nothing beside the libraries
+# These costs were measured. Small models spend most of their time on call overhead and memory access.
+WORK_PER_BLOCK, WORK_PER_REGION = 1.5e8, 2e6  # per batch and block, and per region and block
+WORK_PER_WEIGHT = 3  # per axis of a box
+WORK_PER_EDGE, WORK_PER_ENTRY = 200, 130  # per head and axis
+MARGIN_BLOCKS = 0.5, 2  # a margin bound costs these multiples of a block's per-region and per-weight work
+FIXED_AXES = 4  # the part of a Viterbi step's cost that does not grow with the width, counted as extra axes
+WORK_PER_CORNER = 200  # per head and table entry of a region's last block, for tightening its box bounds
 
 
 def region_work(network: Network) -> float:
-    """Of one region in one block, apart from attention."""
+    """Estimate the work of one region in one block, excluding attention."""
     weights = sum(affine.weight.numel() for affine in network.maps) / len(network.blocks)
     return WORK_PER_REGION + WORK_PER_WEIGHT * network.tokens.shape[1] * weights
 
 
 def margin_work(bounds: Bounds, regions: int) -> float:
+    """Estimate the work of bounding the margins of that many propagated regions."""
     by_weights = region_work(bounds.backend.network) - WORK_PER_REGION
-    return regions * (MARGIN_BLOCKS[0] * WORK_PER_REGION + MARGIN_BLOCKS[1] * by_weights) / _gain(bounds)
+    return regions * (MARGIN_BLOCKS[0] * WORK_PER_REGION + MARGIN_BLOCKS[1] * by_weights) / _speedup(bounds)
 
 
 def memory_of(backend: ReferenceBackend) -> float:
-    return max(backend.memory, LEAST_MEMORY)
+    """Return the memory limit in bytes from which batches are sized."""
+    return max(backend.memory, MIN_MEMORY)
 
 
 def affordable_edges(backend: ReferenceBackend) -> int:
-    """Of a trellis. A single region passes over all of them, and must keep to `REGION_WORK` and half the memory."""
+    """Return the most trellis edges over which one region's pass fits in `REGION_WORK` and half of the memory."""
     network, letters = backend.network, len(backend.task.tokens.symbols) + 1
     width, heads = network.tokens.shape[1], max(block.heads for block in network.blocks)
-    junctions = memory_of(backend) / 2 / (WORKERS * JUNCTION_BYTES * width)
+    vertices = memory_of(backend) / 2 / (WORKERS * VERTEX_BYTES * width)
     by_work = REGION_WORK / (WORK_PER_EDGE * heads * (width + FIXED_AXES))
-    return int(min(MAX_EDGES, junctions * letters, by_work))
+    return int(min(MAX_EDGES, vertices * letters, by_work))
 
 
 def batch_size(bounds: Bounds, blocks: int) -> int:
-    """For regions that go through so many blocks."""
+    """Return how many regions make one batch, if they are propagated through that many blocks."""
     backend, floats = bounds.backend, len(bounds.backend.task.outputs) ** 2
     for heads, table in zip(bounds.heads[:blocks], bounds.tables):
         width, neurons, trellis = len(heads.block.out.bias), len(heads.block.up.bias), table.trellis
         floats += (2 * width + neurons) * (4 * width + neurons) + len(trellis.edges) // 8
         floats += len(table.position) * (width + 8 * len(heads.out)) + trellis.positions * trellis.letters * width
-    by_memory = min(memory_of(backend) / 64, BATCH_FLOATS * _gain(bounds)) / floats
+    by_memory = min(memory_of(backend) / 64, BATCH_FLOATS * _speedup(bounds)) / floats
     return max(
-        int(min(by_memory, _gain(bounds) * min(MAX_BATCH, BATCH_WORK / blocks / region_work(backend.network)))), 1
+        int(min(by_memory, _speedup(bounds) * min(MAX_BATCH, BATCH_WORK / blocks / region_work(backend.network)))), 1
     )
 
 
-def answers(
+def run_batches(
     bounds: Bounds,
-    job: Callable[[Passage], Answer],
+    job: Callable[[PropagatedBatch], Answer],
     frontier: Frontier,
     blocks: int,
     budget: Budget,
     is_wanted: BoolArray | None = None,
-) -> list[tuple[Passage, Answer]]:
-    """For the next batches of the frontier, the first last. They are put back if the budget's time ends."""
+) -> list[tuple[PropagatedBatch, Answer]]:
+    """Pop the next batches from the frontier, propagate them, run `job` on each, and charge the budget.
+
+    The results are in reverse order of popping, so pushing their children in turn keeps the search depth first. Regions
+    whose root is not in `is_wanted` [root] are discarded.
+
+    Raises:
+        OutOfTime: If the budget's time ends. The batches are then back on the frontier.
+    """
 
     @evaluating()
     @torch.inference_mode()
-    def answer(batch: Batch) -> tuple[Passage, Answer]:
-        passage = batch if isinstance(batch, Passage) else bounds.passage(batch)
-        return passage, job(passage)
+    def answer(batch: Batch) -> tuple[PropagatedBatch, Answer]:
+        propagated = batch if isinstance(batch, PropagatedBatch) else bounds.passage(batch)
+        return propagated, job(propagated)
 
     workers, size = WORKERS if bounds.backend.device.type == "cpu" else 1, batch_size(bounds, blocks)
     batches = [batch for _ in range(workers) if (batch := frontier.pop(size, is_wanted))]
-    if 0 < len(batches) < workers and (half := len(batches[0]) // 2) >= LEAST_BATCH:
+    if 0 < len(batches) < workers and (half := len(batches[0]) // 2) >= MIN_BATCH:
         batches = [batches[0][:half], batches[0][half:]]
-    works = [_settled(batch) for batch in batches]
+    fitted_before = [_fitted_blocks(batch) for batch in batches]
     try:
-        found = list((ThreadExecutor() if len(batches) > 1 else SerialExecutor()).answers(answer, batches, budget))
+        results = list((ThreadExecutor() if len(batches) > 1 else SerialExecutor()).answers(answer, batches, budget))
     except OutOfTime:
         for batch in reversed(batches):
             frontier.push(batch)
         raise
-    budget.spend(sum(_work(bounds, passage, settled) for (passage, _), settled in zip(found, works)))
-    return found[::-1]
+    budget.spend(
+        sum(_work(bounds, propagated, fitted_blocks) for (propagated, _), fitted_blocks in zip(results, fitted_before))
+    )
+    return results[::-1]
 
 
-def _settled(batch: Batch) -> np.ndarray | None:
-    return None if isinstance(batch, Passage) else batch.settled.copy()
+def _fitted_blocks(batch: Batch) -> np.ndarray | None:
+    """Return a copy of `fitted_blocks` before propagation changes it, or None if the batch is already propagated."""
+    return None if isinstance(batch, PropagatedBatch) else batch.fitted_blocks.copy()
 
 
-def _work(bounds: Bounds, passage: Passage, settled: np.ndarray | None) -> float:
-    """Of a passage and of what is usually done with it. It is new unless `settled` [region], from before, is None."""
-    blocks, width = (1 if settled is None else len(passage.computed.streams)), passage.regions.low.shape[2]
-    work = len(passage) * blocks * region_work(bounds.backend.network)
-    last = passage.computed.attention[-1]
-    work += len(passage) * WORK_PER_CORNER * len(last.out) * last.odds.shape[1]
-    if settled is not None:
-        for block, attention in enumerate(passage.computed.attention):
-            steps = WORK_PER_EDGE * attention.usable[settled <= block].sum() + WORK_PER_ENTRY * attention.odds.numel()
+def _work(bounds: Bounds, batch: PropagatedBatch, fitted_blocks: np.ndarray | None) -> float:
+    """Estimate the work of propagating a batch and of a typical job on it.
+
+    `fitted_blocks` [region] is from before the propagation, or None if the batch reused its parents' activations.
+    """
+    blocks, width = (1 if fitted_blocks is None else len(batch.activations.streams)), batch.regions.low.shape[2]
+    work = len(batch) * blocks * region_work(bounds.backend.network)
+    last = batch.activations.attention[-1]
+    work += len(batch) * WORK_PER_CORNER * len(last.out) * last.prob.shape[1]
+    if fitted_blocks is not None:
+        for block, attention in enumerate(batch.activations.attention):
+            steps = (
+                WORK_PER_EDGE * attention.usable[fitted_blocks <= block].sum() + WORK_PER_ENTRY * attention.prob.numel()
+            )
             work += len(attention.out) * (width + FIXED_AXES) * steps
-    return WORK_PER_BLOCK * (blocks + 1) + work / _gain(bounds)
+    return WORK_PER_BLOCK * (blocks + 1) + work / _speedup(bounds)
 
 
-def _gain(bounds: Bounds) -> int:
-    return 1 if bounds.backend.device.type == "cpu" else GPU_GAIN
+def _speedup(bounds: Bounds) -> int:
+    return 1 if bounds.backend.device.type == "cpu" else GPU_SPEEDUP

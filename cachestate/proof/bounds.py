@@ -1,7 +1,7 @@
-"""What the model can compute on regions. The prover and the checker both stand on this.
+"""Abstract interpretation of the model on regions (sets of words), used by both the prover and the checker.
 
-A region's last token goes through the blocks as a zonotope. At each block, the heads may meet any entry of that
-block's table on any of the region's paths, and what they write is put in a box.
+A region's last token is propagated through the blocks as a zonotope. In each block, the heads may attend to any entry
+of that block's key-value `Table` on any of the region's paths, and their output is enclosed in a box.
 """
 
 from __future__ import annotations
@@ -18,32 +18,37 @@ from cachestate.backends.reference import ReferenceBackend
 from cachestate.proof.domains.attention import Attention, Table
 from cachestate.proof.domains.layers import Heads, block_output
 from cachestate.proof.domains.zonotope import Zonotope
-from cachestate.proof.frontier import Computed, Passage
+from cachestate.proof.frontier import Activations, PropagatedBatch
 from cachestate.proof.regions import Regions
 from cachestate.util.arrays import BoolArray
 
-KEPT_AXES = 6  # of a block's box keep their own noise past that block; the others join its errors
-NEW_AXES_EVERY = 4  # splits, in a later block, where they cost much and change little
+KEPT_AXES = 6  # axes of a block's box keep their noise symbols after that block; the rest join its error term
+NEW_AXES_EVERY = 4  # splits between new choices of axes in later blocks, where they are expensive and change little
 
 
 @dataclass(frozen=True)
 class Bounds:
+    """Propagates regions through a model, given its key-value tables."""
+
     backend: ReferenceBackend
     heads: Sequence[Heads]  # [block]
-    tables: Sequence[Table]  # [block], as far as they are made
+    tables: Sequence[Table]  # [block] as far as they have been filled
 
     @property
     def kept_axes(self) -> int:
+        """The number of each box's axes that keep their own noise symbol in later blocks."""
         return min(KEPT_AXES, self.backend.network.tokens.shape[1])
 
-    def there(self, array: np.ndarray) -> Tensor:
+    def to_device(self, array: np.ndarray) -> Tensor:
+        """Return the array as a tensor on the model's device."""
         return torch.from_numpy(array).to(self.backend.device)
 
     def embedded(self, token: np.ndarray, position: np.ndarray) -> Zonotope:
-        return Zonotope.point(self.backend.network.embed(self.there(token), self.there(position)))
+        """Return the embeddings of tokens at positions, as zonotopes of one point each."""
+        return Zonotope.point(self.backend.network.embed(self.to_device(token), self.to_device(position)))
 
-    def passage(self, regions: Regions) -> Passage:
-        """Fits the boxes of the regions, in place."""
+    def passage(self, regions: Regions) -> PropagatedBatch:
+        """Propagate the regions up to the attention of their last block, and fit their boxes in place."""
         streams, outputs, attention = [], [], []
         x = self.embedded(regions.token, regions.position)
         for block, table in enumerate(self.tables[: regions.low.shape[1]]):
@@ -53,28 +58,36 @@ class Bounds:
             usable, paths = table.trellis.usable(regions.position, regions.stages, regions.allowed)
             if not block:
                 words = paths
-            x, own = self.attention(block, regions, usable, x)
-            self.fit_boxes(block, own, regions)
+            x, block_attention = self.attention(block, regions, usable, x)
+            self.fit_boxes(block, block_attention, regions)
             streams.append(x)
-            attention.append(own)
-        regions.settled[:] = len(streams)
+            attention.append(block_attention)
+        regions.fitted_blocks[:] = len(streams)
         is_empty = (words == 0) | (regions.low > regions.high).flatten(1).any(1).cpu().numpy()
-        return Passage(regions, Computed(words, is_empty, streams, outputs, attention), np.arange(len(regions)))
+        return PropagatedBatch(
+            regions, Activations(words, is_empty, streams, outputs, attention), np.arange(len(regions))
+        )
 
     def attention(self, block: int, regions: Regions, usable: BoolArray, x: Zonotope) -> tuple[Zonotope, Attention]:
-        """Also gives the stream that asks: `x`, unless one block looks both ways from the prompt's first token."""
-        heads, task, asking = self.heads[block], self.backend.task, regions.position
-        query, key, value = heads.project(x, self.there(asking))
+        """Return the residual stream from which the query is computed, and the block's attention bounds.
+
+        That stream is `x`, except in a bidirectional model that is read at the prompt's first token.
+        """
+        heads, task, query_position = self.heads[block], self.backend.task, regions.position
+        query, key, value = heads.project(x, self.to_device(query_position))
         if task.tokens.read_at == "first":
-            asking = np.zeros_like(asking)
-            x = self.embedded(asking + task.tokens.prompt[0], asking)
-            query = heads.project(x, self.there(asking))[0]
-        own, bias = heads.boxes(key, value), heads.bias(self.there(asking), regions.position.max() + 1)
+            query_position = np.zeros_like(query_position)
+            x = self.embedded(query_position + task.tokens.prompt[0], query_position)
+            query = heads.project(x, self.to_device(query_position))[0]
+        own, bias = heads.boxes(key, value), heads.bias(self.to_device(query_position), regions.position.max() + 1)
         return x, Attention.of(self.tables[block], heads.out, regions.position, usable, query, own, bias)
 
     def fit_boxes(self, block: int, attention: Attention, regions: Regions) -> None:
-        """A box that keeps its axes can only shrink. One that was cut must keep them."""
-        is_stale = regions.settled <= block
+        """Recompute a block's boxes for the regions in which a split has made them stale.
+
+        A box that keeps its axes can only shrink. A box that has been bisected must keep its axes.
+        """
+        is_stale = regions.fitted_blocks <= block
         is_unbounded = regions.low[:, block, 0].isnan().cpu().numpy()
         is_due = is_unbounded | (regions.depth % NEW_AXES_EVERY == 0) | (block == 0)
         if len(free := np.flatnonzero(is_stale & is_due & ~regions.is_cut[:, block].any(1))):
@@ -88,14 +101,15 @@ class Bounds:
             regions.span[stale, block] = torch.stack([-lower, upper], 2)
 
     def written(self, block: int, regions: Regions, x: Zonotope) -> Zonotope:
-        """By the heads. The noise of the box comes after that of `x`."""
+        """Return what a block's heads add to the residual stream. The box's noise symbols follow those of `x`."""
         box = Zonotope.box(regions.low[:, block], regions.high[:, block], regions.axes[:, block])
         box = replace(box, generators=F.pad(box.generators, (0, 0, x.generators.shape[1], 0)))
         return self.heads[block].placed(box, self.tables[block].boxes)
 
     def output(self, block: int, regions: Regions, x: Zonotope) -> Zonotope:
-        """Its noise is that of `x`, then that of the box, then the block's errors."""
+        """Return a block's output. Its noise symbols are those of `x`, then the box's, then the block's errors."""
         return block_output(self.heads[block].block, x, self.written(block, regions, x))
 
-    def last_output(self, passage: Passage) -> Zonotope:
-        return self.output(len(passage.computed.streams) - 1, passage.regions, passage.stream(-1))
+    def last_output(self, batch: PropagatedBatch) -> Zonotope:
+        """Return the output of the last block that the batch was propagated to."""
+        return self.output(len(batch.activations.streams) - 1, batch.regions, batch.stream(-1))

@@ -1,7 +1,7 @@
-"""What has to be proved, and for which models.
+"""The proof obligations of a proof by bounds, and the models that such a proof supports.
 
-A *case* is the live words of one length whose rows end with one token, from any of some stages of the trellis, and of
-which the automaton demands the same.
+A *case* is a set of live words (words that have not entered the rejecting sink). They have one length, end with one
+token that is read from one of some stages of the `Trellis`, and must meet the same conditions on the logits.
 """
 
 from collections.abc import Sequence
@@ -19,61 +19,67 @@ from cachestate.tasks.conditions import Conditions, has_conditions
 from cachestate.tasks.readout import Argmax
 from cachestate.tasks.task import Task
 
-MAX_OUTPUTS = 1000  # each region has a matrix of inequalities, of this squared
+MAX_OUTPUTS = 1000  # each region needs a matrix of inequalities, whose size is the square of this
 
 
 @dataclass(frozen=True)
 class Case:
+    """A set of words that is the root of one branch-and-bound tree."""
+
     length: int
-    letter: int  # of the last token
-    stages: tuple[int, ...]  # from which it is taken
+    letter: int  # the last token's symbol index, or the alphabet's size for a token of the suffix
+    stages: tuple[int, ...]  # the trellis stages from which the last token is read
 
 
 def can_bound(backend: Backend) -> TypeGuard[ReferenceBackend]:
-    """A model that looks both ways may have one block, and answer at its last token or at the prompt's first."""
+    """Return whether a proof by bounds supports this model and task.
+
+    A causal model may have any number of blocks, and is read at its last token. A bidirectional model must have one
+    block, and may also be read at the prompt's first token.
+    """
     if not isinstance(backend, ReferenceBackend) or not has_conditions(backend.task):
         return False
     task, network = backend.task, backend.network
-    looks_both_ways = network.config.attention_dir != "causal"
+    is_bidirectional = network.config.attention_dir != "causal"
     if task.tokens.read_at == "first":
-        is_read = looks_both_ways and bool(task.tokens.prompt)
+        readout_fits = is_bidirectional and bool(task.tokens.prompt)
     else:
-        is_read = task.tokens.read_at == "last" and task.tokens.pad_token not in (
+        readout_fits = task.tokens.read_at == "last" and task.tokens.pad_token not in (
             task.tokens.suffix[-1:] or task.tokens.symbols
         )
-    depth_fits = len(network.blocks) == 1 if looks_both_ways else len(network.blocks) >= 1
+    depth_fits = len(network.blocks) == 1 if is_bidirectional else len(network.blocks) >= 1
     has_heads = all(block.heads and block.d_head and len(block.out.weight) for block in network.blocks)
-    return is_read and depth_fits and has_heads and len(task.outputs) <= MAX_OUTPUTS
+    return readout_fits and depth_fits and has_heads and len(task.outputs) <= MAX_OUTPUTS
 
 
 def cases_of(task: Task, conditions: Conditions, trellis: Trellis, length: int) -> list[Case]:
-    """The fewest that hold all live words of that length, but for those of which nothing is demanded."""
+    """Return the fewest cases that cover the live words of that length, except for words that have no conditions."""
     position, states = task.encoding.token_count(length) - 1, len(conditions.signs)
     edges = trellis.edges[trellis.edges.before(position) : trellis.edges.before(position + 1)]
-    ended, state = np.divmod(trellis.stage[edges.target], states)
+    suffix_read, state = np.divmod(trellis.stage[edges.target], states)
     groups: dict[tuple[int, bytes], list[int]] = {}
-    for edge in np.flatnonzero(ended == len(task.tokens.suffix)).tolist():
+    for edge in np.flatnonzero(suffix_read == len(task.tokens.suffix)).tolist():
         signs = conditions.signs[state[edge]]
-        if (signs < 0).any() if isinstance(task.readout, Argmax) else signs.any():  # a top output needs a rival
+        if (signs < 0).any() if isinstance(task.readout, Argmax) else signs.any():  # an argmax needs a rival
             key = int(edges.letter[edge]), signs.tobytes()
             groups.setdefault(key, []).append(int(trellis.stage[edges.source[edge]]))
     return [Case(length, letter, tuple(stages)) for (letter, _), stages in groups.items()]
 
 
 def final_states(task: Task, conditions: Conditions, cases: Sequence[Case]) -> np.ndarray:
-    """[case] one that its words end in."""
+    """Return for each case one automaton state in which its words end. All such states have the same conditions."""
     before = np.array([case.stages[0] for case in cases], np.int64) % len(conditions.signs)
     return before if task.tokens.suffix else conditions.moves.delta[before, [case.letter for case in cases]]
 
 
-def whole_regions(tables: Tables, cases: Sequence[Case], root: np.ndarray, node: np.ndarray) -> Regions:
-    """One for each case of those numbers."""
-    task, trellis, own = tables.backend.task, tables.plain, [cases[number] for number in root]
-    stages = np.zeros((len(own), trellis.stages), bool)
-    for row, case in zip(stages, own):
+def root_regions(tables: Tables, cases: Sequence[Case], root: np.ndarray, node: np.ndarray) -> Regions:
+    """Return the root region of each case whose index is in `root`, placed at the forest's nodes `node`."""
+    task, trellis, chosen = tables.backend.task, tables.base_trellis, [cases[number] for number in root]
+    stages = np.zeros((len(chosen), trellis.stages), bool)
+    for row, case in zip(stages, chosen):
         row[list(case.stages)] = True
-    position = np.array([task.encoding.token_count(case.length) - 1 for case in own])
-    letter = np.array([case.letter for case in own])
+    position = np.array([task.encoding.token_count(case.length) - 1 for case in chosen])
+    letter = np.array([case.letter for case in chosen])
     token = np.array([*task.tokens.symbols, *task.tokens.suffix[-1:]])[letter]
-    allowed = np.ones((len(own), trellis.positions, trellis.letters), bool)
-    return Regions.whole(root, node, position, token, letter, stages, allowed, len(tables.heads), tables.like)
+    allowed = np.ones((len(chosen), trellis.positions, trellis.letters), bool)
+    return Regions.roots(root, node, position, token, letter, stages, allowed, len(tables.heads), tables.like)

@@ -1,4 +1,8 @@
-"""The certificate as typed values, and as the JSON that is stored. A stored certificate may come from anyone."""
+"""Certificates as typed values, and their conversion to and from JSON.
+
+A certificate claims that a model agrees with an automaton on all words up to a length, and carries hints for checking
+that. A stored one may come from anyone, so every field is validated.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,18 +31,19 @@ HINT_KEYS = {1: ("cases",), 2: stored_hints.KEYS}  # by version. Version 1's are
 
 @dataclass(frozen=True)
 class Certificate:
-    """Claims that on every word of the question, the model gives the automaton's label, with these margins."""
+    """The claim that the model gives the automaton's label on every word of the task, with at least these margins."""
 
     model_hash: str
-    unnamed_hash: str | None  # of the same model before `with_vocab`, if it went through that
+    unnamed_hash: str | None  # the hash before `with_vocab` named the model's tokens, if it did
     task: Task
     automaton: Moore
-    margins: tuple[float, ...]  # [length]
+    margins: tuple[float, ...]  # [length] lower bounds on the gap to another label
     method: str
     hints: Hints
 
 
 def to_dict(certificate: Certificate) -> dict[str, Any]:
+    """Return the certificate as JSON data, in format version 2."""
     task, readout = certificate.task, certificate.task.readout
     return {
         "format": FORMAT,
@@ -64,7 +69,12 @@ def to_dict(certificate: Certificate) -> dict[str, Any]:
 
 
 def parse(data: Any) -> Certificate:
-    """Raises `Error` for what is no certificate at all, and `Rejected` for one with a field that cannot be right."""
+    """Read a certificate from JSON data, in format version 1 or 2.
+
+    Raises:
+        Error: If the data is not a certificate, or lacks a field.
+        Rejected: If a field has an invalid value.
+    """
     kind, version = (data.get("format"), data.get("version")) if isinstance(data, dict) else (None, None)
     if (type(kind), type(version)) != (str, int) or kind != FORMAT or version not in HINT_KEYS:
         raise Error("not a certificate of format version 1 or 2")
@@ -87,21 +97,22 @@ def parse(data: Any) -> Certificate:
 
 
 def _automaton(data: Any) -> Moore:
-    """Stricter than the reader of automaton files, which forgives "3" for 3 and fills in missing moves."""
-    own = fields.record(data, json_file.REQUIRED, "automaton")
-    alphabet = [fields.exactly(str, symbol, "a symbol") for symbol in fields.items(own["alphabet"], "alphabet")]
-    delta = [fields.indices(row, "a row of delta") for row in fields.items(own["delta"], "delta")]
+    """Parse the automaton strictly. The reader of automaton files would accept "3" for 3, and add missing moves."""
+    record = fields.record(data, json_file.REQUIRED, "automaton")
+    alphabet = [fields.exactly(str, symbol, "a symbol") for symbol in fields.items(record["alphabet"], "alphabet")]
+    delta = [fields.indices(row, "a row of delta") for row in fields.items(record["delta"], "delta")]
     labels = [
         None if label is None else fields.exactly(str, label, "a label")
-        for label in fields.items(own["labels"], "labels")
+        for label in fields.items(record["labels"], "labels")
     ]
     try:
-        return Moore(alphabet, delta, labels, fields.index(own["start"], "start"))
+        return Moore(alphabet, delta, labels, fields.index(record["start"], "start"))
     except Error as error:
         raise Rejected(f"its automaton is not one: {error}") from error
 
 
 def _task(data: Mapping[str, Any], automaton: Moore) -> Task:
+    """Parse the token ids, the readout and the range of lengths."""
     symbols = fields.indices(data["symbols"], "symbols")
     if len(symbols) != len(automaton.alphabet) or len(set(symbols)) < len(symbols):
         raise Rejected("its tokens are not one id for each symbol")
@@ -111,7 +122,7 @@ def _task(data: Mapping[str, Any], automaton: Moore) -> Task:
     }
     if not given or len(name_of) < len(given):
         raise Rejected("its outputs are not one id for each name")
-    output_ids = tuple(sorted(name_of))  # a set of outputs is spelt in this order, however the JSON was saved
+    output_ids = tuple(sorted(name_of))  # labels list their outputs in this order, whatever the JSON's key order
     outputs = tuple(name_of[output] for output in output_ids)
 
     threshold = None if data["threshold"] is None else fields.number(data["threshold"], "threshold")

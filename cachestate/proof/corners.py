@@ -1,4 +1,9 @@
-"""No word writes into the corners of a region's boxes. By how much, the paths are asked."""
+"""Tighten box bounds, and prune regions that contain no word, with Viterbi passes.
+
+Each region (a set of paths through the trellis) has one box per block around the attention output. A linear bound over
+a box is weakest at a corner, which usually no word reaches. These functions optimise the linear term over the region's
+paths instead.
+"""
 
 from collections.abc import Sequence
 
@@ -6,99 +11,111 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.proof.domains.levels import highest_together
+from cachestate.proof.domains.levels import joint_upper_bound
 from cachestate.proof.domains.reach import multipliers
 from cachestate.proof.domains.zonotope import ROUNDING
-from cachestate.proof.frontier import Passage
+from cachestate.proof.frontier import PropagatedBatch
 from cachestate.util.arrays import BoolArray
 
-LANES = 16  # directions of one row that are asked together
-LEAST_AWAY = 0.6  # of the span, from its middle: a box that is nearer is hardly ever out of reach
+GROUP_SIZE = 16  # the most directions of one row that share a Viterbi pass
+MIN_OFFSET = 0.6  # half-widths from the middle of the uncut box; a nearer box is hardly ever out of reach
 
 
-def gain(passage: Passage, slopes: Tensor) -> Tensor:
-    """[region] by how much, at least, the sum of noise * slopes [region, block, axis] passes its least on every path.
+def path_gain(batch: PropagatedBatch, slopes: Tensor) -> Tensor:
+    """Return a lower bound [region] on how far noise . slopes stays above its minimum over the boxes, on every path.
 
-    The paths go on past a face that was cut. So they are asked both with and without the slopes that lead to one.
+    `slopes` is [region, block, axis]. Paths continue beyond a face that bisection made, so the bound is computed both
+    with and without the slopes that descend towards such a face, and the better one is kept.
     """
-    regions, blocks = passage.regions, range(slopes.shape[1])
+    regions, blocks = batch.regions, range(slopes.shape[1])
     half, cuts = (regions.high - regions.low) / 2, torch.from_numpy(regions.cuts).to(slopes.device)
-    down = (-slopes / half).where(half > 0, 0)  # noise = (written - middle) / half
-    to_cut = torch.where(down > 0, cuts[..., 1], cuts[..., 0])
-    once, twice = np.arange(len(regions)), np.flatnonzero(to_cut.flatten(1).any(1).cpu().numpy())
-    found = shortfalls(passage[np.append(once, twice)], blocks, torch.cat([down.where(~to_cut, 0), down[twice]]))
-    found = found.nan_to_num(0, 0, 0).clamp(min=0)
-    found[twice] = found[twice].maximum(found[len(once) :])
-    apart, together = found[once, : len(blocks)].sum(1), found[once, -1]  # the same, for one block
-    return apart.maximum(together)
+    descent = (-slopes / half).where(half > 0, 0)  # noise = (written - middle) / half
+    points_at_cut = torch.where(descent > 0, cuts[..., 1], cuts[..., 0])
+    once, twice = np.arange(len(regions)), np.flatnonzero(points_at_cut.flatten(1).any(1).cpu().numpy())
+    gaps = shortfalls(
+        batch[np.append(once, twice)], blocks, torch.cat([descent.where(~points_at_cut, 0), descent[twice]])
+    )
+    gaps = gaps.nan_to_num(0, 0, 0).clamp(min=0)
+    gaps[twice] = gaps[twice].maximum(gaps[len(once) :])
+    separate, joint = gaps[once, : len(blocks)].sum(1), gaps[once, -1]  # equal if there is one block
+    return separate.maximum(joint)
 
 
-def is_out_of_reach(passage: Passage) -> BoolArray:
-    """[region] whether no path writes into one of its boxes.
+def is_out_of_reach(batch: PropagatedBatch) -> BoolArray:
+    """Return for each region whether it is shown that no path's attention output lies in one of its boxes.
 
-    The direction that is tried leaves the span's inner ellipsoid towards the nearest point of the box. Along it, the
-    paths stay below corner - shortfall, and the box starts at corner - width. So they miss it if shortfall > width.
+    One direction is tried for each box. It points from the ellipsoid inscribed in the uncut box (`Regions.span`) to the
+    nearest point of the box. Along it, all paths stay below corner - shortfall, and the box starts at corner - width.
+    So they miss the box if shortfall > width.
     """
-    low, high, span = passage.regions.low, passage.regions.high, passage.regions.span
+    low, high, span = batch.regions.low, batch.regions.high, batch.regions.span
     middle, half = span.mean(3), (span[..., 1] - span[..., 0]) / 2
-    away = ((middle.clamp(low, high) - middle) / half).nan_to_num(0, 0, 0)
-    directions = (away / half).nan_to_num(0, 0, 0)
+    offset = ((middle.clamp(low, high) - middle) / half).nan_to_num(0, 0, 0)
+    directions = (offset / half).nan_to_num(0, 0, 0)
     widths = (1 + ROUNDING) * (directions.abs() * (high - low)).sum(2)
-    is_out, is_far = np.zeros(len(passage), bool), (away.norm(dim=2) > LEAST_AWAY).cpu().numpy()
+    is_out, is_far = np.zeros(len(batch), bool), (offset.norm(dim=2) > MIN_OFFSET).cpu().numpy()
     for block in range(low.shape[1]):
         if len(rows := np.flatnonzero(is_far[:, block] & ~is_out)):
-            shortfall = shortfalls(passage[rows], [block], directions[rows, block, None])[:, 0]
+            shortfall = shortfalls(batch[rows], [block], directions[rows, block, None])[:, 0]
             is_out[rows] = (shortfall > widths[rows, block]).cpu().numpy()
     return is_out
 
 
-def is_missed_by_some_head(passage: Passage, steps: int) -> BoolArray:
-    """[region] of one block with a box for each head: whether no one path writes into all of them.
+def is_missed_by_some_head(batch: PropagatedBatch, steps: int) -> BoolArray:
+    """Return for each region whether it is shown that no single path lies in the boxes of all heads.
 
-    In its box, a head has sum(-m * written) >= sum(-m * face), for multipliers m with the signs of their faces.
+    This is for a model of one block with a box for each head. Inside its box, a head satisfies sum(-m * output) >=
+    sum(-m * face), for multipliers m that are positive on upper faces and negative on lower ones. A search of at most
+    `steps` steps proposes multipliers, and a Viterbi pass tests them.
     """
-    regions, is_missed = passage.regions, np.zeros(len(passage), bool)
-    if not len(passage):
+    regions, is_missed = batch.regions, np.zeros(len(batch), bool)
+    if not len(batch):
         return is_missed
     axes, low, high = regions.axes[:, 0], regions.low[:, 0], regions.high[:, 0]
-    rows, first, row = np.unique(passage.row, return_index=True, return_inverse=True)
-    found = multipliers(passage.computed.attention[0][rows], axes[first], row, low, high, steps)
-    if len(chosen := np.flatnonzero(found.any(1).cpu().numpy())):
-        attention, found = passage[chosen].attention(0), found[chosen] / found[chosen].abs().amax(1, keepdim=True)
-        faces = -found * high[chosen].where(found > 0, low[chosen])
+    rows, first, row = np.unique(batch.row, return_index=True, return_inverse=True)
+    factors = multipliers(batch.activations.attention[0][rows], axes[first], row, low, high, steps)
+    if len(chosen := np.flatnonzero(factors.any(1).cpu().numpy())):
+        attention, factors = batch[chosen].attention(0), factors[chosen] / factors[chosen].abs().amax(1, keepdim=True)
+        faces = -factors * high[chosen].where(factors > 0, low[chosen])
         levels = (faces - ROUNDING * faces.abs()).unflatten(1, (len(attention.out), -1)).sum(2)
-        is_missed[chosen] = attention.stays_below((-found[:, None] @ axes[chosen])[:, 0], levels.T)
+        is_missed[chosen] = attention.stays_below((-factors[:, None] @ axes[chosen])[:, 0], levels.T)
     return is_missed
 
 
-def shortfalls(passage: Passage, blocks: Sequence[int], directions: Tensor) -> Tensor:
-    """[region, block] by how much, at least, the paths stay below the highest corner of each of those boxes.
+def shortfalls(batch: PropagatedBatch, blocks: Sequence[int], directions: Tensor) -> Tensor:
+    """Return a lower bound [region, block] on how far all paths stay below the highest corner of each block's box.
 
-    The directions [region, block, axis] are in the boxes' axes. For several blocks, one more column is for all of
-    them together. It is NaN where nothing is known.
+    Height is measured along `directions` [region, block, axis], given in the boxes' axes. With several blocks, one more
+    column bounds the sum over all of them on a common path. NaN means that there is no bound.
     """
-    regions = passage.regions
+    regions = batch.regions
     low, high, axes = (part[:, list(blocks)] for part in (regions.low, regions.high, regions.axes))
     corners = directions * high.where(directions > 0, low)
     corners = corners.sum(2) - ROUNDING * corners.abs().sum(2)
     if len(blocks) > 1:
         corners = torch.cat([corners, corners.sum(1, keepdim=True)], 1)
 
-    rows, group, lane = _lanes(passage.row)
-    table = directions.new_zeros(len(rows), lane.max() + 1, *directions.shape[1:])
-    table[group, lane] = (directions[:, :, None] @ axes)[:, :, 0]
-    attention, highest = [passage.computed.attention[block] for block in blocks], []
-    for part in attention[-1].in_parts(len(rows), table.shape[1]):
-        levels = [own[rows[part]].along(asked) for own, asked in zip(attention, table[part].unbind(2))]
-        together = [highest_together(levels)] if len(blocks) > 1 else []
-        highest.append(torch.stack([own.highest() for own in levels] + together, 2))
-    return corners - torch.cat(highest)[group, lane]
+    rows, group, slot = _groups(batch.row)
+    grouped = directions.new_zeros(len(rows), slot.max() + 1, *directions.shape[1:])
+    grouped[group, slot] = (directions[:, :, None] @ axes)[:, :, 0]
+    attention, highest = [batch.activations.attention[block] for block in blocks], []
+    for part in attention[-1].row_chunks(len(rows), grouped.shape[1]):
+        levels = [
+            block_part[rows[part]].along(block_directions)
+            for block_part, block_directions in zip(attention, grouped[part].unbind(2))
+        ]
+        joint = [joint_upper_bound(levels)] if len(blocks) > 1 else []
+        highest.append(torch.stack([block_part.highest() for block_part in levels] + joint, 2))
+    return corners - torch.cat(highest)[group, slot]
 
 
-def _lanes(row: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Groups the regions that share a row. Gives the row [group], and the group and the lane [region]."""
+def _groups(row: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Group the regions that share a row of activations, up to `GROUP_SIZE` at a time.
+
+    Returns each group's row [group], and each region's group and slot in that group [region].
+    """
     order = np.argsort(row, kind="stable")
     rank = np.empty_like(order)
     rank[order] = np.arange(len(row)) - np.searchsorted(row[order], row[order])  # among the regions of its row
-    groups, group = np.unique(np.stack([row, rank // LANES]), axis=1, return_inverse=True)
-    return groups[0], group.ravel(), rank % LANES
+    groups, group = np.unique(np.stack([row, rank // GROUP_SIZE]), axis=1, return_inverse=True)
+    return groups[0], group.ravel(), rank % GROUP_SIZE

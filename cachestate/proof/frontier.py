@@ -1,4 +1,7 @@
-"""Regions with what the blocks compute on them, and the ones that wait their turn."""
+"""The frontier of branch and bound: the stack of regions (sets of words) that are still to be bounded.
+
+Children that differ from their parent only in the last block's box reuse the parent's abstract activations.
+"""
 
 from __future__ import annotations
 
@@ -12,84 +15,95 @@ from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.regions import Forest, Regions
 from cachestate.util.arrays import BoolArray, FloatArray
 
-LEAST_SHARING = 32  # regions. Fewer are better put in a new batch with others than bounded alone.
+MIN_SHARED_BATCH = 32  # regions; fewer are cheaper to propagate again in a larger batch than to bound on their own
 
 
 @dataclass(frozen=True)
-class Computed:
-    """For each row of a batch, as far as the heads of its last block."""
+class Activations:
+    """The abstract activations of a batch, up to the attention of its last block. A row is one propagated region."""
 
-    words: FloatArray  # [row] how many paths it has, boxes aside
+    words: FloatArray  # [row] the number of paths through the trellis, ignoring the boxes
     is_empty: BoolArray  # [row]
-    streams: Sequence[Zonotope]  # [block] that enter it
-    outputs: Sequence[Zonotope]  # [block but the last], before they are reduced to streams
+    streams: Sequence[Zonotope]  # [block] the residual stream that enters it
+    outputs: Sequence[Zonotope]  # [block except the last] its output, before order reduction
     attention: Sequence[Attention]  # [block]
 
 
 @dataclass(frozen=True)
-class Passage:
-    """Regions whose boxes are fitted. Those that differ only in their last box share a row of what was computed."""
+class PropagatedBatch:
+    """Regions with fitted boxes, and their activations. Regions that differ only in their last box share a row."""
 
     regions: Regions
-    computed: Computed
-    row: np.ndarray  # [region]
+    activations: Activations
+    row: np.ndarray  # [region] its row of `activations`
 
     def __len__(self) -> int:
         return len(self.row)
 
-    def __getitem__(self, chosen: np.ndarray | slice) -> Passage:
-        return Passage(self.regions[chosen], self.computed, self.row[chosen])
+    def __getitem__(self, chosen: np.ndarray | slice) -> PropagatedBatch:
+        return PropagatedBatch(self.regions[chosen], self.activations, self.row[chosen])
 
     @property
     def words(self) -> FloatArray:
-        return self.computed.words[self.row]
+        """The number [region] of paths in each region, ignoring its boxes."""
+        return self.activations.words[self.row]
 
     @property
     def is_empty(self) -> BoolArray:
-        return self.computed.is_empty[self.row]
+        """Whether each region is known to contain no word."""
+        return self.activations.is_empty[self.row]
 
     def stream(self, block: int) -> Zonotope:
-        return self.computed.streams[block][self.row]
+        """Return the residual stream that enters a block, with one zonotope for each region."""
+        return self.activations.streams[block][self.row]
 
     def attention(self, block: int) -> Attention:
-        return self.computed.attention[block][self.row]
+        """Return a block's attention bounds, with one row for each region."""
+        return self.activations.attention[block][self.row]
 
 
-Batch = Regions | Passage
+Batch = Regions | PropagatedBatch
 
 
 @dataclass
 class Frontier:
-    """The last in are the first out, so few wait at once. Passages come first, since they hold much memory."""
+    """A stack of batches. The search is depth first, so few regions wait at once.
+
+    Propagated batches are popped before plain ones, since they hold much memory.
+    """
 
     regions: list[Regions] = field(default_factory=list)
-    passages: list[Passage] = field(default_factory=list)
+    propagated: list[PropagatedBatch] = field(default_factory=list)
 
     def __len__(self) -> int:
-        return sum(map(len, self.regions)) + sum(map(len, self.passages))
+        return sum(map(len, self.regions)) + sum(map(len, self.propagated))
 
     def push(self, batch: Batch) -> None:
-        if isinstance(batch, Passage) and len(batch) >= LEAST_SHARING:
-            self.passages.append(batch)
+        """Add a batch. A small propagated batch loses its activations, so that it can be merged with others."""
+        if isinstance(batch, PropagatedBatch) and len(batch) >= MIN_SHARED_BATCH:
+            self.propagated.append(batch)
         elif len(batch):
-            self.regions.append(batch.regions if isinstance(batch, Passage) else batch)
+            self.regions.append(batch.regions if isinstance(batch, PropagatedBatch) else batch)
 
-    def push_parts(self, passage: Passage, forest: Forest) -> None:
-        """Of those of its regions that the forest splits."""
-        split = passage[np.flatnonzero(forest.is_split(passage.regions.node) & ~passage.is_empty)]
-        parts = Passage(split.regions.parts(forest), split.computed, split.row.repeat(2))
-        is_fitted = parts.regions.settled == len(passage.computed.streams)
-        self.push(parts.regions[np.flatnonzero(~is_fitted)])
-        self.push(parts[np.flatnonzero(is_fitted)])
+    def push_children(self, batch: PropagatedBatch, forest: Forest) -> None:
+        """Add the children of those regions that the forest splits and that are not empty."""
+        split = batch[np.flatnonzero(forest.is_split(batch.regions.node) & ~batch.is_empty)]
+        children = PropagatedBatch(split.regions.children(forest), split.activations, split.row.repeat(2))
+        is_fitted = children.regions.fitted_blocks == len(batch.activations.streams)
+        self.push(children.regions[np.flatnonzero(~is_fitted)])
+        self.push(children[np.flatnonzero(is_fitted)])
 
     def pop(self, count: int, is_wanted: BoolArray | None = None) -> Batch | None:
-        """Up to `count` regions, of the roots that are wanted [root]."""
+        """Remove and return up to `count` regions, or None if none are left.
+
+        Regions whose root is not in the mask `is_wanted` [root] are discarded on the way.
+        """
         taken: list[Regions] = []
         while self and (room := count - sum(map(len, taken))):
-            batch: Batch = self.passages.pop() if self.passages else self.regions.pop()
-            root = batch.regions.root if isinstance(batch, Passage) else batch.root
+            batch: Batch = self.propagated.pop() if self.propagated else self.regions.pop()
+            root = batch.regions.root if isinstance(batch, PropagatedBatch) else batch.root
             wanted = np.arange(len(root)) if is_wanted is None else np.flatnonzero(is_wanted[root])
-            if isinstance(batch, Passage) and len(wanted):
+            if isinstance(batch, PropagatedBatch) and len(wanted):
                 self.push(batch[wanted[room:]])
                 return batch[wanted[:room]]
             if isinstance(batch, Regions) and len(wanted):

@@ -1,4 +1,7 @@
-"""What a proof by bounds tells the checker. Any hints are sound; poor ones only fail to prove the margins."""
+"""The hints that a proof by bounds passes to the checker: coordinate frames, table settings and trees of splits.
+
+They only steer the checker's branch and bound. Any hints are sound, and poor ones merely fail to prove the margins.
+"""
 
 from dataclasses import dataclass
 
@@ -9,19 +12,22 @@ from cachestate.proof.tables import FrameHint, Grain
 
 @dataclass(frozen=True)
 class Round:
-    """One set of tables, and the cases that were proved with it."""
+    """One set of key-value tables, and the cases (sets of words) that were proved with it, each with its splits."""
 
-    grain: Grain
-    pieces: tuple[tuple[Tree, ...], ...]  # [block after the first][edge]
+    resolution: Grain
+    pieces: tuple[tuple[Tree, ...], ...]  # [block after the first][edge] how each trellis edge is split
     cases: tuple[tuple[Case, Tree], ...]
 
 
 @dataclass(frozen=True)
 class Hints:
+    """All hints of one proof."""
+
     frames: tuple[FrameHint, ...] = ()  # [block after the first]
     rounds: tuple[Round, ...] = ()
 
     def up_to(self, length: int) -> "Hints":
-        kept = [tuple(own for own in one.cases if own[0].length <= length) for one in self.rounds]
-        rounds = [Round(one.grain, one.pieces, cases) for one, cases in zip(self.rounds, kept) if cases]
+        """Return only the cases of at most that length, and the rounds that contain any of them."""
+        kept = [tuple(pair for pair in round_.cases if pair[0].length <= length) for round_ in self.rounds]
+        rounds = [Round(round_.resolution, round_.pieces, cases) for round_, cases in zip(self.rounds, kept) if cases]
         return Hints(self.frames, tuple(rounds))

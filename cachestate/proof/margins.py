@@ -1,4 +1,9 @@
-"""A lower bound on the margin of every word in a region."""
+"""Lower bounds on the margin of every word in a region, one subproblem of branch and bound.
+
+The margin is how far the logits are from violating the automaton's conditions. It is first bounded by abstract
+interpretation of the last block and the unembedding. If that bound is too low, it is tightened by Viterbi passes, the
+region is tested for being empty, and a region with few words is settled by running them.
+"""
 
 from __future__ import annotations
 
@@ -11,94 +16,118 @@ from torch import Tensor
 
 from cachestate.models.block import Affine
 from cachestate.proof.bounds import Bounds
-from cachestate.proof.corners import gain, is_missed_by_some_head, is_out_of_reach
+from cachestate.proof.corners import is_missed_by_some_head, is_out_of_reach, path_gain
 from cachestate.proof.domains.layers import logits_of, logits_times_length
 from cachestate.proof.domains.ratios import last_steps
 from cachestate.proof.domains.zonotope import Zonotope
-from cachestate.proof.frontier import Passage
+from cachestate.proof.frontier import PropagatedBatch
 from cachestate.tasks.conditions import Conditions
 from cachestate.tasks.readout import Support
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 
-LEAST_TOKENS = 512  # in a forward pass, however small --memory is
-FEW_TOKENS = 4096  # in all words of a region, which are then run for the work of a few regions
-STEPS = 40  # for showing that no word is in all heads' boxes. More hardly drop more regions.
-MOST_GAIN = 3  # times what a bound loses to the boxes: the paths are not asked if even that would be too little
+MIN_TOKENS = 512  # per forward pass, however small the memory limit is
+FEW_TOKENS = 4096  # a region with at most this many tokens in all is enumerated, for the work of a few regions
+FRANK_WOLFE_STEPS = 40  # Frank-Wolfe steps to show that no word is in all heads' boxes; more prune hardly any more
+MAX_GAIN = 3  # tightening is skipped if this multiple of a bound's loss to the boxes would not reach the goal
 
 
 @dataclass(frozen=True)
 class Margins:
-    least: FloatArray  # [region] where positive, none of its words has a smaller margin
+    """The margin bounds of a batch of regions, and what the prover needs in order to choose splits."""
+
+    least: FloatArray  # [region] if positive, none of its words has a smaller margin
     output: Zonotope  # of the last block, or a positive multiple of it
-    slopes: Tensor  # [region, noise] of what is demanded and least sure
+    slopes: Tensor  # [region, noise] the gradient of the condition with the lowest bound
     work: float  # of the forward passes for regions with few words
 
 
 def margins_of(
-    bounds: Bounds, conditions: Conditions, passage: Passage, state: np.ndarray, goal: FloatArray, steps: int = STEPS
+    bounds: Bounds,
+    conditions: Conditions,
+    batch: PropagatedBatch,
+    state: np.ndarray,
+    goal: FloatArray,
+    steps: int = FRANK_WOLFE_STEPS,
 ) -> Margins:
-    """For regions whose words end in `state` [region]. A bound that is below its `goal` [region] gets more work."""
-    network, x = bounds.backend.network, passage.stream(-1)
+    """Bound the margins of a batch of regions. A region that is shown to be empty gets infinity.
+
+    Args:
+        bounds: The model and its tables.
+        conditions: What the automaton requires of the logits.
+        batch: The regions.
+        state: [region] The automaton state in which the words end.
+        goal: [region] A bound below this is refined by the more expensive methods.
+        steps: The most Frank-Wolfe steps, where each head has its own box.
+    """
+    network, x = bounds.backend.network, batch.stream(-1)
     if not conditions.readout.is_linear:
-        output = bounds.last_output(passage)
+        output = bounds.last_output(batch)
         least, slopes = _by_probabilities(bounds, conditions, output, state)
     else:
         if network.blocks[-1].gate is None:
-            output, ratios = last_steps(network, x, bounds.written(-1, passage.regions, x))
-            logits, length = ratios.above, ratios.below
+            output, ratios = last_steps(network, x, bounds.written(-1, batch.regions, x))
+            logits, length = ratios.numerator, ratios.divisor
         else:
-            logits, length = logits_times_length(network, output := bounds.last_output(passage))
+            logits, length = logits_times_length(network, output := bounds.last_output(batch))
         least, slopes = _by_inequalities(
-            bounds, conditions, passage, logits, length, state, bounds.there(goal)[:, None]
+            bounds, conditions, batch, logits, length, state, bounds.to_device(goal)[:, None]
         )
-    found = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
-    short = np.flatnonzero(~(found >= goal))
-    is_apart = bounds.heads[0].groups > 1
-    is_out = is_missed_by_some_head(passage[short], steps) if is_apart else is_out_of_reach(passage[short])
-    found[short[is_out]] = np.inf
-    run = np.flatnonzero(has_few_words(passage) & ~(found >= goal))
+    lower = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
+    below_goal = np.flatnonzero(~(lower >= goal))
+    has_box_per_head = bounds.heads[0].groups > 1
+    is_out = (
+        is_missed_by_some_head(batch[below_goal], steps) if has_box_per_head else is_out_of_reach(batch[below_goal])
+    )
+    lower[below_goal[is_out]] = np.inf
+    enumerated = np.flatnonzero(has_few_words(batch) & ~(lower >= goal))
     work = 0.0
-    for position in np.unique(passage.regions.position[run]):
-        rows = run[passage.regions.position[run] == position]
-        owner, words = words_of(bounds, passage[rows])
-        found[rows], work = np.inf, work + bounds.backend.words_work(*words.shape)
-        np.minimum.at(found, rows[owner], true_margins(bounds, conditions, words, state[rows[owner]]))
-    return Margins(np.where(passage.is_empty, np.inf, found), output, slopes, work)
+    for position in np.unique(batch.regions.position[enumerated]):
+        rows = enumerated[batch.regions.position[enumerated] == position]
+        owner, words = words_of(bounds, batch[rows])
+        lower[rows], work = np.inf, work + bounds.backend.words_work(*words.shape)
+        np.minimum.at(lower, rows[owner], true_margins(bounds, conditions, words, state[rows[owner]]))
+    return Margins(np.where(batch.is_empty, np.inf, lower), output, slopes, work)
 
 
 def true_margins(bounds: Bounds, conditions: Conditions, words: IntArray, state: np.ndarray) -> FloatArray:
-    """[word] by a plain forward pass; minus infinity where the logits are not finite."""
+    """Return the margins [word] from a plain forward pass, with minus infinity where the logits are not finite."""
     backend = bounds.backend
     step = max(
-        backend.word_batch(words.shape[1]), LEAST_TOKENS // max(backend.task.encoding.token_count(words.shape[1]), 1)
+        backend.word_batch(words.shape[1]), MIN_TOKENS // max(backend.task.encoding.token_count(words.shape[1]), 1)
     )
-    logits = torch.cat([backend.run_words(batch) for batch in np.split(words, range(step, len(words), step))])
+    logits = torch.cat([backend.run_words(chunk) for chunk in np.split(words, range(step, len(words), step))])
     return conditions.margins(logits, state).where(logits.isfinite().all(1), -torch.inf).cpu().numpy()
 
 
-def has_few_words(passage: Passage) -> BoolArray:
-    """[region] whether they are run, if the bound is too low."""
-    return ((passage.words == 1) | (passage.words * (passage.regions.position + 1) <= FEW_TOKENS)) & ~passage.is_empty
+def has_few_words(batch: PropagatedBatch) -> BoolArray:
+    """Return whether each region is small enough to be enumerated if its bound is too low."""
+    return ((batch.words == 1) | (batch.words * (batch.regions.position + 1) <= FEW_TOKENS)) & ~batch.is_empty
 
 
-def words_of(bounds: Bounds, passage: Passage) -> tuple[np.ndarray, IntArray]:
-    """The region [word] and the symbols [word, position] of all words, boxes aside, in regions of one length."""
+def words_of(bounds: Bounds, batch: PropagatedBatch) -> tuple[np.ndarray, IntArray]:
+    """Enumerate the words of regions of one length, ignoring their boxes.
+
+    Returns the index [word] of each word's region, and the symbols [word, position].
+    """
     edges, task = bounds.tables[0].trellis.edges, bounds.backend.task
-    usable = passage.computed.attention[0].usable[passage.row]
-    owner, junction = np.arange(len(passage)), np.zeros(len(passage), np.int64)
-    letters = np.zeros((len(passage), 0), np.int64)
-    for position in range(passage.regions.position[0]):
-        level = slice(edges.before(position), edges.before(position + 1))
-        path, edge = (usable[owner, level] & (edges.source[level] == junction[:, None])).nonzero()
-        owner, junction = owner[path], edges.target[level][edge]
-        letters = np.column_stack([letters[path], edges.letter[level][edge]])
-    letters = np.column_stack([letters, passage.regions.letter[owner]])
+    usable = batch.activations.attention[0].usable[batch.row]
+    owner, vertex = np.arange(len(batch)), np.zeros(len(batch), np.int64)
+    letters = np.zeros((len(batch), 0), np.int64)
+    for position in range(batch.regions.position[0]):
+        layer = slice(edges.before(position), edges.before(position + 1))
+        path, edge = (usable[owner, layer] & (edges.source[layer] == vertex[:, None])).nonzero()
+        owner, vertex = owner[path], edges.target[layer][edge]
+        letters = np.column_stack([letters[path], edges.letter[layer][edge]])
+    letters = np.column_stack([letters, batch.regions.letter[owner]])
     return owner, ints(letters[:, len(task.tokens.prompt) : letters.shape[1] - len(task.tokens.suffix)])
 
 
-def box_slopes(bounds: Bounds, passage: Passage, slopes: Tensor) -> Tensor:
-    """[region, block, axis, form] for slopes [region, noise, form]; 0 for an axis that has no noise of its own."""
-    (_, blocks, width), kept = passage.regions.low.shape, bounds.kept_axes
+def box_slopes(bounds: Bounds, batch: PropagatedBatch, slopes: Tensor) -> Tensor:
+    """Rearrange the slopes [region, noise, form] of linear forms by box axis, as [region, block, axis, form].
+
+    An axis that has no noise symbol of its own gets 0.
+    """
+    (_, blocks, width), kept = batch.regions.low.shape, bounds.kept_axes
     earlier = F.pad(slopes[:, : (blocks - 1) * kept].unflatten(1, (blocks - 1, kept)), (0, 0, 0, width - kept))
     return torch.cat([earlier, slopes[:, None, (blocks - 1) * kept :][:, :, :width]], 1).nan_to_num(0, 0, 0)
 
@@ -106,27 +135,31 @@ def box_slopes(bounds: Bounds, passage: Passage, slopes: Tensor) -> Tensor:
 def _by_inequalities(
     bounds: Bounds,
     conditions: Conditions,
-    passage: Passage,
+    batch: PropagatedBatch,
     logits: Zonotope,
     length: Zonotope,
     state: np.ndarray,
     goal: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The logits are given times a positive length [region, 1]."""
-    states, place = np.unique(state, return_inverse=True)
-    own = [conditions.inequalities(one) for one in states.tolist()]
-    alike = np.array([np.resize(rows, (max(map(len, own)), rows.shape[1])).T for rows in own])  # by repeating some
-    forms = logits.mapped(Affine(bounds.there(alike[place]), goal.new_zeros(1)))  # [region, inequality]
+    """Return the margin bounds [region] and slopes [region, noise] for conditions that are linear in the logits.
 
-    # In the region, a form is at least floor + noise @ slopes, and some of the noise is the place in each block's box
-    # of what is written. No word sits at a corner of a box, so the least that any path gives is often far more.
+    `logits` holds the logits multiplied by the positive factor `length` [region, 1].
+    """
+    states, state_index = np.unique(state, return_inverse=True)
+    by_state = [conditions.inequalities(end_state) for end_state in states.tolist()]
+    # with repeated rows
+    padded = np.array([np.resize(rows, (max(map(len, by_state)), rows.shape[1])).T for rows in by_state])
+    forms = logits.mapped(Affine(bounds.to_device(padded[state_index]), goal.new_zeros(1)))  # [region, inequality]
+
+    # Each form is at least floor + noise @ slopes, and some noise symbols are the coordinates of an attention output
+    # in its box. Words do not reach the corners of a box, so the minimum over paths is often far higher.
     least, divisor = forms.bounds()[0], length.bounds()[1]
-    slopes = box_slopes(bounds, passage, forms.generators)  # [region, block, axis, inequality]
-    most, needed = least + MOST_GAIN * slopes.abs().sum((1, 2)), goal * divisor
-    rows, weak = ((least < needed) & (most >= needed).all(1, keepdim=True)).nonzero().T
+    slopes = box_slopes(bounds, batch, forms.generators)  # [region, block, axis, inequality]
+    ceiling, needed = least + MAX_GAIN * slopes.abs().sum((1, 2)), goal * divisor
+    rows, weak = ((least < needed) & (ceiling >= needed).all(1, keepdim=True)).nonzero().T
     if len(rows):
-        gained = gain(passage[rows.cpu().numpy()], slopes[rows, :, :, weak])
-        least[rows, weak] = (least[rows, weak] + gained).minimum(most[rows, weak])
+        gained = path_gain(batch[rows.cpu().numpy()], slopes[rows, :, :, weak])
+        least[rows, weak] = (least[rows, weak] + gained).minimum(ceiling[rows, weak])
     least, worst = (least / divisor).min(1)
     return least, forms.generators.take_along_dim(worst[:, None, None], 2)[..., 0]
 
@@ -134,9 +167,13 @@ def _by_inequalities(
 def _by_probabilities(
     bounds: Bounds, conditions: Conditions, output: Zonotope, state: np.ndarray
 ) -> tuple[Tensor, Tensor]:
-    """A probability rises with its own logit and falls with each other. All are measured from the highest."""
+    """Return the margin bounds [region] and slopes [region, noise] for a threshold on probabilities.
+
+    A probability rises with its own logit and falls with every other, so its extremes follow from the logits'
+    intervals. The logits are taken relative to the highest one.
+    """
     assert isinstance(conditions.readout, Support) and conditions.readout.threshold is not None
-    logits, signs = logits_of(bounds.backend.network, output), bounds.there(conditions.signs[state])
+    logits, signs = logits_of(bounds.backend.network, output), bounds.to_device(conditions.signs[state])
     units = torch.eye(signs.shape[1]).to(signs)
     logits = logits.mapped(Affine(units - units[logits.centre.argmax(1), :, None], signs.new_zeros(1)))
     low, high = logits.bounds()
@@ -144,7 +181,7 @@ def _by_probabilities(
     worst_case = torch.where(is_high == (units > 0), low[:, None], high[:, None])  # [region, output, logit]
     margins = signs * (worst_case.softmax(2).diagonal(0, 1, 2) - conditions.readout.threshold)
     least, worst = margins.where(signs != 0, torch.inf).min(1, keepdim=True)
-    towards = signs.gather(1, worst) * (units[worst[:, 0]] - logits.centre.softmax(1))
-    return least[:, 0].where((high - low).isfinite().all(1), torch.nan), (logits.generators @ towards[..., None])[
+    gradient = signs.gather(1, worst) * (units[worst[:, 0]] - logits.centre.softmax(1))
+    return least[:, 0].where((high - low).isfinite().all(1), torch.nan), (logits.generators @ gradient[..., None])[
         ..., 0
     ]

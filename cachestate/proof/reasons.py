@@ -1,4 +1,4 @@
-"""Why a length is left unproved, as the report words it. More time is sure to help only with the first."""
+"""The reasons that a report gives for leaving a length unproved. More time is sure to help only with `BUDGET`."""
 
 BUDGET = "budget"
 LOOSE_BOUND = "loose bound"

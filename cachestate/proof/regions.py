@@ -1,7 +1,9 @@
-"""Sets of rows of tokens, and how they are split. However a region is split, its two parts cover it.
+"""Regions, the subproblems of branch and bound, and the binary trees that split them.
 
-A *region* is the rows that end with one token at one position, from any of some stages of the trellis; that keep to
-certain letters on the way; and for which what each block's heads write at that position lies in a box.
+A *region* is a set of token sequences, given as paths through the `Trellis`. They end with one given token at one
+position, read from one of some given stages of the trellis. They use only the allowed letters at earlier positions. And
+in each block, the attention output at the last position lies in a given box. The two children of any split cover their
+parent, so the choice of splits cannot affect soundness.
 """
 
 from __future__ import annotations
@@ -17,88 +19,91 @@ from torch import Tensor
 from cachestate.util.arrays import BoolArray
 
 
-class Halving(NamedTuple):
-    """One block's box is cut across an axis."""
+class AxisSplit(NamedTuple):
+    """A split that bisects one block's box along one axis."""
 
     block: int
     axis: int
 
 
-class Parting(NamedTuple):
-    """The rows with one of these letters at a position are parted from the others."""
+class LetterSplit(NamedTuple):
+    """A split of the sequences with one of these letters at a position from all the others."""
 
     position: int
     letters: tuple[int, ...]
 
 
-Split = Halving | Parting
+Split = AxisSplit | LetterSplit
 Tree = Sequence[Split | None]  # in preorder, with None for a leaf
 
 
 @dataclass
 class Forest:
-    """Trees of splits. A node's two parts have neighbouring numbers."""
+    """A set of binary trees of splits. The two children of a node have consecutive indices."""
 
     splits: list[Split | None] = field(default_factory=list)
-    parts: list[int] = field(default_factory=list)  # the first of them
+    first_child: list[int] = field(default_factory=list)  # [node] 0 for a leaf
 
-    def plant(self, count: int) -> np.ndarray:
+    def add_roots(self, count: int) -> np.ndarray:
+        """Add `count` trees of one leaf each, and return their indices."""
         self.splits += [None] * count
-        self.parts += [0] * count
+        self.first_child += [0] * count
         return np.arange(len(self.splits) - count, len(self.splits))
 
     def split(self, node: int, split: Split) -> None:
-        """A node that is split already stays as it is."""
+        """Give a leaf two children. A node that is already split is left unchanged."""
         if self.splits[node] is None:
-            self.splits[node], self.parts[node] = split, len(self.splits)
+            self.splits[node], self.first_child[node] = split, len(self.splits)
             self.splits += None, None
-            self.parts += 0, 0
+            self.first_child += 0, 0
 
-    def graft(self, root: int, tree: Tree) -> None:
-        """Where the splits run out, the nodes that wait are leaves."""
-        waiting = [root]
+    def add_tree(self, root: int, tree: Tree) -> None:
+        """Apply a tree's splits below `root`. If the list ends early, the remaining nodes are leaves."""
+        stack = [root]
         for split in tree:
-            node = waiting.pop()
+            node = stack.pop()
             if split is not None:
                 self.split(node, split)
-                waiting += self.parts[node] + 1, self.parts[node]
-            if not waiting:
+                stack += self.first_child[node] + 1, self.first_child[node]
+            if not stack:
                 break
 
     def tree(self, root: int) -> Tree:
-        found, waiting = [], [root]
-        while waiting:
-            found.append(self.splits[node := waiting.pop()])
-            if found[-1] is not None:
-                waiting += self.parts[node] + 1, self.parts[node]
-        return found
+        """Return the tree below `root`, in preorder."""
+        splits, stack = [], [root]
+        while stack:
+            splits.append(self.splits[node := stack.pop()])
+            if splits[-1] is not None:
+                stack += self.first_child[node] + 1, self.first_child[node]
+        return splits
 
     def is_split(self, nodes: np.ndarray) -> BoolArray:
+        """Return whether each of the nodes has children."""
         return np.array([self.splits[node] is not None for node in nodes.tolist()], bool)
 
 
 @dataclass(frozen=True)
 class Regions:
-    """[region] each, unless it says otherwise."""
+    """A batch of regions. Fields are arrays [region] unless another shape is given."""
 
-    root: np.ndarray  # the case or the edge that it is a part of
+    root: np.ndarray  # the index of the `Case` or trellis edge that it descends from
     node: np.ndarray  # in the forest
     depth: np.ndarray
-    branch: np.ndarray  # the sides taken at its first splits, as the bits of a number
+    branch: np.ndarray  # bit d says which child it descends from at depth d, for the first splits
     position: np.ndarray
     token: np.ndarray
     letter: np.ndarray
     stages: BoolArray  # [region, stage]
     allowed: BoolArray  # [region, position, letter]
-    settled: np.ndarray  # so many blocks' boxes have been fitted since the split that they depend on
-    cuts: BoolArray  # [region, block, axis, low or high] the faces that halving made; rows may write past those
+    fitted_blocks: np.ndarray  # the number of leading blocks whose boxes are up to date with the splits
+    cuts: BoolArray  # [region, block, axis, low or high] faces made by bisection; paths may lie beyond them
     axes: Tensor  # [region, block, axis, d_model] orthonormal
-    low: Tensor  # [region, block, axis] NaN is unbounded
+    low: Tensor  # [region, block, axis] the box along those axes; NaN means unbounded
     high: Tensor
-    span: Tensor  # [region, block, axis, low or high] the box that the paths would give without cuts
+    span: Tensor  # [region, block, axis, low or high] the box around all its paths, ignoring the cuts
 
     @staticmethod
-    def whole(
+    def roots(
         root: np.ndarray,
         node: np.ndarray,
         position: np.ndarray,
@@ -109,7 +114,7 @@ class Regions:
         blocks: int,
         like: Tensor,
     ) -> Regions:
-        """With no bounds on their boxes. `like` [d_model] gives width, type and device."""
+        """Create root regions with unbounded boxes. The tensor `like` [d_model] gives the width, dtype and device."""
         shape = len(root), blocks, len(like)
         return Regions(
             root=root,
@@ -121,7 +126,7 @@ class Regions:
             letter=letter,
             stages=stages,
             allowed=allowed,
-            settled=np.zeros_like(root),
+            fitted_blocks=np.zeros_like(root),
             cuts=np.zeros((*shape, 2), bool),
             axes=like.new_zeros(*shape, len(like)),
             low=like.new_full(shape, torch.nan),
@@ -131,7 +136,7 @@ class Regions:
 
     @property
     def is_cut(self) -> BoolArray:
-        """[region, block, axis]"""
+        """Whether each box has been bisected along each axis, as [region, block, axis]."""
         return self.cuts[..., 0] | self.cuts[..., 1]
 
     def __len__(self) -> int:
@@ -142,27 +147,28 @@ class Regions:
 
     @staticmethod
     def joined(groups: Sequence[Regions]) -> Regions:
+        """Concatenate batches of regions."""
         columns: Any = zip(*(vars(group).values() for group in groups))
-        joined: Any = ((torch.cat if isinstance(own[0], Tensor) else np.concatenate)(own) for own in columns)
+        joined: Any = ((torch.cat if isinstance(column[0], Tensor) else np.concatenate)(column) for column in columns)
         return Regions(*joined)
 
-    def parts(self, forest: Forest) -> Regions:
-        """Of regions that the forest splits, and whose boxes are all fitted."""
+    def children(self, forest: Forest) -> Regions:
+        """Return the two children of each region. All must be split in the forest, and have their boxes fitted."""
         side = np.tile([0, 1], len(self))
-        parts = self[np.repeat(np.arange(len(self)), 2)]
-        halvings = []
-        for place, node in enumerate(self.node.tolist()):
-            split, lower, upper = forest.splits[node], 2 * place, 2 * place + 1
-            parts.node[lower], parts.node[upper] = forest.parts[node], forest.parts[node] + 1
-            if isinstance(split, Parting):
-                parts.allowed[upper, split.position, list(split.letters)] = False
-                parts.allowed[lower, split.position] &= ~parts.allowed[upper, split.position]
-                parts.settled[lower : upper + 1] = 0
-            elif isinstance(split, Halving):
-                halvings.append((lower, *split))
-        lowers, block, axis = np.array(halvings, np.int64).reshape(-1, 3).T
-        middle = (parts.low[lowers, block, axis] + parts.high[lowers, block, axis]) / 2
-        parts.high[lowers, block, axis] = parts.low[lowers + 1, block, axis] = middle
-        parts.cuts[lowers, block, axis, 1] = parts.cuts[lowers + 1, block, axis, 0] = True
-        parts.settled[lowers] = parts.settled[lowers + 1] = block + 1
-        return replace(parts, depth=parts.depth + 1, branch=parts.branch | side << parts.depth.clip(max=62))
+        children = self[np.repeat(np.arange(len(self)), 2)]
+        axis_splits = []
+        for index, node in enumerate(self.node.tolist()):
+            split, lower, upper = forest.splits[node], 2 * index, 2 * index + 1
+            children.node[lower], children.node[upper] = forest.first_child[node], forest.first_child[node] + 1
+            if isinstance(split, LetterSplit):
+                children.allowed[upper, split.position, list(split.letters)] = False
+                children.allowed[lower, split.position] &= ~children.allowed[upper, split.position]
+                children.fitted_blocks[lower : upper + 1] = 0
+            elif isinstance(split, AxisSplit):
+                axis_splits.append((lower, *split))
+        lowers, block, axis = np.array(axis_splits, np.int64).reshape(-1, 3).T
+        middle = (children.low[lowers, block, axis] + children.high[lowers, block, axis]) / 2
+        children.high[lowers, block, axis] = children.low[lowers + 1, block, axis] = middle
+        children.cuts[lowers, block, axis, 1] = children.cuts[lowers + 1, block, axis, 0] = True
+        children.fitted_blocks[lowers] = children.fitted_blocks[lowers + 1] = block + 1
+        return replace(children, depth=children.depth + 1, branch=children.branch | side << children.depth.clip(max=62))

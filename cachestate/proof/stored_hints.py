@@ -1,4 +1,8 @@
-"""Hints as JSON, and back. A tree is a list of numbers: 0 for a leaf, or else a place in the list of splits, from 1."""
+"""Convert the hints of a proof by bounds to JSON and back.
+
+Each distinct split is stored once, in a list. A branch-and-bound tree is stored as its nodes in preorder, with 0 for a
+leaf and otherwise a 1-based index into that list.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -8,13 +12,14 @@ from cachestate.proof import fields
 from cachestate.proof.cases import Case
 from cachestate.proof.fields import Rejected
 from cachestate.proof.hints import Hints, Round
-from cachestate.proof.regions import Halving, Parting, Split, Tree
+from cachestate.proof.regions import AxisSplit, LetterSplit, Split, Tree
 from cachestate.proof.tables import FrameHint, Grain
 
 KEYS = "frames", "splits", "rounds"
 
 
 def to_dict(hints: Hints) -> dict[str, Any]:
+    """Return the certificate's fields `KEYS` for these hints."""
     numbers: dict[Split | None, int] = {None: 0}
 
     def numbered(tree: Tree) -> list[int]:
@@ -22,57 +27,58 @@ def to_dict(hints: Hints) -> dict[str, Any]:
 
     rounds = [
         {
-            **asdict(one.grain),
-            "pieces": [[numbered(tree) for tree in trees] for trees in one.pieces],
-            "cases": [{**asdict(case), "tree": numbered(tree)} for case, tree in one.cases],
+            **asdict(round_.resolution),
+            "pieces": [[numbered(tree) for tree in trees] for trees in round_.pieces],
+            "cases": [{**asdict(case), "tree": numbered(tree)} for case, tree in round_.cases],
         }
-        for one in hints.rounds
+        for round_ in hints.rounds
     ]
     return {
         "frames": [{name: part.tolist() for name, part in vars(frame).items()} for frame in hints.frames],
-        "splits": [["axis" if isinstance(split, Halving) else "letters", *split] for split in numbers if split],
+        "splits": [["axis" if isinstance(split, AxisSplit) else "letters", *split] for split in numbers if split],
         "rounds": rounds,
     }
 
 
 def parse(data: Mapping[str, Any]) -> Hints:
+    """Read the hints from a certificate's fields, or raise `Rejected` if they are malformed."""
     splits = [None, *map(_split, fields.items(data["splits"], "splits"))]
-    rounds = (_round(one, splits) for one in fields.items(data["rounds"], "rounds"))
+    rounds = (_round(round_, splits) for round_ in fields.items(data["rounds"], "rounds"))
     return Hints(tuple(map(_frame, fields.items(data["frames"], "frames"))), tuple(rounds))
 
 
 def _frame(data: Any) -> FrameHint:
-    own = fields.record(data, ("origin", "keys", "values"), "a frame")
-    origin = fields.array(own["origin"], 2, "a frame's origin")
-    return FrameHint(origin, *(fields.array(own[key], 3, f"a frame's {key}") for key in ("keys", "values")))
+    record = fields.record(data, ("origin", "keys", "values"), "a frame")
+    origin = fields.array(record["origin"], 2, "a frame's origin")
+    return FrameHint(origin, *(fields.array(record[key], 3, f"a frame's {key}") for key in ("keys", "values")))
 
 
 def _split(data: Any) -> Split:
     if len(fields.items(data, "a split")) != 3:
-        raise Rejected("a split is not a kind and two places")
-    place = fields.index(data[1], "a split's place")
+        raise Rejected("a split is not a kind and two indices")
+    block_or_position = fields.index(data[1], "a split's block or position")
     if fields.one_of(("axis", "letters"), data[0], "a split's kind") == "axis":
-        return Halving(place, fields.index(data[2], "a split's axis"))
-    return Parting(place, fields.indices(data[2], "a split's letters"))
+        return AxisSplit(block_or_position, fields.index(data[2], "a split's axis"))
+    return LetterSplit(block_or_position, fields.indices(data[2], "a split's letters"))
 
 
 def _round(data: Any, splits: Sequence[Split | None]) -> Round:
     def tree(numbers: Any) -> Tree:
-        if max(own := fields.indices(numbers, "a tree"), default=0) >= len(splits):
+        if max(indices := fields.indices(numbers, "a tree"), default=0) >= len(splits):
             raise Rejected("a tree has a split that is not in the list")
-        return [splits[number] for number in own]
+        return [splits[number] for number in indices]
 
-    def case(one: Any) -> tuple[Case, Tree]:
-        own = fields.record(one, ("length", "letter", "stages", "tree"), "a case")
-        length, letter = (fields.index(own[key], f"a case's {key}") for key in ("length", "letter"))
-        return Case(length, letter, fields.indices(own["stages"], "a case's stages")), tree(own["tree"])
+    def case(stored: Any) -> tuple[Case, Tree]:
+        record = fields.record(stored, ("length", "letter", "stages", "tree"), "a case")
+        length, letter = (fields.index(record[key], f"a case's {key}") for key in ("length", "letter"))
+        return Case(length, letter, fields.indices(record["stages"], "a case's stages")), tree(record["tree"])
 
-    own = fields.record(data, ("length", "window", "cell_depth", "pieces", "cases"), "a round")
+    record = fields.record(data, ("length", "window", "cell_depth", "pieces", "cases"), "a round")
     length, window, cell_depth = (
-        fields.index(own[key], f"a round's {key}") for key in ("length", "window", "cell_depth")
+        fields.index(record[key], f"a round's {key}") for key in ("length", "window", "cell_depth")
     )
     return Round(
-        Grain(length, window, cell_depth, fields.exactly(bool, own.get("by_head", False), "a round's by_head")),
-        tuple(tuple(map(tree, fields.items(trees, "pieces"))) for trees in fields.items(own["pieces"], "pieces")),
-        tuple(map(case, fields.items(own["cases"], "cases"))),
+        Grain(length, window, cell_depth, fields.exactly(bool, record.get("by_head", False), "a round's by_head")),
+        tuple(tuple(map(tree, fields.items(trees, "pieces"))) for trees in fields.items(record["pieces"], "pieces")),
+        tuple(map(case, fields.items(record["cases"], "cases"))),
     )

@@ -1,8 +1,9 @@
-"""All rows of tokens that a question asks about, as the paths through a layered graph.
+"""The trellis: a layered DAG whose paths are the token sequences of a task's live words.
 
-An *edge* puts one token at one position: the prompt's, a live word's, or the suffix's. It joins two *junctions*. A
-junction knows the automaton's state, how much of the suffix has come, and the last `window - 1` letters. A *letter*
-is a symbol, or one more value that stands for any token of the prompt or the suffix.
+A sequence is the prompt, a word and the suffix. A word is *live* if it has not entered the automaton's rejecting sink.
+Each edge puts one token at one position, and is labelled with a *letter*: the index of a symbol, or one extra value
+that stands for any token of the prompt or the suffix. Each vertex records the last `window - 1` letters and a *stage*,
+which combines the automaton's state with the number of suffix tokens read so far.
 """
 
 from __future__ import annotations
@@ -16,20 +17,20 @@ from cachestate.tasks.task import Task
 from cachestate.util.arrays import BoolArray, FloatArray
 from cachestate.util.jit import in_place
 
-MAX_EDGES = 1_000_000  # a region holds a flag for each, and the bounds pass over them many times
-MAX_CODE = 2**62  # a junction is numbered by its stage and its letters together
+MAX_EDGES = 1_000_000  # each region of a proof holds a flag per edge, and its bounds take many passes over them
+MAX_CODE = 2**62  # a vertex's stage and recent letters are packed into one int64
 
 
 class TooLarge(Exception):
-    """The trellis would pass its limits."""
+    """The trellis would exceed `MAX_EDGES` or `MAX_CODE`."""
 
 
 @dataclass(frozen=True)
 class Edges:
-    """[edge] each, in the order of their positions."""
+    """A list of edges, sorted by position. Each field is an array [edge]."""
 
     position: np.ndarray
-    source: np.ndarray  # junction
+    source: np.ndarray  # vertex
     target: np.ndarray
     token: np.ndarray
     letter: np.ndarray
@@ -44,52 +45,56 @@ class Edges:
         return Edges(*map(np.concatenate, zip(vars(self).values(), vars(later).values())))
 
     def before(self, position: int) -> int:
-        """How many lie at earlier positions."""
+        """Return the number of edges at earlier positions."""
         return int(np.searchsorted(self.position, position))
 
 
 @dataclass(frozen=True)
 class Trellis:
+    """The edges and vertices of the DAG. Vertices are numbered layer by layer, and vertex 0 is the start."""
+
     edges: Edges
-    stage: np.ndarray  # [junction] the state, plus the number of states for each token of the suffix that has come
-    recent: np.ndarray  # [junction] its last letters, as the digits of a number; the latest is the lowest
-    first: np.ndarray  # [position + 1] the first junction from which that position's edges start
+    stage: np.ndarray  # [vertex] state + number of states * suffix tokens read
+    recent: np.ndarray  # [vertex] its last letters, as digits in base `letters`, with the latest lowest
+    first: np.ndarray  # [layer + 1] each layer's first vertex, then the total. Position p leads from layer p to p + 1.
     letters: int
     stages: int
     window: int
 
     @staticmethod
     def of(task: Task, moves: Moves, length: int, window: int = 1) -> Trellis:
-        """For the live words of 1 to `length` symbols."""
+        """Build the trellis of the live words of 1 to `length` symbols, or raise `TooLarge`."""
         states, letters = len(moves.delta), len(task.tokens.symbols) + 1
         contexts, stages = letters ** (window - 1), states * (len(task.tokens.suffix) + 1)
         if contexts * letters * stages > MAX_CODE:
             raise TooLarge
-        codes, first, levels = [np.array([moves.start * contexts])], [0], []
+        codes, first, layers = [np.array([moves.start * contexts])], [0], []
         for position in range(task.encoding.token_count(length)):
             stage, recent = np.divmod(codes[-1], contexts)
-            source, letter, token, after = _steps(task, moves, stage, position - len(task.tokens.prompt), length)
+            source, letter, token, next_stage = _steps(task, moves, stage, position - len(task.tokens.prompt), length)
             reached, target = np.unique(
-                after * contexts + (recent[source] * letters + letter) % contexts, return_inverse=True
+                next_stage * contexts + (recent[source] * letters + letter) % contexts, return_inverse=True
             )
             first.append(first[-1] + len(stage))
-            levels.append((np.full(len(source), position), first[-2] + source, first[-1] + target, token, letter))
+            layers.append((np.full(len(source), position), first[-2] + source, first[-1] + target, token, letter))
             codes.append(reached)
             if first[-1] * letters > MAX_EDGES:
                 raise TooLarge
-        edges = Edges(*(np.concatenate(column).astype(np.int64) for column in zip(*levels)))
+        edges = Edges(*(np.concatenate(column).astype(np.int64) for column in zip(*layers)))
         stage, recent = np.divmod(np.concatenate(codes), contexts)
         return Trellis(edges, stage, recent, np.array([*first, len(stage)]), letters, stages, window)
 
     @property
     def positions(self) -> int:
+        """The number of tokens on the longest sequence."""
         return len(self.first) - 2
 
     def with_edges(self, edges: Edges) -> Trellis:
+        """Return a trellis with the same vertices and other edges."""
         return replace(self, edges=edges)
 
     def allowed_before(self, edges: Edges) -> BoolArray:
-        """[edge, position, letter] what may stand at the positions before each edge, by the letters that it knows."""
+        """Return a mask [edge, position, letter] of the letters that agree with each edge's recent letters."""
         allowed = np.ones((len(edges), self.positions, self.letters), bool)
         for back in range(1, self.window):
             rows = np.flatnonzero(edges.position >= back)
@@ -98,10 +103,15 @@ class Trellis:
         return allowed
 
     def usable(self, position: np.ndarray, stages: BoolArray, allowed: BoolArray) -> tuple[BoolArray, FloatArray]:
-        """For the paths that keep to `allowed` [row, position, letter], and end before `position` [row].
+        """Find the paths from the start that meet each row's constraints.
 
-        They must end in one of `stages` [row, stage].
-        Gives [row, edge] whether the edge lies on one of them, and [row] how many they are.
+        Args:
+            position: [row] The paths cover the positions before this one.
+            stages: [row, stage] The stages in which they may end.
+            allowed: [row, position, letter] The letters that they may use.
+
+        Returns:
+            A mask [row, edge] of the edges that lie on such a path, and the number [row] of such paths.
         """
         edges, counts = self.edges, np.empty(len(position))
         usable = np.zeros((len(position), edges.before(position.max())), bool)
@@ -110,34 +120,37 @@ class Trellis:
         return usable, counts
 
 
-def longest_in_limits(task: Task, moves: Moves, length: int, edges: int) -> int:
-    """Up to `length`, for a window of 1 and at most so many edges."""
-    junctions = (edges // (len(task.tokens.symbols) + 1) - task.encoding.token_count(1)) // (
+def longest_in_limits(task: Task, moves: Moves, length: int, max_edges: int) -> int:
+    """Return the greatest length, up to `length`, at which a trellis with a window of 1 stays within `max_edges`."""
+    vertices = (max_edges // (len(task.tokens.symbols) + 1) - task.encoding.token_count(1)) // (
         len(task.tokens.suffix) + 1
     )
     reached, size = np.array([moves.start]), 0
-    while size < length and (junctions := junctions - len(reached)) > 0:
+    while size < length and (vertices := vertices - len(reached)) > 0:
         reached, size = np.unique(moves.delta[reached]), size + 1
     return size if size == length else max(size - 1, 0)
 
 
-def _steps(task: Task, moves: Moves, stage: np.ndarray, done: int, length: int) -> list[np.ndarray]:
-    """[edge] the place in `stage`, letter, token and next stage of every step after `done` tokens past the prompt."""
-    states, fixed = len(moves.delta), len(task.tokens.symbols)
-    if done < 0:
-        return [np.array([column]) for column in (0, fixed, task.tokens.prompt[done], moves.start)]
-    ended, state = np.divmod(stage, states)
-    source, symbol = (moves.live[moves.delta[state]] & (ended[:, None] == 0) & (done < length)).nonzero()
+def _steps(task: Task, moves: Moves, stage: np.ndarray, offset: int, length: int) -> list[np.ndarray]:
+    """List the edges that leave the vertices `stage` at `offset` tokens past the prompt (negative inside the prompt).
+
+    The four arrays [edge] hold the source as an index into `stage`, the letter, the token and the next stage.
+    """
+    states, fixed_letter = len(moves.delta), len(task.tokens.symbols)
+    if offset < 0:
+        return [np.array([column]) for column in (0, fixed_letter, task.tokens.prompt[offset], moves.start)]
+    suffix_read, state = np.divmod(stage, states)
+    source, symbol = (moves.live[moves.delta[state]] & (suffix_read[:, None] == 0) & (offset < length)).nonzero()
     in_word = source, symbol, np.take(task.tokens.symbols, symbol), moves.delta[state[source], symbol]
-    source = np.flatnonzero((ended < len(task.tokens.suffix)) & (done > 0))
-    token = np.array(task.tokens.suffix, np.int64)[ended[source]]
-    in_suffix = source, np.full(len(source), fixed), token, stage[source] + states
+    source = np.flatnonzero((suffix_read < len(task.tokens.suffix)) & (offset > 0))
+    token = np.array(task.tokens.suffix, np.int64)[suffix_read[source]]
+    in_suffix = source, np.full(len(source), fixed_letter), token, stage[source] + states
     return [np.concatenate(column) for column in zip(in_word, in_suffix)]
 
 
 @in_place
 def _usable(
-    place: np.ndarray,
+    edge_position: np.ndarray,
     source: np.ndarray,
     target: np.ndarray,
     letter: np.ndarray,
@@ -146,21 +159,25 @@ def _usable(
     position: np.ndarray,
     stages: BoolArray,
     allowed: BoolArray,
-    onward: FloatArray,
+    paths_to_end: FloatArray,
     usable: BoolArray,
     counts: FloatArray,
 ) -> None:
-    """Counts the paths backwards from the end, and then keeps the edges that the start leads to."""
+    """Count each row's paths in a backward pass, then keep the edges reachable from the start in a forward pass."""
     for row in range(len(position)):
-        for junction in range(first[position[row] + 1]):
-            onward[junction] = junction >= first[position[row]] and stages[row, stage_of[junction]]
+        for vertex in range(first[position[row] + 1]):
+            paths_to_end[vertex] = vertex >= first[position[row]] and stages[row, stage_of[vertex]]
         for edge in range(usable.shape[1] - 1, -1, -1):
-            if place[edge] < position[row] and allowed[row, place[edge], letter[edge]] and onward[target[edge]] > 0:
-                onward[source[edge]] += onward[target[edge]]
+            if (
+                edge_position[edge] < position[row]
+                and allowed[row, edge_position[edge], letter[edge]]
+                and paths_to_end[target[edge]] > 0
+            ):
+                paths_to_end[source[edge]] += paths_to_end[target[edge]]
                 usable[row, edge] = True
-        counts[row] = onward[0]
-        onward[0] = -1  # marks a junction that is reached
+        counts[row] = paths_to_end[0]
+        paths_to_end[0] = -1  # -1 marks a reachable vertex
         for edge in range(usable.shape[1]):
-            usable[row, edge] = usable[row, edge] and onward[source[edge]] < 0
+            usable[row, edge] = usable[row, edge] and paths_to_end[source[edge]] < 0
             if usable[row, edge]:
-                onward[target[edge]] = -1
+                paths_to_end[target[edge]] = -1

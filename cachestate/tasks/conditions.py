@@ -1,7 +1,8 @@
-"""What an automaton demands of a model's logits, word by word.
+"""The conditions that a model's logits must meet in order to agree with an automaton.
 
-If the logits meet the conditions of the state reached on every live word of up to `length` symbols, then model and
-automaton give the same label to *every* word of up to `length` symbols that the automaton labels, live or not.
+Each state's label becomes a set of inequalities on the logits. A word is *live* if it has not entered the rejecting
+sink. If the logits meet the conditions of the state reached on every live word of up to `length` symbols, then model
+and automaton give the same label to *every* word of up to `length` symbols that the automaton labels, live or not.
 """
 
 from dataclasses import dataclass
@@ -21,10 +22,14 @@ from cachestate.util.arrays import BoolArray, FloatArray, ints
 
 @dataclass(frozen=True)
 class Conditions:
+    """The inequalities on the logits for each state of an automaton, with the automaton's transitions."""
+
     readout: Signed
     moves: Moves
-    signs: FloatArray  # [state, output], as `Signed` has them; all 0 where nothing is demanded
-    length: int  # at most the question's. One symbol more, and the automaton gives labels that no logits could.
+    signs: FloatArray  # [state, output] +1 where the output must be high, -1 where low, and 0 where it is free
+    # the greatest length, up to the task's, at which some logits could give all the automaton's labels; -1 if there is
+    # none
+    length: int
     least_margin: float | FloatArray = NEAR_TIE  # that a prover must exceed: one for all lengths, or [length]
 
     def targets(self, lengths: NDArray | int) -> FloatArray:
@@ -33,24 +38,28 @@ class Conditions:
         return least[lengths] if least.ndim else np.full(np.shape(lengths), least)
 
     def margins(self, logits: Tensor, states: NDArray) -> Tensor:
-        """[...] by how much logits [..., output] meet the conditions of states [...]; negative if they do not."""
+        """Return by how much logits [..., output] meet the conditions of states [...]; negative where they do not."""
         return self.readout.margins(logits, torch.from_numpy(self.signs[states]).to(logits))
 
     def inequalities(self, state: int) -> FloatArray:
-        """[inequality, output] for a readout that is linear."""
+        """Return rows [inequality, output] whose product with the logits must be positive, for a linear readout."""
         return self.readout.inequalities(self.signs[state])
 
 
 def has_conditions(task: Task) -> bool:
+    """Return whether the task's labels can be stated as inequalities on the logits of distinct outputs."""
     return isinstance(task.readout, Signed) and len(set(task.outputs)) == len(task.outputs)
 
 
 def conditions_of(task: Task, automaton: Moore) -> Conditions:
-    """For a question that `has_conditions`, and an automaton with the readout's own labels and the same alphabet."""
+    """Derive the conditions of an automaton that has the task's alphabet and its readout's labels.
+
+    The task must satisfy `has_conditions`.
+    """
     readout = task.readout
     assert isinstance(readout, Signed)
     is_sink = np.array([label is not None and label == task.sink for label in automaton.labels])
-    is_undefined = ~live_states(automaton, None)  # nothing is demanded of any word from there on
+    is_undefined = ~live_states(automaton, None)  # no word from there on has a label
     moves = Moves(ints(automaton.delta), automaton.start, ~is_sink & ~is_undefined)
 
     by_label = {label: readout.signs(label) for label in set(automaton.labels) if label is not None}
@@ -79,10 +88,10 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
 
 
 def _possible_length(moves: Moves, possible: BoolArray, follows: BoolArray, first: BoolArray, length: int) -> int:
-    """The length up to which every word ends in a `possible` state, by a move that `follows` [state, symbol].
+    """Return the length up to which every word ends in a `possible` state by a move that `follows` [state, symbol].
 
-    `first` [symbol] takes the place of `follows` for the first move.
-    A cover automaton may have any moves where no word in range goes, so those must not count against it.
+    `first` [symbol] replaces `follows` for the first move. A cover automaton may have arbitrary moves where no word in
+    range goes, so those must not count against it.
     """
     seen = np.zeros(len(moves.delta), bool)
     targets, is_consistent = moves.delta[moves.start], first

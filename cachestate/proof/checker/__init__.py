@@ -1,8 +1,8 @@
-"""Checks a certificate against a model. Nothing here imports a prover or the extractor.
+"""Check a certificate against a model. Nothing here imports a prover or the extractor.
 
-The claim: on every live word of up to `length` symbols, the model's logits meet the conditions of the automaton's
-state (`question/conditions.py`), with at least the margin given for that length. Each method works out its own
-lower bounds, and takes from the certificate only hints that cannot make them wrong.
+The claim is that on every live word (one that has not entered the rejecting sink) of up to `length` symbols, the
+model's logits meet the `Conditions` of the automaton's state, with at least the margin given for that length. Each
+method computes its own lower bounds, and takes from the certificate only hints that cannot make them unsound.
 """
 
 from collections.abc import Callable
@@ -29,18 +29,30 @@ METHODS: dict[str, Callable[[Claim], None]] = {
     "bounds": check_regions,
     "enumeration": check_enumeration,
 }
-SPOT_WORDS = 16  # at most, that are put through a plain forward pass whatever the method
+SPOT_WORDS = 16  # the most words that get a plain forward pass, whatever the method
 LISTED_OUTPUTS = 20  # a language model has too many to print
 
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of checking a certificate.
+
+    Attributes:
+        ok: Whether the certificate's claim was proved.
+        message: What is proved, or why the certificate is rejected.
+    """
+
     ok: bool
-    message: str  # what is proved, or why the certificate is rejected
+    message: str
 
 
 @evaluating()
 def check_certificate(model: Transformer, data: Any, budget: Budget | None = None) -> Check:
+    """Check a certificate's JSON data against a model, within the budget's time and memory.
+
+    Raises:
+        Error: If the data is not a certificate. One that is invalid or does not prove its claim gives a failed `Check`.
+    """
     try:
         certificate = parse(data)
         claim = claim_of(model, certificate, budget or Budget())
@@ -55,7 +67,7 @@ def check_certificate(model: Transformer, data: Any, budget: Budget | None = Non
 
 
 def _check_some_words(claim: Claim) -> None:
-    """The empty word, which no method covers; and a few that show if float64 rounding decides this model's labels."""
+    """Run the empty word, which no method covers, and a few others to see if float64 rounding decides the labels."""
     moves = claim.conditions.moves
     words = tour(as_automaton(claim.certificate.automaton), claim.length, SPOT_WORDS, seed=0)
     for word in words if len(words) else np.zeros((1, 0), np.int32):
@@ -66,7 +78,7 @@ def _check_some_words(claim: Claim) -> None:
 
 
 def _what_is_proved(certificate: Certificate) -> str:
-    """With the whole question, since a certificate chooses its own."""
+    """Describe the proved claim. It includes the whole task, since a certificate chooses its own."""
     task, automaton = certificate.task, certificate.automaton
     has_empty = task.has_empty and automaton.labels[automaton.start] is not None
     words = f"every {'live ' if task.sink else ''}{'' if has_empty else 'non-empty '}word"
@@ -78,12 +90,12 @@ def _what_is_proved(certificate: Certificate) -> str:
         kind = "support" if readout.prunes else "the set of positive logits"
         kind += "" if readout.threshold is None else f" above {readout.threshold}"
         unscored = f"; not scored: {sorted(readout.unscored)[:LISTED_OUTPUTS]}" if readout.unscored else ""
-    passed = "" if task.tokens.pad_token is None else f" that is not {task.tokens.pad_token}"
-    place = "" if task.tokens.reads_last else f"; read at the {task.tokens.read_at} token{passed}"
+    not_padding = "" if task.tokens.pad_token is None else f" that is not {task.tokens.pad_token}"
+    where = "" if task.tokens.reads_last else f"; read at the {task.tokens.read_at} token{not_padding}"
     return (
         f"the model and the {automaton.states}-state automaton agree on {words} of up to "
         f"{task.max_length} symbols, with margin {min(certificate.margins):.3g} in float64\n"
-        f"token ids: symbols {symbols}, prompt {list(task.tokens.prompt)}, suffix {list(task.tokens.suffix)}{place}\n"
+        f"token ids: symbols {symbols}, prompt {list(task.tokens.prompt)}, suffix {list(task.tokens.suffix)}{where}\n"
         f"labels: {kind} over {len(task.outputs)} outputs, "
         f"{'among them ' if len(outputs) < len(task.outputs) else ''}{outputs}{unscored}"
     )

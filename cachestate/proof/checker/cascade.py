@@ -1,9 +1,13 @@
-"""A bound over all words for a ReLU model without normalisation, one head at a time.
+"""Check a certificate of the method `cascade`, for a causal ReLU model without normalisation.
 
-All words are held as a graph (`graph.py`) whose edges name residual vectors, with one radius that covers the
-distance from each word's true vector. Under a query, a cache is the *bag* of the entries that are not negligible.
-Vectors that round alike share a name, and whatever that moves is added to the radius. So no choice of rounding can
-be unsound: too coarse a one fails to bound the margin, and too fine a one makes too many nodes.
+The cascade covers all words by merging prefixes with equal key-value caches, head by head. This is a second, simple
+implementation of it. All words are held as a layered `Graph` whose edges carry ids of residual vectors, with one radius
+per coordinate that bounds the distance to any word's true vector. Under a query, a cache is the *bag* (multiset) of its
+entries that are not negligible.
+
+Vectors that round to the same value share an id, and the distance that this moves them is added to the radius. So every
+choice of rounding is sound: one that is too coarse fails to bound the margin, and one that is too fine makes too many
+nodes.
 """
 
 from collections import Counter
@@ -17,21 +21,23 @@ from cachestate.models.block import Affine, Block
 from cachestate.models.error_bounds import LEAST_FLOAT, SCORE_ROUNDING, Relu, mean_drift, score_drift
 from cachestate.models.network import Network
 from cachestate.proof.checker.claim import Claim
-from cachestate.proof.checker.graph import Bag, Graph, Lookup, chain, renamed, with_caches
+from cachestate.proof.checker.graph import Bag, Graph, Lookup, chain, relabelled, with_caches
 from cachestate.proof.fields import Rejected
 from cachestate.util.arrays import BoolArray, FloatArray, ints
 
-LARGEST = 1e290  # past it the model's own sums may overflow, even where nothing reads them
+MAX_MAGNITUDE = 1e290  # beyond this, the model's own sums may overflow, even in coordinates that nothing reads
 
 
 @dataclass(frozen=True)
 class _Precision:
-    in_float32: Callable[[FloatArray], FloatArray]
+    """How vectors are rounded before they are compared, and which attention scores are dropped."""
+
+    rounded: Callable[[FloatArray], FloatArray]
     negligible: float  # an entry whose score is this far below the prompt's is bounded instead of kept
 
 
 def _leading_bits(values: FloatArray) -> FloatArray:
-    """Forty of them: enough to part all that matters, and few enough to hide the rounding of a sum."""
+    """Round to 40 significant bits: enough to separate all that matters, and few enough to hide a sum's rounding."""
     fraction, exponent = np.frexp(values)
     return np.ldexp(np.round(fraction * 2.0**40), exponent - 40)
 
@@ -43,30 +49,33 @@ PRECISIONS = (
 
 
 class _TooCoarse(Rejected):
-    """The bounds fail, and finer ones might not."""
+    """The margin bound is too low, and a finer precision might raise it."""
 
 
 @dataclass(frozen=True)
 class _Stream:
+    """The residual stream on all words, at one depth of the model."""
+
     graph: Graph
     vectors: FloatArray  # [vector, d_model]
-    radius: FloatArray  # [d_model] every word's true vector is this near to the one that its last edge names
+    radius: FloatArray  # [d_model] every word's true vector is within this of the vector on its last edge
 
 
 @dataclass(frozen=True)
 class _Head:
-    """The last columns of `scores`, and the last rows of `values`, are the prompt's."""
+    """One head's scores and values. The last columns of `scores` and the last rows of `values` are the prompt's."""
 
     lookup: Lookup
     scores: FloatArray  # [query, key] minus infinity where negligible
     values: FloatArray  # [value, d_value]
     prompt: int  # its length
-    skew: float  # no true score is further than this from its entry in `scores`
+    score_error: float  # no true score is further than this from its entry in `scores`
     value_error: FloatArray  # [d_value]
     neglected: float  # the largest weight of one negligible entry
 
 
 def check_cascade(claim: Claim) -> None:
+    """Raise `Rejected` unless the model is supported and its bounds prove the claimed margins."""
     network, config = claim.backend.network, claim.backend.network.config
     plain = (config.act_fn, config.normalization_type, config.attention_dir) == ("relu", None, "causal")
     unusual = config.gated_mlp or config.parallel_attn_mlp or network.positions is None
@@ -80,6 +89,7 @@ def check_cascade(claim: Claim) -> None:
 
 
 def _last_stream(claim: Claim, precision: _Precision) -> _Stream:
+    """Propagate all words through the blocks, merging vectors after each block."""
     network, task = claim.backend.network, claim.backend.task
     start = len(task.tokens.prompt)
     prompts: list[torch.Tensor] = []  # [block][1, position, d_model] what enters it
@@ -89,15 +99,15 @@ def _last_stream(claim: Claim, precision: _Precision) -> _Stream:
     stream = _Stream(chain(claim.length, len(task.tokens.symbols)), vectors, np.zeros(vectors.shape[1]))
     for block, prompt, read in zip(network.blocks, prompts, _read_after(network)):
         stream = _after_mlp(block, _after_attention(block, stream, prompt[0, :start].numpy(), precision, claim))
-        if not np.abs(stream.vectors).max() < LARGEST:
+        if not np.abs(stream.vectors).max() < MAX_MAGNITUDE:
             raise Rejected("the model's residual stream overflows")
-        name, vectors, moved = _named(stream.vectors * read, precision)
-        stream = _Stream(renamed(stream.graph, name), vectors, np.where(read, stream.radius + moved, 0))
+        ids, vectors, moved = _merge_rows(stream.vectors * read, precision)
+        stream = _Stream(relabelled(stream.graph, ids), vectors, np.where(read, stream.radius + moved, 0))
     return stream
 
 
 def _read_after(network: Network) -> list[BoolArray]:
-    """[block][d_model] the coordinates that a later block or the output reads."""
+    """Return [block][d_model] a mask of the coordinates that a later block or the unembedding reads."""
     backwards = [np.asarray(network.output.weight.numpy().any(1))]
     for block in reversed(network.blocks[1:]):
         readers = np.hstack([part.weight.numpy() for part in (block.query, block.key, block.value, block.up)])
@@ -106,9 +116,9 @@ def _read_after(network: Network) -> list[BoolArray]:
 
 
 def _after_attention(block: Block, inputs: _Stream, prompt: FloatArray, precision: _Precision, claim: Claim) -> _Stream:
-    """The heads come one at a time, and all read the block's input."""
+    """Add the heads' outputs to the stream, one head at a time. All of them read the block's input."""
     graph, vectors, radius = inputs.graph, inputs.vectors, inputs.radius
-    source = np.arange(len(vectors))  # [vector] the input that it was made from
+    source = np.arange(len(vectors))  # [vector] the id of the input vector that it derives from
     for number in range(block.heads):
         head = _head(block, number, inputs.vectors[source], inputs.radius, prompt, precision)
         graph, reads = with_caches(graph, head.lookup, claim.budget)
@@ -122,6 +132,7 @@ def _after_attention(block: Block, inputs: _Stream, prompt: FloatArray, precisio
 
 
 def _after_mlp(block: Block, stream: _Stream) -> _Stream:
+    """Add the MLP's output to the stream, and propagate the radius through it."""
     mlp = Relu(block.up.weight.numpy(), block.up.bias.numpy(), block.down.weight.numpy())
     chunks = np.array_split(stream.vectors, len(stream.vectors) // mlp.chunk + 1)
     added = np.vstack([mlp.carefully(chunk) for chunk in chunks]) + block.down.bias.numpy()
@@ -134,12 +145,14 @@ def _after_mlp(block: Block, stream: _Stream) -> _Stream:
 def _head(
     block: Block, number: int, x: FloatArray, radius: FloatArray, prompt: FloatArray, precision: _Precision
 ) -> _Head:
+    """Compute one head's distinct scores and values, with error bounds, for the vectors `x` within `radius`."""
+
     def projected(affine: Affine, heads: int) -> tuple[list[int], FloatArray, FloatArray]:
-        """Each vector's name; the rows [name + prompt position, d_head]; and [d_head] their error."""
-        own = number * heads // block.heads
-        weight, bias = affine.weight.chunk(heads, 1)[own].numpy(), affine.bias.chunk(heads)[own].numpy()
-        name, rows, moved = _named(x @ weight + bias, precision)
-        return name, np.vstack([rows, prompt @ weight + bias]), radius @ np.abs(weight) + moved
+        """Return each vector's id, the projected rows [id + prompt position, d_head], and their error [d_head]."""
+        chunk = number * heads // block.heads
+        weight, bias = affine.weight.chunk(heads, 1)[chunk].numpy(), affine.bias.chunk(heads)[chunk].numpy()
+        ids, rows, moved = _merge_rows(x @ weight + bias, precision)
+        return ids, np.vstack([rows, prompt @ weight + bias]), radius @ np.abs(weight) + moved
 
     query, queries, query_error = projected(block.query, block.heads)
     key, keys, key_error = projected(block.key, block.kv_heads)
@@ -147,26 +160,29 @@ def _head(
     root, word_keys = block.d_head**0.5, len(keys) - len(prompt)
     scores = queries @ keys.T / root
     rounding = SCORE_ROUNDING * (np.abs(queries) @ np.abs(keys).T).max()
-    skew = (score_drift(np.abs(queries), query_error, np.abs(keys), key_error) + rounding) / root
+    score_error = (score_drift(np.abs(queries), query_error, np.abs(keys), key_error) + rounding) / root
     if not np.isfinite(scores).all():
         raise Rejected("the model's attention scores overflow")
 
-    # Beside the prompt, which every cache holds, an entry weighs exp(its score - the prompt's log Z), and both err.
-    beside_prompt = scores - np.logaddexp.reduce(scores[:, word_keys:], axis=1, keepdims=True, initial=-np.inf)
-    seen = beside_prompt > precision.negligible
+    # Relative to the prompt, which every cache holds, an entry weighs exp(score - the prompt's log Z). Both terms err.
+    relative = scores - np.logaddexp.reduce(scores[:, word_keys:], axis=1, keepdims=True, initial=-np.inf)
+    seen = relative > precision.negligible
     seen[:, word_keys:] = True
-    neglected = np.exp(beside_prompt.max(where=~seen, initial=-np.inf) + 2 * skew)
+    neglected = np.exp(relative.max(where=~seen, initial=-np.inf) + 2 * score_error)
 
-    # Queries that see the same keys with the same scores are one. The mask is 0 or 1, so rounding cannot blur it.
-    kind, rows, moved = _named(np.hstack([np.where(seen, scores, 0), seen]), precision)
+    # Merge queries that attend to the same keys with the same scores. The mask is 0 or 1, so rounding cannot blur it.
+    query_class, rows, moved = _merge_rows(np.hstack([np.where(seen, scores, 0), seen]), precision)
     scores = np.where(rows[:, len(keys) :] > 0, rows[:, : len(keys)], -np.inf)
-    seen_by = [{kind: column[kind] for kind in np.isfinite(column).nonzero()[0].tolist()} for column in scores.T]
-    lookup = Lookup([kind[name] for name in query], key, value, seen_by)
-    return _Head(lookup, scores, values, len(prompt), skew + moved.max(), value_error, neglected)
+    seen_by = [
+        {query_class: column[query_class] for query_class in np.isfinite(column).nonzero()[0].tolist()}
+        for column in scores.T
+    ]
+    lookup = Lookup([query_class[ids] for ids in query], key, value, seen_by)
+    return _Head(lookup, scores, values, len(prompt), score_error + moved.max(), value_error, neglected)
 
 
 def _means(head: _Head, reads: list[tuple[int, Bag]], length: int) -> tuple[FloatArray, FloatArray]:
-    """[read, d_value] what each query reads of its bag, and [d_value] how far the truth can be from that."""
+    """Return each query's softmax mean [read, d_value] over its bag and the prompt, and an error bound [d_value]."""
     spread = np.ptp(head.values, axis=0)
     deviation = LEAST_FLOAT * length * spread  # the largest mean absolute deviation under any read
     prompt = list(range(-head.prompt, 0))
@@ -175,34 +191,35 @@ def _means(head: _Head, reads: list[tuple[int, Bag]], length: int) -> tuple[Floa
         counts = Counter(bag)
         logs = np.append([score + np.log(count) for (score, _), count in counts.items()], head.scores[query, prompt])
         weights = np.exp(logs - np.logaddexp.reduce(logs))
-        offered = head.values[[value for _, value in counts] + prompt]
-        means[query, bag] = weights @ offered
-        deviation = np.maximum(deviation, weights @ np.abs(offered - means[query, bag]))
-    # Entries that were left out, with a weight w beside the rest, move the mean by at most w * spread.
-    by_weights = mean_drift(head.skew, deviation) + length * head.neglected * spread
-    # And whatever the weights, the true mean and ours both lie among the values.
+        values = head.values[[value for _, value in counts] + prompt]
+        means[query, bag] = weights @ values
+        deviation = np.maximum(deviation, weights @ np.abs(values - means[query, bag]))
+    # Dropped entries of total relative weight w move the mean by at most w * spread.
+    by_weights = mean_drift(head.score_error, deviation) + length * head.neglected * spread
+    # Whatever the weights, the true mean and ours both lie within the values' range.
     return np.array([means[read] for read in reads]), head.value_error + np.fmin(by_weights, spread)
 
 
-def _named(rows: FloatArray, precision: _Precision) -> tuple[list[int], FloatArray, FloatArray]:
-    """A name for each row, a row for each name, and [column] how far any row is from its name's."""
-    names: dict[bytes, int] = {}
-    name = [names.setdefault(row.tobytes(), len(names)) for row in precision.in_float32(rows) + 0.0]  # + 0.0 mends -0.0
-    kept = rows[np.unique(name, return_index=True)[1]]
-    return name, kept, np.abs(rows - kept[name]).max(0)
+def _merge_rows(rows: FloatArray, precision: _Precision) -> tuple[list[int], FloatArray, FloatArray]:
+    """Merge rows that round alike. Return each row's id, one row per id, and the largest change [column] to any row."""
+    id_of: dict[bytes, int] = {}
+    # + 0.0 turns -0.0 into 0.0
+    ids = [id_of.setdefault(row.tobytes(), len(id_of)) for row in precision.rounded(rows) + 0.0]
+    kept = rows[np.unique(ids, return_index=True)[1]]
+    return ids, kept, np.abs(rows - kept[ids]).max(0)
 
 
 def _check_margins(claim: Claim, stream: _Stream) -> None:
-    """Walks the graph and the automaton together, along the live words."""
+    """Walk the product of the graph and the automaton, outside the rejecting sink, and require each length's margin."""
     network, conditions = claim.backend.network, claim.conditions
     logits = network.unembed(torch.from_numpy(stream.vectors))
     lost = conditions.readout.margin_lost(float((stream.radius @ network.output.weight.abs().numpy()).max()))
     if not logits.isfinite().all():
         raise Rejected("the model's logits are NaN or infinite")
     pairs = {(0, conditions.moves.start)}
-    for length, level in enumerate(stream.graph, 1):
+    for length, layer in enumerate(stream.graph, 1):
         moves = {
-            (*level[node][symbol], after) for node, state in pairs for symbol, after in conditions.moves.out_of(state)
+            (*layer[node][symbol], after) for node, state in pairs for symbol, after in conditions.moves.out_of(state)
         }
         _, vectors, states = np.array(list(moves), int).reshape(-1, 3).T
         margin = conditions.margins(logits[vectors], states).numpy().min(initial=np.inf)

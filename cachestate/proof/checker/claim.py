@@ -1,4 +1,7 @@
-"""What a certificate claims of one model, once the two are known to belong together."""
+"""Check that a certificate belongs to a model, and state what it claims about that model.
+
+The claim is a lower bound, for each length, on the margin: how far the logits are from giving another label.
+"""
 
 from dataclasses import dataclass
 
@@ -14,23 +17,30 @@ from cachestate.util.budget import Budget
 
 @dataclass(frozen=True)
 class Claim:
+    """A certificate together with the model that it is about, and the conditions that the logits must meet."""
+
     certificate: Certificate
     backend: ReferenceBackend
     conditions: Conditions
-    budget: Budget  # only its clock and its memory count
-    positions: int  # that the model has
+    budget: Budget  # only its time and memory limits apply
+    positions: int  # the model's context length
 
     @property
     def length(self) -> int:
+        """The greatest word length that the claim covers."""
         return self.certificate.task.max_length
 
     def require(self, length: int, bound: float) -> None:
-        """`bound` is a lower bound on the margin of some words of that length. NaN is none."""
+        """Raise `Rejected` unless `bound`, a margin bound for some words of that length, reaches the claimed margin.
+
+        A bound of NaN is rejected.
+        """
         if not bound >= (claimed := self.certificate.margins[length]):
             raise Rejected(f"at length {length} the margin is bounded by {bound:.4g}, not by {claimed:.4g}")
 
 
 def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Claim:
+    """Return the claim, or raise `Rejected` if the certificate does not fit the model's weights, tokens or range."""
     task = certificate.task
     _check_weights(model, certificate)
     _check_tokens(model, certificate)

@@ -1,4 +1,8 @@
-"""A forward pass for every live word, depth first, with a key-value cache where the model has one."""
+"""Check a certificate of the method `enumeration` by running every live word through the model.
+
+A word is live if it has not entered the rejecting sink. The search is depth first, and uses a key-value cache where the
+model has one.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -16,8 +20,8 @@ MAX_WORDS = 1e10  # a day's work on the smallest model
 
 
 @dataclass(frozen=True)
-class _Waiting:
-    """The words `prefixes[row]` + `symbol`."""
+class _Pending:
+    """Words that are still to be run: each is `prefixes[row]` followed by `symbol`."""
 
     prefixes: IntArray  # [prefix, position]
     states: IntArray  # [prefix]
@@ -27,39 +31,43 @@ class _Waiting:
 
 
 def require_margins(claim: Claim, length: int, logits: Tensor, states: IntArray) -> None:
-    """For the logits [word, output] of words of that length, which end in `states` [word]."""
+    """Raise `Rejected` unless words of that length have the claimed margin.
+
+    The words have `logits` [word, output], and end in the automaton's `states` [word].
+    """
     if not logits.isfinite().all():
         raise Rejected(f"at length {length} the model's logits are NaN or infinite")
     claim.require(length, float(claim.conditions.margins(logits, states).min()))
 
 
 def check_enumeration(claim: Claim) -> None:
+    """Raise `Rejected` unless every non-empty live word has the claimed margin."""
     backend, moves = claim.backend, claim.conditions.moves
     if checkable_length(moves, claim.length) < claim.length:
         raise Rejected(f"it asks for more than {MAX_WORDS:.0e} words to be tried, which is the limit")
 
-    def children(prefixes: IntArray, states: IntArray, batch: State) -> _Waiting:
-        return _Waiting(prefixes, states, batch, *moves.live[moves.delta[states]].nonzero())
+    def children(prefixes: IntArray, states: IntArray, batch: State) -> _Pending:
+        return _Pending(prefixes, states, batch, *moves.live[moves.delta[states]].nonzero())
 
     stack = [children(ints([[]]), ints([moves.start]), backend.start())]
     while stack:
         claim.budget.check_time()
-        waiting = stack.pop()
-        length = waiting.prefixes.shape[1] + 1
-        size = backend.word_batch(length)  # as without a cache, since a batch waits at each length
-        if len(waiting.row) > size:
-            stack.append(replace(waiting, row=waiting.row[size:], symbol=waiting.symbol[size:]))
-        row, symbol = waiting.row[:size], waiting.symbol[:size]
+        pending = stack.pop()
+        length = pending.prefixes.shape[1] + 1
+        size = backend.word_batch(length)  # sized as if without a cache, since one batch is held per length
+        if len(pending.row) > size:
+            stack.append(replace(pending, row=pending.row[size:], symbol=pending.symbol[size:]))
+        row, symbol = pending.row[:size], pending.symbol[:size]
         if not len(row):
             continue
-        words = ints(np.column_stack([waiting.prefixes[row], symbol]))
-        states = moves.delta[waiting.states[row], symbol]
-        batch = backend.extend(backend.select(waiting.batch, row), words[:, -1:])
+        words = ints(np.column_stack([pending.prefixes[row], symbol]))
+        states = moves.delta[pending.states[row], symbol]
+        batch = backend.extend(backend.select(pending.batch, row), words[:, -1:])
         require_margins(claim, length, backend.logits(batch), states)
         if length < claim.length:
             stack.append(children(words, states, batch))
 
 
 def checkable_length(moves: Moves, length: int) -> int:
-    """The greatest, up to `length`, with few enough live words."""
+    """Return the greatest length, up to `length`, for which the live words stay within `MAX_WORDS`."""
     return len(count_by_end_state(moves, length, MAX_WORDS)) - 1

@@ -1,74 +1,81 @@
-"""All words as a layered graph, whose edges name the vector that each move writes. Plain tuples, and no tolerance."""
+"""All words as a layered DAG, whose edges carry the id of the residual vector at their position.
+
+This is the combinatorial half of the checker for the method `cascade`, which merges prefixes with equal key-value
+caches, head by head. It uses plain tuples and exact comparisons, with no tolerance.
+"""
 
 from dataclasses import dataclass
 
 from cachestate.proof.fields import Rejected
 from cachestate.util.budget import Budget
 
-Edges = tuple[tuple[int, int], ...]  # [symbol] the next node, and the vector written
+Edges = tuple[tuple[int, int], ...]  # [symbol] the next node, and the vector's id
 Graph = list[list[Edges]]  # [position][node]
-Bag = tuple[tuple[float, int], ...]  # a score and a value for each entry of a cache, sorted
-Bags = frozenset[tuple[int, Bag]]  # one for each query that sees anything
+Bag = tuple[tuple[float, int], ...]  # a multiset: the sorted (score, value id) pairs of a cache's entries
+Bags = frozenset[tuple[int, Bag]]  # (query id, bag) for each query that attends to anything
 
 MAX_NODES = 5_000_000  # some GB of tuples
 
 
 @dataclass(frozen=True)
 class Read:
-    vector: int  # at the reading position
+    """All that determines one head's output at one position, with the residual vector that it is added to."""
+
+    vector: int  # its id
     query: int
-    bag: Bag  # all that this query sees of the word, its own position included
+    bag: Bag  # the entries that the query attends to, including the one at its own position
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """A head, as far as the graph needs it."""
+    """One attention head, with its queries, keys and values reduced to ids."""
 
     query: list[int]  # [vector]
     key: list[int]  # [vector]
     value: list[int]  # [vector]
-    seen_by: list[dict[int, float]]  # [key] the score under each query that sees it
+    seen_by: list[dict[int, float]]  # [key] maps each query that attends to it to the score
 
 
 def chain(length: int, symbols: int) -> Graph:
-    """One node at each position; the vectors are numbered position * symbols + symbol."""
+    """Return the graph with one node per position, whose vector ids are position * symbols + symbol."""
     return [[tuple((0, position * symbols + symbol) for symbol in range(symbols))] for position in range(length)]
 
 
-def renamed(graph: Graph, name: list[int]) -> Graph:
-    """With `name[vector]` for each vector, and one node for those of a position whose edges are then the same."""
+def relabelled(graph: Graph, new_id: list[int]) -> Graph:
+    """Replace each vector id by `new_id[vector]`, and merge the nodes of a layer whose edges then coincide."""
     merged = []
     new_node = [0] * _last_nodes(graph)
-    for level in reversed(graph):
+    for layer in reversed(graph):
         nodes: dict[Edges, int] = {}
-        rows = [tuple((new_node[node], name[vector]) for node, vector in edges) for edges in level]
+        rows = [tuple((new_node[node], new_id[vector]) for node, vector in edges) for edges in layer]
         new_node = [nodes.setdefault(edges, len(nodes)) for edges in rows]
         merged.append(list(nodes))
     return merged[::-1]
 
 
 def with_caches(graph: Graph, head: Lookup, budget: Budget) -> tuple[Graph, list[Read]]:
-    """The graph whose nodes also hold a bag for each query that can still come. Its edges name the reads.
+    """Refine the graph so that each node also determines the head's bag for every query that can still follow.
 
-    Two prefixes share a node only if all those bags are equal, so every continuation reads the same of both.
+    Two prefixes share a node only if all those bags are equal, so every continuation reads the same from both. The new
+    graph's edges carry indices into the list of reads that is returned with it.
     """
     nodes: dict[tuple[int, Bags], int] = {(0, frozenset()): 0}
     reads: dict[Read, int] = {}
     new: Graph = []
-    for level, to_come in zip(graph, _queries_to_come(graph, head)[1:]):
+    for layer, future in zip(graph, _queries_to_come(graph, head)[1:]):
         budget.check_time()
         old_nodes, nodes = nodes, {}
         room = MAX_NODES - sum(map(len, new))
         new.append([])
-        for node, held in old_nodes:
+        for node, old_bags in old_nodes:
             edges = []
-            for target, vector in level[node]:
-                asked, scores = head.query[vector], head.seen_by[head.key[vector]]
-                bags = dict(held)
-                for query in (to_come[target] | {asked}) & scores.keys():
+            for target, vector in layer[node]:
+                own_query, scores = head.query[vector], head.seen_by[head.key[vector]]
+                bags = dict(old_bags)
+                for query in (future[target] | {own_query}) & scores.keys():
                     bags[query] = tuple(sorted((*bags.get(query, ()), (scores[query], head.value[vector]))))
-                kept = frozenset(item for item in bags.items() if item[0] in to_come[target])
-                read = Read(vector, asked, bags.get(asked, ()))
+                kept = frozenset(item for item in bags.items() if item[0] in future[target])
+                read = Read(vector, own_query, bags.get(own_query, ()))
                 edges.append((nodes.setdefault((target, kept), len(nodes)), reads.setdefault(read, len(reads))))
             new[-1].append(tuple(edges))
             if len(nodes) > room:
@@ -77,14 +84,15 @@ def with_caches(graph: Graph, head: Lookup, budget: Budget) -> tuple[Graph, list
 
 
 def _queries_to_come(graph: Graph, head: Lookup) -> list[list[frozenset[int]]]:
-    """[position][node] the queries that some continuation asks."""
+    """Return [position][node] the set of queries that occur on some continuation."""
     backwards = [[frozenset[int]()] * _last_nodes(graph)]
-    for level in reversed(graph):
+    for layer in reversed(graph):
         after = backwards[-1]
-        asked = [[after[node] | {head.query[vector]} for node, vector in edges] for edges in level]
+        asked = [[after[node] | {head.query[vector]} for node, vector in edges] for edges in layer]
         backwards.append([frozenset().union(*queries) for queries in asked])
     return backwards[::-1]
 
 
 def _last_nodes(graph: Graph) -> int:
+    """Return the number of nodes after the last position."""
     return 1 + max(node for edges in graph[-1] for node, _ in edges)

@@ -9,26 +9,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cachestate.proof.batches import answers, batch_size
-from cachestate.proof.cases import Case, can_bound, cases_of, final_states, whole_regions
+from cachestate.proof.batches import batch_size, run_batches
+from cachestate.proof.cases import Case, can_bound, cases_of, final_states, root_regions
 from cachestate.proof.checker.claim import Claim
 from cachestate.proof.fields import Rejected
-from cachestate.proof.frontier import Frontier, Passage
+from cachestate.proof.frontier import Frontier, PropagatedBatch
 from cachestate.proof.hints import Hints, Round
-from cachestate.proof.margins import STEPS, margins_of
-from cachestate.proof.regions import Forest, Halving, Tree
+from cachestate.proof.margins import FRANK_WOLFE_STEPS, margins_of
+from cachestate.proof.regions import AxisSplit, Forest, Tree
 from cachestate.proof.tables import MAX_CELL_DEPTH, MAX_WINDOW, Tables
 from cachestate.proof.trellis import TooLarge, Trellis
 from cachestate.util.arrays import FloatArray
 
-PATIENCE = 10  # times the prover's Frank-Wolfe steps, since rounding on another machine may change their course
+STEPS_FACTOR = 10  # times the prover's Frank-Wolfe steps, since rounding on another machine may change their course
 
 
 def check_regions(claim: Claim) -> None:
     """Raise `Rejected` unless the hints lead to bounds that prove the claimed margins."""
     hints = claim.certificate.hints
     if not can_bound(claim.backend):
-        raise Rejected("its method is not for this kind of model or question")
+        raise Rejected("its method is not for this kind of model or task")
     _check_frames(claim, hints)
     try:
         _check_cover(claim, [case for round_ in hints.rounds for case, _ in round_.cases])
@@ -69,54 +69,63 @@ def _check_cover(claim: Claim, given: Sequence[Case]) -> None:
 
 def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
     """Validate a round's settings, and fill its key-value tables by following its splits."""
-    grain, longest = round_.grain, max(case.length for case, _ in round_.cases)
-    fits = longest <= grain.length and claim.backend.task.encoding.token_count(grain.length) <= claim.positions
-    if not (fits and 1 <= grain.window <= MAX_WINDOW and grain.cell_depth <= MAX_CELL_DEPTH):
+    resolution, longest = round_.resolution, max(case.length for case, _ in round_.cases)
+    fits = (
+        longest <= resolution.length and claim.backend.task.encoding.token_count(resolution.length) <= claim.positions
+    )
+    if not (fits and 1 <= resolution.window <= MAX_WINDOW and resolution.cell_depth <= MAX_CELL_DEPTH):
         raise Rejected("a round's length, window or cell depth is out of range")
-    if grain.by_head and hints.frames:
+    if resolution.by_head and hints.frames:
         raise Rejected("a round has a box for each head, which is for models of one block")
-    tables = Tables(claim.backend, claim.conditions.moves, grain, hints.frames)
+    tables = Tables(claim.backend, claim.conditions.moves, resolution, hints.frames)
     for blocks, (roots, trees) in enumerate(zip(tables.roots, round_.pieces), 1):
-        _graft(tables, tables.forest, roots, trees, blocks)
+        _add_trees(tables, tables.forest, roots, trees, blocks)
     tables.extend(claim.backend.task.encoding.token_count(longest) - 1, claim.budget)
     return tables
 
 
-def _graft(tables: Tables, forest: Forest, roots: np.ndarray, trees: Sequence[Tree], blocks: int) -> None:
+def _add_trees(tables: Tables, forest: Forest, roots: np.ndarray, trees: Sequence[Tree], blocks: int) -> None:
     """Validate the trees' splits, and add each tree to the forest below its root."""
     for split in {split for tree in trees for split in tree if split is not None}:
-        if isinstance(split, Halving):
+        if isinstance(split, AxisSplit):
             is_in_range = split.block < blocks and split.axis < len(tables.like)
         else:
-            is_in_range = split.position < tables.plain.positions and max(split.letters, default=0) < tables.plain.letters
+            is_in_range = (
+                split.position < tables.base_trellis.positions
+                and max(split.letters, default=0) < tables.base_trellis.letters
+            )
         if not is_in_range:
             raise Rejected("a split names a block, an axis, a position or a letter that is not there")
     for root, tree in zip(roots.tolist(), trees):
-        forest.graft(root, tree)
+        forest.add_tree(root, tree)
 
 
 def _check_cases(claim: Claim, tables: Tables, round_: Round) -> None:
     """Follow each case's tree, and require the claimed margin at every leaf."""
     cases, trees = zip(*round_.cases)
     forest, frontier = Forest(), Frontier()
-    roots = forest.plant(len(cases))
-    _graft(tables, forest, roots, trees, len(tables.heads))
+    roots = forest.add_roots(len(cases))
+    _add_trees(tables, forest, roots, trees, len(tables.heads))
     states, lengths = final_states(claim.backend.task, claim.conditions, cases), np.array([c.length for c in cases])
     claimed = np.take(claim.certificate.margins, lengths)
 
-    def at_leaves(passage: Passage) -> tuple[np.ndarray, FloatArray]:
+    def at_leaves(batch: PropagatedBatch) -> tuple[np.ndarray, FloatArray]:
         """Return the word length and the margin bound of each leaf in the batch."""
-        leaves = passage[np.flatnonzero(~forest.is_split(passage.regions.node))]
+        leaves = batch[np.flatnonzero(~forest.is_split(batch.regions.node))]
         if not len(case := leaves.regions.root):
             return case, np.zeros(0)
-        margins = margins_of(tables.bounds, claim.conditions, leaves, states[case], claimed[case], PATIENCE * STEPS)
+        margins = margins_of(
+            tables.bounds, claim.conditions, leaves, states[case], claimed[case], STEPS_FACTOR * FRANK_WOLFE_STEPS
+        )
         return lengths[case], margins.least
 
     step = batch_size(tables.bounds, len(tables.heads))
     for chunk in np.split(roots, range(step, len(roots), step)):
-        frontier.push(whole_regions(tables, cases, chunk, chunk.copy()))
+        frontier.push(root_regions(tables, cases, chunk, chunk.copy()))
         while frontier:
-            for passage, (leaf_lengths, least) in answers(tables.bounds, at_leaves, frontier, len(tables.heads), claim.budget):
+            for batch, (leaf_lengths, least) in run_batches(
+                tables.bounds, at_leaves, frontier, len(tables.heads), claim.budget
+            ):
                 for length in np.unique(leaf_lengths).tolist():
                     claim.require(length, float(least[leaf_lengths == length].min()))
-                frontier.push_parts(passage, forest)
+                frontier.push_children(batch, forest)

@@ -1,4 +1,4 @@
-"""The model's own steps, taken by sets of vectors."""
+"""A transformer's layers applied to zonotopes: the attention projections, the MLP and the unembedding."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,42 +12,48 @@ from cachestate.models.network import Network
 from cachestate.proof.domains.attention import Boxes
 from cachestate.proof.domains.zonotope import TINY, Zonotope, scale_and_shift
 
-TURNING = 1e-12  # of a vector's size: more than is lost to axes that are orthonormal only within rounding
+ROTATION_ERROR = 1e-12  # relative; exceeds the error from axes that are orthonormal only up to rounding
 
 
 @dataclass(frozen=True)
 class Frame:
-    """Where a block's keys and values are boxed. Any frame is sound, and one along their spread is tight."""
+    """The coordinate system in which a block's keys and values are boxed.
 
-    origin: Tensor  # [head, d_head] of the keys. To move all keys alike changes no attention.
+    Any frame is sound, and one along their principal axes gives tight boxes.
+    """
+
+    origin: Tensor  # [head, d_head] subtracted from all keys, which does not change the attention
     keys: Tensor  # [head, d_head, axis] orthonormal
     values: Tensor
 
 
 @dataclass(frozen=True)
 class Heads:
-    """A block's attention, in a frame or in its own coordinates."""
+    """A block's attention projections, in a frame or, if that is None, in the model's own coordinates."""
 
     block: Block
     frame: Frame | None
 
     @property
     def out(self) -> Tensor:
-        """[head, d_head, d_model]"""
+        """The output projection [head, d_head, d_model] from the frame's value coordinates."""
         out = self.block.out.weight.unflatten(0, (self.block.heads, -1))
         return out if self.frame is None else self.frame.values.mT @ out
 
     @property
     def groups(self) -> int:
-        """Of the dimensions that `out` writes to, each with a box of its own."""
+        """The number of equal groups of the dimensions that `out` maps to. Each group gets its own box."""
         return 1
 
     def placed(self, box: Zonotope, cache: Boxes) -> Zonotope:
-        """In the residual stream, for a set of what `out` gives of reads from that cache."""
+        """Return what the heads add to the residual stream, given a set of their outputs under `out`.
+
+        `cache` holds the keys and values that the heads attended to.
+        """
         return box + Zonotope.point(self.block.out.bias.expand_as(box.centre))
 
     def project(self, x: Zonotope, position: Tensor) -> tuple[Zonotope, Zonotope, Zonotope]:
-        """Queries, keys and values, with a set for each head and row. The queries are scaled as the scores need."""
+        """Return queries, keys and values, with a set for each head and row. Queries are divided by sqrt(d_head)."""
         block, frame, rows = self.block, self.frame, len(position)
         x = x if block.config.post_norm else x.normalised(block.norm1)
         scaled = Affine(block.query.weight / block.d_head**0.5, block.query.bias / block.d_head**0.5)
@@ -55,28 +61,29 @@ class Heads:
         key, value = (self._by_head(x.mapped(part), block.kv_heads) for part in (block.key, block.value))
         if block.config.positional_embedding_type == "rotary":
             units = torch.eye(block.d_head).to(x.centre)[:, None].expand(-1, rows, -1)
-            turn = block.rotate(units, position).transpose(0, 1).repeat(block.heads, 1, 1)
-            query, key = (part.mapped(Affine(turn, turn.new_zeros(1))) for part in (query, key))
+            rotation = block.rotate(units, position).transpose(0, 1).repeat(block.heads, 1, 1)
+            query, key = (part.mapped(Affine(rotation, rotation.new_zeros(1))) for part in (query, key))
         if frame is not None:
             keys, values = (axes.repeat_interleave(rows, 0) for axes in (frame.keys, frame.values))
             origin = (frame.origin[:, None] @ frame.keys)[:, 0].repeat_interleave(rows, 0)
-            none = torch.zeros_like(origin[:1, :1])
+            no_bias = torch.zeros_like(origin[:1, :1])
             query, key, value = (
-                part.mapped(affine).widened(TURNING * part.size.sum(1, keepdim=True))
+                part.mapped(affine).widened(ROTATION_ERROR * part.magnitude.sum(1, keepdim=True))
                 for part, affine in (
-                    (query, Affine(keys, none)),
+                    (query, Affine(keys, no_bias)),
                     (key, Affine(keys, -origin)),
-                    (value, Affine(values, none)),
+                    (value, Affine(values, no_bias)),
                 )
             )
         return query, key, value
 
     def boxes(self, key: Zonotope, value: Zonotope) -> Boxes:
-        parts = key.centre, key.reach, value.centre, value.reach
+        """Return the bounding boxes [head, row, d_head] of keys and values from `project`."""
+        parts = key.centre, key.outer_radius, value.centre, value.outer_radius
         return Boxes(*(part.unflatten(0, (self.block.heads, -1)) for part in parts))
 
     def bias(self, queries: Tensor, positions: int) -> Tensor:
-        """[head or 1, row, position] what is added to the scores of queries at those positions [row]."""
+        """Return the additive attention mask [head or 1, row, position] for the query positions `queries` [row]."""
         sees = torch.ones(len(queries), positions, dtype=torch.bool, device=queries.device)
         mask = self.block.mask(sees, queries, torch.arange(positions, device=queries.device))
         if mask is not None and mask.is_floating_point():
@@ -86,57 +93,71 @@ class Heads:
         )
 
     def _by_head(self, x: Zonotope, heads: int) -> Zonotope:
-        """Heads that share keys and values each get a copy."""
+        """Split a projection into one set for each head and row. Heads that share keys and values each get a copy."""
 
         def split(part: Tensor) -> Tensor:
             part = part.unflatten(-1, (heads, -1)).movedim(-2, 0)
             return part[:, None].expand(-1, self.block.heads // heads, *part.shape[1:]).flatten(0, 2)
 
-        return x.changed(split, split(x.centre), split(x.band), split(x.slack))
+        return x.map_generators(split, split(x.centre), split(x.band), split(x.slack))
 
 
 @dataclass(frozen=True)
-class HeadsApart(Heads):
-    """Each head writes to dimensions of its own, which stand for orthonormal directions of the residual stream."""
+class SeparateHeads(Heads):
+    """Attention projections that keep the heads' outputs separate, so that each head can have its own box.
+
+    Each head writes to its own dimensions, which stand for orthonormal directions of the residual stream.
+    """
 
     @staticmethod
-    def of(block: Block) -> "HeadsApart":
+    def of(block: Block) -> "SeparateHeads":
+        """Use the singular vectors of each head's output projection as the axes of its values."""
         out = Heads(block, None).out.nan_to_num(0, 0, 0)
         keys = torch.eye(block.d_head).to(out).expand(block.heads, -1, -1)
-        turn = torch.linalg.svd(out)[0]
-        return HeadsApart(block, Frame(torch.zeros_like(keys[:, 0]), keys, turn * turn[:, :1].sign().add(0.5).sign()))
+        singular = torch.linalg.svd(out)[0]
+        return SeparateHeads(
+            block, Frame(torch.zeros_like(keys[:, 0]), keys, singular * singular[:, :1].sign().add(0.5).sign())
+        )
 
     @cached_property
     def directions(self) -> tuple[Tensor, Tensor]:
-        """[head * d_head, 1] the length that each value's coordinate writes, and [head * d_head, d_model] where."""
+        """The length [head * d_head, 1] and unit direction [head * d_head, d_model] that each value axis writes."""
         out = super().out.flatten(0, 1)
         lengths = out.norm(dim=1, keepdim=True) + TINY
         return lengths, out / lengths
 
     @property
     def out(self) -> Tensor:
-        """[head, d_head, head * d_head]"""
+        """The map [head, d_head, head * d_head] that scales each head's values into that head's own dimensions."""
         return self.directions[0][:, 0].diag().unflatten(0, (self.block.heads, -1))
 
     @property
     def groups(self) -> int:
+        """The number of heads, since each has its own box."""
         return self.block.heads
 
     def placed(self, box: Zonotope, cache: Boxes) -> Zonotope:
-        """The model's own rounding may leave the head's directions. It grows with the read, which no value passes."""
+        """Map a set from the heads' own dimensions to the residual stream.
+
+        The model's rounding error may point outside a head's directions. It grows with the head's weighted mean of
+        values, so it is bounded through the largest value in `cache`.
+        """
         lengths, directions = self.directions
         largest = (cache.value.abs() + cache.value_radius).sum(2).amax(1)  # [head]
-        rounding = TURNING * largest @ lengths.view(len(largest), -1).sum(1)
+        rounding = ROTATION_ERROR * largest @ lengths.view(len(largest), -1).sum(1)
         return box.mapped(Affine(directions, self.block.out.bias)).widened(rounding)
 
 
 def block_output(block: Block, x: Zonotope, written: Zonotope) -> Zonotope:
-    """`Block.finish`, given what the heads write. That has all of the noise of `x`, in front of its own."""
+    """Apply `Block.finish` to zonotopes, given the attention output `written`.
+
+    The noise symbols of `written` must begin with all those of `x`.
+    """
     middle = x + written
     if block.config.post_norm:
         middle = middle.normalised(block.norm1)
         return (middle + _mlp(block, middle)).normalised(block.norm2)
-    # A parallel MLP reads x alone, but its own noise must come after that of the heads.
+    # A parallel MLP reads only x, but its new noise symbols must come after those of the attention output.
     inner = x.with_noise_of(written) if block.config.parallel_attn_mlp else middle
     return middle + _mlp(block, inner.normalised(block.norm2))
 
@@ -149,6 +170,7 @@ def _mlp(block: Block, x: Zonotope) -> Zonotope:
 
 
 def logits_of(network: Network, x: Zonotope) -> Zonotope:
+    """Return the logits for the last block's output `x`."""
     x = x.normalised(network.norm)
     if network.head is not None:
         x = x.mapped(network.head).activated(str(network.config.head_act_fn))
@@ -156,9 +178,10 @@ def logits_of(network: Network, x: Zonotope) -> Zonotope:
 
 
 def logits_times_length(network: Network, x: Zonotope) -> tuple[Zonotope, Zonotope]:
-    """[set, output], and the length n [set, 1] that the last norm divides by, or 1.
+    """Return the logits times n [set, output], and n [set, 1], the length by which the final norm divides.
 
-    The logits are (x / n * scale + shift) @ W + b. Times n, every inequality on them keeps its sign, and is linear.
+    The logits are (x / n * scale + shift) @ W + b. Multiplied by n, they are linear in x and n, and every inequality on
+    them keeps its sign. With no final norm, or with a hidden layer after it, n is 1.
     """
     norm, output = network.norm, network.output
     if norm.kind is None or network.head is not None:
@@ -171,5 +194,8 @@ def logits_times_length(network: Network, x: Zonotope) -> tuple[Zonotope, Zonoto
 
 
 def orthonormal(leading: np.ndarray) -> np.ndarray:
-    """[head, d_head, axis] that begin along the directions `leading` [head, direction, d_head], whatever those are."""
+    """Return orthonormal bases [head, d_head, axis] whose first axes follow `leading` [head, direction, d_head].
+
+    The result is orthonormal whatever the input is.
+    """
     return np.linalg.qr(leading.swapaxes(1, 2), mode="complete")[0]

@@ -1,7 +1,9 @@
-"""How far heads fall short of their levels together, since all of them read one and the same word.
+"""Joint bounds on the outputs of several attention heads, which use the fact that all heads read the same word.
 
-A head writes level + sum(w (v - level)) / sum(w). The upper sum is negative and the lower is at most 1, so that is at
-most level + sum(w (v - level)). Such sums can be added over heads, and over blocks, before the best path is sought.
+Along one direction, a head outputs level + sum(w (v - level)) / sum(w), with attention weights w and values v summed
+over a path of the trellis. Let the *level* be an upper bound on that output, and scale the weights so that sum(w) <= 1.
+The numerator is then at most 0, so the output is at most level + sum(w (v - level)). These sums can be added over heads
+and over blocks before one Viterbi pass maximises them.
 """
 
 from __future__ import annotations
@@ -17,16 +19,16 @@ from cachestate.proof.domains.paths import Terms, worst_weight
 
 
 @dataclass(frozen=True)
-class Levels:
-    """Of one block's heads, along some directions."""
+class HeadBounds:
+    """Upper bounds on the output of each head of one block, along some directions. A row is one set of paths."""
 
     terms: Terms
-    own_term: Tensor  # [row, direction] of a row's own key and value, for all heads
-    levels: Tensor  # [head, row, direction] that no path's ratio passes
-    pad: Tensor  # [row, direction] for the rounding of a sum over a path; NaN where nothing is known
+    own_term: Tensor  # [row, direction] the term of the row's last token, summed over the heads
+    levels: Tensor  # [head, row, direction] no path's output exceeds these
+    pad: Tensor  # [row, direction] allows for the rounding of a sum over a path; NaN if there is no bound
 
     def highest(self) -> Tensor:
-        """[row, direction] a bound on what the block's heads write."""
+        """Return an upper bound [row, direction] on the sum of the heads' outputs."""
         (heads, rows, _), bound = self.levels.shape, self.levels.sum(0) + self.pad
         if heads == 1:
             return bound
@@ -34,35 +36,40 @@ class Levels:
         return bound + (sums + self.own_term).clamp(max=0)
 
     def by_edge(self) -> Tensor:
-        """[row, edge, direction] the terms of all heads."""
+        """Return each edge's term [row, edge, direction], summed over the heads."""
         terms, entries = self.terms, self.terms.values.shape[2]
         gap = terms.values - self.levels[:, :, None]
-        weight = worst_weight(gap, terms.least[:, :, :entries, None], terms.most[:, :, :entries, None])
+        weight = worst_weight(gap, terms.min_weight[:, :, :entries, None], terms.max_weight[:, :, :entries, None])
         return (weight * gap).sum(0)[:, terms.entry[: terms.usable.shape[1]]]
 
 
-def highest_together(blocks: Sequence[Levels]) -> Tensor:
-    """[row, direction] a bound on the sum of what all blocks write, each along its own direction."""
+def joint_upper_bound(blocks: Sequence[HeadBounds]) -> Tensor:
+    """Return an upper bound [row, direction] on the sum of all blocks' attention outputs, each along its direction."""
     last = blocks[-1].terms
     sums = blocks[-1].by_edge()
     for number, block in enumerate(blocks[:-1]):
         theirs, ours = (_steps(terms, by_token=not number) for terms in (block.terms, last))
         steps, step = np.unique(np.append(theirs, ours), return_inverse=True)
-        own, index = block.by_edge(), torch.from_numpy(step[: len(theirs)]).to(sums.device)
-        none = own.new_zeros(len(own), len(steps), own.shape[2])  # a step that a table lacks is taken by no word
-        by_step = none.scatter_reduce(1, index[:, None].expand_as(own), own, "amax", include_self=False)
+        block_sums, index = block.by_edge(), torch.from_numpy(step[: len(theirs)]).to(sums.device)
+        # no word takes a step that a table lacks
+        zeros = block_sums.new_zeros(len(block_sums), len(steps), block_sums.shape[2])
+        by_step = zeros.scatter_reduce(1, index[:, None].expand_as(block_sums), block_sums, "amax", include_self=False)
         sums += by_step[:, step[len(theirs) :]]
 
-    # The terms are made already, so the best path is sought as for one head with weights of 1 and a level of 0.
+    # The terms are already weighted, so the Viterbi pass is that of one head with weights of 1 and a level of 0.
     rows, ones = np.arange(len(sums)), sums.new_ones(1, *sums.shape[:2])
-    terms = replace(last, entry=np.arange(len(last.entry)), least=ones, most=ones, values=sums[None])
+    terms = replace(last, entry=np.arange(len(last.entry)), min_weight=ones, max_weight=ones, values=sums[None])
     best = terms.best(0 * rows[:, None], rows, sums.new_zeros(len(rows), 1, sums.shape[2]))[0]
     shortfall = sum((block.own_term for block in blocks), best).clamp(max=0)
     return sum((block.levels.sum(0) + block.pad for block in blocks), shortfall)
 
 
 def _steps(terms: Terms, by_token: bool) -> np.ndarray:
-    """[edge] a number that tells it by position and token, or by the edge of the tables' trellis that it copies."""
+    """Return a key [edge] that matches edges across blocks.
+
+    With `by_token`, it encodes the position and the token. Otherwise it identifies the edge of the later blocks' shared
+    trellis of which this edge is a copy.
+    """
     edges = terms.trellis.edges[: terms.usable.shape[1]]
     if by_token:
         return edges.token * terms.trellis.positions + edges.position

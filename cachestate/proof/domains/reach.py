@@ -1,9 +1,9 @@
-"""Whether any one word puts each head's read in that head's own box.
+"""A Frank-Wolfe search for a proof that no single word puts every head's output in that head's own box.
 
-A head reads sum(w v) / sum(w) over a path. That it keeps to one side of a face is sum(w (v - face)) <= 0, which is
-linear in the path's terms. So the faces of all heads can be added with any multipliers, and if the sum is positive on
-every path, no word is in the boxes. Frank and Wolfe's method looks for such multipliers. Nothing in this file has to
-be trusted: `Attention.stays_below` tests what it finds.
+A head outputs sum(w v) / sum(w), with attention weights w and values v summed over a path of the trellis. It stays on
+the inner side of a face exactly if sum(w (v - face)) <= 0, which is additive over the path. So the faces of all heads
+can be combined with non-negative Lagrange multipliers, and if the combination is positive on every path, no word lies
+in all the boxes. This module only proposes multipliers and need not be trusted: `Attention.stays_below` tests them.
 """
 
 import numpy as np
@@ -14,29 +14,37 @@ from cachestate.proof.domains.attention import Attention
 from cachestate.util.arrays import BoolArray, FloatArray
 from cachestate.util.jit import in_place, inner
 
-STEP_HALVINGS = 10  # in the search along one step
-LEAST_WEIGHT = 1e-150  # of a head, that is divided by
+STEP_HALVINGS = 10  # bisection steps in the line search
+MIN_WEIGHT = 1e-150  # the floor for a head's total weight, which is a divisor
 
 
 def multipliers(attention: Attention, axes: Tensor, row: np.ndarray, low: Tensor, high: Tensor, steps: int) -> Tensor:
-    """[region, axis] positive for a high face and negative for a low one; all 0 where none are found in so many steps.
+    """Return multipliers [region, axis], positive for an upper face and negative for a lower one.
 
-    Each head has as many `axes` [row, axis, axis] as the next, in its turn. The regions have boxes along them.
+    They are all 0 for a region in which none are found within `steps` steps.
+
+    Args:
+        attention: The weight bounds, for each row.
+        axes: [row, axis, axis] The boxes' axes, in equally many consecutive ones for each head.
+        row: [region] The row that each region uses.
+        low: [region, axis] The boxes' lower faces.
+        high: [region, axis] Their upper faces.
+        steps: The most Frank-Wolfe steps.
     """
-    heads, rows, entries = attention.most.shape
-    own = (attention.out[:, None] @ axes.mT).unflatten(3, (heads, -1)).diagonal(0, 0, 3).permute(0, 3, 2, 1)
-    values = [own @ attention.boxes.value.mT, own @ attention.own.value.transpose(0, 1)[..., None]]
-    weight = attention.most.transpose(0, 1)[:, :, None]
+    heads, rows, entries = attention.max_weight.shape
+    projection = (attention.out[:, None] @ axes.mT).unflatten(3, (heads, -1)).diagonal(0, 0, 3).permute(0, 3, 2, 1)
+    values = [projection @ attention.boxes.value.mT, projection @ attention.own.value.transpose(0, 1)[..., None]]
+    weight = attention.max_weight.transpose(0, 1)[:, :, None]
     terms = torch.cat([torch.cat(values, 3) * weight, weight], 2).cpu().numpy()  # [row, head, axis or weight, entry]
 
     table, shape = attention.table, terms.shape[1:3]
     edges, first = table.trellis.edges, table.trellis.first
     paths = edges.source, edges.target, table.entry, attention.usable, first, attention.position
     lows, highs = (np.ascontiguousarray(part.cpu().numpy()).reshape(len(row), heads, -1) for part in (low, high))
-    found = np.zeros((len(row), *shape))
-    spare = np.empty(shape), np.empty(shape), np.empty(entries), np.empty(first[-1]), np.empty(first[-1], np.int64)
-    _search(*paths, np.ascontiguousarray(terms), np.ascontiguousarray(row), lows, highs, steps, *spare, found)
-    return torch.from_numpy(found[:, :, :-1]).flatten(1).to(low.device)
+    factors = np.zeros((len(row), *shape))
+    scratch = np.empty(shape), np.empty(shape), np.empty(entries), np.empty(first[-1]), np.empty(first[-1], np.int64)
+    _search(*paths, np.ascontiguousarray(terms), np.ascontiguousarray(row), lows, highs, steps, *scratch, factors)
+    return torch.from_numpy(factors[:, :, :-1]).flatten(1).to(low.device)
 
 
 @in_place
@@ -57,14 +65,16 @@ def _search(
     cost: FloatArray,
     best: FloatArray,
     came_by: np.ndarray,
-    found: FloatArray,
+    result: FloatArray,
 ) -> None:
-    """`mixed` and `sums` [head, axis or weight] are the sums of the terms of a mixture of paths, and of one path.
+    """Run Frank-Wolfe for each region, and fill in `result` [region, head, axis or weight].
 
-    The mixture is moved towards the boxes, and how far it lies outside each face is that face's multiplier.
+    The iterate `mixed` [head, axis or weight] holds the summed terms of a convex combination of paths, and `sums` holds
+    those of the latest path. Each step moves the iterate towards the boxes. Its distance outside a face gives that
+    face's multiplier.
     """
     for region in range(len(rows)):
-        row, factors, is_missed = rows[region], found[region], False
+        row, factors, is_missed = rows[region], result[region], False
         for step in range(steps):
             if step and not _outside(mixed, low[region], high[region], factors):
                 break
@@ -85,10 +95,10 @@ def _search(
 
 @inner
 def _outside(mixed: FloatArray, low: FloatArray, high: FloatArray, factors: FloatArray) -> bool:
-    """Fills in the factors [head, axis or weight] of a path's sums, and says if any is not 0."""
+    """Fill in the gradient `factors` [head, axis or weight], and return whether the iterate is outside some box."""
     is_outside, last = False, low.shape[1]
     for head in range(len(low)):
-        weight = max(mixed[head, last], LEAST_WEIGHT)
+        weight = max(mixed[head, last], MIN_WEIGHT)
         factors[head, last] = 0.0
         for axis in range(last):
             read = mixed[head, axis] / weight
@@ -101,13 +111,14 @@ def _outside(mixed: FloatArray, low: FloatArray, high: FloatArray, factors: Floa
 
 @inner
 def _costs(terms: FloatArray, factors: FloatArray, cost: FloatArray) -> None:
+    """Fill in each entry's cost, the dot product of its terms with the factors."""
     for entry in range(len(cost)):
         cost[entry] = 0.0
     for head in range(len(factors)):
         for axis in range(factors.shape[1]):
-            factor, own = factors[head, axis], terms[head, axis]
+            factor, axis_terms = factors[head, axis], terms[head, axis]
             for entry in range(len(cost) if factor else 0):
-                cost[entry] += factor * own[entry]
+                cost[entry] += factor * axis_terms[entry]
 
 
 @inner
@@ -123,17 +134,20 @@ def _cheapest(
     came_by: np.ndarray,
     sums: FloatArray,
 ) -> float:
-    """The least cost of a path to any of the junctions between `ends`, with the row's own entry. Fills in its sums."""
-    for junction in range(ends[1]):
-        best[junction], came_by[junction] = np.inf if junction else 0.0, -1
+    """Return the least cost of a path to a vertex in the range `ends`, by a Viterbi pass, and fill in its `sums`.
+
+    Both include the last entry, which belongs to the row's final token.
+    """
+    for vertex in range(ends[1]):
+        best[vertex], came_by[vertex] = np.inf if vertex else 0.0, -1
     for edge in range(len(usable)):
         if usable[edge]:
-            own = best[source[edge]] + cost[entry[edge]]
-            if own < best[target[edge]]:
-                best[target[edge]], came_by[target[edge]] = own, edge
+            path_cost = best[source[edge]] + cost[entry[edge]]
+            if path_cost < best[target[edge]]:
+                best[target[edge]], came_by[target[edge]] = path_cost, edge
     end = ends[0]
-    for junction in range(ends[0], ends[1]):
-        end = junction if best[junction] < best[end] else end
+    for vertex in range(ends[0], ends[1]):
+        end = vertex if best[vertex] < best[end] else end
     for head in range(len(sums)):
         for axis in range(sums.shape[1]):
             total, edge = terms[head, axis, -1], came_by[end]
@@ -146,18 +160,21 @@ def _cheapest(
 
 @inner
 def _step(mixed: FloatArray, sums: FloatArray, low: FloatArray, high: FloatArray) -> float:
-    """The share of a new path with which the mixture's squared distance from the boxes is least, at today's weights."""
-    short, far, last = 0.0, 1.0, low.shape[1]
+    """Return the step size towards a new path that minimises the iterate's squared distance from the boxes.
+
+    Each head's distance is scaled by its total weight before the step.
+    """
+    lower, upper, last = 0.0, 1.0, low.shape[1]
     for _ in range(STEP_HALVINGS):
-        share, slope = (short + far) / 2, 0.0
+        share, slope = (lower + upper) / 2, 0.0
         for head in range(len(low)):
             more_weight = sums[head, last] - mixed[head, last]
-            weight, scale = mixed[head, last] + share * more_weight, max(mixed[head, last], LEAST_WEIGHT) ** -2
+            weight, scale = mixed[head, last] + share * more_weight, max(mixed[head, last], MIN_WEIGHT) ** -2
             for axis in range(last):
-                more = sums[head, axis] - mixed[head, axis]
-                total = mixed[head, axis] + share * more
+                more_total = sums[head, axis] - mixed[head, axis]
+                total = mixed[head, axis] + share * more_total
                 face = high[head, axis] if total > high[head, axis] * weight else low[head, axis]
                 if not low[head, axis] * weight <= total <= high[head, axis] * weight:
-                    slope += scale * (total - face * weight) * (more - face * more_weight)
-        short, far = (share, far) if slope < 0 else (short, share)
-    return far
+                    slope += scale * (total - face * weight) * (more_total - face * more_weight)
+        lower, upper = (share, upper) if slope < 0 else (lower, share)
+    return upper

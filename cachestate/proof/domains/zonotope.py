@@ -1,7 +1,8 @@
-"""Zonotopes: the vectors `centre + noise @ generators`, for all noise in [-1, 1]; and ellipsoids added to them.
+"""The zonotope abstract domain, extended with ellipsoids and a bound on floating-point rounding.
 
-Affine maps are exact. Each other step is replaced by a line, and a band round it that holds the error.
-A set that is made from another keeps that one's noise, in front of its own, so that sums of the two are tight.
+A zonotope is the set of vectors `centre + noise @ generators`, where each *noise symbol* ranges over [-1, 1]. Affine
+maps are exact. Every other operation is relaxed to a linear function plus an error term that gets new noise symbols. A
+derived set keeps its source's noise symbols, ahead of its new ones, so that sums of the two stay tight.
 """
 
 from __future__ import annotations
@@ -18,95 +19,103 @@ from torch import Tensor
 
 from cachestate.models.block import HEAD_ACTIVATIONS, Affine, Norm
 
-ROUNDING = 2.0**-44  # of the sizes that go into one step: 512 times float64's unit, for long sums
-LARGEST = 1e100  # past it the model's own squares and products may overflow, so nothing is claimed
-TINY = 1e-100  # added to a length that is divided by; its square does not underflow
-LEAST_LENGTH = 0.01  # of the centre's: a set that comes nearer to 0 has no useful bound after a norm
-PAIRED = 32  # for a bound on their length, so many generators are multiplied in pairs; the others make an ellipsoid
-SWELLING = 1e-11  # of its trace, added to an ellipsoid's matrix: more than the rounding of it and of its factor
+ROUNDING = 2.0**-44  # relative to the magnitudes that enter a step: 512 times float64's unit roundoff, for long sums
+MAX_MAGNITUDE = 1e100  # beyond this, the model's own squares and products may overflow, so the set counts as unbounded
+TINY = 1e-100  # added to a length that is a divisor; its square does not underflow
+MIN_LENGTH = 0.01  # relative to the centre's length; a set that comes nearer to 0 has no useful bound after a norm
+PAIRED = 32  # generators that are multiplied pairwise to bound a length; the rest are enclosed in an ellipsoid
+JITTER = 1e-11  # times the trace, added to an ellipsoid's diagonal: exceeds the rounding of the matrix and its factor
 
 
 @dataclass(frozen=True)
 class Zonotope:
-    """NaN anywhere in a set marks it as unbounded, and every operation passes that on."""
+    """A batch of zonotopes. NaN anywhere in a set marks it as unbounded, and every operation propagates that."""
 
     centre: Tensor  # [set, dimension]
     generators: Tensor  # [set, noise, dimension]
-    balls: tuple[Tensor, ...]  # [set, noise, dimension] each: generators whose noise is a vector of length at most 1
-    band: Tensor  # [set, dimension] each coordinate also has a noise of its own, with this radius
-    slack: Tensor  # [set, dimension] and this much more for float64 rounding, the model's and ours
+    balls: tuple[Tensor, ...]  # ellipsoids: generators [set, noise, dimension] whose noise vector has length at most 1
+    band: Tensor  # [set, dimension] the radius of an independent error in each coordinate
+    slack: Tensor  # [set, dimension] a further radius for float64 rounding, the model's and ours
 
-    grid_steps: ClassVar[int] = 4  # of a neuron's range; the error between two points falls with the square of this
+    grid_steps: ClassVar[int] = 4  # across a neuron's range; the error between grid points falls with its square
 
     @classmethod
     def of(cls, centre: Tensor, generators: Tensor) -> Self:
-        none = torch.zeros_like(centre)
-        return cls(centre, generators, (), none, none)
+        """Create plain zonotopes, with no ellipsoids, band or slack."""
+        zeros = torch.zeros_like(centre)
+        return cls(centre, generators, (), zeros, zeros)
 
     @classmethod
     def point(cls, centre: Tensor) -> Self:
+        """Create sets of one point each."""
         return cls.of(centre, centre[:, None][:, :0])
 
     @classmethod
     def box(cls, low: Tensor, high: Tensor, axes: Tensor) -> Self:
-        """The vectors that lie between `low` and `high` [set, axis] along `axes` [set, axis, dimension].
+        """Create the boxes between `low` and `high` [set, axis] along `axes` [set, axis, dimension].
 
-        Those are orthonormal only within rounding, which the slack allows for.
+        The axes are orthonormal only up to rounding, which the slack allows for.
         """
         box = cls.of((((low + high) / 2)[:, None] @ axes)[:, 0], ((high - low) / 2)[..., None] * axes)
         return box.widened(ROUNDING * (low.abs() + high.abs()).sum(1, keepdim=True))
 
     @cached_property
     def radius(self) -> Tensor:
-        """[set, dimension], without the slack."""
+        """The half-width [set, dimension] of each coordinate's range, without the slack."""
         return sum((ball.square().sum(1).sqrt_() for ball in self.balls), self.generators.abs().sum(1) + self.band)
 
     @cached_property
-    def size(self) -> Tensor:
-        """[set, dimension] no absolute value is larger."""
+    def magnitude(self) -> Tensor:
+        """An upper bound [set, dimension] on each coordinate's absolute value; NaN from `MAX_MAGNITUDE` on."""
         size = self.centre.abs() + self.radius + self.slack
-        return torch.where(size < LARGEST, size, torch.nan)
+        return torch.where(size < MAX_MAGNITUDE, size, torch.nan)
 
     @property
-    def reach(self) -> Tensor:
-        """[set, dimension] from the centre, with the slack; NaN if the set is unbounded."""
-        return self.radius + self.slack + ROUNDING * self.size
+    def outer_radius(self) -> Tensor:
+        """The radius [set, dimension] including the slack and one more rounding; NaN if the set is unbounded."""
+        return self.radius + self.slack + ROUNDING * self.magnitude
 
     def bounds(self) -> tuple[Tensor, Tensor]:
+        """Return lower and upper bounds [set, dimension], which are infinite where the set is unbounded."""
         reach = self.radius + self.slack
-        unbounded = self.size.isnan()
+        unbounded = self.magnitude.isnan()
         low, high = self.centre - reach, self.centre + reach
         return low.masked_fill(unbounded, -torch.inf), high.masked_fill(unbounded, torch.inf)
 
     def __getitem__(self, sets: np.ndarray) -> Self:
-        return self.changed(lambda rows: rows[sets], self.centre[sets], self.band[sets], self.slack[sets])
+        return self.map_generators(lambda rows: rows[sets], self.centre[sets], self.band[sets], self.slack[sets])
 
     def columns(self, chosen: slice) -> Self:
-        return self.changed(
+        """Return the projection on the chosen dimensions."""
+        return self.map_generators(
             lambda rows: rows[..., chosen], *(part[:, chosen] for part in (self.centre, self.band, self.slack))
         )
 
     def with_noise_of(self, other: Self) -> Self:
-        """The same set, so that any noise that is made from it comes after the other's."""
+        """Return the same set padded with zero generators, so that its new noise symbols come after the other's."""
         return self._with_noise(0 * other.generators[:, self.generators.shape[1] :])
 
     def widened(self, slack: Tensor) -> Self:
+        """Return the set with this much more slack."""
         return replace(self, slack=self.slack + slack)
 
-    def changed(self, change: Callable[[Tensor], Tensor], centre: Tensor, band: Tensor, slack: Tensor) -> Self:
-        """With the same noise, and a linear `change` to all of its generators."""
+    def map_generators(self, change: Callable[[Tensor], Tensor], centre: Tensor, band: Tensor, slack: Tensor) -> Self:
+        """Apply the linear map `change` to all generators, keeping their noise symbols; replace the other fields."""
         return type(self)(centre, change(self.generators), tuple(map(change, self.balls)), band, slack)
 
     def mapped(self, affine: Affine) -> Self:
-        """The weight may be [set, in, out], one for each set. The band becomes generators, since the map mixes it."""
+        """Apply an affine map, whose weight may be [set, in, out] to give each set its own.
+
+        The band becomes generators, since the map mixes coordinates.
+        """
         weight, bias = affine.weight, affine.bias
         centre = (self.centre[:, None] @ weight)[:, 0] + bias
-        slack = ((self.slack + ROUNDING * self.size)[:, None] @ weight.abs())[:, 0] + ROUNDING * bias.abs()
-        mapped = self.changed(lambda rows: rows @ weight, centre, torch.zeros_like(slack), slack)
+        slack = ((self.slack + ROUNDING * self.magnitude)[:, None] @ weight.abs())[:, 0] + ROUNDING * bias.abs()
+        mapped = self.map_generators(lambda rows: rows @ weight, centre, torch.zeros_like(slack), slack)
         return mapped._with_noise(self.band[..., None] * weight) if self.band.any() else mapped
 
     def __add__(self, other: Self) -> Self:
-        """For `other` made from this set, or both from one."""
+        """Add two sets that share their leading noise symbols: one derives from the other, or both from a third."""
         fewer, more = sorted((self.generators, other.generators), key=lambda rows: rows.shape[1])
         generators = more.clone()
         generators[:, : fewer.shape[1]] += fewer
@@ -116,35 +125,36 @@ class Zonotope:
         return type(self)(self.centre + other.centre, generators, balls, self.band + other.band, slack)
 
     def __mul__(self, other: Self) -> Self:
-        """(a + s) (b + t) = a b + b s + a t + s t, and |s t| is at most the product of the radii."""
+        """Multiply elementwise: (a + s) (b + t) = a b + b s + a t + s t, with |s t| at most the radii's product."""
         linear = self._scaled(other.centre) + other._scaled(self.centre)
-        slack = self.slack * other.size + (other.slack + ROUNDING * other.size) * self.size
+        slack = self.slack * other.magnitude + (other.slack + ROUNDING * other.magnitude) * self.magnitude
         band = linear.band + self.radius * other.radius
         return replace(linear, centre=self.centre * other.centre, band=band, slack=slack)
 
     def times(self, factor: Self) -> Self:
-        """By one number [set, 1] that has all of this set's noise. Neither may have a band.
+        """Multiply by a scalar [set, 1] that has all of this set's noise symbols. Neither may have a band.
 
-        (c + g) (m + h) = c m + m g + c h + h g, and all but the last are linear in the noise.
+        In (c + g) (m + h) = c m + m g + c h + h g, all terms but the last are linear in the noise.
         """
         x = self
         linear = x._scaled(factor.centre) + factor._scaled(x.centre)
         shift, generators, balls = _products(factor, x.generators, x.balls)
-        slack = x.slack * factor.size + (factor.slack + ROUNDING * factor.size) * x.size
+        slack = x.slack * factor.magnitude + (factor.slack + ROUNDING * factor.magnitude) * x.magnitude
         product = replace(linear, centre=x.centre * factor.centre + shift, balls=linear.balls + balls, slack=slack)
         return product._with_noise(generators)
 
     def activated(self, name: str) -> Self:
+        """Apply the named activation function, relaxed to its secant plus a band."""
         slope, offset, band = self.secant(name, self.centre, self.radius)
         scaled = self._scaled(slope)
-        slack = 2 * (self.slack + ROUNDING * self.size)  # no activation is steeper than 2
+        slack = 2 * (self.slack + ROUNDING * self.magnitude)  # no activation is steeper than 2
         return replace(scaled, centre=scaled.centre + offset, band=scaled.band + band, slack=slack)
 
     def secant(self, name: str, centre: Tensor, radius: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """[set, neuron] over each neuron's range, the activation is within a band of slope * x + offset.
+        """Return slope, offset and band [set, neuron] with |f(x) - slope * x - offset| <= band on centre +- radius.
 
-        The gap is measured on a grid, and at 0, where a ReLU bends. Between two points h apart, a function lies
-        within h^2 / 8 times its largest second derivative of their chord.
+        The gap to the line is measured on a grid, and at 0, where a ReLU bends. Between two points h apart, a function
+        differs from their chord by at most h^2 / 8 times its largest absolute second derivative.
         """
         steps = self.grid_steps
         low, high = centre - radius, centre + radius
@@ -152,26 +162,30 @@ class Zonotope:
         grid = low + step * torch.arange(steps + 1).to(low)[:, None, None]  # [point, set, neuron]
         points = torch.cat([grid, torch.zeros_like(low).clamp(low, high)[None]])
         values = HEAD_ACTIVATIONS[name](points)
-        # Any slope is sound. No true secant passes 2, so more is only the rounding of a narrow range.
+        # Any slope is sound. No true secant is steeper than 2, so a larger slope is rounding error on a narrow range.
         slope = ((values[steps] - values[0]) / (2 * radius).clamp(min=1e-300)).clamp(-2, 2)
         gaps = values - slope * points
-        sag = 0 if name == "relu" else self._sag(points, step)
-        least, most = (gaps - sag).amin(0), (gaps + sag).amax(0)
+        chord_error = 0 if name == "relu" else self._chord_error(points, step)
+        least, most = (gaps - chord_error).amin(0), (gaps + chord_error).amax(0)
         return slope, (least + most) / 2, (most - least) / 2
 
-    def _sag(self, points: Tensor, step: Tensor) -> Tensor:
-        """The last of the points is the nearest to 0. On either side of 0, every activation is within 1 of a line."""
+    def _chord_error(self, points: Tensor, step: Tensor) -> Tensor:
+        """Bound how far a smooth activation departs from its chord between neighbouring grid points.
+
+        The last of `points` is the nearest to 0. On either side of 0, every activation is within 1 of a line.
+        """
         return (curvature(points[-1].abs()) * step**2 / 8).clamp(max=1)
 
     def fraction(self, norm: Norm) -> tuple[Self, Self]:
-        """What a norm divides [set, dimension], and what it divides by [set, 1], before its scale and shift."""
+        """Return the numerator [set, dimension] and the divisor [set, 1] of a norm, before its scale and shift."""
         x, _, length, _ = self._polar(norm)
         return x, length
 
     def normalised(self, norm: Norm) -> Self:
-        """With y = t u + s as in `_polar`, y / n = (t / n) u + s / n, where t / n is a cosine near 1.
+        """Apply a layer norm or an RMS norm.
 
-        With 1 / n = m + h, that leaves m s, which is linear in the noise, and h s.
+        With y = t u + s as in `_polar`, y / n = (t / n) u + s / n, where t / n is a cosine near 1. With 1 / n = m + h,
+        the second term is m s, which is linear in the noise, plus the product h s.
         """
         if norm.kind is None:
             return self
@@ -182,58 +196,66 @@ class Zonotope:
         centre = unit * (1 + cosine) / 2 + shift
         generators = torch.cat([inverse.centre[..., None] * s, fresh, (unit * (1 - cosine) / 2)[:, None]], 1)
         balls = *(inverse.centre[..., None] * ball for ball in s_balls), *fresh_balls
-        # No point moves further, on the unit sphere, than twice its own move over its length.
-        slack = 4 * length.slack * inverse.size * x.centre.shape[1] ** 0.5
+        # Moving a vector by e moves its projection on the unit sphere by at most 2 |e| over the vector's length.
+        slack = 4 * length.slack * inverse.magnitude * x.centre.shape[1] ** 0.5
         scale, shift = scale_and_shift(norm, x.centre)
         unscaled = type(self)(centre, generators, balls, torch.zeros_like(centre), slack.expand_as(centre))
         scaled = unscaled._scaled(scale[None])
         return replace(scaled, centre=scaled.centre + shift, slack=scaled.slack + ROUNDING * shift.abs())
 
     def reduced(self, kept: int) -> Self:
-        """With only the first noises, and one ellipsoid round all else. It must not be added to any earlier set."""
+        """Reduce the order: keep the first `kept` noise symbols, and enclose all else in one ellipsoid.
+
+        The result no longer shares its other noise with earlier sets, so it must not be added to any of them.
+        """
         x = self._without_band()
-        shape = _ellipsoid(x.generators[:, kept:], x.balls)
-        trace = shape.diagonal(0, 1, 2).sum(1, keepdim=True)
-        swollen = shape + (SWELLING * trace + TINY**2).expand_as(x.centre).diag_embed()
-        factor, failure = torch.linalg.cholesky_ex(swollen, upper=True)
+        matrix = _ellipsoid(x.generators[:, kept:], x.balls)
+        trace = matrix.diagonal(0, 1, 2).sum(1, keepdim=True)
+        inflated = matrix + (JITTER * trace + TINY**2).expand_as(x.centre).diag_embed()
+        factor, failure = torch.linalg.cholesky_ex(inflated, upper=True)
         ball = factor.masked_fill_(failure[:, None, None] != 0, torch.nan)
         return type(self)(x.centre, x.generators[:, :kept], (ball,), x.band, x.slack)
 
     def _length(self, norm: Norm) -> Tensor:
-        """[set, 1] that a norm would divide the centre by."""
+        """Return the length [set, 1] by which a norm would divide the centre."""
         return (self.centre.square().mean(1, keepdim=True) + norm.eps).sqrt()
 
     def _polar(self, norm: Norm) -> tuple[Self, Self, Self, Tensor]:
-        """A norm divides by the length n of y = (x, sqrt(d eps)) / sqrt(d), with x centred first for a layer norm.
+        """Decompose the input of a norm into components along and across its centre.
 
-        Split y into t along the centre's direction u, which is linear in the noise, and s across it. Then
-        t <= n = sqrt(t^2 + |s|^2) <= t + excess, where excess = sqrt(t^2 + |s|^2) - t falls as t rises, and so is
-        largest at the least t and the largest |s|. There t / n is least, too.
-        Gives x, sqrt(d) s [set, dimension + 1], n [set, 1], and the least t / n.
+        A norm divides by the length n of y = (x, sqrt(d eps)) / sqrt(d), with x centred first for a layer norm. Write y
+        = t u + s, where u is the centre's direction, s is orthogonal to it, and t is linear in the noise. Then t <= n =
+        sqrt(t^2 + |s|^2) <= t + excess. The excess sqrt(t^2 + |s|^2) - t falls as t rises, so it is largest at the
+        least t and the largest |s|. The cosine t / n is least there too.
+
+        Returns:
+            The sets x, sqrt(d) s [set, dimension + 1] and n [set, 1], and the least t / n.
         """
         x = self._without_band()
         if norm.kind is not None and norm.kind.startswith("LN"):
             x = x._centred()
         root, middle = x.centre.shape[1] ** 0.5, x._length(norm)
         direction = (F.pad(x.centre / root, (0, 1), value=norm.eps**0.5) / middle)[:, None]  # [set, 1, dimension + 1]
-        slack = (x.slack + ROUNDING * x.size).norm(dim=1, keepdim=True) / root
-        along = x.changed(lambda rows: rows @ direction[..., :-1].mT / root, middle, torch.zeros_like(slack), slack)
+        slack = (x.slack + ROUNDING * x.magnitude).norm(dim=1, keepdim=True) / root
+        along = x.map_generators(
+            lambda rows: rows @ direction[..., :-1].mT / root, middle, torch.zeros_like(slack), slack
+        )
         pairs = zip((x.generators, *x.balls), (along.generators, *along.balls))
-        rows = [F.pad(own, (0, 1)).addcmul_(t, direction, value=-root) for own, t in pairs]
+        rows = [F.pad(generators, (0, 1)).addcmul_(t, direction, value=-root) for generators, t in pairs]
         across = type(self)(0 * direction[:, 0], rows[0], tuple(rows[1:]), 0 * direction[:, 0], 0 * direction[:, 0])
 
         least = middle - along.radius
-        least = torch.where(least - slack > LEAST_LENGTH * middle, least, torch.nan)
+        least = torch.where(least - slack > MIN_LENGTH * middle, least, torch.nan)
         farthest = (least**2 + (across._longest() / root) ** 2).sqrt()
         excess = farthest - least
         length = replace(along, centre=middle + excess / 2)._with_noise((excess / 2)[:, None])
         return x, across, length, least / farthest
 
     def _longest(self) -> Tensor:
-        """[set, 1] a bound on the distance from the centre, for a set without a band.
+        """Return a bound [set, 1] on the Euclidean distance from the centre, for a set without a band.
 
-        |noise @ generators|^2 is sum_ij e_i e_j g_i . g_j, with |e| <= 1. An ellipsoid's longest axis is the root of
-        its matrix's largest eigenvalue, which is no more than the root of the sum of the squares of its entries.
+        |noise @ generators|^2 = sum_ij e_i e_j g_i . g_j, with |e| <= 1. An ellipsoid's longest semi-axis is the square
+        root of its matrix's largest eigenvalue, and that eigenvalue is at most the Frobenius norm.
         """
         paired, others = self.generators[:, :PAIRED], self.generators[:, PAIRED:]
         longest = (paired @ paired.mT).abs_().sum((1, 2)).sqrt()
@@ -242,22 +264,22 @@ class Zonotope:
         return longest[:, None]
 
     def _reciprocal(self) -> Self:
-        """For a length [set, 1]: a band round 1 / n on [low, high], with the slope of the chord.
+        """Return 1 / n for a positive scalar n [set, 1], relaxed to a line with the chord's slope plus an error term.
 
-        1 / n is convex, so the chord lies above it, and the parallel tangent, at sqrt(low * high), lies below.
+        On [low, high], 1 / n is convex, so the chord lies above it and the parallel tangent at sqrt(low * high) below.
         """
         low, high = self.centre - self.radius, self.centre + self.radius
         slope = -1 / (low * high)
-        chord = 1 / low + 1 / high  # where each line meets n = 0
+        chord = 1 / low + 1 / high  # each line's intercept at n = 0
         tangent = 2 / (low * high).sqrt()
-        slack = self.slack / (low - self.slack) ** 2  # the steepest that 1 / n gets
+        slack = self.slack / (low - self.slack) ** 2  # times the steepest slope of 1 / n
         line = replace(self._scaled(slope), centre=(chord + tangent) / 2 + slope * self.centre, slack=slack)
         return line._with_noise(((chord - tangent) / 2)[:, None])
 
     def _scaled(self, factor: Tensor) -> Self:
-        """By [set, dimension], with no allowance for rounding."""
+        """Multiply elementwise by a constant [set, dimension], with no allowance for rounding."""
         size = factor.abs()
-        return self.changed(
+        return self.map_generators(
             lambda rows: rows * factor[:, None], self.centre * factor, self.band * size, self.slack * size
         )
 
@@ -265,26 +287,28 @@ class Zonotope:
         def centred(rows: Tensor) -> Tensor:
             return rows - rows.mean(-1, keepdim=True)
 
-        slack = self.slack + ROUNDING * self.size
-        return self.changed(centred, centred(self.centre), self.band, slack + slack.mean(1, keepdim=True))
+        slack = self.slack + ROUNDING * self.magnitude
+        return self.map_generators(centred, centred(self.centre), self.band, slack + slack.mean(1, keepdim=True))
 
     def _with_noise(self, generators: Tensor) -> Self:
+        """Append generators with new noise symbols."""
         return replace(self, generators=torch.cat([self.generators, generators], 1))
 
     def _without_band(self) -> Self:
+        """Return the same set with its band turned into generators."""
         if not self.band.any():
             return self
         return replace(self, band=torch.zeros_like(self.band))._with_noise(self.band.diag_embed())
 
 
 def scale_and_shift(norm: Norm, like: Tensor) -> tuple[Tensor, Tensor]:
-    """[dimension] each, for vectors `like` [..., dimension]."""
+    """Return a norm's scale and shift [dimension], with 1 and 0 as defaults, for vectors `like` [..., dimension]."""
     scale = like.new_ones(like.shape[-1]) if norm.weight is None else norm.weight
     return scale, torch.zeros_like(scale) if norm.bias is None else norm.bias
 
 
 def curvature(distance: Tensor) -> Tensor:
-    """A bound on the second derivative of GELU, SiLU and tanh at that distance from 0 and beyond.
+    """Bound the absolute second derivative of GELU, SiLU and tanh at that distance from 0 and beyond.
 
     GELU's is at most 0.8, SiLU's 0.5 and tanh's 0.77. SiLU's decays the slowest, as |x| exp(-|x|).
     """
@@ -294,24 +318,29 @@ def curvature(distance: Tensor) -> Tensor:
 def _products(
     factor: Zonotope, generators: Tensor, balls: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-    """h g, where h is what the noise adds to a number, and g what it adds to a vector: a centre, generators and balls.
+    """Enclose h g, where h and g are the deviations of a scalar and a vector from their centres.
 
-    Since |h| <= H, h g lies in H times the set of g, with fresh noise. Where a noise e meets itself, e^2 lies within
-    1/2 of 1/2, which saves half of that term.
+    Since |h| <= H, h g lies in H times the set of g, with new noise symbols. Where a noise symbol e is multiplied by
+    itself, e^2 lies within 1/2 of 1/2, which halves that term. Returns a centre, generators and balls.
     """
-    own, reach = factor.generators[:, : generators.shape[1]], factor.radius[..., None]
-    return (own * generators).sum(1) / 2, (reach - own.abs() / 2) * generators, tuple(reach * ball for ball in balls)
+    shared, radius = factor.generators[:, : generators.shape[1]], factor.radius[..., None]
+    return (
+        (shared * generators).sum(1) / 2,
+        (radius - shared.abs() / 2) * generators,
+        tuple(radius * ball for ball in balls),
+    )
 
 
 def _ellipsoid(generators: Tensor, balls: Sequence[Tensor]) -> Tensor:
-    """[set, dimension, dimension] a matrix M such that u . x <= sqrt(u M u), for every u and every x in their sum.
+    """Return an ellipsoid around the Minkowski sum of generators and balls, as a matrix M [set, dimension, dimension].
 
-    Along u, each generator or ball B reaches |B u|. By Cauchy and Schwarz, for any positive weights w,
-    (sum |B u|)^2 <= sum(w) * sum(|B u|^2 / w). That is tight where each weight is the size of its B.
+    For every direction u and every x in the sum, u . x <= sqrt(u M u). Along u, each generator or ball B extends to |B
+    u|. By the Cauchy-Schwarz inequality, (sum |B u|)^2 <= sum(w) * sum(|B u|^2 / w) for any positive weights w. That is
+    tight where each weight is the size of its B.
     """
     weights = generators.square().sum(2, keepdim=True).sqrt_() + TINY
-    total, shape = weights.sum(1, keepdim=True), generators.mT @ (generators / weights)
+    total, matrix = weights.sum(1, keepdim=True), generators.mT @ (generators / weights)
     for ball in balls:
         weight = ball.square().sum((1, 2), keepdim=True).sqrt_() + TINY
-        total, shape = total + weight, shape + ball.mT @ (ball / weight)
-    return total * shape
+        total, matrix = total + weight, matrix + ball.mT @ (ball / weight)
+    return total * matrix

@@ -1,4 +1,8 @@
-"""One round of a proof: with one set of tables, the open cases are split until each is proved or past its effort."""
+"""One round of the prover: branch and bound on the open cases, with one set of key-value tables.
+
+A case is a set of words of one length with the same conditions on the logits. It is split into *regions* until the
+margin bound of each exceeds the target, or until it has used more regions than the round's `effort`.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cachestate.proof.batches import answers, batch_size, margin_work
-from cachestate.proof.cases import Case, final_states, whole_regions
-from cachestate.proof.frontier import Frontier, Passage
+from cachestate.proof.batches import batch_size, margin_work, run_batches
+from cachestate.proof.cases import Case, final_states, root_regions
+from cachestate.proof.frontier import Frontier, PropagatedBatch
 from cachestate.proof.hints import Round
 from cachestate.proof.margins import has_few_words, margins_of, true_margins, words_of
 from cachestate.proof.prover import splitting
-from cachestate.proof.prover.extremes import extreme_words, holds_wrong_point
+from cachestate.proof.prover.extremes import extreme_words, has_violating_point
 from cachestate.proof.prover.refinement import Refiner
 from cachestate.proof.regions import Forest, Regions, Split
 from cachestate.proof.tables import Tables
@@ -21,35 +25,38 @@ from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray
 from cachestate.util.budget import Budget
 
-LENGTHS_AHEAD = 6  # are begun together: easy ones then share batches, and little is lost on those past a hard one
-EFFORT_AHEAD = 256  # regions for a case, after which it waits for all shorter ones
-PATIENT_EFFORT = 4096  # from here on, a case may cost as much as finer tables would, unless a shorter one has failed
-FINER_PIECES = 4  # times as many, at least, in the next round's tables
-PROBED = 2  # regions of a batch that hold a wrong point have their extreme words run
+LENGTHS_AHEAD = 6  # lengths that are started together: easy ones share batches, and little is wasted beyond a hard one
+EFFORT_AHEAD = 256  # regions after which a case waits for all shorter ones to be settled
+# From this effort on, a case may cost as much as finer tables would, unless a shorter one has failed.
+PATIENT_EFFORT = 4096
+FINER_PIECES = 4  # the next round's tables have at least this many times as many pieces
+PROBED = 2  # the most failing regions per batch whose likeliest counterexamples are run
 ANY_LENGTH = np.iinfo(int).max
-MAX_DEPTH = 200  # a region that deep holds a near tie, or its bounds do not narrow
+MAX_DEPTH = 200  # a region this deep contains a near tie, or its bounds do not converge
 
 
 @dataclass(frozen=True)
-class Met:
-    """A word with too small a margin."""
+class CloseCall:
+    """A word whose margin does not exceed the target. It is a counterexample if the margin is negative."""
 
     word: tuple[int, ...]
     margin: float
 
 
 @dataclass(frozen=True)
-class _Bounded:
+class _BatchResult:
+    """The margin bounds of a batch, and the splits chosen for the regions that are still open."""
+
     least: FloatArray
     open_rows: np.ndarray
     splits: Sequence[Split | None]  # [open row]; None where no split can help
-    is_loose: BoolArray  # [open row] it is unbounded, or holds a point that breaks the conditions
-    met: list[Met]
+    is_loose: BoolArray  # [open row] whether it is unbounded, or has a point that violates the conditions
+    close_calls: list[CloseCall]
     work: float  # of the words that were run
 
 
-class Sweep:
-    """Its cases are in the order of their lengths. It can be left at any step, and taken up again."""
+class RoundSearch:
+    """The state of one round's search, which can be suspended after any step. The cases are sorted by length."""
 
     def __init__(
         self, tables: Tables, refiner: Refiner, conditions: Conditions, cases: list[Case], effort: int
@@ -58,112 +65,123 @@ class Sweep:
         self.lengths = np.array([case.length for case in cases])
         self.states = final_states(tables.backend.task, conditions, cases)
         self.forest, self.frontier = Forest(), Frontier()
-        self.roots = self.forest.plant(len(cases))
-        self.put_off: dict[int, list[Regions]] = {}  # by case
-        self.begun = 0  # cases
-        self.waiting = np.ones(len(cases), np.int64)  # [case] regions that are not yet bounded
-        self.spent = np.zeros(len(cases), np.int64)  # [case] regions
-        self.least = np.full(len(cases), np.inf)  # [case] margin of those that are proved
+        self.roots = self.forest.add_roots(len(cases))
+        self.deferred: dict[int, list[Regions]] = {}  # by case, the regions that wait for shorter cases
+        self.begun = 0  # the number of cases started
+        self.waiting = np.ones(len(cases), np.int64)  # [case] the number of regions that are not yet bounded
+        self.spent = np.zeros(len(cases), np.int64)  # [case] the number of regions bounded
+        self.least = np.full(len(cases), np.inf)  # [case] the least margin bound of its proved regions
         self.has_failed = np.zeros(len(cases), bool)
-        self.is_loose = np.zeros(len(cases), bool)  # [case] whether some of its latest regions were
+        # [case] whether some of its latest regions were loose; see `_BatchResult`
+        self.is_loose = np.zeros(len(cases), bool)
         self.is_wanted = np.ones(len(cases), bool)
 
     @property
     def is_proved(self) -> BoolArray:
+        """Whether each case has all its regions proved."""
         return (self.waiting == 0) & ~self.has_failed
 
     def is_running_low(self) -> bool:
-        """Whether too few regions wait to fill the batches."""
+        """Return whether the frontier has too few regions to fill a batch."""
         return len(self.frontier) < batch_size(self.tables.bounds, len(self.tables.heads))
 
     @property
     def shortest(self) -> int:
-        """The least length of a case that is still worked on."""
+        """The least length of a case that is still being worked on."""
         return self.lengths[self.is_wanted & ~self.has_failed & (self.waiting > 0)].min(initial=ANY_LENGTH)
 
     def begin_more(self, budget: Budget) -> None:
-        """Behind the regions that wait: the cases that were put off and whose turn has come, or else new ones."""
+        """Add regions to the bottom of the frontier: deferred ones whose turn has come, or else new cases."""
         shortest = self.shortest
-        if due := [case for case in self.put_off if self.lengths[case] <= shortest]:
-            self.frontier.regions[:0] = [regions for case in due for regions in self.put_off.pop(case)]
+        if due := [case for case in self.deferred if self.lengths[case] <= shortest]:
+            self.frontier.regions[:0] = [regions for case in due for regions in self.deferred.pop(case)]
             return
         tables, is_near = self.tables, self.is_wanted & (self.lengths - LENGTHS_AHEAD < shortest)
         if not len(left := self.begun + np.flatnonzero(is_near[self.begun :])):
             return
         tables.extend(tables.backend.task.encoding.token_count(int(self.lengths[left[-1]])) - 1, budget, self.refiner)
         left = left[: batch_size(tables.bounds, len(tables.heads))]
-        self.frontier.regions.insert(0, whole_regions(tables, self.cases, left, self.roots[left]))
+        self.frontier.regions.insert(0, root_regions(tables, self.cases, left, self.roots[left]))
         self.begun = int(left[-1]) + 1
 
-    def step(self, budget: Budget) -> list[Met]:
-        """The next batches. Nothing has changed if the budget's time ends."""
+    def step(self, budget: Budget) -> list[CloseCall]:
+        """Bound and split the next batches, and return the words found to have too small a margin.
+
+        If the budget's time ends, `OutOfTime` is raised and the state is unchanged.
+        """
         bounds, is_wanted = self.tables.bounds, self.is_wanted & ~self.has_failed
-        found = answers(bounds, self.bounded, self.frontier, len(bounds.heads), budget, is_wanted)
-        for passage, answer in found:
-            self.take(passage, answer)
-            budget.spend(answer.work + margin_work(bounds, len(passage)))
-        return [met for _, answer in found for met in answer.met]
+        results = run_batches(bounds, self.bound_batch, self.frontier, len(bounds.heads), budget, is_wanted)
+        for batch, result in results:
+            self.record(batch, result)
+            budget.spend(result.work + margin_work(bounds, len(batch)))
+        return [close_call for _, result in results for close_call in result.close_calls]
 
-    def bounded(self, passage: Passage) -> _Bounded:
-        bounds, conditions, state = self.tables.bounds, self.conditions, self.states[passage.regions.root]
-        targets = conditions.targets(self.lengths[passage.regions.root])
-        margins = margins_of(bounds, conditions, passage, state, targets)
+    def bound_batch(self, batch: PropagatedBatch) -> _BatchResult:
+        """Bound a batch's margins, probe its worst regions for counterexamples, and choose splits for the open ones.
+
+        It changes no state, so batches can run concurrently.
+        """
+        bounds, conditions, state = self.tables.bounds, self.conditions, self.states[batch.regions.root]
+        targets = conditions.targets(self.lengths[batch.regions.root])
+        margins = margins_of(bounds, conditions, batch, state, targets)
         if not len(rows := np.flatnonzero(~(margins.least > targets))):
-            return _Bounded(margins.least, rows, [], np.zeros(0, bool), [], margins.work)
+            return _BatchResult(margins.least, rows, [], np.zeros(0, bool), [], margins.work)
 
-        failing = passage[rows]
-        is_wrong = holds_wrong_point(bounds, conditions, failing, state[rows], margins.slopes[rows])
-        is_run, met, work = has_few_words(failing), [], margins.work
+        failing = batch[rows]
+        is_wrong = has_violating_point(bounds, conditions, failing, state[rows], margins.slopes[rows])
+        is_run, close_calls, work = has_few_words(failing), [], margins.work
         order = np.lexsort((margins.least[rows], ~is_run))
-        for place in order[(is_wrong | is_run)[order]][:PROBED].tolist():
-            one, slopes = failing[place : place + 1], margins.slopes[rows[place]]
-            words = words_of(bounds, one)[1] if is_run[place] else extreme_words(bounds, conditions, one, slopes)
-            met += self.worst_of(words, state[rows[place]])
+        for index in order[(is_wrong | is_run)[order]][:PROBED].tolist():
+            region, slopes = failing[index : index + 1], margins.slopes[rows[index]]
+            words = words_of(bounds, region)[1] if is_run[index] else extreme_words(bounds, conditions, region, slopes)
+            close_calls += self.worst_of(words, state[rows[index]])
             work += bounds.backend.words_work(*words.shape)
-        halving = splitting.HEAD_HALVING if self.tables.grain.by_head else splitting.CASE_HALVING
-        splits = splitting.choose(bounds, failing, margins.output[rows], is_wrong, halving)
-        return _Bounded(margins.least, rows, splits, is_wrong | np.isinf(margins.least[rows]), met, work)
+        bisection_factor = splitting.HEAD_BISECTION if self.tables.resolution.by_head else splitting.CASE_BISECTION
+        splits = splitting.choose(bounds, failing, margins.output[rows], is_wrong, bisection_factor)
+        return _BatchResult(margins.least, rows, splits, is_wrong | np.isinf(margins.least[rows]), close_calls, work)
 
-    def worst_of(self, words: IntArray, state: int) -> list[Met]:
-        """If its margin is too small."""
+    def worst_of(self, words: IntArray, state: int) -> list[CloseCall]:
+        """Run the words, and return a list of the one with the least margin if that is too small, or an empty list."""
         if not len(words):
             return []
         margins = true_margins(self.tables.bounds, self.conditions, words, np.full(len(words), state))
         return (
             []
             if margins.min() > self.conditions.targets(words.shape[1])
-            else [Met(tuple(words[margins.argmin()].tolist()), float(margins.min()))]
+            else [CloseCall(tuple(words[margins.argmin()].tolist()), float(margins.min()))]
         )
 
-    def take(self, passage: Passage, answer: _Bounded) -> None:
-        regions, rows = passage.regions, answer.open_rows
+    def record(self, batch: PropagatedBatch, result: _BatchResult) -> None:
+        """Record a batch's results, mark the cases that have failed, and queue or defer the open regions' children."""
+        regions, rows = batch.regions, result.open_rows
         np.add.at(self.spent, regions.root, 1)
         np.add.at(self.waiting, regions.root, -1)
         np.add.at(self.waiting, regions.root[rows], 2)
-        is_proved = answer.least > self.conditions.targets(self.lengths[regions.root])
-        np.minimum.at(self.least, regions.root, np.where(is_proved, answer.least, np.inf))
+        is_proved = result.least > self.conditions.targets(self.lengths[regions.root])
+        np.minimum.at(self.least, regions.root, np.where(is_proved, result.least, np.inf))
         self.is_loose[regions.root[rows]] = False
-        self.is_loose[regions.root[rows[answer.is_loose]]] = True
+        self.is_loose[regions.root[rows[result.is_loose]]] = True
 
-        is_stuck = np.array([split is None for split in answer.splits], bool) | (regions.depth[rows] >= MAX_DEPTH)
+        is_stuck = np.array([split is None for split in result.splits], bool) | (regions.depth[rows] >= MAX_DEPTH)
         self.has_failed[regions.root[rows[is_stuck]]] = self.is_loose[regions.root[rows[is_stuck]]] = True
         pieces = len(self.tables.forest.splits) if self.effort >= PATIENT_EFFORT else 0
         is_before_failures = self.lengths < self.lengths[self.has_failed].min(initial=ANY_LENGTH)
         allowed = np.maximum(self.effort, FINER_PIECES * pieces * is_before_failures)
         self.has_failed |= self.spent + self.waiting > allowed
-        for node, split in zip(regions.node[rows].tolist(), answer.splits):
+        for node, split in zip(regions.node[rows].tolist(), result.splits):
             if split is not None:
                 self.forest.split(node, split)
         is_ahead = ((self.lengths > self.shortest) & (self.spent > EFFORT_AHEAD))[regions.root]
-        self.frontier.push_parts(passage[np.flatnonzero(~is_ahead)], self.forest)
-        is_ahead &= self.forest.is_split(regions.node) & ~passage.is_empty
+        self.frontier.push_children(batch[np.flatnonzero(~is_ahead)], self.forest)
+        is_ahead &= self.forest.is_split(regions.node) & ~batch.is_empty
         for case in np.unique(regions.root[is_ahead]).tolist():
-            parts = regions[np.flatnonzero(is_ahead & (regions.root == case))].parts(self.forest)
-            self.put_off.setdefault(case, []).append(parts)
+            children = regions[np.flatnonzero(is_ahead & (regions.root == case))].children(self.forest)
+            self.deferred.setdefault(case, []).append(children)
 
     def hints(self) -> Round:
+        """Return what the checker needs in order to replay the cases that are proved."""
         tables, proved = self.tables, np.flatnonzero(self.is_proved).tolist()
         longest = max((self.cases[case].length for case in proved), default=0)
         edges = tables.trellis.edges.before(tables.backend.task.encoding.token_count(longest) - 1)
         pieces = tuple(tuple(map(tables.forest.tree, roots[:edges].tolist())) for roots in tables.roots)
-        return Round(tables.grain, pieces, tuple((self.cases[case], self.forest.tree(case)) for case in proved))
+        return Round(tables.resolution, pieces, tuple((self.cases[case], self.forest.tree(case)) for case in proved))
