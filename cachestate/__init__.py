@@ -1,7 +1,7 @@
-"""Which automaton does this transformer compute?
+"""Extract the minimal automaton that a transformer computes, and verify it.
 
-Only the names in `__all__`, and their methods, are public. They are imported on first use, so that working
-with automata alone never loads torch.
+Only the names in `__all__`, and their members without a leading underscore, are public. They are imported on first use,
+so that working with automata alone never loads torch.
 """
 
 from importlib import import_module
@@ -41,7 +41,8 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {
+# The module that defines each public name, if that is not `api`.
+_MODULES = {
     "Automaton": "automata.machine",
     "BlackBox": "models.black_box",
     "Error": "util.errors",
@@ -60,7 +61,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

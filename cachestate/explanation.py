@@ -1,4 +1,4 @@
-"""What `explain` gives its caller."""
+"""The `Explanation` that `explain` returns, and the step that runs the interpretability analyses to make it."""
 
 import json
 from collections.abc import Callable
@@ -26,11 +26,19 @@ from cachestate.util.errors import LimitError, as_flags, warn
 from cachestate.util.files import PathLike, write_atomically
 from cachestate.util.thread_pools import evaluating
 
-BELIEFS_SHARE = 0.4  # of what --seconds has left
+BELIEFS_SHARE = 0.4  # of the remaining time, for learning a process and probing for its beliefs
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """An extracted machine, with analyses of how the model computes it.
+
+    It prints as the result's statement, and a notebook shows it as its HTML page.
+
+    Attributes:
+        result: The extraction, as `extract` would return it.
+    """
+
     result: Result
     _findings: dict[str, Any]
     _page: Callable[[], str]
@@ -43,19 +51,30 @@ class Explanation:
         return self.result.statement
 
     def _repr_html_(self) -> str:
-        """The page, in a frame of its own."""
+        """Return the page inside an iframe, for a notebook."""
         with evaluating():
             page = escape(self._page())
         return f'<iframe srcdoc="{page}" sandbox="allow-scripts" style="width:100%;height:50rem;border:0"></iframe>'
 
     @property
     def report(self) -> dict[str, Any]:
-        """The extraction's report, and what the analyses found."""
+        """The extraction's report and the findings of the analyses, as JSON data.
+
+        The findings include `summaries` (a formula for what each head reads), `probes`, `swap`, `wrong_word` and
+        `beliefs`, and `left_out` says what could not be measured. docs/reference.md lists all the keys.
+        """
         report = self.result.report | json.loads(json.dumps(self._findings))
         return report | {"capped": report["capped"] or self._capped}
 
     def save(self, path: PathLike) -> None:
-        """Write the page."""
+        """Write the HTML page.
+
+        Args:
+            path: The file to write. It is replaced atomically.
+
+        Raises:
+            Error: If the file cannot be written.
+        """
         if Path(path).suffix.lower() in PICTURES:
             warn(f"{path} will hold the page, which is HTML; `extract` draws the automaton")
         with evaluating():
@@ -75,9 +94,9 @@ def explain_run(name: str, model: Transformer, run: Run, result: Result, budget:
     checked = run.main_by_labels
     assert checked.hypothesis is not None
     comparison = Comparison(checked.hypothesis.automaton, checked.result, checked is not run.extracted, checked.task)
-    # An automaton that only lists the words of a short range has been tested on none.
-    is_a_list = not learned.fitted.cover.moves_fixed and learned.observations.length == result.max_length
-    fits = result.fits and not is_a_list
+    # An automaton that only memorises the words of a short range has not been tested on any other word.
+    only_lists_words = not learned.fitted.cover.moves_fixed and learned.observations.length == result.max_length
+    fits = result.fits and not only_lists_words
     studied = Studied(model, backend, learned.observations, result.automaton, fits, comparison, run.options.max_length)
     findings = analyse(studied, run.schedule, run.options.seed, budget)
     findings = replace(
@@ -92,7 +111,9 @@ def _beliefs(
 ) -> tuple[list[float], Geometry | None, list[str]]:
     """Return the Hankel matrix's singular values, the geometry of the beliefs, and the reason if that is left out.
 
-    They are computed for a model that is read by its probabilities, or whose labels hide a low rank.
+    A *belief* is a weighted automaton's state vector after a prefix, and the geometry says how well a linear map of the
+    residual stream predicts it. These are computed for a model that is read by its probabilities, or whose labels fit
+    no small automaton although its probabilities have a low rank.
     """
     learned, options = run.learned, run.options
     has_low_rank = run.diagnosis is not None and run.diagnosis.case == LOW_RANK

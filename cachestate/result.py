@@ -1,4 +1,4 @@
-"""What a run gives its caller, and the report. These are made once, from the finished run."""
+"""The `Result` that `extract` returns, and its JSON report. Both are made from a finished `Run`."""
 
 from __future__ import annotations
 
@@ -30,15 +30,41 @@ from cachestate.verification.evidence import Agreement, Distance
 
 FORMAT, VERSION = "cachestate-report", 1
 LISTED_OUTPUTS = 1000  # a language model's whole vocabulary would swamp the report
-UNREPORTED = "progress", "prompt_text", "config", "scheduler"  # these show in other keys, or change no result
+# Options that are left out of the report, because they show in other keys or change no result.
+UNREPORTED = "progress", "prompt_text", "config", "scheduler"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Result:
-    """A machine, and how far it holds. The fields are those of the report."""
+    """The machine that was extracted from a model, and how far the model is known to agree with it.
+
+    It prints as its `statement`. All members but `expect`, `statement` and `certificate` are about the extracted
+    machine, and most are also keys of `report`. The *range* is the words of up to `max_length` symbols.
+
+    Attributes:
+        fit: How the machine was fitted. An "exact" automaton equals the model on all observed words. A "core" is the
+            small automaton that the model follows apart from its errors. "probabilistic" is an automaton with
+            next-symbol probabilities, and "hidden" is a weighted automaton.
+        fits: False if no small machine explains the model. The machine is then only the best candidate.
+        unique: False if another machine of the same size may agree as well. The report's `free` says why.
+        exact_length: The model agrees with the machine on every word of up to this many symbols. It is -1 if not even
+            the empty word is known to agree.
+        certified_length: The same, as far as there is a proof. It is None without `certify=True`.
+        counterexample: The shortest known word on which the model and the machine differ, as a tuple of symbols; or
+            None.
+        agreement: The rates of agreement at lengths past `exact_length`. Each has a `length`, the `share` that agrees,
+            the number of `samples` (None if every word was counted), a 95% interval from `low` to `high`, and the same
+            for each label in `by_label`.
+        candidates: The automata that were considered for the core, each with its `states`, `exact_length` and
+            `agreement`.
+        expect: The verdict on the expected machine, or None if none was given.
+        statement: The outcome in a few sentences. It is about the expected machine, if there is one.
+        distance: How far the model's next-symbol probabilities are from the machine's; None if the machine has none.
+        diagnosis: Why no small machine fits, as a `case`, a `rank` and `advice`; None if one does.
+    """
 
     fit: str
-    fits: bool  # False if no small automaton fits
+    fits: bool
     unique: bool
     exact_length: int
     certified_length: int | None
@@ -47,11 +73,11 @@ class Result:
     candidates: list[dict[str, Any]]
     expect: Verdict | None
     statement: str
-    distance: Distance | None  # None unless the machine has probabilities
-    diagnosis: Diagnosis | None  # None if it fits
-    _model: Model  # as it was given, before --vocab
+    distance: Distance | None
+    diagnosis: Diagnosis | None
+    _model: Model  # as it was given, before the `vocab` option was applied
     _run: Run
-    _source: Verdict | None  # only from `verify`
+    _source: Verdict | None  # the verdict on the source; only `verify` sets it
 
     def __repr__(self) -> str:
         return f"Result(states={self.states}, exact_length={self.exact_length}, max_length={self.max_length})"
@@ -64,6 +90,11 @@ class Result:
 
     @property
     def automaton(self) -> Automaton:
+        """The extracted automaton.
+
+        Raises:
+            Error: If no machine was found, or if `fit="hidden"` gave a weighted automaton.
+        """
         if isinstance(self._run.learned.machine, Weighted):
             raise Error('fit="hidden" gives a weighted automaton, which is `weighted`')
         if self._run.learned.machine is None:
@@ -72,7 +103,11 @@ class Result:
 
     @property
     def weighted(self) -> Weighted:
-        """That of `fit="hidden"`; or an automaton with emissions, as matrices."""
+        """The weighted automaton of `fit="hidden"`, or else the extracted automaton's probabilities as matrices.
+
+        Raises:
+            Error: If no machine was found, or it has no probabilities.
+        """
         return (
             self._run.learned.machine
             if isinstance(self._run.learned.machine, Weighted)
@@ -81,51 +116,74 @@ class Result:
 
     @property
     def states(self) -> int:
-        """0 if no machine was found."""
+        """The number of states of the machine, or 0 if none was found."""
         return self._run.learned.machine.states if self._run.learned.machine else 0
 
     @property
     def rank(self) -> int | None:
+        """With `fit="hidden"`, the rank of the model's Hankel matrix. None otherwise, or if no rank stands out."""
         return self._run.learned.rank
 
     @property
     def singular_values(self) -> list[float]:
+        """With `fit="hidden"`, the singular values of the scaled Hankel matrix, largest first. Empty otherwise."""
         spectrum = self._run.learned.spectrum
         return spectrum.values.tolist() if spectrum else []
 
     @property
     def engine(self) -> str:
+        """How the model was observed.
+
+        "cascade" merges equal key-value caches, head by head. "tree" runs a prefix tree of words. "futures" samples
+        continuations, for a machine with probabilities.
+        """
         return self._run.engine
 
     @property
     def stopped(self) -> str | None:
+        """Why not every word in range was covered, or None if all were.
+
+        It is "difference" (the first length that differs is known), "seconds" (the budget ended), "memory", "tolerance"
+        (the error of the cascade's merges could not be bounded any further) or "interrupt".
+        """
         return self._run.stopped
 
     @property
     def max_length(self) -> int:
+        """The length of the longest words in range."""
         return self._run.backend.task.max_length
 
     @property
     def growth(self) -> list[int]:
+        """For each length from 0, the number of states that the words up to that length need."""
         return self._run.learned.growth
 
     @property
     def tolerance(self) -> float:
+        """The largest difference between two values that the cascade merged; 0 for the other engines."""
         observations = self._run.learned.observations
         merges = None if observations is None else observations.merges
         return 0.0 if merges is None else float(merges.widest)
 
     @property
     def min_margin(self) -> float:
+        """The smallest gap between a word's label and the next best, among the covered words.
+
+        It is infinite if no labels were read.
+        """
         return self._run.min_margin
 
     @property
     def near_tie(self) -> bool:
+        """Whether `min_margin` is below 1e-4, so that other arithmetic may give some word another label."""
         return self.min_margin < NEAR_TIE
 
     @property
     def cache_classes(self) -> list[list[int]]:
-        """[block][position] how many classes the cascade kept; 1 where nothing reads the cache. Empty for the tree."""
+        """For each block and position, the number of classes of key-value caches that the cascade told apart.
+
+        The number is 1 where nothing reads the cache. The list is empty for the other engines.
+        """
         observations = self._run.learned.observations
         if observations is None or observations.merges is None or not isinstance(self._model, Transformer):
             return []
@@ -134,21 +192,43 @@ class Result:
 
     @property
     def access_words(self) -> list[Word]:
-        """[state] the first word that reaches it."""
+        """For each state of the automaton, the first word that reaches it, by length and then in alphabet order."""
         return list(self.automaton.access_words().values())
 
     def state_of(self, word: Iterable[object]) -> int:
+        """Return the state of the automaton that a word reaches.
+
+        Args:
+            word: A sequence of symbols. A string is read as one symbol for each character.
+
+        Returns:
+            The number of the state.
+
+        Raises:
+            Error: If a symbol is not in the alphabet, or there is no automaton.
+        """
         return self.automaton.state_of(word)
 
     def distinguish(self, state: int, other: int) -> Word | None:
-        """A shortest continuation after which the two states have different labels."""
+        """Return a shortest word that distinguishes two states of the automaton.
+
+        Args:
+            state: The number of a state, as `state_of` gives it.
+            other: The number of another state.
+
+        Returns:
+            A tuple of symbols that leads from the two states to different labels, or None if there is none.
+
+        Raises:
+            Error: If either number is not a state, or there is no automaton.
+        """
         if state not in range(self.states) or other not in range(self.states):
             raise Error(f"the states are numbers from 0 to {self.states - 1}; `state_of` gives a word's")
         return distinguish(self.automaton, int(state), int(other))
 
     @property
     def report(self) -> dict[str, Any]:
-        """Plain data, as `--report` writes it."""
+        """The result and its settings as JSON data. docs/reference.md lists the keys."""
         run, readout = self._run, self._run.backend.task.readout
         origin, proposal = origin_of(self._model), run.learned.observations and run.learned.observations.proposal
         gap = origin.conversion_error
@@ -197,6 +277,7 @@ class Result:
         return json.loads(json.dumps(report))
 
     def _precision(self) -> dict[str, str | None]:
+        """Return the dtype in which the weights are stored, and the one that the result is about."""
         evaluated = type_name(self._run.backend.own.dtype)
         if not isinstance(self._model, Transformer):
             return {"stored": None, "evaluated": evaluated}
@@ -205,6 +286,7 @@ class Result:
         return {"stored": ", ".join(sorted(map(type_name, stored))), "evaluated": evaluated}
 
     def _settings(self) -> dict[str, Any]:
+        """Return the report's `settings`: the options, with their defaults resolved, and the model's hash."""
         options, task = self._run.options, self._run.backend.task
         vocab = options.vocab or config_of(self._model).vocab or ()
         settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
@@ -222,7 +304,11 @@ class Result:
 
     @property
     def certificate(self) -> dict[str, Any]:
-        """Plain data, as `--certificate` writes it. It is about the expected automaton, if there is one."""
+        """The proof as JSON data, for `check`. It is about the expected automaton if there is one.
+
+        Raises:
+            Error: Without `certify=True`, or if the kind of label cannot be certified.
+        """
         if not self._run.options.certify:
             raise Error("there is a certificate only with certify=True")
         return copy.deepcopy(self._certificate)
@@ -233,6 +319,14 @@ class Result:
         return certificate_of(self._model, self._run)
 
     def save_report(self, path: PathLike) -> None:
+        """Write `report` as JSON.
+
+        Args:
+            path: The file to write. It is replaced atomically.
+
+        Raises:
+            Error: If the file cannot be written.
+        """
         write_atomically(path, json.dumps(self.report, indent=1, ensure_ascii=False) + "\n")
 
 

@@ -21,20 +21,43 @@ from cachestate.util.errors import LimitError
 from cachestate.verification.evidence import Agreement, CheckResult, Distance
 
 WORST_FIRST = "differs", "unsettled", "agrees"
-BELIEFS_TO_A_STATE = 8  # are listed, at most, in the hope that they merge into as few states as were extracted
+MAX_BELIEFS_PER_STATE = 8  # the most beliefs of a process to list for each extracted state; they may merge into fewer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """The model against a machine that it was expected to compute. The fields are those of the report's `expect`."""
+    """How the model compares with a machine that it was expected to compute.
 
-    status: str  # "agrees", "differs" or "unsettled"
-    isomorphic: bool  # the extracted automaton and the expected one
-    checked_length: int  # every word up to here was compared
-    counterexample: Word | None  # the shortest word known on which the model is wrong
+    The fields are the keys of the report's `expect`. The *range* is the words of up to the run's `max_length` symbols.
+
+    Attributes:
+        status: "agrees" if the two agree on every word in range, "differs" if there is a counterexample, and otherwise
+            "unsettled". A range that is too short to reach every expected state is also "unsettled".
+        isomorphic: Whether the extracted automaton is the expected one, up to the names of its states.
+        checked_length: Every word of up to this many symbols was compared.
+        counterexample: The shortest known word on which the model is wrong, as a tuple of symbols; or None.
+        model_label: The model's label for the counterexample, or its next-symbol probabilities as text.
+        expected_label: The same for the expected machine.
+        reason: Why the status is "unsettled"; None otherwise.
+        exact_length: The two agree on every word of up to this many symbols. It is -1 if not even the empty word is
+            known to agree.
+        certified_length: The same, as far as there is a proof. It is None if no proof was attempted.
+        statement: The verdict in a few sentences.
+        agreement: The rates of agreement at lengths past `exact_length`, as in `Result.agreement`.
+        certification: The proof's `method`, its `min_margin` (the smallest gap in logits to a wrong label), and the
+            status of each of the `lengths`. It is None if no proof was attempted.
+        mapping: If `isomorphic`, a map from each extracted state to the expected state's name, or its number if it has
+            no name.
+        distance: How far the next-symbol probabilities are apart; None if labels were compared.
+    """
+
+    status: str
+    isomorphic: bool
+    checked_length: int
+    counterexample: Word | None
     model_label: str | None = None
     expected_label: str | None = None
-    reason: str | None = None  # why it is unsettled
+    reason: str | None = None
     exact_length: int = -1
     certified_length: int | None = None
     statement: str = field(default="", compare=False)
@@ -45,10 +68,12 @@ class Verdict:
 
     @property
     def ok(self) -> bool:
+        """Whether the status is "agrees"."""
         return self.status == "agrees"
 
 
 def worst(*verdicts: Verdict | None) -> Verdict:
+    """Return the verdict with the worst status, or the first of several such. Arguments that are None are skipped."""
     return min(filter(None, verdicts), key=lambda verdict: WORST_FIRST.index(verdict.status))
 
 
@@ -81,35 +106,44 @@ def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
     )
 
 
-def _mapping_by_labels(extracted: Automaton, theirs: Automaton, task: Task) -> dict[int, str | int] | None:
+def _mapping_by_labels(extracted: Automaton, expected: Automaton, task: Task) -> dict[int, str | int] | None:
     """Map each learned state to the name of its counterpart, if the two automata are isomorphic."""
     if isinstance(readout := task.readout, Support) and readout.unscored:
         labels = [label and readout.restricted(label) for label in extracted.labels]
         extracted = replace(extracted, labels=labels, emissions=None)
-    mapping = isomorphism(extracted if task.has_empty else without_empty_word(extracted), theirs)
-    return None if mapping is None else _named(mapping, extracted, theirs)
+    mapping = isomorphism(extracted if task.has_empty else without_empty_word(extracted), expected)
+    return None if mapping is None else _named(mapping, extracted, expected)
 
 
 def _mapping_by_emissions(
-    extracted: Automaton, theirs: Automaton | Weighted, tolerance: float
+    extracted: Automaton, expected: Automaton | Weighted, tolerance: float
 ) -> dict[int, str | int] | None:
-    """A process's states are those of its belief machine."""
+    """Map each learned state to the name of its counterpart, if their probabilities match within the tolerance.
+
+    A process's states are taken to be its beliefs: its reachable distributions over hidden states.
+    """
     if not extracted.emissions:
         return None
     try:
         machine = (
-            belief_machine(theirs, BELIEFS_TO_A_STATE * extracted.states) if isinstance(theirs, Weighted) else theirs
+            belief_machine(expected, MAX_BELIEFS_PER_STATE * extracted.states)
+            if isinstance(expected, Weighted)
+            else expected
         )
     except LimitError:
         return None
     machine = machine if machine.minimal().states == machine.states else machine.minimal()
-    found, names = counterparts(extracted, machine, tolerance), machine.names or range(machine.states)
-    return None if found is None else {own: names[their] for own, their in found.items()}
+    mapping, names = counterparts(extracted, machine, tolerance), machine.names or range(machine.states)
+    return None if mapping is None else {state: names[counterpart] for state, counterpart in mapping.items()}
 
 
-def _named(mapping: dict[int, int], extracted: Automaton, theirs: Automaton) -> dict[int, str | int]:
-    """A start that `without_empty_word` added stands for the extracted automaton's own, if no word comes back to that."""
-    names = theirs.names or range(theirs.states)
+def _named(mapping: dict[int, int], extracted: Automaton, expected: Automaton) -> dict[int, str | int]:
+    """Replace the expected states in a mapping by their names.
+
+    `without_empty_word` adds a copy of the start state. If no word returns to the original start, that gets the copy's
+    counterpart.
+    """
+    names = expected.names or range(expected.states)
     start = mapping[extracted.start if extracted.start in mapping else extracted.states]
     return {state: names[mapping.get(state, start)] for state in range(extracted.states)}
 
@@ -128,6 +162,7 @@ def _why_unsettled(result: CheckResult, needed_length: int) -> str | None:
 
 
 def certification_of(result: CheckResult) -> dict[str, Any]:
+    """Return the report's `certification`: the proof's method, its smallest margin, and the status of each length."""
     proof = result.proof
     assert proof is not None
     margins = {length: min(margin, LARGEST_MARGIN) for length, margin in proof.margins.items()}
@@ -137,8 +172,11 @@ def certification_of(result: CheckResult) -> dict[str, Any]:
         for length in range(result.max_length + 1)
     ]
     least = min((margins[length] for length in range(proof.length + 1)), default=None)
-    found: dict[str, Any] = {"method": proof.method, "min_margin": least, "lengths": lengths}
+    certification: dict[str, Any] = {"method": proof.method, "min_margin": least, "lengths": lengths}
     if proof.float32_margin is not None:
         holds = proof.float32_margin > 0
-        found["float32"] = {"holds": holds, "min_margin": min(proof.float32_margin, LARGEST_MARGIN) if holds else None}
-    return found
+        certification["float32"] = {
+            "holds": holds,
+            "min_margin": min(proof.float32_margin, LARGEST_MARGIN) if holds else None,
+        }
+    return certification

@@ -3,7 +3,7 @@
 A backend implements four methods on an opaque batch of states, such as key-value caches: `start`, `extend`, `select`
 and `logits`. Everything else has a default that is built on those. A backend that has a faster way overrides the
 `run_*` methods, which each compute one batch. Callers use the `*_logits` methods, which split their input into batches
-and charge its estimated work to a budget.
+and charge its estimated *work*, in units of about one multiplication, to a budget.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The runner of a black box: whole rows of tokens go through the user's own function."""
+"""The backend for a black box, a model that can only be called: it passes whole token sequences to the function."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,13 +18,20 @@ from cachestate.tasks.task import Task
 from cachestate.util.arrays import ints
 from cachestate.util.jit import compiled
 
-IMPOSSIBLE = -1e30  # stands for a logit of minus infinity, with which many models rule a token out
-CALLS = 4  # make one batch of tails: the function is fastest on few rows, and the comparing on many
-FEW_TOKENS = 2**14  # a smaller batch is filled to the whole range for a library that compiles for each length
+IMPOSSIBLE = -1e30  # replaces a logit of minus infinity, with which many models rule a token out
+CALLS_PER_BATCH = 4  # the function is fastest on small batches, and the comparison of its logits on large ones
+FEW_TOKENS = 2**14  # a smaller batch is padded to the maximum length, if the library compiles for each shape
 
 
 class LogitMismatch(Exception):
-    """A conversion, or a pass that prefixes share, gives other logits than the model's own pass over the word."""
+    """A faster way to compute logits disagrees with the model's own forward pass.
+
+    That way is either the converted weights, or one call that is shared by all prefixes of a word.
+
+    Attributes:
+        gap: The largest difference between the logits.
+        is_rounding: Whether rounding can explain that difference.
+    """
 
     def __init__(self, gap: float, is_rounding: bool = False) -> None:
         super().__init__(gap, is_rounding)
@@ -33,7 +40,7 @@ class LogitMismatch(Exception):
 
 @dataclass(frozen=True)
 class CallableBackend(WholeWordBackend):
-    """Calls the function on whole rows of tokens. If it is causal, one call labels all prefixes of a word."""
+    """Calls the function on whole token sequences. If it is causal, one call gives the logits of all prefixes."""
 
     task: Task
     function: CheckedFunction
@@ -50,11 +57,11 @@ class CallableBackend(WholeWordBackend):
         return self.is_causal and self.task.encoding.reads_last and not closing_token_count(self.task.encoding)
 
     def run_words(self, words: Words) -> Tensor:
-        ids = self._rows(words)
+        ids = self._encode(words)
         if not ids.shape[1]:
             return torch.zeros(len(words), len(self.task.outputs), dtype=torch.float64)
         logits = self._logits(ids)
-        return self._read(
+        return self._clamped(
             logits[:, 0] if self.function.is_pooled else self.task.encoding.read(logits, torch.from_numpy(ids))
         )
 
@@ -62,45 +69,49 @@ class CallableBackend(WholeWordBackend):
         length = words.shape[1]
         if not self.shares_prefixes or not length:
             return super().run_prefixes(words)
-        logits = self._along(words)
-        return self._read(logits[:, -length - 1 :] if logits.shape[1] > length else F.pad(logits, (0, 0, 1, 0)))
+        logits = self._causal_logits(words)
+        return self._clamped(logits[:, -length - 1 :] if logits.shape[1] > length else F.pad(logits, (0, 0, 1, 0)))
 
     def run_trie(self, prefixes: Tensor, suffixes: SuffixTrie) -> Tensor:
-        """If it shares prefixes, a pass over each of the longest words labels all the shorter ones too."""
+        """Run the trie. If prefixes share a call, only the leaves are run, which gives the inner nodes' logits too."""
         if not self.shares_prefixes:
             return super().run_trie(prefixes, suffixes)
         leaves, leaf_of = suffixes.leaves
         words = suffixes.joined(prefixes, leaves, suffixes.depth)
         step = _round_down(self.word_batch(words.shape[1]))
-        batches = [self._along(batch)[:, -suffixes.depth :] for batch in words.split(step)]
+        batches = [self._causal_logits(batch)[:, -suffixes.depth :] for batch in words.split(step)]
         logits = torch.cat(batches).view(len(prefixes), len(leaves) * suffixes.depth, -1)
-        places = torch.from_numpy(leaf_of * suffixes.depth + suffixes.lengths - 1)
-        return logits.index_select(1, places).double().clamp_(min=IMPOSSIBLE)
+        indices = torch.from_numpy(leaf_of * suffixes.depth + suffixes.lengths - 1)
+        return logits.index_select(1, indices).double().clamp_(min=IMPOSSIBLE)
 
     def trie_cost(self, length: int, levels: Sequence[float]) -> BatchCost:
         if self.shares_prefixes:
             tokens = self.task.encoding.token_count(length + len(levels))
             work, floats = self.cost.row_work(tokens, tokens), self.cost.row_floats(tokens, tokens)
-            price = self.cost.batch_cost(max(levels) * work, max(levels) * floats / CALLS)
+            estimate = self.cost.batch_cost(max(levels) * work, max(levels) * floats / CALLS_PER_BATCH)
         else:
-            price = super().trie_cost(length, levels)
-        return replace(price, batch=_round_down(price.batch))
+            estimate = super().trie_cost(length, levels)
+        return replace(estimate, batch=_round_down(estimate.batch))
 
-    def _rows(self, words: Words) -> np.ndarray:
+    def _encode(self, words: Words) -> np.ndarray:
         return self.task.encoding.encode(np.asarray(words))
 
     def _logits(self, ids: np.ndarray) -> Tensor:
-        """[word, position, output] of the question's outputs, in the function's own type."""
+        """Return the logits [word, position, output] of the task's outputs, in the function's own dtype."""
         tokens, longest = ids.shape[1], self.task.encoding.token_count(self.task.max_length)
         if self.function.caller.recompiles and self.shares_prefixes and len(ids) * longest < FEW_TOKENS:
-            ids = np.pad(ids, [(0, 0), (0, longest - tokens)], constant_values=self._rows(ints([[0]]))[0, -1])
+            ids = np.pad(ids, [(0, 0), (0, longest - tokens)], constant_values=self._encode(ints([[0]]))[0, -1])
         logits, outputs = self.function(ids)[:, :tokens], self.task.output_ids
         logits = logits if self.to_logits is None else self.to_logits(logits)
         return logits if outputs == tuple(range(self.function.outputs)) else chosen_outputs(logits, outputs)
 
-    def _along(self, words: Words) -> Tensor:
-        """Neighbours in a batch often begin alike, so the trial for causality goes on at next to no cost."""
-        ids = self._rows(words)
+    def _causal_logits(self, words: Words) -> Tensor:
+        """Return the logits [word, position, output] at every position, and check that the function is causal.
+
+        Neighbouring words in a batch often share a prefix, on which their logits must agree. So the check costs almost
+        nothing.
+        """
+        ids = self._encode(words)
         logits = self._logits(ids)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
         change = _largest_change(ids, logits.flatten(1).numpy(), logits.shape[2])
@@ -108,28 +119,28 @@ class CallableBackend(WholeWordBackend):
             raise LogitMismatch(change)
         return logits
 
-    def _read(self, logits: Tensor) -> Tensor:
+    def _clamped(self, logits: Tensor) -> Tensor:
         return logits.double().clamp(min=IMPOSSIBLE)
 
 
 def _round_down(count: int) -> int:
-    """To a power of two, so that a library that compiles for each shape meets few."""
+    """Round down to a power of two, so that a library that compiles for each shape meets few shapes."""
     return (1 << count.bit_length()) // 2
 
 
 @compiled
 def _largest_change(words: np.ndarray, logits: np.ndarray, outputs: int) -> float:
-    """Between the logits [word, token * output] of each word and the one before it, as far as the two are alike."""
+    """Return the largest difference between the logits [word, token * output] of neighbours on their common prefix."""
     largest = 0.0
     for row in range(1, len(words)):
-        alike = 0
-        while alike < words.shape[1] and words[row, alike] == words[row - 1, alike]:
-            alike += 1
-        shared = logits.shape[1] - (words.shape[1] - alike) * outputs
-        own, earlier = logits[row, :shared], logits[row - 1, :shared]
+        common = 0
+        while common < words.shape[1] and words[row, common] == words[row - 1, common]:
+            common += 1
+        shared = logits.shape[1] - (words.shape[1] - common) * outputs
+        current, previous = logits[row, :shared], logits[row - 1, :shared]
         unequal = 0
-        for place in range(shared):  # this loop is vectorised, and nearly always the only one
-            unequal += own[place] != earlier[place]
-        for place in range(shared if unequal else 0):
-            largest = max(largest, abs(own[place] - earlier[place]))
+        for index in range(shared):  # this loop is vectorised, and nearly always the only one
+            unequal += current[index] != previous[index]
+        for index in range(shared if unequal else 0):
+            largest = max(largest, abs(current[index] - previous[index]))
     return largest

@@ -1,4 +1,7 @@
-"""The centres of `--labels distribution`, from the model's outputs on all short words."""
+"""Builds the readout for `labels="distribution"`, by clustering the model's output distributions on all short words.
+
+That readout labels a word with the nearest cluster centre, or with `other` if no centre is within the tolerance.
+"""
 
 from dataclasses import replace
 
@@ -12,12 +15,21 @@ from cachestate.backends.backend import Backend
 from cachestate.backends.generation import is_language_model, probabilities_of, require_language_model, symbol_columns
 from cachestate.tasks.readout import Distribution
 
-CENTRE_WORDS = 1024  # centres come from all pairs of short words, so there must be few
-CENTRE_OUTPUTS = 64  # with more outputs than this, fewer words still
+CENTRE_WORDS = 1024  # clustering compares all pairs of words, so there must be few
+CENTRE_OUTPUTS = 64  # with more outputs than this, proportionally fewer words are used
 
 
 def centres_of(backend: Backend, tolerance: float, threshold: float | None) -> Distribution:
-    """A language model's also get emissions. Those of `other` are the mean of the rest."""
+    """Find the centres, and return the readout.
+
+    For a language model each centre also gets emissions, its next-symbol probabilities. Those of `other` are the mean
+    of the rest.
+
+    Args:
+        backend: Computes the model's logits.
+        tolerance: The radius of a cluster, in total variation.
+        threshold: If given, a symbol with a lower probability is impossible.
+    """
     task = backend.task
     if threshold is not None:
         require_language_model(task, '`threshold=` with `labels="distribution"`')
@@ -30,12 +42,16 @@ def centres_of(backend: Backend, tolerance: float, threshold: float | None) -> D
 
 
 def _short_logits(backend: Backend, threshold: float | None) -> Tensor:
-    """[word, output] for all possible words up to the length at which they number about a thousand, shortest first."""
+    """Return the logits [word, output] of all possible short words, shortest first.
+
+    The length is the greatest that has at most about a thousand words. A word is impossible if one of its symbols has a
+    probability below `threshold`.
+    """
     task = backend.task
     symbols = len(task.alphabet)
-    most = CENTRE_WORDS / max(len(task.outputs) / CENTRE_OUTPUTS, 1)
+    max_words = CENTRE_WORDS / max(len(task.outputs) / CENTRE_OUTPUTS, 1)
     length = min(task.max_length, 1)
-    while length < task.max_length and symbols ** (length + 1) <= most:
+    while length < task.max_length and symbols ** (length + 1) <= max_words:
         length += 1
     words = all_words(symbols, length)
     logits = backend.prefix_logits(words).cpu()

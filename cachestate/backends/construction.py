@@ -1,4 +1,8 @@
-"""From a model and the options to a question, and the runner that answers it."""
+"""Builds the `Task` and its backend from a loaded model and the user's options.
+
+The task fixes the alphabet, the tokens around each word, the outputs, the readout and the maximum length. A model with
+converted weights gets a `ReferenceBackend`. A black box, which can only be called, gets a `CallableBackend`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,44 +33,46 @@ from cachestate.tasks.task import Task
 from cachestate.tasks.vocabulary import encoding_of, outputs_of
 from cachestate.util.errors import Error, first_line, warn
 
-OPEN_RANGE = 64  # symbols, for a model that takes any number: past the lengths that small models are trained on
+DEFAULT_MAX_LENGTH = 64  # symbols, for a model without a length limit; longer than small models are trained on
 
-AnyRunner = TypeVar("AnyRunner", ReferenceBackend, CallableBackend)
+AnyBackend = TypeVar("AnyBackend", ReferenceBackend, CallableBackend)
 
 
 def reference_backend(model: Transformer, options: Options) -> ReferenceBackend:
-    """`--vocab` must be applied to the model already."""
+    """Return the float64 backend for a converted model. `options.vocab` must already be applied to the model."""
     if config_of(model).vocab is None:
         raise Error(f"the checkpoint carries no token names; give its {len(model.weights['embed.W_E'])} with `vocab=`")
     outputs, limited_by = model.weights["unembed.W_U"].shape[1], origin_of(model).limited_by
     task = _task(model, encoding_of(model, options), outputs, limit_of(model), limited_by, options)
-    own = config_of(model).read_at
+    usual = config_of(model).read_at
     if _is_read_elsewhere(model, options):
-        warn(f'the model\'s own answer is read at {own}, so with `read_at="{options.read_at}"` this is another model')
+        warn(f'the model\'s own answer is read at {usual}, so with `read_at="{options.read_at}"` this is another model')
     if config_of(model).attention_dir == "causal":
-        task = _before_padding(task)
+        task = _without_padding(task)
     return _with_readout(
         ReferenceBackend.of(task, _network(model, options.device), options.memory * 1e9), model, options
     )
 
 
 def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
-    """The function is tried on the question's own words, since it need not take any others."""
+    """Return the backend for a black box. The function is tried only on the task's words, as it may take no others."""
     if config_of(model).vocab is None:
         raise Error("the model carries no token names; give them in the order of their ids with `vocab=`")
     encoding = encoding_of(model, options)
     _check_device(options.device)
     function = CheckedFunction.of(caller_of(model, options.device, options.dtype), encoding, model.positions)
-    stated = limit_of(model)
-    wanted = stated or (LONGEST if options.max_length is None else encoding.token_count(options.max_length))
-    found = function.limit(encoding, wanted + 1) if wanted <= LONGEST or not stated else None
-    limited_by = "model" if found else origin_of(model).limited_by
-    task = _task(model, encoding, named_outputs(model, function.outputs), found or stated, limited_by, options)
+    stated_limit = limit_of(model)
+    wanted = stated_limit or (LONGEST if options.max_length is None else encoding.token_count(options.max_length))
+    measured_limit = function.limit(encoding, wanted + 1) if wanted <= LONGEST or not stated_limit else None
+    limited_by = "model" if measured_limit else origin_of(model).limited_by
+    task = _task(
+        model, encoding, named_outputs(model, function.outputs), measured_limit or stated_limit, limited_by, options
+    )
     if function.is_pooled and options.read_at not in (None, "last"):
         warn("the model gives one answer for a whole word, so `read_at=` has nothing to choose")
     is_causal = function.is_causal(encoding, max(task.max_length, 1))
     if is_causal:
-        task = _before_padding(task)
+        task = _without_padding(task)
     to_logits, threshold = None, options.threshold
     if not config_of(model).numerical_output:
         to_logits, threshold = logit_function(
@@ -79,39 +85,49 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
 
 
 def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: Options) -> OwnForwardPass:
-    """The live module if there is one, and else our own pass, in the type that the verdict is about.
+    """Return the forward pass that the verdict is about, checked against the converted weights.
+
+    That is the original module if it is available. Otherwise it is cachestate's own pass in the requested dtype.
 
     Raises:
-        Mismatch: if the converted weights do not give the live module's logits on the question's words.
+        LogitMismatch: If the converted weights do not give the original module's logits on the task's words.
     """
     origin, task = origin_of(model), backend.task
 
-    def called(caller: Caller) -> CallableBackend:
+    def backend_of(caller: Caller) -> CallableBackend:
         encoding = task.tokens
         function = CheckedFunction.of(caller, encoding, model.positions)
         return CallableBackend(
             task, function, estimate_cost(function, encoding, task.max_length, backend.memory), is_causal=False
         )
 
-    def imitated(dtype: torch.dtype) -> CallableBackend:
+    def cast_backend(dtype: torch.dtype) -> CallableBackend:
         network = network_of(model).to(dtype)
-        return called(Caller(partial(network.answer, read_at=task.tokens.read_at, pad_token=task.tokens.pad_token)))
+        return backend_of(Caller(partial(network.answer, read_at=task.tokens.read_at, pad_token=task.tokens.pad_token)))
 
-    own, stored = OwnForwardPass(backend), coarsest(weight.dtype for weight in model.weights.values())
+    own, stored_dtype = OwnForwardPass(backend), coarsest(weight.dtype for weight in model.weights.values())
     # A function cannot be cast, so for another type its converted weights are run instead.
-    is_at_worker = origin.live is not None and (options.dtype is None or isinstance(origin.live.function, nn.Module))
-    if origin.live is not None and is_at_worker and not _is_read_elsewhere(model, options):
-        own = OwnForwardPass.of(backend, called(in_type(origin.live, options.dtype)), origin.conversion_error or 0.0)
+    can_call_original = origin.live is not None and (
+        options.dtype is None or isinstance(origin.live.function, nn.Module)
+    )
+    if origin.live is not None and can_call_original and not _is_read_elsewhere(model, options):
+        own = OwnForwardPass.of(
+            backend, backend_of(in_type(origin.live, options.dtype)), origin.conversion_error or 0.0
+        )
     elif options.dtype not in (None, "float64"):
-        own = replace(OwnForwardPass.of(backend, imitated(getattr(torch, str(options.dtype)))), is_imitation=True)
-    elif options.dtype is None and origin.kind != FORMAT and stored.itemsize < torch.float32.itemsize:
-        own = OwnForwardPass.without_code(backend, imitated(torch.bfloat16 if stored.itemsize == 1 else stored))
+        own = replace(OwnForwardPass.of(backend, cast_backend(getattr(torch, str(options.dtype)))), is_imitation=True)
+    elif options.dtype is None and origin.kind != FORMAT and stored_dtype.itemsize < torch.float32.itemsize:
+        own = OwnForwardPass.without_code(
+            backend, cast_backend(torch.bfloat16 if stored_dtype.itemsize == 1 else stored_dtype)
+        )
     is_assumed = origin.kind != FORMAT and origin.conversion_error is None
-    layout = f"{origin.kind}, with the activation {config_of(model).act_fn}"  # which forks change most
+    # The activation is named because it is what forks of an architecture most often change.
+    layout = f"{origin.kind}, with the activation {config_of(model).act_fn}"
     return replace(own, assumed_layout=layout if is_assumed else None)
 
 
 def _is_read_elsewhere(model: Model, options: Options) -> bool:
+    """Return whether the options read the answer at another position than the model itself does."""
     config = config_of(model)
     return options.read_at not in (None, config.read_at) and (config.read_at != "last" or config.pad_token is not None)
 
@@ -121,7 +137,11 @@ def _is_multi_label(model: Model, options: Options) -> bool:
 
 
 def labels_empty_word(model: Model, prompt: Sequence[int], suffix: Sequence[int]) -> bool:
-    """It has a label if some token is there to give one, but for a start token whose output means nothing."""
+    """Return whether the model gives the empty word a label.
+
+    It does if there is a prompt or a suffix to read the label at, unless that is only a start token whose output has no
+    meaning.
+    """
     if suffix:
         return True
     return bool(prompt) and (config_of(model).empty_word or tuple(prompt) != prompt_of(model))
@@ -130,7 +150,11 @@ def labels_empty_word(model: Model, prompt: Sequence[int], suffix: Sequence[int]
 def _task(
     model: Model, encoding: SymbolEncoding, count: int, positions: int | None, limited_by: Limit, options: Options
 ) -> Task:
-    """For a model of `count` outputs. Its label is the top one, for now: centres are found by running the model."""
+    """Make the task for a model with `count` outputs.
+
+    Its readout is argmax. `_with_readout` replaces that once there is a backend, since finding cluster centres means
+    running the model.
+    """
     config = config_of(model)
     output_ids, outputs = outputs_of(model, count, options)
     accept = options.accept
@@ -153,19 +177,23 @@ def _task(
 
 
 def _length(encoding: SymbolEncoding, positions: int, is_open: bool, options: Options) -> int:
+    """Return the maximum word length. `is_open` means that the model sets no limit on its positions."""
     room = encoding.longest_word(positions)
     if room < 0 or (room == 0 and (options.prompt or options.prompt_text or encoding.suffix)):
         given = "`prompt=`" if not encoding.suffix else "`prompt=` or `suffix=`"
         raise Error(f"the prompt fills the model's {positions} positions; give a shorter {given}")
     if options.max_length is None:
-        return min(room, OPEN_RANGE) if is_open else room
+        return min(room, DEFAULT_MAX_LENGTH) if is_open else room
     if options.max_length > room:
         raise Error(f"`max_length={options.max_length}` is past the model's positions, which hold {room} symbols")
     return options.max_length
 
 
-def _before_padding(task: Task) -> Task:
-    """In a causal model, tokens after the place of the answer change nothing. Without them, prefixes share a pass."""
+def _without_padding(task: Task) -> Task:
+    """Drop the padding at the end of a causal model's suffix.
+
+    Tokens after the position of the answer change nothing, and without them a word's prefixes can share one pass.
+    """
     pad, suffix = task.tokens.pad_token, task.tokens.suffix
     if pad is None or pad in task.tokens.symbols or pad in task.tokens.prompt[1:]:
         return task
@@ -189,7 +217,8 @@ def _network(model: Transformer, device: str) -> Network:
     return Network.from_weights(config_of(model), model.weights, device=device)
 
 
-def _with_readout(backend: AnyRunner, model: Model, options: Options) -> AnyRunner:
+def _with_readout(backend: AnyBackend, model: Model, options: Options) -> AnyBackend:
+    """Return the backend with the readout that the model and the options ask for."""
     task = backend.task
     readout: Readout = task.readout
     if config_of(model).numerical_output:

@@ -1,6 +1,7 @@
-"""What a forward pass takes, in work and in memory, from the model's sizes alone.
+"""A cost model: estimates the work and the memory of a forward pass from the model's sizes alone.
 
-The factors were fitted to timings of models of width 16 to 256; `benchmarks/bench_budget.py` shows the fit.
+*Work* is the unit of a `Budget`, about one multiplication. A *row* is one sequence of tokens in a batch. The
+coefficients were fitted to timings of models of width 16 to 256; `benchmarks/bench_budget.py` shows the fit.
 """
 
 from __future__ import annotations
@@ -10,50 +11,52 @@ from dataclasses import dataclass, replace
 
 from cachestate.models.network import Network
 
-WORK_PER_BLOCK = 8e6  # whatever the batch, a block is some dozens of calls into torch
-WORK_PER_WEIGHT = 0.6  # for each token; products are the fastest part of a pass
-WORK_PER_LOADED = 40  # each weight comes from memory once in a pass
-WORK_PER_WRITTEN = 90  # norms, GELU and sums are bound by memory, not by arithmetic
-WORK_PER_CACHED = 4  # each key or value that a new token reads
-WORK_PER_SCORE = 120  # an exponential, and the mask beside it
-WORK_PER_COPIED = 250  # each key or value of a prefix is picked out, and copied into a longer cache
+WORK_PER_BLOCK = 8e6  # whatever the batch size, a block makes some dozens of calls into torch
+WORK_PER_WEIGHT = 0.6  # for each token; matrix products are the fastest part of a pass
+WORK_PER_LOADED = 40  # each weight is loaded from memory once in a pass
+WORK_PER_WRITTEN = 90  # for each activation; norms, GELU and sums are limited by memory bandwidth
+WORK_PER_CACHED = 4  # for each float of the keys and values that a new token reads
+WORK_PER_SCORE = 120  # for each attention score: an exponential and a mask
+WORK_PER_COPIED = 250  # for each float of a prefix's keys and values, which is copied into a longer cache
 BATCH_BYTES = 48e6  # of activations: large enough for full-speed matrix products, and no larger
-BATCH_WORK = 5e9  # a quarter of a second, so that the clock and Ctrl-C are looked at often
-GRANULE_WORK = 2e10  # a second: the most for the fewest words that fill the lanes
-REPAID = 5  # but a batch is at least this many times the fixed work of a pass, which matters in a large model
+BATCH_WORK = 5e9  # a quarter of a second, so that the clock and Ctrl-C are checked often
+GRANULE_WORK = 2e10  # a second: the limit for the smallest batch that fills the SIMD lanes
+REPAID = 5  # a batch may still take this many times the fixed work of a pass, which matters in a large model
 BYTES_PER_FLOAT = 8
 
-FLOAT32_GAIN = 1.8  # of torch's float32 over its float64, on a processor
-LANE_WORK_PER_CALL = 1e7  # laying out steps and words, and starting threads
-LANE_WORK_PER_WEIGHT = 0.28
-LANE_WORK_PER_WRITTEN = 5  # each output of a product, for the norm or the activation that follows
-LANE_WORK_PER_CACHED = 0.8
-LANE_WORK_PER_SCORE = 6
-LANE_ROWS = 64, 128  # that two cores take at once in a narrow model, and in a wide one
-WIDE_WEIGHTS = 100_000  # in a block. Past that, each weight has to serve more words, or loading it is the bottleneck.
-GPU_GAIN = 300  # over two cores in float64; an H200 does about twice as well, and a small card worse
-GPU_ROWS = 4096  # fewer take no less time
+FLOAT32_GAIN = 1.8  # the speed-up of torch's float32 over its float64, on a CPU
+SIMD_WORK_PER_CALL = 1e7  # for preparing the kernel's inputs and starting threads
+SIMD_WORK_PER_WEIGHT = 0.28
+SIMD_WORK_PER_WRITTEN = 5  # for each output of a matrix product: the norm or activation that follows
+SIMD_WORK_PER_CACHED = 0.8
+SIMD_WORK_PER_SCORE = 6
+SIMD_ROWS = 64, 128  # rows that two cores run at once, in a narrow model and in a wide one
+WIDE_WEIGHTS = 100_000  # in a block; with more, each loaded weight must serve more words, or loading dominates
+GPU_GAIN = 300  # the speed-up over two cores in float64; an H200 does about twice as well, a small card worse
+GPU_ROWS = 4096  # a smaller batch takes no less time
 
 
 @dataclass(frozen=True)
 class BatchCost:
-    """Of giving rows one tree of tails."""
+    """The estimated work and the batch size for running rows of one kind, such as prefixes that share a suffix trie."""
 
-    fixed: float  # for each batch
-    per_row: float
-    batch: int  # rows at once; 0 if even one is more than a batch should be
-    granule: int = 1  # rows are paid for in groups of this many
+    fixed: float  # work for each batch
+    per_row: float  # work for each row
+    batch: int  # rows in a batch; 0 if even one row is too large
+    granule: int = 1  # the number of rows is rounded up to a multiple of this
     of_backend: BatchCost | None = None  # the cost before `plus`
 
     @property
     def is_excessive(self) -> bool:
-        """Whether even the smallest batch is too large, so that the tails had better be shorter."""
+        """Whether even the smallest batch is too large, so that the caller should use shorter suffixes."""
         return not self.batch or (self.granule > 1 and self.granule * self.per_row > GRANULE_WORK)
 
     def batches(self, rows: float) -> int:
+        """Return the number of batches that so many rows take."""
         return math.ceil(rows / max(self.batch, 1))
 
     def work(self, rows: float) -> float:
+        """Return the total work for so many rows."""
         return self.batches(rows) * self.fixed + math.ceil(rows / self.granule) * self.granule * self.per_row
 
     def plus(self, fixed: float, per_row: float) -> BatchCost:
@@ -67,22 +70,24 @@ class BatchCost:
 
 @dataclass(frozen=True)
 class Cost:
+    """The coefficients from which one backend's work and memory are estimated."""
+
     weights: int  # multiplications for each token
-    fixed_work: float  # of a pass, however few its rows: it makes its calls, and reads every weight once
-    token_work: float  # of a token, apart from attention
-    pair_work: float  # of each position that a token attends to
+    fixed_work: float  # for each pass, however few its rows: the calls, and loading every weight once
+    token_work: float  # for each token, apart from attention
+    pair_work: float  # for each position that a token attends to
     activations: int  # floats that a token needs at once
     scores: float  # floats held at once for each position that a token attends to
     cached: int  # floats of keys and values for each position
-    batch_bytes: float
-    is_timed: bool = False  # whether the clock had a say in these
-    gain: float = 1.0  # a row takes this many times less work than the figures above say
+    batch_bytes: float  # the memory limit of a batch
+    is_timed: bool = False  # whether measured time has changed these figures, so that they may differ between runs
+    gain: float = 1.0  # the speed-up, by which the work of a row is divided
     granule: int = 1  # rows are run in groups of this many
-    full_rows: int = 1  # a pass over fewer takes about as long
+    full_rows: int = 1  # a pass over fewer rows takes about as long as one over this many
 
     @staticmethod
     def of(network: Network, memory: float) -> Cost:
-        """`memory` is in bytes, and a batch takes at most a sixteenth of it."""
+        """Return the cost of a network in torch's float64. A batch takes at most a sixteenth of `memory` bytes."""
         weights, written = _weights_and_outputs(network)
         cached = sum(len(block.key.bias) + len(block.value.bias) for block in network.blocks)
         heads = sum(block.heads for block in network.blocks)
@@ -92,9 +97,9 @@ class Cost:
             token_work=WORK_PER_WEIGHT * weights + WORK_PER_WRITTEN * 3 * written,  # with norms, sums, copies
             pair_work=WORK_PER_CACHED * cached + WORK_PER_SCORE * heads,
             activations=network.floats_per_token,
-            scores=2 * heads / max(len(network.blocks), 1),  # one block's, and their softmax
+            scores=2 * heads / max(len(network.blocks), 1),  # one block's scores, and their softmax
             cached=cached,
-            batch_bytes=min(memory / 16, max(BATCH_BYTES, weights)),  # a large model needs rows to repay its reading
+            batch_bytes=min(memory / 16, max(BATCH_BYTES, weights)),  # large models amortise loading over more rows
         )
 
     @staticmethod
@@ -103,17 +108,17 @@ class Cost:
         return Cost(0, WORK_PER_BLOCK, work, 0, floats, 0, 0, BATCH_BYTES)
 
     @staticmethod
-    def in_lanes(network: Network, batch_bytes: float) -> Cost:
-        """Nothing is held for a token but its logits, and no cache is copied."""
+    def for_simd(network: Network, batch_bytes: float) -> Cost:
+        """Return the cost of the SIMD backend, which keeps only each token's logits and copies no cache."""
         weights, written = _weights_and_outputs(network)
         read = sum(len(block.query.bias) + len(block.out.weight) for block in network.blocks)
         heads = sum(block.heads for block in network.blocks)
-        granule = LANE_ROWS[is_wide(network)]
+        granule = SIMD_ROWS[is_wide(network)]
         return Cost(
             weights=weights,
-            fixed_work=LANE_WORK_PER_CALL,
-            token_work=LANE_WORK_PER_WEIGHT * weights + LANE_WORK_PER_WRITTEN * written,
-            pair_work=LANE_WORK_PER_CACHED * read + LANE_WORK_PER_SCORE * heads,
+            fixed_work=SIMD_WORK_PER_CALL,
+            token_work=SIMD_WORK_PER_WEIGHT * weights + SIMD_WORK_PER_WRITTEN * written,
+            pair_work=SIMD_WORK_PER_CACHED * read + SIMD_WORK_PER_SCORE * heads,
             activations=len(network.output.bias),
             scores=0,
             cached=0,
@@ -123,32 +128,36 @@ class Cost:
         )
 
     def in_float32(self, device: str, memory: float) -> Cost:
+        """Return the cost of the same pass in torch's float32, on that type of device with `memory` bytes."""
         if device == "cpu":
             return replace(self, gain=FLOAT32_GAIN)
         # One batch may take all of `memory` on the device, and its floats are half the size that is counted.
         return replace(self, gain=GPU_GAIN, full_rows=GPU_ROWS, batch_bytes=2 * memory)
 
     def row_work(self, new: int, total: int) -> float:
-        """For one row of `new` tokens, which with those before them fill `total` positions."""
+        """Return the work for one row of `new` tokens, which fill `total` positions together with the cached ones."""
         copying = WORK_PER_COPIED * self.cached * (total - new)
         return (new * (self.token_work + total * self.pair_work) + copying) / self.gain
 
     def row_floats(self, new: int, total: int) -> float:
-        caches = 2 * total * self.cached  # the old one and the longer one
+        """Return the number of floats that such a row needs at once."""
+        caches = 2 * total * self.cached  # the old cache and the extended one
         return new * self.activations + caches + int(new * total * self.scores)
 
     def pass_work(self, rows: int, new: int, total: int) -> float:
+        """Return the work of one forward pass over so many rows, with `new` and `total` as in `row_work`."""
         return self.fixed_work + self.filled(rows) * self.row_work(new, total)
 
     def filled(self, rows: int) -> int:
+        """Round a number of rows up to whole groups of `granule`."""
         return math.ceil(rows / self.granule) * self.granule
 
     def batch_rows(self, new: int, total: int) -> int:
-        """How many such rows make one batch."""
+        """Return how many rows make one batch, at least 1, with `new` and `total` as in `row_work`."""
         return max(self.batch_cost(self.row_work(new, total), self.row_floats(new, total)).batch, 1)
 
     def batch_cost(self, work: float, floats: float, passes: int = 1) -> BatchCost:
-        """For rows that each take that much work and memory, in that many passes."""
+        """Choose the batch size for rows that each take that much work and that many floats, in so many passes."""
         fixed = passes * self.fixed_work
         by_memory = self.batch_bytes / BYTES_PER_FLOAT / (floats + 1)
         by_work = max(BATCH_WORK, REPAID * fixed) / (work + 1)
@@ -157,10 +166,11 @@ class Cost:
 
 
 def _weights_and_outputs(network: Network) -> tuple[int, int]:
-    """Of all products together."""
+    """Return the total number of weights and of outputs in the network's affine maps."""
     maps = network.maps
     return sum(affine.weight.numel() for affine in maps), sum(len(affine.bias) for affine in maps)
 
 
 def is_wide(network: Network) -> bool:
+    """Return whether the network has more than `WIDE_WEIGHTS` weights per block."""
     return _weights_and_outputs(network)[0] > WIDE_WEIGHTS * len(network.blocks)

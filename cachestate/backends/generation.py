@@ -1,6 +1,7 @@
-"""A language model read as a process: after a word, the softmax of its logits for the symbols.
+"""Next-symbol probabilities of a language model, and generation of words from them.
 
-With no token before it, the first symbol is not predicted. It counts as evenly drawn.
+The probabilities after a word are the softmax of the logits of the alphabet's symbols. If no token comes before a word,
+its first symbol is not predicted, and counts as uniformly distributed.
 """
 
 from __future__ import annotations
@@ -19,18 +20,22 @@ from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.budget import Budget
 from cachestate.util.errors import Error, warn
 
-BATCHES = 4  # of rows are carried along at once: many words begin alike, and are then run only once
-TRIED_WORDS, TRIED_LENGTH = 4, 6  # few enough to cost nothing beside a run
-CLOSE, CLOSE_SHARE = 0.85, 0.25  # a runner-up with that share of the top's probability, after that share of prefixes
+BATCHES = 4  # of paths are generated together, since many share a prefix, which is then run only once
+TRIAL_WORDS, TRIAL_LENGTH = 4, 6  # for the check for ties; few enough to cost nothing beside a run
+# A warning is given if the second symbol has over 85% of the top symbol's probability after over 25% of prefixes.
+TIE_RATIO, TIE_SHARE = 0.85, 0.25
 
-Pick = Callable[[int, FloatArray], np.ndarray]  # from the step and the chances [path, symbol] to a symbol [path]
+# Chooses the next symbols [path], given the step and the probabilities [path, symbol].
+Pick = Callable[[int, FloatArray], np.ndarray]
 
 
 def is_language_model(task: Task) -> bool:
+    """Return whether the task reads next-symbol predictions: every symbol is an output, at the word's last token."""
     return not task.tokens.suffix and task.tokens.read_at == "last" and set(task.alphabet) <= set(task.outputs)
 
 
 def require_language_model(task: Task, what: str) -> None:
+    """Raise an `Error` unless `is_language_model`. `what` names the feature that needs one."""
     if not is_language_model(task):
         raise Error(
             f"{what} needs a language model, and this is read as a classifier: "
@@ -39,13 +44,13 @@ def require_language_model(task: Task, what: str) -> None:
 
 
 def symbol_columns(task: Task) -> list[int]:
-    """[symbol] its place among the outputs."""
-    column = {output: place for place, output in reversed(list(enumerate(task.outputs)))}
+    """Return the index among the outputs of each symbol of the alphabet."""
+    column = {output: index for index, output in reversed(list(enumerate(task.outputs)))}
     return [column[symbol] for symbol in task.alphabet]
 
 
 def probabilities_of(task: Task, logits: Tensor) -> FloatArray:
-    """[..., symbol] for logits [..., output]."""
+    """Return the next-symbol probabilities [..., symbol] for logits [..., output]."""
     probabilities = logits[..., symbol_columns(task)].double().softmax(-1).cpu().numpy()
     if not np.isfinite(probabilities.sum()):
         raise NotFinite("the model's logits are NaN or infinite on some words")
@@ -53,20 +58,23 @@ def probabilities_of(task: Task, logits: Tensor) -> FloatArray:
 
 
 def probabilities_after(backend: Backend, words: IntArray, budget: Budget) -> FloatArray:
-    """[word, symbol]"""
+    """Return the next-symbol probabilities [word, symbol] after each word."""
     is_predicted = backend.task.has_empty or words.shape[1] > 0
     return probabilities_of(backend.task, backend.word_logits(words, budget) * is_predicted)
 
 
 def warn_if_top_symbols_tie(backend: Backend) -> None:
-    """Where two symbols are about as likely, the top one follows the noise of training, and so would the states."""
+    """Warn if a language model is read by argmax, and its two likeliest symbols are often nearly tied.
+
+    The top symbol then follows the noise of training, and so would the extracted states.
+    """
     task = backend.task
     if not (isinstance(task.readout, Argmax) and is_language_model(task) and len(task.alphabet) > 1):
         return
-    shape = TRIED_WORDS, min(task.max_length, TRIED_LENGTH)
+    shape = TRIAL_WORDS, min(task.max_length, TRIAL_LENGTH)
     words = ints(np.random.default_rng(0).integers(len(task.alphabet), size=shape))
     probabilities = np.sort(probabilities_of(task, backend.prefix_logits(words)[:, 1:]))
-    if probabilities.size and (probabilities[..., -2] > CLOSE * probabilities[..., -1]).mean() > CLOSE_SHARE:
+    if probabilities.size and (probabilities[..., -2] > TIE_RATIO * probabilities[..., -1]).mean() > TIE_SHARE:
         warn(
             "the two likeliest symbols are often nearly tied, so the top one says little; "
             '`fit="probabilistic"` gives a language model\'s automaton with its probabilities'
@@ -74,7 +82,7 @@ def warn_if_top_symbols_tie(backend: Backend) -> None:
 
 
 def probability_of(backend: Backend, word: IntArray) -> float:
-    """That the model begins with it."""
+    """Return the probability that the model's output begins with the word."""
     logits = backend.prefix_logits(word[None])[0]
     logits[0] *= backend.task.has_empty
     return float(probabilities_of(backend.task, logits)[np.arange(len(word)), word].prod())
@@ -123,12 +131,12 @@ class Decoding:
             yield symbols, probabilities
 
     def paths(self, rows: np.ndarray, steps: int, pick: Pick, budget: Budget) -> tuple[IntArray, FloatArray]:
-        """Return the first symbols [path, step] of `steps`, and the probabilities [path, step + 1, symbol] on the way."""
-        words, along = np.empty((len(rows), steps), np.int32), [self.probabilities[rows]]
+        """Take so many `steps`. Return the symbols [path, step] and the probabilities [path, step + 1, symbol]."""
+        words, history = np.empty((len(rows), steps), np.int32), [self.probabilities[rows]]
         for step, (symbols, probabilities) in enumerate(islice(self.steps(rows, pick, budget), steps)):
             words[:, step] = symbols
-            along.append(probabilities)
-        return words, np.stack(along, 1)
+            history.append(probabilities)
+        return words, np.stack(history, 1)
 
 
 def generate(backend: Backend, total: int, length: int, pick: Pick, budget: Budget) -> tuple[IntArray, FloatArray]:

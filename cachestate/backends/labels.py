@@ -1,4 +1,8 @@
-"""A model's labels on given words. Close calls are rechecked if the backend is approximate."""
+"""A model's labels on given words.
+
+A label's *margin* is the gap in logits to another label. If the backend is approximate, *close calls*, whose margin is
+small enough for rounding to matter, are rechecked by the model's own forward pass.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -88,8 +92,8 @@ def label_words(backend: Backend, words: IntArray, budget: Budget | None = None)
 def shown_labels(backend: Backend, word: Word) -> list[str | None]:
     """Return the label of each prefix of one word, in the user's terms and without using float32."""
     task = backend.task
-    found = label_prefixes(backend.precise, ints([symbol_numbers(task.alphabet, word)]))
-    return [None if label == NO_LABEL else task.shown(found.names[label]) for label in found.labels[0]]
+    labelled = label_prefixes(backend.precise, ints([symbol_numbers(task.alphabet, word)]))
+    return [None if label == NO_LABEL else task.shown(labelled.names[label]) for label in labelled.labels[0]]
 
 
 def read_empty_word(backend: Backend) -> Reading:
@@ -120,7 +124,7 @@ def read_logits(
     is_close[reading.margin.argmin()] |= reading.margin.min() < least_margin
     if not len(rows := np.flatnonzero(is_close)):
         return reading
-    again = readout.read(backend.recheck(words(rows), logits[torch.from_numpy(rows)], budget))
+    rechecked = readout.read(backend.recheck(words(rows), logits[torch.from_numpy(rows)], budget))
     table = LabelTable(reading.names)
-    reading.label[rows], reading.margin[rows] = table.numbers(again), again.margin
+    reading.label[rows], reading.margin[rows] = table.numbers(rechecked), rechecked.margin
     return replace(reading, names=table.names)

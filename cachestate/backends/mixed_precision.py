@@ -1,5 +1,7 @@
 """Mixed precision: a fast backend computes most logits, and the model's own forward pass decides the close calls.
 
+A *close call* is a label whose margin, the gap in logits to another label, is small enough for rounding to matter.
+
 The fast backend is float32 where that pays. Its error is measured on all prefixes of some random words, because no
 provable bound is tight enough to be useful. A label is taken from the fast backend only if it would survive an error
 `SAFETY` times the largest one measured. Every other word is rechecked, and so is every counterexample. Rechecks measure
@@ -60,8 +62,8 @@ def calibrate(exact: Backend, fast: Backend) -> Approximation:
     length = min(max(exact.affordable_length(), MIN_CALIBRATION_LENGTH), task.max_length)
     count = int(np.clip(CALIBRATION_WORK / (exact.work_per_word(length) + 1), *CALIBRATION_WORDS))
     words = random_words(len(task.alphabet), count, length, generator(0, "float32"))
-    true, rough = (backend.prefix_logits(words)[:, 1:] for backend in (exact, fast))
-    allowance = SAFETY * float((true - rough).abs().max())
+    true, approximate = (backend.prefix_logits(words)[:, 1:] for backend in (exact, fast))
+    allowance = SAFETY * float((true - approximate).abs().max())
     if not allowance < 1:  # which also catches NaN
         return Approximation(exact)
     is_close = task.readout.read(true.flatten(0, 1)).margin <= _threshold(task.readout, allowance)
@@ -129,6 +131,7 @@ class MixedPrecisionBackend(Backend):
         return self._chosen
 
     def _choose(self) -> Approximation:
+        """Choose the model's own code if close calls are common, else float32 if it pays, and else `exact`."""
         exact, own = self.exact, self.own
         if own.error and (own.margins <= _threshold(self.task.readout, own.error)).mean() > MAX_CLOSE_CALLS:
             return Approximation(own.backend)
@@ -139,6 +142,7 @@ class MixedPrecisionBackend(Backend):
         return Approximation(self._float32.backend, self._float32.allowance + own.error)
 
     def _is_large(self, exact: Backend) -> bool:
+        """Return whether running all words of some length in `exact` would take at least `float32_from` work."""
         tokens = self.task.encoding.token_count(self.task.max_length)
         word_work = exact.cost.row_work(tokens, tokens) / (max(tokens, 1) if exact.has_cache else 1)
         counts = accumulate(len(self.task.alphabet) ** length for length in range(1, self.task.max_length + 1))
@@ -246,9 +250,8 @@ class MixedPrecisionBackend(Backend):
         true = logits.double()
         if not self._is_definitive:
             true = self.own.logits(words, budget).to(logits.device)
-            errors = (
-                (bounded(true) - bounded(logits)).abs().where(logits.isfinite(), 0)
-            )  # overflows are always rechecked
+            # An overflow does not count as an error, since it is always rechecked.
+            errors = (bounded(true) - bounded(logits)).abs().where(logits.isfinite(), 0)
             if self.fast is self.exact:
                 self.own.compare(logits, true)
             elif errors.max() > max(ALARM * self.allowance, NEAR_TIE / 4):

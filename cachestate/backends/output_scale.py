@@ -1,4 +1,8 @@
-"""Whether a black box returns logits or probabilities, decided from its values and its last operations in torch."""
+"""Decides whether a black box (a model that can only be called) returns logits, probabilities or log probabilities.
+
+The evidence is its outputs on random words, and the last torch operations that produce them. The scale matters when a
+label depends on the sign of a logit, or on the softmax.
+"""
 
 import math
 import re
@@ -14,11 +18,12 @@ from cachestate.models.operation_log import Operations
 from cachestate.tasks.options import PROBABILISTIC_FITS, Options
 from cachestate.util.errors import Error
 
-LENGTHS = 1, 2, 8  # of the trial words: short ones show both labels of a language that rejects nearly all long ones
-LONGEST_TRIAL = 64  # symbols, as in the default range
+LENGTHS = 1, 2, 8  # of the trial words; short ones show both labels of a language that rejects most long words
+LONGEST_TRIAL = 64  # symbols, which is the default maximum length
 TO_PROBABILITY = {"sigmoid", "sigmoid_", "special_expit", "hardsigmoid", "softmax"}
 TO_LOG_PROBABILITY = {"log_sigmoid", "log_softmax"}
-# Operations that leave a linear map's result a logit. Any other, or a conversion to numpy, may have made a probability.
+# Operations after which a linear map's result is still a logit. Any other, or a conversion to numpy, may have turned it
+# into a probability.
 KEEP_LOGITS = re.compile(
     r"__get(item)?__|(__[ir]?)?(add|sub)_*|mean|sum|(un)?squeeze|view|reshape|flatten|transpose|permute|contiguous|cat"
     r"|stack|float|double|to|cpu|detach|clone|dropout|masked_fill_?|index_\w+|size|dim|numel|__len__|is_\w+"
@@ -30,10 +35,22 @@ NEEDS_THRESHOLD = "the model returns {}, so a logit above 0 means nothing; give 
 def logit_function(
     function: CheckedFunction, layout: TokenLayout, length: int, options: Options, is_multi_label: bool
 ) -> tuple[Callable[[Tensor], Tensor] | None, float | None]:
-    """The function that turns the model's outputs into logits, or None; and the threshold that then remains.
+    """Find out how to turn the function's outputs into logits.
+
+    Args:
+        function: The black box.
+        layout: Draws token sequences that the function accepts.
+        length: The maximum word length.
+        options: The user's options, which say how labels are read.
+        is_multi_label: Whether a label is the set of outputs with a positive logit.
+
+    Returns:
+        The conversion, or None if none is needed; and the probability threshold that the readout still has to apply,
+        which is None if the conversion includes it.
 
     Raises:
-        Error: if the outputs may be logits or probabilities, and the two readings give different labels.
+        Error: If the scale is ambiguous and the labels depend on it, or if the outputs are normalised and need a
+            threshold.
     """
     by_sign = (options.labels == "support" and options.threshold is None) or function.outputs == 1 or is_multi_label
     by_softmax = (
@@ -56,7 +73,7 @@ def logit_function(
         function(rows[-1])
     last = operations.last
     is_logarithm = bool(last & TO_LOG_PROBABILITY or ("log" in last and last & TO_PROBABILITY))
-    if by_sign and is_logarithm and values.max() <= 0:  # of a probability for each output by itself
+    if by_sign and is_logarithm and values.max() <= 0:  # each output is an independent log probability
         return _log_odds_of_logarithms, None
     ends_in_linear_map = bool(operations.linear_types) and all(map(KEEP_LOGITS.fullmatch, last))
     if by_sign and values.max() <= 0 and values.min() < 0 and not ends_in_linear_map:
@@ -70,7 +87,7 @@ def logit_function(
         if by_sign and (values != values.round()).any():
             raise Error(NEEDS_THRESHOLD.format("probabilities"))
         return None if by_sign else torch.log, options.threshold
-    if last & TO_PROBABILITY:  # each output is a probability by itself
+    if last & TO_PROBABILITY:  # each output is an independent probability
         if by_sign or options.labels == "support":
             return partial(_log_odds, cut=0.5 if options.threshold is None else options.threshold), None
         return torch.log, options.threshold
@@ -83,7 +100,7 @@ def logit_function(
 
 
 def _more_rows(layout: TokenLayout, length: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Draw more words, of every short length and of the longest, among which a positive logit may show."""
+    """Draw more words, of every short length and of the longest, to look for a positive output."""
     sizes = {*range(1, min(length, LENGTHS[-1]) + 1), min(length, LONGEST_TRIAL)} - {0}
     return [layout.draw(8 * ROWS, size, rng) for size in sorted(sizes)]
 
@@ -113,9 +130,9 @@ def _is_in_unit_interval(values: Tensor) -> bool:
 
 
 def _log_odds(probabilities: Tensor, cut: float) -> Tensor:
-    """Positive where the probability is above `cut`. Odds are finite, since a sigmoid can round to 0 or 1."""
-    least = torch.finfo(torch.float64).eps
-    return probabilities.double().logit(least) - torch.tensor(cut, dtype=torch.float64).logit(least)
+    """Return log odds, shifted to be positive above `cut`. They are kept finite, as a sigmoid can round to 0 or 1."""
+    eps = torch.finfo(torch.float64).eps
+    return probabilities.double().logit(eps) - torch.tensor(cut, dtype=torch.float64).logit(eps)
 
 
 def _log_odds_of_logarithms(logarithms: Tensor) -> Tensor:
@@ -123,13 +140,17 @@ def _log_odds_of_logarithms(logarithms: Tensor) -> Tensor:
 
 
 def _unambiguous(values: Tensor) -> Tensor:
-    """A value from 0 to 1/2, 0 excluded, means yes as a logit and no as a probability."""
+    """Pass outputs on as logits, but raise an `Error` if they may be probabilities that give other labels.
+
+    A value in (0, 1/2] means yes as a logit and no as a probability.
+    """
     if _is_in_unit_interval(values) and ((values > 0) & (values <= 0.5)).any():
         raise _ambiguous("return log(p / (1 - p)), and if they are logits, multiply them by 100")
     return values
 
 
 def _ambiguous(advice: str) -> Error:
+    """Return the error for outputs that may be probabilities or logits."""
     return Error(
         "the model's outputs all lie between 0 and 1, so they may be probabilities or logits, which give different "
         f"labels; if they are probabilities, {advice}"

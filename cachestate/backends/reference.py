@@ -28,18 +28,19 @@ from cachestate.util.arrays import IntArray
 class TreeAttention:
     """New tokens that form a tree, laid side by side so that one pass through the blocks serves them all.
 
-    The first tokens are the *nodes*. After them comes a copy of the suffix for each node.
+    The first tokens are the *nodes*. After them comes, for each node, a copy of the task's suffix: the closing tokens
+    that follow every word.
     """
 
-    depth: Tensor  # [token] positions after the past
-    sees: Tensor  # [token, token] itself and its ancestors
+    depth: Tensor  # [token] its position, counted from the end of the cache
+    sees: Tensor  # [token, token] the attention mask: each token sees itself and its ancestors
     answers: Tensor  # [node] the token at which that node's label is read
 
     @staticmethod
     def of(parents: Sequence[int], suffix_length: int, device: torch.device) -> TreeAttention:
-        """Each node names an earlier one as its parent, or -1."""
+        """Make the layout of a tree. `parents` gives each node's parent, which is an earlier node or -1."""
         nodes = len(parents)
-        parents = [*parents, *range(nodes * suffix_length)]  # a token of a suffix hangs on the one `nodes` before it
+        parents = [*parents, *range(nodes * suffix_length)]  # a closing token's parent is `nodes` tokens back
         sees = np.eye(len(parents), dtype=bool)
         for token, parent in enumerate(parents):
             if parent >= 0:
@@ -50,7 +51,7 @@ class TreeAttention:
 
     @staticmethod
     def chain(nodes: int, suffix_length: int, device: torch.device) -> TreeAttention:
-        """Each node follows the one before."""
+        """Make the layout in which each node follows the one before."""
         if suffix_length:
             return TreeAttention.of(range(-1, nodes - 1), suffix_length, device)
         depth = torch.arange(nodes, device=device)
@@ -99,11 +100,11 @@ class ReferenceBackend(WholeWordBackend):
 
     @property
     def _state_is_cache(self) -> bool:
-        """A cache that holds a word's closing tokens cannot be continued."""
+        """Whether states are caches. A cache that holds a word's closing tokens cannot be continued."""
         return self.has_cache and not self.task.tokens.suffix
 
     def in_float32(self) -> ReferenceBackend:
-        """Return the same backend in float32, which is faster. Its close calls must be rechecked."""
+        """Return the same backend in float32, which is faster. Labels with small margins must then be rechecked."""
         cost = self.cost.in_float32(self.device.type, self.memory)
         return replace(self, network=self.network.to(torch.float32), cost=cost)
 
@@ -149,7 +150,7 @@ class ReferenceBackend(WholeWordBackend):
         if not self.has_cache:
             return super().run_trie(prefixes, suffixes)
         past = self.prompt_cache()
-        past = past and past.map(lambda held: held.expand(len(prefixes), -1, -1, -1))
+        past = past and past.map(lambda part: part.expand(len(prefixes), -1, -1, -1))
         if prefixes.shape[1]:
             past = self.network.run(self._tokens(prefixes), past)[1]
         nodes = self._tokens(suffixes.symbols).expand(len(prefixes), -1)

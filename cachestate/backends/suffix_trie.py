@@ -1,4 +1,8 @@
-"""A tree of continuations. Many words, the *heads*, are given the same *tails* at once, so that prefixes are shared."""
+"""A trie of suffixes, stored as arrays.
+
+A backend appends every suffix in the trie to every prefix in a batch. Words then share the computation on their common
+beginnings, so each costs about one token's work.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +20,16 @@ from cachestate.util.arrays import IntArray, ints
 
 @dataclass(frozen=True, eq=False)
 class SuffixTrie:
-    """A node is a continuation that is not empty. They are numbered by length, and then in the order of the words."""
+    """A prefix-closed set of non-empty suffixes, the nodes, numbered by length and then alphabetically."""
 
     first: IntArray  # [depth + 1] the nodes from first[d] to first[d + 1] have d + 1 symbols
-    parent: IntArray  # [node] -1 for those of one symbol
-    words: IntArray  # [node, depth] filled up with -1
-    state: IntArray  # [node] in which it ends
+    parent: IntArray  # [node] -1 for a suffix of one symbol
+    words: IntArray  # [node, depth] the symbols of each suffix, padded with -1
+    state: IntArray  # [node] the automaton's state after each suffix
 
     @staticmethod
     def along(moves: Moves, state: int, depth: int) -> SuffixTrie:
-        """The live continuations from a state, of at most `depth` symbols."""
+        """Return the suffixes of up to `depth` symbols that lead from `state` and avoid the rejecting sink."""
         first, parents, levels, states = [0], [], [np.full((1, depth), -1, np.int32)], [ints([state])]
         for level in range(depth):
             targets = moves.delta[states[-1]]
@@ -41,7 +45,7 @@ class SuffixTrie:
 
     @staticmethod
     def of(words: Sequence[tuple[int, ...]]) -> SuffixTrie:
-        """These continuations, which are in the nodes' order and hold their own prefixes. They know no states."""
+        """Return the trie of the given suffixes, which must be prefix-closed and in node order. All states are 0."""
         node, depth = {word: number for number, word in enumerate(words)}, len(words[-1])
         first = np.searchsorted([len(word) for word in words], np.arange(1, depth + 2))
         parent = ints([node.get(word[:-1], -1) for word in words])
@@ -49,6 +53,7 @@ class SuffixTrie:
 
     @staticmethod
     def complete(symbols: int, depth: int) -> SuffixTrie:
+        """Return the trie of all suffixes of up to `depth` symbols, over an alphabet of size `symbols`."""
         return SuffixTrie.along(Moves(np.zeros((1, symbols), np.int32), 0, np.ones(1, bool)), 0, depth)
 
     def __len__(self) -> int:
@@ -56,6 +61,7 @@ class SuffixTrie:
 
     @property
     def depth(self) -> int:
+        """The maximum length of a suffix."""
         return len(self.first) - 1
 
     @cached_property
@@ -64,32 +70,33 @@ class SuffixTrie:
         return np.diff(self.first).tolist()
 
     def level(self, length: int) -> slice:
+        """Return the nodes whose suffixes have that length."""
         return slice(int(self.first[length - 1]), int(self.first[length]))
 
     @cached_property
     def lengths(self) -> IntArray:
-        """[node]"""
+        """The length [node] of each suffix."""
         return ints(np.repeat(np.arange(1, self.depth + 1), np.diff(self.first)))
 
     @cached_property
     def symbols(self) -> IntArray:
-        """[node] the last."""
+        """The last symbol [node] of each suffix."""
         return self.words[np.arange(len(self)), self.lengths - 1]
 
     @cached_property
     def depth_first(self) -> IntArray:
-        """The nodes, each followed at once by all that continue it."""
+        """The nodes in depth-first preorder."""
         return ints(np.lexsort(self.words.T[::-1]))
 
     @cached_property
     def leaves(self) -> tuple[IntArray, IntArray]:
-        """The nodes that nothing continues; and for each node, the place among those of one that it begins."""
+        """The leaves in depth-first order, and for each node the index among them of a leaf at or below it."""
         order = self.depth_first
-        places = np.flatnonzero(~np.isin(order, self.parent))
-        return order[places], ints(np.searchsorted(places, np.argsort(order)))
+        indices = np.flatnonzero(~np.isin(order, self.parent))
+        return order[indices], ints(np.searchsorted(indices, np.argsort(order)))
 
     def joined(self, prefixes: Tensor, nodes: slice | IntArray, length: int) -> Tensor:
-        """[head * node, position] each head with the first `length` symbols of each of those nodes."""
+        """Return the words [prefix * node, position]: each prefix followed by `length` symbols of each suffix."""
         suffixes = torch.from_numpy(self.words[nodes, :length].clip(0)).to(prefixes)
         return torch.cat(
             [prefixes[:, None].expand(-1, len(suffixes), -1), suffixes.expand(len(prefixes), -1, -1)], 2

@@ -1,4 +1,9 @@
-"""From a run's proof to a certificate that the checker accepts."""
+"""Turns a run's proof into a certificate that `cachestate check` accepts.
+
+A certificate states a lower bound, for each length, on the *margin*: the gap in logits between the expected label and
+the next best. The proof is by enumeration of all words, by bounds from the weights, or by the *cascade*, the exact
+extraction that merges equal key-value caches.
+"""
 
 import json
 from dataclasses import replace
@@ -23,10 +28,11 @@ from cachestate.verification.evidence import Proved
 from cachestate.verification.hypothesis import Hypothesis
 from cachestate.verification.margin_proofs import proof_from_observations
 
-CLAIMED = 0.9  # of each bound; the checker finds its own, which may differ in the last places
+CLAIMED_SHARE = 0.9  # of each bound is claimed, since the checker computes its own, which may differ in the last digits
 LARGEST_MARGIN = 1e9  # stands for "no word of this length has a label to get wrong", since JSON has no infinity
-SLOW_CHECK = 1e7  # words: some minutes for the smallest model
-CHECKING_SHARE = 0.5  # of what --seconds has left; the rest is for trying words if the checker cannot follow
+SLOW_CHECK = 1e7  # words; checking so many takes some minutes, even for the smallest model
+# The checker's share of the remaining time. The rest is for enumeration, if it rejects the cascade's proof.
+CHECKING_SHARE = 0.5
 
 
 @evaluating()
@@ -34,8 +40,8 @@ def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
     """Return the certificate for a run's main proof, as JSON data.
 
     Proofs by enumeration and by bounds are checked in the same arithmetic that found them. The cascade has an
-    independent checker, which may fail to follow. So that certificate is checked here, and if it fails, it is replaced
-    by one that enumerates words as far as the budget goes.
+    independent checker, which handles fewer models. So that certificate is checked here, and if it fails, it is
+    replaced by one that enumerates words as far as the budget goes.
     """
     task, hypothesis, proof = run.main.task, run.main.hypothesis, run.main.result.proof
     if not has_conditions(task):
@@ -43,7 +49,7 @@ def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
     assert proof is not None and hypothesis is not None
     certificate = written(model, task, hypothesis, proof)
     if proof.method == "enumeration":
-        _note_slow_check(task, hypothesis, proof.length)
+        _warn_if_slow_to_check(task, hypothesis, proof.length)
     if proof.method != "cascade" or proof.length < 0:
         return certificate
     budget = Budget.of(run.schedule.seconds, run.seconds_left, run.options.memory, run.options.progress)
@@ -53,7 +59,7 @@ def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
         and check_certificate(model, certificate, budget.part(CHECKING_SHARE)).ok
     ):
         return certificate
-    # Without float32, the enumeration goes only as far as the checker can follow in the same time.
+    # Without float32, the enumeration goes only as far as the checker can repeat it in the same time.
     backend = run.backend.without_float32().with_task(task)
     observations = PrefixTree(backend).grow(budget.part(run.schedule.tree_share))
     enumerated = proof_from_observations(backend, hypothesis, observations)
@@ -65,7 +71,8 @@ def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
     return written(model, task, hypothesis, enumerated)
 
 
-def _note_slow_check(task: Task, hypothesis: Hypothesis, length: int) -> None:
+def _warn_if_slow_to_check(task: Task, hypothesis: Hypothesis, length: int) -> None:
+    """Warn if a certificate by enumeration has so many words that checking it will be slow."""
     words = count_by_end_state(live_moves(hypothesis.detailed, task.sink), max(length, 0)).sum()
     if words > SLOW_CHECK:
         warn(
@@ -75,12 +82,13 @@ def _note_slow_check(task: Task, hypothesis: Hypothesis, length: int) -> None:
 
 
 def written(model: Transformer, task: Task, hypothesis: Hypothesis, proof: Proved) -> dict[str, Any]:
+    """Return the certificate for a proof as JSON data, without checking it."""
     certificate = Certificate(
         model_hash=hash_of(model),
         unnamed_hash=None if unnamed(model) is model else hash_of(unnamed(model)),
         task=replace(task, scope=UpTo(proof.length)),
         automaton=hypothesis.detailed,
-        margins=tuple(CLAIMED * min(proof.margins[length], LARGEST_MARGIN) for length in range(proof.length + 1)),
+        margins=tuple(CLAIMED_SHARE * min(proof.margins[length], LARGEST_MARGIN) for length in range(proof.length + 1)),
         method=proof.method,
         hints=proof.hints.up_to(proof.length) if isinstance(proof, ProvedByBounds) else Hints(),
     )

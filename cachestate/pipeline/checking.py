@@ -60,7 +60,7 @@ def check_labels(
 
     results: dict[int, CheckResult] = {}  # by the first member of each group
     checked: dict[int, Checked] = {}
-    for place, (first, members) in enumerate(groups.items()):
+    for index, (first, members) in enumerate(groups.items()):
         hypothesis, is_expected = hypotheses[first], hypotheses[first] is not learned
         if hypotheses[members[-1]] is learned and is_exact_fit and task.accept is None:
             hypothesis = replace(hypothesis, is_exact_fit=True)
@@ -69,10 +69,12 @@ def check_labels(
             word for other in others if (word := task.distinguishing_word(hypothesis.automaton, other)) is not None
         ]
         suspects += [result.refutation.word for result in results.values() if result.refutation]
-        own = replace(settings, suspects=suspects, wants_proof=settings.wants_certificate or is_expected)
-        part = budget.part(weights[place] / sum(weights[place:]))
-        results[first] = verify(backend, hypothesis, task.scope, schedule, part, own)
-        if is_expected and (again := _on_named_outputs(backend, hypothesis, results[first], schedule, own, part)):
+        group_settings = replace(settings, suspects=suspects, wants_proof=settings.wants_certificate or is_expected)
+        part = budget.part(weights[index] / sum(weights[index:]))
+        results[first] = verify(backend, hypothesis, task.scope, schedule, part, group_settings)
+        if is_expected and (
+            again := _on_named_outputs(backend, hypothesis, results[first], schedule, group_settings, part)
+        ):
             checked |= {member: again for member in members if hypotheses[member] is not learned}
 
     for first, members in groups.items():
@@ -130,8 +132,8 @@ def _on_named_outputs(
         proposal=observations.proposal and observations.proposal.renamed(readout.restricted),
     )
     known: list[Evidence] = [Covered(result.exact_length, frozenset(), ())]
-    known += [found for found in result.evidence if isinstance(found, Proved)]
-    suspects = [found.word for found in result.evidence if isinstance(found, Refuted)]
+    known += [item for item in result.evidence if isinstance(item, Proved)]
+    suspects = [item.word for item in result.evidence if isinstance(item, Refuted)]
     settings = replace(settings, observations=observations, known=known, suspects=suspects)
     again = verify(
         backend.with_task(task), replace(hypothesis, is_exact_fit=False), task.scope, schedule, budget, settings

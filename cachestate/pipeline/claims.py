@@ -14,10 +14,11 @@ from cachestate.pipeline.statement import Claim
 from cachestate.tasks.readout import Support
 from cachestate.tasks.task import Task
 
-NAMED_OUTPUTS = 4  # in a statement
+NAMED_OUTPUTS = 4  # the most that a statement lists
 
 
 def type_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -50,6 +51,7 @@ def _needed_length(expected: Expected) -> int:
 
 
 def _unscored(task: Task) -> str:
+    """Return the sentence about outputs that were not scored, if there are any."""
     if not isinstance(readout := task.readout, Support) or not readout.unscored:
         return ""
     names = [task.as_typed(name) for name in readout.outputs if name in readout.unscored]
@@ -59,6 +61,7 @@ def _unscored(task: Task) -> str:
 
 
 def _arithmetic(backend: MixedPrecisionBackend, is_proof: bool) -> str:
+    """Return the sentence that names the arithmetic in which a result holds."""
     own, name = backend.own, type_name(backend.own.dtype)
     if not isinstance(backend.exact, ReferenceBackend):
         return f"This holds for its own forward pass in {name}."

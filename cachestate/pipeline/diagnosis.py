@@ -1,4 +1,4 @@
-"""Why no small machine fits a model, and what to run next."""
+"""Diagnoses why no small machine fits a model, and advises what to run next."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,14 +14,20 @@ from cachestate.util.errors import LimitError
 from cachestate.verification.schedule import Schedule
 
 LOW_RANK, SHORT_RANGE, NO_STRUCTURE, OUT_OF_BUDGET = "low rank", "short range", "no structure", "out of budget"
-RANK_WORK = 12 * WORK_PER_SECOND  # of which a spectrum takes under a third
-FEWEST_SYMBOLS, FEWEST_WORDS = 4, 256  # in the longest words, and of those, for any pattern to show
-SLOW_GROWTH = 4  # times the states at twice the length: two counters grow so, and a table of words far faster
+RANK_WORK = 12 * WORK_PER_SECOND  # the budget for seeking a low rank; the Hankel matrix takes under a third of it
+MIN_LENGTH, MIN_WORDS = 4, 256  # the length, and the number of words of that length, for a pattern to show
+SLOW_GROWTH = 4  # times the states at twice the length: two counters grow so, and a lookup table far faster
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The fields are those of the report's `diagnosis`."""
+    """Why no small machine fits. The fields are those of the report's `diagnosis`.
+
+    Attributes:
+        case: "low rank", "short range", "no structure" or "out of budget".
+        rank: The rank of the model's Hankel matrix, if a low one was found.
+        advice: What was seen, and which option to try next.
+    """
 
     case: str
     rank: int | None
@@ -64,6 +70,7 @@ def _rank(backend: Backend, options: Options, schedule: Schedule, budget: Budget
 
 
 def _without_a_rank(task: Task, rank: int | None, options: Options) -> Diagnosis:
+    """Diagnose a model for which spectral learning gave no machine that fits."""
     if _is_too_short(task, length := task.max_length):
         advice = f"words of up to {length} symbols show too little: {_to_lengthen(task, length, options)}"
         return Diagnosis(SHORT_RANGE, rank, advice)
@@ -72,10 +79,11 @@ def _without_a_rank(task: Task, rank: int | None, options: Options) -> Diagnosis
 
 
 def _is_too_short(task: Task, length: int) -> bool:
-    return length < FEWEST_SYMBOLS or len(task.alphabet) ** length < FEWEST_WORDS
+    return length < MIN_LENGTH or len(task.alphabet) ** length < MIN_WORDS
 
 
 def _to_lengthen(task: Task, length: int, options: Options) -> str:
+    """Return advice on how to get past words of that length."""
     if length < task.max_length:
         return "raise `seconds=`" + " or `max_states=`" * (options.fit == "probabilistic")
     return "it takes a model with more positions" if options.max_length is None else "raise `max_length=`"

@@ -1,4 +1,8 @@
-"""Which engine surveys a model: the cascade wherever it can be believed, and else the tree."""
+"""Chooses the engine that observes a model's labels on all words up to some length.
+
+The *cascade* is an exact extraction that merges equal key-value caches, head by head. It is used wherever it applies
+and its merges provably change no label. Otherwise the *tree* engine runs the model on a prefix tree of words.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,40 +24,41 @@ from cachestate.verification.schedule import Schedule
 def observe(
     backend: Backend, options: Options, schedule: Schedule, budget: Budget, tree_share: float
 ) -> Iterator[Observations]:
-    """The cascade's one survey; or the tree's of short words, and then, if it is asked for, one that goes deeper.
+    """Yield observations of the model, each for longer words than the one before.
 
-    The tree takes at most `tree_share` of what is left of the budget.
+    The cascade yields once. The tree yields short words first, and goes deeper only if the caller asks for another
+    item. It takes at most `tree_share` of the remaining budget.
     """
     exact = backend.exact
     cascaded = Cascaded(None, None)
-    hindrance = obstacle(exact) if isinstance(exact, ReferenceBackend) else "no weights that can be read"
-    if isinstance(exact, ReferenceBackend) and options.engine != "tree" and hindrance is None:
+    reason = obstacle(exact) if isinstance(exact, ReferenceBackend) else "no weights that can be read"
+    if isinstance(exact, ReferenceBackend) and options.engine != "tree" and reason is None:
         try:
             cascaded = run_cascade(exact, budget.part(schedule.cascade_share), options.seed, options.certify)
-            hindrance = "merges that could change a label"
+            reason = "merges that could change a label"
             if backend.rounding and cascaded.observations and cascaded.observations.min_margin <= backend.rounding:
-                cascaded, hindrance = (
+                cascaded, reason = (
                     Cascaded(None, cascaded.observations.behaviour),
                     "rounding that could change a label",
                 )
         except NoGaps:
-            hindrance = "caches that do not fall into clean classes"
+            reason = "caches that do not fall into clean classes"
         except LooksAhead:
-            hindrance = "a head that looks ahead"
+            reason = "a head that looks ahead"
 
     observations = cascaded.observations
     if observations is None or (options.engine == "auto" and _found_nothing_to_merge(observations)):
         if options.engine == "cascade":
-            warn(f"the cascade cannot follow a model with {hindrance}, so the tree engine tries words instead")
+            warn(f"the cascade cannot follow a model with {reason}, so the tree engine tries words instead")
         if not exact.is_causal and exact.task.tokens.reads_last and isinstance(exact, ReferenceBackend):
             warn(
                 "this model's heads may look ahead, so it has no key-value cache: every word takes a forward pass of "
                 "its own, and its label is the output at its last position (see `read_at=`)"
             )
-        found = _from_tree(PrefixTree(backend), options, schedule, budget, tree_share)
+        candidates = _from_tree(PrefixTree(backend), options, schedule, budget, tree_share)
     else:
-        found = iter([observations])
-    for observations in found:
+        candidates = iter([observations])
+    for observations in candidates:
         if cascaded.proposal is not None and _extends(cascaded.proposal, observations.behaviour):
             observations = replace(observations, proposal=cascaded.proposal)
         yield (
@@ -66,6 +71,7 @@ def observe(
 def _from_tree(
     tree: PrefixTree, options: Options, schedule: Schedule, budget: Budget, share: float
 ) -> Iterator[Observations]:
+    """Yield the labels of short words, unless an exact fit is wanted, and then of as many as the budget allows."""
     reached = -1
     if options.fit != "exact":
         short = budget.part(schedule.short_share * share)
@@ -78,8 +84,10 @@ def _from_tree(
 
 
 def _found_nothing_to_merge(observations: Observations) -> bool:
+    """Return whether the cascade ran out of memory at a length that the tree can reach as well."""
     return observations.stopped == "memory" and has_few_words(len(observations.behaviour.alphabet), observations.length)
 
 
 def _extends(longer: Behaviour, behaviour: Behaviour) -> bool:
+    """Return whether `longer` covers longer words than `behaviour`, and agrees with it on the shorter ones."""
     return longer.length > behaviour.length and longer.truncated(behaviour.length).labels_alike(behaviour)

@@ -1,4 +1,8 @@
-"""From `--expect` to a machine on the model's alphabet, and whether its labels or its probabilities are compared."""
+"""Prepares the specification that the user gives as `expect`.
+
+It is loaded, put on the model's alphabet, and given labels in the form that the task reads from the model. This module
+also decides whether its labels or its probabilities are compared.
+"""
 
 import os
 from collections.abc import Sequence
@@ -20,7 +24,7 @@ from cachestate.tasks.readout import Argmax, Support
 from cachestate.tasks.task import Task
 from cachestate.util.errors import Error, warn
 
-NAMED_LABELS, NAMED_SYMBOLS = 4, 10  # in a message
+NAMED_LABELS, NAMED_SYMBOLS = 4, 10  # the most that a message lists
 FOR_LANGUAGE_MODEL = ', or give `labels="support"` with `threshold=0.05` to ask which words a language model allows'
 
 
@@ -28,21 +32,30 @@ FOR_LANGUAGE_MODEL = ', or give `labels="support"` with `threshold=0.05` to ask 
 class Expected:
     """A machine that the model is expected to compute."""
 
-    name: str  # as the statement calls it
+    name: str  # what the result's statement calls it
     machine: Automaton | Weighted  # with the user's own states, on the task's alphabet
     compares_probabilities: bool = False  # whether its probabilities are compared, and not its labels
 
     @property
     def automaton(self) -> Automaton:
-        """The machine, where its labels are compared."""
+        """The machine, which must be an automaton."""
         assert isinstance(self.machine, Automaton)
         return self.machine
 
 
 def expected_of(source: Any, task: Task, options: Options, origin: Any = None) -> list[Expected]:
-    """None or one. It is read before the extraction starts, so that a mistake in it costs no time.
+    """Return a list that holds the expected machine, or an empty list if `source` is None.
 
-    `origin` is what `verify` was given, and made the source from.
+    This runs before the extraction, so that a mistake in the specification costs no time.
+
+    Args:
+        source: Anything that `load_source` takes, or None.
+        task: Gives the alphabet and the form of the labels.
+        options: The user's options.
+        origin: What the user gave `verify`, if `source` was made from that. It supplies the name.
+
+    Raises:
+        Error: If the specification cannot be read, or does not suit the task or the options.
     """
     if source is None:
         return []
@@ -57,11 +70,11 @@ def expected_of(source: Any, task: Task, options: Options, origin: Any = None) -
     if isinstance(loaded, RaspSource) and task.has_empty:  # RASP says nothing of the empty word
         automaton = without_empty_word(automaton)
     labels = [label for label in dict.fromkeys(automaton.labels) if label is not None]
-    is_unnamed = isinstance(task.readout, Argmax) and not set(labels) & set(task.outputs)
+    names_no_output = isinstance(task.readout, Argmax) and not set(labels) & set(task.outputs)
     if automaton.emissions and (
-        options.fit in PROBABILISTIC_FITS or task.emissions or (is_unnamed and is_language_model(task))
+        options.fit in PROBABILISTIC_FITS or task.emissions or (names_no_output and is_language_model(task))
     ):
-        process = Pdfa.of(automaton)  # which needs emissions for every label
+        process = Pdfa.of(automaton)  # raises unless every label has emissions
         is_labelled = np.array([label not in (None, DEAD) for label in automaton.labels])
         if (process.emissions[is_labelled] * (process.delta[is_labelled] == automaton.missing)).any():
             raise Error(f"{name} gives a positive probability to a move that is missing; add the move")
@@ -78,11 +91,11 @@ def expected_of(source: Any, task: Task, options: Options, origin: Any = None) -
         if set(task.output_ids) - {*task.tokens.symbols, *task.tokens.prompt}:
             warn(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give `accept=`")
         return [Expected(f"the prefixes of {name}", task.support_of(automaton))]
-    if is_unnamed:
-        or_else = FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(task) else ""
+    if names_no_output:
+        alternative = FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(task) else ""
         warn(
             f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
-            f"so every word differs; name the outputs, in their order, with `outputs=`{or_else}"
+            f"so every word differs; name the outputs, in their order, with `outputs=`{alternative}"
         )
     if isinstance(task.readout, Support) and task.accept is None:
         labels_of_sets = [label and _in_order(label, task.outputs) for label in automaton.labels]
@@ -91,16 +104,17 @@ def expected_of(source: Any, task: Task, options: Options, origin: Any = None) -
 
 
 def _in_order(label: str, outputs: Sequence[str]) -> str:
-    """A set of outputs as the model's labels spell it: in their order, and with no space after a comma."""
+    """Format a set of outputs as the model's labels do: in the outputs' order, with no space after a comma."""
     members = {name if name in outputs else name.strip() for name in Support.members(label)}
     is_set = label != DEAD and members <= set(outputs)
     return Support.spelt([name for name in outputs if name in members]) if is_set else label
 
 
 def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Automaton:
-    """Take the label off the sink for missing moves, unless the question is whether the model forbids those moves.
+    """Remove the label of the sink that missing moves lead to, so that those words are not scored.
 
-    `convert` writes that sink out as a state labelled `dead`, which means the same unless the model has that output.
+    The label stays if the task asks whether the model forbids those moves. `convert` writes that sink out as a state
+    labelled `dead`, which is treated alike unless the model has an output of that name.
     """
     undefined = set() if task.shown_sink == DEAD else {automaton.missing}
     if task.shown_sink != DEAD and DEAD not in task.outputs:
@@ -113,13 +127,16 @@ def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Aut
     return automaton
 
 
-def _check_alphabet(name: str, theirs: Sequence[object], task: Task) -> None:
-    own, theirs = task.alphabet, [*map(str, theirs)]
-    if missing := [symbol for symbol in theirs if symbol not in own]:
-        raise Error(f"the two alphabets differ: {name} has {_listed(missing)}, and the model has {_listed(own)}")
-    if spare := [symbol for symbol in own if symbol not in theirs]:
+def _check_alphabet(name: str, spec_symbols: Sequence[object], task: Task) -> None:
+    """Raise an `Error` unless the specification and the task have the same symbols."""
+    model_symbols, spec_symbols = task.alphabet, [*map(str, spec_symbols)]
+    if missing := [symbol for symbol in spec_symbols if symbol not in model_symbols]:
         raise Error(
-            f"the two alphabets differ: the model has {_listed(spare)}, which {name} lacks; "
+            f"the two alphabets differ: {name} has {_listed(missing)}, and the model has {_listed(model_symbols)}"
+        )
+    if extra := [symbol for symbol in model_symbols if symbol not in spec_symbols]:
+        raise Error(
+            f"the two alphabets differ: the model has {_listed(extra)}, which {name} lacks; "
             "choose the symbols with `alphabet=`, and give a start token with `prompt=`"
         )
 
@@ -129,6 +146,7 @@ def _listed(symbols: Sequence[object]) -> str:
 
 
 def _by_probabilities(name: str, machine: Automaton | Weighted, task: Task, options: Options) -> Expected:
+    """Return an expected machine that is compared by its probabilities, if the task and the options allow that."""
     require_language_model(task, f"comparing with the probabilities of {name}")
     if options.certify:
         raise Error(f"{name} is compared by its probabilities, and `certify=True` is for labels")
@@ -136,5 +154,6 @@ def _by_probabilities(name: str, machine: Automaton | Weighted, task: Task, opti
 
 
 def _name(source: Any, otherwise: str) -> str:
+    """Return the printable name of a source that is a string or a path, and else `otherwise`."""
     text = os.fspath(source) if isinstance(source, str | os.PathLike) else otherwise
     return text if text.isprintable() else repr(text)

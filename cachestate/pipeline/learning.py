@@ -80,7 +80,11 @@ def _learn_from_labels(
 def find_spectrum(
     backend: Backend, options: Options, schedule: Schedule, budget: Budget
 ) -> tuple[Corpus, Spectrum | None]:
-    """Generate words from the model, and factorise its Hankel matrix on them. Raises `OutOfTime` if the clock runs out."""
+    """Generate words from the model, and compute the singular values of its Hankel matrix on them.
+
+    Raises:
+        OutOfTime: If the clock runs out.
+    """
     corpus = _corpus(backend, options.threshold or 0, options.seed, budget.work_share(schedule.corpus_share))
     rng = generator(options.seed, "the spectrum")
     return corpus, spectrum_of(backend, corpus, budget.work_share(schedule.hankel_share), rng)
@@ -97,6 +101,7 @@ def learn_weighted(backend: Backend, options: Options, schedule: Schedule, budge
 
 
 def _learn_pdfa(backend: Backend, options: Options, schedule: Schedule, budget: Budget) -> Learned:
+    """Learn a probabilistic deterministic finite automaton by state merging, on words that the model generates."""
     task, generating = backend.task, budget.work_share(schedule.corpus_share)
     if options.threshold is None:
         threshold = MAX_PRUNED * options.tolerance / len(task.alphabet)
@@ -109,5 +114,5 @@ def _learn_pdfa(backend: Backend, options: Options, schedule: Schedule, budget: 
     return Learned(fit="probabilistic", machine=machine, is_adequate=merged.is_closed, growth=merged.growth)
 
 
-def _corpus(backend: Backend, threshold: float, seed: int, budget: Budget, most_dropped: float = 1.0) -> Corpus:
-    return Corpus.drawn(backend, threshold, budget, generator(seed, "the corpus"), most_dropped)
+def _corpus(backend: Backend, threshold: float, seed: int, budget: Budget, max_dropped: float = 1.0) -> Corpus:
+    return Corpus.drawn(backend, threshold, budget, generator(seed, "the corpus"), max_dropped)

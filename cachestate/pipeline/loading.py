@@ -1,4 +1,7 @@
-"""What a MODEL names: a checkpoint, a Python file, or a live object."""
+"""Loads a model from a checkpoint, a Python file, a state dict, a Tracr model, a module or a function.
+
+The result is a `Transformer` if the weights can be converted, and otherwise a `BlackBox`, which can only be called.
+"""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +22,7 @@ from cachestate.util.scripts import run_script
 
 @dataclass(frozen=True)
 class Given:
-    """What the user says of a model, by the arguments of `load_model` or by the same names in a Python file."""
+    """What the user says about a model: the arguments of `load_model`, or variables of those names in a Python file."""
 
     vocab: Any = None
     outputs: Any = None
@@ -28,7 +31,11 @@ class Given:
 
 
 def load(source: Any, given: Given, later_vocab: Sequence[str] | None = None) -> Transformer | BlackBox:
-    """`later_vocab` is one that the caller will apply. A live module is tried only on the tokens that have names."""
+    """Load a model, and apply the token names, output names and position limit that the user gave.
+
+    `later_vocab` is a list of token names that the caller will apply afterwards. It is needed here because a module is
+    tried only on tokens that have names.
+    """
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".py":
         return _from_script(source, given, later_vocab)
     vocab, outputs = _names(given.vocab, "vocab"), _names(given.outputs, "outputs")
@@ -41,6 +48,7 @@ def load(source: Any, given: Given, later_vocab: Sequence[str] | None = None) ->
 def _unnamed(
     source: Any, config: Mapping[str, Any], vocab: Sequence[str] | None, positions: int | None
 ) -> Transformer | BlackBox:
+    """Load a model by the type of its source, without applying the user's names."""
     if isinstance(source, Transformer | BlackBox):
         return source
     if type(source).__module__.startswith("tracr."):
@@ -58,17 +66,18 @@ def _unnamed(
 
 
 def _from_script(path: PathLike, given: Given, later_vocab: Sequence[str] | None) -> Transformer | BlackBox:
+    """Run a Python file and load the `model` that it defines. The caller's arguments override the file's variables."""
     with naming(path):
         names = run_script(path, ["model"])
         if isinstance(names["model"], str | os.PathLike):
             raise Error("`model` must be a module or a function, not a name; give that name itself as MODEL")
-        own = {key: names.get(key) for key in ("vocab", "outputs", "positions")}
-        merged = Given(**own | {key: value for key, value in vars(given).items() if value is not None})
+        from_file = {key: names.get(key) for key in ("vocab", "outputs", "positions")}
+        merged = Given(**from_file | {key: value for key, value in vars(given).items() if value is not None})
         return load(names["model"], merged, later_vocab)
 
 
 def _names(names: Any, what: str) -> tuple[str, ...] | None:
-    """In the order of their ids. A dictionary may go from names to ids, or from ids to names."""
+    """Return names in the order of their ids, from a list or from a dictionary in either direction."""
     if names is None:
         return None
     if isinstance(names, Mapping):

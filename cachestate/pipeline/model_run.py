@@ -1,4 +1,7 @@
-"""From a model as the user gave it to a finished run: load it, choose its backend, and run the pipeline."""
+"""From a model as the user gave it to a finished run: load it, choose its backend, and run the pipeline.
+
+A model whose weights cannot be converted is run as a *black box*, which is only called.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -81,6 +84,7 @@ def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
 
 @evaluating()
 def _backend(model: AnyModel, options: Options, schedule: Schedule, purpose: str | None) -> MixedPrecisionBackend:
+    """Make the backend for a model, and check it against the model's own forward pass."""
     model = model if options.vocab is None else model.with_vocab(options.vocab)
     if isinstance(model, Transformer):
         exact = reference_backend(model, options)
@@ -93,7 +97,8 @@ def _backend(model: AnyModel, options: Options, schedule: Schedule, purpose: str
 
 
 def _rejection(model: AnyModel, mismatch: LogitMismatch, purpose: str | None, dtype: str | None) -> Error:
-    if origin_of(model).live is None:  # the float64 pass was compared with our own pass in another type
+    """Return the error for a mismatch that running the model as a black box cannot get around."""
+    if origin_of(model).live is None:  # the float64 pass was compared with the same pass in another dtype
         return Error(f"in {dtype} the model's logits are off by {mismatch.gap:.3g}; choose a wider `dtype=`")
     return Error(f"{purpose} needs the model's weights, but {why_rejected(model, mismatch)}")
 

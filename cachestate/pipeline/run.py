@@ -1,4 +1,4 @@
-"""One run of the pipeline: learn a machine, verify it and each expected machine, and diagnose a model that fits none."""
+"""One run of the pipeline: learn a machine, verify it and the expected ones, and diagnose a model that fits none."""
 
 import math
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class Run:
     expected: list[tuple[Expected, Checked]]
     distance: Distance | None  # of the model from the learned machine, if that has probabilities
     diagnosis: Diagnosis | None  # None if the learned machine fits
-    capped: bool  # whether the clock cut a stage short or set a cost, so that another run may get a different way
+    capped: bool  # whether the clock cut a stage short or set a cost, so that another run may give another result
     seconds_left: float | None
     was_interrupted: bool
 
@@ -65,13 +65,13 @@ class Run:
         """The length up to which every word was run or merged, whether or not it agrees."""
         if (observations := self.learned.observations) is None:
             return self.extracted.result.compared_length
-        return max([observations.length, *(found.length for found in self._enumerations)])
+        return max([observations.length, *(enumeration.length for enumeration in self._enumerations)])
 
     @property
     def min_margin(self) -> float:
         """The smallest margin among the covered words; infinite if no labels were read."""
         observed = math.inf if self.learned.observations is None else self.learned.observations.min_margin
-        return min([observed, *(found.min_margin for found in self._enumerations)])
+        return min([observed, *(enumeration.min_margin for enumeration in self._enumerations)])
 
     @property
     def stopped(self) -> str | None:
@@ -86,7 +86,7 @@ class Run:
         return "seconds" if self._enumerations or learned.observations is None else learned.observations.stopped
 
     def is_by_cascade(self, result: CheckResult) -> bool:
-        """Return whether the cascade alone has established all that a result claims."""
+        """Return whether all that a result claims was established by the cascade, which merges equal caches."""
         observations = self.learned.observations
         return (
             observations is not None and observations.engine == "cascade" and result.exact_length <= observations.length
@@ -166,9 +166,9 @@ def run_once(
         threshold=options.threshold or 0,
     )
     automata = [one.automaton for one in expected if not one.compares_probabilities]
-    own = budget.part((1 + len(automata)) / (1 + len(expected)))
-    reserved = schedule.emissions_share * own.work
-    for_labels = own.part(1 - schedule.emissions_share) if task.emissions else own
+    for_learned = budget.part((1 + len(automata)) / (1 + len(expected)))
+    reserved = schedule.emissions_share * for_learned.work
+    for_labels = for_learned.part(1 - schedule.emissions_share) if task.emissions else for_learned
 
     learned = learn(backend, options, schedule, for_labels, len(automata))
 
@@ -179,16 +179,16 @@ def run_once(
     if (machine := learned.machine) is not None and (task.emissions or learned.fitted is None):
         if isinstance(machine, Automaton) and not task.has_empty:
             machine = without_empty_word(machine)  # whose label the model never gave
-        part = own.within(work=reserved) if task.emissions else own.part(schedule.distance_share)
+        part = for_learned.within(work=reserved) if task.emissions else for_learned.part(schedule.distance_share)
         measured = check_distribution(backend, machine, schedule, settings, part)
         extracted, distance = extracted if learned.fitted else measured, measured.result.distance
     fits = _fits(learned, extracted.result, options.tolerance)
-    diagnosis = None if fits else diagnose(backend.exact, learned, options, schedule, own)
+    diagnosis = None if fits else diagnose(backend.exact, learned, options, schedule, for_learned)
 
     checks = []
-    for place, one in enumerate(expected):
+    for index, one in enumerate(expected):
         if one.compares_probabilities:
-            part = budget.part(1 / sum(later.compares_probabilities for later in expected[place:]))
+            part = budget.part(1 / sum(later.compares_probabilities for later in expected[index:]))
             checks.append(check_distribution(backend, one.machine, schedule, settings, part))
         else:
             checks.append(by_labels.pop(0))
@@ -219,7 +219,7 @@ def _fits(learned: Learned, result: CheckResult, tolerance: float) -> bool:
 
 
 def checked_black_box(backend: CallableBackend) -> MixedPrecisionBackend:
-    """Wrap a black box. Its prefixes share a call only if each length, run by itself, gives the same logits."""
+    """Wrap a model that can only be called. Prefixes share a call only if running them apart gives the same logits."""
     try:
         return MixedPrecisionBackend(backend, OwnForwardPass.of(backend, backend))
     except LogitMismatch:

@@ -1,4 +1,8 @@
-"""What a SOURCE names: an automaton, a process, or a RASP program with its alphabet."""
+"""Loads a *source*: the user's description of an automaton, a stochastic process, or a RASP program.
+
+A source is "zoo:NAME", "regex:PATTERN", a file, one of cachestate's machines, or an object of another library. A
+process's *belief machine* is the deterministic automaton whose states are its distributions over hidden states.
+"""
 
 import os
 from collections.abc import Iterable
@@ -19,16 +23,19 @@ from cachestate.util.errors import Error
 from cachestate.util.files import naming
 from cachestate.util.scripts import run_script
 
-DEFAULT_LENGTH = 32
+DEFAULT_LENGTH = 32  # symbols; the default range for compiling a source or tabulating a RASP program
 
 
 @dataclass(frozen=True, eq=False)
 class RaspSource:
+    """A RASP program, as a Tracr expression, and the symbols of its input."""
+
     expression: Any
     alphabet: tuple[Any, ...]
 
 
 def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton | Weighted | RaspSource:
+    """Load a source as whichever kind of machine it describes. `alphabet` is for a regex or a RASP program."""
     if isinstance(source, Automaton | Weighted | RaspSource):
         return source
     if type(source).__module__.startswith("tracr."):
@@ -50,23 +57,41 @@ def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton
 
 
 def _for_users(machine: Moore | WeightedAutomaton) -> Automaton | Weighted:
+    """Convert an internal machine to its public class."""
     return as_automaton(machine) if isinstance(machine, Moore) else as_weighted(machine)
 
 
 def load_labelled(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton | RaspSource:
-    """A process gives its belief machine."""
+    """Load a source that gives each word a label. A process is replaced by its belief machine."""
     loaded = load_source(source, alphabet)
     return as_automaton(belief_machine(loaded)) if isinstance(loaded, Weighted) else loaded
 
 
 def load_training_source(source: Any) -> Automaton | Weighted:
-    """A process stays one."""
+    """Load a source to train a model on. A process stays a process, and anything else becomes an automaton."""
     loaded = load_source(source)
     return loaded if isinstance(loaded, Weighted) else load_automaton(loaded)
 
 
 def load_process(source: Any) -> Weighted:
-    """The weighted automaton that a SOURCE with probabilities names."""
+    """Load a stochastic process as a weighted automaton.
+
+    Args:
+        source: "zoo:NAME", a process's file (weighted JSON, DOT, or PAutomaC's format), a `Weighted`, an `Automaton`
+            with emissions, or an AALpy `MarkovChain`.
+
+    Returns:
+        The process, with one transition matrix for each symbol.
+
+    Raises:
+        Error: If the source cannot be read, or has no probabilities.
+
+    Example:
+        >>> import cachestate as cs
+        >>> process = cs.load_process("zoo:golden_mean")
+        >>> process.states, process.probability("11")
+        (2, 0.0)
+    """
     loaded = load_source(source)
     if isinstance(loaded, RaspSource) or (isinstance(loaded, Automaton) and not loaded.emissions):
         raise Error("this source has no probabilities; give a process, or an automaton with emissions")
@@ -76,9 +101,28 @@ def load_process(source: Any) -> Weighted:
 def load_automaton(
     source: Any, *, alphabet: Iterable[Any] | None = None, max_length: int = DEFAULT_LENGTH
 ) -> Automaton:
-    """The automaton that a SOURCE names. For a RASP program, the smallest that agrees with it up to `max_length`.
+    """Load an automaton.
 
-    For a process it is the belief machine, if that is finite.
+    Args:
+        source: "zoo:NAME", "regex:PATTERN", a file (.json, .dot, .gv, .jff, .att, or .py with a RASP program), a RASP
+            program, an `Automaton`, an AALpy, automata-lib or networkx object, or anything that `load_process` takes.
+        alphabet: The symbols, for a regular expression or a RASP program. For a regular expression the default is the
+            characters that it names.
+        max_length: For a RASP program, the length up to which the automaton must agree with it.
+
+    Returns:
+        The automaton. For a RASP program it is the smallest that agrees with it up to `max_length`. For a process it is
+        the belief machine, whose states are the reachable distributions over hidden states.
+
+    Raises:
+        Error: If the source cannot be read, or is not a finite automaton.
+        LimitError: If the automaton has too many states, as when a process has infinitely many beliefs.
+
+    Example:
+        >>> import cachestate as cs
+        >>> parity = cs.load_automaton("regex:(0|10*1)*").minimal()
+        >>> parity.states, parity.label("0110"), parity.label("010")
+        (2, 'accept', 'reject')
     """
     loaded = load_labelled(source, alphabet)
     if isinstance(loaded, Automaton):
@@ -89,6 +133,7 @@ def load_automaton(
 
 
 def _symbols(alphabet: Any) -> tuple[Any, ...]:
+    """Return an alphabet as a tuple. A set is sorted, so that the order is reproducible."""
     if not isinstance(alphabet, Iterable):
         raise Error(f"the alphabet must be a list of symbols, not {type(alphabet).__name__}")
     return tuple(
@@ -97,5 +142,6 @@ def _symbols(alphabet: Any) -> tuple[Any, ...]:
 
 
 def _run_python(path: str) -> RaspSource:
+    """Run a Python file that defines a RASP `program` and its `alphabet`."""
     names = run_script(path, ("program", "alphabet"))
     return RaspSource(names["program"], _symbols(names["alphabet"]))

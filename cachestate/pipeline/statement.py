@@ -59,11 +59,12 @@ class Claim:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 state" or "1,024 states"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def percentage(share: float) -> str:
-    """Never 100% unless it is."""
+    """Format a share as a percentage, without ever rounding it up to 100%."""
     return "over 99.999%" if 0.99999 < share < 1 else f"{100 * share:.5g}%"
 
 
@@ -153,6 +154,7 @@ def _about_learned_labels(claim: Claim, size: str, fits: bool) -> str:
 
 
 def _mean(distance: Distance) -> str:
+    """Describe the mean total variation distance, as a noun phrase."""
     mean = f"a mean total variation of {distance.mean_tv:.2g} on words of up to {counted(distance.length, 'symbol')}"
     if not distance.samples:
         return f"{mean} (all counted)"
@@ -161,6 +163,7 @@ def _mean(distance: Distance) -> str:
 
 
 def _dropped(distance: Distance | None) -> str:
+    """Return the sentence about words that the machine rules out, unless their probability is negligible."""
     if distance is None or distance.dropped < NEGLIGIBLE:
         return ""
     words = f"the model's words of {counted(distance.length, 'symbol')}"

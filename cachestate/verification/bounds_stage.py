@@ -1,4 +1,9 @@
-"""A proof by bounds as a stage of a run: how far it aims, and whether it is worth more of the budget."""
+"""The verification stage that proves lower bounds on the margins from the weights, by branch and bound.
+
+A word's *margin* is the gap in logits between the expected label and the next best, so a positive bound proves every
+word of a length at once. The proof itself is in `cachestate.proof`. This module decides which lengths to attempt, and
+whether the prover deserves more of the budget than the exhaustive test.
+"""
 
 from dataclasses import dataclass, field, replace
 
@@ -13,17 +18,30 @@ from cachestate.tasks.readout import NEAR_TIE
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.verification.evidence import CheckResult, Proved
 
-FEW_WORDS = 100_000  # are checked by forward passes as quickly as by the bounds of several blocks
-FAIR_WORK = 4 * WORK_PER_SECOND  # bounds that are still behind after so much are loose, and not just short of time
-LIGHT_LEVELS = 2  # of the prover's, where all words have been tried and only a quicker certificate is to be had
+FEW_WORDS = 100_000  # so few are checked as quickly by forward passes as by bounds through several blocks
+# Bounds that still trail the exhaustive test after this much work are loose, and not just short of time.
+FAIR_WORK = 4 * WORK_PER_SECOND
+LIGHT_LEVELS = 2  # rounds of the prover, if every word has been run and bounds would only give a faster certificate
 
 
 @dataclass(frozen=True)
 class ProvedByBounds(Proved):
+    """A proof by bounds, with the hints (axes and splits) from which a certificate's checker can repeat it."""
+
     hints: Hints = field(default_factory=Hints, kw_only=True)
 
 
 class BoundsStage:
+    """Keeps a prover between stages, so that a later stage can continue its proof.
+
+    Args:
+        backend: The model's weights in float64.
+        automaton: The specification, with labels in the form that the readout produces.
+        length: The greatest length to prove.
+        least_margin: The margin that every word must be shown to have.
+        rounds: The most rounds of branch and bound. By default all that the prover has.
+    """
+
     def __init__(
         self,
         backend: ReferenceBackend,
@@ -32,15 +50,20 @@ class BoundsStage:
         least_margin: float = NEAR_TIE,
         rounds: int | None = None,
     ) -> None:
-        """The automaton has the readout's own labels."""
         self.backend, self.rounds = backend, rounds or len(LEVELS)
         self.conditions = replace(conditions_of(backend.task, automaton), least_margin=least_margin)
         self.prover = Prover(backend, self.conditions, max(min(length, self.conditions.length), 0))
-        self.proved = 0  # all lengths up to this one
+        self.proved = 0  # all lengths up to this one are proved
+        # If every word has been run already, the proof is light: it has at most `LIGHT_LEVELS` rounds.
         self.is_light = False
-        self.is_behind = False  # trying words has gone further
+        self.is_behind = False  # whether the exhaustive test has reached a greater length
 
     def advance(self, checked: CheckResult, budget: Budget) -> Bounded | None:
+        """Continue the proof, short of the first length that is known to differ.
+
+        Returns:
+            The bounds so far, or None if there is nothing worth proving.
+        """
         goal = min(min(checked.differing, default=checked.max_length + 1) - 1, self.prover.goal)
         self.is_light = self.is_light or (not self.proved and goal <= checked.exact_length)
         is_deep = len(self.backend.network.blocks) > 1
@@ -48,19 +71,20 @@ class BoundsStage:
             self.is_light and is_deep and count_by_end_state(self.conditions.moves, goal).sum() < FEW_WORDS
         ):
             return None
-        is_fair = budget.work >= FAIR_WORK and not self.is_light
+        had_enough_work = budget.work >= FAIR_WORK and not self.is_light
         bounded = self.prover.advance(goal, budget, min(LIGHT_LEVELS, self.rounds) if self.is_light else self.rounds)
         self.proved = Proved("bounds", {0: 1.0} | bounded.margins).length
         self.is_behind = max(bounded.margins, default=0) < min(checked.exact_length, self.prover.goal)
-        if not (self.is_behind and is_fair):
+        if not (self.is_behind and had_enough_work):
             return bounded
         loose = dict.fromkeys(range(self.proved + 1, self.prover.goal + 1), LOOSE_BOUND)
         return replace(bounded, reasons=loose | bounded.reasons)
 
     @property
     def is_promising(self) -> bool:
-        """After a first try, and after all words were run up to some length in a little less of the budget.
+        """Whether the proof is unfinished, and has kept up with an exhaustive test that had somewhat less budget.
 
-        Trying words gains a symbol or so each time its work doubles. Bounds that have kept up with it gain far more.
+        The exhaustive test gains about one symbol each time its work doubles. Bounds that keep up with it gain far
+        more.
         """
         return not self.is_behind and self.proved < self.prover.goal

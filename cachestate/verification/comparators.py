@@ -1,7 +1,8 @@
-"""Logits held against the labels of an automaton's states, on the device where the logits are.
+"""Compares a batch of logits with the labels that a specification expects, on the device that holds the logits.
 
-A word's *slack* is its margin if the model gives it its state's label, and is negative if the model does not. A state
-that claims nothing, because it has no label or is the sink, has infinite slack.
+A word's *margin* is the gap in logits between its label and the next best. Its *signed margin* is positive if the model
+gives it the expected label, and negative if not. It is infinite if nothing is expected, because the word's state has no
+label or is the rejecting sink. There is one comparator for each kind of readout.
 """
 
 from abc import ABC, abstractmethod
@@ -22,52 +23,61 @@ from cachestate.tasks.task import Task
 Labels = Sequence[str | None]  # the expected labels, into which `states` are indices
 
 WORK_PER_LOGIT = 25  # a few passes over memory
-WORK_PER_NAMED = 2000  # for each word whose label is spelt out
-FEW_OUTPUTS = 4  # torch reduces so short an axis slowly on a processor
+WORK_PER_NAME = 2000  # for each word whose label has to be built as a string
+FEW_OUTPUTS = 4  # on a CPU, torch is slow to reduce an axis this short
 
 
 class Comparator(ABC):
-    """Labels are the readout's own. States broadcast against all axes of the logits but the last."""
+    """Computes signed margins against a fixed list of expected labels, in the form that the readout produces.
+
+    A `states` argument holds indices into that list, and broadcasts against all axes of the logits but the last.
+    """
 
     def __init__(self, task: Task, labels: Labels, device: torch.device) -> None:
         self.task, self.labels, self.device = task, labels, device
+        # [state] whether nothing is expected there
         self.is_free = torch.tensor([label in (None, task.sink) for label in labels], device=device)
 
     @property
     def word_work(self) -> float:
+        """The estimated work of comparing one word, in the unit of `Budget`."""
         return WORK_PER_LOGIT * len(self.task.outputs)
 
     def signed_margin(self, logits: Tensor, states: Tensor) -> Tensor:
+        """Return the signed margins [...] for logits [..., output]."""
         return self._signed_margin(logits, states).masked_fill_(self.is_free[states], torch.inf)
 
     def signed_margin_along(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
-        """[word, length + 1] for the logits of all prefixes. It means nothing after a prefix that differs."""
+        """Return the signed margins [word, length + 1] for the logits of all prefixes of the words.
+
+        The values after a prefix that differs have no meaning.
+        """
         signed_margin = self.signed_margin(logits, states)
         if self.task.sink is None:
             return signed_margin
-        # An automaton may go on living after a symbol that its own label rules out; the model's word is dead there.
-        is_dead = (self._allowing(logits, words, states) < 0).cummax(1).values
+        # An automaton may have a move on a symbol that its own label forbids. The model's word is in the sink after it.
+        is_dead = (self._symbol_scores(logits, words, states) < 0).cummax(1).values
         return signed_margin.masked_fill_(is_dead & ~self.is_free[states], -torch.inf)
 
     @cached_property
     def _columns(self) -> Tensor:
         return torch.tensor(symbol_columns(self.task), device=self.device)
 
-    def _allowing(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
-        """[word, length + 1] the score that each prefix's last symbol had before it came; negative if forbidden."""
+    def _symbol_scores(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
+        """Return [word, length + 1] the score that the model gave each prefix's last symbol; negative if forbidden."""
         readout = self.task.readout
         assert isinstance(readout, Support)
-        allowing = readout.scores(logits[:, :-1]).gather(2, self._columns[words][..., None])[..., 0]
+        scores = readout.scores(logits[:, :-1]).gather(2, self._columns[words][..., None])[..., 0]
         if not self.task.has_empty:
-            allowing[:, 0] = torch.inf
-        return torch.nn.functional.pad(allowing, (1, 0), value=torch.inf)
+            scores[:, 0] = torch.inf
+        return torch.nn.functional.pad(scores, (1, 0), value=torch.inf)
 
     @abstractmethod
     def _signed_margin(self, logits: Tensor, states: Tensor) -> Tensor: ...
 
 
-class _ByLead(Comparator):
-    """The best score of the state's label, less the best of any other."""
+class _ArgmaxComparator(Comparator):
+    """For labels that are an argmax: the best score of the expected label, minus the best score of any other."""
 
     def __init__(self, task: Task, labels: Labels, device: torch.device, readout: Ranked) -> None:
         super().__init__(task, labels, device)
@@ -76,19 +86,21 @@ class _ByLead(Comparator):
         self.scored = torch.from_numpy(readout.label_of).to(device)
 
     def _signed_margin(self, logits: Tensor, states: Tensor) -> Tensor:
-        scores, is_own = self.readout.scores(logits), self.claimed[states][..., None] == self.scored
-        own = scores + torch.where(is_own, 0.0, -torch.inf)
-        others = scores + torch.where(is_own, -torch.inf, 0.0)
-        return _greatest(own) - _greatest(others)
+        scores, is_expected = self.readout.scores(logits), self.claimed[states][..., None] == self.scored
+        expected = scores + torch.where(is_expected, 0.0, -torch.inf)
+        others = scores + torch.where(is_expected, -torch.inf, 0.0)
+        return _greatest(expected) - _greatest(others)
 
-    def _allowing(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
+    def _symbol_scores(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
         labels = self.labels
-        allows = self.task.allows([label or "" for label in labels]) | np.array([[own is None] for own in labels])
-        allowing = torch.from_numpy(2.0 * allows - 1).to(logits)[states[:, :-1], words]
-        return torch.nn.functional.pad(allowing, (1, 0), value=torch.inf)
+        allows = self.task.allows([label or "" for label in labels]) | np.array([[label is None] for label in labels])
+        scores = torch.from_numpy(2.0 * allows - 1).to(logits)[states[:, :-1], words]
+        return torch.nn.functional.pad(scores, (1, 0), value=torch.inf)
 
 
-class _BySigns(Comparator):
+class _SetComparator(Comparator):
+    """For labels that are sets of outputs: the smallest score, after negating those of outputs outside the set."""
+
     def __init__(self, task: Task, labels: Labels, device: torch.device, readout: Support) -> None:
         super().__init__(task, labels, device)
         self.readout = readout
@@ -105,12 +117,12 @@ class _BySigns(Comparator):
         return least.masked_fill_(self.is_impossible[claimed], -torch.inf)
 
 
-class _ByName(Comparator):
-    """For labels that are no inequalities. They are spelt out, on the processor."""
+class _NameComparator(Comparator):
+    """For labels that are not inequalities on the logits. They are read on the CPU and compared by name."""
 
     @property
     def word_work(self) -> float:
-        return super().word_work + WORK_PER_NAMED
+        return super().word_work + WORK_PER_NAME
 
     def _signed_margin(self, logits: Tensor, states: Tensor) -> Tensor:
         reading = self.task.readout.read(logits.flatten(0, -2).double())
@@ -119,8 +131,8 @@ class _ByName(Comparator):
         return torch.from_numpy(signed_margin).to(logits).view(logits.shape[:-1])
 
 
-class _ByAcceptance(Comparator):
-    """For the DFA of `--accept`. The model accepts if it allows that output, and has allowed every symbol so far."""
+class _AcceptanceComparator(Comparator):
+    """For a task with an `accept` output: a word is accepted if the model allows each symbol and then that output."""
 
     def __init__(self, task: Task, labels: Labels, device: torch.device, readout: Support) -> None:
         super().__init__(task, labels, device)
@@ -134,27 +146,33 @@ class _ByAcceptance(Comparator):
         return self.readout.scores(logits)[..., self.task.outputs.index(str(self.task.accept))]
 
     def signed_margin_along(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
-        allowed = self._allowing(logits, words, states).cummin(1).values
+        allowed = self._symbol_scores(logits, words, states).cummin(1).values
         signed_margin = torch.minimum(self._accepting(logits), allowed) * self.signs[states]
         return signed_margin.masked_fill_(self.is_free[states], torch.inf)
 
 
 def _greatest(scores: Tensor) -> Tensor:
+    """Return the maximum over the last axis."""
     is_short = scores.shape[-1] <= FEW_OUTPUTS and scores.is_cpu
     return reduce(torch.maximum, scores.unbind(-1)) if is_short else scores.amax(-1)
 
 
 def comparator_for(task: Task, labels: Labels, device: torch.device) -> Comparator:
+    """Return the comparator for the task's readout. The labels are in the form that the readout produces."""
     readout = task.readout
     if isinstance(readout, Ranked):
-        return _ByLead(task, labels, device, readout)
+        return _ArgmaxComparator(task, labels, device, readout)
     if isinstance(readout, Support) and has_conditions(task):
-        return _BySigns(task, labels, device, readout)
-    return _ByName(task, labels, device)
+        return _SetComparator(task, labels, device, readout)
+    return _NameComparator(task, labels, device)
 
 
 def shown_comparator_for(task: Task, labels: Labels, device: torch.device) -> Comparator:
-    """For an automaton with the labels that the user sees. With `--accept`, only its `signed_margin_along` is complete."""
+    """Return a comparator for labels in the form that the user sees.
+
+    If the task has an `accept` output, only `signed_margin_along` is complete, since acceptance depends on all
+    prefixes.
+    """
     if task.accept is not None and isinstance(task.readout, Support):
-        return _ByAcceptance(task, labels, device, task.readout)
+        return _AcceptanceComparator(task, labels, device, task.readout)
     return comparator_for(task, labels, device)

@@ -28,7 +28,7 @@ def confirm(backend: Backend, spec: Spec, word: Word | None) -> list[Refuted]:
 
 
 def first_difference(task: Task, behaviour: Behaviour, automaton: Automaton) -> list[Word]:
-    """Return the first word to which a behaviour and an automaton give different labels, or an empty list."""
+    """Return the first word to which the observed `behaviour` and an automaton give different labels, or no word."""
     word = _compared(task, behaviour, automaton).counterexample
     return [] if word is None else [word]
 
@@ -39,7 +39,7 @@ def compare_observed(backend: Backend, behaviour: Behaviour, spec: AutomatonSpec
     backend.audit(compared.counterexample)
     rows = []
     for length, share in enumerate(compared.shares):
-        by_label = {label: Rate(own, None, own, own) for label, own in compared.by_label.get(length, {}).items()}
+        by_label = {label: Rate(rate, None, rate, rate) for label, rate in compared.by_label.get(length, {}).items()}
         rows += [] if share is None else [Agreement(length, share, None, share, share, by_label)]
     return [
         Covered(behaviour.length, compared.differing, tuple(rows)),

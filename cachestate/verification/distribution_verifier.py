@@ -1,7 +1,11 @@
-"""How far a model is from a process: counted on every possible word as far as the budget goes, and sampled past that.
+"""Measures the distance between a language model and a process, a machine that gives next-symbol probabilities.
 
-A mean is over all possible prefixes in range, each weighted by the model's probability of it; for the loss gap, by the
-process's. The two *differ* on a prefix whose gap is past the tolerance.
+A prefix is *possible* if the process allows each of its symbols. Its *gap* is the total variation distance between the
+two next-symbol distributions, and the two *differ* on a prefix whose gap exceeds the tolerance. Every possible prefix
+is counted, breadth first, as far as the budget goes. Longer ones are sampled, and a beam search looks for large gaps.
+
+Each mean is over all possible prefixes in range, weighted by their probability under the model. The loss gap alone is
+weighted by the process's probabilities.
 """
 
 from __future__ import annotations
@@ -39,15 +43,15 @@ from cachestate.verification.paired_prefixes import MODEL, PROCESS, ModelAndProc
 from cachestate.verification.schedule import Schedule, Stage
 from cachestate.verification.verifier import Settings, Verifier
 
-STRIDE_NODES = 128  # longest tails of one stride, at most: enough that running a head again adds little
-BEAM, BEAM_NODES = 256, 16  # prefixes with the widest gaps are continued, by so many tails
-KEPT_SHARE = (
-    1 / 16
-)  # of the memory, for the prefixes of one length. They are copied, and the last length's are alive too.
-SHOWN_PROBABILITIES = 6  # in a message; of more, those that are furthest apart
+STRIDE_NODES = 128  # the most leaves in a suffix trie when counting; enough that running a prefix again adds little
+BEAM, BEAM_NODES = 256, 16  # the beam's width, and the most leaves in the trie that extends it
+# The share of memory for the prefixes of one length. It is small because they are copied, and the previous length's
+# are still held.
+KEPT_SHARE = 1 / 16
+SHOWN_PROBABILITIES = 6  # in a message; if there are more symbols, those on which the two differ most
 MEANS = "mean_tv", "kl", "beyond_tolerance", "impossible", "loss_gap"
-WEIGHED_BY = [MODEL, MODEL, MODEL, MODEL, PROCESS]
-TERMS = 2 + len(MEANS) + 1
+WEIGHED_BY = [MODEL, MODEL, MODEL, MODEL, PROCESS]  # for each mean, the side whose probabilities weight it
+TERMS = 2 + len(MEANS) + 1  # see `DistributionVerifier`
 LARGEST_LOSS = -np.log(np.finfo(float).tiny)  # KL(process, model) <= -log(the floor on the model's probabilities)
 UNSEEN = np.log(40)  # n samples miss an event of probability UNSEEN / n one time in 40: (1 - p)^n <= exp(-p n)
 
@@ -66,13 +70,13 @@ class DistributionVerifier(Verifier):
         self.backend, self.task, self.scope, self.stages = backend, backend.task, scope, schedule.distribution_stages
         self.pair = ModelAndProcess(backend, process, settings.threshold, settings.tolerance)
         self.rng, self.samples = generator(settings.seed, "measuring"), schedule.samples
-        self.widest: Prefixes | None = None  # the prefixes of the last counted length that have the largest distances
-        self.counted = 0
+        self.widest: Prefixes | None = None  # the prefixes of the last counted length that have the largest gaps
+        self.counted = 0  # every possible prefix up to this length has been counted
         self.sums: dict[int, FloatArray] = {}  # [term] for each counted length
         self.drawn: list[FloatArray] = []  # [word, sampled length, term]
-        self.differing: set[int] = set()
-        self.worst: Prefixes | None = None
-        self.first: Prefixes | None = None  # that differs
+        self.differing: set[int] = set()  # the lengths at which some prefix differs
+        self.worst: Prefixes | None = None  # the prefix with the largest gap
+        self.first: Prefixes | None = None  # the shortest prefix that differs
         self.largest_kl = 0.0  # an upper bound on KL(model, process) in the states met so far
 
     def run(self, stage: Stage, budget: Budget) -> None:
@@ -92,15 +96,15 @@ class DistributionVerifier(Verifier):
         return combine([*self.evidence(), *([] if distance is None else [distance])], self.scope)
 
     def terms(self, prefixes: Prefixes) -> FloatArray:
-        """[prefix, term]"""
+        """Return the terms [prefix, term] that each prefix adds to the sums."""
         ruled_out = (prefixes.model * (prefixes.process == 0)).sum(1)
         is_beyond = prefixes.gaps > self.pair.tolerance
         values = np.column_stack([prefixes.gaps, prefixes.divergences, is_beyond, ruled_out, prefixes.losses])
         dropped = prefixes.weights[:, MODEL] * (prefixes.model * self.pair.impossible(prefixes)).sum(1)
         return np.column_stack([prefixes.weights, values * prefixes.weights[:, WEIGHED_BY], dropped])
 
-    def note(self, prefixes: Prefixes) -> None:
-        """Of those that differ and are equally short, the one with the widest gap is kept."""
+    def record(self, prefixes: Prefixes) -> None:
+        """Record the largest gap, and the shortest prefix that differs. Ties in length go to the larger gap."""
         if not len(prefixes):
             return
         widest = prefixes[prefixes.gaps.argmax(0, keepdims=True)]
@@ -111,21 +115,25 @@ class DistributionVerifier(Verifier):
             self.worst = widest
         if widest.gaps[0] > self.pair.tolerance:
             self.differing.add(widest.length)
-            self.first = min(filter(None, [self.first, widest]), key=lambda own: (own.length, -own.gaps[0]))
+            self.first = min(filter(None, [self.first, widest]), key=lambda prefix: (prefix.length, -prefix.gaps[0]))
 
     def count(self, budget: Budget) -> Prefixes:
-        """Gives those of the last length that have the widest gaps."""
+        """Sum the terms of all possible prefixes, breadth first, as far as work and memory allow.
+
+        Returns:
+            The prefixes of the last counted length that have the largest gaps.
+        """
         frontier = widest = self.pair.empty(budget)
         if self.task.has_empty:
             self.sums[0] = self.terms(frontier).sum(0)
-            self.note(frontier)
+            self.record(frontier)
         with suppress(OutOfTime), budget.bar("counting", self.scope.max_length, "length") as bar:
             while suffixes := self.affordable_suffixes(frontier, STRIDE_NODES, budget):
                 sums: dict[int, FloatArray] = defaultdict(lambda: np.zeros(TERMS))
                 reached, kept, room = frontier.length + suffixes.depth, [], KEPT_SHARE * budget.memory
-                for prefixes in self.pair.stride(frontier, suffixes, budget):
+                for prefixes in self.pair.extensions(frontier, suffixes, budget):
                     sums[prefixes.length] += self.terms(prefixes).sum(0)
-                    self.note(prefixes)
+                    self.record(prefixes)
                     if prefixes.length == reached:
                         room -= sum(array.nbytes for array in prefixes.arrays)
                         kept.append(prefixes if room > 0 else _widest(prefixes))
@@ -139,22 +147,27 @@ class DistributionVerifier(Verifier):
         return widest
 
     def affordable_suffixes(self, frontier: Prefixes, nodes: int, budget: Budget) -> SuffixTrie | None:
-        """The deepest with at most so many of the full length. One symbol is always tried after the empty word."""
+        """Return the deepest complete trie with at most `nodes` leaves that the budget affords, or None.
+
+        A trie of depth 1 may have more leaves, and after the empty word it is returned whatever it costs.
+        """
         symbols, best = len(self.task.alphabet), None
         for depth in range(1, self.scope.max_length - frontier.length + 1):
             if depth > 1 and max(symbols, 2) ** depth > nodes:
                 break
             suffixes = SuffixTrie.complete(symbols, depth)
-            price = self.pair.price(frontier, suffixes)
-            if (
-                price.work(len(frontier)) > budget.work or (price.is_excessive and best)
-            ) and frontier.length + depth > 1:
+            cost = self.pair.cost(frontier, suffixes)
+            if (cost.work(len(frontier)) > budget.work or (cost.is_excessive and best)) and frontier.length + depth > 1:
                 break
             best = suffixes
         return best
 
     def sample(self, budget: Budget, rng: np.random.Generator) -> None:
-        """A sample is a word from each side. Raises `OutOfTime` if the clock runs out."""
+        """Sample the lengths past the counted ones. Each sample is a pair of words, one drawn from each side.
+
+        Raises:
+            OutOfTime: If the clock runs out.
+        """
         backend = self.backend.exact
         count, length = affordable(backend, self.scope.max_length, budget.work / 2, most=self.samples)
         step = paths_at_once(backend, length)
@@ -162,44 +175,46 @@ class DistributionVerifier(Verifier):
             terms = np.zeros((min(step, count - done), length - self.counted, TERMS))
             for side in MODEL, PROCESS:
                 for prefixes in islice(self.paths(side, len(terms), length, budget, rng), self.counted, None):
-                    self.note(prefixes[prefixes.weights[:, side] > 0])
+                    self.record(prefixes[prefixes.weights[:, side] > 0])
                     terms[:, prefixes.length - self.counted - 1] += self.terms(prefixes)
             self.drawn.append(terms)
 
     def paths(self, side: int, count: int, length: int, budget: Budget, rng: np.random.Generator) -> Iterator[Prefixes]:
-        """For each length from 1. That side draws among the possible symbols, and the other's weight is 0.
+        """Draw `count` words from one side, and yield their prefixes of each length from 1.
 
-        A path that has ended goes on with no weight.
+        Only possible symbols are drawn, which the importance weights correct for. The other side's weight is 0. A word
+        that has ended continues with weight 0.
         """
         pair, rows = self.pair, np.zeros(count, np.int64)
         prefixes = pair.empty(budget)[rows]
 
-        def odds() -> FloatArray:
+        def allowed_probabilities() -> FloatArray:
             return prefixes.probabilities[:, side] * pair.possible(prefixes)
 
         steps = Decoding.of(self.backend.exact, ints([[]]), budget).steps(
-            rows, lambda *_: choose(normalised(odds()), rng), budget
+            rows, lambda *_: choose(normalised(allowed_probabilities()), rng), budget
         )
         for chosen, probabilities in islice(steps, length):
-            weights = prefixes.weights * np.outer(odds().sum(1), np.arange(2) == side)
+            weights = prefixes.weights * np.outer(allowed_probabilities().sum(1), np.arange(2) == side)
             prefixes = replace(pair.continued(prefixes, np.arange(count), chosen, probabilities), weights=weights)
             yield prefixes
 
     def search(self, beam: Prefixes, budget: Budget) -> None:
-        """For wider gaps than samples show. Raises `OutOfTime` if the clock runs out."""
+        """Run a beam search for larger gaps than sampling finds. Raise `OutOfTime` if the clock runs out."""
         while suffixes := self.affordable_suffixes(beam, BEAM_NODES, budget):
-            levels = list(self.pair.stride(beam, suffixes, budget))
+            levels = list(self.pair.extensions(beam, suffixes, budget))
             for prefixes in levels:
-                self.note(prefixes)
-            if not (longest := [own for own in levels if own.length == beam.length + suffixes.depth]):
+                self.record(prefixes)
+            if not (longest := [level for level in levels if level.length == beam.length + suffixes.depth]):
                 return
             beam = _widest(Prefixes.joined(longest))
 
     def distance(self) -> Distance | None:
-        """The sampled part of a mean is a ratio, whose error is that of its first-order expansion.
+        """Return the means and their 95% intervals, or None if no prefix was compared.
 
-        Words that no sample showed may hold a share u = `UNSEEN` / n of the sampled weight, with any values from 0 to
-        the largest c. So the interval runs from (1 - u) low to high + u (c - high).
+        The sampled part of a mean is a ratio estimator, whose standard error comes from the delta method. Words that no
+        sample showed may hold a share u = `UNSEEN` / n of the sampled weight, with any values from 0 to the largest
+        possible, c. So the interval runs from (1 - u) low to high + u (c - high).
         """
         by_word = np.concatenate(self.drawn).sum(1) if self.drawn else np.zeros((1, TERMS))
         total = sum(self.sums.values(), by_word.mean(0))
@@ -226,32 +241,35 @@ class DistributionVerifier(Verifier):
         )
 
     def by_own_pass(self, prefixes: Prefixes) -> Prefixes:
+        """Return the prefixes with their probabilities recomputed by the model's own forward pass."""
         return replace(prefixes, model=probabilities_after(self.backend.definitive, prefixes.words, Budget()))
 
     def evidence(self) -> list[Evidence]:
+        """Return the counted and the sampled rates of agreement, and the counterexample if it is confirmed."""
         beyond = 2 + MEANS.index("beyond_tolerance")
-        shares = {length: float(1 - own[beyond] / own[MODEL]) for length, own in self.sums.items() if own[MODEL]}
+        shares = {length: float(1 - sums[beyond] / sums[MODEL]) for length, sums in self.sums.items() if sums[MODEL]}
         counted = tuple(Agreement(length, share, None, share, share) for length, share in shares.items())
-        found: list[Evidence] = [Covered(self.counted, frozenset(self.differing), counted)]
+        evidence: list[Evidence] = [Covered(self.counted, frozenset(self.differing), counted)]
         sampled = []
         for length, terms in enumerate(
             np.concatenate(self.drawn).swapaxes(0, 1) if self.drawn else [], self.counted + 1
         ):
             if (weights := terms[:, MODEL]).any():
                 share = 1 - terms[:, beyond].sum() / weights.sum()
-                low, high = wilson(share, 1 / np.square(weights / weights.sum()).sum())  # Kish's number of samples
+                low, high = wilson(share, 1 / np.square(weights / weights.sum()).sum())  # Kish's effective sample size
                 sampled.append(Agreement(length, float(share), len(weights), float(low), min(float(high), 1)))
-        found.append(Sampled(tuple(sampled)))
+        evidence.append(Sampled(tuple(sampled)))
         if self.first is not None and (first := self.by_own_pass(self.first)).gaps[0] > self.pair.tolerance:
-            found.append(Refuted(self.task.spelt(first.words[0]), *self.spelt_probabilities(first)))
-        return found
+            evidence.append(Refuted(self.task.spelt(first.words[0]), *self.format_probabilities(first)))
+        return evidence
 
-    def spelt_probabilities(self, prefix: Prefixes) -> list[str]:
-        """The model's, and the process's."""
+    def format_probabilities(self, prefix: Prefixes) -> list[str]:
+        """Format the model's and the process's next-symbol probabilities after one prefix."""
         shown = np.sort(np.argsort(-np.abs(prefix.model - prefix.process)[0], kind="stable")[:SHOWN_PROBABILITIES])
         names = [spell([self.task.as_typed(self.task.alphabet[symbol])]) for symbol in shown]
-        return [", ".join(map("{}: {:.4f}".format, names, own[0, shown])) for own in (prefix.model, prefix.process)]
+        return [", ".join(map("{}: {:.4f}".format, names, side[0, shown])) for side in (prefix.model, prefix.process)]
 
 
 def _widest(prefixes: Prefixes) -> Prefixes:
+    """Return the `BEAM` prefixes with the largest gaps."""
     return prefixes[np.argsort(-prefixes.gaps, kind="stable")[:BEAM]]

@@ -1,7 +1,8 @@
-"""What the stages find about one automaton, and the one place where findings become a standing.
+"""The kinds of evidence that verification produces, and `combine`, which turns them into one `CheckResult`.
 
-Stages never see or change each other's findings. `combine` alone says how far the automaton holds: a refutation
-always wins, and samples raise no length.
+Each stage adds evidence about one specification, and none changes another's. Only `combine` decides how far the model
+agrees: a counterexample always wins, and samples never raise the exact length. A *margin* is the gap in logits between
+a word's label and the next best.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,18 +17,20 @@ from cachestate.util.errors import Error
 
 @dataclass(frozen=True)
 class Rate:
+    """The share of some words on which the model agrees with the specification."""
+
     share: float
     samples: int | None  # None if every word was counted
-    low: float  # a 95% interval, which is only the share itself if every word was counted
+    low: float  # the ends of a 95% interval; both equal `share` if every word was counted
     high: float
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """The rate for one length, and the same apart for each of the automaton's labels."""
+    """The rate of agreement at one length, with the fields of `Rate`, overall and for each expected label."""
 
     length: int
-    share: float  # of the automaton's live words, unless --words says otherwise
+    share: float  # of the words outside the rejecting sink, unless the `words` option says otherwise
     samples: int | None
     low: float = 0.0
     high: float = 1.0
@@ -36,7 +39,7 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Covered:
-    """Every word of up to `length` symbols was compared."""
+    """Every word of up to `length` symbols was compared, with the rates in `rows`."""
 
     length: int
     differing: frozenset[int]  # the lengths at which some word got another label
@@ -45,29 +48,29 @@ class Covered:
 
 @dataclass(frozen=True)
 class Enumerated(Covered):
-    """The same, by words that were run for this automaton alone."""
+    """Every word of up to `length` symbols was run by the exhaustive test, for this specification alone."""
 
-    min_margin: float  # short of the first length that differs
+    min_margin: float  # over the lengths before the first that differs
 
 
 @dataclass(frozen=True)
 class Proved:
-    """At each of these lengths every word gets the automaton's label, with at least that margin."""
+    """At each length in `margins`, every word gets the expected label with at least that margin."""
 
-    method: str
+    method: str  # "cascade", "bounds" or "enumeration"
     margins: Mapping[int, float]
-    float32_margin: float | None = None  # the same with float32 rounding, where that was bounded too
-    reasons: Mapping[int, str] = field(default_factory=dict)  # for lengths that it failed on, and not for want of time
+    float32_margin: float | None = None  # a margin that also allows for float32 rounding, if that was bounded
+    reasons: Mapping[int, str] = field(default_factory=dict)  # why a length failed, unless the budget ended
 
     @property
     def length(self) -> int:
-        """The lengths up to this one are all proved."""
+        """The length up to which all lengths are proved."""
         return _unbroken(self.margins)
 
 
 @dataclass(frozen=True)
 class Refuted:
-    """A plain forward pass gives this word another label than the automaton does, and none of its prefixes."""
+    """A confirmed counterexample: the model gives this word the wrong label, and all its prefixes the right ones."""
 
     word: Word
     model_label: str
@@ -76,65 +79,88 @@ class Refuted:
 
 @dataclass(frozen=True)
 class Sampled:
+    """Rates of agreement that were estimated from random words."""
+
     rows: tuple[Agreement, ...]
 
 
 @dataclass(frozen=True)
 class Tied:
-    """The label of some word of this length depends on rounding that the way of calling the model changes."""
+    """Some word of this length has a label that changes with rounding, depending on how the model is called."""
 
     length: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Distance:
-    """The fields are those of the report's `distance`."""
+    """How far a model's next-symbol distributions are from a machine's. The fields are the report's `distance`.
+
+    A prefix is *possible* if the machine allows each of its symbols. Means are over the possible prefixes in range,
+    each weighted by its probability under the model.
+
+    Attributes:
+        mean_tv: The mean total variation distance.
+        max_tv: The largest one that was found, which is the largest of all if `samples` is None.
+        worst_word: The prefix at which that was found.
+        worst_probability: The probability that the model's output begins with that prefix.
+        kl: The mean of KL(model, machine) in nats, over the symbols that the machine allows.
+        loss_gap: The mean of KL(machine, model), with prefixes weighted by the machine's probabilities.
+        beyond_tolerance: The share of the weight on prefixes whose distance exceeds the tolerance.
+        impossible: The mean probability that the model gives to symbols that the machine rules out.
+        dropped: The model's total probability of the words of `length` symbols that are not possible.
+        samples: The number of sampled words, or None if every prefix was counted.
+        intervals: A 95% interval for each mean. If every prefix was counted, both ends are the mean itself.
+        counted_length: The length up to which every possible prefix was counted.
+        length: The length of the longest prefixes in the means.
+    """
 
     mean_tv: float
-    max_tv: float  # the largest that was met, which is the largest of all if `samples` is None
+    max_tv: float
     worst_word: Word
-    worst_probability: float  # that the model begins with it
-    kl: float  # of the model from the subject
-    loss_gap: float  # the KL of the subject from the model, on the subject's words
-    beyond_tolerance: float  # the share of the weight whose gap is past the tolerance
-    impossible: float  # the mean probability that the model gives to symbols that the subject rules out
-    dropped: float = 0.0  # the model's probability of the words of `length` symbols that are not possible
+    worst_probability: float
+    kl: float
+    loss_gap: float
+    beyond_tolerance: float
+    impossible: float
+    dropped: float = 0.0
     samples: int | None
-    intervals: dict[str, tuple[float, float]]  # 95%, for each mean; the mean itself twice if all was counted
+    intervals: dict[str, tuple[float, float]]
     counted_length: int
-    length: int  # of the longest words in the means
+    length: int
 
 
 Evidence = Covered | Proved | Refuted | Sampled | Tied | Distance
 
 
 class Contradiction(Error):
-    """A proof and a forward pass disagree. That is never the user's doing."""
+    """A proof covers a word on which a forward pass is wrong. That is a fault in cachestate, never in the input."""
 
 
 @dataclass(frozen=True)
 class CheckResult:
-    """How far one automaton holds."""
+    """How far a model is known to agree with one specification."""
 
     scope: Scope
     evidence: tuple[Evidence, ...]
     exact_length: int  # every word up to here agrees; -1 if not even the empty word is known to
     compared_length: int  # every word up to here was compared, whether or not it agrees
-    refutation: Refuted | None  # the shortest
+    refutation: Refuted | None  # the shortest counterexample
     differing: frozenset[int]  # the lengths at which some word is known to differ
-    agreement: list[Agreement]  # past `exact_length`
-    proof: Proved | None  # the one that reaches furthest; of two such, the later
-    streamed: Enumerated | None = None  # the one that reaches furthest
-    reasons: Mapping[int, str] = field(default_factory=dict)  # of all proofs
+    agreement: list[Agreement]  # the rates at lengths past `exact_length`
+    proof: Proved | None  # the proof that reaches furthest; of two such, the later
+    streamed: Enumerated | None = None  # the exhaustive test that reaches furthest
+    reasons: Mapping[int, str] = field(default_factory=dict)  # why a length is not proved, from all proofs
     tie: int | None = None  # the shortest length at which a word has two labels within rounding
     distance: Distance | None = None  # None unless probabilities were compared on at least one prefix
 
     @property
     def max_length(self) -> int:
+        """The greatest length in the scope."""
         return self.scope.max_length
 
     @property
     def is_exact(self) -> bool:
+        """Whether every word in the scope is known to agree."""
         return self.scope.is_covered_by(self.exact_length)
 
     @property
@@ -144,19 +170,25 @@ class CheckResult:
 
     @property
     def is_tied(self) -> bool:
+        """Whether there is no counterexample, but some word's label depends on rounding."""
         return self.refutation is None and self.tie is not None
 
     @property
     def status(self) -> str:
+        """The outcome: "differs" if there is a counterexample, "agrees" if `is_exact`, and otherwise "unsettled"."""
         return "differs" if self.refutation is not None else "agrees" if self.is_exact else "unsettled"
 
     def status_at(self, length: int) -> str:
+        """Return whether that length is "refuted", "proved" or "open"."""
         if length in self.differing:
             return "refuted"
         return "proved" if self.proof is not None and length in self.proof.margins else "open"
 
     def reason_at(self, length: int) -> str | None:
-        """Why that length is open, if it is. The empty word takes no work, and may have no label to prove."""
+        """Return why that length is open, or None if it is not.
+
+        Length 0 has a reason only if a proof gave one: the empty word takes no work, and may have no label to prove.
+        """
         if self.status_at(length) != "open" or (not length and length not in self.reasons):
             return None
         if min(self.differing, default=length) < length:
@@ -166,13 +198,18 @@ class CheckResult:
 
 
 def combine(evidence: Sequence[Evidence], scope: Scope) -> CheckResult:
-    coverings = [found for found in evidence if isinstance(found, Covered)]
-    streams = [found for found in evidence if isinstance(found, Enumerated)]
-    proofs = [found for found in evidence if isinstance(found, Proved)]
-    refutations = [found for found in evidence if isinstance(found, Refuted)]
-    samples = [found for found in evidence if isinstance(found, Sampled)]
+    """Combine all the evidence about one specification.
+
+    Raises:
+        Contradiction: If a proof covers the length of a counterexample.
+    """
+    coverings = [item for item in evidence if isinstance(item, Covered)]
+    enumerations = [item for item in evidence if isinstance(item, Enumerated)]
+    proofs = [item for item in evidence if isinstance(item, Proved)]
+    refutations = [item for item in evidence if isinstance(item, Refuted)]
+    samples = [item for item in evidence if isinstance(item, Sampled)]
     for proof in proofs:
-        _hold_against(proof, refutations)
+        _check_consistent(proof, refutations)
 
     rows = {row.length: row for sampled in samples for row in sampled.rows}
     rows |= {row.length: row for covered in coverings for row in covered.rows}
@@ -181,19 +218,19 @@ def combine(evidence: Sequence[Evidence], scope: Scope) -> CheckResult:
     differing |= {row.length for row in rows.values() if row.share < 1}
     compared = {length for covered in coverings for length in range(covered.length + 1)}
     compared |= {length for proof in proofs for length in proof.margins}
-    ties = {found.length for found in evidence if isinstance(found, Tied)}
+    ties = {item.length for item in evidence if isinstance(item, Tied)}
     exact_length = _unbroken(compared - differing - ties)
     return CheckResult(
         scope=scope,
         evidence=tuple(evidence),
-        distance=next((found for found in evidence if isinstance(found, Distance)), None),
+        distance=next((item for item in evidence if isinstance(item, Distance)), None),
         exact_length=exact_length,
         compared_length=_unbroken(compared),
         refutation=min(refutations, key=lambda refuted: len(refuted.word), default=None),
         differing=frozenset(differing),
         agreement=[rows[length] for length in sorted(rows) if length > exact_length],
         proof=max(reversed(proofs), key=lambda proof: (proof.length, len(proof.margins)), default=None),
-        streamed=max(streams, key=lambda streamed: streamed.length, default=None),
+        streamed=max(enumerations, key=lambda enumeration: enumeration.length, default=None),
         reasons=_reasons(proofs) | dict.fromkeys(ties, NEAR_TIE_REASON),
         # A word that differed in a batch, and not when it was confirmed alone, is a tie as well.
         tie=min(ties if refutations else ties | differing, default=None),
@@ -201,13 +238,16 @@ def combine(evidence: Sequence[Evidence], scope: Scope) -> CheckResult:
 
 
 def _reasons(proofs: Sequence[Proved]) -> dict[int, str]:
-    """A later try of the same method may have proved a length after all. A near tie outranks any other reason."""
+    """Collect the reasons for unproved lengths. A near tie outranks any other reason.
+
+    A reason is dropped if another attempt with the same method proved that length.
+    """
     proved = {(proof.method, length) for proof in proofs for length in proof.margins}
     given = [item for proof in proofs for item in proof.reasons.items() if (proof.method, item[0]) not in proved]
     return dict(sorted(given, key=lambda item: item[1] == NEAR_TIE_REASON))
 
 
-def _hold_against(proof: Proved, refutations: Iterable[Refuted]) -> None:
+def _check_consistent(proof: Proved, refutations: Iterable[Refuted]) -> None:
     for refuted in refutations:
         if len(refuted.word) in proof.margins:
             raise Contradiction(
@@ -217,6 +257,6 @@ def _hold_against(proof: Proved, refutations: Iterable[Refuted]) -> None:
 
 
 def _unbroken(lengths: Iterable[int]) -> int:
-    """The greatest n such that 0 to n are all among the lengths."""
+    """Return the greatest n such that 0 to n are all among the lengths, or -1."""
     present = set(lengths)
     return next(length for length in count() if length not in present) - 1

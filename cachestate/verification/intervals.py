@@ -1,8 +1,9 @@
-"""From sampled words to a share with its 95% interval.
+"""Estimates a rate of agreement, with a 95% interval, from importance-weighted samples.
 
-Prefixes of long words are not drawn as words of their own length would be: states with many continuations come up too
-often. But within a state they are drawn evenly, and both shares of each state are known, so each prefix gets their
-ratio as its weight.
+The samples at one length are prefixes of longer, uniformly drawn words. They are not uniform themselves, since
+automaton states with many continuations come up too often. But they are uniform within each state, so a prefix is
+weighted by its state's share of the target distribution divided by its share of the sampling distribution. The interval
+is Wilson's score interval, with Kish's effective sample size.
 """
 
 import numpy as np
@@ -10,15 +11,21 @@ import numpy as np
 from cachestate.util.arrays import FloatArray
 from cachestate.verification.evidence import Rate
 
-Z = 1.959964  # the normal distribution holds 95% within so many deviations
-MAX_WEIGHT = 20  # a state that is drawn more rarely than that is partly left to the interval's ends
+Z = 1.959964  # a normal distribution holds 95% within so many standard deviations
+MAX_WEIGHT = 20  # weights are clipped here, and the probability that is lost widens the interval
 
 
 def rates(
     group: np.ndarray, wanted: FloatArray, drawn: FloatArray, tried: np.ndarray, failed: np.ndarray
 ) -> dict[int, Rate]:
-    """For each group of states that has samples. All arrays are [state]: its group, its share of the words that are
-    asked about and of those that are drawn, and how many words were tried and failed in it.
+    """Return the rate of agreement for each group of states that has samples.
+
+    Args:
+        group: [state] the index of its group.
+        wanted: [state] its share of the target distribution.
+        drawn: [state] its share of the sampling distribution.
+        tried: [state] the number of samples that end in it.
+        failed: [state] how many of those disagree.
     """
 
     def summed(values: np.ndarray) -> np.ndarray:
@@ -28,20 +35,23 @@ def rates(
     weight = np.nan_to_num(np.minimum(wanted / drawn, MAX_WEIGHT))
     total, samples = summed(weight * tried), summed(tried)
     share = 1 - summed(weight * failed) / total
-    low, high = wilson(share, total**2 / summed(weight**2 * tried))  # Kish's number of equally weighted samples
+    low, high = wilson(share, total**2 / summed(weight**2 * tried))  # Kish's effective sample size
 
-    # The samples speak for this part of the words. The rest may all agree, or all differ.
-    seen = np.minimum(summed(weight * drawn), 1)
-    low, high = np.minimum(seen * low, share), np.clip(seen * high + 1 - seen, share, 1)
+    # The clipped weights represent only this share of the words. The rest may all agree, or all differ.
+    represented = np.minimum(summed(weight * drawn), 1)
+    low, high = np.minimum(represented * low, share), np.clip(represented * high + 1 - represented, share, 1)
     return {
-        int(own): Rate(float(share[own]), int(samples[own]), float(low[own]), float(high[own]))
-        for own in np.flatnonzero(total > 0)
+        int(index): Rate(float(share[index]), int(samples[index]), float(low[index]), float(high[index]))
+        for index in np.flatnonzero(total > 0)
     }
 
 
 def wilson(share: FloatArray, samples: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """The true shares p for which |share - p| <= Z sqrt(p (1 - p) / samples). It is sound at 0 and at 1 too."""
-    pull = Z**2 / samples
-    middle = (share + pull / 2) / (1 + pull)
-    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    """Return the ends of Wilson's 95% interval: the p for which |share - p| <= Z sqrt(p (1 - p) / samples).
+
+    Unlike the normal interval, it is also valid for a share of 0 or 1.
+    """
+    correction = Z**2 / samples
+    middle = (share + correction / 2) / (1 + correction)
+    half = np.sqrt(correction * share * (1 - share) + correction**2 / 4) / (1 + correction)
     return np.maximum(middle - half, 0), middle + half

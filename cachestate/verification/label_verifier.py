@@ -1,4 +1,10 @@
-"""Verification of a model's labels. Each stage adds evidence, and none changes another's."""
+"""Verifies a model's labels against a specification.
+
+The stages compare labels that are already known, sample words, run every word, prove lower bounds on the margins (the
+gaps in logits between the expected label and the next best), and search for counterexamples. Each stage adds evidence,
+and none changes another's. The known labels may come from the *cascade*, the exact extraction that merges equal
+key-value caches.
+"""
 
 from cachestate.automata.machine import as_automaton
 from cachestate.automata.spec import Spec
@@ -68,23 +74,23 @@ class LabelVerifier(Verifier):
         """Compare the labels that are already known, and run the words that are suspected of differing."""
         backend, observations, suspects = self.backend, self.observations, list(self.settings.suspects)
         hypothesis, length = self.tabulated(min(observations.length, self.scope.max_length), Budget())
-        found: list[Evidence] = [Covered(length, frozenset(), ())]
+        evidence: list[Evidence] = [Covered(length, frozenset(), ())]
         if not hypothesis.is_exact_fit:
             behaviour = observations.behaviour
             behaviour = behaviour if length == observations.length else behaviour.truncated(length)
-            found = compare_observed(backend, behaviour, hypothesis)
-        found += self.settings.known
+            evidence = compare_observed(backend, behaviour, hypothesis)
+        evidence += self.settings.known
         if self.wants_proof and length == observations.length:
-            found.append(proof_from_observations(backend, hypothesis, observations, hypothesis.is_exact_fit))
+            evidence.append(proof_from_observations(backend, hypothesis, observations, hypothesis.is_exact_fit))
             if self.settings.wants_certificate and _is_too_coarse(observations):
-                found.append(
+                evidence.append(
                     proof_from_observations(
                         backend, hypothesis, PrefixTree(backend, self.scope.max_length).grow(budget)
                     )
                 )
         if observations.proposal is not None:
             suspects += first_difference(backend.task, observations.proposal, hypothesis.automaton)
-        return found + [
+        return evidence + [
             refuted for word in suspects for refuted in confirm(backend, self.spec, word[: self.scope.max_length])
         ]
 
@@ -109,10 +115,10 @@ class LabelVerifier(Verifier):
             executor, suffixes = self.settings.executor, self.schedule.max_suffixes
             self.exhaustive = ExhaustiveStage(self.backend, self.observations, hypothesis, executor, suffixes, faithful)
         stage = self.exhaustive
-        if not ((found := stage.advance(min(goal, faithful), checked.exact_length, budget)) and self.wants_proof):
-            return found
+        if not ((evidence := stage.advance(min(goal, faithful), checked.exact_length, budget)) and self.wants_proof):
+            return evidence
         margins = stage.margins[: checkable_length(stage.moves, len(stage.margins) - 1) + 1]
-        return [*found, proof_from_margins(self.backend, hypothesis, "enumeration", dict(enumerate(margins)))]
+        return [*evidence, proof_from_margins(self.backend, hypothesis, "enumeration", dict(enumerate(margins)))]
 
     def tabulated(self, length: int, budget: Budget) -> tuple[Hypothesis, int]:
         """Return the specification as a table, and how far, up to `length`, that table is faithful to it.

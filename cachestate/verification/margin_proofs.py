@@ -1,4 +1,8 @@
-"""Turning lower bounds on a model's margins into `Proved` evidence."""
+"""Turns lower bounds on a model's margins into `Proved` evidence.
+
+A word's *margin* is the gap in logits between the expected label and the next best. The bounds come from running every
+word, from branch and bound, or from the *cascade*: the exact extraction that merges equal key-value caches.
+"""
 
 from dataclasses import replace
 
@@ -11,7 +15,7 @@ from cachestate.verification.hypothesis import Hypothesis
 
 
 def proof_from_margins(backend: Backend, hypothesis: Hypothesis, method: str, margins: dict[int, float]) -> Proved:
-    """Keep the lengths whose bound is no near tie, once the model's own rounding is taken off.
+    """Return a proof of the lengths whose bound exceeds `NEAR_TIE` after subtracting the model's own rounding.
 
     The remaining margins hold both in float64 and in the model's own arithmetic.
     """

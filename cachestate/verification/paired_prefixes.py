@@ -1,7 +1,8 @@
-"""Prefixes with the model's chances and a process's side by side, and how a batch of them is continued.
+"""Batches of prefixes with the next-symbol distributions of both a model and a process, and how to extend them.
 
-A prefix's *gap* is the total variation between the two. It is *possible* if the process gives each of its symbols a
-chance, and it does not go on past the end of a word.
+A *process* is a machine that gives next-symbol probabilities. A prefix's *gap* is the total variation distance between
+the two distributions after it. A prefix is *possible* if the process allows each of its symbols, and it does not
+continue past the end-of-word symbol.
 """
 
 from __future__ import annotations
@@ -22,27 +23,30 @@ from cachestate.backends.suffix_trie import SuffixTrie
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.util.budget import Budget
 
-MODEL, PROCESS = 0, 1  # the two sides
-WORK_PER_PREFIX, WORK_PER_NUMBER = 4000, 400  # beside the model's pass; and for each symbol, chance and weight in it
-BATCH_FLOATS = 2_000_000
+MODEL, PROCESS = 0, 1  # indices into an axis named `side`
+# The work beside the model's forward pass: for each prefix, and for each symbol, probability and weight stored with it.
+WORK_PER_PREFIX, WORK_PER_NUMBER = 4000, 400
+BATCH_FLOATS = 2_000_000  # the most numbers in the extended prefixes of one batch
 
 
 @dataclass(frozen=True)
 class Prefixes:
-    """Possible ones, of one length."""
+    """A batch of possible prefixes of one length. Indexing it selects rows."""
 
     words: IntArray  # [prefix, position]
-    states: np.ndarray  # [prefix, ...] of the process
-    weights: FloatArray  # [prefix, side] the model's probability of it and the process's, over that of drawing it
-    model: FloatArray  # [prefix, symbol]
-    process: FloatArray  # [prefix, symbol]
+    states: np.ndarray  # [prefix, ...] the process's states
+    weights: FloatArray  # [prefix, side] each side's probability of it, divided by that of sampling it
+    model: FloatArray  # [prefix, symbol] the model's next-symbol probabilities
+    process: FloatArray  # [prefix, symbol] the process's
 
     @staticmethod
     def joined(parts: Sequence[Prefixes]) -> Prefixes:
+        """Concatenate batches of the same length."""
         return Prefixes(*map(np.concatenate, zip(*(part.arrays for part in parts))))
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
+        """The fields, in order."""
         return self.words, self.states, self.weights, self.model, self.process
 
     def __len__(self) -> int:
@@ -53,26 +57,28 @@ class Prefixes:
 
     @property
     def length(self) -> int:
+        """The number of symbols in each prefix."""
         return self.words.shape[1]
 
     @cached_property
     def gaps(self) -> FloatArray:
+        """The total variation distance [prefix] between the two distributions."""
         return total_variation(self.model, self.process)
 
     @property
     def divergences(self) -> FloatArray:
-        """[prefix] KL(model, process), given that the symbol is one to which the process gives a chance."""
+        """KL(model, process) [prefix], with the model conditioned on the symbols that the process allows."""
         is_allowed = self.process > 0
         return rel_entr(normalised(self.model * is_allowed) * is_allowed, self.process).sum(1)
 
     @property
     def losses(self) -> FloatArray:
-        """[prefix] KL(process, model): the model's loss above the least, if the process draws the symbol."""
+        """KL(process, model) [prefix]: the model's excess cross-entropy when the process draws the next symbol."""
         return rel_entr(self.process, self.model.clip(min=np.finfo(float).tiny)).sum(1)
 
     @property
     def probabilities(self) -> FloatArray:
-        """[prefix, side, symbol]"""
+        """Both distributions [prefix, side, symbol]."""
         return np.stack([self.model, self.process], 1)
 
 
@@ -82,62 +88,74 @@ class ModelAndProcess:
 
     backend: Backend
     process: Process
-    threshold: float  # a symbol to which the process gives less is impossible too
-    tolerance: float
+    threshold: float  # a symbol to which the process gives a lower probability is impossible
+    tolerance: float  # the largest gap that counts as agreement
 
     def empty(self, budget: Budget) -> Prefixes:
+        """Return the batch that holds only the empty word."""
         words, states = ints([[]]), self.process.start_states(1)
         model = probabilities_after(self.backend.definitive, words, budget)
         return Prefixes(words, states, np.ones((1, 2)), model, self.process.probabilities(states))
 
     def impossible(self, prefixes: Prefixes) -> BoolArray:
-        """[prefix, symbol] whether the process rules it out."""
+        """Return [prefix, symbol] whether the process rules that symbol out."""
         return pruned(prefixes.process, self.threshold) == 0
 
     def possible(self, prefixes: Prefixes) -> BoolArray:
-        """[prefix, symbol] whether it makes a possible prefix."""
-        return ~self.impossible(prefixes) & np.array([own != END for own in self.process.alphabet])
+        """Return [prefix, symbol] whether appending that symbol gives a possible prefix."""
+        return ~self.impossible(prefixes) & np.array([symbol != END for symbol in self.process.alphabet])
 
     def continued(self, prefixes: Prefixes, rows: np.ndarray, symbols: np.ndarray, model: FloatArray) -> Prefixes:
-        """Each of those rows with one more symbol, after which the model has the given chances."""
+        """Append one symbol to each of those rows. `model` [row, symbol] has the model's probabilities after it."""
         states = self.process.step(prefixes.states[rows], symbols)
         weights = prefixes.weights[rows] * prefixes.probabilities[rows, :, symbols]
         words = ints(np.column_stack([prefixes.words[rows], symbols]))
         return Prefixes(words, states, weights, model, self.process.probabilities(states))
 
     def floats(self, prefixes: Prefixes) -> int:
-        """For each of them."""
+        """Return how many numbers are stored for each prefix."""
         return sum(array[:1].size for array in prefixes.arrays)
 
-    def price(self, frontier: Prefixes, suffixes: SuffixTrie) -> BatchCost:
-        own = WORK_PER_PREFIX + WORK_PER_NUMBER * self.floats(frontier)
-        return self.backend.trie_cost(frontier.length, suffixes.level_sizes).plus(0, len(suffixes) * own)
+    def cost(self, frontier: Prefixes, suffixes: SuffixTrie) -> BatchCost:
+        """Return the estimated cost of `extensions`."""
+        work = WORK_PER_PREFIX + WORK_PER_NUMBER * self.floats(frontier)
+        return self.backend.trie_cost(frontier.length, suffixes.level_sizes).plus(0, len(suffixes) * work)
 
-    def stride(self, frontier: Prefixes, suffixes: SuffixTrie, budget: Budget) -> Iterator[Prefixes]:
-        """All their possible continuations among the tails, which are complete. Raises `OutOfTime` if the clock runs out."""
-        quick, price = self.backend, self.price(frontier, suffixes)
-        step = max(min(price.batch, BATCH_FLOATS // (len(suffixes) * self.floats(frontier))), 1)
+    def extensions(self, frontier: Prefixes, suffixes: SuffixTrie, budget: Budget) -> Iterator[Prefixes]:
+        """Yield all possible extensions of the prefixes by a complete trie of suffixes, in batches of one length.
+
+        Raises:
+            OutOfTime: If the clock runs out.
+        """
+        backend, cost = self.backend, self.cost(frontier, suffixes)
+        step = max(min(cost.batch, BATCH_FLOATS // (len(suffixes) * self.floats(frontier))), 1)
         for first in range(0, len(frontier), step):
             budget.check_time()
             prefixes = frontier[first : first + step]
-            budget.spend(price.overhead(len(prefixes)))
-            logits = quick.trie_logits(torch.from_numpy(prefixes.words).long().to(quick.device), suffixes, budget).cpu()
-            origin, place = np.arange(len(prefixes)), np.zeros(len(prefixes), int)  # among the tails of its length
+            budget.spend(cost.overhead(len(prefixes)))
+            logits = backend.trie_logits(
+                torch.from_numpy(prefixes.words).long().to(backend.device), suffixes, budget
+            ).cpu()
+            # For each extension: the row of its prefix, and the index of its suffix among those of that length.
+            origin, index = np.arange(len(prefixes)), np.zeros(len(prefixes), int)
             for depth in range(suffixes.depth):
                 rows, symbols = self.possible(prefixes).nonzero()
                 if not len(rows):
                     break
-                origin, place = origin[rows], place[rows] * len(self.process.alphabet) + symbols
-                rough = logits[torch.from_numpy(origin), torch.from_numpy(suffixes.first[depth] + place)]
-                prefixes = self.continued(prefixes, rows, symbols, probabilities_of(quick.task, rough))
-                yield (prefixes := self._rechecked(prefixes, rough, budget))
+                origin, index = origin[rows], index[rows] * len(self.process.alphabet) + symbols
+                approximate = logits[torch.from_numpy(origin), torch.from_numpy(suffixes.first[depth] + index)]
+                prefixes = self.continued(prefixes, rows, symbols, probabilities_of(backend.task, approximate))
+                yield (prefixes := self._rechecked(prefixes, approximate, budget))
 
-    def _rechecked(self, prefixes: Prefixes, rough: torch.Tensor, budget: Budget) -> Prefixes:
-        """Logits that err by e move the chances by less than exp(2 e) - 1, and so a gap too."""
-        doubt = np.expm1(2 * self.backend.allowance)
-        if len(rows := np.flatnonzero(np.abs(prefixes.gaps - self.tolerance) < doubt)):
+    def _rechecked(self, prefixes: Prefixes, approximate: torch.Tensor, budget: Budget) -> Prefixes:
+        """Recompute the model's probabilities precisely where the backend's error could move a gap past the tolerance.
+
+        An error of e in each logit changes the probabilities, and so the gap, by less than exp(2 e) - 1.
+        """
+        max_error = np.expm1(2 * self.backend.allowance)
+        if len(rows := np.flatnonzero(np.abs(prefixes.gaps - self.tolerance) < max_error)):
             true = self.backend.recheck(
-                prefixes.words[rows], rough[torch.from_numpy(rows)].to(self.backend.exact.device), budget
+                prefixes.words[rows], approximate[torch.from_numpy(rows)].to(self.backend.exact.device), budget
             )
             prefixes.model[rows] = probabilities_of(self.backend.task, true)
             return prefixes[:]

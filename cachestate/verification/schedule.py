@@ -1,6 +1,8 @@
 """The `Schedule`: which stages a run has, in which order, and how much of the budget each may take.
 
 Every share is a fraction of what the earlier stages have left, so work that a stage does not use passes to later ones.
+*Work* is the budget's unit, about one multiplication. Labels are learned either by the *cascade*, the exact extraction
+that merges equal key-value caches, or from a prefix tree of all short words.
 """
 
 from dataclasses import dataclass, replace

@@ -55,7 +55,7 @@ class Verifier(ABC):
 
 def audited(backend: Backend, evidence: Sequence[Evidence], scope: Scope) -> CheckResult:
     """Combine evidence with the backend's ties, after checking its precision on each counterexample."""
-    for found in evidence:
-        if isinstance(found, Refuted):
-            backend.audit(found.word)
+    for item in evidence:
+        if isinstance(item, Refuted):
+            backend.audit(item.word)
     return combine([*evidence, *map(Tied, backend.ties)], scope)

@@ -1,1 +1,1 @@
-"""Forward passes in float32, and the rule by which their labels are held to the model's own pass."""
+"""The SIMD backend: a float32 forward pass, compiled with LLVM, that runs one word in each vector lane."""

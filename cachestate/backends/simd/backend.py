@@ -1,4 +1,8 @@
-"""The runner that puts a word in each lane of the processor's vectors, and a share of the words on each core."""
+"""A float32 backend for small models on the CPU, which runs one word in each SIMD lane.
+
+A call is translated into a list of steps for the compiled kernel (see `kernel.py`). The words are split into groups of
+one word per lane, and the groups are shared among threads.
+"""
 
 from __future__ import annotations
 
@@ -14,61 +18,70 @@ import torch
 from torch import Tensor
 
 from cachestate.backends.backend import WholeWordBackend, Words
-from cachestate.backends.cost import LANE_ROWS, BatchCost, Cost, is_wide
+from cachestate.backends.cost import SIMD_ROWS, BatchCost, Cost, is_wide
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.backends.simd.kernel import OWN_TOKEN, kernel
-from cachestate.backends.simd.weights import Weights, has_like_blocks
+from cachestate.backends.simd.kernel import WORD_TOKEN, kernel
+from cachestate.backends.simd.weights import Weights, has_uniform_blocks
 from cachestate.backends.suffix_trie import SuffixTrie
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import BoolArray, IntArray, ints
 from cachestate.util.thread_pools import cores
 
-MAX_WEIGHTS = 4_000_000  # a larger model is bound by matrix products alone, and torch's are as fast
-MOST_LANES = 64  # on any processor
+MAX_WEIGHTS = 4_000_000  # a larger model spends its time in matrix products, and torch's are as fast
+MAX_LANES = 64  # the most words that the kernel runs side by side, on any processor
 BYTES_PER_FLOAT = 4
-NEAR_BYTES = 16e6  # of a batch's logits, counted as float64; so few stay near the processor
-PIECES = 16  # of a batch for each core, so that none waits long for the others at the end
-SHARED_FROM = 200_000  # multiplications of vectors; less is done before a second thread has started
+LOGIT_BYTES = 16e6  # of logits in a batch, counted as float64; this little stays in the processor's cache
+CHUNKS_PER_THREAD = 16  # a batch is split this finely, so that no thread waits long for the others at the end
+SHARED_FROM = 200_000  # vector multiplications; a smaller batch is done before a second thread has started
 
 
 def suits_simd(reference: ReferenceBackend) -> bool:
+    """Return whether the SIMD backend can run this model and task within the memory limit."""
     task, cost = reference.task, reference.cost
     floats = task.encoding.token_count(task.max_length) * (cost.cached + 2 * reference.network.tokens.shape[1])
     return (
         reference.device.type == "cpu"
-        and has_like_blocks(reference.network)
+        and has_uniform_blocks(reference.network)
         and all(block.heads and block.d_head for block in reference.network.blocks)
         and _least_batch_bytes(reference) <= cost.batch_bytes
         and cost.weights <= MAX_WEIGHTS
-        and floats * MOST_LANES * BYTES_PER_FLOAT <= 2 * cost.batch_bytes
-        and task.tokens.pad_token not in task.tokens.symbols  # or else each word is read at a place of its own
+        and floats * MAX_LANES * BYTES_PER_FLOAT <= 2 * cost.batch_bytes
+        and task.tokens.pad_token not in task.tokens.symbols  # or else each word is read at a different position
     )
 
 
 def _least_batch_bytes(reference: ReferenceBackend) -> int:
-    """No batch has fewer words than fill the lanes. Each is read at all its prefixes, or after each next symbol."""
+    """Return the memory for the smallest batch, which has just enough words to fill the lanes.
+
+    Each word is read either at all its prefixes or after each possible next symbol.
+    """
     task = reference.task
     tokens = task.encoding.token_count(task.max_length) * (1 + len(task.tokens.suffix))
     floats = max(tokens, len(task.alphabet)) * len(task.outputs) + tokens + 1
-    return LANE_ROWS[is_wide(reference.network)] * floats * 2 * BYTES_PER_FLOAT
+    return SIMD_ROWS[is_wide(reference.network)] * floats * 2 * BYTES_PER_FLOAT
 
 
 @dataclass(frozen=True)
 class SimdBackend(WholeWordBackend):
-    """Tokens are numbered by their places in the list of the symbols, the prompt and the suffix."""
+    """Computes logits with the compiled kernel.
+
+    The kernel does not use the model's token ids. It numbers the task's symbols first, then the tokens of the prompt,
+    and then those of the suffix.
+    """
 
     task: Task
-    reference: ReferenceBackend  # for the empty word
+    reference: ReferenceBackend  # computes the logits of the empty word
     weights: Weights
     cost: Cost
 
     @staticmethod
     def of(reference: ReferenceBackend) -> SimdBackend:
+        """Make the SIMD backend for the same model and task. `suits_simd` must hold."""
         task = reference.task
         tokens = [*task.tokens.symbols, *task.tokens.prompt, *task.tokens.suffix]
         weights = Weights.of(reference.network, tokens, task.encoding.token_count(task.max_length))
-        batch_bytes = min(reference.cost.batch_bytes, max(NEAR_BYTES, _least_batch_bytes(reference)))
-        return SimdBackend(task, reference, weights, Cost.in_lanes(reference.network, batch_bytes))
+        batch_bytes = min(reference.cost.batch_bytes, max(LOGIT_BYTES, _least_batch_bytes(reference)))
+        return SimdBackend(task, reference, weights, Cost.for_simd(reference.network, batch_bytes))
 
     @cached_property
     def is_causal(self) -> bool:  # type: ignore[override]
@@ -91,11 +104,11 @@ class SimdBackend(WholeWordBackend):
         if not length:
             return self.reference.word_logits(words[:1]).float().expand(len(words), -1)
         answers = np.where(np.arange(length) == length - 1, 0, -1)
-        return self._run(words, np.arange(length), np.full(length, OWN_TOKEN), answers)[:, 0]
+        return self._run(words, np.arange(length), np.full(length, WORD_TOKEN), answers)[:, 0]
 
     def run_prefixes(self, words: Words) -> Tensor:
         length = words.shape[1]
-        logits = self._run(words, np.arange(length), np.full(length, OWN_TOKEN), np.arange(length) + 1)
+        logits = self._run(words, np.arange(length), np.full(length, WORD_TOKEN), np.arange(length) + 1)
         logits[:, 0] = self._empty_logits
         return logits
 
@@ -105,9 +118,9 @@ class SimdBackend(WholeWordBackend):
 
     def run_trie(self, prefixes: Tensor, suffixes: SuffixTrie) -> Tensor:
         length, order = prefixes.shape[1], suffixes.depth_first
-        places = np.concatenate([np.arange(length), length + suffixes.lengths[order] - 1])
-        tokens = np.concatenate([np.full(length, OWN_TOKEN), suffixes.symbols[order]])
-        return self._run(prefixes, places, tokens, np.concatenate([np.full(length, -1), order]))
+        indices = np.concatenate([np.arange(length), length + suffixes.lengths[order] - 1])
+        tokens = np.concatenate([np.full(length, WORD_TOKEN), suffixes.symbols[order]])
+        return self._run(prefixes, indices, tokens, np.concatenate([np.full(length, -1), order]))
 
     def trie_cost(self, length: int, levels: Sequence[float]) -> BatchCost:
         task, cost = self.task, self.cost
@@ -119,13 +132,18 @@ class SimdBackend(WholeWordBackend):
             work = super().trie_cost(length, levels).per_row
         return cost.batch_cost(work, sum(levels) * len(task.outputs) + length)
 
-    def _run(self, words: Words, places: np.ndarray, tokens: np.ndarray, answers: np.ndarray) -> Tensor:
-        """[word, answer, output] The symbols `tokens` are put at `places` of the word, in turn. After each, the word
-        up to there is read into its row of `answers`, unless that is negative.
+    def _run(self, words: Words, indices: np.ndarray, tokens: np.ndarray, answers: np.ndarray) -> Tensor:
+        """Run the kernel, and return the logits [word, answer, output].
+
+        Args:
+            words: [word, position] the symbols that differ between words.
+            indices: [step] the index in the word at which each step writes a symbol.
+            tokens: [step] that symbol, or `WORD_TOKEN` for the one that each word has there.
+            answers: [step] where to store the logits of the word up to that index; negative if they are not wanted.
         """
         shape, task = self.weights.shape, self.task
-        assert places.max(initial=-1) < task.max_length  # the kernel checks no index
-        steps = self._steps(places, tokens, answers)
+        assert indices.max(initial=-1) < task.max_length  # the kernel checks no index
+        steps = self._steps(indices, tokens, answers)
         groups = math.ceil(len(words) / shape.lanes)
         rows, before = groups * shape.lanes, len(task.tokens.prompt)
         given = np.zeros((before + words.shape[1], rows), np.int32)
@@ -133,27 +151,31 @@ class SimdBackend(WholeWordBackend):
         assert given.min(initial=0) >= 0 and given.max(initial=0) < len(task.tokens.symbols)
         logits = torch.empty(int(answers.max(initial=0)) + 1, shape.outputs, rows, dtype=torch.float32)
         positions, blocks = int(steps[:, 0].max(initial=0)) + 1, len(self.weights.tables["windows"])
-        shared = self.weights.tables | {"steps": steps, "given": given, "logits": logits.numpy(), "rows": rows}
-        shared |= {"step_count": len(steps), "block_count": blocks, "position_count": positions}
+        arguments = self.weights.tables | {"steps": steps, "given": given, "logits": logits.numpy(), "rows": rows}
+        arguments |= {"step_count": len(steps), "block_count": blocks, "position_count": positions}
 
         threads = min(cores(), groups) if groups * len(steps) * self.cost.weights > SHARED_FROM else 1
-        bounds = np.linspace(0, groups, min(groups, PIECES * threads if threads > 1 else 1) + 1).astype(int).tolist()
-        pieces, function = iter(list(zip(bounds, bounds[1:]))), kernel(shape)
+        bounds = (
+            np.linspace(0, groups, min(groups, CHUNKS_PER_THREAD * threads if threads > 1 else 1) + 1)
+            .astype(int)
+            .tolist()
+        )
+        chunks, function = iter(list(zip(bounds, bounds[1:]))), kernel(shape)
 
         def work() -> None:
-            own = shared | self._scratch(positions, blocks)
-            for first, end in pieces:  # each thread takes the next that is left
-                function(own | {"first_group": first, "end_group": end})
+            thread_arguments = arguments | self._scratch(positions, blocks)
+            for first, end in chunks:  # the threads share this iterator, so each takes the next chunk
+                function(thread_arguments | {"first_group": first, "end_group": end})
 
         with ThreadPoolExecutor(max(threads - 1, 1)) as pool:
-            helpers = [pool.submit(work) for _ in range(threads - 1)]
+            futures = [pool.submit(work) for _ in range(threads - 1)]
             work()
-            for helper in helpers:
-                helper.result()
+            for future in futures:
+                future.result()
         return logits.permute(2, 0, 1)[: len(words)]
 
     def _scratch(self, positions: int, blocks: int) -> dict[str, np.ndarray]:
-        """torch aligns its memory to cache lines, and numpy does not."""
+        """Allocate one thread's working memory, with torch because numpy does not align to cache lines."""
         shape = self.weights.shape
         vectors = {
             "work": shape.work_vectors,
@@ -164,11 +186,15 @@ class SimdBackend(WholeWordBackend):
         scratch = {name: torch.empty(size, shape.lanes, dtype=torch.float32).numpy() for name, size in vectors.items()}
         return scratch | {"common": np.empty(positions, np.int32)}
 
-    def _steps(self, places: np.ndarray, tokens: np.ndarray, answers: np.ndarray) -> IntArray:
-        """[step, field] with the prompt in front, and the suffix after each symbol at which the word is read."""
+    def _steps(self, indices: np.ndarray, tokens: np.ndarray, answers: np.ndarray) -> IntArray:
+        """Return the kernel's steps [step, field] for the arguments of `_run`.
+
+        Steps are added for the prompt at the start, and for the task's suffix after each symbol at which logits are
+        read.
+        """
         task = self.task
         symbols, before, after = len(task.tokens.symbols), len(task.tokens.prompt), len(task.tokens.suffix)
-        position = np.concatenate([np.arange(before), before + places])[:, None] + np.arange(1 + after)
+        position = np.concatenate([np.arange(before), before + indices])[:, None] + np.arange(1 + after)
         token = np.empty_like(position)
         token[:, 0] = np.concatenate([symbols + np.arange(before), tokens])
         token[:, 1:] = symbols + before + np.arange(after)
@@ -182,7 +208,10 @@ class SimdBackend(WholeWordBackend):
         return ints(np.column_stack([position, token, first, end, *self._read_range(position, reads), answer]))
 
     def _read_range(self, last: np.ndarray, reads: BoolArray) -> tuple[np.ndarray, np.ndarray]:
-        """For rows of tokens that end at the positions `last`; empty for those that are not read."""
+        """Return the first and the end position over which the readout averages, for sequences that end at `last`.
+
+        The range is empty where `reads` is false.
+        """
         task = self.task
         if task.tokens.read_at != "last":
             return 0 * last, reads * (last + 1 if task.tokens.read_at == "mean" else 1)

@@ -1,8 +1,8 @@
-"""The forward pass as one function of machine code, for a word in each lane.
+"""Generates a transformer's forward pass as one machine-code function, which runs one word in each SIMD lane.
 
-The function follows a list of *steps*, the same for all words. A step puts a token at a position, runs some positions
-through the blocks, and may read logits. Keys and values are kept by position, so steps that visit a tree depth first
-share every prefix, and nothing is copied.
+The function executes a list of *steps* that is the same for all words. A step writes a token at a position, runs a
+range of positions through the blocks, and may read out logits. Keys and values are stored by position, so steps that
+visit a trie of continuations depth first share every prefix, and no cache is copied.
 """
 
 from dataclasses import dataclass
@@ -12,98 +12,107 @@ from itertools import accumulate
 from cachestate.backends.simd.operations import activate, exp, multiply, normalise, rotate, tiled, total
 from cachestate.util.vector_code import Code, Compiled, Floats, Index, Vectors
 
-OWN_TOKEN = -1  # in a step, for the token that each word has at that position
-# What a step holds: where it puts which token, the positions that it runs, those that it reads, and its row of logits.
+WORD_TOKEN = -1  # as a step's token: use the token that each word has at that position
+# The fields of a step: where it writes which token, the range of positions that it runs, the range that the readout
+# averages, and the index at which the logits are stored.
 STEP = "position", "token", "first", "end", "read_first", "read_end", "answer"
 
+# The kernel's parameters, by type. A row is a word.
 FLOATS = (
     "embeddings",  # [token, width]
     "positions",  # [position, width]
-    "turns",  # [position, rotated pair, 2]
-    "inner",  # [block, weight], as `Shape.inner` says
-    "outer",  # [weight], as `Shape.outer` says
-    "work",  # [`Shape.work_vectors`, lane]
-    "stream",  # [position, 2, width, lane] the residual vector, and what the heads see of it
+    "turns",  # [position, rotated pair, 2] the cosine and the sine of each rotary angle
+    "inner",  # [block, weight] the blocks' weights, laid out as in `Shape.inner`
+    "outer",  # [weight] the weights outside the blocks, laid out as in `Shape.outer`
+    "work",  # [`Shape.work_vectors`, lane] scratch space
+    "stream",  # [position, 2, width, lane] the residual stream, and the normalised input of a sublayer
     "cache",  # [block, position, keys and values, lane]
     "scores",  # [position, lane]
     "logits",  # [answer, output, row]
 )
 INTS = (
     "steps",  # [step, field]
-    "windows",  # [block] how many positions a head sees
-    "given",  # [position, row] the words' own tokens
-    "common",  # [position] the tokens that the steps have put
+    "windows",  # [block] how many positions a head attends to
+    "given",  # [position, row] each word's tokens
+    "common",  # [position] the tokens that the steps have written, which all words share
 )
 NUMBERS = "step_count", "block_count", "position_count", "rows", "first_group", "end_group"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    """All that the code depends on. A table of weights is described by the names and sizes of its parts, in order."""
+    """Everything that the generated code depends on. Models of equal shape share one kernel."""
 
-    lanes: int
-    tile: int  # sums that fit in the registers at once
+    lanes: int  # words that run side by side
+    tile: int  # outputs of a matrix product whose sums fit in the registers at once
     width: int
     heads: int
     kv_heads: int
     d_head: int
     d_value: int
     d_mlp: int
-    d_hidden: int  # of the head after the read-out; 0 if there is none
+    d_hidden: int  # the width of a classification head's hidden layer; 0 if there is none
     outputs: int
-    inner: tuple[tuple[str, int], ...]
-    outer: tuple[tuple[str, int], ...]
-    norms: tuple[tuple[str, str | None], ...]  # the kind of each
+    inner: tuple[tuple[str, int], ...]  # the name and size of each part of one block's weights, in order
+    outer: tuple[tuple[str, int], ...]  # the same for the weights outside the blocks
+    norms: tuple[tuple[str, str | None], ...]  # the name and kind of each norm
     activation: str
     head_activation: str | None
     is_gated: bool
-    is_parallel: bool
+    is_parallel: bool  # whether attention and the MLP read the same residual
     is_post_norm: bool
     is_causal: bool
-    has_slopes: bool
-    rotated_pairs: int
-    rotates_adjacent: bool
+    has_slopes: bool  # whether attention has ALiBi biases
+    rotated_pairs: int  # pairs of a head's coordinates that get a rotary embedding
+    rotates_adjacent: bool  # whether those pairs are neighbouring coordinates
 
     @property
     def keys(self) -> int:
+        """The number of floats in one position's keys, in one block."""
         return self.kv_heads * self.d_head
 
     @property
     def cached(self) -> int:
+        """The number of floats in one position's keys and values, in one block."""
         return self.keys + self.kv_heads * self.d_value
 
     @property
-    def room(self) -> int:
-        """For any one vector in between."""
+    def buffer_size(self) -> int:
+        """The size of a scratch buffer that can hold any intermediate activation."""
         return max(self.width, self.heads * max(self.d_head, self.d_value), self.d_mlp, self.d_hidden)
 
     @property
     def work_vectors(self) -> int:
-        return 2 * self.room
+        """The size of the `work` parameter, which holds two scratch buffers."""
+        return 2 * self.buffer_size
 
 
 @cache
 def kernel(shape: Shape) -> Compiled:
-    """It runs the groups of `lanes` rows from `first_group` to `end_group`."""
+    """Compile the kernel. A call runs the groups from `first_group` up to `end_group`, each of `lanes` words."""
     writer = _Writer(shape)
     writer.write()
     return writer.code.compiled()
 
 
 def _parts(table: Floats, layout: tuple[tuple[str, int], ...]) -> dict[str, Floats]:
+    """Split a flat table of weights into its named parts."""
     starts = accumulate((size for _, size in layout), initial=0)
     return {name: table.at(start) for (name, _), start in zip(layout, starts)}
 
 
 class _Writer:
+    """Emits the kernel's code. Intermediate activations pass through two scratch buffers, `buffer_a` and `buffer_b`."""
+
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.code = code = Code(shape.lanes, FLOATS, INTS, NUMBERS)
         self.outer = _parts(code.floats["outer"], shape.outer)
-        self.one = code.floats["work"].vectors()
-        self.other = self.one.at(shape.room)
+        self.buffer_a = code.floats["work"].vectors()
+        self.buffer_b = self.buffer_a.at(shape.buffer_size)
 
     def write(self) -> None:
+        """Emit the whole function: for each group of words, a loop over the steps."""
         code, numbers = self.code, self.code.numbers
         with code.loop(numbers["first_group"], numbers["end_group"]) as group:
             row = group * self.shape.lanes
@@ -117,10 +126,12 @@ class _Writer:
                 with code.when_negative(step["read_first"] - step["read_end"]):
                     self.read_out(step, row)
 
-    def residual(self, place: Index) -> Vectors:
-        return self.code.floats["stream"].vectors().at(place * (2 * self.shape.width))
+    def residual(self, offset: Index) -> Vectors:
+        """Return the residual vector of the position that is `offset` after the step's first."""
+        return self.code.floats["stream"].vectors().at(offset * (2 * self.shape.width))
 
     def norm(self, name: str, weights: dict[str, Floats], x: Vectors, y: Vectors, applies: bool = True) -> None:
+        """Emit y = the named norm of x, or y = x if it is absent or `applies` is false."""
         kind = dict(self.shape.norms)[name] if applies else None
         if kind is not None or y is not x:
             normalise(self.code, kind, x, y, self.shape.width, weights[name])
@@ -129,36 +140,37 @@ class _Writer:
         multiply(self.code, x, y, (inputs, outputs), weights, self.shape.tile, adds)
 
     def embed(self, position: Index, row: Index, x: Vectors) -> None:
+        """Emit x = the embedding at a position, for the group of words that starts at `row`."""
         code, width, lanes = self.code, self.shape.width, self.shape.lanes
-        common, added = code.ints["common"][position], code.floats["positions"].at(position * width)
+        common, position_embedding = code.ints["common"][position], code.floats["positions"].at(position * width)
         with code.when_negative(common):
             with code.loop(0, lanes) as lane, code.loop(0, width) as i:
                 token = code.ints["given"][position * code.numbers["rows"] + row + lane]
                 x.floats.copy(i * lanes + lane, code.floats["embeddings"], token * width + i)
             with code.loop(0, width) as i:
-                x[i] += added[i]
+                x[i] += position_embedding[i]
         with code.when_negative(common.if_negative(0, -1)), code.loop(0, width) as i:
-            x[i] = code.floats["embeddings"][common * width + i] + added[i]
+            x[i] = code.floats["embeddings"][common * width + i] + position_embedding[i]
         self.norm("embedding_norm", self.outer, x, x)
 
     def block(self, block: Index, step: dict[str, Index]) -> None:
-        """Of the last block's outputs, only those that are read are worked out."""
+        """Emit one block for a step's positions. The last block computes outputs only where the readout needs them."""
         code, shape, numbers = self.code, self.shape, self.code.numbers
         weights = _parts(code.floats["inner"].at(block * sum(size for _, size in shape.inner)), shape.inner)
         cache = code.floats["cache"].vectors().at(block * numbers["position_count"] * shape.cached)
         with code.loop(step["first"], step["end"]) as position:
             x = self.residual(position - step["first"])
-            seen, own = x.at(shape.width), cache.at(position * shape.cached)
-            self.norm("norm1", weights, x, seen, not shape.is_post_norm)
-            self.multiply(weights["keys_and_values"], seen, own, shape.width, shape.cached)
-            self.rotate(own, shape.kv_heads, position)
+            normed, entry = x.at(shape.width), cache.at(position * shape.cached)
+            self.norm("norm1", weights, x, normed, not shape.is_post_norm)
+            self.multiply(weights["keys_and_values"], normed, entry, shape.width, shape.cached)
+            self.rotate(entry, shape.kv_heads, position)
 
         before_last = block + 1 - numbers["block_count"]
         first = before_last.if_negative(step["first"], step["read_first"])
         with code.loop(first, before_last.if_negative(step["end"], step["read_end"])) as position:
             x = self.residual(position - step["first"])
-            self.multiply(weights["queries"], x.at(shape.width), self.one, shape.width, shape.heads * shape.d_head)
-            self.rotate(self.one, shape.heads, position)
+            self.multiply(weights["queries"], x.at(shape.width), self.buffer_a, shape.width, shape.heads * shape.d_head)
+            self.rotate(self.buffer_a, shape.heads, position)
             earliest = position + 1 - code.ints["windows"][block]
             span = earliest.if_negative(0, earliest), position + 1 if shape.is_causal else step["end"]
             with code.loop(0, shape.heads) as head:
@@ -168,16 +180,19 @@ class _Writer:
     def rotate(self, x: Vectors, heads: int, position: Index) -> None:
         shape = self.shape
         if shape.rotated_pairs:
-            turns = self.code.floats["turns"].at(position * (2 * shape.rotated_pairs))
-            rotate(self.code, x, heads, shape.d_head, shape.rotated_pairs, shape.rotates_adjacent, turns)
+            rotations = self.code.floats["turns"].at(position * (2 * shape.rotated_pairs))
+            rotate(self.code, x, heads, shape.d_head, shape.rotated_pairs, shape.rotates_adjacent, rotations)
 
     def attend(self, head: Index, position: Index, span: tuple[Index, Index], cache: Vectors, slopes: Floats) -> None:
-        """From its query in `one`, which is scaled already, to its read in `other`."""
+        """Emit one head's attention over the positions in `span`.
+
+        Its query, already scaled, is in `buffer_a`. The weighted mean of the values goes to `buffer_b`.
+        """
         code, shape, scores = self.code, self.shape, self.code.floats["scores"].vectors()
         kv_head = head // (shape.heads // shape.kv_heads)
-        query, read = self.one.at(head * shape.d_head), self.other.at(head * shape.d_value)
+        query, output = self.buffer_a.at(head * shape.d_head), self.buffer_b.at(head * shape.d_value)
         keys, values = cache.at(kv_head * shape.d_head), cache.at(kv_head * shape.d_value + shape.keys)
-        top, weight = code.variable(float("-inf")), code.variable(0)
+        top, denominator = code.variable(float("-inf")), code.variable(0)
         with code.loop(*span) as j:
             score = total(code, shape.d_head, lambda i: query[i] * keys[j * shape.cached + i])
             if shape.has_slopes:
@@ -185,9 +200,9 @@ class _Writer:
             scores[j] = score
             top.value = top.value.at_least(score)
         with code.loop(*span) as j:
-            scores[j] = odds = exp(scores[j] - top.value)
-            weight.value += odds
-        scale = 1 / weight.value
+            scores[j] = weight = exp(scores[j] - top.value)
+            denominator.value += weight
+        scale = 1 / denominator.value
 
         def average(first: Index, size: int) -> None:
             sums = [code.variable(0) for _ in range(size)]
@@ -195,40 +210,40 @@ class _Writer:
                 for offset, running in enumerate(sums):
                     running.value += scores[j] * values[j * shape.cached + first + offset]
             for offset, running in enumerate(sums):
-                read[first + offset] = running.value * scale
+                output[first + offset] = running.value * scale
 
         tiled(code, shape.d_value, shape.tile, average)
 
     def finish(self, x: Vectors, weights: dict[str, Floats]) -> None:
-        """Adds what the heads have read, in `other`, and then what the MLP makes."""
+        """Emit the rest of a block: project the heads' outputs from `buffer_b` into x, and then add the MLP's."""
         shape = self.shape
-        seen = x.at(shape.width)
+        normed = x.at(shape.width)
         if shape.is_parallel:
-            self.norm("norm2", weights, x, seen)
-        self.multiply(weights["out"], self.other, x, shape.heads * shape.d_value, shape.width, adds=True)
+            self.norm("norm2", weights, x, normed)
+        self.multiply(weights["out"], self.buffer_b, x, shape.heads * shape.d_value, shape.width, adds=True)
         self.norm("norm1", weights, x, x, shape.is_post_norm)
         if not shape.is_parallel:
-            self.norm("norm2", weights, x, seen, not shape.is_post_norm)
-        self.multiply(weights["gate" if shape.is_gated else "up"], seen, self.one, shape.width, shape.d_mlp)
+            self.norm("norm2", weights, x, normed, not shape.is_post_norm)
+        self.multiply(weights["gate" if shape.is_gated else "up"], normed, self.buffer_a, shape.width, shape.d_mlp)
         if shape.is_gated:
-            self.multiply(weights["up"], seen, self.other, shape.width, shape.d_mlp)
-        activate(self.code, shape.activation, self.one, shape.d_mlp, self.other if shape.is_gated else None)
-        self.multiply(weights["down"], self.one, x, shape.d_mlp, shape.width, adds=True)
+            self.multiply(weights["up"], normed, self.buffer_b, shape.width, shape.d_mlp)
+        activate(self.code, shape.activation, self.buffer_a, shape.d_mlp, self.buffer_b if shape.is_gated else None)
+        self.multiply(weights["down"], self.buffer_a, x, shape.d_mlp, shape.width, adds=True)
         self.norm("norm2", weights, x, x, shape.is_post_norm)
 
     def read_out(self, step: dict[str, Index], row: Index) -> None:
-        """The mean over the positions that are read, which are mostly one."""
-        code, shape, mean = self.code, self.shape, self.one
+        """Emit the final norm, the mean over the positions that are read (usually one), and the unembedding."""
+        code, shape, mean = self.code, self.shape, self.buffer_a
         share = 1 / (step["read_end"] - step["read_first"]).as_vector()
         with code.loop(0, shape.width) as i:
             mean[i] = code.vector(0)
         with code.loop(step["read_first"], step["read_end"]) as position:
-            self.norm("norm", self.outer, self.residual(position - step["first"]), self.other)
+            self.norm("norm", self.outer, self.residual(position - step["first"]), self.buffer_b)
             with code.loop(0, shape.width) as i:
-                mean[i] += self.other[i] * share
+                mean[i] += self.buffer_b[i] * share
         last, size = mean, shape.width
         if shape.head_activation is not None:
-            last, size = self.other, shape.d_hidden
+            last, size = self.buffer_b, shape.d_hidden
             self.multiply(self.outer["head"], mean, last, shape.width, size)
             activate(code, shape.head_activation, last, size)
         logits = code.floats["logits"].at(row).vectors(code.numbers["rows"]).at(step["answer"] * shape.outputs)

@@ -1,4 +1,8 @@
-"""The parts of a forward pass as vector code. Each lane holds another word, so no operation looks across lanes."""
+"""Code generators for the operations of a forward pass: activations, norms, matrix products and rotary embeddings.
+
+These functions compute nothing themselves. They emit SIMD instructions into a `Code`, which is compiled later. A
+`Vector` holds one number for each of several words, one word per lane, so no operation mixes lanes.
+"""
 
 import math
 import operator
@@ -11,18 +15,19 @@ from torch import Tensor
 from cachestate.models.block import Affine
 from cachestate.util.vector_code import Code, Floats, Index, Vector, Vectors
 
-EXP_RANGE = 60.0  # exp(-60) is nothing beside 1, and its products are not yet subnormal, which would be slow
-ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to a whole number, and leaves that in the low bits as an exponent
-LN2_HIGH = 355 / 512  # of few bits, so that its multiples are exact
-EXP_SERIES = [1 / math.factorial(power) for power in range(7)]  # for |r| <= ln(2) / 2, the rest is below 1.7e-7
+EXP_RANGE = 60.0  # exp(-60) is negligible beside 1, yet its products are not subnormal, which would be slow
+ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer, and leaves that in the low bits as an exponent
+LN2_HIGH = 355 / 512  # the leading bits of ln 2; so few that its multiples are exact
+EXP_SERIES = [1 / math.factorial(power) for power in range(7)]  # for |r| <= ln(2) / 2, the error is below 1.7e-7
 # Abramowitz and Stegun, 7.1.26: erfc(x) = t (a1 + a2 t + ...) exp(-x^2) within 1.5e-7, where t = 1 / (1 + p x).
 ERFC_P, ERFC_SERIES = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
-GELU_CUBIC = 0.044715
-UNROLLED = 8  # terms of a sum in one turn of its loop
-PARTIAL_SUMS = 2  # an addition has to wait for the one before it in the same sum
+GELU_CUBIC = 0.044715  # the cubic coefficient in the tanh approximation of GELU
+UNROLLED = 8  # terms of a sum in each iteration of its loop
+PARTIAL_SUMS = 2  # independent accumulators, since an addition waits for the previous one into the same sum
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    """Evaluate a polynomial by Horner's rule. The constant coefficient comes first."""
     total = x.code.vector(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
@@ -30,7 +35,7 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
 
 
 def exp(x: Vector) -> Vector:
-    """For x up to `EXP_RANGE`: exp(x) = 2^k exp(r), where k is the whole number nearest to x / ln 2."""
+    """Compute exp(x) for x up to `EXP_RANGE`, as 2^k exp(r), where k is the integer nearest to x / ln 2."""
     x = x.at_least(-EXP_RANGE)
     rounded = x * math.log2(math.e) + ROUNDER
     k = rounded - ROUNDER
@@ -43,14 +48,14 @@ def _one_plus_exp(x: Vector) -> Vector:
 
 
 def _gelu(x: Vector) -> Vector:
-    """x Phi(x) = max(x, 0) - |x| erfc(|x| / sqrt 2) / 2"""
+    """Compute x Phi(x) = max(x, 0) - |x| erfc(|x| / sqrt 2) / 2."""
     t = 1 / (abs(x) * (ERFC_P / math.sqrt(2)) + 1)
     half_erfc = t * _polynomial(t, [term / 2 for term in ERFC_SERIES]) * exp(x * x * -0.5)
     return x.at_least(0) - abs(x) * half_erfc
 
 
 def _gelu_tanh(x: Vector) -> Vector:
-    """(1 + tanh u) / 2 = 1 / (1 + exp(-2 u))"""
+    """Compute the tanh approximation of GELU, using (1 + tanh u) / 2 = 1 / (1 + exp(-2 u))."""
     slope = -2 * math.sqrt(2 / math.pi)
     return x / _one_plus_exp(x * (x * x * (slope * GELU_CUBIC) + slope))
 
@@ -67,7 +72,7 @@ ACTIVATIONS: dict[str, Callable[[Vector], Vector]] = {
 
 
 def tiled(code: Code, count: int, tile: int, body: Callable[[Index, int], None]) -> None:
-    """`body(first, size)` for the numbers below `count`: in whole tiles, and then for the rest."""
+    """Emit `body(first, size)` for the indices below `count`: a loop over whole tiles, and then the remainder."""
     whole, rest = divmod(count, tile)
     if whole:
         with code.loop(0, whole) as number:
@@ -77,6 +82,7 @@ def tiled(code: Code, count: int, tile: int, body: Callable[[Index, int], None])
 
 
 def total(code: Code, count: int, term: Callable[[Index], Vector]) -> Vector:
+    """Emit the sum of `term(i)` for i below `count`, and return it."""
     sums = [code.variable(0) for _ in range(PARTIAL_SUMS)]
 
     def add(first: Index, size: int) -> None:
@@ -88,7 +94,10 @@ def total(code: Code, count: int, term: Callable[[Index], Vector]) -> Vector:
 
 
 def normalise(code: Code, kind: str | None, x: Vectors, y: Vectors, width: int, weights: Floats) -> None:
-    """`weights` are the gains, the shifts and eps. `y` may be `x`."""
+    """Emit y = LayerNorm(x) or RMSNorm(x), or a plain copy if `kind` is None.
+
+    `weights` holds the gains, then the biases, and then epsilon. `y` may be `x`.
+    """
     if kind is None:
         with code.loop(0, width) as i:
             y[i] = x[i]
@@ -101,27 +110,31 @@ def normalise(code: Code, kind: str | None, x: Vectors, y: Vectors, width: int, 
 
 
 def packed(affine: Affine, tile: int) -> np.ndarray:
-    """In the order in which `multiply` reads it: for each tile of outputs, their biases and then their weights."""
+    """Flatten an affine map for `multiply`: for each tile of outputs, their biases and then their weights."""
     table = np.vstack([as_floats(affine.bias), as_floats(affine.weight)])
     tiles = [table[:, first : first + tile].ravel() for first in range(0, table.shape[1], tile)]
     return np.concatenate([table[:0, :0].ravel(), *tiles])
 
 
 def as_floats(values: Tensor) -> np.ndarray:
+    """Return a tensor as a contiguous float32 array."""
     return values.float().contiguous().numpy()
 
 
 def multiply(
     code: Code, x: Vectors, y: Vectors, shape: tuple[int, int], weights: Floats, tile: int, adds: bool = False
 ) -> None:
-    """y = x W + b, or with `adds` y += x W + b. A tile of sums stays in registers while x passes once."""
+    """Emit y = x W + b, or y += x W + b if `adds`. `shape` is that of W, and `weights` comes from `packed`.
+
+    The sums for one tile of outputs stay in registers during one pass over x.
+    """
     inputs, outputs = shape
 
     def one_tile(first: Index, size: int) -> None:
-        own = weights.at(first * (inputs + 1))
-        sums = [code.variable(own[column]) for column in range(size)]
+        tile_weights = weights.at(first * (inputs + 1))
+        sums = [code.variable(tile_weights[column]) for column in range(size)]
         with code.loop(0, inputs) as i:
-            entry, row = x[i], own.at((i + 1) * size)
+            entry, row = x[i], tile_weights.at((i + 1) * size)
             for column, running in enumerate(sums):
                 running.value += entry * row[column]
         for column, running in enumerate(sums):
@@ -131,16 +144,21 @@ def multiply(
 
 
 def activate(code: Code, name: str, x: Vectors, width: int, factors: Vectors | None = None) -> None:
+    """Emit the named activation on x, in place. For a gated MLP, the result is multiplied by `factors`."""
     with code.loop(0, width) as i:
         value = ACTIVATIONS[name](x[i])
         x[i] = value if factors is None else value * factors[i]
 
 
-def rotate(code: Code, x: Vectors, heads: int, d_head: int, pairs: int, adjacent: bool, turns: Floats) -> None:
-    """`turns` are a cosine and a sine for each pair of coordinates."""
+def rotate(code: Code, x: Vectors, heads: int, d_head: int, pairs: int, adjacent: bool, rotations: Floats) -> None:
+    """Emit the rotary position embedding of each head's query or key in x, in place.
+
+    `rotations` holds a cosine and a sine for each pair of coordinates. Pair i is coordinates 2i and 2i + 1 if
+    `adjacent`, and otherwise i and i + `pairs`.
+    """
     with code.loop(0, heads) as head, code.loop(0, pairs) as pair:
-        own = x.at(head * d_head)
+        vector = x.at(head * d_head)
         first, second = (pair * 2, pair * 2 + 1) if adjacent else (pair, pair + pairs)
-        a, b, cosine, sine = own[first], own[second], turns[pair * 2], turns[pair * 2 + 1]
-        own[first] = a * cosine - b * sine
-        own[second] = a * sine + b * cosine
+        a, b, cosine, sine = vector[first], vector[second], rotations[pair * 2], rotations[pair * 2 + 1]
+        vector[first] = a * cosine - b * sine
+        vector[second] = a * sine + b * cosine

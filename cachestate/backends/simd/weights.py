@@ -1,4 +1,4 @@
-"""A network's weights in float32, in the order in which the kernel reads them."""
+"""Packs a network's weights into flat float32 arrays, in the order in which the SIMD kernel reads them."""
 
 from __future__ import annotations
 
@@ -15,27 +15,32 @@ from cachestate.models.network import Network
 from cachestate.util.arrays import ints
 from cachestate.util.vector_code import registers
 
-REGISTERS = 2  # hold one coordinate of all the words: each weight is then loaded once for two multiplications
-WIDE_REGISTERS = 4  # in a wide model, where a processor has twice the usual 16
-SUMS_SHARE = 0.75  # of the registers hold the sums of a product, and the rest its factors
-MOST_SUMS = 8  # enough to keep two multipliers busy, at four cycles each
+REGISTERS = 2  # hold one coordinate of a group of words, so each loaded weight serves two multiplications
+WIDE_REGISTERS = 4  # the same for a wide model, on a processor with 32 vector registers instead of 16
+SUMS_SHARE = 0.75  # of the registers hold the accumulators of a matrix product, and the rest its factors
+MAX_SUMS = 8  # enough accumulators to keep two multipliers busy, at a latency of four cycles
 
 
 @dataclass(frozen=True)
 class Weights:
+    """A network's packed weights, and the shape of the kernel that reads them."""
+
     shape: Shape
-    tables: dict[str, np.ndarray]  # under the names of the kernel's parameters
+    tables: dict[str, np.ndarray]  # keyed by the names of the kernel's parameters
 
     @staticmethod
     def of(network: Network, tokens: list[int], positions: int) -> Weights:
-        """For those tokens, which get the numbers from 0 on. All blocks must be of one size."""
+        """Pack a network whose blocks all have the same size.
+
+        Only the embeddings of `tokens`, renumbered from 0, and of the first `positions` positions are kept.
+        """
         config, block, width = network.config, network.blocks[0], network.tokens.shape[1]
         lanes, tile = _lanes_and_tile(network)
-        inner = [_inner(own, width, tile) for own in network.blocks]
+        inner = [_block_weights(each, width, tile) for each in network.blocks]
         outer = {"embedding_norm": _norm(network.embedding_norm, width), "norm": _norm(network.norm, width)}
         outer |= {"head": packed(network.head, tile)} if network.head else {}
         outer["output"] = packed(network.output, tile)
-        turns = _turns(block, positions)
+        rotations = _rotations(block, positions)
         norms = {"embedding_norm": network.embedding_norm, "norm": network.norm}
         norms |= {"norm1": block.norm1, "norm2": block.norm2}
         shape = Shape(
@@ -59,30 +64,34 @@ class Weights:
             is_post_norm=config.post_norm,
             is_causal=config.attention_dir == "causal",
             has_slopes=config.positional_embedding_type == "alibi",
-            rotated_pairs=turns.shape[1],
+            rotated_pairs=rotations.shape[1],
             rotates_adjacent=config.rotary_adjacent_pairs,
         )
-        added = torch.zeros(positions, width) if network.positions is None else network.positions[:positions]
+        position_embeddings = (
+            torch.zeros(positions, width) if network.positions is None else network.positions[:positions]
+        )
         tables = {
             "embeddings": as_floats(network.tokens[tokens]),
-            "positions": as_floats(added),
-            "turns": turns,
+            "positions": as_floats(position_embeddings),
+            "turns": rotations,
             "inner": np.concatenate([part for parts in inner for part in parts.values()]),
             "outer": np.concatenate(list(outer.values())),
-            "windows": ints([min(own.window or positions, positions) for own in network.blocks]),
+            "windows": ints([min(each.window or positions, positions) for each in network.blocks]),
         }
         return Weights(shape, tables)
 
 
-def has_like_blocks(network: Network) -> bool:
+def has_uniform_blocks(network: Network) -> bool:
+    """Return whether all blocks have the same number of heads and weights of the same shapes."""
     sizes = {(block.heads, *(affine.weight.shape for affine in _maps(block).values())) for block in network.blocks}
     return len(sizes) == 1
 
 
 def _lanes_and_tile(network: Network) -> tuple[int, int]:
+    """Return how many words the kernel runs side by side, and how many outputs of a product it sums at once."""
     floats, count = registers().floats, registers().count
     each = WIDE_REGISTERS if is_wide(network) and count > 16 else REGISTERS
-    return each * floats, min(int(SUMS_SHARE * count) // each, MOST_SUMS)
+    return each * floats, min(int(SUMS_SHARE * count) // each, MAX_SUMS)
 
 
 def _maps(block: Block) -> dict[str, Affine]:
@@ -90,7 +99,8 @@ def _maps(block: Block) -> dict[str, Affine]:
     return maps | {"up": block.up, "down": block.down} | ({"gate": block.gate} if block.gate else {})
 
 
-def _inner(block: Block, width: int, tile: int) -> dict[str, np.ndarray]:
+def _block_weights(block: Block, width: int, tile: int) -> dict[str, np.ndarray]:
+    """Return one block's packed weights by name. The scaling of attention scores is folded into the queries."""
     maps = _maps(block)
     query, key, value = maps.pop("query"), maps.pop("key"), maps.pop("value")
     scale = block.d_head**-0.5
@@ -101,13 +111,14 @@ def _inner(block: Block, width: int, tile: int) -> dict[str, np.ndarray]:
 
 
 def _norm(norm: Norm, width: int) -> np.ndarray:
+    """Return a norm's gains, biases and epsilon in one array."""
     gains = torch.ones(width) if norm.weight is None else norm.weight
     shifts = torch.zeros(width) if norm.bias is None else norm.bias
     return np.concatenate([as_floats(gains), as_floats(shifts), [norm.eps]], dtype=np.float32)
 
 
-def _turns(block: Block, positions: int) -> np.ndarray:
-    """[position, pair, 2] the cosine and the sine of each rotary angle."""
+def _rotations(block: Block, positions: int) -> np.ndarray:
+    """Return the cosine and the sine [position, pair, 2] of each rotary angle."""
     config = block.config
     rotated = block.d_head if config.rotary_dim is None else config.rotary_dim
     pairs = rotated // 2 if config.positional_embedding_type == "rotary" else 0

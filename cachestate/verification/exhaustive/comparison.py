@@ -1,8 +1,11 @@
-"""One batch after another of live words, held against an automaton. Nothing is kept of a word that agrees.
+"""The inner loop of the exhaustive test: compares batches of words with an automaton, and keeps only a summary.
 
-Heads that end in one state have the same live tails, so a batch is some heads of one state with all their tails.
-Words, logits and comparisons stay on the runner's device. Only the least slack of each tail comes back, and the few
-words that are close calls or wrong.
+Only *live* words are run: those that have not entered the automaton's rejecting sink. Prefixes that end in the same
+state have the same live suffixes, so a batch is some prefixes of one state, each with all of those suffixes.
+
+A word's *signed margin* is the gap in logits between the expected label and the best other one. Words, logits and
+margins stay on the backend's device. Only the smallest margin for each suffix is copied back, and the few words that
+are wrong or are *close calls*, with a margin small enough for rounding to matter.
 """
 
 from __future__ import annotations
@@ -32,46 +35,57 @@ Symbols = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Batch:
+    """A range of prefixes that end in `state`, each to be followed by all its live suffixes."""
+
     state: int
-    first: int  # the numbers of its heads
+    first: int  # the range of the prefixes, as `LivePrefixes` numbers them
     end: int
-    depth: int  # of its tails
+    depth: int  # the maximum length of the suffixes
 
 
 @dataclass(frozen=True)
-class Closest:
-    """The word of one length with the least margin."""
+class ClosestWord:
+    """The word with the smallest margin among those of one length."""
 
     margin: float
     word: Symbols
-    quick_logits: tuple[float, ...] | None = field(compare=False)  # None if the margin is the own pass's already
+    # The logits from the fast backend, or None if the margin has been rechecked already.
+    fast_logits: tuple[float, ...] | None = field(compare=False)
 
-    def __lt__(self, other: Closest) -> bool:
+    def __lt__(self, other: ClosestWord) -> bool:
         return (self.margin, self.word) < (other.margin, other.word)
 
 
 @dataclass(frozen=True)
-class Wrong:
-    """All the wrong words of the least length at which there are any."""
+class WrongWords:
+    """A summary of the wrong words at the shortest length that has any."""
 
-    first: Symbols
-    counts: np.ndarray  # [state] in which they end
+    first: Symbols  # the alphabetically first of them
+    counts: np.ndarray  # [state] how many of them end in each state
 
-    def joined(self, other: Wrong | None) -> Wrong:
+    def joined(self, other: WrongWords | None) -> WrongWords:
+        """Merge two summaries. If their lengths differ, the one for the shorter words is kept."""
         if other is None or len(other.first) != len(self.first):
             return self if other is None or len(self.first) < len(other.first) else other
-        return Wrong(min(self.first, other.first), self.counts + other.counts)
+        return WrongWords(min(self.first, other.first), self.counts + other.counts)
 
 
 @dataclass
 class Findings:
-    closest: dict[int, Closest] = field(default_factory=dict)  # by length, short of the wrong words'
-    wrong: Wrong | None = None
-    work: float = 0.0  # that the backend has charged
-    ties: frozenset[int] = frozenset()  # the scout's, which in another process is a copy
+    """What one or more batches have shown."""
+
+    # The closest word at each length below that of the wrong words.
+    closest: dict[int, ClosestWord] = field(default_factory=dict)
+    wrong: WrongWords | None = None
+    work: float = 0.0  # what the backend has charged
+    # `Backend.ties`, sent back because a worker process has only a copy of the backend
+    ties: frozenset[int] = frozenset()
 
     def add(self, other: Findings) -> None:
-        self.closest |= {size: min(own, self.closest.get(size, own)) for size, own in other.closest.items()}
+        """Merge the findings of other batches into these."""
+        self.closest |= {
+            length: min(closest, self.closest.get(length, closest)) for length, closest in other.closest.items()
+        }
         self.wrong = other.wrong if self.wrong is None else self.wrong.joined(other.wrong)
         self.work += other.work
         self.ties |= other.ties
@@ -79,97 +93,111 @@ class Findings:
 
 @dataclass
 class BatchComparison:
-    """It can be sent to another process, and called there."""
+    """The job that an executor runs on each list of batches. It can be pickled and sent to another process."""
 
     backend: Backend
-    automaton: Automaton  # with the readout's own labels
+    automaton: Automaton  # with labels in the form that the readout produces
     moves: Moves
     prefix_length: int
-    covered: int  # words of up to this length are known to agree; at least `head_length`
-    suffixes: dict[tuple[int, int], SuffixTrie] = field(default_factory=dict)  # the latest, by state and depth
+    covered: int  # words of up to this length are known to agree; at least `prefix_length`
+    # A cache of the latest trie, by state and depth.
+    suffixes: dict[tuple[int, int], SuffixTrie] = field(default_factory=dict)
 
     @cached_property
     def prefixes(self) -> LivePrefixes:
+        """All live words of `prefix_length` symbols."""
         return LivePrefixes(self.moves, self.prefix_length, self.backend.device)
 
     @cached_property
     def comparator(self) -> Comparator:
+        """The comparator for the automaton's labels, on the backend's device."""
         return comparator_for(self.backend.task, self.automaton.labels, self.backend.device)
 
     def __call__(self, batches: Sequence[Batch]) -> Findings:
-        found = Findings()
+        """Run the batches, and return their merged findings."""
+        findings = Findings()
         with evaluating(), self.backend.working():
             for batch in batches:
                 key = batch.state, batch.depth
                 suffixes = self.suffixes.get(key) or SuffixTrie.along(self.moves, *key)
                 self.suffixes = {key: suffixes}
                 if len(suffixes):
-                    found.add(_Comparison(self, self.prefixes.spelt(batch.first, batch.end), suffixes).findings())
-        found.ties = self.backend.ties
-        return found
+                    findings.add(_Comparison(self, self.prefixes.spelt(batch.first, batch.end), suffixes).findings())
+        findings.ties = self.backend.ties
+        return findings
 
 
 class _Comparison:
-    def __init__(self, walk: BatchComparison, prefixes: Tensor, suffixes: SuffixTrie) -> None:
-        self.walk, self.prefixes, self.suffixes = walk, prefixes, suffixes
+    """One batch's logits [prefix, suffix, output] and signed margins [prefix, suffix]."""
+
+    def __init__(self, job: BatchComparison, prefixes: Tensor, suffixes: SuffixTrie) -> None:
+        self.job, self.prefixes, self.suffixes = job, prefixes, suffixes
         self.budget = Budget(0.0)  # which only counts the work
-        self.logits = walk.backend.trie_logits(prefixes, suffixes, self.budget)
-        self.signed_margin = self.logits.new_zeros(self.logits.shape[:2])  # where anything overflows, all is in doubt
+        self.logits = job.backend.trie_logits(prefixes, suffixes, self.budget)
+        # If any logit has overflowed, all margins stay 0, so that every word is rechecked.
+        self.signed_margin = self.logits.new_zeros(self.logits.shape[:2])
         if self.logits.sum().isfinite() or self.logits.isfinite().all():
-            self.signed_margin = walk.comparator.signed_margin(
+            self.signed_margin = job.comparator.signed_margin(
                 self.logits, torch.from_numpy(suffixes.state).to(prefixes)
             )
 
     def findings(self) -> Findings:
-        found, least = Findings(), self.signed_margin.amin(0).cpu().numpy()
-        clear = []  # for each length without a close call, the node with the least slack
-        for depth in range(self.walk.covered - self.walk.prefix_length + 1, int(self.suffixes.lengths[-1]) + 1):
+        """Go through the lengths that are not yet covered, up to the first with a wrong word."""
+        findings, least = Findings(), self.signed_margin.amin(0).cpu().numpy()
+        clear = []  # for each length without a close call, the suffix with the smallest margin
+        for depth in range(self.job.covered - self.job.prefix_length + 1, int(self.suffixes.lengths[-1]) + 1):
             level = self.suffixes.level(depth)
-            if least[level].min() > self.walk.backend.threshold:
+            if least[level].min() > self.job.backend.threshold:
                 clear.append(level.start + int(least[level].argmin()))
             else:
-                found.add(self.looked_into(depth))
-            if found.wrong is not None:
+                findings.add(self.examine(depth))
+            if findings.wrong is not None:
                 break
-        found.add(self.closest_of(clear, least))
-        found.work = -self.budget.work
-        return found
+        findings.add(self.closest_of(clear, least))
+        findings.work = -self.budget.work
+        return findings
 
     def closest_of(self, nodes: list[int], least: np.ndarray) -> Findings:
+        """Return the word with the smallest margin for each of those suffixes. `least` [suffix] has the margins."""
         rows = self.signed_margin[:, nodes].argmin(0)
         prefixes, logits = self.prefixes[rows].tolist(), self.logits[rows, nodes].tolist()
-        found = Findings()
-        for node, prefix, own in zip(nodes, prefixes, logits):
+        findings = Findings()
+        for node, prefix, word_logits in zip(nodes, prefixes, logits):
             word = (*prefix, *self.suffixes.words[node, : self.suffixes.lengths[node]].tolist())
-            found.closest[len(word)] = Closest(float(least[node]), word, tuple(own))
-        return found
+            findings.closest[len(word)] = ClosestWord(float(least[node]), word, tuple(word_logits))
+        return findings
 
-    def looked_into(self, depth: int) -> Findings:
-        """A length with words that are wrong, or may be."""
-        backend, level = self.walk.backend, self.suffixes.level(depth)
+    def examine(self, depth: int) -> Findings:
+        """Examine a suffix length at which some words are wrong or are close calls, and recheck the close calls."""
+        backend, level = self.job.backend, self.suffixes.level(depth)
         rows, nodes = (self.signed_margin[:, level] <= backend.threshold).nonzero().T
         nodes = nodes + level.start
-        signed_margin, nodes_here = self.signed_margin[rows, nodes].double().cpu().numpy(), nodes.cpu().numpy()
-        words = ints(np.hstack([self.prefixes[rows].cpu().numpy(), self.suffixes.words[nodes_here, :depth]]))
-        states, is_wrong = self.suffixes.state[nodes_here], signed_margin < -backend.threshold
-        if len(doubted := np.flatnonzero(~is_wrong)):
-            true = backend.recheck(words[doubted], self.logits[rows, nodes][torch.from_numpy(doubted)], self.budget)
-            is_wrong[doubted], signed_margin[doubted] = self.verdicts(true, states[doubted])
+        signed_margin, nodes_on_cpu = self.signed_margin[rows, nodes].double().cpu().numpy(), nodes.cpu().numpy()
+        words = ints(np.hstack([self.prefixes[rows].cpu().numpy(), self.suffixes.words[nodes_on_cpu, :depth]]))
+        states, is_wrong = self.suffixes.state[nodes_on_cpu], signed_margin < -backend.threshold
+        if len(close_calls := np.flatnonzero(~is_wrong)):
+            true = backend.recheck(
+                words[close_calls], self.logits[rows, nodes][torch.from_numpy(close_calls)], self.budget
+            )
+            is_wrong[close_calls], signed_margin[close_calls] = self.verdicts(true, states[close_calls])
         if is_wrong.any():
-            counts = np.bincount(states[is_wrong], minlength=len(self.walk.moves.delta))
-            return Findings(wrong=Wrong(_first(words[is_wrong]), counts))
+            counts = np.bincount(states[is_wrong], minlength=len(self.job.moves.delta))
+            return Findings(wrong=WrongWords(_first(words[is_wrong]), counts))
         closest = int(signed_margin.argmin())
-        return Findings({words.shape[1]: Closest(float(signed_margin[closest]), tuple(words[closest].tolist()), None)})
+        return Findings(
+            {words.shape[1]: ClosestWord(float(signed_margin[closest]), tuple(words[closest].tolist()), None)}
+        )
 
     def verdicts(self, logits: Tensor, states: IntArray) -> tuple[np.ndarray, np.ndarray]:
-        """[word] whether it is wrong, and its margin. The readout itself decides, since it has a rule for ties."""
-        reading = self.walk.backend.task.readout.read(logits)
-        claimed = label_numbers(self.walk.automaton.labels, reading.names)[states]
-        is_free = self.walk.comparator.is_free.cpu().numpy()[states]
+        """Return whether each word is wrong, and its margin. The readout decides, since it has a rule for ties."""
+        reading = self.job.backend.task.readout.read(logits)
+        claimed = label_numbers(self.job.automaton.labels, reading.names)[states]
+        is_free = self.job.comparator.is_free.cpu().numpy()[states]
         return (claimed != reading.label) & ~is_free, np.where(is_free, math.inf, reading.margin)
 
 
 def _first(words: IntArray) -> Symbols:
+    """Return the alphabetically first of the words [word, position]."""
     for position in range(words.shape[1]):
         words = words[words[:, position] == words[:, position].min()]
     return tuple(words[0].tolist())

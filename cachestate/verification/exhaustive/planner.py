@@ -1,7 +1,12 @@
-"""Every live word against one automaton, as deep as the budget allows, in flat memory.
+"""Plans and runs the exhaustive test: every live word against an automaton, to the greatest affordable length.
 
-A *walk* tries all words up to one length, and one that is cut off is lost. So the last length is planned first, and
-shorter walks lead up to it. When a word is wrong, the walk goes on only to that word's length, and is the last.
+A word is *live* if it has not entered the automaton's rejecting sink. A *pass* runs all live words up to one length, as
+batches of prefixes that share a trie of suffixes, so memory does not grow with the number of words. A pass that is
+interrupted establishes nothing. So the greatest affordable length is planned first, and passes of geometrically growing
+size lead up to it. Once a word is wrong, the pass continues only to that word's length, and is the last.
+
+Costs are in units of *work*, about one multiplication. An argument `counts` [length, state] is the number of live words
+of each length that end in each state.
 """
 
 from collections.abc import Iterator
@@ -24,18 +29,20 @@ from cachestate.util.executors import Executor, SerialExecutor, ThreadExecutor
 from cachestate.util.thread_pools import cores
 from cachestate.verification.comparators import comparator_for
 from cachestate.verification.evidence import Agreement, Rate
-from cachestate.verification.exhaustive.comparison import Batch, BatchComparison, Closest, Findings, Wrong
+from cachestate.verification.exhaustive.comparison import Batch, BatchComparison, ClosestWord, Findings, WrongWords
 from cachestate.verification.schedule import DEFAULT_SCHEDULE
 
-GROWTH = 16  # each walk has at least this many times the words of the one before, so few are tried twice
-WORK_PER_BATCH, WORK_PER_POSITION = 1.5e7, 1e6  # the calls that compare a batch, and that spell its heads
-LEAST_WORD_WORK = 10  # on any device; longer words than that allows for are not even counted
-THREADED_FROM = 4  # batches for each core, or some would idle for long while the last batches end
-TIMED_FROM = 0.2  # seconds: a shorter walk does not show the machine's pace
+GROWTH = 16  # each pass has at least this many times the words of the one before, so few are run twice
+WORK_PER_BATCH, WORK_PER_POSITION = 1.5e7, 1e6  # for comparing a batch, and for enumerating its prefixes
+MIN_WORD_WORK = 10  # no device runs a word for less; lengths too expensive even at this rate are not counted
+THREADED_FROM = 4  # batches for each core; with fewer, some cores would idle while the last batches finish
+MIN_TIMED_SECONDS = 0.2  # seconds; a shorter pass does not show the machine's speed
 
 
 @dataclass(frozen=True)
 class _Plan:
+    """One pass: its maximum word length, the length of its prefixes, and its estimated work and number of batches."""
+
     length: int
     prefix_length: int
     work: float
@@ -43,6 +50,17 @@ class _Plan:
 
 
 class ExhaustiveTest:
+    """Runs every live word, and keeps the smallest margin (the gap in logits to another label) at each length.
+
+    Args:
+        backend: Computes the model's logits.
+        automaton: The specification, with labels in the form that the readout produces.
+        moves: Its transitions and live states.
+        margins: [length] the smallest margin at each length that is already known to agree.
+        executor: Runs the batches.
+        max_suffixes: The most nodes in a batch's suffix trie.
+    """
+
     def __init__(
         self,
         backend: Backend,
@@ -52,24 +70,25 @@ class ExhaustiveTest:
         executor: Executor,
         max_suffixes: int = DEFAULT_SCHEDULE.max_suffixes,
     ) -> None:
-        """The automaton has the readout's own labels. Shorter words than `len(margins)` are known to agree."""
         self.backend, self.automaton, self.moves, self.executor = backend, automaton, moves, executor
         self.max_suffixes = max_suffixes
-        self.margins = list(margins)  # [length] the least, as far as all words agree
-        self.wrong: Wrong | None = None  # one symbol further
+        self.margins = list(margins)  # [length] the smallest margin, as far as all words agree
+        self.wrong: WrongWords | None = None  # the wrong words of the next length, if any were found
         self.word_work = comparator_for(backend.task, automaton.labels, torch.device("cpu")).word_work
-        self.onward = count_by_start_state(
+        # [length, state] the number of live suffixes of that length from each state
+        self.suffix_counts = count_by_start_state(
             moves, min(backend.task.max_length, self.max_suffixes), self.max_suffixes + 1e9
         )
-        self.pace: float | None = None  # work in a second, as measured
+        self.pace: float | None = None  # measured work per second
 
     @property
     def length(self) -> int:
+        """The length up to which every word is known to agree."""
         return len(self.margins) - 1
 
     def advance(self, goal: int, beyond: int, budget: Budget) -> None:
-        """Towards `goal`, but only if it can get past the length `beyond`."""
-        counts = count_by_end_state(self.moves, goal, min(budget.work * self.executor.pace / LEAST_WORD_WORK, 2.0**53))
+        """Run passes towards the length `goal`. Nothing is run unless the budget reaches past the length `beyond`."""
+        counts = count_by_end_state(self.moves, goal, min(budget.work * self.executor.pace / MIN_WORD_WORK, 2.0**53))
         words = counts.sum(1).cumsum()
         while self.wrong is None and (last := self.furthest(counts, budget)) > max(self.length, beyond):
             length = last
@@ -77,12 +96,12 @@ class ExhaustiveTest:
                 length = shorter
             length = min(length, self.length + self.deepest(counts, self.length))
             try:
-                self.walk(self.plan(counts, length, self.length), counts, budget)
+                self.run_pass(self.plan(counts, length, self.length), counts, budget)
             except OutOfTime:
                 return
 
     def furthest(self, counts: FloatArray, budget: Budget) -> int:
-        """The last length that can be paid for, with the walks that lead up to it."""
+        """Return the greatest length that the budget affords, both in work and, once the speed is known, in time."""
         work = budget.work * self.executor.pace
         if self.pace is not None and budget.seconds_left is not None:
             in_time = HEADROOM * budget.seconds_left * self.pace
@@ -92,63 +111,69 @@ class ExhaustiveTest:
         return self.affordable(counts, work)
 
     def affordable(self, counts: FloatArray, work: float) -> int:
+        """Return the greatest length that `work` pays for, including the shorter passes that lead up to it."""
         low, high = self.length, len(counts) - 1
         while low < high:
             middle = (low + high + 1) // 2
-            leading = 1 if middle == self.length + 1 else GROWTH / (GROWTH - 1)
-            is_paid = leading * self.plan(counts, middle, middle - 1).work <= work
-            low, high = (middle, high) if is_paid else (low, middle - 1)
+            factor = 1 if middle == self.length + 1 else GROWTH / (GROWTH - 1)
+            is_affordable = factor * self.plan(counts, middle, middle - 1).work <= work
+            low, high = (middle, high) if is_affordable else (low, middle - 1)
         return low
 
     def deepest(self, counts: FloatArray, prefix_length: int) -> int:
-        """The greatest depth of tails, for heads of that length."""
-        nodes = self.onward[1:, counts[prefix_length] > 0].cumsum(0).max(1, initial=0)
+        """Return the greatest depth, at least 1, at which the tries after such prefixes fit in `max_suffixes`."""
+        nodes = self.suffix_counts[1:, counts[prefix_length] > 0].cumsum(0).max(1, initial=0)
         return max(int(np.searchsorted(nodes, self.max_suffixes, "right")), 1)
 
     def plan(self, counts: FloatArray, length: int, longest_prefix: int) -> _Plan:
-        """With the heads that take least work. Short ones share more; long ones are enough to fill the batches."""
+        """Plan a pass up to `length`, with the prefix length that takes the least work.
+
+        Short prefixes share more computation, while long ones are numerous enough to fill the batches.
+        """
         plans: list[_Plan] = []
         for prefix_length in range(min(longest_prefix, length - 1), -1, -1):
             depth = length - prefix_length
             if plans and depth > self.deepest(counts, prefix_length):
                 break
-            prices = self.prices(counts, prefix_length, depth)
-            if plans and any(price.is_excessive for price in prices.values()):
+            costs = self.costs(counts, prefix_length, depth)
+            if plans and any(cost.is_excessive for cost in costs.values()):
                 break
-            work = sum(price.work(counts[prefix_length, state]) for state, price in prices.items())
-            batches = sum(price.batches(counts[prefix_length, state]) for state, price in prices.items())
+            work = sum(cost.work(counts[prefix_length, state]) for state, cost in costs.items())
+            batches = sum(cost.batches(counts[prefix_length, state]) for state, cost in costs.items())
             plans.append(_Plan(length, prefix_length, work, batches))
             if work > 2 * min(plan.work for plan in plans):
                 break
         return min(plans, key=lambda plan: plan.work)
 
-    def prices(self, counts: FloatArray, prefix_length: int, depth: int) -> dict[int, BatchCost]:
-        """For each state in which heads end."""
+    def costs(self, counts: FloatArray, prefix_length: int, depth: int) -> dict[int, BatchCost]:
+        """Return the cost of a batch with suffixes of up to `depth` symbols, for each state in which prefixes end."""
         states = np.flatnonzero(counts[prefix_length])
-        kinds, kind_of = np.unique(self.onward[1 : depth + 1, states].T, axis=0, return_inverse=True)
-        prices = [self.price(prefix_length, levels) for levels in kinds.tolist()]
-        return {state: prices[kind] for state, kind in zip(states.tolist(), kind_of.ravel())}
+        kinds, kind_of = np.unique(self.suffix_counts[1 : depth + 1, states].T, axis=0, return_inverse=True)
+        costs = [self.cost(prefix_length, levels) for levels in kinds.tolist()]
+        return {state: costs[kind] for state, kind in zip(states.tolist(), kind_of.ravel())}
 
-    def price(self, prefix_length: int, levels: list[float]) -> BatchCost:
-        quick = self.backend
+    def cost(self, prefix_length: int, levels: list[float]) -> BatchCost:
+        """Return the cost of running and comparing a batch with `levels[d]` suffixes of d + 1 symbols."""
+        backend = self.backend
         fixed = WORK_PER_BATCH + WORK_PER_POSITION * prefix_length
-        return quick.trie_cost(prefix_length, levels).plus(fixed, sum(levels) * self.word_work / quick.cost.gain)
+        return backend.trie_cost(prefix_length, levels).plus(fixed, sum(levels) * self.word_work / backend.cost.gain)
 
-    def walk(self, plan: _Plan, counts: FloatArray, budget: Budget) -> None:
-        walk, found = (
+    def run_pass(self, plan: _Plan, counts: FloatArray, budget: Budget) -> None:
+        """Run one pass, and record its margins and wrong words. Raise `OutOfTime` if it cannot be finished."""
+        job, findings = (
             BatchComparison(self.backend, self.automaton, self.moves, plan.prefix_length, self.length),
             Findings(),
         )
         started, spent = clock.now(), 0.0
         works: list[tuple[float, float]] = []
-        parts = self.parts(plan, counts, found, works)
+        parts = self.parts(plan, counts, findings, works)
         with (
             budget.bar(f"words of up to {plan.length} symbols", plan.work, "") as bar,
-            closing(self.executor_for(plan).answers(walk, parts, budget)) as answers,
+            closing(self.executor_for(plan).answers(job, parts, budget)) as answers,
         ):
             bar.bar_format = "{l_bar}{bar}| {remaining}"
             for number, answer in enumerate(answers):
-                found.add(answer)
+                findings.add(answer)
                 self.backend.note_ties(answer.ties)
                 planned, overhead = works[number]
                 spent += overhead + answer.work
@@ -156,15 +181,17 @@ class ExhaustiveTest:
                 if budget.work * self.executor.pace < -plan.work:  # rechecks have taken far more than was planned
                     raise OutOfTime
                 bar.update(planned)
-        if (seconds := clock.now() - started) > TIMED_FROM:
+        if (seconds := clock.now() - started) > MIN_TIMED_SECONDS:
             self.pace = spent / seconds
-        end = plan.length + 1 if found.wrong is None else len(found.wrong.first)
+        end = plan.length + 1 if findings.wrong is None else len(findings.wrong.first)
         with self.backend.working():
-            self.margins += [self.margin(found.closest.get(length), budget) for length in range(self.length + 1, end)]
-        self.wrong = found.wrong
+            self.margins += [
+                self.margin(findings.closest.get(length), budget) for length in range(self.length + 1, end)
+            ]
+        self.wrong = findings.wrong
 
     def executor_for(self, plan: _Plan) -> Executor:
-        """In a short walk the cores share each batch instead."""
+        """Return the executor for a pass. A long one runs a batch on each core; in a short one, cores share a batch."""
         is_long = cores() > 1 and plan.batches >= cores() * THREADED_FROM
         return (
             ThreadExecutor()
@@ -173,11 +200,11 @@ class ExhaustiveTest:
         )
 
     def parts(
-        self, plan: _Plan, counts: FloatArray, found: Findings, works: list[tuple[float, float]]
+        self, plan: _Plan, counts: FloatArray, findings: Findings, works: list[tuple[float, float]]
     ) -> Iterator[list[Batch]]:
         """Group batches into parts for the executor, and append each part's planned work and overhead to `works`."""
         part, work, overhead = [], 0.0, 0.0
-        for batch, cost in self.batches(plan, counts, found):
+        for batch, cost in self.batches(plan, counts, findings):
             part.append(batch)
             work, overhead = (
                 work + cost.work(batch.end - batch.first),
@@ -190,29 +217,32 @@ class ExhaustiveTest:
         works.append((work, overhead))
         yield part
 
-    def batches(self, plan: _Plan, counts: FloatArray, found: Findings) -> Iterator[tuple[Batch, BatchCost]]:
-        """With the work of each. They are no deeper than the wrong words that have been `found` meanwhile."""
-        first, depth, prices = 0, 0, {}
+    def batches(self, plan: _Plan, counts: FloatArray, findings: Findings) -> Iterator[tuple[Batch, BatchCost]]:
+        """Yield a pass's batches with their costs. Once `findings` has a wrong word, no longer words are included."""
+        first, depth, costs = 0, 0, {}
         for state in np.flatnonzero(counts[plan.prefix_length]).tolist():
             end = first + int(counts[plan.prefix_length, state])
             while first < end:
-                needed = (plan.length if found.wrong is None else len(found.wrong.first)) - plan.prefix_length
+                needed = (plan.length if findings.wrong is None else len(findings.wrong.first)) - plan.prefix_length
                 if needed != depth:
-                    depth, prices = needed, self.prices(counts, plan.prefix_length, needed)
-                prefixes = min(max(prices[state].batch, 1), end - first)
-                yield Batch(state, first, first + prefixes, depth), prices[state]
+                    depth, costs = needed, self.costs(counts, plan.prefix_length, needed)
+                prefixes = min(max(costs[state].batch, 1), end - first)
+                yield Batch(state, first, first + prefixes, depth), costs[state]
                 first += prefixes
 
-    def margin(self, closest: Closest | None, budget: Budget) -> float:
-        """By the own pass. That also tests the quick runner on a word that no trial has chosen."""
-        if closest is None or closest.quick_logits is None or closest.margin == np.inf:
+    def margin(self, closest: ClosestWord | None, budget: Budget) -> float:
+        """Return a word's margin under the model's own forward pass.
+
+        This also tests the fast backend's precision on a word that its calibration did not choose.
+        """
+        if closest is None or closest.fast_logits is None or closest.margin == np.inf:
             return np.inf if closest is None else closest.margin
-        rough = torch.tensor([closest.quick_logits], dtype=torch.float64, device=self.backend.exact.device)
-        true = self.backend.recheck(ints([closest.word]), rough, budget)
+        approximate = torch.tensor([closest.fast_logits], dtype=torch.float64, device=self.backend.exact.device)
+        true = self.backend.recheck(ints([closest.word]), approximate, budget)
         return float(self.backend.task.readout.read(true).margin[0])
 
     def wrong_rate(self) -> Agreement:
-        """At the first length with a wrong word, where all words were counted."""
+        """Return the exact rate of agreement at the first length that has a wrong word."""
         assert self.wrong is not None
         length = len(self.wrong.first)
         labels, label_of = label_groups(self.automaton.labels)
@@ -220,8 +250,8 @@ class ExhaustiveTest:
             label_of, count_by_end_state(self.moves, length)[length] * scored_states(self.automaton, None)
         )
         agreeing = totals - np.bincount(label_of, self.wrong.counts)
-        shares = {labels[own]: float(agreeing[own] / totals[own]) for own in np.flatnonzero(totals)}
+        shares = {labels[index]: float(agreeing[index] / totals[index]) for index in np.flatnonzero(totals)}
         share = float(agreeing.sum() / totals.sum())
         return Agreement(
-            length, share, None, share, share, {key: Rate(own, None, own, own) for key, own in shares.items()}
+            length, share, None, share, share, {label: Rate(rate, None, rate, rate) for label, rate in shares.items()}
         )

@@ -1,4 +1,8 @@
-"""The live words of one length, by number, made on the device that runs them."""
+"""Enumerates an automaton's live words of one length by unranking, on the device that will run them.
+
+A word is *live* if it has not entered the rejecting sink. Unranking computes a word from its index, by a binary search
+in cumulative path counts at each position, so any range of words can be made without storing the others.
+"""
 
 import numpy as np
 import torch
@@ -7,44 +11,45 @@ from torch import Tensor
 from cachestate.automata.counting import count_by_end_state
 from cachestate.automata.viterbi import Moves
 
-# Spelling takes as many calls for a few words as for many, so those of later batches are spelt along.
+# Unranking takes as many torch calls for a few words as for many, so the words of later batches are made in advance.
 BATCHES_AHEAD = 32
-MOST_AHEAD = 2**21  # symbols, which take 16 MB
+MAX_SYMBOLS_AHEAD = 2**21  # symbols that are made in advance, which take 16 MB
 
 
 class LivePrefixes:
-    """They are numbered by the state in which they end, then by their last move, and so on backwards."""
+    """The live words of one length, ordered by their end state, then by their last move, and so on backwards."""
 
     def __init__(self, moves: Moves, length: int, device: torch.device) -> None:
         states, self.symbols = moves.delta.shape
         by_end = count_by_end_state(moves, length).astype(np.int64)
-        self.length, self.counts = length, by_end[length]  # [state]
-        order = np.argsort(moves.delta.ravel(), kind="stable")  # the moves, by target
+        self.length, self.counts = length, by_end[length]  # [state] the number of words that end there
+        order = np.argsort(moves.delta.ravel(), kind="stable")  # the moves, sorted by target state
         through = by_end[:-1, order // self.symbols] * moves.live[moves.delta.ravel()[order]]
-        before = np.pad(through.cumsum(1), [(0, 0), (1, 0)])  # [position, move] the words that earlier moves end
-        offsets = np.pad(by_end.cumsum(1), [(0, 0), (1, 0)])  # [position, state] the words that end in earlier states
+        before = np.pad(through.cumsum(1), [(0, 0), (1, 0)])  # [position, move] words that end in an earlier move
+        offsets = np.pad(by_end.cumsum(1), [(0, 0), (1, 0)])  # [position, state] words that end in an earlier state
         self.firsts = offsets[length]
         tables = (torch.from_numpy(part).to(device).contiguous() for part in (order, before, offsets))
         self.order, self.before, self.offsets = tables
-        self._latest = 0, self.order.new_empty(0, length)  # the first one's number, and the words
+        self._latest = 0, self.order.new_empty(0, length)  # the cached words, after the index of the first
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
     def spelt(self, first: int, end: int) -> Tensor:
-        """[word, position] those with the numbers from `first` to `end`."""
+        """Return the words [word, position] with indices from `first` up to `end`."""
         start, words = self._latest
         if not start <= first <= end <= start + len(words):
-            ahead = min(BATCHES_AHEAD * (end - first), MOST_AHEAD // (1 + self.length), len(self) - end)
+            ahead = min(BATCHES_AHEAD * (end - first), MAX_SYMBOLS_AHEAD // (1 + self.length), len(self) - end)
             start, words = self._latest = first, self._unranked(first, end + ahead)
         return words[first - start : end - start]
 
     def _unranked(self, first: int, end: int) -> Tensor:
-        number = torch.arange(first, end, device=self.order.device)
-        words = number.new_empty(self.length, len(number))
+        """Compute those words, from the last symbol to the first."""
+        rank = torch.arange(first, end, device=self.order.device)
+        words = rank.new_empty(self.length, len(rank))
         for position in reversed(range(self.length)):
-            place = torch.searchsorted(self.before[position], number, right=True) - 1
-            move = self.order[place]
+            index = torch.searchsorted(self.before[position], rank, right=True) - 1
+            move = self.order[index]
             words[position] = move % self.symbols
-            number = number - self.before[position, place] + self.offsets[position, move // self.symbols]
+            rank = rank - self.before[position, index] + self.offsets[position, move // self.symbols]
         return words.T

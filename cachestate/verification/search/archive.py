@@ -1,35 +1,54 @@
-"""What the search remembers: for each length and group of states, the word with the least slack."""
+"""The archive of the evolutionary search: for each length and group of states, the word closest to being wrong.
+
+Closeness is the *signed margin*, the gap in logits between the expected label and the best other one. Keeping one best
+word in each cell of a grid keeps the population diverse, as in MAP-Elites.
+"""
 
 import torch
 from torch import Tensor
 
-STATE_GROUPS = 32  # the states of a larger automaton share their places, or each word would be mutated too seldom
-MAX_KEPT = 5_000_000  # symbols in all kept words; very long words leave room for fewer groups
+STATE_GROUPS = 32  # a larger automaton's states share groups, or each word would be mutated too rarely
+MAX_KEPT = 5_000_000  # symbols in all stored words; very long words leave room for fewer groups
 
 
 class Archive:
-    """A word's *cell* is its length times the number of groups, plus its group."""
+    """Stores one word in each *cell*. A word's cell is its length times the number of groups, plus its state's group.
+
+    Args:
+        longest: The greatest length of a word.
+        states: The number of states of the specification, if it has a table.
+        device: Where the words are stored.
+    """
 
     def __init__(self, longest: int, states: int | None, device: torch.device) -> None:
         self.groups = min(states or STATE_GROUPS, STATE_GROUPS, max(MAX_KEPT // longest**2, 1))
         cells = (longest + 1) * self.groups
         self.signed_margin = torch.full((cells,), torch.inf, dtype=torch.float32, device=device)
-        self.words = torch.zeros(cells, longest, dtype=torch.int64, device=device)  # each with what followed it
-        self.states = torch.zeros(cells, longest + 1, dtype=torch.int64, device=device)  # along those
+        # A stored word is a prefix of its row, which keeps the rest of the word that it came from.
+        self.words = torch.zeros(cells, longest, dtype=torch.int64, device=device)
+        # [cell, position] the state after each prefix of that row
+        self.states = torch.zeros(cells, longest + 1, dtype=torch.int64, device=device)
 
     def least(self, shortest: int, longest: int) -> float:
-        own = self.signed_margin[shortest * self.groups : (longest + 1) * self.groups]
-        return float(own.min()) if len(own) else torch.inf
+        """Return the smallest signed margin among the words of `shortest` to `longest` symbols."""
+        margins = self.signed_margin[shortest * self.groups : (longest + 1) * self.groups]
+        return float(margins.min()) if len(margins) else torch.inf
 
     def ranked(self, shortest: int, longest: int, generator: torch.Generator) -> Tensor:
-        """The cells of the words within those lengths, closest call first. Ties fall at random."""
+        """Return the occupied cells for those lengths, smallest margin first. Ties are broken at random."""
         first = shortest * self.groups
         cells = first + self.signed_margin[first : (longest + 1) * self.groups].isfinite().nonzero()[:, 0]
         cells = cells[torch.randperm(len(cells), generator=generator, device=cells.device)]
         return cells[self.signed_margin[cells].argsort(stable=True)]
 
     def keep(self, words: Tensor, states: Tensor, signed_margin: Tensor) -> None:
-        """`signed_margin` [word, length] is for the last so many lengths. A tie goes to the newer word, so that they drift."""
+        """Store each prefix that has the smallest margin in its cell. Ties go to the newer word, which allows drift.
+
+        Args:
+            words: [word, position].
+            states: [word, length + 1] the specification's state after each prefix.
+            signed_margin: [word, k] for the k longest prefixes of each word.
+        """
         count, width = words.shape
         lengths = torch.arange(width + 1 - signed_margin.shape[1], width + 1, device=words.device)
         cells = (lengths * self.groups + states[:, -len(lengths) :] % self.groups).flatten()
@@ -40,6 +59,6 @@ class Archive:
         best = torch.full_like(self.signed_margin, -1, dtype=torch.int64).scatter_reduce_(
             0, cells, rows.flatten(), "amax"
         )
-        renewed = (best >= 0).nonzero()[:, 0]
-        self.words[renewed, :width] = words[best[renewed]]
-        self.states[renewed, : width + 1] = states[best[renewed]]
+        updated = (best >= 0).nonzero()[:, 0]
+        self.words[updated, :width] = words[best[updated]]
+        self.states[updated, : width + 1] = states[best[updated]]

@@ -1,11 +1,12 @@
-"""Searching for a short word on which model and automaton differ, with nothing but forward passes.
+"""An evolutionary search for a short word on which a model and a specification differ, using only forward passes.
 
-A word's *slack* is how far the model is from giving it another label than the automaton's. For each length and each
-state, the word with the least slack so far is kept, and the closest calls among those are mutated most often. With
-learned positions a flaw may belong to one length, so every length keeps its own words. Once a word differs, only
-shorter ones are looked for. The search can never show that there is none.
+It minimises the *signed margin*: the gap in logits between the expected label and the best other one, which is negative
+for a counterexample. An archive keeps the word with the smallest margin for each length and state, and the smaller its
+margin, the more often a word is mutated. Every length keeps its own words because, with learned positions, a flaw may
+occur at only one length. The search restarts when it stalls. Once a word differs, only shorter ones are sought. The
+search can never show that there is no counterexample.
 
-Words are made, run, compared and kept on the runner's device.
+Words are generated, run, compared and stored on the backend's device. *Work* is in units of about one multiplication.
 """
 
 import numpy as np
@@ -24,58 +25,76 @@ from cachestate.verification.search.archive import Archive
 from cachestate.verification.search.mutation import RUN_END, Mutator
 from cachestate.verification.search.repair import Repaired, repair_for
 
-BATCH = 16, 256  # the fewest and the most words of a round...
-ROUND_WORK = 5e8  # ...which takes about this: small rounds build on each other sooner, and large ones repay their calls
-WORK_PER_ROUND, WORK_PER_SYMBOL = 4e7, 1500  # of making and filing its words
-FRESH = 1 / 16  # of a round's words owe nothing to the kept ones
-RANK_OFFSET = 8  # the r-th closest call is a parent with odds 1 / (r + this)
-RESIZED = 0.4  # of the children get another length than their parent's
-ANY_LENGTH = 0.3  # of the rounds that try one length take any, so that none is skipped
-SHORTER_PARENTS = 4  # symbols: words this much shorter than any that could differ are still kept, as parents
-PATIENCE = 30  # rounds without progress for a start, and two more for each open length, before all is forgotten
-PROGRESS = 0.02  # of the least slack: a smaller step down is none
-NEAR = 0.7  # of the first round's least slack: where no round gets below that, another start would not either
-STARTS = 3  # in a row that find no shorter word, before giving up with budget left
+BATCH = 16, 256  # the fewest and the most words in a round
+# The work that a round should take. Small rounds build on each other sooner, and large ones have less overhead.
+ROUND_WORK = 5e8
+WORK_PER_ROUND, WORK_PER_SYMBOL = 4e7, 1500  # for generating and archiving the words
+FRESH_SHARE = 1 / 16  # of a round's words are drawn at random, without a parent
+RANK_OFFSET = 8  # the word with the r-th smallest margin is chosen as a parent with weight 1 / (r + this)
+RESIZED_SHARE = 0.4  # of the children get a different length from their parent's
+ANY_LENGTH_SHARE = 0.3  # of the rounds that try a single length choose it uniformly, so that none is skipped
+SHORTER_PARENTS = 4  # words up to this many symbols shorter than any possible counterexample are still parents
+PATIENCE = 30  # rounds without progress before a restart, plus two for each length that is still open
+PROGRESS = 0.02  # the relative decrease in the smallest margin that counts as progress
+PROMISING_RATIO = 0.7  # of the first round's smallest margin; if no round gets below that, a restart would not either
+STARTS = 3  # consecutive starts that find no shorter word, after which the search gives up
 
 
 class CounterexampleSearch:
+    """Searches for counterexamples until the budget ends or restarts stop helping.
+
+    Args:
+        backend: Computes the model's logits.
+        spec: Gives the expected labels.
+        budget: The work and the time that may be spent.
+        rng: The source of all randomness.
+        prefixes: [prefix, position]. If given, only words that begin with one of them are tried.
+    """
+
     def __init__(
         self, backend: Backend, spec: Spec, budget: Budget, rng: np.random.Generator, prefixes: Tensor | None = None
     ) -> None:
-        """With `prefixes` [head, position], only words that begin with one of them are tried."""
-        self.backend, self.running, self.task = backend, backend, backend.task
+        # `active` computes the logits. It becomes the definitive backend if float32 overflows.
+        self.backend, self.active, self.task = backend, backend, backend.task
         self.spec, self.budget, self.rng = spec, budget, rng
-        self.device = self.running.device
+        self.device = self.active.device
         self.prefixes = None if prefixes is None else prefixes.to(self.device)
         self.mutator = Mutator(len(spec.alphabet), self.device, rng)
         self.repair = repair_for(self.task, spec, self.mutator, rng)
-        # Where a word's prefixes take passes of their own, a round tries words of one length, and only those.
-        self.reads_prefixes = needs_prefixes(self.running)
+        # If each prefix needs its own forward pass, a round tries only whole words of one length.
+        self.reads_prefixes = needs_prefixes(self.active)
         self.best: Refuted | None = None
-        self.suspected: set[Word] = set()  # and run by the model's own pass
+        self.suspected: set[Word] = set()  # words that have been run by the model's own forward pass
         self.shortest = self.longest = 0  # the lengths that are still open
 
     def run(self, shortest: int, longest: int, known: Refuted | None) -> list[Refuted]:
-        """A word of `shortest` to `longest` symbols that is shorter than the one `known`, if one is found."""
+        """Search among words of `shortest` to `longest` symbols, starting from the `known` counterexample if given.
+
+        Returns:
+            The shortest new counterexample, or an empty list.
+        """
         self.best, self.shortest, self.longest = known, max(shortest, 1), longest
         failures = 0
         with self.backend.working(), self.budget.bar("searching for a word that differs", STARTS, "start") as bar:
             while failures < STARTS and self.is_open():
                 before = self.best
-                has_gained = self.start(from_best=failures == 0)
-                failures = failures + 1 if has_gained else STARTS
+                is_promising = self.start(from_best=failures == 0)
+                failures = failures + 1 if is_promising else STARTS
                 failures = failures if self.best is before else 0
                 bar.update(failures - bar.n)
         return [] if self.best is None or self.best is known else [self.best]
 
     def is_open(self) -> bool:
+        """Return whether any length and any budget are left."""
         return self.shortest <= self.longest and not self.budget.is_spent()
 
     def start(self, from_best: bool) -> bool:
-        """Rounds from an empty memory, for as long as they make progress. Returns whether they came near a flaw."""
-        archive = Archive(
-            self.longest + 1, self.spec.table.states if self.spec.table else None, self.device
-        )  # one more, for the known word
+        """Run rounds on a new archive until they stall, and return whether a restart is worth trying.
+
+        With `from_best`, the archive is seeded with the best counterexample so far.
+        """
+        # The known counterexample needs room for one more symbol.
+        archive = Archive(self.longest + 1, self.spec.table.states if self.spec.table else None, self.device)
         if from_best and self.best is not None:
             symbols = symbol_numbers(self.task.alphabet, self.best.word)[-self.longest - 1 :]
             known = torch.tensor([symbols], device=self.device)
@@ -93,89 +112,101 @@ class CounterexampleSearch:
             if self.longest < longest or least < (1 - PROGRESS) * record:
                 record, idle = least, 0
             first = least if first == np.inf else first
-        return bool(record < NEAR * first) or (from_best and self.best is not None)
+        return bool(record < PROMISING_RATIO * first) or (from_best and self.best is not None)
 
     def next_words(self, archive: Archive) -> Tensor:
+        """Return a round's words [word, position]: a few random ones, and mutations of archived ones."""
         mutator = self.mutator
         cells = archive.ranked(max(self.shortest - SHORTER_PARENTS, 1), self.longest + 1, mutator.generator)
         lengths = cells // archive.groups
-        odds = 1 / (torch.arange(len(cells), device=self.device) + RANK_OFFSET)
-        width = self.next_width(lengths, odds)
+        weights = 1 / (torch.arange(len(cells), device=self.device) + RANK_OFFSET)
+        width = self.next_width(lengths, weights)
         count = self.round_size(width)
         if not len(cells):
             return mutator.fresh(count, width)
 
-        fresh = int(FRESH * count)
-        odds = odds if self.reads_prefixes else odds / (1 + (lengths - width).abs())
-        parents = cells[mutator.drawn(odds[None], count - fresh)[0]]
-        own = parents[:, None] // archive.groups
-        wanted = torch.full_like(own, width)
+        fresh = int(FRESH_SHARE * count)
+        weights = weights if self.reads_prefixes else weights / (1 + (lengths - width).abs())
+        parents = cells[mutator.drawn(weights[None], count - fresh)[0]]
+        parent_lengths = parents[:, None] // archive.groups
+        wanted = torch.full_like(parent_lengths, width)
         if self.reads_prefixes:
-            shift = mutator.run_lengths(RUN_END, *own.shape) * (2 * mutator.below(2, *own.shape) - 1)
-            wanted = (own + shift * (mutator.uniform(*own.shape) < RESIZED)).clamp(1, width)
-        children = mutator.children(archive.words[parents], archive.states[parents], own, wanted, width)
+            shift = mutator.run_lengths(RUN_END, *parent_lengths.shape) * (
+                2 * mutator.below(2, *parent_lengths.shape) - 1
+            )
+            wanted = (parent_lengths + shift * (mutator.uniform(*parent_lengths.shape) < RESIZED_SHARE)).clamp(1, width)
+        children = mutator.children(archive.words[parents], archive.states[parents], parent_lengths, wanted, width)
         return torch.cat([mutator.fresh(fresh, width), children])
 
-    def next_width(self, lengths: Tensor, odds: Tensor) -> int:
-        """The longest open length, which shows all others too; or else any of them, or one near a close call's."""
+    def next_width(self, lengths: Tensor, weights: Tensor) -> int:
+        """Choose the length of a round's words.
+
+        If prefixes are read too, that is the longest open length. Otherwise it is either uniform, or near the length of
+        a word with a small margin.
+        """
         if self.reads_prefixes:
             return self.longest
-        if not len(lengths) or self.rng.random() < ANY_LENGTH:
+        if not len(lengths) or self.rng.random() < ANY_LENGTH_SHARE:
             return int(self.rng.integers(self.shortest, self.longest + 1))
-        near = int(lengths[self.mutator.drawn(odds[None], 1)]) + self.rng.choice([-2, -1, 0, 0, 0, 1, 2])
+        near = int(lengths[self.mutator.drawn(weights[None], 1)]) + self.rng.choice([-2, -1, 0, 0, 0, 1, 2])
         return int(np.clip(near, self.shortest, self.longest))
 
     def round_size(self, width: int) -> int:
-        cost = self.running.cost
+        """Return how many words of that length make a round."""
+        cost = self.active.cost
         count = np.clip(ROUND_WORK / cost.row_work(width, width), BATCH[0], max(BATCH[1], cost.full_rows))
-        most = self.running.prefix_batch(width) if self.running.shares_prefixes else self.running.word_batch(width)
-        return min(cost.filled(int(count)), most)
+        limit = self.active.prefix_batch(width) if self.active.shares_prefixes else self.active.word_batch(width)
+        return min(cost.filled(int(count)), limit)
 
     def try_words(self, words: Tensor, archive: Archive) -> None:
-        words, states, *_ = batch = self.repair(self.with_own_prefixes(words))
-        self.budget.spend(WORK_PER_ROUND + WORK_PER_SYMBOL * words.numel() / self.running.cost.gain)
+        """Run a round's words, confirm the shortest that looks wrong, and update the archive."""
+        words, states, *_ = batch = self.repair(self.with_required_prefixes(words))
+        self.budget.spend(WORK_PER_ROUND + WORK_PER_SYMBOL * words.numel() / self.active.cost.gain)
         signed_margin = self.signed_margin(batch)
         shortest = words.shape[1] + 1 - signed_margin.shape[1]
         least, rows = signed_margin.min(0)
         for column in (least <= self.backend.threshold).nonzero()[:, 0].tolist():
             if self.confirmed(words[rows[column], : shortest + column]):
                 break
-            signed_margin[:, column].masked_fill_(
-                signed_margin[:, column] <= 0, torch.inf
-            )  # rounding or a tie, which must not breed
+            # These words look wrong only through rounding or a tie, so they must not become parents.
+            signed_margin[:, column].masked_fill_(signed_margin[:, column] <= 0, torch.inf)
         archive.keep(words, states, signed_margin)
 
-    def with_own_prefixes(self, words: Tensor) -> Tensor:
+    def with_required_prefixes(self, words: Tensor) -> Tensor:
+        """Overwrite the beginning of each word that does not start with one of `prefixes`."""
         if self.prefixes is not None:
-            begun = words[:, : self.prefixes.shape[1]]
-            is_own = (begun[:, None] == self.prefixes).all(2).any(1, keepdim=True)
-            begun[:] = begun.where(is_own, self.prefixes[self.mutator.below(len(self.prefixes), len(words))])
+            beginnings = words[:, : self.prefixes.shape[1]]
+            is_allowed = (beginnings[:, None] == self.prefixes).all(2).any(1, keepdim=True)
+            beginnings[:] = beginnings.where(
+                is_allowed, self.prefixes[self.mutator.below(len(self.prefixes), len(words))]
+            )
         return words
 
     def signed_margin(self, batch: Repaired) -> Tensor:
-        """[word, length] for every prefix that is not empty, or only for the whole word."""
-        own = batch.words.to(self.running.device)
+        """Return the signed margins [word, length] of all non-empty prefixes, or [word, 1] of the whole words."""
+        words = batch.words.to(self.active.device)
         logits = (
-            self.running.prefix_logits(own, self.budget)
+            self.active.prefix_logits(words, self.budget)
             if self.reads_prefixes
-            else self.running.word_logits(own, self.budget)[:, None]
+            else self.active.word_logits(words, self.budget)[:, None]
         )
         logits = logits.to(self.device)
         if not (logits.sum().isfinite() or logits.isfinite().all()):
-            if self.running is self.backend.definitive:
-                self.task.readout.read(logits.flatten(0, 1))  # which says so
-            self.running = self.backend.definitive  # float32 overflows in this model
+            if self.active is self.backend.definitive:
+                self.task.readout.read(logits.flatten(0, 1))  # raises `NotFinite`
+            self.active = self.backend.definitive  # float32 overflows in this model
             return self.signed_margin(batch)
         if self.reads_prefixes:
             return batch.comparator.signed_margin_along(logits, batch.words, batch.label_indices)[:, 1:].float()
         return batch.comparator.signed_margin(logits, batch.label_indices[:, -1:]).float()
 
     def confirmed(self, word: Tensor) -> bool:
-        if (spelt := self.task.spelt(word.tolist())) in self.suspected:
+        """Run a new suspect through the model's own forward pass. If it is wrong, record it and return True."""
+        if (decoded := self.task.spelt(word.tolist())) in self.suspected:
             return False
-        self.suspected.add(spelt)
+        self.suspected.add(decoded)
         self.budget.spend(self.backend.exact.prefixes_work(1, len(word)))
-        for refuted in confirm(self.backend, self.spec, spelt):
+        for refuted in confirm(self.backend, self.spec, decoded):
             self.best, self.longest = refuted, len(refuted.word) - 1
             return True
         return False

@@ -1,4 +1,4 @@
-"""One search, shared out among the hands of a crew."""
+"""Runs one counterexample search in parallel, with a disjoint set of prefixes for each worker."""
 
 import math
 from collections.abc import Sequence
@@ -26,8 +26,8 @@ MAX_UNROLLED_WORDS = 10_000  # give far more distinct prefixes than there are wo
 
 
 @dataclass(frozen=True)
-class _Share:
-    """One hand's part of a search. It can be sent to another process, and called there."""
+class _SearchJob:
+    """The job that each worker runs, with its own budget. It can be pickled and sent to another process."""
 
     backend: Backend
     spec: Spec
@@ -37,7 +37,11 @@ class _Share:
     seconds: float | None
 
     def __call__(self, part: tuple[Tensor, int]) -> tuple[list[Refuted], float, bool]:
-        """For the words with some heads, and a seed. Also gives the work done, and whether the clock ended it."""
+        """Search the words that begin with the given prefixes, with the given seed.
+
+        Returns:
+            Any counterexample, the work spent, and whether the clock ended the search.
+        """
         prefixes, seed = part
         budget = Budget(self.work, math.inf if self.seconds is None else clock.now() + self.seconds)
         with evaluating():
@@ -54,7 +58,10 @@ def search(
     budget: Budget,
     rng: np.random.Generator,
 ) -> Sequence[Refuted]:
-    """As `CounterexampleSearch.run`. Several hands each get the words that begin in their own ways."""
+    """Run `CounterexampleSearch` on each of the executor's workers, and return the counterexamples that they find.
+
+    `lengths` is the shortest and the longest length to try, and `known` is the shortest counterexample so far.
+    """
     if executor.workers == 1:
         return CounterexampleSearch(backend, spec, budget, rng).run(*lengths, known)
     sink, depth = backend.task.shown_sink, min(lengths)
@@ -62,15 +69,15 @@ def search(
     moves = live_moves(automaton, sink)
     counts = count_by_end_state(moves, depth).sum(1)
     prefixes = LivePrefixes(moves, int(np.argmax(counts >= min(executor.workers, counts.max()))), torch.device("cpu"))
-    every, workers = prefixes.spelt(0, len(prefixes)), min(executor.workers, len(prefixes))
-    seconds = budget.seconds_left and HEADROOM * budget.seconds_left  # or their answers would come too late
-    share = _Share(backend, spec, lengths, known, budget.work * executor.pace / executor.workers, seconds)
-    parts = [(every[worker::workers], int(rng.integers(2**62))) for worker in range(workers)]
-    found: list[Refuted] = []
+    all_prefixes, workers = prefixes.spelt(0, len(prefixes)), min(executor.workers, len(prefixes))
+    seconds = budget.seconds_left and HEADROOM * budget.seconds_left  # so that the results arrive in time
+    job = _SearchJob(backend, spec, lengths, known, budget.work * executor.pace / executor.workers, seconds)
+    parts = [(all_prefixes[worker::workers], int(rng.integers(2**62))) for worker in range(workers)]
+    counterexamples: list[Refuted] = []
     with suppress(OutOfTime):
-        for refutations, work, is_capped in executor.answers(share, parts, budget):
-            found += refutations
+        for refutations, work, is_capped in executor.answers(job, parts, budget):
+            counterexamples += refutations
             budget.spend(work / executor.pace)
             if is_capped:
                 budget.note_cap()
-    return found
+    return counterexamples

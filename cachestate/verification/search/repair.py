@@ -22,12 +22,14 @@ class Repaired(NamedTuple):
     """Allowed words, and what the specification expects after each of their prefixes."""
 
     words: Tensor  # [word, position]
-    states: Tensor  # [word, length + 1] equal for equal states
+    states: Tensor  # [word, length + 1] the state after each prefix, as a number
     label_indices: Tensor  # [word, length + 1] into the comparator's labels
     comparator: Comparator
 
 
 class Repair(Protocol):
+    """Replaces each symbol that the specification does not allow by a random allowed one."""
+
     def __call__(self, words: Tensor) -> Repaired:
         """Repair a batch of words [word, position]."""
 
@@ -41,8 +43,8 @@ def repair_for(task: Task, spec: Spec, mutator: Mutator, rng: np.random.Generato
         given = words.cpu().numpy()
 
         def weights(states: np.ndarray, position: int) -> FloatArray:
-            allowed, own = spec.allowed(states), given[:, position, None] == np.arange(len(spec.alphabet))
-            return 1.0 * np.where((allowed & own).any(1, keepdims=True), own, allowed)
+            allowed, is_given = spec.allowed(states), given[:, position, None] == np.arange(len(spec.alphabet))
+            return 1.0 * np.where((allowed & is_given).any(1, keepdims=True), is_given, allowed)
 
         repaired = random_walks(spec.start_states(len(given)), spec.step, weights, given.shape[1], rng)
         trace = spec.trace(repaired)
