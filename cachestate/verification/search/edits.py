@@ -26,7 +26,7 @@ class Resizing(NamedTuple):
 
     lengths: Tensor
     wanted: Tensor
-    mark: Tensor  # uniform from 0 to 1; it chooses the segment
+    uniform: Tensor  # random, from 0 to 1; it chooses the segment
 
 
 class Change(NamedTuple):
