@@ -1,7 +1,11 @@
-"""Why a word gets another label than the automaton's: which entries of its cache are at fault.
+"""Activation patching on a counterexample: find the cache entries that cause the model's wrong label.
 
-The nearest word that the model labels rightly, with that label and the same last symbol, is the donor. With all of
-its cache the last symbol gets the right label. Entries are given back for as long as that stays so.
+An *entry* is the key and value of one head at one position, and a label is wrong if it is not the automaton's.
+
+The *source* is the nearest word in Hamming distance that has the same last symbol, and to which both model and
+automaton give the label that the counterexample should have. Patching in the source's whole cache therefore corrects
+the label. We look for a minimal set of entries that still does so, guided by the *signed margin*: the gap in logits to
+the next label, negated if the label is wrong.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,118 +23,146 @@ from cachestate.models.block import Cache
 from cachestate.util.arrays import BoolArray, IntArray, ints
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 
-MAX_NEIGHBOURS, FEWEST_NEIGHBOURS = 20_000, 32
-MAX_CHANGES = 16  # with more, a word is not near
-BATCH = 1000  # neighbours
-WORK = 3 * WORK_PER_SECOND  # for the neighbours, and for trying each entry once
-MAX_ENTRIES = 2000
-MAX_LISTED = 24  # swaps that mend it alone
+MAX_NEIGHBOURS, MIN_NEIGHBOURS = 20_000, 32  # limits on the number of words that are tried as the source
+MAX_CHANGES = 16  # the largest Hamming distance to the source
+BATCH = 1000  # neighbours in a batch, for estimating their work
+WORK = 3 * WORK_PER_SECOND  # the budget for running the neighbours, and again for patching each entry once
+MAX_ENTRIES = 2000  # if the two caches differ in more entries than this, patching is skipped
+MAX_LISTED = 24  # the most entries that are reported as correcting the label by themselves
 
 
 def patch_activations(
     backend: ReferenceBackend, automaton: Automaton, word: Word, budget: Budget
 ) -> dict[str, Any] | None:
-    """None if no near word is right, or the cache is too large. Raises `OutOfTime` if the clock runs out."""
+    """Find a minimal set of cache entries whose patching gives `word` the automaton's label.
+
+    Returns:
+        The value of the report's "wrong_word" key. In it, "nearest" is the source, "changed" the positions at which
+        that differs, "mended_by" the minimal set, and "alone" the entries that suffice singly. Positions count from 1.
+        None if no source was found, or if the caches differ in no entries or in too many.
+
+    Raises:
+        OutOfTime: If the budget's time runs out.
+    """
     wrong, label = ints(symbol_numbers(backend.task.alphabet, word)), automaton.label(word)
-    if (right := _nearest_right(backend, automaton, wrong, budget)) is None:
+    if (source := _nearest_source(backend, automaton, wrong, budget)) is None:
         return None
-    swaps = _Swaps(backend, wrong, right, str(label), budget)
-    entries = swaps.entries
+    patcher = _Patcher(backend, wrong, source, str(label), budget)
+    entries = patcher.entries
     if not 0 < len(entries) <= min(MAX_ENTRIES, WORK / backend.cost.row_work(1, len(wrong))):
         return None
-    leads = swaps.leads(entries[:, None] == entries)
-    needed = _fewest(swaps, entries, leads)
-    given = backend.task.readout.read(backend.word_logits(wrong[None]))
+    margins = patcher.margins(entries[:, None] == entries)
+    needed = _minimal_patch(patcher, entries, margins)
+    reading = backend.task.readout.read(backend.word_logits(wrong[None]))
     return {
         "word": word,
-        "model_label": backend.task.shown(given.names[given.label[0]]),
+        "model_label": backend.task.shown(reading.names[reading.label[0]]),
         "label": label,
-        "nearest": backend.task.spelt(right),
-        "changed": (1 + (wrong != right).nonzero()[0]).tolist(),
-        "mended_by": [swaps.named(entry) for entry in np.sort(needed)],
-        "alone": [swaps.named(entries[n]) for n in np.argsort(-leads, kind="stable")[:MAX_LISTED] if leads[n] > 0],
+        "nearest": backend.task.spelt(source),
+        "changed": (1 + (wrong != source).nonzero()[0]).tolist(),
+        "mended_by": [patcher.describe(entry) for entry in np.sort(needed)],
+        "alone": [
+            patcher.describe(entries[n]) for n in np.argsort(-margins, kind="stable")[:MAX_LISTED] if margins[n] > 0
+        ],
     }
 
 
 def _neighbours(delta: IntArray, word: IntArray, ends: BoolArray) -> Iterator[Callable[[int], IntArray]]:
-    """For 1, 2, ... changed symbols, a function that gives up to so many such words that lead from state 0 to `ends`.
+    """Yield a function for each Hamming distance 1, 2, ... at which `word` has neighbours that end in `ends`.
 
-    The last symbol stays. Late changes come first, since they leave most of the cache.
+    The function takes a limit, and returns up to that many such words. They keep the last symbol of `word`, and lead
+    from state 0 of the transition table `delta` to a state in the mask `ends`. Words with late changes come first,
+    because they leave most of the cache as it is.
     """
-    ahead = np.zeros((1, len(word), len(delta)), bool)  # [changes to come, symbols read, state] whether it can end so
-    while len(ahead) <= min(MAX_CHANGES, len(word) - 1) + 1:
-        is_plain, row = len(ahead) == 1, np.zeros_like(ahead[0])
-        row[-1] = is_plain & ends[delta[:, word[-1]]]
-        for place in reversed(range(len(word) - 1)):
-            changed = np.delete(ahead[-1, place + 1][delta], word[place], 1).any(1)
-            row[place] = row[place + 1][delta[:, word[place]]] | changed
-        ahead = np.concatenate([ahead, row[None]])  # its first row is for -1 changes
-        if not is_plain and row[0, 0]:
-            yield partial(_first_words, delta, word, ahead)
+    # feasible[changes + 1, symbols read, state] says whether exactly so many more changes can lead to `ends`.
+    feasible = np.zeros((1, len(word), len(delta)), bool)
+    while len(feasible) <= min(MAX_CHANGES, len(word) - 1) + 1:
+        is_unchanged, row = len(feasible) == 1, np.zeros_like(feasible[0])
+        row[-1] = is_unchanged & ends[delta[:, word[-1]]]
+        for position in reversed(range(len(word) - 1)):
+            changed = np.delete(feasible[-1, position + 1][delta], word[position], 1).any(1)
+            row[position] = row[position + 1][delta[:, word[position]]] | changed
+        feasible = np.concatenate([feasible, row[None]])  # row 0 stands for -1 changes, and is all False
+        if not is_unchanged and row[0, 0]:
+            yield partial(_first_words, delta, word, feasible)
 
 
-def _first_words(delta: IntArray, word: IntArray, ahead: BoolArray, most: int) -> IntArray:
-    words, states, rows = word[None].copy(), ints([0]), ints([len(ahead) - 1])
-    for place in range(len(word) - 1):
-        symbols = np.roll(np.arange(delta.shape[1]), -word[place])  # its own first
-        targets, left = delta[states][:, symbols], rows[:, None] - (symbols != word[place])
-        parent, choice = (found[:most] for found in ahead[left, place + 1, targets].nonzero())
-        words, states, rows = words[parent], targets[parent, choice], left[parent, choice]
-        words[:, place] = symbols[choice]
+def _first_words(delta: IntArray, word: IntArray, feasible: BoolArray, limit: int) -> IntArray:
+    """Return the first `limit` neighbours of `word`, at the distance of the last row of `feasible`."""
+    words, states, rows = word[None].copy(), ints([0]), ints([len(feasible) - 1])
+    for position in range(len(word) - 1):
+        symbols = np.roll(np.arange(delta.shape[1]), -word[position])  # the word's own symbol first
+        targets, next_rows = delta[states][:, symbols], rows[:, None] - (symbols != word[position])
+        parent, choice = (indices[:limit] for indices in feasible[next_rows, position + 1, targets].nonzero())
+        words, states, rows = words[parent], targets[parent, choice], next_rows[parent, choice]
+        words[:, position] = symbols[choice]
     return words
 
 
-def _nearest_right(backend: ReferenceBackend, automaton: Automaton, word: IntArray, budget: Budget) -> IntArray | None:
-    """Of equally near ones, that with the widest margin."""
+def _nearest_source(backend: ReferenceBackend, automaton: Automaton, word: IntArray, budget: Budget) -> IntArray | None:
+    """Return the source word, or None if none is found. Of equally near words, it has the largest margin."""
     task, label = backend.task, str(automaton.label(backend.task.spelt(word)))
-    is_like = (label_numbers(automaton.labels, [label]) == 0) & live_states(automaton, task.shown_sink)
+    has_label = (label_numbers(automaton.labels, [label]) == 0) & live_states(automaton, task.shown_sink)
     affordable = WORK / backend.words_work(BATCH, len(word)) * BATCH
-    left = int(np.clip(affordable, FEWEST_NEIGHBOURS, MAX_NEIGHBOURS))
-    for first_words in _neighbours(ints(automaton.delta), word, is_like):
+    remaining = int(np.clip(affordable, MIN_NEIGHBOURS, MAX_NEIGHBOURS))
+    for first_words in _neighbours(ints(automaton.delta), word, has_label):
         budget.check_time()
-        near = first_words(max(left // 2, FEWEST_NEIGHBOURS))
-        leads = _leads(backend, backend.word_logits(near), label)
-        if leads.max() > 0:
-            return near[leads.argmax()]
-        if (left := left - len(near)) <= 0:
+        near = first_words(max(remaining // 2, MIN_NEIGHBOURS))
+        margins = _signed_margins(backend, backend.word_logits(near), label)
+        if margins.max() > 0:
+            return near[margins.argmax()]
+        if (remaining := remaining - len(near)) <= 0:
             break
     return None
 
 
-def _leads(backend: ReferenceBackend, logits: torch.Tensor, label: str) -> np.ndarray:
-    """[row] the margin, which is negative for any other label."""
+def _signed_margins(backend: ReferenceBackend, logits: torch.Tensor, label: str) -> np.ndarray:
+    """Return the margin of each row of logits, negated where the model's label is not `label`."""
     reading = backend.task.readout.read(logits)
     is_right = np.array([backend.task.shown(name) == label for name in reading.names])[reading.label]
     return np.where(is_right, reading.margin, -reading.margin)
 
 
-class _Swaps:
-    """An *entry* is a key and its value. They are numbered by block, key-value head and position."""
+class _Patcher:
+    """Runs the counterexample's last symbol on a cache that has some entries from the source.
 
-    def __init__(self, backend: ReferenceBackend, wrong: IntArray, right: IntArray, label: str, budget: Budget) -> None:
+    An entry is identified by its flat index in [block, key-value head, position]. `entries` lists those in which the
+    two caches differ.
+    """
+
+    def __init__(
+        self, backend: ReferenceBackend, wrong: IntArray, source: IntArray, label: str, budget: Budget
+    ) -> None:
         self.backend, self.last, self.label, self.budget = backend, wrong[None, -1:], label, budget
-        self.own, self.donor = (backend.network.run(backend.prompted(word[None, :-1]))[1] for word in (wrong, right))
-        self.first_change = len(backend.task.tokens.prompt) + int((wrong != right).argmax())
-        self.shape = len(self.own.keys), max(keys.shape[1] for keys in self.own.keys), self.own.length
+        self.original, self.source_cache = (
+            backend.network.run(backend.prompted(word[None, :-1]))[1] for word in (wrong, source)
+        )
+        self.first_change = len(backend.task.tokens.prompt) + int((wrong != source).argmax())
+        self.shape = len(self.original.keys), max(keys.shape[1] for keys in self.original.keys), self.original.length
         self.entries = self._differing()
 
     def _differing(self) -> np.ndarray:
         differs = np.zeros(self.shape, bool)
-        for block, parts in enumerate(zip(self.own.keys, self.donor.keys, self.own.values, self.donor.values)):
-            gaps = (parts[0] != parts[1]).any(3) | (parts[2] != parts[3]).any(3)
-            differs[block, : gaps.shape[1], self.first_change :] = gaps[0, :, self.first_change :].cpu().numpy()
+        for block, parts in enumerate(
+            zip(self.original.keys, self.source_cache.keys, self.original.values, self.source_cache.values)
+        ):
+            unequal = (parts[0] != parts[1]).any(3) | (parts[2] != parts[3]).any(3)
+            differs[block, : unequal.shape[1], self.first_change :] = unequal[0, :, self.first_change :].cpu().numpy()
         return differs.ravel().nonzero()[0]
 
-    def named(self, entry: int) -> dict[str, int]:
+    def describe(self, entry: int) -> dict[str, int]:
+        """Return an entry's block, head and position, where the word's first symbol is at position 1."""
         block, head, position = map(int, np.unravel_index(entry, self.shape))
         return {"block": block, "head": head, "position": position + 1 - len(self.backend.task.tokens.prompt)}
 
-    def leads(self, chosen: BoolArray) -> np.ndarray:
-        """[row] of the right label, with the donor's entries that are `chosen` [row, differing entry]."""
-        step = self.backend.word_batch(self.own.length)
-        return np.concatenate([self._leads(chosen[first : first + step]) for first in range(0, len(chosen), step)])
+    def margins(self, chosen: BoolArray) -> np.ndarray:
+        """Return the signed margin [row] after patching the entries that are `chosen` [row, differing entry]."""
+        step = self.backend.word_batch(self.original.length)
+        return np.concatenate(
+            [self._batch_margins(chosen[first : first + step]) for first in range(0, len(chosen), step)]
+        )
 
-    def _leads(self, chosen: BoolArray) -> np.ndarray:
+    def _batch_margins(self, chosen: BoolArray) -> np.ndarray:
         self.budget.check_time()
         masks = torch.zeros(len(chosen), int(np.prod(self.shape)), dtype=torch.bool)
         masks[:, self.entries] = torch.from_numpy(chosen)
@@ -139,21 +171,29 @@ class _Swaps:
         def mixed(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
             return tuple(b.where(masks[:, n, : a.shape[1]], a) for n, (a, b) in enumerate(zip(ours, theirs)))
 
-        cache = Cache(mixed(self.own.keys, self.donor.keys), mixed(self.own.values, self.donor.values), self.own.length)
+        cache = Cache(
+            mixed(self.original.keys, self.source_cache.keys),
+            mixed(self.original.values, self.source_cache.values),
+            self.original.length,
+        )
         branches = TreeAttention.chain(1, len(self.backend.task.tokens.suffix), self.backend.device)
         logits = self.backend.extend_cache(cache, self.last.repeat(len(chosen), 0), branches)[0][:, 0]
-        return _leads(self.backend, logits, self.label)
+        return _signed_margins(self.backend, logits, self.label)
 
 
-def _fewest(swaps: _Swaps, entries: np.ndarray, alone: np.ndarray) -> np.ndarray:
-    """Entries that mend it together, and no longer do if any one is left out."""
-    order = np.argsort(-alone, kind="stable")
+def _minimal_patch(patcher: _Patcher, entries: np.ndarray, single_margins: np.ndarray) -> np.ndarray:
+    """Return entries that correct the label together, and fail to if any one is omitted.
+
+    Entries are added in order of their `single_margins`, the margin when each is patched alone, until the label is
+    right. Then they are removed greedily for as long as it stays right.
+    """
+    order = np.argsort(-single_margins, kind="stable")
     rank = np.argsort(order)
-    mends = swaps.leads(rank <= np.arange(len(order))[:, None]) > 0
-    chosen = rank <= (mends.argmax() if mends.any() else len(order))
+    corrects = patcher.margins(rank <= np.arange(len(order))[:, None]) > 0
+    chosen = rank <= (corrects.argmax() if corrects.any() else len(order))
     while chosen.sum() > 1:
         fewer = (chosen & ~np.eye(len(chosen), dtype=bool))[chosen]
-        if (leads := swaps.leads(fewer)).max() <= 0:
+        if (margins := patcher.margins(fewer)).max() <= 0:
             break
-        chosen = fewer[leads.argmax()]
+        chosen = fewer[margins.argmax()]
     return entries[chosen]

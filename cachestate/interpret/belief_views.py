@@ -1,4 +1,9 @@
-"""Beliefs as the page draws them: in a plane, and coloured by where the machine's own belief lies."""
+"""Scatter plots of belief states for the HTML page.
+
+A *belief* is the vector of state weights that a weighted automaton holds after a prefix. There are three plots: the
+true beliefs, a linear probe's predictions from the model, and the same from an untrained model (the "twin"). A prefix
+has the same colour in all three, which is given by its true belief.
+"""
 
 from typing import Any
 
@@ -7,14 +12,18 @@ import numpy as np
 from cachestate.interpret.beliefs import Geometry
 from cachestate.util.arrays import FloatArray
 
-MAX_DOTS = 12_000  # in each of three plots
-SHADES = 7  # of red, of green and of blue. The dots of one colour are one element of the page.
-DARKEST, BRIGHTEST = 40, 225  # of 255, so that every dot shows on white and on black
-TRIANGLE = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
+MAX_DOTS = 12_000  # in each of the three plots
+SHADES = 7  # for each of red, green and blue; kept low because each colour is one element of the page
+DARKEST, BRIGHTEST = 40, 225  # out of 255, so that every dot is visible on both white and black
+TRIANGLE = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])  # the corners of the probability simplex over three states
 
 
 def belief_views(geometry: Geometry) -> dict[str, Any]:
-    """A hidden Markov model of three states has its beliefs in a triangle. Others show their principal components."""
+    """Return the points and colours of the three plots, as `web/beliefs.js` reads them.
+
+    The beliefs of a hidden Markov model with three states are drawn in the probability simplex. Any others are
+    projected onto their first two principal components, and coloured by the first three.
+    """
     machine, step = geometry.machine, -(-len(geometry.beliefs) // MAX_DOTS)
     beliefs = geometry.beliefs[::step]
     is_triangle = machine.is_markov and machine.states == 3
@@ -25,15 +34,15 @@ def belief_views(geometry: Geometry) -> dict[str, Any]:
         axes = np.pad(np.linalg.svd(beliefs - origin, full_matrices=False)[2].T, [(0, 0), (0, 1)])[:, :3]
         tints = (beliefs - origin) @ axes
         tints = (tints - tints.min(0)) / np.maximum(np.ptp(tints, axis=0), 1e-6)
-    levels = DARKEST + (tints * (SHADES - 1)).round() * (BRIGHTEST - DARKEST) // (SHADES - 1)
+    rgb = DARKEST + (tints * (SHADES - 1)).round() * (BRIGHTEST - DARKEST) // (SHADES - 1)
 
-    def placed(vectors: FloatArray) -> list[list[float]]:
+    def project(vectors: FloatArray) -> list[list[float]]:
         return ((vectors[::step] - origin) @ axes[:, :2]).round(4).tolist()
 
     return {
         "corners": TRIANGLE.tolist() if is_triangle else None,
-        "colours": ["#{:02x}{:02x}{:02x}".format(*row) for row in levels.astype(int).tolist()],
-        "machine": placed(geometry.beliefs),
-        "model": placed(geometry.read),
-        "twin": placed(geometry.read_from_twin),
+        "colours": ["#{:02x}{:02x}{:02x}".format(*row) for row in rgb.astype(int).tolist()],
+        "machine": project(geometry.beliefs),
+        "model": project(geometry.predicted),
+        "twin": project(geometry.predicted_by_twin),
     }

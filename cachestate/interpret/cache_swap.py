@@ -1,4 +1,8 @@
-"""Cache swap: put one prefix's keys and values in another's cache, and see whose future the model follows."""
+"""Activation patching on the key-value cache, to find which part of it holds the automaton's state.
+
+Part of one prefix's cache is replaced with that of a *source* prefix, which is in another state. The model then reads a
+continuation. If the patched part holds the state, the labels are those that would have followed the source.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,8 +20,8 @@ from cachestate.models.block import Block, Cache, run_blocks
 from cachestate.util.budget import Budget
 from cachestate.util.errors import Error
 
-PAIRS, PREFIX, CONTINUATION = 400, 12, 4
-MAX_ROWS = 48  # of single heads, and of single blocks
+PAIRS, PREFIX, CONTINUATION = 400, 12, 4  # the most pairs of prefixes, and symbols in a prefix and in a continuation
+MAX_ROWS = 48  # the most heads, and the most blocks, that are patched one at a time
 
 
 def swap_cache(
@@ -28,13 +32,38 @@ def swap_cache(
     heads: Iterable[int] | None = None,
     positions: Iterable[int] | None = None,
 ) -> Cache:
-    """`own` with the donor's keys and values in the given blocks, key-value heads and positions; by default, all."""
+    """Return a copy of one key-value cache, with some of its entries taken from another (activation patching).
+
+    An entry is replaced if its block, its head and its position are all selected. Negative indices count from the end.
+    Neither cache is changed.
+
+    Args:
+        own: The cache to patch, from `Transformer.cache` or `Transformer.step`.
+        donor: The cache to take keys and values from. It must come from the same model, and a prefix of equal length.
+        blocks: The blocks to patch. By default, all.
+        heads: The key-value heads to patch in each of those blocks. By default, all.
+        positions: The token positions to patch, counted from 0 and including the model's prompt. By default, all.
+
+    Returns:
+        The patched cache, which `Transformer.step` can continue.
+
+    Raises:
+        Error: If the two caches differ in shape, or if a block, head or position is out of range.
+
+    Example:
+        >>> import cachestate as cs
+        >>> model = cs.compile("zoo:parity", max_length=8)
+        >>> own, donor = model.cache("0000"), model.cache("0100")
+        >>> patched = cs.swap_cache(own, donor, positions=[2])  # the second symbol, since the prompt is at 0
+        >>> [model.config["outputs"][model.step(cache, "0")[0].argmax()] for cache in (own, patched)]
+        ['accept', 'reject']
+    """
     if [keys.shape for keys in own.keys] != [keys.shape for keys in donor.keys]:
         raise Error("the two caches must come from one model, and from prefixes of one length")
     chosen = [None if part is None else list(part) for part in (blocks, heads, positions)]
 
     def mask(axis: int, size: int) -> Tensor:
-        if not all(-size <= place < size for place in chosen[axis] or ()):
+        if not all(-size <= index < size for index in chosen[axis] or ()):
             raise Error(
                 f"the cache has {size} {('blocks', 'heads', 'positions')[axis]}, so {chosen[axis]} is out of range"
             )
@@ -54,67 +83,89 @@ def swap_cache(
 
 
 def swap_residual(blocks: Sequence[Block], own: Cache, vector: Tensor, layer: int) -> Cache:
-    """`own` as it would be had `vector` [batch, 1, d_model] entered block `layer` at the last position."""
-    past = Cache(own.keys[layer:], own.values[layer:], own.length).map(lambda held: held[:, :, :-1], own.length - 1)
+    """Return the cache `own` as it would be if `vector` had entered block `layer` at the last position.
+
+    `vector` is [batch, 1, d_model]. The last position's keys and values are recomputed from that block on.
+    """
+    past = Cache(own.keys[layer:], own.values[layer:], own.length).map(lambda tensor: tensor[:, :, :-1], own.length - 1)
     later = run_blocks(blocks[layer:], vector, past)[1]
     return Cache(own.keys[:layer] + later.keys, own.values[:layer] + later.values, own.length)
 
 
-def swap_map(
+def swap_table(
     backend: ReferenceBackend, automaton: Automaton, rng: np.random.Generator, budget: Budget
 ) -> list[dict[str, Any]]:
-    """Where the model labels the continuations of two prefixes differently: the share that follows the donor.
+    """Patch each part of the cache in turn, and measure how often the labels then follow the source prefix.
 
-    Raises `OutOfTime` if the clock runs out.
+    Only those positions of the continuation count at which the unpatched model labels the two prefixes differently.
+
+    Returns:
+        A row of the report for each part, with the share and its interval. The key "swapped" says what was patched: the
+        cache of a "block", of a "head" or of a "span" of positions, or the "residual" vector that enters a block at the
+        last position. There are no rows if no sampled pair of prefixes leads to different labels.
+
+    Raises:
+        OutOfTime: If the budget's time runs out.
     """
     ahead, blocks = min(CONTINUATION, backend.task.max_length // 2), backend.network.blocks
     length, sink = min(PREFIX, backend.task.max_length - ahead), backend.task.shown_sink
     if not ahead or not backend.has_cache or not blocks:
         return []
     count = min(PAIRS, 4 * backend.cost.batch_rows(length + ahead, length + ahead))
-    own, donor = (Paths(automaton, length + ahead, sink).draw(2 * count, rng) for _ in range(2))
-    donor[:, length:] = own[:, length:]
-    ours, theirs = states_along(automaton, own), states_along(automaton, donor)
-    rows = ((ours[:, length] != theirs[:, length]) & live_states(automaton, sink)[theirs[:, length]]).nonzero()[0][
-        :count
-    ]
+    words, sources = (Paths(automaton, length + ahead, sink).draw(2 * count, rng) for _ in range(2))
+    sources[:, length:] = words[:, length:]
+    states, source_states = states_along(automaton, words), states_along(automaton, sources)
+    rows = (
+        (states[:, length] != source_states[:, length]) & live_states(automaton, sink)[source_states[:, length]]
+    ).nonzero()[0][:count]
     if not len(rows):
         return []
     residuals: list[Tensor] = []
-    own_cache = backend.network.run(backend.prompted(own[rows, :length]))[1]
-    donor_cache = backend.network.run(backend.prompted(donor[rows, :length]), residuals=residuals)[1]
+    original_cache = backend.network.run(backend.prompted(words[rows, :length]))[1]
+    source_cache = backend.network.run(backend.prompted(sources[rows, :length]), residuals=residuals)[1]
     branches = TreeAttention.chain(ahead, len(backend.task.tokens.suffix), backend.device)
     table = LabelTable(backend.task.readout.known_labels)
 
     def labels(cache: Cache) -> np.ndarray:
-        """[pair, position] along the continuation."""
+        """Return the label indices [pair, position] along the continuation."""
         budget.check_time()
-        logits = backend.extend_cache(cache, own[rows, length:], branches)[0]
+        logits = backend.extend_cache(cache, words[rows, length:], branches)[0]
         return table.numbers(backend.task.readout.read(logits.flatten(0, 1))).reshape(len(rows), ahead)
 
-    wanted = labels(donor_cache)
-    telling = wanted != labels(own_cache)
+    source_labels = labels(source_cache)
+    differs = source_labels != labels(original_cache)
 
     def row(what: str, cache: Cache, **where: Any) -> dict[str, Any]:
-        return {"swapped": what, **where, **share(labels(cache) == wanted, telling)}
+        return {"swapped": what, **where, **share(labels(cache) == source_labels, differs)}
 
-    def keys(what: str, **where: Any) -> dict[str, Any]:
+    def cache_row(what: str, **where: Any) -> dict[str, Any]:
         return row(
-            what, swap_cache(own_cache, donor_cache, **where), **{name: list(part) for name, part in where.items()}
+            what,
+            swap_cache(original_cache, source_cache, **where),
+            **{name: list(part) for name, part in where.items()},
         )
 
-    if not telling.any():
+    if not differs.any():
         return []
-    start, end, numbers = len(backend.task.tokens.prompt), own_cache.length, range(min(len(blocks), MAX_ROWS))
-    spans = [range(max(end - far, start), end - near) for near, far in ((0, 1), (1, 4), (4, end)) if end - near > start]
-    heads = [(b, h) for b in numbers for h in range(blocks[b].kv_heads) if blocks[b].kv_heads > 1][:MAX_ROWS]
+    start, end, block_indices = (
+        len(backend.task.tokens.prompt),
+        original_cache.length,
+        range(min(len(blocks), MAX_ROWS)),
+    )
+    logit_range = [
+        range(max(end - far, start), end - near) for near, far in ((0, 1), (1, 4), (4, end)) if end - near > start
+    ]
+    heads = [(b, h) for b in block_indices for h in range(blocks[b].kv_heads) if blocks[b].kv_heads > 1][:MAX_ROWS]
     return [
-        *(keys("block", blocks=[b]) for b in numbers),
-        *(keys("head", blocks=[b], heads=[h]) for b, h in heads),
+        *(cache_row("block", blocks=[b]) for b in block_indices),
+        *(cache_row("head", blocks=[b], heads=[h]) for b, h in heads),
         *(
-            keys("span", blocks=part, positions=span)
-            for part in [range(len(blocks)), *([b] for b in numbers[:8])]
-            for span in spans
+            cache_row("span", blocks=part, positions=span)
+            for part in [range(len(blocks)), *([b] for b in block_indices[:8])]
+            for span in logit_range
         ),
-        *(row("residual", swap_residual(blocks, own_cache, residuals[b][:, -1:], b), blocks=[b]) for b in numbers),
+        *(
+            row("residual", swap_residual(blocks, original_cache, residuals[b][:, -1:], b), blocks=[b])
+            for b in block_indices
+        ),
     ]

@@ -1,4 +1,10 @@
-"""The page of `cachestate explain`."""
+"""The `cachestate explain` page for an extracted automaton.
+
+The page shows the results of `findings.analyse`, and has a *stepper*, which runs the automaton on a word that the
+reader types. A small model is embedded in the page and runs beside it in the browser; that is the *live model*. The
+`_packed_*` functions build the JSON that the scripts in `web/` read. A head's *summary* is a formula for what the head
+reads from the key-value cache.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -17,26 +23,34 @@ from cachestate.interpret.head_formulas.summary import Summary
 from cachestate.interpret.head_formulas.terms import Tabled
 from cachestate.interpret.page import diagram_of, packed_network, render
 from cachestate.interpret.sample import Sample, residuals
-from cachestate.interpret.sentences import all_replaced, where_kept
+from cachestate.interpret.sentences import ablation_sentence, state_location_sentence
 from cachestate.tasks.readout import Distribution, Support
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import ints
 
-MAX_LIVE_WEIGHTS, MAX_LIVE_LENGTH = 3_000_000, 256
-MAX_TABLED = 500_000  # moves, which make some megabytes of text
-TYPICAL_WORDS, TYPICAL_LOGITS = 200, 1_000_000  # at most, for the mean in each state
-DOTS, MAX_GROUPS = 500, 12
+MAX_LIVE_WEIGHTS, MAX_LIVE_LENGTH = 3_000_000, 256  # limits on the model and the words that run in the browser
+MAX_TRANSITIONS = 500_000  # in the summaries' transition tables, which then take a few megabytes of JSON
+MEAN_WORDS, MEAN_LOGITS = 200, 1_000_000  # limits on the sample for each state's mean distribution
+MAX_DOTS, MAX_GROUPS = 500, 12  # dots in a scatter plot, and labels that get their own plots
 
 
-def explain_page(name: str, statement: str, studied: Studied, findings: Findings, geometry: Geometry | None) -> str:
-    """`name` is the model's."""
-    task, report, hypothesis = studied.backend.task, findings.report, studied.hypothesis
-    emissions = {label: row for label, row in task.emissions.items() if label in studied.automaton.labels} or None
-    diagram, left_out = diagram_of(replace(studied.automaton, emissions=emissions))
+def explain_page(name: str, statement: str, inputs: Studied, findings: Findings, geometry: Geometry | None) -> str:
+    """Return the page as HTML.
+
+    Args:
+        name: The model's name.
+        statement: The sentence that states the extraction's result.
+        inputs: The model and its automaton.
+        findings: The results of the analyses.
+        geometry: The belief states and the linear probes for them, if they were computed.
+    """
+    task, report, hypothesis = inputs.backend.task, findings.report, inputs.hypothesis
+    emissions = {label: row for label, row in task.emissions.items() if label in inputs.automaton.labels} or None
+    diagram, left_out = diagram_of(replace(inputs.automaton, emissions=emissions))
     data: dict[str, Any] = {
         "alphabet": task.alphabet,
         "length": min(task.max_length, MAX_LIVE_LENGTH),
-        "automaton": _packed_automaton(studied.automaton, task),
+        "automaton": _packed_automaton(inputs.automaton, task),
         "expected": _packed_automaton(hypothesis.automaton, hypothesis.task) if hypothesis.is_expected else None,
         "agreement": [asdict(row) for row in hypothesis.checked.agreement],
         "exact": hypothesis.checked.exact_length,
@@ -45,18 +59,18 @@ def explain_page(name: str, statement: str, studied: Studied, findings: Findings
         "replaced": report["replaced"],
         "beliefs": belief_views(geometry) if geometry else None,
     }
-    data |= _packed_summaries(findings.summaries, left_out) | _live_model(studied, findings, left_out)
+    data |= _packed_summaries(findings.summaries, left_out) | _live_model(inputs, findings, left_out)
     return render(
         "explain.html",
         data,
         name=name,
-        answers=[statement, where_kept(report)],
-        all_replaced=all_replaced(report),
+        answers=[statement, state_location_sentence(report)],
+        all_replaced=ablation_sentence(report),
         readout=_packed_readout(task),
         report=report,
         swaps=_swap_cells(report["swap"]),
-        labels=studied.automaton.labels,
-        is_dfa=studied.automaton.is_dfa,
+        labels=inputs.automaton.labels,
+        is_dfa=inputs.automaton.is_dfa,
         has_emissions=bool(emissions),
         diagram=diagram,
         geometry=geometry,
@@ -73,37 +87,42 @@ def _packed_automaton(automaton: Automaton, task: Task) -> dict[str, Any]:
 
 def _packed_readout(task: Task) -> dict[str, Any]:
     readout = task.readout
-    found: dict[str, Any] = {"kind": type(readout).__name__, "outputs": task.outputs, "accept": task.accept}
+    fields: dict[str, Any] = {"kind": type(readout).__name__, "outputs": task.outputs, "accept": task.accept}
     if isinstance(readout, Support):
-        found["threshold"] = readout.threshold
+        fields["threshold"] = readout.threshold
     if isinstance(readout, Distribution):
-        found |= {"centres": readout.centres.tolist(), "tolerance": readout.tolerance}
-    return found
+        fields |= {"centres": readout.centres.tolist(), "tolerance": readout.tolerance}
+    return fields
 
 
 def _packed_summaries(summaries: Sequence[Summary], left_out: list[str]) -> dict[str, Any]:
-    """An exact summary is a table, and may be too large."""
+    """Return the summaries' terms, and for each term the heads that read it.
+
+    An exact summary is a transition table. If those are too large, all terms are omitted and a note is added to
+    `left_out`.
+    """
     rows = [(summary, term) for summary in summaries for term in summary.terms]
-    if sum(term.node.levels.target.size for _, term in rows if isinstance(term, Tabled)) > MAX_TABLED:
+    if sum(term.node.levels.target.size for _, term in rows if isinstance(term, Tabled)) > MAX_TRANSITIONS:
         left_out.append("The summaries' values are left out of the stepper, since their tables are too large.")
         rows = []
-    terms, place = packed(term for _, term in rows)
-    shown: dict[int, dict[str, Any]] = {}
+    terms, index = packed(term for _, term in rows)
+    by_term: dict[int, dict[str, Any]] = {}
     for summary, term in rows:
         text = summary.text if isinstance(term, Tabled) else term.text()
-        shown.setdefault(place[term], {"term": place[term], "text": text, "heads": []})["heads"].append(summary.name)
-    return {"terms": terms, "summaries": list(shown.values())}
+        by_term.setdefault(index[term], {"term": index[term], "text": text, "heads": []})["heads"].append(summary.name)
+    return {"terms": terms, "summaries": list(by_term.values())}
 
 
-def _live_model(studied: Studied, findings: Findings, left_out: list[str]) -> dict[str, Any]:
-    backend, sample = studied.backend, findings.sample
+def _live_model(inputs: Studied, findings: Findings, left_out: list[str]) -> dict[str, Any]:
+    """Return the weights and plots for running the model in the browser. Anything omitted is noted in `left_out`."""
+    backend, sample = inputs.backend, findings.sample
     task, network = backend.task, backend.network
     if sample is None or backend.cost.weights > MAX_LIVE_WEIGHTS:
         left_out.append(f"The live model is left out: it must have a cache, and at most {MAX_LIVE_WEIGHTS:,} weights.")
         return {"model": None}
     positions = task.encoding.token_count(min(task.max_length, MAX_LIVE_LENGTH))
     short = replace(network, positions=None if network.positions is None else network.positions[:positions])
-    left_out += [f"The scatter plots are left out, since {findings.late}."] if findings.late else []
+    left_out += [f"The scatter plots are left out, since {findings.stop_reason}."] if findings.stop_reason else []
     return {
         "model": packed_network(
             short, network.tokens[[*task.tokens.symbols, *task.tokens.prompt, *task.tokens.suffix]]
@@ -112,51 +131,56 @@ def _live_model(studied: Studied, findings: Findings, left_out: list[str]) -> di
         "suffix": len(task.tokens.suffix),
         "hasEmpty": task.has_empty,
         "readout": _packed_readout(task),
-        "typical": _typical(studied, sample),
-        "clouds": [] if findings.late else _clouds(studied, sample),
+        "typical": _mean_distributions(inputs, sample),
+        "clouds": [] if findings.stop_reason else _scatter_plots(inputs, sample),
     }
 
 
-def _typical(studied: Studied, sample: Sample) -> list[list[float] | None]:
-    """[state] the model's mean distribution over the sampled prefixes in that state."""
-    count = min(TYPICAL_WORDS, TYPICAL_LOGITS // (sample.words.shape[1] * len(studied.backend.task.outputs)) + 1)
-    words, first = sample.words[:count], 0 if studied.backend.task.has_empty else -1
-    probabilities = studied.backend.prefix_logits(words).softmax(-1).cpu().numpy()
+def _mean_distributions(inputs: Studied, sample: Sample) -> list[list[float] | None]:
+    """Return, for each state, the model's mean output distribution over the sampled prefixes in it, or None."""
+    count = min(MEAN_WORDS, MEAN_LOGITS // (sample.words.shape[1] * len(inputs.backend.task.outputs)) + 1)
+    words, first = sample.words[:count], 0 if inputs.backend.task.has_empty else -1
+    probabilities = inputs.backend.prefix_logits(words).softmax(-1).cpu().numpy()
     states = np.column_stack([np.full(len(words), first), sample.states[:count]])
     return [
         probabilities[states == s].mean(0).round(5).tolist() if (states == s).any() else None
-        for s in range(studied.automaton.states)
+        for s in range(inputs.automaton.states)
     ]
 
 
-def _clouds(studied: Studied, sample: Sample) -> list[dict[str, Any]]:
-    """PCA of the last layer within each label that hides several states, and then over all states."""
-    backend, delta, rng = studied.backend, ints(studied.automaton.delta), np.random.default_rng(0)
+def _scatter_plots(inputs: Studied, sample: Sample) -> list[dict[str, Any]]:
+    """Return PCA plots of the last block's output: one for each label that several states share, and one for all.
+
+    Each plot has two views. "now" is at the end of a prefix. "later" is after one more symbol, which is chosen to lead
+    the plot's states to as many different labels as possible.
+    """
+    backend, delta, rng = inputs.backend, ints(inputs.automaton.delta), np.random.default_rng(0)
     groups = [(sample.label_of == label).nonzero()[0] for label in np.unique(sample.label_of)]
-    clouds, longest = [], min(sample.words.shape[1], backend.task.max_length - 1, 8)
-    for group in [group for group in groups if len(group) > 1][:MAX_GROUPS] + [np.arange(studied.automaton.states)]:
-        places = rng.permutation(np.argwhere((np.isin(sample.states, group) & sample.live)[:, :longest]))[:DOTS]
-        if len(places) > 2:
+    plots, longest = [], min(sample.words.shape[1], backend.task.max_length - 1, 8)
+    for group in [group for group in groups if len(group) > 1][:MAX_GROUPS] + [np.arange(inputs.automaton.states)]:
+        points = rng.permutation(np.argwhere((np.isin(sample.states, group) & sample.live)[:, :longest]))[:MAX_DOTS]
+        if len(points) > 2:
             symbol = int(np.argmax([len(set(sample.label_of[column])) for column in delta[group].T]))
-            words, (row, end) = sample.words[places[:, 0], : longest + 1], places.T
+            words, (row, end) = sample.words[points[:, 0], : longest + 1], points.T
             words = np.pad(words, [(0, 0), (0, longest + 1 - words.shape[1])])
             words[np.arange(len(row)), end + 1] = symbol
             later = residuals(backend, backend.network, words)[-1][np.arange(len(row)), end + 1]
-            views = {"now": _projected(sample.layers[-1][row, end]), "later": _projected(later)}
-            clouds.append(
+            views = {"now": _pca(sample.layers[-1][row, end]), "later": _pca(later)}
+            plots.append(
                 {"states": group.tolist(), "symbol": symbol, "colour": sample.states[row, end].tolist(), **views}
             )
-    return clouds
+    return plots
 
 
-def _projected(vectors: np.ndarray) -> dict[str, Any]:
+def _pca(vectors: np.ndarray) -> dict[str, Any]:
+    """Return the mean of the vectors, their first two principal axes, and their coordinates on those axes."""
     centred = torch.from_numpy(vectors - (mean := vectors.mean(0))).double()
     axes = torch.nn.functional.pad(torch.linalg.svd(centred, full_matrices=False)[2], (0, 0, 0, 1))[:2]
     return {"mean": mean.tolist(), "axes": axes.tolist(), "points": (centred @ axes.T).round(decimals=4).tolist()}
 
 
 def _swap_cells(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The table of swaps: its columns, and the cells of each row by column."""
+    """Arrange the results of the cache swaps as a table, with a row for each block and a column for each part."""
     cells: dict[str, dict[str, Any]] = {}
     for row in rows:
         blocks = f"Block {row['blocks'][0]}" if len(row["blocks"]) == 1 else "All blocks"
@@ -166,6 +190,7 @@ def _swap_cells(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _swapped_part(row: dict[str, Any]) -> str:
+    """Return the column heading for the part of the cache that a result swapped."""
     if row["swapped"] == "span":
         first, last = row["positions"][0], row["positions"][-1]
         return f"Tokens {first} to {last}" if last > first else f"Token {first}"

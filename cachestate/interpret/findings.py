@@ -1,4 +1,8 @@
-"""All analyses of one extraction."""
+"""Run the interpretability analyses on a model and its extracted automaton, and collect their results.
+
+The analyses are activation patching on a counterexample, swaps of key-value caches between prefixes, a formula (a
+*summary*) for what each attention head reads, and probes for the state.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +13,12 @@ from cachestate.automata.machine import Automaton
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.observations import Observations
 from cachestate.interpret.activation_patching import patch_activations
-from cachestate.interpret.cache_swap import swap_map
-from cachestate.interpret.head_formulas.analysis import Study, study_heads
+from cachestate.interpret.cache_swap import swap_table
+from cachestate.interpret.head_formulas.analysis import HeadAnalysis, analyse_heads
 from cachestate.interpret.head_formulas.summary import Summary
 from cachestate.interpret.probes import probe_table, separation, untrained_twin
 from cachestate.interpret.sample import Sample, draw_sample
-from cachestate.interpret.sentences import why_wrong
+from cachestate.interpret.sentences import patching_sentences
 from cachestate.models.transformer import Transformer
 from cachestate.tasks.task import Task
 from cachestate.util.budget import Budget, OutOfTime, generator, why_out_of_time
@@ -23,48 +27,61 @@ from cachestate.util.thread_pools import evaluating
 from cachestate.verification.evidence import CheckResult
 from cachestate.verification.schedule import Schedule
 
-ANALYSES_SHARE = 0.75  # of what --seconds has left; the rest is for the page
-NOTHING_FOUND: dict[str, Any] = Study().report | {"wrong_word": None, "probes": [], "separation": None, "swap": []}
+ANALYSES_SHARE = 0.75  # of the remaining time; the rest is for rendering the page
+NOTHING_FOUND: dict[str, Any] = HeadAnalysis().report | {
+    "wrong_word": None,
+    "probes": [],
+    "separation": None,
+    "swap": [],
+}
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The automaton that the model is held against, and how far the two agree."""
+    """The automaton that the model is compared with, and how far the two agree."""
 
     automaton: Automaton
     checked: CheckResult
-    is_expected: bool  # whether it is the user's
-    task: Task  # which may leave out outputs that the automaton never names
+    is_expected: bool  # True for the user's expected automaton, False for the extracted one
+    task: Task  # the task of the comparison, which may ignore outputs that the automaton never uses
 
 
 @dataclass(frozen=True)
 class Studied:
+    """The inputs to the analyses: a model, and the results of extracting an automaton from it."""
+
     model: Transformer
     backend: ReferenceBackend
     observations: Observations
-    automaton: Automaton  # the extracted one
-    fits: bool  # False if no small automaton does, or one does only by listing the words of a short range
+    automaton: Automaton  # the extracted automaton
+    fits: bool  # False if no small automaton fits, or if one fits only by listing all words up to a short length
     hypothesis: Comparison
-    asked_length: int | None  # --max-length
+    asked_length: int | None  # the `max_length` option, if the user gave it
 
 
 @dataclass(frozen=True)
 class Findings:
-    report: dict[str, Any]  # the keys that `explain` adds
+    """The results of the analyses."""
+
+    report: dict[str, Any]  # the keys that `explain` adds to the extraction's report
     summaries: list[Summary]
-    sample: Sample | None
-    late: str | None  # what has cut an analysis short; the page must then be quick
+    sample: Sample | None  # the words for the probes and plots, if the model can be probed
+    stop_reason: str | None  # why an analysis was cut short, if one was; the page then skips its slow plots
 
 
 @evaluating()
-def analyse(studied: Studied, schedule: Schedule, seed: int, budget: Budget) -> Findings:
-    """The cheap analyses come first. One that --seconds cuts short is left out whole."""
-    backend, automaton, budget = studied.backend, studied.automaton, budget.part(ANALYSES_SHARE)
+def analyse(inputs: Studied, schedule: Schedule, seed: int, budget: Budget) -> Findings:
+    """Run all analyses, the cheap ones first.
+
+    An analysis that runs out of time, or that does not apply to the model, is omitted entirely. A note under the
+    report's "left_out" key says why.
+    """
+    backend, automaton, budget = inputs.backend, inputs.automaton, budget.part(ANALYSES_SHARE)
     left_out: list[str] = []
     report = dict(NOTHING_FOUND)
 
     @contextmanager
-    def in_time(what: str) -> Iterator[None]:
+    def skip_if_out_of_time(what: str) -> Iterator[None]:
         try:
             yield
         except OutOfTime:
@@ -76,48 +93,49 @@ def analyse(studied: Studied, schedule: Schedule, seed: int, budget: Budget) -> 
             backend,
             automaton,
             generator(seed, "probing"),
-            most=schedule.probe_words,
+            max_words=schedule.probe_words,
             work=0 if INTERRUPT_REQUESTED.is_set() else budget.work,
         )
     else:
         left_out.append(
             "Swaps and probes need a causal model that answers at its last token, and words of at least one symbol."
         )
-    with in_time("The causes of the differing word"):
-        report["wrong_word"] = _wrong_word(studied, budget, left_out)
-    with in_time("Cache swaps"):
-        report["swap"] = swap_map(backend, automaton, generator(seed, "swapping"), budget)
-    study = Study()
-    with in_time("The heads' summaries"):
-        study = study_heads(
-            backend, automaton, studied.fits, studied.observations, studied.asked_length, schedule, seed, budget
+    with skip_if_out_of_time("The causes of the counterexample"):
+        report["wrong_word"] = _wrong_word(inputs, budget, left_out)
+    with skip_if_out_of_time("Cache swaps"):
+        report["swap"] = swap_table(backend, automaton, generator(seed, "swapping"), budget)
+    heads = HeadAnalysis()
+    with skip_if_out_of_time("The heads' summaries"):
+        heads = analyse_heads(
+            backend, automaton, inputs.fits, inputs.observations, inputs.asked_length, schedule, seed, budget
         )
-    left_out += study.left_out
-    if found := report["wrong_word"]:
+    left_out += heads.left_out
+    if patching := report["wrong_word"]:
         has_own_keys = all(block.heads == block.kv_heads for block in backend.network.blocks)
-        found["text"] = why_wrong(found, study.summaries * has_own_keys, backend.task.alphabet)
+        patching["text"] = patching_sentences(patching, heads.summaries * has_own_keys, backend.task.alphabet)
     if sample is not None and automaton.states > schedule.max_probed_states:
         left_out.append(f"Probes are left out past {schedule.max_probed_states} states.")
     elif sample is not None:
-        with in_time("Probes"):
+        with skip_if_out_of_time("Probes"):
             report["separation"] = separation(backend, automaton, sample, budget)
-            twin = untrained_twin(studied.model, seed, backend.device)
+            twin = untrained_twin(inputs.model, seed, backend.device)
             report["probes"] = probe_table(backend, automaton, sample, twin, budget)
     return Findings(
-        report | study.report | {"left_out": left_out},
-        study.summaries,
+        report | heads.report | {"left_out": left_out},
+        heads.summaries,
         sample,
         why_out_of_time() if budget.capped or INTERRUPT_REQUESTED.is_set() else None,
     )
 
 
-def _wrong_word(studied: Studied, budget: Budget, left_out: list[str]) -> dict[str, Any] | None:
-    refuted, backend = studied.hypothesis.checked.refutation, replace(studied.backend, task=studied.hypothesis.task)
-    if refuted is None:
+def _wrong_word(inputs: Studied, budget: Budget, left_out: list[str]) -> dict[str, Any] | None:
+    """Run activation patching on the counterexample, if there is one. A failure is noted in `left_out`."""
+    refutation, backend = inputs.hypothesis.checked.refutation, replace(inputs.backend, task=inputs.hypothesis.task)
+    if refutation is None:
         return None
-    found = (
-        patch_activations(backend, studied.hypothesis.automaton, refuted.word, budget) if backend.has_cache else None
+    patching = (
+        patch_activations(backend, inputs.hypothesis.automaton, refutation.word, budget) if backend.has_cache else None
     )
-    if found is None and len(refuted.word) > 1:
-        left_out.append("No near word was found whose cache mends the word on which model and automaton differ.")
-    return found
+    if patching is None and len(refutation.word) > 1:
+        left_out.append("Activation patching found no similar word whose cache corrects the counterexample's label.")
+    return patching

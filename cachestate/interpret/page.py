@@ -1,4 +1,7 @@
-"""One self-contained HTML page that runs a model in the browser."""
+"""Helpers for rendering a self-contained HTML page, which can run a model in the browser.
+
+The Jinja templates and the scripts are in `web/`.
+"""
 
 import base64
 import math
@@ -21,7 +24,10 @@ MAX_DRAWN_STATES = 40
 
 
 def render(template: str, data: Mapping[str, Any], folder: Path | None = None, **context: Any) -> str:
-    """A template of `web/`, or of that folder. Its script gets `data` as `DATA`, and all text is escaped."""
+    """Render a template from `web/` or from `folder`, with all text escaped.
+
+    The template's variables are `data` and `context`. The page's script also gets `data`, as the constant `DATA`.
+    """
     loaders = [PackageLoader("cachestate.interpret", "web"), FileSystemLoader([folder] if folder else [])]
     environment = Environment(
         loader=ChoiceLoader(loaders), autoescape=True, trim_blocks=True, keep_trailing_newline=True
@@ -31,17 +37,18 @@ def render(template: str, data: Mapping[str, Any], folder: Path | None = None, *
     return environment.get_template(template).render(data=data, **context)
 
 
-def decimals(value: float, places: int = 2) -> str:
-    return f"{value:z.{places}f}"
+def decimals(value: float, digits: int = 2) -> str:
+    """Format a number with a fixed number of decimals, and without a negative zero."""
+    return f"{value:z.{digits}f}"
 
 
 def percent(share: float) -> str:
-    """Rounded down, so that it is never 100% unless it is."""
+    """Format a share as a percentage. It is rounded down, so that only a share of 1 gives "100%"."""
     return f"{math.floor(1000 * max(share, 0) + 1e-9) / 10:g}%"
 
 
 def diagram_of(machine: Moore | WeightedAutomaton) -> tuple[str | None, list[str]]:
-    """As SVG, or a note that says why not."""
+    """Return the machine's diagram as SVG and no notes, or None and a note that the machine is too large to draw."""
     if machine.states <= MAX_DRAWN_STATES:
         with suppress(LimitError):
             return "<svg" + svg(machine).decode().split("<svg", 1)[1], []
@@ -49,30 +56,34 @@ def diagram_of(machine: Moore | WeightedAutomaton) -> tuple[str | None, list[str
 
 
 def packed_network(network: Network, tokens: Tensor) -> dict[str, Any]:
-    """The weights as `forward.js` takes them, with `tokens` [row, d_model] as the embedding."""
+    """Return the network's weights as the JSON that `web/forward.js` reads, in base64-encoded float32.
 
-    def floats(tensor: Tensor | None) -> str | None:
+    `tokens` [row, d_model] replaces the token embedding, so a page need only hold the rows that it uses.
+    """
+
+    def to_base64(tensor: Tensor | None) -> str | None:
         return (
             None if tensor is None else base64.b64encode(tensor.cpu().float().numpy().astype("<f4").tobytes()).decode()
         )
 
-    def part(piece: Affine | Norm | None) -> dict[str, Any] | None:
-        if piece is None or (isinstance(piece, Norm) and piece.kind is None):
+    def pack_layer(layer: Affine | Norm | None) -> dict[str, Any] | None:
+        if layer is None or (isinstance(layer, Norm) and layer.kind is None):
             return None
-        return {"weight": floats(piece.weight), "bias": floats(piece.bias)}
+        return {"weight": to_base64(layer.weight), "bias": to_base64(layer.bias)}
 
     names = ("norm1", "query", "key", "value", "out", "norm2", "up", "gate", "down")
     blocks = [
-        {"heads": b.heads, "kvHeads": b.kv_heads, "window": b.window} | {name: part(getattr(b, name)) for name in names}
+        {"heads": b.heads, "kvHeads": b.kv_heads, "window": b.window}
+        | {name: pack_layer(getattr(b, name)) for name in names}
         for b in network.blocks
     ]
     config = {key: value for key, value in vars(network.config).items() if not isinstance(value, tuple)}
     outer = {
-        "tokens": floats(tokens),
-        "positions": floats(network.positions),
-        "embeddingNorm": part(network.embedding_norm),
-        "norm": part(network.norm),
-        "head": part(network.head),
-        "output": part(network.output),
+        "tokens": to_base64(tokens),
+        "positions": to_base64(network.positions),
+        "embeddingNorm": pack_layer(network.embedding_norm),
+        "norm": pack_layer(network.norm),
+        "head": pack_layer(network.head),
+        "output": pack_layer(network.output),
     }
     return {"config": config, "width": tokens.shape[1], "blocks": blocks, **outer}

@@ -1,7 +1,11 @@
-"""What the vector at the current position holds of the state.
+"""Probing classifiers: how much of the automaton's state the residual stream holds at the current position.
 
-The *hidden* part of a state is what its label does not show: which of the states with that label it is. Its
-*gap* is how far back one must look to know it. Probes are trained and tested on different words.
+Linear and MLP probes are trained on two thirds of the sampled words and tested on the rest. They are compared with the
+same probes on an *untrained twin* (the same architecture with random weights), and with tree ensembles that see only
+recent symbols, the position or the label. Only *live* prefixes count, those outside the rejecting sink.
+
+The model has to output the label, so the label is easy to probe for. What is of interest is the *hidden part* of the
+state: which of the states with that label it is. Its *gap* is how far back one must look to determine it.
 """
 
 import warnings
@@ -29,15 +33,16 @@ from cachestate.util.arrays import IntArray, ints
 from cachestate.util.budget import Budget
 from cachestate.util.executors import ThreadExecutor
 
-WINDOW = 6
+WINDOW = 6  # recent symbols that a baseline sees
+# Inclusive ranges of the gap, each of which gets its own accuracy.
 GAPS = [(gap, gap) for gap in range(1, 11)] + [(11, 13), (14, 23)]
-MAX_LAYERS, MAX_FEATURES = 5, 256  # layers that are probed one by one; wider inputs are projected at random
-MAX_ONE_HOT = 64  # with more symbols, the baselines' trees split on a symbol's number
-MAX_CONTINUATIONS = 20
+MAX_LAYERS, MAX_FEATURES = 5, 256  # the most layers probed singly; a wider input is randomly projected to MAX_FEATURES
+MAX_ONE_HOT = 64  # with more symbols than this, the baselines get a symbol's index instead of a one-hot vector
+MAX_CONTINUATIONS = 20  # of each length, in `separation`
 
 
 def untrained_twin(model: Transformer, seed: int, device: torch.device | str = "cpu") -> Network:
-    """The same architecture, drawn afresh as a trainer would start it."""
+    """Return a network of the model's architecture, with the random weights that training would start from."""
     generator, weights, width = torch.Generator().manual_seed(seed), {}, model.weights["embed.W_E"].shape[1]
     for name, tensor in model.weights.items():
         if ".W_" in name:
@@ -49,32 +54,45 @@ def untrained_twin(model: Transformer, seed: int, device: torch.device | str = "
 
 
 def gaps(automaton: Automaton, sample: Sample) -> IntArray:
-    """[word, position] how many symbols follow the one that fixed the hidden part; 0 if there is no gap."""
+    """Return the gap [word, position]: how many symbols follow the one that determined the hidden part.
+
+    It is one less than the length of the shortest suffix that, together with the label, determines the state from any
+    starting state. If no suffix does, it is the length of the prefix.
+    """
     delta, (count, length) = ints(automaton.delta), sample.words.shape
-    found = np.tile(np.arange(1, length + 1), (count, 1))  # else the start fixes it
+    gap = np.tile(np.arange(1, length + 1), (count, 1))  # the default, where the start state is needed too
     for start in range(length):
         possible = np.tile(ints(range(automaton.states)), (count, 1))
         for end in range(start, length):
             possible, true = delta[possible, sample.words[:, end, None]], sample.states[:, end, None]
-            found[~((possible != true) & (sample.label_of[possible] == sample.label_of[true])).any(1), end] = (
-                end - start
-            )
-    return ints(found)
+            gap[~((possible != true) & (sample.label_of[possible] == sample.label_of[true])).any(1), end] = end - start
+    return ints(gap)
 
 
 def probe_table(
     backend: ReferenceBackend, automaton: Automaton, sample: Sample, twin: Network, budget: Budget
 ) -> list[dict[str, Any]]:
-    """Raises `OutOfTime` if the clock runs out."""
+    """Train and test every probe and baseline, and return a row of the report for each.
+
+    A row has the accuracy on the "state", the accuracy on the "hidden" part given the true label, and the latter
+    "by_gap". There are no rows if the training words reach fewer than two states.
+
+    Raises:
+        OutOfTime: If the budget's time runs out.
+    """
     count, length = sample.words.shape
     gap = gaps(automaton, sample)
-    kinds = len(backend.task.alphabet) + 1  # with one for a place before the word
-    symbols = np.eye(kinds, dtype=np.float32) if kinds <= MAX_ONE_HOT else np.arange(kinds, dtype=np.float32)[:, None]
-    cut = 2 * count // 3
-    if len(np.unique(sample.states[:cut][sample.live[:cut]])) < 2:
+    symbol_count = len(backend.task.alphabet) + 1  # one more, to pad the positions before the word
+    symbols = (
+        np.eye(symbol_count, dtype=np.float32)
+        if symbol_count <= MAX_ONE_HOT
+        else np.arange(symbol_count, dtype=np.float32)[:, None]
+    )
+    train_count = 2 * count // 3
+    if len(np.unique(sample.states[:train_count][sample.live[:train_count]])) < 2:
         return []
     recent = [symbols[np.pad(sample.words + 1, [(0, 0), (back, 0)])[:, :length]] for back in range(WINDOW)]
-    place, label = (
+    position, label = (
         np.broadcast_to(np.eye(length), (count, length, length)),
         np.eye(automaton.states + 1)[sample.label_of[sample.states]],
     )
@@ -84,26 +102,30 @@ def probe_table(
     inputs += [("model", "all layers", sample.layers), ("untrained twin", f"after block {last - 1}", untrained[-1:])]
     inputs.append(("untrained twin", "all layers", untrained))
     jobs = [(*job, probe) for job in inputs for probe in ("linear", "MLP")]
-    jobs.append(("baseline", "position and last symbol", [place, recent[0]], "trees"))
+    jobs.append(("baseline", "position and last symbol", [position, recent[0]], "trees"))
     jobs.append(("baseline", f"label and last {WINDOW} symbols", [label, *recent], "trees"))
 
-    truth, live, gap, rows = sample.states[cut:], sample.live[cut:], gap[cut:], []
-    alike = sample.label_of == sample.label_of[truth][..., None]
-    hiding = live & (alike.sum(2) > 1)
+    truth, live, gap, rows = sample.states[train_count:], sample.live[train_count:], gap[train_count:], []
+    same_label = sample.label_of == sample.label_of[truth][..., None]
+    is_ambiguous = live & (same_label.sum(2) > 1)
 
     def row_of(job: tuple[str, str, list[np.ndarray], str]) -> dict[str, Any]:
         source, name, parts, probe = job
-        scores = _scores(probe, np.concatenate(parts, 2), sample, cut, automaton.states)
-        right = np.where(alike, scores, -1).argmax(2) == truth
-        by_gap = [{"from": a, "to": b, **share(right, hiding & (gap >= a) & (gap <= b))} for a, b in GAPS]
-        found = {"state": share(scores.argmax(2) == truth, live), "hidden": share(right, hiding), "by_gap": by_gap}
-        return {"source": source, "input": name, "probe": probe, **found}
+        scores = _scores(probe, np.concatenate(parts, 2), sample, train_count, automaton.states)
+        is_correct = np.where(same_label, scores, -1).argmax(2) == truth
+        by_gap = [{"from": a, "to": b, **share(is_correct, is_ambiguous & (gap >= a) & (gap <= b))} for a, b in GAPS]
+        accuracies = {
+            "state": share(scores.argmax(2) == truth, live),
+            "hidden": share(is_correct, is_ambiguous),
+            "by_gap": by_gap,
+        }
+        return {"source": source, "input": name, "probe": probe, **accuracies}
 
     executor = ThreadExecutor()
     with (
         budget.bar("probes", len(jobs), "probe") as bar,
-        warnings.catch_warnings(action="ignore"),  # a probe's rounds are limited on purpose
-        threadpool_limits(1, "blas"),  # each probe has one core
+        warnings.catch_warnings(action="ignore"),  # the probes' iterations are limited on purpose
+        threadpool_limits(1, "blas"),  # each probe runs on one core
     ):
         for row in executor.answers(row_of, jobs, budget):
             rows.append(row)
@@ -111,11 +133,11 @@ def probe_table(
     return rows
 
 
-def _scores(probe: str, features: np.ndarray, sample: Sample, cut: int, states: int) -> np.ndarray:
-    """[test word, position, state] from a probe trained on the words before `cut`."""
+def _scores(probe: str, features: np.ndarray, sample: Sample, train_count: int, states: int) -> np.ndarray:
+    """Train a probe on the first `train_count` words, and return its probabilities [test word, position, state]."""
     if (width := features.shape[2]) > MAX_FEATURES and probe != "trees":
         features = features @ np.random.default_rng(0).standard_normal((width, MAX_FEATURES), np.float32)
-    fitted = {
+    classifier = {
         "linear": make_pipeline(StandardScaler(), LogisticRegression(max_iter=100)),
         "MLP": make_pipeline(
             StandardScaler(),
@@ -123,21 +145,29 @@ def _scores(probe: str, features: np.ndarray, sample: Sample, cut: int, states: 
         ),
         "trees": ExtraTreesClassifier(20, min_samples_leaf=2, max_features=None, random_state=0),
     }[probe]
-    fitted.fit(features[:cut][sample.live[:cut]], sample.states[:cut][sample.live[:cut]])
-    scores = np.zeros((*sample.states[cut:].shape, states))
-    scores[..., fitted.classes_] = fitted.predict_proba(features[cut:].reshape(-1, features.shape[2])).reshape(
-        *scores.shape[:2], -1
+    classifier.fit(
+        features[:train_count][sample.live[:train_count]], sample.states[:train_count][sample.live[:train_count]]
     )
+    scores = np.zeros((*sample.states[train_count:].shape, states))
+    scores[..., classifier.classes_] = classifier.predict_proba(
+        features[train_count:].reshape(-1, features.shape[2])
+    ).reshape(*scores.shape[:2], -1)
     return scores
 
 
 def separation(
     backend: ReferenceBackend, automaton: Automaton, sample: Sample, budget: Budget
 ) -> dict[str, Any] | None:
-    """How far the hidden part moves the last layer: 0 if not at all, 1 if as far as a different label does.
+    """Measure how far the hidden part moves the last block's output, relative to how far the label does.
 
-    Pairs of prefixes of one length are compared by mean squared distance: at their end, after continuations
-    on which no label depends on the hidden part yet, and after all continuations of up to two symbols.
+    Take the mean squared distance over pairs of prefixes of one length that have the same state (`base`), different
+    states with the same label (`hidden`), and different labels (`labelled`). The score is (hidden - base) / (labelled -
+    base): 0 if the hidden part has no effect, and 1 if it has as much as the label.
+
+    Returns:
+        A score with its interval for "at_the_end" of the prefixes, for "after_any" continuation of up to two symbols,
+        and for "before_it_matters", which uses only continuations on which no label depends on the hidden part yet.
+        None if the task's words are too short, or if the sample lacks one of the three kinds of pair.
     """
     length, symbols = min(sample.words.shape[1], backend.task.max_length - 2, 12), range(len(backend.task.alphabet))
     if length < 1:
@@ -148,33 +178,33 @@ def separation(
         ints(automaton.delta),
         live_states(automaton, backend.task.shown_sink),
     )
-    alike = (sample.label_of[:, None] == sample.label_of) & live & live[:, None]
+    same_label = (sample.label_of[:, None] == sample.label_of) & live & live[:, None]
     ends: dict[str, list[np.ndarray]] = {
         "at_the_end": [sample.layers[-1][:300, length - 1]],
         "before_it_matters": [],
         "after_any": [],
     }
-    for continuation in (own for size in (1, 2) for own in islice(product(symbols, repeat=size), MAX_CONTINUATIONS)):
+    for continuation in (word for size in (1, 2) for word in islice(product(symbols, repeat=size), MAX_CONTINUATIONS)):
         budget.check_time()
         words = np.hstack([prefixes, np.tile(ints(continuation), (len(prefixes), 1))])
         ends["after_any"].append(residuals(backend, backend.network, words)[-1][:, -1])
-        reached, quiet = np.arange(automaton.states), True
+        reached, labels_agree = np.arange(automaton.states), True
         for symbol in continuation:
             reached = delta[reached, symbol]
-            quiet &= not (alike & (sample.label_of[reached, None] != sample.label_of[reached])).any()
-        ends["before_it_matters"] += ends["after_any"][-1:] * quiet
+            labels_agree &= not (same_label & (sample.label_of[reached, None] != sample.label_of[reached])).any()
+        ends["before_it_matters"] += ends["after_any"][-1:] * labels_agree
     same, differs = (state[:, None] == state) & ~np.eye(len(state), dtype=bool), label[:, None] != label
-    kinds = np.stack([same, (state[:, None] != state) & ~differs, differs])
-    if not kinds.any((1, 2)).all():
+    pair_kinds = np.stack([same, (state[:, None] != state) & ~differs, differs])
+    if not pair_kinds.any((1, 2)).all():
         return None
 
     def score(means: np.ndarray) -> float:
         base, hidden, labelled = means[0] / means[1]
         return (hidden - base) / (labelled - base)
 
-    found = {}
+    scores = {}
     for name, vectors in ends.items():
         if vectors:
             squares = torch.cdist(joined := torch.from_numpy(np.hstack(vectors)).double(), joined).square().numpy()
-            found[name] = bootstrap(score, np.stack([(kinds * squares).sum(2).T, kinds.sum(2).T], 1))
-    return found
+            scores[name] = bootstrap(score, np.stack([(pair_kinds * squares).sum(2).T, pair_kinds.sum(2).T], 1))
+    return scores

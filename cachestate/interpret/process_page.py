@@ -1,4 +1,4 @@
-"""The page of `cachestate explain` for a machine that was fitted to the model's probabilities."""
+"""The `cachestate explain` page for a machine that was fitted to the model's next-symbol probabilities."""
 
 from collections.abc import Sequence
 
@@ -6,23 +6,32 @@ from cachestate.automata.machine import Automaton, Weighted
 from cachestate.interpret.belief_views import belief_views
 from cachestate.interpret.beliefs import Geometry
 from cachestate.interpret.page import diagram_of, render
-from cachestate.interpret.sentences import beliefs_held
+from cachestate.interpret.sentences import belief_sentence
 
-SHOWN_VALUES = 24
+MAX_PLOTTED_VALUES = 24
 
 
 def process_page(
     name: str,
     headline: str,
     machine: Automaton | Weighted | None,
-    values: Sequence[float],
+    singular_values: Sequence[float],
     geometry: Geometry | None,
     left_out: Sequence[str],
 ) -> str:
-    """`values` are the singular values."""
-    diagram, missing = diagram_of(machine) if machine else (None, [])
+    """Return the page as HTML.
+
+    Args:
+        name: The model's name.
+        headline: The sentence that states the result.
+        machine: The fitted machine, if there is one.
+        singular_values: The singular values of the Hankel matrix, largest first.
+        geometry: The machine's belief states and the linear probes for them, if they were computed.
+        left_out: A note for each analysis that was skipped.
+    """
+    diagram, diagram_notes = diagram_of(machine) if machine else (None, [])
     data = {
-        "values": values[:SHOWN_VALUES],
+        "values": singular_values[:MAX_PLOTTED_VALUES],
         "rank": geometry.machine.states if geometry else None,
         "beliefs": belief_views(geometry) if geometry else None,
     }
@@ -31,9 +40,9 @@ def process_page(
         data,
         name=name,
         headline=headline,
-        beliefs_held=beliefs_held(geometry.report if geometry else None),
+        beliefs_held=belief_sentence(geometry.report if geometry else None),
         is_weighted=isinstance(machine, Weighted),
         diagram=diagram,
         geometry=geometry,
-        left_out=[*left_out, *missing],
+        left_out=[*left_out, *diagram_notes],
     )

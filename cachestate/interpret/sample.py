@@ -1,4 +1,8 @@
-"""Words, with the automaton's states and the model's residual vectors along them."""
+"""A sample of words for the probes and plots, with the automaton's state and the residual stream at each position.
+
+The words are drawn uniformly from the *live* words, those that do not enter the automaton's rejecting sink. Their
+number is limited by memory and by *work*, the budget's unit of about one multiplication.
+"""
 
 from dataclasses import dataclass
 
@@ -12,25 +16,28 @@ from cachestate.models.network import Network
 from cachestate.util.arrays import BoolArray, IntArray
 from cachestate.verification.schedule import DEFAULT_SCHEDULE
 
-LENGTH = 24
-MAX_FLOATS = 40_000_000  # residual coordinates kept
-BYTES_PER_FLOAT = 40  # with the twin's, and the copies that the probes make
-FEWEST_WORDS = 12  # to train a probe on, and to test it
+LENGTH = 24  # symbols in a sampled word, unless the task's words are shorter
+MAX_FLOATS = 40_000_000  # the most residual stream coordinates that are stored
+BYTES_PER_FLOAT = 40  # includes the untrained baseline model's residuals, and the copies that the probes make
+MIN_WORDS = 12  # enough to train a probe and to test it
 MAX_WORK = 1e12  # under a minute
-PASSES = 6  # over the sample: the model's, its twin's, and those of continuations
-WORK_PER_PROBED = 1.2e7  # for each position, over all probes; measured, in the unit of `base/budget.py`
+PASSES = 6  # forward passes over the sample: by the model, by the untrained baseline, and on continuations
+PROBE_WORK_PER_POSITION = 1.2e7  # measured, for all probes together
 
 
 @dataclass(frozen=True)
 class Sample:
+    """Words of one length, with the automaton's states and the model's residual vectors along them."""
+
     words: IntArray  # [word, position]
-    states: IntArray  # [word, position] after that symbol
-    live: BoolArray  # [word, position]
-    label_of: IntArray  # [state] a number for its label
+    states: IntArray  # [word, position] the automaton's state after that symbol
+    live: BoolArray  # [word, position] whether that state is live
+    label_of: IntArray  # [state] the index of the state's label
     layers: list[np.ndarray]  # [block + 1][word, position, d_model]: the embedding, then each block's output
 
 
-def floats_within(memory: float) -> float:
+def float_limit(memory: float) -> float:
+    """Return how many residual stream coordinates may be stored in `memory` bytes."""
     return min(MAX_FLOATS, memory / BYTES_PER_FLOAT)
 
 
@@ -40,16 +47,25 @@ def draw_sample(
     rng: np.random.Generator,
     words: IntArray | None = None,
     work: float = MAX_WORK,
-    most: int = DEFAULT_SCHEDULE.probe_words,
+    max_words: int = DEFAULT_SCHEDULE.probe_words,
 ) -> Sample:
-    """The words are drawn, unless they are given. All that is done with them should take no more than `work`."""
+    """Draw live words, and record the states and residual vectors along them.
+
+    Args:
+        backend: Runs the model.
+        automaton: Gives the states, and says which words are live.
+        rng: Draws the words.
+        words: Words [word, position] to use instead of drawing any.
+        work: The most work that all analyses of the sample should take together.
+        max_words: The most words to draw.
+    """
     network, sink = backend.network, backend.task.shown_sink
     if words is None:
         length = min(backend.task.max_length, LENGTH)
         floats = length * (len(network.blocks) + 1) * network.tokens.shape[1]
-        word_work = PASSES * backend.cost.row_work(length, length) + length * WORK_PER_PROBED
-        by_memory, by_work = floats_within(backend.memory) / floats, min(work, MAX_WORK) / word_work
-        count = int(max(min(most, by_memory, by_work), FEWEST_WORDS))
+        word_work = PASSES * backend.cost.row_work(length, length) + length * PROBE_WORK_PER_POSITION
+        by_memory, by_work = float_limit(backend.memory) / floats, min(work, MAX_WORK) / word_work
+        count = int(max(min(max_words, by_memory, by_work), MIN_WORDS))
         words = Paths(automaton, length, sink).draw(count, rng)
     states = states_along(automaton, words)[:, 1:]
     label_of = label_numbers(automaton.labels, sorted({label or "" for label in automaton.labels}))
@@ -57,6 +73,11 @@ def draw_sample(
 
 
 def residuals(backend: ReferenceBackend, network: Network, words: IntArray) -> list[np.ndarray]:
+    """Return the residual stream [block + 1][word, position, d_model] of `network`, without the prompt's positions.
+
+    The first array is the embedding, and the others are the blocks' outputs. `backend` supplies the prompt and the
+    batch size.
+    """
     batches = []
     for batch in backend.prompted(words).split(backend.cost.batch_rows(words.shape[1] + 1, words.shape[1] + 1)):
         network.run(batch, residuals=(layers := []))  # type: ignore[var-annotated]

@@ -1,4 +1,9 @@
-"""What the analyses come to, in sentences. The page opens with them, and the command prints them."""
+"""Sentences that state the analyses' results, for the HTML page and for the output of `cachestate explain`.
+
+`report` is the JSON report of `explain`. Its key "swap" holds the results of patching one prefix's key-value cache into
+another's. "summaries" has a formula for what each head reads, and "replaced" the resample ablation of all heads at
+once, in which "kept" is the share of labels that are unchanged.
+"""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -12,82 +17,89 @@ from cachestate.interpret.head_formulas.summary import NOT_NEEDED, Summary
 from cachestate.interpret.page import percent
 from cachestate.util.arrays import ints
 
-MOST = 0.5  # of the labels must follow one block's cache, for the state to be said to be there
-MAX_ENTRIES = 8  # that a sentence lists
+MIN_BLOCK_SHARE = 0.5  # of the labels must follow one block's patched cache for the state to be located there
+MAX_ENTRIES = 8  # the most cache entries that a sentence lists one by one
 
 
-def where_kept(report: dict[str, Any]) -> str | None:
+def state_location_sentence(report: dict[str, Any]) -> str | None:
+    """Say which block's cache holds the state, or that no head carries any. Return None if it was not measured."""
     rows, replaced = report["summaries"], report["replaced"]
     if replaced and all(row["kind"] == NOT_NEEDED for row in rows):
         return (
-            "The position and the last symbol can stand in for every head: when each head is given what it wrote after "
-            f"another prefix with the same length and last symbol, {percent(replaced['kept_without'])} of the labels "
-            f"survive {along_words(replaced)}."
+            "The position and the last symbol can stand in for every head: when each head's output is replaced with "
+            f"its output on another prefix of the same length and last symbol, {percent(replaced['kept_without'])} of "
+            f"the labels are unchanged {along_words(replaced)}."
         )
     blocks, vectors = ([row for row in report["swap"] if row["swapped"] == kind] for kind in ("block", "residual"))
     if not blocks:
         return None
     best, vector = max(blocks, key=lambda row: row["value"]), max(row["value"] for row in vectors)
     block, moved = f"block {best['blocks'][0]}", percent(best["value"])
-    if best["value"] < MOST and len(blocks) > 1:
-        place = f"The state is spread over the caches of several blocks: taking {block}'s from another prefix"
+    if best["value"] < MIN_BLOCK_SHARE and len(blocks) > 1:
+        opening = f"The state is spread over the caches of several blocks: when {block}'s is replaced"
     else:
-        place = (
-            f"The state is kept {'mostly ' * (best['value'] < 1)}in {block}'s cache: taking that from another prefix"
-        )
+        opening = f"The state is kept {'mostly ' * (best['value'] < 1)}in {block}'s cache: when that is replaced"
     return (
-        f"{place} moves {moved} of the later labels, and taking only the last position's vector {percent(vector)} "
-        f"(over {best['words']:,} pairs of words)."
+        f"{opening} with the cache of a prefix in another state, {moved} of the later labels on which the two "
+        f"prefixes differ switch to the other prefix's. Replacing only the last position's residual vector, at the "
+        f"best block, switches {percent(vector)} (over {best['words']:,} pairs of words)."
     )
 
 
 def along_words(replaced: dict[str, Any]) -> str:
-    """The sample behind every share of labels that survive, and behind the accuracy of the states' rules."""
+    """Describe the sample on which the ablations, and the accuracy of the rules for the states, were measured."""
     return f"along {replaced['words']:,} sampled words of {replaced['length']} symbols"
 
 
-def all_replaced(report: dict[str, Any]) -> str | None:
+def ablation_sentence(report: dict[str, Any]) -> str | None:
+    """Say how many labels are unchanged when all heads are resampled at once. Return None if no head has a formula."""
     if not (replaced := report["replaced"]) or not any(row["formula"] for row in report["summaries"]):
         return None
     at_the_end = replaced["by_length"][-1]
     return (
-        f"With every head replaced by its formula, {percent(replaced['kept'])} of the labels survive "
+        "When all heads' outputs are replaced at once, each from a prefix that matches the head's formula, "
+        f"{percent(replaced['kept'])} of the labels are unchanged "
         + along_words(replaced)
         + (f" ({percent(at_the_end)} at their last symbol)" if at_the_end is not None else "")
-        + f"; with no formulas, {percent(replaced['kept_without'])}."
+        + f"; if the formulas are ignored, {percent(replaced['kept_without'])} are."
     )
 
 
-def beliefs_held(beliefs: dict[str, Any] | None) -> str | None:
+def belief_sentence(beliefs: dict[str, Any] | None) -> str | None:
+    """Say how well a linear probe predicts a weighted automaton's belief state. Return None if none was fitted."""
     if beliefs is None:
         return None
     whole = beliefs["layers"][-1]
     return (
         f"A linear map of the residual stream accounts for {percent(whole['explained'])} of the variance of the belief "
-        f"over {beliefs['states']} states, on {beliefs['prefixes']:,} prefixes; in an untrained twin, for "
-        f"{percent(whole['twin'])}."
+        f"over {beliefs['states']} states, on {beliefs['prefixes']:,} prefixes; in an untrained model of the same "
+        f"architecture, for {percent(whole['twin'])}."
     )
 
 
-def why_wrong(found: dict[str, Any], summaries: Sequence[Summary], alphabet: Sequence[str]) -> str:
-    """`summaries` are of heads that have keys and values of their own."""
-    entries, right = found["mended_by"], spell(found["nearest"])
-    by_head = [(head, [entry["position"] for entry in own]) for head, own in groupby(entries, _head_of)]
-    listed = _and([f"head {block}.{head} at {_positions(places)}" for (block, head), places in by_head])
+def patching_sentences(patching: dict[str, Any], summaries: Sequence[Summary], alphabet: Sequence[str]) -> str:
+    """Say which cache entries cause the label of a counterexample, and what the heads that own them read.
+
+    `patching` is the result of `patch_activations`. `summaries` must be empty if heads share keys and values, because
+    an entry then belongs to no single head.
+    """
+    entries, source = patching["mended_by"], spell(patching["nearest"])
+    by_head = [(head, [entry["position"] for entry in group]) for head, group in groupby(entries, _head_of)]
+    listed = _and([f"head {block}.{head} at {_positions(positions)}" for (block, head), positions in by_head])
     if len(entries) > MAX_ENTRIES:
-        listed = f"{len(entries)} entries, in " + _and([f"head {block}.{head}" for (block, head), _ in by_head])
+        listed = f"{len(entries)} cache entries, in " + _and([f"head {block}.{head}" for (block, head), _ in by_head])
     sentences = [
-        f'On {spell(found["word"])} the model gives "{found["model_label"]}" where the automaton gives '
-        f'"{found["label"]}".',
-        f'On {right}, which differs at {_positions(found["changed"])}, both give "{found["label"]}".',
-        f"Taking from {right} only the cache of {listed} mends the label.",
+        f'On {spell(patching["word"])} the model gives "{patching["model_label"]}" where the automaton gives '
+        f'"{patching["label"]}".',
+        f'On {source}, which differs at {_positions(patching["changed"])}, both give "{patching["label"]}".',
+        f"Patching in only the keys and values of {listed} from {source} corrects the label.",
     ]
-    along = Along(ints([symbol_numbers(alphabet, found[key]) for key in ("word", "nearest")]))
+    evaluator = Along(ints([symbol_numbers(alphabet, patching[key]) for key in ("word", "nearest")]))
     for summary in summaries:
-        if summary.head in dict(by_head) and len(found["word"]) <= summary.length and not summary.is_exact:
-            for term in [term for term in summary.terms if np.ptp(along(term)[-1])][:1]:
-                own, other = along(term)[-1].tolist()
-                values = f"{term.shown(own)} here and {term.shown(other)} there"
+        if summary.head in dict(by_head) and len(patching["word"]) <= summary.length and not summary.is_exact:
+            for term in [term for term in summary.terms if np.ptp(evaluator(term)[-1])][:1]:
+                value, source_value = evaluator(term)[-1].tolist()
+                values = f"{term.shown(value)} on the first word and {term.shown(source_value)} on the second"
                 sentences.append(f"Head {summary.name} reads {term.text()}: that is {values}.")
     return " ".join(sentences)
 
@@ -96,9 +108,10 @@ def _head_of(entry: dict[str, int]) -> tuple[int, int]:
     return entry["block"], entry["head"]
 
 
-def _positions(places: Sequence[int]) -> str:
-    return f"position{'s' * (len(places) > 1)} {_and(list(map(str, places)))}"
+def _positions(positions: Sequence[int]) -> str:
+    return f"position{'s' * (len(positions) > 1)} {_and(list(map(str, positions)))}"
 
 
 def _and(parts: Sequence[str]) -> str:
+    """Join the parts as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))

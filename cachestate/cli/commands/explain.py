@@ -9,16 +9,23 @@ from cachestate.cli import flags, outputs
 from cachestate.cli.exit_codes import DONE, EXIT, UNSETTLED
 from cachestate.util.files import write_atomically
 
+ABLATION_NOTE = """\
+To test a formula for what a head (block.head) reads, the head's output is replaced with its output on another prefix
+of the same length and last symbol. If the formula is right and that prefix matches its terms, no label changes.
+This is measured {sample}."""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the command's arguments to its parser."""
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
     parser.add_argument("--out", required=True, metavar="FILE", help="the HTML page to write")
     parser.add_argument("--report", metavar="FILE", help="write the page's numbers as JSON")
-    parser.add_argument("--expect", metavar="SOURCE", help="hold the model against this automaton, process or program")
+    parser.add_argument("--expect", metavar="SOURCE", help="compare the model with this automaton, process or program")
     flags.add_extraction(parser)
 
 
 def run(arguments: Namespace) -> int:
+    """Analyse the model, write the page and the report, print the results, and return the exit code."""
     options = flags.extraction_options(arguments)
     outputs.check_outputs(arguments, arguments.out, arguments.report)
     from cachestate.api import explain
@@ -38,37 +45,43 @@ def run(arguments: Namespace) -> int:
 
 
 def _heads(report: dict[str, Any]) -> str:
+    """Format the formula for what each head reads, with the results of its resample ablation."""
     from cachestate.interpret.page import percent
     from cachestate.interpret.sentences import along_words
 
-    lines = [f"shares of labels are measured {along_words(report['replaced'])}"] if report["replaced"] else []
+    lines = [ABLATION_NOTE.format(sample=along_words(report["replaced"]))] if report["replaced"] else []
     for row in report["summaries"]:
         head = f"head {row['block']}.{row['head']}"
         if row["formula"] is None:
             lines.append(
-                f"{head}: {row['text']} ({percent(row['kept_without'])} of the labels survive with no formula)"
+                f"{head}: {row['text']} ({percent(row['kept_without'])} of labels unchanged when it is replaced)"
             )
         elif "terms" in row:
-            kept = f"{percent(row['kept'])} of the labels survive, and {percent(row['kept_without'])} with no formula"
-            lines += [f"{head} reads ({kept})", *(f"    {term['text']}" for term in row["terms"])]
+            kept = f"{percent(row['kept'])} if they match, {percent(row['kept_without'])} if they are ignored"
+            lines += [
+                f"{head} reads these terms (labels unchanged: {kept})",
+                *(f"    {term['text']}" for term in row["terms"]),
+            ]
         else:
             lines.append(f"{head} reads {row['formula']}: {row['text']}")
     return "\n".join(lines)
 
 
 def _states(report: dict[str, Any]) -> str:
+    """Format the terms that predict the automaton's state, with their accuracy."""
     from cachestate.interpret.page import percent
 
     if not (sets := report["level_sets"] or {}).get("terms"):
         return ""
     terms = ", ".join(term["formula"] for term in sets["terms"])
     words = f"the prefixes of {report['replaced']['words']:,} sampled words"
-    return f"the state follows from {terms} on {percent(sets['accuracy'])} of {words}"
+    return f"the automaton's state follows from {terms} on {percent(sets['accuracy'])} of {words}"
 
 
 def _sentences(report: dict[str, Any]) -> str:
-    from cachestate.interpret.sentences import all_replaced, beliefs_held, where_kept
+    """Format the results of the other analyses, and the notes on those that were skipped."""
+    from cachestate.interpret.sentences import ablation_sentence, belief_sentence, state_location_sentence
 
     why = report["wrong_word"] and report["wrong_word"]["text"]
-    found = where_kept(report), all_replaced(report), beliefs_held(report["beliefs"]), why
+    found = state_location_sentence(report), ablation_sentence(report), belief_sentence(report["beliefs"]), why
     return "\n".join([*filter(None, found), *report["left_out"]])

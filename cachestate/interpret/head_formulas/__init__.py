@@ -1,1 +1,6 @@
-"""What each attention head reads of the cache, as a formula; and the states in terms of those."""
+"""Find a formula for what each attention head reads from the cache, and describe the states by those formulas.
+
+`analysis` is the entry point, and `terms` defines the formula language. Formulas are derived exactly where the model's
+caches fall into exact classes (`exact`). Otherwise they are fitted (`trained`). Either way they are tested by resample
+ablation (`intervention`). docs/summaries.md describes the method.
+"""

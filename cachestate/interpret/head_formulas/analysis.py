@@ -1,4 +1,12 @@
-"""From a model to its heads' summaries, their test all together, and the states in their terms."""
+"""Find and test a formula for what each attention head reads, and describe the automaton's states by the formulas.
+
+A head's formula with its test results is its *summary*. If the *cascade* (exact extraction that merges equal key-value
+caches) found exact classes of caches, the formulas are derived from those, and hold on every word. Otherwise they are
+fitted to sampled words, and the model must also pass a permutation test. Either way they are tested by resample
+ablation, first one head at a time and then all heads together.
+
+*Work* is the budget's unit, about one multiplication. A *live* word is one that has not entered the rejecting sink.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,39 +17,46 @@ from cachestate.backends.mixed_precision import is_steep
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.cascade.merging import Exhausted, NoGaps
 from cachestate.extractor.observations import Merges, Observations
-from cachestate.interpret.head_formulas.descriptions import Joint, decisions, spelt
-from cachestate.interpret.head_formulas.exact import exact_summary
-from cachestate.interpret.head_formulas.intervention import Intervention, draw_words, least_work
-from cachestate.interpret.head_formulas.level_sets import MAX_STATES, level_sets, untold
+from cachestate.interpret.head_formulas.descriptions import JointTable, decisions, exact_summaries
+from cachestate.interpret.head_formulas.exact import exact_formula
+from cachestate.interpret.head_formulas.intervention import Intervention, draw_words, min_work
+from cachestate.interpret.head_formulas.level_sets import MAX_STATES, history_dependence, level_sets
 from cachestate.interpret.head_formulas.permutation_test import passes_permutation_test
 from cachestate.interpret.head_formulas.summary import UNNAMED, Summary
 from cachestate.interpret.head_formulas.traces import trace_heads
-from cachestate.interpret.head_formulas.trained import STRICT, USUAL, Bar, fitted_summaries
+from cachestate.interpret.head_formulas.trained import STRICT_CRITERIA, USUAL, Criteria, fitted_summaries
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.verification.schedule import Schedule
 
 MAX_LENGTH = 64  # long enough to tell a count from that count modulo 40
-USUAL_LENGTH = 16  # of tested words, unless the user chose the range. With longer ones, more classes lack a donor.
-WORK, EXACT_WORK = 40 * WORK_PER_SECOND, 4 * WORK_PER_SECOND  # for fitting formulas, and for only testing them
-NOISE = 1e-6  # a merge that is wider than this, in steps from 0 to 1, is more than float64's rounding
-PASSES_SHARE = 0.5  # of that is for forward passes
+# The length of the test words, unless the user chose one. With longer words, more prefixes have no matching prefix to
+# resample from.
+DEFAULT_LENGTH = 16
+WORK, EXACT_WORK = 40 * WORK_PER_SECOND, 4 * WORK_PER_SECOND  # for fitting formulas; for only testing exact ones
+# Merged vectors that lie further apart than this differ by noise, and not only by float64 rounding. The unit is a
+# coordinate's step from 0 to 1.
+NOISE = 1e-6
+PASSES_SHARE = 0.5  # the share of WORK or EXACT_WORK that is for forward passes
 
 
 @dataclass(frozen=True)
-class Study:
+class HeadAnalysis:
+    """The results for all heads of a model."""
+
     summaries: list[Summary] = field(default_factory=list)
-    level_sets: dict[str, Any] | None = None
-    replaced: dict[str, Any] | None = None
-    left_out: list[str] = field(default_factory=list)
-    is_clean: bool = True  # False if a head's exact classes have no formula of their own
+    level_sets: dict[str, Any] | None = None  # the automaton's states as rules over the formulas' values
+    replaced: dict[str, Any] | None = None  # the resample ablation of all heads at once
+    left_out: list[str] = field(default_factory=list)  # a note for each step that was skipped
+    is_clean: bool = True  # False if some head's exact classes fit no formula that the head itself computes
 
     @property
     def report(self) -> dict[str, Any]:
+        """The keys that these results add to the report."""
         rows = [summary.to_dict() for summary in self.summaries]
         return {"summaries": rows, "level_sets": self.level_sets, "replaced": self.replaced}
 
 
-def study_heads(
+def analyse_heads(
     backend: ReferenceBackend,
     automaton: Automaton,
     fits: bool,
@@ -50,13 +65,27 @@ def study_heads(
     schedule: Schedule,
     seed: int,
     budget: Budget,
-) -> Study:
-    """Raises `OutOfTime` if the clock runs out."""
+) -> HeadAnalysis:
+    """Find and test a formula for each head.
+
+    Args:
+        backend: Runs the model in float64.
+        automaton: The extracted automaton.
+        fits: Whether that automaton fits the model. If not, fitted formulas must meet stricter criteria.
+        observations: What the extraction observed, which says whether the cascade found exact classes.
+        asked_length: The `max_length` option, if the user gave it.
+        schedule: Gives the numbers of words to sample.
+        seed: Seeds all sampling.
+        budget: Limits the time, work and memory.
+
+    Raises:
+        OutOfTime: If the budget's time runs out.
+    """
     if not backend.has_cache or not backend.task.max_length:
-        return Study(left_out=["Summaries take a causal model that answers at its last token."])
-    length = min(asked_length or USUAL_LENGTH, backend.task.max_length, MAX_LENGTH)
-    if exact := _exact(backend, automaton, observations, budget):
-        trial = _trial(
+        return HeadAnalysis(left_out=["Formulas for the heads need a causal model that answers at its last token."])
+    length = min(asked_length or DEFAULT_LENGTH, backend.task.max_length, MAX_LENGTH)
+    if exact := _exact_analysis(backend, automaton, observations, budget):
+        intervention = _prepare_intervention(
             backend,
             automaton,
             len(exact.summaries),
@@ -66,26 +95,35 @@ def study_heads(
             seed,
             budget,
         )
-        if isinstance(trial, str):
-            return replace(exact, left_out=[trial])
-        summaries = [_with_figures(trial, summary) for summary in exact.summaries]
-        if not _are_muddied(exact, summaries, backend, observations.merges):
-            return _concluded(trial, summaries, exact.level_sets or {})
+        if isinstance(intervention, str):
+            return replace(exact, left_out=[intervention])
+        summaries = [_with_metrics(intervention, summary) for summary in exact.summaries]
+        if not _is_dominated_by_noise(exact, summaries, backend, observations.merges):
+            return _finish(intervention, summaries, exact.level_sets or {})
 
-    quick = backend if is_steep(backend.network) else backend.in_float32()
-    trial = _trial(
-        quick, automaton, sum(block.heads for block in backend.network.blocks), length, WORK, schedule, seed, budget
+    fast_backend = backend if is_steep(backend.network) else backend.in_float32()
+    intervention = _prepare_intervention(
+        fast_backend,
+        automaton,
+        sum(block.heads for block in backend.network.blocks),
+        length,
+        WORK,
+        schedule,
+        seed,
+        budget,
     )
-    if isinstance(trial, str):
-        return Study(left_out=[trial])
-    bar = _bar(trial, fits)
-    summaries = list(fitted_summaries(trial, backend, bar))
-    if any(own.terms for own in summaries) and not passes_permutation_test(trial, bar.copies, budget):
-        summaries = [_left_to_chance(own) if own.terms else own for own in summaries]
-    return _concluded(trial, summaries, {"decided_by": None, "length": length, "pairs": []})
+    if isinstance(intervention, str):
+        return HeadAnalysis(left_out=[intervention])
+    criteria = _criteria(intervention, fits)
+    summaries = list(fitted_summaries(intervention, backend, criteria))
+    if any(summary.terms for summary in summaries) and not passes_permutation_test(
+        intervention, criteria.copies, budget
+    ):
+        summaries = [_marked_as_chance(summary) if summary.terms else summary for summary in summaries]
+    return _finish(intervention, summaries, {"decided_by": None, "length": length, "pairs": []})
 
 
-def _trial(
+def _prepare_intervention(
     backend: ReferenceBackend,
     automaton: Automaton,
     heads: int,
@@ -95,45 +133,68 @@ def _trial(
     seed: int,
     budget: Budget,
 ) -> Intervention | str:
-    """Or why there can be none."""
-    if least_work(backend, heads, length) > WORK:
+    """Draw words and record the heads' outputs on them, or return a note that says why that cannot be done."""
+    if min_work(backend, heads, length) > WORK:
         return "The heads are too many and too large to be tested."
-    words, tested = draw_words(backend, automaton, heads, length, PASSES_SHARE * work, schedule, budget, seed)
-    trial = Intervention.of(backend, automaton, words, tested, budget.within(work=work), seed)
-    if len(words) == tested or not trial.live[:, :tested].any():
+    words, test_count = draw_words(backend, automaton, heads, length, PASSES_SHARE * work, schedule, budget, seed)
+    intervention = Intervention.of(backend, automaton, words, test_count, budget.within(work=work), seed)
+    if len(words) == test_count or not intervention.live[:, :test_count].any():
         return "There are too few live words to test the heads on."
-    return trial
+    return intervention
 
 
-def _concluded(trial: Intervention, summaries: list[Summary], decisions: dict[str, Any]) -> Study:
-    return Study(summaries, decisions | level_sets(trial, summaries), _all_replaced(trial, summaries))
+def _finish(intervention: Intervention, summaries: list[Summary], decisions: dict[str, Any]) -> HeadAnalysis:
+    """Add the rules for the states, and the ablation of all heads at once, to the summaries."""
+    return HeadAnalysis(
+        summaries, decisions | level_sets(intervention, summaries), _ablate_all_heads(intervention, summaries)
+    )
 
 
-def _are_muddied(exact: Study, summaries: Sequence[Summary], backend: ReferenceBackend, merges: Merges | None) -> bool:
-    """With noise in the weights, the classes also follow what no label depends on. Then formulas are fitted instead.
+def _is_dominated_by_noise(
+    exact: HeadAnalysis, summaries: Sequence[Summary], backend: ReferenceBackend, merges: Merges | None
+) -> bool:
+    """Return whether noise in the weights has spoilt the exact classes, so that formulas should be fitted instead.
 
-    Noise that was kept apart leaves heads with no formula of their own. Noise that was merged leaves idle heads.
+    With noise, the classes also reflect differences that no label depends on. Noise that the cascade kept apart shows
+    as heads that have no formula of their own. Noise that it merged shows as heads whose ablation changes no label.
     """
-    if merges is None or any((block.out.weight == 0).any() for block in backend.network.blocks):  # noise leaves no 0
+    # Noise would leave no weight at exactly 0.
+    if merges is None or any((block.out.weight == 0).any() for block in backend.network.blocks):
         return False
-    return not exact.is_clean or (merges.widest > NOISE and any(own.figures["kept_without"] == 1 for own in summaries))
+    return not exact.is_clean or (
+        merges.widest > NOISE and any(summary.metrics["kept_without"] == 1 for summary in summaries)
+    )
 
 
-def _bar(trial: Intervention, fits: bool) -> Bar:
-    """The usual one if there is a state to explain: a small automaton fits, and it and the model both need memory."""
-    is_small = fits and trial.automaton.states <= MAX_STATES
-    is_used = 1 - trial.kept(dict.fromkeys(trial.heads, ())) >= STRICT.at_stake
-    return USUAL if is_small and is_used and untold(trial) >= STRICT.at_stake else STRICT
+def _criteria(intervention: Intervention, fits: bool) -> Criteria:
+    """Return the default criteria if the model has a state to explain, and the strict ones otherwise.
+
+    It has one if a small automaton fits, and both that automaton's state and the model's labels depend on more than the
+    position and the last symbol.
+    """
+    is_small = fits and intervention.automaton.states <= MAX_STATES
+    is_used = 1 - intervention.kept(dict.fromkeys(intervention.heads, ())) >= STRICT_CRITERIA.min_loss
+    return (
+        USUAL
+        if is_small and is_used and history_dependence(intervention) >= STRICT_CRITERIA.min_loss
+        else STRICT_CRITERIA
+    )
 
 
-def _left_to_chance(summary: Summary) -> Summary:
-    text = f"it follows {summary.text}, which may be chance: the model is not seen to beat copies with shuffled weights"
-    figures = {key: summary.figures[key] for key in ("explained", "kept", "kept_without")}
-    return Summary(summary.head, UNNAMED, None, text, summary.length, figures=figures)
+def _marked_as_chance(summary: Summary) -> Summary:
+    """Withdraw a formula because the model failed the permutation test. Its text and test results are kept."""
+    text = (
+        f"it follows {summary.text}, which may be chance: "
+        "a permutation test does not show that the model beats copies of itself with shuffled weights"
+    )
+    metrics = {key: summary.metrics[key] for key in ("explained", "kept", "kept_without")}
+    return Summary(summary.head, UNNAMED, None, text, summary.length, metrics=metrics)
 
 
-def _exact(backend: ReferenceBackend, automaton: Automaton, observations: Observations, budget: Budget) -> Study | None:
-    """None if the caches have no exact classes, or too many for the memory."""
+def _exact_analysis(
+    backend: ReferenceBackend, automaton: Automaton, observations: Observations, budget: Budget
+) -> HeadAnalysis | None:
+    """Derive formulas from the cascade's classes. Return None if there are none, or too many for the memory."""
     if observations.merges is None or not observations.length:
         return None
     try:
@@ -142,31 +203,38 @@ def _exact(backend: ReferenceBackend, automaton: Automaton, observations: Observ
         budget.check_time()
         return None
     if not traces:
-        return Study(level_sets={"decided_by": None, "pairs": []})
-    found = []
+        return HeadAnalysis(level_sets={"decided_by": None, "pairs": []})
+    formulas = []
     for trace in traces:
         budget.check_time()
-        found.append(exact_summary(trace))
-    joint = Joint.of(found, automaton)
-    is_clean = all(own.kind != "table" and own.is_own for own in found)
-    return Study(list(spelt(found, joint)), decisions(joint, automaton, backend.task.shown_sink), is_clean=is_clean)
+        formulas.append(exact_formula(trace))
+    joint = JointTable.of(formulas, automaton)
+    is_clean = all(formula.kind != "table" and formula.is_computed_by_head for formula in formulas)
+    return HeadAnalysis(
+        list(exact_summaries(formulas, joint)), decisions(joint, automaton, backend.task.shown_sink), is_clean=is_clean
+    )
 
 
-def _with_figures(trial: Intervention, summary: Summary) -> Summary:
+def _with_metrics(intervention: Intervention, summary: Summary) -> Summary:
+    """Add the results of resample ablation to an exact summary."""
     head, terms = summary.head, summary.terms
-    kept = {"kept": trial.kept({head: terms}), "kept_without": trial.kept({head: ()})}
-    return replace(summary, figures=summary.figures | kept | {"explained": trial.explained(head, terms)})
+    kept = {"kept": intervention.kept({head: terms}), "kept_without": intervention.kept({head: ()})}
+    return replace(summary, metrics=summary.metrics | kept | {"explained": intervention.explained(head, terms)})
 
 
-def _all_replaced(trial: Intervention, summaries: Sequence[Summary]) -> dict[str, Any]:
-    """Each head has a donor of its own. One without a formula gets any with that position and last symbol."""
-    formulas = dict.fromkeys(trial.heads, ()) | {summary.head: summary.terms for summary in summaries}
-    without = dict.fromkeys(trial.heads, ())
+def _ablate_all_heads(intervention: Intervention, summaries: Sequence[Summary]) -> dict[str, Any]:
+    """Resample all heads at once, both with and without matching their formulas.
+
+    Each head draws its source prefixes independently. For a head without a formula, only the position and the last
+    symbol are matched.
+    """
+    formulas = dict.fromkeys(intervention.heads, ()) | {summary.head: summary.terms for summary in summaries}
+    without = dict.fromkeys(intervention.heads, ())
     return {
-        "length": len(trial.labels),
-        "words": trial.tested,
-        "kept": trial.kept(formulas),
-        "kept_without": trial.kept(without),
-        "by_length": trial.kept_by_length(formulas),
-        "by_length_without": trial.kept_by_length(without),
+        "length": len(intervention.labels),
+        "words": intervention.tested,
+        "kept": intervention.kept(formulas),
+        "kept_without": intervention.kept(without),
+        "by_length": intervention.kept_by_length(formulas),
+        "by_length_without": intervention.kept_by_length(without),
     }

@@ -1,4 +1,7 @@
-"""Where a head looks. That points the search to far offsets, and picks among formulas that say the same."""
+"""Statistics of a head's attention pattern, which guide the search for a formula for what the head reads.
+
+They suggest distant offsets and positions to try, and break ties between equivalent formulas.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,12 @@ from cachestate.backends.reference import ReferenceBackend
 from cachestate.models.block import Block
 from cachestate.util.arrays import IntArray
 
-MOST_ATTENDED = 3  # offsets, and positions, are tried
-WORDS = 64  # at most, for a later block
+TOP_COUNT = 3  # how many of the most attended offsets, and of the most attended positions, are tried
+MAX_WORDS = 64  # on which the attention of a head after the first block is measured
 
 
-def added_to_scores(block: Block, head: int, positions: Tensor) -> Tensor:
-    """[query, key] -inf where the head cannot look."""
+def attention_bias(block: Block, head: int, positions: Tensor) -> Tensor:
+    """Return what is added to a head's scores [query, key]: its position bias, or -inf where it is masked."""
     mask = block.mask(positions <= positions[:, None], positions, positions)
     assert mask is not None
     return mask[head] if mask.is_floating_point() else mask.to(block.query.weight).log()
@@ -25,33 +28,35 @@ def added_to_scores(block: Block, head: int, positions: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Attention:
-    offsets: list[int]
-    places: list[int]
-    attended: list[int]  # the symbols with over half of an even share
+    """The offsets, positions and symbols that a head attends to most."""
+
+    offsets: list[int]  # distances back from the query, the most attended first
+    positions: list[int]  # counted from 1, the most attended first
+    attended: list[int]  # the symbols that get more than half of a uniform share of the attention
     by_weight: list[int]  # all symbols, the most attended first
 
     @staticmethod
     def of(shares: Tensor) -> Attention:
-        """From the `shares` [position, key position, key symbol] of its attention, without the prompt."""
+        """Summarise the attention weights `shares` [query position, key position, key symbol], without the prompt."""
         by_key, by_symbol = shares.sum(2).cpu().numpy(), shares.sum((0, 1)).cpu().numpy()
         by_offset = [np.trace(by_key, -offset) for offset in range(1, len(by_key))]
         return Attention(
-            offsets=(1 + np.argsort(by_offset)[::-1][:MOST_ATTENDED]).tolist(),
-            places=(1 + np.argsort(by_key.sum(0))[::-1][:MOST_ATTENDED]).tolist(),
+            offsets=(1 + np.argsort(by_offset)[::-1][:TOP_COUNT]).tolist(),
+            positions=(1 + np.argsort(by_key.sum(0))[::-1][:TOP_COUNT]).tolist(),
             attended=(by_symbol > by_symbol.mean() / 2).nonzero()[0].tolist(),
             by_weight=np.argsort(-by_symbol, kind="stable").tolist(),
         )
 
     @staticmethod
-    def along(backend: ReferenceBackend, number: int, head: int, words: IntArray) -> Attention:
-        """Of a head in the block of that number, on some words."""
-        block, prompt = backend.network.blocks[number], len(backend.task.tokens.prompt)
+    def on_words(backend: ReferenceBackend, block_index: int, head: int, words: IntArray) -> Attention:
+        """Measure a head's attention by running the model on the first few of `words`."""
+        block, prompt = backend.network.blocks[block_index], len(backend.task.tokens.prompt)
         positions = torch.arange(prompt + words.shape[1], device=backend.device)
-        words = words[: min(WORDS, backend.cost.batch_rows(len(positions), len(positions)))]
+        words = words[: min(MAX_WORDS, backend.cost.batch_rows(len(positions), len(positions)))]
         layers: list[Tensor] = []
         backend.network.run(backend.prompted(words), residuals=layers)
-        queries, keys, _ = block.project(layers[number], positions)
+        queries, keys, _ = block.project(layers[block_index], positions)
         scores = queries[:, head] @ keys[:, head * block.kv_heads // block.heads].mT / block.d_head**0.5
-        shares = (scores + added_to_scores(block, head, positions)).softmax(2)[:, prompt:, prompt:]
+        shares = (scores + attention_bias(block, head, positions)).softmax(2)[:, prompt:, prompt:]
         symbols = torch.nn.functional.one_hot(torch.from_numpy(words).long(), len(backend.task.alphabet))
         return Attention.of(torch.einsum("wij,wja->ija", shares, symbols.to(shares)))

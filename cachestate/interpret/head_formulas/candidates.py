@@ -1,4 +1,8 @@
-"""The terms that are tried for a head, and the simpler terms that may stand in for some."""
+"""Enumerate the candidate terms for a head's formula, and the simplifications of a formula.
+
+A *term* is a feature of a prefix, such as a count or an earlier symbol, and a formula is a tuple of terms. A *mark* is
+a term that is 0 or 1, and so selects positions. The module `terms` defines them all.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations, product
@@ -22,26 +26,26 @@ from cachestate.interpret.head_formulas.terms import (
     back,
 )
 
-OFFSETS = range(1, 7)  # that are always tried. A head's attention may point to others.
-PLACES = range(1, 4)  # the same, for fixed positions
-MAX_SINGLES = 12  # symbols that are counted one by one
-MAX_SUBSETS = 5  # with no more symbols, every set of them is a mark
-MAX_VALUES = 4  # of a term, the commonest, that make marks
-MAX_COMPOSED = 1200  # terms
-MODULI = range(2, 9)
+OFFSETS = range(1, 7)  # distances back that are always tried; a head's attention may suggest more
+POSITIONS = range(1, 4)  # fixed positions that are always tried, likewise
+MAX_SINGLES = 12  # the most symbols that are counted individually
+MAX_SUBSETS = 5  # for an alphabet of up to this size, every subset is tried as a mark
+MAX_VALUES = 4  # how many of a term's most common values are turned into marks
+MAX_COMPOSED = 1200  # the most candidates that are built on other terms; the smallest are kept
+MODULI = range(2, 9)  # tried by default in `reduce_modulo`
 Terms = tuple[Term, ...]
 
 
-def plain_terms(symbol: Symbol, looks: Attention) -> list[Term]:
-    """Over the symbols alone."""
+def plain_terms(symbol: Symbol, attention: Attention) -> list[Term]:
+    """Return the candidates that are built directly on the symbols. The head's `attention` suggests some of them."""
     count = len(symbol.alphabet)
-    singles = [Is(symbol, (own,)) for own in sorted(looks.by_weight[:MAX_SINGLES])]
+    singles = [Is(symbol, (value,)) for value in sorted(attention.by_weight[:MAX_SINGLES])]
     sizes = range(2, count) if count <= MAX_SUBSETS else ()
     subsets = [subset for size in sizes for subset in combinations(range(count), size)]
-    sets = [Is(symbol, subset) for subset in [*subsets, tuple(sorted(looks.attended))] if 1 < len(subset) < count]
-    terms: list[Term] = [back(symbol, steps) for steps in [*OFFSETS, *looks.offsets]]
-    terms += [At(symbol, Position(), place) for place in [*PLACES, *looks.places]]
-    terms += [Count(mark) for mark in _most_attended_first([*singles, *sets], looks.attended)]
+    sets = [Is(symbol, subset) for subset in [*subsets, tuple(sorted(attention.attended))] if 1 < len(subset) < count]
+    terms: list[Term] = [back(symbol, steps) for steps in [*OFFSETS, *attention.offsets]]
+    terms += [At(symbol, Position(), position) for position in [*POSITIONS, *attention.positions]]
+    terms += [Count(mark) for mark in _most_attended_first([*singles, *sets], attention.attended)]
     terms += [Sum(Count(one), Count(other), -1) for one, other in combinations(singles, 2) if count > 2]
     terms += [Last(symbol, mark) for mark in sets]
     terms += [Since(None, reset) for reset in [*singles, *sets]]
@@ -50,56 +54,67 @@ def plain_terms(symbol: Symbol, looks: Attention) -> list[Term]:
 
 
 def _most_attended_first(marks: list[Is], attended: Sequence[int]) -> list[Is]:
-    """At a known position, the counts of a set and of its complement say the same. The first of equals is named."""
+    """Move the mark for exactly the `attended` symbols to the front, so that it wins ties in the search.
+
+    At a known position, the count of a set of symbols and the count of its complement carry the same information.
+    """
     return sorted(marks, key=lambda mark: set(mark.values) != set(attended))
 
 
-def composed_terms(symbol: Symbol, earlier: Sequence[Term], plain: Sequence[Term], along: Along) -> list[Term]:
-    """Over what earlier heads read, and over the counts since a reset that an MLP can make of that."""
+def composed_terms(symbol: Symbol, earlier: Sequence[Term], plain: Sequence[Term], evaluator: Along) -> list[Term]:
+    """Return the further candidates for a head after the first block.
+
+    They are built on the `earlier` heads' terms, and on the counts since a reset among the `plain` terms, which an MLP
+    can compute from what earlier heads read. `evaluator` supplies each term's most common values.
+    """
     singles = [term.mark for term in plain if isinstance(term, Count) and isinstance(term.mark, Is)]
     singles = [mark for mark in singles if len(mark.values) == 1]
     recent = [term for term in plain if isinstance(term, Since) and term.reset in singles]
     terms: list[Term] = [Modulo(term, 2) for term in plain if term.is_number]
     for read in dict.fromkeys([*earlier, *recent]):
         inner = [read, Modulo(read, 2)] if read.is_number and not isinstance(read, Modulo) else [read]
-        terms += [back(own, 1) for own in inner]
-        terms += [Last(own, mark) for own in inner for mark in singles]
-        for condition in (Is(own, (value,)) for own in inner for value in _commonest(along(own))):
+        terms += [back(part, 1) for part in inner]
+        terms += [Last(part, mark) for part in inner for mark in singles]
+        for condition in (Is(part, (value,)) for part in inner for value in _commonest(evaluator(part))):
             marks: list[Term] = [condition, *(Both(single, condition) for single in singles)]
             terms += [Count(mark) for mark in marks] + [Since(None, mark) for mark in marks]
     return sorted(dict.fromkeys(terms), key=lambda term: term.size)[:MAX_COMPOSED]
 
 
 def _commonest(values: np.ndarray) -> list[int]:
+    """Return the most common non-negative values, in increasing order."""
     counts = np.bincount(values[values >= 0])
     return sorted(int(value) for value in np.argsort(-counts, kind="stable")[:MAX_VALUES] if counts[value])
 
 
-def dropped(terms: Terms) -> Iterator[Terms]:
-    for place in reversed(range(len(terms))):
-        yield terms[:place] + terms[place + 1 :]
+def drop_one(terms: Terms) -> Iterator[Terms]:
+    """Yield the formula without each of its terms in turn, starting from the last."""
+    for index in reversed(range(len(terms))):
+        yield terms[:index] + terms[index + 1 :]
 
 
-def merged(terms: Terms, may: Callable[[Term], bool]) -> Iterator[Terms]:
-    """With the sum or the difference of two that may merge in their place."""
+def merge_two(terms: Terms, can_merge: Callable[[Term], bool]) -> Iterator[Terms]:
+    """Yield the formula with each pair of terms that `can_merge` replaced by their sum, and by their difference."""
     for (first, one), (second, other) in combinations(enumerate(terms), 2):
-        for sign in (1, -1) * (may(one) and may(other)):
+        for sign in (1, -1) * (can_merge(one) and can_merge(other)):
             if (joined := _sum(one, other, sign)) is not None:
                 yield (*terms[:first], joined, *terms[first + 1 : second], *terms[second + 1 :])
 
 
 def _sum(one: Term, other: Term, sign: int) -> Term | None:
+    """Return one + sign * other. If either is a `Modulo`, both must be, with one modulus; otherwise return None."""
     if isinstance(one, Modulo) and isinstance(other, Modulo) and one.modulus == other.modulus:
         return Modulo(Sum(one.of, other.of, sign), one.modulus)
     return None if isinstance(one, Modulo) or isinstance(other, Modulo) else Sum(one, other, sign)
 
 
-def coarsened(terms: Terms, moduli: Sequence[int] = MODULI) -> Iterator[tuple[Terms, Terms]]:
-    """With one number taken modulo something, the least modulus first; and with the next modulus.
+def reduce_modulo(terms: Terms, moduli: Sequence[int] = MODULI) -> Iterator[tuple[Terms, Terms]]:
+    """Yield pairs of formulas in which one numeric term is taken modulo k and modulo k + 1, for each k in `moduli`.
 
-    A number that is seldom large does as well modulo anything large. A true period shows in that the next one fails.
+    The second is a control. A number that is seldom large does equally well modulo anything large, so k is a true
+    period only if k + 1 does worse.
     """
-    for modulus, (place, term) in product(moduli, enumerate(terms)):
+    for modulus, (index, term) in product(moduli, enumerate(terms)):
         if term.is_number and not isinstance(term, Modulo):
-            before, after = terms[:place], terms[place + 1 :]
+            before, after = terms[:index], terms[index + 1 :]
             yield (*before, Modulo(term, modulus), *after), (*before, Modulo(term, modulus + 1), *after)

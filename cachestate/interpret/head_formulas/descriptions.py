@@ -1,7 +1,9 @@
-"""Exact summaries in words, and what they decide, from every combination of their values that any word gives.
+"""Turn the heads' exact formulas into sympy expressions and English, and find what determines the state.
 
-A head may count positions that earlier blocks marked, or fetch what they wrote. Both are spelt out in terms of the
-symbol, the position and the earlier heads' values.
+A head may count positions that earlier blocks *marked* (made it attend to), or *fetch* what they wrote at another
+position. Both are described in terms of the symbol, the position and the values of earlier heads. The descriptions come
+from a joint table of every combination of those values that any word produces, so they hold on all words up to the
+table's length. A head's described formula is its *summary*.
 """
 
 from __future__ import annotations
@@ -17,53 +19,59 @@ import sympy
 from cachestate.automata.layered.rows import number_rows
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import live_states
-from cachestate.interpret.head_formulas.evaluation import unrolled
-from cachestate.interpret.head_formulas.exact import Exact
+from cachestate.interpret.head_formulas.evaluation import unroll
+from cachestate.interpret.head_formulas.exact import ExactFormula
 from cachestate.interpret.head_formulas.rules import Rule, is_function, rule_for
-from cachestate.interpret.head_formulas.summary import Summary, name_of
+from cachestate.interpret.head_formulas.summary import Summary, head_name
 from cachestate.interpret.head_formulas.terms import NOW, Count, Is, Last, Modulo, Node, Position, Symbol, Tabled, Term
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
-MAX_JOINT = 200_000  # combinations of all heads' classes at one position
-MAX_PAIRED_STATES = 24
-MAX_SPELT_VALUES = 4
-MAX_SOURCES = 6  # that are listed
+MAX_JOINT = 200_000  # the most combinations of all heads' classes at one position; the table ends there
+MAX_PAIRED_STATES = 24  # with more states than this, pairs of states are not reported
+MAX_LISTED_VALUES = 4  # the most fetched values that each get their own rule
+MAX_SOURCES = 6  # the most pairs of positions that are listed for a head that attends to fixed positions
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Of one head."""
+    """The three columns of the joint table that belong to one head."""
 
-    summary: Tabled
-    is_attended: Tabled  # at each position
-    written: Tabled  # the class of what it would fetch from there
+    summary: Tabled  # the value of the head's formula
+    is_attended: Tabled  # whether the head attends to this position, from here or later
+    written: Tabled  # the class of the value vector that it would fetch from this position
 
 
 @dataclass(frozen=True)
-class Joint:
+class JointTable:
+    """Every combination of state, symbol, position and the heads' values that occurs on some word."""
+
     symbol: Symbol
     heads: list[Columns]
-    values: dict[Term, IntArray]  # [row]
-    states: IntArray  # [row]
-    length: int
+    values: dict[Term, IntArray]  # [row] the column of each term
+    states: IntArray  # [row] the automaton's state
+    length: int  # of the longest words covered
 
     @staticmethod
-    def of(found: Sequence[Exact], automaton: Automaton) -> Joint:
+    def of(formulas: Sequence[ExactFormula], automaton: Automaton) -> JointTable:
+        """Build the table by unrolling the product of the automaton and the heads' transducers."""
         symbol, heads = Symbol(tuple(automaton.alphabet)), []
-        for exact in found:
+        for exact in formulas:
             trace = exact.trace
-            machines = exact.values, trace.levels.rewritten(ints(trace.attended)), trace.levels.rewritten(trace.value)
-            heads.append(Columns(*(Tabled(Node(symbol, own.minimal()), (trace.block, trace.head)) for own in machines)))
+            machines = exact.values, trace.dag.rewritten(ints(trace.attended)), trace.dag.rewritten(trace.value)
+            heads.append(Columns(*(Tabled(Node(symbol, dag.minimal()), (trace.block, trace.head)) for dag in machines)))
         terms = [symbol, Position(), *(term for head in heads for term in vars(head).values())]
-        length, levels = min(exact.values.length for exact in found), []
-        for moves in unrolled(terms, ints(automaton.delta), np.ones(automaton.states, bool), length, MAX_JOINT):
+        length, layers = min(exact.values.length for exact in formulas), []
+        for moves in unroll(terms, ints(automaton.delta), np.ones(automaton.states, bool), length, MAX_JOINT):
             rows = np.column_stack([moves.state, *(moves.values[term] for term in terms)])
-            levels.append(rows[number_rows(rows).first])
-        states, *columns = np.concatenate(levels).T
-        return Joint(symbol, heads, dict(zip(terms, columns)), states, len(levels))
+            layers.append(rows[number_rows(rows).first])
+        states, *columns = np.concatenate(layers).T
+        return JointTable(symbol, heads, dict(zip(terms, columns)), states, len(layers))
 
     def deciding(self, result: IntArray, known: Sequence[Term], rows: BoolArray) -> list[Term] | None:
-        """Known terms that decide the result in those rows, and none to spare. The earliest are kept by preference."""
+        """Return a minimal subset of the `known` terms that determines `result` in the selected `rows`.
+
+        Terms that come earlier in `known` are preferred. Return None if even all of them together do not determine it.
+        """
 
         def decide(terms: Sequence[Term]) -> bool:
             return is_function([self.values[term][rows] for term in terms], result[rows])
@@ -76,45 +84,51 @@ class Joint:
         return kept
 
     def rule(self, chosen: BoolArray, terms: Sequence[Term], rows: BoolArray) -> Rule:
+        """Return a rule over `terms` that says which of the selected `rows` are `chosen`."""
         table = np.column_stack([chosen, *(self.values[term] for term in terms)])[rows]
         table = table[number_rows(table).first]
         return rule_for(terms, table[:, 1:], table[:, 0] > 0)
 
 
-def spelt(found: Sequence[Exact], joint: Joint) -> Iterator[Summary]:
-    said: list[Tabled] = []
-    for exact, own in zip(found, joint.heads):
-        known = [joint.symbol, *(term for term in reversed(said) if term.head[0] < exact.trace.block), Position()]
+def exact_summaries(formulas: Sequence[ExactFormula], joint: JointTable) -> Iterator[Summary]:
+    """Yield each head's summary in order, and add its term to `joint` so that later heads can refer to it."""
+    earlier: list[Tabled] = []
+    for exact, columns in zip(formulas, joint.heads):
+        known = [joint.symbol, *(term for term in reversed(earlier) if term.head[0] < exact.trace.block), Position()]
         if exact.symbols is not None:
             (formula, text), length = _over_symbols(exact, joint.symbol), exact.values.length
             labels = joint.symbol.alphabet if exact.kind == "last" else None
         else:
-            (formula, text), length = _over_blocks(exact, own, known, joint), joint.length
-            labels = _names_of_fetched(own, known, joint) if exact.is_fetched else None
-        said.append(term := replace(own.summary, labels=labels))
-        joint.values[term] = joint.values[own.summary]
-        figures = {"classes_checked": len(exact.trace.levels.target)}
-        yield Summary(term.head, exact.kind, formula, text, length, (term,), exact.kind != "table", figures)
+            (formula, text), length = _over_blocks(exact, columns, known, joint), joint.length
+            labels = _names_of_fetched(columns, known, joint) if exact.is_fetched else None
+        earlier.append(term := replace(columns.summary, labels=labels))
+        joint.values[term] = joint.values[columns.summary]
+        metrics = {"classes_checked": len(exact.trace.dag.target)}
+        yield Summary(term.head, exact.kind, formula, text, length, (term,), exact.kind != "table", metrics)
 
 
-def _over_symbols(exact: Exact, symbol: Symbol) -> tuple[sympy.Basic, str]:
+def _over_symbols(exact: ExactFormula, symbol: Symbol) -> tuple[sympy.Basic, str]:
+    """Return the expression and the text of a formula that marks a set of symbols."""
     mark = Is(symbol, exact.symbols or ())
     term = {"count": Count(mark), "count modulo": Modulo(Count(mark), exact.number), "last": Last(symbol, mark)}
     return term[exact.kind].formula(), term[exact.kind].text()
 
 
-def _over_blocks(exact: Exact, own: Columns, known: Sequence[Term], joint: Joint) -> tuple[sympy.Basic, str]:
-    value, marked = sympy.Function("value"), joint.values[own.is_attended] > 0
+def _over_blocks(
+    exact: ExactFormula, columns: Columns, known: Sequence[Term], joint: JointTable
+) -> tuple[sympy.Basic, str]:
+    """Return the expression and the text of a formula over what earlier blocks wrote, using the `known` terms."""
+    value, marked = sympy.Function("value"), joint.values[columns.is_attended] > 0
     if exact.kind == "table":
         count = len(np.unique(exact.values.letter))
         return sympy.Function("table")(sympy.Symbol("w")), f"one of {count} values, which no formula fits"
     if exact.kind == "offset":
-        return value(NOW - exact.number), _fetched(exact, own, known, joint, f"{exact.number} back")
+        return value(NOW - exact.number), _fetched(exact, columns, known, joint, f"{exact.number} back")
     if exact.kind == "position":
         pairs = [f"{position + 1} reads {source + 1}" for position, source in exact.sources if position != source]
         listed = ", ".join(pairs[:MAX_SOURCES] + ["..."] * (len(pairs) > MAX_SOURCES))
         return value(sympy.Function("source")(NOW)), _fetched(
-            exact, own, known, joint, f"at a fixed position ({listed})"
+            exact, columns, known, joint, f"at a fixed position ({listed})"
         )
 
     everywhere = np.ones(len(marked), bool)
@@ -125,7 +139,7 @@ def _over_blocks(exact: Exact, own: Columns, known: Sequence[Term], joint: Joint
         mark, where = rule.formula(), rule.text()
     if exact.kind == "last":
         return value(sympy.Function("last")(mark)), _fetched(
-            exact, own, known, joint, f"at the last position where {where}"
+            exact, columns, known, joint, f"at the last position where {where}"
         )
     if exact.kind == "count":
         return sympy.Function("count")(mark), f"the count of positions where {where}"
@@ -133,47 +147,54 @@ def _over_blocks(exact: Exact, own: Columns, known: Sequence[Term], joint: Joint
     return formula, f"the count, modulo {exact.number}, of positions where {where}"
 
 
-def _copied(own: Columns, known: Sequence[Term], joint: Joint) -> Term | None:
-    """The known term that a head fetches, if it fetches just that."""
-    written, rows = joint.values[own.written], joint.values[own.is_attended] > 0
+def _copied(columns: Columns, known: Sequence[Term], joint: JointTable) -> Term | None:
+    """Return the known term that corresponds one to one with what the head fetches, if there is one."""
+    written, rows = joint.values[columns.written], joint.values[columns.is_attended] > 0
     terms = joint.deciding(written, known, rows) or []
     return terms[0] if len(terms) == 1 and is_function([written[rows]], joint.values[terms[0]][rows]) else None
 
 
-def _names_of_fetched(own: Columns, known: Sequence[Term], joint: Joint) -> tuple[str, ...] | None:
-    """[class] a copy has the values of what it copies."""
-    if (term := _copied(own, known, joint)) is None:
+def _names_of_fetched(columns: Columns, known: Sequence[Term], joint: JointTable) -> tuple[str, ...] | None:
+    """Name each class of fetched value after the value of the copied term. Return None if no term is copied."""
+    if (term := _copied(columns, known, joint)) is None:
         return None
-    written, rows = joint.values[own.written], joint.values[own.is_attended] > 0
+    written, rows = joint.values[columns.written], joint.values[columns.is_attended] > 0
     values = dict(zip(written[rows].tolist(), joint.values[term][rows].tolist()))
-    classes = range(int(own.written.node.levels.letter.max()) + 1)
+    classes = range(int(columns.written.node.levels.letter.max()) + 1)
     return tuple(term.shown(values[one]) if one in values else "other" for one in classes)
 
 
-def _fetched(exact: Exact, own: Columns, known: Sequence[Term], joint: Joint, place: str) -> str:
-    """What a head takes from that place."""
-    written, rows = joint.values[own.written], joint.values[own.is_attended] > 0
+def _fetched(exact: ExactFormula, columns: Columns, known: Sequence[Term], joint: JointTable, location: str) -> str:
+    """Describe what a head fetches. `location` is the phrase for where from, such as "2 back"."""
+    written, rows = joint.values[columns.written], joint.values[columns.is_attended] > 0
     if not (terms := joint.deciding(written, known, rows)):
-        return f"what earlier blocks wrote {place}"
-    if copied := _copied(own, known, joint):
-        return f"{copied.text()} {place}"
-    if len(classes := np.unique(written[rows])) > MAX_SPELT_VALUES:
-        return f"a function of {' and '.join(term.text() for term in terms)}, {place}"
+        return f"what earlier blocks wrote {location}"
+    if copied := _copied(columns, known, joint):
+        return f"{copied.text()} {location}"
+    if len(classes := np.unique(written[rows])) > MAX_LISTED_VALUES:
+        return f"a function of {' and '.join(term.text() for term in terms)}, {location}"
     cases = [f"{f'{one} if ' * exact.is_fetched}({joint.rule(written == one, terms, rows).text()})" for one in classes]
-    return f"which of these held {place}: {', '.join(cases)}"
+    return f"which of these held {location}: {', '.join(cases)}"
 
 
-def decisions(joint: Joint, automaton: Automaton, sink: str | None) -> dict[str, Any]:
-    """What decides the state on every word in range, and which heads' values never coincide for two states."""
+def decisions(joint: JointTable, automaton: Automaton, sink: str | None) -> dict[str, Any]:
+    """Return the report's entries on what determines the state, on every word outside the rejecting `sink`.
+
+    "decided_by" says whether the summaries do so alone, or need the last symbol or the position too; it is None if even
+    those do not suffice. "pairs" lists, for each pair of states, the heads whose values always tell the two apart at a
+    known position.
+    """
     live = live_states(automaton, sink)[joint.states]
     states, positions, last = joint.states[live], joint.values[Position()][live], joint.values[joint.symbol][live]
-    columns = {name_of(head.summary.head): joint.values[head.summary][live] for head in joint.heads}
-    helps = {"the summaries": [], "the summaries and the last symbol": [last]}
-    helps["the summaries, the last symbol and the position"] = [last, positions]
-    decided = next((name for name, more in helps.items() if is_function([*columns.values(), *more], states)), None)
+    columns = {head_name(head.summary.head): joint.values[head.summary][live] for head in joint.heads}
+    extra_columns = {"the summaries": [], "the summaries and the last symbol": [last]}
+    extra_columns["the summaries, the last symbol and the position"] = [last, positions]
+    decided = next(
+        (name for name, more in extra_columns.items() if is_function([*columns.values(), *more], states)), None
+    )
     pairs = []
     for one, other in combinations(range(automaton.states if automaton.states <= MAX_PAIRED_STATES else 0), 2):
         both = (states == one) | (states == other)
-        apart = [name for name, own in columns.items() if is_function([own[both], positions[both]], states[both])]
+        apart = [name for name, column in columns.items() if is_function([column[both], positions[both]], states[both])]
         pairs.append({"states": [one, other], "told_apart_by": apart})
     return {"decided_by": decided, "length": joint.length, "pairs": pairs}

@@ -1,4 +1,7 @@
-"""Terms at work: along given words, over all words at once, and packed for a page."""
+"""Evaluate the terms of the formula language: on given words, on all words at once, or in the browser.
+
+A term, such as a count or an earlier symbol, has an integer value at each position of a word; see `terms`.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
@@ -11,34 +14,41 @@ from cachestate.automata.layered.rows import number_rows
 from cachestate.interpret.head_formulas.terms import Symbol, Term, Values
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
-KEPT_TERMS, KEPT_VALUES = 200, 30_000_000  # past either, the terms that were used longest ago are dropped
+CACHED_TERMS, CACHED_VALUES = 200, 30_000_000  # past either limit, the least recently used term is evicted
 
 
-def in_order(terms: Iterable[Term]) -> list[Term]:
-    """With all their parts, each once, and after its own parts."""
+def topological_order(terms: Iterable[Term]) -> list[Term]:
+    """Return the terms and all their subterms, each once, and each after its own subterms."""
     ordered: dict[Term, None] = {}
     for term in terms:
-        ordered |= dict.fromkeys([*in_order(term.parts), term])
+        ordered |= dict.fromkeys([*topological_order(term.parts), term])
     return list(ordered)
 
 
 @dataclass(frozen=True)
 class Moves:
-    """At one position, those of the machine that some terms and an automaton make together."""
+    """The transitions at one position of the product of some terms and an automaton.
 
-    source: IntArray  # [move] node of the position before
-    target: IntArray
-    state: IntArray  # [move] the automaton's, after it
-    values: Values  # [move]
+    A node of the product is a distinct combination of the automaton's state and the terms' values.
+    """
+
+    source: IntArray  # [move] the node at the previous position
+    target: IntArray  # [move] the node at this position
+    state: IntArray  # [move] the automaton's state after the move
+    values: Values  # [move] each term's value after the move
 
 
-def unrolled(terms: Iterable[Term], delta: IntArray, live: BoolArray, length: int, most: int) -> Iterator[Moves]:
-    """Over all live words, from state 0. It ends early at a position with more nodes than `most`."""
-    ordered = in_order(terms)
+def unroll(terms: Iterable[Term], delta: IntArray, live: BoolArray, length: int, max_nodes: int) -> Iterator[Moves]:
+    """Yield the transitions of the product of the terms and an automaton, for each position up to `length`.
+
+    The automaton has the transition table `delta`, starts in state 0, and only enters the states in the mask `live`.
+    Unrolling stops early if no transition is left, or at a position with more than `max_nodes` nodes.
+    """
+    ordered = topological_order(terms)
     memory, state = {term: ints([term.start]) for term in ordered}, ints([0])
     for _ in range(length):
         source, symbol = map(ints, live[delta[state]].nonzero())
-        if not len(source) or len(state) > most:
+        if not len(source) or len(state) > max_nodes:
             return
         before = {term: values[source] for term, values in memory.items()}
         now: dict[Term, IntArray] = {term: symbol for term in ordered if isinstance(term, Symbol)}
@@ -51,44 +61,52 @@ def unrolled(terms: Iterable[Term], delta: IntArray, live: BoolArray, length: in
 
 
 def packed(terms: Iterable[Term]) -> tuple[list[dict[str, Any]], dict[Term, int]]:
-    """As `web/terms.js` takes them, and the place of each. A part is given by its place."""
-    place = {term: number for number, term in enumerate(in_order(terms))}
+    """Return the terms as the JSON rows that `web/terms.js` reads, and each term's index among the rows.
 
-    def plain(value: object) -> object:
+    A row refers to its subterms by their indices.
+    """
+    index = {term: number for number, term in enumerate(topological_order(terms))}
+
+    def to_json(value: object) -> object:
         if isinstance(value, LayeredDag):
             return {"target": value.target.tolist(), "letter": value.letter.tolist()}
-        return place[value] if isinstance(value, Term) else value
+        return index[value] if isinstance(value, Term) else value
 
     rows = [
-        {field.name: plain(getattr(term, field.name)) for field in fields(term)}  # type: ignore[arg-type]
+        {field.name: to_json(getattr(term, field.name)) for field in fields(term)}  # type: ignore[arg-type]
         | {"kind": type(term).__name__, "start": term.start, "names": term.names}
-        for term in place
+        for term in index
     ]
-    return rows, place
+    return rows, index
 
 
 class Along:
-    """The values [position, word] of terms along some words. Those of parts are kept, since many terms share them."""
+    """Evaluates terms on a fixed batch of words [word, position].
+
+    Calling it with a term returns the term's values [position, word]. Results are cached, since many terms share
+    subterms.
+    """
 
     def __init__(self, words: IntArray) -> None:
         self.symbols = ints(words.T)
-        self._kept: dict[Term, IntArray] = {}
+        self._cache: dict[Term, IntArray] = {}
 
     def __call__(self, term: Term) -> IntArray:
-        values = self._kept.pop(term) if term in self._kept else self.once(term)
-        self._kept[term] = values
-        if len(self._kept) > min(KEPT_TERMS, KEPT_VALUES / (values.size + 1)):
-            del self._kept[next(iter(self._kept))]
+        values = self._cache.pop(term) if term in self._cache else self.compute(term)
+        self._cache[term] = values
+        if len(self._cache) > min(CACHED_TERMS, CACHED_VALUES / (values.size + 1)):
+            del self._cache[next(iter(self._cache))]
         return values
 
-    def once(self, term: Term) -> IntArray:
+    def compute(self, term: Term) -> IntArray:
+        """Return a term's values [position, word] without caching them. Those of its subterms are still cached."""
         if isinstance(term, Symbol):
             return self.symbols
-        parts = {part: self(part) for part in [*term.parts, *(own for part in term.parts for own in part.parts)]}
-        before = {own: np.full(self.symbols.shape[1], own.start, np.int32) for own in [*parts, term]}
+        parts = {part: self(part) for part in [*term.parts, *(other for part in term.parts for other in part.parts)]}
+        before = {other: np.full(self.symbols.shape[1], other.start, np.int32) for other in [*parts, term]}
         values = np.empty_like(self.symbols)
         for position in range(len(values)):
-            now = {part: along[position] for part, along in parts.items()}
+            now = {part: part_values[position] for part, part_values in parts.items()}
             values[position] = term.step(before, now)
             before = now | {term: values[position]}
         return values

@@ -1,7 +1,12 @@
-"""A head of the first block, from its weights alone.
+"""Analyse a head of the first block from its weights alone, with results that hold on all words.
 
-There a score and a value depend only on positions and symbols, so the head is a table. The table says where the head
-looks, and it bounds how far its writes can differ among all the words that agree on a formula.
+In the first block, attention scores and values depend only on positions and symbols, so a head is a finite table. The
+table says where the head attends. It also bounds how much the head's *write* (its output to the residual stream) can
+vary within a *class*: the words that agree in length, last symbol and the terms of a formula.
+
+The bound is by fractional programming. Along one axis, the write is a weighted mean of values. That is at most a
+threshold m exactly if sum(weight * (value - m)) <= 0. The sum is additive over positions, so its maximum over a class
+is a longest path through the formula's own machine, which dynamic programming finds.
 """
 
 from __future__ import annotations
@@ -15,50 +20,55 @@ import torch
 
 from cachestate.automata.layered.rows import number_rows
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.interpret.head_formulas.attention import Attention, added_to_scores
+from cachestate.interpret.head_formulas.attention import Attention, attention_bias
 from cachestate.interpret.head_formulas.candidates import Terms
-from cachestate.interpret.head_formulas.evaluation import Moves, unrolled
+from cachestate.interpret.head_formulas.evaluation import Moves, unroll
 from cachestate.interpret.head_formulas.terms import Symbol
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray
 from cachestate.util.budget import Budget
 
-MAX_SCORES = 4_000_000  # in the table
-LEVELS = 9  # at which the sums are taken. Between two of them the bound is a chord.
-MAX_SUMS = 1e8  # for one bound, which is about half a second
-WORK_PER_SUM = 200
-WIDEST_SCORES = 600  # apart, or a weight could underflow
-ROUNDING = 1e-9  # of the values' range is added to a bound
+MAX_SCORES = 4_000_000  # the most entries in a table
+THRESHOLDS = 9  # values of m at which the sums are maximised; between two of them, the bound interpolates linearly
+MAX_SUMS = 1e8  # the most sums for one bound, which take about half a second
+WORK_PER_SUM = 200  # in the budget's unit, about one multiplication
+MAX_SCORE_RANGE = 600  # if scores lie further apart, an attention weight could underflow
+ROUNDING = 1e-9  # this share of the values' range is added to a bound, to cover rounding error
 
 
 @dataclass(frozen=True)
 class Table:
-    """The prompt's tokens come first among the keys. They are the same for every symbol."""
+    """A first-block head's attention scores and values, for every position and symbol.
 
-    scores: FloatArray  # [position, symbol, key position, key symbol]; -inf where the head cannot look
-    values: FloatArray  # [key position, key symbol, axis], with the lengths of the residual stream
+    The prompt's tokens come first among the key positions. Their entries are the same for every key symbol.
+    """
+
+    scores: FloatArray  # [position, symbol, key position, key symbol]; -inf where attention is masked
+    values: FloatArray  # [key position, key symbol, axis] centred writes, on orthonormal axes of the residual stream
 
     @staticmethod
     def of(backend: ReferenceBackend, head: int, length: int) -> Table | None:
+        """Tabulate a head for words of up to `length` symbols. Return None if the table would be too large."""
         block, symbols, prompt = backend.network.blocks[0], len(backend.task.alphabet), len(backend.task.tokens.prompt)
         if length * (prompt + length) * symbols**2 > MAX_SCORES:
             return None
         tokens = backend.prompted(np.arange(symbols, dtype=np.int32)[:, None].repeat(length, 1))
         positions = torch.arange(prompt + length, device=backend.device)
         queries, keys, values = block.project(backend.network.embed(tokens, positions), positions)
-        shared = head * block.kv_heads // block.heads
-        scores = torch.einsum("aid,bjd->iajb", queries[:, head], keys[:, shared]) / block.d_head**0.5
-        added = added_to_scores(block, head, positions)
-        written = values[:, shared].transpose(0, 1) @ block.out.weight.unflatten(0, (block.heads, -1))[head]
+        kv_head = head * block.kv_heads // block.heads
+        scores = torch.einsum("aid,bjd->iajb", queries[:, head], keys[:, kv_head]) / block.d_head**0.5
+        added = attention_bias(block, head, positions)
+        written = values[:, kv_head].transpose(0, 1) @ block.out.weight.unflatten(0, (block.heads, -1))[head]
         written = written - written.mean((0, 1))
         axes = torch.linalg.svd(written.flatten(0, 1), full_matrices=False)[2][: values.shape[-1]]
         return Table((scores + added[:, None, :, None])[prompt:].cpu().numpy(), (written @ axes.T).cpu().numpy())
 
     @property
     def prompt(self) -> int:
+        """The number of tokens in the prompt."""
         return len(self.values) - len(self.scores)
 
     def attention(self) -> Attention:
-        """As if all symbols were at each position at once."""
+        """Estimate where the head attends, as if every symbol were present at every key position at once."""
         shares = torch.from_numpy(self.scores[:, :, self.prompt :]).flatten(2).softmax(2).mean(1)
         return Attention.of(shares.unflatten(1, (len(self.scores), -1)))
 
@@ -66,20 +76,25 @@ class Table:
 def bound(
     table: Table, symbol: Symbol, terms: Terms, delta: IntArray, live: BoolArray, budget: Budget
 ) -> dict[str, Any] | None:
-    """For as many of the terms as can be paid for: the radius of a ball round the writes of each class of live words.
+    """Bound the radius of a ball that holds all of the head's writes in any one class.
 
-    The bound for some terms also holds for them all, whose classes are smaller.
+    Only words that stay in the `live` states of the automaton `delta` count. As many of the first terms are used as is
+    affordable. A bound for those also holds for all the terms, whose classes are smaller.
+
+    Returns:
+        The number of "terms" used, the "radius", and the "radius_without" any terms. None if even one term is too
+        expensive, or if the scores lie too far apart.
     """
     length, symbols = table.scores.shape[:2]
-    if np.ptp(table.scores[np.isfinite(table.scores)]) > WIDEST_SCORES:
+    if np.ptp(table.scores[np.isfinite(table.scores)]) > MAX_SCORE_RANGE:
         return None
-    if live.all():  # then the automaton's states would only multiply the nodes
+    if live.all():  # the automaton excludes no word, so its states would only multiply the nodes
         delta, live = np.zeros((1, symbols), np.int32), live[:1]
-    sums_per_node = length**2 * symbols**2 * LEVELS * table.values.shape[2]
+    sums_per_node = length**2 * symbols**2 * THRESHOLDS * table.values.shape[2]
     for size in range(len(terms), 0, -1):
-        moves = list(unrolled([symbol, *terms[:size]], delta, live, length, int(MAX_SUMS / sums_per_node)))
+        moves = list(unroll([symbol, *terms[:size]], delta, live, length, int(MAX_SUMS / sums_per_node)))
         if len(moves) == length:
-            plain = list(unrolled([symbol], delta, live, length, len(delta) * symbols))
+            plain = list(unroll([symbol], delta, live, length, len(delta) * symbols))
             radius, without = (
                 _radius(table, symbol, terms[:size], moves, budget),
                 _radius(table, symbol, (), plain, budget),
@@ -89,19 +104,19 @@ def bound(
 
 
 def _radius(table: Table, symbol: Symbol, terms: Terms, moves: Sequence[Moves], budget: Budget) -> float:
-    """Half the diagonal of the widest box round a class."""
-    values = np.concatenate([table.values, -table.values], 2)  # the most of each axis, and of its opposite
-    levels = np.linspace(values.min((0, 1)), values.max((0, 1)), LEVELS)  # [level, direction]
+    """Return half the longest diagonal of any class's bounding box, over all positions."""
+    values = np.concatenate([table.values, -table.values], 2)  # two directions per axis, for upper and lower bounds
+    thresholds = np.linspace(values.min((0, 1)), values.max((0, 1)), THRESHOLDS)  # [threshold, direction]
     widest = 0.0
     for position, last in enumerate(moves):
         budget.check_time()
         scores = table.scores[position]
-        weights = np.exp(scores - scores.max((1, 2), keepdims=True))  # [symbol asking, key position, key symbol]
-        sums = _highest_sums(weights, values[:, :, None] - levels, table.prompt, moves[: position + 1], symbol)
+        weights = np.exp(scores - scores.max((1, 2), keepdims=True))  # [query symbol, key position, key symbol]
+        sums = _highest_sums(weights, values[:, :, None] - thresholds, table.prompt, moves[: position + 1], symbol)
         budget.spend(WORK_PER_SUM * sums.size * position)
-        own = sums[np.arange(len(sums)), last.values[symbol]]
+        query_sums = sums[np.arange(len(sums)), last.values[symbol]]
         classes = number_rows(np.column_stack([last.values[term] for term in (symbol, *terms)])).number
-        sides = _roots(_highest(own, classes), levels).reshape(classes.max() + 1, 2, -1).sum(1)
+        sides = _roots(_highest(query_sums, classes), thresholds).reshape(classes.max() + 1, 2, -1).sum(1)
         widest = max(widest, float(np.linalg.norm(sides, axis=1).max()) / 2)
     return widest + ROUNDING * float(np.ptp(values))
 
@@ -109,30 +124,35 @@ def _radius(table: Table, symbol: Symbol, terms: Terms, moves: Sequence[Moves], 
 def _highest_sums(
     weights: FloatArray, excess: FloatArray, prompt: int, moves: Sequence[Moves], symbol: Symbol
 ) -> FloatArray:
-    """[last move, symbol asking, level, direction] the most of sum(weight * (value - level)) over the paths to it."""
+    """Return the maximum of sum(weight * (value - threshold)) over the paths that end in each of the last moves.
+
+    `excess` [key position, key symbol, threshold, direction] is value - threshold. The result has the shape [last move,
+    query symbol, threshold, direction].
+    """
     best = np.einsum("aj,jld->ald", weights[:, :prompt, 0], excess[:prompt, 0])[None]
-    for key, level in enumerate(moves, prompt):
-        gains = weights[:, key].T[..., None, None] * excess[key][:, None]  # [key symbol, symbol asking, ...]
-        sums = best[level.source] + gains[level.values[symbol]]
-        best = _highest(sums, level.target)
+    for key, step in enumerate(moves, prompt):
+        gains = weights[:, key].T[..., None, None] * excess[key][:, None]  # [key symbol, query symbol, ...]
+        sums = best[step.source] + gains[step.values[symbol]]
+        best = _highest(sums, step.target)
     return sums
 
 
 def _highest(rows: FloatArray, groups: IntArray) -> FloatArray:
-    """[group, ...]"""
+    """Return the elementwise maximum [group, ...] of the rows in each group."""
     index = torch.from_numpy(groups).long()[:, None].expand(-1, rows[0].size)
     flat = torch.from_numpy(rows).flatten(1)
     none = flat.new_full((groups.max() + 1, flat.shape[1]), -torch.inf)
     return none.scatter_reduce_(0, index, flat, "amax").numpy().reshape(-1, *rows.shape[1:])
 
 
-def _roots(sums: FloatArray, levels: FloatArray) -> FloatArray:
-    """[class, direction] at least the highest mean value in each class, from its `sums` [class, level, direction].
+def _roots(sums: FloatArray, thresholds: FloatArray) -> FloatArray:
+    """Bound the highest mean value [class, direction] from above, given the highest `sums` [class, threshold,
+    direction].
 
-    That mean is the level at which the highest sum is 0. The highest sum is convex in the level and falls, so the
-    chord between two levels lies above it, and crosses 0 no earlier.
+    That mean is the threshold at which the highest sum is 0. The highest sum is convex and decreasing in the threshold,
+    so the chord between two thresholds lies above it, and crosses 0 no earlier.
     """
-    upper = np.clip((sums > 0).sum(1, keepdims=True), 1, LEVELS - 1)
-    above, below = (np.take_along_axis(sums, place, 1)[:, 0] for place in (upper - 1, upper))
+    upper = np.clip((sums > 0).sum(1, keepdims=True), 1, THRESHOLDS - 1)
+    above, below = (np.take_along_axis(sums, index, 1)[:, 0] for index in (upper - 1, upper))
     part = np.divide(above, above - below, out=np.zeros_like(above), where=above > 0)
-    return levels[0] + (levels[1] - levels[0]) * (upper[:, 0] - 1 + part)
+    return thresholds[0] + (thresholds[1] - thresholds[0]) * (upper[:, 0] - 1 + part)

@@ -1,7 +1,13 @@
-"""Words, what every head reads along them, and the test: which labels survive if heads read what they did elsewhere.
+"""Test a formula for what a head reads by resample ablation, as in causal scrubbing (Chan et al., 2022).
 
-A *place* is a position in a word. The first words are held out for tests. The others are the *pool*: formulas are
-chosen on it, and it gives the donors.
+A head's *read* is its attention-weighted mean of values, and its *write* is that after the output projection. A formula
+is a sequence of terms, such as counts or earlier symbols. Prefixes that agree in position, last symbol and those terms
+form a *class*. At every position of a test word, the head's read is replaced with its read after a *source* prefix:
+another member of the same class. If the formula captures all that the model uses of the head, no label changes.
+
+The first words of the sample are held out for testing. The rest are the *pool*, on which formulas are chosen and from
+which sources are drawn. An *index* identifies a prefix of one of the words, as a flat index into [position, word]. A
+*live* prefix is one that has not entered the automaton's rejecting sink.
 """
 
 from __future__ import annotations
@@ -27,69 +33,79 @@ from cachestate.util.arrays import BoolArray, IntArray, ints
 from cachestate.util.budget import Budget, generator
 from cachestate.verification.schedule import Schedule
 
-Head = tuple[int, int]  # block, and head in it
-Tap = Callable[
-    [slice, int, Tensor], Tensor
-]  # from words, a block and its reads [word, position, head, size] to new ones
+Head = tuple[int, int]  # the block, and the head within it
+# A hook takes a batch's rows of the words, a block's index and its reads [word, position, head, size], and returns
+# the reads to use instead.
+Hook = Callable[[slice, int, Tensor], Tensor]
 
-FEWEST_TESTED = 16  # words
-FEWEST_POOLED = 64
-MAX_FLOATS = 60_000_000  # of reads
-BYTES_PER_READ, BYTES_PER_PLACE = 20, 3000  # with their copies; the second is for the terms' values and the classes
-DRAWN_AT_ONCE = 1_000_000  # words times symbols
-PASSES_PER_HEAD = 8  # over the tested words: without it, with its formula, and with simpler ones
-KEPT_CLASSES = 16  # partitions, since the next formula is mostly the last with one more term
-WORK_PER_MATCHED = 1500  # each place, whenever donors are found
+MIN_TEST_WORDS = 16
+MIN_POOL_WORDS = 64
+MAX_FLOATS = 60_000_000  # the most coordinates of reads that are stored
+# Memory for each coordinate of a read, and for each index's term values and classes. Both include temporary copies.
+BYTES_PER_READ, BYTES_PER_INDEX = 20, 3000
+DRAWN_AT_ONCE = 1_000_000  # the limit on words times alphabet size in one batch of draws
+PASSES_PER_HEAD = 8  # over the test words: with no formula, with the head's formula, and with simpler ones
+CACHED_PARTITIONS = 16  # cached because the next formula is usually the last one with one more term
+MATCHING_WORK = 1500  # budget charged for each index, whenever sources are drawn
 
 
 @dataclass(frozen=True)
-class Tapped(Affine):
-    tap: Callable[[Tensor], Tensor]
+class HookedAffine(Affine):
+    """An affine map whose input first passes through a hook."""
+
+    hook: Callable[[Tensor], Tensor]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return super().__call__(self.tap(x))
+        return super().__call__(self.hook(x))
 
 
-def tapped_labels(backend: ReferenceBackend, words: IntArray, tap: Tap, table: LabelTable, budget: Budget) -> IntArray:
-    """[position, word]"""
-    batches = tapped_logits(backend, words, tap, budget)
-    found = [table.numbers(backend.task.readout.read(logits.flatten(0, 1))) for logits in batches]
-    return ints(np.concatenate(found).reshape(words.shape).T)
+def hooked_labels(
+    backend: ReferenceBackend, words: IntArray, hook: Hook, table: LabelTable, budget: Budget
+) -> IntArray:
+    """Return the label indices [position, word] of every prefix, with `hook` applied to the heads' reads."""
+    batches = hooked_logits(backend, words, hook, budget)
+    labels = [table.numbers(backend.task.readout.read(logits.flatten(0, 1))) for logits in batches]
+    return ints(np.concatenate(labels).reshape(words.shape).T)
 
 
-def tapped_logits(backend: ReferenceBackend, words: IntArray, tap: Tap, budget: Budget) -> Iterator[Tensor]:
-    """Batches [word, position, output]. A head's read at a position includes those in the suffix that follows it."""
+def hooked_logits(backend: ReferenceBackend, words: IntArray, hook: Hook, budget: Budget) -> Iterator[Tensor]:
+    """Yield the logits [word, position, output] in batches, with `hook` applied to the heads' reads.
+
+    If the task appends suffix tokens to each prefix, a head's reads at those tokens are concatenated to its read at the
+    prefix's last position.
+    """
     length, copies = words.shape[1], 1 + len(backend.task.tokens.suffix)
     chain, prompt = TreeAttention.chain(length, copies - 1, backend.device), backend.prompt_cache()
 
-    def regrouped(rows: slice, number: int, read: Tensor) -> Tensor:
-        heads = backend.network.blocks[number].heads
-        apart = read.unflatten(2, (heads, read.shape[2] // max(heads, 1))).unflatten(1, (copies, length))
-        new = tap(rows, number, apart.permute(0, 2, 3, 1, 4).flatten(3))
-        return new.unflatten(3, (copies, apart.shape[4])).permute(0, 3, 1, 2, 4).reshape(read.shape)
+    def regrouped(rows: slice, block_index: int, read: Tensor) -> Tensor:
+        heads = backend.network.blocks[block_index].heads
+        by_head = read.unflatten(2, (heads, read.shape[2] // max(heads, 1))).unflatten(1, (copies, length))
+        new = hook(rows, block_index, by_head.permute(0, 2, 3, 1, 4).flatten(3))
+        return new.unflatten(3, (copies, by_head.shape[4])).permute(0, 3, 1, 2, 4).reshape(read.shape)
 
     step = backend.cost.batch_rows(copies * length, copies * length + len(backend.task.tokens.prompt))
     for rows in (slice(first, first + step) for first in range(0, len(words), step)):
         budget.check_time()
         blocks = tuple(
-            replace(block, out=Tapped(block.out.weight, block.out.bias, partial(regrouped, rows, number)))
-            for number, block in enumerate(backend.network.blocks)
+            replace(block, out=HookedAffine(block.out.weight, block.out.bias, partial(regrouped, rows, block_index)))
+            for block_index, block in enumerate(backend.network.blocks)
         )
-        past = prompt and prompt.map(lambda held, rows=rows: held.expand(len(words[rows]), -1, -1, -1))  # type: ignore[misc]
+        past = prompt and prompt.map(lambda tensor, rows=rows: tensor.expand(len(words[rows]), -1, -1, -1))  # type: ignore[misc]
         yield replace(backend, network=replace(backend.network, blocks=blocks)).extend_cache(past, words[rows], chain)[
             0
         ]
     budget.spend(len(words) * backend.work_per_word(length))
 
 
-def spans(moves: Tensor) -> Tensor:
-    """[...] how far one logit moves against another, or against 0, for moves [..., output]."""
+def logit_range(moves: Tensor) -> Tensor:
+    """Return the most that one logit moves against another, or against 0, for changes `moves` [..., output]."""
     return moves.amax(-1).clamp(min=0) - moves.amin(-1).clamp(max=0)
 
 
-def least_work(backend: ReferenceBackend, heads: int, length: int) -> float:
+def min_work(backend: ReferenceBackend, heads: int, length: int) -> float:
+    """Estimate the work, in the budget's unit, of testing so many heads on the smallest allowed sample."""
     passes = PASSES_PER_HEAD * heads + 1
-    return passes * backend.cost.fixed_work + (passes * FEWEST_TESTED + FEWEST_POOLED) * backend.work_per_word(length)
+    return passes * backend.cost.fixed_work + (passes * MIN_TEST_WORDS + MIN_POOL_WORDS) * backend.work_per_word(length)
 
 
 def draw_words(
@@ -102,48 +118,58 @@ def draw_words(
     budget: Budget,
     seed: int,
 ) -> tuple[IntArray, int]:
-    """Distinct live words, and how many of them are for tests. Half of the work is for the pool's pass."""
+    """Draw distinct live words [word, position], and return them with the number that are held out for testing.
+
+    Half of `work` is for the one forward pass over the pool, and half for the repeated passes over the test words.
+    """
     paths, rng = Paths(automaton, length, backend.task.shown_sink), generator(seed, "summaries")
     affordable = work / 2 / (backend.work_per_word(length) + paths.work(1) - paths.work(0))
     floats = (
         length * (1 + len(backend.task.tokens.suffix)) * sum(len(block.out.weight) for block in backend.network.blocks)
     )
-    fitting = min(MAX_FLOATS / (floats + 1), budget.memory / (BYTES_PER_READ * floats + BYTES_PER_PLACE * length))
-    tested = int(
+    by_memory = min(MAX_FLOATS / (floats + 1), budget.memory / (BYTES_PER_READ * floats + BYTES_PER_INDEX * length))
+    test_count = int(
         np.clip(
-            min(affordable / (PASSES_PER_HEAD * heads + 1), fitting / 4), FEWEST_TESTED, schedule.formula_test_words
+            min(affordable / (PASSES_PER_HEAD * heads + 1), by_memory / 4), MIN_TEST_WORDS, schedule.formula_test_words
         )
     )
-    pooled = int(np.clip(min(affordable, fitting), FEWEST_POOLED, schedule.formula_pool_words))
+    pool_count = int(np.clip(min(affordable, by_memory), MIN_POOL_WORDS, schedule.formula_pool_words))
     step, batches = DRAWN_AT_ONCE // len(automaton.alphabet), []
-    for first in range(0, tested + pooled, step):
+    for first in range(0, test_count + pool_count, step):
         budget.check_time()
-        batches.append(paths.draw(min(step, tested + pooled - first), rng))
+        batches.append(paths.draw(min(step, test_count + pool_count - first), rng))
     words = np.concatenate(batches)
     words = words[number_rows(words).first]
-    return words, max(len(words) * tested // (tested + pooled), min(len(words) // 3, FEWEST_TESTED), 1)
+    return words, max(len(words) * test_count // (test_count + pool_count), min(len(words) // 3, MIN_TEST_WORDS), 1)
 
 
 @dataclass(frozen=True)
 class Intervention:
+    """A sample of words with every head's reads on them, on which resample ablations are run and cached.
+
+    Where a method takes `formulas`, it ablates all the heads in that mapping at once. A head whose formula is empty has
+    its sources matched only by position and last symbol.
+    """
+
     backend: ReferenceBackend
     automaton: Automaton
     words: IntArray  # [word, position]
-    along: Along
-    tested: int
+    evaluator: Along  # gives the values of terms on the words
+    tested: int  # how many of the words, from the first, are held out for testing
     reads: list[Tensor]  # [block][position, word, head, size]
-    labels: IntArray  # [position, word] the model's own
-    table: LabelTable
+    labels: IntArray  # [position, word] the label indices of the unmodified model
+    table: LabelTable  # numbers the labels
     budget: Budget
     seed: int
-    _donors: dict[tuple[Head, tuple[Term, ...]], np.ndarray] = field(default_factory=dict)
+    _sources: dict[tuple[Head, tuple[Term, ...]], np.ndarray] = field(default_factory=dict)
     _classes: dict[tuple[Term, ...], IntArray] = field(default_factory=dict)
-    _survivors: dict[frozenset, BoolArray] = field(default_factory=dict)
+    _unchanged: dict[frozenset, BoolArray] = field(default_factory=dict)
 
     @staticmethod
     def of(
         backend: ReferenceBackend, automaton: Automaton, words: IntArray, tested: int, budget: Budget, seed: int
     ) -> Intervention:
+        """Run the model on `words`, and record its labels and reads. The first `tested` words are held out."""
         reads: dict[int, Tensor] = {}
 
         def keep(rows: slice, block: int, read: Tensor) -> Tensor:
@@ -153,159 +179,184 @@ class Intervention:
             return read
 
         table = LabelTable(backend.task.readout.known_labels)
-        labels = tapped_labels(backend, words, keep, table, budget)
+        labels = hooked_labels(backend, words, keep, table, budget)
         return Intervention(
             backend, automaton, words, Along(words), tested, [*reads.values()], labels, table, budget, seed
         )
 
     @property
     def heads(self) -> list[Head]:
+        """All heads of the model, in order."""
         return [(block, head) for block, reads in enumerate(self.reads) for head in range(reads.shape[2])]
 
     @cached_property
     def symbol(self) -> Symbol:
+        """The term for the current symbol."""
         return Symbol(self.backend.task.alphabet)
 
     @cached_property
     def states(self) -> IntArray:
-        """[position, word]"""
+        """The automaton's state [position, word] after each prefix."""
         return ints(states_along(self.automaton, self.words)[:, 1:].T)
 
     @cached_property
     def live(self) -> BoolArray:
-        """[position, word] False only past the end of a finite language's words."""
+        """Whether each prefix [position, word] is live. That fails only past the end of a finite language's words."""
         return live_states(self.automaton, self.backend.task.shown_sink)[self.states]
 
     @cached_property
     def prefixes(self) -> IntArray:
-        """[position, word] a number for each distinct one."""
-        found, prefix, before = [], np.zeros(self.labels.shape[1], np.int32), 0
-        for symbols in self.along.symbols:
+        """A number [position, word] for each prefix, which is equal for equal prefixes."""
+        numbers, prefix, offset = [], np.zeros(self.labels.shape[1], np.int32), 0
+        for symbols in self.evaluator.symbols:
             prefix, first = number_rows(np.column_stack([prefix, symbols]))
-            found.append(prefix + before)
-            before += len(first)
-        return ints(found)
+            numbers.append(prefix + offset)
+            offset += len(first)
+        return ints(numbers)
 
     @cached_property
     def held_out(self) -> np.ndarray:
-        """[position, tested word] its place, flattened."""
+        """The indices [position, test word] of the test words' prefixes."""
         return np.arange(self.labels.size).reshape(self.labels.shape)[:, : self.tested].copy()
 
     @cached_property
     def pool(self) -> np.ndarray:
-        """Its places, flattened, with each prefix once."""
-        places = np.arange(self.labels.size).reshape(self.labels.shape)[:, self.tested :].ravel()
-        return places[number_rows(self.prefixes.reshape(-1, 1)[places]).first]
+        """The indices of the pool's prefixes, with each distinct prefix once."""
+        indices = np.arange(self.labels.size).reshape(self.labels.shape)[:, self.tested :].ravel()
+        return indices[number_rows(self.prefixes.reshape(-1, 1)[indices]).first]
 
     @cached_property
-    def is_whole(self) -> BoolArray:
-        """[position] whether the pool holds every live prefix that ends there."""
+    def is_exhaustive(self) -> BoolArray:
+        """For each position, whether the pool holds every live prefix that ends there."""
         moves = live_moves(self.automaton, self.backend.task.shown_sink)
         pooled = np.bincount(self.pool // self.labels.shape[1], minlength=len(self.labels))
         return count_by_end_state(moves, len(self.labels), np.inf).sum(1)[1:] <= pooled
 
     def classes(self, terms: Sequence[Term]) -> IntArray:
-        """[place] alike where position, last symbol and these terms are."""
+        """Return a class number for each index, which is equal where position, last symbol and `terms` all agree."""
         if not terms:
-            return (self.along(Position()) * len(self.symbol.alphabet) + self.along.symbols).ravel()
+            return (self.evaluator(Position()) * len(self.symbol.alphabet) + self.evaluator.symbols).ravel()
         if (key := tuple(terms)) not in self._classes:
-            finer = np.column_stack([self.classes(terms[:-1]), self.along(terms[-1]).ravel()])
+            finer = np.column_stack([self.classes(terms[:-1]), self.evaluator(terms[-1]).ravel()])
             self._classes[key] = number_rows(finer).number
-            if len(self._classes) > KEPT_CLASSES:
+            if len(self._classes) > CACHED_PARTITIONS:
                 del self._classes[next(iter(self._classes))]
         return self._classes[key]
 
     def donors(self, head: Head, terms: Sequence[Term]) -> np.ndarray:
-        """[position, tested word] a place of the pool in the same class, after another prefix.
+        """Draw the index of a source [position, test word]: a different prefix of the same class, from the pool.
 
-        If there is none, the last terms are given up one by one. But a class that is known to hold one prefix only
-        keeps its own read, since the formula then spells the prefix out.
+        Where there is none, terms are dropped from the end until there is. But if the pool is exhaustive at that
+        position, the formula identifies the prefix uniquely, and the prefix is its own source.
         """
-        if (key := (head, tuple(terms))) not in self._donors:
-            self.budget.spend(WORK_PER_MATCHED * self.labels.size)
-            lots = np.random.default_rng([self.seed, *head]).random(self.held_out.shape)
-            drawn = _another(self.classes(terms), self.prefixes.ravel(), self.pool, self.held_out, lots)
+        if (key := (head, tuple(terms))) not in self._sources:
+            self.budget.spend(MATCHING_WORK * self.labels.size)
+            uniforms = np.random.default_rng([self.seed, *head]).random(self.held_out.shape)
+            drawn = _draw_sources(self.classes(terms), self.prefixes.ravel(), self.pool, self.held_out, uniforms)
             coarser = self.donors(head, terms[:-1]) if terms else self.held_out
-            self._donors[key] = np.where(drawn >= 0, drawn, np.where(self.is_whole[:, None], self.held_out, coarser))
-        return self._donors[key]
+            self._sources[key] = np.where(
+                drawn >= 0, drawn, np.where(self.is_exhaustive[:, None], self.held_out, coarser)
+            )
+        return self._sources[key]
 
-    def survivors(self, formulas: Mapping[Head, Sequence[Term]]) -> BoolArray:
-        """[position, tested word] whether the label stays when these heads all read what their donors did."""
-        if (key := frozenset((head, tuple(terms)) for head, terms in formulas.items())) not in self._survivors:
-            self._survivors[key] = self._stay({head: self.donors(head, terms) for head, terms in formulas.items()})
-        return self._survivors[key]
+    def unchanged(self, formulas: Mapping[Head, Sequence[Term]]) -> BoolArray:
+        """Return whether each label [position, test word] is unchanged by the ablation."""
+        if (key := frozenset((head, tuple(terms)) for head, terms in formulas.items())) not in self._unchanged:
+            self._unchanged[key] = self._unchanged_with(
+                {head: self.donors(head, terms) for head, terms in formulas.items()}
+            )
+        return self._unchanged[key]
 
-    def _stay(self, donors: Mapping[Head, np.ndarray]) -> BoolArray:
-        labels = tapped_labels(self.backend, self.words[: self.tested], self._swap(donors), self.table, self.budget)
+    def _unchanged_with(self, sources: Mapping[Head, np.ndarray]) -> BoolArray:
+        """Return whether each label is unchanged when each head takes its reads from the given indices."""
+        labels = hooked_labels(
+            self.backend, self.words[: self.tested], self._replacing_hook(sources), self.table, self.budget
+        )
         return labels == self.labels[:, : self.tested]
 
-    def _swap(self, donors: Mapping[Head, np.ndarray]) -> Tap:
-        given = {head: self.read_at(head, places.T) for head, places in donors.items()}
+    def _replacing_hook(self, sources: Mapping[Head, np.ndarray]) -> Hook:
+        """Return a hook that replaces each head's reads with those at its `sources` [position, test word]."""
+        replacements = {head: self.read_at(head, indices.T) for head, indices in sources.items()}
 
         def swap(rows: slice, block: int, read: Tensor) -> Tensor:
-            read = read.clone() if any(own == block for own, _ in given) else read
-            for head in (head for own, head in given if own == block):
-                read[:, :, head] = given[block, head][rows]
+            read = read.clone() if any(head_block == block for head_block, _ in replacements) else read
+            for head in (head for head_block, head in replacements if head_block == block):
+                read[:, :, head] = replacements[block, head][rows]
             return read
 
         return swap
 
     def kept_by_length(self, formulas: Mapping[Head, Sequence[Term]]) -> list[float | None]:
-        pairs = zip(self.survivors(formulas), self.live[:, : self.tested])
+        """Return the result of `kept` for each position separately, or None where no test prefix is live."""
+        pairs = zip(self.unchanged(formulas), self.live[:, : self.tested])
         return [float(row[live].mean()) if live.any() else None for row, live in pairs]
 
     def kept(self, formulas: Mapping[Head, Sequence[Term]]) -> float:
-        return self._share(self.survivors(formulas))
+        """Return the share of live test prefixes whose label is unchanged by the ablation."""
+        return self._share(self.unchanged(formulas))
 
-    def _share(self, stays: BoolArray) -> float:
-        return float(stays[self.live[:, : self.tested]].mean())
+    def _share(self, unchanged: BoolArray) -> float:
+        return float(unchanged[self.live[:, : self.tested]].mean())
 
     def kept_directly(self, head: Head, terms: Sequence[Term]) -> float:
-        """While the heads of later blocks read what they did, so that only the MLPs and the output see the donor."""
-        later = {other: self.held_out for other in self.heads if other[0] > head[0]}
-        return self._share(self._stay(later | {head: self.donors(head, terms)}))
+        """Return the result of `kept` for the head's direct effect, through the MLPs and the output alone.
 
-    def sway(self, head: Head) -> float:
-        """Where a label is lost without the head: the span of the logits' move, on average."""
-        own, without = (
-            tapped_logits(self.backend, self.words[: self.tested], self._swap(donors), self.budget)
-            for donors in ({}, {head: self.donors(head, ())})
+        The heads of later blocks are frozen at their original reads.
+        """
+        later = {other: self.held_out for other in self.heads if other[0] > head[0]}
+        return self._share(self._unchanged_with(later | {head: self.donors(head, terms)}))
+
+    def logit_effect(self, head: Head) -> float:
+        """Return the mean `logit_range` of ablating the head with no formula, over the labels that this changes."""
+        original, ablated = (
+            hooked_logits(self.backend, self.words[: self.tested], self._replacing_hook(sources), self.budget)
+            for sources in ({}, {head: self.donors(head, ())})
         )
-        moved = torch.cat([spans(new - old) for old, new in zip(own, without, strict=True)])
-        lost = ~self.survivors({head: ()}) & self.live[:, : self.tested]
+        moved = torch.cat([logit_range(new - old) for old, new in zip(original, ablated, strict=True)])
+        lost = ~self.unchanged({head: ()}) & self.live[:, : self.tested]
         return float(moved.cpu().numpy().T[lost].sum() / max(lost.sum(), 1))
 
-    def read_at(self, head: Head, places: np.ndarray) -> Tensor:
-        """[..., size]"""
+    def read_at(self, head: Head, indices: np.ndarray) -> Tensor:
+        """Return the head's reads [..., size] at those indices."""
         reads = self.reads[head[0]]
-        return reads.flatten(0, 1)[:, head[1]][torch.from_numpy(places).to(reads.device)]
+        return reads.flatten(0, 1)[:, head[1]][torch.from_numpy(indices).to(reads.device)]
 
-    def written_at(self, head: Head, places: np.ndarray) -> Tensor:
-        """[..., size] in axes of its own, with the lengths and angles of what the head adds to the residual stream."""
+    def written_at(self, head: Head, indices: np.ndarray) -> Tensor:
+        """Return the head's writes [..., size] at those indices, in an orthonormal basis of the head's output space.
+
+        Lengths and angles are therefore those of the residual stream.
+        """
         block = self.backend.network.blocks[head[0]]
         out = block.out.weight.unflatten(0, (block.heads, -1))[head[1]]
         square = torch.linalg.qr(out.T)[1].T  # out = square @ (orthonormal rows)
-        return (self.read_at(head, places).unflatten(-1, (-1, len(out))) @ square).flatten(-2)
+        return (self.read_at(head, indices).unflatten(-1, (-1, len(out))) @ square).flatten(-2)
 
     def explained(self, head: Head, terms: Sequence[Term]) -> float:
-        """Two members of a class differ, in mean square, by twice its variance. So this is a share of variance."""
+        """Return the share of the variance of the head's writes that `terms` explain, beyond position and last symbol.
+
+        The mean squared distance between two members of a class is twice its variance. So distances to the sources,
+        with and without the terms, give the ratio of the variances.
+        """
         written = self.written_at(head, self.held_out)
-        left, whole = (
+        residual, total = (
             float((self.written_at(head, self.donors(head, chosen)) - written).square().sum()) for chosen in (terms, ())
         )
-        return 1 - left / whole if whole else 0.0
+        return 1 - residual / total if total else 0.0
 
 
-def _another(
-    classes: IntArray, prefixes: IntArray, pool: np.ndarray, wanted: np.ndarray, lots: np.ndarray
+def _draw_sources(
+    classes: IntArray, prefixes: IntArray, pool: np.ndarray, targets: np.ndarray, uniforms: np.ndarray
 ) -> np.ndarray:
-    """For each wanted place, the member of its class in the pool that its lot picks among other prefixes; or -1."""
+    """Return, for each index in `targets`, the index of a different prefix of its class in the pool, or -1.
+
+    `uniforms` holds a random number in [0, 1) for each target, which picks among the eligible prefixes.
+    """
     members = pool[np.argsort(classes[pool], kind="stable")]
     sizes = np.bincount(classes[pool], minlength=classes.max() + 1)
-    rank_of = np.full(prefixes.max() + 1, len(members))  # [prefix] among the members; past them all if it is none
+    rank_of = np.full(prefixes.max() + 1, len(members))  # [prefix] its rank in `members`, or past the end if absent
     rank_of[prefixes[members]] = np.arange(len(members))
-    own = rank_of[prefixes[wanted]]
-    others = sizes[classes[wanted]] - (own < len(members))
-    picked = (sizes.cumsum() - sizes)[classes[wanted]] + (lots * others).astype(int)
-    picked += picked >= own
+    rank = rank_of[prefixes[targets]]
+    others = sizes[classes[targets]] - (rank < len(members))
+    picked = (sizes.cumsum() - sizes)[classes[targets]] + (uniforms * others).astype(int)
+    picked += picked >= rank
     return np.where(others > 0, members.take(picked, mode="clip"), -1)

@@ -1,7 +1,9 @@
-"""Each state in terms of the summaries' values, and how often those decide it.
+"""Describe each automaton state as a *level set* of the heads' formulas: a rule over the values of a few terms.
 
-From the heads' terms, the position and the last symbol, terms are dropped, added up and taken modulo something for as
-long as they tell the state as well. That is judged on the pool, and the accuracy on the held-out words.
+A *term* is a feature of a prefix, such as a count or an earlier symbol. Prefixes that agree on the chosen terms form a
+*class*, which predicts its most common state. The search starts from the heads' terms, the position and the last
+symbol. It greedily drops terms, sums them and takes them modulo a period, for as long as they predict the state as
+well. Terms are chosen on the *pool* of training words, and the accuracy is measured on held-out words.
 """
 
 from __future__ import annotations
@@ -14,106 +16,124 @@ from typing import Any
 import numpy as np
 
 from cachestate.automata.layered.rows import number_rows
-from cachestate.interpret.head_formulas.candidates import Terms, coarsened, dropped, merged
-from cachestate.interpret.head_formulas.evaluation import Along, in_order
+from cachestate.interpret.head_formulas.candidates import Terms, drop_one, merge_two, reduce_modulo
+from cachestate.interpret.head_formulas.evaluation import Along, topological_order
 from cachestate.interpret.head_formulas.intervention import Intervention
 from cachestate.interpret.head_formulas.rules import rule_for
 from cachestate.interpret.head_formulas.summary import Summary
 from cachestate.interpret.head_formulas.terms import Modulo, Position
 from cachestate.util.arrays import IntArray, ints
 
-WORDS = 3000  # of the pool
-STARTS = 3  # of the heads' formulas, those that tell most, beside all terms together
-MAX_TERMS = 16  # in a start
-LOST = 0.001  # of the accuracy may go at each step
-LONGEST_TEXT = 50  # of the terms in a rule; one with more than its share of this is given a letter
-MAX_STATES = 64  # that are described
+POOL_WORDS = 3000  # the most words of the pool that are used
+STARTS = 3  # the search starts from this many of the most predictive formulas, and from all terms together
+MAX_TERMS = 16  # the most terms in that last starting point
+MAX_LOSS = 0.001  # the accuracy that one simplification may lose
+MAX_TEXT_LENGTH = 50  # characters for all terms of a rule; a term over its share is abbreviated to a capital letter
+MAX_STATES = 64  # the states of a larger automaton are not described
 
 
 @dataclass(frozen=True)
-class Table:
-    trial: Intervention
-    along: Along  # the tested words, and then some of the pool
+class StateTable:
+    """Sampled prefixes with their states, on which sets of terms are scored as predictors of the state.
+
+    An *index* identifies a prefix, as a flat index into [position, word].
+    """
+
+    intervention: Intervention
+    evaluator: Along  # evaluates terms on the held-out words, followed by some words of the pool
     states: IntArray  # [position, word]
-    pool: np.ndarray  # flattened places, with each live prefix once
+    pool: np.ndarray  # the index of each distinct prefix of the pool that is outside the rejecting sink
     _scores: dict[Terms, float] = field(default_factory=dict)
 
     @staticmethod
-    def of(trial: Intervention) -> Table:
-        count = min(trial.tested + WORDS, len(trial.words))
-        position, word = np.divmod(trial.pool, len(trial.words))
-        pool = (position * count + word)[(word < count) & trial.live.ravel()[trial.pool]]
-        return Table(trial, Along(trial.words[:count]), ints(trial.states[:, :count]), pool)
+    def of(intervention: Intervention) -> StateTable:
+        """Build the table from the intervention's held-out words and the first words of its pool."""
+        count = min(intervention.tested + POOL_WORDS, len(intervention.words))
+        position, word = np.divmod(intervention.pool, len(intervention.words))
+        pool = (position * count + word)[(word < count) & intervention.live.ravel()[intervention.pool]]
+        return StateTable(intervention, Along(intervention.words[:count]), ints(intervention.states[:, :count]), pool)
 
     def rows(self, terms: Terms) -> np.ndarray:
-        """[place, term], behind a column of 0."""
-        return np.column_stack([0 * self.states.ravel(), *(self.along(term).ravel() for term in terms)])
+        """Return the terms' values [index, 1 + term]. The first column is 0, so that there is always one."""
+        return np.column_stack([0 * self.states.ravel(), *(self.evaluator(term).ravel() for term in terms)])
 
     def votes(self, terms: Terms) -> tuple[IntArray, np.ndarray]:
-        """[place] its class, and [class, state] how many of the pool are there."""
-        self.trial.budget.check_time()
+        """Return each prefix's class [index], and the number of pool prefixes in each [class, state]."""
+        self.intervention.budget.check_time()
         classes, first = number_rows(self.rows(terms))
-        states = self.trial.automaton.states
+        states = self.intervention.automaton.states
         pairs = classes[self.pool].astype(int) * states + self.states.ravel()[self.pool]
         return classes, np.bincount(pairs, minlength=len(first) * states).reshape(-1, states)
 
     def score(self, terms: Terms) -> float:
-        """The share of the pool that is in its class's commonest state, less the one of each class that shows which."""
+        """Return the share of the pool that is in its class's most common state.
+
+        One prefix of each class is not counted, since it is needed to learn that state. This penalises small classes.
+        """
         if terms not in self._scores:
-            most = self.votes(terms)[1].max(1)
-            self._scores[terms] = float((most - 1).clip(0).sum() / max(len(self.pool), 1))
+            majority = self.votes(terms)[1].max(1)
+            self._scores[terms] = float((majority - 1).clip(0).sum() / max(len(self.pool), 1))
         return self._scores[terms]
 
     def _simpler(self, terms: Terms, score: float) -> Iterator[Terms]:
-        yield from dropped(terms)
-        for coarse, next_one in coarsened(terms):
-            if self.score(coarse) >= score - LOST and self.score(next_one) < score - 2 * LOST:
+        """Yield the simplifications of `terms`: one dropped, one taken modulo a true period, or two merged."""
+        yield from drop_one(terms)
+        for coarse, next_modulus in reduce_modulo(terms):
+            if self.score(coarse) >= score - MAX_LOSS and self.score(next_modulus) < score - 2 * MAX_LOSS:
                 yield coarse
-        yield from merged(terms, lambda term: term.is_number)
+        yield from merge_two(terms, lambda term: term.is_number)
 
     def simplified(self, terms: Terms) -> Terms:
+        """Apply the first simplification that keeps the score, until there is none."""
         score = self.score(terms)
         while True:
             better = ((other, self.score(other)) for other in self._simpler(terms, score))
-            if (found := next((pair for pair in better if pair[1] >= score - LOST), None)) is None:
+            if (accepted := next((pair for pair in better if pair[1] >= score - MAX_LOSS), None)) is None:
                 return terms
-            terms, score = found
+            terms, score = accepted
 
 
-def untold(trial: Intervention) -> float:
-    """The share of the pool's prefixes whose state is not the commonest one for their position and last symbol."""
-    votes = Table.of(trial).votes((trial.symbol, Position()))[1]
+def history_dependence(intervention: Intervention) -> float:
+    """Return the share of pool prefixes whose state is not the most common one for their position and last symbol."""
+    votes = StateTable.of(intervention).votes((intervention.symbol, Position()))[1]
     return float((votes.sum(1) - votes.max(1)).sum() / max(votes.sum(), 1))
 
 
-def level_sets(trial: Intervention, summaries: Sequence[Summary]) -> dict[str, Any]:
-    if trial.automaton.states > MAX_STATES:
+def level_sets(intervention: Intervention, summaries: Sequence[Summary]) -> dict[str, Any]:
+    """Return the report's "level_sets": the chosen "terms", a rule for each of the "states", and their "accuracy"."""
+    if intervention.automaton.states > MAX_STATES:
         return {"accuracy": None, "terms": [], "states": []}
-    table, plain = Table.of(trial), (trial.symbol, Position())
+    table, plain = StateTable.of(intervention), (intervention.symbol, Position())
     starts = [_with_remainders(summary.terms[: n + 1]) for summary in summaries for n in range(len(summary.terms))]
     starts = sorted(dict.fromkeys(starts), key=lambda terms: -table.score((*terms, *plain)))
     together = tuple(dict.fromkeys(term for terms in starts for term in terms))[:MAX_TERMS]
-    found = [table.simplified((*terms, *plain)) for terms in dict.fromkeys([*starts[:STARTS], together])]
-    terms = max(found, key=lambda terms: table.score(terms) - LOST * sum(term.size for term in terms))
+    options = [table.simplified((*terms, *plain)) for terms in dict.fromkeys([*starts[:STARTS], together])]
+    terms = max(options, key=lambda terms: table.score(terms) - MAX_LOSS * sum(term.size for term in terms))
 
     classes, votes = table.votes(terms)
-    told = np.where(votes.any(1), votes.argmax(1), -1)  # [class]
-    guesses, truth = told[classes].reshape(table.states.shape)[:, : trial.tested], table.states[:, : trial.tested]
-    live = trial.live[:, : trial.tested]
+    predicted = np.where(votes.any(1), votes.argmax(1), -1)  # [class]
+    guesses, truth = (
+        predicted[classes].reshape(table.states.shape)[:, : intervention.tested],
+        table.states[:, : intervention.tested],
+    )
+    live = intervention.live[:, : intervention.tested]
     seen = np.argsort(-votes.sum(1), kind="stable")[: votes.any(1).sum()]
     rows = table.rows(terms)[np.unique(classes, return_index=True)[1][seen], 1:]
-    longest = LONGEST_TEXT / max(len(terms), 1)
-    letters = dict(zip((term for term in terms if len(term.text()) > longest), ascii_uppercase))
+    longest = MAX_TEXT_LENGTH / max(len(terms), 1)
+    aliases = dict(zip((term for term in terms if len(term.text()) > longest), ascii_uppercase))
     states = []
     for state in np.unique(truth[live]).tolist():
-        rule, accuracy = rule_for(terms, rows, told[seen] == state), float((guesses == state)[truth == state].mean())
-        states.append(
-            {"state": state, "formula": str(rule.formula()), "text": rule.text(letters), "accuracy": accuracy}
+        rule, accuracy = (
+            rule_for(terms, rows, predicted[seen] == state),
+            float((guesses == state)[truth == state].mean()),
         )
-    said = [{"formula": str(term.formula()), "text": term.text(), "name": letters.get(term)} for term in terms]
-    return {"accuracy": float((guesses == truth)[live].mean()), "terms": said, "states": states}
+        states.append(
+            {"state": state, "formula": str(rule.formula()), "text": rule.text(aliases), "accuracy": accuracy}
+        )
+    described = [{"formula": str(term.formula()), "text": term.text(), "name": aliases.get(term)} for term in terms]
+    return {"accuracy": float((guesses == truth)[live].mean()), "terms": described, "states": states}
 
 
 def _with_remainders(terms: Terms) -> Terms:
-    """And those that they are made from: the model must have worked them out too."""
-    return tuple(dict.fromkeys([*terms, *(part for part in in_order(terms) if isinstance(part, Modulo))]))
+    """Return the terms and their `Modulo` subterms, which the model must have computed too."""
+    return tuple(dict.fromkeys([*terms, *(part for part in topological_order(terms) if isinstance(part, Modulo))]))

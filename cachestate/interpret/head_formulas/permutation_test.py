@@ -1,9 +1,12 @@
-"""A permutation test: whether a model makes more of its memory than chance would.
+"""A permutation test of whether a model uses earlier symbols more than random weights would.
 
-A *copy* is the model with the entries of each matrix in its blocks shuffled. If those were drawn independently, the
-model is as likely as any copy to come first, whatever the architecture and the spread. So an untrained model leads n
-copies on one of two measures with a probability of at most 2 / (n + 1), unless the words or the labels were
-fitted to it.
+A random model can really compute with a count, so a formula that fits a head is not yet evidence of learning. A *copy*
+is the model with the entries of each matrix in its blocks shuffled. Under the null hypothesis that those entries were
+drawn independently from one distribution, the model and its copies are exchangeable, whatever the architecture and the
+weights' scale. So an untrained model beats all n copies on at least one of two statistics with a probability of at most
+2 / (n + 1), unless the words or the labels were fitted to it.
+
+A *margin* is the gap in logits to the next label, and *work* is the budget's unit, about one multiplication.
 """
 
 from dataclasses import replace
@@ -13,74 +16,84 @@ import numpy as np
 import torch
 
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.interpret.head_formulas.intervention import Intervention, spans, tapped_logits
+from cachestate.interpret.head_formulas.intervention import Intervention, hooked_logits, logit_range
 from cachestate.models.block import Affine, Block
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import WORK_PER_SECOND, Budget, generator
 
-FEWEST_COPIES = 19  # whatever the work: at most one untrained model in ten then passes
-WORK = 10 * WORK_PER_SECOND  # about 1,000 copies of a model of the ring's size
-WORK_SHARE = 0.5  # of the work that is left, at most, since the probes come after
-WORK_PER_SHUFFLED = 300  # for each weight: drawing its place and moving it take some 15 to 20 ns
-WORDS = 48  # with few symbols, some 500 pairs of prefixes
-BYTES_PER_LOGIT = 100  # in float64, with the pairs' copies and the readout's, and as much again left free
-CLOSEST = 0.03  # of the prefixes may be close calls in a model that counts as clear
+MIN_COPIES = 19  # used whatever the budget, so that at most one untrained model in ten passes
+WORK = 10 * WORK_PER_SECOND  # enough for about 1,000 copies of a model the size of examples/ring.pt
+WORK_SHARE = 0.5  # the most of the remaining work that is used, since the probes run afterwards
+WORK_PER_WEIGHT = 300  # drawing a weight's new index and moving it there take about 15 to 20 ns
+WORDS = 48  # with a small alphabet, these give about 500 pairs of prefixes
+BYTES_PER_LOGIT = 100  # float64, with the copies for the pairs and the readout, doubled to leave memory free
+MARGIN_QUANTILE = 0.03  # this share of the prefixes may have small margins without counting against the model
 
 
-def passes_permutation_test(trial: Intervention, copies: int, budget: Budget) -> bool:
-    """Against that many copies, or as many as the work allows."""
-    backend, rng = trial.backend, generator(trial.seed, "copies")
-    fitting = budget.memory / (BYTES_PER_LOGIT * len(trial.labels) * len(backend.task.outputs))
-    words = trial.words[: int(min(WORDS, fitting))]
-    pairs = _alike(trial, len(words))
+def passes_permutation_test(intervention: Intervention, copies: int, budget: Budget) -> bool:
+    """Return whether the model beats all shuffled copies on at least one statistic.
+
+    It is compared with `copies` of them, or with as many as the budget allows.
+    """
+    backend, rng = intervention.backend, generator(intervention.seed, "copies")
+    by_memory = budget.memory / (BYTES_PER_LOGIT * len(intervention.labels) * len(backend.task.outputs))
+    words = intervention.words[: int(min(WORDS, by_memory))]
+    pairs = _matched_pairs(intervention, len(words))
     if not pairs.size:
         return False
-    own = _use_of_memory(backend, words, pairs, budget)
-    leads = np.ones(len(own), bool)
+    observed = _test_statistics(backend, words, pairs, budget)
+    beats_all = np.ones(len(observed), bool)
     for _ in range(min(copies, _affordable_copies(backend, words, budget))):
         blocks = tuple(_shuffled(block, rng) for block in backend.network.blocks)
         copy = replace(backend, network=replace(backend.network, blocks=blocks))
-        leads &= own > _use_of_memory(copy, words, pairs, budget)
-        if not leads.any():
+        beats_all &= observed > _test_statistics(copy, words, pairs, budget)
+        if not beats_all.any():
             return False
     return True
 
 
 def _affordable_copies(backend: ReferenceBackend, words: IntArray, budget: Budget) -> int:
     one_pass = backend.cost.fixed_work + len(words) * backend.work_per_word(words.shape[1])
-    each = one_pass + WORK_PER_SHUFFLED * backend.cost.weights
-    return max(int(min(WORK, WORK_SHARE * budget.work) / each), FEWEST_COPIES)
+    each = one_pass + WORK_PER_WEIGHT * backend.cost.weights
+    return max(int(min(WORK, WORK_SHARE * budget.work) / each), MIN_COPIES)
 
 
-def _alike(trial: Intervention, words: int) -> np.ndarray:
-    """[2, pair] live prefixes of the first words that share position and last symbol, in [word, position] flattened."""
-    classes = trial.classes(()).reshape(trial.labels.shape)[:, :words].T.ravel()
-    live = np.flatnonzero(trial.live[:, :words].T)
-    in_order = live[np.argsort(classes[live], kind="stable")]
-    neighbours = np.stack([in_order[:-1], in_order[1:]])
+def _matched_pairs(intervention: Intervention, words: int) -> np.ndarray:
+    """Return pairs [2, pair] of prefixes that share position and last symbol, from the first `words` words.
+
+    Each is a flat index into [word, position]. Prefixes in the automaton's rejecting sink are skipped.
+    """
+    classes = intervention.classes(()).reshape(intervention.labels.shape)[:, :words].T.ravel()
+    live = np.flatnonzero(intervention.live[:, :words].T)
+    ordered = live[np.argsort(classes[live], kind="stable")]
+    neighbours = np.stack([ordered[:-1], ordered[1:]])
     return neighbours[:, classes[neighbours[0]] == classes[neighbours[1]]]
 
 
-def _use_of_memory(backend: ReferenceBackend, words: IntArray, pairs: np.ndarray, budget: Budget) -> FloatArray:
-    """How far the logits differ within pairs; and how often the labels do, weighed by how clear the closest calls are.
+def _test_statistics(backend: ReferenceBackend, words: IntArray, pairs: np.ndarray, budget: Budget) -> FloatArray:
+    """Return two measures of how much the model's output depends on more than the position and the last symbol.
 
-    Training raises the first. The second has no unit, so it also serves where a copy's logits dwarf the model's.
+    The first is how far the logits differ within pairs, which training increases. The second is how often the labels
+    differ, times the ratio of a low quantile of the margins to their mean. It is scale-free, so it also works where a
+    copy's logits are much larger than the model's.
     """
     one, other = pairs
-    batches = tapped_logits(backend, words, lambda _rows, _block, read: read, budget)
-    logits = torch.cat([*batches]).flatten(0, 1).nan_to_num()  # a copy may overflow
+    batches = hooked_logits(backend, words, lambda _rows, _block, read: read, budget)
+    logits = torch.cat([*batches]).flatten(0, 1).nan_to_num()  # a copy's logits may overflow
     reading = backend.task.readout.read(logits)
     margins = reading.margin[np.unique(pairs)]
-    clearness = np.quantile(margins, CLOSEST) / margins.mean() if 0 < margins.mean() < np.inf else 0.0
+    relative_margin = np.quantile(margins, MARGIN_QUANTILE) / margins.mean() if 0 < margins.mean() < np.inf else 0.0
     differing = np.mean(reading.label[one] != reading.label[other])
-    apart = float(spans(logits[one] - logits[other]).mean())
-    return np.array([apart, differing * clearness])
+    logit_gap = float(logit_range(logits[one] - logits[other]).mean())
+    return np.array([logit_gap, differing * relative_margin])
 
 
 def _shuffled(block: Block, rng: np.random.Generator) -> Block:
-    def mixed(own: Affine) -> Affine:
-        order = torch.from_numpy(rng.permutation(own.weight.numel())).to(own.weight.device)
-        return Affine(own.weight.take(order).view(own.weight.shape), own.bias)
+    """Return the block with the entries of each weight matrix randomly permuted. Biases are unchanged."""
 
-    maps: dict[str, Any] = {name: mixed(own) for name, own in vars(block).items() if isinstance(own, Affine)}
+    def shuffle(affine: Affine) -> Affine:
+        order = torch.from_numpy(rng.permutation(affine.weight.numel())).to(affine.weight.device)
+        return Affine(affine.weight.take(order).view(affine.weight.shape), affine.bias)
+
+    maps: dict[str, Any] = {name: shuffle(affine) for name, affine in vars(block).items() if isinstance(affine, Affine)}
     return replace(block, **maps)

@@ -1,4 +1,8 @@
-"""A column of a table in terms of its other columns, as a few cases that a person can read."""
+"""Describe a set of rows of a table by a short rule in disjunctive normal form.
+
+Each column holds the values of a term, such as a count or an earlier symbol. A rule is a few *cases*, each a
+conjunction of conditions on single terms. Rules are learnt by sequential covering.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,48 +14,59 @@ from cachestate.automata.layered.rows import number_rows
 from cachestate.interpret.head_formulas.terms import Is, Term
 from cachestate.util.arrays import BoolArray
 
-MAX_CASES = 8  # are spelt out
-MAX_LISTED = 6  # values of one term
+MAX_CASES = 8  # in a rule; any further ones are abbreviated as "rarer cases"
+MAX_LISTED = 6  # the most values of one term that a condition lists
 
 
 @dataclass(frozen=True)
 class Rule:
-    cases: list[list[Is]]  # any of them, each with all its conditions
-    is_whole: bool  # False if there are more
+    """A disjunction of cases, each of which is a conjunction of conditions."""
 
-    def text(self, letters: Mapping[Term, str] | None = None) -> str:
-        """A term that has a letter is called by that."""
-        cases = [" and ".join(_condition(own, letters or {}) for own in case) or "always" for case in self.cases]
-        return "; or ".join(cases + ["in rarer cases"] * (not self.is_whole)) or "never"
+    cases: list[list[Is]]
+    is_complete: bool  # False if further cases were omitted
+
+    def text(self, aliases: Mapping[Term, str] | None = None) -> str:
+        """Return the rule in English. A term that is in `aliases` is called by that short name."""
+        cases = [
+            " and ".join(_condition(condition, aliases or {}) for condition in case) or "always" for case in self.cases
+        ]
+        return "; or ".join(cases + ["in rarer cases"] * (not self.is_complete)) or "never"
 
     def formula(self) -> sympy.Basic:
+        """Return the rule as a sympy expression, in which the symbol `other` stands for any omitted cases."""
         cases = [sympy.And(*(condition.formula() for condition in case)) for case in self.cases]
-        return sympy.Or(*cases, *[sympy.Symbol("other")] * (not self.is_whole))
+        return sympy.Or(*cases, *[sympy.Symbol("other")] * (not self.is_complete))
 
 
-def _condition(condition: Is, letters: Mapping[Term, str]) -> str:
-    name, listed = letters.get(condition.of, condition.of.phrase()), list(map(condition.of.shown, condition.values))
+def _condition(condition: Is, aliases: Mapping[Term, str]) -> str:
+    """Return one condition in English."""
+    name, listed = aliases.get(condition.of, condition.of.phrase()), list(map(condition.of.shown, condition.values))
     return f"{name} is one of {len(listed)} values" if len(listed) > MAX_LISTED else f"{name} is {' or '.join(listed)}"
 
 
 def rule_for(terms: Sequence[Term], rows: np.ndarray, chosen: BoolArray) -> Rule:
-    """For distinct `rows` [row, term], the commonest first. A case grows while it takes in only chosen ones."""
+    """Return a rule that covers the `chosen` rows and no others.
+
+    `rows` [row, term] must be distinct, with the most common first. Each case starts from the first uncovered row, and
+    is generalised for as long as it covers only chosen rows.
+    """
     cases: list[list[Is]] = []
-    left = chosen.copy()
-    while left.any() and len(cases) < MAX_CASES:
-        inside = rows == rows[left.argmax()]  # [row, term] whether that condition holds
-        for column in reversed(range(len(terms))):  # a whole condition goes, where it can
-            inside[:, column] |= not (np.delete(inside, column, 1).all(1) & ~chosen).any()
-        for column in (~inside.all(0)).nonzero()[0]:
-            others = np.delete(inside, column, 1).all(1)
+    uncovered = chosen.copy()
+    while uncovered.any() and len(cases) < MAX_CASES:
+        holds = rows == rows[uncovered.argmax()]  # [row, term] whether that condition holds
+        for column in reversed(range(len(terms))):  # drop whole conditions first, and then widen the others
+            holds[:, column] |= not (np.delete(holds, column, 1).all(1) & ~chosen).any()
+        for column in (~holds.all(0)).nonzero()[0]:
+            others = np.delete(holds, column, 1).all(1)
             allowed = np.setdiff1d(rows[others & chosen, column], rows[others & ~chosen, column])
-            inside[:, column] = np.isin(rows[:, column], allowed)
-        columns = (~inside.all(0)).nonzero()[0]
-        cases.append([Is(terms[n], tuple(np.unique(rows[inside[:, n], n]).tolist())) for n in columns])
-        left &= ~inside.all(1)
-    return Rule(cases, not left.any())
+            holds[:, column] = np.isin(rows[:, column], allowed)
+        columns = (~holds.all(0)).nonzero()[0]
+        cases.append([Is(terms[n], tuple(np.unique(rows[holds[:, n], n]).tolist())) for n in columns])
+        uncovered &= ~holds.all(1)
+    return Rule(cases, not uncovered.any())
 
 
 def is_function(arguments: Sequence[np.ndarray], result: np.ndarray) -> bool:
-    alone = len(number_rows(np.column_stack([0 * result, *arguments])).first)
-    return alone == len(number_rows(np.column_stack([result, *arguments])).first)
+    """Return whether rows that agree in all the `arguments` columns also agree in `result`."""
+    distinct_arguments = len(number_rows(np.column_stack([0 * result, *arguments])).first)
+    return distinct_arguments == len(number_rows(np.column_stack([result, *arguments])).first)

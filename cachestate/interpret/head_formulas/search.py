@@ -1,7 +1,11 @@
-"""The few terms that best predict what a head writes, chosen one at a time. Then each may be replaced once.
+"""Greedy forward selection of the few terms that best predict what a head writes to the residual stream.
 
-A prefix is predicted by the mean of the other prefixes in its class, so a term gains nothing by splitting finely.
-Three positions serve for choosing. The test is at all of them.
+A *term* is a feature of a prefix, such as a count or an earlier symbol. Prefixes that agree in position, last symbol
+and the chosen terms form a *class*. The head's write after a prefix is predicted by the mean over the other prefixes in
+its class. Because that error is leave-one-out, a term gains nothing merely by making the classes small.
+
+Terms are added one at a time, and then each may be dropped or replaced once. The search uses the prefixes that end at
+three positions, whereas the later ablation test uses all positions. In shapes, `index` runs over those prefixes.
 """
 
 from __future__ import annotations
@@ -13,7 +17,7 @@ import numpy as np
 import torch
 
 from cachestate.automata.layered.rows import number_rows
-from cachestate.interpret.head_formulas.candidates import Terms, merged
+from cachestate.interpret.head_formulas.candidates import Terms, merge_two
 from cachestate.interpret.head_formulas.intervention import Head, Intervention
 from cachestate.interpret.head_formulas.terms import Count, Term
 from cachestate.util.arrays import FloatArray, IntArray, ints
@@ -21,53 +25,59 @@ from cachestate.util.budget import Budget
 from cachestate.util.executors import ThreadExecutor
 from cachestate.util.jit import in_place
 
-AXES = 4  # of what a head writes; the heads that were tried have over 95% of their variance in so many
+AXES = 4  # principal components of the write; they held over 95% of the variance in the heads that were tried
 MAX_TERMS = 6
-LEAST_GAIN = 0.002  # of the variance, for a term to be added, or for two counts to be kept apart
-PART_COST = 0.01  # of its gain is taken off for each part of a term, so that a long one must earn its length
-FINALISTS = 64  # of the candidates are scored on all places. They are picked on a sample...
-ROUGH_RUN, ROUGH_STEP = 256, 8  # ...of every eighth run of places of one class
-VALUES = 256  # a term's values are taken modulo this
-WORK_PER_VALUE, WORK_PER_SCORED, WORK_PER_SPLIT = 40, 100, 800  # for each place and term
+MIN_GAIN = 0.002  # the share of the variance that a term must explain to be added, or two counts to stay separate
+PART_COST = 0.01  # a term's gain is discounted by this share for each of its nodes, which favours short terms
+FINALISTS = 64  # candidates that are scored on all prefixes, after a first round on a sample
+SAMPLE_RUN, SAMPLE_STEP = 256, 8  # that sample is every eighth run of up to 256 prefixes of one class
+VALUES = 256  # a term's values are stored modulo this, in one byte
+WORK_PER_VALUE, WORK_PER_SCORED, WORK_PER_SPLIT = 40, 100, 800  # budget charged per prefix and term
 
 
 @dataclass(frozen=True)
 class Fit:
-    written: FloatArray  # [place, axis]
+    """A partition of the prefixes into classes, and the errors of predicting the head's writes from it."""
+
+    writes: FloatArray  # [index, axis]
     classes: IntArray
-    errors: FloatArray  # [place] squared
-    finer: dict[Terms, Fit] = field(default_factory=dict)  # those that have been made from it
+    errors: FloatArray  # [index] the squared leave-one-out error
+    refinements: dict[Terms, Fit] = field(default_factory=dict)  # a cache of the fits that add terms to this one
 
     @property
     def error(self) -> float:
+        """The total squared error."""
         return float(self.errors.sum())
 
-    def by(self, values: np.ndarray) -> Fit:
-        """With its classes split by these values [place]."""
+    def split_by(self, values: np.ndarray) -> Fit:
+        """Return the fit whose classes are further split by `values` [index]."""
         classes, first = number_rows(np.column_stack([self.classes, values]))
         sums, sizes, errors = np.zeros((len(first), AXES)), np.zeros(len(first), np.int32), self.errors.copy()
-        _left_out(classes, self.written, sums, sizes, errors)
-        return Fit(self.written, classes, errors)
+        _leave_one_out_errors(classes, self.writes, sums, sizes, errors)
+        return Fit(self.writes, classes, errors)
 
-    def gains_by(self, values: np.ndarray, terms: IntArray, is_rough: bool) -> FloatArray:
-        """[term] the fall in `error` from each of those rows of `values` [term, place]; if rough, on a sample."""
+    def gains_by(self, values: np.ndarray, terms: IntArray, on_sample: bool) -> FloatArray:
+        """Return how much `error` would fall from a split by each of the rows `terms` of `values` [term, index].
+
+        With `on_sample`, only a sample of the prefixes is scored.
+        """
         order = np.argsort(self.classes, kind="stable")
         order = order[np.bincount(self.classes)[self.classes[order]] > 1]
         groups = self.classes[order]
-        if is_rough:  # classes are cut into runs, and some runs are taken whole
-            groups = ((np.arange(len(order)) - np.searchsorted(groups, groups)) % ROUGH_RUN == 0).cumsum()
-            order, groups = order[groups % ROUGH_STEP == 1], groups[groups % ROUGH_STEP == 1]
+        if on_sample:  # cut the classes into runs, and keep some of the runs whole
+            groups = ((np.arange(len(order)) - np.searchsorted(groups, groups)) % SAMPLE_RUN == 0).cumsum()
+            order, groups = order[groups % SAMPLE_STEP == 1], groups[groups % SAMPLE_STEP == 1]
         ends = ints(np.append(np.diff(groups).nonzero()[0] + 1, len(order)))
-        written = self.written[order]
-        moments = np.column_stack([np.ones(len(order)), self.errors[order], np.square(written).sum(1), written])
+        writes = self.writes[order]
+        moments = np.column_stack([np.ones(len(order)), self.errors[order], np.square(writes).sum(1), writes])
 
         def errors_of(part: IntArray) -> FloatArray:
-            errors, sums, met = (
+            errors, sums, seen = (
                 np.zeros(len(part)),
                 np.zeros((VALUES, moments.shape[1])),
                 np.zeros(VALUES + 1, np.uint8),
             )
-            _split_errors(values.take(part, 0).take(order, 1), ends, moments, sums, met, errors)
+            _split_errors(values.take(part, 0).take(order, 1), ends, moments, sums, seen, errors)
             return errors
 
         executor = ThreadExecutor()
@@ -77,126 +87,142 @@ class Fit:
 
 @dataclass(frozen=True)
 class Candidates:
+    """The terms to choose from, with their values."""
+
     terms: Sequence[Term]
-    values: np.ndarray  # [term, place]
-    worth: FloatArray  # [term] what is left of a gain of 1
+    values: np.ndarray  # [term, index]
+    discount: FloatArray  # [term] the factor on its gain, which penalises size
 
 
 class Search:
-    def __init__(self, trial: Intervention) -> None:
-        self.trial = trial
-        length, words = trial.labels.shape
-        gap = length // 3 | 1  # odd, so that the positions are of both parities
-        self.places = trial.pool[np.isin(trial.pool // words, length - 1 - gap * np.arange(3))]
+    """Chooses terms for the heads of one model, on the intervention's pool of training prefixes."""
+
+    def __init__(self, intervention: Intervention) -> None:
+        self.trial = intervention
+        length, words = intervention.labels.shape
+        gap = length // 3 | 1  # odd, so that the three positions include both parities
+        self.indices = intervention.pool[np.isin(intervention.pool // words, length - 1 - gap * np.arange(3))]
         self._values: dict[Term, np.ndarray] = {}
 
-    def best(self, head: Head, offered: Sequence[Term], most: int) -> Terms:
-        """The most telling first. Of candidates that do equally well, the first is taken."""
-        plain, candidates, terms = self._plain(head), self._candidates(offered), tuple[Term, ...]()
-        while len(terms) < most:
-            if self._gain(plain, terms, more := self._grown(plain, terms, candidates)) <= LEAST_GAIN:
+    def best(self, head: Head, offered: Sequence[Term], max_terms: int) -> Terms:
+        """Return up to `max_terms` of the `offered` terms, the most informative first. Ties go to the earlier one."""
+        base, candidates, terms = self._base_fit(head), self._candidates(offered), tuple[Term, ...]()
+        while len(terms) < max_terms:
+            if self._gain(base, terms, more := self._add_best(base, terms, candidates)) <= MIN_GAIN:
                 break
-            terms = self._merged(plain, more)
+            terms = self._merged(base, more)
         for term in terms:
             if self.trial.budget.is_spent():
                 break
             rest = tuple(other for other in terms if other != term)
-            if self._gain(plain, rest, terms) <= LEAST_GAIN:
+            if self._gain(base, rest, terms) <= MIN_GAIN:
                 terms = rest
-            elif self._gain(plain, terms, other := self._grown(plain, rest, candidates)) > LEAST_GAIN:
+            elif self._gain(base, terms, other := self._add_best(base, rest, candidates)) > MIN_GAIN:
                 terms = other
         ordered = tuple[Term, ...]()
         for _ in terms:
-            ordered = self._grown(plain, ordered, self._candidates([term for term in terms if term not in ordered]))
+            ordered = self._add_best(base, ordered, self._candidates([term for term in terms if term not in ordered]))
         return ordered
 
     def _candidates(self, terms: Sequence[Term]) -> Candidates:
         sizes = np.array([term.size for term in terms])
-        return Candidates(terms, np.stack([self._of(term) for term in terms]), (1 - PART_COST) ** sizes)
+        return Candidates(terms, np.stack([self._values_of(term) for term in terms]), (1 - PART_COST) ** sizes)
 
-    def _grown(self, plain: Fit, terms: Terms, candidates: Candidates) -> Terms:
+    def _add_best(self, base: Fit, terms: Terms, candidates: Candidates) -> Terms:
+        """Return `terms` followed by the candidate with the highest discounted gain."""
         self.trial.budget.check_time()
-        fit, chosen = self._fit(plain, terms), ints(np.arange(len(candidates.terms)))
+        fit, chosen = self._fit(base, terms), ints(np.arange(len(candidates.terms)))
         if len(chosen) > 2 * FINALISTS:
-            self.trial.budget.spend(WORK_PER_SCORED * len(chosen) * len(self.places) / ROUGH_STEP)
-            rough = fit.gains_by(candidates.values, chosen, is_rough=True) * candidates.worth
-            chosen = ints(np.sort(np.argsort(-rough, kind="stable")[:FINALISTS]))
-        self.trial.budget.spend(WORK_PER_SCORED * len(chosen) * len(self.places))
-        worth = fit.gains_by(candidates.values, chosen, is_rough=False) * candidates.worth[chosen]
-        return (*terms, candidates.terms[chosen[worth.astype(np.float32).argmax()]])
+            self.trial.budget.spend(WORK_PER_SCORED * len(chosen) * len(self.indices) / SAMPLE_STEP)
+            estimates = fit.gains_by(candidates.values, chosen, on_sample=True) * candidates.discount
+            chosen = ints(np.sort(np.argsort(-estimates, kind="stable")[:FINALISTS]))
+        self.trial.budget.spend(WORK_PER_SCORED * len(chosen) * len(self.indices))
+        gains = fit.gains_by(candidates.values, chosen, on_sample=False) * candidates.discount[chosen]
+        return (*terms, candidates.terms[chosen[gains.astype(np.float32).argmax()]])
 
-    def _merged(self, plain: Fit, terms: Terms) -> Terms:
-        options = [*merged(terms, lambda term: isinstance(term, Count))]
-        return next((fewer for fewer in options if self._gain(plain, fewer, terms) <= LEAST_GAIN), terms)
+    def _merged(self, base: Fit, terms: Terms) -> Terms:
+        """Replace two counts with their sum or difference, if that predicts as well."""
+        options = [*merge_two(terms, lambda term: isinstance(term, Count))]
+        return next((fewer for fewer in options if self._gain(base, fewer, terms) <= MIN_GAIN), terms)
 
-    def _gain(self, plain: Fit, old: Terms, new: Terms) -> float:
-        """As a share of the variance."""
-        return (self._fit(plain, old).error - self._fit(plain, new).error) / (plain.error or 1)
+    def _gain(self, base: Fit, old: Terms, new: Terms) -> float:
+        """Return how much better the `new` terms predict than the `old`, as a share of the base fit's error."""
+        return (self._fit(base, old).error - self._fit(base, new).error) / (base.error or 1)
 
-    def _fit(self, plain: Fit, terms: Terms) -> Fit:
+    def _fit(self, base: Fit, terms: Terms) -> Fit:
+        """Return the base fit with its classes split by `terms`."""
         if not terms:
-            return plain
-        if terms not in plain.finer:
-            self.trial.budget.spend(WORK_PER_SPLIT * len(self.places))
-            plain.finer[terms] = self._fit(plain, terms[:-1]).by(self._of(terms[-1]))
-        return plain.finer[terms]
+            return base
+        if terms not in base.refinements:
+            self.trial.budget.spend(WORK_PER_SPLIT * len(self.indices))
+            base.refinements[terms] = self._fit(base, terms[:-1]).split_by(self._values_of(terms[-1]))
+        return base.refinements[terms]
 
-    def _plain(self, head: Head) -> Fit:
-        """By position and last symbol."""
-        classes = ints(self.trial.classes(())[self.places])
-        written, members = self.trial.written_at(head, self.places).cpu().double(), torch.from_numpy(classes).long()
-        sums = written.new_zeros(classes.max() + 1, written.shape[1]).index_add(0, members, written)
-        written = torch.nn.functional.pad(written - (sums / members.bincount()[:, None])[members], (0, AXES))
-        axes = torch.linalg.eigh(written.T @ written)[1][:, -AXES:]
-        return Fit((written @ axes).numpy(), classes, np.zeros(len(classes))).by(classes)
+    def _base_fit(self, head: Head) -> Fit:
+        """Return the fit by position and last symbol alone, on the principal components of what that leaves."""
+        classes = ints(self.trial.classes(())[self.indices])
+        writes, members = self.trial.written_at(head, self.indices).cpu().double(), torch.from_numpy(classes).long()
+        sums = writes.new_zeros(classes.max() + 1, writes.shape[1]).index_add(0, members, writes)
+        writes = torch.nn.functional.pad(writes - (sums / members.bincount()[:, None])[members], (0, AXES))
+        axes = torch.linalg.eigh(writes.T @ writes)[1][:, -AXES:]
+        return Fit((writes @ axes).numpy(), classes, np.zeros(len(classes))).split_by(classes)
 
-    def _of(self, term: Term) -> np.ndarray:
-        """[place] its values."""
+    def _values_of(self, term: Term) -> np.ndarray:
+        """Return a term's values [index]."""
         if term not in self._values:
             self.trial.budget.check_time()
             self.trial.budget.spend(WORK_PER_VALUE * self.trial.labels.size)
-            self._values[term] = self.trial.along.once(term).ravel()[self.places].astype(np.uint8)
+            self._values[term] = self.trial.evaluator.compute(term).ravel()[self.indices].astype(np.uint8)
         return self._values[term]
 
 
 @in_place
-def _left_out(classes: IntArray, written: FloatArray, sums: FloatArray, sizes: IntArray, errors: FloatArray) -> None:
-    """A place that is alone in its class keeps the error that it had."""
-    for place in range(len(classes)):
-        sizes[classes[place]] += 1
+def _leave_one_out_errors(
+    classes: IntArray, writes: FloatArray, sums: FloatArray, sizes: IntArray, errors: FloatArray
+) -> None:
+    """Write into `errors` each prefix's squared distance from the mean of the others in its class.
+
+    A prefix that is alone in its class keeps its previous error. `sums` and `sizes` are zeroed scratch space.
+    """
+    for index in range(len(classes)):
+        sizes[classes[index]] += 1
         for axis in range(AXES):
-            sums[classes[place], axis] += written[place, axis]
-    for place in range(len(classes)):
-        others = sizes[classes[place]] - 1
+            sums[classes[index], axis] += writes[index, axis]
+    for index in range(len(classes)):
+        others = sizes[classes[index]] - 1
         if others:
             error = 0.0
             for axis in range(AXES):
-                own = written[place, axis]
-                error += (own - (sums[classes[place], axis] - own) / others) ** 2
-            errors[place] = error
+                coordinate = writes[index, axis]
+                error += (coordinate - (sums[classes[index], axis] - coordinate) / others) ** 2
+            errors[index] = error
 
 
 @in_place
 def _split_errors(
-    values: np.ndarray, ends: IntArray, moments: FloatArray, sums: FloatArray, met: np.ndarray, found: FloatArray
+    values: np.ndarray, ends: IntArray, moments: FloatArray, sums: FloatArray, seen: np.ndarray, totals: FloatArray
 ) -> None:
-    """Classes are runs of places, up to `ends`. `moments` [place] are 1, the old error, the square, and the vector.
+    """Write into `totals` [term] the leave-one-out error after splitting the classes by each row of `values`.
 
-    `sums` [value] is all 0, and `met` is room for the values in a class.
-    Left out in turn, n members err by (n / (n - 1))^2 times their squared distances from their mean.
+    The classes are consecutive runs of prefixes, which stop at `ends`. A prefix's row of `moments` holds 1, its
+    previous error, the squared norm of its write, and the write. `sums` [value, moment] is zeroed scratch space, and
+    `seen` is scratch space for the distinct values in a class.
+
+    The leave-one-out error of n > 1 members is (n / (n - 1))^2 times the sum of their squared distances from their
+    mean.
     """
     for term in range(len(values)):
         start, total = 0, 0.0
         for end in ends:
             count = 0
-            for place in range(start, end):
-                value = values[term, place]
-                met[count] = value
+            for index in range(start, end):
+                value = values[term, index]
+                seen[count] = value
                 count += sums[value, 0] == 0
                 for column in range(AXES + 3):
-                    sums[value, column] += moments[place, column]
-            for place in range(count):
-                value = met[place]
+                    sums[value, column] += moments[index, column]
+            for index in range(count):
+                value = seen[index]
                 size, square = sums[value, 0], 0.0
                 for column in range(3, AXES + 3):
                     square += sums[value, column] ** 2
@@ -204,4 +230,4 @@ def _split_errors(
                 for column in range(AXES + 3):
                     sums[value, column] = 0
             start = end
-        found[term] = total
+        totals[term] = total

@@ -1,4 +1,8 @@
-"""What is said of one head."""
+"""The result for one attention head.
+
+A head's *summary* is what it reads from the key-value cache, beyond the position and the last symbol. It is described
+by a formula in the language of `terms`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,29 +12,41 @@ import sympy
 from cachestate.interpret.head_formulas.candidates import Terms
 from cachestate.interpret.head_formulas.intervention import Head
 
+# The kinds of summary for a head without exact classes: a formula passed the tests; the position and the last symbol
+# can replace the head; or neither.
 FITTED, NOT_NEEDED, UNNAMED = "fitted", "not needed", "unnamed"
 
 
 @dataclass(frozen=True)
 class Summary:
+    """A formula for what one head reads, or the reason why it has none, with the results of its tests."""
+
     head: Head
-    kind: str
+    kind: str  # one of the three kinds above, or the kind of an `ExactFormula`
     formula: sympy.Basic | None
-    text: str
-    length: int  # of the words that it was checked or tested on
-    terms: Terms = ()  # which give its values
-    is_exact: bool = False
-    figures: dict[str, Any] = field(default_factory=dict)
+    text: str  # the formula in English, or the reason why there is none
+    length: int  # of the words on which it was checked or tested
+    terms: Terms = ()  # the terms that compute the formula's value
+    is_exact: bool = False  # whether it holds on every word of up to that length
+    # Further keys of the report, such as the results of resample ablation.
+    metrics: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return name_of(self.head)
+        """The head's name, as "block.head"."""
+        return head_name(self.head)
 
     def to_dict(self) -> dict[str, Any]:
-        said = {"kind": self.kind, "formula": None if self.formula is None else str(self.formula), "text": self.text}
-        place = {"block": self.head[0], "head": self.head[1], "length": self.length, "exact": self.is_exact}
-        return place | said | dict.fromkeys(("explained", "kept", "kept_without", "bound")) | self.figures
+        """Return the head's row of the report's "summaries"."""
+        description = {
+            "kind": self.kind,
+            "formula": None if self.formula is None else str(self.formula),
+            "text": self.text,
+        }
+        identity = {"block": self.head[0], "head": self.head[1], "length": self.length, "exact": self.is_exact}
+        return identity | description | dict.fromkeys(("explained", "kept", "kept_without", "bound")) | self.metrics
 
 
-def name_of(head: Head) -> str:
+def head_name(head: Head) -> str:
+    """Format a head as "block.head"."""
     return f"{head[0]}.{head[1]}"

@@ -1,8 +1,10 @@
-"""The language of summaries.
+"""The language of formulas for what an attention head reads, such as `Mod(count(a), 2)` or `symbol(t - 1)`.
 
-A *term* has a whole number at each position of a word. That follows from the values of its parts there, and from its
-own and theirs one position earlier, so any set of terms is also a machine. A *mark* is a term that is 0 or 1.
-`web/terms.js` takes the same steps.
+A *term* is an expression that has an integer value at each position of a word. That value follows from the values of
+its *parts* (its subterms) at that position, and from its own and their values one position earlier. So any set of terms
+is also a deterministic machine. A *mark* is a term whose value is 0 or 1, and so selects positions.
+
+`web/terms.js` evaluates the same terms in the browser, and depends on the names of these classes and their fields.
 """
 
 from __future__ import annotations
@@ -18,55 +20,68 @@ import sympy
 from cachestate.automata.layered.dag import LayeredDag
 from cachestate.util.arrays import IntArray
 
-NOTHING = -1  # the symbol before the word began, and the last occurrence of what has not occurred
-NOW = sympy.Symbol("t")
-Values = Mapping["Term", IntArray]  # [word] at one position
+# The value of a symbol before the word's start, or of the last occurrence of something that has not occurred.
+NOTHING = -1
+NOW = sympy.Symbol("t")  # the current position, which is 1 at the first symbol
+Values = Mapping["Term", IntArray]  # each term's values [word] at one position
 
 
 class Term(ABC):
-    start: ClassVar[int] = 0  # its value on the empty word
-    is_number: ClassVar[bool] = True  # False for one whose values only name things
+    """An expression with an integer value at each position of a word."""
+
+    start: ClassVar[int] = 0  # the value on the empty word
+    is_number: ClassVar[bool] = True  # False if the values are categories, on which arithmetic has no meaning
 
     @property
     def parts(self) -> list[Term]:
+        """The direct subterms."""
         return [part for part in vars(self).values() if isinstance(part, Term)]
 
     @abstractmethod
-    def step(self, before: Values, now: Values) -> np.ndarray: ...
+    def step(self, before: Values, now: Values) -> np.ndarray:
+        """Return the values [word] at a position, from the values one position `before` and the parts' values `now`."""
 
     @abstractmethod
-    def formula(self) -> sympy.Basic: ...
+    def formula(self) -> sympy.Basic:
+        """Return the term as a sympy expression."""
 
     @abstractmethod
-    def text(self) -> str: ...
+    def text(self) -> str:
+        """Return the term in English."""
 
     def phrase(self) -> str:
-        """Its text in brackets, unless it is plain where that ends."""
-        is_short = all(isinstance(part, Symbol | Earlier | Node | Position) or _is_plain(part) for part in self.parts)
+        """Return the text for use inside another text, in parentheses unless it is clear where it ends."""
+        is_short = all(
+            isinstance(part, Symbol | Earlier | Node | Position) or _is_symbol_set(part) for part in self.parts
+        )
         return self.text() if is_short and not isinstance(self, Since | Last) else f"({self.text()})"
 
     @property
     def names(self) -> Sequence[str] | None:
-        """Of its values, unless they are plain numbers."""
+        """The name of each value, or None if the values are shown as numbers."""
         return None
 
     def shown(self, value: int) -> str:
+        """Format one of the term's values."""
         if value == NOTHING == self.start:
             return "none"
         return str(value) if self.names is None else self.names[value]
 
     @property
     def size(self) -> int:
+        """The number of nodes in the expression tree."""
         return 1 + sum(part.size for part in self.parts)
 
 
 @dataclass(frozen=True)
 class Symbol(Term):
+    """The current symbol, as an index into `alphabet`."""
+
     alphabet: tuple[str, ...]
     start, is_number = NOTHING, False
 
     def step(self, before: Values, now: Values) -> np.ndarray:
-        return now[self]  # which the caller has put there
+        return now[self]  # the caller supplies the input symbol
 
     def formula(self) -> sympy.Basic:
         return sympy.Function("symbol")(NOW)
@@ -81,6 +96,8 @@ class Symbol(Term):
 
 @dataclass(frozen=True)
 class Position(Term):
+    """The current position, which is the number of symbols read."""
+
     def step(self, before: Values, now: Values) -> np.ndarray:
         return before[self] + 1
 
@@ -93,7 +110,7 @@ class Position(Term):
 
 @dataclass(frozen=True)
 class Earlier(Term):
-    """Another term, one position back."""
+    """The value of the term `of`, one position back."""
 
     of: Term
     is_number = False
@@ -106,6 +123,7 @@ class Earlier(Term):
         return before[self.of]
 
     def _unwound(self) -> tuple[Term, int]:
+        """Return the term inside a chain of `Earlier`, and the length of the chain."""
         term, steps = self.of._unwound() if isinstance(self.of, Earlier) else (self.of, 0)
         return term, steps + 1
 
@@ -127,6 +145,8 @@ class Earlier(Term):
 
 @dataclass(frozen=True)
 class Is(Term):
+    """A mark for the positions at which the term `of` has one of `values`."""
+
     of: Term
     values: tuple[int, ...]
 
@@ -146,6 +166,8 @@ class Is(Term):
 
 @dataclass(frozen=True)
 class Both(Term):
+    """The conjunction of two marks."""
+
     one: Is
     other: Is
 
@@ -161,13 +183,15 @@ class Both(Term):
 
 @dataclass(frozen=True)
 class Count(Term):
+    """The number of marked positions so far."""
+
     mark: Term
 
     def step(self, before: Values, now: Values) -> np.ndarray:
         return before[self] + now[self.mark]
 
     def formula(self) -> sympy.Basic:
-        return sympy.Function("count")(*_listed(self.mark))
+        return sympy.Function("count")(*_arguments(self.mark))
 
     def text(self) -> str:
         return f"the count of {self.mark.text()}"
@@ -175,7 +199,10 @@ class Count(Term):
 
 @dataclass(frozen=True)
 class Since(Term):
-    """A count since the last reset before this position. With no mark, every position counts."""
+    """The number of marked positions since the last `reset` strictly before this position, or since the start.
+
+    If `mark` is None every position counts, which gives the distance back to the reset.
+    """
 
     mark: Term | None
     reset: Term
@@ -185,7 +212,7 @@ class Since(Term):
 
     def formula(self) -> sympy.Basic:
         if self.mark is None:
-            return sympy.Function("distance")(*_listed(self.reset))
+            return sympy.Function("distance")(*_arguments(self.reset))
         return sympy.Function("count_since")(self.mark.formula(), self.reset.formula())
 
     def text(self) -> str:
@@ -195,7 +222,7 @@ class Since(Term):
 
 @dataclass(frozen=True)
 class Last(Term):
-    """Another term, at the last marked position."""
+    """The value of the term `of` at the last marked position, which may be the current one."""
 
     of: Term
     mark: Term
@@ -209,11 +236,11 @@ class Last(Term):
         return np.where(now[self.mark], now[self.of], before[self])
 
     def formula(self) -> sympy.Basic:
-        last = sympy.Function("last")(*_listed(self.mark))
+        last = sympy.Function("last")(*_arguments(self.mark))
         return last if isinstance(self.of, Symbol) else sympy.Function("at")(self.of.formula(), last)
 
     def text(self) -> str:
-        if isinstance(self.of, Symbol) and _is_plain(self.mark):
+        if isinstance(self.of, Symbol) and _is_symbol_set(self.mark):
             return f"whichever of {self.mark.text()} came last"
         otherwise = "" if self.start == NOTHING else f" ({self.of.shown(self.start)}, if there is none)"
         return f"{self.of.phrase()} at {_the_last(self.mark)}{otherwise}"
@@ -225,7 +252,7 @@ class Last(Term):
 
 @dataclass(frozen=True)
 class At(Term):
-    """The symbol at one position, once that has been read."""
+    """The symbol at the fixed position `place`, or `NOTHING` until that has been read."""
 
     of: Symbol
     clock: Position
@@ -248,9 +275,11 @@ class At(Term):
 
 @dataclass(frozen=True)
 class Sum(Term):
+    """The sum or the difference of two terms."""
+
     one: Term
     other: Term
-    sign: int  # of the other
+    sign: int  # 1 to add `other`, -1 to subtract it
 
     def step(self, before: Values, now: Values) -> np.ndarray:
         return now[self.one] + self.sign * now[self.other]
@@ -265,6 +294,8 @@ class Sum(Term):
 
 @dataclass(frozen=True)
 class Modulo(Term):
+    """The term `of` modulo a constant."""
+
     of: Term
     modulus: int
 
@@ -281,7 +312,7 @@ class Modulo(Term):
 
 @dataclass(frozen=True, eq=False)
 class Node(Term):
-    """Where a levelled machine is."""
+    """The current node of a layered DAG, which is a transducer with one layer of nodes for each position."""
 
     symbol: Symbol
     levels: LayeredDag
@@ -299,11 +330,14 @@ class Node(Term):
 
 @dataclass(frozen=True, eq=False)
 class Tabled(Term):
-    """What a levelled machine writes. The cascade gives a head's summary so."""
+    """The output of a layered DAG's last transition, which `LayeredDag` calls its letter.
+
+    The cascade (exact extraction that merges equal key-value caches) gives what a head reads in this form.
+    """
 
     node: Node
-    head: tuple[int, int]
-    labels: tuple[str, ...] | None = None
+    head: tuple[int, int]  # the block, and the head within it
+    labels: tuple[str, ...] | None = None  # the names of the values, if they have any
     start, is_number = NOTHING, False
 
     def step(self, before: Values, now: Values) -> np.ndarray:
@@ -321,20 +355,22 @@ class Tabled(Term):
 
 
 def back(term: Term, steps: int) -> Term:
+    """Return the term for the value of `term` that many positions back."""
     return Earlier(back(term, steps - 1)) if steps else term
 
 
-def _is_plain(mark: Term) -> bool:
+def _is_symbol_set(mark: Term) -> bool:
+    """Return whether a mark only tests the current symbol."""
     return isinstance(mark, Is) and isinstance(mark.of, Symbol)
 
 
-def _listed(mark: Term) -> Sequence[sympy.Basic]:
-    """A set of symbols is written as a list."""
+def _arguments(mark: Term) -> Sequence[sympy.Basic]:
+    """Return a mark as the arguments of a sympy function. A set of symbols is written as a list: `count(a, b)`."""
     formula = mark.formula()
-    return sorted(formula.free_symbols, key=str) if _is_plain(mark) else [formula]
+    return sorted(formula.free_symbols, key=str) if _is_symbol_set(mark) else [formula]
 
 
 def _the_last(mark: Term) -> str:
-    """A condition is bracketed, so that what follows is not read as part of it."""
+    """Return "the last ..." for a mark. A condition is put in parentheses, to keep it apart from what follows."""
     text = mark.text().replace("positions", "position", 1)
-    return f"the last {text}" if _is_plain(mark) else f"the last ({text})"
+    return f"the last {text}" if _is_symbol_set(mark) else f"the last ({text})"

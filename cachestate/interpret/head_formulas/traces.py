@@ -1,4 +1,10 @@
-"""From the records of a pass of the cascade: what each live head reads, and what comes of that."""
+"""Record each head's exact behaviour on all words, as a transducer, from one pass of the cascade.
+
+The *cascade* is the exact extraction that merges equal key-value caches, head by head. It groups equal vectors into
+numbered *classes*. A head's behaviour is then a layered DAG with one layer for each position, in which each transition
+reads a symbol and outputs a *letter*. Here a letter stands for a pair of classes: the head's input at that position,
+and the result that later blocks see.
+"""
 
 from dataclasses import dataclass
 
@@ -13,48 +19,55 @@ from cachestate.extractor.cascade.records import Multiplied
 from cachestate.util.arrays import BoolArray, IntArray
 from cachestate.util.budget import Budget
 
-ATTENDED = 3.0  # a key is attended to if its score is this close to the query's best, and to the prompt's
+# A key counts as attended to if its score is at most this far below both the query's best score and the prompt's score.
+MAX_SCORE_GAP = 3.0
 
 
 @dataclass(frozen=True)
 class HeadTrace:
+    """One head's transducer, and the classes that each of its letters stands for."""
+
     block: int
     head: int
-    levels: LayeredDag  # its letters are the rows of the arrays below
-    before: IntArray  # the class of the residual vector that the head is given
-    after: IntArray  # the class of what later blocks see once the head and its MLPs have run
-    read: IntArray  # the class of what the head reads
-    query: IntArray
-    key: IntArray
-    value: IntArray
-    attends: BoolArray  # [query, key]
+    dag: LayeredDag  # its letters index the arrays below
+    input_class: IntArray  # [letter] the class of the residual vector that enters the head
+    output_class: IntArray  # [letter] the class of what later blocks see, after the head and its MLPs have run
+    read_class: IntArray  # [letter] the class of what the head reads from the cache
+    query: IntArray  # [letter] the class of the query
+    key: IntArray  # [letter] the class of the key
+    value: IntArray  # [letter] the class of the value
+    attends: BoolArray  # [query, key] whether that query attends to that key
 
     @property
     def attended(self) -> BoolArray:
-        """[letter] whether any query attends to it."""
+        """For each letter, whether any query attends to its key."""
         return np.asarray(self.attends.any(0))[self.key]
 
 
 def trace_heads(backend: ReferenceBackend, length: int, tolerance: float, budget: Budget) -> list[HeadTrace]:
+    """Run the cascade on all words of up to `length` symbols, and return a trace of each head that affects the output.
+
+    Vectors that lie within `tolerance` of each other are merged into one class.
+    """
     records = run_pass(Prepared.of(backend), length, tolerance, budget)
     return [_trace(record, budget.memory / 3) for record in records if isinstance(record, Multiplied)]
 
 
 def _trace(record: Multiplied, memory: float) -> HeadTrace:
-    """A letter is a pair: what the head was given, and what came of that."""
+    """Build a head's trace from the cascade's record of it, with a letter for each pair of input and output class."""
     run, tables = record.run, record.run.tables
-    given = run.threads.reads[:, 0]  # [read]
-    letter, first = number_rows(np.column_stack([given, record.letter]))
-    before = given[first]
+    inputs = run.threads.reads[:, 0]  # [read] the input class of each distinct thing that the head reads
+    letter, first = number_rows(np.column_stack([inputs, record.letter]))
+    input_class = inputs[first]
     return HeadTrace(
         block=run.head.block,
         head=run.head.number,
-        levels=multiply(run.levels, run.threads, letter, memory).minimal(),
-        before=before,
-        after=record.letter[first],
-        read=run.read_class[first],
-        query=tables.query[before],
-        key=tables.key[before],
-        value=tables.value[before],
-        attends=tables.score >= np.maximum(tables.score.max(1, keepdims=True), 0) - ATTENDED,
+        dag=multiply(run.levels, run.threads, letter, memory).minimal(),
+        input_class=input_class,
+        output_class=record.letter[first],
+        read_class=run.read_class[first],
+        query=tables.query[input_class],
+        key=tables.key[input_class],
+        value=tables.value[input_class],
+        attends=tables.score >= np.maximum(tables.score.max(1, keepdims=True), 0) - MAX_SCORE_GAP,
     )

@@ -1,4 +1,10 @@
-"""Formulas for heads whose caches have no exact classes: chosen by what they write, and believed by intervention."""
+"""Fit a formula for what each head reads, in a model whose caches have no exact classes, such as a trained one.
+
+A formula is a few *terms*, such as counts or earlier symbols. They are chosen to predict what the head writes to the
+residual stream, and accepted only if they pass a resample ablation. That replaces the head's output with its output on
+another prefix that has the same position, last symbol and values of the terms. `kept` is the share of labels that are
+then unchanged, and `kept_without` is that share with no terms. A formula *restores* the difference.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +14,7 @@ import sympy
 from cachestate.automata.paths import live_states
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.interpret.head_formulas.attention import Attention
-from cachestate.interpret.head_formulas.candidates import Terms, coarsened, composed_terms, plain_terms
+from cachestate.interpret.head_formulas.candidates import Terms, composed_terms, plain_terms, reduce_modulo
 from cachestate.interpret.head_formulas.first_block import Table, bound
 from cachestate.interpret.head_formulas.intervention import Head, Intervention
 from cachestate.interpret.head_formulas.search import MAX_TERMS, Search
@@ -16,131 +22,166 @@ from cachestate.interpret.head_formulas.summary import FITTED, NOT_NEEDED, UNNAM
 from cachestate.interpret.head_formulas.terms import Count, Sum, Term
 from cachestate.util.arrays import ints
 
-LOST = 0.002  # of the labels may be lost to all the heads that are not needed, and to each term that is left out
-COARSE_LOSS = 0.02  # of the labels that a formula brings back may be lost to a coarser one
-FIRST_LOSS = 0.1  # if its best term alone loses more than this, no other single term is tried
-LEAKED_LOSS = 0.1  # may be lost to a period through later heads, which noise lets feel the whole number
-LEAST_SWAY = 0.5  # of the logits, for a count: any even head writes one. The trained ring's have 1 or more.
-STOOD_IN_FOR = "the position and the last symbol can stand in for it"
-BUILT_ON = 2  # of an earlier head's terms, the first
+# The share of labels that may be lost to all unneeded heads together, or by omitting a formula's last terms.
+MAX_LOSS = 0.002
+COARSE_LOSS = 0.02  # the share of the restored labels that may be lost by using a coarser formula
+FIRST_LOSS = 0.1  # if the best term alone loses more of them than this, no coarser formula is tried
+LEAKED_LOSS = 0.1  # the share that a count modulo k may lose through later heads, to which noise leaks the whole count
+# How far a counting head must move the logits, since any head with uniform attention writes a count. The counting heads
+# of examples/ring.pt move them by 1 or more.
+MIN_LOGIT_EFFECT = 0.5
+NOT_NEEDED_TEXT = "the position and the last symbol can stand in for it"
+TERMS_BUILT_ON = 2  # how many of an earlier head's terms, from the first, later heads' candidates are built on
 
 
 @dataclass(frozen=True)
-class Bar:
-    """What a formula must pass."""
+class Criteria:
+    """The thresholds that a formula must meet to be reported."""
 
-    at_stake: float  # of the labels must be lost without it...
-    restored: float  # ...and this share of those must come back with it...
-    explained: float  # ...and it must account for this share of what the head writes...
-    terms: int  # ...with at most so many terms
-    copies: int  # And the model must lead so many copies of itself with shuffled weights.
-
-
-USUAL = Bar(0, 0.7, 0.7, MAX_TERMS, 99)  # few copies will do, since an untrained model seldom has a state
-# For a model with no state to explain. Six terms tell half of a short word, and so much of what any head writes,
-# even an untrained one.
-STRICT = Bar(0.02, 0.95, 0.95, 1, 999)
+    min_loss: float  # the share of labels that must change when the head is ablated with no formula
+    min_restored: float  # the share of those labels that the formula must restore
+    min_explained: float  # the share of the variance of the head's writes that the formula must explain
+    max_terms: int  # the most terms that it may have
+    copies: int  # the number of weight-shuffled copies that the model must beat in the permutation test
 
 
-def fitted_summaries(trial: Intervention, exact: ReferenceBackend, bar: Bar) -> Iterator[Summary]:
-    """`exact` is the model in float64."""
-    without = {head: trial.kept({head: ()}) for head in trial.heads}
-    idle, search, earlier = _idle_heads(trial, without), Search(trial), dict[Head, Terms]()
-    for head in trial.heads:
-        said = Summary(head, NOT_NEEDED, None, STOOD_IN_FOR, len(trial.labels), figures={"kept_without": without[head]})
-        if head in idle:
-            yield replace(said, figures=said.figures | {"kept": without[head], "explained": 0.0})
+USUAL = Criteria(0, 0.7, 0.7, MAX_TERMS, 99)  # few copies suffice, since an untrained model seldom has a state
+# These apply to a model with no state to explain. Six terms determine half of a short word, and therefore much of
+# what any head writes, even an untrained one.
+STRICT_CRITERIA = Criteria(0.02, 0.95, 0.95, 1, 999)
+
+
+def fitted_summaries(intervention: Intervention, exact: ReferenceBackend, criteria: Criteria) -> Iterator[Summary]:
+    """Yield a summary for each head in order, with a formula if one meets the criteria.
+
+    `exact` is the model in float64. From it, a head of the first block also gets a bound that holds on all words.
+    """
+    kept_without = {head: intervention.kept({head: ()}) for head in intervention.heads}
+    unneeded, search, earlier = _unneeded_heads(intervention, kept_without), Search(intervention), dict[Head, Terms]()
+    for head in intervention.heads:
+        summary = Summary(
+            head,
+            NOT_NEEDED,
+            None,
+            NOT_NEEDED_TEXT,
+            len(intervention.labels),
+            metrics={"kept_without": kept_without[head]},
+        )
+        if head in unneeded:
+            yield replace(summary, metrics=summary.metrics | {"kept": kept_without[head], "explained": 0.0})
             continue
-        table = None if head[0] else Table.of(exact, head[1], len(trial.labels))
-        built_on = [term for other, terms in earlier.items() if other[0] < head[0] for term in terms[:BUILT_ON]]
-        said = _tested(search, said, _candidates(trial, head, table, built_on), bar)
-        if said.terms and table is not None and not exact.task.tokens.suffix:
-            live = live_states(trial.automaton, exact.task.shown_sink)
-            found = bound(table, trial.symbol, said.terms, ints(trial.automaton.delta), live, trial.budget)
-            said = replace(said, figures=said.figures | {"bound": found})
-        earlier[head] = said.terms
-        yield said
+        table = None if head[0] else Table.of(exact, head[1], len(intervention.labels))
+        built_on = [term for other, terms in earlier.items() if other[0] < head[0] for term in terms[:TERMS_BUILT_ON]]
+        summary = _fit_and_test(search, summary, _candidates(intervention, head, table, built_on), criteria)
+        if summary.terms and table is not None and not exact.task.tokens.suffix:
+            live = live_states(intervention.automaton, exact.task.shown_sink)
+            radii = bound(
+                table, intervention.symbol, summary.terms, ints(intervention.automaton.delta), live, intervention.budget
+            )
+            summary = replace(summary, metrics=summary.metrics | {"bound": radii})
+        earlier[head] = summary.terms
+        yield summary
 
 
-def _idle_heads(trial: Intervention, without: dict[Head, float]) -> list[Head]:
-    """Some that can all be done without at once. Of two that stand in for each other, one is needed."""
-    idle: list[Head] = []
-    for head in sorted(without, key=without.__getitem__, reverse=True):
-        if without[head] >= 1 - LOST and trial.kept(dict.fromkeys([*idle, head], ())) >= 1 - LOST:
-            idle.append(head)
-    return idle
+def _unneeded_heads(intervention: Intervention, kept_without: dict[Head, float]) -> list[Head]:
+    """Return heads that can all be ablated at once with almost no loss. Of two redundant heads, one stays needed."""
+    unneeded: list[Head] = []
+    for head in sorted(kept_without, key=kept_without.__getitem__, reverse=True):
+        if (
+            kept_without[head] >= 1 - MAX_LOSS
+            and intervention.kept(dict.fromkeys([*unneeded, head], ())) >= 1 - MAX_LOSS
+        ):
+            unneeded.append(head)
+    return unneeded
 
 
-def _candidates(trial: Intervention, head: Head, table: Table | None, earlier: Sequence[Term]) -> list[Term]:
+def _candidates(intervention: Intervention, head: Head, table: Table | None, earlier: Sequence[Term]) -> list[Term]:
+    """Return the terms to try for a head. After the first block, they include terms built on the `earlier` ones."""
     plain = plain_terms(
-        trial.symbol, table.attention() if table else Attention.along(trial.backend, *head, trial.words[::-1].copy())
+        intervention.symbol,
+        table.attention()
+        if table
+        else Attention.on_words(intervention.backend, *head, intervention.words[::-1].copy()),
     )
-    return plain + composed_terms(trial.symbol, earlier, plain, trial.along) if head[0] else plain
+    return plain + composed_terms(intervention.symbol, earlier, plain, intervention.evaluator) if head[0] else plain
 
 
-def _tested(search: Search, said: Summary, candidates: Sequence[Term], bar: Bar) -> Summary:
-    """With the fewest terms that keep as many labels, if they pass."""
-    trial, head, without = search.trial, said.head, said.figures["kept_without"]
-    if 1 - without < bar.at_stake:
-        figures = said.figures | {"explained": 0.0, "kept": without}
-        return replace(said, kind=UNNAMED, text="too few labels depend on it to test a formula", figures=figures)
-    terms = search.best(head, candidates, bar.terms)
-    kept = [without, *(trial.kept({head: terms[:size]}) for size in range(1, len(terms) + 1))]
-    enough = max(kept) - min(LOST, (max(kept) - without) / 10)
+def _fit_and_test(search: Search, summary: Summary, candidates: Sequence[Term], criteria: Criteria) -> Summary:
+    """Search for a formula, drop the last terms if they restore no labels, and complete `summary` with the result."""
+    intervention, head, kept_without = search.trial, summary.head, summary.metrics["kept_without"]
+    if 1 - kept_without < criteria.min_loss:
+        metrics = summary.metrics | {"explained": 0.0, "kept": kept_without}
+        return replace(summary, kind=UNNAMED, text="too few labels depend on it to test a formula", metrics=metrics)
+    terms = search.best(head, candidates, criteria.max_terms)
+    kept = [kept_without, *(intervention.kept({head: terms[:size]}) for size in range(1, len(terms) + 1))]
+    enough = max(kept) - min(MAX_LOSS, (max(kept) - kept_without) / 10)
     size = next(size for size, share in enumerate(kept) if share >= enough)
-    explained = trial.explained(head, terms)
+    explained = intervention.explained(head, terms)
     terms, share = terms[:size], kept[size]
-    unnamed = replace(said, kind=UNNAMED, figures=said.figures | {"explained": explained, "kept": share})
-    if not terms or explained < bar.explained or share - without < bar.restored * (1 - without):
+    unnamed = replace(summary, kind=UNNAMED, metrics=summary.metrics | {"explained": explained, "kept": share})
+    if (
+        not terms
+        or explained < criteria.min_explained
+        or share - kept_without < criteria.min_restored * (1 - kept_without)
+    ):
         return replace(unnamed, text="no formula fits")
 
-    if isinstance(terms[0], Count | Sum) and trial.sway(head) < LEAST_SWAY:
+    if isinstance(terms[0], Count | Sum) and intervention.logit_effect(head) < MIN_LOGIT_EFFECT:
         text = f"it follows {terms[0].text()}, as any head that attends evenly does, but only tips close calls"
         return replace(unnamed, text=text)
 
-    if coarse := _coarser(search, head, terms, candidates, share, without):
-        terms, kept = coarse, [without, trial.kept({head: coarse})]
+    if coarse := _coarser(search, head, terms, candidates, share, kept_without):
+        terms, kept = coarse, [kept_without, intervention.kept({head: coarse})]
     steps = [
         {
             "formula": str(term.formula()),
             "text": term.text(),
-            "explained": trial.explained(head, terms[:n]),
+            "explained": intervention.explained(head, terms[:n]),
             "kept": kept[n],
         }
         for n, term in enumerate(terms, 1)
     ]
     formula = terms[0].formula() if len(terms) == 1 else sympy.Tuple(*(term.formula() for term in terms))
-    figures = said.figures | {"explained": steps[-1]["explained"], "kept": steps[-1]["kept"], "terms": steps}
+    metrics = summary.metrics | {"explained": steps[-1]["explained"], "kept": steps[-1]["kept"], "terms": steps}
     text = "; ".join(term.text() for term in terms)
-    return replace(said, kind=FITTED, formula=formula, text=text, terms=terms, figures=figures)
+    return replace(summary, kind=FITTED, formula=formula, text=text, terms=terms, metrics=metrics)
 
 
 def _coarser(
-    search: Search, head: Head, terms: Terms, candidates: Sequence[Term], kept: float, without: float
+    search: Search, head: Head, terms: Terms, candidates: Sequence[Term], kept: float, kept_without: float
 ) -> Terms:
-    """One term of few values that does as well, if there is one. Then the rest of what the head writes is not used."""
-    trial = search.trial
+    """Return a single term with few values that keeps about as many labels as `terms`, or () if there is none.
+
+    It is a symbol, or a number modulo some period. If one exists, the model does not use the rest of what the head
+    writes.
+    """
+    intervention = search.trial
 
     def loss(other: Terms) -> float:
-        """As a share of the labels that the terms bring back."""
-        return (kept - trial.kept({head: other})) / (kept - without)
+        """Return the labels that are lost by using `other`, as a share of those that `terms` restore."""
+        return (kept - intervention.kept({head: other})) / (kept - kept_without)
 
     def direct_loss(other: Terms) -> float:
-        return (kept - trial.kept_directly(head, other)) / (kept - without)
+        return (kept - intervention.kept_directly(head, other)) / (kept - kept_without)
 
-    def is_period(coarse: Terms, next_one: Terms, comparator: Callable[[Terms], float]) -> bool:
-        """It loses little, and the next modulus clearly more: a large one would do as well as the whole number."""
-        lost = max(comparator(coarse), 0)  # a gain is the luck of the donors
-        return lost <= COARSE_LOSS and comparator(next_one) > 2 * lost + COARSE_LOSS
+    def is_period(coarse: Terms, next_modulus: Terms, loss_of: Callable[[Terms], float]) -> bool:
+        """Return whether this modulus loses little, and the next one clearly more.
+
+        The second condition is needed because any large modulus does as well as the number itself.
+        """
+        lost = max(loss_of(coarse), 0)  # a negative loss is sampling noise
+        return lost <= COARSE_LOSS and loss_of(next_modulus) > 2 * lost + COARSE_LOSS
 
     if (len(terms) == 1 and not terms[0].is_number) or loss(terms[:1]) > FIRST_LOSS:
         return ()
-    symbol = search.best(head, [term for term in candidates if term.names == trial.symbol.names], 1)
+    symbol = search.best(head, [term for term in candidates if term.names == intervention.symbol.names], 1)
     if symbol and loss(symbol) <= COARSE_LOSS:
         return symbol
-    for coarse, next_one in coarsened(terms, range(2, len(trial.labels) // 2 + 1)) if len(terms) == 1 else ():
+    for coarse, next_modulus in (
+        reduce_modulo(terms, range(2, len(intervention.labels) // 2 + 1)) if len(terms) == 1 else ()
+    ):
         if loss(coarse) <= LEAKED_LOSS and any(
-            is_period(coarse, next_one, comparator) for comparator in (loss, direct_loss)
+            is_period(coarse, next_modulus, loss_of) for loss_of in (loss, direct_loss)
         ):
             return coarse
     return ()

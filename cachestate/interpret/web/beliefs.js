@@ -1,8 +1,8 @@
-// The three plots of beliefs.html.
+// Draws the three scatter plots of belief states in beliefs.html.
 
 function showBeliefs({ corners, colours, machine, model, twin }) {
   const places = new Set(machine.map((point) => point.map((value) => value.toFixed(2)).join()));
-  const size = places.size > 200 ? 0.7 : 2.2;  // a fractal needs fine dots, and a few beliefs bold ones
+  const size = places.size > 200 ? 0.7 : 2.2;  // small dots for a fractal, large ones for a few distinct beliefs
   const outline = corners ? [{ points: [...corners, corners[0]], colour: "var(--faint)", width: 1 }] : [];
   const names = corners ? [{ kind: "names", points: corners.map((corner, n) => [...corner, `s${n}`]) }] : [];
   const axes = corners

@@ -1,8 +1,8 @@
-// Elements and charts. Text only ever enters the page as text nodes.
+// Helpers that build DOM elements and SVG charts. Text only ever enters the page as text nodes.
 
 const COLOURS = Array.from({ length: 8 }, (_, n) => `var(--c${n})`);
 const MARKS = { line: "━", dashed: "╍", dots: "●", ring: "○", band: "▇" };
-const SMALLEST = 1e-4;  // on a logarithmic axis
+const SMALLEST = 1e-4;  // the lowest value on a logarithmic axis
 const byId = (id) => document.getElementById(id);
 const range = (start, count) => Array.from({ length: count }, (_, n) => start + n);
 
@@ -27,9 +27,9 @@ function span(values) {
   return [low - room, high + room];
 }
 
-// A series has `points` [[x, y]], a `colour`, perhaps a `name` for the key, and a `kind`: line (the default), dashed,
-// dots, ring, band with points [x, low, high], or names with points [x, y, text].
-// `frame` gives more points for the axes to hold; with `isFramed` they hold only those.
+// A series has `points` [[x, y]], a `colour`, optionally a `name` for the legend, and a `kind`: line (the default),
+// dashed, dots, ring, band with points [x, low, high], or names with points [x, y, text].
+// `frame` gives further points that the axes must cover; with `isFramed` they cover only those.
 function chart(title, series, { x, y, sentence, log = false, frame = [], isFramed = false, isWhole = false, isSquare = false }) {
   const lift = (value) => (log ? Math.log10(Math.max(value, SMALLEST)) : value);
   const held = isFramed ? frame : [...series.flatMap((one) => one.points), ...frame];

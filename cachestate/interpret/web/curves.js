@@ -1,4 +1,4 @@
-// The two plots by length.
+// Draws two plots against word length: agreement with the automaton, and labels unchanged by resample ablation.
 
 const isSampled = (one) => one.samples !== null;
 const shares = (rows) => rows.map((one) => [one.length, one.share]);
@@ -13,7 +13,7 @@ byId("agreement").append(chart(`Do the model and the ${DATA.expected ? "expected
 }));
 
 const byLength = (values) => values.map((value, n) => [n + 1, value]).filter(([, value]) => value !== null);
-byId("replaced")?.append(chart("With every head replaced, do the labels survive?", [
+byId("replaced")?.append(chart("With every head replaced, are the labels kept?", [
   { name: "by its formula", colour: COLOURS[0], points: byLength(DATA.replaced.by_length) },
   { name: "by position and last symbol alone", kind: "dashed", colour: COLOURS[1], points: byLength(DATA.replaced.by_length_without) },
 ], {

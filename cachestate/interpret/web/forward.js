@@ -1,4 +1,4 @@
-// The forward pass of transformer/block.py, one position at a time, in float64.
+// The forward pass of models/block.py, one position at a time, in float64.
 
 function floats(text) {
   return text === null ? null : new Float32Array(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
@@ -18,7 +18,7 @@ const ACTIVATIONS = {
   tanh: Math.tanh,
   gelu_new: (x) => (x / 2) * (1 + Math.tanh(Math.sqrt(2 / Math.PI) * (x + 0.044715 * x ** 3))),
 };
-const activationOf = (name) => ACTIVATIONS[name] ?? ACTIVATIONS.gelu_new; // which has two more names
+const activationOf = (name) => ACTIVATIONS[name] ?? ACTIVATIONS.gelu_new; // gelu_new has two aliases
 
 function softmax(scores) {
   const top = scores.reduce((a, b) => Math.max(a, b)), weights = scores.map((score) => Math.exp(score - top));
@@ -96,7 +96,7 @@ class Model {
     return affine(block.down, block.gate ? affine(block.gate, inner).map((g, i) => activation(g) * up[i]) : up.map(activation));
   }
 
-  // One more position after the steps in `past`, which stay as they are. `embedded` lacks its position vector.
+  // Runs one more position after the steps in `past`, which are not changed. `embedded` is the token embedding alone.
   step(embedded, past) {
     const now = { keys: [], values: [], attention: [] }, cache = [...past, now];
     let x = this.normalise(this.embeddingNorm, this.positions ? add(embedded, this.row(this.positions, past.length)) : embedded);

@@ -1,4 +1,4 @@
-// What the stepper shows of the model at one position.
+// Draws the stepper's panels for one position: the model's outputs, attention, formula values and PCA plots.
 
 const MAX_OUTPUTS = 10;
 const row = (tag, ...cells) => make("tr", {}, ...cells.map((cell) => (cell instanceof Element ? cell : make(tag, {}, cell))));

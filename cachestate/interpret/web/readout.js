@@ -1,8 +1,8 @@
-// From logits to a label, as in question/readout.py.
+// Turns logits into a label, as tasks/readout.py does.
 
 const NEAR_FRACTION = 5e-4;
 
-// [output] whether it is in the set that the label names.
+// Returns, for each output, whether it is in the set that the label names.
 function members(logits) {
   const { threshold } = DATA.readout;
   return threshold === null ? [...logits].map((logit) => logit > 0) : [...softmax(logits)].map((chance) => chance > threshold);

@@ -1,4 +1,5 @@
-// The word, and how much of it has been read. Tokens are rows of the packed embedding: the symbols, the prompt, the suffix.
+// The stepper: holds the current word and position, and runs the automaton and the model on that prefix.
+// A token is a row of the packed embedding, which lists the symbols, then the prompt, then the suffix.
 
 const model = DATA.model && new Model(DATA.model), symbols = DATA.alphabet.length;
 const isJoined = DATA.alphabet.every((symbol) => [...symbol].length === 1);
@@ -36,7 +37,7 @@ function choose(numbers, read = numbers.length, isTyped = false) {
   position = Math.min(Math.max(read, 0), word.length);
   if (!isTyped) byId("prefix").value = spell(word);
   Object.assign(byId("position"), { max: word.length, value: position });
-  if (location.protocol !== "about:") history.replaceState(null, "", `#word=${word.join(".")}&read=${position}`);  // a notebook's frame has no address
+  if (location.protocol !== "about:") history.replaceState(null, "", `#word=${word.join(".")}&read=${position}`);  // a notebook's iframe has no URL
   show();
 }
 
@@ -63,7 +64,7 @@ function show() {
   if (cloud) showClouds(cloud, past.at(-1), position < DATA.length ? run(past, [cloud.symbol]).at(-1) : null);
 }
 
-// The status line, and whether it tells of a difference.
+// Returns the status line, and whether it reports a disagreement. `own` is the model's label, or null.
 function verdict(prefix, own) {
   const state = stateOf(DATA.automaton, prefix), start = `After ${spell(prefix) || "the empty word"}: state s${state}`;
   const theirs = [["the automaton", DATA.automaton], ["the expected one", DATA.expected]]

@@ -1,4 +1,5 @@
-// The terms of analysis/summaries/terms.py. A part is the place of an earlier term.
+// Evaluates the terms of head_formulas/terms.py. A term refers to a subterm by its index in DATA.terms.
+// Each step gets the term's own previous value, and all terms' values at the previous and the current position.
 
 const STEPS = {
   Symbol: (term, own, before, now, symbol) => symbol,
@@ -16,7 +17,7 @@ const STEPS = {
   Tabled: (term, own, before, now, symbol) => DATA.terms[term.node].levels.letter[before[term.node]]?.[symbol],
 };
 
-// As text. A table has no value past the length that it was made for.
+// Returns each term's value after the word, as text. A tabled term has no value past the length of its table.
 function termValues(word) {
   let before = DATA.terms.map((term) => term.start);
   for (const symbol of word) {
