@@ -30,15 +30,6 @@ class Moves:
         """Return the pairs (symbol, target) of the transitions from `state` to a live state."""
         return [(symbol, target) for symbol, target in enumerate(self.delta[state].tolist()) if self.live[target]]
 
-    def last_moves(self, length: int) -> list[list[tuple[int, int]]]:
-        """Return, for each length from 1 to `length`, the pairs (state, symbol) with which a live word can end."""
-        states = [self.start] if self.live[self.start] else []
-        by_length = []
-        for _ in range(length):
-            by_length.append([(state, symbol) for state in states for symbol, _ in self.out_of(state)])
-            states = sorted({int(self.delta[move]) for move in by_length[-1]})
-        return by_length
-
     def states_along(self, words: IntArray) -> IntArray:
         """Return the state [word, length + 1] after every prefix of the words."""
         states = np.empty((len(words), words.shape[1] + 1), np.int32)

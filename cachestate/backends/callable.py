@@ -13,7 +13,7 @@ from cachestate.backends.cost import BatchCost, Cost
 from cachestate.backends.suffix_trie import SuffixTrie
 from cachestate.models.function_checks import MIXING, ROWS, CheckedFunction, rounding_of
 from cachestate.models.network import chosen_outputs
-from cachestate.tasks.encoding import closing_token_count
+from cachestate.tasks.encoding import SymbolEncoding
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import ints
 from cachestate.util.jit import compiled
@@ -54,7 +54,8 @@ class CallableBackend(WholeWordBackend):
 
     @property
     def shares_prefixes(self) -> bool:
-        return self.is_causal and self.task.encoding.reads_last and not closing_token_count(self.task.encoding)
+        encoding = self.task.encoding  # each position of a call must be the answer for one more symbol
+        return self.is_causal and isinstance(encoding, SymbolEncoding) and encoding.reads_last and not encoding.suffix
 
     def run_words(self, words: Words) -> Tensor:
         ids = self._encode(words)

@@ -47,12 +47,6 @@ class Cache:
         """Return the cache of the prefixes with those indices."""
         return self.map(lambda tensor: tensor[rows])
 
-    def picked(self, rows: Tensor, positions: Tensor) -> Cache:
-        """Return the cache of the prefixes `rows` [prefix], each reduced to its `positions` [prefix, position]."""
-        return self.map(
-            lambda tensor: tensor.transpose(1, 2)[rows[:, None], positions].transpose(1, 2), positions.shape[1]
-        )
-
 
 @dataclass(frozen=True)
 class Affine:

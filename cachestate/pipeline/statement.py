@@ -118,7 +118,7 @@ def about_learned(claim: Claim, machine: Automaton | Weighted, fits: bool) -> st
     if not fits:
         text = f"No small machine fits the model: the best candidate, {about_machine(machine)}, has {_mean(distance)}."
     elif result.refutation is not None:
-        share = f"{100 * distance.beyond_tolerance:.2g}% of the model's probability"
+        share = f"{_rough_percentage(distance.beyond_tolerance)} of the model's probability"
         shortest = f"the shortest{'' if result.has_shortest_counterexample else ' found'}"
         text += f" Prefixes after which they are more than {claim.tolerance:g} apart hold {share};"
         text += f" {shortest} is {claim.with_length(result.refutation.word)}."
@@ -167,7 +167,12 @@ def _dropped(distance: Distance | None) -> str:
     if distance is None or distance.dropped < NEGLIGIBLE:
         return ""
     words = f"the model's words of {counted(distance.length, 'symbol')}"
-    return f" Words that the machine rules out were left out: {100 * distance.dropped:.2g}% of {words}, by probability."
+    return f" Words that the machine rules out were left out: {_rough_percentage(distance.dropped)} of {words}, by probability."
+
+
+def _rough_percentage(share: float) -> str:
+    """Format a share with two significant digits, and without an exponent near 100%."""
+    return "over 99%" if share > 0.99 else f"{100 * share:.2g}%"
 
 
 def _quoted(label: str) -> str:

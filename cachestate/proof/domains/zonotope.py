@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ MIN_LENGTH = 0.01  # relative to the centre's length; a set that comes nearer to
 PAIRED = 32  # generators that are multiplied pairwise to bound a length; the rest are enclosed in an ellipsoid
 JITTER = 1e-11  # times the trace, added to an ellipsoid's diagonal: exceeds the rounding of the matrix and its factor
 
+GRID_STEPS = 4  # across a neuron's range; the error between grid points falls with its square
+
 
 @dataclass(frozen=True)
 class Zonotope:
@@ -36,8 +38,6 @@ class Zonotope:
     balls: tuple[Tensor, ...]  # ellipsoids: generators [set, noise, dimension] whose noise vector has length at most 1
     band: Tensor  # [set, dimension] the radius of an independent error in each coordinate
     slack: Tensor  # [set, dimension] a further radius for float64 rounding, the model's and ours
-
-    grid_steps: ClassVar[int] = 4  # across a neuron's range; the error between grid points falls with its square
 
     @classmethod
     def of(cls, centre: Tensor, generators: Tensor) -> Self:
@@ -156,7 +156,7 @@ class Zonotope:
         The gap to the line is measured on a grid, and at 0, where a ReLU bends. Between two points h apart, a function
         differs from their chord by at most h^2 / 8 times its largest absolute second derivative.
         """
-        steps = self.grid_steps
+        steps = GRID_STEPS
         low, high = centre - radius, centre + radius
         step = 2 * radius / steps
         grid = low + step * torch.arange(steps + 1).to(low)[:, None, None]  # [point, set, neuron]
