@@ -19,7 +19,7 @@ from cachestate.automata.layered.behaviour import Behaviour
 from cachestate.automata.layered.cover import Cover, Covers
 from cachestate.automata.layered.rows import number_rows
 from cachestate.automata.machine import Automaton
-from cachestate.automata.paths import NO_LABEL, Labelled, Paths
+from cachestate.automata.paths import NO_LABEL, LabelledWords, PathSampler
 from cachestate.util.arrays import BoolArray, IntArray, ints
 from cachestate.util.budget import Budget, generator
 
@@ -42,11 +42,11 @@ HORIZON_SYMBOLS = 4  # a fit is tested at most this far past that length or the 
 class Examples:
     """Labelled prefixes on which candidates are scored."""
 
-    labelled: Labelled
+    labelled: LabelledWords
     counted: BoolArray  # [word, position + 1] marks each distinct prefix once, up to the first in the sink
 
     @staticmethod
-    def of(labelled: Labelled, sink: str | None, lengths: IntArray | None = None) -> "Examples":
+    def of(labelled: LabelledWords, sink: str | None, lengths: IntArray | None = None) -> "Examples":
         """Collect the distinct labelled prefixes. With `lengths` [word], symbols past that length are padding."""
         words, labels = labelled.words, labelled.labels
         counted = np.zeros(labels.shape, bool)
@@ -125,7 +125,9 @@ def find_core(covers: Covers, max_states: int, sink: str | None, seed: int, budg
     candidates = _candidates(covers, max_states, budget)
     short = _short_words(behaviour, sink)
     rng = generator(seed, "choosing the core")
-    drawn = [Paths(cover.automaton, behaviour.length, sink).through_moves(DRAWN_WORDS, rng) for cover in candidates]
+    drawn = [
+        PathSampler(cover.automaton, behaviour.length, sink).through_moves(DRAWN_WORDS, rng) for cover in candidates
+    ]
     examples = _examples(behaviour, np.concatenate(drawn), short, sink)
     best = min(candidates, key=lambda cover: (examples.description_bits(cover.automaton), cover.automaton.states))
     agreement = [(cover.automaton, examples.agreement(cover.automaton)) for cover in candidates]
@@ -150,7 +152,7 @@ def _fits(best: Cover, covers: Covers, short: IntArray, sink: str | None, rng: n
         (length for length, states in enumerate(covers.growth) if states >= automaton.states), covered
     )
     horizon = min(max(complete_length, short.shape[1]) + HORIZON_SYMBOLS, covered)
-    drawn = Paths(automaton, horizon, sink).through_moves(DRAWN_WORDS, rng)
+    drawn = PathSampler(automaton, horizon, sink).through_moves(DRAWN_WORDS, rng)
     examples = _examples(covers.behaviour, drawn, short, sink)
     if examples.size < CONFIRMING_WORDS and not examples.exceptions(automaton):
         return True
@@ -181,13 +183,13 @@ def _candidates(covers: Covers, max_states: int, budget: Budget) -> list[Cover]:
             lengths.append(length)
     distinct: dict[Automaton, Cover] = {}
     originals = [covers.at(length) for length in lengths]
-    for cover in originals + [replace(cover, automaton=healed(cover.automaton)) for cover in originals]:
+    for cover in originals + [replace(cover, automaton=hyper_minimise(cover.automaton)) for cover in originals]:
         if cover.automaton.states <= max_states and (cover.automaton not in distinct or cover.unique):
             distinct[cover.automaton] = cover
     return sorted(distinct.values(), key=lambda cover: cover.automaton.states)
 
 
-def healed(automaton: Automaton) -> Automaton:
+def hyper_minimise(automaton: Automaton) -> Automaton:
     """Hyper-minimise an automaton: make it smaller at the price of changing the labels of finitely many words.
 
     Each state that only finitely many words reach is replaced by an almost-equivalent state that infinitely many reach,
@@ -217,7 +219,7 @@ def _short_words(behaviour: Behaviour, sink: str | None) -> IntArray:
 
     Words of one symbol are returned however many they are.
     """
-    symbols, dag = len(behaviour.alphabet), behaviour.levels
+    symbols, dag = len(behaviour.alphabet), behaviour.dag
     dead = behaviour.names.index(sink) if sink in behaviour.names else -1
     words, node = np.zeros((1, 0), np.int32), np.zeros(1, np.int32)
     for _ in range(behaviour.length):

@@ -12,7 +12,7 @@ from cachestate.automata.moore import ACCEPT, Moore, label_of, require_labels
 from cachestate.automata.processes.hidden_markov import from_markov_chain
 from cachestate.automata.processes.weighted import WeightedAutomaton
 from cachestate.util.errors import Error
-from cachestate.util.imports import optional
+from cachestate.util.imports import import_optional
 
 
 def to_networkx(automaton: Moore) -> Any:
@@ -28,7 +28,7 @@ def to_networkx(automaton: Moore) -> Any:
 def to_aalpy(automaton: Moore) -> Any:
     """Convert to AALpy's `Dfa` or `MooreMachine`, or to its `MealyMachine` if the empty word has no label."""
     require_labels(automaton, "AALpy")
-    aalpy_automata, rows = optional("aalpy.automata", "aalpy"), list(enumerate(automaton.labels))
+    aalpy_automata, rows = import_optional("aalpy.automata", "aalpy"), list(enumerate(automaton.labels))
     if mealy := None in automaton.labels:
         machine_class, states = aalpy_automata.MealyMachine, [aalpy_automata.MealyState(f"s{n}") for n, _ in rows]
     elif automaton.is_dfa:
@@ -53,7 +53,7 @@ def to_automata_lib(automaton: Moore) -> Any:
     """Convert a DFA to automata-lib's `DFA`."""
     if not automaton.is_dfa:
         raise Error("automata-lib has no Moore machines; the labels must be accept and reject")
-    return optional("automata.fa.dfa", "automata-lib").DFA(
+    return import_optional("automata.fa.dfa", "automata-lib").DFA(
         states=set(range(automaton.states)),
         input_symbols=set(automaton.alphabet),
         transitions={state: dict(zip(automaton.alphabet, row)) for state, row in enumerate(automaton.delta)},

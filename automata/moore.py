@@ -30,7 +30,7 @@ def label_of(value: object) -> str:
     return (ACCEPT if value else REJECT) if isinstance(value, bool) else str(value)
 
 
-def spell(word: Sequence[str]) -> str:
+def format_word(word: Sequence[str]) -> str:
     """Format a word for a message. Symbols are separated by spaces unless each is one visible character."""
     if not word:
         return "the empty word"

@@ -23,20 +23,20 @@ WORK_PER_POSITION, WORK_PER_CHOICE = 1e6, 200
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledWords:
     """A batch of words, with a label for every prefix."""
 
     words: IntArray  # [word, position]
     labels: IntArray  # [word, position + 1] indices into `names`; NO_LABEL for an empty word that has none
     names: tuple[str, ...]
 
-    def renamed(self, rename: Callable[[str], str]) -> "Labelled":
+    def renamed(self, rename: Callable[[str], str]) -> "LabelledWords":
         """Return a copy with `rename` applied to each label. Labels that do not occur are dropped from `names`."""
         present = np.unique(self.labels[self.labels != NO_LABEL])
         names: dict[str, int] = {}
         number = np.full(len(self.names) + 1, NO_LABEL, np.int32)  # NO_LABEL picks the last entry
         number[present] = [names.setdefault(rename(self.names[label]), len(names)) for label in present]
-        return Labelled(self.words, number[self.labels], tuple(names))
+        return LabelledWords(self.words, number[self.labels], tuple(names))
 
     def differing(self, automaton: Automaton) -> BoolArray:
         """Return where [word, position + 1] the automaton gives another label. Missing labels never differ."""
@@ -81,7 +81,7 @@ def states_along(automaton: Automaton, words: IntArray) -> IntArray:
     return Moves(ints(automaton.delta), automaton.start, np.ones(automaton.states, bool)).states_along(words)
 
 
-class Paths:
+class PathSampler:
     """Samples uniformly from the live words of one length.
 
     Uniformly random symbols would soon enter the sink. So each symbol is drawn in proportion to the number of live
@@ -183,7 +183,7 @@ class Paths:
         return words
 
 
-def tour(automaton: Automaton, length: int, max_words: int, seed: int) -> IntArray:
+def transition_tour(automaton: Automaton, length: int, max_words: int, seed: int) -> IntArray:
     """Return a greedy transition tour: a few words [word, position] that together take every transition in range.
 
     Every word has `length` symbols. The tour stops early at `max_words` words.

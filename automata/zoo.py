@@ -16,7 +16,7 @@ from cachestate.automata.moore import ACCEPT, DEAD, MAX_STATES, REJECT
 from cachestate.automata.processes.zoo import PROCESSES
 from cachestate.automata.regex import regex_automaton
 from cachestate.util.errors import Error
-from cachestate.util.files import naming
+from cachestate.util.files import errors_prefixed_with
 
 Family = Callable[..., Automaton]
 FAMILIES: dict[str, Family] = {}
@@ -279,5 +279,5 @@ def zoo_automaton(text: str) -> Automaton:
         argument.isdecimal() and len(argument) < 10 for argument in arguments
     ):
         raise Error(f"zoo:{text}: write it as zoo:{usage(name)}, with whole numbers")
-    with naming(f"zoo:{text}"):
+    with errors_prefixed_with(f"zoo:{text}"):
         return FAMILIES[name](*map(int, arguments)).minimal()

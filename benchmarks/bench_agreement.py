@@ -8,7 +8,7 @@ from bench_trained import gpt2_folder
 from harness import ROOT, SHARED, backend_for, header, row
 
 import cachestate as cs
-from cachestate.automata.paths import Paths
+from cachestate.automata.paths import PathSampler
 from cachestate.automata.tabulation import AutomatonSpec
 from cachestate.backends.mixed_precision import SAFETY, MixedPrecisionBackend, calibrate
 from cachestate.backends.simd.backend import SimdBackend
@@ -63,7 +63,9 @@ def gaps() -> None:
         backend = backend_for(cs.load_model(path), **options)
         with evaluating():
             calibration, length, largest = calibrate(backend, SimdBackend.of(backend)), backend.task.max_length, 0.0
-            words = Paths(truth, length, backend.task.sink).draw(COMPARED_WORDS // length, np.random.default_rng(0))
+            words = PathSampler(truth, length, backend.task.sink).draw(
+                COMPARED_WORDS // length, np.random.default_rng(0)
+            )
             for batch in torch.from_numpy(words).long().split(100):
                 largest = max(
                     largest,

@@ -11,7 +11,7 @@ from harness import ROOT, backend_for, header, row
 
 import cachestate as cs
 from cachestate.interpret.head_formulas.intervention import Intervention
-from cachestate.interpret.head_formulas.trained import USUAL, fitted_summaries
+from cachestate.interpret.head_formulas.trained import DEFAULT_CRITERIA, fitted_summaries
 from cachestate.util.arrays import ints
 from cachestate.util.budget import Budget
 from cachestate.util.thread_pools import evaluating
@@ -111,7 +111,7 @@ def on_shuffled_words(name: str, source: str, seed: int | None) -> int:
     others = words if seed is None else np.random.default_rng(seed).permutation(words)
     trial = Intervention.of(backend, automaton, others, TESTED, Budget(), 0)
     trial = replace(trial, reads=true.reads, labels=true.labels, table=true.table, words=true.words)
-    return sum(own.formula is not None for own in fitted_summaries(trial, backend, USUAL))
+    return sum(own.formula is not None for own in fitted_summaries(trial, backend, DEFAULT_CRITERIA))
 
 
 def shuffled() -> None:

@@ -47,7 +47,7 @@ def whole_runs() -> None:
             with evaluating():
                 search = CounterexampleSearch(
                     mixed,
-                    AutomatonSpec(truth, mixed.task.shown_sink),
+                    AutomatonSpec(truth, mixed.task.user_sink),
                     Budget(deadline=clock.now() + SEARCH_SECONDS),
                     np.random.default_rng(0),
                 )

@@ -61,7 +61,7 @@ def drawn(backend: Backend, count: int) -> list[list[str]]:
     words = generate(
         backend, count, backend.task.max_length, lambda _, probabilities: choose(probabilities, rng), Budget()
     )[0]
-    return [[START, *backend.task.spelt(word)] for word in words]
+    return [[START, *backend.task.decode(word)] for word in words]
 
 
 @evaluating()

@@ -14,7 +14,7 @@ from peers import ModelSUL, OutOfTime
 
 import cachestate as cs
 from cachestate.automata.compare import reordered
-from cachestate.automata.paths import Paths
+from cachestate.automata.paths import PathSampler
 from cachestate.automata.tabulation import AutomatonSpec
 from cachestate.backends.labels import label_words, needs_prefixes
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
@@ -65,7 +65,7 @@ def searches(name: str) -> list:
     exact, rng = backend_for(cs.load_model(path), **options), np.random.default_rng(0)
     backend, task = exact.in_float32(), exact.task
     truth = reordered(truth, task.alphabet).minimal()
-    spec = AutomatonSpec(truth, task.shown_sink)
+    spec = AutomatonSpec(truth, task.user_sink)
 
     def search() -> int | None:
         found = CounterexampleSearch(
@@ -84,7 +84,7 @@ def searches(name: str) -> list:
         deadline, longest, shortest = time.monotonic() + SECONDS, task.max_length, None
         while time.monotonic() < deadline and longest:
             length = longest if needs_prefixes(backend) else int(rng.integers(1, longest + 1))
-            words = Paths(truth, length, task.sink).draw(SAMPLED_AT_ONCE, rng)
+            words = PathSampler(truth, length, task.sink).draw(SAMPLED_AT_ONCE, rng)
             for shortest in label_words(backend, words).differing(truth).any(0).nonzero()[0][:1].tolist():
                 longest = shortest - 1
         return shortest

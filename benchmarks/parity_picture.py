@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 import cachestate as cs
 from cachestate.cli.plots import save_figure
-from cachestate.extractor.cascade.passes import Prepared, run_pass
-from cachestate.extractor.cascade.records import FIRST_MEAN, HeadRun
+from cachestate.extractor.cascade.passes import PreparedModel, run_pass
+from cachestate.extractor.cascade.records import MEAN_OFFSET, HeadRun
 from cachestate.util.budget import Budget
 
 LENGTH = 4
@@ -35,16 +35,16 @@ def draw(axes, title, nodes, moves, size=620, text=8):
 
 def main() -> None:
     model = cs.compile("zoo:parity", max_length=LENGTH)
-    records = list(run_pass(Prepared.of(backend_for(model)), LENGTH, 1.0, Budget()))
-    (threads,) = (record.threads for record in records if isinstance(record, HeadRun))
-    levels, automaton = records[-1].levels, cs.extract(model).automaton
+    records = list(run_pass(PreparedModel.of(backend_for(model)), LENGTH, 1.0, Budget()))
+    (threads,) = (record.query_states for record in records if isinstance(record, HeadRun))
+    levels, automaton = records[-1].dag, cs.extract(model).automaton
     words = [word for length in range(LENGTH + 1) for word in itertools.product((0, 1), repeat=length)]
 
     def summary(word):
         thread, row = 0, threads.start[0]
         for symbol in word:
             row, thread = threads.reads[threads.read[thread, symbol], 1], threads.target[thread, symbol]
-        return Fraction(threads.summaries[row, FIRST_MEAN]).limit_denominator(LENGTH + 1)
+        return Fraction(threads.summaries[row, MEAN_OFFSET]).limit_denominator(LENGTH + 1)
 
     def cache_class(word):
         node = 0

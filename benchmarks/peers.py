@@ -12,7 +12,7 @@ from harness import backend_for
 import cachestate as cs
 from cachestate.automata.interop import from_object
 from cachestate.automata.machine import as_automaton
-from cachestate.automata.paths import Labelled
+from cachestate.automata.paths import LabelledWords
 from cachestate.backends.labels import label_prefixes
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.util.thread_pools import evaluating
@@ -38,7 +38,7 @@ class ModelSUL(SUL):
         self.deadline = time.monotonic() + seconds
         self.word: list[str] = []
 
-    def labels(self, words: np.ndarray) -> Labelled:
+    def labels(self, words: np.ndarray) -> LabelledWords:
         if time.monotonic() > self.deadline or words.shape[1] > self.task.max_length:
             raise OutOfTime
         return label_prefixes(self.backend, words)

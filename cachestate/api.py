@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from cachestate.automata.formats.json_file import parse
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
-from cachestate.models.black_box import BlackBox, needs_weights, try_out
+from cachestate.models.black_box import BlackBox, run_trial_calls, weights_needed_error
 from cachestate.models.trainer import Settings, Trainer
 from cachestate.models.transformer import Transformer
 from cachestate.pipeline.certificate_check import check_with_live_model
 from cachestate.pipeline.compilation import build_checked, make_plan
 from cachestate.pipeline.expectations import Expected, expected_of
-from cachestate.pipeline.loading import Given, load
+from cachestate.pipeline.loading import ModelDescription, load
 from cachestate.pipeline.model_run import load_and_run, load_and_run_for_analysis
 from cachestate.pipeline.sources import DEFAULT_LENGTH, RaspSource, load_labelled, load_source, load_training_source
 from cachestate.proof.checker import Check
@@ -25,7 +25,7 @@ from cachestate.result import Result, result_of, verdicts_of
 from cachestate.tasks.options import Options
 from cachestate.tasks.task import Task
 from cachestate.util.errors import Error, warn
-from cachestate.util.files import PathLike, naming, read_text
+from cachestate.util.files import PathLike, errors_prefixed_with, read_text
 from cachestate.util.signatures import with_keywords_of
 from cachestate.verdict import Verdict, worst
 from cachestate.verification.schedule import DEFAULT_SCHEDULE, Schedule
@@ -66,9 +66,9 @@ def load_model(
         >>> cs.extract(model, max_length=6).states
         2
     """
-    loaded = load(model, Given(vocab, outputs, positions, config))
+    loaded = load(model, ModelDescription(vocab, outputs, positions, config))
     if isinstance(loaded, BlackBox):
-        try_out(loaded)
+        run_trial_calls(loaded)
     return loaded
 
 
@@ -291,12 +291,12 @@ def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
         >>> cs.check(model, cs.extract(model, certify=True).certificate).ok
         True
     """
-    model = load(model, Given())
+    model = load(model, ModelDescription())
     if isinstance(model, BlackBox):
-        raise needs_weights("a certificate", model)
+        raise weights_needed_error("a certificate", model)
     if not isinstance(certificate, str | os.PathLike):
         return check_with_live_model(model, certificate)
-    with naming(certificate):
+    with errors_prefixed_with(certificate):
         return check_with_live_model(model, parse(read_text(certificate)))
 
 

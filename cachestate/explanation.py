@@ -11,9 +11,9 @@ from typing import Any
 from cachestate.automata.formats import PICTURES
 from cachestate.automata.machine import Weighted
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.interpret.beliefs import Geometry, geometry_of
+from cachestate.interpret.beliefs import BeliefGeometry, probe_beliefs
 from cachestate.interpret.explain_page import explain_page
-from cachestate.interpret.findings import NOTHING_FOUND, Comparison, Studied, analyse
+from cachestate.interpret.findings import EMPTY_REPORT, AnalysisInputs, Comparison, analyse
 from cachestate.interpret.probes import untrained_twin
 from cachestate.interpret.process_page import process_page
 from cachestate.models.transformer import Transformer
@@ -90,14 +90,16 @@ def explain_run(name: str, model: Transformer, run: Run, result: Result, budget:
     beliefs = {"beliefs": geometry.report if geometry else None}
     if learned.fitted is None or learned.observations is None:
         page = partial(process_page, name, result.statement, learned.machine, values, geometry, left_out)
-        return Explanation(result, NOTHING_FOUND | beliefs | {"left_out": left_out}, page, budget.capped)
+        return Explanation(result, EMPTY_REPORT | beliefs | {"left_out": left_out}, page, budget.capped)
     checked = run.main_by_labels
     assert checked.hypothesis is not None
     comparison = Comparison(checked.hypothesis.automaton, checked.result, checked is not run.extracted, checked.task)
     # An automaton that only memorises the words of a short range has not been tested on any other word.
     only_lists_words = not learned.fitted.cover.moves_fixed and learned.observations.length == result.max_length
     fits = result.fits and not only_lists_words
-    studied = Studied(model, backend, learned.observations, result.automaton, fits, comparison, run.options.max_length)
+    studied = AnalysisInputs(
+        model, backend, learned.observations, result.automaton, fits, comparison, run.options.max_length
+    )
     findings = analyse(studied, run.schedule, run.options.seed, budget)
     findings = replace(
         findings, report=findings.report | beliefs | {"left_out": left_out + findings.report["left_out"]}
@@ -108,7 +110,7 @@ def explain_run(name: str, model: Transformer, run: Run, result: Result, budget:
 
 def _beliefs(
     model: Transformer, backend: ReferenceBackend, run: Run, budget: Budget
-) -> tuple[list[float], Geometry | None, list[str]]:
+) -> tuple[list[float], BeliefGeometry | None, list[str]]:
     """Return the Hankel matrix's singular values, the geometry of the beliefs, and the reason if that is left out.
 
     A *belief* is a weighted automaton's state vector after a prefix, and the geometry says how well a linear map of the
@@ -127,7 +129,7 @@ def _beliefs(
         if not isinstance(learned.machine, Weighted) or not backend.has_cache:
             return values, None, ["Beliefs are left out: they take a causal model whose probabilities have a low rank."]
         twin = untrained_twin(model, options.seed, backend.device)
-        geometry = geometry_of(backend, twin, learned.machine, budget, generator(options.seed, "beliefs"))
+        geometry = probe_beliefs(backend, twin, learned.machine, budget, generator(options.seed, "beliefs"))
         return values, geometry, [] if geometry else ["Beliefs are left out, since the prefixes have too few of them."]
     except OutOfTime:
         values = run.learned.spectrum.values.tolist() if run.learned.spectrum else []

@@ -13,9 +13,9 @@ from cachestate.automata.layered.cover import Covers
 from cachestate.automata.machine import Automaton
 from cachestate.compiler.assembly import Layout, assemble, lay_out
 from cachestate.compiler.inference import infer_tables
-from cachestate.compiler.meaning import Semantics, causal_semantics
 from cachestate.compiler.parts import program_parts
 from cachestate.compiler.program import Program, lower
+from cachestate.compiler.semantics import Semantics, causal_semantics
 from cachestate.compiler.strategies import AUTOMATIC, CONSTANT_DEPTH, STRATEGIES
 from cachestate.models.config import vocabulary
 from cachestate.models.transformer import Transformer
@@ -36,7 +36,7 @@ class Plan:
     outputs: tuple[str, ...]
     truth: Automaton  # what the model must compute on words up to the planned length
     strategy: str | None = None  # None for a RASP program
-    passed_over: tuple[str, ...] = ()  # for `auto`: each other strategy's size, or why it does not apply
+    rejected_strategies: tuple[str, ...] = ()  # for `auto`: each other strategy's size, or why it does not apply
 
     def build(self) -> Transformer:
         """Build the weights and return the model."""
@@ -125,7 +125,7 @@ def _within_limit(plan: Plan) -> Plan:
     needed = plan.layout.size * BYTES_PER_WEIGHT / 1e9
     if needed > MEMORY_GB:
         length = plan.layout.length
-        other = ' or `strategy="auto"`' if plan.strategy and not plan.passed_over else ""
+        other = ' or `strategy="auto"`' if plan.strategy and not plan.rejected_strategies else ""
         raise LimitError(
             f"the model needs about {needed:.1f} GB at length {length} (limit {MEMORY_GB} GB); "
             f"try `max_length={max(min(int(length * MEMORY_GB / needed), length - 1), 1)}`{other}"

@@ -10,7 +10,7 @@ import torch
 from cachestate.automata.moore import label_of
 from cachestate.models.black_box import BlackBox
 from cachestate.models.caller import Caller
-from cachestate.models.conversion_check import Answers
+from cachestate.models.conversion_check import ReferenceLogits
 from cachestate.models.function_checks import TokenLayout
 from cachestate.models.model import config_of
 from cachestate.models.transformer import Transformer, with_origin
@@ -31,8 +31,8 @@ def from_tracr(model: Any) -> Transformer | BlackBox:
     config = config_of(converted)
     token_layout = TokenLayout(config.prompt or (), config.alphabet or ())
     ids = token_layout.draw(CHECKED_WORDS, min(converted.positions - 1, CHECKED_LENGTH), np.random.default_rng(0))
-    answers = Answers(False, [torch.from_numpy(ids)], [torch.from_numpy(np.array(function(ids)))])
-    check = answers.likeness(config, converted.weights)
+    answers = ReferenceLogits(False, [torch.from_numpy(ids)], [torch.from_numpy(np.array(function(ids)))])
+    check = answers.compare(config, converted.weights)
     converted = with_origin(converted, kind="Tracr", conversion_error=check.gap)
     if check.holds:
         return converted

@@ -10,7 +10,7 @@ from typing import Any
 from cachestate.automata.core import Core, Examples, find_core
 from cachestate.automata.layered.cover import Cover, Covers
 from cachestate.automata.machine import Automaton
-from cachestate.automata.paths import Paths
+from cachestate.automata.paths import PathSampler
 from cachestate.backends.backend import Backend
 from cachestate.backends.labels import label_prefixes
 from cachestate.extractor.observation_table import grow_core
@@ -50,7 +50,7 @@ def fit_automaton(backend: Backend, observations: Observations, options: Options
     ) == "exact":
         detailed = cover = covers.at(length)
         if task.accept is not None:
-            cover = Covers(covers.behaviour.renamed(task.shown)).at(length)
+            cover = Covers(covers.behaviour.renamed(task.user_label)).at(length)
         return Fitted("exact", cover.automaton, detailed.automaton, cover, True, [])
 
     core = find_core(covers, options.max_states, task.sink, options.seed, budget)
@@ -65,7 +65,7 @@ def fit_automaton(backend: Backend, observations: Observations, options: Options
         for machine, agreement in core.candidates
     ]
     machine = core.cover.automaton
-    return Fitted("core", task.shown_automaton(machine), machine, core.cover, core.fits, candidates)
+    return Fitted("core", task.with_user_labels(machine), machine, core.cover, core.fits, candidates)
 
 
 def _refine_core(backend: Backend, observations: Observations, core: Core, options: Options, budget: Budget) -> Core:
@@ -83,7 +83,7 @@ def _refine_core(backend: Backend, observations: Observations, core: Core, optio
         return core
     rng = generator(options.seed, "growing the core")
     length = exact_backend.affordable_length(observations.length)
-    words = Paths(old, length, sink).draw(exact_backend.round_size(length), rng)
+    words = PathSampler(old, length, sink).draw(exact_backend.round_size(length), rng)
     examples = Examples.of(label_prefixes(exact_backend, words, budget), sink)
     if core.fits and examples.explained_by(old):
         return core

@@ -14,7 +14,7 @@ import numpy as np
 
 from cachestate.automata.core import Examples
 from cachestate.automata.machine import Automaton
-from cachestate.automata.paths import Labelled, Paths, states_along
+from cachestate.automata.paths import LabelledWords, PathSampler, states_along
 from cachestate.backends.backend import Backend
 from cachestate.backends.labels import label_prefixes, needs_prefixes
 from cachestate.util.arrays import IntArray, ints
@@ -39,7 +39,7 @@ def grow_core(
     try:
         while True:
             automaton = table.close()
-            paths = Paths(automaton, length, sink)
+            paths = PathSampler(automaton, length, sink)
             words = np.concatenate([paths.draw(count, rng), paths.through_moves(count, rng)])
             examples = Examples.of(table.query(words), sink)
             differing = examples.labelled.differing(automaton) & examples.counted
@@ -69,7 +69,7 @@ class _Table:
         if length > self.length or self.budget.is_spent():
             raise _GiveUp
 
-    def query(self, words: IntArray) -> Labelled:
+    def query(self, words: IntArray) -> LabelledWords:
         """Label every prefix of words [word, position].
 
         The budget is charged at the float64 rate, which also covers the table's bookkeeping between its many small
@@ -143,7 +143,7 @@ class _Table:
         """Delete symbols while `word` stays a counterexample, since long suffixes exceed the maximum length."""
         while True:
             shorter = [word[:index] + word[index + 1 :] for index in range(len(word))]
-            predicted = [automaton.label(self.exact.task.spelt(candidate)) for candidate in shorter]
+            predicted = [automaton.label(self.exact.task.decode(candidate)) for candidate in shorter]
             differing = [candidate for candidate, a, b in zip(shorter, self.labels(shorter), predicted) if a != b]
             if not differing:
                 return word

@@ -11,7 +11,7 @@ from cachestate.automata.layered.cover import Covers
 
 
 @dataclass(frozen=True)
-class Merges:
+class MergeStatistics:
     """Statistics of the cascade's merges."""
 
     tolerance: float  # of the cascade pass whose result was kept
@@ -31,7 +31,7 @@ class Observations:
     stopped: str | None  # why `length` is below the maximum: "seconds", "memory", "tolerance" or "interrupt"
     min_margin: float
     margins: tuple[float, ...]  # [length] no word of that length has a smaller margin
-    merges: Merges | None = None  # None for the tree
+    merges: MergeStatistics | None = None  # None for the tree
     # Labels for longer words, from a cascade whose merges could not be proved to leave the labels unchanged. They agree
     # with `behaviour`. They may suggest an automaton or a word to test, but they are not evidence.
     proposal: Behaviour | None = field(default=None, kw_only=True)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.automata.layered.behaviour import Behaviour, stacked
+from cachestate.automata.layered.behaviour import Behaviour, dag_from_layers
 from cachestate.automata.layered.cover import Covers
 from cachestate.backends.backend import Backend
 from cachestate.backends.cost import BatchCost
@@ -243,5 +243,5 @@ class PrefixTree:
             letters.append(np.where(live, letter, len(names) - 1))
             sink_row = np.full((0 if live.all() else 1, symbols), FORBIDDEN, np.int32)
             first.append(first[-1] + live_nodes + len(sink_row))
-        dag = stacked(first, targets, letters, symbols).in_word_order()
+        dag = dag_from_layers(first, targets, letters, symbols).in_word_order()
         return Behaviour(self.task.alphabet, names, dag, self.empty).trimmed()

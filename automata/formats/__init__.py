@@ -7,7 +7,7 @@ from pathlib import Path
 from cachestate.automata.moore import Moore
 from cachestate.automata.processes.weighted import WeightedAutomaton
 from cachestate.util.errors import Error, warn
-from cachestate.util.files import PathLike, naming, read_text, write_atomically
+from cachestate.util.files import PathLike, errors_prefixed_with, read_text, write_atomically
 
 # Each table maps an extension to "module.function". Modules are imported on use, since some need a large library.
 READERS = {
@@ -54,7 +54,7 @@ def writer_for(path: PathLike, is_weighted: bool = False) -> Callable[..., str |
 def read_automaton(path: PathLike) -> Moore | WeightedAutomaton:
     """Read a Moore machine or a weighted automaton from a file. Error messages begin with the path."""
     reader = _handler(READERS, path, "read")
-    with naming(path):
+    with errors_prefixed_with(path):
         text = read_text(path)
         if not text.strip():
             raise Error("the file is empty")
@@ -69,7 +69,7 @@ def render(automaton: Moore | WeightedAutomaton, path: PathLike, layout: str = "
     if isinstance(automaton, Moore) and automaton.emissions and extension in WITHOUT_EMISSIONS:
         warn(f"{path}: the emissions are left out; .json and .dot keep them")
     machine = automaton.canonical() if isinstance(automaton, Moore) else automaton
-    with naming(path):
+    with errors_prefixed_with(path):
         return writer(machine, layout) if extension in PICTURES else writer(machine)
 
 

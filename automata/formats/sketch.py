@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cachestate.automata.moore import ACCEPT, Moore, spell
+from cachestate.automata.moore import ACCEPT, Moore, format_word
 from cachestate.automata.processes.weighted import WeightedAutomaton
 
 MAX_LISTED = 8  # the most symbols that are listed on one arrow
@@ -55,9 +55,9 @@ def _of_automaton(automaton: Moore) -> Sketch:
         probabilities = emissions.get(label or "")
         for number, (symbol, target) in enumerate(zip(automaton.alphabet, row)):
             if probabilities is None:
-                moves[state, target].append(spell([symbol]))
+                moves[state, target].append(format_word([symbol]))
             elif probabilities[number] > 0:
-                moves[state, target].append(f"{spell([symbol])}: {_format_probability(probabilities[number])}")
+                moves[state, target].append(f"{format_word([symbol])}: {_format_probability(probabilities[number])}")
     entered = {automaton.start, *(target for source, target in moves if source != target)}
     states = {state: _state(automaton, state) for state in range(automaton.states) if state in entered or not emissions}
     arrows = {
@@ -89,7 +89,7 @@ def _of_weighted(machine: WeightedAutomaton) -> Sketch:
         states[state] = State([f"s{state}", f"start {initial:z.2f}", *ending])
     for symbol, state, target in np.argwhere(np.abs(machine.matrices) >= MIN_WEIGHT).tolist():
         weight = machine.matrices[symbol, state, target]
-        moves[state, target].append(f"{spell([machine.alphabet[symbol]])}: {weight:.2f}")
+        moves[state, target].append(f"{format_word([machine.alphabet[symbol]])}: {weight:.2f}")
     return Sketch(states, {ends: _abbreviated(texts) for ends, texts in moves.items()}, None)
 
 

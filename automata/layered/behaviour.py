@@ -19,7 +19,7 @@ from cachestate.automata.moore import DEAD, Word
 from cachestate.automata.paths import (
     NO_LABEL,
     UNKNOWN_LABEL,
-    Labelled,
+    LabelledWords,
     label_groups,
     label_numbers,
     live_states,
@@ -52,36 +52,36 @@ class Behaviour:
 
     alphabet: tuple[str, ...]
     names: tuple[str, ...]  # the name of each label, in the order of the model's outputs
-    levels: LayeredDag  # minimal; its letters are indices into `names`
+    dag: LayeredDag  # minimal; its letters are indices into `names`
     empty: int | None  # the index of the empty word's label, if it has one
 
     @property
     def length(self) -> int:
         """The length of the longest words."""
-        return self.levels.length
+        return self.dag.length
 
-    def spelt(self, symbols: Sequence[int]) -> Word:
+    def decode(self, symbols: Sequence[int]) -> Word:
         """Decode symbol indices into a word."""
         return tuple(self.alphabet[symbol] for symbol in symbols)
 
     def truncated(self, length: int) -> Behaviour:
         """Return the behaviour on words of at most `length` symbols."""
-        return self if length >= self.length else replace(self, levels=self.levels.truncated(length).minimal())
+        return self if length >= self.length else replace(self, dag=self.dag.truncated(length).minimal())
 
     def renamed(self, rename: Callable[[str], str]) -> Behaviour:
         """Return the behaviour with `rename` applied to each label. Labels that get the same name are merged."""
         names: dict[str, int] = {}
         number = ints([names.setdefault(rename(name), len(names)) for name in self.names])
         empty = None if self.empty is None else int(number[self.empty])
-        return Behaviour(self.alphabet, tuple(names), self.levels.rewritten(number).minimal(), empty)
+        return Behaviour(self.alphabet, tuple(names), self.dag.rewritten(number).minimal(), empty)
 
     def trimmed(self) -> Behaviour:
         """Drop the labels that never occur. If the empty word has no label, the first is kept as a default for it."""
-        used = np.bincount(np.append(self.levels.letter, self.empty or 0), minlength=len(self.names)) > 0
+        used = np.bincount(np.append(self.dag.letter, self.empty or 0), minlength=len(self.names)) > 0
         number = ints(used.cumsum() - 1)
         names = tuple(self.names[label] for label in used.nonzero()[0])
         empty = None if self.empty is None else int(number[self.empty])
-        return Behaviour(self.alphabet, names, self.levels.rewritten(number), empty)
+        return Behaviour(self.alphabet, names, self.dag.rewritten(number), empty)
 
     def labels_alike(self, other: Behaviour) -> bool:
         """Return whether two behaviours of the same length give every word the same label."""
@@ -92,9 +92,9 @@ class Behaviour:
         pairs = np.zeros((1, 2), np.int32)  # [pair, 2] a node of each DAG
         for _ in range(self.length):
             ours, theirs = pairs.T
-            if (as_theirs[self.levels.letter[ours]] != other.levels.letter[theirs]).any():
+            if (as_theirs[self.dag.letter[ours]] != other.dag.letter[theirs]).any():
                 return False
-            pairs = np.column_stack([self.levels.target[ours].ravel(), other.levels.target[theirs].ravel()])
+            pairs = np.column_stack([self.dag.target[ours].ravel(), other.dag.target[theirs].ravel()])
             pairs = pairs[number_rows(pairs).first]
         return True
 
@@ -108,24 +108,26 @@ class Behaviour:
         node, label = np.zeros(1, np.int32), np.array([-1 if self.empty is None else self.empty])
         first, targets, letters = [0, 1], [], []
         for _ in range(self.length):
-            letter = np.where(allows[label], self.levels.letter[node], dead)
-            target = self.levels.target[node]
+            letter = np.where(allows[label], self.dag.letter[node], dead)
+            target = self.dag.target[node]
             target = np.where(letter == dead, target.min(), target)
             number, kept = number_rows(np.column_stack([target.ravel(), letter.ravel()]))
             targets.append(first[-1] + number.reshape(target.shape))
             letters.append(letter)
             first.append(first[-1] + len(kept))
             node, label = target.ravel()[kept], letter.ravel()[kept]
-        return Behaviour(self.alphabet, (*self.names, DEAD), stacked(first, targets, letters, symbols), self.empty)
+        return Behaviour(
+            self.alphabet, (*self.names, DEAD), dag_from_layers(first, targets, letters, symbols), self.empty
+        )
 
-    def label_prefixes(self, words: IntArray) -> Labelled:
+    def label_prefixes(self, words: IntArray) -> LabelledWords:
         """Look up the label of every prefix of the words [word, position]."""
         labels = np.full((len(words), words.shape[1] + 1), NO_LABEL if self.empty is None else self.empty, np.int32)
         node = np.zeros(len(words), np.int32)
         for position, symbols in enumerate(words.T, 1):
-            labels[:, position] = self.levels.letter[node, symbols]
-            node = self.levels.target[node, symbols]
-        return Labelled(words, labels, self.names)
+            labels[:, position] = self.dag.letter[node, symbols]
+            node = self.dag.target[node, symbols]
+        return LabelledWords(words, labels, self.names)
 
     def compare(self, automaton: Automaton, sink: str | None = None, by_label: bool = False) -> Comparison:
         """Compare with an automaton on every word, by walking their product one layer at a time.
@@ -147,7 +149,7 @@ class Behaviour:
         entries: list[IntArray] = []  # [layer][pair] the first transition into that pair of a node and a state
         for length in range(1, self.length + 1):
             state, weight = delta[state].ravel(), np.repeat(weight, symbols)
-            wrong = (self.levels.letter[node].ravel() != expected[state]) & (expected[state] != NO_LABEL)
+            wrong = (self.dag.letter[node].ravel() != expected[state]) & (expected[state] != NO_LABEL)
             if wrong.any():
                 differing.add(length)
             if word is None and differing:
@@ -155,13 +157,13 @@ class Behaviour:
                 for entry in reversed([ints([0]), *entries]):
                     backwards.append(move % symbols)
                     move = int(entry[move // symbols])
-                word = self.spelt(backwards[::-1])
+                word = self.decode(backwards[::-1])
             weight = weight * live[state]
             total, counted = weight.sum(), weight * scored[state]
             shares.append(float(counted[~wrong].sum() / counted.sum()) if counted.any() else None)
             if by_label and differing:
                 label_shares[length] = _shares_by_label(automaton, state, counted, wrong)
-            node = self.levels.target[node].ravel()
+            node = self.dag.target[node].ravel()
             number, kept = number_rows(np.column_stack([node, state]))
             entries.append(kept)
             node, state, weight = node[kept], state[kept], np.bincount(number, weight) / (total or 1)
@@ -176,7 +178,9 @@ def _shares_by_label(automaton: Automaton, state: IntArray, weight: np.ndarray, 
     return {labels[index]: float(agreeing[index] / totals[index]) for index in np.flatnonzero(totals)}
 
 
-def stacked(first: Sequence[int], targets: Sequence[IntArray], letters: Sequence[IntArray], symbols: int) -> LayeredDag:
+def dag_from_layers(
+    first: Sequence[int], targets: Sequence[IntArray], letters: Sequence[IntArray], symbols: int
+) -> LayeredDag:
     """Build a minimal DAG from one table [node, symbol] of targets and one of letters for each layer.
 
     `first` gives the index of each layer's first node. The last layer may have several nodes, which are merged.

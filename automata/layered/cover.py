@@ -50,7 +50,7 @@ class Covers:
     """
 
     def __init__(self, behaviour: Behaviour) -> None:
-        self.behaviour, dag = behaviour, behaviour.levels
+        self.behaviour, dag = behaviour, behaviour.dag
         number, moves = number_rows(np.column_stack([dag.target.ravel(), dag.letter.ravel()]))
         node = np.concatenate([[0], dag.target.ravel()[moves]])
         self.label = ints(np.append(-1 if behaviour.empty is None else behaviour.empty, dag.letter.ravel()[moves]))

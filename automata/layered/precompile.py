@@ -5,18 +5,18 @@ module in a second process, so that they are compiled while it compiles the othe
 """
 
 from cachestate.automata.layered.dag import LayeredDag
-from cachestate.automata.layered.product import multiply
+from cachestate.automata.layered.product import cache_class_product
 from cachestate.automata.layered.query_states import smallest_query_states
 from cachestate.util.arrays import ints
 
 MEMORY = 1e6  # bytes; far more than one word of one symbol takes
 
 
-def rehearse() -> None:
+def compile_loops() -> None:
     """Compile the loops of the per-query states and of their product."""
     dag = LayeredDag.chain(1, 1)
-    multiply(dag, smallest_query_states(dag), ints([0]), MEMORY)
+    cache_class_product(dag, smallest_query_states(dag), ints([0]), MEMORY)
 
 
 if __name__ == "__main__":
-    rehearse()
+    compile_loops()

@@ -20,7 +20,7 @@ from cachestate.util.jit import in_place
 _NO_LETTER = ints([-1])  # appended to the letters, so that the read index -1 (no read) writes -1
 
 
-def multiply(dag: LayeredDag, states: QueryStates, written: IntArray, memory: float) -> LayeredDag:
+def cache_class_product(dag: LayeredDag, states: QueryStates, written: IntArray, memory: float) -> LayeredDag:
     """Build the layered DAG whose nodes are the cache classes and whose transitions write the head's output.
 
     Args:

@@ -72,7 +72,7 @@ class QueryStates:
     start: IntArray  # [query] the index of its summary before the first symbol
     steps: IntArray  # [step, 4] the indices of a summary, a score and a value, and of the resulting summary
     scores: FloatArray  # [score] the distinct attention scores
-    widest: float  # the largest distance between two summaries that were merged
+    max_merge_distance: float  # the largest distance between two summaries that were merged
 
     @property
     def length(self) -> int:
@@ -82,7 +82,7 @@ class QueryStates:
 
 @dataclass(frozen=True)
 class Overflow:
-    """The result of `follow` when the per-query states do not fit."""
+    """The result of `track_queries` when the per-query states do not fit."""
 
     reached: int  # a shorter length to try
     by_summaries: bool = False  # whether the limit on summaries was reached, rather than that on memory
@@ -96,7 +96,7 @@ class _Capacity(NamedTuple):
     steps: int  # also the number of reads
 
 
-def follow(dag: LayeredDag, head: Head, memory: float, max_summaries: int) -> QueryStates | Overflow:
+def track_queries(dag: LayeredDag, head: Head, memory: float, max_summaries: int) -> QueryStates | Overflow:
     """Compute a head's per-query states on every word of a DAG.
 
     The output arrays are allocated in advance. If one fills up, the computation restarts with larger ones.
@@ -181,7 +181,7 @@ def _attempt(dag: LayeredDag, head: Head, tables: _Tables, capacity: _Capacity) 
         start=start,
         steps=steps[:n_steps],
         scores=tables.scores,
-        widest=widest,
+        max_merge_distance=widest,
     )
     return states, _Capacity(n_states, n_summaries, max(n_steps, n_reads))
 
@@ -199,7 +199,7 @@ def smallest_query_states(dag: LayeredDag) -> QueryStates:
     return _attempt(dag, head, _Tables(zero[0], ints([[0]]), carried, started), capacity)[0]
 
 
-def ahead(dag: LayeredDag, mark: IntArray) -> Bits:
+def future_marks(dag: LayeredDag, mark: IntArray) -> Bits:
     """Return for each node the bit set of the marks that can still be written from it.
 
     `mark` [letter] gives each letter a small non-negative integer, such as its query or key.
@@ -211,7 +211,7 @@ def ahead(dag: LayeredDag, mark: IntArray) -> Bits:
 
 @in_place
 def _fill_future(target: IntArray, letter: IntArray, mark: IntArray, future: Bits) -> None:
-    """Fill `future` with the result of `ahead`, from the last node back."""
+    """Fill `future` with the result of `future_marks`, from the last node back."""
     for back in range(len(target)):
         node = len(target) - 1 - back
         for symbol in range(target.shape[1]):
@@ -248,7 +248,7 @@ def _fill_lifetimes(
 
 
 @inner
-def shares(old_log_z: float, score: float) -> tuple[float, float, float]:
+def softmax_update(old_log_z: float, score: float) -> tuple[float, float, float]:
     """Add an entry with the logit `score` to a softmax whose log Z is `old_log_z`, as in online softmax.
 
     Returns:
@@ -263,7 +263,7 @@ def shares(old_log_z: float, score: float) -> tuple[float, float, float]:
 @inner
 def _fold(summaries: FloatArray, old: int, new: int, score: float, values: FloatArray, value: int, fold: int) -> None:
     """Write to row `new` the summary `old` updated with one entry. `fold` is the integer value of a `Fold`."""
-    rest, share, log_z = shares(summaries[old, 0] / LOG_WEIGHT, score) if fold == 0 else (1.0, 1.0, 0.0)
+    rest, share, log_z = softmax_update(summaries[old, 0] / LOG_WEIGHT, score) if fold == 0 else (1.0, 1.0, 0.0)
     for column in range(summaries.shape[1]):
         one = summaries[old, column]
         other = values[value, column]

@@ -43,10 +43,10 @@ def belief_machine(machine: WeightedAutomaton, max_beliefs: int = MAX_BELIEFS) -
                 f"this process has more than {max_beliefs:,} belief states, so no automaton is made of it; "
                 "`convert --weighted` writes the process itself"
             )
-    return automaton_of(Pdfa(machine.alphabet, np.array(delta), 0, np.array(emissions)))
+    return pdfa_to_moore(Pdfa(machine.alphabet, np.array(delta), 0, np.array(emissions)))
 
 
-def automaton_of(pdfa: Pdfa, has_empty: bool = True) -> Moore:
+def pdfa_to_moore(pdfa: Pdfa, has_empty: bool = True) -> Moore:
     """Convert a PDFA to the minimal Moore machine with emissions.
 
     The labels `d0`, `d1`, ... name the distinct emissions, and an impossible symbol leads to a sink labelled `dead`. If
@@ -67,7 +67,7 @@ def automaton_of(pdfa: Pdfa, has_empty: bool = True) -> Moore:
     return Moore(pdfa.alphabet, minimal.delta, labels, emissions=emissions)
 
 
-def operators_of(pdfa: Pdfa) -> WeightedAutomaton:
+def pdfa_to_weighted(pdfa: Pdfa) -> WeightedAutomaton:
     """Convert a PDFA to a weighted automaton with the same states."""
     states, symbols = pdfa.delta.shape
     check_size(symbols, states)

@@ -17,7 +17,7 @@ from cachestate.automata.spec import Spec
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray
 from cachestate.util.errors import Error
 
-NEVER = 1e-12  # a probability up to this is treated as a 0 with rounding error
+ZERO_PROBABILITY = 1e-12  # a probability up to this is treated as a 0 with rounding error
 END = "<eos>"  # a process that stops emits this symbol, and then repeats it for ever
 
 

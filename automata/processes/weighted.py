@@ -12,8 +12,8 @@ from functools import cached_property
 
 import numpy as np
 
-from cachestate.automata.moore import MAX_MOVES, SUM_TOLERANCE, Word, check_alphabet, spell, symbol_numbers
-from cachestate.automata.processes.process import NEVER, Process, normalised
+from cachestate.automata.moore import MAX_MOVES, SUM_TOLERANCE, Word, check_alphabet, format_word, symbol_numbers
+from cachestate.automata.processes.process import ZERO_PROBABILITY, Process, normalised
 from cachestate.util.arrays import FloatArray
 from cachestate.util.errors import Error, LimitError
 
@@ -67,7 +67,9 @@ class WeightedAutomaton:
             words = [(*word, symbol) for word in words for symbol in self.alphabet]
             vectors = np.einsum("wi,aij->waj", vectors, self.matrices).reshape(len(words), -1)
             if (lowest := (probabilities := vectors @ self.final).min()) < MIN_PROBABILITY:
-                raise Error(f"the word {spell(words[probabilities.argmin()])} has a negative probability, {lowest:.4g}")
+                raise Error(
+                    f"the word {format_word(words[probabilities.argmin()])} has a negative probability, {lowest:.4g}"
+                )
             if vectors.size * len(self.alphabet) > MAX_CHECKED_FLOATS:
                 break
 
@@ -127,14 +129,14 @@ class BeliefFilter(Process):
     def probabilities(self, states: FloatArray) -> FloatArray:
         """Return the probability [row, symbol] that each symbol comes next. A negative one counts as 0."""
         probabilities = states @ self.machine._symbol_weights
-        return normalised(np.where(probabilities > NEVER, probabilities, 0))
+        return normalised(np.where(probabilities > ZERO_PROBABILITY, probabilities, 0))
 
     def step(self, states: FloatArray, symbols: np.ndarray) -> FloatArray:
         moved = np.empty_like(states)
         for symbol in np.unique(symbols):
             moved[symbols == symbol] = states[symbols == symbol] @ self.machine.matrices[symbol]
         total = (moved @ self.machine.final)[:, None]
-        return np.divide(moved, total, out=states.copy(), where=total > NEVER)
+        return np.divide(moved, total, out=states.copy(), where=total > ZERO_PROBABILITY)
 
 
 def _frozen_array(name: str, values: object) -> FloatArray:

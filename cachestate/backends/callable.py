@@ -11,8 +11,8 @@ from torch import Tensor
 from cachestate.backends.backend import WholeWordBackend, Words
 from cachestate.backends.cost import BatchCost, Cost
 from cachestate.backends.suffix_trie import SuffixTrie
-from cachestate.models.function_checks import MIXING, ROWS, CheckedFunction, rounding_of
-from cachestate.models.network import chosen_outputs
+from cachestate.models.function_checks import BATCH_TOLERANCE_FACTOR, TRIAL_ROWS, CheckedFunction, rounding_tolerance
+from cachestate.models.network import select_outputs
 from cachestate.tasks.encoding import SymbolEncoding
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import ints
@@ -104,7 +104,7 @@ class CallableBackend(WholeWordBackend):
             ids = np.pad(ids, [(0, 0), (0, longest - tokens)], constant_values=self._encode(ints([[0]]))[0, -1])
         logits, outputs = self.function(ids)[:, :tokens], self.task.output_ids
         logits = logits if self.to_logits is None else self.to_logits(logits)
-        return logits if outputs == tuple(range(self.function.outputs)) else chosen_outputs(logits, outputs)
+        return logits if outputs == tuple(range(self.function.outputs)) else select_outputs(logits, outputs)
 
     def _causal_logits(self, words: Words) -> Tensor:
         """Return the logits [word, position, output] at every position, and check that the function is causal.
@@ -116,7 +116,12 @@ class CallableBackend(WholeWordBackend):
         logits = self._logits(ids)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
         change = _largest_change(ids, logits.flatten(1).numpy(), logits.shape[2])
-        if change and change > MIXING * rounding_of(logits[:: len(logits) // ROWS + 1], self.function.dtype).median():
+        if (
+            change
+            and change
+            > BATCH_TOLERANCE_FACTOR
+            * rounding_tolerance(logits[:: len(logits) // TRIAL_ROWS + 1], self.function.dtype).median()
+        ):
             raise LogitMismatch(change)
         return logits
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cachestate.backends.cost import BATCH_BYTES, Cost
-from cachestate.models.caller import Raised
+from cachestate.models.caller import UserCodeError
 from cachestate.models.function_checks import CheckedFunction, TokenLayout
 from cachestate.util.budget import WORK_PER_SECOND
 
@@ -81,7 +81,10 @@ def estimate_cost(function: CheckedFunction, layout: TokenLayout, length: int, m
 
 def _counted_cost(function: CheckedFunction, ids: np.ndarray, memory: float) -> Cost:
     """Return the cost that follows from counting the operations of one call on the token ids [1, position]."""
-    with _OperationCounter() as counter, suppress(Raised):  # some tensors, such as sparse ones, cannot be inspected
+    with (
+        _OperationCounter() as counter,
+        suppress(UserCodeError),
+    ):  # some tensors, such as sparse ones, cannot be inspected
         function.caller(ids)
     tokens, weights = ids.shape[1], sum(counter.weights.values())
     in_torch = WORK_PER_TOKEN + WORK_PER_WEIGHT * weights + WORK_PER_WRITTEN * counter.written / tokens

@@ -33,7 +33,7 @@ def centres_of(backend: Backend, tolerance: float, threshold: float | None) -> D
     task = backend.task
     if threshold is not None:
         require_language_model(task, '`threshold=` with `labels="distribution"`')
-    readout = Distribution.around(_short_logits(backend, threshold), tolerance)
+    readout = Distribution.from_clusters(_short_logits(backend, threshold), tolerance)
     if not is_language_model(task):
         return readout
     probabilities = normalised(readout.centres[:, symbol_columns(task)].double().numpy())

@@ -18,9 +18,9 @@ from cachestate.backends.centres import centres_of
 from cachestate.backends.output_scale import logit_function
 from cachestate.backends.own_forward_pass import OwnForwardPass
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.models.black_box import BlackBox, caller_of, in_type, named_outputs
+from cachestate.models.black_box import BlackBox, caller_of, cast_caller, count_named_outputs
 from cachestate.models.caller import Caller
-from cachestate.models.function_checks import LONGEST, CheckedFunction, coarsest
+from cachestate.models.function_checks import MAX_TRIAL_TOKENS, CheckedFunction, coarsest
 from cachestate.models.model import Limit, Model, config_of, limit_of, origin_of, prompt_of
 from cachestate.models.network import Network
 from cachestate.models.tokens import token_ids
@@ -62,11 +62,18 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
     _check_device(options.device)
     function = CheckedFunction.of(caller_of(model, options.device, options.dtype), encoding, model.positions)
     stated_limit = limit_of(model)
-    wanted = stated_limit or (LONGEST if options.max_length is None else encoding.token_count(options.max_length))
-    measured_limit = function.limit(encoding, wanted + 1) if wanted <= LONGEST or not stated_limit else None
+    wanted = stated_limit or (
+        MAX_TRIAL_TOKENS if options.max_length is None else encoding.token_count(options.max_length)
+    )
+    measured_limit = function.limit(encoding, wanted + 1) if wanted <= MAX_TRIAL_TOKENS or not stated_limit else None
     limited_by = "model" if measured_limit else origin_of(model).limited_by
     task = _task(
-        model, encoding, named_outputs(model, function.outputs), measured_limit or stated_limit, limited_by, options
+        model,
+        encoding,
+        count_named_outputs(model, function.outputs),
+        measured_limit or stated_limit,
+        limited_by,
+        options,
     )
     if function.is_pooled and options.read_at not in (None, "last"):
         warn("the model gives one answer for a whole word, so `read_at=` has nothing to choose")
@@ -103,7 +110,9 @@ def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: 
 
     def cast_backend(dtype: torch.dtype) -> CallableBackend:
         network = network_of(model).to(dtype)
-        return backend_of(Caller(partial(network.answer, read_at=task.tokens.read_at, pad_token=task.tokens.pad_token)))
+        return backend_of(
+            Caller(partial(network.pooled_logits, read_at=task.tokens.read_at, pad_token=task.tokens.pad_token))
+        )
 
     own, stored_dtype = OwnForwardPass(backend), coarsest(weight.dtype for weight in model.weights.values())
     # A function cannot be cast, so for another type its converted weights are run instead.
@@ -112,7 +121,7 @@ def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: 
     )
     if origin.live is not None and can_call_original and not _is_read_elsewhere(model, options):
         own = OwnForwardPass.of(
-            backend, backend_of(in_type(origin.live, options.dtype)), origin.conversion_error or 0.0
+            backend, backend_of(cast_caller(origin.live, options.dtype)), origin.conversion_error or 0.0
         )
     elif options.dtype not in (None, "float64"):
         own = replace(OwnForwardPass.of(backend, cast_backend(getattr(torch, str(options.dtype)))), is_imitation=True)

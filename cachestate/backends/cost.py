@@ -21,7 +21,9 @@ WORK_PER_COPIED = 250  # for each float of a prefix's keys and values, which is 
 BATCH_BYTES = 48e6  # of activations: large enough for full-speed matrix products, and no larger
 BATCH_WORK = 5e9  # a quarter of a second, so that the clock and Ctrl-C are checked often
 GRANULE_WORK = 2e10  # a second: the limit for the smallest batch that fills the SIMD lanes
-REPAID = 5  # a batch may still take this many times the fixed work of a pass, which matters in a large model
+MIN_WORK_OVER_FIXED = (
+    5  # a batch may still take this many times the fixed work of a pass, which matters in a large model
+)
 BYTES_PER_FLOAT = 8
 
 FLOAT32_GAIN = 1.8  # the speed-up of torch's float32 over its float64, on a CPU
@@ -160,7 +162,7 @@ class Cost:
         """Choose the batch size for rows that each take that much work and that many floats, in so many passes."""
         fixed = passes * self.fixed_work
         by_memory = self.batch_bytes / BYTES_PER_FLOAT / (floats + 1)
-        by_work = max(BATCH_WORK, REPAID * fixed) / (work + 1)
+        by_work = max(BATCH_WORK, MIN_WORK_OVER_FIXED * fixed) / (work + 1)
         rows = int(min(by_memory, max(by_work, self.granule)))
         return BatchCost(fixed, work, rows - rows % self.granule, self.granule)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cachestate.automata.moore import Word, symbol_numbers
-from cachestate.automata.paths import NO_LABEL, Labelled
+from cachestate.automata.paths import NO_LABEL, LabelledWords
 from cachestate.backends.backend import Backend
 from cachestate.tasks.readout import Reading
 from cachestate.util.arrays import IntArray, ints
@@ -42,7 +42,7 @@ class LabelTable:
         return ints([self.number(name) for name in reading.names])[reading.label]
 
 
-def label_prefixes(backend: Backend, words: IntArray, budget: Budget | None = None) -> Labelled:
+def label_prefixes(backend: Backend, words: IntArray, budget: Budget | None = None) -> LabelledWords:
     """Label every prefix of the words. From a symbol that the model forbids onwards, the label is the sink's."""
     task = backend.task
     table = LabelTable(task.readout.known_labels)
@@ -56,7 +56,7 @@ def label_prefixes(backend: Backend, words: IntArray, budget: Budget | None = No
         anything = np.ones(len(task.alphabet), bool)  # becomes the last row, which NO_LABEL indexes
         allowed = np.vstack([task.allows(table.names), anything])[labels[:, :-1], words]
         labels[:, 1:][~np.logical_and.accumulate(allowed, axis=1)] = table.number(task.sink)
-    return Labelled(words, labels, table.names)
+    return LabelledWords(words, labels, table.names)
 
 
 def _recheck_prefixes(backend: Backend, words: IntArray, logits: Tensor, budget: Budget | None) -> Tensor:
@@ -79,21 +79,21 @@ def needs_prefixes(backend: Backend) -> bool:
     return backend.shares_prefixes or backend.task.sink is not None
 
 
-def label_words(backend: Backend, words: IntArray, budget: Budget | None = None) -> Labelled:
+def label_words(backend: Backend, words: IntArray, budget: Budget | None = None) -> LabelledWords:
     """Label whole words with a definitive backend. Proper prefixes are labelled only if `needs_prefixes`."""
     if needs_prefixes(backend):
         return label_prefixes(backend, words, budget)
     reading = backend.task.readout.read(backend.word_logits(words, budget))
     labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
     labels[:, -1] = reading.label
-    return Labelled(words, labels, reading.names)
+    return LabelledWords(words, labels, reading.names)
 
 
 def shown_labels(backend: Backend, word: Word) -> list[str | None]:
     """Return the label of each prefix of one word, in the user's terms and without using float32."""
     task = backend.task
     labelled = label_prefixes(backend.precise, ints([symbol_numbers(task.alphabet, word)]))
-    return [None if label == NO_LABEL else task.shown(labelled.names[label]) for label in labelled.labels[0]]
+    return [None if label == NO_LABEL else task.user_label(labelled.names[label]) for label in labelled.labels[0]]
 
 
 def read_empty_word(backend: Backend) -> Reading:

@@ -28,7 +28,7 @@ from cachestate.backends.own_forward_pass import OwnForwardPass
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.backends.simd.backend import SimdBackend, suits_simd
 from cachestate.backends.suffix_trie import SuffixTrie
-from cachestate.models.function_checks import bounded
+from cachestate.models.function_checks import clamp_logits
 from cachestate.models.network import Network
 from cachestate.tasks.readout import NEAR_TIE, Readout
 from cachestate.tasks.task import Task
@@ -251,7 +251,7 @@ class MixedPrecisionBackend(Backend):
         if not self._is_definitive:
             true = self.own.logits(words, budget).to(logits.device)
             # An overflow does not count as an error, since it is always rechecked.
-            errors = (bounded(true) - bounded(logits)).abs().where(logits.isfinite(), 0)
+            errors = (clamp_logits(true) - clamp_logits(logits)).abs().where(logits.isfinite(), 0)
             if self.fast is self.exact:
                 self.own.compare(logits, true)
             elif errors.max() > max(ALARM * self.allowance, NEAR_TIE / 4):

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.models.function_checks import ROWS, CheckedFunction, TokenLayout, differ
-from cachestate.models.operation_log import Operations
+from cachestate.models.function_checks import TRIAL_ROWS, CheckedFunction, TokenLayout, differ
+from cachestate.models.operation_log import OperationLog
 from cachestate.tasks.options import PROBABILISTIC_FITS, Options
 from cachestate.util.errors import Error
 
@@ -59,7 +59,7 @@ def logit_function(
     if not (by_sign or by_softmax):  # the top output is the same on either scale
         return None, options.threshold
     rng = np.random.default_rng(0)
-    rows = [layout.draw(2 * ROWS, min(size, max(length, 1)), rng) for size in LENGTHS]
+    rows = [layout.draw(2 * TRIAL_ROWS, min(size, max(length, 1)), rng) for size in LENGTHS]
     values = torch.cat([function(ids).flatten(0, 1) for ids in rows]).double()
 
     def is_normalised(probabilities: Tensor) -> bool:
@@ -69,7 +69,7 @@ def logit_function(
 
     if by_sign and is_normalised(values.exp()):
         raise Error(NEEDS_THRESHOLD.format("log probabilities"))
-    with Operations() as operations:
+    with OperationLog() as operations:
         function(rows[-1])
     last = operations.last
     is_logarithm = bool(last & TO_LOG_PROBABILITY or ("log" in last and last & TO_PROBABILITY))
@@ -102,7 +102,7 @@ def logit_function(
 def _more_rows(layout: TokenLayout, length: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Draw more words, of every short length and of the longest, to look for a positive output."""
     sizes = {*range(1, min(length, LENGTHS[-1]) + 1), min(length, LONGEST_TRIAL)} - {0}
-    return [layout.draw(8 * ROWS, size, rng) for size in sorted(sizes)]
+    return [layout.draw(8 * TRIAL_ROWS, size, rng) for size in sorted(sizes)]
 
 
 class _LogProbabilityGuard:

@@ -23,15 +23,15 @@ from cachestate.automata.words import all_words, random_words
 from cachestate.backends.backend import Backend
 from cachestate.backends.callable import CallableBackend, LogitMismatch
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.models.caller import Caller, Raised
-from cachestate.models.function_checks import bounded, rounding_of
+from cachestate.models.caller import Caller, UserCodeError
+from cachestate.models.function_checks import clamp_logits, rounding_tolerance
 from cachestate.tasks.readout import NEAR_TIE
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import WORK_PER_SECOND, Budget, generator
 
 SAFETY = 16  # the allowed error is this many times the largest gap seen; the `differential` benchmark tests that
 ALARM = 0.5  # of the allowed error; a later gap this large raises `LogitMismatch`
-ROUNDING_SAFETY = 4  # times `rounding_of`, since a substitute reorders every sum, and not only a few
+ROUNDING_SAFETY = 4  # times `rounding_tolerance`, since a substitute reorders every sum, and not only a few
 NOISE_SAFETY = 4  # times the largest gap between two ways of calling the model, which is one or two ulps
 # The budget of the check before the run. Longer words are checked later, if the result covers them.
 CHECK_WORK = 2 * WORK_PER_SECOND
@@ -104,7 +104,7 @@ class OwnForwardPass:
         if not (pairs := list(_logit_pairs(substitute, backend, range(last + 1)))):
             return own
         approximate, true = map(torch.cat, zip(*pairs))
-        tolerance = (ROUNDING_SAFETY * rounding_of(true, dtype)).amax(0).clamp(min=NOISE_SAFETY * known_gap)
+        tolerance = (ROUNDING_SAFETY * rounding_tolerance(true, dtype)).amax(0).clamp(min=NOISE_SAFETY * known_gap)
         gaps = _gaps(approximate, true)
         if (gaps > tolerance).any():
             raise LogitMismatch(float(gaps.max()))
@@ -168,7 +168,7 @@ class OwnForwardPass:
 
 def _gaps(approximate: Tensor, true: Tensor) -> Tensor:
     """Return the largest difference [output] between two sets of logits [word, output]."""
-    return (bounded(approximate).cpu() - bounded(true).cpu()).abs().nan_to_num(nan=torch.inf).amax(0)
+    return (clamp_logits(approximate).cpu() - clamp_logits(true).cpu()).abs().nan_to_num(nan=torch.inf).amax(0)
 
 
 def _word_count(backend: Backend, length: int) -> int:
@@ -228,7 +228,7 @@ def _with_noise(own: OwnForwardPass, backend: CallableBackend) -> OwnForwardPass
     words = _words(backend, length, min(_word_count(backend, length), NOISE_WORDS))
     usual = backend.word_logits(words)
     for variant in with_gradients.word_logits, partial(_one_by_one, backend):
-        with suppress(Raised):  # a function need not work with gradients on
+        with suppress(UserCodeError):  # a function need not work with gradients on
             if gap := float(_gaps(variant(words), usual).max()):
                 own = replace(own, noise=max(own.noise, NOISE_SAFETY * gap), variants=(*own.variants, variant))
     return own

@@ -83,7 +83,7 @@ class ReferenceBackend(WholeWordBackend):
     @staticmethod
     def of(task: Task, network: Network, memory: float) -> ReferenceBackend:
         """Make the backend for a task. `memory` is in bytes, and limits the size of a batch."""
-        network = network.reading(task.output_ids)
+        network = network.with_outputs(task.output_ids)
         return ReferenceBackend(task, Cost.of(network, memory), network=network, memory=memory)
 
     @property
@@ -132,7 +132,7 @@ class ReferenceBackend(WholeWordBackend):
         tokens = torch.cat([self.prompted(words), self.tensor(encoding.suffix).expand(len(words), -1)], 1)
         if not tokens.shape[1]:
             return torch.zeros(len(words), len(self.task.outputs), dtype=self.network.dtype, device=self.device)
-        return self.network.answer(tokens, encoding.read_at, encoding.pad_token)
+        return self.network.pooled_logits(tokens, encoding.read_at, encoding.pad_token)
 
     def run_prefixes(self, words: Words) -> Tensor:
         encoding, length = self.task.tokens, words.shape[1]

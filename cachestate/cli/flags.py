@@ -11,7 +11,7 @@ from cachestate.automata.formats import LAYOUTS
 from cachestate.automata.formats.json_file import parse
 from cachestate.tasks.options import CHOICES, Options
 from cachestate.util.errors import Error
-from cachestate.util.files import naming, read_text
+from cachestate.util.files import errors_prefixed_with, read_text
 
 SOURCE = (
     "a file with an automaton or a process, zoo:NAME, regex:PATTERN, or a Python file with `program` and `alphabet`"
@@ -56,7 +56,7 @@ def name_list(text: str) -> Names:
     The file may hold an array, or an object from names to token ids.
     """
     if text.startswith("@") and text.lower().endswith(".json"):
-        with naming(text[1:]):
+        with errors_prefixed_with(text[1:]):
             names = parse(read_text(text[1:]))
             if isinstance(names, dict) and all(type(token) is int for token in names.values()):
                 if sorted(names.values()) != list(range(len(names))):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cachestate.automata.machine import Automaton, Weighted
-from cachestate.automata.moore import spell
+from cachestate.automata.moore import format_word
 from cachestate.cli.text import columns, matrices, transitions
 from cachestate.pipeline.claims import claim_of
 from cachestate.pipeline.run import Run
@@ -66,7 +66,7 @@ def summary(result: Result, with_moves: bool = False) -> str:
     is_answer = result.fits and (result.expect is None or result.expect.isomorphic or result.counterexample is None)
     table = _machine_table(run, names) if with_moves and is_answer else ""
     if names and not (table and result.states <= MAX_SHOWN_STATES):
-        pairs = [f"{state} is {spell([name])}" for state, name in enumerate(names[:NAMED_STATES])]
+        pairs = [f"{state} is {format_word([name])}" for state, name in enumerate(names[:NAMED_STATES])]
         lines.append(f"its states, by your names: {', '.join(pairs)}{', ...' * (len(names) > NAMED_STATES)}")
     if report["model"]["kind"] != "cachestate":
         lines.append(_how_read(report["model"], report["settings"], run))
@@ -191,7 +191,7 @@ def _how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
         parts = [f"the model was read as {model['kind']}"]
         if model["conversion_error"] is not None:
             parts[0] += f" (logits within {model['conversion_error']:.1e} of the live model's)"
-    prompt, suffix = (spell([as_typed(token) for token in settings[key]]) for key in ("prompt", "suffix"))
+    prompt, suffix = (format_word([as_typed(token) for token in settings[key]]) for key in ("prompt", "suffix"))
     prompt = prompt if run.options.prompt_text is None else repr(run.options.prompt_text)
     parts.append(f"prompt {prompt}" if settings["prompt"] else "no prompt")
     parts += [f"suffix {suffix}"] if settings["suffix"] else []

@@ -11,13 +11,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from cachestate.automata.moore import spell
+from cachestate.automata.moore import format_word
 from cachestate.cli.sweep_table import COLUMNS, NUMBERS, Row, add_row, is_finished, read_table, write_table
 from cachestate.tasks.options import SAMPLING_MODES, Options
-from cachestate.util.dask_executor import DESERTED_SECONDS, LOOK_SECONDS, WorkerWatch, connected, count_workers
+from cachestate.util.dask_executor import NO_WORKER_SECONDS, POLL_SECONDS, WorkerWatch, connected, count_workers
 from cachestate.util.errors import Error, as_flags, first_line, warn
 from cachestate.util.files import PathLike, is_stream
-from cachestate.util.imports import optional
+from cachestate.util.imports import import_optional
 from cachestate.util.interrupts import deferred_interrupt
 from cachestate.util.progress import progress_bar
 
@@ -83,7 +83,7 @@ def extract_row(model: str, options: Mapping[str, Any]) -> Row:
         return {"error": first_line(Exception(as_flags(str(error)).removeprefix(f"{model}: ") or type(error).__name__))}
     keys = *NUMBERS, "engine", "fits", "unique", "stopped"
     row = {key: "" if report[key] is None else str(report[key]).lower() for key in keys}
-    return row | {"counterexample": "" if result.counterexample is None else spell(result.counterexample)}
+    return row | {"counterexample": "" if result.counterexample is None else format_word(result.counterexample)}
 
 
 def _on_dask(
@@ -93,8 +93,8 @@ def _on_dask(
 
     Dask reruns a lost worker's task elsewhere, and gives up on a task that keeps killing workers.
     """
-    dask = optional("distributed", "dask[distributed]")
-    cores = optional("dask.system", "dask[distributed]").CPU_COUNT  # the cores that this process may use
+    dask = import_optional("distributed", "dask[distributed]")
+    cores = import_optional("dask.system", "dask[distributed]").CPU_COUNT  # the cores that this process may use
     with ExitStack() as stack:
         cluster = scheduler or stack.enter_context(
             dask.LocalCluster(
@@ -110,13 +110,13 @@ def _on_dask(
         while names:
             for future in [future for future in names if future.done()]:
                 try:
-                    row = future.result(timeout=DESERTED_SECONDS)
+                    row = future.result(timeout=NO_WORKER_SECONDS)
                 except Exception as error:
                     row = {"error": f"the worker was lost ({type(error).__name__})"}
                 yield names.pop(future), row
-            if names and watch.is_deserted():
+            if names and watch.has_lost_all_workers():
                 raise Error(
                     f"no worker is left, with {len(names)} of {len(models)} checkpoints still to do; the table keeps "
                     "the finished rows, and the same command goes on from there"
                 )
-            time.sleep(LOOK_SECONDS if names else 0)
+            time.sleep(POLL_SECONDS if names else 0)

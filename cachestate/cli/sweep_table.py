@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from cachestate.util.errors import Error, first_line
-from cachestate.util.files import PathLike, is_stream, naming, read_text, write_atomically
+from cachestate.util.files import PathLike, errors_prefixed_with, is_stream, read_text, write_atomically
 
 Row = dict[str, str]
 NUMBERS = ("states", "exact_length", "covered_length", "certified_length")
@@ -62,7 +62,7 @@ def read_table(path: PathLike, settings: str) -> list[Row]:
     """
     if not Path(path).exists() or is_stream(path):
         return []
-    with naming(path):
+    with errors_prefixed_with(path):
         try:
             reader = csv.DictReader(io.StringIO(read_text(path)), restval="")
             rows = list(reader)

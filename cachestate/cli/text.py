@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from cachestate.automata.machine import Automaton, Weighted
-from cachestate.automata.moore import spell
+from cachestate.automata.moore import format_word
 from cachestate.pipeline.statement import counted
 
 MAX_ROWS = 200  # a longer transition table is useful only as a file
@@ -23,7 +23,7 @@ def transitions(automaton: Automaton, names: Sequence[str] | None = None, as_typ
     `as_typed` turns a token name or a label into the text that a user would type.
     """
     names = names or list(map(str, range(automaton.states)))
-    rows = [["state", "label", *(f"on {spell([as_typed(symbol)])}" for symbol in automaton.alphabet)]]
+    rows = [["state", "label", *(f"on {format_word([as_typed(symbol)])}" for symbol in automaton.alphabet)]]
     for state, (label, row) in enumerate(zip(automaton.labels[:MAX_ROWS], automaton.delta)):
         moves = [names[target] for target in row]
         if probabilities := (automaton.emissions or {}).get(label or ""):

@@ -56,9 +56,9 @@ def patch_activations(
     reading = backend.task.readout.read(backend.word_logits(wrong[None]))
     return {
         "word": word,
-        "model_label": backend.task.shown(reading.names[reading.label[0]]),
+        "model_label": backend.task.user_label(reading.names[reading.label[0]]),
         "label": label,
-        "nearest": backend.task.spelt(source),
+        "nearest": backend.task.decode(source),
         "changed": (1 + (wrong != source).nonzero()[0]).tolist(),
         "mended_by": [patcher.describe(entry) for entry in np.sort(needed)],
         "alone": [
@@ -101,8 +101,8 @@ def _first_words(delta: IntArray, word: IntArray, feasible: BoolArray, limit: in
 
 def _nearest_source(backend: ReferenceBackend, automaton: Automaton, word: IntArray, budget: Budget) -> IntArray | None:
     """Return the source word, or None if none is found. Of equally near words, it has the largest margin."""
-    task, label = backend.task, str(automaton.label(backend.task.spelt(word)))
-    has_label = (label_numbers(automaton.labels, [label]) == 0) & live_states(automaton, task.shown_sink)
+    task, label = backend.task, str(automaton.label(backend.task.decode(word)))
+    has_label = (label_numbers(automaton.labels, [label]) == 0) & live_states(automaton, task.user_sink)
     affordable = WORK / backend.words_work(BATCH, len(word)) * BATCH
     remaining = int(np.clip(affordable, MIN_NEIGHBOURS, MAX_NEIGHBOURS))
     for first_words in _neighbours(ints(automaton.delta), word, has_label):
@@ -119,7 +119,7 @@ def _nearest_source(backend: ReferenceBackend, automaton: Automaton, word: IntAr
 def _signed_margins(backend: ReferenceBackend, logits: torch.Tensor, label: str) -> np.ndarray:
     """Return the margin of each row of logits, negated where the model's label is not `label`."""
     reading = backend.task.readout.read(logits)
-    is_right = np.array([backend.task.shown(name) == label for name in reading.names])[reading.label]
+    is_right = np.array([backend.task.user_label(name) == label for name in reading.names])[reading.label]
     return np.where(is_right, reading.margin, -reading.margin)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cachestate.interpret.beliefs import Geometry
+from cachestate.interpret.beliefs import BeliefGeometry
 from cachestate.util.arrays import FloatArray
 
 MAX_DOTS = 12_000  # in each of the three plots
@@ -18,7 +18,7 @@ DARKEST, BRIGHTEST = 40, 225  # out of 255, so that every dot is visible on both
 TRIANGLE = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])  # the corners of the probability simplex over three states
 
 
-def belief_views(geometry: Geometry) -> dict[str, Any]:
+def belief_views(geometry: BeliefGeometry) -> dict[str, Any]:
     """Return the points and colours of the three plots, as `web/beliefs.js` reads them.
 
     The beliefs of a hidden Markov model with three states are drawn in the probability simplex. Any others are

@@ -37,7 +37,7 @@ MAX_FEATURES = 1024  # a wider input is randomly projected to this width
 
 
 @dataclass(frozen=True)
-class Geometry:
+class BeliefGeometry:
     """The true beliefs on sampled prefixes, and the probes' predictions of them."""
 
     machine: Weighted
@@ -52,9 +52,9 @@ class Geometry:
         return {"states": self.machine.states, "prefixes": len(self.beliefs), "layers": self.layers}
 
 
-def geometry_of(
+def probe_beliefs(
     backend: ReferenceBackend, twin: Network, machine: Weighted, budget: Budget, rng: np.random.Generator
-) -> Geometry | None:
+) -> BeliefGeometry | None:
     """Probe each layer of the model and of its untrained `twin` for the beliefs of `machine`.
 
     Returns:
@@ -79,7 +79,7 @@ def geometry_of(
             predicted = _cross_validated_ridge(vectors, beliefs, fold, rng)
             row[key] = float(1 - np.square(predicted - beliefs).mean(0).sum() / beliefs.var(0).sum())
         predictions.append(predicted)
-    return Geometry(machine, beliefs, predictions[0], predictions[1], table)
+    return BeliefGeometry(machine, beliefs, predictions[0], predictions[1], table)
 
 
 def _generate_words(backend: ReferenceBackend, budget: Budget, rng: np.random.Generator) -> IntArray:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cachestate.automata.machine import Automaton
-from cachestate.automata.paths import Paths, live_states, states_along
+from cachestate.automata.paths import PathSampler, live_states, states_along
 from cachestate.backends.labels import LabelTable
 from cachestate.backends.reference import ReferenceBackend, TreeAttention
 from cachestate.interpret.intervals import share
@@ -108,11 +108,11 @@ def swap_table(
         OutOfTime: If the budget's time runs out.
     """
     ahead, blocks = min(CONTINUATION, backend.task.max_length // 2), backend.network.blocks
-    length, sink = min(PREFIX, backend.task.max_length - ahead), backend.task.shown_sink
+    length, sink = min(PREFIX, backend.task.max_length - ahead), backend.task.user_sink
     if not ahead or not backend.has_cache or not blocks:
         return []
     count = min(PAIRS, 4 * backend.cost.batch_rows(length + ahead, length + ahead))
-    words, sources = (Paths(automaton, length + ahead, sink).draw(2 * count, rng) for _ in range(2))
+    words, sources = (PathSampler(automaton, length + ahead, sink).draw(2 * count, rng) for _ in range(2))
     sources[:, length:] = words[:, length:]
     states, source_states = states_along(automaton, words), states_along(automaton, sources)
     rows = (

@@ -16,9 +16,9 @@ import torch
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import live_states
 from cachestate.interpret.belief_views import belief_views
-from cachestate.interpret.beliefs import Geometry
-from cachestate.interpret.findings import Findings, Studied
-from cachestate.interpret.head_formulas.evaluation import packed
+from cachestate.interpret.beliefs import BeliefGeometry
+from cachestate.interpret.findings import AnalysisInputs, Findings
+from cachestate.interpret.head_formulas.evaluation import pack_terms
 from cachestate.interpret.head_formulas.summary import Summary
 from cachestate.interpret.head_formulas.terms import Tabled
 from cachestate.interpret.page import diagram_of, packed_network, render
@@ -34,7 +34,9 @@ MEAN_WORDS, MEAN_LOGITS = 200, 1_000_000  # limits on the sample for each state'
 MAX_DOTS, MAX_GROUPS = 500, 12  # dots in a scatter plot, and labels that get their own plots
 
 
-def explain_page(name: str, statement: str, inputs: Studied, findings: Findings, geometry: Geometry | None) -> str:
+def explain_page(
+    name: str, statement: str, inputs: AnalysisInputs, findings: Findings, geometry: BeliefGeometry | None
+) -> str:
     """Return the page as HTML.
 
     Args:
@@ -79,10 +81,10 @@ def explain_page(name: str, statement: str, inputs: Studied, findings: Findings,
 
 
 def _packed_automaton(automaton: Automaton, task: Task) -> dict[str, Any]:
-    live = live_states(automaton, task.shown_sink).tolist()
+    live = live_states(automaton, task.user_sink).tolist()
     table = {"start": automaton.start, "delta": automaton.delta, "labels": automaton.labels, "live": live}
     unscored = task.readout.unscored if isinstance(task.readout, Support) else ()
-    return table | {"unscored": [Support.spelt([output]) for output in sorted(unscored)]}
+    return table | {"unscored": [Support.format_label([output]) for output in sorted(unscored)]}
 
 
 def _packed_readout(task: Task) -> dict[str, Any]:
@@ -105,7 +107,7 @@ def _packed_summaries(summaries: Sequence[Summary], left_out: list[str]) -> dict
     if sum(term.node.levels.target.size for _, term in rows if isinstance(term, Tabled)) > MAX_TRANSITIONS:
         left_out.append("The summaries' values are left out of the stepper, since their tables are too large.")
         rows = []
-    terms, index = packed(term for _, term in rows)
+    terms, index = pack_terms(term for _, term in rows)
     by_term: dict[int, dict[str, Any]] = {}
     for summary, term in rows:
         text = summary.text if isinstance(term, Tabled) else term.text()
@@ -113,7 +115,7 @@ def _packed_summaries(summaries: Sequence[Summary], left_out: list[str]) -> dict
     return {"terms": terms, "summaries": list(by_term.values())}
 
 
-def _live_model(inputs: Studied, findings: Findings, left_out: list[str]) -> dict[str, Any]:
+def _live_model(inputs: AnalysisInputs, findings: Findings, left_out: list[str]) -> dict[str, Any]:
     """Return the weights and plots for running the model in the browser. Anything omitted is noted in `left_out`."""
     backend, sample = inputs.backend, findings.sample
     task, network = backend.task, backend.network
@@ -136,7 +138,7 @@ def _live_model(inputs: Studied, findings: Findings, left_out: list[str]) -> dic
     }
 
 
-def _mean_distributions(inputs: Studied, sample: Sample) -> list[list[float] | None]:
+def _mean_distributions(inputs: AnalysisInputs, sample: Sample) -> list[list[float] | None]:
     """Return, for each state, the model's mean output distribution over the sampled prefixes in it, or None."""
     count = min(MEAN_WORDS, MEAN_LOGITS // (sample.words.shape[1] * len(inputs.backend.task.outputs)) + 1)
     words, first = sample.words[:count], 0 if inputs.backend.task.has_empty else -1
@@ -148,7 +150,7 @@ def _mean_distributions(inputs: Studied, sample: Sample) -> list[list[float] | N
     ]
 
 
-def _scatter_plots(inputs: Studied, sample: Sample) -> list[dict[str, Any]]:
+def _scatter_plots(inputs: AnalysisInputs, sample: Sample) -> list[dict[str, Any]]:
     """Return PCA plots of the last block's output: one for each label that several states share, and one for all.
 
     Each plot has two views. "now" is at the end of a prefix. "later" is after one more symbol, which is chosen to lead

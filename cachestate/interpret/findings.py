@@ -28,7 +28,7 @@ from cachestate.verification.evidence import CheckResult
 from cachestate.verification.schedule import Schedule
 
 ANALYSES_SHARE = 0.75  # of the remaining time; the rest is for rendering the page
-NOTHING_FOUND: dict[str, Any] = HeadAnalysis().report | {
+EMPTY_REPORT: dict[str, Any] = HeadAnalysis().report | {
     "wrong_word": None,
     "probes": [],
     "separation": None,
@@ -47,7 +47,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Studied:
+class AnalysisInputs:
     """The inputs to the analyses: a model, and the results of extracting an automaton from it."""
 
     model: Transformer
@@ -70,7 +70,7 @@ class Findings:
 
 
 @evaluating()
-def analyse(inputs: Studied, schedule: Schedule, seed: int, budget: Budget) -> Findings:
+def analyse(inputs: AnalysisInputs, schedule: Schedule, seed: int, budget: Budget) -> Findings:
     """Run all analyses, the cheap ones first.
 
     An analysis that runs out of time, or that does not apply to the model, is omitted entirely. A note under the
@@ -78,7 +78,7 @@ def analyse(inputs: Studied, schedule: Schedule, seed: int, budget: Budget) -> F
     """
     backend, automaton, budget = inputs.backend, inputs.automaton, budget.part(ANALYSES_SHARE)
     left_out: list[str] = []
-    report = dict(NOTHING_FOUND)
+    report = dict(EMPTY_REPORT)
 
     @contextmanager
     def skip_if_out_of_time(what: str) -> Iterator[None]:
@@ -128,7 +128,7 @@ def analyse(inputs: Studied, schedule: Schedule, seed: int, budget: Budget) -> F
     )
 
 
-def _wrong_word(inputs: Studied, budget: Budget, left_out: list[str]) -> dict[str, Any] | None:
+def _wrong_word(inputs: AnalysisInputs, budget: Budget, left_out: list[str]) -> dict[str, Any] | None:
     """Run activation patching on the counterexample, if there is one. A failure is noted in `left_out`."""
     refutation, backend = inputs.hypothesis.checked.refutation, replace(inputs.backend, task=inputs.hypothesis.task)
     if refutation is None:

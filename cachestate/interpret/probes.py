@@ -176,7 +176,7 @@ def separation(
     label, delta, live = (
         sample.label_of[state],
         ints(automaton.delta),
-        live_states(automaton, backend.task.shown_sink),
+        live_states(automaton, backend.task.user_sink),
     )
     same_label = (sample.label_of[:, None] == sample.label_of) & live & live[:, None]
     ends: dict[str, list[np.ndarray]] = {

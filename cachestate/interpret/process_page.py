@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cachestate.automata.machine import Automaton, Weighted
 from cachestate.interpret.belief_views import belief_views
-from cachestate.interpret.beliefs import Geometry
+from cachestate.interpret.beliefs import BeliefGeometry
 from cachestate.interpret.page import diagram_of, render
 from cachestate.interpret.sentences import belief_sentence
 
@@ -16,7 +16,7 @@ def process_page(
     headline: str,
     machine: Automaton | Weighted | None,
     singular_values: Sequence[float],
-    geometry: Geometry | None,
+    geometry: BeliefGeometry | None,
     left_out: Sequence[str],
 ) -> str:
     """Return the page as HTML.

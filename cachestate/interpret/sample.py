@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from cachestate.automata.machine import Automaton
-from cachestate.automata.paths import Paths, label_numbers, live_states, states_along
+from cachestate.automata.paths import PathSampler, label_numbers, live_states, states_along
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.models.network import Network
 from cachestate.util.arrays import BoolArray, IntArray
@@ -59,14 +59,14 @@ def draw_sample(
         work: The most work that all analyses of the sample should take together.
         max_words: The most words to draw.
     """
-    network, sink = backend.network, backend.task.shown_sink
+    network, sink = backend.network, backend.task.user_sink
     if words is None:
         length = min(backend.task.max_length, LENGTH)
         floats = length * (len(network.blocks) + 1) * network.tokens.shape[1]
         word_work = PASSES * backend.cost.row_work(length, length) + length * PROBE_WORK_PER_POSITION
         by_memory, by_work = float_limit(backend.memory) / floats, min(work, MAX_WORK) / word_work
         count = int(max(min(max_words, by_memory, by_work), MIN_WORDS))
-        words = Paths(automaton, length, sink).draw(count, rng)
+        words = PathSampler(automaton, length, sink).draw(count, rng)
     states = states_along(automaton, words)[:, 1:]
     label_of = label_numbers(automaton.labels, sorted({label or "" for label in automaton.labels}))
     return Sample(words, states, live_states(automaton, sink)[states], label_of, residuals(backend, network, words))

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from cachestate.automata.moore import spell, symbol_numbers
-from cachestate.interpret.head_formulas.evaluation import Along
+from cachestate.automata.moore import format_word, symbol_numbers
+from cachestate.interpret.head_formulas.evaluation import TermEvaluator
 from cachestate.interpret.head_formulas.summary import NOT_NEEDED, Summary
 from cachestate.interpret.page import percent
 from cachestate.util.arrays import ints
@@ -28,7 +28,7 @@ def state_location_sentence(report: dict[str, Any]) -> str | None:
         return (
             "The position and the last symbol can stand in for every head: when each head's output is replaced with "
             f"its output on another prefix of the same length and last symbol, {percent(replaced['kept_without'])} of "
-            f"the labels are unchanged {along_words(replaced)}."
+            f"the labels are unchanged {sample_phrase(replaced)}."
         )
     blocks, vectors = ([row for row in report["swap"] if row["swapped"] == kind] for kind in ("block", "residual"))
     if not blocks:
@@ -46,7 +46,7 @@ def state_location_sentence(report: dict[str, Any]) -> str | None:
     )
 
 
-def along_words(replaced: dict[str, Any]) -> str:
+def sample_phrase(replaced: dict[str, Any]) -> str:
     """Describe the sample on which the ablations, and the accuracy of the rules for the states, were measured."""
     return f"along {replaced['words']:,} sampled words of {replaced['length']} symbols"
 
@@ -59,7 +59,7 @@ def ablation_sentence(report: dict[str, Any]) -> str | None:
     return (
         "When all heads' outputs are replaced at once, each from a prefix that matches the head's formula, "
         f"{percent(replaced['kept'])} of the labels are unchanged "
-        + along_words(replaced)
+        + sample_phrase(replaced)
         + (f" ({percent(at_the_end)} at their last symbol)" if at_the_end is not None else "")
         + f"; if the formulas are ignored, {percent(replaced['kept_without'])} are."
     )
@@ -83,23 +83,25 @@ def patching_sentences(patching: dict[str, Any], summaries: Sequence[Summary], a
     `patching` is the result of `patch_activations`. `summaries` must be empty if heads share keys and values, because
     an entry then belongs to no single head.
     """
-    entries, source = patching["mended_by"], spell(patching["nearest"])
+    entries, source = patching["mended_by"], format_word(patching["nearest"])
     by_head = [(head, [entry["position"] for entry in group]) for head, group in groupby(entries, _head_of)]
     listed = _and([f"head {block}.{head} at {_positions(positions)}" for (block, head), positions in by_head])
     if len(entries) > MAX_ENTRIES:
         listed = f"{len(entries)} cache entries, in " + _and([f"head {block}.{head}" for (block, head), _ in by_head])
     sentences = [
-        f'On {spell(patching["word"])} the model gives "{patching["model_label"]}" where the automaton gives '
+        f'On {format_word(patching["word"])} the model gives "{patching["model_label"]}" where the automaton gives '
         f'"{patching["label"]}".',
         f'On {source}, which differs at {_positions(patching["changed"])}, both give "{patching["label"]}".',
         f"Patching in only the keys and values of {listed} from {source} corrects the label.",
     ]
-    evaluator = Along(ints([symbol_numbers(alphabet, patching[key]) for key in ("word", "nearest")]))
+    evaluator = TermEvaluator(ints([symbol_numbers(alphabet, patching[key]) for key in ("word", "nearest")]))
     for summary in summaries:
         if summary.head in dict(by_head) and len(patching["word"]) <= summary.length and not summary.is_exact:
             for term in [term for term in summary.terms if np.ptp(evaluator(term)[-1])][:1]:
                 value, source_value = evaluator(term)[-1].tolist()
-                values = f"{term.shown(value)} on the first word and {term.shown(source_value)} on the second"
+                values = (
+                    f"{term.format_value(value)} on the first word and {term.format_value(source_value)} on the second"
+                )
                 sentences.append(f"Head {summary.name} reads {term.text()}: that is {values}.")
     return " ".join(sentences)
 

@@ -72,7 +72,7 @@ class BlackBox(Model):
         Args:
             word: Ignored. It is accepted to match `Transformer.cache`.
         """
-        raise needs_weights("a key-value cache", self)
+        raise weights_needed_error("a key-value cache", self)
 
     def save(self, path: object) -> NoReturn:
         """Raise an `Error`, because a black box has no weights to save.
@@ -80,7 +80,7 @@ class BlackBox(Model):
         Args:
             path: Ignored. It is accepted to match `Transformer.save`.
         """
-        raise needs_weights("a model file", self)
+        raise weights_needed_error("a model file", self)
 
     def _with_config(self, config: Config) -> BlackBox:
         return BlackBox(self._caller, config, self._origin)
@@ -98,7 +98,7 @@ class BlackBox(Model):
         return self._checked_function(tokens.numpy()).double().clone()
 
 
-def needs_weights(what: str, model: BlackBox) -> Error:
+def weights_needed_error(what: str, model: BlackBox) -> Error:
     """Return the error that says that `what` is not available for a black box, and why it is one."""
     if (gap := model._origin.conversion_error) is not None:
         return Error(
@@ -111,7 +111,7 @@ def needs_weights(what: str, model: BlackBox) -> Error:
     )
 
 
-def try_out(model: BlackBox) -> None:
+def run_trial_calls(model: BlackBox) -> None:
     """Run the trial calls, so that a faulty function raises at once. A model without token names is skipped."""
     if model._config.vocab:
         model._checked_function  # noqa: B018
@@ -122,14 +122,14 @@ def caller_of(model: BlackBox, device: str, dtype: str | None) -> Caller:
 
     "cpu" is the default device, so it leaves a module where it is. For another device a module is copied.
     """
-    caller = in_type(model._caller, dtype)
+    caller = cast_caller(model._caller, dtype)
     if device == "cpu":
         return caller
     function = caller.function
     return Caller(deep_copy(function).to(device) if isinstance(function, nn.Module) else function, device)
 
 
-def in_type(caller: Caller, dtype: str | None) -> Caller:
+def cast_caller(caller: Caller, dtype: str | None) -> Caller:
     """Return a caller of a copy of the module, cast to `dtype`, or `caller` itself if no cast is needed."""
     if dtype is None or caller.weight_types == {getattr(torch, dtype)}:
         return caller
@@ -138,7 +138,7 @@ def in_type(caller: Caller, dtype: str | None) -> Caller:
     return Caller(deep_copy(caller.function).to(getattr(torch, dtype)))
 
 
-def named_outputs(model: BlackBox, outputs: int) -> int:
+def count_named_outputs(model: BlackBox, outputs: int) -> int:
     """Return how many of the model's `outputs` logits to keep.
 
     All are kept, unless the model predicts the tokens of a padded vocabulary. Then those without a name are dropped,

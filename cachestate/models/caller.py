@@ -18,7 +18,7 @@ MIN_JAX_ROWS = 16  # jax recompiles for each shape, so batches are padded to a p
 MAX_SPLIT_CALLS = 512  # each wastes tenths of a millisecond, and compiling a larger shape takes tenths of a second
 
 
-class Raised(Error):
+class UserCodeError(Error):
     """The user's own code raised an exception."""
 
 
@@ -100,7 +100,7 @@ class Caller:
         for convert in conversions:
             try:
                 output = self._call(convert, ids.copy())
-            except Raised as error:
+            except UserCodeError as error:
                 errors.append(error)
                 continue
             if isinstance(output, Tensor):
@@ -115,7 +115,7 @@ class Caller:
         raise next((error for error in errors if "Tensor" not in str(error)), errors[0])
 
     def _call(self, convert: InputConversion, ids: np.ndarray) -> Any:
-        """Return the function's logits, and turn any exception in it into `Raised`."""
+        """Return the function's logits, and turn any exception in it into `UserCodeError`."""
         try:
             with torch.set_grad_enabled(self.gradients):
                 return _logits_in(self.function(convert(ids.astype(np.int64, copy=False))))
@@ -124,7 +124,7 @@ class Caller:
         except (Exception, SystemExit) as error:  # the user's own code
             advice = "it must take any ids [batch, position] within its vocab and positions"
             advice += "; wrap it in a function that gives its other arguments" if "required" in str(error) else ""
-            raise Raised(
+            raise UserCodeError(
                 f"on token ids of shape {list(ids.shape)} the model raises {type(error).__name__}: "
                 f"{first_line(error)}; {advice}"
             ) from error

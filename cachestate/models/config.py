@@ -31,7 +31,7 @@ CHOICES: dict[str, tuple] = {
     "final_norm": (True, False),
 }
 BOS = "<bos>"
-OPEN_POSITIONS = 65_536  # the positions of a model that states no limit; no word so long could be tested
+UNLIMITED_POSITIONS = 65_536  # the positions of a model that states no limit; no word so long could be tested
 
 
 @dataclass(frozen=True)

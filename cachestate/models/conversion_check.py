@@ -14,7 +14,14 @@ import torch
 from torch import Tensor
 
 from cachestate.models.config import Config
-from cachestate.models.function_checks import LONGEST, MASKED, CheckedFunction, TokenLayout, bounded, coarsest
+from cachestate.models.function_checks import (
+    MASKED,
+    MAX_TRIAL_TOKENS,
+    CheckedFunction,
+    TokenLayout,
+    clamp_logits,
+    coarsest,
+)
 from cachestate.models.network import Network
 
 ROW_LIMITS = 2, 32  # the fewest and the most inputs of each length
@@ -41,7 +48,7 @@ INCOMPARABLE = ConversionCheck(np.inf, 0.0, False)  # the result when the shapes
 
 
 @dataclass(frozen=True)
-class Answers:
+class ReferenceLogits:
     """The original model's logits on batches of token ids, with one batch for each of several lengths."""
 
     is_pooled: bool  # whether it gives one prediction for a whole input, and not one for each position
@@ -50,27 +57,32 @@ class Answers:
     weight_types: Collection[torch.dtype] = ()  # of the original's parameters, if they are known
 
     @staticmethod
-    def of(function: CheckedFunction, layout: TokenLayout, positions: int, weights: int) -> Answers:
+    def of(function: CheckedFunction, layout: TokenLayout, positions: int, weights: int) -> ReferenceLogits:
         """Run the original on random inputs of up to `positions` tokens. More `weights` mean fewer inputs."""
         affordable = int(WORK_PER_LENGTH / max(weights, 1))  # tokens
-        longest = layout.longest_word(min(positions, LONGEST, max(affordable, MIN_LONGEST_TOKENS)))
+        longest = layout.longest_word(min(positions, MAX_TRIAL_TOKENS, max(affordable, MIN_LONGEST_TOKENS)))
         lengths = sorted({min(length, longest) for length in (1, 2, 5, 12, 40, longest)})
         rng = np.random.default_rng(0)
-        ids = [layout.draw(int(np.clip(min(affordable, 4 * LONGEST) // n, *ROW_LIMITS)), n, rng) for n in lengths]
+        ids = [
+            layout.draw(int(np.clip(min(affordable, 4 * MAX_TRIAL_TOKENS) // n, *ROW_LIMITS)), n, rng) for n in lengths
+        ]
         if len(layout.symbols) <= affordable:  # then every token is tried at least once
             tokens = rng.permutation(layout.symbols)
             ids.append(np.resize(tokens, (-(-len(tokens) // lengths[-1]), lengths[-1])).astype(np.int64))
         logits = [function(rows).clone() for rows in ids]
-        return Answers(function.is_pooled, list(map(torch.from_numpy, ids)), logits, function.caller.weight_types)
+        return ReferenceLogits(
+            function.is_pooled, list(map(torch.from_numpy, ids)), logits, function.caller.weight_types
+        )
 
     @torch.no_grad()
-    def likeness(self, config: Config, weights: Mapping[str, Tensor]) -> ConversionCheck:
+    def compare(self, config: Config, weights: Mapping[str, Tensor]) -> ConversionCheck:
         """Compare these logits with those that the converted `config` and `weights` give on the same inputs."""
         dtype = coarsest([torch.float32, *(self.weight_types or (tensor.dtype for tensor in weights.values()))])
         exact, rounded = (
-            bounded(self._converted_logits(Network.from_weights(config, weights, t))) for t in (torch.float64, dtype)
+            clamp_logits(self._converted_logits(Network.from_weights(config, weights, t)))
+            for t in (torch.float64, dtype)
         )
-        original = bounded(torch.cat([logits.flatten(0, 1) for logits in self.logits]))
+        original = clamp_logits(torch.cat([logits.flatten(0, 1) for logits in self.logits]))
         if exact.shape != original.shape:
             return INCOMPARABLE
         # Each output has its own tolerance, so a large logit cannot hide an error in another. The median is a floor.
@@ -88,5 +100,5 @@ class Answers:
         """Return the converted network's logits [prediction, output], in the order of `logits` when flattened."""
         config = network.config
         if self.is_pooled:
-            return torch.cat([network.answer(rows, config.read_at, config.pad_token) for rows in self.tokens])
+            return torch.cat([network.pooled_logits(rows, config.read_at, config.pad_token) for rows in self.tokens])
         return torch.cat([network(rows).flatten(0, 1) for rows in self.tokens])

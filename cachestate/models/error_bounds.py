@@ -27,7 +27,7 @@ CHUNK_FLOATS = 2**16  # the number of activations (rows times neurons) that fit 
 # A score that is a sum of products is rounded by about this fraction of the products' magnitudes. That is usually
 # negligible, but it decides which of two keys wins once scores approach 1e15.
 SCORE_ROUNDING = 2.0**-50
-LEAST_FLOAT = float(np.finfo(float).tiny)  # an upper bound on an attention weight that underflowed to 0
+SMALLEST_FLOAT = float(np.finfo(float).tiny)  # an upper bound on an attention weight that underflowed to 0
 MAX_SKEW = 300.0  # exp(2 * skew) must not overflow, nor make a weight that underflowed significant again
 
 
@@ -51,7 +51,7 @@ class Relu:
         hidden += self.bias
         return product(np.maximum(hidden, 0, out=hidden), self.down)
 
-    def carefully(self, x: FloatArray) -> FloatArray:
+    def evaluate_stably(self, x: FloatArray) -> FloatArray:
         """Evaluate the MLP with its sums ordered so that a saturated ramp gives exactly 0 or 1.
 
         Otherwise the ramp's two large terms leave a rounding error. The cascade has to merge the vectors that differ by

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cachestate.models.network import Network
 from cachestate.util.errors import Error
-from cachestate.util.imports import optional
+from cachestate.util.imports import import_optional
 
 SHARED_KEYS = (
     "act_fn", "normalization_type", "eps", "attention_dir", "positional_embedding_type", "n_ctx", "rotary_dim",
@@ -27,7 +27,7 @@ def to_lens(network: Network, stored: Mapping[str, Tensor], positions: int, dtyp
     Raises:
         Error: If TransformerLens is missing or too new, or lacks a feature of the architecture.
     """
-    lens = optional("transformer_lens", "transformer-lens<4")
+    lens = import_optional("transformer_lens", "transformer-lens<4")
     if not hasattr(lens, "HookedTransformer"):
         raise Error("TransformerLens 4 has no HookedTransformer: pip install 'transformer-lens<4'")
     blocks, config = network.blocks, network.config

@@ -15,17 +15,19 @@ import torch
 from torch import Tensor
 
 from cachestate.automata.words import random_words
-from cachestate.models.caller import Caller, Raised
-from cachestate.models.operation_log import Operations
+from cachestate.models.caller import Caller, UserCodeError
+from cachestate.models.operation_log import OperationLog
 from cachestate.util.errors import Error
 
-ROWS = 7  # the batch size of a trial; it differs from the lengths, so that the two axes cannot be confused
-LONGEST = 512  # the most tokens in a trial; a function that accepts this many is assumed to have no limit
+TRIAL_ROWS = 7  # the batch size of a trial; it differs from the lengths, so that the two axes cannot be confused
+MAX_TRIAL_TOKENS = 512  # the most tokens in a trial; a function that accepts this many is assumed to have no limit
 TRIAL_LOGITS = 2**23  # the size of the causality trial: 64 MB in float64, and 24 tokens a row for 50,000 outputs
 SPREAD_TOLERANCE = 1e-4  # a fraction of a logit's spread; reordered float32 sums differ by far less
 TOLERANCE_EPSILONS = 8  # reordered sums in half precision differ by fewer machine epsilons than this
 MAX_SPREAD = 30.0  # odds of exp(30) are certainty, so a wider spread comes from a mask and says nothing about rounding
-MIXING = 10  # logits that depend on the rest of the batch by more than this many tolerances are an error
+BATCH_TOLERANCE_FACTOR = (
+    10  # logits that depend on the rest of the batch by more than this many tolerances are an error
+)
 MASKED = 1e4  # a logit beyond this masks an impossible output, and says nothing about the size of the others
 SHAPES = "[batch, position, output] or [batch, output]"
 
@@ -41,18 +43,18 @@ def machine_epsilon(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
 
 
-def bounded(logits: Tensor) -> Tensor:
+def clamp_logits(logits: Tensor) -> Tensor:
     """Return the logits in float64, clamped to +-`MASKED`, since only the sign of a masking logit matters."""
     return logits.double().clamp(-MASKED, MASKED)
 
 
-def rounding_of(logits: Tensor, dtype: torch.dtype) -> Tensor:
+def rounding_tolerance(logits: Tensor, dtype: torch.dtype) -> Tensor:
     """Estimate how far two computations of these logits [..., output] in that type may differ, entry by entry.
 
     The error inside a model grows with a logit's spread, which is its range over the inputs. Only the error of the last
     sum grows with its magnitude. So a large constant logit, or a common offset, widens no other tolerance.
     """
-    logits, epsilon = bounded(logits), machine_epsilon(dtype)
+    logits, epsilon = clamp_logits(logits), machine_epsilon(dtype)
     lowest, highest = logits.reshape(-1, logits.shape[-1]).aminmax(dim=0)
     spread = (highest - lowest).clamp(max=MAX_SPREAD)
     return (
@@ -63,7 +65,7 @@ def rounding_of(logits: Tensor, dtype: torch.dtype) -> Tensor:
 
 def differ(one: Tensor, other: Tensor, dtype: torch.dtype, factor: float = 1) -> bool:
     """Return whether two tensors of logits differ by more than `factor` times the tolerance for rounding."""
-    return bool(((bounded(one) - bounded(other)).abs() > factor * rounding_of(one, dtype)).any())
+    return bool(((clamp_logits(one) - clamp_logits(other)).abs() > factor * rounding_tolerance(one, dtype)).any())
 
 
 @dataclass(frozen=True)
@@ -116,9 +118,9 @@ class CheckedFunction:
         """Probe the function on short words, and raise an `Error` if it has a bad shape or fails a check."""
         rng = np.random.default_rng(0)
         longest = max(min(layout.longest_word(positions), 4), 1)
-        ids, shorter = (layout.draw(ROWS, length, rng) for length in (longest, max(longest - 1, 1)))
+        ids, shorter = (layout.draw(TRIAL_ROWS, length, rng) for length in (longest, max(longest - 1, 1)))
         logits = caller(ids)
-        with Operations() as operations:
+        with OperationLog() as operations:
             other = caller(shorter)
         dtype = coarsest([logits.dtype, *caller.weight_types, *operations.linear_types])
         function = CheckedFunction(caller, *_output_layout(ids, logits, shorter, other), dtype)
@@ -144,7 +146,7 @@ class CheckedFunction:
                 "turn off its dropout and sampling (with .eval()), and let it keep no state between calls"
             )
         alone = torch.cat([self(row[None]).clone() for row in ids])
-        if differ(logits, alone, self.dtype, MIXING):
+        if differ(logits, alone, self.dtype, BATCH_TOLERANCE_FACTOR):
             raise Error(
                 "the model's logits for a word depend on the other words in the batch; "
                 "transpose the ids for layers without batch_first, and use no statistics of the batch"
@@ -160,7 +162,7 @@ class CheckedFunction:
         def fails(tokens: int) -> bool:
             try:
                 self(layout.draw(1, layout.longest_word(tokens), rng))
-            except Raised:
+            except UserCodeError:
                 return True
             return False
 
@@ -178,7 +180,9 @@ class CheckedFunction:
         if self.is_pooled:
             return False
         ids = layout.draw(
-            ROWS, min(length, LONGEST, TRIAL_LOGITS // (ROWS * self.outputs) + 2), np.random.default_rng(0)
+            TRIAL_ROWS,
+            min(length, MAX_TRIAL_TOKENS, TRIAL_LOGITS // (TRIAL_ROWS * self.outputs) + 2),
+            np.random.default_rng(0),
         )
         whole = self(ids).clone()
         first, tokens = max(len(layout.prompt), 1), ids.shape[1]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cachestate.models.caller import Caller
-from cachestate.models.config import BOS, OPEN_POSITIONS, Config
+from cachestate.models.config import BOS, UNLIMITED_POSITIONS, Config
 from cachestate.models.tokens import token_ids
 from cachestate.util.errors import Error
 
@@ -29,7 +29,7 @@ class Origin:
     encode: Callable[[str], list[int]] | None = None  # the checkpoint's tokenizer
     masked: tuple[int, ...] = ()  # padding tokens, which the original masks and the converted model does not
     live: Caller | None = None  # calls the original module that was converted
-    tagger: nn.Module | None = None  # the original module, if it is a Hugging Face token classifier
+    token_classifier: nn.Module | None = None  # the original module, if it is a Hugging Face token classifier
     limited_by: Limit = "model"  # who set the number of positions
     # Builds the models that earlier releases made of the same checkpoint, whose hashes are in their certificates.
     former: Callable[[], Iterable[Any]] = list
@@ -50,7 +50,7 @@ class Model(ABC):
     @property
     def positions(self) -> int:
         """The most tokens that the model takes, including the prompt. It is 65,536 if no limit is stated."""
-        return OPEN_POSITIONS if self._limit is None else self._limit
+        return UNLIMITED_POSITIONS if self._limit is None else self._limit
 
     @abstractmethod
     def with_vocab(self, vocab: Sequence[object]) -> Self:
@@ -147,7 +147,7 @@ def prompt_of(model: Model) -> tuple[int, ...]:
     return model._prompt
 
 
-def described(model: AnyModel, outputs: Sequence[object] | None, positions: int | None) -> AnyModel:
+def with_outputs_and_positions(model: AnyModel, outputs: Sequence[object] | None, positions: int | None) -> AnyModel:
     """Return the model with these output names and this number of positions. None leaves either unchanged."""
     config = model._config if outputs is None else replace(model._config, outputs=tuple(map(str, outputs)))
     if positions is not None and positions != model._limit:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cachestate.models.block import HEAD_ACTIVATIONS, NO_NORM, Affine, Block, Cache, Norm, affine, run_blocks
-from cachestate.models.config import OPEN_POSITIONS, Config
+from cachestate.models.config import UNLIMITED_POSITIONS, Config
 from cachestate.models.shapes import count_blocks
 
 SINUSOID_BASE = 10_000.0  # as in "Attention is all you need"
@@ -25,7 +25,7 @@ class Network:
     positions: Tensor | None  # [position, d_model] embeddings; None for rotary and ALiBi, which act inside attention
     blocks: tuple[Block, ...]
     norm: Norm  # after the last block
-    output: Affine  # the unembedding, also in its stored type until `reading` selects its columns
+    output: Affine  # the unembedding, also in its stored type until `with_outputs` selects its columns
     dtype: torch.dtype
     embedding_norm: Norm = NO_NORM
     head: Affine | None = None  # the hidden layer of a classification head
@@ -78,11 +78,11 @@ class Network:
         working = [3 * len(block.up.bias) + 4 * len(block.query.bias) for block in self.blocks]
         return sum(widths) + max(working, default=0) + 6 * self.tokens.shape[1] + 3 * len(self.output.bias)
 
-    def reading(self, outputs: Sequence[int]) -> Network:
-        """Return the same network with only these outputs, selected as by `chosen_outputs`."""
+    def with_outputs(self, outputs: Sequence[int]) -> Network:
+        """Return the same network with only these outputs, selected as by `select_outputs`."""
         weight, bias = self.output.weight, self.output.bias
         if len(bias) == 1 or list(outputs) != list(range(len(bias))):
-            weight, bias = chosen_outputs(weight, outputs), chosen_outputs(bias, outputs)
+            weight, bias = select_outputs(weight, outputs), select_outputs(bias, outputs)
         return replace(self, output=Affine(weight.to(self.dtype), bias.to(self.dtype)))
 
     def to(self, dtype: torch.dtype) -> Network:
@@ -105,15 +105,15 @@ class Network:
             x = HEAD_ACTIVATIONS[str(self.config.head_act_fn)](self.head(x))
         return Affine(self.output.weight.to(self.dtype), self.output.bias.to(self.dtype))(x)
 
-    def answer(self, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
-        """Return the logits [batch, output] of whole inputs [batch, position], pooled as by `picked`.
+    def pooled_logits(self, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
+        """Return the logits [batch, output] of whole inputs [batch, position], pooled as by `pool_positions`.
 
         A mean over positions is taken after the final norm and before the classification head.
         """
         x = self.run(tokens)[0]
         if read_at == "mean":
             return self._classify(self.norm(x).mean(1))
-        return self.unembed(picked(x, tokens, read_at, pad_token))
+        return self.unembed(pool_positions(x, tokens, read_at, pad_token))
 
     def run(
         self, tokens: Tensor, past: Cache | None = None, residuals: list[Tensor] | None = None
@@ -134,7 +134,7 @@ class Network:
         return self.unembed(self.run(tokens)[0])
 
 
-def picked(values: Tensor, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
+def pool_positions(values: Tensor, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
     """Pool `values` [batch, position, size] over positions, into [batch, size].
 
     `read_at` is "first", "mean" or "last", which is the last position at which `tokens` is not `pad_token`.
@@ -147,7 +147,7 @@ def picked(values: Tensor, tokens: Tensor, read_at: str, pad_token: int | None) 
     return values[torch.arange(len(values), device=tokens.device), indices.amax(1)]
 
 
-def chosen_outputs(values: Tensor, outputs: Sequence[int]) -> Tensor:
+def select_outputs(values: Tensor, outputs: Sequence[int]) -> Tensor:
     """Select outputs along the last axis.
 
     A model with a single output is given a second that is always 0, so that the argmax of the two is its sign.
@@ -174,7 +174,7 @@ def _fixed_positions(config: Config, like: Tensor) -> Tensor | None:
     `like` [1, d_model] gives its width, type and device.
     """
     if config.positional_embedding_type == "none":
-        return torch.zeros_like(like).expand(config.n_ctx or OPEN_POSITIONS, -1)
+        return torch.zeros_like(like).expand(config.n_ctx or UNLIMITED_POSITIONS, -1)
     if config.positional_embedding_type != "sinusoidal":
         return None
     coordinate = torch.arange(like.shape[1], dtype=torch.float64)

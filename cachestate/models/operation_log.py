@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 LINEAR = {"linear", "matmul", "__matmul__", "addmm", "einsum"}
 
 
-class Operations(TorchFunctionMode):
+class OperationLog(TorchFunctionMode):
     """Records the calls of torch's functions within a `with` block.
 
     Attributes:

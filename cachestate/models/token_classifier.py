@@ -29,8 +29,8 @@ def read_at_last_symbol(model: Model) -> BlackBox | None:
     last token, but not at one between them.
     """
     config, origin, limit = config_of(model), origin_of(model), limit_of(model)
-    if origin.tagger is None or not config.suffix:
+    if origin.token_classifier is None or not config.suffix:
         return None
-    caller = Caller(_WithSuffix(origin.tagger, config.suffix))
+    caller = Caller(_WithSuffix(origin.token_classifier, config.suffix))
     config = replace(config, suffix=None, empty_word=False, n_ctx=limit and limit - len(config.suffix))
-    return BlackBox(caller, config, replace(origin, conversion_error=None, tagger=None))
+    return BlackBox(caller, config, replace(origin, conversion_error=None, token_classifier=None))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from cachestate.models.config import BOS, Config
 from cachestate.util.errors import Error
 
-STAND_INS = str.maketrans("Ġ▁Ċ", "  \n")  # the characters that tokenizers use for a space and a line break
+WHITESPACE_MARKS = str.maketrans("Ġ▁Ċ", "  \n")  # the characters that tokenizers use for a space and a line break
 START_NAMES = BOS, "<s>", "<BOS>", "[BOS]", "BOS", "<sos>", "<cls>", "[CLS]", "<start>", "[start]"
 MAX_PADDING = 64  # nanoGPT and others round the vocabulary up to a multiple of 8, or of this
 
@@ -19,7 +19,9 @@ def token_ids(vocab: Sequence[str], names: Iterable[object], where: str) -> list
     match takes precedence, and among equal names the first.
     """
     backwards = list(enumerate(vocab))[::-1]
-    ids = {name.translate(STAND_INS): token for token, name in backwards} | {name: token for token, name in backwards}
+    ids = {name.translate(WHITESPACE_MARKS): token for token, name in backwards} | {
+        name: token for token, name in backwards
+    }
     try:
         return [ids[str(name)] for name in names]
     except KeyError as error:

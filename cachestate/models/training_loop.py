@@ -14,7 +14,7 @@ from cachestate.models.checkpoints.pickles import read_torch_file
 from cachestate.models.optimisers import Optimisers, Weights
 from cachestate.models.transformer import save_dictionary
 from cachestate.util.errors import Error
-from cachestate.util.files import naming
+from cachestate.util.files import errors_prefixed_with
 from cachestate.util.interrupts import deferred_interrupt
 from cachestate.util.progress import progress_bar
 
@@ -66,7 +66,7 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
     state: dict[str, Any] = {"format": FORMAT, "version": VERSION, "run": identity, "step": 0, "weights": weights}
     state |= {moment: {name: torch.zeros_like(t) for name, t in weights.items()} for moment in ("mean", "square")}
     if run.checkpoint is not None and run.checkpoint.exists():
-        with naming(run.checkpoint):
+        with errors_prefixed_with(run.checkpoint):
             state = read_torch_file(run.checkpoint)
             if not isinstance(state, dict) or (state.get("format"), state.get("run")) != (FORMAT, identity):
                 raise Error("this checkpoint is of a run with other settings; remove it, or choose another file")

@@ -18,7 +18,7 @@ from cachestate.models.block import Cache
 from cachestate.models.buffers import with_buffers
 from cachestate.models.caller import Caller
 from cachestate.models.config import Config
-from cachestate.models.conversion_check import INCOMPARABLE, Answers, ConversionCheck
+from cachestate.models.conversion_check import INCOMPARABLE, ConversionCheck, ReferenceLogits
 from cachestate.models.export import to_lens
 from cachestate.models.function_checks import CheckedFunction, TokenLayout
 from cachestate.models.model import Model, Origin
@@ -255,7 +255,7 @@ def former_hashes(model: Transformer) -> Iterator[str]:
             yield Transformer(replace(model._config, multi_label=False, **roles), model._weights)._hash
 
 
-def unnamed(model: Transformer) -> Transformer:
+def as_loaded(model: Transformer) -> Transformer:
     """Return the model as it was loaded, before it was given names or a number of positions."""
     return model._unnamed or model
 
@@ -277,8 +277,8 @@ def check_conversion(
     if not tokens:
         return INCOMPARABLE
     layout, positions = TokenLayout((), tuple(tokens)), min(positions or model.positions, model.positions)
-    answers = Answers.of(CheckedFunction.of(caller, layout, positions), layout, positions, model._size)
-    return answers.likeness(model._config, model._weights)
+    answers = ReferenceLogits.of(CheckedFunction.of(caller, layout, positions), layout, positions, model._size)
+    return answers.compare(model._config, model._weights)
 
 
 def _tensors(weights: Mapping[str, Any]) -> dict[str, Tensor]:

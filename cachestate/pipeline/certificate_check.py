@@ -17,7 +17,7 @@ from cachestate.util.thread_pools import evaluating
 
 
 def check_with_live_model(model: Transformer, certificate: Any) -> Check:
-    """Run the checker, which sees only converted weights. Then compare a live module with those on the claim's words."""
+    """Run the checker, which sees only converted weights. Then compare any live module with those weights."""
     try:
         found = check_certificate(model, upgraded(model, certificate))
     except Rejected as reason:

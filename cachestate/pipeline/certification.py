@@ -12,7 +12,7 @@ from typing import Any
 from cachestate.automata.counting import count_by_end_state
 from cachestate.automata.paths import live_moves
 from cachestate.extractor.prefix_tree import PrefixTree
-from cachestate.models.transformer import Transformer, hash_of, unnamed
+from cachestate.models.transformer import Transformer, as_loaded, hash_of
 from cachestate.pipeline.run import Run
 from cachestate.proof.certificate import Certificate, to_dict
 from cachestate.proof.checker import check_certificate
@@ -47,7 +47,7 @@ def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
     if not has_conditions(task):
         raise Error('a certificate needs `labels="argmax"` or `labels="support"`, and outputs with distinct names')
     assert proof is not None and hypothesis is not None
-    certificate = written(model, task, hypothesis, proof)
+    certificate = certificate_data(model, task, hypothesis, proof)
     if proof.method == "enumeration":
         _warn_if_slow_to_check(task, hypothesis, proof.length)
     if proof.method != "cascade" or proof.length < 0:
@@ -68,7 +68,7 @@ def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
             f"the checker cannot follow the cascade's proof for this model, so the certificate is by enumeration, "
             f"and reaches length {enumerated.length}, not {proof.length}"
         )
-    return written(model, task, hypothesis, enumerated)
+    return certificate_data(model, task, hypothesis, enumerated)
 
 
 def _warn_if_slow_to_check(task: Task, hypothesis: Hypothesis, length: int) -> None:
@@ -81,11 +81,11 @@ def _warn_if_slow_to_check(task: Task, hypothesis: Hypothesis, length: int) -> N
         )
 
 
-def written(model: Transformer, task: Task, hypothesis: Hypothesis, proof: Proved) -> dict[str, Any]:
+def certificate_data(model: Transformer, task: Task, hypothesis: Hypothesis, proof: Proved) -> dict[str, Any]:
     """Return the certificate for a proof as JSON data, without checking it."""
     certificate = Certificate(
         model_hash=hash_of(model),
-        unnamed_hash=None if unnamed(model) is model else hash_of(unnamed(model)),
+        unnamed_hash=None if as_loaded(model) is model else hash_of(as_loaded(model)),
         task=replace(task, scope=UpTo(proof.length)),
         automaton=hypothesis.detailed,
         margins=tuple(CLAIMED_SHARE * min(proof.margins[length], LARGEST_MARGIN) for length in range(proof.length + 1)),

@@ -88,7 +88,7 @@ def check_labels(
 def _expected(task: Task, automaton: Automaton, fitted: Fitted) -> Hypothesis:
     """Make the user's automaton a hypothesis. If the learned one agrees with it, that supplies the sets of outputs."""
     automaton = automaton.minimal()
-    if task.accept is not None and task.distinguishing_word(task.shown_automaton(fitted.detailed), automaton) is None:
+    if task.accept is not None and task.distinguishing_word(task.with_user_labels(fitted.detailed), automaton) is None:
         return Hypothesis.of(task, automaton, fitted.detailed)
     return Hypothesis.of(task, automaton)
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from cachestate.automata.machine import Automaton
-from cachestate.automata.moore import spell
+from cachestate.automata.moore import format_word
 from cachestate.backends.construction import reference_backend
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
 from cachestate.models.transformer import Transformer
@@ -39,7 +39,7 @@ def build_checked(plan: "Plan", progress: bool = False, schedule: Schedule = DEF
     result = run_once(backend, options, expected, schedule, budget_for(options, schedule)).main.result
     if (refuted := result.refutation) is not None:
         raise Error(
-            f"the compiled weights are wrong, so they are discarded: {spell(refuted.word)} gives "
+            f"the compiled weights are wrong, so they are discarded: {format_word(refuted.word)} gives "
             f"{refuted.model_label}, not {refuted.automaton_label}"
         )
     if not result.is_exact:

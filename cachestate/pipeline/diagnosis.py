@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cachestate.backends.backend import Backend
 from cachestate.backends.generation import is_language_model
-from cachestate.extractor.probabilistic.corpus import least_work
+from cachestate.extractor.probabilistic.corpus import min_corpus_work
 from cachestate.pipeline.learning import Learned, find_spectrum
 from cachestate.tasks.options import Options
 from cachestate.tasks.task import Task
@@ -62,7 +62,7 @@ def diagnose(backend: Backend, learned: Learned, options: Options, schedule: Sch
 
 def _rank(backend: Backend, options: Options, schedule: Schedule, budget: Budget) -> tuple[bool, int | None]:
     """Return whether a low rank was sought, and the rank if one was found."""
-    if is_language_model(backend.task) and least_work(backend) < budget.work:
+    if is_language_model(backend.task) and min_corpus_work(backend) < budget.work:
         with suppress(OutOfTime, LimitError):
             if (spectrum := find_spectrum(backend, options, schedule, budget)[1]) is not None:
                 return True, spectrum.rank(options.tolerance)

@@ -10,8 +10,8 @@ from dataclasses import replace
 from cachestate.automata.layered.behaviour import Behaviour
 from cachestate.backends.backend import Backend
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.extractor.cascade.engine import Cascaded, has_few_words, obstacle, run_cascade
-from cachestate.extractor.cascade.merging import LooksAhead, NoGaps
+from cachestate.extractor.cascade.engine import CascadeResult, has_few_words, run_cascade, unsupported_feature
+from cachestate.extractor.cascade.merging import LooksAhead, NoClusters
 from cachestate.extractor.observations import Observations
 from cachestate.extractor.prefix_tree import PrefixTree
 from cachestate.tasks.options import Options
@@ -30,18 +30,18 @@ def observe(
     item. It takes at most `tree_share` of the remaining budget.
     """
     exact = backend.exact
-    cascaded = Cascaded(None, None)
-    reason = obstacle(exact) if isinstance(exact, ReferenceBackend) else "no weights that can be read"
+    cascaded = CascadeResult(None, None)
+    reason = unsupported_feature(exact) if isinstance(exact, ReferenceBackend) else "no weights that can be read"
     if isinstance(exact, ReferenceBackend) and options.engine != "tree" and reason is None:
         try:
             cascaded = run_cascade(exact, budget.part(schedule.cascade_share), options.seed, options.certify)
             reason = "merges that could change a label"
             if backend.rounding and cascaded.observations and cascaded.observations.min_margin <= backend.rounding:
                 cascaded, reason = (
-                    Cascaded(None, cascaded.observations.behaviour),
+                    CascadeResult(None, cascaded.observations.behaviour),
                     "rounding that could change a label",
                 )
-        except NoGaps:
+        except NoClusters:
             reason = "caches that do not fall into clean classes"
         except LooksAhead:
             reason = "a head that looks ahead"

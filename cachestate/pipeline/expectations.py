@@ -82,7 +82,7 @@ def expected_of(source: Any, task: Task, options: Options, origin: Any = None) -
     if options.fit in PROBABILISTIC_FITS:
         raise Error(f'with `fit="{options.fit}"` probabilities are compared, and {name} has none; leave out `fit=`')
     is_language = {*labels} - {DEAD} <= {ACCEPT, REJECT} and labels != [DEAD]
-    if is_language and task.shown_sink == DEAD and isinstance(task.readout, Support):
+    if is_language and task.user_sink == DEAD and isinstance(task.readout, Support):
         if automaton.is_partial:
             raise Error(
                 f"{name} has states without a label, so its prefixes are unknown; label them, or give `accept=`"
@@ -107,7 +107,7 @@ def _in_order(label: str, outputs: Sequence[str]) -> str:
     """Format a set of outputs as the model's labels do: in the outputs' order, with no space after a comma."""
     members = {name if name in outputs else name.strip() for name in Support.members(label)}
     is_set = label != DEAD and members <= set(outputs)
-    return Support.spelt([name for name in outputs if name in members]) if is_set else label
+    return Support.format_label([name for name in outputs if name in members]) if is_set else label
 
 
 def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Automaton:
@@ -116,8 +116,8 @@ def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Aut
     The label stays if the task asks whether the model forbids those moves. `convert` writes that sink out as a state
     labelled `dead`, which is treated alike unless the model has an output of that name.
     """
-    undefined = set() if task.shown_sink == DEAD else {automaton.missing}
-    if task.shown_sink != DEAD and DEAD not in task.outputs:
+    undefined = set() if task.user_sink == DEAD else {automaton.missing}
+    if task.user_sink != DEAD and DEAD not in task.outputs:
         undefined |= set(np.flatnonzero(~live_states(automaton, DEAD)).tolist())
     labels = [None if state in undefined else label for state, label in enumerate(automaton.labels)]
     automaton = replace(automaton, labels=labels, emissions=None)

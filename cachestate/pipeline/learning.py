@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from cachestate.automata.machine import Automaton, Weighted, as_automaton
-from cachestate.automata.processes.beliefs import automaton_of
+from cachestate.automata.processes.beliefs import pdfa_to_moore
 from cachestate.backends.backend import Backend
 from cachestate.extractor.fitting import Fitted, fit_automaton
 from cachestate.extractor.observations import Observations
 from cachestate.extractor.probabilistic.corpus import Corpus
 from cachestate.extractor.probabilistic.hankel import Spectrum, spectrum_of
 from cachestate.extractor.probabilistic.pdfa import learn_pdfa
-from cachestate.extractor.probabilistic.spectral import hidden_machine
+from cachestate.extractor.probabilistic.spectral import fit_weighted_automaton
 from cachestate.pipeline.engines import observe
 from cachestate.proof.cases import can_bound
 from cachestate.tasks.options import PROBABILISTIC_FITS, Options
@@ -96,7 +96,7 @@ def learn_weighted(backend: Backend, options: Options, schedule: Schedule, budge
     if spectrum is None or (rank := spectrum.rank(options.tolerance)) is None:
         return Learned(fit="hidden", spectrum=spectrum)
     rng, fitting = generator(options.seed, "hidden states"), budget.part(schedule.fitting_share)
-    machine = hidden_machine(backend.task.alphabet, spectrum, rank, corpus, options.tolerance, fitting, rng)
+    machine = fit_weighted_automaton(backend.task.alphabet, spectrum, rank, corpus, options.tolerance, fitting, rng)
     return Learned(fit="hidden", machine=machine, is_cut_short=machine is None, spectrum=spectrum, rank=rank)
 
 
@@ -110,7 +110,7 @@ def _learn_pdfa(backend: Backend, options: Options, schedule: Schedule, budget: 
         corpus = _corpus(backend, options.threshold, options.seed, generating)
     rng, fitting = generator(options.seed, "merging"), budget.part(schedule.fitting_share)
     merged = learn_pdfa(backend, corpus, options.tolerance, options.max_states, fitting, rng)
-    machine = as_automaton(automaton_of(merged.chain, task.has_empty))
+    machine = as_automaton(pdfa_to_moore(merged.pdfa, task.has_empty))
     return Learned(fit="probabilistic", machine=machine, is_adequate=merged.is_closed, growth=merged.growth)
 
 

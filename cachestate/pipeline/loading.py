@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from cachestate.models.black_box import BlackBox
+from cachestate.models.checkpoints.checkpoint_files import from_content, read_model
 from cachestate.models.checkpoints.live import from_callable
-from cachestate.models.checkpoints.saved import from_content, read_model
 from cachestate.models.checkpoints.settings import read_config
-from cachestate.models.model import described
+from cachestate.models.model import with_outputs_and_positions
 from cachestate.models.transformer import Transformer
 from cachestate.util.errors import Error
-from cachestate.util.files import PathLike, naming
+from cachestate.util.files import PathLike, errors_prefixed_with
 from cachestate.util.scripts import run_script
 
 
 @dataclass(frozen=True)
-class Given:
+class ModelDescription:
     """What the user says about a model: the arguments of `load_model`, or variables of those names in a Python file."""
 
     vocab: Any = None
@@ -30,7 +30,7 @@ class Given:
     config: Any = None
 
 
-def load(source: Any, given: Given, later_vocab: Sequence[str] | None = None) -> Transformer | BlackBox:
+def load(source: Any, given: ModelDescription, later_vocab: Sequence[str] | None = None) -> Transformer | BlackBox:
     """Load a model, and apply the token names, output names and position limit that the user gave.
 
     `later_vocab` is a list of token names that the caller will apply afterwards. It is needed here because a module is
@@ -42,7 +42,7 @@ def load(source: Any, given: Given, later_vocab: Sequence[str] | None = None) ->
     if given.positions is not None and (type(given.positions) is not int or given.positions < 1):
         raise Error(f"`positions` must be a whole number of at least 1, not {given.positions!r}")
     model = _unnamed(source, read_config(given.config), later_vocab or vocab, given.positions)
-    return described(model if vocab is None else model.with_vocab(vocab), outputs, given.positions)
+    return with_outputs_and_positions(model if vocab is None else model.with_vocab(vocab), outputs, given.positions)
 
 
 def _unnamed(
@@ -65,14 +65,14 @@ def _unnamed(
     raise Error(f"{kind} is not a model; give a checkpoint, a module, or a function from token ids to logits")
 
 
-def _from_script(path: PathLike, given: Given, later_vocab: Sequence[str] | None) -> Transformer | BlackBox:
+def _from_script(path: PathLike, given: ModelDescription, later_vocab: Sequence[str] | None) -> Transformer | BlackBox:
     """Run a Python file and load the `model` that it defines. The caller's arguments override the file's variables."""
-    with naming(path):
+    with errors_prefixed_with(path):
         names = run_script(path, ["model"])
         if isinstance(names["model"], str | os.PathLike):
             raise Error("`model` must be a module or a function, not a name; give that name itself as MODEL")
         from_file = {key: names.get(key) for key in ("vocab", "outputs", "positions")}
-        merged = Given(**from_file | {key: value for key, value in vars(given).items() if value is not None})
+        merged = ModelDescription(**from_file | {key: value for key, value in vars(given).items() if value is not None})
         return load(names["model"], merged, later_vocab)
 
 

@@ -11,12 +11,12 @@ from typing import Any
 from cachestate.backends.callable import LogitMismatch
 from cachestate.backends.construction import callable_backend, own_forward_pass_of, reference_backend
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
-from cachestate.models.black_box import BlackBox, needs_weights
+from cachestate.models.black_box import BlackBox, weights_needed_error
 from cachestate.models.model import origin_of
 from cachestate.models.token_classifier import read_at_last_symbol
 from cachestate.models.transformer import Transformer
 from cachestate.pipeline.expectations import Expected
-from cachestate.pipeline.loading import Given, load
+from cachestate.pipeline.loading import ModelDescription, load
 from cachestate.pipeline.run import Run, checked_black_box, run_pipeline
 from cachestate.tasks.options import Options
 from cachestate.tasks.task import Task
@@ -72,7 +72,7 @@ def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
 
     `purpose` names what the weights are needed for, if a black box will not do.
     """
-    model = load(source, Given(config=options.config), options.vocab)
+    model = load(source, ModelDescription(config=options.config), options.vocab)
     if options.suffix is not None or options.read_at is not None or (classifier := read_at_last_symbol(model)) is None:
         return model
     if purpose:
@@ -92,7 +92,7 @@ def _backend(model: AnyModel, options: Options, schedule: Schedule, purpose: str
             exact, own_forward_pass_of(model, exact, options), float32_from=schedule.float32_from
         )
     if purpose:
-        raise needs_weights(purpose, model)
+        raise weights_needed_error(purpose, model)
     return checked_black_box(callable_backend(model, options))
 
 

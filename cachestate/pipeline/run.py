@@ -95,7 +95,7 @@ class Run:
     @property
     def _enumerations(self) -> list[Enumerated]:
         checks = self.extracted, *(checked for _, checked in self.expected)
-        return [checked.result.streamed for checked in checks if checked.result.streamed]
+        return [checked.result.enumerated for checked in checks if checked.result.enumerated]
 
 
 def budget_for(options: Options, schedule: Schedule, expected: int = 0) -> Budget:

@@ -14,13 +14,13 @@ from cachestate.automata.formats import read_automaton
 from cachestate.automata.interop import from_aalpy_chain, from_object
 from cachestate.automata.machine import Automaton, Weighted, as_automaton, as_weighted
 from cachestate.automata.moore import Moore
-from cachestate.automata.processes.beliefs import belief_machine, operators_of
+from cachestate.automata.processes.beliefs import belief_machine, pdfa_to_weighted
 from cachestate.automata.processes.process import Pdfa
 from cachestate.automata.processes.weighted import WeightedAutomaton
 from cachestate.automata.regex import regex_automaton
 from cachestate.automata.zoo import zoo_entry
 from cachestate.util.errors import Error
-from cachestate.util.files import naming
+from cachestate.util.files import errors_prefixed_with
 from cachestate.util.scripts import run_script
 
 DEFAULT_LENGTH = 32  # symbols; the default range for compiling a source or tabulating a RASP program
@@ -48,10 +48,10 @@ def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton
     if text.startswith("zoo:"):
         return zoo_entry(text.removeprefix("zoo:"))
     if text.startswith("regex:"):
-        with naming(text):
+        with errors_prefixed_with(text):
             return regex_automaton(text.removeprefix("regex:"), alphabet)
     if Path(text).suffix.lower() == ".py":
-        with naming(text):
+        with errors_prefixed_with(text):
             return _run_python(text)
     return _for_users(read_automaton(text))
 
@@ -95,7 +95,7 @@ def load_process(source: Any) -> Weighted:
     loaded = load_source(source)
     if isinstance(loaded, RaspSource) or (isinstance(loaded, Automaton) and not loaded.emissions):
         raise Error("this source has no probabilities; give a process, or an automaton with emissions")
-    return loaded if isinstance(loaded, Weighted) else as_weighted(operators_of(Pdfa.of(loaded)))
+    return loaded if isinstance(loaded, Weighted) else as_weighted(pdfa_to_weighted(Pdfa.of(loaded)))
 
 
 def load_automaton(

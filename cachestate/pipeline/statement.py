@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cachestate.automata.machine import Automaton, Weighted
-from cachestate.automata.moore import DEAD, Word, spell
+from cachestate.automata.moore import DEAD, Word, format_word
 from cachestate.verification.evidence import CheckResult, Distance, Refuted
 
 NEGLIGIBLE = 1e-9  # a total probability below this is the rounding of logits that stand for zero
@@ -42,7 +42,7 @@ class Claim:
 
     def spell(self, word: Word) -> str:
         """Return a word as the user would type its symbols."""
-        return spell([self.as_typed(symbol) for symbol in word])
+        return format_word([self.as_typed(symbol) for symbol in word])
 
     def with_length(self, word: Word) -> str:
         """Return a word followed by its length."""
@@ -167,7 +167,8 @@ def _dropped(distance: Distance | None) -> str:
     if distance is None or distance.dropped < NEGLIGIBLE:
         return ""
     words = f"the model's words of {counted(distance.length, 'symbol')}"
-    return f" Words that the machine rules out were left out: {_rough_percentage(distance.dropped)} of {words}, by probability."
+    share = _rough_percentage(distance.dropped)
+    return f" Words that the machine rules out were left out: {share} of {words}, by probability."
 
 
 def _rough_percentage(share: float) -> str:

@@ -99,7 +99,7 @@ def run_batches(
     @evaluating()
     @torch.inference_mode()
     def answer(batch: Batch) -> tuple[PropagatedBatch, Answer]:
-        propagated = batch if isinstance(batch, PropagatedBatch) else bounds.passage(batch)
+        propagated = batch if isinstance(batch, PropagatedBatch) else bounds.propagate(batch)
         return propagated, job(propagated)
 
     workers, size = WORKERS if bounds.backend.device.type == "cpu" else 1, batch_size(bounds, blocks)

@@ -47,7 +47,7 @@ class Bounds:
         """Return the embeddings of tokens at positions, as zonotopes of one point each."""
         return Zonotope.point(self.backend.network.embed(self.to_device(token), self.to_device(position)))
 
-    def passage(self, regions: Regions) -> PropagatedBatch:
+    def propagate(self, regions: Regions) -> PropagatedBatch:
         """Propagate the regions up to the attention of their last block, and fit their boxes in place."""
         streams, outputs, attention = [], [], []
         x = self.embedded(regions.token, regions.position)
@@ -104,7 +104,7 @@ class Bounds:
         """Return what a block's heads add to the residual stream. The box's noise symbols follow those of `x`."""
         box = Zonotope.box(regions.low[:, block], regions.high[:, block], regions.axes[:, block])
         box = replace(box, generators=F.pad(box.generators, (0, 0, x.generators.shape[1], 0)))
-        return self.heads[block].placed(box, self.tables[block].boxes)
+        return self.heads[block].to_residual(box, self.tables[block].boxes)
 
     def output(self, block: int, regions: Regions, x: Zonotope) -> Zonotope:
         """Return a block's output. Its noise symbols are those of `x`, then the box's, then the block's errors."""

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from cachestate.proof.cases import Case
 from cachestate.proof.regions import Tree
-from cachestate.proof.tables import FrameHint, Grain
+from cachestate.proof.tables import FrameHint, Resolution
 
 
 @dataclass(frozen=True)
 class Round:
     """One set of key-value tables, and the cases (sets of words) that were proved with it, each with its splits."""
 
-    resolution: Grain
+    resolution: Resolution
     pieces: tuple[tuple[Tree, ...], ...]  # [block after the first][edge] how each trellis edge is split
     cases: tuple[tuple[Case, Tree], ...]
 

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from cachestate.models.block import Affine
 from cachestate.proof.bounds import Bounds
-from cachestate.proof.corners import is_missed_by_some_head, is_out_of_reach, path_gain
 from cachestate.proof.domains.layers import logits_of, logits_times_length
 from cachestate.proof.domains.ratios import last_steps
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import PropagatedBatch
+from cachestate.proof.tightening import is_missed_by_some_head, is_out_of_reach, path_gain
 from cachestate.tasks.conditions import Conditions
 from cachestate.tasks.readout import Support
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints

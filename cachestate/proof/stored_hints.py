@@ -13,7 +13,7 @@ from cachestate.proof.cases import Case
 from cachestate.proof.fields import Rejected
 from cachestate.proof.hints import Hints, Round
 from cachestate.proof.regions import AxisSplit, LetterSplit, Split, Tree
-from cachestate.proof.tables import FrameHint, Grain
+from cachestate.proof.tables import FrameHint, Resolution
 
 KEYS = "frames", "splits", "rounds"
 
@@ -78,7 +78,7 @@ def _round(data: Any, splits: Sequence[Split | None]) -> Round:
         fields.index(record[key], f"a round's {key}") for key in ("length", "window", "cell_depth")
     )
     return Round(
-        Grain(length, window, cell_depth, fields.exactly(bool, record.get("by_head", False), "a round's by_head")),
+        Resolution(length, window, cell_depth, fields.exactly(bool, record.get("by_head", False), "a round's by_head")),
         tuple(tuple(map(tree, fields.items(trees, "pieces"))) for trees in fields.items(record["pieces"], "pieces")),
         tuple(map(case, fields.items(record["cases"], "cases"))),
     )

@@ -20,12 +20,12 @@ from cachestate.automata.viterbi import Moves
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.proof.batches import batch_size, run_batches
 from cachestate.proof.bounds import Bounds
-from cachestate.proof.corners import is_out_of_reach
 from cachestate.proof.domains.attention import Boxes, Table
 from cachestate.proof.domains.layers import Frame, Heads, SeparateHeads, orthonormal
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import Frontier, PropagatedBatch
 from cachestate.proof.regions import Forest, Regions, Split
+from cachestate.proof.tightening import is_out_of_reach
 from cachestate.proof.trellis import Trellis
 from cachestate.util.arrays import FloatArray
 from cachestate.util.budget import Budget, OutOfTime
@@ -44,7 +44,7 @@ class FrameHint:
 
 
 @dataclass(frozen=True)
-class Grain:
+class Resolution:
     """The resolution of the later blocks' tables. Any choice is sound."""
 
     length: int  # of the longest words
@@ -72,7 +72,9 @@ Refine = Callable[[int, Pieces], list[tuple[int, Split]]]
 class Tables:
     """The tables of all blocks, with the splits of their edges. Later blocks' tables are filled by `extend`."""
 
-    def __init__(self, backend: ReferenceBackend, moves: Moves, resolution: Grain, hints: Sequence[FrameHint]) -> None:
+    def __init__(
+        self, backend: ReferenceBackend, moves: Moves, resolution: Resolution, hints: Sequence[FrameHint]
+    ) -> None:
         self.backend, self.resolution = backend, resolution
         self.base_trellis = Trellis.of(backend.task, moves, resolution.length)  # with a window of 1, for block 0
         self.trellis = Trellis.of(backend.task, moves, resolution.length, resolution.window)

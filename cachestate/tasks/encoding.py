@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from cachestate.models.function_checks import TokenLayout
-from cachestate.models.network import picked
+from cachestate.models.network import pool_positions
 
 
 class Encoding(Protocol):
@@ -42,7 +42,7 @@ class SymbolEncoding(TokenLayout):
         return self.read_at == "last" and self.pad_token is None
 
     def read(self, logits: Tensor, ids: Tensor) -> Tensor:
-        return picked(logits, ids, self.read_at, self.pad_token)
+        return pool_positions(logits, ids, self.read_at, self.pad_token)
 
 
 def closing_token_count(encoding: Encoding) -> int:

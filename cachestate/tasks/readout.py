@@ -170,7 +170,7 @@ class Support(Signed):
     def restricted(self, label: str) -> str:
         """Return the label without its unscored outputs."""
         members = self.members(label) - self.unscored
-        return label if label == DEAD else self.spelt([output for output in self.outputs if output in members])
+        return label if label == DEAD else self.format_label([output for output in self.outputs if output in members])
 
     def scores(self, logits: Tensor) -> Tensor:
         """Return scores [..., output] that are positive for the members of the set."""
@@ -180,11 +180,11 @@ class Support(Signed):
         scores = self.scores(logits)
         chosen = (scores > 0).cpu().numpy() & self.is_scored
         label, first = number_rows(np.packbits(chosen, axis=1))
-        names = tuple(self.spelt([self.outputs[output] for output in chosen[row].nonzero()[0]]) for row in first)
+        names = tuple(self.format_label([self.outputs[output] for output in chosen[row].nonzero()[0]]) for row in first)
         return names, label, self.scored(scores).abs().amin(1)
 
     @staticmethod
-    def spelt(members: Sequence[str]) -> str:
+    def format_label(members: Sequence[str]) -> str:
         """Format a set of outputs as a label, by joining their names with commas.
 
         A backslash escapes a comma, a backslash, and a label that would otherwise equal the sink's.
@@ -194,7 +194,7 @@ class Support(Signed):
 
     @staticmethod
     def members(label: str) -> set[str]:
-        """Parse a label that `spelt` formatted. The sink's label has no members."""
+        """Parse a label that `format_label` formatted. The sink's label has no members."""
         pieces = [] if label == DEAD else re.findall(r"(?:\\.|[^,\\])+", label, re.DOTALL)
         return {re.sub(r"\\(.)", r"\1", piece, flags=re.DOTALL) for piece in pieces}
 
@@ -234,7 +234,7 @@ class Distribution(Ranked):
     prunes: bool = False  # whether a symbol to which the label gives probability 0 leads to the sink
 
     @staticmethod
-    def around(logits: Tensor, tolerance: float) -> "Distribution":
+    def from_clusters(logits: Tensor, tolerance: float) -> "Distribution":
         """Choose the centres by greedy clustering of the distributions that logits [row, output] give.
 
         Each step finds the ball of radius `tolerance` around a remaining point that holds the most remaining points.

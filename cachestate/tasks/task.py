@@ -14,7 +14,7 @@ from cachestate.automata.compare import without_empty_word
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
 from cachestate.automata.paths import live_states
-from cachestate.models.tokens import STAND_INS
+from cachestate.models.tokens import WHITESPACE_MARKS
 from cachestate.tasks.encoding import Encoding, SymbolEncoding
 from cachestate.tasks.readout import Distribution, Readout, Support
 from cachestate.tasks.scope import Scope
@@ -48,9 +48,9 @@ class Task:
 
     def as_typed(self, name: str) -> str:
         """Return a token name or a label as the text that a user would type."""
-        return name.translate(STAND_INS) if self.marks_spaces else name
+        return name.translate(WHITESPACE_MARKS) if self.marks_spaces else name
 
-    def spelt(self, symbols: Iterable[int]) -> Word:
+    def decode(self, symbols: Iterable[int]) -> Word:
         """Return the word with these symbol indices, as a tuple of symbol names."""
         return tuple(self.alphabet[symbol] for symbol in symbols)
 
@@ -101,7 +101,9 @@ class Task:
         for state, row in enumerate(dfa.delta):
             members = {self.accept} if dfa.labels[state] == ACCEPT else set()
             members |= {symbol for symbol, target in zip(self.alphabet, row) if live[target]}
-            labels.append(Support.spelt([name for name in self.outputs if name in members]) if live[state] else DEAD)
+            labels.append(
+                Support.format_label([name for name in self.outputs if name in members]) if live[state] else DEAD
+            )
         return replace(dfa, labels=labels)
 
     def restricted_to(self, automaton: Automaton) -> "Task":
@@ -116,20 +118,20 @@ class Task:
         unscored = frozenset(self.outputs) - named
         return replace(self, readout=replace(self.readout, unscored=unscored)) if unscored else self
 
-    def shown(self, label: str) -> str:
+    def user_label(self, label: str) -> str:
         """Return a readout's label as the user sees it: "accept" or "reject" if `accept` is set, and else unchanged."""
         if self.accept is None:
             return label
         return ACCEPT if self.accept in Support.members(label) else REJECT
 
     @property
-    def shown_sink(self) -> str | None:
+    def user_sink(self) -> str | None:
         """The sink's label as the user sees it, or None if there is no sink."""
-        return self.sink and self.shown(self.sink)
+        return self.sink and self.user_label(self.sink)
 
-    def shown_automaton(self, automaton: Automaton) -> Automaton:
+    def with_user_labels(self, automaton: Automaton) -> Automaton:
         """Return the automaton with the labels that the user sees, minimised if that changes them."""
         if self.accept is None:
             return automaton
-        labels = [None if label is None else self.shown(label) for label in automaton.labels]
+        labels = [None if label is None else self.user_label(label) for label in automaton.labels]
         return replace(automaton, labels=labels).minimal()

@@ -30,7 +30,7 @@ def announcing() -> Iterator[None]:
 
 
 @contextmanager
-def helped_by(module: str) -> Iterator[None]:
+def precompiling(module: str) -> Iterator[None]:
     """Within this context, run `module` in a second process as soon as numba has to compile a function.
 
     That process compiles functions that will be needed later into the disk cache. Nothing waits for it: a function that

@@ -13,18 +13,18 @@ from typing import Any
 from cachestate.util.budget import Budget
 from cachestate.util.errors import Error, first_line, warn
 from cachestate.util.executors import PARTS_AHEAD, Answer, Executor, Part, SerialExecutor
-from cachestate.util.imports import optional
+from cachestate.util.imports import import_optional
 
 CONNECT_SECONDS = 10
 BUDGET_CORES = 2  # a budget's work is calibrated for this many cores
 PART_WORK = 5e9  # half a second on one core, since dispatching a part takes some milliseconds
-LOOK_SECONDS = 0.25  # the interval for polling the deadline, Ctrl-C, and whether any worker is left
-DESERTED_SECONDS = 15  # how long to wait without any worker, which is enough for one to be restarted
+POLL_SECONDS = 0.25  # the interval for polling the deadline, Ctrl-C, and whether any worker is left
+NO_WORKER_SECONDS = 15  # how long to wait without any worker, which is enough for one to be restarted
 
 
 def connected(cluster: Any) -> Any:
     """Return a Dask client for a cluster object, or for the scheduler at an address."""
-    dask = optional("distributed", "dask[distributed]")
+    dask = import_optional("distributed", "dask[distributed]")
     try:
         return dask.Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -56,12 +56,12 @@ class WorkerWatch:
     def __init__(self, client: Any) -> None:
         self.client, self.last_seen = client, time.monotonic()
 
-    def is_deserted(self) -> bool:
-        """Look for workers, and return whether none has been seen for `DESERTED_SECONDS`."""
+    def has_lost_all_workers(self) -> bool:
+        """Look for workers, and return whether none has been seen for `NO_WORKER_SECONDS`."""
         with suppress(OSError, CancelledError):
             if self.client.status == "running" and self.client.nthreads():
                 self.last_seen = time.monotonic()
-        return time.monotonic() - self.last_seen > DESERTED_SECONDS
+        return time.monotonic() - self.last_seen > NO_WORKER_SECONDS
 
 
 class DaskExecutor:
@@ -98,7 +98,7 @@ class DaskExecutor:
         lost.
         """
         try:
-            packed = optional("cloudpickle", "dask[distributed]").dumps(job)
+            packed = import_optional("cloudpickle", "dask[distributed]").dumps(job)
         except Exception as error:  # pickling a user's function can raise anything
             self._give_up(f"the model cannot be sent to the workers ({first_line(error)})")
             return None
@@ -122,7 +122,7 @@ class DaskExecutor:
             if self.is_lost:
                 return False
             try:
-                if (error := future.exception(LOOK_SECONDS)) is None and future.status == "finished":
+                if (error := future.exception(POLL_SECONDS)) is None and future.status == "finished":
                     return True
                 if type(error).__module__.startswith("cachestate"):
                     raise error
@@ -130,7 +130,7 @@ class DaskExecutor:
             except CancelledError:
                 self._give_up("the scheduler is lost")
             except TimeoutError:
-                if watch.is_deserted():
+                if watch.has_lost_all_workers():
                     self._give_up("no worker is left")
 
     def _give_up(self, why: str) -> None:

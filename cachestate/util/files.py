@@ -28,7 +28,7 @@ def read_text(path: PathLike) -> str:
 
 
 @contextmanager
-def naming(source: PathLike) -> Iterator[None]:
+def errors_prefixed_with(source: PathLike) -> Iterator[None]:
     """Prefix the file's name to the message of any `Error` that is raised within this context."""
     try:
         yield

@@ -6,7 +6,7 @@ from types import ModuleType
 from cachestate.util.errors import Error
 
 
-def optional(module: str, package: str) -> ModuleType:
+def import_optional(module: str, package: str) -> ModuleType:
     """Import `module`, or raise an `Error` that says to install `package`."""
     try:
         return import_module(module)

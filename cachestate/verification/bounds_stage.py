@@ -11,7 +11,7 @@ from cachestate.automata.counting import count_by_end_state
 from cachestate.automata.machine import Automaton
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.proof.hints import Hints
-from cachestate.proof.prover import LEVELS, Bounded, Prover
+from cachestate.proof.prover import LEVELS, Prover, ProverResult
 from cachestate.proof.reasons import LOOSE_BOUND
 from cachestate.tasks.conditions import conditions_of
 from cachestate.tasks.readout import NEAR_TIE
@@ -58,7 +58,7 @@ class BoundsStage:
         self.is_light = False
         self.is_behind = False  # whether the exhaustive test has reached a greater length
 
-    def advance(self, checked: CheckResult, budget: Budget) -> Bounded | None:
+    def advance(self, checked: CheckResult, budget: Budget) -> ProverResult | None:
         """Continue the proof, short of the first length that is known to differ.
 
         Returns:

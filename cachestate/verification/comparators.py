@@ -167,7 +167,7 @@ def comparator_for(task: Task, labels: Labels, device: torch.device) -> Comparat
     return _NameComparator(task, labels, device)
 
 
-def shown_comparator_for(task: Task, labels: Labels, device: torch.device) -> Comparator:
+def user_comparator_for(task: Task, labels: Labels, device: torch.device) -> Comparator:
     """Return a comparator for labels in the form that the user sees.
 
     If the task has an `accept` output, only `signed_margin_along` is complete, since acceptance depends on all

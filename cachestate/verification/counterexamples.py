@@ -48,5 +48,5 @@ def compare_observed(backend: Backend, behaviour: Behaviour, spec: AutomatonSpec
 
 
 def _compared(task: Task, behaviour: Behaviour, automaton: Automaton, by_label: bool = False) -> Comparison:
-    shown = behaviour if task.accept is None else behaviour.renamed(task.shown)
-    return shown.compare(automaton, task.shown_sink, by_label)
+    shown = behaviour if task.accept is None else behaviour.renamed(task.user_label)
+    return shown.compare(automaton, task.user_sink, by_label)

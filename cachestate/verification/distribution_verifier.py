@@ -18,13 +18,13 @@ from itertools import islice
 
 import numpy as np
 
-from cachestate.automata.moore import spell
+from cachestate.automata.moore import format_word
 from cachestate.automata.processes.process import Process, normalised
 from cachestate.automata.words import choose
 from cachestate.backends.backend import Backend
 from cachestate.backends.generation import Decoding, paths_at_once, probabilities_after, probability_of
 from cachestate.backends.suffix_trie import SuffixTrie
-from cachestate.extractor.probabilistic.corpus import affordable
+from cachestate.extractor.probabilistic.corpus import affordable_corpus_size
 from cachestate.tasks.scope import Scope
 from cachestate.util.arrays import FloatArray, ints
 from cachestate.util.budget import Budget, OutOfTime, generator
@@ -43,7 +43,7 @@ from cachestate.verification.paired_prefixes import MODEL, PROCESS, ModelAndProc
 from cachestate.verification.schedule import Schedule, Stage
 from cachestate.verification.verifier import Settings, Verifier
 
-STRIDE_NODES = 128  # the most leaves in a suffix trie when counting; enough that running a prefix again adds little
+MAX_TRIE_LEAVES = 128  # the most leaves in a suffix trie when counting; enough that running a prefix again adds little
 BEAM, BEAM_NODES = 256, 16  # the beam's width, and the most leaves in the trie that extends it
 # The share of memory for the prefixes of one length. It is small because they are copied, and the previous length's
 # are still held.
@@ -128,7 +128,7 @@ class DistributionVerifier(Verifier):
             self.sums[0] = self.terms(frontier).sum(0)
             self.record(frontier)
         with suppress(OutOfTime), budget.bar("counting", self.scope.max_length, "length") as bar:
-            while suffixes := self.affordable_suffixes(frontier, STRIDE_NODES, budget):
+            while suffixes := self.affordable_suffixes(frontier, MAX_TRIE_LEAVES, budget):
                 sums: dict[int, FloatArray] = defaultdict(lambda: np.zeros(TERMS))
                 reached, kept, room = frontier.length + suffixes.depth, [], KEPT_SHARE * budget.memory
                 for prefixes in self.pair.extensions(frontier, suffixes, budget):
@@ -169,7 +169,7 @@ class DistributionVerifier(Verifier):
             OutOfTime: If the clock runs out.
         """
         backend = self.backend.exact
-        count, length = affordable(backend, self.scope.max_length, budget.work / 2, most=self.samples)
+        count, length = affordable_corpus_size(backend, self.scope.max_length, budget.work / 2, most=self.samples)
         step = paths_at_once(backend, length)
         for done in range(0, count, step) if length > self.counted else []:
             terms = np.zeros((min(step, count - done), length - self.counted, TERMS))
@@ -231,7 +231,7 @@ class DistributionVerifier(Verifier):
         return Distance(
             **dict(zip(MEANS, means.tolist())),
             max_tv=float(worst.gaps[0]),
-            worst_word=self.task.spelt(worst.words[0]),
+            worst_word=self.task.decode(worst.words[0]),
             worst_probability=probability_of(self.backend.exact, worst.words[0]),
             dropped=float(np.clip(total[-1] - last[-1], 0, 1)),  # what follows the longest words is not in range
             samples=None if self.counted == self.scope.max_length else len(by_word) * bool(self.drawn),
@@ -260,13 +260,13 @@ class DistributionVerifier(Verifier):
                 sampled.append(Agreement(length, float(share), len(weights), float(low), min(float(high), 1)))
         evidence.append(Sampled(tuple(sampled)))
         if self.first is not None and (first := self.by_own_pass(self.first)).gaps[0] > self.pair.tolerance:
-            evidence.append(Refuted(self.task.spelt(first.words[0]), *self.format_probabilities(first)))
+            evidence.append(Refuted(self.task.decode(first.words[0]), *self.format_probabilities(first)))
         return evidence
 
     def format_probabilities(self, prefix: Prefixes) -> list[str]:
         """Format the model's and the process's next-symbol probabilities after one prefix."""
         shown = np.sort(np.argsort(-np.abs(prefix.model - prefix.process)[0], kind="stable")[:SHOWN_PROBABILITIES])
-        names = [spell([self.task.as_typed(self.task.alphabet[symbol])]) for symbol in shown]
+        names = [format_word([self.task.as_typed(self.task.alphabet[symbol])]) for symbol in shown]
         return [", ".join(map("{}: {:.4f}".format, names, side[0, shown])) for side in (prefix.model, prefix.process)]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from cachestate.automata.moore import Word, spell
+from cachestate.automata.moore import Word, format_word
 from cachestate.proof.reasons import BUDGET, LOOSE_BOUND, NEAR_TIE_REASON, PAST_A_DIFFERENCE
 from cachestate.tasks.scope import Scope
 from cachestate.util.errors import Error
@@ -148,7 +148,7 @@ class CheckResult:
     differing: frozenset[int]  # the lengths at which some word is known to differ
     agreement: list[Agreement]  # the rates at lengths past `exact_length`
     proof: Proved | None  # the proof that reaches furthest; of two such, the later
-    streamed: Enumerated | None = None  # the exhaustive test that reaches furthest
+    enumerated: Enumerated | None = None  # the exhaustive test that reaches furthest
     reasons: Mapping[int, str] = field(default_factory=dict)  # why a length is not proved, from all proofs
     tie: int | None = None  # the shortest length at which a word has two labels within rounding
     distance: Distance | None = None  # None unless probabilities were compared on at least one prefix
@@ -230,7 +230,7 @@ def combine(evidence: Sequence[Evidence], scope: Scope) -> CheckResult:
         differing=frozenset(differing),
         agreement=[rows[length] for length in sorted(rows) if length > exact_length],
         proof=max(reversed(proofs), key=lambda proof: (proof.length, len(proof.margins)), default=None),
-        streamed=max(enumerations, key=lambda enumeration: enumeration.length, default=None),
+        enumerated=max(enumerations, key=lambda enumeration: enumeration.length, default=None),
         reasons=_reasons(proofs) | dict.fromkeys(ties, NEAR_TIE_REASON),
         # A word that differed in a batch, and not when it was confirmed alone, is a tie as well.
         tie=min(ties if refutations else ties | differing, default=None),
@@ -251,8 +251,9 @@ def _check_consistent(proof: Proved, refutations: Iterable[Refuted]) -> None:
     for refuted in refutations:
         if len(refuted.word) in proof.margins:
             raise Contradiction(
-                f"a fault in cachestate: its proof by {proof.method} covers {spell(refuted.word)}, to which the model "
-                f"gives {refuted.model_label} and not {refuted.automaton_label}; please report this, with the model"
+                f"a fault in cachestate: its proof by {proof.method} covers {format_word(refuted.word)}, "
+                f"to which the model gives {refuted.model_label} and not {refuted.automaton_label}; "
+                "please report this, with the model"
             )
 
 

@@ -30,10 +30,10 @@ class Hypothesis(AutomatonSpec):
             detailed = automaton if task.accept is None else task.support_of(automaton)
         if not task.has_empty and detailed.labels[detailed.start] == task.sink:
             detailed = without_empty_word(detailed)  # a label that is never read must not make every word dead
-        return Hypothesis(automaton, task.shown_sink, detailed=detailed, is_exact_fit=is_exact_fit)
+        return Hypothesis(automaton, task.user_sink, detailed=detailed, is_exact_fit=is_exact_fit)
 
     def provable_length(self, task: Task) -> int:
         """Return the length up to which agreeing with `detailed` implies agreeing with `automaton`."""
         if task.accept is None:
             return task.max_length
-        return task.agreed_length(task.shown_automaton(self.detailed), self.automaton)
+        return task.agreed_length(task.with_user_labels(self.detailed), self.automaton)

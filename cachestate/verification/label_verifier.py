@@ -128,7 +128,7 @@ class LabelVerifier(Verifier):
         if isinstance(self.spec, Hypothesis):
             return self.spec, length
         task, word_work = self.backend.task, self.backend.cost.row_work(1, length + 1)
-        automaton, length = unroll(self.spec, length, task.shown_sink, budget.work / word_work)
+        automaton, length = unroll(self.spec, length, task.user_sink, budget.work / word_work)
         budget.spend(WORK_PER_UNROLLED_MOVE * automaton.states * len(automaton.alphabet))
         return Hypothesis.of(task, automaton), length
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from cachestate.automata.moore import Word
-from cachestate.automata.paths import Labelled, Paths, label_groups, scored_states
+from cachestate.automata.paths import LabelledWords, PathSampler, label_groups, scored_states
 from cachestate.automata.spec import Spec, Trace
 from cachestate.automata.tabulation import AutomatonSpec
 from cachestate.automata.words import choose, random_walks
@@ -92,19 +92,19 @@ class _Tally:
             return np.array([label is not None for label in self.labels], bool)
         return scored_states(self.automaton, sink)
 
-    def add(self, labelled: Labelled, whole_words_only: bool = False) -> None:
+    def add(self, labelled: LabelledWords, whole_words_only: bool = False) -> None:
         """Count a batch of words, with all their prefixes unless `whole_words_only`."""
         words, trace = labelled.words, self.spec.trace(labelled.words)
-        differing = labelled.renamed(self.task.shown).differing_from(trace.labels, trace.label_indices)
+        differing = labelled.renamed(self.task.user_label).differing_from(trace.labels, trace.label_indices)
         strata = self._strata(trace)
-        is_counted = self.is_scored(None if whole_words_only else self.task.shown_sink)[strata]
+        is_counted = self.is_scored(None if whole_words_only else self.task.user_sink)[strata]
         is_counted[:, :-1] &= not whole_words_only
         rows, lengths = is_counted.nonzero()
         np.add.at(self.tried, (lengths, strata[rows, lengths]), 1)
         np.add.at(self.failed, (lengths, strata[rows, lengths]), differing[rows, lengths])
         for length, row in np.argwhere(differing.T)[:1]:  # the shortest
             if self.suspect is None or length < len(self.suspect):
-                self.suspect = self.task.spelt(words[row, :length])
+                self.suspect = self.task.decode(words[row, :length])
 
     def _strata(self, trace: Trace) -> np.ndarray:
         if self.automaton is not None:
@@ -153,7 +153,7 @@ def _sampler(
     tally: _Tally, model: Backend, mode: str, budget: Budget, rng: np.random.Generator
 ) -> Callable[[int], IntArray]:
     """Return a function that draws a given number of words. For an automaton it also records the tally's weights."""
-    spec, automaton, length, sink = tally.spec, tally.automaton, tally.length, tally.task.shown_sink
+    spec, automaton, length, sink = tally.spec, tally.automaton, tally.length, tally.task.user_sink
     if mode == "model":
         return lambda count: generate(model, count, length, lambda _, weights: choose(weights, rng), budget)[0]
     if automaton is None:
@@ -163,7 +163,7 @@ def _sampler(
             spec.start_states(count), spec.step, lambda states, _: spec.allowed(states).astype(float), length, rng
         )
 
-    samplers = [Paths(automaton, length, sink)]
+    samplers = [PathSampler(automaton, length, sink)]
     tally.wanted = samplers[0].live_shares() * tally.is_scored(sink)
     if mode == "balanced":
         label_of = label_groups(automaton.labels)[1]
@@ -171,7 +171,7 @@ def _sampler(
         weights = np.divide(1, totals, out=np.zeros_like(totals), where=totals > 1e-300)  # [length, state] of one word
         tally.wanted = tally.wanted * weights
         # Words end at two lengths in turn, since a label may occur at only even lengths or only odd ones.
-        samplers = [Paths(automaton, end, sink, weights[end]) for end in (length, max(length - 1, 1))]
+        samplers = [PathSampler(automaton, end, sink, weights[end]) for end in (length, max(length - 1, 1))]
     turns = cycle([(paths, paths.drawn_shares()) for paths in samplers])
 
     def draw(count: int) -> IntArray:

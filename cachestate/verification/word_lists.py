@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from cachestate.models.tokens import STAND_INS
+from cachestate.models.tokens import WHITESPACE_MARKS
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import IntArray, ints
 from cachestate.util.errors import Error
-from cachestate.util.files import PathLike, naming, read_text
+from cachestate.util.files import PathLike, errors_prefixed_with, read_text
 
 
 def read_words_file(path: PathLike, task: Task) -> list[IntArray]:
@@ -19,12 +19,12 @@ def read_words_file(path: PathLike, task: Task) -> list[IntArray]:
     Raises:
         Error: If the lines carry labels, a symbol is unknown, a word is too long, or there is no word.
     """
-    indices = {name.translate(STAND_INS).strip(): index for index, name in enumerate(task.alphabet)}
+    indices = {name.translate(WHITESPACE_MARKS).strip(): index for index, name in enumerate(task.alphabet)}
     indices |= {name: index for index, name in enumerate(task.alphabet)}
     are_characters = all(len(name) == 1 for name in task.alphabet)
     separators = "".join(character for character in " \t\xa0," if character not in indices)
     by_length = defaultdict(list)
-    with naming(path):
+    with errors_prefixed_with(path):
         lines = read_text(path).splitlines()
         if _is_abbadingo([line.split() for line in lines if line.strip()]):
             raise Error("each line begins with a label and a length, as in Abbadingo's format; give the words alone")

@@ -16,11 +16,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cachestate.automata.layered.dag import LayeredDag
-from cachestate.automata.layered.query_states import EMPTY, LOG_WEIGHT, Fold, Head, Overflow, QueryStates, follow
+from cachestate.automata.layered.query_states import EMPTY, LOG_WEIGHT, Fold, Head, Overflow, QueryStates, track_queries
 from cachestate.automata.layered.rows import number_rows
 from cachestate.extractor.cascade.circuit import Linear, LiveHead
-from cachestate.extractor.cascade.merging import Exhausted, LooksAhead, Merger, NoGaps
-from cachestate.extractor.cascade.records import FIRST_MEAN, HeadRun, Projection
+from cachestate.extractor.cascade.merging import BudgetExhausted, LooksAhead, Merger, NoClusters
+from cachestate.extractor.cascade.records import MEAN_OFFSET, HeadRun, Projection
 from cachestate.extractor.cascade.residual import Residual, Sketch, max_distance
 from cachestate.util.arrays import FloatArray, IntArray
 
@@ -62,13 +62,13 @@ def run_head(
     key_class, key = _project(head.key, head.key_sketch, 1 / QUERY_KEY_SHARE, inputs, merger)
     queries, keys = len(query.merge.kept.values), len(key.merge.kept.values)
     if queries * keys > MAX_SCORES:
-        raise NoGaps
+        raise NoClusters
     merger.check_budget(queries * keys * BYTES_PER_SCORE)
     value_class, value = _project(head.value, head.value_sketch, 1.0, inputs, merger)
 
     scores, summaries = _scores_and_summaries(head, query, key, value)
     start, value_summaries = summaries[:queries], summaries[queries:]
-    sketches = summaries[:, 1:FIRST_MEAN]
+    sketches = summaries[:, 1:MEAN_OFFSET]
     spread = float((sketches.max(0) - sketches.min(0)).max())
     floor = np.log(NEGLIGIBLE / dag.length / max(spread, LOG_WEIGHT)) if len(inputs.prompt) else -np.inf
     visible = scores > floor
@@ -83,7 +83,7 @@ def run_head(
         values=value_summaries,
         start=start.take(query_groups.first, axis=0),
         fold=Fold.SOFTMAX,
-        compared=FIRST_MEAN,
+        compared=MEAN_OFFSET,
         tolerance=merger.tolerance * SUMMARY_SHARE,
     )
     states = _query_states(dag, tables, merger)
@@ -94,7 +94,7 @@ def run_head(
 
     summary_of_read, first_read = number_rows(states.reads[:, 1:])
     means = states.summaries.take(states.reads[:, 1][first_read], axis=0)
-    reads = merger.cluster(means[:, 1:FIRST_MEAN])
+    reads = merger.cluster(means[:, 1:MEAN_OFFSET])
     merger.check_budget(len(reads.first) * len(head.writes) * 16 + len(states.reads) * BYTES_PER_READ)
     merged_scores = tables.score.take(query_groups.number, axis=0)  # [query class, key class]
     kept = np.isfinite(merged_scores)
@@ -104,16 +104,16 @@ def run_head(
         key=key,
         value=value,
         score_moved=float(np.abs(scores - merged_scores)[kept].max(initial=0)),
-        start_moved=max_distance(start[:, FIRST_MEAN:], query_groups),
+        start_moved=max_distance(start[:, MEAN_OFFSET:], query_groups),
         max_skipped_score=float(scores[~kept].max(initial=-np.inf)),
         max_later_score=max_later_score,
-        read_moved=max_distance(means[:, FIRST_MEAN:], reads),
-        levels=dag,
+        read_moved=max_distance(means[:, MEAN_OFFSET:], reads),
+        dag=dag,
         tables=tables,
-        threads=states,
+        query_states=states,
         read_class=reads.number.take(summary_of_read),
     )
-    return run, means.take(reads.first, axis=0)[:, FIRST_MEAN:] @ head.out
+    return run, means.take(reads.first, axis=0)[:, MEAN_OFFSET:] @ head.out
 
 
 def _project(
@@ -134,8 +134,8 @@ def _scores_and_summaries(
     queries, keys, values = len(query.merge.kept.values), len(key.merge.kept.values), len(value.merge.kept.values)
     all_scores = query.rows[:queries] @ key.rows.T
     scores, on_prompt = all_scores[:, :keys], all_scores[:, keys:]
-    summaries = np.zeros((queries + values, FIRST_MEAN + value.rows.shape[1]))
-    means = summaries[:, FIRST_MEAN:]
+    summaries = np.zeros((queries + values, MEAN_OFFSET + value.rows.shape[1]))
+    means = summaries[:, MEAN_OFFSET:]
     means[queries:] = value.rows[:values]
     if len(key.merge.prompt):
         # Scores are relative to the prompt's log Z, so entries that score far below 0 can be skipped.
@@ -144,17 +144,17 @@ def _scores_and_summaries(
         means[:queries] = np.exp(on_prompt - log_z) @ value.rows[values:]
     else:
         summaries[:queries, 0] = EMPTY * LOG_WEIGHT
-    summaries[:, 1:FIRST_MEAN] = means @ head.read_sketch
+    summaries[:, 1:MEAN_OFFSET] = means @ head.read_sketch
     return scores, summaries
 
 
 def _query_states(dag: LayeredDag, tables: Head, merger: Merger) -> QueryStates:
     """Enumerate the head's per-query states, within the limits on summaries and memory."""
     max_summaries = SUMMARIES + SUMMARIES_PER_SQUARE * dag.length**2
-    states = follow(dag, tables, merger.budget.memory / 2, max_summaries)
+    states = track_queries(dag, tables, merger.budget.memory / 2, max_summaries)
     if isinstance(states, Overflow):
-        raise NoGaps if states.by_summaries else Exhausted("memory", states.reached)
-    merger.note(states.widest, len(states.rows))
+        raise NoClusters if states.by_summaries else BudgetExhausted("memory", states.reached)
+    merger.note(states.max_merge_distance, len(states.rows))
     return states
 
 

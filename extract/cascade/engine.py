@@ -16,19 +16,19 @@ import torch
 
 from cachestate.automata.layered.behaviour import Behaviour
 from cachestate.automata.layered.cover import Covers
-from cachestate.automata.paths import tour
+from cachestate.automata.paths import transition_tour
 from cachestate.backends.labels import label_prefixes
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.cascade.circuit import MIN_GAIN
-from cachestate.extractor.cascade.merging import Exhausted, NoGaps
-from cachestate.extractor.cascade.passes import Prepared, run_pass
+from cachestate.extractor.cascade.forward_pass import live_stream
+from cachestate.extractor.cascade.merging import BudgetExhausted, NoClusters
+from cachestate.extractor.cascade.passes import PreparedModel, run_pass
 from cachestate.extractor.cascade.radii import FLOAT32, Radii
-from cachestate.extractor.cascade.records import Multiplied, Outcome
-from cachestate.extractor.cascade.stream import live_stream
-from cachestate.extractor.observations import Merges, Observations
+from cachestate.extractor.cascade.records import HeadProduct, Outcome
+from cachestate.extractor.observations import MergeStatistics, Observations
 from cachestate.util.arrays import ints
 from cachestate.util.budget import Budget, generator
-from cachestate.util.compilation import helped_by
+from cachestate.util.compilation import precompiling
 
 # These run from 1e-2 of a residual coordinate, which absorbs the noise of float32 weights, down to 1e-8. Below that
 # lies the float64 rounding of steep ReLU ramps, which must be merged for the classes to be few at all.
@@ -42,12 +42,12 @@ TOUR_WORDS = 64  # the most words in a transition tour that is compared with pla
 MIN_BYTES = 1e8  # length 1 may use this much whatever the memory limit, so that there is a result
 
 
-class _TooCoarse(NoGaps):
+class _TooCoarse(NoClusters):
     """Every pass that finished disagrees with plain forward passes. A tighter one may finish at a shorter length."""
 
 
 @dataclass(frozen=True)
-class Cascaded:
+class CascadeResult:
     """The labels that the cascade has proved, and any that it found but could not prove."""
 
     observations: Observations | None  # None if no pass was proved
@@ -63,7 +63,7 @@ class _PassResult:
     outcome: Outcome
 
 
-def obstacle(backend: ReferenceBackend) -> str | None:
+def unsupported_feature(backend: ReferenceBackend) -> str | None:
     """Return the name of a feature of this model or task that the cascade does not support, or None."""
     config = backend.network.config
     features = {
@@ -84,11 +84,11 @@ def has_few_words(symbols: int, length: int) -> bool:
     return length * np.log(symbols) < np.log(FEW_WORDS)
 
 
-def run_cascade(backend: ReferenceBackend, budget: Budget, seed: int, float32: bool) -> Cascaded:
+def run_cascade(backend: ReferenceBackend, budget: Budget, seed: int, float32: bool) -> CascadeResult:
     """Extract the model's labels for the longest words that the budget and the error bounds allow.
 
     Args:
-        backend: The model, for which `obstacle` must return None.
+        backend: The model, for which `unsupported_feature` must return None.
         budget: The limits on memory and time.
         seed: Chooses the words on which passes are compared with plain forward passes.
         float32: Whether also to bound the margin under float32 rounding.
@@ -97,11 +97,11 @@ def run_cascade(backend: ReferenceBackend, budget: Budget, seed: int, float32: b
         NoGaps: The model's caches do not fall into a few separate clusters.
         LooksAhead: A head attends to later positions.
     """
-    with helped_by("cachestate.automata.layered.precompile"):
-        cascade = _Cascade(backend, Prepared.of(backend), seed, float32)
+    with precompiling("cachestate.automata.layered.precompile"):
+        cascade = _Cascade(backend, PreparedModel.of(backend), seed, float32)
         longest = cascade.longest(budget)
     if longest.is_proved:
-        return Cascaded(longest.observations, None)
+        return CascadeResult(longest.observations, None)
     # Errors accumulate along a word, so the same merges may be provable for shorter words.
     proposal = longest.observations.behaviour
     length = proposal.length // 2
@@ -109,13 +109,13 @@ def run_cascade(backend: ReferenceBackend, budget: Budget, seed: int, float32: b
         try:
             shorter = cascade.at_length(length, budget)
             if shorter.is_proved:
-                return Cascaded(replace(shorter.observations, stopped="tolerance"), proposal)
+                return CascadeResult(replace(shorter.observations, stopped="tolerance"), proposal)
         except _TooCoarse:
             pass
-        except (Exhausted, NoGaps):
+        except (BudgetExhausted, NoClusters):
             break
         length //= 2
-    return Cascaded(None, proposal)
+    return CascadeResult(None, proposal)
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class _Cascade:
     """The search over lengths and tolerances for one model."""
 
     backend: ReferenceBackend
-    prepared: Prepared
+    prepared: PreparedModel
     seed: int
     float32: bool
 
@@ -141,7 +141,7 @@ class _Cascade:
             try:
                 best = self.at_length(length, first_budget if best is None and length <= 1 else budget)
                 length = min(max(2 * length, 4), goal)
-            except Exhausted as exhausted:
+            except BudgetExhausted as exhausted:
                 stopped = exhausted.budget
                 length = goal = max(min(exhausted.shorter, length - 1), 0)
             except _TooCoarse:
@@ -160,11 +160,11 @@ class _Cascade:
                 continue
             try:
                 result = self.at_tolerance(length, tolerance, budget)
-            except Exhausted as exhausted:
+            except BudgetExhausted as exhausted:
                 if best is None or exhausted.budget == "seconds":
                     raise
                 break
-            except NoGaps:
+            except NoClusters:
                 if tolerance == TOLERANCES[0]:
                     raise
                 break
@@ -187,17 +187,17 @@ class _Cascade:
         cache_classes = {}
         for record in run_pass(self.prepared, length, tolerance, budget):
             for radius in radii:
-                radius.take(record)
-            if isinstance(record, Multiplied):
+                radius.update(record)
+            if isinstance(record, HeadProduct):
                 cache_classes[record.run.head.block] = record.sizes
         outcome = record  # the last record of a pass is its result
         assert isinstance(outcome, Outcome)
-        margin, *float32_margin = (radius.least_margin(outcome, task.readout) for radius in radii)
+        margin, *float32_margin = (radius.margin_bound(outcome, task.readout) for radius in radii)
 
-        behaviour = Behaviour(task.alphabet, outcome.names, outcome.levels, outcome.empty)
+        behaviour = Behaviour(task.alphabet, outcome.names, outcome.dag, outcome.empty)
         if task.sink is not None:
             behaviour = behaviour.pruned(task.allows(outcome.names))
-        merges = Merges(
+        merges = MergeStatistics(
             tolerance=tolerance,
             widest=outcome.widest / MIN_GAIN,
             cache_classes=cache_classes,
@@ -215,7 +215,11 @@ class _Cascade:
         if result.is_proved and observations.merges is not None and observations.merges.is_plain:
             return self.one_word_agrees(result.outcome)
         automaton = observations.covers.at(observations.length).automaton
-        words = tour(automaton, observations.length, TOUR_WORDS, self.seed) if observations.length else ints([[]])
+        words = (
+            transition_tour(automaton, observations.length, TOUR_WORDS, self.seed)
+            if observations.length
+            else ints([[]])
+        )
         return not label_prefixes(self.backend, words).differing(automaton).any()
 
     def one_word_agrees(self, outcome: Outcome) -> bool:
@@ -224,7 +228,7 @@ class _Cascade:
         This guards against float64 rounding, which the error bounds leave out. If such rounding decides labels, it does
         so all along a word, so one word is enough.
         """
-        task, circuit, dag = self.backend.task, self.prepared.circuit, outcome.levels
+        task, circuit, dag = self.backend.task, self.prepared.circuit, outcome.dag
         word = generator(self.seed, "cascade").integers(len(task.tokens.symbols), size=dag.length).tolist()
         tokens = [*task.tokens.prompt, *(task.tokens.symbols[symbol] for symbol in word)]
         last = live_stream(self.backend.network, circuit, tokens)[-1][len(task.tokens.prompt) :]

@@ -17,7 +17,7 @@ BYTES_PER_COORDINATE = 16  # a float64 and one copy of it
 SHORTER = 0.75  # of the length is tried next when memory runs out and nothing shows how far the pass got
 
 
-class Exhausted(Exception):
+class BudgetExhausted(Exception):
     """The pass ran out of time or memory."""
 
     def __init__(self, budget: str, shorter: int) -> None:
@@ -25,7 +25,7 @@ class Exhausted(Exception):
         self.shorter = shorter  # a length that may still fit
 
 
-class NoGaps(Exception):
+class NoClusters(Exception):
     """The model's caches do not fall into a few well-separated clusters."""
 
 
@@ -44,10 +44,13 @@ class Merger:
     size: int = 0  # the number of per-query states and cache classes built so far
 
     def cluster(self, rows: FloatArray) -> Numbering:
-        """Group rows that are within the tolerance of their class's first row. Raises `NoGaps` if any is not finite."""
+        """Group rows that are within the tolerance of their class's first row.
+
+        Raises `NoClusters` if any row is not finite.
+        """
         numbering, widest = cluster_rows(rows, self.tolerance)
         if math.isnan(widest):
-            raise NoGaps
+            raise NoClusters
         self.note(widest, 0)
         return numbering
 
@@ -68,11 +71,11 @@ class Merger:
         self.size += size
 
     def check_budget(self, size: float) -> None:
-        """Raise `Exhausted` if time is up or `size` bytes do not fit. Call this before allocating them.
+        """Raise `BudgetExhausted` if time is up or `size` bytes do not fit. Call this before allocating them.
 
         The limit is half of the memory, because the per-query states of a head may take the other half.
         """
         if self.length and self.budget.is_out_of_time():
-            raise Exhausted("seconds", 0)
+            raise BudgetExhausted("seconds", 0)
         if size > self.budget.memory / 2:
-            raise Exhausted("memory", int(self.length * SHORTER))
+            raise BudgetExhausted("memory", int(self.length * SHORTER))

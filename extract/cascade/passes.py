@@ -18,16 +18,16 @@ import numpy as np
 import torch
 
 from cachestate.automata.layered.dag import LayeredDag
-from cachestate.automata.layered.product import multiply
+from cachestate.automata.layered.product import cache_class_product
 from cachestate.automata.layered.rows import number_rows
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.cascade.attention import Inputs, run_head
 from cachestate.extractor.cascade.circuit import Circuit, LiveBlock, LiveMlp, SkipBound, array, live_circuit
-from cachestate.extractor.cascade.frame import Basis, sparse_basis
-from cachestate.extractor.cascade.merging import BYTES_PER_COORDINATE, Exhausted, Merger, NoGaps
-from cachestate.extractor.cascade.records import BlockInput, HeadRun, MlpRun, Multiplied, Outcome, Record, Skipped
+from cachestate.extractor.cascade.forward_pass import live_stream, token_vectors
+from cachestate.extractor.cascade.merging import BYTES_PER_COORDINATE, BudgetExhausted, Merger, NoClusters
+from cachestate.extractor.cascade.records import BlockInput, HeadProduct, HeadRun, MlpRun, Outcome, Record, Skipped
 from cachestate.extractor.cascade.residual import Residual
-from cachestate.extractor.cascade.stream import live_stream, token_vectors
+from cachestate.extractor.cascade.sparse_basis import Basis, sparse_basis
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
@@ -36,7 +36,7 @@ BYTES_PER_LOGIT = 32  # a float64 and its copies
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedModel:
     """What all passes over one model share: its sparse basis, its live parts, and the prompt's residual stream."""
 
     task: Task
@@ -45,14 +45,16 @@ class Prepared:
     prompt: list[FloatArray]  # [2 * blocks + 1][position, d_model] before each attention and MLP, and at the end
 
     @staticmethod
-    def of(backend: ReferenceBackend) -> "Prepared":
+    def of(backend: ReferenceBackend) -> "PreparedModel":
         """Analyse the backend's model, and run it on the prompt."""
         basis = sparse_basis(backend.network)
         circuit = live_circuit(basis.network, basis.noise_level)
-        return Prepared(backend.task, basis, circuit, live_stream(basis.network, circuit, backend.task.tokens.prompt))
+        return PreparedModel(
+            backend.task, basis, circuit, live_stream(basis.network, circuit, backend.task.tokens.prompt)
+        )
 
 
-def run_pass(prepared: Prepared, length: int, tolerance: float, budget: Budget) -> Iterator[Record]:
+def run_pass(prepared: PreparedModel, length: int, tolerance: float, budget: Budget) -> Iterator[Record]:
     """Yield the record of each step of a pass, ending with an `Outcome`.
 
     Records are yielded one at a time because together they can be large.
@@ -63,7 +65,7 @@ def run_pass(prepared: Prepared, length: int, tolerance: float, budget: Budget) 
 class _Pass:
     """The state of a pass in progress."""
 
-    def __init__(self, prepared: Prepared, merger: Merger) -> None:
+    def __init__(self, prepared: PreparedModel, merger: Merger) -> None:
         self.prepared, self.merger = prepared, merger
         self.length = merger.length
         self.rows = self.embedded()
@@ -126,7 +128,7 @@ class _Pass:
             yield from multiplied
             self.pending, added = run_head(head, inputs, dag, self.rows.entry[0], self.merger)
             yield self.pending
-            reading_rows = self.rows.select(self.pending.threads.reads[:, 0])
+            reading_rows = self.rows.select(self.pending.query_states.reads[:, 0])
             self.rows = reading_rows.plus(head.writes, added, self.pending.read_class)
 
     def mlp(self, mlp: LiveMlp, prompt: FloatArray) -> MlpRun:
@@ -137,7 +139,7 @@ class _Pass:
         added = np.empty((len(inputs), len(mlp.writes)))
         for first in range(0, len(inputs), mlp.neurons.chunk):
             chunk = slice(first, first + mlp.neurons.chunk)
-            added[chunk] = mlp.neurons.carefully(inputs[chunk])
+            added[chunk] = mlp.neurons.evaluate_stably(inputs[chunk])
             self.merger.check_budget(0)
         self.rows = self.rows.plus(mlp.writes, added, number)
         return MlpRun(mlp, merge)
@@ -150,7 +152,7 @@ class _Pass:
         empty_word = merge.prompt[-1:] if task.has_empty else merge.prompt[:0]
         logits = circuit.output(np.concatenate([merge.kept.values, empty_word]))
         if not np.isfinite(logits).all():  # plain forward passes will show whether the model itself overflows
-            raise NoGaps
+            raise NoClusters
         reading = task.readout.read(torch.from_numpy(logits))
         dag, multiplied = self.transducer(reading.label.take(number))
         yield from multiplied
@@ -158,21 +160,21 @@ class _Pass:
             output=circuit.output,
             merge=merge,
             names=reading.names,
-            levels=dag,
+            dag=dag,
             empty=int(reading.label[-1]) if task.has_empty else None,
             min_margin=float(reading.margin.min(initial=np.inf)),
             widest=self.merger.widest,
             size=self.merger.size,
         )
 
-    def transducer(self, letter: IntArray) -> tuple[LayeredDag, list[Multiplied]]:
+    def transducer(self, letter: IntArray) -> tuple[LayeredDag, list[HeadProduct]]:
         """Return the minimal transducer that outputs `letter[row]` for each row, and the record of any product."""
         if self.pending is None:
             dag = LayeredDag.chain(self.length, len(self.prepared.task.tokens.symbols)).rewritten(letter)
             return dag.minimal(), []
-        dag = multiply(self.pending.levels, self.pending.threads, letter, self.merger.budget.memory / 3)
+        dag = cache_class_product(self.pending.dag, self.pending.query_states, letter, self.merger.budget.memory / 3)
         if dag.length < self.length:
-            raise Exhausted("memory", dag.length)
+            raise BudgetExhausted("memory", dag.length)
         self.merger.note(0, len(dag.target))
         self.merger.check_budget(0)
-        return dag.minimal(), [Multiplied(self.pending, letter, dag.sizes)]
+        return dag.minimal(), [HeadProduct(self.pending, letter, dag.sizes)]

@@ -25,7 +25,7 @@ from cachestate.extractor.cascade.records import (
     Record,
     Skipped,
 )
-from cachestate.models.error_bounds import LEAST_FLOAT, SCORE_ROUNDING, mean_drift, score_drift
+from cachestate.models.error_bounds import SCORE_ROUNDING, SMALLEST_FLOAT, mean_drift, score_drift
 from cachestate.tasks.readout import Readout
 from cachestate.util.arrays import FloatArray, ints
 
@@ -50,7 +50,7 @@ class Radii:
         self.radius = np.zeros(width)
         self.entering = self.radius  # the radius at the input of the current block, which all its heads read
 
-    def take(self, record: Record) -> None:
+    def update(self, record: Record) -> None:
         """Update the radius for the next record of the pass."""
         if isinstance(record, BlockInput):
             self.entering = np.zeros(len(self.radius))  # coordinates that the merge drops are never read again
@@ -72,7 +72,7 @@ class Radii:
             self._after_affine(self._after_merge(outcome.merge, self.radius), outcome.merge, weight, bias).max()
         )
 
-    def least_margin(self, outcome: Outcome, readout: Readout) -> float:
+    def margin_bound(self, outcome: Outcome, readout: Readout) -> float:
         """Return a lower bound on the margin of every word, or minus infinity if there is none."""
         margin = outcome.min_margin - readout.margin_lost(self.logit_error(outcome))
         return -np.inf if np.isnan(margin) else margin
@@ -163,7 +163,7 @@ class Radii:
 
         # A step multiplies the mean absolute deviation by `rest`, and adds at most 2 * share * rest * |value - mean|.
         # That is nearly 0 for a head that picks one position, however wrong its scores are.
-        deviation = folds.deviation + folds.mixing * merged + LEAST_FLOAT * spread
+        deviation = folds.deviation + folds.mixing * merged + SMALLEST_FLOAT * spread
         by_scores = mean_drift(score_shift, np.minimum(2 * steps * deviation, spread / 2))
 
         # Skipped entries with a weight of w relative to the others move the mean by at most w * spread.

@@ -19,14 +19,14 @@ from functools import cached_property
 import numpy as np
 
 from cachestate.automata.layered.dag import LayeredDag
-from cachestate.automata.layered.query_states import LOG_WEIGHT, Head, QueryStates, shares
+from cachestate.automata.layered.query_states import LOG_WEIGHT, Head, QueryStates, softmax_update
 from cachestate.extractor.cascade.circuit import Linear, LiveHead, LiveMlp, SkipBound
 from cachestate.extractor.cascade.residual import SKETCH_SIZE, Vectors, greater
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.jit import in_place
 from cachestate.util.matrix_maxima import largest
 
-FIRST_MEAN = 1 + SKETCH_SIZE  # a summary's columns are log Z * LOG_WEIGHT, the mean's sketch, and the mean
+MEAN_OFFSET = 1 + SKETCH_SIZE  # a summary's columns are log Z * LOG_WEIGHT, the mean's sketch, and the mean
 
 
 @dataclass(frozen=True)
@@ -86,25 +86,25 @@ class HeadRun:
     max_skipped_score: float  # the highest score of a skipped cache entry, relative to the prompt's log Z
     max_later_score: float  # the highest log weight that a later position could get; -inf in a causal model
     read_moved: FloatArray  # [value] the largest change in a mean from merging reads
-    levels: LayeredDag  # the DAG that the head took as input
+    dag: LayeredDag  # the DAG that the head took as input
     tables: Head
-    threads: QueryStates
+    query_states: QueryStates
     read_class: IntArray  # [read] its class after merging
 
     @cached_property
     def folds(self) -> FoldErrors:
         """The errors of folding, including the merge of each query's initial summary."""
-        states = self.threads
+        states = self.query_states
         moved = largest(self.tables.start - states.summaries.take(states.start, axis=0)).in_column
         deviation = np.zeros(len(moved))
         log_moved, mixing = _measure_folds(
-            states.steps, states.scores, self.tables.values, states.summaries, LOG_WEIGHT, FIRST_MEAN, moved, deviation
+            states.steps, states.scores, self.tables.values, states.summaries, LOG_WEIGHT, MEAN_OFFSET, moved, deviation
         )
-        return FoldErrors(moved[FIRST_MEAN:], log_moved, deviation[FIRST_MEAN:], mixing)
+        return FoldErrors(moved[MEAN_OFFSET:], log_moved, deviation[MEAN_OFFSET:], mixing)
 
 
 @dataclass(frozen=True)
-class Multiplied:
+class HeadProduct:
     """The product of a head's per-query states, whose nodes are classes of caches that behave alike.
 
     It is built once it is known which reads the later parts of the model can tell apart.
@@ -138,14 +138,14 @@ class Outcome:
     output: Linear
     merge: Merge
     names: tuple[str, ...]  # the labels
-    levels: LayeredDag  # its letters are indices into `names`
+    dag: LayeredDag  # its letters are indices into `names`
     empty: int | None  # the label of the empty word
     min_margin: float  # the smallest gap in logits to the next label, over the representatives
     widest: float  # the largest distance between merged sketches
     size: int  # the number of per-query states and cache classes that were built
 
 
-Record = BlockInput | HeadRun | Multiplied | MlpRun | Skipped | Outcome
+Record = BlockInput | HeadRun | HeadProduct | MlpRun | Skipped | Outcome
 
 
 @in_place
@@ -162,7 +162,7 @@ def _measure_folds(
     for step in range(len(steps)):
         old = steps[step, 0]
         new = steps[step, 3]
-        rest, share, log_z = shares(summaries[old, 0] / log_weight, scores[steps[step, 1]])
+        rest, share, log_z = softmax_update(summaries[old, 0] / log_weight, scores[steps[step, 1]])
         log_moved = greater(log_moved, abs(log_z - summaries[new, 0] / log_weight))
         mixing = greater(mixing, share * rest)
         for column in range(first_mean, len(moved)):

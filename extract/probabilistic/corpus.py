@@ -49,7 +49,7 @@ class Corpus:
             return choose(pruned(probabilities, threshold), rng)
 
         task = backend.task
-        count, length = affordable(backend, min(task.max_length, MAX_LENGTH), budget.work, budget.memory)
+        count, length = affordable_corpus_size(backend, min(task.max_length, MAX_LENGTH), budget.work, budget.memory)
         words, probabilities = generate(backend, count, length, pick, budget)
         if (lower := _largest_threshold(probabilities, task.max_length, max_dropped)) < threshold:
             threshold = lower
@@ -81,12 +81,12 @@ def _largest_threshold(probabilities: FloatArray, length: int, max_dropped: floa
     return np.inf if index == len(ascending) else float(ascending[index]) / 2
 
 
-def least_work(backend: Backend) -> float:
+def min_corpus_work(backend: Backend) -> float:
     """Estimate the work of sampling the smallest corpus."""
     return MIN_WORDS * backend.generation_work(min(backend.task.max_length, MIN_LENGTH))
 
 
-def affordable(
+def affordable_corpus_size(
     backend: Backend, length: int, work: float, memory: float = np.inf, most: int = WORDS
 ) -> tuple[int, int]:
     """Return how many words to sample (up to `most`) and their length (up to `length`), given work and memory."""

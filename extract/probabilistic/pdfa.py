@@ -53,10 +53,10 @@ WORK_PER_PAIR, WORK_PER_PROBABILITY = 6e5, 60  # per comparison of two prefixes,
 
 
 @dataclass(frozen=True)
-class Merged:
+class LearnedPdfa:
     """A learned PDFA, and how well it fits."""
 
-    chain: Pdfa
+    pdfa: Pdfa
     growth: list[int]  # [length] the number of states that words up to that length reach
     is_closed: bool  # False if new states were still appearing at the limit on length, states or budget
     exceptions: float  # the share of the corpus's prefixes that are exceptions
@@ -84,7 +84,7 @@ class Continuations:
 
 def learn_pdfa(
     backend: Backend, corpus: Corpus, tolerance: float, max_states: int, budget: Budget, rng: np.random.Generator
-) -> Merged:
+) -> LearnedPdfa:
     """Learn a PDFA, and learn it again with finer comparisons while the corpus has exceptions.
 
     Raises `OutOfTime` if the clock runs out before there is one state.
@@ -143,7 +143,7 @@ class _Merger:
             for arrays in zip(*(np.split(part, len(batch)) for part in sampled)):
                 yield Continuations(*(part.copy() for part in arrays))
 
-    def learn(self, max_states: int) -> Merged:
+    def learn(self, max_states: int) -> LearnedPdfa:
         """Find the states, prune those that are not needed, and fit the emissions."""
         growth, is_closed = [1], False
         with suppress(OutOfTime):
@@ -159,7 +159,7 @@ class _Merger:
         else:
             pdfa = fit_emissions(pdfa, examples, self.tolerance).pdfa
         pdfa = median_emissions(pdfa, examples, self.tolerance)
-        return Merged(pdfa, growth, is_closed, float((self.corpus.gaps(pdfa) > self.tolerance).mean()))
+        return LearnedPdfa(pdfa, growth, is_closed, float((self.corpus.gaps(pdfa) > self.tolerance).mean()))
 
     def add_level(self, length: int, max_states: int) -> None:
         """Add the transitions of the newest states, likeliest first, since the model is most accurate on those.

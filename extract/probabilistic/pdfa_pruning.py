@@ -12,7 +12,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cachestate.automata.processes.process import NEVER, Pdfa, normalised, process_states, pruned, total_variation
+from cachestate.automata.processes.process import (
+    ZERO_PROBABILITY,
+    Pdfa,
+    normalised,
+    process_states,
+    pruned,
+    total_variation,
+)
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 
@@ -73,7 +80,7 @@ def median_emissions(pdfa: Pdfa, examples: WeightedSample, tolerance: float) -> 
     states = process_states(pdfa, examples.words)
     for _ in range(WEISZFELD_STEPS):
         gaps = total_variation(pdfa.emissions[states], examples.probabilities)
-        pdfa = fit_emissions(pdfa, examples, tolerance, 1 / gaps.clip(min=MIN_GAP * tolerance + NEVER)).pdfa
+        pdfa = fit_emissions(pdfa, examples, tolerance, 1 / gaps.clip(min=MIN_GAP * tolerance + ZERO_PROBABILITY)).pdfa
     return pdfa
 
 

@@ -40,7 +40,7 @@ WORK_PER_CALL, WORK_PER_STEP, WORK_PER_PRODUCT = 1e7, 5e6, 20  # per gradient, p
 Parameters = tuple[np.ndarray, np.ndarray]  # initial [state] and matrices [symbol, state, state]
 
 
-def hidden_machine(
+def fit_weighted_automaton(
     alphabet: Sequence[str],
     spectrum: Spectrum,
     rank: int,

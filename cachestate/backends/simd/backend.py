@@ -32,7 +32,7 @@ MAX_LANES = 64  # the most words that the kernel runs side by side, on any proce
 BYTES_PER_FLOAT = 4
 LOGIT_BYTES = 16e6  # of logits in a batch, counted as float64; this little stays in the processor's cache
 CHUNKS_PER_THREAD = 16  # a batch is split this finely, so that no thread waits long for the others at the end
-SHARED_FROM = 200_000  # vector multiplications; a smaller batch is done before a second thread has started
+MIN_THREADED_WORK = 200_000  # vector multiplications; a smaller batch is done before a second thread has started
 
 
 def suits_simd(reference: ReferenceBackend) -> bool:
@@ -154,7 +154,7 @@ class SimdBackend(WholeWordBackend):
         arguments = self.weights.tables | {"steps": steps, "given": given, "logits": logits.numpy(), "rows": rows}
         arguments |= {"step_count": len(steps), "block_count": blocks, "position_count": positions}
 
-        threads = min(cores(), groups) if groups * len(steps) * self.cost.weights > SHARED_FROM else 1
+        threads = min(cores(), groups) if groups * len(steps) * self.cost.weights > MIN_THREADED_WORK else 1
         bounds = (
             np.linspace(0, groups, min(groups, CHUNKS_PER_THREAD * threads if threads > 1 else 1) + 1)
             .astype(int)

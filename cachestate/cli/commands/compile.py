@@ -35,9 +35,9 @@ def run(arguments: Namespace) -> int:
     plan = make_plan(source, arguments.max_length, arguments.strategy)
     build_checked(plan, progress=True, schedule=arguments.schedule).save(arguments.out)
     if plan.strategy:
-        chosen = "the cheapest" if plan.passed_over else "as asked"
+        chosen = "the cheapest" if plan.rejected_strategies else "as asked"
         print(f"strategy: {plan.strategy} ({chosen})\nwhy: {describe_monoid(plan.truth)}")
-        print("".join(f"  {note}\n" for note in plan.passed_over), end="")
+        print("".join(f"  {note}\n" for note in plan.rejected_strategies), end="")
     layout = plan.layout
     size = f"{counted(len(layout.stages), 'block')}, width {layout.width}, {layout.size:,} weights"
     print(f"wrote {arguments.out}: {size}, for words of up to {counted(layout.length, 'symbol')}")

@@ -47,9 +47,9 @@ def run(arguments: Namespace) -> int:
 def _heads(report: dict[str, Any]) -> str:
     """Format the formula for what each head reads, with the results of its resample ablation."""
     from cachestate.interpret.page import percent
-    from cachestate.interpret.sentences import along_words
+    from cachestate.interpret.sentences import sample_phrase
 
-    lines = [ABLATION_NOTE.format(sample=along_words(report["replaced"]))] if report["replaced"] else []
+    lines = [ABLATION_NOTE.format(sample=sample_phrase(report["replaced"]))] if report["replaced"] else []
     for row in report["summaries"]:
         head = f"head {row['block']}.{row['head']}"
         if row["formula"] is None:

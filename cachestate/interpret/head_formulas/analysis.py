@@ -15,8 +15,8 @@ from typing import Any
 from cachestate.automata.machine import Automaton
 from cachestate.backends.mixed_precision import is_steep
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.extractor.cascade.merging import Exhausted, NoGaps
-from cachestate.extractor.observations import Merges, Observations
+from cachestate.extractor.cascade.merging import BudgetExhausted, NoClusters
+from cachestate.extractor.observations import MergeStatistics, Observations
 from cachestate.interpret.head_formulas.descriptions import JointTable, decisions, exact_summaries
 from cachestate.interpret.head_formulas.exact import exact_formula
 from cachestate.interpret.head_formulas.intervention import Intervention, draw_words, min_work
@@ -24,7 +24,7 @@ from cachestate.interpret.head_formulas.level_sets import MAX_STATES, history_de
 from cachestate.interpret.head_formulas.permutation_test import passes_permutation_test
 from cachestate.interpret.head_formulas.summary import UNNAMED, Summary
 from cachestate.interpret.head_formulas.traces import trace_heads
-from cachestate.interpret.head_formulas.trained import STRICT_CRITERIA, USUAL, Criteria, fitted_summaries
+from cachestate.interpret.head_formulas.trained import DEFAULT_CRITERIA, STRICT_CRITERIA, Criteria, fitted_summaries
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.verification.schedule import Schedule
 
@@ -151,7 +151,7 @@ def _finish(intervention: Intervention, summaries: list[Summary], decisions: dic
 
 
 def _is_dominated_by_noise(
-    exact: HeadAnalysis, summaries: Sequence[Summary], backend: ReferenceBackend, merges: Merges | None
+    exact: HeadAnalysis, summaries: Sequence[Summary], backend: ReferenceBackend, merges: MergeStatistics | None
 ) -> bool:
     """Return whether noise in the weights has spoilt the exact classes, so that formulas should be fitted instead.
 
@@ -175,7 +175,7 @@ def _criteria(intervention: Intervention, fits: bool) -> Criteria:
     is_small = fits and intervention.automaton.states <= MAX_STATES
     is_used = 1 - intervention.kept(dict.fromkeys(intervention.heads, ())) >= STRICT_CRITERIA.min_loss
     return (
-        USUAL
+        DEFAULT_CRITERIA
         if is_small and is_used and history_dependence(intervention) >= STRICT_CRITERIA.min_loss
         else STRICT_CRITERIA
     )
@@ -199,7 +199,7 @@ def _exact_analysis(
         return None
     try:
         traces = trace_heads(backend, min(observations.length, MAX_LENGTH), observations.merges.tolerance, budget)
-    except (Exhausted, NoGaps):
+    except (BudgetExhausted, NoClusters):
         budget.check_time()
         return None
     if not traces:
@@ -211,7 +211,7 @@ def _exact_analysis(
     joint = JointTable.of(formulas, automaton)
     is_clean = all(formula.kind != "table" and formula.is_computed_by_head for formula in formulas)
     return HeadAnalysis(
-        list(exact_summaries(formulas, joint)), decisions(joint, automaton, backend.task.shown_sink), is_clean=is_clean
+        list(exact_summaries(formulas, joint)), decisions(joint, automaton, backend.task.user_sink), is_clean=is_clean
     )
 
 
@@ -232,7 +232,7 @@ def _ablate_all_heads(intervention: Intervention, summaries: Sequence[Summary]) 
     without = dict.fromkeys(intervention.heads, ())
     return {
         "length": len(intervention.labels),
-        "words": intervention.tested,
+        "words": intervention.test_count,
         "kept": intervention.kept(formulas),
         "kept_without": intervention.kept(without),
         "by_length": intervention.kept_by_length(formulas),

@@ -10,7 +10,7 @@ from itertools import combinations, product
 import numpy as np
 
 from cachestate.interpret.head_formulas.attention import Attention
-from cachestate.interpret.head_formulas.evaluation import Along
+from cachestate.interpret.head_formulas.evaluation import TermEvaluator
 from cachestate.interpret.head_formulas.terms import (
     At,
     Both,
@@ -61,7 +61,9 @@ def _most_attended_first(marks: list[Is], attended: Sequence[int]) -> list[Is]:
     return sorted(marks, key=lambda mark: set(mark.values) != set(attended))
 
 
-def composed_terms(symbol: Symbol, earlier: Sequence[Term], plain: Sequence[Term], evaluator: Along) -> list[Term]:
+def composed_terms(
+    symbol: Symbol, earlier: Sequence[Term], plain: Sequence[Term], evaluator: TermEvaluator
+) -> list[Term]:
     """Return the further candidates for a head after the first block.
 
     They are built on the `earlier` heads' terms, and on the counts since a reset among the `plain` terms, which an MLP

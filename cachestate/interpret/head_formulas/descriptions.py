@@ -161,7 +161,7 @@ def _names_of_fetched(columns: Columns, known: Sequence[Term], joint: JointTable
     written, rows = joint.values[columns.written], joint.values[columns.is_attended] > 0
     values = dict(zip(written[rows].tolist(), joint.values[term][rows].tolist()))
     classes = range(int(columns.written.node.levels.letter.max()) + 1)
-    return tuple(term.shown(values[one]) if one in values else "other" for one in classes)
+    return tuple(term.format_value(values[one]) if one in values else "other" for one in classes)
 
 
 def _fetched(exact: ExactFormula, columns: Columns, known: Sequence[Term], joint: JointTable, location: str) -> str:

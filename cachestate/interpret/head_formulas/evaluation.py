@@ -60,7 +60,7 @@ def unroll(terms: Iterable[Term], delta: IntArray, live: BoolArray, length: int,
         memory, state = {term: values[first] for term, values in now.items()}, state[first]
 
 
-def packed(terms: Iterable[Term]) -> tuple[list[dict[str, Any]], dict[Term, int]]:
+def pack_terms(terms: Iterable[Term]) -> tuple[list[dict[str, Any]], dict[Term, int]]:
     """Return the terms as the JSON rows that `web/terms.js` reads, and each term's index among the rows.
 
     A row refers to its subterms by their indices.
@@ -80,7 +80,7 @@ def packed(terms: Iterable[Term]) -> tuple[list[dict[str, Any]], dict[Term, int]
     return rows, index
 
 
-class Along:
+class TermEvaluator:
     """Evaluates terms on a fixed batch of words [word, position].
 
     Calling it with a term returns the term's values [position, word]. Results are cached, since many terms share

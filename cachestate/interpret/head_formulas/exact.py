@@ -15,7 +15,7 @@ from itertools import combinations
 
 import numpy as np
 
-from cachestate.automata.layered.behaviour import stacked
+from cachestate.automata.layered.behaviour import dag_from_layers
 from cachestate.automata.layered.dag import LayeredDag
 from cachestate.automata.layered.rows import number_rows
 from cachestate.interpret.head_formulas.candidates import MAX_SUBSETS
@@ -119,7 +119,7 @@ def _product(dag: LayeredDag, step: Step) -> tuple[LayeredDag, IntArray, IntArra
         first.append(first[-1] + len(kept))
         node, value = node[kept], value[kept]
     number, kept = number_rows(pairs := np.concatenate(written))
-    return stacked(first, targets, [number.reshape(-1, symbols)], symbols), pairs[kept, 0], pairs[kept, 1]
+    return dag_from_layers(first, targets, [number.reshape(-1, symbols)], symbols), pairs[kept, 0], pairs[kept, 1]
 
 
 def _determines_output(trace: HeadTrace, letter: IntArray, value: IntArray) -> bool:

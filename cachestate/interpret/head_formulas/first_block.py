@@ -36,7 +36,7 @@ ROUNDING = 1e-9  # this share of the values' range is added to a bound, to cover
 
 
 @dataclass(frozen=True)
-class Table:
+class HeadTable:
     """A first-block head's attention scores and values, for every position and symbol.
 
     The prompt's tokens come first among the key positions. Their entries are the same for every key symbol.
@@ -46,7 +46,7 @@ class Table:
     values: FloatArray  # [key position, key symbol, axis] centred writes, on orthonormal axes of the residual stream
 
     @staticmethod
-    def of(backend: ReferenceBackend, head: int, length: int) -> Table | None:
+    def of(backend: ReferenceBackend, head: int, length: int) -> HeadTable | None:
         """Tabulate a head for words of up to `length` symbols. Return None if the table would be too large."""
         block, symbols, prompt = backend.network.blocks[0], len(backend.task.alphabet), len(backend.task.tokens.prompt)
         if length * (prompt + length) * symbols**2 > MAX_SCORES:
@@ -60,7 +60,7 @@ class Table:
         written = values[:, kv_head].transpose(0, 1) @ block.out.weight.unflatten(0, (block.heads, -1))[head]
         written = written - written.mean((0, 1))
         axes = torch.linalg.svd(written.flatten(0, 1), full_matrices=False)[2][: values.shape[-1]]
-        return Table((scores + added[:, None, :, None])[prompt:].cpu().numpy(), (written @ axes.T).cpu().numpy())
+        return HeadTable((scores + added[:, None, :, None])[prompt:].cpu().numpy(), (written @ axes.T).cpu().numpy())
 
     @property
     def prompt(self) -> int:
@@ -74,7 +74,7 @@ class Table:
 
 
 def bound(
-    table: Table, symbol: Symbol, terms: Terms, delta: IntArray, live: BoolArray, budget: Budget
+    table: HeadTable, symbol: Symbol, terms: Terms, delta: IntArray, live: BoolArray, budget: Budget
 ) -> dict[str, Any] | None:
     """Bound the radius of a ball that holds all of the head's writes in any one class.
 
@@ -103,7 +103,7 @@ def bound(
     return None
 
 
-def _radius(table: Table, symbol: Symbol, terms: Terms, moves: Sequence[Moves], budget: Budget) -> float:
+def _radius(table: HeadTable, symbol: Symbol, terms: Terms, moves: Sequence[Moves], budget: Budget) -> float:
     """Return half the longest diagonal of any class's bounding box, over all positions."""
     values = np.concatenate([table.values, -table.values], 2)  # two directions per axis, for upper and lower bounds
     thresholds = np.linspace(values.min((0, 1)), values.max((0, 1)), THRESHOLDS)  # [threshold, direction]

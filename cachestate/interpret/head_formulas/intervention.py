@@ -23,10 +23,10 @@ from torch import Tensor
 from cachestate.automata.counting import count_by_end_state
 from cachestate.automata.layered.rows import number_rows
 from cachestate.automata.machine import Automaton
-from cachestate.automata.paths import Paths, live_moves, live_states, states_along
+from cachestate.automata.paths import PathSampler, live_moves, live_states, states_along
 from cachestate.backends.labels import LabelTable
 from cachestate.backends.reference import ReferenceBackend, TreeAttention
-from cachestate.interpret.head_formulas.evaluation import Along
+from cachestate.interpret.head_formulas.evaluation import TermEvaluator
 from cachestate.interpret.head_formulas.terms import Position, Symbol, Term
 from cachestate.models.block import Affine
 from cachestate.util.arrays import BoolArray, IntArray, ints
@@ -122,7 +122,7 @@ def draw_words(
 
     Half of `work` is for the one forward pass over the pool, and half for the repeated passes over the test words.
     """
-    paths, rng = Paths(automaton, length, backend.task.shown_sink), generator(seed, "summaries")
+    paths, rng = PathSampler(automaton, length, backend.task.user_sink), generator(seed, "summaries")
     affordable = work / 2 / (backend.work_per_word(length) + paths.work(1) - paths.work(0))
     floats = (
         length * (1 + len(backend.task.tokens.suffix)) * sum(len(block.out.weight) for block in backend.network.blocks)
@@ -154,8 +154,8 @@ class Intervention:
     backend: ReferenceBackend
     automaton: Automaton
     words: IntArray  # [word, position]
-    evaluator: Along  # gives the values of terms on the words
-    tested: int  # how many of the words, from the first, are held out for testing
+    evaluator: TermEvaluator  # gives the values of terms on the words
+    test_count: int  # how many of the words, from the first, are held out for testing
     reads: list[Tensor]  # [block][position, word, head, size]
     labels: IntArray  # [position, word] the label indices of the unmodified model
     table: LabelTable  # numbers the labels
@@ -169,7 +169,7 @@ class Intervention:
     def of(
         backend: ReferenceBackend, automaton: Automaton, words: IntArray, tested: int, budget: Budget, seed: int
     ) -> Intervention:
-        """Run the model on `words`, and record its labels and reads. The first `tested` words are held out."""
+        """Run the model on `words`, and record its labels and reads. The first `test_count` words are held out."""
         reads: dict[int, Tensor] = {}
 
         def keep(rows: slice, block: int, read: Tensor) -> Tensor:
@@ -181,7 +181,7 @@ class Intervention:
         table = LabelTable(backend.task.readout.known_labels)
         labels = hooked_labels(backend, words, keep, table, budget)
         return Intervention(
-            backend, automaton, words, Along(words), tested, [*reads.values()], labels, table, budget, seed
+            backend, automaton, words, TermEvaluator(words), tested, [*reads.values()], labels, table, budget, seed
         )
 
     @property
@@ -202,7 +202,7 @@ class Intervention:
     @cached_property
     def live(self) -> BoolArray:
         """Whether each prefix [position, word] is live. That fails only past the end of a finite language's words."""
-        return live_states(self.automaton, self.backend.task.shown_sink)[self.states]
+        return live_states(self.automaton, self.backend.task.user_sink)[self.states]
 
     @cached_property
     def prefixes(self) -> IntArray:
@@ -217,18 +217,18 @@ class Intervention:
     @cached_property
     def held_out(self) -> np.ndarray:
         """The indices [position, test word] of the test words' prefixes."""
-        return np.arange(self.labels.size).reshape(self.labels.shape)[:, : self.tested].copy()
+        return np.arange(self.labels.size).reshape(self.labels.shape)[:, : self.test_count].copy()
 
     @cached_property
     def pool(self) -> np.ndarray:
         """The indices of the pool's prefixes, with each distinct prefix once."""
-        indices = np.arange(self.labels.size).reshape(self.labels.shape)[:, self.tested :].ravel()
+        indices = np.arange(self.labels.size).reshape(self.labels.shape)[:, self.test_count :].ravel()
         return indices[number_rows(self.prefixes.reshape(-1, 1)[indices]).first]
 
     @cached_property
     def is_exhaustive(self) -> BoolArray:
         """For each position, whether the pool holds every live prefix that ends there."""
-        moves = live_moves(self.automaton, self.backend.task.shown_sink)
+        moves = live_moves(self.automaton, self.backend.task.user_sink)
         pooled = np.bincount(self.pool // self.labels.shape[1], minlength=len(self.labels))
         return count_by_end_state(moves, len(self.labels), np.inf).sum(1)[1:] <= pooled
 
@@ -243,7 +243,7 @@ class Intervention:
                 del self._classes[next(iter(self._classes))]
         return self._classes[key]
 
-    def donors(self, head: Head, terms: Sequence[Term]) -> np.ndarray:
+    def source_indices(self, head: Head, terms: Sequence[Term]) -> np.ndarray:
         """Draw the index of a source [position, test word]: a different prefix of the same class, from the pool.
 
         Where there is none, terms are dropped from the end until there is. But if the pool is exhaustive at that
@@ -253,7 +253,7 @@ class Intervention:
             self.budget.spend(MATCHING_WORK * self.labels.size)
             uniforms = np.random.default_rng([self.seed, *head]).random(self.held_out.shape)
             drawn = _draw_sources(self.classes(terms), self.prefixes.ravel(), self.pool, self.held_out, uniforms)
-            coarser = self.donors(head, terms[:-1]) if terms else self.held_out
+            coarser = self.source_indices(head, terms[:-1]) if terms else self.held_out
             self._sources[key] = np.where(
                 drawn >= 0, drawn, np.where(self.is_exhaustive[:, None], self.held_out, coarser)
             )
@@ -263,16 +263,16 @@ class Intervention:
         """Return whether each label [position, test word] is unchanged by the ablation."""
         if (key := frozenset((head, tuple(terms)) for head, terms in formulas.items())) not in self._unchanged:
             self._unchanged[key] = self._unchanged_with(
-                {head: self.donors(head, terms) for head, terms in formulas.items()}
+                {head: self.source_indices(head, terms) for head, terms in formulas.items()}
             )
         return self._unchanged[key]
 
     def _unchanged_with(self, sources: Mapping[Head, np.ndarray]) -> BoolArray:
         """Return whether each label is unchanged when each head takes its reads from the given indices."""
         labels = hooked_labels(
-            self.backend, self.words[: self.tested], self._replacing_hook(sources), self.table, self.budget
+            self.backend, self.words[: self.test_count], self._replacing_hook(sources), self.table, self.budget
         )
-        return labels == self.labels[:, : self.tested]
+        return labels == self.labels[:, : self.test_count]
 
     def _replacing_hook(self, sources: Mapping[Head, np.ndarray]) -> Hook:
         """Return a hook that replaces each head's reads with those at its `sources` [position, test word]."""
@@ -288,7 +288,7 @@ class Intervention:
 
     def kept_by_length(self, formulas: Mapping[Head, Sequence[Term]]) -> list[float | None]:
         """Return the result of `kept` for each position separately, or None where no test prefix is live."""
-        pairs = zip(self.unchanged(formulas), self.live[:, : self.tested])
+        pairs = zip(self.unchanged(formulas), self.live[:, : self.test_count])
         return [float(row[live].mean()) if live.any() else None for row, live in pairs]
 
     def kept(self, formulas: Mapping[Head, Sequence[Term]]) -> float:
@@ -296,7 +296,7 @@ class Intervention:
         return self._share(self.unchanged(formulas))
 
     def _share(self, unchanged: BoolArray) -> float:
-        return float(unchanged[self.live[:, : self.tested]].mean())
+        return float(unchanged[self.live[:, : self.test_count]].mean())
 
     def kept_directly(self, head: Head, terms: Sequence[Term]) -> float:
         """Return the result of `kept` for the head's direct effect, through the MLPs and the output alone.
@@ -304,16 +304,16 @@ class Intervention:
         The heads of later blocks are frozen at their original reads.
         """
         later = {other: self.held_out for other in self.heads if other[0] > head[0]}
-        return self._share(self._unchanged_with(later | {head: self.donors(head, terms)}))
+        return self._share(self._unchanged_with(later | {head: self.source_indices(head, terms)}))
 
     def logit_effect(self, head: Head) -> float:
         """Return the mean `logit_range` of ablating the head with no formula, over the labels that this changes."""
         original, ablated = (
-            hooked_logits(self.backend, self.words[: self.tested], self._replacing_hook(sources), self.budget)
-            for sources in ({}, {head: self.donors(head, ())})
+            hooked_logits(self.backend, self.words[: self.test_count], self._replacing_hook(sources), self.budget)
+            for sources in ({}, {head: self.source_indices(head, ())})
         )
         moved = torch.cat([logit_range(new - old) for old, new in zip(original, ablated, strict=True)])
-        lost = ~self.unchanged({head: ()}) & self.live[:, : self.tested]
+        lost = ~self.unchanged({head: ()}) & self.live[:, : self.test_count]
         return float(moved.cpu().numpy().T[lost].sum() / max(lost.sum(), 1))
 
     def read_at(self, head: Head, indices: np.ndarray) -> Tensor:
@@ -339,7 +339,8 @@ class Intervention:
         """
         written = self.written_at(head, self.held_out)
         residual, total = (
-            float((self.written_at(head, self.donors(head, chosen)) - written).square().sum()) for chosen in (terms, ())
+            float((self.written_at(head, self.source_indices(head, chosen)) - written).square().sum())
+            for chosen in (terms, ())
         )
         return 1 - residual / total if total else 0.0
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from cachestate.automata.layered.rows import number_rows
 from cachestate.interpret.head_formulas.candidates import Terms, drop_one, merge_two, reduce_modulo
-from cachestate.interpret.head_formulas.evaluation import Along, topological_order
+from cachestate.interpret.head_formulas.evaluation import TermEvaluator, topological_order
 from cachestate.interpret.head_formulas.intervention import Intervention
 from cachestate.interpret.head_formulas.rules import rule_for
 from cachestate.interpret.head_formulas.summary import Summary
@@ -40,7 +40,7 @@ class StateTable:
     """
 
     intervention: Intervention
-    evaluator: Along  # evaluates terms on the held-out words, followed by some words of the pool
+    evaluator: TermEvaluator  # evaluates terms on the held-out words, followed by some words of the pool
     states: IntArray  # [position, word]
     pool: np.ndarray  # the index of each distinct prefix of the pool that is outside the rejecting sink
     _scores: dict[Terms, float] = field(default_factory=dict)
@@ -48,10 +48,12 @@ class StateTable:
     @staticmethod
     def of(intervention: Intervention) -> StateTable:
         """Build the table from the intervention's held-out words and the first words of its pool."""
-        count = min(intervention.tested + POOL_WORDS, len(intervention.words))
+        count = min(intervention.test_count + POOL_WORDS, len(intervention.words))
         position, word = np.divmod(intervention.pool, len(intervention.words))
         pool = (position * count + word)[(word < count) & intervention.live.ravel()[intervention.pool]]
-        return StateTable(intervention, Along(intervention.words[:count]), ints(intervention.states[:, :count]), pool)
+        return StateTable(
+            intervention, TermEvaluator(intervention.words[:count]), ints(intervention.states[:, :count]), pool
+        )
 
     def rows(self, terms: Terms) -> np.ndarray:
         """Return the terms' values [index, 1 + term]. The first column is 0, so that there is always one."""
@@ -113,10 +115,10 @@ def level_sets(intervention: Intervention, summaries: Sequence[Summary]) -> dict
     classes, votes = table.votes(terms)
     predicted = np.where(votes.any(1), votes.argmax(1), -1)  # [class]
     guesses, truth = (
-        predicted[classes].reshape(table.states.shape)[:, : intervention.tested],
-        table.states[:, : intervention.tested],
+        predicted[classes].reshape(table.states.shape)[:, : intervention.test_count],
+        table.states[:, : intervention.test_count],
     )
-    live = intervention.live[:, : intervention.tested]
+    live = intervention.live[:, : intervention.test_count]
     seen = np.argsort(-votes.sum(1), kind="stable")[: votes.any(1).sum()]
     rows = table.rows(terms)[np.unique(classes, return_index=True)[1][seen], 1:]
     longest = MAX_TEXT_LENGTH / max(len(terms), 1)

@@ -40,7 +40,10 @@ class Rule:
 
 def _condition(condition: Is, aliases: Mapping[Term, str]) -> str:
     """Return one condition in English."""
-    name, listed = aliases.get(condition.of, condition.of.phrase()), list(map(condition.of.shown, condition.values))
+    name, listed = (
+        aliases.get(condition.of, condition.of.phrase()),
+        list(map(condition.of.format_value, condition.values)),
+    )
     return f"{name} is one of {len(listed)} values" if len(listed) > MAX_LISTED else f"{name} is {' or '.join(listed)}"
 
 

@@ -98,7 +98,7 @@ class Search:
     """Chooses terms for the heads of one model, on the intervention's pool of training prefixes."""
 
     def __init__(self, intervention: Intervention) -> None:
-        self.trial = intervention
+        self.intervention = intervention
         length, words = intervention.labels.shape
         gap = length // 3 | 1  # odd, so that the three positions include both parities
         self.indices = intervention.pool[np.isin(intervention.pool // words, length - 1 - gap * np.arange(3))]
@@ -112,7 +112,7 @@ class Search:
                 break
             terms = self._merged(base, more)
         for term in terms:
-            if self.trial.budget.is_spent():
+            if self.intervention.budget.is_spent():
                 break
             rest = tuple(other for other in terms if other != term)
             if self._gain(base, rest, terms) <= MIN_GAIN:
@@ -130,13 +130,13 @@ class Search:
 
     def _add_best(self, base: Fit, terms: Terms, candidates: Candidates) -> Terms:
         """Return `terms` followed by the candidate with the highest discounted gain."""
-        self.trial.budget.check_time()
+        self.intervention.budget.check_time()
         fit, chosen = self._fit(base, terms), ints(np.arange(len(candidates.terms)))
         if len(chosen) > 2 * FINALISTS:
-            self.trial.budget.spend(WORK_PER_SCORED * len(chosen) * len(self.indices) / SAMPLE_STEP)
+            self.intervention.budget.spend(WORK_PER_SCORED * len(chosen) * len(self.indices) / SAMPLE_STEP)
             estimates = fit.gains_by(candidates.values, chosen, on_sample=True) * candidates.discount
             chosen = ints(np.sort(np.argsort(-estimates, kind="stable")[:FINALISTS]))
-        self.trial.budget.spend(WORK_PER_SCORED * len(chosen) * len(self.indices))
+        self.intervention.budget.spend(WORK_PER_SCORED * len(chosen) * len(self.indices))
         gains = fit.gains_by(candidates.values, chosen, on_sample=False) * candidates.discount[chosen]
         return (*terms, candidates.terms[chosen[gains.astype(np.float32).argmax()]])
 
@@ -154,14 +154,17 @@ class Search:
         if not terms:
             return base
         if terms not in base.refinements:
-            self.trial.budget.spend(WORK_PER_SPLIT * len(self.indices))
+            self.intervention.budget.spend(WORK_PER_SPLIT * len(self.indices))
             base.refinements[terms] = self._fit(base, terms[:-1]).split_by(self._values_of(terms[-1]))
         return base.refinements[terms]
 
     def _base_fit(self, head: Head) -> Fit:
         """Return the fit by position and last symbol alone, on the principal components of what that leaves."""
-        classes = ints(self.trial.classes(())[self.indices])
-        writes, members = self.trial.written_at(head, self.indices).cpu().double(), torch.from_numpy(classes).long()
+        classes = ints(self.intervention.classes(())[self.indices])
+        writes, members = (
+            self.intervention.written_at(head, self.indices).cpu().double(),
+            torch.from_numpy(classes).long(),
+        )
         sums = writes.new_zeros(classes.max() + 1, writes.shape[1]).index_add(0, members, writes)
         writes = torch.nn.functional.pad(writes - (sums / members.bincount()[:, None])[members], (0, AXES))
         axes = torch.linalg.eigh(writes.T @ writes)[1][:, -AXES:]
@@ -170,9 +173,9 @@ class Search:
     def _values_of(self, term: Term) -> np.ndarray:
         """Return a term's values [index]."""
         if term not in self._values:
-            self.trial.budget.check_time()
-            self.trial.budget.spend(WORK_PER_VALUE * self.trial.labels.size)
-            self._values[term] = self.trial.evaluator.compute(term).ravel()[self.indices].astype(np.uint8)
+            self.intervention.budget.check_time()
+            self.intervention.budget.spend(WORK_PER_VALUE * self.intervention.labels.size)
+            self._values[term] = self.intervention.evaluator.compute(term).ravel()[self.indices].astype(np.uint8)
         return self._values[term]
 
 

@@ -61,7 +61,7 @@ class Term(ABC):
         """The name of each value, or None if the values are shown as numbers."""
         return None
 
-    def shown(self, value: int) -> str:
+    def format_value(self, value: int) -> str:
         """Format one of the term's values."""
         if value == NOTHING == self.start:
             return "none"
@@ -154,13 +154,13 @@ class Is(Term):
         return np.logical_or.reduce([now[self.of] == value for value in self.values])
 
     def formula(self) -> sympy.Basic:
-        names = [sympy.Symbol(self.of.shown(value)) if not self.of.is_number else value for value in self.values]
+        names = [sympy.Symbol(self.of.format_value(value)) if not self.of.is_number else value for value in self.values]
         if isinstance(self.of, Symbol):
             return sympy.Or(*names)
         return sympy.Or(*(sympy.Eq(self.of.formula(), name, evaluate=False) for name in names))
 
     def text(self) -> str:
-        listed = " or ".join(map(self.of.shown, self.values))
+        listed = " or ".join(map(self.of.format_value, self.values))
         return listed if isinstance(self.of, Symbol) else f"positions where {self.of.phrase()} is {listed}"
 
 
@@ -242,7 +242,7 @@ class Last(Term):
     def text(self) -> str:
         if isinstance(self.of, Symbol) and _is_symbol_set(self.mark):
             return f"whichever of {self.mark.text()} came last"
-        otherwise = "" if self.start == NOTHING else f" ({self.of.shown(self.start)}, if there is none)"
+        otherwise = "" if self.start == NOTHING else f" ({self.of.format_value(self.start)}, if there is none)"
         return f"{self.of.phrase()} at {_the_last(self.mark)}{otherwise}"
 
     @property

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cachestate.automata.layered.dag import LayeredDag
-from cachestate.automata.layered.product import multiply
+from cachestate.automata.layered.product import cache_class_product
 from cachestate.automata.layered.rows import number_rows
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.extractor.cascade.passes import Prepared, run_pass
-from cachestate.extractor.cascade.records import Multiplied
+from cachestate.extractor.cascade.passes import PreparedModel, run_pass
+from cachestate.extractor.cascade.records import HeadProduct
 from cachestate.util.arrays import BoolArray, IntArray
 from cachestate.util.budget import Budget
 
@@ -49,20 +49,20 @@ def trace_heads(backend: ReferenceBackend, length: int, tolerance: float, budget
 
     Vectors that lie within `tolerance` of each other are merged into one class.
     """
-    records = run_pass(Prepared.of(backend), length, tolerance, budget)
-    return [_trace(record, budget.memory / 3) for record in records if isinstance(record, Multiplied)]
+    records = run_pass(PreparedModel.of(backend), length, tolerance, budget)
+    return [_trace(record, budget.memory / 3) for record in records if isinstance(record, HeadProduct)]
 
 
-def _trace(record: Multiplied, memory: float) -> HeadTrace:
+def _trace(record: HeadProduct, memory: float) -> HeadTrace:
     """Build a head's trace from the cascade's record of it, with a letter for each pair of input and output class."""
     run, tables = record.run, record.run.tables
-    inputs = run.threads.reads[:, 0]  # [read] the input class of each distinct thing that the head reads
+    inputs = run.query_states.reads[:, 0]  # [read] the input class of each distinct thing that the head reads
     letter, first = number_rows(np.column_stack([inputs, record.letter]))
     input_class = inputs[first]
     return HeadTrace(
         block=run.head.block,
         head=run.head.number,
-        dag=multiply(run.levels, run.threads, letter, memory).minimal(),
+        dag=cache_class_product(run.dag, run.query_states, letter, memory).minimal(),
         input_class=input_class,
         output_class=record.letter[first],
         read_class=run.read_class[first],

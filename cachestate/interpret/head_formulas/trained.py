@@ -15,7 +15,7 @@ from cachestate.automata.paths import live_states
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.interpret.head_formulas.attention import Attention
 from cachestate.interpret.head_formulas.candidates import Terms, composed_terms, plain_terms, reduce_modulo
-from cachestate.interpret.head_formulas.first_block import Table, bound
+from cachestate.interpret.head_formulas.first_block import HeadTable, bound
 from cachestate.interpret.head_formulas.intervention import Head, Intervention
 from cachestate.interpret.head_formulas.search import MAX_TERMS, Search
 from cachestate.interpret.head_formulas.summary import FITTED, NOT_NEEDED, UNNAMED, Summary
@@ -45,7 +45,9 @@ class Criteria:
     copies: int  # the number of weight-shuffled copies that the model must beat in the permutation test
 
 
-USUAL = Criteria(0, 0.7, 0.7, MAX_TERMS, 99)  # few copies suffice, since an untrained model seldom has a state
+DEFAULT_CRITERIA = Criteria(
+    0, 0.7, 0.7, MAX_TERMS, 99
+)  # few copies suffice, since an untrained model seldom has a state
 # These apply to a model with no state to explain. Six terms determine half of a short word, and therefore much of
 # what any head writes, even an untrained one.
 STRICT_CRITERIA = Criteria(0.02, 0.95, 0.95, 1, 999)
@@ -70,11 +72,11 @@ def fitted_summaries(intervention: Intervention, exact: ReferenceBackend, criter
         if head in unneeded:
             yield replace(summary, metrics=summary.metrics | {"kept": kept_without[head], "explained": 0.0})
             continue
-        table = None if head[0] else Table.of(exact, head[1], len(intervention.labels))
+        table = None if head[0] else HeadTable.of(exact, head[1], len(intervention.labels))
         built_on = [term for other, terms in earlier.items() if other[0] < head[0] for term in terms[:TERMS_BUILT_ON]]
         summary = _fit_and_test(search, summary, _candidates(intervention, head, table, built_on), criteria)
         if summary.terms and table is not None and not exact.task.tokens.suffix:
-            live = live_states(intervention.automaton, exact.task.shown_sink)
+            live = live_states(intervention.automaton, exact.task.user_sink)
             radii = bound(
                 table, intervention.symbol, summary.terms, ints(intervention.automaton.delta), live, intervention.budget
             )
@@ -95,7 +97,7 @@ def _unneeded_heads(intervention: Intervention, kept_without: dict[Head, float])
     return unneeded
 
 
-def _candidates(intervention: Intervention, head: Head, table: Table | None, earlier: Sequence[Term]) -> list[Term]:
+def _candidates(intervention: Intervention, head: Head, table: HeadTable | None, earlier: Sequence[Term]) -> list[Term]:
     """Return the terms to try for a head. After the first block, they include terms built on the `earlier` ones."""
     plain = plain_terms(
         intervention.symbol,
@@ -108,7 +110,7 @@ def _candidates(intervention: Intervention, head: Head, table: Table | None, ear
 
 def _fit_and_test(search: Search, summary: Summary, candidates: Sequence[Term], criteria: Criteria) -> Summary:
     """Search for a formula, drop the last terms if they restore no labels, and complete `summary` with the result."""
-    intervention, head, kept_without = search.trial, summary.head, summary.metrics["kept_without"]
+    intervention, head, kept_without = search.intervention, summary.head, summary.metrics["kept_without"]
     if 1 - kept_without < criteria.min_loss:
         metrics = summary.metrics | {"explained": 0.0, "kept": kept_without}
         return replace(summary, kind=UNNAMED, text="too few labels depend on it to test a formula", metrics=metrics)
@@ -155,7 +157,7 @@ def _coarser(
     It is a symbol, or a number modulo some period. If one exists, the model does not use the rest of what the head
     writes.
     """
-    intervention = search.trial
+    intervention = search.intervention
 
     def loss(other: Terms) -> float:
         """Return the labels that are lost by using `other`, as a share of those that `terms` restore."""

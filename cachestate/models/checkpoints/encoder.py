@@ -9,7 +9,7 @@ import math
 import re
 from typing import Any
 
-from cachestate.models.checkpoints.layers import Conversion, TensorError
+from cachestate.models.checkpoints.conversion import Conversion, TensorError
 from cachestate.models.checkpoints.modules import POSITION_TABLE
 from cachestate.models.checkpoints.settings import (
     ANY_NUMBER,

@@ -7,7 +7,7 @@ Each converter moves all tensors except the output layer's into `c.weights`, and
 import math
 from typing import Any
 
-from cachestate.models.checkpoints.layers import Conversion, TensorError
+from cachestate.models.checkpoints.conversion import Conversion, TensorError
 from cachestate.models.checkpoints.settings import Settings, count_heads
 from cachestate.util.errors import Error
 

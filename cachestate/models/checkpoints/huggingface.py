@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from cachestate.models.checkpoints import families
-from cachestate.models.checkpoints.layers import Conversion
+from cachestate.models.checkpoints.conversion import Conversion
 from cachestate.models.checkpoints.settings import Settings
 from cachestate.models.config import Config
 from cachestate.models.transformer import Transformer, with_origin

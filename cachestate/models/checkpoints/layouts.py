@@ -13,8 +13,8 @@ from typing import Any
 
 from cachestate.models.buffers import with_buffers
 from cachestate.models.checkpoints import encoder, huggingface, lens, small_gpts
+from cachestate.models.checkpoints.conversion import Conversion, TensorError
 from cachestate.models.checkpoints.keys import check_attributes, check_keys
-from cachestate.models.checkpoints.layers import Conversion, TensorError
 from cachestate.models.checkpoints.settings import (
     ACTIVATION_KEYS,
     DIRECTION_KEYS,

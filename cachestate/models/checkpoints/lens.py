@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cachestate.models.checkpoints.layers import Conversion, TensorError
+from cachestate.models.checkpoints.conversion import Conversion, TensorError
 from cachestate.models.checkpoints.settings import Settings, require_settings
 from cachestate.models.config import ACTIVATION_NAMES
 from cachestate.models.export import SHARED_KEYS

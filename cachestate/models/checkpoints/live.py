@@ -15,17 +15,17 @@ import torch
 from torch import nn
 
 from cachestate.models.black_box import BlackBox, first_embedding, snapshot
-from cachestate.models.caller import Caller, Raised
+from cachestate.models.caller import Caller, UserCodeError
 from cachestate.models.checkpoints import encoder, lens
+from cachestate.models.checkpoints.conversion import TensorError
 from cachestate.models.checkpoints.huggingface import classes, stated_roles
-from cachestate.models.checkpoints.layers import TensorError
 from cachestate.models.checkpoints.layouts import UnknownLayout, from_module
 from cachestate.models.checkpoints.modules import parts_of, settings_of, state_of
 from cachestate.models.checkpoints.settings import MissingSetting, Settings
-from cachestate.models.checkpoints.traced import TraceTarget, proposals
-from cachestate.models.config import CHOICES, OPEN_POSITIONS, Config
+from cachestate.models.checkpoints.trace_conversion import TraceTarget, proposals
+from cachestate.models.config import CHOICES, UNLIMITED_POSITIONS, Config
 from cachestate.models.copies import deep_copy
-from cachestate.models.function_checks import LONGEST, CheckedFunction, TokenLayout
+from cachestate.models.function_checks import MAX_TRIAL_TOKENS, CheckedFunction, TokenLayout
 from cachestate.models.model import origin_of
 from cachestate.models.tokens import is_padded
 from cachestate.models.transformer import Transformer, check_conversion, with_origin
@@ -148,11 +148,11 @@ class _Converter:
     def crops_input(self, model: Transformer) -> bool:
         """Return whether the module accepts more tokens than its position table has rows, as by dropping the oldest."""
         is_probed = "pos_embed.W_pos" in model.weights and origin_of(model).limited_by == "model"
-        if not is_probed or model.positions > LONGEST or self.caller.device.type != "cpu":
+        if not is_probed or model.positions > MAX_TRIAL_TOKENS or self.caller.device.type != "cpu":
             return False
         try:
             self.caller(np.zeros((1, model.positions + 1), np.int64))
-        except Raised:
+        except UserCodeError:
             return False
         return True
 
@@ -197,11 +197,11 @@ class _Converter:
         if (tokens := self.tokens()) is None or _is_half(self.module):
             return
         layout = TokenLayout((), tuple(sorted(set(range(tokens)) - set(self.pad_tokens()))) or (0,))
-        function = CheckedFunction.of(self.caller, layout, self.positions or OPEN_POSITIONS)
-        model_limit = function.limit(layout, (self.positions or LONGEST) + 1) or self.stated_positions()
+        function = CheckedFunction.of(self.caller, layout, self.positions or UNLIMITED_POSITIONS)
+        model_limit = function.limit(layout, (self.positions or MAX_TRIAL_TOKENS) + 1) or self.stated_positions()
         limit = model_limit or self.positions
         limited_by = "model" if model_limit else "user" if self.positions else "default"
-        target = TraceTarget(self.module, self.caller, tokens, layout.symbols, limit or LONGEST, self.settings)
+        target = TraceTarget(self.module, self.caller, tokens, layout.symbols, limit or MAX_TRIAL_TOKENS, self.settings)
         steps = target.steps()
         if any(step.letter == "A" for step in steps):
             self.obstacle = self.obstacle or UNUSUAL_LAYERS
@@ -224,11 +224,11 @@ class _Converter:
     def stated_positions(self) -> int | None:
         """Return the context length in a `transformers` config, unless the user gave one.
 
-        A length above `LONGEST`, which trial calls do not reach, gives None, so that the default limit applies.
+        A length above `MAX_TRIAL_TOKENS`, which trial calls do not reach, gives None, so the default limit applies.
         """
         config = getattr(self.module, "config", None) if "model_type" in self.settings else None
         stated = getattr(config, "max_position_embeddings", None)
-        return stated if type(stated) is int and 0 < stated <= LONGEST and self.positions is None else None
+        return stated if type(stated) is int and 0 < stated <= MAX_TRIAL_TOKENS and self.positions is None else None
 
     def library_roles(self) -> dict[str, Any]:
         """Return the `Config` entries for the special tokens and class names that a `transformers` config gives."""

@@ -13,7 +13,7 @@ from typing import Any
 from cachestate.automata.formats.json_file import parse
 from cachestate.models.checkpoints.pickles import Record
 from cachestate.util.errors import Error
-from cachestate.util.files import naming, read_text
+from cachestate.util.files import errors_prefixed_with, read_text
 
 Settings = Mapping[str, Any]
 
@@ -45,7 +45,7 @@ def read_config(config: Any) -> dict[str, Any]:
     if config is None:
         return {}
     if isinstance(config, str) and config.lstrip().startswith("{"):
-        with naming("`config=`"):
+        with errors_prefixed_with("`config=`"):
             return flattened(parse(config))
     if isinstance(config, str | os.PathLike):
         return flattened(read_json(Path(config)))
@@ -56,7 +56,7 @@ def read_config(config: Any) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Return the JSON object in a file."""
-    with naming(path.name):
+    with errors_prefixed_with(path.name):
         if not isinstance(content := parse(read_text(path)), dict):
             raise Error("the file must hold a JSON object")
         return content

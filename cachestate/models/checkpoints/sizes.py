@@ -6,7 +6,7 @@ the tensors fit several.
 
 from typing import Any
 
-from cachestate.models.checkpoints.layers import Conversion
+from cachestate.models.checkpoints.conversion import Conversion
 from cachestate.models.checkpoints.settings import HEAD_COUNT_KEYS, Settings, count_heads, require_settings
 
 STACKS = "h", "layers", "encoder.layer", "layer"  # the families' names for their list of blocks

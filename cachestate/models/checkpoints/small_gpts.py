@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from cachestate.models.checkpoints.conversion import Conversion
 from cachestate.models.checkpoints.families import gpt2
-from cachestate.models.checkpoints.layers import Conversion
 from cachestate.models.checkpoints.pickles import read_plain_pickle
 from cachestate.models.checkpoints.settings import (
     ACTIVATION_KEYS,
@@ -25,7 +25,7 @@ from cachestate.models.checkpoints.settings import (
 from cachestate.models.tokens import token_ids
 from cachestate.models.transformer import Transformer, with_origin
 from cachestate.util.errors import Error
-from cachestate.util.files import naming
+from cachestate.util.files import errors_prefixed_with
 
 NANOGPT_ARGUMENTS = {"n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size", "dropout"}
 LLAMA2C_ARGUMENTS = {
@@ -147,7 +147,7 @@ def _token_names(settings: Settings, folder: Path) -> list[str] | None:
     """Read the names in `meta.pkl`, beside the checkpoint or in the data folder where nanoGPT keeps it."""
     for path in folder / "meta.pkl", folder.resolve().parent / "data" / str(settings.get("dataset", "")) / "meta.pkl":
         if path.is_file():
-            with naming(path):
+            with errors_prefixed_with(path):
                 meta = read_plain_pickle(path)
                 try:
                     names = meta.get("itos") or {token: name for name, token in meta["stoi"].items()}

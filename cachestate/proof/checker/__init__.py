@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cachestate.automata.machine import as_automaton
-from cachestate.automata.paths import tour
+from cachestate.automata.paths import transition_tour
 from cachestate.models.transformer import Transformer
 from cachestate.proof.certificate import Certificate, parse
 from cachestate.proof.checker.cascade import check_cascade
@@ -69,7 +69,7 @@ def check_certificate(model: Transformer, data: Any, budget: Budget | None = Non
 def _check_some_words(claim: Claim) -> None:
     """Run the empty word, which no method covers, and a few others to see if float64 rounding decides the labels."""
     moves = claim.conditions.moves
-    words = tour(as_automaton(claim.certificate.automaton), claim.length, SPOT_WORDS, seed=0)
+    words = transition_tour(as_automaton(claim.certificate.automaton), claim.length, SPOT_WORDS, seed=0)
     for word in words if len(words) else np.zeros((1, 0), np.int32):
         logits, states = claim.backend.prefix_logits(word[None])[0], moves.states_along(word[None])[0]
         for length in range(0 if claim.backend.task.has_empty else 1, len(states)):

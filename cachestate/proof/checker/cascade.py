@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from cachestate.models.block import Affine, Block
-from cachestate.models.error_bounds import LEAST_FLOAT, SCORE_ROUNDING, Relu, mean_drift, score_drift
+from cachestate.models.error_bounds import SCORE_ROUNDING, SMALLEST_FLOAT, Relu, mean_drift, score_drift
 from cachestate.models.network import Network
 from cachestate.proof.checker.claim import Claim
 from cachestate.proof.checker.graph import Bag, Graph, Lookup, chain, relabelled, with_caches
@@ -135,7 +135,7 @@ def _after_mlp(block: Block, stream: _Stream) -> _Stream:
     """Add the MLP's output to the stream, and propagate the radius through it."""
     mlp = Relu(block.up.weight.numpy(), block.up.bias.numpy(), block.down.weight.numpy())
     chunks = np.array_split(stream.vectors, len(stream.vectors) // mlp.chunk + 1)
-    added = np.vstack([mlp.carefully(chunk) for chunk in chunks]) + block.down.bias.numpy()
+    added = np.vstack([mlp.evaluate_stably(chunk) for chunk in chunks]) + block.down.bias.numpy()
     radius = stream.radius + mlp.drift(stream.vectors, stream.radius)
     both = ints(np.flatnonzero(mlp.up.any(1) & mlp.down.any(0) & (stream.radius > 0)))
     radius[both] = np.minimum(radius[both], mlp.drift_in_place(stream.vectors, stream.radius, both, both))
@@ -184,7 +184,7 @@ def _head(
 def _means(head: _Head, reads: list[tuple[int, Bag]], length: int) -> tuple[FloatArray, FloatArray]:
     """Return each query's softmax mean [read, d_value] over its bag and the prompt, and an error bound [d_value]."""
     spread = np.ptp(head.values, axis=0)
-    deviation = LEAST_FLOAT * length * spread  # the largest mean absolute deviation under any read
+    deviation = SMALLEST_FLOAT * length * spread  # the largest mean absolute deviation under any read
     prompt = list(range(-head.prompt, 0))
     means = {}
     for query, bag in set(reads):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cachestate.backends.construction import labels_empty_word
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.models.model import config_of
-from cachestate.models.transformer import Transformer, former_hashes, hash_of, network_of, unnamed
+from cachestate.models.transformer import Transformer, as_loaded, former_hashes, hash_of, network_of
 from cachestate.proof.certificate import Certificate
 from cachestate.proof.fields import Rejected
 from cachestate.tasks.conditions import Conditions, conditions_of
@@ -58,7 +58,7 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
 
 def _check_weights(model: Transformer, certificate: Certificate) -> None:
     """Token names are part of the hash, but naming the tokens changes no weight."""
-    own, without_names = hash_of(model), hash_of(unnamed(model))
+    own, without_names = hash_of(model), hash_of(as_loaded(model))
     if certificate.model_hash in (own, without_names) or certificate.unnamed_hash == own:
         return
     stored = {certificate.model_hash, certificate.unnamed_hash} - {without_names}

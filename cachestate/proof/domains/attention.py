@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.proof.domains.levels import HeadBounds
-from cachestate.proof.domains.paths import Terms, worst_weight
+from cachestate.proof.domains.joint_bounds import HeadBounds
+from cachestate.proof.domains.viterbi import Terms, worst_weight
 from cachestate.proof.domains.zonotope import MAX_MAGNITUDE, ROUNDING, Zonotope
 from cachestate.proof.trellis import Trellis
 from cachestate.util.arrays import BoolArray

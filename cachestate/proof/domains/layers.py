@@ -45,7 +45,7 @@ class Heads:
         """The number of equal groups of the dimensions that `out` maps to. Each group gets its own box."""
         return 1
 
-    def placed(self, box: Zonotope, cache: Boxes) -> Zonotope:
+    def to_residual(self, box: Zonotope, cache: Boxes) -> Zonotope:
         """Return what the heads add to the residual stream, given a set of their outputs under `out`.
 
         `cache` holds the keys and values that the heads attended to.
@@ -136,7 +136,7 @@ class SeparateHeads(Heads):
         """The number of heads, since each has its own box."""
         return self.block.heads
 
-    def placed(self, box: Zonotope, cache: Boxes) -> Zonotope:
+    def to_residual(self, box: Zonotope, cache: Boxes) -> Zonotope:
         """Map a set from the heads' own dimensions to the residual stream.
 
         The model's rounding error may point outside a head's directions. It grows with the head's weighted mean of

@@ -21,10 +21,10 @@ from cachestate.backends.reference import ReferenceBackend
 from cachestate.proof.batches import affordable_edges, region_work
 from cachestate.proof.cases import Case, cases_of
 from cachestate.proof.hints import Hints, Round
-from cachestate.proof.prover.refinement import BlockStats, Refiner, best_window, usual_blocks
+from cachestate.proof.prover.refinement import BlockStats, Refiner, best_window, sample_block_stats
 from cachestate.proof.prover.round import CloseCall, RoundSearch
 from cachestate.proof.reasons import LOOSE_BOUND, NEAR_TIE_REASON
-from cachestate.proof.tables import Grain, Tables
+from cachestate.proof.tables import Resolution, Tables
 from cachestate.proof.trellis import Trellis, longest_in_limits
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.budget import Budget, OutOfTime
@@ -56,7 +56,7 @@ MIN_REGIONS = 50  # no proof is started on a budget that cannot pay for this man
 
 
 @dataclass(frozen=True)
-class Bounded:
+class ProverResult:
     """What the prover has established so far."""
 
     margins: dict[int, float]  # a lower bound on the margin, for each length at which all cases are proved
@@ -77,9 +77,9 @@ class Prover:
         self.suspect: Word | None = None
         self.stats: list[BlockStats] = []
         self.rounds: list[Round] = []
-        self.sweep: RoundSearch | None = None
+        self.search: RoundSearch | None = None
 
-    def advance(self, goal: int, budget: Budget, levels: int = len(LEVELS)) -> Bounded:
+    def advance(self, goal: int, budget: Budget, levels: int = len(LEVELS)) -> ProverResult:
         """Continue the search until it is finished or the budget ends, and return the results so far.
 
         Args:
@@ -92,21 +92,21 @@ class Prover:
             with suppress(OutOfTime), budget.bar("proving", self.goal, "length") as bar:
                 while not budget.is_spent() and self.step(budget, min(levels, len(LEVELS))):
                     bar.update(len(self.margins()) - bar.n)
-        rounds = self.rounds if self.sweep is None else [*self.rounds, self.sweep.hints()]
+        rounds = self.rounds if self.search is None else [*self.rounds, self.search.hints()]
         hints = Hints(tuple(stats.frame for stats in self.stats), tuple(rounds))
-        return Bounded(self.margins(), self.reasons | self.loose_reasons(), hints, self.suspect)
+        return ProverResult(self.margins(), self.reasons | self.loose_reasons(), hints, self.suspect)
 
     def step(self, budget: Budget, levels: int) -> bool:
         """Bound the next batches, starting or ending a round where needed. Return whether there may be more to do."""
         if not self.open:
             self.list_cases()
-        if self.sweep is None:
+        if self.search is None:
             cases = [case for length, of_length in self.open.items() if self.is_wanted(length) for case in of_length]
             if not cases or len(self.rounds) >= levels:
                 return False
-            self.sweep = self.start_round(cases, LEVELS[len(self.rounds)], budget)
+            self.search = self.start_round(cases, LEVELS[len(self.rounds)], budget)
 
-        search = self.sweep
+        search = self.search
         failed = np.unique(search.lengths[search.has_failed])
         longest = failed[FAILED_LENGTHS - 1] if len(failed) >= FAILED_LENGTHS else self.goal
         ties = [length for length, reason in self.reasons.items() if reason == NEAR_TIE_REASON]
@@ -131,13 +131,13 @@ class Prover:
         trellis = Trellis.of(task, moves, self.length)
         self.open = {size: cases_of(task, self.conditions, trellis, size) for size in range(1, self.length + 1)}
         self.least = dict.fromkeys(self.open, np.inf)
-        self.stats = usual_blocks(self.backend, moves, self.length)
+        self.stats = sample_block_stats(self.backend, moves, self.length)
 
     def start_round(self, cases: list[Case], level: Level, budget: Budget) -> RoundSearch:
         """Set up the tables for a round with these settings, and return its search over the cases."""
         moves, frames = self.conditions.moves, [stats.frame for stats in self.stats]
         by_head = not frames and self.backend.network.blocks[0].heads > 1 and level is not LEVELS[0]
-        tables = Tables(self.backend, moves, Grain(cases[-1].length, 1, 0, by_head), frames)
+        tables = Tables(self.backend, moves, Resolution(cases[-1].length, 1, 0, by_head), frames)
         if frames:
             window = best_window(tables, moves, level.edges, budget)
             resolution = replace(tables.resolution, window=window, cell_depth=level.cell_depth if window == 1 else 1)
@@ -156,7 +156,7 @@ class Prover:
             case = search.cases[number]
             self.open[case.length] += _by_stages(case) if search.has_failed[number] or self.rounds else [case]
         self.rounds.append(search.hints())
-        self.sweep = None
+        self.search = None
 
     def record_close_call(self, close_call: CloseCall) -> None:
         """Record a word whose margin is too small, and lower the goal if longer words no longer matter.
@@ -168,21 +168,21 @@ class Prover:
             return
         self.reasons[length] = NEAR_TIE_REASON
         if is_wrong:
-            self.suspect = self.backend.task.spelt(close_call.word)
+            self.suspect = self.backend.task.decode(close_call.word)
         if is_wrong or self.backend.task.sink is not None:
             self.goal = length - 1
 
     def least_margins(self) -> dict[int, float]:
         """Return each length's least margin bound over its proved cases, including those of the current round."""
         least = np.array([np.inf, *self.least.values()])
-        if (search := self.sweep) is not None:
+        if (search := self.search) is not None:
             np.minimum.at(least, search.lengths[search.is_proved], search.least[search.is_proved])
         return dict(enumerate(least[1:].tolist(), 1))
 
     def margins(self) -> dict[int, float]:
         """Return the margin bound of each length at which all cases are proved."""
         unproved = {length for length, cases in self.open.items() if cases}
-        if (search := self.sweep) is not None:
+        if (search := self.search) is not None:
             unproved = (unproved - set(search.lengths.tolist())) | set(search.lengths[~search.is_proved].tolist())
         return {length: least for length, least in self.least_margins().items() if length not in unproved}
 
@@ -190,7 +190,7 @@ class Prover:
         """Return a reason for each open length that failed late enough to suggest that more time will not help."""
         if len(self.rounds) == len(LEVELS):
             return {length: self.reasons.get(length, LOOSE_BOUND) for length, cases in self.open.items() if cases}
-        if (search := self.sweep) is None or len(self.rounds) < COARSE_ROUNDS:
+        if (search := self.search) is None or len(self.rounds) < COARSE_ROUNDS:
             return {}
         is_loose = search.has_failed & (search.is_loose | (len(self.rounds) + 1 == len(LEVELS)))
         return {length: self.reasons.get(length, LOOSE_BOUND) for length in search.lengths[is_loose].tolist()}

@@ -44,7 +44,7 @@ class BlockStats:
     spread: float  # the mean norm of a centred value after the output projection, summed over heads
 
 
-def usual_blocks(backend: ReferenceBackend, moves: Moves, length: int) -> list[BlockStats]:
+def sample_block_stats(backend: ReferenceBackend, moves: Moves, length: int) -> list[BlockStats]:
     """Run a sample of words, and return the statistics and principal axes of each block after the first."""
     if len(backend.network.blocks) == 1:
         return []
@@ -110,7 +110,7 @@ def best_window(tables: Tables, moves: Moves, max_edges: int, budget: Budget) ->
             if not len(edges) or (costs and is_large):
                 break
             sample = np.random.default_rng(0).permutation(edges)[: min(WINDOW_SAMPLE, batch_size(tables.bounds, 1))]
-            regions = tables.bounds.passage(tables.regions_of(trellis, sample, 1)).regions
+            regions = tables.bounds.propagate(tables.regions_of(trellis, sample, 1)).regions
             width = float((regions.high - regions.low).nan_to_num(0, 0, 0).sum(2).mean())
             costs[window] = width * len(edges) ** EDGE_POWER
     return min(costs, key=lambda window: costs[window], default=1)

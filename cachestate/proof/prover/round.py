@@ -17,7 +17,7 @@ from cachestate.proof.frontier import Frontier, PropagatedBatch
 from cachestate.proof.hints import Round
 from cachestate.proof.margins import has_few_words, margins_of, true_margins, words_of
 from cachestate.proof.prover import splitting
-from cachestate.proof.prover.extremes import extreme_words, has_violating_point
+from cachestate.proof.prover.counterexamples import extreme_words, has_violating_point
 from cachestate.proof.prover.refinement import Refiner
 from cachestate.proof.regions import Forest, Regions, Split
 from cachestate.proof.tables import Tables

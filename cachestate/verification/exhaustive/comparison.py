@@ -122,7 +122,7 @@ class BatchComparison:
                 suffixes = self.suffixes.get(key) or SuffixTrie.along(self.moves, *key)
                 self.suffixes = {key: suffixes}
                 if len(suffixes):
-                    findings.add(_Comparison(self, self.prefixes.spelt(batch.first, batch.end), suffixes).findings())
+                    findings.add(_Comparison(self, self.prefixes.words(batch.first, batch.end), suffixes).findings())
         findings.ties = self.backend.ties
         return findings
 

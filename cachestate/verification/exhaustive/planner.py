@@ -35,7 +35,7 @@ from cachestate.verification.schedule import DEFAULT_SCHEDULE
 GROWTH = 16  # each pass has at least this many times the words of the one before, so few are run twice
 WORK_PER_BATCH, WORK_PER_POSITION = 1.5e7, 1e6  # for comparing a batch, and for enumerating its prefixes
 MIN_WORD_WORK = 10  # no device runs a word for less; lengths too expensive even at this rate are not counted
-THREADED_FROM = 4  # batches for each core; with fewer, some cores would idle while the last batches finish
+MIN_BATCHES_PER_CORE = 4  # batches for each core; with fewer, some cores would idle while the last batches finish
 MIN_TIMED_SECONDS = 0.2  # seconds; a shorter pass does not show the machine's speed
 
 
@@ -192,7 +192,7 @@ class ExhaustiveTest:
 
     def executor_for(self, plan: _Plan) -> Executor:
         """Return the executor for a pass. A long one runs a batch on each core; in a short one, cores share a batch."""
-        is_long = cores() > 1 and plan.batches >= cores() * THREADED_FROM
+        is_long = cores() > 1 and plan.batches >= cores() * MIN_BATCHES_PER_CORE
         return (
             ThreadExecutor()
             if is_long and isinstance(self.executor, SerialExecutor) and self.backend.is_thread_safe

@@ -35,7 +35,7 @@ class LivePrefixes:
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
-    def spelt(self, first: int, end: int) -> Tensor:
+    def words(self, first: int, end: int) -> Tensor:
         """Return the words [word, position] with indices from `first` up to `end`."""
         start, words = self._latest
         if not start <= first <= end <= start + len(words):

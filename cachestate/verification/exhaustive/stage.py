@@ -109,7 +109,7 @@ class ExhaustiveStage:
         agreeing = Enumerated(test.length, frozenset(), (), least)
         if wrong is None:
             return [agreeing]
-        length, word = len(wrong.first), self.task.spelt(wrong.first)
+        length, word = len(wrong.first), self.task.decode(wrong.first)
         self.backend.audit(word)
         refuted = confirm(self.backend, self.hypothesis, word)
         if self.task.accept is None:

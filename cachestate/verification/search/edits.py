@@ -15,7 +15,7 @@ from cachestate.util.jit import in_place, inner
 LOOP_ODDS = 30  # a segment that is a loop of the automaton is this many times as likely to be cut or repeated
 # The kinds of edit: replace single symbols; fill a segment with one symbol; rotate a segment, which moves symbols from
 # one end of it to the other; overwrite a segment with another; take the beginning of another word; do nothing.
-POINTS, RUN, CARRY, COPY, SPLICE, UNCHANGED = range(6)
+POINTS, RUN, ROTATE, COPY, SPLICE, UNCHANGED = range(6)
 
 
 class Resizing(NamedTuple):
@@ -40,11 +40,11 @@ class Change(NamedTuple):
     first: Tensor
     end: Tensor  # of the segment that begins at `first`
     elsewhere: Tensor  # the source of a copy, or the other end of a rotated segment
-    carried: Tensor  # by how many symbols that segment is rotated; the sign is the direction
+    rotation: Tensor  # by how many symbols that segment is rotated; the sign is the direction
     partner: Tensor  # the row of the word whose beginning a splice takes
     run_symbol: Tensor
     points: Tensor  # how many of the following positions and symbols are used
-    point_places: Tensor
+    point_positions: Tensor
     point_symbols: Tensor
 
 
@@ -110,7 +110,7 @@ def _change(
         for position in range(words.shape[1]):
             moved[row, position] = words[row, position]
         low, high = min(first, elsewhere), max(first, elsewhere) + 1
-        for position in range(low, high if kind == CARRY else low):
+        for position in range(low, high if kind == ROTATE else low):
             moved[row, position] = words[row, low + (position - low + carried) % (high - low)]
         for position in range(first, end if kind == COPY else first):
             moved[row, position] = words[row, (position + elsewhere - first) % length]

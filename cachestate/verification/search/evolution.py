@@ -202,7 +202,7 @@ class CounterexampleSearch:
 
     def confirmed(self, word: Tensor) -> bool:
         """Run a new suspect through the model's own forward pass. If it is wrong, record it and return True."""
-        if (decoded := self.task.spelt(word.tolist())) in self.suspected:
+        if (decoded := self.task.decode(word.tolist())) in self.suspected:
             return False
         self.suspected.add(decoded)
         self.budget.spend(self.backend.exact.prefixes_work(1, len(word)))

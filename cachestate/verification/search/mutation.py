@@ -71,10 +71,10 @@ class Mutator:
             first=first,
             end=(first + self.run_lengths(RUN_END, count, 1)).minimum(lengths),
             elsewhere=elsewhere,
-            carried=self.run_lengths(2 * RUN_END, count, 1) * (elsewhere - first).sign(),
+            rotation=self.run_lengths(2 * RUN_END, count, 1) * (elsewhere - first).sign(),
             partner=self.below(count, count, 1),
             run_symbol=self._other_symbols(lengths, 1),
-            point_places=self.below(lengths, count, MAX_CHANGES),
+            point_positions=self.below(lengths, count, MAX_CHANGES),
             points=self.run_lengths(1 / (1 + CHANGES), count, 1),
             point_symbols=self._other_symbols(lengths, MAX_CHANGES),
         )

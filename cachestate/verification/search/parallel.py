@@ -64,12 +64,12 @@ def search(
     """
     if executor.workers == 1:
         return CounterexampleSearch(backend, spec, budget, rng).run(*lengths, known)
-    sink, depth = backend.task.shown_sink, min(lengths)
+    sink, depth = backend.task.user_sink, min(lengths)
     automaton, depth = (spec.table, depth) if spec.table else unroll(spec, depth, sink, MAX_UNROLLED_WORDS)
     moves = live_moves(automaton, sink)
     counts = count_by_end_state(moves, depth).sum(1)
     prefixes = LivePrefixes(moves, int(np.argmax(counts >= min(executor.workers, counts.max()))), torch.device("cpu"))
-    all_prefixes, workers = prefixes.spelt(0, len(prefixes)), min(executor.workers, len(prefixes))
+    all_prefixes, workers = prefixes.words(0, len(prefixes)), min(executor.workers, len(prefixes))
     seconds = budget.seconds_left and HEADROOM * budget.seconds_left  # so that the results arrive in time
     job = _SearchJob(backend, spec, lengths, known, budget.work * executor.pace / executor.workers, seconds)
     parts = [(all_prefixes[worker::workers], int(rng.integers(2**62))) for worker in range(workers)]

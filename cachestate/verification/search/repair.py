@@ -12,7 +12,7 @@ from cachestate.automata.viterbi import Moves
 from cachestate.automata.words import random_walks
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import FloatArray, ints
-from cachestate.verification.comparators import Comparator, shown_comparator_for
+from cachestate.verification.comparators import Comparator, user_comparator_for
 from cachestate.verification.search.mutation import Mutator
 
 REPLACEMENTS = 8  # are drawn beforehand for each move of a table that is not allowed
@@ -49,9 +49,7 @@ def repair_for(task: Task, spec: Spec, mutator: Mutator, rng: np.random.Generato
         repaired = random_walks(spec.start_states(len(given)), spec.step, weights, given.shape[1], rng)
         trace = spec.trace(repaired)
         arrays = (torch.from_numpy(array).to(words) for array in (repaired, trace.states, trace.label_indices))
-        return Repaired(
-            next(arrays), next(arrays), next(arrays), shown_comparator_for(task, trace.labels, words.device)
-        )
+        return Repaired(next(arrays), next(arrays), next(arrays), user_comparator_for(task, trace.labels, words.device))
 
     return repair
 
@@ -71,7 +69,7 @@ class _TableRepair:
         self.symbols, self.delta = (
             torch.from_numpy(table).to(mutator.device, torch.int64) for table in (symbols, self.moves.delta)
         )
-        self.comparator = shown_comparator_for(task, spec.automaton.labels, mutator.device)
+        self.comparator = user_comparator_for(task, spec.automaton.labels, mutator.device)
 
     def __call__(self, words: Tensor) -> Repaired:
         if self.copies == 1:

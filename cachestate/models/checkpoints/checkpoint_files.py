@@ -19,13 +19,13 @@ from torch import Tensor
 from cachestate.automata.formats import READERS
 from cachestate.models.black_box import BlackBox
 from cachestate.models.buffers import with_buffers
-from cachestate.models.checkpoints import library
-from cachestate.models.checkpoints.classes import attributes_of, check_against_rebuilt, check_classes
+from cachestate.models.checkpoints import transformers_loader as library
+from cachestate.models.checkpoints.conversion import Conversion
 from cachestate.models.checkpoints.huggingface import family_of
 from cachestate.models.checkpoints.keys import NETWORK_KEY
-from cachestate.models.checkpoints.layers import Conversion
 from cachestate.models.checkpoints.layouts import from_file, layout_of, unknown_layout
 from cachestate.models.checkpoints.modules import class_name, is_module, settings_of, state_of
+from cachestate.models.checkpoints.pickled_classes import attributes_of, check_against_rebuilt, check_classes
 from cachestate.models.checkpoints.pickles import read_torch_file
 from cachestate.models.checkpoints.settings import (
     HEAD_COUNT_KEYS,
@@ -41,7 +41,7 @@ from cachestate.models.checkpoints.sizes import complete_config
 from cachestate.models.model import config_of
 from cachestate.models.transformer import FORMAT, VERSION, Transformer
 from cachestate.util.errors import Error, first_line, warn
-from cachestate.util.files import PathLike, naming
+from cachestate.util.files import PathLike, errors_prefixed_with
 
 FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".safetensors")
 USUAL_FILES = "model.safetensors", "pytorch_model.bin", "ckpt.pt"  # sought in a folder; the last is nanoGPT's
@@ -64,7 +64,7 @@ HUB_FILES = "*config.json", "tokenizer*", "*tokens*.json", "vocab.*", "merges.tx
 def read_model(name: PathLike, given: Settings) -> Transformer | BlackBox:
     """Load the model in a file, in a folder, or on the Hub under NAME or NAME@REVISION."""
     path = Path(name)
-    with naming(name):
+    with errors_prefixed_with(name):
         if str(name).startswith(("zoo:", "regex:")) or (path.suffix.lower() in READERS and path.name != "config.json"):
             raise Error("this is not a model; `compile` and `verify` take automata, and `check` takes the model first")
         path = _locate(name, given)
@@ -90,7 +90,7 @@ def _library_settings(folder: Path, given: Settings) -> Settings | None:
     """
     if (folder / library.ADAPTER).is_file() and not (folder / "config.json").is_file():
         base = str(read_json(folder / library.ADAPTER).get("base_model_name_or_path"))
-        with naming(f"its base model {base}"):
+        with errors_prefixed_with(f"its base model {base}"):
             return read_json(_locate(base, {}) / "config.json") | dict(given)
     settings = (read_json(folder / "config.json") if (folder / "config.json").is_file() else {}) | dict(given)
     has_weights = "transformers_weights" in settings or any((folder / name).is_file() for name in LIBRARY_FILES)
@@ -102,7 +102,7 @@ def _content_of(files: list[Path]) -> Any:
     """Return the content of a single file, or the merged state dict of several shards."""
     contents = []
     for file in files:
-        with naming(file.name):
+        with errors_prefixed_with(file.name):
             contents.append(_read(file))
     return (
         contents[0]

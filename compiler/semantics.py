@@ -19,10 +19,10 @@ import numpy as np
 
 from cachestate.automata.layered.behaviour import Behaviour
 from cachestate.automata.layered.dag import LayeredDag
-from cachestate.automata.layered.product import multiply
-from cachestate.automata.layered.query_states import Fold, Head, Overflow, ahead, follow
+from cachestate.automata.layered.product import cache_class_product
+from cachestate.automata.layered.query_states import Fold, Head, Overflow, future_marks, track_queries
 from cachestate.automata.layered.rows import number_rows
-from cachestate.automata.moore import label_of, spell
+from cachestate.automata.moore import format_word, label_of
 from cachestate.compiler.program import MAX_TABLE, Kind, Program, Table, Variable
 from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.errors import Error, LimitError, first_line, warn
@@ -137,7 +137,7 @@ class _Evaluation:
                 results.append(index_of.setdefault(value_of(number), len(index_of)))
             except Exception as error:  # the function is the user's code
                 symbols = self.build_dag(ints(case == number)).first_word(np.array([False, True])) or []
-                word = spell([str(self.program.alphabet[symbol]) for symbol in symbols])
+                word = format_word([str(self.program.alphabet[symbol]) for symbol in symbols])
                 reason = (
                     str(error) if isinstance(error, Error) else f"raises {type(error).__name__} ({first_line(error)})"
                 )
@@ -151,7 +151,7 @@ class _Evaluation:
         key, query = self.columns[keys], self.columns[queries]
         selects = variable.selects(self.tables[keys].values, self.tables[queries].values)
         selected_keys = np.packbits(selects, axis=1, bitorder="little")[query[dag.letter]]
-        if (selected_keys & ahead(dag, key)[dag.target]).any():
+        if (selected_keys & future_marks(dag, key)[dag.target]).any():
             self.looking_ahead.append(variable.name)
 
         fold, entries, decode = _summary_rule(variable, self.tables[values[0]].values if values else [None])
@@ -162,10 +162,10 @@ class _Evaluation:
         )
         value = self.columns[values[0]] if values else np.zeros_like(key)
         head = Head(query_classes.number[query], key, value, score, entries, start, fold, entries.shape[1], 0.25)
-        query_states = follow(dag, head, MEMORY, MAX_TABLE)
+        query_states = track_queries(dag, head, MEMORY, MAX_TABLE)
         if isinstance(query_states, Overflow):
             raise self.too_large(query_states.reached)
-        self.build_dag = lambda letters: multiply(dag, query_states, letters, MEMORY)
+        self.build_dag = lambda letters: cache_class_product(dag, query_states, letters, MEMORY)
         self.columns = {source: column[query_states.reads[:, 0]] for source, column in self.columns.items()}
         case, first = number_rows(query_states.reads[:, 1:])
         summaries = query_states.summaries[query_states.reads[first, 1]].astype(np.int64).tolist()

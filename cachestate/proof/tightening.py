@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.proof.domains.levels import joint_upper_bound
-from cachestate.proof.domains.reach import multipliers
+from cachestate.proof.domains.frank_wolfe import multipliers
+from cachestate.proof.domains.joint_bounds import joint_upper_bound
 from cachestate.proof.domains.zonotope import ROUNDING
 from cachestate.proof.frontier import PropagatedBatch
 from cachestate.util.arrays import BoolArray

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from cachestate.models.black_box import first_embedding
 from cachestate.models.block import ACTIVATIONS, HEAD_ACTIVATIONS, Affine, Block
 from cachestate.models.caller import Caller
-from cachestate.models.checkpoints.layers import Conversion
+from cachestate.models.checkpoints.conversion import Conversion
 from cachestate.models.checkpoints.settings import ROTARY_BASE_KEYS, Settings, first_of
 from cachestate.models.checkpoints.small_gpts import RMS_NORM_EPS
 from cachestate.models.checkpoints.trace import LinearMaps, NormStep, Step, trace

@@ -34,7 +34,7 @@ def has_violating_point(
     middle, half = (regions.low + regions.high) / 2, (regions.high - regions.low) / 2
     points = torch.stack([middle, middle - half * by_axis.sign() * is_linear[:, None, None]])
     for heads, table, outputs in zip(bounds.heads, bounds.tables, (points[..., None, :] @ regions.axes).unbind(2)):
-        written = heads.placed(Zonotope.point(outputs.flatten(0, 2)), table.boxes).centre
+        written = heads.to_residual(Zonotope.point(outputs.flatten(0, 2)), table.boxes).centre
         x = heads.block.after_heads(x, written.unflatten(0, outputs.shape[:2]))
     return (conditions.margins(network.unembed(x), state) <= 0).any(0).cpu().numpy()
 

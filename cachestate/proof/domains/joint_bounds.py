@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.proof.domains.paths import Terms, worst_weight
+from cachestate.proof.domains.viterbi import Terms, worst_weight
 
 
 @dataclass(frozen=True)

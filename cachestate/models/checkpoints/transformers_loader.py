@@ -24,8 +24,8 @@ from torch import Tensor, nn
 
 from cachestate.models.black_box import BlackBox
 from cachestate.models.checkpoints import huggingface
+from cachestate.models.checkpoints.conversion import Conversion, bare_name
 from cachestate.models.checkpoints.keys import check_keys, is_harmless, refuse_keys
-from cachestate.models.checkpoints.layers import Conversion, bare_name
 from cachestate.models.checkpoints.layouts import check_sizes, from_module
 from cachestate.models.checkpoints.live import from_private_module
 from cachestate.models.checkpoints.settings import Settings, read_json
@@ -291,7 +291,7 @@ def _with_token_roles(module: Any, source: Source) -> Transformer | BlackBox:
     tokenizer = None if source.folder is None else Tokenizer.in_folder(source.folder, tokens)
     config = config if tokenizer is None else tokenizer.apply_to(config, tokens, settings)
     tagger = module if type(module).__name__.endswith("ForTokenClassification") else None
-    origin = replace(origin_of(model), encode=tokenizer.encode if tokenizer else None, tagger=tagger)
+    origin = replace(origin_of(model), encode=tokenizer.encode if tokenizer else None, token_classifier=tagger)
     if isinstance(model, BlackBox):
         return set_config(model, config, origin)
     check_sizes(model, {**unread, "model_type": origin.kind}, ignored=unread)
