@@ -40,7 +40,7 @@ class UpTo:
                 "default": "cachestate's default limit; the model takes longer words, which were not tried",
             }[self.limited_by]
         return {
-            "model": f"of {self.max_length:,} in range",
+            "model": f"short of the {self.max_length:,} that the model takes",
             "user": f"short of the limit of {self.max_length:,} that was asked for",
             "default": f"short of cachestate's default limit of {self.max_length:,}",
         }[self.limited_by]

@@ -17,4 +17,11 @@ from cachestate.compiler.strategies.scan import scan, window
 Strategy = Callable[[Automaton, Mapping[str, int], int], rasp.SOp]
 STRATEGIES: dict[str, Strategy] = {"count": count, "layered": layered, "scan": scan, "relay": relay, "window": window}
 AUTOMATIC = ("count", "layered", "scan", "relay")  # a window scan is never the cheapest
+DESCRIPTIONS = {
+    "count": "count each symbol, then look the state up",
+    "layered": "a chain of cyclic counters with resets",
+    "scan": "a parallel prefix scan over the transition monoid",
+    "relay": "one block for each position",
+    "window": "a prefix scan over windows that double in size",
+}
 CONSTANT_DEPTH = ("count", "layered")

@@ -30,14 +30,18 @@ def run(arguments: Namespace) -> int:
     """Compile the source, write the model file, print the strategy and the model's size, and return the exit code."""
     outputs.check_outputs(arguments, arguments.out)
     source = load_labelled(arguments.source, arguments.alphabet)
+    from cachestate.compiler.strategies import DESCRIPTIONS
     from cachestate.pipeline.compilation import build_checked, make_plan
 
     plan = make_plan(source, arguments.max_length, arguments.strategy)
     build_checked(plan, progress=True, schedule=arguments.schedule).save(arguments.out)
     if plan.strategy:
         chosen = "the cheapest" if plan.rejected_strategies else "as asked"
-        print(f"strategy: {plan.strategy} ({chosen})\nwhy: {describe_monoid(plan.truth)}")
-        print("".join(f"  {note}\n" for note in plan.rejected_strategies), end="")
+        print(f"strategy: {plan.strategy} ({chosen}): {DESCRIPTIONS[plan.strategy]}")
+        print(f"why it applies: {describe_monoid(plan.truth)}")
+        for note in plan.rejected_strategies:
+            name, _, outcome = note.partition(": ")
+            print(f"  not chosen: {name} ({DESCRIPTIONS[name]}): {outcome}")
     layout = plan.layout
     size = f"{counted(len(layout.stages), 'block')}, width {layout.width}, {layout.size:,} weights"
     print(f"wrote {arguments.out}: {size}, for words of up to {counted(layout.length, 'symbol')}")

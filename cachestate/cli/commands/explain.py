@@ -1,6 +1,7 @@
 """Show where a model keeps its state, in one page."""
 
 import json
+import re
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from typing import Any
@@ -9,10 +10,12 @@ from cachestate.cli import flags, outputs
 from cachestate.cli.exit_codes import DONE, EXIT, UNSETTLED
 from cachestate.util.files import write_atomically
 
-ABLATION_NOTE = """\
-To test a formula for what a head (block.head) reads, the head's output is replaced with its output on another prefix
-of the same length and last symbol. If the formula is right and that prefix matches its terms, no label changes.
-This is measured {sample}."""
+ABLATION_NOTE = (
+    "Heads are named BLOCK.HEAD. A formula for what a head reads is tested by replacing the head's output with its\n"
+    "output on another prefix that has the same length, the same last symbol and the same value of the formula. If the\n"
+    "formula is right, no label changes. The control takes a random prefix of that length and last symbol instead.\n"
+    "This is measured {sample}."
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -53,13 +56,11 @@ def _heads(report: dict[str, Any]) -> str:
     for row in report["summaries"]:
         head = f"head {row['block']}.{row['head']}"
         if row["formula"] is None:
-            lines.append(
-                f"{head}: {row['text']} ({percent(row['kept_without'])} of labels unchanged when it is replaced)"
-            )
+            lines.append(f"{head}: {row['text']} ({percent(row['kept_without'])} of labels unchanged in the control)")
         elif "terms" in row:
-            kept = f"{percent(row['kept'])} if they match, {percent(row['kept_without'])} if they are ignored"
+            kept = f"{percent(row['kept'])}, against {percent(row['kept_without'])} in the control"
             lines += [
-                f"{head} reads these terms (labels unchanged: {kept})",
+                f"{head} reads all of these (labels unchanged: {kept})",
                 *(f"    {term['text']}" for term in row["terms"]),
             ]
         else:
@@ -74,6 +75,7 @@ def _states(report: dict[str, Any]) -> str:
     if not (sets := report["level_sets"] or {}).get("terms"):
         return ""
     terms = ", ".join(term["formula"] for term in sets["terms"])
+    terms = re.sub(r"head\((\d+), (\d+)\)", r"[what head \1.\2 reads]", terms)
     words = f"the prefixes of {report['replaced']['words']:,} sampled words"
     return f"the automaton's state follows from {terms} on {percent(sets['accuracy'])} of {words}"
 
