@@ -26,7 +26,7 @@ def symbol_order(current: Sequence[str], wanted: Sequence[str]) -> list[int]:
 
 
 def reordered(automaton: Machine, alphabet: Sequence[str]) -> Machine:
-    """Return the same machine with its symbols in the order of `alphabet`."""
+    """Return the same machine with its symbols, and any `emissions` (their probabilities), in `alphabet`'s order."""
     if tuple(alphabet) == automaton.alphabet:
         return automaton
     order, old_emissions = symbol_order(automaton.alphabet, alphabet), automaton.emissions
@@ -36,7 +36,7 @@ def reordered(automaton: Machine, alphabet: Sequence[str]) -> Machine:
 
 
 def _comparable(left: Moore, right: Moore) -> tuple[Moore, Moore]:
-    """Put both machines in one symbol order, and if either gives the empty word no label, remove it from both."""
+    """Put both machines in one symbol order. If either gives the empty word no label, unlabel that word in both."""
     right = reordered(right, left.alphabet)
     if None not in (left.labels[left.start], right.labels[right.start]):
         return left, right
@@ -56,7 +56,8 @@ def counterexample(left: Moore, right: Moore) -> Word | None:
     """Return a shortest word to which the machines give different labels, or None. Unlabelled words are ignored.
 
     Pairs of states are searched breadth first, and union-find skips a pair whose agreement follows from earlier pairs.
-    That needs agreement to be transitive. With unlabelled states it is not, so every reachable pair is visited.
+    Skipping needs agreement to be transitive. It is not if a transition enters an unlabelled state (`is_partial`), so
+    then every reachable pair is visited.
     """
     left, right = _comparable(left, right)
     parent, is_partial = list(range(left.states + right.states)), left.is_partial or right.is_partial
@@ -101,7 +102,8 @@ def isomorphism(left: Moore, right: Moore) -> dict[int, int] | None:
     """Map each reachable state of `left` to its counterpart in `right`, or return None if the minimal machines differ.
 
     networkx's VF2 matcher decides, from the start state, the labels and the symbols on the transitions. It never sees
-    how either machine is numbered. Each class of equivalent states gets a colour, which only narrows its search.
+    how either machine is numbered. To narrow the matcher's search, equivalent states of the two machines first get one
+    colour, and the transitions are matched in pieces of a few colours each.
     """
     from networkx.algorithms.isomorphism import DiGraphMatcher
 

@@ -7,7 +7,8 @@ it labels differently from the model.
 
 The examples are all short words, and words drawn evenly over each candidate's transitions. So a difference that recurs
 is worth extra states, however rare it is among uniform words, and an isolated word stays an exception. Only live words
-are used: those that have not entered the rejecting sink, whose label is the `sink` argument.
+are used: those that have not entered the rejecting sink, whose label is the `sink` argument. A *move* is a transition,
+and a *fit* is a core whose exceptions are few enough for it to be reported as what the model computes.
 """
 
 import math
@@ -17,7 +18,7 @@ import numpy as np
 
 from cachestate.automata.layered.behaviour import Behaviour
 from cachestate.automata.layered.cover import Cover, Covers
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import NO_LABEL, LabelledWords, PathSampler
 from cachestate.util.arrays import BoolArray, IntArray, ints
@@ -26,16 +27,16 @@ from cachestate.util.budget import Budget, generator
 SHORT_WORDS = 2048  # all words are examples up to the last length that has no more than this many
 DRAWN_WORDS = 512  # examples that are drawn for each candidate
 MAX_COVER_FACTOR = 4  # a cover above this many times `max_states` will not hyper-minimise into a candidate
-FIRST_CANDIDATES = 12  # after so many, a cover must keep its size for two lengths or have grown enough
+FIRST_CANDIDATES = 12  # past so many, a candidate must keep its size for two lengths or have grown enough
 CANDIDATE_GROWTH = 1.5  # the factor over the previous candidate's states that counts as enough growth
 FREE_MOVES = 10_000  # a cover with at most this many transitions is a candidate whatever the budget
-WORK_PER_MOVE = 3e5  # the budget's work per transition to build and hyper-minimise a cover in plain Python
+WORK_PER_MOVE = 3e5  # the cost per transition, in multiplications, to build and hyper-minimise a cover in Python
 STATE_BITS = 8  # charged per state on top of its transitions and label, so that one word is not worth a state
 TOLERATED_EXCEPTIONS = 3  # so many do not count against a fit, unless they are over a tenth of the examples
 MAX_UNEXPLAINED = 0.1  # in a fit, the exceptions cost at most this fraction of the bits of the labels
 CONFIRMING_WORDS = 256  # the fewest examples that confirm a fit
-CONFIRMING_SYMBOLS = 2  # how far those must reach past the length at which all the core's states had appeared
-HORIZON_SYMBOLS = 4  # a fit is tested at most this far past that length or the short words, whichever is longer
+CONFIRMING_SYMBOLS = 2  # those examples reach so far past the first length whose cover is as large as the core
+HORIZON_SYMBOLS = 4  # a fit is tested at most so far past that same length, or past the short words if longer
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Core:
     """The candidate with the shortest description, and whether it is a good fit."""
 
     cover: Cover
-    fits: bool  # False if even the best candidate explains little
+    fits: bool  # False if even the best candidate has too many exceptions, or only memorises the words
     candidates: list[tuple[Automaton, float]]  # each with its rate of agreement on the examples
 
 
@@ -119,7 +120,7 @@ def find_core(covers: Covers, max_states: int, sink: str | None, seed: int, budg
         max_states: The most states that a candidate may have.
         sink: The label of the rejecting sink, if there is one.
         seed: Seeds the sampling of examples.
-        budget: Is charged for building the candidates, and limits the large ones.
+        budget: The compute that is left. Building candidates spends it, and large ones are dropped when it is short.
     """
     behaviour = covers.behaviour
     candidates = _candidates(covers, max_states, budget)
@@ -142,13 +143,13 @@ def _examples(behaviour: Behaviour, drawn: IntArray, short: IntArray, sink: str 
 
 
 def _fits(best: Cover, covers: Covers, short: IntArray, sink: str | None, rng: np.random.Generator) -> bool:
-    """Return whether, up to some length, the automaton explains more words than were needed to find it.
+    """Return whether the best candidate is a fit: `explained_by` holds on a fresh sample, up to some tested length.
 
     A trained model errs more as words grow. So the lengths that are tested depend on the automaton and the alphabet
     alone, or else a larger budget could turn a fit into a misfit.
     """
     automaton, covered = best.automaton, covers.behaviour.length
-    complete_length = next(
+    complete_length = next(  # `growth` holds the number of states of each length's cover
         (length for length, states in enumerate(covers.growth) if states >= automaton.states), covered
     )
     horizon = min(max(complete_length, short.shape[1]) + HORIZON_SYMBOLS, covered)
@@ -156,7 +157,8 @@ def _fits(best: Cover, covers: Covers, short: IntArray, sink: str | None, rng: n
     examples = _examples(covers.behaviour, drawn, short, sink)
     if examples.size < CONFIRMING_WORDS and not examples.exceptions(automaton):
         return True
-    if not best.moves_fixed:  # it has only memorised the words, as a lookup table by position would
+    # If the words do not determine the transitions, the cover has only memorised them, as a lookup table would.
+    if not best.moves_fixed:
         return False
     shorter = [examples.up_to(length) for length in range(complete_length + CONFIRMING_SYMBOLS, horizon)]
     enough = [part for part in shorter if part.size >= CONFIRMING_WORDS]
@@ -167,6 +169,7 @@ def _candidates(covers: Covers, max_states: int, budget: Budget) -> list[Cover]:
     """Return the candidates in order of size: one cover for each number of states, and its hyper-minimised form.
 
     Each size is taken at the last length that has it. Where the size grows at every length, some sizes are skipped.
+    Of covers with equal automata, one that is `unique` (the only cover of its size) is preferred.
     """
     growth = covers.growth
     lengths: list[int] = []
@@ -190,11 +193,14 @@ def _candidates(covers: Covers, max_states: int, budget: Budget) -> list[Cover]:
 
 
 def hyper_minimise(automaton: Automaton) -> Automaton:
-    """Hyper-minimise an automaton: make it smaller at the price of changing the labels of finitely many words.
+    """Make an automaton smaller by merging almost-equivalent states, at the price of changing some words' labels.
 
-    Each state that only finitely many words reach is replaced by an almost-equivalent state that infinitely many reach,
-    preferably one with the same label. Here two states are almost equivalent if every long enough word takes them to
-    the same state. This recovers the core when the model errs on a word too short for the cover to have all its states.
+    Two states are *almost equivalent* if every long enough word takes them to the same state. Each state is replaced by
+    an almost-equivalent one that infinitely many words reach, if there is one, and preferably one with the same label.
+    This recovers the core when the model errs on a word too short for the cover to have all its states.
+
+    Unlike in textbook hyper-minimisation, two states that infinitely many words reach are merged too if they are almost
+    equivalent and have the same label. So infinitely many words may change their labels.
     """
     delta = ints(automaton.delta)
     class_of, class_count = ints(range(automaton.states)), automaton.states + 1
@@ -223,6 +229,7 @@ def _short_words(behaviour: Behaviour, sink: str | None) -> IntArray:
     dead = behaviour.names.index(sink) if sink in behaviour.names else -1
     words, node = np.zeros((1, 0), np.int32), np.zeros(1, np.int32)
     for _ in range(behaviour.length):
+        # `dag.letter` and `dag.target` [node, symbol] give the label index and the node after one more symbol.
         live = (dag.letter[node].ravel() != dead).nonzero()[0]
         if not len(live) or (len(live) > SHORT_WORDS and words.shape[1]):
             break

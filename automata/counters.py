@@ -53,7 +53,7 @@ class _Search:
         self.failed: set[Delta] = set()
 
     def chain(self, delta: Delta, start: int) -> list[Counter] | None:
-        """Split off a last counter and decompose the quotient, trying the congruence of each pair of states."""
+        """Split off a last counter and decompose the quotient, trying each congruence that joins two states."""
         if len(delta) == 1:
             return []
         tried = set()
@@ -64,8 +64,8 @@ class _Search:
             if (counter := _as_counter(delta, block_of, start)) is None:
                 continue
             quotient = tuple(tuple(block_of[target] for target in delta[block[0]]) for block in counter.members)
-            if quotient not in self.failed and (outer := self.chain(quotient, block_of[start])) is not None:
-                return [*outer, counter]
+            if quotient not in self.failed and (earlier := self.chain(quotient, block_of[start])) is not None:
+                return [*earlier, counter]
         self.failed.add(delta)
         return None
 
@@ -119,8 +119,8 @@ def _as_counter(delta: Delta, block_of: Sequence[int], start: int) -> Counter | 
 def _in_cyclic_order(delta: Delta, block_of: Sequence[int], states: list[int]) -> dict[int, list[int]] | None:
     """Order the states of a block, and of the blocks that it maps onto, by counter value; or return None.
 
-    The block's order is carried along the symbols that are one-to-one on it. If it comes back permuted by a single
-    cycle, that cycle gives the order of the values.
+    The list `states` is mapped forward along the symbols that are one-to-one on it. If it returns to a block permuted
+    by a single cycle, that cycle gives the order of the values. The result maps blocks to their ordered states.
     """
     order, queue, cycle = {block_of[states[0]]: states}, [block_of[states[0]]], list(range(len(states)))
     for block in queue:

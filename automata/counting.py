@@ -1,6 +1,7 @@
 """Counting an automaton's live words, those that never enter its rejecting sink, by dynamic programming.
 
-The counts let callers size a test and decode the n-th word without keeping a list of words.
+The counts let callers size a test and decode the n-th word without keeping a list of words. `Moves` is the
+automaton as arrays: the transition table `delta` [state, symbol], `start`, and `live` [state], False for the sink.
 """
 
 import numpy as np

@@ -1,7 +1,8 @@
 """An intermediate form for machines that are read from files and other libraries, and its conversion to `Moore`.
 
 A `Graph` may be partial, nondeterministic or a Mealy machine. An acceptor is determinised by the subset construction, a
-Mealy machine's outputs are moved onto states, and missing transitions go to a new sink state.
+Mealy machine's outputs are moved onto states, and missing transitions go to a new sink state. That state rejects in an
+acceptor, and otherwise has the label `DEAD`. A *move* is a transition.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -78,7 +79,8 @@ class Graph:
     def _with_outputs(self, alphabet: Sequence[str], mealy: bool) -> Moore:
         """Convert a Moore or Mealy machine, which must be deterministic.
 
-        A state of the result is a pair: a state of the graph, and the output with which it was entered.
+        A state of the result is a pair: a state of the graph, and the output with which it was entered. The sink is
+        (None, `DEAD`), and its index is recorded as `Moore.missing`.
         """
         if len(set(self.starts)) > 1:
             raise Error(f"a machine with outputs has one start state, not both {self.starts[0]} and {self.starts[-1]}")

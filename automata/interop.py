@@ -1,6 +1,7 @@
 """Conversion of machines to and from the objects of AALpy, automata-lib and networkx.
 
-Objects are recognised by the modules and names of their classes, so reading one does not import its library.
+Objects are recognised by the modules and names of their classes, so reading one does not import its library. It is
+first read into a `Graph`, which may be partial or nondeterministic, and which `Graph.automaton` makes a Moore machine.
 """
 
 from collections.abc import Sequence
@@ -27,7 +28,7 @@ def to_networkx(automaton: Moore) -> Any:
 
 def to_aalpy(automaton: Moore) -> Any:
     """Convert to AALpy's `Dfa` or `MooreMachine`, or to its `MealyMachine` if the empty word has no label."""
-    require_labels(automaton, "AALpy")
+    require_labels(automaton, "AALpy")  # raises if a non-empty word can have no label
     aalpy_automata, rows = import_optional("aalpy.automata", "aalpy"), list(enumerate(automaton.labels))
     if mealy := None in automaton.labels:
         machine_class, states = aalpy_automata.MealyMachine, [aalpy_automata.MealyState(f"s{n}") for n, _ in rows]
@@ -83,6 +84,7 @@ def from_object(machine: Any, alphabet: Sequence[str] | None = None) -> Moore:
             graph = reader(machine, {base.__name__ for base in type(machine).__mro__})
             graph.alphabet = alphabet or graph.alphabet
             return graph.automaton()
+    # The caller also accepts programs in the RASP language, and has already ruled those out.
     raise Error(f"a {type(machine).__name__} is neither an automaton nor a RASP program")
 
 

@@ -28,12 +28,12 @@ class Automaton(Moore):
         alphabet: The symbols, as distinct non-empty strings.
         delta: The transition table. `delta[state][i]` is the state after `alphabet[i]`.
         labels: Each state's label. True and False become `accept` and `reject`. Words that end in a state with the
-            label None are not scored.
+            label None are left out of comparisons.
         start: The start state.
         names: An optional name for each state, for use in messages and reports.
         emissions: Optionally, for each label, the probability that each symbol comes next.
-        missing: In a machine that was read from a file and is not a DFA, the sink state that was added as the target of
-            its missing transitions. Otherwise None.
+        missing: The absorbing state that was added as the target of the transitions that a file or another library's
+            object left undefined. It is None if there are none, and in a DFA, where that state simply rejects.
 
     Raises:
         Error: If the alphabet, table, labels or emissions are malformed.

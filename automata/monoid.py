@@ -33,7 +33,7 @@ def transition_monoid(automaton: Automaton, limit: int) -> list[Transformation] 
 def describe_monoid(automaton: Automaton) -> str:
     """Describe the monoid's size and its maximal subgroups in a sentence.
 
-    The groups, and whether they are solvable, decide how shallow a transformer for the automaton can be.
+    If all those groups are solvable, a transformer of constant depth can compute the automaton (Liu et al. 2023).
     """
     from sympy.combinatorics import Permutation, PermutationGroup
 
@@ -41,9 +41,8 @@ def describe_monoid(automaton: Automaton) -> str:
     elements = transition_monoid(automaton, limit)
     if elements is None:
         return f"the transition monoid has more than {limit:,} elements"
-    by_image: dict[
-        frozenset[int], set[Transformation]
-    ] = {}  # the permutations of each image by elements with that image
+    # The elements that permute their own image act on it as a maximal subgroup, so they are grouped by image.
+    by_image: dict[frozenset[int], set[Transformation]] = {}
     for element in elements:
         image = sorted(set(element))
         if len({element[state] for state in image}) == len(image):

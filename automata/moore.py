@@ -18,7 +18,7 @@ from cachestate.util.errors import Error, LimitError
 Word = tuple[str, ...]
 State = TypeVar("State", bound=Hashable)
 
-ACCEPT, REJECT, DEAD = "accept", "reject", "dead"
+ACCEPT, REJECT, DEAD = "accept", "reject", "dead"  # labels; "dead" is that of a non-DFA's absorbing failure state
 SINK_NAME = "sink"  # the name of the state that is added as the target of missing transitions
 MAX_STATES = 100_000  # stops the exploration of a step function or a subset construction that would not end
 MAX_MOVES = 10_000_000  # limits states times symbols, since the table is dense
@@ -102,7 +102,12 @@ def explore(
 
 @dataclass(frozen=True)
 class Moore:
-    """A complete deterministic Moore machine, validated when it is made. `machine.Automaton` describes the fields."""
+    """A complete deterministic Moore machine, validated when it is made.
+
+    `delta[state][i]` is the state after `alphabet[i]`, and `labels` holds each state's output, or None. Of the optional
+    fields, `names` names the states, `emissions` maps a label to the probability that each symbol comes next, and
+    `missing` is the absorbing state that was added for the transitions that a file left undefined.
+    """
 
     alphabet: Sequence[str]
     delta: Sequence[Sequence[int]]

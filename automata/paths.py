@@ -1,7 +1,7 @@
 """Sampling words along the paths of an automaton, and comparing their labels with the automaton's.
 
 Words are arrays of symbol indices. A *sink* is an absorbing state whose label is the `sink` argument or None. Every
-other state is *live*, and so is a word that never enters a sink.
+other state is *live*, and so is a word that never enters a sink. A *move* is a transition.
 """
 
 import random
@@ -18,13 +18,13 @@ from cachestate.automata.words import choose
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 
 NO_LABEL, UNKNOWN_LABEL = -1, -2  # label indices for None, and for a label that is not among the known names
-# The measured costs of sampling, in the unit of `Budget`, which is about one multiplication.
+# The measured costs of sampling, as *work*: the unit of a run's compute budget, about one multiplication.
 WORK_PER_POSITION, WORK_PER_CHOICE = 1e6, 200
 
 
 @dataclass(frozen=True)
 class LabelledWords:
-    """A batch of words, with a label for every prefix."""
+    """A batch of words, with a label for every prefix, such as a model's outputs."""
 
     words: IntArray  # [word, position]
     labels: IntArray  # [word, position + 1] indices into `names`; NO_LABEL for an empty word that has none
@@ -39,11 +39,11 @@ class LabelledWords:
         return LabelledWords(self.words, number[self.labels], tuple(names))
 
     def differing(self, automaton: Automaton) -> BoolArray:
-        """Return where [word, position + 1] the automaton gives another label. Missing labels never differ."""
+        """Return where [word, position + 1] the automaton's label differs from the stored one, if both exist."""
         return self.differing_from(automaton.labels, states_along(automaton, self.words))
 
     def differing_from(self, labels: Sequence[str | None], indices: np.ndarray) -> BoolArray:
-        """Return the same for expected labels that are given as `indices` [word, position + 1] into `labels`."""
+        """Do as `differing`, for expected labels that are given as `indices` [word, position + 1] into `labels`."""
         expected = label_numbers(labels, self.names)[indices]
         return (expected != self.labels) & (expected != NO_LABEL) & (self.labels != NO_LABEL)
 
@@ -55,7 +55,7 @@ def label_numbers(labels: Sequence[str | None], names: Sequence[str]) -> IntArra
 
 
 def label_groups(labels: Sequence[str | None]) -> tuple[list[str], IntArray]:
-    """Return the distinct labels, and the index of each given label among them. None is put in the first group."""
+    """Return the distinct labels, and the index of each given label among them. None gets the index 0."""
     distinct = list(dict.fromkeys(label or "" for label in labels))
     return distinct, label_numbers(labels, distinct).clip(0)
 
@@ -67,7 +67,7 @@ def live_states(automaton: Moore, sink: str | None) -> BoolArray:
 
 
 def scored_states(automaton: Moore, sink: str | None) -> BoolArray:
-    """Return whether each state [state] is live and labelled. Only words that end there count in an agreement rate."""
+    """Return whether each state [state] is live and labelled. A model's accuracy counts only words that end there."""
     return live_states(automaton, sink) & np.array([label is not None for label in automaton.labels])
 
 
@@ -106,7 +106,7 @@ class PathSampler:
             self.continuations.append(counts / (counts.max() or 1))
 
     def work(self, count: int) -> float:
-        """Estimate the work of drawing `count` words, in the unit of `Budget`."""
+        """Estimate the cost of drawing `count` words, in multiplications."""
         return self.length * (WORK_PER_POSITION + WORK_PER_CHOICE * count * self.delta.shape[1])
 
     def draw(self, count: int, rng: np.random.Generator) -> IntArray:
@@ -184,9 +184,10 @@ class PathSampler:
 
 
 def transition_tour(automaton: Automaton, length: int, max_words: int, seed: int) -> IntArray:
-    """Return a greedy transition tour: a few words [word, position] that together take every transition in range.
+    """Return a greedy transition tour: a few words [word, position] that together take the transitions.
 
-    Every word has `length` symbols. The tour stops early at `max_words` words.
+    Every word has `length` symbols, so transitions that only longer words reach are left out. The tour stops early at
+    `max_words` words.
     """
     rng, symbols = random.Random(seed), range(len(automaton.alphabet))
     untaken = [set(symbols) for _ in automaton.delta]

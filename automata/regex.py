@@ -1,7 +1,7 @@
 """Compilation of a regular expression in Python's syntax to a minimal DFA.
 
-The pattern must match the whole word. Thompson's construction gives an NFA, which is determinised and minimised. An
-*atom* is a part of the pattern that matches one character, such as `a`, `.` or `[a-z]`.
+The pattern must match the whole word. Thompson's construction gives an NFA, held in a `Graph`, which is then
+determinised and minimised. An *atom* is a part of the pattern that matches one character, such as `a`, `.` or `[a-z]`.
 """
 
 import re
@@ -19,7 +19,7 @@ from cachestate.automata.regex_syntax import Anchor, Atom, Choice, Item, Repeat,
 from cachestate.util.errors import Error, LimitError, warn
 
 MAX_NFA_STATES = 20_000  # after counted repeats are expanded
-MAX_NAMED = 1024  # characters in one character class, when the alphabet is inferred from the pattern
+MAX_NAMED = 1024  # the most characters in one character class, when the alphabet is inferred from the pattern
 PLACEHOLDER = "\U0010fffd"  # a private-use character that is matched in place of any multi-character symbol
 
 
@@ -45,7 +45,7 @@ def regex_automaton(pattern: str, alphabet: Iterable[object] | None = None) -> A
     if missing := [atom.text for atom, matches in matched.items() if not matches and atom.text != "."]:
         warn(f"the pattern names {missing[0]!r}, which is not in the alphabet, so no word holds it")
     if alphabet is None:
-        warn_of_empty_moves(symbols, "for that, write ()")
+        warn_of_empty_moves(symbols, "for that, write ()")  # warns if a symbol, such as ε, looks meant as epsilon
     if sum(len(matched[atom]) * len(ends) for atom, ends in builder.atom_edges.items()) > MAX_MOVES:
         raise LimitError(f"the pattern has over {MAX_MOVES:,} moves, which is the limit")
 

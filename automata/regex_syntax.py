@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from cachestate.util.errors import Error
 
 FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "u": re.UNICODE, "x": re.VERBOSE}
+# One token of a pattern. `manner` is the ? that makes a repeat lazy, or the + that makes it possessive.
 TOKEN = re.compile(
     r"""(?P<comment>\(\?\#(?:\\.|[^\\)])*\))
     |(?P<refused>\(\?(?:[=!>(]|<[=!]|P=)|\\(?![1-7][0-7]{2})[1-9]|\\[bB])

@@ -1,8 +1,8 @@
 """The `Spec` protocol: what a model is verified against.
 
 A specification is a deterministic machine that is stepped in batches. It need not have finitely many states, and it
-need not be able to list them. Sampling and counterexample search only step it. The exhaustive test unrolls it
-breadth first to the depth that it will reach. Only the provers need the whole transition table.
+need not be able to list them. Testing a model on sampled or searched words only steps it. Testing on all words up to a
+length tabulates it breadth first to that length. Only proofs from the model's weights need the whole transition table.
 """
 
 from abc import ABC, abstractmethod
@@ -29,7 +29,7 @@ class Spec(ABC):
     """A machine that says which label each word should get.
 
     States are the rows of a numeric array, in any representation that gives equal states equal rows. Symbols are
-    indices into `alphabet`, which must be the task's alphabet.
+    indices into `alphabet`, which must list them in the order that the model under test uses.
     """
 
     alphabet: Sequence[str]
@@ -44,10 +44,10 @@ class Spec(ABC):
 
     @abstractmethod
     def label(self, states: np.ndarray) -> Sequence[str | None]:
-        """Return each state's label, or None if words that end there are not scored."""
+        """Return each state's label, or None if the model may give words that end there any label."""
 
     def allowed(self, states: np.ndarray) -> BoolArray:
-        """Return which symbols [row, symbol] may come next. A word that takes any other is not scored."""
+        """Return which symbols [row, symbol] may come next. The model is not tested on a word with any other."""
         return np.ones((len(states), len(self.alphabet)), bool)
 
     @property
@@ -56,7 +56,7 @@ class Spec(ABC):
         return None
 
     def trace(self, words: IntArray) -> Trace:
-        """Run the machine along words [word, position]."""
+        """Run the machine along words [word, position]. Once a word takes a forbidden symbol, its labels are None."""
         count, length = words.shape
         hashes, indices = np.zeros((2, count, length + 1), np.int64)
         labels: dict[str | None, int] = {None: 0}

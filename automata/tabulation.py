@@ -1,6 +1,8 @@
 """Conversions between transition tables and `Spec`, the protocol of machines that can only be stepped.
 
-`AutomatonSpec` presents an automaton as a specification. `unroll` tabulates any specification to a finite depth.
+A specification (`Spec`) steps a batch of states, labels them, and says which symbols are *allowed* next. A *move* is a
+transition. `AutomatonSpec` presents an automaton as a specification, and `unroll` tabulates any specification to a
+finite depth.
 """
 
 from collections.abc import Sequence
@@ -30,7 +32,7 @@ class AutomatonSpec(Spec):
 
     @cached_property
     def moves(self) -> Moves:
-        """The transition table as arrays."""
+        """The transition table as arrays. Its `live` is False for the absorbing states that are not allowed."""
         return live_moves(self.automaton, self.sink)
 
     @property
@@ -51,14 +53,14 @@ class AutomatonSpec(Spec):
 
     def trace(self, words: IntArray) -> Trace:
         states = self.moves.states_along(words)
-        return Trace(states, states, self.automaton.labels)
+        return Trace(states, states, self.automaton.labels)  # each prefix's state is also the index of its label
 
 
 def unroll(spec: Spec, depth: int, sink: str | None, max_words: float) -> tuple[Automaton, int]:
     """Tabulate the states that short words reach, by breadth-first search.
 
-    The search stops at `depth`, or earlier if the allowed words would outnumber `max_words` or the table would pass
-    the limit on an automaton's size.
+    The search stops at `depth`, or earlier if the words of allowed symbols would outnumber `max_words` or the table
+    would pass the limit on an automaton's size.
 
     Returns:
         An automaton, and the length up to which it labels every word as the specification does. Symbols that are not

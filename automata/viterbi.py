@@ -9,14 +9,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
-from cachestate.util.jit import compiled, in_place
+from cachestate.util.jit import compiled, in_place  # decorators that compile with numba
 
-WORK_PER_MOVE, WORK_PER_SCORE = 30, 400  # measured, in the unit of `Budget` (about one multiplication)
+# The measured costs of one transition and one score, as *work*: a run's unit of compute, about one multiplication.
+WORK_PER_MOVE, WORK_PER_SCORE = 30, 400
 
 
 @dataclass(frozen=True)
 class Moves:
-    """An automaton's transitions as arrays. A word is *live* if its path stays in live states, outside the sink."""
+    """An automaton's transitions, or *moves*, as arrays.
+
+    A state is *live* unless it is an absorbing state that rules a word out. A live word visits only live states.
+    """
 
     delta: IntArray  # [state, symbol]
     start: int
@@ -45,7 +49,7 @@ class Moves:
 
         Args:
             scores: The score [row, position, symbol] of each symbol at each position. A word's score is their sum.
-            ends: The state [row] in which the word must end.
+            ends: The live state [row] in which the word must end.
 
         Returns:
             The words [row, position] and their scores [row]. A score of minus infinity means that there is no word.

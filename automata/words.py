@@ -8,7 +8,7 @@ from cachestate.util.arrays import FloatArray, IntArray, ints
 
 
 def all_words(symbols: int, length: int) -> IntArray:
-    """Return every word of that length [word, position], in lexicographic order."""
+    """Return every word [word, position] of that length over `symbols` symbols, in lexicographic order."""
     place_values = symbols ** np.arange(length - 1, -1, -1)
     return ints(np.arange(symbols**length)[:, None] // place_values % symbols)
 
@@ -17,8 +17,8 @@ def random_words(symbols: int, count: int, length: int, rng: np.random.Generator
     """Draw words [word, position] that range from uniform ones to a single repeated symbol.
 
     A model's rounding errors and quirks are largest on unbalanced words, which uniform sampling hardly ever gives.
-    So word i repeats a symbol with probability i / (count - 1) at each position. Even words repeat the symbol before,
-    which makes runs, and odd words repeat their first symbol, which skews the frequencies.
+    So word i repeats a symbol with probability i / (count - 1) at each position. For even i that is the symbol
+    before, which makes runs. For odd i it is the word's first symbol, which skews the frequencies.
     """
     repeats = rng.random((count, length)) < np.linspace(0, 1, count)[:, None]
     source = np.where(repeats, 0, np.arange(length))  # [word, position] the position whose symbol is taken

@@ -1,7 +1,8 @@
 """The built-in automata, and the parser of their names.
 
-`zoo:NAME` names an automaton or a process. A *family* is a function that builds an automaton from whole-number
-parameters, as in `zoo:dyck:3`. `cachestate zoo` prints each family's docstring in a table, so those are one phrase.
+`zoo:NAME` names an automaton, or a *process*: a hidden Markov model from `PROCESSES`. A *family* is a function that
+builds an automaton from whole-number parameters, as in `zoo:dyck:3`. `cachestate zoo` prints each family's docstring in
+a table, so each is one phrase. `tomita1` to `tomita7` are the Tomita languages, a benchmark for automata learning.
 """
 
 import inspect
@@ -20,7 +21,7 @@ from cachestate.util.files import errors_prefixed_with
 
 Family = Callable[..., Automaton]
 FAMILIES: dict[str, Family] = {}
-build = Automaton.from_function
+build = Automaton.from_function  # explores the states that `step` reaches; a label of True accepts, and False rejects
 
 
 def register(family: Family) -> Family:
@@ -50,6 +51,7 @@ def ring() -> Automaton:
         move, bit = {"0": (1, 1 - bit), "1": (-1, bit), "2": (-1 if bit else 1, 0)}[symbol]
         return (group + move) % 3, bit
 
+    # The label is the group, one of three places on the ring. Each label has the probabilities of the next symbol.
     emissions = {"0": (0.55, 0.25, 0.2), "1": (0.2, 0.55, 0.25), "2": (0.25, 0.2, 0.55)}
     return replace(build(alphabet="012", start=(0, 0), step=step, label=lambda state: state[0]), emissions=emissions)
 
@@ -184,6 +186,7 @@ def modular_arithmetic(modulus: int = 5) -> Automaton:
     """digits joined by +, - and *, which binds tighter; ? after an operator (Deletang et al. 2023)"""
     _require(2 <= modulus <= 10, "the modulus must be from 2 to 10")
 
+    # A state is (sum of the finished terms, current term, whether a digit came last), or None after a syntax error.
     def step(state: tuple[int, int, bool] | None, symbol: str) -> tuple[int, int, bool] | None:
         if state is None or state[2] == symbol.isdigit():
             return None

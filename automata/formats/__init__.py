@@ -32,7 +32,7 @@ WEIGHTED_WRITERS = {
     ".gv": "picture.weighted_dot",
 } | PICTURES
 LAYOUTS = "auto", "circle", "line"
-WITHOUT_EMISSIONS = ".jff", ".att"  # formats that cannot store next-symbol probabilities
+WITHOUT_EMISSIONS = ".jff", ".att"  # formats that cannot store a machine's `emissions`, its next-symbol probabilities
 
 
 def _handler(table: dict[str, str], path: PathLike, verb: str) -> Callable:
@@ -68,6 +68,7 @@ def render(automaton: Moore | WeightedAutomaton, path: PathLike, layout: str = "
         raise Error(f"the layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
     if isinstance(automaton, Moore) and automaton.emissions and extension in WITHOUT_EMISSIONS:
         warn(f"{path}: the emissions are left out; .json and .dot keep them")
+    # `canonical` drops unreachable states and numbers the rest breadth first, so the start is state 0.
     machine = automaton.canonical() if isinstance(automaton, Moore) else automaton
     with errors_prefixed_with(path):
         return writer(machine, layout) if extension in PICTURES else writer(machine)

@@ -1,7 +1,9 @@
 """Geometry for state diagrams: placing states on a circle or a line, and routing arrows between placed states.
 
 A point is a complex number, in Graphviz's units of 1/72 inch, with the imaginary axis up. A size is the complex number
-width + height * 1j. An arrow is a cubic Bezier curve, given by its four control points.
+width + height * 1j. An arrow is a cubic Bezier curve, given by its four control points. Its *bend* is how far the two
+inner points lie to the left of the straight line. A `Sketch` is a diagram before layout: it holds the shape of each
+state, and maps each arrow's `Ends` (source, target) to the lines of its label.
 """
 
 from collections.abc import Mapping, Sequence
@@ -77,6 +79,7 @@ class Router:
     def __init__(self, sketch: Sketch, positions: Mapping[int, complex], sizes: Mapping[int, complex]) -> None:
         self.sketch, self.positions, self.sizes = sketch, positions, sizes
         self.is_line = not any(position.imag for position in positions.values())
+        # If the states are on a line, this is the distance between neighbours.
         self.gap = np.diff(sorted(position.real for position in positions.values())).max(initial=0)
 
     def start_arrow(self, start: int) -> Arc:
@@ -102,7 +105,7 @@ class Router:
     def _curve(self, source: int, target: int) -> np.ndarray:
         """Return the curve between two states' centres that crosses the fewest other states.
 
-        Two arrows in opposite directions each bend to their left.
+        If two arrows join the same states in opposite directions, each bends to its own left.
         """
         first, offset = self.positions[source], self.positions[target] - self.positions[source]
         min_bend = OPPOSITE_BEND / abs(offset) * ((target, source) in self.sketch.arrows)

@@ -33,7 +33,7 @@ def read(text: str) -> Moore:
 def _fields(line: str, number: int) -> list[str]:
     """Split a line into its fields and validate them. `number` is the line number, for error messages.
 
-    Tabs are tried as separators first, because foma writes a space between tabs unescaped.
+    Tabs are tried as separators first, because foma writes the space symbol as a bare space between tabs.
     """
     if line.strip() == "--":
         raise Error(f"line {number} begins a second machine; keep one in a file")
@@ -73,10 +73,10 @@ def _escaped(text: str) -> str:
 
 def write(automaton: Moore) -> str:
     """Format a DFA as an acceptor, and any other machine as a transducer that outputs each entered state's label."""
-    require_labels(automaton, "the AT&T format")
+    require_labels(automaton, "the AT&T format")  # raises if a non-empty word can have no label
     is_dfa, symbols = automaton.is_dfa, [_escaped(symbol) for symbol in automaton.alphabet]
     labels = [_escaped(label or "") for label in automaton.labels]
-    moves = [
+    moves = [  # a transducer's lines end in a weight of 0, so that the output is not mistaken for a weight
         (str(state), str(target), symbol, *([symbol] if is_dfa else [labels[target], "0"]))
         for state, row in enumerate(automaton.delta)
         for symbol, target in zip(symbols, row)

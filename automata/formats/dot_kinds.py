@@ -1,7 +1,8 @@
 """Detection of DOT graphs that look like finite automata over plain symbols, but are other kinds of machine.
 
 These are automata on infinite words, pushdown and procedural automata, Turing machines, Markov decision processes,
-stochastic Mealy machines, and automata with guards on their edges. Each is refused with a message that names it.
+stochastic Mealy machines, and automata with guards (conditions) on their edges. Each is refused with a message that
+names it. A `Drawing` is a parsed DOT graph, and its *moves* are the edges that stand for transitions.
 """
 
 import re
@@ -14,13 +15,15 @@ from cachestate.util.errors import Error, warn
 
 ONLY_PLAIN = "only finite automata over plain symbols are read"
 STACK = re.compile(r"/\s*(push|pop)\(.*\)$|/\s*\(['\"].*\)$")  # AALpy's two notations for stack operations
+# A rule for a stack or a tape, such as `a, X → Y` or `a, X; Y`.
 REWRITING = re.compile(r"\S\s*(→|->|\\to\b|\\rightarrow)\s*\S|\S\s*,\s*\S+\s*;\s*\S")
+# A Boolean operator in a formula, such as `p & q` or `!(p)`.
 CONNECTIVE = re.compile(r"[\w)](\s+[&|]\s+|\s*(&&|\|\||[∧∨])\s*|[&|](?=[!~¬]))[\w(!~¬]|^[!~¬]\(")
 COMPARISON = re.compile(r"\w\s*([<>]=?|[=!]=|[≤≥])\s*-?\.?\d")
-BIT_COLUMNS = re.compile(r"[01X]([ ,\n]+[01X])*")
+BIT_COLUMNS = re.compile(r"[01X]([ ,\n]+[01X])*")  # as the logic solver MONA draws an input; X stands for either bit
 INFINITE_WORDS = re.compile(r"B(ü|u|ue)chi|Rabin|Streett|\b(Inf|Fin)\(")
 WITH_PROBABILITY = re.compile(rf"([^/]+)(/.*)?:\s*({NUMBER.pattern})")
-IN_PROCEDURE = re.compile(r"(\S+) \S+")
+IN_PROCEDURE = re.compile(r"(\S+) \S+")  # the name of a state of a procedural automaton
 SUM_TOLERANCE = 0.06  # how far probabilities may sum from 1, since AALpy writes them with two decimals
 
 
@@ -39,6 +42,7 @@ def check_moves(drawing: Drawing, moves: Sequence[Edge]) -> None:
 
 def _inputs(label: str) -> list[str]:
     """Return the input parts of an edge's label. Commas are kept, since they may be in a guard or a stack operation."""
+    # LearnLib puts the output after an HTML line break, and `transductions` gives such a label's (input, output) pairs.
     return [symbol for symbol, _ in transductions(label)] if BREAK.search(label) else [label.partition("/")[0]]
 
 
@@ -49,7 +53,10 @@ def check_no_comparison(label: str) -> None:
 
 
 def _check_no_calls(moves: Sequence[Edge], labels: Sequence[str]) -> None:
-    """Raise on a procedural automaton. LearnLib names its states "PROCEDURE NUMBER", and draws calls as bold edges."""
+    """Raise on a procedural automaton, a set of automata that call one another.
+
+    LearnLib names their states "PROCEDURE NUMBER", and draws calls as bold edges.
+    """
     states = {node for edge in moves for node in (edge.source, edge.target)}
     named = [IN_PROCEDURE.fullmatch(state_text(state)) for state in states]
     if all(named):
@@ -62,7 +69,8 @@ def _check_no_calls(moves: Sequence[Edge], labels: Sequence[str]) -> None:
 def _check_no_probabilities(moves: Sequence[Edge], labels: Sequence[str]) -> None:
     """Raise on a Markov decision process or a stochastic Mealy machine.
 
-    AALpy labels their edges `input:probability` and `input/output:probability`.
+    AALpy labels their edges `input:probability` and `input/output:probability`. If all labels end in numbers that
+    are not probabilities, this only warns.
     """
     sums: dict[tuple[object, str], float] = defaultdict(float)
     for edge, label in zip(moves, labels):

@@ -10,7 +10,7 @@ import re
 from cachestate.automata.formats.graphviz import Node
 from cachestate.util.errors import warn
 
-BREAK = re.compile(r"<br\b[^<>]*/>", re.IGNORECASE)
+BREAK = re.compile(r"<br\b[^<>]*/>", re.IGNORECASE)  # an HTML line break
 MARKUP = re.compile(r"</?(?:b|i|u|sub|sup|font|table|tr|td)\b[^<>]*>", re.IGNORECASE)
 NUMBER = re.compile(r"-?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 ESCAPE = re.compile(r"\\u(00[01][0-9a-f])|\\(.)|&#?\w+;", re.DOTALL)
@@ -83,4 +83,5 @@ def split_symbols(label: str) -> list[str]:
         r"(?:\((?:[^()]|\([^()]*\))*[^(),]\)|\[[^\[\]]*[^\[\],]\]|\{[^{}]*[^{},]\}|<[^<>]*[^<>,]>|[^,\r\n])+", label
     )
     symbols = [piece.strip() for piece in pieces if piece.strip()] or [label]
+    # A list of single punctuation marks, such as "(, )", is split at every comma.
     return re.split(r"\s*,\s*", label) if re.fullmatch(r"[^\w\s](\s*,\s*[^\w\s,])+", label) else symbols

@@ -14,12 +14,12 @@ from cachestate.automata.processes.hidden_markov import Move
 
 PROBABILITY = rf"(?P<number>{NUMBER.pattern})\s*(?:(?P<percent>%)|/\s*(?P<parts>[1-9][0-9]{{0,8}}))?"
 SYMBOL = r"(?P<symbol>[^/]+)"  # with a slash, it would be a stochastic Mealy machine's input and output
-# Computational mechanics writes a bar, and the probability on either side of it.
+# The symbol comes first, before a colon or a bar, or else last, after a bar.
 FORMS = re.compile(rf"{SYMBOL}[:|]\s*{PROBABILITY}"), re.compile(rf"{PROBABILITY}\s*\|{SYMBOL}")
 
 
 def process_moves_of(edges: Sequence[Edge]) -> list[Move]:
-    """Return the transitions of the process, or an empty list unless all edges have one form and describe a process."""
+    """Return the model's transitions, or an empty list unless all edges match one of `FORMS` and pass `_is_process`."""
     return next(filter(_is_process, (_parse_edges(edges, form) for form in FORMS)), [])
 
 
@@ -37,7 +37,11 @@ def _parse_edges(edges: Sequence[Edge], form: re.Pattern[str]) -> list[Move]:
 
 
 def _is_process(moves: Sequence[Move]) -> bool:
-    """Return whether the numbers are probabilities, and not a decision process's, where each input's sum to 1."""
+    """Return whether the numbers can be the probabilities of a hidden Markov model.
+
+    They must lie between 0 and 1, and for some state and symbol their sum must be positive but clearly below 1. If all
+    those sums were 1, the symbols would be the inputs of a Markov decision process.
+    """
     sums = defaultdict[tuple[object, str], float](float)
     for move in moves:
         sums[move.source, move.symbol] += move.probability

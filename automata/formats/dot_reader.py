@@ -4,6 +4,9 @@ DOT has no standard for automata, so the reader detects which convention a file 
 HFST or FlexFringe, a Markov chain or hidden Markov model, or the common style of AALpy, LearnLib and hand-written
 files. In that style, an arrow from an invisible node marks the start, a double circle accepts, `name|output` on a node
 is a Moore output, and `input/output` on an edge is a Mealy output.
+
+A *move* is a transition, and an *empty move* reads no symbol. Moves are collected in a `Graph`, which may be partial or
+nondeterministic, and which `Graph.automaton` makes a complete Moore machine.
 """
 
 import re
@@ -21,7 +24,7 @@ from cachestate.automata.formats.dot_labels import (
     unescaped,
 )
 from cachestate.automata.formats.dot_process import process_moves_of
-from cachestate.automata.formats.dot_writer import KIND
+from cachestate.automata.formats.dot_writer import KIND  # the graph attribute that marks cachestate's own files
 from cachestate.automata.formats.graphviz import Drawing, Edge, Node, parse
 from cachestate.automata.formats.symbols import EMPTY_MOVE, check_no_wildcards, warn_of_empty_moves, warn_of_sets
 from cachestate.automata.formats.transducers import Arc, parse_weight, transducer_to_moore
@@ -37,7 +40,11 @@ NUMBERED = re.compile(r"[^\W\d]*_?\d+")  # a typical state name, such as q0 or s
 
 
 def read(text: str) -> Moore | WeightedAutomaton:
-    """Parse DOT text as a Moore machine or, if its edges have probabilities, a weighted automaton."""
+    """Parse DOT text as a weighted automaton if it draws a Markov chain or a hidden Markov model, else a Moore machine.
+
+    Those two are recognised by probabilities on all edges, with no accepting state. In a file that cachestate wrote,
+    probabilities instead become the Moore machine's `emissions`: the next symbol's distribution for each state label.
+    """
     drawing = parse(text)
     if drawing.attributes.get(KIND) == "weighted":
         raise Error("this is only a picture of a weighted automaton; give its .json")
@@ -55,7 +62,8 @@ def read(text: str) -> Moore | WeightedAutomaton:
     starts = starts or (bold if len(bold) == 1 else [])
     if _is_hfst(drawing, moves, bool(starts)):
         return _read_hfst(moves, starts or [node for node in drawing.nodes if node.name == "q0"])
-    starts = starts or [node for node in drawing.nodes if node.attributes["shape"] == "triangle"]  # as GAP draws them
+    # The algebra system GAP draws the start state as a triangle.
+    starts = starts or [node for node in drawing.nodes if node.attributes["shape"] == "triangle"]
     if not starts:
         raise Error("there is no start state; point to it with an arrow from a node with shape=point")
     states = list(dict.fromkeys([*starts, *(node for edge in moves for node in (edge.source, edge.target))]))
@@ -69,12 +77,13 @@ def read(text: str) -> Moore | WeightedAutomaton:
     if not graph.accepting and _is_markov_chain(states, moves):
         steps = [(edge.source, edge.target, float(edge.attributes["label"])) for edge in moves]
         return from_markov_chain(starts[0], {state: state_text(state) for state in states}, steps)
+    # A hidden Markov model has a symbol and a probability on each edge.
     if not graph.accepting and (process_moves := process_moves_of(moves)):
         return from_moves(sorted({move.symbol for move in process_moves}), {starts[0]: 1.0}, process_moves)
     if any(marker.name == "I" for marker in markers) and re.search(r"flexfringe|fin: ?.*path:", text, re.DOTALL):
         _read_flexfringe(graph, states, moves)
     else:
-        check_moves(drawing, moves)
+        check_moves(drawing, moves)  # refuses other kinds of machine, such as pushdown automata
         _read_by_convention(graph, states, moves)
     return graph.automaton()
 
@@ -88,7 +97,7 @@ def _split_weight(text: str) -> tuple[str, float]:
 def _is_hfst(drawing: Drawing, moves: list[Edge], has_start: bool) -> bool:
     """Return whether `hfst-fst2txt` wrote the graph.
 
-    It names the graph H and the start q0, draws no start arrow, and ends each label with a space.
+    That program names the graph H and the start q0, draws no start arrow, and ends each label with a space.
     """
     names = {node.name for edge in moves for node in (edge.source, edge.target)}
     is_named = drawing.name == "H" and "q0" in names and all(re.fullmatch(r"q\d+", name) for name in names)
@@ -114,7 +123,7 @@ def _read_hfst(moves: list[Edge], starts: list[Node]) -> Moore:
 
 
 def _read_openfst(drawing: Drawing, start: Node) -> Moore:
-    """Read the DOT of OpenFst's `fstdraw`. A label is `input:output/weight`, without the parts that an arc lacks."""
+    """Read the DOT of OpenFst's `fstdraw`. A label is `input:output/weight`; the last two parts are optional."""
     labels = [_split_weight(unescaped(edge.attributes["label"])) for edge in drawing.edges]
     has_outputs, arcs = all(re.fullmatch(".+:.+", text) for text, _ in labels), []
     for edge, (text, weight) in zip(drawing.edges, labels):
@@ -164,7 +173,7 @@ def _with_emissions(graph: Graph, moves: list[Edge]) -> Moore:
 
 
 def _is_markov_chain(states: list[Node], moves: list[Edge]) -> bool:
-    """Return whether all edge labels are numbers, not all of them whole, and no state has an output beside its name."""
+    """Return whether all edge labels are numbers, some with a decimal point, and no state shows `name|output`."""
     labels = [edge.attributes["label"].strip() for edge in moves]
     has_numbers = all(map(NUMBER.fullmatch, labels)) and any("." in label for label in labels)
     return has_numbers and all(state_output(state) is None for state in states)
@@ -173,8 +182,8 @@ def _is_markov_chain(states: list[Node], moves: list[Edge]) -> bool:
 def _read_flexfringe(graph: Graph, states: list[Node], moves: list[Edge]) -> None:
     """Fill `graph` from FlexFringe's DOT.
 
-    A node counts the traces of each type that end in it, and is labelled with the commonest type. If the types are 0
-    and 1, then type 1 accepts. An edge's label has its symbol, followed by counts.
+    A node counts the training words (traces) of each class (type) that end in it, and its output is the commonest type.
+    If the types are 0 and 1, then type 1 accepts. An edge's label has its symbol, followed by counts.
     """
     commonest = {}
     for state in states:
@@ -200,6 +209,7 @@ def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> 
     """Fill `graph` from a file in the common style, inferring whether it is an acceptor, a Moore or a Mealy machine."""
     outputs = {state: output for state in states if (output := state_output(state)) is not None}
     labels = [label_text(edge.attributes["label"]) for edge in moves]
+    # An edge's output follows a slash or, in LearnLib's files, an HTML line break.
     with_output = [bool(BREAK.search(label) or re.search(r"\S\s*/", label)) for label in labels]
     records = any("record" in state.attributes["shape"].lower() for state in outputs)
     mealy = any(with_output) and not records and (all(with_output) or not (graph.accepting or outputs))
@@ -212,12 +222,14 @@ def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> 
     if mealy and graph.accepting:
         warn("the edges read input/output, so this is a Mealy machine, and its double circles are dropped")
     for edge, label in zip(moves, labels):
+        # `transductions` splits a label into its (input, output) pairs.
         for symbol, output in transductions(label) if mealy else [(symbol, None) for symbol in split_symbols(label)]:
             graph.add(edge.source, None if symbol in EMPTY_MOVE else symbol, edge.target, output)
     symbols = sorted({symbol for _, symbol in graph.moves if symbol is not None})
-    warn_of_empty_moves(symbols, "for that, write ε")
-    check_no_wildcards(symbols)
-    warn_of_sets(symbols)
+    # Each of these is now one plain symbol, which the file's author may not have meant.
+    warn_of_empty_moves(symbols, "for that, write ε")  # if one looks like epsilon, such as "eps"
+    check_no_wildcards(symbols)  # raises if one stands for any other symbol, or is cut short with "..."
+    warn_of_sets(symbols)  # if one looks like a set of symbols, such as "[a-z]" or "a|b"
 
 
 def _bare_outputs(states: list[Node]) -> dict[Node, str]:

@@ -10,9 +10,9 @@ import pydot
 from cachestate.automata.moore import ACCEPT, Moore
 from cachestate.util.errors import LimitError
 
-MAX_LABEL_BYTES = 16_000  # Graphviz reads no longer string
+MAX_LABEL_BYTES = 16_000  # Graphviz cannot read a much longer string
 START = "__start0"  # the invisible node from which the start arrow comes
-KIND = "cachestate"  # a graph attribute that tells `dot_reader` to take every label literally
+KIND = "cachestate"  # a graph attribute with the kind of machine; it tells `dot_reader` to take labels literally
 
 
 def escape(text: str) -> str:
@@ -57,7 +57,10 @@ def _state_nodes(automaton: Moore) -> pydot.Dot:
 
 
 def write(automaton: Moore) -> str:
-    """Format a Moore machine as DOT, with one edge for each transition and its emission as `probability`."""
+    """Format a Moore machine as DOT, with one edge for each transition.
+
+    If the machine has `emissions`, the next symbol's probabilities for each label, each edge gets a `probability`.
+    """
     graph = _state_nodes(automaton)
     labels = [label_attribute(symbol) for symbol in automaton.alphabet]
     for state, row in enumerate(automaton.delta):

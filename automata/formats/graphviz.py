@@ -13,7 +13,8 @@ from pygraphviz import graphviz as gv
 
 from cachestate.util.errors import Error
 
-ATTRIBUTES = ("label", "shape", "style", "peripheries", "initial", "probability", "dir")  # those that the readers use
+# The attributes of nodes and edges that can describe an automaton.
+ATTRIBUTES = ("label", "shape", "style", "peripheries", "initial", "probability", "dir")
 
 
 @dataclass(frozen=True, eq=False)

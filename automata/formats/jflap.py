@@ -33,6 +33,7 @@ def read(text: str) -> Moore:
         raise Error(
             f'type "{kind}" is {OTHER_TYPES.get(kind, "not a finite automaton")}; only fa, moore and mealy are read'
         )
+    # A `Graph` may be partial or nondeterministic, and `graph.automaton()` makes it a complete Moore machine.
     graph, names = Graph(), dict[str, str]()
     for state in root.iter("state"):
         if (number := state.get("id", "").strip()) in names:
@@ -51,7 +52,7 @@ def read(text: str) -> Moore:
         source, target = names[ends[0]], names[ends[1]]
         reads = _required_text(move, "read", f"a transition from state {source}")
         output = _required_text(move, "transout", f"a transition from state {source}") if kind == "mealy" else None
-        if WHOLE_SYMBOLS not in root.attrib:
+        if WHOLE_SYMBOLS not in root.attrib:  # in another program's file, text such as "ε" may be meant as epsilon
             warn_of_empty_moves([reads.strip()], "for that, leave the transition blank")
         steps = [[reads]] if reads and WHOLE_SYMBOLS in root.attrib else _steps(reads, source)
         if len(steps) > 1 and kind != "fa":
@@ -88,7 +89,7 @@ def _steps(reads: str, source: str) -> list[list[str]]:
 
 def write(automaton: Moore) -> str:
     """Format a machine as a JFLAP file with its states on a grid; as a Mealy machine if the empty word has no label."""
-    require_labels(automaton, "JFLAP's format")
+    require_labels(automaton, "JFLAP's format")  # raises if a non-empty word can have no label
     kind = "mealy" if None in automaton.labels else "fa" if automaton.is_dfa else "moore"
     for text in (*automaton.alphabet, *filter(None, automaton.labels)):
         if re.search("[\0-\x08\x0b-\x1f\ufffe\uffff]", text):

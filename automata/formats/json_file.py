@@ -1,6 +1,7 @@
 """Reading and writing cachestate's JSON formats for Moore machines and weighted automata.
 
-The keys are the fields of `Automaton` and `Weighted`, and `EXAMPLES` shows a file of each kind.
+`EXAMPLES` shows a file of each kind. A Moore machine has the transition table `delta` [state][symbol] and a label for
+each state. It may also have `names` for the states, and `emissions`: the next symbol's probabilities for each label.
 """
 
 import json
@@ -40,6 +41,7 @@ def read(text: str) -> Moore | WeightedAutomaton:
         raise Error("this is FlexFringe's JSON: give its DOT")
     if not isinstance(fields, dict) or not (fields.get("format") == WEIGHTED_FORMAT or "matrices" in fields):
         automaton = from_dict(fields)
+        # A file without "format" is not one of ours, so a symbol such as "ε" may be meant as an epsilon transition.
         warn_of_empty_moves(automaton.alphabet if "format" not in fields else (), "this format has none")
         for label in sorted(set(filter(None, automaton.labels)) - {ACCEPT, REJECT}):
             if (meant := normalize("NFKC", label).lower().strip(" .")) in (ACCEPT, REJECT):
@@ -74,7 +76,11 @@ def to_dict(automaton: Moore) -> dict[str, Any]:
 
 
 def from_dict(fields: Any) -> Moore:
-    """Validate a JSON object and build its Moore machine. A null transition goes to a new sink state."""
+    """Validate a JSON object and build its Moore machine.
+
+    A null transition goes to a new sink state. In a DFA the sink rejects. Otherwise it has the label `DEAD`, and its
+    index is recorded as `Moore.missing`.
+    """
     _check_shape(fields)
     alphabet, names = fields["alphabet"], fields.get("names")
     check_size(len(fields["delta"]), len(alphabet))

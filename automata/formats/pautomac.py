@@ -2,7 +2,7 @@
 
 A file has four sections of probabilities: I(state) to start in a state, F(state) to stop there, S(state, symbol) to
 emit a symbol if it does not stop, and T(state, symbol, target) to move after that symbol. A word that stops is
-continued with the symbol `<eos>` for ever.
+continued with the symbol `END`, written `<eos>`, for ever. A `Move` is a transition of the hidden Markov model.
 """
 
 import re

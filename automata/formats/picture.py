@@ -1,7 +1,8 @@
 """Drawing state diagrams as SVG, PNG and PDF, with the Graphviz that pygraphviz bundles.
 
-Graphviz's `dot` lays out a small machine. A larger one is placed by the spring model of `neato`, and `arcs` routes its
-arrows, as it does for the layouts "circle" and "line". Points and sizes are complex numbers, in 1/72 inch.
+A `Sketch` is a diagram before layout: the text and shape of each state, and the label of each arrow. Graphviz's `dot`
+lays out a small one. A larger one is placed by the spring model of `neato`, and the module `arcs` routes its arrows, as
+it does for the layouts "circle" and "line". Points and sizes are complex numbers, in 1/72 inch.
 """
 
 from collections.abc import Iterable
@@ -32,7 +33,7 @@ def _graph(sketch: Sketch) -> pygraphviz.AGraph:
     for number, state in sketch.states.items():
         style = ", style=rounded" * (state.shape == "box")
         rows.append(f's{number} [label={text(state.lines)}, shape={state.shape}{style}, id="state-{number}"]')
-    if sketch.start is not None:
+    if sketch.start is not None:  # START is the invisible node from which the start arrow comes
         rows += [f'{START} [label="", shape=none, width=0, height=0]', f"{START} -> s{sketch.start}"]
     for (source, target), lines in sketch.arrows.items():
         rows.append(f's{source} -> s{target} [label={text(lines, " ")}, id="arrow-{source}-{target}"]')
@@ -40,13 +41,13 @@ def _graph(sketch: Sketch) -> pygraphviz.AGraph:
 
 
 def lay_out(sketch: Sketch, layout: str) -> pygraphviz.AGraph:
-    """Lay out a sketch, and return a graph with a `pos` for each node and edge, and an `lp` for each edge's label.
+    """Lay out a sketch, and return a graph with a `pos` for each node and edge.
 
-    `layout` is "auto", "circle" or "line".
+    The attribute `lp` is the position of an edge's label. `layout` is "auto", "circle" or "line".
     """
     if (count := len(sketch.arrows)) > MAX_ARROWS:
         raise LimitError(f"a picture holds up to {MAX_ARROWS} arrows, and this has {count:,}; write .dot instead")
-    with captured_messages():
+    with captured_messages():  # keeps Graphviz's warnings off the terminal
         graph = _graph(sketch)
         if layout == "auto" and count <= MAX_DOT_ARROWS:
             graph.layout("dot")
@@ -111,7 +112,7 @@ def draw(machine: Moore | WeightedAutomaton, file_format: str, layout: str) -> b
     graph = lay_out(sketch_of(machine), layout)
     graph.graph_attr.update({"dpi": "110"} if file_format == "png" else {})
     with captured_messages():
-        return graph.draw(format=file_format, prog="nop2")
+        return graph.draw(format=file_format, prog="nop2")  # "nop2" keeps the positions that are already set
 
 
 def svg(machine: Moore | WeightedAutomaton, layout: str = "auto") -> bytes:
@@ -132,5 +133,5 @@ def pdf(machine: Moore | WeightedAutomaton, layout: str = "auto") -> bytes:
 def weighted_dot(machine: WeightedAutomaton) -> str:
     """Format a picture of a weighted automaton as DOT. Its weights are rounded, so `dot_reader` refuses it."""
     graph = _graph(sketch_of(machine))
-    graph.graph_attr[KIND] = "weighted"
+    graph.graph_attr[KIND] = "weighted"  # the mark by which `dot_reader` knows such a file
     return graph.to_string()

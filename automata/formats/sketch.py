@@ -74,9 +74,9 @@ def _state(automaton: Moore, state: int) -> State:
 
 
 def _is_redundant_label(automaton: Moore, label: str) -> bool:
-    """Return whether a label such as `d0` only numbers the state's emissions, which its arrows already show.
+    """Return whether a label such as `d0` only numbers the probabilities that the state's arrows already show.
 
-    That holds only if no two states share a label.
+    No label is redundant if two states share one, since the labels then show which states emit alike.
     """
     labels_are_distinct = len(set(automaton.labels)) == automaton.states
     return labels_are_distinct and label in (automaton.emissions or {}) and re.fullmatch(r"d\d+", label) is not None
@@ -94,7 +94,7 @@ def _of_weighted(machine: WeightedAutomaton) -> Sketch:
 
 
 def _format_probability(probability: float) -> str:
-    """Format a probability with two decimals, or more near 0 and 1, so that a state's arrows still sum to 1."""
+    """Format a probability with two decimals, or with more where two would round it to 0 or (below 0.9995) to 1."""
     if probability < MIN_WEIGHT:
         return f"{probability:.1g}"
     return f"{probability:.3f}" if 1 - MIN_WEIGHT < probability < 1 - MIN_WEIGHT / 10 else f"{probability:.2f}"

@@ -2,7 +2,7 @@ r"""Writing a state diagram as a TikZ picture, for a paper to `\input`. It needs
 
 from collections.abc import Iterable
 
-from cachestate.automata.formats.dot_writer import START
+from cachestate.automata.formats.dot_writer import START  # the invisible node from which the start arrow comes
 from cachestate.automata.formats.picture import lay_out, node_size, parse_point
 from cachestate.automata.formats.sketch import sketch_of
 from cachestate.automata.moore import Moore
@@ -24,7 +24,8 @@ HEADER = r"""% \usepackage{tikz}
 
 def write(machine: Moore | WeightedAutomaton, layout: str = "auto") -> str:
     """Format a machine as a `tikzpicture`, with the same layout as its other pictures."""
-    sketch = sketch_of(machine)
+    sketch = sketch_of(machine)  # the text and shape of each state, and the label of each arrow
+    # Graphviz's layout gives each node and edge a `pos`, and each edge's label a position `lp`.
     graph, rows = lay_out(sketch, layout), [HEADER]
     for number, state in sketch.states.items():
         node = graph.get_node(f"s{number}").attr

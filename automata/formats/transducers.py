@@ -1,7 +1,8 @@
 """Conversion of the weighted transducers of OpenFst, HFST and foma to Moore machines.
 
 A transducer is read as an acceptor if every arc's output equals its input, and otherwise as a Mealy machine. Finite
-weights are dropped. The readers of AT&T text and of these tools' DOT files share this module.
+weights are dropped. The readers of AT&T text and of these tools' DOT files share this module. Arcs are collected in a
+`Graph`, which may be partial or nondeterministic, and which `Graph.automaton` makes a complete Moore machine.
 """
 
 import math
@@ -15,10 +16,10 @@ from cachestate.automata.graph import Graph
 from cachestate.automata.moore import Moore
 from cachestate.util.errors import Error, warn
 
-EMPTY_MOVE = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}
+EMPTY_MOVE = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}  # the notations for epsilon
 ESCAPE_NAMES = {"SPACE": " ", "TAB": "\t", "COLON": ":", "EMPTY": ""}  # all but the last as HFST writes them
 ESCAPE = re.compile(r"@_(SPACE|TAB|COLON|EMPTY|U\+(?:10|0?[0-9A-F])?[0-9A-F]{4})_@")
-FLAG_DIACRITIC = re.compile(r"@[PNRDCUE]\.[^@]+@")
+FLAG_DIACRITIC = re.compile(r"@[PNRDCUE]\.[^@]+@")  # a symbol that sets or tests a variable instead of being read
 SPECIAL = re.compile(r"@[^@]+@")
 
 
@@ -51,7 +52,7 @@ def transducer_to_moore(start: Hashable, arcs: Sequence[Arc], finals: Mapping[An
     if any(0 < abs(weight) < math.inf for weight in (*finals.values(), *(arc.weight for arc in arcs))):
         warn("the weights are dropped")
     inputs = sorted({arc.input for arc in arcs} - EMPTY_MOVE)
-    warn_of_empty_moves(inputs, "for that, write <eps>")
+    warn_of_empty_moves(inputs, "for that, write <eps>")  # warns if another input, such as "eps", looks like epsilon
 
     arcs = [arc for arc in arcs if arc.weight != math.inf]
     is_mealy = any(_symbol_or_none(arc.input) != _symbol_or_none(arc.output) for arc in arcs)

@@ -1,7 +1,9 @@
 """A model's label for every word up to a length, and its exact comparison with an automaton.
 
-The labels are stored in a minimal layered DAG, whose transitions each write a *letter*: here, the index of the label of
-the word read so far. Comparisons walk a product construction layer by layer, so they never list the words.
+The labels are stored in a minimal layered DAG, an acyclic transducer with one layer of nodes for each position. A
+transition goes to the node `dag.target[node, symbol]`, and writes the *letter* `dag.letter[node, symbol]`: here, the
+index of the label of the word read so far. Comparisons walk a product construction layer by layer, so they never list
+the words.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ import numpy as np
 
 from cachestate.automata.compare import reordered
 from cachestate.automata.layered.dag import LayeredDag
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import DEAD, Word
 from cachestate.automata.paths import (
@@ -32,12 +34,13 @@ from cachestate.util.arrays import BoolArray, IntArray, ints
 class Comparison:
     """The result of comparing a behaviour with an automaton on every word.
 
-    Agreement rates count only the automaton's live words, those that have not entered its rejecting sink.
+    A *share* is a rate of agreement. It counts only live words, those that have not entered the automaton's rejecting
+    sink.
     """
 
     counterexample: Word | None  # a shortest one
     shares: list[float | None]  # [length] the fraction of live, labelled words that agree; None if there are none
-    differing: frozenset[int]  # the lengths at which any word differs; one in 2 ** 60 would leave a share of 1.0
+    differing: frozenset[int]  # the lengths at which any word differs, even if the share rounds to 1.0
     by_label: dict[int, dict[str, float]]  # if asked for, the rates by length and label, from the first difference on
 
     @property
@@ -76,7 +79,7 @@ class Behaviour:
         return Behaviour(self.alphabet, tuple(names), self.dag.rewritten(number).minimal(), empty)
 
     def trimmed(self) -> Behaviour:
-        """Drop the labels that never occur. If the empty word has no label, the first is kept as a default for it."""
+        """Drop the labels that never occur. If the empty word has no label, label 0 is kept as its default."""
         used = np.bincount(np.append(self.dag.letter, self.empty or 0), minlength=len(self.names)) > 0
         number = ints(used.cumsum() - 1)
         names = tuple(self.names[label] for label in used.nonzero()[0])
@@ -134,7 +137,7 @@ class Behaviour:
 
         Args:
             automaton: The expected labels. Words that it leaves unlabelled never differ.
-            sink: The label of its rejecting sink. Rates count only the words that end in `scored_states`.
+            sink: The label of its rejecting sink. Rates count only the labelled words that stay out of that sink.
             by_label: Whether to compute the agreement rate within each of its labels too.
         """
         automaton = reordered(automaton, self.alphabet)
@@ -146,6 +149,7 @@ class Behaviour:
         differing = set() if agrees else {0}
         label_shares = {} if agrees or not by_label else {0: {str(automaton.labels[automaton.start]): 0.0}}
         node, state, weight = np.zeros(1, np.int32), ints([automaton.start]), np.ones(1)
+        # Each entry of those arrays is a node of the product, and `weight` its fraction of the live words.
         entries: list[IntArray] = []  # [layer][pair] the first transition into that pair of a node and a state
         for length in range(1, self.length + 1):
             state, weight = delta[state].ravel(), np.repeat(weight, symbols)
@@ -172,7 +176,7 @@ class Behaviour:
 
 def _shares_by_label(automaton: Automaton, state: IntArray, weight: np.ndarray, wrong: BoolArray) -> dict[str, float]:
     """Return the agreement rate for each label. Each entry of the arrays is a group of words that end in one state."""
-    labels, label_of = label_groups(automaton.labels)
+    labels, label_of = label_groups(automaton.labels)  # the distinct labels, and each state's index among them
     label = label_of[state]
     totals, agreeing = np.bincount(label, weight), np.bincount(label, weight * ~wrong)
     return {labels[index]: float(agreeing[index] / totals[index]) for index in np.flatnonzero(totals)}

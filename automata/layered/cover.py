@@ -1,9 +1,12 @@
 """Minimal cover automata: the fewest states that agree with a `Behaviour` on every word up to a length.
 
-The method follows Koerner's algorithm. The behaviour is a layered DAG, with one layer for each position. A node's *gap*
-is the least k such that continuations of at most k symbols distinguish it from all earlier nodes. The node is a state
-of the cover at length L if its layer plus its gap is at most L. So one pass, in O(length * nodes), gives the cover and
-its size at every length.
+The behaviour holds a model's label for every such word, as a DAG with one layer of nodes for each position. Its
+transitions go to `dag.target` [node, symbol], and `dag.letter` is the index of the label that each writes. The empty
+word's label is `behaviour.empty`.
+
+The method follows Koerner's algorithm. Nodes are numbered layer by layer, and a node's *gap* is the least k such that
+continuations of at most k symbols distinguish it from all earlier nodes. The node is a state of the cover at length L
+if its layer plus its gap is at most L. So one pass, in O(length * nodes), gives the cover and its size at every length.
 """
 
 from dataclasses import dataclass, replace
@@ -15,9 +18,9 @@ from cachestate.automata.layered.behaviour import Behaviour
 from cachestate.automata.layered.rows import cleared, intern, number_rows, slots_for
 from cachestate.automata.machine import Automaton
 from cachestate.util.arrays import IntArray, ints
-from cachestate.util.jit import in_place
+from cachestate.util.jit import in_place  # compiles with numba
 
-INFINITE_GAP = 1 << 29  # the gap of a node that no continuation in range distinguishes from some earlier node
+INFINITE_GAP = 1 << 29  # the gap of a node that agrees with some earlier node on all its stored continuations
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Cover:
 
     automaton: Automaton
     moves_fixed: bool  # whether every cover of this size has the same transitions
-    start_fixed: bool = True  # the same for the start's label, which can be free only if the empty word has none
+    start_fixed: bool = True  # whether all have the same label at the start; they do if the empty word has a label
 
     @property
     def unique(self) -> bool:
@@ -51,6 +54,7 @@ class Covers:
 
     def __init__(self, behaviour: Behaviour) -> None:
         self.behaviour, dag = behaviour, behaviour.dag
+        # Each distinct pair of a target and a label becomes a node. `moves` holds the first transition with each pair.
         number, moves = number_rows(np.column_stack([dag.target.ravel(), dag.letter.ravel()]))
         node = np.concatenate([[0], dag.target.ravel()[moves]])
         self.label = ints(np.append(-1 if behaviour.empty is None else behaviour.empty, dag.letter.ravel()[moves]))
@@ -77,7 +81,7 @@ class Covers:
         return self._cache[length]
 
     def _cover(self, length: int) -> Cover:
-        """Build a cover. If the empty word has no label, it gets one that saves a state where that is possible."""
+        """Build a cover. If the empty word has no label, give it one, which saves a state where that is possible."""
         if self.behaviour.empty is None:
             options = self._start_labels(length)
             completed = replace(self.behaviour.truncated(length), empty=min(options, default=0))
@@ -89,7 +93,8 @@ class Covers:
         target = self._first_similar(self.child[expanded], depth)
         delta = np.repeat(np.arange(len(states))[:, None], self.child.shape[1], 1)  # last-layer states loop
         delta[: len(expanded)] = np.searchsorted(states, target)
-        rival_gap = np.zeros(len(self.label), int)  # a later state is similar to this one on shorter continuations
+        # [node] with fewer symbols left than this, a later state agrees with the node and could be the target instead
+        rival_gap = np.zeros(len(self.label), int)
         np.maximum.at(rival_gap, self.similar[states], self.gap[states])
         fixed = len(states) == 1 or (len(expanded) == len(states) and not (rival_gap[target] > depth).any())
         labels = [self.behaviour.names[label] for label in self.label[states]]
@@ -128,7 +133,7 @@ def _fill_gaps(
 
     After the round `depth`, `first` holds for each node the first that no continuation of up to `depth` symbols
     distinguishes from it. A round covers only the layers that have `depth` symbols left. `slots` and `rows` are scratch
-    space for the hash table and its keys.
+    space for the hash table and its keys: `cleared` empties the table, and `intern` returns the first equal row.
     """
     for depth in range(len(ends)):
         end = np.int64(ends[len(ends) - 1 - depth])

@@ -13,7 +13,7 @@ import numpy as np
 
 from cachestate.automata.layered.rows import cleared, intern, number_rows, slots_for
 from cachestate.util.arrays import BoolArray, IntArray, ints
-from cachestate.util.jit import in_place
+from cachestate.util.jit import in_place  # compiles with numba
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class LayeredDag:
         order = [np.zeros(1, np.int32)]
         for _ in range(self.length):
             reached = self.target[order[-1]].ravel()
-            order.append(reached[number_rows(reached[:, None]).first])
+            order.append(reached[number_rows(reached[:, None]).first])  # the distinct nodes, in order of appearance
         old = np.concatenate(order)
         return LayeredDag(self.first, ints(np.argsort(old))[self.target[old[:-1]]], self.letter[old[:-1]])
 
@@ -94,6 +94,7 @@ def merge_backwards(first: IntArray, target: IntArray, letter: IntArray, colour:
     """Return for each node the first node of its layer and `colour` [node] that writes the same on all continuations.
 
     `first`, `target` and `letter` are as in `LayeredDag`, except that a negative target means that there is no move.
+    A colour is any integer that keeps nodes apart: nodes of different colours are never merged.
     """
     max_width = int((first[1:] - first[:-1]).max())
     representative = np.arange(first[-1], dtype=np.int32)
@@ -109,7 +110,8 @@ def _merge_backwards(
 ) -> None:  # fmt: skip
     """Fill `representative` from the last layer back, by hashing each node's colour, letters and merged targets.
 
-    `slots` and `rows` are scratch space for the hash table and its keys.
+    `slots` and `rows` are scratch space for the hash table and its keys. `cleared` empties the table, and `intern`
+    returns the first row that equals a given one.
     """
     symbols = target.shape[1]
     for back in range(len(first) - 2):

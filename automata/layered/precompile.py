@@ -1,7 +1,9 @@
-"""A program that fills numba's disk cache, by running two of the cascade's loops on the smallest input.
+"""A program that fills numba's disk cache, by running two compiled loops on the smallest input.
 
-The cascade (exact extraction that merges equal key-value caches) needs these loops last. On a first run it starts this
-module in a second process, so that they are compiled while it compiles the others.
+The loops belong to the *cascade*, the algorithm that extracts an automaton by merging equal key-value caches. One
+tracks what each query of an attention head would read (its per-query states), and one combines those into classes of
+caches. The cascade needs them last, so on a first run it starts this module in a second process, which compiles them
+while the cascade compiles its earlier loops.
 """
 
 from cachestate.automata.layered.dag import LayeredDag
@@ -14,7 +16,7 @@ MEMORY = 1e6  # bytes; far more than one word of one symbol takes
 
 def compile_loops() -> None:
     """Compile the loops of the per-query states and of their product."""
-    dag = LayeredDag.chain(1, 1)
+    dag = LayeredDag.chain(1, 1)  # the head's input: the only word of length 1 over one symbol
     cache_class_product(dag, smallest_query_states(dag), ints([0]), MEMORY)
 
 

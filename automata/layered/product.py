@@ -1,12 +1,13 @@
 """The product construction that combines one attention head's per-query states into cache classes.
 
-Two prefixes are in one *cache class* if no continuation's attention can read their key-value caches differently.
-`query_states.py` tracks what each query would read, one query at a time. A class is a node of the input DAG together
-with the state of every query that can still be asked.
+The head's input is a layered DAG: an acyclic transducer with one layer of nodes for each position, whose transitions
+write *letters* (integers). A *per-query state* is a node, one query vector, and a summary of what that query would get
+from the key-value cache so far. A *read* is a transition at which the head attends with that query. A *cache class* is
+a node together with the state of every query that can still occur, so no continuation's attention can tell apart the
+prefixes in one class.
 
-The per-query states are minimised first, against the *letters* (integer outputs) that their reads finally write. So a
-count that is read only modulo k, or a value that is overwhelmed before its query comes, is reduced before the product
-is taken.
+The per-query states are minimised first, against the letters that their reads finally write. So a count that is read
+only modulo k, or a value that later ones outweigh before its query occurs, is reduced before the product is taken.
 """
 
 import numpy as np
@@ -15,7 +16,7 @@ from cachestate.automata.layered.dag import LayeredDag, merge_backwards
 from cachestate.automata.layered.query_states import QueryStates
 from cachestate.automata.layered.rows import cleared, intern_three, lesser, slots_for
 from cachestate.util.arrays import IntArray, ints
-from cachestate.util.jit import in_place
+from cachestate.util.jit import in_place  # compiles with numba
 
 _NO_LETTER = ints([-1])  # appended to the letters, so that the read index -1 (no read) writes -1
 
@@ -33,12 +34,13 @@ def cache_class_product(dag: LayeredDag, states: QueryStates, written: IntArray,
         The DAG, which is shorter than `dag` if the classes do not fit in `memory`.
     """
     letter = np.concatenate([written, _NO_LETTER], dtype=np.int32).take(states.read)
-    query = ints(states.rows[:, 1])
+    query = ints(states.rows[:, 1])  # [state]
+    # [state] the first state of the same layer and query that writes the same letters on every continuation
     representative = merge_backwards(states.first, states.target, letter, query)
     max_capacity = max(int(min(memory / (96 + 32 * letter.shape[1]), 2**30)), 2)
     capacity = min(2 * len(letter) + 4096, max_capacity)
     active = np.empty(len(states.start) + 1, np.int32)
-    while True:
+    while True:  # if the arrays fill up, start again with larger ones
         first = np.zeros(dag.length + 2, np.int32)
         target, letters = np.empty((2, capacity, letter.shape[1]), np.int32)
         classes, cells, new_cells = np.empty((3, capacity, 3), np.int32)
@@ -65,6 +67,8 @@ def _multiply(
     A row of `classes` is a node and a linked list of per-query states, the highest query first. Lists are made of
     hash-consed cells (rest, state), so equal lists have equal indices. `cells` holds the current layer's lists, and
     `new_cells` the next layer's. `active` is scratch space for one class's states, with those that start at its node.
+    `starts` [node, 2] is the range of the states whose query is first tracked there. The `*_slots` are hash tables:
+    `cleared` empties one, and `intern_three` returns the index of a row of three integers, which it adds if it is new.
     """
     symbols, capacity = target.shape[1], len(classes)
     unused = np.int64(0)  # the third column of a class and of a cell, since `intern_three` takes three

@@ -1,7 +1,8 @@
 """One attention head, evaluated on every word of a layered DAG at once.
 
 The DAG has one layer for each position. Each of its transitions, or *moves*, writes a *letter*: an integer that
-determines the query, key and value at that position, and so adds one entry to the key-value cache.
+determines the query, key and value at that position, and so adds one entry to the key-value cache. The move *asks*
+that query. A query *sees* an entry if its score for the entry's key is finite.
 
 All that a head can read of a cache under one query is a *summary*, which can be updated one entry at a time. For a
 softmax head it is the log of the total attention weight, log Z, and the weighted mean value. A *per-query state* is a
@@ -9,7 +10,8 @@ node, a query, and a summary that some word gives for that query at that node. Q
 cost is the sum of their numbers of summaries, not the product. A query is tracked only from the first entry that it can
 see to the last move that asks it. `product.py` combines the per-query states afterwards.
 
-The same loop serves a softmax head and RASP's exact selectors; only the rule that folds in an entry differs.
+The same loop serves a softmax head and the hard attention of the RASP language, which selects entries and takes their
+sum or maximum. Only the rule that folds in an entry differs.
 """
 
 import math
@@ -23,11 +25,11 @@ from numpy.typing import NDArray
 from cachestate.automata.layered.dag import LayeredDag
 from cachestate.automata.layered.rows import cleared, intern_near, intern_three, lesser, number_rows, slots_for
 from cachestate.util.arrays import FloatArray, IntArray, ints
-from cachestate.util.jit import in_place, inner
+from cachestate.util.jit import in_place, inner  # compile with numba; only compiled code calls an `inner` function
 
 Bits = NDArray[np.uint8]  # [row, query / 8] a bit set of queries in each row
 
-LOG_WEIGHT = 30.0  # a softmax summary holds log Z times this, which puts it on the scale of its other columns
+LOG_WEIGHT = 30.0  # a softmax summary holds log Z times this, so that one tolerance suits all of its columns
 EMPTY = -1e6  # log Z of an empty cache
 
 
@@ -35,8 +37,8 @@ class Fold(IntEnum):
     """The rule by which a summary takes in one more cache entry."""
 
     SOFTMAX = 0  # column 0 is log Z times `LOG_WEIGHT`, and the rest is the mean value
-    SUM = 1
-    MAX = 2
+    SUM = 1  # each column is the sum over the entries that the query sees
+    MAX = 2  # each column is their maximum
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Head:
     values: FloatArray  # [value, column]
     start: FloatArray  # [query, column] the summary before the first symbol
     fold: Fold
-    compared: int  # summaries are merged if this many leading columns agree; the others are only carried along
+    compared: int  # summaries are merged if this many leading columns agree; the others are updated but never compared
     tolerance: float  # the largest difference in a column that counts as agreement
 
 
@@ -146,7 +148,7 @@ class _Tables(NamedTuple):
         """Number the distinct scores, and find the nodes at which each query must be tracked."""
         visible = np.isfinite(head.score)
         scores = head.score[visible]
-        number, first = number_rows(scores.view(np.int32).reshape(-1, 2))
+        number, first = number_rows(scores.view(np.int32).reshape(-1, 2))  # groups scores with equal bits
         score_of = np.full(head.score.shape, -1, np.int32)
         score_of[visible] = number
         sees = np.ascontiguousarray(np.packbits(visible.T, axis=1, bitorder="little"))
@@ -189,7 +191,7 @@ def _attempt(dag: LayeredDag, head: Head, tables: _Tables, capacity: _Capacity) 
 def smallest_query_states(dag: LayeredDag) -> QueryStates:
     """Return the states of a trivial head on `LayeredDag.chain(1, 1)`, in order to have numba compile `_follow`.
 
-    The tables are written out instead of computed, so that this longest loop is the first to be compiled.
+    The tables are written out instead of computed, so that `_follow`, which takes longest, is compiled first.
     """
     first, zero = ints([0]), np.zeros((1, 1))
     head = Head(first, first, first, zero, zero, zero, Fold.SUM, compared=1, tolerance=1.0)
@@ -284,6 +286,8 @@ def _follow(
     """Fill the last nine arguments with the fields of `QueryStates`, layer by layer, until one of them is full.
 
     `bounds` is the field `first`, and `next_state` the field `target`. The `*_slots` are scratch space for hash tables.
+    `cleared` empties one. `intern_three` returns the index of a row of three integers, and adds the row if it is new.
+    `intern_near` does so for a summary, up to the tolerance.
 
     Returns:
         The layer reached; the numbers of states, summaries, steps and reads; and the largest distance of a merge.

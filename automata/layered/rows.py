@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachestate.util.arrays import FloatArray, IntArray, ints
-from cachestate.util.jit import in_place, inner
+from cachestate.util.jit import in_place, inner  # compile with numba; only compiled code calls an `inner` function
 
 WEIGHT_PERIOD = 1024  # the number of columns after which the projection weights repeat
-# Float rows are hashed by the grid cells of their projections, with these weights from 1/2 to 1 for the columns.
+# A float row is hashed by the grid cells of its *projections*: sums of its columns, with these weights from 1/2 to 1.
 # The weights have no simple ratios, so that rows of whole numbers seldom share a cell.
 PROJECTION_WEIGHTS = 0.5 + (np.arange(WEIGHT_PERIOD) * 0.6180339887498949 % 1.0) ** 2 / 2
 HASH_MULTIPLIER = -7046029254386353131  # 2^64 over the golden ratio, which mixes every bit into the high bits
 MAX_CELL = 4e18  # a cell's index must fit in 64 bits
-MAX_HINTS = 2**14  # so that the hints of `_near_rows` stay in the processor's cache
+MAX_HINTS = 2**14  # so that the table of recent matches in `_near_rows` stays in the processor's cache
 
 
 class Numbering(NamedTuple):
@@ -92,7 +92,10 @@ def intern_three(slots: IntArray, mask: int, rows: IntArray, row: int, a: int, b
 
 @inner
 def _cells(projection: float) -> tuple[int, int]:
-    """Return a projection's grid cell, and the neighbour if that is within an eighth of a cell, else the same again."""
+    """Return a projection's grid cell, and a second cell to search.
+
+    The second is the neighbouring cell if the projection is within an eighth of a cell of it, and otherwise the first.
+    """
     projection = projection + 0.5 if abs(projection) < MAX_CELL else MAX_CELL
     cell = math.floor(projection)
     return cell, cell + (projection - cell >= 0.875) - (projection - cell <= 0.125)
@@ -113,7 +116,7 @@ def intern_near(slots: IntArray, mask: int, rows: FloatArray, row: int, width: i
     """Intern a float row, which matches any row within `tolerance` in each of the first `width` columns.
 
     Rows are hashed by the grid cells of three projections. A cell is eight times as wide as the most by which the
-    projections of matching rows can differ. Every cell in reach is searched, so no match is lost at a cell boundary.
+    projections of matching rows can differ. Near a boundary the next cell is searched too, so no match is lost there.
 
     Returns:
         The index of the matching row and the distance to it, or `row` and 0 if it was inserted.
@@ -163,10 +166,10 @@ def _equal_rows(rows: IntArray, slots: IntArray, number: IntArray, first: IntArr
 def _near_rows(
     rows: FloatArray, tolerance: float, slots: IntArray, hints: IntArray, number: IntArray, first: IntArray
 ) -> tuple[int, float]:
-    """Do as `_equal_rows` up to a tolerance, and return the largest distance too. That is NaN if a row is not finite.
+    """Do as `_equal_rows` up to a tolerance, and also return the largest distance from a row to its match.
 
-    Most rows repeat an earlier one. `hints` holds the match of the last row with the same hash, and if that is close to
-    this row too, no cell is searched.
+    The distance is NaN if a row is not finite. Most rows repeat an earlier one, so `hints` holds the match of the last
+    row with each hash. If that match is close to the current row too, no cell is searched.
     """
     mask = cleared(slots, len(rows))
     width = rows.shape[1]
@@ -176,7 +179,7 @@ def _near_rows(
         projection = zero = 0.0
         for column in range(width):
             projection += rows[row, column] * PROJECTION_WEIGHTS[column % WEIGHT_PERIOD]
-            zero += rows[row, column] * 0
+            zero += rows[row, column] * 0  # becomes NaN on a value that is not finite
         if zero != 0:
             return classes, zero
         projection /= tolerance

@@ -2,7 +2,8 @@
 
 A *belief* is a weighted automaton's normalised state vector after a prefix; for a hidden Markov model, it is the
 posterior over hidden states. The *belief machine*, also called the mixed-state presentation, is the PDFA with one state
-for each reachable belief. A state's *emissions* are its next-symbol probabilities.
+for each reachable belief. A state's *emissions* are its next-symbol probabilities. `BeliefFilter` steps a batch of
+beliefs, and gives their emissions.
 """
 
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ def belief_machine(machine: WeightedAutomaton, max_beliefs: int = MAX_BELIEFS) -
     """Return the minimal belief machine, by a breadth-first search over the beliefs that possible words reach.
 
     Raises:
-        LimitError: If there are more than `max_beliefs` beliefs, or too many for the size of the machine.
+        LimitError: If there are more than `max_beliefs` beliefs, or if beliefs * symbols * states passes `MAX_MOVES`.
     """
     belief_filter, symbols = BeliefFilter(machine), len(machine.alphabet)
     max_beliefs = min(max_beliefs, MAX_MOVES // (symbols * machine.states))
@@ -47,7 +48,7 @@ def belief_machine(machine: WeightedAutomaton, max_beliefs: int = MAX_BELIEFS) -
 
 
 def pdfa_to_moore(pdfa: Pdfa, has_empty: bool = True) -> Moore:
-    """Convert a PDFA to the minimal Moore machine with emissions.
+    """Convert a PDFA to the minimal Moore machine whose labels stand for the states' emissions.
 
     The labels `d0`, `d1`, ... name the distinct emissions, and an impossible symbol leads to a sink labelled `dead`. If
     `has_empty` is False, the empty word gets no label; no transition may then enter the start state.

@@ -1,4 +1,8 @@
-"""Approximate isomorphism of two probabilistic automata: the same transitions, and close next-symbol probabilities."""
+"""Approximate isomorphism of two probabilistic automata: the same transitions, and close next-symbol probabilities.
+
+Each is a Moore machine with *emissions*, which give the next symbol's probabilities for each label. Symbols of
+probability 0 may lead to a sink with the label `DEAD`. `Pdfa.of` gives the transitions and emissions as arrays.
+"""
 
 from cachestate.automata.moore import DEAD, Moore
 from cachestate.automata.processes.process import Pdfa, total_variation
@@ -8,8 +12,8 @@ def counterparts(ours: Moore, theirs: Moore, tolerance: float) -> dict[int, int]
     """Match the states of two automata with emissions, by walking both along the words of positive probability.
 
     Matched states must allow the same symbols, and their next-symbol distributions must be within `tolerance` in total
-    variation. An unlabelled start state has no distribution to compare. It is matched with the other start state, which
-    may have a second counterpart.
+    variation. An unlabelled start state has no distribution to compare. If the start of `ours` is unlabelled, the
+    start of `theirs` may be matched with one labelled state as well. The two sinks are matched with each other.
 
     Returns:
         The state of `theirs` for each state of `ours` that is reached, or None if there is no one-to-one match.

@@ -1,7 +1,7 @@
 """The `Process` protocol for stochastic processes over symbols, and helpers for next-symbol distributions.
 
 Probabilistic deterministic automata (`Pdfa`) and weighted automata (`weighted.BeliefFilter`) both implement it, so that
-they are sampled, trained on and compared by the same code.
+they are sampled, trained on and compared by the same code. *Emissions* are the probabilities of the next symbol.
 """
 
 from __future__ import annotations
@@ -22,7 +22,10 @@ END = "<eos>"  # a process that stops emits this symbol, and then repeats it for
 
 
 class Process(Spec):
-    """A specification that gives the probabilities of the next symbol instead of a label."""
+    """A machine that gives the probabilities of the next symbol instead of a label.
+
+    As in any `Spec`, `start_states` and `step` work on a batch of states, which are the rows of an array.
+    """
 
     @abstractmethod
     def probabilities(self, states: np.ndarray) -> FloatArray:
@@ -46,7 +49,10 @@ class Pdfa(Process):
 
     @staticmethod
     def of(automaton: Moore) -> Pdfa:
-        """Convert an automaton with emissions. By default, the sink and an unlabelled start emit uniformly."""
+        """Convert a Moore machine that has emissions for each label.
+
+        The sink (labelled `DEAD`) and an unlabelled start need none, and then emit uniformly.
+        """
         uniform = [1.0] * len(automaton.alphabet)
         by_label = {None: uniform, DEAD: uniform} | dict(automaton.emissions or {})
         for label in automaton.labels:

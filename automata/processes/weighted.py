@@ -1,7 +1,8 @@
 """The immutable weighted automaton, with one matrix for each symbol, and its belief filter.
 
-It defines a stochastic process, which begins with the word a1 ... an with probability `initial @ M[a1] @ ... @ M[an] @
-final`. The public `machine.Weighted` builds on `WeightedAutomaton`.
+The automaton defines a stochastic process, which begins with the word a1 ... an with probability
+`initial @ M[a1] @ ... @ M[an] @ final`, where M[a] is the matrix of the symbol a. The public `machine.Weighted` builds
+on `WeightedAutomaton`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from cachestate.automata.processes.process import ZERO_PROBABILITY, Process, nor
 from cachestate.util.arrays import FloatArray
 from cachestate.util.errors import Error, LimitError
 
-MIN_PROBABILITY = -0.01  # a fitted machine may give an impossible word a probability between this and 0
+MIN_PROBABILITY = -0.01  # a learned machine may give an impossible word a probability between this and 0
 MAX_CHECKED_FLOATS = 100_000  # limits the state vectors of one length's words in the check for negative probabilities
 MAX_CHECKED_LENGTH = 12  # the longest words in that check
 
@@ -30,7 +31,7 @@ def check_size(symbols: int, states: int) -> None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WeightedAutomaton:
-    """A weighted automaton, validated when it is made. `machine.Weighted` describes the fields."""
+    """A weighted automaton, validated when it is made. `matrices[i]` is the matrix of `alphabet[i]`."""
 
     alphabet: Sequence[str]
     initial: FloatArray  # [state]
@@ -50,7 +51,7 @@ class WeightedAutomaton:
         self._check_sums()
 
     def _check_sums(self) -> None:
-        """Raise unless, up to rounding, the empty word has probability 1 and the next symbol's sum to 1."""
+        """Raise unless, up to rounding, the empty word has probability 1 and next-symbol probabilities sum to 1."""
         if not abs((total := self.initial @ self.final) - 1) <= SUM_TOLERANCE:
             raise Error(f"the probabilities of the start (initial @ final) sum to {total:.4g}, not to 1")
         sums = self._symbol_weights.sum(1)
@@ -60,7 +61,7 @@ class WeightedAutomaton:
             )
 
     def _check_signs(self) -> None:
-        """Raise if a short word has a clearly negative probability. For all words, the question is undecidable."""
+        """Raise if a short word's probability is below `MIN_PROBABILITY`. For all words, that is undecidable."""
         words: list[Word] = [()]
         vectors = self.initial[None]
         for _ in range(0 if self.is_markov else MAX_CHECKED_LENGTH):
@@ -111,10 +112,10 @@ class WeightedAutomaton:
 
 @dataclass(frozen=True)
 class BeliefFilter(Process):
-    """A weighted automaton as a `Process`, by forward filtering.
+    """A weighted automaton as a `Process`, which steps a batch of states and predicts the next symbol from each.
 
-    Its state is a *belief*: the state vector after a prefix, scaled so that `belief @ final` is 1. For a hidden Markov
-    model, that is the posterior over hidden states. An impossible symbol leaves the belief unchanged.
+    This is forward filtering. A state is a *belief*: the state vector after a prefix, scaled so that `belief @ final`
+    is 1. For a hidden Markov model, that is the posterior over hidden states. An impossible symbol leaves it unchanged.
     """
 
     machine: WeightedAutomaton

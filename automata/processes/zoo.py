@@ -1,6 +1,7 @@
 """The built-in stochastic processes, as hidden Markov models that start in their stationary distribution.
 
-`cachestate zoo` prints each function's docstring in a table, so those are one phrase.
+`cachestate zoo` prints each function's docstring in a table, so each is one phrase. A `Move` is a transition:
+its source, the symbol that it emits, its target, and its probability.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,7 +47,8 @@ def golden_mean() -> WeightedAutomaton:
 def _stationary(alphabet: Sequence[str], moves: Sequence[Move]) -> WeightedAutomaton:
     """Build a hidden Markov model that starts in its stationary distribution.
 
-    With the transition matrix T, a distribution p with p T = p and a sum of 1 solves p (I - T + 1) = 1.
+    With the transition matrix T, a distribution p with p T = p and a sum of 1 solves p (I - T + J) = j, where J and j
+    are a matrix and a vector of ones. `machine.final` is such a vector.
     """
     machine = from_moves(alphabet, {moves[0].source: 1.0}, moves)
     system = np.eye(machine.states) - machine.matrices.sum(0) + 1
