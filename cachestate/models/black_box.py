@@ -1,4 +1,8 @@
-"""The `BlackBox` model, which can only be called, and helpers that copy, cast and inspect its function."""
+"""The `BlackBox` model, which can only be called, and helpers that copy, cast and inspect its function.
+
+To *convert* a user's module is to copy its weights into cachestate's own `Transformer`. A conversion is *rejected* if
+its logits differ from the module's. A `Caller` wraps the user's module or function to take numpy token ids.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +30,12 @@ class BlackBox(Model):
     """A model that can only be called, as a function from token ids to logits.
 
     `load_model` returns one for a model that it cannot convert into a `Transformer`. It is evaluated by its own code,
-    in its own precision. It can be extracted and verified by running words. Proofs, certificates, `explain`, `cache`
-    and `save` need the weights, and raise an `Error`.
+    in its own precision. Its automaton can be extracted and verified by running words. Proofs and their saved
+    certificates, `explain`, `cache` and `save` need the weights, and raise an `Error`.
     """
 
     def __init__(self, caller: Caller, config: Config, origin: Origin | None = None) -> None:
+        # `masked`, `live` and `former` describe a conversion, so they are reset.
         super().__init__(config, replace(origin or Origin(), kind=KIND, masked=(), live=None, former=list))
         self._caller = caller
 
@@ -39,7 +44,7 @@ class BlackBox(Model):
         """Return a black box to replace a converted model whose conversion was rejected.
 
         Args:
-            model: The converted model. The names and roles of its tokens are kept.
+            model: The converted model. Its token names, prompt and special tokens are kept.
             caller: The caller of the original module or function.
             gap: The largest difference that was measured between the logits of the two.
 
@@ -87,7 +92,7 @@ class BlackBox(Model):
 
     @cached_property
     def _checked_function(self) -> CheckedFunction:
-        """The function, after trial calls on the tokens that are not markers such as <eos>."""
+        """The function, once trial calls have checked its shape and determinism. They avoid tokens such as <eos>."""
         vocab = self._config.vocab or ()
         symbols = [token for token, name in enumerate(vocab) if not is_marker(name)] or range(len(vocab) or 1)
         return CheckedFunction.of(
@@ -112,7 +117,7 @@ def weights_needed_error(what: str, model: BlackBox) -> Error:
 
 
 def run_trial_calls(model: BlackBox) -> None:
-    """Run the trial calls, so that a faulty function raises at once. A model without token names is skipped."""
+    """Try the function on short words, so that a faulty one raises now. A model without token names is skipped."""
     if model._config.vocab:
         model._checked_function  # noqa: B018
 
@@ -141,8 +146,8 @@ def cast_caller(caller: Caller, dtype: str | None) -> Caller:
 def count_named_outputs(model: BlackBox, outputs: int) -> int:
     """Return how many of the model's `outputs` logits to keep.
 
-    All are kept, unless the model predicts the tokens of a padded vocabulary. Then those without a name are dropped,
-    with a warning.
+    All are kept, unless the model predicts the tokens of a vocabulary whose size was rounded up. Then those without a
+    name are dropped, with a warning.
     """
     table, names = first_embedding(model._caller.function), len(model._config.vocab or ())
     if (

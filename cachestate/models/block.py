@@ -36,7 +36,7 @@ class Cache:
 
     keys: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head], with rotary positions applied
     values: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head]
-    length: int  # the number of positions, including the prompt
+    length: int  # the number of positions, including any start tokens
 
     def map(self, change: Callable[[Tensor], Tensor], length: int | None = None) -> Cache:
         """Return a cache with `change` applied to every tensor, and with a new length if one is given."""
@@ -136,7 +136,7 @@ class Block:
         if config.post_norm and not has_mlp:
             norm2 = NO_NORM
         up, down = affine(weights, "mlp.W_in"), affine(weights, "mlp.W_out")
-        if gate:  # as in TransformerLens, b_in comes after the product; b_up is the bias inside it
+        if gate:  # as in TransformerLens, b_in is added after the gate's product; b_up is added before it
             up, down = Affine(up.weight, weights.get("mlp.b_up", 0 * up.bias)), Affine(down.weight, down(up.bias))
         window = config.window_size if config.local_blocks is None or number in config.local_blocks else None
         return Block(config, len(queries), len(keys), norm1, query, key, value, out, norm2, up, gate, down, window)
@@ -183,7 +183,7 @@ class Block:
         """Return the attention mask for queries and keys at the given positions.
 
         Args:
-            sees: [query, key] whether a causal head may attend to the key.
+            sees: [query, key] whether the query may attend to the key, if attention is causal.
             queries: [query] positions.
             keys: [key] positions.
 
@@ -241,7 +241,7 @@ def run_blocks(
         past: The cache of earlier tokens, to which every new token may attend.
         positions: [new] the positions of the new tokens. By default they are consecutive.
         sees: [new, new] whether one new token may attend to another. By default it is the causal mask. Together with
-            `positions` it lets the new tokens form a tree.
+            `positions` it lets the new tokens form a tree of continuations, in which each sees only its ancestors.
         residuals: A list to which the output of each block is appended.
 
     Returns:

@@ -22,7 +22,7 @@ MASKED_SCORE = -1e3  # a score this low, as GPT-2 and TransformerLens give maske
 FREQUENCY_EPSILONS = 64  # the relative error of a frequency recovered from a stored sine, in machine epsilons
 BASE_DIGITS = 3  # significant digits; rotary bases are round numbers, such as 10,000 or 500,000
 
-Pattern = tuple[str, int | None]  # the direction of attention, and its window
+Pattern = tuple[str, int | None]  # "causal" or "bidirectional", and the size of the sliding window if there is one
 
 
 def with_buffers(
@@ -44,9 +44,9 @@ def with_buffers(
         kind = name.rpartition(".")[2]
         if not tensor.numel():  # a placeholder, which the forward pass fills
             continue
-        if kind in ("masked_bias", "IGNORE"):
+        if kind in ("masked_bias", "IGNORE"):  # the score that masked positions get
             _require(name, bool((tensor <= MASKED_SCORE).all()), "does not rule masked positions out")
-        elif kind.endswith("_ids"):
+        elif kind.endswith("_ids"):  # position ids must count from 0, and token type ids must all be 0
             usual = torch.arange(tensor.numel()) * (kind == "position_ids")
             _require(name, bool((tensor.flatten() == usual).all()), "is not the usual one")
         elif ROTARY.search(kind):
@@ -59,6 +59,7 @@ def with_buffers(
 
 
 def _require(name: str, holds: bool, fault: str) -> None:
+    """Unless `holds`, raise an `Error` that says that the buffer `name` has this fault."""
     if not holds:
         raise Error(f"the buffer {name} {fault}, which is not implemented; give a Python file that defines `model`")
 

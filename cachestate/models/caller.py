@@ -15,7 +15,9 @@ from cachestate.util.errors import Error, first_line
 InputConversion = Callable[[np.ndarray], Any]  # from numpy ids to the kind of array that the function accepts
 
 MIN_JAX_ROWS = 16  # jax recompiles for each shape, so batches are padded to a power of two, and to at least this
-MAX_SPLIT_CALLS = 512  # each wastes tenths of a millisecond, and compiling a larger shape takes tenths of a second
+# A batch is split to fit a shape that jax has compiled, until so many calls have been made in that way. Each wastes
+# tenths of a millisecond, and compiling a larger shape takes tenths of a second.
+MAX_SPLIT_CALLS = 512
 
 
 class UserCodeError(Error):
@@ -89,8 +91,8 @@ class Caller:
     def _find_conversion(self, ids: np.ndarray) -> InputConversion:
         """Return the input conversion that the function accepts, by trying each.
 
-        A function that returns tensors gets tensors. Any other gets numpy arrays if it accepts them, and otherwise jax
-        arrays.
+        The first of torch tensors, numpy arrays and jax arrays that works is used. But a function that accepts a tensor
+        and returns something else gets one of the other two if it can. A module always gets tensors.
         """
         conversions: list[InputConversion] = [self._to_torch]
         if not isinstance(self.function, nn.Module):
@@ -111,7 +113,7 @@ class Caller:
                 break
         if working:
             return working[-1]
-        # Prefer an error that is not about the kind of array, which would hide the function's real fault.
+        # An error about the kind of array would hide the function's real fault, so any other is preferred.
         raise next((error for error in errors if "Tensor" not in str(error)), errors[0])
 
     def _call(self, convert: InputConversion, ids: np.ndarray) -> Any:

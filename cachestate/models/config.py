@@ -31,7 +31,7 @@ CHOICES: dict[str, tuple] = {
     "final_norm": (True, False),
 }
 BOS = "<bos>"
-UNLIMITED_POSITIONS = 65_536  # the positions of a model that states no limit; no word so long could be tested
+UNLIMITED_POSITIONS = 65_536  # the context length assumed for a model that states none; no test reaches it
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class Config:
     """Everything about a model that its tensors do not show.
 
     The input for a word is the tokens of `prompt`, then one token of `alphabet` for each symbol, then those of
-    `suffix`.
+    `suffix`. A word's *label* is the model's answer for it, such as the output with the largest logit.
     """
 
     vocab: tuple[str, ...] | None = None  # None for a checkpoint that carries no token names
     outputs: tuple[str, ...] | None = None  # the names of the logits; None if the outputs are the tokens
-    alphabet: tuple[int, ...] | None = None
-    prompt: tuple[int, ...] | None = None
+    alphabet: tuple[int, ...] | None = None  # token ids; None for all but the prompt and the special tokens
+    prompt: tuple[int, ...] | None = None  # token ids; None for <bos> if the vocabulary has it
     suffix: tuple[int, ...] | None = None
     special: tuple[int, ...] | None = None  # tokens that are left out of the default alphabet
     read_at: str = "last"  # the position whose logits label a word: "last", "first", or the "mean" of all

@@ -1,7 +1,9 @@
 """Check that converted weights compute the same logits as the original module or function, on random inputs.
 
-The original's logits are compared with those of `Network` in float64. The tolerance is a multiple of the rounding
-error, which is measured by running `Network` a second time in the original's float type.
+Converted weights are those of a user's model, the *original*, under cachestate's names and shapes. The original's
+logits are compared with those of `Network`, cachestate's own forward pass, in float64. The tolerance is a multiple of
+the rounding error, which is measured by running `Network` a second time in the original's float type, or in float32 for
+an original in float64.
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ from cachestate.models.function_checks import (
 from cachestate.models.network import Network
 
 ROW_LIMITS = 2, 32  # the fewest and the most inputs of each length
-WORK_PER_LENGTH = 2e9  # tokens times weights; it keeps the check of a language model to seconds
+WORK_PER_LENGTH = 2e9  # the multiplications (tokens times weights) for each input length, so a check takes seconds
 MIN_LONGEST_TOKENS = 32  # even the largest model is tested on inputs this long
 
 # An output may differ by ROUNDING_FACTOR times its measured rounding error, plus RELATIVE_TOLERANCE times its
@@ -58,7 +60,10 @@ class ReferenceLogits:
 
     @staticmethod
     def of(function: CheckedFunction, layout: TokenLayout, positions: int, weights: int) -> ReferenceLogits:
-        """Run the original on random inputs of up to `positions` tokens. More `weights` mean fewer inputs."""
+        """Run the original, `function`, on random inputs of up to `positions` tokens, drawn from `layout.symbols`.
+
+        `weights` is the model's number of parameters. A larger model gets fewer and shorter inputs.
+        """
         affordable = int(WORK_PER_LENGTH / max(weights, 1))  # tokens
         longest = layout.longest_word(min(positions, MAX_TRIAL_TOKENS, max(affordable, MIN_LONGEST_TOKENS)))
         lengths = sorted({min(length, longest) for length in (1, 2, 5, 12, 40, longest)})
@@ -85,7 +90,8 @@ class ReferenceLogits:
         original = clamp_logits(torch.cat([logits.flatten(0, 1) for logits in self.logits]))
         if exact.shape != original.shape:
             return INCOMPARABLE
-        # Each output has its own tolerance, so a large logit cannot hide an error in another. The median is a floor.
+        # Each output has its own tolerance, so a large logit cannot hide an error in another. The median over the
+        # outputs is a floor. Logits of size `MASKED` only rule an output out, and do not count towards its magnitude.
         size = exact.abs().where(exact.abs() < MASKED, 0).amax(0)
         rounding = (exact - rounded).abs().nan_to_num().amax(0)
         size, rounding = (values.maximum(values.median()) for values in (size, rounding))

@@ -1,11 +1,13 @@
 """Bound how far the outputs of a ReLU MLP and of attention can move when their inputs are perturbed.
 
-An input is a set of points with one `radius` for each coordinate, and the *drift* is the resulting bound on each output
-coordinate. Both the cascade (exact extraction that merges equal key-value caches, head by head) and its certificate
-checker use these bounds to carry the error of their merges to the logits. docs/derivations.md derives them.
+An input is a set of points, each of which may be off by up to a `radius` in each coordinate. *Drift* is the name here
+for the resulting bound on the change of an output. These bounds are used by the cascade, an extraction method that
+merges nearly equal vectors in a model's key-value caches, and by the code that checks its proofs. Both carry the error
+of the merges through to the logits. docs/derivations.md derives the bounds.
 
-Compiled models build step functions from *ramps*: relu(k x) - relu(k x - 1) with a large k. A ramp is *saturated* where
-it is 0 or 1, and a coordinate is *steep* if some neuron reads it with a weight as large as a ramp's.
+Models that are compiled from RASP programs build step functions from *ramps*: relu(k x) - relu(k x - 1) with a large k.
+A ramp is *saturated* where it is 0 or 1, and an input coordinate is *steep* if some neuron reads it with a weight above
+`STEEP_WEIGHT`.
 """
 
 from dataclasses import dataclass
@@ -19,8 +21,9 @@ from cachestate.util.matrix_maxima import largest
 from cachestate.util.thread_pools import SAMPLED_ROWS, product
 
 STEEP_WEIGHT = 4.0  # the neurons of a compiled lookup table have weights of 1 or 2; a ramp's are far larger
-SIGNED_COORDINATES = 8  # this many steep coordinates are always summed with their signs
-SIGNED_WORK = 3e8  # the multiplications that may be spent on summing more coordinates with their signs
+# Along a *signed* coordinate, the slopes of the active neurons are summed first, so that opposite ones cancel.
+SIGNED_COORDINATES = 8  # up to this many steep coordinates are signed, whatever it costs
+SIGNED_WORK = 3e8  # the multiplications that may be spent on further signed coordinates
 SPARSE_INPUTS = 8  # with at most this many nonzeros per row, a loop that skips zeros beats matrix products
 CHUNK_FLOATS = 2**16  # the number of activations (rows times neurons) that fit in the CPU cache
 
@@ -28,7 +31,9 @@ CHUNK_FLOATS = 2**16  # the number of activations (rows times neurons) that fit 
 # negligible, but it decides which of two keys wins once scores approach 1e15.
 SCORE_ROUNDING = 2.0**-50
 SMALLEST_FLOAT = float(np.finfo(float).tiny)  # an upper bound on an attention weight that underflowed to 0
-MAX_SKEW = 300.0  # exp(2 * skew) must not overflow, nor make a weight that underflowed significant again
+# The *skew* is the most that any attention score moves. exp(2 * skew) must not overflow, nor make a weight that
+# underflowed significant again.
+MAX_SKEW = 300.0
 
 
 @dataclass(frozen=True)
@@ -65,11 +70,11 @@ class Relu:
         return self._row_by_row(x, SIGNED_COORDINATES)
 
     def _is_sparse(self, x: FloatArray) -> bool:
-        """Return whether the first rows are so sparse that the compiled loop is faster than matrix products."""
+        """Return whether the first rows are so sparse that `_relu_rows` is faster than matrix products."""
         return int(np.count_nonzero(x[:SAMPLED_ROWS])) <= SPARSE_INPUTS * min(len(x), SAMPLED_ROWS)
 
     def _row_by_row(self, x: FloatArray, max_steep: int) -> FloatArray:
-        """Evaluate the MLP with the compiled loop, summing up to `max_steep` steep inputs of a row separately."""
+        """Evaluate the MLP with `_relu_rows`, summing up to `max_steep` steep inputs of a row separately."""
         total = np.zeros((len(x), self.down.shape[1]))
         x, up, bias, down = map(np.ascontiguousarray, (x, self.up, self.bias, self.down))
         steep, on = np.empty(max_steep, int), np.empty(len(self.bias), int)
@@ -115,10 +120,10 @@ class Relu:
         return worst
 
     def drift_in_place(self, x: FloatArray, radius: FloatArray, inputs: IntArray, outputs: IntArray) -> FloatArray:
-        """Bound the change [pair] of x[input] + mlp(x)[output], for each pair in `inputs` and `outputs`.
+        """Bound the change [pair] of x[input] + mlp(x)[output], for each pair in `zip(inputs, outputs)`.
 
-        This is for residual coordinates that the MLP both reads and writes. A compiled model erases a variable in that
-        way to reuse its coordinate, and the variable's error must be erased with it. A neuron moves by t times what its
+        This is for residual coordinates that the MLP both reads and writes. A compiled model reuses a coordinate by
+        having the MLP subtract its value, and the value's error must cancel with it. A neuron moves by t times what its
         pre-activation does, with t = 1 if it stays active, and 0 <= t <= 1 if it may switch. So the coordinate's own
         error is multiplied by 1 + sum_n t_n up[input, n] down[n, output].
         """
@@ -214,9 +219,10 @@ def mean_drift(skew: float, deviation: FloatArray) -> FloatArray:
     """Bound the change [value] of a softmax-weighted mean of values when each score moves by up to `skew`.
 
     A shift that is common to all scores does not count. `deviation` [value] bounds sum_j p_j |v_j - mean|. The weights
-    p_j are multiplied by factors r_j within exp(+-skew), and for any constant c the mean moves by sum_j p_j (r_j - c)
-    (v_j - mean) / sum_j p_j r_j. With c = cosh(skew), that is at most sinh(skew) * exp(skew) * deviation = (exp(2 *
-    skew) - 1) / 2 * deviation.
+    p_j are multiplied by factors r_j within exp(+-skew). With c = cosh(skew), the mean moves by:
+
+        |sum_j p_j (r_j - c) (v_j - mean)| / sum_j p_j r_j <= sinh(skew) exp(skew) deviation
+                                                            = (exp(2 skew) - 1) / 2 * deviation
     """
     if not skew <= MAX_SKEW:
         return np.full(len(deviation), np.inf)

@@ -12,6 +12,7 @@ from cachestate.models.network import Network
 from cachestate.util.errors import Error
 from cachestate.util.imports import import_optional
 
+# The config keys that have the same name and meaning in cachestate and in TransformerLens.
 SHARED_KEYS = (
     "act_fn", "normalization_type", "eps", "attention_dir", "positional_embedding_type", "n_ctx", "rotary_dim",
     "rotary_base", "rotary_adjacent_pairs", "n_key_value_heads", "gated_mlp", "parallel_attn_mlp",
@@ -20,6 +21,8 @@ SHARED_KEYS = (
 
 def to_lens(network: Network, stored: Mapping[str, Tensor], positions: int, dtype: torch.dtype) -> Any:
     """Return a `HookedTransformer` that computes the same function as `network`, whose weights are `stored`.
+
+    `network` is cachestate's forward pass, and `positions` is the context length to give the new model.
 
     All blocks of a `HookedTransformer` have the same sizes, so smaller ones are padded with zeros. Queries are rescaled
     to make up for the division of scores by the root of the padded head size.

@@ -21,13 +21,11 @@ from cachestate.util.errors import Error
 
 TRIAL_ROWS = 7  # the batch size of a trial; it differs from the lengths, so that the two axes cannot be confused
 MAX_TRIAL_TOKENS = 512  # the most tokens in a trial; a function that accepts this many is assumed to have no limit
-TRIAL_LOGITS = 2**23  # the size of the causality trial: 64 MB in float64, and 24 tokens a row for 50,000 outputs
-SPREAD_TOLERANCE = 1e-4  # a fraction of a logit's spread; reordered float32 sums differ by far less
+TRIAL_LOGITS = 2**23  # the logits in the causality trial: 64 MB in float64, and 24 tokens a row for 50,000 outputs
+SPREAD_TOLERANCE = 1e-4  # a fraction of a logit's spread (its range); reordered float32 sums differ by far less
 TOLERANCE_EPSILONS = 8  # reordered sums in half precision differ by fewer machine epsilons than this
 MAX_SPREAD = 30.0  # odds of exp(30) are certainty, so a wider spread comes from a mask and says nothing about rounding
-BATCH_TOLERANCE_FACTOR = (
-    10  # logits that depend on the rest of the batch by more than this many tolerances are an error
-)
+BATCH_TOLERANCE_FACTOR = 10  # the rest of a batch may change a logit by this many times the tolerance for rounding
 MASKED = 1e4  # a logit beyond this masks an impossible output, and says nothing about the size of the others
 SHAPES = "[batch, position, output] or [batch, output]"
 
@@ -39,7 +37,7 @@ def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
 
 
 def machine_epsilon(dtype: torch.dtype) -> float:
-    """Return the type's epsilon, but at least float32's, since models in float64 often hold float32 tables."""
+    """Return the type's epsilon, but at least float32's, since models in float64 often hold float32 constants."""
     return max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
 
 
@@ -52,7 +50,7 @@ def rounding_tolerance(logits: Tensor, dtype: torch.dtype) -> Tensor:
     """Estimate how far two computations of these logits [..., output] in that type may differ, entry by entry.
 
     The error inside a model grows with a logit's spread, which is its range over the inputs. Only the error of the last
-    sum grows with its magnitude. So a large constant logit, or a common offset, widens no other tolerance.
+    sum grows with its magnitude. So a large constant logit does not widen the tolerance of the other outputs.
     """
     logits, epsilon = clamp_logits(logits), machine_epsilon(dtype)
     lowest, highest = logits.reshape(-1, logits.shape[-1]).aminmax(dim=0)
@@ -70,10 +68,10 @@ def differ(one: Tensor, other: Tensor, dtype: torch.dtype, factor: float = 1) ->
 
 @dataclass(frozen=True)
 class TokenLayout:
-    """How a word is written in token ids: a prompt, then one token for each symbol, then a suffix."""
+    """How a word is written in token ids: a fixed prompt, one token for each symbol, and a fixed suffix."""
 
     prompt: tuple[int, ...]
-    symbols: tuple[int, ...]  # [symbol] its token
+    symbols: tuple[int, ...]  # [symbol] the token id of each symbol
     suffix: tuple[int, ...] = ()
 
     def prefix_token_count(self, length: int) -> int:
@@ -111,7 +109,7 @@ class CheckedFunction:
     caller: Caller
     is_pooled: bool
     outputs: int
-    dtype: torch.dtype  # the coarsest among its parameters, its linear maps and its logits
+    dtype: torch.dtype  # the least precise float type among its parameters, its linear maps and its logits
 
     @staticmethod
     def of(caller: Caller, layout: TokenLayout, positions: int) -> CheckedFunction:
@@ -130,9 +128,10 @@ class CheckedFunction:
     def __call__(self, ids: np.ndarray) -> Tensor:
         logits = self.caller(ids)
         shape = len(ids), 1 if self.is_pooled else ids.shape[1], self.outputs
-        if [size for size in logits.shape if size != 1] != [size for size in shape if size != 1]:  # it may squeeze
+        # The function may leave out axes of size 1.
+        if [size for size in logits.shape if size != 1] != [size for size in shape if size != 1]:
             raise _wrong_shape(ids, logits)
-        logits = logits.int() * 2 - 1 if logits.dtype == torch.bool else logits  # to +-1, as the sign is the label
+        logits = logits.int() * 2 - 1 if logits.dtype == torch.bool else logits  # True is logit 1, and False is -1
         return logits.reshape(shape) if logits.is_floating_point() else logits.reshape(shape).float()
 
     def check_is_a_function(self, ids: np.ndarray) -> None:
@@ -155,7 +154,7 @@ class CheckedFunction:
     def limit(self, layout: TokenLayout, wanted: int) -> int | None:
         """Return the most tokens that the function accepts, found by bisection, if that is fewer than `wanted`.
 
-        Return None if it accepts `wanted` tokens, or cannot be probed.
+        Return None if it accepts `wanted` tokens, if those leave no room for a symbol, or if it is not on the CPU.
         """
         rng = np.random.default_rng(0)
 
@@ -174,8 +173,8 @@ class CheckedFunction:
     def is_causal(self, layout: TokenLayout, length: int) -> bool:
         """Return whether each position's logits ignore later tokens, on random words of up to that length.
 
-        Both passes have the same shape, so a causal model rounds them alike. The tolerance is therefore float32's, even
-        for a coarser type.
+        A batch is run, and then run again with other tokens after some position. Both passes have the same shape, so a
+        causal model rounds them alike. The tolerance is therefore float32's, even for a coarser type.
         """
         if self.is_pooled:
             return False

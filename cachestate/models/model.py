@@ -1,4 +1,9 @@
-"""The base class of `Transformer` and `BlackBox`, and accessors for the private state of a model."""
+"""The base class of `Transformer` and `BlackBox`, and accessors for the private state of a model.
+
+A model's input is its *prompt*, which is a fixed list of tokens such as <bos>, followed by one token for each symbol of
+a word. A `Transformer` has known weights, often *converted* from another library's module, the *original*. A `BlackBox`
+can only be called.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +29,15 @@ Limit = Literal["model", "user", "default"]  # who set a limit on length: the mo
 class Origin:
     """Where a model came from, including the original module against which its conversion is checked."""
 
-    kind: str = "cachestate"  # the checkpoint layout that was recognised
+    kind: str = "cachestate"  # the library or architecture that was recognised, such as "nanoGPT"
     conversion_error: float | None = None  # the largest difference from the original's logits, if it could be run
     encode: Callable[[str], list[int]] | None = None  # the checkpoint's tokenizer
     masked: tuple[int, ...] = ()  # padding tokens, which the original masks and the converted model does not
     live: Caller | None = None  # calls the original module that was converted
     token_classifier: nn.Module | None = None  # the original module, if it is a Hugging Face token classifier
     limited_by: Limit = "model"  # who set the number of positions
-    # Builds the models that earlier releases made of the same checkpoint, whose hashes are in their certificates.
+    # Builds the models that earlier releases of cachestate made of the same checkpoint. A certificate (a saved proof)
+    # identifies its model by a hash, so these are needed to accept one that such a release wrote.
     former: Callable[[], Iterable[Any]] = list
 
 
@@ -102,6 +108,7 @@ class Model(ABC):
 
     @property
     def _limit(self) -> int | None:
+        """The most tokens that the model takes, or None if it states no limit."""
         return self._config.n_ctx
 
     @property
@@ -148,7 +155,11 @@ def prompt_of(model: Model) -> tuple[int, ...]:
 
 
 def with_outputs_and_positions(model: AnyModel, outputs: Sequence[object] | None, positions: int | None) -> AnyModel:
-    """Return the model with these output names and this number of positions. None leaves either unchanged."""
+    """Return the model with these output names and this number of positions. None leaves either unchanged.
+
+    Raises:
+        Error: If the model has a learned ("standard") position table, and `positions` exceeds its limit.
+    """
     config = model._config if outputs is None else replace(model._config, outputs=tuple(map(str, outputs)))
     if positions is not None and positions != model._limit:
         if model._limit is not None and positions > model._limit and config.positional_embedding_type == "standard":

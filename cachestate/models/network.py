@@ -1,4 +1,7 @@
-"""The reference forward pass of a transformer in torch: embedding, blocks and unembedding."""
+"""The plain forward pass of a transformer in torch: embedding, blocks and unembedding.
+
+Faster implementations elsewhere in cachestate are checked against this one.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +24,11 @@ class Network:
     """A transformer as dense tensors on one device, computing in `dtype`. It knows tokens only by their ids."""
 
     config: Config
-    tokens: Tensor  # [token, d_model] embeddings, in their stored type since the table is large and few rows are used
+    tokens: Tensor  # [token, d_model] embeddings, in the checkpoint's float type, since only a few rows are ever cast
     positions: Tensor | None  # [position, d_model] embeddings; None for rotary and ALiBi, which act inside attention
     blocks: tuple[Block, ...]
     norm: Norm  # after the last block
-    output: Affine  # the unembedding, also in its stored type until `with_outputs` selects its columns
+    output: Affine  # the unembedding, also in the checkpoint's float type until `with_outputs` selects its columns
     dtype: torch.dtype
     embedding_norm: Norm = NO_NORM
     head: Affine | None = None  # the hidden layer of a classification head
@@ -150,7 +153,8 @@ def pool_positions(values: Tensor, tokens: Tensor, read_at: str, pad_token: int 
 def select_outputs(values: Tensor, outputs: Sequence[int]) -> Tensor:
     """Select outputs along the last axis.
 
-    A model with a single output is given a second that is always 0, so that the argmax of the two is its sign.
+    If there is only one output, a second that is always 0 is appended first. Comparing the two then gives the sign of
+    the first.
     """
     if values.shape[-1] == 1:
         values = torch.cat([values, torch.zeros_like(values)], -1)

@@ -1,5 +1,7 @@
 """Optimise the blocks' matrices with torch's Muon, and all other weights with its Adam.
 
+Muon is momentum SGD with each matrix's update orthogonalised.
+
 The optimisers' state is stored under the weights' names and in their shapes, so that a run can be saved and resumed.
 """
 
@@ -12,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 Weights = dict[str, Tensor]
 
-MOMENTUM, SQUARE_MOMENTUM = 0.9, 0.98
+MOMENTUM, SQUARE_MOMENTUM = 0.9, 0.98  # Adam's betas; Muon uses the first
 WEIGHT_DECAY = 0.03  # applied to the blocks' matrices only
 MAX_GRADIENT_NORM = 1.0
 

@@ -13,12 +13,14 @@ MAX_WEIGHTS = 400_000_000  # 3.2 GB in float64; a small sparse file could otherw
 MAX_SINUSOIDS = 65_536  # positions; the whole sinusoidal table is built in advance
 
 Axes = tuple[str, ...]  # the names of a tensor's axes; axes with one name must have one size
+# The tensors outside the blocks.
 OUTER: dict[str, Axes] = {
     "embed.W_E": ("tokens", "d_model"),
     "pos_embed.W_pos": ("positions", "d_model"),
     "unembed.W_U": ("d_model", "outputs"),
     "unembed.b_U": ("outputs",),
 }
+# A classification head with a hidden layer, before the unembedding.
 HEAD: dict[str, Axes] = {
     "head.W_in": ("d_model", "d_hidden"),
     "head.b_in": ("d_hidden",),
@@ -93,7 +95,7 @@ def _outer(config: Config) -> dict[str, Axes]:
 
 
 def _norm(config: Config, name: str) -> dict[str, Axes]:
-    """Return the axes of a norm's tensors. The types LNPre and RMSPre have none."""
+    """Return the axes of a norm's tensors. TransformerLens's types LNPre and RMSPre have no scale or bias."""
     parts = {"LN": "wb", "RMS": "w"}.get(config.normalization_type or "", "")
     return {f"{name}.{part}": ("d_model",) for part in parts}
 
@@ -141,6 +143,7 @@ def _check_names(config: Config, sizes: Mapping[str, int]) -> None:
             raise Error(f"the model's tensors have no {axis}")
     if config.vocab is not None and len(config.vocab) != sizes["tokens"]:
         raise Error(f"the vocab names {len(config.vocab)} tokens, but embed.W_E has {sizes['tokens']}")
+    # A single output may have two names: the labels for a logit that is not positive, and for one that is.
     both_signs = sizes["outputs"] == 1 and len(config.outputs or ()) == 2
     if config.outputs is not None and len(config.outputs) != sizes["outputs"] and not both_signs:
         raise Error(f"the config names {len(config.outputs)} outputs, but unembed.W_U has {sizes['outputs']}")

@@ -1,4 +1,4 @@
-"""Read a Hugging Face token classifier at a word's last symbol, and not at a closing token such as [SEP]."""
+"""Take a Hugging Face token classifier's answer at a word's last symbol, and not at a closing token such as [SEP]."""
 
 from dataclasses import replace
 
@@ -25,12 +25,14 @@ class _WithSuffix(nn.Module):
 def read_at_last_symbol(model: Model) -> BlackBox | None:
     """Return a token classifier with closing tokens as a black box whose logits end at the last symbol.
 
-    Return None for any other model. A black box is needed because a converted model can be read at the first or the
-    last token, but not at one between them.
+    The closing tokens are the config's `suffix`. Return None for any other model. The result is a black box (a model
+    that can only be called) because cachestate's own `Transformer` can answer at the first or the last token, but not
+    at one between them.
     """
     config, origin, limit = config_of(model), origin_of(model), limit_of(model)
     if origin.token_classifier is None or not config.suffix:
         return None
+    # `origin.token_classifier` is the Hugging Face module from which the model was loaded.
     caller = Caller(_WithSuffix(origin.token_classifier, config.suffix))
     config = replace(config, suffix=None, empty_word=False, n_ctx=limit and limit - len(config.suffix))
     return BlackBox(caller, config, replace(origin, conversion_error=None, token_classifier=None))

@@ -30,7 +30,7 @@ def token_ids(vocab: Sequence[str], names: Iterable[object], where: str) -> list
 
 
 def is_marker(name: str) -> bool:
-    """Return whether a name looks like a special token, such as <eos>, [SEP] or PAD: by default not a symbol."""
+    """Return whether a name looks like a special token, such as <eos>, [SEP] or PAD, rather than an input symbol."""
     return re.fullmatch(r"<.*>|\[[A-Za-z]\w{2,}\]|[BSE]OS|PAD|CLS|SEP|UNK", name, re.DOTALL) is not None
 
 
@@ -47,9 +47,12 @@ def is_padded(rows: int, names: int) -> bool:
 def with_roles(config: Config, names: Sequence[str]) -> Config:
     """Return the config with its prompt, suffix and special tokens corrected by the newly given token names.
 
-    The token ids in a checkpoint's config may be a library's unchanged defaults. The sign is that they fall on ordinary
-    symbols or outside the vocabulary, and then the names decide instead. A model that is read at its first token and
-    has no prompt gets [CLS] and [SEP], if those are among the names.
+    The prompt and the suffix are the fixed tokens before and after every input. The ids that a checkpoint gives for its
+    prompt and special tokens may be a library's unchanged defaults. They are taken to be so if one is outside the
+    vocabulary, or if some have ordinary names and either another token is named like a start token or those names are
+    all single digits, lower-case letters or parentheses. Then they are dropped, and the start token is found by name.
+
+    A classifier that answers at its first token and has no prompt gets [CLS] and [SEP], if those are among the names.
     """
     marked = [*(config.prompt or ()), *(config.special or ())]
     plain = [names[token] for token in marked if token < len(names) and not is_marker(names[token])]
@@ -57,6 +60,7 @@ def with_roles(config: Config, names: Sequence[str]) -> Config:
     starts_elsewhere = BOS in names or (start is not None and config.prompt != (start,))
     are_symbols = bool(plain) and (starts_elsewhere or all(re.fullmatch(r"[0-9a-z()]", name) for name in plain))
     if are_symbols or max(marked, default=0) >= len(names):
+        # <bos> is the default prompt, so it need not be stated.
         config = replace(config, prompt=None if start is None or BOS in names else (start,), special=None)
     if config.read_at == "first" and config.prompt is None and "[CLS]" in names:
         markers = [token for token, name in enumerate(names) if is_marker(name)]

@@ -1,4 +1,9 @@
-"""Train a small transformer on an automaton or a stochastic process, with fresh samples at every step."""
+"""Train a small transformer on an automaton or a stochastic process, with fresh samples at every step.
+
+The *teacher* is the source of the data: an `Automaton`, whose states have labels and may have next-symbol probabilities
+(`emissions`), or a `Weighted` automaton, such as a hidden Markov model, which has only probabilities. A `Process` gives
+the next symbol's probabilities after any prefix, and is used to sample words.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -61,6 +66,7 @@ class Settings:
         if self.width % self.heads or not isinstance(self.rate, int | float) or not 0 < self.rate <= 1:
             raise Error("`width=` must be a multiple of `heads=`, and `rate=` must lie above 0 and at most at 1")
         tokens = self.batch * self.max_length
+        # A rough count of bytes: weights with their optimiser state, activations, and attention scores.
         needed = self.blocks * (400 * self.width**2 + tokens * (200 * self.width + 16 * self.heads * self.max_length))
         if needed > MAX_BYTES:
             raise LimitError(
@@ -83,6 +89,7 @@ class Trainer:
         self.outputs = self.alphabet
         self.source: Process  # samples the training words
         self.targets: FloatArray | None = None  # [state, output]; None for the source's next-symbol probabilities
+        # `description` is set to a text that identifies the teacher, so that only the same run resumes a checkpoint.
         if isinstance(teacher, Weighted):
             if objective != "next":
                 raise Error('a process has no labels, so it takes only `objective="next"`')
@@ -94,6 +101,7 @@ class Trainer:
             self.source = self._next_symbol_source(teacher) if objective == "next" else self._label_source(teacher)
             targets = self.source.emissions if self.targets is None else self.targets
             self.description = f"{teacher.delta} {targets.tolist()}"
+        # Whether the empty word has a target.
         has_empty = isinstance(teacher, Weighted) or teacher.labels[teacher.start] is not None
         self.config = Config(
             vocab=tuple(vocabulary(self.alphabet)), outputs=self.outputs, prompt=(0,),
@@ -111,7 +119,8 @@ class Trainer:
     def _label_source(self, automaton: Automaton) -> Pdfa:
         """Set the outputs and targets to the automaton's labels, and return a process that samples words.
 
-        The process favours symbols that lead to a live state, which is one that is not the rejecting sink.
+        The process favours symbols that lead to a *live* state: any state but a sink that has no label, or whose label
+        is `REJECT` (in a DFA) or `DEAD` (in any other automaton, where it marks forbidden words).
         """
         self.outputs = tuple(sorted({label for label in automaton.labels if label is not None}))
         self.targets = 1.0 * (label_numbers(automaton.labels, self.outputs)[:, None] == np.arange(len(self.outputs)))
@@ -139,7 +148,7 @@ class Trainer:
     def losses(self, weights: Weights, words: IntArray) -> tuple[Tensor, Tensor]:
         """Return the model's cross-entropy in nats per position, and the targets' entropy, which is its minimum."""
         targets = torch.from_numpy(self.target_distributions(words)).float()
-        tokens = torch.from_numpy(np.pad(words + 1, [(0, 0), (1, 0)])).long()
+        tokens = torch.from_numpy(np.pad(words + 1, [(0, 0), (1, 0)])).long()  # token 0 is the start token
         logits = Network.from_weights(self.config, weights, torch.float32)(tokens)
         return -(targets * logits.log_softmax(-1)).sum(-1).mean(), -torch.xlogy(targets, targets).sum(-1).mean()
 
@@ -149,7 +158,7 @@ class Trainer:
         shapes = {"embed.W_E": len(self.alphabet) + 1, "pos_embed.W_pos": settings.max_length + 1}
         weights = {name: 0.5 * torch.randn(rows, settings.width, generator=generator) for name, rows in shapes.items()}
         weights["unembed.W_U"] = 0.02 * torch.randn(settings.width, len(self.outputs), generator=generator)
-        # A single output is read by its sign, so it starts positive.
+        # If there is only one label, its logit gets no gradient, and must be positive to give that label.
         weights["unembed.b_U"] = torch.full([len(self.outputs)], float(len(self.outputs) == 1))
         return weights | initial_blocks(settings.blocks, settings.width, settings.heads, generator)
 

@@ -18,7 +18,7 @@ from cachestate.util.files import errors_prefixed_with
 from cachestate.util.interrupts import deferred_interrupt
 from cachestate.util.progress import progress_bar
 
-FORMAT, VERSION = "cachestate-training", 1
+FORMAT, VERSION = "cachestate-training", 1  # these identify a checkpoint file
 SAVE_SECONDS = 20
 WARM_UP_STEPS = 50  # the learning rate rises linearly over these, and falls to 0 over the second half of a run
 
@@ -60,10 +60,12 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
     """Minimise the loss, starting from `weights` or from the run's checkpoint, and return the final weights.
 
     `loss` gets the weights and a generator that is seeded for that step alone, so a resumed run draws the same data.
+    The progress bar shows its value as the gap to the optimum, so its minimum should be 0.
     The checkpoint is written every `SAVE_SECONDS`, and on Ctrl-C before `KeyboardInterrupt` is raised.
     """
     identity = f"{run.steps} {run.rate} {run.seed} {run.description}"
     state: dict[str, Any] = {"format": FORMAT, "version": VERSION, "run": identity, "step": 0, "weights": weights}
+    # The optimisers' running averages of the gradient and of its square.
     state |= {moment: {name: torch.zeros_like(t) for name, t in weights.items()} for moment in ("mean", "square")}
     if run.checkpoint is not None and run.checkpoint.exists():
         with errors_prefixed_with(run.checkpoint):

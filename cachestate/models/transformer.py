@@ -1,4 +1,9 @@
-"""The public `Transformer` class, which holds a config and named weights, and the model file that stores them."""
+"""The public `Transformer` class, which holds a config and named weights, and the model file that stores them.
+
+A model's input is its *prompt*, which is a fixed list of tokens such as <bos>, followed by one token for each symbol of
+a word. Its `Origin` records where it came from, such as the module from which its weights were converted. A
+*certificate* is a saved proof about a model, and identifies that model by its hash.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,7 @@ BUFFERS = (".mask", ".IGNORE", ".rotary_sin", ".rotary_cos")  # in a Transformer
 
 
 class Transformer(Model):
-    """A transformer whose weights are known, so that it can be analysed and proved as well as run.
+    """A transformer whose weights are known, so that its behaviour can be analysed and proved, and not only run.
 
     Make one with `Transformer.from_weights`, `load_model`, `compile` or `train`. Its methods take words as token names,
     and compute in float64 on the CPU. docs/models.md lists the weights and config keys.
@@ -79,7 +84,7 @@ class Transformer(Model):
         model = Transformer(Config.from_dict(config), tensors)  # checks the size limit before any tensor is copied
         if model._config.attention_dir != "causal":  # TransformerLens saves a causal mask even for such a model
             buffers = {name: tensor for name, tensor in buffers.items() if not name.endswith(".mask")}
-        with_buffers(model._config, tensors, buffers)
+        with_buffers(model._config, tensors, buffers)  # raises if a mask or a rotary table contradicts the config
         for name, tensor in model._weights.items():
             if isinstance(weights[name], Tensor):
                 model._weights[name] = tensor.to("cpu", copy=True)
@@ -106,8 +111,8 @@ class Transformer(Model):
         """Return the same model with new token names.
 
         Args:
-            vocab: The token names, in the order of their ids. Each is converted to a string. If the model's vocabulary
-                is padded, the spare rows need no names, and are dropped with a warning.
+            vocab: The token names, in the order of their ids. Each is converted to a string. If the size of the model's
+                vocabulary was rounded up, the spare rows need no names, and are dropped with a warning.
 
         Returns:
             A new model. If its outputs are its tokens, they get the same names.
@@ -126,6 +131,7 @@ class Transformer(Model):
         for name, axis in [("embed.W_E", 0), *[("unembed.W_U", 1), ("unembed.b_U", 0)] * predicts_tokens]:
             if padded and name in weights:
                 weights[name] = weights[name].to_dense().narrow(axis, 0, len(names))
+        # The first names that a model gets may show which tokens are its prompt and its special tokens.
         config = self._config if self._config.vocab is not None else with_roles(self._config, names)
         return self._with_config(
             replace(config, vocab=names, outputs=names if predicts_tokens else old_outputs), weights
@@ -164,8 +170,8 @@ class Transformer(Model):
             word: The token names of the symbols. A string is read as one symbol for each character.
 
         Returns:
-            A cache for `step` or `swap_cache`. Its `keys` and `values` hold one tensor [1, kv_head, position, d_head]
-                for each block.
+            A cache for `step` or `cachestate.swap_cache`. Its `keys` and `values` hold one tensor
+                [1, kv_head, position, d_head] for each block.
 
         Raises:
             Error: If attention is bidirectional, a symbol is not in the vocabulary, or the word is too long.
@@ -177,7 +183,7 @@ class Transformer(Model):
         """Run one more symbol after a key-value cache.
 
         Args:
-            cache: A cache from `cache`, `step` or `swap_cache`. It is not modified.
+            cache: A cache from `cache`, `step` or `cachestate.swap_cache`. It is not modified.
             symbol: The token name of the next symbol.
 
         Returns:
@@ -246,7 +252,8 @@ def hash_of(model: Transformer) -> str:
 def former_hashes(model: Transformer) -> Iterator[str]:
     """Yield the hashes that earlier releases gave the same checkpoint, which their certificates contain.
 
-    There is one for each earlier reading of the checkpoint, and another with the model's names if it was given any.
+    Those releases of cachestate read some checkpoints into another config. There is one hash for each such config. If
+    this model was given names or a number of positions after loading, each is followed by a hash that includes those.
     """
     for former in model._origin.former():
         yield former._hash

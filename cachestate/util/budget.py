@@ -1,4 +1,4 @@
-"""Budgets of work, time and memory for a run and its stages.
+"""Budgets of work, time and memory for a run and its stages, such as learning an automaton and verifying it.
 
 *Work* is counted from the sizes of what is computed, not measured, so a run stops at the same point on an idle machine
 and on a busy one. Its unit is about one multiplication in a matrix product, and slower steps are charged as a number of
@@ -35,12 +35,12 @@ def why_out_of_time() -> str:
 class Budget:
     """The work, time and memory that a computation may still use.
 
-    Budgets form a tree: what a child spends is also charged to its ancestors.
+    Budgets form a tree: the work that a child spends is also charged to its ancestors.
 
     Attributes:
         work: The work that is left. It is negative if the last step overdrew it.
         deadline: The value of `clock.now` at which time runs out.
-        memory: The bytes that a stage may use for its own tables.
+        memory: The bytes that a stage may use for its own arrays. Stages keep to this themselves.
         progress: Whether to show progress bars.
         parent: The budget that this one is a part of.
         capped: Whether the deadline has cut anything short, in this budget or in a descendant.
@@ -57,7 +57,8 @@ class Budget:
     def of(usual_seconds: float, cap_seconds: float | None, gigabytes: float, progress: bool = False) -> Budget:
         """Return a budget for the work that usually takes `usual_seconds`, with no deadline.
 
-        If `cap_seconds` is given, it sets both the deadline and the work instead, so a longer cap allows more work.
+        `cap_seconds` is the user's time limit. If it is given, it sets both the deadline and the work instead, so a
+        longer limit allows more work.
         """
         if cap_seconds is None:
             return Budget(usual_seconds * WORK_PER_SECOND, math.inf, gigabytes * 1e9, progress)
@@ -70,7 +71,7 @@ class Budget:
         return Budget(share * self.work, now + share * (self.deadline - now), self.memory, self.progress, self)
 
     def work_share(self, share: float) -> Budget:
-        """Return a child with that fraction of the work but all of the time, for a stage that a result needs."""
+        """Return a child with that fraction of the work but all of the time, for a stage that is not optional."""
         return self.within(work=share * self.work)
 
     def within(self, *, work: float = math.inf, memory: float = math.inf) -> Budget:

@@ -8,8 +8,8 @@ class _Pauses(threading.local):
     """The clock's pauses. Each thread has its own, since one may compile while another works."""
 
     depth = 0  # pauses nest
-    began = 0.0
-    total = 0.0
+    began = 0.0  # when the current pause began
+    total = 0.0  # the seconds spent in finished pauses
 
 
 _PAUSES = _Pauses()

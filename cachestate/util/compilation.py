@@ -12,7 +12,8 @@ from functools import cache
 
 MESSAGE = "compiling loops for this machine; this takes a few seconds, once"
 
-_pending_message: list[str] = []
+_pending_message: list[str] = []  # holds `MESSAGE` while it is still to be printed
+# Starts the second process of `precompiling`. Outside that context it does nothing.
 _start_helper: ContextVar[Callable[[], None]] = ContextVar("start_helper", default=lambda: None)
 
 

@@ -1,4 +1,8 @@
-"""An `Executor` that runs the parts of a job on the workers of a Dask cluster."""
+"""An `Executor`, which is an ordered and lazy parallel map, that runs on the workers of a Dask cluster.
+
+A *job* is a function, and a *part* is one input to it. A `Budget` limits time and *work*, which is counted in
+multiplications.
+"""
 
 import pickle
 import time
@@ -17,7 +21,7 @@ from cachestate.util.imports import import_optional
 
 CONNECT_SECONDS = 10
 BUDGET_CORES = 2  # a budget's work is calibrated for this many cores
-PART_WORK = 5e9  # half a second on one core, since dispatching a part takes some milliseconds
+PART_WORK = 5e9  # the least work worth a part: half a second on one core, since dispatching takes milliseconds
 POLL_SECONDS = 0.25  # the interval for polling the deadline, Ctrl-C, and whether any worker is left
 NO_WORKER_SECONDS = 15  # how long to wait without any worker, which is enough for one to be restarted
 
@@ -67,7 +71,12 @@ class WorkerWatch:
 class DaskExecutor:
     """Runs each part as a Dask task, and falls back to this process, with a warning, if the cluster fails.
 
-    Dask itself reassigns the parts of a lost worker. See `Executor` for the members.
+    Dask itself reassigns the parts of a lost worker.
+
+    Attributes:
+        workers: The number of parts that run at once.
+        pace: The cluster's speed, relative to a machine with `BUDGET_CORES` cores.
+        is_lost: Whether the cluster has been given up.
     """
 
     part_work = PART_WORK
@@ -80,6 +89,7 @@ class DaskExecutor:
     def answers(
         self, job: Callable[[Part], Answer], parts: Iterable[Part], budget: Budget
     ) -> Generator[Answer, None, None]:
+        """Yield `job(part)` for each part, in order. Raise `OutOfTime` if the budget's time runs out."""
         remaining, job_future = iter(parts), self._send_job(job)
         waiting: deque[tuple[Part, Any]] = deque()
         while True:

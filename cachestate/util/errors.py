@@ -16,7 +16,7 @@ class LimitError(Error):
 
 
 class Notice(UserWarning):
-    """A warning that the work was done, but that its result may not mean what the caller expects."""
+    """A warning that a call succeeded, but that its result may not mean what the caller expects."""
 
 
 def warn(message: str) -> None:
@@ -32,7 +32,8 @@ def warn(message: str) -> None:
 def as_flags(message: str) -> str:
     """Rewrite the keyword arguments in a message as command-line flags.
 
-    Messages write an argument in backticks with an equals sign, such as `max_length=` or `labels="support"`.
+    Messages write an argument in backticks with an equals sign, such as `max_length=` or `objective="next"`. These
+    become --max-length and --objective next.
     """
 
     def flag(match: re.Match[str]) -> str:

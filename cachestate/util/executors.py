@@ -1,6 +1,7 @@
 """The `Executor` protocol, an ordered and lazy parallel map, with a serial and a threaded implementation.
 
-A *job* is a function, and a *part* is one input to it. `dask_executor.py` has the implementation for a cluster.
+A *job* is a function, and a *part* is one input to it. A `Budget` limits time and *work*, which is counted in
+multiplications. `dask_executor.py` has the implementation for a cluster.
 """
 
 from collections import deque
@@ -27,11 +28,11 @@ class Executor(Protocol):
 
     @property
     def pace(self) -> float:
-        """The speed relative to one machine: a budget's work is multiplied by this."""
+        """The speed relative to a single machine, and so how many times a budget's work can be done in its time."""
 
     @property
     def part_work(self) -> float:
-        """The least work, in the unit of `Budget`, that a part needs to be worth dispatching."""
+        """The least work that a part needs to be worth dispatching."""
 
     def answers(
         self, job: Callable[[Part], Answer], parts: Iterable[Part], budget: Budget
@@ -59,9 +60,9 @@ class SerialExecutor:
 
 
 class ThreadExecutor(SerialExecutor):
-    """Runs a whole part on each core, in a thread pool.
+    """Runs one part on each core, in a thread pool.
 
-    If the cores shared one part instead, all but one would idle during its serial steps, such as comparing results.
+    If the cores shared one part instead, all but one would idle during the job's serial steps.
     """
 
     def __init__(self) -> None:

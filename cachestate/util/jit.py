@@ -2,10 +2,10 @@
 
 A first run waits for the compiler, so such functions are written to compile quickly. Each numpy function that one uses
 has to be compiled too, so the caller allocates the arrays. A function is also compiled again for each combination of
-argument types, and int32, int64 and each integer literal are different types. So pass integers to an `inner` function
-as int64.
+argument types, and int32, int64 and each integer literal are different types. So pass integers as int64 to a
+function that is decorated with `inner`.
 
-Importing this module registers listeners with numba, which pause the clock for time limits while it compiles.
+Importing this module registers listeners with numba, so that compilation does not count against a user's time limit.
 """
 
 import gc
@@ -58,7 +58,7 @@ class _PauseClock(event.Listener):
 
 
 class _Compiling(event.Listener):
-    """Runs the compilation hooks, and suspends garbage collection while numba compiles.
+    """Calls `on_compiling`, which may announce the wait, and suspends garbage collection while numba compiles.
 
     numba creates many objects, and each full collection would also traverse all of torch's.
     """

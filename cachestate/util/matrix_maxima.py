@@ -25,7 +25,7 @@ def largest(matrix: FloatArray) -> Largest:
     return Largest(maxima[: len(matrix)], maxima[len(matrix) :])
 
 
-@in_place
+@in_place  # compiled by numba
 def _largest(bits: NDArray[np.int64], maxima: NDArray[np.int64]) -> None:
     """Fill `maxima` with the row maxima and then the column maxima, treating floats as their bit patterns.
 

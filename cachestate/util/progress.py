@@ -8,6 +8,6 @@ DELAY_SECONDS = 1.0  # quicker work shows no bar at all
 
 
 def progress_bar(name: str, total: float, unit: str, enabled: bool, **settings: Any) -> tqdm:
-    """Return a tqdm bar that appears only if `enabled`. Other keyword arguments go to tqdm."""
+    """Return a tqdm bar, which is hidden unless `enabled`. Other keyword arguments go to tqdm."""
     settings = {"delay": DELAY_SECONDS, "leave": False, "mininterval": 0.5} | settings
     return tqdm(desc=name, total=total, unit=unit, disable=None if enabled else True, **settings)

@@ -17,7 +17,7 @@ from cachestate.util.arrays import FloatArray
 from cachestate.util.jit import in_place
 
 PARALLEL_ABOVE = 4_000_000  # multiplications; below it, waking torch's threads costs more than they save
-SPARSE_BELOW = 0.05  # the fraction of nonzero entries; the vectors of a model compiled from RASP are nearly one-hot
+SPARSE_BELOW = 0.05  # the fraction of nonzero entries; in a hand-built transformer, vectors are nearly one-hot
 SAMPLED_ROWS = 16  # enough to tell one-hot rows from dense ones
 
 
@@ -30,7 +30,7 @@ def _numpy_pools() -> ThreadpoolController:
 def evaluating() -> Iterator[None]:
     """Within this context, numpy has one thread and no floating-point warnings, and torch's gradients are off.
 
-    Overflow can be silent because each stage checks for values that are not finite, and reports what they mean.
+    Overflow can be silent because the code that runs here checks its own results for values that are not finite.
     """
     pools = [(pool, pool.num_threads) for pool in _numpy_pools().lib_controllers]
     try:
@@ -44,7 +44,7 @@ def evaluating() -> Iterator[None]:
 
 
 class _CoreOverride(threading.local):
-    """Overrides `cores` for one thread, while torch's own setting does not reflect what it may use."""
+    """The result of `cores` for the current thread, when that should differ from torch's number of threads."""
 
     threads: int | None = None
 
@@ -90,7 +90,7 @@ def product(left: FloatArray, right: FloatArray) -> FloatArray:
     return (torch.from_numpy(left) @ torch.from_numpy(right)).numpy()
 
 
-@in_place
+@in_place  # compiled by numba
 def _skipping_zeros(left: FloatArray, right: FloatArray, result: FloatArray) -> None:
     """Add `left @ right` to `result`, skipping the zeros of `left`."""
     for row in range(len(left)):

@@ -44,7 +44,7 @@ def _host_features() -> binding.FeatureMap:
 
 @cache
 def registers() -> Registers:
-    """Return this processor's SIMD registers. Code that is generated for others is still correct, but slower."""
+    """Return this processor's SIMD registers. Code that is generated for other sizes is correct, but slower."""
     features = _host_features()
     if features.get("avx512f"):
         return Registers(16, 32)
@@ -175,7 +175,7 @@ class _Array:
 
 
 class Ints(_Array):
-    """An array of int32."""
+    """An int32 array in the generated code."""
 
     def __getitem__(self, index: Index | int) -> Index:
         return Index(self.code, self.code.builder.sext(self.code.builder.load(self._address(index)), INT64))
@@ -295,7 +295,7 @@ class Code:
         return self.builder.if_then(self.builder.icmp_signed("<", number.value, INT64(0)))
 
     def compiled(self) -> Compiled:
-        """Finish the function, and compile it with the clock for time limits paused."""
+        """Finish the function and compile it. Compilation does not count against a user's time limit."""
         self._entry_builder.branch(self.builder.function.blocks[1])
         self.builder.ret_void()
         with _COMPILING:
@@ -339,7 +339,8 @@ def _engine(source: str) -> Any:
     module = binding.parse_assembly(source, binding.create_context())  # numba may be using the global context
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     tuning = binding.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False  # the caller has done these
+    # The source is already vectorised and unrolled.
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     passes = binding.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     engine = binding.create_mcjit_compiler(module, machine)

@@ -1,1 +1,1 @@
-"""Loading other libraries' checkpoints and live modules, and converting them into a `Transformer`."""
+"""Loading other libraries' checkpoints and `nn.Module`s, and converting them into cachestate's own `Transformer`."""

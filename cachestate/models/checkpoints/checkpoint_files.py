@@ -1,9 +1,12 @@
 """Loading a model from a file, a folder or a name on the Hugging Face Hub.
 
-This module resolves the name to files, finds the state dict and the settings among their contents, and passes both to
-the converter for their layout (the way in which a library names and shapes its tensors). Throughout, `given` holds the
-settings that the user passed as `config=`. The result is a `Transformer`, or a black box (a model that can only be
-called) if it is a model of `transformers` that cannot be converted.
+This module resolves the name to files, finds the state dict and the *settings* (hyperparameters, such as the number of
+heads) among their contents, and passes both to the converter for their layout (the way in which a library names and
+shapes its tensors). A *config* is a file or an object that holds settings, and `given` holds those that the user passed
+as `config=`. Pickled objects are read without running their code, as `Record`s of their attributes.
+
+The result is cachestate's own `Transformer`, or a black box (a model that can only be called) if it is a model of
+`transformers` that cannot be converted. `library` is the module that loads such models through `transformers`.
 """
 
 import json
@@ -45,18 +48,15 @@ from cachestate.util.files import PathLike, errors_prefixed_with
 
 FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".safetensors")
 USUAL_FILES = "model.safetensors", "pytorch_model.bin", "ckpt.pt"  # sought in a folder; the last is nanoGPT's
+# The files in which `transformers` saves weights.
 LIBRARY_FILES = [f"{name}{ending}" for name in USUAL_FILES[:2] for ending in ("", ".index.json")]
+# Files that its Trainer saves beside them, which hold no weights of the model.
 TRAINER_FILES = "training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth", "scaler.pt"
 STATE_KEY = "state_key"  # the key of `config=` that chooses among several models in one file
 SHARD = re.compile(r"(.*)-\d+-of-(\d+\.\w+)")
 CONFIG_FILES = "train_config.json", "config.json"  # the second overrides the first
-STATE_KEYS = (
-    "state_dict",
-    "model",
-    "model_state_dict",
-    "model_state",
-    "weights",
-)  # the usual keys of the model's weights, as opposed to a moving average or the optimiser's state
+# The usual keys of the model's weights, as opposed to a moving average or the optimiser's state.
+STATE_KEYS = "state_dict", "model", "model_state_dict", "model_state", "weights"
 HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?")
 HUB_FILES = "*config.json", "tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model"
 
@@ -65,6 +65,7 @@ def read_model(name: PathLike, given: Settings) -> Transformer | BlackBox:
     """Load the model in a file, in a folder, or on the Hub under NAME or NAME@REVISION."""
     path = Path(name)
     with errors_prefixed_with(name):
+        # These prefixes, and the file suffixes in `READERS`, name automata.
         if str(name).startswith(("zoo:", "regex:")) or (path.suffix.lower() in READERS and path.name != "config.json"):
             raise Error("this is not a model; `compile` and `verify` take automata, and `check` takes the model first")
         path = _locate(name, given)
@@ -86,7 +87,7 @@ def _locate(name: PathLike, given: Settings) -> Path:
 def _library_settings(folder: Path, given: Settings) -> Settings | None:
     """Return the config of a folder that `transformers` saved, or None for any other folder.
 
-    A folder that holds only an adapter gets the config of its base model.
+    A folder that holds only a PEFT adapter gets the config of its base model.
     """
     if (folder / library.ADAPTER).is_file() and not (folder / "config.json").is_file():
         base = str(read_json(folder / library.ADAPTER).get("base_model_name_or_path"))
@@ -122,6 +123,7 @@ def from_content(content: Any, given: Settings, folder: Path | None = None) -> T
     the checkpoint has no settings, or lacks one that is needed.
     """
     if isinstance(content, Mapping) and isinstance(content.get("format"), str) and content["format"] == FORMAT:
+        # This is cachestate's own model file.
         model = _from_model_file(content)
         stored = vars(config_of(model)) | model.config
         if changed := [key for key, value in given.items() if value not in (None, stored.get(key))]:
@@ -149,6 +151,7 @@ def _from_state(chosen: Any, settings: Settings, given: Settings, folder: Path |
         if is_pickled:
             check_classes(chosen, config_of(model), given)
         return model
+    # Otherwise it must be a model of `transformers`, whose family is its `model_type`.
     if (family := family_of(c, settings)) is None:
         raise unknown_layout(c)
     settings, explicit = complete_config(c, settings, family), given.keys() - set(HEAD_COUNT_KEYS)
@@ -157,7 +160,7 @@ def _from_state(chosen: Any, settings: Settings, given: Settings, folder: Path |
     check = partial(check_against_rebuilt, chosen) if is_pickled else lambda module: None
     rebuilt = library.from_tensors(c, library.Source(settings, explicit, folder, partial(dict, state)), check)
     if isinstance(rebuilt, Transformer):
-        with_buffers(config_of(rebuilt), rebuilt.weights, c.buffers)
+        with_buffers(config_of(rebuilt), rebuilt.weights, c.buffers)  # raises if a saved mask contradicts the config
     return rebuilt
 
 
@@ -227,7 +230,7 @@ def _models_in(content: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _loose_settings(content: Any) -> dict[str, Any]:
-    """Return the architecture's settings among the top-level entries, beside the weights and training counters."""
+    """Return the top-level numbers and strings whose keys name a part of a network, such as `n_head`."""
     items = content.items() if isinstance(content, Mapping) else ()
     plain = {key: value for key, value in items if isinstance(key, str) and isinstance(value, int | float | str)}
     return {key: value for key, value in flattened(plain).items() if NETWORK_KEY.search(key)}
@@ -236,7 +239,8 @@ def _loose_settings(content: Any) -> dict[str, Any]:
 def _settings_in(content: Any) -> dict[str, Any]:
     """Return the settings that a checkpoint holds.
 
-    If it has a library's own config, only that is used: whatever is saved beside it is the trainer's, and may be stale.
+    If it has nanoGPT's `model_args` or a TransformerLens config, only that is used (with nanoGPT's dataset name). The
+    settings that are saved beside it are those of the training script, and may be stale.
     """
     if is_module(content):
         return settings_of(content)

@@ -14,13 +14,15 @@ from torch import Tensor
 
 from cachestate.util.errors import Error
 
+# Prefixes that wrapper modules add to the names of tensors.
 PREFIXES = ("module.", "transformer.", "gpt_neox.", "model.", "bert.", "distilbert.")
-# Buffers show how the weights are used. `cachestate.models.buffers` checks them against the config.
+# The names of buffers, such as masks and rotary tables. `cachestate.models.buffers` checks them against the config.
 BUFFER = re.compile(
     r"(\.attn\.bias|\.attention\.bias|(^|[._])(mask|tril)|\.masked_bias|\.IGNORE|\.position_ids|\.token_type_ids"
     r"|inv_freq|freqs(_cis|_cos|_sin)?|rotary_(sin|cos)|(sin|cos)_cached)$"
 )
-TRAINING_TENSOR = re.compile(r"(^|\.)(criterion|(last_)?loss\w*|n_averaged)(\.|$)")  # the last is from AveragedModel
+# Tensors that only training uses. `n_averaged` is the counter of torch's AveragedModel.
+TRAINING_TENSOR = re.compile(r"(^|\.)(criterion|(last_)?loss\w*|n_averaged)(\.|$)")
 OLD_NAMES = {".LayerNorm.gamma": ".LayerNorm.weight", ".LayerNorm.beta": ".LayerNorm.bias", "_orig_mod.": ""}
 # The suffixes under which torch stores a weight as two tensors: weight norm in its two forms, and pruning.
 WEIGHT_NORMS = ("parametrizations.weight.original0", "parametrizations.weight.original1"), ("weight_g", "weight_v")
@@ -28,7 +30,7 @@ PRUNED = "_orig", "_mask"
 
 
 class TensorError(Error):
-    """A tensor is missing, unused or of the wrong shape for the layout."""
+    """A tensor is missing, unused or of the wrong shape for the architecture."""
 
 
 class Conversion:

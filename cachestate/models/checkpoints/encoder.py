@@ -1,8 +1,11 @@
 """The converter for the state dict of a user's module that is built around an `nn.TransformerEncoder`.
 
-The module's `forward` is not in the file, so the settings must state what that decides, such as whether attention is
-causal. The tensors outside the encoder have names of the author's choosing, and are recognised by patterns in those
-names and by their shapes.
+The module's `forward` is not in the file, so the *settings* (hyperparameters from the checkpoint or the user) must
+state what only its code would show, such as whether attention is causal. The tensors outside the encoder have names of
+the author's choosing, and are recognised by patterns in those names and by their shapes.
+
+`c` is a `Conversion`: it holds the checkpoint's tensors in `remaining`, and its methods move them to `weights`, under
+cachestate's names. A `Config` is cachestate's own record of the architecture.
 """
 
 import math
@@ -22,10 +25,12 @@ from cachestate.models.checkpoints.settings import (
 from cachestate.util.errors import Error, warn
 
 KIND = "nn.TransformerEncoder"
-FIRST_LAYER = ".0.self_attn.in_proj_weight"
+FIRST_LAYER = ".0.self_attn.in_proj_weight"  # the end of a tensor's name that identifies such an encoder
 TOKEN_TABLE = re.compile(r"emb|tok|wte|^encoder\.weight", re.IGNORECASE)
-CACHESTATE_KEYS = "positional_embedding_type", "embedding_norm", "head_act_fn", "read_at"  # torch has no such keys
-READ_KEYS = *CACHESTATE_KEYS, "norm_first", "scale_embedding"
+# Fields of `Config` that the settings give directly, since torch has no names for them. `embedding_norm` puts a norm
+# after the embedding, `head_act_fn` is the output head's activation, and `read_at` is where a classifier answers.
+CACHESTATE_KEYS = "positional_embedding_type", "embedding_norm", "head_act_fn", "read_at"
+READ_KEYS = *CACHESTATE_KEYS, "norm_first", "scale_embedding"  # the settings that only this converter reads
 
 
 def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
@@ -49,6 +54,7 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
     tables = [name for name in layers if name not in norms and f"{name}.bias" not in c.remaining]
     tables = [name for name in tables if TOKEN_TABLE.search(f"{name}.weight") and "unemb" not in name]
     head = [name for name in layers if name not in norms + tables]
+    # A norm that is numbered between the head's two layers, as in an nn.Sequential, is not implemented.
     is_within_head = bool(norms and head[1:]) and head[0] < norms[0] < head[-1] and norms[0][-1].isdigit()
     if is_within_head or len(tables) != 1 or len(positions) > 1 or len(norms) > 1 or len(head) not in (1, 2):
         raise TensorError(
@@ -56,6 +62,7 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
             "two layers; give a Python file that builds the module as `model`"
         )
 
+    # The settings that must be given. The values are only examples for the error message.
     required = {
         "nhead": ANY_NUMBER,
         "norm_first": False,
@@ -94,7 +101,7 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
 
 
 def _drop_template(c: Conversion, stack: str) -> None:
-    """Drop the unused layer from which the encoder copied its own, which many modules keep as an attribute."""
+    """Drop the template layer that the encoder cloned, which many modules keep as an attribute but never call."""
     suffix = FIRST_LAYER.removeprefix(".0")
     for layer in [name.removesuffix(suffix) for name in c.remaining if name.endswith(suffix)]:
         if not layer.startswith(f"{stack}.") and not layer[-1].isdigit():

@@ -1,7 +1,9 @@
-"""Converters for the model families of `transformers`.
+"""Converters from the model families (the `model_type`s) of `transformers` to cachestate's config and weights.
 
-Each converter moves all tensors except the output layer's into `c.weights`, and returns the entries of a `Config`.
-`theirs` is a block's prefix in the checkpoint, and `ours` its prefix in the converted weights.
+`settings` are the entries of the library's config. `c` is a `Conversion`: it holds the checkpoint's tensors in
+`remaining`, and its methods move them to `weights`, under cachestate's names. Each converter moves all tensors except
+the output layer's, and returns the entries of a `Config`, cachestate's own record of the architecture. `theirs` is a
+block's prefix in the checkpoint, and `ours` its prefix in the converted weights.
 """
 
 import math
@@ -19,6 +21,7 @@ def gpt2(c: Conversion, settings: Settings, transposed: bool = False) -> dict[st
     for number in range(c.count("h")):
         theirs, ours = f"h.{number}", f"blocks.{number}"
         weight, bias = c.linear(f"{theirs}.attn.c_attn", transposed)
+        # cachestate always divides scores by sqrt(d_head), so any other scale is folded into the queries.
         gain = 1 if settings.get("scale_attn_weights", True) else math.sqrt(len(weight) / heads)
         gain /= number + 1 if settings.get("scale_attn_by_inverse_layer_idx") else 1
         for part, w, b in zip("QKV", weight.chunk(3, 1), bias.chunk(3)):

@@ -1,7 +1,11 @@
 """Converting the state dict of a `transformers` model into a `Transformer`.
 
 The model's *family* is its `model_type`, and selects a converter in `families`. This module adds what all families
-share: the output head, the special tokens, the class names, and the position at which a classifier is read.
+share: the output head, the special tokens, the class names, and the position at which a classifier answers.
+
+`settings` are the entries of the library's config, and a `Config` is cachestate's own record of a model. Its `prompt`
+is the tokens before every input. `c` is a `Conversion`: it holds the checkpoint's tensors in `remaining`, and its
+methods move them to `weights`, under cachestate's names.
 """
 
 from collections.abc import Callable
@@ -55,6 +59,7 @@ def converted(c: Conversion, settings: Settings, family: str) -> Transformer:
     weights = c.finished()
     tokens, outputs = len(weights["embed.W_E"]), weights["unembed.W_U"].shape[1]
     options |= stated_roles(settings, tokens) | (classes(settings, outputs) if head in CLASSIFIERS else {})
+    # A sequence classifier whose output layer is `score` answers at the last token that is not padding.
     pools_last = head == "score" and "ForTokenClassification" not in str(settings.get("architectures"))
     if pools_last and settings.get("pad_token_id") in range(tokens):
         options["pad_token"] = settings["pad_token_id"]
@@ -90,14 +95,14 @@ def classes(settings: Settings, outputs: int) -> dict[str, Any]:
 
 
 def without_lists(settings: Settings) -> Settings:
-    """Return the settings without lists of token ids, which releases f32ce2e and 74d855e ignored."""
+    """Return the settings without lists of token ids, which the releases of `former_configs` ignored."""
     return {key: value for key, value in settings.items() if not (key.endswith("_token_id") and type(value) is list)}
 
 
 def former_configs(config: Config, settings: Settings, tokens: int) -> list[Config]:
-    """Return the configs that releases f32ce2e and 74d855e made from these settings, without a tokenizer.
+    """Return the configs that earlier releases of cachestate (commits f32ce2e, 74d855e) made, without a tokenizer.
 
-    Certificates written by those releases hold a hash of the model that depends on its config.
+    The certificates (saved proofs) that they wrote identify a model by a hash that depends on its config.
     """
     config = replace(config, multi_label=False, **stated_roles(without_lists(settings), tokens))
     return [config, replace(config, pad_token=None)]

@@ -1,8 +1,9 @@
-"""Checking that no key of a checkpoint's config is silently ignored.
+"""Checking that no setting of a checkpoint is silently ignored when it is converted to cachestate's model.
 
-Each key must be read by the converter or known to be harmless, or else it is reported by name. A checkpoint also holds
-the settings of its training run, under arbitrary names. So a key that the converter does not read is classified by its
-name and its value, and more strictly if the user passed it in `config=`.
+The *settings* are the checkpoint's hyperparameters, merged with those that the user passed as `config=`, and a *key* is
+the name of one. Each key must be read by the converter or known to be harmless, or else it is reported by name. A
+checkpoint also holds the settings of its training run, under arbitrary names. So a key that the converter does not read
+is classified by its name and its value, and more strictly if the user gave it.
 """
 
 import json

@@ -1,7 +1,12 @@
-"""Recognising a state dict's layout, converting it, and checking the config against its shapes and buffers.
+"""Recognising a state dict's layout, converting it, and checking its settings against its shapes and buffers.
 
 A *layout* is the way in which one library, such as nanoGPT or TransformerLens, names and shapes its tensors. It is
 recognised by a tensor name that is peculiar to it. The model families of `transformers` are handled by `huggingface`.
+
+The *settings* are the checkpoint's hyperparameters under its own library's names, with any that the user gave. Error
+messages call them "the config". A converter translates them into a `Config`, cachestate's own record of the
+architecture, which is what `config` means in the code. `c` is a `Conversion`: it holds the checkpoint's tensors in
+`remaining`, and its methods move them to `weights`, under cachestate's names.
 """
 
 import math
@@ -48,6 +53,7 @@ class Layout:
     keys: Collection[str]
 
 
+# The settings that are read for every layout except TransformerLens's.
 COMMON_KEYS = (
     *HEAD_COUNT_KEYS,
     *POSITION_KEYS,
@@ -63,6 +69,7 @@ LAYOUT_BY_TENSOR = {
     "layers.0.attention.wq.weight": Layout("llama2.c", small_gpts.llama2c, (*COMMON_KEYS, *ROTARY_BASE_KEYS)),
     "blocks.0.attn.W_Q.weight": Layout("centigpt", small_gpts.centigpt, (*COMMON_KEYS, *ROTARY_BASE_KEYS)),
 }
+# A user's module that is built around torch's `nn.TransformerEncoder`.
 ENCODER = Layout(encoder.KIND, encoder.encoder, (*COMMON_KEYS, *encoder.READ_KEYS))
 # Fields of `Config` that can be inferred from a buffer, each with the settings that state it explicitly.
 STATED_BY = {
@@ -72,7 +79,7 @@ STATED_BY = {
     "rotary_dim": ("rotary_dim",),
     "rotary_adjacent_pairs": ("rotary_adjacent_pairs",),
 }
-# Config keys that must equal a dimension of a converted weight, with that weight's name and the axis.
+# Settings that must equal a dimension of a converted weight, with that weight's name and the axis.
 SIZES = {
     ("d_model", "n_embd", "dim"): ("embed.W_E", 1),
     ("d_vocab",): ("embed.W_E", 0),
@@ -83,7 +90,7 @@ SIZES = {
     ("d_mlp", "dim_feedforward", "intermediate_size", "n_inner"): ("blocks.0.mlp.W_in", 1),
 }
 BLOCK_COUNT_KEYS = "n_layer", "n_layers", "num_layers", "num_hidden_layers"
-TABLE_ROW_KEYS = "n_ctx", "block_size", "n_positions", "max_position_embeddings"
+TABLE_ROW_KEYS = "n_ctx", "block_size", "n_positions", "max_position_embeddings"  # the position table's rows
 
 
 class UnknownLayout(Error):
@@ -93,7 +100,7 @@ class UnknownLayout(Error):
 def layout_of(c: Conversion, settings: Settings) -> Layout | None:
     """Return the tensors' layout, or None if they belong to a family of `transformers` or to no supported library."""
     qkv = c.remaining.get("h.0.attn.c_attn.weight")
-    is_linear = qkv is not None and qkv.dim() == 2 and qkv.shape[0] > qkv.shape[1]  # GPT-2 has the transpose
+    is_linear = qkv is not None and qkv.dim() == 2 and qkv.shape[0] > qkv.shape[1]  # GPT-2 stores [in, out]
     if is_linear and "wte.weight" in c.remaining and settings.get("model_type") != "gpt_bigcode":
         keys = *COMMON_KEYS, *small_gpts.SCALING_KEYS
         return Layout(small_gpts.kind_of_gpt(c, settings), small_gpts.nano_or_mingpt, keys)
@@ -103,11 +110,11 @@ def layout_of(c: Conversion, settings: Settings) -> Layout | None:
 
 
 def from_module(state: Any, settings: Settings) -> Transformer:
-    """Convert the state dict of a live module. The caller must check the result against the module's logits."""
+    """Convert the state dict of a module in memory. The caller must check the result against the module's logits."""
     with _sizes_checked():
         c = Conversion(state)
         if (layout := layout_of(c, settings)) is not None:
-            if layout.kind == lens.KIND:  # an option such as clip_qkv may show only on rare words
+            if layout.kind == lens.KIND:  # random inputs may not reveal an option such as clip_qkv
                 check_keys(layout.kind, settings, {*layout.keys, *lens.harmless_keys(settings)}, ())
             return _converted(c, layout, settings)
         if (family := huggingface.family_of(c, settings)) is None:
@@ -125,15 +132,15 @@ def from_file(
 ) -> Transformer:
     """Convert the tensors of a checkpoint file.
 
-    There is no live module to compare logits with, so every setting and every attribute of a pickled module must be
-    read or known to be harmless.
+    There is no module to compare logits with. So a setting, or an attribute of a pickled module, that the converter
+    does not read causes an error or a warning if it may change the logits.
 
     Args:
         c: The tensors.
         layout: Their layout.
         settings: The checkpoint's settings, merged with the user's.
         explicit: The keys that the user gave.
-        attributes: The plain attributes of a pickled module; empty for a state dict.
+        attributes: The numeric and string attributes of a pickled module; empty for a state dict.
         folder: Where to look for token names.
     """
     with _sizes_checked():
@@ -152,6 +159,7 @@ def from_file(
 
 
 def _restates(given: object, value: object) -> bool:
+    """Return whether a setting merely repeats the value that the `Config` field of the same name already has."""
     return isinstance(given, str | int | float) and given == value
 
 

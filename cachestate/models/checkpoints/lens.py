@@ -1,7 +1,8 @@
 """The converter for TransformerLens's `HookedTransformer`.
 
-cachestate's weights have the same names and shapes, so most of the work is in translating the config and refusing
-options that are not implemented.
+cachestate's weights have the same names and shapes, so most of the work is in translating the library's config, which
+is called `settings` here, into cachestate's own `Config`, and refusing options that are not implemented. `c` is a
+`Conversion`, which holds the checkpoint's tensors in `remaining` and receives the converted ones in `weights`.
 """
 
 import math
@@ -24,6 +25,7 @@ from cachestate.models.transformer import Transformer, with_origin
 from cachestate.util.errors import Error, warn
 
 KIND = "TransformerLens"
+# The settings that are read. `SHARED_KEYS` are those that have the same name in `Config`.
 READ_KEYS = {
     *SHARED_KEYS, "use_attn_scale", "attn_scale", "scale_attn_by_inverse_layer_idx", "final_rms", "use_local_attn",
     "window_size", "attn_types", "post_embedding_ln", "original_architecture", "default_prepend_bos",
@@ -37,13 +39,15 @@ HARMLESS = re.compile(
     r"|uses_rms_norm|layer_norm_folding|tie_word_embeddings|from_checkpoint|checkpoint\w*|tokenizer\w*"
     r"|trust_remote_code|NTK_\w+|yarn_\w+|train_seq_length|relative_attention_\w+|norm_topk_prob|\w+_token_id|_\w*"
 )
-OTHER_BLOCKS = "Olmo2ForCausalLM", "Olmo3ForCausalLM", "OlmoeForCausalLM"  # the library runs other blocks for these
+# Values of `original_architecture` for which TransformerLens changes how a block computes. They are refused.
+OTHER_BLOCKS = "Olmo2ForCausalLM", "Olmo3ForCausalLM", "OlmoeForCausalLM"
 
 
 def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
     """Move the tensors into `c.weights`, and return the entries of a `Config`.
 
-    An option that is not given has the library's default.
+    Options that the tensors leave open and that have no safe default, such as the activation, must be in `settings`.
+    Any other that is not given is inferred from the tensors, or has the library's default.
     """
     weights = {name.replace("._", "."): tensor for name, tensor in c.remaining.items()}
     queries, tokens = weights.get("blocks.0.attn.W_Q"), weights["embed.W_E"]
@@ -55,6 +59,7 @@ def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
         )
     has_mlp = any(".mlp." in name for name in weights)
     norm = "LN" if "ln_final.b" in weights else "RMS" if "ln_final.w" in weights else None
+    # The values are only examples for the error message.
     required = ({"act_fn": "relu"} if has_mlp else {}) | ({} if norm else {"normalization_type": None})
     required |= {} if "pos_embed.W_pos" in weights else {"positional_embedding_type": "rotary"}
     require_settings(settings, KIND, **required, **({} if settings else {"attention_dir": "causal"}))
@@ -106,12 +111,13 @@ def _scaled_queries(weights: Mapping[str, Tensor], settings: Settings) -> dict[s
 
 
 def with_tokenizer(model: Transformer, hooked: Any) -> Transformer:
-    """Return the model with the token names of a live HookedTransformer, and the start token that it adds to text."""
+    """Return the model with the token names of the HookedTransformer `hooked`, and the start token that it adds."""
     tokenizer, rows = hooked.tokenizer, hooked.cfg.d_vocab
     names = tokenizer.convert_ids_to_tokens(range(min(len(tokenizer), rows)))
     named = model.with_vocab(names + [f"<unused {token}>" for token in range(len(names), rows)])
     prompt = tuple(hooked.to_tokens("")[0].tolist())
     prompted = Transformer(replace(config_of(named), prompt=prompt), named.weights)
+    # `former` gives the model as earlier releases of cachestate loaded it, so that the proofs they saved still match.
     return with_origin(
         prompted, kind=KIND, encode=lambda text: hooked.to_tokens(text)[0].tolist(), former=partial(list, [named])
     )

@@ -1,8 +1,13 @@
-"""Loading a live `nn.Module` or function, by converting it or by wrapping it as a black box.
+"""Loading a *live* `nn.Module` or function (one in memory, not in a file), by converting it or as a black box.
 
-Candidate conversions come first from the names of the module's tensors, and then from a trace of its forward pass. The
-first one that reproduces the module's logits is used. If none does, the module becomes a black box: a model that can
-only be called, and so gets no proofs.
+To convert a module is to copy its weights into cachestate's own `Transformer`. Candidate conversions come first from
+the names of the module's tensors, and then from a trace of its forward pass. The first one that reproduces the module's
+logits is used. If none does, the module becomes a black box: a model that can only be called, so that nothing can be
+proved from its weights.
+
+The *settings* are the module's hyperparameters under its own library's names. They include `model_type` if that library
+is `transformers`. A `Config` is cachestate's own record of a model, and a model's *origin* records how it was loaded. A
+`Caller` calls a module on numpy token ids.
 """
 
 import warnings
@@ -31,7 +36,7 @@ from cachestate.models.tokens import is_padded
 from cachestate.models.transformer import Transformer, check_conversion, with_origin
 from cachestate.util.errors import Error, LimitError, Notice, first_line, warn
 
-TRACED_KIND = "nn.Module"
+TRACED_KIND = "nn.Module"  # the architecture that is reported for a conversion from a trace
 UNUSUAL_LAYERS = "its layers are not those of a plain transformer"
 PAD_ATTRIBUTES = "padding_idx", "pad_idx", "pad_id", "pad_token_id"
 
@@ -44,10 +49,10 @@ def from_callable(
     Args:
         function: A module or a plain function, from token ids to logits. A plain function is never converted.
         given: The user's settings, which override those found in the module.
-        vocab: The token names, if known. They give the vocabulary size and the padding, and are not stored here.
+        vocab: The token names, if known. They give the vocabulary size and the pad tokens, and are not stored here.
         positions: The most tokens in an input, if known. It limits the inputs that are traced and tested.
     """
-    copied = snapshot(function)
+    copied = snapshot(function)  # a copy in evaluation mode, if it is a module that can be copied
     if not isinstance(function, nn.Module):
         return BlackBox(Caller(copied), Config())
     _warn_of_vocab_mismatch(function, vocab)
@@ -68,8 +73,8 @@ def _from_module(
     if module is copied and "model_type" in settings and config is not None and settings.get("pad_token_id") is None:
         config.pad_token_id = -1  # without one, a classifier of `transformers` takes only one word at a time
     native = Caller(copied)
-    # Rounding in half precision would hide a wrong conversion, or reject a right one. A HookedTransformer keeps its
-    # type in its config too, and so cannot be cast.
+    # Rounding in half precision would hide a wrong conversion, or reject a right one. A HookedTransformer, which is
+    # recognised by `d_vocab`, keeps its type in its config too, and so cannot be cast.
     if module is copied and _is_half(module) and "d_vocab" not in settings:
         as_float32 = deep_copy(module).float()
         # Only tracing needs the weights themselves in float32.
@@ -79,7 +84,7 @@ def _from_module(
 
 
 def _warn_of_vocab_mismatch(module: nn.Module, vocab: Sequence[str] | None) -> None:
-    """Warn if no embedding has a row for each name. A missing name, such as padding's, would shift all later ids."""
+    """Warn if no embedding has a row for each name. A missing name, such as <pad>, would shift all later ids."""
     rows = [part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding)]
     if vocab and rows and not any(count == len(vocab) or is_padded(count, len(vocab)) for count in rows):
         warn(
@@ -132,6 +137,7 @@ class _Converter:
         # that dtype allows for this. So such a module is also checked in its own dtype.
         callers = dict.fromkeys([self.caller, native] if "model_type" in self.settings else [self.caller])
         for model in self.conversions():
+            # Compare on all tokens, and failing that on all but the pad tokens, which the module may mask.
             for caller, masked in product(callers, dict.fromkeys([(), self.pad_tokens()])):
                 try:
                     check = check_conversion(model, caller, masked, self.positions)
@@ -139,6 +145,7 @@ class _Converter:
                     self.obstacle = self.obstacle or "it does not take every row of tokens"
                     continue
                 if check.holds:
+                    # If the module takes longer inputs, the limit on length is cachestate's and not the model's own.
                     model = with_origin(model, limited_by="default") if self.crops_input(model) else model
                     return with_origin(model, conversion_error=check.gap, masked=masked, live=native)
                 if self.nearest is None or check.gap < (origin_of(self.nearest).conversion_error or 0):
@@ -174,7 +181,8 @@ class _Converter:
     def conversions(self) -> Iterator[Transformer]:
         """Yield the conversion by tensor names, if there is one, and then those from a trace."""
         try:
-            with warnings.catch_warnings(action="ignore", category=Notice):  # the logits are checked anyway
+            # cachestate's own warnings about the settings are not needed, since the logits are checked.
+            with warnings.catch_warnings(action="ignore", category=Notice):
                 model = from_module(state_of(_merged(self.module)), self.settings)
             is_lens = origin_of(model).kind == lens.KIND and getattr(self.module, "tokenizer", None) is not None
             yield lens.with_tokenizer(model, self.module) if is_lens else model
@@ -203,11 +211,12 @@ class _Converter:
         limited_by = "model" if model_limit else "user" if self.positions else "default"
         target = TraceTarget(self.module, self.caller, tokens, layout.symbols, limit or MAX_TRIAL_TOKENS, self.settings)
         steps = target.steps()
-        if any(step.letter == "A" for step in steps):
+        if any(step.letter == "A" for step in steps):  # it has attention, so it looks like a transformer
             self.obstacle = self.obstacle or UNUSUAL_LAYERS
         is_torch = any(isinstance(part, nn.TransformerEncoderLayer) for part in self.module.modules())
         for config, weights in proposals(target, steps):
             config |= self.library_roles() | {"n_ctx": None if "pos_embed.W_pos" in weights else limit}
+            # A pooled module gives one answer for a whole input: from its last or first position, or their mean.
             for read_at in CHOICES["read_at"] if function.is_pooled else ["last"]:
                 try:
                     model = Transformer.from_weights(config | {"read_at": read_at}, weights)
@@ -224,7 +233,8 @@ class _Converter:
     def stated_positions(self) -> int | None:
         """Return the context length in a `transformers` config, unless the user gave one.
 
-        A length above `MAX_TRIAL_TOKENS`, which trial calls do not reach, gives None, so the default limit applies.
+        A length above `MAX_TRIAL_TOKENS`, the longest input on which a module is tested, gives None. The module then
+        counts as having no limit of its own.
         """
         config = getattr(self.module, "config", None) if "model_type" in self.settings else None
         stated = getattr(config, "max_position_embeddings", None)
@@ -239,7 +249,7 @@ class _Converter:
         return stated_roles(self.settings, self.tokens() or 0) | named
 
     def pad_tokens(self) -> tuple[int, ...]:
-        """Return the padding tokens. Many modules mask them, but words never hold them, so a conversion need not."""
+        """Return the padding tokens. Many modules mask them. A conversion need not, as inputs are never padded."""
         stated = [fields.get(key) for _, fields in parts_of(self.module) for key in PAD_ATTRIBUTES]
         named = [token for token, name in enumerate(self.vocab or ()) if "pad" in name.lower()]
         return tuple(sorted({token for token in (*stated, *named) if type(token) is int}))

@@ -1,7 +1,8 @@
-"""Reading the tensors and settings of an `nn.Module`, whether it is live or a `Record` from a pickle.
+"""Reading the tensors and settings (hyperparameters) of an `nn.Module`, whether it is in memory or in a pickle.
 
-A pickled module has no methods, so these functions use only its attributes and its class name. A submodule's *prefix*
-is what `state_dict` puts before the names of its tensors, such as "blocks.0.mlp.".
+A pickled module is read as a `Record` of its class name and attributes, and has no methods. So these functions use only
+those two. A module's *parts* are itself and its submodules. A part's *prefix* is what `state_dict` puts before the
+names of its tensors, such as "blocks.0.mlp.".
 """
 
 import re
@@ -25,10 +26,11 @@ from cachestate.models.checkpoints.small_gpts import RMS_NORM_EPS
 from cachestate.util.errors import LimitError
 
 MAX_PARTS = 20_000  # pickled modules may contain one another in a cycle
-# Attributes that mean the same in any layer.
+# Attributes that are taken as settings in whichever layer they are found.
 LAYER_ATTRIBUTES = *HEAD_COUNT_KEYS, *EPS_KEYS, *POSITION_KEYS, *ROTARY_BASE_KEYS, "norm_first"
-SWITCHES = "causal", "is_causal"  # these do too, but only if they are booleans
+SWITCHES = "causal", "is_causal"  # these are too, but only if they are booleans
 MLP = re.compile(r"(^|\.)(mlp|feed_forward)\.\w+\.$")  # matches the prefix of a layer within an MLP
+# Matches the name of a table of position embeddings.
 POSITION_TABLE = re.compile(r"(^|[._])(pe|wpe|pos|positions?|positional)([._]|$)|posemb|posenc", re.IGNORECASE)
 
 
@@ -115,7 +117,7 @@ def class_name(thing: Any) -> str:
 
 
 def activation_of(function: Any) -> str | None:
-    """Return cachestate's name for one of torch's activations or for a class named like one; otherwise None."""
+    """Return a name such as "relu" for one of torch's activations or a class named like one; otherwise None."""
     kind, name = qualified_name(function), class_name(function).lower().removesuffix("activation")
     is_layer = is_module(function)
     if fields_of(function).get("approximate") == "tanh" or name in ("newgelu", "gelutanh", "pytorchgelutanh"):

@@ -1,9 +1,12 @@
-"""Checking that the classes in a pickled module agree with the model that it was converted to.
+"""Checking that the classes in a pickled `nn.Module` agree with cachestate's conversion of its weights.
 
-Each submodule must be implemented by the conversion or known to be harmless, or else it is refused by name. A pickle
-does not hold the code of the user's own classes. A class that has submodules or weights is assumed to use them as the
-recognised architecture does. A class with neither must compute some function of its own, so it is refused unless its
-name is known.
+The conversion recognises an architecture by its tensors' names, and describes it in a `Config`. Each submodule must be
+implemented by that architecture or known to be harmless, or else it is refused by name. A pickle does not hold the code
+of the user's own classes. A class that has submodules or weights is assumed to use them as the recognised architecture
+does. A class with neither must compute some function of its own, so it is refused unless its name is known.
+
+The pickle is read without running code, so a module here is a record of its class name and attributes. A *part* is the
+module or a submodule, and its *prefix* is its path in the state dict, such as "blocks.0.mlp.".
 """
 
 import re
@@ -29,15 +32,17 @@ from cachestate.util.errors import Error
 
 LIBRARIES = "transformers.models.", "transformer_lens."  # their configs say what their classes do
 WITHOUT_EFFECT = re.compile(r"\w*Dropout\w*|Identity|\w+Loss|HookPoint")
+# torch's own classes that the conversion implements, apart from norms and activations.
 TORCH_LAYERS = re.compile(
     r"(Parametrized|NonDynamicallyQuantizable)?Linear|(Parametrized)?Embedding|Module(List|Dict)?|Sequential"
     r"|Parameter(List|Dict)|MultiheadAttention|TransformerEncoder(Layer)?|ParametrizationList|_WeightNorm"
 )
-POSITION_CLASS = re.compile(r"Position|Rotary|RoPE", re.IGNORECASE)  # described by the tensors or by the config
+# Positional encodings, which are accepted because the tensors or the config describe them.
+POSITION_CLASS = re.compile(r"Position|Rotary|RoPE", re.IGNORECASE)
 ATTENTION = re.compile(r"att(n|ention)", re.IGNORECASE)
 BLOCK_NUMBER = re.compile(r"\b(h|layers|blocks)\.\d+\.")
 DROPOUT_NAME = re.compile(r"drop|hook")  # an nn.Identity under such a name does not replace an activation
-KNOWN_HOOKS = re.compile(r"torch\.nn\.utils\.(weight_norm|prune)\.")  # `Conversion` folds these into the weights
+KNOWN_HOOKS = re.compile(r"torch\.nn\.utils\.(weight_norm|prune)\.")  # the conversion folds these into weights
 UNSUPPORTED_OPTIONS = "max_norm", "add_zero_attn"  # options of nn.Embedding and nn.MultiheadAttention
 
 
@@ -53,8 +58,8 @@ def attributes_of(module: Any) -> dict[str, Any]:
 def check_classes(module: Any, config: Config, settings: Mapping[str, Any]) -> None:
     """Raise if a submodule contradicts `config`, to which the module was converted, or is not implemented.
 
-    This is for modules that do not come from `transformers`. If the user's `settings` give the kind of norm or its
-    epsilon, they override the norms' classes.
+    This is for modules that do not come from `transformers`. `settings` are the hyperparameters that the user gave. If
+    they include the kind of norm or its epsilon, the norms' classes are not compared with `config`.
     """
     _check_blocks_alike(module)
     _check_activations_between_maps(module)
@@ -75,7 +80,7 @@ def check_classes(module: Any, config: Config, settings: Mapping[str, Any]) -> N
 
 
 def _check_blocks_alike(module: Any) -> None:
-    """Raise if a layer's settings differ from its counterpart's in the first block. One config covers all blocks."""
+    """Raise if a layer's eps, number of heads or the like differs from block to block. A `Config` has only one."""
     first: dict[str, Any] = {}
     for prefix, part in modules_of(module).items():
         settings = layer_settings(part)

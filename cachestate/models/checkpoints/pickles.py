@@ -1,8 +1,8 @@
 """Reading what `torch.save` or `pickle` wrote, without running code from the file.
 
 Tensors and plain data go through torch's own restricted loader. A file with other objects in it, such as a whole
-module, goes through an inert unpickler, which imports nothing: each object becomes a `Record` of its class name and its
-attributes.
+module, goes through an *inert* unpickler, which imports nothing: each object becomes a `Record` of its class name and
+its attributes.
 """
 
 import io
@@ -72,8 +72,11 @@ class Record:
 class _RecordType(type):
     """The metaclass of the stand-in for a class or a function that a pickle names.
 
-    Creating an instance gives a `Record`. Calling the stand-in would be running code, and is refused, except for what
-    looks like an enum member, a non-standard class without arguments, and `HARMLESS_CALLS`. Those give a `Record` too.
+    A pickle uses such a name in two ways. Its NEWOBJ opcode restores an ordinary object through `cls.__new__`, which
+    here gives a `Record`. Its REDUCE opcode calls `cls(...)`, which stands for running code, and is refused by
+    `__call__`. Three kinds of call give a `Record` instead: those in `HARMLESS_CALLS`, and those of a class (any
+    capitalised name) from outside the standard library with no arguments, or with one string or integer, as for an enum
+    member.
     """
 
     kind: str
@@ -120,6 +123,7 @@ def _scalar(dtype: Record, data: bytes) -> Any:
 
 
 def _reconstructed(kind: Any, base: Any, state: Any) -> Record:
+    """Stand in for `copyreg._reconstructor`, by which pickle protocols 0 and 1 restore an object."""
     record = Record.__new__(kind)
     record.__setstate__(state)
     return record
@@ -195,7 +199,7 @@ def read_plain_pickle(path: Path) -> Any:
 def read_torch_file(path: Path) -> Any:
     """Return the content of a file that `torch.save` or `pickle.dump` wrote, with objects as `Record`s."""
     with _reading(path) as file:
-        if file.read(4) == b"PK\x03\x04":
+        if file.read(4) == b"PK\x03\x04":  # a zip archive, as torch.save writes
             if any(name.endswith("/constants.pkl") for name in zipfile.ZipFile(file).namelist()):
                 raise Error("the file is TorchScript, which is code; load it in a Python file that defines `model`")
         elif (first := read_plain_pickle(path)) != torch.serialization.MAGIC_NUMBER:
@@ -204,6 +208,6 @@ def read_torch_file(path: Path) -> Any:
         try:
             return load(weights_only=True)
         except pickle.UnpicklingError as error:
-            if "tar format" in str(error):
+            if "tar format" in str(error):  # torch's oldest format is not given to the inert unpickler
                 raise
         return load(weights_only=False, pickle_module=INERT)

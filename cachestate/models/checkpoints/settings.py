@@ -1,7 +1,8 @@
 """Reading a model's settings: the hyperparameters, such as the number of heads, that its tensors do not show.
 
-They come from the user's `config=`, from the checkpoint, or from a JSON file beside it. Nested configs are flattened
-into one dictionary, in which a setting may go by any of the names that libraries give it.
+They come from the user's `config=` argument, from the checkpoint, or from a JSON file beside it. A *config* here is any
+dictionary or object that holds settings. Nested configs are flattened into one dictionary, in which a setting may go by
+any of the names that libraries give it. `Config`, in contrast, is cachestate's own record of a model, with fixed names.
 """
 
 import json
@@ -32,7 +33,7 @@ ACTIVATION_KEYS = "activation_function", "activation", "act_fn", "hidden_act"
 NORM_KEYS = "normalization_type", "norm_type"
 DIRECTION_KEYS = "is_causal", "causal", "attention_dir"
 NORM_NAMES = {"ln": "LN", "layernorm": "LN", "rms": "RMS", "rmsnorm": "RMS"}
-OPTIMISER_KEYS = {"lr", "learning_rate", "betas", "weight_decay"}
+OPTIMISER_KEYS = {"lr", "learning_rate", "betas", "weight_decay"}  # these show that a config describes an optimiser
 ANY_NUMBER = "N"  # a placeholder for a number in an error message's example config
 
 
@@ -63,7 +64,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def fields_of(thing: Any) -> Mapping[Any, Any]:
-    """Return the entries of a dictionary, or the attributes of a live object or of a pickled one's `Record`."""
+    """Return a dictionary's entries or an object's attributes. A `Record` stands in for an object in a pickle."""
     if isinstance(thing, Record):
         return thing.fields
     return thing if isinstance(thing, Mapping) else getattr(thing, "__dict__", {})
@@ -152,7 +153,7 @@ def count_heads(settings: Settings, kind: str, key: str, width: int) -> int:
 
 
 def common_options(settings: Settings) -> dict[str, Any]:
-    """Return the `Config` entries for options that forks of small GPTs often change, and that no tensor shows."""
+    """Return the `Config` entries for options that no tensor shows, and that forks of nanoGPT and the like change."""
     options = {"eps": first_of(settings, EPS_KEYS), "window_size": settings.get("sliding_window")}
     if (norm := first_of(settings, NORM_KEYS)) is not None:
         options["normalization_type"] = NORM_NAMES.get(str(norm).lower().replace("_", ""), norm)

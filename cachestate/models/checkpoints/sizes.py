@@ -2,6 +2,9 @@
 
 Sizes are read off the tensors' shapes. The number of heads must be given, and so must the family (the `model_type`) if
 the tensors fit several.
+
+`settings` are the entries of that config that are already known, from the checkpoint or the user. `c.remaining` is the
+state dict, without prefixes such as `model.` in its names.
 """
 
 from typing import Any
@@ -30,12 +33,14 @@ SIZE_KEY_BY_TENSOR = {
 def complete_config(c: Conversion, settings: Settings, family: str) -> dict[str, Any]:
     """Return the settings, with the sizes that they lack inferred from the tensors.
 
-    Inferred sizes go under the key names that all families share. A config that the library saved is already complete.
+    Sizes that all families have go under the library's common names, such as `hidden_size`. A config that the library
+    saved is already complete.
 
     Raises:
         MissingSetting: If the settings lack the number of heads, or the family when the tensors fit several.
     """
     if "embed_tokens.weight" in c.remaining:
+        # Several families have this tensor, so `model_type` is required. "llama" is only the error's example.
         require_settings(settings, "Llama, Mistral, Qwen2, Gemma and others", model_type="llama")
     table = next((c.remaining[name] for name in TOKEN_TABLES if name in c.remaining), None)
     if table is None or table.dim() != 2 or {"transformers_version", "vocab_size"} <= set(settings):

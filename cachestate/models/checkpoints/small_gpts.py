@@ -1,6 +1,8 @@
 """Converters for the single-file GPTs that researchers start from: nanoGPT, minGPT, llama2.c and centigpt.
 
-Each converter moves the checkpoint's tensors into `c.weights`, and returns the entries of a `Config`.
+`c` is a `Conversion`: it holds the checkpoint's tensors in `remaining`, and its methods move them to `weights`, under
+cachestate's names. `settings` are the checkpoint's hyperparameters, under its own library's names. Each converter moves
+all the tensors, and returns the entries of a `Config`, cachestate's own record of the architecture.
 """
 
 from pathlib import Path
@@ -27,6 +29,7 @@ from cachestate.models.transformer import Transformer, with_origin
 from cachestate.util.errors import Error
 from cachestate.util.files import errors_prefixed_with
 
+# The arguments of each library's model constructor, which its checkpoints store as `model_args`.
 NANOGPT_ARGUMENTS = {"n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size", "dropout"}
 LLAMA2C_ARGUMENTS = {
     "dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "hidden_dim", "multiple_of", "norm_eps", "max_seq_len",
@@ -36,8 +39,9 @@ MINGPT_HEADS = {  # the number of heads for each of minGPT's `model_type`s
     "gpt-nano": 3, "gpt-micro": 4, "gpt-mini": 6, "gopher-44m": 16, "openai-gpt": 12, "gpt2": 12, "gpt2-medium": 16,
     "gpt2-large": 20, "gpt2-xl": 25,
 }  # fmt: skip
+# The activation for an alias, or for the name of a gated MLP.
 ACTIVATION_OF = {"swish": "silu", "swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
-SCALING_KEYS = "scale_attn_weights", "scale_attn_by_inverse_layer_idx"
+SCALING_KEYS = "scale_attn_weights", "scale_attn_by_inverse_layer_idx"  # GPT-2's options for the attention scale
 RMS_NORM_EPS = torch.finfo(torch.float32).eps  # what nn.RMSNorm takes when it is given none
 
 
@@ -67,7 +71,7 @@ def nano_or_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
 
 
 def with_token_names(model: Transformer, settings: Settings, folder: Path | None) -> Transformer:
-    """Return the model with the token names in nanoGPT's `meta.pkl`, if that file is found."""
+    """Return the model with the token names in nanoGPT's `meta.pkl`, if found, and a tokenizer by characters."""
     if folder is None or (names := _token_names(settings, folder)) is None:
         return model
     return with_origin(model.with_vocab(names), encode=lambda text: token_ids(names, text, "`prompt_text=`"))

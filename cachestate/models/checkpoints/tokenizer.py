@@ -1,4 +1,8 @@
-"""Reading a model folder's tokenizer with `transformers`: the token names, and the tokens added around a text."""
+"""Reading a model folder's tokenizer with `transformers`: the token names, and the tokens added around a text.
+
+They go into a `Config`, cachestate's record of a model, in which the *prompt* and the *suffix* are the fixed tokens
+before and after every input. `tokens` is always the size of the model's vocabulary.
+"""
 
 from __future__ import annotations
 
@@ -71,12 +75,12 @@ class Tokenizer:
     def apply_to(self, config: Config, tokens: int, settings: Settings) -> Config:
         """Return the config with token names, special tokens, and the prompt and suffix that this tokenizer adds.
 
-        Only a classifier gets the suffix, since a language model is read before the closing tokens. If the tokenizer
-        adds nothing in front, a language model keeps a start token that is not also its end token, since its training
-        code will have added that.
+        Only a classifier gets the suffix, since a language model's prediction is taken before any closing tokens. If
+        the tokenizer adds nothing in front, a language model keeps the start token of its config, since its training
+        code will have added it, unless that is also the end token in `settings`, the content of its `config.json`.
         """
         config, is_classifier = self.with_names(config, tokens), config.outputs is not None
-        roles = with_roles(config, config.vocab or ())
+        roles = with_roles(config, config.vocab or ())  # corrects the prompt and the special tokens by their names
         is_also_end = roles.prompt == config.prompt and set(roles.prompt or [-1]) <= set(token_ids_of(settings, "eos"))
         keeps_start = not self.before and not is_classifier and not is_also_end
         special = {*(roles.special or ()), *self.special, *self.before, *self.after}
@@ -114,7 +118,7 @@ def _from_loaded(loaded: Any) -> Tokenizer:
 
 
 def _from_table(folder: Path, tokens: int) -> Tokenizer | None:
-    """Read token names from a lone `vocab.json`. A file that holds a list is meant for `vocab=`, and is skipped."""
+    """Read token names from a lone `vocab.json`. One that holds a list is for the user's `vocab=`, and is skipped."""
     files = [path for name in ("vocab.json", "added_tokens.json") if (path := folder / name).is_file()]
     tables = [read_json(path) for path in files if not read_text(path).lstrip().startswith("[")]
     names = {int(token): name for table in tables for name, token in table.items()}
@@ -122,9 +126,9 @@ def _from_table(folder: Path, tokens: int) -> Tokenizer | None:
 
 
 def former_tokenizers(folder: Path, tokens: int) -> Iterator[Tokenizer]:
-    """Yield the tokenizers that releases f32ce2e and 74d855e may have read from this folder.
+    """Yield the tokenizers that earlier releases of cachestate (commits f32ce2e, 74d855e) may have read from here.
 
-    Certificates written by those releases hold a hash of the model that depends on the tokenizer.
+    The certificates (saved proofs) that they wrote identify a model by a hash that depends on its tokenizer.
     """
     if (folder / "tokenizer.json").is_file():
         yield _from_loaded(_from_file(folder / "tokenizer.json"))

@@ -29,7 +29,7 @@ class LinearMaps:
 
     input: Tensor  # [vector, in]
     parts: list[Affine] = field(default_factory=list)
-    outputs: list[Tensor] = field(default_factory=list)  # [part][vector, out]; empty inside torch's own attention
+    outputs: list[Tensor] = field(default_factory=list)  # [part][vector, out]; empty for nn.MultiheadAttention's QKV
     heads: int = 0  # the number of attention heads that take their queries, keys and values from these maps
 
     @property
@@ -63,7 +63,7 @@ class _StopTrace(BaseException):
 def trace(module: nn.Module, caller: Caller, ids: np.ndarray, max_steps: float = math.inf) -> list[Step]:
     """Run the module through `caller` on token ids [word, position], and return at most `max_steps` steps.
 
-    The counts of heads are right only for a batch of one word.
+    `caller` calls the module on numpy ids. The counts of heads are right only for a batch of one word.
     """
     recorder = _Recorder(ids.shape[1], max_steps)
     with ExitStack() as stack, suppress(_StopTrace):

@@ -1,9 +1,12 @@
-"""Converting a hand-written module from a trace of its forward pass, whatever its layers are called.
+"""Converting a hand-written module into cachestate's config and weights, from a trace of its forward pass.
 
-The steps of one pass are written as letters (N for a norm, A for the linear maps that feed attention, L for any other
-linear map), and matched against the usual patterns of a transformer block. What happens between the steps, such as the
-activation or the positional encoding, is found by trying each usual choice on the recorded vectors and keeping the one
-with the least error. The results are only proposals: the caller must check their logits against the module's.
+The layers' names do not matter. The steps of one pass are written as letters (N for a norm, A for the linear maps that
+feed attention, L for any other linear map), and matched against the usual patterns of a transformer block. What happens
+between the steps, such as the activation or the positional encoding, is found by trying each usual choice on the
+recorded vectors and keeping the one with the least error. The results are only proposals: the caller must check their
+logits against the module's.
+
+The weights are collected in a `Conversion`, `c`, under TransformerLens's names.
 """
 
 import math
@@ -27,7 +30,8 @@ from cachestate.models.checkpoints.small_gpts import RMS_NORM_EPS
 from cachestate.models.checkpoints.trace import LinearMaps, NormStep, Step, trace
 from cachestate.models.config import Config
 
-# Enough tokens to show how positions act. Few models have 11 outputs, so a softmax of that size is attention's.
+# Enough tokens to show how positions act. The trace takes any 11 x 11 softmax for attention, which is safe because few
+# models have 11 outputs.
 TRACED_TOKENS = 11
 # Pre-norm, post-norm and no norm, first with an MLP and then without.
 BLOCK_PATTERNS = "NALNLL", "ALNLLN", "ALLL", "NAL", "ALN", "AL"
@@ -41,11 +45,11 @@ class TraceTarget:
     """A module to trace, with what is known about its input."""
 
     module: nn.Module
-    caller: Caller
+    caller: Caller  # calls the module on numpy token ids
     tokens: int  # the size of the vocabulary
     unpadded_tokens: tuple[int, ...]  # all tokens except padding, which the module may mask
     positions: int  # the number of positions to convert
-    settings: Settings
+    settings: Settings  # hyperparameters, from the module's attributes or from the user
 
     def steps(self) -> list[Step]:
         """Return the steps of a forward pass on one short word."""
@@ -182,7 +186,7 @@ class _Heads:
         return self.options | {"n_key_value_heads": kv_heads if kv_heads != qkv.heads else None}
 
     def put(self, c: Conversion, block: str, qkv: LinearMaps, out: LinearMaps) -> None:
-        """Store the attention weights. Any scale other than 1 / sqrt(d_head) is folded into the queries."""
+        """Store the attention weights under the prefix `block`. An unusual scale of the scores is folded into W_Q."""
         query, key, value = self.split(qkv)
         d_head = len(query.bias) // qkv.heads
         if (square := {"d_head": d_head, "d_model": len(query.weight), "1": 1}[self.divisor]) != d_head:
@@ -222,7 +226,7 @@ class _Mlp:
     """One choice of an MLP's activation and gating."""
 
     activation: str
-    gate: int | None  # which half of the first maps' columns goes through the activation, if only one does
+    gate: int | None  # in a gated MLP, which half of the hidden columns (0 or 1) is the gate; otherwise None
 
     @property
     def config(self) -> dict[str, Any]:

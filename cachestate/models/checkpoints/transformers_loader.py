@@ -1,8 +1,12 @@
 """Loading checkpoints with the `transformers` library, without remote code.
 
-The library builds the module, which is then converted like any live module, or else wrapped as a black box (a model
-that can only be called). Where the library would ignore a tensor or fill one with random numbers, loading fails
-instead. It is imported only here and in the `tokenizer` module, on first use, since that takes seconds.
+The library builds the module, whose weights are then converted into cachestate's own `Transformer`. Failing that, it is
+wrapped as a black box (a model that can only be called). Where the library would ignore a tensor or fill one with
+random numbers, loading fails instead. The library is imported only here and in the `tokenizer` module, on first use,
+since that takes seconds.
+
+The *settings* are the entries of `config.json` as a dictionary, merged with the user's. `config` is the library's
+object for them, except in the last two functions, where it is cachestate's own record of the model.
 """
 
 from __future__ import annotations
@@ -36,7 +40,7 @@ from cachestate.models.shapes import MAX_WEIGHTS
 from cachestate.models.transformer import Transformer
 from cachestate.util.errors import Error, LimitError, first_line
 
-ADAPTER = "adapter_config.json"
+ADAPTER = "adapter_config.json"  # the file that marks a PEFT adapter
 TASK_HEADS = {  # output heads in the order of trial, each with the name of the library's mapping of its models
     "ForCausalLM": "CAUSAL_LM",
     "ForSequenceClassification": "SEQUENCE_CLASSIFICATION",
@@ -65,7 +69,7 @@ class Source:
     """A model as its files describe it.
 
     Attributes:
-        settings: Its config, merged with the user's settings.
+        settings: Its settings, including the user's.
         explicit: The keys that the user gave.
         folder: Its folder, which may hold a tokenizer.
         stored: Reads the tensors as they are in the files.
@@ -115,8 +119,8 @@ def _adapted(source: Source, folder: Path) -> nn.Module:
 def from_tensors(c: Conversion, source: Source, check: Callable[[nn.Module], None]) -> Transformer | BlackBox:
     """Load the tensors of one file into the module that the library builds from the config.
 
-    `check` may refuse that module before it is converted. The module that was saved is not available, so no
-    `conversion_error` is reported.
+    The tensors are `c.remaining`. `check` may refuse that module before it is converted. The module that was saved is
+    not available to compare logits with, so the model's `conversion_error` is left unknown.
     """
     with quietly():
         check(module := _module(source, c.remaining))
@@ -267,8 +271,8 @@ def _undeclared(config: Any, settings: Settings) -> dict[str, Any]:
 def _check_unread(config: Any, source: Source) -> None:
     """Raise or warn about settings that the library ignores.
 
-    They have no effect on the library's own classes, so there only keys that the user gave are refused. A user's
-    subclass may read any of them.
+    If the model's class is one of the library's, they have no effect, so only those that the user gave are refused. Any
+    other class may be a user's subclass that reads them, so then all are checked.
     """
     import transformers
 
@@ -284,7 +288,7 @@ def _check_unread(config: Any, source: Source) -> None:
 
 
 def _with_token_roles(module: Any, source: Source) -> Transformer | BlackBox:
-    """Convert the module or wrap it, with the token names, prompt and suffix from the config and the tokenizer."""
+    """Convert the module or wrap it, and record its token names and the tokens that go before and after an input."""
     settings, tokens = source.settings, module.get_input_embeddings().weight.shape[0]
     model, unread = from_private_module(module), _undeclared(module.config, settings)
     config = replace(config_of(model), **huggingface.stated_roles(settings, tokens))
@@ -297,14 +301,18 @@ def _with_token_roles(module: Any, source: Source) -> Transformer | BlackBox:
     check_sizes(model, {**unread, "model_type": origin.kind}, ignored=unread)
     weights = model.weights
     if module.config.tie_word_embeddings and config.outputs is None and not weights["unembed.b_U"].any():
-        del weights["unembed.b_U"]  # a tied head is not stored, and so is no part of the model's hash
+        del weights["unembed.b_U"]  # a tied head stores no bias, so the model's hash must not include one
     return Transformer(
         config, weights, replace(origin, former=partial(_former_models, source, dict(vars(module.config))))
     )
 
 
 def _former_models(source: Source, normalised: Settings) -> Iterator[Transformer]:
-    """Yield the models that releases f32ce2e and 74d855e made of these files, whose hashes their certificates hold."""
+    """Yield the models that earlier releases of cachestate (commits f32ce2e, 74d855e) made of these files.
+
+    The certificates (saved proofs) that they wrote identify a model by its hash. `normalised` holds the settings as the
+    library completed them.
+    """
     settings = huggingface.without_lists(source.settings)
     with suppress(Error), quietly():
         stored = from_module(source.stored(), {**normalised, "model_type": settings["model_type"]})
