@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m cachestate`."""
+
 from cachestate.cli import program
 
 raise SystemExit(program())

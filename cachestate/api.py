@@ -1,4 +1,10 @@
-"""The public functions: load, compile or train a model, extract its automaton, and check the answer."""
+"""The public functions: load, compile or train a model, extract its automaton, and check the answer.
+
+A *source* describes a machine: "zoo:NAME" (a built-in example), "regex:PATTERN", a file, or an object. A *process* is a
+machine that gives the next symbol's probabilities, such as a weighted automaton (`Weighted`). `with_keywords_of` adds
+the fields of a dataclass to a function's signature and docstring: `Options` for an extraction, and `Settings` for
+training.
+"""
 
 import os
 import tempfile
@@ -42,7 +48,7 @@ def load_model(
     positions: int | None = None,
     config: Any = None,
 ) -> Transformer | BlackBox:
-    """Load a model. No code in a checkpoint is ever run.
+    """Load a model. A Python file is run, but code inside a checkpoint never is.
 
     Args:
         model: A checkpoint, a Hugging Face folder or name, a Python file that defines `model`, an `nn.Module`, or a
@@ -50,10 +56,12 @@ def load_model(
         vocab: The token names, in the order of their ids.
         outputs: The names of a classifier's logits.
         positions: The most tokens that the model takes.
-        config: What a bare state dict does not show, as a dictionary, JSON text or a JSON file.
+        config: What a bare state dict does not show, such as its number of heads, as a dictionary, JSON text or a
+            JSON file.
 
     Returns:
-        A `Transformer` if the weights can be converted, which allows proofs. Otherwise a `BlackBox`.
+        A `Transformer` if the weights can be converted to cachestate's own architecture, which allows proofs.
+        Otherwise a `BlackBox`, which can only be called.
 
     Raises:
         Error: If the model cannot be read, or does not behave as a function from token ids to logits.
@@ -77,14 +85,14 @@ def compile(
 ) -> Transformer:
     """Compile an automaton or a RASP program into transformer weights, with Tracr.
 
-    The weights are extracted again and compared with the source before they are returned.
+    Before the model is returned, its automaton is extracted and compared with the source.
 
     Args:
         source: An `Automaton`, "zoo:NAME", "regex:PATTERN", an automaton's file, or a RASP program.
         alphabet: The symbols, for a regular expression or a RASP program.
         max_length: The model is right on every word of up to this many symbols.
         strategy: How an automaton is written in RASP: "count", "layered", "scan", "relay", "window", or "auto" for
-            the one with the fewest weights.
+            the one with the fewest weights. docs/method.md describes them.
 
     Returns:
         The compiled model.
@@ -140,7 +148,8 @@ def extract(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
         schedule: The stages of the run and their budgets. It is for tests and experiments, and may change.
 
     Returns:
-        The automaton, the length up to which it is exact, any counterexample, and the verdict on `expect`.
+        The automaton, the length up to which it agrees with the model on every word, any counterexample, and the
+        verdict on `expect`.
 
     Raises:
         Error: If the model or the specification cannot be read, or an option is invalid.
@@ -151,8 +160,10 @@ def extract(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
         >>> result.states, result.exact_length, result.expect.status
         (2, 8, 'agrees')
     """
-    settings = Options.of(**options)
-    return _warned(result_of(*load_and_run(model, settings, partial(expected_of, expect, options=settings), schedule)))
+    validated = Options.of(**options)
+    return _warn_of_near_tie(
+        result_of(*load_and_run(model, validated, partial(expected_of, expect, options=validated), schedule))
+    )
 
 
 @dataclass(frozen=True)
@@ -161,8 +172,8 @@ class Verification:
 
     Attributes:
         result: The extraction.
-        source: The verdict on the model against its source.
-        expect: The verdict against the other specification, if one was given.
+        source: The verdict on the model against the `source` that `verify` was given.
+        expect: The verdict against its `expect`, or None if it was given none.
     """
 
     result: Result
@@ -171,12 +182,12 @@ class Verification:
 
     @property
     def status(self) -> str:
-        """The worse of the two statuses: "agrees", "unsettled" or "differs"."""
+        """The worse of the two statuses. From best to worst: "agrees", "unsettled" (neither is known), "differs"."""
         return worst(self.source, self.expect).status
 
     @property
     def ok(self) -> bool:
-        """Whether the model agrees with both on every word in range."""
+        """Whether the model agrees with both on every word of up to `result.max_length` symbols."""
         return worst(self.source, self.expect).ok
 
     @property
@@ -202,10 +213,10 @@ def verify(
     Args:
         source: Anything that `compile` takes.
         alphabet: The symbols, for a regular expression or a RASP program.
-        max_length: Consider words of up to this many symbols. The default is 32, or the range of `model`.
+        max_length: Consider words of up to this many symbols. The default is 32, or with `model` as for `extract`.
         strategy: As for `compile`.
         expect: A second specification to verify the model against.
-        model: A model to take in place of a compiled one.
+        model: A model to compare with the source. Nothing is then compiled or saved.
         schedule: As for `extract`.
 
     Returns:
@@ -222,23 +233,24 @@ def verify(
     loaded = (load_labelled if model is None else load_source)(source, alphabet)
     if model is not None and alphabet is not None:
         options["alphabet"] = loaded.alphabet if isinstance(loaded, RaspSource) else list(alphabet)
-    settings = Options.of(max_length=max_length, **options)
+    validated = Options.of(max_length=max_length, **options)
     if model is None:
         plan = make_plan(load_labelled(loaded), DEFAULT_LENGTH if max_length is None else max_length, strategy)
         with tempfile.TemporaryDirectory() as folder:
             plan.build().save(Path(folder) / "model.pt")
             model = load_model(Path(folder) / "model.pt")
-        # A compiled model also has to give `dead` after a missing move.
+        # Words with a missing move are normally not compared. A compiled model must give them the sink's label.
         truth: Any = replace(loaded, missing=None) if isinstance(loaded, Automaton) else plan.truth
     else:
-        truth = source if isinstance(source, str) and source.startswith("regex:") else loaded  # on the model's symbols
+        # A regular expression is kept as text, so that it is read again over the model's alphabet.
+        truth = source if isinstance(source, str) and source.startswith("regex:") else loaded
 
     def expected(task: Task) -> list[Expected]:
-        return expected_of(truth, task, settings, source) + expected_of(expect, task, settings)
+        return expected_of(truth, task, validated, source) + expected_of(expect, task, validated)
 
-    result = _warned(result_of(*load_and_run(model, settings, expected, schedule), has_source=True))
-    own, *other = verdicts_of(result)
-    return Verification(result, own, other[0] if other else None)
+    result = _warn_of_near_tie(result_of(*load_and_run(model, validated, expected, schedule), has_source=True))
+    on_source, *on_expect = verdicts_of(result)
+    return Verification(result, on_source, on_expect[0] if on_expect else None)
 
 
 @with_keywords_of(Options)
@@ -247,11 +259,11 @@ def explain(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
 
     Args:
         model: Anything that `load_model` converts to a `Transformer`.
-        expect: As for `extract`. The page's counterexample and rates are then about this specification.
+        expect: As for `extract`. The counterexample and the rates of agreement that are shown are then about it.
         schedule: As for `extract`.
 
     Returns:
-        An object with the extraction as `result`, the numbers as `report`, and `save(path)` for the HTML page.
+        An object with the extraction as `result`, the numbers as `report`, and `save(path)` to write an HTML page.
 
     Raises:
         Error: If the model cannot be converted, or as for `extract`.
@@ -264,15 +276,15 @@ def explain(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
     """
     from cachestate.explanation import explain_run
 
-    settings = Options.of(**options)
+    validated = Options.of(**options)
     name = Path(os.path.abspath(model)).name if isinstance(model, str | os.PathLike) else "this model"
-    expected = partial(expected_of, expect, options=settings)
-    with load_and_run_for_analysis(model, settings, expected, schedule) as (loaded, run, budget):
-        return explain_run(name, loaded, run, _warned(result_of(loaded, run)), budget)
+    expected = partial(expected_of, expect, options=validated)
+    with load_and_run_for_analysis(model, validated, expected, schedule) as (loaded, run, budget):
+        return explain_run(name, loaded, run, _warn_of_near_tie(result_of(loaded, run)), budget)
 
 
 def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
-    """Check a certificate against a model, independently of the run that made it.
+    """Check a certificate, a saved proof that a model computes an automaton, independently of the run that made it.
 
     Args:
         model: Anything that `load_model` converts to a `Transformer`. One that needs `config`, `vocab` or `positions`
@@ -300,7 +312,8 @@ def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
         return check_with_live_model(model, parse(read_text(certificate)))
 
 
-def _warned(result: Result) -> Result:
+def _warn_of_near_tie(result: Result) -> Result:
+    """Return the result, after a warning if some word's label barely beats the next best."""
     if result.near_tie:
         warn(f"two labels are a near tie (margin {result.min_margin:.1e}): other arithmetic may label them otherwise")
     return result

@@ -1,4 +1,8 @@
-"""The `Explanation` that `explain` returns, and the step that runs the interpretability analyses to make it."""
+"""The `Explanation` that `explain` returns, and the step that runs the interpretability analyses to make it.
+
+The analyses are shown on an HTML *page*. A *belief* is a weighted automaton's state vector after a prefix: for a hidden
+Markov model, its distribution over hidden states. A *backend* computes the model's logits and activations.
+"""
 
 import json
 from collections.abc import Callable
@@ -26,14 +30,14 @@ from cachestate.util.errors import LimitError, as_flags, warn
 from cachestate.util.files import PathLike, write_atomically
 from cachestate.util.thread_pools import evaluating
 
-BELIEFS_SHARE = 0.4  # of the remaining time, for learning a process and probing for its beliefs
+BELIEFS_SHARE = 0.4  # of the remaining time, for learning a weighted automaton and probing for its beliefs
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """An extracted machine, with analyses of how the model computes it.
 
-    It prints as the result's statement, and a notebook shows it as its HTML page.
+    It prints as the result's `statement`, a summary in a few sentences. A notebook shows its HTML page.
 
     Attributes:
         result: The extraction, as `extract` would return it.
@@ -42,7 +46,7 @@ class Explanation:
     result: Result
     _findings: dict[str, Any]
     _page: Callable[[], str]
-    _capped: bool
+    _capped: bool  # whether the time limit cut an analysis short
 
     def __repr__(self) -> str:
         return f"Explanation({self.result!r})"
@@ -60,8 +64,10 @@ class Explanation:
     def report(self) -> dict[str, Any]:
         """The extraction's report and the findings of the analyses, as JSON data.
 
-        The findings include `summaries` (a formula for what each head reads), `probes`, `swap`, `wrong_word` and
-        `beliefs`, and `left_out` says what could not be measured. docs/reference.md lists all the keys.
+        The findings include `summaries` (a formula for what each head reads), `probes` (linear probes for the state),
+        `swap` (the effect of swapping key-value caches between words), `wrong_word` (activation patching on a
+        counterexample) and `beliefs` (linear probes for the beliefs). `left_out` says what could not be measured.
+        docs/reference.md lists all the keys.
         """
         report = self.result.report | json.loads(json.dumps(self._findings))
         return report | {"capped": report["capped"] or self._capped}
@@ -84,17 +90,18 @@ class Explanation:
 @evaluating()
 def explain_run(name: str, model: Transformer, run: Run, result: Result, budget: Budget) -> Explanation:
     """Run the analyses on a finished extraction. `name` is the page's name for the model."""
-    learned, backend = run.learned, run.backend.exact
+    learned, backend = run.learned, run.backend.exact  # the weights in float64
     assert isinstance(backend, ReferenceBackend)
     values, geometry, left_out = _beliefs(model, backend, run, budget.part(BELIEFS_SHARE))
     beliefs = {"beliefs": geometry.report if geometry else None}
-    if learned.fitted is None or learned.observations is None:
+    if learned.fitted is None or learned.observations is None:  # the machine was learned from probabilities
         page = partial(process_page, name, result.statement, learned.machine, values, geometry, left_out)
         return Explanation(result, EMPTY_REPORT | beliefs | {"left_out": left_out}, page, budget.capped)
-    checked = run.main_by_labels
+    checked = run.main_by_labels  # the model against the last expected automaton, or else against the learned one
     assert checked.hypothesis is not None
     comparison = Comparison(checked.hypothesis.automaton, checked.result, checked is not run.extracted, checked.task)
-    # An automaton that only memorises the words of a short range has not been tested on any other word.
+    # If the observed words leave the transitions undetermined, and no longer word may be tried, then the automaton
+    # only memorises those words.
     only_lists_words = not learned.fitted.cover.moves_fixed and learned.observations.length == result.max_length
     fits = result.fits and not only_lists_words
     studied = AnalysisInputs(
@@ -113,22 +120,22 @@ def _beliefs(
 ) -> tuple[list[float], BeliefGeometry | None, list[str]]:
     """Return the Hankel matrix's singular values, the geometry of the beliefs, and the reason if that is left out.
 
-    A *belief* is a weighted automaton's state vector after a prefix, and the geometry says how well a linear map of the
-    residual stream predicts it. These are computed for a model that is read by its probabilities, or whose labels fit
-    no small automaton although its probabilities have a low rank.
+    The geometry says how well a linear map of the residual stream predicts the beliefs. These are computed if the
+    learned machine has next-symbol probabilities, or if the model's labels fit no small automaton although its Hankel
+    matrix has a low rank.
     """
     learned, options = run.learned, run.options
     has_low_rank = run.diagnosis is not None and run.diagnosis.case == LOW_RANK
     if not (learned.fitted is None or backend.task.emissions or has_low_rank):
         return [], None, []
     try:
-        if learned.fit != "hidden":
+        if learned.fit != "hidden":  # the fit that has already sought a weighted automaton
             learning = budget.within(work=run.schedule.seconds * WORK_PER_SECOND)
             learned = learn_weighted(backend, options, run.schedule, learning)
         values = learned.spectrum.values.tolist() if learned.spectrum else []
         if not isinstance(learned.machine, Weighted) or not backend.has_cache:
             return values, None, ["Beliefs are left out: they take a causal model whose probabilities have a low rank."]
-        twin = untrained_twin(model, options.seed, backend.device)
+        twin = untrained_twin(model, options.seed, backend.device)  # the control: the same architecture, untrained
         geometry = probe_beliefs(backend, twin, learned.machine, budget, generator(options.seed, "beliefs"))
         return values, geometry, [] if geometry else ["Beliefs are left out, since the prefixes have too few of them."]
     except OutOfTime:

@@ -1,4 +1,10 @@
-"""The `Result` that `extract` returns, and its JSON report. Both are made from a finished `Run`."""
+"""The `Result` that `extract` returns, and its JSON report. Both are made from a finished `Run`.
+
+In a run, the *backend* computes the model's logits. Its *task* says how the model is read: the alphabet, the tokens
+around a word, and the *readout*, the rule from logits to labels. The *observations* are the model's labels for all
+words up to some length. They come from running the words, or from the *cascade*, which derives them from the weights by
+merging equal key-value caches. A word is *covered* once its label has been found in either way.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +52,8 @@ class Result:
             small automaton that the model follows apart from its errors. "probabilistic" is an automaton with
             next-symbol probabilities, and "hidden" is a weighted automaton.
         fits: False if no small machine explains the model. The machine is then only the best candidate.
-        unique: False if another machine of the same size may agree as well. The report's `free` says why.
+        unique: False if another machine of the same size may agree as well. The report's `free` lists what is left
+            undetermined.
         exact_length: The model agrees with the machine on every word of up to this many symbols. It is -1 if not even
             the empty word is known to agree.
         certified_length: The same, as far as there is a proof. It is None without `certify=True`.
@@ -55,7 +62,7 @@ class Result:
         agreement: The rates of agreement at lengths past `exact_length`. Each has a `length`, the `share` that agrees,
             the number of `samples` (None if every word was counted), a 95% interval from `low` to `high`, and the same
             for each label in `by_label`.
-        candidates: The automata that were considered for the core, each with its `states`, `exact_length` and
+        candidates: The automata that were considered for a "core" fit, each with its `states`, `exact_length` and
             `agreement`.
         expect: The verdict on the expected machine, or None if none was given.
         statement: The outcome in a few sentences. It is about the expected machine, if there is one.
@@ -77,7 +84,7 @@ class Result:
     diagnosis: Diagnosis | None
     _model: Model  # as it was given, before the `vocab` option was applied
     _run: Run
-    _source: Verdict | None  # the verdict on the source; only `verify` sets it
+    _source: Verdict | None  # from `verify` only: the verdict on the machine that the model was compiled from
 
     def __repr__(self) -> str:
         return f"Result(states={self.states}, exact_length={self.exact_length}, max_length={self.max_length})"
@@ -121,7 +128,7 @@ class Result:
 
     @property
     def rank(self) -> int | None:
-        """With `fit="hidden"`, the rank of the model's Hankel matrix. None otherwise, or if no rank stands out."""
+        """With `fit="hidden"`, the rank of the model's Hankel matrix. Else None, as when its spectrum has no gap."""
         return self._run.learned.rank
 
     @property
@@ -141,7 +148,7 @@ class Result:
 
     @property
     def stopped(self) -> str | None:
-        """Why not every word in range was covered, or None if all were.
+        """Why not every word in range was covered (run, or labelled by the cascade), or None if all were.
 
         It is "difference" (the first length that differs is known), "seconds" (the budget ended), "memory", "tolerance"
         (the error of the cascade's merges could not be bounded any further) or "interrupt".
@@ -160,7 +167,10 @@ class Result:
 
     @property
     def tolerance(self) -> float:
-        """The largest difference between two values that the cascade merged; 0 for the other engines."""
+        """The largest difference between two activations that the cascade merged; 0 for the other engines.
+
+        It is not the option `tolerance`, which is about probabilities.
+        """
         observations = self._run.learned.observations
         merges = None if observations is None else observations.merges
         return 0.0 if merges is None else float(merges.widest)
@@ -169,7 +179,7 @@ class Result:
     def min_margin(self) -> float:
         """The smallest gap between a word's label and the next best, among the covered words.
 
-        It is infinite if no labels were read.
+        It is in logits, or in probability if labels are read from probabilities. It is infinite if no labels were read.
         """
         return self._run.min_margin
 
@@ -228,10 +238,11 @@ class Result:
 
     @property
     def report(self) -> dict[str, Any]:
-        """The result and its settings as JSON data. docs/reference.md lists the keys."""
+        """The result and the options of its run, as JSON data. docs/reference.md lists the keys."""
         run, readout = self._run, self._run.backend.task.readout
+        # A proposal is the cascade's labels for longer words, which it could not prove.
         origin, proposal = origin_of(self._model), run.learned.observations and run.learned.observations.proposal
-        gap = origin.conversion_error
+        gap = origin.conversion_error  # in logits, between the converted weights and the user's original module
         if gap is not None and isinstance(self._model, Transformer):
             gap = max(gap, run.backend.own.gap)
         report = {
@@ -243,7 +254,7 @@ class Result:
             "states": self.states,
             "engine": self.engine,
             "stopped": self.stopped,
-            "capped": run.capped,
+            "capped": run.capped,  # whether a time limit or a measured speed steered the run
             "max_length": self.max_length,
             "limited_by": run.backend.task.scope.limited_by,
             "covered_length": run.covered_length,
@@ -254,13 +265,13 @@ class Result:
             "growth": self.growth,
             "candidates": self.candidates,
             "unique": self.unique,
-            "free": _free(run),
+            "free": _undetermined(run),
             "fits": self.fits,
             "near_tie": self.near_tie,
             "counterexample": self.counterexample,
             "min_margin": self.min_margin if math.isfinite(self.min_margin) else None,
             "precision": self._precision(),
-            "rechecked_below": run.backend.used_threshold,
+            "rechecked_below": run.backend.used_threshold,  # words with a smaller margin were run again, more exactly
             "agreement": [asdict(row) for row in self.agreement],
             "expect": self.expect and asdict(self.expect),
             "distance": self.distance and asdict(self.distance),
@@ -268,7 +279,7 @@ class Result:
         }
         if self.fit == "hidden":
             report |= {"rank": self.rank, "singular_values": self.singular_values}
-        if isinstance(readout, Distribution):
+        if isinstance(readout, Distribution):  # each label is a cluster of output distributions
             report["centres"] = dict(zip(readout.known_labels, readout.centres.tolist()))
         if run.options.certify:
             report["certification"] = certification_of(run.extracted.result)
@@ -281,7 +292,7 @@ class Result:
         evaluated = type_name(self._run.backend.own.dtype)
         if not isinstance(self._model, Transformer):
             return {"stored": None, "evaluated": evaluated}
-        live = origin_of(self._model).live
+        live = origin_of(self._model).live  # the user's original module, if the weights came from one
         stored = (live and live.weight_types) or {weight.dtype for weight in self._model.weights.values()}
         return {"stored": ", ".join(sorted(map(type_name, stored))), "evaluated": evaluated}
 
@@ -290,6 +301,7 @@ class Result:
         options, task = self._run.options, self._run.backend.task
         vocab = options.vocab or config_of(self._model).vocab or ()
         settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
+        # A multi-label classifier: its label is a set of outputs, which says nothing about the next symbol.
         is_set = isinstance(task.readout, Support) and not task.readout.prunes
         return settings | {
             "labels": options.labels or ("set" if is_set else "argmax"),
@@ -353,7 +365,7 @@ def result_of(model: Model, run: Run, has_source: bool = False) -> Result:
     return Result(
         fit=learned.fit,
         fits=run.diagnosis is None,
-        unique=not _free(run),
+        unique=not _undetermined(run),
         exact_length=checked.exact_length,
         certified_length=(-1 if checked.proof is None else checked.proof.length) if run.options.certify else None,
         counterexample=checked.refutation.word if checked.refutation else None,
@@ -369,8 +381,12 @@ def result_of(model: Model, run: Run, has_source: bool = False) -> Result:
     )
 
 
-def _free(run: Run) -> list[str]:
-    """Return what the observed words leave undetermined in a machine of this size."""
+def _undetermined(run: Run) -> list[str]:
+    """Return what the observed words leave undetermined in a machine of this size.
+
+    That is any of "moves" (the transitions) and "start" (the start state's label), or "probabilities" for a machine
+    that was learned from them.
+    """
     task, fitted, observations = run.backend.task, run.learned.fitted, run.learned.observations
     if fitted is None or observations is None:
         return ["probabilities"]

@@ -1,4 +1,9 @@
-"""The `Verdict`: how the model compares with a machine that it was expected to compute."""
+"""The `Verdict`: how the model compares with a machine that it was expected to compute.
+
+The *extracted*, or learned, automaton is the one that was found from the model alone. The *beliefs* of a weighted
+automaton are its reachable distributions over hidden states, and *emissions* are next-symbol probabilities. A `Task`
+says how the model's logits are read as labels.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,18 +26,19 @@ from cachestate.util.errors import LimitError
 from cachestate.verification.evidence import Agreement, CheckResult, Distance
 
 WORST_FIRST = "differs", "unsettled", "agrees"
-MAX_BELIEFS_PER_STATE = 8  # the most beliefs of a process to list for each extracted state; they may merge into fewer
+MAX_BELIEFS_PER_STATE = 8  # the most beliefs to list for each extracted state; above 1, since beliefs may be equivalent
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
     """How the model compares with a machine that it was expected to compute.
 
-    The fields are the keys of the report's `expect`. The *range* is the words of up to the run's `max_length` symbols.
+    The fields are the keys of `expect` in the JSON report. The *range* is the words of up to the run's `max_length`
+    symbols.
 
     Attributes:
         status: "agrees" if the two agree on every word in range, "differs" if there is a counterexample, and otherwise
-            "unsettled". A range that is too short to reach every expected state is also "unsettled".
+            "unsettled". Agreement on a range that is too short to reach every expected state is also "unsettled".
         isomorphic: Whether the extracted automaton is the expected one, up to the names of its states.
         checked_length: Every word of up to this many symbols was compared.
         counterexample: The shortest known word on which the model is wrong, as a tuple of symbols; or None.
@@ -45,7 +51,7 @@ class Verdict:
         statement: The verdict in a few sentences.
         agreement: The rates of agreement at lengths past `exact_length`, as in `Result.agreement`.
         certification: The proof's `method`, its `min_margin` (the smallest gap in logits to a wrong label), and the
-            status of each of the `lengths`. It is None if no proof was attempted.
+            status ("proved", "refuted" or "open") of each of the `lengths`. It is None if no proof was attempted.
         mapping: If `isomorphic`, a map from each extracted state to the expected state's name, or its number if it has
             no name.
         distance: How far the next-symbol probabilities are apart; None if labels were compared.
@@ -81,7 +87,7 @@ def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
     """Make the verdict on one of a run's expected machines."""
     result, claim, learned = checked.result, claim_of(run, checked, expected), run.learned.machine
     refuted, states, mapping = result.refutation, 0, None
-    if checked.hypothesis is not None:
+    if checked.hypothesis is not None:  # labels were compared; the count leaves out any sink without a label
         states = int(live_states(checked.hypothesis.automaton, None).sum())
     if isinstance(learned, Automaton) and expected.compares_probabilities:
         mapping = _mapping_by_emissions(learned, expected.machine, run.options.tolerance)
@@ -108,6 +114,7 @@ def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
 
 def _mapping_by_labels(extracted: Automaton, expected: Automaton, task: Task) -> dict[int, str | int] | None:
     """Map each learned state to the name of its counterpart, if the two automata are isomorphic."""
+    # With `Support`, a label is a set of outputs. Those that the expected automaton never names are dropped from it.
     if isinstance(readout := task.readout, Support) and readout.unscored:
         labels = [label and readout.restricted(label) for label in extracted.labels]
         extracted = replace(extracted, labels=labels, emissions=None)
@@ -120,7 +127,7 @@ def _mapping_by_emissions(
 ) -> dict[int, str | int] | None:
     """Map each learned state to the name of its counterpart, if their probabilities match within the tolerance.
 
-    A process's states are taken to be its beliefs: its reachable distributions over hidden states.
+    The counterparts in a weighted automaton are its beliefs. Return None if there is no such map.
     """
     if not extracted.emissions:
         return None
@@ -140,8 +147,8 @@ def _mapping_by_emissions(
 def _named(mapping: dict[int, int], extracted: Automaton, expected: Automaton) -> dict[int, str | int]:
     """Replace the expected states in a mapping by their names.
 
-    `without_empty_word` adds a copy of the start state. If no word returns to the original start, that gets the copy's
-    counterpart.
+    For a model that gives the empty word no label, `mapping` starts from an unlabelled copy of the extracted start
+    state, numbered `extracted.states`. If no word returns to the original start, it takes the counterpart of that copy.
     """
     names = expected.names or range(expected.states)
     start = mapping[extracted.start if extracted.start in mapping else extracted.states]
@@ -149,6 +156,10 @@ def _named(mapping: dict[int, int], extracted: Automaton, expected: Automaton) -
 
 
 def _why_unsettled(result: CheckResult, needed_length: int) -> str | None:
+    """Return why a result without a counterexample does not establish agreement, or None if it does.
+
+    `needed_length` is the length at which words reach every expected state.
+    """
     if result.is_tied:
         return f"a word of {result.tie} symbols is a near tie between two labels"
     if not result.is_exact:
@@ -173,7 +184,7 @@ def certification_of(result: CheckResult) -> dict[str, Any]:
     ]
     least = min((margins[length] for length in range(proof.length + 1)), default=None)
     certification: dict[str, Any] = {"method": proof.method, "min_margin": least, "lengths": lengths}
-    if proof.float32_margin is not None:
+    if proof.float32_margin is not None:  # a margin that also allows for float32 rounding
         holds = proof.float32_margin > 0
         certification["float32"] = {
             "holds": holds,

@@ -1,7 +1,7 @@
 """The command line's entry points.
 
-They parse the arguments, run a subcommand and return its exit code. Each error or warning is printed as one line on
-standard error, without a traceback.
+They parse the arguments, run a subcommand and return its exit code. An error is printed as one line on standard error,
+without a traceback. If there is none, so is each of cachestate's own warnings (`Notice`), at the end.
 """
 
 import argparse
@@ -53,12 +53,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None, schedule: Schedule = DEFAULT_SCHEDULE) -> int:
-    """Run one command, and return its exit code."""
+    """Run one command, and return its exit code. Tests may pass another `schedule` of stages and their budgets."""
     if sys.stdout is None:
         return _fail("standard output is closed; to discard it, send it to /dev/null", BAD_INPUT)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        # `announcing` tells the user when numba starts compiling, which takes a while.
         with announcing(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Notice)
             parsed = _parser().parse_args(with_values_joined(sys.argv[1:] if arguments is None else arguments))

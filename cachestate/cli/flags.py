@@ -1,4 +1,8 @@
-"""The flags that several commands share, their help texts, and the parsing of their values."""
+"""The flags that several commands share, their help texts, and the parsing of their values.
+
+A *process* is a machine that gives the next symbol's probabilities, such as a hidden Markov model. The *zoo* is the set
+of built-in examples. A model's *outputs* are its logits, by name. `Options` holds the options of an extraction.
+"""
 
 import json
 import re
@@ -89,7 +93,7 @@ def with_values_joined(arguments: Sequence[str]) -> list[str]:
 
 
 def add_strategy(parser: ArgumentParser) -> None:
-    """Add `--strategy`, which chooses how an automaton is compiled into weights."""
+    """Add `--strategy`, which chooses how an automaton is written as a RASP program, to be compiled into weights."""
     parser.add_argument(
         "--strategy",
         default="auto",
@@ -163,6 +167,7 @@ def extraction_options(arguments: Namespace) -> dict[str, Any]:
     given = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name in arguments}
     given = {name: list(value) if isinstance(value, Names) else value for name, value in given.items()}
     Options(**given)  # validates them before the slow import of torch
+    # --certificate names a file for the proof, and so implies --certify.
     return given | {"progress": True} | ({"certify": True} if getattr(arguments, "certificate", None) else {})
 
 

@@ -1,6 +1,6 @@
 """Checking and writing a command's output files.
 
-Paths are checked before any work is done. If one file then cannot be written, the others still are.
+Paths are checked before the command computes anything. If one file then cannot be written, the others still are.
 """
 
 import json
@@ -22,7 +22,7 @@ from cachestate.util.files import check_writable, is_stream, write_atomically
 if TYPE_CHECKING:
     from cachestate.result import Result
 
-INPUT_ARGUMENTS = "model", "models", "source", "expect", "config", "words"
+INPUT_ARGUMENTS = "model", "models", "source", "expect", "config", "words"  # those that may name a file to read
 COMPANION_PATTERNS = "*config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "meta.pkl", "*.index.json"
 WEIGHT_PATTERNS = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt"
 Output = tuple[str, Callable[[str], None]]  # a path, and the function that writes to it
@@ -33,7 +33,7 @@ def check_outputs(arguments: Namespace, *given: str | None) -> None:
     paths = [path for path in given if path is not None]
     for path in paths:
         check_writable(path)
-    files = [path for path in paths if not is_stream(path)]
+    files = [path for path in paths if not is_stream(path)]  # pipes and devices overwrite nothing
     for one, other in combinations(files, 2):
         if _is_same(one, other):
             raise Error(f"{other}: two outputs have this name; give each its own")
@@ -51,7 +51,7 @@ def _is_same(one: str, other: str) -> bool:
 def _inputs(arguments: Namespace) -> Iterator[str]:
     """Yield the existing files and folders that the command may read."""
     for name, value in vars(arguments).items():
-        if isinstance(value, Names):
+        if isinstance(value, Names):  # a list of names, which may have been read from a file
             yield from filter(os.path.isfile, [value.file])
         elif name in INPUT_ARGUMENTS and value is not None:
             for path in filter(os.path.exists, value if isinstance(value, list) else [value]):
@@ -72,7 +72,7 @@ def _companion_files(model: Path) -> Iterator[str]:
 def write_each(outputs: Sequence[Output], text: str = "") -> None:
     """Write each output and print `text`, and then raise one error for all the writes that failed.
 
-    The text is printed even after a failure, so that the result of the work is not lost.
+    The text is printed even after a failure, so that the command's result is not lost.
     """
     failures, written = [], []
     for path, write in outputs:
@@ -89,9 +89,9 @@ def write_each(outputs: Sequence[Output], text: str = "") -> None:
 
 
 def check_results(arguments: Namespace) -> None:
-    """Check the formats and the paths that the flags of `flags.add_results` give."""
+    """Raise if --out, --report, --plot or --certificate asks for an unsupported format or an unusable path."""
     for path in arguments.out:
-        writer_for(path, getattr(arguments, "fit", None) == "hidden")
+        writer_for(path, getattr(arguments, "fit", None) == "hidden")  # that fit gives a weighted automaton
     if arguments.plot:
         check_kind(arguments.plot)
     if arguments.certificate and getattr(arguments, "labels", None) == "distribution":
@@ -100,7 +100,7 @@ def check_results(arguments: Namespace) -> None:
 
 
 def write_results(result: "Result", arguments: Namespace, text: str) -> None:
-    """Write the automaton, certificate, report and plot that the flags ask for, and print `text`."""
+    """Write the automaton, certificate (the proof), JSON report and plot that the flags ask for, and print `text`."""
     from cachestate.result import run_of
 
     outputs: list[Output] = []
@@ -109,7 +109,7 @@ def write_results(result: "Result", arguments: Namespace, text: str) -> None:
     elif arguments.out:
         warn(f"no machine was found, so {' and '.join(arguments.out)} will not be written")
     if arguments.certificate:
-        if (certificate := result.certificate)["length"] >= 0:
+        if (certificate := result.certificate)["length"] >= 0:  # the length up to which it proves agreement
             outputs.append((arguments.certificate, partial(write_atomically, content=json.dumps(certificate))))
         else:
             warn(f"nothing was proved, so {arguments.certificate} was not written")

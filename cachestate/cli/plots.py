@@ -1,4 +1,7 @@
-"""The plots of `--plot`, as SVG, PNG or PDF: agreement by word length, and the results of a sweep over checkpoints."""
+"""The plots of `--plot`, as SVG, PNG or PDF: agreement by word length, and the results of a sweep over checkpoints.
+
+The *exact length* is the length up to which a model agrees with an automaton on every word.
+"""
 
 import io
 import re
@@ -13,6 +16,7 @@ if TYPE_CHECKING:
     from cachestate.result import Result
 
 KINDS = (".svg", ".png", ".pdf")
+# The legend for each value of `--words`, which says how words are sampled. Any other value is a file of words.
 SAMPLING_LEGENDS = {"uniform": "sampled", "balanced": "sampled, balanced by label", "model": "sampled from the model"}
 BLUE, ORANGE, GREEN = "#0b62a4", "#c4570a", "#1b7f4b"
 
@@ -50,24 +54,23 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
     """Plot, for each word length, the share of words on which the model agrees with an automaton.
 
     That is the expected automaton if there is one, and otherwise the extracted one. If probabilities were compared
-    instead of labels, agreement means being within the tolerance.
+    instead of labels, agreement means being within the tolerance, in total variation.
     """
     from cachestate.result import run_of
 
-    hypothesis, settings, by_probability = (
+    outcome, settings, by_probability = (
         result.expect or result,
-        result.report["settings"],
-        run_of(result).main.hypothesis is None,
+        result.report["settings"],  # the options of the run
+        run_of(result).main.hypothesis is None,  # no automaton's labels were under test
     )
     name = "the expected automaton" if result.expect else f"its {result.states}-state automaton"
     figure, (axes,) = new_figure()
-    covered = (
-        hypothesis.exact_length if by_probability else min(result.report["covered_length"], hypothesis.exact_length)
-    )
+    # Up to `covered`, the label of every word was found. From there to the exact length, agreement rests on a proof.
+    covered = outcome.exact_length if by_probability else min(result.report["covered_length"], outcome.exact_length)
     counted = [(length, 1.0) for length in range(covered + 1)]
-    counted += [(row.length, row.share) for row in hypothesis.agreement if row.samples is None]
-    proved = [(length, 1.0) for length in range(covered + 1, hypothesis.exact_length + 1)]
-    rows = [row for row in hypothesis.agreement if row.samples is not None]
+    counted += [(row.length, row.share) for row in outcome.agreement if row.samples is None]
+    proved = [(length, 1.0) for length in range(covered + 1, outcome.exact_length + 1)]
+    rows = [row for row in outcome.agreement if row.samples is not None]
     sampled = [(row.length, row.share) for row in rows]
     series = (
         (counted, "o", BLUE, "every word counted"),
@@ -85,7 +88,7 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
     if rows:
         ends = [row.low for row in rows], [row.high for row in rows]
         axes.vlines([row.length for row in rows], *ends, color=ORANGE, alpha=0.35, label="95% interval")
-    axes.axvline(hypothesis.exact_length, color="grey", linewidth=1, label=f"exact to length {hypothesis.exact_length}")
+    axes.axvline(outcome.exact_length, color="grey", linewidth=1, label=f"exact to length {outcome.exact_length}")
     agreeing = (
         f"probability of being within {settings['tolerance']:g}" if by_probability else "share of words that agree"
     )
@@ -96,7 +99,7 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
 
 
 def plot_sweep(rows: Sequence[Mapping[str, str]], path: PathLike) -> None:
-    """Plot the number of states and the exact length of each checkpoint in a sweep.
+    """Plot the number of states and the exact length of each checkpoint, from the rows of a sweep's CSV table.
 
     The x axis is the last number in each checkpoint's name if those all differ, and otherwise the order of the rows.
     """

@@ -2,6 +2,11 @@
 
 The answer comes first. Under it are three lines: what is known to be right, the first failure, and what is open and
 why. Tables follow. Last comes the result's *statement*, which says in full sentences what was established.
+
+The model is compared with the machine that was learned from it, and with any that the user expects (a *specification*).
+A `Claim` is the result of one comparison, and `run.main` is the last specification's, or else the learned machine's.
+Every word agrees up to its `exact_length`, and it `is_exact` if that reaches the maximum length. A *margin* is the gap
+in logits between a word's label and the next best.
 """
 
 import math
@@ -47,13 +52,13 @@ SAMPLED_HOW = {"uniform": "", "balanced": ", balanced by label", "model": ", gen
 
 
 def summary(result: Result, with_moves: bool = False) -> str:
-    """Return everything but the statement. `with_moves` adds the learned machine's transition table."""
+    """Return everything but the statement. `with_moves` asks for the learned machine's transition table too."""
     run, report, lines = run_of(result), result.report, []
     for (expected, checked), verdict in zip(run.expected, verdicts_of(result)):
         lines.append(f"{ANSWERS[verdict.status]} {expected.name}")
         lines += _findings(run, claim_of(run, checked, expected), expected.name)
     lines += _learned(result, run)
-    if result.diagnosis is None:
+    if result.diagnosis is None:  # a small machine fits; "free" lists what the observed words leave undetermined in it
         lines += [f"it is not unique: {NOT_UNIQUE[what]}" for what in report["free"] if what in NOT_UNIQUE]
     elif not run.expected:
         lines += [*_growth(result.growth), as_flags(result.diagnosis.advice)]
@@ -63,16 +68,19 @@ def summary(result: Result, with_moves: bool = False) -> str:
         )
 
     names = _state_names(result.expect)
+    # The learned machine is worth printing if it fits. Beside a specification, it must also equal that, or have no
+    # known difference from the model.
     is_answer = result.fits and (result.expect is None or result.expect.isomorphic or result.counterexample is None)
     table = _machine_table(run, names) if with_moves and is_answer else ""
     if names and not (table and result.states <= MAX_SHOWN_STATES):
         pairs = [f"{state} is {format_word([name])}" for state, name in enumerate(names[:NAMED_STATES])]
         lines.append(f"its states, by your names: {', '.join(pairs)}{', ...' * (len(names) > NAMED_STATES)}")
-    if report["model"]["kind"] != "cachestate":
+    if report["model"]["kind"] != "cachestate":  # not in cachestate's own file format
         lines.append(_how_read(report["model"], report["settings"], run))
 
     blocks = ["\n".join(lines), table]
     if run.main.result.agreement and (run.expected or result.fits):
+        # Without a hypothesis, probabilities were compared, which is done on words that the model generates.
         words = "model" if run.main.hypothesis is None else run.options.words
         blocks.append(_agreement(run.main.result.agreement, run.expected[-1][0].name if run.expected else None, words))
     return "\n\n".join(filter(None, blocks))
@@ -84,10 +92,11 @@ def with_statement(text: str, result: Result) -> str:
 
 
 def _learned(result: Result, run: Run) -> list[str]:
-    """Describe the learned machine. Its own three lines are given only if no specification takes their place."""
+    """Describe the learned machine. Its lines on what is right, wrong and open come only without a specification."""
     if (machine := run.learned.machine) is None:
         return ["no machine was found", *_spectrum(result.singular_values, result.rank)]
     claim = claim_of(run, run.extracted)
+    # `fitted` is set for an automaton that was fitted to labels, and not for a machine learned from probabilities.
     what = f"an automaton of {counted(result.states, 'state')}" if run.learned.fitted else about_machine(machine)
     kind = "automaton" if run.learned.fitted else "machine"
     line = f"extracted {what}" if result.fits else f"no small {kind} fits: the best candidate is {what}"
@@ -118,7 +127,7 @@ def _what_is_right(run: Run, claim: Claim) -> str:
     result, proof = claim.result, claim.result.proof
     if claim.agreeing_words is None:
         return "at no length on every word"
-    if claim.tolerance is not None:
+    if claim.tolerance is not None:  # probabilities were compared
         return f"on {claim.agreeing_words} (within {claim.tolerance:g} in total variation)"
     if proof is not None and proof.length >= result.exact_length:
         how = METHODS[proof.method]
@@ -183,7 +192,11 @@ def _machine_table(run: Run, names: list[str] | None) -> str:
 
 
 def _how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
-    """Say how someone else's model was read, since a wrong prompt would spoil everything else."""
+    """Say how a model in another format was read, since a wrong prompt would spoil everything else.
+
+    `model` and `settings` are those entries of the report. A black box is a model that can only be called, and the
+    "live" model is the user's original, with which converted weights are compared.
+    """
     is_black_box, as_typed = model["kind"] == "black box", run.backend.task.as_typed
     if is_black_box:
         parts = [f"the model was called as a black box (it tested as {'' if model['causal'] else 'not '}causal)"]
@@ -231,7 +244,10 @@ def _distance(claim: Claim, distance: Distance) -> list[str]:
 
 
 def _agreement(agreement: Sequence[Agreement], name: str | None, words: str) -> str:
-    """Return a table of the rate of agreement at a few evenly spaced lengths. The report has all lengths."""
+    """Return a table of the rate of agreement at a few evenly spaced lengths. The report has all lengths.
+
+    `name` is the specification's, if there is one. `words` is a way of sampling, or the path of a file of words.
+    """
     step = -(-len(agreement) // AGREEMENT_ROWS)
     rows = [["length", "agreement" if name is None else f"agreement with {name}", "95% interval", "from"]]
     how = SAMPLED_HOW.get(words, f" of {words}")

@@ -1,4 +1,4 @@
-"""The sweep: extraction from many checkpoints into one CSV table, on Dask or one after another."""
+"""The sweep: extracting an automaton from each of many checkpoints into one CSV table, on Dask or serially."""
 
 import hashlib
 import logging
@@ -37,14 +37,14 @@ def run_sweep(
         scheduler: The address of a Dask scheduler, or None for a local cluster.
         workers: The size of the local cluster. None means one worker for each core, and 0 means no Dask.
     """
-    settings = asdict(replace(options, progress=False))
-    non_default = {key: value for key, value in settings.items() if value != getattr(Options, key)}
-    # Explicitly giving the default labels must not change the hash, or existing tables would not match.
+    values = asdict(replace(options, progress=False))
+    non_default = {key: value for key, value in values.items() if value != getattr(Options, key)}
+    # `labels="argmax"` is hashed like the default, None, so that spelling it out still matches an existing table.
     hashed = sorted(item for item in non_default.items() if item != ("labels", "argmax"))
     options_hash = "s" + hashlib.sha256(repr(hashed).encode()).hexdigest()[:8]
-    if isinstance(options.config, str) and not options.config.lstrip().startswith("{"):
+    if isinstance(options.config, str) and not options.config.lstrip().startswith("{"):  # a path, and not JSON text
         non_default["config"] = _absolute(options.config)
-    if options.words not in SAMPLING_MODES:
+    if options.words not in SAMPLING_MODES:  # the path of a file of test words
         non_default["words"] = _absolute(options.words)
     rows = {row["model"]: row for row in read_table(out, options_hash)}
     waiting = {name: _absolute(name) for name in models if name not in rows or not is_finished(rows[name])}
@@ -59,7 +59,7 @@ def run_sweep(
         rows[name] = dict.fromkeys(COLUMNS, "") | row | {"model": name, "settings": options_hash}
         if not is_stream(out):
             add_row(rows[name], out, models)
-    if is_stream(out):  # a stream cannot be rewritten, so it is written once at the end
+    if is_stream(out):  # a pipe or a device cannot be rewritten, so it is written once at the end
         write_table((rows[name] for name in dict.fromkeys(models)), out)
     return [rows[name] for name in dict.fromkeys(models)]
 
@@ -76,12 +76,12 @@ def extract_row(model: str, options: Mapping[str, Any]) -> Row:
     try:
         with warnings.catch_warnings(action="ignore"), deferred_interrupt() as interrupted:
             result = extract(model, **options)
-            if interrupted.is_set():  # a row that was cut short must not pass for finished
+            if interrupted.is_set():  # after Ctrl-C, `extract` returns a partial result, which must not be stored
                 raise KeyboardInterrupt
         report = result.report
     except Exception as error:  # a failing checkpoint must not stop the others
         return {"error": first_line(Exception(as_flags(str(error)).removeprefix(f"{model}: ") or type(error).__name__))}
-    keys = *NUMBERS, "engine", "fits", "unique", "stopped"
+    keys = *NUMBERS, "engine", "fits", "unique", "stopped"  # the columns that are copied from the result's report
     row = {key: "" if report[key] is None else str(report[key]).lower() for key in keys}
     return row | {"counterexample": "" if result.counterexample is None else format_word(result.counterexample)}
 
@@ -104,7 +104,7 @@ def _on_dask(
         )  # fmt: skip
         client = stack.enter_context(connected(cluster))
         if scheduler:
-            count_workers(client, scheduler)
+            count_workers(client, scheduler)  # raises if the scheduler has none
         names = {client.submit(extract_row, path, options, pure=False): name for name, path in models.items()}
         watch = WorkerWatch(client)
         while names:

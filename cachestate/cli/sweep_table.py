@@ -1,5 +1,9 @@
 """Reading and writing the CSV table of `cachestate sweep`, which has one row for each checkpoint.
 
+A row says which automaton was extracted from that checkpoint. Its `model` is the checkpoint's name, its `settings` is a
+hash of the extraction's options, and its `error` says why that failed. The other columns are keys of `Result.report`,
+which docs/reference.md describes.
+
 Text that a spreadsheet would run as a formula, or turn into a number or a date, is written with a leading apostrophe.
 """
 
@@ -15,6 +19,8 @@ from cachestate.util.errors import Error, first_line
 from cachestate.util.files import PathLike, errors_prefixed_with, is_stream, read_text, write_atomically
 
 Row = dict[str, str]
+# The columns of integers: the number of states, and the lengths up to which every word agrees with the automaton, has a
+# known label, and is proved to agree.
 NUMBERS = ("states", "exact_length", "covered_length", "certified_length")
 # Tables of version 1 have only these columns, and can still be read.
 V1_COLUMNS = ("model", *NUMBERS, "engine", "fits", "unique", "counterexample", "error", "settings")
@@ -56,7 +62,7 @@ def write_table(rows: Iterable[Row], path: PathLike) -> None:
 
 
 def read_table(path: PathLike, settings: str) -> list[Row]:
-    """Return the table's rows, or none if the file does not exist yet.
+    """Return the table's rows, or none if the file does not exist yet or is a pipe or a device.
 
     Raise if it is not a sweep's table, or if a row's hash of the options differs from `settings`.
     """
@@ -69,7 +75,7 @@ def read_table(path: PathLike, settings: str) -> list[Row]:
         except csv.Error as error:
             raise Error(f"not valid CSV ({first_line(error)})") from error
         is_ours = sorted(reader.fieldnames or COLUMNS) in (sorted(COLUMNS), sorted(V1_COLUMNS))
-        if not is_ours or any(None in row for row in rows):
+        if not is_ours or any(None in row for row in rows):  # the key None holds a row's surplus cells
             raise Error("this is not a table as `cachestate sweep` wrote it; choose another --out")
         rows = [{key: value.removeprefix("'") for key, value in row.items()} for row in rows if row["model"]]
         if any(row["settings"] != settings for row in rows):

@@ -20,7 +20,8 @@ def columns(rows: list[list[str]]) -> str:
 def transitions(automaton: Automaton, names: Sequence[str] | None = None, as_typed: Callable[[str], str] = str) -> str:
     """Return the transition table, with the states' `names` in place of their numbers if there are any.
 
-    `as_typed` turns a token name or a label into the text that a user would type.
+    If the automaton has next-symbol probabilities (`emissions`), each move shows its own. `as_typed` turns a token name
+    or a label into the text that a user would type, such as " cat" for "Ġcat".
     """
     names = names or list(map(str, range(automaton.states)))
     rows = [["state", "label", *(f"on {format_word([as_typed(symbol)])}" for symbol in automaton.alphabet)]]
@@ -37,7 +38,10 @@ def transitions(automaton: Automaton, names: Sequence[str] | None = None, as_typ
 
 
 def matrices(machine: Weighted) -> str:
-    """Return a weighted automaton's initial vector, final vector and transition matrices as one table."""
+    """Return a weighted automaton's initial vector, final vector and transition matrices as one table.
+
+    If it has too many weights, return a note that says so instead.
+    """
     if machine.matrices.size > MAX_SHOWN_WEIGHTS:
         return f"--out writes the matrices; {machine.matrices.size:,} weights are too many to print"
     rows = [["symbol", "from", *(f"to {state}" for state in range(machine.states))]]

@@ -1,1 +1,1 @@
-"""The pipeline behind every command: load a model, learn its machine, verify it, and word the result."""
+"""The pipeline behind every command: load a model, learn its automaton, verify it, and state the result."""

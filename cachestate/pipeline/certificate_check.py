@@ -1,4 +1,8 @@
-"""Checking a certificate against a model as the user has it, which may include a live module."""
+"""Checking a *certificate*, a saved proof that a model computes an automaton, against a model as the user has it.
+
+The proof is about weights that were converted to cachestate's `Transformer`. If they came from a torch module that is
+still in memory, the *live* module, its forward pass must also agree with them.
+"""
 
 from typing import Any
 
@@ -17,18 +21,22 @@ from cachestate.util.thread_pools import evaluating
 
 
 def check_with_live_model(model: Transformer, certificate: Any) -> Check:
-    """Run the checker, which sees only converted weights. Then compare any live module with those weights."""
+    """Check the certificate's JSON data against the converted weights. Then compare any live module with the weights.
+
+    That comparison is of logits, on some words of each certified length. A gap that rounding cannot explain rejects
+    the certificate.
+    """
     try:
-        found = check_certificate(model, upgraded(model, certificate))
+        found = check_certificate(model, upgraded(model, certificate))  # `upgraded` rewrites an older format
     except Rejected as reason:
         return Check(False, str(reason))
     if not found.ok or origin_of(model).live is None:
         return found
-    task = parse(certificate).task
+    task = parse(certificate).task  # the certified words, their tokens, and how logits become labels
     options = Options(read_at=task.tokens.read_at)
-    backend = ReferenceBackend.of(task, network_of(model), options.memory * 1e9)
+    backend = ReferenceBackend.of(task, network_of(model), options.memory * 1e9)  # runs the weights in float64
     try:
-        with evaluating():
+        with evaluating():  # without gradients
             own_forward_pass_of(model, backend, options).check_up_to(backend, task.max_length)
     except LogitMismatch as mismatch:
         return found if mismatch.is_rounding else Check(False, why_rejected(model, mismatch))

@@ -2,7 +2,9 @@
 
 A certificate states a lower bound, for each length, on the *margin*: the gap in logits between the expected label and
 the next best. The proof is by enumeration of all words, by bounds from the weights, or by the *cascade*, the exact
-extraction that merges equal key-value caches.
+extraction that merges equal key-value caches. The *checker* is the code behind `cachestate check`, which proves those
+margins again. A `Task` says how the model is read (its alphabet, tokens and rule from logits to labels), and a
+`Hypothesis` is the automaton that the model was verified against.
 """
 
 import json
@@ -28,23 +30,23 @@ from cachestate.verification.evidence import Proved
 from cachestate.verification.hypothesis import Hypothesis
 from cachestate.verification.margin_proofs import proof_from_observations
 
-CLAIMED_SHARE = 0.9  # of each bound is claimed, since the checker computes its own, which may differ in the last digits
+CLAIMED_SHARE = 0.9  # of each proved margin is claimed, since the checker's may differ in the last digits
 LARGEST_MARGIN = 1e9  # stands for "no word of this length has a label to get wrong", since JSON has no infinity
 SLOW_CHECK = 1e7  # words; checking so many takes some minutes, even for the smallest model
-# The checker's share of the remaining time. The rest is for enumeration, if it rejects the cascade's proof.
+# The checker's share of the remaining time. The rest is for enumeration, if the cascade's proof is rejected.
 CHECKING_SHARE = 0.5
 
 
 @evaluating()
 def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
-    """Return the certificate for a run's main proof, as JSON data.
+    """Return the certificate for the run's last expected automaton, or else its learned one, as JSON data.
 
-    Proofs by enumeration and by bounds are checked in the same arithmetic that found them. The cascade has an
-    independent checker, which handles fewer models. So that certificate is checked here, and if it fails, it is
-    replaced by one that enumerates words as far as the budget goes.
+    The checker repeats a proof by enumeration or by bounds in the same arithmetic, so those are not tried here. Its
+    cascade is a separate implementation, which handles fewer models. So a certificate by the cascade is checked here,
+    and if it fails, it is replaced by one that enumerates words as far as the budget goes.
     """
     task, hypothesis, proof = run.main.task, run.main.hypothesis, run.main.result.proof
-    if not has_conditions(task):
+    if not has_conditions(task):  # a label must amount to inequalities on the logits
         raise Error('a certificate needs `labels="argmax"` or `labels="support"`, and outputs with distinct names')
     assert proof is not None and hypothesis is not None
     certificate = certificate_data(model, task, hypothesis, proof)
@@ -55,11 +57,11 @@ def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
     budget = Budget.of(run.schedule.seconds, run.seconds_left, run.options.memory, run.options.progress)
     assert run.learned.observations is not None and run.learned.observations.merges is not None
     if (
-        run.learned.observations.merges.is_plain
+        run.learned.observations.merges.is_plain  # the model needed nothing that the checker's cascade lacks
         and check_certificate(model, certificate, budget.part(CHECKING_SHARE)).ok
     ):
         return certificate
-    # Without float32, the enumeration goes only as far as the checker can repeat it in the same time.
+    # Enumerate in float64, as the checker does, so that checking takes about as long as this.
     backend = run.backend.without_float32().with_task(task)
     observations = PrefixTree(backend).grow(budget.part(run.schedule.tree_share))
     enumerated = proof_from_observations(backend, hypothesis, observations)
@@ -73,6 +75,7 @@ def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
 
 def _warn_if_slow_to_check(task: Task, hypothesis: Hypothesis, length: int) -> None:
     """Warn if a certificate by enumeration has so many words that checking it will be slow."""
+    # Only words that stay out of the sink, the rejecting state after a forbidden symbol, have to be run.
     words = count_by_end_state(live_moves(hypothesis.detailed, task.sink), max(length, 0)).sum()
     if words > SLOW_CHECK:
         warn(
@@ -85,11 +88,13 @@ def certificate_data(model: Transformer, task: Task, hypothesis: Hypothesis, pro
     """Return the certificate for a proof as JSON data, without checking it."""
     certificate = Certificate(
         model_hash=hash_of(model),
+        # The hash before the user's names were applied, so that the certificate also holds for the file as it is.
         unnamed_hash=None if as_loaded(model) is model else hash_of(as_loaded(model)),
         task=replace(task, scope=UpTo(proof.length)),
-        automaton=hypothesis.detailed,
+        automaton=hypothesis.detailed,  # with the model's own labels, before any mapping to accept and reject
         margins=tuple(CLAIMED_SHARE * min(proof.margins[length], LARGEST_MARGIN) for length in range(proof.length + 1)),
         method=proof.method,
+        # How the search for the bounds split the words into cases, which spares the checker that search.
         hints=proof.hints.up_to(proof.length) if isinstance(proof, ProvedByBounds) else Hints(),
     )
     return json.loads(json.dumps(to_dict(certificate)))

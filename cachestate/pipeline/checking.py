@@ -1,5 +1,10 @@
 """The verification step of a run: the model against each expected machine, and against the learned one.
 
+A `Backend` computes the model's logits. Its *task* says how the model is read: the alphabet, the *readout* that turns
+logits into a label, and the *scope*, all words up to a maximum length. A *hypothesis* is an automaton under test, and
+the *observations* are the model's labels for all short words, which the learner collected. `Settings` holds these and
+the other optional inputs of `verify`.
+
 Automata that agree over the whole scope are verified once. What is found about one automaton is passed to the others,
 as far as they agree with it.
 """
@@ -37,6 +42,7 @@ def check_distribution(
     backend: Backend, machine: Automaton | Weighted, schedule: Schedule, settings: Settings, budget: Budget
 ) -> Checked:
     """Compare the model's next-symbol distributions with a machine's."""
+    # A belief filter tracks a weighted automaton's distribution over hidden states along a word.
     process = BeliefFilter(machine) if isinstance(machine, Weighted) else Pdfa.of(machine)
     return Checked(verify(backend, process, backend.task.scope, schedule, budget, settings), backend.task)
 
@@ -49,11 +55,15 @@ def check_labels(
     settings: Settings,
     budget: Budget,
 ) -> tuple[Checked, list[Checked]]:
-    """Compare the model's labels with the learned automaton's and with each expected one's, and return them so."""
+    """Compare the model's labels with the learned automaton's and with each expected one's.
+
+    Return the outcome for the learned automaton, and a list of those for `expected`, in its order.
+    """
     task, observations = backend.task, settings.observations
+    # Whether the learned automaton was built to equal the observations, and not a `proposal` of unproved labels.
     is_exact_fit = fitted.fit == "exact" and observations is not None and observations.proposal is None
     learned = Hypothesis.of(task, fitted.automaton, fitted.detailed, is_exact_fit)
-    # The result is about the last expected automaton. It goes first, so that any proof that it shares is its own.
+    # The run reports on the last expected automaton. It goes first, since a group's proof is about its first member.
     hypotheses = [*(_expected(task, automaton, fitted) for automaton in reversed(expected)), learned]
     groups = _groups(task, hypotheses)
     weights = [1 if hypotheses[first] is learned else schedule.expected_weight for first in groups]
@@ -65,6 +75,7 @@ def check_labels(
         if hypotheses[members[-1]] is learned and is_exact_fit and task.accept is None:
             hypothesis = replace(hypothesis, is_exact_fit=True)
         others = [hypotheses[other].automaton for other in groups if other != first]
+        # Words to run first, as likely counterexamples: where two automata differ, the model departs from one.
         suspects = [
             word for other in others if (word := task.distinguishing_word(hypothesis.automaton, other)) is not None
         ]
@@ -86,7 +97,12 @@ def check_labels(
 
 
 def _expected(task: Task, automaton: Automaton, fitted: Fitted) -> Hypothesis:
-    """Make the user's automaton a hypothesis. If the learned one agrees with it, that supplies the sets of outputs."""
+    """Make the user's automaton a hypothesis.
+
+    With `task.accept`, the model's label is a set of outputs, and a word is accepted if its set holds that output. A
+    proof needs the sets, which the user's DFA lacks. If the learned automaton accepts the same words, they are taken
+    from `fitted.detailed`, its form with sets as labels.
+    """
     automaton = automaton.minimal()
     if task.accept is not None and task.distinguishing_word(task.with_user_labels(fitted.detailed), automaton) is None:
         return Hypothesis.of(task, automaton, fitted.detailed)
@@ -119,8 +135,12 @@ def _on_named_outputs(
 ) -> Checked | None:
     """If the model differs from a specification, verify it again on only the outputs that the specification names.
 
-    Agreement on all outputs implies agreement on some, so that evidence is kept, and observed margins remain lower
-    bounds. Trying all outputs first lets a model that agrees share one proof with the learned automaton.
+    This is for the readout `Support`, whose label is the set of outputs that may come next. Return None for any other,
+    or if the model does not differ, or if the specification names every output.
+
+    Agreement on all outputs implies agreement on some, so the evidence of agreement is kept, and the observed margins
+    (gaps in logits to another label) remain lower bounds. Trying all outputs first lets a model that agrees share one
+    proof with the learned automaton.
     """
     task, observations = backend.task.restricted_to(hypothesis.automaton), settings.observations
     if task is backend.task or not result.differing:
@@ -128,10 +148,10 @@ def _on_named_outputs(
     assert isinstance(readout := task.readout, Support) and observations is not None
     observations = replace(
         observations,
-        covers=Covers(observations.behaviour.renamed(readout.restricted)),
+        covers=Covers(observations.behaviour.renamed(readout.restricted)),  # the labels without the unnamed outputs
         proposal=observations.proposal and observations.proposal.renamed(readout.restricted),
     )
-    known: list[Evidence] = [Covered(result.exact_length, frozenset(), ())]
+    known: list[Evidence] = [Covered(result.exact_length, frozenset(), ())]  # every word up to that length agrees
     known += [item for item in result.evidence if isinstance(item, Proved)]
     suspects = [item.word for item in result.evidence if isinstance(item, Refuted)]
     settings = replace(settings, observations=observations, known=known, suspects=suspects)
@@ -144,7 +164,11 @@ def _on_named_outputs(
 def _transferred(
     backend: Backend, hypothesis: Hypothesis, others: Sequence[tuple[Hypothesis, CheckResult]]
 ) -> list[Evidence]:
-    """Return what the results for other automata imply about this one."""
+    """Return what the results for other automata imply about `hypothesis`.
+
+    Their counterexamples are tried on it. It also agrees with the model up to any length to which another automaton
+    agrees with both.
+    """
     evidence: list[Evidence] = []
     for other, result in others:
         evidence += confirm(backend, hypothesis, result.refutation.word if result.refutation else None)

@@ -1,4 +1,7 @@
-"""Compiling a source into weights, and verifying the weights against it. Tracr is imported only when it is needed."""
+"""Compiling a *source*, an automaton or a RASP program, into transformer weights, and verifying them against it.
+
+Tracr is imported only when it is needed.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -17,11 +20,14 @@ from cachestate.verification.schedule import DEFAULT_SCHEDULE, Schedule
 if TYPE_CHECKING:
     from cachestate.compiler.plan import Plan
 
-CHECK_GB = 1.0  # for the extraction that verifies a compiled model, which runs beside Tracr's own tables
+CHECK_GB = 1.0  # the memory for verifying a compiled model; small, since Tracr's own data is still in memory
 
 
 def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Plan":
-    """Plan a model for words of up to that length, without building it."""
+    """Lay out a model for words of up to that length, without building its weights.
+
+    `strategy` names a way to write an automaton as a RASP program, or is "auto" for the one with the fewest weights.
+    """
     from cachestate.compiler.plan import plan_automaton, plan_program
 
     if isinstance(source, Automaton):
@@ -32,10 +38,15 @@ def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Pl
 
 
 def build_checked(plan: "Plan", progress: bool = False, schedule: Schedule = DEFAULT_SCHEDULE) -> Transformer:
-    """Build the planned weights, and raise an `Error` if they are wrong on any word."""
+    """Build the planned weights, and verify them against `plan.truth`, the automaton that they should compute.
+
+    Raise an `Error` if a wrong word is found, and warn if not every word could be checked. `schedule` gives the stages
+    of the verification and their budgets.
+    """
+    # The "cascade" engine finds the labels of all words from the weights, by merging equal key-value caches.
     model, options = plan.build(), Options(engine="cascade", memory=CHECK_GB, progress=progress)
-    backend = MixedPrecisionBackend(reference_backend(model, options)).without_float32()
-    expected = [Expected("its source", plan.truth)]
+    backend = MixedPrecisionBackend(reference_backend(model, options)).without_float32()  # runs the model in float64
+    expected = [Expected("its source", plan.truth)]  # `main` below is the comparison with this automaton
     result = run_once(backend, options, expected, schedule, budget_for(options, schedule)).main.result
     if (refuted := result.refutation) is not None:
         raise Error(

@@ -1,4 +1,10 @@
-"""Diagnoses why no small machine fits a model, and advises what to run next."""
+"""Diagnoses why no small machine fits a model, and advises what to run next.
+
+The evidence is the *growth*, the number of states that the words up to each length need, and the rank of the Hankel
+matrix of the model's probabilities. The option `fit` chooses the machine to learn: "hidden" is a weighted automaton
+from spectral learning, "probabilistic" is a PDFA, and the others are automata that are fitted to the model's labels. A
+`Backend` computes the model's logits, and its `Task` holds the alphabet and the greatest length of a word.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,17 +20,21 @@ from cachestate.util.errors import LimitError
 from cachestate.verification.schedule import Schedule
 
 LOW_RANK, SHORT_RANGE, NO_STRUCTURE, OUT_OF_BUDGET = "low rank", "short range", "no structure", "out of budget"
-RANK_WORK = 12 * WORK_PER_SECOND  # the budget for seeking a low rank; the Hankel matrix takes under a third of it
-MIN_LENGTH, MIN_WORDS = 4, 256  # the length, and the number of words of that length, for a pattern to show
-SLOW_GROWTH = 4  # times the states at twice the length: two counters grow so, and a lookup table far faster
+# The budget for seeking a low rank, in work (about one multiplication each). The Hankel matrix takes under a third.
+RANK_WORK = 12 * WORK_PER_SECOND
+MIN_LENGTH, MIN_WORDS = 4, 256  # the least length, and the fewest words of that length, for a pattern to show
+# Growth is slow if doubling the length multiplies the states by at most this. Two counters grow so, and a lookup table
+# far faster.
+SLOW_GROWTH = 4
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Why no small machine fits. The fields are those of the report's `diagnosis`.
+    """Why no small machine fits. The fields are those of `diagnosis` in the JSON report.
 
     Attributes:
-        case: "low rank", "short range", "no structure" or "out of budget".
+        case: "low rank" (a weighted automaton should fit), "short range" (the words were too short to tell), "no
+            structure" (neither of those), or "out of budget" (the run ended before there was a machine).
         rank: The rank of the model's Hankel matrix, if a low one was found.
         advice: What was seen, and which option to try next.
     """
@@ -48,6 +58,7 @@ def diagnose(backend: Backend, learned: Learned, options: Options, schedule: Sch
 
     untried = '; `fit="hidden"` looks for a low rank' * (is_language_model(task) and not is_sought)
     growth, length = learned.growth, len(learned.growth) - 1
+    # A PDFA is "adequate" if its states stopped growing. If it still does not fit, it merged prefixes that differ.
     is_growing = by_labels or not learned.is_adequate
     if _is_too_short(task, length) or (is_growing and growth[-1] <= SLOW_GROWTH * growth[length // 2]):
         why = f"words of up to {length} symbols are too short to tell whether the number of states is finite"
@@ -61,7 +72,10 @@ def diagnose(backend: Backend, learned: Learned, options: Options, schedule: Sch
 
 
 def _rank(backend: Backend, options: Options, schedule: Schedule, budget: Budget) -> tuple[bool, int | None]:
-    """Return whether a low rank was sought, and the rank if one was found."""
+    """Return whether a low rank was sought, and the rank if one was found.
+
+    It is sought only for a language model, and only if the budget pays for sampling the fewest words that it needs.
+    """
     if is_language_model(backend.task) and min_corpus_work(backend) < budget.work:
         with suppress(OutOfTime, LimitError):
             if (spectrum := find_spectrum(backend, options, schedule, budget)[1]) is not None:

@@ -1,7 +1,11 @@
 """Chooses the engine that observes a model's labels on all words up to some length.
 
-The *cascade* is an exact extraction that merges equal key-value caches, head by head. It is used wherever it applies
-and its merges provably change no label. Otherwise the *tree* engine runs the model on a prefix tree of words.
+The *cascade* derives the labels from the weights, by merging equal key-value caches head by head. By default it is used
+if it supports the model and its merges provably change no label. Otherwise the *tree* engine runs the model on a prefix
+tree of words. Labels that the cascade finds but cannot prove are kept as a *proposal*, which may suggest an automaton.
+
+A `Backend` computes the model's logits, a `Behaviour` holds the label of every word up to a length, and a word's
+*margin* is the gap in logits between its label and the next best. The `Schedule` gives each step's share of the budget.
 """
 
 from collections.abc import Iterator
@@ -29,13 +33,14 @@ def observe(
     The cascade yields once. The tree yields short words first, and goes deeper only if the caller asks for another
     item. It takes at most `tree_share` of the remaining budget.
     """
-    exact = backend.exact
-    cascaded = CascadeResult(None, None)
+    exact = backend.exact  # a `ReferenceBackend` if the weights are available, which it holds in float64
+    cascaded = CascadeResult(None, None)  # the proved observations, and the proposal
     reason = unsupported_feature(exact) if isinstance(exact, ReferenceBackend) else "no weights that can be read"
     if isinstance(exact, ReferenceBackend) and options.engine != "tree" and reason is None:
         try:
             cascaded = run_cascade(exact, budget.part(schedule.cascade_share), options.seed, options.certify)
             reason = "merges that could change a label"
+            # `rounding` is how much of a margin the model's own arithmetic, such as float32, may take away.
             if backend.rounding and cascaded.observations and cascaded.observations.min_margin <= backend.rounding:
                 cascaded, reason = (
                     CascadeResult(None, cascaded.observations.behaviour),
@@ -71,12 +76,15 @@ def observe(
 def _from_tree(
     tree: PrefixTree, options: Options, schedule: Schedule, budget: Budget, share: float
 ) -> Iterator[Observations]:
-    """Yield the labels of short words, unless an exact fit is wanted, and then of as many as the budget allows."""
+    """Yield the labels of short words, and then of as many words as the budget allows.
+
+    The first step is skipped for `fit="exact"`, whose automaton should equal the model on as many words as possible.
+    """
     reached = -1
     if options.fit != "exact":
         short = budget.part(schedule.short_share * share)
         yield (observations := tree.grow(short, schedule.short_words))
-        if observations.stopped != "seconds":
+        if observations.stopped != "seconds":  # "seconds" means that only the budget kept the tree from going deeper
             return
         reached, share = observations.length, (1 - schedule.short_share) * share
     if (observations := tree.grow(budget.part(share))).length > reached:
@@ -84,7 +92,7 @@ def _from_tree(
 
 
 def _found_nothing_to_merge(observations: Observations) -> bool:
-    """Return whether the cascade ran out of memory at a length that the tree can reach as well."""
+    """Return whether the cascade ran out of memory at a length with so few words that the tree can run them all."""
     return observations.stopped == "memory" and has_few_words(len(observations.behaviour.alphabet), observations.length)
 
 

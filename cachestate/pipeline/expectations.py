@@ -1,7 +1,14 @@
-"""Prepares the specification that the user gives as `expect`.
+"""Prepares a *specification*: a machine that the user expects the model to compute.
 
-It is loaded, put on the model's alphabet, and given labels in the form that the task reads from the model. This module
-also decides whether its labels or its probabilities are compared.
+It is loaded, put on the model's alphabet, and given labels in the same form as the model's. This module also decides
+whether its labels or its next-symbol probabilities (its *emissions*) are compared.
+
+A `Task` says how the model is read: its alphabet, the names of its outputs (logits), and its *readout*, the rule that
+turns logits into a word's label. With the readout `Argmax`, a label is the name of the top output. With `Support`, it
+is a set of outputs, normally the symbols that are allowed next. A word that goes on with a forbidden symbol is labelled
+`DEAD` from then on. If `task.accept` names an output, the user sees not these labels, but only `ACCEPT` for a set that
+holds that output and `REJECT` otherwise. So `task.user_sink == DEAD` says that the model's labels can forbid symbols,
+and that the user sees `DEAD` after one.
 """
 
 import os
@@ -33,7 +40,7 @@ class Expected:
     """A machine that the model is expected to compute."""
 
     name: str  # what the result's statement calls it
-    machine: Automaton | Weighted  # with the user's own states, on the task's alphabet
+    machine: Automaton | Weighted  # not minimised, and with its symbols in the model's order
     compares_probabilities: bool = False  # whether its probabilities are compared, and not its labels
 
     @property
@@ -43,23 +50,25 @@ class Expected:
         return self.machine
 
 
-def expected_of(source: Any, task: Task, options: Options, origin: Any = None) -> list[Expected]:
+def expected_of(source: Any, task: Task, options: Options, named_after: Any = None) -> list[Expected]:
     """Return a list that holds the expected machine, or an empty list if `source` is None.
 
     This runs before the extraction, so that a mistake in the specification costs no time.
 
     Args:
-        source: Anything that `load_source` takes, or None.
+        source: The specification, as a file, a name or an object that `load_source` takes; or None.
         task: Gives the alphabet and the form of the labels.
         options: The user's options.
-        origin: What the user gave `verify`, if `source` was made from that. It supplies the name.
+        named_after: From `verify`, which compares a model with the automaton or program that it was compiled from: that
+            input as the user gave it. Messages call the machine by this name or path, or else "its source", meaning
+            the model's.
 
     Raises:
         Error: If the specification cannot be read, or does not suit the task or the options.
     """
     if source is None:
         return []
-    name = _name(source, "the expected automaton") if origin is None else _name(origin, "its source")
+    name = _name(source, "the expected automaton") if named_after is None else _name(named_after, "its source")
     loaded = load_source(source, task.alphabet)
     _check_alphabet(name, loaded.alphabet, task)
     if isinstance(loaded, Weighted):
@@ -67,7 +76,7 @@ def expected_of(source: Any, task: Task, options: Options, origin: Any = None) -
         return [_by_probabilities(name, replace(loaded, alphabet=task.alphabet, matrices=matrices), task, options)]
 
     automaton = reordered(load_automaton(loaded, max_length=task.max_length), task.alphabet)
-    if isinstance(loaded, RaspSource) and task.has_empty:  # RASP says nothing of the empty word
+    if isinstance(loaded, RaspSource) and task.has_empty:  # the model labels the empty word, and RASP does not
         automaton = without_empty_word(automaton)
     labels = [label for label in dict.fromkeys(automaton.labels) if label is not None]
     names_no_output = isinstance(task.readout, Argmax) and not set(labels) & set(task.outputs)
@@ -83,12 +92,14 @@ def expected_of(source: Any, task: Task, options: Options, origin: Any = None) -
         raise Error(f'with `fit="{options.fit}"` probabilities are compared, and {name} has none; leave out `fit=`')
     is_language = {*labels} - {DEAD} <= {ACCEPT, REJECT} and labels != [DEAD]
     if is_language and task.user_sink == DEAD and isinstance(task.readout, Support):
+        # The specification accepts or rejects words, but the model gives sets of next symbols. So `support_of` labels
+        # each state with the symbols that can still lead to acceptance.
         if automaton.is_partial:
             raise Error(
                 f"{name} has states without a label, so its prefixes are unknown; label them, or give `accept=`"
             )
         automaton = replace(automaton, labels=[REJECT if label == DEAD else label for label in automaton.labels])
-        if set(task.output_ids) - {*task.tokens.symbols, *task.tokens.prompt}:
+        if set(task.output_ids) - {*task.tokens.symbols, *task.tokens.prompt}:  # such an output may be an end token
             warn(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give `accept=`")
         return [Expected(f"the prefixes of {name}", task.support_of(automaton))]
     if names_no_output:
@@ -104,17 +115,20 @@ def expected_of(source: Any, task: Task, options: Options, origin: Any = None) -
 
 
 def _in_order(label: str, outputs: Sequence[str]) -> str:
-    """Format a set of outputs as the model's labels do: in the outputs' order, with no space after a comma."""
+    """Rewrite a label that lists outputs as the model's labels do: in the outputs' order, with no space after a comma.
+
+    Any other label is returned unchanged.
+    """
     members = {name if name in outputs else name.strip() for name in Support.members(label)}
     is_set = label != DEAD and members <= set(outputs)
     return Support.format_label([name for name in outputs if name in members]) if is_set else label
 
 
 def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Automaton:
-    """Remove the label of the sink that missing moves lead to, so that those words are not scored.
+    """Remove the label of the sink that missing moves lead to, so that words which reach it are not compared.
 
-    The label stays if the task asks whether the model forbids those moves. `convert` writes that sink out as a state
-    labelled `dead`, which is treated alike unless the model has an output of that name.
+    An explicit sink labelled `DEAD`, as `cachestate convert` writes it, loses its label too, unless the model has an
+    output of that name. Both keep their labels if the model's labels can be `DEAD`: it must then forbid those moves.
     """
     undefined = set() if task.user_sink == DEAD else {automaton.missing}
     if task.user_sink != DEAD and DEAD not in task.outputs:
@@ -122,13 +136,14 @@ def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Aut
     labels = [None if state in undefined else label for state, label in enumerate(automaton.labels)]
     automaton = replace(automaton, labels=labels, emissions=None)
     lengths = [length for state, length in reachable(automaton).items() if automaton.labels[state] is not None]
+    # A label on the start state counts only if the model labels the empty word, or some move returns to the start.
     if not any(length or task.has_empty or automaton.start in chain(*automaton.delta) for length in lengths):
         raise Error(f"{name} gives no word a label, so there is nothing to compare")
     return automaton
 
 
 def _check_alphabet(name: str, spec_symbols: Sequence[object], task: Task) -> None:
-    """Raise an `Error` unless the specification and the task have the same symbols."""
+    """Raise an `Error` unless the specification and the model have the same symbols."""
     model_symbols, spec_symbols = task.alphabet, [*map(str, spec_symbols)]
     if missing := [symbol for symbol in spec_symbols if symbol not in model_symbols]:
         raise Error(
@@ -146,7 +161,7 @@ def _listed(symbols: Sequence[object]) -> str:
 
 
 def _by_probabilities(name: str, machine: Automaton | Weighted, task: Task, options: Options) -> Expected:
-    """Return an expected machine that is compared by its probabilities, if the task and the options allow that."""
+    """Return an expected machine to compare by its probabilities. Raise for a classifier, or with `certify`."""
     require_language_model(task, f"comparing with the probabilities of {name}")
     if options.certify:
         raise Error(f"{name} is compared by its probabilities, and `certify=True` is for labels")

@@ -1,6 +1,11 @@
-"""The learning step: from a backend to an automaton, a PDFA or a weighted automaton.
+"""The learning step: from a model to an automaton, a PDFA or a weighted automaton.
 
-Learning sees the model and its token names, and never a specification.
+The option `fit` chooses among them. Two fits use the model's labels: "exact" is the smallest automaton that gives every
+observed label, and "core" is the small one that the model follows apart from its errors. Two use its next-symbol
+probabilities: "probabilistic" is a PDFA, and "hidden" is a weighted automaton.
+
+Learning sees only the model, through a `Backend` that computes its logits, and never the machine that the user expects.
+The `Schedule` gives each step's share of the budget, which counts time and *work* (about one multiplication each).
 """
 
 from contextlib import suppress
@@ -21,9 +26,10 @@ from cachestate.tasks.options import PROBABILISTIC_FITS, Options
 from cachestate.util.budget import WORK_PER_SECOND, Budget, OutOfTime, generator
 from cachestate.verification.schedule import Schedule
 
-# Limits on the default threshold of a PDFA, as fractions of the tolerance.
-MAX_PRUNED = 0.2  # the probability that it may take from one state's emissions
-MAX_DROPPED = 0.5  # the total probability of the words in range that it may rule out
+# A PDFA treats a symbol whose probability is below a threshold as impossible. These limit what the default threshold
+# removes, as fractions of the tolerance (the total variation within which two distributions count as equal).
+MAX_PRUNED = 0.2  # the probability removed from one state's next-symbol distribution
+MAX_DROPPED = 0.5  # the total probability of the words, up to the greatest length, that are ruled out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,17 +41,20 @@ class Learned:
     is_adequate: bool = True  # False if the learner itself found that no small machine explains the model
     is_cut_short: bool = False  # the clock or Ctrl-C ended it before there was a machine
     growth: list[int] = field(default_factory=list)  # [length] the number of states that words up to it need
-    observations: Observations | None = None
-    fitted: Fitted | None = None
-    spectrum: Spectrum | None = None
-    rank: int | None = None
+    observations: Observations | None = None  # the model's labels for all words up to some length
+    fitted: Fitted | None = None  # the automaton for those labels, and how well they determine it
+    spectrum: Spectrum | None = None  # the singular value decomposition of the Hankel matrix
+    rank: int | None = None  # where its singular values have a gap
 
 
 def learn(backend: Backend, options: Options, schedule: Schedule, budget: Budget, expected: int = 0) -> Learned:
-    """Run the learner that the options ask for. The budget also has to pay for verifying `expected` automata."""
+    """Run the learner that the options ask for.
+
+    `expected` is the number of the user's automata that will be verified afterwards, from the same budget.
+    """
     if options.fit not in PROBABILISTIC_FITS:
         return _learn_from_labels(backend, options, schedule, budget, expected)
-    with suppress(OutOfTime):
+    with suppress(OutOfTime):  # `backend.exact` is the same model without the shortcut of float32
         return (learn_weighted if options.fit == "hidden" else _learn_pdfa)(backend.exact, options, schedule, budget)
     return Learned(fit=str(options.fit), is_cut_short=True)
 
@@ -54,16 +63,19 @@ def _learn_from_labels(
     backend: Backend, options: Options, schedule: Schedule, budget: Budget, expected: int
 ) -> Learned:
     """Observe the labels of all short words and fit an automaton. Observe longer ones if it is not yet determined."""
+    # `tree_share` is the part of the budget for running a prefix tree of words. It is smaller if a proof by bounds on
+    # the logits will follow, and it is scaled so that the user's automata do not enlarge it.
     is_for_bounds = options.certify and can_bound(backend.exact)
     tree_share = schedule.tree_share_before_bounds if is_for_bounds else schedule.tree_share
     tree_share *= schedule.total_seconds(options.certify) / schedule.total_seconds(options.certify, expected)
     for observations in observe(backend, options, schedule, budget, tree_share):
+        # For the active learner, which looks for states that only longer words reach.
         growing = budget.part(schedule.growth_share).within(work=schedule.growth_seconds * WORK_PER_SECOND)
         fitted = fit_automaton(backend, observations, options, growing)
         if fitted.is_settled or not schedule.deepens_tree:
             break
     machine = fitted.automaton
-    if emissions := backend.task.emissions:
+    if emissions := backend.task.emissions:  # each label stands for a next-symbol distribution
         machine = replace(
             machine, emissions={label: row for label, row in emissions.items() if label in machine.labels}
         )

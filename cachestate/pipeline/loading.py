@@ -1,6 +1,7 @@
 """Loads a model from a checkpoint, a Python file, a state dict, a Tracr model, a module or a function.
 
-The result is a `Transformer` if the weights can be converted, and otherwise a `BlackBox`, which can only be called.
+The result is a `Transformer` if the weights can be converted to cachestate's own architecture, and otherwise a
+`BlackBox`, which can only be called.
 """
 
 import os
@@ -24,17 +25,17 @@ from cachestate.util.scripts import run_script
 class ModelDescription:
     """What the user says about a model: the arguments of `load_model`, or variables of those names in a Python file."""
 
-    vocab: Any = None
-    outputs: Any = None
-    positions: Any = None
-    config: Any = None
+    vocab: Any = None  # the token names
+    outputs: Any = None  # the names of a classifier's logits
+    positions: Any = None  # the most tokens that the model takes
+    config: Any = None  # what a bare state dict does not show, such as the number of heads; not read from a Python file
 
 
 def load(source: Any, given: ModelDescription, later_vocab: Sequence[str] | None = None) -> Transformer | BlackBox:
     """Load a model, and apply the token names, output names and position limit that the user gave.
 
-    `later_vocab` is a list of token names that the caller will apply afterwards. It is needed here because a module is
-    tried only on tokens that have names.
+    `later_vocab` is a list of token names that the caller will apply afterwards. It is needed here because converting a
+    module runs it on trial inputs, for which the names give the size of the vocabulary and the padding tokens.
     """
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".py":
         return _from_script(source, given, later_vocab)

@@ -1,6 +1,8 @@
 """From a model as the user gave it to a finished run: load it, choose its backend, and run the pipeline.
 
-A model whose weights cannot be converted is run as a *black box*, which is only called.
+A *backend* computes the model's logits on words, and its *task* says how the model is read, including its alphabet.
+Weights are *converted* to cachestate's `Transformer` if possible, and the conversion is checked against the original
+module, `origin_of(model).live`, if there is one. Any other model is run as a *black box*, which is only called.
 """
 
 import math
@@ -27,11 +29,16 @@ from cachestate.util.thread_pools import evaluating
 from cachestate.verification.schedule import Schedule
 
 AnyModel = Transformer | BlackBox
-Expectations = Callable[[Task], list[Expected]]  # the specifications can be read only once the alphabet is known
+# Loads the machines that the user expects the model to compute, which is possible only once the alphabet is known.
+Expectations = Callable[[Task], list[Expected]]
 
 
 def load_and_run(source: Any, options: Options, expected: Expectations, schedule: Schedule) -> tuple[AnyModel, Run]:
-    """Load a model and run the pipeline. If its conversion fails on the task's words, run it again as a black box."""
+    """Load a model and run the pipeline.
+
+    If the converted weights turn out to give other logits than the original module, run that as a black box instead.
+    Raise an `Error` if there is no such module, or if a proof was asked for.
+    """
     purpose = "a proof" if options.certify else None
     model = _load(source, options, purpose)
     while True:
@@ -50,9 +57,9 @@ def load_and_run(source: Any, options: Options, expected: Expectations, schedule
 def load_and_run_for_analysis(
     source: Any, options: Options, expected: Expectations, schedule: Schedule
 ) -> Iterator[tuple[Transformer, Run, Budget]]:
-    """Run the pipeline on a converted model, and yield it with the run and the budget that is left for analyses.
+    """Run the pipeline on a converted model, and yield the model, the run, and the budget that is left.
 
-    Ctrl-C inside the context ends that budget too.
+    That budget is for the analyses of `explain`. Ctrl-C inside the context ends it, instead of raising.
     """
     model = _load(source, options, "`explain`")
     try:
@@ -70,7 +77,8 @@ def load_and_run_for_analysis(
 def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
     """Load a model. A token classifier is read at the word's last symbol, unless the options say where to read.
 
-    `purpose` names what the weights are needed for, if a black box will not do.
+    Reading there, before a closing token such as [SEP], makes it a black box. `purpose` names what the weights are
+    needed for, if a black box will not do.
     """
     model = load(source, ModelDescription(config=options.config), options.vocab)
     if options.suffix is not None or options.read_at is not None or (classifier := read_at_last_symbol(model)) is None:
@@ -87,7 +95,7 @@ def _backend(model: AnyModel, options: Options, schedule: Schedule, purpose: str
     """Make the backend for a model, and check it against the model's own forward pass."""
     model = model if options.vocab is None else model.with_vocab(options.vocab)
     if isinstance(model, Transformer):
-        exact = reference_backend(model, options)
+        exact = reference_backend(model, options)  # the converted weights in float64
         return MixedPrecisionBackend(
             exact, own_forward_pass_of(model, exact, options), float32_from=schedule.float32_from
         )
@@ -105,6 +113,6 @@ def _rejection(model: AnyModel, mismatch: LogitMismatch, purpose: str | None, dt
 
 def why_rejected(model: AnyModel, mismatch: LogitMismatch) -> str:
     """Say why a model's conversion is not used."""
-    masked = origin_of(model).masked
+    masked = origin_of(model).masked  # padding tokens, which the original masks and the conversion does not
     cause = f" (it treats token {masked[0]} as padding, and the words may contain that token)" if masked else ""
     return f"the conversion is rejected, since on these words its logits are off by up to {mismatch.gap:.3g}{cause}"

@@ -1,4 +1,15 @@
-"""One run of the pipeline: learn a machine, verify it and the expected ones, and diagnose a model that fits none."""
+"""One run of the pipeline: learn a machine from a model, and verify it and any machines that the user expects.
+
+If no small machine fits the model, the run also diagnoses why. A *backend* computes the model's logits. A
+`MixedPrecisionBackend` runs most words quickly, in float32 if that pays, and holds two slower ways: `exact`, the
+weights in float64 or else the user's function, and `own`, the model's own forward pass, which decides near ties. Its
+*task* says how the model is read: the alphabet, the rule from logits to labels, and the *scope*, all words up to a
+maximum length. The `Schedule` gives each stage's share of the budget, which counts time and *work* (about one
+multiplication each).
+
+Labels are observed by one of two *engines*. The "cascade" derives them from the weights, by merging equal key-value
+caches, and the "tree" runs a prefix tree of words.
+"""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +37,7 @@ from cachestate.verification.sampling import word_source
 from cachestate.verification.schedule import Schedule
 from cachestate.verification.verifier import Settings
 
-RESTART_SHARE = 0.25  # of the whole budget is the least with which a run starts again, or it could establish nothing
+RESTART_SHARE = 0.25  # a restarted run gets at least this share of the first budget, or it could establish nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +49,10 @@ class Run:
     schedule: Schedule
     learned: Learned
     extracted: Checked  # the model against the learned machine
-    expected: list[tuple[Expected, Checked]]
+    expected: list[tuple[Expected, Checked]]  # each expected machine, and the model against it
     distance: Distance | None  # of the model from the learned machine, if that has probabilities
     diagnosis: Diagnosis | None  # None if the learned machine fits
-    capped: bool  # whether the clock cut a stage short or set a cost, so that another run may give another result
+    capped: bool  # whether a time limit or a measured speed steered the run, so that a rerun may give another result
     seconds_left: float | None
     was_interrupted: bool
 
@@ -57,30 +68,32 @@ class Run:
 
     @property
     def engine(self) -> str:
-        """The report's name for the way in which the model was observed."""
+        """The engine that observed the labels, or "futures" if the machine was learned from probabilities."""
         return "futures" if self.learned.observations is None else self.learned.observations.engine
 
     @property
     def covered_length(self) -> int:
-        """The length up to which every word was run or merged, whether or not it agrees."""
+        """The length up to which every word was *covered*: run, or labelled by the cascade. It need not agree."""
         if (observations := self.learned.observations) is None:
             return self.extracted.result.compared_length
         return max([observations.length, *(enumeration.length for enumeration in self._enumerations)])
 
     @property
     def min_margin(self) -> float:
-        """The smallest margin among the covered words; infinite if no labels were read."""
+        """The smallest gap between a covered word's label and the next best; infinite if no labels were read."""
         observed = math.inf if self.learned.observations is None else self.learned.observations.min_margin
         return min([observed, *(enumeration.min_margin for enumeration in self._enumerations)])
 
     @property
     def stopped(self) -> str | None:
-        """Why `covered_length` is short of the scope, in the report's terms."""
+        """Why `covered_length` is short of the scope, as `Result.stopped` describes; None if it is not."""
         learned, result = self.learned, self.main_by_labels.result
         if self.backend.task.scope.is_covered_by(self.covered_length) or not (learned.machine or learned.is_cut_short):
             return None
         if self.was_interrupted:
             return "interrupt"
+        # A "core" is the small automaton that the model follows apart from its errors. Once the first length with an
+        # error is known, covering more is of no use.
         if self.engine == "tree" and learned.fit == "core" and result.exact_length + 1 in result.differing:
             return "difference"
         return "seconds" if self._enumerations or learned.observations is None else learned.observations.stopped
@@ -94,6 +107,7 @@ class Run:
 
     @property
     def _enumerations(self) -> list[Enumerated]:
+        """The exhaustive tests that verification ran, at most one for each machine."""
         checks = self.extracted, *(checked for _, checked in self.expected)
         return [checked.result.enumerated for checked in checks if checked.result.enumerated]
 
@@ -114,10 +128,12 @@ def run_pipeline(
 ) -> Run:
     """Run the pipeline, and start it again with a more careful backend if an approximation proves too coarse.
 
-    If `whole` is given, the run takes only the schedule's `extraction_share` of that budget.
+    If `whole` is given, the run takes the schedule's `extraction_share` of that budget, and leaves the rest for the
+    caller.
 
     Raises:
-        LogitMismatch: If the model is converted, and the conversion fails on the words of the run.
+        LogitMismatch: If the model's weights were converted to cachestate's `Transformer`, and on some word their
+            logits differ from the original's by more than rounding.
     """
     if options.fit in PROBABILISTIC_FITS:
         require_language_model(backend.task, f'`fit="{options.fit}"`')
@@ -138,7 +154,7 @@ def run_pipeline(
                 warn("on some words float32 is too far from float64 in this model, so float64 takes its place")
                 backend = backend.without_float32()
             except LogitMismatch as mismatch:
-                if mismatch.is_rounding:
+                if mismatch.is_rounding:  # so allow for more rounding
                     backend = backend.with_error(mismatch.gap)
                 elif isinstance(backend.exact, CallableBackend):
                     backend = _without_shared_passes(backend.exact)
@@ -155,9 +171,13 @@ def run_once(
     budget: Budget,
     executor: Executor | None = None,
 ) -> Run:
-    """Learn, and then verify. The learned machine and each expected one have equal claims on the budget."""
+    """Learn, and then verify.
+
+    Each machine, learned or expected, brings an equal part of the budget. The learned one pools its part with those of
+    the expected automata that are compared by their labels.
+    """
     task = backend.task
-    settings = Settings(
+    settings = Settings(  # the verifier's inputs, from the user's options
         seed=options.seed,
         executor=executor or SerialExecutor(),
         words=word_source(task, options.words),
@@ -167,13 +187,15 @@ def run_once(
     )
     automata = [one.automaton for one in expected if not one.compares_probabilities]
     for_learned = budget.part((1 + len(automata)) / (1 + len(expected)))
+    # With `task.emissions`, each label stands for a next-symbol distribution, so the learned automaton has
+    # probabilities too. Some of the budget is then kept for comparing them.
     reserved = schedule.emissions_share * for_learned.work
     for_labels = for_learned.part(1 - schedule.emissions_share) if task.emissions else for_learned
 
     learned = learn(backend, options, schedule, for_labels, len(automata))
 
     extracted, by_labels, distance = Checked(combine([], task.scope), task), list[Checked](), None
-    if learned.fitted is not None:
+    if learned.fitted is not None:  # the machine was fitted to labels
         settings = replace(settings, observations=learned.observations)
         extracted, by_labels = check_labels(backend, learned.fitted, automata, schedule, settings, for_labels)
     if (machine := learned.machine) is not None and (task.emissions or learned.fitted is None):
@@ -192,6 +214,7 @@ def run_once(
             checks.append(check_distribution(backend, one.machine, schedule, settings, part))
         else:
             checks.append(by_labels.pop(0))
+    # Check `exact` against the model's own forward pass at every length that a result makes a claim about.
     backend.own.check_up_to(backend.exact, max(checked.result.exact_length for checked in (extracted, *checks)))
     return Run(
         backend=backend,
@@ -211,7 +234,9 @@ def run_once(
 def _fits(learned: Learned, result: CheckResult, tolerance: float) -> bool:
     """Return whether the learned machine explains the model.
 
-    A machine with probabilities does if at most a share t of the model's prefixes is further than t from it.
+    An automaton that was fitted to labels does if its learner says so, or if it agrees on the whole scope. A machine
+    with probabilities must satisfy its learner too, and the prefixes after which it is more than `tolerance` from the
+    model (in total variation) may hold at most a share `tolerance` of the model's probability.
     """
     if learned.fitted is not None:
         return learned.is_adequate or result.is_exact
@@ -219,7 +244,10 @@ def _fits(learned: Learned, result: CheckResult, tolerance: float) -> bool:
 
 
 def checked_black_box(backend: CallableBackend) -> MixedPrecisionBackend:
-    """Wrap a model that can only be called. Prefixes share a call only if running them apart gives the same logits."""
+    """Wrap a model that can only be called.
+
+    One call on a word serves all its prefixes, unless a trial shows that separate calls give them other logits.
+    """
     try:
         return MixedPrecisionBackend(backend, OwnForwardPass.of(backend, backend))
     except LogitMismatch:

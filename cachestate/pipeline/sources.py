@@ -1,7 +1,9 @@
 """Loads a *source*: the user's description of an automaton, a stochastic process, or a RASP program.
 
-A source is "zoo:NAME", "regex:PATTERN", a file, one of cachestate's machines, or an object of another library. A
-process's *belief machine* is the deterministic automaton whose states are its distributions over hidden states.
+A source is "zoo:NAME" (a built-in example), "regex:PATTERN", a file, one of cachestate's machines, or an object of
+another library. A *process* gives the next symbol's probabilities. It is a weighted automaton (`Weighted`), or an
+`Automaton` with *emissions*, those probabilities for each label. A weighted automaton's *belief machine* is the
+deterministic automaton whose states are the reachable distributions over its hidden states.
 """
 
 import os
@@ -23,7 +25,7 @@ from cachestate.util.errors import Error
 from cachestate.util.files import errors_prefixed_with
 from cachestate.util.scripts import run_script
 
-DEFAULT_LENGTH = 32  # symbols; the default range for compiling a source or tabulating a RASP program
+DEFAULT_LENGTH = 32  # symbols; the default limit on words when compiling, or making a RASP program an automaton
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,13 +64,13 @@ def _for_users(machine: Moore | WeightedAutomaton) -> Automaton | Weighted:
 
 
 def load_labelled(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton | RaspSource:
-    """Load a source that gives each word a label. A process is replaced by its belief machine."""
+    """Load a source that gives each word a label. A weighted automaton is replaced by its belief machine."""
     loaded = load_source(source, alphabet)
     return as_automaton(belief_machine(loaded)) if isinstance(loaded, Weighted) else loaded
 
 
 def load_training_source(source: Any) -> Automaton | Weighted:
-    """Load a source to train a model on. A process stays a process, and anything else becomes an automaton."""
+    """Load a source to train a model on. A weighted automaton is kept, and anything else becomes an `Automaton`."""
     loaded = load_source(source)
     return loaded if isinstance(loaded, Weighted) else load_automaton(loaded)
 
@@ -111,8 +113,8 @@ def load_automaton(
         max_length: For a RASP program, the length up to which the automaton must agree with it.
 
     Returns:
-        The automaton. For a RASP program it is the smallest that agrees with it up to `max_length`. For a process it is
-        the belief machine, whose states are the reachable distributions over hidden states.
+        The automaton. For a RASP program it is the smallest that agrees with it up to `max_length`. For a weighted
+        automaton it is the belief machine, whose states are the reachable distributions over hidden states.
 
     Raises:
         Error: If the source cannot be read, or is not a finite automaton.

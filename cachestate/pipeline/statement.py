@@ -1,6 +1,10 @@
 """The statement: a result in a few sentences that could go into a paper, ending with the arithmetic that it holds in.
 
-A model is "wrong" only where it departs from the user's specification. From the learned automaton it "differs".
+A model is compared with a machine that the user expects (the *specification*), or with one that was learned from it.
+It is called "wrong" only where it departs from a specification. From a learned machine it "differs".
+
+The *scope* is all words up to a maximum length. A `CheckResult` says that every word agrees up to its `exact_length`;
+it `is_exact` if that covers the scope, and its `refutation` is the shortest known counterexample.
 """
 
 from collections.abc import Callable
@@ -15,10 +19,10 @@ NEGLIGIBLE = 1e-9  # a total probability below this is the rounding of logits th
 
 @dataclass(frozen=True, kw_only=True)
 class Claim:
-    """A check result, with what is needed to put it into words."""
+    """The result of comparing the model with one machine, with what is needed to put it into words."""
 
     result: CheckResult
-    closing: str  # the last sentences: any unscored outputs, any assumed layout, and the arithmetic
+    closing: str  # the last sentences: any outputs that were ignored, any assumed architecture, and the arithmetic
     as_typed: Callable[[str], str]  # turns a token name into the text that the user would type
     has_empty: bool  # whether the empty word is compared
     tolerance: float | None = None  # in total variation, if distributions were compared
@@ -49,7 +53,7 @@ class Claim:
         return self.spell(word) + (f" ({counted(len(word), 'symbol')})" if word else "")
 
     def difference(self, refuted: Refuted, other: str) -> str:
-        """Describe a counterexample. `other` names the machine."""
+        """Describe a counterexample. `other` names the machine that the model is compared with."""
         labels = refuted.model_label, refuted.automaton_label
         model, machine = (
             f"({label})" if self.tolerance is not None else _quoted(self.as_typed(label)) for label in labels
@@ -73,12 +77,12 @@ def about_machine(machine: Automaton | Weighted) -> str:
     if isinstance(machine, Weighted):
         kind = "hidden Markov model" if machine.is_markov else "weighted automaton"
         return f"a {kind} of {counted(machine.states, 'state')}"
-    live = sum(label != DEAD for label in machine.labels)
+    live = sum(label != DEAD for label in machine.labels)  # all but the sink, to which impossible symbols lead
     return f"a probabilistic automaton of {counted(live, 'live state' if live < machine.states else 'state')}"
 
 
 def about_expected(claim: Claim, name: str, states: int) -> str:
-    """State how the model compares with the user's specification."""
+    """State how the model compares with the user's specification, which has that name and that many states."""
     result, by_labels = claim.result, claim.tolerance is None
     named = (
         f"{name} ({counted(states, 'state')})"
@@ -92,7 +96,7 @@ def about_expected(claim: Claim, name: str, states: int) -> str:
             gap = "" if result.has_shortest_counterexample else ", and a shorter wrong word may lie between"
             text += f" It is right on {claim.agreeing_words}{gap}."
     elif claim.extent is None:
-        text = f"No difference from {name} is known, but no length was settled.{_past_exact(result)}"
+        text = f"No difference from {name} is known, but no length was settled.{_about_longer_words(result)}"
     else:
         text = (
             f"The model agrees with {named} {claim.extent}."
@@ -103,12 +107,15 @@ def about_expected(claim: Claim, name: str, states: int) -> str:
             text += f" That does not settle it, since some of those states take {claim.needed_length} symbols to reach."
         elif result.is_exact and result.distance is not None:
             text += f" The mean is {result.distance.mean_tv:.2g}, and the largest {result.distance.max_tv:.3g}."
-        text += _past_exact(result)
+        text += _about_longer_words(result)
     return f"{text}{_dropped(result.distance)} {claim.closing}"
 
 
 def about_learned(claim: Claim, machine: Automaton | Weighted, fits: bool) -> str:
-    """State how the model compares with the machine that was learned from it."""
+    """State how the model compares with the machine that was learned from it.
+
+    `fits` is False if no small machine explains the model, so that this one is only the best candidate.
+    """
     result = claim.result
     if claim.tolerance is None:
         return f"{_about_learned_labels(claim, counted(machine.states, 'state'), fits)} {claim.closing}"
@@ -128,7 +135,7 @@ def about_learned(claim: Claim, machine: Automaton | Weighted, fits: bool) -> st
 
 
 def about_no_machine(is_cut_short: bool) -> str:
-    """State why nothing was learned."""
+    """State why nothing was learned: the run was cut short, or the model's Hankel matrix has no clear rank."""
     if is_cut_short:
         return "The run ended before a machine was fitted, so nothing is claimed."
     return "The model's table of probabilities shows no gap in its singular values, so no rank is claimed."
@@ -144,7 +151,7 @@ def _about_learned_labels(claim: Claim, size: str, fits: bool) -> str:
     else:
         text = f"An automaton of {size} was extracted, but at no length is every word known to agree with it."
     if result.refutation is None:
-        return text + _past_exact(result)
+        return text + _about_longer_words(result)
     which = (
         "They first differ on"
         if result.has_shortest_counterexample
@@ -180,11 +187,11 @@ def _quoted(label: str) -> str:
     return f'"{label}"' if label.isprintable() else repr(label)
 
 
-def _past_exact(result: CheckResult) -> str:
-    """Return the sentence about longer words, for a result without a counterexample."""
+def _about_longer_words(result: CheckResult) -> str:
+    """Return the sentence about words longer than `exact_length`, for a result without a counterexample."""
     if result.is_exact:
         return ""
-    if result.is_tied:
+    if result.is_tied:  # the label of some word of length `tie` depends on rounding
         word = f"a word of {counted(result.tie, 'symbol')}" if result.tie else "the empty word"
         return f" On {word}, two labels are within rounding of a tie."
     if not (sampled := [row for row in result.agreement if row.samples]):

@@ -16,7 +16,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    """Check the certificate against the model, print whether it is accepted, and return the exit code."""
+    """Check the certificate against the model, print whether it is accepted, and return the exit code.
+
+    A certificate is a saved proof that the model computes an automaton on all words up to some length.
+    """
     from cachestate.api import check, load_model
 
     outcome = check(load_model(arguments.model, vocab=arguments.vocab, config=arguments.config), arguments.certificate)

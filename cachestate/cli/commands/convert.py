@@ -38,11 +38,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Write or print the source's machine, and return the exit code.
 
-    A process (a hidden Markov model) gives its belief machine, whose states are the distributions over its hidden
-    states that a word can lead to. With `--weighted` it gives a weighted automaton instead.
+    The source is the automaton, regular expression, RASP program or process that SOURCE names. A process (a hidden
+    Markov model) gives its belief machine, whose states are the distributions over its hidden states that a word can
+    lead to. With `--weighted` it gives a weighted automaton instead.
     """
     for path in arguments.out:
-        writer_for(path, arguments.weighted)
+        writer_for(path, arguments.weighted)  # raises if the path's format cannot hold this kind of machine
     outputs.check_outputs(arguments, *arguments.out)
     machine: Automaton | Weighted
     if arguments.weighted:
@@ -63,6 +64,7 @@ def _described(machine: Automaton | Weighted) -> str:
     """Return a phrase with the machine's kind, size and alphabet."""
     if isinstance(machine, Weighted):
         return about_machine(machine)
+    # A Mealy machine is stored as a Moore machine in which only the start state, which no move enters, has no label.
     is_mealy = None in machine.labels and not machine.is_partial
     kind = "Mealy machine" if is_mealy else "DFA" if machine.is_dfa else "Moore machine"
     kind = "probabilistic automaton" if machine.emissions else kind

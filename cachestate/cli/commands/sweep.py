@@ -35,7 +35,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    """Fill in the table, plot it if asked, and return the exit code. It is an error only if every checkpoint fails."""
+    """Extract each checkpoint's automaton into a CSV table, plot it if asked, and return the exit code.
+
+    The plot shows the number of states, and the `exact_length` up to which model and automaton agree on every word.
+    Checkpoints that fail give a warning, or an error if all of them do.
+    """
     # The scheduler distributes whole checkpoints, so each extraction runs without one.
     options = replace(Options(**flags.extraction_options(arguments)), scheduler=None)
     if (arguments.workers or 0) < 0:

@@ -8,6 +8,7 @@ from cachestate.cli.exit_codes import DONE
 from cachestate.pipeline.sources import load_training_source
 from cachestate.util.files import is_stream
 
+# The help text for each integer field of the trainer's `Settings`, which becomes a flag.
 SETTINGS = {
     "max_length": "the number of symbols in a training word (default: 23)",
     "blocks": "the number of transformer blocks (default: 2)",
@@ -36,8 +37,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    """Train the model, save it, print its loss beside the optimum, and return the exit code."""
-    resume = None if is_stream(arguments.out) else f"{arguments.out}.resume"
+    """Train the model, save it, print its loss beside the lowest possible loss, and return the exit code.
+
+    The source, from which the training words come, is an automaton or a process (a hidden Markov model).
+    """
+    resume = None if is_stream(arguments.out) else f"{arguments.out}.resume"  # a pipe or a device gets no such file
     outputs.check_outputs(arguments, arguments.out, resume)
     source = load_training_source(arguments.source)
     from cachestate.models.trainer import Settings, Trainer

@@ -16,9 +16,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    """Compile the source unless `--model` is given, extract, compare the two, and return the verdict's exit code."""
+    """Compare a model with the source, an automaton or a RASP program, and return the exit code for the outcome.
+
+    The model is compiled from the source, unless `--model` gives one. Its own automaton is extracted along the way.
+    """
     options = flags.extraction_options(arguments)
-    outputs.check_results(arguments)
+    outputs.check_results(arguments)  # that the output files can be written
     from cachestate.api import verify
     from cachestate.cli.summary import summary, with_statement
 
@@ -27,9 +30,10 @@ def run(arguments: Namespace) -> int:
         strategy=arguments.strategy,
         expect=arguments.expect,
         model=arguments.model,
-        schedule=arguments.schedule,
+        schedule=arguments.schedule,  # not a flag: `main` sets it to the stages of the run and their budgets
         **options,
     )
+    # The statement, printed last, is the result in a few sentences.
     text = with_statement(summary(verification.result), verification.result)
     outputs.write_results(verification.result, arguments, text)
     return EXIT[verification.status]

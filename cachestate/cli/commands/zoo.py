@@ -13,7 +13,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    """Print a table of the built-in automata and processes, and return the exit code."""
+    """Print a table of the built-in automata and processes, and return the exit code.
+
+    A process is a hidden Markov model. A family is a function that builds an automaton, perhaps from parameters, and is
+    listed with its defaults.
+    """
     rows = [["source", "states", "symbols", "what it is"]]
     for name, family in FAMILIES.items():
         machine, parameters = zoo_automaton(name), f"; {usage(name)}" * (usage(name) != name)
