@@ -1,11 +1,13 @@
 """Scheduling parts into transformer blocks, allocating residual dimensions, and writing the weight matrices.
 
-A *part* is a head or a group of neurons, and a *slot* is the group of residual dimensions that holds one variable.
+The parts compute a RASP program. A *part* is a head or a group of neurons, and a *slot* is the group of residual
+dimensions that holds one variable. A head may have a *default*, which it writes where it selects nothing, and so also
+at the start token, where every variable must be 0.
 
 Tracr's own assembly pads every block to the widest and never reuses a dimension. Here each block has its own size, and
 in a wide model a dimension is erased and reused once its last reader has run. A block has at most one head. So an MLP
-reduces each head's output before the next head runs, which keeps the number of distinguishable key-value caches small
-for extraction.
+reduces each head's output before the next head runs. That keeps the number of distinguishable key-value caches small,
+which makes it easy to extract an automaton from the weights.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ from cachestate.compiler.parts import Part, Parts, Slot
 
 REUSE_ABOVE = 300  # residual dimensions; narrower models never reuse one, which makes them easier to study
 SPARSE_ABOVE = 20_000_000  # weights; larger models are stored as sparse tensors
-FIXED = {ONE: [0], START: [1]}  # the residual dimensions of the constant and of the start-token flag
+FIXED = {ONE: [0], START: [1]}  # the residual dimensions that are 1 at every symbol, and 1 at the start token
 
 
 @dataclass
@@ -133,7 +135,10 @@ def assemble(layout: Layout, start_output: int | None) -> dict[str, Tensor]:
 
 
 def _placed(matrices: Mapping[str, Matrix], part: Part, layout: Layout, columns: int) -> Matrix:
-    """Return a matrix [d_model, columns] with each role's matrix in the rows of the slot that `part` reads for it."""
+    """Return a matrix [d_model, columns] with each of the matrices in the rows of the slot that it reads.
+
+    They are keyed by *role*: one of the names of the inputs in `part.reads`, or a key of `FIXED`.
+    """
     whole = np.zeros((layout.width, columns))
     for role, matrix in matrices.items():
         whole[FIXED.get(role) or layout.dimensions[part.reads[role]], : matrix.shape[1]] += matrix

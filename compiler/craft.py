@@ -1,7 +1,7 @@
 """Building heads and neurons with Tracr's `craft` library, as plain matrices over the variables that they use.
 
 We call Tracr on small pieces, because its cost grows much faster than a piece's size. We also choose the softmax
-temperature and the ramp slope for each piece, whereas Tracr's own compiler uses one constant for all.
+temperature and the steepness of thresholds for each piece, whereas Tracr's own compiler uses one constant for all.
 
 Matrices are keyed by the *role* of a variable. `FIRST` and `SECOND` are an MLP's arguments, or a head's keys and
 queries. `VALUE` is a head's values, and `OUT` is the result. `START` is 1 only at the start token. `ONE` is 1 at every
@@ -22,8 +22,8 @@ Matrix = NDArray[np.float64]
 FIRST, SECOND, VALUE, ONE, START, OUT = "first", "second", "value", "one", "start", "out"
 
 # The attention scores of selected positions ("coldness" is Tracr's term for inverse temperature). For a categorical
-# Aggregate it is so high that all other weights are exactly 0 in float64. For widths and means it is lower, because a
-# key's rounding error times the coldness distorts the weights of the average.
+# Aggregate (PICK) it is so high that all other weights are exactly 0 in float64. For SelectorWidth and for a numerical
+# Aggregate (MEAN) it is lower, because a key's rounding error times the coldness distorts the weights of the average.
 PICK_COLDNESS, WIDTH_COLDNESS, MEAN_COLDNESS = 1600.0, 64.0, 100.0
 
 
@@ -98,7 +98,7 @@ def lookup(entries: Mapping[tuple[int, ...], int], sizes: Sequence[int], out: in
             for part in (seconds[start : start + 32] for start in range(0, len(seconds), 32))
         ]
     neurons = _joined(mlps, {**dict(zip((FIRST, SECOND), sizes)), OUT: out})
-    neurons.reads[START] -= 2  # stay off at the start token, where a head may have left its default
+    neurons.reads[START] -= 2  # stay off at the start token, where a head may have written its `default`
     return neurons
 
 
@@ -145,15 +145,16 @@ def discretise(lowest: int, steps: Sequence[tuple[float, float, int, int]], out:
     kept[0] = True
     neurons.reads[FIRST] *= sign
     neurons.reads[ONE] = neurons.reads[ONE].round()  # moves a ramp by less than half its width
+    # The biases of a ramp's two ReLUs must still differ by exactly 1.
     neurons.reads[ONE][0, kept.nonzero()[0][1::2]] = neurons.reads[ONE][0, kept.nonzero()[0][2::2]] + 1
     return Neurons({role: matrix[:, kept] for role, matrix in neurons.reads.items()}, neurons.writes[kept])
 
 
 def head(selects: NDArray[np.bool_], coldness: float, values: int | None, default: int | None = None) -> Attention:
-    """Build a head that averages a variable of `values` dimensions over the positions in `selects` [query, key].
+    """Build a head that averages a variable of `values` dimensions over the positions that it selects.
 
-    If nothing is selected, it writes the one-hot vector of `default`, or zeros. If `values` is None, it instead writes
-    1 / (number of selected positions + 1).
+    `selects` [query value, key value] is its predicate. If nothing is selected, it writes the one-hot vector of
+    `default`, or zeros. If `values` is None, it instead writes 1 / (number of selected positions + 1).
     """
     rows, out = selects.tolist(), _space(OUT, range(values or 1))
     built = categorical_attn.categorical_attn(

@@ -1,8 +1,10 @@
 """An over-approximation of the values that each variable can take, for programs generated from automata.
 
-Each lookup is applied to all combinations of its inputs' values, whether or not they occur together. This is cheap even
-where exact symbolic evaluation is exponential, as it is for the window scan. The generated functions return None for
-combinations that cannot occur, and those are left out.
+The programs are in RASP. A variable is a *lookup* (a function of one or two variables at the same position) or an
+attention head, which counts (`Kind.WIDTH`) or copies from the positions that it selects. Each lookup is applied to all
+combinations of its inputs' values, whether or not they occur together. This is cheap even where the combinations that
+do occur would take exponential time to find. The generated functions return None for combinations that cannot occur,
+and those are left out.
 """
 
 import itertools
@@ -18,7 +20,7 @@ def infer_tables(program: Program, length: int) -> dict[Variable, Table]:
     """Return the table of possible values of each variable, for words of up to `length` symbols."""
     tokens, indices, *others = program.variables
     tables = {tokens: Table(list(program.alphabet)), indices: Table(list(range(length)))}
-    infer = cache(_infer)  # the relay strategy repeats the same steps, which then share tables
+    infer = cache(_infer)  # some programs repeat a step for each position, and those steps then share tables
     for variable in others:
         inputs = tuple(tuple(tables[source].values) for source in variable.inputs)
         tables[variable] = infer(variable.kind, variable.function, variable.default, inputs, length)
@@ -34,6 +36,7 @@ def _infer(kind: Kind, function: Any, default: Any, inputs: tuple[tuple, ...], l
         results = {case: function(*arguments) for case, arguments in zip(indices, itertools.product(*inputs))}
         index_of = {value: n for n, value in enumerate(sorted(set(results.values()) - {None}))}
         return Table(list(index_of), {case: index_of[value] for case, value in results.items() if value is not None})
+    # A head's inputs are its keys, its queries and, unless it counts, its values.
     selects = Variable("a head", kind, function=function).selects(inputs[0], inputs[1])
     if kind is Kind.WIDTH:
         return Table(list(range(length + 1)), selects=selects)

@@ -1,7 +1,12 @@
 """Choosing the attention heads and groups of neurons (the *parts*) that compute a program's variables.
 
-The size of each part is known at once, and Tracr builds its weights only on demand. A variable is stored in the
-residual stream as a one-hot vector, as a number, or as both, depending on what its readers need.
+The program is a RASP expression, flattened into variables. A variable's `Table` lists the values that it can take, and
+a *value index* is a place in that list. The size of each part is known at once, and Tracr builds its weights (through
+`craft`) only on demand. A variable is stored in the residual stream as a one-hot vector, as a number, or as both,
+depending on what its readers need.
+
+A head is of the kind WIDTH (RASP's SelectorWidth), MEAN (a numerical Aggregate) or PICK (a categorical one). Its
+*coldness* is its inverse softmax temperature, and its *default* is its result where it selects nothing.
 """
 
 from __future__ import annotations
@@ -34,7 +39,7 @@ class Slot:
 class Part:
     """One attention head or one group of neurons, with a function that builds its weights."""
 
-    reads: dict[str, Slot]  # keyed by role: FIRST, SECOND or VALUE
+    reads: dict[str, Slot]  # by role: FIRST and SECOND for arguments, or for keys and queries; VALUE for values
     writes: Slot
     size: int  # neurons, or d_head
     build: Callable[[], Neurons | Attention]
@@ -58,7 +63,7 @@ def program_parts(program: Program, tables: Mapping[Variable, Table], output_of:
     `output_of` maps each value index of the output variable to one of the model's `outputs` logits.
     """
     planner = _Planner(program, tables)
-    for variable in program.variables[2:]:
+    for variable in program.variables[2:]:  # the first two are the tokens and the indices
         planner.add(variable)
     last = program.output
     if last in planner.one_hots and list(output_of) == list(range(outputs)):
@@ -99,7 +104,7 @@ class _Planner:
         table, inputs = self.tables[variable], variable.inputs
         if variable.is_head:
             self.add_head(variable, table)
-        elif variable.factors and None not in table.values:
+        elif variable.factors and None not in table.values:  # a linear combination of two numbers
             reads = {FIRST: self.number(inputs[0]), SECOND: self.number(inputs[1])}
             self.numbers[variable] = self.part(reads, Slot(1, True), 4, partial(craft.weighted_sum, variable.factors))
         elif len(inputs) == 1:
@@ -149,7 +154,8 @@ class _Planner:
     def mapped(self, source: Variable, results: Mapping[int, int], size: int) -> Slot:
         """Add neurons that map the value index of `source` through `results` to a one-hot vector of `size`.
 
-        A number is thresholded directly by ReLU ramps, without being converted to a one-hot vector first.
+        A number is thresholded directly, without being converted to a one-hot vector first. Each threshold is a *ramp*,
+        the difference of two steep ReLUs.
         """
         if source in self.one_hots:
             slot = self.one_hots[source]
@@ -157,9 +163,8 @@ class _Planner:
             build = partial(craft.lookup, entries, [slot.size], size)
             return self.part({FIRST: slot}, Slot(size), len(set(results.values())), build)
         values = self.tables[source].values
-        if (
-            source in self.widths
-        ):  # the input is negated so that the steep ramps lie near 0 and no activation grows large
+        if source in self.widths:
+            # The input is negated so that the steep ramps lie near 0 and no activation grows large.
             slot, sign, points = self.widths[source], -1, sorted((-1 / (values[p] + 1), r) for p, r in results.items())
         else:
             slot, sign, points = self.numbers[source], 1, sorted((float(values[p]), r) for p, r in results.items())

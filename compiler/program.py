@@ -93,11 +93,12 @@ def lower(expression: rasp.SOp, alphabet: Sequence[Any]) -> Program:
         raise Error(f"a program must be a RASP sequence expression, not {type(expression).__name__}")
     lowering = _Lowering()
     stack = [expression]
-    while stack:  # not recursive, because programs of the relay strategy exceed Python's recursion limit
+    while stack:  # not recursive, because a program with a step for each position exceeds Python's recursion limit
         pending = [child for child in stack[-1].children if id(child) not in lowering.done]
         if pending:
-            # An Aggregate's values are lowered before its selector. The selector often holds counts, which would
-            # multiply the number of distinct prefixes while the values are computed.
+            # An Aggregate's values are lowered before its selector. Variables are later evaluated in this
+            # order, on all words at once. A selector often needs counts, and holding those while the values are
+            # computed would multiply the number of prefixes that must be told apart.
             stack.append(pending[-1 if isinstance(stack[-1], rasp.Aggregate) else 0])
         else:
             top = stack.pop()

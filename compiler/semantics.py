@@ -35,7 +35,7 @@ ROUNDING = 1e-9  # outputs closer than this get the same label
 class Semantics:
     """What a program computes under causal attention."""
 
-    behaviour: Behaviour  # the label of every word
+    behaviour: Behaviour  # a layered DAG with the label of every word
     tables: dict[Variable, Table]  # the values that each variable takes
     labels: list[str]  # the label for each value of the output variable
 
@@ -58,13 +58,13 @@ def causal_semantics(program: Program, length: int) -> Semantics:
     labels = _label_names(evaluation.tables[program.output].values)
     alphabet = tuple(map(str, program.alphabet))
     by_value = Behaviour(alphabet, tuple(labels), dag.rewritten(evaluation.columns[program.output]), None)
-    return Semantics(by_value.renamed(str), evaluation.tables, labels)
+    return Semantics(by_value.renamed(str), evaluation.tables, labels)  # renaming merges equal labels
 
 
 def _label_names(values: list[Any]) -> list[str]:
     """Return a label for each output value. Floats that differ only by rounding share the shortest of their names."""
     if all(isinstance(value, bool | np.bool_) for value in values):
-        return [label_of(bool(value)) for value in values]
+        return [label_of(bool(value)) for value in values]  # "accept" or "reject"
     names = [str(value) for value in values]
     floats = sorted((value, index) for index, value in enumerate(values) if isinstance(value, float))
     group: list[int] = []
@@ -98,13 +98,17 @@ class _Evaluation:
         self.looking_ahead: list[str] = []
 
     def settle(self) -> LayeredDag:
-        """Apply every lookup whose inputs are known, drop unneeded variables, and return the minimal DAG."""
+        """Apply every lookup whose inputs are known, drop unneeded variables, and return the minimal DAG.
+
+        A lookup is a function of one or two variables at the same position.
+        """
         for variable in self.program.variables:
             ready = variable not in self.tables and all(source in self.tables for source in variable.inputs)
             if ready and variable.kind is Kind.LOOKUP:
                 self.look_up(variable)
         needed = {source for v in self.program.variables if v not in self.tables for source in v.inputs}
         live = {v: column for v, column in self.columns.items() if v in needed or v is self.program.output}
+        # `number_rows` gives equal rows the same number, and also returns the first row with each number.
         letter, first = number_rows(np.column_stack(list(live.values())))
         self.columns = {variable: column[first] for variable, column in live.items()}
         dag = self.build_dag(letter)
@@ -146,11 +150,12 @@ class _Evaluation:
         return results
 
     def attend(self, variable: Variable, dag: LayeredDag) -> None:
-        """Evaluate a head. Each new row is an old row together with one aggregate that its query can get."""
+        """Evaluate a head. Each new row is an old row with one summary (see `_summary_rule`) that its query can get."""
         keys, queries, *values = variable.inputs
         key, query = self.columns[keys], self.columns[queries]
         selects = variable.selects(self.tables[keys].values, self.tables[queries].values)
         selected_keys = np.packbits(selects, axis=1, bitorder="little")[query[dag.letter]]
+        # Both are bit sets of keys: those that an edge's query selects, and those that can still occur after the edge.
         if (selected_keys & future_marks(dag, key)[dag.target]).any():
             self.looking_ahead.append(variable.name)
 
@@ -161,10 +166,13 @@ class _Evaluation:
             np.zeros((len(query_classes.first), entries.shape[1])),
         )
         value = self.columns[values[0]] if values else np.zeros_like(key)
+        # Summaries are integers, so comparing all their columns within 0.25 merges only equal ones.
         head = Head(query_classes.number[query], key, value, score, entries, start, fold, entries.shape[1], 0.25)
+        # Find every summary that each query can get. Each of the `reads` is an old row and an index into `summaries`.
         query_states = track_queries(dag, head, MEMORY, MAX_TABLE)
         if isinstance(query_states, Overflow):
             raise self.too_large(query_states.reached)
+        # A node of the new DAG is an old node with the summaries of all queries that can still be asked from it.
         self.build_dag = lambda letters: cache_class_product(dag, query_states, letters, MEMORY)
         self.columns = {source: column[query_states.reads[:, 0]] for source, column in self.columns.items()}
         case, first = number_rows(query_states.reads[:, 1:])
@@ -188,9 +196,9 @@ def _summary_rule(head: Variable, values: list[Any]) -> tuple[Fold, FloatArray, 
     The result is the operation (sum or maximum), each value's contribution [value, column], and a function from a
     summary's columns to the head's value. Column 0 is 0 until something is selected.
     """
-    if head.kind is Kind.WIDTH:
+    if head.kind is Kind.WIDTH:  # SelectorWidth
         return Fold.SUM, np.ones((1, 1)), int
-    if head.kind is Kind.PICK:
+    if head.kind is Kind.PICK:  # a categorical Aggregate, whose summary holds the highest and the lowest value index
 
         def picked(highest: int, lowest: int) -> Any:
             if highest and highest - 1 != len(values) - lowest:

@@ -1,4 +1,4 @@
-"""Importing a model that Tracr's own compiler built. Its weights are copied unchanged, including any errors."""
+"""Importing a model that Tracr's own compiler built. Its weights are copied unchanged, even if they are faulty."""
 
 from typing import Any
 
@@ -22,8 +22,8 @@ CHECKED_WORDS, CHECKED_LENGTH = 4, 16  # one small batch, since jax compiles for
 def from_tracr(model: Any) -> Transformer | BlackBox:
     """Convert the result of Tracr's `compile_rasp_to_model` to a `Transformer`.
 
-    The conversion is compared with Tracr's forward pass on a few random words. If their logits differ, this warns and
-    returns a black box, a model that is only called through that forward pass.
+    The conversion is compared with Tracr's forward pass on a few random words. If their logits differ by more than
+    rounding explains, this warns and returns a black box, a model that is only called through that forward pass.
     """
     converted = _converted(model)
     unembedding = converted.weights["unembed.W_U"].numpy()
@@ -31,8 +31,9 @@ def from_tracr(model: Any) -> Transformer | BlackBox:
     config = config_of(converted)
     token_layout = TokenLayout(config.prompt or (), config.alphabet or ())
     ids = token_layout.draw(CHECKED_WORDS, min(converted.positions - 1, CHECKED_LENGTH), np.random.default_rng(0))
+    # Tracr's logits on those words. False says that it gives logits at every position, not once for each word.
     answers = ReferenceLogits(False, [torch.from_numpy(ids)], [torch.from_numpy(np.array(function(ids)))])
-    check = answers.compare(config, converted.weights)
+    check = answers.compare(config, converted.weights)  # its `gap` is the largest difference in a logit
     converted = with_origin(converted, kind="Tracr", conversion_error=check.gap)
     if check.holds:
         return converted
@@ -67,9 +68,10 @@ def _converted(model: Any) -> Transformer:
         "vocab": sorted(ids, key=ids.get),
         "alphabet": sorted(ids[token] for token in ids if token not in (encoder.bos_token, encoder.pad_token)),
         "prompt": [ids[encoder.bos_token]],
+        # `label_of` names True and False "accept" and "reject".
         "outputs": list(map(label_of if all(isinstance(value, bool) for value in outputs) else str, outputs)),
         "numerical_output": values is None,
-        "empty_word": False,
+        "empty_word": False,  # the output at the start token alone has no meaning
         "attention_dir": "causal" if model.model_config.causal else "bidirectional",
     }
     return Transformer.from_weights(config, weights)

@@ -1,7 +1,9 @@
 """Batching for branch and bound: how many regions are bounded at once, on which threads, and at what cost.
 
-A region is one subproblem, a set of words. Costs are in *work*, the unit of `Budget`, which is about one
-multiplication.
+A *region* is one subproblem: a set of words, given as paths through the *trellis* (a layered DAG), with one box per
+block around the attention output. Bounding it takes Viterbi passes over the trellis, along each axis of each box, and
+reads each block's *table* of bounds on keys and values. The *backend* holds the model and the memory limit. Costs are
+in *work*, the unit of `Budget`, which is about one multiplication.
 """
 
 from collections.abc import Callable
@@ -30,12 +32,12 @@ MIN_BATCH = 16  # regions per thread; with fewer, the threads mostly wait for Py
 GPU_SPEEDUP = 8  # a batch on a GPU has this many times the regions, and is assumed to take the same time
 VERTEX_BYTES = 32  # per vertex and axis: a float64 sum and weight, for each of the two directions
 
-MIN_MEMORY = 1e7  # bytes; smaller batches would save nothing beside the libraries
+MIN_MEMORY = 1e7  # bytes; a lower limit would save little, since the libraries take far more
 # These costs were measured. Small models spend most of their time on call overhead and memory access.
 WORK_PER_BLOCK, WORK_PER_REGION = 1.5e8, 2e6  # per batch and block, and per region and block
 WORK_PER_WEIGHT = 3  # per axis of a box
 WORK_PER_EDGE, WORK_PER_ENTRY = 200, 130  # per head and axis
-MARGIN_BLOCKS = 0.5, 2  # a margin bound costs these multiples of a block's per-region and per-weight work
+MARGIN_BLOCKS = 0.5, 2  # bounding the logits costs these multiples of a block's per-region and per-weight work
 FIXED_AXES = 4  # the part of a Viterbi step's cost that does not grow with the width, counted as extra axes
 WORK_PER_CORNER = 200  # per head and table entry of a region's last block, for tightening its box bounds
 
@@ -47,7 +49,7 @@ def region_work(network: Network) -> float:
 
 
 def margin_work(bounds: Bounds, regions: int) -> float:
-    """Estimate the work of bounding the margins of that many propagated regions."""
+    """Estimate the work of bounding the margins (logit gaps to a wrong label) of that many propagated regions."""
     by_weights = region_work(bounds.backend.network) - WORK_PER_REGION
     return regions * (MARGIN_BLOCKS[0] * WORK_PER_REGION + MARGIN_BLOCKS[1] * by_weights) / _speedup(bounds)
 
@@ -90,7 +92,7 @@ def run_batches(
     """Pop the next batches from the frontier, propagate them, run `job` on each, and charge the budget.
 
     The results are in reverse order of popping, so pushing their children in turn keeps the search depth first. Regions
-    whose root is not in `is_wanted` [root] are discarded.
+    whose root (the unsplit problem that they descend from) is not in `is_wanted` [root] are discarded.
 
     Raises:
         OutOfTime: If the budget's time ends. The batches are then back on the frontier.
@@ -127,11 +129,12 @@ def _fitted_blocks(batch: Batch) -> np.ndarray | None:
 def _work(bounds: Bounds, batch: PropagatedBatch, fitted_blocks: np.ndarray | None) -> float:
     """Estimate the work of propagating a batch and of a typical job on it.
 
-    `fitted_blocks` [region] is from before the propagation, or None if the batch reused its parents' activations.
+    `fitted_blocks` [region] counts the leading blocks whose boxes were already up to date before the propagation. It is
+    None if the batch reused its parents' activations.
     """
     blocks, width = (1 if fitted_blocks is None else len(batch.activations.streams)), batch.regions.low.shape[2]
     work = len(batch) * blocks * region_work(bounds.backend.network)
-    last = batch.activations.attention[-1]
+    last = batch.activations.attention[-1]  # `out` has a row for each head, and `prob` a column for each table entry
     work += len(batch) * WORK_PER_CORNER * len(last.out) * last.prob.shape[1]
     if fitted_blocks is not None:
         for block, attention in enumerate(batch.activations.attention):

@@ -1,7 +1,11 @@
-"""Abstract interpretation of the model on regions (sets of words), used by both the prover and the checker.
+"""Abstract interpretation of a transformer on sets of words, used both to find proofs and to check them.
 
-A region's last token is propagated through the blocks as a zonotope. In each block, the heads may attend to any entry
-of that block's key-value `Table` on any of the region's paths, and their output is enclosed in a box.
+The words are the paths of the *trellis*, a layered DAG with one layer for each position. A *region* is a set of paths
+with the same last token, and has one box per block in which the attention output at that token lies. A block's `Table`
+bounds its keys and values at each trellis edge.
+
+A region's last token is propagated through the blocks as a zonotope. In each block, the heads may attend to any table
+entry on any of the region's paths, and the box is *fitted*: shrunk around the outputs that this allows.
 """
 
 from __future__ import annotations
@@ -30,8 +34,8 @@ NEW_AXES_EVERY = 4  # splits between new choices of axes in later blocks, where 
 class Bounds:
     """Propagates regions through a model, given its key-value tables."""
 
-    backend: ReferenceBackend
-    heads: Sequence[Heads]  # [block]
+    backend: ReferenceBackend  # holds the weights (`network`), and the tokens that stand for a word (`task`)
+    heads: Sequence[Heads]  # [block] its attention projections
     tables: Sequence[Table]  # [block] as far as they have been filled
 
     @property
@@ -48,7 +52,7 @@ class Bounds:
         return Zonotope.point(self.backend.network.embed(self.to_device(token), self.to_device(position)))
 
     def propagate(self, regions: Regions) -> PropagatedBatch:
-        """Propagate the regions up to the attention of their last block, and fit their boxes in place."""
+        """Propagate the regions up to the attention of the last block that has a box, and fit the boxes in place."""
         streams, outputs, attention = [], [], []
         x = self.embedded(regions.token, regions.position)
         for block, table in enumerate(self.tables[: regions.low.shape[1]]):
@@ -71,7 +75,8 @@ class Bounds:
     def attention(self, block: int, regions: Regions, usable: BoolArray, x: Zonotope) -> tuple[Zonotope, Attention]:
         """Return the residual stream from which the query is computed, and the block's attention bounds.
 
-        That stream is `x`, except in a bidirectional model that is read at the prompt's first token.
+        That stream is `x`, except in a bidirectional model whose label is read at the prompt's first token. `usable`
+        [region, edge] marks the edges on the regions' paths.
         """
         heads, task, query_position = self.heads[block], self.backend.task, regions.position
         query, key, value = heads.project(x, self.to_device(query_position))
@@ -85,7 +90,7 @@ class Bounds:
     def fit_boxes(self, block: int, attention: Attention, regions: Regions) -> None:
         """Recompute a block's boxes for the regions in which a split has made them stale.
 
-        A box that keeps its axes can only shrink. A box that has been bisected must keep its axes.
+        A box that keeps its axes can only shrink. A box that branch and bound has bisected must keep its axes.
         """
         is_stale = regions.fitted_blocks <= block
         is_unbounded = regions.low[:, block, 0].isnan().cpu().numpy()

@@ -1,7 +1,13 @@
 """The proof obligations of a proof by bounds, and the models that such a proof supports.
 
-A *case* is a set of live words (words that have not entered the rejecting sink). They have one length, end with one
-token that is read from one of some stages of the `Trellis`, and must meet the same conditions on the logits.
+Such a proof shows, by abstract interpretation with branch and bound, that a model's logits give an automaton's labels.
+`Conditions` states each label as inequalities on the logits. The *task* writes a word as a prompt, one token for each
+symbol and a suffix, and the *backend* runs the model on it.
+
+A *case* is a set of live words (words that have not entered the rejecting sink) with one length, one last token and the
+same conditions. Before that token, each word is in one of the case's *stages*: an automaton state, combined with the
+number of suffix tokens read. The `Trellis` is the layered DAG of those stages. Branch and bound splits a case into
+subsets, called *regions*.
 """
 
 from collections.abc import Sequence
@@ -35,7 +41,8 @@ def can_bound(backend: Backend) -> TypeGuard[ReferenceBackend]:
     """Return whether a proof by bounds supports this model and task.
 
     A causal model may have any number of blocks, and is read at its last token. A bidirectional model must have one
-    block, and may also be read at the prompt's first token.
+    block, and may also be read at the prompt's first token. The last token must not be padding, the labels must be
+    expressible as conditions, and there may be at most `MAX_OUTPUTS` outputs.
     """
     if not isinstance(backend, ReferenceBackend) or not has_conditions(backend.task):
         return False
@@ -59,8 +66,9 @@ def cases_of(task: Task, conditions: Conditions, trellis: Trellis, length: int) 
     suffix_read, state = np.divmod(trellis.stage[edges.target], states)
     groups: dict[tuple[int, bytes], list[int]] = {}
     for edge in np.flatnonzero(suffix_read == len(task.tokens.suffix)).tolist():
-        signs = conditions.signs[state[edge]]
-        if (signs < 0).any() if isinstance(task.readout, Argmax) else signs.any():  # an argmax needs a rival
+        signs = conditions.signs[state[edge]]  # [output] 1 if its logit must be high, -1 if low, and 0 if it is free
+        # A label that is the top logit demands nothing unless another logit must be lower.
+        if (signs < 0).any() if isinstance(task.readout, Argmax) else signs.any():
             key = int(edges.letter[edge]), signs.tobytes()
             groups.setdefault(key, []).append(int(trellis.stage[edges.source[edge]]))
     return [Case(length, letter, tuple(stages)) for (letter, _), stages in groups.items()]
@@ -73,7 +81,7 @@ def final_states(task: Task, conditions: Conditions, cases: Sequence[Case]) -> n
 
 
 def root_regions(tables: Tables, cases: Sequence[Case], root: np.ndarray, node: np.ndarray) -> Regions:
-    """Return the root region of each case whose index is in `root`, placed at the forest's nodes `node`."""
+    """Return the root region of each case whose index is in `root`, at the nodes `node` of the trees of splits."""
     task, trellis, chosen = tables.backend.task, tables.base_trellis, [cases[number] for number in root]
     stages = np.zeros((len(chosen), trellis.stages), bool)
     for row, case in zip(stages, chosen):

@@ -1,7 +1,11 @@
 """Certificates as typed values, and their conversion to and from JSON.
 
-A certificate claims that a model agrees with an automaton on all words up to a length, and carries hints for checking
-that. A stored one may come from anyone, so every field is validated.
+A certificate claims that a model agrees with an automaton on all words up to a length. A stored one may come from
+anyone, so every field is validated.
+
+Its *task* holds that length, the tokens that stand for a word, and the *readout*, which turns logits into a label. That
+label is the top output ("argmax"), or the set of outputs with a positive logit ("set"). With "support" it is such a set
+too, or the outputs above a threshold of probability, and a symbol outside the set leads to the rejecting sink.
 """
 
 from collections.abc import Mapping
@@ -21,6 +25,7 @@ from cachestate.tasks.task import Task
 from cachestate.util.errors import Error
 
 FORMAT = "cachestate-certificate"
+# How the claim is checked: by merging equal key-value caches, by branch and bound, or by running every word.
 METHODS = "cascade", "bounds", "enumeration"
 KEYS = (
     "model_hash", "automaton", "symbols", "prompt", "suffix", "outputs", "labels", "threshold", "empty_word",
@@ -39,7 +44,7 @@ class Certificate:
     automaton: Moore
     margins: tuple[float, ...]  # [length] lower bounds on the gap to another label
     method: str
-    hints: Hints
+    hints: Hints  # the axes and splits that steer the check of the method "bounds"; empty for the others
 
 
 def to_dict(certificate: Certificate) -> dict[str, Any]:
@@ -57,6 +62,7 @@ def to_dict(certificate: Certificate) -> dict[str, Any]:
         "read_at": task.tokens.read_at,
         "pad_token": task.tokens.pad_token,
         "outputs": dict(zip(task.outputs, task.output_ids)),
+        # A `Support` readout gives sets, and `prunes` says whether they forbid symbols.
         "labels": ("support" if readout.prunes else "set") if isinstance(readout, Support) else "argmax",
         **({"unscored": sorted(readout.unscored)} if isinstance(readout, Support) and readout.unscored else {}),
         "threshold": readout.threshold if isinstance(readout, Support) else None,
@@ -128,6 +134,7 @@ def _task(data: Mapping[str, Any], automaton: Moore) -> Task:
     threshold = None if data["threshold"] is None else fields.number(data["threshold"], "threshold")
     labels = fields.one_of(("argmax", "support", "set"), data["labels"], "labels")
     support = labels == "support"
+    # Unscored outputs are left out of every label.
     listed = fields.items(data.get("unscored", []), "unscored")
     unscored = frozenset(fields.exactly(str, name, "an unscored output") for name in listed)
     if unscored and not (support and unscored <= set(outputs) - set(automaton.alphabet)):

@@ -1,6 +1,8 @@
 """The frontier of branch and bound: the stack of regions (sets of words) that are still to be bounded.
 
-Children that differ from their parent only in the last block's box reuse the parent's abstract activations.
+A region is a set of paths through the *trellis*, the layered DAG of all words, with one box per transformer block
+around the attention output. *Propagating* it computes its abstract activations, and *fits* the boxes to them. Children
+that differ from their parent only in the last block's box reuse the parent's activations.
 """
 
 from __future__ import annotations
@@ -86,7 +88,7 @@ class Frontier:
             self.regions.append(batch.regions if isinstance(batch, PropagatedBatch) else batch)
 
     def push_children(self, batch: PropagatedBatch, forest: Forest) -> None:
-        """Add the children of those regions that the forest splits and that are not empty."""
+        """Add the children of the regions that are not empty, and that are split in the `forest` of search trees."""
         split = batch[np.flatnonzero(forest.is_split(batch.regions.node) & ~batch.is_empty)]
         children = PropagatedBatch(split.regions.children(forest), split.activations, split.row.repeat(2))
         is_fitted = children.regions.fitted_blocks == len(batch.activations.streams)
@@ -96,7 +98,7 @@ class Frontier:
     def pop(self, count: int, is_wanted: BoolArray | None = None) -> Batch | None:
         """Remove and return up to `count` regions, or None if none are left.
 
-        Regions whose root is not in the mask `is_wanted` [root] are discarded on the way.
+        Regions are discarded on the way if the root of their search tree is not in the mask `is_wanted` [root].
         """
         taken: list[Regions] = []
         while self and (room := count - sum(map(len, taken))):

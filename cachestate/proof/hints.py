@@ -1,6 +1,7 @@
-"""The hints that a proof by bounds passes to the checker: coordinate frames, table settings and trees of splits.
+"""The hints that a certificate by bounds carries for the code that checks it: axes, table sizes and trees of splits.
 
-They only steer the checker's branch and bound. Any hints are sound, and poor ones merely fail to prove the margins.
+Such a proof bounds the model's logits on sets of words by abstract interpretation, inside branch and bound. The checker
+repeats it, and the hints only steer that search. Any hints are sound, and poor ones merely make the check fail.
 """
 
 from dataclasses import dataclass
@@ -12,10 +13,13 @@ from cachestate.proof.tables import FrameHint, Resolution
 
 @dataclass(frozen=True)
 class Round:
-    """One set of key-value tables, and the cases (sets of words) that were proved with it, each with its splits."""
+    """One set of tables, and the cases (sets of words) that were proved with it, each with its splits.
 
-    resolution: Resolution
-    pieces: tuple[tuple[Tree, ...], ...]  # [block after the first][edge] how each trellis edge is split
+    A block's table bounds its keys and values at each edge of the layered DAG whose paths are the words.
+    """
+
+    resolution: Resolution  # how fine the tables are
+    pieces: tuple[tuple[Tree, ...], ...]  # [block after the first][edge] how the words that take the edge are split
     cases: tuple[tuple[Case, Tree], ...]
 
 
@@ -23,7 +27,7 @@ class Round:
 class Hints:
     """All hints of one proof."""
 
-    frames: tuple[FrameHint, ...] = ()  # [block after the first]
+    frames: tuple[FrameHint, ...] = ()  # [block after the first] the axes along which its keys and values are bounded
     rounds: tuple[Round, ...] = ()
 
     def up_to(self, length: int) -> "Hints":

@@ -1,8 +1,12 @@
 """Lower bounds on the margin of every word in a region, one subproblem of branch and bound.
 
-The margin is how far the logits are from violating the automaton's conditions. It is first bounded by abstract
-interpretation of the last block and the unembedding. If that bound is too low, it is tightened by Viterbi passes, the
-region is tested for being empty, and a region with few words is settled by running them.
+A *region* is a set of words with one box per block around the attention output. The *margin* is how far the logits are
+from violating the `Conditions`, the inequalities that the label of the automaton's state demands. It is first bounded
+by abstract interpretation of the last block and the unembedding. If that bound is too low, it is tightened by Viterbi
+passes over the *trellis* (the layered DAG of all words), the region is tested for being empty, and a region with few
+words is settled by running them.
+
+*Work* is a cost, in units of about one multiplication. A *noise* axis runs over the noise symbols of a zonotope.
 """
 
 from __future__ import annotations
@@ -26,9 +30,11 @@ from cachestate.tasks.readout import Support
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 
 MIN_TOKENS = 512  # per forward pass, however small the memory limit is
-FEW_TOKENS = 4096  # a region with at most this many tokens in all is enumerated, for the work of a few regions
+FEW_TOKENS = 4096  # in all of a region's words; running that many costs about as much as bounding a few regions
 FRANK_WOLFE_STEPS = 40  # Frank-Wolfe steps to show that no word is in all heads' boxes; more prune hardly any more
-MAX_GAIN = 3  # tightening is skipped if this multiple of a bound's loss to the boxes would not reach the goal
+# The boxes' widths lower a bound by the sum of its absolute slopes. Tightening is skipped if gaining this multiple of
+# that sum would not reach the goal.
+MAX_GAIN = 3
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ def margins_of(
     """Bound the margins of a batch of regions. A region that is shown to be empty gets infinity.
 
     Args:
-        bounds: The model and its tables.
+        bounds: The model, with the bounds on its keys and values.
         conditions: What the automaton requires of the logits.
         batch: The regions.
         state: [region] The automaton state in which the words end.
@@ -60,10 +66,11 @@ def margins_of(
         steps: The most Frank-Wolfe steps, where each head has its own box.
     """
     network, x = bounds.backend.network, batch.stream(-1)
-    if not conditions.readout.is_linear:
+    if not conditions.readout.is_linear:  # the label compares probabilities with a threshold
         output = bounds.last_output(batch)
         least, slopes = _by_probabilities(bounds, conditions, output, state)
     else:
+        # Both ways avoid dividing by the final norm's `length`, and give the logits multiplied by it.
         if network.blocks[-1].gate is None:
             output, ratios = last_steps(network, x, bounds.written(-1, batch.regions, x))
             logits, length = ratios.numerator, ratios.divisor
@@ -109,6 +116,7 @@ def words_of(bounds: Bounds, batch: PropagatedBatch) -> tuple[np.ndarray, IntArr
 
     Returns the index [word] of each word's region, and the symbols [word, position].
     """
+    # An edge's `letter` is its symbol, or a placeholder within the prompt and the suffix, which are cut off below.
     edges, task = bounds.tables[0].trellis.edges, bounds.backend.task
     usable = batch.activations.attention[0].usable[batch.row]
     owner, vertex = np.arange(len(batch)), np.zeros(len(batch), np.int64)
@@ -147,12 +155,12 @@ def _by_inequalities(
     """
     states, state_index = np.unique(state, return_inverse=True)
     by_state = [conditions.inequalities(end_state) for end_state in states.tolist()]
-    # with repeated rows
+    # A state with fewer inequalities than the others repeats some of them.
     padded = np.array([np.resize(rows, (max(map(len, by_state)), rows.shape[1])).T for rows in by_state])
     forms = logits.mapped(Affine(bounds.to_device(padded[state_index]), goal.new_zeros(1)))  # [region, inequality]
 
-    # Each form is at least floor + noise @ slopes, and some noise symbols are the coordinates of an attention output
-    # in its box. Words do not reach the corners of a box, so the minimum over paths is often far higher.
+    # Each form is at least a constant plus noise @ slopes, and some noise symbols are the coordinates of an attention
+    # output in its box. Words do not reach the corners of a box, so the minimum over paths is often far higher.
     least, divisor = forms.bounds()[0], length.bounds()[1]
     slopes = box_slopes(bounds, batch, forms.generators)  # [region, block, axis, inequality]
     ceiling, needed = least + MAX_GAIN * slopes.abs().sum((1, 2)), goal * divisor
@@ -177,7 +185,7 @@ def _by_probabilities(
     units = torch.eye(signs.shape[1]).to(signs)
     logits = logits.mapped(Affine(units - units[logits.centre.argmax(1), :, None], signs.new_zeros(1)))
     low, high = logits.bounds()
-    is_high = (signs > 0)[..., None]
+    is_high = (signs > 0)[..., None]  # a sign is 1 for an output that must be above the threshold, -1 below, 0 if free
     worst_case = torch.where(is_high == (units > 0), low[:, None], high[:, None])  # [region, output, logit]
     margins = signs * (worst_case.softmax(2).diagonal(0, 1, 2) - conditions.readout.threshold)
     least, worst = margins.where(signs != 0, torch.inf).min(1, keepdim=True)

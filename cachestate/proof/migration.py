@@ -1,8 +1,9 @@
 """Upgrades a certificate by bounds from format version 1, by proving its claim again.
 
-A certificate is a claim and hints for checking it. The hints of version 1 are for bounds that the checker does not
-compute, so the prover makes new ones for the same margins. The checker then checks those as it does any others, and
-nothing in this module has to be trusted.
+A certificate claims that a model gives an automaton's labels, with a *margin* (the gap to another label) for each word
+length. One of the method "bounds" also has *hints*: the splits with which its checker replays a branch and bound. The
+hints of version 1 are for bounds that the checker does not compute, so the prover searches for new ones for the same
+margins. The checker then checks those as it does any others, and nothing in this module has to be trusted.
 """
 
 import json
@@ -21,10 +22,10 @@ from cachestate.proof.prover import Prover
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.util.thread_pools import evaluating
 
-MAX_WORK = 3600 * WORK_PER_SECOND  # an hour, so that the check of a forged claim ends too
+MAX_WORK = 3600 * WORK_PER_SECOND  # an hour of computation, so that the check of a forged claim ends too
 
 
-@evaluating()
+@evaluating()  # no gradients, and no floating-point warnings
 def upgraded(model: Transformer, data: Any) -> Any:
     """Return a certificate's JSON data with hints that the checker can follow. Other kinds are returned unchanged.
 
@@ -37,6 +38,7 @@ def upgraded(model: Transformer, data: Any) -> Any:
     claim = claim_of(model, certificate, Budget(MAX_WORK))
     if not can_bound(claim.backend):
         raise Rejected("its method is not for this kind of model or task")
+    # The prover must exceed the claimed margins, in place of its usual threshold.
     conditions = replace(claim.conditions, least_margin=np.array(certificate.margins))
     proof = Prover(claim.backend, conditions, claim.length).advance(claim.length, claim.budget)
     if unproved := [length for length in range(1, claim.length + 1) if length not in proof.margins]:

@@ -1,9 +1,12 @@
 """Regions, the subproblems of branch and bound, and the binary trees that split them.
 
-A *region* is a set of token sequences, given as paths through the `Trellis`. They end with one given token at one
-position, read from one of some given stages of the trellis. They use only the allowed letters at earlier positions. And
-in each block, the attention output at the last position lies in a given box. The two children of any split cover their
-parent, so the choice of splits cannot affect soundness.
+A *region* is a set of token sequences, given as paths through the `Trellis`: a layered DAG whose edges have *letters*
+(symbol indices, or a mark for a fixed token) and whose vertices have *stages* (automaton states, with progress through
+a fixed suffix). A region fixes the last token and its position, the stages in which a path may be before that token,
+and the letters allowed at earlier positions. For each transformer block it also has a box, in which the attention
+output at the last position must lie. *Fitting* a box shrinks it around the outputs of the region's paths.
+
+The two children of any split cover their parent, so the choice of splits cannot affect soundness.
 """
 
 from __future__ import annotations
@@ -86,13 +89,13 @@ class Forest:
 class Regions:
     """A batch of regions. Fields are arrays [region] unless another shape is given."""
 
-    root: np.ndarray  # the index of the `Case` or trellis edge that it descends from
+    root: np.ndarray  # the index of the unsplit problem (a `Case` or a trellis edge) that it descends from
     node: np.ndarray  # in the forest
     depth: np.ndarray
-    branch: np.ndarray  # bit d says which child it descends from at depth d, for the first splits
-    position: np.ndarray
-    token: np.ndarray
-    letter: np.ndarray
+    branch: np.ndarray  # bit d says which child it descends from at depth d, for d below 62
+    position: np.ndarray  # of the last token
+    token: np.ndarray  # the last token's id
+    letter: np.ndarray  # the last token's letter
     stages: BoolArray  # [region, stage]
     allowed: BoolArray  # [region, position, letter]
     fitted_blocks: np.ndarray  # the number of leading blocks whose boxes are up to date with the splits

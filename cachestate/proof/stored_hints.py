@@ -1,7 +1,12 @@
 """Convert the hints of a proof by bounds to JSON and back.
 
-Each distinct split is stored once, in a list. A branch-and-bound tree is stored as its nodes in preorder, with 0 for a
-leaf and otherwise a 1-based index into that list.
+The hints let a certificate's checker replay a branch and bound over sets of words; `hints.py` describes them. A *frame*
+holds the axes along which one block's keys and values are bounded. A *round* holds the resolution of those bounds, the
+trees of splits that refine them (`pieces`), and the *cases*: the sets of words that it proves, each with its own tree.
+A split bisects a box along an axis, or divides the words by their letter (symbol index) at a position.
+
+Each distinct split is stored once, in a list. A tree is stored as its nodes in preorder, with 0 for a leaf and
+otherwise a 1-based index into that list.
 """
 
 from collections.abc import Mapping, Sequence
@@ -69,6 +74,7 @@ def _round(data: Any, splits: Sequence[Split | None]) -> Round:
         return [splits[number] for number in indices]
 
     def case(stored: Any) -> tuple[Case, Tree]:
+        """Parse a case: the words' length, their last letter, and the stages (automaton states) before that letter."""
         record = fields.record(stored, ("length", "letter", "stages", "tree"), "a case")
         length, letter = (fields.index(record[key], f"a case's {key}") for key in ("length", "letter"))
         return Case(length, letter, fields.indices(record["stages"], "a case's stages")), tree(record["tree"])

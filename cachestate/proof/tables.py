@@ -1,9 +1,12 @@
 """Tables of boxes that bound each block's keys and values on all words at once: an abstract key-value cache.
 
+The words are the paths of the `Trellis`, a layered DAG whose edges have *letters* (symbol indices, or a mark for a
+fixed token). A *region* is a set of such paths, with a box around each block's attention output at the last token.
+
 In the first block, keys and values depend only on position and token. For a later block, the words that take one edge
-of the `Trellis` form a region, which is split into *pieces* on which the earlier blocks are nearly linear. The pieces
-that share their first few splits form a *cell*, and the bounding box of their keys and values is one entry of the
-table. Words of all lengths use the same tables.
+form a region, which is split into *pieces* on which the earlier blocks are nearly linear. The pieces that share their
+first few splits form a *cell*, and the bounding box of their keys and values is one entry of the table. Words of all
+lengths use the same tables.
 """
 
 from __future__ import annotations
@@ -57,20 +60,23 @@ class Resolution:
 class Pieces:
     """The inputs that some regions give to a block. `query`, `key` and `value` have a set for each head and region."""
 
-    batch: PropagatedBatch
-    output: Zonotope
+    batch: PropagatedBatch  # the regions, with their bounds in the earlier blocks
+    output: Zonotope  # of the block before
     noises: int  # the number of leading noise symbols below that come from boxes; the rest are approximation error
     query: Zonotope
     key: Zonotope
     value: Zonotope
 
 
-# Given a block and its pieces, returns nodes and their new splits.
+# Given a block and its pieces, returns the pieces to split, each as its node in the trees of splits, with its split.
 Refine = Callable[[int, Pieces], list[tuple[int, Split]]]
 
 
 class Tables:
-    """The tables of all blocks, with the splits of their edges. Later blocks' tables are filled by `extend`."""
+    """The tables of all blocks, with the splits of their edges. Later blocks' tables are filled by `extend`.
+
+    `backend` holds the model and says which tokens stand for a word. `moves` holds the automaton's transitions.
+    """
 
     def __init__(
         self, backend: ReferenceBackend, moves: Moves, resolution: Resolution, hints: Sequence[FrameHint]
@@ -86,7 +92,7 @@ class Tables:
         self.tables = [self.first_table()]
         self.tables += [self.empty_table(heads) for heads in self.heads[1:]]
         self.bounds = Bounds(backend, self.heads, self.tables)
-        self.forest = Forest()
+        self.forest = Forest()  # a tree of splits below each of `roots` [block after the first, edge]
         self.roots = self.forest.add_roots(len(hints) * len(self.trellis.edges)).reshape(
             len(hints), len(self.trellis.edges)
         )

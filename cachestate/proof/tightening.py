@@ -1,8 +1,9 @@
 """Tighten box bounds, and prune regions that contain no word, with Viterbi passes.
 
-Each region (a set of paths through the trellis) has one box per block around the attention output. A linear bound over
-a box is weakest at a corner, which usually no word reaches. These functions optimise the linear term over the region's
-paths instead.
+A *region* is a set of paths through the *trellis*, the layered DAG of all words, with one box per block around the
+attention output. Branch and bound *cuts* the boxes by bisection. A linear bound over a box is weakest at a corner,
+which usually no word reaches. These functions optimise the linear term over the region's paths instead. Regions that
+differ only in their last box share one *row* of attention bounds.
 """
 
 from collections.abc import Sequence
@@ -24,12 +25,13 @@ MIN_OFFSET = 0.6  # half-widths from the middle of the uncut box; a nearer box i
 def path_gain(batch: PropagatedBatch, slopes: Tensor) -> Tensor:
     """Return a lower bound [region] on how far noise . slopes stays above its minimum over the boxes, on every path.
 
-    `slopes` is [region, block, axis]. Paths continue beyond a face that bisection made, so the bound is computed both
-    with and without the slopes that descend towards such a face, and the better one is kept.
+    `slopes` is [region, block, axis], and noise is the attention output's coordinates in the boxes, scaled to [-1, 1].
+    Paths continue beyond a face that bisection made, so the bound is computed both with and without the slopes that
+    descend towards such a face, and the better one is kept.
     """
     regions, blocks = batch.regions, range(slopes.shape[1])
     half, cuts = (regions.high - regions.low) / 2, torch.from_numpy(regions.cuts).to(slopes.device)
-    descent = (-slopes / half).where(half > 0, 0)  # noise = (written - middle) / half
+    descent = (-slopes / half).where(half > 0, 0)  # noise = (attention output - middle) / half
     points_at_cut = torch.where(descent > 0, cuts[..., 1], cuts[..., 0])
     once, twice = np.arange(len(regions)), np.flatnonzero(points_at_cut.flatten(1).any(1).cpu().numpy())
     gaps = shortfalls(
@@ -42,11 +44,11 @@ def path_gain(batch: PropagatedBatch, slopes: Tensor) -> Tensor:
 
 
 def is_out_of_reach(batch: PropagatedBatch) -> BoolArray:
-    """Return for each region whether it is shown that no path's attention output lies in one of its boxes.
+    """Return for each region whether it is shown that one of its boxes holds no path's attention output.
 
     One direction is tried for each box. It points from the ellipsoid inscribed in the uncut box (`Regions.span`) to the
-    nearest point of the box. Along it, all paths stay below corner - shortfall, and the box starts at corner - width.
-    So they miss the box if shortfall > width.
+    nearest point of the box. Along it, the box reaches from top - width to top, and all paths stay below
+    top - shortfall (see `shortfalls`). So they miss the box if shortfall > width.
     """
     low, high, span = batch.regions.low, batch.regions.high, batch.regions.span
     middle, half = span.mean(3), (span[..., 1] - span[..., 0]) / 2

@@ -1,9 +1,10 @@
-"""The trellis: a layered DAG whose paths are the token sequences of a task's live words.
+"""The trellis: a layered DAG whose paths are the token sequences on which a proof must bound the model.
 
-A sequence is the prompt, a word and the suffix. A word is *live* if it has not entered the automaton's rejecting sink.
-Each edge puts one token at one position, and is labelled with a *letter*: the index of a symbol, or one extra value
-that stands for any token of the prompt or the suffix. Each vertex records the last `window - 1` letters and a *stage*,
-which combines the automaton's state with the number of suffix tokens read so far.
+The *task* writes a word as a token sequence: a fixed prompt, one token for each symbol, and a fixed suffix. A word is
+*live* if it has not entered the rejecting sink of the automaton, whose transitions are `moves`. Each edge puts one
+token at one position, and is labelled with a *letter*: the index of a symbol, or one extra value that stands for any
+token of the prompt or the suffix. Each vertex records the last `window - 1` letters and a *stage*, which combines the
+automaton's state with the number of suffix tokens read so far.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from cachestate.tasks.task import Task
 from cachestate.util.arrays import BoolArray, FloatArray
 from cachestate.util.jit import in_place
 
-MAX_EDGES = 1_000_000  # each region of a proof holds a flag per edge, and its bounds take many passes over them
+MAX_EDGES = 1_000_000  # each subproblem of a proof holds a flag per edge, and its bounds take many passes over them
 MAX_CODE = 2**62  # a vertex's stage and recent letters are packed into one int64
 
 
@@ -57,8 +58,8 @@ class Trellis:
     stage: np.ndarray  # [vertex] state + number of states * suffix tokens read
     recent: np.ndarray  # [vertex] its last letters, as digits in base `letters`, with the latest lowest
     first: np.ndarray  # [layer + 1] each layer's first vertex, then the total. Position p leads from layer p to p + 1.
-    letters: int
-    stages: int
+    letters: int  # the number of letters
+    stages: int  # the number of stages
     window: int
 
     @staticmethod
@@ -103,7 +104,7 @@ class Trellis:
         return allowed
 
     def usable(self, position: np.ndarray, stages: BoolArray, allowed: BoolArray) -> tuple[BoolArray, FloatArray]:
-        """Find the paths from the start that meet each row's constraints.
+        """Find the paths from the start that meet some constraints, for a batch with one set of them in each row.
 
         Args:
             position: [row] The paths cover the positions before this one.
@@ -121,7 +122,7 @@ class Trellis:
 
 
 def longest_in_limits(task: Task, moves: Moves, length: int, max_edges: int) -> int:
-    """Return the greatest length, up to `length`, at which a trellis with a window of 1 stays within `max_edges`."""
+    """Return `length`, lowered until a trellis with a window of 1 has at most `max_edges`, by a cautious count."""
     vertices = (max_edges // (len(task.tokens.symbols) + 1) - task.encoding.token_count(1)) // (
         len(task.tokens.suffix) + 1
     )

@@ -1,4 +1,4 @@
-"""The count strategy, for automata whose transition monoid is commutative.
+"""The count strategy for writing an automaton in RASP. It needs a commutative transition monoid.
 
 Symbols with the same effect on the states form one *kind*. The program counts each kind with one head, and looks the
 state up from the counts. Its depth does not depend on the word length.
@@ -16,8 +16,11 @@ from cachestate.util.errors import Error
 
 
 def count(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
-    """Return a RASP program for the automaton. Raises `Error` if the order of two symbols matters."""
-    machine = automaton.minimal()
+    """Return a RASP program that gives `outputs[label]` for the label of each prefix of up to `length` symbols.
+
+    Raises `Error` if the order of two symbols matters.
+    """
+    machine = automaton.minimal()  # its start state is 0
     moves, identity = generators(machine), tuple(range(machine.states))
     kinds = [kind for kind in dict.fromkeys(moves) if kind != identity]
     for one, other in combinations(kinds, 2):

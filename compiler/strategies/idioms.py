@@ -23,5 +23,8 @@ def previous(sop: rasp.SOp, default: int) -> rasp.SOp:
 
 
 def output_of(automaton: Automaton, outputs: Mapping[str, int]) -> Callable[[int], int | None]:
-    """Return a function from a state to its output index. It gives None for an unlabelled start, which is transient."""
+    """Return a function from a state to `outputs[label]`, the index of the logit for its label.
+
+    It gives None for a state without a label. Only the start state may be one, and then no symbol leads to it.
+    """
     return [None if label is None else outputs[label] for label in automaton.labels].__getitem__

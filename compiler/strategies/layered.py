@@ -1,4 +1,4 @@
-"""The layered strategy, for automata that are a cascade product of cyclic counters with resets.
+"""The layered strategy for writing an automaton in RASP, as a cascade product of cyclic counters with resets.
 
 On each symbol, a counter either adds an amount modulo its size or is reset to a value. That *action*, a pair (is a
 reset, amount or value), depends on the symbol and on the *outer state*, the joint state of the earlier counters.
@@ -21,8 +21,12 @@ MAX_STATES = 400
 
 
 def layered(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
-    """Return a RASP program for the automaton. Raises `Error` if no chain of counters is found in it."""
-    for machine in dict.fromkeys([automaton.minimal(), automaton.canonical()]):  # minimising can hide the chain
+    """Return a RASP program that gives `outputs[label]` for the label of each prefix, whatever the `length`.
+
+    Raises `Error` if the automaton is not found to be a chain of such counters.
+    """
+    # Minimising can hide the chain, so the reachable part of the automaton as given (`canonical`) is tried too.
+    for machine in dict.fromkeys([automaton.minimal(), automaton.canonical()]):
         if machine.states > MAX_STATES:
             raise LimitError(f"chains of counters are sought in up to {MAX_STATES} states")
         if (chain := counter_chain(machine.delta, machine.start)) is not None:
@@ -34,7 +38,11 @@ def layered(automaton: Automaton, outputs: Mapping[str, int], length: int) -> ra
 
 
 def _with_counter(outer: rasp.SOp | None, counter: Counter) -> rasp.SOp:
-    """Return the joint state of the earlier counters and this one. `outer` is None for the first counter."""
+    """Return the joint state of the earlier counters and this one. `outer` is None for the first counter.
+
+    The counter has `actions` [outer state][symbol] and joint states `members` [outer state][value]. Its `start_block`
+    is the outer state before the first symbol.
+    """
     if all(row == counter.actions[0] for row in counter.actions):
         action = rasp.Map(counter.actions[0].__getitem__, rasp.tokens)
     else:

@@ -1,8 +1,9 @@
-"""The relay strategy, for any automaton: in block t, position t computes its state from that of position t - 1.
+"""The relay strategy for writing any automaton in RASP: the state is passed on by one position in each block.
 
-Words of N symbols take N blocks, whose width grows with the automaton's size. A position's state is `UNKNOWN` before
-its block, and again afterwards, once its label has been stored. Otherwise the middle blocks would hold information
-about windows of the word, and the number of distinguishable key-value caches would multiply.
+In block t, position t computes its state from that of position t - 1. So words of N symbols take N blocks, whose width
+grows with the automaton's size. A position's state is `UNKNOWN` before its block, and again afterwards, once its label
+has been stored. Otherwise the middle blocks would hold information about windows of the word. That would multiply the
+number of distinguishable key-value caches, and make the automaton hard to extract from the weights again.
 """
 
 from collections.abc import Mapping
@@ -16,8 +17,8 @@ UNKNOWN = -1
 
 
 def relay(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
-    """Return a RASP program for the automaton, on words of up to `length` symbols."""
-    machine = automaton.minimal()
+    """Return a RASP program that gives `outputs[label]` for the label of each prefix of up to `length` symbols."""
+    machine = automaton.minimal()  # its start state is 0
     output = output_of(machine, outputs)
 
     def advance(state: int, symbol: int) -> int:

@@ -1,6 +1,7 @@
-"""Strategies that compute the state by a parallel prefix scan over the automaton's transition monoid.
+"""Strategies for writing an automaton in RASP as a parallel prefix scan over its transition monoid.
 
-Words of N symbols take about log2 N blocks, each with the monoid's multiplication table in its MLP.
+Each returns a RASP program that gives `outputs[label]` for the label of each prefix of up to `length` symbols. Words of
+N symbols take about log2 N blocks, each with the monoid's multiplication table in its MLP.
 """
 
 from collections.abc import Callable, Mapping
@@ -35,7 +36,7 @@ def _scan(
 
     Where that is not a position, the factor is the identity, which is element 0.
     """
-    machine = automaton.minimal()
+    machine = automaton.minimal()  # its start state is 0
     elements = transition_monoid(machine, MAX_MONOID)
     if elements is None:
         raise LimitError(f"the monoid has more than {MAX_MONOID} elements")

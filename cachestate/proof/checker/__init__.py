@@ -1,8 +1,10 @@
-"""Check a certificate against a model. Nothing here imports a prover or the extractor.
+"""Check a certificate against a model. Nothing here imports the code that finds automata or proofs.
 
 The claim is that on every live word (one that has not entered the rejecting sink) of up to `length` symbols, the
-model's logits meet the `Conditions` of the automaton's state, with at least the margin given for that length. Each
-method computes its own lower bounds, and takes from the certificate only hints that cannot make them unsound.
+model's logits give the label of the automaton's state, with at least the *margin* (the gap to another label) stated for
+that length. The certificate's *task* says which tokens stand for a word, and how its *readout* turns logits into a
+label. Each of the `METHODS` computes its own lower bounds, and takes from the certificate only hints that cannot make
+them unsound.
 """
 
 from collections.abc import Callable
@@ -25,9 +27,9 @@ from cachestate.util.budget import Budget, OutOfTime
 from cachestate.util.thread_pools import evaluating
 
 METHODS: dict[str, Callable[[Claim], None]] = {
-    "cascade": check_cascade,
-    "bounds": check_regions,
-    "enumeration": check_enumeration,
+    "cascade": check_cascade,  # merge prefixes with equal key-value caches, head by head
+    "bounds": check_regions,  # replay a branch and bound over sets of words
+    "enumeration": check_enumeration,  # run every live word
 }
 SPOT_WORDS = 16  # the most words that get a plain forward pass, whatever the method
 LISTED_OUTPUTS = 20  # a language model has too many to print
@@ -46,12 +48,13 @@ class Check:
     message: str
 
 
-@evaluating()
+@evaluating()  # no gradients, and no floating-point warnings
 def check_certificate(model: Transformer, data: Any, budget: Budget | None = None) -> Check:
     """Check a certificate's JSON data against a model, within the budget's time and memory.
 
     Raises:
-        Error: If the data is not a certificate. One that is invalid or does not prove its claim gives a failed `Check`.
+        Error: If the data is not a certificate, or lacks a field. A certificate that has an invalid field, or does not
+            prove its claim, gives a failed `Check` instead.
     """
     try:
         certificate = parse(data)
@@ -67,7 +70,10 @@ def check_certificate(model: Transformer, data: Any, budget: Budget | None = Non
 
 
 def _check_some_words(claim: Claim) -> None:
-    """Run the empty word, which no method covers, and a few others to see if float64 rounding decides the labels."""
+    """Require the claimed margins in plain forward passes on a few words and their prefixes.
+
+    This covers the empty word, which no method does, and guards against a model whose labels are decided by rounding.
+    """
     moves = claim.conditions.moves
     words = transition_tour(as_automaton(claim.certificate.automaton), claim.length, SPOT_WORDS, seed=0)
     for word in words if len(words) else np.zeros((1, 0), np.int32):
@@ -87,6 +93,7 @@ def _what_is_proved(certificate: Certificate) -> str:
     outputs = dict(zip(task.outputs[:LISTED_OUTPUTS], task.output_ids))
     kind, unscored = "argmax", ""
     if isinstance(readout := task.readout, Support):
+        # The label is a set of outputs, apart from `unscored` ones. If it `prunes`, other symbols lead to the sink.
         kind = "support" if readout.prunes else "the set of positive logits"
         kind += "" if readout.threshold is None else f" above {readout.threshold}"
         unscored = f"; not scored: {sorted(readout.unscored)[:LISTED_OUTPUTS]}" if readout.unscored else ""

@@ -1,9 +1,13 @@
 """Check a certificate of the method `cascade`, for a causal ReLU model without normalisation.
 
-The cascade covers all words by merging prefixes with equal key-value caches, head by head. This is a second, simple
-implementation of it. All words are held as a layered `Graph` whose edges carry ids of residual vectors, with one radius
-per coordinate that bounds the distance to any word's true vector. Under a query, a cache is the *bag* (multiset) of its
-entries that are not negligible.
+The certificate claims that the model gives an automaton's labels, with a *margin* (the gap to another label) for each
+word length. The cascade covers all words by merging prefixes with equal key-value caches, head by head. This is a
+simple implementation of it, separate from the one that makes certificates. All words are held as a layered `Graph`
+whose edges carry ids of residual vectors, with one radius per coordinate that bounds the distance to any word's true
+vector. A function named `drift` or similar bounds how far an output moves when its inputs move within such radii.
+
+Every word follows a fixed *prompt*. Under a query, a cache is the *bag* (multiset) of its entries whose attention
+weight is not negligible beside the prompt's.
 
 Vectors that round to the same value share an id, and the distance that this moves them is added to the radius. So every
 choice of rounding is sound: one that is too coarse fails to bound the margin, and one that is too fine makes too many
@@ -43,7 +47,7 @@ def _leading_bits(values: FloatArray) -> FloatArray:
 
 
 PRECISIONS = (
-    _Precision(lambda values: values.round(6), -36.0),  # for values near 1, as in a compiled model; exp(-36) is 2e-16
+    _Precision(lambda values: values.round(6), -36.0),  # for values near 1, as Tracr's are; exp(-36) is 2e-16
     _Precision(_leading_bits, -700.0),  # for any scale; exp(-700) is near the least float
 )
 
@@ -65,10 +69,10 @@ class _Stream:
 class _Head:
     """One head's scores and values. The last columns of `scores` and the last rows of `values` are the prompt's."""
 
-    lookup: Lookup
+    lookup: Lookup  # each vector's query, key and value, as indices into the arrays below
     scores: FloatArray  # [query, key] minus infinity where negligible
     values: FloatArray  # [value, d_value]
-    prompt: int  # its length
+    prompt: int  # the number of tokens in the prompt
     score_error: float  # no true score is further than this from its entry in `scores`
     value_error: FloatArray  # [d_value]
     neglected: float  # the largest weight of one negligible entry
@@ -79,6 +83,7 @@ def check_cascade(claim: Claim) -> None:
     network, config = claim.backend.network, claim.backend.network.config
     plain = (config.act_fn, config.normalization_type, config.attention_dir) == ("relu", None, "causal")
     unusual = config.gated_mlp or config.parallel_attn_mlp or network.positions is None
+    # `positions` is None without position embeddings, and `head` is a classifier's hidden layer.
     unusual = unusual or config.window_size is not None or network.head is not None
     if not plain or unusual or claim.backend.task.tokens.suffix or not claim.backend.has_cache:
         raise Rejected("its method is for causal ReLU models without normalisation")
@@ -92,7 +97,7 @@ def _last_stream(claim: Claim, precision: _Precision) -> _Stream:
     """Propagate all words through the blocks, merging vectors after each block."""
     network, task = claim.backend.network, claim.backend.task
     start = len(task.tokens.prompt)
-    prompts: list[torch.Tensor] = []  # [block][1, position, d_model] what enters it
+    prompts: list[torch.Tensor] = []  # [block][1, position, d_model] the prompt's residual stream before it
     network.run(torch.tensor([task.tokens.prompt or (0,)]), residuals=prompts)
     positions = start + torch.arange(claim.length)
     vectors = network.embed(torch.tensor(task.tokens.symbols), positions[:, None]).flatten(0, 1).numpy()
@@ -137,6 +142,7 @@ def _after_mlp(block: Block, stream: _Stream) -> _Stream:
     chunks = np.array_split(stream.vectors, len(stream.vectors) // mlp.chunk + 1)
     added = np.vstack([mlp.evaluate_stably(chunk) for chunk in chunks]) + block.down.bias.numpy()
     radius = stream.radius + mlp.drift(stream.vectors, stream.radius)
+    # A coordinate that the MLP both reads and writes may be erased, and its error with it.
     both = ints(np.flatnonzero(mlp.up.any(1) & mlp.down.any(0) & (stream.radius > 0)))
     radius[both] = np.minimum(radius[both], mlp.drift_in_place(stream.vectors, stream.radius, both, both))
     return _Stream(stream.graph, stream.vectors + added, radius)
@@ -164,7 +170,8 @@ def _head(
     if not np.isfinite(scores).all():
         raise Rejected("the model's attention scores overflow")
 
-    # Relative to the prompt, which every cache holds, an entry weighs exp(score - the prompt's log Z). Both terms err.
+    # Relative to the prompt, which every cache holds, an entry weighs exp(score - the prompt's log Z). Each term may
+    # be off by `score_error`.
     relative = scores - np.logaddexp.reduce(scores[:, word_keys:], axis=1, keepdims=True, initial=-np.inf)
     seen = relative > precision.negligible
     seen[:, word_keys:] = True
@@ -213,6 +220,7 @@ def _check_margins(claim: Claim, stream: _Stream) -> None:
     """Walk the product of the graph and the automaton, outside the rejecting sink, and require each length's margin."""
     network, conditions = claim.backend.network, claim.conditions
     logits = network.unembed(torch.from_numpy(stream.vectors))
+    # The most that the logits' error can take off a margin.
     lost = conditions.readout.margin_lost(float((stream.radius @ network.output.weight.abs().numpy()).max()))
     if not logits.isfinite().all():
         raise Rejected("the model's logits are NaN or infinite")

@@ -1,6 +1,8 @@
 """Check that a certificate belongs to a model, and state what it claims about that model.
 
-The claim is a lower bound, for each length, on the margin: how far the logits are from giving another label.
+The claim is that the model gives an automaton's labels, with a lower bound, for each length, on the *margin*: how far
+the logits are from giving another label. The certificate's *task* says which tokens stand for a word (a prompt, one
+token for each symbol, and a suffix), which outputs make the label, and up to which length the claim goes.
 """
 
 from dataclasses import dataclass
@@ -20,8 +22,8 @@ class Claim:
     """A certificate together with the model that it is about, and the conditions that the logits must meet."""
 
     certificate: Certificate
-    backend: ReferenceBackend
-    conditions: Conditions
+    backend: ReferenceBackend  # runs the model on the task's words, in float64
+    conditions: Conditions  # each automaton state's label, as inequalities on the logits
     budget: Budget  # only its time and memory limits apply
     positions: int  # the model's context length
 
@@ -46,7 +48,7 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
     _check_tokens(model, certificate)
     _check_range(model, certificate)
     conditions = conditions_of(task, certificate.automaton)
-    if conditions.length < task.max_length:
+    if conditions.length < task.max_length:  # beyond `conditions.length`, no logits can meet them
         raise Rejected(
             f"at length {conditions.length + 1} its automaton gives a label that no logits can: one not made of "
             "outputs, or one that does not follow from what the label before it forbids"
@@ -57,7 +59,10 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
 
 
 def _check_weights(model: Transformer, certificate: Certificate) -> None:
-    """Token names are part of the hash, but naming the tokens changes no weight."""
+    """Require the certificate's hash to be the model's, as this release or an earlier one (`former_hashes`) makes it.
+
+    Token names are part of the hash. Naming the tokens changes no weight, so a hash from before the naming counts too.
+    """
     own, without_names = hash_of(model), hash_of(as_loaded(model))
     if certificate.model_hash in (own, without_names) or certificate.unnamed_hash == own:
         return
@@ -67,6 +72,7 @@ def _check_weights(model: Transformer, certificate: Certificate) -> None:
 
 
 def _check_tokens(model: Transformer, certificate: Certificate) -> None:
+    """Require the task's tokens and outputs to exist in the model, under the same names, and to give logits."""
     task, config, weights = certificate.task, config_of(model), model.weights
     tokens, outputs = len(weights["embed.W_E"]), weights["unembed.W_U"].shape[1]
     if max(task.tokens.symbols + task.tokens.prompt + task.tokens.suffix) >= tokens or max(task.output_ids) >= max(
@@ -74,7 +80,8 @@ def _check_tokens(model: Transformer, certificate: Certificate) -> None:
     ):
         raise Rejected("it has a token or an output that the model has not")
     named: tuple = config.outputs or (config.vocab if outputs == tokens else None) or ()
-    named = named[::-1] + (None,) * (2 - len(named)) if outputs == 1 else named  # output 1 is the 0 beside a sign
+    # A single logit is read by its sign, as an argmax over output 0 (that logit) and output 1 (a constant 0).
+    named = named[::-1] + (None,) * (2 - len(named)) if outputs == 1 else named
     moved = any(name in named and named[output] != name for name, output in zip(task.outputs, task.output_ids))
     if moved or (config.vocab is not None and tuple(config.vocab[t] for t in task.tokens.symbols) != task.alphabet):
         raise Rejected("it gives tokens other names than the model does; if it was made with `vocab=`, give that too")
@@ -83,6 +90,7 @@ def _check_tokens(model: Transformer, certificate: Certificate) -> None:
 
 
 def _check_range(model: Transformer, certificate: Certificate) -> None:
+    """Require the longest words to fit the model, and the claim to include the empty word if the model labels it."""
     task, automaton = certificate.task, certificate.automaton
     if task.encoding.token_count(task.max_length) > model.positions:
         raise Rejected("its range is past the model's positions")

@@ -1,7 +1,8 @@
 """Check a certificate of the method `enumeration` by running every live word through the model.
 
-A word is live if it has not entered the rejecting sink. The search is depth first, and uses a key-value cache where the
-model has one.
+A word is live if it has not entered the automaton's rejecting sink. Each must get the automaton's label, with at least
+the *margin* (the gap to another label) that the certificate claims for its length. The search is depth first. The
+*backend* runs the model, with a key-value cache where it can.
 """
 
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from cachestate.proof.checker.claim import Claim
 from cachestate.proof.fields import Rejected
 from cachestate.util.arrays import IntArray, ints
 
-MAX_WORDS = 1e10  # a day's work on the smallest model
+MAX_WORDS = 1e10  # takes about a day on the smallest model
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class _Pending:
     """Words that are still to be run: each is `prefixes[row]` followed by `symbol`."""
 
     prefixes: IntArray  # [prefix, position]
-    states: IntArray  # [prefix]
-    batch: State  # the backend's state for the prefixes
+    states: IntArray  # [prefix] the automaton's state
+    batch: State  # what the backend keeps in order to extend the prefixes, such as their caches
     row: np.ndarray  # [word]
     symbol: np.ndarray  # [word]
 
@@ -69,5 +70,5 @@ def check_enumeration(claim: Claim) -> None:
 
 
 def checkable_length(moves: Moves, length: int) -> int:
-    """Return the greatest length, up to `length`, for which the live words stay within `MAX_WORDS`."""
+    """Return the greatest length, up to `length`, with at most `MAX_WORDS` live words up to that length."""
     return len(count_by_end_state(moves, length, MAX_WORDS)) - 1

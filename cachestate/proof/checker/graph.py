@@ -1,7 +1,11 @@
 """All words as a layered DAG, whose edges carry the id of the residual vector at their position.
 
-This is the combinatorial half of the checker for the method `cascade`, which merges prefixes with equal key-value
-caches, head by head. It uses plain tuples and exact comparisons, with no tolerance.
+This serves to check a certificate that a transformer gives an automaton's labels on all words up to a length, by
+merging prefixes with equal key-value caches, head by head. `cascade.py` does the arithmetic: it computes the vectors,
+gives them ids, and bounds the errors. This module merges the prefixes, by exact comparisons of those ids and of scores.
+
+A query *attends to* a key if `Lookup.seen_by` lists a score for the pair. The caller omits the pairs whose attention
+weight is negligible, and bounds their effect itself.
 """
 
 from dataclasses import dataclass
@@ -11,7 +15,7 @@ from cachestate.util.budget import Budget
 
 Edges = tuple[tuple[int, int], ...]  # [symbol] the next node, and the vector's id
 Graph = list[list[Edges]]  # [position][node]
-Bag = tuple[tuple[float, int], ...]  # a multiset: the sorted (score, value id) pairs of a cache's entries
+Bag = tuple[tuple[float, int], ...]  # a multiset: the sorted (score, value id) pairs that one query attends to
 Bags = frozenset[tuple[int, Bag]]  # (query id, bag) for each query that attends to anything
 
 MAX_NODES = 5_000_000  # some GB of tuples
@@ -22,7 +26,7 @@ class Read:
     """All that determines one head's output at one position, with the residual vector that it is added to."""
 
     vector: int  # its id
-    query: int
+    query: int  # its id
     bag: Bag  # the entries that the query attends to, including the one at its own position
 
 
@@ -30,10 +34,10 @@ class Read:
 class Lookup:
     """One attention head, with its queries, keys and values reduced to ids."""
 
-    query: list[int]  # [vector]
+    query: list[int]  # [vector] the id of the query that it gives; likewise for the key and the value
     key: list[int]  # [vector]
     value: list[int]  # [vector]
-    seen_by: list[dict[int, float]]  # [key] maps each query that attends to it to the score
+    seen_by: list[dict[int, float]]  # [key] the attention score, by the id of each query that attends to that key
 
 
 def chain(length: int, symbols: int) -> Graph:
@@ -57,7 +61,7 @@ def with_caches(graph: Graph, head: Lookup, budget: Budget) -> tuple[Graph, list
     """Refine the graph so that each node also determines the head's bag for every query that can still follow.
 
     Two prefixes share a node only if all those bags are equal, so every continuation reads the same from both. The new
-    graph's edges carry indices into the list of reads that is returned with it.
+    graph's edges carry indices into the list of reads that is returned with it. Raises `Rejected` past `MAX_NODES`.
     """
     nodes: dict[tuple[int, Bags], int] = {(0, frozenset()): 0}
     reads: dict[Read, int] = {}

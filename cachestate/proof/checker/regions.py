@@ -1,8 +1,14 @@
 """Check a certificate of the method `bounds` by replaying its branch-and-bound trees, for a model of any depth.
 
-The certificate's cases (sets of words with the same conditions) must cover every live word, that is, every word that
-has not entered the rejecting sink. Its trees split each case, and each edge of the key-value tables, into regions. The
-leaves of any tree cover its root, so it is enough to refill the tables and bound the margin at each leaf.
+The certificate claims a *margin*, the gap from the automaton's label to any other, for each word length. Its *cases*
+(sets of words with one length, last token and label) must cover every live word, that is, every word that has not
+entered the rejecting sink. The words are the paths of a *trellis*, a layered DAG whose vertices have *stages*
+(automaton states, with progress through a fixed suffix) and whose edges have *letters* (symbols, or a mark for a fixed
+token).
+
+The certificate's `hints` come in *rounds*. Each has its own *tables*, which bound each block's keys and values at every
+trellis edge. Its trees split each edge's words, and each case, into *regions*. The leaves of any tree cover its root,
+so it is enough to refill the tables and bound the margin at each leaf of a case.
 """
 
 from collections.abc import Sequence
@@ -21,7 +27,9 @@ from cachestate.proof.tables import MAX_CELL_DEPTH, MAX_WINDOW, Tables
 from cachestate.proof.trellis import TooLarge, Trellis
 from cachestate.util.arrays import FloatArray
 
-STEPS_FACTOR = 10  # times the prover's Frank-Wolfe steps, since rounding on another machine may change their course
+# A Frank-Wolfe search shows that some regions are empty. It gets this many times the steps that it had when the proof
+# was made, since rounding on another machine may change its course.
+STEPS_FACTOR = 10
 
 
 def check_regions(claim: Claim) -> None:
@@ -40,7 +48,7 @@ def check_regions(claim: Claim) -> None:
 
 
 def _check_frames(claim: Claim, hints: Hints) -> None:
-    """Check that each block after the first has a coordinate frame of the right shape."""
+    """Check that each block after the first has a frame (axes for its keys and values) of the right shape."""
     later = claim.backend.network.blocks[1:]
     if len(hints.frames) != len(later):
         raise Rejected("it has not one frame for each block after the first")
@@ -68,7 +76,8 @@ def _check_cover(claim: Claim, given: Sequence[Case]) -> None:
 
 
 def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
-    """Validate a round's settings, and fill its key-value tables by following its splits."""
+    """Validate a round's resolution, and fill its key-value tables by following its splits."""
+    # An edge records the last `window` letters, and has up to 2 ** `cell_depth` entries in a table.
     resolution, longest = round_.resolution, max(case.length for case, _ in round_.cases)
     fits = (
         longest <= resolution.length and claim.backend.task.encoding.token_count(resolution.length) <= claim.positions
@@ -85,10 +94,13 @@ def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
 
 
 def _add_trees(tables: Tables, forest: Forest, roots: np.ndarray, trees: Sequence[Tree], blocks: int) -> None:
-    """Validate the trees' splits, and add each tree to the forest below its root."""
+    """Validate the trees' splits, and add each tree to the forest below its root.
+
+    A split is by the letter at a position, or bisects the box around the attention output of one of the first `blocks`.
+    """
     for split in {split for tree in trees for split in tree if split is not None}:
         if isinstance(split, AxisSplit):
-            is_in_range = split.block < blocks and split.axis < len(tables.like)
+            is_in_range = split.block < blocks and split.axis < len(tables.like)  # the boxes' dimension
         else:
             is_in_range = (
                 split.position < tables.base_trellis.positions

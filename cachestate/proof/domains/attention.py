@@ -1,9 +1,12 @@
-"""Bounds on a block's attention output at one position, over all paths of the trellis that lead there.
+"""Bounds on a block's attention output at one position, over a set of words that lead there.
+
+The words are the paths of the *trellis*, a layered DAG with one token on each edge, and a `Table` bounds the key and
+the value at each edge.
 
 Along any direction, a head outputs sum(w v) / sum(w), with weights w and values v summed over a path. Maximising this
 ratio is a fractional program. No path's ratio exceeds a *level* exactly if no path has sum(w (v - level)) > 0, and a
 Viterbi pass (`Terms.best`) finds the largest such sum. Repeatedly raising the level to the best path's ratio is
-Dinkelbach's method.
+Dinkelbach's method. A *pad* is added to allow for rounding.
 """
 
 from __future__ import annotations
@@ -61,7 +64,7 @@ class Table:
     trellis: Trellis
     entry: np.ndarray  # [edge]
     position: np.ndarray  # [entry] in ascending order
-    letter: np.ndarray  # [entry]
+    letter: np.ndarray  # [entry] its symbol's index, or the alphabet's size for a token of a fixed prompt or suffix
     boxes: Boxes
 
 
@@ -75,8 +78,8 @@ class Attention:
 
     table: Table
     out: Tensor  # [head, d_head, d_model]
-    position: np.ndarray  # [row]
-    usable: BoolArray  # [row, edge]
+    position: np.ndarray  # [row] of its last token
+    usable: BoolArray  # [row, edge] whether the edge is on one of its paths
     own: Boxes  # with an entry for each row
     prob: Tensor  # [row, entry + 1] 1 / the number of usable entries at its position, or 0 if it is not usable
     share: Tensor  # [head, row, entry + 1] its share of the attention if entries are drawn with `prob`
@@ -89,7 +92,7 @@ class Attention:
     ) -> Attention:
         """Bound the attention weights of queries on a table.
 
-        `query` has a set for each head and row. `bias` [head or 1, row, position] is added to the scores.
+        `query` has a zonotope for each head and row. `bias` [head or 1, row, position] is added to the scores.
         """
         entries, device = int(np.searchsorted(table.position, position.max())), out.device
         is_used = np.zeros((len(usable), entries + 1), bool)
@@ -141,7 +144,7 @@ class Attention:
 
     @cached_property
     def typical_read(self) -> Tensor:
-        """The read [head, row, d_head] under the attention `share`, which lies amid those of the paths."""
+        """The read [head, row, d_head] with `share` as the attention weights: a guess at an average path's read."""
         return self.share[..., :-1] @ self.boxes.value + self.share[..., -1:] * self.own.value
 
     @cached_property
@@ -217,8 +220,8 @@ class Attention:
     def _terms(self, directions: Tensor) -> tuple[Terms, Tensor, Tensor, Tensor]:
         """Project the values on the directions.
 
-        Returns the table's terms, the own values and a pad for rounding (both [head, row, direction]), and whether
-        everything in each row is bounded.
+        Returns the table's weights and values as `Terms`, the own values and a pad for rounding (both
+        [head, row, direction]), and whether everything in each row is bounded.
         """
         along = self.out[:, None] @ directions.mT  # [head, row, d_head, direction]
         both, table = torch.cat([along, along.abs()], 2), torch.cat([self.boxes.value, self.boxes.value_radius], 2)
@@ -267,9 +270,10 @@ class Attention:
 def _scores(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return each score's centre and radius, up to a common shift, and the attention at the centres.
 
-    All three are [head, row, entry + 1]. For the query c + sum(e g) + r and the key k + s, the score is c k + sum(e g
-    k) + r k + query s. A shift that all keys share cancels in the softmax, so each g k is measured from its mean under
-    that attention.
+    All three are [head, row, entry + 1]. A query is c + sum(e g) + r, with a centre c, its longest generators g, noise
+    symbols e and a remainder r. A key is k + s, with s within its box's radius. Then the score is
+    c k + sum(e g k) + r k + query s. A shift that all keys share cancels in the softmax, so each g k is measured from
+    its mean under the attention at the centres.
     """
     heads, rows = own.key.shape[:2]
 

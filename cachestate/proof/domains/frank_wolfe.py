@@ -1,9 +1,12 @@
 """A Frank-Wolfe search for a proof that no single word puts every head's output in that head's own box.
 
-A head outputs sum(w v) / sum(w), with attention weights w and values v summed over a path of the trellis. It stays on
-the inner side of a face exactly if sum(w (v - face)) <= 0, which is additive over the path. So the faces of all heads
-can be combined with non-negative Lagrange multipliers, and if the combination is positive on every path, no word lies
-in all the boxes. This module only proposes multipliers and need not be trusted: `Attention.stays_below` tests them.
+A word is a path through the *trellis*, a layered DAG. Each edge has an *entry*, which bounds its token's key and value.
+A *row* is a set of paths, given by its `usable` edges, and a *region* is a row with a box for each head.
+
+A head outputs sum(w v) / sum(w), with attention weights w and values v summed over a path. It stays on the inner side
+of an upper face exactly if sum(w (v - face)) <= 0, which is additive over the path. So the faces of all heads can be
+combined with non-negative Lagrange multipliers, and if the combination is positive on every path, no word lies in all
+the boxes. This module only proposes multipliers and need not be trusted: `Attention.stays_below` tests them.
 """
 
 import numpy as np
@@ -19,13 +22,13 @@ MIN_WEIGHT = 1e-150  # the floor for a head's total weight, which is a divisor
 
 
 def multipliers(attention: Attention, axes: Tensor, row: np.ndarray, low: Tensor, high: Tensor, steps: int) -> Tensor:
-    """Return multipliers [region, axis], positive for an upper face and negative for a lower one.
+    """Return one multiplier for each [region, axis]: that of the upper face, or the negated one of the lower face.
 
     They are all 0 for a region in which none are found within `steps` steps.
 
     Args:
         attention: The weight bounds, for each row.
-        axes: [row, axis, axis] The boxes' axes, in equally many consecutive ones for each head.
+        axes: [row, axis, axis] The boxes' axes, head by head, with equally many for each.
         row: [region] The row that each region uses.
         low: [region, axis] The boxes' lower faces.
         high: [region, axis] Their upper faces.
@@ -47,7 +50,7 @@ def multipliers(attention: Attention, axes: Tensor, row: np.ndarray, low: Tensor
     return torch.from_numpy(factors[:, :, :-1]).flatten(1).to(low.device)
 
 
-@in_place
+@in_place  # compiled with numba, like the `inner` helpers below
 def _search(
     source: np.ndarray,
     target: np.ndarray,
@@ -69,9 +72,9 @@ def _search(
 ) -> None:
     """Run Frank-Wolfe for each region, and fill in `result` [region, head, axis or weight].
 
-    The iterate `mixed` [head, axis or weight] holds the summed terms of a convex combination of paths, and `sums` holds
-    those of the latest path. Each step moves the iterate towards the boxes. Its distance outside a face gives that
-    face's multiplier.
+    An entry's `terms` are w v along each axis, followed by w. The iterate `mixed` [head, axis or weight] holds the
+    summed terms of a convex combination of paths, and `sums` holds those of the latest path. Each step moves the
+    iterate towards the boxes. Its distance outside a face gives that face's multiplier.
     """
     for region in range(len(rows)):
         row, factors, is_missed = rows[region], result[region], False

@@ -1,9 +1,10 @@
 """Joint bounds on the outputs of several attention heads, which use the fact that all heads read the same word.
 
-Along one direction, a head outputs level + sum(w (v - level)) / sum(w), with attention weights w and values v summed
-over a path of the trellis. Let the *level* be an upper bound on that output, and scale the weights so that sum(w) <= 1.
-The numerator is then at most 0, so the output is at most level + sum(w (v - level)). These sums can be added over heads
-and over blocks before one Viterbi pass maximises them.
+A word is a path through the *trellis*, a layered DAG with one token on each edge. Along one direction, a head outputs
+level + sum(w (v - level)) / sum(w), with attention weights w and values v summed over a path. Let the *level* be an
+upper bound on that output, and scale the weights so that sum(w) <= 1. The numerator is then at most 0, so the output is
+at most level + sum(w (v - level)). These sums can be added over heads and over blocks before one Viterbi pass maximises
+them. An edge's *term* is its largest w (v - level).
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from cachestate.proof.domains.viterbi import Terms, worst_weight
 class HeadBounds:
     """Upper bounds on the output of each head of one block, along some directions. A row is one set of paths."""
 
-    terms: Terms
+    terms: Terms  # bounds on each edge's weight and value; `Terms.best` is the Viterbi pass
     own_term: Tensor  # [row, direction] the term of the row's last token, summed over the heads
     levels: Tensor  # [head, row, direction] no path's output exceeds these
     pad: Tensor  # [row, direction] allows for the rounding of a sum over a path; NaN if there is no bound
@@ -51,7 +52,7 @@ def joint_upper_bound(blocks: Sequence[HeadBounds]) -> Tensor:
         theirs, ours = (_steps(terms, by_token=not number) for terms in (block.terms, last))
         steps, step = np.unique(np.append(theirs, ours), return_inverse=True)
         block_sums, index = block.by_edge(), torch.from_numpy(step[: len(theirs)]).to(sums.device)
-        # no word takes a step that a table lacks
+        # No word takes a step for which this block has no edge, so 0 will do there.
         zeros = block_sums.new_zeros(len(block_sums), len(steps), block_sums.shape[2])
         by_step = zeros.scatter_reduce(1, index[:, None].expand_as(block_sums), block_sums, "amax", include_self=False)
         sums += by_step[:, step[len(theirs) :]]
@@ -65,10 +66,11 @@ def joint_upper_bound(blocks: Sequence[HeadBounds]) -> Tensor:
 
 
 def _steps(terms: Terms, by_token: bool) -> np.ndarray:
-    """Return a key [edge] that matches edges across blocks.
+    """Return a number [edge], its *step*, that matches edges across blocks.
 
-    With `by_token`, it encodes the position and the token. Otherwise it identifies the edge of the later blocks' shared
-    trellis of which this edge is a copy.
+    The first block has a trellis of its own, so it is matched `by_token`, that is, by position and token. The later
+    blocks share one trellis, but each may hold several copies of an edge. Those have the same source and letter
+    (symbol index).
     """
     edges = terms.trellis.edges[: terms.usable.shape[1]]
     if by_token:

@@ -1,4 +1,8 @@
-"""A transformer's layers applied to zonotopes: the attention projections, the MLP and the unembedding."""
+"""A transformer's layers applied to zonotopes: the attention projections, the MLP and the unembedding.
+
+A `Zonotope` is a batch of sets of vectors. Each set of the residual stream is called a *row*. `widened` adds an
+allowance for rounding to a set, and `mapped` applies an affine map.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,13 +46,13 @@ class Heads:
 
     @property
     def groups(self) -> int:
-        """The number of equal groups of the dimensions that `out` maps to. Each group gets its own box."""
+        """The number of equal groups of the dimensions that `out` maps to. Each group is bounded by its own box."""
         return 1
 
     def to_residual(self, box: Zonotope, cache: Boxes) -> Zonotope:
         """Return what the heads add to the residual stream, given a set of their outputs under `out`.
 
-        `cache` holds the keys and values that the heads attended to.
+        `cache` bounds the keys and values that the heads attended to. Only `SeparateHeads` needs it.
         """
         return box + Zonotope.point(self.block.out.bias.expand_as(box.centre))
 
@@ -149,7 +153,7 @@ class SeparateHeads(Heads):
 
 
 def block_output(block: Block, x: Zonotope, written: Zonotope) -> Zonotope:
-    """Apply `Block.finish` to zonotopes, given the attention output `written`.
+    """Return a block's output, given its input `x` and the attention output `written`.
 
     The noise symbols of `written` must begin with all those of `x`.
     """
@@ -172,7 +176,7 @@ def _mlp(block: Block, x: Zonotope) -> Zonotope:
 def logits_of(network: Network, x: Zonotope) -> Zonotope:
     """Return the logits for the last block's output `x`."""
     x = x.normalised(network.norm)
-    if network.head is not None:
+    if network.head is not None:  # the hidden layer of a classification head
         x = x.mapped(network.head).activated(str(network.config.head_act_fn))
     return x.mapped(network.output)
 

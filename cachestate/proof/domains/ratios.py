@@ -2,6 +2,9 @@
 
 Normalisation then only replaces w, and affine maps stay exact, so this is far tighter than dividing. It is used for the
 last block, where an inequality on the logits keeps its sign when multiplied by w, so no division is ever needed.
+
+Besides its generators, a `Zonotope` has two radii for each coordinate: the `band` for the error of relaxations, and the
+`slack` for floating-point rounding. NaN marks a set as unbounded.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from cachestate.models.network import Network
 from cachestate.proof.domains.zonotope import ROUNDING, Zonotope, scale_and_shift
 
 MIN_DIVISOR = 1e-40  # so that no ratio is large enough for its square to overflow
-LENGTH = Norm("RMS", None, None, 0.0)
+LENGTH = Norm("RMS", None, None, 0.0)  # under this norm, `Zonotope.fraction` gives a set and its root mean square
 
 
 @dataclass(frozen=True)
@@ -131,8 +134,8 @@ class Ratios:
 def last_steps(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonotope, Ratios]:
     """Propagate through the rest of the last block and the unembedding, given the attention output `written`.
 
-    The arguments are as for `block_output`, and the MLP must have no gate. Returns a positive multiple of the block's
-    output, and the logits.
+    `x` is the block's input, and the noise symbols of `written` must begin with those of `x`. The MLP must have no
+    gate. Returns a positive multiple of the block's output, and the logits.
     """
     block, middle = network.blocks[-1], x + written
     if block.config.post_norm:
@@ -144,7 +147,7 @@ def last_steps(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonoto
         added = _mlp(block, inner.normalised(block.norm2))
         output = last = added.plus_numerator(middle.times(added.divisor))
     last = last.normalised(network.norm)
-    if network.head is not None:
+    if network.head is not None:  # the hidden layer of a classification head
         last = last.mapped(network.head).activated(str(network.config.head_act_fn))
     return output.numerator, last.mapped(network.output)
 

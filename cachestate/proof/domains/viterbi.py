@@ -1,5 +1,8 @@
 """A Viterbi pass that maximises sum(weight * (value - level)) over a trellis's paths, for many directions at once.
 
+The *trellis* is a layered DAG whose paths are words, with one token on each edge. Its `first` holds each layer's first
+vertex. Values are projected on each of the directions.
+
 This is the inner problem of Dinkelbach's method for the largest attention output, sum(weight * value) / sum(weight);
 the *level* is the current guess at that ratio. Each edge has an interval for its attention weight and an upper bound on
 its value. Its term is largest with the highest weight if the value is above the level, and else with the lowest.
@@ -27,7 +30,7 @@ class Terms:
 
     trellis: Trellis
     entry: np.ndarray  # [edge] its index in the tensors below
-    usable: BoolArray  # [row, edge]
+    usable: BoolArray  # [row, edge] whether the edge is on one of the row's paths
     position: np.ndarray  # [row] its paths cover the positions before this one
     min_weight: Tensor  # [head, row, entry]
     max_weight: Tensor
@@ -79,7 +82,7 @@ class Terms:
         return torch.from_numpy(result[0]), torch.from_numpy(result[1])
 
 
-@in_place
+@in_place  # compiled with numba, like the `inner` helpers below
 def _best(
     source: np.ndarray,
     target: np.ndarray,

@@ -26,7 +26,7 @@ MIN_LENGTH = 0.01  # relative to the centre's length; a set that comes nearer to
 PAIRED = 32  # generators that are multiplied pairwise to bound a length; the rest are enclosed in an ellipsoid
 JITTER = 1e-11  # times the trace, added to an ellipsoid's diagonal: exceeds the rounding of the matrix and its factor
 
-GRID_STEPS = 4  # across a neuron's range; the error between grid points falls with its square
+GRID_STEPS = 4  # across a neuron's range; the error between grid points falls with the square of this number
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Zonotope:
         step = 2 * radius / steps
         grid = low + step * torch.arange(steps + 1).to(low)[:, None, None]  # [point, set, neuron]
         points = torch.cat([grid, torch.zeros_like(low).clamp(low, high)[None]])
-        values = HEAD_ACTIVATIONS[name](points)
+        values = HEAD_ACTIVATIONS[name](points)  # those of MLPs, and the tanh of some classification heads
         # Any slope is sound. No true secant is steeper than 2, so a larger slope is rounding error on a narrow range.
         slope = ((values[steps] - values[0]) / (2 * radius).clamp(min=1e-300)).clamp(-2, 2)
         gaps = values - slope * points
@@ -187,7 +187,7 @@ class Zonotope:
         With y = t u + s as in `_polar`, y / n = (t / n) u + s / n, where t / n is a cosine near 1. With 1 / n = m + h,
         the second term is m s, which is linear in the noise, plus the product h s.
         """
-        if norm.kind is None:
+        if norm.kind is None:  # the model has no norm here
             return self
         x, across, length, cosine = self._polar(norm)
         inverse, unit = length._reciprocal(), x.centre / x._length(norm)
@@ -223,10 +223,10 @@ class Zonotope:
     def _polar(self, norm: Norm) -> tuple[Self, Self, Self, Tensor]:
         """Decompose the input of a norm into components along and across its centre.
 
-        A norm divides by the length n of y = (x, sqrt(d eps)) / sqrt(d), with x centred first for a layer norm. Write y
-        = t u + s, where u is the centre's direction, s is orthogonal to it, and t is linear in the noise. Then t <= n =
-        sqrt(t^2 + |s|^2) <= t + excess. The excess sqrt(t^2 + |s|^2) - t falls as t rises, so it is largest at the
-        least t and the largest |s|. The cosine t / n is least there too.
+        A norm divides by the length n of y = (x, sqrt(d eps)) / sqrt(d), where d is the width, and x is centred first
+        for a layer norm. Write y = t u + s, where u is the centre's direction, s is orthogonal to it, and t is linear
+        in the noise. Then t <= n = sqrt(t^2 + |s|^2) <= t + excess. The excess sqrt(t^2 + |s|^2) - t falls as t rises,
+        so it is largest at the least t and the largest |s|. The cosine t / n is least there too.
 
         Returns:
             The sets x, sqrt(d) s [set, dimension + 1] and n [set, 1], and the least t / n.
@@ -320,8 +320,8 @@ def _products(
 ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
     """Enclose h g, where h and g are the deviations of a scalar and a vector from their centres.
 
-    Since |h| <= H, h g lies in H times the set of g, with new noise symbols. Where a noise symbol e is multiplied by
-    itself, e^2 lies within 1/2 of 1/2, which halves that term. Returns a centre, generators and balls.
+    With H as the scalar's radius, h g lies in H times the set of g, with new noise symbols. Where a noise symbol e is
+    multiplied by itself, e^2 lies within 1/2 of 1/2, which halves that term. Returns a centre, generators and balls.
     """
     shared, radius = factor.generators[:, : generators.shape[1]], factor.radius[..., None]
     return (

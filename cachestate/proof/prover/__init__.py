@@ -1,11 +1,18 @@
 """The search for a proof by bounds: branch and bound with abstract interpretation, in rounds of rising effort.
 
-The words of each length are divided into *cases*, which share their last token and their conditions on the logits. A
-case is split into *regions* until the margin bound of each is high enough. Each round builds finer key-value `Tables`
-than the last, allows more regions per case, and takes up the open cases, shortest first. A round ends when
-`FAILED_LENGTHS` lengths have failed in it.
+The proof shows that on every word, the model's logits meet the `Conditions` of an automaton's label with a positive
+*margin*. A *near tie* is a word whose margin is too small to prove. The *backend* holds the model, and its *task* says
+which tokens stand for a word.
 
-Nothing here has to be trusted, since the checker recomputes every bound from the hints.
+The words are the paths of the *trellis*, a layered DAG whose vertices have *stages* (automaton states, with progress
+through a fixed suffix). Those of each length are divided into *cases*, which share their last token and their
+conditions. A case is split into *regions* until the margin bound of each is high enough, and *fails* if that takes too
+many. Each round builds finer `Tables` (bounds on the keys and values at each trellis edge) than the last, allows more
+regions per case, and takes up the unproved cases, shortest first. A round ends when `FAILED_LENGTHS` lengths have
+failed in it.
+
+Nothing here has to be trusted. The splits are recorded as *hints*, from which a certificate's checker recomputes every
+bound.
 """
 
 from __future__ import annotations
@@ -32,11 +39,11 @@ from cachestate.util.budget import Budget, OutOfTime
 
 @dataclass(frozen=True)
 class Level:
-    """The settings of one round."""
+    """The settings of one round. The *window* is the number of recent symbols that a trellis edge records."""
 
     effort: int  # the most regions per case
     tolerance: float  # the approximation error allowed in a table; see `Refiner`
-    cell_depth: int  # used only with a window of 1, since a longer window separates the cells better
+    cell_depth: int  # an edge gets up to 2 ** this table entries; only 2 if the window is above 1, which does more good
     edges: int  # the most trellis edges per position that a longer window may bring
 
 
@@ -66,13 +73,13 @@ class ProverResult:
 
 
 class Prover:
-    """A resumable proof search, for a backend that satisfies `can_bound`."""
+    """A resumable proof search, for a model and a task that `cases.can_bound` accepts."""
 
     def __init__(self, backend: ReferenceBackend, conditions: Conditions, length: int) -> None:
         self.backend, self.conditions = backend, conditions
         self.length = self.goal = longest_in_limits(backend.task, conditions.moves, length, affordable_edges(backend))
         self.open: dict[int, list[Case]] = {}  # by length, as of the start of the current round
-        self.least: dict[int, float] = {}
+        self.least: dict[int, float] = {}  # by length, the least margin bound from the finished rounds
         self.reasons: dict[int, str] = {}
         self.suspect: Word | None = None
         self.stats: list[BlockStats] = []
@@ -84,7 +91,7 @@ class Prover:
 
         Args:
             goal: The greatest length to prove. It can only lower the goal of earlier calls.
-            budget: The work and time for this call.
+            budget: The computation and time allowed for this call.
             levels: The most rounds, counting those of earlier calls.
         """
         self.goal = min(self.goal, goal)
@@ -121,11 +128,11 @@ class Prover:
         return True
 
     def is_wanted(self, length: int) -> bool:
-        """Return whether a length is within the goal and has no known near tie, a word whose margin is too small."""
+        """Return whether a length is within the goal and has no known near tie."""
         return length <= self.goal and self.reasons.get(length) != NEAR_TIE_REASON
 
     def list_cases(self) -> None:
-        """List the cases of every length up to the goal, and sample the statistics of the later blocks."""
+        """List the cases of every length up to the goal, and sample the activations of the blocks after the first."""
         task, moves = self.backend.task, self.conditions.moves
         self.length = self.goal
         trellis = Trellis.of(task, moves, self.length)
@@ -135,7 +142,9 @@ class Prover:
 
     def start_round(self, cases: list[Case], level: Level, budget: Budget) -> RoundSearch:
         """Set up the tables for a round with these settings, and return its search over the cases."""
+        # Each block after the first has a frame: the axes along which its keys and values are bounded.
         moves, frames = self.conditions.moves, [stats.frame for stats in self.stats]
+        # After the first round, a model of one block gets a separate box around each head's output.
         by_head = not frames and self.backend.network.blocks[0].heads > 1 and level is not LEVELS[0]
         tables = Tables(self.backend, moves, Resolution(cases[-1].length, 1, 0, by_head), frames)
         if frames:
@@ -161,7 +170,8 @@ class Prover:
     def record_close_call(self, close_call: CloseCall) -> None:
         """Record a word whose margin is too small, and lower the goal if longer words no longer matter.
 
-        They do not matter after a counterexample, or after a near tie if labels depend on the labels of prefixes.
+        They do not matter after a counterexample. Nor do they after a near tie if labels can forbid the next symbol
+        (`task.sink`), since the labels of longer words then depend on the tied one.
         """
         length, is_wrong = len(close_call.word), -np.inf < close_call.margin < 0
         if length > self.goal:
@@ -187,7 +197,12 @@ class Prover:
         return {length: least for length, least in self.least_margins().items() if length not in unproved}
 
     def loose_reasons(self) -> dict[int, str]:
-        """Return a reason for each open length that failed late enough to suggest that more time will not help."""
+        """Return a reason for each open length for which more time is unlikely to help.
+
+        Those are all open lengths after the last round, and those that fail in it. In the other rounds after
+        `COARSE_ROUNDS`, a failure counts only if one of the case's latest regions was unbounded, could not be split
+        further, or had a point in its relaxation that violates the conditions.
+        """
         if len(self.rounds) == len(LEVELS):
             return {length: self.reasons.get(length, LOOSE_BOUND) for length, cases in self.open.items() if cases}
         if (search := self.search) is None or len(self.rounds) < COARSE_ROUNDS:

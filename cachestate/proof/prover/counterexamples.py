@@ -1,7 +1,9 @@
 """Counterexample heuristics for branch and bound: try the points and words at which a region's bound is weakest.
 
-A region is a set of words with one box per block around the attention output. `slopes` is the gradient of the region's
-margin bound with respect to the noise symbols of its zonotope.
+A *region* is a set of words with one box per block around the attention output. Its *margin* is how far the logits are
+from violating the `Conditions` of the label of the automaton's `state`. `slopes` is the gradient of the region's margin
+bound with respect to the noise symbols of its zonotope. A *letter* is a symbol's index, and a region's *stages* give
+the automaton states in which its words may be before their last token.
 """
 
 import numpy as np
@@ -16,8 +18,8 @@ from cachestate.proof.prover.splitting import letter_shifts
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
-LINEAR_SHARE = 0.75  # of a bound's width must come from the boxes for its slopes to be followed to a corner
-MAX_STAGES = 8  # the most trellis stages of a region for which a word is built
+LINEAR_SHARE = 0.75  # a corner is tried only if more than this share of a bound's width comes from the boxes
+MAX_STAGES = 8  # the most stages of a region for which a word is built
 
 
 def has_violating_point(
@@ -53,6 +55,7 @@ def extreme_words(bounds: Bounds, conditions: Conditions, batch: PropagatedBatch
         letter_shifts(batch.attention(block), positions)[0][0] @ direction for block, direction in enumerate(directions)
     ]
     scores = np.nan_to_num(-torch.stack(shifts).sum(0).cpu().numpy(), posinf=0, neginf=0)
+    # Only the word's symbols are free, not the fixed prompt and suffix around it. The last column is for those tokens.
     free = slice(len(task.tokens.prompt), positions - max(len(task.tokens.suffix) - 1, 0))
     scores = np.where(regions.allowed[0, :positions], scores, -np.inf)[free, :-1]
 

@@ -1,7 +1,11 @@
 """Heuristics for the key-value tables of the blocks after the first: their axes, their window and their splits.
 
-The words that take one trellis edge are split into *pieces*, and groups of pieces (*cells*) become table entries; see
-`Tables`. These choices affect only how tight the bounds are, never their soundness.
+A block's *table* bounds its keys and values, on all words, by boxes along the axes of a *frame*. The words are the
+paths of the *trellis*, a layered DAG whose edges each record the last *window* symbols. The words that take one edge
+are split into *pieces*, and groups of pieces (*cells*) become table entries; see `Tables`. These choices affect only
+how tight the bounds are, never their soundness.
+
+`backend` holds the model and runs it, and `moves` holds the automaton's transitions.
 """
 
 from __future__ import annotations
@@ -93,10 +97,10 @@ def _principal(vectors: Tensor) -> FloatArray:
 
 
 def best_window(tables: Tables, moves: Moves, max_edges: int, budget: Budget) -> int:
-    """Choose the trellis window, the number of recent letters that an edge determines.
+    """Choose the trellis window, the number of recent symbols that an edge determines.
 
-    It trades the width of the first block's boxes, measured at three positions, against the number of edges. `tables`
-    has a window of 1, and a longer window may have up to `max_edges` edges per position.
+    It trades the width of the boxes around the first block's attention output, at three positions, against the number
+    of edges. `tables` has a window of 1, and a longer window may have up to `max_edges` edges per position.
     """
     task, length = tables.backend.task, tables.resolution.length
     positions = [tables.base_trellis.positions * fifths // 5 for fifths in (2, 3, 4)]
@@ -118,7 +122,11 @@ def best_window(tables: Tables, moves: Moves, max_edges: int, budget: Budget) ->
 
 @dataclass(frozen=True)
 class Refiner:
-    """Splits a piece until its error moves the next block's residual stream by less than `tolerance` of its norm."""
+    """Splits a piece until the relaxation error in its keys and values is small.
+
+    That error must move the residual stream, by an estimate, by less than `tolerance` of its norm. A large piece is
+    also split to make more cells, down to the tables' `cell_depth`.
+    """
 
     tables: Tables
     stats: Sequence[BlockStats]
@@ -126,7 +134,7 @@ class Refiner:
     depth: int  # the most splits above a piece; one that is still loose at this depth stays so
 
     def __call__(self, block: int, pieces: Pieces) -> list[tuple[int, Split]]:
-        """Return the forest node and the split of each piece that should be split."""
+        """Return each piece that should be split, as its node in the trees of splits, with its split."""
         regions, resolution = pieces.batch.regions, self.tables.resolution
         size = self.effect(block, pieces, pieces.key.radius, pieces.value.radius)
         error = self.effect(block, pieces, *(_error(part, pieces.noises) for part in (pieces.key, pieces.value)))
@@ -135,7 +143,7 @@ class Refiner:
         rows = np.flatnonzero(is_loose | is_large)
         if not len(rows):
             return []
-        batch, has_violation = pieces.batch[rows], np.zeros(len(rows), bool)  # a piece has no conditions
+        batch, has_violation = pieces.batch[rows], np.zeros(len(rows), bool)  # a piece has no label to violate
         splits = splitting.choose(
             self.tables.bounds, batch, pieces.output[rows], has_violation, splitting.PIECE_BISECTION
         )

@@ -1,7 +1,11 @@
-"""One round of the prover: branch and bound on the open cases, with one set of key-value tables.
+"""One round of a proof search: branch and bound on the unproved cases, with one set of key-value tables.
 
-A case is a set of words of one length with the same conditions on the logits. It is split into *regions* until the
-margin bound of each exceeds the target, or until it has used more regions than the round's `effort`.
+A *case* is a set of words of one length with the same `Conditions`, the inequalities that the automaton's label demands
+of the logits. The *margin* is how far the logits are from violating them. A case is split into *regions* until the
+margin bound of each exceeds a small *target*, or until it *fails* by needing more regions than the round's `effort`.
+
+The `Tables` bound each block's keys and values on all words. They are filled on demand, by splitting sets of words into
+*pieces* as the `Refiner` chooses. *Work* is a cost, in units of about one multiplication.
 """
 
 from __future__ import annotations
@@ -27,12 +31,13 @@ from cachestate.util.budget import Budget
 
 LENGTHS_AHEAD = 6  # lengths that are started together: easy ones share batches, and little is wasted beyond a hard one
 EFFORT_AHEAD = 256  # regions after which a case waits for all shorter ones to be settled
-# From this effort on, a case may cost as much as finer tables would, unless a shorter one has failed.
+# From this effort on, a case may exceed it, by using as many regions as the next round's tables would have pieces. That
+# holds only while no case of its length or a shorter one has failed.
 PATIENT_EFFORT = 4096
 FINER_PIECES = 4  # the next round's tables have at least this many times as many pieces
 PROBED = 2  # the most failing regions per batch whose likeliest counterexamples are run
 ANY_LENGTH = np.iinfo(int).max
-MAX_DEPTH = 200  # a region this deep contains a near tie, or its bounds do not converge
+MAX_DEPTH = 200  # a region this deep has a margin too near the target, or its bounds do not converge
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,12 @@ class CloseCall:
 class _BatchResult:
     """The margin bounds of a batch, and the splits chosen for the regions that are still open."""
 
-    least: FloatArray
-    open_rows: np.ndarray
+    least: FloatArray  # [region] its margin bound
+    open_rows: np.ndarray  # the regions whose bound does not exceed the target
     splits: Sequence[Split | None]  # [open row]; None where no split can help
-    is_loose: BoolArray  # [open row] whether it is unbounded, or has a point that violates the conditions
+    is_loose: (
+        BoolArray  # [open row] whether it is unbounded, or its relaxation has a point that violates the conditions
+    )
     close_calls: list[CloseCall]
     work: float  # of the words that were run
 
@@ -136,6 +143,7 @@ class RoundSearch:
             words = words_of(bounds, region)[1] if is_run[index] else extreme_words(bounds, conditions, region, slopes)
             close_calls += self.worst_of(words, state[rows[index]])
             work += bounds.backend.words_work(*words.shape)
+        # How much to favour bisecting a box over splitting by a symbol; `by_head` gives each head its own box.
         bisection_factor = splitting.HEAD_BISECTION if self.tables.resolution.by_head else splitting.CASE_BISECTION
         splits = splitting.choose(bounds, failing, margins.output[rows], is_wrong, bisection_factor)
         return _BatchResult(margins.least, rows, splits, is_wrong | np.isinf(margins.least[rows]), close_calls, work)
@@ -179,7 +187,7 @@ class RoundSearch:
             self.deferred.setdefault(case, []).append(children)
 
     def hints(self) -> Round:
-        """Return what the checker needs in order to replay the cases that are proved."""
+        """Return what a certificate's checker needs in order to replay the cases that are proved."""
         tables, proved = self.tables, np.flatnonzero(self.is_proved).tolist()
         longest = max((self.cases[case].length for case in proved), default=0)
         edges = tables.trellis.edges.before(tables.backend.task.encoding.token_count(longest) - 1)

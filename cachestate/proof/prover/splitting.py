@@ -1,8 +1,12 @@
 """The branching heuristic of branch and bound: choose the split that should tighten a region's bound most.
 
-A region is a set of words with one box per block around the attention output. An axis split bisects a box, and a letter
-split divides the words by their letter (symbol) at one position. The relaxation error grows with the square of the
-boxes' widths, so each split is scored by how much it narrows the widths that matter.
+A *region* is a set of words with one box per block around the attention output. An axis split bisects a box, and a
+letter split divides the words by their letter (symbol) at one position. The relaxation error grows with the square of
+the boxes' widths, so each split is scored by how much it narrows the widths that matter.
+
+Regions are split both to prove the *conditions*, the inequalities that a label demands of the logits, and to fill a
+block's *table*, whose entries bound its keys and values. Regions that differ only in their last box share one *row* of
+abstract activations.
 """
 
 from __future__ import annotations
@@ -20,14 +24,14 @@ from cachestate.proof.regions import AxisSplit, LetterSplit, Split
 from cachestate.util.arrays import BoolArray
 
 LETTER_SPLIT_FACTOR = 1.5  # favours letter splits, which also remove corners that no word reaches
-VIOLATION_FACTOR = 4  # replaces that factor where such a corner violates the conditions
+VIOLATION_FACTOR = 4  # replaces that factor where a point in the boxes violates the conditions
 MAX_RELATIVE_ERROR = 1.0  # an output whose error is this multiple of its length says nothing about later blocks
 
 # Factors on the gain from bisecting the last box. Other splits should come first, since bisection fixes the box's axes.
-# This matters more when proving a margin (a case) than when filling a table (a piece), since the Viterbi passes then
-# rule out most of the box.
+# This matters more when proving conditions (for a case) than when filling a table (with pieces), since a case's bound
+# is then minimised over real words, which rules out most of the box.
 PIECE_BISECTION, CASE_BISECTION = 0.7, 0.4
-HEAD_BISECTION = 3.0  # where each head has its own box, bisection also rules out the paths beyond the cut
+HEAD_BISECTION = 3.0  # where each head has its own box, bisection also rules out the words beyond the cut
 
 
 def choose(
@@ -128,6 +132,9 @@ def _effects(batch: PropagatedBatch, last: Zonotope, half: Tensor, kept: int) ->
     That is the relative fall in the error for a relative fall in the width. It is taken at the last block's output, or
     at the first block whose error reaches `MAX_RELATIVE_ERROR`. Each size below is a sum of parts, so its elasticity is
     the mean of theirs, weighted by size.
+
+    `last` is the last block's output, and `half` [region, block, axis] holds the boxes' half-widths. The first `kept`
+    axes of a box keep their own noise symbols in later blocks, and the `minor` ones join the error.
     """
     (count, blocks, width), activations, row = half.shape, batch.activations, batch.row
 
@@ -166,7 +173,7 @@ def _effects(batch: PropagatedBatch, last: Zonotope, half: Tensor, kept: int) ->
 
 
 def _sizes(x: Zonotope) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the norms of a zonotope's generators [set, noise], of its balls [set, 1, 1] and of its centre."""
+    """Return the norms of a zonotope's generators [set, noise], of its ellipsoids [set, 1, 1] and of its centre."""
     length = x.centre.norm(dim=1)[:, None, None]
     balls = sum((ball.norm(dim=(1, 2), keepdim=True) for ball in x.balls), torch.zeros_like(length))
     return x.generators.norm(dim=2), balls, length
