@@ -4,6 +4,10 @@ A backend implements four methods on an opaque batch of states, such as key-valu
 and `logits`. Everything else has a default that is built on those. A backend that has a faster way overrides the
 `run_*` methods, which each compute one batch. Callers use the `*_logits` methods, which split their input into batches
 and charge its estimated *work*, in units of about one multiplication, to a budget.
+
+The *task* fixes the alphabet, the tokens that stand for a word, the range of lengths, and the *readout*: the rule from
+logits to a label. A label's *margin* is the gap in logits to another label. It is a *close call* if that is small
+enough for rounding to matter. *Closing tokens* are fixed tokens that follow every word.
 """
 
 from __future__ import annotations
@@ -33,7 +37,7 @@ Words = IntArray | Tensor  # [word, position] symbol indices; a tensor is on the
 State = Any  # whatever a backend keeps about a batch of words of one length
 
 MAX_WORD_WORK = 2e9  # a tenth of a second, the most that one sampled or searched word may take
-MAX_OVERHEAD = 0.1  # of a batch's work may be per-call overhead; less would leave seconds between clock checks
+MAX_OVERHEAD = 0.1  # the share of a batch's work that may be per-call overhead; less would make batches take seconds
 ROUND_WORK = 4e9  # for the words that are sampled between two checks of the budget
 ROUND_WORDS = 4, 128  # the fewest and the most words in such a round
 
@@ -42,7 +46,7 @@ class Backend(ABC):
     """Computes logits over the task's outputs.
 
     Attributes:
-        task: The alphabet, encoding, readout and scope.
+        task: How words become tokens, and logits become labels.
         cost: The coefficients from which work and memory are estimated. `Cost.per_token` makes simple ones.
         is_causal: Whether a token's logits are independent of later tokens.
     """
@@ -206,15 +210,16 @@ class Backend(ABC):
         return cost.batch_cost(work, max(levels) * cost.row_floats(new[-1], sizes[-1]), passes=len(levels))
 
     def generation_work(self, length: int) -> float:
-        """Estimate the most work of generating one word, a symbol at a time."""
+        """Estimate the work of generating one word, a symbol at a time, if it shares no prefix with another."""
         sizes = map(self.task.encoding.token_count, range(1, length + 1))
         return sum(self.cost.row_work(1 if self.has_cache else size, size) for size in sizes)
 
     def affordable_length(self, covered: int = -1) -> int:
         """Return the length up to which single words are worth running.
 
-        One word through all of a language model's positions takes minutes. The result is still at least twice the
-        length that an exhaustive test has `covered`, or samples would add little.
+        One word through all of a language model's positions takes minutes, so a word may take `MAX_WORD_WORK`. But
+        if all words of up to `covered` symbols have been run, the result is over twice that length, within the task's
+        range, or samples would add little.
         """
         if 2 * covered + 2 >= (longest := self.task.max_length):
             return longest
@@ -238,8 +243,8 @@ class Backend(ABC):
             return 1
         return math.ceil((length + 1) * self.cost.fixed_work / MAX_OVERHEAD / (self.work_per_word(length) + 1))
 
-    # Precision. The defaults describe a backend whose logits are the model's by definition; `MixedPrecisionBackend`
-    # overrides them.
+    # Precision. Some backends only approximate the *definitive* logits, those of the model as the user runs it. The
+    # defaults describe one that is definitive itself; `MixedPrecisionBackend` overrides them.
 
     @property
     def allowance(self) -> float:
@@ -253,12 +258,12 @@ class Backend(ABC):
 
     @property
     def rounding(self) -> float:
-        """How much of a margin of `exact` the model's own arithmetic may take away."""
+        """How far a margin that `exact` computes may fall in the arithmetic of the model as the user runs it."""
         return 0.0
 
     @property
     def ties(self) -> frozenset[int]:
-        """The lengths at which a recheck met a word whose label depends on how the model is called."""
+        """The lengths at which a recheck met a *tie*: a label that rounding changes, say with batch size."""
         return frozenset()
 
     @property
@@ -273,7 +278,7 @@ class Backend(ABC):
 
     @property
     def definitive(self) -> Backend:
-        """The backend whose labels a verdict is about."""
+        """The backend that runs the model as the user does, and so has the last word on every label."""
         return self
 
     def recheck(self, words: IntArray, logits: Tensor, budget: Budget | None = None) -> Tensor:
@@ -289,7 +294,7 @@ class Backend(ABC):
         return None
 
     def is_undecidable(self, word: IntArray) -> bool:
-        """Return whether the label of this word [1, length] rests on rounding in code that is not available."""
+        """Return whether the label of this word [1, length] rests on rounding in model code that cannot be run here."""
         return False
 
 

@@ -1,4 +1,9 @@
-"""The backend for a black box, a model that can only be called: it passes whole token sequences to the function."""
+"""The backend for a black box, a model that can only be called: it passes whole token sequences to the function.
+
+A *backend* computes a model's logits on words. Its *task* gives the tokens that stand for a word, the position at which
+the word's logits are read, and the outputs to keep. Some libraries, such as jax, compile anew for each shape of input;
+`function.caller.recompiles` says so.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,14 +24,15 @@ from cachestate.util.arrays import ints
 from cachestate.util.jit import compiled
 
 IMPOSSIBLE = -1e30  # replaces a logit of minus infinity, with which many models rule a token out
-CALLS_PER_BATCH = 4  # the function is fastest on small batches, and the comparison of its logits on large ones
+CALLS_PER_BATCH = 4  # for `run_trie`: the function is fastest on small batches, and the code that reads them on large
 FEW_TOKENS = 2**14  # a smaller batch is padded to the maximum length, if the library compiles for each shape
 
 
 class LogitMismatch(Exception):
     """A faster way to compute logits disagrees with the model's own forward pass.
 
-    That way is either the converted weights, or one call that is shared by all prefixes of a word.
+    That way is either cachestate's forward pass on the model's weights, or one call that is shared by all prefixes of a
+    word, which is wrong unless the model is causal.
 
     Attributes:
         gap: The largest difference between the logits.
@@ -43,14 +49,14 @@ class CallableBackend(WholeWordBackend):
     """Calls the function on whole token sequences. If it is causal, one call gives the logits of all prefixes."""
 
     task: Task
-    function: CheckedFunction
-    cost: Cost
+    function: CheckedFunction  # from token ids to logits; if `is_pooled`, one row of them for a whole sequence
+    cost: Cost  # estimates the time and the memory of a batch
     is_causal: bool = True
     to_logits: Callable[[Tensor], Tensor] | None = None  # for a function that returns probabilities
 
     @property
     def has_own_threads(self) -> bool:
-        return self.function.caller.recompiles
+        return self.function.caller.recompiles  # jax computes on threads of its own
 
     @property
     def shares_prefixes(self) -> bool:
@@ -74,7 +80,10 @@ class CallableBackend(WholeWordBackend):
         return self._clamped(logits[:, -length - 1 :] if logits.shape[1] > length else F.pad(logits, (0, 0, 1, 0)))
 
     def run_trie(self, prefixes: Tensor, suffixes: SuffixTrie) -> Tensor:
-        """Run the trie. If prefixes share a call, only the leaves are run, which gives the inner nodes' logits too."""
+        """Return the logits [prefix, suffix, output] of each prefix followed by each suffix of the trie.
+
+        If `shares_prefixes`, only the leaves are run, which gives the inner nodes' logits too.
+        """
         if not self.shares_prefixes:
             return super().run_trie(prefixes, suffixes)
         leaves, leaf_of = suffixes.leaves
@@ -116,6 +125,7 @@ class CallableBackend(WholeWordBackend):
         logits = self._logits(ids)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
         change = _largest_change(ids, logits.flatten(1).numpy(), logits.shape[2])
+        # The tolerance for rounding is estimated from about `TRIAL_ROWS` of the words.
         if (
             change
             and change

@@ -1,9 +1,9 @@
-"""Estimates the `Cost` of a black box, a model that can only be called.
+"""Estimates the `Cost`, in time and memory, of a forward pass of a black box: a model that can only be called.
 
 The estimate is in units of *work*, about one multiplication. It comes from counting the torch operations of one call,
-not from timing it, so that a run stops at the same point on an idle machine and on a busy one. Code outside torch
-cannot be counted, and gets a flat cost per token. Measured time is used only if the function proves several times
-slower than its estimate, since the budget would otherwise be overrun.
+not from timing it, so that a run with a budget of work stops at the same point on an idle machine and on a busy one.
+Code outside torch cannot be counted, and gets a flat cost per token. Measured time is used only if the function proves
+several times slower than its estimate, since the budget would otherwise be overrun.
 """
 
 import time
@@ -32,7 +32,7 @@ FLAT_FLOATS = 96  # the memory that is assumed for such a token
 LIVE_TENSORS = 3  # a pass is assumed to hold this many tensors the size of its largest at once
 SCORE_FLOATS = 8  # floats for each pair of positions: the scores of a few heads, and their softmax
 ATTENTION = "softmax", "scaled_dot_product_attention", "multi_head_attention_forward"
-LOOKUPS = "embedding", "__getitem__", "__get__"  # operations that touch only a few of a table's weights
+LOOKUPS = "embedding", "__getitem__", "__get__"  # operations that touch only a few entries of a weight matrix
 # A function this many times slower than its estimate has the estimate raised, in steps of this factor so that repeated
 # runs mostly agree.
 MAX_SLOWDOWN = 4
@@ -66,7 +66,10 @@ class _OperationCounter(TorchFunctionMode):
 
 
 def estimate_cost(function: CheckedFunction, layout: TokenLayout, length: int, memory: float) -> Cost:
-    """Estimate the cost on words of up to `length` symbols. A batch takes at most a sixteenth of `memory` bytes."""
+    """Estimate the cost on words of up to `length` symbols. A batch takes at most a sixteenth of `memory` bytes.
+
+    `function` is the black box, with checks on its output's shape. `layout` draws random words as token ids.
+    """
     length = max(min(length, layout.longest_word(TRIAL_TOKENS)), 1)
     cost = _counted_cost(function, layout.draw(1, length, np.random.default_rng(0)), memory)
     for rows in TIMED_ROWS:
@@ -81,11 +84,9 @@ def estimate_cost(function: CheckedFunction, layout: TokenLayout, length: int, m
 
 def _counted_cost(function: CheckedFunction, ids: np.ndarray, memory: float) -> Cost:
     """Return the cost that follows from counting the operations of one call on the token ids [1, position]."""
-    with (
-        _OperationCounter() as counter,
-        suppress(UserCodeError),
-    ):  # some tensors, such as sparse ones, cannot be inspected
-        function.caller(ids)
+    # Counting fails on some tensors, such as sparse ones. What was counted until then is used.
+    with _OperationCounter() as counter, suppress(UserCodeError):
+        function.caller(ids)  # without the checks, whose operations would be counted too
     tokens, weights = ids.shape[1], sum(counter.weights.values())
     in_torch = WORK_PER_TOKEN + WORK_PER_WEIGHT * weights + WORK_PER_WRITTEN * counter.written / tokens
     return Cost(

@@ -1,6 +1,7 @@
 """Builds the readout for `labels="distribution"`, by clustering the model's output distributions on all short words.
 
-That readout labels a word with the nearest cluster centre, or with `other` if no centre is within the tolerance.
+A *readout* is a rule from logits to labels. This one labels a word with the nearest cluster centre, or with `other` if
+no centre is within the tolerance.
 """
 
 from dataclasses import replace
@@ -22,13 +23,13 @@ CENTRE_OUTPUTS = 64  # with more outputs than this, proportionally fewer words a
 def centres_of(backend: Backend, tolerance: float, threshold: float | None) -> Distribution:
     """Find the centres, and return the readout.
 
-    For a language model each centre also gets emissions, its next-symbol probabilities. Those of `other` are the mean
-    of the rest.
+    For a language model each label also gets *emissions*, its next-symbol probabilities. Those of `other` are the mean
+    over the centres.
 
     Args:
-        backend: Computes the model's logits.
+        backend: Computes the model's logits. Its `task` gives the alphabet, the outputs and the maximum length.
         tolerance: The radius of a cluster, in total variation.
-        threshold: If given, a symbol with a lower probability is impossible.
+        threshold: If given, a symbol with a lower probability is impossible: `pruned` sets that probability to 0.
     """
     task = backend.task
     if threshold is not None:
@@ -44,8 +45,8 @@ def centres_of(backend: Backend, tolerance: float, threshold: float | None) -> D
 def _short_logits(backend: Backend, threshold: float | None) -> Tensor:
     """Return the logits [word, output] of all possible short words, shortest first.
 
-    The length is the greatest that has at most about a thousand words. A word is impossible if one of its symbols has a
-    probability below `threshold`.
+    They go up to the greatest length, at least 1, that has at most `CENTRE_WORDS` words. A word is impossible if one of
+    its symbols has a probability below `threshold`.
     """
     task = backend.task
     symbols = len(task.alphabet)
@@ -55,7 +56,7 @@ def _short_logits(backend: Backend, threshold: float | None) -> Tensor:
         length += 1
     words = all_words(symbols, length)
     logits = backend.prefix_logits(words).cpu()
-    shortest = 0 if task.has_empty or not length else 1
+    shortest = 0 if task.has_empty or not length else 1  # `has_empty`: the model gives the empty word logits
 
     is_possible = np.ones(logits.shape[:2], bool)
     if threshold is not None:

@@ -1,7 +1,11 @@
 """Builds the `Task` and its backend from a loaded model and the user's options.
 
-The task fixes the alphabet, the tokens around each word, the outputs, the readout and the maximum length. A model with
-converted weights gets a `ReferenceBackend`. A black box, which can only be called, gets a `CallableBackend`.
+The *task* fixes the alphabet, the tokens around each word (a prompt and a suffix), the outputs, the maximum length, and
+the *readout*: the rule from logits to a label. The *backend* computes those logits. A *converted* model, whose weights
+were read into cachestate's own `Transformer`, gets a `ReferenceBackend`. A black box, which can only be called, gets a
+`CallableBackend`.
+
+`config_of` gives a model's architecture and token names, and `origin_of` what it was loaded from.
 """
 
 from collections.abc import Sequence
@@ -42,6 +46,7 @@ def reference_backend(model: Transformer, options: Options) -> ReferenceBackend:
     """Return the float64 backend for a converted model. `options.vocab` must already be applied to the model."""
     if config_of(model).vocab is None:
         raise Error(f"the checkpoint carries no token names; give its {len(model.weights['embed.W_E'])} with `vocab=`")
+    # `limited_by` says who set the number of positions: "model", "user" or "default".
     outputs, limited_by = model.weights["unembed.W_U"].shape[1], origin_of(model).limited_by
     task = _task(model, encoding_of(model, options), outputs, limit_of(model), limited_by, options)
     usual = config_of(model).read_at
@@ -61,6 +66,7 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
     encoding = encoding_of(model, options)
     _check_device(options.device)
     function = CheckedFunction.of(caller_of(model, options.device, options.dtype), encoding, model.positions)
+    # The most tokens that the function takes: as the model states it, and as trial calls find it.
     stated_limit = limit_of(model)
     wanted = stated_limit or (
         MAX_TRIAL_TOKENS if options.max_length is None else encoding.token_count(options.max_length)
@@ -92,7 +98,7 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
 
 
 def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: Options) -> OwnForwardPass:
-    """Return the forward pass that the verdict is about, checked against the converted weights.
+    """Return the forward pass that has the last word on labels, checked against the converted weights.
 
     That is the original module if it is available. Otherwise it is cachestate's own pass in the requested dtype.
 
@@ -115,7 +121,7 @@ def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: 
         )
 
     own, stored_dtype = OwnForwardPass(backend), coarsest(weight.dtype for weight in model.weights.values())
-    # A function cannot be cast, so for another type its converted weights are run instead.
+    # `origin.live` calls the original. A plain function cannot be cast, so for another dtype its weights are run.
     can_call_original = origin.live is not None and (
         options.dtype is None or isinstance(origin.live.function, nn.Module)
     )
@@ -126,9 +132,11 @@ def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: 
     elif options.dtype not in (None, "float64"):
         own = replace(OwnForwardPass.of(backend, cast_backend(getattr(torch, str(options.dtype)))), is_imitation=True)
     elif options.dtype is None and origin.kind != FORMAT and stored_dtype.itemsize < torch.float32.itemsize:
+        # Half-precision weights in a file not of cachestate's own `FORMAT`: their real code rounds in unknown ways.
         own = OwnForwardPass.without_code(
             backend, cast_backend(torch.bfloat16 if stored_dtype.itemsize == 1 else stored_dtype)
         )
+    # Without an original to compare with, the architecture is only inferred from the checkpoint.
     is_assumed = origin.kind != FORMAT and origin.conversion_error is None
     # The activation is named because it is what forks of an architecture most often change.
     layout = f"{origin.kind}, with the activation {config_of(model).act_fn}"
@@ -161,8 +169,8 @@ def _task(
 ) -> Task:
     """Make the task for a model with `count` outputs.
 
-    Its readout is argmax. `_with_readout` replaces that once there is a backend, since finding cluster centres means
-    running the model.
+    Its readout is argmax. `_with_readout` replaces that once there is a backend, since the readout that clusters output
+    distributions has to run the model.
     """
     config = config_of(model)
     output_ids, outputs = outputs_of(model, count, options)
@@ -181,6 +189,7 @@ def _task(
         has_empty=labels_empty_word(model, encoding.prompt, encoding.suffix),
         readout=Argmax(outputs),
         accept=None if config.numerical_output else accept,
+        # A tokenizer without a plain space among its tokens writes a space as a mark, such as "Ġ".
         marks_spaces=origin_of(model).encode is not None and " " not in (config.vocab or ()),
     )
 
@@ -234,9 +243,9 @@ def _with_readout(backend: AnyBackend, model: Model, options: Options) -> AnyBac
         readout = Number(task.max_length or 1)
     elif _is_multi_label(model, options):
         readout = Support(task.outputs, None, prunes=False)
-    elif options.labels == "support":
+    elif options.labels == "support":  # a label is the set of outputs that may come next
         where = 'with `labels="support"` every symbol must be an output; the alphabet'
-        token_ids(task.outputs, task.alphabet, where)
+        token_ids(task.outputs, task.alphabet, where)  # raises if a symbol is not an output
         readout = Support(task.outputs, options.threshold)
     elif options.labels == "distribution" and options.fit not in PROBABILISTIC_FITS:
         readout = centres_of(backend, options.tolerance, options.threshold)

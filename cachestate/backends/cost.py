@@ -1,7 +1,8 @@
 """A cost model: estimates the work and the memory of a forward pass from the model's sizes alone.
 
-*Work* is the unit of a `Budget`, about one multiplication. A *row* is one sequence of tokens in a batch. The
-coefficients were fitted to timings of models of width 16 to 256; `benchmarks/bench_budget.py` shows the fit.
+*Work* is the unit of a `Budget`, about one multiplication. A *row* is one sequence of tokens in a batch. A *backend* is
+a way to run the model: in torch, or as a compiled CPU kernel with one row in each SIMD lane. The coefficients were
+fitted to timings of models of width 16 to 256; `benchmarks/bench_budget.py` shows the fit.
 """
 
 from __future__ import annotations
@@ -21,9 +22,8 @@ WORK_PER_COPIED = 250  # for each float of a prefix's keys and values, which is 
 BATCH_BYTES = 48e6  # of activations: large enough for full-speed matrix products, and no larger
 BATCH_WORK = 5e9  # a quarter of a second, so that the clock and Ctrl-C are checked often
 GRANULE_WORK = 2e10  # a second: the limit for the smallest batch that fills the SIMD lanes
-MIN_WORK_OVER_FIXED = (
-    5  # a batch may still take this many times the fixed work of a pass, which matters in a large model
-)
+# A batch may exceed `BATCH_WORK`, up to this many times the fixed work of its passes. That matters in a large model.
+MIN_WORK_OVER_FIXED = 5
 BYTES_PER_FLOAT = 8
 
 FLOAT32_GAIN = 1.8  # the speed-up of torch's float32 over its float64, on a CPU
@@ -40,7 +40,7 @@ GPU_ROWS = 4096  # a smaller batch takes no less time
 
 @dataclass(frozen=True)
 class BatchCost:
-    """The estimated work and the batch size for running rows of one kind, such as prefixes that share a suffix trie."""
+    """The estimated work and the batch size for running rows that all cost the same."""
 
     fixed: float  # work for each batch
     per_row: float  # work for each row
@@ -50,7 +50,7 @@ class BatchCost:
 
     @property
     def is_excessive(self) -> bool:
-        """Whether even the smallest batch is too large, so that the caller should use shorter suffixes."""
+        """Whether even the smallest batch takes too much memory or time, so that the caller should shorten the rows."""
         return not self.batch or (self.granule > 1 and self.granule * self.per_row > GRANULE_WORK)
 
     def batches(self, rows: float) -> int:
@@ -82,8 +82,8 @@ class Cost:
     scores: float  # floats held at once for each position that a token attends to
     cached: int  # floats of keys and values for each position
     batch_bytes: float  # the memory limit of a batch
-    is_timed: bool = False  # whether measured time has changed these figures, so that they may differ between runs
-    gain: float = 1.0  # the speed-up, by which the work of a row is divided
+    is_timed: bool = False  # whether these figures rest on a timing, so that they may differ between runs
+    gain: float = 1.0  # the speed-up from float32 or a GPU, by which the work of a row is divided
     granule: int = 1  # rows are run in groups of this many
     full_rows: int = 1  # a pass over fewer rows takes about as long as one over this many
 
@@ -111,7 +111,7 @@ class Cost:
 
     @staticmethod
     def for_simd(network: Network, batch_bytes: float) -> Cost:
-        """Return the cost of the SIMD backend, which keeps only each token's logits and copies no cache."""
+        """Return the cost of the SIMD backend, which holds only logits for a whole batch, and copies no cache."""
         weights, written = _weights_and_outputs(network)
         read = sum(len(block.query.bias) + len(block.out.weight) for block in network.blocks)
         heads = sum(block.heads for block in network.blocks)

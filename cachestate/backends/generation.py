@@ -1,7 +1,10 @@
 """Next-symbol probabilities of a language model, and generation of words from them.
 
 The probabilities after a word are the softmax of the logits of the alphabet's symbols. If no token comes before a word,
-its first symbol is not predicted, and counts as uniformly distributed.
+its first symbol is not predicted (`task.has_empty` is false), and counts as uniformly distributed.
+
+A *backend* computes the model's logits, and charges the computation to a budget. Its *task* gives the alphabet, the
+tokens around a word, and the names of the outputs. A *path* is one word that is being generated.
 """
 
 from __future__ import annotations
@@ -20,8 +23,8 @@ from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.budget import Budget
 from cachestate.util.errors import Error, warn
 
-BATCHES = 4  # of paths are generated together, since many share a prefix, which is then run only once
-TRIAL_WORDS, TRIAL_LENGTH = 4, 6  # for the check for ties; few enough to cost nothing beside a run
+BATCHES = 4  # so many batches of paths are generated together, since many share a prefix, which is run only once
+TRIAL_WORDS, TRIAL_LENGTH = 4, 6  # for `warn_if_top_symbols_tie`; few enough to cost nothing beside a run
 # A warning is given if the second symbol has over 85% of the top symbol's probability after over 25% of prefixes.
 TIE_RATIO, TIE_SHARE = 0.85, 0.25
 
@@ -94,7 +97,7 @@ class Decoding:
 
     backend: Backend
     length: int
-    state: State
+    state: State  # what the backend keeps about the words, such as their key-value caches
     probabilities: FloatArray  # [word, symbol]
 
     @staticmethod
@@ -131,7 +134,7 @@ class Decoding:
             yield symbols, probabilities
 
     def paths(self, rows: np.ndarray, steps: int, pick: Pick, budget: Budget) -> tuple[IntArray, FloatArray]:
-        """Take so many `steps`. Return the symbols [path, step] and the probabilities [path, step + 1, symbol]."""
+        """Generate `steps` symbols. Return them [path, step], and the probabilities [path, step + 1, symbol]."""
         words, history = np.empty((len(rows), steps), np.int32), [self.probabilities[rows]]
         for step, (symbols, probabilities) in enumerate(islice(self.steps(rows, pick, budget), steps)):
             words[:, step] = symbols

@@ -1,7 +1,12 @@
 """A model's labels on given words.
 
-A label's *margin* is the gap in logits to another label. If the backend is approximate, *close calls*, whose margin is
-small enough for rounding to matter, are rechecked by the model's own forward pass.
+A *backend* computes the logits, and its task's *readout* turns a batch of them into a `Reading`: labels and their
+*margins*, the gaps in logits to another label. If the backend is approximate, a margin of at most `backend.threshold`
+is a *close call*, which rounding could change. Those are *rechecked*: run again by the model's own forward pass, whose
+logits are *definitive*.
+
+If labels say which symbols may come next, any other symbol leads to the *sink*, a rejecting state that is never left.
+The empty word has a label only if `task.has_empty`.
 """
 
 from collections.abc import Callable, Iterable
@@ -75,7 +80,7 @@ def _recheck_prefixes(backend: Backend, words: IntArray, logits: Tensor, budget:
 
 
 def needs_prefixes(backend: Backend) -> bool:
-    """Return whether a word's prefixes are labelled with it, because they are free or one may forbid the word."""
+    """Return whether to label all prefixes of a word: if that costs nothing more, or one may be in the sink."""
     return backend.shares_prefixes or backend.task.sink is not None
 
 
@@ -90,7 +95,10 @@ def label_words(backend: Backend, words: IntArray, budget: Budget | None = None)
 
 
 def shown_labels(backend: Backend, word: Word) -> list[str | None]:
-    """Return the label of each prefix of one word, in the user's terms and without using float32."""
+    """Return the label of each prefix of one word, without using float32.
+
+    The labels are as the user sees them: if the task names an output that means acceptance, "accept" or "reject".
+    """
     task = backend.task
     labelled = label_prefixes(backend.precise, ints([symbol_numbers(task.alphabet, word)]))
     return [None if label == NO_LABEL else task.user_label(labelled.names[label]) for label in labelled.labels[0]]

@@ -1,11 +1,16 @@
 """Mixed precision: a fast backend computes most logits, and the model's own forward pass decides the close calls.
 
-A *close call* is a label whose margin, the gap in logits to another label, is small enough for rounding to matter.
+A *backend* computes logits on words, and its task's *readout* turns them into labels. The model's *own* or *definitive*
+forward pass is the one that the user runs. `exact` stands in for it, and may differ from it by rounding. A *close call*
+is a label whose margin, the gap in logits to another label, is small enough for rounding to matter.
 
 The fast backend is float32 where that pays. Its error is measured on all prefixes of some random words, because no
 provable bound is tight enough to be useful. A label is taken from the fast backend only if it would survive an error
-`SAFETY` times the largest one measured. Every other word is rechecked, and so is every counterexample. Rechecks measure
-the error again, and one that comes near the allowance raises `PrecisionError`.
+`SAFETY` times the largest one measured. That error is the *allowance*. Every other word is *rechecked*, that is, run by
+the own pass, and so is every counterexample. Rechecks measure the error again, and one that comes near the allowance
+raises `PrecisionError`.
+
+*Work* is in units of about one multiplication.
 """
 
 from __future__ import annotations
@@ -41,7 +46,7 @@ CALIBRATION_WORK = 1e9  # a twentieth of a second, for the words that are run in
 CALIBRATION_WORDS = 2, 64  # the fewest and the most of those words
 MIN_CALIBRATION_LENGTH = 8  # symbols, even if words that long are expensive
 MAX_CLOSE_CALLS = 0.02  # of all labels; rechecking more would take as long as running everything precisely
-MAX_FLOAT32_WEIGHT = 1e3  # trained weights stay far below; steeper ramps hide their rounding until a word reaches them
+MAX_FLOAT32_WEIGHT = 1e3  # trained weights stay far below; a hand-built ReLU step this steep rounds badly on rare words
 
 
 class PrecisionError(Exception):
@@ -71,20 +76,21 @@ def calibrate(exact: Backend, fast: Backend) -> Approximation:
 
 
 def _threshold(readout: Readout, allowance: float) -> float:
-    """Return the margin that an error of that size could close. Near ties are added, since they are reported."""
+    """Return the margin that such an error could close, plus `NEAR_TIE`, below which a margin is reported as a tie."""
     return readout.margin_lost(allowance) + NEAR_TIE
 
 
 class MixedPrecisionBackend(Backend):
     """Wraps a fast backend and the model's own forward pass.
 
-    The fast backend is chosen and calibrated on first use, which for a compiled model is usually never.
+    The fast backend is chosen and calibrated on first use, so a run that works only on the weights never pays for it.
 
     Args:
         exact: The weights in float64, or the user's function.
-        own: The model's own forward pass. By default that is `exact`.
+        own: The model's own forward pass, by default `exact`. Its `error` bounds the difference of `exact` from it, and
+            its `noise` how far its own logits move with the way of calling it, such as the batch size.
         float32: A calibrated fast backend. By default one is made from `exact`, if it holds weights.
-        float32_from: float32 is not tried if `exact` can run every word of each length with less work than this.
+        float32_from: float32 is not tried if `exact` can run all words in the task's range with less work than this.
     """
 
     def __init__(
@@ -97,8 +103,8 @@ class MixedPrecisionBackend(Backend):
         self.task, self.is_causal, self.own = exact.task, exact.is_causal, own or OwnForwardPass(exact)
         self._exact, self._float32, self._float32_from = exact, float32, float32_from
         self._chosen: Approximation | None = None
-        self._ties: set[int] = set()
-        self._audited: set[Word] = set()
+        self._ties: set[int] = set()  # the lengths at which `own.noise` was seen to change a label
+        self._audited: set[Word] = set()  # the words on which `audit` has measured the error
 
     def without_float32(self) -> MixedPrecisionBackend:
         """Return a fresh backend for the same model that never uses float32."""
@@ -142,7 +148,7 @@ class MixedPrecisionBackend(Backend):
         return Approximation(self._float32.backend, self._float32.allowance + own.error)
 
     def _is_large(self, exact: Backend) -> bool:
-        """Return whether running all words of some length in `exact` would take at least `float32_from` work."""
+        """Return whether running all words in the task's range in `exact` would take at least `float32_from` work."""
         tokens = self.task.encoding.token_count(self.task.max_length)
         word_work = exact.cost.row_work(tokens, tokens) / (max(tokens, 1) if exact.has_cache else 1)
         counts = accumulate(len(self.task.alphabet) ** length for length in range(1, self.task.max_length + 1))
@@ -255,7 +261,7 @@ class MixedPrecisionBackend(Backend):
             if self.fast is self.exact:
                 self.own.compare(logits, true)
             elif errors.max() > max(ALARM * self.allowance, NEAR_TIE / 4):
-                self.own.compare(self.exact.word_logits(words), true)  # the conversion may be at fault instead
+                self.own.compare(self.exact.word_logits(words), true)  # `exact` may be at fault, and not float32
                 raise PrecisionError
         length = words.shape[1]
         if length < min(self._ties, default=np.inf) and self.own.has_tie(words, true, budget):

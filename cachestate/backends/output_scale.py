@@ -1,7 +1,9 @@
 """Decides whether a black box (a model that can only be called) returns logits, probabilities or log probabilities.
 
 The evidence is its outputs on random words, and the last torch operations that produce them. The scale matters when a
-label depends on the sign of a logit, or on the softmax.
+word's label depends on the sign of a logit, or on the softmax. With `labels="support"` it is the set of outputs with a
+positive logit, or with a probability above `threshold`. The labels `"distribution"`, the `PROBABILISTIC_FITS` and
+sampling words from the model all use the softmax.
 """
 
 import math
@@ -18,7 +20,7 @@ from cachestate.models.operation_log import OperationLog
 from cachestate.tasks.options import PROBABILISTIC_FITS, Options
 from cachestate.util.errors import Error
 
-LENGTHS = 1, 2, 8  # of the trial words; short ones show both labels of a language that rejects most long words
+LENGTHS = 1, 2, 8  # of the trial words; a model that rejects most long words still accepts some short ones
 LONGEST_TRIAL = 64  # symbols, which is the default maximum length
 TO_PROBABILITY = {"sigmoid", "sigmoid_", "special_expit", "hardsigmoid", "softmax"}
 TO_LOG_PROBABILITY = {"log_sigmoid", "log_softmax"}
@@ -45,7 +47,7 @@ def logit_function(
         is_multi_label: Whether a label is the set of outputs with a positive logit.
 
     Returns:
-        The conversion, or None if none is needed; and the probability threshold that the readout still has to apply,
+        The conversion, or None if none is needed; and the probability threshold that the caller still has to apply,
         which is None if the conversion includes it.
 
     Raises:
@@ -63,6 +65,7 @@ def logit_function(
     values = torch.cat([function(ids).flatten(0, 1) for ids in rows]).double()
 
     def is_normalised(probabilities: Tensor) -> bool:
+        """Return whether there are several outputs, and each row sums to 1 within rounding."""
         return function.outputs > 1 and not differ(
             torch.ones(len(values), 1), probabilities.sum(1, True), function.dtype
         )
@@ -71,10 +74,11 @@ def logit_function(
         raise Error(NEEDS_THRESHOLD.format("log probabilities"))
     with OperationLog() as operations:
         function(rows[-1])
-    last = operations.last
+    last = operations.last  # the names of the torch functions that were called after the last linear map
     is_logarithm = bool(last & TO_LOG_PROBABILITY or ("log" in last and last & TO_PROBABILITY))
     if by_sign and is_logarithm and values.max() <= 0:  # each output is an independent log probability
         return _log_odds_of_logarithms, None
+    # `linear_types` is empty if no linear map was seen.
     ends_in_linear_map = bool(operations.linear_types) and all(map(KEEP_LOGITS.fullmatch, last))
     if by_sign and values.max() <= 0 and values.min() < 0 and not ends_in_linear_map:
         guard = _LogProbabilityGuard()
@@ -100,7 +104,7 @@ def logit_function(
 
 
 def _more_rows(layout: TokenLayout, length: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Draw more words, of every short length and of the longest, to look for a positive output."""
+    """Draw more words, of every short length and of one long one, to look for a positive output."""
     sizes = {*range(1, min(length, LENGTHS[-1]) + 1), min(length, LONGEST_TRIAL)} - {0}
     return [layout.draw(8 * TRIAL_ROWS, size, rng) for size in sorted(sizes)]
 
@@ -108,8 +112,8 @@ def _more_rows(layout: TokenLayout, length: int, rng: np.random.Generator) -> li
 class _LogProbabilityGuard:
     """Passes outputs on as logits, and refuses them if they may be log probabilities that give other labels.
 
-    One positive output proves that they are logits. Until then, a value above log(1/2) is ambiguous: it means no as
-    a logit and yes as a log probability.
+    One positive output proves that they are logits. Until then, a value above log(1/2) is ambiguous: its probability is
+    below 1/2 if it is a logit, and above if it is a log probability.
     """
 
     def __init__(self) -> None:
@@ -142,7 +146,7 @@ def _log_odds_of_logarithms(logarithms: Tensor) -> Tensor:
 def _unambiguous(values: Tensor) -> Tensor:
     """Pass outputs on as logits, but raise an `Error` if they may be probabilities that give other labels.
 
-    A value in (0, 1/2] means yes as a logit and no as a probability.
+    A value in (0, 1/2] stands for a probability above 1/2 if it is a logit, and not if it is a probability.
     """
     if _is_in_unit_interval(values) and ((values > 0) & (values <= 0.5)).any():
         raise _ambiguous("return log(p / (1 - p)), and if they are logits, multiply them by 100")

@@ -1,10 +1,13 @@
-"""The model's own forward pass, which a verdict is about, and the check of a faster substitute against it.
+"""The model's own forward pass, which has the last word on labels, and the check of a faster substitute against it.
 
-Most words are run by a *substitute*: the converted weights or, for a black box (a model that can only be called), one
-call that all prefixes of a word share. The two are compared on the task's own tokens: on all short words, which covers
-each symbol and, unless there are too many, each pair of symbols; and on random words of each greater length. A gap
-between their logits that rounding cannot explain rejects the substitute. A smaller gap sets the margin (the distance in
-logits to another label) below which a word is run again by the model's own code.
+Most words are run by a *substitute*: cachestate's float64 pass on the converted weights (`ReferenceBackend`) or, for a
+black box (a model that can only be called), one call that all prefixes of a word share. The two are compared on all
+short words, which covers each symbol and, unless there are too many, each pair of symbols; and on random words of each
+greater length. A gap between their logits that rounding cannot explain rejects the substitute. A smaller gap sets the
+margin (the distance in logits to another label) below which a word is run again by the model's own code.
+
+A *backend* computes logits on words. Its *task* gives the alphabet, the maximum length, and the *readout*: the rule
+from logits to a label. *Work* is in units of about one multiplication.
 """
 
 from __future__ import annotations
@@ -29,9 +32,9 @@ from cachestate.tasks.readout import NEAR_TIE
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import WORK_PER_SECOND, Budget, generator
 
-SAFETY = 16  # the allowed error is this many times the largest gap seen; the `differential` benchmark tests that
+SAFETY = 16  # the allowed error is this many times the largest gap seen; docs/benchmarks.md has the evidence
 ALARM = 0.5  # of the allowed error; a later gap this large raises `LogitMismatch`
-ROUNDING_SAFETY = 4  # times `rounding_tolerance`, since a substitute reorders every sum, and not only a few
+ROUNDING_SAFETY = 4  # times the usual tolerance for rounding, since a substitute reorders every sum, not just a few
 NOISE_SAFETY = 4  # times the largest gap between two ways of calling the model, which is one or two ulps
 # The budget of the check before the run. Longer words are checked later, if the result covers them.
 CHECK_WORK = 2 * WORK_PER_SECOND
@@ -52,9 +55,9 @@ class OwnForwardPass:
             pass.
         dtype: The arithmetic of that pass.
         gap: The largest difference seen between its logits and the substitute's.
-        noise: How far a logit may move with the way in which the model is called.
+        noise: How far a logit may move with the way in which the model is called, such as the batch size.
         variants: Those other ways of calling it. If there is noise and no variant, the user's arithmetic is not
-            available, and no label within the noise of another can be known.
+            available, and a label whose margin the noise could close cannot be known.
         tolerance: [output] the gap that rounding can explain; None if no substitute was checked.
         checked: The length up to which the substitute has been compared.
         margins: The margins of the words that were compared.
@@ -151,7 +154,10 @@ class OwnForwardPass:
         return bool(self.noise and not self.variants and len(self.unstable_words(word, self.logits(word))))
 
     def has_tie(self, words: IntArray, logits: Tensor, budget: Budget | None) -> bool:
-        """Return whether one of these words gets another label when the model is called in another way."""
+        """Return whether one of these words gets another label when the model is called in another way.
+
+        If there is no variant to try, any word whose margin the noise could close counts.
+        """
         if not len(words := self.unstable_words(words, logits)):
             return False
         if budget is not None:
@@ -195,7 +201,7 @@ def _logit_pairs(substitute: Backend, own: Backend, lengths: range) -> Iterator[
     """Yield the logits [word, output] of the substitute and of the model's own forward pass, for each length.
 
     A black box's shared call is tried twice: with one more symbol after each word, and with the word extended to the
-    greatest length.
+    last of `lengths`.
     """
     task = own.task
     for length in (length for length in lengths if length or task.has_empty):
@@ -219,7 +225,7 @@ def _with_noise(own: OwnForwardPass, backend: CallableBackend) -> OwnForwardPass
     Kernels differ with the batch size, and torch's own layers take another code path when gradients are on.
     """
     caller = backend.function.caller
-    if caller.recompiles or not backend.task.max_length:
+    if caller.recompiles or not backend.task.max_length:  # jax would compile anew for each batch size
         return own
     with_gradients = replace(
         backend, function=replace(backend.function, caller=Caller(caller.function, caller.device, gradients=True))

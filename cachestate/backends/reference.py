@@ -1,7 +1,11 @@
 """The reference backend: the plain forward pass in torch, on the CPU or a GPU.
 
-In float64 it stands for the model, unless the model's own code is available. Many continuations of one prefix share a
-single pass through tree attention: their tokens lie side by side, and a mask lets each see only its ancestors.
+A *backend* computes a model's logits on words. In float64, this one defines the model's labels, unless the code that
+the model came with can be run. Many continuations of one prefix share a single pass through tree attention: their
+tokens lie side by side, and a mask lets each see only its ancestors.
+
+The *task* says which tokens stand for a word (a prompt, one token for each symbol, and a suffix), and where the logits
+are read. The `suffixes` of a `SuffixTrie` are another thing: the continuations of a prefix.
 """
 
 from __future__ import annotations
@@ -73,10 +77,13 @@ class _Cached:
 
 @dataclass(frozen=True)
 class ReferenceBackend(WholeWordBackend):
-    """Runs a `Network`. It continues words from their cache if the model is causal and answers at the last symbol."""
+    """Runs a `Network`. It uses key-value caches if the model is causal and is read at its last token.
+
+    Where a cache cannot be continued, a batch's state is the words themselves, as in `WholeWordBackend`.
+    """
 
     task: Task
-    cost: Cost
+    cost: Cost  # estimates the time and the memory of a batch
     network: Network = field(kw_only=True)  # with only the task's outputs
     memory: float = field(kw_only=True)  # bytes
 
@@ -104,7 +111,7 @@ class ReferenceBackend(WholeWordBackend):
         return self.has_cache and not self.task.tokens.suffix
 
     def in_float32(self) -> ReferenceBackend:
-        """Return the same backend in float32, which is faster. Labels with small margins must then be rechecked."""
+        """Return the same backend in float32, which is faster. Nearly tied logits then need a check in float64."""
         cost = self.cost.in_float32(self.device.type, self.memory)
         return replace(self, network=self.network.to(torch.float32), cost=cost)
 

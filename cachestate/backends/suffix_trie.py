@@ -1,7 +1,7 @@
 """A trie of suffixes, stored as arrays.
 
-A backend appends every suffix in the trie to every prefix in a batch. Words then share the computation on their common
-beginnings, so each costs about one token's work.
+The model is run on every prefix in a batch, followed by every suffix in the trie. Words then share the computation on
+their common beginnings, so each costs about as much as one token.
 """
 
 from __future__ import annotations
@@ -25,11 +25,15 @@ class SuffixTrie:
     first: IntArray  # [depth + 1] the nodes from first[d] to first[d + 1] have d + 1 symbols
     parent: IntArray  # [node] -1 for a suffix of one symbol
     words: IntArray  # [node, depth] the symbols of each suffix, padded with -1
-    state: IntArray  # [node] the automaton's state after each suffix
+    state: IntArray  # [node] the state after each suffix, of the automaton that was given to `along`
 
     @staticmethod
     def along(moves: Moves, state: int, depth: int) -> SuffixTrie:
-        """Return the suffixes of up to `depth` symbols that lead from `state` and avoid the rejecting sink."""
+        """Return the suffixes of up to `depth` symbols that an automaton can read from `state`.
+
+        `moves.delta` is its transition table. A suffix must stay in the states that `moves.live` marks, which are all
+        but the rejecting sink.
+        """
         first, parents, levels, states = [0], [], [np.full((1, depth), -1, np.int32)], [ints([state])]
         for level in range(depth):
             targets = moves.delta[states[-1]]

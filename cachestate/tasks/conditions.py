@@ -1,8 +1,10 @@
 """The conditions that a model's logits must meet in order to agree with an automaton.
 
-Each state's label becomes a set of inequalities on the logits. A word is *live* if it has not entered the rejecting
-sink. If the logits meet the conditions of the state reached on every live word of up to `length` symbols, then model
-and automaton give the same label to *every* word of up to `length` symbols that the automaton labels, live or not.
+The task's *readout* is its rule from logits to labels. A `Signed` one can turn each state's label back into
+inequalities on the logits, and the *margin* is the slack of the tightest. If labels say which symbols may come next,
+any other symbol leads to a rejecting *sink*, and a word is *live* if it has not entered that. If the logits meet the
+conditions of the state reached on every live word of up to `length` symbols, then model and automaton give the same
+label to *every* word of up to `length` symbols that the automaton labels, live or not.
 """
 
 from dataclasses import dataclass
@@ -30,10 +32,11 @@ class Conditions:
     # the greatest length, up to the task's, at which some logits could give all the automaton's labels; -1 if there is
     # none
     length: int
-    least_margin: float | FloatArray = NEAR_TIE  # that a prover must exceed: one for all lengths, or [length]
+    # The margin that a proof must exceed: one for all lengths, or [length]. The default is what rounding might close.
+    least_margin: float | FloatArray = NEAR_TIE
 
     def targets(self, lengths: NDArray | int) -> FloatArray:
-        """Return the margin that a prover must exceed at each of those lengths."""
+        """Return the margin that a proof must exceed at each of those lengths."""
         least = np.asarray(self.least_margin)
         return least[lengths] if least.ndim else np.full(np.shape(lengths), least)
 
@@ -52,7 +55,7 @@ def has_conditions(task: Task) -> bool:
 
 
 def conditions_of(task: Task, automaton: Moore) -> Conditions:
-    """Derive the conditions of an automaton that has the task's alphabet and its readout's labels.
+    """Derive the conditions of an automaton that has the task's alphabet, and labels as the readout gives them.
 
     The task must satisfy `has_conditions`.
     """
@@ -64,7 +67,7 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
 
     by_label = {label: readout.signs(label) for label in set(automaton.labels) if label is not None}
     signs = np.zeros((automaton.states, len(task.outputs)))
-    possible = np.ones(automaton.states, bool)
+    possible = np.ones(automaton.states, bool)  # [state] whether a model could give its label
     for state, label in enumerate(automaton.labels):
         if label is not None and (row := by_label[label]) is not None:
             signs[state] = row
@@ -73,13 +76,13 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
 
     allows = task.allows([label or "" for label in automaton.labels])
     if task.sink is not None:
-        # A state without a label is not scored, but the model's label there still decides which symbols may come.
+        # Nothing is expected of a state without a label, but the model's label there still decides what may come next.
         columns = [task.outputs.index(symbol) for symbol in task.alphabet]
         for state in (state for state, label in enumerate(automaton.labels) if label is None):
             allows[state] = ~is_sink[moves.delta[state]]
             signs[state, columns] = np.where(allows[state], 1, -1) * ~is_undefined[moves.delta[state]]
 
-    # [state, symbol] whether the next state's label follows from what this one allows
+    # [state, symbol] whether the move enters the sink exactly if the state's label forbids the symbol
     follows = (allows != is_sink[moves.delta]) | is_undefined[moves.delta]
     first = follows[automaton.start] if task.has_empty else ~is_sink[moves.delta[automaton.start]]
     if not moves.live[automaton.start] or (task.has_empty and not possible[automaton.start]):
@@ -88,10 +91,10 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
 
 
 def _possible_length(moves: Moves, possible: BoolArray, follows: BoolArray, first: BoolArray, length: int) -> int:
-    """Return the length up to which every word ends in a `possible` state by a move that `follows` [state, symbol].
+    """Return the length up to which every word ends in a `possible` state, by a move marked in `follows`.
 
-    `first` [symbol] replaces `follows` for the first move. A cover automaton may have arbitrary moves where no word in
-    range goes, so those must not count against it.
+    `first` [symbol] replaces `follows` [state, symbol] for the first move. An automaton that was fitted to words of up
+    to `length` symbols may have arbitrary moves where none of them goes, so those must not count against it.
     """
     seen = np.zeros(len(moves.delta), bool)
     targets, is_consistent = moves.delta[moves.start], first

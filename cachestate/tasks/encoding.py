@@ -1,4 +1,7 @@
-"""The `Encoding` protocol: which tokens stand for a word, and where in them the model's answer is read."""
+"""The `Encoding` protocol: which tokens stand for a word, and where in them the model's answer is read.
+
+The *answer* is the one row of logits from which a word's label is taken.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -32,10 +35,13 @@ class Encoding(Protocol):
 
 @dataclass(frozen=True)
 class SymbolEncoding(TokenLayout):
-    """The encoding with one token for each symbol, between a fixed prompt and a fixed suffix."""
+    """The encoding with one token for each symbol, between a fixed prompt and a fixed suffix.
+
+    `TokenLayout` holds those tokens, and supplies `encode` and the two counts.
+    """
 
     read_at: str = "last"  # "last", "first" or "mean", over all tokens including the prompt and the suffix
-    pad_token: int | None = None  # "last" skips this token
+    pad_token: int | None = None  # if given, "last" means the last token that is not this one
 
     @property
     def reads_last(self) -> bool:

@@ -45,23 +45,30 @@ class Options:
         prompt: The tokens before every word. By default, the start token.
         prompt_text: The prompt as text, for a model with a tokenizer.
         suffix: The tokens after every word, for a classifier that answers at a closing token.
-        outputs: The outputs that labels are made from; for a classifier, their names.
-        read_at: Where the answer is read: "last", "first" or "mean". By default, by the model's own rule.
+        outputs: The outputs that labels are made from or, for a classifier, new names for all of its outputs.
+        read_at: The token whose logits label a word: "last", "first", or the "mean" of all. By default, the model's
+            own rule.
         dtype: The arithmetic that the verdict is about: "float64", "float32", "bfloat16" or "float16". By default,
             the model's own.
         labels: What a word's label is: the top output ("argmax", the default), the set of outputs that may come next
             ("support"), or the nearest cluster of output distributions ("distribution").
-        threshold: A symbol with a lower probability is impossible. For "support", the default is a logit below 0.
+        threshold: A next symbol with a lower probability counts as impossible. Without it, "support" keeps the outputs
+            whose logit is above 0.
         accept: With "support", the output whose presence means that a word is accepted. The result is then a DFA.
         tolerance: How far two distributions may be apart, in total variation, and still count as the same.
         fit: The machine to learn: the automaton that equals the model ("exact"), the one that it follows apart from
-            its errors ("core"), a PDFA ("probabilistic"), or a weighted automaton of least rank ("hidden").
+            its errors ("core"), a PDFA ("probabilistic"), or a weighted automaton of least rank ("hidden"). The last
+            two are learned from the next-symbol probabilities on words that the model itself generates.
         max_states: The most states of a "core" or "probabilistic" automaton.
-        engine: How the labels are found: by merging equal caches ("cascade"), by running words ("tree"), or "auto".
+        engine: How the labels of all words are found: from the weights, by merging equivalent key-value caches
+            ("cascade"); by running the words ("tree"); or by the first of these that serves the model ("auto").
         certify: Whether to prove the answer, so that the result has a `certificate`.
-        seconds: A limit on the time, which also sets the amount of work. By default the work is fixed.
-        memory: Gigabytes for the algorithms' own tables.
-        words: How sampled words are drawn: "uniform", "balanced" by label, from the "model", or from a file's lines.
+        seconds: A limit on the time, which also sets how much computation is planned. By default there is no limit, and
+            a run plans what takes about 30 s on two cores: 90 s with `certify`, and 30 s more for each specification.
+        memory: The gigabytes that the algorithms may use, beside the model's weights.
+        words: How words are sampled to estimate how often the labels agree: "uniform", "balanced" by label, from the
+            "model", or from a file's lines. The "probabilistic" and "hidden" fits choose their own words, so with them
+            only "uniform" and "model" are accepted, and neither changes which words are drawn.
         seed: The seed for sampling and search.
         device: The torch device for forward passes, such as "cuda".
         scheduler: The address of a Dask scheduler whose workers share the words.
@@ -129,7 +136,7 @@ class Options:
                 object.__setattr__(self, name, tuple(map(str, getattr(self, name))))
 
     def _check_probabilistic_fit(self) -> None:
-        """Raise if an option is given that applies only to fits on labels."""
+        """Raise if an option is given that applies only to fits on labels. The default of `words` passes as unset."""
         inapplicable = {
             '`labels="support"`': self.labels == "support",
             "`certify=True`": self.certify,

@@ -1,10 +1,10 @@
 """Readouts: the rules that turn a model's logits into a label and a margin.
 
 The *margin* is how far the logits, or the scores derived from them, are from giving another label. A `Signed` readout
-also works in reverse, and turns a label into inequalities on the logits. The *sink* is the rejecting state that a word
-enters with a symbol that the label before it forbids; its label is `DEAD`.
+also works in reverse, and turns a label into inequalities on the logits. Some labels say which symbols may come next.
+Any other symbol then leads to the *sink*, a rejecting state whose label is `DEAD`.
 
-A readout holds no state, so each `Reading` has its own table of label names.
+A readout remembers nothing between calls, so each `Reading` has its own list of label names.
 """
 
 import math
@@ -25,8 +25,8 @@ from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.util.errors import Error
 
 NEAR_TIE = 1e-4  # float32 rounding can plausibly close a smaller margin
-NEAR_FRACTION = 5e-4  # half a unit in the third decimal, to which other numbers are rounded
-MAX_CENTRES = 64  # an automaton with more labels than this would be unreadable
+NEAR_FRACTION = 5e-4  # `Number` takes a value this near a fraction for that fraction; half its rounding step
+MAX_CENTRES = 64  # clusters of `Distribution`; an automaton with more labels than this would be unreadable
 OTHER = "other"
 
 
@@ -151,7 +151,7 @@ class Argmax(Signed, Ranked):
 
 @dataclass(frozen=True)
 class Support(Signed):
-    """The readout whose label is a set: the outputs with a logit above 0, or with a probability above `threshold`."""
+    """The readout whose label is a set: the outputs with a probability above `threshold`, or else a logit above 0."""
 
     outputs: tuple[str, ...]
     threshold: float | None
@@ -164,11 +164,11 @@ class Support(Signed):
         return np.array([output not in self.unscored for output in self.outputs])
 
     def scored(self, values: Tensor) -> Tensor:
-        """Return the columns of values [..., output] that belong to scored outputs."""
+        """Return values [..., output] without the columns of the outputs in `unscored`."""
         return values[..., torch.from_numpy(self.is_scored)] if self.unscored else values
 
     def restricted(self, label: str) -> str:
-        """Return the label without its unscored outputs."""
+        """Return the label without the outputs in `unscored`."""
         members = self.members(label) - self.unscored
         return label if label == DEAD else self.format_label([output for output in self.outputs if output in members])
 
@@ -179,7 +179,7 @@ class Support(Signed):
     def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
         scores = self.scores(logits)
         chosen = (scores > 0).cpu().numpy() & self.is_scored
-        label, first = number_rows(np.packbits(chosen, axis=1))
+        label, first = number_rows(np.packbits(chosen, axis=1))  # each row's group of equal rows; each group's first
         names = tuple(self.format_label([self.outputs[output] for output in chosen[row].nonzero()[0]]) for row in first)
         return names, label, self.scored(scores).abs().amin(1)
 

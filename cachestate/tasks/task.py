@@ -1,8 +1,11 @@
 """The `Task`: everything that turns a model into a function from words to labels.
 
-When a label says which symbols may come next, a word that goes on with any other symbol enters the *sink*: a rejecting
-state that it never leaves. When `accept` is set, each label has two forms. The readout gives a set of outputs, and the
-user sees only "accept" or "reject".
+The *readout* is the rule that turns logits into a label: the top output, a set of outputs (`Support`), or the nearest
+cluster of output distributions (`Distribution`). The *scope* is the range of word lengths that a claim is about.
+
+When labels say which symbols may come next (the readout `prunes`), a word that goes on with any other symbol enters the
+*sink*: a rejecting state that it never leaves. When `accept` is set, each label has two forms. The readout gives a set
+of outputs, and the user sees only "accept" or "reject".
 """
 
 from collections.abc import Iterable, Sequence
@@ -69,7 +72,7 @@ class Task:
 
     @property
     def sink(self) -> str | None:
-        """The label of a word that has a symbol which the label before it forbids; None if labels forbid nothing."""
+        """The label of a word in which some prefix's label forbids the next symbol; None if labels forbid nothing."""
         return DEAD if isinstance(self.readout, Distribution | Support) and self.readout.prunes else None
 
     @property
@@ -92,10 +95,10 @@ class Task:
         return np.array(rows, bool).reshape(len(labels), len(self.alphabet))
 
     def support_of(self, dfa: Automaton) -> Automaton:
-        """Relabel a DFA with the sets of outputs that a model of its language should give.
+        """Relabel a minimal DFA with the sets of outputs that a model of its language should give.
 
-        A state's set has the symbols that can still lead to acceptance, and `accept` if the state accepts. A state from
-        which no word is accepted gets the sink's label.
+        A state's set has the symbols that can still lead to acceptance, and the output `self.accept` if the state
+        accepts. A state that rejects and is never left gets the sink's label.
         """
         live, labels = live_states(dfa, REJECT), []
         for state, row in enumerate(dfa.delta):
@@ -109,8 +112,8 @@ class Task:
     def restricted_to(self, automaton: Automaton) -> "Task":
         """Return the same task, except that outputs which the automaton's labels never name are left out of labels.
 
-        The alphabet's symbols are always kept. Only a task whose labels are sets of next symbols, without `accept`,
-        changes.
+        The alphabet's symbols are always kept. The task is returned unchanged if `accept` is set, or if its labels are
+        not sets of next symbols.
         """
         if self.accept is not None or not isinstance(self.readout, Support) or not self.readout.prunes:
             return self

@@ -1,4 +1,8 @@
-"""Choosing a task's alphabet, prompt, suffix and outputs, from a model's token names and the user's options."""
+"""Chooses which tokens a model is given and which of its outputs are read, from its config and the user's options.
+
+The model's input is the *prompt*, then one token for each symbol of a word, then the *suffix*. The word's *label* is
+made from the logits of the chosen outputs.
+"""
 
 from collections.abc import Sequence
 
@@ -8,7 +12,7 @@ from cachestate.tasks.encoding import SymbolEncoding
 from cachestate.tasks.options import Options
 from cachestate.util.errors import Error, LimitError, warn
 
-MAX_SYMBOLS = 4096  # with a language model's whole vocabulary, no length above 1 could be covered
+MAX_SYMBOLS = 4096  # with a language model's whole vocabulary, not even all words of two symbols could be run
 SIGN_LABELS = "reject", "accept"  # the labels of a single output: not positive, and positive
 GENERIC_NAMES = "LABEL_0", "accept"  # names of a single output that add nothing to those labels
 
@@ -58,7 +62,9 @@ def _prompt(model: Model, vocab: Sequence[str], options: Options) -> list[int]:
 def outputs_of(model: Model, count: int, options: Options) -> tuple[tuple[int, ...], tuple[str, ...]]:
     """Return the ids and the names of the outputs that labels are made from, among the model's `count` outputs.
 
-    A model with a single output is read by its sign. It gets two outputs here, one of which is the constant 0.
+    A single output is usually read by its sign: it is paired with a second output, the constant 0, and the greater
+    wins. That is not done if the output is a plain number, if labels are sets of outputs (`labels="support"`), or if
+    the vocabulary has just one token, which the output then predicts.
     """
     config = config_of(model)
     vocab, names, chosen = config.vocab or (), config.outputs, options.outputs
@@ -84,7 +90,8 @@ def outputs_of(model: Model, count: int, options: Options) -> tuple[tuple[int, .
 def _renames(chosen: Sequence[str], names: Sequence[str], count: int, are_tokens: bool) -> bool:
     """Return whether `outputs=` gives new names to all outputs, rather than choosing among the existing `names`.
 
-    A classifier may have as many outputs as tokens, so `are_tokens` alone does not rule out new names.
+    It does if some `chosen` name is new, unless the outputs seem to be the vocabulary (`are_tokens`) and fewer or more
+    than all `count` are named. A classifier may happen to have as many outputs as tokens, so a full list still renames.
     """
     return not set(chosen) <= set(names) and (len(chosen) == count or not are_tokens)
 

@@ -1,8 +1,9 @@
 """The verification stage that proves lower bounds on the margins from the weights, by branch and bound.
 
 A word's *margin* is the gap in logits between the expected label and the next best, so a positive bound proves every
-word of a length at once. The proof itself is in `cachestate.proof`. This module decides which lengths to attempt, and
-whether the prover deserves more of the budget than the exhaustive test.
+word of a length at once. The proof itself is in `cachestate.proof`, and goes in *rounds*, each with finer bounds and
+more splits. This module decides which lengths to attempt, and whether the prover deserves more of the budget than the
+*exhaustive test*, which runs every word. The budget counts *work*, in units of about one multiplication.
 """
 
 from dataclasses import dataclass, field, replace
@@ -21,12 +22,12 @@ from cachestate.verification.evidence import CheckResult, Proved
 FEW_WORDS = 100_000  # so few are checked as quickly by forward passes as by bounds through several blocks
 # Bounds that still trail the exhaustive test after this much work are loose, and not just short of time.
 FAIR_WORK = 4 * WORK_PER_SECOND
-LIGHT_LEVELS = 2  # rounds of the prover, if every word has been run and bounds would only give a faster certificate
+LIGHT_LEVELS = 2  # rounds, if every word has been run and bounds would only give a proof that is faster to check
 
 
 @dataclass(frozen=True)
 class ProvedByBounds(Proved):
-    """A proof by bounds, with the hints (axes and splits) from which a certificate's checker can repeat it."""
+    """A proof by bounds, with *hints*: the prover's choices, such as where it split, from which it can be repeated."""
 
     hints: Hints = field(default_factory=Hints, kw_only=True)
 
@@ -36,7 +37,7 @@ class BoundsStage:
 
     Args:
         backend: The model's weights in float64.
-        automaton: The specification, with labels in the form that the readout produces.
+        automaton: The specification, with labels as they are read from the logits (not reduced to accept or reject).
         length: The greatest length to prove.
         least_margin: The margin that every word must be shown to have.
         rounds: The most rounds of branch and bound. By default all that the prover has.
@@ -51,6 +52,7 @@ class BoundsStage:
         rounds: int | None = None,
     ) -> None:
         self.backend, self.rounds = backend, rounds or len(LEVELS)
+        # The inequalities that the logits must meet in each state. No model can meet them past `conditions.length`.
         self.conditions = replace(conditions_of(backend.task, automaton), least_margin=least_margin)
         self.prover = Prover(backend, self.conditions, max(min(length, self.conditions.length), 0))
         self.proved = 0  # all lengths up to this one are proved
@@ -59,7 +61,9 @@ class BoundsStage:
         self.is_behind = False  # whether the exhaustive test has reached a greater length
 
     def advance(self, checked: CheckResult, budget: Budget) -> ProverResult | None:
-        """Continue the proof, short of the first length that is known to differ.
+        """Continue the proof, short of the first length at which some word is known to get a wrong label.
+
+        `checked` is what all stages have found so far. Every word agrees up to its `exact_length`.
 
         Returns:
             The bounds so far, or None if there is nothing worth proving.
@@ -73,16 +77,17 @@ class BoundsStage:
             return None
         had_enough_work = budget.work >= FAIR_WORK and not self.is_light
         bounded = self.prover.advance(goal, budget, min(LIGHT_LEVELS, self.rounds) if self.is_light else self.rounds)
-        self.proved = Proved("bounds", {0: 1.0} | bounded.margins).length
+        self.proved = Proved("bounds", {0: 1.0} | bounded.margins).length  # the empty word is checked elsewhere
         self.is_behind = max(bounded.margins, default=0) < min(checked.exact_length, self.prover.goal)
         if not (self.is_behind and had_enough_work):
             return bounded
+        # Report the open lengths as due to a loose bound, which more time would hardly help.
         loose = dict.fromkeys(range(self.proved + 1, self.prover.goal + 1), LOOSE_BOUND)
         return replace(bounded, reasons=loose | bounded.reasons)
 
     @property
     def is_promising(self) -> bool:
-        """Whether the proof is unfinished, and has kept up with an exhaustive test that had somewhat less budget.
+        """Whether the proof is unfinished, and has reached as great a length as the exhaustive test.
 
         The exhaustive test gains about one symbol each time its work doubles. Bounds that keep up with it gain far
         more.

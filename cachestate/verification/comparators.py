@@ -2,7 +2,11 @@
 
 A word's *margin* is the gap in logits between its label and the next best. Its *signed margin* is positive if the model
 gives it the expected label, and negative if not. It is infinite if nothing is expected, because the word's state has no
-label or is the rejecting sink. There is one comparator for each kind of readout.
+label or is the *sink*: the rejecting state after a symbol that a label forbids.
+
+The task's *readout* is its rule from logits to labels, and each kind has a comparator. A `Ranked` readout gives the
+label of the highest score, and `Support` the set of outputs with a positive score. If the task names an `accept`
+output, the user sees only "accept" or "reject" in place of such a set.
 """
 
 from abc import ABC, abstractmethod
@@ -22,7 +26,7 @@ from cachestate.tasks.task import Task
 
 Labels = Sequence[str | None]  # the expected labels, into which `states` are indices
 
-WORK_PER_LOGIT = 25  # a few passes over memory
+WORK_PER_LOGIT = 25  # in units of about one multiplication: a few passes over memory
 WORK_PER_NAME = 2000  # for each word whose label has to be built as a string
 FEW_OUTPUTS = 4  # on a CPU, torch is slow to reduce an axis this short
 
@@ -50,12 +54,12 @@ class Comparator(ABC):
     def signed_margin_along(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
         """Return the signed margins [word, length + 1] for the logits of all prefixes of the words.
 
-        The values after a prefix that differs have no meaning.
+        The values after a prefix with a wrong label have no meaning.
         """
         signed_margin = self.signed_margin(logits, states)
         if self.task.sink is None:
             return signed_margin
-        # An automaton may have a move on a symbol that its own label forbids. The model's word is in the sink after it.
+        # An automaton may move on a symbol that its state's label forbids. The model then puts the word in the sink.
         is_dead = (self._symbol_scores(logits, words, states) < 0).cummax(1).values
         return signed_margin.masked_fill_(is_dead & ~self.is_free[states], -torch.inf)
 
@@ -82,11 +86,11 @@ class _ArgmaxComparator(Comparator):
     def __init__(self, task: Task, labels: Labels, device: torch.device, readout: Ranked) -> None:
         super().__init__(task, labels, device)
         self.readout = readout
-        self.claimed = torch.from_numpy(label_numbers(labels, readout.known_labels)).to(device)
-        self.scored = torch.from_numpy(readout.label_of).to(device)
+        self.label_of_state = torch.from_numpy(label_numbers(labels, readout.known_labels)).to(device)
+        self.label_of_score = torch.from_numpy(readout.label_of).to(device)
 
     def _signed_margin(self, logits: Tensor, states: Tensor) -> Tensor:
-        scores, is_expected = self.readout.scores(logits), self.claimed[states][..., None] == self.scored
+        scores, is_expected = self.readout.scores(logits), self.label_of_state[states][..., None] == self.label_of_score
         expected = scores + torch.where(is_expected, 0.0, -torch.inf)
         others = scores + torch.where(is_expected, -torch.inf, 0.0)
         return _greatest(expected) - _greatest(others)
@@ -105,16 +109,18 @@ class _SetComparator(Comparator):
         super().__init__(task, labels, device)
         self.readout = readout
         distinct, label_of = label_groups(labels)
-        self.claimed = torch.from_numpy(label_of).to(device)
+        self.label_of_state = torch.from_numpy(label_of).to(device)
+        # For each distinct label: +1 for its members and -1 for other outputs, or None if no logits give that label.
         signs = [readout.signs(label) for label in distinct]
         self.is_impossible = torch.tensor([row is None for row in signs], device=device)
         rows = [np.ones(len(task.outputs)) if row is None else row for row in signs]
         self.signs = torch.tensor(np.array(rows), dtype=torch.float32, device=device)
 
     def _signed_margin(self, logits: Tensor, states: Tensor) -> Tensor:
-        claimed = self.claimed[states]
-        least = self.readout.scored(self.readout.scores(logits) * self.signs[claimed]).amin(-1)
-        return least.masked_fill_(self.is_impossible[claimed], -torch.inf)
+        expected = self.label_of_state[states]
+        # `scored` drops any outputs that are left out of all labels.
+        least = self.readout.scored(self.readout.scores(logits) * self.signs[expected]).amin(-1)
+        return least.masked_fill_(self.is_impossible[expected], -torch.inf)
 
 
 class _NameComparator(Comparator):
@@ -162,7 +168,7 @@ def comparator_for(task: Task, labels: Labels, device: torch.device) -> Comparat
     readout = task.readout
     if isinstance(readout, Ranked):
         return _ArgmaxComparator(task, labels, device, readout)
-    if isinstance(readout, Support) and has_conditions(task):
+    if isinstance(readout, Support) and has_conditions(task):  # which needs the outputs to have distinct names
         return _SetComparator(task, labels, device, readout)
     return _NameComparator(task, labels, device)
 
@@ -170,8 +176,8 @@ def comparator_for(task: Task, labels: Labels, device: torch.device) -> Comparat
 def user_comparator_for(task: Task, labels: Labels, device: torch.device) -> Comparator:
     """Return a comparator for labels in the form that the user sees.
 
-    If the task has an `accept` output, only `signed_margin_along` is complete, since acceptance depends on all
-    prefixes.
+    If the task has an `accept` output, use `signed_margin_along`: `signed_margin` reads only that output, and misses
+    a symbol that an earlier prefix forbade.
     """
     if task.accept is not None and isinstance(task.readout, Support):
         return _AcceptanceComparator(task, labels, device, task.readout)

@@ -1,4 +1,9 @@
-"""Confirming suspected counterexamples, and finding them among labels that are already known."""
+"""Confirming suspected counterexamples, and finding them among labels that are already known.
+
+A counterexample (`Refuted`) is a word that a model labels differently from a specification. The *backend* computes the
+model's logits, and its *task* says how they become labels. A `Behaviour` holds the model's labels of all words up to
+some length.
+"""
 
 from cachestate.automata.layered.behaviour import Behaviour, Comparison
 from cachestate.automata.machine import Automaton
@@ -13,7 +18,10 @@ from cachestate.verification.evidence import Agreement, Covered, Evidence, Rate,
 
 
 def confirm(backend: Backend, spec: Spec, word: Word | None) -> list[Refuted]:
-    """Return the shortest prefix of the word that the model's own forward pass gets wrong, or an empty list."""
+    """Return the shortest prefix of the word that the model's own forward pass gets wrong, or an empty list.
+
+    A prefix is skipped if it is *undecidable*: its label rests on rounding in model code that cannot be run here.
+    """
     if word is None:
         return []
     word = word[: backend.task.max_length]
@@ -21,7 +29,7 @@ def confirm(backend: Backend, spec: Spec, word: Word | None) -> list[Refuted]:
     trace = spec.trace(symbols)
     for length, (label, index) in enumerate(zip(shown_labels(backend, word), trace.label_indices[0])):
         if label is not None and (expected := trace.labels[index]) is not None and label != expected:
-            backend.audit(word[:length])
+            backend.audit(word[:length])  # raises if an approximation, such as float32, was too coarse on it
             if not backend.is_undecidable(symbols[:, :length]):
                 return [Refuted(word[:length], label, expected)]
     return []
@@ -34,11 +42,12 @@ def first_difference(task: Task, behaviour: Behaviour, automaton: Automaton) -> 
 
 
 def compare_observed(backend: Backend, behaviour: Behaviour, spec: AutomatonSpec) -> list[Evidence]:
-    """Count, for each length, the words whose observed label is the automaton's, and confirm the first other word."""
+    """Return the share of each length's words whose label is the automaton's, and confirm the first that differs."""
     compared = _compared(backend.task, behaviour, spec.automaton, by_label=True)
     backend.audit(compared.counterexample)
     rows = []
     for length, share in enumerate(compared.shares):
+        # Every word was counted, so a rate has no number of samples, and its interval is one point.
         by_label = {label: Rate(rate, None, rate, rate) for label, rate in compared.by_label.get(length, {}).items()}
         rows += [] if share is None else [Agreement(length, share, None, share, share, by_label)]
     return [
@@ -48,5 +57,9 @@ def compare_observed(backend: Backend, behaviour: Behaviour, spec: AutomatonSpec
 
 
 def _compared(task: Task, behaviour: Behaviour, automaton: Automaton, by_label: bool = False) -> Comparison:
+    """Compare the labels as the user sees them, leaving words in the rejecting sink out of the shares.
+
+    If the task has an `accept` output, a label that is a set of outputs is seen as "accept" or "reject".
+    """
     shown = behaviour if task.accept is None else behaviour.renamed(task.user_label)
     return shown.compare(automaton, task.user_sink, by_label)

@@ -4,8 +4,11 @@ A prefix is *possible* if the process allows each of its symbols. Its *gap* is t
 two next-symbol distributions, and the two *differ* on a prefix whose gap exceeds the tolerance. Every possible prefix
 is counted, breadth first, as far as the budget goes. Longer ones are sampled, and a beam search looks for large gaps.
 
-Each mean is over all possible prefixes in range, weighted by their probability under the model. The loss gap alone is
-weighted by the process's probabilities.
+Each mean is over all possible prefixes up to `scope.max_length`, weighted by their probability under the model. The
+*loss gap*, KL(process, model), alone is weighted by the process's probabilities. A *side* is the model or the process.
+
+The *backend* computes the model's logits, perhaps in float32. Its `exact` form avoids that approximation, and its
+`definitive` form is the model's own forward pass. *Work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -43,12 +46,14 @@ from cachestate.verification.paired_prefixes import MODEL, PROCESS, ModelAndProc
 from cachestate.verification.schedule import Schedule, Stage
 from cachestate.verification.verifier import Settings, Verifier
 
-MAX_TRIE_LEAVES = 128  # the most leaves in a suffix trie when counting; enough that running a prefix again adds little
+MAX_TRIE_LEAVES = 128  # of a suffix trie, when counting; enough that the prefix before it is a small part of the cost
 BEAM, BEAM_NODES = 256, 16  # the beam's width, and the most leaves in the trie that extends it
 # The share of memory for the prefixes of one length. It is small because they are copied, and the previous length's
 # are still held.
 KEPT_SHARE = 1 / 16
 SHOWN_PROBABILITIES = 6  # in a message; if there are more symbols, those on which the two differ most
+# The means that are reported: of the gap, of KL(model, process), of whether the two differ, of the model's probability
+# of the symbols that the process rules out, and of KL(process, model).
 MEANS = "mean_tv", "kl", "beyond_tolerance", "impossible", "loss_gap"
 WEIGHED_BY = [MODEL, MODEL, MODEL, MODEL, PROCESS]  # for each mean, the side whose probabilities weight it
 TERMS = 2 + len(MEANS) + 1  # see `DistributionVerifier`
@@ -124,7 +129,7 @@ class DistributionVerifier(Verifier):
             The prefixes of the last counted length that have the largest gaps.
         """
         frontier = widest = self.pair.empty(budget)
-        if self.task.has_empty:
+        if self.task.has_empty:  # else the model does not predict a word's first symbol
             self.sums[0] = self.terms(frontier).sum(0)
             self.record(frontier)
         with suppress(OutOfTime), budget.bar("counting", self.scope.max_length, "length") as bar:
@@ -147,7 +152,7 @@ class DistributionVerifier(Verifier):
         return widest
 
     def affordable_suffixes(self, frontier: Prefixes, nodes: int, budget: Budget) -> SuffixTrie | None:
-        """Return the deepest complete trie with at most `nodes` leaves that the budget affords, or None.
+        """Return the deepest trie of all suffixes that has at most `nodes` leaves and is within the budget, or None.
 
         A trie of depth 1 may have more leaves, and after the empty word it is returned whatever it costs.
         """
@@ -248,6 +253,7 @@ class DistributionVerifier(Verifier):
         """Return the counted and the sampled rates of agreement, and the counterexample if it is confirmed."""
         beyond = 2 + MEANS.index("beyond_tolerance")
         shares = {length: float(1 - sums[beyond] / sums[MODEL]) for length, sums in self.sums.items() if sums[MODEL]}
+        # An `Agreement` is a length, a rate, the number of samples (None if counted), and the ends of an interval.
         counted = tuple(Agreement(length, share, None, share, share) for length, share in shares.items())
         evidence: list[Evidence] = [Covered(self.counted, frozenset(self.differing), counted)]
         sampled = []

@@ -1,8 +1,12 @@
 """The kinds of evidence that verification produces, and `combine`, which turns them into one `CheckResult`.
 
-Each stage adds evidence about one specification, and none changes another's. Only `combine` decides how far the model
-agrees: a counterexample always wins, and samples never raise the exact length. A *margin* is the gap in logits between
-a word's label and the next best.
+Verification compares the labels that a model gives to words with a specification's, over a *scope*: a range of lengths.
+Each of its stages adds evidence, and none changes another's. Only `combine` decides how far the model agrees: a
+counterexample always wins, and samples never raise the *exact length*, up to which every word is known to agree. A
+*margin* is the gap in logits between a word's label and the next best.
+
+`BUDGET`, `LOOSE_BOUND`, `NEAR_TIE_REASON` and `PAST_A_DIFFERENCE` say why a length is not proved: the budget ended, the
+bounds were too weak, a margin is within rounding, or a shorter word is wrong.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,7 +34,7 @@ class Agreement:
     """The rate of agreement at one length, with the fields of `Rate`, overall and for each expected label."""
 
     length: int
-    share: float  # of the words outside the rejecting sink, unless the `words` option says otherwise
+    share: float  # of the words outside the rejecting sink, unless the user chose another distribution of words
     samples: int | None
     low: float = 0.0
     high: float = 1.0
@@ -48,7 +52,7 @@ class Covered:
 
 @dataclass(frozen=True)
 class Enumerated(Covered):
-    """Every word of up to `length` symbols was run by the exhaustive test, for this specification alone."""
+    """Every word of up to `length` symbols was run for this specification, not looked up among known labels."""
 
     min_margin: float  # over the lengths before the first that differs
 
@@ -57,7 +61,8 @@ class Enumerated(Covered):
 class Proved:
     """At each length in `margins`, every word gets the expected label with at least that margin."""
 
-    method: str  # "cascade", "bounds" or "enumeration"
+    # "cascade" (merging equal key-value caches), "bounds" (branch and bound), or "enumeration" (running every word)
+    method: str
     margins: Mapping[int, float]
     float32_margin: float | None = None  # a margin that also allows for float32 rounding, if that was bounded
     reasons: Mapping[int, str] = field(default_factory=dict)  # why a length failed, unless the budget ended
@@ -93,10 +98,10 @@ class Tied:
 
 @dataclass(frozen=True, kw_only=True)
 class Distance:
-    """How far a model's next-symbol distributions are from a machine's. The fields are the report's `distance`.
+    """How far a model's next-symbol distributions are from a machine's. The JSON report has the same fields.
 
-    A prefix is *possible* if the machine allows each of its symbols. Means are over the possible prefixes in range,
-    each weighted by its probability under the model.
+    A prefix is *possible* if the machine allows each of its symbols. Means are over the possible prefixes of up to
+    `length` symbols, each weighted by its probability under the model.
 
     Attributes:
         mean_tv: The mean total variation distance.
@@ -105,7 +110,7 @@ class Distance:
         worst_probability: The probability that the model's output begins with that prefix.
         kl: The mean of KL(model, machine) in nats, over the symbols that the machine allows.
         loss_gap: The mean of KL(machine, model), with prefixes weighted by the machine's probabilities.
-        beyond_tolerance: The share of the weight on prefixes whose distance exceeds the tolerance.
+        beyond_tolerance: The share of the weight on prefixes whose distance exceeds the user's `tolerance`.
         impossible: The mean probability that the model gives to symbols that the machine rules out.
         dropped: The model's total probability of the words of `length` symbols that are not possible.
         samples: The number of sampled words, or None if every prefix was counted.
@@ -148,7 +153,7 @@ class CheckResult:
     differing: frozenset[int]  # the lengths at which some word is known to differ
     agreement: list[Agreement]  # the rates at lengths past `exact_length`
     proof: Proved | None  # the proof that reaches furthest; of two such, the later
-    enumerated: Enumerated | None = None  # the exhaustive test that reaches furthest
+    enumerated: Enumerated | None = None  # the one of that kind that reaches furthest
     reasons: Mapping[int, str] = field(default_factory=dict)  # why a length is not proved, from all proofs
     tie: int | None = None  # the shortest length at which a word has two labels within rounding
     distance: Distance | None = None  # None unless probabilities were compared on at least one prefix
@@ -193,6 +198,7 @@ class CheckResult:
             return None
         if min(self.differing, default=length) < length:
             return PAST_A_DIFFERENCE
+        # Bounds that are too weak at a shorter length are taken to be too weak here.
         is_cut_off = any(shorter < length and why == LOOSE_BOUND for shorter, why in self.reasons.items())
         return self.reasons.get(length, LOOSE_BOUND if is_cut_off else BUDGET)
 

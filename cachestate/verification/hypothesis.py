@@ -1,4 +1,9 @@
-"""An automaton under test, in the two labellings that verification needs."""
+"""An automaton under test, in the two labellings that verification needs.
+
+The *task* says how a model's logits become labels. A label may be the set of outputs that can come next. If the task
+names one of them as `accept`, the user sees only whether the set holds it: "accept" or "reject". A symbol outside the
+set leads to the rejecting *sink*, whose label is `task.sink`, or `task.user_sink` as the user sees it.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +17,15 @@ from cachestate.tasks.task import Task
 
 @dataclass(frozen=True)
 class Hypothesis(AutomatonSpec):
-    """An automaton with the labels that the user sees, and the same machine with the readout's own labels.
+    """An automaton with the labels that the user sees, and the same machine with the labels that logits give.
 
     The two differ only if the task has an `accept` output. Then `automaton` is a DFA, while `detailed` labels each
     state with a set of outputs. Proofs are about `detailed`.
     """
 
     detailed: Automaton = field(kw_only=True)
-    is_exact_fit: bool = field(default=False, kw_only=True)  # it was built to equal the observations
+    # Whether it was built to give exactly the model's labels on the words that the learner observed.
+    is_exact_fit: bool = field(default=False, kw_only=True)
 
     @staticmethod
     def of(
@@ -29,7 +35,8 @@ class Hypothesis(AutomatonSpec):
         if detailed is None:
             detailed = automaton if task.accept is None else task.support_of(automaton)
         if not task.has_empty and detailed.labels[detailed.start] == task.sink:
-            detailed = without_empty_word(detailed)  # a label that is never read must not make every word dead
+            # The model gives the empty word no label, so this one must not put every word in the sink.
+            detailed = without_empty_word(detailed)
         return Hypothesis(automaton, task.user_sink, detailed=detailed, is_exact_fit=is_exact_fit)
 
     def provable_length(self, task: Task) -> int:

@@ -1,9 +1,9 @@
-"""Estimates a rate of agreement, with a 95% interval, from importance-weighted samples.
+"""Estimates how often a model agrees with an automaton, with a 95% interval, from importance-weighted words.
 
 The samples at one length are prefixes of longer, uniformly drawn words. They are not uniform themselves, since
 automaton states with many continuations come up too often. But they are uniform within each state, so a prefix is
-weighted by its state's share of the target distribution divided by its share of the sampling distribution. The interval
-is Wilson's score interval, with Kish's effective sample size.
+weighted by its state's share of the target distribution (by default, uniform words of that length) divided by its share
+of the sampling distribution. The interval is Wilson's score interval, with Kish's effective sample size.
 """
 
 import numpy as np

@@ -2,8 +2,12 @@
 
 The stages compare labels that are already known, sample words, run every word, prove lower bounds on the margins (the
 gaps in logits between the expected label and the next best), and search for counterexamples. Each stage adds evidence,
-and none changes another's. The known labels may come from the *cascade*, the exact extraction that merges equal
-key-value caches.
+and none changes another's. The known labels are the *observations*. They cover all words up to some length, and come
+from running a prefix tree of words or from the *cascade*, the exact extraction that merges equal key-value caches.
+
+The *backend* computes the model's logits, and its `exact` form is a `ReferenceBackend` if the weights are available. A
+specification has a *table* if it is an explicit automaton, and is then wrapped as a `Hypothesis`. A *certificate* is a
+proof that is written out, to be checked later. *Work* is in units of about one multiplication.
 """
 
 from cachestate.automata.machine import as_automaton
@@ -75,7 +79,7 @@ class LabelVerifier(Verifier):
         backend, observations, suspects = self.backend, self.observations, list(self.settings.suspects)
         hypothesis, length = self.tabulated(min(observations.length, self.scope.max_length), Budget())
         evidence: list[Evidence] = [Covered(length, frozenset(), ())]
-        if not hypothesis.is_exact_fit:
+        if not hypothesis.is_exact_fit:  # an exact fit was built from the observed labels, and needs no comparison
             behaviour = observations.behaviour
             behaviour = behaviour if length == observations.length else behaviour.truncated(length)
             evidence = compare_observed(backend, behaviour, hypothesis)
@@ -88,7 +92,7 @@ class LabelVerifier(Verifier):
                         backend, hypothesis, PrefixTree(backend, self.scope.max_length).grow(budget)
                     )
                 )
-        if observations.proposal is not None:
+        if observations.proposal is not None:  # unproved labels of longer words, from a cascade whose bounds failed
             suspects += first_difference(backend.task, observations.proposal, hypothesis.automaton)
         return evidence + [
             refuted for word in suspects for refuted in confirm(backend, self.spec, word[: self.scope.max_length])
@@ -117,6 +121,7 @@ class LabelVerifier(Verifier):
         stage = self.exhaustive
         if not ((evidence := stage.advance(min(goal, faithful), checked.exact_length, budget)) and self.wants_proof):
             return evidence
+        # A proof covers only as many words as a check of its certificate would run again.
         margins = stage.margins[: checkable_length(stage.moves, len(stage.margins) - 1) + 1]
         return [*evidence, proof_from_margins(self.backend, hypothesis, "enumeration", dict(enumerate(margins)))]
 
@@ -128,6 +133,7 @@ class LabelVerifier(Verifier):
         if isinstance(self.spec, Hypothesis):
             return self.spec, length
         task, word_work = self.backend.task, self.backend.cost.row_work(1, length + 1)
+        # Symbols that the specification does not allow lead to a rejecting sink, whose label is `user_sink`.
         automaton, length = unroll(self.spec, length, task.user_sink, budget.work / word_work)
         budget.spend(WORK_PER_UNROLLED_MOVE * automaton.states * len(automaton.alphabet))
         return Hypothesis.of(task, automaton), length
@@ -164,8 +170,10 @@ class LabelVerifier(Verifier):
             or observations.behaviour.truncated(1).compare(hypothesis.detailed).counterexample is not None
         ):
             return None
+        # Bounds are about `detailed`, whose labels may be sets of outputs where the user's are accept or reject.
+        # Up to `provable_length`, agreeing with it implies agreeing with the user's automaton.
         length = min(goal, hypothesis.provable_length(exact.task))
-        return BoundsStage(
+        return BoundsStage(  # the margins must leave room for a near tie, and for the model's own rounding
             exact, hypothesis.detailed, length, NEAR_TIE + self.backend.rounding, self.schedule.proof_rounds
         )
 
@@ -181,5 +189,5 @@ class LabelVerifier(Verifier):
 
 
 def _is_too_coarse(observations: Observations) -> bool:
-    """Return whether the cascade's one margin for all lengths is a near tie, so that each length needs its own."""
+    """Return whether the cascade's one bound for all lengths is too small to certify, so that each needs its own."""
     return observations.engine == "cascade" and observations.margins[0] <= NEAR_TIE

@@ -3,6 +3,9 @@
 A *process* is a machine that gives next-symbol probabilities. A prefix's *gap* is the total variation distance between
 the two distributions after it. A prefix is *possible* if the process allows each of its symbols, and it does not
 continue past the end-of-word symbol.
+
+The *backend* computes the model's logits, with an error of up to `backend.allowance` in each. Its `definitive` form,
+which `recheck` also uses, is the model's own forward pass. *Work* is in units of about one multiplication.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ from cachestate.backends.suffix_trie import SuffixTrie
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.util.budget import Budget
 
-MODEL, PROCESS = 0, 1  # indices into an axis named `side`
+MODEL, PROCESS = 0, 1  # indices into an axis named `side`, which has one entry for each of the two
 # The work beside the model's forward pass: for each prefix, and for each symbol, probability and weight stored with it.
 WORK_PER_PREFIX, WORK_PER_NUMBER = 4000, 400
 BATCH_FLOATS = 2_000_000  # the most numbers in the extended prefixes of one batch
@@ -35,7 +38,7 @@ class Prefixes:
 
     words: IntArray  # [prefix, position]
     states: np.ndarray  # [prefix, ...] the process's states
-    weights: FloatArray  # [prefix, side] each side's probability of it, divided by that of sampling it
+    weights: FloatArray  # [prefix, side] each side's probability of it; if sampled, its importance weight
     model: FloatArray  # [prefix, symbol] the model's next-symbol probabilities
     process: FloatArray  # [prefix, symbol] the process's
 
@@ -132,7 +135,7 @@ class ModelAndProcess:
         for first in range(0, len(frontier), step):
             budget.check_time()
             prefixes = frontier[first : first + step]
-            budget.spend(cost.overhead(len(prefixes)))
+            budget.spend(cost.overhead(len(prefixes)))  # the work beside the forward pass, which charges its own
             logits = backend.trie_logits(
                 torch.from_numpy(prefixes.words).long().to(backend.device), suffixes, budget
             ).cpu()
@@ -158,5 +161,5 @@ class ModelAndProcess:
                 prefixes.words[rows], approximate[torch.from_numpy(rows)].to(self.backend.exact.device), budget
             )
             prefixes.model[rows] = probabilities_of(self.backend.task, true)
-            return prefixes[:]
+            return prefixes[:]  # a new batch, without the cached `gaps`
         return prefixes

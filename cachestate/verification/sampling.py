@@ -1,8 +1,13 @@
-"""Rates of agreement, estimated on sampled words.
+"""Estimates how often a model gives a word the label that a specification expects, on sampled words.
 
-Words of the full length are drawn, and their prefixes serve the shorter lengths. For an automaton, they are uniform
-over its allowed words, and the prefixes get importance weights (see `intervals.py`). For a specification without a
-table, each symbol is uniform over those that are allowed next.
+Words of the full length are drawn, and their prefixes serve the shorter lengths. A word is *allowed* if it avoids the
+specification's rejecting sink. For an explicit automaton, the words are by default uniform over the allowed ones, and
+the prefixes get importance weights (see `intervals.py`). For a specification that can only be stepped, each symbol is
+uniform over those that are allowed next. The mode "balanced" instead gives each label the same weight, and "model" lets
+the model generate the words.
+
+The *backend* computes the model's logits, perhaps in float32. Its `exact` form avoids that approximation, and its
+`definitive` form is the model as the user runs it. Its *task* says how words become tokens, and logits become labels.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,7 +36,7 @@ from cachestate.verification.evidence import Agreement, Evidence, Sampled
 from cachestate.verification.intervals import rates
 from cachestate.verification.word_lists import read_words_file
 
-BYTES_PER_CELL = 80  # for each length and state: the counts, the shares, and the odds of drawing
+BYTES_PER_CELL = 80  # for each length and state: the counts, the shares, and the sampler's probabilities
 
 WordSource = str | list[IntArray]  # one of `SAMPLING_MODES`, or a file's words grouped by length
 
@@ -65,7 +70,7 @@ def sample(
         tally = _Tally(backend.task, spec, longest)
         with backend.working():
             _add_drawn(tally, backend, source, total, budget, rng)
-        backend.audit(tally.suspect)
+        backend.audit(tally.suspect)  # raises if the approximation was too coarse on that word
     else:
         return []
     return [Sampled(tuple(tally.rows(lengths.start))), *confirm(backend, spec, tally.suspect)]
@@ -74,7 +79,7 @@ def sample(
 class _Tally:
     """Counts the words that were tried and that failed, by length and stratum.
 
-    A stratum is a state of an automaton, or a label of a specification that has no table.
+    A stratum is a state of an automaton, or a label of a specification that can only be stepped.
     """
 
     def __init__(self, task: Task, spec: Spec, length: int) -> None:
@@ -87,7 +92,7 @@ class _Tally:
         self.suspect: Word | None = None  # the shortest word that failed
 
     def is_scored(self, sink: str | None) -> BoolArray:
-        """Return which strata count in a rate, if words in `sink` do not."""
+        """Return which strata count in a rate: those with a label, except a sink that is labelled `sink`."""
         if self.automaton is None:
             return np.array([label is not None for label in self.labels], bool)
         return scored_states(self.automaton, sink)
@@ -95,6 +100,7 @@ class _Tally:
     def add(self, labelled: LabelledWords, whole_words_only: bool = False) -> None:
         """Count a batch of words, with all their prefixes unless `whole_words_only`."""
         words, trace = labelled.words, self.spec.trace(labelled.words)
+        # A specification has the labels that the user sees, such as "accept" in place of a set of outputs.
         differing = labelled.renamed(self.task.user_label).differing_from(trace.labels, trace.label_indices)
         strata = self._strata(trace)
         is_counted = self.is_scored(None if whole_words_only else self.task.user_sink)[strata]
@@ -127,6 +133,7 @@ class _Tally:
 
 
 def _add_listed(tally: _Tally, backend: Backend, by_length: list[IntArray], budget: Budget) -> None:
+    """Count a file's words, without their prefixes, until the budget ends."""
     for words in by_length:
         step = backend.word_batch(words.shape[1])
         for batch in np.split(words, range(step, len(words), step)):
@@ -164,7 +171,7 @@ def _sampler(
         )
 
     samplers = [PathSampler(automaton, length, sink)]
-    tally.wanted = samplers[0].live_shares() * tally.is_scored(sink)
+    tally.wanted = samplers[0].live_shares() * tally.is_scored(sink)  # each state's share of the allowed words
     if mode == "balanced":
         label_of = label_groups(automaton.labels)[1]
         totals = np.array([np.bincount(label_of, shares)[label_of] for shares in tally.wanted])

@@ -1,4 +1,8 @@
-"""What the stages of one verification share, whether they compare labels or distributions."""
+"""What the stages of one verification share, whether they compare labels or distributions.
+
+A verification compares a model with a specification, on the word lengths in a *scope*. A label's *margin* is the gap in
+logits to another label.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,12 +21,12 @@ from cachestate.verification.schedule import Stage
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The optional inputs of `verify`."""
+    """The optional inputs of a verification."""
 
     seed: int = 0
-    executor: Executor = field(default_factory=SerialExecutor)
+    executor: Executor = field(default_factory=SerialExecutor)  # runs batches, perhaps on several workers
 
-    # For labels.
+    # For a specification that gives each word a label.
     words: WordSource = "uniform"  # how sampled words are drawn
     wants_proof: bool = False  # whether lower bounds on the margins are wanted, and not only agreement
     wants_certificate: bool = False  # whether such a proof will also be written out and checked
@@ -30,7 +34,7 @@ class Settings:
     suspects: Sequence[Word] = ()  # words that may be counterexamples, and are run first
     known: Sequence[Evidence] = ()  # evidence that need not be found again
 
-    # For distributions.
+    # For one that gives the next symbol's distribution.
     tolerance: float = 0.1  # in total variation; two distributions that are further apart differ
     threshold: float = 0.0  # a symbol to which the specification gives a lower probability is not allowed
 
@@ -54,7 +58,11 @@ class Verifier(ABC):
 
 
 def audited(backend: Backend, evidence: Sequence[Evidence], scope: Scope) -> CheckResult:
-    """Combine evidence with the backend's ties, after checking its precision on each counterexample."""
+    """Combine the evidence, and raise if the backend's logits were too imprecise on a counterexample (`Refuted`).
+
+    The backend, which computes the model's logits, adds its *ties*: the lengths at which it saw rounding change a
+    label.
+    """
     for item in evidence:
         if isinstance(item, Refuted):
             backend.audit(item.word)

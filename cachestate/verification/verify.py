@@ -1,4 +1,7 @@
-"""The entry point of verification: run a schedule's stages on a backend and a specification."""
+"""The entry point of verification: compare a model with a specification, one stage after another.
+
+The stages sample words, run all words, bound the logits from the weights, or search for a counterexample.
+"""
 
 from cachestate.automata.processes.process import Process
 from cachestate.automata.spec import Spec
@@ -13,7 +16,7 @@ from cachestate.verification.schedule import Schedule
 from cachestate.verification.verifier import Settings, Verifier
 
 
-@evaluating()
+@evaluating()  # without gradients
 def verify(
     backend: Backend, spec: Spec, scope: Scope, schedule: Schedule, budget: Budget, settings: Settings | None = None
 ) -> CheckResult:
@@ -22,10 +25,10 @@ def verify(
     Args:
         backend: Computes the model's logits.
         spec: Gives each word's label or, if it is a `Process`, the distribution of the next symbol.
-        scope: The lengths to check, which must lie within the scope of the backend's task.
+        scope: The word lengths to check, none greater than `backend.task.max_length`.
         schedule: The stages and their shares of the budget.
-        budget: The work and the time that may be spent.
-        settings: The seed, the executor, and anything that is already known.
+        budget: The computation and the time that may be spent.
+        settings: The random seed, the workers to run on, and any evidence that is already known.
 
     Returns:
         The length up to which every word agrees, the shortest counterexample found, and the evidence for both.

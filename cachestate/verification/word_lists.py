@@ -1,4 +1,4 @@
-"""Reads the file that the `words` option names, which has one word on each line."""
+"""Reads a file of words on which to test a model, with one word on each line."""
 
 import re
 from collections import defaultdict
@@ -14,11 +14,13 @@ from cachestate.util.files import PathLike, errors_prefixed_with, read_text
 def read_words_file(path: PathLike, task: Task) -> list[IntArray]:
     """Return a file's non-empty words as arrays [word, position], one for each length, shortest first.
 
-    Symbols are separated by spaces or commas. They need no separator if all are single characters.
+    Symbols are separated by spaces or commas. They need no separator if all are single characters. `task` gives the
+    alphabet, by whose indices the symbols are returned, and the maximum length.
 
     Raises:
         Error: If the lines carry labels, a symbol is unknown, a word is too long, or there is no word.
     """
+    # A token such as "Ġcat" may also be written "cat", without the tokenizer's mark for a space.
     indices = {name.translate(WHITESPACE_MARKS).strip(): index for index, name in enumerate(task.alphabet)}
     indices |= {name: index for index, name in enumerate(task.alphabet)}
     are_characters = all(len(name) == 1 for name in task.alphabet)
@@ -47,7 +49,11 @@ def read_words_file(path: PathLike, task: Task) -> list[IntArray]:
 
 
 def _has_label(line: str, separators: str, are_characters: bool, symbols: Collection[str]) -> bool:
-    """Guess whether a line is a word and a label: it mixes separators, or has two fields of which one is no word."""
+    """Guess whether a line is a word and a label: it mixes kinds of separator, or has two fields that are unalike.
+
+    If symbols are characters, that means that only one field is a word, or only one is a single symbol. Otherwise it
+    means a symbol, a tab or a comma, and something that is not a symbol.
+    """
     kinds = {"\t" if "\t" in gap else "," if "," in gap else " " for gap in re.findall(f"[{separators}]+", line)}
     fields = re.split(f"[{separators}]+", line)
     if len(kinds) > 1 or len(fields) != 2:
@@ -59,6 +65,6 @@ def _has_label(line: str, separators: str, are_characters: bool, symbols: Collec
 
 
 def _is_abbadingo(rows: list[list[str]]) -> bool:
-    """Return whether the rows are in Abbadingo's format: a header with the count, then label, length and symbols."""
+    """Return whether the rows are in the Abbadingo contest's format: a count, then rows of label, length, symbols."""
     has_lengths = all(row[1:2] == [str(len(row) - 2)] for row in rows[1:])
     return len(rows) > 2 and len(rows[0]) == 2 and rows[0][0] == str(len(rows) - 1) and has_lengths

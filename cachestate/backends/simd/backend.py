@@ -1,7 +1,12 @@
 """A float32 backend for small models on the CPU, which runs one word in each SIMD lane.
 
-A call is translated into a list of steps for the compiled kernel (see `kernel.py`). The words are split into groups of
-one word per lane, and the groups are shared among threads.
+A *backend* computes a model's logits on words. Its *task* gives the tokens that stand for a word (a prompt, one token
+for each symbol, and a suffix), and the positions at which the logits are read. A `SuffixTrie` holds another kind of
+suffix: the continuations of a prefix.
+
+A call is translated into a list of *steps* for the compiled kernel (see `kernel.py`). A step writes a token at a
+position, runs some positions through the blocks, and may store logits. The words are split into groups of one word per
+lane, and the groups are shared among threads.
 """
 
 from __future__ import annotations
@@ -38,6 +43,7 @@ MIN_THREADED_WORK = 200_000  # vector multiplications; a smaller batch is done b
 def suits_simd(reference: ReferenceBackend) -> bool:
     """Return whether the SIMD backend can run this model and task within the memory limit."""
     task, cost = reference.task, reference.cost
+    # For one word: the keys and values, and two vectors of the model's width, at each position.
     floats = task.encoding.token_count(task.max_length) * (cost.cached + 2 * reference.network.tokens.shape[1])
     return (
         reference.device.type == "cpu"
@@ -70,9 +76,9 @@ class SimdBackend(WholeWordBackend):
     """
 
     task: Task
-    reference: ReferenceBackend  # computes the logits of the empty word
+    reference: ReferenceBackend  # the same model in torch; it computes the logits of the empty word
     weights: Weights
-    cost: Cost
+    cost: Cost  # estimates the memory of a batch, and its work in units of about one multiplication
 
     @staticmethod
     def of(reference: ReferenceBackend) -> SimdBackend:
@@ -177,7 +183,7 @@ class SimdBackend(WholeWordBackend):
     def _scratch(self, positions: int, blocks: int) -> dict[str, np.ndarray]:
         """Allocate one thread's working memory, with torch because numpy does not align to cache lines."""
         shape = self.weights.shape
-        vectors = {
+        vectors = {  # by the names of the kernel's parameters, which `kernel.FLOATS` describes
             "work": shape.work_vectors,
             "stream": (1 if self.shares_prefixes else positions) * 2 * shape.width,
             "cache": blocks * positions * shape.cached,
@@ -189,8 +195,8 @@ class SimdBackend(WholeWordBackend):
     def _steps(self, indices: np.ndarray, tokens: np.ndarray, answers: np.ndarray) -> IntArray:
         """Return the kernel's steps [step, field] for the arguments of `_run`.
 
-        Steps are added for the prompt at the start, and for the task's suffix after each symbol at which logits are
-        read.
+        The fields are those of `kernel.STEP`. Steps are added for the prompt at the start, and for the task's suffix
+        after each symbol at which logits are read.
         """
         task = self.task
         symbols, before, after = len(task.tokens.symbols), len(task.tokens.prompt), len(task.tokens.suffix)
@@ -204,11 +210,12 @@ class SimdBackend(WholeWordBackend):
         position, token, answer = position[is_taken], token[is_taken], answer[is_taken]
 
         reads = answer >= 0
+        # A causal model read at its last token runs only the new position. Any other runs them all for each read.
         first, end = (position, position + 1) if self.shares_prefixes else (0 * position, reads * (position + 1))
         return ints(np.column_stack([position, token, first, end, *self._read_range(position, reads), answer]))
 
     def _read_range(self, last: np.ndarray, reads: BoolArray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the first and the end position over which the readout averages, for sequences that end at `last`.
+        """Return the range of positions whose mean gives the logits, for sequences that end at `last`.
 
         The range is empty where `reads` is false.
         """

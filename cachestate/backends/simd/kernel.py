@@ -3,6 +3,10 @@
 The function executes a list of *steps* that is the same for all words. A step writes a token at a position, runs a
 range of positions through the blocks, and may read out logits. Keys and values are stored by position, so steps that
 visit a trie of continuations depth first share every prefix, and no cache is copied.
+
+The code is emitted through `Code`. There an `Index` is an integer that is known only at run time, `Floats` is an array
+of scalars that all lanes share, and `Vectors` is an array with one number for each lane in each element. An array's
+`at(i)` is the array that starts at its element i.
 """
 
 from dataclasses import dataclass
@@ -13,8 +17,8 @@ from cachestate.backends.simd.operations import activate, exp, multiply, normali
 from cachestate.util.vector_code import Code, Compiled, Floats, Index, Vectors
 
 WORD_TOKEN = -1  # as a step's token: use the token that each word has at that position
-# The fields of a step: where it writes which token, the range of positions that it runs, the range that the readout
-# averages, and the index at which the logits are stored.
+# The fields of a step: where it writes which token, the range of positions that it runs, the range whose mean is
+# unembedded (empty if no logits are wanted), and the index at which the logits are stored.
 STEP = "position", "token", "first", "end", "read_first", "read_end", "answer"
 
 # The kernel's parameters, by type. A row is a word.
@@ -143,18 +147,18 @@ class _Writer:
         """Emit x = the embedding at a position, for the group of words that starts at `row`."""
         code, width, lanes = self.code, self.shape.width, self.shape.lanes
         common, position_embedding = code.ints["common"][position], code.floats["positions"].at(position * width)
-        with code.when_negative(common):
+        with code.when_negative(common):  # `WORD_TOKEN`: each lane has its own token
             with code.loop(0, lanes) as lane, code.loop(0, width) as i:
                 token = code.ints["given"][position * code.numbers["rows"] + row + lane]
                 x.floats.copy(i * lanes + lane, code.floats["embeddings"], token * width + i)
             with code.loop(0, width) as i:
                 x[i] += position_embedding[i]
-        with code.when_negative(common.if_negative(0, -1)), code.loop(0, width) as i:
+        with code.when_negative(common.if_negative(0, -1)), code.loop(0, width) as i:  # else: one token for all lanes
             x[i] = code.floats["embeddings"][common * width + i] + position_embedding[i]
         self.norm("embedding_norm", self.outer, x, x)
 
     def block(self, block: Index, step: dict[str, Index]) -> None:
-        """Emit one block for a step's positions. The last block computes outputs only where the readout needs them."""
+        """Emit one block for a step's positions. The last block computes outputs only where logits are read."""
         code, shape, numbers = self.code, self.shape, self.code.numbers
         weights = _parts(code.floats["inner"].at(block * sum(size for _, size in shape.inner)), shape.inner)
         cache = code.floats["cache"].vectors().at(block * numbers["position_count"] * shape.cached)
@@ -165,7 +169,7 @@ class _Writer:
             self.multiply(weights["keys_and_values"], normed, entry, shape.width, shape.cached)
             self.rotate(entry, shape.kv_heads, position)
 
-        before_last = block + 1 - numbers["block_count"]
+        before_last = block + 1 - numbers["block_count"]  # negative except in the last block
         first = before_last.if_negative(step["first"], step["read_first"])
         with code.loop(first, before_last.if_negative(step["end"], step["read_end"])) as position:
             x = self.residual(position - step["first"])

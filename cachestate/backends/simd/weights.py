@@ -1,4 +1,8 @@
-"""Packs a network's weights into flat float32 arrays, in the order in which the SIMD kernel reads them."""
+"""Packs a network's weights into flat float32 arrays, in the order in which the SIMD kernel reads them.
+
+The kernel is compiled code that runs one word in each SIMD lane. A matrix product computes a *tile* of its outputs at a
+time, as many as fit in the registers, so each matrix is stored tile by tile.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +19,8 @@ from cachestate.models.network import Network
 from cachestate.util.arrays import ints
 from cachestate.util.vector_code import registers
 
-REGISTERS = 2  # hold one coordinate of a group of words, so each loaded weight serves two multiplications
-WIDE_REGISTERS = 4  # the same for a wide model, on a processor with 32 vector registers instead of 16
+REGISTERS = 2  # so many hold one coordinate of the words that run together, so each loaded weight is used twice
+WIDE_REGISTERS = 4  # the same for a model with large blocks, on a processor with 32 vector registers instead of 16
 SUMS_SHARE = 0.75  # of the registers hold the accumulators of a matrix product, and the rest its factors
 MAX_SUMS = 8  # enough accumulators to keep two multipliers busy, at a latency of four cycles
 
@@ -34,9 +38,10 @@ class Weights:
 
         Only the embeddings of `tokens`, renumbered from 0, and of the first `positions` positions are kept.
         """
-        config, block, width = network.config, network.blocks[0], network.tokens.shape[1]
+        config, block, width = network.config, network.blocks[0], network.tokens.shape[1]  # of the embedding matrix
         lanes, tile = _lanes_and_tile(network)
         inner = [_block_weights(each, width, tile) for each in network.blocks]
+        # `inner` is the weights of the blocks, and `outer` the rest. "head" is a classifier's hidden layer.
         outer = {"embedding_norm": _norm(network.embedding_norm, width), "norm": _norm(network.norm, width)}
         outer |= {"head": packed(network.head, tile)} if network.head else {}
         outer["output"] = packed(network.output, tile)
@@ -76,7 +81,7 @@ class Weights:
             "turns": rotations,
             "inner": np.concatenate([part for parts in inner for part in parts.values()]),
             "outer": np.concatenate(list(outer.values())),
-            "windows": ints([min(each.window or positions, positions) for each in network.blocks]),
+            "windows": ints([min(each.window or positions, positions) for each in network.blocks]),  # of attention
         }
         return Weights(shape, tables)
 
@@ -100,7 +105,7 @@ def _maps(block: Block) -> dict[str, Affine]:
 
 
 def _block_weights(block: Block, width: int, tile: int) -> dict[str, np.ndarray]:
-    """Return one block's packed weights by name. The scaling of attention scores is folded into the queries."""
+    """Return one block's packed weights by name, with ALiBi's slopes. The queries include the scaling of scores."""
     maps = _maps(block)
     query, key, value = maps.pop("query"), maps.pop("key"), maps.pop("value")
     scale = block.d_head**-0.5

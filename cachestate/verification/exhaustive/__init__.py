@@ -1,1 +1,1 @@
-"""The exhaustive test: every allowed word up to a length, in constant memory."""
+"""The exhaustive test: compares a model with an automaton on all words up to a length, in constant memory."""

@@ -3,9 +3,11 @@
 Only *live* words are run: those that have not entered the automaton's rejecting sink. Prefixes that end in the same
 state have the same live suffixes, so a batch is some prefixes of one state, each with all of those suffixes.
 
-A word's *signed margin* is the gap in logits between the expected label and the best other one. Words, logits and
-margins stay on the backend's device. Only the smallest margin for each suffix is copied back, and the few words that
-are wrong or are *close calls*, with a margin small enough for rounding to matter.
+A word's *signed margin* is the gap in logits between the expected label and the best other one. The *backend* computes
+the logits, perhaps approximately, and its task's *readout* turns them into labels. Words, logits and margins stay on
+the backend's device. Only the smallest margin for each suffix is copied back, and the few words that are wrong or are
+*close calls*, with a margin within `backend.threshold`, so small that rounding matters. Those are *rechecked*: run
+again by the model's own forward pass.
 """
 
 from __future__ import annotations
@@ -49,7 +51,7 @@ class ClosestWord:
 
     margin: float
     word: Symbols
-    # The logits from the fast backend, or None if the margin has been rechecked already.
+    # The logits from the backend, which may be approximate, or None if the margin has been rechecked already.
     fast_logits: tuple[float, ...] | None = field(compare=False)
 
     def __lt__(self, other: ClosestWord) -> bool:
@@ -74,11 +76,12 @@ class WrongWords:
 class Findings:
     """What one or more batches have shown."""
 
-    # The closest word at each length below that of the wrong words.
+    # The word with the smallest margin at each length below that of the wrong words.
     closest: dict[int, ClosestWord] = field(default_factory=dict)
     wrong: WrongWords | None = None
-    work: float = 0.0  # what the backend has charged
-    # `Backend.ties`, sent back because a worker process has only a copy of the backend
+    work: float = 0.0  # the backend's computation, in units of about one multiplication
+    # The lengths at which rounding changed a label between two calls of the model. They are sent back because a worker
+    # process records them only in its own copy of the backend.
     ties: frozenset[int] = frozenset()
 
     def add(self, other: Findings) -> None:
@@ -93,11 +96,11 @@ class Findings:
 
 @dataclass
 class BatchComparison:
-    """The job that an executor runs on each list of batches. It can be pickled and sent to another process."""
+    """The job that a worker runs on each list of batches. It can be pickled and sent to another process."""
 
     backend: Backend
     automaton: Automaton  # with labels in the form that the readout produces
-    moves: Moves
+    moves: Moves  # its transitions and live states, as arrays
     prefix_length: int
     covered: int  # words of up to this length are known to agree; at least `prefix_length`
     # A cache of the latest trie, by state and depth.
@@ -110,7 +113,7 @@ class BatchComparison:
 
     @cached_property
     def comparator(self) -> Comparator:
-        """The comparator for the automaton's labels, on the backend's device."""
+        """Computes signed margins against the automaton's labels, on the backend's device."""
         return comparator_for(self.backend.task, self.automaton.labels, self.backend.device)
 
     def __call__(self, batches: Sequence[Batch]) -> Findings:
@@ -142,7 +145,7 @@ class _Comparison:
             )
 
     def findings(self) -> Findings:
-        """Go through the lengths that are not yet covered, up to the first with a wrong word."""
+        """Go through the lengths past `job.covered`, up to the first with a wrong word."""
         findings, least = Findings(), self.signed_margin.amin(0).cpu().numpy()
         clear = []  # for each length without a close call, the suffix with the smallest margin
         for depth in range(self.job.covered - self.job.prefix_length + 1, int(self.suffixes.lengths[-1]) + 1):
@@ -192,7 +195,7 @@ class _Comparison:
         """Return whether each word is wrong, and its margin. The readout decides, since it has a rule for ties."""
         reading = self.job.backend.task.readout.read(logits)
         claimed = label_numbers(self.job.automaton.labels, reading.names)[states]
-        is_free = self.job.comparator.is_free.cpu().numpy()[states]
+        is_free = self.job.comparator.is_free.cpu().numpy()[states]  # whether no label is expected
         return (claimed != reading.label) & ~is_free, np.where(is_free, math.inf, reading.margin)
 
 

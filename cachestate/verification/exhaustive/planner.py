@@ -5,8 +5,11 @@ batches of prefixes that share a trie of suffixes, so memory does not grow with 
 interrupted establishes nothing. So the greatest affordable length is planned first, and passes of geometrically growing
 size lead up to it. Once a word is wrong, the pass continues only to that word's length, and is the last.
 
-Costs are in units of *work*, about one multiplication. An argument `counts` [length, state] is the number of live words
-of each length that end in each state.
+Costs are in units of *work*, about one multiplication. With several workers, a budget buys `executor.pace` times its
+work. An argument `counts` [length, state] is the number of live words of each length that end in each state.
+
+The *backend* computes the model's logits, perhaps in float32. A word is *rechecked*, that is, run again by the model's
+own forward pass, if rounding could matter.
 """
 
 from collections.abc import Iterator
@@ -36,7 +39,7 @@ GROWTH = 16  # each pass has at least this many times the words of the one befor
 WORK_PER_BATCH, WORK_PER_POSITION = 1.5e7, 1e6  # for comparing a batch, and for enumerating its prefixes
 MIN_WORD_WORK = 10  # no device runs a word for less; lengths too expensive even at this rate are not counted
 MIN_BATCHES_PER_CORE = 4  # batches for each core; with fewer, some cores would idle while the last batches finish
-MIN_TIMED_SECONDS = 0.2  # seconds; a shorter pass does not show the machine's speed
+MIN_TIMED_SECONDS = 0.2  # a shorter pass does not show the machine's speed
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class ExhaustiveTest:
 
     Args:
         backend: Computes the model's logits.
-        automaton: The specification, with labels in the form that the readout produces.
+        automaton: The specification, with labels as they are read from the logits (not reduced to accept or reject).
         moves: Its transitions and live states.
         margins: [length] the smallest margin at each length that is already known to agree.
         executor: Runs the batches.
@@ -74,12 +77,13 @@ class ExhaustiveTest:
         self.max_suffixes = max_suffixes
         self.margins = list(margins)  # [length] the smallest margin, as far as all words agree
         self.wrong: WrongWords | None = None  # the wrong words of the next length, if any were found
+        # The work of comparing one word's logits with its expected label.
         self.word_work = comparator_for(backend.task, automaton.labels, torch.device("cpu")).word_work
         # [length, state] the number of live suffixes of that length from each state
         self.suffix_counts = count_by_start_state(
             moves, min(backend.task.max_length, self.max_suffixes), self.max_suffixes + 1e9
         )
-        self.pace: float | None = None  # measured work per second
+        self.work_per_second: float | None = None  # as measured in the latest long pass
 
     @property
     def length(self) -> int:
@@ -103,10 +107,10 @@ class ExhaustiveTest:
     def furthest(self, counts: FloatArray, budget: Budget) -> int:
         """Return the greatest length that the budget affords, both in work and, once the speed is known, in time."""
         work = budget.work * self.executor.pace
-        if self.pace is not None and budget.seconds_left is not None:
-            in_time = HEADROOM * budget.seconds_left * self.pace
+        if self.work_per_second is not None and budget.seconds_left is not None:
+            in_time = HEADROOM * budget.seconds_left * self.work_per_second  # with time to spare
             if self.affordable(counts, in_time) < self.affordable(counts, work):
-                budget.note_cap()
+                budget.note_cap()  # for the report: the clock, and not the work, limited this run
                 work = in_time
         return self.affordable(counts, work)
 
@@ -156,6 +160,7 @@ class ExhaustiveTest:
         """Return the cost of running and comparing a batch with `levels[d]` suffixes of d + 1 symbols."""
         backend = self.backend
         fixed = WORK_PER_BATCH + WORK_PER_POSITION * prefix_length
+        # `plus` adds this overhead to the model's own cost. `gain` is the speed-up from float32 or a GPU.
         return backend.trie_cost(prefix_length, levels).plus(fixed, sum(levels) * self.word_work / backend.cost.gain)
 
     def run_pass(self, plan: _Plan, counts: FloatArray, budget: Budget) -> None:
@@ -174,7 +179,7 @@ class ExhaustiveTest:
             bar.bar_format = "{l_bar}{bar}| {remaining}"
             for number, answer in enumerate(answers):
                 findings.add(answer)
-                self.backend.note_ties(answer.ties)
+                self.backend.note_ties(answer.ties)  # lengths at which a worker saw rounding change a label
                 planned, overhead = works[number]
                 spent += overhead + answer.work
                 budget.spend((overhead + answer.work) / self.executor.pace)
@@ -182,7 +187,7 @@ class ExhaustiveTest:
                     raise OutOfTime
                 bar.update(planned)
         if (seconds := clock.now() - started) > MIN_TIMED_SECONDS:
-            self.pace = spent / seconds
+            self.work_per_second = spent / seconds
         end = plan.length + 1 if findings.wrong is None else len(findings.wrong.first)
         with self.backend.working():
             self.margins += [
@@ -231,9 +236,9 @@ class ExhaustiveTest:
                 first += prefixes
 
     def margin(self, closest: ClosestWord | None, budget: Budget) -> float:
-        """Return a word's margin under the model's own forward pass.
+        """Return the margin of a length's closest word to being wrong, under the model's own forward pass.
 
-        This also tests the fast backend's precision on a word that its calibration did not choose.
+        This also tests the backend's error on a word other than the random ones on which that was measured.
         """
         if closest is None or closest.fast_logits is None or closest.margin == np.inf:
             return np.inf if closest is None else closest.margin
@@ -246,7 +251,7 @@ class ExhaustiveTest:
         assert self.wrong is not None
         length = len(self.wrong.first)
         labels, label_of = label_groups(self.automaton.labels)
-        totals = np.bincount(
+        totals = np.bincount(  # [label] the live words; `scored_states` leaves out states without a label
             label_of, count_by_end_state(self.moves, length)[length] * scored_states(self.automaton, None)
         )
         agreeing = totals - np.bincount(label_of, self.wrong.counts)

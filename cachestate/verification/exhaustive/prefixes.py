@@ -1,7 +1,8 @@
 """Enumerates an automaton's live words of one length by unranking, on the device that will run them.
 
-A word is *live* if it has not entered the rejecting sink. Unranking computes a word from its index, by a binary search
-in cumulative path counts at each position, so any range of words can be made without storing the others.
+A word is *live* if it has not entered the rejecting sink. A *move* is a transition, numbered as state * symbols +
+symbol. Unranking computes a word from its index, by a binary search in cumulative path counts at each position, so any
+range of words can be made without storing the others.
 """
 
 import numpy as np
@@ -24,13 +25,14 @@ class LivePrefixes:
         by_end = count_by_end_state(moves, length).astype(np.int64)
         self.length, self.counts = length, by_end[length]  # [state] the number of words that end there
         order = np.argsort(moves.delta.ravel(), kind="stable")  # the moves, sorted by target state
+        # [position, move] the number of live words whose symbol at that position is their last, and takes that move
         through = by_end[:-1, order // self.symbols] * moves.live[moves.delta.ravel()[order]]
         before = np.pad(through.cumsum(1), [(0, 0), (1, 0)])  # [position, move] words that end in an earlier move
         offsets = np.pad(by_end.cumsum(1), [(0, 0), (1, 0)])  # [position, state] words that end in an earlier state
-        self.firsts = offsets[length]
+        self.firsts = offsets[length]  # [state + 1] the index of the first word that ends in each state
         tables = (torch.from_numpy(part).to(device).contiguous() for part in (order, before, offsets))
         self.order, self.before, self.offsets = tables
-        self._latest = 0, self.order.new_empty(0, length)  # the cached words, after the index of the first
+        self._latest = 0, self.order.new_empty(0, length)  # the index of the first cached word, and those words
 
     def __len__(self) -> int:
         return int(self.firsts[-1])

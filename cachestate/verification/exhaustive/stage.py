@@ -1,7 +1,12 @@
 """The verification stage that runs the exhaustive test, and turns its findings into evidence.
 
-The test runs the words that are *live* in the hypothesis, which means that they have not entered its rejecting sink.
-Where that cannot settle the comparison, the stage grows a prefix tree of the words that the model itself allows.
+The test compares a model with an automaton, the *hypothesis*, on every word up to a length. If labels say which symbols
+may come next, any other symbol leads to a rejecting *sink*, and only the *live* words, which avoid it in the
+hypothesis, are run. Where that cannot settle the comparison, the stage grows a prefix tree of the words that the model
+itself allows.
+
+The *backend* computes the model's logits, and its *task* says how they become labels. The *observations* are the labels
+(`behaviour`) of all short words, which are known already. A *margin* is the gap in logits to another label.
 """
 
 import math
@@ -25,9 +30,10 @@ from cachestate.verification.hypothesis import Hypothesis
 class ExhaustiveStage:
     """Keeps an exhaustive test between stages, so that a later stage can continue it.
 
-    The test follows `hypothesis.detailed`, whose labels are in the form that the readout produces. Up to the length
-    `valid_length`, agreeing with that is the same as agreeing with the user's automaton. Past that length, or past a
-    word on which the model departs from `detailed` alone, the prefix tree takes over.
+    If the task has an `accept` output, the user's automaton only accepts or rejects, while the model gives a set of
+    outputs. So the test follows `hypothesis.detailed`, which has such sets as labels, and is otherwise the same
+    automaton. Up to `valid_length`, agreeing with that implies agreeing with the user's automaton. Past that length, or
+    past a word on which the model departs from `detailed` alone, the prefix tree takes over.
     """
 
     def __init__(
@@ -42,7 +48,7 @@ class ExhaustiveStage:
         self.backend, self.task, self.observations = backend, backend.task, observations
         self.hypothesis, self.detailed = hypothesis, hypothesis.detailed
         self.executor, self.max_suffixes = executor, max_suffixes
-        self.max_length = max_length  # past it, the hypothesis says nothing about the specification
+        self.max_length = max_length  # the hypothesis may be a specification that was unrolled only this far
         # [length] the smallest margin, as far as the test has found all words to agree
         self.margins: list[float] = []
 
@@ -61,7 +67,8 @@ class ExhaustiveStage:
             return -1
         if self.task.sink is None:
             return self.hypothesis.provable_length(self.task)
-        # At a state without a label, the test would not notice that the model forbids a symbol.
+        # Live words settle the others only if each label is a set of inequalities on the logits, its *conditions*. And
+        # at a state without a label (`is_partial`), the test would not notice that the model forbids a symbol.
         if not has_conditions(self.task) or self.detailed.is_partial:
             return -1
         return min(self.hypothesis.provable_length(self.task), conditions_of(self.task, self.detailed).length)
@@ -86,6 +93,7 @@ class ExhaustiveStage:
         beyond = max(exact_length, self.observations.length)
         if goal <= beyond or budget.is_spent():
             return []
+        # The counts end early if the budget could not pay for the next length, even at the least work for a word.
         if (
             len(count_by_end_state(self.moves, beyond + 1, budget.work * self.executor.pace / MIN_WORD_WORK))
             <= beyond + 1
@@ -106,15 +114,15 @@ class ExhaustiveStage:
             return []
         self.margins = test.margins
         least = min(test.margins[self.observations.length + 1 :], default=math.inf)
-        agreeing = Enumerated(test.length, frozenset(), (), least)
+        agreeing = Enumerated(test.length, frozenset(), (), least)  # with no length that differs, and so no rates
         if wrong is None:
             return [agreeing]
         length, word = len(wrong.first), self.task.decode(wrong.first)
-        self.backend.audit(word)
+        self.backend.audit(word)  # raises if an approximation, such as float32, was too coarse on that word
         refuted = confirm(self.backend, self.hypothesis, word)
         if self.task.accept is None:
             return [Enumerated(length, frozenset([length]), (test.wrong_rate(),), least), *refuted]
-        self.valid_length = test.length
+        self.valid_length = test.length  # the word departs from `detailed`, but perhaps not from the user's automaton
         return [agreeing, *refuted]
 
     def by_tree(self, beyond: int, budget: Budget) -> list[Evidence]:

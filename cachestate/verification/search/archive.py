@@ -1,7 +1,9 @@
 """The archive of the evolutionary search: for each length and group of states, the word closest to being wrong.
 
-Closeness is the *signed margin*, the gap in logits between the expected label and the best other one. Keeping one best
-word in each cell of a grid keeps the population diverse, as in MAP-Elites.
+The search looks for a word that a model labels differently from a specification, a machine whose state after each
+prefix is a number. States are grouped by the remainder of that number. Closeness to being wrong is the *signed margin*,
+the gap in logits between the expected label and the best other one. Keeping one best word in each cell of a grid keeps
+the population diverse, as in MAP-Elites.
 """
 
 import torch
@@ -16,7 +18,7 @@ class Archive:
 
     Args:
         longest: The greatest length of a word.
-        states: The number of states of the specification, if it has a table.
+        states: The number of states of the specification, or None if it is not an explicit finite automaton.
         device: Where the words are stored.
     """
 
@@ -42,7 +44,9 @@ class Archive:
         return cells[self.signed_margin[cells].argsort(stable=True)]
 
     def keep(self, words: Tensor, states: Tensor, signed_margin: Tensor) -> None:
-        """Store each prefix that has the smallest margin in its cell. Ties go to the newer word, which allows drift.
+        """Store each prefix that has the smallest margin in its cell.
+
+        Ties go to the newer word, so that the search keeps moving where mutations leave the margin unchanged.
 
         Args:
             words: [word, position].

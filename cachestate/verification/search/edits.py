@@ -2,6 +2,8 @@
 
 A word is a row of symbols, of which only those up to its length count. It is first resized, by cutting or repeating a
 segment, and then gets at most one edit that keeps its length.
+
+The decorators `in_place` and `inner` compile a function with numba.
 """
 
 from typing import NamedTuple
@@ -24,8 +26,8 @@ class Resizing(NamedTuple):
     The symbols that lie past the word's end in its row are shifted along with it.
     """
 
-    lengths: Tensor
-    wanted: Tensor
+    lengths: Tensor  # before resizing
+    wanted: Tensor  # the lengths after it
     uniform: Tensor  # random, from 0 to 1; it chooses the segment
 
 
@@ -35,15 +37,15 @@ class Change(NamedTuple):
     A negative symbol s stands for the word's own symbol at position -1 - s.
     """
 
-    kind: Tensor
+    kind: Tensor  # `POINTS`, `RUN` and so on
     lengths: Tensor
     first: Tensor
     end: Tensor  # of the segment that begins at `first`
     elsewhere: Tensor  # the source of a copy, or the other end of a rotated segment
     rotation: Tensor  # by how many symbols that segment is rotated; the sign is the direction
     partner: Tensor  # the row of the word whose beginning a splice takes
-    run_symbol: Tensor
-    points: Tensor  # how many of the following positions and symbols are used
+    run_symbol: Tensor  # the symbol that fills the segment
+    points: Tensor  # how many single symbols are replaced, from the two fields below
     point_positions: Tensor
     point_symbols: Tensor
 
@@ -59,7 +61,11 @@ def drawn(weights: Tensor, uniforms: Tensor) -> Tensor:
 
 
 def edited(parents: Tensor, states: Tensor, resizing: Resizing, change: Change, width: int) -> Tensor:
-    """Return the edited words [word, width] on the parents' device. `states` are the states after their prefixes."""
+    """Return the edited words [word, width] on the parents' device.
+
+    `parents` [word, position] are the words to edit, and `states` [word, position + 1] the automaton's state after each
+    of their prefixes. A segment is a loop if it begins and ends in the same state.
+    """
     resized, moved, words = np.empty((3, len(parents), width), np.int64)
     lengths, wanted, uniforms = (column.cpu().numpy().ravel() for column in resizing)
     _resize(parents.cpu().numpy(), states.cpu().numpy(), lengths, wanted, uniforms, resized)
@@ -77,7 +83,7 @@ def _resize(
     uniforms: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Write the resized words to `out`. The arguments are the fields of `Resizing`."""
+    """Write the resized words to `out`. The other arguments are those of `edited`, and the fields of `Resizing`."""
     last = parents.shape[1] - 1
     for row in range(len(parents)):
         surplus = lengths[row] - wanted[row]
@@ -106,12 +112,12 @@ def _change(
     `table` [word, field] has the fields of `Change` that hold one number.
     """
     for row in range(len(words)):
-        kind, length, first, end, elsewhere, carried, _, _, _ = table[row]
+        kind, length, first, end, elsewhere, rotation, _, _, _ = table[row]
         for position in range(words.shape[1]):
             moved[row, position] = words[row, position]
         low, high = min(first, elsewhere), max(first, elsewhere) + 1
         for position in range(low, high if kind == ROTATE else low):
-            moved[row, position] = words[row, low + (position - low + carried) % (high - low)]
+            moved[row, position] = words[row, low + (position - low + rotation) % (high - low)]
         for position in range(first, end if kind == COPY else first):
             moved[row, position] = words[row, (position + elsewhere - first) % length]
     for row in range(len(words)):

@@ -6,7 +6,9 @@ margin, the more often a word is mutated. Every length keeps its own words becau
 occur at only one length. The search restarts when it stalls. Once a word differs, only shorter ones are sought. The
 search can never show that there is no counterexample.
 
-Words are generated, run, compared and stored on the backend's device. *Work* is in units of about one multiplication.
+The *backend* computes the model's logits, perhaps in float32. Its `definitive` form is the model's own forward pass,
+which confirms each counterexample. Words are generated, run, compared and stored on the backend's device, a *round*
+(one batch) at a time. *Work* is in units of about one multiplication.
 """
 
 import numpy as np
@@ -36,7 +38,7 @@ ANY_LENGTH_SHARE = 0.3  # of the rounds that try a single length choose it unifo
 SHORTER_PARENTS = 4  # words up to this many symbols shorter than any possible counterexample are still parents
 PATIENCE = 30  # rounds without progress before a restart, plus two for each length that is still open
 PROGRESS = 0.02  # the relative decrease in the smallest margin that counts as progress
-PROMISING_RATIO = 0.7  # of the first round's smallest margin; if no round gets below that, a restart would not either
+PROMISING_RATIO = 0.7  # a restart is worth trying if the smallest margin fell below this share of the first round's
 STARTS = 3  # consecutive starts that find no shorter word, after which the search gives up
 
 
@@ -60,12 +62,12 @@ class CounterexampleSearch:
         self.device = self.active.device
         self.prefixes = None if prefixes is None else prefixes.to(self.device)
         self.mutator = Mutator(len(spec.alphabet), self.device, rng)
-        self.repair = repair_for(self.task, spec, self.mutator, rng)
+        self.repair = repair_for(self.task, spec, self.mutator, rng)  # replaces symbols that `spec` does not allow
         # If each prefix needs its own forward pass, a round tries only whole words of one length.
         self.reads_prefixes = needs_prefixes(self.active)
-        self.best: Refuted | None = None
+        self.best: Refuted | None = None  # the shortest confirmed counterexample
         self.suspected: set[Word] = set()  # words that have been run by the model's own forward pass
-        self.shortest = self.longest = 0  # the lengths that are still open
+        self.shortest = self.longest = 0  # the *open* lengths, at which a counterexample is still sought
 
     def run(self, shortest: int, longest: int, known: Refuted | None) -> list[Refuted]:
         """Search among words of `shortest` to `longest` symbols, starting from the `known` counterexample if given.
@@ -93,7 +95,7 @@ class CounterexampleSearch:
 
         With `from_best`, the archive is seeded with the best counterexample so far.
         """
-        # The known counterexample needs room for one more symbol.
+        # The known counterexample needs room for one more symbol. `spec.table` is the explicit automaton, if any.
         archive = Archive(self.longest + 1, self.spec.table.states if self.spec.table else None, self.device)
         if from_best and self.best is not None:
             symbols = symbol_numbers(self.task.alphabet, self.best.word)[-self.longest - 1 :]
@@ -117,6 +119,7 @@ class CounterexampleSearch:
     def next_words(self, archive: Archive) -> Tensor:
         """Return a round's words [word, position]: a few random ones, and mutations of archived ones."""
         mutator = self.mutator
+        # The archive's occupied slots, smallest margin first. Each length has `archive.groups` of them.
         cells = archive.ranked(max(self.shortest - SHORTER_PARENTS, 1), self.longest + 1, mutator.generator)
         lengths = cells // archive.groups
         weights = 1 / (torch.arange(len(cells), device=self.device) + RANK_OFFSET)
@@ -130,7 +133,7 @@ class CounterexampleSearch:
         parents = cells[mutator.drawn(weights[None], count - fresh)[0]]
         parent_lengths = parents[:, None] // archive.groups
         wanted = torch.full_like(parent_lengths, width)
-        if self.reads_prefixes:
+        if self.reads_prefixes:  # some children grow or shrink by a geometrically distributed amount
             shift = mutator.run_lengths(RUN_END, *parent_lengths.shape) * (
                 2 * mutator.below(2, *parent_lengths.shape) - 1
             )
@@ -153,7 +156,7 @@ class CounterexampleSearch:
 
     def round_size(self, width: int) -> int:
         """Return how many words of that length make a round."""
-        cost = self.active.cost
+        cost = self.active.cost  # `full_rows` words keep the device busy, and `filled` rounds up to whole SIMD groups
         count = np.clip(ROUND_WORK / cost.row_work(width, width), BATCH[0], max(BATCH[1], cost.full_rows))
         limit = self.active.prefix_batch(width) if self.active.shares_prefixes else self.active.word_batch(width)
         return min(cost.filled(int(count)), limit)
@@ -161,10 +164,12 @@ class CounterexampleSearch:
     def try_words(self, words: Tensor, archive: Archive) -> None:
         """Run a round's words, confirm the shortest that looks wrong, and update the archive."""
         words, states, *_ = batch = self.repair(self.with_required_prefixes(words))
+        # `gain` is the speed-up from float32 or a GPU.
         self.budget.spend(WORK_PER_ROUND + WORK_PER_SYMBOL * words.numel() / self.active.cost.gain)
         signed_margin = self.signed_margin(batch)
         shortest = words.shape[1] + 1 - signed_margin.shape[1]
         least, rows = signed_margin.min(0)
+        # A margin up to `threshold` is negative, or so small that the backend's error could hide a counterexample.
         for column in (least <= self.backend.threshold).nonzero()[:, 0].tolist():
             if self.confirmed(words[rows[column], : shortest + column]):
                 break

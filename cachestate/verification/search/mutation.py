@@ -1,4 +1,9 @@
-"""Draws random words and random mutations for the evolutionary search, a batch at a time on the backend's device."""
+"""Draws random words and random mutations for an evolutionary search, a batch at a time on one torch device.
+
+A child is its parent resized, by cutting or repeating a segment, and then given at most one edit that keeps its length:
+replacing single symbols (a *point* mutation), filling, rotating or copying a segment, or taking the beginning of
+another word. This module draws the parameters, and `edited` applies them.
+"""
 
 import math
 
@@ -12,7 +17,9 @@ RUN_END = 0.3  # the probability that a segment ends at each symbol, so that mos
 CHANGES = 1.5  # symbols that a point mutation changes beyond the first, on average
 MAX_CHANGES = 10  # symbols in one point mutation, which is four times the average
 ALSO_CHANGED = 0.5  # the share of resized children that are also edited; a child that is not resized always is
-MAX_SKEW = 3  # how strongly a fresh word may favour some symbols, since models tend to fail on extreme words
+# The largest standard deviation of the logits from which a new word's symbols are drawn. Models tend to fail on words
+# in which a few symbols dominate.
+MAX_SKEW = 3
 
 
 class Mutator:
@@ -47,8 +54,8 @@ class Mutator:
         """Return one mutated child [child, width] of each parent.
 
         Args:
-            parents: [child, position] rows that begin with the parents. The rest of a row is shifted to follow the
-                child.
+            parents: [child, position] rows that each begin with a parent. The spare symbols after it are kept, and
+                follow the child in its row.
             states: [child, position + 1] the specification's state after each prefix.
             lengths: [child, 1] the parents' lengths.
             wanted: [child, 1] the children's lengths.
@@ -56,7 +63,7 @@ class Mutator:
         """
         count = len(parents)
         resizing = Resizing(lengths, wanted, self.uniform(count, 1))
-        kind = self.below(UNCHANGED, count, 1)
+        kind = self.below(UNCHANGED, count, 1)  # the kinds of edit are numbered below `UNCHANGED`
         is_only_resized = (wanted != lengths) & (self.uniform(count, 1) > ALSO_CHANGED)
         change = self._change(kind.masked_fill_(is_only_resized, UNCHANGED), wanted)
         return edited(parents, states, resizing, change, width)
@@ -80,7 +87,7 @@ class Mutator:
         )
 
     def _other_symbols(self, lengths: Tensor, count: int) -> Tensor:
-        """Draw replacement symbols [word, count], encoded as in `Change`.
+        """Draw replacement symbols [word, count]. A negative one, s, stands for the word's symbol at position -1 - s.
 
         Half are copied from the word itself, since few symbols of a large alphabet are likely to matter.
         """

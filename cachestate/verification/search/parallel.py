@@ -1,4 +1,9 @@
-"""Runs one counterexample search in parallel, with a disjoint set of prefixes for each worker."""
+"""Runs one counterexample search in parallel, with a disjoint set of prefixes for each worker.
+
+The search looks for a word that a model, which `backend` runs, labels differently from the specification `spec`. Its
+budget counts *work*, in units of about one multiplication. A prefix is *live* if it avoids the specification's
+rejecting sink.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +27,9 @@ from cachestate.verification.evidence import Refuted
 from cachestate.verification.exhaustive.prefixes import LivePrefixes
 from cachestate.verification.search.evolution import CounterexampleSearch
 
-MAX_UNROLLED_WORDS = 10_000  # give far more distinct prefixes than there are workers
+# A specification that is not an explicit automaton is unrolled into one, on at most so many words. They give far more
+# distinct prefixes than there are workers.
+MAX_UNROLLED_WORDS = 10_000
 
 
 @dataclass(frozen=True)
@@ -64,13 +71,15 @@ def search(
     """
     if executor.workers == 1:
         return CounterexampleSearch(backend, spec, budget, rng).run(*lengths, known)
-    sink, depth = backend.task.user_sink, min(lengths)
+    sink, depth = backend.task.user_sink, min(lengths)  # the sink's label in the specification, if it has one
     automaton, depth = (spec.table, depth) if spec.table else unroll(spec, depth, sink, MAX_UNROLLED_WORDS)
     moves = live_moves(automaton, sink)
     counts = count_by_end_state(moves, depth).sum(1)
+    # The live words of the shortest length that has one for each worker, or else of the length that has the most.
     prefixes = LivePrefixes(moves, int(np.argmax(counts >= min(executor.workers, counts.max()))), torch.device("cpu"))
     all_prefixes, workers = prefixes.words(0, len(prefixes)), min(executor.workers, len(prefixes))
     seconds = budget.seconds_left and HEADROOM * budget.seconds_left  # so that the results arrive in time
+    # `pace` is the speed of all workers together, relative to one machine.
     job = _SearchJob(backend, spec, lengths, known, budget.work * executor.pace / executor.workers, seconds)
     parts = [(all_prefixes[worker::workers], int(rng.integers(2**62))) for worker in range(workers)]
     counterexamples: list[Refuted] = []
@@ -79,5 +88,5 @@ def search(
             counterexamples += refutations
             budget.spend(work / executor.pace)
             if is_capped:
-                budget.note_cap()
+                budget.note_cap()  # for the report: the clock, and not the work, ended the search
     return counterexamples

@@ -1,4 +1,8 @@
-"""Keeps mutated words within what the specification allows, by replacing each symbol that it does not allow."""
+"""Keeps mutated words within what the specification allows, by replacing each symbol that it does not allow.
+
+A symbol is not allowed if it leads to the rejecting sink, that is, out of the *live* states. A specification has a
+*table* if it is an explicit automaton (`AutomatonSpec`). Any other can only be stepped.
+"""
 
 from typing import NamedTuple, Protocol
 
@@ -15,7 +19,7 @@ from cachestate.util.arrays import FloatArray, ints
 from cachestate.verification.comparators import Comparator, user_comparator_for
 from cachestate.verification.search.mutation import Mutator
 
-REPLACEMENTS = 8  # are drawn beforehand for each move of a table that is not allowed
+REPLACEMENTS = 8  # so many are drawn beforehand for each transition of a table that is not allowed
 
 
 class Repaired(NamedTuple):
@@ -24,7 +28,7 @@ class Repaired(NamedTuple):
     words: Tensor  # [word, position]
     states: Tensor  # [word, length + 1] the state after each prefix, as a number
     label_indices: Tensor  # [word, length + 1] into the comparator's labels
-    comparator: Comparator
+    comparator: Comparator  # compares a model's logits with those labels
 
 
 class Repair(Protocol):
@@ -35,7 +39,10 @@ class Repair(Protocol):
 
 
 def repair_for(task: Task, spec: Spec, mutator: Mutator, rng: np.random.Generator) -> Repair:
-    """Return the faster repair by table if the specification has one, and else the repair that steps it."""
+    """Return the faster repair by table if the specification has one, and else the repair that steps it.
+
+    `task` says how logits become labels, for the comparator. `mutator` gives the device, and random numbers on it.
+    """
     if isinstance(spec, AutomatonSpec):
         return _TableRepair(task, spec, mutator, rng)
 
@@ -75,6 +82,7 @@ class _TableRepair:
         if self.copies == 1:
             states = self._states_along(words)
         else:
+            # `mutator.symbols` is the size of the alphabet, and `below` draws uniform integers under a bound.
             columns = words + self.mutator.symbols * self.mutator.below(self.copies, *words.shape)
             states = self._states_along(columns)
             words = self.symbols.take(states[:, :-1] * self.symbols.shape[1] + columns)
