@@ -66,6 +66,23 @@ def live_states(automaton: Moore, sink: str | None) -> BoolArray:
     return np.array([label not in (sink, None) or set(row) != {state} for state, (row, label) in rows])
 
 
+def coreachable_states(automaton: Moore, sink: str) -> BoolArray:
+    """Return which states have a path to a live state that is not labelled `sink`.
+
+    This is `live_states` for an automaton that need not be minimal, whose sink may be spread over several states.
+    """
+    sources: list[list[int]] = [[] for _ in automaton.delta]
+    for state, row in enumerate(automaton.delta):
+        for target in set(row):
+            sources[target].append(state)
+    found = live_states(automaton, sink) & np.array([label != sink for label in automaton.labels])
+    waiting = np.flatnonzero(found).tolist()
+    for state in waiting:
+        waiting += (new := [source for source in sources[state] if not found[source]])
+        found[new] = True
+    return found
+
+
 def scored_states(automaton: Moore, sink: str | None) -> BoolArray:
     """Return whether each state [state] is live and labelled. A model's accuracy counts only words that end there."""
     return live_states(automaton, sink) & np.array([label is not None for label in automaton.labels])

@@ -47,7 +47,11 @@ class Spec(ABC):
         """Return each state's label, or None if the model may give words that end there any label."""
 
     def allowed(self, states: np.ndarray) -> BoolArray:
-        """Return which symbols [row, symbol] may come next. The model is not tested on a word with any other."""
+        """Return which symbols [row, symbol] may come next.
+
+        A word with any other symbol is undefined, and is not scored. The exception is a task whose labels say which
+        symbols the model allows, where the model must forbid the others.
+        """
         return np.ones((len(states), len(self.alphabet)), bool)
 
     @property

@@ -19,7 +19,7 @@ from cachestate.pipeline.checking import Checked
 from cachestate.pipeline.claims import claim_of
 from cachestate.pipeline.expectations import Expected
 from cachestate.pipeline.run import Run
-from cachestate.pipeline.statement import about_expected
+from cachestate.pipeline.statement import about_expected, counted
 from cachestate.tasks.readout import Support
 from cachestate.tasks.task import Task
 from cachestate.util.errors import LimitError
@@ -166,7 +166,7 @@ def _why_unsettled(result: CheckResult, needed_length: int) -> str | None:
         return f"every word was compared only up to length {result.exact_length} of {result.max_length}"
     if needed_length > result.max_length:
         return (
-            f"the range is too short: some expected states take {needed_length} symbols to reach, "
+            f"the range is too short: some expected states take {counted(needed_length, 'symbol')} to reach, "
             f"and it ends at {result.max_length}"
         )
     return None

@@ -167,6 +167,11 @@ def test_a_specification_of_which_symbols_may_come_next():
         assert "".join(checked(backend, only(*methods), Allowed()).refutation.word) == "((((())))"
 
 
+def test_a_specification_that_scores_no_word_ends_the_exhaustive_test():
+    nothing = AutomatonSpec(cs.Automaton("()", [[0, 0]], [None]))
+    assert checked(LeakyCounter(20, 3), Schedule(), nothing).refutation is None
+
+
 def test_the_same_entry_point_compares_distributions():
     backend = LeakyCounter(8, 1)
     backend = backend.with_task(replace(backend.task, outputs=("(", ")")))

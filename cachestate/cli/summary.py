@@ -11,6 +11,8 @@ in logits between a word's label and the next best.
 
 import math
 from collections.abc import Sequence
+from decimal import ROUND_FLOOR, Context
+from itertools import islice
 from typing import Any
 
 from cachestate.automata.machine import Automaton, Weighted
@@ -40,7 +42,6 @@ METHODS = {
 }
 WHY_STOPPED = {
     "memory": "the memory limit was reached; raise --memory",
-    "interrupt": "the run was interrupted",
     "tolerance": "merging more caches could have changed a label",
 }
 OUT_OF_BUDGET = "the budget ended; raise --seconds"
@@ -73,7 +74,7 @@ def summary(result: Result, with_moves: bool = False) -> str:
     is_answer = result.fits and (result.expect is None or result.expect.isomorphic or result.counterexample is None)
     table = _machine_table(run, names) if with_moves and is_answer else ""
     if names and not (table and result.states <= MAX_SHOWN_STATES):
-        pairs = [f"{state} is {format_word([name])}" for state, name in enumerate(names[:NAMED_STATES])]
+        pairs = [f"{state} is {format_word([name])}" for state, name in islice(names.items(), NAMED_STATES)]
         lines.append(f"its states, by your names: {', '.join(pairs)}{', ...' * (len(names) > NAMED_STATES)}")
     if report["model"]["kind"] != "cachestate":  # not in cachestate's own file format
         lines.append(_how_read(report["model"], report["settings"], run))
@@ -132,11 +133,15 @@ def _what_is_right(run: Run, claim: Claim) -> str:
     if proof is not None and proof.length >= result.exact_length:
         how = METHODS[proof.method]
         if math.isfinite(margin := min(proof.margins[length] for length in range(proof.length + 1))):
-            how += f"; the smallest margin is at least {margin:.3g}"
+            how += f"; the smallest margin is at least {_rounded_down(margin):.3g}"
         if proof.float32_margin is not None:
             how += f"; {'also' if proof.float32_margin > 0 else 'not'} proved for float32"
         return f"on {claim.agreeing_words} ({how})"
-    how = "each was run" if result.exact_length <= run.covered_length else "each was run or proved"
+    how = (
+        "each was run"
+        if run.engine == "tree" and result.exact_length <= run.covered_length
+        else "each was run or proved"
+    )
     how = METHODS["cascade"] if run.is_by_cascade(result) else how
     if run.options.certify and proof is not None:
         how += f"; certified only up to length {proof.length}" if proof.length > 0 else "; not certified"
@@ -150,7 +155,8 @@ def _what_is_open(run: Run, claim: Claim) -> str:
     if result.has_shortest_counterexample or (result.refutation is not None and len(result.refutation.word) <= first):
         return "nothing; that word is a shortest one"
     if result.is_exact and claim.needed_length > result.max_length:
-        return f"some states take {claim.needed_length} symbols to reach, and words had at most {result.max_length}"
+        needed = counted(claim.needed_length, "symbol")
+        return f"some states take {needed} to reach, and words had at most {result.max_length}"
     if result.is_exact:
         return {
             "model": "nothing; the model takes no longer word",
@@ -159,10 +165,20 @@ def _what_is_open(run: Run, claim: Claim) -> str:
         }[result.scope.limited_by]
     last = result.max_length if result.refutation is None else len(result.refutation.word) - 1
     words = f"words of {first:,} to {last:,} symbols" if first < last else f"words of {counted(last, 'symbol')}"
-    if result.is_tied:
-        return f"{words}, since a word of {counted(result.tie or 0, 'symbol')} is within rounding of a tie"
-    why = None if run.was_interrupted else _why_unproved(result, first)
-    return f"{words}, since {why or WHY_STOPPED.get(run.stopped or '', OUT_OF_BUDGET)}"
+    if result.tie is not None and result.tie <= first:
+        why = f"a word of {counted(result.tie, 'symbol')} is within rounding of a tie"
+    elif run.was_interrupted:
+        why = "the run was interrupted"
+    elif claim.tolerance is not None:
+        why = "the budget of work or of memory ended; raise --seconds or --memory"
+    else:
+        why = _why_unproved(result, first) or WHY_STOPPED.get(run.stopped or "", OUT_OF_BUDGET)
+    return f"{words}, since {why}"
+
+
+def _rounded_down(bound: float) -> float:
+    """Round a lower bound to three significant digits, so that it stays one apart from float64 rounding."""
+    return float(Context(3, ROUND_FLOOR).create_decimal(f"{bound:.9g}"))
 
 
 def _why_unproved(result: CheckResult, length: int) -> str | None:
@@ -173,22 +189,23 @@ def _why_unproved(result: CheckResult, length: int) -> str | None:
     }.get(result.reason_at(length) or "")
 
 
-def _state_names(verdict: Verdict | None) -> list[str] | None:
-    """Return the user's name for each learned state, unless the names are just the same numbers."""
-    names = [str(name) for _, name in sorted((verdict.mapping or {}).items())] if verdict else []
-    return None if names == list(map(str, range(len(names)))) else names
+def _state_names(verdict: Verdict | None) -> dict[int, str]:
+    """Return the user's names for the learned states, unless the names are just the same numbers."""
+    names = {state: str(name) for state, name in sorted((verdict.mapping or {}).items())} if verdict else {}
+    return {} if all(name == str(state) for state, name in names.items()) else names
 
 
-def _machine_table(run: Run, names: list[str] | None) -> str:
+def _machine_table(run: Run, names: dict[int, str]) -> str:
     """Return the learned machine's transitions or matrices, or a note that it is too large to print."""
     machine = run.learned.machine
     if not isinstance(machine, Automaton):
         return matrices(machine) if isinstance(machine, Weighted) else ""
     if machine.states > MAX_SHOWN_STATES:
         return f"--out writes the automaton; {counted(machine.states, 'state')} are too many to print"
-    if names is not None and len(set(names)) != machine.states:  # several learned states map to one expected state
-        names = [f"{state} ({name})" for state, name in enumerate(names)] if len(names) == machine.states else None
-    return transitions(machine, names, run.backend.task.as_typed)
+    shown = [names.get(state, str(state)) for state in range(machine.states)]
+    if len(set(shown)) < machine.states:  # the names alone would not tell the states apart
+        shown = [f"{state} ({names[state]})" if state in names else str(state) for state in range(machine.states)]
+    return transitions(machine, shown, run.backend.task.as_typed)
 
 
 def _how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:

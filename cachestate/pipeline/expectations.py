@@ -22,7 +22,7 @@ import numpy as np
 from cachestate.automata.compare import reordered, symbol_order, without_empty_word
 from cachestate.automata.machine import Automaton, Weighted
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, reachable
-from cachestate.automata.paths import live_states
+from cachestate.automata.paths import coreachable_states
 from cachestate.automata.processes.process import Pdfa
 from cachestate.backends.generation import is_language_model, require_language_model
 from cachestate.pipeline.sources import RaspSource, load_automaton, load_source
@@ -132,7 +132,7 @@ def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Aut
     """
     undefined = set() if task.user_sink == DEAD else {automaton.missing}
     if task.user_sink != DEAD and DEAD not in task.outputs:
-        undefined |= set(np.flatnonzero(~live_states(automaton, DEAD)).tolist())
+        undefined |= set(np.flatnonzero(~coreachable_states(automaton, DEAD)).tolist())
     labels = [None if state in undefined else label for state, label in enumerate(automaton.labels)]
     automaton = replace(automaton, labels=labels, emissions=None)
     lengths = [length for state, length in reachable(automaton).items() if automaton.labels[state] is not None]

@@ -104,7 +104,8 @@ def about_expected(claim: Claim, name: str, states: int) -> str:
             else f"The model predicts as {named}, {claim.extent}."
         )
         if result.is_exact and claim.needed_length > result.max_length:
-            text += f" That does not settle it, since some of those states take {claim.needed_length} symbols to reach."
+            needed = counted(claim.needed_length, "symbol")
+            text += f" That does not settle it, since some of those states take {needed} to reach."
         elif result.is_exact and result.distance is not None:
             text += f" The mean is {result.distance.mean_tv:.2g}, and the largest {result.distance.max_tv:.3g}."
         text += _about_longer_words(result)

@@ -16,7 +16,7 @@ import numpy as np
 from cachestate.automata.compare import without_empty_word
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
-from cachestate.automata.paths import live_states
+from cachestate.automata.paths import coreachable_states
 from cachestate.models.tokens import WHITESPACE_MARKS
 from cachestate.tasks.encoding import Encoding, SymbolEncoding
 from cachestate.tasks.readout import Distribution, Readout, Support
@@ -95,12 +95,12 @@ class Task:
         return np.array(rows, bool).reshape(len(labels), len(self.alphabet))
 
     def support_of(self, dfa: Automaton) -> Automaton:
-        """Relabel a minimal DFA with the sets of outputs that a model of its language should give.
+        """Relabel a DFA with the sets of outputs that a model of its language should give.
 
         A state's set has the symbols that can still lead to acceptance, and the output `self.accept` if the state
-        accepts. A state that rejects and is never left gets the sink's label.
+        accepts. A state from which no word is accepted gets the sink's label.
         """
-        live, labels = live_states(dfa, REJECT), []
+        live, labels = coreachable_states(dfa, REJECT), []
         for state, row in enumerate(dfa.delta):
             members = {self.accept} if dfa.labels[state] == ACCEPT else set()
             members |= {symbol for symbol, target in zip(self.alphabet, row) if live[target]}

@@ -12,8 +12,8 @@ from cachestate.util.files import write_atomically
 
 ABLATION_NOTE = (
     "Heads are named BLOCK.HEAD. A formula for what a head reads is tested by replacing the head's output with its\n"
-    "output on another prefix that has the same length, the same last symbol and the same value of the formula. If the\n"
-    "formula is right, no label changes. The control takes a random prefix of that length and last symbol instead.\n"
+    "output on another prefix that has the same length, the same last symbol and the same value of the formula.\n"
+    "If the formula is right, no label changes. The control takes any prefix of that length and last symbol.\n"
     "This is measured {sample}."
 )
 

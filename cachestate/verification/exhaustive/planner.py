@@ -96,7 +96,7 @@ class ExhaustiveTest:
         words = counts.sum(1).cumsum()
         while self.wrong is None and (last := self.furthest(counts, budget)) > max(self.length, beyond):
             length = last
-            while (shorter := int(np.searchsorted(words, words[length] / GROWTH, "right")) - 1) > self.length:
+            while self.length < (shorter := int(np.searchsorted(words, words[length] / GROWTH, "right")) - 1) < length:
                 length = shorter
             length = min(length, self.length + self.deepest(counts, self.length))
             try:
