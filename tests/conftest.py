@@ -15,12 +15,13 @@ def run(capsys, tmp_path, monkeypatch):
     """Runs the command line in an empty folder, and gives its exit code, output and errors."""
     from cachestate.cli import main
     from cachestate.util.compilation import MESSAGE
+    from cachestate.verification.schedule import DEFAULT_SCHEDULE
 
     monkeypatch.chdir(tmp_path)
 
-    def call(*arguments):
+    def call(*arguments, schedule=DEFAULT_SCHEDULE):
         capsys.readouterr()
-        code = main([str(argument) for argument in arguments])
+        code = main([str(argument) for argument in arguments], schedule)
         out, err = capsys.readouterr()
         return code, out, err.replace(f"{MESSAGE}\n", "")  # which comes in whichever test first needs a loop
 
@@ -42,9 +43,9 @@ def refused(run):
 
 
 @pytest.fixture
-def no_probes(monkeypatch):
-    """`explain` without its probes, and on few words."""
-    monkeypatch.setattr("cachestate.interpret.findings.MAX_PROBED_STATES", 0)
-    monkeypatch.setattr("cachestate.interpret.sample.WORDS", 60)
-    monkeypatch.setattr("cachestate.interpret.head_formulas.intervention.POOL", 3000)
-    monkeypatch.setattr("cachestate.interpret.head_formulas.intervention.TESTED", 250)
+def short_wait(monkeypatch):
+    """Dask gives up on waiting for workers after half a second."""
+    from distributed import Client
+
+    wait = Client.wait_for_workers
+    monkeypatch.setattr(Client, "wait_for_workers", lambda client, count, timeout: wait(client, count, timeout=0.5))

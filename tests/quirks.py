@@ -3,15 +3,15 @@
 import random
 import tempfile
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from unittest.mock import patch
 
 import torch
 import transformers as hf
 from torch import nn
 
 import cachestate as cs
+from cachestate.verification.schedule import Schedule
 
 TOKENS, POSITIONS = 300, 14  # so many tokens that a check on random rows seldom meets the task's own
 VOCAB = [f"t{token}" for token in range(TOKENS)]
@@ -127,16 +127,13 @@ def outcome(seed):
         if source == "folder":
             module.save_pretrained(folder)
             module = hf.AutoModelForCausalLM.from_pretrained(folder)
-        # Half of the runs use the float32 kernel and the stream, which a range this short would not need.
+        # Half of the runs use the float32 kernel and the exhaustive test, which a range this short would not need.
         is_short = rng.random() < 0.5
-        with patch("cachestate.backends.mixed_precision.SMALL_RANGE", 1e10 * is_short):
-            model = cs.load_model(folder if source == "folder" else module, vocab=VOCAB)
-            result = cs.extract(model, fit="exact", **options)
-            with (
-                patch("cachestate.pipeline.engines.SHORT_WORDS", 16),
-                patch("cachestate.extractor.fitting.Fitted.is_settled", True),
-            ):
-                verdict = None if is_short else cs.extract(model, expect=result.automaton, **options).expect
+        schedule = Schedule(float32_from=1e10 * is_short)
+        model = cs.load_model(folder if source == "folder" else module, vocab=VOCAB)
+        result = cs.extract(model, fit="exact", schedule=schedule, **options)
+        schedule = replace(schedule, short_words=16, deepens_tree=False)
+        verdict = None if is_short else cs.extract(model, expect=result.automaton, schedule=schedule, **options).expect
 
     wrong, count = [], 0
     for size in range(max(result.exact_length, verdict.exact_length if verdict else -1) + 1):

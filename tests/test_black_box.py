@@ -3,7 +3,6 @@
 import runpy
 import sys
 import threading
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +16,7 @@ from own_modules import VOCAB, Lstm, scrambled
 
 import cachestate as cs
 from cachestate.models.caller import Caller
+from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -101,13 +101,14 @@ def test_a_rare_look_ahead_is_noticed_after_the_trial():
     assert result.expect.counterexample == tuple("0110100110") and not result.report["model"]["causal"]
 
 
-def test_wrong_words_and_rates_past_the_tree(monkeypatch):
-    monkeypatch.setattr("cachestate.pipeline.checking.TREE_SHARE", 5e-4)
+def test_wrong_words_and_rates_past_the_tree():
 
     def tires(ids):
         return torch.where(((ids == 1).cumsum(1) > 11)[..., None], 1 - parity(ids), parity(ids))
 
-    verdict = cs.extract(tires, **NAMES, expect="zoo:parity", max_length=24, fit="exact").expect
+    verdict = cs.extract(
+        tires, **NAMES, expect="zoo:parity", max_length=24, fit="exact", schedule=Schedule(tree_share=5e-4)
+    ).expect
     assert verdict.counterexample.count("1") == 12 and verdict.agreement[-1].length == 24
     assert verdict.agreement[-1].samples and abs(verdict.agreement[-1].share - 0.419) < 0.04  # P(Binomial(24) <= 11)
 
@@ -150,12 +151,15 @@ def test_a_lambda_in_a_module_calls_the_layers_of_the_copy():
 
 
 def test_a_slow_function_is_priced_by_the_clock(monkeypatch):
-    from cachestate.backends import callable_cost as pricing
-
-    reached = []
+    elapsed, reached = [0.0], []
+    monkeypatch.setattr("time.perf_counter", lambda: elapsed[0])
     for seconds_a_token in 0, 1e-3:
-        monkeypatch.setattr(pricing, "_seconds", lambda tried, ids, each=seconds_a_token: each * ids.size)
-        report = cs.extract(parity, **NAMES, max_length=13).report
+
+        def slow(ids, each=seconds_a_token):
+            elapsed[0] += each * ids.numel()
+            return parity(ids)
+
+        report = cs.extract(slow, **NAMES, max_length=13).report
         reached.append((report["covered_length"] == 13, report["capped"]))
     assert reached == [(True, False), (False, True)]
 
@@ -185,7 +189,7 @@ def script(tmp_path):
 
 def test_a_python_file(run, script):
     code, out, _ = run("extract", script(GOOD), "--expect", "zoo:parity")
-    assert code == 0 and "called as a black box (causal on trial" in out and "prompt <bos>" in out
+    assert code == 0 and "called as a black box (it tested as causal)" in out and "prompt <bos>" in out
     assert "helper" not in sys.modules
     assert run("verify", "zoo:parity", "--model", "own/m.py")[0] == 0
 
@@ -239,7 +243,7 @@ def test_jax_compiles_a_larger_batch_only_once_it_keeps_coming():
 
 
 def test_likely_slips_are_warned_of():
-    with pytest.warns(cs.Notice, match=r"expected label \(accept, reject\).*--outputs"):
+    with pytest.warns(cs.Notice, match=r"expected label \(accept, reject\).*`outputs="):
         cs.extract(cs.load_model(parity, vocab=VOCAB), expect="zoo:parity", max_length=3)
     with pytest.warns(cs.Notice, match="names 2 tokens, from id 0 on, but the module's embedding has 4 rows"):
         cs.load_model(Lstm(), vocab=VOCAB[:2])
@@ -265,8 +269,7 @@ def test_the_readmes_own_model(monkeypatch, capsys):
     code = readme.split("```python\n")[1].split("```")[0]
     net = runpy.run_path(EXAMPLES / "models/encoder.py")["model"]
     monkeypatch.setitem(sys.modules, "my_code", SimpleNamespace(net=net))
-    monkeypatch.setattr(cs, "extract", partial(cs.extract, max_length=17))  # the same statement, sooner
-    exec(code, {})
+    exec(code.replace("expect=", "max_length=17, expect="), {})  # the same statement, sooner
     printed = capsys.readouterr().out
     assert len(code.splitlines()) == 5 and printed.startswith("The model does not") and printed in readme
 
@@ -286,11 +289,12 @@ def test_markers_are_no_symbols_and_odd_tensors_are_priced():
     assert result.automaton.alphabet == ("0", "1")
 
 
-def test_a_threshold_within_rounding_is_judged_alike_on_short_words_and_streamed_ones(monkeypatch):
-    monkeypatch.setattr("cachestate.pipeline.engines.SHORT_WORDS", 16)
+def test_a_threshold_within_rounding_is_judged_alike_on_short_words_and_in_the_exhaustive_test():
     logits = torch.tensor([0.36, 0.64, 1e-30]).log()
     threshold = float(logits.double().softmax(0)[0]) - 1e-12
     model = cs.load_model(lambda ids: logits.repeat(*ids.shape, 1), vocab=["0", "1", "<bos>"], positions=13)
     for own in threshold, threshold + 2e-12:
         with pytest.warns(cs.Notice, match="near tie"):
-            assert cs.extract(model, labels="support", threshold=own).exact_length == 12
+            assert (
+                cs.extract(model, labels="support", threshold=own, schedule=Schedule(short_words=16)).exact_length == 12
+            )

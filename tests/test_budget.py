@@ -11,7 +11,7 @@ from test_trained import RING
 import cachestate as cs
 from cachestate.util import clock
 from cachestate.util.budget import Budget, generator
-from cachestate.verification.exhaustive import comparison as walk
+from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 
@@ -25,12 +25,12 @@ def slow_clock(monkeypatch, step):
 
 @pytest.mark.parametrize("flags", [[], ["--expect", "zoo:ring", "--certificate", "c.json"]])
 def test_a_busy_machine_gives_the_same_bytes(run, monkeypatch, flags):
-    for name, seconds in ("SECONDS", 0.3), ("CERTIFY_SECONDS", 0.2), ("EXPECT_SECONDS", 0.2):
-        monkeypatch.setattr(f"cachestate.pipeline.checking.{name}", seconds)
-    outputs = []
+    schedule, outputs = Schedule(seconds=0.3, certify_seconds=0.2, expect_seconds=0.2), []
     for step in 1e-9, 3600:
         slow_clock(monkeypatch, step)
-        printed = run("extract", RING, "--report", "r.json", "--out", "a.dot", "--plot", "p.svg", *flags)
+        printed = run(
+            "extract", RING, "--report", "r.json", "--out", "a.dot", "--plot", "p.svg", *flags, schedule=schedule
+        )
         outputs.append([printed, *(path.read_bytes() for path in sorted(Path().iterdir()))])
     report = json.loads(Path("r.json").read_text())
     assert outputs[0] == outputs[1]
@@ -47,11 +47,11 @@ def test_more_seconds_buy_more_work(monkeypatch):
 def test_seconds_cap_the_whole_command(monkeypatch, command):
     """Once the clock has run out, no further batch goes through the model."""
     ticks, late_batches = slow_clock(monkeypatch, 1), []
-    pay = walk.Budget.spend
+    pay = Budget.spend
     monkeypatch.setattr(Budget, "spend", lambda *given: late_batches.append(next(ticks) > 42) or pay(*given))
     report = command(RING, expect="zoo:ring", seconds=40).report
     assert report["capped"] and late_batches and not any(late_batches) and report["expect"]["status"] != "agrees"
-    assert command is cs.extract or any("--seconds ran out" in note for note in report["left_out"])
+    assert command is cs.extract or any("the time limit was reached" in note for note in report["left_out"])
 
 
 def test_compiling_is_not_charged(monkeypatch):

@@ -13,6 +13,7 @@ from cachestate.extractor.cascade.radii import FLOAT32, Radii
 from cachestate.models.network import Network
 from cachestate.util.budget import Budget
 from cachestate.util.thread_pools import evaluating
+from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 NEEDLE = "".join(random.Random(7).choices("01", k=40))
@@ -67,17 +68,17 @@ def test_rotating_shuffling_and_busy_parts_change_nothing(run, tmp_path, name, d
     model.save("plain.pt")
     disguised(model, 1, dtype).save("hidden.pt")
     outs = [run("extract", f"{file}.pt", "--out", f"{file}.dot")[1] for file in ("plain", "hidden")]
-    assert outs[0] == outs[1] and "exact to length 20 (cascade" in outs[1]
+    assert outs[0] == outs[1]
+    assert "on every word of up to 20 symbols (proved from the weights, by merging equal caches" in outs[1]
     assert (tmp_path / "plain.dot").read_bytes() == (tmp_path / "hidden.dot").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["ring", "tomita3"])
-def test_merges_that_cannot_be_bounded_only_propose(name, monkeypatch):
+def test_merges_that_cannot_be_bounded_only_propose(name):
     """Rounding a deep rotated model to float32 leaves real noise of up to 0.4, which no bound gets under the margin."""
-    for budget in "SECONDS", "EXPECT_SECONDS":
-        monkeypatch.setattr(f"cachestate.pipeline.checking.{budget}", 2)
     truth = cs.load_automaton(f"zoo:{name}")
-    result = cs.extract(disguised(cs.compile(truth, max_length=20), 1, np.float32), expect=truth, memory=0.02)
+    model = disguised(cs.compile(truth, max_length=20), 1, np.float32)
+    result = cs.extract(model, expect=truth, memory=0.02, schedule=Schedule(seconds=2, expect_seconds=2))
     report = result.report
     assert result.automaton == truth and (report["proposed_length"], result.expect.status) == (20, "unsettled")
     assert result.exact_length == report["covered_length"] < 20
@@ -160,7 +161,7 @@ def test_the_radius_covers_merges_that_are_far_too_wide(unit):
 def test_the_one_wrong_word_in_2_to_the_64(run):
     cs.compile(needle_program(NEEDLE), alphabet="01", max_length=64).save("needle.pt")
     code, out, _ = run("extract", "needle.pt", "--expect", "zoo:parity")
-    assert code == 1 and f"differs from zoo:parity on {NEEDLE} " in out
+    assert code == 1 and out.startswith("differs from zoo:parity\n") and f"  wrong:  on {NEEDLE} " in out
     result = cs.extract("needle.pt", fit="core")
     assert (result.states, result.exact_length, result.counterexample) == (2, 39, tuple(NEEDLE))
     assert [(row.length, row.share, row.samples) for row in result.agreement if row.share < 1] == [
@@ -263,7 +264,7 @@ def test_a_range_too_short_for_the_expected_states_is_unsettled(run):
     counter(40).save("forty.json")
     run("compile", "forty.json", "--out", "forty.pt")
     code, out, _ = run("extract", "forty.pt", "--expect", "forty.json")
-    assert code == 3 and "range is too short" in out
+    assert code == 3 and "open:   some states take 39 symbols to reach, and words had at most 32" in out
 
 
 @pytest.mark.parametrize("budget", [{"memory": 0.002, "seconds": 6}, {"seconds": 0}])

@@ -11,9 +11,11 @@ from test_trained import RING, huang
 
 import cachestate as cs
 from cachestate.automata.zoo import FAMILIES
-from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.cli.summary import METHODS
 from cachestate.models.transformer import hash_of, network_of
 from cachestate.util.budget import Budget
+from cachestate.verification.hypothesis import Hypothesis
+from cachestate.verification.schedule import Schedule
 from cachestate.verification.search.evolution import CounterexampleSearch
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
@@ -57,7 +59,8 @@ def test_the_checker_rejects_any_change(trained, run, method):
     model, options = certificates(trained)[method]
     model.save("m.pt")
     limit = ["--max-length", options.get("max_length", 8)]
-    assert "certified to length" in run("extract", "m.pt", "--certificate", "c.json", *limit)[1]
+    out = run("extract", "m.pt", "--certificate", "c.json", *limit)[1]
+    assert f"every word of up to {limit[1]} symbols ({METHODS[method]}; the smallest margin is at least" in out
     code, out, _ = run("check", "m.pt", "c.json")
     honest = json.loads(Path("c.json").read_text())
     assert code == 0 and out.startswith("accepted") and honest["method"] == method
@@ -125,7 +128,8 @@ def test_a_near_tie_is_not_certified(run):
     w["unembed.W_U"][:, 1], w["unembed.b_U"][1] = w["unembed.W_U"][:, 0], w["unembed.b_U"][0] + 1e-9
     cs.Transformer.from_weights(model.config, w).save("m.pt")
     _, out, err = run("extract", "m.pt", "--certificate", "c.json")
-    assert "not certified at any length" in out and "nothing was proved" in err and not Path("c.json").exists()
+    assert "; not certified, since a word of length 0 is a near tie" in out
+    assert "nothing was proved" in err and not Path("c.json").exists()
 
 
 def test_witness_search_finds_a_lone_wrong_word():
@@ -135,7 +139,8 @@ def test_witness_search_finds_a_lone_wrong_word():
     model = cs.Transformer.from_weights(model.config, w)
     wrong = [word for word, label in plain_labels(model, 12).items() if label == "v"]
     backend, always_u = backend_for(model), cs.Automaton("01", [[0, 0]], ["u"])
-    search = CounterexampleSearch(MixedPrecisionBackend(backend), always_u, Budget(), np.random.default_rng(0))
+    spec = Hypothesis.of(backend.task, always_u)
+    search = CounterexampleSearch(backend, spec, Budget(), np.random.default_rng(0))
     assert [refuted.word for refuted in search.run(1, 12, None)] == wrong
 
 
@@ -153,12 +158,13 @@ def test_published_one_block_checkpoints_are_settled(name, length):
 
 @needs_shared
 @pytest.mark.parametrize(("name", "length", "wrong"), [("huang/tomita4", 150, 49), ("deep/flipflop", 64, 19)])
-def test_wrong_words_of_two_block_checkpoints(monkeypatch, name, length, wrong):
-    monkeypatch.setattr("cachestate.pipeline.checking.SECONDS", 1.0)  # a tenth of the usual work
-    monkeypatch.setattr("cachestate.pipeline.checking.EXPECT_SECONDS", 5.0)
+def test_wrong_words_of_two_block_checkpoints(name, length, wrong):
+    schedule = Schedule(seconds=1, expect_seconds=5)  # a tenth of the usual work
     path = SHARED / "models" / name
     vocab = [*cs.load_automaton(path / "truth.json").alphabet, "<bos>", "<sep>", "<eos>", "<pad>"]
-    result = cs.extract(path, vocab=vocab, labels="support", max_length=length, expect=path / "truth.json")
+    result = cs.extract(
+        path, vocab=vocab, labels="support", max_length=length, expect=path / "truth.json", schedule=schedule
+    )
     assert result.expect.status == "differs" and len(result.expect.counterexample) <= wrong
 
 

@@ -13,18 +13,12 @@ from oracles import arrays, brute_force, is_true
 
 import cachestate as cs
 from cachestate.models.transformer import hash_of
-from cachestate.proof.prover import LEVELS
+from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 DATA = Path(__file__).parent / "data"
 SCALES = {"as drawn": (0, 0), "tiny": (-12, -3), "large": (2, 12), "huge": (12, 200)}
-
-
-@pytest.fixture(autouse=True)
-def little_effort(monkeypatch):
-    """Where bounds do not close at once, enumeration gives the certificate."""
-    monkeypatch.setattr("cachestate.verification.bounds_stage.LEVELS", LEVELS[:1])
-    monkeypatch.setattr("cachestate.verification.bounds_stage.LIGHT_LEVELS", 1)
+LITTLE_EFFORT = Schedule(proof_rounds=1)  # where bounds do not close at once, enumeration gives the certificate
 
 
 def passes(model, certificate):
@@ -39,7 +33,7 @@ def certified(seed, scale=(0, 0), length=4):
     """None where the logits overflow, or nothing can be proved."""
     model, options = varied(seed, length, scale)
     try:
-        result = cs.extract(model, certify=True, **options)
+        result = cs.extract(model, certify=True, schedule=LITTLE_EFFORT, **options)
     except cs.Error as error:
         assert "NaN or infinite" in str(error)
         return None
@@ -147,7 +141,7 @@ def test_bounds_do_not_outlive_the_models_own_rounding(monkeypatch):
     model = one_block(cancelling)
     assert model.logits("01")[-1].tolist() == [0, 0.5]
     assert not any(cs.check(model, always("u", model, 4, method)).ok for method in ("cascade", "bounds"))
-    assert cs.extract(model).automaton.labels == ("v",)
+    assert cs.extract(model, schedule=LITTLE_EFFORT).automaton.labels == ("v",)
 
 
 @pytest.mark.parametrize("place", [[[0], [1]], [0], 0.0, True, "0", None, -1, 99])
@@ -173,7 +167,7 @@ def test_a_certificate_about_no_word_is_rejected(method):
 
 def test_a_certificate_cannot_change_the_task_unseen():
     model = cs.compile("zoo:parity", max_length=4)
-    honest = cs.extract(model, certify=True).certificate
+    honest = cs.extract(model, certify=True, schedule=LITTLE_EFFORT).certificate
     assert "symbols {'0': 1, '1': 2}, prompt [0]" in cs.check(model, honest).message
     for change in (
         {"symbols": [2, 1]},
@@ -186,7 +180,7 @@ def test_a_certificate_cannot_change_the_task_unseen():
 
 def test_a_certificate_saved_again_by_other_tools_still_passes(tmp_path):
     model = untrained(2, 4, blocks=1, outputs=["x", "1", "0"])
-    certificate = cs.extract(model, labels="support", fit="exact", certify=True).certificate
+    certificate = cs.extract(model, labels="support", fit="exact", certify=True, schedule=LITTLE_EFFORT).certificate
     certificate["margins"] = [1e-5] * len(certificate["margins"])
     (tmp_path / "c.json").write_text(json.dumps(certificate, sort_keys=True, indent=4), "utf-8-sig", newline="\r\n")
     assert certificate["length"] == 4 and cs.check(model, tmp_path / "c.json").ok

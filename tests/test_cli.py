@@ -12,8 +12,7 @@ import torch
 from makers import untrained
 
 import cachestate as cs
-from cachestate.automata.layered import product
-from cachestate.automata.layered import query_states as threads
+from cachestate.automata.layered import product, query_states
 from cachestate.automata.layered.precompile import rehearse
 from cachestate.util.compilation import MESSAGE, helped_by
 
@@ -41,7 +40,8 @@ REPORT_KEYS = [
 
 def test_the_round_trip_of_the_readme(run, tmp_path):
     code, out, _ = run("verify", "zoo:ring", "--max-length", 24, "--out", "dfa.dot", "--report", "report.json")
-    assert code == 0 and "6 states, exact to length 24" in out and out.splitlines()[0].endswith(": isomorphic")
+    assert code == 0 and out.startswith("agrees with zoo:ring\n  right:  on every word of up to 24 symbols")
+    assert "extracted an automaton of 6 states, isomorphic to zoo:ring" in out.splitlines()
     assert (tmp_path / "dfa.dot").read_text().count("->") == 19
     assert set(REPORT_KEYS) <= set(json.loads((tmp_path / "report.json").read_text()))
 
@@ -153,7 +153,7 @@ def test_only_the_run_that_compiles_loops_says_so(tmp_path):
 def test_the_rehearsal_compiles_loops_for_the_types_that_a_cascade_uses():
     cs.extract(cs.compile("zoo:ring", max_length=6))
     rehearse()
-    for loop in threads._follow, product._multiply:
+    for loop in query_states._follow, product._multiply:
         assert len(loop.signatures) == 1
 
 
@@ -175,7 +175,7 @@ def test_one_helper_starts_with_the_first_compilation_and_none_outlives_it(compi
 
 
 @pytest.mark.filterwarnings("ignore::cachestate.Notice")
-def test_the_notebook_runs_from_training_to_proof(capsys, tmp_path, monkeypatch, no_probes):
+def test_the_notebook_runs_from_training_to_proof(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cells, names = json.loads((ROOT / "examples" / "tour.ipynb").read_text())["cells"], {}
     for cell in (cell for cell in cells if cell["cell_type"] == "code"):

@@ -3,16 +3,18 @@
 import logging
 import os
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from makers import backend_for, nearly_tied
+from schedules import AS_IF_LARGE
 
 import cachestate as cs
-from cachestate.backends.mixed_precision import MixedPrecisionBackend
-from cachestate.util import dask_executor as cluster
+from cachestate.util import dask_executor
 from cachestate.util.budget import Budget
 from cachestate.util.thread_pools import evaluating
+from cachestate.verification.hypothesis import Hypothesis
 from cachestate.verification.search.parallel import search
 
 distributed = pytest.importorskip("distributed")
@@ -21,33 +23,28 @@ LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs"
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr("cachestate.backends.mixed_precision.SMALL_RANGE", 0)
-    monkeypatch.setattr("cachestate.pipeline.engines.SHORT_WORDS", 16)
-    monkeypatch.setattr("cachestate.extractor.fitting.Fitted.is_settled", True)
-    monkeypatch.setattr("cachestate.verification.exhaustive.planner.MOST_NODES", 6)
-    monkeypatch.setattr("cachestate.backends.cost.BATCH_WORK", 1)
-    monkeypatch.setattr("cachestate.backends.cost.REPAID", 0)
-    monkeypatch.setattr("cachestate.verification.label_verifier.SEARCH_SHARE", 0)
-    monkeypatch.setattr("cachestate.verification.label_verifier.can_bound", lambda backend: False)
-    monkeypatch.setattr(cluster.DaskExecutor, "part_work", 0)
+    """Gives the options with which the exhaustive test of a small model has many batches, each a task of its own."""
+    monkeypatch.setattr(dask_executor.DaskExecutor, "part_work", 0)
+    return {"memory": 0.001, "schedule": replace(AS_IF_LARGE, max_suffixes=2).without("bounds", "search")}
 
 
 def before_submission(monkeypatch, number, action):
     """Gives a list that grows with each task."""
-    submitted, tasks = cluster.DaskExecutor._submitted, []
+    submit, tasks = distributed.Client.submit, []
 
-    def counted(workers, *given):
+    def counted(client, *given, **settings):
         tasks.append(given)
         if len(tasks) == number:
-            action(workers.client)
-        return submitted(workers, *given)
+            action(client)
+        return submit(client, *given, **settings)
 
-    monkeypatch.setattr(cluster.DaskExecutor, "_submitted", counted)
+    monkeypatch.setattr(distributed.Client, "submit", counted)
     return tasks
 
 
 def test_a_worker_is_killed_midway_and_the_answer_is_the_same(small_parts, monkeypatch, recwarn):
     model, options, automaton = nearly_tied(2, 13)
+    options |= small_parts
     alone = cs.extract(model, **options, expect=automaton)
     assert alone.expect.exact_length >= 11
 
@@ -63,7 +60,8 @@ def test_a_worker_is_killed_midway_and_the_answer_is_the_same(small_parts, monke
 
 def test_without_any_worker_left_the_rest_is_done_here(small_parts, monkeypatch):
     model, options, automaton = nearly_tied(2, 11)
-    monkeypatch.setattr(cluster, "DESERTED_SECONDS", 0.5)
+    options |= small_parts
+    monkeypatch.setattr(dask_executor, "DESERTED_SECONDS", 0.5)
     with distributed.LocalCluster(n_workers=1, threads_per_worker=2, processes=False, protocol="tcp", **LOCAL) as local:
         before_submission(monkeypatch, 3, lambda client: local.sync(local.workers[0].close))
         with pytest.warns(cs.Notice, match="done in this process"):
@@ -71,25 +69,25 @@ def test_without_any_worker_left_the_rest_is_done_here(small_parts, monkeypatch)
     assert shared.expect == cs.extract(model, **options, expect=automaton).expect
 
 
-def test_a_search_is_shared_out_by_beginnings(monkeypatch):
+def test_a_search_is_shared_out_by_prefixes(monkeypatch):
     model, options, automaton = nearly_tied(2)
     wanted = cs.extract(model, **options, expect=automaton).expect.counterexample
     tasks = before_submission(monkeypatch, 0, None)
     with (
         distributed.LocalCluster(n_workers=1, threads_per_worker=3, processes=False, protocol="tcp", **LOCAL) as local,
-        cluster.executor_for(local.scheduler_address) as executor,
+        dask_executor.executor_for(local.scheduler_address) as executor,
         evaluating(),
     ):
-        mixed = MixedPrecisionBackend(backend_for(model, **options))
-        found = search(mixed, automaton, (4, 9), None, executor, Budget(1e11), np.random.default_rng(0))
+        backend = backend_for(model, **options)
+        spec = Hypothesis.of(backend.task, automaton)
+        found = search(backend, spec, (4, 9), None, executor, Budget(1e11), np.random.default_rng(0))
     assert min((refuted.word for refuted in found), key=len) == wanted
-    shares = [heads.tolist() for _, _, (heads, _) in tasks[1:]]
+    shares = [prefixes.tolist() for _, _, (prefixes, _) in tasks[1:]]
     assert len(shares) == 3 and sorted(sum(shares, [])) == [[0, 0], [0, 1], [1, 0], [1, 1]]
 
 
-def test_a_scheduler_that_is_of_no_use_is_named(refused, monkeypatch):
+def test_a_scheduler_that_is_of_no_use_is_named(refused, short_wait):
     nearly_tied(0)[0].save("m.pt")
-    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.5)
     with distributed.LocalCluster(n_workers=0, processes=False, protocol="tcp", **LOCAL) as local:
         address = local.scheduler_address
         assert "has no workers" in refused("extract", "m.pt", "--scheduler", address)

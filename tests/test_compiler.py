@@ -136,7 +136,7 @@ def test_refusals_name_the_expression(program, message):
 
 def test_wrong_weights_are_never_returned(monkeypatch):
     monkeypatch.setattr(craft, "WIDTH_COLDNESS", 2.0)
-    with pytest.raises(cs.Error, match="the weights would be wrong"):
+    with pytest.raises(cs.Error, match="the compiled weights are wrong, so they are discarded"):
         cs.compile("zoo:parity", max_length=12)
 
 

@@ -63,7 +63,7 @@ def test_one_file_gpts(tmp_path, kind, seed):
         assert_alike(source, theirs, kind)
     for name in "state.pt", "state.safetensors":
         assert_alike(tmp_path / name, theirs, kind, config=config)
-    with pytest.raises(cs.Error, match="do not tell n_head.*--config"):
+    with pytest.raises(cs.Error, match="do not tell n_head.*`config="):
         cs.load_model(tmp_path / "state.pt")
 
 

@@ -12,9 +12,11 @@ from cachestate.proof.prover import Level, Prover
 from cachestate.tasks.conditions import conditions_of
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.util.thread_pools import evaluating
+from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 EXAMPLE = Path(__file__).parent.parent / "examples/two_blocks.pt"
+LITTLE_WORK = Schedule(certify_seconds=0.4, expect_seconds=0.1)
 
 
 def deep(name):
@@ -27,45 +29,42 @@ def reasons(found):
     return {row["length"]: row["reason"] for row in found["certification"]["lengths"][1:] if row["status"] == "open"}
 
 
-@pytest.fixture
-def little_work(monkeypatch):
-    monkeypatch.setattr("cachestate.pipeline.checking.CERTIFY_SECONDS", 0.4)
-    monkeypatch.setattr("cachestate.pipeline.checking.EXPECT_SECONDS", 0.1)
-
-
 def test_the_readme_proves_its_two_block_model(run):
     code, out, _ = run("extract", EXAMPLE, "--expect", "zoo:even_pairs", "--certificate", "proof.json")
-    assert code == 0 and "the whole range" in out and "by bounds" in out
+    assert code == 0 and "the whole range" in out and "by bounding the logits" in out
     assert out.splitlines()[-1] in (EXAMPLE.parent.parent / "README.md").read_text()
     assert json.loads(Path("proof.json").read_text())["version"] == 2
     assert run("check", EXAMPLE, "proof.json")[0] == 0
 
 
-def test_a_length_that_the_work_did_not_reach_is_open_for_the_budget(little_work):
-    report = cs.extract(EXAMPLE, expect="zoo:even_pairs", certify=True).report
+def test_a_length_that_the_work_did_not_reach_is_open_for_the_budget():
+    report = cs.extract(EXAMPLE, expect="zoo:even_pairs", certify=True, schedule=LITTLE_WORK).report
     assert set(reasons(report["expect"]).values()) == {"budget"}
 
 
 def test_a_case_that_fails_in_the_last_round_is_a_loose_bound(monkeypatch, run):
     monkeypatch.setattr("cachestate.proof.prover.LEVELS", (Level(1, 1.0, 0, 1),) * 4)
-    monkeypatch.setattr("cachestate.pipeline.checking.CERTIFY_SECONDS", 4.0)
     w = arrays(model := untrained(0, 40, blocks=1, outputs="uv", scale=3))
     w["unembed.b_U"][0] += 1000
     cs.Transformer.from_weights(model.config | {"normalization_type": "LNPre"}, w).save("m.pt")
-    _, out, _ = run("extract", "m.pt", "--certify", "--report", "r.json")
+    _, out, _ = run("extract", "m.pt", "--certify", "--report", "r.json", schedule=Schedule(certify_seconds=4))
     assert "loose bound" in reasons(json.loads(Path("r.json").read_text())).values()
     assert "the bounds are too loose" in out
 
 
-def test_near_ties_are_told_from_lengths_past_a_wrong_word(little_work):
+def test_near_ties_are_told_from_lengths_past_a_wrong_word():
     w = arrays(model := untrained(0, 4, outputs="uv", empty_word=False))
     w["unembed.W_U"][:, 1], w["unembed.b_U"][1] = w["unembed.W_U"][:, 0], w["unembed.b_U"][0] - 1e-9
     tied, always_u = cs.Transformer.from_weights(model.config, w), cs.Automaton("01", [[0, 0]], ["u"])
-    assert reasons(cs.extract(tied, expect=always_u, certify=True).report["expect"])[3] == "near tie"
+    assert (
+        reasons(cs.extract(tied, expect=always_u, certify=True, schedule=LITTLE_WORK).report["expect"])[3] == "near tie"
+    )
 
     w["unembed.b_U"][1] -= 1
     but_for_0 = cs.Automaton("01", [[1, 2], [2, 2], [2, 2]], ["u", "v", "u"])
-    found = cs.extract(cs.Transformer.from_weights(model.config, w), expect=but_for_0, certify=True).report["expect"]
+    found = cs.extract(
+        cs.Transformer.from_weights(model.config, w), expect=but_for_0, certify=True, schedule=LITTLE_WORK
+    ).report["expect"]
     assert found["counterexample"] and set(reasons(found).values()) == {"past a difference"}
 
 

@@ -1,26 +1,35 @@
 """float32 against the float64 reference: logits, labels, and the lengths that are claimed."""
 
 import random
+import threading
+from bisect import bisect_right
+from collections import deque
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import pytest
 import torch
 from makers import backend_for, nearly_tied, of_a_later_kind, untrained, varied
 from oracles import arrays, plain_labels, random_automaton, words_up_to
+from schedules import AS_IF_LARGE
 
 import cachestate as cs
 from cachestate.automata.counting import count_by_end_state
 from cachestate.automata.paths import live_moves, states_along
-from cachestate.backends import mixed_precision as mixed
+from cachestate.backends.construction import callable_backend
 from cachestate.backends.cost import GRANULE_WORK
 from cachestate.backends.labels import label_prefixes
-from cachestate.backends.mixed_precision import MixedPrecisionBackend, calibrate
-from cachestate.backends.simd import backend as lanes
+from cachestate.backends.mixed_precision import Approximation, MixedPrecisionBackend, calibrate
 from cachestate.backends.simd import operations, weights
-from cachestate.backends.simd.backend import SimdBackend, suits_simd
+from cachestate.backends.simd.backend import SHARED_FROM, SimdBackend, suits_simd
 from cachestate.backends.suffix_trie import SuffixTrie
 from cachestate.models.block import HEAD_ACTIVATIONS, Norm
+from cachestate.pipeline.expectations import expected_of
+from cachestate.pipeline.run import run_pipeline
+from cachestate.result import result_of
+from cachestate.tasks.options import Options
+from cachestate.tasks.scope import UpTo
 from cachestate.util import vector_code
 from cachestate.util.budget import Budget
 from cachestate.util.executors import SerialExecutor
@@ -29,10 +38,11 @@ from cachestate.verification.comparators import shown_comparator_for
 from cachestate.verification.counterexamples import confirm
 from cachestate.verification.exhaustive.planner import ExhaustiveTest
 from cachestate.verification.exhaustive.prefixes import LivePrefixes
-from cachestate.verification.label_verifier import LabelVerifier
-from cachestate.verification.search import edits, mutation
+from cachestate.verification.hypothesis import Hypothesis
+from cachestate.verification.search import edits
 from cachestate.verification.search.evolution import CounterexampleSearch
 from cachestate.verification.search.mutation import Mutator
+from cachestate.verification.search.repair import repair_for
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -45,33 +55,50 @@ def without_gradients():
 
 
 @pytest.fixture
-def always_fast(monkeypatch):
-    """Small models are run as large ones are: in float32, and streamed after the first few words."""
-    monkeypatch.setattr(mixed, "SMALL_RANGE", 0)
-    monkeypatch.setattr("cachestate.pipeline.engines.SHORT_WORDS", 16)
-    monkeypatch.setattr("cachestate.extractor.fitting.Fitted.is_settled", True)
+def torch_threads():
+    """Gives a function that sets their number for this test. Our own loops take as many."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
 
 
-def fast(backend):
-    return MixedPrecisionBackend(
-        backend, calibrate(backend, SimdBackend.of(backend) if suits_simd(backend) else backend.in_float32())
-    )
+def fast(backend, kind=MixedPrecisionBackend):
+    quick = SimdBackend.of(backend) if suits_simd(backend) else backend.in_float32()
+    return kind(backend, float32=calibrate(backend, quick))
 
 
-def assert_same_logits(reference, quick):
+def extracted_with(float32, model, expect, **options):
+    """As `cs.extract`, with the approximation that `float32` makes of the float64 backend."""
+    exact, options = backend_for(model, **options), Options(**options)
+    backend = MixedPrecisionBackend(exact, float32=float32(exact))
+    return result_of(model, run_pipeline(backend, options, expected_of(expect, exact.task, options), AS_IF_LARGE))
+
+
+def with_a_fault(change):
+    """For `extracted_with`. It changes the logits of tries, which calibration never runs."""
+
+    class Faulty(SimdBackend):
+        def run_trie(self, prefixes, suffixes):
+            return change(super().run_trie(prefixes, suffixes))
+
+    return lambda exact: calibrate(exact, Faulty(**vars(SimdBackend.of(exact))))
+
+
+def assert_same_logits(reference, quick, count=70):
+    """The default count is more than one SIMD group of words, and no multiple of one."""
     rng, length = np.random.default_rng(0), reference.task.max_length
-    words = rng.integers(2, size=(70, length), dtype=np.int32)  # more than one group of lanes, and no multiple of one
+    words = rng.integers(2, size=(count, length), dtype=np.int32)
     true = torch.stack([reference.word_logits(words[:, :end]) for end in range(length + 1)], 1)
     suffixes = SuffixTrie.along(
         live_moves(cs.Automaton("01", [[1, 0], [2, 0], [2, 2]], ["a", "a", "dead"]), "dead"), 0, 3
     )
-    heads = torch.from_numpy(words[:, : length - 3]).long().to(reference.device)
+    prefixes = torch.from_numpy(words[:, : length - 3]).long().to(reference.device)
     endings = [row[row >= 0] for row in suffixes.words]
-    joined = [np.hstack([words[:, : length - 3], np.tile(ending, (70, 1))]) for ending in endings]
+    joined = [np.hstack([words[:, : length - 3], np.tile(ending, (count, 1))]) for ending in endings]
     pairs = [
         (quick.prefix_logits(words), true),
         (quick.word_logits(words), true[:, -1]),
-        (quick.trie_logits(heads, suffixes), torch.stack([reference.word_logits(own) for own in joined], 1)),
+        (quick.trie_logits(prefixes, suffixes), torch.stack([reference.word_logits(own) for own in joined], 1)),
     ]
     for found, wanted in pairs:
         assert found.dtype == torch.float32 and found.device == wanted.device
@@ -85,7 +112,7 @@ def architecture(seed):
 
 
 @pytest.mark.parametrize("seed", range(36))
-def test_lanes_give_the_references_logits(seed):
+def test_simd_gives_the_references_logits(seed):
     model, options = architecture(seed)
     reference = backend_for(model, **options)
     assert suits_simd(reference)
@@ -101,12 +128,12 @@ def test_so_does_torch_in_float32(device):
 
 
 @pytest.mark.parametrize(("floats", "count", "width"), [(4, 32, 10), (8, 16, 10), (16, 32, 128)])
-def test_code_for_other_processors_and_on_two_threads(monkeypatch, floats, count, width):
+def test_code_for_other_processors_and_on_two_threads(monkeypatch, torch_threads, floats, count, width):
     monkeypatch.setattr(weights, "registers", lambda: vector_code.Registers(floats, count))
-    monkeypatch.setattr(lanes, "cores", lambda: 2)
-    monkeypatch.setattr(lanes, "SHARED_FROM", 0)
+    torch_threads(2)
     reference = backend_for(untrained(0, 5, width=width, normalization_type="LNPre"))
-    assert_same_logits(reference, SimdBackend.of(reference))
+    groups = 2 + SHARED_FROM // (5 * reference.cost.weights)  # enough to be shared between the threads
+    assert_same_logits(reference, SimdBackend.of(reference), 64 * groups + 6)
 
 
 @pytest.mark.parametrize("kind", ["LN", "LNPre", "RMS"])
@@ -136,15 +163,15 @@ def test_activations_are_right_to_float32_and_keep_nan(name):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_heads_are_all_the_live_words_once(device):
+def test_live_prefixes_are_all_the_live_words_once(device):
     for seed in range(20):
         made = random_automaton(random.Random(seed), 5, 3, labels=3)
         automaton = cs.Automaton("abc", [*made.delta[:4], [4] * 3], [*made.labels[:4], "dead"])
-        heads = LivePrefixes(live_moves(automaton, "dead"), seed % 6, torch.device(device))
-        words = heads.spelt(0, len(heads)).cpu().numpy()
+        prefixes = LivePrefixes(live_moves(automaton, "dead"), seed % 6, torch.device(device))
+        words = prefixes.spelt(0, len(prefixes)).cpu().numpy()
         live = [word for word in words_up_to("abc", seed % 6, seed % 6) if automaton.label(word) != "dead"]
         assert sorted(tuple("abc"[symbol] for symbol in word) for word in words) == live
-        assert states_along(automaton, words)[:, -1].tolist() == np.repeat(range(5), heads.counts).tolist()
+        assert states_along(automaton, words)[:, -1].tolist() == np.repeat(range(5), prefixes.counts).tolist()
 
 
 def first_wrong(backend, automaton):
@@ -158,12 +185,12 @@ def first_wrong(backend, automaton):
     return None
 
 
-def streamed(mixed, automaton):
-    task = mixed.exact.task
-    stream = ExhaustiveTest(mixed, automaton, live_moves(automaton, task.sink), [np.inf], SerialExecutor())
-    stream.advance(task.max_length, 0, Budget(1e15))
-    assert stream.length == (task.max_length if stream.wrong is None else len(stream.wrong.first) - 1)
-    return stream.wrong and (stream.wrong.first, stream.wrong.counts.sum())
+def exhaustively_tested(backend, automaton, **settings):
+    task = backend.exact.task
+    test = ExhaustiveTest(backend, automaton, live_moves(automaton, task.sink), [np.inf], SerialExecutor(), **settings)
+    test.advance(task.max_length, 0, Budget(1e15))
+    assert test.length == (task.max_length if test.wrong is None else len(test.wrong.first) - 1)
+    return test.wrong and (test.wrong.first, test.wrong.counts.sum())
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -177,18 +204,20 @@ def test_near_ties_fall_as_in_float64_on_two_hundred_models(device):
         allowance = 64 * float(
             (backend.word_logits(words := np.eye(7, dtype=int)) - quick.word_logits(words)).abs().max()
         )
-        assert streamed(MixedPrecisionBackend(backend, mixed.Calibration(quick, allowance)), automaton) == wanted, seed
+        assert (
+            exhaustively_tested(MixedPrecisionBackend(backend, float32=Approximation(quick, allowance)), automaton)
+            == wanted
+        ), seed
         misled += first_wrong(quick, automaton) != wanted
     assert misled > 10  # so the rechecks were needed
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 7, 8])  # 5 and 6 have so many close calls that float32 is not used
-def test_a_whole_run_is_the_same_in_float32(seed, device, monkeypatch, request, recwarn):
+def test_a_whole_run_is_the_same_in_float32(seed, device, recwarn):
     model, options, automaton = nearly_tied(seed)
     plain = cs.extract(model, **options, expect=automaton, engine="tree")
-    request.getfixturevalue("always_fast")
-    quick = cs.extract(model, **options, expect=automaton, device=device, engine="tree")
+    quick = cs.extract(model, **options, expect=automaton, device=device, engine="tree", schedule=AS_IF_LARGE)
     assert plain.report["rechecked_below"] is None and 1e-4 < quick.report["rechecked_below"] < 1e-2
     assert (quick.expect.exact_length, quick.expect.counterexample) == (
         plain.expect.exact_length,
@@ -198,13 +227,13 @@ def test_a_whole_run_is_the_same_in_float32(seed, device, monkeypatch, request, 
     assert quick.expect.certified_length == plain.expect.certified_length
 
 
-def test_the_stream_stops_at_the_first_wrong_length_and_counts_it(always_fast):
+def test_the_exhaustive_test_stops_at_the_first_wrong_length_and_counts_it():
     model = untrained(4, 40, outputs="uv")
     lead = model.batch_logits(words_up_to("01", 6, 6)).diff()
     shifted = arrays(model)
     shifted["unembed.b_U"][0] += float(lead.max()) + 0.01
     model = cs.Transformer.from_weights(model.config, shifted)
-    result = cs.extract(model, expect=cs.Automaton("01", [[0, 0]], ["u"]))
+    result = cs.extract(model, expect=cs.Automaton("01", [[0, 0]], ["u"]), schedule=AS_IF_LARGE)
     length = result.expect.exact_length + 1
     wrong = sorted(word for word, label in plain_labels(model, length).items() if label == "v")
     assert 6 < length == result.report["covered_length"] and result.stopped == "difference"
@@ -213,61 +242,62 @@ def test_the_stream_stops_at_the_first_wrong_length_and_counts_it(always_fast):
     assert (row.length, row.samples, row.share) == (length, None, pytest.approx(1 - len(wrong) / 2**length))
 
 
-def test_a_batch_on_each_thread_finds_the_same(monkeypatch):
-    monkeypatch.setattr("cachestate.verification.exhaustive.planner.MOST_NODES", 6)
-    monkeypatch.setattr("cachestate.verification.exhaustive.planner.THREADED_FROM", 0)
-    monkeypatch.setattr("cachestate.verification.exhaustive.planner.cores", lambda: 3)
-    monkeypatch.setattr("cachestate.util.executors.cores", lambda: 3)
-    monkeypatch.setattr("cachestate.backends.cost.BATCH_WORK", 1)
-    monkeypatch.setattr("cachestate.backends.cost.REPAID", 0)
-    threads = torch.get_num_threads()
+def test_a_batch_on_each_thread_finds_the_same(torch_threads):
+    threads = set()
+
+    class InSmallBatches(MixedPrecisionBackend):
+        def trie_cost(self, length, levels):
+            return replace(super().trie_cost(length, levels), batch=1)
+
+        def run_trie(self, prefixes, suffixes):
+            threads.add(threading.current_thread())
+            return super().run_trie(prefixes, suffixes)
+
+    torch_threads(3)
     for seed in range(6):
         model, options, automaton = nearly_tied(seed, 9)
         backend = backend_for(model, **options)
-        assert streamed(fast(backend), automaton) == first_wrong(backend, automaton)
-    assert torch.get_num_threads() == threads
+        found = exhaustively_tested(fast(backend, InSmallBatches), automaton, max_suffixes=6)
+        assert found == first_wrong(backend, automaton)
+    assert len(threads) > 3 and torch.get_num_threads() == 3
 
 
 def test_a_wide_model_still_gets_batches_for_every_core():
-    """The fewest words that fill the lanes, each with all the tails that would repay it, would be one batch."""
+    """The fewest words that fill a SIMD group, each with all the suffixes that would repay it, would be one batch."""
     automaton = cs.Automaton("01", [[0, 0]], ["u"])
     backend, moves = backend_for(untrained(0, 17, width=256)), live_moves(automaton, None)
-    stream = ExhaustiveTest(
-        MixedPrecisionBackend(backend, mixed.Calibration(SimdBackend.of(backend))),
-        automaton,
-        moves,
-        [np.inf],
-        SerialExecutor(),
-    )
-    plan = stream.plan(count_by_end_state(moves, 17), 17, 16)
+    test = ExhaustiveTest(SimdBackend.of(backend), automaton, moves, [np.inf], SerialExecutor())
+    plan = test.plan(count_by_end_state(moves, 17), 17, 16)
     assert plan.work / plan.batches < GRANULE_WORK < plan.work
 
 
-def test_a_streamed_proof_passes_the_checker(always_fast, monkeypatch):
-    monkeypatch.setattr("cachestate.verification.label_verifier.can_bound", lambda backend: False)
+def test_a_proof_by_the_exhaustive_test_passes_the_checker(monkeypatch):
     model, options, automaton = nearly_tied(7)
     untied = arrays(model)
     untied["unembed.b_U"][2] += 1
     model = cs.Transformer.from_weights(model.config, untied)
     assert options
-    result = cs.extract(model, **options, expect=automaton, certify=True)
+    result = cs.extract(model, **options, expect=automaton, certify=True, schedule=AS_IF_LARGE.without("bounds"))
     monkeypatch.setattr("cachestate.pipeline.certification.SLOW_CHECK", 100)
     with pytest.warns(cs.Notice, match="plain float64 passes"):
         assert result.expect.certified_length == 9 and result.certificate["method"] == "enumeration"
     assert cs.check(model, result.certificate).ok
 
 
-def test_float32_is_given_up_where_the_trial_or_a_recheck_shows_it_far_off(always_fast, monkeypatch):
+def test_float32_is_given_up_where_calibration_or_a_recheck_shows_it_far_off():
     model, _, automaton = nearly_tied(2)
-    wanted = cs.extract(model, expect=automaton).expect
+    wanted = cs.extract(model, expect=automaton, schedule=AS_IF_LARGE).expect
     cancelling = arrays(model)
     cancelling["blocks.0.attn.b_O"] += 1e7  # which a norm takes out again, with all the digits of float32
-    assert cs.extract(cs.Transformer.from_weights(model.config, cancelling)).report["rechecked_below"] is None
+    assert (
+        cs.extract(cs.Transformer.from_weights(model.config, cancelling), schedule=AS_IF_LARGE).report[
+            "rechecked_below"
+        ]
+        is None
+    )
 
-    tail_logits = SimdBackend.trie_logits
-    monkeypatch.setattr(SimdBackend, "trie_logits", lambda *given: tail_logits(*given) + 0.01)  # no trial runs tails
     with pytest.warns(cs.Notice, match="float64 takes its place"):
-        result = cs.extract(model, expect=automaton)
+        result = extracted_with(with_a_fault(lambda logits: logits + 0.01), model, automaton)
     assert result.expect == wanted and result.report["rechecked_below"] is None
 
 
@@ -288,30 +318,32 @@ def steep_ramp(length):
     return cs.Transformer.from_weights({"vocab": ["<bos>", "0", "1"], "outputs": ["u", "v"]}, weights)
 
 
-def test_a_steep_ramp_is_never_run_in_float32(always_fast, monkeypatch):
-    monkeypatch.setattr(mixed, "trial_of", lambda exact, quick: mixed.Calibration(quick))  # a trial that saw no gap
-    result = cs.extract(steep_ramp(12), expect=cs.Automaton("01", [[0, 0]], ["u"]), engine="tree")
+def test_a_steep_ramp_is_never_run_in_float32(monkeypatch):
+    """Not even if calibration sees no error."""
+    monkeypatch.setattr("cachestate.backends.mixed_precision.calibrate", lambda exact, quick: Approximation(quick))
+    result = cs.extract(steep_ramp(12), expect=cs.Automaton("01", [[0, 0]], ["u"]), engine="tree", schedule=AS_IF_LARGE)
     assert result.expect.counterexample == ("1",) * 12 and result.report["rechecked_below"] is None
 
 
 @pytest.mark.parametrize("has_needle", [False, True])
-def test_a_word_that_the_two_precisions_label_apart_ends_float32(always_fast, monkeypatch, has_needle):
+def test_a_word_that_the_two_precisions_label_apart_ends_float32(tmp_path, has_needle):
     """Whether float32 calls it wrong, or float64 does."""
-    monkeypatch.setattr(mixed, "STEEPEST", np.inf)
-    monkeypatch.setattr(mixed, "trial_of", lambda exact, quick: mixed.Calibration(quick))
-    counter = cs.Automaton("01", [[ones, min(ones + 1, 12)] for ones in range(13)], ["u"] * 12 + ["v"])
-    other = cs.Automaton("01", [[0, 0]], ["u"])
-    if not has_needle:  # float32 agrees with `other` everywhere, so the word has to come from elsewhere
-        monkeypatch.setattr(
-            LabelVerifier, "bounded", lambda self, hypothesis, *_: confirm(self.mixed, other, ("1",) * 12)
-        )
+
+    def uncalibrated(exact):
+        return Approximation(SimdBackend.of(exact) if suits_simd(exact) else exact.in_float32())
+
+    expect = cs.Automaton("01", [[ones, min(ones + 1, 12)] for ones in range(13)], ["u"] * 12 + ["v"])
+    options = {"engine": "tree"}
+    if not has_needle:  # float32 agrees with this automaton everywhere, so the word has to come from elsewhere
+        (tmp_path / "words.txt").write_text("1" * 12)
+        expect, options["words"] = cs.Automaton("01", [[0, 0]], ["u"]), str(tmp_path / "words.txt")
     with pytest.warns(cs.Notice, match="float64 takes its place"):
-        verdict = cs.extract(steep_ramp(12), expect=counter if has_needle else other, engine="tree").expect
+        verdict = extracted_with(uncalibrated, steep_ramp(12), expect, **options).expect
     assert (verdict.status, verdict.exact_length) == (("agrees", 12) if has_needle else ("differs", 11))
 
 
 @pytest.mark.parametrize("outputs, symbols, suits", [(256, 256, True), (20_000, 2, False), (1000, 1000, False)])
-def test_lanes_are_used_only_where_one_group_of_words_fits_a_batch(outputs, symbols, suits):
+def test_simd_is_used_only_where_one_group_of_words_fits_a_batch(outputs, symbols, suits):
     model = untrained(0, length=20)
     tables = {"embed.W_E": np.zeros((symbols + 1, 8)), "unembed.W_U": np.zeros((8, outputs))}
     tables["unembed.b_U"] = np.zeros(outputs)
@@ -321,31 +353,30 @@ def test_lanes_are_used_only_where_one_group_of_words_fits_a_batch(outputs, symb
     assert not suits or SimdBackend.of(backend).trie_cost(19, [symbols]).batch
 
 
-def test_blocks_without_heads(always_fast):
+def test_blocks_without_heads():
     model = untrained(0, length=8)
     weights = {name: own[:0] if ".attn." in name and "b_O" not in name else own for name, own in arrays(model).items()}
     model = cs.Transformer.from_weights({key: model.config[key] for key in ("vocab", "outputs")}, weights)
-    result = cs.extract(model, engine="tree")
+    result = cs.extract(model, engine="tree", schedule=AS_IF_LARGE)
     labels = plain_labels(model, 8)
     assert result.exact_length > 0
     assert all(result.automaton.label(word) == labels[word] for word in words_up_to("01", result.exact_length, 1))
 
 
-def test_an_overflow_in_float32_is_rechecked(always_fast, monkeypatch):
+def test_an_overflow_in_float32_is_rechecked():
     model, _, automaton = nearly_tied(2)
-    wanted, tail_logits = cs.extract(model, expect=automaton).expect, SimdBackend.trie_logits
+    wanted = cs.extract(model, expect=automaton, schedule=AS_IF_LARGE).expect
 
-    def overflowing(*given):
-        logits = tail_logits(*given)
+    def overflowing(logits):
         logits[-1, -1] = torch.tensor([torch.inf, torch.nan])
         return logits
 
-    monkeypatch.setattr(SimdBackend, "trie_logits", overflowing)
-    assert cs.extract(model, expect=automaton).expect == wanted
+    result = extracted_with(with_a_fault(overflowing), model, automaton)
+    assert result.expect == wanted and result.report["rechecked_below"]
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_with_accept_the_answer_is_that_of_the_kept_tree(seed, request, recwarn):
+def test_with_accept_the_answer_is_that_of_the_kept_tree(seed, recwarn):
     """Here a word can have another set of outputs than the core says, and still the right yes or no."""
     model = untrained(seed, 8, outputs="01xy", scale=1.5)
     biased = arrays(model)
@@ -353,8 +384,7 @@ def test_with_accept_the_answer_is_that_of_the_kept_tree(seed, request, recwarn)
     model = cs.Transformer.from_weights(model.config, biased)
     options = {"labels": "support", "accept": "x", "expect": "regex:[01]*", "engine": "tree"}
     plain = cs.extract(model, **options).expect
-    request.getfixturevalue("always_fast")
-    quick = cs.extract(model, **options).expect
+    quick = cs.extract(model, **options, schedule=AS_IF_LARGE).expect
     assert (quick.status, quick.exact_length) == (plain.status, plain.exact_length)
 
 
@@ -378,11 +408,11 @@ def test_signed_margin_is_negative_first_where_labels_first_differ(options, devi
         backend = backend_for(model, **options, device=device)
         automaton = cs.extract(model, **options, max_length=3, fit="exact").automaton
         if options.get("labels") == "distribution":
-            backend = replace(backend, task=replace(backend_for(model, **options, max_length=3).task, length=5))
+            backend = replace(backend, task=replace(backend_for(model, **options, max_length=3).task, scope=UpTo(5)))
         differing = label_prefixes(backend, words).renamed(backend.task.shown).differing(automaton)
         states = states_along(automaton, words)
         given = [torch.from_numpy(part).long().to(device) for part in (words, states)]
-        comparator = shown_comparator_for(backend.task, automaton, backend.device)
+        comparator = shown_comparator_for(backend.task, automaton.labels, backend.device)
         is_negative = comparator.signed_margin_along(backend.prefix_logits(words), *given).cpu().numpy() < 0
         is_read = (differing.cumsum(1) - differing == 0) & ~comparator.is_free.cpu().numpy()[states]
         assert (is_negative == differing)[is_read].all()
@@ -392,28 +422,76 @@ def test_signed_margin_is_negative_first_where_labels_first_differ(options, devi
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_children_are_live_and_mostly_like_their_parents(device):
-    automaton = cs.Automaton("012", [[1, 0, 0], [2, 0, 0], [2, 2, 2]], ["a", "a", "dead"])
-    mutator = Mutator(live_moves(automaton, "dead"), torch.device(device), np.random.default_rng(0))
-    parents, states = mutator.kept_live(mutator.below(3, 500, 30))
+    automaton = cs.Automaton("012", [[1, 0, 0], [2, 0, 0], [2, 2, 2]], ["0,1,2", "1,2", "dead"])
+    model = cs.load_model(lambda ids: torch.ones(*ids.shape, 3), vocab=[*"012", "<bos>"])
+    task, rng = callable_backend(model, Options(labels="support", max_length=30)).task, np.random.default_rng(0)
+    mutator = Mutator(3, torch.device(device), rng)
+    repair = repair_for(task, Hypothesis.of(task, automaton), mutator, rng)
+    parents, states, *_ = repair(mutator.below(3, 500, 30))
     lengths = torch.full((500, 1), 30, device=device)
-    children, states = mutator.kept_live(mutator.children(parents, states, lengths, lengths, 30))
+    children, states, *_ = repair(mutator.children(parents, states, lengths, lengths, 30))
     assert (states != 2).all() and (states.cpu().numpy() == states_along(automaton, children.cpu().numpy())).all()
     changed = (children != parents).sum(1).float()
     assert 1 <= changed.median() <= 5 and (changed > 0).float().mean() > 0.6
 
 
-def test_the_loop_and_the_tensors_make_the_same_children(monkeypatch):
-    def children(seed):
-        automaton = cs.Automaton("012", [[1, 0, 2], [2, 0, 1], [0, 1, 1]], ["a", "b", "c"])
-        mutator = Mutator(live_moves(automaton, None), torch.device("cpu"), np.random.default_rng(seed))
-        width = 1 + 3 * seed
-        parents = mutator.fresh(300, width + 1)
-        lengths, wanted = 1 + mutator.below(width + 1, 300, 1), 1 + mutator.below(width, 300, 1)
-        return mutator.children(parents, mutator.states_along(parents), lengths, wanted, width).tolist()
+def plainly_resized(word, states, length, wanted, mark):
+    """One piece is cut out or repeated. A piece that ends in the state in which it began has better odds."""
+    size = max(min(abs(length - wanted), length), 1)
+    odds = [edits.LOOP_ODDS if states[at] == states[at + size] else 1 for at in range(length - size + 1)]
+    first = bisect_right(list(accumulate(odds)), np.float32(mark) * np.float32(sum(odds)))
+    if wanted <= length:
+        return word[:first] + word[first + length - wanted :]
+    return word[:first] + (word[first : first + size] * wanted)[: wanted - length] + word[first:]
 
-    by_loop = [children(seed) for seed in range(10)]
-    monkeypatch.setattr(mutation, "edited_by_loop", edits.edited_by_tensors)
-    assert [children(seed) for seed in range(10)] == by_loop
+
+def plainly_moved(word, change):
+    """The changes that only move the word's own symbols."""
+    word, first, end = list(word), change.first, change.end
+    if change.kind == edits.CARRY:
+        low, high = min(first, change.elsewhere), max(first, change.elsewhere) + 1
+        stretch = deque(word[low:high])
+        stretch.rotate(-change.carried)
+        word[low:high] = stretch
+    elif change.kind == edits.COPY:
+        word[first:end] = (word[: change.lengths] * 2)[change.elsewhere :][: end - first]
+    return word
+
+
+def plainly_changed(word, change, words):
+    def spelt(symbol):
+        return symbol if symbol >= 0 else word[-1 - symbol]
+
+    child = list(word)
+    if change.kind == edits.SPLICE:
+        child[: change.first] = words[change.partner][: change.first]
+    elif change.kind == edits.RUN:
+        child[change.first : change.end] = [spelt(change.run_symbol)] * (change.end - change.first)
+    elif change.kind == edits.POINTS:
+        points = zip(change.point_places[: change.points], map(spelt, change.point_symbols))
+        for place, symbol in sorted(points):  # so the highest symbol for a place wins
+            child[place] = symbol
+    return child
+
+
+def test_the_edits_equal_those_of_plain_lists():
+    automaton, kinds = cs.Automaton("012", [[1, 0, 2], [2, 0, 1], [0, 1, 1]], ["a", "b", "c"]), set()
+    for seed in range(10):
+        mutator, width = Mutator(3, torch.device("cpu"), np.random.default_rng(seed)), 1 + 3 * seed
+        parents = mutator.fresh(300, width + 1)
+        states = torch.from_numpy(states_along(automaton, parents.numpy())).long()
+        lengths, wanted = 1 + mutator.below(width + 1, 300, 1), 1 + mutator.below(width, 300, 1)
+        resizing = edits.Resizing(lengths, wanted, mutator.uniform(300, 1))
+        change = mutator._change(mutator.below(edits.UNCHANGED + 1, 300, 1), wanted)
+
+        changes = [edits.Change(*row) for row in zip(*(field.squeeze(1).tolist() for field in change))]
+        rows = zip(parents.tolist(), states.tolist(), *(field.squeeze(1).tolist() for field in resizing))
+        resized = [(plainly_resized(*row) + row[0][-1:] * width)[:width] for row in rows]  # the last symbol pads
+        moved = list(map(plainly_moved, resized, changes))
+        children = [plainly_changed(word, own, moved) for word, own in zip(moved, changes)]
+        assert edits.edited(parents, states, resizing, change, width).tolist() == children
+        kinds |= {own.kind for own in changes}
+    assert len(kinds) == edits.UNCHANGED + 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -422,11 +500,10 @@ def test_the_search_finds_the_first_wrong_length(device):
     for seed in range(12):
         model, options, automaton = nearly_tied(seed)
         backend = backend_for(model, **options, device=device)
-        starts_right = not confirm(MixedPrecisionBackend.plain(backend), automaton, ())
+        spec = Hypothesis.of(backend.task, automaton)
+        starts_right = not confirm(backend, spec, ())
         if starts_right and (wanted := first_wrong(backend, automaton)):
-            (refuted,) = CounterexampleSearch(fast(backend), automaton, Budget(), np.random.default_rng(0)).run(
-                1, 9, None
-            )
+            (refuted,) = CounterexampleSearch(fast(backend), spec, Budget(), np.random.default_rng(0)).run(1, 9, None)
             assert len(refuted.word) == len(wanted[0]), seed
             found += 1
     assert found > 4

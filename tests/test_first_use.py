@@ -6,7 +6,8 @@ import warnings
 from pathlib import Path
 
 import pytest
-from chances import exact_model
+from processes import exact_model
+from schedules import NO_PROBES
 from test_trained import RING
 
 import cachestate as cs
@@ -46,8 +47,8 @@ def test_a_dfa_stands_for_its_prefixes_under_support():
 def test_a_language_model_that_is_read_by_its_top_symbol_gets_advice():
     model = exact_model(NO_11, 8)
     tied = notices(lambda: cs.extract(model))[0]
-    assert "--fit probabilistic" in str(tied.message) and tied.filename == __file__
-    assert "--labels support" in str(notices(lambda: cs.extract(model, expect="regex:(0|10)*"))[0].message)
+    assert '`fit="probabilistic"`' in str(tied.message) and tied.filename == __file__
+    assert '`labels="support"`' in str(notices(lambda: cs.extract(model, expect="regex:(0|10)*"))[0].message)
     assert not notices(lambda: cs.extract(RING, max_length=5))
 
 
@@ -110,8 +111,8 @@ def test_a_picture_leaves_out_labels_that_only_number_the_states(tmp_path):
     assert ">d0<" in picture(["d0", "d1", "d0"])
 
 
-def test_an_explanation_prints_its_statement_and_is_no_picture(no_probes, tmp_path):
-    explanation = cs.explain(COMPILED)
+def test_an_explanation_prints_its_statement_and_is_no_picture(tmp_path):
+    explanation = cs.explain(COMPILED, schedule=NO_PROBES)
     assert str(explanation) == explanation.result.statement
     with pytest.warns(cs.Notice, match="HTML"):
         explanation.save(tmp_path / "page.pdf")

@@ -1,34 +1,30 @@
 """Who may import whom, and that packages keep to each other's public names."""
 
 import ast
+import os
 from pathlib import Path
 
 import networkx as nx
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LOWER = {"base", "automata", "transformer", "question"}
-MAY_IMPORT = {
-    "base": {"base"},
-    "automata": {"base", "automata"},
-    "transformer": {"base", "automata", "transformer"},
-    "question": LOWER,
-    "compiler": {"base", "automata", "transformer", "compiler"},
-    "extractor": LOWER | {"extractor"},
-    "proof": LOWER | {"proof"},
-    "analysis": LOWER | {"extractor", "proof", "analysis"},
-}
-FOLDERS = {name: ROOT / ("extract" if name == "extractor" else name) for name in MAY_IMPORT}
+TOP = "top-level files"
+# Each may import itself and those before it.
+ORDER = ["util", "automata", "models", "tasks", "backends", "extractor", "proof", "verification", "interpret"]
+ORDER += ["pipeline", TOP, "cli"]
+MAY_IMPORT = {name: set(ORDER[: place + 1]) for place, name in enumerate(ORDER)}
+MAY_IMPORT["proof"].remove("extractor")
+MAY_IMPORT["compiler"] = {"util", "automata", "models", "compiler"}
+for name in "pipeline", TOP, "cli":
+    MAY_IMPORT[name].add("compiler")
 
 
 def sources():
     """Each module's name and syntax tree."""
-    top = [*(ROOT / "cachestate").glob("*.py"), *(ROOT / "cachestate/commands").glob("*.py")]
-    found = {path.relative_to(ROOT): path for path in top}
-    for name, folder in FOLDERS.items():
-        found |= {Path("cachestate", name, path.relative_to(folder)): path for path in folder.rglob("*.py")}
-    names = {".".join(place.with_suffix("").parts).removesuffix(".__init__"): path for place, path in found.items()}
-    return {name: ast.parse(path.read_text()) for name, path in names.items()}
+    folders = os.walk(ROOT / "cachestate", followlinks=True)  # three of the packages are links
+    files = [Path(folder, name) for folder, _, names in folders for name in names if name.endswith(".py")]
+    paths = {path.relative_to(ROOT).with_suffix(""): path for path in files}
+    return {".".join(name.parts).removesuffix(".__init__"): ast.parse(path.read_text()) for name, path in paths.items()}
 
 
 MODULES = sources()
@@ -52,11 +48,17 @@ GRAPH = nx.DiGraph((name, other) for name, tree in MODULES.items() for other in 
 
 def package(module):
     name = [*module.split("."), ""][1]
-    return name if name in (*MAY_IMPORT, "commands") else "cachestate"
+    if name == "__main__":  # which only starts the command line
+        return "cli"
+    return name if name and (ROOT / "cachestate" / name).is_dir() else TOP
+
+
+def test_every_package_has_its_place():
+    assert set(map(package, MODULES)) == set(MAY_IMPORT)
 
 
 @pytest.mark.parametrize("name", MAY_IMPORT)
-def test_each_package_imports_only_those_below_it(name):
+def test_each_package_imports_only_those_before_it(name):
     for module in [own for own in MODULES if package(own) == name]:
         for other in imports(MODULES[module]):
             top = other.partition(".")[0]

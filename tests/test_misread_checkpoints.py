@@ -37,7 +37,7 @@ def test_an_adapter(tmp_path, monkeypatch, is_alone):
     assert is_like(folder, tuned) and is_like(tuned, tuned) and isinstance(cs.load_model(folder), cs.Transformer)
     with tuned.disable_adapter():
         assert not is_like(folder, tuned)
-    monkeypatch.setattr("cachestate.models.checkpoints.library.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "peft", None)  # as if it were not installed
     with pytest.raises(cs.Error, match="adapter.*pip install peft"):
         cs.load_model(folder)
 
@@ -396,7 +396,7 @@ def test_a_token_classifier_is_read_at_the_last_symbol(tmp_path):
     logits = [theirs(torch.tensor([tokenizer.encode(" ".join(word))])).logits[0] for word in words]
     at_symbol, at_end = ([f"LABEL_{own[place].argmax()}" for own in logits] for place in (-2, -1))
     assert result.exact_length == 6 and [result.automaton.label(word) for word in words] == at_symbol != at_end
-    with pytest.raises(cs.Error, match="token classifier.*--suffix"):
+    with pytest.raises(cs.Error, match="token classifier.*`suffix="):
         cs.extract(tmp_path, certify=True)
     assert cs.extract(tmp_path, certify=True, fit="exact", suffix=[]).certified_length == 7
 

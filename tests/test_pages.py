@@ -9,14 +9,15 @@ import transformers as hf
 from browser import check_every_plot, check_the_dark_theme, dots, needs_chromium, opened
 from makers import untrained
 from own_modules import VOCAB, scrambled
+from schedules import NO_PROBES
 from test_checkpoints import CONFIGS
 from test_summaries import TERMS, along_one
 from test_trained import RING
 
 import cachestate as cs
-from cachestate.interpret import explain_page, sample
-from cachestate.interpret.head_formulas import intervention as trial
+from cachestate.interpret import explain_page
 from cachestate.interpret.head_formulas.evaluation import packed
+from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 
@@ -26,11 +27,12 @@ def shown_probabilities(page):
 
 
 @needs_chromium
-def test_the_page_of_the_trained_ring(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(sample, "WORDS", 150)
-    monkeypatch.setattr(trial, "POOL", 2000)
-    monkeypatch.setattr(trial, "TESTED", 200)
-    assert run("explain", RING, "--max-length", 9, "--out", "page.html", "--report", "report.json")[0] == 0
+def test_the_page_of_the_trained_ring(run, tmp_path):
+    schedule = Schedule(probe_words=150, formula_pool_words=2000, formula_test_words=200)
+    assert (
+        run("explain", RING, "--max-length", 9, "--out", "page.html", "--report", "report.json", schedule=schedule)[0]
+        == 0
+    )
     report, model = json.loads((tmp_path / "report.json").read_text()), cs.load_model(RING)
     accuracy = {(row["source"], row["input"], row["probe"]): row["state"] for row in report["probes"]}
     assert accuracy["model", "all layers", "MLP"]["low"] > accuracy["untrained twin", "all layers", "MLP"]["high"]
@@ -80,10 +82,12 @@ def check_the_controls(page):
 
 @needs_chromium
 @pytest.mark.parametrize("family", ["gpt2", "neox", "llama with biases", "qwen2"])
-def test_every_family_runs_in_the_browser_and_names_stay_text(no_probes, tmp_path, family):
+def test_every_family_runs_in_the_browser_and_names_stay_text(tmp_path, family):
     names = ["<script>", "</script><img src=x>", *VOCAB[2:]]
     model = cs.load_model(scrambled(hf.AutoModelForCausalLM.from_config(CONFIGS[family])), vocab=names)
-    cs.explain(model, alphabet=names[:2], outputs=names, max_length=4, fit="exact").save(tmp_path / "page.html")
+    cs.explain(model, alphabet=names[:2], outputs=names, max_length=4, fit="exact", schedule=NO_PROBES).save(
+        tmp_path / "page.html"
+    )
     with opened(tmp_path / "page.html") as page:
         page.fill("#prefix", " ".join(word := [names[0], names[1], names[0]]))
         assert torch.allclose(
@@ -94,14 +98,14 @@ def test_every_family_runs_in_the_browser_and_names_stay_text(no_probes, tmp_pat
 
 
 @needs_chromium
-def test_the_later_architectures_run_in_the_browser(no_probes, tmp_path):
+def test_the_later_architectures_run_in_the_browser(tmp_path):
     plain = untrained(0, 4, scale=2.0, normalization_type="LNPre")
     weights = plain.weights | {"head.W_in": plain.weights["blocks.0.mlp.W_in"][:, :8]}
     del weights["pos_embed.W_pos"]
     config = {"post_norm": True, "embedding_norm": True, "final_norm": False, "head_act_fn": "tanh", "n_ctx": 5}
     config |= {"positional_embedding_type": "alibi", "window_size": 3, "local_blocks": [1]}
     model = cs.Transformer.from_weights(plain.config | config, weights)
-    cs.explain(model, fit="exact").save(tmp_path / "page.html")
+    cs.explain(model, fit="exact", schedule=NO_PROBES).save(tmp_path / "page.html")
     with opened(tmp_path / "page.html") as page:
         page.fill("#prefix", "0110")
         shown = torch.tensor(shown_probabilities(page)).double()
@@ -109,9 +113,9 @@ def test_the_later_architectures_run_in_the_browser(no_probes, tmp_path):
 
 
 @needs_chromium
-def test_past_the_limits_the_page_says_what_it_leaves_out(no_probes, tmp_path, monkeypatch):
+def test_past_the_limits_the_page_says_what_it_leaves_out(tmp_path, monkeypatch):
     monkeypatch.setattr(explain_page, "MAX_LIVE_WEIGHTS", 10)
-    cs.explain(cs.compile("zoo:counter:41", max_length=48)).save(tmp_path / "page.html")
+    cs.explain(cs.compile("zoo:counter:41", max_length=48), schedule=NO_PROBES).save(tmp_path / "page.html")
     with opened(tmp_path / "page.html") as page:
         assert "live model is left out" in page.inner_text("main") and "diagram is left out" in page.inner_text("main")
         page.fill("#prefix", "11")
@@ -119,9 +123,9 @@ def test_past_the_limits_the_page_says_what_it_leaves_out(no_probes, tmp_path, m
 
 
 @needs_chromium
-def test_a_model_that_is_read_by_its_support(no_probes, tmp_path):
+def test_a_model_that_is_read_by_its_support(tmp_path):
     model = cs.train("zoo:golden_mean", blocks=1, width=16, max_length=8, steps=300)
-    cs.explain(model, labels="support", threshold=0.1).save(tmp_path / "page.html")
+    cs.explain(model, labels="support", threshold=0.1, schedule=NO_PROBES).save(tmp_path / "page.html")
     with opened(tmp_path / "page.html") as page:
         page.fill("#prefix", "01")
         probabilities = model.logits("01")[-1].softmax(0)
@@ -133,7 +137,9 @@ def test_a_model_that_is_read_by_its_support(no_probes, tmp_path):
         assert f"{forbidden} may not come after 01. Nothing is claimed" in page.inner_text("#status")
         assert not page.is_visible("#distribution")
 
-    cs.explain(untrained(3, 6, outputs="01"), labels="support", fit="exact").save(tmp_path / "logits.html")
+    cs.explain(untrained(3, 6, outputs="01"), labels="support", fit="exact", schedule=NO_PROBES).save(
+        tmp_path / "logits.html"
+    )
     with opened(tmp_path / "logits.html") as page:
         page.fill("#prefix", "")
         shown = [float(cell.get_attribute("data-logit")) for cell in page.locator("[data-logit]").all()]
@@ -141,8 +147,8 @@ def test_a_model_that_is_read_by_its_support(no_probes, tmp_path):
 
 
 @needs_chromium
-def test_a_compiled_model_shows_its_summaries_and_its_attention_on_long_words(no_probes, tmp_path):
-    cs.explain(cs.compile("zoo:counter:3", max_length=64)).save(tmp_path / "page.html")
+def test_a_compiled_model_shows_its_summaries_and_its_attention_on_long_words(tmp_path):
+    cs.explain(cs.compile("zoo:counter:3", max_length=64), schedule=NO_PROBES).save(tmp_path / "page.html")
     with opened(tmp_path / "page.html", width=360) as page:
         page.fill("#prefix", "01" * 32)
         assert page.locator("#values b").all_inner_texts() == [str(32 % 3)]

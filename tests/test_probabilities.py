@@ -2,30 +2,27 @@
 
 import json
 import re
-import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from chances import brute_distance, exact_model, next_probabilities, random_markov, random_probabilistic
 from makers import untrained
 from oracles import SHARED, needs_shared, words_up_to
+from processes import brute_distance, exact_model, next_probabilities, random_markov, random_probabilistic
+from schedules import InterruptedAtOnce
 from test_trained import RING
 
 import cachestate as cs
-from cachestate.pipeline import checking as run
-from cachestate.pipeline import learning as futures_run
-from cachestate.verification import distribution_verifier as distance
-from cachestate.verification import paired_prefixes as gaps
+from cachestate.verification.schedule import DISTRIBUTION_STAGES, Schedule, Stage
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 RRXOR = SHARED / "models/shai/rrxor/509376000.pt", "--vocab", "0,1"
 MESS3 = SHARED / "models/shai/mess3/629209600.pt", "--vocab", "0,1,2"
 
 
-def report_of(run, *arguments):
-    code, out, _ = run("extract", *arguments, "--report", "report.json")
+def report_of(run, *arguments, **settings):
+    code, out, _ = run("extract", *arguments, "--report", "report.json", **settings)
     return code, out, json.loads(Path("report.json").read_text())
 
 
@@ -78,30 +75,28 @@ def test_rrxor_has_its_36_belief_states():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_distances_equal_brute_force(seed, monkeypatch, request):
-    monkeypatch.setattr(gaps, "BATCH_FLOATS", 2000)
-    monkeypatch.setattr(distance, "STRIDE_NODES", 8)
-    monkeypatch.setattr("cachestate.backends.mixed_precision.SMALL_RANGE", 1e10 * (seed % 3))
+def test_distances_equal_brute_force(seed):
+    # So little memory makes the counting take several strides, of several batches each.
+    options = {"memory": 0.001, "schedule": Schedule(float32_from=1e10 * (seed % 3))}
     model = unsure(seed, 8)
     process = random_markov(seed, 3, 2) if seed % 2 else cs.load_process(random_probabilistic(seed, 4, 2))
     process = cs.Weighted("01", process.initial, process.matrices, process.final)
     tolerance = 0.9 * brute_distance(model, process, 8, 1)["max_tv"]
     truth, verdict = (
         brute_distance(model, process, 8, tolerance),
-        cs.extract(model, expect=process, tolerance=tolerance).report["expect"],
+        cs.extract(model, expect=process, tolerance=tolerance, **options).report["expect"],
     )
     assert len(verdict["counterexample"]) == truth.pop("shortest") == verdict["exact_length"] + 1
     assert verdict["distance"]["worst_word"] == truth.pop("worst_word") and verdict["distance"]["samples"] is None
     assert {key: verdict["distance"][key] for key in truth} == pytest.approx(truth, abs=1e-6)
 
 
-def test_intervals_hold_the_true_distance_and_the_search_finds_the_worst_word(monkeypatch):
+def test_intervals_hold_the_true_distance_and_the_search_finds_the_worst_word():
     model, process = unsure(1, 10), cs.load_process("zoo:even")
     truth, held = brute_distance(model, process, 10, 0.4), []
-    monkeypatch.setattr(distance, "COUNTING_SHARE", 1e-9)
-    monkeypatch.setattr("cachestate.extractor.probabilistic.corpus.WORDS", 300)
+    schedule = Schedule(distribution_stages=(Stage("exhaustive", 1e-9), *DISTRIBUTION_STAGES[1:]), samples=300)
     for seed in range(20):
-        verdict = cs.extract(model, expect=process, tolerance=0.4, seed=seed, fit="exact").expect
+        verdict = cs.extract(model, expect=process, tolerance=0.4, seed=seed, fit="exact", schedule=schedule).expect
         assert (verdict.distance.samples, verdict.distance.counted_length) == (300, 1)
         assert verdict.distance.max_tv == pytest.approx(truth["max_tv"])
         held += [low <= truth[key] <= high for key, (low, high) in verdict.distance.intervals.items()]
@@ -109,10 +104,9 @@ def test_intervals_hold_the_true_distance_and_the_search_finds_the_worst_word(mo
     assert np.mean(held) >= 0.85
 
 
-def test_samples_never_settle_a_verdict(monkeypatch):
-    monkeypatch.setattr(run, "EXPECT_SECONDS", 1)
-    monkeypatch.setattr(run, "SECONDS", 1)
-    verdict = cs.extract(exact_model("zoo:mess3", 30), expect="zoo:mess3", fit="hidden").expect
+def test_samples_never_settle_a_verdict():
+    schedule = Schedule(seconds=1, expect_seconds=1)
+    verdict = cs.extract(exact_model("zoo:mess3", 30), expect="zoo:mess3", fit="hidden", schedule=schedule).expect
     assert verdict.status == "unsettled" and "only sampled" in verdict.statement
 
 
@@ -124,20 +118,22 @@ def test_words_that_end():
 
 
 def test_the_ring_with_its_probabilities(run):
-    code, out, report = report_of(run, RING, "--labels", "distribution", "--out", "ring.svg", "--out", "ring.json")
+    # The default number of samples gives the loss gap only to within the tolerance below.
+    stages = Stage("exhaustive", 0.05), Stage("sampling", 1.0)
+    schedule = Schedule(emissions_share=0.8, samples=8000, distribution_stages=stages)
+    flags = "--labels", "distribution", "--out", "ring.svg", "--out", "ring.json"
+    code, out, report = report_of(run, RING, *flags, schedule=schedule)
     assert code == 0 and report["states"] == 6 and report["distance"]["loss_gap"] == pytest.approx(0.0045, abs=0.0005)
     drawn = sorted(map(float, re.findall(r"[012]: (0\.\d\d)", Path("ring.svg").read_text())))
     assert drawn == pytest.approx([0.2] * 6 + [0.25] * 6 + [0.55] * 6, abs=0.0101)
     assert cs.load_automaton("ring.json").emissions.keys() == {"d0", "d1", "d2"} and "KL" in out
 
 
-@pytest.mark.parametrize("engine", ["tree", "stream"])
-def test_a_threshold_prunes_impossible_words(engine, monkeypatch):
-    if engine == "stream":
-        monkeypatch.setattr("cachestate.pipeline.engines.SHORT_WORDS", 200)
+@pytest.mark.parametrize("schedule", [Schedule(), Schedule(short_words=200)], ids=["tree", "exhaustive test"])
+def test_a_threshold_prunes_impossible_words(schedule):
     emissions = {"free": [0.5, 0.5], "after 1": [1, 0]}
     truth = cs.Automaton("01", [[0, 1], [0, 2], [2, 2]], [*emissions, "dead"], emissions=emissions)
-    result = cs.extract(exact_model(truth, 14), labels="distribution", threshold=0.01, expect=truth)
+    result = cs.extract(exact_model(truth, 14), labels="distribution", threshold=0.01, expect=truth, schedule=schedule)
     assert result.automaton.label("0110") == "dead" and result.exact_length == 14 and result.states == 3
     assert result.expect.ok and result.expect.isomorphic and result.distance.max_tv < 1e-9
 
@@ -174,10 +170,10 @@ def test_no_rank_is_invented():
     ("model", "options", "case", "advice"),
     [
         (lambda: exact_model("zoo:mess3", 9), {"labels": "distribution", "tolerance": 0.02}, "low rank", "rank 3"),
-        (lambda: exact_model("zoo:mess3", 9), {"fit": "probabilistic", "max_states": 5}, "low rank", "--fit hidden"),
-        (lambda: scrambled_model("01", 10), {"max_states": 20}, "no structure", "no rank is low"),
-        (lambda: scrambled_model("ny", 10), {"max_states": 20}, "no structure", "--fit exact"),
-        (lambda: scrambled_model("ny", 10), {"max_states": 3, "max_length": 5}, "short range", "--max-length"),
+        (lambda: exact_model("zoo:mess3", 9), {"fit": "probabilistic", "max_states": 5}, "low rank", '`fit="hidden"`'),
+        (lambda: scrambled_model("01", 10), {"max_states": 20}, "no structure", "no low rank"),
+        (lambda: scrambled_model("ny", 10), {"max_states": 20}, "no structure", '`fit="exact"`'),
+        (lambda: scrambled_model("ny", 10), {"max_states": 3, "max_length": 5}, "short range", "`max_length=`"),
         (lambda: scrambled_model("01", 3), {"fit": "hidden"}, "short range", "more positions"),
     ],
 )
@@ -191,15 +187,18 @@ def test_the_command_shows_the_growth_and_writes_no_machine_that_it_lacks(run):
     code, out, _ = run("extract", "m.py", "--max-states", 4)
     assert code == 3 and re.search(r"states needed at lengths 0 to 10: 1, \d", out)
     code, out, err = run("extract", "m.py", "--fit", "hidden", "--out", "m.json", "--plot", "p.svg")
-    assert code == 3 and "singular values: 1, " in out and "m.json" in err and not Path("m.json").exists()
+    assert (
+        code == 3
+        and "singular values of the Hankel matrix: 1, " in out
+        and "m.json" in err
+        and not Path("m.json").exists()
+    )
 
 
 @pytest.mark.parametrize("fit", ["probabilistic", "hidden"])
-def test_ctrl_c_and_no_time_claim_nothing(fit, monkeypatch):
+def test_ctrl_c_and_no_time_claim_nothing(fit):
     assert cs.extract(RING, fit=fit, seconds=0).diagnosis.case == "out of budget"
-    drawn = futures_run._corpus
-    monkeypatch.setattr(futures_run, "_corpus", lambda *given: signal.raise_signal(signal.SIGINT) or drawn(*given))
-    result = cs.extract(RING, fit=fit)
+    result = cs.extract(RING, fit=fit, schedule=InterruptedAtOnce())
     assert (result.fits, result.stopped, result.exact_length) == (False, "interrupt", -1)
 
 

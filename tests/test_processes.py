@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from aalpy.automata import MarkovChain, McState
 from aalpy.utils import load_automaton_from_file, save_automaton_to_file
-from chances import next_probabilities, random_markov, random_probabilistic
 from oracles import SHARED, needs_shared, words_up_to
+from processes import next_probabilities, random_markov, random_probabilistic
 
 import cachestate as cs
 

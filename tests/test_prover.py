@@ -30,7 +30,7 @@ from cachestate.util.arrays import ints
 from cachestate.util.budget import Budget, OutOfTime
 from cachestate.util.thread_pools import evaluating
 from cachestate.verification.bounds_stage import ProvedByBounds
-from cachestate.verification.label_verifier import Hypothesis
+from cachestate.verification.hypothesis import Hypothesis
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -247,7 +247,7 @@ def proved(seed, blocks, device="cpu"):
             len(margins), Budget(1e11)
         )
     proof = ProvedByBounds("bounds", {0: 1.0} | found.margins, hints=found.hints)
-    return model, backend, margins, found, written(model, backend.task, Hypothesis(automaton, automaton), proof)
+    return model, backend, margins, found, written(model, backend.task, Hypothesis.of(backend.task, automaton), proof)
 
 
 def outcome(seed, blocks, device="cpu"):

@@ -12,12 +12,15 @@ from makers import untrained
 from oracles import plain_labels, random_automaton, words_up_to
 
 import cachestate as cs
+from cachestate.automata.words import choose
 from cachestate.backends.construction import callable_backend, reference_backend
-from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.backends.generation import generate
 from cachestate.tasks.options import Options
 from cachestate.util.budget import Budget
 from cachestate.util.thread_pools import evaluating
 from cachestate.verification import sampling
+from cachestate.verification.hypothesis import Hypothesis
+from cachestate.verification.schedule import Schedule
 from cachestate.verification.search.evolution import CounterexampleSearch
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
@@ -46,20 +49,22 @@ def as_function(automaton, outputs, flaws, seed):
     return function
 
 
+@evaluating()
+def sampled_rows(backend, automaton, way, count, seed):
+    """The rates at each length from 5."""
+    spec, lengths = Hypothesis.of(backend.task, automaton), range(5, backend.task.max_length + 1)
+    return sampling.sample(backend, spec, lengths, way, count, Budget(), np.random.default_rng(seed))[0].rows
+
+
 @pytest.mark.parametrize("way", ["uniform", "balanced"])
-def test_intervals_cover_the_counted_truth(way, monkeypatch):
-    monkeypatch.setattr(sampling, "SAMPLES", 512)
+def test_intervals_cover_the_counted_truth(way):
     # No 11, so that prefixes of long words are not drawn evenly; and the two live states fail at other rates.
     automaton = cs.Automaton("01", [[0, 1], [0, 2], [2, 2]], ["0,1", "0", "dead"])
     covered = []
     for seed in range(15):
         function = as_function(automaton, VOCAB, [0.1, 0.6, 0], seed)
         backend = callable_backend(cs.load_model(function, vocab=VOCAB), Options(labels="support", max_length=LENGTH))
-        with evaluating():
-            rows = sampling.sample(
-                MixedPrecisionBackend(backend), automaton, 4, way, Budget(), np.random.default_rng(seed)
-            )[0].rows
-        for row in rows:
+        for row in sampled_rows(backend, automaton, way, 512, seed):
             words = [word for word in words_up_to("01", row.length, row.length) if automaton.label(word) != "dead"]
             agrees = (function(torch.tensor([[2, *map(int, word)] for word in words]))[:, -1, 2] < 0).numpy()
             apart = {label: agrees[[automaton.label(word) == label for word in words]].mean() for label in ("0,1", "0")}
@@ -81,10 +86,7 @@ def test_words_that_sampling_cannot_reach_widen_the_interval():
     backend = callable_backend(
         cs.load_model(function, vocab=[*"abc", "<bos>"]), Options(labels="support", max_length=40)
     )
-    with evaluating():
-        rows = sampling.sample(
-            MixedPrecisionBackend(backend), automaton, 4, "uniform", Budget(), np.random.default_rng(0)
-        )[0].rows
+    rows = sampled_rows(backend, automaton, "uniform", Schedule().samples, 0)
     assert rows[0].share == 1 and 0.45 < rows[0].low < 0.55 and rows[-1].low > 0.99
 
 
@@ -114,15 +116,13 @@ SMALL = ["--fit", "exact", "--expect", "ones.json", "--report", "r.json"]
 
 
 @pytest.fixture
-def leaning(run, monkeypatch):
-    monkeypatch.setattr("cachestate.pipeline.checking.TREE_SHARE", 5e-4)  # so that most lengths are sampled
-    monkeypatch.setattr("cachestate.verification.label_verifier.FIRST_STREAM_SHARE", 0)
-    monkeypatch.setattr("cachestate.verification.label_verifier.STREAM_SHARE", 0)
+def leaning(run):
+    schedule = Schedule(tree_share=5e-4).without("exhaustive")  # so that most lengths are sampled
     Path("m.py").write_text(SCRIPT)
     cs.Automaton("01", [[0, 0]], ["1"]).save("ones.json")
 
     def rows(*arguments):
-        code, out, err = run("extract", "m.py", *SMALL, *arguments)
+        code, out, err = run("extract", "m.py", *SMALL, *arguments, schedule=schedule)
         assert code == 1 and "95% interval" in out, err
         return {row["length"]: row for row in json.loads(Path("r.json").read_text())["expect"]["agreement"]}
 
@@ -137,8 +137,9 @@ def test_the_models_own_words(leaning):
 
 def test_a_model_with_a_cache_draws_its_own_words_too():
     backend = reference_backend(model := untrained(1, 3, outputs=["<bos>", "0", "1"]), Options())
+    rng = np.random.default_rng(0)
     with evaluating():
-        words = sampling._generated(backend, 4000, 3, Budget(), np.random.default_rng(0))
+        words, _ = generate(backend, 4000, 3, lambda _, probabilities: choose(probabilities, rng), Budget())
     for word in words_up_to("01", 3, 3):
         chance = model.logits(word)[:3, 1:].softmax(1)[range(3), list(map(int, word))].prod()
         assert abs((words == list(map(int, word))).all(1).mean() - chance) < 0.03
@@ -175,9 +176,8 @@ def test_the_search_finds_a_flaw_of_one_length_in_a_black_box(labels, is_pooled)
     backend = callable_backend(cs.load_model(function, vocab=VOCAB), options)
     usual = cs.Automaton("01", [[0, 0]], [{"argmax": "0", "support": "0,1", "distribution": "d0"}[labels]])
     with evaluating():
-        (found,) = CounterexampleSearch(MixedPrecisionBackend(backend), usual, Budget(), np.random.default_rng(0)).run(
-            17, options.max_length, None
-        )
+        search = CounterexampleSearch(backend, Hypothesis.of(backend.task, usual), Budget(), np.random.default_rng(0))
+        (found,) = search.run(17, options.max_length, None)
     assert found.word == tuple("0110100010111001101")
 
 

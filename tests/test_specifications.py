@@ -11,6 +11,7 @@ from makers import untrained
 from oracles import plain_labels, words_up_to
 
 import cachestate as cs
+from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 DEPTH = {"alphabet": ["(", ")"], "start": 0, "delta": [[1, None], [2, 0], [None, 1]], "labels": ["0", "1", "2"]}
@@ -92,17 +93,15 @@ def specified(fields, word):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_counting_streaming_proofs_and_certificates_against_brute_force(tmp_path, monkeypatch, seed):
-    if seed % 2:
-        monkeypatch.setattr("cachestate.pipeline.engines.SHORT_WORDS", 8)
-        monkeypatch.setattr("cachestate.extractor.fitting.Fitted.is_settled", True)
+def test_counts_exhaustive_tests_proofs_and_certificates_against_brute_force(tmp_path, seed):
+    schedule = Schedule(short_words=8, deepens_tree=False) if seed % 2 else Schedule()
     model, fields = untrained(seed, blocks=1, outputs="uv", scale=0.5), partial_machine(seed, "u")
     bias = model.weights["unembed.b_U"] + torch.tensor([2.0 + seed % 3 * 3, 0])
     model = cs.Transformer.from_weights(model.config, model.weights | {"unembed.b_U": bias})
     truth = plain_labels(model, 8)
     scored = [word for word in words_up_to("01", 8) if specified(fields, word)]
     wrong = [word for word in scored if truth[word] != specified(fields, word)]
-    result = cs.extract(model, expect=written(tmp_path, fields), certify=True)
+    result = cs.extract(model, expect=written(tmp_path, fields), certify=True, schedule=schedule)
     verdict = result.expect
     assert verdict.exact_length == (len(wrong[0]) - 1 if wrong else 8)
     assert verdict.counterexample in wrong if wrong else verdict.counterexample is None

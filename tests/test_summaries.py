@@ -12,6 +12,7 @@ import transformers as hf
 from counters import attending_evenly, learns, loaded, started
 from makers import backend_for, disguised, noisy, untrained
 from oracles import SHARED, arrays, needs_shared
+from schedules import NO_PROBES
 from test_trained import RING
 
 import cachestate as cs
@@ -37,6 +38,7 @@ from cachestate.interpret.head_formulas.terms import (
 from cachestate.util.arrays import ints
 from cachestate.util.budget import Budget
 from cachestate.util.thread_pools import evaluating
+from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 TWO_BLOCKS = RING.with_name("two_blocks.pt")
@@ -140,26 +142,26 @@ def named(report):
         ("zoo:tomita5", 1e-7, ["Mod(count(0), 2)", "Mod(count(1), 2)"]),
     ],
 )
-def test_planted_formulas_are_found_under_noise(no_probes, source, noise, formulas):
-    report = cs.explain(noisy(disguised(cs.compile(source, max_length=12), 0), noise, 1)).report
+def test_planted_formulas_are_found_under_noise(source, noise, formulas):
+    report = cs.explain(noisy(disguised(cs.compile(source, max_length=12), 0), noise, 1), schedule=NO_PROBES).report
     assert named(report) == formulas and report["replaced"]["kept"] > 0.99 > 0.8 > report["replaced"]["kept_without"]
     assert {row["kind"] for row in report["summaries"]} == {"fitted", "not needed"}
 
 
-def test_a_period_is_named_though_noise_lets_a_later_head_feel_the_count(no_probes):
+def test_a_period_is_named_though_noise_lets_a_later_head_feel_the_count():
     model = noisy(disguised(cs.compile("zoo:tomita5", max_length=12), 0), 2e-5, 2)
-    report = cs.explain(model).report
+    report = cs.explain(model, schedule=NO_PROBES).report
     assert named(report) == ["Mod(count(0), 2)", "Mod(count(1), 2)"] and report["replaced"]["kept"] > 0.99
     first = next(row for row in report["summaries"] if row["formula"])
     assert 1 - first["kept"] > trained.COARSE_LOSS * (1 - first["kept_without"])
 
 
 @pytest.mark.parametrize("scale", [0.02, 0.1, 0.3])
-def test_an_untrained_model_has_no_formula(no_probes, scale):
+def test_an_untrained_model_has_no_formula(scale):
     torch.manual_seed(2)
     sizes = {"vocab_size": 3, "n_positions": 13, "n_embd": 16, "n_layer": 2, "n_head": 2}
     model = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, initializer_range=scale, bos_token_id=2, eos_token_id=2))
-    report = cs.explain(loaded(model), alphabet="01").report
+    report = cs.explain(loaded(model), alphabet="01", schedule=NO_PROBES).report
     assert len(report["summaries"]) == 4 and named(report) == []
 
 
@@ -168,13 +170,13 @@ def test_an_untrained_model_has_no_formula(no_probes, scale):
     [("llama", 102, 0.02, "only tips close calls"), ("gpt2", 310, 0.2, "no formula fits")],
     ids=["even attention writes counts", "an automaton can list a short range"],
 )
-def test_what_untrained_models_have_by_nature_is_not_named(no_probes, kind, seed, spread, why):
-    report = cs.explain(loaded(started(kind, seed, spread)), alphabet="01").report
+def test_what_untrained_models_have_by_nature_is_not_named(kind, seed, spread, why):
+    report = cs.explain(loaded(started(kind, seed, spread)), alphabet="01", schedule=NO_PROBES).report
     assert report["fits"] and named(report) == [] and why in report["summaries"][0]["text"]
 
 
-def test_a_count_that_large_random_weights_use_is_left_to_chance(no_probes, tmp_path):
-    explanation = cs.explain(loaded(started("llama", 722, 0.3)), alphabet="01")
+def test_a_count_that_large_random_weights_use_is_left_to_chance(tmp_path):
+    explanation = cs.explain(loaded(started("llama", 722, 0.3)), alphabet="01", schedule=NO_PROBES)
     report = explanation.report
     first = report["summaries"][0]
     assert named(report) == [] and first["kind"] == "unnamed" and "with shuffled weights" in first["text"]
@@ -185,9 +187,9 @@ def test_a_count_that_large_random_weights_use_is_left_to_chance(no_probes, tmp_
     assert "may be chance" in page and "The states, in those terms" not in page  # there are no terms
 
 
-def test_chance_is_also_asked_where_an_automaton_fits(no_probes):
+def test_chance_is_also_asked_where_an_automaton_fits():
     model = attending_evenly(loaded(started("llama", 815, 0.15, length=12, blocks=1)), 10)
-    report = cs.explain(model, alphabet="01").report
+    report = cs.explain(model, alphabet="01", schedule=NO_PROBES).report
     assert report["fits"] and named(report) == []
     assert any("with shuffled weights" in row["text"] for row in report["summaries"])
 
@@ -200,17 +202,17 @@ def test_an_untrained_model_leads_its_copies_as_often_as_chance_has_it():
     assert passes_permutation_test(trial_of(cs.load_model(TWO_BLOCKS), "zoo:even_pairs", 12), 99, Budget())
 
 
-def test_a_memory_for_a_few_short_prefixes_is_no_state_to_explain(no_probes):
-    report = cs.explain(untrained(502, 14, blocks=1, width=16, outputs="uv", scale=0.6)).report
+def test_a_memory_for_a_few_short_prefixes_is_no_state_to_explain():
+    report = cs.explain(untrained(502, 14, blocks=1, width=16, outputs="uv", scale=0.6), schedule=NO_PROBES).report
     assert report["fits"] and report["replaced"]["kept_without"] < 0.98 and named(report) == []
     assert report["summaries"][1]["text"] == "no formula fits"  # by the higher bar, before chance is asked
 
 
-def test_a_model_that_is_trained_to_count_has_its_count_named(no_probes):
+def test_a_model_that_is_trained_to_count_has_its_count_named():
     """Majority has no small automaton, so the higher bar holds."""
     module = started("llama", 0, 0.02, length=12, width=16, blocks=1, heads=1)
     assert learns(module, "majority", 200)
-    report = cs.explain(loaded(module), alphabet="01").report
+    report = cs.explain(loaded(module), alphabet="01", schedule=NO_PROBES).report
     assert named(report) in (["count(0)"], ["count(1)"])
 
 
@@ -242,10 +244,8 @@ def test_shuffled_words_give_no_formula():
     assert formulas(np.random.default_rng(1).permutation(trial.words)) == [None, None]
 
 
-def test_the_trained_ring(monkeypatch):
-    monkeypatch.setattr("cachestate.interpret.findings.MAX_PROBED_STATES", 0)
-    monkeypatch.setattr("cachestate.interpret.sample.WORDS", 60)
-    report = cs.explain(RING).report
+def test_the_trained_ring():
+    report = cs.explain(RING, schedule=Schedule(max_probed_states=0, probe_words=60)).report
     rows = {(row["block"], row["head"]): row for row in report["summaries"]}
     assert (rows[0, 2]["formula"], rows[0, 0]["terms"][0]["formula"]) == ("symbol(t - 1)", "symbol(t - 2)")
     assert all("count_since(0, 2)" in rows[1, head]["formula"] and not rows[1, head]["exact"] for head in range(4))
@@ -259,10 +259,10 @@ def test_the_trained_ring(monkeypatch):
     ("name", "formulas"),
     [("huang/D2", set()), ("huang/tomita4", {"symbol(t - 1)"}), ("deep/flipflop", {"last(0, 1, x, y)"})],
 )
-def test_published_models(no_probes, name, formulas):
+def test_published_models(name, formulas):
     folder = SHARED / "models" / name
     vocab = [*cs.load_automaton(folder / "truth.json").alphabet, "<bos>", "<sep>", "<eos>", "<pad>"]
-    report = cs.explain(folder, vocab=vocab, labels="support", max_length=12).report
+    report = cs.explain(folder, vocab=vocab, labels="support", max_length=12, schedule=NO_PROBES).report
     assert set(named(report)) == formulas and report["replaced"]["kept"] >= 0.99
     assert "unnamed" not in [row["kind"] for row in report["summaries"]]
 
@@ -272,7 +272,7 @@ def test_many_symbols_give_few_candidates():
     assert len(plain_terms(symbol, Attention([], [], all_symbols[:9], all_symbols))) < 300
 
 
-def test_a_head_that_the_position_can_stand_in_for_is_not_called_idle(no_probes, tmp_path):
+def test_a_head_that_the_position_can_stand_in_for_is_not_called_idle(tmp_path):
     """Its one head copies the last symbol, and without that head the model gives one label to all words."""
     from cachestate.interpret.sentences import along_words
 
@@ -281,7 +281,7 @@ def test_a_head_that_the_position_can_stand_in_for_is_not_called_idle(no_probes,
     weights |= {f"blocks.0.attn.W_{name}": 8 * eye[None, :, :2] for name in "QKV"}
     weights |= {"blocks.0.attn.W_O": eye[None, 2:]}
     model = cs.Transformer.from_weights({"vocab": ["0", "1", "<bos>"], "outputs": ["u", "v"]}, weights)
-    explanation = cs.explain(model, engine="tree")
+    explanation = cs.explain(model, engine="tree", schedule=NO_PROBES)
     explanation.save(tmp_path / "page.html")
     page, replaced = (tmp_path / "page.html").read_text(), explanation.report["replaced"]
     assert "can stand in for every head" in page and "No head is needed" not in page

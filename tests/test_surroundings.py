@@ -3,20 +3,24 @@
 import logging
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from llvmlite import binding
-from makers import untrained
+from makers import backend_for, untrained
 
 import cachestate as cs
-from cachestate.util import compilation as compiling
-from cachestate.util import vector_code
+from cachestate.backends.mixed_precision import MixedPrecisionBackend, PrecisionError
+from cachestate.backends.reference import ReferenceBackend
+from cachestate.pipeline.run import run_pipeline
+from cachestate.tasks.options import Options
+from cachestate.util import compilation, vector_code
 from cachestate.util.budget import Budget
+from cachestate.verification.schedule import Schedule
 
 SIZES = {"steps": 3, "width": 4, "heads": 1, "blocks": 1, "max_length": 3}
 COUNTER = """
@@ -63,28 +67,22 @@ def test_each_script_gets_the_files_beside_it(tmp_path, monkeypatch):
 
 def test_a_sweep_whose_workers_are_gone_says_so_and_keeps_its_rows(refused, monkeypatch):
     distributed = pytest.importorskip("distributed")
-    monkeypatch.setattr("cachestate.cli.sweep.DESERTED_SECONDS", 1)
+    monkeypatch.setattr("cachestate.util.dask_executor.DESERTED_SECONDS", 1)
+    scripts = [Path(f"{name}.py") for name in "abcdefghij"]
+    for script in scripts:
+        script.write_text("import time\n\ntime.sleep(0.5)\n")
     local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
     local |= {"silence_logs": logging.CRITICAL}
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **local) as workers:
-        from cachestate.cli import sweep
-
-        add_row = sweep.add_row
-
-        def then_lose_them(*arguments):
-            add_row(*arguments)
-            workers.scale(0)
-
-        monkeypatch.setattr(sweep, "add_row", then_lose_them)
-        monkeypatch.setattr(sweep, "extract_row", lambda model, options: time.sleep(0.5) or {"states": "2"})
-        line = refused("sweep", *"abcdefghij", "--out", "t.csv", "--scheduler", workers.scheduler_address)
+        monkeypatch.setattr("os.fsync", lambda file: workers.scale(0))  # as the first row is written
+        line = refused("sweep", *scripts, "--out", "t.csv", "--scheduler", workers.scheduler_address)
     assert "no worker is left" in line and 2 <= len(Path("t.csv").read_text().splitlines()) < 11
 
 
 def test_compiling_goes_on_without_its_helper(monkeypatch):
     monkeypatch.setattr(sys, "executable", "/nowhere/python")
-    with compiling.helped_by("cachestate"):
-        compiling.on_compiling()
+    with compilation.helped_by("cachestate"):
+        compilation.on_compiling()
         assert cs.verify("zoo:parity", max_length=4).ok
 
 
@@ -95,47 +93,54 @@ def test_the_kernel_is_compiled_without_a_list_of_the_processors_features(monkey
     model = untrained(0, width=14, normalization_type="LNPre", act_fn="silu")
     usual = cs.extract(model, fit="exact")
     monkeypatch.setattr(binding, "get_host_cpu_features", fails)
-    monkeypatch.setattr("cachestate.backends.mixed_precision.SMALL_RANGE", 0)
     vector_code.registers.cache_clear()
     try:
-        result = cs.extract(model, fit="exact")
+        result = cs.extract(model, fit="exact", schedule=Schedule(float32_from=0))
     finally:
         vector_code.registers.cache_clear()
     assert result.automaton == usual.automaton and result.report["rechecked_below"]
 
 
-def test_a_run_that_starts_again_keeps_to_its_budget(monkeypatch):
-    from cachestate.pipeline import run as inquiry
+def test_a_run_that_starts_again_keeps_to_its_budget():
+    whole, left = Budget(1e12), []
 
-    given, inquire = [], inquiry._inquiry
+    class SpendsHalfAndFails(MixedPrecisionBackend):
+        def trie_logits(self, prefixes, suffixes, budget):
+            budget.spend(whole.work - 5e11)
+            raise PrecisionError
 
-    def spends_half_and_fails_once(mixed, options, expected, budget, executor):
-        given.append(budget.work)
-        if len(given) == 1:
-            budget.spend(budget.work / 2)
-            raise inquiry.PrecisionError
-        return inquire(mixed, options, expected, budget, executor)
+        def without_float32(self):
+            return NotesWhatIsLeft(self.exact)
 
-    monkeypatch.setattr(inquiry, "_inquiry", spends_half_and_fails_once)
+    class NotesWhatIsLeft(MixedPrecisionBackend):
+        def trie_logits(self, prefixes, suffixes, budget):
+            of_run = budget
+            while of_run.parent is not whole:
+                of_run = of_run.parent
+            left.append((of_run.work, whole.work))
+            return super().trie_logits(prefixes, suffixes, budget)
+
+    backend = SpendsHalfAndFails(backend_for(untrained(0, length=3)))
     with pytest.warns(cs.Notice, match="float32"):
-        cs.extract(untrained(0, length=3))
-    assert given[1] == given[0] / 2
+        run_pipeline(backend, Options(engine="tree"), [], Schedule(extraction_share=1), whole)
+    assert left[0][0] == left[0][1] == pytest.approx(5e11, rel=1e-3)  # the empty word has been run meanwhile
 
 
-def test_the_words_that_the_prover_runs_are_charged(monkeypatch):
-    from makers import backend_for
-
+def test_the_words_that_the_prover_runs_are_charged():
     from cachestate.proof.prover import Prover
     from cachestate.tasks.conditions import conditions_of
 
-    def spent():
-        backend, budget = backend_for(untrained(0, blocks=1, outputs="uv")), Budget(1e13)
+    class WithCostlyWords(ReferenceBackend):
+        def words_work(self, count, length):
+            return 1e11
+
+    def spent(kind):
+        reference, budget = backend_for(untrained(0, blocks=1, outputs="uv")), Budget(1e13)
+        backend = kind(**{field.name: getattr(reference, field.name) for field in fields(reference)})
         Prover(backend, conditions_of(backend.task, cs.Automaton("01", [[0, 0]], ["u"])), 8).advance(8, budget)
         return 1e13 - budget.work
 
-    usual = spent()
-    monkeypatch.setattr("cachestate.proof.margins.passes_work", lambda *sizes: 1e11)
-    assert spent() > usual + 1e11 / 2
+    assert spent(WithCostlyWords) > spent(ReferenceBackend) + 1e11 / 2
 
 
 def test_a_job_that_cannot_be_pickled_is_done_in_this_process():

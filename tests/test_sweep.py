@@ -1,6 +1,7 @@
 import csv
 from pathlib import Path
 
+import torch
 from distributed import LocalCluster
 from makers import untrained
 
@@ -32,17 +33,28 @@ def test_a_local_cluster_gives_the_table_of_a_serial_run(run):
     assert [bool(row["error"]) for row in table] == [not row["states"] for row in table] == [False, False, False, True]
 
 
+def before_loading(monkeypatch, action):
+    """Calls it with the name of each checkpoint that torch is about to load."""
+    load = torch.load
+
+    def loading(file, *arguments, **settings):
+        action(Path(file).name)
+        return load(file, *arguments, **settings)
+
+    monkeypatch.setattr(torch, "load", loading)
+
+
 def test_a_second_run_does_only_what_is_left(run, refused, monkeypatch):
     checkpoints()
-    extract_row, done = sweep.extract_row, []
+    torch.save({"no": "model"}, "broken.pt")  # which torch reads, so that it is counted
+    done = []
 
-    def counted(model, options):
-        done.append(Path(model).name)
+    def counted(name):
+        done.append(name)
         if done == NAMES[:3]:
             raise KeyboardInterrupt
-        return extract_row(model, options)
 
-    monkeypatch.setattr(sweep, "extract_row", counted)
+    before_loading(monkeypatch, counted)
     arguments = ["sweep", *NAMES, "--out", "t.csv", "--workers", 0]
     assert run(*arguments)[0] == 130 and len(rows("t.csv")) == 2
     assert run(*arguments)[0] == 0 and done[3:] == NAMES[2:] and len(rows("t.csv")) == 4
@@ -63,14 +75,12 @@ def test_a_training_run_shows_when_the_automaton_appears(run):
 
 def test_two_sweeps_on_one_table_lose_nothing(run, monkeypatch):
     checkpoints()
-    extract_row = sweep.extract_row
 
-    def meanwhile(model, options):
-        if model.endswith("b.pt"):
+    def meanwhile(name):
+        if name == "b.pt":
             sweep.run_sweep(["007"], "t.csv", Options(), None, 0)
-        return extract_row(model, options)
 
-    monkeypatch.setattr(sweep, "extract_row", meanwhile)
+    before_loading(monkeypatch, meanwhile)
     assert run("sweep", "=cmd.pt", "b.pt", "--out", "t.csv", "--workers", 0)[0] == 0
     assert sorted(row["model"] for row in rows("t.csv") if row["states"]) == ["'007", "'=cmd.pt", "b.pt"]
 
@@ -83,8 +93,7 @@ def test_the_table_says_why_a_row_stopped_and_failure_is_no_success(run, refused
     assert "every checkpoint failed" in refused("sweep", "broken.pt", "--out", "u.csv", "--workers", 0)
 
 
-def test_a_scheduler_without_workers(refused, monkeypatch):
-    monkeypatch.setattr("cachestate.util.dask_executor.CONNECT_SECONDS", 2)
+def test_a_scheduler_without_workers(refused, short_wait):
     untrained(0, 5).save("m.pt")
     with LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster:
         assert "no workers" in refused("sweep", "m.pt", "--out", "t.csv", "--scheduler", cluster.scheduler_address)

@@ -8,9 +8,10 @@ from makers import untrained
 from oracles import SHARED, arrays, needs_shared, plain_labels, plain_logits, words_up_to
 
 import cachestate as cs
-from cachestate.extractor import prefix_tree as engine
 from cachestate.extractor.cascade import passes
+from cachestate.extractor.prefix_tree import PrefixTree
 from cachestate.models.trainer import Trainer
+from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 RING = Path(__file__).parent.parent / "examples" / "ring.pt"
@@ -64,12 +65,9 @@ def test_a_near_tie_is_reported():
         assert cs.extract(cs.Transformer.from_weights(model.config, w)).report["near_tie"]
 
 
-def test_the_core_grows_past_the_tree(monkeypatch):
-    monkeypatch.setattr(
-        "cachestate.verification.label_verifier.can_bound", lambda backend: False
-    )  # or bounds would go on from there
-    monkeypatch.setattr("cachestate.verification.label_verifier.SEARCH_SHARE", 0)  # there is nothing to find
-    result = cs.extract(cs.compile("zoo:counter:20", max_length=48), engine="tree", memory=0.001)
+def test_the_core_grows_past_the_tree():
+    schedule = Schedule().without("bounds", "search")  # bounds would go on from there, and there is nothing to find
+    result = cs.extract(cs.compile("zoo:counter:20", max_length=48), engine="tree", memory=0.001, schedule=schedule)
     assert result.report["covered_length"] < 19 and result.automaton == cs.load_automaton("zoo:counter:20")
     assert result.exact_length == result.report["covered_length"] and all(row.samples for row in result.agreement)
 
@@ -86,14 +84,14 @@ def test_the_shipped_ring(run):
 
 
 def test_ctrl_c_keeps_the_levels_that_were_finished(monkeypatch, run):
-    stride = engine.PrefixTree.stride
+    stride = PrefixTree.stride
 
     def interrupted(tree, suffixes, budget):
         if tree.length + suffixes.depth > 9:
             signal.raise_signal(signal.SIGINT)
         stride(tree, suffixes, budget)
 
-    monkeypatch.setattr(engine.PrefixTree, "stride", interrupted)
+    monkeypatch.setattr(PrefixTree, "stride", interrupted)
     assert "interrupted" in run("extract", RING, "--seconds", 1000, "--report", "r.json")[1]
     report = json.loads(Path("r.json").read_text())
     assert report["stopped"] == "interrupt" and 4 <= report["covered_length"] <= 9

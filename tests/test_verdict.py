@@ -17,6 +17,7 @@ from tracr.rasp import rasp
 
 import cachestate as cs
 from cachestate.automata import compare
+from cachestate.tasks.scope import UpTo
 from cachestate.verification.evidence import Agreement, Contradiction, Covered, Proved, Refuted, Sampled, combine
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
@@ -34,24 +35,26 @@ def refuted(length):
 def test_a_refutation_always_wins():
     evidence = [covered(9), refuted(7), refuted(5), Sampled((Agreement(9, 1.0, 2000),))]
     for seed in range(10):
-        checked = combine(random.Random(seed).sample(evidence, 4), 9)
+        checked = combine(random.Random(seed).sample(evidence, 4), UpTo(9))
         assert (checked.status, checked.exact_length, checked.refutation) == ("differs", 4, refuted(5))
 
 
 def test_a_proof_that_contradicts_a_refutation_raises():
     proof = Proved("bounds", dict.fromkeys(range(6), 1.0))
-    assert combine([proof, refuted(6)], 9).exact_length == 5
+    assert combine([proof, refuted(6)], UpTo(9)).exact_length == 5
     with pytest.raises(Contradiction, match="a fault in cachestate"):
-        combine([proof, refuted(5)], 9)
+        combine([proof, refuted(5)], UpTo(9))
 
 
 def test_only_counts_and_proofs_without_a_gap_raise_a_length():
     samples = Sampled(tuple(Agreement(length, 1.0, 10**6) for length in range(4, 10)))
-    assert combine([covered(3), samples], 9).status == "unsettled"
-    assert combine([covered(3), samples, Proved("bounds", dict.fromkeys([4, 5, 7, 8, 9], 1.0))], 9).exact_length == 5
-    assert combine([covered(3), Proved("bounds", dict.fromkeys(range(4, 10), 1.0))], 9).status == "agrees"
+    assert combine([covered(3), samples], UpTo(9)).status == "unsettled"
     assert (
-        combine([covered(9, 6)], 9).status == "unsettled"
+        combine([covered(3), samples, Proved("bounds", dict.fromkeys([4, 5, 7, 8, 9], 1.0))], UpTo(9)).exact_length == 5
+    )
+    assert combine([covered(3), Proved("bounds", dict.fromkeys(range(4, 10), 1.0))], UpTo(9)).status == "agrees"
+    assert (
+        combine([covered(9, 6)], UpTo(9)).status == "unsettled"
     )  # it differed in a batch, and no forward pass bore that out
 
 
@@ -86,7 +89,8 @@ def test_the_model_is_not_blamed_for_our_own_candidate(run):
     assert (code, expect["exact_length"], expect["certified_length"], expect["agreement"]) == (0, 16, 16, [])
     assert {row["status"] for row in expect["certification"]["lengths"]} == {"proved"} and expect["mapping"] is None
     assert out.startswith("agrees with truth.json") and out.endswith(f"\n{report['statement']}\n")
-    assert not any(word in out for word in ("wrong", "refuted", "%", "on 0"))
+    before, after = out.split("  wrong:  on no word\n")
+    assert "wrong" not in before + after and not any(word in out for word in ("refuted", "%", "on 0"))
     assert len(certificate["automaton"]["delta"]) == 33 and run("check", "m.pt", "c.json")[0] == 0
     assert "exact to length 16" in Path("p.svg").read_text()
 
@@ -114,16 +118,17 @@ def test_the_table_and_the_wrong_word_are_about_the_expected_automaton():
 
 def test_against_our_own_candidate_the_two_only_differ(run):
     code, out, _ = run("extract", RING, "--max-length", 8, "--certify")
-    assert (
-        code == 0 and out.startswith("6 states, exact to length 7 of 8") and "wrong" not in out and "refuted" not in out
-    )
+    assert code == 0 and "wrong" not in out and "refuted" not in out
+    assert out.startswith("extracted an automaton of 6 states\n  agrees:   on every word of up to 7 symbols")
+    assert "differs:  on 00000022 (8 symbols)" in out and "short of the limit of 8" in out
     assert "They first differ on 00000022" in out.splitlines()[-1] and len(out.splitlines()) < 20
 
 
 def test_a_rejected_candidates_tables_are_not_printed(run):
     untrained(2, 12).save("m.pt")
     code, out, _ = run("extract", "m.pt", "--engine", "tree")
-    assert code == 3 and "on 0" not in out.replace("differ on 0", "") and "%" not in out and len(out.splitlines()) <= 5
+    assert code == 3 and "on 0" not in out.replace("differ on 0", "") and "%" not in out
+    assert len([line for line in out.splitlines() if not line.startswith(("  agrees:", "  differs:", "  open:"))]) <= 5
 
 
 def test_verify_reports_the_worse_of_its_two_verdicts():

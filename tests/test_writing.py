@@ -12,6 +12,8 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+from makers import untrained
+from schedules import NO_PROBES
 
 import cachestate as cs
 
@@ -44,9 +46,9 @@ def inputs(run):
 
 @pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize(("fault", "code"), [(OSError(errno.ENOSPC, "No space left"), 2), (KeyboardInterrupt(), 130)])
-def test_a_fault_at_each_write(run, inputs, no_probes, monkeypatch, command, fault, code):
+def test_a_fault_at_each_write(run, inputs, monkeypatch, command, fault, code):
     """The folder is also looked at in the middle of each write, which is what a kill would leave."""
-    assert run(command, *COMMANDS[command])[0] == 0
+    assert run(command, *COMMANDS[command], schedule=NO_PROBES)[0] == 0
     whole = files()
 
     def check():
@@ -65,7 +67,7 @@ def test_a_fault_at_each_write(run, inputs, no_probes, monkeypatch, command, fau
                 raise fault
 
         monkeypatch.setattr(os, "fsync", cut)
-        found, _, err = run(command, *COMMANDS[command])
+        found, _, err = run(command, *COMMANDS[command], schedule=NO_PROBES)
         check()
         assert not list(Path().glob(".cachestate*"))
         if next(writes) <= failing:
@@ -106,11 +108,13 @@ def test_no_output_takes_the_place_of_an_input_or_of_another(refused, inputs, ar
     assert ("also an input" in line or "two outputs" in line) and files() == before
 
 
-def test_the_other_outputs_are_written_when_a_picture_is_too_large(run, inputs, monkeypatch):
-    monkeypatch.setattr("cachestate.automata.formats.picture.MAX_ARROWS", 1)
-    code, out, err = run("extract", "m.pt", "--out", "a.svg", "--out", "a.dot", "--report", "r.json")
-    assert code == 2 and "2 states" in out and "a.svg: a picture holds" in err and "a.dot, r.json were written" in err
-    assert cs.load_automaton("a.dot").states == json.loads(Path("r.json").read_text())["states"]
+def test_the_other_outputs_are_written_when_a_picture_is_too_large(run):
+    untrained(0, 12).save("m.pt")
+    outputs = "--out", "a.svg", "--out", "a.dot", "--report", "r.json"
+    code, out, err = run("extract", "m.pt", "--engine", "tree", "--fit", "exact", *outputs)
+    states = json.loads(Path("r.json").read_text())["states"]
+    assert code == 2 and f"{states:,} states" in out and cs.load_automaton("a.dot").states == states
+    assert "a.svg: a picture holds" in err and "a.dot, r.json were written" in err
 
 
 def test_a_pipe_is_written_to_and_a_mode_is_kept(run, inputs):

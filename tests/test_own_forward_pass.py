@@ -17,6 +17,7 @@ from cachestate.models.caller import Caller
 from cachestate.models.function_checks import CheckedFunction, TokenLayout
 from cachestate.models.model import origin_of
 from cachestate.tasks.options import Options
+from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 TASK = {"prompt": ["t2"], "alphabet": ["t0", "t1"], "outputs": VOCAB[:3], "max_length": 8}
@@ -179,11 +180,11 @@ def test_half_precision_weights_without_their_code_claim_no_close_call():
     assert 0 <= result.exact_length < 8 == cs.extract(module.state_dict(), dtype="float64", **given).exact_length
 
 
-def test_words_that_ran_in_float32_are_claimed_in_float32(monkeypatch):
+def test_words_that_ran_in_float32_are_claimed_in_float32():
     model = untrained(0, normalization_type="LNPre", act_fn="gelu")
     assert cs.extract(model, fit="exact").statement.endswith("This holds for its weights in float64.")
-    monkeypatch.setattr("cachestate.backends.mixed_precision.SMALL_RANGE", 0)
-    assert "This holds in float32, with close calls run again in float64." in cs.extract(model, fit="exact").statement
+    statement = cs.extract(model, fit="exact", schedule=Schedule(float32_from=0)).statement
+    assert "This holds in float32, with close calls run again in float64." in statement
 
 
 @pytest.mark.parametrize(
@@ -222,8 +223,8 @@ def alternating(ids):
         (lambda x: (x > 0).float(), None, None),
         (lambda x: x.softmax(-1), 0.1, None),
         (lambda x: x.log_softmax(-1), 0.1, None),
-        (lambda x: x.softmax(-1), None, "returns probabilities.*--threshold"),
-        (lambda x: x.log_softmax(-1), None, "returns log probabilities.*--threshold"),
+        (lambda x: x.softmax(-1), None, "returns probabilities.*`threshold="),
+        (lambda x: x.log_softmax(-1), None, "returns log probabilities.*`threshold="),
         (lambda x: 0.9 / (1 + np.exp(-x.numpy())), None, "may be probabilities or logits"),
     ],
 )
