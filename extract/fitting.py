@@ -2,6 +2,9 @@
 
 The "exact" fit is the minimal cover automaton: the fewest states that reproduce every observed label. The "core" fit is
 the small automaton that the model follows apart from its errors, chosen by minimum description length.
+
+The *backend* runs the model, and `backend.exact` does so at full precision. Its `task` says how logits become labels,
+and `task.sink` is the label of the rejecting sink, if there is one.
 """
 
 from dataclasses import dataclass, replace
@@ -24,11 +27,13 @@ class Fitted:
     """A fitted automaton, and how well the observations determine it."""
 
     fit: str  # "exact" or "core"
-    automaton: Automaton
-    detailed: Automaton  # with the readout's labels, before `accept` maps them to accept or reject
+    automaton: Automaton  # with the labels that the user sees, which `task.accept` may reduce to accept or reject
+    detailed: Automaton  # with the labels as they are read from the logits, before that reduction
     cover: Cover  # says whether the observed words determine the transitions uniquely
-    explains: bool  # False if even the best candidate has too many exceptions
-    candidates: list[dict[str, Any]]  # the states, exact length and agreement of each candidate for the core
+    explains: bool  # False if even the best candidate for the core disagrees with the model on too many words
+    # For each candidate for the core: its number of "states", the "exact_length" up to which it gives every word the
+    # model's label, and its rate of "agreement" on sampled words.
+    candidates: list[dict[str, Any]]
 
     @property
     def is_settled(self) -> bool:
@@ -40,7 +45,7 @@ def fit_automaton(backend: Backend, observations: Observations, options: Options
     """Fit an automaton to the observations, or to their `proposal` (unproved labels for longer words) if any.
 
     Unless `options.fit` says otherwise, labels from the cascade (extraction by merging key-value caches) get the exact
-    fit, and labels from running words get the core.
+    fit, and labels from running words (the "tree" engine) get the core. A proposal counts as the cascade's.
     """
     task = backend.task
     covers = observations.covers if observations.proposal is None else Covers(observations.proposal)
@@ -54,7 +59,7 @@ def fit_automaton(backend: Backend, observations: Observations, options: Options
         return Fitted("exact", cover.automaton, detailed.automaton, cover, True, [])
 
     core = find_core(covers, options.max_states, task.sink, options.seed, budget)
-    if length < backend.exact.affordable_length(length):
+    if length < backend.exact.affordable_length(length):  # longer words are still cheap enough to sample
         core = _refine_core(backend, observations, core, options, budget)
     candidates = [
         {
@@ -71,7 +76,7 @@ def fit_automaton(backend: Backend, observations: Observations, options: Options
 def _refine_core(backend: Backend, observations: Observations, core: Core, options: Options, budget: Budget) -> Core:
     """Test the core on longer sampled words, and try active learning if it fails there.
 
-    The learned automaton replaces the core only if it agrees with all observations.
+    The actively learned automaton replaces the core only if it agrees with all observations.
     """
 
     def is_exact(machine: Automaton) -> bool:
@@ -85,7 +90,7 @@ def _refine_core(backend: Backend, observations: Observations, core: Core, optio
     length = exact_backend.affordable_length(observations.length)
     words = PathSampler(old, length, sink).draw(exact_backend.round_size(length), rng)
     examples = Examples.of(label_prefixes(exact_backend, words, budget), sink)
-    if core.fits and examples.explained_by(old):
+    if core.fits and examples.explained_by(old):  # few disagreements on the observed words, and on the longer ones
         return core
     new = grow_core(backend, length, options.max_states, budget, rng)
     if new is None or None in new.labels or not is_exact(new):

@@ -5,7 +5,10 @@ identified by the model's labels after a list of suffixes. Equivalence queries a
 counterexample adds one suffix.
 
 The target is the *core*: the small automaton that the model follows apart from its errors. So rare disagreements are
-tolerated. The result rests on samples, and is verified afterwards like any other hypothesis.
+tolerated. The result rests on samples, and is verified against the model afterwards.
+
+The *backend* runs the model, and `backend.exact` does so at full precision. Its `task` has the alphabet, the `readout`
+that turns logits into labels, and the label of the rejecting `sink`, if there is one. A *move* is a transition.
 """
 
 from collections.abc import Sequence
@@ -33,16 +36,20 @@ class _GiveUp(Exception):
 def grow_core(
     backend: Backend, length: int, max_states: int, budget: Budget, rng: np.random.Generator
 ) -> Automaton | None:
-    """Return the first hypothesis that explains the labels of sampled words of `length`, or None on giving up."""
+    """Return the first hypothesis that explains the labels of sampled words of `length`, or None on giving up.
+
+    It explains them if it disagrees on less than `MAX_ERROR_RATE` of their distinct prefixes, and those disagreements
+    are either very few or cheap to describe beside the labels themselves.
+    """
     table = _Table(backend, length, min(max_states, MAX_STATES), budget)
-    count, sink = backend.exact.round_size(length), backend.task.sink
+    count, sink = backend.exact.round_size(length), backend.task.sink  # `count` words make one batch
     try:
         while True:
             automaton = table.close()
             paths = PathSampler(automaton, length, sink)
             words = np.concatenate([paths.draw(count, rng), paths.through_moves(count, rng)])
             examples = Examples.of(table.query(words), sink)
-            differing = examples.labelled.differing(automaton) & examples.counted
+            differing = examples.labelled.differing(automaton) & examples.counted  # each distinct prefix once
             if not differing.any() or (
                 examples.explained_by(automaton) and differing.sum() < MAX_ERROR_RATE * examples.size
             ):
@@ -72,8 +79,8 @@ class _Table:
     def query(self, words: IntArray) -> LabelledWords:
         """Label every prefix of words [word, position].
 
-        The budget is charged at the float64 rate, which also covers the table's bookkeeping between its many small
-        batches.
+        The budget is charged as if the words ran at full precision, even on a faster backend. The surplus covers the
+        table's bookkeeping between its many small batches.
         """
         self.check(words.shape[1])
         self.budget.spend(self.exact.prefixes_work(*words.shape))
@@ -83,7 +90,7 @@ class _Table:
     def labels(self, words: Sequence[Symbols]) -> list[str | None]:
         """Return each word's label, querying the model for those that are not cached."""
         new = [word for word in dict.fromkeys(words) if word not in self.cache]
-        if needs_prefixes(self.exact):
+        if needs_prefixes(self.exact):  # their labels come free, or one of them may send the word to the sink
             self.query_padded(new)
         else:
             for length in sorted(set(map(len, new))):
@@ -97,13 +104,13 @@ class _Table:
         for first in range(0, len(words), step):
             batch = words[first : first + step]
             labelled = self.query(ints([word + (0,) * (longest - len(word)) for word in batch]))
-            names = [*labelled.names, None]  # NO_LABEL is -1, so it selects None
+            names = [*labelled.names, None]  # a prefix without a label has the index -1, which selects None
             self.cache |= {word: names[row[len(word)]] for word, row in zip(batch, labelled.labels)}
 
     def query_whole_words(self, words: Sequence[Symbols], length: int) -> None:
         """Cache the labels of words of one length, without their prefixes, which could each cost a forward pass."""
         task = self.exact.task
-        if not length and not task.has_empty:
+        if not length and not task.has_empty:  # the model gives the empty word no label
             self.cache[()] = None
             return
         step = self.exact.word_batch(length)
@@ -140,7 +147,7 @@ class _Table:
         return Automaton(self.alphabet, delta, self.labels(self.prefixes))
 
     def shortened(self, automaton: Automaton, word: Symbols) -> Symbols:
-        """Delete symbols while `word` stays a counterexample, since long suffixes exceed the maximum length."""
+        """Delete symbols while `word` stays a counterexample, since a long suffix could make queries too long."""
         while True:
             shorter = [word[:index] + word[index + 1 :] for index in range(len(word))]
             predicted = [automaton.label(self.exact.task.decode(candidate)) for candidate in shorter]

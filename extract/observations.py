@@ -1,7 +1,8 @@
 """The model's labels for all words up to a length, before any automaton is fitted to them.
 
 They come from one of two engines. The *cascade* derives them from the weights, by merging equal key-value caches head
-by head. The *tree* runs the model on every word. A word's *margin* is the gap in logits between its label and the next.
+by head. The *tree* runs the model on every word. A word's *margin* is the gap in logits between its label and the next
+best.
 """
 
 from dataclasses import dataclass, field
@@ -14,12 +15,12 @@ from cachestate.automata.layered.cover import Covers
 class MergeStatistics:
     """Statistics of the cascade's merges."""
 
-    tolerance: float  # of the cascade pass whose result was kept
+    tolerance: float  # the threshold for merging two vectors, in the attempt whose result was kept
     widest: float  # the largest distance between merged vectors, in units of a residual coordinate
     cache_classes: dict[int, list[int]]  # for each block, the number of distinguishable caches at each position
     float32_margin: float | None  # a lower bound on the margin under float32 rounding too, if one was requested
-    # False if the residual stream had to be rotated, the weights have noise, or there is no causal mask. The
-    # certificate checker supports none of those.
+    # False if the residual stream had to be rotated to make the weights sparse, if they are sparse only up to noise, or
+    # if there is no causal mask. `cachestate check`, which rechecks a saved proof, supports none of those.
     is_plain: bool
 
 
@@ -28,7 +29,9 @@ class Observations:
     """The labels that an engine has established, with lower bounds on their margins."""
 
     covers: Covers  # the labels of all words up to `length`, and the minimal cover automata for them
-    stopped: str | None  # why `length` is below the maximum: "seconds", "memory", "tolerance" or "interrupt"
+    # Why `length` is below the requested one: "seconds", "memory", "interrupt", or "tolerance" if on longer words the
+    # cascade's merges could change a label.
+    stopped: str | None
     min_margin: float
     margins: tuple[float, ...]  # [length] no word of that length has a smaller margin
     merges: MergeStatistics | None = None  # None for the tree

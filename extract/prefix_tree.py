@@ -1,11 +1,12 @@
-"""The tree engine: run the model on every short word and store the labels, for fitting an automaton.
+"""Run the model on every short word and store the labels in a prefix tree, for fitting an automaton.
 
 The prefix tree grows in *strides*. One stride extends every live word of the current length by every suffix of up to a
-few symbols. A word is *live* if it has not entered the rejecting sink, that is, if each of its symbols was allowed by
-the label before it.
+few symbols. A *level* holds the words of one length. A label may say which symbols are allowed next, and any other
+symbol then leads to a rejecting sink. A word is *live* if it has not entered the sink.
 
 Strides are planned from estimated *work* (the budget's unit, about one multiplication) and not from timings, so the
-plan is the same on any machine. A word's *margin* is the gap in logits between its label and the next.
+plan is the same on any machine. A word's *margin* is the gap in logits between its label and the next best. The
+*backend* runs the model, and its `task` has the alphabet and the `readout` that turns logits into labels.
 """
 
 import math
@@ -29,7 +30,8 @@ MAX_TRIE_NODES = 126  # in a stride's suffix trie; kept small because a stride t
 BYTES_PER_WORD = 64  # for its label and the tables that minimisation needs
 WORK_PER_WORD = 10_000  # for reading its label, minimising, and finding the cover automaton
 WORK_PER_LEVEL = 4e6  # for the calls that read and store the labels of one depth of one batch
-WORK_PER_STORED_WORD = 75_000  # budget that allows one word; if no small automaton fits, most become states
+# By default, one word is stored per this much work in the budget. If no small automaton fits, most words become states.
+WORK_PER_STORED_WORD = 75_000
 FORBIDDEN = -2  # stored instead of a label when the word's last symbol is not allowed
 
 
@@ -38,7 +40,7 @@ class _Stride:
     """The plan for the next stride."""
 
     depth: int  # the number of symbols to add; 0 if no stride is affordable
-    limit: str | None = None  # "memory" or "seconds", if that limit prevents the stride
+    limit: str | None = None  # what prevents the stride: "memory", or "seconds" for the limits on work and words
 
 
 class PrefixTree:
@@ -48,13 +50,13 @@ class PrefixTree:
         self.max_length = backend.task.max_length if max_length is None else max_length
         self.backend, self.task = backend, backend.task
         self.symbols = len(self.task.alphabet)
-        self.table = LabelTable(self.task.readout.known_labels)
-        self.allows = np.zeros((0, self.symbols), bool)  # [label, symbol]
+        self.table = LabelTable(self.task.readout.known_labels)  # gives each label an index
+        self.allows = np.zeros((0, self.symbols), bool)  # [label, symbol] whether that symbol may follow
         self.labels: list[IntArray] = []  # [level][live prefix, symbol] indices into `table`; prefixes are sorted
         self.live: list[np.ndarray] = []  # [level][live word] its index in that level's flattened labels
         self.empty: int | None = None  # the label of the empty word
         self.margins = [math.inf]  # [length] the smallest margin
-        if self.task.has_empty:
+        if self.task.has_empty:  # the model gives the empty word a label
             reading = read_empty_word(backend)
             self.empty, self.margins = int(self.table.numbers(reading)[0]), [float(reading.margin[0])]
 
@@ -88,7 +90,11 @@ class PrefixTree:
         return Observations(Covers(self.behaviour()), stopped, min(self.margins), tuple(self.margins))
 
     def plan(self, budget: Budget, max_words: float) -> _Stride:
-        """Choose the next stride, so that a full-depth one ends at the last affordable length, which has most words."""
+        """Choose the next stride.
+
+        The last affordable length has the most words, so the stride that ends there should have the most efficient
+        depth. Any shorter stride therefore comes first.
+        """
         usual_depth, left = self.best_depth(), self.max_length - self.length
         reach, limit = 0, None
         while reach < min(left, 2 * usual_depth) and not limit:
@@ -150,10 +156,11 @@ class PrefixTree:
             bar.unit_scale, step = True, max(cost.batch, 1)
             for first in range(0, self.prefixes, step):
                 budget.check_time()
-                if budget.work < -cost.work(self.prefixes):  # rechecks of small margins have far exceeded the plan
+                # Words with small margins are run again at full precision, which can overdraw the budget by far.
+                if budget.work < -cost.work(self.prefixes):
                     raise OutOfTime
                 indices = np.arange(first, min(first + step, self.prefixes))
-                budget.spend(cost.overhead(len(indices)))
+                budget.spend(cost.overhead(len(indices)))  # the backend charges for the forward passes itself
                 for level, labels in zip(levels, self.batch(indices, suffixes, margins, budget)):
                     level.append(labels)
                 bar.update(len(indices) * len(suffixes))

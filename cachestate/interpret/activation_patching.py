@@ -2,10 +2,14 @@
 
 An *entry* is the key and value of one head at one position, and a label is wrong if it is not the automaton's.
 
-The *source* is the nearest word in Hamming distance that has the same last symbol, and to which both model and
+The *source* is the nearest word found, in Hamming distance, that has the same last symbol, and to which both model and
 automaton give the label that the counterexample should have. Patching in the source's whole cache therefore corrects
-the label. We look for a minimal set of entries that still does so, guided by the *signed margin*: the gap in logits to
-the next label, negated if the label is wrong.
+the label. We look for a minimal set of entries that still does so, guided by the *signed margin*: the gap in logits
+between the model's label and the next best, negated if the model's label is wrong.
+
+The *backend* runs the model. Its *task* has the fixed tokens before and after every word (the *prompt* and the
+*suffix*), and the *readout* that turns logits into labels, which `user_label` translates into the automaton's labels.
+*Work* is the budget's unit, about one multiplication.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -37,9 +41,9 @@ def patch_activations(
     """Find a minimal set of cache entries whose patching gives `word` the automaton's label.
 
     Returns:
-        The value of the report's "wrong_word" key. In it, "nearest" is the source, "changed" the positions at which
-        that differs, "mended_by" the minimal set, and "alone" the entries that suffice singly. Positions count from 1.
-        None if no source was found, or if the caches differ in no entries or in too many.
+        The value of the "wrong_word" key in the JSON report. In it, "nearest" is the source, "changed" the positions at
+        which the source differs from `word`, "mended_by" the minimal set, and "alone" the entries that suffice singly.
+        Positions count from 1. None if no source was found, or if the caches differ in no entries or in too many.
 
     Raises:
         OutOfTime: If the budget's time runs out.
@@ -102,6 +106,7 @@ def _first_words(delta: IntArray, word: IntArray, feasible: BoolArray, limit: in
 def _nearest_source(backend: ReferenceBackend, automaton: Automaton, word: IntArray, budget: Budget) -> IntArray | None:
     """Return the source word, or None if none is found. Of equally near words, it has the largest margin."""
     task, label = backend.task, str(automaton.label(backend.task.decode(word)))
+    # [state] whether it has that label and is not the rejecting sink
     has_label = (label_numbers(automaton.labels, [label]) == 0) & live_states(automaton, task.user_sink)
     affordable = WORK / backend.words_work(BATCH, len(word)) * BATCH
     remaining = int(np.clip(affordable, MIN_NEIGHBOURS, MAX_NEIGHBOURS))
@@ -176,13 +181,14 @@ class _Patcher:
             mixed(self.original.values, self.source_cache.values),
             self.original.length,
         )
-        branches = TreeAttention.chain(1, len(self.backend.task.tokens.suffix), self.backend.device)
-        logits = self.backend.extend_cache(cache, self.last.repeat(len(chosen), 0), branches)[0][:, 0]
+        # The attention mask for the last symbol and the suffix.
+        layout = TreeAttention.chain(1, len(self.backend.task.tokens.suffix), self.backend.device)
+        logits = self.backend.extend_cache(cache, self.last.repeat(len(chosen), 0), layout)[0][:, 0]
         return _signed_margins(self.backend, logits, self.label)
 
 
 def _minimal_patch(patcher: _Patcher, entries: np.ndarray, single_margins: np.ndarray) -> np.ndarray:
-    """Return entries that correct the label together, and fail to if any one is omitted.
+    """Return entries that correct the label together, but not if any one of them is omitted.
 
     Entries are added in order of their `single_margins`, the margin when each is patched alone, until the label is
     right. Then they are removed greedily for as long as it stays right.

@@ -1,8 +1,8 @@
 """Scatter plots of belief states for the HTML page.
 
 A *belief* is the vector of state weights that a weighted automaton holds after a prefix. There are three plots: the
-true beliefs, a linear probe's predictions from the model, and the same from an untrained model (the "twin"). A prefix
-has the same colour in all three, which is given by its true belief.
+true beliefs, a linear probe's predictions from the model, and the same from an untrained model (the "twin"). A prefix's
+colour encodes its true belief, and so is the same in all three.
 """
 
 from typing import Any

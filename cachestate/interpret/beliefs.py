@@ -4,8 +4,8 @@ The *belief* after a prefix is the automaton's vector of state weights. For a hi
 over the hidden states. We fit a ridge regression from each layer of the residual stream to the belief, and report the
 share of variance that it explains (R²). The control is an *untrained twin*: the same architecture with random weights.
 
-The prefixes are sampled from the model itself, and each distinct one counts once. All predictions are cross-validated:
-a prefix's belief is predicted by a regression that was fitted to the other folds.
+The prefixes are sampled from the model itself, which the *backend* runs, and each distinct one counts once. All
+predictions are cross-validated: a prefix's belief is predicted by a regression that was fitted to the other folds.
 """
 
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class BeliefGeometry:
 
     @property
     def report(self) -> dict[str, Any]:
-        """The value of the report's "beliefs" key."""
+        """The value of the "beliefs" key in the JSON report."""
         return {"states": self.machine.states, "prefixes": len(self.beliefs), "layers": self.layers}
 
 
@@ -65,7 +65,7 @@ def probe_beliefs(
     """
     words = _generate_words(backend, budget, rng)
     rows, ends = _distinct_prefixes(words, [symbol == END for symbol in machine.alphabet])
-    beliefs = process_states(BeliefFilter(machine), words)[rows, ends + 1]
+    beliefs = process_states(BeliefFilter(machine), words)[rows, ends + 1]  # by forward filtering
     if len(beliefs) < 2 * FOLDS or np.allclose(beliefs, beliefs[0]):
         return None
 
@@ -86,7 +86,7 @@ def _generate_words(backend: ReferenceBackend, budget: Budget, rng: np.random.Ge
     """Sample words [word, position] from the model, and return the distinct ones in sorted order."""
 
     def pick(step: int, probabilities: FloatArray) -> IntArray:
-        return choose(pruned(probabilities, RARE / probabilities.shape[1]), rng)
+        return choose(pruned(probabilities, RARE / probabilities.shape[1]), rng)  # `pruned` drops the rare symbols
 
     length, network = min(backend.task.max_length, LENGTH), backend.network
     by_memory = float_limit(budget.memory) / (length * (len(network.blocks) + 1) * network.tokens.shape[1])

@@ -2,6 +2,10 @@
 
 Part of one prefix's cache is replaced with that of a *source* prefix, which is in another state. The model then reads a
 continuation. If the patched part holds the state, the labels are those that would have followed the source.
+
+The *backend* runs the model. Its *task* has the fixed tokens before and after every word (the *prompt* and the
+*suffix*), and the *readout* that turns logits into labels. Only *live* prefixes are used: those outside the automaton's
+rejecting sink, whose label is `user_sink`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -100,9 +104,10 @@ def swap_table(
     Only those positions of the continuation count at which the unpatched model labels the two prefixes differently.
 
     Returns:
-        A row of the report for each part, with the share and its interval. The key "swapped" says what was patched: the
-        cache of a "block", of a "head" or of a "span" of positions, or the "residual" vector that enters a block at the
-        last position. There are no rows if no sampled pair of prefixes leads to different labels.
+        A row of the JSON report for each part, with the share and its interval. The key "swapped" says what was
+        patched: the cache of a "block", of a "head" or of a "span" of positions, or the "residual" vector that enters a
+        block at the last position. There are no rows if no sampled pair of prefixes leads to different labels, or if
+        the model is not causal or does not answer at its last token.
 
     Raises:
         OutOfTime: If the budget's time runs out.
@@ -123,13 +128,14 @@ def swap_table(
     residuals: list[Tensor] = []
     original_cache = backend.network.run(backend.prompted(words[rows, :length]))[1]
     source_cache = backend.network.run(backend.prompted(sources[rows, :length]), residuals=residuals)[1]
-    branches = TreeAttention.chain(ahead, len(backend.task.tokens.suffix), backend.device)
-    table = LabelTable(backend.task.readout.known_labels)
+    # The attention mask for the continuation, with a copy of the suffix after each of its symbols.
+    layout = TreeAttention.chain(ahead, len(backend.task.tokens.suffix), backend.device)
+    table = LabelTable(backend.task.readout.known_labels)  # gives each label an index
 
     def labels(cache: Cache) -> np.ndarray:
         """Return the label indices [pair, position] along the continuation."""
         budget.check_time()
-        logits = backend.extend_cache(cache, words[rows, length:], branches)[0]
+        logits = backend.extend_cache(cache, words[rows, length:], layout)[0]
         return table.numbers(backend.task.readout.read(logits.flatten(0, 1))).reshape(len(rows), ahead)
 
     source_labels = labels(source_cache)
@@ -152,7 +158,7 @@ def swap_table(
         original_cache.length,
         range(min(len(blocks), MAX_ROWS)),
     )
-    logit_range = [
+    spans = [  # the last position, the three before it, and the rest of the prefix
         range(max(end - far, start), end - near) for near, far in ((0, 1), (1, 4), (4, end)) if end - near > start
     ]
     heads = [(b, h) for b in block_indices for h in range(blocks[b].kv_heads) if blocks[b].kv_heads > 1][:MAX_ROWS]
@@ -162,7 +168,7 @@ def swap_table(
         *(
             cache_row("span", blocks=part, positions=span)
             for part in [range(len(blocks)), *([b] for b in block_indices[:8])]
-            for span in logit_range
+            for span in spans
         ),
         *(
             row("residual", swap_residual(blocks, original_cache, residuals[b][:, -1:], b), blocks=[b])

@@ -1,9 +1,13 @@
 """The `cachestate explain` page for an extracted automaton.
 
 The page shows the results of `findings.analyse`, and has a *stepper*, which runs the automaton on a word that the
-reader types. A small model is embedded in the page and runs beside it in the browser; that is the *live model*. The
-`_packed_*` functions build the JSON that the scripts in `web/` read. A head's *summary* is a formula for what the head
-reads from the key-value cache.
+reader types. A small model is embedded in the page and runs beside the automaton in the browser; that is the *live
+model*. The `_packed_*` functions build the JSON that the scripts in `web/` read. A head's *summary* is a formula for
+what the head reads from the key-value cache, made of *terms* such as counts.
+
+The *backend* runs the model. Its *task* has the alphabet, the fixed tokens before and after every word (the *prompt*
+and the *suffix*), and the *readout*: the rule that turns logits into a label. A `Support` readout gives the set of
+outputs above a threshold, and a `Distribution` readout gives the nearest of a few distributions, its `centres`.
 """
 
 from collections.abc import Sequence
@@ -42,11 +46,13 @@ def explain_page(
     Args:
         name: The model's name.
         statement: The sentence that states the extraction's result.
-        inputs: The model and its automaton.
+        inputs: The model, its automaton, and the `hypothesis` that the model was verified against: the user's expected
+            automaton if there is one, and else the extracted one.
         findings: The results of the analyses.
-        geometry: The belief states and the linear probes for them, if they were computed.
+        geometry: A weighted automaton's state vectors (*beliefs*) and linear probes for them, if they were computed.
     """
     task, report, hypothesis = inputs.backend.task, findings.report, inputs.hypothesis
+    # Each label's next-symbol probabilities, if labels stand for distributions.
     emissions = {label: row for label, row in task.emissions.items() if label in inputs.automaton.labels} or None
     diagram, left_out = diagram_of(replace(inputs.automaton, emissions=emissions))
     data: dict[str, Any] = {
@@ -55,10 +61,10 @@ def explain_page(
         "automaton": _packed_automaton(inputs.automaton, task),
         "expected": _packed_automaton(hypothesis.automaton, hypothesis.task) if hypothesis.is_expected else None,
         "agreement": [asdict(row) for row in hypothesis.checked.agreement],
-        "exact": hypothesis.checked.exact_length,
-        "differing": hypothesis.checked.refutation and hypothesis.checked.refutation.word,
-        "nearest": report["wrong_word"] and report["wrong_word"]["nearest"],
-        "replaced": report["replaced"],
+        "exact": hypothesis.checked.exact_length,  # the model agrees on every word up to this length
+        "differing": hypothesis.checked.refutation and hypothesis.checked.refutation.word,  # a counterexample
+        "nearest": report["wrong_word"] and report["wrong_word"]["nearest"],  # a similar word that is labelled right
+        "replaced": report["replaced"],  # the results of ablating all heads at once
         "beliefs": belief_views(geometry) if geometry else None,
     }
     data |= _packed_summaries(findings.summaries, left_out) | _live_model(inputs, findings, left_out)
@@ -81,9 +87,9 @@ def explain_page(
 
 
 def _packed_automaton(automaton: Automaton, task: Task) -> dict[str, Any]:
-    live = live_states(automaton, task.user_sink).tolist()
+    live = live_states(automaton, task.user_sink).tolist()  # whether each state is outside the rejecting sink
     table = {"start": automaton.start, "delta": automaton.delta, "labels": automaton.labels, "live": live}
-    unscored = task.readout.unscored if isinstance(task.readout, Support) else ()
+    unscored = task.readout.unscored if isinstance(task.readout, Support) else ()  # outputs that labels leave out
     return table | {"unscored": [Support.format_label([output]) for output in sorted(unscored)]}
 
 
@@ -100,8 +106,8 @@ def _packed_readout(task: Task) -> dict[str, Any]:
 def _packed_summaries(summaries: Sequence[Summary], left_out: list[str]) -> dict[str, Any]:
     """Return the summaries' terms, and for each term the heads that read it.
 
-    An exact summary is a transition table. If those are too large, all terms are omitted and a note is added to
-    `left_out`.
+    A summary that was derived exactly has one `Tabled` term, which is a transition table. If those tables are too
+    large, all terms are omitted and a note is added to `left_out`.
     """
     rows = [(summary, term) for summary in summaries for term in summary.terms]
     if sum(term.node.levels.target.size for _, term in rows if isinstance(term, Tabled)) > MAX_TRANSITIONS:
@@ -141,6 +147,7 @@ def _live_model(inputs: AnalysisInputs, findings: Findings, left_out: list[str])
 def _mean_distributions(inputs: AnalysisInputs, sample: Sample) -> list[list[float] | None]:
     """Return, for each state, the model's mean output distribution over the sampled prefixes in it, or None."""
     count = min(MEAN_WORDS, MEAN_LOGITS // (sample.words.shape[1] * len(inputs.backend.task.outputs)) + 1)
+    # The empty prefix is in state 0, or is left out (-1) if the model has no output for it.
     words, first = sample.words[:count], 0 if inputs.backend.task.has_empty else -1
     probabilities = inputs.backend.prefix_logits(words).softmax(-1).cpu().numpy()
     states = np.column_stack([np.full(len(words), first), sample.states[:count]])
@@ -182,7 +189,10 @@ def _pca(vectors: np.ndarray) -> dict[str, Any]:
 
 
 def _swap_cells(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Arrange the results of the cache swaps as a table, with a row for each block and a column for each part."""
+    """Arrange the results of swapping parts of the key-value cache between prefixes as a table.
+
+    It has a row for each block and one for all blocks together, and a column for each part that was swapped.
+    """
     cells: dict[str, dict[str, Any]] = {}
     for row in rows:
         blocks = f"Block {row['blocks'][0]}" if len(row["blocks"]) == 1 else "All blocks"

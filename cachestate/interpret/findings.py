@@ -1,7 +1,12 @@
 """Run the interpretability analyses on a model and its extracted automaton, and collect their results.
 
 The analyses are activation patching on a counterexample, swaps of key-value caches between prefixes, a formula (a
-*summary*) for what each attention head reads, and probes for the state.
+*summary*) for what each attention head reads, and probes for the state. A counterexample (`refutation`) is a word to
+which model and automaton give different labels.
+
+The *backend* runs the model, and `has_cache` says that the model is causal and answers at its last token. A *task* says
+how words become tokens and how logits become labels. The *report* is the JSON output, and the *page* is the HTML that
+shows it.
 """
 
 from collections.abc import Iterator
@@ -31,7 +36,7 @@ ANALYSES_SHARE = 0.75  # of the remaining time; the rest is for rendering the pa
 EMPTY_REPORT: dict[str, Any] = HeadAnalysis().report | {
     "wrong_word": None,
     "probes": [],
-    "separation": None,
+    "separation": None,  # how far apart the residual stream keeps states that have the same label
     "swap": [],
 }
 
@@ -41,7 +46,7 @@ class Comparison:
     """The automaton that the model is compared with, and how far the two agree."""
 
     automaton: Automaton
-    checked: CheckResult
+    checked: CheckResult  # the result of verifying the model against that automaton
     is_expected: bool  # True for the user's expected automaton, False for the extracted one
     task: Task  # the task of the comparison, which may ignore outputs that the automaton never uses
 
@@ -52,10 +57,10 @@ class AnalysisInputs:
 
     model: Transformer
     backend: ReferenceBackend
-    observations: Observations
+    observations: Observations  # the labels that the extraction found, and how it found them
     automaton: Automaton  # the extracted automaton
     fits: bool  # False if no small automaton fits, or if one fits only by listing all words up to a short length
-    hypothesis: Comparison
+    hypothesis: Comparison  # with the user's expected automaton if there is one, and else with the extracted one
     asked_length: int | None  # the `max_length` option, if the user gave it
 
 
@@ -69,12 +74,12 @@ class Findings:
     stop_reason: str | None  # why an analysis was cut short, if one was; the page then skips its slow plots
 
 
-@evaluating()
+@evaluating()  # turns off gradients and floating-point warnings
 def analyse(inputs: AnalysisInputs, schedule: Schedule, seed: int, budget: Budget) -> Findings:
     """Run all analyses, the cheap ones first.
 
     An analysis that runs out of time, or that does not apply to the model, is omitted entirely. A note under the
-    report's "left_out" key says why.
+    report's "left_out" key says why. `schedule` gives the sizes of the samples, and the most states to probe for.
     """
     backend, automaton, budget = inputs.backend, inputs.automaton, budget.part(ANALYSES_SHARE)
     left_out: list[str] = []
@@ -101,7 +106,7 @@ def analyse(inputs: AnalysisInputs, schedule: Schedule, seed: int, budget: Budge
             "Swaps and probes need a causal model that answers at its last token, and words of at least one symbol."
         )
     with skip_if_out_of_time("The causes of the counterexample"):
-        report["wrong_word"] = _wrong_word(inputs, budget, left_out)
+        report["wrong_word"] = _patch_counterexample(inputs, budget, left_out)
     with skip_if_out_of_time("Cache swaps"):
         report["swap"] = swap_table(backend, automaton, generator(seed, "swapping"), budget)
     heads = HeadAnalysis()
@@ -111,6 +116,7 @@ def analyse(inputs: AnalysisInputs, schedule: Schedule, seed: int, budget: Budge
         )
     left_out += heads.left_out
     if patching := report["wrong_word"]:
+        # Patching names key-value heads and summaries name query heads, so summaries are quoted only if the two match.
         has_own_keys = all(block.heads == block.kv_heads for block in backend.network.blocks)
         patching["text"] = patching_sentences(patching, heads.summaries * has_own_keys, backend.task.alphabet)
     if sample is not None and automaton.states > schedule.max_probed_states:
@@ -124,11 +130,11 @@ def analyse(inputs: AnalysisInputs, schedule: Schedule, seed: int, budget: Budge
         report | heads.report | {"left_out": left_out},
         heads.summaries,
         sample,
-        why_out_of_time() if budget.capped or INTERRUPT_REQUESTED.is_set() else None,
+        why_out_of_time() if budget.capped or INTERRUPT_REQUESTED.is_set() else None,  # the deadline, or Ctrl-C
     )
 
 
-def _wrong_word(inputs: AnalysisInputs, budget: Budget, left_out: list[str]) -> dict[str, Any] | None:
+def _patch_counterexample(inputs: AnalysisInputs, budget: Budget, left_out: list[str]) -> dict[str, Any] | None:
     """Run activation patching on the counterexample, if there is one. A failure is noted in `left_out`."""
     refutation, backend = inputs.hypothesis.checked.refutation, replace(inputs.backend, task=inputs.hypothesis.task)
     if refutation is None:

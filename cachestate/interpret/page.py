@@ -83,7 +83,7 @@ def packed_network(network: Network, tokens: Tensor) -> dict[str, Any]:
         "positions": to_base64(network.positions),
         "embeddingNorm": pack_layer(network.embedding_norm),
         "norm": pack_layer(network.norm),
-        "head": pack_layer(network.head),
+        "head": pack_layer(network.head),  # a hidden layer before the output, as in some classifiers
         "output": pack_layer(network.output),
     }
     return {"config": config, "width": tokens.shape[1], "blocks": blocks, **outer}

@@ -2,10 +2,12 @@
 
 Linear and MLP probes are trained on two thirds of the sampled words and tested on the rest. They are compared with the
 same probes on an *untrained twin* (the same architecture with random weights), and with tree ensembles that see only
-recent symbols, the position or the label. Only *live* prefixes count, those outside the rejecting sink.
+recent symbols, the position or the label. Only *live* prefixes count, those outside the rejecting sink, whose label is
+`user_sink`. The *backend* runs the model.
 
-The model has to output the label, so the label is easy to probe for. What is of interest is the *hidden part* of the
-state: which of the states with that label it is. Its *gap* is how far back one must look to determine it.
+Each state has a *label*, the automaton's output there. The model has to output the label too, so that is easy to probe
+for. What is of interest is the *hidden part* of the state: which of the states with that label it is. A prefix's *gap*
+is how many symbols back one must look to determine the hidden part.
 """
 
 import warnings
@@ -24,7 +26,7 @@ from threadpoolctl import threadpool_limits
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import live_states
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.interpret.intervals import bootstrap, share
+from cachestate.interpret.intervals import bootstrap, share  # estimates with 95% intervals
 from cachestate.interpret.sample import Sample, residuals
 from cachestate.models.model import config_of
 from cachestate.models.network import Network
@@ -72,10 +74,10 @@ def gaps(automaton: Automaton, sample: Sample) -> IntArray:
 def probe_table(
     backend: ReferenceBackend, automaton: Automaton, sample: Sample, twin: Network, budget: Budget
 ) -> list[dict[str, Any]]:
-    """Train and test every probe and baseline, and return a row of the report for each.
+    """Train and test every probe and baseline, and return a row of the JSON report for each.
 
     A row has the accuracy on the "state", the accuracy on the "hidden" part given the true label, and the latter
-    "by_gap". There are no rows if the training words reach fewer than two states.
+    for each range in `GAPS` ("by_gap"). There are no rows if the training words reach fewer than two states.
 
     Raises:
         OutOfTime: If the budget's time runs out.
@@ -166,8 +168,9 @@ def separation(
 
     Returns:
         A score with its interval for "at_the_end" of the prefixes, for "after_any" continuation of up to two symbols,
-        and for "before_it_matters", which uses only continuations on which no label depends on the hidden part yet.
-        None if the task's words are too short, or if the sample lacks one of the three kinds of pair.
+        and for "before_it_matters", which uses only continuations on which no label depends on the hidden part yet
+        (and is absent if there are none). None if the maximum word length is below 3, or if the sample lacks one of
+        the three kinds of pair.
     """
     length, symbols = min(sample.words.shape[1], backend.task.max_length - 2, 12), range(len(backend.task.alphabet))
     if length < 1:
@@ -179,7 +182,7 @@ def separation(
         live_states(automaton, backend.task.user_sink),
     )
     same_label = (sample.label_of[:, None] == sample.label_of) & live & live[:, None]
-    ends: dict[str, list[np.ndarray]] = {
+    outputs: dict[str, list[np.ndarray]] = {  # for each score, the last block's outputs [prefix, d_model] that it uses
         "at_the_end": [sample.layers[-1][:300, length - 1]],
         "before_it_matters": [],
         "after_any": [],
@@ -187,12 +190,12 @@ def separation(
     for continuation in (word for size in (1, 2) for word in islice(product(symbols, repeat=size), MAX_CONTINUATIONS)):
         budget.check_time()
         words = np.hstack([prefixes, np.tile(ints(continuation), (len(prefixes), 1))])
-        ends["after_any"].append(residuals(backend, backend.network, words)[-1][:, -1])
+        outputs["after_any"].append(residuals(backend, backend.network, words)[-1][:, -1])
         reached, labels_agree = np.arange(automaton.states), True
         for symbol in continuation:
             reached = delta[reached, symbol]
             labels_agree &= not (same_label & (sample.label_of[reached, None] != sample.label_of[reached])).any()
-        ends["before_it_matters"] += ends["after_any"][-1:] * labels_agree
+        outputs["before_it_matters"] += outputs["after_any"][-1:] * labels_agree
     same, differs = (state[:, None] == state) & ~np.eye(len(state), dtype=bool), label[:, None] != label
     pair_kinds = np.stack([same, (state[:, None] != state) & ~differs, differs])
     if not pair_kinds.any((1, 2)).all():
@@ -203,7 +206,7 @@ def separation(
         return (hidden - base) / (labelled - base)
 
     scores = {}
-    for name, vectors in ends.items():
+    for name, vectors in outputs.items():
         if vectors:
             squares = torch.cdist(joined := torch.from_numpy(np.hstack(vectors)).double(), joined).square().numpy()
             scores[name] = bootstrap(score, np.stack([(pair_kinds * squares).sum(2).T, pair_kinds.sum(2).T], 1))

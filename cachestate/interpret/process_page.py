@@ -1,4 +1,8 @@
-"""The `cachestate explain` page for a machine that was fitted to the model's next-symbol probabilities."""
+"""The `cachestate explain` page for a machine that was fitted to the model's next-symbol probabilities.
+
+The machine is a probabilistic automaton or a weighted automaton. A weighted automaton's *belief* is its vector of state
+weights after a prefix.
+"""
 
 from collections.abc import Sequence
 
@@ -25,8 +29,9 @@ def process_page(
         name: The model's name.
         headline: The sentence that states the result.
         machine: The fitted machine, if there is one.
-        singular_values: The singular values of the Hankel matrix, largest first.
-        geometry: The machine's belief states and the linear probes for them, if they were computed.
+        singular_values: The singular values of the model's Hankel matrix of prefix and suffix probabilities,
+            largest first.
+        geometry: The beliefs on sampled prefixes, and linear probes' predictions of them, if those were computed.
         left_out: A note for each analysis that was skipped.
     """
     diagram, diagram_notes = diagram_of(machine) if machine else (None, [])
@@ -36,11 +41,11 @@ def process_page(
         "beliefs": belief_views(geometry) if geometry else None,
     }
     return render(
-        "futures.html",
+        "futures.html",  # the template for this page
         data,
         name=name,
         headline=headline,
-        beliefs_held=belief_sentence(geometry.report if geometry else None),
+        beliefs_held=belief_sentence(geometry.report if geometry else None),  # how well the probes predict them
         is_weighted=isinstance(machine, Weighted),
         diagram=diagram,
         geometry=geometry,

@@ -1,7 +1,10 @@
 """A sample of words for the probes and plots, with the automaton's state and the residual stream at each position.
 
-The words are drawn uniformly from the *live* words, those that do not enter the automaton's rejecting sink. Their
-number is limited by memory and by *work*, the budget's unit of about one multiplication.
+The words are drawn uniformly from the *live* words, those that do not enter the automaton's rejecting sink. The
+sample's size is limited by memory and by *work*, the budget's unit of about one multiplication.
+
+The *backend* runs the model. Its *task* has the maximum word length, the sink's label (`user_sink`), and the *prompt*:
+the fixed tokens before every word.
 """
 
 from dataclasses import dataclass
@@ -18,10 +21,10 @@ from cachestate.verification.schedule import DEFAULT_SCHEDULE
 
 LENGTH = 24  # symbols in a sampled word, unless the task's words are shorter
 MAX_FLOATS = 40_000_000  # the most residual stream coordinates that are stored
-BYTES_PER_FLOAT = 40  # includes the untrained baseline model's residuals, and the copies that the probes make
+BYTES_PER_FLOAT = 40  # includes the residuals of an untrained control model, and the copies that the probes make
 MIN_WORDS = 12  # enough to train a probe and to test it
 MAX_WORK = 1e12  # under a minute
-PASSES = 6  # forward passes over the sample: by the model, by the untrained baseline, and on continuations
+PASSES = 6  # forward passes over the sample: by the model, by the untrained control, and with symbols appended
 PROBE_WORK_PER_POSITION = 1.2e7  # measured, for all probes together
 
 
@@ -56,7 +59,7 @@ def draw_sample(
         automaton: Gives the states, and says which words are live.
         rng: Draws the words.
         words: Words [word, position] to use instead of drawing any.
-        work: The most work that all analyses of the sample should take together.
+        work: The most work that all analyses of the sample should take together. `MIN_WORDS` are drawn regardless.
         max_words: The most words to draw.
     """
     network, sink = backend.network, backend.task.user_sink

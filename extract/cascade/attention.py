@@ -7,7 +7,8 @@ scores form a small table.
 For one query, all that matters about a key-value cache is its *summary*: log Z (the log of the softmax denominator) and
 the weighted mean of the values. A *per-query state* is a node of the DAG, a query, and a summary that some word has
 there. A *read* is a pair of a letter and a summary that an edge's own query gets, and it determines the head's output.
-Vectors are merged if their *sketches* (weighted random projections) lie within the tolerance.
+Vectors are merged if their *sketches* (weighted random projections) lie within the tolerance of the `merger`. The
+*prompt* is the fixed tokens before every word.
 """
 
 import math
@@ -17,15 +18,15 @@ import numpy as np
 
 from cachestate.automata.layered.dag import LayeredDag
 from cachestate.automata.layered.query_states import EMPTY, LOG_WEIGHT, Fold, Head, Overflow, QueryStates, track_queries
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.extractor.cascade.circuit import Linear, LiveHead
 from cachestate.extractor.cascade.merging import BudgetExhausted, LooksAhead, Merger, NoClusters
 from cachestate.extractor.cascade.records import MEAN_OFFSET, HeadRun, Projection
 from cachestate.extractor.cascade.residual import Residual, Sketch, max_distance
 from cachestate.util.arrays import FloatArray, IntArray
 
-# With exact discrete activations, a head has about N * N summaries at most for words of length N. Far more than that
-# means that the caches do not cluster.
+# With exact discrete activations, a head has about N * N summaries at most for words of length N. More than
+# SUMMARIES + SUMMARIES_PER_SQUARE * N * N means that the caches do not cluster.
 SUMMARIES, SUMMARIES_PER_SQUARE = 100_000, 4
 MAX_SCORES = 8_000_000  # pairs of a query class and a key class; more also means that the caches do not cluster
 SUMMARY_SHARE = 0.25  # of the tolerance; summaries are merged at every position, so each merge must be smaller
@@ -51,12 +52,13 @@ def run_head(
     """Evaluate a head on every path of `dag`, whose letters stand for the input classes `source` [letter].
 
     Returns:
-        The record of the run, and what each class of reads adds to the residual stream [read class, out].
+        The record of the run, whose `*_moved` fields say how far each kind of merge moved a score or a mean, and
+        what each class of reads adds to the residual stream [read class, out].
 
     Raises:
-        NoGaps: There are too many distinct scores or summaries.
+        NoClusters: There are too many distinct scores or summaries.
         LooksAhead: The model has no causal mask, and the head attends to later positions.
-        Exhausted: Time or memory ran out.
+        BudgetExhausted: Time or memory ran out.
     """
     query_class, query = _project(head.query, head.query_sketch, 1 / QUERY_KEY_SHARE, inputs, merger)
     key_class, key = _project(head.key, head.key_sketch, 1 / QUERY_KEY_SHARE, inputs, merger)
@@ -82,8 +84,8 @@ def run_head(
         score=np.where(visible, scores, -np.inf).take(query_groups.first, axis=0),
         values=value_summaries,
         start=start.take(query_groups.first, axis=0),
-        fold=Fold.SOFTMAX,
-        compared=MEAN_OFFSET,
+        fold=Fold.SOFTMAX,  # the rule that adds one cache entry to a summary
+        compared=MEAN_OFFSET,  # summaries are merged by their log Z and their sketch
         tolerance=merger.tolerance * SUMMARY_SHARE,
     )
     states = _query_states(dag, tables, merger)
@@ -92,7 +94,7 @@ def run_head(
     if math.exp(min(max_later_score, 0)) * dag.length * spread > MAX_LEAK:
         raise LooksAhead
 
-    summary_of_read, first_read = number_rows(states.reads[:, 1:])
+    summary_of_read, first_read = number_rows(states.reads[:, 1:])  # a row of `reads` is a letter and a summary
     means = states.summaries.take(states.reads[:, 1][first_read], axis=0)
     reads = merger.cluster(means[:, 1:MEAN_OFFSET])
     merger.check_budget(len(reads.first) * len(head.writes) * 16 + len(states.reads) * BYTES_PER_READ)
@@ -119,7 +121,10 @@ def run_head(
 def _project(
     linear: Linear, sketch: Sketch, scale: float, inputs: Inputs, merger: Merger
 ) -> tuple[IntArray, Projection]:
-    """Merge the inputs by the coordinates that `linear` reads. Return their classes [input] and the map's outputs."""
+    """Merge the inputs by the coordinates that `linear` reads. Return their classes [input] and the map's outputs.
+
+    The outputs' `rows` are those for each class's representative (`merge.kept`), and then for each prompt position.
+    """
     number, merge = merger.merge(inputs.rows, sketch, inputs.prompt, scale)
     return number, Projection(linear, merge, linear(np.concatenate([merge.kept.values, merge.prompt])))
 
@@ -129,7 +134,8 @@ def _scores_and_summaries(
 ) -> tuple[FloatArray, FloatArray]:
     """Return the scores [query, key] and the summaries [query + value, column].
 
-    The summaries are those of the prompt alone under each query, followed by those of one entry with each value.
+    The summaries are those of the prompt alone under each query, followed by those of one entry with each value. A
+    summary's columns are log Z times `LOG_WEIGHT`, the sketch of the mean, and from `MEAN_OFFSET` on the mean itself.
     """
     queries, keys, values = len(query.merge.kept.values), len(key.merge.kept.values), len(value.merge.kept.values)
     all_scores = query.rows[:queries] @ key.rows.T
@@ -143,7 +149,7 @@ def _scores_and_summaries(
         scores = scores - log_z
         means[:queries] = np.exp(on_prompt - log_z) @ value.rows[values:]
     else:
-        summaries[:queries, 0] = EMPTY * LOG_WEIGHT
+        summaries[:queries, 0] = EMPTY * LOG_WEIGHT  # EMPTY is the very low log Z of an empty cache
     summaries[:, 1:MEAN_OFFSET] = means @ head.read_sketch
     return scores, summaries
 
@@ -154,7 +160,7 @@ def _query_states(dag: LayeredDag, tables: Head, merger: Merger) -> QueryStates:
     states = track_queries(dag, tables, merger.budget.memory / 2, max_summaries)
     if isinstance(states, Overflow):
         raise NoClusters if states.by_summaries else BudgetExhausted("memory", states.reached)
-    merger.note(states.max_merge_distance, len(states.rows))
+    merger.note(states.max_merge_distance, len(states.rows))  # tracks the widest merge and the number of states
     return states
 
 

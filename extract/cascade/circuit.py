@@ -7,6 +7,9 @@ The analysis also gives each coordinate that is read a *gain*, an estimate of ho
 *sketch* multiplies coordinates by their gains and projects them onto a few random directions, and the cascade merges
 vectors whose sketches lie within its tolerance. Sketches only suggest merges. The true error of each is measured
 afterwards and propagated to the logits in `radii.py`, so no constant here can make a result wrong.
+
+*Noise* means weights that would be 0 but for rounding, as in a sparse model that was rotated and stored in float32.
+Parts that reach the output only through noise are *skipped*: they are not run, and their effect is bounded instead.
 """
 
 import math
@@ -25,7 +28,7 @@ from cachestate.util.matrix_maxima import Largest, largest
 from cachestate.util.thread_pools import product
 
 MIN_GAIN = 100.0  # so a tolerance of 1 means 0.01 in a coordinate, or less
-RAMP_GAIN = 8.0  # times a neuron's slope, so that merges stay well inside the flat part of a steep ReLU ramp
+RAMP_GAIN = 8.0  # times a neuron's slope, so that no merge reaches across a step function built from steep ReLUs
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class LiveHead:
     value: Linear
     writes: Columns  # [out] coordinates
     out: FloatArray  # [value, out]
-    query_sketch: Sketch  # scaled to attention scores times LOG_WEIGHT
+    query_sketch: Sketch  # in units of attention score times LOG_WEIGHT, which makes one tolerance suit scores too
     key_sketch: Sketch  # likewise
     value_sketch: Sketch
     read_sketch: FloatArray  # [value, direction] the sketch of the attention output, weighted by later readers' gains
@@ -125,7 +128,7 @@ class Circuit:
     """The live parts of a whole model."""
 
     blocks: list[LiveBlock]
-    output: Linear
+    output: Linear  # the unembedding
     output_sketch: Sketch
 
 
@@ -161,7 +164,7 @@ class _LivenessAnalysis:
         self.directions = self.rng.standard_normal((width, SKETCH_SIZE))
 
     def tracked(self, size: FloatArray) -> Columns:
-        """Return the coordinates where `size` [d_model] is not 0 and that later parts read (with noise, any)."""
+        """Return the coordinates where `size` [d_model] is not 0. Without noise, only those that later parts read."""
         return (size if self.noise_level else np.logical_and(size, self.gain)).nonzero()[0]
 
     def denoised(self, weight: FloatArray, axis: int) -> FloatArray:
@@ -181,7 +184,10 @@ class _LivenessAnalysis:
         return Sketch(columns, gain, self.directions)
 
     def restrict(self, writes: FloatArray) -> tuple[Columns, FloatArray]:
-        """Return the tracked coordinates that `writes` [part, d_model] writes to, and those columns of it."""
+        """Return the tracked coordinates that `writes` [part, d_model] writes to, and those columns of `writes`.
+
+        A *part* is a neuron, or one dimension of a head.
+        """
         columns = self.tracked(largest(writes).in_column)
         return columns, writes.take(columns, axis=1)
 
@@ -255,7 +261,7 @@ class _LivenessAnalysis:
         query = query.only(used).divided_by(math.sqrt(block.d_head))
         key = key.only(used)
 
-        # A query or key coordinate's gain is its effect on a score when the other side's coordinates are about 1.
+        # A query or key coordinate's gain is its effect on a score when all residual coordinates are about 1.
         query_gain = self.denoised(query.weight, 0) @ key.largest.in_column
         key_gain = self.denoised(key.weight, 0) @ (query.largest.in_column + np.abs(query.bias))
         read_gain = largest(self.denoised(out, 1) * self.gain[writes]).in_row

@@ -2,11 +2,16 @@
 
 The cascade finds a transformer's label for every word up to a length by merging equal key-value caches, head by head.
 One *pass* does that for one length, and merges vectors that lie within one tolerance. A pass is *proved* if the error
-of its merges, propagated to the logits, is below the smallest margin (the gap in logits to the next label).
+of its merges, propagated to the logits, is below the smallest margin (the gap in logits between a word's label and the
+next best).
 
 The first pass has a generous tolerance. If the model's activations take exact discrete values, it merges only rounding
 errors, and is also the last. Otherwise the tolerance is tightened for as long as the classes of merged vectors stay
 few, and then shorter lengths are tried.
+
+The *backend* holds the model, and its *task* says how a word becomes tokens: a fixed *prompt*, one token for each
+symbol, and perhaps a fixed *suffix*. The task's *readout* turns logits into a label and its margin. A `Behaviour` is
+the label of every word up to a length, stored as a layered DAG whose edges output the labels as *letters*.
 """
 
 from dataclasses import dataclass, replace
@@ -30,11 +35,13 @@ from cachestate.util.arrays import ints
 from cachestate.util.budget import Budget, generator
 from cachestate.util.compilation import precompiling
 
-# These run from 1e-2 of a residual coordinate, which absorbs the noise of float32 weights, down to 1e-8. Below that
-# lies the float64 rounding of steep ReLU ramps, which must be merged for the classes to be few at all.
+# Coordinates are multiplied by at least MIN_GAIN = 100 before they are compared. So in a residual coordinate these
+# tolerances run from 1e-2, which absorbs the noise of float32 weights, down to 1e-8. Below that lies the float64
+# rounding of step functions built from steep ReLUs, which must be merged for the classes to be few at all.
 TOLERANCES = (1.0, 1e-2, 1e-4, 1e-6)
 
-# The memory limit for tighter passes. One that needs much more than the first is separating noise and would not end.
+# The memory for a tighter pass is SPARE_BYTES, plus BYTES_PER_CLASS for each class of the first pass. A pass that needs
+# more is separating noise and would not end.
 SPARE_BYTES, BYTES_PER_CLASS = 5e7, 2000
 
 FEW_WORDS = 1e5  # this many words can be run in a second, so a cascade that covers no more is useless
@@ -60,7 +67,7 @@ class _PassResult:
 
     observations: Observations
     is_proved: bool  # whether the merges are proved to change no label
-    outcome: Outcome
+    outcome: Outcome  # the pass's own result, with the number of its classes (`size`) and its `widest` merge
 
 
 def unsupported_feature(backend: ReferenceBackend) -> str | None:
@@ -94,10 +101,10 @@ def run_cascade(backend: ReferenceBackend, budget: Budget, seed: int, float32: b
         float32: Whether also to bound the margin under float32 rounding.
 
     Raises:
-        NoGaps: The model's caches do not fall into a few separate clusters.
+        NoClusters: The model's caches do not fall into a few separate clusters.
         LooksAhead: A head attends to later positions.
     """
-    with precompiling("cachestate.automata.layered.precompile"):
+    with precompiling("cachestate.automata.layered.precompile"):  # a second process helps numba to compile
         cascade = _Cascade(backend, PreparedModel.of(backend), seed, float32)
         longest = cascade.longest(budget)
     if longest.is_proved:
@@ -123,7 +130,7 @@ class _Cascade:
     """The search over lengths and tolerances for one model."""
 
     backend: ReferenceBackend
-    prepared: PreparedModel
+    prepared: PreparedModel  # the model in a `basis` that makes it sparse, and the `circuit` that affects its output
     seed: int
     float32: bool
 
@@ -143,7 +150,7 @@ class _Cascade:
                 length = min(max(2 * length, 4), goal)
             except BudgetExhausted as exhausted:
                 stopped = exhausted.budget
-                length = goal = max(min(exhausted.shorter, length - 1), 0)
+                length = goal = max(min(exhausted.shorter, length - 1), 0)  # `shorter` is a length that may fit
             except _TooCoarse:
                 stopped = "tolerance"
                 length = goal = length // 2
@@ -183,19 +190,20 @@ class _Cascade:
         """Run one pass, and bound the effect of its merges on the margin."""
         task, basis = self.backend.task, self.prepared.basis
         roundoffs = (0.0, FLOAT32) if self.float32 and basis.is_original and length else (0.0,)
+        # Each of these bounds the error of the residual coordinates: one in exact arithmetic, and one in float32.
         radii = [Radii(basis.network.tokens.shape[1], length, roundoff) for roundoff in roundoffs]
         cache_classes = {}
         for record in run_pass(self.prepared, length, tolerance, budget):
             for radius in radii:
                 radius.update(record)
-            if isinstance(record, HeadProduct):
+            if isinstance(record, HeadProduct):  # it has the number of a head's distinct caches at each position
                 cache_classes[record.run.head.block] = record.sizes
         outcome = record  # the last record of a pass is its result
         assert isinstance(outcome, Outcome)
         margin, *float32_margin = (radius.margin_bound(outcome, task.readout) for radius in radii)
 
         behaviour = Behaviour(task.alphabet, outcome.names, outcome.dag, outcome.empty)
-        if task.sink is not None:
+        if task.sink is not None:  # a symbol that the label before it does not allow leads to a rejecting sink
             behaviour = behaviour.pruned(task.allows(outcome.names))
         merges = MergeStatistics(
             tolerance=tolerance,
@@ -210,7 +218,10 @@ class _Cascade:
         return _PassResult(observations, margin > 0 or radii[0].logit_error(outcome) == 0, outcome)
 
     def agrees_with_model(self, result: _PassResult) -> bool:
-        """Return whether plain forward passes on a few words give the same labels as the pass."""
+        """Return whether plain forward passes on a few words give the same labels as the pass.
+
+        One word is enough if the pass is proved and the model *is plain*: causal, and exactly sparse in its own basis.
+        """
         observations = result.observations
         if result.is_proved and observations.merges is not None and observations.merges.is_plain:
             return self.one_word_agrees(result.outcome)
@@ -231,6 +242,7 @@ class _Cascade:
         task, circuit, dag = self.backend.task, self.prepared.circuit, outcome.dag
         word = generator(self.seed, "cascade").integers(len(task.tokens.symbols), size=dag.length).tolist()
         tokens = [*task.tokens.prompt, *(task.tokens.symbols[symbol] for symbol in word)]
+        # The final residual vectors, from only the heads and neurons that can affect the output.
         last = live_stream(self.backend.network, circuit, tokens)[-1][len(task.tokens.prompt) :]
         reading = task.readout.read(torch.from_numpy(circuit.output(last.take(circuit.output.reads, axis=1))))
         node = 0

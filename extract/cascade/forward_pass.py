@@ -1,6 +1,8 @@
 """A plain forward pass on one word, through only the *live* heads and neurons: those that can affect the output.
 
-Nothing is merged here. It gives the prompt's residual vectors, and an independent check of extracted labels.
+The `Circuit` lists those parts, each with the residual coordinates that it `reads` and `writes`. Extraction merges
+nearly equal vectors, and this pass does not, so it is an independent check of extracted labels. It also gives the
+residual vectors of the prompt, the fixed tokens before every word.
 """
 
 import math
@@ -11,7 +13,7 @@ import numpy as np
 from cachestate.extractor.cascade.circuit import Circuit, LiveHead, array
 from cachestate.models.network import Network
 from cachestate.util.arrays import Columns, FloatArray
-from cachestate.util.jit import in_place
+from cachestate.util.jit import in_place  # compiles with numba
 
 UNDERFLOW = -746.0  # below this, exp returns 0 and is slow
 
@@ -34,7 +36,7 @@ def live_stream(network: Network, circuit: Circuit, tokens: Sequence[int]) -> li
         for head in block.heads:
             _add(middle, head.writes, _attend(head, x, is_causal))
         x = middle + block.mlp_bias
-        if block.mlp is not None:
+        if block.mlp is not None:  # its `sketch.columns` are the coordinates that it reads
             _add(x, block.mlp.writes, block.mlp.neurons(middle.take(block.mlp.sketch.columns, axis=1)))
         stream += [middle, x]
     return stream
@@ -46,7 +48,7 @@ def _attend(head: LiveHead, x: FloatArray, is_causal: bool) -> FloatArray:
     if len(x) <= 1:  # a single position gets all the attention
         return values @ head.out
     queries = head.query(x.take(head.query.reads, axis=1))
-    keys = x.take(head.key.reads, axis=1) @ head.key.weight
+    keys = x.take(head.key.reads, axis=1) @ head.key.weight  # a key bias would not change the softmax
     weights = queries @ keys.T
     _softmax(weights, is_causal)
     return weights @ values @ head.out

@@ -14,7 +14,7 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 
 BYTES_PER_COORDINATE = 16  # a float64 and one copy of it
-SHORTER = 0.75  # of the length is tried next when memory runs out and nothing shows how far the pass got
+SHORTER = 0.75  # the share of the length to try next, if memory runs out and nothing shows how far the pass got
 
 
 class BudgetExhausted(Exception):
@@ -26,7 +26,7 @@ class BudgetExhausted(Exception):
 
 
 class NoClusters(Exception):
-    """The model's caches do not fall into a few well-separated clusters."""
+    """The model's caches do not fall into a few well-separated clusters, or its activations are not finite."""
 
 
 class LooksAhead(Exception):
@@ -41,12 +41,13 @@ class Merger:
     length: int  # the word length of the pass
     budget: Budget
     widest: float = 0.0  # the largest distance between merged sketches so far
-    size: int = 0  # the number of per-query states and cache classes built so far
+    size: int = 0  # the number of automaton states that the pass has built so far, for all heads together
 
     def cluster(self, rows: FloatArray) -> Numbering:
         """Group rows that are within the tolerance of their class's first row.
 
-        Raises `NoClusters` if any row is not finite.
+        The result has each row's class (`number`) and each class's `first` row. Raises `NoClusters` if any row is not
+        finite.
         """
         numbering, widest = cluster_rows(rows, self.tolerance)
         if math.isnan(widest):
@@ -57,7 +58,9 @@ class Merger:
     def merge(self, rows: Residual, sketch: Sketch, prompt: FloatArray, scale: float = 1.0) -> tuple[IntArray, Merge]:
         """Cluster rows by their sketch times `scale`. Return each row's class [row] and a record of the merge.
 
-        `prompt` [position, d_model] is the prompt's residual vectors, which are recorded but not merged.
+        The record has each class's first row, which stands for the class, and how far the other rows lie from it.
+        `prompt` [position, d_model] is the residual vectors of the fixed tokens before every word, which are recorded
+        but not merged.
         """
         restricted, sketches = rows.sketched(sketch, scale)
         classes = self.cluster(sketches)
@@ -73,7 +76,7 @@ class Merger:
     def check_budget(self, size: float) -> None:
         """Raise `BudgetExhausted` if time is up or `size` bytes do not fit. Call this before allocating them.
 
-        The limit is half of the memory, because the per-query states of a head may take the other half.
+        The limit is half of the memory, because the states that are built for a head may take the other half.
         """
         if self.length and self.budget.is_out_of_time():
             raise BudgetExhausted("seconds", 0)

@@ -5,10 +5,15 @@ residual vectors that can occur) and a transducer that says which row occurs at 
 transducer is a layered DAG with one layer per position, and the integer that an edge outputs is its *letter*. At first
 there is one row for each position and symbol.
 
-A head is evaluated for each query separately, which gives its *per-query states* and a new row for each distinct *read*
-(an input row with an attention result). The product of those states is the next transducer, whose nodes are classes of
-caches. That product is delayed until the next head or the output needs it, because by then the MLPs have run and most
-rows have merged. Only *live* heads and neurons, those that can affect the output, are run.
+A head is evaluated for each query separately. That gives its *per-query states* (a node, a query, and what that query
+gets from the cache) and a new row for each distinct *read* (an input row with an attention result). The product of
+those states is the next transducer, whose nodes are classes of caches. That product is delayed until the next head or
+the output needs it, because by then the MLPs have run and most rows have merged. Only *live* heads and neurons, those
+that can affect the output, are run.
+
+The *task* has the alphabet, the *prompt* (the fixed tokens before every word) and the *readout* from logits to labels.
+Each step yields a *record* of what it did, from which its error is bounded later. Rows are merged by their *sketch*, a
+random projection of the coordinates that are read next.
 """
 
 from collections.abc import Iterator
@@ -19,7 +24,7 @@ import torch
 
 from cachestate.automata.layered.dag import LayeredDag
 from cachestate.automata.layered.product import cache_class_product
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.cascade.attention import Inputs, run_head
 from cachestate.extractor.cascade.circuit import Circuit, LiveBlock, LiveMlp, SkipBound, array, live_circuit
@@ -37,12 +42,12 @@ BYTES_PER_LOGIT = 32  # a float64 and its copies
 
 @dataclass(frozen=True)
 class PreparedModel:
-    """What all passes over one model share: its sparse basis, its live parts, and the prompt's residual stream."""
+    """What all passes over one model share."""
 
     task: Task
-    basis: Basis
-    circuit: Circuit
-    prompt: list[FloatArray]  # [2 * blocks + 1][position, d_model] before each attention and MLP, and at the end
+    basis: Basis  # the model in a basis of the residual stream in which its weights are sparse, if there is one
+    circuit: Circuit  # the live heads and neurons
+    prompt: list[FloatArray]  # [2 * blocks + 1][position, d_model] its residuals before each sublayer, and at the end
 
     @staticmethod
     def of(backend: ReferenceBackend) -> "PreparedModel":
@@ -93,7 +98,7 @@ class _Pass:
         yield from self.read_out()
 
     def embedded(self) -> Residual:
-        """Return the embedding of each position and symbol, in the order of the letters of `LayeredDag.chain`."""
+        """Return the embedding of each position and symbol, as row number position * alphabet size + symbol."""
         network, task = self.prepared.basis.network, self.prepared.task
         assert network.positions is not None
         tokens = token_vectors(network, task.tokens.symbols)
@@ -104,16 +109,21 @@ class _Pass:
         return rows.plus(columns, tokens, symbol).plus(columns, positions, position)
 
     def skipped(self, skip_bound: SkipBound | None, prompt: FloatArray) -> list[Skipped]:
-        """Return the record for skipped heads or neurons, if there are any.
+        """Return the record for any heads or neurons that are skipped because their output weights are only noise.
 
-        It is measured before the live parts run and yielded after them, because they do not read what it adds.
+        Their input is measured before the block's live parts run. The record is yielded afterwards, because the live
+        parts do not read what the skipped ones add.
         """
         if skip_bound is None:
             return []
         return [Skipped(skip_bound, np.maximum(self.rows.size(), np.abs(prompt).max(0, initial=0)))]
 
     def attention(self, block: LiveBlock, prompt: FloatArray) -> Iterator[Record]:
-        """Apply a block's heads one at a time. All read the block's input, which stays the first term of the rows."""
+        """Apply a block's heads one at a time.
+
+        A row is stored as a sum of terms, and `rows.entry` [term, row] says which vector each term is. The first term
+        stays the block's input, which all heads read, and each head adds another.
+        """
         letter, merge = self.merger.merge(self.rows, block.sketch, prompt)
         yield BlockInput(merge)
         identity = np.arange(len(merge.kept.values), dtype=np.int32)
@@ -124,11 +134,11 @@ class _Pass:
             if head is not block.heads[0]:
                 letter, first = number_rows(self.rows.entry.T)
                 self.rows = self.rows.select(first)
-            dag, multiplied = self.transducer(letter)
-            yield from multiplied
+            dag, product_records = self.transducer(letter)
+            yield from product_records
             self.pending, added = run_head(head, inputs, dag, self.rows.entry[0], self.merger)
             yield self.pending
-            reading_rows = self.rows.select(self.pending.query_states.reads[:, 0])
+            reading_rows = self.rows.select(self.pending.query_states.reads[:, 0])  # each read's input row
             self.rows = reading_rows.plus(head.writes, added, self.pending.read_class)
 
     def mlp(self, mlp: LiveMlp, prompt: FloatArray) -> MlpRun:
@@ -152,10 +162,10 @@ class _Pass:
         empty_word = merge.prompt[-1:] if task.has_empty else merge.prompt[:0]
         logits = circuit.output(np.concatenate([merge.kept.values, empty_word]))
         if not np.isfinite(logits).all():  # plain forward passes will show whether the model itself overflows
-            raise NoClusters
+            raise NoClusters  # makes the cascade give up
         reading = task.readout.read(torch.from_numpy(logits))
-        dag, multiplied = self.transducer(reading.label.take(number))
-        yield from multiplied
+        dag, product_records = self.transducer(reading.label.take(number))
+        yield from product_records
         yield Outcome(
             output=circuit.output,
             merge=merge,
@@ -175,6 +185,6 @@ class _Pass:
         dag = cache_class_product(self.pending.dag, self.pending.query_states, letter, self.merger.budget.memory / 3)
         if dag.length < self.length:
             raise BudgetExhausted("memory", dag.length)
-        self.merger.note(0, len(dag.target))
+        self.merger.note(0, len(dag.target))  # counts the product's nodes
         self.merger.check_budget(0)
         return dag.minimal(), [HeadProduct(self.pending, letter, dag.sizes)]

@@ -3,13 +3,17 @@
 The cascade extracts a transformer's labels by merging nearly equal vectors, and yields a record of each step. This
 invariant is maintained from record to record: *on every word and at every position, each coordinate of the model's true
 residual vector is within `radius` of the row (the stored vector) that represents it.* At the end, the radius bounds the
-error of every logit. If that cannot close the smallest margin (the gap in logits to the next label), then no merge has
-changed a label. docs/derivations.md derives each step.
+error of every logit. If that cannot close the smallest margin (the gap in logits between a word's label and the next
+best), then no merge has changed a label. docs/derivations.md derives each step.
 
 A head is evaluated by *folding* one cache entry at a time into a running log Z and mean value. In such a step, `share`
-is the new entry's fraction of the attention weight, and `rest` is 1 - share.
+is the new entry's fraction of the attention weight, and `rest` is 1 - share. That pair of log Z and mean is a
+*summary*, and the one that a position finally gets is its *read*. The *prompt* is the fixed tokens before every word.
 
-A bound that overflows is infinite or NaN, and in both cases the margin is not proved.
+In a record, `kept` is the representatives of a merge, and a field that ends in `moved` is the furthest that a merge
+moved that quantity. A *drift* is a bound on how far an output moves when the input is off by a given error. For an MLP,
+the *crude* drift uses the weights alone, and the tighter one also uses the rows. A bound that overflows is infinite or
+NaN, and in both cases the margin is not proved.
 """
 
 import numpy as np
@@ -61,19 +65,22 @@ class Radii:
             self.prompt_is_exact &= record.max_later_score == -np.inf
         elif isinstance(record, MlpRun):
             self.radius[record.mlp.writes] = self._after_mlp(record)
-        elif isinstance(record, Skipped):
+        elif isinstance(record, Skipped):  # heads or neurons that were not run, so all that they add is error
             self.radius += (record.size + self.radius) @ record.skip_bound.gain + record.skip_bound.offset
             self.prompt_is_exact = False
 
     def logit_error(self, outcome: Outcome) -> float:
-        """Return a bound on the error of every logit, once all records have been taken."""
+        """Return a bound on the error of every logit, once `update` has had all records."""
         weight, bias = outcome.output.weight, outcome.output.bias
         return float(
             self._after_affine(self._after_merge(outcome.merge, self.radius), outcome.merge, weight, bias).max()
         )
 
     def margin_bound(self, outcome: Outcome, readout: Readout) -> float:
-        """Return a lower bound on the margin of every word, or minus infinity if there is none."""
+        """Return a lower bound on the margin of every word, or minus infinity if there is none.
+
+        `readout` is the rule that turns logits into labels, which says how much margin an error in them can cost.
+        """
         margin = outcome.min_margin - readout.margin_lost(self.logit_error(outcome))
         return -np.inf if np.isnan(margin) else margin
 
@@ -137,7 +144,7 @@ class Radii:
         if not len(run.key.merge.prompt) and largest > -EMPTY / 2:
             return np.inf  # an empty cache is stored as an entry with the score EMPTY, which would then get weight
         if not self.roundoff:
-            return error + SCORE_ROUNDING * largest
+            return error + SCORE_ROUNDING * largest  # float64's own rounding, which matters for huge scores
         terms = np.count_nonzero(keys, axis=1).max(initial=0) + np.count_nonzero(run.head.key_bias) + 4
         return error + (SCORE_ROUNDING + terms * self.roundoff) * largest
 
@@ -166,7 +173,8 @@ class Radii:
         deviation = folds.deviation + folds.mixing * merged + SMALLEST_FLOAT * spread
         by_scores = mean_drift(score_shift, np.minimum(2 * steps * deviation, spread / 2))
 
-        # Skipped entries with a weight of w relative to the others move the mean by at most w * spread.
+        # The pass left out entries with very low scores, and any later positions. If their weight is w relative to the
+        # others, they move the mean by at most w * spread.
         skipped_weight = self.length * np.exp(np.maximum(run.max_skipped_score, run.max_later_score) + score_shift)
 
         error = (

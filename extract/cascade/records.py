@@ -1,14 +1,16 @@
 """The records that a pass of the cascade yields: each step that it took, and the error of each merge.
 
-The cascade is exact extraction that merges equal key-value caches, head by head. `radii.py` turns its records into a
-bound on the error of the logits, and `cachestate.interpret.head_formulas` into a description of each head.
+The cascade is exact extraction that merges equal key-value caches, head by head, and a *pass* is one run of it through
+the model. `radii.py` turns the records into a bound on the error of the logits, and
+`cachestate.interpret.head_formulas` into a description of each head.
 
-- A *row* is a residual vector that occurs on some word.
+- A *row* is a residual vector that occurs on some word. The *prompt* is the fixed tokens before every word.
 - The words are the paths of a layered DAG. An edge's *letter* is the integer that it outputs, such as a row's class.
 - A *summary* is all that one query gets from a cache: log Z (the log of the softmax denominator) and the mean value.
   *Folding* updates it with one more cache entry.
 - A *per-query state* is a node, a query and a summary. A *read* is a letter with the summary that its query gets.
 - A *sketch* is the weighted random projection by which vectors are compared.
+- A head or neuron is *live* if it can affect the output.
 
 The shape [value] means one entry for each dimension of the head's values.
 """
@@ -23,10 +25,11 @@ from cachestate.automata.layered.query_states import LOG_WEIGHT, Head, QueryStat
 from cachestate.extractor.cascade.circuit import Linear, LiveHead, LiveMlp, SkipBound
 from cachestate.extractor.cascade.residual import SKETCH_SIZE, Vectors, greater
 from cachestate.util.arrays import FloatArray, IntArray
-from cachestate.util.jit import in_place
+from cachestate.util.jit import in_place  # compiles with numba
 from cachestate.util.matrix_maxima import largest
 
-MEAN_OFFSET = 1 + SKETCH_SIZE  # a summary's columns are log Z * LOG_WEIGHT, the mean's sketch, and the mean
+# A summary's columns are log Z, the mean's sketch, and the mean. LOG_WEIGHT scales log Z to suit the merge tolerance.
+MEAN_OFFSET = 1 + SKETCH_SIZE
 
 
 @dataclass(frozen=True)
@@ -82,13 +85,13 @@ class HeadRun:
     key: Projection
     value: Projection
     score_moved: float  # the largest change in a score from merging queries with similar scores
-    start_moved: FloatArray  # [value] the same for the mean over the prompt
-    max_skipped_score: float  # the highest score of a skipped cache entry, relative to the prompt's log Z
+    start_moved: FloatArray  # [value] the largest change in the mean over the prompt from that same merging
+    max_skipped_score: float  # the highest score of a cache entry left out as negligible, minus the prompt's log Z
     max_later_score: float  # the highest log weight that a later position could get; -inf in a causal model
     read_moved: FloatArray  # [value] the largest change in a mean from merging reads
     dag: LayeredDag  # the DAG that the head took as input
-    tables: Head
-    query_states: QueryStates
+    tables: Head  # each letter's query, key and value, the scores, and each query's summary of the prompt (`start`)
+    query_states: QueryStates  # with the distinct summaries, and the folding steps between them
     read_class: IntArray  # [read] its class after merging
 
     @cached_property
@@ -125,9 +128,9 @@ class MlpRun:
 
 @dataclass(frozen=True)
 class Skipped:
-    """Heads or neurons that were not run because they write only noise, with a bound on their input."""
+    """Heads or neurons that were not run because their output weights are only rounding noise."""
 
-    skip_bound: SkipBound
+    skip_bound: SkipBound  # bounds what they would have added, given the `size` of their input
     size: FloatArray  # [d_model] an upper bound on the absolute value of every row and vector of the prompt
 
 
@@ -135,12 +138,12 @@ class Skipped:
 class Outcome:
     """The last record of a pass, with the label of every word."""
 
-    output: Linear
-    merge: Merge
+    output: Linear  # the unembedding
+    merge: Merge  # of the rows that enter the unembedding
     names: tuple[str, ...]  # the labels
     dag: LayeredDag  # its letters are indices into `names`
     empty: int | None  # the label of the empty word
-    min_margin: float  # the smallest gap in logits to the next label, over the representatives
+    min_margin: float  # the smallest gap in logits between the best label and the next, over the representatives
     widest: float  # the largest distance between merged sketches
     size: int  # the number of per-query states and cache classes that were built
 
@@ -155,7 +158,8 @@ def _measure_folds(
 ) -> tuple[float, float]:  # fmt: skip
     """Compute the fields of `FoldErrors`.
 
-    `moved` and `deviation` [summary column] are raised in place, and `log_moved` and `mixing` are returned.
+    `moved` and `deviation` [summary column] are raised in place, and `log_moved` and `mixing` are returned. A row of
+    `steps` holds the indices of the old summary, the entry's score, the entry's value, and the new summary.
     """
     log_moved = moved[0] / log_weight
     mixing = 0.0

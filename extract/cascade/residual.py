@@ -1,8 +1,9 @@
 """A compact representation of many residual vectors, as sums of a few vectors from one sparse table.
 
-The vectors, called *rows*, are never all stored densely. They can be projected for clustering, and compared with their
-cluster's representative, in this form. The loops at the end are compiled, and write their results into arrays that the
-caller provides.
+The vectors, called *rows*, are never all stored densely. In this form they can be projected for clustering, and
+compared with the first row of their cluster. A `Numbering` is such a clustering: each row's class (`number`), and each
+class's `first` row. The loops at the end are compiled by numba (`in_place`, `inner`), and write their results into
+arrays that the caller provides.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from cachestate.automata.layered.rows import Numbering
 from cachestate.util.arrays import Columns, FloatArray, IntArray
 from cachestate.util.jit import in_place, inner
 
-SKETCH_SIZE = 6  # two vectors 100 tolerances apart are then merged with a probability of 1e-12
+SKETCH_SIZE = 6  # vectors 100 times the merging tolerance apart then look equal with a probability of 1e-12
 
 Offsets = NDArray[np.int64]
 
@@ -213,8 +214,8 @@ def _max_distance(
     """Raise `worst` [column] to the largest distance from a row to the first row of its class.
 
     The two rows are subtracted term by term, so that a large value that they share cannot round away a small
-    difference. The differences are summed with their signs, because they may cancel, as when a variable is erased.
-    `gaps` (all 0) and `touched` are scratch space.
+    difference. The differences are summed with their signs, because they may cancel, as when an MLP erases a
+    coordinate. `gaps` (all 0) and `touched` are scratch space.
     """
     sentinel = len(gaps)  # a sentinel column, for a vector that has no entries left
     for row in range(len(class_of)):

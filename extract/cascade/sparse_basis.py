@@ -23,7 +23,7 @@ SPARSE = 0.5  # a sparse vector has less than this share of non-zero entries; a 
 SPARSE_VECTORS = 0.1  # a model is sparse if this share of its vectors is; unused parts may be dense
 SAMPLED_BLOCKS, SAMPLED_VECTORS = 3, 8  # a rotation makes every vector dense, so a small sample is enough
 ANGLE_SAMPLE = 64  # vectors that are compared pairwise to tell whether any rotation could help
-MIN_ORTHOGONAL = 0.1  # of those pairs must be orthogonal; in a trained model under 1% are
+MIN_ORTHOGONAL = 0.1  # the share of those pairs that must be orthogonal; in a trained model under 1% are
 MIN_COSINE = 1e-4  # vectors with a smaller cosine count as orthogonal, to allow for rounding
 CANDIDATES = 2048  # vectors that are compared pairwise in each round of finding axes
 MIN_REMAINDER = 1e-2  # a unit vector with less than this outside the known axes would give an imprecise axis
@@ -44,7 +44,7 @@ def sparse_basis(network: Network) -> Basis:
     if (noise_level := _noise_level(network)) is not None:
         return Basis(network, noise_level, True)
     vectors = _unit_vectors(network)
-    if _mostly_orthogonal(vectors) and (axes := _axes(vectors)) is not None:
+    if _often_orthogonal(vectors) and (axes := _axes(vectors)) is not None:
         rotated = _rotated(network, axes)
         if (noise_level := _noise_level(rotated)) is not None:
             return Basis(rotated, noise_level, False)
@@ -54,7 +54,7 @@ def sparse_basis(network: Network) -> Basis:
 def _directions(network: Network) -> list[Tensor]:
     """Return the vectors [matrix][vector, d_model] that read or write the residual stream, except token embeddings."""
     assert network.positions is not None
-    matrices = [network.positions, network.output.weight.T]
+    matrices = [network.positions, network.output.weight.T]  # the position embedding and the unembedding
     for block in network.blocks:
         matrices += [part.weight.T for part in (block.query, block.key, block.value, block.up)]
         matrices += [block.out.weight, block.down.weight]
@@ -74,7 +74,7 @@ def _noise_level(network: Network) -> float | None:
     nearly_sparse = (sample > NOISE_LEVEL * sample.max(1, keepdims=True)).mean(1) < SPARSE
     if nearly_sparse.sum() < SPARSE_VECTORS * len(sample):
         return None
-    # Noise affects all vectors except the few that the axes were made from.
+    # Noise makes nearly all sparse vectors dense. It spares only the few that `_axes` took as axes.
     return NOISE_LEVEL if (nearly_sparse & ~sparse).sum() > SPARSE_VECTORS * nearly_sparse.sum() else 0.0
 
 
@@ -86,8 +86,8 @@ def _unit_vectors(network: Network) -> Tensor:
     return vectors / vectors.norm(dim=1, keepdim=True)
 
 
-def _mostly_orthogonal(vectors: Tensor) -> bool:
-    """Return whether many pairs are orthogonal, as holds for rotated sparse vectors and never for trained ones."""
+def _often_orthogonal(vectors: Tensor) -> bool:
+    """Return whether over `MIN_ORTHOGONAL` of sampled pairs are orthogonal, as they are for rotated sparse vectors."""
     sample = vectors[:: len(vectors) // ANGLE_SAMPLE + 1]
     return bool(((sample @ sample.T).abs() < MIN_COSINE).double().mean() > MIN_ORTHOGONAL)
 
@@ -114,7 +114,7 @@ def _axes(vectors: Tensor) -> Tensor | None:
 
 
 def _sparsest(overlaps: np.ndarray) -> list[int]:
-    """Return mutually orthogonal vectors that have no more `overlaps` [vector, vector] than their neighbours have."""
+    """Return the indices of orthogonal vectors that each have no more `overlaps` than any vector that they overlap."""
     counts = overlaps.sum(1)
     neighbour_minimum = np.where(overlaps, counts, len(counts)).min(1)
     chosen = []

@@ -1,6 +1,8 @@
 """A corpus of words sampled from a language model, with its next-symbol probabilities after every prefix.
 
-Probabilistic and weighted automata are fitted to this corpus. *Work* is the budget's unit, about one multiplication.
+Probabilistic and weighted automata are fitted to this corpus. A `Process` is either kind, seen as a predictor of the
+next symbol. The *backend* runs the model, and its `task` has the alphabet and the maximum word length. *Work* is the
+budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -17,13 +19,13 @@ from cachestate.backends.generation import generate
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 
-# The usual and the minimum number of words. With the usual number, the sampling error in a state's mean emissions is
-# far below any model's own deviation from them.
+# The usual and the minimum number of words. With the usual number, the sampling error in a state's mean next-symbol
+# probabilities is far below the variation of those probabilities among the state's prefixes.
 WORDS, MIN_WORDS = 2000, 32
 MAX_LENGTH = 64  # symbols; longer words help in evaluating an automaton, but add little to fitting it
 MIN_LENGTH = 8  # symbols, whatever they cost
 MAX_FLOATS = 10_000_000  # the most probabilities that are stored
-BYTES_PER_FLOAT = 160  # leaves the corpus, an automaton's probabilities and their copies a quarter of the memory
+BYTES_PER_FLOAT = 160  # so the corpus, an automaton's probabilities and their copies take a quarter of the memory
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,12 @@ class Corpus:
     ) -> Corpus:
         """Sample as many words as the budget allows, never choosing a symbol with a probability below `threshold`.
 
-        If the words that the threshold rules out may have a total probability above `max_dropped`, it is lowered and
-        the corpus is sampled again. Raises `OutOfTime` if the clock runs out before there are any words.
+        If the words that the threshold rules out may have a total probability above `max_dropped`, the threshold is
+        lowered and the corpus is sampled again. Raises `OutOfTime` if the clock runs out before there are any words.
         """
 
         def pick(step: int, probabilities: FloatArray) -> IntArray:
-            return choose(pruned(probabilities, threshold), rng)
+            return choose(pruned(probabilities, threshold), rng)  # `pruned` sets those below the threshold to 0
 
         task = backend.task
         count, length = affordable_corpus_size(backend, min(task.max_length, MAX_LENGTH), budget.work, budget.memory)
@@ -77,7 +79,7 @@ def _largest_threshold(probabilities: FloatArray, length: int, max_dropped: floa
     ascending = np.sort(probabilities, axis=None)
     dropped = length * ascending.cumsum() / probabilities[..., 0].size
     index = np.searchsorted(dropped, max_dropped, "right")
-    # Halved, so that the slightly different probabilities of one state do not fall on both sides of the threshold.
+    # Prefixes in one automaton state have slightly different probabilities. Halving keeps them all above the threshold.
     return np.inf if index == len(ascending) else float(ascending[index]) / 2
 
 

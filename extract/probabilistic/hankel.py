@@ -6,6 +6,9 @@ probability distribution.
 
 With rows and columns scaled by the square roots of their marginals, the singular values are the canonical correlations
 between past and future, and the first is 1. A process with r hidden states has at most r that are not 0.
+
+The *backend* runs the model, and *work* is the budget's unit, about one multiplication. `corpus.shortest` is 1 if the
+model predicts nothing after the empty word, and else 0.
 """
 
 from __future__ import annotations
@@ -31,7 +34,8 @@ MAX_SIZE, MIN_SIZE = 256, 8  # prefixes, and also trie nodes; a rank of up to ha
 MAX_ENTRIES = 4_000_000  # in the matrix, whose decomposition then takes seconds
 BYTES_PER_ENTRY = 200  # covers the decomposition's copies, and leaves half of the memory free
 MAX_DEPTH = 12  # symbols in a suffix
-MIN_RATIO = 3.0  # of consecutive singular values at the rank; noise or a high rank gives less than 2
+# The least ratio of consecutive singular values that marks a rank. Noise, or a rank too high to see, gives less than 2.
+MIN_RATIO = 3.0
 FLOOR = 1e-12  # smaller singular values are rounding errors
 
 Symbols = tuple[int, ...]  # a word, as symbol indices
@@ -50,7 +54,7 @@ class Spectrum:
     probabilities: FloatArray  # [prefix, symbol] the model's next-symbol probabilities
     before: FloatArray  # [prefix, rank] the coordinates of each prefix
     after: FloatArray  # [prefix, symbol, rank] the coordinates of each prefix followed by a symbol
-    first: FloatArray  # [word, rank] those of the empty word, or of each single symbol if not `has_empty`
+    first: FloatArray  # [word, rank] the coordinates of the empty word, or of each single symbol if not `has_empty`
     has_empty: bool  # whether the model makes a prediction after the empty word
 
     def rank(self, tolerance: float) -> int | None:
@@ -142,7 +146,10 @@ def _prefixes(corpus: Corpus, size: int, longest: int, rng: np.random.Generator)
 def _rows(
     backend: Backend, words: list[Symbols], nodes: list[Symbols], threshold: float, budget: Budget
 ) -> tuple[FloatArray, FloatArray]:
-    """Return the next-symbol probabilities [word, symbol] and the Hankel rows [word, leaf of the trie]."""
+    """Return the next-symbol probabilities [word, symbol] and the Hankel rows [word, leaf of the trie].
+
+    `nodes` are the trie's inner nodes. Next-symbol probabilities below `threshold` are set to 0.
+    """
     suffixes = SuffixTrie.of(nodes) if nodes else None
     is_leaf = np.ones((len(nodes) + 1, len(backend.task.alphabet)), bool)  # [the word itself and each node, symbol]
     if suffixes:
@@ -181,7 +188,8 @@ def _probabilities_in_trie(
 def _decomposed(matrix: FloatArray, weights: np.ndarray) -> tuple[FloatArray, FloatArray]:
     """Return the singular values, and the coordinates [row, value].
 
-    The first pair of singular vectors is known, and is removed by subtracting the mean row.
+    `weights` [row] are the rows' marginals. The first pair of singular vectors is known (the square roots of the
+    marginals), and is removed by subtracting the mean row.
     """
     mean = weights @ matrix
     centred = np.divide(matrix - mean, np.sqrt(mean), out=np.zeros_like(matrix), where=mean > 0)

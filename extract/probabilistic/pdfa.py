@@ -3,11 +3,17 @@
 A prefix is represented by continuations (*paths*) sampled from the model after it, with the next-symbol probabilities
 along them. All prefixes use the same random numbers, so two with similar predictions also take the same paths, and can
 be compared many symbols ahead whatever the size of the alphabet. Two prefixes are merged if their probabilities differ
-by more than t, in total variation, on at most a share t of the paths (the Ky Fan metric).
+by more than t, in total variation, on at most a share t of the paths (the Ky Fan metric). The radius t is the user's
+`tolerance`, or a fraction of it.
 
 States are found breadth first. Each transition leads to the nearest state within t, or else to a new one. So the cost
-is one set of continuations per transition of the result. An *exception* is a prefix after which the PDFA and the model
-differ by more than the tolerance. *Work* is the budget's unit, about one multiplication.
+is one set of continuations per transition (*move*) of the result. A state's *emissions* are its next-symbol
+probabilities.
+
+The fit is measured on the *corpus*, a set of words sampled from the model. An *exception* is a prefix after which the
+PDFA and the model differ by more than the tolerance. `pruned` sets probabilities below `corpus.threshold` to 0, and
+`corpus.shortest` is 1 if the model predicts nothing after the empty word, and else 0. The *backend* runs the model, and
+*work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -44,10 +50,10 @@ class Resolution:
 # These are tried in order while the corpus still has exceptions. Short continuations come first, because a trained
 # model makes more errors on longer words.
 RESOLUTIONS = Resolution(1, 128, 4), Resolution(1, 128, 12), Resolution(2, 256, 12), Resolution(4, 512, 48)
-# A PDFA that already fits is replaced only by one with at most MORE_STATES times the states and FEWER_EXCEPTIONS times
-# fewer exceptions. Any other would be memorising the model's errors.
+# A PDFA fits if its share of exceptions is at most the tolerance. It is then replaced only by one with at most
+# MORE_STATES times the states and FEWER_EXCEPTIONS times fewer exceptions. A smaller gain only memorises model errors.
 MORE_STATES, FEWER_EXCEPTIONS = 4, 4
-KEPT_PATHS = 32  # the most paths per state that join the corpus for pruning states and fitting emissions
+KEPT_PATHS = 32  # the most paths per state that join the corpus for removing states and fitting emissions
 MIN_MOVES, MIN_PATHS = 40, 16  # an expensive model gets fewer paths, to afford this many transitions
 WORK_PER_PAIR, WORK_PER_PROBABILITY = 6e5, 60  # per comparison of two prefixes, and per probability in it
 
@@ -57,7 +63,7 @@ class LearnedPdfa:
     """A learned PDFA, and how well it fits."""
 
     pdfa: Pdfa
-    growth: list[int]  # [length] the number of states that words up to that length reach
+    growth: list[int]  # [length] the number of states found with words up to that length, before any were removed
     is_closed: bool  # False if new states were still appearing at the limit on length, states or budget
     exceptions: float  # the share of the corpus's prefixes that are exceptions
 
@@ -123,9 +129,9 @@ class _Merger:
         )
         self.noise = rng.gumbel(size=(self.steps, int(paths), len(backend.task.alphabet)))
         self.words: list[tuple[int, ...]] = [()]  # [state] the first word that reaches it
-        self.word_probabilities = [1.0]  # [state] of that word
-        self.samples = list(self.sample_after(ints([[]])))
-        self.moves: dict[tuple[int, int], int] = {}
+        self.word_probabilities = [1.0]  # [state] the model's probability of that word
+        self.samples = list(self.sample_after(ints([[]])))  # [state] the continuations of that word
+        self.moves: dict[tuple[int, int], int] = {}  # from a state and a symbol to the next state
 
     def sample_after(self, words: IntArray) -> Iterator[Continuations]:
         """Yield the sampled continuations of each of the words [word, position]."""
@@ -144,7 +150,7 @@ class _Merger:
                 yield Continuations(*(part.copy() for part in arrays))
 
     def learn(self, max_states: int) -> LearnedPdfa:
-        """Find the states, prune those that are not needed, and fit the emissions."""
+        """Find the states and fit their emissions. If no transition was left unexplored, remove unneeded states."""
         growth, is_closed = [1], False
         with suppress(OutOfTime):
             for length in range(1, self.backend.task.max_length + 1):
@@ -196,7 +202,7 @@ class _Merger:
         return np.array([sample.next_symbol for sample in self.samples])
 
     def gaps_to(self, sample: Continuations, radius: float) -> dict[int, FloatArray]:
-        """Return the gaps [path] to each state whose emissions are within `radius`, in order of their mean."""
+        """Return `Continuations.gaps` to each state whose emissions are within `radius`, the smallest mean first."""
         is_near = total_variation(self.emissions, sample.next_symbol) <= radius
         near = [state for state in np.flatnonzero(is_near).tolist() if state >= self.corpus.shortest]
         self.budget.spend((1 + len(near)) * (WORK_PER_PAIR + WORK_PER_PROBABILITY * sample.probabilities.size))
@@ -204,7 +210,7 @@ class _Merger:
         return dict(sorted(gaps.items(), key=lambda item: item[1].mean()))
 
     def nearest(self, sample: Continuations) -> int | None:
-        """Return the nearest state within the radius in the Ky Fan metric, or None."""
+        """Of the states within the radius t in the Ky Fan metric, return that with the smallest mean gap, or None."""
         gaps = self.gaps_to(sample, self.radius)
         return next(
             (state for state, path_gaps in gaps.items() if (path_gaps > self.radius).mean() <= self.radius), None

@@ -1,7 +1,8 @@
 """Fitting the emissions of a probabilistic deterministic finite automaton (PDFA), and removing unneeded states.
 
-Both use a sample of prefixes with the model's next-symbol probabilities. A prefix's *gap* is the total variation
-distance between those and the emissions of its state. An *exception* is a prefix whose gap exceeds the tolerance.
+A state's *emissions* are its next-symbol probabilities. Both steps use a sample of prefixes, each with a language
+model's next-symbol probabilities. A prefix's *gap* is the total variation distance between the model's probabilities
+and the emissions of the state that the prefix reaches. An *exception* is a prefix whose gap exceeds the tolerance.
 """
 
 from __future__ import annotations
@@ -24,11 +25,11 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 
 MAX_REPLACEMENTS = 4  # the most states that are tried as replacements for each state
-EXCEPTION_GROWTH = 0.02  # the share by which pruning may add exceptions, so that model errors do not justify a state
+EXCEPTION_GROWTH = 0.02  # pruning may add this share to the exceptions, so a few model errors cannot keep a state
 MIN_GAIN = 0.01  # of the tolerance; a state that lowers the mean gap by more is kept
 WEISZFELD_STEPS = 4
 MIN_GAP = 0.1  # of the tolerance; smaller gaps all get the same weight in Weiszfeld's algorithm
-WORK_PER_PROBABILITY = 600  # budget units per probability in the sample, for each PDFA that is tried
+WORK_PER_PROBABILITY = 600  # multiplications charged per probability in the sample, for each PDFA that is tried
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def fit_emissions(
     sums = np.column_stack([np.bincount(states.ravel(), column.ravel(), count) for column in by_symbol])
     visits = sums.sum(1)
     means = np.where(visits[:, None] > 0, sums, pdfa.emissions) * (pdfa.emissions > 0)
-    emissions = pruned(normalised(means), examples.threshold)
+    emissions = pruned(normalised(means), examples.threshold)  # sets probabilities below the threshold to 0
     gaps = total_variation(emissions[states], examples.probabilities)
     exceptions = int(((gaps > tolerance) & (examples.weights > 0)).sum())
     return Candidate(replace(pdfa, emissions=emissions), visits, exceptions, np.average(gaps, weights=examples.weights))
@@ -89,8 +90,9 @@ def prune_states(
 ) -> Pdfa:
     """Greedily remove states, by redirecting all transitions into a state to one of its `neighbours` [state].
 
-    A state is removed if that adds hardly any exceptions and little to the mean gap. The cheapest removals come first.
-    Costs are updated lazily: a state's cost is recomputed only when it reaches the top of the heap.
+    A state is removed if the exceptions stay within `EXCEPTION_GROWTH`, and the cost, which is the rise in the mean
+    gap, is within `MIN_GAIN`. The cheapest removals come first. Costs are updated lazily: a state's cost is recomputed
+    only when it reaches the top of the heap. A removed state stays in the transition table, but is unreachable.
     """
     best = fit_emissions(pdfa, examples, tolerance)
     max_exceptions = best.exceptions * (1 + EXCEPTION_GROWTH)

@@ -1,8 +1,9 @@
 """Spectral learning of a weighted automaton, and its conversion to a hidden Markov model (HMM).
 
-Least squares on the decomposed Hankel matrix gives a weighted automaton of the chosen rank. Its entries may be
-negative. We then search for a change of basis that makes them non-negative, which gives an HMM, and fine-tune that on a
-corpus sampled from the model. The HMM is preferred if it fits about as well.
+The input is the `Spectrum`: the singular value decomposition of a language model's Hankel matrix, which gives each
+prefix a vector of *coordinates*. Least squares on those gives a weighted automaton of the chosen rank, whose entries
+may be negative. We then search for a change of basis that makes them non-negative, which gives an HMM, and fine-tune
+the HMM on a corpus sampled from the model. The HMM is preferred if it fits about as well.
 
 The fit is measured by the mean *gap*: the total variation distance between the machine's next-symbol probabilities and
 the model's. *Work* is the budget's unit, about one multiplication.
@@ -19,7 +20,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from cachestate.automata.machine import Weighted
-from cachestate.automata.processes.weighted import BeliefFilter
+from cachestate.automata.processes.weighted import BeliefFilter  # predicts next symbols with a weighted automaton
 from cachestate.extractor.probabilistic.corpus import Corpus
 from cachestate.extractor.probabilistic.hankel import FLOOR, Spectrum
 from cachestate.util.arrays import FloatArray
@@ -30,7 +31,9 @@ from cachestate.util.thread_pools import torch_on_one_thread
 # An HMM is accepted if its mean gap is at most GAP_FACTOR * the weighted automaton's + GAP_SLACK * the tolerance.
 GAP_FACTOR, GAP_SLACK = 1.1, 1e-3
 STARTS = 6  # starting points of the search for a basis, which has local minima
-MIN_CORNER_PROBABILITY = 0.05  # for a corner's last symbol; the model is unreliable after rarer ones
+# The search starts from the corners of a simplex among the prefixes' coordinates. A prefix is not used as a corner if
+# its last symbol is rarer than both this and a uniform choice, since the model is unreliable after rare symbols.
+MIN_CORNER_PROBABILITY = 0.05
 BASIS_STEPS, TUNING_STEPS = 1000, 200
 TUNING_WORDS, TUNING_LENGTH = 600, 16
 SMOOTHING = 1e-4  # added to each row before fine-tuning, because an entry at 0 has no gradient
@@ -56,7 +59,7 @@ def fit_weighted_automaton(
     """
     spectral = _spectral(spectrum, rank)
     best, max_gap = None, np.inf
-    with suppress(Error):
+    with suppress(Error):  # `Weighted` refuses an automaton that gives negative probabilities
         best = Weighted(alphabet, *spectral, np.eye(rank)[0])
         max_gap = GAP_FACTOR * corpus.gaps(BeliefFilter(best)).mean() + GAP_SLACK * tolerance
     with suppress(OutOfTime), torch_on_one_thread():
@@ -72,7 +75,8 @@ def fit_weighted_automaton(
 def _spectral(spectrum: Spectrum, rank: int) -> Parameters:
     """Solve x(u) M[a] = p(a | u) x(u a) for the matrices by weighted least squares, and find the initial vector.
 
-    Here x(u) is the coordinates of prefix u. Its first entry is 1, so the final vector is the first unit vector.
+    Here x(u) is the coordinates of prefix u, which are `spectrum.before`, and x(u a) is `spectrum.after`. The first
+    coordinate is always 1, so the final vector is the first unit vector.
     """
     roots = np.sqrt(spectrum.weights)[:, None]
     targets = spectrum.probabilities[..., None] * spectrum.after[..., :rank]
@@ -81,10 +85,10 @@ def _spectral(spectrum: Spectrum, rank: int) -> Parameters:
     if spectrum.has_empty:
         return spectrum.first[0, :rank], matrices
 
-    # The empty word has no row. Any initial vector will do that each M[a] maps to a multiple of x(a). A ridge penalty
-    # selects the one nearest to the mean.
+    # The model predicts nothing after the empty word, and `spectrum.first` holds x(a) for each symbol a. Any initial
+    # vector will do that each M[a] maps to a multiple of x(a). A ridge penalty selects the nearest to the mean prefix.
     residuals = np.hstack(matrices - matrices[..., :1] * spectrum.first[:, None, :rank])  # [coordinate, equation]
-    ridge = max(spectrum.values[rank], FLOOR**0.5) * np.eye(rank - 1)
+    ridge = max(spectrum.values[rank], FLOOR**0.5) * np.eye(rank - 1)  # singular values below FLOOR are rounding
     rest = np.linalg.lstsq(np.vstack([residuals[1:].T, ridge]), np.append(-residuals[0], np.zeros(rank - 1)))[0]
     return np.append(1, rest), matrices
 
@@ -155,7 +159,7 @@ def _fine_tuned(start: Parameters, corpus: Corpus, budget: Budget) -> Parameters
             moved = (beliefs[-1] @ moves).view(-1, symbol_count, rank)[word_indices, column]
             beliefs.append(moved / moved.sum(1, keepdim=True))
         probabilities = torch.stack(beliefs, 1) @ matrices.sum(2).T
-        return -(targets * probabilities.log())[:, corpus.shortest :].sum()
+        return -(targets * probabilities.log())[:, corpus.shortest :].sum()  # where the model makes predictions
 
     roots = np.sqrt(np.append(start[0] + SMOOTHING / rank, start[1] + SMOOTHING / (rank * symbol_count)))
     work = WORK_PER_CALL + words.shape[1] * (WORK_PER_STEP + WORK_PER_PRODUCT * len(kept) * start[1].size)

@@ -1,11 +1,16 @@
 """Find and test a formula for what each attention head reads, and describe the automaton's states by the formulas.
 
-A head's formula with its test results is its *summary*. If the *cascade* (exact extraction that merges equal key-value
-caches) found exact classes of caches, the formulas are derived from those, and hold on every word. Otherwise they are
-fitted to sampled words, and the model must also pass a permutation test. Either way they are tested by resample
-ablation, first one head at a time and then all heads together.
+A formula is made of *terms*, such as counts or earlier symbols. A head's formula with its test results is its
+*summary*. If the *cascade* (exact extraction that merges equal key-value caches) found exact classes of caches, the
+formulas are derived from those, and hold on every word. Otherwise they are fitted to sampled words, and the model must
+also beat copies of itself with shuffled weights, in a permutation test. Either way they are tested by resample
+ablation, first one head at a time and then all heads together. That replaces a head's output with its output on another
+prefix with the same position, last symbol and values of the terms. `kept` is the share of labels that are then
+unchanged, and `kept_without` is that share with no terms. An `Intervention` holds the sampled words and runs these
+ablations.
 
-*Work* is the budget's unit, about one multiplication. A *live* word is one that has not entered the rejecting sink.
+*Work* is the budget's unit, about one multiplication. A *live* word is one that has not entered the rejecting sink,
+whose label is `user_sink`.
 """
 
 from collections.abc import Sequence
@@ -28,13 +33,13 @@ from cachestate.interpret.head_formulas.trained import DEFAULT_CRITERIA, STRICT_
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.verification.schedule import Schedule
 
-MAX_LENGTH = 64  # long enough to tell a count from that count modulo 40
+MAX_LENGTH = 64  # the longest words that are analysed; enough to tell a count from that count modulo 40
 # The length of the test words, unless the user chose one. With longer words, more prefixes have no matching prefix to
 # resample from.
 DEFAULT_LENGTH = 16
 WORK, EXACT_WORK = 40 * WORK_PER_SECOND, 4 * WORK_PER_SECOND  # for fitting formulas; for only testing exact ones
-# Merged vectors that lie further apart than this differ by noise, and not only by float64 rounding. The unit is a
-# coordinate's step from 0 to 1.
+# Merged vectors that lie further apart than this differ by noise, and not only by float64 rounding. The unit is that
+# of a residual coordinate.
 NOISE = 1e-6
 PASSES_SHARE = 0.5  # the share of WORK or EXACT_WORK that is for forward passes
 
@@ -47,11 +52,12 @@ class HeadAnalysis:
     level_sets: dict[str, Any] | None = None  # the automaton's states as rules over the formulas' values
     replaced: dict[str, Any] | None = None  # the resample ablation of all heads at once
     left_out: list[str] = field(default_factory=list)  # a note for each step that was skipped
-    is_clean: bool = True  # False if some head's exact classes fit no formula that the head itself computes
+    # False if some head's exact classes fit no formula, or only one that merely follows from the head's own input.
+    is_clean: bool = True
 
     @property
     def report(self) -> dict[str, Any]:
-        """The keys that these results add to the report."""
+        """The keys that these results add to the JSON report."""
         rows = [summary.to_dict() for summary in self.summaries]
         return {"summaries": rows, "level_sets": self.level_sets, "replaced": self.replaced}
 
@@ -71,8 +77,9 @@ def analyse_heads(
     Args:
         backend: Runs the model in float64.
         automaton: The extracted automaton.
-        fits: Whether that automaton fits the model. If not, fitted formulas must meet stricter criteria.
-        observations: What the extraction observed, which says whether the cascade found exact classes.
+        fits: Whether the model follows that automaton but for rare errors. If not, fitted formulas must meet stricter
+            criteria.
+        observations: The extraction's results, whose `merges` is None unless the cascade found exact classes.
         asked_length: The `max_length` option, if the user gave it.
         schedule: Gives the numbers of words to sample.
         seed: Seeds all sampling.
@@ -101,6 +108,7 @@ def analyse_heads(
         if not _is_dominated_by_noise(exact, summaries, backend, observations.merges):
             return _finish(intervention, summaries, exact.level_sets or {})
 
+    # A steep model has weights so large that float32 is unreliable.
     fast_backend = backend if is_steep(backend.network) else backend.in_float32()
     intervention = _prepare_intervention(
         fast_backend,
@@ -144,7 +152,10 @@ def _prepare_intervention(
 
 
 def _finish(intervention: Intervention, summaries: list[Summary], decisions: dict[str, Any]) -> HeadAnalysis:
-    """Add the rules for the states, and the ablation of all heads at once, to the summaries."""
+    """Add the rules for the states, and the ablation of all heads at once, to the summaries.
+
+    `decisions` has the report's entries on which heads determine the state, which only exact formulas can fill.
+    """
     return HeadAnalysis(
         summaries, decisions | level_sets(intervention, summaries), _ablate_all_heads(intervention, summaries)
     )
@@ -158,7 +169,7 @@ def _is_dominated_by_noise(
     With noise, the classes also reflect differences that no label depends on. Noise that the cascade kept apart shows
     as heads that have no formula of their own. Noise that it merged shows as heads whose ablation changes no label.
     """
-    # Noise would leave no weight at exactly 0.
+    # Noise would leave no weight at exactly 0, so a model with such a weight has none.
     if merges is None or any((block.out.weight == 0).any() for block in backend.network.blocks):
         return False
     return not exact.is_clean or (
@@ -169,8 +180,8 @@ def _is_dominated_by_noise(
 def _criteria(intervention: Intervention, fits: bool) -> Criteria:
     """Return the default criteria if the model has a state to explain, and the strict ones otherwise.
 
-    It has one if a small automaton fits, and both that automaton's state and the model's labels depend on more than the
-    position and the last symbol.
+    It has one if an automaton of at most `MAX_STATES` states fits, and both that automaton's state and the model's
+    labels depend on more than the position and the last symbol, on at least `STRICT_CRITERIA.min_loss` of the prefixes.
     """
     is_small = fits and intervention.automaton.states <= MAX_STATES
     is_used = 1 - intervention.kept(dict.fromkeys(intervention.heads, ())) >= STRICT_CRITERIA.min_loss
@@ -209,6 +220,7 @@ def _exact_analysis(
         budget.check_time()
         formulas.append(exact_formula(trace))
     joint = JointTable.of(formulas, automaton)
+    # The kind "table" means that no formula fits.
     is_clean = all(formula.kind != "table" and formula.is_computed_by_head for formula in formulas)
     return HeadAnalysis(
         list(exact_summaries(formulas, joint)), decisions(joint, automaton, backend.task.user_sink), is_clean=is_clean

@@ -1,6 +1,8 @@
 """Statistics of a head's attention pattern, which guide the search for a formula for what the head reads.
 
-They suggest distant offsets and positions to try, and break ties between equivalent formulas.
+A formula may refer to the symbol at some offset back or at a fixed position, or count a set of symbols. The statistics
+suggest which to try, and break ties between equivalent formulas. The *backend* runs the model, and the *prompt* is the
+fixed tokens before every word.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from cachestate.models.block import Block
 from cachestate.util.arrays import IntArray
 
 TOP_COUNT = 3  # how many of the most attended offsets, and of the most attended positions, are tried
-MAX_WORDS = 64  # on which the attention of a head after the first block is measured
+MAX_WORDS = 64  # the most words on which `on_words` measures a head's attention
 
 
 def attention_bias(block: Block, head: int, positions: Tensor) -> Tensor:

@@ -1,7 +1,13 @@
 """Enumerate the candidate terms for a head's formula, and the simplifications of a formula.
 
 A *term* is a feature of a prefix, such as a count or an earlier symbol, and a formula is a tuple of terms. A *mark* is
-a term that is 0 or 1, and so selects positions. The module `terms` defines them all.
+a term that is 0 or 1, and so selects positions. The module `terms` defines them all. Those used here are:
+
+- `Is(term, values)` marks where a term has one of the values, and `Both` is the conjunction of two marks.
+- `Count(mark)` counts marked positions. `Since(mark, reset)` counts them since the last `reset`, or all positions if
+  `mark` is None.
+- `back(term, n)` is a term's value n positions back, `Last(term, mark)` its value at the last marked position, and `At`
+  the symbol at a fixed position.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +33,7 @@ from cachestate.interpret.head_formulas.terms import (
 )
 
 OFFSETS = range(1, 7)  # distances back that are always tried; a head's attention may suggest more
-POSITIONS = range(1, 4)  # fixed positions that are always tried, likewise
+POSITIONS = range(1, 4)  # fixed positions that are always tried; a head's attention may suggest more
 MAX_SINGLES = 12  # the most symbols that are counted individually
 MAX_SUBSETS = 5  # for an alphabet of up to this size, every subset is tried as a mark
 MAX_VALUES = 4  # how many of a term's most common values are turned into marks
@@ -37,7 +43,11 @@ Terms = tuple[Term, ...]
 
 
 def plain_terms(symbol: Symbol, attention: Attention) -> list[Term]:
-    """Return the candidates that are built directly on the symbols. The head's `attention` suggests some of them."""
+    """Return the candidates that are built directly on the symbols. The head's `attention` suggests some of them.
+
+    `attention` has the offsets and positions that the head attends to most, all symbols in order of attention
+    (`by_weight`), and the symbols that get a substantial share (`attended`).
+    """
     count = len(symbol.alphabet)
     singles = [Is(symbol, (value,)) for value in sorted(attention.by_weight[:MAX_SINGLES])]
     sizes = range(2, count) if count <= MAX_SUBSETS else ()
@@ -66,8 +76,9 @@ def composed_terms(
 ) -> list[Term]:
     """Return the further candidates for a head after the first block.
 
-    They are built on the `earlier` heads' terms, and on the counts since a reset among the `plain` terms, which an MLP
-    can compute from what earlier heads read. `evaluator` supplies each term's most common values.
+    They are built on the `earlier` heads' terms, and on the counts since a reset among the `plain` terms (those from
+    `plain_terms`), which an MLP can compute from what earlier heads read. `evaluator` gives a term's values on sampled
+    words.
     """
     singles = [term.mark for term in plain if isinstance(term, Count) and isinstance(term.mark, Is)]
     singles = [mark for mark in singles if len(mark.values) == 1]

@@ -1,9 +1,14 @@
 """Turn the heads' exact formulas into sympy expressions and English, and find what determines the state.
 
 A head may count positions that earlier blocks *marked* (made it attend to), or *fetch* what they wrote at another
-position. Both are described in terms of the symbol, the position and the values of earlier heads. The descriptions come
-from a joint table of every combination of those values that any word produces, so they hold on all words up to the
-table's length. A head's described formula is its *summary*.
+position. Both are described by *terms*, which have a value at each position: the symbol, the position and the values of
+earlier heads' formulas. The descriptions come from a joint table of every combination of those values that any word
+produces, so they hold on all words up to the table's length. A head's described formula is its *summary*.
+
+An `ExactFormula` comes with the head's `trace`, a transducer that gives the head's behaviour on every word, with equal
+vectors numbered as one *class*. A `Tabled` term is the output of such a transducer. A formula's `kind` is "count",
+"count modulo" or "last" of the marked positions; "offset" or "position" if it fetches from a fixed distance back or
+from fixed positions; or "table" if no formula fits. Its `number` is the modulus or the offset.
 """
 
 from __future__ import annotations
@@ -16,7 +21,7 @@ from typing import Any
 import numpy as np
 import sympy
 
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import live_states
 from cachestate.interpret.head_formulas.evaluation import unroll
@@ -95,7 +100,7 @@ def exact_summaries(formulas: Sequence[ExactFormula], joint: JointTable) -> Iter
     earlier: list[Tabled] = []
     for exact, columns in zip(formulas, joint.heads):
         known = [joint.symbol, *(term for term in reversed(earlier) if term.head[0] < exact.trace.block), Position()]
-        if exact.symbols is not None:
+        if exact.symbols is not None:  # the marked positions are simply those that hold these symbols
             (formula, text), length = _over_symbols(exact, joint.symbol), exact.values.length
             labels = joint.symbol.alphabet if exact.kind == "last" else None
         else:
@@ -178,7 +183,7 @@ def _fetched(exact: ExactFormula, columns: Columns, known: Sequence[Term], joint
 
 
 def decisions(joint: JointTable, automaton: Automaton, sink: str | None) -> dict[str, Any]:
-    """Return the report's entries on what determines the state, on every word outside the rejecting `sink`.
+    """Return the JSON report's entries on what determines the state, outside the rejecting sink (labelled `sink`).
 
     "decided_by" says whether the summaries do so alone, or need the last symbol or the position too; it is None if even
     those do not suffice. "pairs" lists, for each pair of states, the heads whose values always tell the two apart at a

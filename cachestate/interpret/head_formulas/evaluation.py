@@ -1,6 +1,8 @@
 """Evaluate the terms of the formula language: on given words, on all words at once, or in the browser.
 
-A term, such as a count or an earlier symbol, has an integer value at each position of a word; see `terms`.
+A term, such as a count or an earlier symbol, has an integer value at each position of a word; see `terms`. It has a
+`start` value for the empty word, and `step` computes its next value from its own previous one and those of its subterms
+(`parts`). A *move* is a transition.
 """
 
 from collections.abc import Iterable, Iterator
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cachestate.automata.layered.dag import LayeredDag
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.interpret.head_formulas.terms import Symbol, Term, Values
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
@@ -68,7 +70,7 @@ def pack_terms(terms: Iterable[Term]) -> tuple[list[dict[str, Any]], dict[Term, 
     index = {term: number for number, term in enumerate(topological_order(terms))}
 
     def to_json(value: object) -> object:
-        if isinstance(value, LayeredDag):
+        if isinstance(value, LayeredDag):  # a transducer: the next node and the output, for each node and symbol
             return {"target": value.target.tolist(), "letter": value.letter.tolist()}
         return index[value] if isinstance(value, Term) else value
 

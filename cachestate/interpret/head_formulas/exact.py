@@ -1,12 +1,13 @@
 """Find a formula for what a head reads that holds on every word, from the head's exact transducer.
 
 The transducer is a `HeadTrace`: a layered DAG whose transitions each read a symbol and output a *letter*, which stands
-for the head's input and output at that position. A formula is a small machine too, such as a counter of *marked*
-positions (those that meet some condition). It fits if, on every transition of the product of the two, the head's input
-and the formula's value determine what later blocks see.
+for the head's input and output at that position. Equal vectors are numbered alike, as one *class*, and the trace's
+arrays map each letter to the classes of its input, output, query, key and value. A formula is a small machine too, such
+as a counter of *marked* positions (those that meet some condition). It fits if, on every transition of the product of
+the two, the head's input and the formula's value determine what later blocks see.
 
-The coarsest formula that fits is chosen, so a count that is only used modulo 2 is reported as that. Only equality of
-vectors is used, so rotating the residual stream does not change the result.
+Coarse formulas are preferred, so a count that is only used modulo 2 is reported as that. Only equality of vectors is
+used, so rotating the residual stream does not change the result.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ import numpy as np
 
 from cachestate.automata.layered.behaviour import dag_from_layers
 from cachestate.automata.layered.dag import LayeredDag
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.interpret.head_formulas.candidates import MAX_SUBSETS
 from cachestate.interpret.head_formulas.rules import is_function
 from cachestate.interpret.head_formulas.traces import HeadTrace
@@ -35,7 +36,7 @@ class ExactFormula:
 
     trace: HeadTrace
     kind: str  # "count", "count modulo", "last", "offset", "position", or "table" if no formula fits
-    values: LayeredDag  # a transducer that outputs the formula's value
+    values: LayeredDag  # a transducer that outputs the formula's value, or else the class of the attention output
     symbols: tuple[int, ...] | None = None  # the marked symbols; None marks the positions that the head attends to
     number: int = 0  # the modulus, or the offset
     sources: tuple[tuple[int, int], ...] = ()  # pairs of a position and the position that it attends to
@@ -48,8 +49,8 @@ class ExactFormula:
 def exact_formula(trace: HeadTrace) -> ExactFormula:
     """Return the best formula for a head, or a table of its classes if none fits.
 
-    A purely positional formula comes first. Otherwise one that the head itself computes is preferred, and then the one
-    with the fewest values.
+    A purely positional formula ("offset" or "position") comes first. Otherwise one with `is_computed_by_head` is
+    preferred, and then the one with the fewest values.
     """
     if positional := _by_position(trace):
         return positional
@@ -63,10 +64,13 @@ def exact_formula(trace: HeadTrace) -> ExactFormula:
 
 def _formulas(trace: HeadTrace) -> Iterator[ExactFormula]:
     """Yield every count and last occurrence that fits: first over sets of symbols, then over the attended positions."""
-    symbol_count, attended = trace.dag.target.shape[1], trace.attended
+    symbol_count, attended = trace.dag.target.shape[1], trace.attended  # [letter] whether any query attends to it
+    # A large alphabet has too many subsets, so only single symbols and the whole alphabet are tried.
     sizes = range(1, symbol_count + 1) if symbol_count <= MAX_SUBSETS else (1, symbol_count)
     subsets = [subset for size in sizes for subset in combinations(range(symbol_count), size)]
     subsets.append(tuple(np.flatnonzero(attended[trace.dag.letter].all(0)).tolist()))
+    # Each entry has the marked symbols and two functions of the symbol `a` and the letter `n`: whether the position is
+    # marked, and the value to remember if it is the last marked one.
     marks: list[tuple[tuple[int, ...] | None, Callable, Callable]] = [
         (subset, lambda a, _, chosen=subset: np.isin(a, chosen), lambda a, _: a)
         for subset in dict.fromkeys(filter(None, subsets))
@@ -96,8 +100,11 @@ def _formulas(trace: HeadTrace) -> Iterator[ExactFormula]:
 
 
 def _distinguishes(trace: HeadTrace, marked: Callable) -> bool:
-    """Return whether the head attends to every marked position, and gets other values from any unmarked ones."""
-    moves = trace.dag.letter[: trace.dag.first[-2]]  # [node, symbol]
+    """Return whether the head attends to every marked position, and can tell those by their values.
+
+    That is, no value vector occurs both at a marked position and at an unmarked one that is attended to.
+    """
+    moves = trace.dag.letter[: trace.dag.first[-2]]  # [node, symbol]; `first` has each layer's first node
     letters, symbols = moves.ravel(), np.arange(moves.size) % moves.shape[1]
     marks, seen = marked(symbols, letters), trace.attended[letters]
     return bool(seen[marks].all()) and is_function([trace.value[letters][seen]], marks[seen])

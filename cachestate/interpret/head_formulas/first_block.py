@@ -2,11 +2,15 @@
 
 In the first block, attention scores and values depend only on positions and symbols, so a head is a finite table. The
 table says where the head attends. It also bounds how much the head's *write* (its output to the residual stream) can
-vary within a *class*: the words that agree in length, last symbol and the terms of a formula.
+vary within a *class*: the words that agree in length, last symbol and the values of some *terms*, which are features of
+a prefix such as a count.
 
-The bound is by fractional programming. Along one axis, the write is a weighted mean of values. That is at most a
+The bound is by fractional programming. Along one axis, the write is a weighted mean of values. That mean is at most a
 threshold m exactly if sum(weight * (value - m)) <= 0. The sum is additive over positions, so its maximum over a class
-is a longest path through the formula's own machine, which dynamic programming finds.
+is a longest path through the automaton that computes the terms, which dynamic programming finds. `unroll` gives that
+automaton's transitions (`Moves`) at each position.
+
+The *backend* holds the model, and the *prompt* is the fixed tokens before every word.
 """
 
 from __future__ import annotations
@@ -18,7 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.interpret.head_formulas.attention import Attention, attention_bias
 from cachestate.interpret.head_formulas.candidates import Terms
@@ -78,8 +82,9 @@ def bound(
 ) -> dict[str, Any] | None:
     """Bound the radius of a ball that holds all of the head's writes in any one class.
 
-    Only words that stay in the `live` states of the automaton `delta` count. As many of the first terms are used as is
-    affordable. A bound for those also holds for all the terms, whose classes are smaller.
+    `symbol` is the term for the current symbol. `delta` is the transition table of the model's automaton, and only
+    words that stay in its `live` states, those outside its rejecting sink, count. As many of the first terms are used
+    as is affordable. A bound for those also holds for all the terms, whose classes are smaller.
 
     Returns:
         The number of "terms" used, the "radius", and the "radius_without" any terms. None if even one term is too
@@ -146,8 +151,7 @@ def _highest(rows: FloatArray, groups: IntArray) -> FloatArray:
 
 
 def _roots(sums: FloatArray, thresholds: FloatArray) -> FloatArray:
-    """Bound the highest mean value [class, direction] from above, given the highest `sums` [class, threshold,
-    direction].
+    """Bound the highest mean [class, direction] from above, given the highest `sums` [class, threshold, direction].
 
     That mean is the threshold at which the highest sum is 0. The highest sum is convex and decreasing in the threshold,
     so the chord between two thresholds lies above it, and crosses 0 no earlier.

@@ -7,7 +7,10 @@ another member of the same class. If the formula captures all that the model use
 
 The first words of the sample are held out for testing. The rest are the *pool*, on which formulas are chosen and from
 which sources are drawn. An *index* identifies a prefix of one of the words, as a flat index into [position, word]. A
-*live* prefix is one that has not entered the automaton's rejecting sink.
+*live* prefix is one that has not entered the automaton's rejecting sink, whose label is `user_sink`.
+
+The *backend* runs the model. Its *task* has the fixed tokens before and after every word (the *prompt* and the
+*suffix*), and the *readout* that turns logits into labels. *Work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ import torch
 from torch import Tensor
 
 from cachestate.automata.counting import count_by_end_state
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import PathSampler, live_moves, live_states, states_along
 from cachestate.backends.labels import LabelTable
@@ -75,6 +78,7 @@ def hooked_logits(backend: ReferenceBackend, words: IntArray, hook: Hook, budget
     prefix's last position.
     """
     length, copies = words.shape[1], 1 + len(backend.task.tokens.suffix)
+    # `chain` is the attention mask for the word, with a copy of the suffix after each of its symbols.
     chain, prompt = TreeAttention.chain(length, copies - 1, backend.device), backend.prompt_cache()
 
     def regrouped(rows: slice, block_index: int, read: Tensor) -> Tensor:
@@ -97,13 +101,13 @@ def hooked_logits(backend: ReferenceBackend, words: IntArray, hook: Hook, budget
     budget.spend(len(words) * backend.work_per_word(length))
 
 
-def logit_range(moves: Tensor) -> Tensor:
-    """Return the most that one logit moves against another, or against 0, for changes `moves` [..., output]."""
-    return moves.amax(-1).clamp(min=0) - moves.amin(-1).clamp(max=0)
+def logit_range(changes: Tensor) -> Tensor:
+    """Return the most that one logit moves against another, or against 0, given their `changes` [..., output]."""
+    return changes.amax(-1).clamp(min=0) - changes.amin(-1).clamp(max=0)
 
 
 def min_work(backend: ReferenceBackend, heads: int, length: int) -> float:
-    """Estimate the work, in the budget's unit, of testing so many heads on the smallest allowed sample."""
+    """Estimate the work of testing so many heads on the smallest allowed sample."""
     passes = PASSES_PER_HEAD * heads + 1
     return passes * backend.cost.fixed_work + (passes * MIN_TEST_WORDS + MIN_POOL_WORDS) * backend.work_per_word(length)
 
@@ -121,6 +125,7 @@ def draw_words(
     """Draw distinct live words [word, position], and return them with the number that are held out for testing.
 
     Half of `work` is for the one forward pass over the pool, and half for the repeated passes over the test words.
+    `schedule` gives the largest size of each.
     """
     paths, rng = PathSampler(automaton, length, backend.task.user_sink), generator(seed, "summaries")
     affordable = work / 2 / (backend.work_per_word(length) + paths.work(1) - paths.work(0))
@@ -167,7 +172,7 @@ class Intervention:
 
     @staticmethod
     def of(
-        backend: ReferenceBackend, automaton: Automaton, words: IntArray, tested: int, budget: Budget, seed: int
+        backend: ReferenceBackend, automaton: Automaton, words: IntArray, test_count: int, budget: Budget, seed: int
     ) -> Intervention:
         """Run the model on `words`, and record its labels and reads. The first `test_count` words are held out."""
         reads: dict[int, Tensor] = {}
@@ -181,7 +186,7 @@ class Intervention:
         table = LabelTable(backend.task.readout.known_labels)
         labels = hooked_labels(backend, words, keep, table, budget)
         return Intervention(
-            backend, automaton, words, TermEvaluator(words), tested, [*reads.values()], labels, table, budget, seed
+            backend, automaton, words, TermEvaluator(words), test_count, [*reads.values()], labels, table, budget, seed
         )
 
     @property
@@ -201,7 +206,7 @@ class Intervention:
 
     @cached_property
     def live(self) -> BoolArray:
-        """Whether each prefix [position, word] is live. That fails only past the end of a finite language's words."""
+        """Whether each prefix [position, word] is live. All are, unless no live word is as long as the sample's."""
         return live_states(self.automaton, self.backend.task.user_sink)[self.states]
 
     @cached_property
@@ -246,8 +251,8 @@ class Intervention:
     def source_indices(self, head: Head, terms: Sequence[Term]) -> np.ndarray:
         """Draw the index of a source [position, test word]: a different prefix of the same class, from the pool.
 
-        Where there is none, terms are dropped from the end until there is. But if the pool is exhaustive at that
-        position, the formula identifies the prefix uniquely, and the prefix is its own source.
+        Where there is none, terms are dropped from the end until there is. The prefix is its own source if that does
+        not help. It also is if the pool is exhaustive at that position, since the formula then identifies it uniquely.
         """
         if (key := (head, tuple(terms))) not in self._sources:
             self.budget.spend(MATCHING_WORK * self.labels.size)
@@ -307,7 +312,7 @@ class Intervention:
         return self._share(self._unchanged_with(later | {head: self.source_indices(head, terms)}))
 
     def logit_effect(self, head: Head) -> float:
-        """Return the mean `logit_range` of ablating the head with no formula, over the labels that this changes."""
+        """Return the mean `logit_range` of ablating the head with no formula, over the prefixes whose label changes."""
         original, ablated = (
             hooked_logits(self.backend, self.words[: self.test_count], self._replacing_hook(sources), self.budget)
             for sources in ({}, {head: self.source_indices(head, ())})

@@ -1,9 +1,11 @@
 """Describe each automaton state as a *level set* of the heads' formulas: a rule over the values of a few terms.
 
 A *term* is a feature of a prefix, such as a count or an earlier symbol. Prefixes that agree on the chosen terms form a
-*class*, which predicts its most common state. The search starts from the heads' terms, the position and the last
-symbol. It greedily drops terms, sums them and takes them modulo a period, for as long as they predict the state as
-well. Terms are chosen on the *pool* of training words, and the accuracy is measured on held-out words.
+*class*, which predicts its most common state. Each attention head has a *summary*, whose `terms` describe what the head
+reads. The search starts from those terms, the position and the last symbol. It greedily drops terms, sums them and
+takes them modulo a period, for as long as they predict the state as well. An `Intervention` supplies sampled words. The
+first `test_count` are held out to measure the accuracy, and terms are chosen on the rest, the *pool*. A prefix is
+*live* if it is outside the automaton's rejecting sink.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.interpret.head_formulas.candidates import Terms, drop_one, merge_two, reduce_modulo
 from cachestate.interpret.head_formulas.evaluation import TermEvaluator, topological_order
 from cachestate.interpret.head_formulas.intervention import Intervention
@@ -28,7 +30,7 @@ POOL_WORDS = 3000  # the most words of the pool that are used
 STARTS = 3  # the search starts from this many of the most predictive formulas, and from all terms together
 MAX_TERMS = 16  # the most terms in that last starting point
 MAX_LOSS = 0.001  # the accuracy that one simplification may lose
-MAX_TEXT_LENGTH = 50  # characters for all terms of a rule; a term over its share is abbreviated to a capital letter
+MAX_TEXT_LENGTH = 50  # characters, split evenly among the terms; a longer term is abbreviated to a capital letter
 MAX_STATES = 64  # the states of a larger automaton are not described
 
 
@@ -78,7 +80,10 @@ class StateTable:
         return self._scores[terms]
 
     def _simpler(self, terms: Terms, score: float) -> Iterator[Terms]:
-        """Yield the simplifications of `terms`: one dropped, one taken modulo a true period, or two merged."""
+        """Yield the simplifications of `terms`: one dropped, one taken modulo k, or two added or subtracted.
+
+        A modulus k is offered only if it keeps the score and k + 1 does not, since any large modulus would keep it.
+        """
         yield from drop_one(terms)
         for coarse, next_modulus in reduce_modulo(terms):
             if self.score(coarse) >= score - MAX_LOSS and self.score(next_modulus) < score - 2 * MAX_LOSS:
@@ -102,7 +107,7 @@ def history_dependence(intervention: Intervention) -> float:
 
 
 def level_sets(intervention: Intervention, summaries: Sequence[Summary]) -> dict[str, Any]:
-    """Return the report's "level_sets": the chosen "terms", a rule for each of the "states", and their "accuracy"."""
+    """Return "level_sets" for the JSON report: the "terms", a rule for each of the "states", and the "accuracy"."""
     if intervention.automaton.states > MAX_STATES:
         return {"accuracy": None, "terms": [], "states": []}
     table, plain = StateTable.of(intervention), (intervention.symbol, Position())

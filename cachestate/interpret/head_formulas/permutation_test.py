@@ -1,12 +1,15 @@
 """A permutation test of whether a model uses earlier symbols more than random weights would.
 
-A random model can really compute with a count, so a formula that fits a head is not yet evidence of learning. A *copy*
-is the model with the entries of each matrix in its blocks shuffled. Under the null hypothesis that those entries were
-drawn independently from one distribution, the model and its copies are exchangeable, whatever the architecture and the
-weights' scale. So an untrained model beats all n copies on at least one of two statistics with a probability of at most
-2 / (n + 1), unless the words or the labels were fitted to it.
+Even with random weights, a head that attends evenly computes a count of symbols. So finding a formula for what a head
+computes is not yet evidence of learning. A *copy* is the model with the entries of each matrix in its blocks shuffled.
+Under the null hypothesis that those entries were drawn independently from one distribution, the model and its copies
+are exchangeable, whatever the architecture and the weights' scale. So an untrained model beats all n copies on at least
+one of two statistics with a probability of at most 2 / (n + 1), provided that the test words and the rule that turns
+logits into labels (the *readout*) were chosen independently of the model.
 
-A *margin* is the gap in logits to the next label, and *work* is the budget's unit, about one multiplication.
+An `Intervention` supplies the *backend*, which runs the model, and sampled words with their `labels` [position, word].
+A *margin* is the gap in logits between the best label and the next, and *work* is the budget's unit, about one
+multiplication.
 """
 
 from dataclasses import replace
@@ -26,14 +29,15 @@ WORK = 10 * WORK_PER_SECOND  # enough for about 1,000 copies of a model the size
 WORK_SHARE = 0.5  # the most of the remaining work that is used, since the probes run afterwards
 WORK_PER_WEIGHT = 300  # drawing a weight's new index and moving it there take about 15 to 20 ns
 WORDS = 48  # with a small alphabet, these give about 500 pairs of prefixes
-BYTES_PER_LOGIT = 100  # float64, with the copies for the pairs and the readout, doubled to leave memory free
+BYTES_PER_LOGIT = 100  # float64, with temporary arrays for the pairs and labels, doubled to leave memory free
 MARGIN_QUANTILE = 0.03  # this share of the prefixes may have small margins without counting against the model
 
 
 def passes_permutation_test(intervention: Intervention, copies: int, budget: Budget) -> bool:
     """Return whether the model beats all shuffled copies on at least one statistic.
 
-    It is compared with `copies` of them, or with as many as the budget allows.
+    It is compared with `copies` of them, or with fewer if the budget is short, though the budget never lowers their
+    number below `MIN_COPIES`.
     """
     backend, rng = intervention.backend, generator(intervention.seed, "copies")
     by_memory = budget.memory / (BYTES_PER_LOGIT * len(intervention.labels) * len(backend.task.outputs))
@@ -63,6 +67,7 @@ def _matched_pairs(intervention: Intervention, words: int) -> np.ndarray:
 
     Each is a flat index into [word, position]. Prefixes in the automaton's rejecting sink are skipped.
     """
+    # With no further features to match, a prefix's class is given by its position and its last symbol.
     classes = intervention.classes(()).reshape(intervention.labels.shape)[:, :words].T.ravel()
     live = np.flatnonzero(intervention.live[:, :words].T)
     ordered = live[np.argsort(classes[live], kind="stable")]
@@ -78,13 +83,13 @@ def _test_statistics(backend: ReferenceBackend, words: IntArray, pairs: np.ndarr
     copy's logits are much larger than the model's.
     """
     one, other = pairs
-    batches = hooked_logits(backend, words, lambda _rows, _block, read: read, budget)
+    batches = hooked_logits(backend, words, lambda _rows, _block, read: read, budget)  # the hook changes nothing
     logits = torch.cat([*batches]).flatten(0, 1).nan_to_num()  # a copy's logits may overflow
     reading = backend.task.readout.read(logits)
     margins = reading.margin[np.unique(pairs)]
     relative_margin = np.quantile(margins, MARGIN_QUANTILE) / margins.mean() if 0 < margins.mean() < np.inf else 0.0
     differing = np.mean(reading.label[one] != reading.label[other])
-    logit_gap = float(logit_range(logits[one] - logits[other]).mean())
+    logit_gap = float(logit_range(logits[one] - logits[other]).mean())  # the most that one moves against another
     return np.array([logit_gap, differing * relative_margin])
 
 

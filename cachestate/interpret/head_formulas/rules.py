@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import sympy
 
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.interpret.head_formulas.terms import Is, Term
 from cachestate.util.arrays import BoolArray
 
@@ -22,7 +22,7 @@ MAX_LISTED = 6  # the most values of one term that a condition lists
 class Rule:
     """A disjunction of cases, each of which is a conjunction of conditions."""
 
-    cases: list[list[Is]]
+    cases: list[list[Is]]  # the condition `Is(of, values)` says that the term `of` has one of those values
     is_complete: bool  # False if further cases were omitted
 
     def text(self, aliases: Mapping[Term, str] | None = None) -> str:

@@ -4,8 +4,9 @@ A *term* is a feature of a prefix, such as a count or an earlier symbol. Prefixe
 and the chosen terms form a *class*. The head's write after a prefix is predicted by the mean over the other prefixes in
 its class. Because that error is leave-one-out, a term gains nothing merely by making the classes small.
 
-Terms are added one at a time, and then each may be dropped or replaced once. The search uses the prefixes that end at
-three positions, whereas the later ablation test uses all positions. In shapes, `index` runs over those prefixes.
+Terms are added one at a time, and then each may be dropped or replaced once. An `Intervention` holds sampled words and
+each head's writes on them. Its *pool* is the prefixes that are not held out for testing. The search uses those that end
+at one of three positions, and in shapes, `index` runs over them. *Work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -16,19 +17,19 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.interpret.head_formulas.candidates import Terms, merge_two
 from cachestate.interpret.head_formulas.intervention import Head, Intervention
 from cachestate.interpret.head_formulas.terms import Count, Term
 from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.budget import Budget
 from cachestate.util.executors import ThreadExecutor
-from cachestate.util.jit import in_place
+from cachestate.util.jit import in_place  # compiles with numba
 
 AXES = 4  # principal components of the write; they held over 95% of the variance in the heads that were tried
 MAX_TERMS = 6
-MIN_GAIN = 0.002  # the share of the variance that a term must explain to be added, or two counts to stay separate
-PART_COST = 0.01  # a term's gain is discounted by this share for each of its nodes, which favours short terms
+MIN_GAIN = 0.002  # the share of the variance that a term must explain to be added, or two counts beyond their sum
+PART_COST = 0.01  # a term's gain is discounted by this share per node of its expression, to favour short terms
 FINALISTS = 64  # candidates that are scored on all prefixes, after a first round on a sample
 SAMPLE_RUN, SAMPLE_STEP = 256, 8  # that sample is every eighth run of up to 256 prefixes of one class
 VALUES = 256  # a term's values are stored modulo this, in one byte
@@ -39,8 +40,8 @@ WORK_PER_VALUE, WORK_PER_SCORED, WORK_PER_SPLIT = 40, 100, 800  # budget charged
 class Fit:
     """A partition of the prefixes into classes, and the errors of predicting the head's writes from it."""
 
-    writes: FloatArray  # [index, axis]
-    classes: IntArray
+    writes: FloatArray  # [index, axis] on their `AXES` principal components
+    classes: IntArray  # [index]
     errors: FloatArray  # [index] the squared leave-one-out error
     refinements: dict[Terms, Fit] = field(default_factory=dict)  # a cache of the fits that add terms to this one
 
@@ -105,7 +106,7 @@ class Search:
         self._values: dict[Term, np.ndarray] = {}
 
     def best(self, head: Head, offered: Sequence[Term], max_terms: int) -> Terms:
-        """Return up to `max_terms` of the `offered` terms, the most informative first. Ties go to the earlier one."""
+        """Return up to `max_terms` of the `offered` terms, the most informative first. Ties go to the first offered."""
         base, candidates, terms = self._base_fit(head), self._candidates(offered), tuple[Term, ...]()
         while len(terms) < max_terms:
             if self._gain(base, terms, more := self._add_best(base, terms, candidates)) <= MIN_GAIN:
@@ -159,7 +160,7 @@ class Search:
         return base.refinements[terms]
 
     def _base_fit(self, head: Head) -> Fit:
-        """Return the fit by position and last symbol alone, on the principal components of what that leaves."""
+        """Return the fit by position and last symbol alone, on the principal components of that fit's residuals."""
         classes = ints(self.intervention.classes(())[self.indices])
         writes, members = (
             self.intervention.written_at(head, self.indices).cpu().double(),

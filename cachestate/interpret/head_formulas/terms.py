@@ -255,7 +255,7 @@ class At(Term):
     """The symbol at the fixed position `place`, or `NOTHING` until that has been read."""
 
     of: Symbol
-    clock: Position
+    clock: Position  # a subterm, so that `step` is given the current position
     place: int
     start, is_number = NOTHING, False
 
@@ -315,7 +315,7 @@ class Node(Term):
     """The current node of a layered DAG, which is a transducer with one layer of nodes for each position."""
 
     symbol: Symbol
-    levels: LayeredDag
+    levels: LayeredDag  # the DAG, whose `target` [node, symbol] is the next node
     is_number = False
 
     def step(self, before: Values, now: Values) -> np.ndarray:

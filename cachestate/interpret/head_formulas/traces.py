@@ -3,7 +3,7 @@
 The *cascade* is the exact extraction that merges equal key-value caches, head by head. It groups equal vectors into
 numbered *classes*. A head's behaviour is then a layered DAG with one layer for each position, in which each transition
 reads a symbol and outputs a *letter*. Here a letter stands for a pair of classes: the head's input at that position,
-and the result that later blocks see.
+and the result that later blocks see. What a head *reads* is its attention-weighted mean of values.
 """
 
 from dataclasses import dataclass
@@ -12,14 +12,15 @@ import numpy as np
 
 from cachestate.automata.layered.dag import LayeredDag
 from cachestate.automata.layered.product import cache_class_product
-from cachestate.automata.layered.rows import number_rows
+from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.cascade.passes import PreparedModel, run_pass
 from cachestate.extractor.cascade.records import HeadProduct
 from cachestate.util.arrays import BoolArray, IntArray
 from cachestate.util.budget import Budget
 
-# A key counts as attended to if its score is at most this far below both the query's best score and the prompt's score.
+# A key counts as attended to if its score is at most this far below both the query's best score and the score of the
+# prompt, the fixed tokens before every word. Scores are stored relative to the prompt's, which is therefore 0.
 MAX_SCORE_GAP = 3.0
 
 
@@ -47,16 +48,19 @@ class HeadTrace:
 def trace_heads(backend: ReferenceBackend, length: int, tolerance: float, budget: Budget) -> list[HeadTrace]:
     """Run the cascade on all words of up to `length` symbols, and return a trace of each head that affects the output.
 
-    Vectors that lie within `tolerance` of each other are merged into one class.
+    `backend` holds the model. Vectors that lie within `tolerance` of each other are merged into one class.
     """
+    # The cascade yields a record of each of its steps, among them one `HeadProduct` for each head.
     records = run_pass(PreparedModel.of(backend), length, tolerance, budget)
     return [_trace(record, budget.memory / 3) for record in records if isinstance(record, HeadProduct)]
 
 
 def _trace(record: HeadProduct, memory: float) -> HeadTrace:
     """Build a head's trace from the cascade's record of it, with a letter for each pair of input and output class."""
-    run, tables = record.run, record.run.tables
-    inputs = run.query_states.reads[:, 0]  # [read] the input class of each distinct thing that the head reads
+    run, tables = record.run, record.run.tables  # `tables` has the scores, and each input's query, key and value
+    # [read] the input class, for each distinct pair of an input and what the head reads there. `record.letter` has the
+    # output class of each.
+    inputs = run.query_states.reads[:, 0]
     letter, first = number_rows(np.column_stack([inputs, record.letter]))
     input_class = inputs[first]
     return HeadTrace(

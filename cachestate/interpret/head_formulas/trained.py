@@ -1,9 +1,14 @@
-"""Fit a formula for what each head reads, in a model whose caches have no exact classes, such as a trained one.
+"""Fit a formula for what each head reads, in a model for which none can be derived exactly, such as a trained one.
 
 A formula is a few *terms*, such as counts or earlier symbols. They are chosen to predict what the head writes to the
 residual stream, and accepted only if they pass a resample ablation. That replaces the head's output with its output on
 another prefix that has the same position, last symbol and values of the terms. `kept` is the share of labels that are
-then unchanged, and `kept_without` is that share with no terms. A formula *restores* the difference.
+then unchanged, and `kept_without` is that share with no terms. A formula *restores* the difference. A head's formula,
+with these results, is its *summary*.
+
+An `Intervention` holds the sampled words, with the model's `labels` [position, word], and runs the ablations. A head is
+a pair of a block and an index, and a `HeadTable` has a first-block head's scores and values for every position and
+symbol.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,10 +30,13 @@ from cachestate.util.arrays import ints
 # The share of labels that may be lost to all unneeded heads together, or by omitting a formula's last terms.
 MAX_LOSS = 0.002
 COARSE_LOSS = 0.02  # the share of the restored labels that may be lost by using a coarser formula
-FIRST_LOSS = 0.1  # if the best term alone loses more of them than this, no coarser formula is tried
-LEAKED_LOSS = 0.1  # the share that a count modulo k may lose through later heads, to which noise leaks the whole count
-# How far a counting head must move the logits, since any head with uniform attention writes a count. The counting heads
-# of examples/ring.pt move them by 1 or more.
+FIRST_LOSS = 0.1  # if the best term alone loses a larger share of the restored labels, no coarser formula is tried
+# The share that a count modulo k may lose in all. It exceeds COARSE_LOSS because later heads are slightly sensitive to
+# the whole count, even where the model uses only the remainder.
+LEAKED_LOSS = 0.1
+# How far ablating a head must move the logits for a count to be reported, since any head with uniform attention writes
+# a count. Below this it only changes labels that were nearly tied. The counting heads of examples/ring.pt move the
+# logits by 1 or more.
 MIN_LOGIT_EFFECT = 0.5
 NOT_NEEDED_TEXT = "the position and the last symbol can stand in for it"
 TERMS_BUILT_ON = 2  # how many of an earlier head's terms, from the first, later heads' candidates are built on
@@ -42,21 +50,22 @@ class Criteria:
     min_restored: float  # the share of those labels that the formula must restore
     min_explained: float  # the share of the variance of the head's writes that the formula must explain
     max_terms: int  # the most terms that it may have
-    copies: int  # the number of weight-shuffled copies that the model must beat in the permutation test
+    copies: int  # the number of weight-shuffled copies that the model must beat in a later permutation test
 
 
-DEFAULT_CRITERIA = Criteria(
-    0, 0.7, 0.7, MAX_TERMS, 99
-)  # few copies suffice, since an untrained model seldom has a state
-# These apply to a model with no state to explain. Six terms determine half of a short word, and therefore much of
-# what any head writes, even an untrained one.
+# For a model that follows a small automaton whose state depends on earlier symbols. Few copies suffice, since an
+# untrained model seldom does that.
+DEFAULT_CRITERIA = Criteria(0, 0.7, 0.7, MAX_TERMS, 99)
+# For any other model. Only one term is allowed, since six determine half of a short word, and therefore much of what
+# any head writes, even an untrained one.
 STRICT_CRITERIA = Criteria(0.02, 0.95, 0.95, 1, 999)
 
 
 def fitted_summaries(intervention: Intervention, exact: ReferenceBackend, criteria: Criteria) -> Iterator[Summary]:
     """Yield a summary for each head in order, with a formula if one meets the criteria.
 
-    `exact` is the model in float64. From it, a head of the first block also gets a bound that holds on all words.
+    `exact` is the model in float64. From it, a head of the first block also gets a "bound", which holds on all words,
+    on how much its write varies among prefixes that the formula does not tell apart.
     """
     kept_without = {head: intervention.kept({head: ()}) for head in intervention.heads}
     unneeded, search, earlier = _unneeded_heads(intervention, kept_without), Search(intervention), dict[Head, Terms]()
@@ -75,8 +84,8 @@ def fitted_summaries(intervention: Intervention, exact: ReferenceBackend, criter
         table = None if head[0] else HeadTable.of(exact, head[1], len(intervention.labels))
         built_on = [term for other, terms in earlier.items() if other[0] < head[0] for term in terms[:TERMS_BUILT_ON]]
         summary = _fit_and_test(search, summary, _candidates(intervention, head, table, built_on), criteria)
-        if summary.terms and table is not None and not exact.task.tokens.suffix:
-            live = live_states(intervention.automaton, exact.task.user_sink)
+        if summary.terms and table is not None and not exact.task.tokens.suffix:  # no tokens follow the word
+            live = live_states(intervention.automaton, exact.task.user_sink)  # all but the rejecting sink
             radii = bound(
                 table, intervention.symbol, summary.terms, ints(intervention.automaton.delta), live, intervention.budget
             )
@@ -154,8 +163,8 @@ def _coarser(
 ) -> Terms:
     """Return a single term with few values that keeps about as many labels as `terms`, or () if there is none.
 
-    It is a symbol, or a number modulo some period. If one exists, the model does not use the rest of what the head
-    writes.
+    Its value is a symbol, or a number modulo some period. If such a term exists, the model does not use the rest of
+    what the head writes.
     """
     intervention = search.intervention
 
@@ -164,6 +173,7 @@ def _coarser(
         return (kept - intervention.kept({head: other})) / (kept - kept_without)
 
     def direct_loss(other: Terms) -> float:
+        """Return the same with the heads of later blocks frozen at their original outputs."""
         return (kept - intervention.kept_directly(head, other)) / (kept - kept_without)
 
     def is_period(coarse: Terms, next_modulus: Terms, loss_of: Callable[[Terms], float]) -> bool:
@@ -176,6 +186,7 @@ def _coarser(
 
     if (len(terms) == 1 and not terms[0].is_number) or loss(terms[:1]) > FIRST_LOSS:
         return ()
+    # The best of the terms whose values are symbols.
     symbol = search.best(head, [term for term in candidates if term.names == intervention.symbol.names], 1)
     if symbol and loss(symbol) <= COARSE_LOSS:
         return symbol
