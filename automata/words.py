@@ -13,16 +13,17 @@ def all_words(symbols: int, length: int) -> IntArray:
     return ints(np.arange(symbols**length)[:, None] // place_values % symbols)
 
 
-def random_words(symbols: int, count: int, length: int, rng: np.random.Generator) -> IntArray:
+def random_words(symbols: int, count: int, length: int, rng: np.random.Generator, skewed: bool = True) -> IntArray:
     """Draw words [word, position] that range from uniform ones to a single repeated symbol.
 
     A model's rounding errors and quirks are largest on unbalanced words, which uniform sampling hardly ever gives.
-    So word i repeats a symbol with probability i / (count - 1) at each position. For even i that is the symbol
-    before, which makes runs. For odd i it is the word's first symbol, which skews the frequencies.
+    So word i repeats a symbol with probability i / (count - 1) at each position. That is the symbol before,
+    which makes runs. If `skewed`, for odd i it is the word's first symbol instead, which skews the frequencies.
     """
     repeats = rng.random((count, length)) < np.linspace(0, 1, count)[:, None]
     source = np.where(repeats, 0, np.arange(length))  # [word, position] the position whose symbol is taken
-    source[::2] = np.maximum.accumulate(source[::2], axis=1)
+    with_runs = slice(None, None, 2 if skewed else 1)
+    source[with_runs] = np.maximum.accumulate(source[with_runs], axis=1)
     return ints(np.take_along_axis(rng.integers(symbols, size=(count, length)), source, 1))
 
 

@@ -9,8 +9,8 @@ from automata.fa.dfa import DFA
 from oracles import one_word_flipped, random_automaton, words_up_to
 
 import cachestate as cs
-from cachestate.automata.core import healed
-from cachestate.automata.layered.behaviour import Behaviour, stacked
+from cachestate.automata.core import hyper_minimise
+from cachestate.automata.layered.behaviour import Behaviour, dag_from_layers
 from cachestate.automata.layered.cover import Covers
 from cachestate.automata.layered.rows import cluster_rows
 
@@ -32,7 +32,7 @@ def behaviour_of(machine, length, empty=True):
         for n in range(1, length + 1)
     ]
     start = names.index(machine.label("")) if empty else None
-    return Behaviour(machine.alphabet, names, stacked(first, targets, letters, symbols), start)
+    return Behaviour(machine.alphabet, names, dag_from_layers(first, targets, letters, symbols), start)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -110,7 +110,7 @@ def test_comparison_counts_every_word():
 
 def test_healing_removes_a_lone_word():
     machine = cs.load_automaton("zoo:tomita5")
-    assert healed(one_word_flipped(machine, "011").minimal()) == machine
+    assert hyper_minimise(one_word_flipped(machine, "011").minimal()) == machine
 
 
 def test_close_rows_are_never_parted_and_far_rows_never_joined():

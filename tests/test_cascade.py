@@ -8,7 +8,7 @@ from oracles import arrays, needs_shared, one_word_flipped, plain_labels, plain_
 
 import cachestate as cs
 from cachestate.extractor.cascade.merging import LooksAhead
-from cachestate.extractor.cascade.passes import Prepared, run_pass
+from cachestate.extractor.cascade.passes import PreparedModel, run_pass
 from cachestate.extractor.cascade.radii import FLOAT32, Radii
 from cachestate.models.network import Network
 from cachestate.util.budget import Budget
@@ -136,15 +136,15 @@ def test_the_radius_covers_merges_that_are_far_too_wide(unit):
     proved = failed = 0
     for model, tolerance in noisy_models():
         backend = backend_for(model, max_length=5)
-        prepared, radii = Prepared.of(backend), Radii(backend.network.tokens.shape[1], 5, unit)
+        prepared, radii = PreparedModel.of(backend), Radii(backend.network.tokens.shape[1], 5, unit)
         try:
             with evaluating():
                 for outcome in run_pass(prepared, 5, tolerance, Budget()):
-                    radii.take(outcome)
+                    radii.update(outcome)
         except LooksAhead:
             continue
         error, kept = radii.logit_error(outcome), outcome.output(outcome.merge.kept.values)
-        bound = radii.least_margin(outcome, backend.task.readout)
+        bound = radii.margin_bound(outcome, backend.task.readout)
         proved, failed = proved + (bound > 0), failed + (bound <= 0)
         network = Network.from_weights(backend.network.config, model.weights, torch.float32 if unit else torch.float64)
         for length in range(1, 6) if np.isfinite(error) else ():
@@ -153,7 +153,7 @@ def test_the_radius_covers_merges_that_are_far_too_wide(unit):
             assert np.abs(logits[:, None] - kept).max(2).min(1).max() <= error + 1e-9
             node = np.zeros(len(words), int)
             for symbols in words.T:
-                label, node = outcome.levels.letter[node, symbols], outcome.levels.target[node, symbols]
+                label, node = outcome.dag.letter[node, symbols], outcome.dag.target[node, symbols]
             assert bound <= 0 or (label == logits.argmax(1)).all()
     assert proved >= 25 and failed >= 10
 

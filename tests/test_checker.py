@@ -13,6 +13,7 @@ from oracles import arrays, brute_force, is_true
 
 import cachestate as cs
 from cachestate.models.transformer import hash_of
+from cachestate.proof.migration import upgraded
 from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
@@ -145,14 +146,13 @@ def test_bounds_do_not_outlive_the_models_own_rounding(monkeypatch):
 
 
 @pytest.mark.parametrize("place", [[[0], [1]], [0], 0.0, True, "0", None, -1, 99])
-@pytest.mark.parametrize("kind", ["position", "axis"])
-def test_a_split_must_name_a_place_that_is_there(kind, place):
+@pytest.mark.parametrize(("kind", "rest"), [("letters", [0]), ("axis", 0)])
+def test_a_split_must_name_a_place_that_is_there(kind, rest, place):
     model = one_block(lambda weights: weights["unembed.b_U"].__setitem__(0, 100))
-    certificate = always("u", model, 3, "bounds")
-    certificate["cases"][-1]["splits"] = [[kind, 0]]
-    assert cs.check(model, certificate).ok
-    certificate["cases"][-1]["splits"] = [[kind, place]]
-    assert not cs.check(model, certificate).ok
+    certificate = upgraded(model, always("u", model, 3, "bounds"))
+    certificate["rounds"][0]["cases"][-1]["tree"] = [1, 0, 0]
+    assert cs.check(model, certificate | {"splits": [[kind, 0, rest]]}).ok
+    assert not cs.check(model, certificate | {"splits": [[kind, place, rest]]}).ok
 
 
 @pytest.mark.parametrize("method", ["cascade", "bounds", "enumeration"])

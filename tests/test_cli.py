@@ -13,8 +13,8 @@ from makers import untrained
 
 import cachestate as cs
 from cachestate.automata.layered import product, query_states
-from cachestate.automata.layered.precompile import rehearse
-from cachestate.util.compilation import MESSAGE, helped_by
+from cachestate.automata.layered.precompile import compile_loops
+from cachestate.util.compilation import MESSAGE, precompiling
 
 ROOT = Path(__file__).parent.parent
 REPORT_KEYS = [
@@ -152,7 +152,7 @@ def test_only_the_run_that_compiles_loops_says_so(tmp_path):
 
 def test_the_rehearsal_compiles_loops_for_the_types_that_a_cascade_uses():
     cs.extract(cs.compile("zoo:ring", max_length=6))
-    rehearse()
+    compile_loops()
     for loop in query_states._follow, product._multiply:
         assert len(loop.signatures) == 1
 
@@ -166,7 +166,7 @@ def test_one_helper_starts_with_the_first_compilation_and_none_outlives_it(compi
         return helpers[-1]
 
     monkeypatch.setattr(subprocess, "Popen", sleeping)
-    with helped_by("any"):
+    with precompiling("any"):
         for _ in range(compilations):
             numba.njit(lambda: 0)()
     numba.njit(lambda: 0)()

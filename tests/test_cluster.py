@@ -61,7 +61,7 @@ def test_a_worker_is_killed_midway_and_the_answer_is_the_same(small_parts, monke
 def test_without_any_worker_left_the_rest_is_done_here(small_parts, monkeypatch):
     model, options, automaton = nearly_tied(2, 11)
     options |= small_parts
-    monkeypatch.setattr(dask_executor, "DESERTED_SECONDS", 0.5)
+    monkeypatch.setattr(dask_executor, "NO_WORKER_SECONDS", 0.5)
     with distributed.LocalCluster(n_workers=1, threads_per_worker=2, processes=False, protocol="tcp", **LOCAL) as local:
         before_submission(monkeypatch, 3, lambda client: local.sync(local.workers[0].close))
         with pytest.warns(cs.Notice, match="done in this process"):

@@ -8,12 +8,9 @@ import pytest
 import torch
 from makers import backend_for, varied, with_a_planted_flaw
 
-from cachestate.automata.viterbi import Moves
 from cachestate.models.block import HEAD_ACTIVATIONS as ACTIVATIONS
 from cachestate.models.block import Affine, Norm
 from cachestate.models.error_bounds import Relu, mean_drift, score_drift
-from cachestate.proof.checker.first_version.reads import Entries, Reads
-from cachestate.proof.checker.first_version.sets import FirstZonotope
 from cachestate.proof.domains.layers import block_output
 from cachestate.proof.domains.ratios import last_steps
 from cachestate.proof.domains.zonotope import Zonotope, curvature
@@ -32,9 +29,7 @@ class Drawn:
     def __init__(self, seed, scale=1.0, noise=3, width=WIDTH, kind="plain"):
         torch.manual_seed(seed)
         sizes = torch.logspace(-4, -0.5, SETS, dtype=torch.float64)[:, None, None] / noise
-        self.set = (FirstZonotope if kind == "first" else Zonotope).of(
-            scale * normal(SETS, width), scale * sizes * normal(SETS, noise, width)
-        )
+        self.set = Zonotope.of(scale * normal(SETS, width), scale * sizes * normal(SETS, noise, width))
         self.noise = (3 * normal(POINTS, SETS, noise)).clamp(-1, 1)
         self.points = self.set.centre + torch.einsum("psn,snd->psd", self.noise, self.set.generators)
         self.turn = torch.zeros(POINTS, SETS, width, dtype=torch.float64)  # the noise of its ball
@@ -60,7 +55,7 @@ class Drawn:
 
 
 SCALES = [1e-12, 1.0, 30.0, 1e12]
-KINDS = ["plain", "with a ball", "first"]
+KINDS = ["plain", "with a ball"]
 
 
 @pytest.mark.parametrize("scale", SCALES)
@@ -160,33 +155,6 @@ def test_a_whole_block():
         drawn.holds(block_output(block, x, drawn.set.mapped(block.out)), block.finish(own, drawn.points))
 
 
-@pytest.mark.parametrize("exponents", [(0, 0), (-12, -6), (1, 1.5)])
-def test_the_first_versions_attention_over_paths_is_exact(exponents):
-    """Against the forward pass's own reads on every word."""
-    length, rng, empty = 5, np.random.default_rng(0), 0
-    for seed in range(25):
-        backend = backend_for(varied(seed, length, exponents)[0])
-        moves = Moves(ints(rng.integers(3, size=(3, 2))), 0, np.array([True, True, rng.random() < 0.5]))
-        words = ints([(*word, 1) for word in itertools.product((0, 1), repeat=length - 1)])
-        allowed = rng.random((length - 1, 2)) < 0.9
-        states = moves.states_along(words[:, :-1])
-        words = words[
-            moves.live[states].all(1) & (states[:, -1] == 1) & allowed[range(length - 1), words[:, :-1]].all(1)
-        ]
-        block, entries = backend.network.blocks[0], Entries.of(backend.network, backend.task, length)
-        reads, directions = Reads.of(entries, moves, length, 1, 1), rng.standard_normal((block.heads, 7, 4))
-        if not len(words):
-            empty += 1
-            assert reads.highest(directions, allowed) is None
-            continue
-        positions = torch.arange(len(backend.task.tokens.prompt) + length)
-        parts = block.project(backend.network.embed(backend.prompted(words), positions), positions)
-        true = block.attend(*parts, None)[:, -1].unflatten(1, (block.heads, 4)).numpy()
-        slack = reads.highest(directions, allowed) - np.einsum("whd,hnd->whn", true, directions).max(0)
-        assert (slack >= 0).all() and (slack <= 1e-7 * np.abs(entries.values).max()).all()
-    assert 0 < empty < 20
-
-
 def test_a_relu_mlp_drifts_no_further_than_its_bound():
     rng = np.random.default_rng(0)
     for steepness in [1, 1, 100, 1e4] * 10:
@@ -198,7 +166,7 @@ def test_a_relu_mlp_drifts_no_further_than_its_bound():
             mlp((x + radius * rng.choice([-1, 1], (100, 20, 4))).reshape(-1, 4)).reshape(100, 20, 3) - mlp(x)
         )
         bound = mlp.drift(x, radius)
-        assert mlp.carefully(x) == pytest.approx(mlp(x), abs=1e-12 * steepness)
+        assert mlp.evaluate_stably(x) == pytest.approx(mlp(x), abs=1e-12 * steepness)
         assert (moved <= bound + 1e-13 * steepness).all() and (bound <= mlp.crude_drift(radius) * (1 + 1e-9)).all()
         inputs, outputs = ints([0, 3]), ints([2, 1])
         near = x + radius * rng.choice([-1, 1], (100, 20, 4))

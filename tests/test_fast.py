@@ -22,7 +22,7 @@ from cachestate.backends.cost import GRANULE_WORK
 from cachestate.backends.labels import label_prefixes
 from cachestate.backends.mixed_precision import Approximation, MixedPrecisionBackend, calibrate
 from cachestate.backends.simd import operations, weights
-from cachestate.backends.simd.backend import SHARED_FROM, SimdBackend, suits_simd
+from cachestate.backends.simd.backend import MIN_THREADED_WORK, SimdBackend, suits_simd
 from cachestate.backends.suffix_trie import SuffixTrie
 from cachestate.models.block import HEAD_ACTIVATIONS, Norm
 from cachestate.pipeline.expectations import expected_of
@@ -34,7 +34,7 @@ from cachestate.util import vector_code
 from cachestate.util.budget import Budget
 from cachestate.util.executors import SerialExecutor
 from cachestate.util.thread_pools import evaluating
-from cachestate.verification.comparators import shown_comparator_for
+from cachestate.verification.comparators import user_comparator_for
 from cachestate.verification.counterexamples import confirm
 from cachestate.verification.exhaustive.planner import ExhaustiveTest
 from cachestate.verification.exhaustive.prefixes import LivePrefixes
@@ -132,7 +132,7 @@ def test_code_for_other_processors_and_on_two_threads(monkeypatch, torch_threads
     monkeypatch.setattr(weights, "registers", lambda: vector_code.Registers(floats, count))
     torch_threads(2)
     reference = backend_for(untrained(0, 5, width=width, normalization_type="LNPre"))
-    groups = 2 + SHARED_FROM // (5 * reference.cost.weights)  # enough to be shared between the threads
+    groups = 2 + MIN_THREADED_WORK // (5 * reference.cost.weights)  # enough to be shared between the threads
     assert_same_logits(reference, SimdBackend.of(reference), 64 * groups + 6)
 
 
@@ -168,7 +168,7 @@ def test_live_prefixes_are_all_the_live_words_once(device):
         made = random_automaton(random.Random(seed), 5, 3, labels=3)
         automaton = cs.Automaton("abc", [*made.delta[:4], [4] * 3], [*made.labels[:4], "dead"])
         prefixes = LivePrefixes(live_moves(automaton, "dead"), seed % 6, torch.device(device))
-        words = prefixes.spelt(0, len(prefixes)).cpu().numpy()
+        words = prefixes.words(0, len(prefixes)).cpu().numpy()
         live = [word for word in words_up_to("abc", seed % 6, seed % 6) if automaton.label(word) != "dead"]
         assert sorted(tuple("abc"[symbol] for symbol in word) for word in words) == live
         assert states_along(automaton, words)[:, -1].tolist() == np.repeat(range(5), prefixes.counts).tolist()
@@ -409,10 +409,10 @@ def test_signed_margin_is_negative_first_where_labels_first_differ(options, devi
         automaton = cs.extract(model, **options, max_length=3, fit="exact").automaton
         if options.get("labels") == "distribution":
             backend = replace(backend, task=replace(backend_for(model, **options, max_length=3).task, scope=UpTo(5)))
-        differing = label_prefixes(backend, words).renamed(backend.task.shown).differing(automaton)
+        differing = label_prefixes(backend, words).renamed(backend.task.user_label).differing(automaton)
         states = states_along(automaton, words)
         given = [torch.from_numpy(part).long().to(device) for part in (words, states)]
-        comparator = shown_comparator_for(backend.task, automaton.labels, backend.device)
+        comparator = user_comparator_for(backend.task, automaton.labels, backend.device)
         is_negative = comparator.signed_margin_along(backend.prefix_logits(words), *given).cpu().numpy() < 0
         is_read = (differing.cumsum(1) - differing == 0) & ~comparator.is_free.cpu().numpy()[states]
         assert (is_negative == differing)[is_read].all()
@@ -448,10 +448,10 @@ def plainly_resized(word, states, length, wanted, mark):
 def plainly_moved(word, change):
     """The changes that only move the word's own symbols."""
     word, first, end = list(word), change.first, change.end
-    if change.kind == edits.CARRY:
+    if change.kind == edits.ROTATE:
         low, high = min(first, change.elsewhere), max(first, change.elsewhere) + 1
         stretch = deque(word[low:high])
-        stretch.rotate(-change.carried)
+        stretch.rotate(-change.rotation)
         word[low:high] = stretch
     elif change.kind == edits.COPY:
         word[first:end] = (word[: change.lengths] * 2)[change.elsewhere :][: end - first]
@@ -468,7 +468,7 @@ def plainly_changed(word, change, words):
     elif change.kind == edits.RUN:
         child[change.first : change.end] = [spelt(change.run_symbol)] * (change.end - change.first)
     elif change.kind == edits.POINTS:
-        points = zip(change.point_places[: change.points], map(spelt, change.point_symbols))
+        points = zip(change.point_positions[: change.points], map(spelt, change.point_symbols))
         for place, symbol in sorted(points):  # so the highest symbol for a place wins
             child[place] = symbol
     return child

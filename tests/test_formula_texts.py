@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from oracles import words_up_to
 
 from cachestate.interpret.head_formulas.candidates import composed_terms, plain_terms
-from cachestate.interpret.head_formulas.evaluation import Along
+from cachestate.interpret.head_formulas.evaluation import TermEvaluator
 from cachestate.interpret.head_formulas.terms import Modulo, Since, Sum, Symbol
 from cachestate.util.arrays import ints
 
@@ -67,7 +67,7 @@ def value_of(text, word):
 
 
 def candidates():
-    symbol, along = Symbol(tuple("abc")), Along(ints([["abc".index(own) for own in word] for word in WORDS]))
+    symbol, along = Symbol(tuple("abc")), TermEvaluator(ints([["abc".index(own) for own in word] for word in WORDS]))
     plain = plain_terms(symbol, SimpleNamespace(by_weight=[0, 1, 2], attended=[0], offsets=[], places=[]))
     since = [term for term in plain if isinstance(term, Since)]
     earlier = [plain[0], plain[9], *(term for term in plain if term.names and term.size > 3), since[-1]]
@@ -80,5 +80,5 @@ def test_each_candidates_words_give_its_value():
     assert len(terms) > 200
     for term in terms:
         for row, word in enumerate(WORDS):
-            values = [term.shown(value) for value in along(term)[-4:, row].tolist()]
+            values = [term.format_value(value) for value in along(term)[-4:, row].tolist()]
             assert values == [str(value_of(term.text(), word[:end])) for end in range(1, 5)], (term.text(), word)

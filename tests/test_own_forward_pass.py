@@ -184,7 +184,7 @@ def test_words_that_ran_in_float32_are_claimed_in_float32():
     model = untrained(0, normalization_type="LNPre", act_fn="gelu")
     assert cs.extract(model, fit="exact").statement.endswith("This holds for its weights in float64.")
     statement = cs.extract(model, fit="exact", schedule=Schedule(float32_from=0)).statement
-    assert "This holds in float32, with close calls run again in float64." in statement
+    assert "This holds in float32; words were run again in float64 wherever" in statement
 
 
 @pytest.mark.parametrize(

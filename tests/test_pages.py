@@ -16,7 +16,7 @@ from test_trained import RING
 
 import cachestate as cs
 from cachestate.interpret import explain_page
-from cachestate.interpret.head_formulas.evaluation import packed
+from cachestate.interpret.head_formulas.evaluation import pack_terms
 from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
@@ -60,7 +60,7 @@ def check_the_answer_and_the_difference(page, report):
     assert "ring.pt" in page.inner_text("h1") and "The label of a word is the output" in page.inner_text("main")
     statement, where = page.locator(".answer").all_inner_texts()
     assert statement == report["statement"] and where.startswith("The state is")
-    assert "00000022" in page.inner_text("#why") and "mends the label" in page.inner_text("#why")
+    assert "00000022" in page.inner_text("#why") and "corrects the label" in page.inner_text("#why")
     page.click("#show-wrong")
     assert 'the model gives "0", the automaton gives "2"' in page.inner_text("#status")
     assert page.locator("#values tr", has_text="the symbol 2 positions back").first.locator("b").inner_text() == "0"
@@ -160,10 +160,12 @@ def test_a_compiled_model_shows_its_summaries_and_its_attention_on_long_words(tm
         assert page.locator("#state-0 text").first.bounding_box()["height"] >= 11
 
         words = np.random.default_rng(0).integers(3, size=(20, 12)).tolist()
-        rows, place = packed(TERMS)
+        rows, place = pack_terms(TERMS)
         script = "([terms, words]) => { DATA.terms = terms; return words.map(termValues) }"
         for word, values in zip(words, page.evaluate(script, [rows, words])):
-            assert [values[place[term]] for term in TERMS] == [term.shown(along_one(term, word)) for term in TERMS]
+            assert [values[place[term]] for term in TERMS] == [
+                term.format_value(along_one(term, word)) for term in TERMS
+            ]
 
 
 @needs_chromium

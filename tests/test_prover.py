@@ -17,13 +17,13 @@ from oracles import is_true, words_up_to
 
 import cachestate as cs
 from cachestate.automata.viterbi import Moves
-from cachestate.pipeline.certification import written
-from cachestate.proof.corners import is_missed_by_some_head, is_out_of_reach, shortfalls
-from cachestate.proof.domains.paths import Terms
+from cachestate.pipeline.certification import certificate_data
+from cachestate.proof.domains.viterbi import Terms
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.prover import LEVELS, Prover
-from cachestate.proof.prover.refinement import Refiner, usual_blocks
-from cachestate.proof.tables import Grain, Tables
+from cachestate.proof.prover.refinement import Refiner, sample_block_stats
+from cachestate.proof.tables import Resolution, Tables
+from cachestate.proof.tightening import is_missed_by_some_head, is_out_of_reach, shortfalls
 from cachestate.proof.trellis import Trellis
 from cachestate.tasks.conditions import conditions_of
 from cachestate.util.arrays import ints
@@ -109,14 +109,14 @@ def test_tables_and_boxes_hold_what_every_word_computes(seed, device):
     backend, moves, length = backend_for(model, **options, device=device), random_moves(seed), 5
     network, positions = backend.network, backend.task.encoding.token_count(length)
     with evaluating():
-        usual = usual_blocks(backend, moves, length)
-        tables = Tables(backend, moves, Grain(length, 1 + seed % 3, seed % 4), [own.frame for own in usual])
+        usual = sample_block_stats(backend, moves, length)
+        tables = Tables(backend, moves, Resolution(length, 1 + seed % 3, seed % 4), [own.frame for own in usual])
         tables.extend(positions, Budget(), Refiner(tables, usual, 0.3, 12))
         paths, streams = np.array(paths_of(tables.trellis, positions)), []
         edges, places = tables.trellis.edges, torch.arange(positions, device=device)
         network.run(tokens := torch.from_numpy(edges.token[paths]).to(device), residuals=streams)
         regions = tables.regions_of(tables.trellis, paths[:, -1], len(network.blocks))
-        tables.bounds.passage(regions)
+        tables.bounds.propagate(regions)
     written = written_by_heads(network, tokens)
     for number, (block, heads, table, x) in enumerate(zip(network.blocks, tables.heads, tables.tables, streams)):
         _, key, value = block.project(x, places)
@@ -155,12 +155,12 @@ def test_corners_are_cut_only_where_no_word_writes():
         backend, moves, rng = backend_for(model, **options), random_moves(seed), np.random.default_rng(seed)
         positions = backend.task.encoding.token_count(6)
         with evaluating():
-            usual = usual_blocks(backend, moves, 6)
-            tables = Tables(backend, moves, Grain(6, 1, seed % 3), [own.frame for own in usual])
+            usual = sample_block_stats(backend, moves, 6)
+            tables = Tables(backend, moves, Resolution(6, 1, seed % 3), [own.frame for own in usual])
             tables.extend(positions, Budget(), Refiner(tables, usual, 0.3, 12))
             paths = np.array(paths_of(tables.trellis, positions))
             paths = paths[paths[:, -1] == paths[0, -1]]
-            passage = tables.bounds.passage(tables.regions_of(tables.trellis, paths[:1, -1], blocks))
+            passage = tables.bounds.propagate(tables.regions_of(tables.trellis, paths[:1, -1], blocks))
         passage = passage[np.zeros(asks, int)]
         regions, tokens = passage.regions, torch.from_numpy(tables.trellis.edges.token[paths])
         points = (regions.axes[0] @ written_by_heads(backend.network, tokens)[..., None])[..., 0]  # [word, block, axis]
@@ -190,14 +190,14 @@ def test_boxes_by_head_hold_every_word_and_are_dropped_only_where_no_word_is_in_
         if block.heads == 1 or backend.task.tokens.read_at == "first":
             continue
         with evaluating():
-            tables = Tables(backend, random_moves(seed), Grain(6, 1, 0, by_head=True), [])
+            tables = Tables(backend, random_moves(seed), Resolution(6, 1, 0, by_head=True), [])
             paths = np.array(paths_of(tables.trellis, positions))
             paths = paths[paths[:, -1] == paths[0, -1]]
-            passage = tables.bounds.passage(tables.regions_of(tables.trellis, paths[:1, -1], 1))[np.zeros(asks, int)]
+            passage = tables.bounds.propagate(tables.regions_of(tables.trellis, paths[:1, -1], 1))[np.zeros(asks, int)]
         regions, heads = passage.regions, tables.heads[0]
         reads = last_reads(backend.network, torch.from_numpy(tables.trellis.edges.token[paths]).to(device))[0]
         apart = (reads.unflatten(1, (block.heads, 1, -1)) @ heads.frame.values @ heads.out).sum((1, 2))
-        placed = heads.placed(Zonotope.point(apart), tables.tables[0].boxes)
+        placed = heads.to_residual(Zonotope.point(apart), tables.tables[0].boxes)
         assert ((placed.centre - block.out(reads)).abs() <= placed.slack).all()
         points = (apart @ regions.axes[0, 0].T)[:, None]  # [word, 1, axis]
         assert ((regions.low[:, 0] <= points) & (points <= regions.high[:, 0])).all()
@@ -212,7 +212,7 @@ def test_boxes_by_head_hold_every_word_and_are_dropped_only_where_no_word_is_in_
         is_missed = is_missed_by_some_head(passage, 100)
         assert has_word[::4].all() and not (is_missed & has_word).any()
         dropped += is_missed.sum()
-        with patch("cachestate.proof.corners.multipliers", return_value=torch.randn_like(middle)):  # any are sound
+        with patch("cachestate.proof.tightening.multipliers", return_value=torch.randn_like(middle)):  # any are sound
             assert not (is_missed_by_some_head(passage, 100) & has_word).any()
     assert dropped > 300
 
@@ -235,7 +235,7 @@ def test_the_choice_of_a_window_looks_at_the_clock():
     prover = Prover(backend, conditions_of(backend.task, cs.Automaton("01", [[0, 0]], ["u"])), 12)
     with pytest.raises(OutOfTime):
         prover.step(Budget(deadline=-np.inf), 1)
-    assert prover.sweep is None and prover.step(Budget(), 1)
+    assert prover.search is None and prover.step(Budget(), 1)
 
 
 def proved(seed, blocks, device="cpu"):
@@ -247,7 +247,13 @@ def proved(seed, blocks, device="cpu"):
             len(margins), Budget(1e11)
         )
     proof = ProvedByBounds("bounds", {0: 1.0} | found.margins, hints=found.hints)
-    return model, backend, margins, found, written(model, backend.task, Hypothesis.of(backend.task, automaton), proof)
+    return (
+        model,
+        backend,
+        margins,
+        found,
+        certificate_data(model, backend.task, Hypothesis.of(backend.task, automaton), proof),
+    )
 
 
 def outcome(seed, blocks, device="cpu"):

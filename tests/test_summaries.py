@@ -19,7 +19,7 @@ import cachestate as cs
 from cachestate.interpret.head_formulas import first_block, trained
 from cachestate.interpret.head_formulas.attention import Attention
 from cachestate.interpret.head_formulas.candidates import plain_terms
-from cachestate.interpret.head_formulas.evaluation import Along
+from cachestate.interpret.head_formulas.evaluation import TermEvaluator
 from cachestate.interpret.head_formulas.intervention import Intervention
 from cachestate.interpret.head_formulas.permutation_test import WORDS, passes_permutation_test
 from cachestate.interpret.head_formulas.terms import (
@@ -75,14 +75,14 @@ TERMS = {
 
 
 def along_one(term, word):
-    return int(Along(ints([word]))(term)[-1, 0])
+    return int(TermEvaluator(ints([word]))(term)[-1, 0])
 
 
 @pytest.mark.parametrize("term", TERMS, ids=[formula for formula, _ in TERMS.values()])
 def test_a_term_means_what_it_says(term):
     formula, meaning = TERMS[term]
     words = ["".join(word) for word in product("abc", repeat=6)]
-    values = Along(ints([list(map(number_of, word)) for word in words]))(term)
+    values = TermEvaluator(ints([list(map(number_of, word)) for word in words]))(term)
     assert str(term.formula()) == formula
     assert values.tolist() == [[meaning(word[:length]) for word in words] for length in range(1, 7)]
 
@@ -95,15 +95,15 @@ def trial_of(model, automaton, length, count=1500):
 @evaluating()
 def test_a_donor_agrees_on_the_formula_and_is_another_prefix():
     trial = trial_of(untrained(0, 12), "zoo:parity", 12)
-    position, word = np.divmod(trial.donors((0, 0), [Count(Is(BIT, (1,)))]), len(trial.words))
+    position, word = np.divmod(trial.source_indices((0, 0), [Count(Is(BIT, (1,)))]), len(trial.words))
     agreeing = 0
-    for end, tested in product(range(12), range(trial.tested)):
+    for end, tested in product(range(12), range(trial.test_count)):
         own, donor = trial.words[tested, : end + 1], trial.words[word[end, tested], : position[end, tested] + 1]
         is_alone = len(set(own[:-1])) <= 1  # then the count and the last symbol spell the prefix out
         assert (len(own), own[-1]) == (len(donor), donor[-1])
-        assert is_alone or (word[end, tested] >= trial.tested and own.tolist() != donor.tolist())
+        assert is_alone or (word[end, tested] >= trial.test_count and own.tolist() != donor.tolist())
         agreeing += own.sum() == donor.sum()
-    assert agreeing > 0.99 * 12 * trial.tested  # the rest have rare counts, and lack a donor
+    assert agreeing > 0.99 * 12 * trial.test_count  # the rest have rare counts, and lack a donor
 
 
 def first_writes(model, word):
@@ -119,7 +119,7 @@ def first_writes(model, word):
 @evaluating()
 def test_the_bound_from_the_weights_holds_on_every_word(seed):
     model, terms = untrained(seed, 7, blocks=1), [(back(BIT, 1),), (Count(Is(BIT, (1,))), back(BIT, 2))][seed % 2]
-    table = first_block.Table.of(backend_for(model), 0, 7)
+    table = first_block.HeadTable.of(backend_for(model), 0, 7)
     found = first_block.bound(table, BIT, terms, ints([[0, 0]]), np.ones(1, bool), Budget())
     classes = defaultdict(list)
     for word in product(range(2), repeat=7):
@@ -225,7 +225,7 @@ def test_lucky_donors_make_no_period_of_a_count(kept_by_next, is_period):
         return shares.get(terms[0], 0.6)
 
     trial = SimpleNamespace(kept=lambda formulas: kept(*formulas.popitem()), kept_directly=kept, labels=range(12))
-    search = SimpleNamespace(trial=trial, best=lambda *_: ())
+    search = SimpleNamespace(intervention=trial, best=lambda *_: ())
     assert trained._coarser(search, (0, 0), (count,), [], 0.99, 0.6) == (Modulo(count, 6),) * is_period
 
 
@@ -234,10 +234,11 @@ def test_shuffled_words_give_no_formula():
     trial = trial_of(cs.load_model(TWO_BLOCKS), "zoo:even_pairs", 12)
 
     def formulas(words):
-        other = Intervention.of(trial.backend, trial.automaton, words, trial.tested, Budget(), 0)
+        other = Intervention.of(trial.backend, trial.automaton, words, trial.test_count, Budget(), 0)
         other = replace(other, reads=trial.reads, labels=trial.labels, table=trial.table, words=trial.words)
         return [
-            own.formula and str(own.formula) for own in trained.fitted_summaries(other, other.backend, trained.USUAL)
+            own.formula and str(own.formula)
+            for own in trained.fitted_summaries(other, other.backend, trained.DEFAULT_CRITERIA)
         ]
 
     assert formulas(trial.words) == [None, "symbol(1)"]
@@ -274,7 +275,7 @@ def test_many_symbols_give_few_candidates():
 
 def test_a_head_that_the_position_can_stand_in_for_is_not_called_idle(tmp_path):
     """Its one head copies the last symbol, and without that head the model gives one label to all words."""
-    from cachestate.interpret.sentences import along_words
+    from cachestate.interpret.sentences import sample_phrase
 
     eye = np.eye(4)
     weights = {"embed.W_E": eye[[0, 1, 0]], "pos_embed.W_pos": np.zeros((9, 4)), "unembed.W_U": eye[:, 2:]}
@@ -285,7 +286,7 @@ def test_a_head_that_the_position_can_stand_in_for_is_not_called_idle(tmp_path):
     explanation.save(tmp_path / "page.html")
     page, replaced = (tmp_path / "page.html").read_text(), explanation.report["replaced"]
     assert "can stand in for every head" in page and "No head is needed" not in page
-    assert f"{replaced['words']:,} sampled words" in along_words(replaced) in page
+    assert f"{replaced['words']:,} sampled words" in sample_phrase(replaced) in page
 
 
 @pytest.mark.parametrize("is_hit", [False, True])

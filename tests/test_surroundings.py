@@ -67,7 +67,7 @@ def test_each_script_gets_the_files_beside_it(tmp_path, monkeypatch):
 
 def test_a_sweep_whose_workers_are_gone_says_so_and_keeps_its_rows(refused, monkeypatch):
     distributed = pytest.importorskip("distributed")
-    monkeypatch.setattr("cachestate.util.dask_executor.DESERTED_SECONDS", 1)
+    monkeypatch.setattr("cachestate.util.dask_executor.NO_WORKER_SECONDS", 1)
     scripts = [Path(f"{name}.py") for name in "abcdefghij"]
     for script in scripts:
         script.write_text("import time\n\ntime.sleep(0.5)\n")
@@ -81,7 +81,7 @@ def test_a_sweep_whose_workers_are_gone_says_so_and_keeps_its_rows(refused, monk
 
 def test_compiling_goes_on_without_its_helper(monkeypatch):
     monkeypatch.setattr(sys, "executable", "/nowhere/python")
-    with compilation.helped_by("cachestate"):
+    with compilation.precompiling("cachestate"):
         compilation.on_compiling()
         assert cs.verify("zoo:parity", max_length=4).ok
 

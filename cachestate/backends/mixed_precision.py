@@ -66,7 +66,7 @@ def calibrate(exact: Backend, fast: Backend) -> Approximation:
     task = exact.task
     length = min(max(exact.affordable_length(), MIN_CALIBRATION_LENGTH), task.max_length)
     count = int(np.clip(CALIBRATION_WORK / (exact.work_per_word(length) + 1), *CALIBRATION_WORDS))
-    words = random_words(len(task.alphabet), count, length, generator(0, "float32"))
+    words = random_words(len(task.alphabet), count, length, generator(0, "float32"), skewed=False)
     true, approximate = (backend.prefix_logits(words)[:, 1:] for backend in (exact, fast))
     allowance = SAFETY * float((true - approximate).abs().max())
     if not allowance < 1:  # which also catches NaN
