@@ -161,7 +161,7 @@ def test_the_radius_covers_merges_that_are_far_too_wide(unit):
 def test_the_one_wrong_word_in_2_to_the_64(run):
     cs.compile(needle_program(NEEDLE), alphabet="01", max_length=64).save("needle.pt")
     code, out, _ = run("extract", "needle.pt", "--expect", "zoo:parity")
-    assert code == 1 and out.startswith("differs from zoo:parity\n") and f"  wrong:  on {NEEDLE} " in out
+    assert code == 1 and out.startswith("the model differs from zoo:parity\n") and f"  wrong:  on {NEEDLE} " in out
     result = cs.extract("needle.pt", fit="core")
     assert (result.states, result.exact_length, result.counterexample) == (2, 39, tuple(NEEDLE))
     assert [(row.length, row.share, row.samples) for row in result.agreement if row.share < 1] == [

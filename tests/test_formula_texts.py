@@ -68,7 +68,7 @@ def value_of(text, word):
 
 def candidates():
     symbol, along = Symbol(tuple("abc")), TermEvaluator(ints([["abc".index(own) for own in word] for word in WORDS]))
-    plain = plain_terms(symbol, SimpleNamespace(by_weight=[0, 1, 2], attended=[0], offsets=[], places=[]))
+    plain = plain_terms(symbol, SimpleNamespace(by_weight=[0, 1, 2], attended=[0], offsets=[], positions=[]))
     since = [term for term in plain if isinstance(term, Since)]
     earlier = [plain[0], plain[9], *(term for term in plain if term.names and term.size > 3), since[-1]]
     summed = [Modulo(Sum(since[0], since[-1], -1), 3), Sum(Sum(plain[9], since[1], 1), plain[10], -1)]

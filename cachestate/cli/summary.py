@@ -34,7 +34,11 @@ NAMED_STATES = 12
 SHOWN_GROWTH = 14
 VALUES_PAST_RANK, VALUES_WITHOUT_RANK = 3, 12  # singular values shown after the rank, or in all if there is none
 
-ANSWERS = {"agrees": "agrees with", "differs": "differs from", "unsettled": "not settled against"}
+ANSWERS = {
+    "agrees": "the model agrees with {}",
+    "differs": "the model differs from {}",
+    "unsettled": "the model is not settled against {}",
+}
 METHODS = {
     "cascade": "proved from the weights, by merging equal caches",
     "bounds": "proved from the weights, by bounding the logits",
@@ -56,7 +60,7 @@ def summary(result: Result, with_moves: bool = False) -> str:
     """Return everything but the statement. `with_moves` asks for the learned machine's transition table too."""
     run, report, lines = run_of(result), result.report, []
     for (expected, checked), verdict in zip(run.expected, verdicts_of(result)):
-        lines.append(f"{ANSWERS[verdict.status]} {expected.name}")
+        lines.append(ANSWERS[verdict.status].format(expected.name))
         lines += _findings(run, claim_of(run, checked, expected), expected.name)
     lines += _learned(result, run)
     if result.diagnosis is None:  # a small machine fits; "free" lists what the observed words leave undetermined in it
@@ -105,6 +109,8 @@ def _learned(result: Result, run: Run) -> list[str]:
         line += f", {'' if result.expect.isomorphic else 'not '}isomorphic to {run.expected[-1][0].name}"
         if not result.expect.isomorphic and claim.agreeing_words:
             line += f"; it agrees with the model on {claim.agreeing_words}"
+        elif result.expect.isomorphic and claim.result.refutation is not None:
+            line += "; the model follows it apart from its errors"
     lines = [line, *([] if run.expected else _findings(run, claim, None))]
     if run.distance is not None and (run.expected or run.distance is not claim.result.distance):
         lines += _distance(claim, run.distance)
@@ -266,10 +272,10 @@ def _agreement(agreement: Sequence[Agreement], name: str | None, words: str) -> 
     `name` is the specification's, if there is one. `words` is a way of sampling, or the path of a file of words.
     """
     step = -(-len(agreement) // AGREEMENT_ROWS)
-    rows = [["length", "agreement" if name is None else f"agreement with {name}", "95% interval", "from"]]
+    rows = [["length", "agreement" if name is None else f"agreement with {name}", "measured on", "95% interval"]]
     how = SAMPLED_HOW.get(words, f" of {words}")
     for row in dict.fromkeys([*agreement[::step], agreement[-1]]):
         interval = f"{math.floor(1000 * row.low) / 10:g} to {math.ceil(1000 * row.high) / 10:g}%"  # rounded outwards
-        sampled = [interval, counted(row.samples, "sampled word") + how] if row.samples else ["", "every word"]
+        sampled = [counted(row.samples, "sampled word") + how, interval] if row.samples else ["every word", ""]
         rows.append([str(row.length), percentage(row.share), *sampled])
-    return columns(rows)
+    return columns(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows])

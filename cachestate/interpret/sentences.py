@@ -33,7 +33,7 @@ def state_location_sentence(report: dict[str, Any]) -> str | None:
     blocks, vectors = ([row for row in report["swap"] if row["swapped"] == kind] for kind in ("block", "residual"))
     if not blocks:
         return None
-    best, vector = max(blocks, key=lambda row: row["value"]), max(row["value"] for row in vectors)
+    best, vector = max(blocks, key=lambda row: row["value"]), max(vectors, key=lambda row: row["value"])
     block, moved = f"block {best['blocks'][0]}", percent(best["value"])
     if best["value"] < MIN_BLOCK_SHARE and len(blocks) > 1:
         opening = f"The state is spread over the caches of several blocks: when {block}'s is replaced"
@@ -41,8 +41,9 @@ def state_location_sentence(report: dict[str, Any]) -> str | None:
         opening = f"The state is kept {'mostly ' * (best['value'] < 1)}in {block}'s cache: when that is replaced"
     return (
         f"{opening} with the cache of a prefix in another state, {moved} of the later labels on which the two "
-        f"prefixes differ switch to the other prefix's. Replacing only the last position's residual vector, at the "
-        f"best block, switches {percent(vector)} (over {best['words']:,} pairs of words)."
+        f"prefixes differ switch to the other prefix's. For comparison, replacing only the residual vector at the "
+        f"prefix's last position switches {percent(vector['value'])}, at the depth where that switches most "
+        f"(over {best['words']:,} pairs of words)."
     )
 
 
@@ -61,7 +62,7 @@ def ablation_sentence(report: dict[str, Any]) -> str | None:
         f"{percent(replaced['kept'])} of the labels are unchanged "
         + sample_phrase(replaced)
         + (f" ({percent(at_the_end)} at their last symbol)" if at_the_end is not None else "")
-        + f"; with random prefixes instead, {percent(replaced['kept_without'])} are."
+        + f"; in the control, with any prefix of that length and last symbol, {percent(replaced['kept_without'])} are."
     )
 
 

@@ -32,8 +32,8 @@ def warn(message: str) -> None:
 def as_flags(message: str) -> str:
     """Rewrite the keyword arguments in a message as command-line flags.
 
-    Messages write an argument in backticks with an equals sign, such as `max_length=` or `objective="next"`. These become the
-    flags of the same names, followed by the value if there is one.
+    Messages write an argument in backticks with an equals sign, such as `max_length=` or `objective="next"`. These
+    become the flags of the same names, followed by the value if there is one.
     """
 
     def flag(match: re.Match[str]) -> str:

@@ -10,11 +10,15 @@ from cachestate.cli import flags, outputs
 from cachestate.cli.exit_codes import DONE, EXIT, UNSETTLED
 from cachestate.util.files import write_atomically
 
+NAMING_NOTE = "What each head reads. Heads are named BLOCK.HEAD, and t is the current position."
+EXACT_NOTE = (
+    "value(p) is what earlier blocks wrote at position p, source(t) is the position that the head attends to, and\n"
+    "a head's value is what that head reads."
+)
 ABLATION_NOTE = (
-    "Heads are named BLOCK.HEAD. A formula for what a head reads is tested by replacing the head's output with its\n"
-    "output on another prefix that has the same length, the same last symbol and the same value of the formula.\n"
-    "If the formula is right, no label changes. The control takes any prefix of that length and last symbol.\n"
-    "This is measured {sample}."
+    "A formula is tested by replacing the head's output with its output on another prefix that has the same length,\n"
+    "the same last symbol and the same value of the formula. If the formula is right, no label changes. The control\n"
+    "takes any prefix of that length and last symbol. This is measured {sample}."
 )
 
 
@@ -52,8 +56,13 @@ def _heads(report: dict[str, Any]) -> str:
     from cachestate.interpret.page import percent
     from cachestate.interpret.sentences import sample_phrase
 
-    lines = [ABLATION_NOTE.format(sample=sample_phrase(report["replaced"]))] if report["replaced"] else []
-    for row in report["summaries"]:
+    rows = report["summaries"]
+    lines = [NAMING_NOTE] if rows else []
+    if any("value" in f"{row['formula']} {row['text']}" for row in rows):
+        lines.append(EXACT_NOTE)
+    if report["replaced"] and any(row["formula"] is None or "terms" in row for row in rows):
+        lines.append(ABLATION_NOTE.format(sample=sample_phrase(report["replaced"])))
+    for row in rows:
         head = f"head {row['block']}.{row['head']}"
         if row["formula"] is None:
             lines.append(f"{head}: {row['text']} ({percent(row['kept_without'])} of labels unchanged in the control)")

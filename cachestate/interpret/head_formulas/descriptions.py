@@ -130,10 +130,14 @@ def _over_blocks(
     if exact.kind == "offset":
         return value(NOW - exact.number), _fetched(exact, columns, known, joint, f"{exact.number} back")
     if exact.kind == "position":
-        pairs = [f"{position + 1} reads {source + 1}" for position, source in exact.sources if position != source]
+        pairs = [
+            f"position {position + 1} attends to {source + 1}"
+            for position, source in exact.sources
+            if position != source
+        ]
         listed = ", ".join(pairs[:MAX_SOURCES] + ["..."] * (len(pairs) > MAX_SOURCES))
         return value(sympy.Function("source")(NOW)), _fetched(
-            exact, columns, known, joint, f"at a fixed position ({listed})"
+            exact, columns, known, joint, f"at a fixed position ({listed}; any other attends to itself)"
         )
 
     everywhere = np.ones(len(marked), bool)

@@ -101,7 +101,8 @@ def _what_is_proved(certificate: Certificate) -> str:
     where = "" if task.tokens.reads_last else f"; read at the {task.tokens.read_at} token{not_padding}"
     return (
         f"the model and the {automaton.states}-state automaton agree on {words} of up to "
-        f"{task.max_length} symbols, with margin {min(certificate.margins):.3g} in float64\n"
+        f"{task.max_length} symbols, in float64\n"
+        f"margin: at least {min(certificate.margins):.3g} (a certificate claims a little less than the run proved)\n"
         f"token ids: symbols {symbols}, prompt {list(task.tokens.prompt)}, suffix {list(task.tokens.suffix)}{where}\n"
         f"labels: {kind} over {len(task.outputs)} outputs, "
         f"{'among them ' if len(outputs) < len(task.outputs) else ''}{outputs}{unscored}"
