@@ -18,7 +18,7 @@ from cachestate.util.errors import Error, LimitError
 Word = tuple[str, ...]
 State = TypeVar("State", bound=Hashable)
 
-ACCEPT, REJECT, DEAD = "accept", "reject", "dead"  # labels; "dead" is that of a non-DFA's absorbing failure state
+ACCEPT, REJECT, DEAD = "accept", "reject", "dead"  # a DFA's two labels, and the label of any other machine's sink
 SINK_NAME = "sink"  # the name of the state that is added as the target of missing transitions
 MAX_STATES = 100_000  # stops the exploration of a step function or a subset construction that would not end
 MAX_MOVES = 10_000_000  # limits states times symbols, since the table is dense

@@ -18,7 +18,8 @@ from cachestate.automata.words import choose
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 
 NO_LABEL, UNKNOWN_LABEL = -1, -2  # label indices for None, and for a label that is not among the known names
-# The measured costs of sampling, as *work*: the unit of a run's compute budget, about one multiplication.
+# The measured costs of sampling, in *work* (the compute budget's unit, about one multiplication): for each position of
+# a batch, and for each symbol that a word could take there.
 WORK_PER_POSITION, WORK_PER_CHOICE = 1e6, 200
 
 
@@ -39,7 +40,7 @@ class LabelledWords:
         return LabelledWords(self.words, number[self.labels], tuple(names))
 
     def differing(self, automaton: Automaton) -> BoolArray:
-        """Return where [word, position + 1] the automaton's label differs from the stored one, if both exist."""
+        """Return a mask [word, position + 1] of where the stored label and the automaton's both exist and differ."""
         return self.differing_from(automaton.labels, states_along(automaton, self.words))
 
     def differing_from(self, labels: Sequence[str | None], indices: np.ndarray) -> BoolArray:
@@ -55,7 +56,10 @@ def label_numbers(labels: Sequence[str | None], names: Sequence[str]) -> IntArra
 
 
 def label_groups(labels: Sequence[str | None]) -> tuple[list[str], IntArray]:
-    """Return the distinct labels, and the index of each given label among them. None gets the index 0."""
+    """Return the distinct labels, and the index of each given label among them.
+
+    None is listed as "", but gets the index 0.
+    """
     distinct = list(dict.fromkeys(label or "" for label in labels))
     return distinct, label_numbers(labels, distinct).clip(0)
 
@@ -108,7 +112,10 @@ class PathSampler:
     def __init__(
         self, automaton: Automaton, length: int, sink: str | None, end_weights: FloatArray | None = None
     ) -> None:
-        """Count the continuations. With `end_weights` [state], a word is as likely as the weight of its last state."""
+        """Count the continuations.
+
+        With `end_weights` [state], sampling is not uniform but in proportion to the weight of a word's last state.
+        """
         self.start, self.length = automaton.start, length
         self.delta, self.live = np.array(automaton.delta, np.int32), live_states(automaton, sink)
         last = (
@@ -118,12 +125,12 @@ class PathSampler:
         )
         self.continuations = [last]  # [symbols left][state] the number of live continuations, up to a factor
         for _ in range(length):
-            # The tiny term lets a finite language give words longer than its longest live one.
+            # The tiny term keeps sampling possible if no live word is this long, as in a finite language.
             counts = self.continuations[-1][self.delta].sum(1) + 1e-100 * self.live
             self.continuations.append(counts / (counts.max() or 1))
 
     def work(self, count: int) -> float:
-        """Estimate the cost of drawing `count` words, in multiplications."""
+        """Estimate the work of drawing `count` words."""
         return self.length * (WORK_PER_POSITION + WORK_PER_CHOICE * count * self.delta.shape[1])
 
     def draw(self, count: int, rng: np.random.Generator) -> IntArray:
@@ -201,15 +208,15 @@ class PathSampler:
 
 
 def transition_tour(automaton: Automaton, length: int, max_words: int, seed: int) -> IntArray:
-    """Return a greedy transition tour: a few words [word, position] that together take the transitions.
+    """Return a greedy transition tour: a few words [word, position] that together take every transition.
 
-    Every word has `length` symbols, so transitions that only longer words reach are left out. The tour stops early at
-    `max_words` words.
+    However, every word has `length` symbols, so transitions that only longer words reach are left out. The tour also
+    stops at `max_words` words.
     """
     rng, symbols = random.Random(seed), range(len(automaton.alphabet))
     untaken = [set(symbols) for _ in automaton.delta]
     words: list[list[int]] = []
-    for goal, access in reversed(automaton.access_words().items()):
+    for goal, access in reversed(automaton.access_words().items()):  # each state, with a shortest word to it
         while untaken[goal] and len(access) < length and len(words) < max_words:
             word, state = symbol_numbers(automaton.alphabet, access), automaton.start
             drawn = rng.choices(symbols, k=length)

@@ -3,7 +3,8 @@
 In a run, the *backend* computes the model's logits. Its *task* says how the model is read: the alphabet, the tokens
 around a word, and the *readout*, the rule from logits to labels. The *observations* are the model's labels for all
 words up to some length. They come from running the words, or from the *cascade*, which derives them from the weights by
-merging equal key-value caches. A word is *covered* once its label has been found in either way.
+merging equal key-value caches. A word is *covered* once its label has been found in either way. The *expected* machine
+is one that the user gave as a specification, and a `Verdict` says whether the model agrees with such a machine.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ class Result:
     """The machine that was extracted from a model, and how far the model is known to agree with it.
 
     It prints as its `statement`. All members but `expect`, `statement` and `certificate` are about the extracted
-    machine, and most are also keys of `report`. The *range* is the words of up to `max_length` symbols.
+    machine, and most are also keys of `report`. A word is *in range* if it has at most `max_length` symbols.
 
     Attributes:
         fit: How the machine was fitted. An "exact" automaton equals the model on all observed words. A "core" is the
@@ -56,7 +57,8 @@ class Result:
             undetermined.
         exact_length: The model agrees with the machine on every word of up to this many symbols. It is -1 if not even
             the empty word is known to agree.
-        certified_length: The same, as far as there is a proof. It is None without `certify=True`.
+        certified_length: The length up to which a `certificate` proves that agreement, or -1. It is None without
+            `certify=True`.
         counterexample: The shortest known word on which the model and the machine differ, as a tuple of symbols; or
             None.
         agreement: The rates of agreement at lengths past `exact_length`. Each has a `length`, the `share` that agrees,
@@ -128,12 +130,12 @@ class Result:
 
     @property
     def rank(self) -> int | None:
-        """With `fit="hidden"`, the rank of the model's Hankel matrix. Else None, as when its spectrum has no gap."""
+        """The rank of the model's Hankel matrix. None without `fit="hidden"`, or if its singular values have no gap."""
         return self._run.learned.rank
 
     @property
     def singular_values(self) -> list[float]:
-        """With `fit="hidden"`, the singular values of the scaled Hankel matrix, largest first. Empty otherwise."""
+        """With `fit="hidden"`, the singular values of the rescaled Hankel matrix, largest first; else empty."""
         spectrum = self._run.learned.spectrum
         return spectrum.values.tolist() if spectrum else []
 
@@ -150,8 +152,8 @@ class Result:
     def stopped(self) -> str | None:
         """Why not every word in range was covered (run, or labelled by the cascade), or None if all were.
 
-        It is "difference" (the first length that differs is known), "seconds" (the budget ended), "memory", "tolerance"
-        (the error of the cascade's merges could not be bounded any further) or "interrupt".
+        It is "difference" (the shortest length at which model and machine disagree was found), "seconds" (the budget
+        ended), "memory", "tolerance" (on longer words the cascade's merges could change a label) or "interrupt".
         """
         return self._run.stopped
 
@@ -240,11 +242,11 @@ class Result:
     def report(self) -> dict[str, Any]:
         """The result and the options of its run, as JSON data. docs/reference.md lists the keys."""
         run, readout = self._run, self._run.backend.task.readout
-        # A proposal is the cascade's labels for longer words, which it could not prove.
+        # The origin records how the model was loaded. A proposal is the cascade's unproved labels for longer words.
         origin, proposal = origin_of(self._model), run.learned.observations and run.learned.observations.proposal
         gap = origin.conversion_error  # in logits, between the converted weights and the user's original module
         if gap is not None and isinstance(self._model, Transformer):
-            gap = max(gap, run.backend.own.gap)
+            gap = max(gap, run.backend.own.gap)  # the largest such difference that the run itself measured
         report = {
             "format": FORMAT,
             "version": VERSION,
@@ -256,7 +258,7 @@ class Result:
             "stopped": self.stopped,
             "capped": run.capped,  # whether a time limit or a measured speed steered the run
             "max_length": self.max_length,
-            "limited_by": run.backend.task.scope.limited_by,
+            "limited_by": run.backend.task.scope.limited_by,  # what set `max_length`
             "covered_length": run.covered_length,
             "proposed_length": proposal and proposal.length,
             "exact_length": self.exact_length,
@@ -289,7 +291,7 @@ class Result:
 
     def _precision(self) -> dict[str, str | None]:
         """Return the dtype in which the weights are stored, and the one that the result is about."""
-        evaluated = type_name(self._run.backend.own.dtype)
+        evaluated = type_name(self._run.backend.own.dtype)  # `own` is the model's own forward pass
         if not isinstance(self._model, Transformer):
             return {"stored": None, "evaluated": evaluated}
         live = origin_of(self._model).live  # the user's original module, if the weights came from one
@@ -301,7 +303,8 @@ class Result:
         options, task = self._run.options, self._run.backend.task
         vocab = options.vocab or config_of(self._model).vocab or ()
         settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
-        # A multi-label classifier: its label is a set of outputs, which says nothing about the next symbol.
+        # A `Support` label is a set of outputs. It `prunes` if symbols outside the set cannot come next, and otherwise
+        # the model is a multi-label classifier.
         is_set = isinstance(task.readout, Support) and not task.readout.prunes
         return settings | {
             "labels": options.labels or ("set" if is_set else "argmax"),
@@ -316,7 +319,7 @@ class Result:
 
     @property
     def certificate(self) -> dict[str, Any]:
-        """The proof as JSON data, for `check`. It is about the expected automaton if there is one.
+        """The proof as JSON data, for `cachestate.check`. It is about the expected automaton if there is one.
 
         Raises:
             Error: Without `certify=True`, or if the kind of label cannot be certified.
@@ -353,7 +356,10 @@ def verdicts_of(result: Result) -> list[Verdict]:
 
 
 def result_of(model: Model, run: Run, has_source: bool = False) -> Result:
-    """Make the result of a run. With `has_source`, its first expected machine is the source that `verify` was given."""
+    """Make the result of a run.
+
+    With `has_source`, the run's first expected machine is the one that the model was compiled from.
+    """
     learned, checked = run.learned, run.extracted.result
     verdicts = [verdict_of(run, *pair) for pair in run.expected]
     if verdicts:
@@ -384,12 +390,13 @@ def result_of(model: Model, run: Run, has_source: bool = False) -> Result:
 def _undetermined(run: Run) -> list[str]:
     """Return what the observed words leave undetermined in a machine of this size.
 
-    That is any of "moves" (the transitions) and "start" (the start state's label), or "probabilities" for a machine
-    that was learned from them.
+    That is any of "moves" (the transitions) and "start" (the start state's label). For a machine that was learned
+    from probabilities, it is always "probabilities".
     """
     task, fitted, observations = run.backend.task, run.learned.fitted, run.learned.observations
     if fitted is None or observations is None:
         return ["probabilities"]
+    # `has_empty` says whether the model labels the empty word. `cover` is the smallest automaton for the labels.
     no_word_has_a_label = not task.has_empty and not observations.length and len(task.outputs) > 1
     return ["moves"] * (not fitted.cover.moves_fixed) + ["start"] * (
         not fitted.cover.start_fixed or no_word_has_a_label

@@ -10,6 +10,7 @@ from cachestate.util.errors import Error, warn
 from cachestate.util.files import PathLike, errors_prefixed_with, read_text, write_atomically
 
 # Each table maps an extension to "module.function". Modules are imported on use, since some need a large library.
+# ".jff" is JFLAP's format, ".att" is AT&T text, and ".txt" is that of the PAutomaC competition.
 READERS = {
     ".json": "json_file.read",
     ".dot": "dot_reader.read",
@@ -31,7 +32,7 @@ WEIGHTED_WRITERS = {
     ".dot": "picture.weighted_dot",
     ".gv": "picture.weighted_dot",
 } | PICTURES
-LAYOUTS = "auto", "circle", "line"
+LAYOUTS = "auto", "circle", "line"  # how a picture arranges the states
 WITHOUT_EMISSIONS = ".jff", ".att"  # formats that cannot store a machine's `emissions`, its next-symbol probabilities
 
 

@@ -2,7 +2,8 @@
 
 A file has four sections of probabilities: I(state) to start in a state, F(state) to stop there, S(state, symbol) to
 emit a symbol if it does not stop, and T(state, symbol, target) to move after that symbol. A word that stops is
-continued with the symbol `END`, written `<eos>`, for ever. A `Move` is a transition of the hidden Markov model.
+continued with the symbol `END`, written `<eos>`, for ever. A `Move` is a transition of the hidden Markov model: its
+source, the symbol that it emits, its target, and its probability.
 """
 
 import re

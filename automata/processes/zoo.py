@@ -24,7 +24,7 @@ def rrxor() -> WeightedAutomaton:
 
 def mess3() -> WeightedAutomaton:
     """three hidden states that switch with x = 0.05 and emit with a = 0.85 (Marzen and Crutchfield 2017)"""
-    x, a = 0.05, 0.85
+    x, a = 0.05, 0.85  # the probabilities of moving to each other state, and of emitting the new state's number
     moves = [
         Move(
             state, str(symbol), target, (1 - 2 * x if target == state else x) * (a if symbol == target else (1 - a) / 2)
@@ -48,7 +48,7 @@ def _stationary(alphabet: Sequence[str], moves: Sequence[Move]) -> WeightedAutom
     """Build a hidden Markov model that starts in its stationary distribution.
 
     With the transition matrix T, a distribution p with p T = p and a sum of 1 solves p (I - T + J) = j, where J and j
-    are a matrix and a vector of ones. `machine.final` is such a vector.
+    are a matrix and a vector of ones. T is the sum of the symbols' `matrices`, and the final weights serve as j.
     """
     machine = from_moves(alphabet, {moves[0].source: 1.0}, moves)
     system = np.eye(machine.states) - machine.matrices.sum(0) + 1

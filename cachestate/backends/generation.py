@@ -4,7 +4,8 @@ The probabilities after a word are the softmax of the logits of the alphabet's s
 its first symbol is not predicted (`task.has_empty` is false), and counts as uniformly distributed.
 
 A *backend* computes the model's logits, and charges the computation to a budget. Its *task* gives the alphabet, the
-tokens around a word, and the names of the outputs. A *path* is one word that is being generated.
+fixed tokens around a word (those after it are the *suffix*), the names of the outputs, and the *readout*, which turns
+logits into a label. A *path* is one word that is being generated.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.budget import Budget
 from cachestate.util.errors import Error, warn
 
-BATCHES = 4  # so many batches of paths are generated together, since many share a prefix, which is run only once
+BATCHES = 4  # batches' worth of paths that are generated together; paths that share a prefix take only one row
 TRIAL_WORDS, TRIAL_LENGTH = 4, 6  # for `warn_if_top_symbols_tie`; few enough to cost nothing beside a run
 # A warning is given if the second symbol has over 85% of the top symbol's probability after over 25% of prefixes.
 TIE_RATIO, TIE_SHARE = 0.85, 0.25
@@ -33,7 +34,7 @@ Pick = Callable[[int, FloatArray], np.ndarray]
 
 
 def is_language_model(task: Task) -> bool:
-    """Return whether the task reads next-symbol predictions: every symbol is an output, at the word's last token."""
+    """Return whether the model predicts the next symbol: every symbol is an output, read at the word's last token."""
     return not task.tokens.suffix and task.tokens.read_at == "last" and set(task.alphabet) <= set(task.outputs)
 
 
@@ -63,11 +64,11 @@ def probabilities_of(task: Task, logits: Tensor) -> FloatArray:
 def probabilities_after(backend: Backend, words: IntArray, budget: Budget) -> FloatArray:
     """Return the next-symbol probabilities [word, symbol] after each word."""
     is_predicted = backend.task.has_empty or words.shape[1] > 0
-    return probabilities_of(backend.task, backend.word_logits(words, budget) * is_predicted)
+    return probabilities_of(backend.task, backend.word_logits(words, budget) * is_predicted)  # zero logits are uniform
 
 
 def warn_if_top_symbols_tie(backend: Backend) -> None:
-    """Warn if a language model is read by argmax, and its two likeliest symbols are often nearly tied.
+    """Warn if a language model's label is its top symbol, and its two likeliest symbols are often nearly tied.
 
     The top symbol then follows the noise of training, and so would the extracted states.
     """
@@ -107,12 +108,12 @@ class Decoding:
         if length:
             state = backend.decode(state, words, length, budget)
         else:
-            budget.spend(backend.words_work(1, 0))
+            budget.spend(backend.words_work(1, 0))  # the cost of running one empty word
         logits = backend.logits(state) * (backend.task.has_empty or length > 0)
         return Decoding(backend, length, state, probabilities_of(backend.task, logits))
 
     def steps(self, rows: np.ndarray, pick: Pick, budget: Budget) -> Iterator[tuple[np.ndarray, FloatArray]]:
-        """Generate one continuation of each of those rows, a symbol at a time and without end.
+        """Generate one continuation of each word whose index is in `rows`, a symbol at a time and without end.
 
         Continuations that are equal so far share one row of the backend's state.
 
@@ -152,4 +153,5 @@ def generate(backend: Backend, total: int, length: int, pick: Pick, budget: Budg
 
 def paths_at_once(backend: Backend, length: int) -> int:
     """Return how many words of that final length to generate together."""
+    # `batch_rows` is the batch size for adding one token to inputs of that many tokens.
     return BATCHES * backend.cost.batch_rows(1, backend.task.encoding.token_count(length))

@@ -1,11 +1,12 @@
 """Activation patching on the key-value cache, to find which part of it holds the automaton's state.
 
-Part of one prefix's cache is replaced with that of a *source* prefix, which is in another state. The model then reads a
-continuation. If the patched part holds the state, the labels are those that would have followed the source.
+Part of one prefix's cache is replaced with that of a *source* (or *donor*) prefix, which is in another state. The model
+then reads a continuation. If the patched part holds the state, the labels are those that would have followed the
+source.
 
 The *backend* runs the model. Its *task* has the fixed tokens before and after every word (the *prompt* and the
 *suffix*), and the *readout* that turns logits into labels. Only *live* prefixes are used: those outside the automaton's
-rejecting sink, whose label is `user_sink`.
+rejecting sink. The task's `user_sink` is the label that marks this sink, or None if there is no sink.
 """
 
 from collections.abc import Iterable, Sequence
@@ -104,10 +105,11 @@ def swap_table(
     Only those positions of the continuation count at which the unpatched model labels the two prefixes differently.
 
     Returns:
-        A row of the JSON report for each part, with the share and its interval. The key "swapped" says what was
-        patched: the cache of a "block", of a "head" or of a "span" of positions, or the "residual" vector that enters a
-        block at the last position. There are no rows if no sampled pair of prefixes leads to different labels, or if
-        the model is not causal or does not answer at its last token.
+        A row of the JSON report for each part, with the fraction of those positions that get the source's label, and
+        its confidence interval. The key "swapped" says what was patched: the cache of a "block", of a "head" or of a
+        "span" of positions, or the "residual" vector that enters a block at the last position. There are no rows if no
+        sampled pair of prefixes leads to different labels, or if the model is not causal or does not answer at its last
+        token.
 
     Raises:
         OutOfTime: If the budget's time runs out.
@@ -116,7 +118,7 @@ def swap_table(
     length, sink = min(PREFIX, backend.task.max_length - ahead), backend.task.user_sink
     if not ahead or not backend.has_cache or not blocks:
         return []
-    count = min(PAIRS, 4 * backend.cost.batch_rows(length + ahead, length + ahead))
+    count = min(PAIRS, 4 * backend.cost.batch_rows(length + ahead, length + ahead))  # at most four batches of words
     words, sources = (PathSampler(automaton, length + ahead, sink).draw(2 * count, rng) for _ in range(2))
     sources[:, length:] = words[:, length:]
     states, source_states = states_along(automaton, words), states_along(automaton, sources)
@@ -128,7 +130,8 @@ def swap_table(
     residuals: list[Tensor] = []
     original_cache = backend.network.run(backend.prompted(words[rows, :length]))[1]
     source_cache = backend.network.run(backend.prompted(sources[rows, :length]), residuals=residuals)[1]
-    # The attention mask for the continuation, with a copy of the suffix after each of its symbols.
+    # The attention mask for the continuation. A copy of the suffix branches off after each of its symbols, so that one
+    # forward pass gives the label at every position.
     layout = TreeAttention.chain(ahead, len(backend.task.tokens.suffix), backend.device)
     table = LabelTable(backend.task.readout.known_labels)  # gives each label an index
 
@@ -167,7 +170,7 @@ def swap_table(
         *(cache_row("head", blocks=[b], heads=[h]) for b, h in heads),
         *(
             cache_row("span", blocks=part, positions=span)
-            for part in [range(len(blocks)), *([b] for b in block_indices[:8])]
+            for part in [range(len(blocks)), *([b] for b in block_indices[:8])]  # in all blocks, and then in each
             for span in spans
         ),
         *(

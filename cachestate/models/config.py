@@ -30,8 +30,8 @@ CHOICES: dict[str, tuple] = {
     "embedding_norm": (True, False),
     "final_norm": (True, False),
 }
-BOS = "<bos>"
-UNLIMITED_POSITIONS = 65_536  # the context length assumed for a model that states none; no test reaches it
+BOS = "<bos>"  # the start token
+UNLIMITED_POSITIONS = 65_536  # the context length assumed for a model that states none; far above any word tried
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Config:
     outputs: tuple[str, ...] | None = None  # the names of the logits; None if the outputs are the tokens
     alphabet: tuple[int, ...] | None = None  # token ids; None for all but the prompt and the special tokens
     prompt: tuple[int, ...] | None = None  # token ids; None for <bos> if the vocabulary has it
-    suffix: tuple[int, ...] | None = None
+    suffix: tuple[int, ...] | None = None  # token ids
     special: tuple[int, ...] | None = None  # tokens that are left out of the default alphabet
     read_at: str = "last"  # the position whose logits label a word: "last", "first", or the "mean" of all
     pad_token: int | None = None  # "last" then means the last token that is not this one
@@ -54,20 +54,20 @@ class Config:
     numerical_output: bool = False  # the single output is a number, not a logit
     multi_label: bool = False  # a word's label is the set of outputs with a positive logit
     act_fn: str = "relu"
-    normalization_type: str | None = None
-    eps: float = 1e-5
+    normalization_type: str | None = None  # LayerNorm ("LN") or RMSNorm; the kinds that end in "Pre" have no weights
+    eps: float = 1e-5  # of the norms
     attention_dir: str = "causal"
-    positional_embedding_type: str = "standard"
-    n_ctx: int | None = None
-    rotary_dim: int | None = None
+    positional_embedding_type: str = "standard"  # "standard" is a learned table
+    n_ctx: int | None = None  # the context length
+    rotary_dim: int | None = None  # how many of a head's dimensions are rotated
     rotary_base: float = 10_000.0
-    rotary_adjacent_pairs: bool = False
+    rotary_adjacent_pairs: bool = False  # rotate dimension 2i with 2i + 1, instead of one half with the other
     n_key_value_heads: int | None = None
     gated_mlp: bool = False
-    parallel_attn_mlp: bool = False
-    post_norm: bool = False  # ln1 and ln2 follow the residual additions, instead of preceding attention and the MLP
-    embedding_norm: bool = False  # ln_embed follows the sum of the token and position embeddings
-    final_norm: bool = True
+    parallel_attn_mlp: bool = False  # attention and the MLP both read the block's input
+    post_norm: bool = False  # a block's norms follow the residual additions, and do not precede attention and the MLP
+    embedding_norm: bool = False  # a norm follows the sum of the token and position embeddings
+    final_norm: bool = True  # a norm precedes the unembedding, if the model has norms
     head_act_fn: str | None = None  # the activation of a classification head's hidden layer, before the unembedding
     window_size: int | None = None  # a sliding window: a query attends to this many positions, including its own
     local_blocks: tuple[int, ...] | None = None  # the blocks that have the window; None for all
@@ -105,7 +105,7 @@ def _checked(key: str, value: Any) -> Any:
         if not isinstance(value, list | tuple) or not all(type(token) is int for token in value):
             raise Error(f"config {key} must be a list of {'block numbers' if key == 'local_blocks' else 'token ids'}")
         return tuple(value)
-    is_integer = getattr(Config, key) is None
+    is_integer = getattr(Config, key) is None  # the remaining keys are numbers, and the floats all have defaults
     if not isinstance(value, int if is_integer else int | float) or not 0 <= value < math.inf:
         raise Error(f"config {key} = {value!r} must be a {'whole ' * is_integer}number, and not negative")
     return value

@@ -3,7 +3,8 @@
 The evidence is the *growth*, the number of states that the words up to each length need, and the rank of the Hankel
 matrix of the model's probabilities. The option `fit` chooses the machine to learn: "hidden" is a weighted automaton
 from spectral learning, "probabilistic" is a PDFA, and the others are automata that are fitted to the model's labels. A
-`Backend` computes the model's logits, and its `Task` holds the alphabet and the greatest length of a word.
+`Backend` computes the model's logits, and its `Task` holds the alphabet and the greatest length of a word. `Learned` is
+the learner's result, and the `Schedule` gives each step's share of the budget.
 """
 
 from contextlib import suppress
@@ -20,11 +21,11 @@ from cachestate.util.errors import LimitError
 from cachestate.verification.schedule import Schedule
 
 LOW_RANK, SHORT_RANGE, NO_STRUCTURE, OUT_OF_BUDGET = "low rank", "short range", "no structure", "out of budget"
-# The budget for seeking a low rank, in work (about one multiplication each). The Hankel matrix takes under a third.
+# The budget for seeking a low rank, in units of about one multiplication. The Hankel matrix takes under a third of it.
 RANK_WORK = 12 * WORK_PER_SECOND
 MIN_LENGTH, MIN_WORDS = 4, 256  # the least length, and the fewest words of that length, for a pattern to show
-# Growth is slow if doubling the length multiplies the states by at most this. Two counters grow so, and a lookup table
-# far faster.
+# Growth is slow if doubling the length multiplies the states by at most this. A machine with two counters is at this
+# limit, and one that memorises every word is far above it.
 SLOW_GROWTH = 4
 
 
@@ -33,8 +34,9 @@ class Diagnosis:
     """Why no small machine fits. The fields are those of `diagnosis` in the JSON report.
 
     Attributes:
-        case: "low rank" (a weighted automaton should fit), "short range" (the words were too short to tell), "no
-            structure" (neither of those), or "out of budget" (the run ended before there was a machine).
+        case: "low rank" (a weighted automaton should fit), "short range" (the words were too short to show
+            whether the states are finitely many), "no structure" (neither of those), or "out of budget" (the run ended
+            before there was a machine).
         rank: The rank of the model's Hankel matrix, if a low one was found.
         advice: What was seen, and which option to try next.
     """
@@ -46,7 +48,7 @@ class Diagnosis:
 
 def diagnose(backend: Backend, learned: Learned, options: Options, schedule: Schedule, budget: Budget) -> Diagnosis:
     """Tell from the growth of the number of states, and from the rank of the Hankel matrix, why no machine fits."""
-    task, by_labels = backend.task, learned.fitted is not None
+    task, by_labels = backend.task, learned.fitted is not None  # only an automaton for labels sets `fitted`
     if learned.is_cut_short:
         return Diagnosis(OUT_OF_BUDGET, learned.rank, "the run ended before there was a machine; raise `seconds=`")
     if learned.fit == "hidden":
@@ -58,7 +60,8 @@ def diagnose(backend: Backend, learned: Learned, options: Options, schedule: Sch
 
     untried = '; `fit="hidden"` looks for a low rank' * (is_language_model(task) and not is_sought)
     growth, length = learned.growth, len(learned.growth) - 1
-    # A PDFA is "adequate" if its states stopped growing. If it still does not fit, it merged prefixes that differ.
+    # For a PDFA, `is_adequate` means that the number of states stopped growing. If it still does not fit, then it
+    # merged prefixes that predict the next symbol alike but differ later ("drift apart" below).
     is_growing = by_labels or not learned.is_adequate
     if _is_too_short(task, length) or (is_growing and growth[-1] <= SLOW_GROWTH * growth[length // 2]):
         why = f"words of up to {length} symbols are too short to tell whether the number of states is finite"
@@ -74,7 +77,7 @@ def diagnose(backend: Backend, learned: Learned, options: Options, schedule: Sch
 def _rank(backend: Backend, options: Options, schedule: Schedule, budget: Budget) -> tuple[bool, int | None]:
     """Return whether a low rank was sought, and the rank if one was found.
 
-    It is sought only for a language model, and only if the budget pays for sampling the fewest words that it needs.
+    It is sought only for a language model, and only if the budget pays for the smallest useful sample of its words.
     """
     if is_language_model(backend.task) and min_corpus_work(backend) < budget.work:
         with suppress(OutOfTime, LimitError):

@@ -1,11 +1,12 @@
-"""Chooses the engine that observes a model's labels on all words up to some length.
+"""Chooses the engine that finds a model's *label* (its answer) for every word up to some length.
 
 The *cascade* derives the labels from the weights, by merging equal key-value caches head by head. By default it is used
 if it supports the model and its merges provably change no label. Otherwise the *tree* engine runs the model on a prefix
 tree of words. Labels that the cascade finds but cannot prove are kept as a *proposal*, which may suggest an automaton.
 
-A `Backend` computes the model's logits, a `Behaviour` holds the label of every word up to a length, and a word's
-*margin* is the gap in logits between its label and the next best. The `Schedule` gives each step's share of the budget.
+A `Backend` computes the model's logits, and a word's *margin* is the gap in logits between its label and the next best.
+`Observations` hold the labels of all words up to a `length` (their `behaviour`), the smallest margin, and the reason
+why the engine `stopped` early, if it did. The `Schedule` gives each step's share of the budget.
 """
 
 from collections.abc import Iterator
@@ -31,10 +32,11 @@ def observe(
     """Yield observations of the model, each for longer words than the one before.
 
     The cascade yields once. The tree yields short words first, and goes deeper only if the caller asks for another
-    item. It takes at most `tree_share` of the remaining budget.
+    item. The tree takes at most `tree_share` of the remaining budget.
     """
-    exact = backend.exact  # a `ReferenceBackend` if the weights are available, which it holds in float64
+    exact = backend.exact  # a `ReferenceBackend`, which runs the weights in float64, if they are available
     cascaded = CascadeResult(None, None)  # the proved observations, and the proposal
+    # Why the cascade cannot be used, or None. It completes the phrase "a model with ..." in the warning below.
     reason = unsupported_feature(exact) if isinstance(exact, ReferenceBackend) else "no weights that can be read"
     if isinstance(exact, ReferenceBackend) and options.engine != "tree" and reason is None:
         try:
@@ -76,9 +78,10 @@ def observe(
 def _from_tree(
     tree: PrefixTree, options: Options, schedule: Schedule, budget: Budget, share: float
 ) -> Iterator[Observations]:
-    """Yield the labels of short words, and then of as many words as the budget allows.
+    """Yield the labels of up to `schedule.short_words` short words, and then of as many words as the budget allows.
 
-    The first step is skipped for `fit="exact"`, whose automaton should equal the model on as many words as possible.
+    The two steps together take at most `share` of the budget. The first is skipped for `fit="exact"`, which asks for an
+    automaton that equals the model on as many words as possible.
     """
     reached = -1
     if options.fit != "exact":
@@ -92,7 +95,10 @@ def _from_tree(
 
 
 def _found_nothing_to_merge(observations: Observations) -> bool:
-    """Return whether the cascade ran out of memory at a length with so few words that the tree can run them all."""
+    """Return whether the cascade ran out of memory at a length with so few words that the tree can run them all.
+
+    That suggests that hardly any caches were equal.
+    """
     return observations.stopped == "memory" and has_few_words(len(observations.behaviour.alphabet), observations.length)
 
 

@@ -1,14 +1,18 @@
-"""One run of the pipeline: learn a machine from a model, and verify it and any machines that the user expects.
+"""One run of the pipeline: learn a machine from a model, and verify the model against it.
 
-If no small machine fits the model, the run also diagnoses why. A *backend* computes the model's logits. A
-`MixedPrecisionBackend` runs most words quickly, in float32 if that pays, and holds two slower ways: `exact`, the
-weights in float64 or else the user's function, and `own`, the model's own forward pass, which decides near ties. Its
-*task* says how the model is read: the alphabet, the rule from logits to labels, and the *scope*, all words up to a
-maximum length. The `Schedule` gives each stage's share of the budget, which counts time and *work* (about one
-multiplication each).
+The model is also verified against any *expected* machines, which the user supplies as specifications. If no small
+machine fits the model, the run diagnoses why. The `Schedule` gives each stage's share of the budget, which counts time
+and *work* (in units of about one multiplication).
 
-Labels are observed by one of two *engines*. The "cascade" derives them from the weights, by merging equal key-value
-caches, and the "tree" runs a prefix tree of words.
+A *backend* computes the model's logits. A `MixedPrecisionBackend` runs most words quickly, in float32 if that pays. It
+also holds two slower ways: `exact` runs the weights in float64, or else the user's function, and `own` is the model's
+own forward pass, which decides near ties (`definitive` is its backend). The backend's *task* says how the model is
+read: the alphabet, the rule from logits to labels, and the *scope*, all words up to a maximum length.
+
+The *observations* are the model's labels for all words up to some length, from one of two *engines*. The "cascade"
+derives them from the weights, by merging equal key-value caches, and the "tree" runs a prefix tree of words. In the
+result of a check, all words up to `exact_length` agree, all up to `compared_length` were compared, and `differing`
+holds the lengths at which some word disagrees.
 """
 
 import math
@@ -47,13 +51,13 @@ class Run:
     backend: MixedPrecisionBackend
     options: Options
     schedule: Schedule
-    learned: Learned
+    learned: Learned  # the learner's `machine`, if any; `is_cut_short` if time ran out before there was one
     extracted: Checked  # the model against the learned machine
     expected: list[tuple[Expected, Checked]]  # each expected machine, and the model against it
     distance: Distance | None  # of the model from the learned machine, if that has probabilities
     diagnosis: Diagnosis | None  # None if the learned machine fits
     capped: bool  # whether a time limit or a measured speed steered the run, so that a rerun may give another result
-    seconds_left: float | None
+    seconds_left: float | None  # None without a time limit
     was_interrupted: bool
 
     @property
@@ -63,17 +67,17 @@ class Run:
 
     @property
     def main_by_labels(self) -> Checked:
-        """The same, but passing over expected machines that are compared by their probabilities."""
+        """Like `main`, but skipping expected machines that are compared by probabilities (with no `hypothesis`)."""
         return [self.extracted, *(checked for _, checked in self.expected if checked.hypothesis is not None)][-1]
 
     @property
     def engine(self) -> str:
-        """The engine that observed the labels, or "futures" if the machine was learned from probabilities."""
+        """The engine that observed the labels, or "futures" if the machine was learned from sampled continuations."""
         return "futures" if self.learned.observations is None else self.learned.observations.engine
 
     @property
     def covered_length(self) -> int:
-        """The length up to which every word was *covered*: run, or labelled by the cascade. It need not agree."""
+        """The length up to which every word was *covered* (run, or labelled by the cascade), agreeing or not."""
         if (observations := self.learned.observations) is None:
             return self.extracted.result.compared_length
         return max([observations.length, *(enumeration.length for enumeration in self._enumerations)])
@@ -86,7 +90,10 @@ class Run:
 
     @property
     def stopped(self) -> str | None:
-        """Why `covered_length` is short of the scope, as `Result.stopped` describes; None if it is not."""
+        """Why `covered_length` is short of the scope, or None if it is not.
+
+        The reason is "interrupt", "difference" (see below), "seconds" (the budget ended), or the engine's own.
+        """
         learned, result = self.learned, self.main_by_labels.result
         if self.backend.task.scope.is_covered_by(self.covered_length) or not (learned.machine or learned.is_cut_short):
             return None
@@ -138,7 +145,7 @@ def run_pipeline(
     if options.fit in PROBABILISTIC_FITS:
         require_language_model(backend.task, f'`fit="{options.fit}"`')
     elif all(one.compares_probabilities for one in expected):
-        with evaluating():
+        with evaluating():  # without gradients or floating-point warnings
             warn_if_top_symbols_tie(backend.exact)
 
     with executor_for(options.scheduler) as executor, deferred_interrupt():
@@ -154,9 +161,9 @@ def run_pipeline(
                 warn("on some words float32 is too far from float64 in this model, so float64 takes its place")
                 backend = backend.without_float32()
             except LogitMismatch as mismatch:
-                if mismatch.is_rounding:  # so allow for more rounding
+                if mismatch.is_rounding:  # the logits differ only by rounding, so allow for a gap of that size
                     backend = backend.with_error(mismatch.gap)
-                elif isinstance(backend.exact, CallableBackend):
+                elif isinstance(backend.exact, CallableBackend):  # a black box, which was taken to be causal
                     backend = _without_shared_passes(backend.exact)
                 else:
                     raise
@@ -173,8 +180,8 @@ def run_once(
 ) -> Run:
     """Learn, and then verify.
 
-    Each machine, learned or expected, brings an equal part of the budget. The learned one pools its part with those of
-    the expected automata that are compared by their labels.
+    The budget has an equal part for each machine, learned or expected. The learned machine and the expected automata
+    that are compared by labels are verified together, so they share their parts.
     """
     task = backend.task
     settings = Settings(  # the verifier's inputs, from the user's options
@@ -200,7 +207,7 @@ def run_once(
         extracted, by_labels = check_labels(backend, learned.fitted, automata, schedule, settings, for_labels)
     if (machine := learned.machine) is not None and (task.emissions or learned.fitted is None):
         if isinstance(machine, Automaton) and not task.has_empty:
-            machine = without_empty_word(machine)  # whose label the model never gave
+            machine = without_empty_word(machine)  # the model gives the empty word no label
         part = for_learned.within(work=reserved) if task.emissions else for_learned.part(schedule.distance_share)
         measured = check_distribution(backend, machine, schedule, settings, part)
         extracted, distance = extracted if learned.fitted else measured, measured.result.distance
@@ -225,6 +232,7 @@ def run_once(
         expected=list(zip(expected, checks)),
         distance=distance,
         diagnosis=diagnosis,
+        # `is_timed` means that a backend's estimates of work rest on a timing.
         capped=budget.capped or backend.exact.cost.is_timed or backend.definitive.cost.is_timed,
         seconds_left=budget.seconds_left,
         was_interrupted=INTERRUPT_REQUESTED.is_set(),
@@ -234,9 +242,10 @@ def run_once(
 def _fits(learned: Learned, result: CheckResult, tolerance: float) -> bool:
     """Return whether the learned machine explains the model.
 
-    An automaton that was fitted to labels does if its learner says so, or if it agrees on the whole scope. A machine
-    with probabilities must satisfy its learner too, and the prefixes after which it is more than `tolerance` from the
-    model (in total variation) may hold at most a share `tolerance` of the model's probability.
+    `is_adequate` is false if the learner itself found that no small machine does. An automaton for labels fits if it
+    is adequate, or agrees on the whole scope. A machine with probabilities must be adequate and also close: the
+    prefixes after which it is more than `tolerance` from the model, in total variation, must have a probability of at
+    most `tolerance` under the model.
     """
     if learned.fitted is not None:
         return learned.is_adequate or result.is_exact

@@ -1,8 +1,11 @@
 """The frontier of branch and bound: the stack of regions (sets of words) that are still to be bounded.
 
-A region is a set of paths through the *trellis*, the layered DAG of all words, with one box per transformer block
-around the attention output. *Propagating* it computes its abstract activations, and *fits* the boxes to them. Children
-that differ from their parent only in the last block's box reuse the parent's activations.
+A region is a set of paths through the *trellis*, the layered DAG of all words. For each transformer block it also has a
+box, in which the attention output at the last token must lie. *Propagating* a region computes its abstract activations
+(sets that enclose those of all its words), and *fits* each box: shrinks it around the outputs that can occur.
+
+Each region is a `node` of a binary search tree, below an unsplit `root`. A split gives it two children, and those that
+differ from their parent only in the last block's box reuse the parent's activations.
 """
 
 from __future__ import annotations
@@ -25,10 +28,10 @@ class Activations:
     """The abstract activations of a batch, up to the attention of its last block. A row is one propagated region."""
 
     words: FloatArray  # [row] the number of paths through the trellis, ignoring the boxes
-    is_empty: BoolArray  # [row]
+    is_empty: BoolArray  # [row] whether it is known to contain no word
     streams: Sequence[Zonotope]  # [block] the residual stream that enters it
-    outputs: Sequence[Zonotope]  # [block except the last] its output, before order reduction
-    attention: Sequence[Attention]  # [block]
+    outputs: Sequence[Zonotope]  # [block except the last] its output, before the zonotope's generators are reduced
+    attention: Sequence[Attention]  # [block] the bounds on its attention
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ Batch = Regions | PropagatedBatch
 class Frontier:
     """A stack of batches. The search is depth first, so few regions wait at once.
 
-    Propagated batches are popped before plain ones, since they hold much memory.
+    Propagated batches hold much memory, so they are popped before the batches in `regions`, which have no activations.
     """
 
     regions: list[Regions] = field(default_factory=list)
@@ -88,9 +91,10 @@ class Frontier:
             self.regions.append(batch.regions if isinstance(batch, PropagatedBatch) else batch)
 
     def push_children(self, batch: PropagatedBatch, forest: Forest) -> None:
-        """Add the children of the regions that are not empty, and that are split in the `forest` of search trees."""
+        """Add the two children of each non-empty region that has a split in `forest`, which holds the search trees."""
         split = batch[np.flatnonzero(forest.is_split(batch.regions.node) & ~batch.is_empty)]
         children = PropagatedBatch(split.regions.children(forest), split.activations, split.row.repeat(2))
+        # A child can keep its parent's activations only if the split left the boxes of all blocks fitted.
         is_fitted = children.regions.fitted_blocks == len(batch.activations.streams)
         self.push(children.regions[np.flatnonzero(~is_fitted)])
         self.push(children[np.flatnonzero(is_fitted)])

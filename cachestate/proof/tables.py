@@ -1,7 +1,9 @@
 """Tables of boxes that bound each block's keys and values on all words at once: an abstract key-value cache.
 
 The words are the paths of the `Trellis`, a layered DAG whose edges have *letters* (symbol indices, or a mark for a
-fixed token). A *region* is a set of such paths, with a box around each block's attention output at the last token.
+fixed token). Each vertex has a *stage*: the automaton's state, with progress through any fixed tokens after the word. A
+*region* is a set of such paths, with a box around each block's attention output at the last token. A *split* divides a
+region in two, by the letter at one position or by bisecting a box.
 
 In the first block, keys and values depend only on position and token. For a later block, the words that take one edge
 form a region, which is split into *pieces* on which the earlier blocks are nearly linear. The pieces that share their
@@ -33,7 +35,7 @@ from cachestate.proof.trellis import Trellis
 from cachestate.util.arrays import FloatArray
 from cachestate.util.budget import Budget, OutOfTime
 
-MAX_WINDOW, MAX_CELL_DEPTH = 12, 12  # each increment may double a table's size
+MAX_WINDOW, MAX_CELL_DEPTH = 12, 12  # the limits of a `Resolution`; each increment may double a table's size
 POSITIONS_AT_ONCE = 8  # the pieces of this many positions share batches, and are held until they are merged into cells
 
 
@@ -41,34 +43,34 @@ POSITIONS_AT_ONCE = 8  # the pieces of this many positions share batches, and ar
 class FrameHint:
     """The stored description of a `Frame`, the coordinate system in which a later block's keys and values are boxed."""
 
-    origin: FloatArray  # [head, d_head]
+    origin: FloatArray  # [head, d_head] subtracted from all keys, which does not change the attention
     keys: FloatArray  # [head, direction, d_head] the leading axes, to be completed to an orthonormal basis
-    values: FloatArray
+    values: FloatArray  # the same for the values
 
 
 @dataclass(frozen=True)
 class Resolution:
-    """The resolution of the later blocks' tables. Any choice is sound."""
+    """How finely the tables of the blocks after the first tell words apart. Any choice is sound."""
 
     length: int  # of the longest words
     window: int  # the number of recent letters that an edge determines, including its own
     cell_depth: int  # the number of leading splits that separate cells
-    by_head: bool = False  # give each head its own box; only for models of one block
+    by_head: bool = False  # give each head's output its own box in a region; only for models of one block
 
 
 @dataclass(frozen=True)
 class Pieces:
-    """The inputs that some regions give to a block. `query`, `key` and `value` have a set for each head and region."""
+    """The inputs that some regions give to a block. `query`, `key` and `value` have a zonotope per head and region."""
 
     batch: PropagatedBatch  # the regions, with their bounds in the earlier blocks
     output: Zonotope  # of the block before
-    noises: int  # the number of leading noise symbols below that come from boxes; the rest are approximation error
+    noises: int  # how many leading generators of the next three fields come from boxes, not from approximation error
     query: Zonotope
     key: Zonotope
     value: Zonotope
 
 
-# Given a block and its pieces, returns the pieces to split, each as its node in the trees of splits, with its split.
+# Given a block and its pieces, returns a pair for each piece to split: its node in `Tables.forest`, and the split.
 Refine = Callable[[int, Pieces], list[tuple[int, Split]]]
 
 
@@ -76,6 +78,7 @@ class Tables:
     """The tables of all blocks, with the splits of their edges. Later blocks' tables are filled by `extend`.
 
     `backend` holds the model and says which tokens stand for a word. `moves` holds the automaton's transitions.
+    `hints` has the coordinate system of each block after the first.
     """
 
     def __init__(
@@ -85,13 +88,14 @@ class Tables:
         self.base_trellis = Trellis.of(backend.task, moves, resolution.length)  # with a window of 1, for block 0
         self.trellis = Trellis.of(backend.task, moves, resolution.length, resolution.window)
         frames = [None, *(self.frame(hint) for hint in hints)]
+        # [block] its attention projections, in those coordinates. `out` is the output projection.
         self.heads = [Heads(block, frame) for block, frame in zip(backend.network.blocks, frames, strict=True)]
         if resolution.by_head:
             self.heads = [SeparateHeads.of(block) for block in backend.network.blocks]
-        self.like = self.heads[0].out[0, 0]  # [axis] has the width, dtype and device of a box
+        self.like = self.heads[0].out[0, 0]  # [axis] a template with the width, dtype and device of a region's box
         self.tables = [self.first_table()]
         self.tables += [self.empty_table(heads) for heads in self.heads[1:]]
-        self.bounds = Bounds(backend, self.heads, self.tables)
+        self.bounds = Bounds(backend, self.heads, self.tables)  # propagates regions through the model
         self.forest = Forest()  # a tree of splits below each of `roots` [block after the first, edge]
         self.roots = self.forest.add_roots(len(hints) * len(self.trellis.edges)).reshape(
             len(hints), len(self.trellis.edges)
@@ -118,7 +122,10 @@ class Tables:
         return Table(self.trellis.with_edges(self.trellis.edges[:0]), empty, empty, empty, boxes)
 
     def regions_of(self, trellis: Trellis, chosen: np.ndarray, block: int, node: np.ndarray | None = None) -> Regions:
-        """Return one root region for each chosen edge, with a box for each block before `block`."""
+        """Return one unsplit region for each chosen edge, with a box for each block before `block`.
+
+        `node` gives each region's root in a forest of splits. By default it is the edge's index.
+        """
         edges, node = trellis.edges[chosen], chosen if node is None else node
         stages = trellis.stage[edges.source, None] == np.arange(trellis.stages)
         ends = edges.position, edges.token, edges.letter
@@ -160,6 +167,7 @@ class Tables:
                     frontier.push_children(batch, self.forest)
                     regions = batch.regions[rows]
                     leaves = np.flatnonzero(~self.forest.is_split(regions.node))
+                    # A cell's number joins its edge (`root`) with the sides taken at the first splits (`branch`).
                     cells.append((regions.root << depth | regions.branch % 2**depth)[leaves])
                     boxes.append(row_boxes[leaves])
         return cells, boxes
@@ -167,15 +175,16 @@ class Tables:
     def pieces(
         self, block: int, refine: Refine | None, batch: PropagatedBatch
     ) -> tuple[np.ndarray, Boxes, list[tuple[int, Split]]]:
-        """Bound the keys and values of a batch's current leaves, skipping those that are shown to contain no word.
+        """Bound the keys and values of a batch's unsplit regions, skipping those that are shown to contain no word.
 
         Returns their indices in the batch, their boxes, and the new splits that `refine` chooses.
         """
         rows = np.flatnonzero(~self.forest.is_split(batch.regions.node) & ~batch.is_empty)
-        rows = rows[~is_out_of_reach(batch[rows])]
+        rows = rows[~is_out_of_reach(batch[rows])]  # drop those with a box that no path's output lies in
         if not len(rows):
             return rows, self.tables[block].boxes[:0], []
         output = self.bounds.last_output(leaves := batch[rows])
+        # Keep a generator for `kept_axes` axes of each earlier block's box, and enclose the rest in an ellipsoid.
         x, position = output.reduced(block * self.bounds.kept_axes), self.bounds.to_device(leaves.regions.position)
         pieces = Pieces(leaves, output, x.generators.shape[1], *self.heads[block].project(x, position))
         return rows, self.heads[block].boxes(pieces.key, pieces.value), refine(block, pieces) if refine else []
@@ -194,7 +203,8 @@ class Tables:
 def _hulls(centre: Tensor, radius: Tensor, owner: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the centre and radius [head, owner, d_head] of the bounding box of each owner's pieces.
 
-    The pieces are boxes [head, piece, d_head]. NaN propagates.
+    The pieces are boxes [head, piece, d_head], and `owner` [piece] puts each in one of `count` groups. NaN, which means
+    unbounded, propagates.
     """
     index, zeros = owner[:, None].expand_as(centre), centre.new_zeros(len(centre), count, centre.shape[2])
     low = zeros.scatter_reduce(1, index, centre - radius, "amin", include_self=False)

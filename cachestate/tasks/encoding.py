@@ -1,6 +1,6 @@
 """The `Encoding` protocol: which tokens stand for a word, and where in them the model's answer is read.
 
-The *answer* is the one row of logits from which a word's label is taken.
+The *answer* is the one row of logits from which a word's *label*, such as its top output, is taken.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Encoding(Protocol):
         """Return the most tokens in the model's input for a word of that length."""
 
     def prefix_token_count(self, length: int) -> int:
-        """Return how many of those tokens the word shares with its continuations."""
+        """Return how many leading tokens a word of that length shares with every longer word that begins with it."""
 
     def encode(self, words: np.ndarray) -> np.ndarray:
         """Return the token ids [word, token] of words [word, position]."""
@@ -35,9 +35,9 @@ class Encoding(Protocol):
 
 @dataclass(frozen=True)
 class SymbolEncoding(TokenLayout):
-    """The encoding with one token for each symbol, between a fixed prompt and a fixed suffix.
+    """The encoding with one token for each symbol, between fixed tokens before (the *prompt*) and after (the *suffix*).
 
-    `TokenLayout` holds those tokens, and supplies `encode` and the two counts.
+    `TokenLayout` holds those tokens, and supplies `encode`, `token_count` and `prefix_token_count`.
     """
 
     read_at: str = "last"  # "last", "first" or "mean", over all tokens including the prompt and the suffix

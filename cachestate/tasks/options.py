@@ -1,6 +1,7 @@
 """The `Options` of an extraction, and their validation.
 
-Each is both a keyword argument of the Python API and a flag of the command line.
+Each is both a keyword argument of the Python API and a flag of the command line. A word's *label* is the model's answer
+for it, and an *output* is the name of one logit. A *specification* is an automaton that the model is verified against.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import Any
 
 from cachestate.util.errors import Error
 
-PROBABILISTIC_FITS = "probabilistic", "hidden"  # the fits that learn from probabilities instead of labels
+PROBABILISTIC_FITS = "probabilistic", "hidden"  # the values of `fit` that learn from probabilities instead of labels
 CHOICES = {
     "labels": ("argmax", "support", "distribution"),
     "fit": ("exact", "core", *PROBABILISTIC_FITS),
@@ -36,8 +37,8 @@ class Options:
     """The options that `extract`, `verify`, `explain` and `sweep` share. They are validated when they are made.
 
     Attributes:
-        max_length: Consider words of up to this many symbols. By default that is all that the model's positions hold,
-            or 64 if they have no end.
+        max_length: Consider words of up to this many symbols. By default, as many as fit in the model's context, or
+            64 if its context has no limit.
         config: What a bare state dict does not show, such as its number of heads, as a dictionary, JSON text or a
             JSON file.
         vocab: The token names in the order of their ids, for a model that carries none.
@@ -48,7 +49,7 @@ class Options:
         outputs: The outputs that labels are made from or, for a classifier, new names for all of its outputs.
         read_at: The token whose logits label a word: "last", "first", or the "mean" of all. By default, the model's
             own rule.
-        dtype: The arithmetic that the verdict is about: "float64", "float32", "bfloat16" or "float16". By default,
+        dtype: The arithmetic in which the model is judged: "float64", "float32", "bfloat16" or "float16". By default,
             the model's own.
         labels: What a word's label is: the top output ("argmax", the default), the set of outputs that may come next
             ("support"), or the nearest cluster of output distributions ("distribution").
@@ -56,19 +57,21 @@ class Options:
             whose logit is above 0.
         accept: With "support", the output whose presence means that a word is accepted. The result is then a DFA.
         tolerance: How far two distributions may be apart, in total variation, and still count as the same.
-        fit: The machine to learn: the automaton that equals the model ("exact"), the one that it follows apart from
-            its errors ("core"), a PDFA ("probabilistic"), or a weighted automaton of least rank ("hidden"). The last
-            two are learned from the next-symbol probabilities on words that the model itself generates.
+        fit: The machine to learn: the automaton that equals the model ("exact"), a small one that the model follows
+            apart from occasional errors ("core"), a PDFA ("probabilistic"), or a weighted automaton of least rank
+            ("hidden"). The last two are learned from the next-symbol probabilities on words that the model itself
+            generates. By default, "exact" with the "cascade" engine, and "core" with the "tree".
         max_states: The most states of a "core" or "probabilistic" automaton.
         engine: How the labels of all words are found: from the weights, by merging equivalent key-value caches
-            ("cascade"); by running the words ("tree"); or by the first of these that serves the model ("auto").
-        certify: Whether to prove the answer, so that the result has a `certificate`.
+            ("cascade"); by running the words ("tree"); or by the first of these that works on the model ("auto").
+        certify: Whether to prove that the model agrees with the automaton, and keep the proof as the result's
+            `certificate`.
         seconds: A limit on the time, which also sets how much computation is planned. By default there is no limit, and
             a run plans what takes about 30 s on two cores: 90 s with `certify`, and 30 s more for each specification.
         memory: The gigabytes that the algorithms may use, beside the model's weights.
-        words: How words are sampled to estimate how often the labels agree: "uniform", "balanced" by label, from the
-            "model", or from a file's lines. The "probabilistic" and "hidden" fits choose their own words, so with them
-            only "uniform" and "model" are accepted, and neither changes which words are drawn.
+        words: How words are sampled to estimate how often the model agrees with the automaton: "uniform", "balanced" by
+            label, from the "model", or from a file's lines. The "probabilistic" and "hidden" fits choose their own
+            words, so with them only "uniform" and "model" are accepted, and neither changes which words are drawn.
         seed: The seed for sampling and search.
         device: The torch device for forward passes, such as "cuda".
         scheduler: The address of a Dask scheduler whose workers share the words.
@@ -136,7 +139,10 @@ class Options:
                 object.__setattr__(self, name, tuple(map(str, getattr(self, name))))
 
     def _check_probabilistic_fit(self) -> None:
-        """Raise if an option is given that applies only to fits on labels. The default of `words` passes as unset."""
+        """Raise if an option is given that applies only to learning from labels.
+
+        `words="uniform"` is allowed because it is the default, and so cannot be told from no choice.
+        """
         inapplicable = {
             '`labels="support"`': self.labels == "support",
             "`certify=True`": self.certify,

@@ -1,8 +1,9 @@
 """Readouts: the rules that turn a model's logits into a label and a margin.
 
-The *margin* is how far the logits, or the scores derived from them, are from giving another label. A `Signed` readout
-also works in reverse, and turns a label into inequalities on the logits. Some labels say which symbols may come next.
-Any other symbol then leads to the *sink*, a rejecting state whose label is `DEAD`.
+A *label* is the model's answer for a word, and an *output* is the name of one logit. The *margin* is how far the
+logits, or the scores derived from them, are from giving another label. A `Signed` readout also works in reverse, and
+turns a label into inequalities on the logits. Some labels say which symbols may come next. Any other symbol then leads
+to the *sink*, a rejecting state whose label is `DEAD`.
 
 A readout remembers nothing between calls, so each `Reading` has its own list of label names.
 """
@@ -25,9 +26,9 @@ from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.util.errors import Error
 
 NEAR_TIE = 1e-4  # float32 rounding can plausibly close a smaller margin
-NEAR_FRACTION = 5e-4  # `Number` takes a value this near a fraction for that fraction; half its rounding step
+NEAR_FRACTION = 5e-4  # `Number` labels a value this near a fraction as that fraction; half of its last decimal
 MAX_CENTRES = 64  # clusters of `Distribution`; an automaton with more labels than this would be unreadable
-OTHER = "other"
+OTHER = "other"  # the label of a distribution that is in no cluster
 
 
 class NotFinite(Error):
@@ -67,7 +68,7 @@ class Readout(ABC):
 
 
 class Signed(Readout):
-    """A readout whose labels are inequalities on the logits, so that they can be proved.
+    """A readout whose labels are inequalities on the logits, so that bounds on the logits can prove them.
 
     A label is encoded as *signs* [output]: +1 where the output must be high, -1 where it must be low, and 0 where it is
     unconstrained.
@@ -77,7 +78,7 @@ class Signed(Readout):
 
     @abstractmethod
     def signs(self, label: str) -> FloatArray | None:
-        """Return the signs [output] of a label, or None if no logits get that label."""
+        """Return the signs [output] of a label, or None if it has none, as when no logits get that label."""
 
     @abstractmethod
     def margins(self, logits: Tensor, signs: Tensor) -> Tensor:
@@ -151,7 +152,10 @@ class Argmax(Signed, Ranked):
 
 @dataclass(frozen=True)
 class Support(Signed):
-    """The readout whose label is a set: the outputs with a probability above `threshold`, or else a logit above 0."""
+    """The readout whose label is the set of outputs with a probability above `threshold`.
+
+    If `threshold` is None, it is the set of those with a logit above 0.
+    """
 
     outputs: tuple[str, ...]
     threshold: float | None
@@ -187,7 +191,7 @@ class Support(Signed):
     def format_label(members: Sequence[str]) -> str:
         """Format a set of outputs as a label, by joining their names with commas.
 
-        A backslash escapes a comma, a backslash, and a label that would otherwise equal the sink's.
+        Commas and backslashes in a name are escaped with a backslash. So is a label that would otherwise equal `DEAD`.
         """
         label = ",".join(name.replace("\\", "\\\\").replace(",", "\\,") for name in members)
         return f"\\{label}" if label == DEAD else label
@@ -238,7 +242,7 @@ class Distribution(Ranked):
         """Choose the centres by greedy clustering of the distributions that logits [row, output] give.
 
         Each step finds the ball of radius `tolerance` around a remaining point that holds the most remaining points.
-        Its mean becomes a centre, and the points in the ball or within the tolerance of that centre are removed.
+        Their mean becomes a centre, and the points in the ball or within the tolerance of that centre are removed.
         """
         points = logits.cpu().softmax(1)
         near = _total_variation(points, points) <= tolerance
@@ -272,8 +276,8 @@ class Distribution(Ranked):
 class Number(Readout):
     """The readout for one numerical output, whose label is its value.
 
-    An average over positions gives a fraction with a denominator of at most `positions`. A value within `NEAR_FRACTION`
-    of such a fraction is labelled with it, and any other is rounded to three decimals.
+    Such an output is often an average over up to `positions` tokens, and so a fraction with at most that denominator.
+    A value within `NEAR_FRACTION` of such a fraction is labelled with it, and any other is rounded to three decimals.
     """
 
     positions: int

@@ -1,8 +1,8 @@
 """Budgets of work, time and memory for a run and its stages, such as learning an automaton and verifying it.
 
 *Work* is counted from the sizes of what is computed, not measured, so a run stops at the same point on an idle machine
-and on a busy one. Its unit is about one multiplication in a matrix product, and slower steps are charged as a number of
-those. Time is only an upper limit, and there is none unless the user sets one.
+and on a busy one. Its unit is about one multiplication in a matrix product, and a slower operation is charged as
+several units. Time is only an upper limit, and there is none unless the user sets one.
 """
 
 from __future__ import annotations
@@ -55,10 +55,10 @@ class Budget:
 
     @staticmethod
     def of(usual_seconds: float, cap_seconds: float | None, gigabytes: float, progress: bool = False) -> Budget:
-        """Return a budget for the work that usually takes `usual_seconds`, with no deadline.
+        """Return the budget of a whole run.
 
-        `cap_seconds` is the user's time limit. If it is given, it sets both the deadline and the work instead, so a
-        longer limit allows more work.
+        `cap_seconds` is the user's time limit. It sets both the deadline and the work, so a longer limit allows more
+        work. If it is None, there is no deadline, and the work is what usually takes `usual_seconds`.
         """
         if cap_seconds is None:
             return Budget(usual_seconds * WORK_PER_SECOND, math.inf, gigabytes * 1e9, progress)
@@ -66,7 +66,7 @@ class Budget:
         return Budget(work, clock.now() + cap_seconds, gigabytes * 1e9, progress)
 
     def part(self, share: float) -> Budget:
-        """Return a child with that fraction of the remaining work and time. What it does not use stays here."""
+        """Return a child with that fraction of the remaining work and time. The parent keeps what is not used."""
         now = clock.now()
         return Budget(share * self.work, now + share * (self.deadline - now), self.memory, self.progress, self)
 
@@ -106,7 +106,7 @@ class Budget:
             self.parent.note_cap()
 
     def check_time(self) -> None:
-        """Raise `OutOfTime` if time has run out. This is for work whose partial results are of no use."""
+        """Raise `OutOfTime` if time has run out. This is for a computation whose partial results are of no use."""
         if self.is_out_of_time():
             raise OutOfTime
 

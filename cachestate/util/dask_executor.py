@@ -20,8 +20,8 @@ from cachestate.util.executors import PARTS_AHEAD, Answer, Executor, Part, Seria
 from cachestate.util.imports import import_optional
 
 CONNECT_SECONDS = 10
-BUDGET_CORES = 2  # a budget's work is calibrated for this many cores
-PART_WORK = 5e9  # the least work worth a part: half a second on one core, since dispatching takes milliseconds
+BUDGET_CORES = 2  # the cores of the machine on which a budget's seconds are converted to work
+PART_WORK = 5e9  # the least work to put in one part: half a second on one core, since dispatching takes milliseconds
 POLL_SECONDS = 0.25  # the interval for polling the deadline, Ctrl-C, and whether any worker is left
 NO_WORKER_SECONDS = 15  # how long to wait without any worker, which is enough for one to be restarted
 
@@ -76,6 +76,7 @@ class DaskExecutor:
     Attributes:
         workers: The number of parts that run at once.
         pace: The cluster's speed, relative to a machine with `BUDGET_CORES` cores.
+        part_work: The least work that a caller should put in one part.
         is_lost: Whether the cluster has been given up.
     """
 
@@ -93,6 +94,7 @@ class DaskExecutor:
         remaining, job_future = iter(parts), self._send_job(job)
         waiting: deque[tuple[Part, Any]] = deque()
         while True:
+            # Keep `PARTS_AHEAD` parts in flight for each worker, so that one slow part leaves no other worker idle.
             for part in islice(remaining, PARTS_AHEAD * self.workers - len(waiting)):
                 waiting.append((part, self._submitted(_run_part, job_future, part)))
             if not waiting:

@@ -1,7 +1,9 @@
 """What the stages of one verification share, whether they compare labels or distributions.
 
-A verification compares a model with a specification, on the word lengths in a *scope*. A label's *margin* is the gap in
-logits to another label.
+A verification compares a model with a *specification*, an automaton that gives each word a label or a next-symbol
+distribution, on the word lengths in a *scope*. It runs *stages*, such as sampling, an exhaustive test or a proof. Each
+yields `Evidence`, such as a counterexample or a range of lengths that agree. A word's *margin* is the gap in logits
+between its specified label and the best other one.
 """
 
 from abc import ABC, abstractmethod
@@ -29,14 +31,14 @@ class Settings:
     # For a specification that gives each word a label.
     words: WordSource = "uniform"  # how sampled words are drawn
     wants_proof: bool = False  # whether lower bounds on the margins are wanted, and not only agreement
-    wants_certificate: bool = False  # whether such a proof will also be written out and checked
-    observations: Observations | None = None  # labels that a learner has already collected
+    wants_certificate: bool = False  # whether those bounds will also be saved as a proof, and checked
+    observations: Observations | None = None  # the model's labels for short words, if they are already known
     suspects: Sequence[Word] = ()  # words that may be counterexamples, and are run first
     known: Sequence[Evidence] = ()  # evidence that need not be found again
 
-    # For one that gives the next symbol's distribution.
+    # For a specification that gives the next symbol's distribution.
     tolerance: float = 0.1  # in total variation; two distributions that are further apart differ
-    threshold: float = 0.0  # a symbol to which the specification gives a lower probability is not allowed
+    threshold: float = 0.0  # a symbol whose specified probability is below this counts as impossible
 
 
 class Verifier(ABC):
@@ -58,10 +60,10 @@ class Verifier(ABC):
 
 
 def audited(backend: Backend, evidence: Sequence[Evidence], scope: Scope) -> CheckResult:
-    """Combine the evidence, and raise if the backend's logits were too imprecise on a counterexample (`Refuted`).
+    """Recheck each counterexample (`Refuted`), and then combine the evidence.
 
-    The backend, which computes the model's logits, adds its *ties*: the lengths at which it saw rounding change a
-    label.
+    The backend computes the model's logits, perhaps in a faster, less precise way. Its `audit` raises if they are far
+    from the model's own on a word. Its `ties`, the lengths at which it saw rounding change a label, join the evidence.
     """
     for item in evidence:
         if isinstance(item, Refuted):

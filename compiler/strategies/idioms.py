@@ -1,4 +1,7 @@
-"""RASP expressions that several strategies for compiling automata share. All assume causal attention."""
+"""RASP expressions shared by the constructions that compile an automaton into a transformer.
+
+All assume causal attention. An `SOp` is RASP's sequence operator, which has one value at each position.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,6 +28,6 @@ def previous(sop: rasp.SOp, default: int) -> rasp.SOp:
 def output_of(automaton: Automaton, outputs: Mapping[str, int]) -> Callable[[int], int | None]:
     """Return a function from a state to `outputs[label]`, the index of the logit for its label.
 
-    It gives None for a state without a label. Only the start state may be one, and then no symbol leads to it.
+    It gives None for a state without a label. That can only be a start state that no transition enters.
     """
     return [None if label is None else outputs[label] for label in automaton.labels].__getitem__

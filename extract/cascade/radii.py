@@ -1,19 +1,23 @@
 """Interval analysis that bounds how far the cascade's merges can move the logits.
 
-The cascade extracts a transformer's labels by merging nearly equal vectors, and yields a record of each step. This
-invariant is maintained from record to record: *on every word and at every position, each coordinate of the model's true
-residual vector is within `radius` of the row (the stored vector) that represents it.* At the end, the radius bounds the
-error of every logit. If that cannot close the smallest margin (the gap in logits between a word's label and the next
-best), then no merge has changed a label. docs/derivations.md derives each step.
+The *cascade* finds a transformer's label for every word in one *pass* through its blocks. It merges nearly equal
+vectors into *classes*, keeps one representative of each, and yields a record of each operation. This invariant is
+maintained from record to record: *on every word and at every position, each coordinate of the model's true residual
+vector is within `radius` of the row (the stored vector) that stands for it.* At the end, the radius bounds the error of
+every logit. If that error cannot close the smallest margin (the gap in logits between a word's label and the next
+best), then no merge has changed a label. docs/derivations.md derives each bound.
 
 A head is evaluated by *folding* one cache entry at a time into a running log Z and mean value. In such a step, `share`
 is the new entry's fraction of the attention weight, and `rest` is 1 - share. That pair of log Z and mean is a
 *summary*, and the one that a position finally gets is its *read*. The *prompt* is the fixed tokens before every word.
 
-In a record, `kept` is the representatives of a merge, and a field that ends in `moved` is the furthest that a merge
-moved that quantity. A *drift* is a bound on how far an output moves when the input is off by a given error. For an MLP,
-the *crude* drift uses the weights alone, and the tighter one also uses the rows. A bound that overflows is infinite or
-NaN, and in both cases the margin is not proved.
+A `Merge` has `kept` (the representatives' `values`, in some `columns` of the residual stream), `prompt` (the prompt's
+vectors, which are never merged) and `size` (a bound on the absolute value of each column). A field that ends in `moved`
+is the furthest that a merge moved that quantity. `writes` lists the coordinates to which a head or an MLP adds.
+
+A *drift* is a bound on how far an output moves when the input is off by a given error. For an MLP, the *crude* drift
+uses the weights alone, and the tighter one also uses the rows. A bound that overflows is infinite or NaN, and in both
+cases the margin is not proved.
 """
 
 import numpy as np
@@ -33,12 +37,12 @@ from cachestate.models.error_bounds import SCORE_ROUNDING, SMALLEST_FLOAT, mean_
 from cachestate.tasks.readout import Readout
 from cachestate.util.arrays import FloatArray, ints
 
-FLOAT32 = 2.0**-24  # the unit roundoff: the relative error of one operation
+FLOAT32 = 2.0**-24  # float32's unit roundoff, the relative error of one operation; a value for `roundoff`
 NEGLIGIBLE = 1e-40  # a crude bound below this is never worth tightening
 SMALL_MLP = 50_000  # rows times neurons; tightening the bound for a larger MLP is expensive
 SMALL_ERROR = 1e-9  # so a larger MLP keeps a crude bound that is below this
 MIN_ERROR = 1e-200  # smaller bounds are raised to this, since arithmetic near underflow is slow
-LARGE_FOR_FLOAT32 = 100_000  # weights; a larger MLP gets only the crude float32 bound, to keep certifying fast
+LARGE_FOR_FLOAT32 = 100_000  # weights; a larger MLP gets only the crude bound if `roundoff` is set, for speed
 
 
 class Radii:
@@ -50,7 +54,8 @@ class Radii:
     def __init__(self, width: int, length: int, roundoff: float = 0.0) -> None:
         self.length = length
         self.roundoff = roundoff
-        self.prompt_is_exact = not roundoff  # until a part is skipped, or the prompt can attend to the word
+        # The prompt's vectors have no error until heads or neurons are skipped, or the prompt can attend to the word.
+        self.prompt_is_exact = not roundoff
         self.radius = np.zeros(width)
         self.entering = self.radius  # the radius at the input of the current block, which all its heads read
 
@@ -62,15 +67,16 @@ class Radii:
             self.radius = self.entering.copy()
         elif isinstance(record, HeadRun):
             self.radius[record.head.writes] += self._head_error(record)
-            self.prompt_is_exact &= record.max_later_score == -np.inf
+            self.prompt_is_exact &= record.max_later_score == -np.inf  # no query attends to a later position
         elif isinstance(record, MlpRun):
             self.radius[record.mlp.writes] = self._after_mlp(record)
         elif isinstance(record, Skipped):  # heads or neurons that were not run, so all that they add is error
+            # On a residual vector x, they would add at most |x| @ gain + offset.
             self.radius += (record.size + self.radius) @ record.skip_bound.gain + record.skip_bound.offset
             self.prompt_is_exact = False
 
     def logit_error(self, outcome: Outcome) -> float:
-        """Return a bound on the error of every logit, once `update` has had all records."""
+        """Return a bound on the error of every logit, given the pass's last record. Call `update` on each first."""
         weight, bias = outcome.output.weight, outcome.output.bias
         return float(
             self._after_affine(self._after_merge(outcome.merge, self.radius), outcome.merge, weight, bias).max()
@@ -94,8 +100,8 @@ class Radii:
 
     def _after_affine(self, error: FloatArray, merge: Merge, weight: FloatArray, bias: FloatArray) -> FloatArray:
         """Return the error [out] after an affine map: |(x + e) @ W - x @ W| <= |e| @ |W|."""
-        moved = error @ np.abs(weight)
-        return moved + self._rounding(merge.size + error, weight, bias) if self.roundoff else moved
+        mapped = error @ np.abs(weight)
+        return mapped + self._rounding(merge.size + error, weight, bias) if self.roundoff else mapped
 
     def _rounding(self, size: FloatArray, weight: FloatArray, bias: FloatArray | float = 0.0) -> FloatArray:
         """Return the rounding error [out] of an affine map whose inputs are at most `size` in absolute value.
@@ -124,8 +130,8 @@ class Radii:
 
         after = before + drift
         _, inputs, outputs = np.intersect1d(merge.kept.columns, run.mlp.writes, assume_unique=True, return_indices=True)
-        # A coordinate that is both read and written may have its error cancelled, as when a variable is erased. The
-        # residual stream keeps the unmerged row and not the MLP's input, so `moved` is added.
+        # An MLP that erases a coordinate by subtracting its value cancels its error too, so `drift_in_place` bounds
+        # x + mlp(x) as a whole. The residual stream keeps the unmerged row, not the MLP's input, so `moved` is added.
         if len(inputs):
             in_place = neurons.drift_in_place(x, error, ints(inputs), ints(outputs)) + merge.moved[inputs]
             after[outputs] = np.minimum(after[outputs], in_place)
@@ -156,7 +162,7 @@ class Radii:
         value_error = self._projection_error(run.value)
         spread = values.max(0) - values.min(0) + 2 * value_error  # between any two values, true or representative
 
-        # The prompt is one entry, whose value is the mean over its positions.
+        # The prompt is one cache entry, whose value is the mean over its positions. That is the initial summary.
         prompt_error = run.start_moved
         if len(run.value.merge.prompt) > 1:
             prompt_error = prompt_error + mean_drift(score_error, spread / 2)
@@ -169,12 +175,13 @@ class Radii:
         merged = steps * folds.moved
 
         # A step multiplies the mean absolute deviation by `rest`, and adds at most 2 * share * rest * |value - mean|.
-        # That is nearly 0 for a head that picks one position, however wrong its scores are.
+        # The addition is nearly 0 for a head that picks one position, however wrong its scores are. Over all steps,
+        # `folds.deviation` is the largest share * rest * |value - mean|, and `folds.mixing` the largest share * rest.
         deviation = folds.deviation + folds.mixing * merged + SMALLEST_FLOAT * spread
         by_scores = mean_drift(score_shift, np.minimum(2 * steps * deviation, spread / 2))
 
-        # The pass left out entries with very low scores, and any later positions. If their weight is w relative to the
-        # others, they move the mean by at most w * spread.
+        # The pass left out entries with very low scores, and any positions after the query's. If their weight is w
+        # relative to the entries that were used, they move the mean by at most w * spread.
         skipped_weight = self.length * np.exp(np.maximum(run.max_skipped_score, run.max_later_score) + score_shift)
 
         error = (

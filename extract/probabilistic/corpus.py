@@ -1,8 +1,8 @@
 """A corpus of words sampled from a language model, with its next-symbol probabilities after every prefix.
 
 Probabilistic and weighted automata are fitted to this corpus. A `Process` is either kind, seen as a predictor of the
-next symbol. The *backend* runs the model, and its `task` has the alphabet and the maximum word length. *Work* is the
-budget's unit, about one multiplication.
+next symbol. The *backend* runs the model. Its `task` has the alphabet, the maximum word length, and `has_empty`, which
+says whether the first symbol is predicted. *Work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -19,13 +19,14 @@ from cachestate.backends.generation import generate
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 
-# The usual and the minimum number of words. With the usual number, the sampling error in a state's mean next-symbol
-# probabilities is far below the variation of those probabilities among the state's prefixes.
+# The usual and the minimum number of words. An automaton state's probabilities are the mean over the prefixes that
+# reach it. With the usual number, the sampling error of that mean is far below the variation among those prefixes.
 WORDS, MIN_WORDS = 2000, 32
 MAX_LENGTH = 64  # symbols; longer words help in evaluating an automaton, but add little to fitting it
-MIN_LENGTH = 8  # symbols, whatever they cost
+MIN_LENGTH = 8  # symbols; a small budget never shortens the words below this
 MAX_FLOATS = 10_000_000  # the most probabilities that are stored
-BYTES_PER_FLOAT = 160  # so the corpus, an automaton's probabilities and their copies take a quarter of the memory
+# The memory budget per stored probability. The corpus, an automaton's predictions and copies take a quarter of it.
+BYTES_PER_FLOAT = 160
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ def _largest_threshold(probabilities: FloatArray, length: int, max_dropped: floa
     ascending = np.sort(probabilities, axis=None)
     dropped = length * ascending.cumsum() / probabilities[..., 0].size
     index = np.searchsorted(dropped, max_dropped, "right")
-    # Prefixes in one automaton state have slightly different probabilities. Halving keeps them all above the threshold.
+    # `ascending[index]` must be kept. Other prefixes in the same automaton state give that symbol slightly different
+    # probabilities, and halving keeps those above the threshold too.
     return np.inf if index == len(ascending) else float(ascending[index]) / 2
 
 

@@ -38,13 +38,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Write or print the source's machine, and return the exit code.
 
-    The source is the automaton, regular expression, RASP program or process that SOURCE names. A process (a hidden
-    Markov model) gives its belief machine, whose states are the distributions over its hidden states that a word can
-    lead to. With `--weighted` it gives a weighted automaton instead.
+    The *source* is the automaton, regular expression, RASP program or *process* (hidden Markov model) that SOURCE
+    names. A process gives its *belief machine*, the automaton whose states are the posterior distributions over the
+    hidden states after each word. With `--weighted`, a process gives a weighted automaton instead.
     """
     for path in arguments.out:
         writer_for(path, arguments.weighted)  # raises if the path's format cannot hold this kind of machine
-    outputs.check_outputs(arguments, *arguments.out)
+    outputs.check_outputs(arguments, *arguments.out)  # raises if a path is not writable, is repeated, or is an input
     machine: Automaton | Weighted
     if arguments.weighted:
         machine = load_process(arguments.source)
@@ -65,6 +65,7 @@ def _described(machine: Automaton | Weighted) -> str:
     if isinstance(machine, Weighted):
         return about_machine(machine)
     # A Mealy machine is stored as a Moore machine in which only the start state, which no move enters, has no label.
+    # `is_partial` means that some move enters an unlabelled state, and `emissions` are next-symbol probabilities.
     is_mealy = None in machine.labels and not machine.is_partial
     kind = "Mealy machine" if is_mealy else "DFA" if machine.is_dfa else "Moore machine"
     kind = "probabilistic automaton" if machine.emissions else kind

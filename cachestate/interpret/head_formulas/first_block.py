@@ -8,9 +8,11 @@ a prefix such as a count.
 The bound is by fractional programming. Along one axis, the write is a weighted mean of values. That mean is at most a
 threshold m exactly if sum(weight * (value - m)) <= 0. The sum is additive over positions, so its maximum over a class
 is a longest path through the automaton that computes the terms, which dynamic programming finds. `unroll` gives that
-automaton's transitions (`Moves`) at each position.
+automaton's transitions, or *moves*, at each position, and stops early if a position has too many *nodes* (states). A
+move has a `source` and a `target` node, and `values`, the value of each term after it.
 
-The *backend* holds the model, and the *prompt* is the fixed tokens before every word.
+The *backend* holds the model's `network` and its `task`, which gives the alphabet and the *prompt*: the fixed tokens
+before every word.
 """
 
 from __future__ import annotations
@@ -47,7 +49,7 @@ class HeadTable:
     """
 
     scores: FloatArray  # [position, symbol, key position, key symbol]; -inf where attention is masked
-    values: FloatArray  # [key position, key symbol, axis] centred writes, on orthonormal axes of the residual stream
+    values: FloatArray  # [key position, key symbol, axis] each value's write, centred, on orthonormal residual axes
 
     @staticmethod
     def of(backend: ReferenceBackend, head: int, length: int) -> HeadTable | None:
@@ -60,7 +62,7 @@ class HeadTable:
         queries, keys, values = block.project(backend.network.embed(tokens, positions), positions)
         kv_head = head * block.kv_heads // block.heads
         scores = torch.einsum("aid,bjd->iajb", queries[:, head], keys[:, kv_head]) / block.d_head**0.5
-        added = attention_bias(block, head, positions)
+        added = attention_bias(block, head, positions)  # [query, key] the mask, and any positional bias on the scores
         written = values[:, kv_head].transpose(0, 1) @ block.out.weight.unflatten(0, (block.heads, -1))[head]
         written = written - written.mean((0, 1))
         axes = torch.linalg.svd(written.flatten(0, 1), full_matrices=False)[2][: values.shape[-1]]
@@ -83,12 +85,12 @@ def bound(
     """Bound the radius of a ball that holds all of the head's writes in any one class.
 
     `symbol` is the term for the current symbol. `delta` is the transition table of the model's automaton, and only
-    words that stay in its `live` states, those outside its rejecting sink, count. As many of the first terms are used
-    as is affordable. A bound for those also holds for all the terms, whose classes are smaller.
+    words that stay in its `live` states, those outside its rejecting sink, count. The bound uses as many leading
+    `terms` as `MAX_SUMS` allows. It then also holds for all the terms, whose classes are smaller.
 
     Returns:
-        The number of "terms" used, the "radius", and the "radius_without" any terms. None if even one term is too
-        expensive, or if the scores lie too far apart.
+        A dictionary with "terms" (how many were used), "radius", and "radius_without" (the radius with no terms).
+        None if even one term is too expensive, or if the scores span more than `MAX_SCORE_RANGE`.
     """
     length, symbols = table.scores.shape[:2]
     if np.ptp(table.scores[np.isfinite(table.scores)]) > MAX_SCORE_RANGE:
@@ -129,7 +131,7 @@ def _radius(table: HeadTable, symbol: Symbol, terms: Terms, moves: Sequence[Move
 def _highest_sums(
     weights: FloatArray, excess: FloatArray, prompt: int, moves: Sequence[Moves], symbol: Symbol
 ) -> FloatArray:
-    """Return the maximum of sum(weight * (value - threshold)) over the paths that end in each of the last moves.
+    """Return the maximum of sum(weight * (value - threshold)) over the paths that end in each move of `moves[-1]`.
 
     `excess` [key position, key symbol, threshold, direction] is value - threshold. The result has the shape [last move,
     query symbol, threshold, direction].

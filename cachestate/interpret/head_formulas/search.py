@@ -4,9 +4,11 @@ A *term* is a feature of a prefix, such as a count or an earlier symbol. Prefixe
 and the chosen terms form a *class*. The head's write after a prefix is predicted by the mean over the other prefixes in
 its class. Because that error is leave-one-out, a term gains nothing merely by making the classes small.
 
-Terms are added one at a time, and then each may be dropped or replaced once. An `Intervention` holds sampled words and
-each head's writes on them. Its *pool* is the prefixes that are not held out for testing. The search uses those that end
-at one of three positions, and in shapes, `index` runs over them. *Work* is the budget's unit, about one multiplication.
+Terms are added one at a time, and then each may be dropped or replaced once. A term's *gain* is the fall in the squared
+error when it is added. An `Intervention` holds sampled words, with the model's `labels` [position, word] and each
+head's writes on them. Its *pool* is the prefixes that are not held out for testing, as flat indices into `labels`. The
+search uses those that end at one of three positions, and the axis `index` in a shape runs over these prefixes. *Work*
+is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -28,12 +30,15 @@ from cachestate.util.jit import in_place  # compiles with numba
 
 AXES = 4  # principal components of the write; they held over 95% of the variance in the heads that were tried
 MAX_TERMS = 6
-MIN_GAIN = 0.002  # the share of the variance that a term must explain to be added, or two counts beyond their sum
+# The gain that a term must exceed to be kept, as a share of the error with no terms. Two counts are replaced by their
+# sum or difference unless keeping them apart gains more than this.
+MIN_GAIN = 0.002
 PART_COST = 0.01  # a term's gain is discounted by this share per node of its expression, to favour short terms
 FINALISTS = 64  # candidates that are scored on all prefixes, after a first round on a sample
-SAMPLE_RUN, SAMPLE_STEP = 256, 8  # that sample is every eighth run of up to 256 prefixes of one class
+SAMPLE_RUN, SAMPLE_STEP = 256, 8  # for that sample, classes are cut into runs of up to 256, and every eighth is kept
 VALUES = 256  # a term's values are stored modulo this, in one byte
-WORK_PER_VALUE, WORK_PER_SCORED, WORK_PER_SPLIT = 40, 100, 800  # budget charged per prefix and term
+# The work per prefix and term, for computing the term's value, scoring it, and splitting the classes by it.
+WORK_PER_VALUE, WORK_PER_SCORED, WORK_PER_SPLIT = 40, 100, 800
 
 
 @dataclass(frozen=True)
@@ -58,9 +63,9 @@ class Fit:
         return Fit(self.writes, classes, errors)
 
     def gains_by(self, values: np.ndarray, terms: IntArray, on_sample: bool) -> FloatArray:
-        """Return how much `error` would fall from a split by each of the rows `terms` of `values` [term, index].
+        """Return how much `error` would fall from a split by each candidate term.
 
-        With `on_sample`, only a sample of the prefixes is scored.
+        `values` is [term, index], and `terms` selects its rows. With `on_sample`, only a sample of prefixes is scored.
         """
         order = np.argsort(self.classes, kind="stable")
         order = order[np.bincount(self.classes)[self.classes[order]] > 1]
@@ -160,7 +165,10 @@ class Search:
         return base.refinements[terms]
 
     def _base_fit(self, head: Head) -> Fit:
-        """Return the fit by position and last symbol alone, on the principal components of that fit's residuals."""
+        """Return the *base* fit, whose classes are by position and last symbol alone.
+
+        Its `writes` are the head's writes minus their class means, projected on their principal components.
+        """
         classes = ints(self.intervention.classes(())[self.indices])
         writes, members = (
             self.intervention.written_at(head, self.indices).cpu().double(),

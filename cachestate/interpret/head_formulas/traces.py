@@ -2,8 +2,8 @@
 
 The *cascade* is the exact extraction that merges equal key-value caches, head by head. It groups equal vectors into
 numbered *classes*. A head's behaviour is then a layered DAG with one layer for each position, in which each transition
-reads a symbol and outputs a *letter*. Here a letter stands for a pair of classes: the head's input at that position,
-and the result that later blocks see. What a head *reads* is its attention-weighted mean of values.
+takes a symbol and outputs a *letter*. Here a letter is a number that stands for a pair of classes: the head's input at
+that position, and the result that later blocks see. A head's *read* is its attention-weighted mean of values.
 """
 
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ from cachestate.extractor.cascade.records import HeadProduct
 from cachestate.util.arrays import BoolArray, IntArray
 from cachestate.util.budget import Budget
 
-# A key counts as attended to if its score is at most this far below both the query's best score and the score of the
-# prompt, the fixed tokens before every word. Scores are stored relative to the prompt's, which is therefore 0.
+# A key counts as attended to if its score is at most this far below the query's best score. The prompt (the fixed
+# tokens before every word) competes too. Scores are stored relative to the prompt's, which is therefore 0.
 MAX_SCORE_GAP = 3.0
 
 
@@ -33,7 +33,7 @@ class HeadTrace:
     dag: LayeredDag  # its letters index the arrays below
     input_class: IntArray  # [letter] the class of the residual vector that enters the head
     output_class: IntArray  # [letter] the class of what later blocks see, after the head and its MLPs have run
-    read_class: IntArray  # [letter] the class of what the head reads from the cache
+    read_class: IntArray  # [letter] the class of the head's read, before any MLP has run
     query: IntArray  # [letter] the class of the query
     key: IntArray  # [letter] the class of the key
     value: IntArray  # [letter] the class of the value
@@ -57,15 +57,17 @@ def trace_heads(backend: ReferenceBackend, length: int, tolerance: float, budget
 
 def _trace(record: HeadProduct, memory: float) -> HeadTrace:
     """Build a head's trace from the cascade's record of it, with a letter for each pair of input and output class."""
-    run, tables = record.run, record.run.tables  # `tables` has the scores, and each input's query, key and value
-    # [read] the input class, for each distinct pair of an input and what the head reads there. `record.letter` has the
-    # output class of each.
+    # `run` is the head's evaluation on all words. `tables` has the scores, and each input's query, key and value.
+    run, tables = record.run, record.run.tables
+    # `query_states` is an automaton that tracks the read for each query. Its `reads` lists the distinct pairs of an
+    # input class and a read. `record.letter` has the output class of each pair, and `run.read_class` the read's class.
     inputs = run.query_states.reads[:, 0]
     letter, first = number_rows(np.column_stack([inputs, record.letter]))
     input_class = inputs[first]
     return HeadTrace(
         block=run.head.block,
         head=run.head.number,
+        # The product of those automata over all queries, within `memory` bytes. Its nodes are classes of caches.
         dag=cache_class_product(run.dag, run.query_states, letter, memory).minimal(),
         input_class=input_class,
         output_class=record.letter[first],

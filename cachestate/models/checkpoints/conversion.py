@@ -1,4 +1,7 @@
-"""The `Conversion` class, with which converters move a checkpoint's tensors to cachestate's names and shapes.
+"""The `Conversion` class, which moves a checkpoint's tensors to cachestate's names and shapes.
+
+Each supported architecture has a function that calls its methods. To *take* a tensor is to remove it from the
+checkpoint, to *put* one is to store it in the converted weights, and to *move* one is to do both.
 
 In the arguments of its methods, `theirs` is a name or a prefix in the checkpoint, and `ours` is one in cachestate's
 weights, which are named as in TransformerLens.
@@ -16,7 +19,7 @@ from cachestate.util.errors import Error
 
 # Prefixes that wrapper modules add to the names of tensors.
 PREFIXES = ("module.", "transformer.", "gpt_neox.", "model.", "bert.", "distilbert.")
-# The names of buffers, such as masks and rotary tables. `cachestate.models.buffers` checks them against the config.
+# The names of buffers, such as masks and rotary tables. `cachestate.models.buffers` checks their values.
 BUFFER = re.compile(
     r"(\.attn\.bias|\.attention\.bias|(^|[._])(mask|tril)|\.masked_bias|\.IGNORE|\.position_ids|\.token_type_ids"
     r"|inv_freq|freqs(_cis|_cos|_sin)?|rotary_(sin|cos)|(sin|cos)_cached)$"
@@ -116,6 +119,7 @@ class Conversion:
         """Move a gated MLP, whose three linear layers have these names under the prefix `theirs`."""
         self.mlp(ours, f"{theirs}.{up}", f"{theirs}.{down}")
         self.put(f"{ours}.mlp.W_gate", *self.linear(f"{theirs}.{gate}"))
+        # In a gated MLP, `b_in` names a bias after the product with the gate. This one comes before it.
         self.weights[f"{ours}.mlp.b_up"] = self.weights.pop(f"{ours}.mlp.b_in")
 
     def norm(self, ours: str, theirs: str) -> None:
@@ -130,7 +134,7 @@ class Conversion:
         self.norm(f"{ours}.ln2", f"{theirs}.{second}")
 
     def unembed(self, names: tuple[str, ...], tied: bool) -> str | None:
-        """Move the first of these layers that exists to the unembedding, and return its name.
+        """Move the first layer in `names` that the checkpoint has to the unembedding, and return that layer's name.
 
         If none exists and `tied` is true, use the token embedding instead and return None.
         """
@@ -162,7 +166,10 @@ def _is_two_copies(names: list[str]) -> bool:
 
 
 def _fold_parametrizations(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Replace each pair of tensors that weight norm or pruning stores by the weight that torch computes from it."""
+    """Replace each pair of tensors that weight norm or pruning stores by the weight that torch computes from it.
+
+    Raise `TensorError` on any other parametrization.
+    """
     for name in list(state):
         for size, direction in WEIGHT_NORMS:
             if name.endswith(size) and (stem := name.removesuffix(size)) + direction in state:

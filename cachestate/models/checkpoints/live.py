@@ -6,8 +6,12 @@ logits is used. If none does, the module becomes a black box: a model that can o
 proved from its weights.
 
 The *settings* are the module's hyperparameters under its own library's names. They include `model_type` if that library
-is `transformers`. A `Config` is cachestate's own record of a model, and a model's *origin* records how it was loaded. A
-`Caller` calls a module on numpy token ids.
+is `transformers`. A `Config` is cachestate's own record of the architecture and the tokens' roles. A `Caller` calls a
+module on numpy token ids.
+
+A model's *origin* records how it was loaded: the architecture's `kind`, the `conversion_error` in logits, the `live`
+module, the pad tokens that it `masked`, and `limited_by`, which says who set the context length ("model", "user" or
+cachestate's "default").
 """
 
 import warnings
@@ -67,14 +71,17 @@ def from_private_module(module: nn.Module) -> Transformer | BlackBox:
 def _from_module(
     module: nn.Module, copied: Callable[..., Any], given: Settings, vocab: Sequence[str] | None, positions: int | None
 ) -> Transformer | BlackBox:
-    """Convert the module or wrap it. `copied` calls it, and is the module itself if that may be changed."""
+    """Convert the module, or wrap it as a black box.
+
+    `copied` is what gets called. It is `module` itself if `module` is a private copy, which may be changed.
+    """
     settings = settings_of(module) | dict(given)
     config = getattr(module, "config", None)
     if module is copied and "model_type" in settings and config is not None and settings.get("pad_token_id") is None:
         config.pad_token_id = -1  # without one, a classifier of `transformers` takes only one word at a time
     native = Caller(copied)
-    # Rounding in half precision would hide a wrong conversion, or reject a right one. A HookedTransformer, which is
-    # recognised by `d_vocab`, keeps its type in its config too, and so cannot be cast.
+    # Rounding in half precision would hide a wrong conversion, or reject a right one. TransformerLens's
+    # HookedTransformer, which is recognised by `d_vocab`, keeps its dtype in its config too, and so cannot be cast.
     if module is copied and _is_half(module) and "d_vocab" not in settings:
         as_float32 = deep_copy(module).float()
         # Only tracing needs the weights themselves in float32.
@@ -84,7 +91,10 @@ def _from_module(
 
 
 def _warn_of_vocab_mismatch(module: nn.Module, vocab: Sequence[str] | None) -> None:
-    """Warn if no embedding has a row for each name. A missing name, such as <pad>, would shift all later ids."""
+    """Warn if no embedding has a row for each name, allowing for a size that is rounded up (`is_padded`).
+
+    A missing name, such as <pad>, would shift all later ids.
+    """
     rows = [part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding)]
     if vocab and rows and not any(count == len(vocab) or is_padded(count, len(vocab)) for count in rows):
         warn(
@@ -133,8 +143,8 @@ class _Converter:
 
         `native` calls the module in its own dtype, whereas `self.caller` may call a float32 copy.
         """
-        # Casting a `transformers` module to half precision also rounds its rotary table, and only the tolerance of
-        # that dtype allows for this. So such a module is also checked in its own dtype.
+        # Casting a `transformers` module to half precision also rounds its rotary table, and only the looser
+        # tolerance of half precision allows for this. So such a module is also checked in its own dtype.
         callers = dict.fromkeys([self.caller, native] if "model_type" in self.settings else [self.caller])
         for model in self.conversions():
             # Compare on all tokens, and failing that on all but the pad tokens, which the module may mask.
@@ -144,7 +154,7 @@ class _Converter:
                 except Error:  # the module itself fails on such inputs; the black box reports that if it matters
                     self.obstacle = self.obstacle or "it does not take every row of tokens"
                     continue
-                if check.holds:
+                if check.holds:  # `check.gap`, the largest difference in logits, is within the tolerance
                     # If the module takes longer inputs, the limit on length is cachestate's and not the model's own.
                     model = with_origin(model, limited_by="default") if self.crops_input(model) else model
                     return with_origin(model, conversion_error=check.gap, masked=masked, live=native)
@@ -184,6 +194,7 @@ class _Converter:
             # cachestate's own warnings about the settings are not needed, since the logits are checked.
             with warnings.catch_warnings(action="ignore", category=Notice):
                 model = from_module(state_of(_merged(self.module)), self.settings)
+            # A model of TransformerLens may carry a tokenizer, which names its tokens.
             is_lens = origin_of(model).kind == lens.KIND and getattr(self.module, "tokenizer", None) is not None
             yield lens.with_tokenizer(model, self.module) if is_lens else model
         except (UnknownLayout, MissingSetting):
@@ -204,23 +215,25 @@ class _Converter:
         """Yield the conversions that a trace of the forward pass suggests."""
         if (tokens := self.tokens()) is None or _is_half(self.module):
             return
+        # Trial inputs have no fixed prompt, and use every token but the pad tokens.
         layout = TokenLayout((), tuple(sorted(set(range(tokens)) - set(self.pad_tokens()))) or (0,))
         function = CheckedFunction.of(self.caller, layout, self.positions or UNLIMITED_POSITIONS)
+        # The most tokens that the module accepts, as found by trial or stated in its config.
         model_limit = function.limit(layout, (self.positions or MAX_TRIAL_TOKENS) + 1) or self.stated_positions()
         limit = model_limit or self.positions
         limited_by = "model" if model_limit else "user" if self.positions else "default"
         target = TraceTarget(self.module, self.caller, tokens, layout.symbols, limit or MAX_TRIAL_TOKENS, self.settings)
-        steps = target.steps()
-        if any(step.letter == "A" for step in steps):  # it has attention, so it looks like a transformer
+        steps = target.steps()  # the traced operations, each with a letter for its kind
+        if any(step.letter == "A" for step in steps):  # "A" is attention, so it looks like a transformer
             self.obstacle = self.obstacle or UNUSUAL_LAYERS
         is_torch = any(isinstance(part, nn.TransformerEncoderLayer) for part in self.module.modules())
-        for config, weights in proposals(target, steps):
+        for config, weights in proposals(target, steps):  # each architecture that could have made those steps
             config |= self.library_roles() | {"n_ctx": None if "pos_embed.W_pos" in weights else limit}
             # A pooled module gives one answer for a whole input: from its last or first position, or their mean.
             for read_at in CHOICES["read_at"] if function.is_pooled else ["last"]:
                 try:
                     model = Transformer.from_weights(config | {"read_at": read_at}, weights)
-                except Error:  # the sizes do not fit this proposal
+                except Error:  # the tensors' shapes do not fit this architecture
                     break
                 yield with_origin(model, kind=encoder.KIND if is_torch else TRACED_KIND, limited_by=limited_by)
 

@@ -1,12 +1,12 @@
 """Checking that the classes in a pickled `nn.Module` agree with cachestate's conversion of its weights.
 
 The conversion recognises an architecture by its tensors' names, and describes it in a `Config`. Each submodule must be
-implemented by that architecture or known to be harmless, or else it is refused by name. A pickle does not hold the code
+a layer of that architecture or have no effect on inference, or else an error names it. A pickle does not hold the code
 of the user's own classes. A class that has submodules or weights is assumed to use them as the recognised architecture
 does. A class with neither must compute some function of its own, so it is refused unless its name is known.
 
-The pickle is read without running code, so a module here is a record of its class name and attributes. A *part* is the
-module or a submodule, and its *prefix* is its path in the state dict, such as "blocks.0.mlp.".
+The pickle is read without running code, so a module here is a record of its class name and attributes (`fields_of`). A
+*part* is the module or a submodule, and its *prefix* is its path in the state dict, such as "blocks.0.mlp.".
 """
 
 import re
@@ -30,7 +30,7 @@ from cachestate.models.checkpoints.small_gpts import ACTIVATION_OF
 from cachestate.models.config import Config
 from cachestate.util.errors import Error
 
-LIBRARIES = "transformers.models.", "transformer_lens."  # their configs say what their classes do
+LIBRARIES = "transformers.models.", "transformer_lens."  # these classes are trusted to match their library's config
 WITHOUT_EFFECT = re.compile(r"\w*Dropout\w*|Identity|\w+Loss|HookPoint")
 # torch's own classes that the conversion implements, apart from norms and activations.
 TORCH_LAYERS = re.compile(
@@ -63,16 +63,17 @@ def check_classes(module: Any, config: Config, settings: Mapping[str, Any]) -> N
     """
     _check_blocks_alike(module)
     _check_activations_between_maps(module)
-    activations = {config.act_fn, config.head_act_fn}
+    activations = {config.act_fn, config.head_act_fn}  # of the MLPs, and of a classification head
     for prefix, part in _parts_to_check(module).items():
         name, is_from_torch = class_name(part), qualified_name(part).startswith("torch.")
-        if (norm := norm_of(part)) is not None:
+        if (norm := norm_of(part)) is not None:  # its kind, and its eps or None
             if not settings.keys() & {"normalization_type", "eps"} and (
                 norm[0] != config.normalization_type or norm[1] not in (None, config.eps)
             ):
                 _refuse(prefix, part, "differs in its kind or its eps from the model's other norms")
         elif (activation := activation_of(part)) is not None:
             is_attention = activation == "softmax" and ATTENTION.search(prefix)
+            # `ACTIVATION_OF` resolves aliases, such as "swish" for "silu".
             if ACTIVATION_OF.get(activation, activation) not in activations and not is_attention:
                 _refuse(prefix, part, "is not the activation of the model's MLPs or of its head")
         elif not TORCH_LAYERS.fullmatch(name) if is_from_torch else "Norm" in name or not _is_container(part):
@@ -90,7 +91,10 @@ def _check_blocks_alike(module: Any) -> None:
 
 
 def _check_activations_between_maps(module: Any) -> None:
-    """Raise unless activations stand between two linear maps, which is where every supported architecture has them."""
+    """Raise if an `nn.Sequential` of linear maps starts or ends with an activation, or an MLP's is an `nn.Identity`.
+
+    Every supported architecture has its activations between two linear maps.
+    """
     for prefix, part in modules_of(module).items():
         layers = {name: layer for name, layer in fields_of(part)["_modules"].items() if is_module(layer)}
         kinds = "".join(  # in order: L for a linear map, and A for an activation
@@ -99,15 +103,16 @@ def _check_activations_between_maps(module: Any) -> None:
         )
         if class_name(part) == "Sequential" and "L" in kinds and kinds.strip("A") != kinds:
             _refuse(prefix, part, "has an activation that is not between two linear maps")
-        for name, layer in layers.items():
-            is_activation = kinds == "LL" and not DROPOUT_NAME.search(name) and MLP.search(f"{prefix}{name}.")
-            if class_name(layer) == "Identity" and is_activation:
+        for name, layer in layers.items():  # `MLP` matches the prefix of a layer within an MLP
+            in_activation_slot = kinds == "LL" and not DROPOUT_NAME.search(name) and MLP.search(f"{prefix}{name}.")
+            if class_name(layer) == "Identity" and in_activation_slot:
                 _refuse(f"{prefix}{name}.", layer, "stands where the MLP has its activation")
 
 
 def check_against_rebuilt(module: Any, rebuilt: nn.Module) -> None:
-    """Raise if a pickled model of `transformers` has other layers than the one `rebuilt` from its config."""
+    """Raise if a pickled model of `transformers` differs in its layers from `rebuilt`, built from its own config."""
     rebuilt_parts = modules_of(rebuilt)
+    # The prefix of the `transformers` model, which the user's own classes may wrap.
     wrapper = next(prefix for prefix, part in modules_of(module).items() if "config" in fields_of(part))
     for prefix, part in modules_of(module).items():
         counterpart = rebuilt_parts.get(prefix.removeprefix(wrapper))
@@ -143,7 +148,7 @@ def _parts_to_check(module: Any) -> dict[str, Any]:
 
 
 def _is_container(part: Any) -> bool:
-    """Return whether a module has submodules or tensors, or is named like a positional encoding."""
+    """Return whether a module has submodules or any tensor attribute, or is named like a positional encoding."""
     return bool(fields_of(part)["_modules"] or state_of(part, whole=True) or POSITION_CLASS.search(class_name(part)))
 
 

@@ -2,7 +2,8 @@
 
 `c` is a `Conversion`: it holds the checkpoint's tensors in `remaining`, and its methods move them to `weights`, under
 cachestate's names. `settings` are the checkpoint's hyperparameters, under its own library's names. Each converter moves
-all the tensors, and returns the entries of a `Config`, cachestate's own record of the architecture.
+all the tensors, and returns the entries of a `Config`, cachestate's own record of the architecture. Each imported
+`..._KEYS` lists the names that libraries use for one setting, and `first_of` looks it up under any of them.
 """
 
 from pathlib import Path
@@ -65,8 +66,8 @@ def nano_or_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
     gpt2_settings = {key: settings[key] for key in SCALING_KEYS if settings.get(key) is not None}
     gpt2_settings["n_head"] = count_heads({**settings, "n_head": heads}, kind, "n_head", width)
     gpt2_settings["activation_function"] = _activation(settings, "gelu" if kind == "nanoGPT" else "gelu_new")
-    config = gpt2(c, gpt2_settings, transposed=True)
-    c.unembed(("lm_head",), tied=True)
+    config = gpt2(c, gpt2_settings, transposed=True)  # the tensors are GPT-2's, but with weights stored as [out, in]
+    c.unembed(("lm_head",), tied=True)  # with `tied`, the embedding stands in if the checkpoint lacks this layer
     return config
 
 
@@ -74,12 +75,13 @@ def with_token_names(model: Transformer, settings: Settings, folder: Path | None
     """Return the model with the token names in nanoGPT's `meta.pkl`, if found, and a tokenizer by characters."""
     if folder is None or (names := _token_names(settings, folder)) is None:
         return model
+    # A model's origin records how it was loaded, and `encode` is its tokenizer. The string is for error messages.
     return with_origin(model.with_vocab(names), encode=lambda text: token_ids(names, text, "`prompt_text=`"))
 
 
 def original_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
     """Convert minGPT as it was until 2022, which is the version that Othello-GPT uses."""
-    heads = count_heads(settings, "minGPT", "n_head", c.embed("tok_emb.weight"))
+    heads = count_heads(settings, "minGPT", "n_head", c.embed("tok_emb.weight"))  # `embed` returns d_model
     c.weights["pos_embed.W_pos"] = c.take("pos_emb")[0]
     for number in range(c.count("blocks")):
         block = f"blocks.{number}"
@@ -134,12 +136,12 @@ def _like_llama(settings: Settings, eps: float) -> dict[str, Any]:
         "positional_embedding_type": "rotary",
         "rotary_adjacent_pairs": True,
         "rotary_base": first_of(settings, ROTARY_BASE_KEYS, 10_000),
-        "n_ctx": first_of(settings, POSITION_KEYS),
+        "n_ctx": first_of(settings, POSITION_KEYS),  # the context length
     }
 
 
 def _check_arguments(settings: Settings, known: set[str]) -> None:
-    """Raise on an unknown constructor argument in `model_args`, which implies a fork with another forward pass."""
+    """Raise on an unknown constructor argument in `model_args`, since it suggests a fork with another forward pass."""
     known = known | {*ACTIVATION_KEYS, *EPS_KEYS, *NORM_KEYS, *DIRECTION_KEYS, "sliding_window"}
     if unknown := sorted(map(str, set(settings.get("model_args", ())) - known)):
         raise Error(
@@ -148,7 +150,7 @@ def _check_arguments(settings: Settings, known: set[str]) -> None:
 
 
 def _token_names(settings: Settings, folder: Path) -> list[str] | None:
-    """Read the names in `meta.pkl`, beside the checkpoint or in the data folder where nanoGPT keeps it."""
+    """Read the token names in `meta.pkl`, in the checkpoint's `folder` or in nanoGPT's folder for the data set."""
     for path in folder / "meta.pkl", folder.resolve().parent / "data" / str(settings.get("dataset", "")) / "meta.pkl":
         if path.is_file():
             with errors_prefixed_with(path):

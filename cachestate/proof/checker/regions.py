@@ -1,14 +1,19 @@
 """Check a certificate of the method `bounds` by replaying its branch-and-bound trees, for a model of any depth.
 
-The certificate claims a *margin*, the gap from the automaton's label to any other, for each word length. Its *cases*
-(sets of words with one length, last token and label) must cover every live word, that is, every word that has not
-entered the rejecting sink. The words are the paths of a *trellis*, a layered DAG whose vertices have *stages*
-(automaton states, with progress through a fixed suffix) and whose edges have *letters* (symbols, or a mark for a fixed
-token).
+A *certificate* is a saved proof. For each word length it claims a *margin*, by which the logits favour the automaton's
+label over any other. Its *cases* (sets of words with one length, last token and label) must cover every *live* word,
+one that has not entered the rejecting sink. The words are the paths of a *trellis*, a layered DAG whose vertices have
+*stages* (automaton states, with progress through the fixed tokens after a word) and whose edges have *letters*
+(symbols, or a mark for a fixed token).
 
-The certificate's `hints` come in *rounds*. Each has its own *tables*, which bound each block's keys and values at every
-trellis edge. Its trees split each edge's words, and each case, into *regions*. The leaves of any tree cover its root,
-so it is enough to refill the tables and bound the margin at each leaf of a case.
+The certificate's `hints` are the prover's choices, which need not be trusted. They come in *rounds*. A round has its
+own *tables*, which bound each block's keys and values at every trellis edge, and a `resolution`, which says how fine
+the tables are. Its trees split the words of each edge (`pieces`) and of each case (`cases`) into subsets, or *regions*.
+The leaves of any tree cover its root, so it is enough to refill the tables and bound the margin at each leaf of a case.
+
+A `Claim` holds the certificate and what it is checked against: the `backend` (the model, and its `task`, which writes a
+word as tokens), the model's context length (`positions`), and the `conditions` (the automaton's transitions, `moves`,
+and each state's label as inequalities on the logits).
 """
 
 from collections.abc import Sequence
@@ -27,8 +32,8 @@ from cachestate.proof.tables import MAX_CELL_DEPTH, MAX_WINDOW, Tables
 from cachestate.proof.trellis import TooLarge, Trellis
 from cachestate.util.arrays import FloatArray
 
-# A Frank-Wolfe search shows that some regions are empty. It gets this many times the steps that it had when the proof
-# was made, since rounding on another machine may change its course.
+# Bounding a margin may use a Frank-Wolfe search, to show that a region is empty. The search gets this many times the
+# steps that it had when the proof was made, since rounding on another computer may change its course.
 STEPS_FACTOR = 10
 
 
@@ -84,7 +89,7 @@ def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
     )
     if not (fits and 1 <= resolution.window <= MAX_WINDOW and resolution.cell_depth <= MAX_CELL_DEPTH):
         raise Rejected("a round's length, window or cell depth is out of range")
-    if resolution.by_head and hints.frames:
+    if resolution.by_head and hints.frames:  # only a model of several blocks has frames
         raise Rejected("a round has a box for each head, which is for models of one block")
     tables = Tables(claim.backend, claim.conditions.moves, resolution, hints.frames)
     for blocks, (roots, trees) in enumerate(zip(tables.roots, round_.pieces), 1):
@@ -96,11 +101,12 @@ def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
 def _add_trees(tables: Tables, forest: Forest, roots: np.ndarray, trees: Sequence[Tree], blocks: int) -> None:
     """Validate the trees' splits, and add each tree to the forest below its root.
 
-    A split is by the letter at a position, or bisects the box around the attention output of one of the first `blocks`.
+    A split divides a region by the letter at one position, or (`AxisSplit`) bisects a box that encloses one block's
+    attention output. Only the first `blocks` blocks have such boxes.
     """
     for split in {split for tree in trees for split in tree if split is not None}:
         if isinstance(split, AxisSplit):
-            is_in_range = split.block < blocks and split.axis < len(tables.like)  # the boxes' dimension
+            is_in_range = split.block < blocks and split.axis < len(tables.like)  # `like` has a box's dimension
         else:
             is_in_range = (
                 split.position < tables.base_trellis.positions
@@ -115,14 +121,14 @@ def _add_trees(tables: Tables, forest: Forest, roots: np.ndarray, trees: Sequenc
 def _check_cases(claim: Claim, tables: Tables, round_: Round) -> None:
     """Follow each case's tree, and require the claimed margin at every leaf."""
     cases, trees = zip(*round_.cases)
-    forest, frontier = Forest(), Frontier()
+    forest, frontier = Forest(), Frontier()  # the trees of splits, and the regions that are still to be bounded
     roots = forest.add_roots(len(cases))
-    _add_trees(tables, forest, roots, trees, len(tables.heads))
+    _add_trees(tables, forest, roots, trees, len(tables.heads))  # `heads` has one entry for each block
     states, lengths = final_states(claim.backend.task, claim.conditions, cases), np.array([c.length for c in cases])
     claimed = np.take(claim.certificate.margins, lengths)
 
     def at_leaves(batch: PropagatedBatch) -> tuple[np.ndarray, FloatArray]:
-        """Return the word length and the margin bound of each leaf in the batch."""
+        """Return the word length and a lower bound on the margin, for each leaf in a batch of regions."""
         leaves = batch[np.flatnonzero(~forest.is_split(batch.regions.node))]
         if not len(case := leaves.regions.root):
             return case, np.zeros(0)
@@ -131,6 +137,7 @@ def _check_cases(claim: Claim, tables: Tables, round_: Round) -> None:
         )
         return lengths[case], margins.least
 
+    # `tables.bounds` propagates regions through the model, which gives `at_leaves` the bounds on their activations.
     step = batch_size(tables.bounds, len(tables.heads))
     for chunk in np.split(roots, range(step, len(roots), step)):
         frontier.push(root_regions(tables, cases, chunk, chunk.copy()))

@@ -3,6 +3,10 @@
 A zonotope is the set of vectors `centre + noise @ generators`, where each *noise symbol* ranges over [-1, 1]. Affine
 maps are exact. Every other operation is relaxed to a linear function plus an error term that gets new noise symbols. A
 derived set keeps its source's noise symbols, ahead of its new ones, so that sums of the two stay tight.
+
+A set here is the Minkowski sum of a zonotope, some ellipsoids (`balls`), and two axis-aligned boxes: the *band* for
+relaxation error that has no noise symbols yet, and the *slack* for rounding. A *norm* is always a LayerNorm or an
+RMSNorm, and the size of a vector is called its *length*.
 """
 
 from __future__ import annotations
@@ -37,7 +41,7 @@ class Zonotope:
     generators: Tensor  # [set, noise, dimension]
     balls: tuple[Tensor, ...]  # ellipsoids: generators [set, noise, dimension] whose noise vector has length at most 1
     band: Tensor  # [set, dimension] the radius of an independent error in each coordinate
-    slack: Tensor  # [set, dimension] a further radius for float64 rounding, the model's and ours
+    slack: Tensor  # [set, dimension] a further radius for float64 rounding, both in the model and in these bounds
 
     @classmethod
     def of(cls, centre: Tensor, generators: Tensor) -> Self:
@@ -92,7 +96,7 @@ class Zonotope:
         )
 
     def with_noise_of(self, other: Self) -> Self:
-        """Return the same set padded with zero generators, so that its new noise symbols come after the other's."""
+        """Return the same set padded with zero generators, so that its next noise symbols come after `other`'s."""
         return self._with_noise(0 * other.generators[:, self.generators.shape[1] :])
 
     def widened(self, slack: Tensor) -> Self:
@@ -125,16 +129,17 @@ class Zonotope:
         return type(self)(self.centre + other.centre, generators, balls, self.band + other.band, slack)
 
     def __mul__(self, other: Self) -> Self:
-        """Multiply elementwise: (a + s) (b + t) = a b + b s + a t + s t, with |s t| at most the radii's product."""
+        """Multiply elementwise: (a + s) (b + t) = a b + b s + a t + s t, for centres a, b and deviations s, t."""
         linear = self._scaled(other.centre) + other._scaled(self.centre)
         slack = self.slack * other.magnitude + (other.slack + ROUNDING * other.magnitude) * self.magnitude
-        band = linear.band + self.radius * other.radius
+        band = linear.band + self.radius * other.radius  # covers s t
         return replace(linear, centre=self.centre * other.centre, band=band, slack=slack)
 
     def times(self, factor: Self) -> Self:
         """Multiply by a scalar [set, 1] that has all of this set's noise symbols. Neither may have a band.
 
-        In (c + g) (m + h) = c m + m g + c h + h g, all terms but the last are linear in the noise.
+        With centres c, m and deviations g, h, (c + g) (m + h) = c m + m g + c h + h g. Only h g is not linear in the
+        noise.
         """
         x = self
         linear = x._scaled(factor.centre) + factor._scaled(x.centre)
@@ -161,7 +166,7 @@ class Zonotope:
         step = 2 * radius / steps
         grid = low + step * torch.arange(steps + 1).to(low)[:, None, None]  # [point, set, neuron]
         points = torch.cat([grid, torch.zeros_like(low).clamp(low, high)[None]])
-        values = HEAD_ACTIVATIONS[name](points)  # those of MLPs, and the tanh of some classification heads
+        values = HEAD_ACTIVATIONS[name](points)  # the table has the MLPs' activations too
         # Any slope is sound. No true secant is steeper than 2, so a larger slope is rounding error on a narrow range.
         slope = ((values[steps] - values[0]) / (2 * radius).clamp(min=1e-300)).clamp(-2, 2)
         gaps = values - slope * points
@@ -184,16 +189,16 @@ class Zonotope:
     def normalised(self, norm: Norm) -> Self:
         """Apply a layer norm or an RMS norm.
 
-        With y = t u + s as in `_polar`, y / n = (t / n) u + s / n, where t / n is a cosine near 1. With 1 / n = m + h,
-        the second term is m s, which is linear in the noise, plus the product h s.
+        With y = t u + s as in `_polar`, y / n = (t / n) u + s / n, where t / n is a cosine near 1. Write 1 / n as its
+        centre m plus a deviation h. Then s / n is m s, which is linear in the noise, plus the product h s.
         """
         if norm.kind is None:  # the model has no norm here
             return self
         x, across, length, cosine = self._polar(norm)
         inverse, unit = length._reciprocal(), x.centre / x._length(norm)
         s, s_balls = across.generators[..., :-1], [ball[..., :-1] for ball in across.balls]
-        shift, fresh, fresh_balls = _products(inverse, s, s_balls)
-        centre = unit * (1 + cosine) / 2 + shift
+        offset, fresh, fresh_balls = _products(inverse, s, s_balls)
+        centre = unit * (1 + cosine) / 2 + offset
         generators = torch.cat([inverse.centre[..., None] * s, fresh, (unit * (1 - cosine) / 2)[:, None]], 1)
         balls = *(inverse.centre[..., None] * ball for ball in s_balls), *fresh_balls
         # Moving a vector by e moves its projection on the unit sphere by at most 2 |e| over the vector's length.
@@ -254,8 +259,8 @@ class Zonotope:
     def _longest(self) -> Tensor:
         """Return a bound [set, 1] on the Euclidean distance from the centre, for a set without a band.
 
-        |noise @ generators|^2 = sum_ij e_i e_j g_i . g_j, with |e| <= 1. An ellipsoid's longest semi-axis is the square
-        root of its matrix's largest eigenvalue, and that eigenvalue is at most the Frobenius norm.
+        For generators g and noise e, |e @ g|^2 <= sum_ij |g_i . g_j|. An ellipsoid's longest semi-axis is the square
+        root of its matrix's largest eigenvalue, which is at most the root of the sum of the matrix's squared entries.
         """
         paired, others = self.generators[:, :PAIRED], self.generators[:, PAIRED:]
         longest = (paired @ paired.mT).abs_().sum((1, 2)).sqrt()
@@ -334,9 +339,9 @@ def _products(
 def _ellipsoid(generators: Tensor, balls: Sequence[Tensor]) -> Tensor:
     """Return an ellipsoid around the Minkowski sum of generators and balls, as a matrix M [set, dimension, dimension].
 
-    For every direction u and every x in the sum, u . x <= sqrt(u M u). Along u, each generator or ball B extends to |B
-    u|. By the Cauchy-Schwarz inequality, (sum |B u|)^2 <= sum(w) * sum(|B u|^2 / w) for any positive weights w. That is
-    tight where each weight is the size of its B.
+    For every direction u and every x in the sum, u . x <= sqrt(u M u). Along u, each generator or ball B extends to
+    |B u|. By the Cauchy-Schwarz inequality, (sum |B u|)^2 <= sum(w) * sum(|B u|^2 / w) for any positive weights w. It
+    is tight if each w is proportional to |B u|, so each w is taken as the size of its B.
     """
     weights = generators.square().sum(2, keepdim=True).sqrt_() + TINY
     total, matrix = weights.sum(1, keepdim=True), generators.mT @ (generators / weights)

@@ -2,7 +2,7 @@
 
 A word is *live* if it has not entered the rejecting sink. A *move* is a transition, numbered as state * symbols +
 symbol. Unranking computes a word from its index, by a binary search in cumulative path counts at each position, so any
-range of words can be made without storing the others.
+range of words can be made without storing the others. An exhaustive test uses them as the prefixes of longer words.
 """
 
 import numpy as np
@@ -12,20 +12,23 @@ from torch import Tensor
 from cachestate.automata.counting import count_by_end_state
 from cachestate.automata.viterbi import Moves
 
-# Unranking takes as many torch calls for a few words as for many, so the words of later batches are made in advance.
+# Unranking takes as many torch calls for a few words as for many, so those of later requests are made in advance.
 BATCHES_AHEAD = 32
 MAX_SYMBOLS_AHEAD = 2**21  # symbols that are made in advance, which take 16 MB
 
 
 class LivePrefixes:
-    """The live words of one length, ordered by their end state, then by their last move, and so on backwards."""
+    """The live words of one length, ordered by their end state, then by their last move, and so on backwards.
+
+    `moves` holds the automaton's transition table `delta` [state, symbol], and the mask `live` [state].
+    """
 
     def __init__(self, moves: Moves, length: int, device: torch.device) -> None:
         states, self.symbols = moves.delta.shape
-        by_end = count_by_end_state(moves, length).astype(np.int64)
+        by_end = count_by_end_state(moves, length).astype(np.int64)  # [length, state] the number of live words
         self.length, self.counts = length, by_end[length]  # [state] the number of words that end there
         order = np.argsort(moves.delta.ravel(), kind="stable")  # the moves, sorted by target state
-        # [position, move] the number of live words whose symbol at that position is their last, and takes that move
+        # [position, move] the number of live words of position + 1 symbols whose last move is that one
         through = by_end[:-1, order // self.symbols] * moves.live[moves.delta.ravel()[order]]
         before = np.pad(through.cumsum(1), [(0, 0), (1, 0)])  # [position, move] words that end in an earlier move
         offsets = np.pad(by_end.cumsum(1), [(0, 0), (1, 0)])  # [position, state] words that end in an earlier state
@@ -46,7 +49,7 @@ class LivePrefixes:
         return words[first - start : end - start]
 
     def _unranked(self, first: int, end: int) -> Tensor:
-        """Compute those words, from the last symbol to the first."""
+        """Compute the words with indices from `first` up to `end`, from the last symbol to the first."""
         rank = torch.arange(first, end, device=self.order.device)
         words = rank.new_empty(self.length, len(rank))
         for position in reversed(range(self.length)):
