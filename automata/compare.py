@@ -1,7 +1,8 @@
 """Comparison of two Moore machines: the shortest counterexample to their equivalence, and isomorphism.
 
 Equivalence is tested by Hopcroft and Karp's union-find algorithm, in near-linear time. Isomorphism is tested with
-networkx's VF2 graph matcher.
+networkx's VF2 graph matcher. A state's output is its *label*, which is None if the machine leaves it unspecified, and a
+word has the label of the state that it reaches.
 """
 
 from collections.abc import Sequence
@@ -26,7 +27,10 @@ def symbol_order(current: Sequence[str], wanted: Sequence[str]) -> list[int]:
 
 
 def reordered(automaton: Machine, alphabet: Sequence[str]) -> Machine:
-    """Return the same machine with its symbols, and any `emissions` (their probabilities), in `alphabet`'s order."""
+    """Return the same machine with its symbols in the order of `alphabet`.
+
+    Its `emissions`, the next-symbol probabilities that each label may stand for, are reordered to match.
+    """
     if tuple(alphabet) == automaton.alphabet:
         return automaton
     order, old_emissions = symbol_order(automaton.alphabet, alphabet), automaton.emissions
@@ -102,8 +106,9 @@ def isomorphism(left: Moore, right: Moore) -> dict[int, int] | None:
     """Map each reachable state of `left` to its counterpart in `right`, or return None if the minimal machines differ.
 
     networkx's VF2 matcher decides, from the start state, the labels and the symbols on the transitions. It never sees
-    how either machine is numbered. To narrow the matcher's search, equivalent states of the two machines first get one
-    colour, and the transitions are matched in pieces of a few colours each.
+    how either machine is numbered. To narrow the matcher's search, the states of both machines are first coloured by
+    their class of equivalent states. The transitions are then matched in pieces, each holding those out of a few
+    colours.
     """
     from networkx.algorithms.isomorphism import DiGraphMatcher
 
@@ -127,7 +132,8 @@ def isomorphism(left: Moore, right: Moore) -> dict[int, int] | None:
         matched |= matcher.mapping
 
     mapping = {state: matched[one.representative(state)] for state in one.reached}
-    mapping.setdefault(left.start, mapping[ours.start])  # a start added by `without_empty_word` maps as the old one
+    # `_comparable` may have added a copy of each start state. The result names the originals in place of the copies.
+    mapping.setdefault(left.start, mapping[ours.start])
     kept = sorted(state for state in mapping if state < left.states)
     return {state: mapping[state] if mapping[state] < right.states else right.start for state in kept}
 

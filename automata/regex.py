@@ -33,6 +33,7 @@ def regex_automaton(pattern: str, alphabet: Iterable[object] | None = None) -> A
     builder = _Thompson()
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # `re` warns that `[[` may change meaning
         try:
+            # An item is a node of the syntax tree: an atom, an anchor, a choice or a repeat.
             end = builder.item(parse(pattern, re.compile(pattern).flags), 0, True, True)
         except (re.error, RecursionError, OverflowError, ValueError) as error:
             raise Error(f"not a valid regular expression: {error}") from error
@@ -87,11 +88,12 @@ def _named(atom: Atom) -> set[str]:
 
 
 class _Thompson:
-    """Builds an NFA from state 0. Epsilon transitions go into `graph`; those on atoms wait for the alphabet."""
+    """Builds an NFA from state 0. Epsilon transitions go into `graph`; those on atoms go into `atom_edges`."""
 
     def __init__(self) -> None:
         self.graph, self.states = Graph(), 1
-        self.atom_edges: dict[Atom, list[tuple[int, int]]] = defaultdict(list)  # the source and target of each use
+        # The source and target of each use of an atom. They become transitions once the alphabet is known.
+        self.atom_edges: dict[Atom, list[tuple[int, int]]] = defaultdict(list)
 
     def new_state(self, *sources: int) -> int:
         """Add a state, with an epsilon transition from each of `sources`."""

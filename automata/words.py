@@ -17,8 +17,9 @@ def random_words(symbols: int, count: int, length: int, rng: np.random.Generator
     """Draw words [word, position] that range from uniform ones to a single repeated symbol.
 
     A model's rounding errors and quirks are largest on unbalanced words, which uniform sampling hardly ever gives.
-    So word i repeats a symbol with probability i / (count - 1) at each position. That is the symbol before,
-    which makes runs. If `skewed`, for odd i it is the word's first symbol instead, which skews the frequencies.
+    So at each position, word i copies an earlier symbol with probability i / (count - 1). It copies the previous
+    symbol, which makes runs. If `skewed`, words with odd i copy their first symbol instead, which skews the
+    frequencies.
     """
     repeats = rng.random((count, length)) < np.linspace(0, 1, count)[:, None]
     source = np.where(repeats, 0, np.arange(length))  # [word, position] the position whose symbol is taken

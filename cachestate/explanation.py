@@ -1,7 +1,10 @@
 """The `Explanation` that `explain` returns, and the step that runs the interpretability analyses to make it.
 
 The analyses are shown on an HTML *page*. A *belief* is a weighted automaton's state vector after a prefix: for a hidden
-Markov model, its distribution over hidden states. A *backend* computes the model's logits and activations.
+Markov model, its distribution over hidden states. A *backend* computes the model's logits and activations. A `Run` is a
+finished extraction, and its `schedule` has the default budgets. What it `learned` is an automaton `fitted` to the
+model's labels on all short words (the `observations`), or else a machine that was learned from next-symbol
+probabilities.
 """
 
 import json
@@ -92,18 +95,20 @@ def explain_run(name: str, model: Transformer, run: Run, result: Result, budget:
     """Run the analyses on a finished extraction. `name` is the page's name for the model."""
     learned, backend = run.learned, run.backend.exact  # the weights in float64
     assert isinstance(backend, ReferenceBackend)
-    values, geometry, left_out = _beliefs(model, backend, run, budget.part(BELIEFS_SHARE))
+    singular_values, geometry, left_out = _beliefs(model, backend, run, budget.part(BELIEFS_SHARE))
     beliefs = {"beliefs": geometry.report if geometry else None}
     if learned.fitted is None or learned.observations is None:  # the machine was learned from probabilities
-        page = partial(process_page, name, result.statement, learned.machine, values, geometry, left_out)
+        page = partial(process_page, name, result.statement, learned.machine, singular_values, geometry, left_out)
         return Explanation(result, EMPTY_REPORT | beliefs | {"left_out": left_out}, page, budget.capped)
-    checked = run.main_by_labels  # the model against the last expected automaton, or else against the learned one
+    # The verification of the model against an automaton, its `hypothesis`: the last one that the user expected, or else
+    # the learned one (`run.extracted`).
+    checked = run.main_by_labels
     assert checked.hypothesis is not None
     comparison = Comparison(checked.hypothesis.automaton, checked.result, checked is not run.extracted, checked.task)
-    # If the observed words leave the transitions undetermined, and no longer word may be tried, then the automaton
-    # only memorises those words.
+    # If the observed words leave the transitions undetermined (not `moves_fixed`), and they already reach the maximum
+    # length, then the automaton only memorises those words.
     only_lists_words = not learned.fitted.cover.moves_fixed and learned.observations.length == result.max_length
-    fits = result.fits and not only_lists_words
+    fits = result.fits and not only_lists_words  # whether a small automaton explains the model
     studied = AnalysisInputs(
         model, backend, learned.observations, result.automaton, fits, comparison, run.options.max_length
     )
@@ -118,18 +123,18 @@ def explain_run(name: str, model: Transformer, run: Run, result: Result, budget:
 def _beliefs(
     model: Transformer, backend: ReferenceBackend, run: Run, budget: Budget
 ) -> tuple[list[float], BeliefGeometry | None, list[str]]:
-    """Return the Hankel matrix's singular values, the geometry of the beliefs, and the reason if that is left out.
+    """Return the Hankel matrix's singular values, the geometry of the beliefs, and the reason if it is left out.
 
-    The geometry says how well a linear map of the residual stream predicts the beliefs. These are computed if the
-    learned machine has next-symbol probabilities, or if the model's labels fit no small automaton although its Hankel
-    matrix has a low rank.
+    The geometry says how well a linear map of the residual stream predicts the beliefs. The singular values and the
+    geometry are computed only if the learned machine has next-symbol probabilities (as it does if its labels have
+    `emissions`), or if the model's labels fit no small automaton although its Hankel matrix has a low rank.
     """
     learned, options = run.learned, run.options
     has_low_rank = run.diagnosis is not None and run.diagnosis.case == LOW_RANK
     if not (learned.fitted is None or backend.task.emissions or has_low_rank):
         return [], None, []
     try:
-        if learned.fit != "hidden":  # the fit that has already sought a weighted automaton
+        if learned.fit != "hidden":  # with that fit, the run has already tried to learn a weighted automaton
             learning = budget.within(work=run.schedule.seconds * WORK_PER_SECOND)
             learned = learn_weighted(backend, options, run.schedule, learning)
         values = learned.spectrum.values.tolist() if learned.spectrum else []

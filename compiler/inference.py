@@ -1,10 +1,15 @@
 """An over-approximation of the values that each variable can take, for programs generated from automata.
 
-The programs are in RASP. A variable is a *lookup* (a function of one or two variables at the same position) or an
-attention head, which counts (`Kind.WIDTH`) or copies from the positions that it selects. Each lookup is applied to all
+The programs are in RASP, the language of sequence operations that Tracr compiles to transformers. Apart from the tokens
+and their indices, a variable is a *lookup* (a function of one or two variables at the same position) or an attention
+head, which counts (`Kind.WIDTH`) or copies from the positions that it selects. Each lookup is applied to all
 combinations of its inputs' values, whether or not they occur together. This is cheap even where the combinations that
 do occur would take exponential time to find. The generated functions return None for combinations that cannot occur,
 and those are left out.
+
+A variable's `Table` lists its values. For a lookup it also maps the indices of input values to that of the result. For
+a head it has `selects` [query, key], the head's predicate, and the index of its `default`, the value when nothing is
+selected.
 """
 
 import itertools

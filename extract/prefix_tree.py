@@ -6,7 +6,8 @@ symbol then leads to a rejecting sink. A word is *live* if it has not entered th
 
 Strides are planned from estimated *work* (the budget's unit, about one multiplication) and not from timings, so the
 plan is the same on any machine. A word's *margin* is the gap in logits between its label and the next best. The
-*backend* runs the model, and its `task` has the alphabet and the `readout` that turns logits into labels.
+*backend* runs the model, and its `task` has the alphabet, the `readout` that turns logits into labels, and the sink's
+label (`sink`, None if labels forbid nothing).
 """
 
 import math
@@ -28,9 +29,10 @@ from cachestate.util.budget import Budget, OutOfTime
 
 MAX_TRIE_NODES = 126  # in a stride's suffix trie; kept small because a stride that times out is lost entirely
 BYTES_PER_WORD = 64  # for its label and the tables that minimisation needs
-WORK_PER_WORD = 10_000  # for reading its label, minimising, and finding the cover automaton
+WORK_PER_WORD = 10_000  # for reading its label, minimising the tree, and fitting an automaton to it
 WORK_PER_LEVEL = 4e6  # for the calls that read and store the labels of one depth of one batch
-# By default, one word is stored per this much work in the budget. If no small automaton fits, most words become states.
+# By default, one word is stored per this much work in the budget. The limit is needed because most words become states
+# if no small automaton fits.
 WORK_PER_STORED_WORD = 75_000
 FORBIDDEN = -2  # stored instead of a label when the word's last symbol is not allowed
 
@@ -40,7 +42,7 @@ class _Stride:
     """The plan for the next stride."""
 
     depth: int  # the number of symbols to add; 0 if no stride is affordable
-    limit: str | None = None  # what prevents the stride: "memory", or "seconds" for the limits on work and words
+    limit: str | None = None  # why `depth` is 0: "memory", or "seconds" if the work or the words would be too many
 
 
 class PrefixTree:
@@ -52,12 +54,14 @@ class PrefixTree:
         self.symbols = len(self.task.alphabet)
         self.table = LabelTable(self.task.readout.known_labels)  # gives each label an index
         self.allows = np.zeros((0, self.symbols), bool)  # [label, symbol] whether that symbol may follow
-        self.labels: list[IntArray] = []  # [level][live prefix, symbol] indices into `table`; prefixes are sorted
+        # [level][live prefix, symbol] the label of that prefix and symbol, as an index into `table`. Level 0 holds the
+        # words of one symbol, and the prefixes are in lexicographic order.
+        self.labels: list[IntArray] = []
         self.live: list[np.ndarray] = []  # [level][live word] its index in that level's flattened labels
         self.empty: int | None = None  # the label of the empty word
         self.margins = [math.inf]  # [length] the smallest margin
         if self.task.has_empty:  # the model gives the empty word a label
-            reading = read_empty_word(backend)
+            reading = read_empty_word(backend)  # its label and its margin
             self.empty, self.margins = int(self.table.numbers(reading)[0]), [float(reading.margin[0])]
 
     @property
@@ -67,7 +71,7 @@ class PrefixTree:
 
     @property
     def prefixes(self) -> int:
-        """The number of live words of the current length."""
+        """The number of live words of the current length, which the next stride extends."""
         return len(self.live[-1]) if self.live else 1
 
     def grow(self, budget: Budget, max_words: float | None = None) -> Observations:
@@ -78,7 +82,7 @@ class PrefixTree:
         """
         max_words = budget.work / WORK_PER_STORED_WORD if max_words is None else max_words
         stopped = None
-        with self.backend.working():
+        with self.backend.working():  # keeps torch's idle threads from competing with the backend's
             while self.length < self.max_length and not stopped:
                 stride = self.plan(budget, max_words)
                 stopped = stride.limit
@@ -87,13 +91,15 @@ class PrefixTree:
                         self.stride(SuffixTrie.complete(self.symbols, stride.depth), budget)
                 except OutOfTime:
                     stopped = "seconds"
+        # `Covers` finds the smallest automata that give these labels.
         return Observations(Covers(self.behaviour()), stopped, min(self.margins), tuple(self.margins))
 
     def plan(self, budget: Budget, max_words: float) -> _Stride:
         """Choose the next stride.
 
-        The last affordable length has the most words, so the stride that ends there should have the most efficient
-        depth. Any shorter stride therefore comes first.
+        `reach` is the number of further symbols that can be afforded, looking at most two strides ahead. The last of
+        them has the most words, so the stride that ends there should have the most efficient depth. If that depth does
+        not divide `reach`, the remainder is therefore taken first.
         """
         usual_depth, left = self.best_depth(), self.max_length - self.length
         reach, limit = 0, None
@@ -118,10 +124,14 @@ class PrefixTree:
         return self.prefixes * max(ratio, 1) ** further
 
     def stride_cost(self, length: int, depth: int) -> BatchCost:
-        """Estimate the cost of a stride of `depth` symbols from prefixes of `length`."""
-        levels = [self.symbols**size for size in range(1, depth + 1)]
-        cost = self.backend.trie_cost(length, levels)
-        return cost.plus(depth * WORK_PER_LEVEL, sum(levels) * WORK_PER_WORD)
+        """Estimate the cost of a stride of `depth` symbols from prefixes of `length`.
+
+        The result has the number of prefixes in a `batch`, and gives the `work` for any number of prefixes. It
+        `is_excessive` if even the smallest batch takes too much memory or time.
+        """
+        suffix_counts = [self.symbols**size for size in range(1, depth + 1)]
+        cost = self.backend.trie_cost(length, suffix_counts)
+        return cost.plus(depth * WORK_PER_LEVEL, sum(suffix_counts) * WORK_PER_WORD)  # per batch, and per prefix
 
     def work_to(self, reach: int, usual_depth: int) -> float:
         """Estimate the work of adding `reach` symbols in strides of `usual_depth`, with any shorter stride first."""
@@ -204,7 +214,10 @@ class PrefixTree:
         min_margin: float,
         budget: Budget,
     ) -> tuple[IntArray, float]:
-        """Return the labels of the live words among logits [prefix, ending, output], and the updated `min_margin`."""
+        """Return the labels of the live words among logits [prefix, ending, output], and the updated `min_margin`.
+
+        The `endings` [ending, position] are the suffixes of one length.
+        """
         live_indices = np.flatnonzero(is_live)
 
         def words(rows: np.ndarray) -> IntArray:
@@ -212,6 +225,7 @@ class PrefixTree:
             return np.hstack([prefixes[prefix], endings[ending]])
 
         rows = logits.flatten(0, 1)
+        # `read_logits` calls `words` to run again those whose margins are too small for the backend's precision.
         reading = read_logits(
             self.backend, rows if is_live.all() else rows[torch.from_numpy(live_indices)], words, min_margin, budget
         )
@@ -233,9 +247,10 @@ class PrefixTree:
         return np.vstack([self.allows, nothing, anything])[labels]  # FORBIDDEN and -1 select the last two rows
 
     def behaviour(self) -> Behaviour:
-        """Return the labels as a layered DAG, in which each edge's letter (its output) is a label.
+        """Return the labels as a minimised layered DAG. An edge's *letter* is the label of the words that end with it.
 
-        Each layer has a node for each live prefix, and then one for the sink if any word has entered it.
+        Before minimisation, each layer has a node for each live prefix, and then one for the sink if any word has
+        entered it.
         """
         sink, symbols = self.task.sink, self.symbols
         names = self.table.names if sink is None else (*self.table.names, sink)

@@ -1,7 +1,7 @@
 """Parsing the labels of a DOT file's nodes and edges.
 
 Escapes and HTML markup are first resolved as Graphviz would draw them. The text is then split into symbols and outputs
-by the conventions of AALpy, LearnLib and hand-written files.
+by the conventions of hand-written files and of the automata-learning libraries AALpy and LearnLib.
 """
 
 import html
@@ -30,7 +30,8 @@ def unescaped(label: str) -> str:
 def label_text(label: str) -> str:
     """Return the text that Graphviz draws for a label.
 
-    Graphviz's library does not say which labels are HTML, so a label is taken as HTML if it has a closing tag.
+    Graphviz's library does not say which labels are HTML, so a label is taken as HTML if it has a closing tag. A label
+    that would come out blank keeps its first character, since a space can be a symbol.
     """
     return unescaped(MARKUP.sub("", label) if "</" in label else label).strip() or label[:1]
 
@@ -59,7 +60,8 @@ def transductions(label: str) -> list[tuple[str, str | None]]:
 def _transductions_in(line: str) -> list[tuple[str, str | None]]:
     """Return the pairs (input, output) on one line of a label.
 
-    `0/x, 1/y` and `0,1/x` are two transitions each. If an output contains a comma, the line is one transition.
+    `0/x, 1/y` and `0,1/x` are two transitions each. If the text after the last comma has no slash, as in `0/x,y`, or an
+    input is empty, the whole line is one transition.
     """
     pairs: list[tuple[str, str | None]] = []
     pending: list[str] = []
@@ -78,7 +80,8 @@ def _transductions_in(line: str) -> list[tuple[str, str | None]]:
 
 
 def split_symbols(label: str) -> list[str]:
-    """Split a label into symbols, at line breaks and at commas outside brackets. An unclosed bracket is a symbol."""
+    """Split a label into symbols, at line breaks and at commas outside brackets. An unclosed bracket is plain text."""
+    # A piece is a run of bracketed groups, (), [], {} or <>, and of characters other than commas and line breaks.
     pieces = re.findall(
         r"(?:\((?:[^()]|\([^()]*\))*[^(),]\)|\[[^\[\]]*[^\[\],]\]|\{[^{}]*[^{},]\}|<[^<>]*[^<>,]>|[^,\r\n])+", label
     )

@@ -13,13 +13,16 @@ from cachestate.automata.formats.graphviz import Edge
 from cachestate.automata.processes.hidden_markov import Move
 
 PROBABILITY = rf"(?P<number>{NUMBER.pattern})\s*(?:(?P<percent>%)|/\s*(?P<parts>[1-9][0-9]{{0,8}}))?"
-SYMBOL = r"(?P<symbol>[^/]+)"  # with a slash, it would be a stochastic Mealy machine's input and output
+SYMBOL = r"(?P<symbol>[^/]+)"  # no slash, since `a/x: 0.5` is an edge of a stochastic Mealy machine
 # The symbol comes first, before a colon or a bar, or else last, after a bar.
 FORMS = re.compile(rf"{SYMBOL}[:|]\s*{PROBABILITY}"), re.compile(rf"{PROBABILITY}\s*\|{SYMBOL}")
 
 
 def process_moves_of(edges: Sequence[Edge]) -> list[Move]:
-    """Return the model's transitions, or an empty list unless all edges match one of `FORMS` and pass `_is_process`."""
+    """Return the transitions of the hidden Markov model that the edges describe, or an empty list if there is none.
+
+    All edges must match the same one of `FORMS`, and their numbers must pass `_is_process`.
+    """
     return next(filter(_is_process, (_parse_edges(edges, form) for form in FORMS)), [])
 
 

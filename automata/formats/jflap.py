@@ -12,7 +12,8 @@ from cachestate.automata.moore import ACCEPT, Moore, require_labels
 from cachestate.util.errors import Error, LimitError, warn
 
 OTHER_TYPES = {"pda": "a pushdown automaton", "turing": "a Turing machine", "turingbb": "a Turing machine"}
-WHOLE_SYMBOLS = "cachestate"  # an attribute of the root that tells `read` that each <read> is one symbol
+# `write` gives the root this attribute. It says that the text of each <read> element is one symbol, however long.
+WHOLE_SYMBOLS = "cachestate"
 MAX_RANGE = 256  # the most symbols in a range such as [a-z]
 
 
@@ -57,6 +58,7 @@ def read(text: str) -> Moore:
         steps = [[reads]] if reads and WHOLE_SYMBOLS in root.attrib else _steps(reads, source)
         if len(steps) > 1 and kind != "fa":
             raise Error(f'state {source} reads "{reads}", several symbols at once, in a machine with outputs')
+        # The new states between the steps are named by pairs, which no state of the file can be.
         path = [source, *((index, step) for step in range(1, len(steps))), target]
         for before, symbols, after in zip(path, steps, path[1:]):
             for symbol in symbols:
@@ -88,7 +90,10 @@ def _steps(reads: str, source: str) -> list[list[str]]:
 
 
 def write(automaton: Moore) -> str:
-    """Format a machine as a JFLAP file with its states on a grid; as a Mealy machine if the empty word has no label."""
+    """Format a machine as a JFLAP file, with its states on a grid.
+
+    A state's *label* is its output. If the start state has none, the machine is written as a Mealy machine.
+    """
     require_labels(automaton, "JFLAP's format")  # raises if a non-empty word can have no label
     kind = "mealy" if None in automaton.labels else "fa" if automaton.is_dfa else "moore"
     for text in (*automaton.alphabet, *filter(None, automaton.labels)):

@@ -1,4 +1,7 @@
-"""The content of a state diagram before layout: each state's text and shape, and each arrow's label."""
+"""The content of a state diagram before layout: each state's text and shape, and each arrow's text.
+
+A state's *label* is its output in a Moore machine, or None if it has none.
+"""
 
 import re
 from collections import defaultdict
@@ -29,7 +32,7 @@ class Sketch:
     """A state diagram without positions."""
 
     states: dict[int, State]
-    arrows: dict[Ends, list[str]]  # the lines of each arrow's label
+    arrows: dict[Ends, list[str]]  # the lines of text on each arrow
     start: int | None  # None for a weighted automaton, whose states show their initial weights
 
 
@@ -47,8 +50,8 @@ def _truncated(lines: list[str]) -> list[str]:
 def _of_automaton(automaton: Moore) -> Sketch:
     """Sketch a Moore machine.
 
-    If it has emissions (next-symbol probabilities), each transition shows its probability. Impossible transitions, and
-    states that only they enter, are left out.
+    If its labels stand for next-symbol probabilities (`emissions`), each transition shows its probability. Impossible
+    transitions, and states that only they enter, are left out.
     """
     moves, emissions = defaultdict(list), automaton.emissions or {}
     for state, (label, row) in enumerate(zip(automaton.labels, automaton.delta)):
@@ -74,7 +77,7 @@ def _state(automaton: Moore, state: int) -> State:
 
 
 def _is_redundant_label(automaton: Moore, label: str) -> bool:
-    """Return whether a label such as `d0` only numbers the probabilities that the state's arrows already show.
+    """Return whether a label is only a generated name, such as `d0`, for the probabilities on the state's arrows.
 
     No label is redundant if two states share one, since the labels then show which states emit alike.
     """
@@ -94,7 +97,7 @@ def _of_weighted(machine: WeightedAutomaton) -> Sketch:
 
 
 def _format_probability(probability: float) -> str:
-    """Format a probability with two decimals, or with more where two would round it to 0 or (below 0.9995) to 1."""
+    """Format a probability with two decimals, or more if two would round it to 0 or 1. Over 0.9995 it is "1.00"."""
     if probability < MIN_WEIGHT:
         return f"{probability:.1g}"
     return f"{probability:.3f}" if 1 - MIN_WEIGHT < probability < 1 - MIN_WEIGHT / 10 else f"{probability:.2f}"

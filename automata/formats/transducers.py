@@ -1,8 +1,8 @@
 """Conversion of the weighted transducers of OpenFst, HFST and foma to Moore machines.
 
 A transducer is read as an acceptor if every arc's output equals its input, and otherwise as a Mealy machine. Finite
-weights are dropped. The readers of AT&T text and of these tools' DOT files share this module. Arcs are collected in a
-`Graph`, which may be partial or nondeterministic, and which `Graph.automaton` makes a complete Moore machine.
+weights are dropped. The readers of these tools' two formats, AT&T text and DOT, share this module. Arcs are collected
+in a `Graph`, which may be partial or nondeterministic, and which `Graph.automaton` makes a complete Moore machine.
 """
 
 import math
@@ -17,7 +17,8 @@ from cachestate.automata.moore import Moore
 from cachestate.util.errors import Error, warn
 
 EMPTY_MOVE = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}  # the notations for epsilon
-ESCAPE_NAMES = {"SPACE": " ", "TAB": "\t", "COLON": ":", "EMPTY": ""}  # all but the last as HFST writes them
+# What `@_NAME_@` stands for in a symbol. The first three names are HFST's, and EMPTY is cachestate's own.
+ESCAPE_NAMES = {"SPACE": " ", "TAB": "\t", "COLON": ":", "EMPTY": ""}
 ESCAPE = re.compile(r"@_(SPACE|TAB|COLON|EMPTY|U\+(?:10|0?[0-9A-F])?[0-9A-F]{4})_@")
 FLAG_DIACRITIC = re.compile(r"@[PNRDCUE]\.[^@]+@")  # a symbol that sets or tests a variable instead of being read
 SPECIAL = re.compile(r"@[^@]+@")
@@ -71,6 +72,7 @@ def transducer_to_moore(start: Hashable, arcs: Sequence[Arc], finals: Mapping[An
         warn("inputs and outputs differ, so this is a Mealy machine, and which states are final is dropped")
     if not is_mealy and not accepting:
         warn("no state is final, so this is read as the empty language")
+    # If every state has a transition on "0", that is evidently a real symbol.
     has_zero_everywhere = all((state, "0") in graph.moves for state in states)
     if "0" in inputs and all(map(str.isdecimal, inputs)) and not has_zero_everywhere:
         warn('"0" is read as a symbol, but in OpenFst\'s files without symbol tables it is the empty move, <eps>')
@@ -89,7 +91,7 @@ def _check_plain(text: str) -> None:
 
 
 def _symbol_or_none(field: str) -> str | None:
-    """Return a field's unescaped symbol, or None for epsilon."""
+    """Return an arc's input or output without its escapes, or None for epsilon."""
     return None if field in EMPTY_MOVE else _unescaped(field)
 
 

@@ -1,10 +1,11 @@
 """The product construction that combines one attention head's per-query states into cache classes.
 
 The head's input is a layered DAG: an acyclic transducer with one layer of nodes for each position, whose transitions
-write *letters* (integers). A *per-query state* is a node, one query vector, and a summary of what that query would get
-from the key-value cache so far. A *read* is a transition at which the head attends with that query. A *cache class* is
-a node together with the state of every query that can still occur, so no continuation's attention can tell apart the
-prefixes in one class.
+write *letters*, integers that each stand for a vector. Its nodes are numbered layer by layer, `first` holds each
+layer's first node, and `target` [node, symbol] the transitions. A *per-query state* (`QueryStates`, with the same two
+fields) is a node, one query vector, and a summary of what that query would get from the key-value cache so far. A
+*read* is a transition at which the head attends with that query. A *cache class* is a node together with the state of
+every query that can still occur, so no continuation's attention can tell apart the prefixes in one class.
 
 The per-query states are minimised first, against the letters that their reads finally write. So a count that is read
 only modulo k, or a value that later ones outweigh before its query occurs, is reduced before the product is taken.
@@ -27,16 +28,18 @@ def cache_class_product(dag: LayeredDag, states: QueryStates, written: IntArray,
     Args:
         dag: The head's input.
         states: The head's per-query states on `dag`.
-        written: The letter [read] to write for each row of `states.reads`.
+        written: [read] The letter to write for each distinct read, which is a row of `states.reads`.
         memory: The bytes that the classes may take.
 
     Returns:
         The DAG, which is shorter than `dag` if the classes do not fit in `memory`.
     """
+    # [state, symbol] the letter that this transition writes, or -1 if it is not a read of the state's query
     letter = np.concatenate([written, _NO_LETTER], dtype=np.int32).take(states.read)
-    query = ints(states.rows[:, 1])  # [state]
+    query = ints(states.rows[:, 1])  # [state] its query; a row is a node, a query and a summary
     # [state] the first state of the same layer and query that writes the same letters on every continuation
     representative = merge_backwards(states.first, states.target, letter, query)
+    # The most classes. The divisor estimates the bytes for one, in the arrays and hash tables below.
     max_capacity = max(int(min(memory / (96 + 32 * letter.shape[1]), 2**30)), 2)
     capacity = min(2 * len(letter) + 4096, max_capacity)
     active = np.empty(len(states.start) + 1, np.int32)
@@ -62,13 +65,17 @@ def _multiply(
     classes: IntArray, cells: IntArray, new_cells: IntArray, class_slots: IntArray, cell_slots: IntArray,
     active: IntArray, bounds: IntArray, moves: IntArray, letters: IntArray,
 ) -> int:  # fmt: skip
-    """Fill `bounds`, `moves` and `letters` with the fields of the product `LayeredDag`, and return the layer reached.
+    """Build the product one layer at a time, and return the layer reached.
+
+    `first` and `target` are the input DAG's, and `state_target` is the per-query states' (negative once the query
+    cannot occur again). The product's `first`, `target` and letters go into `bounds`, `moves` and `letters`.
 
     A row of `classes` is a node and a linked list of per-query states, the highest query first. Lists are made of
     hash-consed cells (rest, state), so equal lists have equal indices. `cells` holds the current layer's lists, and
     `new_cells` the next layer's. `active` is scratch space for one class's states, with those that start at its node.
     `starts` [node, 2] is the range of the states whose query is first tracked there. The `*_slots` are hash tables:
-    `cleared` empties one, and `intern_three` returns the index of a row of three integers, which it adds if it is new.
+    `cleared` empties one and returns its bit mask, and `intern_three` returns the index of a row of three integers,
+    which it adds if it is new.
     """
     symbols, capacity = target.shape[1], len(classes)
     unused = np.int64(0)  # the third column of a class and of a cell, since `intern_three` takes three

@@ -1,7 +1,8 @@
 """The flags that several commands share, their help texts, and the parsing of their values.
 
 A *process* is a machine that gives the next symbol's probabilities, such as a hidden Markov model. The *zoo* is the set
-of built-in examples. A model's *outputs* are its logits, by name. `Options` holds the options of an extraction.
+of built-in examples. A model's *outputs* are its logits, by name, and a word's *label* is the answer that is read from
+them (see `LABELS`). `Options` holds the options of an extraction. The constants below are help texts.
 """
 
 import json
@@ -49,7 +50,7 @@ LISTS = {
 
 
 class Names(list[str]):
-    """A list of names that records the file it came from, so that no output overwrites that file."""
+    """A list of names that records the file it came from, so that no result is written over that file."""
 
     file = ""  # empty if the names were given directly
 
@@ -93,7 +94,10 @@ def with_values_joined(arguments: Sequence[str]) -> list[str]:
 
 
 def add_strategy(parser: ArgumentParser) -> None:
-    """Add `--strategy`, which chooses how an automaton is written as a RASP program, to be compiled into weights."""
+    """Add `--strategy`, which chooses how an automaton is written as a RASP program, to be compiled into weights.
+
+    Its values name the constructions, which docs/method.md describes.
+    """
     parser.add_argument(
         "--strategy",
         default="auto",

@@ -28,7 +28,8 @@ def run_sweep(
     """Extract from each model, and return the rows in the order of `models`.
 
     The table is rewritten as each row finishes. Rows that it already holds without an error are not redone, so an
-    interrupted sweep can be resumed. Each row has a hash of the options, to keep rows with different options apart.
+    interrupted sweep can be resumed. The column "settings" holds a hash of the options, and a table that was made with
+    other options is refused.
 
     Args:
         models: The paths or names of the checkpoints.
@@ -42,9 +43,10 @@ def run_sweep(
     # `labels="argmax"` is hashed like the default, None, so that spelling it out still matches an existing table.
     hashed = sorted(item for item in non_default.items() if item != ("labels", "argmax"))
     options_hash = "s" + hashlib.sha256(repr(hashed).encode()).hexdigest()[:8]
-    if isinstance(options.config, str) and not options.config.lstrip().startswith("{"):  # a path, and not JSON text
+    # The model's `config` is a path or JSON text, and `words` is a way to sample test words or the path of a list.
+    if isinstance(options.config, str) and not options.config.lstrip().startswith("{"):
         non_default["config"] = _absolute(options.config)
-    if options.words not in SAMPLING_MODES:  # the path of a file of test words
+    if options.words not in SAMPLING_MODES:
         non_default["words"] = _absolute(options.words)
     rows = {row["model"]: row for row in read_table(out, options_hash)}
     waiting = {name: _absolute(name) for name in models if name not in rows or not is_finished(rows[name])}
@@ -80,8 +82,12 @@ def extract_row(model: str, options: Mapping[str, Any]) -> Row:
                 raise KeyboardInterrupt
         report = result.report
     except Exception as error:  # a failing checkpoint must not stop the others
+        # `as_flags` rewrites the names of Python arguments in the message as command-line flags.
         return {"error": first_line(Exception(as_flags(str(error)).removeprefix(f"{model}: ") or type(error).__name__))}
-    keys = *NUMBERS, "engine", "fits", "unique", "stopped"  # the columns that are copied from the result's report
+    # The columns that are copied from the report. `NUMBERS` are the count of states and the lengths that were checked.
+    # The rest say which method found the labels, whether a small automaton fits them, whether it is the only one of its
+    # size that does, and why the run stopped short of the maximum length.
+    keys = *NUMBERS, "engine", "fits", "unique", "stopped"
     row = {key: "" if report[key] is None else str(report[key]).lower() for key in keys}
     return row | {"counterexample": "" if result.counterexample is None else format_word(result.counterexample)}
 

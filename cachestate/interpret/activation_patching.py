@@ -1,11 +1,13 @@
 """Activation patching on a counterexample: find the cache entries that cause the model's wrong label.
 
-An *entry* is the key and value of one head at one position, and a label is wrong if it is not the automaton's.
+An *entry* is the key and value of one head at one position. A word's *label* is the model's answer on it, which is
+wrong if it is not the automaton's.
 
-The *source* is the nearest word found, in Hamming distance, that has the same last symbol, and to which both model and
-automaton give the label that the counterexample should have. Patching in the source's whole cache therefore corrects
-the label. We look for a minimal set of entries that still does so, guided by the *signed margin*: the gap in logits
-between the model's label and the next best, negated if the model's label is wrong.
+A *neighbour* of the counterexample is another word with the same length and last symbol, to which the automaton gives
+the same label. The *source* is the nearest one found, in Hamming distance, that the model labels correctly. Patching in
+the source's whole cache therefore corrects the counterexample's label. We look for a minimal set of entries that still
+does so, guided by the *signed margin*: the gap in logits between the model's label and the next best, negated if the
+model's label is wrong.
 
 The *backend* runs the model. Its *task* has the fixed tokens before and after every word (the *prompt* and the
 *suffix*), and the *readout* that turns logits into labels, which `user_label` translates into the automaton's labels.
@@ -53,11 +55,12 @@ def patch_activations(
         return None
     patcher = _Patcher(backend, wrong, source, str(label), budget)
     entries = patcher.entries
+    # `row_work` is the work of one patched run: one new token, in a context of that length.
     if not 0 < len(entries) <= min(MAX_ENTRIES, WORK / backend.cost.row_work(1, len(wrong))):
         return None
     margins = patcher.margins(entries[:, None] == entries)
     needed = _minimal_patch(patcher, entries, margins)
-    reading = backend.task.readout.read(backend.word_logits(wrong[None]))
+    reading = backend.task.readout.read(backend.word_logits(wrong[None]))  # has `label`, an index into `names`
     return {
         "word": word,
         "model_label": backend.task.user_label(reading.names[reading.label[0]]),
@@ -104,9 +107,9 @@ def _first_words(delta: IntArray, word: IntArray, feasible: BoolArray, limit: in
 
 
 def _nearest_source(backend: ReferenceBackend, automaton: Automaton, word: IntArray, budget: Budget) -> IntArray | None:
-    """Return the source word, or None if none is found. Of equally near words, it has the largest margin."""
+    """Return the source word, or None if none is found. Ties in distance go to the largest margin."""
     task, label = backend.task, str(automaton.label(backend.task.decode(word)))
-    # [state] whether it has that label and is not the rejecting sink
+    # [state] whether it has that label and is not the rejecting sink (whose label is `user_sink`)
     has_label = (label_numbers(automaton.labels, [label]) == 0) & live_states(automaton, task.user_sink)
     affordable = WORK / backend.words_work(BATCH, len(word)) * BATCH
     remaining = int(np.clip(affordable, MIN_NEIGHBOURS, MAX_NEIGHBOURS))
@@ -139,6 +142,7 @@ class _Patcher:
         self, backend: ReferenceBackend, wrong: IntArray, source: IntArray, label: str, budget: Budget
     ) -> None:
         self.backend, self.last, self.label, self.budget = backend, wrong[None, -1:], label, budget
+        # The two words' key-value caches, for the prompt and all symbols but the last.
         self.original, self.source_cache = (
             backend.network.run(backend.prompted(word[None, :-1]))[1] for word in (wrong, source)
         )

@@ -1,7 +1,9 @@
 """The `BlackBox` model, which can only be called, and helpers that copy, cast and inspect its function.
 
 To *convert* a user's module is to copy its weights into cachestate's own `Transformer`. A conversion is *rejected* if
-its logits differ from the module's. A `Caller` wraps the user's module or function to take numpy token ids.
+its logits differ from the module's. A `Caller` wraps the user's module or function to take numpy token ids. A `Config`
+holds the token names (`vocab`) and the fixed tokens before and after every word (the *prompt* and the *suffix*), and an
+`Origin` says where a model came from.
 """
 
 from __future__ import annotations
@@ -30,12 +32,13 @@ class BlackBox(Model):
     """A model that can only be called, as a function from token ids to logits.
 
     `load_model` returns one for a model that it cannot convert into a `Transformer`. It is evaluated by its own code,
-    in its own precision. Its automaton can be extracted and verified by running words. Proofs and their saved
-    certificates, `explain`, `cache` and `save` need the weights, and raise an `Error`.
+    in its own precision. Its automaton can be extracted and verified by running words. Whatever needs the weights
+    raises an `Error`: proofs, checking a saved proof, `explain`, `cache` and `save`.
     """
 
     def __init__(self, caller: Caller, config: Config, origin: Origin | None = None) -> None:
-        # `masked`, `live` and `former` describe a conversion, so they are reset.
+        # These fields describe a conversion, so they are reset: the padding tokens that only the original masks
+        # (`masked`), the original module (`live`), and the models that earlier releases made of it (`former`).
         super().__init__(config, replace(origin or Origin(), kind=KIND, masked=(), live=None, former=list))
         self._caller = caller
 
@@ -51,6 +54,7 @@ class BlackBox(Model):
         Returns:
             A black box that calls the original, and records `gap` as its conversion error.
         """
+        # `_limit` is the context length, and `read_at` the position whose logits give the answer.
         config = replace(model._config, n_ctx=model._limit, read_at="last")
         return BlackBox(caller, config, replace(model._origin, conversion_error=gap))
 
@@ -92,7 +96,7 @@ class BlackBox(Model):
 
     @cached_property
     def _checked_function(self) -> CheckedFunction:
-        """The function, once trial calls have checked its shape and determinism. They avoid tokens such as <eos>."""
+        """The function, with its output shape and determinism checked on trial words without markers such as <eos>."""
         vocab = self._config.vocab or ()
         symbols = [token for token, name in enumerate(vocab) if not is_marker(name)] or range(len(vocab) or 1)
         return CheckedFunction.of(
@@ -147,7 +151,7 @@ def count_named_outputs(model: BlackBox, outputs: int) -> int:
     """Return how many of the model's `outputs` logits to keep.
 
     All are kept, unless the model predicts the tokens of a vocabulary whose size was rounded up. Then those without a
-    name are dropped, with a warning.
+    name are dropped, with a warning. A classifier, whose config names its `outputs`, keeps all.
     """
     table, names = first_embedding(model._caller.function), len(model._config.vocab or ())
     if (
@@ -170,8 +174,8 @@ def first_embedding(function: Callable[..., Any]) -> nn.Embedding | None:
 def snapshot(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return a copy of a module, or of a module's method, in evaluation mode. Other functions are not copied.
 
-    The copy keeps the user's module unchanged, and is not affected if that goes on training. A module that cannot be
-    copied is switched to evaluation mode for each call instead.
+    The copy keeps the user's module unchanged, and is not affected if the user goes on training. A module that cannot
+    be copied is switched to evaluation mode for each call instead.
     """
     module = getattr(function, "__self__", function)
     if not isinstance(module, nn.Module):

@@ -1,9 +1,10 @@
-"""The verification step of a run: the model against each expected machine, and against the learned one.
+"""Verifying a model against each machine that the user expects (a *specification*), and against the learned one.
 
 A `Backend` computes the model's logits. Its *task* says how the model is read: the alphabet, the *readout* that turns
 logits into a label, and the *scope*, all words up to a maximum length. A *hypothesis* is an automaton under test, and
 the *observations* are the model's labels for all short words, which the learner collected. `Settings` holds these and
-the other optional inputs of `verify`.
+the other optional inputs of `verify`, and a `Schedule` divides the budget among its methods. `Fitted` holds the learned
+automaton. A *proof* bounds the *margin*, the gap in logits to another label, on all words of a length.
 
 Automata that agree over the whole scope are verified once. What is found about one automaton is passed to the others,
 as far as they agree with it.
@@ -34,7 +35,7 @@ class Checked:
     """The outcome of verifying one machine."""
 
     result: CheckResult
-    task: Task  # the run's own, or one that leaves out the outputs that the machine never names
+    task: Task  # the backend's, or one that leaves out the outputs (logits) that the machine's labels never name
     hypothesis: Hypothesis | None = None  # None if distributions were compared
 
 
@@ -60,12 +61,15 @@ def check_labels(
     Return the outcome for the learned automaton, and a list of those for `expected`, in its order.
     """
     task, observations = backend.task, settings.observations
-    # Whether the learned automaton was built to equal the observations, and not a `proposal` of unproved labels.
+    # Whether the learned automaton was built to give exactly the observed labels. It was not if the learner smoothed
+    # over the model's errors, or used a `proposal`: guessed labels for longer words.
     is_exact_fit = fitted.fit == "exact" and observations is not None and observations.proposal is None
     learned = Hypothesis.of(task, fitted.automaton, fitted.detailed, is_exact_fit)
-    # The run reports on the last expected automaton. It goes first, since a group's proof is about its first member.
+    # The main result is about the last expected automaton. That goes first, since of each group of agreeing automata
+    # only the first is verified.
     hypotheses = [*(_expected(task, automaton, fitted) for automaton in reversed(expected)), learned]
     groups = _groups(task, hypotheses)
+    # Each group's relative share of the budget.
     weights = [1 if hypotheses[first] is learned else schedule.expected_weight for first in groups]
 
     results: dict[int, CheckResult] = {}  # by the first member of each group
@@ -80,6 +84,7 @@ def check_labels(
             word for other in others if (word := task.distinguishing_word(hypothesis.automaton, other)) is not None
         ]
         suspects += [result.refutation.word for result in results.values() if result.refutation]
+        # A certificate is a proof that is saved to a file.
         group_settings = replace(settings, suspects=suspects, wants_proof=settings.wants_certificate or is_expected)
         part = budget.part(weights[index] / sum(weights[index:]))
         results[first] = verify(backend, hypothesis, task.scope, schedule, part, group_settings)
@@ -91,7 +96,7 @@ def check_labels(
     for first, members in groups.items():
         elsewhere = [(hypotheses[other], result) for other, result in results.items() if other != first]
         evidence = [*results[first].evidence, *_transferred(backend, hypotheses[first], elsewhere)]
-        result = audited(backend, evidence, task.scope)
+        result = audited(backend, evidence, task.scope)  # combines it, and checks the precision of counterexamples
         checked = {member: Checked(result, task, hypotheses[member]) for member in members} | checked
     return checked[len(expected)], [checked[member] for member in reversed(range(len(expected)))]
 
@@ -99,9 +104,9 @@ def check_labels(
 def _expected(task: Task, automaton: Automaton, fitted: Fitted) -> Hypothesis:
     """Make the user's automaton a hypothesis.
 
-    With `task.accept`, the model's label is a set of outputs, and a word is accepted if its set holds that output. A
-    proof needs the sets, which the user's DFA lacks. If the learned automaton accepts the same words, they are taken
-    from `fitted.detailed`, its form with sets as labels.
+    If the task names an output as `accept`, the model's label is a set of outputs, and a word is accepted if its set
+    holds that one. A proof needs the sets, which the user's DFA lacks. If the learned automaton accepts the same words,
+    the sets are taken from `fitted.detailed`, which is that automaton with sets as labels.
     """
     automaton = automaton.minimal()
     if task.accept is not None and task.distinguishing_word(task.with_user_labels(fitted.detailed), automaton) is None:
@@ -135,20 +140,20 @@ def _on_named_outputs(
 ) -> Checked | None:
     """If the model differs from a specification, verify it again on only the outputs that the specification names.
 
-    This is for the readout `Support`, whose label is the set of outputs that may come next. Return None for any other,
-    or if the model does not differ, or if the specification names every output.
+    This is for the readout `Support`, whose label is the set of outputs that may come next. Return None for any other
+    readout, or if the model does not differ, or if the specification names every output.
 
     Agreement on all outputs implies agreement on some, so the evidence of agreement is kept, and the observed margins
-    (gaps in logits to another label) remain lower bounds. Trying all outputs first lets a model that agrees share one
-    proof with the learned automaton.
+    remain lower bounds. Trying all outputs first lets a model that agrees share one proof with the learned automaton.
     """
     task, observations = backend.task.restricted_to(hypothesis.automaton), settings.observations
-    if task is backend.task or not result.differing:
+    if task is backend.task or not result.differing:  # the lengths at which some word differs
         return None
     assert isinstance(readout := task.readout, Support) and observations is not None
     observations = replace(
         observations,
-        covers=Covers(observations.behaviour.renamed(readout.restricted)),  # the labels without the unnamed outputs
+        # `covers` wraps the observed labels (`behaviour`), from which `restricted` drops the unnamed outputs.
+        covers=Covers(observations.behaviour.renamed(readout.restricted)),
         proposal=observations.proposal and observations.proposal.renamed(readout.restricted),
     )
     known: list[Evidence] = [Covered(result.exact_length, frozenset(), ())]  # every word up to that length agrees
@@ -172,7 +177,7 @@ def _transferred(
     evidence: list[Evidence] = []
     for other, result in others:
         evidence += confirm(backend, hypothesis, result.refutation.word if result.refutation else None)
-        if not other.automaton.is_partial:  # whose unlabelled words were never compared
+        if not other.automaton.is_partial:  # a partial one leaves words unlabelled, which were never compared
             agreed = backend.task.agreed_length(hypothesis.automaton, other.automaton)
             evidence.append(Covered(min(result.exact_length, agreed), frozenset(), ()))
     return evidence

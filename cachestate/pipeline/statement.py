@@ -1,10 +1,13 @@
-"""The statement: a result in a few sentences that could go into a paper, ending with the arithmetic that it holds in.
+"""The statement: a result in a few sentences that could go into a paper, ending with the precision that it holds in.
 
 A model is compared with a machine that the user expects (the *specification*), or with one that was learned from it.
-It is called "wrong" only where it departs from a specification. From a learned machine it "differs".
+It is called "wrong" only where it departs from a specification. From a learned machine it "differs". Model and machine
+are compared by their *labels* (the answer that each gives on a word), or else by their next-symbol distributions, in
+which case a `Distance` says how far apart those are.
 
 The *scope* is all words up to a maximum length. A `CheckResult` says that every word agrees up to its `exact_length`;
-it `is_exact` if that covers the scope, and its `refutation` is the shortest known counterexample.
+it `is_exact` if that covers the scope, its `refutation` is the shortest known counterexample, and its `agreement` has
+the rate of agreement at each greater length that was tried.
 """
 
 from collections.abc import Callable
@@ -22,12 +25,12 @@ class Claim:
     """The result of comparing the model with one machine, with what is needed to put it into words."""
 
     result: CheckResult
-    closing: str  # the last sentences: any outputs that were ignored, any assumed architecture, and the arithmetic
+    closing: str  # the last sentences: any logits that were ignored, any assumed architecture, and the precision
     as_typed: Callable[[str], str]  # turns a token name into the text that the user would type
     has_empty: bool  # whether the empty word is compared
-    tolerance: float | None = None  # in total variation, if distributions were compared
+    tolerance: float | None = None  # the total variation allowed between distributions; None for labels
     is_partial: bool = False  # whether the machine leaves some words unspecified
-    needed_length: int = 0  # the length at which words reach every state of an expected machine
+    needed_length: int = 0  # the least length by which words have reached every state of the specification
 
     @property
     def agreeing_words(self) -> str | None:
@@ -164,14 +167,14 @@ def _about_learned_labels(claim: Claim, size: str, fits: bool) -> str:
 def _mean(distance: Distance) -> str:
     """Describe the mean total variation distance, as a noun phrase."""
     mean = f"a mean total variation of {distance.mean_tv:.2g} on words of up to {counted(distance.length, 'symbol')}"
-    if not distance.samples:
+    if not distance.samples:  # every word was counted, and not only those up to `counted_length`
         return f"{mean} (all counted)"
     low, high = distance.intervals["mean_tv"]
     return f"{mean} (sampled past {distance.counted_length}; 95% interval {low:.3g} to {high:.3g})"
 
 
 def _dropped(distance: Distance | None) -> str:
-    """Return the sentence about words that the machine rules out, unless their probability is negligible."""
+    """Return the sentence about words that the machine rules out, unless the model's probability of them is tiny."""
     if distance is None or distance.dropped < NEGLIGIBLE:
         return ""
     words = f"the model's words of {counted(distance.length, 'symbol')}"

@@ -1,25 +1,25 @@
-"""The `Scope` protocol: the word lengths that a claim is about."""
+"""The `Scope` protocol: the word lengths on which a model is compared with an automaton."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 
 class Scope(Protocol):
-    """A set of lengths, on all of whose words the model must be right for a run to end in agreement."""
+    """A set of lengths. The model is reported to agree only if it does on every word of those lengths."""
 
     @property
     def max_length(self) -> int:
-        """The length of the longest word that is run."""
+        """The length of the longest word that is given to the model."""
 
     @property
     def limited_by(self) -> str:
-        """Who chose that length: "model", "user" or "default"."""
+        """What set `max_length`: "model" (its context window), "user", or "default" (cachestate's own limit)."""
 
     def is_covered_by(self, length: int) -> bool:
-        """Return whether agreement on every word up to that length settles the whole scope."""
+        """Return whether agreement on every word up to `length` implies agreement on the whole scope."""
 
     def describe(self, length: int) -> str:
-        """Say how that length relates to the scope, as a phrase that follows "every word of up to N symbols"."""
+        """Say how `length` relates to the scope, as a phrase that follows "every word of up to N symbols"."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Executor(Protocol):
 
     @property
     def pace(self) -> float:
-        """The speed relative to a single machine, and so how many times a budget's work can be done in its time."""
+        """The speed relative to a single machine. A budget's work is set for one, so callers multiply it by this."""
 
     @property
     def part_work(self) -> float:
@@ -37,7 +37,7 @@ class Executor(Protocol):
     def answers(
         self, job: Callable[[Part], Answer], parts: Iterable[Part], budget: Budget
     ) -> Generator[Answer, None, None]:
-        """Yield `job(part)` for each part, in order. Only a few parts are consumed ahead of the results.
+        """Yield `job(part)` for each part, in order. Only a few parts are taken ahead of the results.
 
         Raises:
             OutOfTime: If the budget's time runs out.
@@ -62,7 +62,8 @@ class SerialExecutor:
 class ThreadExecutor(SerialExecutor):
     """Runs one part on each core, in a thread pool.
 
-    If the cores shared one part instead, all but one would idle during the job's serial steps.
+    Each thread keeps its numerical libraries to one core. If all cores worked on the same part instead, all but one
+    would idle during the job's serial steps.
     """
 
     def __init__(self) -> None:

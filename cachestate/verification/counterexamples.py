@@ -1,8 +1,9 @@
 """Confirming suspected counterexamples, and finding them among labels that are already known.
 
-A counterexample (`Refuted`) is a word that a model labels differently from a specification. The *backend* computes the
-model's logits, and its *task* says how they become labels. A `Behaviour` holds the model's labels of all words up to
-some length.
+A counterexample (`Refuted`) is a word that a model labels differently from a specification, such as an automaton. The
+*backend* computes the model's logits, and its *task* says how they become labels. A label may be the set of outputs
+that can come next. If the task names one output as `accept`, the user sees only whether the set holds it: "accept" or
+"reject". A `Behaviour` holds the model's labels for all words up to some length.
 """
 
 from cachestate.automata.layered.behaviour import Behaviour, Comparison
@@ -20,13 +21,14 @@ from cachestate.verification.evidence import Agreement, Covered, Evidence, Rate,
 def confirm(backend: Backend, spec: Spec, word: Word | None) -> list[Refuted]:
     """Return the shortest prefix of the word that the model's own forward pass gets wrong, or an empty list.
 
-    A prefix is skipped if it is *undecidable*: its label rests on rounding in model code that cannot be run here.
+    A prefix is skipped if its label depends on rounding, and only the model's weights are at hand, not the code that
+    would settle it (`is_undecidable`).
     """
     if word is None:
         return []
     word = word[: backend.task.max_length]
     symbols = ints([symbol_numbers(spec.alphabet, word)])
-    trace = spec.trace(symbols)
+    trace = spec.trace(symbols)  # the specification's label for each prefix
     for length, (label, index) in enumerate(zip(shown_labels(backend, word), trace.label_indices[0])):
         if label is not None and (expected := trace.labels[index]) is not None and label != expected:
             backend.audit(word[:length])  # raises if an approximation, such as float32, was too coarse on it
@@ -42,9 +44,13 @@ def first_difference(task: Task, behaviour: Behaviour, automaton: Automaton) -> 
 
 
 def compare_observed(backend: Backend, behaviour: Behaviour, spec: AutomatonSpec) -> list[Evidence]:
-    """Return the share of each length's words whose label is the automaton's, and confirm the first that differs."""
+    """Compare the model's labels in `behaviour` with the automaton of `spec`.
+
+    Return a `Covered`, which has the share of words that agree at each length, and the lengths at which any word
+    differs. It is followed by a shortest counterexample, if there is one and `confirm` upholds it.
+    """
     compared = _compared(backend.task, behaviour, spec.automaton, by_label=True)
-    backend.audit(compared.counterexample)
+    backend.audit(compared.counterexample)  # as in `confirm`
     rows = []
     for length, share in enumerate(compared.shares):
         # Every word was counted, so a rate has no number of samples, and its interval is one point.
@@ -57,9 +63,9 @@ def compare_observed(backend: Backend, behaviour: Behaviour, spec: AutomatonSpec
 
 
 def _compared(task: Task, behaviour: Behaviour, automaton: Automaton, by_label: bool = False) -> Comparison:
-    """Compare the labels as the user sees them, leaving words in the rejecting sink out of the shares.
+    """Compare the labels as the user sees them. `by_label` adds a share of agreeing words for each expected label.
 
-    If the task has an `accept` output, a label that is a set of outputs is seen as "accept" or "reject".
+    The shares leave out the words that enter the automaton's rejecting sink, whose label is `task.user_sink`.
     """
     shown = behaviour if task.accept is None else behaviour.renamed(task.user_label)
     return shown.compare(automaton, task.user_sink, by_label)

@@ -1,9 +1,10 @@
 """Estimates how often a model agrees with an automaton, with a 95% interval, from importance-weighted words.
 
-The samples at one length are prefixes of longer, uniformly drawn words. They are not uniform themselves, since
-automaton states with many continuations come up too often. But they are uniform within each state, so a prefix is
-weighted by its state's share of the target distribution (by default, uniform words of that length) divided by its share
-of the sampling distribution. The interval is Wilson's score interval, with Kish's effective sample size.
+The samples at one length are prefixes of longer words, which are drawn uniformly from those that avoid the automaton's
+rejecting sink. The prefixes are not uniform themselves, since states with many such continuations come up too often.
+But they are uniform within each state, so a prefix is weighted by its state's share of the target distribution (by
+default, uniform words of that length) divided by its share of the sampling distribution. The interval is Wilson's score
+interval, with Kish's effective sample size.
 """
 
 import numpy as np
@@ -21,11 +22,11 @@ def rates(
     """Return the rate of agreement for each group of states that has samples.
 
     Args:
-        group: [state] the index of its group.
+        group: [state] the index of its group, such as that of all states with its label.
         wanted: [state] its share of the target distribution.
         drawn: [state] its share of the sampling distribution.
         tried: [state] the number of samples that end in it.
-        failed: [state] how many of those disagree.
+        failed: [state] on how many of those the model disagrees with the automaton.
     """
 
     def summed(values: np.ndarray) -> np.ndarray:

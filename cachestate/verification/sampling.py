@@ -2,12 +2,13 @@
 
 Words of the full length are drawn, and their prefixes serve the shorter lengths. A word is *allowed* if it avoids the
 specification's rejecting sink. For an explicit automaton, the words are by default uniform over the allowed ones, and
-the prefixes get importance weights (see `intervals.py`). For a specification that can only be stepped, each symbol is
-uniform over those that are allowed next. The mode "balanced" instead gives each label the same weight, and "model" lets
-the model generate the words.
+the prefixes get importance weights (see `intervals.py`). For a specification that has no table of states and can only
+be run symbol by symbol, each symbol is uniform over those that are allowed next. The mode "balanced" instead gives each
+label the same weight, and "model" lets the model generate the words.
 
 The *backend* computes the model's logits, perhaps in float32. Its `exact` form avoids that approximation, and its
 `definitive` form is the model as the user runs it. Its *task* says how words become tokens, and logits become labels.
+The task's `user_sink` is the label of the specification's sink, or None if there is none.
 """
 
 from collections.abc import Callable, Iterator
@@ -42,7 +43,8 @@ WordSource = str | list[IntArray]  # one of `SAMPLING_MODES`, or a file's words 
 
 
 def word_source(task: Task, given: str) -> WordSource:
-    """Check the `words` option, and read its file if it names one."""
+    """Check the user's choice of how words are drawn (the option `words`), and read its file if it names one."""
+    # Closing tokens are fixed ones after every word, the "suffix" of the message. `outputs` names the logits.
     if given == "model" and (closing_token_count(task.encoding) or not set(task.alphabet) <= set(task.outputs)):
         raise Error('`words="model"` needs a language model: every symbol must be an output, and there is no suffix')
     if given not in SAMPLING_MODES and not Path(given).exists():
@@ -60,6 +62,7 @@ def sample(
     rng: np.random.Generator,
 ) -> list[Evidence]:
     """Estimate the rate of agreement at those lengths from up to `total` words, and confirm the shortest wrong one."""
+    # A large model may be too slow to run on the longest words.
     longest = min(lengths.stop - 1, backend.exact.affordable_length(lengths.start - 1))
     if isinstance(spec, AutomatonSpec):
         longest = min(longest, int(budget.memory / (BYTES_PER_CELL * spec.automaton.states)))
@@ -68,7 +71,7 @@ def sample(
         _add_listed(tally, backend.definitive, [words for words in source if words.shape[1] in lengths], budget)
     elif longest >= lengths.start:
         tally = _Tally(backend.task, spec, longest)
-        with backend.working():
+        with backend.working():  # keeps torch's idle threads from competing with the backend's
             _add_drawn(tally, backend, source, total, budget, rng)
         backend.audit(tally.suspect)  # raises if the approximation was too coarse on that word
     else:
@@ -79,7 +82,7 @@ def sample(
 class _Tally:
     """Counts the words that were tried and that failed, by length and stratum.
 
-    A stratum is a state of an automaton, or a label of a specification that can only be stepped.
+    A word's stratum is the state that it reaches in an explicit automaton, or its label in any other specification.
     """
 
     def __init__(self, task: Task, spec: Spec, length: int) -> None:
@@ -88,7 +91,8 @@ class _Tally:
         self.labels = [] if self.automaton is None else list(self.automaton.labels)  # [stratum]
         self.tried, self.failed = np.zeros((2, length + 1, len(self.labels)))
         self.drawn = np.zeros_like(self.tried)  # the expected number of sampled prefixes in each stratum
-        self.wanted: FloatArray | None = None  # each stratum's share of the target distribution, if that differs
+        # [length, stratum] its share of the distribution that the rates are about; None if the samples need no weights
+        self.wanted: FloatArray | None = None
         self.suspect: Word | None = None  # the shortest word that failed
 
     def is_scored(self, sink: str | None) -> BoolArray:
@@ -99,7 +103,7 @@ class _Tally:
 
     def add(self, labelled: LabelledWords, whole_words_only: bool = False) -> None:
         """Count a batch of words, with all their prefixes unless `whole_words_only`."""
-        words, trace = labelled.words, self.spec.trace(labelled.words)
+        words, trace = labelled.words, self.spec.trace(labelled.words)  # each prefix's state and expected label
         # A specification has the labels that the user sees, such as "accept" in place of a set of outputs.
         differing = labelled.renamed(self.task.user_label).differing_from(trace.labels, trace.label_indices)
         strata = self._strata(trace)
@@ -127,6 +131,7 @@ class _Tally:
         for length in range(shortest, self.length + 1) if self.labels else ():
             tried, failed = self.tried[length], self.failed[length]
             shares = (tried, tried) if self.wanted is None else (self.wanted[length], self.drawn[length] * is_scored)
+            # `rates` gives one rate for each group of strata: first all as one group, and then grouped by label.
             for whole in rates(0 * label_of, *shares, tried, failed).values():
                 by_label = {names[label]: rate for label, rate in rates(label_of, *shares, tried, failed).items()}
                 yield Agreement(length, whole.share, whole.samples, whole.low, whole.high, by_label)
@@ -146,7 +151,7 @@ def _add_drawn(
     tally: _Tally, backend: Backend, mode: str, total: int, budget: Budget, rng: np.random.Generator
 ) -> None:
     draw = _sampler(tally, backend.exact, mode, budget, rng)
-    step = (backend.exact if mode == "model" else backend).round_size(tally.length)
+    step = (backend.exact if mode == "model" else backend).round_size(tally.length)  # words between budget checks
     with suppress(OutOfTime), budget.bar("sampling", total, "word") as bar:
         for done in range(0, total, step):
             if budget.is_spent():
@@ -175,7 +180,8 @@ def _sampler(
     if mode == "balanced":
         label_of = label_groups(automaton.labels)[1]
         totals = np.array([np.bincount(label_of, shares)[label_of] for shares in tally.wanted])
-        weights = np.divide(1, totals, out=np.zeros_like(totals), where=totals > 1e-300)  # [length, state] of one word
+        # [length, state] the weight of a word that ends there: 1 over the share of words that have the state's label
+        weights = np.divide(1, totals, out=np.zeros_like(totals), where=totals > 1e-300)
         tally.wanted = tally.wanted * weights
         # Words end at two lengths in turn, since a label may occur at only even lengths or only odd ones.
         samplers = [PathSampler(automaton, end, sink, weights[end]) for end in (length, max(length - 1, 1))]

@@ -1,14 +1,18 @@
 """One attention head, evaluated on all words up to a length at once.
 
 The words are the paths of a layered DAG with one layer per position. Each edge has a *letter*, an integer that
-identifies the head's input vector there. The head's queries, keys and values are each merged into a few classes, so its
-scores form a small table.
+identifies the head's input vector there. The head's queries, keys and values are each merged into a few *classes* of
+nearly equal vectors, so its scores form a small table. A `LiveHead` has the head's weights, restricted to the
+dimensions that can affect the model's output. A `Head` is the same head as lookup tables over the letters.
 
 For one query, all that matters about a key-value cache is its *summary*: log Z (the log of the softmax denominator) and
 the weighted mean of the values. A *per-query state* is a node of the DAG, a query, and a summary that some word has
 there. A *read* is a pair of a letter and a summary that an edge's own query gets, and it determines the head's output.
-Vectors are merged if their *sketches* (weighted random projections) lie within the tolerance of the `merger`. The
-*prompt* is the fixed tokens before every word.
+The *prompt* is the fixed tokens before every word.
+
+The `merger` puts vectors in one class if their *sketches* (weighted random projections) lie within its tolerance. Its
+`cluster` returns each row's class (`number`) and each class's `first` row, which represents it. Log Z and scores are
+multiplied by `LOG_WEIGHT` before they are compared, so that the same tolerance suits them too.
 """
 
 import math
@@ -25,7 +29,7 @@ from cachestate.extractor.cascade.records import MEAN_OFFSET, HeadRun, Projectio
 from cachestate.extractor.cascade.residual import Residual, Sketch, max_distance
 from cachestate.util.arrays import FloatArray, IntArray
 
-# With exact discrete activations, a head has about N * N summaries at most for words of length N. More than
+# If its inputs take only a few exact values, a head has at most about N * N summaries for words of length N. More than
 # SUMMARIES + SUMMARIES_PER_SQUARE * N * N means that the caches do not cluster.
 SUMMARIES, SUMMARIES_PER_SQUARE = 100_000, 4
 MAX_SCORES = 8_000_000  # pairs of a query class and a key class; more also means that the caches do not cluster
@@ -39,11 +43,11 @@ BYTES_PER_SCORE, BYTES_PER_READ = 64, 300  # including copies and hash tables
 
 @dataclass(frozen=True)
 class Inputs:
-    """The residual vectors that the heads of one block read."""
+    """The residual vectors that enter the heads of one block."""
 
     rows: Residual  # one for each class of merged inputs
     prompt: FloatArray  # [position, d_model]
-    causal: bool
+    causal: bool  # whether the model has a causal mask
 
 
 def run_head(
@@ -53,7 +57,7 @@ def run_head(
 
     Returns:
         The record of the run, whose `*_moved` fields say how far each kind of merge moved a score or a mean, and
-        what each class of reads adds to the residual stream [read class, out].
+        what each class of reads adds to the residual stream [read class, coordinate in `head.writes`].
 
     Raises:
         NoClusters: There are too many distinct scores or summaries.
@@ -71,9 +75,11 @@ def run_head(
     scores, summaries = _scores_and_summaries(head, query, key, value)
     start, value_summaries = summaries[:queries], summaries[queries:]
     sketches = summaries[:, 1:MEAN_OFFSET]
-    spread = float((sketches.max(0) - sketches.min(0)).max())
+    spread = float((sketches.max(0) - sketches.min(0)).max())  # the furthest that a mean's sketch can move
+    # Entries that score below `floor` are skipped, since the prompt outweighs them.
     floor = np.log(NEGLIGIBLE / dag.length / max(spread, LOG_WEIGHT)) if len(inputs.prompt) else -np.inf
     visible = scores > floor
+    # Classes of queries are merged further, into groups with nearly the same scores and summary of the prompt.
     query_groups = merger.cluster(
         np.concatenate([np.where(visible, scores, SKIPPED_SCORE) * LOG_WEIGHT, sketches[:queries]], axis=1)
     )
@@ -83,7 +89,7 @@ def run_head(
         value=value_class.take(source),
         score=np.where(visible, scores, -np.inf).take(query_groups.first, axis=0),
         values=value_summaries,
-        start=start.take(query_groups.first, axis=0),
+        start=start.take(query_groups.first, axis=0),  # each query's summary before the first symbol
         fold=Fold.SOFTMAX,  # the rule that adds one cache entry to a summary
         compared=MEAN_OFFSET,  # summaries are merged by their log Z and their sketch
         tolerance=merger.tolerance * SUMMARY_SHARE,
@@ -96,7 +102,7 @@ def run_head(
 
     summary_of_read, first_read = number_rows(states.reads[:, 1:])  # a row of `reads` is a letter and a summary
     means = states.summaries.take(states.reads[:, 1][first_read], axis=0)
-    reads = merger.cluster(means[:, 1:MEAN_OFFSET])
+    reads = merger.cluster(means[:, 1:MEAN_OFFSET])  # reads with nearly the same mean form a class
     merger.check_budget(len(reads.first) * len(head.writes) * 16 + len(states.reads) * BYTES_PER_READ)
     merged_scores = tables.score.take(query_groups.number, axis=0)  # [query class, key class]
     kept = np.isfinite(merged_scores)
@@ -121,9 +127,10 @@ def run_head(
 def _project(
     linear: Linear, sketch: Sketch, scale: float, inputs: Inputs, merger: Merger
 ) -> tuple[IntArray, Projection]:
-    """Merge the inputs by the coordinates that `linear` reads. Return their classes [input] and the map's outputs.
+    """Merge the inputs by their sketch times `scale`, and apply `linear`. Return their classes [input] and the result.
 
-    The outputs' `rows` are those for each class's representative (`merge.kept`), and then for each prompt position.
+    The result's `rows` are the outputs of `linear` on each class's representative (`merge.kept`), and then on each
+    prompt position.
     """
     number, merge = merger.merge(inputs.rows, sketch, inputs.prompt, scale)
     return number, Projection(linear, merge, linear(np.concatenate([merge.kept.values, merge.prompt])))
@@ -165,7 +172,10 @@ def _query_states(dag: LayeredDag, tables: Head, merger: Merger) -> QueryStates:
 
 
 def _max_later_score(query: Projection, key: Projection, tables: Head, states: QueryStates, dag: LayeredDag) -> float:
-    """Bound the log attention weight of any later position relative to the earlier ones, in an unmasked model."""
+    """Bound from above a query's score for any later position, minus its log Z over the positions up to its own.
+
+    Without a causal mask, this says how much attention can go to positions that the summaries leave out.
+    """
     position = np.repeat(np.arange(dag.length), dag.sizes[:-1])[:, None] + 0 * dag.letter  # [node, symbol]
     last_key_position = np.zeros(tables.score.shape[1], int)  # [key]
     np.maximum.at(last_key_position, tables.key[dag.letter], position)

@@ -1,12 +1,13 @@
 """A float32 backend for small models on the CPU, which runs one word in each SIMD lane.
 
 A *backend* computes a model's logits on words. Its *task* gives the tokens that stand for a word (a prompt, one token
-for each symbol, and a suffix), and the positions at which the logits are read. A `SuffixTrie` holds another kind of
-suffix: the continuations of a prefix.
+for each symbol, and a suffix), and the positions at which the logits are read (`read_at`). A `SuffixTrie` holds another
+kind of suffix: the continuations of a prefix. The *reference* backend runs the same model in torch, and its `network`
+has the weights. A `Cost` estimates memory and *work*, which is counted in multiplications.
 
 A call is translated into a list of *steps* for the compiled kernel (see `kernel.py`). A step writes a token at a
-position, runs some positions through the blocks, and may store logits. The words are split into groups of one word per
-lane, and the groups are shared among threads.
+position, runs some positions through the blocks, and may store logits, as one *answer* for each word. The words are
+split into groups of one word per lane, and the groups are shared among threads.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ MIN_THREADED_WORK = 200_000  # vector multiplications; a smaller batch is done b
 def suits_simd(reference: ReferenceBackend) -> bool:
     """Return whether the SIMD backend can run this model and task within the memory limit."""
     task, cost = reference.task, reference.cost
-    # For one word: the keys and values, and two vectors of the model's width, at each position.
+    # For one word, at each position: the keys and values (`cached`), and two vectors as wide as the token embedding.
     floats = task.encoding.token_count(task.max_length) * (cost.cached + 2 * reference.network.tokens.shape[1])
     return (
         reference.device.type == "cpu"
@@ -52,18 +53,20 @@ def suits_simd(reference: ReferenceBackend) -> bool:
         and _least_batch_bytes(reference) <= cost.batch_bytes
         and cost.weights <= MAX_WEIGHTS
         and floats * MAX_LANES * BYTES_PER_FLOAT <= 2 * cost.batch_bytes
-        and task.tokens.pad_token not in task.tokens.symbols  # or else each word is read at a different position
+        # Logits are read at the last token that is not padding, and that must be the same position in every word.
+        and task.tokens.pad_token not in task.tokens.symbols
     )
 
 
 def _least_batch_bytes(reference: ReferenceBackend) -> int:
     """Return the memory for the smallest batch, which has just enough words to fill the lanes.
 
-    Each word is read either at all its prefixes or after each possible next symbol.
+    Each word needs logits either at all its prefixes or after each possible next symbol.
     """
     task = reference.task
     tokens = task.encoding.token_count(task.max_length) * (1 + len(task.tokens.suffix))
     floats = max(tokens, len(task.alphabet)) * len(task.outputs) + tokens + 1
+    # `SIMD_ROWS` is the number of words in such a batch, for a narrow model and for a wide one.
     return SIMD_ROWS[is_wide(reference.network)] * floats * 2 * BYTES_PER_FLOAT
 
 
@@ -76,9 +79,9 @@ class SimdBackend(WholeWordBackend):
     """
 
     task: Task
-    reference: ReferenceBackend  # the same model in torch; it computes the logits of the empty word
-    weights: Weights
-    cost: Cost  # estimates the memory of a batch, and its work in units of about one multiplication
+    reference: ReferenceBackend  # computes the logits of the empty word
+    weights: Weights  # the kernel's arrays (`tables`), and the sizes that it is compiled for (`shape`)
+    cost: Cost
 
     @staticmethod
     def of(reference: ReferenceBackend) -> SimdBackend:
@@ -103,9 +106,11 @@ class SimdBackend(WholeWordBackend):
 
     @property
     def shares_prefixes(self) -> bool:
+        """Whether a key-value cache can be reused, so that the logits of a word's prefixes cost little extra."""
         return self.reference.shares_prefixes
 
     def run_words(self, words: Words) -> Tensor:
+        """Return the logits [word, output]."""
         length = words.shape[1]
         if not length:
             return self.reference.word_logits(words[:1]).float().expand(len(words), -1)
@@ -113,6 +118,7 @@ class SimdBackend(WholeWordBackend):
         return self._run(words, np.arange(length), np.full(length, WORD_TOKEN), answers)[:, 0]
 
     def run_prefixes(self, words: Words) -> Tensor:
+        """Return the logits [word, length + 1, output] of every prefix."""
         length = words.shape[1]
         logits = self._run(words, np.arange(length), np.full(length, WORD_TOKEN), np.arange(length) + 1)
         logits[:, 0] = self._empty_logits
@@ -123,16 +129,18 @@ class SimdBackend(WholeWordBackend):
         return self.reference.word_logits(ints([[]]))[0].float()
 
     def run_trie(self, prefixes: Tensor, suffixes: SuffixTrie) -> Tensor:
+        """Return the logits [prefix, continuation, output] of each prefix followed by each continuation."""
         length, order = prefixes.shape[1], suffixes.depth_first
         indices = np.concatenate([np.arange(length), length + suffixes.lengths[order] - 1])
         tokens = np.concatenate([np.full(length, WORD_TOKEN), suffixes.symbols[order]])
         return self._run(prefixes, indices, tokens, np.concatenate([np.full(length, -1), order]))
 
     def trie_cost(self, length: int, levels: Sequence[float]) -> BatchCost:
+        """Estimate `run_trie` for prefixes of that length, and `levels[d]` continuations of d + 1 symbols."""
         task, cost = self.task, self.cost
         before, after = task.encoding.prefix_token_count(length), len(task.tokens.suffix)
         if self.shares_prefixes:
-            work = cost.row_work(before, before)
+            work = cost.row_work(before, before)  # for one word, given its new tokens and all its tokens
             work += sum(cost.row_work(1 + after, before + depth + after) * size for depth, size in enumerate(levels, 1))
         else:
             work = super().trie_cost(length, levels).per_row
@@ -145,17 +153,18 @@ class SimdBackend(WholeWordBackend):
             words: [word, position] the symbols that differ between words.
             indices: [step] the index in the word at which each step writes a symbol.
             tokens: [step] that symbol, or `WORD_TOKEN` for the one that each word has there.
-            answers: [step] where to store the logits of the word up to that index; negative if they are not wanted.
+            answers: [step] which answer gets the logits of the word up to that index; negative if they are not wanted.
         """
         shape, task = self.weights.shape, self.task
         assert indices.max(initial=-1) < task.max_length  # the kernel checks no index
         steps = self._steps(indices, tokens, answers)
         groups = math.ceil(len(words) / shape.lanes)
         rows, before = groups * shape.lanes, len(task.tokens.prompt)
-        given = np.zeros((before + words.shape[1], rows), np.int32)
+        given = np.zeros((before + words.shape[1], rows), np.int32)  # [position, word] each word's own tokens
         given[before:, : len(words)] = np.asarray(words).T
         assert given.min(initial=0) >= 0 and given.max(initial=0) < len(task.tokens.symbols)
         logits = torch.empty(int(answers.max(initial=0)) + 1, shape.outputs, rows, dtype=torch.float32)
+        # "windows" has one entry for each block: the size of its attention window.
         positions, blocks = int(steps[:, 0].max(initial=0)) + 1, len(self.weights.tables["windows"])
         arguments = self.weights.tables | {"steps": steps, "given": given, "logits": logits.numpy(), "rows": rows}
         arguments |= {"step_count": len(steps), "block_count": blocks, "position_count": positions}
@@ -168,14 +177,14 @@ class SimdBackend(WholeWordBackend):
         )
         chunks, function = iter(list(zip(bounds, bounds[1:]))), kernel(shape)
 
-        def work() -> None:
+        def run_chunks() -> None:
             thread_arguments = arguments | self._scratch(positions, blocks)
             for first, end in chunks:  # the threads share this iterator, so each takes the next chunk
                 function(thread_arguments | {"first_group": first, "end_group": end})
 
         with ThreadPoolExecutor(max(threads - 1, 1)) as pool:
-            futures = [pool.submit(work) for _ in range(threads - 1)]
-            work()
+            futures = [pool.submit(run_chunks) for _ in range(threads - 1)]
+            run_chunks()
             for future in futures:
                 future.result()
         return logits.permute(2, 0, 1)[: len(words)]
@@ -183,20 +192,21 @@ class SimdBackend(WholeWordBackend):
     def _scratch(self, positions: int, blocks: int) -> dict[str, np.ndarray]:
         """Allocate one thread's working memory, with torch because numpy does not align to cache lines."""
         shape = self.weights.shape
-        vectors = {  # by the names of the kernel's parameters, which `kernel.FLOATS` describes
-            "work": shape.work_vectors,
-            "stream": (1 if self.shares_prefixes else positions) * 2 * shape.width,
+        vectors = {  # the number of SIMD vectors, by the name of the kernel's parameter
+            "work": shape.work_vectors,  # temporaries
+            "stream": (1 if self.shares_prefixes else positions) * 2 * shape.width,  # the residual, raw and normed
             "cache": blocks * positions * shape.cached,
             "scores": positions,
         }
         scratch = {name: torch.empty(size, shape.lanes, dtype=torch.float32).numpy() for name, size in vectors.items()}
-        return scratch | {"common": np.empty(positions, np.int32)}
+        return scratch | {"common": np.empty(positions, np.int32)}  # the tokens that all lanes share
 
     def _steps(self, indices: np.ndarray, tokens: np.ndarray, answers: np.ndarray) -> IntArray:
         """Return the kernel's steps [step, field] for the arguments of `_run`.
 
-        The fields are those of `kernel.STEP`. Steps are added for the prompt at the start, and for the task's suffix
-        after each symbol at which logits are read.
+        The fields are the position, the token, the range of positions to run, the range to read logits from, and the
+        answer. Steps are added for the prompt at the start, and for the task's suffix after each symbol at which logits
+        are read.
         """
         task = self.task
         symbols, before, after = len(task.tokens.symbols), len(task.tokens.prompt), len(task.tokens.suffix)

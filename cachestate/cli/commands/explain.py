@@ -32,12 +32,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    """Analyse the model, write the page and the report, print the results, and return the exit code."""
+    """Analyse the model, write the HTML page and the JSON report, print the results, and return the exit code.
+
+    A word's *label* is the model's answer on it. The exit code says whether the labels agree with the machine that the
+    user expects or, if none is given, whether a small automaton fits them.
+    """
     options = flags.extraction_options(arguments)
     outputs.check_outputs(arguments, arguments.out, arguments.report)
     from cachestate.api import explain
     from cachestate.cli.summary import summary, with_statement
 
+    # `schedule` is not a flag: the program's `main` sets it to the stages of the run and their budgets.
     explanation = explain(arguments.model, expect=arguments.expect, schedule=arguments.schedule, **options)
     report, result = explanation.report, explanation.result
     parts = summary(result), _heads(report), _states(report), _sentences(report)
@@ -45,6 +50,7 @@ def run(arguments: Namespace) -> int:
     if arguments.report:
         content = json.dumps(report, indent=1, ensure_ascii=False) + "\n"
         files.append((arguments.report, partial(write_atomically, content=content)))
+    # Write the files, and print the parts with the result's statement, its summary in a few sentences.
     outputs.write_each(files, with_statement("\n\n".join(filter(None, parts)), result))
     if result.expect is None:
         return DONE if result.fits else UNSETTLED
@@ -52,7 +58,13 @@ def run(arguments: Namespace) -> int:
 
 
 def _heads(report: dict[str, Any]) -> str:
-    """Format the formula for what each head reads, with the results of its resample ablation."""
+    """Format the formula for what each head reads, with the results of the test that `ABLATION_NOTE` describes.
+
+    The report's "summaries" has a row for each head. A formula that was fitted to sampled words lists its "terms", such
+    as counts or earlier symbols; one that was derived from the weights does not. "kept" is the share of labels that the
+    test leaves unchanged, and "kept_without" that share in the control. "replaced" describes the test's sample of
+    words.
+    """
     from cachestate.interpret.page import percent
     from cachestate.interpret.sentences import sample_phrase
 
@@ -78,7 +90,7 @@ def _heads(report: dict[str, Any]) -> str:
 
 
 def _states(report: dict[str, Any]) -> str:
-    """Format the terms that predict the automaton's state, with their accuracy."""
+    """Format the terms of the heads' formulas that predict the automaton's state (the report's "level_sets")."""
     from cachestate.interpret.page import percent
 
     if not (sets := report["level_sets"] or {}).get("terms"):
@@ -93,6 +105,7 @@ def _sentences(report: dict[str, Any]) -> str:
     """Format the results of the other analyses, and the notes on those that were skipped."""
     from cachestate.interpret.sentences import ablation_sentence, belief_sentence, state_location_sentence
 
-    why = report["wrong_word"] and report["wrong_word"]["text"]
+    why = report["wrong_word"] and report["wrong_word"]["text"]  # which cache entries cause a counterexample
+    # Beliefs are a hidden Markov model's distributions over its states, for which the residual stream is probed.
     found = state_location_sentence(report), ablation_sentence(report), belief_sentence(report["beliefs"]), why
     return "\n".join([*filter(None, found), *report["left_out"]])

@@ -40,13 +40,13 @@ def run(arguments: Namespace) -> int:
     The plot shows the number of states, and the `exact_length` up to which model and automaton agree on every word.
     Checkpoints that fail give a warning, or an error if all of them do.
     """
-    # The scheduler distributes whole checkpoints, so each extraction runs without one.
+    # Here the Dask scheduler distributes whole checkpoints, so no extraction may use it to distribute its own words.
     options = replace(Options(**flags.extraction_options(arguments)), scheduler=None)
     if (arguments.workers or 0) < 0:
         raise Error("--workers cannot be negative")
     if arguments.plot:
-        check_kind(arguments.plot)
-    outputs.check_outputs(arguments, arguments.out, arguments.plot)
+        check_kind(arguments.plot)  # raises on an unknown file extension
+    outputs.check_outputs(arguments, arguments.out, arguments.plot)  # raises if they cannot safely be written
     from cachestate.cli.sweep import run_sweep
 
     rows = run_sweep(arguments.models, arguments.out, options, arguments.scheduler, arguments.workers)

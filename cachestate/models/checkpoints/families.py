@@ -1,9 +1,9 @@
 """Converters from the model families (the `model_type`s) of `transformers` to cachestate's config and weights.
 
-`settings` are the entries of the library's config. `c` is a `Conversion`: it holds the checkpoint's tensors in
-`remaining`, and its methods move them to `weights`, under cachestate's names. Each converter moves all tensors except
-the output layer's, and returns the entries of a `Config`, cachestate's own record of the architecture. `theirs` is a
-block's prefix in the checkpoint, and `ours` its prefix in the converted weights.
+`settings` are the entries of that library's config.json. `c` is a `Conversion`: it holds the checkpoint's tensors in
+`remaining`, and its methods move them to `weights`, under cachestate's names, which follow TransformerLens. Each
+converter moves all tensors except the output layer's, and returns the entries of a `Config`, cachestate's own record of
+the architecture. `theirs` is a block's prefix in the checkpoint, and `ours` its prefix in the converted weights.
 """
 
 import math
@@ -15,8 +15,8 @@ from cachestate.util.errors import Error
 
 
 def gpt2(c: Conversion, settings: Settings, transposed: bool = False) -> dict[str, Any]:
-    """Convert GPT-2. nanoGPT and minGPT have the same tensor names, with their matrices `transposed`."""
-    heads = count_heads(settings, "GPT-2", "n_head", c.embed("wte.weight"))
+    """Convert GPT-2. nanoGPT and minGPT have its tensor names, but store matrices `transposed`, as [out, in]."""
+    heads = count_heads(settings, "GPT-2", "n_head", c.embed("wte.weight"))  # `embed` returns d_model
     c.weights["pos_embed.W_pos"] = c.take("wpe.weight")
     for number in range(c.count("h")):
         theirs, ours = f"h.{number}", f"blocks.{number}"
@@ -61,7 +61,7 @@ def gpt_neox(c: Conversion, settings: Settings) -> dict[str, Any]:
 def llama(c: Conversion, settings: Settings) -> dict[str, Any]:
     """Convert Llama, Mistral, Ministral or Qwen2."""
     c.embed("embed_tokens.weight")
-    queries = len(c.remaining["layers.0.self_attn.q_proj.weight"])
+    queries = len(c.remaining["layers.0.self_attn.q_proj.weight"])  # heads * d_head
     heads = kv_heads = count_heads(settings, "Llama", "num_attention_heads", queries)
     blocks = c.count("layers")
     for number in range(blocks):
@@ -167,4 +167,5 @@ def _bert_config(c: Conversion, pooler: str, activation: str) -> dict[str, Any]:
     if f"{pooler}.weight" not in c.remaining:
         return config
     c.put("head.W_in", *c.linear(pooler))
+    # The "head" here is the classification head, and `read_at` is the position at which it is applied.
     return config | {"head_act_fn": activation, "read_at": "first"}

@@ -1,7 +1,7 @@
 """The converter for TransformerLens's `HookedTransformer`.
 
-cachestate's weights have the same names and shapes, so most of the work is in translating the library's config, which
-is called `settings` here, into cachestate's own `Config`, and refusing options that are not implemented. `c` is a
+cachestate's weights have the same names and shapes, so this mostly translates TransformerLens's options, which are
+called `settings` here, into cachestate's own `Config`, and refuses those that are not implemented. `c` is a
 `Conversion`, which holds the checkpoint's tensors in `remaining` and receives the converted ones in `weights`.
 """
 
@@ -25,14 +25,14 @@ from cachestate.models.transformer import Transformer, with_origin
 from cachestate.util.errors import Error, warn
 
 KIND = "TransformerLens"
-# The settings that are read. `SHARED_KEYS` are those that have the same name in `Config`.
+# The options that are read. `SHARED_KEYS` are those that have the same name in `Config`.
 READ_KEYS = {
     *SHARED_KEYS, "use_attn_scale", "attn_scale", "scale_attn_by_inverse_layer_idx", "final_rms", "use_local_attn",
     "window_size", "attn_types", "post_embedding_ln", "original_architecture", "default_prepend_bos",
 }  # fmt: skip
 # Options that have no effect at these values.
 NEUTRAL = {"rotary_scaling_factor": 1.0, "attn_scores_soft_cap": -1.0, "output_logits_soft_cap": -1.0}
-# Options that the tensors show, that change no logit, or that matter only if another option is turned on.
+# Options that can be ignored: the tensors imply them, they change no logit, or they matter only with another option.
 HARMLESS = re.compile(
     r"d_(model|head|mlp|vocab|vocab_out)|n_(layers|heads|params|devices)|attn_only|dtype|device|seed|init\w*"
     r"|use_(attn_result|split_qkv_input|hook_mlp_in|attn_in|hook_tokens)|ungroup_grouped_query_attention"
@@ -46,8 +46,8 @@ OTHER_BLOCKS = "Olmo2ForCausalLM", "Olmo3ForCausalLM", "OlmoeForCausalLM"
 def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
     """Move the tensors into `c.weights`, and return the entries of a `Config`.
 
-    Options that the tensors leave open and that have no safe default, such as the activation, must be in `settings`.
-    Any other that is not given is inferred from the tensors, or has the library's default.
+    Options that the tensors do not determine and that have no safe default, such as the activation, must be in
+    `settings`. Any other that is not given is inferred from the tensors, or has the library's default.
     """
     weights = {name.replace("._", "."): tensor for name, tensor in c.remaining.items()}
     queries, tokens = weights.get("blocks.0.attn.W_Q"), weights["embed.W_E"]
@@ -59,7 +59,7 @@ def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
         )
     has_mlp = any(".mlp." in name for name in weights)
     norm = "LN" if "ln_final.b" in weights else "RMS" if "ln_final.w" in weights else None
-    # The values are only examples for the error message.
+    # `require_settings` raises if one of these options is missing. The values are only examples for its message.
     required = ({"act_fn": "relu"} if has_mlp else {}) | ({} if norm else {"normalization_type": None})
     required |= {} if "pos_embed.W_pos" in weights else {"positional_embedding_type": "rotary"}
     require_settings(settings, KIND, **required, **({} if settings else {"attention_dir": "causal"}))
@@ -85,7 +85,8 @@ def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
         weights["embed.W_E"] = F.layer_norm(table, scale.shape, scale, shift, settings.get("eps", 1e-5))
     if settings.get("tokenizer_name") and settings.get("default_prepend_bos", True):
         warn("default_prepend_bos is set, but the file does not say which token that is; give it with `prompt=`")
-    if config.get("attention_dir") == "bidirectional":  # the library stores a causal mask but does not apply it
+    if config.get("attention_dir") == "bidirectional":  # the library then stores a causal mask but does not apply it
+        # `buffers` holds the checkpoint's masks and rotary tables, which are later checked against the config.
         c.buffers = {name: tensor for name, tensor in c.buffers.items() if not name.endswith(".mask")}
     c.weights, c.remaining = weights | _scaled_queries(weights, settings), {}
     return config
@@ -115,9 +116,10 @@ def with_tokenizer(model: Transformer, hooked: Any) -> Transformer:
     tokenizer, rows = hooked.tokenizer, hooked.cfg.d_vocab
     names = tokenizer.convert_ids_to_tokens(range(min(len(tokenizer), rows)))
     named = model.with_vocab(names + [f"<unused {token}>" for token in range(len(names), rows)])
-    prompt = tuple(hooked.to_tokens("")[0].tolist())
+    prompt = tuple(hooked.to_tokens("")[0].tolist())  # the tokens that go before every word
     prompted = Transformer(replace(config_of(named), prompt=prompt), named.weights)
-    # `former` gives the model as earlier releases of cachestate loaded it, so that the proofs they saved still match.
+    # `with_origin` records where the model came from. `former` gives it as earlier releases of cachestate loaded it,
+    # without the prompt, because a proof that they saved identifies its model by a hash.
     return with_origin(
         prompted, kind=KIND, encode=lambda text: hooked.to_tokens(text)[0].tolist(), former=partial(list, [named])
     )

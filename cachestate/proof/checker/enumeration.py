@@ -1,8 +1,12 @@
 """Check a certificate of the method `enumeration` by running every live word through the model.
 
-A word is live if it has not entered the automaton's rejecting sink. Each must get the automaton's label, with at least
-the *margin* (the gap to another label) that the certificate claims for its length. The search is depth first. The
-*backend* runs the model, with a key-value cache where it can.
+A *certificate* is a saved proof that a model gives words the labels that an automaton does, and a `Claim` pairs it with
+the model. Its `conditions` state each label as inequalities on the logits, and hold the automaton's transitions
+(`moves`).
+
+A word is *live* if it has not entered the automaton's rejecting sink. Each must get the automaton's label, with at
+least the *margin* (the gap in logits to another label) that the certificate claims for its length. The search is depth
+first. The *backend* runs the model, with a key-value cache where it can.
 """
 
 from dataclasses import dataclass, replace
@@ -27,7 +31,7 @@ class _Pending:
     prefixes: IntArray  # [prefix, position]
     states: IntArray  # [prefix] the automaton's state
     batch: State  # what the backend keeps in order to extend the prefixes, such as their caches
-    row: np.ndarray  # [word]
+    row: np.ndarray  # [word] an index into `prefixes`
     symbol: np.ndarray  # [word]
 
 
@@ -55,7 +59,8 @@ def check_enumeration(claim: Claim) -> None:
         claim.budget.check_time()
         pending = stack.pop()
         length = pending.prefixes.shape[1] + 1
-        size = backend.word_batch(length)  # sized as if without a cache, since one batch is held per length
+        # The words in a batch. The stack holds a batch of every length, so this is the smaller size for uncached words.
+        size = backend.word_batch(length)
         if len(pending.row) > size:
             stack.append(replace(pending, row=pending.row[size:], symbol=pending.symbol[size:]))
         row, symbol = pending.row[:size], pending.symbol[:size]
@@ -70,5 +75,5 @@ def check_enumeration(claim: Claim) -> None:
 
 
 def checkable_length(moves: Moves, length: int) -> int:
-    """Return the greatest length, up to `length`, with at most `MAX_WORDS` live words up to that length."""
+    """Return the greatest n <= `length` for which at most `MAX_WORDS` live words have from 1 to n symbols."""
     return len(count_by_end_state(moves, length, MAX_WORDS)) - 1

@@ -1,11 +1,14 @@
 """A Viterbi pass that maximises sum(weight * (value - level)) over a trellis's paths, for many directions at once.
 
-The *trellis* is a layered DAG whose paths are words, with one token on each edge. Its `first` holds each layer's first
-vertex. Values are projected on each of the directions.
+The *trellis* is a layered DAG whose paths are words, with one token on each edge. Position p leads from layer p to
+layer p + 1. Its `first` holds each layer's first vertex, and its `edges` are sorted by position, with `edges.before(p)`
+of them at positions before p. An attention head's value vectors are projected on each *direction*, which gives one
+scalar problem for each.
 
 This is the inner problem of Dinkelbach's method for the largest attention output, sum(weight * value) / sum(weight);
-the *level* is the current guess at that ratio. Each edge has an interval for its attention weight and an upper bound on
-its value. Its term is largest with the highest weight if the value is above the level, and else with the lowest.
+the *level* is the current guess at that ratio. Each edge has an interval for its unnormalised attention weight and an
+upper bound on its value. Its *term*, weight * (value - level), is largest with the highest weight if the value is above
+the level, and else with the lowest.
 """
 
 from dataclasses import dataclass
@@ -26,10 +29,10 @@ def worst_weight(gap: Tensor, min_weight: Tensor, max_weight: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Terms:
-    """The weights and values on a trellis's edges. A row is one set of paths, with its own weights."""
+    """The weights and values on a trellis's edges. A *row* is one set of paths, with its own weights and values."""
 
     trellis: Trellis
-    entry: np.ndarray  # [edge] its index in the tensors below
+    entry: np.ndarray  # [edge] its index on the "entry" axis of the tensors below; edges may share one
     usable: BoolArray  # [row, edge] whether the edge is on one of the row's paths
     position: np.ndarray  # [row] its paths cover the positions before this one
     min_weight: Tensor  # [head, row, entry]
@@ -39,8 +42,9 @@ class Terms:
     def best(self, heads: np.ndarray, rows: np.ndarray, levels: Tensor) -> tuple[Tensor, Tensor]:
         """Return the largest sum over a path, and the total weight of a path that attains it, each as [job, direction].
 
-        A job adds up the terms of its `heads` [job, member] along one common path of its row in `rows` [job]. Each head
-        has its own `levels` [job, member, direction].
+        A *job* is one maximisation over the paths of its row in `rows` [job]. It adds up the terms of one or more
+        heads, its *members* in `heads` [job, member], along the same path. Each head has its own `levels` [job, member,
+        direction].
         """
         return (self.by_loop if levels.device.type == "cpu" else self.by_tensors)(heads, rows, levels)
 
@@ -76,9 +80,9 @@ class Terms:
         edges, first, directions = self.trellis.edges, self.trellis.first, levels.shape[2]
         tables = (table.contiguous().numpy() for table in (self.min_weight, self.max_weight, self.values, levels))
         paths = edges.source, edges.target, self.entry, self.usable, first, self.position
-        result, step = np.empty((2, len(rows), directions)), np.empty((2, 2, directions))
+        result, buffers = np.empty((2, len(rows), directions)), np.empty((2, 2, directions))
         scratch = np.empty((2, first[self.position[rows].max() + 1], directions))
-        _best(*paths, np.ascontiguousarray(heads), np.ascontiguousarray(rows), *tables, *step, *scratch, *result)
+        _best(*paths, np.ascontiguousarray(heads), np.ascontiguousarray(rows), *tables, *buffers, *scratch, *result)
         return torch.from_numpy(result[0]), torch.from_numpy(result[1])
 
 

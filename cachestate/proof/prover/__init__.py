@@ -1,18 +1,19 @@
 """The search for a proof by bounds: branch and bound with abstract interpretation, in rounds of rising effort.
 
-The proof shows that on every word, the model's logits meet the `Conditions` of an automaton's label with a positive
-*margin*. A *near tie* is a word whose margin is too small to prove. The *backend* holds the model, and its *task* says
-which tokens stand for a word.
+`Conditions` states each of an automaton's labels as inequalities on the logits, and has its transitions (`moves`). The
+proof shows that on every word the model's logits meet them, with a positive *margin*: the amount by which the tightest
+one holds. A *near tie* is a word whose margin is too small to prove. The *backend* holds the model, and its *task* says
+which tokens stand for a word. A length or case is *open* until it is proved. *Work* is counted in multiplications.
 
-The words are the paths of the *trellis*, a layered DAG whose vertices have *stages* (automaton states, with progress
-through a fixed suffix). Those of each length are divided into *cases*, which share their last token and their
-conditions. A case is split into *regions* until the margin bound of each is high enough, and *fails* if that takes too
-many. Each round builds finer `Tables` (bounds on the keys and values at each trellis edge) than the last, allows more
-regions per case, and takes up the unproved cases, shortest first. A round ends when `FAILED_LENGTHS` lengths have
-failed in it.
+The words are the paths of the *trellis*, a layered DAG. Each vertex has a *stage*: an automaton state, and how many of
+the fixed tokens that follow a word have been read. The words of each length are divided into *cases*, whose words share
+their last token and their conditions. A case is split into subsets, its *regions*, until the margin bound of each is
+high enough, and *fails* if that takes too many. Each round builds finer `Tables` (bounds on the keys and values at each
+trellis edge) than the last, allows more regions per case, and takes up the unproved cases, shortest first. Once
+`FAILED_LENGTHS` lengths have a failed case, the round leaves all greater lengths to the next.
 
-Nothing here has to be trusted. The splits are recorded as *hints*, from which a certificate's checker recomputes every
-bound.
+Nothing here has to be trusted. The splits are recorded as *hints*, from which a separate checker recomputes every bound
+when it reads the saved proof.
 """
 
 from __future__ import annotations
@@ -42,8 +43,8 @@ class Level:
     """The settings of one round. The *window* is the number of recent symbols that a trellis edge records."""
 
     effort: int  # the most regions per case
-    tolerance: float  # the approximation error allowed in a table; see `Refiner`
-    cell_depth: int  # an edge gets up to 2 ** this table entries; only 2 if the window is above 1, which does more good
+    tolerance: float  # the relaxation error allowed in a table, as a share of the residual stream's norm
+    cell_depth: int  # an edge gets up to 2 ** this table entries, but only 2 if the window is above 1
     edges: int  # the most trellis edges per position that a longer window may bring
 
 
@@ -55,10 +56,10 @@ LEVELS = (
     Level(65_536, 0.02, 3, 256),
     Level(524_288, 0.01, 4, 256),
 )
-FAILED_LENGTHS = 3  # a round ends once this many lengths have failed
+FAILED_LENGTHS = 3  # once this many lengths have failed in a round, it skips all greater lengths
 COARSE_ROUNDS = 2  # the first rounds take seconds, and a failure in them is no sign that the bounds are too loose
-DEEPER_PIECES = 3  # a table's edge may be split this much deeper than log2(effort); more is left to a finer round
-FEW_STAGES = 8  # a failed case with at most this many stages is divided into single ones, a larger one into groups
+DEEPER_PIECES = 3  # to fill a table, the words on one edge are split to a depth of at most about log2(effort) + this
+FEW_STAGES = 8  # an unproved case with at most this many stages becomes one case for each; see `_by_stages`
 MIN_REGIONS = 50  # no proof is started on a budget that cannot pay for this many
 
 
@@ -67,7 +68,7 @@ class ProverResult:
     """What the prover has established so far."""
 
     margins: dict[int, float]  # a lower bound on the margin, for each length at which all cases are proved
-    reasons: dict[int, str]  # for the open lengths at which more time may not help
+    reasons: dict[int, str]  # why a length is open, if more time may not help: a near tie, or too loose a bound
     hints: Hints
     suspect: Word | None  # the shortest word found that violates its conditions
 
@@ -77,14 +78,16 @@ class Prover:
 
     def __init__(self, backend: ReferenceBackend, conditions: Conditions, length: int) -> None:
         self.backend, self.conditions = backend, conditions
+        # The greatest length to prove, lowered until the trellis is small enough. `goal` may fall during the search,
+        # while `length` stays as it was when the cases were listed.
         self.length = self.goal = longest_in_limits(backend.task, conditions.moves, length, affordable_edges(backend))
         self.open: dict[int, list[Case]] = {}  # by length, as of the start of the current round
         self.least: dict[int, float] = {}  # by length, the least margin bound from the finished rounds
         self.reasons: dict[int, str] = {}
         self.suspect: Word | None = None
-        self.stats: list[BlockStats] = []
-        self.rounds: list[Round] = []
-        self.search: RoundSearch | None = None
+        self.stats: list[BlockStats] = []  # for each block after the first, statistics of sampled activations
+        self.rounds: list[Round] = []  # the hints of the finished rounds
+        self.search: RoundSearch | None = None  # the current round; its arrays, such as `lengths`, are by case
 
     def advance(self, goal: int, budget: Budget, levels: int = len(LEVELS)) -> ProverResult:
         """Continue the search until it is finished or the budget ends, and return the results so far.
@@ -104,7 +107,7 @@ class Prover:
         return ProverResult(self.margins(), self.reasons | self.loose_reasons(), hints, self.suspect)
 
     def step(self, budget: Budget, levels: int) -> bool:
-        """Bound the next batches, starting or ending a round where needed. Return whether there may be more to do."""
+        """Bound the next regions, starting or ending a round where needed. Return whether there may be more to do."""
         if not self.open:
             self.list_cases()
         if self.search is None:
@@ -117,14 +120,15 @@ class Prover:
         failed = np.unique(search.lengths[search.has_failed])
         longest = failed[FAILED_LENGTHS - 1] if len(failed) >= FAILED_LENGTHS else self.goal
         ties = [length for length, reason in self.reasons.items() if reason == NEAR_TIE_REASON]
+        # The round skips the cases that this mask leaves out.
         search.is_wanted = (search.lengths <= min(longest, self.goal)) & ~np.isin(search.lengths, ties)
-        if search.is_running_low():
+        if search.is_running_low():  # its frontier, the regions that wait to be bounded, cannot fill a batch
             search.begin_more(budget)
         if not search.frontier:
             self.end_round(search)
             return True
-        for word in search.step(budget):
-            self.record_close_call(word)
+        for close_call in search.step(budget):
+            self.record_close_call(close_call)
         return True
 
     def is_wanted(self, length: int) -> bool:
@@ -146,6 +150,7 @@ class Prover:
         moves, frames = self.conditions.moves, [stats.frame for stats in self.stats]
         # After the first round, a model of one block gets a separate box around each head's output.
         by_head = not frames and self.backend.network.blocks[0].heads > 1 and level is not LEVELS[0]
+        # The coarsest tables for the longest case, with a window of 1 and one entry for each edge.
         tables = Tables(self.backend, moves, Resolution(cases[-1].length, 1, 0, by_head), frames)
         if frames:
             window = best_window(tables, moves, level.edges, budget)
@@ -157,7 +162,7 @@ class Prover:
     def end_round(self, search: RoundSearch) -> None:
         """Record a round's results, and carry its unproved cases to the next round, subdivided by stage.
 
-        Cases that the first round left unfinished without failing are not subdivided.
+        The first round is an exception: of its unproved cases, only those that failed are subdivided.
         """
         self.reasons, self.least = self.reasons | self.loose_reasons(), self.least_margins()
         self.open |= {length: [] for length in search.lengths.tolist()}
@@ -168,11 +173,12 @@ class Prover:
         self.search = None
 
     def record_close_call(self, close_call: CloseCall) -> None:
-        """Record a word whose margin is too small, and lower the goal if longer words no longer matter.
+        """Record a near tie or a counterexample that the search met, and lower the goal if longer words do not matter.
 
         They do not matter after a counterexample. Nor do they after a near tie if labels can forbid the next symbol
         (`task.sink`), since the labels of longer words then depend on the tied one.
         """
+        # A margin of minus infinity stands for logits that are not finite.
         length, is_wrong = len(close_call.word), -np.inf < close_call.margin < 0
         if length > self.goal:
             return
@@ -199,9 +205,10 @@ class Prover:
     def loose_reasons(self) -> dict[int, str]:
         """Return a reason for each open length for which more time is unlikely to help.
 
-        Those are all open lengths after the last round, and those that fail in it. In the other rounds after
-        `COARSE_ROUNDS`, a failure counts only if one of the case's latest regions was unbounded, could not be split
-        further, or had a point in its relaxation that violates the conditions.
+        Once the last round has ended, that is every open length. During it, that is every length with a failed case. In
+        the first `COARSE_ROUNDS` it is none. In the rounds between, a failed case counts only if it `is_loose`: one of
+        its latest regions had no finite bound, could not be split further, or had a point in its relaxation that
+        violates the conditions.
         """
         if len(self.rounds) == len(LEVELS):
             return {length: self.reasons.get(length, LOOSE_BOUND) for length, cases in self.open.items() if cases}
@@ -212,6 +219,6 @@ class Prover:
 
 
 def _by_stages(case: Case) -> list[Case]:
-    """Divide a case's n stages into single ones, or into groups of about sqrt(n) if there are many."""
+    """Divide a case with n stages into cases of one stage each, or of about sqrt(n) each if there are many."""
     size = 1 if len(case.stages) <= FEW_STAGES else isqrt(len(case.stages))
     return [replace(case, stages=case.stages[first : first + size]) for first in range(0, len(case.stages), size)]

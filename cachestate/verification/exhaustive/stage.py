@@ -1,12 +1,16 @@
 """The verification stage that runs the exhaustive test, and turns its findings into evidence.
 
-The test compares a model with an automaton, the *hypothesis*, on every word up to a length. If labels say which symbols
-may come next, any other symbol leads to a rejecting *sink*, and only the *live* words, which avoid it in the
-hypothesis, are run. Where that cannot settle the comparison, the stage grows a prefix tree of the words that the model
-itself allows.
+Verification tries several methods in turn, its *stages*. This one's test compares a model with an automaton, the
+*hypothesis*, on every word up to a length. If labels say which symbols may come next, any other symbol leads to a
+rejecting *sink*, and only the *live* words, which avoid it in the hypothesis, are run. Where agreement on those would
+not imply agreement on all words, the stage instead runs every word whose symbols the model's own labels allow, in a
+*prefix tree*.
 
-The *backend* computes the model's logits, and its *task* says how they become labels. The *observations* are the labels
-(`behaviour`) of all short words, which are known already. A *margin* is the gap in logits to another label.
+The *backend* computes the model's logits, and its *task* says how they become labels; `task.sink` is the sink's label,
+or None if labels forbid nothing. The *observations* are the labels (`behaviour`) of all short words, which are known
+already. A *margin* is the gap in logits to another label. A budget limits time and *work*, which is counted in
+multiplications. The evidence `Covered` says that every word up to a length was compared, and `Enumerated` adds their
+smallest margin.
 """
 
 import math
@@ -28,12 +32,13 @@ from cachestate.verification.hypothesis import Hypothesis
 
 
 class ExhaustiveStage:
-    """Keeps an exhaustive test between stages, so that a later stage can continue it.
+    """Keeps an exhaustive test between stages, so that it can be continued with more budget.
 
-    If the task has an `accept` output, the user's automaton only accepts or rejects, while the model gives a set of
-    outputs. So the test follows `hypothesis.detailed`, which has such sets as labels, and is otherwise the same
-    automaton. Up to `valid_length`, agreeing with that implies agreeing with the user's automaton. Past that length, or
-    past a word on which the model departs from `detailed` alone, the prefix tree takes over.
+    If the task has an `accept` output, the model's label is a set of outputs, and the user's automaton says only
+    whether the set holds that one. So the test follows `hypothesis.detailed`, a version of the automaton with such sets
+    as labels; without `accept`, the two are the same. Up to `valid_length`, agreeing with `detailed` implies agreeing
+    with the user's automaton. The prefix tree takes over past that length, which is lowered if the model departs from
+    `detailed`.
     """
 
     def __init__(
@@ -47,9 +52,9 @@ class ExhaustiveStage:
     ) -> None:
         self.backend, self.task, self.observations = backend, backend.task, observations
         self.hypothesis, self.detailed = hypothesis, hypothesis.detailed
-        self.executor, self.max_suffixes = executor, max_suffixes
-        self.max_length = max_length  # the hypothesis may be a specification that was unrolled only this far
-        # [length] the smallest margin, as far as the test has found all words to agree
+        self.executor, self.max_suffixes = executor, max_suffixes  # the most suffixes per prefix in a batch
+        self.max_length = max_length  # limits the prefix tree, since the hypothesis may be defined only this far
+        # [length] the smallest margin, for the lengths at which the test has found all words to agree
         self.margins: list[float] = []
 
     @cached_property
@@ -66,9 +71,10 @@ class ExhaustiveStage:
         ):
             return -1
         if self.task.sink is None:
-            return self.hypothesis.provable_length(self.task)
-        # Live words settle the others only if each label is a set of inequalities on the logits, its *conditions*. And
-        # at a state without a label (`is_partial`), the test would not notice that the model forbids a symbol.
+            return self.hypothesis.provable_length(self.task)  # how far `detailed` implies the user's labels
+        # Agreement on live words extends to the others only if each label is a set of inequalities on the logits, its
+        # *conditions*, and only up to the `length` to which some logits could meet them all. And at a state without a
+        # label (`is_partial`), the test would not notice that the model forbids a symbol.
         if not has_conditions(self.task) or self.detailed.is_partial:
             return -1
         return min(self.hypothesis.provable_length(self.task), conditions_of(self.task, self.detailed).length)
@@ -93,7 +99,8 @@ class ExhaustiveStage:
         beyond = max(exact_length, self.observations.length)
         if goal <= beyond or budget.is_spent():
             return []
-        # The counts end early if the budget could not pay for the next length, even at the least work for a word.
+        # The counts of live words by length end early if the budget could not pay for the next length, even at the
+        # least work for a word. `pace` is the executor's speed relative to one machine.
         if (
             len(count_by_end_state(self.moves, beyond + 1, budget.work * self.executor.pace / MIN_WORD_WORK))
             <= beyond + 1
@@ -109,7 +116,7 @@ class ExhaustiveStage:
 
     def evidence(self) -> list[Evidence]:
         """Return what the test has found beyond the observations, with its counterexample confirmed."""
-        test, wrong = self.test, self.test.wrong
+        test, wrong = self.test, self.test.wrong  # `wrong` has the differing words of the shortest length that has any
         if test.length == self.observations.length and wrong is None:
             return []
         self.margins = test.margins

@@ -1,8 +1,9 @@
 """Draws random words and random mutations for an evolutionary search, a batch at a time on one torch device.
 
-A child is its parent resized, by cutting or repeating a segment, and then given at most one edit that keeps its length:
-replacing single symbols (a *point* mutation), filling, rotating or copying a segment, or taking the beginning of
-another word. This module draws the parameters, and `edited` applies them.
+The search looks for words on which a model differs from an automaton, the *specification*. A child is its parent
+resized, by cutting or repeating a segment, and then given at most one edit that keeps its length: replacing single
+symbols (a *point* mutation), filling a segment with one symbol, rotating or copying a segment, or taking the beginning
+of another word in the batch. This module draws the parameters, and `edited` applies them.
 """
 
 import math
@@ -15,10 +16,10 @@ from cachestate.verification.search.edits import UNCHANGED, Change, Resizing, dr
 
 RUN_END = 0.3  # the probability that a segment ends at each symbol, so that most are short and a few are long
 CHANGES = 1.5  # symbols that a point mutation changes beyond the first, on average
-MAX_CHANGES = 10  # symbols in one point mutation, which is four times the average
+MAX_CHANGES = 10  # the most symbols in one point mutation; four times the average
 ALSO_CHANGED = 0.5  # the share of resized children that are also edited; a child that is not resized always is
-# The largest standard deviation of the logits from which a new word's symbols are drawn. Models tend to fail on words
-# in which a few symbols dominate.
+# A new word's symbols are drawn from a softmax of normal numbers, whose standard deviation is at most this. Models tend
+# to fail on words in which a few symbols dominate.
 MAX_SKEW = 3
 
 
@@ -54,9 +55,10 @@ class Mutator:
         """Return one mutated child [child, width] of each parent.
 
         Args:
-            parents: [child, position] rows that each begin with a parent. The spare symbols after it are kept, and
-                follow the child in its row.
-            states: [child, position + 1] the specification's state after each prefix.
+            parents: [child, position] rows that each hold a parent and then padding symbols. The padding is kept, and
+                follows the child in its row.
+            states: [child, position + 1] the specification's state after each prefix. Resizing prefers segments that
+                begin and end in the same state.
             lengths: [child, 1] the parents' lengths.
             wanted: [child, 1] the children's lengths.
             width: The length of the returned rows.
@@ -69,20 +71,20 @@ class Mutator:
         return edited(parents, states, resizing, change, width)
 
     def _change(self, kind: Tensor, lengths: Tensor) -> Change:
-        """Draw the parameters of one edit for each word."""
+        """Draw the parameters of every kind of edit for each word. Only those of its `kind` are used."""
         count = len(kind)
         first, elsewhere = self.below(lengths, count, 1), self.below(lengths, count, 1)
         return Change(
             kind=kind,
             lengths=lengths,
-            first=first,
+            first=first,  # the segment is first:end
             end=(first + self.run_lengths(RUN_END, count, 1)).minimum(lengths),
-            elsewhere=elsewhere,
+            elsewhere=elsewhere,  # the source of a copy, or the other end of a rotated segment
             rotation=self.run_lengths(2 * RUN_END, count, 1) * (elsewhere - first).sign(),
-            partner=self.below(count, count, 1),
-            run_symbol=self._other_symbols(lengths, 1),
+            partner=self.below(count, count, 1),  # the word whose beginning is taken
+            run_symbol=self._other_symbols(lengths, 1),  # fills the segment
             point_positions=self.below(lengths, count, MAX_CHANGES),
-            points=self.run_lengths(1 / (1 + CHANGES), count, 1),
+            points=self.run_lengths(1 / (1 + CHANGES), count, 1),  # how many point positions are used
             point_symbols=self._other_symbols(lengths, MAX_CHANGES),
         )
 
