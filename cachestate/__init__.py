@@ -41,7 +41,7 @@ __all__ = [
     "verify",
 ]
 
-# The module that defines each public name, if that is not `api`.
+# The module that defines each public name. A name that is not listed comes from `api`.
 _MODULES = {
     "Automaton": "automata.machine",
     "BlackBox": "models.black_box",

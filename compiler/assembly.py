@@ -1,13 +1,16 @@
 """Scheduling parts into transformer blocks, allocating residual dimensions, and writing the weight matrices.
 
 The parts compute a RASP program. A *part* is a head or a group of neurons, and a *slot* is the group of residual
-dimensions that holds one variable. A head may have a *default*, which it writes where it selects nothing, and so also
-at the start token, where every variable must be 0.
+dimensions that holds one variable. `Parts` lists the parts, and the slots of the one-hot `tokens` and `indices`
+(positions) and of the `output`. A slot's `size` counts its dimensions, and a part's is its neurons or its d_head.
+
+A head may have a *default*: a dimension of its slot that it sets to 1 where it selects no position. That includes the
+start token, where every variable must be 0, so the block's MLP clears the default there.
 
 Tracr's own assembly pads every block to the widest and never reuses a dimension. Here each block has its own size, and
-in a wide model a dimension is erased and reused once its last reader has run. A block has at most one head. So an MLP
-reduces each head's output before the next head runs. That keeps the number of distinguishable key-value caches small,
-which makes it easy to extract an automaton from the weights.
+in a wide model a dimension is erased and reused once its last reader has run. A block has at most one head, so the MLP
+can map a head's output to fewer values before the next head runs. That keeps the number of distinguishable key-value
+caches small, which makes it easy to extract an automaton from the weights.
 """
 
 from __future__ import annotations
@@ -25,7 +28,8 @@ from cachestate.compiler.parts import Part, Parts, Slot
 
 REUSE_ABOVE = 300  # residual dimensions; narrower models never reuse one, which makes them easier to study
 SPARSE_ABOVE = 20_000_000  # weights; larger models are stored as sparse tensors
-FIXED = {ONE: [0], START: [1]}  # the residual dimensions that are 1 at every symbol, and 1 at the start token
+# Two reserved residual dimensions. ONE is 1 at every token except the start token, and START is 1 only there.
+FIXED = {ONE: [0], START: [1]}
 
 
 @dataclass
@@ -34,7 +38,8 @@ class Stage:
 
     head: Part | None = None
     mlps: list[Part] = field(default_factory=list)
-    erasures: list[tuple[int, int]] = field(default_factory=list)  # a dimension to erase, and the sign that is erased
+    # Each is a dimension and a sign, for one neuron that sets the dimension to 0 if its value has that sign.
+    erasures: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def d_head(self) -> int:
@@ -72,7 +77,7 @@ def lay_out(parts: Parts, length: int) -> Layout:
     slots = [(slot, -1) for slot in inputs] + sorted(written.items(), key=lambda item: item[1])
     reuse = sum(slot.size for slot, _ in slots) > REUSE_ABOVE
     dimensions: dict[Slot, list[int]] = {}
-    width, free = len(FIXED), []
+    width, free = len(FIXED), []  # a free dimension, the block of its last reader, and whether it can be negative
     for slot, block in slots:
         for old in [old for old in dimensions if reuse and last_read.get(old, block) < block]:
             free += [(dimension, last_read[old], old.signed) for dimension in dimensions[old]]
@@ -91,7 +96,8 @@ def _schedule(parts: Parts) -> tuple[list[Stage], dict[Slot, int], dict[Slot, in
     Return the blocks, the block that writes each slot, and the last block that reads each slot.
     """
     stages = [Stage()]
-    ready = {parts.tokens: 0, parts.indices: 0}  # in half blocks: even for attention, odd for the MLP
+    # The first sublayer that can read each slot: 2 b is the attention of block b, and 2 b + 1 is its MLP.
+    ready = {parts.tokens: 0, parts.indices: 0}
     written: dict[Slot, int] = {}
     last_read: dict[Slot, int] = {}
     last_head = -1
@@ -110,7 +116,10 @@ def _schedule(parts: Parts) -> tuple[list[Stage], dict[Slot, int], dict[Slot, in
 
 
 def assemble(layout: Layout, start_output: int | None) -> dict[str, Tensor]:
-    """Build the weights, with TransformerLens names. Token 0 is the start token, whose output is `start_output`."""
+    """Build the weights, with TransformerLens names.
+
+    Token 0 is the start token. `start_output` is the index of the logit that is 1 there, or None if none is.
+    """
     parts, dimensions, width = layout.parts, layout.dimensions, layout.width
     tokens, positions = np.zeros((parts.tokens.size + 1, width)), np.zeros((layout.length + 1, width))
     tokens[0, FIXED[START]] = tokens[1:, FIXED[ONE]] = 1
@@ -137,7 +146,7 @@ def assemble(layout: Layout, start_output: int | None) -> dict[str, Tensor]:
 def _placed(matrices: Mapping[str, Matrix], part: Part, layout: Layout, columns: int) -> Matrix:
     """Return a matrix [d_model, columns] with each of the matrices in the rows of the slot that it reads.
 
-    They are keyed by *role*: one of the names of the inputs in `part.reads`, or a key of `FIXED`.
+    The matrices are keyed by *role*: a key of `part.reads`, which maps it to an input slot, or a key of `FIXED`.
     """
     whole = np.zeros((layout.width, columns))
     for role, matrix in matrices.items():

@@ -1,6 +1,6 @@
 """Writing Moore machines as Graphviz DOT, in the style of AALpy and LearnLib.
 
-pydot mangles some names, so all symbols and labels are quoted here.
+Symbols and the states' labels (their outputs) are quoted here, since pydot's own quoting mangles some of them.
 """
 
 import re
@@ -12,7 +12,8 @@ from cachestate.util.errors import LimitError
 
 MAX_LABEL_BYTES = 16_000  # Graphviz cannot read a much longer string
 START = "__start0"  # the invisible node from which the start arrow comes
-KIND = "cachestate"  # a graph attribute with the kind of machine; it tells `dot_reader` to take labels literally
+# The name of a graph attribute whose value is "dfa" or "moore". It tells `dot_reader` to take labels literally.
+KIND = "cachestate"
 
 
 def escape(text: str) -> str:
@@ -47,7 +48,7 @@ def _state_nodes(automaton: Moore) -> pydot.Dot:
         if is_dfa or label is None:
             attributes = {"label": name, "shape": "doublecircle" if label == ACCEPT else "circle"}
         else:
-            plain = re.fullmatch(r"[\w.,+-]+", label)  # a record gives <, >, |, braces and spaces a meaning
+            plain = re.fullmatch(r"[\w.,+-]+", label)  # <, >, |, braces and spaces are special in DOT's record shape
             attributes = {**label_attribute(f"{name}|{label}"), "shape": "record" if plain else "box"}
             attributes["style"] = "rounded"
         graph.add_node(pydot.Node(name, **attributes))  # type: ignore[arg-type]
@@ -59,7 +60,8 @@ def _state_nodes(automaton: Moore) -> pydot.Dot:
 def write(automaton: Moore) -> str:
     """Format a Moore machine as DOT, with one edge for each transition.
 
-    If the machine has `emissions`, the next symbol's probabilities for each label, each edge gets a `probability`.
+    The machine may have `emissions`, which map a state's label to the probabilities of the next symbol. Each edge then
+    gets a `probability` attribute.
     """
     graph = _state_nodes(automaton)
     labels = [label_attribute(symbol) for symbol in automaton.alphabet]

@@ -20,7 +20,7 @@ WEIGHT_PERIOD = 1024  # the number of columns after which the projection weights
 PROJECTION_WEIGHTS = 0.5 + (np.arange(WEIGHT_PERIOD) * 0.6180339887498949 % 1.0) ** 2 / 2
 HASH_MULTIPLIER = -7046029254386353131  # 2^64 over the golden ratio, which mixes every bit into the high bits
 MAX_CELL = 4e18  # a cell's index must fit in 64 bits
-MAX_HINTS = 2**14  # so that the table of recent matches in `_near_rows` stays in the processor's cache
+MAX_HINTS = 2**14  # so that the array of recent matches in `_near_rows` stays in the processor's cache
 
 
 class Numbering(NamedTuple):
@@ -31,7 +31,7 @@ class Numbering(NamedTuple):
 
 
 def slots_for(capacity: int) -> IntArray:
-    """Allocate the slots of a table for `capacity` rows. They must be `cleared` before use."""
+    """Allocate the slots of a table for `capacity` rows. Pass them to `cleared` before use."""
     return np.empty(2 << int(capacity).bit_length(), np.int32)
 
 
@@ -43,7 +43,7 @@ def lesser(one: int, other: int) -> int:
 
 @inner
 def cleared(slots: IntArray, capacity: int) -> int:
-    """Empty a table that `capacity` rows will fill at most half, and return its mask."""
+    """Empty a table with at least twice as many slots as `capacity`, and return its mask."""
     size = 2
     while size < 2 * capacity:
         size *= 2
@@ -74,7 +74,7 @@ def intern(slots: IntArray, mask: int, rows: IntArray, row: int) -> int:
 
 @inner
 def intern_three(slots: IntArray, mask: int, rows: IntArray, row: int, a: int, b: int, c: int) -> int:
-    """Intern the row (a, b, c), and write it to `rows[row]` if it is new. It is several times faster than `intern`."""
+    """Intern the row (a, b, c), and write it to `rows[row]` if it is new. Several times faster than `intern`."""
     code = (a << 42) + (b << 21) + c
     code = (code ^ code >> 31) * HASH_MULTIPLIER >> 32
     while True:
@@ -94,7 +94,8 @@ def intern_three(slots: IntArray, mask: int, rows: IntArray, row: int, a: int, b
 def _cells(projection: float) -> tuple[int, int]:
     """Return a projection's grid cell, and a second cell to search.
 
-    The second is the neighbouring cell if the projection is within an eighth of a cell of it, and otherwise the first.
+    The projection is in units of a cell's width. The second cell is the neighbour whose boundary is within 1/8 of the
+    projection, or the first cell again if there is none.
     """
     projection = projection + 0.5 if abs(projection) < MAX_CELL else MAX_CELL
     cell = math.floor(projection)
@@ -128,6 +129,7 @@ def intern_near(slots: IntArray, mask: int, rows: FloatArray, row: int, width: i
     x_cell, x_next = _cells(x / size)
     y_cell, y_next = _cells(y / size)
     z_cell, z_next = _cells(z / size)
+    # `reach` has a bit for each projection with a second cell. `corner` runs through all subsets of those bits.
     reach = (x_cell != x_next) + 2 * (y_cell != y_next) + 4 * (z_cell != z_next)
     corner = reach
     while True:
@@ -169,7 +171,7 @@ def _near_rows(
     """Do as `_equal_rows` up to a tolerance, and also return the largest distance from a row to its match.
 
     The distance is NaN if a row is not finite. Most rows repeat an earlier one, so `hints` holds the match of the last
-    row with each hash. If that match is close to the current row too, no cell is searched.
+    row with each hash. If that match is within the tolerance of the current row too, no cell is searched.
     """
     mask = cleared(slots, len(rows))
     width = rows.shape[1]

@@ -1,4 +1,8 @@
-"""Building hidden Markov models from lists of transitions, which is how files and other libraries give them."""
+"""Building hidden Markov models from lists of transitions, which is how files and other libraries give them.
+
+A model is held as a `WeightedAutomaton`: a start vector, one transition matrix for each symbol, and a final vector of
+ones.
+"""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -20,7 +24,7 @@ class Move(NamedTuple):
 
 
 def check_distribution(probabilities: Iterable[float], owner: str) -> None:
-    """Raise unless the probabilities are non-negative and sum to about 1. The message names them by `owner`."""
+    """Raise unless the probabilities are non-negative and sum to about 1. `owner` says whose they are."""
     values = list(probabilities)
     for probability in values:
         if probability < 0:
@@ -32,7 +36,7 @@ def check_distribution(probabilities: Iterable[float], owner: str) -> None:
 def from_moves(alphabet: Sequence[str], starts: Mapping[Hashable, float], moves: Sequence[Move]) -> WeightedAutomaton:
     """Build a hidden Markov model from its start probabilities and its transitions.
 
-    Probabilities that miss a sum of 1 only by rounding are normalised.
+    Probabilities whose sum is within `SUM_TOLERANCE` of 1 are normalised, and any others raise an `Error`.
     """
     check_distribution(starts.values(), "the start")
     outgoing: dict[Hashable, list[float]] = {state: [] for state in (*starts, *(move.target for move in moves))}

@@ -24,7 +24,8 @@ END = "<eos>"  # a process that stops emits this symbol, and then repeats it for
 class Process(Spec):
     """A machine that gives the probabilities of the next symbol instead of a label.
 
-    As in any `Spec`, `start_states` and `step` work on a batch of states, which are the rows of an array.
+    A `Spec` is a deterministic machine that a model is verified against. Its `start_states` and `step` work on a batch
+    of states, which are the rows of an array, and `allowed` says which symbols [row, symbol] may come next.
     """
 
     @abstractmethod
@@ -49,9 +50,9 @@ class Pdfa(Process):
 
     @staticmethod
     def of(automaton: Moore) -> Pdfa:
-        """Convert a Moore machine that has emissions for each label.
+        """Convert a Moore machine whose `emissions` map each state's label to the probabilities of the next symbol.
 
-        The sink (labelled `DEAD`) and an unlabelled start need none, and then emit uniformly.
+        The rejecting sink (labelled `DEAD`) and states without a label need no entry, and by default emit uniformly.
         """
         uniform = [1.0] * len(automaton.alphabet)
         by_label = {None: uniform, DEAD: uniform} | dict(automaton.emissions or {})

@@ -1,6 +1,6 @@
 """The immutable weighted automaton, with one matrix for each symbol, and its belief filter.
 
-The automaton defines a stochastic process, which begins with the word a1 ... an with probability
+The automaton defines a stochastic process. The probability that its output begins with the word a1 ... an is
 `initial @ M[a1] @ ... @ M[an] @ final`, where M[a] is the matrix of the symbol a. The public `machine.Weighted` builds
 on `WeightedAutomaton`.
 """
@@ -19,12 +19,13 @@ from cachestate.util.arrays import FloatArray
 from cachestate.util.errors import Error, LimitError
 
 MIN_PROBABILITY = -0.01  # a learned machine may give an impossible word a probability between this and 0
-MAX_CHECKED_FLOATS = 100_000  # limits the state vectors of one length's words in the check for negative probabilities
-MAX_CHECKED_LENGTH = 12  # the longest words in that check
+# The check for negative probabilities tries all words of each length in turn, within these two limits.
+MAX_CHECKED_FLOATS = 100_000  # in the state vectors of all words of one length
+MAX_CHECKED_LENGTH = 12
 
 
 def check_size(symbols: int, states: int) -> None:
-    """Raise `LimitError` if the matrices of a weighted automaton of this size would be too large."""
+    """Raise `LimitError` if the matrices of such an automaton would have more than `MAX_MOVES` entries in all."""
     if symbols * states**2 > MAX_MOVES:
         raise LimitError(f"the matrices of {states:,} states would have more than {MAX_MOVES:,} entries, the limit")
 
@@ -61,7 +62,7 @@ class WeightedAutomaton:
             )
 
     def _check_signs(self) -> None:
-        """Raise if a short word's probability is below `MIN_PROBABILITY`. For all words, that is undecidable."""
+        """Raise if a short word's probability is below `MIN_PROBABILITY`. Checking all words is undecidable."""
         words: list[Word] = [()]
         vectors = self.initial[None]
         for _ in range(0 if self.is_markov else MAX_CHECKED_LENGTH):
@@ -84,7 +85,7 @@ class WeightedAutomaton:
 
     @property
     def is_markov(self) -> bool:
-        """Whether it is a hidden Markov model, which has no negative entry."""
+        """Whether no entry is negative, which makes it a hidden Markov model."""
         return all(part.min() >= 0 for part in (self.initial, self.matrices, self.final))
 
     def probability(self, word: Iterable[object]) -> float:
@@ -114,8 +115,9 @@ class WeightedAutomaton:
 class BeliefFilter(Process):
     """A weighted automaton as a `Process`, which steps a batch of states and predicts the next symbol from each.
 
-    This is forward filtering. A state is a *belief*: the state vector after a prefix, scaled so that `belief @ final`
-    is 1. For a hidden Markov model, that is the posterior over hidden states. An impossible symbol leaves it unchanged.
+    This is forward filtering. The filter's state is a *belief*: the vector `initial @ M[a1] @ ... @ M[an]` after a
+    prefix, scaled so that `belief @ final` is 1. For a hidden Markov model, that is the posterior over hidden states. A
+    symbol of probability 0 leaves the belief unchanged.
     """
 
     machine: WeightedAutomaton

@@ -3,10 +3,17 @@
 The answer comes first. Under it are three lines: what is known to be right, the first failure, and what is open and
 why. Tables follow. Last comes the result's *statement*, which says in full sentences what was established.
 
-The model is compared with the machine that was learned from it, and with any that the user expects (a *specification*).
-A `Claim` is the result of one comparison, and `run.main` is the last specification's, or else the learned machine's.
-Every word agrees up to its `exact_length`, and it `is_exact` if that reaches the maximum length. A *margin* is the gap
-in logits between a word's label and the next best.
+The model is compared with the machine that was learned from it (`run.extracted`), and with each *specification*, a
+machine that the user expects (`run.expected`). `run.main` is the comparison with the last specification, or with the
+learned machine if there is none. `result.expect` is the verdict on the last specification. `result.fits` is False if no
+small machine explains the model, so that the learned one is only the best candidate.
+
+Each comparison gives a `CheckResult`, which a `Claim` puts into words. Every word agrees up to the `exact_length`, the
+check `is_exact` if that reaches the maximum length, and its `refutation` is the shortest known counterexample.
+
+The labels of all short words come from one of two *engines*: "tree" runs the words, and "cascade" derives the labels
+from the weights, by merging equal key-value caches. A *margin* is the gap in logits between a word's label and the next
+best, and a *near tie* is a word whose margin rounding could close. `as_typed` gives a token as the user would type it.
 """
 
 import math
@@ -44,7 +51,7 @@ METHODS = {
     "bounds": "proved from the weights, by bounding the logits",
     "enumeration": "each was run",
 }
-WHY_STOPPED = {
+WHY_STOPPED = {  # why the engine did not label longer words
     "memory": "the memory limit was reached; raise --memory",
     "tolerance": "merging more caches could have changed a label",
 }
@@ -66,15 +73,15 @@ def summary(result: Result, with_moves: bool = False) -> str:
     if result.diagnosis is None:  # a small machine fits; "free" lists what the observed words leave undetermined in it
         lines += [f"it is not unique: {NOT_UNIQUE[what]}" for what in report["free"] if what in NOT_UNIQUE]
     elif not run.expected:
-        lines += [*_growth(result.growth), as_flags(result.diagnosis.advice)]
+        lines += [*_growth(result.growth), as_flags(result.diagnosis.advice)]  # with arguments written as --flags
     if length := report["proposed_length"]:
         lines.append(
             f"merging caches suggested this automaton for words of up to {length} symbols, but could not prove it"
         )
 
     names = _state_names(result.expect)
-    # The learned machine is worth printing if it fits. Beside a specification, it must also equal that, or have no
-    # known difference from the model.
+    # The learned machine is worth printing if it fits. If there is a specification, the learned machine must also be
+    # isomorphic to it, or have no known difference from the model.
     is_answer = result.fits and (result.expect is None or result.expect.isomorphic or result.counterexample is None)
     table = _machine_table(run, names) if with_moves and is_answer else ""
     if names and not (table and result.states <= MAX_SHOWN_STATES):
@@ -85,7 +92,8 @@ def summary(result: Result, with_moves: bool = False) -> str:
 
     blocks = ["\n".join(lines), table]
     if run.main.result.agreement and (run.expected or result.fits):
-        # Without a hypothesis, probabilities were compared, which is done on words that the model generates.
+        # `hypothesis` is the automaton whose labels were compared. It is None if probabilities were compared instead,
+        # which is done on words that the model generates.
         words = "model" if run.main.hypothesis is None else run.options.words
         blocks.append(_agreement(run.main.result.agreement, run.expected[-1][0].name if run.expected else None, words))
     return "\n\n".join(filter(None, blocks))
@@ -97,7 +105,7 @@ def with_statement(text: str, result: Result) -> str:
 
 
 def _learned(result: Result, run: Run) -> list[str]:
-    """Describe the learned machine. Its lines on what is right, wrong and open come only without a specification."""
+    """Describe the learned machine and, if there is no specification, where it agrees, differs and is open."""
     if (machine := run.learned.machine) is None:
         return ["no machine was found", *_spectrum(result.singular_values, result.rank)]
     claim = claim_of(run, run.extracted)
@@ -119,80 +127,81 @@ def _learned(result: Result, run: Run) -> list[str]:
 
 def _findings(run: Run, claim: Claim, name: str | None) -> list[str]:
     """Return the lines on what is right, wrong and open, for the expected machine `name` or else the learned one."""
-    result, (right, wrong) = claim.result, ("right", "wrong") if name else ("agrees", "differs")
-    if result.refutation is not None:
-        failure = f"on {claim.difference(result.refutation, name or 'the automaton')}"
+    check, (right, wrong) = claim.result, ("right", "wrong") if name else ("agrees", "differs")
+    if check.refutation is not None:
+        failure = f"on {claim.difference(check.refutation, name or 'the automaton')}"
     else:
-        failure = "on no word" if result.is_exact else "on no word that was tried"
+        failure = "on no word" if check.is_exact else "on no word that was tried"
     rows = [[f"{right}:", _what_is_right(run, claim)], [f"{wrong}:", failure], ["open:", _what_is_open(run, claim)]]
     lines = [f"  {line}" for line in columns(rows).split("\n")]
-    return lines + ([] if result.distance is None else _distance(claim, result.distance))
+    return lines + ([] if check.distance is None else _distance(claim, check.distance))
 
 
 def _what_is_right(run: Run, claim: Claim) -> str:
     """Say on which words the model is known to agree, and how that was established."""
-    result, proof = claim.result, claim.result.proof
+    check, proof = claim.result, claim.result.proof
     if claim.agreeing_words is None:
         return "at no length on every word"
     if claim.tolerance is not None:  # probabilities were compared
         return f"on {claim.agreeing_words} (within {claim.tolerance:g} in total variation)"
-    if proof is not None and proof.length >= result.exact_length:
+    if proof is not None and proof.length >= check.exact_length:
         how = METHODS[proof.method]
         if math.isfinite(margin := min(proof.margins[length] for length in range(proof.length + 1))):
             how += f"; the smallest margin is at least {_rounded_down(margin):.3g}"
-        if proof.float32_margin is not None:
+        if proof.float32_margin is not None:  # a bound that also allows for the rounding of float32
             how += f"; {'also' if proof.float32_margin > 0 else 'not'} proved for float32"
         return f"on {claim.agreeing_words} ({how})"
+    # Every word's label is known up to `covered_length`. If `is_by_cascade`, the cascade gave all up to `exact_length`.
     how = (
         "each was run"
-        if run.engine == "tree" and result.exact_length <= run.covered_length
+        if run.engine == "tree" and check.exact_length <= run.covered_length
         else "each was run or proved"
     )
-    how = METHODS["cascade"] if run.is_by_cascade(result) else how
-    if run.options.certify and proof is not None:
+    how = METHODS["cascade"] if run.is_by_cascade(check) else how
+    if run.options.certify and proof is not None:  # the user asked for a proof that can be saved and checked
         how += f"; certified only up to length {proof.length}" if proof.length > 0 else "; not certified"
-        how += f", since {why}" if (why := _why_unproved(result, proof.length + 1)) else ""
+        how += f", since {why}" if (why := _why_unproved(check, proof.length + 1)) else ""
     return f"on {claim.agreeing_words} ({how})"
 
 
 def _what_is_open(run: Run, claim: Claim) -> str:
-    """Say which lengths are not settled, and why."""
-    result, first = claim.result, max(claim.result.exact_length + 1, 1)
-    if result.has_shortest_counterexample or (result.refutation is not None and len(result.refutation.word) <= first):
+    """Say at which lengths it is not known whether every word agrees, and why."""
+    check, first = claim.result, max(claim.result.exact_length + 1, 1)
+    if check.has_shortest_counterexample or (check.refutation is not None and len(check.refutation.word) <= first):
         return "nothing; that word is a shortest one"
-    if result.is_exact and claim.needed_length > result.max_length:
+    if check.is_exact and claim.needed_length > check.max_length:
         needed = counted(claim.needed_length, "symbol")
-        return f"some states take {needed} to reach, and words had at most {result.max_length}"
-    if result.is_exact:
+        return f"some states take {needed} to reach, and words had at most {check.max_length}"
+    if check.is_exact:
         return {
             "model": "nothing; the model takes no longer word",
             "user": "longer words, which --max-length left out",
             "default": "longer words, which the model takes; --max-length raises the default limit",
-        }[result.scope.limited_by]
-    last = result.max_length if result.refutation is None else len(result.refutation.word) - 1
+        }[check.scope.limited_by]
+    last = check.max_length if check.refutation is None else len(check.refutation.word) - 1
     words = f"words of {first:,} to {last:,} symbols" if first < last else f"words of {counted(last, 'symbol')}"
-    if result.tie is not None and result.tie <= first:
-        why = f"a word of {counted(result.tie, 'symbol')} is within rounding of a tie"
+    if check.tie is not None and check.tie <= first:  # the shortest length with a label that depends on rounding
+        why = f"a word of {counted(check.tie, 'symbol')} is within rounding of a tie"
     elif run.was_interrupted:
         why = "the run was interrupted"
     elif claim.tolerance is not None:
         why = "the budget of work or of memory ended; raise --seconds or --memory"
     else:
-        why = _why_unproved(result, first) or WHY_STOPPED.get(run.stopped or "", OUT_OF_BUDGET)
+        why = _why_unproved(check, first) or WHY_STOPPED.get(run.stopped or "", OUT_OF_BUDGET)
     return f"{words}, since {why}"
 
 
 def _rounded_down(bound: float) -> float:
-    """Round a lower bound to three significant digits, so that it stays one apart from float64 rounding."""
+    """Round a lower bound down to three significant digits. An error in its last few bits is ignored."""
     return float(Context(3, ROUND_FLOOR).create_decimal(f"{bound:.9g}"))
 
 
-def _why_unproved(result: CheckResult, length: int) -> str | None:
-    """Return the reason why that length has no proof, if it is one that more time will not remove."""
+def _why_unproved(check: CheckResult, length: int) -> str | None:
+    """Return why that length has no proof, if more time is unlikely to help, and otherwise None."""
     return {
         LOOSE_BOUND: f"the bounds are too loose at length {length}; more --seconds may gain little",
         NEAR_TIE_REASON: f"a word of length {length} is a near tie, which no amount of time can prove",
-    }.get(result.reason_at(length) or "")
+    }.get(check.reason_at(length) or "")
 
 
 def _state_names(verdict: Verdict | None) -> dict[int, str]:
@@ -217,8 +226,9 @@ def _machine_table(run: Run, names: dict[int, str]) -> str:
 def _how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
     """Say how a model in another format was read, since a wrong prompt would spoil everything else.
 
-    `model` and `settings` are those entries of the report. A black box is a model that can only be called, and the
-    "live" model is the user's original, with which converted weights are compared.
+    `model` and `settings` are the JSON report's entries of those names. The prompt and the suffix are the fixed tokens
+    before and after every word. A black box is a model that can only be called, and the "live" model is the user's
+    original, with which converted weights are compared.
     """
     is_black_box, as_typed = model["kind"] == "black box", run.backend.task.as_typed
     if is_black_box:
@@ -269,7 +279,7 @@ def _distance(claim: Claim, distance: Distance) -> list[str]:
 def _agreement(agreement: Sequence[Agreement], name: str | None, words: str) -> str:
     """Return a table of the rate of agreement at a few evenly spaced lengths. The report has all lengths.
 
-    `name` is the specification's, if there is one. `words` is a way of sampling, or the path of a file of words.
+    `name` is the specification's, if there is one. `words` is a key of `SAMPLED_HOW`, or the path of a file of words.
     """
     step = -(-len(agreement) // AGREEMENT_ROWS)
     rows = [["length", "agreement" if name is None else f"agreement with {name}", "measured on", "95% interval"]]

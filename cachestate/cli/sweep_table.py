@@ -1,8 +1,10 @@
 """Reading and writing the CSV table of `cachestate sweep`, which has one row for each checkpoint.
 
 A row says which automaton was extracted from that checkpoint. Its `model` is the checkpoint's name, its `settings` is a
-hash of the extraction's options, and its `error` says why that failed. The other columns are keys of `Result.report`,
-which docs/reference.md describes.
+hash of the extraction's options, and its `error` says why the extraction failed, if it did. The other columns come from
+the JSON report, which docs/reference.md describes. Among them, `engine` is the method that found the model's labels,
+`fits` says whether a small automaton explains them, `unique` whether no other of that size does, and `stopped` why
+longer words were not labelled.
 
 Text that a spreadsheet would run as a formula, or turn into a number or a date, is written with a leading apostrophe.
 """
@@ -19,10 +21,10 @@ from cachestate.util.errors import Error, first_line
 from cachestate.util.files import PathLike, errors_prefixed_with, is_stream, read_text, write_atomically
 
 Row = dict[str, str]
-# The columns of integers: the number of states, and the lengths up to which every word agrees with the automaton, has a
-# known label, and is proved to agree.
+# The columns of integers. After the number of states come three lengths: up to the first, every word is known to agree
+# with the automaton; up to the second, every word's label is known; and up to the third, agreement is proved.
 NUMBERS = ("states", "exact_length", "covered_length", "certified_length")
-# Tables of version 1 have only these columns, and can still be read.
+# Tables from version 1 of cachestate have only these columns, and can still be read.
 V1_COLUMNS = ("model", *NUMBERS, "engine", "fits", "unique", "counterexample", "error", "settings")
 COLUMNS = (*V1_COLUMNS, "stopped")
 NEEDS_APOSTROPHE = re.compile(r"['=+\-@\s]|[\d.,:/eE%+\- ]*\d[\d.,:/%]*$")
@@ -36,7 +38,7 @@ def is_finished(row: Row) -> bool:
 def add_row(row: Row, path: PathLike, models: Sequence[str]) -> None:
     """Add or replace a row, under a file lock, since another sweep may be writing to the same table.
 
-    The rows of `models` come last, in that order.
+    `models` names the checkpoints of this sweep. Their rows are put in that order, after any others.
     """
     table = Path(path).resolve()
     try:

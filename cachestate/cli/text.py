@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from cachestate.automata.machine import Automaton, Weighted
 from cachestate.automata.moore import format_word
-from cachestate.pipeline.statement import counted
+from cachestate.pipeline.statement import counted  # a number with its noun, such as "2 states"
 
 MAX_ROWS = 200  # a longer transition table is useful only as a file
 MAX_SHOWN_WEIGHTS = 400  # about a screenful
@@ -20,8 +20,9 @@ def columns(rows: list[list[str]]) -> str:
 def transitions(automaton: Automaton, names: Sequence[str] | None = None, as_typed: Callable[[str], str] = str) -> str:
     """Return the transition table, with the states' `names` in place of their numbers if there are any.
 
-    If the automaton has next-symbol probabilities (`emissions`), each move shows its own. `as_typed` turns a token name
-    or a label into the text that a user would type, such as " cat" for "Ġcat".
+    If the automaton has `emissions`, the next symbol's probabilities for each state label, a transition is shown with
+    its probability, or as "-" if that is 0. `as_typed` turns a token name or a label into the text that a user would
+    type, such as " cat" for "Ġcat".
     """
     names = names or list(map(str, range(automaton.states)))
     rows = [["state", "label", *(f"on {format_word([as_typed(symbol)])}" for symbol in automaton.alphabet)]]

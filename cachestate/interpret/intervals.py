@@ -1,7 +1,7 @@
 """95% confidence intervals by the percentile bootstrap.
 
-Whole sequences are resampled, because the positions within one sequence are not independent. An estimate is a
-dictionary with the keys "value", "low" and "high".
+The data are measurements at each position of some words. Whole words are resampled, because the positions within one
+word are not independent. An *estimate* is a dictionary with the keys "value", "low" and "high".
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ UNDEFINED = 1e100  # marks a resample on which the statistic is undefined, becau
 
 
 def bootstrap(statistic: Callable[[np.ndarray], Any], rows: np.ndarray) -> dict[str, Any]:
-    """Estimate a statistic of the column means of `rows` [sequence, ...], with its 95% interval.
+    """Estimate a statistic of the column means of `rows` [word, ...], with its 95% interval.
 
     `statistic` must also accept the means of many resamples at once, stacked along a last axis. All three numbers are
     None if the statistic is undefined, or if there are fewer than two rows.
@@ -44,10 +44,10 @@ def bootstrap(statistic: Callable[[np.ndarray], Any], rows: np.ndarray) -> dict[
 
 
 def share(hits: np.ndarray, counted: np.ndarray) -> dict[str, Any]:
-    """Estimate the share of the `counted` positions that are `hits`. Both are masks [sequence, position].
+    """Estimate the share of the `counted` positions that are `hits`. Both are masks [word, position].
 
     A bootstrap never yields an outcome that the sample lacks, so for a share of 0 or 1 the Wilson interval is used
-    instead. The estimate also has "count" and "words": how many positions and how many sequences were counted.
+    instead. The estimate also has "count" and "words": how many positions and how many words were counted.
     """
     sums = np.column_stack([(hits & counted).sum(1), counted.sum(1)])
     estimate, words = bootstrap(lambda means: means[0] / means[1], sums), int(counted.any(1).sum())

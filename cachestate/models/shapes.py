@@ -10,10 +10,10 @@ from cachestate.models.config import Config
 from cachestate.util.errors import Error, LimitError
 
 MAX_WEIGHTS = 400_000_000  # 3.2 GB in float64; a small sparse file could otherwise ask for any amount
-MAX_SINUSOIDS = 65_536  # positions; the whole sinusoidal table is built in advance
+MAX_SINUSOIDS = 65_536  # the most positions with sinusoidal embeddings, since all are computed in advance
 
 Axes = tuple[str, ...]  # the names of a tensor's axes; axes with one name must have one size
-# The tensors outside the blocks.
+# The tensors outside the blocks. "outputs" counts the logits, which need not be one for each token.
 OUTER: dict[str, Axes] = {
     "embed.W_E": ("tokens", "d_model"),
     "pos_embed.W_pos": ("positions", "d_model"),
@@ -42,6 +42,7 @@ MLP: dict[str, Axes] = {
     "mlp.b_in": ("d_mlp",),
     "mlp.b_out": ("d_model",),
 }
+# The further tensors of a gated MLP. `b_up` is the bias of the branch that W_in computes.
 GATE: dict[str, Axes] = {"mlp.W_gate": ("d_model", "d_mlp"), "mlp.b_gate": ("d_mlp",), "mlp.b_up": ("d_mlp",)}
 
 
@@ -86,10 +87,10 @@ def _check_options(config: Config, weights: Mapping[str, Tensor]) -> None:
 
 def _outer(config: Config) -> dict[str, Axes]:
     """Return the axes of the tensors that belong to no block."""
-    outer = OUTER | (HEAD if config.head_act_fn else {})
+    outer = OUTER | (HEAD if config.head_act_fn else {})  # the activation is set only if there is such a hidden layer
     outer |= _norm(config, "ln_embed") if config.embedding_norm else {}
     outer |= _norm(config, "ln_final") if config.final_norm else {}
-    if config.positional_embedding_type != "standard":
+    if config.positional_embedding_type != "standard":  # "standard" means learned
         del outer["pos_embed.W_pos"]
     return outer
 
@@ -103,7 +104,7 @@ def _norm(config: Config, name: str) -> dict[str, Axes]:
 def _check_block(config: Config, weights: Mapping[str, Tensor], block: int, d_model: int) -> set[str]:
     """Check one block's tensors, and return the names that they may have.
 
-    A model may have no MLPs, or no bias of some kind, but a tensor that one block has must be in all of them.
+    A model may have no MLPs, or no bias of some kind, but a tensor that one block has must be in every block.
     """
     parts = ATTENTION | _norm(config, "ln1")
     if any(".mlp." in name for name in weights):
@@ -143,11 +144,11 @@ def _check_names(config: Config, sizes: Mapping[str, int]) -> None:
             raise Error(f"the model's tensors have no {axis}")
     if config.vocab is not None and len(config.vocab) != sizes["tokens"]:
         raise Error(f"the vocab names {len(config.vocab)} tokens, but embed.W_E has {sizes['tokens']}")
-    # A single output may have two names: the labels for a logit that is not positive, and for one that is.
+    # A single output may have two names: the model's answer if the logit is not positive, and its answer if it is.
     both_signs = sizes["outputs"] == 1 and len(config.outputs or ()) == 2
     if config.outputs is not None and len(config.outputs) != sizes["outputs"] and not both_signs:
         raise Error(f"the config names {len(config.outputs)} outputs, but unembed.W_U has {sizes['outputs']}")
-    for key in ("alphabet", "prompt", "suffix"):
+    for key in ("alphabet", "prompt", "suffix"):  # the tokens of a word's symbols, and fixed ones before and after it
         for token in getattr(config, key) or ():
             if not 0 <= token < sizes["tokens"]:
                 raise Error(f"config {key} holds the token id {token}, but there are {sizes['tokens']} tokens")

@@ -1,4 +1,9 @@
-"""Collects what qualifies a result: which words and outputs were scored, and in which arithmetic."""
+"""Building a `Claim`: the result of comparing a model with one machine, and the caveats that are printed with it.
+
+The caveats say which words and outputs were compared (*scored*), and in which arithmetic. The machine is the one that
+was learned from the model, or a *specification*, which the user expects. A *task* says how the model is read, and its
+*readout* is the rule from logits to a label. A *margin* is the gap in logits between a label and the next best.
+"""
 
 import torch
 
@@ -14,7 +19,7 @@ from cachestate.pipeline.statement import Claim
 from cachestate.tasks.readout import Support
 from cachestate.tasks.task import Task
 
-NAMED_OUTPUTS = 4  # the most that a statement lists
+NAMED_OUTPUTS = 4  # the most unscored outputs that are listed by name
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -24,17 +29,22 @@ def type_name(dtype: torch.dtype) -> str:
 
 def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Claim:
     """Return the claim about an expected machine or, by default, about the learned one."""
+    # `hypothesis` holds the automaton whose labels were compared, and is None if probabilities were. `layout` is the
+    # architecture that was assumed for weights that came without code, if any.
     result, hypothesis, layout = checked.result, checked.hypothesis, run.backend.own.assumed_layout
+    # Every word agrees up to `exact_length`. That is a proof from the weights if it comes from bounds on the logits, or
+    # from the *cascade*, which merges equal key-value caches.
     by_bounds = (
         result.proof is not None and result.proof.method == "bounds" and result.proof.length >= result.exact_length
     )
     is_proof = by_bounds or (hypothesis is not None and run.is_by_cascade(result))
     assumed = "" if layout is None else f"The weights came without their code, and were read as {layout}. "
+    # Whether the model and the machine both give the empty word a label.
     has_empty = checked.task.has_empty and (hypothesis is None or hypothesis.automaton.label(()) is not None)
     return Claim(
         result=result,
-        closing=_unscored(checked.task) + assumed + _arithmetic(run.backend, is_proof),
-        as_typed=checked.task.as_typed,
+        closing=_unscored(checked.task) + assumed + _arithmetic(run.backend, is_proof),  # the last sentences
+        as_typed=checked.task.as_typed,  # gives a token as the user would type it
         has_empty=has_empty,
         tolerance=run.options.tolerance if hypothesis is None else None,
         is_partial=expected is not None and hypothesis is not None and hypothesis.automaton.is_partial,
@@ -43,16 +53,17 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
 
 
 def _needed_length(expected: Expected) -> int:
-    """Return the length at which words reach every state that the specification defines."""
+    """Return the least length within which words reach every state of the specification; 0 for a weighted one."""
     if not isinstance(expected.machine, Automaton):
         return 0
     minimal = expected.machine.minimal()
-    is_defined = live_states(minimal, None)
+    is_defined = live_states(minimal, None)  # all but an unlabelled sink, to which unspecified words lead
     return max(length for state, length in reachable(minimal).items() if is_defined[state])
 
 
 def _unscored(task: Task) -> str:
     """Return the sentence about outputs that were not scored, if there are any."""
+    # With `Support`, a label is a set of outputs, from which the `unscored` ones are left out.
     if not isinstance(readout := task.readout, Support) or not readout.unscored:
         return ""
     names = [task.as_typed(name) for name in readout.outputs if name in readout.unscored]
@@ -62,7 +73,13 @@ def _unscored(task: Task) -> str:
 
 
 def _arithmetic(backend: MixedPrecisionBackend, is_proof: bool) -> str:
-    """Return the sentence that names the arithmetic in which a result holds."""
+    """Return the sentence that names the arithmetic in which a result holds.
+
+    `backend.own` is the model's own forward pass, or cachestate's *imitation* of it if the model's code is not
+    available. `backend.exact` stands in for it on most words, and is a `ReferenceBackend` if it runs the converted
+    weights in float64. `used_threshold` is the margin below which a word was run again by `own`, or None if `own` ran
+    every word.
+    """
     own, name = backend.own, type_name(backend.own.dtype)
     if not isinstance(backend.exact, ReferenceBackend):
         return f"This holds for its own forward pass in {name}."

@@ -1,9 +1,13 @@
 """Batching for branch and bound: how many regions are bounded at once, on which threads, and at what cost.
 
 A *region* is one subproblem: a set of words, given as paths through the *trellis* (a layered DAG), with one box per
-block around the attention output. Bounding it takes Viterbi passes over the trellis, along each axis of each box, and
-reads each block's *table* of bounds on keys and values. The *backend* holds the model and the memory limit. Costs are
-in *work*, the unit of `Budget`, which is about one multiplication.
+transformer block around the attention output. A trellis edge has a *letter*: a symbol, or a mark for a fixed token. The
+`Frontier` is the stack of regions that are still to be bounded.
+
+`Bounds` *propagates* a region, that is, bounds its activations block by block. That takes Viterbi passes over the
+trellis, along each of a box's d_model *axes*, and reads each block's *table*, whose *entries* bound the keys and values
+at the edges. The *backend* holds the model (`network`) and the memory limit. Costs are in *work*, the unit of `Budget`,
+which is about one multiplication.
 """
 
 from collections.abc import Callable
@@ -25,25 +29,28 @@ from cachestate.util.thread_pools import evaluating
 Answer = TypeVar("Answer")
 
 BATCH_FLOATS = 12_000_000  # the most floats that a batch holds at once
-BATCH_WORK, MAX_BATCH = 1e10, 256  # under a second; at this size, torch's call overhead is negligible
+# The most work (under a second) and the most regions in a batch. At this size, torch's call overhead is negligible.
+BATCH_WORK, MAX_BATCH = 1e10, 256
 REGION_WORK = 2e10  # about a second: the limit for one region's pass over a trellis
 WORKERS = 2  # concurrent batches; fixed, so that a proof does not depend on the number of cores
 MIN_BATCH = 16  # regions per thread; with fewer, the threads mostly wait for Python's interpreter lock
 GPU_SPEEDUP = 8  # a batch on a GPU has this many times the regions, and is assumed to take the same time
-VERTEX_BYTES = 32  # per vertex and axis: a float64 sum and weight, for each of the two directions
+VERTEX_BYTES = 32  # per vertex and axis: a float64 sum and weight, for the lower and for the upper bound
 
 MIN_MEMORY = 1e7  # bytes; a lower limit would save little, since the libraries take far more
 # These costs were measured. Small models spend most of their time on call overhead and memory access.
 WORK_PER_BLOCK, WORK_PER_REGION = 1.5e8, 2e6  # per batch and block, and per region and block
-WORK_PER_WEIGHT = 3  # per axis of a box
-WORK_PER_EDGE, WORK_PER_ENTRY = 200, 130  # per head and axis
-MARGIN_BLOCKS = 0.5, 2  # bounding the logits costs these multiples of a block's per-region and per-weight work
+WORK_PER_WEIGHT = 3  # per weight of the model and axis of a box
+WORK_PER_EDGE, WORK_PER_ENTRY = 200, 130  # per trellis edge and per table entry, for each head and axis
+MARGIN_BLOCKS = 0.5, 2  # bounding the logits costs these multiples of the two summands of `region_work`
 FIXED_AXES = 4  # the part of a Viterbi step's cost that does not grow with the width, counted as extra axes
-WORK_PER_CORNER = 200  # per head and table entry of a region's last block, for tightening its box bounds
+# Per head and table entry of a region's last block, for tightening a bound that is weakest at a corner of the box.
+WORK_PER_CORNER = 200
 
 
 def region_work(network: Network) -> float:
     """Estimate the work of one region in one block, excluding attention."""
+    # `maps` are the model's affine maps, and `tokens` is its embedding [token, d_model].
     weights = sum(affine.weight.numel() for affine in network.maps) / len(network.blocks)
     return WORK_PER_REGION + WORK_PER_WEIGHT * network.tokens.shape[1] * weights
 
@@ -70,6 +77,8 @@ def affordable_edges(backend: ReferenceBackend) -> int:
 
 def batch_size(bounds: Bounds, blocks: int) -> int:
     """Return how many regions make one batch, if they are propagated through that many blocks."""
+    # `floats` is the memory for one region: an inequality for each pair of logits, and in each block its activations, a
+    # flag for each edge, and the values of its table's entries.
     backend, floats = bounds.backend, len(bounds.backend.task.outputs) ** 2
     for heads, table in zip(bounds.heads[:blocks], bounds.tables):
         width, neurons, trellis = len(heads.block.out.bias), len(heads.block.up.bias), table.trellis
@@ -91,14 +100,15 @@ def run_batches(
 ) -> list[tuple[PropagatedBatch, Answer]]:
     """Pop the next batches from the frontier, propagate them, run `job` on each, and charge the budget.
 
-    The results are in reverse order of popping, so pushing their children in turn keeps the search depth first. Regions
-    whose root (the unsplit problem that they descend from) is not in `is_wanted` [root] are discarded.
+    `blocks` is the number of blocks through which they go. The results are in reverse order of popping, so pushing
+    their children in turn keeps the search depth first. A region is discarded if the mask `is_wanted` [root] is False
+    for its root, the unsplit problem that it descends from.
 
     Raises:
         OutOfTime: If the budget's time ends. The batches are then back on the frontier.
     """
 
-    @evaluating()
+    @evaluating()  # without gradients
     @torch.inference_mode()
     def answer(batch: Batch) -> tuple[PropagatedBatch, Answer]:
         propagated = batch if isinstance(batch, PropagatedBatch) else bounds.propagate(batch)
@@ -122,7 +132,7 @@ def run_batches(
 
 
 def _fitted_blocks(batch: Batch) -> np.ndarray | None:
-    """Return a copy of `fitted_blocks` before propagation changes it, or None if the batch is already propagated."""
+    """Return how many leading boxes [region] are up to date before propagation; None if the batch is propagated."""
     return None if isinstance(batch, PropagatedBatch) else batch.fitted_blocks.copy()
 
 
@@ -132,13 +142,14 @@ def _work(bounds: Bounds, batch: PropagatedBatch, fitted_blocks: np.ndarray | No
     `fitted_blocks` [region] counts the leading blocks whose boxes were already up to date before the propagation. It is
     None if the batch reused its parents' activations.
     """
+    # `streams` has the residual stream of each block, and `low` [region, block, axis] the boxes' lower ends.
     blocks, width = (1 if fitted_blocks is None else len(batch.activations.streams)), batch.regions.low.shape[2]
     work = len(batch) * blocks * region_work(bounds.backend.network)
     last = batch.activations.attention[-1]  # `out` has a row for each head, and `prob` a column for each table entry
     work += len(batch) * WORK_PER_CORNER * len(last.out) * last.prob.shape[1]
     if fitted_blocks is not None:
         for block, attention in enumerate(batch.activations.attention):
-            steps = (
+            steps = (  # `usable` [region, edge] marks the edges on a region's paths
                 WORK_PER_EDGE * attention.usable[fitted_blocks <= block].sum() + WORK_PER_ENTRY * attention.prob.numel()
             )
             work += len(attention.out) * (width + FIXED_AXES) * steps

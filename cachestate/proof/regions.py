@@ -1,10 +1,12 @@
 """Regions, the subproblems of branch and bound, and the binary trees that split them.
 
-A *region* is a set of token sequences, given as paths through the `Trellis`: a layered DAG whose edges have *letters*
-(symbol indices, or a mark for a fixed token) and whose vertices have *stages* (automaton states, with progress through
-a fixed suffix). A region fixes the last token and its position, the stages in which a path may be before that token,
-and the letters allowed at earlier positions. For each transformer block it also has a box, in which the attention
-output at the last position must lie. *Fitting* a box shrinks it around the outputs of the region's paths.
+The search proves bounds on a transformer's logits. The model reads a word between a fixed prompt and a fixed suffix,
+and these token sequences are the paths of the *trellis*, a layered DAG. Its edges have *letters* (symbol indices, or a
+mark for a fixed token), and its vertices have *stages* (an automaton state, with the number of suffix tokens read).
+
+A *region* is a set of such paths. It fixes the last token and its position, the stages in which a path may be before
+that token, and the letters allowed at earlier positions. For each transformer block it also has a box, and keeps only
+the paths whose attention output at the last position lies in that box. *Fitting* a box shrinks it around those outputs.
 
 The two children of any split cover their parent, so the choice of splits cannot affect soundness.
 """
@@ -30,7 +32,7 @@ class AxisSplit(NamedTuple):
 
 
 class LetterSplit(NamedTuple):
-    """A split of the sequences with one of these letters at a position from all the others."""
+    """A split whose first child has the paths with one of these letters at a position, and the second the rest."""
 
     position: int
     letters: tuple[int, ...]
@@ -44,7 +46,7 @@ Tree = Sequence[Split | None]  # in preorder, with None for a leaf
 class Forest:
     """A set of binary trees of splits. The two children of a node have consecutive indices."""
 
-    splits: list[Split | None] = field(default_factory=list)
+    splits: list[Split | None] = field(default_factory=list)  # [node] None for a leaf
     first_child: list[int] = field(default_factory=list)  # [node] 0 for a leaf
 
     def add_roots(self, count: int) -> np.ndarray:
@@ -89,21 +91,21 @@ class Forest:
 class Regions:
     """A batch of regions. Fields are arrays [region] unless another shape is given."""
 
-    root: np.ndarray  # the index of the unsplit problem (a `Case` or a trellis edge) that it descends from
-    node: np.ndarray  # in the forest
-    depth: np.ndarray
+    root: np.ndarray  # the index of the unsplit set of paths that it descends from
+    node: np.ndarray  # its node in the `Forest`
+    depth: np.ndarray  # the number of splits since the root
     branch: np.ndarray  # bit d says which child it descends from at depth d, for d below 62
     position: np.ndarray  # of the last token
     token: np.ndarray  # the last token's id
     letter: np.ndarray  # the last token's letter
-    stages: BoolArray  # [region, stage]
-    allowed: BoolArray  # [region, position, letter]
-    fitted_blocks: np.ndarray  # the number of leading blocks whose boxes are up to date with the splits
-    cuts: BoolArray  # [region, block, axis, low or high] faces made by bisection; paths may lie beyond them
-    axes: Tensor  # [region, block, axis, d_model] orthonormal
+    stages: BoolArray  # [region, stage] whether a path may be in that stage before the last token
+    allowed: BoolArray  # [region, position, letter] whether a path may have that letter there
+    fitted_blocks: np.ndarray  # the number of leading blocks whose boxes need no new fitting after the last split
+    cuts: BoolArray  # [region, block, axis, low or high] whether that face of the box comes from a bisection
+    axes: Tensor  # [region, block, axis, d_model] the box's orthonormal axes
     low: Tensor  # [region, block, axis] the box along those axes; NaN means unbounded
     high: Tensor
-    span: Tensor  # [region, block, axis, low or high] the box around all its paths, ignoring the cuts
+    span: Tensor  # [region, block, axis, low or high] the box as it would be without the bisections
 
     @staticmethod
     def roots(
@@ -156,7 +158,7 @@ class Regions:
         return Regions(*joined)
 
     def children(self, forest: Forest) -> Regions:
-        """Return the two children of each region. All must be split in the forest, and have their boxes fitted."""
+        """Return the two children of each region. Each region must have fitted boxes, and a split in the forest."""
         side = np.tile([0, 1], len(self))
         children = self[np.repeat(np.arange(len(self)), 2)]
         axis_splits = []

@@ -1,9 +1,15 @@
 """Convert the hints of a proof by bounds to JSON and back.
 
-The hints let a certificate's checker replay a branch and bound over sets of words; `hints.py` describes them. A *frame*
-holds the axes along which one block's keys and values are bounded. A *round* holds the resolution of those bounds, the
-trees of splits that refine them (`pieces`), and the *cases*: the sets of words that it proves, each with its own tree.
-A split bisects a box along an axis, or divides the words by their letter (symbol index) at a position.
+Such a proof bounds a transformer's logits on sets of words, by branch and bound. A *certificate* is the proof as a
+file, and its *hints* are the prover's choices, from which the proof can be replayed and checked. A *split* bisects the
+box around a block's attention output along an axis, or divides the words by their letter (symbol index) at a position.
+
+- A *frame* holds the origin and the axes of the coordinates in which one block's keys and values are bounded.
+- A *round* holds one set of such bounds, as their resolution and the trees of splits that refine them (`pieces`). It
+  also holds the *cases*: the sets of words that are proved with those bounds, each with its own tree.
+- The *resolution* is the greatest word `length`, the number of recent letters on which a bound depends (`window`), the
+  number of leading splits whose sides get separate bounds (`cell_depth`), and whether each head has its own box
+  (`by_head`).
 
 Each distinct split is stored once, in a list. A tree is stored as its nodes in preorder, with 0 for a leaf and
 otherwise a 1-based index into that list.
@@ -13,7 +19,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from cachestate.proof import fields
+from cachestate.proof import fields  # strict parsers of JSON values; their last argument names the value in errors
 from cachestate.proof.cases import Case
 from cachestate.proof.fields import Rejected
 from cachestate.proof.hints import Hints, Round
@@ -54,7 +60,7 @@ def parse(data: Mapping[str, Any]) -> Hints:
 
 def _frame(data: Any) -> FrameHint:
     record = fields.record(data, ("origin", "keys", "values"), "a frame")
-    origin = fields.array(record["origin"], 2, "a frame's origin")
+    origin = fields.array(record["origin"], 2, "a frame's origin")  # 2 is the number of dimensions
     return FrameHint(origin, *(fields.array(record[key], 3, f"a frame's {key}") for key in ("keys", "values")))
 
 

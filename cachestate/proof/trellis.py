@@ -1,10 +1,12 @@
 """The trellis: a layered DAG whose paths are the token sequences on which a proof must bound the model.
 
-The *task* writes a word as a token sequence: a fixed prompt, one token for each symbol, and a fixed suffix. A word is
-*live* if it has not entered the rejecting sink of the automaton, whose transitions are `moves`. Each edge puts one
-token at one position, and is labelled with a *letter*: the index of a symbol, or one extra value that stands for any
-token of the prompt or the suffix. Each vertex records the last `window - 1` letters and a *stage*, which combines the
-automaton's state with the number of suffix tokens read so far.
+The proof shows that a transformer agrees with an automaton, whose transitions are `moves`. A word is *live* if it has
+not entered that automaton's rejecting sink. The *task* writes a word as a token sequence: a fixed prompt, one token for
+each symbol, and a fixed suffix.
+
+Each edge puts one token at one position, and is labelled with a *letter*: the index of a symbol, or one extra value
+that stands for any token of the prompt or the suffix. Each vertex records the last `window - 1` letters and a *stage*,
+which combines the automaton's state with the number of suffix tokens read so far.
 """
 
 from __future__ import annotations
@@ -60,7 +62,7 @@ class Trellis:
     first: np.ndarray  # [layer + 1] each layer's first vertex, then the total. Position p leads from layer p to p + 1.
     letters: int  # the number of letters
     stages: int  # the number of stages
-    window: int
+    window: int  # how many recent letters an edge determines, including its own
 
     @staticmethod
     def of(task: Task, moves: Moves, length: int, window: int = 1) -> Trellis:
@@ -69,6 +71,7 @@ class Trellis:
         contexts, stages = letters ** (window - 1), states * (len(task.tokens.suffix) + 1)
         if contexts * letters * stages > MAX_CODE:
             raise TooLarge
+        # A vertex's code is stage * contexts + recent, where `contexts` counts the possible values of `recent`.
         codes, first, layers = [np.array([moves.start * contexts])], [0], []
         for position in range(task.encoding.token_count(length)):
             stage, recent = np.divmod(codes[-1], contexts)
@@ -95,7 +98,7 @@ class Trellis:
         return replace(self, edges=edges)
 
     def allowed_before(self, edges: Edges) -> BoolArray:
-        """Return a mask [edge, position, letter] of the letters that agree with each edge's recent letters."""
+        """Return which letters [edge, position, letter] may precede each edge, given those that its source records."""
         allowed = np.ones((len(edges), self.positions, self.letters), bool)
         for back in range(1, self.window):
             rows = np.flatnonzero(edges.position >= back)
@@ -104,7 +107,7 @@ class Trellis:
         return allowed
 
     def usable(self, position: np.ndarray, stages: BoolArray, allowed: BoolArray) -> tuple[BoolArray, FloatArray]:
-        """Find the paths from the start that meet some constraints, for a batch with one set of them in each row.
+        """Find the paths from the start that meet some constraints. Each row of the batch has its own constraints.
 
         Args:
             position: [row] The paths cover the positions before this one.
@@ -122,7 +125,7 @@ class Trellis:
 
 
 def longest_in_limits(task: Task, moves: Moves, length: int, max_edges: int) -> int:
-    """Return `length`, lowered until a trellis with a window of 1 has at most `max_edges`, by a cautious count."""
+    """Return `length`, lowered until an overestimate of the edges, with a window of 1, is at most `max_edges`."""
     vertices = (max_edges // (len(task.tokens.symbols) + 1) - task.encoding.token_count(1)) // (
         len(task.tokens.suffix) + 1
     )
@@ -133,9 +136,10 @@ def longest_in_limits(task: Task, moves: Moves, length: int, max_edges: int) -> 
 
 
 def _steps(task: Task, moves: Moves, stage: np.ndarray, offset: int, length: int) -> list[np.ndarray]:
-    """List the edges that leave the vertices `stage` at `offset` tokens past the prompt (negative inside the prompt).
+    """List the edges that leave one layer, whose vertices have the stages `stage`, for words of up to `length` symbols.
 
-    The four arrays [edge] hold the source as an index into `stage`, the letter, the token and the next stage.
+    The layer is `offset` tokens past the prompt, or inside it if that is negative. The four arrays [edge] hold the
+    source as an index into `stage`, the letter, the token and the next stage.
     """
     states, fixed_letter = len(moves.delta), len(task.tokens.symbols)
     if offset < 0:
@@ -149,7 +153,7 @@ def _steps(task: Task, moves: Moves, stage: np.ndarray, offset: int, length: int
     return [np.concatenate(column) for column in zip(in_word, in_suffix)]
 
 
-@in_place
+@in_place  # compiled with numba
 def _usable(
     edge_position: np.ndarray,
     source: np.ndarray,

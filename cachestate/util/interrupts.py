@@ -18,7 +18,7 @@ def _handle_interrupt(number: int, frame: object) -> None:
 def deferred_interrupt() -> Iterator[threading.Event]:
     """Within this context, the first Ctrl-C sets the yielded event instead of raising `KeyboardInterrupt`.
 
-    Only the outermost use in the main thread installs the signal handler, and clears the event on exit.
+    Uses may nest. Only the outermost one in the main thread installs the signal handler and, on exit, clears the event.
     """
     if (
         threading.current_thread() is not threading.main_thread()

@@ -22,7 +22,7 @@ from cachestate.util import clock
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FUSABLE = ("contract",)  # allows fused multiply-adds, which round once instead of twice, but no reordering
-MANTISSA_BITS = 23
+MANTISSA_BITS = 23  # of a float32
 _COMPILING = threading.Lock()
 
 
@@ -35,7 +35,7 @@ class Registers:
 
 
 def _host_features() -> binding.FeatureMap:
-    """Return the processor's features, or none if LLVM cannot list them; it then goes by the processor's name."""
+    """Return the processor's features. If LLVM cannot list them, the map is empty and LLVM uses the CPU's name."""
     try:
         return binding.get_host_cpu_features()
     except RuntimeError:
@@ -57,7 +57,7 @@ def registers() -> Registers:
 class Index:
     """An int64 value in the generated code."""
 
-    code: Code
+    code: Code  # the function that it belongs to
     value: ir.Value
 
     def _with(self, operation: Callable, other: Index | int) -> Index:
@@ -133,7 +133,7 @@ class Vector:
 
     def _intrinsic(self, name: str) -> Vector:
         """Apply the LLVM intrinsic with that name."""
-        builder, kind = self.code.builder, self.code.kind
+        builder, kind = self.code.builder, self.code.kind  # `kind` is the LLVM type of a vector
         name = f"llvm.{name}.v{self.code.lanes}f32"
         function = builder.module.globals.get(name) or ir.Function(builder.module, ir.FunctionType(kind, [kind]), name)
         return Vector(self.code, builder.call(function, [self.value]))
@@ -235,6 +235,7 @@ class Code:
         ints: The parameters that are int32 arrays, by name.
         numbers: The parameters that are integers, by name.
         kind: The LLVM type of a vector.
+        builder: Appends LLVM instructions to the function.
     """
 
     def __init__(self, lanes: int, floats: Sequence[str], ints: Sequence[str], numbers: Sequence[str]) -> None:

@@ -4,6 +4,9 @@ A word's *margin* is the gap in logits between the expected label and the next b
 word of a length at once. The proof itself is in `cachestate.proof`, and goes in *rounds*, each with finer bounds and
 more splits. This module decides which lengths to attempt, and whether the prover deserves more of the budget than the
 *exhaustive test*, which runs every word. The budget counts *work*, in units of about one multiplication.
+
+The prover's `goal` is the greatest length that it will attempt. Its result has the `margins` of the proved lengths, and
+`reasons` why others are unproved.
 """
 
 from dataclasses import dataclass, field, replace
@@ -19,10 +22,11 @@ from cachestate.tasks.readout import NEAR_TIE
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.verification.evidence import CheckResult, Proved
 
-FEW_WORDS = 100_000  # so few are checked as quickly by forward passes as by bounds through several blocks
-# Bounds that still trail the exhaustive test after this much work are loose, and not just short of time.
+FEW_WORDS = 100_000  # fewer words than this are run as quickly as they are bounded, in a model of several blocks
+# If the prover is still at a shorter length than the exhaustive test after this much work, its bounds are taken to be
+# too loose, so that more time would hardly help.
 FAIR_WORK = 4 * WORK_PER_SECOND
-LIGHT_LEVELS = 2  # rounds, if every word has been run and bounds would only give a proof that is faster to check
+LIGHT_LEVELS = 2  # the most rounds if every word has been run, when bounds only give a proof that is faster to check
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,11 @@ class BoundsStage:
 
     Args:
         backend: The model's weights in float64.
-        automaton: The specification, with labels as they are read from the logits (not reduced to accept or reject).
+        automaton: The automaton that the model should follow. Its labels are those that the logits give, such as sets
+            of possible next symbols, even if the user sees only "accept" or "reject".
         length: The greatest length to prove.
-        least_margin: The margin that every word must be shown to have.
-        rounds: The most rounds of branch and bound. By default all that the prover has.
+        least_margin: The margin that every word must be shown to have. The default allows for float32 rounding.
+        rounds: The most rounds of branch and bound. By default, one for each of the prover's `LEVELS` of effort.
     """
 
     def __init__(
@@ -52,7 +57,8 @@ class BoundsStage:
         rounds: int | None = None,
     ) -> None:
         self.backend, self.rounds = backend, rounds or len(LEVELS)
-        # The inequalities that the logits must meet in each state. No model can meet them past `conditions.length`.
+        # The inequalities that the logits must meet in each state, by the rule from logits to labels in `backend.task`.
+        # No logits could give all of the automaton's labels past `conditions.length`.
         self.conditions = replace(conditions_of(backend.task, automaton), least_margin=least_margin)
         self.prover = Prover(backend, self.conditions, max(min(length, self.conditions.length), 0))
         self.proved = 0  # all lengths up to this one are proved
@@ -63,7 +69,8 @@ class BoundsStage:
     def advance(self, checked: CheckResult, budget: Budget) -> ProverResult | None:
         """Continue the proof, short of the first length at which some word is known to get a wrong label.
 
-        `checked` is what all stages have found so far. Every word agrees up to its `exact_length`.
+        `checked` is what all stages have found so far. Every word agrees up to its `exact_length`, and `differing` has
+        the lengths with a known wrong word.
 
         Returns:
             The bounds so far, or None if there is nothing worth proving.
@@ -89,7 +96,7 @@ class BoundsStage:
     def is_promising(self) -> bool:
         """Whether the proof is unfinished, and has reached as great a length as the exhaustive test.
 
-        The exhaustive test gains about one symbol each time its work doubles. Bounds that keep up with it gain far
-        more.
+        Doubling the work takes the exhaustive test about one symbol further. Bounds that have kept up with it gain far
+        more length from the same work.
         """
         return not self.is_behind and self.proved < self.prover.goal

@@ -3,11 +3,17 @@
 The stages compare labels that are already known, sample words, run every word, prove lower bounds on the margins (the
 gaps in logits between the expected label and the next best), and search for counterexamples. Each stage adds evidence,
 and none changes another's. The known labels are the *observations*. They cover all words up to some length, and come
-from running a prefix tree of words or from the *cascade*, the exact extraction that merges equal key-value caches.
+from one of two *engines*: "tree" runs a prefix tree of words, and "cascade" derives the labels from the weights, by
+merging equal key-value caches. Their `behaviour` maps each word to its label.
 
-The *backend* computes the model's logits, and its `exact` form is a `ReferenceBackend` if the weights are available. A
-specification has a *table* if it is an explicit automaton, and is then wrapped as a `Hypothesis`. A *certificate* is a
-proof that is written out, to be checked later. *Work* is in units of about one multiplication.
+The evidence so far is combined into a `CheckResult`. Every word agrees up to its `exact_length`, `differing` holds the
+lengths at which some word is known to differ, and `refutation` is the shortest known counterexample.
+
+The *backend* computes the model's logits, and its `exact` form is a `ReferenceBackend` if the weights are available.
+Its *task* says how the logits are read as labels. The *scope* is the range of lengths to check, and the *schedule*
+lists the stages. A specification has a *table* if it is an explicit automaton, and is then wrapped as a `Hypothesis`. A
+*certificate* is a proof that is written out, to be checked later. A margin of at most `NEAR_TIE` counts as a tie.
+*Work* is in units of about one multiplication.
 """
 
 from cachestate.automata.machine import as_automaton
@@ -46,6 +52,7 @@ class LabelVerifier(Verifier):
         self.stages = schedule.label_stages
         # The exhaustive test and the prover continue from the labels of the empty word and of single symbols.
         self.observations = settings.observations or PrefixTree(backend, min(scope.max_length, 1)).grow(Budget())
+        # A proof gives lower bounds on the margins, and not only agreement.
         self.wants_proof = settings.wants_proof and isinstance(backend.exact, ReferenceBackend)
         self.evidence: list[Evidence] = []
         self.exhaustive: ExhaustiveStage | None = None
@@ -53,6 +60,8 @@ class LabelVerifier(Verifier):
         self.methods_run: set[str] = set()
 
     def share(self, stage: Stage) -> float:
+        # A stage's fraction of the remaining budget is `proof_share` while a requested proof by bounds is promising:
+        # it is unfinished, and has reached as great a length as the exhaustive test.
         is_proving = self.wants_proof and self.bounds is not None and self.bounds.is_promising
         return stage.proof_share if is_proving and stage.proof_share is not None else stage.share
 
@@ -63,7 +72,7 @@ class LabelVerifier(Verifier):
             case "sampling":
                 self.evidence += self.sample(budget)
             case "exhaustive":
-                # This evidence goes in front, so that its counterexample, the first of its length, is the one reported.
+                # It goes in front, so that its counterexample is preferred to others of the same length.
                 self.evidence[:0] = self.test_exhaustively(budget)
             case "bounds":
                 self.evidence += self.prove(budget)
@@ -72,13 +81,13 @@ class LabelVerifier(Verifier):
         self.methods_run.add(stage.method)
 
     def result(self) -> CheckResult:
-        return audited(self.backend, self.evidence, self.scope)
+        return audited(self.backend, self.evidence, self.scope)  # also checks the counterexamples for rounding error
 
     def compare_observations(self, budget: Budget) -> list[Evidence]:
         """Compare the labels that are already known, and run the words that are suspected of differing."""
         backend, observations, suspects = self.backend, self.observations, list(self.settings.suspects)
         hypothesis, length = self.tabulated(min(observations.length, self.scope.max_length), Budget())
-        evidence: list[Evidence] = [Covered(length, frozenset(), ())]
+        evidence: list[Evidence] = [Covered(length, frozenset(), ())]  # every word up to `length` agrees
         if not hypothesis.is_exact_fit:  # an exact fit was built from the observed labels, and needs no comparison
             behaviour = observations.behaviour
             behaviour = behaviour if length == observations.length else behaviour.truncated(length)
@@ -94,6 +103,7 @@ class LabelVerifier(Verifier):
                 )
         if observations.proposal is not None:  # unproved labels of longer words, from a cascade whose bounds failed
             suspects += first_difference(backend.task, observations.proposal, hypothesis.automaton)
+        # `confirm` runs a word, and returns its shortest wrong prefix, if any.
         return evidence + [
             refuted for word in suspects for refuted in confirm(backend, self.spec, word[: self.scope.max_length])
         ]
@@ -107,8 +117,8 @@ class LabelVerifier(Verifier):
     def test_exhaustively(self, budget: Budget) -> list[Evidence]:
         """Run every word up to the first length that is known to differ.
 
-        Before the search that length is included, which counts its wrong words. Afterwards it is not, since the
-        search may have found a word far past what can be afforded, and only a shorter one is of interest.
+        Before the search stage, that length is included, so that its wrong words are counted. After it, only shorter
+        words are run, since the search may have found a counterexample at a length that cannot be afforded.
         """
         checked = self.result()
         goal = min(checked.differing) - ("search" in self.methods_run) if checked.differing else self.scope.max_length
@@ -121,12 +131,12 @@ class LabelVerifier(Verifier):
         stage = self.exhaustive
         if not ((evidence := stage.advance(min(goal, faithful), checked.exact_length, budget)) and self.wants_proof):
             return evidence
-        # A proof covers only as many words as a check of its certificate would run again.
+        # Checking a certificate by enumeration runs the words again, up to a limit, so the proof stops at that limit.
         margins = stage.margins[: checkable_length(stage.moves, len(stage.margins) - 1) + 1]
         return [*evidence, proof_from_margins(self.backend, hypothesis, "enumeration", dict(enumerate(margins)))]
 
     def tabulated(self, length: int, budget: Budget) -> tuple[Hypothesis, int]:
-        """Return the specification as a table, and how far, up to `length`, that table is faithful to it.
+        """Return the specification as a table, and the length (at most `length`) up to which that table is right.
 
         A specification without a table is unrolled only as far as the budget could pay for running its words.
         """
@@ -139,7 +149,7 @@ class LabelVerifier(Verifier):
         return Hypothesis.of(task, automaton), length
 
     def prove(self, budget: Budget) -> list[Evidence]:
-        """Bound the margins from the weights. A later stage continues only a proof that has gone well so far."""
+        """Bound the margins from the weights. A later stage continues only a proof that is promising (see `share`)."""
         if not isinstance(hypothesis := self.spec, Hypothesis):
             return []
         if "bounds" not in self.methods_run:
@@ -151,7 +161,7 @@ class LabelVerifier(Verifier):
         proof = proof_from_margins(
             self.backend, hypothesis, "bounds", {0: self.observations.margins[0]} | bounded.margins
         )
-        proof = ProvedByBounds(
+        proof = ProvedByBounds(  # `reasons` say why lengths are unproved, and `hints` let the proof be replayed
             "bounds", proof.margins, reasons={**bounded.reasons, **proof.reasons}, hints=bounded.hints
         )
         return [proof, *confirm(self.backend, hypothesis, bounded.suspect)]
@@ -164,14 +174,14 @@ class LabelVerifier(Verifier):
         is_wanted = self.settings.wants_certificate and observations.engine == "tree" and goal >= observations.length
         if not can_bound(exact) or goal < 1 or not (is_wanted or goal > checked.exact_length):
             return None
-        # Bounds start at one symbol. The empty word's label, and the symbols that it allows, must have been observed.
+        # Bounds are about `detailed`, the automaton with labels as the logits give them, such as sets of outputs where
+        # the user's are accept or reject. They start at one symbol, so the observations must agree with it up to there.
         if (
             observations.length < 1
             or observations.behaviour.truncated(1).compare(hypothesis.detailed).counterexample is not None
         ):
             return None
-        # Bounds are about `detailed`, whose labels may be sets of outputs where the user's are accept or reject.
-        # Up to `provable_length`, agreeing with it implies agreeing with the user's automaton.
+        # Up to `provable_length`, agreeing with `detailed` implies agreeing with the user's automaton.
         length = min(goal, hypothesis.provable_length(exact.task))
         return BoundsStage(  # the margins must leave room for a near tie, and for the model's own rounding
             exact, hypothesis.detailed, length, NEAR_TIE + self.backend.rounding, self.schedule.proof_rounds
@@ -189,5 +199,5 @@ class LabelVerifier(Verifier):
 
 
 def _is_too_coarse(observations: Observations) -> bool:
-    """Return whether the cascade's one bound for all lengths is too small to certify, so that each needs its own."""
+    """Return whether the cascade's margin bound, which all lengths share, counts as a tie, so words must be run."""
     return observations.engine == "cascade" and observations.margins[0] <= NEAR_TIE

@@ -1,6 +1,7 @@
 """The entry point of verification: compare a model with a specification, one stage after another.
 
-The stages sample words, run all words, bound the logits from the weights, or search for a counterexample.
+The stages sample words, run all words, bound the logits from the weights, or search for a counterexample. Each adds
+*evidence*, such as a proof, a counterexample or a rate of agreement.
 """
 
 from cachestate.automata.processes.process import Process
@@ -24,8 +25,9 @@ def verify(
 
     Args:
         backend: Computes the model's logits.
-        spec: Gives each word's label or, if it is a `Process`, the distribution of the next symbol.
-        scope: The word lengths to check, none greater than `backend.task.max_length`.
+        spec: The specification. It gives the label that the model should give each word or, if it is a `Process`, the
+            distribution of the next symbol.
+        scope: The word lengths to check. They must not exceed the backend's limit, `backend.task.max_length`.
         schedule: The stages and their shares of the budget.
         budget: The computation and the time that may be spent.
         settings: The random seed, the workers to run on, and any evidence that is already known.
@@ -39,5 +41,5 @@ def verify(
     else:
         verifier = LabelVerifier(backend, spec, scope, schedule, settings)
     for stage in verifier.stages:
-        verifier.run(stage, budget.part(verifier.share(stage)))
+        verifier.run(stage, budget.part(verifier.share(stage)))  # that fraction of what is left
     return verifier.result()

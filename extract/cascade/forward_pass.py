@@ -1,8 +1,10 @@
 """A plain forward pass on one word, through only the *live* heads and neurons: those that can affect the output.
 
-The `Circuit` lists those parts, each with the residual coordinates that it `reads` and `writes`. Extraction merges
-nearly equal vectors, and this pass does not, so it is an independent check of extracted labels. It also gives the
-residual vectors of the prompt, the fixed tokens before every word.
+The `Circuit` lists those parts, each with the residual coordinates that it `reads` and `writes`. The `Network` is the
+whole model, of which only the embeddings (`tokens` and `positions`) and the direction of attention are used here.
+
+The extraction of an automaton merges nearly equal vectors, and this pass does not, so it is an independent check of the
+extracted labels. It also gives the residual vectors of the prompt, the fixed tokens before every word.
 """
 
 import math
@@ -10,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cachestate.extractor.cascade.circuit import Circuit, LiveHead, array
+from cachestate.extractor.cascade.circuit import Circuit, LiveHead, array  # `array` converts a tensor to numpy
 from cachestate.models.network import Network
 from cachestate.util.arrays import Columns, FloatArray
 from cachestate.util.jit import in_place  # compiles with numba
@@ -36,18 +38,18 @@ def live_stream(network: Network, circuit: Circuit, tokens: Sequence[int]) -> li
         for head in block.heads:
             _add(middle, head.writes, _attend(head, x, is_causal))
         x = middle + block.mlp_bias
-        if block.mlp is not None:  # its `sketch.columns` are the coordinates that it reads
+        if block.mlp is not None:  # `neurons` is the whole MLP, and `sketch.columns` are the coordinates that it reads
             _add(x, block.mlp.writes, block.mlp.neurons(middle.take(block.mlp.sketch.columns, axis=1)))
         stream += [middle, x]
     return stream
 
 
 def _attend(head: LiveHead, x: FloatArray, is_causal: bool) -> FloatArray:
-    """Return what the head adds [position, out] to the coordinates that it writes."""
+    """Return what the head adds [position, coordinate] to the coordinates that it writes. `head.out` is its W_O."""
     values = head.value(x.take(head.value.reads, axis=1))
     if len(x) <= 1:  # a single position gets all the attention
         return values @ head.out
-    queries = head.query(x.take(head.query.reads, axis=1))
+    queries = head.query(x.take(head.query.reads, axis=1))  # already divided by the square root of d_head
     keys = x.take(head.key.reads, axis=1) @ head.key.weight  # a key bias would not change the softmax
     weights = queries @ keys.T
     _softmax(weights, is_causal)

@@ -1,8 +1,9 @@
-"""Evaluate the terms of the formula language: on given words, on all words at once, or in the browser.
+"""Evaluate terms on given words or on all words at once, or export them for evaluation in the browser.
 
-A term, such as a count or an earlier symbol, has an integer value at each position of a word; see `terms`. It has a
-`start` value for the empty word, and `step` computes its next value from its own previous one and those of its subterms
-(`parts`). A *move* is a transition.
+Terms make up the formulas that describe attention heads. A term, such as a count or an earlier symbol, has an integer
+value at each position of a word. It has a `start` value for the empty word, and `step(before, now)` computes its value
+from the values of itself and its subterms (`parts`) at the previous position, and of its subterms at this one. The
+term `Symbol` is the current input symbol. A *move* is a transition.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,8 @@ from cachestate.automata.layered.rows import number_rows  # each row's class of 
 from cachestate.interpret.head_formulas.terms import Symbol, Term, Values
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
-CACHED_TERMS, CACHED_VALUES = 200, 30_000_000  # past either limit, the least recently used term is evicted
+# The most terms, and the most integers in all, that a `TermEvaluator` caches. The least recently used term is evicted.
+CACHED_TERMS, CACHED_VALUES = 200, 30_000_000
 
 
 def topological_order(terms: Iterable[Term]) -> list[Term]:
@@ -65,12 +67,12 @@ def unroll(terms: Iterable[Term], delta: IntArray, live: BoolArray, length: int,
 def pack_terms(terms: Iterable[Term]) -> tuple[list[dict[str, Any]], dict[Term, int]]:
     """Return the terms as the JSON rows that `web/terms.js` reads, and each term's index among the rows.
 
-    A row refers to its subterms by their indices.
+    A row refers to its subterms by their indices. Its "names" are those of the term's values, or None for numbers.
     """
     index = {term: number for number, term in enumerate(topological_order(terms))}
 
     def to_json(value: object) -> object:
-        if isinstance(value, LayeredDag):  # a transducer: the next node and the output, for each node and symbol
+        if isinstance(value, LayeredDag):  # a transducer: for each node and symbol, the next node and output letter
             return {"target": value.target.tolist(), "letter": value.letter.tolist()}
         return index[value] if isinstance(value, Term) else value
 

@@ -7,7 +7,7 @@ another member of the same class. If the formula captures all that the model use
 
 The first words of the sample are held out for testing. The rest are the *pool*, on which formulas are chosen and from
 which sources are drawn. An *index* identifies a prefix of one of the words, as a flat index into [position, word]. A
-*live* prefix is one that has not entered the automaton's rejecting sink, whose label is `user_sink`.
+prefix is *live* if it has not entered the rejecting sink (labelled `user_sink`) of the model's extracted automaton.
 
 The *backend* runs the model. Its *task* has the fixed tokens before and after every word (the *prompt* and the
 *suffix*), and the *readout* that turns logits into labels. *Work* is the budget's unit, about one multiplication.
@@ -37,8 +37,8 @@ from cachestate.util.budget import Budget, generator
 from cachestate.verification.schedule import Schedule
 
 Head = tuple[int, int]  # the block, and the head within it
-# A hook takes a batch's rows of the words, a block's index and its reads [word, position, head, size], and returns
-# the reads to use instead.
+# A hook takes the slice of the words that is in a batch, a block's index and that block's reads [word, position, head,
+# size], and returns the reads to use instead.
 Hook = Callable[[slice, int, Tensor], Tensor]
 
 MIN_TEST_WORDS = 16
@@ -47,9 +47,9 @@ MAX_FLOATS = 60_000_000  # the most coordinates of reads that are stored
 # Memory for each coordinate of a read, and for each index's term values and classes. Both include temporary copies.
 BYTES_PER_READ, BYTES_PER_INDEX = 20, 3000
 DRAWN_AT_ONCE = 1_000_000  # the limit on words times alphabet size in one batch of draws
-PASSES_PER_HEAD = 8  # over the test words: with no formula, with the head's formula, and with simpler ones
-CACHED_PARTITIONS = 16  # cached because the next formula is usually the last one with one more term
-MATCHING_WORK = 1500  # budget charged for each index, whenever sources are drawn
+PASSES_PER_HEAD = 8  # forward passes on the test words: with no formula, with the head's, and with simpler ones
+CACHED_PARTITIONS = 16  # partitions into classes; the next formula is usually the last one with one more term
+MATCHING_WORK = 1500  # the work for each index, whenever sources are drawn
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class HookedAffine(Affine):
 def hooked_labels(
     backend: ReferenceBackend, words: IntArray, hook: Hook, table: LabelTable, budget: Budget
 ) -> IntArray:
-    """Return the label indices [position, word] of every prefix, with `hook` applied to the heads' reads."""
+    """Return each prefix's label [position, word] as its number in `table`, with `hook` applied to the heads' reads."""
     batches = hooked_logits(backend, words, hook, budget)
     labels = [table.numbers(backend.task.readout.read(logits.flatten(0, 1))) for logits in batches]
     return ints(np.concatenate(labels).reshape(words.shape).T)
@@ -77,11 +77,12 @@ def hooked_logits(backend: ReferenceBackend, words: IntArray, hook: Hook, budget
     If the task appends suffix tokens to each prefix, a head's reads at those tokens are concatenated to its read at the
     prefix's last position.
     """
-    length, copies = words.shape[1], 1 + len(backend.task.tokens.suffix)
+    length, copies = words.shape[1], 1 + len(backend.task.tokens.suffix)  # the tokens that are run for each symbol
     # `chain` is the attention mask for the word, with a copy of the suffix after each of its symbols.
     chain, prompt = TreeAttention.chain(length, copies - 1, backend.device), backend.prompt_cache()
 
     def regrouped(rows: slice, block_index: int, read: Tensor) -> Tensor:
+        """Apply `hook` to the input [word, token, heads * d_head] of the output projection `block.out`."""
         heads = backend.network.blocks[block_index].heads
         by_head = read.unflatten(2, (heads, read.shape[2] // max(heads, 1))).unflatten(1, (copies, length))
         new = hook(rows, block_index, by_head.permute(0, 2, 3, 1, 4).flatten(3))
@@ -102,12 +103,12 @@ def hooked_logits(backend: ReferenceBackend, words: IntArray, hook: Hook, budget
 
 
 def logit_range(changes: Tensor) -> Tensor:
-    """Return the most that one logit moves against another, or against 0, given their `changes` [..., output]."""
+    """Return the largest change in a logit or in the gap between two, given the logits' `changes` [..., output]."""
     return changes.amax(-1).clamp(min=0) - changes.amin(-1).clamp(max=0)
 
 
 def min_work(backend: ReferenceBackend, heads: int, length: int) -> float:
-    """Estimate the work of testing so many heads on the smallest allowed sample."""
+    """Estimate the work of testing that many heads on the smallest allowed sample of words of that length."""
     passes = PASSES_PER_HEAD * heads + 1
     return passes * backend.cost.fixed_work + (passes * MIN_TEST_WORDS + MIN_POOL_WORDS) * backend.work_per_word(length)
 
@@ -125,10 +126,10 @@ def draw_words(
     """Draw distinct live words [word, position], and return them with the number that are held out for testing.
 
     Half of `work` is for the one forward pass over the pool, and half for the repeated passes over the test words.
-    `schedule` gives the largest size of each.
+    `schedule` gives the most words in the pool, and the most test words.
     """
     paths, rng = PathSampler(automaton, length, backend.task.user_sink), generator(seed, "summaries")
-    affordable = work / 2 / (backend.work_per_word(length) + paths.work(1) - paths.work(0))
+    affordable = work / 2 / (backend.work_per_word(length) + paths.work(1) - paths.work(0))  # words, drawn and run
     floats = (
         length * (1 + len(backend.task.tokens.suffix)) * sum(len(block.out.weight) for block in backend.network.blocks)
     )
@@ -162,8 +163,8 @@ class Intervention:
     evaluator: TermEvaluator  # gives the values of terms on the words
     test_count: int  # how many of the words, from the first, are held out for testing
     reads: list[Tensor]  # [block][position, word, head, size]
-    labels: IntArray  # [position, word] the label indices of the unmodified model
-    table: LabelTable  # numbers the labels
+    labels: IntArray  # [position, word] the unmodified model's labels, as numbers in `table`
+    table: LabelTable  # gives each distinct label a number
     budget: Budget
     seed: int
     _sources: dict[tuple[Head, tuple[Term, ...]], np.ndarray] = field(default_factory=dict)
@@ -206,7 +207,7 @@ class Intervention:
 
     @cached_property
     def live(self) -> BoolArray:
-        """Whether each prefix [position, word] is live. All are, unless no live word is as long as the sample's."""
+        """Whether each prefix [position, word] is live. All are, if any live word has the sampled length."""
         return live_states(self.automaton, self.backend.task.user_sink)[self.states]
 
     @cached_property
@@ -251,8 +252,9 @@ class Intervention:
     def source_indices(self, head: Head, terms: Sequence[Term]) -> np.ndarray:
         """Draw the index of a source [position, test word]: a different prefix of the same class, from the pool.
 
-        Where there is none, terms are dropped from the end until there is. The prefix is its own source if that does
-        not help. It also is if the pool is exhaustive at that position, since the formula then identifies it uniquely.
+        Where the pool has no such prefix, terms are dropped from the end until it has one. If it never does, the prefix
+        is its own source. No terms are dropped where the pool `is_exhaustive`: the prefix is then alone in its class,
+        and is its own source too.
         """
         if (key := (head, tuple(terms))) not in self._sources:
             self.budget.spend(MATCHING_WORK * self.labels.size)
@@ -355,7 +357,8 @@ def _draw_sources(
 ) -> np.ndarray:
     """Return, for each index in `targets`, the index of a different prefix of its class in the pool, or -1.
 
-    `uniforms` holds a random number in [0, 1) for each target, which picks among the eligible prefixes.
+    `classes` and `prefixes` give each index's class and a number that is equal for equal prefixes. `uniforms` holds a
+    random number in [0, 1) for each target, which picks among the eligible prefixes.
     """
     members = pool[np.argsort(classes[pool], kind="stable")]
     sizes = np.bincount(classes[pool], minlength=classes.max() + 1)

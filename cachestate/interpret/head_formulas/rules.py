@@ -1,7 +1,7 @@
 """Describe a set of rows of a table by a short rule in disjunctive normal form.
 
-Each column holds the values of a term, such as a count or an earlier symbol. A rule is a few *cases*, each a
-conjunction of conditions on single terms. Rules are learnt by sequential covering.
+Each column holds the values of a *term*, a feature of a word's prefix such as a count or an earlier symbol. A rule is a
+few *cases*, each a conjunction of conditions on single terms. Rules are learnt by sequential covering.
 """
 
 from collections.abc import Mapping, Sequence
@@ -48,7 +48,7 @@ def _condition(condition: Is, aliases: Mapping[Term, str]) -> str:
 
 
 def rule_for(terms: Sequence[Term], rows: np.ndarray, chosen: BoolArray) -> Rule:
-    """Return a rule that covers the `chosen` rows and no others.
+    """Return a rule that covers only `chosen` rows, and all of them unless that takes more than `MAX_CASES` cases.
 
     `rows` [row, term] must be distinct, with the most common first. Each case starts from the first uncovered row, and
     is generalised for as long as it covers only chosen rows.

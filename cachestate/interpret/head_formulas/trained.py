@@ -1,14 +1,17 @@
-"""Fit a formula for what each head reads, in a model for which none can be derived exactly, such as a trained one.
+"""Fit a formula for each attention head's output, where none can be derived from the weights, as in a trained model.
 
 A formula is a few *terms*, such as counts or earlier symbols. They are chosen to predict what the head writes to the
-residual stream, and accepted only if they pass a resample ablation. That replaces the head's output with its output on
-another prefix that has the same position, last symbol and values of the terms. `kept` is the share of labels that are
-then unchanged, and `kept_without` is that share with no terms. A formula *restores* the difference. A head's formula,
-with these results, is its *summary*.
+residual stream, and `explained` is the share of its variance that they explain, beyond position and last symbol. They
+are accepted only if they pass a resample ablation, which replaces the head's output with its output on another prefix
+that has the same position, last symbol and values of the terms. `kept` is the share of the model's labels that are then
+unchanged, and `kept_without` is that share with no terms. A formula *restores* the difference of the two.
 
-An `Intervention` holds the sampled words, with the model's `labels` [position, word], and runs the ablations. A head is
-a pair of a block and an index, and a `HeadTable` has a first-block head's scores and values for every position and
-symbol.
+A head's formula, with these results, is its *summary*. The summary's kind is FITTED if a formula passed, NOT_NEEDED if
+the ablation with no terms changes almost no label, and otherwise UNNAMED.
+
+An `Intervention` runs the ablations. It holds the sampled words, the model's `labels` [position, word], the automaton
+that was extracted from the model, and the term for the current `symbol`. A head is a pair of a block and an index, and
+a `HeadTable` has a first-block head's scores and values for every position and symbol.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -27,19 +30,20 @@ from cachestate.interpret.head_formulas.summary import FITTED, NOT_NEEDED, UNNAM
 from cachestate.interpret.head_formulas.terms import Count, Sum, Term
 from cachestate.util.arrays import ints
 
-# The share of labels that may be lost to all unneeded heads together, or by omitting a formula's last terms.
+# The share of labels that may be *lost* (changed) by ablating all unneeded heads together, or by omitting a formula's
+# last terms.
 MAX_LOSS = 0.002
-COARSE_LOSS = 0.02  # the share of the restored labels that may be lost by using a coarser formula
-FIRST_LOSS = 0.1  # if the best term alone loses a larger share of the restored labels, no coarser formula is tried
-# The share that a count modulo k may lose in all. It exceeds COARSE_LOSS because later heads are slightly sensitive to
-# the whole count, even where the model uses only the remainder.
+COARSE_LOSS = 0.02  # the share of the restored labels that may be lost by using one term with few values instead
+FIRST_LOSS = 0.1  # if the best term alone loses a larger share of the restored labels, no such term is tried
+# The share of the restored labels that a count modulo k may lose, including through later heads. It exceeds COARSE_LOSS
+# because those heads are slightly sensitive to the whole count, even where the model uses only the remainder.
 LEAKED_LOSS = 0.1
 # How far ablating a head must move the logits for a count to be reported, since any head with uniform attention writes
-# a count. Below this it only changes labels that were nearly tied. The counting heads of examples/ring.pt move the
-# logits by 1 or more.
+# a count. A smaller move changes only *close calls*, labels that were nearly tied. The counting heads of the trained
+# model examples/ring.pt move the logits by 1 or more.
 MIN_LOGIT_EFFECT = 0.5
 NOT_NEEDED_TEXT = "the position and the last symbol can stand in for it"
-TERMS_BUILT_ON = 2  # how many of an earlier head's terms, from the first, later heads' candidates are built on
+TERMS_BUILT_ON = 2  # a later head's candidate terms may contain this many leading terms of each earlier formula
 
 
 @dataclass(frozen=True)
@@ -50,22 +54,22 @@ class Criteria:
     min_restored: float  # the share of those labels that the formula must restore
     min_explained: float  # the share of the variance of the head's writes that the formula must explain
     max_terms: int  # the most terms that it may have
-    copies: int  # the number of weight-shuffled copies that the model must beat in a later permutation test
+    copies: int  # how many copies of the model with shuffled weights the caller uses in its permutation test
 
 
 # For a model that follows a small automaton whose state depends on earlier symbols. Few copies suffice, since an
-# untrained model seldom does that.
+# untrained model seldom follows such an automaton.
 DEFAULT_CRITERIA = Criteria(0, 0.7, 0.7, MAX_TERMS, 99)
-# For any other model. Only one term is allowed, since six determine half of a short word, and therefore much of what
-# any head writes, even an untrained one.
+# For any other model. Only one term is allowed, since `MAX_TERMS` terms determine half of a short word, and therefore
+# much of what any head writes, even an untrained one.
 STRICT_CRITERIA = Criteria(0.02, 0.95, 0.95, 1, 999)
 
 
 def fitted_summaries(intervention: Intervention, exact: ReferenceBackend, criteria: Criteria) -> Iterator[Summary]:
     """Yield a summary for each head in order, with a formula if one meets the criteria.
 
-    `exact` is the model in float64. From it, a head of the first block also gets a "bound", which holds on all words,
-    on how much its write varies among prefixes that the formula does not tell apart.
+    `exact` is the model in float64. It is used to give a head of the first block the metric "bound": a limit, valid on
+    all words, on how much the head's output varies among prefixes that the formula does not tell apart.
     """
     kept_without = {head: intervention.kept({head: ()}) for head in intervention.heads}
     unneeded, search, earlier = _unneeded_heads(intervention, kept_without), Search(intervention), dict[Head, Terms]()
@@ -108,7 +112,7 @@ def _unneeded_heads(intervention: Intervention, kept_without: dict[Head, float])
 
 def _candidates(intervention: Intervention, head: Head, table: HeadTable | None, earlier: Sequence[Term]) -> list[Term]:
     """Return the terms to try for a head. After the first block, they include terms built on the `earlier` ones."""
-    plain = plain_terms(
+    plain = plain_terms(  # those built directly on the symbols, some of them suggested by where the head attends
         intervention.symbol,
         table.attention()
         if table
@@ -161,10 +165,10 @@ def _fit_and_test(search: Search, summary: Summary, candidates: Sequence[Term], 
 def _coarser(
     search: Search, head: Head, terms: Terms, candidates: Sequence[Term], kept: float, kept_without: float
 ) -> Terms:
-    """Return a single term with few values that keeps about as many labels as `terms`, or () if there is none.
+    """Return a formula of one term with few values that keeps about as many labels as `terms`, or () if there is none.
 
-    Its value is a symbol, or a number modulo some period. If such a term exists, the model does not use the rest of
-    what the head writes.
+    That term's value is a symbol, or a number modulo some period. If such a term exists, the model does not use the
+    rest of what the head writes.
     """
     intervention = search.intervention
 
@@ -173,11 +177,11 @@ def _coarser(
         return (kept - intervention.kept({head: other})) / (kept - kept_without)
 
     def direct_loss(other: Terms) -> float:
-        """Return the same with the heads of later blocks frozen at their original outputs."""
+        """Return `loss` with the heads of later blocks frozen at their original outputs."""
         return (kept - intervention.kept_directly(head, other)) / (kept - kept_without)
 
     def is_period(coarse: Terms, next_modulus: Terms, loss_of: Callable[[Terms], float]) -> bool:
-        """Return whether this modulus loses little, and the next one clearly more.
+        """Return whether `coarse`, a number modulo k, loses little, and the same number modulo k + 1 clearly more.
 
         The second condition is needed because any large modulus does as well as the number itself.
         """
@@ -186,7 +190,7 @@ def _coarser(
 
     if (len(terms) == 1 and not terms[0].is_number) or loss(terms[:1]) > FIRST_LOSS:
         return ()
-    # The best of the terms whose values are symbols.
+    # The best of the terms whose values are symbols. A term's `names` are those of its values.
     symbol = search.best(head, [term for term in candidates if term.names == intervention.symbol.names], 1)
     if symbol and loss(symbol) <= COARSE_LOSS:
         return symbol

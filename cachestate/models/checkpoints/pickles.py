@@ -23,7 +23,8 @@ from torch import Tensor
 
 from cachestate.util.errors import Error
 
-# Calls that only build a value that is not needed. They are allowed in a pickle, but are not executed.
+# Prefixes of the names of calls that only build a value. A pickle may hold them, but each gives a `Record` and is not
+# executed.
 HARMLESS_CALLS = (
     "builtins.getattr", "builtins.bytearray", "builtins.range", "builtins.slice", "builtins.complex", "collections.",
     "datetime.", "functools.partial", "pathlib.PosixPath", "pathlib.WindowsPath", "pathlib._local.PosixPath",
@@ -74,9 +75,8 @@ class _RecordType(type):
 
     A pickle uses such a name in two ways. Its NEWOBJ opcode restores an ordinary object through `cls.__new__`, which
     here gives a `Record`. Its REDUCE opcode calls `cls(...)`, which stands for running code, and is refused by
-    `__call__`. Three kinds of call give a `Record` instead: those in `HARMLESS_CALLS`, and those of a class (any
-    capitalised name) from outside the standard library with no arguments, or with one string or integer, as for an enum
-    member.
+    `__call__`. The calls in `HARMLESS_CALLS` give a `Record` instead. So does a call of a class (any capitalised name)
+    from outside the standard library, if it has no arguments, or just one string or integer, as for an enum member.
     """
 
     kind: str
@@ -113,6 +113,7 @@ class _PlainDict(dict):
 
 
 def _tensor(storage: Any, offset: int, size: tuple, stride: tuple, *rest: Any) -> Tensor:
+    """Rebuild a pickled tensor as a view of its storage."""
     return torch.empty(0, dtype=storage.dtype).set_(storage.untyped(), offset, size, stride)
 
 

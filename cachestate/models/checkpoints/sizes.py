@@ -1,4 +1,4 @@
-"""Reconstructing the config of a `transformers` model from a bare state dict.
+"""Reconstructing the config of a model of Hugging Face's `transformers` library from a bare state dict.
 
 Sizes are read off the tensors' shapes. The number of heads must be given, and so must the family (the `model_type`) if
 the tensors fit several.
@@ -13,6 +13,7 @@ from cachestate.models.checkpoints.conversion import Conversion
 from cachestate.models.checkpoints.settings import HEAD_COUNT_KEYS, Settings, count_heads, require_settings
 
 STACKS = "h", "layers", "encoder.layer", "layer"  # the families' names for their list of blocks
+# The families' names for the token embedding, and for the position embedding.
 TOKEN_TABLES = "wte.weight", "embed_in.weight", "embed_tokens.weight", "embeddings.word_embeddings.weight"
 POSITION_TABLES = "wpe.weight", "embeddings.position_embeddings.weight"
 LLAMA_QUERIES = "layers.0.self_attn.q_proj"
@@ -33,8 +34,8 @@ SIZE_KEY_BY_TENSOR = {
 def complete_config(c: Conversion, settings: Settings, family: str) -> dict[str, Any]:
     """Return the settings, with the sizes that they lack inferred from the tensors.
 
-    Sizes that all families have go under the library's common names, such as `hidden_size`. A config that the library
-    saved is already complete.
+    Sizes that all families have go under the library's common names, such as `hidden_size`. Nothing is inferred for a
+    config that the library saved, which is already complete, or if no token embedding is found.
 
     Raises:
         MissingSetting: If the settings lack the number of heads, or the family when the tensors fit several.
@@ -46,15 +47,16 @@ def complete_config(c: Conversion, settings: Settings, family: str) -> dict[str,
     if table is None or table.dim() != 2 or {"transformers_version", "vocab_size"} <= set(settings):
         return {**settings, "model_type": family}
 
-    queries = len(c.remaining.get(f"{LLAMA_QUERIES}.weight", table.T))
+    queries = len(c.remaining.get(f"{LLAMA_QUERIES}.weight", table.T))  # the total width of all heads' queries
     heads = count_heads(settings, family, "n_head" if "wte.weight" in c.remaining else "num_attention_heads", queries)
     positions = next((len(c.remaining[name]) for name in POSITION_TABLES if name in c.remaining), USUAL_POSITIONS)
     inferred: dict[str, Any] = {
         key: len(c.remaining[name]) for name, key in SIZE_KEY_BY_TENSOR.items() if name in c.remaining
     }
     inferred |= {"vocab_size": len(table), "hidden_size": table.shape[1], "max_position_embeddings": positions}
+    # `c.count` gives the number of blocks under a name.
     inferred |= {"num_hidden_layers": max(map(c.count, STACKS)), "num_attention_heads": heads}
-    inferred |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    inferred |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])  # the defaults may not fit the vocab
     inferred |= {"tie_word_embeddings": False} if {"lm_head.weight", "embed_out.weight"} & set(c.remaining) else {}
     if (keys := c.remaining.get("layers.0.self_attn.k_proj.weight")) is not None:
         inferred |= {"head_dim": queries // heads, "num_key_value_heads": len(keys) * heads // queries}

@@ -1,12 +1,14 @@
 """Converting a hand-written module into cachestate's config and weights, from a trace of its forward pass.
 
-The layers' names do not matter. The steps of one pass are written as letters (N for a norm, A for the linear maps that
+The layers' names do not matter. The *steps* of a pass are written as letters (N for a norm, A for the linear maps that
 feed attention, L for any other linear map), and matched against the usual patterns of a transformer block. What happens
 between the steps, such as the activation or the positional encoding, is found by trying each usual choice on the
 recorded vectors and keeping the one with the least error. The results are only proposals: the caller must check their
 logits against the module's.
 
-The weights are collected in a `Conversion`, `c`, under TransformerLens's names.
+A step records its `input` and its outputs. A `LinearMaps` step is one or more maps (`parts`) of the same input, and
+`joint` is their concatenation. The weights are collected in a `Conversion`, `c`, under TransformerLens's names. The
+*config* is cachestate's description of the architecture.
 """
 
 import math
@@ -30,8 +32,8 @@ from cachestate.models.checkpoints.small_gpts import RMS_NORM_EPS
 from cachestate.models.checkpoints.trace import LinearMaps, NormStep, Step, trace
 from cachestate.models.config import Config
 
-# Enough tokens to show how positions act. The trace takes any 11 x 11 softmax for attention, which is safe because few
-# models have 11 outputs.
+# The length of the traced word, which is enough to tell positional encodings apart. The trace treats any 11 x 11
+# softmax as attention, which is safe because few models have 11 outputs.
 TRACED_TOKENS = 11
 # Pre-norm, post-norm and no norm, first with an MLP and then without.
 BLOCK_PATTERNS = "NALNLL", "ALNLLN", "ALLL", "NAL", "ALN", "AL"
@@ -49,7 +51,7 @@ class TraceTarget:
     tokens: int  # the size of the vocabulary
     unpadded_tokens: tuple[int, ...]  # all tokens except padding, which the module may mask
     positions: int  # the number of positions to convert
-    settings: Settings  # hyperparameters, from the module's attributes or from the user
+    settings: Settings  # hyperparameters under the module's own names, from its attributes or from the user
 
     def steps(self) -> list[Step]:
         """Return the steps of a forward pass on one short word."""
@@ -72,7 +74,9 @@ class TraceTarget:
 def proposals(target: TraceTarget, steps: Sequence[Step]) -> Iterator[Proposal]:
     """Yield a config and weights for each block pattern that the steps match.
 
-    Several may match: the steps of BERT, which is post-norm, are also those of a pre-norm model with a final norm.
+    Around the blocks there may be norms, linear maps that belong to the embedding, and up to two that give the logits.
+    Several patterns may match: the steps of BERT, which is post-norm, are also those of a pre-norm model with a final
+    norm.
     """
     letters = "".join(step.letter for step in steps)
     for block in BLOCK_PATTERNS:
@@ -113,7 +117,7 @@ class _Assembly:
 
     def position_choices(self) -> list[dict[str, Any]]:
         """Return the config entries of each positional encoding to try."""
-        if "pos_embed.W_pos" in self.c.weights:
+        if "pos_embed.W_pos" in self.c.weights:  # learned embeddings, which are the default
             return [{}]
         base = first_of(self.target.settings, ROTARY_BASE_KEYS, 10_000)
         rotary = {"positional_embedding_type": "rotary", "rotary_base": base}
@@ -142,7 +146,7 @@ class _Assembly:
         )
 
     def put_ends(self, first_norm: Sequence[Any], last_norm: Sequence[Any], head: Sequence[Any]) -> None:
-        """Store the steps outside the blocks: the embedding's norm, the final norm, and the output head."""
+        """Store the steps outside the blocks: the embedding's norm, the final norm, and the output layers `head`."""
         for name, steps in ("ln_embed", first_norm), ("ln_final", last_norm):
             for step in steps:
                 self.put_norm(name, step)
@@ -211,7 +215,7 @@ class _Heads:
 
 
 def _best_heads(qkv: LinearMaps, out: LinearMaps, position_choices: list[dict[str, Any]]) -> _Heads:
-    """Return the choice with the least error. The first wins a tie, so the usual choices are listed first."""
+    """Return the form of attention with the least error. The first wins a tie, so usual ones are listed first."""
     options = [
         encoding | {"attention_dir": direction}
         for encoding in position_choices

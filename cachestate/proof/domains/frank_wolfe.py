@@ -1,7 +1,8 @@
 """A Frank-Wolfe search for a proof that no single word puts every head's output in that head's own box.
 
-A word is a path through the *trellis*, a layered DAG. Each edge has an *entry*, which bounds its token's key and value.
-A *row* is a set of paths, given by its `usable` edges, and a *region* is a row with a box for each head.
+A word is a path through the *trellis*, a layered DAG in which `first[p]` is the first vertex of layer p. Each edge has
+an *entry*, which holds its token's key and value. A *row* is a query at some `position` with a set of paths up to
+there, given by its `usable` edges. A *region* is a row with a box for each head, and the boxes' sides are its *faces*.
 
 A head outputs sum(w v) / sum(w), with attention weights w and values v summed over a path. It stays on the inner side
 of an upper face exactly if sum(w (v - face)) <= 0, which is additive over the path. So the faces of all heads can be
@@ -22,13 +23,14 @@ MIN_WEIGHT = 1e-150  # the floor for a head's total weight, which is a divisor
 
 
 def multipliers(attention: Attention, axes: Tensor, row: np.ndarray, low: Tensor, high: Tensor, steps: int) -> Tensor:
-    """Return one multiplier for each [region, axis]: that of the upper face, or the negated one of the lower face.
+    """Return the multipliers [region, axis]. A positive one is for the upper face, and a negative one for the lower.
 
-    They are all 0 for a region in which none are found within `steps` steps.
+    They are all 0 for a region in which no proof is found within `steps` steps.
 
     Args:
-        attention: The weight bounds, for each row.
-        axes: [row, axis, axis] The boxes' axes, head by head, with equally many for each.
+        attention: The rows. The search takes `max_weight`, the upper bound, as each entry's attention weight. It takes
+            the values from `boxes`, or from `own` for the query's own token, and `out` maps them to the heads' outputs.
+        axes: [row, axis, coordinate] The boxes' axes, head by head, with equally many for each head.
         row: [region] The row that each region uses.
         low: [region, axis] The boxes' lower faces.
         high: [region, axis] Their upper faces.
@@ -70,11 +72,13 @@ def _search(
     came_by: np.ndarray,
     result: FloatArray,
 ) -> None:
-    """Run Frank-Wolfe for each region, and fill in `result` [region, head, axis or weight].
+    """Run Frank-Wolfe for each region, and fill in its final `factors` in `result` [region, head, axis or weight].
 
     An entry's `terms` are w v along each axis, followed by w. The iterate `mixed` [head, axis or weight] holds the
     summed terms of a convex combination of paths, and `sums` holds those of the latest path. Each step moves the
-    iterate towards the boxes. Its distance outside a face gives that face's multiplier.
+    iterate towards the boxes. The `factors` are the gradient of its squared distance from them, and those for the axes
+    are the multipliers. A region `is_missed` if every path has a positive cost, the factors times its summed terms.
+    Otherwise its factors are set to 0.
     """
     for region in range(len(rows)):
         row, factors, is_missed = rows[region], result[region], False
@@ -139,7 +143,8 @@ def _cheapest(
 ) -> float:
     """Return the least cost of a path to a vertex in the range `ends`, by a Viterbi pass, and fill in its `sums`.
 
-    Both include the last entry, which belongs to the row's final token.
+    The cost and the sums include the last entry, which belongs to the query's own token. `best` and `came_by` are
+    scratch space for each vertex's least cost and last edge.
     """
     for vertex in range(ends[1]):
         best[vertex], came_by[vertex] = np.inf if vertex else 0.0, -1

@@ -1,10 +1,13 @@
 """Zonotopes in homogeneous coordinates: a set of vectors x = X / w is held as one zonotope for (X, w), with w > 0.
 
 Normalisation then only replaces w, and affine maps stay exact, so this is far tighter than dividing. It is used for the
-last block, where an inequality on the logits keeps its sign when multiplied by w, so no division is ever needed.
+last block of a transformer, since an inequality on the logits keeps its sign when multiplied by w.
 
-Besides its generators, a `Zonotope` has two radii for each coordinate: the `band` for the error of relaxations, and the
-`slack` for floating-point rounding. NaN marks a set as unbounded.
+A `Zonotope` is a centre plus generators, each scaled by a *noise symbol* in [-1, 1]. It also has two radii for each
+coordinate: the `band` for the error of relaxations, and the `slack` for floating-point rounding. Its `radius` is a
+coordinate's half-width without the slack, its `magnitude` bounds the absolute value, and `ROUNDING` times that bounds
+one step's rounding. `map_generators(f, centre, band, slack)` applies a linear f to the generators and replaces the
+other three fields. `widened` adds slack, and NaN marks a set as unbounded.
 """
 
 from __future__ import annotations
@@ -20,7 +23,9 @@ from cachestate.models.network import Network
 from cachestate.proof.domains.zonotope import ROUNDING, Zonotope, scale_and_shift
 
 MIN_DIVISOR = 1e-40  # so that no ratio is large enough for its square to overflow
-LENGTH = Norm("RMS", None, None, 0.0)  # under this norm, `Zonotope.fraction` gives a set and its root mean square
+# An RMS norm with no scale, shift or epsilon. `Zonotope.fraction` returns a norm's numerator and divisor, which for
+# this norm are the set itself and its root mean square.
+LENGTH = Norm("RMS", None, None, 0.0)
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,8 @@ class Ratios:
     def activated(self, name: str) -> Ratios:
         """Apply an activation function to a set whose `band` is 0, as it is after an affine map.
 
-        If f(x) lies within b of slope * x + offset, then w f(X / w) lies within w b of slope * X + offset * w.
+        `secant` finds a line near the function f on the range of x = X / w. If f(x) lies within b of
+        slope * x + offset, then w f(X / w) lies within w b of slope * X + offset * w.
         """
         homogeneous = self.homogeneous
         low, high = self._range()
@@ -135,7 +141,7 @@ def last_steps(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonoto
     """Propagate through the rest of the last block and the unembedding, given the attention output `written`.
 
     `x` is the block's input, and the noise symbols of `written` must begin with those of `x`. The MLP must have no
-    gate. Returns a positive multiple of the block's output, and the logits.
+    gate. Returns the numerator X of the block's output (before the second norm, in a post-norm block), and the logits.
     """
     block, middle = network.blocks[-1], x + written
     if block.config.post_norm:
@@ -143,6 +149,7 @@ def last_steps(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonoto
         output = _mlp(block, inner).plus_numerator(inner.numerator)
         last = output.normalised(block.norm2)
     else:
+        # A parallel MLP reads `x`, padded with zero generators so that the MLP's noise symbols come after attention's.
         inner = Ratios.of(x.with_noise_of(written) if block.config.parallel_attn_mlp else middle)
         added = _mlp(block, inner.normalised(block.norm2))
         output = last = added.plus_numerator(middle.times(added.divisor))

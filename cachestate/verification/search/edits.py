@@ -1,7 +1,8 @@
-"""Applies mutations to a batch of words, in compiled loops. `mutation.py` draws their random parameters.
+"""Applies mutations to a batch of words, in the search for one on which a model and an automaton differ.
 
-A word is a row of symbols, of which only those up to its length count. It is first resized, by cutting or repeating a
-segment, and then gets at most one edit that keeps its length.
+A word is stored in a row of fixed width, of which only the symbols up to its length count. It is first resized, by
+cutting or repeating a segment, and then gets at most one edit that keeps its length. `mutation.py` draws the random
+parameters of both.
 
 The decorators `in_place` and `inner` compile a function with numba.
 """
@@ -32,16 +33,16 @@ class Resizing(NamedTuple):
 
 
 class Change(NamedTuple):
-    """Parameters [word, 1] or [word, point] of the edits that keep a word's length.
+    """Parameters [word, 1] of the edits that keep a word's length. The last two are [word, replaced symbol].
 
-    A negative symbol s stands for the word's own symbol at position -1 - s.
+    In `run_symbol` and `point_symbols`, a negative s stands for the word's own symbol at position -1 - s.
     """
 
     kind: Tensor  # `POINTS`, `RUN` and so on
-    lengths: Tensor
-    first: Tensor
-    end: Tensor  # of the segment that begins at `first`
-    elsewhere: Tensor  # the source of a copy, or the other end of a rotated segment
+    lengths: Tensor  # of the resized words
+    first: Tensor  # where the segment begins, or where the beginning that a splice takes ends
+    end: Tensor  # where a filled or overwritten segment ends, exclusive
+    elsewhere: Tensor  # where the source of a copy begins; a rotated segment lies between here and `first`, inclusive
     rotation: Tensor  # by how many symbols that segment is rotated; the sign is the direction
     partner: Tensor  # the row of the word whose beginning a splice takes
     run_symbol: Tensor  # the symbol that fills the segment
@@ -109,7 +110,7 @@ def _change(
 ) -> None:
     """Write the edited words to `out`, using `moved` for the words after rotations and copies.
 
-    `table` [word, field] has the fields of `Change` that hold one number.
+    `table` [word, field] has the fields of `Change` except the last two, which are `positions` and `symbols`.
     """
     for row in range(len(words)):
         kind, length, first, end, elsewhere, rotation, _, _, _ = table[row]
