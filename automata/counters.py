@@ -5,7 +5,8 @@ modulo its size, or resets to a constant. This is a special case of the Krohn-Rh
 
 The search works from the last counter back, through congruences: partitions of the states into blocks such that each
 symbol maps a block into a single block. A congruence yields a counter if every symbol acts on each block as a constant
-or as a rotation. The quotient automaton is what drives that counter, and is decomposed in turn.
+or as a rotation. The quotient automaton, whose states are the blocks, stands for the counters before that one, and is
+decomposed in turn.
 """
 
 from collections import defaultdict
@@ -15,8 +16,8 @@ from itertools import combinations
 
 from cachestate.util.errors import LimitError
 
-MAX_WORK = 1_000_000  # transitions examined; the search is over pairs of states, and can backtrack
-Delta = Sequence[Sequence[int]]
+MAX_WORK = 1_000_000  # about the most transitions that the search may examine, since it can backtrack
+Delta = Sequence[Sequence[int]]  # a transition table [state][symbol]
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Counter:
     modulus: int
     members: list[list[int]]  # [block][value] state; a block of one state ignores the value
     actions: list[list[tuple[bool, int]]]  # [block][symbol] (True, new value) for a reset, or (False, increment)
-    start_block: int
+    start_block: int  # the start state is members[start_block][start_value]
     start_value: int
 
 
@@ -37,7 +38,7 @@ def counter_chain(delta: Delta, start: int) -> list[Counter] | None:
     """Decompose an automaton with the transition table `delta` [state][symbol] into counters.
 
     Returns:
-        The counters, each after those that drive it, or None if no such chain is found.
+        The counters, each after those on which it depends, or None if no such chain is found.
 
     Raises:
         LimitError: If the search exceeds `MAX_WORK`.
@@ -53,7 +54,7 @@ class _Search:
         self.failed: set[Delta] = set()
 
     def chain(self, delta: Delta, start: int) -> list[Counter] | None:
-        """Split off a last counter and decompose the quotient, trying each congruence that joins two states."""
+        """Split off a last counter and decompose the quotient, trying the congruence that each pair of states gives."""
         if len(delta) == 1:
             return []
         tried = set()
@@ -119,8 +120,9 @@ def _as_counter(delta: Delta, block_of: Sequence[int], start: int) -> Counter | 
 def _in_cyclic_order(delta: Delta, block_of: Sequence[int], states: list[int]) -> dict[int, list[int]] | None:
     """Order the states of a block, and of the blocks that it maps onto, by counter value; or return None.
 
-    The list `states` is mapped forward along the symbols that are one-to-one on it. If it returns to a block permuted
-    by a single cycle, that cycle gives the order of the values. The result maps blocks to their ordered states.
+    The list `states` is mapped forward along the symbols that are one-to-one on it. If a block is reached again with
+    its states permuted by a single cycle, that cycle gives the order of the values. The result maps blocks to their
+    ordered states. It is None if two lists that reach one block do not hold the same states.
     """
     order, queue, cycle = {block_of[states[0]]: states}, [block_of[states[0]]], list(range(len(states)))
     for block in queue:

@@ -8,7 +8,7 @@ MAX_DESCRIBED_ELEMENTS = 6000  # `describe_monoid` does not enumerate a larger m
 
 def generators(automaton: Automaton) -> list[Transformation]:
     """Return the transformation that each symbol induces."""
-    return list(zip(*automaton.delta))
+    return list(zip(*automaton.delta))  # `delta` [state][symbol] is the transition table
 
 
 def compose(first: Transformation, then: Transformation) -> Transformation:
@@ -37,11 +37,12 @@ def describe_monoid(automaton: Automaton) -> str:
     """
     from sympy.combinatorics import Permutation, PermutationGroup
 
+    # Each element costs one composition for each symbol, so a large automaton gets a lower limit.
     limit = min(MAX_DESCRIBED_ELEMENTS, 2_000_000 // automaton.states // len(automaton.alphabet) + 1)
     elements = transition_monoid(automaton, limit)
     if elements is None:
         return f"the transition monoid has more than {limit:,} elements"
-    # The elements that permute their own image act on it as a maximal subgroup, so they are grouped by image.
+    # The elements that permute one and the same image act on it as a maximal subgroup, so they are collected by image.
     by_image: dict[frozenset[int], set[Transformation]] = {}
     for element in elements:
         image = sorted(set(element))

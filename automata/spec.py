@@ -2,7 +2,7 @@
 
 A specification is a deterministic machine that is stepped in batches. It need not have finitely many states, and it
 need not be able to list them. Testing a model on sampled or searched words only steps it. Testing on all words up to a
-length tabulates it breadth first to that length. Only proofs from the model's weights need the whole transition table.
+length lists the states that those words reach. Only a proof from the model's weights needs the whole transition table.
 """
 
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ class Trace:
 
     states: np.ndarray  # [word, length + 1] a non-negative integer for each state; equal states get equal integers
     label_indices: np.ndarray  # [word, length + 1] into `labels`
-    labels: Sequence[str | None]
+    labels: Sequence[str | None]  # the distinct labels; None means that any label is right
 
 
 class Spec(ABC):
@@ -49,14 +49,14 @@ class Spec(ABC):
     def allowed(self, states: np.ndarray) -> BoolArray:
         """Return which symbols [row, symbol] may come next.
 
-        A word with any other symbol is undefined, and is not scored. The exception is a task whose labels say which
-        symbols the model allows, where the model must forbid the others.
+        The model is not tested on a word that takes any other symbol. The exception is a model whose label is the set
+        of next symbols that it allows: it must then forbid the same symbols as the specification.
         """
         return np.ones((len(states), len(self.alphabet)), bool)
 
     @property
     def table(self) -> Moore | None:
-        """The whole machine as an automaton, if it has one."""
+        """The whole machine as an explicit finite automaton, or None if it is not given as one."""
         return None
 
     def trace(self, words: IntArray) -> Trace:

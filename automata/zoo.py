@@ -2,7 +2,8 @@
 
 `zoo:NAME` names an automaton, or a *process*: a hidden Markov model from `PROCESSES`. A *family* is a function that
 builds an automaton from whole-number parameters, as in `zoo:dyck:3`. `cachestate zoo` prints each family's docstring in
-a table, so each is one phrase. `tomita1` to `tomita7` are the Tomita languages, a benchmark for automata learning.
+a table, so each is one phrase: for a DFA, the words that it accepts, and otherwise, a word's label.
+`tomita1` to `tomita7` are the Tomita languages, a benchmark for automata learning.
 """
 
 import inspect
@@ -21,7 +22,8 @@ from cachestate.util.files import errors_prefixed_with
 
 Family = Callable[..., Automaton]
 FAMILIES: dict[str, Family] = {}
-build = Automaton.from_function  # explores the states that `step` reaches; a label of True accepts, and False rejects
+# `build` explores the states that `step` reaches from `start`. A `label` of True accepts, and False rejects.
+build = Automaton.from_function
 
 
 def register(family: Family) -> Family:
@@ -31,7 +33,10 @@ def register(family: Family) -> Family:
 
 
 def _dfa(accepting: str, *rows: str) -> Automaton:
-    """Build a DFA over 0 and 1. `accepting` lists states as digits, and each row gives one state's two targets."""
+    """Build a DFA over 0 and 1. Each digit is a state, and state 0 is the start.
+
+    `accepting` lists the accepting states, and row i gives the targets of state i on 0 and on 1.
+    """
     delta = [[int(target) for target in row] for row in rows]
     return Automaton("01", delta, ["accept" if str(state) in accepting else "reject" for state in range(len(rows))])
 
@@ -46,12 +51,13 @@ def parity() -> Automaton:
 def ring() -> Automaton:
     """three groups on a ring, and a hidden bit that steers the symbol 2"""
 
+    # A "group" here is one of three places on a cycle. The label shows the place, but not the bit.
     def step(state: tuple[int, int], symbol: str) -> tuple[int, int]:
         group, bit = state
         move, bit = {"0": (1, 1 - bit), "1": (-1, bit), "2": (-1 if bit else 1, 0)}[symbol]
         return (group + move) % 3, bit
 
-    # The label is the group, one of three places on the ring. Each label has the probabilities of the next symbol.
+    # For each label, the probabilities of the next symbol, so that the automaton can also generate words.
     emissions = {"0": (0.55, 0.25, 0.2), "1": (0.2, 0.55, 0.25), "2": (0.25, 0.2, 0.55)}
     return replace(build(alphabet="012", start=(0, 0), step=step, label=lambda state: state[0]), emissions=emissions)
 
@@ -134,7 +140,10 @@ def quaternion() -> Automaton:
 
 
 def _permutation_group(name: str, generators: str, *permutations: str) -> None:
-    """Register the group that two permutations generate. `generators` describes them, and `permutations` lists them."""
+    """Register the group that two `permutations` generate, one for each of the symbols a and b.
+
+    Each is written as the images of 0, 1, 2 and so on. `generators` describes them in words, for the docstring.
+    """
 
     def group() -> Automaton:
         def step(product: str, symbol: str) -> str:
@@ -195,6 +204,7 @@ def modular_arithmetic(modulus: int = 5) -> Automaton:
             return total, term * int(symbol) % modulus, True
         return (total, term, False) if symbol == "*" else ((total + term) % modulus, int(f"{symbol}1") % modulus, False)
 
+    # The label is the expression's value, "?" if a digit must still follow, or `DEAD` after a syntax error.
     def label(state: tuple[int, int, bool] | None) -> object:
         return DEAD if state is None else (state[0] + state[1]) % modulus if state[2] else "?"
 
@@ -234,7 +244,7 @@ def _random(states: int = 8, symbols: int = 2, seed: int = 0) -> Automaton:
     rng = random.Random(f"{states}:{symbols}:{seed}")
     while True:
         delta = [[rng.randrange(states) for _ in range(symbols)] for _ in range(states)]
-        free = [(0, symbol) for symbol in range(symbols)]
+        free = [(0, symbol) for symbol in range(symbols)]  # transitions out of the tree's states that it does not use
         for state in range(1, states):  # a random spanning tree makes every state reachable
             index = rng.randrange(len(free))
             (source, symbol), free[index] = free[index], (state, 0)
@@ -271,7 +281,7 @@ def zoo_entry(text: str) -> Automaton | Weighted:
         return zoo_automaton(text)
     if ":" in text:
         raise Error(f"zoo:{text}: write it as zoo:{name}, which takes no numbers")
-    return as_weighted(PROCESSES[name]())
+    return as_weighted(PROCESSES[name]())  # a process is returned as a weighted automaton
 
 
 def zoo_automaton(text: str) -> Automaton:

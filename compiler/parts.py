@@ -1,9 +1,9 @@
 """Choosing the attention heads and groups of neurons (the *parts*) that compute a program's variables.
 
 The program is a RASP expression, flattened into variables. A variable's `Table` lists the values that it can take, and
-a *value index* is a place in that list. The size of each part is known at once, and Tracr builds its weights (through
-`craft`) only on demand. A variable is stored in the residual stream as a one-hot vector, as a number, or as both,
-depending on what its readers need.
+a *value index* is a place in that list. A part's size is fixed here, but its weights are built only on demand, by
+`craft`, a wrapper around Tracr. A variable is stored in the residual stream as a one-hot vector, as a number, or as
+both, depending on what the parts that read it need.
 
 A head is of the kind WIDTH (RASP's SelectorWidth), MEAN (a numerical Aggregate) or PICK (a categorical one). Its
 *coldness* is its inverse softmax temperature, and its *default* is its result where it selects nothing.
@@ -44,7 +44,8 @@ class Part:
     size: int  # neurons, or d_head
     build: Callable[[], Neurons | Attention]
     is_head: bool = False
-    default: int | None = None  # the dimension of `writes` in which a head leaves its default at the start token
+    # A PICK head selects nothing at the <bos> token, and so writes its default there, into this dimension of `writes`.
+    default: int | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Parts:
     """All parts of a model, and the slots of its inputs and output."""
 
     tokens: Slot
-    indices: Slot
+    indices: Slot  # RASP's name for the positions
     output: Slot
     parts: list[Part]  # in topological order
 
@@ -60,7 +61,7 @@ class Parts:
 def program_parts(program: Program, tables: Mapping[Variable, Table], output_of: Sequence[int], outputs: int) -> Parts:
     """Return the parts that the program's output depends on.
 
-    `output_of` maps each value index of the output variable to one of the model's `outputs` logits.
+    `output_of` maps each value index of the output variable to the index of a logit, and `outputs` is their number.
     """
     planner = _Planner(program, tables)
     for variable in program.variables[2:]:  # the first two are the tokens and the indices
@@ -88,7 +89,7 @@ class _Planner:
         self.one_hots = {variable: Slot(len(tables[variable].values)) for variable in program.variables[:2]}
         self.numbers: dict[Variable, Slot] = {}
         self.widths: dict[Variable, Slot] = {}  # each holds 1 / (selector width + 1)
-        self.builders: dict[Any, Callable] = {}
+        self.builders: dict[Any, Callable] = {}  # by the `id` of a table; see `once`
 
     def part(self, reads: dict[str, Slot], writes: Slot, size: int, build: Callable, **more: Any) -> Slot:
         """Add a part, and return the slot that it writes."""
@@ -100,11 +101,14 @@ class _Planner:
         return self.builders.setdefault(id(table), cache(build))
 
     def add(self, variable: Variable) -> None:
-        """Add the parts that compute a variable whose inputs have been added."""
+        """Add the parts that compute a variable whose inputs have been added.
+
+        Unless a head computes the variable, its table's `entries` map the inputs' value indices to its own.
+        """
         table, inputs = self.tables[variable], variable.inputs
         if variable.is_head:
             self.add_head(variable, table)
-        elif variable.factors and None not in table.values:  # a linear combination of two numbers
+        elif variable.factors and None not in table.values:  # `factors` are a weighted sum's coefficients
             reads = {FIRST: self.number(inputs[0]), SECOND: self.number(inputs[1])}
             self.numbers[variable] = self.part(reads, Slot(1, True), 4, partial(craft.weighted_sum, variable.factors))
         elif len(inputs) == 1:
@@ -118,7 +122,11 @@ class _Planner:
             )
 
     def add_head(self, variable: Variable, table: Table) -> None:
-        """Add the head that computes a variable. Its keys have the role FIRST, and its queries SECOND."""
+        """Add the head that computes a variable, whose `inputs` are the keys, the queries and any values.
+
+        `table.selects` [query value, key value] is the selector's predicate. The third argument of `craft.head` is the
+        number of dimensions that the head averages, or None for a head that counts.
+        """
         assert table.selects is not None
         reads = {FIRST: self.one_hot(variable.inputs[0]), SECOND: self.one_hot(variable.inputs[1])}
         build: Callable[[], Attention]
@@ -152,7 +160,7 @@ class _Planner:
         return self.numbers[variable]
 
     def mapped(self, source: Variable, results: Mapping[int, int], size: int) -> Slot:
-        """Add neurons that map the value index of `source` through `results` to a one-hot vector of `size`.
+        """Add neurons that set dimension `results[i]` of a one-hot vector of `size`, where `source` has value index i.
 
         A number is thresholded directly, without being converted to a one-hot vector first. Each threshold is a *ramp*,
         the difference of two steep ReLUs.
@@ -168,6 +176,7 @@ class _Planner:
             slot, sign, points = self.widths[source], -1, sorted((-1 / (values[p] + 1), r) for p, r in results.items())
         else:
             slot, sign, points = self.numbers[source], 1, sorted((float(values[p]), r) for p, r in results.items())
+        # `points` holds (number, result) pairs, and a ramp is needed between neighbours whose results differ.
         steps = [(low, high, below, above) for (low, below), (high, above) in pairwise(points) if below != above]
         for low, high, _, _ in steps:
             if high - low < MIN_GAP:
@@ -186,6 +195,7 @@ def _pick(table: Table, input_values: Sequence[Any]) -> Attention:
     assert table.selects is not None
     built = craft.head(table.selects, craft.PICK_COLDNESS, len(table.values), table.default)
     index_of = {value: number for number, value in enumerate(table.values)}
+    # The value matrix gets one row for each input value. It is zero for a value that is never selected.
     rows = np.vstack([built.values[VALUE], np.zeros(len(index_of))])[
         [index_of.get(value, -1) for value in input_values]
     ]

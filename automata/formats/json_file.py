@@ -2,6 +2,7 @@
 
 `EXAMPLES` shows a file of each kind. A Moore machine has the transition table `delta` [state][symbol] and a label for
 each state. It may also have `names` for the states, and `emissions`: the next symbol's probabilities for each label.
+A weighted automaton has an `initial` vector, one of its `matrices` for each symbol, and a `final` vector.
 """
 
 import json
@@ -38,10 +39,11 @@ def read(text: str) -> Moore | WeightedAutomaton:
     """Parse a Moore machine, or a weighted automaton if the file's format or its key `matrices` says so."""
     fields = parse(text)
     if isinstance(fields, dict) and {"nodes", "edges", "types"} <= fields.keys():
-        raise Error("this is FlexFringe's JSON: give its DOT")
+        raise Error("this is FlexFringe's JSON: give its DOT")  # FlexFringe is an automaton learner that writes both
     if not isinstance(fields, dict) or not (fields.get("format") == WEIGHTED_FORMAT or "matrices" in fields):
         automaton = from_dict(fields)
-        # A file without "format" is not one of ours, so a symbol such as "ε" may be meant as an epsilon transition.
+        # cachestate always writes the key "format". In a file without it, a symbol such as "ε" may be meant as an
+        # epsilon transition (an *empty move*), which is not supported.
         warn_of_empty_moves(automaton.alphabet if "format" not in fields else (), "this format has none")
         for label in sorted(set(filter(None, automaton.labels)) - {ACCEPT, REJECT}):
             if (meant := normalize("NFKC", label).lower().strip(" .")) in (ACCEPT, REJECT):
@@ -78,14 +80,14 @@ def to_dict(automaton: Moore) -> dict[str, Any]:
 def from_dict(fields: Any) -> Moore:
     """Validate a JSON object and build its Moore machine.
 
-    A null transition goes to a new sink state. In a DFA the sink rejects. Otherwise it has the label `DEAD`, and its
-    index is recorded as `Moore.missing`.
+    A null transition goes to a new sink state. In a DFA, where every label is "accept" or "reject", the sink rejects.
+    Otherwise it has the label "dead", and `Moore.missing` records which state was added.
     """
     _check_shape(fields)
     alphabet, names = fields["alphabet"], fields.get("names")
     check_size(len(fields["delta"]), len(alphabet))
     delta = [list(map(_state_index, row)) for row in fields["delta"]]
-    labels = [None if label is None else label_of(label) for label in fields["labels"]]
+    labels = [None if label is None else label_of(label) for label in fields["labels"]]  # true means "accept"
     start, missing = _state_index(fields["start"]), None
     if any(None in row for row in delta):
         sink = len(delta)

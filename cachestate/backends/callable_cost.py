@@ -2,8 +2,9 @@
 
 The estimate is in units of *work*, about one multiplication. It comes from counting the torch operations of one call,
 not from timing it, so that a run with a budget of work stops at the same point on an idle machine and on a busy one.
-Code outside torch cannot be counted, and gets a flat cost per token. Measured time is used only if the function proves
-several times slower than its estimate, since the budget would otherwise be overrun.
+Code outside torch cannot be counted, and gets a flat cost per token. Measured time is used only if the model proves
+several times slower than its estimate, since the run would otherwise take far too long. A *row* is one input of a
+batch.
 """
 
 import time
@@ -23,15 +24,15 @@ from cachestate.util.budget import WORK_PER_SECOND
 
 TRIAL_TOKENS = 16  # in the input that is counted and timed
 WORK_PER_CALL = 2e5  # for each torch operation, whatever its size
-WORK_PER_WEIGHT = 0.3  # for each token, in float32
+WORK_PER_WEIGHT = 0.3  # for each weight and token, in float32
 WORK_PER_WRITTEN = 100  # for each element of an operation's result
 WORK_PER_SCORE = 500  # for each pair of positions in one attention layer of a few heads
 WORK_PER_TOKEN = 2000  # for encoding a token and reading its logits
 FLAT_WORK = 2e4  # for each token of a function outside torch: a microsecond
-FLAT_FLOATS = 96  # the memory that is assumed for such a token
+FLAT_FLOATS = 96  # the floats of memory that are assumed for such a token
 LIVE_TENSORS = 3  # a pass is assumed to hold this many tensors the size of its largest at once
 SCORE_FLOATS = 8  # floats for each pair of positions: the scores of a few heads, and their softmax
-ATTENTION = "softmax", "scaled_dot_product_attention", "multi_head_attention_forward"
+ATTENTION = "softmax", "scaled_dot_product_attention", "multi_head_attention_forward"  # one call for each layer
 LOOKUPS = "embedding", "__getitem__", "__get__"  # operations that touch only a few entries of a weight matrix
 # A function this many times slower than its estimate has the estimate raised, in steps of this factor so that repeated
 # runs mostly agree.
@@ -45,6 +46,7 @@ class _OperationCounter(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        # `written` counts the elements of all results, `largest` those of the largest, and `attentions` the layers.
         self.calls = self.written = self.largest = self.attentions = 0
         self.weights: dict[int, int] = {}  # the size of each parameter, by its id
 
@@ -77,6 +79,7 @@ def estimate_cost(function: CheckedFunction, layout: TokenLayout, length: int, m
         seconds = min(_seconds(function, ids) for _ in range(3))  # the first call may compile
         if seconds > ENOUGH_SECONDS or rows >= cost.batch_rows(ids.shape[1], ids.shape[1]):
             break
+    # The two lengths passed to `batch_rows` and `pass_work` are the new and the total tokens, equal with no cache.
     while seconds * WORK_PER_SECOND > MAX_SLOWDOWN * cost.pass_work(rows, ids.shape[1], ids.shape[1]):
         cost = replace(cost, token_work=MAX_SLOWDOWN * cost.token_work, is_timed=True)
     return cost
@@ -93,11 +96,12 @@ def _counted_cost(function: CheckedFunction, ids: np.ndarray, memory: float) -> 
         weights=weights,
         fixed_work=WORK_PER_CALL * (counter.calls + 50),  # the overhead around a call counts as fifty operations
         token_work=in_torch if weights else max(in_torch, FLAT_WORK),
-        pair_work=WORK_PER_SCORE * counter.attentions,
+        pair_work=WORK_PER_SCORE * counter.attentions,  # for each pair of positions
+        # The next three are floats of memory: for each token, for each pair of positions, and for each cached position.
         activations=max(LIVE_TENSORS * counter.largest // tokens, 3 * function.outputs, 0 if weights else FLAT_FLOATS),
         scores=SCORE_FLOATS if counter.attentions else 0 if weights else 1,
         cached=0,
-        batch_bytes=min(memory / 16, max(BATCH_BYTES, weights)),
+        batch_bytes=min(memory / 16, max(BATCH_BYTES, weights)),  # a large model gets larger batches
     )
 
 

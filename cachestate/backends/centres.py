@@ -1,7 +1,8 @@
 """Builds the readout for `labels="distribution"`, by clustering the model's output distributions on all short words.
 
 A *readout* is a rule from logits to labels. This one labels a word with the nearest cluster centre, or with `other` if
-no centre is within the tolerance.
+no centre is within the tolerance. The *backend* computes the model's logits. Its `task` gives the alphabet, the
+`outputs` (the names of the logits) and the greatest word length.
 """
 
 from dataclasses import replace
@@ -16,18 +17,18 @@ from cachestate.backends.backend import Backend
 from cachestate.backends.generation import is_language_model, probabilities_of, require_language_model, symbol_columns
 from cachestate.tasks.readout import Distribution
 
-CENTRE_WORDS = 1024  # clustering compares all pairs of words, so there must be few
+CENTRE_WORDS = 1024  # the most words of the greatest length; clustering compares all pairs, so they must be few
 CENTRE_OUTPUTS = 64  # with more outputs than this, proportionally fewer words are used
 
 
 def centres_of(backend: Backend, tolerance: float, threshold: float | None) -> Distribution:
     """Find the centres, and return the readout.
 
-    For a language model each label also gets *emissions*, its next-symbol probabilities. Those of `other` are the mean
-    over the centres.
+    For a language model each label also gets *emissions*, its next-symbol probabilities. The label `other` gets the
+    mean of the centres' probabilities.
 
     Args:
-        backend: Computes the model's logits. Its `task` gives the alphabet, the outputs and the maximum length.
+        backend: Computes the model's logits.
         tolerance: The radius of a cluster, in total variation.
         threshold: If given, a symbol with a lower probability is impossible: `pruned` sets that probability to 0.
     """
@@ -37,8 +38,10 @@ def centres_of(backend: Backend, tolerance: float, threshold: float | None) -> D
     readout = Distribution.from_clusters(_short_logits(backend, threshold), tolerance)
     if not is_language_model(task):
         return readout
+    # Only the outputs that are symbols of the alphabet are kept.
     probabilities = normalised(readout.centres[:, symbol_columns(task)].double().numpy())
     emissions = pruned(np.vstack([probabilities, probabilities.mean(0)]), threshold or 0)
+    # With `prunes`, the readout rejects any word that contains an impossible symbol.
     return replace(readout, emissions=emissions, prunes=threshold is not None)
 
 
@@ -55,12 +58,13 @@ def _short_logits(backend: Backend, threshold: float | None) -> Tensor:
     while length < task.max_length and symbols ** (length + 1) <= max_words:
         length += 1
     words = all_words(symbols, length)
-    logits = backend.prefix_logits(words).cpu()
+    logits = backend.prefix_logits(words).cpu()  # [word, prefix length, output]
     shortest = 0 if task.has_empty or not length else 1  # `has_empty`: the model gives the empty word logits
 
     is_possible = np.ones(logits.shape[:2], bool)
     if threshold is not None:
         allows = pruned(probabilities_of(task, logits[:, shortest:-1]), threshold) > 0
         is_possible[:, shortest + 1 :] = np.take_along_axis(allows, words[:, shortest:, None], 2)[..., 0].cumprod(1)
+    # The words are in lexicographic order, so these strides select each prefix of each size once.
     levels = [np.s_[:: symbols ** (length - size), size] for size in range(shortest, length + 1)]
     return torch.cat([logits[level][torch.from_numpy(is_possible[level])] for level in levels])

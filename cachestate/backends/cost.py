@@ -1,6 +1,6 @@
 """A cost model: estimates the work and the memory of a forward pass from the model's sizes alone.
 
-*Work* is the unit of a `Budget`, about one multiplication. A *row* is one sequence of tokens in a batch. A *backend* is
+*Work* is a cost in units of about one multiplication. A *row* is one sequence of tokens in a batch. A *backend* is
 a way to run the model: in torch, or as a compiled CPU kernel with one row in each SIMD lane. The coefficients were
 fitted to timings of models of width 16 to 256; `benchmarks/bench_budget.py` shows the fit.
 """
@@ -13,29 +13,30 @@ from dataclasses import dataclass, replace
 from cachestate.models.network import Network
 
 WORK_PER_BLOCK = 8e6  # whatever the batch size, a block makes some dozens of calls into torch
-WORK_PER_WEIGHT = 0.6  # for each token; matrix products are the fastest part of a pass
+WORK_PER_WEIGHT = 0.6  # for each weight and token; matrix products are the fastest part of a pass
 WORK_PER_LOADED = 40  # each weight is loaded from memory once in a pass
 WORK_PER_WRITTEN = 90  # for each activation; norms, GELU and sums are limited by memory bandwidth
 WORK_PER_CACHED = 4  # for each float of the keys and values that a new token reads
 WORK_PER_SCORE = 120  # for each attention score: an exponential and a mask
 WORK_PER_COPIED = 250  # for each float of a prefix's keys and values, which is copied into a longer cache
 BATCH_BYTES = 48e6  # of activations: large enough for full-speed matrix products, and no larger
-BATCH_WORK = 5e9  # a quarter of a second, so that the clock and Ctrl-C are checked often
-GRANULE_WORK = 2e10  # a second: the limit for the smallest batch that fills the SIMD lanes
-# A batch may exceed `BATCH_WORK`, up to this many times the fixed work of its passes. That matters in a large model.
+BATCH_WORK = 5e9  # the usual limit of a batch: a quarter of a second, so that the clock and Ctrl-C are checked often
+GRANULE_WORK = 2e10  # a second: the limit for one *granule*, the smallest batch that fills the SIMD lanes
+# A batch may exceed `BATCH_WORK`, up to this many times the work that its passes take whatever their rows. Otherwise a
+# large model would spend most of its time loading weights.
 MIN_WORK_OVER_FIXED = 5
 BYTES_PER_FLOAT = 8
 
 FLOAT32_GAIN = 1.8  # the speed-up of torch's float32 over its float64, on a CPU
 SIMD_WORK_PER_CALL = 1e7  # for preparing the kernel's inputs and starting threads
-SIMD_WORK_PER_WEIGHT = 0.28
+SIMD_WORK_PER_WEIGHT = 0.28  # this and the next three are the SIMD kernel's values of the constants above
 SIMD_WORK_PER_WRITTEN = 5  # for each output of a matrix product: the norm or activation that follows
 SIMD_WORK_PER_CACHED = 0.8
 SIMD_WORK_PER_SCORE = 6
-SIMD_ROWS = 64, 128  # rows that two cores run at once, in a narrow model and in a wide one
-WIDE_WEIGHTS = 100_000  # in a block; with more, each loaded weight must serve more words, or loading dominates
-GPU_GAIN = 300  # the speed-up over two cores in float64; an H200 does about twice as well, a small card worse
-GPU_ROWS = 4096  # a smaller batch takes no less time
+SIMD_ROWS = 64, 128  # the rows in a granule, which two cores run at once: if not `is_wide`, and if so
+WIDE_WEIGHTS = 100_000  # a block with more weights is *wide*: each loaded weight must serve more rows, for speed
+GPU_GAIN = 300  # a GPU's speed-up over two cores in float64; an H200 does about twice as well, a small card worse
+GPU_ROWS = 4096  # on a GPU, a smaller batch takes no less time
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class BatchCost:
     per_row: float  # work for each row
     batch: int  # rows in a batch; 0 if even one row is too large
     granule: int = 1  # the number of rows is rounded up to a multiple of this
-    of_backend: BatchCost | None = None  # the cost before `plus`
+    of_backend: BatchCost | None = None  # if this cost was made by `plus`, the backend's cost to which that added
 
     @property
     def is_excessive(self) -> bool:
@@ -66,7 +67,7 @@ class BatchCost:
         return replace(self, fixed=self.fixed + fixed, per_row=self.per_row + per_row, of_backend=self)
 
     def overhead(self, rows: int) -> float:
-        """Return the part of `work` that `plus` added, which the backend does not charge."""
+        """Return the part of `work` that `plus` added. The backend deducts only its own part from a run's budget."""
         return self.work(rows) - (self.of_backend or self).work(rows)
 
 
@@ -74,7 +75,7 @@ class BatchCost:
 class Cost:
     """The coefficients from which one backend's work and memory are estimated."""
 
-    weights: int  # multiplications for each token
+    weights: int  # the number of weights, and so of multiplications for each token
     fixed_work: float  # for each pass, however few its rows: the calls, and loading every weight once
     token_work: float  # for each token, apart from attention
     pair_work: float  # for each position that a token attends to
@@ -96,7 +97,7 @@ class Cost:
         return Cost(
             weights=weights,
             fixed_work=WORK_PER_BLOCK * (len(network.blocks) + 1) + WORK_PER_LOADED * weights,
-            token_work=WORK_PER_WEIGHT * weights + WORK_PER_WRITTEN * 3 * written,  # with norms, sums, copies
+            token_work=WORK_PER_WEIGHT * weights + WORK_PER_WRITTEN * 3 * written,  # 3: norms, sums and copies
             pair_work=WORK_PER_CACHED * cached + WORK_PER_SCORE * heads,
             activations=network.floats_per_token,
             scores=2 * heads / max(len(network.blocks), 1),  # one block's scores, and their softmax
@@ -111,8 +112,9 @@ class Cost:
 
     @staticmethod
     def for_simd(network: Network, batch_bytes: float) -> Cost:
-        """Return the cost of the SIMD backend, which holds only logits for a whole batch, and copies no cache."""
+        """Return the cost of the SIMD backend, which stores nothing but logits for the batch, and copies no cache."""
         weights, written = _weights_and_outputs(network)
+        # The floats of keys and values that all heads together read at one position.
         read = sum(len(block.query.bias) + len(block.out.weight) for block in network.blocks)
         heads = sum(block.heads for block in network.blocks)
         granule = SIMD_ROWS[is_wide(network)]
@@ -133,11 +135,11 @@ class Cost:
         """Return the cost of the same pass in torch's float32, on that type of device with `memory` bytes."""
         if device == "cpu":
             return replace(self, gain=FLOAT32_GAIN)
-        # One batch may take all of `memory` on the device, and its floats are half the size that is counted.
+        # One batch may take all of `memory` on the device, and `BYTES_PER_FLOAT` counts a float32 at twice its size.
         return replace(self, gain=GPU_GAIN, full_rows=GPU_ROWS, batch_bytes=2 * memory)
 
     def row_work(self, new: int, total: int) -> float:
-        """Return the work for one row of `new` tokens, which fill `total` positions together with the cached ones."""
+        """Return the work for one row of `total` tokens, of which the last `new` are run and the rest are cached."""
         copying = WORK_PER_COPIED * self.cached * (total - new)
         return (new * (self.token_work + total * self.pair_work) + copying) / self.gain
 

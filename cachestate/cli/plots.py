@@ -53,19 +53,21 @@ def save_figure(figure: Any, path: PathLike) -> None:
 def plot_agreement(result: "Result", path: PathLike) -> None:
     """Plot, for each word length, the share of words on which the model agrees with an automaton.
 
-    That is the expected automaton if there is one, and otherwise the extracted one. If probabilities were compared
-    instead of labels, agreement means being within the tolerance, in total variation.
+    The automaton is the one that the user expected (`result.expect`) if there is one, and otherwise the extracted one.
+    If next-symbol probabilities were compared instead of labels, agreement means that their total variation distance is
+    within the user's tolerance.
     """
     from cachestate.result import run_of
 
     outcome, settings, by_probability = (
         result.expect or result,
         result.report["settings"],  # the options of the run
-        run_of(result).main.hypothesis is None,  # no automaton's labels were under test
+        run_of(result).main.hypothesis is None,  # true if probabilities were compared, and not labels
     )
     name = "the expected automaton" if result.expect else f"its {result.states}-state automaton"
     figure, (axes,) = new_figure()
-    # Up to `covered`, the label of every word was found. From there to the exact length, agreement rests on a proof.
+    # Up to length `covered`, every word was compared. From there to the exact length, agreement rests on a proof.
+    # A row of `agreement` has a length, the share that agrees, and the number of samples (None if all were counted).
     covered = outcome.exact_length if by_probability else min(result.report["covered_length"], outcome.exact_length)
     counted = [(length, 1.0) for length in range(covered + 1)]
     counted += [(row.length, row.share) for row in outcome.agreement if row.samples is None]
@@ -101,6 +103,7 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
 def plot_sweep(rows: Sequence[Mapping[str, str]], path: PathLike) -> None:
     """Plot the number of states and the exact length of each checkpoint, from the rows of a sweep's CSV table.
 
+    A sweep extracts an automaton from each of several checkpoints, and the column "fits" says whether a small one fits.
     The x axis is the last number in each checkpoint's name if those all differ, and otherwise the order of the rows.
     """
     rows = [row for row in rows if not row["error"]]

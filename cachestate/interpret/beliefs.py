@@ -25,9 +25,9 @@ from cachestate.models.network import Network
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import WORK_PER_SECOND, Budget
 
-MAX_WORDS, MIN_WORDS, LENGTH = 4000, 32, 16
+MAX_WORDS, MIN_WORDS, LENGTH = 4000, 32, 16  # the most and the fewest words to sample, and their greatest length
 MAX_WORK = 15 * WORK_PER_SECOND  # work is the budget's unit, about one multiplication
-PASSES = 3  # one to generate the words, and one each for the residuals of the model and of its twin
+PASSES = 3  # forward passes: one to generate the words, and one each for the residual streams of model and twin
 # A symbol with a probability below RARE / (alphabet size) is never drawn, because the model has had little training on
 # what follows it.
 RARE = 0.02
@@ -40,11 +40,13 @@ MAX_FEATURES = 1024  # a wider input is randomly projected to this width
 class BeliefGeometry:
     """The true beliefs on sampled prefixes, and the probes' predictions of them."""
 
-    machine: Weighted
+    machine: Weighted  # the weighted automaton
     beliefs: FloatArray  # [prefix, state]
     predicted: FloatArray  # [prefix, state] from all of the model's layers together
     predicted_by_twin: FloatArray  # [prefix, state] the same from the untrained twin
-    layers: list[dict[str, Any]]  # for each probe input, the R² of the model ("explained") and of the "twin"
+    # One row for each layer and one for all together: its name ("input"), and the R² of the probe on the model
+    # ("explained") and on the twin ("twin").
+    layers: list[dict[str, Any]]
 
     @property
     def report(self) -> dict[str, Any]:
@@ -88,7 +90,8 @@ def _generate_words(backend: ReferenceBackend, budget: Budget, rng: np.random.Ge
     def pick(step: int, probabilities: FloatArray) -> IntArray:
         return choose(pruned(probabilities, RARE / probabilities.shape[1]), rng)  # `pruned` drops the rare symbols
 
-    length, network = min(backend.task.max_length, LENGTH), backend.network
+    length, network = min(backend.task.max_length, LENGTH), backend.network  # `max_length` is the run's own limit
+    # The number of words is limited by the floats in their residual streams, and by the work of running them.
     by_memory = float_limit(budget.memory) / (length * (len(network.blocks) + 1) * network.tokens.shape[1])
     by_work = min(budget.work, MAX_WORK) / PASSES / backend.generation_work(length)
     count = int(np.clip(min(by_memory, by_work), MIN_WORDS, MAX_WORDS))

@@ -5,8 +5,8 @@ The analyses are activation patching on a counterexample, swaps of key-value cac
 which model and automaton give different labels.
 
 The *backend* runs the model, and `has_cache` says that the model is causal and answers at its last token. A *task* says
-how words become tokens and how logits become labels. The *report* is the JSON output, and the *page* is the HTML that
-shows it.
+how words become tokens and how logits become labels. A `Budget` limits time and *work*, a count of arithmetic
+operations. The *report* is the JSON output of `cachestate explain`, and the *page* is the HTML that shows it.
 """
 
 from collections.abc import Iterator
@@ -33,11 +33,12 @@ from cachestate.verification.evidence import CheckResult
 from cachestate.verification.schedule import Schedule
 
 ANALYSES_SHARE = 0.75  # of the remaining time; the rest is for rendering the page
+# The report before any analysis has run. `HeadAnalysis` supplies the keys for the heads' summaries.
 EMPTY_REPORT: dict[str, Any] = HeadAnalysis().report | {
-    "wrong_word": None,
+    "wrong_word": None,  # the result of activation patching on the counterexample
     "probes": [],
     "separation": None,  # how far apart the residual stream keeps states that have the same label
-    "swap": [],
+    "swap": [],  # for each part of the cache, how often the labels follow the prefix from which it is swapped in
 }
 
 
@@ -48,7 +49,7 @@ class Comparison:
     automaton: Automaton
     checked: CheckResult  # the result of verifying the model against that automaton
     is_expected: bool  # True for the user's expected automaton, False for the extracted one
-    task: Task  # the task of the comparison, which may ignore outputs that the automaton never uses
+    task: Task  # how the model is read in this comparison; it may ignore logits for labels that the automaton lacks
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,12 @@ class AnalysisInputs:
 
     model: Transformer
     backend: ReferenceBackend
-    observations: Observations  # the labels that the extraction found, and how it found them
+    observations: Observations  # the model's labels on the words that the extraction examined
     automaton: Automaton  # the extracted automaton
-    fits: bool  # False if no small automaton fits, or if one fits only by listing all words up to a short length
-    hypothesis: Comparison  # with the user's expected automaton if there is one, and else with the extracted one
-    asked_length: int | None  # the `max_length` option, if the user gave it
+    # Whether the extraction found a small automaton that gives those labels without merely listing the words.
+    fits: bool
+    hypothesis: Comparison  # the model against the user's expected automaton if any, or else the extracted one
+    asked_length: int | None  # the greatest word length that the user asked for, if any
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Findings:
     """The results of the analyses."""
 
     report: dict[str, Any]  # the keys that `explain` adds to the extraction's report
-    summaries: list[Summary]
+    summaries: list[Summary]  # one for each head that was analysed
     sample: Sample | None  # the words for the probes and plots, if the model can be probed
     stop_reason: str | None  # why an analysis was cut short, if one was; the page then skips its slow plots
 
@@ -116,7 +118,8 @@ def analyse(inputs: AnalysisInputs, schedule: Schedule, seed: int, budget: Budge
         )
     left_out += heads.left_out
     if patching := report["wrong_word"]:
-        # Patching names key-value heads and summaries name query heads, so summaries are quoted only if the two match.
+        # Patching names key-value heads and summaries name query heads. So the text quotes summaries only if each query
+        # head has a key-value head of its own.
         has_own_keys = all(block.heads == block.kv_heads for block in backend.network.blocks)
         patching["text"] = patching_sentences(patching, heads.summaries * has_own_keys, backend.task.alphabet)
     if sample is not None and automaton.states > schedule.max_probed_states:
@@ -124,7 +127,7 @@ def analyse(inputs: AnalysisInputs, schedule: Schedule, seed: int, budget: Budge
     elif sample is not None:
         with skip_if_out_of_time("Probes"):
             report["separation"] = separation(backend, automaton, sample, budget)
-            twin = untrained_twin(inputs.model, seed, backend.device)
+            twin = untrained_twin(inputs.model, seed, backend.device)  # the control: this architecture, random weights
             report["probes"] = probe_table(backend, automaton, sample, twin, budget)
     return Findings(
         report | heads.report | {"left_out": left_out},

@@ -26,7 +26,8 @@ MAX_DRAWN_STATES = 40
 def render(template: str, data: Mapping[str, Any], folder: Path | None = None, **context: Any) -> str:
     """Render a template from `web/` or from `folder`, with all text escaped.
 
-    The template's variables are `data` and `context`. The page's script also gets `data`, as the constant `DATA`.
+    The template's variables are `data` and each keyword argument in `context`. The page's script also gets `data`, as
+    the constant `DATA`.
     """
     loaders = [PackageLoader("cachestate.interpret", "web"), FileSystemLoader([folder] if folder else [])]
     environment = Environment(
@@ -50,7 +51,7 @@ def percent(share: float) -> str:
 def diagram_of(machine: Moore | WeightedAutomaton) -> tuple[str | None, list[str]]:
     """Return the machine's diagram as SVG and no notes, or None and a note that the machine is too large to draw."""
     if machine.states <= MAX_DRAWN_STATES:
-        with suppress(LimitError):
+        with suppress(LimitError):  # raised for more than `MAX_ARROWS` arrows
             return "<svg" + svg(machine).decode().split("<svg", 1)[1], []
     return None, [f"The diagram is left out past {MAX_DRAWN_STATES} states or {MAX_ARROWS} arrows."]
 
@@ -58,7 +59,8 @@ def diagram_of(machine: Moore | WeightedAutomaton) -> tuple[str | None, list[str
 def packed_network(network: Network, tokens: Tensor) -> dict[str, Any]:
     """Return the network's weights as the JSON that `web/forward.js` reads, in base64-encoded float32.
 
-    `tokens` [row, d_model] replaces the token embedding, so a page need only hold the rows that it uses.
+    `tokens` [row, d_model] replaces the token embedding, so a page need only hold the rows that it uses. Config entries
+    that are tuples, such as the token names, are left out.
     """
 
     def to_base64(tensor: Tensor | None) -> str | None:
@@ -67,7 +69,7 @@ def packed_network(network: Network, tokens: Tensor) -> dict[str, Any]:
         )
 
     def pack_layer(layer: Affine | Norm | None) -> dict[str, Any] | None:
-        if layer is None or (isinstance(layer, Norm) and layer.kind is None):
+        if layer is None or (isinstance(layer, Norm) and layer.kind is None):  # a norm of no kind is the identity
             return None
         return {"weight": to_base64(layer.weight), "bias": to_base64(layer.bias)}
 
@@ -80,10 +82,10 @@ def packed_network(network: Network, tokens: Tensor) -> dict[str, Any]:
     config = {key: value for key, value in vars(network.config).items() if not isinstance(value, tuple)}
     outer = {
         "tokens": to_base64(tokens),
-        "positions": to_base64(network.positions),
+        "positions": to_base64(network.positions),  # the position embeddings
         "embeddingNorm": pack_layer(network.embedding_norm),
         "norm": pack_layer(network.norm),
         "head": pack_layer(network.head),  # a hidden layer before the output, as in some classifiers
-        "output": pack_layer(network.output),
+        "output": pack_layer(network.output),  # the unembedding
     }
     return {"config": config, "width": tokens.shape[1], "blocks": blocks, **outer}

@@ -22,10 +22,12 @@ SHARED_KEYS = (
 def to_lens(network: Network, stored: Mapping[str, Tensor], positions: int, dtype: torch.dtype) -> Any:
     """Return a `HookedTransformer` that computes the same function as `network`, whose weights are `stored`.
 
-    `network` is cachestate's forward pass, and `positions` is the context length to give the new model.
+    `network` is cachestate's forward pass, which holds the embedding matrices as `tokens` and `positions`, and the
+    unembedding as `output`. `stored` uses TransformerLens's names. The argument `positions` is the context length to
+    give the new model.
 
     All blocks of a `HookedTransformer` have the same sizes, so smaller ones are padded with zeros. Queries are rescaled
-    to make up for the division of scores by the root of the padded head size.
+    to make up for the division of scores by the square root of the padded head size.
 
     Raises:
         Error: If TransformerLens is missing or too new, or lacks a feature of the architecture.
@@ -48,23 +50,24 @@ def to_lens(network: Network, stored: Mapping[str, Tensor], positions: int, dtyp
     if any(name.endswith(("b_gate", "b_up")) and tensor.any() for name, tensor in weights.items()):
         raise Error("a HookedTransformer has no biases inside a gated MLP")
     has_mlp = any(".mlp." in name for name in weights)
-    settings = {key: getattr(config, key) for key in SHARED_KEYS} | {"n_ctx": positions}
-    settings["act_fn"] = config.act_fn.replace("gelu_pytorch_tanh", "gelu_new")
+    lens_config = {key: getattr(config, key) for key in SHARED_KEYS} | {"n_ctx": positions}
+    lens_config["act_fn"] = config.act_fn.replace("gelu_pytorch_tanh", "gelu_new")
     if network.positions is not None:
-        settings["positional_embedding_type"] = "standard"
+        lens_config["positional_embedding_type"] = "standard"
         weights["pos_embed.W_pos"] = network.positions[:positions]
     if config.window_size is not None:
         kinds = ["global" if block.window is None else "local" for block in blocks]
-        settings |= {"use_local_attn": True, "window_size": config.window_size, "attn_types": kinds}
+        lens_config |= {"use_local_attn": True, "window_size": config.window_size, "attn_types": kinds}
     hooked = lens.HookedTransformer(
         lens.HookedTransformerConfig(
             n_layers=len(blocks), d_model=network.tokens.shape[1], d_head=d_head, d_vocab=len(network.tokens),
             n_heads=max((block.heads for block in blocks), default=1), d_vocab_out=len(network.output.bias),
             d_mlp=max(len(block.up.bias) for block in blocks) if has_mlp else None, attn_only=not has_mlp,
-            dtype=dtype, device="cpu", init_weights=False, default_prepend_bos=False, **settings,
+            dtype=dtype, device="cpu", init_weights=False, default_prepend_bos=False, **lens_config,
         )
     )  # fmt: skip
     for name, parameter in hooked.named_parameters():
+        # With grouped-query attention, TransformerLens puts an underscore before some names, as in `attn._W_K`.
         tensor = weights.get(name.replace("._", "."), torch.zeros_like(parameter))
         if name.endswith(("W_Q", "b_Q")):
             tensor = tensor * math.sqrt(d_head / tensor.shape[-1])

@@ -1,6 +1,7 @@
 """Record the torch operations in one call of a model.
 
-They show in which float types it computes, and whether a function such as a sigmoid follows its last linear map.
+The log shows in which float types the model computes, and whether a function such as a sigmoid follows the model's last
+linear map.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-LINEAR = {"linear", "matmul", "__matmul__", "addmm", "einsum"}
+LINEAR = {"linear", "matmul", "__matmul__", "addmm", "einsum"}  # the torch functions that count as linear maps
 
 
 class OperationLog(TorchFunctionMode):

@@ -23,16 +23,18 @@ class _WithSuffix(nn.Module):
 
 
 def read_at_last_symbol(model: Model) -> BlackBox | None:
-    """Return a token classifier with closing tokens as a black box whose logits end at the last symbol.
+    """Wrap a token classifier so that its logits end at the word's last symbol.
 
-    The closing tokens are the config's `suffix`. Return None for any other model. The result is a black box (a model
-    that can only be called) because cachestate's own `Transformer` can answer at the first or the last token, but not
-    at one between them.
+    Return None unless the model is a token classifier whose inputs end in closing tokens, the config's `suffix`. The
+    result is a black box (a model that can only be called) because cachestate's own `Transformer` can answer at the
+    first or the last token, but not at one between them.
     """
-    config, origin, limit = config_of(model), origin_of(model), limit_of(model)
+    config, origin, limit = config_of(model), origin_of(model), limit_of(model)  # `limit` is the context length
+    # `origin` says where the model came from, and its `token_classifier` is the Hugging Face module, if it is one.
     if origin.token_classifier is None or not config.suffix:
         return None
-    # `origin.token_classifier` is the Hugging Face module from which the model was loaded.
     caller = Caller(_WithSuffix(origin.token_classifier, config.suffix))
+    # The empty word has no last symbol, and so no label.
     config = replace(config, suffix=None, empty_word=False, n_ctx=limit and limit - len(config.suffix))
+    # The module itself is run, so there is no error from converting its weights.
     return BlackBox(caller, config, replace(origin, conversion_error=None, token_classifier=None))

@@ -19,7 +19,7 @@ from cachestate.util.interrupts import deferred_interrupt
 from cachestate.util.progress import progress_bar
 
 FORMAT, VERSION = "cachestate-training", 1  # these identify a checkpoint file
-SAVE_SECONDS = 20
+SAVE_SECONDS = 20  # between writes of the checkpoint
 WARM_UP_STEPS = 50  # the learning rate rises linearly over these, and falls to 0 over the second half of a run
 
 
@@ -50,17 +50,18 @@ class TrainingLoop:
     steps: int
     rate: float  # the peak learning rate
     seed: int
-    checkpoint: Path | None  # where the state is kept until the run ends
+    checkpoint: Path | None  # the file in which weights and optimiser state are saved, for resuming
     description: str  # everything else that determines the run; a checkpoint of a different run is refused
-    progress: bool = False
-    observe: Callable[[int, Weights], None] = lambda step, weights: None  # before the first step, and after each
+    progress: bool = False  # whether to show a progress bar
+    # Called with the number of steps done and the weights, before the first step and after each one.
+    observe: Callable[[int, Weights], None] = lambda step, weights: None
 
 
 def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Tensor], run: TrainingLoop) -> Weights:
     """Minimise the loss, starting from `weights` or from the run's checkpoint, and return the final weights.
 
     `loss` gets the weights and a generator that is seeded for that step alone, so a resumed run draws the same data.
-    The progress bar shows its value as the gap to the optimum, so its minimum should be 0.
+    The progress bar calls the loss the "gap to optimum", so the least possible loss should be 0.
     The checkpoint is written every `SAVE_SECONDS`, and on Ctrl-C before `KeyboardInterrupt` is raised.
     """
     identity = f"{run.steps} {run.rate} {run.seed} {run.description}"
@@ -72,6 +73,7 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
             state = read_torch_file(run.checkpoint)
             if not isinstance(state, dict) or (state.get("format"), state.get("run")) != (FORMAT, identity):
                 raise Error("this checkpoint is of a run with other settings; remove it, or choose another file")
+    # `Optimisers` applies Muon and Adam. `descend` takes one step, and `stored` is the updated part of `state`.
     optimisers, saved = Optimisers(state), time.monotonic()
     with (
         progress_bar("training", run.steps, "step", run.progress, initial=optimisers.step, leave=True) as bar,

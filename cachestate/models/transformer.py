@@ -1,8 +1,9 @@
 """The public `Transformer` class, which holds a config and named weights, and the model file that stores them.
 
 A model's input is its *prompt*, which is a fixed list of tokens such as <bos>, followed by one token for each symbol of
-a word. Its `Origin` records where it came from, such as the module from which its weights were converted. A
-*certificate* is a saved proof about a model, and identifies that model by its hash.
+a word, and in some models by a fixed *suffix* such as [SEP]. Its *outputs* are the names of its logits, and its number
+of *positions* is the most tokens that it takes. A model's `Origin` records where it came from, such as the module from
+which its weights were converted. A *certificate* is a saved proof about a model, and identifies that model by its hash.
 """
 
 from __future__ import annotations
@@ -33,12 +34,12 @@ from cachestate.models.tokens import is_padded, with_roles
 from cachestate.util.errors import Error, first_line, warn
 from cachestate.util.files import PathLike, write_atomically
 
-FORMAT, VERSION = "cachestate", 1
+FORMAT, VERSION = "cachestate", 1  # these identify a model file
 BUFFERS = (".mask", ".IGNORE", ".rotary_sin", ".rotary_cos")  # in a TransformerLens state dict, but not weights
 
 
 class Transformer(Model):
-    """A transformer whose weights are known, so that its behaviour can be analysed and proved, and not only run.
+    """A transformer whose weights are known, so that it can be analysed and reasoned about, and not only run.
 
     Make one with `Transformer.from_weights`, `load_model`, `compile` or `train`. Its methods take words as token names,
     and compute in float64 on the CPU. docs/models.md lists the weights and config keys.
@@ -57,7 +58,8 @@ class Transformer(Model):
         check_weights(config, weights)
         super().__init__(config, origin or Origin())
         self._weights = {name: tensor.detach() for name, tensor in weights.items()}
-        self._unnamed: Transformer | None = None  # the model as loaded, if this one has other names or positions
+        # The model as it was loaded, if this is a copy that was given names or a number of positions.
+        self._unnamed: Transformer | None = None
 
     @staticmethod
     def from_weights(
@@ -90,6 +92,7 @@ class Transformer(Model):
                 model._weights[name] = tensor.to("cpu", copy=True)
         if reference is None:
             return model
+        # `live` runs a copy of the reference on token ids. It is kept so that later results can be checked against it.
         check = check_conversion(model, live := Caller(snapshot(reference)))
         if not check.holds:
             raise Error(
@@ -122,7 +125,7 @@ class Transformer(Model):
         """
         names, weights = tuple(map(str, vocab)), self.weights
         tokens, old_outputs = len(weights["embed.W_E"]), self._config.outputs
-        padded = is_padded(tokens, len(names))
+        padded = is_padded(tokens, len(names))  # whether the number of embeddings looks like len(names), rounded up
         if len(names) != tokens and not padded:
             raise Error(f"`vocab=` names {len(names)} tokens, but the model has {tokens}")
         if padded:
@@ -131,7 +134,7 @@ class Transformer(Model):
         for name, axis in [("embed.W_E", 0), *[("unembed.W_U", 1), ("unembed.b_U", 0)] * predicts_tokens]:
             if padded and name in weights:
                 weights[name] = weights[name].to_dense().narrow(axis, 0, len(names))
-        # The first names that a model gets may show which tokens are its prompt and its special tokens.
+        # If the model had no token names, `with_roles` uses the new ones to find its prompt and its special tokens.
         config = self._config if self._config.vocab is not None else with_roles(self._config, names)
         return self._with_config(
             replace(config, vocab=names, outputs=names if predicts_tokens else old_outputs), weights
@@ -211,6 +214,7 @@ class Transformer(Model):
 
     @property
     def _limit(self) -> int | None:
+        """The most tokens that the config and the position embeddings allow, or None if neither sets a limit."""
         table = self._weights.get("pos_embed.W_pos")
         sizes = self._config.n_ctx, None if table is None else len(table)
         return min((size for size in sizes if size is not None), default=None)
@@ -252,8 +256,9 @@ def hash_of(model: Transformer) -> str:
 def former_hashes(model: Transformer) -> Iterator[str]:
     """Yield the hashes that earlier releases gave the same checkpoint, which their certificates contain.
 
-    Those releases of cachestate read some checkpoints into another config. There is one hash for each such config. If
-    this model was given names or a number of positions after loading, each is followed by a hash that includes those.
+    Earlier releases of cachestate derived a different config from some checkpoints. `Origin.former` builds the models
+    that they made, and the hash of each is yielded. If `model` was given names or a number of positions after loading,
+    each such hash is followed by the hash that the earlier model would have had with those changes.
     """
     for former in model._origin.former():
         yield former._hash
@@ -282,7 +287,8 @@ def check_conversion(
     """
     tokens = sorted(set(range(len(model._weights["embed.W_E"]))) - set(without))
     if not tokens:
-        return INCOMPARABLE
+        return INCOMPARABLE  # a check that fails
+    # The random inputs have no prompt. `answers` holds the original's logits on them.
     layout, positions = TokenLayout((), tuple(tokens)), min(positions or model.positions, model.positions)
     answers = ReferenceLogits.of(CheckedFunction.of(caller, layout, positions), layout, positions, model._size)
     return answers.compare(model._config, model._weights)

@@ -1,10 +1,13 @@
-"""Turns a run's proof into a certificate that `cachestate check` accepts.
+"""Turns a run's proof that a model agrees with an automaton into a certificate that `cachestate check` accepts.
 
-A certificate states a lower bound, for each length, on the *margin*: the gap in logits between the expected label and
-the next best. The proof is by enumeration of all words, by bounds from the weights, or by the *cascade*, the exact
-extraction that merges equal key-value caches. The *checker* is the code behind `cachestate check`, which proves those
-margins again. A `Task` says how the model is read (its alphabet, tokens and rule from logits to labels), and a
-`Hypothesis` is the automaton that the model was verified against.
+A certificate states a lower bound, for each word length, on the *margin*: the gap in logits between the expected label
+and the next best. The proof has one of three methods. "enumeration" runs all words, and "bounds" is a branch and bound
+on the weights. The *cascade* covers all words too, but merges prefixes whose key-value caches are equivalent. The
+*checker* is the code behind `cachestate check`, which proves the stated margins again.
+
+A `Run` holds the results of extracting and verifying an automaton. A `Task` says how the model is read: its alphabet,
+its tokens and its rule from logits to labels. A `Hypothesis` is the automaton that the model was verified against. Its
+`detailed` form has the labels that the logits give, before any mapping to accept and reject.
 """
 
 import json
@@ -37,13 +40,13 @@ SLOW_CHECK = 1e7  # words; checking so many takes some minutes, even for the sma
 CHECKING_SHARE = 0.5
 
 
-@evaluating()
+@evaluating()  # no gradients, and no floating-point warnings
 def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
-    """Return the certificate for the run's last expected automaton, or else its learned one, as JSON data.
+    """Return, as JSON data, the certificate for the last automaton that the user expected, or else the extracted one.
 
-    The checker repeats a proof by enumeration or by bounds in the same arithmetic, so those are not tried here. Its
-    cascade is a separate implementation, which handles fewer models. So a certificate by the cascade is checked here,
-    and if it fails, it is replaced by one that enumerates words as far as the budget goes.
+    The checker repeats a proof by enumeration or by bounds in the same arithmetic, so such a certificate is returned
+    unchecked. But the checker has its own implementation of the cascade, which handles fewer models. So a certificate
+    by the cascade is checked here. If it fails, it is replaced by one that enumerates words as far as the budget goes.
     """
     task, hypothesis, proof = run.main.task, run.main.hypothesis, run.main.result.proof
     if not has_conditions(task):  # a label must amount to inequalities on the logits
@@ -52,8 +55,9 @@ def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
     certificate = certificate_data(model, task, hypothesis, proof)
     if proof.method == "enumeration":
         _warn_if_slow_to_check(task, hypothesis, proof.length)
-    if proof.method != "cascade" or proof.length < 0:
+    if proof.method != "cascade" or proof.length < 0:  # a length of -1 means that nothing was proved
         return certificate
+    # `schedule` holds the run's default time and how that is shared out. `merges` describes what the cascade merged.
     budget = Budget.of(run.schedule.seconds, run.seconds_left, run.options.memory, run.options.progress)
     assert run.learned.observations is not None and run.learned.observations.merges is not None
     if (
@@ -63,7 +67,7 @@ def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
         return certificate
     # Enumerate in float64, as the checker does, so that checking takes about as long as this.
     backend = run.backend.without_float32().with_task(task)
-    observations = PrefixTree(backend).grow(budget.part(run.schedule.tree_share))
+    observations = PrefixTree(backend).grow(budget.part(run.schedule.tree_share))  # runs all words, shortest first
     enumerated = proof_from_observations(backend, hypothesis, observations)
     if enumerated.length < proof.length:
         warn(
@@ -75,7 +79,8 @@ def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
 
 def _warn_if_slow_to_check(task: Task, hypothesis: Hypothesis, length: int) -> None:
     """Warn if a certificate by enumeration has so many words that checking it will be slow."""
-    # Only words that stay out of the sink, the rejecting state after a forbidden symbol, have to be run.
+    # A forbidden symbol leads to the *sink*, a state that rejects for ever. Words that enter it need not be run, and
+    # `live_moves` marks the other states.
     words = count_by_end_state(live_moves(hypothesis.detailed, task.sink), max(length, 0)).sum()
     if words > SLOW_CHECK:
         warn(
@@ -90,11 +95,11 @@ def certificate_data(model: Transformer, task: Task, hypothesis: Hypothesis, pro
         model_hash=hash_of(model),
         # The hash before the user's names were applied, so that the certificate also holds for the file as it is.
         unnamed_hash=None if as_loaded(model) is model else hash_of(as_loaded(model)),
-        task=replace(task, scope=UpTo(proof.length)),
-        automaton=hypothesis.detailed,  # with the model's own labels, before any mapping to accept and reject
+        task=replace(task, scope=UpTo(proof.length)),  # the claim is about all words of up to that length
+        automaton=hypothesis.detailed,
         margins=tuple(CLAIMED_SHARE * min(proof.margins[length], LARGEST_MARGIN) for length in range(proof.length + 1)),
         method=proof.method,
-        # How the search for the bounds split the words into cases, which spares the checker that search.
+        # The splits that branch and bound chose, so that the checker need not search for them.
         hints=proof.hints.up_to(proof.length) if isinstance(proof, ProvedByBounds) else Hints(),
     )
     return json.loads(json.dumps(to_dict(certificate)))

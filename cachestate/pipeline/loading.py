@@ -34,8 +34,9 @@ class ModelDescription:
 def load(source: Any, given: ModelDescription, later_vocab: Sequence[str] | None = None) -> Transformer | BlackBox:
     """Load a model, and apply the token names, output names and position limit that the user gave.
 
-    `later_vocab` is a list of token names that the caller will apply afterwards. It is needed here because converting a
-    module runs it on trial inputs, for which the names give the size of the vocabulary and the padding tokens.
+    `later_vocab` is a list of token names that the caller will give the model afterwards. It is needed already here,
+    because a module is converted by running it on trial inputs, and the names show which token ids exist and which of
+    them are padding.
     """
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".py":
         return _from_script(source, given, later_vocab)
@@ -59,7 +60,7 @@ def _unnamed(
     if isinstance(source, str | os.PathLike):
         return read_model(source, config)
     if isinstance(source, Mapping):
-        return from_content(source, config)
+        return from_content(source, config)  # a state dict, or a checkpoint file's dictionary
     if callable(source) and not isinstance(source, type):
         return from_callable(source, config, vocab, positions)
     kind = f"the class {source.__name__}" if isinstance(source, type) else f"a {type(source).__name__}"
@@ -78,7 +79,10 @@ def _from_script(path: PathLike, given: ModelDescription, later_vocab: Sequence[
 
 
 def _names(names: Any, what: str) -> tuple[str, ...] | None:
-    """Return names in the order of their ids, from a list or from a dictionary in either direction."""
+    """Return names in the order of their ids, from a list, or a dictionary from names to ids or from ids to names.
+
+    `what` is the argument's name, for error messages.
+    """
     if names is None:
         return None
     if isinstance(names, Mapping):

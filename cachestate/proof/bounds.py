@@ -1,11 +1,14 @@
 """Abstract interpretation of a transformer on sets of words, used both to find proofs and to check them.
 
 The words are the paths of the *trellis*, a layered DAG with one layer for each position. A *region* is a set of paths
-with the same last token, and has one box per block in which the attention output at that token lies. A block's `Table`
-bounds its keys and values at each trellis edge.
+with the same last `token` at the same `position`. For each transformer block it has a *box* that holds the attention
+output at that token: an interval from `low` to `high` along each of some orthonormal `axes`, with NaN for unbounded.
+Branch and bound splits a region by dividing its paths or by bisecting a box. A block's `Table` bounds its keys and
+values at each trellis edge.
 
-A region's last token is propagated through the blocks as a zonotope. In each block, the heads may attend to any table
-entry on any of the region's paths, and the box is *fitted*: shrunk around the outputs that this allows.
+The residual stream at a region's last token is propagated through the blocks as a zonotope. In each block, the heads
+may attend to the keys and values on any of the region's paths, and the box is *fitted*: shrunk around the outputs that
+this allows.
 """
 
 from __future__ import annotations
@@ -26,8 +29,10 @@ from cachestate.proof.frontier import Activations, PropagatedBatch
 from cachestate.proof.regions import Regions
 from cachestate.util.arrays import BoolArray
 
-KEPT_AXES = 6  # axes of a block's box keep their noise symbols after that block; the rest join its error term
-NEW_AXES_EVERY = 4  # splits between new choices of axes in later blocks, where they are expensive and change little
+# After a block, this many axes of its box keep their own noise symbols. The rest are merged into one ellipsoid.
+KEPT_AXES = 6
+# In blocks after the first, a box gets new axes only once in this many splits, since they cost much and change little.
+NEW_AXES_EVERY = 4
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Bounds:
 
     backend: ReferenceBackend  # holds the weights (`network`), and the tokens that stand for a word (`task`)
     heads: Sequence[Heads]  # [block] its attention projections
-    tables: Sequence[Table]  # [block] as far as they have been filled
+    tables: Sequence[Table]  # [block] while tables are being built, only those of the first few blocks
 
     @property
     def kept_axes(self) -> int:
@@ -58,7 +63,9 @@ class Bounds:
         for block, table in enumerate(self.tables[: regions.low.shape[1]]):
             if block:
                 outputs.append(self.output(block - 1, regions, x))
-                x = outputs[-1].reduced(block * self.kept_axes)
+                x = outputs[-1].reduced(block * self.kept_axes)  # keeps only that many noise symbols
+            # A region's paths end in one of its `stages` (automaton states), and use only its `allowed` symbols at each
+            # position. `usable` [region, edge] marks their edges, and `paths` [region] is their number.
             usable, paths = table.trellis.usable(regions.position, regions.stages, regions.allowed)
             if not block:
                 words = paths
@@ -75,8 +82,9 @@ class Bounds:
     def attention(self, block: int, regions: Regions, usable: BoolArray, x: Zonotope) -> tuple[Zonotope, Attention]:
         """Return the residual stream from which the query is computed, and the block's attention bounds.
 
-        That stream is `x`, except in a bidirectional model whose label is read at the prompt's first token. `usable`
-        [region, edge] marks the edges on the regions' paths.
+        That stream is `x`, the block's input at the last token. The exception is a bidirectional model that answers at
+        the first token of its *prompt*, the fixed tokens before every word. `usable` [region, edge] marks the edges on
+        the regions' paths.
         """
         heads, task, query_position = self.heads[block], self.backend.task, regions.position
         query, key, value = heads.project(x, self.to_device(query_position))
@@ -84,6 +92,7 @@ class Bounds:
             query_position = np.zeros_like(query_position)
             x = self.embedded(query_position + task.tokens.prompt[0], query_position)
             query = heads.project(x, self.to_device(query_position))[0]
+        # `own` bounds the last token's key and value, and `bias` is added to the attention scores.
         own, bias = heads.boxes(key, value), heads.bias(self.to_device(query_position), regions.position.max() + 1)
         return x, Attention.of(self.tables[block], heads.out, regions.position, usable, query, own, bias)
 
@@ -92,18 +101,20 @@ class Bounds:
 
         A box that keeps its axes can only shrink. A box that branch and bound has bisected must keep its axes.
         """
-        is_stale = regions.fitted_blocks <= block
+        is_stale = regions.fitted_blocks <= block  # `fitted_blocks` counts the leading blocks whose boxes are current
         is_unbounded = regions.low[:, block, 0].isnan().cpu().numpy()
         is_due = is_unbounded | (regions.depth % NEW_AXES_EVERY == 0) | (block == 0)
+        # `depth` is the number of splits that made a region, and `is_cut` marks the axes that were bisected.
         if len(free := np.flatnonzero(is_stale & is_due & ~regions.is_cut[:, block].any(1))):
-            regions.axes[free, block] = attention[free].axes(self.heads[block].groups)
+            regions.axes[free, block] = attention[free].axes(self.heads[block].groups)  # 1 group, or one for each head
             regions.low[free, block] = regions.high[free, block] = torch.nan
         if len(stale := np.flatnonzero(is_stale)):
             axes = regions.axes[stale, block]
+            # `highest` gives an upper bound on the attention output along each direction.
             upper, lower = attention[stale].highest(torch.cat([axes, -axes], 1)).chunk(2, 1)
             regions.low[stale, block] = regions.low[stale, block].fmax(-lower)
             regions.high[stale, block] = regions.high[stale, block].fmin(upper)
-            regions.span[stale, block] = torch.stack([-lower, upper], 2)
+            regions.span[stale, block] = torch.stack([-lower, upper], 2)  # the box as it would be without bisections
 
     def written(self, block: int, regions: Regions, x: Zonotope) -> Zonotope:
         """Return what a block's heads add to the residual stream. The box's noise symbols follow those of `x`."""

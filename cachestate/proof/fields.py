@@ -1,4 +1,4 @@
-"""Strict parsers for the JSON fields of a stored certificate.
+"""Strict parsers for the JSON fields of a certificate, a saved proof that a model computes an automaton.
 
 Each accepts a value only if it has exactly the expected type and range, so later code cannot be misled by, say, a list
 in place of an index. Otherwise it raises `Rejected`, with a message that calls the field `what`.
@@ -69,7 +69,7 @@ def number(value: Any, what: str) -> float:
 
 
 def array(value: Any, dimensions: int, what: str) -> FloatArray:
-    """Return nested lists of finite numbers as an array. They must be rectangular, and none may be empty."""
+    """Return nested lists of finite numbers as an array. The lists must be rectangular and not empty."""
     if not dimensions:
         return np.array(number(value, f"an entry of {what}"))
     rows = [array(row, dimensions - 1, what) for row in items(value, what)]

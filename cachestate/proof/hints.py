@@ -1,7 +1,9 @@
-"""The hints that a certificate by bounds carries for the code that checks it: axes, table sizes and trees of splits.
+"""The hints in a certificate (a saved proof): the choices that the proof's search made, so that a check can skip it.
 
-Such a proof bounds the model's logits on sets of words by abstract interpretation, inside branch and bound. The checker
-repeats it, and the hints only steer that search. Any hints are sound, and poor ones merely make the check fail.
+The proof bounds the model's logits on sets of words by abstract interpretation, inside branch and bound. The words are
+the paths of a layered DAG, and a transformer block's *table* bounds its keys and values at each edge of that DAG. A
+`Tree` records how a set of words was split in two, recursively. Whoever checks the certificate recomputes every bound,
+following the hints. So any hints are sound, and poor ones merely make the check fail.
 """
 
 from dataclasses import dataclass
@@ -13,14 +15,14 @@ from cachestate.proof.tables import FrameHint, Resolution
 
 @dataclass(frozen=True)
 class Round:
-    """One set of tables, and the cases (sets of words) that were proved with it, each with its splits.
+    """How to build one table for each block, and the sets of words that were proved with those tables.
 
-    A block's table bounds its keys and values at each edge of the layered DAG whose paths are the words.
+    The first block's keys and values depend only on token and position, so its table needs no splits.
     """
 
-    resolution: Resolution  # how fine the tables are
+    resolution: Resolution  # how finely the tables tell words apart, such as by how many of their latest symbols
     pieces: tuple[tuple[Tree, ...], ...]  # [block after the first][edge] how the words that take the edge are split
-    cases: tuple[tuple[Case, Tree], ...]
+    cases: tuple[tuple[Case, Tree], ...]  # each `Case` is a set of words of one length, given with how it is split
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Hints:
     rounds: tuple[Round, ...] = ()
 
     def up_to(self, length: int) -> "Hints":
-        """Return only the cases of at most that length, and the rounds that contain any of them."""
+        """Return the hints for words of at most that length. A round that is left with no case is dropped."""
         kept = [tuple(pair for pair in round_.cases if pair[0].length <= length) for round_ in self.rounds]
         rounds = [Round(round_.resolution, round_.pieces, cases) for round_, cases in zip(self.rounds, kept) if cases]
         return Hints(self.frames, tuple(rounds))

@@ -1,12 +1,16 @@
 """Lower bounds on the margin of every word in a region, one subproblem of branch and bound.
 
-A *region* is a set of words with one box per block around the attention output. The *margin* is how far the logits are
-from violating the `Conditions`, the inequalities that the label of the automaton's state demands. It is first bounded
-by abstract interpretation of the last block and the unembedding. If that bound is too low, it is tightened by Viterbi
-passes over the *trellis* (the layered DAG of all words), the region is tested for being empty, and a region with few
-words is settled by running them.
+A *region* is a set of words of one length. For each transformer block it has a *box*, an interval along each of some
+axes, that holds the attention output at the last token. A word's *margin* is how far its logits are from violating the
+`Conditions`, the inequalities that the label of the automaton's state demands.
 
-*Work* is a cost, in units of about one multiplication. A *noise* axis runs over the noise symbols of a zonotope.
+The margin is first bounded by propagating zonotopes through the last block and the unembedding. If that bound is too
+low, three things are tried. Viterbi passes over the *trellis* (the layered DAG whose paths are the words) tighten it,
+the region is tested for being empty, and a region with few words is settled by running them.
+
+In shapes, `noise` runs over a zonotope's noise symbols, and *slopes* are a linear bound's coefficients on them. The
+*backend* runs the model, and its `task` says how a word becomes tokens. The *readout* is the rule from logits to
+labels. *Work* is a cost, in units of about one multiplication.
 """
 
 from __future__ import annotations
@@ -29,11 +33,12 @@ from cachestate.tasks.conditions import Conditions
 from cachestate.tasks.readout import Support
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 
-MIN_TOKENS = 512  # per forward pass, however small the memory limit is
-FEW_TOKENS = 4096  # in all of a region's words; running that many costs about as much as bounding a few regions
-FRANK_WOLFE_STEPS = 40  # Frank-Wolfe steps to show that no word is in all heads' boxes; more prune hardly any more
-# The boxes' widths lower a bound by the sum of its absolute slopes. Tightening is skipped if gaining this multiple of
-# that sum would not reach the goal.
+MIN_TOKENS = 512  # a batch of words may have this many tokens, however small the memory limit is
+# A region is small enough to run if its words have this many tokens in all. That costs as much as a few bounds.
+FEW_TOKENS = 4096
+FRANK_WOLFE_STEPS = 40  # for showing that a region is empty, if each head has its own box; more hardly help
+# The boxes' widths lower a bound by the sum of its absolute slopes. The Viterbi passes may raise it by at most this
+# multiple of that sum, and are skipped if even that would not reach the goal.
 MAX_GAIN = 3
 
 
@@ -41,8 +46,8 @@ MAX_GAIN = 3
 class Margins:
     """The margin bounds of a batch of regions, and what the prover needs in order to choose splits."""
 
-    least: FloatArray  # [region] if positive, none of its words has a smaller margin
-    output: Zonotope  # of the last block, or a positive multiple of it
+    least: FloatArray  # [region] a lower bound on its words' margins, which is valid only if it is positive
+    output: Zonotope  # the last block's output, or a positive multiple of that output
     slopes: Tensor  # [region, noise] the gradient of the condition with the lowest bound
     work: float  # of the forward passes for regions with few words
 
@@ -65,12 +70,13 @@ def margins_of(
         goal: [region] A bound below this is refined by the more expensive methods.
         steps: The most Frank-Wolfe steps, where each head has its own box.
     """
-    network, x = bounds.backend.network, batch.stream(-1)
+    network, x = bounds.backend.network, batch.stream(-1)  # `x` is the last block's input
     if not conditions.readout.is_linear:  # the label compares probabilities with a threshold
         output = bounds.last_output(batch)
         least, slopes = _by_probabilities(bounds, conditions, output, state)
     else:
-        # Both ways avoid dividing by the final norm's `length`, and give the logits multiplied by it.
+        # The final norm divides by a positive `length`. Both branches skip that division, and give the logits times
+        # `length`. The first is only for an MLP with no gate, and `written` is what attention adds to the stream.
         if network.blocks[-1].gate is None:
             output, ratios = last_steps(network, x, bounds.written(-1, batch.regions, x))
             logits, length = ratios.numerator, ratios.divisor
@@ -82,6 +88,7 @@ def margins_of(
     lower = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
     below_goal = np.flatnonzero(~(lower >= goal))
     has_box_per_head = bounds.heads[0].groups > 1
+    # Either test shows that no word has its attention outputs inside all of the region's boxes.
     is_out = (
         is_missed_by_some_head(batch[below_goal], steps) if has_box_per_head else is_out_of_reach(batch[below_goal])
     )
@@ -97,7 +104,10 @@ def margins_of(
 
 
 def true_margins(bounds: Bounds, conditions: Conditions, words: IntArray, state: np.ndarray) -> FloatArray:
-    """Return the margins [word] from a plain forward pass, with minus infinity where the logits are not finite."""
+    """Return the margins [word] from a plain forward pass, with minus infinity where the logits are not finite.
+
+    `state` [word] is the automaton state in which each word ends.
+    """
     backend = bounds.backend
     step = max(
         backend.word_batch(words.shape[1]), MIN_TOKENS // max(backend.task.encoding.token_count(words.shape[1]), 1)
@@ -108,6 +118,7 @@ def true_margins(bounds: Bounds, conditions: Conditions, words: IntArray, state:
 
 def has_few_words(batch: PropagatedBatch) -> BoolArray:
     """Return whether each region is small enough to be enumerated if its bound is too low."""
+    # `batch.words` [region] is the number of words, and `position` is that of their last token.
     return ((batch.words == 1) | (batch.words * (batch.regions.position + 1) <= FEW_TOKENS)) & ~batch.is_empty
 
 
@@ -116,9 +127,10 @@ def words_of(bounds: Bounds, batch: PropagatedBatch) -> tuple[np.ndarray, IntArr
 
     Returns the index [word] of each word's region, and the symbols [word, position].
     """
-    # An edge's `letter` is its symbol, or a placeholder within the prompt and the suffix, which are cut off below.
+    # An edge's `letter` is its symbol. The fixed tokens before and after every word (`prompt` and `suffix`) have a
+    # placeholder instead, and are cut off below. `edges.before(p)` is the number of edges at positions below p.
     edges, task = bounds.tables[0].trellis.edges, bounds.backend.task
-    usable = batch.activations.attention[0].usable[batch.row]
+    usable = batch.activations.attention[0].usable[batch.row]  # [region, edge] whether one of its words takes the edge
     owner, vertex = np.arange(len(batch)), np.zeros(len(batch), np.int64)
     letters = np.zeros((len(batch), 0), np.int64)
     for position in range(batch.regions.position[0]):
@@ -133,7 +145,8 @@ def words_of(bounds: Bounds, batch: PropagatedBatch) -> tuple[np.ndarray, IntArr
 def box_slopes(bounds: Bounds, batch: PropagatedBatch, slopes: Tensor) -> Tensor:
     """Rearrange the slopes [region, noise, form] of linear forms by box axis, as [region, block, axis, form].
 
-    An axis that has no noise symbol of its own gets 0.
+    The noise symbols begin with the first `kept_axes` axes of each earlier block's box, followed by all axes of the
+    last box. The other axes have no noise symbol of their own, and get 0.
     """
     (_, blocks, width), kept = batch.regions.low.shape, bounds.kept_axes
     earlier = F.pad(slopes[:, : (blocks - 1) * kept].unflatten(1, (blocks - 1, kept)), (0, 0, 0, width - kept))
@@ -160,7 +173,8 @@ def _by_inequalities(
     forms = logits.mapped(Affine(bounds.to_device(padded[state_index]), goal.new_zeros(1)))  # [region, inequality]
 
     # Each form is at least a constant plus noise @ slopes, and some noise symbols are the coordinates of an attention
-    # output in its box. Words do not reach the corners of a box, so the minimum over paths is often far higher.
+    # output in its box. Words do not reach the corners of a box, so the minimum over words is often far higher.
+    # `path_gain` bounds how much higher, by Viterbi passes.
     least, divisor = forms.bounds()[0], length.bounds()[1]
     slopes = box_slopes(bounds, batch, forms.generators)  # [region, block, axis, inequality]
     ceiling, needed = least + MAX_GAIN * slopes.abs().sum((1, 2)), goal * divisor
@@ -180,6 +194,7 @@ def _by_probabilities(
     A probability rises with its own logit and falls with every other, so its extremes follow from the logits'
     intervals. The logits are taken relative to the highest one.
     """
+    # `Support` is the readout whose label is the set of outputs with a probability above its threshold.
     assert isinstance(conditions.readout, Support) and conditions.readout.threshold is not None
     logits, signs = logits_of(bounds.backend.network, output), bounds.to_device(conditions.signs[state])
     units = torch.eye(signs.shape[1]).to(signs)

@@ -1,9 +1,10 @@
-"""Upgrades a certificate by bounds from format version 1, by proving its claim again.
+"""Upgrades a certificate (a saved proof) from format version 1 to version 2, by proving its claim again.
 
-A certificate claims that a model gives an automaton's labels, with a *margin* (the gap to another label) for each word
-length. One of the method "bounds" also has *hints*: the splits with which its checker replays a branch and bound. The
-hints of version 1 are for bounds that the checker does not compute, so the prover searches for new ones for the same
-margins. The checker then checks those as it does any others, and nothing in this module has to be trusted.
+A certificate claims that a model gives an automaton's labels, and states for each word length a *margin* by which the
+right label beats the others. If its method is "bounds", the proof is a branch and bound, and the certificate includes
+the splits as *hints*, so that the *checker* (`cachestate check`) can replay them. Hints of version 1 are for a way of
+bounding that the checker does not have, so the `Prover` searches for new hints that prove the same margins. The checker
+treats them like any others, so nothing in this module has to be trusted.
 """
 
 import json
@@ -27,7 +28,9 @@ MAX_WORK = 3600 * WORK_PER_SECOND  # an hour of computation, so that the check o
 
 @evaluating()  # no gradients, and no floating-point warnings
 def upgraded(model: Transformer, data: Any) -> Any:
-    """Return a certificate's JSON data with hints that the checker can follow. Other kinds are returned unchanged.
+    """Return a certificate's JSON data with hints that the checker can follow.
+
+    The data is returned unchanged unless it has version 1 and the method "bounds".
 
     Raises:
         Rejected: If the certificate is malformed, is for another model, or its margins cannot be proved.
@@ -36,11 +39,12 @@ def upgraded(model: Transformer, data: Any) -> Any:
     if (data["version"], certificate.method) != (1, "bounds"):
         return data
     claim = claim_of(model, certificate, Budget(MAX_WORK))
-    if not can_bound(claim.backend):
+    if not can_bound(claim.backend):  # `backend` is the model together with how its inputs and outputs are read
         raise Rejected("its method is not for this kind of model or task")
-    # The prover must exceed the claimed margins, in place of its usual threshold.
+    # `conditions` are the inequalities that the labels demand of the logits. They must hold by the claimed margins.
     conditions = replace(claim.conditions, least_margin=np.array(certificate.margins))
     proof = Prover(claim.backend, conditions, claim.length).advance(claim.length, claim.budget)
+    # `proof.margins` has a key for each length that was proved.
     if unproved := [length for length in range(1, claim.length + 1) if length not in proof.margins]:
         raise Rejected(f"at length {unproved[0]} its margin of {certificate.margins[unproved[0]]:.4g} cannot be proved")
     return json.loads(json.dumps(data | {"version": 2} | stored_hints.to_dict(proof.hints)))

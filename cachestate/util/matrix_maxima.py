@@ -19,7 +19,7 @@ class Largest(NamedTuple):
 
 
 def largest(matrix: FloatArray) -> Largest:
-    """Return the row and column maxima of |matrix|. A maximum is 0 over no entries, and NaN if any entry is."""
+    """Return the row and column maxima of |matrix|. An empty row or column gives 0, and one with a NaN gives NaN."""
     maxima = np.zeros(len(matrix) + matrix.shape[1])
     _largest(np.ascontiguousarray(matrix, np.float64).view(np.int64), maxima.view(np.int64))
     return Largest(maxima[: len(matrix)], maxima[len(matrix) :])

@@ -19,7 +19,9 @@ from cachestate.models.network import Network
 from cachestate.util.arrays import ints
 from cachestate.util.vector_code import registers
 
-REGISTERS = 2  # so many hold one coordinate of the words that run together, so each loaded weight is used twice
+# The vector registers that hold one coordinate of all the words that run together. With 2, each loaded weight is used
+# twice.
+REGISTERS = 2
 WIDE_REGISTERS = 4  # the same for a model with large blocks, on a processor with 32 vector registers instead of 16
 SUMS_SHARE = 0.75  # of the registers hold the accumulators of a matrix product, and the rest its factors
 MAX_SUMS = 8  # enough accumulators to keep two multipliers busy, at a latency of four cycles
@@ -29,8 +31,8 @@ MAX_SUMS = 8  # enough accumulators to keep two multipliers busy, at a latency o
 class Weights:
     """A network's packed weights, and the shape of the kernel that reads them."""
 
-    shape: Shape
-    tables: dict[str, np.ndarray]  # keyed by the names of the kernel's parameters
+    shape: Shape  # all the sizes and options on which the kernel's code depends
+    tables: dict[str, np.ndarray]  # the arrays that are passed to the kernel, by the names of its parameters
 
     @staticmethod
     def of(network: Network, tokens: list[int], positions: int) -> Weights:
@@ -38,7 +40,8 @@ class Weights:
 
         Only the embeddings of `tokens`, renumbered from 0, and of the first `positions` positions are kept.
         """
-        config, block, width = network.config, network.blocks[0], network.tokens.shape[1]  # of the embedding matrix
+        # `network.tokens` and `network.positions` are the embedding matrices, and `width` is d_model.
+        config, block, width = network.config, network.blocks[0], network.tokens.shape[1]
         lanes, tile = _lanes_and_tile(network)
         inner = [_block_weights(each, width, tile) for each in network.blocks]
         # `inner` is the weights of the blocks, and `outer` the rest. "head" is a classifier's hidden layer.
@@ -78,10 +81,11 @@ class Weights:
         tables = {
             "embeddings": as_floats(network.tokens[tokens]),
             "positions": as_floats(position_embeddings),
-            "turns": rotations,
+            "turns": rotations,  # for rotary embeddings
             "inner": np.concatenate([part for parts in inner for part in parts.values()]),
             "outer": np.concatenate(list(outer.values())),
-            "windows": ints([min(each.window or positions, positions) for each in network.blocks]),  # of attention
+            # The size of each block's sliding attention window.
+            "windows": ints([min(each.window or positions, positions) for each in network.blocks]),
         }
         return Weights(shape, tables)
 
@@ -94,18 +98,19 @@ def has_uniform_blocks(network: Network) -> bool:
 
 def _lanes_and_tile(network: Network) -> tuple[int, int]:
     """Return how many words the kernel runs side by side, and how many outputs of a product it sums at once."""
-    floats, count = registers().floats, registers().count
+    floats, count = registers().floats, registers().count  # the floats in one vector register, and how many there are
     each = WIDE_REGISTERS if is_wide(network) and count > 16 else REGISTERS
     return each * floats, min(int(SUMS_SHARE * count) // each, MAX_SUMS)
 
 
 def _maps(block: Block) -> dict[str, Affine]:
+    """Return a block's affine maps by name: those of attention, then those of the MLP."""
     maps = {"key": block.key, "value": block.value, "query": block.query, "out": block.out}
     return maps | {"up": block.up, "down": block.down} | ({"gate": block.gate} if block.gate else {})
 
 
 def _block_weights(block: Block, width: int, tile: int) -> dict[str, np.ndarray]:
-    """Return one block's packed weights by name, with ALiBi's slopes. The queries include the scaling of scores."""
+    """Return one block's packed weights by name, with ALiBi's slopes. The query map includes 1 / sqrt(d_head)."""
     maps = _maps(block)
     query, key, value = maps.pop("query"), maps.pop("key"), maps.pop("value")
     scale = block.d_head**-0.5
@@ -123,7 +128,7 @@ def _norm(norm: Norm, width: int) -> np.ndarray:
 
 
 def _rotations(block: Block, positions: int) -> np.ndarray:
-    """Return the cosine and the sine [position, pair, 2] of each rotary angle."""
+    """Return the cosine and sine [position, pair, 2] of the rotary angle for each pair of a head's coordinates."""
     config = block.config
     rotated = block.d_head if config.rotary_dim is None else config.rotary_dim
     pairs = rotated // 2 if config.positional_embedding_type == "rotary" else 0

@@ -7,8 +7,9 @@ are exchangeable, whatever the architecture and the weights' scale. So an untrai
 one of two statistics with a probability of at most 2 / (n + 1), provided that the test words and the rule that turns
 logits into labels (the *readout*) were chosen independently of the model.
 
-An `Intervention` supplies the *backend*, which runs the model, and sampled words with their `labels` [position, word].
-A *margin* is the gap in logits between the best label and the next, and *work* is the budget's unit, about one
+An `Intervention` supplies the *backend*, which runs the model, and sampled words with the model's `labels`
+[position, word] after each prefix. The backend's `task` holds the readout and the names of the logits (`outputs`). A
+*margin* is the gap in logits between the best label and the next. *Work* is the budget's unit, about one
 multiplication.
 """
 
@@ -25,10 +26,10 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import WORK_PER_SECOND, Budget, generator
 
 MIN_COPIES = 19  # used whatever the budget, so that at most one untrained model in ten passes
-WORK = 10 * WORK_PER_SECOND  # enough for about 1,000 copies of a model the size of examples/ring.pt
-WORK_SHARE = 0.5  # the most of the remaining work that is used, since the probes run afterwards
+WORK = 10 * WORK_PER_SECOND  # the most to spend; enough for about 1,000 copies of the small examples/ring.pt
+WORK_SHARE = 0.5  # at most this share of the remaining work is used, since other analyses run afterwards
 WORK_PER_WEIGHT = 300  # drawing a weight's new index and moving it there take about 15 to 20 ns
-WORDS = 48  # with a small alphabet, these give about 500 pairs of prefixes
+WORDS = 48  # the most test words; with a small alphabet, they give about 500 pairs of prefixes to compare
 BYTES_PER_LOGIT = 100  # float64, with temporary arrays for the pairs and labels, doubled to leave memory free
 MARGIN_QUANTILE = 0.03  # this share of the prefixes may have small margins without counting against the model
 
@@ -57,6 +58,7 @@ def passes_permutation_test(intervention: Intervention, copies: int, budget: Bud
 
 
 def _affordable_copies(backend: ReferenceBackend, words: IntArray, budget: Budget) -> int:
+    """Return how many copies can be shuffled and run on the words within the budget, but at least `MIN_COPIES`."""
     one_pass = backend.cost.fixed_work + len(words) * backend.work_per_word(words.shape[1])
     each = one_pass + WORK_PER_WEIGHT * backend.cost.weights
     return max(int(min(WORK, WORK_SHARE * budget.work) / each), MIN_COPIES)
@@ -65,9 +67,10 @@ def _affordable_copies(backend: ReferenceBackend, words: IntArray, budget: Budge
 def _matched_pairs(intervention: Intervention, words: int) -> np.ndarray:
     """Return pairs [2, pair] of prefixes that share position and last symbol, from the first `words` words.
 
-    Each is a flat index into [word, position]. Prefixes in the automaton's rejecting sink are skipped.
+    A prefix is given as a flat index into [word, position]. Only *live* prefixes are used: those that have not led the
+    model's extracted automaton into a rejecting state that it cannot leave.
     """
-    # With no further features to match, a prefix's class is given by its position and its last symbol.
+    # `classes(())` gives two prefixes the same number if they have the same position and last symbol.
     classes = intervention.classes(()).reshape(intervention.labels.shape)[:, :words].T.ravel()
     live = np.flatnonzero(intervention.live[:, :words].T)
     ordered = live[np.argsort(classes[live], kind="stable")]
@@ -78,9 +81,9 @@ def _matched_pairs(intervention: Intervention, words: int) -> np.ndarray:
 def _test_statistics(backend: ReferenceBackend, words: IntArray, pairs: np.ndarray, budget: Budget) -> FloatArray:
     """Return two measures of how much the model's output depends on more than the position and the last symbol.
 
-    The first is how far the logits differ within pairs, which training increases. The second is how often the labels
-    differ, times the ratio of a low quantile of the margins to their mean. It is scale-free, so it also works where a
-    copy's logits are much larger than the model's.
+    The first is how far the logits differ within the `pairs` of prefixes, which training increases. The second is how
+    often the labels differ within them, times the ratio of a low quantile of the margins to their mean. The second is
+    scale-free, so it also works where a copy's logits are much larger than the model's.
     """
     one, other = pairs
     batches = hooked_logits(backend, words, lambda _rows, _block, read: read, budget)  # the hook changes nothing
@@ -89,7 +92,7 @@ def _test_statistics(backend: ReferenceBackend, words: IntArray, pairs: np.ndarr
     margins = reading.margin[np.unique(pairs)]
     relative_margin = np.quantile(margins, MARGIN_QUANTILE) / margins.mean() if 0 < margins.mean() < np.inf else 0.0
     differing = np.mean(reading.label[one] != reading.label[other])
-    logit_gap = float(logit_range(logits[one] - logits[other]).mean())  # the most that one moves against another
+    logit_gap = float(logit_range(logits[one] - logits[other]).mean())  # the largest change in a logit difference
     return np.array([logit_gap, differing * relative_margin])
 
 

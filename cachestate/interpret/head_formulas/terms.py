@@ -1,8 +1,11 @@
 """The language of formulas for what an attention head reads, such as `Mod(count(a), 2)` or `symbol(t - 1)`.
 
+What a head *reads* is its attention output, before the output projection.
+
 A *term* is an expression that has an integer value at each position of a word. That value follows from the values of
-its *parts* (its subterms) at that position, and from its own and their values one position earlier. So any set of terms
-is also a deterministic machine. A *mark* is a term whose value is 0 or 1, and so selects positions.
+its *parts* (its subterms) at that position, and from its own and their values one position earlier. So a set of terms
+with all their parts is a deterministic machine, whose state is their values. A *mark* is a term whose value is 0 or 1,
+and the positions where it is 1 are *marked*.
 
 `web/terms.js` evaluates the same terms in the browser, and depends on the names of these classes and their fields.
 """
@@ -20,7 +23,7 @@ import sympy
 from cachestate.automata.layered.dag import LayeredDag
 from cachestate.util.arrays import IntArray
 
-# The value of a symbol before the word's start, or of the last occurrence of something that has not occurred.
+# The value of a term that has none yet, such as the previous symbol at position 1.
 NOTHING = -1
 NOW = sympy.Symbol("t")  # the current position, which is 1 at the first symbol
 Values = Mapping["Term", IntArray]  # each term's values [word] at one position
@@ -178,6 +181,7 @@ class Both(Term):
         return sympy.And(self.one.formula(), self.other.formula())
 
     def text(self) -> str:
+        # For example, "a" and "positions where x is 1" give "a where x is 1".
         return self.one.text() + self.other.text().removeprefix("positions")
 
 
@@ -312,7 +316,7 @@ class Modulo(Term):
 
 @dataclass(frozen=True, eq=False)
 class Node(Term):
-    """The current node of a layered DAG, which is a transducer with one layer of nodes for each position."""
+    """The node that the word so far reaches in a `LayeredDag`, a transducer with a layer of nodes for each position."""
 
     symbol: Symbol
     levels: LayeredDag  # the DAG, whose `target` [node, symbol] is the next node
@@ -330,13 +334,14 @@ class Node(Term):
 
 @dataclass(frozen=True, eq=False)
 class Tabled(Term):
-    """The output of a layered DAG's last transition, which `LayeredDag` calls its letter.
+    """What one head reads, looked up in a transducer instead of being given by a formula.
 
-    The cascade (exact extraction that merges equal key-value caches) gives what a head reads in this form.
+    Exact extraction numbers the distinct vectors that a head reads, and builds a `LayeredDag` that outputs the number
+    on each transition, as `letter` [node, symbol]. This term is the output of the latest transition.
     """
 
     node: Node
-    head: tuple[int, int]  # the block, and the head within it
+    head: tuple[int, int]  # the index of the transformer block, and of the head within it
     labels: tuple[str, ...] | None = None  # the names of the values, if they have any
     start, is_number = NOTHING, False
 

@@ -1,7 +1,8 @@
 """Reading the tensors and settings (hyperparameters) of an `nn.Module`, whether it is in memory or in a pickle.
 
-A pickled module is read as a `Record` of its class name and attributes, and has no methods. So these functions use only
-those two. A module's *parts* are itself and its submodules. A part's *prefix* is what `state_dict` puts before the
+A pickled module is read without running its code, as a *record* of its class name and attributes, with no methods. So
+these functions use only a module's class name (`qualified_name`) and attributes (`fields_of`), which both kinds have.
+A module's *parts*, or layers, are itself and its submodules. A part's *prefix* is what `state_dict` puts before the
 names of its tensors, such as "blocks.0.mlp.".
 """
 
@@ -25,10 +26,11 @@ from cachestate.models.checkpoints.settings import (
 from cachestate.models.checkpoints.small_gpts import RMS_NORM_EPS
 from cachestate.util.errors import LimitError
 
-MAX_PARTS = 20_000  # pickled modules may contain one another in a cycle
-# Attributes that are taken as settings in whichever layer they are found.
+MAX_PARTS = 20_000  # a limit is needed because pickled modules may contain one another in a cycle
+# Attributes that are taken as settings in whichever layer they are found: the usual names for the number of heads, a
+# norm's epsilon, the context length and the rotary base, and torch's name for pre-norm.
 LAYER_ATTRIBUTES = *HEAD_COUNT_KEYS, *EPS_KEYS, *POSITION_KEYS, *ROTARY_BASE_KEYS, "norm_first"
-SWITCHES = "causal", "is_causal"  # these are too, but only if they are booleans
+SWITCHES = "causal", "is_causal"  # also taken as settings, but only if they are booleans
 MLP = re.compile(r"(^|\.)(mlp|feed_forward)\.\w+\.$")  # matches the prefix of a layer within an MLP
 # Matches the name of a table of position embeddings.
 POSITION_TABLE = re.compile(r"(^|[._])(pe|wpe|pos|positions?|positional)([._]|$)|posemb|posenc", re.IGNORECASE)
@@ -95,7 +97,11 @@ def layer_settings(part: Any) -> dict[str, Any]:
 
 
 def settings_of(module: Any) -> dict[str, Any]:
-    """Return a module's settings: its library's config object if it has one, or else what its layers show."""
+    """Return a module's settings: the fields of its Hugging Face or TransformerLens config, if it has one.
+
+    Otherwise they are collected from the layers' attributes and classes, and from any config objects that the layers
+    hold (`nested_settings`). Where layers disagree, the outermost one wins.
+    """
     settings: dict[str, Any] = {}
     for prefix, part in modules_of(module).items():
         fields = fields_of(part)

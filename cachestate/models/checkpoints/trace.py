@@ -1,7 +1,8 @@
 """Tracing a module's forward pass: its linear maps, norms and attention, in order, with their inputs and outputs.
 
 Linear maps and attention are intercepted with a `TorchFunctionMode`, and norms with forward hooks. Each recorded step
-has a one-letter code, so that a pass can be matched against a regular expression.
+has a one-letter code, so that a pass can be matched against a regular expression. In shapes, the axis `vector` runs
+over all positions of all words in the batch.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ class LinearMaps:
     """A step of consecutive linear maps that read the same input, such as a query, key and value projection."""
 
     input: Tensor  # [vector, in]
-    parts: list[Affine] = field(default_factory=list)
+    parts: list[Affine] = field(default_factory=list)  # the maps, each a weight [in, out] and a bias
     outputs: list[Tensor] = field(default_factory=list)  # [part][vector, out]; empty for nn.MultiheadAttention's QKV
     heads: int = 0  # the number of attention heads that take their queries, keys and values from these maps
 
@@ -61,15 +62,15 @@ class _StopTrace(BaseException):
 
 
 def trace(module: nn.Module, caller: Caller, ids: np.ndarray, max_steps: float = math.inf) -> list[Step]:
-    """Run the module through `caller` on token ids [word, position], and return at most `max_steps` steps.
+    """Run the module on token ids [word, position], and return its first steps, at most `max_steps` of them.
 
-    `caller` calls the module on numpy ids. The counts of heads are right only for a batch of one word.
+    `caller` wraps the module so that it takes a numpy array. `LinearMaps.heads` is right only for a batch of one word.
     """
     recorder = _Recorder(ids.shape[1], max_steps)
     with ExitStack() as stack, suppress(_StopTrace):
-        for part in module.modules():
-            if "norm" in type(part).__name__.lower() and not any(part.children()):
-                stack.enter_context(part.register_forward_hook(recorder.normed))
+        for layer in module.modules():
+            if "norm" in type(layer).__name__.lower() and not any(layer.children()):
+                stack.enter_context(layer.register_forward_hook(recorder.normed))
         with recorder:
             caller(ids)
     return recorder.steps
@@ -105,7 +106,7 @@ class _Recorder(TorchFunctionMode):
             raise _StopTrace
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> LinearMaps:
-        """Record a linear map, as a part of the last step if that has the same input, and return its step."""
+        """Record a linear map, within the last step if the two have the same input. Return the map's step."""
         last = self.steps[-1] if self.steps else None
         if not (isinstance(last, LinearMaps) and torch.equal(last.input, _vectors(x))):
             self.add(last := LinearMaps(_vectors(x)))
@@ -113,13 +114,13 @@ class _Recorder(TorchFunctionMode):
         return last
 
     def torch_attention(self, given: dict[str, Any], output: Tensor) -> None:
-        """Record the input and output projections of an `nn.MultiheadAttention`."""
+        """Record the input and output projections of an `nn.MultiheadAttention`, from its call's arguments `given`."""
         if given["in_proj_weight"] is not None:
             self.linear(given["query"], given["in_proj_weight"], given["in_proj_bias"]).heads = given["num_heads"]
             self.linear(output, given["out_proj_weight"], given["out_proj_bias"]).outputs.append(_vectors(output))
 
     def attended(self, by_head: Tensor) -> None:
-        """Add the heads of an attention pattern or output [..., position, any] to the count of the last step."""
+        """Add to the last step's `heads` the number of heads in an attention pattern or output [..., position, any]."""
         if self.steps and isinstance(last := self.steps[-1], LinearMaps):
             last.heads += by_head.shape[:-2].numel()
 

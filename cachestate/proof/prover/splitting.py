@@ -1,12 +1,14 @@
 """The branching heuristic of branch and bound: choose the split that should tighten a region's bound most.
 
-A *region* is a set of words with one box per block around the attention output. An axis split bisects a box, and a
-letter split divides the words by their letter (symbol) at one position. The relaxation error grows with the square of
-the boxes' widths, so each split is scored by how much it narrows the widths that matter.
+A *region* is a set of words of one length. For each transformer block it has a *box*, an interval along each of some
+orthonormal axes, that holds the attention output at the last token. An axis split bisects a box, and a letter split
+divides the words by their letter (symbol) at one position. The boxes are propagated as zonotopes. The *error* of
+linearising norms and activations grows with the square of the boxes' widths, so a split's *gain* estimates how much it
+narrows the widths that cause most error.
 
-Regions are split both to prove the *conditions*, the inequalities that a label demands of the logits, and to fill a
-block's *table*, whose entries bound its keys and values. Regions that differ only in their last box share one *row* of
-abstract activations.
+Regions are split for two purposes. One is to prove the *conditions*, the inequalities that a label demands of the
+logits. The other is to fill a block's *table*, whose *entries* each bound the keys and values of some of the words at
+one position. Regions that differ only in their last box share one *row* of the batch's activations (`batch.row`).
 """
 
 from __future__ import annotations
@@ -23,15 +25,16 @@ from cachestate.proof.frontier import PropagatedBatch
 from cachestate.proof.regions import AxisSplit, LetterSplit, Split
 from cachestate.util.arrays import BoolArray
 
-LETTER_SPLIT_FACTOR = 1.5  # favours letter splits, which also remove corners that no word reaches
+LETTER_SPLIT_FACTOR = 1.5  # favours letter splits, which also cut off corners of the boxes that no word reaches
 VIOLATION_FACTOR = 4  # replaces that factor where a point in the boxes violates the conditions
-MAX_RELATIVE_ERROR = 1.0  # an output whose error is this multiple of its length says nothing about later blocks
+MAX_RELATIVE_ERROR = 1.0  # an output whose error is this multiple of its norm says nothing about later blocks
 
-# Factors on the gain from bisecting the last box. Other splits should come first, since bisection fixes the box's axes.
-# This matters more when proving conditions (for a case) than when filling a table (with pieces), since a case's bound
-# is then minimised over real words, which rules out most of the box.
+# Factors on the gain from bisecting the last box: the first for filling a table, the second for proving conditions.
+# Both are below 1 because a bisected box can never get new axes. The second is lower because a bound on the conditions
+# is afterwards minimised over real words, which rules out most of the box anyway.
 PIECE_BISECTION, CASE_BISECTION = 0.7, 0.4
-HEAD_BISECTION = 3.0  # where each head has its own box, bisection also rules out the words beyond the cut
+# The factor if each head has its own box. It is high because bisection then also rules out the words outside each half.
+HEAD_BISECTION = 3.0
 
 
 def choose(
@@ -42,7 +45,7 @@ def choose(
     Args:
         bounds: The model and its tables.
         batch: The regions.
-        output: The output of their last block.
+        output: The residual stream after the last block for which they have a box.
         has_violation: [region] Whether a point in its boxes is known to violate the conditions.
         last_box_factor: A factor on the gain from bisecting the last block's box.
     """
@@ -57,7 +60,8 @@ def choose(
         for axis, gain in zip(best.tolist(), axis_gain.tolist())
     ]
 
-    # A letter's influence along a bisected axis narrows nothing, unless it leaves one child without words.
+    # Along an axis that has been bisected (`is_cut`), a letter split narrows nothing unless it leaves one half without
+    # words. So such axes, and the blocks after the first, count only if there is a violation or no axis split helps.
     has_violation = has_violation | (axis_gain == 0).cpu().numpy()
     is_counted = bounds.to_device(~regions.is_cut | has_violation[:, None, None])
     scaled_axes = regions.axes * (is_counted * effects / half.clamp(min=1e-300))[..., None]
@@ -74,7 +78,8 @@ def choose(
 def _letter_splits(batch: PropagatedBatch, scaled_axes: Tensor, min_gain: Tensor) -> list[tuple[int, LetterSplit]]:
     """Return the index and the best letter split of each region that has one with a gain of at least `min_gain`.
 
-    The gain is measured along `scaled_axes` [region, block, axis, d_model].
+    The gain is how far the letters at one position move the attention output along `scaled_axes`
+    [region, block, axis, d_model], on average.
     """
     rows, row = np.unique(batch.row, return_inverse=True)
     positions = int(batch.regions.position.max())
@@ -98,9 +103,11 @@ def _letter_splits(batch: PropagatedBatch, scaled_axes: Tensor, min_gain: Tensor
 def letter_shifts(attention: Attention, positions: int) -> tuple[Tensor, Tensor]:
     """Estimate how far each letter moves the attention output, relative to the other letters at its position.
 
-    Returns that shift [row, position, letter, d_model], and each letter's probability [row, position, letter] if usable
-    table entries are drawn uniformly.
+    Returns that shift [row, position, letter, d_model], and each letter's probability [row, position, letter] if at
+    each position one of the table entries that the row's words use is drawn uniformly.
     """
+    # `attention.prob` and `attention.shifts` are the same for each entry, before the output projection `attention.out`.
+    # The last column of `prob` is the query's own token. `letters` is the number of letters.
     table, prob, letters = attention.table, attention.prob[:, :-1], attention.table.trellis.letters
     slot = (table.position.clip(max=positions) * letters + table.letter)[: prob.shape[1]]
 
@@ -116,9 +123,9 @@ def letter_shifts(attention: Attention, positions: int) -> tuple[Tensor, Tensor]
 
 
 def _one_side(moved: Tensor, is_present: Tensor) -> np.ndarray:
-    """Return a mask [region, letter] of the letters that move the output the same way as the strongest one.
+    """Return a mask [region, letter] of the letters that move the output the same way as the one that moves it most.
 
-    It has at least one of the letters that are present, and never all of them.
+    `moved` [region, letter, axis] holds their shifts. The mask has some of the letters in `is_present`, but never all.
     """
     strongest = moved.norm(dim=2).where(is_present, -1).argmax(1)
     is_along = (moved @ moved[torch.arange(len(moved)), strongest, :, None])[..., 0] > 0
@@ -129,12 +136,13 @@ def _one_side(moved: Tensor, is_present: Tensor) -> np.ndarray:
 def _effects(batch: PropagatedBatch, last: Zonotope, half: Tensor, kept: int) -> Tensor:
     """Estimate the elasticity [region, block, axis] of the output's error with respect to each box width.
 
-    That is the relative fall in the error for a relative fall in the width. It is taken at the last block's output, or
-    at the first block whose error reaches `MAX_RELATIVE_ERROR`. Each size below is a sum of parts, so its elasticity is
-    the mean of theirs, weighted by size.
+    The elasticity is d log(error) / d log(width). It is taken at the last block's output, or at the first block whose
+    error reaches `MAX_RELATIVE_ERROR`. The size of each set below is a sum of terms, so its elasticity is the mean of
+    the terms' elasticities, weighted by their sizes.
 
     `last` is the last block's output, and `half` [region, block, axis] holds the boxes' half-widths. The first `kept`
-    axes of a box keep their own noise symbols in later blocks, and the `minor` ones join the error.
+    axes of a box keep their own noise symbols in later blocks. The other axes (`minor`) are added to the error, which
+    is passed on as ellipsoids.
     """
     (count, blocks, width), activations, row = half.shape, batch.activations, batch.row
 
@@ -147,17 +155,20 @@ def _effects(batch: PropagatedBatch, last: Zonotope, half: Tensor, kept: int) ->
     error_elasticity = effects = torch.zeros_like(half)  # of the error that enters a block
     is_done = torch.zeros(count, 1, 1, dtype=torch.bool, device=half.device)
     for block in range(blocks):
+        # `streams` holds each block's input, and `lengths` the sizes of the earlier boxes' kept axes within it.
         lengths, error, _ = (size[row] for size in _sizes(activations.streams[block]))
         lengths = F.pad(lengths.unflatten(1, (block, kept)), (0, width - kept, 0, blocks - block))
         entering = (lengths + error * error_elasticity).nan_to_num(0, 0, 0)
         entering_size = (total(lengths) + error).nan_to_num(0, 0, 0) + 1e-300
 
-        # Where the attention weights are uncertain, a box is wide because the set of queries is.
+        # `certainty` is 1 if the attention weights are known exactly, and falls to 0 as their bounds widen. To the
+        # extent that they are uncertain, this block's box is wide because the queries, and so the block's input, are.
         uncertainty = (1 - activations.attention[block].certainty[row, None, None]) ** 2 * (block > 0)
         box = in_block(block, half[:, block])
         by_queries = uncertainty * total(box) * entering / entering_size
         sum_elasticity = (entering + by_queries + (1 - uncertainty) * box) / (entering_size + total(box))
 
+        # The output's generators are the earlier boxes' kept axes, then this box's axes, then this block's new errors.
         is_last, first = block == blocks - 1, block * kept
         sizes, carried, length = _sizes(last) if is_last else (size[row] for size in _sizes(activations.outputs[block]))
         minor = in_block(block, sizes[:, first + kept : first + width]) * (not is_last)
@@ -173,7 +184,10 @@ def _effects(batch: PropagatedBatch, last: Zonotope, half: Tensor, kept: int) ->
 
 
 def _sizes(x: Zonotope) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the norms of a zonotope's generators [set, noise], of its ellipsoids [set, 1, 1] and of its centre."""
+    """Return the norms of a zonotope's generators [set, noise], of its ellipsoids (`balls`) and of its centre.
+
+    The last two have the shape [set, 1, 1].
+    """
     length = x.centre.norm(dim=1)[:, None, None]
     balls = sum((ball.norm(dim=(1, 2), keepdim=True) for ball in x.balls), torch.zeros_like(length))
     return x.generators.norm(dim=2), balls, length

@@ -1,16 +1,16 @@
 """The archive of the evolutionary search: for each length and group of states, the word closest to being wrong.
 
-The search looks for a word that a model labels differently from a specification, a machine whose state after each
-prefix is a number. States are grouped by the remainder of that number. Closeness to being wrong is the *signed margin*,
-the gap in logits between the expected label and the best other one. Keeping one best word in each cell of a grid keeps
-the population diverse, as in MAP-Elites.
+The search looks for a word that a model labels differently from a *specification*, the machine that gives the expected
+labels. That machine's states are numbered, and a state's *group* is its number modulo the number of groups. Closeness
+to being wrong is the *signed margin*: the expected label's logit minus the best other one. Keeping one best word in
+each cell of a grid keeps the population diverse, as in MAP-Elites.
 """
 
 import torch
 from torch import Tensor
 
-STATE_GROUPS = 32  # a larger automaton's states share groups, or each word would be mutated too rarely
-MAX_KEPT = 5_000_000  # symbols in all stored words; very long words leave room for fewer groups
+STATE_GROUPS = 32  # the most groups; with more, each stored word would be mutated too rarely
+MAX_KEPT = 5_000_000  # about the most symbols in all stored words together, so long words mean fewer groups
 
 
 class Archive:
@@ -25,10 +25,11 @@ class Archive:
     def __init__(self, longest: int, states: int | None, device: torch.device) -> None:
         self.groups = min(states or STATE_GROUPS, STATE_GROUPS, max(MAX_KEPT // longest**2, 1))
         cells = (longest + 1) * self.groups
+        # [cell] the margin of the stored word, or infinity if the cell is empty
         self.signed_margin = torch.full((cells,), torch.inf, dtype=torch.float32, device=device)
-        # A stored word is a prefix of its row, which keeps the rest of the word that it came from.
+        # [cell, position] a cell's word, followed by the rest of the longer word of which it was a prefix
         self.words = torch.zeros(cells, longest, dtype=torch.int64, device=device)
-        # [cell, position] the state after each prefix of that row
+        # [cell, position] the state after each prefix of a row of `words`
         self.states = torch.zeros(cells, longest + 1, dtype=torch.int64, device=device)
 
     def least(self, shortest: int, longest: int) -> float:
@@ -44,7 +45,7 @@ class Archive:
         return cells[self.signed_margin[cells].argsort(stable=True)]
 
     def keep(self, words: Tensor, states: Tensor, signed_margin: Tensor) -> None:
-        """Store each prefix that has the smallest margin in its cell.
+        """Store each prefix of the words whose margin is the smallest so far in its cell.
 
         Ties go to the newer word, so that the search keeps moving where mutations leave the margin unchanged.
 

@@ -1,14 +1,16 @@
 """An evolutionary search for a short word on which a model and a specification differ, using only forward passes.
 
 It minimises the *signed margin*: the gap in logits between the expected label and the best other one, which is negative
-for a counterexample. An archive keeps the word with the smallest margin for each length and state, and the smaller its
-margin, the more often a word is mutated. Every length keeps its own words because, with learned positions, a flaw may
-occur at only one length. The search restarts when it stalls. Once a word differs, only shorter ones are sought. The
+for a counterexample. An archive keeps the word with the smallest margin for each length and each state of the
+specification (the machine that gives the expected labels). The smaller its margin, the more often a word is mutated.
+Every length keeps its own words because, with learned position embeddings, a flaw may occur at only one length. When
+the search stalls, it makes a new *start* with a fresh archive. Once a word differs, only shorter ones are sought. The
 search can never show that there is no counterexample.
 
-The *backend* computes the model's logits, perhaps in float32. Its `definitive` form is the model's own forward pass,
-which confirms each counterexample. Words are generated, run, compared and stored on the backend's device, a *round*
-(one batch) at a time. *Work* is in units of about one multiplication.
+The *backend* computes the model's logits, perhaps in float32, and its `task` holds the alphabet and the `readout`, the
+rule from logits to labels. Its `definitive` form is the model's own forward pass, which confirms each counterexample
+(a `Refuted`). Words are generated, run, compared and stored on the backend's device, a *round* (one batch) at a time.
+All words of a round have one length, its *width*. *Work* is in units of about one multiplication.
 """
 
 import numpy as np
@@ -34,9 +36,9 @@ WORK_PER_ROUND, WORK_PER_SYMBOL = 4e7, 1500  # for generating and archiving the 
 FRESH_SHARE = 1 / 16  # of a round's words are drawn at random, without a parent
 RANK_OFFSET = 8  # the word with the r-th smallest margin is chosen as a parent with weight 1 / (r + this)
 RESIZED_SHARE = 0.4  # of the children get a different length from their parent's
-ANY_LENGTH_SHARE = 0.3  # of the rounds that try a single length choose it uniformly, so that none is skipped
-SHORTER_PARENTS = 4  # words up to this many symbols shorter than any possible counterexample are still parents
-PATIENCE = 30  # rounds without progress before a restart, plus two for each length that is still open
+ANY_LENGTH_SHARE = 0.3  # of the rounds that test a single length choose it uniformly, so that no length is skipped
+SHORTER_PARENTS = 4  # a parent may be this many symbols shorter than the shortest length that is searched
+PATIENCE = 30  # rounds without progress before a restart, plus two for each length that is still searched
 PROGRESS = 0.02  # the relative decrease in the smallest margin that counts as progress
 PROMISING_RATIO = 0.7  # a restart is worth trying if the smallest margin fell below this share of the first round's
 STARTS = 3  # consecutive starts that find no shorter word, after which the search gives up
@@ -63,7 +65,7 @@ class CounterexampleSearch:
         self.prefixes = None if prefixes is None else prefixes.to(self.device)
         self.mutator = Mutator(len(spec.alphabet), self.device, rng)
         self.repair = repair_for(self.task, spec, self.mutator, rng)  # replaces symbols that `spec` does not allow
-        # If each prefix needs its own forward pass, a round tries only whole words of one length.
+        # Whether a round also tests every prefix of its words, as one pass of a causal model allows.
         self.reads_prefixes = needs_prefixes(self.active)
         self.best: Refuted | None = None  # the shortest confirmed counterexample
         self.suspected: set[Word] = set()  # words that have been run by the model's own forward pass
@@ -77,6 +79,7 @@ class CounterexampleSearch:
         """
         self.best, self.shortest, self.longest = known, max(shortest, 1), longest
         failures = 0
+        # `working` keeps torch's idle threads from competing with the backend's.
         with self.backend.working(), self.budget.bar("searching for a word that differs", STARTS, "start") as bar:
             while failures < STARTS and self.is_open():
                 before = self.best
@@ -95,7 +98,8 @@ class CounterexampleSearch:
 
         With `from_best`, the archive is seeded with the best counterexample so far.
         """
-        # The known counterexample needs room for one more symbol. `spec.table` is the explicit automaton, if any.
+        # The archive must also hold the best counterexample, which is one symbol longer than the open lengths.
+        # `spec.table` is the specification as an explicit automaton, if it is one.
         archive = Archive(self.longest + 1, self.spec.table.states if self.spec.table else None, self.device)
         if from_best and self.best is not None:
             symbols = symbol_numbers(self.task.alphabet, self.best.word)[-self.longest - 1 :]
@@ -105,6 +109,7 @@ class CounterexampleSearch:
                 torch.from_numpy(self.spec.trace(ints([symbols])).states).to(known),
                 archive.signed_margin.new_zeros(1, 1),
             )
+        # The smallest margin after the first round, the smallest at the last progress, and the rounds since then.
         first, record, idle = np.inf, np.inf, 0
         while self.is_open() and idle < PATIENCE + 2 * (self.longest - self.shortest):
             longest = self.longest
@@ -119,7 +124,7 @@ class CounterexampleSearch:
     def next_words(self, archive: Archive) -> Tensor:
         """Return a round's words [word, position]: a few random ones, and mutations of archived ones."""
         mutator = self.mutator
-        # The archive's occupied slots, smallest margin first. Each length has `archive.groups` of them.
+        # The archive's occupied cells, smallest margin first. Each length has `archive.groups` of them.
         cells = archive.ranked(max(self.shortest - SHORTER_PARENTS, 1), self.longest + 1, mutator.generator)
         lengths = cells // archive.groups
         weights = 1 / (torch.arange(len(cells), device=self.device) + RANK_OFFSET)
@@ -130,9 +135,9 @@ class CounterexampleSearch:
 
         fresh = int(FRESH_SHARE * count)
         weights = weights if self.reads_prefixes else weights / (1 + (lengths - width).abs())
-        parents = cells[mutator.drawn(weights[None], count - fresh)[0]]
+        parents = cells[mutator.drawn(weights[None], count - fresh)[0]]  # drawn in proportion to the weights
         parent_lengths = parents[:, None] // archive.groups
-        wanted = torch.full_like(parent_lengths, width)
+        wanted = torch.full_like(parent_lengths, width)  # the children's lengths; their rows are filled up to `width`
         if self.reads_prefixes:  # some children grow or shrink by a geometrically distributed amount
             shift = mutator.run_lengths(RUN_END, *parent_lengths.shape) * (
                 2 * mutator.below(2, *parent_lengths.shape) - 1
@@ -144,8 +149,8 @@ class CounterexampleSearch:
     def next_width(self, lengths: Tensor, weights: Tensor) -> int:
         """Choose the length of a round's words.
 
-        If prefixes are read too, that is the longest open length. Otherwise it is either uniform, or near the length of
-        a word with a small margin.
+        With `reads_prefixes`, it is the longest open length. Otherwise it is drawn uniformly, or near one of the
+        archived words' `lengths`, which is drawn in proportion to `weights`.
         """
         if self.reads_prefixes:
             return self.longest
@@ -158,6 +163,7 @@ class CounterexampleSearch:
         """Return how many words of that length make a round."""
         cost = self.active.cost  # `full_rows` words keep the device busy, and `filled` rounds up to whole SIMD groups
         count = np.clip(ROUND_WORK / cost.row_work(width, width), BATCH[0], max(BATCH[1], cost.full_rows))
+        # The most words that the backend runs in one batch.
         limit = self.active.prefix_batch(width) if self.active.shares_prefixes else self.active.word_batch(width)
         return min(cost.filled(int(count)), limit)
 
@@ -188,7 +194,10 @@ class CounterexampleSearch:
         return words
 
     def signed_margin(self, batch: Repaired) -> Tensor:
-        """Return the signed margins [word, length] of all non-empty prefixes, or [word, 1] of the whole words."""
+        """Return the signed margins [word, length] of all non-empty prefixes, or [word, 1] of the whole words.
+
+        `batch` holds the words, the expected label after each prefix, and a `comparator` of logits with those labels.
+        """
         words = batch.words.to(self.active.device)
         logits = (
             self.active.prefix_logits(words, self.budget)
@@ -206,11 +215,11 @@ class CounterexampleSearch:
         return batch.comparator.signed_margin(logits, batch.label_indices[:, -1:]).float()
 
     def confirmed(self, word: Tensor) -> bool:
-        """Run a new suspect through the model's own forward pass. If it is wrong, record it and return True."""
+        """Run a word through the model's own forward pass, if it is new. If it is wrong, record it and return True."""
         if (decoded := self.task.decode(word.tolist())) in self.suspected:
             return False
         self.suspected.add(decoded)
-        self.budget.spend(self.backend.exact.prefixes_work(1, len(word)))
+        self.budget.spend(self.backend.exact.prefixes_work(1, len(word)))  # `exact` is the backend without float32
         for refuted in confirm(self.backend, self.spec, decoded):
             self.best, self.longest = refuted, len(refuted.word) - 1
             return True
