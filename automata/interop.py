@@ -1,7 +1,9 @@
 """Conversion of machines to and from the objects of AALpy, automata-lib and networkx.
 
-Objects are recognised by the modules and names of their classes, so reading one does not import its library. It is
-first read into a `Graph`, which may be partial or nondeterministic, and which `Graph.automaton` makes a Moore machine.
+An object is recognised by the module and name of its class, so reading it does not import its library. An automaton is
+first read into a `Graph`, which may be partial or nondeterministic, and `Graph.automaton` turns that into a `Moore`
+machine. There, a state's output is called its *label*: a string (`label_of` makes one from any value), or None. A DFA
+is a Moore machine with the labels "accept" and "reject".
 """
 
 from collections.abc import Sequence
@@ -17,7 +19,10 @@ from cachestate.util.imports import import_optional
 
 
 def to_networkx(automaton: Moore) -> Any:
-    """Convert to a `MultiDiGraph`, with `label` on each node and edge, and `start` and `alphabet` on the graph."""
+    """Convert to a `MultiDiGraph`, with each state's label and each edge's symbol in the attribute `label`.
+
+    The graph itself gets the attributes `start` and `alphabet`.
+    """
     graph = import_module("networkx").MultiDiGraph(start=automaton.start, alphabet=automaton.alphabet)
     graph.add_nodes_from((state, {"label": label}) for state, label in enumerate(automaton.labels))
     for state, row in enumerate(automaton.delta):
@@ -93,7 +98,7 @@ def _from_aalpy(machine: Any, class_names: set[str]) -> Graph:
         raise Error(
             f"AALpy's {type(machine).__name__} is not a DFA, a Moore machine or a Mealy machine, nor a Markov chain"
         )
-    graph = Graph([id(machine.initial_state)])
+    graph = Graph([id(machine.initial_state)])  # the first argument lists the start states
     for state in machine.states:
         graph.names[id(state)] = str(state.state_id)
         if "MooreMachine" in class_names:
@@ -113,7 +118,7 @@ def _from_automata_lib(machine: Any, class_names: set[str]) -> Graph:
     for state, moves in machine.transitions.items():
         for symbol, targets in moves.items():
             for target in targets if "NFA" in class_names else [targets]:
-                graph.add(state, str(symbol) or None, target)
+                graph.add(state, str(symbol) or None, target)  # None makes an epsilon move
     return graph
 
 

@@ -27,6 +27,7 @@ TOKEN = re.compile(
 # Whitespace and comments, which the verbose flag skips.
 IGNORED = re.compile(r"(?:[ \t\n\r\f\v]|#(?:\\.|[^\\\n])*)*", re.DOTALL)
 QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+# How an error message names these refused tokens, after "the pattern has".
 UNSUPPORTED = {"\\b": "an anchor inside it", "\\B": "an anchor inside it", "(?>": "an atomic group"}
 
 
@@ -99,7 +100,7 @@ def _feature_name(token: re.Match) -> str:
 
 
 def _scoped_flags(flags: int, on: str, off: str) -> int:
-    """Return the flags inside a group `(?on-off:...)`."""
+    """Return the flags inside a group such as `(?i-s:...)`, which turns the letters `on` on and `off` off."""
     if set(on) & set("au"):  # the ASCII and Unicode flags exclude each other
         flags &= ~(re.ASCII | re.UNICODE)
     return (flags | sum(FLAGS[name] for name in set(on))) & ~sum(FLAGS[name] for name in set(off))

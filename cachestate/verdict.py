@@ -2,7 +2,8 @@
 
 The *extracted*, or learned, automaton is the one that was found from the model alone. The *beliefs* of a weighted
 automaton are its reachable distributions over hidden states, and *emissions* are next-symbol probabilities. A `Task`
-says how the model's logits are read as labels.
+says how the model's logits are read as labels, and its `has_empty` whether the empty word gets one. A `CheckResult`
+holds the evidence from comparing the model with one machine.
 """
 
 from dataclasses import dataclass, field, replace
@@ -40,16 +41,16 @@ class Verdict:
         status: "agrees" if the two agree on every word in range, "differs" if there is a counterexample, and otherwise
             "unsettled". Agreement on a range that is too short to reach every expected state is also "unsettled".
         isomorphic: Whether the extracted automaton is the expected one, up to the names of its states.
-        checked_length: Every word of up to this many symbols was compared.
+        checked_length: Every word of up to this many symbols was compared, whether or not the two agree on it.
         counterexample: The shortest known word on which the model is wrong, as a tuple of symbols; or None.
         model_label: The model's label for the counterexample, or its next-symbol probabilities as text.
         expected_label: The same for the expected machine.
         reason: Why the status is "unsettled"; None otherwise.
         exact_length: The two agree on every word of up to this many symbols. It is -1 if not even the empty word is
             known to agree.
-        certified_length: The same, as far as there is a proof. It is None if no proof was attempted.
+        certified_length: The length up to which agreement was also proved. It is None if no proof was attempted.
         statement: The verdict in a few sentences.
-        agreement: The rates of agreement at lengths past `exact_length`, as in `Result.agreement`.
+        agreement: The share of words on which the two agree, at lengths past `exact_length`, as in `Result.agreement`.
         certification: The proof's `method`, its `min_margin` (the smallest gap in logits to a wrong label), and the
             status ("proved", "refuted" or "open") of each of the `lengths`. It is None if no proof was attempted.
         mapping: If `isomorphic`, a map from each extracted state to the expected state's name, or its number if it has
@@ -84,10 +85,12 @@ def worst(*verdicts: Verdict | None) -> Verdict:
 
 
 def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
-    """Make the verdict on one of a run's expected machines."""
+    """Make the verdict on one of a finished run's expected machines. `checked` is its comparison with the model."""
+    # `claim` holds what is needed to put the result into words, and a refutation is the shortest counterexample.
     result, claim, learned = checked.result, claim_of(run, checked, expected), run.learned.machine
     refuted, states, mapping = result.refutation, 0, None
-    if checked.hypothesis is not None:  # labels were compared; the count leaves out any sink without a label
+    if checked.hypothesis is not None:  # the expected automaton, if labels were compared and not probabilities
+        # The count leaves out any absorbing state without a label.
         states = int(live_states(checked.hypothesis.automaton, None).sum())
     if isinstance(learned, Automaton) and expected.compares_probabilities:
         mapping = _mapping_by_emissions(learned, expected.machine, run.options.tolerance)
@@ -114,7 +117,8 @@ def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
 
 def _mapping_by_labels(extracted: Automaton, expected: Automaton, task: Task) -> dict[int, str | int] | None:
     """Map each learned state to the name of its counterpart, if the two automata are isomorphic."""
-    # With `Support`, a label is a set of outputs. Those that the expected automaton never names are dropped from it.
+    # The readout is the rule from logits to labels. With `Support`, a label is a set of output tokens, from which
+    # `restricted` drops the `unscored` ones: those that the expected automaton never names.
     if isinstance(readout := task.readout, Support) and readout.unscored:
         labels = [label and readout.restricted(label) for label in extracted.labels]
         extracted = replace(extracted, labels=labels, emissions=None)
@@ -148,7 +152,8 @@ def _named(mapping: dict[int, int], extracted: Automaton, expected: Automaton) -
     """Replace the expected states in a mapping by their names.
 
     For a model that gives the empty word no label, `mapping` starts from an unlabelled copy of the extracted start
-    state, numbered `extracted.states`. If no word returns to the original start, it takes the counterpart of that copy.
+    state, numbered `extracted.states`. If no word returns to the original start state, `mapping` omits that state, and
+    it is given the name of the copy's counterpart.
     """
     names = expected.names or range(expected.states)
     start = mapping[extracted.start if extracted.start in mapping else extracted.states]
@@ -176,6 +181,7 @@ def certification_of(result: CheckResult) -> dict[str, Any]:
     """Return the report's `certification`: the proof's method, its smallest margin, and the status of each length."""
     proof = result.proof
     assert proof is not None
+    # JSON has no infinity, so `LARGEST_MARGIN` stands for it. `proof.length` is the length up to which all is proved.
     margins = {length: min(margin, LARGEST_MARGIN) for length, margin in proof.margins.items()}
     lengths = [
         {"length": length, "status": result.status_at(length), "margin": margins.get(length)}

@@ -1,8 +1,12 @@
 """Symbolic evaluation of a RASP program on all words up to a length, with each position seeing only its prefix.
 
+RASP is a language whose programs compile to transformers. Here each of a program's operations is a *variable*, with a
+value at every position. A *lookup* is a function of one or two variables at the same position. A *head* (an Aggregate
+or a SelectorWidth) combines the positions that its query selects.
+
 The words are the paths of a layered DAG with one layer per position. Each edge outputs a *letter*: an integer that
-identifies the values, at that position, of the variables that are still needed. Each head of the program turns the DAG
-into a new one, which is then minimised.
+identifies the values, at that position, of the variables that are still needed. `dag.rewritten(new)` replaces each
+letter i by `new[i]`. Each head turns the DAG into a new one, which is then minimised.
 
 No weights are involved, so the result is the reference that compiled weights are checked against. The evaluation also
 finds exactly which values each variable can take, and an example word for any operation that is undefined.
@@ -36,7 +40,7 @@ class Semantics:
     """What a program computes under causal attention."""
 
     behaviour: Behaviour  # a layered DAG with the label of every word
-    tables: dict[Variable, Table]  # the values that each variable takes
+    tables: dict[Variable, Table]  # each variable's possible `values`, and how they are computed from its inputs
     labels: list[str]  # the label for each value of the output variable
 
 
@@ -79,11 +83,11 @@ def _label_names(values: list[Any]) -> list[str]:
 
 
 class _Evaluation:
-    """The state of an evaluation, as a table with a row for each combination of values that can occur.
+    """The state of an evaluation. A *row* is a combination of the variables' values that can occur at one position.
 
     Attributes:
-        tables: The values of each variable that has been evaluated.
-        columns: For each variable that is still needed, the index of its value [row].
+        tables: For each variable that has been evaluated, its possible values.
+        columns: For each variable that is still needed, the index [row] of its value among those.
         build_dag: Given a letter for each row, builds the DAG whose edges output those letters.
         looking_ahead: The names of the heads that can select later positions.
     """
@@ -100,7 +104,7 @@ class _Evaluation:
     def settle(self) -> LayeredDag:
         """Apply every lookup whose inputs are known, drop unneeded variables, and return the minimal DAG.
 
-        A lookup is a function of one or two variables at the same position.
+        Equal rows are merged, and the DAG's letters are the indices of the rows that remain.
         """
         for variable in self.program.variables:
             ready = variable not in self.tables and all(source in self.tables for source in variable.inputs)
@@ -112,7 +116,7 @@ class _Evaluation:
         letter, first = number_rows(np.column_stack(list(live.values())))
         self.columns = {variable: column[first] for variable, column in live.items()}
         dag = self.build_dag(letter)
-        if dag.length < self.length:
+        if dag.length < self.length:  # building it ran out of memory
             raise self.too_large(dag.length)
         return dag.minimal()
 
@@ -132,7 +136,8 @@ class _Evaluation:
     def record(self, variable: Variable, case: IntArray, value_of: Callable[[int], Any]) -> list[int]:
         """Set `variable` to `value_of(case[row])` in each row, and return the index of each case's value.
 
-        Cases are numbered in the order of the first words on which they occur, so an error names the first such word.
+        A *case* is a distinct input to the variable. Cases are numbered in the order of the first words on which they
+        occur, so an error names the first word on which the variable is undefined.
         """
         index_of: dict[Any, int] = {}
         results = []
@@ -153,7 +158,7 @@ class _Evaluation:
         """Evaluate a head. Each new row is an old row with one summary (see `_summary_rule`) that its query can get."""
         keys, queries, *values = variable.inputs
         key, query = self.columns[keys], self.columns[queries]
-        selects = variable.selects(self.tables[keys].values, self.tables[queries].values)
+        selects = variable.selects(self.tables[keys].values, self.tables[queries].values)  # [query, key]
         selected_keys = np.packbits(selects, axis=1, bitorder="little")[query[dag.letter]]
         # Both are bit sets of keys: those that an edge's query selects, and those that can still occur after the edge.
         if (selected_keys & future_marks(dag, key)[dag.target]).any():
@@ -166,7 +171,8 @@ class _Evaluation:
             np.zeros((len(query_classes.first), entries.shape[1])),
         )
         value = self.columns[values[0]] if values else np.zeros_like(key)
-        # Summaries are integers, so comparing all their columns within 0.25 merges only equal ones.
+        # `Head` is the head as lookup tables. Its last two arguments are the number of columns on which summaries are
+        # compared, and a tolerance. Summaries are integers, so 0.25 merges only equal ones.
         head = Head(query_classes.number[query], key, value, score, entries, start, fold, entries.shape[1], 0.25)
         # Find every summary that each query can get. Each of the `reads` is an old row and an index into `summaries`.
         query_states = track_queries(dag, head, MEMORY, MAX_TABLE)
@@ -179,7 +185,7 @@ class _Evaluation:
         summaries = query_states.summaries[query_states.reads[first, 1]].astype(np.int64).tolist()
         results = self.record(variable, case, lambda number: decode(*summaries[number]))
         self.tables[variable].selects = selects
-        if variable.kind is not Kind.WIDTH:
+        if variable.kind is not Kind.WIDTH:  # record an Aggregate's value where it selects nothing, if that occurs
             self.tables[variable].default = next((r for r, row in zip(results, summaries) if not row[0]), None)
 
     def too_large(self, reached: int) -> LimitError:

@@ -2,7 +2,8 @@
 
 These are automata on infinite words, pushdown and procedural automata, Turing machines, Markov decision processes,
 stochastic Mealy machines, and automata with guards (conditions) on their edges. Each is refused with a message that
-names it. A `Drawing` is a parsed DOT graph, and its *moves* are the edges that stand for transitions.
+names it. A `Drawing` is a parsed DOT graph, and its *moves* are the edges that stand for transitions. The patterns
+follow the drawings of the automata-learning libraries AALpy and LearnLib, among others.
 """
 
 import re
@@ -69,8 +70,9 @@ def _check_no_calls(moves: Sequence[Edge], labels: Sequence[str]) -> None:
 def _check_no_probabilities(moves: Sequence[Edge], labels: Sequence[str]) -> None:
     """Raise on a Markov decision process or a stochastic Mealy machine.
 
-    AALpy labels their edges `input:probability` and `input/output:probability`. If all labels end in numbers that
-    are not probabilities, this only warns.
+    AALpy labels their edges `input:probability` and `input/output:probability`. If every label ends in a number, the
+    numbers are summed for each state and input. They count as probabilities if every sum lies between 0 and about 1,
+    and either some label has a decimal point or every sum reaches 1. Otherwise this only warns.
     """
     sums: dict[tuple[object, str], float] = defaultdict(float)
     for edge, label in zip(moves, labels):
@@ -99,6 +101,7 @@ def _check_no_guards(drawing: Drawing, inputs: Sequence[str]) -> None:
         if BIT_COLUMNS.fullmatch(text) and "X" in text and (is_mona or "\n" in text):
             raise Error(f"the moves read columns of bits, as MONA draws them; {ONLY_PLAIN}")
     guards = [text for text in inputs if CONNECTIVE.search(text)]
+    # An input such as `!p` may be a plain symbol. It is a guard in MONA's output, or beside the input `true` or `p`.
     guards += [text for text in negated if is_mona or constants or text[1:].strip() in known]
     if guards := guards + constants * is_mona:
         raise Error(f'"{guards[0]}" is a guard, a formula over propositions; {ONLY_PLAIN}')

@@ -2,8 +2,8 @@
 
 The labels are stored in a minimal layered DAG, an acyclic transducer with one layer of nodes for each position. A
 transition goes to the node `dag.target[node, symbol]`, and writes the *letter* `dag.letter[node, symbol]`: here, the
-index of the label of the word read so far. Comparisons walk a product construction layer by layer, so they never list
-the words.
+index of the label of the word read so far. `dag.rewritten(new)` replaces each letter i by `new[i]`. Comparisons walk a
+product construction layer by layer, so they never list the words.
 """
 
 from __future__ import annotations
@@ -41,7 +41,8 @@ class Comparison:
     counterexample: Word | None  # a shortest one
     shares: list[float | None]  # [length] the fraction of live, labelled words that agree; None if there are none
     differing: frozenset[int]  # the lengths at which any word differs, even if the share rounds to 1.0
-    by_label: dict[int, dict[str, float]]  # if asked for, the rates by length and label, from the first difference on
+    # If asked for, the shares by length and by the automaton's label, from the first length with a difference on.
+    by_label: dict[int, dict[str, float]]
 
     @property
     def exact_length(self) -> int:
@@ -54,7 +55,7 @@ class Behaviour:
     """The label of every word up to a length, as a layered DAG."""
 
     alphabet: tuple[str, ...]
-    names: tuple[str, ...]  # the name of each label, in the order of the model's outputs
+    names: tuple[str, ...]  # the name of each label, in the order of the model's logits
     dag: LayeredDag  # minimal; its letters are indices into `names`
     empty: int | None  # the index of the empty word's label, if it has one
 
@@ -79,7 +80,7 @@ class Behaviour:
         return Behaviour(self.alphabet, tuple(names), self.dag.rewritten(number).minimal(), empty)
 
     def trimmed(self) -> Behaviour:
-        """Drop the labels that never occur. If the empty word has no label, label 0 is kept as its default."""
+        """Drop the labels that never occur. If the empty word has no label, label 0 is kept to stand in for one."""
         used = np.bincount(np.append(self.dag.letter, self.empty or 0), minlength=len(self.names)) > 0
         number = ints(used.cumsum() - 1)
         names = tuple(self.names[label] for label in used.nonzero()[0])
@@ -102,7 +103,7 @@ class Behaviour:
         return True
 
     def pruned(self, allows: BoolArray) -> Behaviour:
-        """Redirect forbidden transitions to a sink labelled `dead`.
+        """Redirect forbidden transitions to a sink, whose label is `DEAD`.
 
         `allows` [label, symbol] says which symbols may follow a word with that label.
         """
@@ -125,6 +126,7 @@ class Behaviour:
 
     def label_prefixes(self, words: IntArray) -> LabelledWords:
         """Look up the label of every prefix of the words [word, position]."""
+        # `labels` [word, length + 1] holds indices into `names`, or NO_LABEL for an empty word that has none.
         labels = np.full((len(words), words.shape[1] + 1), NO_LABEL if self.empty is None else self.empty, np.int32)
         node = np.zeros(len(words), np.int32)
         for position, symbols in enumerate(words.T, 1):
@@ -142,6 +144,7 @@ class Behaviour:
         """
         automaton = reordered(automaton, self.alphabet)
         delta, expected = ints(automaton.delta), label_numbers(automaton.labels, self.names)
+        # A state is `live` if it is not an absorbing state labelled `sink` or None, and `scored` if also labelled.
         live, scored, symbols = live_states(automaton, sink), scored_states(automaton, sink), len(self.alphabet)
         agrees = self.empty is None or automaton.labels[automaton.start] in (None, self.names[self.empty])
         shares: list[float | None] = [float(agrees)]
@@ -149,8 +152,8 @@ class Behaviour:
         differing = set() if agrees else {0}
         label_shares = {} if agrees or not by_label else {0: {str(automaton.labels[automaton.start]): 0.0}}
         node, state, weight = np.zeros(1, np.int32), ints([automaton.start]), np.ones(1)
-        # Each entry of those arrays is a node of the product, and `weight` its fraction of the live words.
-        entries: list[IntArray] = []  # [layer][pair] the first transition into that pair of a node and a state
+        # A node of the product is a pair `node[i]`, `state[i]`, and `weight[i]` is its fraction of the live words.
+        entries: list[IntArray] = []  # [layer][pair] the first transition into that pair, to trace a word back
         for length in range(1, self.length + 1):
             state, weight = delta[state].ravel(), np.repeat(weight, symbols)
             wrong = (self.dag.letter[node].ravel() != expected[state]) & (expected[state] != NO_LABEL)

@@ -1,11 +1,12 @@
 """The reference backend: the plain forward pass in torch, on the CPU or a GPU.
 
-A *backend* computes a model's logits on words. In float64, this one defines the model's labels, unless the code that
-the model came with can be run. Many continuations of one prefix share a single pass through tree attention: their
-tokens lie side by side, and a mask lets each see only its ancestors.
+A *backend* computes a model's logits on words. This one's float64 logits are taken as the model's true ones, unless the
+code that the model came with can be run. Many continuations of one prefix share a single pass through tree attention:
+their tokens lie side by side, and a mask lets each see only its ancestors.
 
-The *task* says which tokens stand for a word (a prompt, one token for each symbol, and a suffix), and where the logits
-are read. The `suffixes` of a `SuffixTrie` are another thing: the continuations of a prefix.
+The *task* says which *outputs* (entries of the logit vector) matter. Its `encoding`, also available as `tokens`, writes
+a word as a fixed `prompt`, one token for each symbol, and fixed *closing tokens* (`suffix`). It also says at which
+token the logits are read. The `suffixes` of a `SuffixTrie` are another thing: the continuations of a prefix.
 """
 
 from __future__ import annotations
@@ -32,13 +33,13 @@ from cachestate.util.arrays import IntArray
 class TreeAttention:
     """New tokens that form a tree, laid side by side so that one pass through the blocks serves them all.
 
-    The first tokens are the *nodes*. After them comes, for each node, a copy of the task's suffix: the closing tokens
-    that follow every word.
+    The first tokens are the tree's *nodes*. After them come the `suffix_length` closing tokens, with a copy of each for
+    every node.
     """
 
     depth: Tensor  # [token] its position, counted from the end of the cache
     sees: Tensor  # [token, token] the attention mask: each token sees itself and its ancestors
-    answers: Tensor  # [node] the token at which that node's label is read
+    answers: Tensor  # [node] the token at which that node's logits are read
 
     @staticmethod
     def of(parents: Sequence[int], suffix_length: int, device: torch.device) -> TreeAttention:
@@ -69,7 +70,7 @@ def _trie_attention(suffixes: SuffixTrie, closing_tokens: int, device: torch.dev
 
 @dataclass(frozen=True)
 class _Cached:
-    """The state of a batch of words that can be continued from their key-value cache."""
+    """A backend's `State` (what it keeps about a batch of words) in the form of their key-value cache."""
 
     cache: Cache | None  # None if there are no tokens yet
     logits: Tensor  # [word, output]
@@ -137,7 +138,7 @@ class ReferenceBackend(WholeWordBackend):
     def run_words(self, words: Words) -> Tensor:
         encoding = self.task.tokens
         tokens = torch.cat([self.prompted(words), self.tensor(encoding.suffix).expand(len(words), -1)], 1)
-        if not tokens.shape[1]:
+        if not tokens.shape[1]:  # with no tokens there is nothing to run, so the logits are placeholders
             return torch.zeros(len(words), len(self.task.outputs), dtype=self.network.dtype, device=self.device)
         return self.network.pooled_logits(tokens, encoding.read_at, encoding.pad_token)
 
@@ -167,6 +168,8 @@ class ReferenceBackend(WholeWordBackend):
         if not self.has_cache:
             return super().trie_cost(length, levels)
         cost, before = self.cost, self.task.encoding.prefix_token_count(length)
+        # `levels` has the number of trie nodes at each depth. A row is one prefix with its trie, `work` is in units of
+        # about one multiplication, and `floats` is the memory that a row needs.
         new = int(sum(levels)) * (1 + len(self.task.tokens.suffix))
         work = cost.row_work(length, before) + cost.row_work(new, before + new)
         floats = max(cost.row_floats(length, before), cost.row_floats(new, before + new))

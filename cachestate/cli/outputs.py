@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cachestate.result import Result
 
 INPUT_ARGUMENTS = "model", "models", "source", "expect", "config", "words"  # those that may name a file to read
+# Files beside a model that may be read with it. Weights count only if the model is given as a folder, config or script.
 COMPANION_PATTERNS = "*config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "meta.pkl", "*.index.json"
 WEIGHT_PATTERNS = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt"
 Output = tuple[str, Callable[[str], None]]  # a path, and the function that writes to it
@@ -91,9 +92,10 @@ def write_each(outputs: Sequence[Output], text: str = "") -> None:
 def check_results(arguments: Namespace) -> None:
     """Raise if --out, --report, --plot or --certificate asks for an unsupported format or an unusable path."""
     for path in arguments.out:
-        writer_for(path, getattr(arguments, "fit", None) == "hidden")  # that fit gives a weighted automaton
+        # This raises if the path's format cannot hold the machine, which with --fit hidden is a weighted automaton.
+        writer_for(path, getattr(arguments, "fit", None) == "hidden")
     if arguments.plot:
-        check_kind(arguments.plot)
+        check_kind(arguments.plot)  # raises unless a plot can be written in that file format
     if arguments.certificate and getattr(arguments, "labels", None) == "distribution":
         raise Error("a certificate needs --labels argmax or support")
     check_outputs(arguments, *arguments.out, arguments.report, arguments.plot, arguments.certificate)
@@ -104,7 +106,8 @@ def write_results(result: "Result", arguments: Namespace, text: str) -> None:
     from cachestate.result import run_of
 
     outputs: list[Output] = []
-    if (machine := run_of(result).learned.machine) is not None:
+    if (machine := run_of(result).learned.machine) is not None:  # the automaton that was extracted
+        # `layout` says how the states are arranged, if the file is a picture.
         outputs += [(path, partial(write_automaton, machine, layout=arguments.layout)) for path in arguments.out]
     elif arguments.out:
         warn(f"no machine was found, so {' and '.join(arguments.out)} will not be written")

@@ -1,8 +1,9 @@
-"""Scatter plots of belief states for the HTML page.
+"""Scatter plots of belief states for the HTML page that explains a model.
 
 A *belief* is the vector of state weights that a weighted automaton holds after a prefix. There are three plots: the
-true beliefs, a linear probe's predictions from the model, and the same from an untrained model (the "twin"). A prefix's
-colour encodes its true belief, and so is the same in all three.
+true beliefs ("machine"), a linear probe's predictions of them from the transformer's activations ("model"), and the
+same from an untrained transformer ("twin"). Each dot is a prefix. Its colour encodes its true belief, and so is the
+same in all three.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from cachestate.interpret.beliefs import BeliefGeometry
 from cachestate.util.arrays import FloatArray
 
 MAX_DOTS = 12_000  # in each of the three plots
-SHADES = 7  # for each of red, green and blue; kept low because each colour is one element of the page
+SHADES = 7  # levels of each of red, green and blue; few, since the page needs one element for each distinct colour
 DARKEST, BRIGHTEST = 40, 225  # out of 255, so that every dot is visible on both white and black
 TRIANGLE = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])  # the corners of the probability simplex over three states
 

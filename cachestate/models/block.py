@@ -24,7 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_pytorch_tanh": _gelu_tanh,
     "silu": F.silu,
 }
-HEAD_ACTIVATIONS = ACTIVATIONS | {"tanh": torch.tanh}
+HEAD_ACTIVATIONS = ACTIVATIONS | {"tanh": torch.tanh}  # for the hidden layer of a classifier on top of the blocks
 
 # On a GPU, torch's norms give each row a whole thread block. For many narrow rows, elementwise operations are faster.
 NARROW_WIDTH, MANY_ROWS = 64, 100_000
@@ -106,21 +106,22 @@ def affine(weights: Mapping[str, Tensor], name: str) -> Affine:
 class Block:
     """One transformer block: attention and an MLP, each with a norm and a residual connection.
 
-    A block without an MLP has one with no neurons.
+    A block without an MLP is stored as having an MLP with no neurons. With `config.post_norm`, each norm follows its
+    residual addition. With `config.parallel_attn_mlp`, the MLP reads the block's input, as attention does.
     """
 
     config: Config
     heads: int
-    kv_heads: int
+    kv_heads: int  # the number of key and value heads, which groups of query heads may share
     norm1: Norm
     query: Affine
     key: Affine
     value: Affine
-    out: Affine
+    out: Affine  # W_O
     norm2: Norm
-    up: Affine
-    gate: Affine | None
-    down: Affine
+    up: Affine  # from the residual stream to the MLP's neurons
+    gate: Affine | None  # in a gated MLP, the map whose activation multiplies `up`
+    down: Affine  # from the neurons back to the residual stream
     window: int | None = None  # the size of a sliding attention window, including the query's position
 
     @staticmethod
@@ -136,8 +137,11 @@ class Block:
         if config.post_norm and not has_mlp:
             norm2 = NO_NORM
         up, down = affine(weights, "mlp.W_in"), affine(weights, "mlp.W_out")
-        if gate:  # as in TransformerLens, b_in is added after the gate's product; b_up is added before it
+        if gate:
+            # As in TransformerLens, b_in is added after the product with the gate, so it is folded into the bias of
+            # `down`. A bias that is added before that product is named b_up.
             up, down = Affine(up.weight, weights.get("mlp.b_up", 0 * up.bias)), Affine(down.weight, down(up.bias))
+        # `local_blocks` lists the blocks that have a sliding window; None means all.
         window = config.window_size if config.local_blocks is None or number in config.local_blocks else None
         return Block(config, len(queries), len(keys), norm1, query, key, value, out, norm2, up, gate, down, window)
 
@@ -148,7 +152,7 @@ class Block:
 
     @property
     def slopes(self) -> Tensor:
-        """The ALiBi slopes [head]: head h lowers a score by 2^(-8 h / heads) per position from query to key."""
+        """The ALiBi slopes [head]: head h = 1, 2, ... lowers a score by 2^(-8 h / heads) per position of distance."""
         weight = self.query.weight
         return 2 ** (-8 * torch.arange(1, self.heads + 1, dtype=weight.dtype, device=weight.device) / self.heads)
 
@@ -212,7 +216,7 @@ class Block:
         return self.down(activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x))
 
     def finish(self, x: Tensor, read: Tensor) -> Tensor:
-        """Return the block's output, given its input `x` and the result of `attend`."""
+        """Return the block's output, given its input `x` and the heads' outputs `read` from `attend`."""
         return self.after_heads(x, self.out(read))
 
     def after_heads(self, x: Tensor, written: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ Copied = TypeVar("Copied")
 
 
 def deep_copy(original: Copied) -> Copied:
-    """Return a deep copy in which functions that are attributes of a module refer to the copied layers.
+    """Return a deep copy in which functions stored as attributes of an `nn.Module` refer to the copied layers.
 
     `copy.deepcopy` alone would leave a lambda, such as minGPT's `mlpf`, calling the layers of the original.
     """

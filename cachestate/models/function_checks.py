@@ -2,6 +2,9 @@
 
 The trials find its output shape, its float type, its longest input and whether it is causal. They also check that it is
 deterministic and treats the words of a batch independently. Logits are compared up to a tolerance for rounding.
+
+A `Caller` wraps the function so that it takes numpy ids and returns a tensor. It raises `UserCodeError` if the function
+fails. An *output* is a token or class that has a logit, and its *spread* is the range of that logit over the inputs.
 """
 
 from __future__ import annotations
@@ -22,9 +25,9 @@ from cachestate.util.errors import Error
 TRIAL_ROWS = 7  # the batch size of a trial; it differs from the lengths, so that the two axes cannot be confused
 MAX_TRIAL_TOKENS = 512  # the most tokens in a trial; a function that accepts this many is assumed to have no limit
 TRIAL_LOGITS = 2**23  # the logits in the causality trial: 64 MB in float64, and 24 tokens a row for 50,000 outputs
-SPREAD_TOLERANCE = 1e-4  # a fraction of a logit's spread (its range); reordered float32 sums differ by far less
+SPREAD_TOLERANCE = 1e-4  # a fraction of an output's spread; reordered float32 sums differ by far less
 TOLERANCE_EPSILONS = 8  # reordered sums in half precision differ by fewer machine epsilons than this
-MAX_SPREAD = 30.0  # odds of exp(30) are certainty, so a wider spread comes from a mask and says nothing about rounding
+MAX_SPREAD = 30.0  # odds of exp(30) are certainty, so a wider spread comes from masking and not from real logits
 BATCH_TOLERANCE_FACTOR = 10  # the rest of a batch may change a logit by this many times the tolerance for rounding
 MASKED = 1e4  # a logit beyond this masks an impossible output, and says nothing about the size of the others
 SHAPES = "[batch, position, output] or [batch, output]"
@@ -49,8 +52,9 @@ def clamp_logits(logits: Tensor) -> Tensor:
 def rounding_tolerance(logits: Tensor, dtype: torch.dtype) -> Tensor:
     """Estimate how far two computations of these logits [..., output] in that type may differ, entry by entry.
 
-    The error inside a model grows with a logit's spread, which is its range over the inputs. Only the error of the last
-    sum grows with its magnitude. So a large constant logit does not widen the tolerance of the other outputs.
+    The tolerance has two terms. One, for the error inside the model, is proportional to the output's spread, or to the
+    median spread if that is greater. The other, for the model's final sum, is proportional to the logit's magnitude. So
+    a large constant logit does not widen the tolerance of the other outputs.
     """
     logits, epsilon = clamp_logits(logits), machine_epsilon(dtype)
     lowest, highest = logits.reshape(-1, logits.shape[-1]).aminmax(dim=0)
@@ -108,20 +112,23 @@ class CheckedFunction:
 
     caller: Caller
     is_pooled: bool
-    outputs: int
+    outputs: int  # the number of logits in one prediction
     dtype: torch.dtype  # the least precise float type among its parameters, its linear maps and its logits
 
     @staticmethod
     def of(caller: Caller, layout: TokenLayout, positions: int) -> CheckedFunction:
-        """Probe the function on short words, and raise an `Error` if it has a bad shape or fails a check."""
+        """Probe the function on short words, and raise an `Error` if it has a bad shape or fails a check.
+
+        `positions` is the most tokens that the function may be given.
+        """
         rng = np.random.default_rng(0)
         longest = max(min(layout.longest_word(positions), 4), 1)
         ids, shorter = (layout.draw(TRIAL_ROWS, length, rng) for length in (longest, max(longest - 1, 1)))
         logits = caller(ids)
-        with OperationLog() as operations:
+        with OperationLog() as operations:  # records the float types in which torch computes linear maps
             other = caller(shorter)
         dtype = coarsest([logits.dtype, *caller.weight_types, *operations.linear_types])
-        function = CheckedFunction(caller, *_output_layout(ids, logits, shorter, other), dtype)
+        function = CheckedFunction(caller, *_output_shape(ids, logits, shorter, other), dtype)
         function.check_is_a_function(ids)
         return function
 
@@ -154,7 +161,8 @@ class CheckedFunction:
     def limit(self, layout: TokenLayout, wanted: int) -> int | None:
         """Return the most tokens that the function accepts, found by bisection, if that is fewer than `wanted`.
 
-        Return None if it accepts `wanted` tokens, if those leave no room for a symbol, or if it is not on the CPU.
+        Return None if it accepts `wanted` tokens, if the prompt and the suffix alone take that many, or if the function
+        does not run on the CPU.
         """
         rng = np.random.default_rng(0)
 
@@ -192,7 +200,7 @@ class CheckedFunction:
         )
 
 
-def _output_layout(ids: np.ndarray, logits: Tensor, other_ids: np.ndarray, other: Tensor) -> tuple[bool, int]:
+def _output_shape(ids: np.ndarray, logits: Tensor, other_ids: np.ndarray, other: Tensor) -> tuple[bool, int]:
     """Return whether the function is pooled, and its number of outputs, from two calls with different lengths.
 
     An axis of positions changes with the length of the input, and an axis of outputs does not.

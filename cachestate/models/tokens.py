@@ -40,19 +40,25 @@ def start_token(names: Sequence[str]) -> int | None:
 
 
 def is_padded(rows: int, names: int) -> bool:
-    """Return whether an embedding with that many rows looks like one for that many names, rounded up."""
+    """Return whether an embedding matrix of `rows` rows could be a vocabulary of `names` tokens, plus padding."""
     return rows % 8 == 0 and max(rows - MAX_PADDING, 0) < names < rows
 
 
 def with_roles(config: Config, names: Sequence[str]) -> Config:
     """Return the config with its prompt, suffix and special tokens corrected by the newly given token names.
 
-    The prompt and the suffix are the fixed tokens before and after every input. The ids that a checkpoint gives for its
-    prompt and special tokens may be a library's unchanged defaults. They are taken to be so if one is outside the
-    vocabulary, or if some have ordinary names and either another token is named like a start token or those names are
-    all single digits, lower-case letters or parentheses. Then they are dropped, and the start token is found by name.
+    `names` has a name for each token id. The prompt and the suffix are the fixed tokens before and after every input,
+    and special tokens are those that are not input symbols by default.
 
-    A classifier that answers at its first token and has no prompt gets [CLS] and [SEP], if those are among the names.
+    The ids that a checkpoint gives for its prompt and special tokens may be a library's unchanged defaults. Then they
+    are dropped, and the start token is found by name. That is done in any of three cases:
+
+    - One of the ids is outside the vocabulary.
+    - Some of the ids have ordinary names (not `is_marker`), and another token is named like a start token.
+    - Some of the ids have ordinary names, and each such name is a single digit, lower-case letter or parenthesis.
+
+    A classifier that is read at its first token and has no prompt gets [CLS] as its prompt and [SEP] as its suffix, if
+    those are among the names.
     """
     marked = [*(config.prompt or ()), *(config.special or ())]
     plain = [names[token] for token in marked if token < len(names) and not is_marker(names[token])]

@@ -3,7 +3,8 @@
 A source is "zoo:NAME" (a built-in example), "regex:PATTERN", a file, one of cachestate's machines, or an object of
 another library. A *process* gives the next symbol's probabilities. It is a weighted automaton (`Weighted`), or an
 `Automaton` with *emissions*, those probabilities for each label. A weighted automaton's *belief machine* is the
-deterministic automaton whose states are the reachable distributions over its hidden states.
+deterministic automaton whose states are the reachable distributions over its hidden states. A *label* is a state's
+output, such as "accept". RASP is a language for writing transformers as programs, and Tracr is its compiler.
 """
 
 import os
@@ -25,7 +26,8 @@ from cachestate.util.errors import Error
 from cachestate.util.files import errors_prefixed_with
 from cachestate.util.scripts import run_script
 
-DEFAULT_LENGTH = 32  # symbols; the default limit on words when compiling, or making a RASP program an automaton
+# The default maximum word length, when a source is compiled to a transformer or a RASP program becomes an automaton.
+DEFAULT_LENGTH = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,7 @@ class RaspSource:
 
 
 def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton | Weighted | RaspSource:
-    """Load a source as whichever kind of machine it describes. `alphabet` is for a regex or a RASP program."""
+    """Load a source as the machine or the program that it describes. `alphabet` is for a regex or a RASP program."""
     if isinstance(source, Automaton | Weighted | RaspSource):
         return source
     if type(source).__module__.startswith("tracr."):
@@ -59,7 +61,7 @@ def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton
 
 
 def _for_users(machine: Moore | WeightedAutomaton) -> Automaton | Weighted:
-    """Convert an internal machine to its public class."""
+    """Convert a machine to its public class: a `Moore` to `Automaton`, and a `WeightedAutomaton` to `Weighted`."""
     return as_automaton(machine) if isinstance(machine, Moore) else as_weighted(machine)
 
 
@@ -79,8 +81,8 @@ def load_process(source: Any) -> Weighted:
     """Load a stochastic process as a weighted automaton.
 
     Args:
-        source: "zoo:NAME", a process's file (weighted JSON, DOT, or PAutomaC's format), a `Weighted`, an `Automaton`
-            with emissions, or an AALpy `MarkovChain`.
+        source: "zoo:NAME", a process's file (weighted JSON, DOT, or the PAutomaC competition's format), a `Weighted`,
+            an `Automaton` with emissions, or an AALpy `MarkovChain`.
 
     Returns:
         The process, with one transition matrix for each symbol.
@@ -113,8 +115,9 @@ def load_automaton(
         max_length: For a RASP program, the length up to which the automaton must agree with it.
 
     Returns:
-        The automaton. For a RASP program it is the smallest that agrees with it up to `max_length`. For a weighted
-        automaton it is the belief machine, whose states are the reachable distributions over hidden states.
+        For a RASP program, the smallest automaton that agrees with the program up to `max_length`. For a weighted
+        automaton, its belief machine, whose states are the reachable distributions over hidden states. Otherwise the
+        automaton that the source describes.
 
     Raises:
         Error: If the source cannot be read, or is not a finite automaton.

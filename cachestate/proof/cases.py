@@ -2,12 +2,13 @@
 
 Such a proof shows, by abstract interpretation with branch and bound, that a model's logits give an automaton's labels.
 `Conditions` states each label as inequalities on the logits. The *task* writes a word as a prompt, one token for each
-symbol and a suffix, and the *backend* runs the model on it.
+symbol and a suffix, and says which *outputs* (entries of the logit vector) count. The *backend* runs the model.
 
 A *case* is a set of live words (words that have not entered the rejecting sink) with one length, one last token and the
 same conditions. Before that token, each word is in one of the case's *stages*: an automaton state, combined with the
-number of suffix tokens read. The `Trellis` is the layered DAG of those stages. Branch and bound splits a case into
-subsets, called *regions*.
+number of suffix tokens read, as state + states * tokens read. The `Trellis` is the layered DAG of those stages, with
+one layer for each position. Each of its edges reads a *letter*: a symbol's index, or the alphabet's size for any token
+of the prompt or the suffix. Branch and bound splits a case into subsets, called *regions*.
 """
 
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ class Case:
     """A set of words that is the root of one branch-and-bound tree."""
 
     length: int
-    letter: int  # the last token's symbol index, or the alphabet's size for a token of the suffix
+    letter: int  # of the last token
     stages: tuple[int, ...]  # the trellis stages from which the last token is read
 
 
@@ -41,8 +42,9 @@ def can_bound(backend: Backend) -> TypeGuard[ReferenceBackend]:
     """Return whether a proof by bounds supports this model and task.
 
     A causal model may have any number of blocks, and is read at its last token. A bidirectional model must have one
-    block, and may also be read at the prompt's first token. The last token must not be padding, the labels must be
-    expressible as conditions, and there may be at most `MAX_OUTPUTS` outputs.
+    block, and may also be read at the prompt's first token. Every block must have attention heads, a last token that is
+    read must not be padding, the labels must be expressible as conditions, and there may be at most `MAX_OUTPUTS`
+    outputs.
     """
     if not isinstance(backend, ReferenceBackend) or not has_conditions(backend.task):
         return False
@@ -62,12 +64,13 @@ def can_bound(backend: Backend) -> TypeGuard[ReferenceBackend]:
 def cases_of(task: Task, conditions: Conditions, trellis: Trellis, length: int) -> list[Case]:
     """Return the fewest cases that cover the live words of that length, except for words that have no conditions."""
     position, states = task.encoding.token_count(length) - 1, len(conditions.signs)
+    # Edges are sorted by position, and `before` counts the earlier ones. These are the edges that read the last token.
     edges = trellis.edges[trellis.edges.before(position) : trellis.edges.before(position + 1)]
     suffix_read, state = np.divmod(trellis.stage[edges.target], states)
     groups: dict[tuple[int, bytes], list[int]] = {}
     for edge in np.flatnonzero(suffix_read == len(task.tokens.suffix)).tolist():
         signs = conditions.signs[state[edge]]  # [output] 1 if its logit must be high, -1 if low, and 0 if it is free
-        # A label that is the top logit demands nothing unless another logit must be lower.
+        # With `Argmax`, the label is the top output, which demands nothing unless some other logit must be lower.
         if (signs < 0).any() if isinstance(task.readout, Argmax) else signs.any():
             key = int(edges.letter[edge]), signs.tobytes()
             groups.setdefault(key, []).append(int(trellis.stage[edges.source[edge]]))
@@ -81,7 +84,11 @@ def final_states(task: Task, conditions: Conditions, cases: Sequence[Case]) -> n
 
 
 def root_regions(tables: Tables, cases: Sequence[Case], root: np.ndarray, node: np.ndarray) -> Regions:
-    """Return the root region of each case whose index is in `root`, at the nodes `node` of the trees of splits."""
+    """Return the unsplit region of each case whose index is in `root`.
+
+    `node` has each one's node in the search trees of branch and bound. `tables` holds the bounds on each block's keys
+    and values, and supplies the task and the trellis.
+    """
     task, trellis, chosen = tables.backend.task, tables.base_trellis, [cases[number] for number in root]
     stages = np.zeros((len(chosen), trellis.stages), bool)
     for row, case in zip(stages, chosen):
@@ -90,4 +97,5 @@ def root_regions(tables: Tables, cases: Sequence[Case], root: np.ndarray, node: 
     letter = np.array([case.letter for case in chosen])
     token = np.array([*task.tokens.symbols, *task.tokens.suffix[-1:]])[letter]
     allowed = np.ones((len(chosen), trellis.positions, trellis.letters), bool)
+    # No letter is excluded yet. `tables.heads` has an entry for each block, and `like` is a template for new tensors.
     return Regions.roots(root, node, position, token, letter, stages, allowed, len(tables.heads), tables.like)

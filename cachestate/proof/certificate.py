@@ -3,9 +3,14 @@
 A certificate claims that a model agrees with an automaton on all words up to a length. A stored one may come from
 anyone, so every field is validated.
 
-Its *task* holds that length, the tokens that stand for a word, and the *readout*, which turns logits into a label. That
-label is the top output ("argmax"), or the set of outputs with a positive logit ("set"). With "support" it is such a set
-too, or the outputs above a threshold of probability, and a symbol outside the set leads to the rejecting sink.
+Its *task* holds that length, and the tokens that stand for a word: a fixed prompt, one token for each symbol, and a
+fixed suffix. `read_at` says at which token the logits are read, skipping any `pad_token`, and the *outputs* are the
+entries of the logit vector that are used. The task's *readout* turns them into a label, in one of three ways:
+
+- "argmax": the label is the top output.
+- "set": it is the set of outputs with a positive logit.
+- "support": it is that same set or, given a `threshold`, the set of outputs with a higher probability. The set says
+  which symbols may come next, and any other symbol leads to the automaton's rejecting sink.
 """
 
 from collections.abc import Mapping
@@ -31,20 +36,21 @@ KEYS = (
     "model_hash", "automaton", "symbols", "prompt", "suffix", "outputs", "labels", "threshold", "empty_word",
     "length", "margins", "method",
 )  # fmt: skip
-HINT_KEYS = {1: ("cases",), 2: stored_hints.KEYS}  # by version. Version 1's are not read; see migration.py.
+# The keys that hold the `hints`, by format version. Version 1's must be present, but are not read; see migration.py.
+HINT_KEYS = {1: ("cases",), 2: stored_hints.KEYS}
 
 
 @dataclass(frozen=True)
 class Certificate:
     """The claim that the model gives the automaton's label on every word of the task, with at least these margins."""
 
-    model_hash: str
-    unnamed_hash: str | None  # the hash before `with_vocab` named the model's tokens, if it did
+    model_hash: str  # identifies the model that the claim is about
+    unnamed_hash: str | None  # if the user gave names to the model's tokens, its hash without those names
     task: Task
     automaton: Moore
-    margins: tuple[float, ...]  # [length] lower bounds on the gap to another label
-    method: str
-    hints: Hints  # the axes and splits that steer the check of the method "bounds"; empty for the others
+    margins: tuple[float, ...]  # [length] lower bounds on the gap in logits to any other label
+    method: str  # one of `METHODS`
+    hints: Hints  # for the method "bounds", the choices with which to repeat its branch and bound; otherwise empty
 
 
 def to_dict(certificate: Certificate) -> dict[str, Any]:
@@ -64,9 +70,10 @@ def to_dict(certificate: Certificate) -> dict[str, Any]:
         "outputs": dict(zip(task.outputs, task.output_ids)),
         # A `Support` readout gives sets, and `prunes` says whether they forbid symbols.
         "labels": ("support" if readout.prunes else "set") if isinstance(readout, Support) else "argmax",
+        # `unscored` outputs are left out of every label.
         **({"unscored": sorted(readout.unscored)} if isinstance(readout, Support) and readout.unscored else {}),
         "threshold": readout.threshold if isinstance(readout, Support) else None,
-        "empty_word": task.has_empty,
+        "empty_word": task.has_empty,  # whether the model gives the empty word a label
         "length": task.max_length,
         "margins": certificate.margins,
         "method": certificate.method,
@@ -134,7 +141,6 @@ def _task(data: Mapping[str, Any], automaton: Moore) -> Task:
     threshold = None if data["threshold"] is None else fields.number(data["threshold"], "threshold")
     labels = fields.one_of(("argmax", "support", "set"), data["labels"], "labels")
     support = labels == "support"
-    # Unscored outputs are left out of every label.
     listed = fields.items(data.get("unscored", []), "unscored")
     unscored = frozenset(fields.exactly(str, name, "an unscored output") for name in listed)
     if unscored and not (support and unscored <= set(outputs) - set(automaton.alphabet)):

@@ -1,10 +1,13 @@
 """The conditions that a model's logits must meet in order to agree with an automaton.
 
-The task's *readout* is its rule from logits to labels. A `Signed` one can turn each state's label back into
-inequalities on the logits, and the *margin* is the slack of the tightest. If labels say which symbols may come next,
-any other symbol leads to a rejecting *sink*, and a word is *live* if it has not entered that. If the logits meet the
-conditions of the state reached on every live word of up to `length` symbols, then model and automaton give the same
-label to *every* word of up to `length` symbols that the automaton labels, live or not.
+The *task* says how the model is read: which *outputs* (entries of the logit vector) count, and by which rule, the
+*readout*, they become a label. A `Signed` readout can turn each state's label back into inequalities on the logits. The
+*margin* is the amount by which the tightest inequality holds.
+
+If labels say which symbols may come next, any other symbol leads to a rejecting *sink*. A word is *live* if it has not
+entered the sink. Suppose that on every live word of up to `length` symbols, the logits meet the conditions of the state
+that the word reaches. Then model and automaton agree on all words of up to that length that the automaton labels, live
+or not.
 """
 
 from dataclasses import dataclass
@@ -27,10 +30,10 @@ class Conditions:
     """The inequalities on the logits for each state of an automaton, with the automaton's transitions."""
 
     readout: Signed
-    moves: Moves
+    moves: Moves  # the transitions `delta`, the `start` state, and which states are `live`
     signs: FloatArray  # [state, output] +1 where the output must be high, -1 where low, and 0 where it is free
-    # the greatest length, up to the task's, at which some logits could give all the automaton's labels; -1 if there is
-    # none
+    # The word length, at most the task's maximum, up to which some model could agree with the automaton: each label is
+    # one that logits can give, and exactly the symbols that it forbids lead to the sink. It may be -1.
     length: int
     # The margin that a proof must exceed: one for all lengths, or [length]. The default is what rounding might close.
     least_margin: float | FloatArray = NEAR_TIE
@@ -45,7 +48,10 @@ class Conditions:
         return self.readout.margins(logits, torch.from_numpy(self.signs[states]).to(logits))
 
     def inequalities(self, state: int) -> FloatArray:
-        """Return rows [inequality, output] whose product with the logits must be positive, for a linear readout."""
+        """Return rows [inequality, output] whose product with the logits must be positive.
+
+        The readout must compare logits, and not probabilities with a threshold, which is not linear.
+        """
         return self.readout.inequalities(self.signs[state])
 
 
@@ -65,6 +71,7 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
     is_undefined = ~live_states(automaton, None)  # no word from there on has a label
     moves = Moves(ints(automaton.delta), automaton.start, ~is_sink & ~is_undefined)
 
+    # `readout.signs` gives None for a label that no logits produce.
     by_label = {label: readout.signs(label) for label in set(automaton.labels) if label is not None}
     signs = np.zeros((automaton.states, len(task.outputs)))
     possible = np.ones(automaton.states, bool)  # [state] whether a model could give its label
@@ -74,7 +81,7 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
         elif label is not None:
             possible[state] = is_sink[state]
 
-    allows = task.allows([label or "" for label in automaton.labels])
+    allows = task.allows([label or "" for label in automaton.labels])  # [state, symbol] whether it may come next
     if task.sink is not None:
         # Nothing is expected of a state without a label, but the model's label there still decides what may come next.
         columns = [task.outputs.index(symbol) for symbol in task.alphabet]
@@ -84,6 +91,7 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
 
     # [state, symbol] whether the move enters the sink exactly if the state's label forbids the symbol
     follows = (allows != is_sink[moves.delta]) | is_undefined[moves.delta]
+    # If the model gives the empty word no label (not `has_empty`), nothing can forbid the first symbol.
     first = follows[automaton.start] if task.has_empty else ~is_sink[moves.delta[automaton.start]]
     if not moves.live[automaton.start] or (task.has_empty and not possible[automaton.start]):
         return Conditions(readout, moves, signs, -1)
@@ -93,8 +101,8 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
 def _possible_length(moves: Moves, possible: BoolArray, follows: BoolArray, first: BoolArray, length: int) -> int:
     """Return the length up to which every word ends in a `possible` state, by a move marked in `follows`.
 
-    `first` [symbol] replaces `follows` [state, symbol] for the first move. An automaton that was fitted to words of up
-    to `length` symbols may have arbitrary moves where none of them goes, so those must not count against it.
+    `first` [symbol] replaces `follows` [state, symbol] for the first move. Only moves that words of up to `length`
+    symbols take are examined, since an automaton that was fitted to those words may be arbitrary elsewhere.
     """
     seen = np.zeros(len(moves.delta), bool)
     targets, is_consistent = moves.delta[moves.start], first

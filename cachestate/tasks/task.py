@@ -1,11 +1,12 @@
 """The `Task`: everything that turns a model into a function from words to labels.
 
-The *readout* is the rule that turns logits into a label: the top output, a set of outputs (`Support`), or the nearest
-cluster of output distributions (`Distribution`). The *scope* is the range of word lengths that a claim is about.
+An *output* is a token or class for which the model gives a logit. The *readout* is the rule that turns logits into a
+label. The label is the top output, or the set of outputs that are high enough (`Support`), or the name of the nearest
+of some known next-symbol distributions (`Distribution`). The *scope* is the range of word lengths that are examined.
 
 When labels say which symbols may come next (the readout `prunes`), a word that goes on with any other symbol enters the
-*sink*: a rejecting state that it never leaves. When `accept` is set, each label has two forms. The readout gives a set
-of outputs, and the user sees only "accept" or "reject".
+*sink*: a rejecting state, labelled `DEAD`, that it never leaves. When `Task.accept` is set, each label has two forms.
+The readout gives a set of outputs, and the user sees only "accept" or "reject".
 """
 
 from collections.abc import Iterable, Sequence
@@ -45,7 +46,7 @@ class Task:
 
     @property
     def tokens(self) -> SymbolEncoding:
-        """The encoding, for code that works on the weights and so needs one token for each symbol."""
+        """The encoding, asserted to have one token for each symbol, as code that analyses the weights requires."""
         assert isinstance(self.encoding, SymbolEncoding)
         return self.encoding
 
@@ -72,7 +73,7 @@ class Task:
 
     @property
     def sink(self) -> str | None:
-        """The label of a word in which some prefix's label forbids the next symbol; None if labels forbid nothing."""
+        """The sink's label, or None if labels forbid no symbols and so there is no sink."""
         return DEAD if isinstance(self.readout, Distribution | Support) and self.readout.prunes else None
 
     @property
@@ -100,7 +101,7 @@ class Task:
         A state's set has the symbols that can still lead to acceptance, and the output `self.accept` if the state
         accepts. A state from which no word is accepted gets the sink's label.
         """
-        live, labels = coreachable_states(dfa, REJECT), []
+        live, labels = coreachable_states(dfa, REJECT), []  # [state] whether it can reach a label other than REJECT
         for state, row in enumerate(dfa.delta):
             members = {self.accept} if dfa.labels[state] == ACCEPT else set()
             members |= {symbol for symbol, target in zip(self.alphabet, row) if live[target]}
@@ -110,10 +111,10 @@ class Task:
         return replace(dfa, labels=labels)
 
     def restricted_to(self, automaton: Automaton) -> "Task":
-        """Return the same task, except that outputs which the automaton's labels never name are left out of labels.
+        """Return a task whose readout ignores the outputs that no label of the automaton contains (`unscored`).
 
-        The alphabet's symbols are always kept. The task is returned unchanged if `accept` is set, or if its labels are
-        not sets of next symbols.
+        The alphabet's symbols are never ignored. The task is returned unchanged if `accept` is set, or if its labels
+        are not sets of next symbols.
         """
         if self.accept is not None or not isinstance(self.readout, Support) or not self.readout.prunes:
             return self

@@ -33,7 +33,7 @@ def as_flags(message: str) -> str:
     """Rewrite the keyword arguments in a message as command-line flags.
 
     Messages write an argument in backticks with an equals sign, such as `max_length=` or `objective="next"`. These
-    become the flags of the same names, followed by the value if there is one.
+    become `--max-length` and `--objective next`. The value True is dropped, since such a flag is a switch.
     """
 
     def flag(match: re.Match[str]) -> str:

@@ -1,7 +1,9 @@
 """Strategies for writing an automaton in RASP as a parallel prefix scan over its transition monoid.
 
-Each returns a RASP program that gives `outputs[label]` for the label of each prefix of up to `length` symbols. Words of
-N symbols take about log2 N blocks, each with the monoid's multiplication table in its MLP.
+RASP is a language whose programs Tracr compiles to transformers. Each strategy returns a program that works on words of
+up to `length` symbols. At each position it gives `outputs[label]`, the index of the logit for the label of the state
+that the automaton has reached. Words of N symbols take about log2 N transformer blocks, each with the monoid's
+multiplication table in its MLP.
 """
 
 from collections.abc import Callable, Mapping
@@ -34,7 +36,7 @@ def _scan(
 ) -> rasp.SOp:
     """Build a scan in which, for step = 1, 2, 4, ..., each index multiplies by the product at `source(index, step)`.
 
-    Where that is not a position, the factor is the identity, which is element 0.
+    Where `source` gives None or a negative index, the factor is the identity, which is element 0.
     """
     machine = automaton.minimal()  # its start state is 0
     elements = transition_monoid(machine, MAX_MONOID)
@@ -50,4 +52,5 @@ def _scan(
     for step in (2**power for power in range((length - 1).bit_length())):
         back = rasp.Select(rasp.indices, rasp.indices, lambda key, query, step=step: key == source(query, step))
         product = rasp.SequenceMap(times, rasp.Aggregate(back, product, default=0), product)
+    # An element maps states to states, so its entry 0 is the state that the prefix reaches from the start.
     return rasp.Map(lambda element: output(elements[element][0]), product)

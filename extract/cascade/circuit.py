@@ -27,8 +27,10 @@ from cachestate.util.arrays import BoolArray, Columns, FloatArray
 from cachestate.util.matrix_maxima import Largest, largest
 from cachestate.util.thread_pools import product
 
-MIN_GAIN = 100.0  # so a tolerance of 1 means 0.01 in a coordinate, or less
-RAMP_GAIN = 8.0  # times a neuron's slope, so that no merge reaches across a step function built from steep ReLUs
+MIN_GAIN = 100.0  # of a live coordinate; so a merge tolerance of 1 allows a difference of about 0.01 in it, or less
+# A coordinate that neurons or logits read gets this times their steepest slope along it as its gain. Then no merge
+# joins the two sides of a step function that is built from steep ReLUs.
+RAMP_GAIN = 8.0
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Linear:
     reads: Columns  # [in] those coordinates
     weight: FloatArray  # [in, out]
     bias: FloatArray  # [out]
-    largest: Largest  # the largest absolute weight in each row and column
+    largest: Largest  # the largest absolute weight in each row (`in_row`) and in each column (`in_column`)
 
     @staticmethod
     def of(weight: FloatArray, bias: FloatArray, columns: Columns | None = None) -> "Linear":
@@ -76,17 +78,20 @@ class LiveHead:
     """A live attention head, restricted to the dimensions that it uses."""
 
     block: int
-    number: int
+    number: int  # its index within the block
     query: Linear  # divided by the square root of d_head
     key: Linear  # without its bias, which shifts all of a query's scores equally
     key_bias: FloatArray  # still needed to bound the rounding of the scores
     value: Linear
-    writes: Columns  # [out] coordinates
-    out: FloatArray  # [value, out]
-    query_sketch: Sketch  # in units of attention score times LOG_WEIGHT, which makes one tolerance suit scores too
-    key_sketch: Sketch  # likewise
+    writes: Columns  # [out] the residual coordinates that it writes to
+    out: FloatArray  # [value, out] the output projection, from the dimensions of its values to those coordinates
+    # The next three are sketches of the head's input. The gains for queries and keys are each coordinate's effect on a
+    # score, times the constant LOG_WEIGHT, so that the tolerance for merging vectors suits scores too.
+    query_sketch: Sketch
+    key_sketch: Sketch
     value_sketch: Sketch
-    read_sketch: FloatArray  # [value, direction] the sketch of the attention output, weighted by later readers' gains
+    # [value, direction] the matrix that sketches the head's weighted mean of values, using the gains of `writes`
+    read_sketch: FloatArray
 
 
 @dataclass(frozen=True)
@@ -94,15 +99,15 @@ class LiveMlp:
     """The live neurons of an MLP."""
 
     sketch: Sketch  # its columns are the coordinates that the neurons read
-    neurons: Relu
-    writes: Columns  # [out] coordinates
+    neurons: Relu  # the map x -> relu(x @ up + bias) @ down
+    writes: Columns  # [out] the residual coordinates that they write to
 
 
 @dataclass(frozen=True)
 class SkipBound:
     """A bound on heads or neurons that are skipped because they write only noise to the live coordinates.
 
-    For a residual vector x, they add at most |x| @ gain + offset.
+    For a residual vector x, they add at most |x| @ gain + offset. This `gain` is unrelated to those of sketches.
     """
 
     gain: FloatArray  # [d_model, d_model]
@@ -164,7 +169,11 @@ class _LivenessAnalysis:
         self.directions = self.rng.standard_normal((width, SKETCH_SIZE))
 
     def tracked(self, size: FloatArray) -> Columns:
-        """Return the coordinates where `size` [d_model] is not 0. Without noise, only those that later parts read."""
+        """Return the written coordinates that must be computed, given the largest weight `size` [d_model] into each.
+
+        In a model without noise, they are the live ones with a non-zero weight. With noise, they are all that have a
+        non-zero weight, since later layers may read any of them through noise.
+        """
         return (size if self.noise_level else np.logical_and(size, self.gain)).nonzero()[0]
 
     def denoised(self, weight: FloatArray, axis: int) -> FloatArray:
@@ -173,7 +182,10 @@ class _LivenessAnalysis:
         return size * (size > self.noise_level * size.max(axis, keepdims=True, initial=0)) if self.noise_level else size
 
     def read(self, linear: Linear, gain: FloatArray | float) -> FloatArray:
-        """Mark the coordinates that `linear` reads as live, and return their gains [in] for this reader alone."""
+        """Mark the coordinates that `linear` reads as live, and return their gains [in] for this reader alone.
+
+        Those are `gain`, raised to at least `MIN_GAIN`, or 0 for a coordinate that is read only through noise.
+        """
         gains = np.maximum(MIN_GAIN, gain)
         if self.noise_level:
             gains = gains * self.denoised(linear.weight, 0).any(1)
@@ -184,17 +196,17 @@ class _LivenessAnalysis:
         return Sketch(columns, gain, self.directions)
 
     def restrict(self, writes: FloatArray) -> tuple[Columns, FloatArray]:
-        """Return the tracked coordinates that `writes` [part, d_model] writes to, and those columns of `writes`.
+        """Return the `tracked` coordinates for the output weights `writes` [unit, d_model], and those columns of it.
 
-        A *part* is a neuron, or one dimension of a head.
+        A *unit* is a neuron, or one dimension of a head's values.
         """
         columns = self.tracked(largest(writes).in_column)
         return columns, writes.take(columns, axis=1)
 
     def live_writes(self, columns: Columns, writes: FloatArray, size: FloatArray) -> FloatArray:
-        """Return an array [part] that is positive where a row of `writes` writes more than noise to a live coordinate.
+        """Return an array [unit] that is positive where a row of `writes` writes more than noise to a live coordinate.
 
-        `columns` and `writes` come from `restrict`, and `size` [part] is each row's largest absolute entry.
+        `columns` and `writes` come from `restrict`, and `size` [unit] is each row's largest absolute entry.
         """
         return largest(self.denoised(writes, 1) * (self.gain[columns] > 0)).in_row if self.noise_level else size
 
@@ -283,7 +295,10 @@ class _LivenessAnalysis:
 
 
 def _head_slice(affine: Affine, head: int, heads: int, groups: int) -> tuple[FloatArray, FloatArray]:
-    """Return the weight and bias for query head `head` of `heads`, from a map of `groups` concatenated heads."""
+    """Return the weight and bias for query head `head` of `heads`, from a map of `groups` concatenated heads.
+
+    With fewer groups than heads, as in grouped-query attention, consecutive query heads share one group.
+    """
     weight, bias = _arrays(affine)
     if groups == 1:
         return weight, bias

@@ -5,12 +5,15 @@ the model. `radii.py` turns the records into a bound on the error of the logits,
 `cachestate.interpret.head_formulas` into a description of each head.
 
 - A *row* is a residual vector that occurs on some word. The *prompt* is the fixed tokens before every word.
+- Vectors that are merged form a *class*, and one *representative* replaces them. Fields named `moved` measure the
+  error that this causes. A *column* of a row is one of the residual coordinates that are kept.
 - The words are the paths of a layered DAG. An edge's *letter* is the integer that it outputs, such as a row's class.
 - A *summary* is all that one query gets from a cache: log Z (the log of the softmax denominator) and the mean value.
   *Folding* updates it with one more cache entry.
-- A *per-query state* is a node, a query and a summary. A *read* is a letter with the summary that its query gets.
-- A *sketch* is the weighted random projection by which vectors are compared.
-- A head or neuron is *live* if it can affect the output.
+- A *per-query state* is a node of the DAG, a query, and a summary that this query gets on some word to that node.
+- A *read* is a pair of an edge's letter and a summary that the edge's own query gets. It determines the head's output.
+- A *sketch* is a weighted random projection of a vector. Vectors are merged if their sketches lie within a tolerance.
+- A head or neuron is *live* if it can affect the output. `LiveHead` and `LiveMlp` hold the weights of such parts.
 
 The shape [value] means one entry for each dimension of the head's values.
 """
@@ -28,7 +31,8 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.jit import in_place  # compiles with numba
 from cachestate.util.matrix_maxima import largest
 
-# A summary's columns are log Z, the mean's sketch, and the mean. LOG_WEIGHT scales log Z to suit the merge tolerance.
+# A summary is stored as log Z times LOG_WEIGHT, then the mean's sketch, and from this index on the mean. The factor
+# lets one tolerance serve for comparing both log Z and the sketch.
 MEAN_OFFSET = 1 + SKETCH_SIZE
 
 
@@ -36,7 +40,7 @@ MEAN_OFFSET = 1 + SKETCH_SIZE
 class Merge:
     """A clustering of rows, in which one representative replaces all the rows of its class."""
 
-    kept: Vectors  # [class] the representatives
+    kept: Vectors  # the representatives, with their entries in `values` [class, column]
     prompt: FloatArray  # [position, column] the prompt's residual vectors at this point, which are never merged
     moved: FloatArray  # [column] the largest distance from a row to its representative
 
@@ -58,9 +62,9 @@ class BlockInput:
 class Projection:
     """A head's distinct queries, keys or values."""
 
-    linear: Linear
-    merge: Merge  # of the coordinates that `linear` reads
-    rows: FloatArray  # [class + prompt position, d_head]
+    linear: Linear  # the map from the residual stream
+    merge: Merge  # of the rows, compared only on the coordinates that `linear` uses
+    rows: FloatArray  # [class + prompt position, d_head] the map's outputs on the representatives, then on the prompt
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class FoldErrors:
     In a step, `share` is the new entry's fraction of the total attention weight, and `rest` is 1 - share.
     """
 
-    moved: FloatArray  # [value] the distance from the folded mean to that of the summary it was merged with
+    moved: FloatArray  # [value] the distance from the updated mean to the mean of its representative summary
     log_moved: float  # the same for log Z
     deviation: FloatArray  # [value] share * rest * |value - old mean|
     mixing: float  # share * rest
@@ -90,9 +94,11 @@ class HeadRun:
     max_later_score: float  # the highest log weight that a later position could get; -inf in a causal model
     read_moved: FloatArray  # [value] the largest change in a mean from merging reads
     dag: LayeredDag  # the DAG that the head took as input
-    tables: Head  # each letter's query, key and value, the scores, and each query's summary of the prompt (`start`)
+    # The same head as lookup tables: each letter's query, key and value, the scores, and each query's summary of the
+    # prompt (`start`).
+    tables: Head
     query_states: QueryStates  # with the distinct summaries, and the folding steps between them
-    read_class: IntArray  # [read] its class after merging
+    read_class: IntArray  # [read] the class of its mean value, after similar means are merged
 
     @cached_property
     def folds(self) -> FoldErrors:
@@ -108,13 +114,14 @@ class HeadRun:
 
 @dataclass(frozen=True)
 class HeadProduct:
-    """The product of a head's per-query states, whose nodes are classes of caches that behave alike.
+    """The DAG after a head, which is the product of the head's per-query states over all queries.
 
-    It is built once it is known which reads the later parts of the model can tell apart.
+    Each of its nodes is a *cache class*: a set of key-value caches that behave alike. It is built only after the layers
+    up to the next head have run, which shows which of this head's reads they tell apart.
     """
 
     run: HeadRun
-    letter: IntArray  # [read] its class, as the later parts see it
+    letter: IntArray  # [read] the letter that the new DAG outputs for it
     sizes: list[int]  # [position] the number of cache classes
 
 
@@ -142,10 +149,10 @@ class Outcome:
     merge: Merge  # of the rows that enter the unembedding
     names: tuple[str, ...]  # the labels
     dag: LayeredDag  # its letters are indices into `names`
-    empty: int | None  # the label of the empty word
+    empty: int | None  # the index of the empty word's label, if it has one
     min_margin: float  # the smallest gap in logits between the best label and the next, over the representatives
     widest: float  # the largest distance between merged sketches
-    size: int  # the number of per-query states and cache classes that were built
+    size: int  # the total number of per-query states and cache classes (see `HeadProduct`) that were built
 
 
 Record = BlockInput | HeadRun | HeadProduct | MlpRun | Skipped | Outcome

@@ -4,9 +4,12 @@ The cascade (exact extraction by merging equal key-value caches) merges vectors 
 coordinate. That suits a model in which each variable has its own coordinates. Rotating the residual stream does not
 change what a model computes, so for a rotated model we recover those axes.
 
-A rotation preserves angles, and two sparse vectors are orthogonal unless they share a coordinate. Say that two vectors
-*overlap* if they are not orthogonal. A weight vector that lies along one axis can then be recognised: it overlaps no
-more vectors than any vector that it overlaps does.
+The *vectors* here are the rows or columns of weights that read or write the residual stream. A rotation preserves their
+angles, and two sparse vectors are orthogonal unless they share a coordinate. Say that two vectors *overlap* if they are
+not orthogonal. If v lies along one axis and w overlaps v, then w uses that axis too, and so as a rule overlaps
+everything that v does. A vector is therefore taken as an axis if none that it overlaps has fewer overlaps.
+
+*Noise* means weights that would be 0 but for rounding, as in a sparse model that was rotated and stored in float32.
 """
 
 from dataclasses import dataclass, replace
@@ -18,9 +21,9 @@ from torch import Tensor
 from cachestate.models.block import Affine, Block
 from cachestate.models.network import Network
 
-NOISE_LEVEL = 2.0**-17  # of a vector's largest entry; about 100 times what float32 rounding leaves of a zero
+NOISE_LEVEL = 2.0**-17  # as a share of a vector's largest entry; about 100 times the noise from float32 rounding
 SPARSE = 0.5  # a sparse vector has less than this share of non-zero entries; a dense one has nearly all
-SPARSE_VECTORS = 0.1  # a model is sparse if this share of its vectors is; unused parts may be dense
+SPARSE_VECTORS = 0.1  # a model is sparse if at least this share of its vectors are; unused parts may be dense
 SAMPLED_BLOCKS, SAMPLED_VECTORS = 3, 8  # a rotation makes every vector dense, so a small sample is enough
 ANGLE_SAMPLE = 64  # vectors that are compared pairwise to tell whether any rotation could help
 MIN_ORTHOGONAL = 0.1  # the share of those pairs that must be orthogonal; in a trained model under 1% are
@@ -35,7 +38,7 @@ class Basis:
     """A model expressed in the chosen basis."""
 
     network: Network
-    noise_level: float  # weights below this share of their vector's largest are noise; 0 if there is none
+    noise_level: float  # weights below this share of their vector's largest are noise; 0 if the model has no noise
     is_original: bool  # whether this is the basis that the weights were stored in
 
 
@@ -74,7 +77,8 @@ def _noise_level(network: Network) -> float | None:
     nearly_sparse = (sample > NOISE_LEVEL * sample.max(1, keepdims=True)).mean(1) < SPARSE
     if nearly_sparse.sum() < SPARSE_VECTORS * len(sample):
         return None
-    # Noise makes nearly all sparse vectors dense. It spares only the few that `_axes` took as axes.
+    # With noise, nearly every sparse vector is only `nearly_sparse`. The few that `_axes` took as axes stay exactly
+    # sparse, so the test is on the share of vectors that are affected.
     return NOISE_LEVEL if (nearly_sparse & ~sparse).sum() > SPARSE_VECTORS * nearly_sparse.sum() else 0.0
 
 
@@ -153,7 +157,7 @@ def _rotated(network: Network, axes: Tensor) -> Network:
     assert network.positions is not None
     return replace(
         network,
-        tokens=rotate(network.tokens),
+        tokens=rotate(network.tokens),  # the token embedding
         positions=rotate(network.positions),
         blocks=tuple(map(block, network.blocks)),
         output=reading(network.output),

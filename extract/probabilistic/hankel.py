@@ -1,14 +1,14 @@
 """The Hankel matrix of a language model, its singular value decomposition, and its rank.
 
 The matrix holds the model's probability of each suffix after each prefix. Prefixes are drawn from a corpus that the
-model generated. Suffixes are the leaves of a trie of the corpus's most frequent substrings, so each row is a
-probability distribution.
+model generated. The corpus's most frequent substrings form the inner *nodes* of a trie, each with a child for every
+symbol. The suffixes are that trie's leaves, so each row is a probability distribution.
 
 With rows and columns scaled by the square roots of their marginals, the singular values are the canonical correlations
 between past and future, and the first is 1. A process with r hidden states has at most r that are not 0.
 
 The *backend* runs the model, and *work* is the budget's unit, about one multiplication. `corpus.shortest` is 1 if the
-model predicts nothing after the empty word, and else 0.
+model predicts nothing after the empty word, and else 0. `corpus.length` is the length of the corpus's words.
 """
 
 from __future__ import annotations
@@ -30,10 +30,11 @@ from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.budget import Budget
 from cachestate.util.errors import LimitError
 
-MAX_SIZE, MIN_SIZE = 256, 8  # prefixes, and also trie nodes; a rank of up to half the size can be detected
+# Limits on the *size*: the number of prefixes, and also of trie nodes. A rank of up to half the size can be detected.
+MAX_SIZE, MIN_SIZE = 256, 8
 MAX_ENTRIES = 4_000_000  # in the matrix, whose decomposition then takes seconds
 BYTES_PER_ENTRY = 200  # covers the decomposition's copies, and leaves half of the memory free
-MAX_DEPTH = 12  # symbols in a suffix
+MAX_DEPTH = 12  # the most symbols in a trie node
 # The least ratio of consecutive singular values that marks a rank. Noise, or a rank too high to see, gives less than 2.
 MIN_RATIO = 3.0
 FLOOR = 1e-12  # smaller singular values are rounding errors
@@ -49,12 +50,12 @@ class Spectrum:
     followed by the components of its difference from the mean row along the singular vectors.
     """
 
-    values: FloatArray  # [rank] the singular values, as many as a matrix of this size can estimate
+    values: FloatArray  # [axis] the singular values, as many as a matrix of this size can estimate
     weights: FloatArray  # [prefix] its share of the prefixes that were drawn
     probabilities: FloatArray  # [prefix, symbol] the model's next-symbol probabilities
-    before: FloatArray  # [prefix, rank] the coordinates of each prefix
-    after: FloatArray  # [prefix, symbol, rank] the coordinates of each prefix followed by a symbol
-    first: FloatArray  # [word, rank] the coordinates of the empty word, or of each single symbol if not `has_empty`
+    before: FloatArray  # [prefix, axis] the coordinates of each prefix
+    after: FloatArray  # [prefix, symbol, axis] the coordinates of each prefix followed by a symbol
+    first: FloatArray  # [word, axis] the coordinates of the empty word, or of each single symbol if not `has_empty`
     has_empty: bool  # whether the model makes a prediction after the empty word
 
     def rank(self, tolerance: float) -> int | None:
@@ -86,6 +87,7 @@ def spectrum_of(backend: Backend, corpus: Corpus, budget: Budget, rng: np.random
 
     row_of = {word: number for number, word in enumerate(words)}
     before, after, first = (np.array([row_of[word] for word in group]) for group in (prefixes, extended, starts))
+    # The rows' marginals give half of the weight to the prefixes, and half to their extensions by one symbol.
     shares = np.append(weights, weights[:, None] * probabilities[before]) / 2
     values, coordinates = _decomposed(matrix, np.bincount(np.append(before, after), shares, len(words)))
     reliable = min(len(prefixes), matrix.shape[1]) // 2 + 1  # later values decay only because the matrix is finite
@@ -112,6 +114,7 @@ def _size(backend: Backend, corpus: Corpus, budget: Budget) -> int:
     if MAX_ENTRIES**0.5 / rows < MIN_SIZE:
         max_symbols = int(MAX_ENTRIES**0.5 / MIN_SIZE) - 1
         raise LimitError(f"a rank is sought for at most {max_symbols} symbols; choose them with `alphabet=`")
+    # The work for one node is estimated from a typical trie, with equally many nodes at each depth.
     cost = backend.trie_cost(corpus.length // 2, [MAX_SIZE // MAX_DEPTH] * min(MAX_DEPTH, corpus.length))
     node_work = cost.per_row / (MAX_SIZE // MAX_DEPTH * min(MAX_DEPTH, corpus.length))
     return int(np.clip(min((max(budget.work, 0) / rows / node_work) ** 0.5, by_memory), MIN_SIZE, MAX_SIZE))
@@ -150,6 +153,7 @@ def _rows(
 
     `nodes` are the trie's inner nodes. Next-symbol probabilities below `threshold` are set to 0.
     """
+    # The model is run only on the inner nodes, since a node's next-symbol probabilities cover its children.
     suffixes = SuffixTrie.of(nodes) if nodes else None
     is_leaf = np.ones((len(nodes) + 1, len(backend.task.alphabet)), bool)  # [the word itself and each node, symbol]
     if suffixes:
@@ -186,7 +190,7 @@ def _probabilities_in_trie(
 
 
 def _decomposed(matrix: FloatArray, weights: np.ndarray) -> tuple[FloatArray, FloatArray]:
-    """Return the singular values, and the coordinates [row, value].
+    """Return the singular values, and the coordinates [row, axis].
 
     `weights` [row] are the rows' marginals. The first pair of singular vectors is known (the square roots of the
     marginals), and is removed by subtracting the mean row.

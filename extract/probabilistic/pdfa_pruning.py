@@ -2,7 +2,8 @@
 
 A state's *emissions* are its next-symbol probabilities. Both steps use a sample of prefixes, each with a language
 model's next-symbol probabilities. A prefix's *gap* is the total variation distance between the model's probabilities
-and the emissions of the state that the prefix reaches. An *exception* is a prefix whose gap exceeds the tolerance.
+and the emissions of the state that the prefix reaches. An *exception* is a prefix whose gap exceeds
+`tolerance`, the largest distance that counts as agreement.
 """
 
 from __future__ import annotations
@@ -25,11 +26,13 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 
 MAX_REPLACEMENTS = 4  # the most states that are tried as replacements for each state
-EXCEPTION_GROWTH = 0.02  # pruning may add this share to the exceptions, so a few model errors cannot keep a state
-MIN_GAIN = 0.01  # of the tolerance; a state that lowers the mean gap by more is kept
+# Pruning may raise the number of exceptions by this fraction, so that a state is not kept just to fit a few of the
+# model's errors.
+EXCEPTION_GROWTH = 0.02
+MIN_GAIN = 0.01  # a state is kept if removing it would raise the mean gap by more than this times the tolerance
 WEISZFELD_STEPS = 4
-MIN_GAP = 0.1  # of the tolerance; smaller gaps all get the same weight in Weiszfeld's algorithm
-WORK_PER_PROBABILITY = 600  # multiplications charged per probability in the sample, for each PDFA that is tried
+MIN_GAP = 0.1  # in Weiszfeld's algorithm, gaps below this times the tolerance all get the same weight
+WORK_PER_PROBABILITY = 600  # the budget's charge, in multiplications, per probability in the sample and PDFA tried
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class WeightedSample:
 
     words: IntArray  # [word, position]
     probabilities: FloatArray  # [word, length + 1, symbol]
-    weights: FloatArray  # [word, length + 1] in fitting the emissions; 0 where the probabilities are unknown
+    weights: FloatArray  # [word, length + 1] each prefix's weight in the fit; 0 where the probabilities are unknown
     threshold: float  # a symbol with a lower probability counts as impossible
 
 
@@ -60,7 +63,7 @@ def fit_emissions(
     Symbols that the given emissions rule out stay impossible. `extra_weights` [word, length + 1] multiplies the
     sample's weights.
     """
-    states, count = process_states(pdfa, examples.words), len(pdfa.delta)
+    states, count = process_states(pdfa, examples.words), len(pdfa.delta)  # `states` is [word, length + 1]
     weights = examples.weights * extra_weights
     weights[:, 1:] *= np.logical_and.accumulate(pdfa.emissions[states[:, :-1], examples.words] > 0, axis=1)
     by_symbol = (column * weights for column in np.moveaxis(examples.probabilities, 2, 0))
@@ -88,11 +91,14 @@ def median_emissions(pdfa: Pdfa, examples: WeightedSample, tolerance: float) -> 
 def prune_states(
     pdfa: Pdfa, examples: WeightedSample, tolerance: float, neighbours: Sequence[Sequence[int]], budget: Budget
 ) -> Pdfa:
-    """Greedily remove states, by redirecting all transitions into a state to one of its `neighbours` [state].
+    """Greedily remove states, by redirecting all transitions into a state to a similar state.
 
-    A state is removed if the exceptions stay within `EXCEPTION_GROWTH`, and the cost, which is the rise in the mean
-    gap, is within `MIN_GAIN`. The cheapest removals come first. Costs are updated lazily: a state's cost is recomputed
-    only when it reaches the top of the heap. A removed state stays in the transition table, but is unreachable.
+    `neighbours[state]` lists the states that could replace it, in the order in which they are tried. A removal's *cost*
+    is the rise in the mean gap. The removal is made if its cost is at most `MIN_GAIN` times the tolerance, and the
+    number of exceptions stays within `EXCEPTION_GROWTH` of what it was before any pruning.
+
+    The cheapest removals come first. Costs are updated lazily: a state's cost is recomputed only when it reaches the
+    top of the heap. A removed state stays in the transition table, but is unreachable.
     """
     best = fit_emissions(pdfa, examples, tolerance)
     max_exceptions = best.exceptions * (1 + EXCEPTION_GROWTH)

@@ -18,10 +18,14 @@ from torch import Tensor
 from cachestate.models.block import Affine
 from cachestate.util.vector_code import Code, Floats, Index, Vector, Vectors
 
-EXP_RANGE = 60.0  # exp(-60) is negligible beside 1, yet its products are not subnormal, which would be slow
-ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer, and leaves that in the low bits as an exponent
+# The argument of exp is clamped to plus or minus this. exp(-60) is negligible beside 1, yet large enough that products
+# with it are not subnormal numbers, which would be slow.
+EXP_RANGE = 60.0
+# Adding this to a float32 rounds it to an integer k, and leaves k + 127 in the sum's low bits. `low_bits_as_exponent`
+# shifts those into the exponent field, which gives 2^k.
+ROUNDER = 1.5 * 2**23 + 127
 LN2_HIGH = 355 / 512  # the leading bits of ln 2; so few that its multiples are exact
-EXP_SERIES = [1 / math.factorial(power) for power in range(7)]  # for |r| <= ln(2) / 2, the error is below 1.7e-7
+EXP_SERIES = [1 / math.factorial(power) for power in range(7)]  # of exp(r); within 1.7e-7 for |r| <= ln(2) / 2
 # Abramowitz and Stegun, 7.1.26: erfc(x) = t (a1 + a2 t + ...) exp(-x^2) within 1.5e-7, where t = 1 / (1 + p x).
 ERFC_P, ERFC_SERIES = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 GELU_CUBIC = 0.044715  # the cubic coefficient in the tanh approximation of GELU

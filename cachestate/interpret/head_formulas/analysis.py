@@ -2,15 +2,20 @@
 
 A formula is made of *terms*, such as counts or earlier symbols. A head's formula with its test results is its
 *summary*. If the *cascade* (exact extraction that merges equal key-value caches) found exact classes of caches, the
-formulas are derived from those, and hold on every word. Otherwise they are fitted to sampled words, and the model must
-also beat copies of itself with shuffled weights, in a permutation test. Either way they are tested by resample
-ablation, first one head at a time and then all heads together. That replaces a head's output with its output on another
-prefix with the same position, last symbol and values of the terms. `kept` is the share of labels that are then
-unchanged, and `kept_without` is that share with no terms. An `Intervention` holds the sampled words and runs these
-ablations.
+formulas are derived from those, and hold on every word. Otherwise they are fitted to sampled words. Such formulas count
+only if a permutation test sets the model apart from copies of itself with shuffled weights.
 
-*Work* is the budget's unit, about one multiplication. A *live* word is one that has not entered the rejecting sink,
-whose label is `user_sink`.
+Either way, formulas are tested by resample ablation, first one head at a time and then all heads together. This
+replaces a head's output with its output on another prefix that has the same position, last symbol and values of the
+terms. An `Intervention` holds the sampled words, of which `test_count` are held out, and computes these metrics:
+
+- `kept`: the share of the model's labels that the ablation leaves unchanged.
+- `kept_without`: the same share if only the position and the last symbol are matched.
+- `explained`: the share of the variance in the head's output, at a given position and last symbol, that the terms
+  explain.
+
+*Work* is the budget's unit, about one multiplication. A *live* word is one that has not entered the automaton's
+rejecting sink, whose label is `user_sink`.
 """
 
 from collections.abc import Sequence
@@ -52,7 +57,8 @@ class HeadAnalysis:
     level_sets: dict[str, Any] | None = None  # the automaton's states as rules over the formulas' values
     replaced: dict[str, Any] | None = None  # the resample ablation of all heads at once
     left_out: list[str] = field(default_factory=list)  # a note for each step that was skipped
-    # False if some head's exact classes fit no formula, or only one that merely follows from the head's own input.
+    # `_exact_analysis` sets it to False if some head's classes fit no formula, or only a formula that earlier layers
+    # compute. Only `_is_dominated_by_noise` reads it, and `_finish` does not carry it over.
     is_clean: bool = True
 
     @property
@@ -79,7 +85,8 @@ def analyse_heads(
         automaton: The extracted automaton.
         fits: Whether the model follows that automaton but for rare errors. If not, fitted formulas must meet stricter
             criteria.
-        observations: The extraction's results, whose `merges` is None unless the cascade found exact classes.
+        observations: The model's labels on all words up to `observations.length`. Its `merges` holds the cascade's
+            statistics, and is None unless the cascade found exact classes.
         asked_length: The `max_length` option, if the user gave it.
         schedule: Gives the numbers of words to sample.
         seed: Seeds all sampling.
@@ -151,13 +158,14 @@ def _prepare_intervention(
     return intervention
 
 
-def _finish(intervention: Intervention, summaries: list[Summary], decisions: dict[str, Any]) -> HeadAnalysis:
+def _finish(intervention: Intervention, summaries: list[Summary], state_entries: dict[str, Any]) -> HeadAnalysis:
     """Add the rules for the states, and the ablation of all heads at once, to the summaries.
 
-    `decisions` has the report's entries on which heads determine the state, which only exact formulas can fill.
+    `state_entries` has the report's entries that only exact formulas can fill. "decided_by" says whether the formulas
+    determine the automaton's state, and "pairs" lists the heads that tell each pair of states apart.
     """
     return HeadAnalysis(
-        summaries, decisions | level_sets(intervention, summaries), _ablate_all_heads(intervention, summaries)
+        summaries, state_entries | level_sets(intervention, summaries), _ablate_all_heads(intervention, summaries)
     )
 
 
@@ -166,10 +174,11 @@ def _is_dominated_by_noise(
 ) -> bool:
     """Return whether noise in the weights has spoilt the exact classes, so that formulas should be fitted instead.
 
-    With noise, the classes also reflect differences that no label depends on. Noise that the cascade kept apart shows
-    as heads that have no formula of their own. Noise that it merged shows as heads whose ablation changes no label.
+    With noise, the classes also reflect differences that no label depends on. If the cascade kept such vectors apart,
+    some head has no formula of its own. If it merged them, the largest distance between merged vectors (`widest`)
+    exceeds `NOISE`, and there is a head whose ablation changes no label.
     """
-    # Noise would leave no weight at exactly 0, so a model with such a weight has none.
+    # Noise would leave no weight at exactly 0, so a model with such a weight has no noise.
     if merges is None or any((block.out.weight == 0).any() for block in backend.network.blocks):
         return False
     return not exact.is_clean or (
@@ -180,8 +189,9 @@ def _is_dominated_by_noise(
 def _criteria(intervention: Intervention, fits: bool) -> Criteria:
     """Return the default criteria if the model has a state to explain, and the strict ones otherwise.
 
-    It has one if an automaton of at most `MAX_STATES` states fits, and both that automaton's state and the model's
-    labels depend on more than the position and the last symbol, on at least `STRICT_CRITERIA.min_loss` of the prefixes.
+    That takes three things. An automaton of at most `MAX_STATES` states fits the model. Ablating all heads with no
+    formulas changes the label on enough prefixes. And on enough prefixes, the position and the last symbol do not
+    predict the automaton's state. "Enough" is a share of at least `STRICT_CRITERIA.min_loss`.
     """
     is_small = fits and intervention.automaton.states <= MAX_STATES
     is_used = 1 - intervention.kept(dict.fromkeys(intervention.heads, ())) >= STRICT_CRITERIA.min_loss
@@ -199,6 +209,7 @@ def _marked_as_chance(summary: Summary) -> Summary:
         "a permutation test does not show that the model beats copies of itself with shuffled weights"
     )
     metrics = {key: summary.metrics[key] for key in ("explained", "kept", "kept_without")}
+    # UNNAMED is the kind of summary for a head that has no accepted formula.
     return Summary(summary.head, UNNAMED, None, text, summary.length, metrics=metrics)
 
 
@@ -209,6 +220,7 @@ def _exact_analysis(
     if observations.merges is None or not observations.length:
         return None
     try:
+        # A trace is one head's behaviour on all words, as a transducer over the classes.
         traces = trace_heads(backend, min(observations.length, MAX_LENGTH), observations.merges.tolerance, budget)
     except (BudgetExhausted, NoClusters):
         budget.check_time()
@@ -219,7 +231,7 @@ def _exact_analysis(
     for trace in traces:
         budget.check_time()
         formulas.append(exact_formula(trace))
-    joint = JointTable.of(formulas, automaton)
+    joint = JointTable.of(formulas, automaton)  # which values of the formulas occur together with which states
     # The kind "table" means that no formula fits.
     is_clean = all(formula.kind != "table" and formula.is_computed_by_head for formula in formulas)
     return HeadAnalysis(
@@ -237,7 +249,7 @@ def _with_metrics(intervention: Intervention, summary: Summary) -> Summary:
 def _ablate_all_heads(intervention: Intervention, summaries: Sequence[Summary]) -> dict[str, Any]:
     """Resample all heads at once, both with and without matching their formulas.
 
-    Each head draws its source prefixes independently. For a head without a formula, only the position and the last
+    Each head draws its replacement prefixes independently. For a head without a formula, only the position and the last
     symbol are matched.
     """
     formulas = dict.fromkeys(intervention.heads, ()) | {summary.head: summary.terms for summary in summaries}

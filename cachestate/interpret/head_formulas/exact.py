@@ -1,10 +1,17 @@
 """Find a formula for what a head reads that holds on every word, from the head's exact transducer.
 
 The transducer is a `HeadTrace`: a layered DAG whose transitions each read a symbol and output a *letter*, which stands
-for the head's input and output at that position. Equal vectors are numbered alike, as one *class*, and the trace's
-arrays map each letter to the classes of its input, output, query, key and value. A formula is a small machine too, such
-as a counter of *marked* positions (those that meet some condition). It fits if, on every transition of the product of
-the two, the head's input and the formula's value determine what later blocks see.
+for the head's input and output at that position. `dag.target` and `dag.letter` are [node, symbol], and
+`dag.rewritten(new)` replaces each letter i by `new[i]`. Equal vectors are numbered alike, as one *class*. The trace has
+arrays that map each letter to a class:
+
+- `input_class`, of the residual vector that enters the head, and `query`, `key` and `value`, of its projections.
+- `read_class`, of what the head *reads*: its attention-weighted mean of values.
+- `output_class`, of the head's *output*: the residual vector that later blocks see, after the MLP has run too.
+
+A formula is a small machine too, such as a counter of *marked* positions (those that meet some condition). It *fits*
+if, on every transition of its product with the transducer, the head's input and the formula's value determine the
+head's output.
 
 Coarse formulas are preferred, so a count that is only used modulo 2 is reported as that. Only equality of vectors is
 used, so rotating the residual stream does not change the result.
@@ -25,7 +32,7 @@ from cachestate.interpret.head_formulas.traces import HeadTrace
 from cachestate.util.arrays import IntArray, ints
 
 MAX_MODULUS = 64
-MAX_QUEUES = 256  # the most states for the queue of recent values, which models a head that reads a fixed offset back
+MAX_QUEUES = 256  # the most distinct contents of the queue in `_fetched_values`
 # Maps a formula's old value, the symbol and the letter to its new value.
 Step = Callable[[IntArray, IntArray, IntArray], IntArray]
 
@@ -35,19 +42,21 @@ class ExactFormula:
     """The formula that fits one head."""
 
     trace: HeadTrace
-    kind: str  # "count", "count modulo", "last", "offset", "position", or "table" if no formula fits
-    values: LayeredDag  # a transducer that outputs the formula's value, or else the class of the attention output
+    # "count" or "count modulo" of the marked positions; "last", which recalls the last marked one; "offset" if the head
+    # attends a fixed distance back; "position" if it attends to other fixed positions; or "table" if no formula fits.
+    kind: str
+    values: LayeredDag  # a transducer that outputs the formula's value or, where there is none, the `read_class`
     symbols: tuple[int, ...] | None = None  # the marked symbols; None marks the positions that the head attends to
     number: int = 0  # the modulus, or the offset
-    sources: tuple[tuple[int, int], ...] = ()  # pairs of a position and the position that it attends to
-    is_fetched: bool = False  # whether the values are classes of the value vector that the head copies, or -1 for none
+    sources: tuple[tuple[int, int], ...] = ()  # for "position", pairs of a position and the one that it attends to
+    is_fetched: bool = False  # whether `values` outputs the class of the value vector that the head copies (or -1)
     # False if the head does not distinguish the marked positions, so that the formula fits only because of what is
     # already in the head's input.
     is_computed_by_head: bool = True
 
 
 def exact_formula(trace: HeadTrace) -> ExactFormula:
-    """Return the best formula for a head, or a table of its classes if none fits.
+    """Return the best formula for a head, or one of the kind "table" if none fits.
 
     A purely positional formula ("offset" or "position") comes first. Otherwise one with `is_computed_by_head` is
     preferred, and then the one with the fewest values.
@@ -68,6 +77,7 @@ def _formulas(trace: HeadTrace) -> Iterator[ExactFormula]:
     # A large alphabet has too many subsets, so only single symbols and the whole alphabet are tried.
     sizes = range(1, symbol_count + 1) if symbol_count <= MAX_SUBSETS else (1, symbol_count)
     subsets = [subset for size in sizes for subset in combinations(range(symbol_count), size)]
+    # One more candidate: the symbols that are attended to wherever they occur.
     subsets.append(tuple(np.flatnonzero(attended[trace.dag.letter].all(0)).tolist()))
     # Each entry has the marked symbols and two functions of the symbol `a` and the letter `n`: whether the position is
     # marked, and the value to remember if it is the last marked one.
@@ -80,6 +90,7 @@ def _formulas(trace: HeadTrace) -> Iterator[ExactFormula]:
         is_computed_by_head = _distinguishes(trace, marked)
         dag, letter, counts = _product(trace.dag, lambda old, a, n: old + marked(a, n))  # noqa: B023
         if _determines_output(trace, letter, counts):
+            # A modulus near the largest count would hardly wrap around, and so could fit by accident.
             moduli = range(2, min(MAX_MODULUS, counts.max() * 2 // 3) + 1)
             if modulus := next((k for k in moduli if _determines_output(trace, letter, counts % k)), None):
                 counts = counts % modulus
@@ -139,7 +150,7 @@ def _by_position(trace: HeadTrace) -> ExactFormula | None:
     dag, sources = trace.dag, dict[int, int]()
     written = [np.unique(dag.letter[start:end]) for start, end in zip(dag.first[:-2], dag.first[1:])]
     for position, letters in enumerate(written):
-        rows = trace.attends[np.unique(trace.query[letters])]
+        rows = trace.attends[np.unique(trace.query[letters])]  # [query, key] whether the query attends to the key
         seen = {earlier: rows[:, trace.key[written[earlier]]] for earlier in range(position + 1)}
         seen = {earlier: attends for earlier, attends in seen.items() if attends.any()}
         if len(seen) > 1 or not all(attends.all() for attends in seen.values()):

@@ -1,11 +1,14 @@
 """Describe each automaton state as a *level set* of the heads' formulas: a rule over the values of a few terms.
 
 A *term* is a feature of a prefix, such as a count or an earlier symbol. Prefixes that agree on the chosen terms form a
-*class*, which predicts its most common state. Each attention head has a *summary*, whose `terms` describe what the head
-reads. The search starts from those terms, the position and the last symbol. It greedily drops terms, sums them and
-takes them modulo a period, for as long as they predict the state as well. An `Intervention` supplies sampled words. The
-first `test_count` are held out to measure the accuracy, and terms are chosen on the rest, the *pool*. A prefix is
-*live* if it is outside the automaton's rejecting sink.
+*class*, which predicts its most common state. Each attention head has a *summary*, whose `terms` are the head's
+*formula*: they describe what the head reads. The search starts from those terms, the position and the last symbol
+(`intervention.symbol`). It greedily drops terms, sums them and takes them modulo a period, for as long as the state is
+predicted no worse.
+
+An `Intervention` supplies sampled words, and the automaton's state after each prefix. The first `test_count` words are
+held out to measure the accuracy, and terms are chosen on the rest, the *pool*. A prefix is *live* if it is outside the
+automaton's rejecting sink.
 """
 
 from __future__ import annotations
@@ -27,8 +30,10 @@ from cachestate.interpret.head_formulas.terms import Modulo, Position
 from cachestate.util.arrays import IntArray, ints
 
 POOL_WORDS = 3000  # the most words of the pool that are used
-STARTS = 3  # the search starts from this many of the most predictive formulas, and from all terms together
-MAX_TERMS = 16  # the most terms in that last starting point
+# The first n terms of a head's formula, for any n, are a possible starting point. The search tries this many of the
+# most predictive ones, and also the terms of all heads together.
+STARTS = 3
+MAX_TERMS = 16  # the most terms when those of all heads are taken together
 MAX_LOSS = 0.001  # the accuracy that one simplification may lose
 MAX_TEXT_LENGTH = 50  # characters, split evenly among the terms; a longer term is abbreviated to a capital letter
 MAX_STATES = 64  # the states of a larger automaton are not described
@@ -58,7 +63,7 @@ class StateTable:
         )
 
     def rows(self, terms: Terms) -> np.ndarray:
-        """Return the terms' values [index, 1 + term]. The first column is 0, so that there is always one."""
+        """Return the terms' values [index, 1 + term]. Column 0 is all zeros, in case there are no terms."""
         return np.column_stack([0 * self.states.ravel(), *(self.evaluator(term).ravel() for term in terms)])
 
     def votes(self, terms: Terms) -> tuple[IntArray, np.ndarray]:
@@ -85,7 +90,7 @@ class StateTable:
         A modulus k is offered only if it keeps the score and k + 1 does not, since any large modulus would keep it.
         """
         yield from drop_one(terms)
-        for coarse, next_modulus in reduce_modulo(terms):
+        for coarse, next_modulus in reduce_modulo(terms):  # the terms with one of them modulo k, and modulo k + 1
             if self.score(coarse) >= score - MAX_LOSS and self.score(next_modulus) < score - 2 * MAX_LOSS:
                 yield coarse
         yield from merge_two(terms, lambda term: term.is_number)
@@ -115,6 +120,7 @@ def level_sets(intervention: Intervention, summaries: Sequence[Summary]) -> dict
     starts = sorted(dict.fromkeys(starts), key=lambda terms: -table.score((*terms, *plain)))
     together = tuple(dict.fromkeys(term for terms in starts for term in terms))[:MAX_TERMS]
     options = [table.simplified((*terms, *plain)) for terms in dict.fromkeys([*starts[:STARTS], together])]
+    # Simpler terms are preferred: `size` is the number of nodes in a term's expression tree.
     terms = max(options, key=lambda terms: table.score(terms) - MAX_LOSS * sum(term.size for term in terms))
 
     classes, votes = table.votes(terms)
@@ -124,6 +130,7 @@ def level_sets(intervention: Intervention, summaries: Sequence[Summary]) -> dict
         table.states[:, : intervention.test_count],
     )
     live = intervention.live[:, : intervention.test_count]
+    # `rows` [class, term] has the terms' values for each class that occurs in the pool, with the most common first.
     seen = np.argsort(-votes.sum(1), kind="stable")[: votes.any(1).sum()]
     rows = table.rows(terms)[np.unique(classes, return_index=True)[1][seen], 1:]
     longest = MAX_TEXT_LENGTH / max(len(terms), 1)

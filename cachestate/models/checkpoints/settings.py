@@ -64,14 +64,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def fields_of(thing: Any) -> Mapping[Any, Any]:
-    """Return a dictionary's entries or an object's attributes. A `Record` stands in for an object in a pickle."""
+    """Return a dictionary's entries or an object's attributes. A `Record` stands in for a pickled object."""
     if isinstance(thing, Record):
         return thing.fields
     return thing if isinstance(thing, Mapping) else getattr(thing, "__dict__", {})
 
 
 def qualified_name(thing: Any) -> str:
-    """Return "module.name" for a class or a function, and that of its class for any other object."""
+    """Return "module.name" of a class or a function, or of any other object's class. A `Record` has it as `kind`."""
     if isinstance(thing, Record) or (isinstance(thing, type) and issubclass(thing, Record)):
         return thing.kind
     named = thing if hasattr(thing, "__name__") else type(thing)
@@ -82,6 +82,7 @@ def flattened(config: Any, depth: int = MAX_DEPTH) -> dict[str, Any]:
     """Return the fields of a config, merged with those of the configs that are nested in it."""
     fields = fields_of(config)
     settings = {key: value for key, value in fields.items() if isinstance(key, str) and key not in NESTING_KEYS}
+    # A config that has `normalization_type`, as TransformerLens's does, describes a model whatever else it holds.
     if OPTIMISER_KEYS & set(settings) and "normalization_type" not in settings:
         settings.pop("eps", None)  # this eps is the optimiser's, not a norm's
     if (kind := qualified_name(config)).startswith("transformers.models."):  # model_type is a class attribute
@@ -90,7 +91,7 @@ def flattened(config: Any, depth: int = MAX_DEPTH) -> dict[str, Any]:
 
 
 def nested_settings(fields: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[str, Any]:
-    """Return the merged settings under the `NESTING_KEYS`, skipping modules and state dicts."""
+    """Return the merged settings under the `NESTING_KEYS`, skipping torch modules and state dicts."""
     settings: dict[str, Any] = {}
     for key in NESTING_KEYS if depth else ():
         inner = fields_of(fields.get(key))
@@ -112,7 +113,8 @@ def require_settings(settings: Settings, kind: str, **examples: Any) -> None:
     Args:
         settings: The settings to check.
         kind: The name of the architecture, for the message.
-        **examples: An example value for each required key, for the message. If it is None, the key may be set to None.
+        **examples: An example value for each required key, for the message. A key whose example is None counts as
+            given even if the settings set it to None.
 
     Raises:
         MissingSetting: If any are missing. The message lists them all.
@@ -153,7 +155,7 @@ def count_heads(settings: Settings, kind: str, key: str, width: int) -> int:
 
 
 def common_options(settings: Settings) -> dict[str, Any]:
-    """Return the `Config` entries for options that no tensor shows, and that forks of nanoGPT and the like change."""
+    """Return the `Config` entries for the settings that any architecture may vary: norms, masking and positions."""
     options = {"eps": first_of(settings, EPS_KEYS), "window_size": settings.get("sliding_window")}
     if (norm := first_of(settings, NORM_KEYS)) is not None:
         options["normalization_type"] = NORM_NAMES.get(str(norm).lower().replace("_", ""), norm)

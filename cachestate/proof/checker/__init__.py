@@ -1,10 +1,13 @@
 """Check a certificate against a model. Nothing here imports the code that finds automata or proofs.
 
-The claim is that on every live word (one that has not entered the rejecting sink) of up to `length` symbols, the
-model's logits give the label of the automaton's state, with at least the *margin* (the gap to another label) stated for
-that length. The certificate's *task* says which tokens stand for a word, and how its *readout* turns logits into a
-label. Each of the `METHODS` computes its own lower bounds, and takes from the certificate only hints that cannot make
-them unsound.
+A *certificate* is a saved proof. It claims that on every *live* word (one that has not entered the automaton's
+rejecting sink) of up to `length` symbols, the model's logits give the label of the automaton's state. It also states,
+for each length, a lower bound on the *margin*: the gap in logits to any other label.
+
+The certificate's *task* says which tokens stand for a word, which *outputs* (entries of the logit vector) are read, and
+which rule, the *readout*, turns them into a label. A `Claim` joins the certificate to the model, which its `backend`
+runs. Each of the `METHODS` computes its own bounds on the margins, and raises `Rejected` if they fall short. From the
+certificate it takes only hints, such as where to split sets of words, that cannot make those bounds unsound.
 """
 
 from collections.abc import Callable
@@ -31,8 +34,8 @@ METHODS: dict[str, Callable[[Claim], None]] = {
     "bounds": check_regions,  # replay a branch and bound over sets of words
     "enumeration": check_enumeration,  # run every live word
 }
-SPOT_WORDS = 16  # the most words that get a plain forward pass, whatever the method
-LISTED_OUTPUTS = 20  # a language model has too many to print
+SPOT_WORDS = 16  # the most words that `_check_some_words` runs, before any of the methods
+LISTED_OUTPUTS = 20  # the most outputs that the message names; a language model has too many to print
 
 
 @dataclass(frozen=True)
@@ -74,10 +77,11 @@ def _check_some_words(claim: Claim) -> None:
 
     This covers the empty word, which no method does, and guards against a model whose labels are decided by rounding.
     """
-    moves = claim.conditions.moves
+    moves = claim.conditions.moves  # the automaton's transitions and live states, as arrays
     words = transition_tour(as_automaton(claim.certificate.automaton), claim.length, SPOT_WORDS, seed=0)
     for word in words if len(words) else np.zeros((1, 0), np.int32):
         logits, states = claim.backend.prefix_logits(word[None])[0], moves.states_along(word[None])[0]
+        # `has_empty` says whether the model gives the empty word a label.
         for length in range(0 if claim.backend.task.has_empty else 1, len(states)):
             if moves.live[states[length]]:
                 require_margins(claim, length, logits[length, None], states[length, None])
@@ -93,7 +97,8 @@ def _what_is_proved(certificate: Certificate) -> str:
     outputs = dict(zip(task.outputs[:LISTED_OUTPUTS], task.output_ids))
     kind, unscored = "argmax", ""
     if isinstance(readout := task.readout, Support):
-        # The label is a set of outputs, apart from `unscored` ones. If it `prunes`, other symbols lead to the sink.
+        # The label is the set of outputs with a positive logit, or with a probability above `threshold`, less the
+        # `unscored` ones. If the readout `prunes`, a symbol outside that set leads to the sink.
         kind = "support" if readout.prunes else "the set of positive logits"
         kind += "" if readout.threshold is None else f" above {readout.threshold}"
         unscored = f"; not scored: {sorted(readout.unscored)[:LISTED_OUTPUTS]}" if readout.unscored else ""

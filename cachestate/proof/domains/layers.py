@@ -1,7 +1,9 @@
 """A transformer's layers applied to zonotopes: the attention projections, the MLP and the unembedding.
 
-A `Zonotope` is a batch of sets of vectors. Each set of the residual stream is called a *row*. `widened` adds an
-allowance for rounding to a set, and `mapped` applies an affine map.
+A `Zonotope` is a batch of sets of vectors, and a *row* is one set of residual vectors in the batch. A set is a `centre`
+plus generators, each scaled by a *noise symbol* in [-1, 1]. It has two further radii in each coordinate: `band` for the
+error of approximating non-linear functions, and `slack` for rounding. `outer_radius` bounds all of these together, and
+`magnitude` each coordinate's absolute value. `widened` adds to the slack, and `mapped` applies an affine map.
 """
 
 from dataclasses import dataclass
@@ -21,14 +23,14 @@ ROTATION_ERROR = 1e-12  # relative; exceeds the error from axes that are orthono
 
 @dataclass(frozen=True)
 class Frame:
-    """The coordinate system in which a block's keys and values are boxed.
+    """The coordinate system in which a block's keys and values are bounded by axis-aligned boxes.
 
     Any frame is sound, and one along their principal axes gives tight boxes.
     """
 
     origin: Tensor  # [head, d_head] subtracted from all keys, which does not change the attention
-    keys: Tensor  # [head, d_head, axis] orthonormal
-    values: Tensor
+    keys: Tensor  # [head, d_head, axis] orthonormal axes for the keys and queries
+    values: Tensor  # the same for the values
 
 
 @dataclass(frozen=True)
@@ -46,18 +48,21 @@ class Heads:
 
     @property
     def groups(self) -> int:
-        """The number of equal groups of the dimensions that `out` maps to. Each group is bounded by its own box."""
+        """The number of separate boxes that bound the attention output, each on an equal share of its dimensions."""
         return 1
 
     def to_residual(self, box: Zonotope, cache: Boxes) -> Zonotope:
-        """Return what the heads add to the residual stream, given a set of their outputs under `out`.
+        """Return what the heads add to the residual stream, given the set `box` of their outputs mapped by `out`.
 
         `cache` bounds the keys and values that the heads attended to. Only `SeparateHeads` needs it.
         """
         return box + Zonotope.point(self.block.out.bias.expand_as(box.centre))
 
     def project(self, x: Zonotope, position: Tensor) -> tuple[Zonotope, Zonotope, Zonotope]:
-        """Return queries, keys and values, with a set for each head and row. Queries are divided by sqrt(d_head)."""
+        """Return queries, keys and values, with a set for each head and row. Queries are divided by sqrt(d_head).
+
+        `position` [row] gives each row's position, for rotary embeddings.
+        """
         block, frame, rows = self.block, self.frame, len(position)
         x = x if block.config.post_norm else x.normalised(block.norm1)
         scaled = Affine(block.query.weight / block.d_head**0.5, block.query.bias / block.d_head**0.5)
@@ -118,7 +123,7 @@ class SeparateHeads(Heads):
         """Use the singular vectors of each head's output projection as the axes of its values."""
         out = Heads(block, None).out.nan_to_num(0, 0, 0)
         keys = torch.eye(block.d_head).to(out).expand(block.heads, -1, -1)
-        singular = torch.linalg.svd(out)[0]
+        singular = torch.linalg.svd(out)[0]  # each vector's sign is arbitrary, so its first entry is made non-negative
         return SeparateHeads(
             block, Frame(torch.zeros_like(keys[:, 0]), keys, singular * singular[:, :1].sign().add(0.5).sign())
         )
@@ -176,7 +181,7 @@ def _mlp(block: Block, x: Zonotope) -> Zonotope:
 def logits_of(network: Network, x: Zonotope) -> Zonotope:
     """Return the logits for the last block's output `x`."""
     x = x.normalised(network.norm)
-    if network.head is not None:  # the hidden layer of a classification head
+    if network.head is not None:  # the hidden layer of a classifier on top of the blocks; not an attention head
         x = x.mapped(network.head).activated(str(network.config.head_act_fn))
     return x.mapped(network.output)
 
@@ -190,7 +195,7 @@ def logits_times_length(network: Network, x: Zonotope) -> tuple[Zonotope, Zonoto
     norm, output = network.norm, network.output
     if norm.kind is None or network.head is not None:
         return logits_of(network, x), Zonotope.point(x.centre.new_ones(len(x.centre), 1))
-    x, length = x.fraction(norm)
+    x, length = x.fraction(norm)  # the norm's numerator (x, centred for a LayerNorm) and its divisor n
     scale, shift = scale_and_shift(norm, x.centre)
     no_bias = torch.zeros_like(output.bias)
     by_x = x.mapped(Affine(scale[:, None] * output.weight, no_bias))

@@ -1,11 +1,17 @@
 """One round of a proof search: branch and bound on the unproved cases, with one set of key-value tables.
 
 A *case* is a set of words of one length with the same `Conditions`, the inequalities that the automaton's label demands
-of the logits. The *margin* is how far the logits are from violating them. A case is split into *regions* until the
-margin bound of each exceeds a small *target*, or until it *fails* by needing more regions than the round's `effort`.
+of the logits. The *margin* is how far the logits are from violating them. A case is split into *regions*: subsets of
+its words, with a box around each block's attention output. A region is *proved* once a lower bound on its margin
+exceeds a small *target*, and is *open* until then. A case *fails* if it needs more regions than the round's `effort`,
+or if an open region can be split no further.
 
-The `Tables` bound each block's keys and values on all words. They are filled on demand, by splitting sets of words into
-*pieces* as the `Refiner` chooses. *Work* is a cost, in units of about one multiplication.
+Regions wait on a stack, the `Frontier`. The `Forest` has a tree of splits for each case, in which a region is a `node`.
+A region's `root` is the index of its case. A `PropagatedBatch` is some regions with bounds on their activations.
+
+The `Tables` bound each block's keys and values on all words, and their `resolution` sets how finely. They are filled on
+demand, by splitting sets of words into *pieces* as the `Refiner` chooses. `tables.bounds` propagates regions through
+the model, and `tables.heads` has an entry for each block. *Work* is a cost, in units of about one multiplication.
 """
 
 from __future__ import annotations
@@ -31,11 +37,11 @@ from cachestate.util.budget import Budget
 
 LENGTHS_AHEAD = 6  # lengths that are started together: easy ones share batches, and little is wasted beyond a hard one
 EFFORT_AHEAD = 256  # regions after which a case waits for all shorter ones to be settled
-# From this effort on, a case may exceed it, by using as many regions as the next round's tables would have pieces. That
-# holds only while no case of its length or a shorter one has failed.
+# In a round with at least this `effort`, a case may instead use as many regions as the next round's tables would have
+# pieces, if that is more. That holds only while no case of its length or a shorter one has failed.
 PATIENT_EFFORT = 4096
 FINER_PIECES = 4  # the next round's tables have at least this many times as many pieces
-PROBED = 2  # the most failing regions per batch whose likeliest counterexamples are run
+PROBED = 2  # the most open regions per batch whose likeliest counterexamples are run
 ANY_LENGTH = np.iinfo(int).max
 MAX_DEPTH = 200  # a region this deep has a margin too near the target, or its bounds do not converge
 
@@ -55,9 +61,7 @@ class _BatchResult:
     least: FloatArray  # [region] its margin bound
     open_rows: np.ndarray  # the regions whose bound does not exceed the target
     splits: Sequence[Split | None]  # [open row]; None where no split can help
-    is_loose: (
-        BoolArray  # [open row] whether it is unbounded, or its relaxation has a point that violates the conditions
-    )
+    is_loose: BoolArray  # [open row] whether it has no finite bound, or a point in its boxes violates the conditions
     close_calls: list[CloseCall]
     work: float  # of the words that were run
 
@@ -70,7 +74,7 @@ class RoundSearch:
     ) -> None:
         self.tables, self.refiner, self.conditions, self.cases, self.effort = tables, refiner, conditions, cases, effort
         self.lengths = np.array([case.length for case in cases])
-        self.states = final_states(tables.backend.task, conditions, cases)
+        self.states = final_states(tables.backend.task, conditions, cases)  # [case] an automaton state that it ends in
         self.forest, self.frontier = Forest(), Frontier()
         self.roots = self.forest.add_roots(len(cases))
         self.deferred: dict[int, list[Regions]] = {}  # by case, the regions that wait for shorter cases
@@ -79,9 +83,9 @@ class RoundSearch:
         self.spent = np.zeros(len(cases), np.int64)  # [case] the number of regions bounded
         self.least = np.full(len(cases), np.inf)  # [case] the least margin bound of its proved regions
         self.has_failed = np.zeros(len(cases), bool)
-        # [case] whether some of its latest regions were loose; see `_BatchResult`
+        # [case] whether some of its latest regions were loose (see `_BatchResult`), or could be split no further
         self.is_loose = np.zeros(len(cases), bool)
-        self.is_wanted = np.ones(len(cases), bool)
+        self.is_wanted = np.ones(len(cases), bool)  # [case] the caller sets it to False to drop a case's regions
 
     @property
     def is_proved(self) -> BoolArray:
@@ -134,18 +138,21 @@ class RoundSearch:
         if not len(rows := np.flatnonzero(~(margins.least > targets))):
             return _BatchResult(margins.least, rows, [], np.zeros(0, bool), [], margins.work)
 
-        failing = batch[rows]
-        is_wrong = has_violating_point(bounds, conditions, failing, state[rows], margins.slopes[rows])
-        is_run, close_calls, work = has_few_words(failing), [], margins.work
-        order = np.lexsort((margins.least[rows], ~is_run))
-        for index in order[(is_wrong | is_run)[order]][:PROBED].tolist():
-            region, slopes = failing[index : index + 1], margins.slopes[rows[index]]
-            words = words_of(bounds, region)[1] if is_run[index] else extreme_words(bounds, conditions, region, slopes)
+        # `slopes` is the gradient of a region's margin bound, which shows where in its boxes the margin is lowest. Of a
+        # probed region with few words, all are run; of any other, only those that go furthest down that gradient.
+        still_open = batch[rows]
+        is_wrong = has_violating_point(bounds, conditions, still_open, state[rows], margins.slopes[rows])
+        is_few, close_calls, work = has_few_words(still_open), [], margins.work
+        order = np.lexsort((margins.least[rows], ~is_few))
+        for index in order[(is_wrong | is_few)[order]][:PROBED].tolist():
+            region, slopes = still_open[index : index + 1], margins.slopes[rows[index]]
+            words = words_of(bounds, region)[1] if is_few[index] else extreme_words(bounds, conditions, region, slopes)
             close_calls += self.worst_of(words, state[rows[index]])
             work += bounds.backend.words_work(*words.shape)
         # How much to favour bisecting a box over splitting by a symbol; `by_head` gives each head its own box.
         bisection_factor = splitting.HEAD_BISECTION if self.tables.resolution.by_head else splitting.CASE_BISECTION
-        splits = splitting.choose(bounds, failing, margins.output[rows], is_wrong, bisection_factor)
+        # `margins.output` bounds the last block's output.
+        splits = splitting.choose(bounds, still_open, margins.output[rows], is_wrong, bisection_factor)
         return _BatchResult(margins.least, rows, splits, is_wrong | np.isinf(margins.least[rows]), close_calls, work)
 
     def worst_of(self, words: IntArray, state: int) -> list[CloseCall]:
@@ -187,9 +194,11 @@ class RoundSearch:
             self.deferred.setdefault(case, []).append(children)
 
     def hints(self) -> Round:
-        """Return what a certificate's checker needs in order to replay the cases that are proved."""
+        """Return the splits of the tables and of the proved cases, which are saved so that the proof can be rerun."""
         tables, proved = self.tables, np.flatnonzero(self.is_proved).tolist()
         longest = max((self.cases[case].length for case in proved), default=0)
+        # The words are the paths of a layered DAG, the trellis. Each block after the first has a tree of pieces for
+        # each edge. Only the edges before the last token of the longest proved words are needed.
         edges = tables.trellis.edges.before(tables.backend.task.encoding.token_count(longest) - 1)
         pieces = tuple(tuple(map(tables.forest.tree, roots[:edges].tolist())) for roots in tables.roots)
         return Round(tables.resolution, pieces, tuple((self.cases[case], self.forest.tree(case)) for case in proved))

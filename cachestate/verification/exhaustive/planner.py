@@ -3,13 +3,16 @@
 A word is *live* if it has not entered the automaton's rejecting sink. A *pass* runs all live words up to one length, as
 batches of prefixes that share a trie of suffixes, so memory does not grow with the number of words. A pass that is
 interrupted establishes nothing. So the greatest affordable length is planned first, and passes of geometrically growing
-size lead up to it. Once a word is wrong, the pass continues only to that word's length, and is the last.
+size lead up to it. A word is *wrong* if the model's label differs from the automaton's. Once one is found, the pass
+continues only to that word's length, and is the last.
 
-Costs are in units of *work*, about one multiplication. With several workers, a budget buys `executor.pace` times its
-work. An argument `counts` [length, state] is the number of live words of each length that end in each state.
+Costs are in units of *work*, about one multiplication. The executor's `pace` is its speed-up from having several
+workers, so a budget buys that many times its work. An argument `counts` [length, state] is the number of live words of
+each length that end in each state.
 
-The *backend* computes the model's logits, perhaps in float32. A word is *rechecked*, that is, run again by the model's
-own forward pass, if rounding could matter.
+The *backend* computes the model's logits, perhaps in float32, and `backend.exact` does so in full precision. If
+rounding could matter, a word is *rechecked*: it is run again by the model's own forward pass. The backend's *task* has
+the maximum word length, and the *readout* that turns logits into a label and a margin.
 """
 
 from collections.abc import Iterator
@@ -37,7 +40,7 @@ from cachestate.verification.schedule import DEFAULT_SCHEDULE
 
 GROWTH = 16  # each pass has at least this many times the words of the one before, so few are run twice
 WORK_PER_BATCH, WORK_PER_POSITION = 1.5e7, 1e6  # for comparing a batch, and for enumerating its prefixes
-MIN_WORD_WORK = 10  # no device runs a word for less; lengths too expensive even at this rate are not counted
+MIN_WORD_WORK = 10  # the least work for a word on any device; `counts` stops at lengths too costly even at this rate
 MIN_BATCHES_PER_CORE = 4  # batches for each core; with fewer, some cores would idle while the last batches finish
 MIN_TIMED_SECONDS = 0.2  # a shorter pass does not show the machine's speed
 
@@ -76,7 +79,8 @@ class ExhaustiveTest:
         self.backend, self.automaton, self.moves, self.executor = backend, automaton, moves, executor
         self.max_suffixes = max_suffixes
         self.margins = list(margins)  # [length] the smallest margin, as far as all words agree
-        self.wrong: WrongWords | None = None  # the wrong words of the next length, if any were found
+        # The wrong words of the next length, if any were found: the `first` of them, and their `counts` by end state.
+        self.wrong: WrongWords | None = None
         # The work of comparing one word's logits with its expected label.
         self.word_work = comparator_for(backend.task, automaton.labels, torch.device("cpu")).word_work
         # [length, state] the number of live suffixes of that length from each state
@@ -125,7 +129,7 @@ class ExhaustiveTest:
         return low
 
     def deepest(self, counts: FloatArray, prefix_length: int) -> int:
-        """Return the greatest depth, at least 1, at which the tries after such prefixes fit in `max_suffixes`."""
+        """Return the greatest depth, at least 1, at which every such prefix's trie has at most `max_suffixes` nodes."""
         nodes = self.suffix_counts[1:, counts[prefix_length] > 0].cumsum(0).max(1, initial=0)
         return max(int(np.searchsorted(nodes, self.max_suffixes, "right")), 1)
 
@@ -140,7 +144,7 @@ class ExhaustiveTest:
             if plans and depth > self.deepest(counts, prefix_length):
                 break
             costs = self.costs(counts, prefix_length, depth)
-            if plans and any(cost.is_excessive for cost in costs.values()):
+            if plans and any(cost.is_excessive for cost in costs.values()):  # even the smallest batch is too large
                 break
             work = sum(cost.work(counts[prefix_length, state]) for state, cost in costs.items())
             batches = sum(cost.batches(counts[prefix_length, state]) for state, cost in costs.items())
@@ -189,7 +193,7 @@ class ExhaustiveTest:
         if (seconds := clock.now() - started) > MIN_TIMED_SECONDS:
             self.work_per_second = spent / seconds
         end = plan.length + 1 if findings.wrong is None else len(findings.wrong.first)
-        with self.backend.working():
+        with self.backend.working():  # keeps torch's idle threads from competing with the backend's
             self.margins += [
                 self.margin(findings.closest.get(length), budget) for length in range(self.length + 1, end)
             ]
@@ -207,7 +211,10 @@ class ExhaustiveTest:
     def parts(
         self, plan: _Plan, counts: FloatArray, findings: Findings, works: list[tuple[float, float]]
     ) -> Iterator[list[Batch]]:
-        """Group batches into parts for the executor, and append each part's planned work and overhead to `works`."""
+        """Group batches into *parts*, which go to one worker each, of about `executor.part_work`.
+
+        Each part's planned work is appended to `works`, with its *overhead*: the work outside the model.
+        """
         part, work, overhead = [], 0.0, 0.0
         for batch, cost in self.batches(plan, counts, findings):
             part.append(batch)
@@ -236,9 +243,10 @@ class ExhaustiveTest:
                 first += prefixes
 
     def margin(self, closest: ClosestWord | None, budget: Budget) -> float:
-        """Return the margin of a length's closest word to being wrong, under the model's own forward pass.
+        """Return the margin, under the model's own forward pass, of the word with the smallest margin at its length.
 
-        This also tests the backend's error on a word other than the random ones on which that was measured.
+        `closest.fast_logits` are the backend's logits, or None if the word was rechecked already. The recheck also
+        tests the backend's estimate of its own rounding error, which was measured only on random words.
         """
         if closest is None or closest.fast_logits is None or closest.margin == np.inf:
             return np.inf if closest is None else closest.margin
@@ -257,6 +265,7 @@ class ExhaustiveTest:
         agreeing = totals - np.bincount(label_of, self.wrong.counts)
         shares = {labels[index]: float(agreeing[index] / totals[index]) for index in np.flatnonzero(totals)}
         share = float(agreeing.sum() / totals.sum())
+        # Every word was counted, so there is no sample size (None), and both ends of each interval equal the rate.
         return Agreement(
             length, share, None, share, share, {label: Rate(rate, None, rate, rate) for label, rate in shares.items()}
         )
