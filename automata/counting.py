@@ -1,7 +1,8 @@
 """Counting an automaton's live words, those that never enter its rejecting sink, by dynamic programming.
 
-The counts let callers size a test and decode the n-th word without keeping a list of words. `Moves` is the
-automaton as arrays: the transition table `delta` [state, symbol], `start`, and `live` [state], False for the sink.
+With the counts, a caller can tell what testing every word would cost, and find the n-th word without listing them all.
+`Moves` is the automaton as arrays: its transitions `delta` [state, symbol], `start`, and `live` [state], which is False
+for the sink.
 """
 
 import numpy as np
@@ -15,7 +16,7 @@ MAX_EXACT_COUNT = 2.0**53  # up to here a float64 counts exactly
 def count_by_end_state(moves: Moves, length: int, limit: float = MAX_EXACT_COUNT) -> FloatArray:
     """Count the live words [length + 1, state] of each length that end in each state.
 
-    The table ends early, before the length at which the total number of non-empty live words would exceed `limit`.
+    The result has fewer rows if need be, so that the non-empty words that it counts number at most `limit` in all.
     """
     states, symbols = moves.delta.shape
     rows = [1.0 * (np.arange(states) == moves.start) * moves.live]

@@ -11,7 +11,8 @@ import numpy as np
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.util.jit import compiled, in_place  # decorators that compile with numba
 
-# The measured costs of one transition and one score, as *work*: a run's unit of compute, about one multiplication.
+# The measured costs of trying one transition, and of computing one symbol's score at one position. They are in units of
+# *work*, each about one multiplication.
 WORK_PER_MOVE, WORK_PER_SCORE = 30, 400
 
 
@@ -19,7 +20,8 @@ WORK_PER_MOVE, WORK_PER_SCORE = 30, 400
 class Moves:
     """An automaton's transitions, or *moves*, as arrays.
 
-    A state is *live* unless it is an absorbing state that rules a word out. A live word visits only live states.
+    A state is *live* unless it is a sink whose words are excluded, such as a rejecting one. A live word visits only
+    live states.
     """
 
     delta: IntArray  # [state, symbol]
@@ -41,18 +43,18 @@ class Moves:
         return states
 
     def work(self, rows: int, length: int) -> float:
-        """Estimate the work of `best_words` on so many rows, including that of computing the scores."""
+        """Estimate the work of `best_words` on `rows` problems of that length, and of computing their scores."""
         return rows * length * (WORK_PER_MOVE * self.delta.size + WORK_PER_SCORE * self.delta.shape[1])
 
     def best_words(self, scores: FloatArray, ends: IntArray) -> tuple[IntArray, FloatArray]:
-        """Find for each row the highest-scoring live word that ends in a given state.
+        """Find the highest-scoring live word that ends in a given state, for each row of a batch of such problems.
 
         Args:
             scores: The score [row, position, symbol] of each symbol at each position. A word's score is their sum.
             ends: The live state [row] in which the word must end.
 
         Returns:
-            The words [row, position] and their scores [row]. A score of minus infinity means that there is no word.
+            The words [row, position] and their scores [row]. A score of minus infinity means there is no such word.
         """
         return _best_words(self.delta, self.live, self.start, np.ascontiguousarray(scores, np.float64), ints(ends))
 

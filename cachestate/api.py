@@ -1,9 +1,12 @@
 """The public functions: load, compile or train a model, extract its automaton, and check the answer.
 
 A *source* describes a machine: "zoo:NAME" (a built-in example), "regex:PATTERN", a file, or an object. A *process* is a
-machine that gives the next symbol's probabilities, such as a weighted automaton (`Weighted`). `with_keywords_of` adds
-the fields of a dataclass to a function's signature and docstring: `Options` for an extraction, and `Settings` for
-training.
+machine that gives the next symbol's probabilities, such as a weighted automaton (`Weighted`). A word's *label* is the
+output for it, such as "accept". A run has a *budget* of time and computation, and reports what it established within
+that. A *verdict* says whether the model agrees with one machine.
+
+`with_keywords_of` adds the fields of a dataclass to a function's signature and docstring: `Options` for an extraction,
+and `Settings` for training.
 """
 
 import os
@@ -76,7 +79,7 @@ def load_model(
     """
     loaded = load(model, ModelDescription(vocab, outputs, positions, config))
     if isinstance(loaded, BlackBox):
-        run_trial_calls(loaded)
+        run_trial_calls(loaded)  # on short words, so that a faulty function raises now
     return loaded
 
 
@@ -92,7 +95,7 @@ def compile(
         alphabet: The symbols, for a regular expression or a RASP program.
         max_length: The model is right on every word of up to this many symbols.
         strategy: How an automaton is written in RASP: "count", "layered", "scan", "relay", "window", or "auto" for
-            the one with the fewest weights. docs/method.md describes them.
+            a small model, with a preference for constant depth. docs/method.md describes them.
 
     Returns:
         The compiled model.
@@ -137,7 +140,7 @@ def train(source: Any, *, checkpoint: PathLike | None = None, progress: bool = F
 
 @with_keywords_of(Options)
 def extract(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHEDULE, **options: Any) -> Result:
-    """Find the minimal automaton that a model computes, and how far that answer holds.
+    """Find the minimal automaton that a model computes, and up to which word length that answer holds.
 
     Ctrl-C ends the budget early, and the result is then for the length that was reached.
 
@@ -171,9 +174,9 @@ class Verification:
     """The outcome of `verify`.
 
     Attributes:
-        result: The extraction.
+        result: The extracted automaton and the evidence for it, as from `extract`.
         source: The verdict on the model against the `source` that `verify` was given.
-        expect: The verdict against its `expect`, or None if it was given none.
+        expect: The verdict against the `expect` that `verify` was given, or None if there was none.
     """
 
     result: Result
@@ -182,12 +185,12 @@ class Verification:
 
     @property
     def status(self) -> str:
-        """The worse of the two statuses. From best to worst: "agrees", "unsettled" (neither is known), "differs"."""
+        """The worse of the two statuses. From best to worst: "agrees", "unsettled" (not decided), "differs"."""
         return worst(self.source, self.expect).status
 
     @property
     def ok(self) -> bool:
-        """Whether the model agrees with both on every word of up to `result.max_length` symbols."""
+        """Whether the model agrees with the source and any `expect` on all words up to `result.max_length`."""
         return worst(self.source, self.expect).ok
 
     @property
@@ -213,7 +216,8 @@ def verify(
     Args:
         source: Anything that `compile` takes.
         alphabet: The symbols, for a regular expression or a RASP program.
-        max_length: Consider words of up to this many symbols. The default is 32, or with `model` as for `extract`.
+        max_length: Consider words of up to this many symbols. The default is 32. If `model` is given, the default is
+            that of `extract`.
         strategy: As for `compile`.
         expect: A second specification to verify the model against.
         model: A model to compare with the source. Nothing is then compiled or saved.
@@ -230,6 +234,7 @@ def verify(
         >>> cs.verify("zoo:parity", max_length=8).ok
         True
     """
+    # Only a machine with labels can be compiled, so `load_labelled` turns a weighted automaton into one.
     loaded = (load_labelled if model is None else load_source)(source, alphabet)
     if model is not None and alphabet is not None:
         options["alphabet"] = loaded.alphabet if isinstance(loaded, RaspSource) else list(alphabet)
@@ -239,13 +244,15 @@ def verify(
         with tempfile.TemporaryDirectory() as folder:
             plan.build().save(Path(folder) / "model.pt")
             model = load_model(Path(folder) / "model.pt")
-        # Words with a missing move are normally not compared. A compiled model must give them the sink's label.
+        # `truth` is the machine to compare with. Transitions that its file left undefined lead to an added state,
+        # `missing`, whose words are normally skipped. A compiled model must label those too, so the mark is cleared.
         truth: Any = replace(loaded, missing=None) if isinstance(loaded, Automaton) else plan.truth
     else:
         # A regular expression is kept as text, so that it is read again over the model's alphabet.
         truth = source if isinstance(source, str) and source.startswith("regex:") else loaded
 
     def expected(task: Task) -> list[Expected]:
+        """Load the machines to compare with, once the model's alphabet and kind of labels (`task`) are known."""
         return expected_of(truth, task, validated, source) + expected_of(expect, task, validated)
 
     result = _warn_of_near_tie(result_of(*load_and_run(model, validated, expected, schedule), has_source=True))
@@ -259,7 +266,8 @@ def explain(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
 
     Args:
         model: Anything that `load_model` converts to a `Transformer`.
-        expect: As for `extract`. The counterexample and the rates of agreement that are shown are then about it.
+        expect: As for `extract`. The counterexample and the rates of agreement then compare the model with this
+            machine, and not with the extracted one.
         schedule: As for `extract`.
 
     Returns:
@@ -306,6 +314,7 @@ def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
     model = load(model, ModelDescription())
     if isinstance(model, BlackBox):
         raise weights_needed_error("a certificate", model)
+    # `check_with_live_model` also compares the converted weights' logits with the user's own module's, if there is one.
     if not isinstance(certificate, str | os.PathLike):
         return check_with_live_model(model, certificate)
     with errors_prefixed_with(certificate):
@@ -313,7 +322,7 @@ def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
 
 
 def _warn_of_near_tie(result: Result) -> Result:
-    """Return the result, after a warning if some word's label barely beats the next best."""
+    """Return the result, after a warning if on some word the gap in logits between two labels (the margin) is tiny."""
     if result.near_tie:
         warn(f"two labels are a near tie (margin {result.min_margin:.1e}): other arithmetic may label them otherwise")
     return result

@@ -1,7 +1,9 @@
 """Building heads and neurons with Tracr's `craft` library, as plain matrices over the variables that they use.
 
-We call Tracr on small pieces, because its cost grows much faster than a piece's size. We also choose the softmax
-temperature and the steepness of thresholds for each piece, whereas Tracr's own compiler uses one constant for all.
+A *variable* is an intermediate result of a RASP program, held in the residual stream as a one-hot vector or a number.
+
+We call Tracr on one head or a few neurons at a time, because its cost grows much faster than their number. We also
+choose the softmax temperature and the steepness of thresholds for each call, where Tracr's compiler uses one constant.
 
 Matrices are keyed by the *role* of a variable. `FIRST` and `SECOND` are an MLP's arguments, or a head's keys and
 queries. `VALUE` is a head's values, and `OUT` is the result. `START` is 1 only at the start token. `ONE` is 1 at every
@@ -21,9 +23,9 @@ from tracr.craft.chamber import categorical_attn, categorical_mlp, numerical_mlp
 Matrix = NDArray[np.float64]
 FIRST, SECOND, VALUE, ONE, START, OUT = "first", "second", "value", "one", "start", "out"
 
-# The attention scores of selected positions ("coldness" is Tracr's term for inverse temperature). For a categorical
-# Aggregate (PICK) it is so high that all other weights are exactly 0 in float64. For SelectorWidth and for a numerical
-# Aggregate (MEAN) it is lower, because a key's rounding error times the coldness distorts the weights of the average.
+# "Coldness" is Tracr's term for inverse temperature: the attention score of a selected position. For RASP's categorical
+# Aggregate (PICK) it is so high that all other weights are exactly 0 in float64. For SelectorWidth (WIDTH) and a
+# numerical Aggregate (MEAN) it is lower, because a key's rounding error times the coldness distorts the average.
 PICK_COLDNESS, WIDTH_COLDNESS, MEAN_COLDNESS = 1600.0, 64.0, 100.0
 
 
@@ -31,17 +33,17 @@ PICK_COLDNESS, WIDTH_COLDNESS, MEAN_COLDNESS = 1600.0, 64.0, 100.0
 class Neurons:
     """The input and output weights of a group of ReLU neurons. Biases are weights on `ONE`."""
 
-    reads: dict[str, Matrix]  # role to [dimension, neuron]
-    writes: Matrix  # [neuron, dimension]
+    reads: dict[str, Matrix]  # role to [dimension of that variable, neuron]
+    writes: Matrix  # [neuron, dimension of the result]
 
 
 @dataclass(frozen=True)
 class Attention:
     """The query, key and value weights of one head."""
 
-    queries: dict[str, Matrix]  # role to [dimension, key]
-    keys: dict[str, Matrix]  # role to [dimension, key]
-    values: dict[str, Matrix]  # role to [dimension, dimension written]
+    queries: dict[str, Matrix]  # role to [dimension of that variable, d_head]
+    keys: dict[str, Matrix]  # role to [dimension of that variable, d_head]
+    values: dict[str, Matrix]  # role to [dimension of that variable, dimension of the result]; W_V times W_O
 
 
 def _space(role: str, indices: Iterable[int] = (0,)) -> bases.VectorSpaceWithBasis:
@@ -71,7 +73,10 @@ def _joined(mlps: Sequence[transformers.MLP], sizes: Mapping[str, int]) -> Neuro
 
 
 def lookup(entries: Mapping[tuple[int, ...], int], sizes: Sequence[int], out: int) -> Neurons:
-    """Build a lookup table from one or two one-hot variables of `sizes` to a one-hot variable of size `out`."""
+    """Build a lookup table from one or two one-hot variables of `sizes` to a one-hot variable of size `out`.
+
+    `entries` maps the arguments' hot indices to the result's.
+    """
     if len(sizes) == 1:
         groups: dict[int, list[int]] = defaultdict(list)
         for (index,), result in entries.items():
@@ -94,11 +99,11 @@ def lookup(entries: Mapping[tuple[int, ...], int], sizes: Sequence[int], out: in
                 lambda x, y: bases.BasisDirection(OUT, entries[x.value, y.value]),
                 one_space=_space(ONE),
             )
-            for first, seconds in rows.items()
+            for first, seconds in rows.items()  # 32 entries at a time, to keep each call of Tracr small
             for part in (seconds[start : start + 32] for start in range(0, len(seconds), 32))
         ]
     neurons = _joined(mlps, {**dict(zip((FIRST, SECOND), sizes)), OUT: out})
-    neurons.reads[START] -= 2  # stay off at the start token, where a head may have written its `default`
+    neurons.reads[START] -= 2  # stay off at the start token, where an argument may hold the `default` of `head`
     return neurons
 
 
@@ -126,9 +131,9 @@ def weighted_sum(factors: tuple[float, float]) -> Neurons:
 def discretise(lowest: int, steps: Sequence[tuple[float, float, int, int]], out: int, sign: int) -> Neurons:
     """Build a step function from `sign` times a number to a one-hot variable of size `out`.
 
-    `lowest` is the result below all steps. Each step holds two adjacent numbers and then their two results. It becomes
-    a *ramp*, the difference of two ReLUs, that spans at most a quarter of the gap between the numbers. The slope is a
-    power of two, so that it is exact in float32 too.
+    A step (low, high, below, above) says that the hot index changes from `below` to `above` between the inputs `low`
+    and `high`. `lowest` is the hot index before the first step. Each step becomes a *ramp*, the difference of two
+    ReLUs, that spans at most a quarter of that gap. The slope is a power of two, so that it is exact in float32 too.
     """
 
     def ramp(results: dict[float, int], slope: float) -> transformers.MLP:
@@ -153,8 +158,8 @@ def discretise(lowest: int, steps: Sequence[tuple[float, float, int, int]], out:
 def head(selects: NDArray[np.bool_], coldness: float, values: int | None, default: int | None = None) -> Attention:
     """Build a head that averages a variable of `values` dimensions over the positions that it selects.
 
-    `selects` [query value, key value] is its predicate. If nothing is selected, it writes the one-hot vector of
-    `default`, or zeros. If `values` is None, it instead writes 1 / (number of selected positions + 1).
+    `selects` [query value, key value] is the predicate. If nothing is selected, the head writes the one-hot vector of
+    `default`, or zeros if that is None. If `values` is None, it writes 1 / (number of selected positions + 1) instead.
     """
     rows, out = selects.tolist(), _space(OUT, range(values or 1))
     built = categorical_attn.categorical_attn(

@@ -3,6 +3,10 @@
 Planning gives the model's exact size without building any weights. So a model that is too large is refused early, and
 the *strategies* (ways to write an automaton in RASP) can be compared cheaply. `Plan.build` then builds the weights with
 Tracr.
+
+A *label* is the output for a word, such as "accept". A RASP expression is *lowered* to a flat list of variables, and a
+variable's *table* lists the values that it can take. The heads and neurons that compute the variables are the *parts*,
+and a `Layout` assigns those to blocks and residual dimensions. `layout.size` is the number of weights.
 """
 
 from collections.abc import Sequence
@@ -33,14 +37,15 @@ class Plan:
 
     layout: Layout
     alphabet: tuple[str, ...]
-    outputs: tuple[str, ...]
+    outputs: tuple[str, ...]  # the label that each logit stands for
     truth: Automaton  # what the model must compute on words up to the planned length
     strategy: str | None = None  # None for a RASP program
     rejected_strategies: tuple[str, ...] = ()  # for `auto`: each other strategy's size, or why it does not apply
 
     def build(self) -> Transformer:
         """Build the weights and return the model."""
-        start = self.truth.labels[self.truth.start] if self.strategy else None  # RASP has no output for the empty word
+        # The empty word's label, which the model gives at its start token (id 0). A RASP program has none.
+        start = self.truth.labels[self.truth.start] if self.strategy else None
         weights = assemble(self.layout, None if start is None else self.outputs.index(start))
         tokens = {"vocab": vocabulary(self.alphabet), "alphabet": list(range(1, len(self.alphabet) + 1)), "prompt": [0]}
         return Transformer.from_weights({**tokens, "outputs": self.outputs, "empty_word": start is not None}, weights)
@@ -61,7 +66,11 @@ def program_automaton(expression: Any, alphabet: Sequence[Any], length: int) -> 
 
 
 def _evaluated(expression: Any, alphabet: Sequence[Any], length: int) -> tuple[Program, Semantics]:
-    """Validate the arguments, lower the expression, and evaluate it symbolically."""
+    """Validate the arguments, lower the expression, and evaluate it on all words of up to `length` symbols at once.
+
+    The `Semantics` has every word's label (`behaviour`), the variables' `tables`, and in `labels` the label for each
+    value of the output variable.
+    """
     _check_length(length)
     Automaton(alphabet, [[0] * len(alphabet)], [""])  # raises if the alphabet is invalid
     program = lower(expression, alphabet)
@@ -69,14 +78,15 @@ def _evaluated(expression: Any, alphabet: Sequence[Any], length: int) -> tuple[P
 
 
 def _cover(semantics: Semantics, length: int) -> Automaton:
+    """Return a minimal cover automaton: one with the fewest states that gives the program's labels up to `length`."""
     return Covers(semantics.behaviour).at(length).automaton
 
 
 def plan_automaton(automaton: Automaton, length: int, strategy: str) -> Plan:
     """Plan a model that computes an automaton on words of up to `length` symbols.
 
-    `strategy` is a key of `STRATEGIES`, or "auto" for the smallest model. Raises `Error` if the strategy does not
-    apply, and `LimitError` if the model would be too large.
+    `strategy` is a key of `STRATEGIES`, or "auto" for the strategy in `AUTOMATIC` with the fewest weights, after the
+    penalty `DEPTH_COST`. Raises `Error` if the strategy does not apply, and `LimitError` if the model is too large.
     """
     _check_length(length)
     if strategy != "auto":
@@ -106,7 +116,7 @@ def _planned(automaton: Automaton, length: int, strategy: str) -> Plan:
     outputs = tuple(sorted({label for label in minimal.labels if label is not None}))
     if not outputs:
         raise Error("no state has a label")
-    if automaton.is_partial:  # an unlabelled state may have any output
+    if automaton.is_partial:  # some non-empty words have no label, so any output will do for them
         automaton = replace(automaton, labels=[outputs[0] if label is None else label for label in automaton.labels])
     index_of = {label: number for number, label in enumerate(outputs)}
     program = lower(STRATEGIES[strategy](automaton, index_of, positions), range(len(automaton.alphabet)))

@@ -16,13 +16,14 @@ from cachestate.automata.formats.sketch import Ends, Sketch
 
 ARROWHEAD = 10  # the length of Graphviz's arrowhead
 CHAR_WIDTH, LINE_HEIGHT = 7.5, 17  # approximate, for a font of 14 points
-STATE_GAP = 50  # the space between two states, besides that for labels
-LOOP_REACH, LOOP_ANGLE = 46, 0.45  # how far a loop's control points lie past its state; half its angle in radians
+STATE_GAP = 50  # the space between two states, in addition to the room for an arrow's label
+# How far a self-loop's two inner control points lie past its state, and half of the angle between them, in radians.
+LOOP_REACH, LOOP_ANGLE = 46, 0.45
 OPPOSITE_BEND = 16  # the bend of each of two arrows that join the same states in opposite directions
 DETOURS = 0, 0.08, -0.08, 0.16, -0.16, 0.28, -0.28  # bends to try, as fractions of the distance, to miss other states
 ARCH = 0.28  # the bend, as a fraction of the distance, of an arrow that passes over other states on a line
 MAX_REORDERED_STATES = 40  # with more, improving the order around a circle takes long and gains little
-LABEL_CLEARANCE = 20 + 20j  # if another arrow enters a box this much larger than a label, the label is ambiguous
+LABEL_CLEARANCE = 20 + 20j  # another arrow in a box this much larger than a label could be taken for its owner
 # The curve parameters at which a label may be placed, the best first.
 LABEL_TIMES = np.array([0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8, 0.12, 0.88])
 SAMPLES = np.linspace(0, 1, 200)  # the curve parameters at which an arrow is tested for collisions
@@ -34,7 +35,7 @@ class Arc:
 
     controls: np.ndarray  # [4] the control points of its curve
     tip: complex  # the tip of the arrowhead, which begins where the curve ends
-    text: complex = 0j  # the centre of its label
+    text: complex = 0j  # the centre of the arrow's label
 
 
 def text_size(lines: Sequence[str]) -> complex:
@@ -56,21 +57,21 @@ def on_a_line(sketch: Sketch, gap: float) -> dict[int, complex]:
 def on_a_circle(sketch: Sketch, gap: float) -> dict[int, complex]:
     """Place the states clockwise from the left, in an order that a local search picks to keep the arrows short."""
     order, count = list(sketch.states), len(sketch.states)
-    gap *= max(len(sketch.arrows) / count / 2, 1) ** 0.7  # many chords need room for their text
-    corners = -np.exp(-2j * np.pi * np.arange(count) / count) * gap / (2 * np.sin(np.pi / max(count, 2)))
+    gap *= max(len(sketch.arrows) / count / 2, 1) ** 0.7  # the more arrows, the more room their labels need
+    places = -np.exp(-2j * np.pi * np.arange(count) / count) * gap / (2 * np.sin(np.pi / max(count, 2)))
     ends = np.array(list(sketch.arrows), int).reshape(-1, 2)
 
-    def length(order: list[int]) -> float:
+    def total_length(order: list[int]) -> float:
         positions = np.zeros(max(order) + 1, complex)
-        positions[order] = corners
+        positions[order] = places
         return round(float(np.abs(positions[ends[:, 0]] - positions[ends[:, 1]]).sum()), 6)
 
     for _ in range(3 if count <= MAX_REORDERED_STATES else 0):
         for source, target in permutations(range(1, count), 2):
             moved = order.copy()
             moved.insert(target, moved.pop(source))
-            order = min(order, moved, key=length)
-    return dict(zip(order, corners.tolist()))
+            order = min(order, moved, key=total_length)
+    return dict(zip(order, places.tolist()))
 
 
 class Router:
@@ -120,6 +121,7 @@ class Router:
     def _loop(self, state: int) -> np.ndarray:
         """Return a self-loop on the side furthest from the state's other arrows, preferring the top."""
         others = [other for ends in self.sketch.arrows if state in ends for other in ends if other != state]
+        # The directions in which the other arrows leave. The start arrow comes from the left, which is -1.
         directions = [self.positions[other] - self.positions[state] for other in others] + [-1] * (
             state == self.sketch.start
         )
@@ -163,11 +165,12 @@ def _label_position(curve: np.ndarray, size: complex, drawn: np.ndarray, taken: 
     `drawn` holds points on the other arrows, and `taken` [box, (centre, size)] the states and the earlier labels.
     """
     left = 1j * np.exp(1j * np.angle(_tangents_at(curve, LABEL_TIMES)))
-    clear = (np.abs(left.real) * size.real + np.abs(left.imag) * size.imag) / 2 + 3
-    sides = [1] if is_loop else [1, -1]
-    options = np.concatenate([_points_at(curve, LABEL_TIMES) + side * left * clear for side in sides])
+    distance = (np.abs(left.real) * size.real + np.abs(left.imag) * size.imag) / 2 + 3
+    sides = [1] if is_loop else [1, -1]  # the curve's left and right; a loop's label goes on its left only
+    options = np.concatenate([_points_at(curve, LABEL_TIMES) + side * left * distance for side in sides])
 
     def covered(centres: np.ndarray, sizes: np.ndarray | complex) -> np.ndarray:
+        """Count how many of these boxes the label would overlap at each of `options`."""
         gaps, reach = options[:, None] - centres, (size + sizes) / 2
         return ((np.abs(gaps.real) < reach.real) & (np.abs(gaps.imag) < reach.imag)).sum(1)
 

@@ -1,7 +1,8 @@
 """Reading and writing the AT&T text format of OpenFst, HFST and foma.
 
-A line is either a transition, `source target input [output] [weight]`, or a final state, `state [weight]`. The state on
-the first line is the start.
+A line is either a transition (a *move*), `source target input [output] [weight]`, or a final state, `state [weight]`.
+The state on the first line is the start. In memory every machine is a `Moore` machine, whose states' outputs are called
+*labels*. A DFA is one with the labels "accept" and "reject".
 """
 
 import math
@@ -18,7 +19,7 @@ ESCAPED = {" ": "SPACE", "\t": "TAB", "": "EMPTY"}  # written as @_SPACE_@ and s
 
 
 def read(text: str) -> Moore:
-    """Parse AT&T text as an acceptor or a Mealy machine. Weights are dropped."""
+    """Parse an acceptor or a Mealy machine, and return the equivalent Moore machine. Weights are dropped."""
     lines = [_fields(line, number) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     moves = [fields for fields in lines if len(fields) > 2]
     has_outputs = not _fourth_is_weight(moves)
@@ -50,9 +51,10 @@ def _fields(line: str, number: int) -> list[str]:
 
 
 def _fourth_is_weight(moves: Sequence[Sequence[str]]) -> bool:
-    """Guess whether the fourth column holds weights or outputs, and warn if it could be either.
+    """Guess whether the fourth column holds weights rather than outputs, and warn if it could be either.
 
-    A weighted acceptor's transitions have no output column, and omit a weight of 0.
+    The doubt arises because a weighted acceptor's lines have no output column. They also omit a weight of 0, so a mix
+    of three and four columns means weights, as does a number that is not written as an integer.
     """
     sizes, fourth = set(map(len, moves)), [fields[3] for fields in moves if len(fields) > 3]
     is_identity = all(fields[2:3] == fields[3:4] for fields in moves)

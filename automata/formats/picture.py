@@ -1,8 +1,10 @@
 """Drawing state diagrams as SVG, PNG and PDF, with the Graphviz that pygraphviz bundles.
 
 A `Sketch` is a diagram before layout: the text and shape of each state, and the label of each arrow. Graphviz's `dot`
-lays out a small one. A larger one is placed by the spring model of `neato`, and the module `arcs` routes its arrows, as
-it does for the layouts "circle" and "line". Points and sizes are complex numbers, in 1/72 inch.
+does the whole layout "auto" for a small sketch. For a larger one, the spring model of `neato` places the states. The
+module `arcs` places them for the layouts "circle" and "line", and routes the arrows whenever `dot` does not.
+
+Points (x + y * 1j) and sizes (width + height * 1j) are complex numbers, in units of 1/72 inch.
 """
 
 from collections.abc import Iterable
@@ -56,7 +58,7 @@ def lay_out(sketch: Sketch, layout: str) -> pygraphviz.AGraph:
         spring_graph.layout("neato", "-Gmode=major -Gmaxiter=200")
     nodes = {state: spring_graph.get_node(f"s{state}").attr for state in sketch.states}
     sizes = {state: node_size(node) for state, node in nodes.items()}
-    gap = arcs.spacing(sketch, sizes)
+    gap = arcs.spacing(sketch, sizes)  # the distance to leave between the centres of neighbouring states
     if layout == "auto":
         positions = _spread({state: parse_point(node["pos"]) for state, node in nodes.items()}, gap)
     else:
@@ -82,6 +84,7 @@ def _pin(graph: pygraphviz.AGraph, router: arcs.Router) -> None:
         return f"{point.real:.2f},{point.imag:.2f}"
 
     def spline(arc: arcs.Arc) -> str:
+        """Format an arrow for Graphviz: the tip of its head, and then its Bezier control points."""
         return " ".join([f"e,{coordinates(arc.tip)}", *map(coordinates, arc.controls)])
 
     for state, position in router.positions.items():
@@ -89,7 +92,7 @@ def _pin(graph: pygraphviz.AGraph, router: arcs.Router) -> None:
         graph.get_node(f"s{state}").attr.update(
             pos=coordinates(position), width=size.real, height=size.imag, fixedsize="true"
         )
-    for (source, target), arc in router.arcs().items():
+    for (source, target), arc in router.arcs().items():  # `arc.text` is the centre of the arrow's label
         graph.get_edge(f"s{source}", f"s{target}").attr.update(pos=spline(arc), lp=coordinates(arc.text))
     if (start := router.sketch.start) is not None:
         arc = router.start_arrow(start)
@@ -103,7 +106,7 @@ def parse_point(text: str) -> complex:
 
 
 def node_size(attributes: dict[str, str]) -> complex:
-    """Return a node's size in points, as width + height * 1j."""
+    """Return a node's size in 1/72 inch, as width + height * 1j."""
     return POINTS_PER_INCH * complex(float(attributes["width"]), float(attributes["height"]))
 
 
@@ -131,7 +134,10 @@ def pdf(machine: Moore | WeightedAutomaton, layout: str = "auto") -> bytes:
 
 
 def weighted_dot(machine: WeightedAutomaton) -> str:
-    """Format a picture of a weighted automaton as DOT. Its weights are rounded, so `dot_reader` refuses it."""
+    """Format a weighted automaton as DOT, for viewing only.
+
+    The weights are rounded, so the file is marked, and cachestate refuses to read it back as an automaton.
+    """
     graph = _graph(sketch_of(machine))
-    graph.graph_attr[KIND] = "weighted"  # the mark by which `dot_reader` knows such a file
+    graph.graph_attr[KIND] = "weighted"  # that mark
     return graph.to_string()

@@ -1,8 +1,9 @@
 """Minimal cover automata: the fewest states that agree with a `Behaviour` on every word up to a length.
 
-The behaviour holds a model's label for every such word, as a DAG with one layer of nodes for each position. Its
-transitions go to `dag.target` [node, symbol], and `dag.letter` is the index of the label that each writes. The empty
-word's label is `behaviour.empty`.
+The behaviour holds a model's label (its output) for every such word, as a DAG with one layer of nodes for each
+position. Layer t starts at node `dag.first[t]`. The transitions, or *moves*, go to `dag.target` [node, symbol], and
+each writes the label `dag.letter` [node, symbol]. The empty word's label is `behaviour.empty`, or None if it has none.
+Labels are indices into `behaviour.names`.
 
 The method follows Koerner's algorithm. Nodes are numbered layer by layer, and a node's *gap* is the least k such that
 continuations of at most k symbols distinguish it from all earlier nodes. The node is a state of the cover at length L
@@ -29,7 +30,7 @@ class Cover:
 
     automaton: Automaton
     moves_fixed: bool  # whether every cover of this size has the same transitions
-    start_fixed: bool = True  # whether all have the same label at the start; they do if the empty word has a label
+    start_fixed: bool = True  # whether they all label the start state alike, as they do if the empty word has a label
 
     @property
     def unique(self) -> bool:
@@ -48,13 +49,14 @@ class Covers:
         layer: Each node's layer [node].
         child: The transitions [node, symbol] of the nodes before the last layer.
         gap: Each node's gap [node].
-        similar: The first node [node] that no continuation shorter than its gap distinguishes from it.
+        similar: For each node v, the first node that agrees with v on all continuations shorter than v's gap.
         needed_from: The length [node] from which the node is a state of the cover.
     """
 
     def __init__(self, behaviour: Behaviour) -> None:
         self.behaviour, dag = behaviour, behaviour.dag
         # Each distinct pair of a target and a label becomes a node. `moves` holds the first transition with each pair.
+        # `number` says which pair each transition has.
         number, moves = number_rows(np.column_stack([dag.target.ravel(), dag.letter.ravel()]))
         node = np.concatenate([[0], dag.target.ravel()[moves]])
         self.label = ints(np.append(-1 if behaviour.empty is None else behaviour.empty, dag.letter.ravel()[moves]))
@@ -81,19 +83,20 @@ class Covers:
         return self._cache[length]
 
     def _cover(self, length: int) -> Cover:
-        """Build a cover. If the empty word has no label, give it one, which saves a state where that is possible."""
+        """Build a cover. If the empty word has no label, choose one for it, so as to save a state if possible."""
         if self.behaviour.empty is None:
             options = self._start_labels(length)
             completed = replace(self.behaviour.truncated(length), empty=min(options, default=0))
             cover = Covers(completed).at(length)
             return replace(cover, start_fixed=len(options or self.behaviour.names) == 1)
         states = (self.needed_from <= length).nonzero()[0]
-        expanded = states[self.layer[states] < length]
-        depth = (length - 1 - self.layer[expanded])[:, None]
+        expanded = states[self.layer[states] < length]  # the states whose transitions some word takes
+        depth = (length - 1 - self.layer[expanded])[:, None]  # the number of symbols left after such a transition
         target = self._first_similar(self.child[expanded], depth)
         delta = np.repeat(np.arange(len(states))[:, None], self.child.shape[1], 1)  # last-layer states loop
         delta[: len(expanded)] = np.searchsorted(states, target)
-        # [node] with fewer symbols left than this, a later state agrees with the node and could be the target instead
+        # Some later state agrees with a node on all continuations shorter than `rival_gap` [node]. So a transition to
+        # the node with fewer symbols left could go to that state instead, and the cover is then not unique.
         rival_gap = np.zeros(len(self.label), int)
         np.maximum.at(rival_gap, self.similar[states], self.gap[states])
         fixed = len(states) == 1 or (len(expanded) == len(states) and not (rival_gap[target] > depth).any())
@@ -107,7 +110,7 @@ class Covers:
         return nodes
 
     def _start_labels(self, length: int) -> set[int]:
-        """Return the labels with which an unlabelled start state could replace another state of the cover."""
+        """Return the labels that, if given to the unlabelled start state, would let it merge with another state."""
         states = (self.needed_from <= length).nonzero()[0][1:]
         expanded = states[self.layer[states] < length]
         depth = (length - 1 - self.layer[expanded])[:, None]
@@ -131,9 +134,9 @@ def _fill_gaps(
 ) -> None:  # fmt: skip
     """Fill `gap` and `similar` by Moore's partition refinement, one round for each continuation length.
 
-    After the round `depth`, `first` holds for each node the first that no continuation of up to `depth` symbols
-    distinguishes from it. A round covers only the layers that have `depth` symbols left. `slots` and `rows` are scratch
-    space for the hash table and its keys: `cleared` empties the table, and `intern` returns the first equal row.
+    After the round `depth`, `first[v]` is the first node that agrees with node v on all continuations of up to `depth`
+    symbols. A round visits only the layers that have `depth` symbols left. `slots` and `rows` are scratch space for a
+    hash table and its keys: `cleared` empties the table, and `intern` returns the first node with an equal key.
     """
     for depth in range(len(ends)):
         end = np.int64(ends[len(ends) - 1 - depth])
@@ -142,7 +145,9 @@ def _fill_gaps(
         for node in range(end):
             rows[node, 0] = label[node]
             for symbol in range(child.shape[1] if depth else 0):
-                rows[node, symbol + 1] = first[child[node, symbol]]  # children come later, so this is the last round's
+                rows[node, symbol + 1] = first[
+                    child[node, symbol]
+                ]  # still the previous round's, as children come later
             match = intern(slots, mask, rows, node)
             has_changed |= match != first[node]
             first[node] = match

@@ -1,8 +1,8 @@
 """The backend for a black box, a model that can only be called: it passes whole token sequences to the function.
 
-A *backend* computes a model's logits on words. Its *task* gives the tokens that stand for a word, the position at which
-the word's logits are read, and the outputs to keep. Some libraries, such as jax, compile anew for each shape of input;
-`function.caller.recompiles` says so.
+A *backend* computes a model's logits on words. Its *task* gives the tokens that stand for a word and the position at
+which the word's logits are read (`task.encoding`), and which of the logits to keep (`task.outputs`). Some libraries,
+such as jax, compile anew for each shape of input; `function.caller.recompiles` is true for a function that uses one.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,15 +24,17 @@ from cachestate.util.arrays import ints
 from cachestate.util.jit import compiled
 
 IMPOSSIBLE = -1e30  # replaces a logit of minus infinity, with which many models rule a token out
-CALLS_PER_BATCH = 4  # for `run_trie`: the function is fastest on small batches, and the code that reads them on large
-FEW_TOKENS = 2**14  # a smaller batch is padded to the maximum length, if the library compiles for each shape
+# One batch of `run_trie` may take this many calls. The function is fastest on small batches, whereas the code that
+# turns its logits into labels is fastest on large ones.
+CALLS_PER_BATCH = 4
+FEW_TOKENS = 2**14  # if the library compiles for each shape, a batch with fewer is padded to the longest word length
 
 
 class LogitMismatch(Exception):
     """A faster way to compute logits disagrees with the model's own forward pass.
 
-    That way is either cachestate's forward pass on the model's weights, or one call that is shared by all prefixes of a
-    word, which is wrong unless the model is causal.
+    There are two such ways. One is cachestate's own forward pass on the model's weights. The other is to read the
+    logits of all prefixes of a word from a single call, which is wrong unless the model is causal.
 
     Attributes:
         gap: The largest difference between the logits.
@@ -60,7 +62,12 @@ class CallableBackend(WholeWordBackend):
 
     @property
     def shares_prefixes(self) -> bool:
-        encoding = self.task.encoding  # each position of a call must be the answer for one more symbol
+        """Whether one call gives the logits of all prefixes of a word.
+
+        The model must be causal, with one token for each symbol, the answer at the last token, and no fixed tokens
+        after the word (`encoding.suffix`, which is unrelated to the suffixes of a trie).
+        """
+        encoding = self.task.encoding
         return self.is_causal and isinstance(encoding, SymbolEncoding) and encoding.reads_last and not encoding.suffix
 
     def run_words(self, words: Words) -> Tensor:
@@ -77,6 +84,7 @@ class CallableBackend(WholeWordBackend):
         if not self.shares_prefixes or not length:
             return super().run_prefixes(words)
         logits = self._causal_logits(words)
+        # If no token precedes the word, the empty prefix has no logits, and gets zeros.
         return self._clamped(logits[:, -length - 1 :] if logits.shape[1] > length else F.pad(logits, (0, 0, 1, 0)))
 
     def run_trie(self, prefixes: Tensor, suffixes: SuffixTrie) -> Tensor:
@@ -86,7 +94,7 @@ class CallableBackend(WholeWordBackend):
         """
         if not self.shares_prefixes:
             return super().run_trie(prefixes, suffixes)
-        leaves, leaf_of = suffixes.leaves
+        leaves, leaf_of = suffixes.leaves  # `leaf_of` [suffix] is the index of a leaf that begins with that suffix
         words = suffixes.joined(prefixes, leaves, suffixes.depth)
         step = _round_down(self.word_batch(words.shape[1]))
         batches = [self._causal_logits(batch)[:, -suffixes.depth :] for batch in words.split(step)]
@@ -95,6 +103,10 @@ class CallableBackend(WholeWordBackend):
         return logits.index_select(1, indices).double().clamp_(min=IMPOSSIBLE)
 
     def trie_cost(self, length: int, levels: Sequence[float]) -> BatchCost:
+        """Estimate the cost of `run_trie` for prefixes of that length, and `levels[d]` suffixes of d + 1 symbols.
+
+        For each prefix, `work` counts operations, and `floats` the numbers that are held at once.
+        """
         if self.shares_prefixes:
             tokens = self.task.encoding.token_count(length + len(levels))
             work, floats = self.cost.row_work(tokens, tokens), self.cost.row_floats(tokens, tokens)
@@ -125,7 +137,7 @@ class CallableBackend(WholeWordBackend):
         logits = self._logits(ids)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
         change = _largest_change(ids, logits.flatten(1).numpy(), logits.shape[2])
-        # The tolerance for rounding is estimated from about `TRIAL_ROWS` of the words.
+        # Allow a multiple of the usual rounding error, which is estimated from about `TRIAL_ROWS` of the words.
         if (
             change
             and change
@@ -146,7 +158,10 @@ def _round_down(count: int) -> int:
 
 @compiled
 def _largest_change(words: np.ndarray, logits: np.ndarray, outputs: int) -> float:
-    """Return the largest difference between the logits [word, token * output] of neighbours on their common prefix."""
+    """Return the largest difference between the logits of two consecutive words, on their common prefix.
+
+    `words` [word, position] holds token ids, and `logits` has the shape [word, position * outputs].
+    """
     largest = 0.0
     for row in range(1, len(words)):
         common = 0

@@ -1,12 +1,14 @@
-"""A model's labels on given words.
+"""A model's *labels* on given words: its discrete outputs, such as a class or the set of allowed next symbols.
 
-A *backend* computes the logits, and its task's *readout* turns a batch of them into a `Reading`: labels and their
-*margins*, the gaps in logits to another label. If the backend is approximate, a margin of at most `backend.threshold`
-is a *close call*, which rounding could change. Those are *rechecked*: run again by the model's own forward pass, whose
-logits are *definitive*.
+A *backend* computes the logits, and its *task* says how to interpret them. `task.readout` turns a batch of logits into
+a `Reading`: for each row a `label`, as an index into `names`, and a *margin*, the gap in logits to another label.
+
+A label whose margin is at most `backend.threshold` is a *close call*, which rounding could change. Its word is
+*rechecked*: run again by the model's own forward pass, whose logits are *definitive*. A backend whose threshold is 0
+needs no rechecks. `backend.precise` is a version of the backend that does not use float32 as a shortcut.
 
 If labels say which symbols may come next, any other symbol leads to the *sink*, a rejecting state that is never left.
-The empty word has a label only if `task.has_empty`.
+`task.sink` is its label, or None if there is no sink. The empty word has a label only if `task.has_empty`.
 """
 
 from collections.abc import Callable, Iterable
@@ -48,7 +50,7 @@ class LabelTable:
 
 
 def label_prefixes(backend: Backend, words: IntArray, budget: Budget | None = None) -> LabelledWords:
-    """Label every prefix of the words. From a symbol that the model forbids onwards, the label is the sink's."""
+    """Label every prefix of the words. A prefix that contains a forbidden symbol gets the sink's label."""
     task = backend.task
     table = LabelTable(task.readout.known_labels)
     labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
@@ -58,7 +60,8 @@ def label_prefixes(backend: Backend, words: IntArray, budget: Budget | None = No
         logits = _recheck_prefixes(backend, words[rows], logits, budget)[:, shortest:]
         labels[rows, shortest:] = table.numbers(task.readout.read(logits.flatten(0, 1))).reshape(logits.shape[:2])
     if task.sink is not None:
-        anything = np.ones(len(task.alphabet), bool)  # becomes the last row, which NO_LABEL indexes
+        # `allows` gives [label, symbol]. NO_LABEL is -1, so it indexes the added last row, which forbids nothing.
+        anything = np.ones(len(task.alphabet), bool)
         allowed = np.vstack([task.allows(table.names), anything])[labels[:, :-1], words]
         labels[:, 1:][~np.logical_and.accumulate(allowed, axis=1)] = table.number(task.sink)
     return LabelledWords(words, labels, table.names)
@@ -80,12 +83,15 @@ def _recheck_prefixes(backend: Backend, words: IntArray, logits: Tensor, budget:
 
 
 def needs_prefixes(backend: Backend) -> bool:
-    """Return whether to label all prefixes of a word: if that costs nothing more, or one may be in the sink."""
+    """Return whether to label all prefixes of a word: when they come free with it, or when there is a sink."""
     return backend.shares_prefixes or backend.task.sink is not None
 
 
 def label_words(backend: Backend, words: IntArray, budget: Budget | None = None) -> LabelledWords:
-    """Label whole words with a definitive backend. Proper prefixes are labelled only if `needs_prefixes`."""
+    """Label whole words, with a backend that needs no rechecks.
+
+    Proper prefixes are labelled too if `needs_prefixes`, and otherwise get `NO_LABEL`.
+    """
     if needs_prefixes(backend):
         return label_prefixes(backend, words, budget)
     reading = backend.task.readout.read(backend.word_logits(words, budget))
@@ -95,9 +101,9 @@ def label_words(backend: Backend, words: IntArray, budget: Budget | None = None)
 
 
 def shown_labels(backend: Backend, word: Word) -> list[str | None]:
-    """Return the label of each prefix of one word, without using float32.
+    """Return the label of each prefix of one word, as the user sees it.
 
-    The labels are as the user sees them: if the task names an output that means acceptance, "accept" or "reject".
+    If the task names an output that means acceptance, each label is reduced to "accept" or "reject".
     """
     task = backend.task
     labelled = label_prefixes(backend.precise, ints([symbol_numbers(task.alphabet, word)]))
@@ -119,7 +125,8 @@ def read_logits(
         backend: The backend that gave the logits.
         logits: [row, output] for words of one length.
         words: Maps row indices to their words.
-        least_margin: The least margin so far. A smaller one will be reported, so it is rechecked too.
+        least_margin: The least margin in earlier batches. The user is told the overall minimum, so a row that would
+            set a new one is rechecked too.
         budget: Pays for the rechecks.
     """
     readout, logits = backend.task.readout, logits.double()

@@ -1,7 +1,7 @@
 """A trie of suffixes, stored as arrays.
 
-The model is run on every prefix in a batch, followed by every suffix in the trie. Words then share the computation on
-their common beginnings, so each costs about as much as one token.
+A *suffix* here is a continuation: the model is run on every prefix in a batch, followed by every suffix in the trie.
+Words then share the computation on their common beginnings, so each word costs about as much as one token.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from cachestate.util.arrays import IntArray, ints
 
 @dataclass(frozen=True, eq=False)
 class SuffixTrie:
-    """A prefix-closed set of non-empty suffixes, the nodes, numbered by length and then alphabetically."""
+    """A prefix-closed set of non-empty suffixes. Each is a *node*, numbered by length and then alphabetically."""
 
-    first: IntArray  # [depth + 1] the nodes from first[d] to first[d + 1] have d + 1 symbols
-    parent: IntArray  # [node] -1 for a suffix of one symbol
+    first: IntArray  # [depth + 1] the nodes in range(first[d], first[d + 1]) have d + 1 symbols
+    parent: IntArray  # [node] the suffix without its last symbol; -1 for a suffix of one symbol
     words: IntArray  # [node, depth] the symbols of each suffix, padded with -1
     state: IntArray  # [node] the state after each suffix, of the automaton that was given to `along`
 
@@ -31,8 +31,8 @@ class SuffixTrie:
     def along(moves: Moves, state: int, depth: int) -> SuffixTrie:
         """Return the suffixes of up to `depth` symbols that an automaton can read from `state`.
 
-        `moves.delta` is its transition table. A suffix must stay in the states that `moves.live` marks, which are all
-        but the rejecting sink.
+        `moves.delta` is the automaton's transition table. A suffix must stay in the states that `moves.live` marks,
+        which are all but any rejecting sink.
         """
         first, parents, levels, states = [0], [], [np.full((1, depth), -1, np.int32)], [ints([state])]
         for level in range(depth):
@@ -49,7 +49,7 @@ class SuffixTrie:
 
     @staticmethod
     def of(words: Sequence[tuple[int, ...]]) -> SuffixTrie:
-        """Return the trie of the given suffixes, which must be prefix-closed and in node order. All states are 0."""
+        """Return the trie of the given suffixes, which must be prefix-closed and in node order. `state` is 0."""
         node, depth = {word: number for number, word in enumerate(words)}, len(words[-1])
         first = np.searchsorted([len(word) for word in words], np.arange(1, depth + 2))
         parent = ints([node.get(word[:-1], -1) for word in words])
@@ -94,13 +94,16 @@ class SuffixTrie:
 
     @cached_property
     def leaves(self) -> tuple[IntArray, IntArray]:
-        """The leaves in depth-first order, and for each node the index among them of a leaf at or below it."""
+        """The leaves in depth-first order, and for each node the index in that list of a leaf at or below the node."""
         order = self.depth_first
         indices = np.flatnonzero(~np.isin(order, self.parent))
         return order[indices], ints(np.searchsorted(indices, np.argsort(order)))
 
     def joined(self, prefixes: Tensor, nodes: slice | IntArray, length: int) -> Tensor:
-        """Return the words [prefix * node, position]: each prefix followed by `length` symbols of each suffix."""
+        """Return the words [prefix * node, position]: each prefix followed by the suffix of each of `nodes`.
+
+        A suffix is cut to `length` symbols, or padded to that with symbol 0.
+        """
         suffixes = torch.from_numpy(self.words[nodes, :length].clip(0)).to(prefixes)
         return torch.cat(
             [prefixes[:, None].expand(-1, len(suffixes), -1), suffixes.expand(len(prefixes), -1, -1)], 2

@@ -1,7 +1,8 @@
 """The command line's entry points.
 
 They parse the arguments, run a subcommand and return its exit code. An error is printed as one line on standard error,
-without a traceback. If there is none, so is each of cachestate's own warnings (`Notice`), at the end.
+without a traceback. cachestate's own warnings (`Notice`) are collected, and printed there at the end, one line each,
+unless the command ends in an error.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from cachestate.verification.schedule import DEFAULT_SCHEDULE, Schedule
 EXIT_CODES_HELP = (
     "Exit codes: 0 done, or they agree; 1 they differ; 2 bad input; 3 not settled, or no small automaton fits."
 )
-# Allocations between garbage collections. At Python's default of 700, they take a tenth of the time of importing torch.
+# Allocations between garbage collections. At Python's default of 700, collecting takes a tenth of torch's import time.
 GC_THRESHOLD = 50_000
 
 
@@ -53,7 +54,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None, schedule: Schedule = DEFAULT_SCHEDULE) -> int:
-    """Run one command, and return its exit code. Tests may pass another `schedule` of stages and their budgets."""
+    """Run one command, and return its exit code.
+
+    `schedule` lists the stages of an extraction and each one's share of the time. Tests may pass their own.
+    """
     if sys.stdout is None:
         return _fail("standard output is closed; to discard it, send it to /dev/null", BAD_INPUT)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -62,6 +66,7 @@ def main(arguments: Sequence[str] | None = None, schedule: Schedule = DEFAULT_SC
         # `announcing` tells the user when numba starts compiling, which takes a while.
         with announcing(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Notice)
+            # `with_values_joined` rewrites `--vocab -5,-4` as `--vocab=-5,-4`, lest argparse take the value for a flag.
             parsed = _parser().parse_args(with_values_joined(sys.argv[1:] if arguments is None else arguments))
             parsed.schedule = schedule
             code = parsed.run(parsed)
@@ -110,7 +115,10 @@ def extract_main() -> int:
 
 
 def _print_message(kind: str, message: str) -> None:
-    """Print one line on standard error, with keyword arguments shown as flags and unprintable characters escaped."""
+    """Print one line on standard error, with unprintable characters escaped.
+
+    Messages name Python arguments, such as `max_length=`, which `as_flags` rewrites as flags, such as --max-length.
+    """
     with suppress(OSError):
         print(f"{kind}:", "".join(c if c.isprintable() else repr(c)[1:-1] for c in as_flags(message)), file=sys.stderr)
 

@@ -1,8 +1,15 @@
-"""Sentences that state the analyses' results, for the HTML page and for the output of `cachestate explain`.
+"""Sentences that say how a model computes its automaton, for the text and the HTML page of `cachestate explain`.
 
-`report` is the JSON report of `explain`. Its key "swap" holds the results of patching one prefix's key-value cache into
-another's. "summaries" has a formula for what each head reads, and "replaced" the resample ablation of all heads at
-once, in which "kept" is the share of labels that are unchanged.
+A *label* is the model's output after a prefix, and the *state* is the automaton's. `report` is the JSON report of
+`explain`, with these keys:
+
+- "swap" has a row for each patch from a source prefix into another. What is "swapped" may be one "block"'s key-value
+  cache, or one "residual" vector. "value" is the share of differing later labels that switch to the source's.
+- "summaries" has a row for each head, with a "formula", such as a count of symbols, for what it reads from the prefix.
+  Its "kind" is `NOT_NEEDED` if the position and the last symbol can stand in for the head.
+- "replaced" is the resample ablation of all heads at once. "kept" is the share of labels that are unchanged when each
+  head's output comes from a prefix with the same value of its formula, and "by_length" is that share at each position.
+  "kept_without" is the control, which ignores the formulas.
 """
 
 from collections.abc import Sequence
@@ -17,12 +24,12 @@ from cachestate.interpret.head_formulas.summary import NOT_NEEDED, Summary
 from cachestate.interpret.page import percent
 from cachestate.util.arrays import ints
 
-MIN_BLOCK_SHARE = 0.5  # of the labels must follow one block's patched cache for the state to be located there
+MIN_BLOCK_SHARE = 0.5  # the state is said to be in one block's cache if patching that switches this share of labels
 MAX_ENTRIES = 8  # the most cache entries that a sentence lists one by one
 
 
 def state_location_sentence(report: dict[str, Any]) -> str | None:
-    """Say which block's cache holds the state, or that no head carries any. Return None if it was not measured."""
+    """Say which block's cache holds the state, or that no head is needed. Return None if neither was measured."""
     rows, replaced = report["summaries"], report["replaced"]
     if replaced and all(row["kind"] == NOT_NEEDED for row in rows):
         return (
@@ -48,7 +55,7 @@ def state_location_sentence(report: dict[str, Any]) -> str | None:
 
 
 def sample_phrase(replaced: dict[str, Any]) -> str:
-    """Describe the sample on which the ablations, and the accuracy of the rules for the states, were measured."""
+    """Describe the sample of words on which `report["replaced"]` was measured."""
     return f"along {replaced['words']:,} sampled words of {replaced['length']} symbols"
 
 
@@ -67,9 +74,13 @@ def ablation_sentence(report: dict[str, Any]) -> str | None:
 
 
 def belief_sentence(beliefs: dict[str, Any] | None) -> str | None:
-    """Say how well a linear probe predicts a weighted automaton's belief state. Return None if none was fitted."""
+    """Say how well a linear probe predicts the *belief*, a weighted automaton's state weights after a prefix.
+
+    `beliefs` is None if no probe was fitted, and then so is the result.
+    """
     if beliefs is None:
         return None
+    # The last probe reads all layers together. "explained" is its R², and "twin" the R² in an untrained model.
     whole = beliefs["layers"][-1]
     return (
         f"A linear map of the residual stream accounts for {percent(whole['explained'])} of the variance of the belief "
@@ -79,10 +90,14 @@ def belief_sentence(beliefs: dict[str, Any] | None) -> str | None:
 
 
 def patching_sentences(patching: dict[str, Any], summaries: Sequence[Summary], alphabet: Sequence[str]) -> str:
-    """Say which cache entries cause the label of a counterexample, and what the heads that own them read.
+    """Say which cache entries make the model mislabel a word, and what the heads that own them read.
 
-    `patching` is the result of `patch_activations`. `summaries` must be empty if heads share keys and values, because
-    an entry then belongs to no single head.
+    An *entry* is one head's key and value at one position. In `patching`, "word" is the mislabelled word, "nearest" a
+    correctly labelled one that differs from it at the positions "changed", and "mended_by" a minimal set of entries
+    from "nearest" that correct the label when patched in.
+
+    `summaries` has each head's formula. It must be empty if heads share keys and values, because an entry then belongs
+    to no single head.
     """
     entries, source = patching["mended_by"], format_word(patching["nearest"])
     by_head = [(head, [entry["position"] for entry in group]) for head, group in groupby(entries, _head_of)]
@@ -96,6 +111,8 @@ def patching_sentences(patching: dict[str, Any], summaries: Sequence[Summary], a
         f"Patching in only the keys and values of {listed} from {source} corrects the label.",
     ]
     evaluator = TermEvaluator(ints([symbol_numbers(alphabet, patching[key]) for key in ("word", "nearest")]))
+    # A formula is made of `terms`, such as counts, and was tested on words of `summary.length` symbols. For each listed
+    # head whose formula is only approximate, name the first term whose value differs at the ends of the two words.
     for summary in summaries:
         if summary.head in dict(by_head) and len(patching["word"]) <= summary.length and not summary.is_exact:
             for term in [term for term in summary.terms if np.ptp(evaluator(term)[-1])][:1]:

@@ -2,7 +2,7 @@
 
 A model's input is its *prompt*, which is a fixed list of tokens such as <bos>, followed by one token for each symbol of
 a word. A `Transformer` has known weights, often *converted* from another library's module, the *original*. A `BlackBox`
-can only be called.
+can only be called. A model's *config* holds its hyperparameters, its prompt, and the names of its tokens and logits.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from cachestate.util.errors import Error
 
 BATCH_TOKENS = 8192  # per forward pass of `batch_logits`, so that activations stay small compared with its result
 
-Limit = Literal["model", "user", "default"]  # who set a limit on length: the model itself, the user, or cachestate
+Limit = Literal["model", "user", "default"]  # who set a length limit: the model itself, the user, or cachestate
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class Origin:
     """Where a model came from, including the original module against which its conversion is checked."""
 
     kind: str = "cachestate"  # the library or architecture that was recognised, such as "nanoGPT"
-    conversion_error: float | None = None  # the largest difference from the original's logits, if it could be run
+    conversion_error: float | None = None  # the largest difference from the original's logits; None if not compared
     encode: Callable[[str], list[int]] | None = None  # the checkpoint's tokenizer
-    masked: tuple[int, ...] = ()  # padding tokens, which the original masks and the converted model does not
-    live: Caller | None = None  # calls the original module that was converted
+    masked: tuple[int, ...] = ()  # ids of padding tokens, which only the original leaves out of attention
+    live: Caller | None = None  # runs the original module; None if only its weights were loaded
     token_classifier: nn.Module | None = None  # the original module, if it is a Hugging Face token classifier
     limited_by: Limit = "model"  # who set the number of positions
-    # Builds the models that earlier releases of cachestate made of the same checkpoint. A certificate (a saved proof)
-    # identifies its model by a hash, so these are needed to accept one that such a release wrote.
+    # Builds the models into which earlier releases of cachestate converted the same checkpoint. A certificate (a saved
+    # proof) identifies its model by a hash, so checking a certificate from such a release needs those models' hashes.
     former: Callable[[], Iterable[Any]] = list
 
 
@@ -158,7 +158,7 @@ def with_outputs_and_positions(model: AnyModel, outputs: Sequence[object] | None
     """Return the model with these output names and this number of positions. None leaves either unchanged.
 
     Raises:
-        Error: If the model has a learned ("standard") position table, and `positions` exceeds its limit.
+        Error: If the model has learned ("standard") position embeddings, and `positions` exceeds its current limit.
     """
     config = model._config if outputs is None else replace(model._config, outputs=tuple(map(str, outputs)))
     if positions is not None and positions != model._limit:

@@ -24,20 +24,22 @@ class Network:
     """A transformer as dense tensors on one device, computing in `dtype`. It knows tokens only by their ids."""
 
     config: Config
-    tokens: Tensor  # [token, d_model] embeddings, in the checkpoint's float type, since only a few rows are ever cast
+    # [token, d_model] The token embeddings. They keep the checkpoint's float type, and a row is cast when it is used.
+    # In the methods, the arguments `tokens` and `positions` are indices into this table and the next.
+    tokens: Tensor
     positions: Tensor | None  # [position, d_model] embeddings; None for rotary and ALiBi, which act inside attention
     blocks: tuple[Block, ...]
     norm: Norm  # after the last block
     output: Affine  # the unembedding, also in the checkpoint's float type until `with_outputs` selects its columns
     dtype: torch.dtype
     embedding_norm: Norm = NO_NORM
-    head: Affine | None = None  # the hidden layer of a classification head
+    head: Affine | None = None  # a classifier's hidden layer, between the final norm and the unembedding
 
     @staticmethod
     def from_weights(
         config: Config, weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float64, device: str = "cpu"
     ) -> Network:
-        """Build the network from a config and weights under TransformerLens's names, which may be sparse."""
+        """Build the network from a config and dense or sparse weights, which have TransformerLens's names."""
 
         def part(prefix: str) -> dict[str, Tensor]:
             names = [name for name in weights if name.startswith(prefix)]
@@ -77,6 +79,8 @@ class Network:
     @property
     def floats_per_token(self) -> int:
         """An estimate of how many activations a token needs at once, including its keys and values."""
+        # All blocks' keys and values are kept, but only one block at a time has its MLP (`up`) and attention at work.
+        # The factors allow for temporary copies.
         widths = [len(block.key.bias) + len(block.value.bias) for block in self.blocks]
         working = [3 * len(block.up.bias) + 4 * len(block.query.bias) for block in self.blocks]
         return sum(widths) + max(working, default=0) + 6 * self.tokens.shape[1] + 3 * len(self.output.bias)
@@ -89,7 +93,7 @@ class Network:
         return replace(self, output=Affine(weight.to(self.dtype), bias.to(self.dtype)))
 
     def to(self, dtype: torch.dtype) -> Network:
-        """Return the network computing in another type. The large token and position tables are not cast."""
+        """Return the network computing in another float type. The large token and position tables are not cast."""
         parts = ("blocks", "norm", "output", "embedding_norm", "head")
         return replace(self, dtype=dtype, **{name: _cast(getattr(self, name), dtype) for name in parts})
 
@@ -140,7 +144,7 @@ class Network:
 def pool_positions(values: Tensor, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
     """Pool `values` [batch, position, size] over positions, into [batch, size].
 
-    `read_at` is "first", "mean" or "last", which is the last position at which `tokens` is not `pad_token`.
+    `read_at` is "first", "mean" or "last". "last" takes the last position at which `tokens` is not `pad_token`.
     """
     if read_at == "mean":
         return values.mean(1)

@@ -1,4 +1,4 @@
-"""Optimise the blocks' matrices with torch's Muon, and all other weights with its Adam.
+"""Train a transformer's attention and MLP matrices with torch's Muon, and all other weights with its Adam.
 
 Muon is momentum SGD with each matrix's update orthogonalised.
 
@@ -15,11 +15,12 @@ from torch.overrides import TorchFunctionMode
 Weights = dict[str, Tensor]
 
 MOMENTUM, SQUARE_MOMENTUM = 0.9, 0.98  # Adam's betas; Muon uses the first
-WEIGHT_DECAY = 0.03  # applied to the blocks' matrices only
+WEIGHT_DECAY = 0.03  # applied to the attention and MLP matrices only
 MAX_GRADIENT_NORM = 1.0
 
 
 def _is_matrix(name: str) -> bool:
+    """Return whether the weight is an attention or MLP matrix, such as `blocks.0.attn.W_Q`."""
     return name.startswith("blocks.") and ".W_" in name
 
 
@@ -29,14 +30,14 @@ def _is_qkv(name: str) -> bool:
 
 
 def _join_heads(name: str, tensor: Tensor) -> Tensor:
-    """Return a detached copy. The heads of a matrix are concatenated, since Muon takes only two axes."""
+    """Return a detached copy. An attention weight's heads are concatenated, since Muon takes only 2-D tensors."""
     if _is_qkv(name):
         tensor = tensor.transpose(0, 1).flatten(1)
     return (tensor.flatten(0, -2) if _is_matrix(name) else tensor).detach().clone()
 
 
 class _WithoutBfloat16(TorchFunctionMode):
-    """Stops Muon from rounding its updates to bfloat16, in which most CPUs are slow and differ in results."""
+    """Stops Muon from rounding its updates to bfloat16, which is slow on most CPUs and varies between them."""
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (Tensor.clone if function is Tensor.bfloat16 else function)(*args, **kwargs or {})
@@ -85,7 +86,10 @@ class Optimisers:
 
     @property
     def stored(self) -> dict[str, Any]:
-        """The state to save: `step`, and by name the `weights` and the gradients' moments `mean` and `square`."""
+        """The state to save: the `step` count, and three dictionaries that are keyed by the weights' names.
+
+        They are the `weights`, and the running averages of the gradient (`mean`) and of its `square`.
+        """
         parts = {"weights": self.parameters, "mean": self.mean, "square": self.square}
         return {"step": self.step} | {
             part: {name: self._split_heads(name, tensor.detach()).contiguous() for name, tensor in tensors.items()}

@@ -1,11 +1,15 @@
-"""The learning step: from a model to an automaton, a PDFA or a weighted automaton.
+"""The learning step: from a model to an automaton, a probabilistic DFA (PDFA) or a weighted automaton.
 
-The option `fit` chooses among them. Two fits use the model's labels: "exact" is the smallest automaton that gives every
-observed label, and "core" is the small one that the model follows apart from its errors. Two use its next-symbol
-probabilities: "probabilistic" is a PDFA, and "hidden" is a weighted automaton.
+The option `fit` chooses among them. Two fits use the model's *labels*, its discrete outputs on words: "exact" is the
+smallest automaton that gives every observed label, and "core" is a smaller one that may disagree on a few words, which
+are taken for the model's errors. Two use the next-symbol probabilities, on a *corpus* of words that the model
+generates: "probabilistic" is a PDFA, and "hidden" is a weighted automaton.
 
-Learning sees only the model, through a `Backend` that computes its logits, and never the machine that the user expects.
-The `Schedule` gives each step's share of the budget, which counts time and *work* (about one multiplication each).
+Learning sees only the model, and never the machine that the user expects. A `Backend` computes the model's logits, and
+its `task` has the alphabet and the way to read labels. `backend.exact` computes them without the shortcut of float32.
+
+The `Schedule` gives each step's share of the budget, which counts time and *work* (in units of about a multiplication).
+`budget.part` takes a share of both, and `budget.work_share` a share of the work alone.
 """
 
 from contextlib import suppress
@@ -39,12 +43,12 @@ class Learned:
     fit: str  # "exact", "core", "probabilistic" or "hidden"
     machine: Automaton | Weighted | None = None
     is_adequate: bool = True  # False if the learner itself found that no small machine explains the model
-    is_cut_short: bool = False  # the clock or Ctrl-C ended it before there was a machine
-    growth: list[int] = field(default_factory=list)  # [length] the number of states that words up to it need
+    is_cut_short: bool = False  # the clock or Ctrl-C ended learning before there was a machine
+    growth: list[int] = field(default_factory=list)  # [length] the number of states needed for words up to that length
     observations: Observations | None = None  # the model's labels for all words up to some length
     fitted: Fitted | None = None  # the automaton for those labels, and how well they determine it
     spectrum: Spectrum | None = None  # the singular value decomposition of the Hankel matrix
-    rank: int | None = None  # where its singular values have a gap
+    rank: int | None = None  # the number of singular values before their sharpest drop
 
 
 def learn(backend: Backend, options: Options, schedule: Schedule, budget: Budget, expected: int = 0) -> Learned:
@@ -54,7 +58,7 @@ def learn(backend: Backend, options: Options, schedule: Schedule, budget: Budget
     """
     if options.fit not in PROBABILISTIC_FITS:
         return _learn_from_labels(backend, options, schedule, budget, expected)
-    with suppress(OutOfTime):  # `backend.exact` is the same model without the shortcut of float32
+    with suppress(OutOfTime):
         return (learn_weighted if options.fit == "hidden" else _learn_pdfa)(backend.exact, options, schedule, budget)
     return Learned(fit=str(options.fit), is_cut_short=True)
 
@@ -62,9 +66,10 @@ def learn(backend: Backend, options: Options, schedule: Schedule, budget: Budget
 def _learn_from_labels(
     backend: Backend, options: Options, schedule: Schedule, budget: Budget, expected: int
 ) -> Learned:
-    """Observe the labels of all short words and fit an automaton. Observe longer ones if it is not yet determined."""
-    # `tree_share` is the part of the budget for running a prefix tree of words. It is smaller if a proof by bounds on
-    # the logits will follow, and it is scaled so that the user's automata do not enlarge it.
+    """Observe the labels of all short words and fit an automaton. Go on to longer words while it may yet change."""
+    # `tree_share` is the share of the budget for running the model on every word, along a prefix tree. It is smaller if
+    # the user wants a proof (`certify`) that can be made by bounding the logits. Each of the `expected` automata adds
+    # to the total budget, so the share is scaled down to leave that addition for verifying them.
     is_for_bounds = options.certify and can_bound(backend.exact)
     tree_share = schedule.tree_share_before_bounds if is_for_bounds else schedule.tree_share
     tree_share *= schedule.total_seconds(options.certify) / schedule.total_seconds(options.certify, expected)
@@ -72,7 +77,7 @@ def _learn_from_labels(
         # For the active learner, which looks for states that only longer words reach.
         growing = budget.part(schedule.growth_share).within(work=schedule.growth_seconds * WORK_PER_SECOND)
         fitted = fit_automaton(backend, observations, options, growing)
-        if fitted.is_settled or not schedule.deepens_tree:
+        if fitted.is_settled or not schedule.deepens_tree:  # longer words are unlikely to matter, or are not wanted
             break
     machine = fitted.automaton
     if emissions := backend.task.emissions:  # each label stands for a next-symbol distribution
@@ -82,7 +87,7 @@ def _learn_from_labels(
     return Learned(
         fit=fitted.fit,
         machine=machine,
-        is_adequate=fitted.explains,
+        is_adequate=fitted.explains,  # False if it disagrees with the model on too many words
         growth=observations.covers.growth,
         observations=observations,
         fitted=fitted,
@@ -123,8 +128,10 @@ def _learn_pdfa(backend: Backend, options: Options, schedule: Schedule, budget: 
     rng, fitting = generator(options.seed, "merging"), budget.part(schedule.fitting_share)
     merged = learn_pdfa(backend, corpus, options.tolerance, options.max_states, fitting, rng)
     machine = as_automaton(pdfa_to_moore(merged.pdfa, task.has_empty))
+    # `is_closed` is False if new states were still appearing when the learner reached a limit.
     return Learned(fit="probabilistic", machine=machine, is_adequate=merged.is_closed, growth=merged.growth)
 
 
 def _corpus(backend: Backend, threshold: float, seed: int, budget: Budget, max_dropped: float = 1.0) -> Corpus:
+    """Generate words from the model. A symbol with a probability below `threshold` counts as impossible."""
     return Corpus.drawn(backend, threshold, budget, generator(seed, "the corpus"), max_dropped)

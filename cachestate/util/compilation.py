@@ -1,6 +1,6 @@
 """Hooks for when numba first compiles a function: telling the user, and compiling ahead in a second process.
 
-They are separate from `jit.py` so that they can be imported without loading numba.
+The hooks are separate from `jit.py`, cachestate's wrapper of numba, so that importing them does not load numba.
 """
 
 import subprocess
@@ -34,14 +34,14 @@ def announcing() -> Iterator[None]:
 def precompiling(module: str) -> Iterator[None]:
     """Within this context, run `module` in a second process as soon as numba has to compile a function.
 
-    That process compiles functions that will be needed later into the disk cache. Nothing waits for it: a function that
-    is not cached in time is compiled as usual. The process is killed when the context ends.
+    The module should compile functions that will be needed later, which puts them in numba's disk cache. Nothing waits
+    for it: a function that is not cached in time is compiled as usual. The process is killed when the context ends.
     """
     command, silent = [sys.executable, "-P", "-m", module], subprocess.DEVNULL
 
     @cache
     def start() -> None:
-        with suppress(OSError, TypeError):  # no process may be started, or an embedded Python has no executable
+        with suppress(OSError, TypeError):  # starting processes is forbidden, or `sys.executable` is None
             helper = stack.enter_context(subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent))
             stack.callback(helper.kill)
 

@@ -29,7 +29,7 @@ def read_text(path: PathLike) -> str:
 
 @contextmanager
 def errors_prefixed_with(source: PathLike) -> Iterator[None]:
-    """Prefix the file's name to the message of any `Error` that is raised within this context."""
+    """Prefix `source`, such as a file's name, to the message of any `Error` that is raised within this context."""
     try:
         yield
     except Error as error:
@@ -57,7 +57,7 @@ def _writing(path: PathLike) -> Iterator[None]:
 
 @contextmanager
 def _temporary_file(target: str) -> Iterator[Path]:
-    """Provide an empty temporary file in the target's folder, with its permissions, and remove it afterwards."""
+    """Provide an empty temporary file beside the target, with the target's permissions, and remove it afterwards."""
     temporary = Path(target).with_name(f".cachestate-{secrets.token_hex(6)}")
     try:
         temporary.touch()
@@ -70,7 +70,7 @@ def _temporary_file(target: str) -> Iterator[Path]:
 
 
 def write_atomically(path: PathLike, content: str | bytes | memoryview) -> None:
-    """Write a file completely or not at all, by renaming a temporary file. A stream is appended to instead."""
+    """Write a file completely or not at all, by renaming a temporary file. A pipe or device is appended to."""
     content = content.encode() if isinstance(content, str) else content
     with _writing(path):
         if is_stream(path):

@@ -1,4 +1,4 @@
-"""Run a Python file that the user has named, such as one that defines a model. No other file is ever run."""
+"""Run a Python file that the user has named, such as one that defines a model."""
 
 import runpy
 import sys
@@ -17,7 +17,7 @@ _RUNNING = threading.RLock()  # the import path and the imported modules belong 
 def run_script(path: PathLike, needed: Sequence[str]) -> dict[str, Any]:
     """Run the file, and return its global variables, which must include the names in `needed`.
 
-    It may import the files in its folder. Its `if __name__ == "__main__"` part does not run.
+    The file may import modules from its own folder. Its `if __name__ == "__main__"` part does not run.
     """
     if not Path(path).is_file():
         raise Error("there is no such file")
@@ -39,7 +39,7 @@ def run_script(path: PathLike, needed: Sequence[str]) -> dict[str, Any]:
 def _importing_from(folder: Path) -> Iterator[None]:
     """Let modules be imported afresh from the folder, and unload them afterwards.
 
-    Another script may have modules with the same names, so neither may get the other's from `sys.modules`.
+    Two scripts in different folders may each have, say, a `utils.py`. Neither must get the other's from `sys.modules`.
     """
     hidden = {name: module for name, module in list(sys.modules.items()) if _is_shadowed(name, module, folder)}
     for name in hidden:
@@ -67,7 +67,7 @@ def _is_from_folder(name: str, file: Path, folder: Path) -> bool:
 
 
 def _is_shadowed(name: str, module: object, folder: Path) -> bool:
-    """Return whether this is a user's module from elsewhere, and the folder has a module with the same name."""
+    """Return whether a loaded module is the user's own, is from another folder, and has a namesake in this one."""
     top, file = name.partition(".")[0], _file_of(module)
     is_installed = top in sys.stdlib_module_names or top in ("__main__", "cachestate") or "-packages" in str(file)
     if is_installed or not file.name or _is_from_folder(name, file.resolve(), folder):

@@ -1,7 +1,7 @@
 """Keep the thread pools of numpy, torch and cachestate from competing for the cores.
 
 numpy and torch each keep a pool of busy-waiting threads, and the two pools slow each other many times over. So numpy
-gets one thread during a run, and matrix products that are large enough to need more go to torch.
+gets one thread within `evaluating`, and matrix products that are large enough to need more go to torch.
 """
 
 import threading
@@ -17,7 +17,7 @@ from cachestate.util.arrays import FloatArray
 from cachestate.util.jit import in_place
 
 PARALLEL_ABOVE = 4_000_000  # multiplications; below it, waking torch's threads costs more than they save
-SPARSE_BELOW = 0.05  # the fraction of nonzero entries; in a hand-built transformer, vectors are nearly one-hot
+SPARSE_BELOW = 0.05  # the fraction of nonzero entries; a transformer compiled from RASP has nearly one-hot vectors
 SAMPLED_ROWS = 16  # enough to tell one-hot rows from dense ones
 
 

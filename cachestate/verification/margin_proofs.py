@@ -3,9 +3,10 @@
 A word's *margin* is the gap in logits between the expected label and the next best. The bounds come from running every
 word, from branch and bound, or from the *cascade*: the exact extraction that merges equal key-value caches.
 
-The *hypothesis* is the automaton that gives the expected labels. Its `detailed` form has them as they are read from the
-logits, and not reduced to accept or reject. The *observations* are the model's labels (`behaviour`) and margins on all
-words up to some length.
+The *hypothesis* holds the automaton that gives the expected labels. The user may see those reduced to accept or reject,
+while `hypothesis.detailed` is the same automaton with the labels as they are read from the logits. The *observations*
+are the model's labels (`behaviour`) and margins on all words up to some length. The *backend* runs the model, and its
+`task` says which words are tested and how their labels are read.
 """
 
 from dataclasses import replace
@@ -19,10 +20,11 @@ from cachestate.verification.hypothesis import Hypothesis
 
 
 def proof_from_margins(backend: Backend, hypothesis: Hypothesis, method: str, margins: dict[int, float]) -> Proved:
-    """Return a proof of the lengths whose bound exceeds `NEAR_TIE` after subtracting the model's own rounding.
+    """Return the lengths at which the labels are proved, and for each length whose bound is too small, the reason.
 
-    `margins` has a bound for each length, computed in float64. `backend.rounding` is how much of it the arithmetic in
-    which the user runs the model may take away, and a margin below `NEAR_TIE` is too small to trust.
+    `margins` maps each length to a bound that `method` computed in float64. In the user's own arithmetic, such as
+    float32, a margin may be smaller by `backend.rounding`. What is left must exceed `NEAR_TIE`, the least margin that
+    is trusted.
     """
     task = backend.task
     margins = {length: margin - backend.rounding for length, margin in margins.items()}
@@ -30,24 +32,30 @@ def proof_from_margins(backend: Backend, hypothesis: Hypothesis, method: str, ma
     why = LOOSE_BOUND if method == "cascade" else NEAR_TIE_REASON
     reasons = {length: why for length, margin in margins.items() if not margin > NEAR_TIE}
     margins = {length: margin for length, margin in margins.items() if margin > NEAR_TIE}
-    if task.sink is not None:  # labels then forbid symbols, so a word's label depends on those of all its prefixes
-        unbroken = Proved("", margins).length  # up to which no length is missing
+    # With a `sink`, each label says which symbols may come next, and any other symbol leads to that rejecting state. So
+    # a length is proved only if all shorter ones are.
+    if task.sink is not None:
+        unbroken = Proved("", margins).length  # the greatest length up to which none is missing
         margins = {length: margin for length, margin in margins.items() if length <= unbroken}
     if 1 not in margins and (not task.has_empty or hypothesis.detailed.label(()) is None):
-        margins.pop(0, None)  # the empty word has no label, so that would be a proof about no word at all
+        margins.pop(0, None)  # the empty word has no label, so length 0 alone would be a proof about no word at all
     return Proved(method, margins, reasons=reasons)
 
 
 def proof_from_observations(
     backend: Backend, hypothesis: Hypothesis, observations: Observations, are_known_to_agree: bool = False
 ) -> Proved:
-    """Return the proof that observed margins give, as far as the observed labels are the hypothesis's."""
+    """Return a proof from the observed margins, up to the length to which the observed labels match the hypothesis.
+
+    With `are_known_to_agree`, the caller vouches that all of them match, and they are not compared.
+    """
     agreed = (
         observations.length if are_known_to_agree else observations.behaviour.compare(hypothesis.detailed).exact_length
     )
-    # Past `provable_length`, agreeing with `detailed` would not imply agreeing with the user's automaton.
+    # Past `provable_length`, agreeing with `detailed` would not imply agreeing with the labels that the user sees.
     margins = dict(enumerate(observations.margins[: min(agreed, hypothesis.provable_length(backend.task)) + 1]))
     if observations.merges is None:  # no caches were merged, so the words were run
         return proof_from_margins(backend, hypothesis, "enumeration", margins)
     proof = proof_from_margins(backend, hypothesis, "cascade", margins)
+    # `float32_margin` is the cascade's bound after allowing for float32 rounding, or None if it made no such bound.
     return replace(proof, float32_margin=observations.merges.float32_margin)

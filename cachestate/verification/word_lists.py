@@ -14,11 +14,12 @@ from cachestate.util.files import PathLike, errors_prefixed_with, read_text
 def read_words_file(path: PathLike, task: Task) -> list[IntArray]:
     """Return a file's non-empty words as arrays [word, position], one for each length, shortest first.
 
-    Symbols are separated by spaces or commas. They need no separator if all are single characters. `task` gives the
-    alphabet, by whose indices the symbols are returned, and the maximum length.
+    Symbols are separated by spaces or commas. They need no separator if all are single characters. Each is returned
+    as its index in `task.alphabet`, and a word may have up to `task.max_length` of them.
 
     Raises:
-        Error: If the lines carry labels, a symbol is unknown, a word is too long, or there is no word.
+        Error: If the lines also hold labels (a word's class, as in a data set), a symbol is unknown, a word is too
+            long, or there is no word.
     """
     # A token such as "Ġcat" may also be written "cat", without the tokenizer's mark for a space.
     indices = {name.translate(WHITESPACE_MARKS).strip(): index for index, name in enumerate(task.alphabet)}
@@ -49,10 +50,13 @@ def read_words_file(path: PathLike, task: Task) -> list[IntArray]:
 
 
 def _has_label(line: str, separators: str, are_characters: bool, symbols: Collection[str]) -> bool:
-    """Guess whether a line is a word and a label: it mixes kinds of separator, or has two fields that are unalike.
+    """Guess whether a line holds a label as well as a word.
 
-    If symbols are characters, that means that only one field is a word, or only one is a single symbol. Otherwise it
-    means a symbol, a tab or a comma, and something that is not a symbol.
+    It does if it mixes kinds of separator (tab, comma, space), or if it has exactly two fields and:
+
+    - every symbol is one character, and either just one field consists of symbols, as in "0110 yes", or both do and
+      just one has length 1, as in "0110 1"; or
+    - some symbols are longer, and the line is a symbol, a tab or a comma, and a non-symbol, as in "cat,yes".
     """
     kinds = {"\t" if "\t" in gap else "," if "," in gap else " " for gap in re.findall(f"[{separators}]+", line)}
     fields = re.split(f"[{separators}]+", line)
@@ -65,6 +69,6 @@ def _has_label(line: str, separators: str, are_characters: bool, symbols: Collec
 
 
 def _is_abbadingo(rows: list[list[str]]) -> bool:
-    """Return whether the rows are in the Abbadingo contest's format: a count, then rows of label, length, symbols."""
+    """Return whether the rows are in the Abbadingo contest's format: a header, then rows of label, length, symbols."""
     has_lengths = all(row[1:2] == [str(len(row) - 2)] for row in rows[1:])
     return len(rows) > 2 and len(rows[0]) == 2 and rows[0][0] == str(len(rows) - 1) and has_lengths

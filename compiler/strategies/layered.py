@@ -1,11 +1,11 @@
-"""The layered strategy for writing an automaton in RASP, as a cascade product of cyclic counters with resets.
+"""The "layered" way to write an automaton in RASP: as a *chain* (cascade product) of cyclic counters with resets.
 
 On each symbol, a counter either adds an amount modulo its size or is reset to a value. That *action*, a pair (is a
 reset, amount or value), depends on the symbol and on the *outer state*, the joint state of the earlier counters.
 
 So a counter's value is the sum of everything ever added to it, plus an offset fixed by its last reset. The sum comes
-from counting heads, and the offset from a head that attends to the last reset. The depth depends on the automaton and
-not on the word length.
+from counting heads, and the offset from a head that attends to the last reset. The transformer's depth depends on the
+automaton and not on the word length.
 """
 
 from collections.abc import Mapping
@@ -21,9 +21,9 @@ MAX_STATES = 400
 
 
 def layered(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
-    """Return a RASP program that gives `outputs[label]` for the label of each prefix, whatever the `length`.
+    """Return a RASP program that gives, at each position, the index `outputs[label]` of the state's output label.
 
-    Raises `Error` if the automaton is not found to be a chain of such counters.
+    The program works at any word length, so `length` is unused. Raises `Error` if no chain of counters is found.
     """
     # Minimising can hide the chain, so the reachable part of the automaton as given (`canonical`) is tried too.
     for machine in dict.fromkeys([automaton.minimal(), automaton.canonical()]):
@@ -40,13 +40,13 @@ def layered(automaton: Automaton, outputs: Mapping[str, int], length: int) -> ra
 def _with_counter(outer: rasp.SOp | None, counter: Counter) -> rasp.SOp:
     """Return the joint state of the earlier counters and this one. `outer` is None for the first counter.
 
-    The counter has `actions` [outer state][symbol] and joint states `members` [outer state][value]. Its `start_block`
-    is the outer state before the first symbol.
+    `counter.actions` [outer state][symbol] is its action, and `counter.members` [outer state][value] the joint state.
+    Before the first symbol, the outer state is `start_block` and the counter's value is `start_value`.
     """
     if all(row == counter.actions[0] for row in counter.actions):
         action = rasp.Map(counter.actions[0].__getitem__, rasp.tokens)
     else:
-        before = previous(outer, counter.start_block)
+        before = previous(outer, counter.start_block)  # the outer state at the previous position
         action = rasp.SequenceMap(lambda old, symbol: counter.actions[old][symbol], before, rasp.tokens)
     value = _value(action, counter)
     if outer is None:
@@ -62,7 +62,7 @@ def _value(action: rasp.SOp, counter: Counter) -> rasp.SOp:
     total = _sum(action, {amount for reset, amount in actions if not reset} - {0}, modulus)
     if not any(reset for reset, _ in actions):
         return rasp.Map(lambda added: (added + counter.start_value) % modulus, total)
-    resets = occurrences(action, lambda act: act[0])
+    resets = occurrences(action, lambda act: act[0])  # the number of resets so far, which is the last one's number
     reset_number = rasp.SequenceMap(lambda act, count: count if act[0] else -1, action, resets)
     offset = rasp.SequenceMap(lambda act, added: (act[1] - added) % modulus if act[0] else 0, action, total)
     last = rasp.Aggregate(rasp.Select(reset_number, resets, rasp.Comparison.EQ), offset, counter.start_value)
@@ -72,7 +72,7 @@ def _value(action: rasp.SOp, counter: Counter) -> rasp.SOp:
 def _sum(action: rasp.SOp, amounts: set[int], modulus: int) -> rasp.SOp:
     """Return the running sum of the amounts added, modulo `modulus`.
 
-    This takes one counting head for each distinct amount, or for each binary digit if there are fewer of those.
+    This takes one counting head for each distinct amount, or one for each bit of the amounts if that is fewer.
     """
     digits = {2**n: {a for a in amounts if a >> n & 1} for n in range(max(amounts, default=0).bit_length())}
     total = None

@@ -1,7 +1,8 @@
 """Merging nearly equal vectors within a tolerance and a budget, and the exceptions that end a pass.
 
-A *pass* is one run of the cascade (exact extraction by merging equal key-value caches) through the model. Residual
-vectors, called *rows*, are compared by their `Sketch`, a weighted random projection to a few dimensions.
+The *cascade* extracts an automaton by running a model on all words up to some length at once, and merging key-value
+caches that are nearly equal. A *pass* is one such run. A `Residual` holds the residual vectors that can occur, called
+*rows*. They are compared by their `Sketch`, a weighted random projection of some coordinates (`sketch.columns`).
 """
 
 import math
@@ -14,7 +15,7 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 
 BYTES_PER_COORDINATE = 16  # a float64 and one copy of it
-SHORTER = 0.75  # the share of the length to try next, if memory runs out and nothing shows how far the pass got
+SHORTER = 0.75  # if an array does not fit in memory, the next pass should try this fraction of the word length
 
 
 class BudgetExhausted(Exception):
@@ -22,7 +23,7 @@ class BudgetExhausted(Exception):
 
     def __init__(self, budget: str, shorter: int) -> None:
         self.budget = budget  # "seconds" or "memory"
-        self.shorter = shorter  # a length that may still fit
+        self.shorter = shorter  # a word length at which a pass may still succeed
 
 
 class NoClusters(Exception):
@@ -35,16 +36,16 @@ class LooksAhead(Exception):
 
 @dataclass
 class Merger:
-    """Merges the vectors of one pass, and tracks its largest merge and its use of the budget."""
+    """Merges the vectors of one pass, tracks how far apart they were, and enforces the limits on time and memory."""
 
-    tolerance: float
-    length: int  # the word length of the pass
+    tolerance: float  # the distance between sketches within which vectors are merged
+    length: int  # the pass covers the words of up to this many symbols
     budget: Budget
     widest: float = 0.0  # the largest distance between merged sketches so far
     size: int = 0  # the number of automaton states that the pass has built so far, for all heads together
 
     def cluster(self, rows: FloatArray) -> Numbering:
-        """Group rows that are within the tolerance of their class's first row.
+        """Group the rows of a matrix into classes, each within the tolerance of its first row.
 
         The result has each row's class (`number`) and each class's `first` row. Raises `NoClusters` if any row is not
         finite.
@@ -58,9 +59,9 @@ class Merger:
     def merge(self, rows: Residual, sketch: Sketch, prompt: FloatArray, scale: float = 1.0) -> tuple[IntArray, Merge]:
         """Cluster rows by their sketch times `scale`. Return each row's class [row] and a record of the merge.
 
-        The record has each class's first row, which stands for the class, and how far the other rows lie from it.
-        `prompt` [position, d_model] is the residual vectors of the fixed tokens before every word, which are recorded
-        but not merged.
+        The record has each class's first row (`kept`), and for each coordinate the furthest that any row lies from the
+        first of its class (`moved`). It also has `prompt` [position, d_model], the residual vectors of the fixed tokens
+        before every word, which are not merged. All of these are restricted to `sketch.columns`.
         """
         restricted, sketches = rows.sketched(sketch, scale)
         classes = self.cluster(sketches)
@@ -69,7 +70,7 @@ class Merger:
         return classes.number, Merge(Vectors(sketch.columns, kept), prompt.take(sketch.columns, axis=1), moved)
 
     def note(self, widest: float, size: int) -> None:
-        """Record the distance of a merge, and add to the count of states built."""
+        """Record that vectors up to `widest` apart were merged, and that `size` more automaton states were built."""
         self.widest = max(self.widest, widest)
         self.size += size
 

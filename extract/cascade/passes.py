@@ -1,19 +1,22 @@
 """One pass of the cascade: the model's label for every word up to a length, at one merging tolerance.
 
-The cascade is exact extraction that merges equal key-value caches, head by head. Its state is a set of *rows* (the
-residual vectors that can occur) and a transducer that says which row occurs at each position of each word. The
-transducer is a layered DAG with one layer per position, and the integer that an edge outputs is its *letter*. At first
-there is one row for each position and symbol.
+The cascade runs a model on all words at once, head by head, and merges key-value caches that are equal within the
+tolerance. It keeps a set of *rows* (the residual vectors that can occur) and a transducer that says which row occurs at
+each position of each word. The transducer is a layered DAG with one layer per position, and the integer that an edge
+outputs is its *letter*. At first there is one row for each position and symbol.
 
-A head is evaluated for each query separately. That gives its *per-query states* (a node, a query, and what that query
-gets from the cache) and a new row for each distinct *read* (an input row with an attention result). The product of
-those states is the next transducer, whose nodes are classes of caches. That product is delayed until the next head or
-the output needs it, because by then the MLPs have run and most rows have merged. Only *live* heads and neurons, those
-that can affect the output, are run.
+A head is evaluated for each distinct query separately, as a small automaton. Such a *per-query state* is a node of the
+DAG together with what that query gets from the cache so far. Each distinct *read*, a pair of an input row and an
+attention result, becomes a new row. The product of the per-query automata is the next transducer, whose nodes are
+classes of caches. That product is delayed until the next head or the output needs it, because by then the MLPs have run
+and most rows have merged. Only *live* heads and neurons, those that can affect the output, are run.
 
 The *task* has the alphabet, the *prompt* (the fixed tokens before every word) and the *readout* from logits to labels.
-Each step yields a *record* of what it did, from which its error is bounded later. Rows are merged by their *sketch*, a
-random projection of the coordinates that are read next.
+In the methods below, `prompt` is the prompt's residual vectors. Each step yields a *record* of what it did, from which
+its error is bounded later.
+
+Rows are compared by their *sketch*, a random projection of the coordinates that later parts use. `Merger.merge` returns
+each row's class, and a record whose `kept` holds one representative of each class, on those coordinates.
 """
 
 from collections.abc import Iterator
@@ -45,7 +48,7 @@ class PreparedModel:
     """What all passes over one model share."""
 
     task: Task
-    basis: Basis  # the model in a basis of the residual stream in which its weights are sparse, if there is one
+    basis: Basis  # the model, rotated so that its weights are sparse if there is such a basis of the residual stream
     circuit: Circuit  # the live heads and neurons
     prompt: list[FloatArray]  # [2 * blocks + 1][position, d_model] its residuals before each sublayer, and at the end
 
@@ -74,7 +77,8 @@ class _Pass:
         self.prepared, self.merger = prepared, merger
         self.length = merger.length
         self.rows = self.embedded()
-        # The last head, whose product is not built yet. The rows are its reads, or the embeddings before any head.
+        # The latest head, whose product is not built yet. There is one row for each of its reads. Before the first head
+        # this is None, and the rows are the embeddings.
         self.pending: HeadRun | None = None
 
     def records(self) -> Iterator[Record]:
@@ -82,12 +86,13 @@ class _Pass:
         blocks = self.prepared.circuit.blocks
         with self.merger.budget.bar("cascade", len(blocks), "block") as bar:
             for block in blocks:
+                # The prompt's residual vectors before the block's attention, and before its MLP.
                 entering, middle = self.prepared.prompt[2 * block.number : 2 * block.number + 2]
                 skipped = self.skipped(block.skipped_heads, entering)
                 if block.heads and self.length:
                     yield from self.attention(block, entering)
                 yield from skipped
-                self.rows = self.rows.shifted(block.attention_bias)
+                self.rows = self.rows.shifted(block.attention_bias)  # adds it to every row
 
                 skipped = self.skipped(block.skipped_neurons, middle)
                 if block.mlp is not None:
@@ -106,13 +111,14 @@ class _Pass:
         position, symbol = np.divmod(np.arange(self.length * len(tokens)), len(tokens))
         columns = np.arange(tokens.shape[1])
         rows = Residual.zeros(len(symbol), len(columns))
+        # `plus(columns, vectors, index)` adds `vectors[index[row]]` to those coordinates of each row.
         return rows.plus(columns, tokens, symbol).plus(columns, positions, position)
 
     def skipped(self, skip_bound: SkipBound | None, prompt: FloatArray) -> list[Skipped]:
         """Return the record for any heads or neurons that are skipped because their output weights are only noise.
 
-        Their input is measured before the block's live parts run. The record is yielded afterwards, because the live
-        parts do not read what the skipped ones add.
+        `skip_bound` bounds their output, given the largest magnitude of each input coordinate, which is measured here.
+        The caller yields the record after the live parts of the same sublayer, since those do not see that output.
         """
         if skip_bound is None:
             return []
@@ -131,11 +137,13 @@ class _Pass:
         self.rows = zeros.plus(merge.kept.columns, merge.kept.values, identity)
         inputs = Inputs(self.rows, prompt, self.prepared.basis.network.config.attention_dir == "causal")
         for head in block.heads:
-            if head is not block.heads[0]:
+            if head is not block.heads[0]:  # rows with the same terms get one letter
                 letter, first = number_rows(self.rows.entry.T)
                 self.rows = self.rows.select(first)
             dag, product_records = self.transducer(letter)
             yield from product_records
+            # `added` is what the head adds to the coordinates `head.writes`, for each class of nearly equal reads.
+            # `read_class` [read] says which class a read is in.
             self.pending, added = run_head(head, inputs, dag, self.rows.entry[0], self.merger)
             yield self.pending
             reading_rows = self.rows.select(self.pending.query_states.reads[:, 0])  # each read's input row
@@ -150,7 +158,7 @@ class _Pass:
         for first in range(0, len(inputs), mlp.neurons.chunk):
             chunk = slice(first, first + mlp.neurons.chunk)
             added[chunk] = mlp.neurons.evaluate_stably(inputs[chunk])
-            self.merger.check_budget(0)
+            self.merger.check_budget(0)  # only the time
         self.rows = self.rows.plus(mlp.writes, added, number)
         return MlpRun(mlp, merge)
 
@@ -162,7 +170,7 @@ class _Pass:
         empty_word = merge.prompt[-1:] if task.has_empty else merge.prompt[:0]
         logits = circuit.output(np.concatenate([merge.kept.values, empty_word]))
         if not np.isfinite(logits).all():  # plain forward passes will show whether the model itself overflows
-            raise NoClusters  # makes the cascade give up
+            raise NoClusters  # makes the cascade give up, as it does when the caches do not cluster
         reading = task.readout.read(torch.from_numpy(logits))
         dag, product_records = self.transducer(reading.label.take(number))
         yield from product_records
@@ -173,8 +181,8 @@ class _Pass:
             dag=dag,
             empty=int(reading.label[-1]) if task.has_empty else None,
             min_margin=float(reading.margin.min(initial=np.inf)),
-            widest=self.merger.widest,
-            size=self.merger.size,
+            widest=self.merger.widest,  # the largest distance between merged sketches
+            size=self.merger.size,  # the number of automaton states that the pass has built
         )
 
     def transducer(self, letter: IntArray) -> tuple[LayeredDag, list[HeadProduct]]:
@@ -182,9 +190,10 @@ class _Pass:
         if self.pending is None:
             dag = LayeredDag.chain(self.length, len(self.prepared.task.tokens.symbols)).rewritten(letter)
             return dag.minimal(), []
+        # The product may use a third of the memory, and stops at a shorter length if that runs out.
         dag = cache_class_product(self.pending.dag, self.pending.query_states, letter, self.merger.budget.memory / 3)
         if dag.length < self.length:
             raise BudgetExhausted("memory", dag.length)
         self.merger.note(0, len(dag.target))  # counts the product's nodes
-        self.merger.check_budget(0)
+        self.merger.check_budget(0)  # with 0 bytes, this checks only the time
         return dag.minimal(), [HeadProduct(self.pending, letter, dag.sizes)]

@@ -23,5 +23,6 @@ def run(arguments: Namespace) -> int:
     from cachestate.api import check, load_model
 
     outcome = check(load_model(arguments.model, vocab=arguments.vocab, config=arguments.config), arguments.certificate)
+    # The message names Python arguments, such as `vocab=`, which `as_flags` rewrites as flags.
     print(f"{'accepted' if outcome.ok else 'rejected'}: {as_flags(outcome.message)}")
-    return DONE if outcome.ok else DIFFERS
+    return DONE if outcome.ok else DIFFERS  # 0 or 1

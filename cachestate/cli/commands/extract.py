@@ -9,8 +9,8 @@ from cachestate.cli.exit_codes import DONE, EXIT, UNSETTLED
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of `cachestate extract`."""
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
-    flags.add_results(parser)
-    flags.add_extraction(parser)
+    flags.add_results(parser)  # `--expect`, and the flags that name output files
+    flags.add_extraction(parser)  # the flags for the options of `api.extract`
     parser.add_argument(
         "--scheduler", metavar="ADDRESS", help="distribute the words over this Dask scheduler's workers"
     )
@@ -19,17 +19,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Extract the automaton, print a summary, write the requested files, and return the exit code.
 
-    With `--expect`, the code says how the model compares with that machine. Without it, the code says whether a small
-    machine fits the model.
+    With `--expect MACHINE`, the exit code says whether the model agrees with that machine, differs from it, or neither
+    was established (`UNSETTLED`). Otherwise it is `DONE` if a small machine describes the model, and else `UNSETTLED`.
     """
     options = flags.extraction_options(arguments)
-    outputs.check_results(arguments)  # that the output files can be written
+    outputs.check_results(arguments)  # fail now if an output file cannot be written
     from cachestate.api import extract
     from cachestate.cli.summary import summary, with_statement
 
-    # `schedule` is not a flag: `main` sets it to the stages of the run and their budgets.
+    # `schedule` is not a flag, and is unrelated to `--scheduler`. `cli.main` sets it to each stage's share of the time.
     result = extract(arguments.model, expect=arguments.expect, schedule=arguments.schedule, **options)
-    # The transition table is printed unless it goes to a file. The statement is the result in a few sentences.
+    # `with_moves` includes the transition table, unless `--out` writes the automaton to a file. `with_statement`
+    # appends a few sentences that state the result.
     text = with_statement(summary(result, with_moves=not arguments.out), result)
     outputs.write_results(result, arguments, text)
     if result.expect is None:

@@ -5,8 +5,10 @@ heads) among their contents, and passes both to the converter for their layout (
 shapes its tensors). A *config* is a file or an object that holds settings, and `given` holds those that the user passed
 as `config=`. Pickled objects are read without running their code, as `Record`s of their attributes.
 
-The result is cachestate's own `Transformer`, or a black box (a model that can only be called) if it is a model of
-`transformers` that cannot be converted. `library` is the module that loads such models through `transformers`.
+The result is cachestate's own `Transformer`. A model of the Hugging Face package `transformers` that cannot be
+converted to one becomes a black box, which can only be called. `library` is cachestate's module that loads all models
+of that package, and a `library.Source` describes one: its settings, the keys that the user gave, its folder, and a
+function that reads its tensors.
 """
 
 import json
@@ -50,14 +52,15 @@ FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".safetensors")
 USUAL_FILES = "model.safetensors", "pytorch_model.bin", "ckpt.pt"  # sought in a folder; the last is nanoGPT's
 # The files in which `transformers` saves weights.
 LIBRARY_FILES = [f"{name}{ending}" for name in USUAL_FILES[:2] for ending in ("", ".index.json")]
-# Files that its Trainer saves beside them, which hold no weights of the model.
+# Files that the `Trainer` of `transformers` saves beside them, which hold no weights of the model.
 TRAINER_FILES = "training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth", "scaler.pt"
 STATE_KEY = "state_key"  # the key of `config=` that chooses among several models in one file
-SHARD = re.compile(r"(.*)-\d+-of-(\d+\.\w+)")
+SHARD = re.compile(r"(.*)-\d+-of-(\d+\.\w+)")  # as in model-00001-of-00002.safetensors
 CONFIG_FILES = "train_config.json", "config.json"  # the second overrides the first
 # The usual keys of the model's weights, as opposed to a moving average or the optimiser's state.
 STATE_KEYS = "state_dict", "model", "model_state_dict", "model_state", "weights"
 HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?")
+# What is downloaded besides the weights: the config and the tokenizer.
 HUB_FILES = "*config.json", "tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model"
 
 
@@ -65,7 +68,7 @@ def read_model(name: PathLike, given: Settings) -> Transformer | BlackBox:
     """Load the model in a file, in a folder, or on the Hub under NAME or NAME@REVISION."""
     path = Path(name)
     with errors_prefixed_with(name):
-        # These prefixes, and the file suffixes in `READERS`, name automata.
+        # These prefixes, and the file suffixes in `READERS`, name automata. The message names cachestate's commands.
         if str(name).startswith(("zoo:", "regex:")) or (path.suffix.lower() in READERS and path.name != "config.json"):
             raise Error("this is not a model; `compile` and `verify` take automata, and `check` takes the model first")
         path = _locate(name, given)
@@ -120,12 +123,12 @@ def from_content(content: Any, given: Settings, folder: Path | None = None) -> T
     """Build a model from the content of a checkpoint.
 
     `given` overrides the checkpoint's own settings, which override a config file in `folder`. That file is read only if
-    the checkpoint has no settings, or lacks one that is needed.
+    the checkpoint has no settings, or lacks one that is needed. Last come stray top-level values (`_loose_settings`).
     """
     if isinstance(content, Mapping) and isinstance(content.get("format"), str) and content["format"] == FORMAT:
         # This is cachestate's own model file.
         model = _from_model_file(content)
-        stored = vars(config_of(model)) | model.config
+        stored = vars(config_of(model)) | model.config  # every setting, including those at their defaults
         if changed := [key for key, value in given.items() if value not in (None, stored.get(key))]:
             raise Error(f"a model file holds its whole config, and `config=` cannot change its {', '.join(changed)}")
         return model
@@ -145,18 +148,20 @@ def from_content(content: Any, given: Settings, folder: Path | None = None) -> T
 def _from_state(chosen: Any, settings: Settings, given: Settings, folder: Path | None) -> Transformer | BlackBox:
     """Convert `chosen`, which is a state dict or the `Record` of a pickled module."""
     is_pickled, state = is_module(chosen), _tensors_in(chosen)
-    c = Conversion(state)
+    c = Conversion(state)  # holds the tensors while they are renamed and reshaped; sets masks aside in `c.buffers`
     if (layout := layout_of(c, settings)) is not None:
         model = from_file(c, layout, settings, given, attributes_of(chosen) if is_pickled else {}, folder)
         if is_pickled:
-            check_classes(chosen, config_of(model), given)
+            check_classes(chosen, config_of(model), given)  # raises if a submodule's class contradicts the result
         return model
     # Otherwise it must be a model of `transformers`, whose family is its `model_type`.
     if (family := family_of(c, settings)) is None:
         raise unknown_layout(c)
+    # `complete_config` infers missing sizes from the tensors, and replaces the user's key for the number of heads.
     settings, explicit = complete_config(c, settings, family), given.keys() - set(HEAD_COUNT_KEYS)
     if is_pickled and qualified_name(chosen).startswith("transformers."):
         settings["architectures"] = [class_name(chosen)]
+    # `transformers` rebuilds the module from the settings. A pickled module must have the same layers as that one.
     check = partial(check_against_rebuilt, chosen) if is_pickled else lambda module: None
     rebuilt = library.from_tensors(c, library.Source(settings, explicit, folder, partial(dict, state)), check)
     if isinstance(rebuilt, Transformer):
@@ -181,7 +186,7 @@ def _config_files(folder: Path) -> list[Path]:
 
 
 def _is_state(part: Any) -> bool:
-    """Return whether this is a state dict. A dictionary of metrics may hold tensors too, but its keys have no dots."""
+    """Return whether this is a state dict: all tensors, and unlike a dictionary of metrics, with a dot in some key."""
     if not isinstance(part, Mapping):
         return False
     return all(isinstance(value, Tensor) for value in part.values()) and any("." in str(name) for name in part)
@@ -192,11 +197,15 @@ def _state_in(content: Any) -> Mapping[str, Tensor]:
 
 
 def _tensors_in(chosen: Any) -> Mapping[str, Tensor]:
+    """Return a state dict unchanged, or all of a module's tensors, including those that `state_dict` leaves out."""
     return state_of(chosen, whole=True) if is_module(chosen) else chosen
 
 
 def _model_in(content: Any, wanted: object = None) -> Any:
-    """Return the state dict or module under the key `wanted`; by default, under a usual key or the only one."""
+    """Return the state dict or module under the key `wanted`.
+
+    By default, take the one under a key in `STATE_KEYS`, or else the only one, which may be `content` itself.
+    """
     if not is_module(content) and not isinstance(content, Mapping):
         raise Error(f"the file holds a {qualified_name(content).removeprefix('builtins.')}, not a checkpoint")
     if not (models := {} if is_module(content) else _models_in(content)):
@@ -222,7 +231,7 @@ def _model_in(content: Any, wanted: object = None) -> Any:
 
 
 def _models_in(content: Mapping[Any, Any]) -> dict[str, Any]:
-    """Return the state dicts and modules by key. One that is nested has both keys, as in `ema.module`."""
+    """Return the state dicts and modules by key. A nested one's key is a path, such as `ema.module`."""
     parts = {str(key): part for key, part in content.items()}
     for key, part in content.items():
         parts |= {f"{key}.{name}": inner for name, inner in part.items()} if isinstance(part, Mapping) else {}
@@ -230,7 +239,7 @@ def _models_in(content: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _loose_settings(content: Any) -> dict[str, Any]:
-    """Return the top-level numbers and strings whose keys name a part of a network, such as `n_head`."""
+    """Return the top-level numbers and strings whose keys suggest an architecture setting, such as `n_head`."""
     items = content.items() if isinstance(content, Mapping) else ()
     plain = {key: value for key, value in items if isinstance(key, str) and isinstance(value, int | float | str)}
     return {key: value for key, value in flattened(plain).items() if NETWORK_KEY.search(key)}
@@ -239,8 +248,8 @@ def _loose_settings(content: Any) -> dict[str, Any]:
 def _settings_in(content: Any) -> dict[str, Any]:
     """Return the settings that a checkpoint holds.
 
-    If it has nanoGPT's `model_args` or a TransformerLens config, only that is used (with nanoGPT's dataset name). The
-    settings that are saved beside it are those of the training script, and may be stale.
+    If it has nanoGPT's `model_args` or a TransformerLens config, only that is used (with nanoGPT's dataset name). Any
+    other settings in such a checkpoint are those of the training script, and may be stale.
     """
     if is_module(content):
         return settings_of(content)
@@ -248,7 +257,7 @@ def _settings_in(content: Any) -> dict[str, Any]:
         return {
             "dataset": nested_settings(content).get("dataset", ""),
             **flattened(arguments),
-            "model_args": list(arguments),
+            "model_args": list(arguments),  # its keys, so that the converter can check for unknown ones
         }
     for part in content, *content.values():
         if {"d_model", "d_head"} <= set(fields_of(part)):  # a TransformerLens config, under any key
@@ -303,7 +312,7 @@ def _shards(path: Path) -> list[Path]:
 def _download(name: str, revision: str | None, given: Settings) -> Path:
     """Download a model from the Hub, and return its folder.
 
-    The config is fetched first, so that a model that exceeds a limit is refused before its weights are fetched.
+    The config is fetched first, so that a model that cachestate would refuse costs no download of its weights.
     """
     folder = _snapshot(name, revision, HUB_FILES)
     if (folder / "config.json").is_file() and "model_type" in (settings := read_json(folder / "config.json")):

@@ -1,11 +1,12 @@
 """The converter for the state dict of a user's module that is built around an `nn.TransformerEncoder`.
 
-The module's `forward` is not in the file, so the *settings* (hyperparameters from the checkpoint or the user) must
-state what only its code would show, such as whether attention is causal. The tensors outside the encoder have names of
-the author's choosing, and are recognised by patterns in those names and by their shapes.
+The module's `forward` is not in the checkpoint, so the *settings* (hyperparameters from the checkpoint, or from the
+user's `config=`) must state what only its code would show, such as whether attention is causal. The tensors outside the
+encoder have names of the author's choosing, and are recognised by patterns in those names and by their shapes.
 
 `c` is a `Conversion`: it holds the checkpoint's tensors in `remaining`, and its methods move them to `weights`, under
-cachestate's names. A `Config` is cachestate's own record of the architecture.
+TransformerLens-style names. `c.take` and `c.linear` remove tensors and return them, and the `put` methods store them. A
+`Config` is cachestate's own record of the architecture.
 """
 
 import math
@@ -26,9 +27,10 @@ from cachestate.util.errors import Error, warn
 
 KIND = "nn.TransformerEncoder"
 FIRST_LAYER = ".0.self_attn.in_proj_weight"  # the end of a tensor's name that identifies such an encoder
-TOKEN_TABLE = re.compile(r"emb|tok|wte|^encoder\.weight", re.IGNORECASE)
+TOKEN_TABLE = re.compile(r"emb|tok|wte|^encoder\.weight", re.IGNORECASE)  # the usual names of a token embedding
 # Fields of `Config` that the settings give directly, since torch has no names for them. `embedding_norm` puts a norm
-# after the embedding, `head_act_fn` is the output head's activation, and `read_at` is where a classifier answers.
+# after the embedding, `head_act_fn` is the output head's activation, and `read_at` is how a classifier pools over
+# positions: "first", "last" or "mean".
 CACHESTATE_KEYS = "positional_embedding_type", "embedding_norm", "head_act_fn", "read_at"
 READ_KEYS = *CACHESTATE_KEYS, "norm_first", "scale_embedding"  # the settings that only this converter reads
 
@@ -37,8 +39,9 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
     """Move the tensors into `c.weights`, and return the entries of a `Config`.
 
     Outside the encoder there must be one token embedding, an output head of one or two linear layers, at most one
-    position table and at most one norm.
+    table of position embeddings and at most one norm.
     """
+    # The prefix under which the encoder's layers are numbered, such as "encoder.layers".
     stack = next(name for name in c.remaining if name.endswith(FIRST_LAYER)).removesuffix(FIRST_LAYER)
     _drop_template(c, stack)
     last_norm = stack.removesuffix("layers") + "norm"
@@ -46,17 +49,17 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
     inside = (f"{stack}.", f"{last_norm}.") if has_last_norm else f"{stack}."
     outside = [name for name in c.remaining if not name.startswith(inside)]
     positions = [name for name in outside if POSITION_TABLE.search(name) and c.remaining[name].squeeze().dim() == 2]
-    if settings.get("positional_embedding_type") == "none":  # the forward pass does not add its table
+    if settings.get("positional_embedding_type") == "none":  # the module has a position table but never uses it
         c.remaining = {name: tensor for name, tensor in c.remaining.items() if name not in positions}
         outside, positions = [name for name in outside if name not in positions], []
     layers = [name.removesuffix(".weight") for name in outside if name.endswith(".weight") and name not in positions]
     norms = [name for name in layers if c.remaining[f"{name}.weight"].dim() == 1]
-    tables = [name for name in layers if name not in norms and f"{name}.bias" not in c.remaining]
-    tables = [name for name in tables if TOKEN_TABLE.search(f"{name}.weight") and "unemb" not in name]
-    head = [name for name in layers if name not in norms + tables]
+    embeddings = [name for name in layers if name not in norms and f"{name}.bias" not in c.remaining]
+    embeddings = [name for name in embeddings if TOKEN_TABLE.search(f"{name}.weight") and "unemb" not in name]
+    head = [name for name in layers if name not in norms + embeddings]  # the output head's linear layers
     # A norm that is numbered between the head's two layers, as in an nn.Sequential, is not implemented.
     is_within_head = bool(norms and head[1:]) and head[0] < norms[0] < head[-1] and norms[0][-1].isdigit()
-    if is_within_head or len(tables) != 1 or len(positions) > 1 or len(norms) > 1 or len(head) not in (1, 2):
+    if is_within_head or len(embeddings) != 1 or len(positions) > 1 or len(norms) > 1 or len(head) not in (1, 2):
         raise TensorError(
             f"the tensors round its {KIND} are not one embedding, a table of positions, a norm and a head of one or "
             "two layers; give a Python file that builds the module as `model`"
@@ -78,7 +81,7 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
         if type(settings[key]) is not bool:
             raise Error(f"the config must give {key} as true or false, not {settings[key]!r}")
 
-    width = c.embed(f"{tables[0]}.weight")
+    width = c.embed(f"{embeddings[0]}.weight")  # moves the token embedding, and returns d_model
     if settings["scale_embedding"]:
         c.weights["embed.W_E"] = c.weights["embed.W_E"].double() * math.sqrt(width)
     if positions:
@@ -90,18 +93,18 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
         if has_last_norm and not settings["embedding_norm"]:
             raise Error(f"{name} is a second norm after the encoder's own last one, which is not implemented")
         c.norm("ln_embed" if settings["embedding_norm"] else "ln_final", name)
-    _head(c, head, width)
+    _output_head(c, head, width)
     return {key: settings[key] for key in CACHESTATE_KEYS if settings.get(key) is not None} | {
         "act_fn": settings["activation"],
         "normalization_type": "LN",
         "post_norm": not settings["norm_first"],
         "final_norm": "ln_final.w" in c.weights,
-        "n_ctx": None if positions else first_of(settings, POSITION_KEYS),
+        "n_ctx": None if positions else first_of(settings, POSITION_KEYS),  # under any of its usual names
     }
 
 
 def _drop_template(c: Conversion, stack: str) -> None:
-    """Drop the template layer that the encoder cloned, which many modules keep as an attribute but never call."""
+    """Drop the `encoder_layer` that torch cloned to make the stack. Many modules keep it, but never call it."""
     suffix = FIRST_LAYER.removeprefix(".0")
     for layer in [name.removesuffix(suffix) for name in c.remaining if name.endswith(suffix)]:
         if not layer.startswith(f"{stack}.") and not layer[-1].isdigit():
@@ -110,7 +113,7 @@ def _drop_template(c: Conversion, stack: str) -> None:
 
 
 def _blocks(c: Conversion, stack: str, heads: int) -> None:
-    """Move the encoder's layers, which are numbered under the prefix `stack`."""
+    """Move the encoder's layers, which are numbered under the prefix `stack` and have `heads` attention heads each."""
     for number in range(c.count(stack)):
         theirs, ours = f"{stack}.{number}", f"blocks.{number}"
         weight = c.take(f"{theirs}.self_attn.in_proj_weight").T
@@ -122,8 +125,8 @@ def _blocks(c: Conversion, stack: str, heads: int) -> None:
         c.norms(ours, theirs, "norm1", "norm2")
 
 
-def _head(c: Conversion, names: list[str], width: int) -> None:
-    """Move an output head of one or two linear layers. The order of two is inferred from their shapes."""
+def _output_head(c: Conversion, names: list[str], width: int) -> None:
+    """Move an output head of one or two linear layers. If there are two, their shapes show which is first."""
     *hidden, last = (c.linear(name) for name in names)
     if hidden and hidden[0][0].shape != (width, len(last[0])):
         hidden, last = [last], hidden[0]

@@ -1,8 +1,11 @@
 """Check that a certificate belongs to a model, and state what it claims about that model.
 
-The claim is that the model gives an automaton's labels, with a lower bound, for each length, on the *margin*: how far
-the logits are from giving another label. The certificate's *task* says which tokens stand for a word (a prompt, one
-token for each symbol, and a suffix), which outputs make the label, and up to which length the claim goes.
+A *certificate* is a saved proof. It claims that the model gives each word the same *label*, such as "accept", as an
+automaton. For each length it claims a lower bound on the *margin*: how far the logits are from giving another label.
+
+The certificate's *task* says which tokens stand for a word (a fixed prompt, one token for each symbol, and a fixed
+suffix), which logits make the label (the names `outputs`, at the indices `output_ids`), and whether the empty word is
+included (`has_empty`). Its *range* is the word lengths up to `max_length`.
 """
 
 from dataclasses import dataclass
@@ -24,7 +27,7 @@ class Claim:
     certificate: Certificate
     backend: ReferenceBackend  # runs the model on the task's words, in float64
     conditions: Conditions  # each automaton state's label, as inequalities on the logits
-    budget: Budget  # only its time and memory limits apply
+    budget: Budget  # the time and memory that checking the claim may take
     positions: int  # the model's context length
 
     @property
@@ -48,7 +51,7 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
     _check_tokens(model, certificate)
     _check_range(model, certificate)
     conditions = conditions_of(task, certificate.automaton)
-    if conditions.length < task.max_length:  # beyond `conditions.length`, no logits can meet them
+    if conditions.length < task.max_length:  # on some longer word, no logits can meet the conditions
         raise Rejected(
             f"at length {conditions.length + 1} its automaton gives a label that no logits can: one not made of "
             "outputs, or one that does not follow from what the label before it forbids"
@@ -59,31 +62,34 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
 
 
 def _check_weights(model: Transformer, certificate: Certificate) -> None:
-    """Require the certificate's hash to be the model's, as this release or an earlier one (`former_hashes`) makes it.
+    """Require the certificate's hash to be the model's, as computed by this release or an earlier one.
 
-    Token names are part of the hash. Naming the tokens changes no weight, so a hash from before the naming counts too.
+    Token names are part of the hash, but naming the tokens changes no weight. So the hashes from before the user named
+    them count too: that of `as_loaded(model)`, and the certificate's `unnamed_hash`.
     """
     own, without_names = hash_of(model), hash_of(as_loaded(model))
     if certificate.model_hash in (own, without_names) or certificate.unnamed_hash == own:
         return
     stored = {certificate.model_hash, certificate.unnamed_hash} - {without_names}
-    if stored.isdisjoint(former_hashes(model)):
+    if stored.isdisjoint(former_hashes(model)):  # the hashes that earlier releases gave this checkpoint
         raise Rejected("it was made for other weights")
 
 
 def _check_tokens(model: Transformer, certificate: Certificate) -> None:
-    """Require the task's tokens and outputs to exist in the model, under the same names, and to give logits."""
+    """Require the model to have the task's tokens and outputs under the same names, and its outputs to be logits."""
     task, config, weights = certificate.task, config_of(model), model.weights
     tokens, outputs = len(weights["embed.W_E"]), weights["unembed.W_U"].shape[1]
     if max(task.tokens.symbols + task.tokens.prompt + task.tokens.suffix) >= tokens or max(task.output_ids) >= max(
         outputs, 2
     ):
         raise Rejected("it has a token or an output that the model has not")
+    # The model's name for each output. A language model's outputs are named by its vocabulary.
     named: tuple = config.outputs or (config.vocab if outputs == tokens else None) or ()
-    # A single logit is read by its sign, as an argmax over output 0 (that logit) and output 1 (a constant 0).
+    # A model with one logit counts as having two outputs: that logit, and a constant 0. Its names are stored with the
+    # negative class first, so they are reversed.
     named = named[::-1] + (None,) * (2 - len(named)) if outputs == 1 else named
-    moved = any(name in named and named[output] != name for name, output in zip(task.outputs, task.output_ids))
-    if moved or (config.vocab is not None and tuple(config.vocab[t] for t in task.tokens.symbols) != task.alphabet):
+    misnamed = any(name in named and named[output] != name for name, output in zip(task.outputs, task.output_ids))
+    if misnamed or (config.vocab is not None and tuple(config.vocab[t] for t in task.tokens.symbols) != task.alphabet):
         raise Rejected("it gives tokens other names than the model does; if it was made with `vocab=`, give that too")
     if config.numerical_output:
         raise Rejected("the model's output is a number, not a logit")
@@ -96,6 +102,7 @@ def _check_range(model: Transformer, certificate: Certificate) -> None:
         raise Rejected("its range is past the model's positions")
     if task.has_empty and not labels_empty_word(model, task.tokens.prompt, task.tokens.suffix):
         raise Rejected("it gives the empty word a label, and the model gives it none")
+    # `empty_word` says that the model's output on its prompt alone is meaningful, as the empty word's label.
     if not task.has_empty and config_of(model).empty_word and (task.tokens.prompt or task.tokens.suffix):
         raise Rejected("it leaves out the empty word")
     if not task.max_length and (not task.has_empty or automaton.labels[automaton.start] is None):

@@ -1,11 +1,15 @@
-"""Heuristics for the key-value tables of the blocks after the first: their axes, their window and their splits.
+"""Heuristics for bounding the keys and values of the blocks after the first: which axes, window and splits to use.
 
 A block's *table* bounds its keys and values, on all words, by boxes along the axes of a *frame*. The words are the
-paths of the *trellis*, a layered DAG whose edges each record the last *window* symbols. The words that take one edge
-are split into *pieces*, and groups of pieces (*cells*) become table entries; see `Tables`. These choices affect only
-how tight the bounds are, never their soundness.
+paths of the *trellis*, a layered DAG of the automaton's states by position, whose edges each record the last *window*
+symbols. A *region* is a set of words, with a box (`low`, `high`) around each earlier block's attention output.
 
-`backend` holds the model and runs it, and `moves` holds the automaton's transitions.
+The region of one edge is split repeatedly, and the leaves of that tree are its *pieces*. The pieces that share their
+first `cell_depth` splits form a *cell*, whose bounding box is one entry of the table. These choices affect only how
+tight the bounds are, never their soundness.
+
+`backend` holds the model and runs it, and `moves` holds the automaton's transitions. `tables.resolution` holds the
+longest word length, the window and `cell_depth`. `tables.bounds` propagates regions through the model.
 """
 
 from __future__ import annotations
@@ -31,19 +35,21 @@ from cachestate.proof.trellis import TooLarge, Trellis
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 
-SAMPLED_WORDS, SAMPLED_LENGTH = 48, 128  # the sample that frames are fitted to: a few words per axis that matters
+SAMPLED_WORDS, SAMPLED_LENGTH = 48, 128  # the sample that frames are fitted to: a few words for each stored axis
 SAMPLE_MEMORY = 0.25  # share of the memory for the sample's float64 pass; fitting the frames makes copies
-FRAME_AXES, FRAME_DECIMALS = 12, 4  # storing only these keeps a certificate small; other axes complete the basis
-EDGE_POWER = 0.25  # a longer window must narrow the boxes by more than this power of its growth in edges
-WINDOW_SAMPLE = 48  # edges whose boxes are measured
-CELL_SIZE = 2  # times the tolerance; a smaller piece is not split merely to make more cells
+# Only so many principal axes are stored, to so many decimals, which keeps the saved proof small. They are completed to
+# an orthonormal basis when they are used.
+FRAME_AXES, FRAME_DECIMALS = 12, 4
+EDGE_POWER = 0.25  # the best window minimises the boxes' width times the number of edges to this power
+WINDOW_SAMPLE = 48  # the most edges whose boxes are measured for each window
+CELL_SIZE = 2  # a piece is *large* if its whole radius has an `effect` of more than this many times the tolerance
 
 
 @dataclass(frozen=True)
 class BlockStats:
     """Statistics of one block after the first, on a sample of words."""
 
-    frame: FrameHint
+    frame: FrameHint  # each head's mean key, and the principal axes of its keys and of its values
     stream: float  # the median norm of the residual stream that enters it
     spread: float  # the mean norm of a centred value after the output projection, summed over heads
 
@@ -52,10 +58,11 @@ def sample_block_stats(backend: ReferenceBackend, moves: Moves, length: int) -> 
     """Run a sample of words, and return the statistics and principal axes of each block after the first."""
     if len(backend.network.blocks) == 1:
         return []
-    floats = SAMPLED_WORDS * (backend.cost.activations + 2 * backend.cost.cached)  # for each position
+    floats = SAMPLED_WORDS * (backend.cost.activations + 2 * backend.cost.cached)  # held at once, per position
     by_memory = int(SAMPLE_MEMORY * memory_of(backend) / (8 * floats))
     length = min(length, SAMPLED_LENGTH, max(by_memory, 1))
     streams: list[Tensor] = []
+    # `prompted` gives the words' token ids, after the fixed tokens that precede every word.
     backend.network.run(backend.prompted(_live_words(moves, length)), residuals=streams)
     stats = []
     for block, stream in zip(backend.network.blocks[1:], streams[1:]):
@@ -103,6 +110,7 @@ def best_window(tables: Tables, moves: Moves, max_edges: int, budget: Budget) ->
     of edges. `tables` has a window of 1, and a longer window may have up to `max_edges` edges per position.
     """
     task, length = tables.backend.task, tables.resolution.length
+    # `base_trellis` has a window of 1, and `positions` is its number of token positions.
     positions = [tables.base_trellis.positions * fifths // 5 for fifths in (2, 3, 4)]
     costs: dict[int, float] = {}
     with suppress(TooLarge):
@@ -122,16 +130,16 @@ def best_window(tables: Tables, moves: Moves, max_edges: int, budget: Budget) ->
 
 @dataclass(frozen=True)
 class Refiner:
-    """Splits a piece until the relaxation error in its keys and values is small.
+    """Chooses which pieces to split next, and how. A piece's queries, keys and values are bounded by zonotopes.
 
-    That error must move the residual stream, by an estimate, by less than `tolerance` of its norm. A large piece is
-    also split to make more cells, down to the tables' `cell_depth`.
+    A piece is *loose* if the error from relaxing nonlinearities in those bounds is estimated to move the residual
+    stream by at least `tolerance` of its norm. Loose pieces are split. So are large ones, while that makes more cells.
     """
 
     tables: Tables
-    stats: Sequence[BlockStats]
+    stats: Sequence[BlockStats]  # for each block after the first
     tolerance: float
-    depth: int  # the most splits above a piece; one that is still loose at this depth stays so
+    depth: int  # the greatest depth in the tree of splits; a piece that is still loose there stays so
 
     def __call__(self, block: int, pieces: Pieces) -> list[tuple[int, Split]]:
         """Return each piece that should be split, as its node in the trees of splits, with its split."""
@@ -143,20 +151,29 @@ class Refiner:
         rows = np.flatnonzero(is_loose | is_large)
         if not len(rows):
             return []
-        batch, has_violation = pieces.batch[rows], np.zeros(len(rows), bool)  # a piece has no label to violate
+        # `choose` is shared with the proof of the labels, where a region may be known to violate its label; a piece
+        # cannot. It weighs a split by its effect on `output`, the previous block's, and `PIECE_BISECTION` scales the
+        # gain from halving that block's box.
+        batch, has_violation = pieces.batch[rows], np.zeros(len(rows), bool)
         splits = splitting.choose(
             self.tables.bounds, batch, pieces.output[rows], has_violation, splitting.PIECE_BISECTION
         )
         return [(node, split) for node, split in zip(regions.node[rows].tolist(), splits) if split is not None]
 
     def effect(self, block: int, pieces: Pieces, keys: Tensor, values: Tensor) -> FloatArray:
-        """Estimate the stream's relative change [piece] due to key and value radii [head * piece, d_head]."""
-        stats, out = self.stats[block - 1], self.tables.heads[block].out
+        """Estimate by what fraction of its norm [piece] the residual stream moves if keys and values vary.
+
+        `keys` and `values` [head * piece, d_head] are the radii within which they vary.
+        """
+        stats, out = self.stats[block - 1], self.tables.heads[block].out  # W_O [head, d_head, d_model]
         scores = (keys * pieces.query.centre.abs()).sum(1).unflatten(0, (len(out), -1)).mean(0)
         written = (values.unflatten(0, (len(out), -1)) @ out.norm(dim=2)[..., None]).sum((0, 2))
         return ((written + stats.spread * scores) / stats.stream).cpu().numpy()
 
 
 def _error(x: Zonotope, noises: int) -> Tensor:
-    """Return the part of the radius that is approximation error: all but the first `noises` noise symbols."""
+    """Return the part of the radius that is relaxation error.
+
+    The first `noises` noise symbols come from the region's boxes, and all later ones from relaxations.
+    """
     return x.radius - x.generators[:, :noises].abs().sum(1)

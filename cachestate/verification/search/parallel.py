@@ -2,7 +2,7 @@
 
 The search looks for a word that a model, which `backend` runs, labels differently from the specification `spec`. Its
 budget counts *work*, in units of about one multiplication. A prefix is *live* if it avoids the specification's
-rejecting sink.
+rejecting sink. A `Refuted` is a confirmed counterexample.
 """
 
 import math
@@ -27,8 +27,8 @@ from cachestate.verification.evidence import Refuted
 from cachestate.verification.exhaustive.prefixes import LivePrefixes
 from cachestate.verification.search.evolution import CounterexampleSearch
 
-# A specification that is not an explicit automaton is unrolled into one, on at most so many words. They give far more
-# distinct prefixes than there are workers.
+# A specification that is not an explicit automaton is unrolled into one, along at most this many words. That still
+# gives far more distinct prefixes than there are workers.
 MAX_UNROLLED_WORDS = 10_000
 
 
@@ -38,10 +38,10 @@ class _SearchJob:
 
     backend: Backend
     spec: Spec
-    lengths: tuple[int, int]
-    known: Refuted | None
-    work: float
-    seconds: float | None
+    lengths: tuple[int, int]  # the shortest and the longest length to try
+    known: Refuted | None  # the shortest counterexample so far
+    work: float  # each worker's budget
+    seconds: float | None  # each worker's time limit, if there is one
 
     def __call__(self, part: tuple[Tensor, int]) -> tuple[list[Refuted], float, bool]:
         """Search the words that begin with the given prefixes, with the given seed.
@@ -71,15 +71,17 @@ def search(
     """
     if executor.workers == 1:
         return CounterexampleSearch(backend, spec, budget, rng).run(*lengths, known)
-    sink, depth = backend.task.user_sink, min(lengths)  # the sink's label in the specification, if it has one
+    # `sink` is the label that marks the specification's sink, or None. No prefix may be longer than `depth`.
+    sink, depth = backend.task.user_sink, min(lengths)
+    # `spec.table` is the specification as an explicit automaton, if it is one.
     automaton, depth = (spec.table, depth) if spec.table else unroll(spec, depth, sink, MAX_UNROLLED_WORDS)
-    moves = live_moves(automaton, sink)
-    counts = count_by_end_state(moves, depth).sum(1)
-    # The live words of the shortest length that has one for each worker, or else of the length that has the most.
+    moves = live_moves(automaton, sink)  # its transition table, with the live states marked
+    counts = count_by_end_state(moves, depth).sum(1)  # [length] the number of live prefixes
+    # Take all live prefixes of one length: the shortest with at least one per worker, or else the length with the most.
     prefixes = LivePrefixes(moves, int(np.argmax(counts >= min(executor.workers, counts.max()))), torch.device("cpu"))
     all_prefixes, workers = prefixes.words(0, len(prefixes)), min(executor.workers, len(prefixes))
-    seconds = budget.seconds_left and HEADROOM * budget.seconds_left  # so that the results arrive in time
-    # `pace` is the speed of all workers together, relative to one machine.
+    seconds = budget.seconds_left and HEADROOM * budget.seconds_left  # a fraction of it, so that results arrive in time
+    # The budget is stated for one computer. All workers together are `pace` times as fast, and may do that much more.
     job = _SearchJob(backend, spec, lengths, known, budget.work * executor.pace / executor.workers, seconds)
     parts = [(all_prefixes[worker::workers], int(rng.integers(2**62))) for worker in range(workers)]
     counterexamples: list[Refuted] = []
@@ -88,5 +90,5 @@ def search(
             counterexamples += refutations
             budget.spend(work / executor.pace)
             if is_capped:
-                budget.note_cap()  # for the report: the clock, and not the work, ended the search
+                budget.note_cap()  # records that the time ran out before the work did
     return counterexamples
