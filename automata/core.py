@@ -1,14 +1,16 @@
 """Finding the core: the small automaton that a model follows apart from its errors.
 
 The input is a `Behaviour`, the model's label for every word up to some length. The candidates are its minimal cover
-automata (the fewest states that agree on all words up to a length) at several lengths, each also hyper-minimised. The
-core is chosen by minimum description length: the bits of the automaton plus those of its exceptions, the examples that
-it labels differently from the model.
+automata (*covers*: the fewest states that agree on all words up to a length) at several lengths. Each is also tried
+hyper-minimised, that is, with states merged that differ on only finitely many words. The core is chosen by minimum
+description length: the bits of the automaton plus those of its *exceptions*, the examples that it labels differently
+from the model.
 
 The examples are all short words, and words drawn evenly over each candidate's transitions. So a difference that recurs
 is worth extra states, however rare it is among uniform words, and an isolated word stays an exception. Only live words
 are used: those that have not entered the rejecting sink, whose label is the `sink` argument. A *move* is a transition,
-and a *fit* is a core whose exceptions are few enough for it to be reported as what the model computes.
+and a *fit* is a core whose exceptions are few enough for it to be reported as what the model computes. A core's
+*complete length* is the first length whose cover has as many states as the core.
 """
 
 import math
@@ -26,25 +28,25 @@ from cachestate.util.budget import Budget, generator
 
 SHORT_WORDS = 2048  # all words are examples up to the last length that has no more than this many
 DRAWN_WORDS = 512  # examples that are drawn for each candidate
-MAX_COVER_FACTOR = 4  # a cover above this many times `max_states` will not hyper-minimise into a candidate
-FIRST_CANDIDATES = 12  # past so many, a candidate must keep its size for two lengths or have grown enough
+MAX_COVER_FACTOR = 4  # a cover with over this many times `max_states` is skipped; it would not shrink enough
+FIRST_CANDIDATES = 12  # after so many, a cover is taken only if two lengths have its size, or it has grown enough
 CANDIDATE_GROWTH = 1.5  # the factor over the previous candidate's states that counts as enough growth
 FREE_MOVES = 10_000  # a cover with at most this many transitions is a candidate whatever the budget
 WORK_PER_MOVE = 3e5  # the cost per transition, in multiplications, to build and hyper-minimise a cover in Python
 STATE_BITS = 8  # charged per state on top of its transitions and label, so that one word is not worth a state
-TOLERATED_EXCEPTIONS = 3  # so many do not count against a fit, unless they are over a tenth of the examples
+TOLERATED_EXCEPTIONS = 3  # a fit may always have this many, unless they are over a tenth of the examples
 MAX_UNEXPLAINED = 0.1  # in a fit, the exceptions cost at most this fraction of the bits of the labels
-CONFIRMING_WORDS = 256  # the fewest examples that confirm a fit
-CONFIRMING_SYMBOLS = 2  # those examples reach so far past the first length whose cover is as large as the core
-HORIZON_SYMBOLS = 4  # a fit is tested at most so far past that same length, or past the short words if longer
+CONFIRMING_WORDS = 256  # `_fits` may also test on the shorter examples alone, if there are at least this many
+CONFIRMING_SYMBOLS = 2  # those must reach at least this many symbols past the complete length
+HORIZON_SYMBOLS = 4  # a fit is tested up to this many symbols past the complete length or the short words
 
 
 @dataclass(frozen=True)
 class Examples:
     """Labelled prefixes on which candidates are scored."""
 
-    labelled: LabelledWords
-    counted: BoolArray  # [word, position + 1] marks each distinct prefix once, up to the first in the sink
+    labelled: LabelledWords  # `words`, and the `labels` [word, position + 1] of their prefixes as indices into `names`
+    counted: BoolArray  # [word, position + 1] marks each distinct prefix once, unless a shorter one is in the sink
 
     @staticmethod
     def of(labelled: LabelledWords, sink: str | None, lengths: IntArray | None = None) -> "Examples":
@@ -126,7 +128,7 @@ def find_core(covers: Covers, max_states: int, sink: str | None, seed: int, budg
     candidates = _candidates(covers, max_states, budget)
     short = _short_words(behaviour, sink)
     rng = generator(seed, "choosing the core")
-    drawn = [
+    drawn = [  # `through_moves` spreads its words evenly over the transitions
         PathSampler(cover.automaton, behaviour.length, sink).through_moves(DRAWN_WORDS, rng) for cover in candidates
     ]
     examples = _examples(behaviour, np.concatenate(drawn), short, sink)
@@ -146,7 +148,7 @@ def _fits(best: Cover, covers: Covers, short: IntArray, sink: str | None, rng: n
     """Return whether the best candidate is a fit: `explained_by` holds on a fresh sample, up to some tested length.
 
     A trained model errs more as words grow. So the lengths that are tested depend on the automaton and the alphabet
-    alone, or else a larger budget could turn a fit into a misfit.
+    alone, or else a larger budget could make a fit fail the test.
     """
     automaton, covered = best.automaton, covers.behaviour.length
     complete_length = next(  # `growth` holds the number of states of each length's cover
@@ -158,7 +160,7 @@ def _fits(best: Cover, covers: Covers, short: IntArray, sink: str | None, rng: n
     if examples.size < CONFIRMING_WORDS and not examples.exceptions(automaton):
         return True
     # If the words do not determine the transitions, the cover has only memorised them, as a lookup table would.
-    if not best.moves_fixed:
+    if not best.moves_fixed:  # that is, another cover of this size has other transitions
         return False
     shorter = [examples.up_to(length) for length in range(complete_length + CONFIRMING_SYMBOLS, horizon)]
     enough = [part for part in shorter if part.size >= CONFIRMING_WORDS]
@@ -168,8 +170,9 @@ def _fits(best: Cover, covers: Covers, short: IntArray, sink: str | None, rng: n
 def _candidates(covers: Covers, max_states: int, budget: Budget) -> list[Cover]:
     """Return the candidates in order of size: one cover for each number of states, and its hyper-minimised form.
 
-    Each size is taken at the last length that has it. Where the size grows at every length, some sizes are skipped.
-    Of covers with equal automata, one that is `unique` (the only cover of its size) is preferred.
+    A size is a number of states, and its cover is that of the last length with that size. Where the size grows at every
+    length, some sizes are skipped. Of covers with equal automata, one that is `unique` (the only cover of its size) is
+    preferred.
     """
     growth = covers.growth
     lengths: list[int] = []
@@ -197,7 +200,8 @@ def hyper_minimise(automaton: Automaton) -> Automaton:
 
     Two states are *almost equivalent* if every long enough word takes them to the same state. Each state is replaced by
     an almost-equivalent one that infinitely many words reach, if there is one, and preferably one with the same label.
-    This recovers the core when the model errs on a word too short for the cover to have all its states.
+    This recovers the core when the model errs on a short word, so that every cover with all of the core's states also
+    has extra states for that error.
 
     Unlike in textbook hyper-minimisation, two states that infinitely many words reach are merged too if they are almost
     equivalent and have the same label. So infinitely many words may change their labels.

@@ -2,7 +2,8 @@
 
 A `Graph` may be partial, nondeterministic or a Mealy machine. An acceptor is determinised by the subset construction, a
 Mealy machine's outputs are moved onto states, and missing transitions go to a new sink state. That state rejects in an
-acceptor, and otherwise has the label `DEAD`. A *move* is a transition.
+acceptor, and otherwise has the label `DEAD`. A *label* is the output of a state of `Moore`, a *move* is a transition,
+and an *empty move* is an epsilon transition.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, SINK_NAME, Moore, check_size, explore
 from cachestate.util.errors import Error, LimitError
 
-MAX_SUBSET_WORK = 20_000_000  # states visited by a subset construction; its sets can be large as well as many
+MAX_SUBSET_WORK = 20_000_000  # the most states, summed over all the sets that a subset construction computes
 
 
 @dataclass
@@ -67,9 +68,10 @@ class Graph:
         def step(states: frozenset, symbol: str) -> frozenset:
             return closure(target for state in states for target, _ in self.moves.get((state, symbol), ()))
 
+        # `explore` returns the states that `step` reaches, and the transition table over their indices.
         subsets, delta = explore(alphabet, closure(self.starts), step)
         labels = [REJECT if self.accepting.isdisjoint(states) else ACCEPT for states in subsets]
-        if any(len(states) > 1 for states in subsets):  # the user's names do not apply to sets of states
+        if any(len(states) > 1 for states in subsets):  # the graph's state names do not apply to sets of states
             return Moore(alphabet, delta, labels)
         return Moore(alphabet, delta, labels, names=[self._name(next(iter(states), None)) for states in subsets])
 

@@ -21,8 +21,8 @@ from cachestate.util.files import PathLike
 class Automaton(Moore):
     """An immutable, complete, deterministic Moore machine: it gives each word the label of the state where it ends.
 
-    A DFA is the special case whose labels are `accept` and `reject`. `==` compares the alphabet, table, labels and
-    start state as they are numbered; use `isomorphic` or `counterexample` to compare what two machines compute.
+    A DFA is the special case whose labels are `accept` and `reject`. `==` compares the alphabet, transitions, labels
+    and start state as they are numbered; use `isomorphic` or `counterexample` to compare what two machines compute.
 
     Attributes:
         alphabet: The symbols, as distinct non-empty strings.
@@ -33,7 +33,8 @@ class Automaton(Moore):
         names: An optional name for each state, for use in messages and reports.
         emissions: Optionally, for each label, the probability that each symbol comes next.
         missing: The absorbing state that was added as the target of the transitions that a file or another library's
-            object left undefined. It is None if there are none, and in a DFA, where that state simply rejects.
+            object left undefined. It is None if none was undefined. It is also None in a DFA, where the added state is
+            an ordinary rejecting one.
 
     Raises:
         Error: If the alphabet, table, labels or emissions are malformed.
@@ -108,7 +109,7 @@ class Weighted(WeightedAutomaton):
     """An immutable weighted automaton that defines a stochastic process, a distribution over infinite words.
 
     The process begins with the word a1 ... an with probability `initial @ M[a1] @ ... @ M[an] @ final`, where M[a] is
-    the matrix of the symbol a. A hidden Markov model is the special case with no negative entry.
+    the matrix of the symbol a. A hidden Markov model is the special case with no negative entry (`is_markov`).
 
     Attributes:
         alphabet: The symbols, as distinct non-empty strings.
@@ -146,7 +147,7 @@ class Weighted(WeightedAutomaton):
 def _picture(machine: Moore | WeightedAutomaton) -> str | None:
     """Return an SVG for a notebook to display, or None if the machine is too large to draw."""
     try:
-        picture = render(machine, "picture.svg")
+        picture = render(machine, "picture.svg")  # the name only selects the format
     except LimitError:
         return None
     return picture if isinstance(picture, str) else picture.decode()

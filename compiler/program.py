@@ -1,7 +1,10 @@
 """The compiler's intermediate form: a RASP expression lowered to a flat list of variables.
 
-A variable has one value at each position. Apart from the tokens and indices, each is computed either by an MLP or by
-one attention head.
+RASP is the language of sequence operations (`SOp`) that the Tracr library compiles into transformer weights. A
+*selector* is its attention pattern: a predicate on a key and a query, which says which positions a query selects.
+
+A variable has one value at each position. Apart from the tokens and indices, each is computed either by one attention
+head, or by an MLP as a *lookup*: a table with an entry for each combination of its inputs' values.
 """
 
 from __future__ import annotations
@@ -41,7 +44,7 @@ class Variable:
     inputs: tuple[Variable, ...] = ()  # for a head: keys, queries and, except for WIDTH, values
     function: Callable[..., Any] = bool  # a lookup's function, or a head's predicate on a key and a query
     default: Any = None  # the result of an Aggregate that selects nothing
-    factors: tuple[float, float] | None = None  # the coefficients of a LinearSequenceMap
+    factors: tuple[float, float] | None = None  # (a, b) if the lookup is a x + b y (a LinearSequenceMap)
     passes_none: bool = True  # whether a None argument gives None, as it does in RASP's maps
 
     @property
@@ -70,7 +73,7 @@ class Variable:
 
 @dataclass
 class Table:
-    """The values that a variable can take, and how they are computed. A value is referred to by its index here."""
+    """The values that a variable can take, and how they are computed. Elsewhere a value is an index in `values`."""
 
     values: list[Any]
     entries: dict[tuple[int, ...], int] = field(default_factory=dict)  # for a lookup: input indices to result index
@@ -96,9 +99,9 @@ def lower(expression: rasp.SOp, alphabet: Sequence[Any]) -> Program:
     while stack:  # not recursive, because a program with a step for each position exceeds Python's recursion limit
         pending = [child for child in stack[-1].children if id(child) not in lowering.done]
         if pending:
-            # An Aggregate's values are lowered before its selector. Variables are later evaluated in this
-            # order, on all words at once. A selector often needs counts, and holding those while the values are
-            # computed would multiply the number of prefixes that must be told apart.
+            # An Aggregate's values are lowered before its selector. Variables are later evaluated in this order, on
+            # all words at once, with prefixes merged while the variables still in use agree on them. A selector often
+            # depends on counts, and keeping those while the values are computed would leave far fewer to merge.
             stack.append(pending[-1 if isinstance(stack[-1], rasp.Aggregate) else 0])
         else:
             top = stack.pop()
@@ -153,7 +156,8 @@ class _Lowering:
             return keys, queries, lambda key, query: not inner(key, query)
         if not isinstance(expr, rasp.SelectorAnd | rasp.SelectorOr):
             raise Error(f"{expr.label} is a {type(expr).__name__}, which Tracr cannot express")
-        # A head has one key and one query, so the conjunction or disjunction of two selectors compares pairs.
+        # A head has one key and one query, so the conjunction or disjunction of two selectors pairs up their keys,
+        # and likewise their queries.
         keys, split_key = self.pair(expr.label, inputs[0][0], inputs[1][0])
         queries, split_query = self.pair(expr.label, inputs[0][1], inputs[1][1])
         join = all if isinstance(expr, rasp.SelectorAnd) else any

@@ -1,4 +1,7 @@
-"""Importing a model that Tracr's own compiler built. Its weights are copied unchanged, even if they are faulty."""
+"""Importing a model that was built by Tracr, DeepMind's compiler from RASP programs to transformer weights.
+
+The weights are copied unchanged into cachestate's `Transformer`, even where they do not compute the program.
+"""
 
 from typing import Any
 
@@ -29,13 +32,14 @@ def from_tracr(model: Any) -> Transformer | BlackBox:
     unembedding = converted.weights["unembed.W_U"].numpy()
     function = jax.jit(lambda ids: model.forward(model.params, ids).transformer_output.output @ unembedding)
     config = config_of(converted)
+    # Random inputs: the start token (the `prompt`), followed by tokens of the `alphabet`.
     token_layout = TokenLayout(config.prompt or (), config.alphabet or ())
     ids = token_layout.draw(CHECKED_WORDS, min(converted.positions - 1, CHECKED_LENGTH), np.random.default_rng(0))
-    # Tracr's logits on those words. False says that it gives logits at every position, not once for each word.
+    # Tracr's logits on those inputs. False says that Tracr gives logits at every position, not once for each word.
     answers = ReferenceLogits(False, [torch.from_numpy(ids)], [torch.from_numpy(np.array(function(ids)))])
     check = answers.compare(config, converted.weights)  # its `gap` is the largest difference in a logit
-    converted = with_origin(converted, kind="Tracr", conversion_error=check.gap)
-    if check.holds:
+    converted = with_origin(converted, kind="Tracr", conversion_error=check.gap)  # records where it came from
+    if check.holds:  # rounding explains the gap
         return converted
     warn(f"this model is called as a black box, since its weights give logits up to {check.gap:.3g} from its own")
     return BlackBox.in_place_of(converted, Caller(function), check.gap)
@@ -70,8 +74,8 @@ def _converted(model: Any) -> Transformer:
         "prompt": [ids[encoder.bos_token]],
         # `label_of` names True and False "accept" and "reject".
         "outputs": list(map(label_of if all(isinstance(value, bool) for value in outputs) else str, outputs)),
-        "numerical_output": values is None,
-        "empty_word": False,  # the output at the start token alone has no meaning
+        "numerical_output": values is None,  # the output is one number, and not a logit for each value
+        "empty_word": False,  # it has no label, since the output at the start token has no meaning
         "attention_dir": "causal" if model.model_config.causal else "bidirectional",
     }
     return Transformer.from_weights(config, weights)

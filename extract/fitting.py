@@ -3,8 +3,10 @@
 The "exact" fit is the minimal cover automaton: the fewest states that reproduce every observed label. The "core" fit is
 the small automaton that the model follows apart from its errors, chosen by minimum description length.
 
-The *backend* runs the model, and `backend.exact` does so at full precision. Its `task` says how logits become labels,
-and `task.sink` is the label of the rejecting sink, if there is one.
+Those labels are the *observations*. A `behaviour` is a table of them, and `Covers` gives its cover automaton at each
+length. The *backend* runs the model, and `backend.exact`, which is unrelated to the exact fit, does so at full
+precision. Its `task` says how logits become labels, and `task.sink` is the label of the rejecting sink, if there is
+one. If `task.accept` is set, the user sees each label reduced to accept or reject, which `task.user_label` does.
 """
 
 from dataclasses import dataclass, replace
@@ -27,10 +29,10 @@ class Fitted:
     """A fitted automaton, and how well the observations determine it."""
 
     fit: str  # "exact" or "core"
-    automaton: Automaton  # with the labels that the user sees, which `task.accept` may reduce to accept or reject
-    detailed: Automaton  # with the labels as they are read from the logits, before that reduction
-    cover: Cover  # says whether the observed words determine the transitions uniquely
-    explains: bool  # False if even the best candidate for the core disagrees with the model on too many words
+    automaton: Automaton  # with the labels that the user sees
+    detailed: Automaton  # with the labels as they are read from the logits, before any reduction
+    cover: Cover  # its `moves_fixed` says whether the observed words determine the transitions uniquely
+    explains: bool  # `Core.fits`: False if even the best candidate for the core errs too often, or only memorises
     # For each candidate for the core: its number of "states", the "exact_length" up to which it gives every word the
     # model's label, and its rate of "agreement" on sampled words.
     candidates: list[dict[str, Any]]
@@ -45,7 +47,7 @@ def fit_automaton(backend: Backend, observations: Observations, options: Options
     """Fit an automaton to the observations, or to their `proposal` (unproved labels for longer words) if any.
 
     Unless `options.fit` says otherwise, labels from the cascade (extraction by merging key-value caches) get the exact
-    fit, and labels from running words (the "tree" engine) get the core. A proposal counts as the cascade's.
+    fit, and labels from running every word (the "tree" engine) get the core. A proposal counts as the cascade's.
     """
     task = backend.task
     covers = observations.covers if observations.proposal is None else Covers(observations.proposal)
@@ -79,21 +81,22 @@ def _refine_core(backend: Backend, observations: Observations, core: Core, optio
     The actively learned automaton replaces the core only if it agrees with all observations.
     """
 
-    def is_exact(machine: Automaton) -> bool:
+    def matches_observations(machine: Automaton) -> bool:
         return observations.behaviour.compare(machine).exact_length == observations.length
 
     exact_backend = backend.exact
     old, sink = core.cover.automaton, exact_backend.task.sink
-    if budget.is_spent() or not (core.fits or is_exact(old)):
+    if budget.is_spent() or not (core.fits or matches_observations(old)):
         return core
     rng = generator(options.seed, "growing the core")
     length = exact_backend.affordable_length(observations.length)
+    # One batch of words, drawn uniformly from those outside the sink. The `Examples` are their distinct prefixes.
     words = PathSampler(old, length, sink).draw(exact_backend.round_size(length), rng)
     examples = Examples.of(label_prefixes(exact_backend, words, budget), sink)
     if core.fits and examples.explained_by(old):  # few disagreements on the observed words, and on the longer ones
         return core
-    new = grow_core(backend, length, options.max_states, budget, rng)
-    if new is None or None in new.labels or not is_exact(new):
+    new = grow_core(backend, length, options.max_states, budget, rng)  # L*; a state's label is None if it has none
+    if new is None or None in new.labels or not matches_observations(new):
         return core
     candidates = [*core.candidates, (new, examples.agreement(new))]
     return replace(core, cover=Cover(new, moves_fixed=False), fits=True, candidates=candidates)

@@ -8,7 +8,8 @@ The target is the *core*: the small automaton that the model follows apart from 
 tolerated. The result rests on samples, and is verified against the model afterwards.
 
 The *backend* runs the model, and `backend.exact` does so at full precision. Its `task` has the alphabet, the `readout`
-that turns logits into labels, and the label of the rejecting `sink`, if there is one. A *move* is a transition.
+that turns logits into labels, and the label of the rejecting `sink`, if there is one. A word enters the sink when it
+goes on with a symbol that its label forbids. A *move* is a transition.
 """
 
 from collections.abc import Sequence
@@ -23,9 +24,9 @@ from cachestate.backends.labels import label_prefixes, needs_prefixes
 from cachestate.util.arrays import IntArray, ints
 from cachestate.util.budget import Budget
 
-MAX_STATES = 200  # a table that is not closed by then is memorising the model's noise
-MAX_ERROR_RATE = 1 / 200  # of the examples; fewer disagreements count as the model's errors, not as missing states
-MOVES_AT_ONCE = 256  # enough rows to fill a batch, without exhausting memory on a large alphabet
+MAX_STATES = 200  # a table that is not closed by then is memorising the model's errors
+MAX_ERROR_RATE = 1 / 200  # of sampled prefixes; rarer disagreements are the model's errors, not missing states
+MOVES_AT_ONCE = 256  # enough table rows to fill a batch, without exhausting memory on a large alphabet
 Symbols = tuple[int, ...]
 
 
@@ -38,8 +39,8 @@ def grow_core(
 ) -> Automaton | None:
     """Return the first hypothesis that explains the labels of sampled words of `length`, or None on giving up.
 
-    It explains them if it disagrees on less than `MAX_ERROR_RATE` of their distinct prefixes, and those disagreements
-    are either very few or cheap to describe beside the labels themselves.
+    It explains them if it disagrees on less than `MAX_ERROR_RATE` of their distinct prefixes (the `Examples`), and
+    `explained_by` holds: the disagreements are very few, or take far fewer bits to list than the labels do.
     """
     table = _Table(backend, length, min(max_states, MAX_STATES), budget)
     count, sink = backend.exact.round_size(length), backend.task.sink  # `count` words make one batch
@@ -47,6 +48,7 @@ def grow_core(
         while True:
             automaton = table.close()
             paths = PathSampler(automaton, length, sink)
+            # Half are drawn uniformly from the words outside the sink, and half are spread evenly over the transitions.
             words = np.concatenate([paths.draw(count, rng), paths.through_moves(count, rng)])
             examples = Examples.of(table.query(words), sink)
             differing = examples.labelled.differing(automaton) & examples.counted  # each distinct prefix once
@@ -84,13 +86,14 @@ class _Table:
         """
         self.check(words.shape[1])
         self.budget.spend(self.exact.prefixes_work(*words.shape))
-        with self.backend.working():
+        with self.backend.working():  # keeps torch's idle threads from slowing the backend's
             return label_prefixes(self.backend, words)
 
     def labels(self, words: Sequence[Symbols]) -> list[str | None]:
         """Return each word's label, querying the model for those that are not cached."""
         new = [word for word in dict.fromkeys(words) if word not in self.cache]
-        if needs_prefixes(self.exact):  # their labels come free, or one of them may send the word to the sink
+        # All prefixes are labelled if that costs nothing more, or if a prefix's label may send the word to the sink.
+        if needs_prefixes(self.exact):
             self.query_padded(new)
         else:
             for length in sorted(set(map(len, new))):
@@ -118,6 +121,7 @@ class _Table:
             batch = words[first : first + step]
             self.check(length)
             reading = task.readout.read(self.exact.word_logits(ints(batch), self.budget))
+            # `reading.label` [word] holds indices into the label strings, `reading.names`.
             self.cache |= {word: reading.names[label] for word, label in zip(batch, reading.label)}
 
     def row(self, prefix: Symbols) -> tuple[str | None, ...]:
@@ -150,6 +154,7 @@ class _Table:
         """Delete symbols while `word` stays a counterexample, since a long suffix could make queries too long."""
         while True:
             shorter = [word[:index] + word[index + 1 :] for index in range(len(word))]
+            # `decode` turns symbol indices into the symbols themselves.
             predicted = [automaton.label(self.exact.task.decode(candidate)) for candidate in shorter]
             differing = [candidate for candidate, a, b in zip(shorter, self.labels(shorter), predicted) if a != b]
             if not differing:

@@ -1,8 +1,9 @@
 """The model's labels for all words up to a length, before any automaton is fitted to them.
 
 They come from one of two engines. The *cascade* derives them from the weights, by merging equal key-value caches head
-by head. The *tree* runs the model on every word. A word's *margin* is the gap in logits between its label and the next
-best.
+by head. It also merges vectors that are only nearly equal, and then proves that this changes no label. The *tree* runs
+the model on every word. A word's *margin* is the gap in logits between its label and the next best. A `Behaviour` is a
+table of the labels of all words up to a length.
 """
 
 from dataclasses import dataclass, field
@@ -15,12 +16,12 @@ from cachestate.automata.layered.cover import Covers
 class MergeStatistics:
     """Statistics of the cascade's merges."""
 
-    tolerance: float  # the threshold for merging two vectors, in the attempt whose result was kept
+    tolerance: float  # the distance up to which vectors were merged; of those tried, the one that gave this result
     widest: float  # the largest distance between merged vectors, in units of a residual coordinate
     cache_classes: dict[int, list[int]]  # for each block, the number of distinguishable caches at each position
     float32_margin: float | None  # a lower bound on the margin under float32 rounding too, if one was requested
-    # False if the residual stream had to be rotated to make the weights sparse, if they are sparse only up to noise, or
-    # if there is no causal mask. `cachestate check`, which rechecks a saved proof, supports none of those.
+    # Whether `cachestate check`, which rechecks a saved proof, supports this model. It does not if the cascade had to
+    # rotate the residual stream to make the weights sparse, or treat tiny weights as 0, or if there is no causal mask.
     is_plain: bool
 
 
@@ -28,11 +29,11 @@ class MergeStatistics:
 class Observations:
     """The labels that an engine has established, with lower bounds on their margins."""
 
-    covers: Covers  # the labels of all words up to `length`, and the minimal cover automata for them
-    # Why `length` is below the requested one: "seconds", "memory", "interrupt", or "tolerance" if on longer words the
-    # cascade's merges could change a label.
+    covers: Covers  # the `behaviour`, and for each length the smallest automaton that agrees with it so far
+    # Why `length` is less than was asked for: "seconds" (the budget ran out), "memory", "interrupt" (Ctrl-C), or
+    # "tolerance" (on longer words the cascade's merges could change a label). None if it is not less.
     stopped: str | None
-    min_margin: float
+    min_margin: float  # the smallest margin that was computed, with no allowance for the error of merges
     margins: tuple[float, ...]  # [length] no word of that length has a smaller margin
     merges: MergeStatistics | None = None  # None for the tree
     # Labels for longer words, from a cascade whose merges could not be proved to leave the labels unchanged. They agree

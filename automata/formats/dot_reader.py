@@ -1,12 +1,13 @@
 """Reading automata from Graphviz DOT files.
 
-DOT has no standard for automata, so the reader detects which convention a file follows: that of cachestate, OpenFst,
-HFST or FlexFringe, a Markov chain or hidden Markov model, or the common style of AALpy, LearnLib and hand-written
-files. In that style, an arrow from an invisible node marks the start, a double circle accepts, `name|output` on a node
-is a Moore output, and `input/output` on an edge is a Mealy output.
+DOT has no standard for automata, so the reader detects which convention a file follows: that of cachestate, of the
+transducer toolkits OpenFst and HFST, or of the learner FlexFringe; a Markov chain or hidden Markov model; or the common
+style of AALpy, LearnLib and hand-written files. In that style, an arrow from an invisible node marks the start, a
+double circle accepts, `name|output` on a node is a Moore output, and `input/output` on an edge is a Mealy output.
 
 A *move* is a transition, and an *empty move* reads no symbol. Moves are collected in a `Graph`, which may be partial or
-nondeterministic, and which `Graph.automaton` makes a complete Moore machine.
+nondeterministic, and which `Graph.automaton` makes a complete Moore machine. A `Drawing` is the parsed DOT graph, in
+which an absent attribute of a node or an edge is "". A *label* is the DOT attribute: the text on a node or an edge.
 """
 
 import re
@@ -43,7 +44,7 @@ def read(text: str) -> Moore | WeightedAutomaton:
     """Parse DOT text as a weighted automaton if it draws a Markov chain or a hidden Markov model, else a Moore machine.
 
     Those two are recognised by probabilities on all edges, with no accepting state. In a file that cachestate wrote,
-    probabilities instead become the Moore machine's `emissions`: the next symbol's distribution for each state label.
+    probabilities instead become the Moore machine's `emissions`: the next symbol's distribution for each state output.
     """
     drawing = parse(text)
     if drawing.attributes.get(KIND) == "weighted":
@@ -51,7 +52,7 @@ def read(text: str) -> Moore | WeightedAutomaton:
     if SECOND_GRAPH.search(text):
         warn("the file holds several graphs, and only the first is read")
     bold = [node for node in drawing.nodes if "bold" in node.attributes["style"]]
-    if drawing.name == "FST" and len(bold) == 1:
+    if drawing.name == "FST" and len(bold) == 1:  # OpenFst draws the start state in bold
         return _read_openfst(drawing, bold[0])
     entered = {edge.target for edge in drawing.edges}
     labelled = {edge.source for edge in drawing.edges if edge.attributes["label"].strip()}
@@ -149,7 +150,7 @@ def _accepts(node: Node) -> bool:
 
 
 def _read_cachestate(graph: Graph, states: list[Node], moves: list[Edge], kind: str) -> None:
-    """Fill `graph` from a file that `dot_writer` wrote, where each edge's label is exactly one symbol."""
+    """Fill `graph` from a file that cachestate wrote. `kind` is "dfa" or "moore", and each edge has just one symbol."""
     for state in states:
         _, bar, output = unescaped(state.attributes["label"]).partition("|")
         if kind == "moore":
@@ -165,9 +166,9 @@ def _with_emissions(graph: Graph, moves: list[Edge]) -> Moore:
     for edge in (edge for edge in moves if edge.attributes["probability"]):
         if not NUMBER.fullmatch(probability := edge.attributes["probability"]):
             raise Error(f"the probability of the edge from {edge.source} to {edge.target} is not a number")
-        label = graph.outputs.get(edge.source)
-        label = label_of(edge.source in graph.accepting) if label is None else label
-        row = emissions.setdefault(label, [0.0] * len(automaton.alphabet))
+        output = graph.outputs.get(edge.source)
+        output = label_of(edge.source in graph.accepting) if output is None else output  # "accept" or "reject"
+        row = emissions.setdefault(output, [0.0] * len(automaton.alphabet))
         row[automaton.alphabet.index(unescaped(edge.attributes["label"]))] = float(probability)
     return replace(automaton, emissions=emissions or None)
 
@@ -200,7 +201,7 @@ def _read_flexfringe(graph: Graph, states: list[Node], moves: list[Edge]) -> Non
     else:
         graph.outputs = {state: commonest.get(state, "unknown") for state in states}
     for edge in moves:
-        check_no_comparison(label := label_text(edge.attributes["label"]))
+        check_no_comparison(label := label_text(edge.attributes["label"]))  # refuses a guard such as x < 3
         for symbol in re.findall(r"([^\s\]]+)\s*\[[^\]]*\]", label) or label.split()[:1]:
             graph.add(edge.source, symbol, edge.target)
 
@@ -211,6 +212,7 @@ def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> 
     labels = [label_text(edge.attributes["label"]) for edge in moves]
     # An edge's output follows a slash or, in LearnLib's files, an HTML line break.
     with_output = [bool(BREAK.search(label) or re.search(r"\S\s*/", label)) for label in labels]
+    # Nodes of Graphviz's record shape show Moore outputs, as `{ name | output }`.
     records = any("record" in state.attributes["shape"].lower() for state in outputs)
     mealy = any(with_output) and not records and (all(with_output) or not (graph.accepting or outputs))
     if not mealy and (len(outputs) == len(states) or not graph.accepting):
@@ -226,14 +228,17 @@ def _read_by_convention(graph: Graph, states: list[Node], moves: list[Edge]) -> 
         for symbol, output in transductions(label) if mealy else [(symbol, None) for symbol in split_symbols(label)]:
             graph.add(edge.source, None if symbol in EMPTY_MOVE else symbol, edge.target, output)
     symbols = sorted({symbol for _, symbol in graph.moves if symbol is not None})
-    # Each of these is now one plain symbol, which the file's author may not have meant.
+    # Each string in `symbols` is taken literally, as one symbol, which the file's author may not have meant.
     warn_of_empty_moves(symbols, "for that, write ε")  # if one looks like epsilon, such as "eps"
     check_no_wildcards(symbols)  # raises if one stands for any other symbol, or is cut short with "..."
     warn_of_sets(symbols)  # if one looks like a set of symbols, such as "[a-z]" or "a|b"
 
 
 def _bare_outputs(states: list[Node]) -> dict[Node, str]:
-    """Take each node's whole text as its Moore output, as AALpy does. Return nothing if the texts are just names."""
+    """Take each node's whole text as its Moore output, as AALpy does. Return nothing if the texts are just names.
+
+    They are names if they are distinct, and each is the node's DOT name or looks like q0.
+    """
     texts = {state: state_text(state) for state in states}
     is_named = all(text == state.name or NUMBERED.fullmatch(text) for state, text in texts.items())
     if is_named and len(set(texts.values())) == len(texts):

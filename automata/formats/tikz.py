@@ -8,7 +8,7 @@ from cachestate.automata.formats.sketch import sketch_of
 from cachestate.automata.moore import Moore
 from cachestate.automata.processes.weighted import WeightedAutomaton
 
-SCALE = 0.6  # from Graphviz's font of 14 points to \small
+SCALE = 0.6  # shrinks Graphviz's layout, which is for a 14-point font, to suit LaTeX's \small
 ESCAPES = str.maketrans(
     {sign: f"\\{sign}" for sign in "{}$&#%_"}
     | {sign: f"{{{sign}}}" for sign in "-`'!?,;:[]*"}  # could form ligatures, or be read as options
@@ -23,13 +23,16 @@ HEADER = r"""% \usepackage{tikz}
 
 
 def write(machine: Moore | WeightedAutomaton, layout: str = "auto") -> str:
-    """Format a machine as a `tikzpicture`, with the same layout as its other pictures."""
+    """Format a machine as a `tikzpicture`, with the states placed by Graphviz.
+
+    `layout` is "auto", "circle" or "line", as for the SVG, PNG and PDF pictures.
+    """
     sketch = sketch_of(machine)  # the text and shape of each state, and the label of each arrow
     # Graphviz's layout gives each node and edge a `pos`, and each edge's label a position `lp`.
     graph, rows = lay_out(sketch, layout), [HEADER]
     for number, state in sketch.states.items():
         node = graph.get_node(f"s{number}").attr
-        size = SCALE * node_size(node)
+        size = SCALE * node_size(node)  # in points, as the complex number width + height * 1j
         min_size = f"minimum width={size.real:.0f}pt, minimum height={size.imag:.0f}pt"
         rows.append(
             rf"\node[{state.shape} state, {min_size}] (s{number}) at {_coordinate(node['pos'])} {_text(state.lines)};"
@@ -46,12 +49,12 @@ def write(machine: Moore | WeightedAutomaton, layout: str = "auto") -> str:
 
 def _coordinate(position: str) -> str:
     """Convert a Graphviz point to a TikZ coordinate."""
-    point = SCALE * parse_point(position)
+    point = SCALE * parse_point(position)  # x + y * 1j
     return f"({point.real:z.1f},{point.imag:z.1f})"
 
 
 def _arrow(spline: str) -> str:
-    """Convert a Graphviz spline, which lists the tip, the start, and three points for each Bezier piece, to a path."""
+    """Convert a Graphviz spline, which lists the arrow's tip, its start, and three points per Bezier piece."""
     tip, start, *rest = map(_coordinate, spline.split())
     pieces = [f".. controls {one} and {other} .. {end}" for one, other, end in zip(*[iter(rest)] * 3)]
     return rf"\draw[move] {start} {' '.join(pieces)} -- {tip}"

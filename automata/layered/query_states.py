@@ -2,13 +2,14 @@
 
 The DAG has one layer for each position. Each of its transitions, or *moves*, writes a *letter*: an integer that
 determines the query, key and value at that position, and so adds one entry to the key-value cache. The move *asks*
-that query. A query *sees* an entry if its score for the entry's key is finite.
+that query. A query *sees* an entry if its score for the entry's key is finite. `dag.target` and `dag.letter`
+[node, symbol] give each move's next node and letter, and `dag.first` [layer] each layer's first node.
 
 All that a head can read of a cache under one query is a *summary*, which can be updated one entry at a time. For a
 softmax head it is the log of the total attention weight, log Z, and the weighted mean value. A *per-query state* is a
 node, a query, and a summary that some word gives for that query at that node. Queries are tracked separately, so the
 cost is the sum of their numbers of summaries, not the product. A query is tracked only from the first entry that it can
-see to the last move that asks it. `product.py` combines the per-query states afterwards.
+see to the last move that asks it. `product.py` later combines the per-query states into states of the cache.
 
 The same loop serves a softmax head and the hard attention of the RASP language, which selects entries and takes their
 sum or maximum. Only the rule that folds in an entry differs.
@@ -29,8 +30,10 @@ from cachestate.util.jit import in_place, inner  # compile with numba; only comp
 
 Bits = NDArray[np.uint8]  # [row, query / 8] a bit set of queries in each row
 
-LOG_WEIGHT = 30.0  # a softmax summary holds log Z times this, so that one tolerance suits all of its columns
-EMPTY = -1e6  # log Z of an empty cache
+# A softmax summary holds log Z times this. Merging uses one tolerance for all columns, and log Z must agree more
+# closely than the mean: an error in it reweights the values, and so reaches later means multiplied by their spread.
+LOG_WEIGHT = 30.0
+EMPTY = -1e6  # stands for minus infinity, the log Z of an empty cache
 
 
 class Fold(IntEnum):
@@ -60,15 +63,16 @@ class Head:
 class QueryStates:
     """The per-query states of one head, and the transitions between them.
 
-    States are numbered layer by layer. Those that start at one node are consecutive, in the order of their queries. A
-    *read* is a move that asks a query, with the summary that it gets. A *step* is one distinct update of a summary.
+    States are numbered layer by layer. Those whose query's tracking begins at one node are consecutive, in the order of
+    their queries. A *read* is the letter of a move, with the summary that the move's query gets. A *step* is one
+    distinct update of a summary by a cache entry.
     """
 
     first: IntArray  # [layer + 1] the index of each layer's first state
     rows: IntArray  # [state, 3] node, query, summary
     target: IntArray  # [state, symbol] the next state, or negative if the query cannot be asked again
     read: IntArray  # [state, symbol] a row of `reads`, or negative unless that move asks the state's query
-    starts: IntArray  # [node, 2] the range of states that start there
+    starts: IntArray  # [node, 2] the range of the states whose query's tracking begins there
     reads: IntArray  # [read, 2] letter, summary
     summaries: FloatArray  # [summary, column]
     start: IntArray  # [query] the index of its summary before the first symbol
@@ -86,7 +90,7 @@ class QueryStates:
 class Overflow:
     """The result of `track_queries` when the per-query states do not fit."""
 
-    reached: int  # a shorter length to try
+    reached: int  # a word length, shorter than the DAG's, at which they may fit
     by_summaries: bool = False  # whether the limit on summaries was reached, rather than that on memory
 
 
@@ -113,15 +117,15 @@ def track_queries(dag: LayeredDag, head: Head, memory: float, max_summaries: int
         The states, or an `Overflow` if they exceed either limit.
     """
     queries, (nodes, symbols) = len(head.score), dag.target.shape
-    if nodes * (queries + 7) / 2 > memory:
+    if nodes * (queries + 7) / 2 > memory:  # about four bit sets of queries for each node
         return Overflow(max(int(np.searchsorted(dag.first, 2 * memory / (queries + 7))) - 2, 0))
     tables = _Tables.of(dag, head)
-    limits = _Capacity(
+    limits = _Capacity(  # each is a fraction of the memory, divided by the bytes of one row with its hash slots
         states=int(min(memory / 2 / (48 + 16 * symbols), 2**30 / symbols)),
         summaries=int(min(memory / 4 / (8 * head.start.shape[1] + 64), max_summaries + queries)),
         steps=int(min(memory / 4 / 32, 2**30)),
     )
-    # Running out means starting again, and capacity for states costs no memory until it is used.
+    # The first guess is generous: running out means starting again, and unused rows for states cost no memory.
     wanted = _Capacity(64 * nodes + 2**16, 2 * queries + 512, 16 * len(head.query) + 2 * nodes * symbols + 4096)
     while True:
         capacity = _Capacity(*[max(min(size, limit), queries + 2) for size, limit in zip(wanted, limits)])
@@ -148,7 +152,8 @@ class _Tables(NamedTuple):
         """Number the distinct scores, and find the nodes at which each query must be tracked."""
         visible = np.isfinite(head.score)
         scores = head.score[visible]
-        number, first = number_rows(scores.view(np.int32).reshape(-1, 2))  # groups scores with equal bits
+        # Group the scores with equal bits: `number` has each score's group, and `first` each group's first score.
+        number, first = number_rows(scores.view(np.int32).reshape(-1, 2))
         score_of = np.full(head.score.shape, -1, np.int32)
         score_of[visible] = number
         sees = np.ascontiguousarray(np.packbits(visible.T, axis=1, bitorder="little"))
@@ -189,7 +194,7 @@ def _attempt(dag: LayeredDag, head: Head, tables: _Tables, capacity: _Capacity) 
 
 
 def smallest_query_states(dag: LayeredDag) -> QueryStates:
-    """Return the states of a trivial head on `LayeredDag.chain(1, 1)`, in order to have numba compile `_follow`.
+    """Return the states of a trivial head, in order to have numba compile `_follow`. `dag` must have just one move.
 
     The tables are written out instead of computed, so that `_follow`, which takes longest, is compiled first.
     """
@@ -286,8 +291,9 @@ def _follow(
     """Fill the last nine arguments with the fields of `QueryStates`, layer by layer, until one of them is full.
 
     `bounds` is the field `first`, and `next_state` the field `target`. The `*_slots` are scratch space for hash tables.
-    `cleared` empties one. `intern_three` returns the index of a row of three integers, and adds the row if it is new.
-    `intern_near` does so for a summary, up to the tolerance.
+    `cleared` empties one, and returns the bit mask for its indices. `intern_three` returns the index of a row of three
+    integers, and adds the row if it is new. `intern_near` does so for a summary, up to the tolerance.
+    `lesser` is the minimum of two integers.
 
     Returns:
         The layer reached; the numbers of states, summaries, steps and reads; and the largest distance of a merge.

@@ -6,8 +6,9 @@ and `logits`. Everything else has a default that is built on those. A backend th
 and charge its estimated *work*, in units of about one multiplication, to a budget.
 
 The *task* fixes the alphabet, the tokens that stand for a word, the range of lengths, and the *readout*: the rule from
-logits to a label. A label's *margin* is the gap in logits to another label. It is a *close call* if that is small
-enough for rounding to matter. *Closing tokens* are fixed tokens that follow every word.
+logits to a label. Its *outputs* are the logits that it uses. A label's *margin* is the gap in logits to another label,
+and the label is a *close call* if its margin is small enough for rounding to matter. *Closing tokens* are fixed tokens
+that follow every word.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from cachestate.util.thread_pools import torch_on_one_thread
 Words = IntArray | Tensor  # [word, position] symbol indices; a tensor is on the backend's device
 State = Any  # whatever a backend keeps about a batch of words of one length
 
-MAX_WORD_WORK = 2e9  # a tenth of a second, the most that one sampled or searched word may take
+MAX_WORD_WORK = 2e9  # a tenth of a second: the most for one word, in sampling or in a counterexample search
 MAX_OVERHEAD = 0.1  # the share of a batch's work that may be per-call overhead; less would make batches take seconds
 ROUND_WORK = 4e9  # for the words that are sampled between two checks of the budget
 ROUND_WORDS = 4, 128  # the fewest and the most words in such a round
@@ -124,6 +125,8 @@ class Backend(ABC):
 
     def run_trie(self, prefixes: Tensor, suffixes: SuffixTrie) -> Tensor:
         """Return the logits [prefix, suffix, output] of each prefix followed by each suffix."""
+        # The trie's nodes are the suffixes, and `level` is the slice of those of one length. A node has a `parent` node
+        # and a last symbol (`symbols`). `joined` writes out each prefix followed by each of some suffixes.
         levels, count = [], len(prefixes)
         state, parents = self._state_of(prefixes) if self.has_cache else None, slice(-1, 0)
         for length in range(1, int(suffixes.lengths[-1]) + 1):
@@ -167,13 +170,16 @@ class Backend(ABC):
         return self.run_trie(prefixes, suffixes)
 
     def decode(self, state: State, symbols: IntArray, length: int, budget: Budget) -> State:
-        """Extend a batch by `symbols` [word, position], after which its words have that length."""
+        """Do `extend` and charge its work. `length` is that of the words after `symbols` [word, position]."""
         tokens = self.task.encoding.token_count
         new = tokens(length) - tokens(length - symbols.shape[1]) if self.has_cache else tokens(length)
         budget.spend(self.cost.pass_work(len(symbols), new, tokens(length)))
         return self.extend(state, symbols)
 
-    # Estimates of work, in the unit of `Budget`, and batch sizes.
+    # Estimates of work, and batch sizes. To `cost`, a *row* is one token sequence in a batch, given as the number of
+    # tokens to compute and the number in all, with the cached ones. A forward pass takes `fixed_work`, plus `row_work`
+    # and `row_floats` of memory for each row. `filled` rounds a number of rows up to the groups that the hardware runs
+    # together, and a pass over fewer than `full_rows` is no faster.
 
     def words_work(self, count: int, length: int) -> float:
         """Estimate the work of `word_logits` on so many words."""
@@ -217,9 +223,9 @@ class Backend(ABC):
     def affordable_length(self, covered: int = -1) -> int:
         """Return the length up to which single words are worth running.
 
-        One word through all of a language model's positions takes minutes, so a word may take `MAX_WORD_WORK`. But
-        if all words of up to `covered` symbols have been run, the result is over twice that length, within the task's
-        range, or samples would add little.
+        A word that fills a language model's context takes minutes, so the work on one word is limited to
+        `MAX_WORD_WORK`. The result is still at least 2 * `covered` + 2, if the task allows that length. `covered` is
+        the length up to which all words have been run, and samples that are barely longer would add little.
         """
         if 2 * covered + 2 >= (longest := self.task.max_length):
             return longest
@@ -248,7 +254,7 @@ class Backend(ABC):
 
     @property
     def allowance(self) -> float:
-        """The error that is allowed for in each logit."""
+        """The most by which each logit is assumed to differ from the definitive one."""
         return 0.0
 
     @property
@@ -258,27 +264,27 @@ class Backend(ABC):
 
     @property
     def rounding(self) -> float:
-        """How far a margin that `exact` computes may fall in the arithmetic of the model as the user runs it."""
+        """How much smaller a margin may be in the definitive logits than in those of `exact`."""
         return 0.0
 
     @property
     def ties(self) -> frozenset[int]:
-        """The lengths at which a recheck met a *tie*: a label that rounding changes, say with batch size."""
+        """The lengths at which `recheck` met a *tie*: a word whose label changes with rounding, say by batch size."""
         return frozenset()
 
     @property
     def exact(self) -> Backend:
-        """The backend that holds the weights in float64, or else the user's function."""
+        """The backend that runs the weights in float64, or calls the user's model if its weights are not known."""
         return self
 
     @property
     def precise(self) -> Backend:
-        """The same as `exact`, but with close calls rechecked by `definitive`."""
+        """A backend with the logits of `exact`, whose `recheck` still gives close calls to `definitive`."""
         return self
 
     @property
     def definitive(self) -> Backend:
-        """The backend that runs the model as the user does, and so has the last word on every label."""
+        """The backend that runs the model as the user does, and so decides any label that is in doubt."""
         return self
 
     def recheck(self, words: IntArray, logits: Tensor, budget: Budget | None = None) -> Tensor:
@@ -294,7 +300,10 @@ class Backend(ABC):
         return None
 
     def is_undecidable(self, word: IntArray) -> bool:
-        """Return whether the label of this word [1, length] rests on rounding in model code that cannot be run here."""
+        """Return whether the label of this word [1, length] depends on how the user's own code would round.
+
+        That can be so only if that code is not available to run, as when only its weights were given.
+        """
         return False
 
 

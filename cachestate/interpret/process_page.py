@@ -1,4 +1,4 @@
-"""The `cachestate explain` page for a machine that was fitted to the model's next-symbol probabilities.
+"""The HTML page of `cachestate explain` for a machine that was fitted to the model's next-symbol probabilities.
 
 The machine is a probabilistic automaton or a weighted automaton. A weighted automaton's *belief* is its vector of state
 weights after a prefix.
@@ -12,7 +12,7 @@ from cachestate.interpret.beliefs import BeliefGeometry
 from cachestate.interpret.page import diagram_of, render
 from cachestate.interpret.sentences import belief_sentence
 
-MAX_PLOTTED_VALUES = 24
+MAX_PLOTTED_VALUES = 24  # singular values
 
 
 def process_page(
@@ -31,14 +31,15 @@ def process_page(
         machine: The fitted machine, if there is one.
         singular_values: The singular values of the model's Hankel matrix of prefix and suffix probabilities,
             largest first.
-        geometry: The beliefs on sampled prefixes, and linear probes' predictions of them, if those were computed.
+        geometry: The beliefs on sampled prefixes, and their predictions by linear probes on the model's activations;
+            or None if those were not computed.
         left_out: A note for each analysis that was skipped.
     """
-    diagram, diagram_notes = diagram_of(machine) if machine else (None, [])
-    data = {
+    diagram, diagram_notes = diagram_of(machine) if machine else (None, [])  # or a note if it is too large
+    data = {  # for the page's plots
         "values": singular_values[:MAX_PLOTTED_VALUES],
-        "rank": geometry.machine.states if geometry else None,
-        "beliefs": belief_views(geometry) if geometry else None,
+        "rank": geometry.machine.states if geometry else None,  # this many values are kept; the rest are noise
+        "beliefs": belief_views(geometry) if geometry else None,  # as coloured points in the plane
     }
     return render(
         "futures.html",  # the template for this page

@@ -1,7 +1,8 @@
 """Infer config values from a checkpoint's buffers, such as attention masks and rotary tables.
 
-Buffers are saved tensors that are not weights. Each one either sets config values or is checked against them, so that a
-checkpoint is never run with another mask or other positions than those it was saved with.
+The *config* is cachestate's record of a model's architecture. Buffers are saved tensors that are not weights. Each one
+either sets config values or is checked against them, so that a checkpoint is never run with another mask or other
+positions than those it was saved with.
 """
 
 import json
@@ -17,7 +18,7 @@ from cachestate.models.function_checks import machine_epsilon
 from cachestate.models.shapes import count_blocks
 from cachestate.util.errors import Error
 
-ROTARY = re.compile(r"freq|sin|cos")
+ROTARY = re.compile(r"freq|sin|cos")  # found in the names of rotary tables
 MASKED_SCORE = -1e3  # a score this low, as GPT-2 and TransformerLens give masked positions, has no weight in a softmax
 FREQUENCY_EPSILONS = 64  # the relative error of a frequency recovered from a stored sine, in machine epsilons
 BASE_DIGITS = 3  # significant digits; rotary bases are round numbers, such as 10,000 or 500,000
@@ -37,7 +38,7 @@ def with_buffers(
         stated: The config keys that were given explicitly, and so may not change. None means all keys.
 
     Raises:
-        Error: If a buffer contradicts a stated key, or implies something that no config describes.
+        Error: If a buffer contradicts a stated key, or implies an architecture that `Config` cannot express.
     """
     masks: dict[str, Tensor] = {}
     for name, tensor in buffers.items():
@@ -50,11 +51,11 @@ def with_buffers(
             usual = torch.arange(tensor.numel()) * (kind == "position_ids")
             _require(name, bool((tensor.flatten() == usual).all()), "is not the usual one")
         elif ROTARY.search(kind):
-            config = _apply_implied(config, name, _rotary_settings(name, tensor, config, weights), stated)
+            config = _apply_implied(config, name, _rotary_values(name, tensor, config, weights), stated)
         else:
             masks[name] = tensor
     if masks:
-        config = _apply_implied(config, next(iter(masks)), _mask_settings(masks, config, count_blocks(weights)), stated)
+        config = _apply_implied(config, next(iter(masks)), _mask_values(masks, config, count_blocks(weights)), stated)
     return config
 
 
@@ -90,8 +91,12 @@ def _mask_pattern(name: str, mask: Tensor) -> Pattern:
     return "causal", window if window < size else None
 
 
-def _mask_settings(masks: Mapping[str, Tensor], config: Config, blocks: int) -> dict[str, object]:
-    """Return the config values that give each block the pattern of its mask; none if the config already does."""
+def _mask_values(masks: Mapping[str, Tensor], config: Config, blocks: int) -> dict[str, object]:
+    """Return the config values that give each block the pattern of its mask; none if the config already does.
+
+    A mask belongs to the block whose number is in its name, or else to all. `config.local_blocks` lists the blocks that
+    use the sliding window, and None there means all of them.
+    """
     size, first = min(mask.shape[-1] if mask.dim() else 0 for mask in masks.values()), next(iter(masks))
     patterns: dict[int, Pattern] = {}
     for name, mask in masks.items():
@@ -114,7 +119,7 @@ def _mask_settings(masks: Mapping[str, Tensor], config: Config, blocks: int) -> 
     }
 
 
-def _rotary_settings(name: str, table: Tensor, config: Config, weights: Mapping[str, Tensor]) -> dict[str, object]:
+def _rotary_values(name: str, table: Tensor, config: Config, weights: Mapping[str, Tensor]) -> dict[str, object]:
     """Return the config values that a table of rotary frequencies, sines or complex rotations implies.
 
     Pair i of n rotates by the frequency base^(-i / n) per position. So the angles at position 1 are the frequencies,
@@ -128,6 +133,7 @@ def _rotary_settings(name: str, table: Tensor, config: Config, weights: Mapping[
     implied: dict[str, object] = {}
     row = table.flatten() if table.squeeze().dim() < 2 and "freq" in name else table.flatten(0, -2)[1]
     frequencies = (row.angle() if row.is_complex() else row.double().asin() if "sin" in name else row).double()
+    # The two coordinates of a rotated pair are either adjacent, or at the same place in the two halves.
     for is_adjacent, (one, other) in {
         True: (frequencies[::2], frequencies[1::2]),
         False: frequencies.tensor_split(2),

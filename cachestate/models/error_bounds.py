@@ -5,9 +5,10 @@ for the resulting bound on the change of an output. These bounds are used by the
 merges nearly equal vectors in a model's key-value caches, and by the code that checks its proofs. Both carry the error
 of the merges through to the logits. docs/derivations.md derives the bounds.
 
-Models that are compiled from RASP programs build step functions from *ramps*: relu(k x) - relu(k x - 1) with a large k.
-A ramp is *saturated* where it is 0 or 1, and an input coordinate is *steep* if some neuron reads it with a weight above
-`STEEP_WEIGHT`.
+A *compiled model* is one whose weights were built from a program in the RASP language. It makes step functions from
+*ramps*: relu(k x) - relu(k x - 1) with a large k. A ramp is *saturated* where it is 0 or 1, and an input coordinate is
+*steep* if some neuron reads it with a weight above `STEEP_WEIGHT`. A neuron's *slope* along an input coordinate is its
+weight from that coordinate times its output weights.
 """
 
 from dataclasses import dataclass
@@ -16,18 +17,18 @@ from functools import cached_property
 import numpy as np
 
 from cachestate.util.arrays import Columns, FloatArray, IntArray
-from cachestate.util.jit import in_place
+from cachestate.util.jit import in_place  # compiles, with numba, a loop that fills the arrays it is given
 from cachestate.util.matrix_maxima import largest
-from cachestate.util.thread_pools import SAMPLED_ROWS, product
+from cachestate.util.thread_pools import SAMPLED_ROWS, product  # rows enough to judge sparsity; matrix product
 
-STEEP_WEIGHT = 4.0  # the neurons of a compiled lookup table have weights of 1 or 2; a ramp's are far larger
+STEEP_WEIGHT = 4.0  # a compiled model's other neurons have weights of 1 or 2; a ramp's are far larger
 # Along a *signed* coordinate, the slopes of the active neurons are summed first, so that opposite ones cancel.
 SIGNED_COORDINATES = 8  # up to this many steep coordinates are signed, whatever it costs
 SIGNED_WORK = 3e8  # the multiplications that may be spent on further signed coordinates
 SPARSE_INPUTS = 8  # with at most this many nonzeros per row, a loop that skips zeros beats matrix products
 CHUNK_FLOATS = 2**16  # the number of activations (rows times neurons) that fit in the CPU cache
 
-# A score that is a sum of products is rounded by about this fraction of the products' magnitudes. That is usually
+# An attention score, a sum of products, is rounded by about this fraction of the products' magnitudes. That is usually
 # negligible, but it decides which of two keys wins once scores approach 1e15.
 SCORE_ROUNDING = 2.0**-50
 SMALLEST_FLOAT = float(np.finfo(float).tiny)  # an upper bound on an attention weight that underflowed to 0
@@ -59,9 +60,10 @@ class Relu:
     def evaluate_stably(self, x: FloatArray) -> FloatArray:
         """Evaluate the MLP with its sums ordered so that a saturated ramp gives exactly 0 or 1.
 
-        Otherwise the ramp's two large terms leave a rounding error. The cascade has to merge the vectors that differ by
-        it, and the bound on that merge grows with every block. So along a steep coordinate the slopes of the active
-        neurons are summed first, and only then multiplied by the input.
+        Otherwise the ramp's two large terms leave a rounding error. The cascade would have to merge vectors that
+        differ only by that error, and the drift from such a merge grows with every block. So along a steep coordinate
+        the slopes of the active neurons are summed first, and only then multiplied by the input. That is skipped for
+        dense rows in which no steep coordinate, or more than `SIGNED_COORDINATES` of them, has a non-integer value.
         """
         if not self._is_sparse(x):
             steep_inputs = x[:, self.steepness > STEEP_WEIGHT]
@@ -94,10 +96,10 @@ class Relu:
     def drift(self, x: FloatArray, radius: FloatArray, extra_error: FloatArray | float = 0.0) -> FloatArray:
         """Bound the change [out] of the output when any row of `x` [row, in] moves by up to `radius` [in].
 
-        Each neuron's pre-activation may also move by `extra_error`. A neuron whose pre-activation is z +- s moves by at
-        most min(max(z + s, 0), s). One with z > s stays active, and so is linear. Along steep coordinates, such neurons
-        are summed with their signs before the absolute value is taken, so that the two terms of a saturated ramp
-        cancel.
+        Each neuron's pre-activation may also move by `extra_error`. A neuron whose pre-activation is z +- s (its
+        `spread`) moves by at most min(max(z + s, 0), s). One with z > s stays active, and so is linear. Along signed
+        coordinates, the slopes of such neurons are summed before the absolute value is taken, so that the two terms of
+        a saturated ramp cancel.
         """
         up_size, down_size = np.abs(self.up), np.abs(self.down)
         spread = radius @ up_size + extra_error  # [neuron]
@@ -123,9 +125,11 @@ class Relu:
         """Bound the change [pair] of x[input] + mlp(x)[output], for each pair in `zip(inputs, outputs)`.
 
         This is for residual coordinates that the MLP both reads and writes. A compiled model reuses a coordinate by
-        having the MLP subtract its value, and the value's error must cancel with it. A neuron moves by t times what its
-        pre-activation does, with t = 1 if it stays active, and 0 <= t <= 1 if it may switch. So the coordinate's own
-        error is multiplied by 1 + sum_n t_n up[input, n] down[n, output].
+        having the MLP subtract its value, and the value's error must cancel with it. In each pair, `input` and `output`
+        are one residual coordinate, as an index into the MLP's inputs and into its outputs.
+
+        A neuron moves by t times what its pre-activation does, with t = 1 if it stays active, and 0 <= t <= 1 if it may
+        switch. So the coordinate's own error is multiplied by 1 + sum_n t_n up[input, n] down[n, output].
         """
         down = self.down[:, outputs]
         writing = (down != 0).any(1)
@@ -216,10 +220,11 @@ def score_drift(query_size: FloatArray, query_error: FloatArray, key_size: Float
 
 
 def mean_drift(skew: float, deviation: FloatArray) -> FloatArray:
-    """Bound the change [value] of a softmax-weighted mean of values when each score moves by up to `skew`.
+    """Bound the change [column] of a softmax-weighted mean of values when each score moves by up to `skew`.
 
-    A shift that is common to all scores does not count. `deviation` [value] bounds sum_j p_j |v_j - mean|. The weights
-    p_j are multiplied by factors r_j within exp(+-skew). With c = cosh(skew), the mean moves by:
+    A shift that is common to all scores leaves the softmax unchanged, so `skew` need not include it. For weights p_j
+    and values v_j, `deviation` [column] bounds sum_j p_j |v_j - mean|. The weights are multiplied by factors r_j within
+    exp(+-skew). With c = cosh(skew), the mean moves by:
 
         |sum_j p_j (r_j - c) (v_j - mean)| / sum_j p_j r_j <= sinh(skew) exp(skew) deviation
                                                             = (exp(2 skew) - 1) / 2 * deviation

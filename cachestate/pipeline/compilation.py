@@ -1,6 +1,6 @@
 """Compiling a *source*, an automaton or a RASP program, into transformer weights, and verifying them against it.
 
-Tracr is imported only when it is needed.
+The weights are built with Tracr, DeepMind's compiler for the RASP language, which is imported only when it is needed.
 """
 
 from typing import TYPE_CHECKING
@@ -40,19 +40,20 @@ def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Pl
 def build_checked(plan: "Plan", progress: bool = False, schedule: Schedule = DEFAULT_SCHEDULE) -> Transformer:
     """Build the planned weights, and verify them against `plan.truth`, the automaton that they should compute.
 
-    Raise an `Error` if a wrong word is found, and warn if not every word could be checked. `schedule` gives the stages
-    of the verification and their budgets.
+    Raise an `Error` if they give some word the wrong label, and warn if not every word could be checked. `schedule`
+    gives the stages of the verification and their budgets.
     """
     # The "cascade" engine finds the labels of all words from the weights, by merging equal key-value caches.
     model, options = plan.build(), Options(engine="cascade", memory=CHECK_GB, progress=progress)
     backend = MixedPrecisionBackend(reference_backend(model, options)).without_float32()  # runs the model in float64
-    expected = [Expected("its source", plan.truth)]  # `main` below is the comparison with this automaton
+    expected = [Expected("its source", plan.truth)]  # the automaton, with the name that messages give it
+    # `run_once` learns an automaton from the model and verifies it. Its `main` is the comparison with the expected one.
     result = run_once(backend, options, expected, schedule, budget_for(options, schedule)).main.result
     if (refuted := result.refutation) is not None:
         raise Error(
             f"the compiled weights are wrong, so they are discarded: {format_word(refuted.word)} gives "
             f"{refuted.model_label}, not {refuted.automaton_label}"
         )
-    if not result.is_exact:
+    if not result.is_exact:  # not every word of up to the planned length is known to agree
         warn(f"the weights were checked on every word only up to length {result.exact_length}, and on samples past it")
     return model

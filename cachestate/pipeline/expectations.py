@@ -1,14 +1,16 @@
 """Prepares a *specification*: a machine that the user expects the model to compute.
 
 It is loaded, put on the model's alphabet, and given labels in the same form as the model's. This module also decides
-whether its labels or its next-symbol probabilities (its *emissions*) are compared.
+whether its labels or its next-symbol probabilities (its *emissions*) are compared. It may be an `Automaton`, a
+`Weighted` automaton, or a program in the RASP language. A *move* is a transition, and those that the specification
+leaves undefined lead to the state `automaton.missing`.
 
 A `Task` says how the model is read: its alphabet, the names of its outputs (logits), and its *readout*, the rule that
 turns logits into a word's label. With the readout `Argmax`, a label is the name of the top output. With `Support`, it
 is a set of outputs, normally the symbols that are allowed next. A word that goes on with a forbidden symbol is labelled
-`DEAD` from then on. If `task.accept` names an output, the user sees not these labels, but only `ACCEPT` for a set that
-holds that output and `REJECT` otherwise. So `task.user_sink == DEAD` says that the model's labels can forbid symbols,
-and that the user sees `DEAD` after one.
+`DEAD` from then on. If `task.accept` names an output, the user sees only `ACCEPT`, for a set that holds that output, or
+`REJECT`. `task.user_sink` is the label that the user sees after a forbidden symbol. So it is `DEAD` just when the
+model's labels can forbid symbols and there is no `task.accept`.
 """
 
 import os
@@ -39,7 +41,7 @@ FOR_LANGUAGE_MODEL = ', or give `labels="support"` with `threshold=0.05` to ask 
 class Expected:
     """A machine that the model is expected to compute."""
 
-    name: str  # what the result's statement calls it
+    name: str  # what messages and the printed result call it
     machine: Automaton | Weighted  # not minimised, and with its symbols in the model's order
     compares_probabilities: bool = False  # whether its probabilities are compared, and not its labels
 
@@ -59,9 +61,8 @@ def expected_of(source: Any, task: Task, options: Options, named_after: Any = No
         source: The specification, as a file, a name or an object that `load_source` takes; or None.
         task: Gives the alphabet and the form of the labels.
         options: The user's options.
-        named_after: From `verify`, which compares a model with the automaton or program that it was compiled from: that
-            input as the user gave it. Messages call the machine by this name or path, or else "its source", meaning
-            the model's.
+        named_after: If the model was compiled from the specification, the specification as the user gave it. Messages
+            then use it as the machine's name if it is a string or a path, and otherwise say "its source".
 
     Raises:
         Error: If the specification cannot be read, or does not suit the task or the options.
@@ -80,10 +81,12 @@ def expected_of(source: Any, task: Task, options: Options, named_after: Any = No
         automaton = without_empty_word(automaton)
     labels = [label for label in dict.fromkeys(automaton.labels) if label is not None]
     names_no_output = isinstance(task.readout, Argmax) and not set(labels) & set(task.outputs)
+    # Emissions are compared if the user asked to fit probabilities, if the model's labels stand for next-symbol
+    # distributions (`task.emissions`), or if the specification's labels name none of a language model's outputs.
     if automaton.emissions and (
         options.fit in PROBABILISTIC_FITS or task.emissions or (names_no_output and is_language_model(task))
     ):
-        process = Pdfa.of(automaton)  # raises unless every label has emissions
+        process = Pdfa.of(automaton)  # as a probabilistic automaton; raises unless every label has emissions
         is_labelled = np.array([label not in (None, DEAD) for label in automaton.labels])
         if (process.emissions[is_labelled] * (process.delta[is_labelled] == automaton.missing)).any():
             raise Error(f"{name} gives a positive probability to a move that is missing; add the move")
@@ -99,7 +102,8 @@ def expected_of(source: Any, task: Task, options: Options, named_after: Any = No
                 f"{name} has states without a label, so its prefixes are unknown; label them, or give `accept=`"
             )
         automaton = replace(automaton, labels=[REJECT if label == DEAD else label for label in automaton.labels])
-        if set(task.output_ids) - {*task.tokens.symbols, *task.tokens.prompt}:  # such an output may be an end token
+        # An output whose token is neither a symbol nor in the fixed prompt before each word may be an end token.
+        if set(task.output_ids) - {*task.tokens.symbols, *task.tokens.prompt}:
             warn(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give `accept=`")
         return [Expected(f"the prefixes of {name}", task.support_of(automaton))]
     if names_no_output:
@@ -127,14 +131,15 @@ def _in_order(label: str, outputs: Sequence[str]) -> str:
 def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Automaton:
     """Remove the label of the sink that missing moves lead to, so that words which reach it are not compared.
 
-    An explicit sink labelled `DEAD`, as `cachestate convert` writes it, loses its label too, unless the model has an
-    output of that name. Both keep their labels if the model's labels can be `DEAD`: it must then forbid those moves.
+    A sink that the specification itself labels `DEAD` loses its label too, unless the model has an output of that name.
+    Both sinks keep their labels if `task.user_sink` is `DEAD`, since the model must then forbid the moves into them.
     """
     undefined = set() if task.user_sink == DEAD else {automaton.missing}
     if task.user_sink != DEAD and DEAD not in task.outputs:
         undefined |= set(np.flatnonzero(~coreachable_states(automaton, DEAD)).tolist())
     labels = [None if state in undefined else label for state, label in enumerate(automaton.labels)]
     automaton = replace(automaton, labels=labels, emissions=None)
+    # The length of the shortest word to each labelled state.
     lengths = [length for state, length in reachable(automaton).items() if automaton.labels[state] is not None]
     # A label on the start state counts only if the model labels the empty word, or some move returns to the start.
     if not any(length or task.has_empty or automaton.start in chain(*automaton.delta) for length in lengths):
@@ -161,7 +166,7 @@ def _listed(symbols: Sequence[object]) -> str:
 
 
 def _by_probabilities(name: str, machine: Automaton | Weighted, task: Task, options: Options) -> Expected:
-    """Return an expected machine to compare by its probabilities. Raise for a classifier, or with `certify`."""
+    """Return a machine to compare by its probabilities. Raise if the model is a classifier, or a proof is asked for."""
     require_language_model(task, f"comparing with the probabilities of {name}")
     if options.certify:
         raise Error(f"{name} is compared by its probabilities, and `certify=True` is for labels")

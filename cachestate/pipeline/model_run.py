@@ -1,8 +1,12 @@
 """From a model as the user gave it to a finished run: load it, choose its backend, and run the pipeline.
 
-A *backend* computes the model's logits on words, and its *task* says how the model is read, including its alphabet.
+The *pipeline* learns an automaton from the model and verifies it, in the stages that a `Schedule` gives, and a `Run` is
+its result. A *backend* computes the model's logits on words, and its *task* says how words become tokens and logits
+become labels. `options.certify` asks for a proof from the weights, and `options.vocab` gives names to the tokens.
+
 Weights are *converted* to cachestate's `Transformer` if possible, and the conversion is checked against the original
-module, `origin_of(model).live`, if there is one. Any other model is run as a *black box*, which is only called.
+module, `origin_of(model).live`, if there is one. A failed check raises `LogitMismatch`, whose `gap` is the largest
+difference in a logit. Any other model is run as a *black box*, which is only called.
 """
 
 import math
@@ -36,7 +40,7 @@ Expectations = Callable[[Task], list[Expected]]
 def load_and_run(source: Any, options: Options, expected: Expectations, schedule: Schedule) -> tuple[AnyModel, Run]:
     """Load a model and run the pipeline.
 
-    If the converted weights turn out to give other logits than the original module, run that as a black box instead.
+    If the converted weights turn out to give other logits than the original module, run the module as a black box.
     Raise an `Error` if there is no such module, or if a proof was asked for.
     """
     purpose = "a proof" if options.certify else None
@@ -59,13 +63,15 @@ def load_and_run_for_analysis(
 ) -> Iterator[tuple[Transformer, Run, Budget]]:
     """Run the pipeline on a converted model, and yield the model, the run, and the budget that is left.
 
-    That budget is for the analyses of `explain`. Ctrl-C inside the context ends it, instead of raising.
+    The budget is for `explain`, the command that analyses how the model computes its automaton. Inside the context,
+    Ctrl-C uses up the budget instead of raising `KeyboardInterrupt`.
     """
     model = _load(source, options, "`explain`")
     try:
         backend = _backend(model, options, schedule, "`explain`")
         assert isinstance(model, Transformer)
         machines = expected(backend.task)
+        # The pipeline takes a share of this budget if there is a time limit, and otherwise has a budget of its own.
         whole = Budget.of(math.inf, options.seconds, options.memory, options.progress)
         with deferred_interrupt():
             run = run_pipeline(backend, options, machines, schedule, None if options.seconds is None else whole)
@@ -77,8 +83,8 @@ def load_and_run_for_analysis(
 def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
     """Load a model. A token classifier is read at the word's last symbol, unless the options say where to read.
 
-    Reading there, before a closing token such as [SEP], makes it a black box. `purpose` names what the weights are
-    needed for, if a black box will not do.
+    If a closing token such as [SEP] follows that symbol, only a black box can be read there. `options.suffix` replaces
+    the closing tokens. `purpose` names what the weights are needed for, or is None if a black box will do.
     """
     model = load(source, ModelDescription(config=options.config), options.vocab)
     if options.suffix is not None or options.read_at is not None or (classifier := read_at_last_symbol(model)) is None:
@@ -90,12 +96,13 @@ def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
     return classifier
 
 
-@evaluating()
+@evaluating()  # turns off gradients and floating-point warnings
 def _backend(model: AnyModel, options: Options, schedule: Schedule, purpose: str | None) -> MixedPrecisionBackend:
     """Make the backend for a model, and check it against the model's own forward pass."""
     model = model if options.vocab is None else model.with_vocab(options.vocab)
     if isinstance(model, Transformer):
         exact = reference_backend(model, options)  # the converted weights in float64
+        # It may use float32 for speed, if running every word would take at least `float32_from` multiplications.
         return MixedPrecisionBackend(
             exact, own_forward_pass_of(model, exact, options), float32_from=schedule.float32_from
         )
@@ -106,7 +113,7 @@ def _backend(model: AnyModel, options: Options, schedule: Schedule, purpose: str
 
 def _rejection(model: AnyModel, mismatch: LogitMismatch, purpose: str | None, dtype: str | None) -> Error:
     """Return the error for a mismatch that running the model as a black box cannot get around."""
-    if origin_of(model).live is None:  # the float64 pass was compared with the same pass in another dtype
+    if origin_of(model).live is None:  # then the converted weights were compared with themselves, in `dtype`
         return Error(f"in {dtype} the model's logits are off by {mismatch.gap:.3g}; choose a wider `dtype=`")
     return Error(f"{purpose} needs the model's weights, but {why_rejected(model, mismatch)}")
 

@@ -1,7 +1,8 @@
 """Chooses which tokens a model is given and which of its outputs are read, from its config and the user's options.
 
-The model's input is the *prompt*, then one token for each symbol of a word, then the *suffix*. The word's *label* is
-made from the logits of the chosen outputs.
+The model's input is the *prompt*, then one token for each symbol of a word, then the *suffix*. An *output* is one of
+the model's logits, and the word's *label* is made from the chosen outputs. The *config* is the model's own description:
+the names of its tokens (`vocab`) and its `outputs`, the ids of its `special` tokens, and defaults for the options.
 """
 
 from collections.abc import Sequence
@@ -14,13 +15,14 @@ from cachestate.util.errors import Error, LimitError, warn
 
 MAX_SYMBOLS = 4096  # with a language model's whole vocabulary, not even all words of two symbols could be run
 SIGN_LABELS = "reject", "accept"  # the labels of a single output: not positive, and positive
-GENERIC_NAMES = "LABEL_0", "accept"  # names of a single output that add nothing to those labels
+GENERIC_NAMES = "LABEL_0", "accept"  # a single output with such a name gets those labels, and not its own name
 
 
 def encoding_of(model: Model, options: Options) -> SymbolEncoding:
     """Return the tokens of the prompt, the symbols and the suffix, and where the answer is read.
 
-    The options override the model's own defaults. The model must have token names.
+    That place, `read_at`, is the "last" token that is not `pad_token`, the "first", or the "mean" over all. The options
+    override the model's own defaults. The model must have token names.
     """
     config = config_of(model)
     vocab = config.vocab or ()
@@ -38,6 +40,7 @@ def _symbols(model: Model, vocab: Sequence[str], options: Options) -> list[int]:
     elif config.alphabet is not None:
         symbols = list(config.alphabet)
     else:
+        # `prompt_of` gives the model's default prompt, and `is_marker` recognises names such as <eos> and [SEP].
         special = {*prompt_of(model), *(config.special or ())}
         symbols = [token for token, name in enumerate(vocab) if token not in special and not is_marker(name)]
     if len(symbols) > MAX_SYMBOLS:
@@ -63,8 +66,8 @@ def outputs_of(model: Model, count: int, options: Options) -> tuple[tuple[int, .
     """Return the ids and the names of the outputs that labels are made from, among the model's `count` outputs.
 
     A single output is usually read by its sign: it is paired with a second output, the constant 0, and the greater
-    wins. That is not done if the output is a plain number, if labels are sets of outputs (`labels="support"`), or if
-    the vocabulary has just one token, which the output then predicts.
+    wins. That is not done if the output's value is itself the label (`numerical_output`), if labels are sets of outputs
+    (`labels="support"`), or if the vocabulary has just one token, which the output then predicts.
     """
     config = config_of(model)
     vocab, names, chosen = config.vocab or (), config.outputs, options.outputs
@@ -80,6 +83,7 @@ def outputs_of(model: Model, count: int, options: Options) -> tuple[tuple[int, .
     if names is None:
         names = vocab if predicts_tokens else tuple(map(str, range(count)))
     if chosen is None and predicts_tokens and options.alphabet is not None:
+        # `options.accept` names the token, such as an end token, whose prediction means that the word is accepted.
         chosen = [*options.alphabet, *([options.accept] if options.accept is not None else [])]
     ids = range(len(names)) if chosen is None else sorted(set(token_ids(names, chosen, "`outputs=`")))
     if not ids:
@@ -90,8 +94,8 @@ def outputs_of(model: Model, count: int, options: Options) -> tuple[tuple[int, .
 def _renames(chosen: Sequence[str], names: Sequence[str], count: int, are_tokens: bool) -> bool:
     """Return whether `outputs=` gives new names to all outputs, rather than choosing among the existing `names`.
 
-    It does if some `chosen` name is new, unless the outputs seem to be the vocabulary (`are_tokens`) and fewer or more
-    than all `count` are named. A classifier may happen to have as many outputs as tokens, so a full list still renames.
+    It does if some `chosen` name is new. If the outputs seem to be the vocabulary (`are_tokens`), `chosen` must also
+    have exactly `count` names. Such a list is taken to be for a classifier that has as many outputs as tokens.
     """
     return not set(chosen) <= set(names) and (len(chosen) == count or not are_tokens)
 

@@ -20,7 +20,8 @@ from cachestate.util.compilation import on_compiling
 
 Function = TypeVar("Function", bound=Callable)
 
-# numba's rewrite passes optimise whole-array expressions, which these functions do not use.
+# `error_model` makes division by zero give inf or NaN. The rest saves compile time: no wrapper for callers in C, and no
+# passes that rewrite whole-array expressions, which these functions do not use.
 _SETTINGS = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 
 
@@ -38,7 +39,7 @@ def compiled(function: Function) -> Function:
 
 
 def in_place(function: Function) -> Function:
-    """Compile a function that only fills the arrays it is given, and so needs no reference counting."""
+    """Compile a function that only fills the arrays it is given, and so needs no reference counting (`_nrt`)."""
     return _compile_cached(function, _nrt=False, **_SETTINGS)
 
 
@@ -48,7 +49,7 @@ def inner(function: Callable) -> Callable:
 
 
 class _PauseClock(event.Listener):
-    """Pauses the clock while numba compiles or loads a function."""
+    """Pauses the clock that time limits are measured on, while numba compiles or loads a function."""
 
     def on_start(self, numba_event: object) -> None:
         clock.pause()
@@ -58,7 +59,7 @@ class _PauseClock(event.Listener):
 
 
 class _Compiling(event.Listener):
-    """Calls `on_compiling`, which may announce the wait, and suspends garbage collection while numba compiles.
+    """Calls `on_compiling`, which may tell the user to wait, and suspends garbage collection while numba compiles.
 
     numba creates many objects, and each full collection would also traverse all of torch's.
     """
@@ -76,6 +77,6 @@ class _Compiling(event.Listener):
             gc.enable()
 
 
-# numba holds this lock both while it compiles a loop and while it loads one from disk.
+# numba holds this lock both while it compiles a function and while it loads one from disk.
 event.register("numba:compiler_lock", _PauseClock())
 event.register("numba:compile", _Compiling())

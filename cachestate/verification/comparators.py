@@ -4,9 +4,11 @@ A word's *margin* is the gap in logits between its label and the next best. Its 
 gives it the expected label, and negative if not. It is infinite if nothing is expected, because the word's state has no
 label or is the *sink*: the rejecting state after a symbol that a label forbids.
 
-The task's *readout* is its rule from logits to labels, and each kind has a comparator. A `Ranked` readout gives the
-label of the highest score, and `Support` the set of outputs with a positive score. If the task names an `accept`
-output, the user sees only "accept" or "reject" in place of such a set.
+The *task* says how the model is read. Its *outputs* are the named logits, and its *readout* is its rule from logits to
+labels. Each kind of readout has a comparator. A readout first turns the logits into *scores*, such as the logits
+themselves, or probabilities minus a threshold. A `Ranked` readout gives the label of the highest score. `Support` gives
+the set of outputs with a positive score, and normally that label *forbids* the other symbols to come next. If the task
+names an `accept` output, the user sees only "accept" or "reject" in place of such a set.
 """
 
 from abc import ABC, abstractmethod
@@ -24,7 +26,7 @@ from cachestate.tasks.conditions import has_conditions
 from cachestate.tasks.readout import Ranked, Support
 from cachestate.tasks.task import Task
 
-Labels = Sequence[str | None]  # the expected labels, into which `states` are indices
+Labels = Sequence[str | None]  # [state] the label that the specification expects in each of its states
 
 WORK_PER_LOGIT = 25  # in units of about one multiplication: a few passes over memory
 WORK_PER_NAME = 2000  # for each word whose label has to be built as a string
@@ -32,7 +34,7 @@ FEW_OUTPUTS = 4  # on a CPU, torch is slow to reduce an axis this short
 
 
 class Comparator(ABC):
-    """Computes signed margins against a fixed list of expected labels, in the form that the readout produces.
+    """Computes signed margins against a fixed list of expected labels, one for each state of the specification.
 
     A `states` argument holds indices into that list, and broadcasts against all axes of the logits but the last.
     """
@@ -59,12 +61,14 @@ class Comparator(ABC):
         signed_margin = self.signed_margin(logits, states)
         if self.task.sink is None:
             return signed_margin
-        # An automaton may move on a symbol that its state's label forbids. The model then puts the word in the sink.
+        # The specification may stay out of the sink on a symbol that its own label forbids. A model that gives the same
+        # label puts the word in the sink, so it is wrong wherever a label is expected after that.
         is_dead = (self._symbol_scores(logits, words, states) < 0).cummax(1).values
         return signed_margin.masked_fill_(is_dead & ~self.is_free[states], -torch.inf)
 
     @cached_property
     def _columns(self) -> Tensor:
+        """The index [symbol] of each symbol among the outputs."""
         return torch.tensor(symbol_columns(self.task), device=self.device)
 
     def _symbol_scores(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
@@ -72,7 +76,7 @@ class Comparator(ABC):
         readout = self.task.readout
         assert isinstance(readout, Support)
         scores = readout.scores(logits[:, :-1]).gather(2, self._columns[words][..., None])[..., 0]
-        if not self.task.has_empty:
+        if not self.task.has_empty:  # the empty word has no label, so it forbids nothing
             scores[:, 0] = torch.inf
         return torch.nn.functional.pad(scores, (1, 0), value=torch.inf)
 
@@ -86,6 +90,7 @@ class _ArgmaxComparator(Comparator):
     def __init__(self, task: Task, labels: Labels, device: torch.device, readout: Ranked) -> None:
         super().__init__(task, labels, device)
         self.readout = readout
+        # Both hold indices into `known_labels`, the labels that the readout can give. Several scores may share one.
         self.label_of_state = torch.from_numpy(label_numbers(labels, readout.known_labels)).to(device)
         self.label_of_score = torch.from_numpy(readout.label_of).to(device)
 
@@ -96,6 +101,7 @@ class _ArgmaxComparator(Comparator):
         return _greatest(expected) - _greatest(others)
 
     def _symbol_scores(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
+        """Return 1 where the expected label allows the symbol, and else -1. Up to a wrong label, it is the model's."""
         labels = self.labels
         allows = self.task.allows([label or "" for label in labels]) | np.array([[label is None] for label in labels])
         scores = torch.from_numpy(2.0 * allows - 1).to(logits)[states[:, :-1], words]
@@ -108,7 +114,7 @@ class _SetComparator(Comparator):
     def __init__(self, task: Task, labels: Labels, device: torch.device, readout: Support) -> None:
         super().__init__(task, labels, device)
         self.readout = readout
-        distinct, label_of = label_groups(labels)
+        distinct, label_of = label_groups(labels)  # `label_of` [state] holds indices into `distinct`
         self.label_of_state = torch.from_numpy(label_of).to(device)
         # For each distinct label: +1 for its members and -1 for other outputs, or None if no logits give that label.
         signs = [readout.signs(label) for label in distinct]
@@ -132,8 +138,9 @@ class _NameComparator(Comparator):
 
     def _signed_margin(self, logits: Tensor, states: Tensor) -> Tensor:
         reading = self.task.readout.read(logits.flatten(0, -2).double())
-        claimed = label_numbers(self.labels, reading.names)[states.expand(logits.shape[:-1]).flatten().cpu().numpy()]
-        signed_margin = np.where(claimed == reading.label, reading.margin, -reading.margin)
+        # Like `reading.label`, the model's label for each word, `expected` holds indices into `reading.names`.
+        expected = label_numbers(self.labels, reading.names)[states.expand(logits.shape[:-1]).flatten().cpu().numpy()]
+        signed_margin = np.where(expected == reading.label, reading.margin, -reading.margin)
         return torch.from_numpy(signed_margin).to(logits).view(logits.shape[:-1])
 
 
@@ -168,7 +175,7 @@ def comparator_for(task: Task, labels: Labels, device: torch.device) -> Comparat
     readout = task.readout
     if isinstance(readout, Ranked):
         return _ArgmaxComparator(task, labels, device, readout)
-    if isinstance(readout, Support) and has_conditions(task):  # which needs the outputs to have distinct names
+    if isinstance(readout, Support) and has_conditions(task):  # the outputs have distinct names
         return _SetComparator(task, labels, device, readout)
     return _NameComparator(task, labels, device)
 

@@ -3,7 +3,8 @@
 Verification compares the labels that a model gives to words with a specification's, over a *scope*: a range of lengths.
 Each of its stages adds evidence, and none changes another's. Only `combine` decides how far the model agrees: a
 counterexample always wins, and samples never raise the *exact length*, up to which every word is known to agree. A
-*margin* is the gap in logits between a word's label and the next best.
+*margin* is the gap in logits between a word's label and the next best. A *tie* is a word whose label changes with
+rounding. The specification is a machine, which may give next-symbol probabilities instead of labels.
 
 `BUDGET`, `LOOSE_BOUND`, `NEAR_TIE_REASON` and `PAST_A_DIFFERENCE` say why a length is not proved: the budget ended, the
 bounds were too weak, a margin is within rounding, or a shorter word is wrong.
@@ -34,7 +35,7 @@ class Agreement:
     """The rate of agreement at one length, with the fields of `Rate`, overall and for each expected label."""
 
     length: int
-    share: float  # of the words outside the rejecting sink, unless the user chose another distribution of words
+    share: float  # among the words outside the specification's rejecting sink, or as the user chose to draw them
     samples: int | None
     low: float = 0.0
     high: float = 1.0
@@ -43,18 +44,18 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Covered:
-    """Every word of up to `length` symbols was compared, with the rates in `rows`."""
+    """Every word of up to `length` symbols was compared with the specification."""
 
     length: int
     differing: frozenset[int]  # the lengths at which some word got another label
-    rows: tuple[Agreement, ...]
+    rows: tuple[Agreement, ...]  # the rates of agreement; a length at which all words agree may have none
 
 
 @dataclass(frozen=True)
 class Enumerated(Covered):
-    """Every word of up to `length` symbols was run for this specification, not looked up among known labels."""
+    """A `Covered` whose words were run through the model during verification, and not when a machine was learned."""
 
-    min_margin: float  # over the lengths before the first that differs
+    min_margin: float  # the smallest margin at the lengths before the first that differs
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Proved:
     method: str
     margins: Mapping[int, float]
     float32_margin: float | None = None  # a margin that also allows for float32 rounding, if that was bounded
-    reasons: Mapping[int, str] = field(default_factory=dict)  # why a length failed, unless the budget ended
+    reasons: Mapping[int, str] = field(default_factory=dict)  # why a length is not proved, unless the budget ended
 
     @property
     def length(self) -> int:
@@ -75,7 +76,7 @@ class Proved:
 
 @dataclass(frozen=True)
 class Refuted:
-    """A confirmed counterexample: the model gives this word the wrong label, and all its prefixes the right ones."""
+    """A counterexample: run by itself, this word gets the wrong label, and its proper prefixes get the right ones."""
 
     word: Word
     model_label: str
@@ -91,7 +92,7 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Tied:
-    """Some word of this length has a label that changes with rounding, depending on how the model is called."""
+    """Some word of this length has a label that changes with rounding, for example with the batch size."""
 
     length: int
 
@@ -104,13 +105,13 @@ class Distance:
     `length` symbols, each weighted by its probability under the model.
 
     Attributes:
-        mean_tv: The mean total variation distance.
-        max_tv: The largest one that was found, which is the largest of all if `samples` is None.
-        worst_word: The prefix at which that was found.
+        mean_tv: The mean total variation distance between the two distributions.
+        max_tv: The largest distance that was found, which is the largest of all if `samples` is None.
+        worst_word: The prefix at which `max_tv` was found.
         worst_probability: The probability that the model's output begins with that prefix.
         kl: The mean of KL(model, machine) in nats, over the symbols that the machine allows.
         loss_gap: The mean of KL(machine, model), with prefixes weighted by the machine's probabilities.
-        beyond_tolerance: The share of the weight on prefixes whose distance exceeds the user's `tolerance`.
+        beyond_tolerance: The weighted share of the prefixes whose distance exceeds the user's `tolerance` option.
         impossible: The mean probability that the model gives to symbols that the machine rules out.
         dropped: The model's total probability of the words of `length` symbols that are not possible.
         samples: The number of sampled words, or None if every prefix was counted.
@@ -152,10 +153,10 @@ class CheckResult:
     refutation: Refuted | None  # the shortest counterexample
     differing: frozenset[int]  # the lengths at which some word is known to differ
     agreement: list[Agreement]  # the rates at lengths past `exact_length`
-    proof: Proved | None  # the proof that reaches furthest; of two such, the later
-    enumerated: Enumerated | None = None  # the one of that kind that reaches furthest
+    proof: Proved | None  # the one with the greatest `length`, then the most proved lengths, then the latest
+    enumerated: Enumerated | None = None  # the one with the greatest `length`
     reasons: Mapping[int, str] = field(default_factory=dict)  # why a length is not proved, from all proofs
-    tie: int | None = None  # the shortest length at which a word has two labels within rounding
+    tie: int | None = None  # the shortest length that has a tie
     distance: Distance | None = None  # None unless probabilities were compared on at least one prefix
 
     @property
@@ -184,7 +185,7 @@ class CheckResult:
         return "differs" if self.refutation is not None else "agrees" if self.is_exact else "unsettled"
 
     def status_at(self, length: int) -> str:
-        """Return whether that length is "refuted", "proved" or "open"."""
+        """Return "refuted" if a word of that length differs, "proved" if `proof` covers it, and otherwise "open"."""
         if length in self.differing:
             return "refuted"
         return "proved" if self.proof is not None and length in self.proof.margins else "open"
@@ -238,13 +239,13 @@ def combine(evidence: Sequence[Evidence], scope: Scope) -> CheckResult:
         proof=max(reversed(proofs), key=lambda proof: (proof.length, len(proof.margins)), default=None),
         enumerated=max(enumerations, key=lambda enumeration: enumeration.length, default=None),
         reasons=_reasons(proofs) | dict.fromkeys(ties, NEAR_TIE_REASON),
-        # A word that differed in a batch, and not when it was confirmed alone, is a tie as well.
+        # A length that differs without any counterexample has a tie too: its word differed in a batch, but not alone.
         tie=min(ties if refutations else ties | differing, default=None),
     )
 
 
 def _reasons(proofs: Sequence[Proved]) -> dict[int, str]:
-    """Collect the reasons for unproved lengths. A near tie outranks any other reason.
+    """Collect the reasons for unproved lengths. `NEAR_TIE_REASON` replaces any other for its length.
 
     A reason is dropped if another attempt with the same method proved that length.
     """

@@ -1,9 +1,11 @@
 """The relay strategy for writing any automaton in RASP: the state is passed on by one position in each block.
 
-In block t, position t computes its state from that of position t - 1. So words of N symbols take N blocks, whose width
-grows with the automaton's size. A position's state is `UNKNOWN` before its block, and again afterwards, once its label
-has been stored. Otherwise the middle blocks would hold information about windows of the word. That would multiply the
-number of distinguishable key-value caches, and make the automaton hard to extract from the weights again.
+RASP is the language that Tracr compiles into transformer weights. In transformer block t, position t computes its state
+from that of position t - 1. So words of N symbols take N blocks, whose width grows with the automaton's size.
+
+In every other block the state at position t is `UNKNOWN`, and only its label is kept for the later blocks. If every
+position computed a state in every block, the middle blocks would hold states that depend on the last few symbols. That
+would multiply the number of distinguishable key-value caches, and make the automaton hard to extract from the weights.
 """
 
 from collections.abc import Mapping
@@ -17,9 +19,12 @@ UNKNOWN = -1
 
 
 def relay(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
-    """Return a RASP program that gives `outputs[label]` for the label of each prefix of up to `length` symbols."""
+    """Return a RASP program that gives `outputs[label]` for the label of each prefix of up to `length` symbols.
+
+    `outputs` maps each label of the automaton to the index of its logit. The program stores a label as that index.
+    """
     machine = automaton.minimal()  # its start state is 0
-    output = output_of(machine, outputs)
+    output = output_of(machine, outputs)  # from a state to its label's index
 
     def advance(state: int, symbol: int) -> int:
         return UNKNOWN if state == UNKNOWN else machine.delta[state][symbol]
@@ -30,7 +35,7 @@ def relay(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp
 
     state = rasp.SequenceMap(lambda symbol, index: UNKNOWN if index else advance(0, symbol), rasp.tokens, rasp.indices)
     label = rasp.Map(lambda first: keep(UNKNOWN, first), state, simplify=False)
-    for _ in range(1, length):
+    for _ in range(1, length):  # `previous` reads one position back, and gives `UNKNOWN` at the first
         state = rasp.SequenceMap(advance, previous(state, UNKNOWN), rasp.tokens)
         label = rasp.SequenceMap(keep, label, state)
     return rasp.Map(lambda known: None if known == UNKNOWN else known, label, simplify=False)

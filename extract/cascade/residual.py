@@ -1,9 +1,12 @@
 """A compact representation of many residual vectors, as sums of a few vectors from one sparse table.
 
-The vectors, called *rows*, are never all stored densely. In this form they can be projected for clustering, and
-compared with the first row of their cluster. A `Numbering` is such a clustering: each row's class (`number`), and each
-class's `first` row. The loops at the end are compiled by numba (`in_place`, `inner`), and write their results into
-arrays that the caller provides.
+The residual vectors, called *rows*, are never all stored densely. The caller *merges* rows that are equal up to a
+tolerance: it clusters their projections into *classes*, and replaces each row by the first of its class. A `Numbering`
+is such a clustering: each row's class (`number`), and each class's `first` row. This module computes the projections,
+and how far the merges move each coordinate. `Columns` is an array of coordinate indices.
+
+The loops at the end are compiled by numba (`in_place`, `inner`), and write their results into arrays that the caller
+provides.
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ from cachestate.automata.layered.rows import Numbering
 from cachestate.util.arrays import Columns, FloatArray, IntArray
 from cachestate.util.jit import in_place, inner
 
-SKETCH_SIZE = 6  # vectors 100 times the merging tolerance apart then look equal with a probability of 1e-12
+SKETCH_SIZE = 6  # two rows 100 tolerances apart then have projections within one with a probability of 1e-12
 
 Offsets = NDArray[np.int64]
 
@@ -28,7 +31,7 @@ class Sketch:
     """A weighted random projection to `SKETCH_SIZE` dimensions, by which vectors are compared for merging."""
 
     columns: Columns  # the coordinates that are projected
-    gain: FloatArray  # [column] the weight of each
+    gain: FloatArray  # [column] the factor by which each of them is multiplied first
     directions: FloatArray  # [d_model, direction] the random projection, before the gains are applied
 
 
@@ -43,22 +46,22 @@ class Vectors:
 class Table(NamedTuple):
     """Sparse vectors in compressed sparse row (CSR) format, with each vector's columns in increasing order."""
 
-    start: Offsets  # [vector + 1] where each vector's non-zero entries begin
-    column: IntArray  # [non-zero entry]
-    value: FloatArray  # [non-zero entry]
+    start: Offsets  # [vector + 1] where each vector's non-zeros begin
+    column: IntArray  # [non-zero] its coordinate
+    value: FloatArray  # [non-zero]
 
     @staticmethod
     def allocate(vectors: int, nonzeros: int) -> Table:
-        """Allocate a table for this many vectors and non-zero entries."""
+        """Allocate a table for this many vectors and non-zeros."""
         return Table(np.zeros(vectors + 1, np.int64), np.empty(nonzeros, np.int32), np.empty(nonzeros))
 
 
 @dataclass(frozen=True)
 class Residual:
-    """A set of rows. Each is `constant` plus one vector of the table for each *term*, such as a head or an MLP."""
+    """A set of rows. Each is `constant` plus a table vector for each *term*, such as a head's or an MLP's output."""
 
     table: Table
-    entry: IntArray  # [term, row] indices into the table, which stores the terms' vectors in order
+    entry: IntArray  # [term, row] the index of a vector in the table, where each term's vectors are consecutive
     constant: FloatArray  # [d_model]
 
     @staticmethod
@@ -71,7 +74,7 @@ class Residual:
 
     @property
     def nbytes(self) -> int:
-        """The memory taken by the table's entries."""
+        """The memory taken by the table's non-zeros."""
         return self.table.column.nbytes + self.table.value.nbytes
 
     def plus(self, columns: Columns, values: FloatArray, entry: IntArray) -> Residual:
@@ -119,7 +122,7 @@ class Residual:
         return Residual(table, self.entry, self.constant.take(sketch.columns)), sketches[vectors:]
 
     def merged(self, classes: Numbering) -> tuple[FloatArray, FloatArray]:
-        """Return each class's first row [class, column], and the largest distance [column] from it in any class."""
+        """Return each class's first row [class, column], and the most [column] that any row differs from its first."""
         width = len(self.constant)
         kept = np.empty((len(classes.first), width))
         _to_dense(*self.table, self.entry, self.constant, classes.first, kept)
@@ -165,7 +168,7 @@ def _sketched(
     columns: Columns, gain: FloatArray, directions: FloatArray, scale: float, slot: IntArray,
     new_start: Offsets, new_column: IntArray, new_value: FloatArray, sketches: FloatArray,
 ) -> None:  # fmt: skip
-    """Fill a new table with the entries in `columns`, and `sketches` with the projection of each vector and each row.
+    """Fill a new table with the non-zeros in `columns`, and `sketches` with the projection of each vector and each row.
 
     `slot` [d_model] must be 0. It is scratch space for 1 + each coordinate's index in `columns`.
     """
@@ -217,7 +220,7 @@ def _max_distance(
     difference. The differences are summed with their signs, because they may cancel, as when an MLP erases a
     coordinate. `gaps` (all 0) and `touched` are scratch space.
     """
-    sentinel = len(gaps)  # a sentinel column, for a vector that has no entries left
+    sentinel = len(gaps)  # a sentinel column, for a vector that has no non-zeros left
     for row in range(len(class_of)):
         count = 0
         for term in range(len(entry)):
@@ -235,7 +238,7 @@ def _max_distance(
                 if their_column <= our_column:
                     gap -= value[theirs]
                     theirs += 1
-                if gap != 0:  # this is rare, and is true of NaN
+                if gap != 0:  # rare; a NaN also passes, so that it reaches `worst`
                     touched[count] = our_column if our_column < their_column else their_column
                     gaps[touched[count]] += gap
                     count += 1

@@ -2,18 +2,18 @@
 
 A prefix is represented by continuations (*paths*) sampled from the model after it, with the next-symbol probabilities
 along them. All prefixes use the same random numbers, so two with similar predictions also take the same paths, and can
-be compared many symbols ahead whatever the size of the alphabet. Two prefixes are merged if their probabilities differ
-by more than t, in total variation, on at most a share t of the paths (the Ky Fan metric). The radius t is the user's
-`tolerance`, or a fraction of it.
+be compared many symbols ahead whatever the size of the alphabet. A *gap* is a total variation distance between two
+next-symbol distributions. Two prefixes are merged if at most a share t of the paths has a gap above t (the Ky Fan
+metric). The radius t is `tolerance`, the largest gap that the user accepts, or a fraction of it.
 
 States are found breadth first. Each transition leads to the nearest state within t, or else to a new one. So the cost
 is one set of continuations per transition (*move*) of the result. A state's *emissions* are its next-symbol
 probabilities.
 
-The fit is measured on the *corpus*, a set of words sampled from the model. An *exception* is a prefix after which the
-PDFA and the model differ by more than the tolerance. `pruned` sets probabilities below `corpus.threshold` to 0, and
-`corpus.shortest` is 1 if the model predicts nothing after the empty word, and else 0. The *backend* runs the model, and
-*work* is the budget's unit, about one multiplication.
+The fit is measured on the *corpus*, a set of words of `corpus.length` symbols sampled from the model. An *exception* is
+a prefix after which the gap between the PDFA and the model exceeds the tolerance. `pruned` sets probabilities below
+`corpus.threshold` to 0, and `corpus.shortest` is 1 if the model predicts nothing after the empty word, and else 0. The
+*backend* runs the model, and *work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ RESOLUTIONS = Resolution(1, 128, 4), Resolution(1, 128, 12), Resolution(2, 256, 
 # A PDFA fits if its share of exceptions is at most the tolerance. It is then replaced only by one with at most
 # MORE_STATES times the states and FEWER_EXCEPTIONS times fewer exceptions. A smaller gain only memorises model errors.
 MORE_STATES, FEWER_EXCEPTIONS = 4, 4
-KEPT_PATHS = 32  # the most paths per state that join the corpus for removing states and fitting emissions
+KEPT_PATHS = 32  # the most paths per state that `_Merger.examples` adds to the corpus
 MIN_MOVES, MIN_PATHS = 40, 16  # an expensive model gets fewer paths, to afford this many transitions
 WORK_PER_PAIR, WORK_PER_PROBABILITY = 6e5, 60  # per comparison of two prefixes, and per probability in it
 
@@ -81,7 +81,7 @@ class Continuations:
         return self.probabilities[0, 0]
 
     def gaps(self, other: Continuations) -> FloatArray:
-        """Return the largest total variation distance [path], over the steps up to where the two paths diverge."""
+        """Return the largest gap [path] between the two prefixes, over the steps until their paths diverge."""
         steps = min(self.symbols.shape[1], other.symbols.shape[1])
         gaps = total_variation(self.probabilities[:, : steps + 1], other.probabilities[:, : steps + 1])
         gaps[:, 1:] *= np.logical_and.accumulate(self.symbols[:, :steps] == other.symbols[:, :steps], axis=1)
@@ -127,6 +127,7 @@ class _Merger:
         paths = np.clip(
             budget.work / MIN_MOVES / (backend.generation_work(self.steps) + 1), MIN_PATHS, resolution.paths
         )
+        # [step, path, symbol] the random numbers that all prefixes share
         self.noise = rng.gumbel(size=(self.steps, int(paths), len(backend.task.alphabet)))
         self.words: list[tuple[int, ...]] = [()]  # [state] the first word that reaches it
         self.word_probabilities = [1.0]  # [state] the model's probability of that word
@@ -144,13 +145,19 @@ class _Merger:
 
         size = max(paths_at_once(backend, words.shape[1] + steps) // paths, 1)
         for batch in np.split(words, range(size, len(words), size)):
+            # `Decoding.paths` continues those rows of the batch, and returns the two fields of `Continuations`.
             decoding = Decoding.of(backend, batch, self.budget)
             sampled = decoding.paths(np.arange(len(batch)).repeat(paths), steps, pick, self.budget)
             for arrays in zip(*(np.split(part, len(batch)) for part in sampled)):
                 yield Continuations(*(part.copy() for part in arrays))
 
     def learn(self, max_states: int) -> LearnedPdfa:
-        """Find the states and fit their emissions. If no transition was left unexplored, remove unneeded states."""
+        """Find the states and fit their emissions. If no transition was left unexplored, remove unneeded states.
+
+        `prune_states` removes a state by redirecting its incoming transitions to one of its `neighbours`, if that
+        hardly worsens the fit. Both it and `fit_emissions` give each state the mean distribution of the examples that
+        reach it, and `median_emissions` then moves that towards their median.
+        """
         growth, is_closed = [1], False
         with suppress(OutOfTime):
             for length in range(1, self.backend.task.max_length + 1):
@@ -170,7 +177,8 @@ class _Merger:
     def add_level(self, length: int, max_states: int) -> None:
         """Add the transitions of the newest states, likeliest first, since the model is most accurate on those.
 
-        Raises `OutOfTime` when the budget is spent or the limit on states is reached.
+        The newest states are those whose words have `length` - 1 symbols. Raises `OutOfTime`, which here ends the
+        search, when the budget is spent or the states reach `max_states` or the memory limit.
         """
         probabilities = {
             (state, symbol): self.word_probabilities[state] * probability
@@ -227,7 +235,8 @@ class _Merger:
     def pdfa(self) -> Pdfa:
         """Return the PDFA found so far.
 
-        Unexplored transitions are self-loops, except that those of a start state without predictions lead to state 1.
+        Unexplored transitions are self-loops. But if the model predicts nothing after the empty word, no transition may
+        return to the start state, so those of the start state lead to state 1.
         """
         emissions = pruned(self.emissions, self.corpus.threshold)
         default_targets = np.arange(len(emissions)).clip(min=min(self.corpus.shortest, len(emissions) - 1))

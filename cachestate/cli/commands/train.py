@@ -41,8 +41,9 @@ def run(arguments: Namespace) -> int:
 
     The source, from which the training words come, is an automaton or a process (a hidden Markov model).
     """
-    resume = None if is_stream(arguments.out) else f"{arguments.out}.resume"  # a pipe or a device gets no such file
-    outputs.check_outputs(arguments, arguments.out, resume)
+    # The file from which an interrupted run resumes. There is none if the model is written to a pipe or a device.
+    resume = None if is_stream(arguments.out) else f"{arguments.out}.resume"
+    outputs.check_outputs(arguments, arguments.out, resume)  # raises if one cannot be written, or is also an input
     source = load_training_source(arguments.source)
     from cachestate.models.trainer import Settings, Trainer
     from cachestate.models.transformer import Transformer
@@ -51,11 +52,12 @@ def run(arguments: Namespace) -> int:
     trainer, checkpoint = Trainer(source, Settings(**given)), Path(resume) if resume else None
 
     def save_snapshot(step: int, weights: dict) -> None:
+        """Save the model every `keep_every` steps, for `cachestate sweep`, which compares models across training."""
         if arguments.keep_every and step % arguments.keep_every == 0:
             out = Path(arguments.out)
             Transformer(trainer.config, weights).save(out.with_stem(f"{out.stem}-{step:06}"))
 
-    model = trainer.fit(checkpoint, True, save_snapshot)
+    model = trainer.fit(checkpoint, True, save_snapshot)  # True shows a progress bar
     model.save(arguments.out)
     if checkpoint:
         checkpoint.unlink(missing_ok=True)

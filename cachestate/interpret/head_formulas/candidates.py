@@ -1,8 +1,12 @@
 """Enumerate the candidate terms for a head's formula, and the simplifications of a formula.
 
-A *term* is a feature of a prefix, such as a count or an earlier symbol, and a formula is a tuple of terms. A *mark* is
-a term that is 0 or 1, and so selects positions. The module `terms` defines them all. Those used here are:
+A *term* is an integer feature of a prefix, such as a count or an earlier symbol. An attention head's *formula* is a
+tuple of terms whose values predict the head's output, and a greedy search picks it from the candidates. A *mark* is a
+term that is 0 or 1, and so selects positions. A term `is_number` unless its values are categories, such as symbols, and
+its `size` is the number of nodes in its expression. The module `terms` defines them all. Those used here are:
 
+- `Symbol` is the current symbol, and `Position` the current position.
+- `Sum(one, other, sign)` is one + sign * other, and `Modulo(of, modulus)` is a remainder.
 - `Is(term, values)` marks where a term has one of the values, and `Both` is the conjunction of two marks.
 - `Count(mark)` counts marked positions. `Since(mark, reset)` counts them since the last `reset`, or all positions if
   `mark` is None.
@@ -34,7 +38,7 @@ from cachestate.interpret.head_formulas.terms import (
 
 OFFSETS = range(1, 7)  # distances back that are always tried; a head's attention may suggest more
 POSITIONS = range(1, 4)  # fixed positions that are always tried; a head's attention may suggest more
-MAX_SINGLES = 12  # the most symbols that are counted individually
+MAX_SINGLES = 12  # the most symbols that get a mark of their own
 MAX_SUBSETS = 5  # for an alphabet of up to this size, every subset is tried as a mark
 MAX_VALUES = 4  # how many of a term's most common values are turned into marks
 MAX_COMPOSED = 1200  # the most candidates that are built on other terms; the smallest are kept
@@ -46,7 +50,7 @@ def plain_terms(symbol: Symbol, attention: Attention) -> list[Term]:
     """Return the candidates that are built directly on the symbols. The head's `attention` suggests some of them.
 
     `attention` has the offsets and positions that the head attends to most, all symbols in order of attention
-    (`by_weight`), and the symbols that get a substantial share (`attended`).
+    (`by_weight`), and the symbols that get over half of a uniform share of it (`attended`).
     """
     count = len(symbol.alphabet)
     singles = [Is(symbol, (value,)) for value in sorted(attention.by_weight[:MAX_SINGLES])]
@@ -76,16 +80,17 @@ def composed_terms(
 ) -> list[Term]:
     """Return the further candidates for a head after the first block.
 
-    They are built on the `earlier` heads' terms, and on the counts since a reset among the `plain` terms (those from
-    `plain_terms`), which an MLP can compute from what earlier heads read. `evaluator` gives a term's values on sampled
-    words.
+    They are built on `earlier`, the terms in the formulas of earlier heads, and on some of `plain`, the result of
+    `plain_terms`: its numbers are taken modulo 2, and its `Since` terms that reset at a single symbol are used like the
+    earlier terms, because an MLP can compute them from what earlier heads read. `evaluator` gives a term's values on
+    sampled words.
     """
     singles = [term.mark for term in plain if isinstance(term, Count) and isinstance(term.mark, Is)]
     singles = [mark for mark in singles if len(mark.values) == 1]
     recent = [term for term in plain if isinstance(term, Since) and term.reset in singles]
     terms: list[Term] = [Modulo(term, 2) for term in plain if term.is_number]
-    for read in dict.fromkeys([*earlier, *recent]):
-        inner = [read, Modulo(read, 2)] if read.is_number and not isinstance(read, Modulo) else [read]
+    for base in dict.fromkeys([*earlier, *recent]):
+        inner = [base, Modulo(base, 2)] if base.is_number and not isinstance(base, Modulo) else [base]
         terms += [back(part, 1) for part in inner]
         terms += [Last(part, mark) for part in inner for mark in singles]
         for condition in (Is(part, (value,)) for part in inner for value in _commonest(evaluator(part))):
@@ -124,8 +129,8 @@ def _sum(one: Term, other: Term, sign: int) -> Term | None:
 def reduce_modulo(terms: Terms, moduli: Sequence[int] = MODULI) -> Iterator[tuple[Terms, Terms]]:
     """Yield pairs of formulas in which one numeric term is taken modulo k and modulo k + 1, for each k in `moduli`.
 
-    The second is a control. A number that is seldom large does equally well modulo anything large, so k is a true
-    period only if k + 1 does worse.
+    The second is a control. A number that is seldom large predicts the head equally well modulo anything large, so k is
+    a true period only if k + 1 predicts it worse.
     """
     for modulus, (index, term) in product(moduli, enumerate(terms)):
         if term.is_number and not isinstance(term, Modulo):

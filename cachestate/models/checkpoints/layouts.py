@@ -6,7 +6,8 @@ recognised by a tensor name that is peculiar to it. The model families of `trans
 The *settings* are the checkpoint's hyperparameters under its own library's names, with any that the user gave. Error
 messages call them "the config". A converter translates them into a `Config`, cachestate's own record of the
 architecture, which is what `config` means in the code. `c` is a `Conversion`: it holds the checkpoint's tensors in
-`remaining`, and its methods move them to `weights`, under cachestate's names.
+`remaining`, and its methods move them to `weights`, under cachestate's names. Its `buffers` are the tensors that are
+not weights, such as masks. The module `lens` is the converter for TransformerLens.
 """
 
 import math
@@ -44,7 +45,7 @@ class Layout:
 
     Attributes:
         kind: The library's name, as it is reported.
-        convert: Moves the tensors into the conversion's `weights`, and returns the entries of a `Config`.
+        convert: The converter. It moves the tensors into `c.weights`, and returns the fields of a `Config`.
         keys: The keys of the settings that are read for this layout.
     """
 
@@ -71,7 +72,7 @@ LAYOUT_BY_TENSOR = {
 }
 # A user's module that is built around torch's `nn.TransformerEncoder`.
 ENCODER = Layout(encoder.KIND, encoder.encoder, (*COMMON_KEYS, *encoder.READ_KEYS))
-# Fields of `Config` that can be inferred from a buffer, each with the settings that state it explicitly.
+# Fields of `Config` that can be inferred from a buffer, each with the keys of the settings that can state it instead.
 STATED_BY = {
     "attention_dir": DIRECTION_KEYS,
     "window_size": ("sliding_window", "use_local_attn"),
@@ -90,7 +91,7 @@ SIZES = {
     ("d_mlp", "dim_feedforward", "intermediate_size", "n_inner"): ("blocks.0.mlp.W_in", 1),
 }
 BLOCK_COUNT_KEYS = "n_layer", "n_layers", "num_layers", "num_hidden_layers"
-TABLE_ROW_KEYS = "n_ctx", "block_size", "n_positions", "max_position_embeddings"  # the position table's rows
+TABLE_ROW_KEYS = "n_ctx", "block_size", "n_positions", "max_position_embeddings"  # rows of position embeddings
 
 
 class UnknownLayout(Error):
@@ -100,7 +101,8 @@ class UnknownLayout(Error):
 def layout_of(c: Conversion, settings: Settings) -> Layout | None:
     """Return the tensors' layout, or None if they belong to a family of `transformers` or to no supported library."""
     qkv = c.remaining.get("h.0.attn.c_attn.weight")
-    is_linear = qkv is not None and qkv.dim() == 2 and qkv.shape[0] > qkv.shape[1]  # GPT-2 stores [in, out]
+    # nanoGPT and minGPT use GPT-2's names, but store this matrix as `nn.Linear` does, [out, in], and not as [in, out].
+    is_linear = qkv is not None and qkv.dim() == 2 and qkv.shape[0] > qkv.shape[1]
     if is_linear and "wte.weight" in c.remaining and settings.get("model_type") != "gpt_bigcode":
         keys = *COMMON_KEYS, *small_gpts.SCALING_KEYS
         return Layout(small_gpts.kind_of_gpt(c, settings), small_gpts.nano_or_mingpt, keys)
@@ -114,7 +116,9 @@ def from_module(state: Any, settings: Settings) -> Transformer:
     with _sizes_checked():
         c = Conversion(state)
         if (layout := layout_of(c, settings)) is not None:
-            if layout.kind == lens.KIND:  # random inputs may not reveal an option such as clip_qkv
+            # Refuse settings that are neither read nor known to leave the logits unchanged (`harmless_keys`). The
+            # caller's check on random inputs may not reveal one such as clip_qkv.
+            if layout.kind == lens.KIND:
                 check_keys(layout.kind, settings, {*layout.keys, *lens.harmless_keys(settings)}, ())
             return _converted(c, layout, settings)
         if (family := huggingface.family_of(c, settings)) is None:
@@ -187,11 +191,11 @@ def _sizes_checked() -> Iterator[None]:
 
 
 def _converted(c: Conversion, layout: Layout, settings: Settings) -> Transformer:
-    """Run the layout's converter, and reconcile its config with the buffers, such as masks and rotary tables."""
+    """Run the layout's converter, and reconcile the `Config` with the buffers, such as masks and rotary tables."""
     options = layout.convert(c, settings) | ({} if layout.kind == lens.KIND else common_options(settings))
-    config, weights = Config.from_dict(options), c.finished()
+    config, weights = Config.from_dict(options), c.finished()  # which raises if a tensor was left unused
     if config.positional_embedding_type == "none" and (table := weights.pop("pos_embed.W_pos", None)) is not None:
-        config = replace(config, n_ctx=config.n_ctx or len(table))  # the forward pass does not add it
+        config = replace(config, n_ctx=config.n_ctx or len(table))  # the unused table only limits the length
     stated = {key for key, names in STATED_BY.items() if first_of(settings, names) is not None}
     config = with_buffers(config, weights, c.buffers, stated)
     return with_origin(Transformer.from_weights(config.to_dict(), weights), kind=layout.kind)
@@ -200,14 +204,14 @@ def _converted(c: Conversion, layout: Layout, settings: Settings) -> Transformer
 def check_sizes(model: Transformer, settings: Settings, ignored: Collection[str] = ()) -> None:
     """Raise if a size in the settings contradicts the shapes of the weights.
 
-    A key in `ignored` gets only a warning, since the model's library stores it without reading it.
+    `ignored` has keys that the model's library stores without reading them. A wrong size there gets only a warning.
     """
     weights = model.weights
     stated = {key: value for key, value in settings.items() if type(value) is int and value > 0}
     sizes = dict.fromkeys(BLOCK_COUNT_KEYS, count_blocks(weights))
     for keys, (name, axis) in SIZES.items():
         sizes |= dict.fromkeys(keys, weights[name].shape[axis]) if name in weights else {}
-    if "pos_embed.W_pos" in weights:  # a config may use fewer positions than the table has
+    if "pos_embed.W_pos" in weights:  # the settings may allow fewer positions than are embedded
         sizes |= {key: min(len(weights["pos_embed.W_pos"]), stated[key]) for key in TABLE_ROW_KEYS if key in stated}
     for key, size in sizes.items():
         if stated.get(key, size) == size:

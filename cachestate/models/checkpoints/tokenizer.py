@@ -1,7 +1,8 @@
 """Reading a model folder's tokenizer with `transformers`: the token names, and the tokens added around a text.
 
 They go into a `Config`, cachestate's record of a model, in which the *prompt* and the *suffix* are the fixed tokens
-before and after every input. `tokens` is always the size of the model's vocabulary.
+before and after every input, and only a classifier has names for its `outputs`. `tokens` is always the size of the
+model's vocabulary.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ class Tokenizer:
 
                 loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             else:
-                return _from_table(folder, tokens)
+                return _from_vocab_json(folder, tokens)
             tokenizer = _from_loaded(loaded)
         except Exception as error:  # the library's parsers raise nearly anything
             raise Error(f"the tokenizer's files hold no vocabulary that can be read ({first_line(error)})") from error
@@ -75,12 +76,14 @@ class Tokenizer:
     def apply_to(self, config: Config, tokens: int, settings: Settings) -> Config:
         """Return the config with token names, special tokens, and the prompt and suffix that this tokenizer adds.
 
-        Only a classifier gets the suffix, since a language model's prediction is taken before any closing tokens. If
-        the tokenizer adds nothing in front, a language model keeps the start token of its config, since its training
-        code will have added it, unless that is also the end token in `settings`, the content of its `config.json`.
+        Only a classifier gets the suffix, since a language model predicts from the last token of the text.
+
+        If the tokenizer adds nothing in front, a language model keeps the start token that `config` has as its prompt,
+        since its training code will have added that token. The exception is a start token that is also the end token
+        in `settings`, the content of the model's `config.json`.
         """
         config, is_classifier = self.with_names(config, tokens), config.outputs is not None
-        roles = with_roles(config, config.vocab or ())  # corrects the prompt and the special tokens by their names
+        roles = with_roles(config, config.vocab or ())  # the config, with special ids corrected by the token names
         is_also_end = roles.prompt == config.prompt and set(roles.prompt or [-1]) <= set(token_ids_of(settings, "eos"))
         keeps_start = not self.before and not is_classifier and not is_also_end
         special = {*(roles.special or ()), *self.special, *self.before, *self.after}
@@ -117,8 +120,8 @@ def _from_loaded(loaded: Any) -> Tokenizer:
     return Tokenizer(names, special, before, after, loaded.encode)
 
 
-def _from_table(folder: Path, tokens: int) -> Tokenizer | None:
-    """Read token names from a lone `vocab.json`. One that holds a list is for the user's `vocab=`, and is skipped."""
+def _from_vocab_json(folder: Path, tokens: int) -> Tokenizer | None:
+    """Read token names from a lone `vocab.json`. Skip a file that holds a list, as a tokenizer's never does."""
     files = [path for name in ("vocab.json", "added_tokens.json") if (path := folder / name).is_file()]
     tables = [read_json(path) for path in files if not read_text(path).lstrip().startswith("[")]
     names = {int(token): name for table in tables for name, token in table.items()}
@@ -126,9 +129,10 @@ def _from_table(folder: Path, tokens: int) -> Tokenizer | None:
 
 
 def former_tokenizers(folder: Path, tokens: int) -> Iterator[Tokenizer]:
-    """Yield the tokenizers that earlier releases of cachestate (commits f32ce2e, 74d855e) may have read from here.
+    """Yield the tokenizers that earlier releases of cachestate (commits f32ce2e, 74d855e) read from such a folder.
 
-    The certificates (saved proofs) that they wrote identify a model by a hash that depends on its tokenizer.
+    A certificate (a saved proof) identifies its model by a hash that depends on the tokenizer, so these are needed to
+    accept one that such a release wrote.
     """
     if (folder / "tokenizer.json").is_file():
         yield _from_loaded(_from_file(folder / "tokenizer.json"))
@@ -136,7 +140,7 @@ def former_tokenizers(folder: Path, tokens: int) -> Iterator[Tokenizer]:
         lines = [line.rstrip(" \t") for line in read_text(folder / "vocab.txt").rstrip(" \t\n").split("\n")]
         start, end, *others = ((lines.index(name),) if name in lines else () for name in BERT_MARKERS)
         yield Tokenizer(dict(enumerate(lines)), frozenset(sum(others, start + end)), start, end)
-    elif (table := _from_table(folder, tokens)) is not None:
+    elif (table := _from_vocab_json(folder, tokens)) is not None:
         yield table
         if (current := Tokenizer.in_folder(folder, tokens)) is not None:
             yield replace(table, before=current.before)

@@ -5,8 +5,10 @@ wrapped as a black box (a model that can only be called). Where the library woul
 random numbers, loading fails instead. The library is imported only here and in the `tokenizer` module, on first use,
 since that takes seconds.
 
-The *settings* are the entries of `config.json` as a dictionary, merged with the user's. `config` is the library's
-object for them, except in the last two functions, where it is cachestate's own record of the model.
+The *settings* are the entries of `config.json` as a dictionary, merged with the user's. Prose and messages also call
+them "the config". In the code, `config` is the library's object for them, except in the last two functions. There it is
+cachestate's own record of the architecture, which `config_of` returns. `origin_of` returns the record of where a model
+came from. A *head* is always an output head, never an attention head.
 """
 
 from __future__ import annotations
@@ -53,9 +55,9 @@ HEAD_OF_TASK = {  # by the `task_type` of an adapter
     "TOKEN_CLS": "ForTokenClassification",
 }
 MAX_BLOCKS = 1000  # even a model without storage takes time and memory for each block
-NEEDS_CODE = "auto_map", "quantization_config"  # options that need other code than the library's own
+NEEDS_CODE = "auto_map", "quantization_config"  # settings that need other code than the library's own
 UNDECLARED_KEYS = {"is_causal", "head_dim"}  # the library reads these even where the config class does not list them
-# Options that earlier versions of the library wrote into every config, at values that change nothing.
+# Settings that earlier versions of the library wrote into every config, at values that change nothing.
 OBSOLETE_KEYS = {
     "n_ctx", "task_specific_params", "output_past", "is_llama_config", "rope_interleaved", "position_embedding_type",
     "temperature", "top_k", "top_p", "typical_p", "length_penalty", "repetition_penalty", "num_beams",
@@ -72,7 +74,7 @@ class Source:
         settings: Its settings, including the user's.
         explicit: The keys that the user gave.
         folder: Its folder, which may hold a tokenizer.
-        stored: Reads the tensors as they are in the files.
+        stored: A function that reads the tensors as they are in the files.
     """
 
     settings: Settings
@@ -98,7 +100,7 @@ def from_folder(source: Source) -> Transformer | BlackBox:
 
 
 def _adapted(source: Source, folder: Path) -> nn.Module:
-    """Load a base model with its adapter, whose task chooses the output head.
+    """Load a base model with its adapter, whose `task_type` chooses the output head.
 
     If the base model lacks a tensor for that head, the library draws it at random without reporting it. So the model is
     loaded twice, and the two must be equal.
@@ -119,8 +121,8 @@ def _adapted(source: Source, folder: Path) -> nn.Module:
 def from_tensors(c: Conversion, source: Source, check: Callable[[nn.Module], None]) -> Transformer | BlackBox:
     """Load the tensors of one file into the module that the library builds from the config.
 
-    The tensors are `c.remaining`. `check` may refuse that module before it is converted. The module that was saved is
-    not available to compare logits with, so the model's `conversion_error` is left unknown.
+    The tensors are `c.remaining`, by name. `check` may refuse the built module before it is converted. The module that
+    was saved is not available, so `conversion_error`, the largest difference from its logits, is left unknown.
     """
     with quietly():
         check(module := _module(source, c.remaining))
@@ -229,6 +231,7 @@ def _module(source: Source, weights: Path | Mapping[str, Tensor]) -> nn.Module:
             if isinstance(weights, Path):
                 module, info = auto.from_pretrained(weights, trust_remote_code=False, weights_only=True, **options)
             else:
+                # `bare_name` drops the prefixes of wrapper modules, and `coarsest` picks the least precise float type.
                 full_names = {bare_name(name): name for name in skeleton.state_dict()}
                 state = {full_names.get(name, name): tensor for name, tensor in weights.items()}
                 dtype = coarsest(tensor.dtype for tensor in state.values())
@@ -262,7 +265,7 @@ def _loading_problems(info: Mapping[str, Any], family: str) -> list[str]:
 
 
 def _undeclared(config: Any, settings: Settings) -> dict[str, Any]:
-    """Return the settings that the library's config stores without reading them."""
+    """Return the settings that the library's config class does not declare, and so stores without reading them."""
     with _library_errors("the config"):
         kept = config.to_dict().keys() - type(config)().to_dict().keys() - UNDECLARED_KEYS
     return {key: value for key, value in settings.items() if key in kept}
@@ -271,8 +274,9 @@ def _undeclared(config: Any, settings: Settings) -> dict[str, Any]:
 def _check_unread(config: Any, source: Source) -> None:
     """Raise or warn about settings that the library ignores.
 
-    If the model's class is one of the library's, they have no effect, so only those that the user gave are refused. Any
-    other class may be a user's subclass that reads them, so then all are checked.
+    If the model's class is one of the library's, such settings never had an effect. So only those that the user gave
+    are refused, unless they concern training or restate a size (`is_harmless`). Any other class may be a user's
+    subclass that reads them, so then `check_keys` refuses or warns about all but the obsolete ones.
     """
     import transformers
 
@@ -290,8 +294,9 @@ def _check_unread(config: Any, source: Source) -> None:
 def _with_token_roles(module: Any, source: Source) -> Transformer | BlackBox:
     """Convert the module or wrap it, and record its token names and the tokens that go before and after an input."""
     settings, tokens = source.settings, module.get_input_embeddings().weight.shape[0]
+    # "Private" means that nothing else uses the module, so it need not be copied.
     model, unread = from_private_module(module), _undeclared(module.config, settings)
-    config = replace(config_of(model), **huggingface.stated_roles(settings, tokens))
+    config = replace(config_of(model), **huggingface.stated_roles(settings, tokens))  # the start and special tokens
     tokenizer = None if source.folder is None else Tokenizer.in_folder(source.folder, tokens)
     config = config if tokenizer is None else tokenizer.apply_to(config, tokens, settings)
     tagger = module if type(module).__name__.endswith("ForTokenClassification") else None
@@ -301,7 +306,7 @@ def _with_token_roles(module: Any, source: Source) -> Transformer | BlackBox:
     check_sizes(model, {**unread, "model_type": origin.kind}, ignored=unread)
     weights = model.weights
     if module.config.tie_word_embeddings and config.outputs is None and not weights["unembed.b_U"].any():
-        del weights["unembed.b_U"]  # a tied head stores no bias, so the model's hash must not include one
+        del weights["unembed.b_U"]  # a tied head stores no bias, so the hash that identifies the model has none
     return Transformer(
         config, weights, replace(origin, former=partial(_former_models, source, dict(vars(module.config))))
     )
@@ -310,8 +315,8 @@ def _with_token_roles(module: Any, source: Source) -> Transformer | BlackBox:
 def _former_models(source: Source, normalised: Settings) -> Iterator[Transformer]:
     """Yield the models that earlier releases of cachestate (commits f32ce2e, 74d855e) made of these files.
 
-    The certificates (saved proofs) that they wrote identify a model by its hash. `normalised` holds the settings as the
-    library completed them.
+    A certificate (a saved proof) identifies its model by a hash, so these are needed to accept one that such a release
+    wrote. `normalised` holds the settings with the library's defaults filled in.
     """
     settings = huggingface.without_lists(source.settings)
     with suppress(Error), quietly():

@@ -1,8 +1,9 @@
 """All words as a layered DAG, whose edges carry the id of the residual vector at their position.
 
-This serves to check a certificate that a transformer gives an automaton's labels on all words up to a length, by
-merging prefixes with equal key-value caches, head by head. `cascade.py` does the arithmetic: it computes the vectors,
-gives them ids, and bounds the errors. This module merges the prefixes, by exact comparisons of those ids and of scores.
+This is part of the checker for a certificate: a saved proof that a transformer gives an automaton's labels on all words
+up to a length. The checker merges prefixes with equal key-value caches, head by head. `cascade.py` does the arithmetic:
+it computes the vectors, gives nearly equal ones the same id, and bounds the resulting errors. This module merges the
+prefixes, by exact comparisons of those ids and of attention scores.
 
 A query *attends to* a key if `Lookup.seen_by` lists a score for the pair. The caller omits the pairs whose attention
 weight is negligible, and bounds their effect itself.
@@ -27,7 +28,7 @@ class Read:
 
     vector: int  # its id
     query: int  # its id
-    bag: Bag  # the entries that the query attends to, including the one at its own position
+    bag: Bag  # the cache entries that the query attends to, including the one at its own position
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,9 @@ def relabelled(graph: Graph, new_id: list[int]) -> Graph:
 def with_caches(graph: Graph, head: Lookup, budget: Budget) -> tuple[Graph, list[Read]]:
     """Refine the graph so that each node also determines the head's bag for every query that can still follow.
 
-    Two prefixes share a node only if all those bags are equal, so every continuation reads the same from both. The new
-    graph's edges carry indices into the list of reads that is returned with it. Raises `Rejected` past `MAX_NODES`.
+    Two prefixes share a node only if all those bags are equal, so the head gives the same outputs on every continuation
+    of both. The new graph's edges carry indices into the list of `Read`s that is returned with it. Past `MAX_NODES`,
+    this raises `Rejected`, which means that the certificate is not accepted.
     """
     nodes: dict[tuple[int, Bags], int] = {(0, frozenset()): 0}
     reads: dict[Read, int] = {}

@@ -1,10 +1,16 @@
 """Joint bounds on the outputs of several attention heads, which use the fact that all heads read the same word.
 
-A word is a path through the *trellis*, a layered DAG with one token on each edge. Along one direction, a head outputs
-level + sum(w (v - level)) / sum(w), with attention weights w and values v summed over a path. Let the *level* be an
-upper bound on that output, and scale the weights so that sum(w) <= 1. The numerator is then at most 0, so the output is
-at most level + sum(w (v - level)). These sums can be added over heads and over blocks before one Viterbi pass maximises
-them. An edge's *term* is its largest w (v - level).
+A word is a path through the *trellis*, a layered DAG with one token on each edge. Projected on one *direction* of the
+residual stream, a head's output is sum(w v) / sum(w), with unnormalised attention weights w and values v summed over a
+path. Let the *level* be an upper bound on that output, and write the output as level + sum(w (v - level)) / sum(w). The
+numerator is at most 0, so with the weights scaled to sum(w) <= 1, the output is at most level + sum(w (v - level)).
+These sums can be added over heads and over blocks before one Viterbi pass maximises them. An edge's *term* is its
+largest w (v - level). A *row* is a set of paths that are bounded together, followed by one last token, the query's.
+
+A `Terms` object holds what the terms are computed from: `min_weight` and `max_weight` [head, row, entry], and upper
+bounds on the `values` [head, row, entry, direction]. `entry` [edge] gives each edge's index in those, and `usable`
+[row, edge] marks the edges on each row's paths. `best(heads, rows, levels)` is the Viterbi pass: its first result is,
+for each of the rows, the largest sum of those heads' terms along one path.
 """
 
 from __future__ import annotations
@@ -21,9 +27,9 @@ from cachestate.proof.domains.viterbi import Terms, worst_weight
 
 @dataclass(frozen=True)
 class HeadBounds:
-    """Upper bounds on the output of each head of one block, along some directions. A row is one set of paths."""
+    """Upper bounds on the output of each head of one block, along some directions."""
 
-    terms: Terms  # bounds on each edge's weight and value; `Terms.best` is the Viterbi pass
+    terms: Terms
     own_term: Tensor  # [row, direction] the term of the row's last token, summed over the heads
     levels: Tensor  # [head, row, direction] no path's output exceeds these
     pad: Tensor  # [row, direction] allows for the rounding of a sum over a path; NaN if there is no bound
@@ -40,12 +46,16 @@ class HeadBounds:
         """Return each edge's term [row, edge, direction], summed over the heads."""
         terms, entries = self.terms, self.terms.values.shape[2]
         gap = terms.values - self.levels[:, :, None]
+        # The end of each weight's interval that maximises weight * gap.
         weight = worst_weight(gap, terms.min_weight[:, :, :entries, None], terms.max_weight[:, :, :entries, None])
         return (weight * gap).sum(0)[:, terms.entry[: terms.usable.shape[1]]]
 
 
 def joint_upper_bound(blocks: Sequence[HeadBounds]) -> Tensor:
-    """Return an upper bound [row, direction] on the sum of all blocks' attention outputs, each along its direction."""
+    """Return an upper bound [row, direction] on the sum of all blocks' attention outputs, each along its direction.
+
+    Each edge of the last block also gets, from each earlier block, the largest term among the edges of the same step.
+    """
     last = blocks[-1].terms
     sums = blocks[-1].by_edge()
     for number, block in enumerate(blocks[:-1]):
@@ -66,11 +76,11 @@ def joint_upper_bound(blocks: Sequence[HeadBounds]) -> Tensor:
 
 
 def _steps(terms: Terms, by_token: bool) -> np.ndarray:
-    """Return a number [edge], its *step*, that matches edges across blocks.
+    """Return each edge's *step* [edge]: a number that is equal for the edges that a word takes together in two blocks.
 
     The first block has a trellis of its own, so it is matched `by_token`, that is, by position and token. The later
-    blocks share one trellis, but each may hold several copies of an edge. Those have the same source and letter
-    (symbol index).
+    blocks share one trellis, but each may hold several copies of an edge. The copies have the same source vertex
+    and letter (symbol index). `trellis.positions` and `trellis.letters` are the numbers of positions and of letters.
     """
     edges = terms.trellis.edges[: terms.usable.shape[1]]
     if by_token:

@@ -3,11 +3,16 @@
 Only *live* words are run: those that have not entered the automaton's rejecting sink. Prefixes that end in the same
 state have the same live suffixes, so a batch is some prefixes of one state, each with all of those suffixes.
 
-A word's *signed margin* is the gap in logits between the expected label and the best other one. The *backend* computes
-the logits, perhaps approximately, and its task's *readout* turns them into labels. Words, logits and margins stay on
-the backend's device. Only the smallest margin for each suffix is copied back, and the few words that are wrong or are
-*close calls*, with a margin within `backend.threshold`, so small that rounding matters. Those are *rechecked*: run
-again by the model's own forward pass.
+A word's *signed margin*, or just *margin*, is the gap in logits between the label that the automaton expects and the
+best other one. The word is *wrong* if the model gives it another label. The *backend* computes the logits, perhaps
+approximately, and `backend.task.readout` turns them into labels. A *close call* is a word whose margin is within
+`backend.threshold` of 0, so that rounding matters. It is *rechecked*: run again by the model's own forward pass.
+
+Words, logits and margins stay on the backend's device. Only the smallest margin for each suffix is copied back, with
+the few wrong words and close calls.
+
+The suffixes are the *nodes* of a `SuffixTrie`, in order of length. `level(n)` is the slice of those of length n, and
+`words`, `lengths` and `state` give each one's padded symbols, its length, and the automaton's state after it.
 """
 
 from __future__ import annotations
@@ -119,7 +124,7 @@ class BatchComparison:
     def __call__(self, batches: Sequence[Batch]) -> Findings:
         """Run the batches, and return their merged findings."""
         findings = Findings()
-        with evaluating(), self.backend.working():
+        with evaluating(), self.backend.working():  # no gradients, and no idle threads that spin
             for batch in batches:
                 key = batch.state, batch.depth
                 suffixes = self.suffixes.get(key) or SuffixTrie.along(self.moves, *key)
@@ -135,7 +140,7 @@ class _Comparison:
 
     def __init__(self, job: BatchComparison, prefixes: Tensor, suffixes: SuffixTrie) -> None:
         self.job, self.prefixes, self.suffixes = job, prefixes, suffixes
-        self.budget = Budget(0.0)  # which only counts the work
+        self.budget = Budget(0.0)  # limits nothing; it falls below 0 by the work that is done
         self.logits = job.backend.trie_logits(prefixes, suffixes, self.budget)
         # If any logit has overflowed, all margins stay 0, so that every word is rechecked.
         self.signed_margin = self.logits.new_zeros(self.logits.shape[:2])
@@ -179,10 +184,10 @@ class _Comparison:
         words = ints(np.hstack([self.prefixes[rows].cpu().numpy(), self.suffixes.words[nodes_on_cpu, :depth]]))
         states, is_wrong = self.suffixes.state[nodes_on_cpu], signed_margin < -backend.threshold
         if len(close_calls := np.flatnonzero(~is_wrong)):
-            true = backend.recheck(
+            rechecked = backend.recheck(
                 words[close_calls], self.logits[rows, nodes][torch.from_numpy(close_calls)], self.budget
             )
-            is_wrong[close_calls], signed_margin[close_calls] = self.verdicts(true, states[close_calls])
+            is_wrong[close_calls], signed_margin[close_calls] = self.verdicts(rechecked, states[close_calls])
         if is_wrong.any():
             counts = np.bincount(states[is_wrong], minlength=len(self.job.moves.delta))
             return Findings(wrong=WrongWords(_first(words[is_wrong]), counts))
@@ -192,11 +197,12 @@ class _Comparison:
         )
 
     def verdicts(self, logits: Tensor, states: IntArray) -> tuple[np.ndarray, np.ndarray]:
-        """Return whether each word is wrong, and its margin. The readout decides, since it has a rule for ties."""
+        """Return whether each word is wrong, and its margin. The readout decides, as it handles equal logits."""
         reading = self.job.backend.task.readout.read(logits)
-        claimed = label_numbers(self.job.automaton.labels, reading.names)[states]
+        # Like `reading.label`, the model's label for each word, `expected` holds indices into `reading.names`.
+        expected = label_numbers(self.job.automaton.labels, reading.names)[states]
         is_free = self.job.comparator.is_free.cpu().numpy()[states]  # whether no label is expected
-        return (claimed != reading.label) & ~is_free, np.where(is_free, math.inf, reading.margin)
+        return (expected != reading.label) & ~is_free, np.where(is_free, math.inf, reading.margin)
 
 
 def _first(words: IntArray) -> Symbols:

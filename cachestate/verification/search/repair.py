@@ -1,7 +1,9 @@
 """Keeps mutated words within what the specification allows, by replacing each symbol that it does not allow.
 
-A symbol is not allowed if it leads to the rejecting sink, that is, out of the *live* states. A specification has a
-*table* if it is an explicit automaton (`AutomatonSpec`). Any other can only be stepped.
+The search for counterexamples mutates words at random. The *specification* is the machine that says which label the
+model should give each word. It does not allow a symbol that leads to its rejecting sink, that is, out of the *live*
+states. An `AutomatonSpec` has an explicit transition table, as `Moves`: the arrays `delta` [state, symbol] and `live`
+[state]. Any other specification can only be run, one symbol at a time.
 """
 
 from typing import NamedTuple, Protocol
@@ -19,7 +21,7 @@ from cachestate.util.arrays import FloatArray, ints
 from cachestate.verification.comparators import Comparator, user_comparator_for
 from cachestate.verification.search.mutation import Mutator
 
-REPLACEMENTS = 8  # so many are drawn beforehand for each transition of a table that is not allowed
+REPLACEMENTS = 8  # the symbols that are drawn beforehand for each transition into the sink
 
 
 class Repaired(NamedTuple):
@@ -39,7 +41,7 @@ class Repair(Protocol):
 
 
 def repair_for(task: Task, spec: Spec, mutator: Mutator, rng: np.random.Generator) -> Repair:
-    """Return the faster repair by table if the specification has one, and else the repair that steps it.
+    """Return the faster repair by table lookups for an `AutomatonSpec`, and else one that runs the specification.
 
     `task` says how logits become labels, for the comparator. `mutator` gives the device, and random numbers on it.
     """
@@ -50,11 +52,12 @@ def repair_for(task: Task, spec: Spec, mutator: Mutator, rng: np.random.Generato
         given = words.cpu().numpy()
 
         def weights(states: np.ndarray, position: int) -> FloatArray:
+            """Weigh the next symbols [word, symbol]: only the given one if it is allowed, and else all allowed ones."""
             allowed, is_given = spec.allowed(states), given[:, position, None] == np.arange(len(spec.alphabet))
             return 1.0 * np.where((allowed & is_given).any(1, keepdims=True), is_given, allowed)
 
         repaired = random_walks(spec.start_states(len(given)), spec.step, weights, given.shape[1], rng)
-        trace = spec.trace(repaired)
+        trace = spec.trace(repaired)  # the state and the label after every prefix
         arrays = (torch.from_numpy(array).to(words) for array in (repaired, trace.states, trace.label_indices))
         return Repaired(next(arrays), next(arrays), next(arrays), user_comparator_for(task, trace.labels, words.device))
 
@@ -62,10 +65,11 @@ def repair_for(task: Task, spec: Spec, mutator: Mutator, rng: np.random.Generato
 
 
 class _TableRepair:
-    """Repairs words by table lookups on their own device.
+    """Repairs words by table lookups, on the device that holds the words.
 
-    The table has several columns for each symbol. They are equal where the symbol is allowed, and elsewhere each
-    holds a different random replacement. So repairing a word is choosing one of the columns at each position.
+    The table `symbols` [state, column] has `copies` columns for each symbol. They hold that symbol in a state that
+    allows it, and elsewhere each holds a random replacement. `delta` has the next state for each of those entries. So
+    repairing a word is choosing one of the symbol's columns at each position.
     """
 
     def __init__(self, task: Task, spec: AutomatonSpec, mutator: Mutator, rng: np.random.Generator) -> None:
@@ -86,7 +90,7 @@ class _TableRepair:
             columns = words + self.mutator.symbols * self.mutator.below(self.copies, *words.shape)
             states = self._states_along(columns)
             words = self.symbols.take(states[:, :-1] * self.symbols.shape[1] + columns)
-        return Repaired(words, states, states, self.comparator)
+        return Repaired(words, states, states, self.comparator)  # the comparator has one label for each state
 
     def _states_along(self, columns: Tensor) -> Tensor:
         if columns.is_cpu:
