@@ -1,6 +1,7 @@
 """Conversions between transition tables and `Spec`, the protocol of machines that can only be stepped.
 
-A specification (`Spec`) steps a batch of states, labels them, and says which symbols are *allowed* next. A *move* is a
+A specification (`Spec`) steps a batch of states, gives each one's *label* (its output, as in a Moore machine), and says
+which symbols are *allowed* next. Its `trace` is the states and labels after every prefix of some words. A *move* is a
 transition. `AutomatonSpec` presents an automaton as a specification, and `unroll` tabulates any specification to a
 finite depth.
 """
@@ -21,7 +22,7 @@ from cachestate.util.arrays import BoolArray, IntArray
 
 @dataclass(frozen=True)
 class AutomatonSpec(Spec):
-    """An automaton as a specification. Moves into an absorbing state labelled `sink` or None are not allowed."""
+    """An automaton as a specification. A move into an absorbing state whose label is `sink` or None is not allowed."""
 
     automaton: Automaton
     sink: str | None = None
@@ -32,7 +33,7 @@ class AutomatonSpec(Spec):
 
     @cached_property
     def moves(self) -> Moves:
-        """The transition table as arrays. Its `live` is False for the absorbing states that are not allowed."""
+        """The transition table `delta` [state, symbol], and `live` [state]: whether moves into a state are allowed."""
         return live_moves(self.automaton, self.sink)
 
     @property
@@ -59,8 +60,8 @@ class AutomatonSpec(Spec):
 def unroll(spec: Spec, depth: int, sink: str | None, max_words: float) -> tuple[Automaton, int]:
     """Tabulate the states that short words reach, by breadth-first search.
 
-    The search stops at `depth`, or earlier if the words of allowed symbols would outnumber `max_words` or the table
-    would pass the limit on an automaton's size.
+    The search stops at `depth`, or earlier if there would be more than `max_words` words that use only allowed moves,
+    or if the table would pass the limits on an automaton's size, `MAX_STATES` and `MAX_MOVES`.
 
     Returns:
         An automaton, and the length up to which it labels every word as the specification does. Symbols that are not
@@ -68,9 +69,10 @@ def unroll(spec: Spec, depth: int, sink: str | None, max_words: float) -> tuple[
     """
     symbols, frontier = len(spec.alphabet), spec.start_states(1)
     max_states = min(MAX_STATES, MAX_MOVES // symbols)
-    numbers, labels = {frontier[0].tobytes(): 1}, [sink, *spec.label(frontier)]  # state 0 is the sink
+    # `numbers` maps each state of the specification to its row in the table. Row 0 is the sink.
+    numbers, labels = {frontier[0].tobytes(): 1}, [sink, *spec.label(frontier)]
     delta, counts, words = np.zeros((1, symbols), np.int64), np.array([0.0, 1.0]), 0.0
-    reached = 0
+    reached = 0  # the length that the table covers so far
     while reached < depth and len(frontier):
         rows, taken = spec.allowed(frontier).nonzero()
         targets = spec.step(frontier[rows], taken) if len(rows) else frontier[:0]

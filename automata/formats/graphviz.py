@@ -39,7 +39,7 @@ class Edge:
 
 @dataclass(frozen=True)
 class Drawing:
-    """A parsed DOT graph."""
+    """A parsed DOT graph. `attributes` are those of the graph as a whole."""
 
     name: str
     attributes: dict[str, str]

@@ -1,7 +1,7 @@
 """Checks for transition labels that look like something other than one plain symbol.
 
-A label may be meant as epsilon (an empty move), a wildcard, a set of symbols, or a list that was cut short. Readers use
-these checks to refuse such a file or to warn, instead of silently reading a different automaton.
+A label may be meant as epsilon (an empty move), a wildcard, a set of symbols, or a list that was cut short. The parsers
+of automaton files use these checks to refuse such a file or to warn, instead of silently reading a different automaton.
 """
 
 import re
@@ -12,13 +12,14 @@ from cachestate.util.errors import Error, warn
 EMPTY_MOVE = {"ε", "ϵ", "ɛ", "𝜀", "𝜖", "𝛆", "λ", "𝜆", "<eps>", "<epsilon>"}  # the notations that are read as epsilon
 LIKE_EMPTY = re.compile(r"[$<@_\\]*(eps|(var)?epsilon|lambda|empty_?(word|string)|[Єє∊Λ]|@0@)[$>@_]*", re.IGNORECASE)
 LIKE_A_SET = re.compile(r"\[\^?(\w-\w|\w)+\]|(\d-\d|[a-z]-[a-z]|[A-Z]-[A-Z])|\w+(\|\w+)+|[Σ∑].*|any|else|other(wise)?")
-# How HFST, foma, greenery and interegular draw "any other symbol". A lone ?, @, . or * may well be a symbol.
+# How the automata libraries HFST, foma, greenery and interegular write "any other symbol".
 WILDCARD = re.compile(
     r"\?[?12]|@_(IDENTITY|UNKNOWN|DEFAULT)_SYMBOL_@|<?anything_else>?|<(rho|sigma|phi)>", re.IGNORECASE
 )
-LIKE_A_WILDCARD = {"?", "@", ".", "*", "_"}
+LIKE_A_WILDCARD = {"?", "@", ".", "*", "_"}  # these may well be plain symbols, so they are not refused
+# A list of symbols that a drawing tool has cut short, as in "a, b, ..." or "+3 more".
 SHORTENED = re.compile(r".*(\.\.\.|…).*|\(?\+\s*\d+( more)?\)|.*\d+ more\)?")
-MAX_MATCHED_LENGTH = 99  # longer text is not matched against `LIKE_A_SET` or `SHORTENED`, which can backtrack
+MAX_MATCHED_LENGTH = 99  # text this long is not matched against `LIKE_A_SET` or `SHORTENED`, which can backtrack
 
 
 def resembles_epsilon(symbol: str) -> bool:

@@ -20,7 +20,7 @@ from cachestate.util.jit import in_place  # compiles with numba
 class LayeredDag:
     """A deterministic transducer with one layer of nodes for each position.
 
-    Nodes are numbered layer by layer, and within a layer in the lexicographic order of the first words that reach them.
+    Nodes are numbered layer by layer, and within a layer by the lexicographically least word that reaches each.
     The last layer is a single node, which has no row in `target` or `letter`.
     """
 
@@ -66,7 +66,7 @@ class LayeredDag:
         return LayeredDag(ints(kept.searchsorted(self.first)), target, self.letter.take(kept[:-1], axis=0))
 
     def in_word_order(self) -> LayeredDag:
-        """Renumber the nodes by the first words that reach them, for a DAG that was built in another order."""
+        """Renumber the nodes by the least word that reaches each, for a DAG that was built in another order."""
         order = [np.zeros(1, np.int32)]
         for _ in range(self.length):
             reached = self.target[order[-1]].ravel()
@@ -75,12 +75,12 @@ class LayeredDag:
         return LayeredDag(self.first, ints(np.argsort(old))[self.target[old[:-1]]], self.letter[old[:-1]])
 
     def first_word(self, marked: BoolArray) -> list[int] | None:
-        """Return the first word in shortlex order whose last move writes a `marked` [letter] letter, or None."""
+        """Return the shortlex-least word whose last move writes a letter in the mask `marked` [letter], or None."""
         moves = marked[self.letter].ravel().nonzero()[0]
         return self.word_to(int(moves[0])) if len(moves) else None
 
     def word_to(self, move: int) -> list[int]:
-        """Return the first word that ends with the move numbered node * symbols + symbol."""
+        """Return the least word that ends with `move`. Moves are numbered node * alphabet size + symbol."""
         symbols = self.target.shape[1]
         first_move_into = np.unique(self.target, return_index=True)[1]
         backwards = [move % symbols]
@@ -91,10 +91,11 @@ class LayeredDag:
 
 
 def merge_backwards(first: IntArray, target: IntArray, letter: IntArray, colour: IntArray) -> IntArray:
-    """Return for each node the first node of its layer and `colour` [node] that writes the same on all continuations.
+    """Return each node's representative: the lowest-numbered node that is equivalent to it.
 
-    `first`, `target` and `letter` are as in `LayeredDag`, except that a negative target means that there is no move.
-    A colour is any integer that keeps nodes apart: nodes of different colours are never merged.
+    Nodes are equivalent if they have the same layer and `colour` [node], and write the same letters on every
+    continuation. A colour is any integer by which the caller keeps nodes apart. `first`, `target` and `letter` are as
+    in `LayeredDag`, except that a negative target means that there is no move.
     """
     max_width = int((first[1:] - first[:-1]).max())
     representative = np.arange(first[-1], dtype=np.int32)
@@ -110,8 +111,8 @@ def _merge_backwards(
 ) -> None:  # fmt: skip
     """Fill `representative` from the last layer back, by hashing each node's colour, letters and merged targets.
 
-    `slots` and `rows` are scratch space for the hash table and its keys. `cleared` empties the table, and `intern`
-    returns the first row that equals a given one.
+    `slots` and `rows` are scratch space for the hash table and its keys. `cleared` empties the table and returns the
+    bit mask for its hashes. `intern` returns the index of the earliest row that equals a given one.
     """
     symbols = target.shape[1]
     for back in range(len(first) - 2):

@@ -1,8 +1,9 @@
 """A program that fills numba's disk cache, by running two compiled loops on the smallest input.
 
 The loops belong to the *cascade*, the algorithm that extracts an automaton by merging equal key-value caches. One
-tracks what each query of an attention head would read (its per-query states), and one combines those into classes of
-caches. The cascade needs them last, so on a first run it starts this module in a second process, which compiles them
+tracks, for each possible query of an attention head, what it would read from the cache so far: its *per-query state*.
+The other forms the product of those states, whose elements are the classes of caches that no query tells apart. The
+cascade reaches these two loops last. So on a first run it starts this module in a second process, which compiles them
 while the cascade compiles its earlier loops.
 """
 
@@ -17,7 +18,7 @@ MEMORY = 1e6  # bytes; far more than one word of one symbol takes
 def compile_loops() -> None:
     """Compile the loops of the per-query states and of their product."""
     dag = LayeredDag.chain(1, 1)  # the head's input: the only word of length 1 over one symbol
-    cache_class_product(dag, smallest_query_states(dag), ints([0]), MEMORY)
+    cache_class_product(dag, smallest_query_states(dag), ints([0]), MEMORY)  # the head's only output is numbered 0
 
 
 if __name__ == "__main__":

@@ -17,19 +17,20 @@ from cachestate.util.arrays import FloatArray
 from cachestate.util.errors import LimitError
 
 MAX_BELIEFS = 10_000  # most hidden Markov models have infinitely many
-DECIMALS = 9  # beliefs, or emissions, that round to the same decimals are treated as equal
+DECIMALS = 9  # two beliefs, or two emissions, are treated as equal if they round alike to this many decimals
 
 
 def belief_machine(machine: WeightedAutomaton, max_beliefs: int = MAX_BELIEFS) -> Moore:
-    """Return the minimal belief machine, by a breadth-first search over the beliefs that possible words reach.
+    """Return the minimal belief machine, by breadth-first search along the words of positive probability.
 
     Raises:
-        LimitError: If there are more than `max_beliefs` beliefs, or if beliefs * symbols * states passes `MAX_MOVES`.
+        LimitError: If there are more than `max_beliefs` beliefs, or if beliefs * symbols * `machine.states` exceeds
+            `MAX_MOVES`, the limit on the size of a transition table.
     """
     belief_filter, symbols = BeliefFilter(machine), len(machine.alphabet)
     max_beliefs = min(max_beliefs, MAX_MOVES // (symbols * machine.states))
     beliefs = list(belief_filter.start_states(1))
-    numbers = {_key(beliefs[0]): 0}
+    numbers = {_key(beliefs[0]): 0}  # each belief's index in `beliefs`
     delta, emissions = [], []
     for belief in beliefs:
         emissions.append(belief_filter.probabilities(belief[None])[0])
@@ -50,11 +51,12 @@ def belief_machine(machine: WeightedAutomaton, max_beliefs: int = MAX_BELIEFS) -
 def pdfa_to_moore(pdfa: Pdfa, has_empty: bool = True) -> Moore:
     """Convert a PDFA to the minimal Moore machine whose labels stand for the states' emissions.
 
-    The labels `d0`, `d1`, ... name the distinct emissions, and an impossible symbol leads to a sink labelled `dead`. If
-    `has_empty` is False, the empty word gets no label; no transition may then enter the start state.
+    The labels `d0`, `d1`, ... name the distinct emissions, and a symbol of probability 0 leads to a sink labelled
+    `DEAD`. If `has_empty` is False, the empty word gets no label; no transition may then enter the start state.
     """
     sink = len(pdfa.delta)
     delta = [*np.where(pdfa.emissions > 0, pdfa.delta, sink).tolist(), [sink] * len(pdfa.alphabet)]
+    # For minimisation, each state is labelled with the number of the first state that has the same emissions.
     first_with: dict[bytes, int] = {}
     classes: list[str | None] = [
         str(first_with.setdefault(_key(row), state)) for state, row in enumerate(pdfa.emissions)
@@ -71,7 +73,7 @@ def pdfa_to_moore(pdfa: Pdfa, has_empty: bool = True) -> Moore:
 def pdfa_to_weighted(pdfa: Pdfa) -> WeightedAutomaton:
     """Convert a PDFA to a weighted automaton with the same states."""
     states, symbols = pdfa.delta.shape
-    check_size(symbols, states)
+    check_size(symbols, states)  # raises if the matrices would be too large
     matrices = np.zeros((symbols, states, states))
     matrices[np.arange(symbols), np.arange(states)[:, None], pdfa.delta] = pdfa.emissions
     return WeightedAutomaton(pdfa.alphabet, 1.0 * (np.arange(states) == pdfa.start), matrices, np.ones(states))

@@ -11,12 +11,15 @@ from cachestate.automata.processes.process import Pdfa, total_variation
 def counterparts(ours: Moore, theirs: Moore, tolerance: float) -> dict[int, int] | None:
     """Match the states of two automata with emissions, by walking both along the words of positive probability.
 
-    Matched states must allow the same symbols, and their next-symbol distributions must be within `tolerance` in total
-    variation. An unlabelled start state has no distribution to compare. If the start of `ours` is unlabelled, the
-    start of `theirs` may be matched with one labelled state as well. The two sinks are matched with each other.
+    Matched states must *allow* the same symbols, that is, give them positive probability. Their next-symbol
+    distributions must be within `tolerance` in total variation.
+
+    A start state has no label if nothing is predicted for the empty word, and then `tolerance` does not apply to it.
+    The match must be one-to-one, except that an unlabelled start of `ours` may share its counterpart with another
+    state. If both automata have a `DEAD` sink, the sinks are matched with each other.
 
     Returns:
-        The state of `theirs` for each state of `ours` that is reached, or None if there is no one-to-one match.
+        The state of `theirs` for each state of `ours` that is reached, or None if there is no such match.
     """
     our_pdfa, their_pdfa = Pdfa.of(ours), Pdfa.of(theirs)
     pairs = [(ours.start, theirs.start)]

@@ -5,7 +5,9 @@ the *readout*: the rule from logits to a label. The *backend* computes those log
 were read into cachestate's own `Transformer`, gets a `ReferenceBackend`. A black box, which can only be called, gets a
 `CallableBackend`.
 
-`config_of` gives a model's architecture and token names, and `origin_of` what it was loaded from.
+The task's `encoding`, also called its `tokens`, writes a word as token ids. Its `read_at` says at which position the
+logits are read: "last" (the last token that is not `pad_token`), "first", or the "mean" of all. `config_of` gives a
+model's architecture and token names, and `origin_of` what it was loaded from. `options.memory` is in gigabytes.
 """
 
 from collections.abc import Sequence
@@ -60,11 +62,12 @@ def reference_backend(model: Transformer, options: Options) -> ReferenceBackend:
 
 
 def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
-    """Return the backend for a black box. The function is tried only on the task's words, as it may take no others."""
+    """Return the backend for a black box. It is tried only on the task's words, since it may fail on others."""
     if config_of(model).vocab is None:
         raise Error("the model carries no token names; give them in the order of their ids with `vocab=`")
     encoding = encoding_of(model, options)
     _check_device(options.device)
+    # A wrapper that checks the shape of the function's output. It is *pooled* if it has no axis for the position.
     function = CheckedFunction.of(caller_of(model, options.device, options.dtype), encoding, model.positions)
     # The most tokens that the function takes: as the model states it, and as trial calls find it.
     stated_limit = limit_of(model)
@@ -86,6 +89,7 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
     is_causal = function.is_causal(encoding, max(task.max_length, 1))
     if is_causal:
         task = _without_padding(task)
+    # `to_logits` converts outputs that are probabilities. A `numerical_output` is a plain number, and is left alone.
     to_logits, threshold = None, options.threshold
     if not config_of(model).numerical_output:
         to_logits, threshold = logit_function(
@@ -98,9 +102,10 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
 
 
 def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: Options) -> OwnForwardPass:
-    """Return the forward pass that has the last word on labels, checked against the converted weights.
+    """Return the forward pass that decides a label when `backend` is in doubt, after comparing it with `backend`.
 
-    That is the original module if it is available. Otherwise it is cachestate's own pass in the requested dtype.
+    That is the original module, from which the weights were converted, if it is available. Otherwise it is an
+    *imitation*, cachestate's pass in `options.dtype`, or `backend` itself if that dtype is float64 or not given.
 
     Raises:
         LogitMismatch: If the converted weights do not give the original module's logits on the task's words.
@@ -136,7 +141,7 @@ def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: 
         own = OwnForwardPass.without_code(
             backend, cast_backend(torch.bfloat16 if stored_dtype.itemsize == 1 else stored_dtype)
         )
-    # Without an original to compare with, the architecture is only inferred from the checkpoint.
+    # `conversion_error` is None if there was no original to compare with. The architecture is then only inferred.
     is_assumed = origin.kind != FORMAT and origin.conversion_error is None
     # The activation is named because it is what forks of an architecture most often change.
     layout = f"{origin.kind}, with the activation {config_of(model).act_fn}"
@@ -150,14 +155,18 @@ def _is_read_elsewhere(model: Model, options: Options) -> bool:
 
 
 def _is_multi_label(model: Model, options: Options) -> bool:
+    """Return whether a label is the set of outputs with a positive logit.
+
+    That is so for a multi-label classifier, unless the user asks for other labels or for a probabilistic automaton.
+    """
     return config_of(model).multi_label and options.labels is None and options.fit not in PROBABILISTIC_FITS
 
 
 def labels_empty_word(model: Model, prompt: Sequence[int], suffix: Sequence[int]) -> bool:
     """Return whether the model gives the empty word a label.
 
-    It does if there is a prompt or a suffix to read the label at, unless that is only a start token whose output has no
-    meaning.
+    It does if there is a prompt or a suffix to read the label at, unless there is only the model's usual prompt, and
+    the config's `empty_word` says that the output there has no meaning.
     """
     if suffix:
         return True
@@ -167,14 +176,14 @@ def labels_empty_word(model: Model, prompt: Sequence[int], suffix: Sequence[int]
 def _task(
     model: Model, encoding: SymbolEncoding, count: int, positions: int | None, limited_by: Limit, options: Options
 ) -> Task:
-    """Make the task for a model with `count` outputs.
+    """Make the task for a model with `count` outputs and room for `positions` tokens, or None if it has no limit.
 
     Its readout is argmax. `_with_readout` replaces that once there is a backend, since the readout that clusters output
     distributions has to run the model.
     """
     config = config_of(model)
     output_ids, outputs = outputs_of(model, count, options)
-    accept = options.accept
+    accept = options.accept  # if labels are sets of outputs, the output whose presence means that a word is accepted
     if accept is not None:
         accept = outputs[token_ids(outputs, [accept], "`accept=`")[0]]
     length = _length(encoding, positions or model.positions, positions is None, options)
@@ -240,13 +249,13 @@ def _with_readout(backend: AnyBackend, model: Model, options: Options) -> AnyBac
     task = backend.task
     readout: Readout = task.readout
     if config_of(model).numerical_output:
-        readout = Number(task.max_length or 1)
+        readout = Number(task.max_length or 1)  # the label is the output's value
     elif _is_multi_label(model, options):
-        readout = Support(task.outputs, None, prunes=False)
+        readout = Support(task.outputs, None, prunes=False)  # a symbol outside the set may still come next
     elif options.labels == "support":  # a label is the set of outputs that may come next
         where = 'with `labels="support"` every symbol must be an output; the alphabet'
         token_ids(task.outputs, task.alphabet, where)  # raises if a symbol is not an output
         readout = Support(task.outputs, options.threshold)
     elif options.labels == "distribution" and options.fit not in PROBABILISTIC_FITS:
-        readout = centres_of(backend, options.tolerance, options.threshold)
+        readout = centres_of(backend, options.tolerance, options.threshold)  # a label is a cluster of distributions
     return replace(backend, task=replace(task, readout=readout))

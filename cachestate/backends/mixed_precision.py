@@ -1,16 +1,18 @@
 """Mixed precision: a fast backend computes most logits, and the model's own forward pass decides the close calls.
 
-A *backend* computes logits on words, and its task's *readout* turns them into labels. The model's *own* or *definitive*
-forward pass is the one that the user runs. `exact` stands in for it, and may differ from it by rounding. A *close call*
+A *backend* computes logits on words. Its *task* gives the alphabet, the maximum word length, and the *readout*: the
+rule from logits to a label. The model's *own* or *definitive* forward pass is the one that the user runs. The backend
+`exact`, usually the same weights in float64, stands in for that pass and may differ from it by rounding. A *close call*
 is a label whose margin, the gap in logits to another label, is small enough for rounding to matter.
 
-The fast backend is float32 where that pays. Its error is measured on all prefixes of some random words, because no
-provable bound is tight enough to be useful. A label is taken from the fast backend only if it would survive an error
-`SAFETY` times the largest one measured. That error is the *allowance*. Every other word is *rechecked*, that is, run by
-the own pass, and so is every counterexample. Rechecks measure the error again, and one that comes near the allowance
-raises `PrecisionError`.
+The fast backend runs in float32 if that saves time. Its error is measured on all prefixes of some random words, because
+no provable bound is tight enough to be useful. The *allowance* is `SAFETY` times the largest error measured, and a
+label is taken from the fast backend only if it would survive an error of that size. Every other word is *rechecked*,
+that is, run by the own pass, and so is every counterexample. Rechecks measure the error again, and one that comes near
+the allowance raises `PrecisionError`.
 
-*Work* is in units of about one multiplication.
+A *tie* is a word whose label changes with the way of calling the model, such as the batch size. *Work* is in units of
+about one multiplication.
 """
 
 from __future__ import annotations
@@ -62,7 +64,7 @@ class Approximation:
 
 
 def calibrate(exact: Backend, fast: Backend) -> Approximation:
-    """Measure the error of `fast` against `exact`. Return `exact` itself if too many words would need a recheck."""
+    """Measure the error of `fast` against `exact`. Return `fast`, or `exact` if too many words need a recheck."""
     task = exact.task
     length = min(max(exact.affordable_length(), MIN_CALIBRATION_LENGTH), task.max_length)
     count = int(np.clip(CALIBRATION_WORK / (exact.work_per_word(length) + 1), *CALIBRATION_WORDS))
@@ -76,7 +78,7 @@ def calibrate(exact: Backend, fast: Backend) -> Approximation:
 
 
 def _threshold(readout: Readout, allowance: float) -> float:
-    """Return the margin that such an error could close, plus `NEAR_TIE`, below which a margin is reported as a tie."""
+    """Return the margin that an error of `allowance` in each logit could close, plus a small constant, `NEAR_TIE`."""
     return readout.margin_lost(allowance) + NEAR_TIE
 
 
@@ -87,10 +89,10 @@ class MixedPrecisionBackend(Backend):
 
     Args:
         exact: The weights in float64, or the user's function.
-        own: The model's own forward pass, by default `exact`. Its `error` bounds the difference of `exact` from it, and
-            its `noise` how far its own logits move with the way of calling it, such as the batch size.
+        own: The model's own forward pass, by default `exact`. `own.error` is how far the logits of `exact` are allowed
+            to be from it, and `own.noise` is how far its logits move with the way of calling it.
         float32: A calibrated fast backend. By default one is made from `exact`, if it holds weights.
-        float32_from: float32 is not tried if `exact` can run all words in the task's range with less work than this.
+        float32_from: float32 is not tried if `exact` can run all words up to the maximum length with less work.
     """
 
     def __init__(
@@ -103,7 +105,7 @@ class MixedPrecisionBackend(Backend):
         self.task, self.is_causal, self.own = exact.task, exact.is_causal, own or OwnForwardPass(exact)
         self._exact, self._float32, self._float32_from = exact, float32, float32_from
         self._chosen: Approximation | None = None
-        self._ties: set[int] = set()  # the lengths at which `own.noise` was seen to change a label
+        self._ties: set[int] = set()  # the lengths at which a tie was seen
         self._audited: set[Word] = set()  # the words on which `audit` has measured the error
 
     def without_float32(self) -> MixedPrecisionBackend:
@@ -137,19 +139,22 @@ class MixedPrecisionBackend(Backend):
         return self._chosen
 
     def _choose(self) -> Approximation:
-        """Choose the model's own code if close calls are common, else float32 if it pays, and else `exact`."""
+        """Choose the own pass if close calls are common, else float32 if it saves time, and else `exact`."""
         exact, own = self.exact, self.own
+        # `own.margins` are those of the words on which `exact` was compared with the own pass.
         if own.error and (own.margins <= _threshold(self.task.readout, own.error)).mean() > MAX_CLOSE_CALLS:
             return Approximation(own.backend)
         if self._float32 is None:
             self._float32 = Approximation(exact)
+            # Only a `ReferenceBackend` holds weights. A `SimdBackend` runs them as generated float32 machine code.
             if isinstance(exact, ReferenceBackend) and self._is_large(exact) and not is_steep(exact.network):
                 self._float32 = calibrate(exact, SimdBackend.of(exact) if suits_simd(exact) else exact.in_float32())
         return Approximation(self._float32.backend, self._float32.allowance + own.error)
 
     def _is_large(self, exact: Backend) -> bool:
-        """Return whether running all words in the task's range in `exact` would take at least `float32_from` work."""
+        """Return whether `exact` would take at least `float32_from` work on all words up to the maximum length."""
         tokens = self.task.encoding.token_count(self.task.max_length)
+        # With a key-value cache, a word costs only its last token.
         word_work = exact.cost.row_work(tokens, tokens) / (max(tokens, 1) if exact.has_cache else 1)
         counts = accumulate(len(self.task.alphabet) ** length for length in range(1, self.task.max_length + 1))
         return any(count * word_work >= self._float32_from for count in counts)
@@ -218,7 +223,10 @@ class MixedPrecisionBackend(Backend):
     def trie_cost(self, length: int, levels: Sequence[float]) -> BatchCost:
         return self.fast.trie_cost(length, levels)
 
-    # Close calls go to the model's own forward pass.
+    # Close calls go to the model's own forward pass. A label is rechecked if its margin is at most `threshold`.
+    # `rounding` is how much of a margin in `exact` may be lost in the own pass, and `precise` is this backend with
+    # `exact` as the fast one. `audit` measures the error on one given word. A label is *undecidable* if it depends on
+    # rounding in model code that is not available.
 
     @property
     def allowance(self) -> float:
@@ -253,13 +261,13 @@ class MixedPrecisionBackend(Backend):
         return self.own.backend
 
     def recheck(self, words: IntArray, logits: Tensor, budget: Budget | None = None) -> Tensor:
-        true = logits.double()
+        true = logits.double()  # the definitive logits
         if not self._is_definitive:
             true = self.own.logits(words, budget).to(logits.device)
             # An overflow does not count as an error, since it is always rechecked.
             errors = (clamp_logits(true) - clamp_logits(logits)).abs().where(logits.isfinite(), 0)
             if self.fast is self.exact:
-                self.own.compare(logits, true)
+                self.own.compare(logits, true)  # raises if the difference comes near `own.error`
             elif errors.max() > max(ALARM * self.allowance, NEAR_TIE / 4):
                 self.own.compare(self.exact.word_logits(words), true)  # `exact` may be at fault, and not float32
                 raise PrecisionError

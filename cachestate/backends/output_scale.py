@@ -1,9 +1,13 @@
 """Decides whether a black box (a model that can only be called) returns logits, probabilities or log probabilities.
 
-The evidence is its outputs on random words, and the last torch operations that produce them. The scale matters when a
-word's label depends on the sign of a logit, or on the softmax. With `labels="support"` it is the set of outputs with a
-positive logit, or with a probability above `threshold`. The labels `"distribution"`, the `PROBABILISTIC_FITS` and
-sampling words from the model all use the softmax.
+Which of the three it returns is its *scale*. The evidence is its outputs on random words, and the last torch operations
+that produce them. A word's *label*, the model's answer for it, is usually the top output, which is the same on every
+scale. The scale matters if the sign of a logit or the softmax is used:
+
+- A single output is read by its sign, and so is each output of a multi-label classifier.
+- With `labels="support"`, a label is the set of outputs with a positive logit, or with a probability above `threshold`.
+- The softmax is used for clusters of distributions as labels (`labels="distribution"`), for learning a probabilistic
+  automaton (a `fit` in `PROBABILISTIC_FITS`), and for sampling words from the model (`words="model"`).
 """
 
 import math
@@ -21,7 +25,8 @@ from cachestate.tasks.options import PROBABILISTIC_FITS, Options
 from cachestate.util.errors import Error
 
 LENGTHS = 1, 2, 8  # of the trial words; a model that rejects most long words still accepts some short ones
-LONGEST_TRIAL = 64  # symbols, which is the default maximum length
+LONGEST_TRIAL = 64  # symbols in the longest trial word; it is the default maximum word length
+# The names of the torch operations that give probabilities, and of those that give their logarithms.
 TO_PROBABILITY = {"sigmoid", "sigmoid_", "special_expit", "hardsigmoid", "softmax"}
 TO_LOG_PROBABILITY = {"log_sigmoid", "log_softmax"}
 # Operations after which a linear map's result is still a logit. Any other, or a conversion to numpy, may have turned it
@@ -40,7 +45,7 @@ def logit_function(
     """Find out how to turn the function's outputs into logits.
 
     Args:
-        function: The black box.
+        function: The black box. `function.outputs` is the number of its outputs.
         layout: Draws token sequences that the function accepts.
         length: The maximum word length.
         options: The user's options, which say how labels are read.
@@ -58,7 +63,7 @@ def logit_function(
     by_softmax = (
         options.labels in ("support", "distribution") or options.fit in PROBABILISTIC_FITS or options.words == "model"
     )
-    if not (by_sign or by_softmax):  # the top output is the same on either scale
+    if not (by_sign or by_softmax):  # the top output is the same on every scale
         return None, options.threshold
     rng = np.random.default_rng(0)
     rows = [layout.draw(2 * TRIAL_ROWS, min(size, max(length, 1)), rng) for size in LENGTHS]
@@ -99,7 +104,7 @@ def logit_function(
         return None, options.threshold
     if not by_sign:
         raise _ambiguous("return their logarithms, and if they are logits, their log_softmax")
-    _unambiguous(values)
+    _unambiguous(values)  # checks the trial outputs now, and is returned to check all later ones
     return _unambiguous, options.threshold
 
 

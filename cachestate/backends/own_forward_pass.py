@@ -1,9 +1,9 @@
-"""The model's own forward pass, which has the last word on labels, and the check of a faster substitute against it.
+"""The model's own forward pass, which decides labels in case of doubt, and the check of a faster substitute against it.
 
-Most words are run by a *substitute*: cachestate's float64 pass on the converted weights (`ReferenceBackend`) or, for a
-black box (a model that can only be called), one call that all prefixes of a word share. The two are compared on all
-short words, which covers each symbol and, unless there are too many, each pair of symbols; and on random words of each
-greater length. A gap between their logits that rounding cannot explain rejects the substitute. A smaller gap sets the
+Most words are run by a *substitute*. That is cachestate's float64 pass on the model's weights (`ReferenceBackend`) or,
+for a black box (a model that can only be called), one call that all prefixes of a word share. The substitute is
+compared with the own pass on all short words, unless there are too many, and on random words of each greater length. A
+*gap*, a difference between their logits, that rounding cannot explain rejects the substitute. A smaller gap sets the
 margin (the distance in logits to another label) below which a word is run again by the model's own code.
 
 A *backend* computes logits on words. Its *task* gives the alphabet, the maximum length, and the *readout*: the rule
@@ -34,13 +34,13 @@ from cachestate.util.budget import WORK_PER_SECOND, Budget, generator
 
 SAFETY = 16  # the allowed error is this many times the largest gap seen; docs/benchmarks.md has the evidence
 ALARM = 0.5  # of the allowed error; a later gap this large raises `LogitMismatch`
-ROUNDING_SAFETY = 4  # times the usual tolerance for rounding, since a substitute reorders every sum, not just a few
+ROUNDING_SAFETY = 4  # multiplies `rounding_tolerance`, since a substitute reorders every sum, not just a few
 NOISE_SAFETY = 4  # times the largest gap between two ways of calling the model, which is one or two ulps
-# The budget of the check before the run. Longer words are checked later, if the result covers them.
+# The work of the first check, before extraction starts. `check_up_to` tests longer words once a result covers them.
 CHECK_WORK = 2 * WORK_PER_SECOND
 ALL_WORDS = 128  # a length with at most so many words is checked on all; so are lengths 1 and 2, if affordable
-CHECK_LOGITS = 2**20  # at one length: 8 MB in float64, of which the comparison holds a few copies
-RANDOM_WORDS = 2, 16  # at any other length, for a large model and for a small one
+CHECK_LOGITS = 2**20  # the most logits at one length: 8 MB in float64, of which the comparison holds a few copies
+RANDOM_WORDS = 2, 16  # the words of a length that is only sampled: for a slow model, and for a fast one
 NOISE_WORDS, NOISE_LENGTH = 8, 8  # for measuring the noise; few, since each word takes a separate call
 
 _CALL_LOCK = threading.RLock()  # a module may keep state during a call, and several threads share the module
@@ -53,11 +53,11 @@ class OwnForwardPass:
     Attributes:
         backend: Runs each word as a separate sequence. If the model's code is not available, it is cachestate's own
             pass.
-        dtype: The arithmetic of that pass.
-        gap: The largest difference seen between its logits and the substitute's.
+        dtype: The float type in which `backend` computes.
+        gap: The largest difference seen between the logits of `backend` and of the substitute.
         noise: How far a logit may move with the way in which the model is called, such as the batch size.
-        variants: Those other ways of calling it. If there is noise and no variant, the user's arithmetic is not
-            available, and a label whose margin the noise could close cannot be known.
+        variants: Those other ways of calling it. Noise without a variant means that the model's code is not
+            available, and then a label whose margin the noise could close cannot be known.
         tolerance: [output] the gap that rounding can explain; None if no substitute was checked.
         checked: The length up to which the substitute has been compared.
         margins: The margins of the words that were compared.
@@ -96,7 +96,7 @@ class OwnForwardPass:
         task, dtype = substitute.task, original.function.dtype
         backend = replace(original, task=task, is_causal=False)
         own = _with_noise(OwnForwardPass(backend, dtype), backend)
-        if isinstance(substitute, CallableBackend) and not substitute.shares_prefixes:
+        if isinstance(substitute, CallableBackend) and not substitute.shares_prefixes:  # it is the own pass already
             return replace(own, backend=substitute)
         work = 0.0
         for last in range(task.max_length + 1):
@@ -111,16 +111,16 @@ class OwnForwardPass:
         gaps = _gaps(approximate, true)
         if (gaps > tolerance).any():
             raise LogitMismatch(float(gaps.max()))
-        # The gap of converted weights is never 0, so that their smallest margins are always rechecked.
+        # The gap of a `ReferenceBackend` is kept above 0, so that words with the smallest margins are always run again.
         min_gap = torch.finfo(torch.float64).eps if isinstance(substitute, ReferenceBackend) else 0.0
         gap, margins = max(float(gaps.max()), min_gap), task.readout.read(true).margin
         return replace(own, gap=gap, tolerance=tolerance, checked=last, margins=margins)
 
     @staticmethod
     def without_code(exact: ReferenceBackend, imitation: CallableBackend) -> OwnForwardPass:
-        """Describe half-precision weights whose code is not available.
+        """Return the pass for half-precision weights whose code is not available: `exact`, their float64 pass.
 
-        The noise is estimated from `imitation`, which is cachestate's pass in the same dtype.
+        The noise is estimated from `imitation`, which is cachestate's pass in the weights' dtype.
         """
         lengths = range(min(exact.task.max_length, NOISE_LENGTH) + 1)
         gaps = (float(_gaps(*pair).max()) for pair in _logit_pairs(exact, imitation, lengths))
@@ -132,7 +132,8 @@ class OwnForwardPass:
             return self.backend.word_logits(words, budget)
 
     def compare(self, approximate: Tensor, true: Tensor) -> None:
-        """Raise `LogitMismatch` if the substitute's logits [word, output] come close to the allowed error."""
+        """Raise `LogitMismatch` if the substitute's logits [word, output] are off by `ALARM` of the allowed error."""
+        # Any margin below the small constant `NEAR_TIE` is rechecked, so a gap well under it is harmless.
         if self.tolerance is not None and (gaps := _gaps(approximate, true)).max() > max(
             ALARM * self.error, NEAR_TIE / 4
         ):
@@ -185,7 +186,7 @@ def _word_count(backend: Backend, length: int) -> int:
         affordable = int(CHECK_WORK / 4 / max(backend.words_work(ALL_WORDS, length) / ALL_WORDS, 1))
         limit = min(CHECK_LOGITS // len(backend.task.outputs), affordable if length <= 2 else ALL_WORDS)
         return min(symbols**length, max(limit, RANDOM_WORDS[1]))
-    # A sixty-fourth of the work for each length leaves enough for the default range.
+    # A sixty-fourth of the work for each length leaves enough for the default maximum length, 64.
     return RANDOM_WORDS[backend.words_work(RANDOM_WORDS[1], length) < CHECK_WORK / 64]
 
 

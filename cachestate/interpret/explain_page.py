@@ -8,6 +8,10 @@ what the head reads from the key-value cache, made of *terms* such as counts.
 The *backend* runs the model. Its *task* has the alphabet, the fixed tokens before and after every word (the *prompt*
 and the *suffix*), and the *readout*: the rule that turns logits into a label. A `Support` readout gives the set of
 outputs above a threshold, and a `Distribution` readout gives the nearest of a few distributions, its `centres`.
+
+A `Sample` has `words`, their `states`, and whether those are `live` (outside the rejecting sink), all [word, position].
+Its `label_of` [state] is the index of each state's label, and its `layers` are the residual stream at each depth.
+`left_out` collects notes for the reader on what the page omits.
 """
 
 from collections.abc import Sequence
@@ -51,6 +55,7 @@ def explain_page(
         findings: The results of the analyses.
         geometry: A weighted automaton's state vectors (*beliefs*) and linear probes for them, if they were computed.
     """
+    # `report` holds the results as JSON, and `hypothesis.checked` the outcome of the verification.
     task, report, hypothesis = inputs.backend.task, findings.report, inputs.hypothesis
     # Each label's next-symbol probabilities, if labels stand for distributions.
     emissions = {label: row for label, row in task.emissions.items() if label in inputs.automaton.labels} or None
@@ -60,10 +65,10 @@ def explain_page(
         "length": min(task.max_length, MAX_LIVE_LENGTH),
         "automaton": _packed_automaton(inputs.automaton, task),
         "expected": _packed_automaton(hypothesis.automaton, hypothesis.task) if hypothesis.is_expected else None,
-        "agreement": [asdict(row) for row in hypothesis.checked.agreement],
+        "agreement": [asdict(row) for row in hypothesis.checked.agreement],  # the rate at each length
         "exact": hypothesis.checked.exact_length,  # the model agrees on every word up to this length
         "differing": hypothesis.checked.refutation and hypothesis.checked.refutation.word,  # a counterexample
-        "nearest": report["wrong_word"] and report["wrong_word"]["nearest"],  # a similar word that is labelled right
+        "nearest": report["wrong_word"] and report["wrong_word"]["nearest"],  # a word near it that the model gets right
         "replaced": report["replaced"],  # the results of ablating all heads at once
         "beliefs": belief_views(geometry) if geometry else None,
     }
@@ -95,11 +100,12 @@ def _packed_automaton(automaton: Automaton, task: Task) -> dict[str, Any]:
 
 def _packed_readout(task: Task) -> dict[str, Any]:
     readout = task.readout
+    # `outputs` names the logits. If labels are sets, a word is accepted when its label contains `task.accept`.
     fields: dict[str, Any] = {"kind": type(readout).__name__, "outputs": task.outputs, "accept": task.accept}
     if isinstance(readout, Support):
         fields["threshold"] = readout.threshold
     if isinstance(readout, Distribution):
-        fields |= {"centres": readout.centres.tolist(), "tolerance": readout.tolerance}
+        fields |= {"centres": readout.centres.tolist(), "tolerance": readout.tolerance}  # a cluster's radius
     return fields
 
 
@@ -110,6 +116,7 @@ def _packed_summaries(summaries: Sequence[Summary], left_out: list[str]) -> dict
     large, all terms are omitted and a note is added to `left_out`.
     """
     rows = [(summary, term) for summary in summaries for term in summary.terms]
+    # `node.levels.target` is the table of a `Tabled` term.
     if sum(term.node.levels.target.size for _, term in rows if isinstance(term, Tabled)) > MAX_TRANSITIONS:
         left_out.append("The summaries' values are left out of the stepper, since their tables are too large.")
         rows = []
@@ -129,7 +136,9 @@ def _live_model(inputs: AnalysisInputs, findings: Findings, left_out: list[str])
         left_out.append(f"The live model is left out: it must have a cache, and at most {MAX_LIVE_WEIGHTS:,} weights.")
         return {"model": None}
     positions = task.encoding.token_count(min(task.max_length, MAX_LIVE_LENGTH))
+    # The page gets only the rows of the position and token embeddings that it can use.
     short = replace(network, positions=None if network.positions is None else network.positions[:positions])
+    # `stop_reason` says why an analysis was cut short, if one was.
     left_out += [f"The scatter plots are left out, since {findings.stop_reason}."] if findings.stop_reason else []
     return {
         "model": packed_network(
@@ -137,7 +146,7 @@ def _live_model(inputs: AnalysisInputs, findings: Findings, left_out: list[str])
         ),
         "prompt": [(network.config.vocab or ())[token] for token in task.tokens.prompt],
         "suffix": len(task.tokens.suffix),
-        "hasEmpty": task.has_empty,
+        "hasEmpty": task.has_empty,  # whether the empty word has a label
         "readout": _packed_readout(task),
         "typical": _mean_distributions(inputs, sample),
         "clouds": [] if findings.stop_reason else _scatter_plots(inputs, sample),
@@ -145,7 +154,7 @@ def _live_model(inputs: AnalysisInputs, findings: Findings, left_out: list[str])
 
 
 def _mean_distributions(inputs: AnalysisInputs, sample: Sample) -> list[list[float] | None]:
-    """Return, for each state, the model's mean output distribution over the sampled prefixes in it, or None."""
+    """Return, for each state, the model's mean output distribution over the sampled prefixes in it, if any."""
     count = min(MEAN_WORDS, MEAN_LOGITS // (sample.words.shape[1] * len(inputs.backend.task.outputs)) + 1)
     # The empty prefix is in state 0, or is left out (-1) if the model has no output for it.
     words, first = sample.words[:count], 0 if inputs.backend.task.has_empty else -1
@@ -203,9 +212,10 @@ def _swap_cells(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def _swapped_part(row: dict[str, Any]) -> str:
     """Return the column heading for the part of the cache that a result swapped."""
-    if row["swapped"] == "span":
+    if row["swapped"] == "span":  # a range of positions
         first, last = row["positions"][0], row["positions"][-1]
         return f"Tokens {first} to {last}" if last > first else f"Token {first}"
     if row["swapped"] == "head":
         return f"Head {row['heads'][0]}"
+    # The last case is "residual": the residual vector was swapped instead of the cache.
     return "All keys and values" if row["swapped"] == "block" else "Vector at the last position"

@@ -1,13 +1,16 @@
 """Probing classifiers: how much of the automaton's state the residual stream holds at the current position.
 
 Linear and MLP probes are trained on two thirds of the sampled words and tested on the rest. They are compared with the
-same probes on an *untrained twin* (the same architecture with random weights), and with tree ensembles that see only
-recent symbols, the position or the label. Only *live* prefixes count, those outside the rejecting sink, whose label is
-`user_sink`. The *backend* runs the model.
+same probes on an *untrained twin* (the same architecture with random weights), and with *baselines*: tree ensembles
+that see only recent symbols, the position or the label. The *backend* runs the model, and its *task* has the alphabet
+and the maximum word length. Only *live* prefixes count, those outside the rejecting sink (labelled `task.user_sink`).
 
 Each state has a *label*, the automaton's output there. The model has to output the label too, so that is easy to probe
 for. What is of interest is the *hidden part* of the state: which of the states with that label it is. A prefix's *gap*
 is how many symbols back one must look to determine the hidden part.
+
+A `Sample` has `words`, their `states`, and whether those are `live`, all [word, position]. Its `label_of` [state] is
+the index of each state's label, and its `layers` are the residual stream after the embedding and after each block.
 """
 
 import warnings
@@ -38,9 +41,10 @@ from cachestate.util.executors import ThreadExecutor
 WINDOW = 6  # recent symbols that a baseline sees
 # Inclusive ranges of the gap, each of which gets its own accuracy.
 GAPS = [(gap, gap) for gap in range(1, 11)] + [(11, 13), (14, 23)]
-MAX_LAYERS, MAX_FEATURES = 5, 256  # the most layers probed singly; a wider input is randomly projected to MAX_FEATURES
+# The most layers that get their own probes, and the width to which a probe's input is randomly projected if wider.
+MAX_LAYERS, MAX_FEATURES = 5, 256
 MAX_ONE_HOT = 64  # with more symbols than this, the baselines get a symbol's index instead of a one-hot vector
-MAX_CONTINUATIONS = 20  # of each length, in `separation`
+MAX_CONTINUATIONS = 20  # the most words of each length that `separation` appends to the prefixes
 
 
 def untrained_twin(model: Transformer, seed: int, device: torch.device | str = "cpu") -> Network:
@@ -50,7 +54,7 @@ def untrained_twin(model: Transformer, seed: int, device: torch.device | str = "
         if ".W_" in name:
             scale = 0.3 / width**0.5 if name.endswith(("W_O", "W_out")) else width**-0.5 if "blocks" in name else 0.5
             weights[name] = scale * torch.randn(tensor.shape, generator=generator)
-        else:
+        else:  # a norm's gain, `.w`, is 1, and a bias is 0
             weights[name] = torch.full(tensor.shape, float(name.endswith(".w")))
     return Network.from_weights(config_of(model), weights, torch.float32, str(device))
 
@@ -109,7 +113,7 @@ def probe_table(
 
     truth, live, gap, rows = sample.states[train_count:], sample.live[train_count:], gap[train_count:], []
     same_label = sample.label_of == sample.label_of[truth][..., None]
-    is_ambiguous = live & (same_label.sum(2) > 1)
+    is_ambiguous = live & (same_label.sum(2) > 1)  # whether another state has the same label
 
     def row_of(job: tuple[str, str, list[np.ndarray], str]) -> dict[str, Any]:
         source, name, parts, probe = job
@@ -129,7 +133,7 @@ def probe_table(
         warnings.catch_warnings(action="ignore"),  # the probes' iterations are limited on purpose
         threadpool_limits(1, "blas"),  # each probe runs on one core
     ):
-        for row in executor.answers(row_of, jobs, budget):
+        for row in executor.answers(row_of, jobs, budget):  # a parallel map
             rows.append(row)
             bar.update()
     return rows
@@ -167,10 +171,10 @@ def separation(
     base): 0 if the hidden part has no effect, and 1 if it has as much as the label.
 
     Returns:
-        A score with its interval for "at_the_end" of the prefixes, for "after_any" continuation of up to two symbols,
-        and for "before_it_matters", which uses only continuations on which no label depends on the hidden part yet
-        (and is absent if there are none). None if the maximum word length is below 3, or if the sample lacks one of
-        the three kinds of pair.
+        Up to three scores, each with its interval. "at_the_end" uses the output at the end of the prefixes.
+        "after_any" uses the outputs after continuations of one or two symbols. "before_it_matters" uses only those
+        continuations along which no label depends on the hidden part, and is absent if there are none. The result is
+        None if the maximum word length is below 3, or if the sample lacks one of the three kinds of pair.
     """
     length, symbols = min(sample.words.shape[1], backend.task.max_length - 2, 12), range(len(backend.task.alphabet))
     if length < 1:
@@ -202,7 +206,7 @@ def separation(
         return None
 
     def score(means: np.ndarray) -> float:
-        base, hidden, labelled = means[0] / means[1]
+        base, hidden, labelled = means[0] / means[1]  # summed squared distances over numbers of pairs
         return (hidden - base) / (labelled - base)
 
     scores = {}

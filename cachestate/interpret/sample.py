@@ -1,10 +1,11 @@
-"""A sample of words for the probes and plots, with the automaton's state and the residual stream at each position.
+"""A sample of words, with an automaton's state and a model's residual stream at each position.
 
-The words are drawn uniformly from the *live* words, those that do not enter the automaton's rejecting sink. The
-sample's size is limited by memory and by *work*, the budget's unit of about one multiplication.
+It is the data for probing classifiers, which predict the state from the residual stream, and for plots. A state is
+*live* unless it is the automaton's rejecting sink, and words are drawn uniformly from those that stay in live states.
+The sample's size is limited by memory and by *work*, in units of about one multiplication.
 
-The *backend* runs the model. Its *task* has the maximum word length, the sink's label (`user_sink`), and the *prompt*:
-the fixed tokens before every word.
+The *backend* runs the model. Its *task* has the maximum word length, the sink's label or Moore output
+(`user_sink`), and the *prompt*: the fixed tokens before every word.
 """
 
 from dataclasses import dataclass
@@ -23,9 +24,9 @@ LENGTH = 24  # symbols in a sampled word, unless the task's words are shorter
 MAX_FLOATS = 40_000_000  # the most residual stream coordinates that are stored
 BYTES_PER_FLOAT = 40  # includes the residuals of an untrained control model, and the copies that the probes make
 MIN_WORDS = 12  # enough to train a probe and to test it
-MAX_WORK = 1e12  # under a minute
+MAX_WORK = 1e12  # for all analyses of the sample; under a minute
 PASSES = 6  # forward passes over the sample: by the model, by the untrained control, and with symbols appended
-PROBE_WORK_PER_POSITION = 1.2e7  # measured, for all probes together
+PROBE_WORK_PER_POSITION = 1.2e7  # the measured work of training all probes, for each position of a word
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def draw_sample(
     network, sink = backend.network, backend.task.user_sink
     if words is None:
         length = min(backend.task.max_length, LENGTH)
-        floats = length * (len(network.blocks) + 1) * network.tokens.shape[1]
+        floats = length * (len(network.blocks) + 1) * network.tokens.shape[1]  # per word; `tokens` is the embedding
         word_work = PASSES * backend.cost.row_work(length, length) + length * PROBE_WORK_PER_POSITION
         by_memory, by_work = float_limit(backend.memory) / floats, min(work, MAX_WORK) / word_work
         count = int(max(min(max_words, by_memory, by_work), MIN_WORDS))

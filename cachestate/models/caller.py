@@ -15,8 +15,8 @@ from cachestate.util.errors import Error, first_line
 InputConversion = Callable[[np.ndarray], Any]  # from numpy ids to the kind of array that the function accepts
 
 MIN_JAX_ROWS = 16  # jax recompiles for each shape, so batches are padded to a power of two, and to at least this
-# A batch is split to fit a shape that jax has compiled, until so many calls have been made in that way. Each wastes
-# tenths of a millisecond, and compiling a larger shape takes tenths of a second.
+# A large batch is split into calls of a shape that jax has compiled. After this many such calls, a larger shape is
+# compiled instead: a call wastes tenths of a millisecond, and compiling takes tenths of a second.
 MAX_SPLIT_CALLS = 512
 
 
@@ -25,9 +25,9 @@ class UserCodeError(Error):
 
 
 class Caller:
-    """Wraps a user's function so that it takes numpy token ids [word, position] and returns a CPU tensor.
+    """Wraps a user's function so that it takes numpy token ids [row, position] and returns a CPU tensor.
 
-    The logits keep the function's shape and type. The first call finds out which kind of array the function accepts.
+    The logits' shape and dtype are unchanged. The first call finds out which kind of array the function accepts.
 
     Attributes:
         function: The user's module or function.
@@ -44,7 +44,7 @@ class Caller:
         self.device = torch.device(device or ("cpu" if weight is None else weight.device))
         self.recompiles = False
         self._convert: InputConversion | None = None
-        self._compiled_shapes: set[tuple[int, int]] = set()
+        self._compiled_shapes: set[tuple[int, int]] = set()  # (rows, tokens)
         self._split_calls = Counter[int]()  # by length, the calls made on batches split to fit a compiled shape
 
     def __call__(self, ids: np.ndarray) -> Tensor:
@@ -67,7 +67,7 @@ class Caller:
         return {weight.dtype for weight in weights if weight.is_floating_point()}
 
     def _rows_for(self, rows: int, tokens: int) -> int:
-        """Return the batch size in which to run `rows` words of that many tokens.
+        """Return the batch size in which to run `rows` sequences, each `tokens` long.
 
         A smaller shape that is already compiled is reused, until the extra calls have cost about as much as compiling.
         """
@@ -91,8 +91,8 @@ class Caller:
     def _find_conversion(self, ids: np.ndarray) -> InputConversion:
         """Return the input conversion that the function accepts, by trying each.
 
-        The first of torch tensors, numpy arrays and jax arrays that works is used. But a function that accepts a tensor
-        and returns something else gets one of the other two if it can. A module always gets tensors.
+        The first of torch tensors, numpy arrays and jax arrays that works is used. But if the function takes a tensor
+        and does not return one, numpy or jax arrays are preferred where they work too. A module always gets tensors.
         """
         conversions: list[InputConversion] = [self._to_torch]
         if not isinstance(self.function, nn.Module):

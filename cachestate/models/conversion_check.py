@@ -3,7 +3,7 @@
 Converted weights are those of a user's model, the *original*, under cachestate's names and shapes. The original's
 logits are compared with those of `Network`, cachestate's own forward pass, in float64. The tolerance is a multiple of
 the rounding error, which is measured by running `Network` a second time in the original's float type, or in float32 for
-an original in float64.
+an original in float64. An *output* is one coordinate of the logits, and each has its own tolerance.
 """
 
 from __future__ import annotations
@@ -41,8 +41,8 @@ MAX_RELATIVE_GAP = 1e-2  # of the output's magnitude; the cap is higher for weig
 class ConversionCheck:
     """The result of comparing converted weights with the original model."""
 
-    gap: float  # the largest difference between two logits
-    allowed: float  # the tolerance of the output that is nearest to its tolerance, or furthest past it
+    gap: float  # the largest difference between an original logit and the converted one
+    allowed: float  # the tolerance of the worst output, the one with the largest difference minus tolerance
     holds: bool  # whether every output is within its tolerance
 
 
@@ -60,11 +60,13 @@ class ReferenceLogits:
 
     @staticmethod
     def of(function: CheckedFunction, layout: TokenLayout, positions: int, weights: int) -> ReferenceLogits:
-        """Run the original, `function`, on random inputs of up to `positions` tokens, drawn from `layout.symbols`.
+        """Run the original, `function`, on random inputs of up to `positions` tokens.
 
-        `weights` is the model's number of parameters. A larger model gets fewer and shorter inputs.
+        `layout` draws the inputs from the token ids in `layout.symbols`. `weights` is the model's number of
+        parameters. A larger model gets fewer and shorter inputs.
         """
         affordable = int(WORK_PER_LENGTH / max(weights, 1))  # tokens
+        # `MAX_TRIAL_TOKENS` is the general limit on the length of a test input.
         longest = layout.longest_word(min(positions, MAX_TRIAL_TOKENS, max(affordable, MIN_LONGEST_TOKENS)))
         lengths = sorted({min(length, longest) for length in (1, 2, 5, 12, 40, longest)})
         rng = np.random.default_rng(0)
@@ -90,8 +92,9 @@ class ReferenceLogits:
         original = clamp_logits(torch.cat([logits.flatten(0, 1) for logits in self.logits]))
         if exact.shape != original.shape:
             return INCOMPARABLE
-        # Each output has its own tolerance, so a large logit cannot hide an error in another. The median over the
-        # outputs is a floor. Logits of size `MASKED` only rule an output out, and do not count towards its magnitude.
+        # Each output has its own tolerance, so a large logit cannot hide an error in another. An output's magnitude
+        # and rounding error are raised to at least their medians over all outputs. Logits as large as `MASKED` only
+        # rule an output out, so they are clamped to that size, and do not count towards its magnitude.
         size = exact.abs().where(exact.abs() < MASKED, 0).amax(0)
         rounding = (exact - rounded).abs().nan_to_num().amax(0)
         size, rounding = (values.maximum(values.median()) for values in (size, rounding))
@@ -105,6 +108,6 @@ class ReferenceLogits:
     def _converted_logits(self, network: Network) -> Tensor:
         """Return the converted network's logits [prediction, output], in the order of `logits` when flattened."""
         config = network.config
-        if self.is_pooled:
+        if self.is_pooled:  # `read_at` and `pad_token` say at which position the prediction is read
             return torch.cat([network.pooled_logits(rows, config.read_at, config.pad_token) for rows in self.tokens])
         return torch.cat([network(rows).flatten(0, 1) for rows in self.tokens])

@@ -1,8 +1,9 @@
 """Train a small transformer on an automaton or a stochastic process, with fresh samples at every step.
 
-The *teacher* is the source of the data: an `Automaton`, whose states have labels and may have next-symbol probabilities
-(`emissions`), or a `Weighted` automaton, such as a hidden Markov model, which has only probabilities. A `Process` gives
-the next symbol's probabilities after any prefix, and is used to sample words.
+The *teacher* defines the data. It is an `Automaton`, whose states have labels and may have next-symbol probabilities
+(`emissions`), or a `Weighted` automaton, such as a hidden Markov model, which has only probabilities. Words are sampled
+from a `Process`, which gives the next symbol's probabilities after any prefix: a `Pdfa` (probabilistic deterministic
+automaton) for the first kind of teacher, and a `BeliefFilter` for the second.
 """
 
 from collections.abc import Callable
@@ -28,7 +29,7 @@ from cachestate.util.errors import Error, LimitError
 
 OBJECTIVES = ("next", "labels")
 MAX_BYTES = 4e9  # the limit on the estimated memory of a training run
-TEST_WORDS = 2048
+TEST_WORDS = 2048  # in `Trainer.test`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,7 @@ class Settings:
     """The settings of a training run. They are validated when they are made.
 
     Attributes:
-        objective: Predict the "next" symbol or the "labels". By default "next" if the source has probabilities.
+        objective: Predict the "next" symbol or the states' "labels". By default "next" if there are probabilities.
         max_length: The number of symbols in a training word.
         blocks: The number of transformer blocks.
         width: The width of the residual stream.
@@ -86,7 +87,7 @@ class Trainer:
         has_probabilities = isinstance(teacher, Weighted) or teacher.emissions
         objective = settings.objective or ("next" if has_probabilities else "labels")
         self.settings, self.alphabet = replace(settings, objective=objective), tuple(teacher.alphabet)
-        self.outputs = self.alphabet
+        self.outputs = self.alphabet  # the names of the logits
         self.source: Process  # samples the training words
         self.targets: FloatArray | None = None  # [state, output]; None for the source's next-symbol probabilities
         # `description` is set to a text that identifies the teacher, so that only the same run resumes a checkpoint.
@@ -103,6 +104,7 @@ class Trainer:
             self.description = f"{teacher.delta} {targets.tolist()}"
         # Whether the empty word has a target.
         has_empty = isinstance(teacher, Weighted) or teacher.labels[teacher.start] is not None
+        # The model's tokens are a start token, which is the prompt before every word, and then the symbols.
         self.config = Config(
             vocab=tuple(vocabulary(self.alphabet)), outputs=self.outputs, prompt=(0,),
             alphabet=tuple(range(1, len(self.alphabet) + 1)), empty_word=has_empty,
@@ -158,7 +160,7 @@ class Trainer:
         shapes = {"embed.W_E": len(self.alphabet) + 1, "pos_embed.W_pos": settings.max_length + 1}
         weights = {name: 0.5 * torch.randn(rows, settings.width, generator=generator) for name, rows in shapes.items()}
         weights["unembed.W_U"] = 0.02 * torch.randn(settings.width, len(self.outputs), generator=generator)
-        # If there is only one label, its logit gets no gradient, and must be positive to give that label.
+        # A lone logit gets no gradient from the softmax. It is later read by its sign, so it starts positive.
         weights["unembed.b_U"] = torch.full([len(self.outputs)], float(len(self.outputs) == 1))
         return weights | initial_blocks(settings.blocks, settings.width, settings.heads, generator)
 
@@ -175,7 +177,8 @@ class Trainer:
         Args:
             checkpoint: A file in which the run keeps its state, and from which it resumes.
             progress: Whether to show a progress bar.
-            observe: A function that gets the step number and the weights, before the first step and after each.
+            observe: A function that gets the step number and the weights, before the first step and after each. The
+                default does nothing.
         """
 
         def excess_loss(weights: Weights, rng: np.random.Generator) -> Tensor:

@@ -23,8 +23,8 @@ from cachestate.util.thread_pools import evaluating
 def check_with_live_model(model: Transformer, certificate: Any) -> Check:
     """Check the certificate's JSON data against the converted weights. Then compare any live module with the weights.
 
-    That comparison is of logits, on some words of each certified length. A gap that rounding cannot explain rejects
-    the certificate.
+    That comparison is of logits, on some words of each certified length. A difference that rounding cannot explain
+    rejects the certificate. The result says whether the certificate is accepted (`ok`), with a message.
     """
     try:
         found = check_certificate(model, upgraded(model, certificate))  # `upgraded` rewrites an older format
@@ -33,10 +33,11 @@ def check_with_live_model(model: Transformer, certificate: Any) -> Check:
     if not found.ok or origin_of(model).live is None:
         return found
     task = parse(certificate).task  # the certified words, their tokens, and how logits become labels
-    options = Options(read_at=task.tokens.read_at)
+    options = Options(read_at=task.tokens.read_at)  # the position whose logits give a word's label
     backend = ReferenceBackend.of(task, network_of(model), options.memory * 1e9)  # runs the weights in float64
     try:
         with evaluating():  # without gradients
+            # Run the live module beside `backend`, and raise if their logits differ.
             own_forward_pass_of(model, backend, options).check_up_to(backend, task.max_length)
     except LogitMismatch as mismatch:
         return found if mismatch.is_rounding else Check(False, why_rejected(model, mismatch))

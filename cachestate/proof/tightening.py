@@ -1,9 +1,14 @@
 """Tighten box bounds, and prune regions that contain no word, with Viterbi passes.
 
 A *region* is a set of paths through the *trellis*, the layered DAG of all words, with one box per block around the
-attention output. Branch and bound *cuts* the boxes by bisection. A linear bound over a box is weakest at a corner,
-which usually no word reaches. These functions optimise the linear term over the region's paths instead. Regions that
-differ only in their last box share one *row* of attention bounds.
+attention output. A box runs from `low` to `high` along orthonormal `axes`. Branch and bound bisects the boxes: `cuts`
+[region, block, axis, low or high] marks the faces that bisection made, and `span` is the box before any cut. A linear
+bound over a box is weakest at a corner, which usually no word reaches. These functions optimise the linear term over
+the region's paths instead.
+
+A `PropagatedBatch` holds regions with bounds on their attention weights, from which a Viterbi pass bounds the attention
+output along a direction. Regions that differ only in their last box share one *row* of those bounds. `ROUNDING` is the
+relative error that is allowed for in float64 arithmetic.
 """
 
 from collections.abc import Sequence
@@ -19,20 +24,21 @@ from cachestate.proof.frontier import PropagatedBatch
 from cachestate.util.arrays import BoolArray
 
 GROUP_SIZE = 16  # the most directions of one row that share a Viterbi pass
-MIN_OFFSET = 0.6  # half-widths from the middle of the uncut box; a nearer box is hardly ever out of reach
+MIN_OFFSET = 0.6  # a box within this many half-widths of the uncut box's middle is rarely empty, so is not tested
 
 
 def path_gain(batch: PropagatedBatch, slopes: Tensor) -> Tensor:
-    """Return a lower bound [region] on how far noise . slopes stays above its minimum over the boxes, on every path.
+    """Return a lower bound [region] on how far a linear form stays above its minimum over the boxes, on every path.
 
-    `slopes` is [region, block, axis], and noise is the attention output's coordinates in the boxes, scaled to [-1, 1].
-    Paths continue beyond a face that bisection made, so the bound is computed both with and without the slopes that
-    descend towards such a face, and the better one is kept.
+    The form is the dot product of `slopes` [region, block, axis] and the *noise*: the attention output's coordinates in
+    the boxes, scaled to [-1, 1]. Some paths lie beyond a face that bisection made. So the bound is computed both with
+    and without the axes along which the form decreases towards such a face, and the better one is kept.
     """
     regions, blocks = batch.regions, range(slopes.shape[1])
     half, cuts = (regions.high - regions.low) / 2, torch.from_numpy(regions.cuts).to(slopes.device)
     descent = (-slopes / half).where(half > 0, 0)  # noise = (attention output - middle) / half
     points_at_cut = torch.where(descent > 0, cuts[..., 1], cuts[..., 0])
+    # All regions are bounded once without those axes, and those that have any are bounded a second time with them.
     once, twice = np.arange(len(regions)), np.flatnonzero(points_at_cut.flatten(1).any(1).cpu().numpy())
     gaps = shortfalls(
         batch[np.append(once, twice)], blocks, torch.cat([descent.where(~points_at_cut, 0), descent[twice]])
@@ -46,9 +52,9 @@ def path_gain(batch: PropagatedBatch, slopes: Tensor) -> Tensor:
 def is_out_of_reach(batch: PropagatedBatch) -> BoolArray:
     """Return for each region whether it is shown that one of its boxes holds no path's attention output.
 
-    One direction is tried for each box. It points from the ellipsoid inscribed in the uncut box (`Regions.span`) to the
-    nearest point of the box. Along it, the box reaches from top - width to top, and all paths stay below
-    top - shortfall (see `shortfalls`). So they miss the box if shortfall > width.
+    One direction is tried for each box. It points from the ellipsoid inscribed in the uncut box to the nearest point of
+    the cut one. Along it, the cut box reaches from top - width to top, and all paths stay below top - shortfall (see
+    `shortfalls`). So they miss the box if shortfall > width.
     """
     low, high, span = batch.regions.low, batch.regions.high, batch.regions.span
     middle, half = span.mean(3), (span[..., 1] - span[..., 0]) / 2
@@ -66,9 +72,10 @@ def is_out_of_reach(batch: PropagatedBatch) -> BoolArray:
 def is_missed_by_some_head(batch: PropagatedBatch, steps: int) -> BoolArray:
     """Return for each region whether it is shown that no single path lies in the boxes of all heads.
 
-    This is for a model of one block with a box for each head. Inside its box, a head satisfies sum(-m * output) >=
-    sum(-m * face), for multipliers m that are positive on upper faces and negative on lower ones. A search of at most
-    `steps` steps proposes multipliers, and a Viterbi pass tests them.
+    This is for a model of one block with a box for each head. Take a multiplier m for each axis, and with it the
+    upper face if m > 0 and the lower one otherwise. Inside its box, a head satisfies sum(-m * output) >=
+    sum(-m * face). A Frank-Wolfe search of at most `steps` steps proposes multipliers, and a Viterbi pass tests whether
+    every path violates that inequality for some head.
     """
     regions, is_missed = batch.regions, np.zeros(len(batch), bool)
     if not len(batch):
@@ -79,7 +86,7 @@ def is_missed_by_some_head(batch: PropagatedBatch, steps: int) -> BoolArray:
     if len(chosen := np.flatnonzero(factors.any(1).cpu().numpy())):
         attention, factors = batch[chosen].attention(0), factors[chosen] / factors[chosen].abs().amax(1, keepdim=True)
         faces = -factors * high[chosen].where(factors > 0, low[chosen])
-        levels = (faces - ROUNDING * faces.abs()).unflatten(1, (len(attention.out), -1)).sum(2)
+        levels = (faces - ROUNDING * faces.abs()).unflatten(1, (len(attention.out), -1)).sum(2)  # [region, head]
         is_missed[chosen] = attention.stays_below((-factors[:, None] @ axes[chosen])[:, 0], levels.T)
     return is_missed
 
@@ -102,7 +109,7 @@ def shortfalls(batch: PropagatedBatch, blocks: Sequence[int], directions: Tensor
     grouped[group, slot] = (directions[:, :, None] @ axes)[:, :, 0]
     attention, highest = [batch.activations.attention[block] for block in blocks], []
     for part in attention[-1].row_chunks(len(rows), grouped.shape[1]):
-        levels = [
+        levels = [  # [block] upper bounds on its heads' outputs, whose sum `highest` bounds
             block_part[rows[part]].along(block_directions)
             for block_part, block_directions in zip(attention, grouped[part].unbind(2))
         ]

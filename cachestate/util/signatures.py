@@ -13,7 +13,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def with_keywords_of(options: Any) -> Callable[[Function], Function]:
     """Return a decorator that adds the fields of `options` to a function's signature and to its documented arguments.
 
-    The descriptions are the `Attributes:` section of the dataclass, and are put before the function's `Returns:`.
+    `options` is a dataclass. The descriptions are taken from the `Attributes:` section of its docstring, and are put
+    before the `Returns:` section of the function's. A field that the function already names is skipped.
     """
 
     def decorate(function: Function) -> Function:

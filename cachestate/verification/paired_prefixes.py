@@ -1,11 +1,12 @@
 """Batches of prefixes with the next-symbol distributions of both a model and a process, and how to extend them.
 
 A *process* is a machine that gives next-symbol probabilities. A prefix's *gap* is the total variation distance between
-the two distributions after it. A prefix is *possible* if the process allows each of its symbols, and it does not
-continue past the end-of-word symbol.
+the two distributions after it. A prefix is *possible* if each of its symbols had a probability of at least a threshold
+under the process, and none is the end-of-word symbol `END`.
 
-The *backend* computes the model's logits, with an error of up to `backend.allowance` in each. Its `definitive` form,
-which `recheck` also uses, is the model's own forward pass. *Work* is in units of about one multiplication.
+The *backend* computes the model's logits, with an error of up to `backend.allowance` in each.
+`backend.definitive` and `backend.recheck` run the model's own forward pass, which has no such error. *Work* is in units
+of about one multiplication.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.util.budget import Budget
 
 MODEL, PROCESS = 0, 1  # indices into an axis named `side`, which has one entry for each of the two
-# The work beside the model's forward pass: for each prefix, and for each symbol, probability and weight stored with it.
+# The work in addition to the model's forward pass: for each prefix, and for each number that is stored with it.
 WORK_PER_PREFIX, WORK_PER_NUMBER = 4000, 400
 BATCH_FLOATS = 2_000_000  # the most numbers in the extended prefixes of one batch
 
@@ -38,7 +39,7 @@ class Prefixes:
 
     words: IntArray  # [prefix, position]
     states: np.ndarray  # [prefix, ...] the process's states
-    weights: FloatArray  # [prefix, side] each side's probability of it; if sampled, its importance weight
+    weights: FloatArray  # [prefix, side] its probability under each side; for a sampled prefix, its importance weight
     model: FloatArray  # [prefix, symbol] the model's next-symbol probabilities
     process: FloatArray  # [prefix, symbol] the process's
 
@@ -70,7 +71,7 @@ class Prefixes:
 
     @property
     def divergences(self) -> FloatArray:
-        """KL(model, process) [prefix], with the model conditioned on the symbols that the process allows."""
+        """KL(model, process) [prefix], with the model conditioned on the symbols to which the process gives mass."""
         is_allowed = self.process > 0
         return rel_entr(normalised(self.model * is_allowed) * is_allowed, self.process).sum(1)
 
@@ -91,7 +92,7 @@ class ModelAndProcess:
 
     backend: Backend
     process: Process
-    threshold: float  # a symbol to which the process gives a lower probability is impossible
+    threshold: float  # a symbol to which the process gives less is impossible, unless it is the likeliest
     tolerance: float  # the largest gap that counts as agreement
 
     def empty(self, budget: Budget) -> Prefixes:
@@ -109,7 +110,7 @@ class ModelAndProcess:
         return ~self.impossible(prefixes) & np.array([symbol != END for symbol in self.process.alphabet])
 
     def continued(self, prefixes: Prefixes, rows: np.ndarray, symbols: np.ndarray, model: FloatArray) -> Prefixes:
-        """Append one symbol to each of those rows. `model` [row, symbol] has the model's probabilities after it."""
+        """Append `symbols` [row] to the prefixes at `rows`. `model` [row, symbol] is the model's prediction there."""
         states = self.process.step(prefixes.states[rows], symbols)
         weights = prefixes.weights[rows] * prefixes.probabilities[rows, :, symbols]
         words = ints(np.column_stack([prefixes.words[rows], symbols]))
@@ -120,12 +121,15 @@ class ModelAndProcess:
         return sum(array[:1].size for array in prefixes.arrays)
 
     def cost(self, frontier: Prefixes, suffixes: SuffixTrie) -> BatchCost:
-        """Return the estimated cost of `extensions`."""
+        """Return the estimated work and batch size of `extensions` with these arguments."""
         work = WORK_PER_PREFIX + WORK_PER_NUMBER * self.floats(frontier)
         return self.backend.trie_cost(frontier.length, suffixes.level_sizes).plus(0, len(suffixes) * work)
 
     def extensions(self, frontier: Prefixes, suffixes: SuffixTrie, budget: Budget) -> Iterator[Prefixes]:
-        """Yield all possible extensions of the prefixes by a complete trie of suffixes, in batches of one length.
+        """Yield the possible extensions of the prefixes in `frontier`, in batches of one length.
+
+        `suffixes` must hold all non-empty words up to its depth. They are numbered by length, and those of d + 1
+        symbols start at `suffixes.first[d]`.
 
         Raises:
             OutOfTime: If the clock runs out.
@@ -135,7 +139,7 @@ class ModelAndProcess:
         for first in range(0, len(frontier), step):
             budget.check_time()
             prefixes = frontier[first : first + step]
-            budget.spend(cost.overhead(len(prefixes)))  # the work beside the forward pass, which charges its own
+            budget.spend(cost.overhead(len(prefixes)))  # only the additional work; the backend charges the rest
             logits = backend.trie_logits(
                 torch.from_numpy(prefixes.words).long().to(backend.device), suffixes, budget
             ).cpu()

@@ -1,7 +1,8 @@
 """Strategies for writing an automaton as a RASP program.
 
-A strategy takes the automaton, the output index of each label, and the maximum word length. Its program reads symbol
-indices and writes output indices. It raises `Error` for an automaton outside the class that it supports.
+The automaton is a Moore machine, whose states have *labels*. A strategy takes the automaton, the index of the model's
+output for each label, and the maximum word length. Its program reads symbol indices, and writes the output index for
+each prefix. A strategy raises `Error` for an automaton outside the class that it supports.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,7 +17,9 @@ from cachestate.compiler.strategies.scan import scan, window
 
 Strategy = Callable[[Automaton, Mapping[str, int], int], rasp.SOp]
 STRATEGIES: dict[str, Strategy] = {"count": count, "layered": layered, "scan": scan, "relay": relay, "window": window}
-AUTOMATIC = ("count", "layered", "scan", "relay")  # a window scan is never the cheapest
+# The strategies that are tried when the user names none. "window" is left out, since it never gives the smallest model.
+AUTOMATIC = ("count", "layered", "scan", "relay")
+# For messages. A "block" is a transformer block.
 DESCRIPTIONS = {
     "count": "count each symbol, then look the state up",
     "layered": "a chain of cyclic counters with resets",
@@ -24,4 +27,4 @@ DESCRIPTIONS = {
     "relay": "one block for each position",
     "window": "a prefix scan over windows that double in size",
 }
-CONSTANT_DEPTH = ("count", "layered")
+CONSTANT_DEPTH = ("count", "layered")  # their number of blocks does not grow with the word length

@@ -1,7 +1,8 @@
 """The count strategy for writing an automaton in RASP. It needs a commutative transition monoid.
 
-Symbols with the same effect on the states form one *kind*. The program counts each kind with one head, and looks the
-state up from the counts. Its depth does not depend on the word length.
+A symbol's *kind* is its effect on the states: the tuple of each state's successor. The program counts the symbols of
+each kind with one attention head, and looks the state up from the counts. Its depth does not depend on the word
+length.
 """
 
 from collections.abc import Mapping
@@ -18,10 +19,10 @@ from cachestate.util.errors import Error
 def count(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
     """Return a RASP program that gives `outputs[label]` for the label of each prefix of up to `length` symbols.
 
-    Raises `Error` if the order of two symbols matters.
+    The program's tokens are symbol indices. Raises `Error` if the order of two symbols matters.
     """
     machine = automaton.minimal()  # its start state is 0
-    moves, identity = generators(machine), tuple(range(machine.states))
+    moves, identity = generators(machine), tuple(range(machine.states))  # `moves` has each symbol's kind
     kinds = [kind for kind in dict.fromkeys(moves) if kind != identity]
     for one, other in combinations(kinds, 2):
         if compose(one, other) != compose(other, one):
@@ -30,7 +31,7 @@ def count(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp
     state = None
     for kind in kinds:
         state = _after_counting(state, kind, {a for a, move in enumerate(moves) if move == kind}, length)
-    if state is None:
+    if state is None:  # no symbol changes the state
         state = rasp.Map(lambda _: 0, rasp.tokens)
     return rasp.Map(output_of(machine, outputs), state)
 
@@ -43,6 +44,7 @@ def _after_counting(state: rasp.SOp | None, kind: Transformation, symbols: set[i
     counted = occurrences(rasp.tokens, symbols.__contains__)
     if state is None:
         return rasp.Map(lambda times: powers[times][0], counted)
+    # Counts that give the same power of `kind` are first mapped to the least of them, to keep the lookup table small.
     return rasp.SequenceMap(
         lambda before, times: powers[times][before], state, rasp.Map(lambda n: powers.index(powers[n]), counted)
     )

@@ -3,7 +3,7 @@
 The cascade finds a transformer's label for every word up to a length by merging equal key-value caches, head by head.
 One *pass* does that for one length, and merges vectors that lie within one tolerance. A pass is *proved* if the error
 of its merges, propagated to the logits, is below the smallest margin (the gap in logits between a word's label and the
-next best).
+next best). As a safeguard, its labels are also compared with ordinary runs of the model on a few words.
 
 The first pass has a generous tolerance. If the model's activations take exact discrete values, it merges only rounding
 errors, and is also the last. Otherwise the tolerance is tightened for as long as the classes of merged vectors stay
@@ -11,7 +11,9 @@ few, and then shorter lengths are tried.
 
 The *backend* holds the model, and its *task* says how a word becomes tokens: a fixed *prompt*, one token for each
 symbol, and perhaps a fixed *suffix*. The task's *readout* turns logits into a label and its margin. A `Behaviour` is
-the label of every word up to a length, stored as a layered DAG whose edges output the labels as *letters*.
+the label of every word up to a length, stored as a layered DAG whose edges output the labels as *letters*. Its `Covers`
+are the smallest automata that give those labels up to each length. `Observations` hold both, with bounds on the
+margins, and say in `stopped` why the length is below the task's maximum.
 """
 
 from dataclasses import dataclass, replace
@@ -36,8 +38,8 @@ from cachestate.util.budget import Budget, generator
 from cachestate.util.compilation import precompiling
 
 # Coordinates are multiplied by at least MIN_GAIN = 100 before they are compared. So in a residual coordinate these
-# tolerances run from 1e-2, which absorbs the noise of float32 weights, down to 1e-8. Below that lies the float64
-# rounding of step functions built from steep ReLUs, which must be merged for the classes to be few at all.
+# tolerances run from 1e-2, which absorbs the noise of float32 weights, down to 1e-8. A tighter one would separate
+# vectors that differ only by the float64 rounding of steep ReLU steps, and the classes would be too many.
 TOLERANCES = (1.0, 1e-2, 1e-4, 1e-6)
 
 # The memory for a tighter pass is SPARE_BYTES, plus BYTES_PER_CLASS for each class of the first pass. A pass that needs
@@ -45,12 +47,12 @@ TOLERANCES = (1.0, 1e-2, 1e-4, 1e-6)
 SPARE_BYTES, BYTES_PER_CLASS = 5e7, 2000
 
 FEW_WORDS = 1e5  # this many words can be run in a second, so a cascade that covers no more is useless
-TOUR_WORDS = 64  # the most words in a transition tour that is compared with plain forward passes
+TOUR_WORDS = 64  # the most words in a transition tour on which a pass is compared with the model
 MIN_BYTES = 1e8  # length 1 may use this much whatever the memory limit, so that there is a result
 
 
 class _TooCoarse(NoClusters):
-    """Every pass that finished disagrees with plain forward passes. A tighter one may finish at a shorter length."""
+    """Every pass that finished disagrees with the model. A tighter one may finish at a shorter length."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,13 @@ class CascadeResult:
 
 @dataclass(frozen=True)
 class _PassResult:
-    """The result of one pass, with the labels in the form that fitting needs."""
+    """The result of one pass, with its labels as `Observations`."""
 
     observations: Observations
     is_proved: bool  # whether the merges are proved to change no label
-    outcome: Outcome  # the pass's own result, with the number of its classes (`size`) and its `widest` merge
+    # As `run_pass` gave it: the `dag`, whose letters index the labels' `names`, the label of the `empty` word, the
+    # number of classes (`size`), and the largest distance between merged vectors (`widest`).
+    outcome: Outcome
 
 
 def unsupported_feature(backend: ReferenceBackend) -> str | None:
@@ -97,7 +101,7 @@ def run_cascade(backend: ReferenceBackend, budget: Budget, seed: int, float32: b
     Args:
         backend: The model, for which `unsupported_feature` must return None.
         budget: The limits on memory and time.
-        seed: Chooses the words on which passes are compared with plain forward passes.
+        seed: Chooses the words on which passes are compared with the model.
         float32: Whether also to bound the margin under float32 rounding.
 
     Raises:
@@ -130,9 +134,12 @@ class _Cascade:
     """The search over lengths and tolerances for one model."""
 
     backend: ReferenceBackend
-    prepared: PreparedModel  # the model in a `basis` that makes it sparse, and the `circuit` that affects its output
+    # `prepared.basis` is the model with its residual stream rotated to make the weights sparse, or left as stored
+    # (`is_original`); weights that are small by its `noise_level` count as 0. `prepared.circuit` is the heads and
+    # neurons that can affect the output.
+    prepared: PreparedModel
     seed: int
-    float32: bool
+    float32: bool  # as in `run_cascade`
 
     def longest(self, budget: Budget) -> _PassResult:
         """Return the pass for the greatest length that finishes, proved or not.
@@ -149,7 +156,7 @@ class _Cascade:
                 best = self.at_length(length, first_budget if best is None and length <= 1 else budget)
                 length = min(max(2 * length, 4), goal)
             except BudgetExhausted as exhausted:
-                stopped = exhausted.budget
+                stopped = exhausted.budget  # the name of the limit, such as "seconds" or "memory"
                 length = goal = max(min(exhausted.shorter, length - 1), 0)  # `shorter` is a length that may fit
             except _TooCoarse:
                 stopped = "tolerance"
@@ -159,7 +166,7 @@ class _Cascade:
         return replace(best, observations=replace(best.observations, stopped=stopped))
 
     def at_length(self, length: int, budget: Budget) -> _PassResult:
-        """Return the first proved pass, or else the tightest. Passes that disagree with forward passes are ignored."""
+        """Return the first proved pass, or else the tightest. Passes that disagree with the model are ignored."""
         best: _PassResult | None = None
         widest = np.inf
         for tolerance in TOLERANCES:
@@ -189,6 +196,7 @@ class _Cascade:
     def at_tolerance(self, length: int, tolerance: float, budget: Budget) -> _PassResult:
         """Run one pass, and bound the effect of its merges on the margin."""
         task, basis = self.backend.task, self.prepared.basis
+        # The relative error of one operation. float32 is bounded only in the original basis, where the model computes.
         roundoffs = (0.0, FLOAT32) if self.float32 and basis.is_original and length else (0.0,)
         # Each of these bounds the error of the residual coordinates: one in exact arithmetic, and one in float32.
         radii = [Radii(basis.network.tokens.shape[1], length, roundoff) for roundoff in roundoffs]
@@ -212,15 +220,16 @@ class _Cascade:
             float32_margin=min(float32_margin, default=-np.inf) if self.float32 else None,
             is_plain=basis.is_original and not basis.noise_level and self.backend.has_cache,
         )
+        # `trimmed` drops the labels that no word has.
         observations = Observations(
             Covers(behaviour.trimmed()), None, outcome.min_margin, (margin,) * (length + 1), merges
         )
         return _PassResult(observations, margin > 0 or radii[0].logit_error(outcome) == 0, outcome)
 
     def agrees_with_model(self, result: _PassResult) -> bool:
-        """Return whether plain forward passes on a few words give the same labels as the pass.
+        """Return whether ordinary runs of the model on a few words give the same labels as the pass.
 
-        One word is enough if the pass is proved and the model *is plain*: causal, and exactly sparse in its own basis.
+        One word is enough if the pass is proved and the model is *plain*: causal, and exactly sparse as stored.
         """
         observations = result.observations
         if result.is_proved and observations.merges is not None and observations.merges.is_plain:
@@ -234,7 +243,7 @@ class _Cascade:
         return not label_prefixes(self.backend, words).differing(automaton).any()
 
     def one_word_agrees(self, outcome: Outcome) -> bool:
-        """Compare the pass with a forward pass on the prefixes of one random word.
+        """Compare the pass with a run of the model on the prefixes of one random word.
 
         This guards against float64 rounding, which the error bounds leave out. If such rounding decides labels, it does
         so all along a word, so one word is enough.
@@ -244,6 +253,7 @@ class _Cascade:
         tokens = [*task.tokens.prompt, *(task.tokens.symbols[symbol] for symbol in word)]
         # The final residual vectors, from only the heads and neurons that can affect the output.
         last = live_stream(self.backend.network, circuit, tokens)[-1][len(task.tokens.prompt) :]
+        # `circuit.output` is the unembedding, and `reads` are the coordinates that it uses.
         reading = task.readout.read(torch.from_numpy(circuit.output(last.take(circuit.output.reads, axis=1))))
         node = 0
         for symbol, label in zip(word, reading.label.tolist()):

@@ -6,7 +6,8 @@ may be negative. We then search for a change of basis that makes them non-negati
 the HMM on a corpus sampled from the model. The HMM is preferred if it fits about as well.
 
 The fit is measured by the mean *gap*: the total variation distance between the machine's next-symbol probabilities and
-the model's. *Work* is the budget's unit, about one multiplication.
+the model's, averaged over the prefixes of the corpus. The *tolerance* is the gap that the user accepts as agreement.
+*Work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -32,12 +33,12 @@ from cachestate.util.thread_pools import torch_on_one_thread
 GAP_FACTOR, GAP_SLACK = 1.1, 1e-3
 STARTS = 6  # starting points of the search for a basis, which has local minima
 # The search starts from the corners of a simplex among the prefixes' coordinates. A prefix is not used as a corner if
-# its last symbol is rarer than both this and a uniform choice, since the model is unreliable after rare symbols.
+# the probability of its last symbol is below both this and 1 / alphabet size: the model is unreliable after those.
 MIN_CORNER_PROBABILITY = 0.05
-BASIS_STEPS, TUNING_STEPS = 1000, 200
-TUNING_WORDS, TUNING_LENGTH = 600, 16
-SMOOTHING = 1e-4  # added to each row before fine-tuning, because an entry at 0 has no gradient
-TINY = 1e-300
+BASIS_STEPS, TUNING_STEPS = 1000, 200  # the most L-BFGS iterations, in the search for a basis and in fine-tuning
+TUNING_WORDS, TUNING_LENGTH = 600, 16  # fine-tuning uses this many distinct words, cut to this length
+SMOOTHING = 1e-4  # spread over each state's transitions before fine-tuning, because an entry at 0 has no gradient
+TINY = 1e-300  # prevents division by 0
 WORK_PER_CALL, WORK_PER_STEP, WORK_PER_PRODUCT = 1e7, 5e6, 20  # per gradient, per position, and per multiplication
 
 Parameters = tuple[np.ndarray, np.ndarray]  # initial [state] and matrices [symbol, state, state]
@@ -54,8 +55,8 @@ def fit_weighted_automaton(
 ) -> Weighted | None:
     """Return an HMM with `rank` states if one fits about as well as the weighted automaton, and else that automaton.
 
-    Return None if the weighted automaton is invalid because it gives words negative probabilities, and the budget ends
-    before any HMM is found.
+    If the weighted automaton gives words negative probabilities, it is invalid and any HMM is preferred. The result is
+    then None if the budget ends before one is found.
     """
     spectral = _spectral(spectrum, rank)
     best, max_gap = None, np.inf
@@ -75,20 +76,22 @@ def fit_weighted_automaton(
 def _spectral(spectrum: Spectrum, rank: int) -> Parameters:
     """Solve x(u) M[a] = p(a | u) x(u a) for the matrices by weighted least squares, and find the initial vector.
 
-    Here x(u) is the coordinates of prefix u, which are `spectrum.before`, and x(u a) is `spectrum.after`. The first
-    coordinate is always 1, so the final vector is the first unit vector.
+    Here x(u) is the coordinates of prefix u, which are `spectrum.before`, x(u a) is `spectrum.after`, and p is
+    `spectrum.probabilities`. Prefixes are weighted by how often they were drawn. The first coordinate is always 1, so
+    the final vector is the first unit vector. The others measure the difference from the mean over all prefixes.
     """
     roots = np.sqrt(spectrum.weights)[:, None]
     targets = spectrum.probabilities[..., None] * spectrum.after[..., :rank]
     solved = np.linalg.lstsq(roots * spectrum.before[:, :rank], roots * targets.reshape(len(roots), -1))[0]
     matrices = solved.reshape(rank, -1, rank).transpose(1, 0, 2)
-    if spectrum.has_empty:
+    if spectrum.has_empty:  # the model makes a prediction after the empty word, and `spectrum.first` holds its x
         return spectrum.first[0, :rank], matrices
 
-    # The model predicts nothing after the empty word, and `spectrum.first` holds x(a) for each symbol a. Any initial
-    # vector will do that each M[a] maps to a multiple of x(a). A ridge penalty selects the nearest to the mean prefix.
+    # The model predicts nothing after the empty word, and `spectrum.first` holds x(a) for each symbol a. Each M[a] must
+    # map the initial vector to a multiple of x(a). Among such vectors, a ridge penalty selects the nearest to the mean.
     residuals = np.hstack(matrices - matrices[..., :1] * spectrum.first[:, None, :rank])  # [coordinate, equation]
-    ridge = max(spectrum.values[rank], FLOOR**0.5) * np.eye(rank - 1)  # singular values below FLOOR are rounding
+    # `spectrum.values` are the singular values, and those below `FLOOR` are rounding errors.
+    ridge = max(spectrum.values[rank], FLOOR**0.5) * np.eye(rank - 1)
     rest = np.linalg.lstsq(np.vstack([residuals[1:].T, ridge]), np.append(-residuals[0], np.zeros(rank - 1)))[0]
     return np.append(1, rest), matrices
 
@@ -106,6 +109,7 @@ def _initial_hmms(
     corners = _corners(points / scale)
 
     def in_basis(free: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the initial vector and the matrices in the basis whose later columns are `free`."""
         basis = torch.cat([free.new_ones(rank, 1), free], 1)  # rows start with 1, so the final vector is all 1
         inverse = torch.linalg.inv_ex(basis)[0]
         return initial @ inverse, basis @ matrices @ inverse
@@ -159,7 +163,8 @@ def _fine_tuned(start: Parameters, corpus: Corpus, budget: Budget) -> Parameters
             moved = (beliefs[-1] @ moves).view(-1, symbol_count, rank)[word_indices, column]
             beliefs.append(moved / moved.sum(1, keepdim=True))
         probabilities = torch.stack(beliefs, 1) @ matrices.sum(2).T
-        return -(targets * probabilities.log())[:, corpus.shortest :].sum()  # where the model makes predictions
+        # `corpus.shortest` is the first prefix length, 0 or 1, at which the model makes a prediction.
+        return -(targets * probabilities.log())[:, corpus.shortest :].sum()
 
     roots = np.sqrt(np.append(start[0] + SMOOTHING / rank, start[1] + SMOOTHING / (rank * symbol_count)))
     work = WORK_PER_CALL + words.shape[1] * (WORK_PER_STEP + WORK_PER_PRODUCT * len(kept) * start[1].size)

@@ -6,7 +6,8 @@ visit a trie of continuations depth first share every prefix, and no cache is co
 
 The code is emitted through `Code`. There an `Index` is an integer that is known only at run time, `Floats` is an array
 of scalars that all lanes share, and `Vectors` is an array with one number for each lane in each element. An array's
-`at(i)` is the array that starts at its element i.
+`at(i)` is the array that starts at its element i. The only test is for a negative number: `code.when_negative(n)` is a
+branch, and `n.if_negative(a, b)` is a if n < 0 and else b. A *group* is the words that fill the lanes once.
 """
 
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from cachestate.util.vector_code import Code, Compiled, Floats, Index, Vectors
 
 WORD_TOKEN = -1  # as a step's token: use the token that each word has at that position
 # The fields of a step: where it writes which token, the range of positions that it runs, the range whose mean is
-# unembedded (empty if no logits are wanted), and the index at which the logits are stored.
+# unembedded (empty if no logits are wanted), and the index (`answer`) at which the logits are stored.
 STEP = "position", "token", "first", "end", "read_first", "read_end", "answer"
 
 # The kernel's parameters, by type. A row is a word.
@@ -40,6 +41,7 @@ INTS = (
     "given",  # [position, row] each word's tokens
     "common",  # [position] the tokens that the steps have written, which all words share
 )
+# Integer scalars. `rows` is the number of words.
 NUMBERS = "step_count", "block_count", "position_count", "rows", "first_group", "end_group"
 
 
@@ -49,20 +51,20 @@ class Shape:
 
     lanes: int  # words that run side by side
     tile: int  # outputs of a matrix product whose sums fit in the registers at once
-    width: int
+    width: int  # of the residual stream
     heads: int
     kv_heads: int
     d_head: int
     d_value: int
     d_mlp: int
     d_hidden: int  # the width of a classification head's hidden layer; 0 if there is none
-    outputs: int
+    outputs: int  # the number of logits
     inner: tuple[tuple[str, int], ...]  # the name and size of each part of one block's weights, in order
     outer: tuple[tuple[str, int], ...]  # the same for the weights outside the blocks
     norms: tuple[tuple[str, str | None], ...]  # the name and kind of each norm
     activation: str
-    head_activation: str | None
-    is_gated: bool
+    head_activation: str | None  # of the classification head's hidden layer
+    is_gated: bool  # whether the MLP is gated
     is_parallel: bool  # whether attention and the MLP read the same residual
     is_post_norm: bool
     is_causal: bool
@@ -141,6 +143,7 @@ class _Writer:
             normalise(self.code, kind, x, y, self.shape.width, weights[name])
 
     def multiply(self, weights: Floats, x: Vectors, y: Vectors, inputs: int, outputs: int, adds: bool = False) -> None:
+        """Emit y = the affine map `weights` of x, or add that to y if `adds` is true."""
         multiply(self.code, x, y, (inputs, outputs), weights, self.shape.tile, adds)
 
     def embed(self, position: Index, row: Index, x: Vectors) -> None:
@@ -182,6 +185,7 @@ class _Writer:
             self.finish(x, weights)
 
     def rotate(self, x: Vectors, heads: int, position: Index) -> None:
+        """Emit the rotary embedding of the queries or keys in x, if the model has one."""
         shape = self.shape
         if shape.rotated_pairs:
             rotations = self.code.floats["turns"].at(position * (2 * shape.rotated_pairs))
@@ -209,6 +213,7 @@ class _Writer:
         scale = 1 / denominator.value
 
         def average(first: Index, size: int) -> None:
+            """Emit `size` coordinates of the weighted mean, from `first` on. `tiled` calls it to cover them all."""
             sums = [code.variable(0) for _ in range(size)]
             with code.loop(*span) as j:
                 for offset, running in enumerate(sums):

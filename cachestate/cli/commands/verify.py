@@ -9,19 +9,21 @@ from cachestate.cli.exit_codes import EXIT
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of `cachestate verify`."""
     parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE)
-    flags.add_strategy(parser)
+    flags.add_strategy(parser)  # how an automaton is compiled
     parser.add_argument("--model", metavar="FILE", help="use this model instead of compiling one")
-    flags.add_results(parser)
+    flags.add_results(parser)  # the output files, and `--expect`: a second source to compare the model with
     flags.add_extraction(parser)
 
 
 def run(arguments: Namespace) -> int:
-    """Compare a model with the source, an automaton or a RASP program, and return the exit code for the outcome.
+    """Compare a transformer with the *source*, which is an automaton or a RASP program, and return the exit code.
 
-    The model is compiled from the source, unless `--model` gives one. Its own automaton is extracted along the way.
+    The source is compiled to a transformer, which is saved and loaded again, unless `--model` gives one. The *answer*
+    is the automaton that is extracted from that transformer.
     """
     options = flags.extraction_options(arguments)
     outputs.check_results(arguments)  # that the output files can be written
+    # Imported late, since torch takes seconds to load.
     from cachestate.api import verify
     from cachestate.cli.summary import summary, with_statement
 
@@ -30,10 +32,10 @@ def run(arguments: Namespace) -> int:
         strategy=arguments.strategy,
         expect=arguments.expect,
         model=arguments.model,
-        schedule=arguments.schedule,  # not a flag: `main` sets it to the stages of the run and their budgets
+        schedule=arguments.schedule,  # not a flag; it says which checks to run, and for how long
         **options,
     )
     # The statement, printed last, is the result in a few sentences.
     text = with_statement(summary(verification.result), verification.result)
     outputs.write_results(verification.result, arguments, text)
-    return EXIT[verification.status]
+    return EXIT[verification.status]  # "agrees", "differs" or "unsettled"

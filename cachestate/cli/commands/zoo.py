@@ -15,18 +15,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Print a table of the built-in automata and processes, and return the exit code.
 
-    A process is a hidden Markov model. A family is a function that builds an automaton, perhaps from parameters, and is
-    listed with its defaults.
+    A process is a hidden Markov model. A family is a function that builds an automaton, perhaps from parameters. Its
+    row gives the size for the default parameters, and its `usage`, such as `dyck[:depth=2]`. The column "source" is the
+    name by which other commands take an entry.
     """
     rows = [["source", "states", "symbols", "what it is"]]
     for name, family in FAMILIES.items():
         machine, parameters = zoo_automaton(name), f"; {usage(name)}" * (usage(name) != name)
         rows.append([f"zoo:{name}", str(machine.states), str(len(machine.alphabet)), f"{family.__doc__}{parameters}"])
     for name, process in PROCESSES.items():
-        hidden = process()
-        rows.append(
-            [f"zoo:{name}", f"{hidden.states} hidden", str(len(hidden.alphabet)), f"a process: {process.__doc__}"]
-        )
+        hmm = process()
+        rows.append([f"zoo:{name}", f"{hmm.states} hidden", str(len(hmm.alphabet)), f"a process: {process.__doc__}"])
     print(text.columns(rows))
     print("\nA process starts from its stationary distribution, so its first symbol need not be a fair coin.")
     return DONE

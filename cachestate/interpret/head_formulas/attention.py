@@ -1,8 +1,9 @@
 """Statistics of a head's attention pattern, which guide the search for a formula for what the head reads.
 
-A formula may refer to the symbol at some offset back or at a fixed position, or count a set of symbols. The statistics
-suggest which to try, and break ties between equivalent formulas. The *backend* runs the model, and the *prompt* is the
-fixed tokens before every word.
+What a head *reads* is its attention-weighted mean of values. A formula for that may refer to the symbol at some offset
+back or at a fixed position, or count a set of symbols. The statistics suggest which to try, and break ties between
+equivalent formulas. The *backend* runs the model. Its *task* has the alphabet and the *prompt*, the fixed tokens before
+every word.
 """
 
 from __future__ import annotations
@@ -32,9 +33,9 @@ def attention_bias(block: Block, head: int, positions: Tensor) -> Tensor:
 class Attention:
     """The offsets, positions and symbols that a head attends to most."""
 
-    offsets: list[int]  # distances back from the query, the most attended first
-    positions: list[int]  # counted from 1, the most attended first
-    attended: list[int]  # the symbols that get more than half of a uniform share of the attention
+    offsets: list[int]  # the top few distances back from the query, from 1 up, the most attended first
+    positions: list[int]  # the top few positions in the word, counted from 1, the most attended first
+    attended: list[int]  # the symbols that get more than half as much attention as the average symbol
     by_weight: list[int]  # all symbols, the most attended first
 
     @staticmethod
@@ -55,7 +56,7 @@ class Attention:
         block, prompt = backend.network.blocks[block_index], len(backend.task.tokens.prompt)
         positions = torch.arange(prompt + words.shape[1], device=backend.device)
         words = words[: min(MAX_WORDS, backend.cost.batch_rows(len(positions), len(positions)))]
-        layers: list[Tensor] = []
+        layers: list[Tensor] = []  # `run` appends the residual stream that enters each block
         backend.network.run(backend.prompted(words), residuals=layers)
         queries, keys, _ = block.project(layers[block_index], positions)
         scores = queries[:, head] @ keys[:, head * block.kv_heads // block.heads].mT / block.d_head**0.5

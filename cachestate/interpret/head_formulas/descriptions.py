@@ -1,14 +1,23 @@
-"""Turn the heads' exact formulas into sympy expressions and English, and find what determines the state.
+"""Write each attention head's formula in sympy and in English, and find which heads determine the automaton's state.
 
-A head may count positions that earlier blocks *marked* (made it attend to), or *fetch* what they wrote at another
-position. Both are described by *terms*, which have a value at each position: the symbol, the position and the values of
-earlier heads' formulas. The descriptions come from a joint table of every combination of those values that any word
-produces, so they hold on all words up to the table's length. A head's described formula is its *summary*.
+A head may count the *marked* positions, those that it attends to, or *fetch* what earlier blocks wrote at another
+position. The marks and the fetched values are described by *terms*, which have a value at each position: the symbol,
+the position and the values of earlier heads' formulas. The descriptions come from a *joint table* of every combination
+of those values that any word produces, so they hold on all words up to the table's length. A head's formula with its
+description is its *summary*.
 
-An `ExactFormula` comes with the head's `trace`, a transducer that gives the head's behaviour on every word, with equal
-vectors numbered as one *class*. A `Tabled` term is the output of such a transducer. A formula's `kind` is "count",
-"count modulo" or "last" of the marked positions; "offset" or "position" if it fetches from a fixed distance back or
-from fixed positions; or "table" if no formula fits. Its `number` is the modulus or the offset.
+An `ExactFormula` is a formula that holds on every word up to a length. Equal vectors are numbered as one *class*, and
+transducers are layered DAGs whose outputs are called *letters*. Its fields are:
+
+- `kind`: "count", "count modulo" or "last" of the marked positions; "offset" if the head fetches from a fixed distance
+  back; "position" if it fetches from fixed positions, which `sources` lists; or "table" if no formula fits.
+- `number`: the modulus or the offset.
+- `values`: a transducer that outputs the formula's value. If `is_fetched`, that is the class of the fetched vector.
+- `trace`: the head's own transducer, `dag`. For each of its letters, `attended` says whether any query attends to the
+  position, and `value` is the class of the position's value vector.
+
+A `Tabled` term is the output of a transducer, which is its `node.levels`. The term's `head` is (block, head), and its
+`labels` name its values. `NOW` is the sympy symbol for the current position.
 """
 
 from __future__ import annotations
@@ -31,8 +40,8 @@ from cachestate.interpret.head_formulas.summary import Summary, head_name
 from cachestate.interpret.head_formulas.terms import NOW, Count, Is, Last, Modulo, Node, Position, Symbol, Tabled, Term
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
-MAX_JOINT = 200_000  # the most combinations of all heads' classes at one position; the table ends there
-MAX_PAIRED_STATES = 24  # with more states than this, pairs of states are not reported
+MAX_JOINT = 200_000  # the joint table ends at a position with more combinations of all transducers' nodes than this
+MAX_PAIRED_STATES = 24  # with more states than this, `decisions` does not say which heads tell each pair apart
 MAX_LISTED_VALUES = 4  # the most fetched values that each get their own rule
 MAX_SOURCES = 6  # the most pairs of positions that are listed for a head that attends to fixed positions
 
@@ -50,7 +59,7 @@ class Columns:
 class JointTable:
     """Every combination of state, symbol, position and the heads' values that occurs on some word."""
 
-    symbol: Symbol
+    symbol: Symbol  # the term for the current symbol
     heads: list[Columns]
     values: dict[Term, IntArray]  # [row] the column of each term
     states: IntArray  # [row] the automaton's state
@@ -89,7 +98,7 @@ class JointTable:
         return kept
 
     def rule(self, chosen: BoolArray, terms: Sequence[Term], rows: BoolArray) -> Rule:
-        """Return a rule over `terms` that says which of the selected `rows` are `chosen`."""
+        """Return a Boolean condition on `terms` that says which of the selected `rows` are `chosen`."""
         table = np.column_stack([chosen, *(self.values[term] for term in terms)])[rows]
         table = table[number_rows(table).first]
         return rule_for(terms, table[:, 1:], table[:, 0] > 0)
@@ -108,7 +117,9 @@ def exact_summaries(formulas: Sequence[ExactFormula], joint: JointTable) -> Iter
             labels = _names_of_fetched(columns, known, joint) if exact.is_fetched else None
         earlier.append(term := replace(columns.summary, labels=labels))
         joint.values[term] = joint.values[columns.summary]
+        # For the report: the nodes of the head's transducer, which are its classes of key-value caches.
         metrics = {"classes_checked": len(exact.trace.dag.target)}
+        # The summary counts as exact unless its kind is "table".
         yield Summary(term.head, exact.kind, formula, text, length, (term,), exact.kind != "table", metrics)
 
 
@@ -190,8 +201,8 @@ def decisions(joint: JointTable, automaton: Automaton, sink: str | None) -> dict
     """Return the JSON report's entries on what determines the state, outside the rejecting sink (labelled `sink`).
 
     "decided_by" says whether the summaries do so alone, or need the last symbol or the position too; it is None if even
-    those do not suffice. "pairs" lists, for each pair of states, the heads whose values always tell the two apart at a
-    known position.
+    those do not suffice. "pairs" lists, for each pair of states, the heads whose value, together with the position,
+    always tells the two apart.
     """
     live = live_states(automaton, sink)[joint.states]
     states, positions, last = joint.states[live], joint.values[Position()][live], joint.values[joint.symbol][live]

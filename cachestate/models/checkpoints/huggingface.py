@@ -3,8 +3,9 @@
 The model's *family* is its `model_type`, and selects a converter in `families`. This module adds what all families
 share: the output head, the special tokens, the class names, and the position at which a classifier answers.
 
-`settings` are the entries of the library's config, and a `Config` is cachestate's own record of a model. Its `prompt`
-is the tokens before every input. `c` is a `Conversion`: it holds the checkpoint's tensors in `remaining`, and its
+`settings` are the entries of the library's `config.json`. A `Config` is cachestate's own record of a model, and
+`options` are its entries: `prompt` is the tokens before every input, `special` the tokens that are not input symbols,
+and `outputs` the names of the logits. `c` is a `Conversion`: it holds the checkpoint's tensors in `remaining`, and its
 methods move them to `weights`, under cachestate's names.
 """
 
@@ -29,6 +30,7 @@ FAMILIES: dict[str, Callable[[Conversion, Settings], dict[str, Any]]] = {
     "bert": families.bert,
     "distilbert": families.distilbert,
 }
+# A tensor's name that suggests each family, for a checkpoint that states none.
 FAMILY_BY_TENSOR = {
     "wte.weight": "gpt2",
     "embed_in.weight": "gpt_neox",
@@ -47,7 +49,7 @@ def family_of(c: Conversion, settings: Settings) -> str | None:
 
 
 def converted(c: Conversion, settings: Settings, family: str) -> Transformer:
-    """Convert a model whose config holds `settings`. The caller must check the result against the module's logits."""
+    """Convert a model of that family. The caller must check the result against the original model's logits."""
     if family not in FAMILIES:
         raise Error(f"the architecture {family!r} is not converted")
     settings = {**settings, "model_type": family}
@@ -55,6 +57,7 @@ def converted(c: Conversion, settings: Settings, family: str) -> Transformer:
     options["act_fn"] = {"swish": "silu"}.get(options["act_fn"], options["act_fn"])
     if settings.get("is_causal") is not None:
         options["attention_dir"] = "causal" if settings["is_causal"] else "bidirectional"
+    # The name of the output layer that was found, or None if the embedding is used for it.
     head = c.unembed(("lm_head", "embed_out", *CLASSIFIERS), settings.get("tie_word_embeddings", family == "gpt2"))
     weights = c.finished()
     tokens, outputs = len(weights["embed.W_E"]), weights["unembed.W_U"].shape[1]
@@ -65,6 +68,7 @@ def converted(c: Conversion, settings: Settings, family: str) -> Transformer:
         options["pad_token"] = settings["pad_token_id"]
     model = Transformer.from_weights(options, weights)
     configs = former_configs(Config.from_dict(options), settings, tokens)
+    # Record the family, and a function that builds the models that earlier releases made of this checkpoint.
     return with_origin(model, kind=family, former=partial(_with_each, configs, model.weights))
 
 
@@ -73,13 +77,13 @@ def _with_each(configs: list[Config], weights: dict[str, Tensor]) -> list[Transf
 
 
 def token_ids_of(settings: Settings, role: str) -> list[int]:
-    """Return the ids of the tokens with a role such as `eos`. A config may give none, one, or a list."""
+    """Return the ids of the tokens with a role such as `eos`. The settings may give none, one, or a list."""
     given = settings.get(f"{role}_token_id")
     return [token for token in (given if isinstance(given, list | tuple) else [given]) if type(token) is int]
 
 
 def stated_roles(settings: Settings, tokens: int) -> dict[str, Any]:
-    """Return the `Config` entries `special` and `prompt`, from the settings' token ids that are below `tokens`."""
+    """Return the `Config` entries `special` and `prompt`, leaving out ids past a vocabulary of size `tokens`."""
     marked = {token for role in ("bos", "eos", "pad") for token in token_ids_of(settings, role)}
     start = [token for token in token_ids_of(settings, "bos")[:1] if token in range(tokens)]
     return {"special": tuple(sorted(marked & set(range(tokens)))), "prompt": tuple(start) or None}
@@ -95,14 +99,15 @@ def classes(settings: Settings, outputs: int) -> dict[str, Any]:
 
 
 def without_lists(settings: Settings) -> Settings:
-    """Return the settings without lists of token ids, which the releases of `former_configs` ignored."""
+    """Return the settings without lists of token ids, which earlier releases of cachestate ignored."""
     return {key: value for key, value in settings.items() if not (key.endswith("_token_id") and type(value) is list)}
 
 
 def former_configs(config: Config, settings: Settings, tokens: int) -> list[Config]:
-    """Return the configs that earlier releases of cachestate (commits f32ce2e, 74d855e) made, without a tokenizer.
+    """Return each `Config` that an earlier release (commits f32ce2e, 74d855e) made if the model had no tokenizer.
 
-    The certificates (saved proofs) that they wrote identify a model by a hash that depends on its config.
+    A certificate (a saved proof) identifies its model by a hash that depends on the `Config`, so these are needed to
+    accept the certificates of those releases.
     """
     config = replace(config, multi_label=False, **stated_roles(without_lists(settings), tokens))
     return [config, replace(config, pad_token=None)]

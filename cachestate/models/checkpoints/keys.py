@@ -1,9 +1,9 @@
 """Checking that no setting of a checkpoint is silently ignored when it is converted to cachestate's model.
 
 The *settings* are the checkpoint's hyperparameters, merged with those that the user passed as `config=`, and a *key* is
-the name of one. Each key must be read by the converter or known to be harmless, or else it is reported by name. A
-checkpoint also holds the settings of its training run, under arbitrary names. So a key that the converter does not read
-is classified by its name and its value, and more strictly if the user gave it.
+the name of one. A key is reported unless the converter reads it, its name shows it to be harmless, or its value is the
+one that a standard transformer has. A checkpoint also holds the settings of its training run, under arbitrary names. So
+the report is an error only if the key is likely to change the logits or the user gave it, and is otherwise a warning.
 """
 
 import json
@@ -23,7 +23,7 @@ TRAINING_KEY = re.compile(
     r"|dtype|precision|amp|cuda|gpus?|compile|shuffle|resume|debug|checkpoint\w*|ckpt|ema|acc(uracy)?|flash|cache"
     r"|tokenizer\w*)(_|$)|_token_id$|^(out|output|run)_dir$|^_"
 )
-# Keys that the tensors already show. `layouts.check_sizes` compares the usual ones with the tensors' shapes.
+# Keys whose values can be read off the tensors' shapes. `layouts.check_sizes` compares the common ones with those.
 SHAPE_KEY = re.compile(
     r"(d|n|num)_(\w+_)?(model|embd|emb\w*|mlp|ff\w*|hid\w*|inner|heads?|layers?|blocks?|classes|labels|outputs?|tokens?"
     r"|params|devices|rep|positions|ctx)|(\w+_)?(emb\w*|mlp|hidden|ff\w*|model|head|intermediate|block|context|output)"
@@ -36,7 +36,7 @@ NETWORK_KEY = re.compile(
     r"|(^|_)(pos|act|eps|read)|logit|resid|nonlin|quant|bit$|gate|glu|mask|causal|pool|parallel|loop|recur|temperature"
     r"|softmax|shift|sink"
 )
-# Options that are on in the usual model, so that turning them off matters. Any other has no effect when it is off.
+# Keys that are on in a standard transformer, so turning them off matters. Any other has no effect if false or empty.
 USUALLY_ON = re.compile(
     r"(is_|use_)?(causal\w*|scale_attn_weights|pos(ition\w*)?(_\w+)?|residual\w*|mask|(layer_?)?norm"
     r"|norm_first|(pre|final)_?(norm|ln)|scale_(attn|attention|scores|qk)|ln|mlp|ffn|attn|attention|softmax)"
@@ -44,15 +44,15 @@ USUALLY_ON = re.compile(
 
 
 def is_harmless(key: str) -> bool:
-    """Return whether the key names a training setting, or a size that the tensors already show."""
+    """Return whether the key names a training setting, or something that the tensors' shapes already show."""
     return bool(TRAINING_KEY.search(key) or SHAPE_KEY.fullmatch(key))
 
 
 def check_keys(kind: str, settings: Settings, read: Collection[str], explicit: Collection[str]) -> None:
     """Raise or warn about the settings that were not read and may change the logits.
 
-    Such a key is an error if it is explicit, is set to True, or names a part of a network. Any other is assumed to be a
-    training setting, and gets a warning.
+    Such a key is an error if the user gave it, it is set to True, or it names a part of a network. Any other is assumed
+    to be a training setting, and gets a warning.
 
     Args:
         kind: The name of the architecture, for messages.
@@ -76,7 +76,7 @@ def check_attributes(kind: str, attributes: Settings, read: Collection[str]) -> 
 
 
 def _is_in_effect(key: str, value: object) -> bool:
-    """Return whether this key, at this value, may make the model differ from the usual one."""
+    """Return whether this key, at this value, may make the model differ from a standard transformer."""
     if value is None or isinstance(value, Tensor) or is_harmless(key):
         return False
     is_off = isinstance(value, bool | int | float | str | list | tuple | dict) and not value
@@ -84,7 +84,7 @@ def _is_in_effect(key: str, value: object) -> bool:
 
 
 def refuse_keys(kind: str, keys: Collection[str]) -> None:
-    """Raise an error that says that these options are not implemented, unless there are none."""
+    """Raise an error that says that these keys are not implemented, unless there are none."""
     if keys:
         raise Error(
             f"for {kind}, the option {', '.join(keys)} is not implemented; if it changes no logit, turn it off with "

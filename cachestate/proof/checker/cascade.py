@@ -2,12 +2,17 @@
 
 The certificate claims that the model gives an automaton's labels, with a *margin* (the gap to another label) for each
 word length. The cascade covers all words by merging prefixes with equal key-value caches, head by head. This is a
-simple implementation of it, separate from the one that makes certificates. All words are held as a layered `Graph`
-whose edges carry ids of residual vectors, with one radius per coordinate that bounds the distance to any word's true
-vector. A function named `drift` or similar bounds how far an output moves when its inputs move within such radii.
+simple implementation of it, separate from the one that makes certificates. All words are held as a layered `Graph`,
+where `graph[position][node][symbol]` is the next node and the id of a residual vector. One *radius* per coordinate
+bounds the distance from that vector to any word's true one. An imported function with `drift` in its name bounds how
+far an output moves when its inputs move within such radii.
 
-Every word follows a fixed *prompt*. Under a query, a cache is the *bag* (multiset) of its entries whose attention
-weight is not negligible beside the prompt's.
+The `Claim` has the certificate, the model (`backend.network`), and the tokens that stand for a word (`task.tokens`): a
+fixed *prompt*, one token for each symbol, and a fixed suffix, which must be empty here. Its `conditions` have the
+automaton's transitions (`moves`), and give the margin of logits for a state's label.
+
+For one query, a cache is reduced to a *bag*: the multiset of the (score, value id) pairs whose attention weight is not
+negligible beside the prompt's. A *read* is a query with its bag, which together determine a head's output.
 
 Vectors that round to the same value share an id, and the distance that this moves them is added to the radius. So every
 choice of rounding is sound: one that is too coarse fails to bound the margin, and one that is too fine makes too many
@@ -47,7 +52,7 @@ def _leading_bits(values: FloatArray) -> FloatArray:
 
 
 PRECISIONS = (
-    _Precision(lambda values: values.round(6), -36.0),  # for values near 1, as Tracr's are; exp(-36) is 2e-16
+    _Precision(lambda values: values.round(6), -36.0),  # for values near 1, as in Tracr models; exp(-36) is 2e-16
     _Precision(_leading_bits, -700.0),  # for any scale; exp(-700) is near the least float
 )
 
@@ -83,7 +88,8 @@ def check_cascade(claim: Claim) -> None:
     network, config = claim.backend.network, claim.backend.network.config
     plain = (config.act_fn, config.normalization_type, config.attention_dir) == ("relu", None, "causal")
     unusual = config.gated_mlp or config.parallel_attn_mlp or network.positions is None
-    # `positions` is None without position embeddings, and `head` is a classifier's hidden layer.
+    # `positions` is None without position embeddings, and `head` is a classifier's hidden layer. `has_cache` is False
+    # if the label is not read at the last token.
     unusual = unusual or config.window_size is not None or network.head is not None
     if not plain or unusual or claim.backend.task.tokens.suffix or not claim.backend.has_cache:
         raise Rejected("its method is for causal ReLU models without normalisation")
@@ -102,12 +108,12 @@ def _last_stream(claim: Claim, precision: _Precision) -> _Stream:
     positions = start + torch.arange(claim.length)
     vectors = network.embed(torch.tensor(task.tokens.symbols), positions[:, None]).flatten(0, 1).numpy()
     stream = _Stream(chain(claim.length, len(task.tokens.symbols)), vectors, np.zeros(vectors.shape[1]))
-    for block, prompt, read in zip(network.blocks, prompts, _read_after(network)):
+    for block, prompt, is_used in zip(network.blocks, prompts, _read_after(network)):
         stream = _after_mlp(block, _after_attention(block, stream, prompt[0, :start].numpy(), precision, claim))
         if not np.abs(stream.vectors).max() < MAX_MAGNITUDE:
             raise Rejected("the model's residual stream overflows")
-        ids, vectors, moved = _merge_rows(stream.vectors * read, precision)
-        stream = _Stream(relabelled(stream.graph, ids), vectors, np.where(read, stream.radius + moved, 0))
+        ids, vectors, moved = _merge_rows(stream.vectors * is_used, precision)
+        stream = _Stream(relabelled(stream.graph, ids), vectors, np.where(is_used, stream.radius + moved, 0))
     return stream
 
 
@@ -126,9 +132,10 @@ def _after_attention(block: Block, inputs: _Stream, prompt: FloatArray, precisio
     source = np.arange(len(vectors))  # [vector] the id of the input vector that it derives from
     for number in range(block.heads):
         head = _head(block, number, inputs.vectors[source], inputs.radius, prompt, precision)
+        # Split the nodes until each determines its bags. The edges then carry indices into `reads`.
         graph, reads = with_caches(graph, head.lookup, claim.budget)
         means, error = _means(head, [(read.query, read.bag) for read in reads], claim.length)
-        reader = [read.vector for read in reads]
+        reader = [read.vector for read in reads]  # [read] the id of the residual vector that its output is added to
         out = block.out.weight.chunk(block.heads)[number].numpy()
         source = source[reader]
         vectors = vectors[reader] + means @ out
@@ -139,10 +146,12 @@ def _after_attention(block: Block, inputs: _Stream, prompt: FloatArray, precisio
 def _after_mlp(block: Block, stream: _Stream) -> _Stream:
     """Add the MLP's output to the stream, and propagate the radius through it."""
     mlp = Relu(block.up.weight.numpy(), block.up.bias.numpy(), block.down.weight.numpy())
+    # `mlp.chunk` rows are run at once. `evaluate_stably` orders the sums so that a ReLU step gives exactly 0 or 1.
     chunks = np.array_split(stream.vectors, len(stream.vectors) // mlp.chunk + 1)
     added = np.vstack([mlp.evaluate_stably(chunk) for chunk in chunks]) + block.down.bias.numpy()
     radius = stream.radius + mlp.drift(stream.vectors, stream.radius)
-    # A coordinate that the MLP both reads and writes may be erased, and its error with it.
+    # A coordinate that the MLP both reads and writes may be erased, and its error with it. `drift_in_place` bounds
+    # the error of such a coordinate after the MLP's output has been added.
     both = ints(np.flatnonzero(mlp.up.any(1) & mlp.down.any(0) & (stream.radius > 0)))
     radius[both] = np.minimum(radius[both], mlp.drift_in_place(stream.vectors, stream.radius, both, both))
     return _Stream(stream.graph, stream.vectors + added, radius)
@@ -180,7 +189,7 @@ def _head(
     # Merge queries that attend to the same keys with the same scores. The mask is 0 or 1, so rounding cannot blur it.
     query_class, rows, moved = _merge_rows(np.hstack([np.where(seen, scores, 0), seen]), precision)
     scores = np.where(rows[:, len(keys) :] > 0, rows[:, : len(keys)], -np.inf)
-    seen_by = [
+    seen_by = [  # [key] the score of each query that attends to it
         {query_class: column[query_class] for query_class in np.isfinite(column).nonzero()[0].tolist()}
         for column in scores.T
     ]
@@ -191,7 +200,8 @@ def _head(
 def _means(head: _Head, reads: list[tuple[int, Bag]], length: int) -> tuple[FloatArray, FloatArray]:
     """Return each query's softmax mean [read, d_value] over its bag and the prompt, and an error bound [d_value]."""
     spread = np.ptp(head.values, axis=0)
-    deviation = SMALLEST_FLOAT * length * spread  # the largest mean absolute deviation under any read
+    # The largest mean absolute deviation of the values under any read. It starts at a bound for weights that underflow.
+    deviation = SMALLEST_FLOAT * length * spread
     prompt = list(range(-head.prompt, 0))
     means = {}
     for query, bag in set(reads):
@@ -224,7 +234,7 @@ def _check_margins(claim: Claim, stream: _Stream) -> None:
     lost = conditions.readout.margin_lost(float((stream.radius @ network.output.weight.abs().numpy()).max()))
     if not logits.isfinite().all():
         raise Rejected("the model's logits are NaN or infinite")
-    pairs = {(0, conditions.moves.start)}
+    pairs = {(0, conditions.moves.start)}  # (node, state)
     for length, layer in enumerate(stream.graph, 1):
         moves = {
             (*layer[node][symbol], after) for node, state in pairs for symbol, after in conditions.moves.out_of(state)

@@ -6,7 +6,8 @@ the value at each edge.
 Along any direction, a head outputs sum(w v) / sum(w), with weights w and values v summed over a path. Maximising this
 ratio is a fractional program. No path's ratio exceeds a *level* exactly if no path has sum(w (v - level)) > 0, and a
 Viterbi pass (`Terms.best`) finds the largest such sum. Repeatedly raising the level to the best path's ratio is
-Dinkelbach's method. A *pad* is added to allow for rounding.
+Dinkelbach's method. Weights are known only as intervals, and `worst_weight` takes the end that makes a term largest. A
+*pad* is added to allow for rounding.
 """
 
 from __future__ import annotations
@@ -28,11 +29,12 @@ from cachestate.util.arrays import BoolArray
 PAD = 1e-11  # times the summed magnitudes of the values: exceeds the rounding of any path's sum, the model's or ours
 MIN_PAD = 1e-30  # added to that, since a smaller product of a weight and a value may underflow
 MIN_SCORE = -600.0  # relative to the highest score; a lower one gets the weight interval [0, exp(MIN_SCORE)]
-OVERSHOOT = 1e-3  # a level overshoots the best ratio by this share of its distance from the typical one, to save passes
-QUERY_NOISES = 3  # noise symbols of a query that are multiplied by each key exactly; the rest are boxed
+# To save passes, a level is set above the best ratio, by this share of the ratio's distance from the first level.
+OVERSHOOT = 1e-3
+QUERY_NOISES = 3  # generators of a query's zonotope that are multiplied by each key exactly; the rest become a box
 VALUE_FLOATS = 3_000_000  # the most projected values that are held at once
 SHRINKAGE = 0.1  # shrinks covariances between heads when axes are chosen, since bounds couple heads only partly
-TIE_BREAK = 1e-9  # of a covariance's trace, so that every machine finds the same axes
+TIE_BREAK = 1e-9  # of a covariance's trace; it separates equal eigenvalues, so that every computer finds the same axes
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,12 @@ class Boxes:
 class Table:
     """A block's key-value cache for all words at once.
 
-    An edge of the trellis may occur in several copies, each with its own entry. The key and the value of any word that
-    takes the edge lie in the boxes of one of those entries.
+    An *entry* is a box for a key and one for a value, and each edge has one. Several edges may join the same vertices
+    on the same token. The key and the value of any word that takes that step lie in the entry of one of those edges.
     """
 
     trellis: Trellis
-    entry: np.ndarray  # [edge]
+    entry: np.ndarray  # [edge] the index of its entry
     position: np.ndarray  # [entry] in ascending order
     letter: np.ndarray  # [entry] its symbol's index, or the alphabet's size for a token of a fixed prompt or suffix
     boxes: Boxes
@@ -70,7 +72,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Attention:
-    """Bounds on the attention weights of a batch of rows. A row is a set of queries with a set of paths.
+    """Bounds on the attention weights of a batch of rows. A *row* is a set of queries with a set of paths.
 
     The key and value of a row's last token are called its *own*, and form one more entry after the table's. A head's
     *read* is its weighted mean of values, before the output projection `out`.
@@ -81,8 +83,8 @@ class Attention:
     position: np.ndarray  # [row] of its last token
     usable: BoolArray  # [row, edge] whether the edge is on one of its paths
     own: Boxes  # with an entry for each row
-    prob: Tensor  # [row, entry + 1] 1 / the number of usable entries at its position, or 0 if it is not usable
-    share: Tensor  # [head, row, entry + 1] its share of the attention if entries are drawn with `prob`
+    prob: Tensor  # [row, entry + 1] uniform over the entries of usable edges at each position, and 0 elsewhere
+    share: Tensor  # [head, row, entry + 1] each entry's share of the attention if entries are drawn with `prob`
     min_weight: Tensor  # [head, row, entry + 1] scaled so that the weights on any path sum to at most 1
     max_weight: Tensor
 
@@ -139,7 +141,7 @@ class Attention:
 
     @cached_property
     def certainty(self) -> Tensor:
-        """The ratio [row] of the lower weight bounds to the upper ones, from 0 to 1 for exactly known weights."""
+        """The ratio [row] of the lower weight bounds to the upper ones, which is 1 for exactly known weights."""
         return (self.min_weight.sum((0, 2)) / self.max_weight.sum((0, 2))).nan_to_num(0, 0, 0)
 
     @cached_property
@@ -167,6 +169,7 @@ class Attention:
         entry_position = torch.from_numpy(self.table.position[: prob.shape[1]]).to(prob.device)
         means = prob.new_zeros(len(prob), self.positions, heads * size).index_add_(1, entry_position, weighted)
         moments = weighted.mT @ self.shifts
+        # The variance from the widths of the values' boxes.
         within = (self.share[..., :-1] ** 2 / prob.clamp(min=1e-300)) @ self.boxes.value_radius**2
         within += (self.share[..., -1:] * self.own.value_radius) ** 2
         is_one_head = torch.block_diag(*prob.new_ones(heads, size, size))
@@ -174,7 +177,7 @@ class Attention:
         reads += within.transpose(0, 1).flatten(1).diag_embed()
         out = self.out.flatten(0, 1)
         floor = TIE_BREAK * (moments.diagonal(0, 1, 2) @ out.square().sum(1))[:, None]
-        generic = torch.arange(1, width + 1).to(out).sqrt()
+        generic = torch.arange(1, width + 1).to(out).sqrt()  # distinct numbers, to break ties and to fix the signs
         covariance = (out.T @ reads @ out + (floor * generic).diag_embed()).nan_to_num(0, 0, 0)
         within_groups = covariance.unflatten(1, (groups, -1)).unflatten(3, (groups, -1)).diagonal(0, 1, 3).movedim(3, 1)
         eigenvectors = torch.linalg.eigh(within_groups)[1].mT.flip(2)  # [row, group, axis, dimension]
@@ -195,7 +198,7 @@ class Attention:
         return np.array_split(np.arange(rows), -(-rows // step))
 
     def along(self, directions: Tensor) -> HeadBounds:
-        """Bound each head separately along `directions` [row, direction, d_model]."""
+        """Bound each head along `directions` [row, direction, d_model]. The result's `highest` bounds their sum."""
         terms, own, pad, is_bounded = self._terms(directions)
         typical_read = (self.typical_read[:, :, None] @ (self.out[:, None] @ directions.mT))[:, :, 0]
         levels = self._levels(terms, own, typical_read, pad, np.flatnonzero(is_bounded.cpu().numpy()))
@@ -258,7 +261,7 @@ class Attention:
             weight = worst_weight(gap, self.min_weight[heads, rows, -1:], self.max_weight[heads, rows, -1:])
             sums, total = sums + weight * gap, total + weight
             ratio = level + (sums / total).nan_to_num(0, 0, 0)
-            lifts = (sums > 0) | is_first
+            lifts = (sums > 0) | is_first  # whether the level moves; the first pass also lowers one that is too high
             levels[heads, rows] = torch.where(
                 lifts, ratio + OVERSHOOT * (ratio - typical_read[heads, rows]).abs() + pad[heads, rows], level
             )
@@ -268,12 +271,12 @@ class Attention:
 
 
 def _scores(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each score's centre and radius, up to a common shift, and the attention at the centres.
+    """Return each score's centre and radius, up to a common shift, and `Attention.share` for the centres.
 
     All three are [head, row, entry + 1]. A query is c + sum(e g) + r, with a centre c, its longest generators g, noise
     symbols e and a remainder r. A key is k + s, with s within its box's radius. Then the score is
     c k + sum(e g k) + r k + query s. A shift that all keys share cancels in the softmax, so each g k is measured from
-    its mean under the attention at the centres.
+    its mean under those shares.
     """
     heads, rows = own.key.shape[:2]
 
@@ -285,6 +288,8 @@ def _scores(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tenso
 
     longest = query.generators.square().sum(2).topk(min(QUERY_NOISES, query.generators.shape[1]))[1]
     leading = query.generators.take_along_dim(longest[..., None], 1)
+    # A zonotope's `radius` is its half-width in each coordinate, `slack` a further width for past rounding, and
+    # `magnitude` a bound on its absolute value. `ROUNDING` is the relative error that is allowed for in one step.
     rest = (query.radius - leading.abs().sum(1)).clamp(min=0) + query.slack + ROUNDING * query.magnitude
     products = against(torch.cat([query.centre[:, None], leading], 1), boxes.key, own.key)
     score, moved = products[:, :, 0] + bias, products[:, :, 1:]

@@ -1,9 +1,17 @@
 """Counterexample heuristics for branch and bound: try the points and words at which a region's bound is weakest.
 
-A *region* is a set of words with one box per block around the attention output. Its *margin* is how far the logits are
-from violating the `Conditions` of the label of the automaton's `state`. `slopes` is the gradient of the region's margin
-bound with respect to the noise symbols of its zonotope. A *letter* is a symbol's index, and a region's *stages* give
-the automaton states in which its words may be before their last token.
+The claim to be proved is that a model gives an automaton's labels. `Conditions` has the automaton's transitions
+(`moves`), and for each state the inequalities on the logits that give its label (`signs` [state, output]). The *margin*
+is how far the logits are from violating those of the `state` that a word ends in.
+
+A *region* is a set of words that share their last token and its `position`; `letter` is that symbol's index. It
+says which symbols are `allowed` at each earlier position, and in which `stages` a word may be before the last token. A
+stage is an automaton state, plus the number of states for each token read of the fixed suffix that follows every word.
+For each transformer block, a box from `low` to `high` along orthonormal `axes` bounds the last attention output.
+
+`Bounds` propagates regions through the model as zonotopes, and gives a `PropagatedBatch`. `slopes` is the gradient of a
+region's lower bound on the margin with respect to the zonotope's noise symbols. `box_slopes` selects the part of it
+that belongs to the boxes' axes.
 """
 
 import numpy as np
@@ -18,7 +26,7 @@ from cachestate.proof.prover.splitting import letter_shifts
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
-LINEAR_SHARE = 0.75  # a corner is tried only if more than this share of a bound's width comes from the boxes
+LINEAR_SHARE = 0.75  # a corner is tried only if more than this share of the slopes' sum belongs to the boxes
 MAX_STAGES = 8  # the most stages of a region for which a word is built
 
 
@@ -27,14 +35,16 @@ def has_violating_point(
 ) -> BoolArray:
     """Return whether a point that violates the conditions is found in each region's boxes.
 
-    If there is one, bisection alone may never prove the region. The centre is tried. So is the corner to which `slopes`
-    [region, noise] descend, once they outweigh the approximation error.
+    If there is one, bisecting the boxes may never prove the region. The centre is tried. So is the corner at which the
+    linear bound with `slopes` [region, noise] is lowest, if the boxes make up over `LINEAR_SHARE` of its range.
     """
+    # `x` starts as the residual vector of the last token, before the first block.
     network, regions, x = bounds.backend.network, batch.regions, batch.stream(0).centre
     by_axis = box_slopes(bounds, batch, slopes[..., None])[..., 0]
     is_linear = by_axis.abs().sum((1, 2)) > LINEAR_SHARE * slopes.abs().sum(1)
     middle, half = (regions.low + regions.high) / 2, (regions.high - regions.low) / 2
     points = torch.stack([middle, middle - half * by_axis.sign() * is_linear[:, None, None]])
+    # Run each block with the points as its attention outputs. A `table` bounds the block's keys and values.
     for heads, table, outputs in zip(bounds.heads, bounds.tables, (points[..., None, :] @ regions.axes).unbind(2)):
         written = heads.to_residual(Zonotope.point(outputs.flatten(0, 2)), table.boxes).centre
         x = heads.block.after_heads(x, written.unflatten(0, outputs.shape[:2]))
@@ -42,10 +52,10 @@ def has_violating_point(
 
 
 def extreme_words(bounds: Bounds, conditions: Conditions, batch: PropagatedBatch, slopes: Tensor) -> IntArray:
-    """Return words [word, position] of a single region whose letters are estimated to lower its margin most.
+    """Return words [word, position] that are estimated to have the lowest margin in the batch's only region.
 
-    Each letter at each position is scored along `slopes` [noise], and a Viterbi pass finds the best word for each of a
-    few final stages.
+    Each symbol at each position is scored by how far it shifts the attention outputs against `slopes` [noise]. A
+    Viterbi pass then finds the word with the highest total for each of up to `MAX_STAGES` of the region's stages.
     """
     task, regions = bounds.backend.task, batch.regions
     by_axis = (box_slopes(bounds, batch, slopes[None, :, None])[..., 0] / (regions.high - regions.low))[0]
@@ -55,12 +65,13 @@ def extreme_words(bounds: Bounds, conditions: Conditions, batch: PropagatedBatch
         letter_shifts(batch.attention(block), positions)[0][0] @ direction for block, direction in enumerate(directions)
     ]
     scores = np.nan_to_num(-torch.stack(shifts).sum(0).cpu().numpy(), posinf=0, neginf=0)
-    # Only the word's symbols are free, not the fixed prompt and suffix around it. The last column is for those tokens.
+    # Only the word's symbols are free, not the fixed prompt and suffix around it. The last column of `scores`
+    # [position, symbol + 1] stands for those fixed tokens, and is dropped.
     free = slice(len(task.tokens.prompt), positions - max(len(task.tokens.suffix) - 1, 0))
     scores = np.where(regions.allowed[0, :positions], scores, -np.inf)[free, :-1]
 
     stages = np.flatnonzero(regions.stages[0])
-    ends = ints(stages[:: (len(stages) - 1) // MAX_STAGES + 1] % len(conditions.signs))
+    ends = ints(stages[:: (len(stages) - 1) // MAX_STAGES + 1] % len(conditions.signs))  # the stages' states
     words, sums = conditions.moves.best_words(np.tile(scores, (len(ends), 1, 1)), ends)
     last = np.full((len(words), 0 if task.tokens.suffix else 1), regions.letter[0])
     return ints(np.hstack([words, last])[sums > -np.inf])
