@@ -1,4 +1,4 @@
-"""Write the minimal complete automaton of a source; of a process, its belief machine."""
+"""Convert an automaton to another format, minimised. A process becomes the automaton of its belief states."""
 
 from argparse import ArgumentParser, Namespace
 from functools import partial

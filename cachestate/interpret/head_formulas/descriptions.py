@@ -148,7 +148,7 @@ def _over_blocks(
         ]
         listed = ", ".join(pairs[:MAX_SOURCES] + ["..."] * (len(pairs) > MAX_SOURCES))
         return value(sympy.Function("source")(NOW)), _fetched(
-            exact, columns, known, joint, f"at a fixed position ({listed}; any other attends to itself)"
+            exact, columns, known, joint, f"at a fixed position ({listed}; no other attends to an earlier symbol)"
         )
 
     everywhere = np.ones(len(marked), bool)
