@@ -4,4 +4,6 @@
 are found exactly by `semantics`, or over-approximated by `inference`. Then `parts` chooses heads and neurons, `craft`
 builds them, and `assembly` arranges them in blocks. `plan` is the entry point. `tracr_model` imports a model that
 Tracr's own compiler built.
+
+RASP (Weiss et al. 2021) is a language for transformer computations, and Tracr (Lindner et al. 2023) is its compiler.
 """

@@ -11,6 +11,8 @@ Tracr's own assembly pads every block to the widest and never reuses a dimension
 in a wide model a dimension is erased and reused once its last reader has run. A block has at most one head, so the MLP
 can map a head's output to fewer values before the next head runs. That keeps the number of distinguishable key-value
 caches small, which makes it easy to extract an automaton from the weights.
+
+RASP (Weiss et al. 2021) is a language for transformer computations, and Tracr (Lindner et al. 2023) is its compiler.
 """
 
 from __future__ import annotations

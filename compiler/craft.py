@@ -8,6 +8,8 @@ choose the softmax temperature and the steepness of thresholds for each call, wh
 Matrices are keyed by the *role* of a variable. `FIRST` and `SECOND` are an MLP's arguments, or a head's keys and
 queries. `VALUE` is a head's values, and `OUT` is the result. `START` is 1 only at the start token. `ONE` is 1 at every
 symbol and 0 at the start token, so that each variable stays 0 there.
+
+RASP (Weiss et al. 2021) is a language for transformer computations, and Tracr (Lindner et al. 2023) is its compiler.
 """
 
 import math

@@ -7,6 +7,8 @@ both, depending on what the parts that read it need.
 
 A head is of the kind WIDTH (RASP's SelectorWidth), MEAN (a numerical Aggregate) or PICK (a categorical one). Its
 *coldness* is its inverse softmax temperature, and its *default* is its result where it selects nothing.
+
+RASP (Weiss et al. 2021) is a language for transformer computations, and Tracr (Lindner et al. 2023) is its compiler.
 """
 
 from __future__ import annotations

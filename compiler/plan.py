@@ -7,6 +7,8 @@ Tracr.
 A *label* is the output for a word, such as "accept". A RASP expression is *lowered* to a flat list of variables, and a
 variable's *table* lists the values that it can take. The heads and neurons that compute the variables are the *parts*,
 and a `Layout` assigns those to blocks and residual dimensions. `layout.size` is the number of weights.
+
+RASP (Weiss et al. 2021) is a language for transformer computations, and Tracr (Lindner et al. 2023) is its compiler.
 """
 
 from collections.abc import Sequence

@@ -161,7 +161,7 @@ def test_the_radius_covers_merges_that_are_far_too_wide(unit):
 def test_the_one_wrong_word_in_2_to_the_64(run):
     cs.compile(needle_program(NEEDLE), alphabet="01", max_length=64).save("needle.pt")
     code, out, _ = run("extract", "needle.pt", "--expect", "zoo:parity")
-    assert code == 1 and out.startswith("the model differs from zoo:parity\n") and f"  wrong:  on {NEEDLE} " in out
+    assert code == 1 and out.startswith("the model differs from zoo:parity\n") and f"  wrong:       on {NEEDLE} " in out
     result = cs.extract("needle.pt", fit="core")
     assert (result.states, result.exact_length, result.counterexample) == (2, 39, tuple(NEEDLE))
     assert [(row.length, row.share, row.samples) for row in result.agreement if row.share < 1] == [
@@ -264,7 +264,7 @@ def test_a_range_too_short_for_the_expected_states_is_unsettled(run):
     counter(40).save("forty.json")
     run("compile", "forty.json", "--out", "forty.pt")
     code, out, _ = run("extract", "forty.pt", "--expect", "forty.json")
-    assert code == 3 and "open:   some states take 39 symbols to reach, and words had at most 32" in out
+    assert code == 3 and "still open:  some states take 39 symbols to reach, and words had at most 32" in out
 
 
 @pytest.mark.parametrize("budget", [{"memory": 0.002, "seconds": 6}, {"seconds": 0}])

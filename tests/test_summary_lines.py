@@ -29,7 +29,7 @@ def test_states_are_shown_by_the_users_names(run, parity):
 def test_an_empty_word_that_was_never_compared_is_not_called_right(run, parity):
     cs.Automaton("01", [[1, 1], [1, 1]], [None, "accept"]).save("p.json")
     code, out, _ = run("extract", "m.pt", "--expect", "p.json")
-    assert code == 1 and "empty word" not in out and "0 symbols" not in out and "shortest" in lines(out)["open"]
+    assert code == 1 and "empty word" not in out and "0 symbols" not in out and "shortest" in lines(out)["still open"]
 
 
 def test_a_run_that_compares_no_word_settles_nothing():
@@ -38,8 +38,8 @@ def test_a_run_that_compares_no_word_settles_nothing():
 
 
 def test_the_open_line_names_who_limited_the_length(run, parity):
-    assert "no longer word" in lines(run("extract", "m.pt")[1])["open"]
-    assert "--max-length left out" in lines(run("extract", "m.pt", "--max-length", 4)[1])["open"]
+    assert "no longer word" in lines(run("extract", "m.pt")[1])["still open"]
+    assert "--max-length left out" in lines(run("extract", "m.pt", "--max-length", 4)[1])["still open"]
 
 
 def test_a_printed_margin_is_rounded_down(run):

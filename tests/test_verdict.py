@@ -89,7 +89,7 @@ def test_the_model_is_not_blamed_for_our_own_candidate(run):
     assert (code, expect["exact_length"], expect["certified_length"], expect["agreement"]) == (0, 16, 16, [])
     assert {row["status"] for row in expect["certification"]["lengths"]} == {"proved"} and expect["mapping"] is None
     assert out.startswith("the model agrees with truth.json") and out.endswith(f"\n{report['statement']}\n")
-    before, after = out.split("  wrong:  on no word\n")
+    before, after = out.split("  wrong:       on no word\n")
     assert "wrong" not in before + after and not any(word in out for word in ("refuted", "%", "on 0"))
     assert len(certificate["automaton"]["delta"]) == 33 and run("check", "m.pt", "c.json")[0] == 0
     assert "exact to length 16" in Path("p.svg").read_text()

@@ -2,8 +2,8 @@
 
 A backend implements four methods on an opaque batch of states, such as key-value caches: `start`, `extend`, `select`
 and `logits`. Everything else has a default that is built on those. A backend that has a faster way overrides the
-`run_*` methods, which each compute one batch. Callers use the `*_logits` methods, which split their input into batches
-and charge its estimated *work*, in units of about one multiplication, to a budget.
+`run_*` methods, which each compute one batch. Callers use the `*_logits` methods, which charge the estimated *work*, in
+units of about one multiplication, to a budget. All but `trie_logits` also split their input into batches.
 
 The *task* fixes the alphabet, the tokens that stand for a word, the range of lengths, and the *readout*: the rule from
 logits to a label. Its *outputs* are the logits that it uses. A label's *margin* is the gap in logits to another label,
@@ -239,7 +239,7 @@ class Backend(ABC):
     def _pass_sizes(self, length: int) -> list[int]:
         """Return the number of tokens in each forward pass that the prefixes of one word take."""
         encoding = self.task.encoding
-        if self.shares_prefixes:  # each prefix gets its own copy of the closing tokens
+        if self.shares_prefixes:  # the tokens up to the word's last symbol, each with its own closing tokens
             return [encoding.prefix_token_count(length) * (1 + closing_token_count(encoding))]
         return [encoding.token_count(end) for end in range(length + 1)]
 

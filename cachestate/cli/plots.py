@@ -55,7 +55,7 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
 
     The automaton is the one that the user expected (`result.expect`) if there is one, and otherwise the extracted one.
     If next-symbol probabilities were compared instead of labels, agreement means that their total variation distance is
-    within the user's tolerance.
+    within the user's tolerance, and each word is weighted by the model's probability of it.
     """
     from cachestate.result import run_of
 
@@ -92,7 +92,9 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
         axes.vlines([row.length for row in rows], *ends, color=ORANGE, alpha=0.35, label="95% interval")
     axes.axvline(outcome.exact_length, color="grey", linewidth=1, label=f"exact to length {outcome.exact_length}")
     agreeing = (
-        f"probability of being within {settings['tolerance']:g}" if by_probability else "share of words that agree"
+        f"probability of a total variation within {settings['tolerance']:g}"
+        if by_probability
+        else "share of words that agree"
     )
     axes.set(xlabel="word length", ylabel=agreeing, title=f"The model and {name}")
     axes.ticklabel_format(axis="y", useOffset=False)

@@ -95,7 +95,11 @@ def summary(result: Result, with_moves: bool = False) -> str:
         # `hypothesis` is the automaton whose labels were compared. It is None if probabilities were compared instead,
         # which is done on words that the model generates.
         words = "model" if run.main.hypothesis is None else run.options.words
-        blocks.append(_agreement(run.main.result.agreement, run.expected[-1][0].name if run.expected else None, words))
+        heading = "agreement"
+        if run.main.hypothesis is None:
+            heading = f"probability of agreeing within {run.options.tolerance:g}"
+        heading += f" with {run.expected[-1][0].name}" if run.expected else ""
+        blocks.append(_agreement(run.main.result.agreement, heading, words))
     return "\n\n".join(filter(None, blocks))
 
 
@@ -117,8 +121,8 @@ def _learned(result: Result, run: Run) -> list[str]:
         line += f", {'' if result.expect.isomorphic else 'not '}isomorphic to {run.expected[-1][0].name}"
         if not result.expect.isomorphic and claim.agreeing_words:
             line += f"; it agrees with the model on {claim.agreeing_words}"
-        elif result.expect.isomorphic and claim.result.refutation is not None:
-            line += "; the model follows it apart from its errors"
+        elif result.expect.isomorphic and claim.result.refutation is not None and run.main.result.agreement:
+            line += "; the table below says how often the model agrees with it"
     lines = [line, *([] if run.expected else _findings(run, claim, None))]
     if run.distance is not None and (run.expected or run.distance is not claim.result.distance):
         lines += _distance(claim, run.distance)
@@ -132,7 +136,11 @@ def _findings(run: Run, claim: Claim, name: str | None) -> list[str]:
         failure = f"on {claim.difference(check.refutation, name or 'the automaton')}"
     else:
         failure = "on no word" if check.is_exact else "on no word that was tried"
-    rows = [[f"{right}:", _what_is_right(run, claim)], [f"{wrong}:", failure], ["open:", _what_is_open(run, claim)]]
+    rows = [
+        [f"{right}:", _what_is_right(run, claim)],
+        [f"{wrong}:", failure],
+        ["still open:", _what_is_open(run, claim)],
+    ]
     lines = [f"  {line}" for line in columns(rows).split("\n")]
     return lines + ([] if check.distance is None else _distance(claim, check.distance))
 
@@ -220,7 +228,10 @@ def _machine_table(run: Run, names: dict[int, str]) -> str:
     shown = [names.get(state, str(state)) for state in range(machine.states)]
     if len(set(shown)) < machine.states:  # the names alone would not tell the states apart
         shown = [f"{state} ({names[state]})" if state in names else str(state) for state in range(machine.states)]
-    return transitions(machine, shown, run.backend.task.as_typed)
+    table = transitions(machine, shown, run.backend.task.as_typed)
+    return table + "\nA label names a next-symbol distribution, whose probabilities are in brackets." * bool(
+        machine.emissions
+    )
 
 
 def _how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
@@ -264,7 +275,7 @@ def _spectrum(values: Sequence[float], rank: int | None) -> list[str]:
 
 def _distance(claim: Claim, distance: Distance) -> list[str]:
     """Return lines on the total variation and the KL divergence between the model and the machine."""
-    how = f"every allowed word to length {distance.counted_length}"
+    how = f"every possible word to length {distance.counted_length}"
     how += f", and {distance.samples:,} sampled words to {distance.length}" if distance.samples else ""
     worst = f"{distance.max_tv:.3g} after {claim.spell(distance.worst_word)}"
     worst += f", a prefix of probability {distance.worst_probability:.2g}"
@@ -272,17 +283,17 @@ def _distance(claim: Claim, distance: Distance) -> list[str]:
         f"  mean total variation {distance.mean_tv:.2g} ({how})",
         f"  the largest{'' if distance.samples is None else ' found'} is {worst}",
         f"  KL divergence, in nats per symbol: {distance.kl:.2g} on the model's words, "
-        f"and {distance.loss_gap:.2g} on the machine's",
+        f"and {distance.loss_gap:.2g} on the automaton's",
     ]
 
 
-def _agreement(agreement: Sequence[Agreement], name: str | None, words: str) -> str:
+def _agreement(agreement: Sequence[Agreement], heading: str, words: str) -> str:
     """Return a table of the rate of agreement at a few evenly spaced lengths. The report has all lengths.
 
-    `name` is the specification's, if there is one. `words` is a key of `SAMPLED_HOW`, or the path of a file of words.
+    `words` is a key of `SAMPLED_HOW`, or the path of a file of words.
     """
     step = -(-len(agreement) // AGREEMENT_ROWS)
-    rows = [["length", "agreement" if name is None else f"agreement with {name}", "measured on", "95% interval"]]
+    rows = [["length", heading, "measured on", "95% interval"]]
     how = SAMPLED_HOW.get(words, f" of {words}")
     for row in dict.fromkeys([*agreement[::step], agreement[-1]]):
         interval = f"{math.floor(1000 * row.low) / 10:g} to {math.ceil(1000 * row.high) / 10:g}%"  # rounded outwards

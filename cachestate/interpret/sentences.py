@@ -65,7 +65,7 @@ def ablation_sentence(report: dict[str, Any]) -> str | None:
         return None
     at_the_end = replaced["by_length"][-1]
     return (
-        "When all heads' outputs are replaced at once, each from a prefix with the same value of the head's formula, "
+        "When all heads' outputs are replaced at once, each from a prefix with the same value of what that head reads, "
         f"{percent(replaced['kept'])} of the labels are unchanged "
         + sample_phrase(replaced)
         + (f" ({percent(at_the_end)} at their last symbol)" if at_the_end is not None else "")

@@ -85,7 +85,7 @@ def _arithmetic(backend: MixedPrecisionBackend, is_proof: bool) -> str:
         return f"This holds for its own forward pass in {name}."
     if own.backend is backend.exact:
         if backend.has_used_float32 and not is_proof:
-            return "This holds in float32; words were run again in float64 wherever rounding could change the label."
+            return "This holds in float32; words were run again in float64 wherever rounding could change the answer."
         return "This holds for its weights in float64."
     whose = "cachestate's" if own.is_imitation else "its own"
     if is_proof:
@@ -94,5 +94,5 @@ def _arithmetic(backend: MixedPrecisionBackend, is_proof: bool) -> str:
         return f"This holds for {whose} forward pass in {name}."
     return (
         f"This holds in {name}: words were run on its converted weights, and again by {whose} forward pass "
-        "wherever rounding could change the label."
+        "wherever rounding could change the answer."
     )

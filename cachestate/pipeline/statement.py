@@ -38,7 +38,7 @@ class Claim:
         if (length := self.result.exact_length) < 1:
             return "the empty word" if length == 0 and self.has_empty else None
         words = f"every {'specified ' * self.is_partial}word of up to {counted(length, 'symbol')}"
-        return words + " that the machine allows" * (self.tolerance is not None)
+        return words + " to which the automaton gives a positive probability" * (self.tolerance is not None)
 
     @property
     def extent(self) -> str | None:
@@ -131,7 +131,9 @@ def about_learned(claim: Claim, machine: Automaton | Weighted, fits: bool) -> st
     elif result.refutation is not None:
         share = f"{_rough_percentage(distance.beyond_tolerance)} of the model's probability"
         shortest = f"the shortest{'' if result.has_shortest_counterexample else ' found'}"
-        text += f" Prefixes after which they are more than {claim.tolerance:g} apart hold {share};"
+        text += (
+            f" Prefixes after which they are more than {claim.tolerance:g} apart hold {share}, averaged over lengths;"
+        )
         text += f" {shortest} is {claim.with_length(result.refutation.word)}."
     elif claim.extent:
         text += f" They are within {claim.tolerance:g} of each other {claim.extent}."
@@ -179,7 +181,7 @@ def _dropped(distance: Distance | None) -> str:
         return ""
     words = f"the model's words of {counted(distance.length, 'symbol')}"
     share = _rough_percentage(distance.dropped)
-    return f" Words that the machine rules out were left out: {share} of {words}, by probability."
+    return f" Words that the automaton rules out were left out: {share} of {words}, by probability."
 
 
 def _rough_percentage(share: float) -> str:
