@@ -49,13 +49,12 @@ def parity() -> Automaton:
 
 @register
 def ring() -> Automaton:
-    """three groups on a ring, and a hidden bit that steers the symbol 2"""
+    """moves on a cycle of three places; the label is the place, and a hidden bit decides which way 2 moves"""
 
-    # A "group" here is one of three places on a cycle. The label shows the place, but not the bit.
     def step(state: tuple[int, int], symbol: str) -> tuple[int, int]:
-        group, bit = state
+        place, bit = state
         move, bit = {"0": (1, 1 - bit), "1": (-1, bit), "2": (-1 if bit else 1, 0)}[symbol]
-        return (group + move) % 3, bit
+        return (place + move) % 3, bit
 
     # For each label, the probabilities of the next symbol, so that the automaton can also generate words.
     emissions = {"0": (0.55, 0.25, 0.2), "1": (0.2, 0.55, 0.25), "2": (0.25, 0.2, 0.55)}
@@ -192,7 +191,7 @@ def cycle_navigation(places: int = 5) -> Automaton:
 
 @register
 def modular_arithmetic(modulus: int = 5) -> Automaton:
-    """digits joined by +, - and *, which binds tighter; ? after an operator (Deletang et al. 2023)"""
+    """digits joined by +, - and *, modulo 5; the label is the value, or ? after an operator (Deletang et al. 2023)"""
     _require(2 <= modulus <= 10, "the modulus must be from 2 to 10")
 
     # A state is (sum of the finished terms, current term, whether a digit came last), or None after a syntax error.

@@ -76,7 +76,7 @@ def alergia(name: str, count: int) -> list:
         automaton = as_automaton(chain, backend.task.alphabet)
         distance = check_distribution(
             MixedPrecisionBackend(backend, float32_from=Schedule.float32_from),
-            automaton if backend.task.has_empty else without_empty_word(automaton),
+            automaton if backend.task.has_empty_word else without_empty_word(automaton),
             Schedule(),
             Settings(),
             Budget(10 * WORK_PER_SECOND),

@@ -81,7 +81,7 @@ def learn(backend: ReferenceBackend, learner: str = "KV", seconds: float = 60) -
     """None if the learner runs out of time, or asks about a word past the model's positions."""
     model = ModelSUL(backend, seconds)
     task = backend.task
-    kind = "moore" if task.has_empty else "mealy"
+    kind = "moore" if task.has_empty_word else "mealy"
     try:
         with evaluating():
             learnt = LEARNERS[learner](list(task.alphabet), model, BatchedTest(model, 0), kind, print_level=0)

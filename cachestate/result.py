@@ -396,8 +396,8 @@ def _undetermined(run: Run) -> list[str]:
     task, fitted, observations = run.backend.task, run.learned.fitted, run.learned.observations
     if fitted is None or observations is None:
         return ["probabilities"]
-    # `has_empty` says whether the model labels the empty word. `cover` is the smallest automaton for the labels.
-    no_word_has_a_label = not task.has_empty and not observations.length and len(task.outputs) > 1
+    # `has_empty_word` says whether the model labels the empty word. `cover` is the smallest automaton for the labels.
+    no_word_has_a_label = not task.has_empty_word and not observations.length and len(task.outputs) > 1
     return ["moves"] * (not fitted.cover.moves_fixed) + ["start"] * (
         not fitted.cover.start_fixed or no_word_has_a_label
     )

@@ -2,8 +2,8 @@
 
 The *extracted*, or learned, automaton is the one that was found from the model alone. The *beliefs* of a weighted
 automaton are its reachable distributions over hidden states, and *emissions* are next-symbol probabilities. A `Task`
-says how the model's logits are read as labels, and its `has_empty` whether the empty word gets one. A `CheckResult`
-holds the evidence from comparing the model with one machine.
+says how the model's logits are read as labels, and its `has_empty_word` whether the empty word gets one. A
+`CheckResult` holds the evidence from comparing the model with one machine.
 """
 
 from dataclasses import dataclass, field, replace
@@ -122,7 +122,7 @@ def _mapping_by_labels(extracted: Automaton, expected: Automaton, task: Task) ->
     if isinstance(readout := task.readout, Support) and readout.unscored:
         labels = [label and readout.restricted(label) for label in extracted.labels]
         extracted = replace(extracted, labels=labels, emissions=None)
-    mapping = isomorphism(extracted if task.has_empty else without_empty_word(extracted), expected)
+    mapping = isomorphism(extracted if task.has_empty_word else without_empty_word(extracted), expected)
     return None if mapping is None else _named(mapping, extracted, expected)
 
 

@@ -113,7 +113,7 @@ class _Table:
     def query_whole_words(self, words: Sequence[Symbols], length: int) -> None:
         """Cache the labels of words of one length, without their prefixes, which could each cost a forward pass."""
         task = self.exact.task
-        if not length and not task.has_empty:  # the model gives the empty word no label
+        if not length and not task.has_empty_word:  # the model gives the empty word no label
             self.cache[()] = None
             return
         step = self.exact.word_batch(length)

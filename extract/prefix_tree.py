@@ -60,7 +60,7 @@ class PrefixTree:
         self.live: list[np.ndarray] = []  # [level][live word] its index in that level's flattened labels
         self.empty: int | None = None  # the label of the empty word
         self.margins = [math.inf]  # [length] the smallest margin
-        if self.task.has_empty:  # the model gives the empty word a label
+        if self.task.has_empty_word:  # the model gives the empty word a label
             reading = read_empty_word(backend)  # its label and its margin
             self.empty, self.margins = int(self.table.numbers(reading)[0]), [float(reading.margin[0])]
 

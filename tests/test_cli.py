@@ -41,7 +41,7 @@ REPORT_KEYS = [
 def test_the_round_trip_of_the_readme(run, tmp_path):
     code, out, _ = run("verify", "zoo:ring", "--max-length", 24, "--out", "dfa.dot", "--report", "report.json")
     assert code == 0 and out.startswith(
-        "the model agrees with zoo:ring\n  right:       on every word of up to 24 symbols"
+        "the transformer compiled from zoo:ring agrees with zoo:ring\n  right:       on every word of up to 24 symbols"
     )
     assert "extracted an automaton of 6 states, isomorphic to zoo:ring" in out.splitlines()
     assert (tmp_path / "dfa.dot").read_text().count("->") == 19

@@ -48,11 +48,11 @@ def belief_machine(machine: WeightedAutomaton, max_beliefs: int = MAX_BELIEFS) -
     return pdfa_to_moore(Pdfa(machine.alphabet, np.array(delta), 0, np.array(emissions)))
 
 
-def pdfa_to_moore(pdfa: Pdfa, has_empty: bool = True) -> Moore:
+def pdfa_to_moore(pdfa: Pdfa, has_empty_word: bool = True) -> Moore:
     """Convert a PDFA to the minimal Moore machine whose labels stand for the states' emissions.
 
     The labels `d0`, `d1`, ... name the distinct emissions, and a symbol of probability 0 leads to a sink labelled
-    `DEAD`. If `has_empty` is False, the empty word gets no label; no transition may then enter the start state.
+    `DEAD`. If `has_empty_word` is False, the empty word gets no label; no transition may then enter the start state.
     """
     sink = len(pdfa.delta)
     delta = [*np.where(pdfa.emissions > 0, pdfa.delta, sink).tolist(), [sink] * len(pdfa.alphabet)]
@@ -61,7 +61,7 @@ def pdfa_to_moore(pdfa: Pdfa, has_empty: bool = True) -> Moore:
     classes: list[str | None] = [
         str(first_with.setdefault(_key(row), state)) for state, row in enumerate(pdfa.emissions)
     ]
-    classes[pdfa.start] = classes[pdfa.start] if has_empty else None
+    classes[pdfa.start] = classes[pdfa.start] if has_empty_word else None
     minimal = Moore(pdfa.alphabet, delta, [*classes, DEAD], pdfa.start).minimal()
     distinct = [key for key in dict.fromkeys(minimal.labels) if key is not None and key != DEAD]
     names: dict[str | None, str] = {key: f"d{number}" for number, key in enumerate(distinct)}

@@ -23,7 +23,7 @@ def rrxor() -> WeightedAutomaton:
 
 
 def mess3() -> WeightedAutomaton:
-    """three hidden states that switch with x = 0.05 and emit with a = 0.85 (Marzen and Crutchfield 2017)"""
+    """3 hidden states that stay with probability 0.9, and emit their number with 0.85 (Marzen and Crutchfield 2017)"""
     x, a = 0.05, 0.85  # the probabilities of moving to each other state, and of emitting the new state's number
     moves = [
         Move(

@@ -59,7 +59,7 @@ def _short_logits(backend: Backend, threshold: float | None) -> Tensor:
         length += 1
     words = all_words(symbols, length)
     logits = backend.prefix_logits(words).cpu()  # [word, prefix length, output]
-    shortest = 0 if task.has_empty or not length else 1  # `has_empty`: the model gives the empty word logits
+    shortest = 0 if task.has_empty_word or not length else 1  # `has_empty_word`: the model gives the empty word logits
 
     is_possible = np.ones(logits.shape[:2], bool)
     if threshold is not None:

@@ -195,7 +195,7 @@ def _task(
         outputs=outputs,
         output_ids=output_ids,
         scope=UpTo(length, limited_by),
-        has_empty=labels_empty_word(model, encoding.prompt, encoding.suffix),
+        has_empty_word=labels_empty_word(model, encoding.prompt, encoding.suffix),
         readout=Argmax(outputs),
         accept=None if config.numerical_output else accept,
         # A tokenizer without a plain space among its tokens writes a space as a mark, such as "Ġ".
@@ -226,8 +226,8 @@ def _without_padding(task: Task) -> Task:
         return task
     while suffix[-1:] == (pad,):
         suffix = suffix[:-1]
-    has_empty = task.has_empty and bool(task.tokens.prompt or suffix)
-    return replace(task, encoding=replace(task.tokens, suffix=suffix, pad_token=None), has_empty=has_empty)
+    has_empty_word = task.has_empty_word and bool(task.tokens.prompt or suffix)
+    return replace(task, encoding=replace(task.tokens, suffix=suffix, pad_token=None), has_empty_word=has_empty_word)
 
 
 def _check_device(device: str) -> None:

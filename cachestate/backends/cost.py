@@ -83,7 +83,7 @@ class Cost:
     scores: float  # floats held at once for each position that a token attends to
     cached: int  # floats of keys and values for each position
     batch_bytes: float  # the memory limit of a batch
-    is_timed: bool = False  # whether these figures rest on a timing, so that they may differ between runs
+    is_timed: bool = False  # whether they were timed in this run, and not computed, so that runs may differ
     gain: float = 1.0  # the speed-up from float32 or a GPU, by which the work of a row is divided
     granule: int = 1  # rows are run in groups of this many
     full_rows: int = 1  # a pass over fewer rows takes about as long as one over this many

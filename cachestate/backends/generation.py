@@ -1,7 +1,7 @@
 """Next-symbol probabilities of a language model, and generation of words from them.
 
 The probabilities after a word are the softmax of the logits of the alphabet's symbols. If no token comes before a word,
-its first symbol is not predicted (`task.has_empty` is false), and counts as uniformly distributed.
+its first symbol is not predicted (`task.has_empty_word` is false), and counts as uniformly distributed.
 
 A *backend* computes the model's logits, and charges the computation to a budget. Its *task* gives the alphabet, the
 fixed tokens around a word (those after it are the *suffix*), the names of the outputs, and the *readout*, which turns
@@ -63,7 +63,7 @@ def probabilities_of(task: Task, logits: Tensor) -> FloatArray:
 
 def probabilities_after(backend: Backend, words: IntArray, budget: Budget) -> FloatArray:
     """Return the next-symbol probabilities [word, symbol] after each word."""
-    is_predicted = backend.task.has_empty or words.shape[1] > 0
+    is_predicted = backend.task.has_empty_word or words.shape[1] > 0
     return probabilities_of(backend.task, backend.word_logits(words, budget) * is_predicted)  # zero logits are uniform
 
 
@@ -88,7 +88,7 @@ def warn_if_top_symbols_tie(backend: Backend) -> None:
 def probability_of(backend: Backend, word: IntArray) -> float:
     """Return the probability that the model's output begins with the word."""
     logits = backend.prefix_logits(word[None])[0]
-    logits[0] *= backend.task.has_empty
+    logits[0] *= backend.task.has_empty_word
     return float(probabilities_of(backend.task, logits)[np.arange(len(word)), word].prod())
 
 
@@ -109,7 +109,7 @@ class Decoding:
             state = backend.decode(state, words, length, budget)
         else:
             budget.spend(backend.words_work(1, 0))  # the cost of running one empty word
-        logits = backend.logits(state) * (backend.task.has_empty or length > 0)
+        logits = backend.logits(state) * (backend.task.has_empty_word or length > 0)
         return Decoding(backend, length, state, probabilities_of(backend.task, logits))
 
     def steps(self, rows: np.ndarray, pick: Pick, budget: Budget) -> Iterator[tuple[np.ndarray, FloatArray]]:

@@ -8,7 +8,7 @@ A label whose margin is at most `backend.threshold` is a *close call*, which rou
 needs no rechecks. `backend.precise` is a version of the backend that does not use float32 as a shortcut.
 
 If labels say which symbols may come next, any other symbol leads to the *sink*, a rejecting state that is never left.
-`task.sink` is its label, or None if there is no sink. The empty word has a label only if `task.has_empty`.
+`task.sink` is its label, or None if there is no sink. The empty word has a label only if `task.has_empty_word`.
 """
 
 from collections.abc import Callable, Iterable
@@ -54,7 +54,7 @@ def label_prefixes(backend: Backend, words: IntArray, budget: Budget | None = No
     task = backend.task
     table = LabelTable(task.readout.known_labels)
     labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
-    shortest, done = 0 if task.has_empty else 1, 0
+    shortest, done = 0 if task.has_empty_word else 1, 0
     for logits in backend.prefix_batches(words, budget):
         rows = slice(done, done := done + len(logits))
         logits = _recheck_prefixes(backend, words[rows], logits, budget)[:, shortest:]
@@ -75,7 +75,7 @@ def _recheck_prefixes(backend: Backend, words: IntArray, logits: Tensor, budget:
     overflows = ~logits.isfinite().all(2)
     margins = backend.task.readout.read(logits.masked_fill(overflows[..., None], 0).flatten(0, 1)).margin
     is_close = (margins.reshape(overflows.shape) <= backend.threshold) | overflows.cpu().numpy()
-    is_close[:, 0] &= backend.task.has_empty
+    is_close[:, 0] &= backend.task.has_empty_word
     for length in np.flatnonzero(is_close.any(0)).tolist():
         rows = np.flatnonzero(is_close[:, length])
         logits[rows, length] = backend.recheck(words[rows, :length], logits[rows, length], budget)

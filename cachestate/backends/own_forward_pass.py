@@ -205,7 +205,7 @@ def _logit_pairs(substitute: Backend, own: Backend, lengths: range) -> Iterator[
     last of `lengths`.
     """
     task = own.task
-    for length in (length for length in lengths if length or task.has_empty):
+    for length in (length for length in lengths if length or task.has_empty_word):
         words = _words(own, length, _word_count(own, length))
         true = own.word_logits(words)
         if isinstance(substitute, ReferenceBackend):

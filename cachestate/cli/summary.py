@@ -122,7 +122,7 @@ def _learned(result: Result, run: Run) -> list[str]:
         if not result.expect.isomorphic and claim.agreeing_words:
             line += f"; it agrees with the model on {claim.agreeing_words}"
         elif result.expect.isomorphic and claim.result.refutation is not None and run.main.result.agreement:
-            line += "; the table below says how often the model agrees with it"
+            line += "; the table by length says how often the model agrees with it"
     lines = [line, *([] if run.expected else _findings(run, claim, None))]
     if run.distance is not None and (run.expected or run.distance is not claim.result.distance):
         lines += _distance(claim, run.distance)

@@ -146,7 +146,7 @@ def _live_model(inputs: AnalysisInputs, findings: Findings, left_out: list[str])
         ),
         "prompt": [(network.config.vocab or ())[token] for token in task.tokens.prompt],
         "suffix": len(task.tokens.suffix),
-        "hasEmpty": task.has_empty,  # whether the empty word has a label
+        "hasEmpty": task.has_empty_word,  # whether the empty word has a label
         "readout": _packed_readout(task),
         "typical": _mean_distributions(inputs, sample),
         "clouds": [] if findings.stop_reason else _scatter_plots(inputs, sample),
@@ -157,7 +157,7 @@ def _mean_distributions(inputs: AnalysisInputs, sample: Sample) -> list[list[flo
     """Return, for each state, the model's mean output distribution over the sampled prefixes in it, if any."""
     count = min(MEAN_WORDS, MEAN_LOGITS // (sample.words.shape[1] * len(inputs.backend.task.outputs)) + 1)
     # The empty prefix is in state 0, or is left out (-1) if the model has no output for it.
-    words, first = sample.words[:count], 0 if inputs.backend.task.has_empty else -1
+    words, first = sample.words[:count], 0 if inputs.backend.task.has_empty_word else -1
     probabilities = inputs.backend.prefix_logits(words).softmax(-1).cpu().numpy()
     states = np.column_stack([np.full(len(words), first), sample.states[:count]])
     return [

@@ -38,8 +38,9 @@ class BlackBox(Model):
 
     def __init__(self, caller: Caller, config: Config, origin: Origin | None = None) -> None:
         # These fields describe a conversion, so they are reset: the padding tokens that only the original masks
-        # (`masked`), the original module (`live`), and the models that earlier releases made of it (`former`).
-        super().__init__(config, replace(origin or Origin(), kind=KIND, masked=(), live=None, former=list))
+        # (`masked`), the original module (`live`), and a function that lists the conversions that earlier releases
+        # made, whose hashes old certificates hold (`released_versions`).
+        super().__init__(config, replace(origin or Origin(), kind=KIND, masked=(), live=None, released_versions=list))
         self._caller = caller
 
     @staticmethod
@@ -72,6 +73,7 @@ class BlackBox(Model):
             A new black box that calls the same function.
         """
         names = tuple(map(str, vocab))
+        # `with_roles` recognises special tokens, such as the start token, by their names.
         config = self._config if self._config.vocab is not None else with_roles(self._config, names)
         return self._with_config(replace(config, vocab=names))
 

@@ -38,7 +38,7 @@ class Origin:
     limited_by: Limit = "model"  # who set the number of positions
     # Builds the models into which earlier releases of cachestate converted the same checkpoint. A certificate (a saved
     # proof) identifies its model by a hash, so checking a certificate from such a release needs those models' hashes.
-    former: Callable[[], Iterable[Any]] = list
+    released_versions: Callable[[], Iterable[Any]] = list
 
 
 class Model(ABC):

@@ -103,11 +103,11 @@ class Trainer:
             targets = self.source.emissions if self.targets is None else self.targets
             self.description = f"{teacher.delta} {targets.tolist()}"
         # Whether the empty word has a target.
-        has_empty = isinstance(teacher, Weighted) or teacher.labels[teacher.start] is not None
+        has_empty_word = isinstance(teacher, Weighted) or teacher.labels[teacher.start] is not None
         # The model's tokens are a start token, which is the prompt before every word, and then the symbols.
         self.config = Config(
             vocab=tuple(vocabulary(self.alphabet)), outputs=self.outputs, prompt=(0,),
-            alphabet=tuple(range(1, len(self.alphabet) + 1)), empty_word=has_empty,
+            alphabet=tuple(range(1, len(self.alphabet) + 1)), empty_word=has_empty_word,
             act_fn="gelu", normalization_type="LN",
         )  # fmt: skip
 

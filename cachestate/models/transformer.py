@@ -260,7 +260,7 @@ def former_hashes(model: Transformer) -> Iterator[str]:
     that they made, and the hash of each is yielded. If `model` was given names or a number of positions after loading,
     each such hash is followed by the hash that the earlier model would have had with those changes.
     """
-    for former in model._origin.former():
+    for former in model._origin.released_versions():
         yield former._hash
         if model._unnamed is not None:
             roles = {key: getattr(former._config, key) for key in ("prompt", "suffix", "special", "pad_token")}

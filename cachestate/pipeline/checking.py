@@ -120,7 +120,7 @@ def _groups(task: Task, hypotheses: Sequence[Hypothesis]) -> dict[int, list[int]
     def are_alike(one: Automaton, other: Automaton) -> bool:
         if one.is_partial or other.is_partial:  # leaving a word unlabelled is not the same as claiming a label for it
             return one == other
-        starts_alike = not task.has_empty or one.label(()) == other.label(())
+        starts_alike = not task.has_empty_word or one.label(()) == other.label(())
         return starts_alike and task.distinguishing_word(one, other) is None
 
     groups: dict[int, list[int]] = {}

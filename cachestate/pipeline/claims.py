@@ -40,15 +40,15 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
     is_proof = by_bounds or (hypothesis is not None and run.is_by_cascade(result))
     assumed = "" if layout is None else f"The weights came without their code, and were read as {layout}. "
     # Whether the model and the machine both give the empty word a label.
-    has_empty = checked.task.has_empty and (hypothesis is None or hypothesis.automaton.label(()) is not None)
+    has_empty_word = checked.task.has_empty_word and (hypothesis is None or hypothesis.automaton.label(()) is not None)
     return Claim(
         result=result,
         closing=_unscored(checked.task) + assumed + _arithmetic(run.backend, is_proof),  # the last sentences
         as_typed=checked.task.as_typed,  # gives a token as the user would type it
-        has_empty=has_empty,
+        has_empty_word=has_empty_word,
         tolerance=run.options.tolerance if hypothesis is None else None,
         is_partial=expected is not None and hypothesis is not None and hypothesis.automaton.is_partial,
-        needed_length=0 if expected is None else max(_needed_length(expected), int(not has_empty)),
+        needed_length=0 if expected is None else max(_needed_length(expected), int(not has_empty_word)),
     )
 
 

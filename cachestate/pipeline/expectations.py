@@ -77,7 +77,7 @@ def expected_of(source: Any, task: Task, options: Options, named_after: Any = No
         return [_by_probabilities(name, replace(loaded, alphabet=task.alphabet, matrices=matrices), task, options)]
 
     automaton = reordered(load_automaton(loaded, max_length=task.max_length), task.alphabet)
-    if isinstance(loaded, RaspSource) and task.has_empty:  # the model labels the empty word, and RASP does not
+    if isinstance(loaded, RaspSource) and task.has_empty_word:  # the model labels the empty word, and RASP does not
         automaton = without_empty_word(automaton)
     labels = [label for label in dict.fromkeys(automaton.labels) if label is not None]
     names_no_output = isinstance(task.readout, Argmax) and not set(labels) & set(task.outputs)
@@ -142,7 +142,7 @@ def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Aut
     # The length of the shortest word to each labelled state.
     lengths = [length for state, length in reachable(automaton).items() if automaton.labels[state] is not None]
     # A label on the start state counts only if the model labels the empty word, or some move returns to the start.
-    if not any(length or task.has_empty or automaton.start in chain(*automaton.delta) for length in lengths):
+    if not any(length or task.has_empty_word or automaton.start in chain(*automaton.delta) for length in lengths):
         raise Error(f"{name} gives no word a label, so there is nothing to compare")
     return automaton
 

@@ -38,7 +38,7 @@ MAX_DROPPED = 0.5  # the total probability of the words, up to the greatest leng
 
 @dataclass(frozen=True, kw_only=True)
 class Learned:
-    """What a learner has found. The last four fields are set by only some learners."""
+    """What a learner has found. The fields from `growth` on are set by only some learners."""
 
     fit: str  # "exact", "core", "probabilistic" or "hidden"
     machine: Automaton | Weighted | None = None
@@ -88,7 +88,7 @@ def _learn_from_labels(
         fit=fitted.fit,
         machine=machine,
         is_adequate=fitted.explains,  # False if it disagrees with the model on too many words
-        growth=observations.covers.growth,
+        growth=observations.covers.growth,  # the size of the minimal cover automaton for each length
         observations=observations,
         fitted=fitted,
     )
@@ -127,7 +127,7 @@ def _learn_pdfa(backend: Backend, options: Options, schedule: Schedule, budget: 
         corpus = _corpus(backend, options.threshold, options.seed, generating)
     rng, fitting = generator(options.seed, "merging"), budget.part(schedule.fitting_share)
     merged = learn_pdfa(backend, corpus, options.tolerance, options.max_states, fitting, rng)
-    machine = as_automaton(pdfa_to_moore(merged.pdfa, task.has_empty))
+    machine = as_automaton(pdfa_to_moore(merged.pdfa, task.has_empty_word))
     # `is_closed` is False if new states were still appearing when the learner reached a limit.
     return Learned(fit="probabilistic", machine=machine, is_adequate=merged.is_closed, growth=merged.growth)
 

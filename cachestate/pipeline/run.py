@@ -206,7 +206,7 @@ def run_once(
         settings = replace(settings, observations=learned.observations)
         extracted, by_labels = check_labels(backend, learned.fitted, automata, schedule, settings, for_labels)
     if (machine := learned.machine) is not None and (task.emissions or learned.fitted is None):
-        if isinstance(machine, Automaton) and not task.has_empty:
+        if isinstance(machine, Automaton) and not task.has_empty_word:
             machine = without_empty_word(machine)  # the model gives the empty word no label
         part = for_learned.within(work=reserved) if task.emissions else for_learned.part(schedule.distance_share)
         measured = check_distribution(backend, machine, schedule, settings, part)

@@ -27,7 +27,7 @@ class Claim:
     result: CheckResult
     closing: str  # the last sentences: any logits that were ignored, any assumed architecture, and the precision
     as_typed: Callable[[str], str]  # turns a token name into the text that the user would type
-    has_empty: bool  # whether the empty word is compared
+    has_empty_word: bool  # whether the empty word is compared
     tolerance: float | None = None  # the total variation allowed between distributions; None for labels
     is_partial: bool = False  # whether the machine leaves some words unspecified
     needed_length: int = 0  # the least length by which words have reached every state of the specification
@@ -36,7 +36,7 @@ class Claim:
     def agreeing_words(self) -> str | None:
         """The words that are known to agree, as a noun phrase; None if there are none."""
         if (length := self.result.exact_length) < 1:
-            return "the empty word" if length == 0 and self.has_empty else None
+            return "the empty word" if length == 0 and self.has_empty_word else None
         words = f"every {'specified ' * self.is_partial}word of up to {counted(length, 'symbol')}"
         return words + " to which the automaton gives a positive probability" * (self.tolerance is not None)
 
@@ -170,7 +170,7 @@ def _mean(distance: Distance) -> str:
     """Describe the mean total variation distance, as a noun phrase."""
     mean = f"a mean total variation of {distance.mean_tv:.2g} on words of up to {counted(distance.length, 'symbol')}"
     if not distance.samples:  # every word was counted, and not only those up to `counted_length`
-        return f"{mean} (all counted)"
+        return f"{mean} (every word was run)"
     low, high = distance.intervals["mean_tv"]
     return f"{mean} (sampled past {distance.counted_length}; 95% interval {low:.3g} to {high:.3g})"
 

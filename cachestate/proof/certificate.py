@@ -73,7 +73,7 @@ def to_dict(certificate: Certificate) -> dict[str, Any]:
         # `unscored` outputs are left out of every label.
         **({"unscored": sorted(readout.unscored)} if isinstance(readout, Support) and readout.unscored else {}),
         "threshold": readout.threshold if isinstance(readout, Support) else None,
-        "empty_word": task.has_empty,  # whether the model gives the empty word a label
+        "empty_word": task.has_empty_word,  # whether the model gives the empty word a label
         "length": task.max_length,
         "margins": certificate.margins,
         "method": certificate.method,
@@ -161,6 +161,6 @@ def _task(data: Mapping[str, Any], automaton: Moore) -> Task:
         outputs=outputs,
         output_ids=output_ids,
         scope=UpTo(fields.index(data["length"], "length")),
-        has_empty=fields.exactly(bool, data["empty_word"], "empty_word"),
+        has_empty_word=fields.exactly(bool, data["empty_word"], "empty_word"),
         readout=Argmax(outputs) if labels == "argmax" else Support(outputs, threshold, support, unscored),
     )

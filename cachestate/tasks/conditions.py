@@ -91,9 +91,9 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
 
     # [state, symbol] whether the move enters the sink exactly if the state's label forbids the symbol
     follows = (allows != is_sink[moves.delta]) | is_undefined[moves.delta]
-    # If the model gives the empty word no label (not `has_empty`), nothing can forbid the first symbol.
-    first = follows[automaton.start] if task.has_empty else ~is_sink[moves.delta[automaton.start]]
-    if not moves.live[automaton.start] or (task.has_empty and not possible[automaton.start]):
+    # If the model gives the empty word no label (not `has_empty_word`), nothing can forbid the first symbol.
+    first = follows[automaton.start] if task.has_empty_word else ~is_sink[moves.delta[automaton.start]]
+    if not moves.live[automaton.start] or (task.has_empty_word and not possible[automaton.start]):
         return Conditions(readout, moves, signs, -1)
     return Conditions(readout, moves, signs, _possible_length(moves, possible, follows, first, task.max_length))
 

@@ -35,7 +35,7 @@ class Task:
     readout: Readout
     outputs: tuple[str, ...]  # the names of the outputs that labels are made from
     output_ids: tuple[int, ...]  # [output] its index among all of the model's outputs
-    has_empty: bool = True  # whether the model gives the empty word a label
+    has_empty_word: bool = True  # whether the model gives the empty word a label
     accept: str | None = None  # the output whose presence in a set of outputs means "accept"
     marks_spaces: bool = False  # whether token names write a space as a mark, as in the tokenizer's "Ġcat"
 
@@ -63,7 +63,7 @@ class Task:
 
         The empty word counts only if the model gives it a label.
         """
-        word = one.counterexample(other if self.has_empty else without_empty_word(other))
+        word = one.counterexample(other if self.has_empty_word else without_empty_word(other))
         return None if word is None or len(word) > self.max_length else word
 
     def agreed_length(self, one: Automaton, other: Automaton) -> int:

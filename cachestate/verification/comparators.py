@@ -76,7 +76,7 @@ class Comparator(ABC):
         readout = self.task.readout
         assert isinstance(readout, Support)
         scores = readout.scores(logits[:, :-1]).gather(2, self._columns[words][..., None])[..., 0]
-        if not self.task.has_empty:  # the empty word has no label, so it forbids nothing
+        if not self.task.has_empty_word:  # the empty word has no label, so it forbids nothing
             scores[:, 0] = torch.inf
         return torch.nn.functional.pad(scores, (1, 0), value=torch.inf)
 

@@ -140,7 +140,7 @@ class DistributionVerifier(Verifier):
             The prefixes of the last counted length that have the largest gaps.
         """
         frontier = beam = self.pair.empty(budget)
-        if self.task.has_empty:  # else the model does not predict a word's first symbol
+        if self.task.has_empty_word:  # else the model does not predict a word's first symbol
             self.sums[0] = self.terms(frontier).sum(0)
             self.record(frontier)
         with suppress(OutOfTime), budget.bar("counting", self.scope.max_length, "length") as bar:

@@ -40,7 +40,7 @@ class Hypothesis(AutomatonSpec):
         """
         if detailed is None:
             detailed = automaton if task.accept is None else task.support_of(automaton)
-        if not task.has_empty and detailed.labels[detailed.start] == task.sink:
+        if not task.has_empty_word and detailed.labels[detailed.start] == task.sink:
             # The model gives the empty word no label. The start state's label is therefore removed, or it would put
             # every word in the sink.
             detailed = without_empty_word(detailed)

@@ -37,7 +37,7 @@ def proof_from_margins(backend: Backend, hypothesis: Hypothesis, method: str, ma
     if task.sink is not None:
         unbroken = Proved("", margins).length  # the greatest length up to which none is missing
         margins = {length: margin for length, margin in margins.items() if length <= unbroken}
-    if 1 not in margins and (not task.has_empty or hypothesis.detailed.label(()) is None):
+    if 1 not in margins and (not task.has_empty_word or hypothesis.detailed.label(()) is None):
         margins.pop(0, None)  # the empty word has no label, so length 0 alone would be a proof about no word at all
     return Proved(method, margins, reasons=reasons)
 

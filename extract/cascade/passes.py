@@ -167,7 +167,7 @@ class _Pass:
         task, circuit = self.prepared.task, self.prepared.circuit
         number, merge = self.merger.merge(self.rows, circuit.output_sketch, self.prepared.prompt[-1])
         self.merger.check_budget(len(merge.kept.values) * len(task.outputs) * BYTES_PER_LOGIT)
-        empty_word = merge.prompt[-1:] if task.has_empty else merge.prompt[:0]
+        empty_word = merge.prompt[-1:] if task.has_empty_word else merge.prompt[:0]
         logits = circuit.output(np.concatenate([merge.kept.values, empty_word]))
         if not np.isfinite(logits).all():  # plain forward passes will show whether the model itself overflows
             raise NoClusters  # makes the cascade give up, as it does when the caches do not cluster
@@ -179,7 +179,7 @@ class _Pass:
             merge=merge,
             names=reading.names,
             dag=dag,
-            empty=int(reading.label[-1]) if task.has_empty else None,
+            empty=int(reading.label[-1]) if task.has_empty_word else None,
             min_margin=float(reading.margin.min(initial=np.inf)),
             widest=self.merger.widest,  # the largest distance between merged sketches
             size=self.merger.size,  # the number of automaton states that the pass has built

@@ -1,8 +1,8 @@
 """A corpus of words sampled from a language model, with its next-symbol probabilities after every prefix.
 
 Probabilistic and weighted automata are fitted to this corpus. A `Process` is either kind, seen as a predictor of the
-next symbol. The *backend* runs the model. Its `task` has the alphabet, the maximum word length, and `has_empty`, which
-says whether the first symbol is predicted. *Work* is the budget's unit, about one multiplication.
+next symbol. The *backend* runs the model. Its `task` has the alphabet, the maximum word length, and `has_empty_word`,
+which says whether the first symbol is predicted. *Work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class Corpus:
         if (lower := _largest_threshold(probabilities, task.max_length, max_dropped)) < threshold:
             threshold = lower
             words, probabilities = generate(backend, count, length, pick, budget)
-        return Corpus(words, pruned(probabilities, threshold), 0 if task.has_empty else 1, threshold)
+        return Corpus(words, pruned(probabilities, threshold), 0 if task.has_empty_word else 1, threshold)
 
     @property
     def length(self) -> int:

@@ -55,8 +55,10 @@ class Spectrum:
     probabilities: FloatArray  # [prefix, symbol] the model's next-symbol probabilities
     before: FloatArray  # [prefix, axis] the coordinates of each prefix
     after: FloatArray  # [prefix, symbol, axis] the coordinates of each prefix followed by a symbol
-    first: FloatArray  # [word, axis] the coordinates of the empty word, or of each single symbol if not `has_empty`
-    has_empty: bool  # whether the model makes a prediction after the empty word
+    first: (
+        FloatArray  # [word, axis] the coordinates of the empty word, or of each single symbol if not `has_empty_word`
+    )
+    has_empty_word: bool  # whether the model makes a prediction after the empty word
 
     def rank(self, tolerance: float) -> int | None:
         """Return the rank at the largest ratio of consecutive singular values, or None if no ratio is large enough.

@@ -84,7 +84,7 @@ def _spectral(spectrum: Spectrum, rank: int) -> Parameters:
     targets = spectrum.probabilities[..., None] * spectrum.after[..., :rank]
     solved = np.linalg.lstsq(roots * spectrum.before[:, :rank], roots * targets.reshape(len(roots), -1))[0]
     matrices = solved.reshape(rank, -1, rank).transpose(1, 0, 2)
-    if spectrum.has_empty:  # the model makes a prediction after the empty word, and `spectrum.first` holds its x
+    if spectrum.has_empty_word:  # the model makes a prediction after the empty word, and `spectrum.first` holds its x
         return spectrum.first[0, :rank], matrices
 
     # The model predicts nothing after the empty word, and `spectrum.first` holds x(a) for each symbol a. Each M[a] must

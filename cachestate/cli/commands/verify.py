@@ -37,5 +37,7 @@ def run(arguments: Namespace) -> int:
     )
     # The statement, printed last, is the result in a few sentences.
     text = with_statement(summary(verification.result), verification.result)
+    if arguments.model is None:
+        text = text.replace("the model", f"the transformer compiled from {arguments.source}", 1)
     outputs.write_results(verification.result, arguments, text)
     return EXIT[verification.status]  # "agrees", "differs" or "unsettled"

@@ -69,7 +69,7 @@ def converted(c: Conversion, settings: Settings, family: str) -> Transformer:
     model = Transformer.from_weights(options, weights)
     configs = former_configs(Config.from_dict(options), settings, tokens)
     # Record the family, and a function that builds the models that earlier releases made of this checkpoint.
-    return with_origin(model, kind=family, former=partial(_with_each, configs, model.weights))
+    return with_origin(model, kind=family, released_versions=partial(_with_each, configs, model.weights))
 
 
 def _with_each(configs: list[Config], weights: dict[str, Tensor]) -> list[Transformer]:

@@ -121,5 +121,8 @@ def with_tokenizer(model: Transformer, hooked: Any) -> Transformer:
     # `with_origin` records where the model came from. `former` gives it as earlier releases of cachestate loaded it,
     # without the prompt, because a proof that they saved identifies its model by a hash.
     return with_origin(
-        prompted, kind=KIND, encode=lambda text: hooked.to_tokens(text)[0].tolist(), former=partial(list, [named])
+        prompted,
+        kind=KIND,
+        encode=lambda text: hooked.to_tokens(text)[0].tolist(),
+        released_versions=partial(list, [named]),
     )

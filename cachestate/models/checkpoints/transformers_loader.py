@@ -308,7 +308,7 @@ def _with_token_roles(module: Any, source: Source) -> Transformer | BlackBox:
     if module.config.tie_word_embeddings and config.outputs is None and not weights["unembed.b_U"].any():
         del weights["unembed.b_U"]  # a tied head stores no bias, so the hash that identifies the model has none
     return Transformer(
-        config, weights, replace(origin, former=partial(_former_models, source, dict(vars(module.config))))
+        config, weights, replace(origin, released_versions=partial(_former_models, source, dict(vars(module.config))))
     )
 
 

@@ -81,8 +81,8 @@ def _check_some_words(claim: Claim) -> None:
     words = transition_tour(as_automaton(claim.certificate.automaton), claim.length, SPOT_WORDS, seed=0)
     for word in words if len(words) else np.zeros((1, 0), np.int32):
         logits, states = claim.backend.prefix_logits(word[None])[0], moves.states_along(word[None])[0]
-        # `has_empty` says whether the model gives the empty word a label.
-        for length in range(0 if claim.backend.task.has_empty else 1, len(states)):
+        # `has_empty_word` says whether the model gives the empty word a label.
+        for length in range(0 if claim.backend.task.has_empty_word else 1, len(states)):
             if moves.live[states[length]]:
                 require_margins(claim, length, logits[length, None], states[length, None])
 
@@ -90,8 +90,8 @@ def _check_some_words(claim: Claim) -> None:
 def _what_is_proved(certificate: Certificate) -> str:
     """Describe the proved claim. It includes the whole task, since a certificate chooses its own."""
     task, automaton = certificate.task, certificate.automaton
-    has_empty = task.has_empty and automaton.labels[automaton.start] is not None
-    words = f"every {'live ' if task.sink else ''}{'' if has_empty else 'non-empty '}word"
+    has_empty_word = task.has_empty_word and automaton.labels[automaton.start] is not None
+    words = f"every {'live ' if task.sink else ''}{'' if has_empty_word else 'non-empty '}word"
     words += " that the automaton labels," if automaton.is_partial else ""
     symbols = dict(zip(task.alphabet, task.tokens.symbols))
     outputs = dict(zip(task.outputs[:LISTED_OUTPUTS], task.output_ids))

@@ -5,7 +5,7 @@ automaton. For each length it claims a lower bound on the *margin*: how far the 
 
 The certificate's *task* says which tokens stand for a word (a fixed prompt, one token for each symbol, and a fixed
 suffix), which logits make the label (the names `outputs`, at the indices `output_ids`), and whether the empty word is
-included (`has_empty`). Its *range* is the word lengths up to `max_length`.
+included (`has_empty_word`). Its *range* is the word lengths up to `max_length`.
 """
 
 from dataclasses import dataclass
@@ -100,10 +100,10 @@ def _check_range(model: Transformer, certificate: Certificate) -> None:
     task, automaton = certificate.task, certificate.automaton
     if task.encoding.token_count(task.max_length) > model.positions:
         raise Rejected("its range is past the model's positions")
-    if task.has_empty and not labels_empty_word(model, task.tokens.prompt, task.tokens.suffix):
+    if task.has_empty_word and not labels_empty_word(model, task.tokens.prompt, task.tokens.suffix):
         raise Rejected("it gives the empty word a label, and the model gives it none")
     # `empty_word` says that the model's output on its prompt alone is meaningful, as the empty word's label.
-    if not task.has_empty and config_of(model).empty_word and (task.tokens.prompt or task.tokens.suffix):
+    if not task.has_empty_word and config_of(model).empty_word and (task.tokens.prompt or task.tokens.suffix):
         raise Rejected("it leaves out the empty word")
-    if not task.max_length and (not task.has_empty or automaton.labels[automaton.start] is None):
+    if not task.max_length and (not task.has_empty_word or automaton.labels[automaton.start] is None):
         raise Rejected("it is about no word at all")

@@ -6,7 +6,8 @@ is how far the logits are from violating those of the `state` that a word ends i
 
 A *region* is a set of words that share their last token and its `position`; `letter` is that symbol's index. It
 says which symbols are `allowed` at each earlier position, and in which `stages` a word may be before the last token. A
-stage is an automaton state, plus the number of states for each token read of the fixed suffix that follows every word.
+stage is a pair of an automaton state and the number k of tokens read of the fixed suffix that follows every word. It is
+stored as state + k * (the number of states).
 For each transformer block, a box from `low` to `high` along orthonormal `axes` bounds the last attention output.
 
 `Bounds` propagates regions through the model as zonotopes, and gives a `PropagatedBatch`. `slopes` is the gradient of a

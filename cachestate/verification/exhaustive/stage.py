@@ -52,7 +52,8 @@ class ExhaustiveStage:
     ) -> None:
         self.backend, self.task, self.observations = backend, backend.task, observations
         self.hypothesis, self.detailed = hypothesis, hypothesis.detailed
-        self.executor, self.max_suffixes = executor, max_suffixes  # the most suffixes per prefix in a batch
+        # The test runs batches of prefixes, each extended by the same suffixes, of which there are at most this many.
+        self.executor, self.max_suffixes = executor, max_suffixes
         self.max_length = max_length  # limits the prefix tree, since the hypothesis may be defined only this far
         # [length] the smallest margin, for the lengths at which the test has found all words to agree
         self.margins: list[float] = []
@@ -73,8 +74,8 @@ class ExhaustiveStage:
         if self.task.sink is None:
             return self.hypothesis.provable_length(self.task)  # how far `detailed` implies the user's labels
         # Agreement on live words extends to the others only if each label is a set of inequalities on the logits, its
-        # *conditions*, and only up to the `length` to which some logits could meet them all. And at a state without a
-        # label (`is_partial`), the test would not notice that the model forbids a symbol.
+        # *conditions*, and only up to the `length` within which no word reaches a state whose conditions cannot be
+        # met. And at a state without a label (`is_partial`), the test would not notice a forbidden symbol.
         if not has_conditions(self.task) or self.detailed.is_partial:
             return -1
         return min(self.hypothesis.provable_length(self.task), conditions_of(self.task, self.detailed).length)
@@ -121,14 +122,15 @@ class ExhaustiveStage:
             return []
         self.margins = test.margins
         least = min(test.margins[self.observations.length + 1 :], default=math.inf)
-        agreeing = Enumerated(test.length, frozenset(), (), least)  # with no length that differs, and so no rates
+        agreeing = Enumerated(test.length, differing=frozenset(), rows=(), min_margin=least)
         if wrong is None:
             return [agreeing]
         length, word = len(wrong.first), self.task.decode(wrong.first)
         self.backend.audit(word)  # raises if an approximation, such as float32, was too coarse on that word
         refuted = confirm(self.backend, self.hypothesis, word)
         if self.task.accept is None:
-            return [Enumerated(length, frozenset([length]), (test.wrong_rate(),), least), *refuted]
+            rows = (test.wrong_rate(),)  # the share of words that agree, for each length that has wrong ones
+            return [Enumerated(length, differing=frozenset([length]), rows=rows, min_margin=least), *refuted]
         self.valid_length = test.length  # the word departs from `detailed`, but perhaps not from the user's automaton
         return [agreeing, *refuted]
 
