@@ -121,8 +121,8 @@ def _learned(result: Result, run: Run) -> list[str]:
         line += f", {'' if result.expect.isomorphic else 'not '}isomorphic to {run.expected[-1][0].name}"
         if not result.expect.isomorphic and claim.agreeing_words:
             line += f"; it agrees with the model on {claim.agreeing_words}"
-        elif result.expect.isomorphic and claim.result.refutation is not None and run.main.result.agreement:
-            line += "; the table by length says how often the model agrees with it"
+        elif result.expect.isomorphic and claim.result.refutation is not None:
+            line += "; it only approximates the model"
     lines = [line, *([] if run.expected else _findings(run, claim, None))]
     if run.distance is not None and (run.expected or run.distance is not claim.result.distance):
         lines += _distance(claim, run.distance)
@@ -247,7 +247,8 @@ def _how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
     else:
         parts = [f"the model was read as {model['kind']}"]
         if model["conversion_error"] is not None:
-            parts[0] += f" (logits within {model['conversion_error']:.1e} of the live model's)"
+            parts[0] += f" (a converted copy of its weights gives logits within {model['conversion_error']:.1e} of its
+            own)"
     prompt, suffix = (format_word([as_typed(token) for token in settings[key]]) for key in ("prompt", "suffix"))
     prompt = prompt if run.options.prompt_text is None else repr(run.options.prompt_text)
     parts.append(f"prompt {prompt}" if settings["prompt"] else "no prompt")

@@ -58,7 +58,8 @@ class BoundsStage:
     ) -> None:
         self.backend, self.rounds = backend, rounds or len(LEVELS)
         # The inequalities that the logits must meet in each state, by the rule from logits to labels in `backend.task`.
-        # No logits could give all of the automaton's labels past `conditions.length`.
+        # `conditions.moves` is the transition table. Past `conditions.length`, some word reaches a state whose label no
+        # logits can give.
         self.conditions = replace(conditions_of(backend.task, automaton), least_margin=least_margin)
         self.prover = Prover(backend, self.conditions, max(min(length, self.conditions.length), 0))
         self.proved = 0  # all lengths up to this one are proved

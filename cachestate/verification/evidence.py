@@ -53,7 +53,7 @@ class Covered:
 
 @dataclass(frozen=True)
 class Enumerated(Covered):
-    """A `Covered` whose words were run through the model during verification, and not when a machine was learned."""
+    """A `Covered` whose words the exhaustive test ran, instead of taking labels recorded during extraction."""
 
     min_margin: float  # the smallest margin at the lengths before the first that differs
 

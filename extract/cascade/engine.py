@@ -3,7 +3,7 @@
 The cascade finds a transformer's label for every word up to a length by merging equal key-value caches, head by head.
 One *pass* does that for one length, and merges vectors that lie within one tolerance. A pass is *proved* if the error
 of its merges, propagated to the logits, is below the smallest margin (the gap in logits between a word's label and the
-next best). As a safeguard, its labels are also compared with ordinary runs of the model on a few words.
+next best). As a safeguard, its labels are also compared with forward passes on a few words.
 
 The first pass has a generous tolerance. If the model's activations take exact discrete values, it merges only rounding
 errors, and is also the last. Otherwise the tolerance is tightened for as long as the classes of merged vectors stay
@@ -83,7 +83,7 @@ def unsupported_feature(backend: ReferenceBackend) -> str | None:
         "gated or parallel MLPs": config.gated_mlp or config.parallel_attn_mlp,
         f"{config.positional_embedding_type} positions": backend.network.positions is None,
         "a window": config.window_size is not None,
-        "a hidden layer in its head": config.head_act_fn is not None,
+        "a hidden layer in its output head": config.head_act_fn is not None,
         "an answer before its last token": not backend.task.tokens.reads_last,
         "a suffix": bool(backend.task.tokens.suffix),
     }
@@ -201,17 +201,18 @@ class _Cascade:
         # Each of these bounds the error of the residual coordinates: one in exact arithmetic, and one in float32.
         radii = [Radii(basis.network.tokens.shape[1], length, roundoff) for roundoff in roundoffs]
         cache_classes = {}
+        # A pass yields a record of each step: what entered a block, what a head or an MLP did, and what was merged.
         for record in run_pass(self.prepared, length, tolerance, budget):
             for radius in radii:
                 radius.update(record)
-            if isinstance(record, HeadProduct):  # it has the number of a head's distinct caches at each position
+            if isinstance(record, HeadProduct):  # the classes after a head; those after a block's last head are kept
                 cache_classes[record.run.head.block] = record.sizes
         outcome = record  # the last record of a pass is its result
         assert isinstance(outcome, Outcome)
         margin, *float32_margin = (radius.margin_bound(outcome, task.readout) for radius in radii)
 
         behaviour = Behaviour(task.alphabet, outcome.names, outcome.dag, outcome.empty)
-        if task.sink is not None:  # a symbol that the label before it does not allow leads to a rejecting sink
+        if task.sink is not None:  # a label then says which symbols may come next, and others lead to a sink
             behaviour = behaviour.pruned(task.allows(outcome.names))
         merges = MergeStatistics(
             tolerance=tolerance,
@@ -227,9 +228,10 @@ class _Cascade:
         return _PassResult(observations, margin > 0 or radii[0].logit_error(outcome) == 0, outcome)
 
     def agrees_with_model(self, result: _PassResult) -> bool:
-        """Return whether ordinary runs of the model on a few words give the same labels as the pass.
+        """Return whether forward passes on a few words give the same labels as the pass.
 
         One word is enough if the pass is proved and the model is *plain*: causal, and exactly sparse as stored.
+        That word goes through only the heads and neurons that reach the output.
         """
         observations = result.observations
         if result.is_proved and observations.merges is not None and observations.merges.is_plain:

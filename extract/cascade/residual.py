@@ -21,7 +21,7 @@ from cachestate.automata.layered.rows import Numbering
 from cachestate.util.arrays import Columns, FloatArray, IntArray
 from cachestate.util.jit import in_place, inner
 
-SKETCH_SIZE = 6  # two rows 100 tolerances apart then have projections within one with a probability of 1e-12
+SKETCH_SIZE = 6  # rows 100 tolerances apart then project to within one tolerance with a probability of 1e-12
 
 Offsets = NDArray[np.int64]
 
