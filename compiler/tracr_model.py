@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from cachestate.automata.moore import label_of
-from cachestate.models.black_box import BlackBox
+from cachestate.models.black_box import BlackBox, black_box_in_place_of
 from cachestate.models.caller import Caller
 from cachestate.models.conversion_check import ReferenceLogits
 from cachestate.models.function_checks import TokenLayout
@@ -42,7 +42,7 @@ def from_tracr(model: Any) -> Transformer | BlackBox:
     if check.holds:  # rounding explains the gap
         return converted
     warn(f"this model is called as a black box, since its weights give logits up to {check.gap:.3g} from its own")
-    return BlackBox.in_place_of(converted, Caller(function), check.gap)
+    return black_box_in_place_of(converted, Caller(function), check.gap)
 
 
 def _converted(model: Any) -> Transformer:

@@ -247,8 +247,8 @@ def _how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
     else:
         parts = [f"the model was read as {model['kind']}"]
         if model["conversion_error"] is not None:
-            parts[0] += f" (a converted copy of its weights gives logits within {model['conversion_error']:.1e} of its
-            own)"
+            error = model["conversion_error"]
+            parts[0] += f" (a converted copy of its weights gives logits within {error:.1e} of its own)"
     prompt, suffix = (format_word([as_typed(token) for token in settings[key]]) for key in ("prompt", "suffix"))
     prompt = prompt if run.options.prompt_text is None else repr(run.options.prompt_text)
     parts.append(f"prompt {prompt}" if settings["prompt"] else "no prompt")

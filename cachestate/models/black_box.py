@@ -43,22 +43,6 @@ class BlackBox(Model):
         super().__init__(config, replace(origin or Origin(), kind=KIND, masked=(), live=None, released_versions=list))
         self._caller = caller
 
-    @staticmethod
-    def in_place_of(model: Model, caller: Caller, gap: float) -> BlackBox:
-        """Return a black box to replace a converted model whose conversion was rejected.
-
-        Args:
-            model: The converted model. Its token names, prompt and special tokens are kept.
-            caller: The caller of the original module or function.
-            gap: The largest difference that was measured between the logits of the two.
-
-        Returns:
-            A black box that calls the original, and records `gap` as its conversion error.
-        """
-        # `_limit` is the context length, and `read_at` the position whose logits give the answer.
-        config = replace(model._config, n_ctx=model._limit, read_at="last")
-        return BlackBox(caller, config, replace(model._origin, conversion_error=gap))
-
     def __repr__(self) -> str:
         function = self._caller.function
         return f"BlackBox({getattr(function, '__name__', type(function).__name__)})"
@@ -201,3 +185,19 @@ def _eval_mode(module: nn.Module) -> Iterator[None]:
     finally:
         for part, mode in modes.items():
             part.training = mode
+
+
+def black_box_in_place_of(model: Model, caller: Caller, gap: float) -> BlackBox:
+    """Return a black box to replace a converted model whose conversion was rejected.
+
+    Args:
+        model: The converted model. Its token names, prompt and special tokens are kept.
+        caller: The caller of the original module or function.
+        gap: The largest difference that was measured between the logits of the two.
+
+    Returns:
+        A black box that calls the original, and records `gap` as its conversion error.
+    """
+    # `_limit` is the context length, and `read_at` the position whose logits give the answer.
+    config = replace(model._config, n_ctx=model._limit, read_at="last")
+    return BlackBox(caller, config, replace(model._origin, conversion_error=gap))

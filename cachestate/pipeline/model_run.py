@@ -17,7 +17,7 @@ from typing import Any
 from cachestate.backends.callable import LogitMismatch
 from cachestate.backends.construction import callable_backend, own_forward_pass_of, reference_backend
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
-from cachestate.models.black_box import BlackBox, weights_needed_error
+from cachestate.models.black_box import BlackBox, black_box_in_place_of, weights_needed_error
 from cachestate.models.model import origin_of
 from cachestate.models.token_classifier import read_at_last_symbol
 from cachestate.models.transformer import Transformer
@@ -54,7 +54,7 @@ def load_and_run(source: Any, options: Options, expected: Expectations, schedule
                 raise _rejection(model, mismatch, purpose, options.dtype) from None
             warn(f"this module is called as a black box, so it gets no proofs: {why_rejected(model, mismatch)}")
             named = model if options.vocab is None else model.with_vocab(options.vocab)
-            model = BlackBox.in_place_of(named, live, mismatch.gap)
+            model = black_box_in_place_of(named, live, mismatch.gap)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from cachestate.models.black_box import BlackBox, first_embedding, snapshot
+from cachestate.models.black_box import BlackBox, black_box_in_place_of, first_embedding, snapshot
 from cachestate.models.caller import Caller, UserCodeError
 from cachestate.models.checkpoints import encoder, lens
 from cachestate.models.checkpoints.conversion import TensorError
@@ -179,7 +179,7 @@ class _Converter:
             box = BlackBox(native, Config(**self.library_roles(), n_ctx=self.stated_positions()))
         else:
             gap = origin_of(self.nearest).conversion_error or 0.0
-            box = BlackBox.in_place_of(self.nearest, native, gap)
+            box = black_box_in_place_of(self.nearest, native, gap)
             missed = f"converted, its logits are off by up to {gap:.3g}"
             # A conversion was made, so unusual layers or tensor names are not what stopped it.
             is_superseded = self.obstacle in (None, UNUSUAL_LAYERS) or self.is_about_tensors
