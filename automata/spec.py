@@ -6,7 +6,7 @@ length lists the states that those words reach. Only a proof from the model's we
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from zlib import crc32
 
@@ -22,14 +22,21 @@ class Trace:
 
     states: np.ndarray  # [word, length + 1] a non-negative integer for each state; equal states get equal integers
     label_indices: np.ndarray  # [word, length + 1] into `labels`
-    labels: Sequence[str | None]  # the distinct labels; None means that any label is right
+    labels: Sequence[str | None]  # None means that any label is right
+
+    def compact(self) -> "Trace":
+        """Return the trace with only the labels that occur in it, each listed once."""
+        present, numbers = np.flatnonzero(np.bincount(self.label_indices.ravel())), np.zeros(len(self.labels), np.int64)
+        labels: dict[str | None, int] = {}
+        numbers[present] = [labels.setdefault(self.labels[index], len(labels)) for index in present.tolist()]
+        return Trace(self.states, numbers[self.label_indices], list(labels))
 
 
 class Spec(ABC):
     """A machine that says which label each word should get.
 
-    States are the rows of a numeric array, in any representation that gives equal states equal rows. Symbols are
-    indices into `alphabet`, which must list them in the order that the model under test uses.
+    States are the rows of an array. Unless `keys` is overridden, it must be numeric, and equal states must have equal
+    rows. Symbols are indices into `alphabet`, which must list them in the order that the model under test uses.
     """
 
     alphabet: Sequence[str]
@@ -54,6 +61,27 @@ class Spec(ABC):
         """
         return np.ones((len(states), len(self.alphabet)), bool)
 
+    def keys(self, states: np.ndarray) -> Sequence[Hashable]:
+        """Return a value for each state. Two are equal just if the states are."""
+        return [state.tobytes() for state in states]
+
+    def names(self, states: np.ndarray) -> Sequence[str]:
+        """Return what the user calls each state."""
+        return [str(state) for state in states]
+
+    def work(self, count: int, length: int) -> float:
+        """Estimate the work, in multiplications, of running the machine along `count` words of that length."""
+        return 0.0
+
+    def name_after(self, word: Sequence[int]) -> str | None:
+        """Return the name of the state in which a word ends, or None if it takes a symbol that is not allowed."""
+        states = self.start_states(1)
+        for symbol in word:
+            if not self.allowed(states)[0, symbol]:
+                return None
+            states = self.step(states, np.array([symbol]))
+        return self.names(states)[0]
+
     @property
     def table(self) -> Moore | None:
         """The whole machine as an explicit finite automaton, or None if it is not given as one."""
@@ -66,7 +94,7 @@ class Spec(ABC):
         labels: dict[str | None, int] = {None: 0}
         rows, states = np.arange(count), self.start_states(count)
         for position in range(length + 1):
-            hashes[rows, position] = [crc32(state.tobytes()) for state in states]
+            hashes[rows, position] = [crc32(repr(key).encode()) for key in self.keys(states)]
             indices[rows, position] = [labels.setdefault(label, len(labels)) for label in self.label(states)]
             if position < length:
                 goes_on = self.allowed(states)[np.arange(len(rows)), words[rows, position]]

@@ -57,27 +57,32 @@ class AutomatonSpec(Spec):
         return Trace(states, states, self.automaton.labels)  # each prefix's state is also the index of its label
 
 
-def unroll(spec: Spec, depth: int, sink: str | None, max_words: float) -> tuple[Automaton, int]:
+def unroll(
+    spec: Spec, depth: int, sink: str | None, max_words: float, max_moves: float = MAX_MOVES
+) -> tuple[Automaton, int]:
     """Tabulate the states that short words reach, by breadth-first search.
 
     The search stops at `depth`, or earlier if there would be more than `max_words` words that use only allowed moves,
-    or if the table would pass the limits on an automaton's size, `MAX_STATES` and `MAX_MOVES`.
+    or if the table would have more than `max_moves` entries or pass the limits on an automaton's size.
 
     Returns:
         An automaton, and the length up to which it labels every word as the specification does. Symbols that are not
         allowed, and all moves past that length, lead to a state labelled `sink`.
     """
     symbols, frontier = len(spec.alphabet), spec.start_states(1)
-    max_states = min(MAX_STATES, MAX_MOVES // symbols)
+    max_states = min(MAX_STATES, min(max_moves, MAX_MOVES) // symbols)
     # `numbers` maps each state of the specification to its row in the table. Row 0 is the sink.
-    numbers, labels = {frontier[0].tobytes(): 1}, [sink, *spec.label(frontier)]
+    numbers, labels = dict.fromkeys(spec.keys(frontier), 1), [sink, *spec.label(frontier)]
     delta, counts, words = np.zeros((1, symbols), np.int64), np.array([0.0, 1.0]), 0.0
     reached = 0  # the length that the table covers so far
     while reached < depth and len(frontier):
         rows, taken = spec.allowed(frontier).nonzero()
+        # The frontier's states are the last to have been numbered, and these are some of the next length's words.
+        if words + counts[len(delta) + rows].sum() > max_words:
+            break
         targets = spec.step(frontier[rows], taken) if len(rows) else frontier[:0]
         added = np.zeros((len(frontier), symbols), np.int64)
-        added[rows, taken] = [numbers.setdefault(state.tobytes(), len(numbers) + 1) for state in targets]
+        added[rows, taken] = [numbers.setdefault(key, len(numbers) + 1) for key in spec.keys(targets)]
         longer = np.vstack([delta, added])
         counts = np.bincount(longer.ravel(), counts.repeat(symbols), len(numbers) + 1)  # [state] words that end there
         counts[0] = 0

@@ -1,9 +1,9 @@
 """The built-in automata, and the parser of their names.
 
-`zoo:NAME` names an automaton, or a *process*: a hidden Markov model from `PROCESSES`. A *family* is a function that
-builds an automaton from whole-number parameters, as in `zoo:dyck:3`. `cachestate zoo` prints each family's docstring in
-a table, so each is one phrase: for a DFA, the words that it accepts, and otherwise, a word's label.
-`tomita1` to `tomita7` are the Tomita languages, a benchmark for automata learning.
+`zoo:NAME` names an automaton, a *process* (a hidden Markov model from `PROCESSES`), or one of the `GAMES`. A *family*
+is a function that builds an automaton from whole-number parameters, as in `zoo:dyck:3`. `cachestate zoo` prints each
+family's docstring in a table, so each is one phrase: for a DFA, the words that it accepts, and otherwise, a word's
+label. `tomita1` to `tomita7` are the Tomita languages, a benchmark for automata learning.
 """
 
 import inspect
@@ -17,6 +17,8 @@ from cachestate.automata.machine import Automaton, Weighted, as_weighted
 from cachestate.automata.moore import ACCEPT, DEAD, MAX_STATES, REJECT
 from cachestate.automata.processes.zoo import PROCESSES
 from cachestate.automata.regex import regex_automaton
+from cachestate.automata.worlds.games import GAMES, GameWorld
+from cachestate.automata.worlds.world import World
 from cachestate.util.errors import Error
 from cachestate.util.files import errors_prefixed_with
 
@@ -267,24 +269,24 @@ def usage(name: str) -> str:
 
 def zoo_name(text: str) -> str:
     """Return the registered name in `NAME[:NUMBER...]`, ignoring case, hyphens and underscores."""
-    typed, names = text.strip().split(":")[0], [*FAMILIES, *PROCESSES]
+    typed, names = text.strip().split(":")[0], [*FAMILIES, *PROCESSES, *GAMES]
     name = {key.replace("_", ""): key for key in names}.get(typed.lower().replace("-", "").replace("_", ""))
     if name is None:
         raise Error(f'the zoo has no "{typed}"; it holds {", ".join(names)}')
     return name
 
 
-def zoo_entry(text: str) -> Automaton | Weighted:
-    """Build the automaton or process that `NAME[:NUMBER...]` names."""
-    if (name := zoo_name(text)) not in PROCESSES:
+def zoo_entry(text: str) -> Automaton | Weighted | World:
+    """Build the automaton, process or world that `NAME[:NUMBER...]` names."""
+    if (name := zoo_name(text)) in FAMILIES:
         return zoo_automaton(text)
     if ":" in text:
         raise Error(f"zoo:{text}: write it as zoo:{name}, which takes no numbers")
-    return as_weighted(PROCESSES[name]())  # a process is returned as a weighted automaton
+    return GameWorld.of(GAMES[name]()) if name in GAMES else as_weighted(PROCESSES[name]())
 
 
 def zoo_automaton(text: str) -> Automaton:
-    """Build the minimal automaton that `NAME[:NUMBER...]` names. The name must be a family's, not a process's."""
+    """Build the minimal automaton that `NAME[:NUMBER...]` names. The name must be a family's."""
     name, arguments = zoo_name(text), text.strip().split(":")[1:]
     parameter_count = len(inspect.signature(FAMILIES[name]).parameters)
     if len(arguments) > parameter_count or not all(

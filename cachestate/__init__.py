@@ -8,12 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cachestate.api import Verification, check, compile, explain, extract, load_model, train, verify
+    from cachestate.api import Verification, check, compile, evaluate, explain, extract, load_model, train, verify
     from cachestate.automata.machine import Automaton, Weighted
+    from cachestate.automata.worlds.world import World
+    from cachestate.evaluation import Evaluation
     from cachestate.interpret.cache_swap import swap_cache
     from cachestate.models.black_box import BlackBox
     from cachestate.models.transformer import Transformer
-    from cachestate.pipeline.sources import load_automaton, load_process
+    from cachestate.pipeline.sources import load_automaton, load_process, load_world
     from cachestate.result import Result
     from cachestate.util.errors import Error, LimitError, Notice
     from cachestate.verdict import Verdict
@@ -22,6 +24,7 @@ __all__ = [
     "Automaton",
     "BlackBox",
     "Error",
+    "Evaluation",
     "LimitError",
     "Notice",
     "Result",
@@ -29,13 +32,16 @@ __all__ = [
     "Verdict",
     "Verification",
     "Weighted",
+    "World",
     "check",
     "compile",
+    "evaluate",
     "explain",
     "extract",
     "load_automaton",
     "load_model",
     "load_process",
+    "load_world",
     "swap_cache",
     "train",
     "verify",
@@ -46,14 +52,17 @@ _MODULES = {
     "Automaton": "automata.machine",
     "BlackBox": "models.black_box",
     "Error": "util.errors",
+    "Evaluation": "evaluation",
     "LimitError": "util.errors",
     "Notice": "util.errors",
     "Result": "result",
     "Transformer": "models.transformer",
     "Verdict": "verdict",
     "Weighted": "automata.machine",
+    "World": "automata.worlds.world",
     "load_automaton": "pipeline.sources",
     "load_process": "pipeline.sources",
+    "load_world": "pipeline.sources",
     "swap_cache": "interpret.cache_swap",
 }
 

@@ -20,21 +20,25 @@ from typing import TYPE_CHECKING, Any
 from cachestate.automata.formats.json_file import parse
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
+from cachestate.evaluation import Evaluation, evaluation_of
 from cachestate.models.black_box import BlackBox, run_trial_calls, weights_needed_error
 from cachestate.models.trainer import Settings, Trainer
 from cachestate.models.transformer import Transformer
 from cachestate.pipeline.certificate_check import check_with_live_model
 from cachestate.pipeline.compilation import build_checked, make_plan
+from cachestate.pipeline.evaluation import evaluate_once
 from cachestate.pipeline.expectations import Expected, expected_of
 from cachestate.pipeline.loading import ModelDescription, load
 from cachestate.pipeline.model_run import load_and_run, load_and_run_for_analysis
+from cachestate.pipeline.run import run_once
 from cachestate.pipeline.sources import DEFAULT_LENGTH, RaspSource, load_labelled, load_source, load_training_source
 from cachestate.proof.checker import Check
 from cachestate.result import Result, result_of, verdicts_of
+from cachestate.tasks.evaluation_options import EvaluationOptions
 from cachestate.tasks.options import Options
 from cachestate.tasks.task import Task
 from cachestate.util.errors import Error, warn
-from cachestate.util.files import PathLike, errors_prefixed_with, read_text
+from cachestate.util.files import PathLike, check_writable, errors_prefixed_with, read_text
 from cachestate.util.signatures import with_keywords_of
 from cachestate.verdict import Verdict, worst
 from cachestate.verification.schedule import DEFAULT_SCHEDULE, Schedule
@@ -114,10 +118,10 @@ def compile(
 
 @with_keywords_of(Settings)
 def train(source: Any, *, checkpoint: PathLike | None = None, progress: bool = False, **settings: Any) -> Transformer:
-    """Train a small transformer on an automaton or a process.
+    """Train a small transformer on an automaton, a process, or random play in a world.
 
     Args:
-        source: An `Automaton`, a `Weighted`, "zoo:NAME", "regex:PATTERN", or a machine's file.
+        source: An `Automaton`, a `Weighted`, a `World`, "zoo:NAME", "regex:PATTERN", or a machine's file.
         checkpoint: A file in which the run keeps its state, and from which it resumes.
         progress: Whether to show a progress bar.
 
@@ -146,7 +150,7 @@ def extract(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
 
     Args:
         model: Anything that `load_model` takes, or its result.
-        expect: A specification to verify the model against: an `Automaton`, a `Weighted`, "zoo:NAME",
+        expect: A specification to verify the model against: an `Automaton`, a `Weighted`, a `World`, "zoo:NAME",
             "regex:PATTERN", or a machine's file.
         schedule: The stages of the run and their budgets. It is for tests and experiments, and may change.
 
@@ -165,8 +169,44 @@ def extract(model: Any, *, expect: Any = None, schedule: Schedule = DEFAULT_SCHE
     """
     validated = Options.of(**options)
     return _warn_of_near_tie(
-        result_of(*load_and_run(model, validated, partial(expected_of, expect, options=validated), schedule))
+        result_of(*load_and_run(run_once, model, validated, partial(expected_of, expect, options=validated), schedule))
     )
+
+
+@with_keywords_of(EvaluationOptions)
+def evaluate(model: Any, expect: Any, *, schedule: Schedule = DEFAULT_SCHEDULE, **options: Any) -> Evaluation:
+    """Measure a model against a specification, without extracting an automaton.
+
+    Args:
+        model: Anything that `load_model` takes, or its result.
+        expect: The specification, as for `extract`.
+        schedule: As for `extract`.
+
+    Returns:
+        The verdict with the shortest known wrong word, the accuracy by length, and any wrong words and Myhill-Nerode
+        scores that were asked for.
+
+    Raises:
+        Error: If the model or the specification cannot be read, or an option is invalid.
+
+    Example:
+        >>> import cachestate as cs
+        >>> model = cs.compile("zoo:parity", max_length=8)
+        >>> evaluation = cs.evaluate(model, expect="regex:0*", lengths=[2, 8], failures=True, max_failures=20)
+        >>> evaluation.counterexample, evaluation.accuracy[0].share, len(evaluation.failures)
+        (('1', '1'), 0.75, 20)
+    """
+    validated = EvaluationOptions.of(**options)
+    if expect is None:
+        raise Error("`expect=` must name the specification to evaluate the model against")
+    path = validated.failures if isinstance(validated.failures, str | os.PathLike) else None
+    if path is not None:
+        check_writable(path)
+    expected = partial(expected_of, expect, options=validated)
+    evaluation = evaluation_of(*load_and_run(evaluate_once, model, validated, expected, schedule))
+    if path is not None:
+        evaluation.save_failures(path)
+    return evaluation
 
 
 @dataclass(frozen=True)
@@ -255,7 +295,9 @@ def verify(
         """Load the machines to compare with, once the model's alphabet and kind of labels (`task`) are known."""
         return expected_of(truth, task, validated, source) + expected_of(expect, task, validated)
 
-    result = _warn_of_near_tie(result_of(*load_and_run(model, validated, expected, schedule), has_source=True))
+    result = _warn_of_near_tie(
+        result_of(*load_and_run(run_once, model, validated, expected, schedule), has_source=True)
+    )
     on_source, *on_expect = verdicts_of(result)
     return Verification(result, on_source, on_expect[0] if on_expect else None)
 

@@ -10,7 +10,6 @@ is one that the user gave as a specification, and a `Verdict` says whether the m
 from __future__ import annotations
 
 import copy
-import json
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -20,25 +19,23 @@ from typing import Any
 from cachestate.automata.compare import distinguish
 from cachestate.automata.machine import Automaton, Weighted
 from cachestate.automata.moore import Word
-from cachestate.models.model import Model, config_of, origin_of
+from cachestate.models.model import Model
 from cachestate.models.shapes import count_blocks
-from cachestate.models.transformer import Transformer, hash_of
+from cachestate.models.transformer import Transformer
 from cachestate.pipeline.certification import certificate_of
-from cachestate.pipeline.claims import claim_of, type_name
+from cachestate.pipeline.claims import claim_of
 from cachestate.pipeline.diagnosis import Diagnosis
 from cachestate.pipeline.run import Run
 from cachestate.pipeline.sources import load_process
 from cachestate.pipeline.statement import about_learned, about_no_machine
-from cachestate.tasks.readout import NEAR_TIE, Distribution, Support
+from cachestate.report import as_json_data, description_of, precision_of, settings_of, write_report
+from cachestate.tasks.readout import NEAR_TIE, Distribution
 from cachestate.util.errors import Error, as_flags
-from cachestate.util.files import PathLike, write_atomically
+from cachestate.util.files import PathLike
 from cachestate.verdict import Verdict, certification_of, verdict_of, worst
 from cachestate.verification.evidence import Agreement, Distance
 
 FORMAT, VERSION = "cachestate-report", 1
-LISTED_OUTPUTS = 1000  # a language model's whole vocabulary would swamp the report
-# Options that are left out of the report, because they show in other keys or change no result.
-UNREPORTED = "progress", "prompt_text", "config", "scheduler"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -242,17 +239,14 @@ class Result:
     def report(self) -> dict[str, Any]:
         """The result and the options of its run, as JSON data. docs/reference.md lists the keys."""
         run, readout = self._run, self._run.backend.task.readout
-        # The origin records how the model was loaded. A proposal is the cascade's unproved labels for longer words.
-        origin, proposal = origin_of(self._model), run.learned.observations and run.learned.observations.proposal
-        gap = origin.conversion_error  # in logits, between the converted weights and the user's original module
-        if gap is not None and isinstance(self._model, Transformer):
-            gap = max(gap, run.backend.own.gap)  # the largest such difference that the run itself measured
+        # A proposal is the cascade's unproved labels for longer words.
+        proposal = run.learned.observations and run.learned.observations.proposal
         report = {
             "format": FORMAT,
             "version": VERSION,
             "statement": self.statement,
-            "settings": self._settings(),
-            "model": {"kind": origin.kind, "causal": run.backend.is_causal, "conversion_error": gap},
+            "settings": settings_of(self._model, run) | {"fit": self.fit},
+            "model": description_of(self._model, run),
             "states": self.states,
             "engine": self.engine,
             "stopped": self.stopped,
@@ -272,7 +266,7 @@ class Result:
             "near_tie": self.near_tie,
             "counterexample": self.counterexample,
             "min_margin": self.min_margin if math.isfinite(self.min_margin) else None,
-            "precision": self._precision(),
+            "precision": precision_of(self._model, run),
             "rechecked_below": run.backend.used_threshold,  # words with a smaller margin were run again, more exactly
             "agreement": [asdict(row) for row in self.agreement],
             "expect": self.expect and asdict(self.expect),
@@ -287,35 +281,7 @@ class Result:
             report["certification"] = certification_of(run.extracted.result)
         if self._source is not None:
             report |= {"source": asdict(self._source), "status": worst(self.expect, self._source).status}
-        return json.loads(json.dumps(report))
-
-    def _precision(self) -> dict[str, str | None]:
-        """Return the dtype in which the weights are stored, and the one that the result is about."""
-        evaluated = type_name(self._run.backend.own.dtype)  # `own` is the model's own forward pass
-        if not isinstance(self._model, Transformer):
-            return {"stored": None, "evaluated": evaluated}
-        live = origin_of(self._model).live  # the user's original module, if the weights came from one
-        stored = (live and live.weight_types) or {weight.dtype for weight in self._model.weights.values()}
-        return {"stored": ", ".join(sorted(map(type_name, stored))), "evaluated": evaluated}
-
-    def _settings(self) -> dict[str, Any]:
-        """Return the report's `settings`: the options, with their defaults resolved, and the model's hash."""
-        options, task = self._run.options, self._run.backend.task
-        vocab = options.vocab or config_of(self._model).vocab or ()
-        settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
-        # A `Support` label is a set of outputs. It `prunes` if symbols outside the set cannot come next, and otherwise
-        # the model is a multi-label classifier.
-        is_set = isinstance(task.readout, Support) and not task.readout.prunes
-        return settings | {
-            "labels": options.labels or ("set" if is_set else "argmax"),
-            "model_hash": hash_of(self._model) if isinstance(self._model, Transformer) else None,
-            "read_at": task.tokens.read_at,
-            "alphabet": task.alphabet,
-            "prompt": [vocab[token] for token in task.tokens.prompt],
-            "suffix": [vocab[token] for token in task.tokens.suffix],
-            "outputs": task.outputs if len(task.outputs) <= LISTED_OUTPUTS else options.outputs,
-            "fit": self.fit,
-        }
+        return as_json_data(report)
 
     @property
     def certificate(self) -> dict[str, Any]:
@@ -342,7 +308,7 @@ class Result:
         Raises:
             Error: If the file cannot be written.
         """
-        write_atomically(path, json.dumps(self.report, indent=1, ensure_ascii=False) + "\n")
+        write_report(self.report, path)
 
 
 def run_of(result: Result) -> Run:

@@ -44,7 +44,8 @@ class Verdict:
         checked_length: Every word of up to this many symbols was compared, whether or not the two agree on it.
         counterexample: The shortest known word on which the model is wrong, as a tuple of symbols; or None.
         model_label: The model's label for the counterexample, or its next-symbol probabilities as text.
-        expected_label: The same for the expected machine.
+        expected_label: The same for the expected machine. With `labels="legal"`, the legal outputs, joined by commas.
+        state: The name of the state in which the counterexample ends, for a world or with `labels="legal"`.
         reason: Why the status is "unsettled"; None otherwise.
         exact_length: The two agree on every word of up to this many symbols. It is -1 if not even the empty word is
             known to agree.
@@ -64,6 +65,7 @@ class Verdict:
     counterexample: Word | None
     model_label: str | None = None
     expected_label: str | None = None
+    state: str | None = None
     reason: str | None = None
     exact_length: int = -1
     certified_length: int | None = None
@@ -88,13 +90,13 @@ def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
     """Make the verdict on one of a finished run's expected machines. `checked` is its comparison with the model."""
     # `claim` holds what is needed to put the result into words, and a refutation is the shortest counterexample.
     result, claim, learned = checked.result, claim_of(run, checked, expected), run.learned.machine
-    refuted, states, mapping = result.refutation, 0, None
-    if checked.hypothesis is not None:  # the expected automaton, if labels were compared and not probabilities
-        # The count leaves out any absorbing state without a label.
+    refuted, states, mapping = result.refutation, None, None
+    if checked.hypothesis is not None and expected.rules is None:
+        # The count is of the minimal automaton, less any absorbing state without a label. A world's own would differ.
         states = int(live_states(checked.hypothesis.automaton, None).sum())
     if isinstance(learned, Automaton) and expected.compares_probabilities:
-        mapping = _mapping_by_emissions(learned, expected.machine, run.options.tolerance)
-    elif isinstance(learned, Automaton):
+        mapping = _mapping_by_emissions(learned, expected.process, run.options.tolerance)
+    elif isinstance(learned, Automaton) and expected.task is None:
         mapping = _mapping_by_labels(learned, expected.automaton, checked.task)
     reason = None if refuted else _why_unsettled(result, claim.needed_length)
     return Verdict(
@@ -104,6 +106,7 @@ def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
         counterexample=refuted.word if refuted else None,
         model_label=refuted.model_label if refuted else None,
         expected_label=refuted.automaton_label if refuted else None,
+        state=claim.state,
         reason=reason,
         exact_length=result.exact_length,
         certified_length=None if result.proof is None else result.proof.length,

@@ -26,7 +26,7 @@ from cachestate.backends.simd.backend import MIN_THREADED_WORK, SimdBackend, sui
 from cachestate.backends.suffix_trie import SuffixTrie
 from cachestate.models.block import HEAD_ACTIVATIONS, Norm
 from cachestate.pipeline.expectations import expected_of
-from cachestate.pipeline.run import run_pipeline
+from cachestate.pipeline.run import run_once, run_pipeline
 from cachestate.result import result_of
 from cachestate.tasks.options import Options
 from cachestate.tasks.scope import UpTo
@@ -71,7 +71,9 @@ def extracted_with(float32, model, expect, **options):
     """As `cs.extract`, with the approximation that `float32` makes of the float64 backend."""
     exact, options = backend_for(model, **options), Options(**options)
     backend = MixedPrecisionBackend(exact, float32=float32(exact))
-    return result_of(model, run_pipeline(backend, options, expected_of(expect, exact.task, options), AS_IF_LARGE))
+    return result_of(
+        model, run_pipeline(run_once, backend, options, expected_of(expect, exact.task, options), AS_IF_LARGE)
+    )
 
 
 def with_a_fault(change):

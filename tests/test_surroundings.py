@@ -16,7 +16,7 @@ from makers import backend_for, untrained
 import cachestate as cs
 from cachestate.backends.mixed_precision import MixedPrecisionBackend, PrecisionError
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.pipeline.run import run_pipeline
+from cachestate.pipeline.run import run_once, run_pipeline
 from cachestate.tasks.options import Options
 from cachestate.util import compilation, vector_code
 from cachestate.util.budget import Budget
@@ -122,7 +122,7 @@ def test_a_run_that_starts_again_keeps_to_its_budget():
 
     backend = SpendsHalfAndFails(backend_for(untrained(0, length=3)))
     with pytest.warns(cs.Notice, match="float32"):
-        run_pipeline(backend, Options(engine="tree"), [], Schedule(extraction_share=1), whole)
+        run_pipeline(run_once, backend, Options(engine="tree"), [], Schedule(extraction_share=1), whole)
     assert left[0][0] == left[0][1] == pytest.approx(5e11, rel=1e-3)  # the empty word has been run meanwhile
 
 

@@ -188,7 +188,7 @@ def _task(
         accept = outputs[token_ids(outputs, [accept], "`accept=`")[0]]
     length = _length(encoding, positions or model.positions, positions is None, options)
     if positions is None or encoding.token_count(length) < positions:
-        limited_by = "default" if options.max_length is None else "user"
+        limited_by = "default" if options.max_length is None and options.needed_length <= DEFAULT_MAX_LENGTH else "user"
     return Task(
         alphabet=tuple((config.vocab or ())[token] for token in encoding.symbols),
         encoding=encoding,
@@ -197,7 +197,7 @@ def _task(
         scope=UpTo(length, limited_by),
         has_empty_word=labels_empty_word(model, encoding.prompt, encoding.suffix),
         readout=Argmax(outputs),
-        accept=None if config.numerical_output else accept,
+        accept=None if config.numerical_output or options.labels != "support" else accept,
         # A tokenizer without a plain space among its tokens writes a space as a mark, such as "Ġ".
         marks_spaces=origin_of(model).encode is not None and " " not in (config.vocab or ()),
     )
@@ -210,7 +210,11 @@ def _length(encoding: SymbolEncoding, positions: int, is_open: bool, options: Op
         given = "`prompt=`" if not encoding.suffix else "`prompt=` or `suffix=`"
         raise Error(f"the prompt fills the model's {positions} positions; give a shorter {given}")
     if options.max_length is None:
-        return min(room, DEFAULT_MAX_LENGTH) if is_open else room
+        if options.needed_length > room:
+            raise Error(
+                f"`lengths=` goes up to {options.needed_length:,}, and the model's positions hold {room:,} symbols"
+            )
+        return min(room, max(DEFAULT_MAX_LENGTH, options.needed_length)) if is_open else room
     if options.max_length > room:
         raise Error(f"`max_length={options.max_length}` is past the model's positions, which hold {room} symbols")
     return options.max_length

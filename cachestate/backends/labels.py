@@ -18,7 +18,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.automata.moore import Word, symbol_numbers
 from cachestate.automata.paths import NO_LABEL, LabelledWords
 from cachestate.backends.backend import Backend
 from cachestate.tasks.readout import Reading
@@ -88,26 +87,16 @@ def needs_prefixes(backend: Backend) -> bool:
 
 
 def label_words(backend: Backend, words: IntArray, budget: Budget | None = None) -> LabelledWords:
-    """Label whole words, with a backend that needs no rechecks.
+    """Label whole words.
 
     Proper prefixes are labelled too if `needs_prefixes`, and otherwise get `NO_LABEL`.
     """
     if needs_prefixes(backend):
         return label_prefixes(backend, words, budget)
-    reading = backend.task.readout.read(backend.word_logits(words, budget))
+    reading = read_logits(backend, backend.word_logits(words, budget), words.__getitem__, -np.inf, budget)
     labels = np.full((len(words), words.shape[1] + 1), NO_LABEL, np.int32)
     labels[:, -1] = reading.label
     return LabelledWords(words, labels, reading.names)
-
-
-def shown_labels(backend: Backend, word: Word) -> list[str | None]:
-    """Return the label of each prefix of one word, as the user sees it.
-
-    If the task names an output that means acceptance, each label is reduced to "accept" or "reject".
-    """
-    task = backend.task
-    labelled = label_prefixes(backend.precise, ints([symbol_numbers(task.alphabet, word)]))
-    return [None if label == NO_LABEL else task.user_label(labelled.names[label]) for label in labelled.labels[0]]
 
 
 def read_empty_word(backend: Backend) -> Reading:
@@ -117,7 +106,11 @@ def read_empty_word(backend: Backend) -> Reading:
 
 
 def read_logits(
-    backend: Backend, logits: Tensor, words: Callable[[np.ndarray], IntArray], least_margin: float, budget: Budget
+    backend: Backend,
+    logits: Tensor,
+    words: Callable[[np.ndarray], IntArray],
+    least_margin: float,
+    budget: Budget | None,
 ) -> Reading:
     """Read labels from the backend's logits, and recheck the close calls.
 

@@ -37,9 +37,9 @@ from cachestate.backends.simd.backend import SimdBackend, suits_simd
 from cachestate.backends.suffix_trie import SuffixTrie
 from cachestate.models.function_checks import clamp_logits
 from cachestate.models.network import Network
-from cachestate.tasks.readout import NEAR_TIE, Readout
+from cachestate.tasks.readout import NEAR_TIE, Legal, Readout
 from cachestate.tasks.task import Task
-from cachestate.util.arrays import IntArray, ints
+from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.budget import Budget, generator
 
 SAFETY = 64  # among 200,000 words, the largest error is about 3 times the calibration's; see docs/benchmarks.md
@@ -48,6 +48,7 @@ CALIBRATION_WORK = 1e9  # a twentieth of a second, for the words that are run in
 CALIBRATION_WORDS = 2, 64  # the fewest and the most of those words
 MIN_CALIBRATION_LENGTH = 8  # symbols, even if words that long are expensive
 MAX_CLOSE_CALLS = 0.02  # of all labels; rechecking more would take as long as running everything precisely
+MAX_LEGAL_THRESHOLD = 0.1  # logits; in a trained model, few best legal moves lead the best illegal one by less
 MAX_FLOAT32_WEIGHT = 1e3  # trained weights stay far below; a hand-built ReLU step this steep rounds badly on rare words
 
 
@@ -73,8 +74,21 @@ def calibrate(exact: Backend, fast: Backend) -> Approximation:
     allowance = SAFETY * float((true - approximate).abs().max())
     if not allowance < 1:  # which also catches NaN
         return Approximation(exact)
-    is_close = task.readout.read(true.flatten(0, 1)).margin <= _threshold(task.readout, allowance)
-    return Approximation(fast, allowance) if is_close.mean() <= MAX_CLOSE_CALLS else Approximation(exact)
+    is_too_coarse = _has_many_close_calls(task.readout, task.readout.read(true.flatten(0, 1)).margin, allowance)
+    return Approximation(exact) if is_too_coarse else Approximation(fast, allowance)
+
+
+def _has_many_close_calls(readout: Readout, margins: FloatArray, allowance: float) -> bool:
+    """Return whether too many of the words with these margins would need a recheck.
+
+    Under `Legal`, those margins are mostly between two legal moves, and say nothing about that.
+    """
+    threshold = _threshold(readout, allowance)
+    return (
+        threshold > MAX_LEGAL_THRESHOLD
+        if isinstance(readout, Legal)
+        else (margins <= threshold).mean() > MAX_CLOSE_CALLS
+    )
 
 
 def _threshold(readout: Readout, allowance: float) -> float:
@@ -142,7 +156,7 @@ class MixedPrecisionBackend(Backend):
         """Choose the own pass if close calls are common, else float32 if it saves time, and else `exact`."""
         exact, own = self.exact, self.own
         # `own.margins` are those of the words on which `exact` was compared with the own pass.
-        if own.error and (own.margins <= _threshold(self.task.readout, own.error)).mean() > MAX_CLOSE_CALLS:
+        if own.error and _has_many_close_calls(self.task.readout, own.margins, own.error):
             return Approximation(own.backend)
         if self._float32 is None:
             self._float32 = Approximation(exact)
@@ -158,6 +172,19 @@ class MixedPrecisionBackend(Backend):
         word_work = exact.cost.row_work(tokens, tokens) / (max(tokens, 1) if exact.has_cache else 1)
         counts = accumulate(len(self.task.alphabet) ** length for length in range(1, self.task.max_length + 1))
         return any(count * word_work >= self._float32_from for count in counts)
+
+    @property
+    def decoder(self) -> Backend:
+        """The backend for generating words, whose probabilities are not rechecked.
+
+        It is the weights in float32, with a key-value cache, unless those could be far from the model's own pass.
+        """
+        exact = self.exact
+        if not isinstance(exact, ReferenceBackend):
+            return exact
+        if self.own.dtype.itemsize < torch.float32.itemsize:
+            return self.definitive
+        return exact if is_steep(exact.network) else exact.in_float32()
 
     @property
     def has_used_float32(self) -> bool:

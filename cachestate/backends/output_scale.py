@@ -62,7 +62,7 @@ def logit_function(
     by_sign = (options.labels == "support" and options.threshold is None) or function.outputs == 1 or is_multi_label
     by_softmax = (
         options.labels in ("support", "distribution") or options.fit in PROBABILISTIC_FITS or options.words == "model"
-    )
+    ) or options.scores_world_model
     if not (by_sign or by_softmax):  # the top output is the same on every scale
         return None, options.threshold
     rng = np.random.default_rng(0)

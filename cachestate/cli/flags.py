@@ -19,7 +19,8 @@ from cachestate.util.errors import Error
 from cachestate.util.files import errors_prefixed_with, read_text
 
 SOURCE = (
-    "a file with an automaton or a process, zoo:NAME, regex:PATTERN, or a Python file with `program` and `alphabet`"
+    "a file with an automaton or a process, zoo:NAME, regex:PATTERN, "
+    "or a Python file that defines `world`, or `program` and `alphabet`"
 )
 MODEL = "a checkpoint, a Hugging Face folder or NAME[@REVISION], or a Python file that defines `model`"
 CONFIG = (
@@ -28,12 +29,13 @@ CONFIG = (
 )
 LABELS = (
     "a word's label: the top output (argmax, the default), the set of outputs that may come next (support), "
-    "or the nearest cluster of output probabilities (distribution)"
+    "or the nearest cluster of output probabilities (distribution); "
+    "with legal, the top output must be a move that --expect allows (the default for a world without labels)"
 )
 THRESHOLD = "treat outputs with a probability below P as impossible (default for --labels support: a logit below 0)"
 ACCEPT = (
     "with --labels support, make a DFA that accepts a word if each of its symbols was allowed and TOKEN is allowed "
-    "after it"
+    "after it; with --labels legal, TOKEN is the right answer where no move is legal"
 )
 FITS = (
     "the machine to learn. exact: the automaton that equals the model on every word; "
@@ -166,11 +168,38 @@ def add_extraction(parser: ArgumentParser) -> None:
     how.add_argument("--device", help="the torch device for forward passes (default: cpu)")
 
 
-def extraction_options(arguments: Namespace) -> dict[str, Any]:
-    """Validate the flags of `add_extraction`, and return them as keyword arguments for the Python API."""
-    given = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name in arguments}
+def add_measures(parser: ArgumentParser) -> Any:
+    """Add the flags that say what an evaluation measures, and return their group."""
+    group = parser.add_argument_group("what is measured", argument_default=SUPPRESS)
+    group.add_argument(
+        "--lengths",
+        metavar="LIST",
+        help="measure accuracy at these lengths, as in 8,16,100-150 (default: all over the range)",
+    )
+    group.add_argument(
+        "--samples", type=int, metavar="N", help="the words to draw for each length (default: up to 2000)"
+    )
+    group.add_argument(
+        "--myhill-nerode",
+        action="store_true",
+        help="score compression, distinction precision and distinction recall; --threshold then defaults to 0.01",
+    )
+    group.add_argument("--pairs", type=int, metavar="N", help="the pairs of prefixes for each score (default: 100)")
+    return group
+
+
+def add_scheduler(parser: ArgumentParser) -> None:
+    """Add `--scheduler`, for a command that runs one model."""
+    parser.add_argument(
+        "--scheduler", metavar="ADDRESS", help="distribute the words over this Dask scheduler's workers"
+    )
+
+
+def extraction_options(arguments: Namespace, kind: type[Options] = Options) -> dict[str, Any]:
+    """Validate the flags for the fields of `kind`, and return them as keyword arguments for the Python API."""
+    given = {field.name: getattr(arguments, field.name) for field in fields(kind) if field.name in arguments}
     given = {name: list(value) if isinstance(value, Names) else value for name, value in given.items()}
-    Options(**given)  # validates them before the slow import of torch
+    kind(**given)  # validates them before the slow import of torch
     # --certificate names a file for the proof, and so implies --certify.
     return given | {"progress": True} | ({"certify": True} if getattr(arguments, "certificate", None) else {})
 
@@ -181,7 +210,14 @@ def add_results(parser: ArgumentParser) -> None:
         "--out", action="append", default=[], metavar="FILE", help="write the automaton; may be repeated"
     )
     add_layout(parser)
-    parser.add_argument("--expect", metavar="SOURCE", help="compare the model with this automaton, process or program")
+    parser.add_argument(
+        "--expect", metavar="SOURCE", help="compare the model with this automaton, process, world or program"
+    )
+    add_reports(parser)
+
+
+def add_reports(parser: ArgumentParser) -> None:
+    """Add the flags that name the files to which the outcome of a verification is written."""
     parser.add_argument("--report", metavar="FILE", help="write the report as JSON")
     parser.add_argument("--certificate", metavar="FILE", help="certify, and write the proof for `cachestate check`")
     parser.add_argument("--plot", metavar="FILE", help="plot the agreement by length (.svg, .png or .pdf)")

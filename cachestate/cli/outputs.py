@@ -20,6 +20,7 @@ from cachestate.util.errors import Error, warn
 from cachestate.util.files import check_writable, is_stream, write_atomically
 
 if TYPE_CHECKING:
+    from cachestate.evaluation import Evaluation
     from cachestate.result import Result
 
 INPUT_ARGUMENTS = "model", "models", "source", "expect", "config", "words"  # those that may name a file to read
@@ -94,11 +95,16 @@ def check_results(arguments: Namespace) -> None:
     for path in arguments.out:
         # This raises if the path's format cannot hold the machine, which with --fit hidden is a weighted automaton.
         writer_for(path, getattr(arguments, "fit", None) == "hidden")
+    check_reports(arguments, *arguments.out)
+
+
+def check_reports(arguments: Namespace, *others: str | None) -> None:
+    """Raise if --report, --plot, --certificate or one of the other paths cannot be written as asked."""
     if arguments.plot:
         check_kind(arguments.plot)  # raises unless a plot can be written in that file format
     if arguments.certificate and getattr(arguments, "labels", None) == "distribution":
-        raise Error("a certificate needs --labels argmax or support")
-    check_outputs(arguments, *arguments.out, arguments.report, arguments.plot, arguments.certificate)
+        raise Error("a certificate needs --labels argmax, legal or support")
+    check_outputs(arguments, *others, arguments.report, arguments.plot, arguments.certificate)
 
 
 def write_results(result: "Result", arguments: Namespace, text: str) -> None:
@@ -111,6 +117,13 @@ def write_results(result: "Result", arguments: Namespace, text: str) -> None:
         outputs += [(path, partial(write_automaton, machine, layout=arguments.layout)) for path in arguments.out]
     elif arguments.out:
         warn(f"no machine was found, so {' and '.join(arguments.out)} will not be written")
+    plot = partial(plot_agreement, run_of(result), result.expect)
+    write_each([*outputs, *reports_of(result, arguments, plot)], text)
+
+
+def reports_of(result: "Result | Evaluation", arguments: Namespace, plot: Callable[[str], None]) -> list[Output]:
+    """Return the certificate, the report and the plot, as far as the flags ask for them."""
+    outputs: list[Output] = []
     if arguments.certificate:
         if (certificate := result.certificate)["length"] >= 0:  # the length up to which it proves agreement
             outputs.append((arguments.certificate, partial(write_atomically, content=json.dumps(certificate))))
@@ -119,5 +132,5 @@ def write_results(result: "Result", arguments: Namespace, text: str) -> None:
     if arguments.report:
         outputs.append((arguments.report, result.save_report))
     if arguments.plot:
-        outputs.append((arguments.plot, partial(plot_agreement, result)))
-    write_each(outputs, text)
+        outputs.append((arguments.plot, plot))
+    return outputs

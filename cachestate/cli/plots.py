@@ -4,20 +4,25 @@ The *exact length* is the length up to which a model agrees with an automaton on
 """
 
 import io
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cachestate.cli.sweep_table import Row, accuracy_of
 from cachestate.util.errors import Error
 from cachestate.util.files import PathLike, write_atomically
 
 if TYPE_CHECKING:
-    from cachestate.result import Result
+    from cachestate.pipeline.run import Run
+    from cachestate.verdict import Verdict
 
 KINDS = (".svg", ".png", ".pdf")
 # The legend for each value of `--words`, which says how words are sampled. Any other value is a file of words.
 SAMPLING_LEGENDS = {"uniform": "sampled", "balanced": "sampled, balanced by label", "model": "sampled from the model"}
+CYCLE_COLOURS = 10  # matplotlib's default colours; more curves than this take theirs from a colour map, in order
+MAX_LEGEND_NAME = 60  # characters; a longer name loses its beginning
 BLUE, ORANGE, GREEN = "#0b62a4", "#c4570a", "#1b7f4b"
 
 
@@ -50,29 +55,25 @@ def save_figure(figure: Any, path: PathLike) -> None:
     write_atomically(path, image.getvalue())
 
 
-def plot_agreement(result: "Result", path: PathLike) -> None:
+def plot_agreement(run: "Run", verdict: "Verdict | None", path: PathLike) -> None:
     """Plot, for each word length, the share of words on which the model agrees with an automaton.
 
-    The automaton is the one that the user expected (`result.expect`) if there is one, and otherwise the extracted one.
+    The automaton is the one that the user expected if there is a `verdict` on one, and otherwise the extracted one.
     If next-symbol probabilities were compared instead of labels, agreement means that their total variation distance is
     within the user's tolerance, and each word is weighted by the model's probability of it.
     """
-    from cachestate.result import run_of
-
-    outcome, settings, by_probability = (
-        result.expect or result,
-        result.report["settings"],  # the options of the run
-        run_of(result).main.hypothesis is None,  # true if probabilities were compared, and not labels
-    )
-    name = "the expected automaton" if result.expect else f"its {result.states}-state automaton"
+    outcome, by_probability = verdict or run.extracted.result, run.main.spec is None
+    states = run.learned.machine.states if run.learned.machine else 0
+    name = f"its {states}-state automaton" if verdict is None else "its specification"
     figure, (axes,) = new_figure()
     # Up to length `covered`, every word was compared. From there to the exact length, agreement rests on a proof.
     # A row of `agreement` has a length, the share that agrees, and the number of samples (None if all were counted).
-    covered = outcome.exact_length if by_probability else min(result.report["covered_length"], outcome.exact_length)
+    covered = outcome.exact_length if by_probability else min(run.covered_length, outcome.exact_length)
     counted = [(length, 1.0) for length in range(covered + 1)]
-    counted += [(row.length, row.share) for row in outcome.agreement if row.samples is None]
+    longer = [row for row in outcome.agreement if row.length > outcome.exact_length]
+    counted += [(row.length, row.share) for row in longer if row.samples is None]
     proved = [(length, 1.0) for length in range(covered + 1, outcome.exact_length + 1)]
-    rows = [row for row in outcome.agreement if row.samples is not None]
+    rows = [row for row in longer if row.samples is not None]
     sampled = [(row.length, row.share) for row in rows]
     series = (
         (counted, "o", BLUE, "every word counted"),
@@ -81,7 +82,7 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
             sampled,
             "x",
             ORANGE,
-            SAMPLING_LEGENDS.get("model" if by_probability else settings["words"], "words of the file"),
+            SAMPLING_LEGENDS.get("model" if by_probability else run.options.words, "words of the file"),
         ),
     )
     for points, marker, colour, key in series:
@@ -90,9 +91,12 @@ def plot_agreement(result: "Result", path: PathLike) -> None:
     if rows:
         ends = [row.low for row in rows], [row.high for row in rows]
         axes.vlines([row.length for row in rows], *ends, color=ORANGE, alpha=0.35, label="95% interval")
+    # The rows of an evaluation also have the accuracy of the best constant answer.
+    if constant := [(row.length, vars(row)["constant"]) for row in outcome.agreement if "constant" in vars(row)]:
+        axes.plot(*zip(*constant), "--", color="grey", linewidth=1, label="best constant answer")
     axes.axvline(outcome.exact_length, color="grey", linewidth=1, label=f"exact to length {outcome.exact_length}")
     agreeing = (
-        f"probability of a total variation within {settings['tolerance']:g}"
+        f"probability of a total variation within {run.options.tolerance:g}"
         if by_probability
         else "share of words that agree"
     )
@@ -120,7 +124,58 @@ def plot_sweep(rows: Sequence[Mapping[str, str]], path: PathLike) -> None:
                 axes.plot(*zip(*chosen), style, color=BLUE if fits == "true" else ORANGE, markersize=4, label=label)
         axes.set_ylabel(name)
         axes.yaxis.get_major_locator().set_params(integer=True)
+    # At these points the exact length is only as far as the budget went, and no longer word is known to differ.
+    if unsettled := [
+        (x, int(row["exact_length"])) for x, row in points if row.get("stopped") and not row["counterexample"]
+    ]:
+        panels[1].plot(
+            *zip(*unsettled), "^", color="grey", fillstyle="none", markersize=9, label="at least; the budget ended"
+        )
+        panels[1].legend(handles=panels[1].lines[-1:], frameon=False)
     if points:
         panels[0].legend(frameon=False)
     panels[1].set_xlabel("number in the checkpoint's name" if numbered else "checkpoint")
+    save_figure(figure, path)
+
+
+def plot_accuracy_curves(rows: Sequence[Row], path: PathLike) -> None:
+    """Plot one named curve of accuracy by length for each model, from the rows of a sweep against a specification.
+
+    A cross marks the length of the shortest known wrong word. A model without one gets no mark, however early the
+    budget ended its verification, and a length that was not measured is left out of its curve.
+    """
+    from matplotlib import colormaps
+
+    rows = [row for row in rows if not row["error"]]
+    folder = os.path.commonprefix([os.path.dirname(os.path.normpath(row["model"])) + os.sep for row in rows])
+    figure, (axes,) = new_figure()
+    handles, names = [], []
+    for number, row in enumerate(rows):
+        curve = accuracy_of(row)
+        colour = f"C{number}" if len(rows) <= CYCLE_COLOURS else colormaps["viridis"](0.9 * number / len(rows))
+        handles += axes.plot([*curve], [*curve.values()], ".-", color=colour, linewidth=1.2, markersize=4)
+        if row["wrong_length"]:
+            # The crosses stand in rows above the curves, so that those of one length do not hide one another.
+            axes.plot(
+                int(row["wrong_length"]),
+                1.02 + 0.1 * number / len(rows),
+                "x",
+                color=colour,
+                transform=axes.get_xaxis_transform(),
+                clip_on=False,
+            )
+        name = os.path.normpath(row["model"]).removeprefix(folder[: folder.rfind(os.sep) + 1])
+        names.append(name if len(name) <= MAX_LEGEND_NAME else f"...{name[-MAX_LEGEND_NAME:]}")
+    axes.update_datalim([(int(row["wrong_length"]), 1) for row in rows if row["wrong_length"]])
+    if any(row["wrong_length"] for row in rows):
+        handles += axes.plot([], [], "x", color="grey")
+        names.append("shortest known wrong word")
+    axes.set(xlabel="word length", ylabel="accuracy")
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.autoscale_view()
+    columns = 1 if max(map(len, names), default=0) > MAX_LEGEND_NAME / 2 else 2
+    figure.set_figheight(figure.get_figheight() + 0.2 * len(names) / columns)
+    legend = figure.legend(handles, [" "] * len(names), frameon=False, loc="outside lower center", ncols=columns)
+    for text, name in zip(legend.get_texts(), names):  # set apart, or a name with "_" or "$" would be read as markup
+        text.set(text=name, parse_math=False)
     save_figure(figure, path)

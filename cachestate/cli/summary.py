@@ -68,7 +68,7 @@ def summary(result: Result, with_moves: bool = False) -> str:
     run, report, lines = run_of(result), result.report, []
     for (expected, checked), verdict in zip(run.expected, verdicts_of(result)):
         lines.append(ANSWERS[verdict.status].format(expected.name))
-        lines += _findings(run, claim_of(run, checked, expected), expected.name)
+        lines += findings(run, claim_of(run, checked, expected), expected.name)
     lines += _learned(result, run)
     if result.diagnosis is None:  # a small machine fits; "free" lists what the observed words leave undetermined in it
         lines += [f"it is not unique: {NOT_UNIQUE[what]}" for what in report["free"] if what in NOT_UNIQUE]
@@ -88,18 +88,11 @@ def summary(result: Result, with_moves: bool = False) -> str:
         pairs = [f"{state} is {format_word([name])}" for state, name in islice(names.items(), NAMED_STATES)]
         lines.append(f"its states, by your names: {', '.join(pairs)}{', ...' * (len(names) > NAMED_STATES)}")
     if report["model"]["kind"] != "cachestate":  # not in cachestate's own file format
-        lines.append(_how_read(report["model"], report["settings"], run))
+        lines.append(how_read(report["model"], report["settings"], run))
 
     blocks = ["\n".join(lines), table]
     if run.main.result.agreement and (run.expected or result.fits):
-        # `hypothesis` is the automaton whose labels were compared. It is None if probabilities were compared instead,
-        # which is done on words that the model generates.
-        words = "model" if run.main.hypothesis is None else run.options.words
-        heading = "agreement"
-        if run.main.hypothesis is None:
-            heading = f"probability of agreeing within {run.options.tolerance:g}"
-        heading += f" with {run.expected[-1][0].name}" if run.expected else ""
-        blocks.append(_agreement(run.main.result.agreement, heading, words))
+        blocks.append(agreement_table(run))
     return "\n\n".join(filter(None, blocks))
 
 
@@ -123,13 +116,13 @@ def _learned(result: Result, run: Run) -> list[str]:
             line += f"; it agrees with the model on {claim.agreeing_words}"
         elif result.expect.isomorphic and claim.result.refutation is not None:
             line += "; it only approximates the model"
-    lines = [line, *([] if run.expected else _findings(run, claim, None))]
+    lines = [line, *([] if run.expected else findings(run, claim, None))]
     if run.distance is not None and (run.expected or run.distance is not claim.result.distance):
         lines += _distance(claim, run.distance)
     return lines + _spectrum(result.singular_values, result.rank)
 
 
-def _findings(run: Run, claim: Claim, name: str | None) -> list[str]:
+def findings(run: Run, claim: Claim, name: str | None) -> list[str]:
     """Return the lines on what is right, wrong and open, for the expected machine `name` or else the learned one."""
     check, (right, wrong) = claim.result, ("right", "wrong") if name else ("agrees", "differs")
     if check.refutation is not None:
@@ -234,7 +227,7 @@ def _machine_table(run: Run, names: dict[int, str]) -> str:
     )
 
 
-def _how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
+def how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
     """Say how a model in another format was read, since a wrong prompt would spoil everything else.
 
     `model` and `settings` are the JSON report's entries of those names. The prompt and the suffix are the fixed tokens
@@ -288,16 +281,26 @@ def _distance(claim: Claim, distance: Distance) -> list[str]:
     ]
 
 
-def _agreement(agreement: Sequence[Agreement], heading: str, words: str) -> str:
-    """Return a table of the rate of agreement at a few evenly spaced lengths. The report has all lengths.
-
-    `words` is a key of `SAMPLED_HOW`, or the path of a file of words.
-    """
-    step = -(-len(agreement) // AGREEMENT_ROWS)
+def agreement_table(run: Run) -> str:
+    """Return a table of the main rate of agreement at a few evenly spaced lengths. The report has all lengths."""
+    agreement = run.main.result.agreement
+    heading = "agreement" if run.main.spec else f"probability of agreeing within {run.options.tolerance:g}"
+    heading += f" with {run.expected[-1][0].name}" if run.expected else ""
     rows = [["length", heading, "measured on", "95% interval"]]
-    how = SAMPLED_HOW.get(words, f" of {words}")
-    for row in dict.fromkeys([*agreement[::step], agreement[-1]]):
-        interval = f"{math.floor(1000 * row.low) / 10:g} to {math.ceil(1000 * row.high) / 10:g}%"  # rounded outwards
-        sampled = [counted(row.samples, "sampled word") + how, interval] if row.samples else ["every word", ""]
-        rows.append([str(row.length), percentage(row.share), *sampled])
+    for row in dict.fromkeys([*agreement[:: -(-len(agreement) // AGREEMENT_ROWS)], agreement[-1]]):
+        sampled = [counted(row.samples, "sampled word") + sampled_how(run), interval(row)] if row.samples else None
+        rows.append([str(row.length), percentage(row.share), *(sampled or ["every word", ""])])
     return columns(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows])
+
+
+def sampled_how(run: Run) -> str:
+    """Say how the words of the main comparison were drawn, as a phrase that follows "sampled words"."""
+    words = "model" if run.main.spec is None else run.options.words  # probabilities are compared on the model's words
+    if words == "uniform" and run.main.hypothesis is None:
+        return " of random play"
+    return SAMPLED_HOW.get(words, f" of {words}")
+
+
+def interval(row: Agreement) -> str:
+    """Return a row's 95% interval in per cent, rounded outwards."""
+    return f"{math.floor(1000 * row.low) / 10:g} to {math.ceil(1000 * row.high) / 10:g}%"

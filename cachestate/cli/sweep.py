@@ -1,7 +1,8 @@
-"""The sweep: extracting an automaton from each of many checkpoints into one CSV table, on Dask or serially."""
+"""The sweep: extracting from or evaluating each of many checkpoints into one CSV table, on Dask or serially."""
 
 import hashlib
 import logging
+import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from cachestate.automata.moore import format_word
-from cachestate.cli.sweep_table import COLUMNS, NUMBERS, Row, add_row, is_finished, read_table, write_table
+from cachestate.cli.sweep_table import (
+    COLUMNS,
+    EVALUATION_COLUMNS,
+    NUMBERS,
+    Row,
+    add_row,
+    is_finished,
+    read_table,
+    write_table,
+)
 from cachestate.tasks.options import SAMPLING_MODES, Options
 from cachestate.util.dask_executor import NO_WORKER_SECONDS, POLL_SECONDS, WorkerWatch, connected, count_workers
 from cachestate.util.errors import Error, as_flags, first_line, warn
@@ -23,9 +33,14 @@ from cachestate.util.progress import progress_bar
 
 
 def run_sweep(
-    models: Sequence[str], out: PathLike, options: Options, scheduler: str | None, workers: int | None
+    models: Sequence[str],
+    out: PathLike,
+    options: Options,
+    scheduler: str | None,
+    workers: int | None,
+    expect: str | None = None,
 ) -> list[Row]:
-    """Extract from each model, and return the rows in the order of `models`.
+    """Extract from each model, or evaluate it against `expect`, and return the rows in the order of `models`.
 
     The table is rewritten as each row finishes. Rows that it already holds without an error are not redone, so an
     interrupted sweep can be resumed. The column "settings" holds a hash of the options, and a table that was made with
@@ -37,18 +52,23 @@ def run_sweep(
         options: The options of every extraction.
         scheduler: The address of a Dask scheduler, or None for a local cluster.
         workers: The size of the local cluster. None means one worker for each core, and 0 means no Dask.
+        expect: A specification's file or name. `options` are then an evaluation's.
     """
     values = asdict(replace(options, progress=False))
-    non_default = {key: value for key, value in values.items() if value != getattr(Options, key)}
+    non_default = {key: value for key, value in values.items() if value != getattr(type(options), key)}
     # `labels="argmax"` is hashed like the default, None, so that spelling it out still matches an existing table.
     hashed = sorted(item for item in non_default.items() if item != ("labels", "argmax"))
+    if expect is not None:  # a file counts by its content, so that a table is not continued against an edited one
+        hashed.append(("expect", Path(expect).read_bytes() if os.path.isfile(expect) else expect))
+        non_default["expect"] = _absolute(expect)
+    columns = COLUMNS if expect is None else EVALUATION_COLUMNS
     options_hash = "s" + hashlib.sha256(repr(hashed).encode()).hexdigest()[:8]
     # The model's `config` is a path or JSON text, and `words` is a way to sample test words or the path of a list.
     if isinstance(options.config, str) and not options.config.lstrip().startswith("{"):
         non_default["config"] = _absolute(options.config)
     if options.words not in SAMPLING_MODES:
         non_default["words"] = _absolute(options.words)
-    rows = {row["model"]: row for row in read_table(out, options_hash)}
+    rows = {row["model"]: row for row in read_table(out, options_hash, columns)}
     waiting = {name: _absolute(name) for name in models if name not in rows or not is_finished(rows[name])}
     if scheduler is None and workers is None and not find_spec("distributed"):
         warn("Dask is not installed (the extra `sweep`), so the checkpoints were taken one after another")
@@ -58,38 +78,54 @@ def run_sweep(
     else:
         results = _on_dask(waiting, non_default, scheduler, workers)
     for name, row in progress_bar("sweep", len(waiting), "model", options.progress, iterable=results):
-        rows[name] = dict.fromkeys(COLUMNS, "") | row | {"model": name, "settings": options_hash}
+        rows[name] = dict.fromkeys(columns, "") | row | {"model": name, "settings": options_hash}
         if not is_stream(out):
-            add_row(rows[name], out, models)
+            add_row(rows[name], out, models, columns)
     if is_stream(out):  # a pipe or a device cannot be rewritten, so it is written once at the end
-        write_table((rows[name] for name in dict.fromkeys(models)), out)
+        write_table((rows[name] for name in dict.fromkeys(models)), out, columns)
     return [rows[name] for name in dict.fromkeys(models)]
 
 
 def _absolute(name: str) -> str:
     """Make an existing path absolute, since workers may have another working directory."""
-    return str(Path(name).absolute()) if Path(name).exists() else name
+    return str(Path(name).absolute()) if os.path.exists(name) else name
 
 
 def extract_row(model: str, options: Mapping[str, Any]) -> Row:
-    """Extract from one model, and return its row. A failure is returned in the `error` column."""
-    from cachestate.api import extract
+    """Return one model's row: an evaluation if `options` has `expect`, and else an extraction.
+
+    A failure is returned in the `error` column.
+    """
+    from cachestate.api import evaluate, extract
 
     try:
         with warnings.catch_warnings(action="ignore"), deferred_interrupt() as interrupted:
-            result = extract(model, **options)
-            if interrupted.is_set():  # after Ctrl-C, `extract` returns a partial result, which must not be stored
+            result = evaluate(model, **options) if "expect" in options else extract(model, **options)
+            if interrupted.is_set():  # after Ctrl-C, both return a partial result, which must not be stored
                 raise KeyboardInterrupt
         report = result.report
     except Exception as error:  # a failing checkpoint must not stop the others
         # `as_flags` rewrites the names of Python arguments in the message as command-line flags.
         return {"error": first_line(Exception(as_flags(str(error)).removeprefix(f"{model}: ") or type(error).__name__))}
+    word = {"counterexample": "" if result.counterexample is None else format_word(result.counterexample)}
+    if "expect" in options:
+        return _evaluation_row(report) | word
     # The columns that are copied from the report. `NUMBERS` are the count of states and the lengths that were checked.
     # The rest say which method found the labels, whether a small automaton fits them, whether it is the only one of its
     # size that does, and why the run stopped short of the maximum length.
     keys = *NUMBERS, "engine", "fits", "unique", "stopped"
     row = {key: "" if report[key] is None else str(report[key]).lower() for key in keys}
-    return row | {"counterexample": "" if result.counterexample is None else format_word(result.counterexample)}
+    return row | word
+
+
+def _evaluation_row(report: Mapping[str, Any]) -> Row:
+    """Return the columns that come from an evaluation's report."""
+    verdict, wrong = report["expect"], report["expect"]["counterexample"]
+    values = {key: verdict[key] for key in ("status", "exact_length", "certified_length")}
+    values["wrong_length"] = None if wrong is None else len(wrong)
+    values["accuracy"] = " ".join(f"{row['length']}:{row['share']:.10g}" for row in verdict["agreement"])
+    values |= {name: score["value"] for name, score in report.get("myhill_nerode", {}).items()}
+    return {key: "" if value is None else str(value) for key, value in values.items()}
 
 
 def _on_dask(

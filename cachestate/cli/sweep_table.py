@@ -6,6 +6,8 @@ the JSON report, which docs/reference.md describes. Among them, `engine` is the 
 `fits` says whether a small automaton explains them, `unique` whether no other of that size does, and `stopped` why
 longer words were not labelled.
 
+With `--expect`, a row is instead an evaluation against that specification, and the table has `EVALUATION_COLUMNS`.
+
 Text that a spreadsheet would run as a formula, or turn into a number or a date, is written with a leading apostrophe.
 """
 
@@ -27,15 +29,31 @@ NUMBERS = ("states", "exact_length", "covered_length", "certified_length")
 # Tables from version 1 of cachestate have only these columns, and can still be read.
 V1_COLUMNS = ("model", *NUMBERS, "engine", "fits", "unique", "counterexample", "error", "settings")
 COLUMNS = (*V1_COLUMNS, "stopped")
+SCORES = "compression", "distinction_precision", "distinction_recall"
+# `wrong_length` is the length of the counterexample, and `accuracy` lists pairs such as "8:0.975", with spaces between.
+EVALUATION_COLUMNS = (
+    "model", "status", "exact_length", "certified_length", "wrong_length", "counterexample", "accuracy", *SCORES,
+    "error", "settings",
+)  # fmt: skip
+NUMERIC_COLUMNS = *NUMBERS, "wrong_length", *SCORES
 NEEDS_APOSTROPHE = re.compile(r"['=+\-@\s]|[\d.,:/eE%+\- ]*\d[\d.,:/%]*$")
 
 
 def is_finished(row: Row) -> bool:
-    """Return whether a row has no error, and its state count and exact length were not mangled by a spreadsheet."""
-    return not row["error"] and all(re.fullmatch(r"-?[0-9]{1,9}", row[key]) for key in NUMBERS[:2])
+    """Return whether a row has no error, and the figures that are plotted were not mangled by a spreadsheet."""
+    whole, fraction = "-?[0-9]{1,9}", "[01](\\.[0-9]+)?(e-[0-9]+)?"
+    patterns = dict(
+        states=whole, exact_length=whole, wrong_length=f"({whole})?", accuracy=f"({whole}:{fraction}( |$))*"
+    )
+    return not row["error"] and all(re.fullmatch(pattern, row[key]) for key, pattern in patterns.items() if key in row)
 
 
-def add_row(row: Row, path: PathLike, models: Sequence[str]) -> None:
+def accuracy_of(row: Row) -> dict[int, float]:
+    """Return the accuracy by length in a finished row of an evaluation."""
+    return {int(length): float(share) for length, share in (pair.split(":") for pair in row["accuracy"].split())}
+
+
+def add_row(row: Row, path: PathLike, models: Sequence[str], columns: Sequence[str] = COLUMNS) -> None:
     """Add or replace a row, under a file lock, since another sweep may be writing to the same table.
 
     `models` names the checkpoints of this sweep. Their rows are put in that order, after any others.
@@ -43,27 +61,27 @@ def add_row(row: Row, path: PathLike, models: Sequence[str]) -> None:
     table = Path(path).resolve()
     try:
         with FileLock(table.with_name(f".{table.name}.lock")):
-            rows = {stored["model"]: stored for stored in read_table(path, row["settings"])}
-            rows[row["model"]] = {column: row.get(column, "") for column in COLUMNS}
+            rows = {stored["model"]: stored for stored in read_table(path, row["settings"], columns)}
+            rows[row["model"]] = {column: row.get(column, "") for column in columns}
             requested = dict.fromkeys(models)
             order = [*(name for name in rows if name not in requested), *requested]
-            write_table((rows[name] for name in order if name in rows), path)
+            write_table((rows[name] for name in order if name in rows), path, columns)
     except OSError as error:
         raise Error(f"{path}: cannot be locked ({error.strerror})") from error
 
 
-def write_table(rows: Iterable[Row], path: PathLike) -> None:
+def write_table(rows: Iterable[Row], path: PathLike, columns: Sequence[str] = COLUMNS) -> None:
     """Write the rows as CSV, atomically."""
-    writer = csv.DictWriter(text := io.StringIO(), COLUMNS)
+    writer = csv.DictWriter(text := io.StringIO(), columns)
     writer.writeheader()
     for row in rows:
         writer.writerow(
-            {key: f"'{v}" if key not in NUMBERS and NEEDS_APOSTROPHE.match(v) else v for key, v in row.items()}
+            {key: f"'{v}" if key not in NUMERIC_COLUMNS and NEEDS_APOSTROPHE.match(v) else v for key, v in row.items()}
         )
     write_atomically(path, text.getvalue())
 
 
-def read_table(path: PathLike, settings: str) -> list[Row]:
+def read_table(path: PathLike, settings: str, columns: Sequence[str] = COLUMNS) -> list[Row]:
     """Return the table's rows, or none if the file does not exist yet or is a pipe or a device.
 
     Raise if it is not a sweep's table, or if a row's hash of the options differs from `settings`.
@@ -76,7 +94,7 @@ def read_table(path: PathLike, settings: str) -> list[Row]:
             rows = list(reader)
         except csv.Error as error:
             raise Error(f"not valid CSV ({first_line(error)})") from error
-        is_ours = sorted(reader.fieldnames or COLUMNS) in (sorted(COLUMNS), sorted(V1_COLUMNS))
+        is_ours = sorted(reader.fieldnames or columns) in map(sorted, (COLUMNS, V1_COLUMNS, EVALUATION_COLUMNS))
         if not is_ours or any(None in row for row in rows):  # the key None holds a row's surplus cells
             raise Error("this is not a table as `cachestate sweep` wrote it; choose another --out")
         rows = [{key: value.removeprefix("'") for key, value in row.items()} for row in rows if row["model"]]

@@ -23,6 +23,7 @@ import torch
 
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import live_states
+from cachestate.automata.set_labels import format_set
 from cachestate.interpret.belief_views import belief_views
 from cachestate.interpret.beliefs import BeliefGeometry
 from cachestate.interpret.findings import AnalysisInputs, Findings
@@ -95,7 +96,7 @@ def _packed_automaton(automaton: Automaton, task: Task) -> dict[str, Any]:
     live = live_states(automaton, task.user_sink).tolist()  # whether each state is outside the rejecting sink
     table = {"start": automaton.start, "delta": automaton.delta, "labels": automaton.labels, "live": live}
     unscored = task.readout.unscored if isinstance(task.readout, Support) else ()  # outputs that labels leave out
-    return table | {"unscored": [Support.format_label([output]) for output in sorted(unscored)]}
+    return table | {"unscored": [format_set([output]) for output in sorted(unscored)]}
 
 
 def _packed_readout(task: Task) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 The *teacher* defines the data. It is an `Automaton`, whose states have labels and may have next-symbol probabilities
 (`emissions`), or a `Weighted` automaton, such as a hidden Markov model, which has only probabilities. Words are sampled
 from a `Process`, which gives the next symbol's probabilities after any prefix: a `Pdfa` (probabilistic deterministic
-automaton) for the first kind of teacher, and a `BeliefFilter` for the second.
+automaton) for the first kind of teacher, and a `BeliefFilter` for the second. The teacher may also be a `World`, whose
+words are those of `RandomPlay`.
 """
 
 from collections.abc import Callable
@@ -20,6 +21,9 @@ from cachestate.automata.paths import label_numbers, live_states
 from cachestate.automata.processes.process import Pdfa, Process, probabilities_along, process_states
 from cachestate.automata.processes.weighted import BeliefFilter
 from cachestate.automata.words import random_walks
+from cachestate.automata.worlds.random_play import RandomPlay
+from cachestate.automata.worlds.rules import rules_of, world_automaton
+from cachestate.automata.worlds.world import World
 from cachestate.models.config import Config, vocabulary
 from cachestate.models.network import Network
 from cachestate.models.training_loop import TrainingLoop, Weights, initial_blocks, optimise
@@ -30,6 +34,7 @@ from cachestate.util.errors import Error, LimitError
 OBJECTIVES = ("next", "labels")
 MAX_BYTES = 4e9  # the limit on the estimated memory of a training run
 TEST_WORDS = 2048  # in `Trainer.test`
+DESCRIBING_WORDS = 16  # any two worlds that differ much give other words from the same seed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +42,8 @@ class Settings:
     """The settings of a training run. They are validated when they are made.
 
     Attributes:
-        objective: Predict the "next" symbol or the states' "labels". By default "next" if there are probabilities.
+        objective: Predict the "next" symbol or the states' "labels". By default "next" if there are probabilities,
+            and for a world without labels, in which each legal move is equally likely.
         max_length: The number of symbols in a training word.
         blocks: The number of transformer blocks.
         width: The width of the residual stream.
@@ -75,6 +81,12 @@ class Settings:
             )
 
 
+def _without_illegal_words(automaton: Automaton) -> Automaton:
+    """Remove the label of the state to which a world's illegal moves lead, so that no answer is taught there."""
+    labels = [None if state == automaton.missing else label for state, label in enumerate(automaton.labels)]
+    return replace(automaton, labels=labels)
+
+
 class Trainer:
     """Samples training words from an automaton or a process, and trains a transformer on them.
 
@@ -83,31 +95,39 @@ class Trainer:
     sample.
     """
 
-    def __init__(self, teacher: Automaton | Weighted, settings: Settings) -> None:
-        has_probabilities = isinstance(teacher, Weighted) or teacher.emissions
+    def __init__(self, teacher: Automaton | Weighted | World, settings: Settings) -> None:
+        if isinstance(teacher, World) and teacher.label is not None and settings.objective != "next":
+            teacher = _without_illegal_words(world_automaton(teacher))
+        has_probabilities = not isinstance(teacher, Automaton) or teacher.emissions
         objective = settings.objective or ("next" if has_probabilities else "labels")
-        self.settings, self.alphabet = replace(settings, objective=objective), tuple(teacher.alphabet)
+        if objective != "next" and not isinstance(teacher, Automaton):
+            kind = "a process" if isinstance(teacher, Weighted) else "this world"
+            raise Error(f'{kind} has no labels, so it takes only `objective="next"`')
+        self.settings, self.alphabet = replace(settings, objective=objective), tuple(map(str, teacher.alphabet))
         self.outputs = self.alphabet  # the names of the logits
         self.source: Process  # samples the training words
         self.targets: FloatArray | None = None  # [state, output]; None for the source's next-symbol probabilities
         # `description` is set to a text that identifies the teacher, so that only the same run resumes a checkpoint.
         if isinstance(teacher, Weighted):
-            if objective != "next":
-                raise Error('a process has no labels, so it takes only `objective="next"`')
             self.source, self.description = (
                 BeliefFilter(teacher),
                 f"{teacher.initial.tolist()} {teacher.matrices.tolist()}",
             )
+        elif isinstance(teacher, World):
+            self.source = RandomPlay(rules_of(teacher))
+            self.alphabet = self.outputs = tuple(self.source.alphabet)  # the world's symbols, and one that ends a game
+            # The rules cannot be written out, so some words that they allow stand for them.
+            self.description = str(self.draw(DESCRIBING_WORDS, np.random.default_rng(0)).tolist())
         else:
             self.source = self._next_symbol_source(teacher) if objective == "next" else self._label_source(teacher)
             targets = self.source.emissions if self.targets is None else self.targets
             self.description = f"{teacher.delta} {targets.tolist()}"
         # Whether the empty word has a target.
-        has_empty_word = isinstance(teacher, Weighted) or teacher.labels[teacher.start] is not None
+        has_empty_word = not isinstance(teacher, Automaton) or teacher.labels[teacher.start] is not None
         # The model's tokens are a start token, which is the prompt before every word, and then the symbols.
         self.config = Config(
             vocab=tuple(vocabulary(self.alphabet)), outputs=self.outputs, prompt=(0,),
-            alphabet=tuple(range(1, len(self.alphabet) + 1)), empty_word=has_empty_word,
+            alphabet=tuple(range(1, len(teacher.alphabet) + 1)), empty_word=has_empty_word,
             act_fn="gelu", normalization_type="LN",
         )  # fmt: skip
 

@@ -17,8 +17,10 @@ from cachestate.automata.layered.cover import Covers
 from cachestate.automata.machine import Automaton, Weighted
 from cachestate.automata.processes.process import Pdfa
 from cachestate.automata.processes.weighted import BeliefFilter
+from cachestate.automata.spec import Spec
 from cachestate.backends.backend import Backend
 from cachestate.extractor.fitting import Fitted
+from cachestate.pipeline.expectations import Expected
 from cachestate.tasks.readout import Support
 from cachestate.tasks.task import Task
 from cachestate.util.budget import Budget
@@ -36,7 +38,28 @@ class Checked:
 
     result: CheckResult
     task: Task  # the backend's, or one that leaves out the outputs (logits) that the machine's labels never name
-    hypothesis: Hypothesis | None = None  # None if distributions were compared
+    spec: Spec | None = None  # None if distributions were compared
+    uses_observations: bool = True  # whether the verification started from the run's observations
+
+    @property
+    def hypothesis(self) -> Hypothesis | None:
+        """The automaton whose labels were compared. None for distributions, and for a specification with no table."""
+        return self.spec if isinstance(self.spec, Hypothesis) else None
+
+
+def spec_of(task: Task, expected: Expected) -> Spec:
+    """Return an expected machine that is compared by its labels, in the form that verification takes."""
+    return expected.machine if isinstance(expected.machine, Spec) else Hypothesis.of(task, expected.automaton.minimal())
+
+
+def check_alone(
+    backend: Backend, expected: Expected, schedule: Schedule, settings: Settings, budget: Budget
+) -> Checked:
+    """Compare the model's labels with an expected machine that has a task of its own, and so shares no evidence."""
+    task = expected.task or backend.task
+    spec, settings = spec_of(task, expected), replace(settings, observations=None, wants_proof=True)
+    result = verify(backend.with_task(task), spec, task.scope, schedule, budget, settings)
+    return Checked(result, task, spec, uses_observations=False)
 
 
 def check_distribution(
@@ -146,7 +169,7 @@ def _on_named_outputs(
     Agreement on all outputs implies agreement on some, so the evidence of agreement is kept, and the observed margins
     remain lower bounds. Trying all outputs first lets a model that agrees share one proof with the learned automaton.
     """
-    task, observations = backend.task.restricted_to(hypothesis.automaton), settings.observations
+    task, observations = backend.task.restricted_to(hypothesis.automaton.labels), settings.observations
     if task is backend.task or not result.differing:  # the lengths at which some word differs
         return None
     assert isinstance(readout := task.readout, Support) and observations is not None

@@ -8,7 +8,7 @@ was learned from the model, or a *specification*, which the user expects. A *tas
 import torch
 
 from cachestate.automata.machine import Automaton
-from cachestate.automata.moore import reachable
+from cachestate.automata.moore import reachable, symbol_numbers
 from cachestate.automata.paths import live_states
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
 from cachestate.backends.reference import ReferenceBackend
@@ -16,7 +16,7 @@ from cachestate.pipeline.checking import Checked
 from cachestate.pipeline.expectations import Expected
 from cachestate.pipeline.run import Run
 from cachestate.pipeline.statement import Claim
-from cachestate.tasks.readout import Support
+from cachestate.tasks.readout import Legal, Support
 from cachestate.tasks.task import Task
 
 NAMED_OUTPUTS = 4  # the most unscored outputs that are listed by name
@@ -29,31 +29,35 @@ def type_name(dtype: torch.dtype) -> str:
 
 def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Claim:
     """Return the claim about an expected machine or, by default, about the learned one."""
-    # `hypothesis` holds the automaton whose labels were compared, and is None if probabilities were. `layout` is the
-    # architecture that was assumed for weights that came without code, if any.
-    result, hypothesis, layout = checked.result, checked.hypothesis, run.backend.own.assumed_layout
+    # `spec` is the machine whose labels were compared, and is None if probabilities were. `layout` is the architecture
+    # that was assumed for weights that came without code, if any.
+    result, spec, layout = checked.result, checked.spec, run.backend.own.assumed_layout
     # Every word agrees up to `exact_length`. That is a proof from the weights if it comes from bounds on the logits, or
     # from the *cascade*, which merges equal key-value caches.
     by_bounds = (
         result.proof is not None and result.proof.method == "bounds" and result.proof.length >= result.exact_length
     )
-    is_proof = by_bounds or (hypothesis is not None and run.is_by_cascade(result))
+    is_proof = by_bounds or (spec is not None and run.is_by_cascade(result))
     assumed = "" if layout is None else f"The weights came without their code, and were read as {layout}. "
     # Whether the model and the machine both give the empty word a label.
-    has_empty_word = checked.task.has_empty_word and (hypothesis is None or hypothesis.automaton.label(()) is not None)
+    has_empty_word = checked.task.has_empty_word and (spec is None or spec.label(spec.start_states(1))[0] is not None)
+    rules, refuted = None if expected is None else expected.rules, result.refutation
+    word = None if refuted is None else symbol_numbers(checked.task.alphabet, refuted.word)
     return Claim(
         result=result,
         closing=_unscored(checked.task) + assumed + _arithmetic(run.backend, is_proof),  # the last sentences
         as_typed=checked.task.as_typed,  # gives a token as the user would type it
         has_empty_word=has_empty_word,
-        tolerance=run.options.tolerance if hypothesis is None else None,
-        is_partial=expected is not None and hypothesis is not None and hypothesis.automaton.is_partial,
+        tolerance=run.options.tolerance if spec is None else None,
+        is_partial=expected is not None and spec is not None and (spec.table is None or spec.table.is_partial),
+        is_legal=isinstance(checked.task.readout, Legal),
+        state=None if rules is None or word is None else rules.name_after(word),
         needed_length=0 if expected is None else max(_needed_length(expected), int(not has_empty_word)),
     )
 
 
 def _needed_length(expected: Expected) -> int:
-    """Return the least length within which words reach every state of the specification; 0 for a weighted one."""
+    """Return the least length within which words reach every state of the specification; 0 if it is no automaton."""
     if not isinstance(expected.machine, Automaton):
         return 0
     minimal = expected.machine.minimal()

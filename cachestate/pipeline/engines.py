@@ -27,12 +27,12 @@ from cachestate.verification.schedule import Schedule
 
 
 def observe(
-    backend: Backend, options: Options, schedule: Schedule, budget: Budget, tree_share: float
+    backend: Backend, options: Options, schedule: Schedule, budget: Budget, tree_share: float | None
 ) -> Iterator[Observations]:
     """Yield observations of the model, each for longer words than the one before.
 
     The cascade yields once. The tree yields short words first, and goes deeper only if the caller asks for another
-    item. The tree takes at most `tree_share` of the remaining budget.
+    item. The tree takes at most `tree_share` of the remaining budget. If that is None, it stops at words of one symbol.
     """
     exact = backend.exact  # a `ReferenceBackend`, which runs the weights in float64, if they are available
     cascaded = CascadeResult(None, None)  # the proved observations, and the proposal
@@ -54,6 +54,7 @@ def observe(
             reason = "a head that looks ahead"
 
     observations = cascaded.observations
+    candidates: Iterator[Observations]
     if observations is None or (options.engine == "auto" and _found_nothing_to_merge(observations)):
         if options.engine == "cascade":
             warn(f"the cascade cannot follow a model with {reason}, so the tree engine tries words instead")
@@ -62,7 +63,10 @@ def observe(
                 "this model's heads may look ahead, so it has no key-value cache: every word takes a forward pass of "
                 "its own, and its label is the output at its last position (see `read_at=`)"
             )
-        candidates = _from_tree(PrefixTree(backend), options, schedule, budget, tree_share)
+        if tree_share is None:
+            candidates = iter([PrefixTree(backend, min(backend.task.max_length, 1)).grow(Budget())])
+        else:
+            candidates = _from_tree(PrefixTree(backend), options, schedule, budget, tree_share)
     else:
         candidates = iter([observations])
     for observations in candidates:

@@ -2,8 +2,8 @@
 
 It is loaded, put on the model's alphabet, and given labels in the same form as the model's. This module also decides
 whether its labels or its next-symbol probabilities (its *emissions*) are compared. It may be an `Automaton`, a
-`Weighted` automaton, or a program in the RASP language. A *move* is a transition, and those that the specification
-leaves undefined lead to the state `automaton.missing`.
+`Weighted` automaton, a `World`, or a program in the RASP language. A *move* is a transition, and those that the
+specification leaves undefined lead to the state `automaton.missing`.
 
 A `Task` says how the model is read: its alphabet, the names of its outputs (logits), and its *readout*, the rule that
 turns logits into a word's label. With the readout `Argmax`, a label is the name of the top output. With `Support`, it
@@ -26,7 +26,12 @@ from cachestate.automata.machine import Automaton, Weighted
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, reachable
 from cachestate.automata.paths import coreachable_states
 from cachestate.automata.processes.process import Pdfa
+from cachestate.automata.set_labels import format_set, parse_set
+from cachestate.automata.spec import Spec
+from cachestate.automata.worlds.rules import TableRules, rules_of, too_large
+from cachestate.automata.worlds.world import World
 from cachestate.backends.generation import is_language_model, require_language_model
+from cachestate.pipeline.move_labels import asks_for_legal_moves, labelled_world, legal_moves
 from cachestate.pipeline.sources import RaspSource, load_automaton, load_source
 from cachestate.tasks.options import PROBABILISTIC_FITS, Options
 from cachestate.tasks.readout import Argmax, Support
@@ -42,8 +47,19 @@ class Expected:
     """A machine that the model is expected to compute."""
 
     name: str  # what messages and the printed result call it
-    machine: Automaton | Weighted  # not minimised, and with its symbols in the model's order
+    # It is not minimised, and has its symbols in the model's order. A world that is too large to list is a `Spec`.
+    machine: Automaton | Weighted | Spec
     compares_probabilities: bool = False  # whether its probabilities are compared, and not its labels
+    # The task in which to verify it by itself. None for an automaton that can be compared with the learned one.
+    task: Task | None = None
+    # Its legal moves and the names of its states. They are set for a world, and if the options ask about legal moves.
+    rules: Spec | None = None
+
+    @property
+    def process(self) -> Automaton | Weighted:
+        """The machine, which must have probabilities."""
+        assert not isinstance(self.machine, Spec)
+        return self.machine
 
     @property
     def automaton(self) -> Automaton:
@@ -69,16 +85,51 @@ def expected_of(source: Any, task: Task, options: Options, named_after: Any = No
     """
     if source is None:
         return []
-    name = _name(source, "the expected automaton") if named_after is None else _name(named_after, "its source")
+    default = "the expected world" if isinstance(source, World) else "the expected automaton"
+    name = _name(source, default) if named_after is None else _name(named_after, "its source")
     loaded = load_source(source, task.alphabet)
     _check_alphabet(name, loaded.alphabet, task)
-    if isinstance(loaded, Weighted):
+    if isinstance(loaded, World):
+        return [_of_world(name, loaded, task, options)]
+    if isinstance(loaded, Weighted) and not asks_for_legal_moves(task, options, has_labels=True, names_outputs=False):
         matrices = loaded.matrices[symbol_order(loaded.alphabet, task.alphabet)]
         return [_by_probabilities(name, replace(loaded, alphabet=task.alphabet, matrices=matrices), task, options)]
 
     automaton = reordered(load_automaton(loaded, max_length=task.max_length), task.alphabet)
     if isinstance(loaded, RaspSource) and task.has_empty_word:  # the model labels the empty word, and RASP does not
         automaton = without_empty_word(automaton)
+    if asks_for_legal_moves(task, options, True, set(automaton.labels) <= {*task.outputs, DEAD, None}):
+        rules = TableRules.of_automaton(automaton)
+        return [_of_moves(name, *legal_moves(rules, task, options, has_labels=True, is_world=False), rules)]
+    expected = _of_automaton(name, automaton, task, options)
+    return [replace(expected, rules=TableRules.of_automaton(automaton)) if options.scores_world_model else expected]
+
+
+def _of_world(name: str, world: World, task: Task, options: Options) -> Expected:
+    """Prepare a world. It is expanded as far as is needed to see whether it is small enough to be an automaton."""
+    if options.fit in PROBABILISTIC_FITS:
+        raise _no_probabilities(name, options)
+    rules = rules_of(world, task.alphabet)
+    machine, own_task = labelled_world(name, world, rules, task, options)
+    if isinstance(machine, Automaton) and own_task is task:
+        return replace(_of_automaton(name, machine, task, options), rules=rules)
+    if options.certify and not isinstance(machine, Automaton):
+        raise too_large("a certificate")
+    return _of_moves(name, machine, own_task, rules)
+
+
+def _of_moves(name: str, machine: Automaton | Spec, task: Task, rules: Spec) -> Expected:
+    """Return a specification that is verified by itself, in that task."""
+    machine = _without_undefined_words(name, machine, task) if isinstance(machine, Automaton) else machine
+    return Expected(name, machine, task=task, rules=rules)
+
+
+def _no_probabilities(name: str, options: Options) -> Error:
+    return Error(f'with `fit="{options.fit}"` probabilities are compared, and {name} has none; leave out `fit=`')
+
+
+def _of_automaton(name: str, automaton: Automaton, task: Task, options: Options) -> Expected:
+    """Prepare an automaton that has the model's alphabet."""
     labels = [label for label in dict.fromkeys(automaton.labels) if label is not None]
     names_no_output = isinstance(task.readout, Argmax) and not set(labels) & set(task.outputs)
     # Emissions are compared if the user asked to fit probabilities, if the model's labels stand for next-symbol
@@ -90,9 +141,9 @@ def expected_of(source: Any, task: Task, options: Options, named_after: Any = No
         is_labelled = np.array([label not in (None, DEAD) for label in automaton.labels])
         if (process.emissions[is_labelled] * (process.delta[is_labelled] == automaton.missing)).any():
             raise Error(f"{name} gives a positive probability to a move that is missing; add the move")
-        return [_by_probabilities(name, automaton, task, options)]
+        return _by_probabilities(name, automaton, task, options)
     if options.fit in PROBABILISTIC_FITS:
-        raise Error(f'with `fit="{options.fit}"` probabilities are compared, and {name} has none; leave out `fit=`')
+        raise _no_probabilities(name, options)
     is_language = {*labels} - {DEAD} <= {ACCEPT, REJECT} and labels != [DEAD]
     if is_language and task.user_sink == DEAD and isinstance(task.readout, Support):
         # The specification accepts or rejects words, but the model gives sets of next symbols. So `support_of` labels
@@ -105,7 +156,7 @@ def expected_of(source: Any, task: Task, options: Options, named_after: Any = No
         # An output whose token is neither a symbol nor in the fixed prompt before each word may be an end token.
         if set(task.output_ids) - {*task.tokens.symbols, *task.tokens.prompt}:
             warn(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give `accept=`")
-        return [Expected(f"the prefixes of {name}", task.support_of(automaton))]
+        return Expected(f"the prefixes of {name}", task.support_of(automaton))
     if names_no_output:
         alternative = FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(task) else ""
         warn(
@@ -115,7 +166,7 @@ def expected_of(source: Any, task: Task, options: Options, named_after: Any = No
     if isinstance(task.readout, Support) and task.accept is None:
         labels_of_sets = [label and _in_order(label, task.outputs) for label in automaton.labels]
         automaton = replace(automaton, labels=labels_of_sets, emissions=None)
-    return [Expected(name, _without_undefined_words(name, automaton, task))]
+    return Expected(name, _without_undefined_words(name, automaton, task))
 
 
 def _in_order(label: str, outputs: Sequence[str]) -> str:
@@ -123,9 +174,9 @@ def _in_order(label: str, outputs: Sequence[str]) -> str:
 
     Any other label is returned unchanged.
     """
-    members = {name if name in outputs else name.strip() for name in Support.members(label)}
+    members = {name if name in outputs else name.strip() for name in parse_set(label)}
     is_set = label != DEAD and members <= set(outputs)
-    return Support.format_label([name for name in outputs if name in members]) if is_set else label
+    return format_set([name for name in outputs if name in members]) if is_set else label
 
 
 def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Automaton:

@@ -40,7 +40,7 @@ MAX_DROPPED = 0.5  # the total probability of the words, up to the greatest leng
 class Learned:
     """What a learner has found. The fields from `growth` on are set by only some learners."""
 
-    fit: str  # "exact", "core", "probabilistic" or "hidden"
+    fit: str  # "exact", "core", "probabilistic" or "hidden"; or "none" for a run that only observes the model
     machine: Automaton | Weighted | None = None
     is_adequate: bool = True  # False if the learner itself found that no small machine explains the model
     is_cut_short: bool = False  # the clock or Ctrl-C ended learning before there was a machine

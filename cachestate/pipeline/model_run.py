@@ -23,7 +23,7 @@ from cachestate.models.token_classifier import read_at_last_symbol
 from cachestate.models.transformer import Transformer
 from cachestate.pipeline.expectations import Expected
 from cachestate.pipeline.loading import ModelDescription, load
-from cachestate.pipeline.run import Run, checked_black_box, run_pipeline
+from cachestate.pipeline.run import AnyRun, Attempt, Run, checked_black_box, run_once, run_pipeline
 from cachestate.tasks.options import Options
 from cachestate.tasks.task import Task
 from cachestate.util.budget import Budget
@@ -37,8 +37,10 @@ AnyModel = Transformer | BlackBox
 Expectations = Callable[[Task], list[Expected]]
 
 
-def load_and_run(source: Any, options: Options, expected: Expectations, schedule: Schedule) -> tuple[AnyModel, Run]:
-    """Load a model and run the pipeline.
+def load_and_run(
+    attempt: Attempt[AnyRun], source: Any, options: Options, expected: Expectations, schedule: Schedule
+) -> tuple[AnyModel, AnyRun]:
+    """Load a model and run the pipeline, in which `attempt` extracts or evaluates.
 
     If the converted weights turn out to give other logits than the original module, run the module as a black box.
     Raise an `Error` if there is no such module, or if a proof was asked for.
@@ -48,7 +50,7 @@ def load_and_run(source: Any, options: Options, expected: Expectations, schedule
     while True:
         try:
             backend = _backend(model, options, schedule, purpose)
-            return model, run_pipeline(backend, options, expected(backend.task), schedule)
+            return model, run_pipeline(attempt, backend, options, expected(backend.task), schedule)
         except LogitMismatch as mismatch:
             if purpose or (live := origin_of(model).live) is None:
                 raise _rejection(model, mismatch, purpose, options.dtype) from None
@@ -71,10 +73,16 @@ def load_and_run_for_analysis(
         backend = _backend(model, options, schedule, "`explain`")
         assert isinstance(model, Transformer)
         machines = expected(backend.task)
+        for machine in (machine for machine in machines if machine.task is not None):
+            raise Error(
+                f"`explain` needs an automaton with the model's own kind of labels; give {machine.name} to `evaluate`"
+            )
         # The pipeline takes a share of this budget if there is a time limit, and otherwise has a budget of its own.
         whole = Budget.of(math.inf, options.seconds, options.memory, options.progress)
         with deferred_interrupt():
-            run = run_pipeline(backend, options, machines, schedule, None if options.seconds is None else whole)
+            run = run_pipeline(
+                run_once, backend, options, machines, schedule, None if options.seconds is None else whole
+            )
             yield model, run, whole
     except LogitMismatch as mismatch:
         raise _rejection(model, mismatch, "`explain`", options.dtype) from None

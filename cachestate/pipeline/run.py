@@ -16,8 +16,9 @@ holds the lengths at which some word disagrees.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from cachestate.automata.compare import without_empty_word
 from cachestate.automata.machine import Automaton
@@ -25,14 +26,15 @@ from cachestate.backends.callable import CallableBackend, LogitMismatch
 from cachestate.backends.generation import require_language_model, warn_if_top_symbols_tie
 from cachestate.backends.mixed_precision import MixedPrecisionBackend, PrecisionError
 from cachestate.backends.own_forward_pass import OwnForwardPass
-from cachestate.pipeline.checking import Checked, check_distribution, check_labels
+from cachestate.pipeline.checking import Checked, check_alone, check_distribution, check_labels
 from cachestate.pipeline.diagnosis import Diagnosis, diagnose
 from cachestate.pipeline.expectations import Expected
 from cachestate.pipeline.learning import Learned, learn
 from cachestate.tasks.options import PROBABILISTIC_FITS, Options
+from cachestate.tasks.task import Task
 from cachestate.util.budget import Budget
 from cachestate.util.dask_executor import executor_for
-from cachestate.util.errors import warn
+from cachestate.util.errors import Error, warn
 from cachestate.util.executors import Executor, SerialExecutor
 from cachestate.util.interrupts import INTERRUPT_REQUESTED, deferred_interrupt
 from cachestate.util.thread_pools import evaluating
@@ -67,8 +69,8 @@ class Run:
 
     @property
     def main_by_labels(self) -> Checked:
-        """Like `main`, but skipping expected machines that are compared by probabilities (with no `hypothesis`)."""
-        return [self.extracted, *(checked for _, checked in self.expected if checked.hypothesis is not None)][-1]
+        """Like `main`, but skipping expected machines that are compared by probabilities (with no `spec`)."""
+        return [self.extracted, *(checked for _, checked in self.expected if checked.spec is not None)][-1]
 
     @property
     def engine(self) -> str:
@@ -108,15 +110,22 @@ class Run:
     def is_by_cascade(self, result: CheckResult) -> bool:
         """Return whether all that a result claims was established by the cascade, which merges equal caches."""
         observations = self.learned.observations
-        return (
-            observations is not None and observations.engine == "cascade" and result.exact_length <= observations.length
-        )
+        if observations is None or any(
+            checked.result is result and not checked.uses_observations for _, checked in self.expected
+        ):
+            return False
+        return observations.engine == "cascade" and result.exact_length <= observations.length
 
     @property
     def _enumerations(self) -> list[Enumerated]:
         """The exhaustive tests that verification ran, at most one for each machine."""
         checks = self.extracted, *(checked for _, checked in self.expected)
         return [checked.result.enumerated for checked in checks if checked.result.enumerated]
+
+
+AnyRun = TypeVar("AnyRun", bound=Run)
+# One attempt at a run, such as `run_once`.
+Attempt = Callable[[MixedPrecisionBackend, Options, Sequence[Expected], Schedule, Budget, Executor], AnyRun]
 
 
 def budget_for(options: Options, schedule: Schedule, expected: int = 0) -> Budget:
@@ -127,13 +136,14 @@ def budget_for(options: Options, schedule: Schedule, expected: int = 0) -> Budge
 
 
 def run_pipeline(
+    attempt: Attempt[AnyRun],
     backend: MixedPrecisionBackend,
     options: Options,
     expected: Sequence[Expected],
     schedule: Schedule,
     whole: Budget | None = None,
-) -> Run:
-    """Run the pipeline, and start it again with a more careful backend if an approximation proves too coarse.
+) -> AnyRun:
+    """Make an attempt at a run, and start it again with a more careful backend if an approximation proves too coarse.
 
     If `whole` is given, the run takes the schedule's `extraction_share` of that budget, and leaves the rest for the
     caller.
@@ -142,9 +152,11 @@ def run_pipeline(
         LogitMismatch: If the model's weights were converted to cachestate's `Transformer`, and on some word their
             logits differ from the original's by more than rounding.
     """
+    if options.labels == "legal" and not expected:
+        raise Error('`labels="legal"` needs `expect=`, which says which moves are legal')
     if options.fit in PROBABILISTIC_FITS:
         require_language_model(backend.task, f'`fit="{options.fit}"`')
-    elif all(one.compares_probabilities for one in expected):
+    elif attempt is run_once and all(one.compares_probabilities for one in expected):
         with evaluating():  # without gradients or floating-point warnings
             warn_if_top_symbols_tie(backend.exact)
 
@@ -156,7 +168,7 @@ def run_pipeline(
         while True:
             try:
                 budget.work = max(budget.work, least_work)
-                return run_once(backend, options, expected, schedule, budget, executor)
+                return attempt(backend, options, expected, schedule, budget, executor)
             except PrecisionError:
                 warn("on some words float32 is too far from float64 in this model, so float64 takes its place")
                 backend = backend.without_float32()
@@ -181,18 +193,11 @@ def run_once(
     """Learn, and then verify.
 
     The budget has an equal part for each machine, learned or expected. The learned machine and the expected automata
-    that are compared by labels are verified together, so they share their parts.
+    with the same kind of labels are verified together, so they share their parts.
     """
-    task = backend.task
-    settings = Settings(  # the verifier's inputs, from the user's options
-        seed=options.seed,
-        executor=executor or SerialExecutor(),
-        words=word_source(task, options.words),
-        wants_certificate=options.certify,
-        tolerance=options.tolerance,
-        threshold=options.threshold or 0,
-    )
-    automata = [one.automaton for one in expected if not one.compares_probabilities]
+    task, settings = backend.task, settings_for(backend.task, options, executor)
+    is_alone = [one.compares_probabilities or one.task is not None for one in expected]
+    automata = [one.automaton for one, alone in zip(expected, is_alone) if not alone]
     for_learned = budget.part((1 + len(automata)) / (1 + len(expected)))
     # With `task.emissions`, each label stands for a next-symbol distribution, so the learned automaton has
     # probabilities too. Some of the budget is then kept for comparing them.
@@ -216,22 +221,51 @@ def run_once(
 
     checks = []
     for index, one in enumerate(expected):
-        if one.compares_probabilities:
-            part = budget.part(1 / sum(later.compares_probabilities for later in expected[index:]))
-            checks.append(check_distribution(backend, one.machine, schedule, settings, part))
-        else:
+        if not is_alone[index]:
             checks.append(by_labels.pop(0))
-    # Check `exact` against the model's own forward pass at every length that a result makes a claim about.
-    backend.own.check_up_to(backend.exact, max(checked.result.exact_length for checked in (extracted, *checks)))
+        elif one.compares_probabilities:
+            checks.append(
+                check_distribution(backend, one.process, schedule, settings, budget.part(1 / sum(is_alone[index:])))
+            )
+        else:
+            checks.append(check_alone(backend, one, schedule, settings, budget.part(1 / sum(is_alone[index:]))))
+    run = finished_run(backend, options, schedule, budget, learned, extracted, list(zip(expected, checks)))
+    return replace(run, distance=distance, diagnosis=diagnosis)
+
+
+def settings_for(task: Task, options: Options, executor: Executor | None) -> Settings:
+    """Return the verifier's inputs, from the user's options."""
+    return Settings(
+        seed=options.seed,
+        executor=executor or SerialExecutor(),
+        words=word_source(task, options.words),
+        wants_certificate=options.certify,
+        tolerance=options.tolerance,
+        threshold=options.threshold or 0,
+    )
+
+
+def finished_run(
+    backend: MixedPrecisionBackend,
+    options: Options,
+    schedule: Schedule,
+    budget: Budget,
+    learned: Learned,
+    extracted: Checked,
+    expected: list[tuple[Expected, Checked]],
+) -> Run:
+    """Return the run, after checking `exact` against the model's own pass at every length that a claim is about."""
+    checks = extracted, *(checked for _, checked in expected)
+    backend.own.check_up_to(backend.exact, max(checked.result.exact_length for checked in checks))
     return Run(
         backend=backend,
         options=options,
         schedule=schedule,
         learned=learned,
         extracted=extracted,
-        expected=list(zip(expected, checks)),
-        distance=distance,
-        diagnosis=diagnosis,
+        expected=expected,
+        distance=None,
+        diagnosis=None,
         # `is_timed` means that a backend's estimates of work rest on a timing.
         capped=budget.capped or backend.exact.cost.is_timed or backend.definitive.cost.is_timed,
         seconds_left=budget.seconds_left,

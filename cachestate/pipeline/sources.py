@@ -1,4 +1,4 @@
-"""Loads a *source*: the user's description of an automaton, a stochastic process, or a RASP program.
+"""Loads a *source*: the user's description of an automaton, a stochastic process, a world, or a RASP program.
 
 A source is "zoo:NAME" (a built-in example), "regex:PATTERN", a file, one of cachestate's machines, or an object of
 another library. A *process* gives the next symbol's probabilities. It is a weighted automaton (`Weighted`), or an
@@ -21,6 +21,8 @@ from cachestate.automata.processes.beliefs import belief_machine, pdfa_to_weight
 from cachestate.automata.processes.process import Pdfa
 from cachestate.automata.processes.weighted import WeightedAutomaton
 from cachestate.automata.regex import regex_automaton
+from cachestate.automata.worlds.rules import world_automaton
+from cachestate.automata.worlds.world import World
 from cachestate.automata.zoo import zoo_entry
 from cachestate.util.errors import Error
 from cachestate.util.files import errors_prefixed_with
@@ -38,9 +40,9 @@ class RaspSource:
     alphabet: tuple[Any, ...]
 
 
-def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton | Weighted | RaspSource:
+def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton | Weighted | World | RaspSource:
     """Load a source as the machine or the program that it describes. `alphabet` is for a regex or a RASP program."""
-    if isinstance(source, Automaton | Weighted | RaspSource):
+    if isinstance(source, Automaton | Weighted | World | RaspSource):
         return source
     if type(source).__module__.startswith("tracr."):
         if alphabet is None:
@@ -66,15 +68,40 @@ def _for_users(machine: Moore | WeightedAutomaton) -> Automaton | Weighted:
 
 
 def load_labelled(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton | RaspSource:
-    """Load a source that gives each word a label. A weighted automaton is replaced by its belief machine."""
+    """Load a source that gives each word a label. A weighted automaton or a world becomes an automaton."""
     loaded = load_source(source, alphabet)
+    if isinstance(loaded, World):
+        return world_automaton(loaded)
     return as_automaton(belief_machine(loaded)) if isinstance(loaded, Weighted) else loaded
 
 
-def load_training_source(source: Any) -> Automaton | Weighted:
-    """Load a source to train a model on. A weighted automaton is kept, and anything else becomes an `Automaton`."""
+def load_training_source(source: Any) -> Automaton | Weighted | World:
+    """Load a source to train a model on. A RASP program becomes an `Automaton`."""
     loaded = load_source(source)
-    return loaded if isinstance(loaded, Weighted) else load_automaton(loaded)
+    return load_automaton(loaded) if isinstance(loaded, RaspSource) else loaded
+
+
+def load_world(source: Any) -> World:
+    """Load a world.
+
+    Args:
+        source: "zoo:tictactoe", "zoo:connect4", "zoo:othello", or a Python file that defines `world`.
+
+    Returns:
+        The world. The states of the built-in games print as their boards.
+
+    Raises:
+        Error: If the source cannot be read, or is not a world.
+
+    Example:
+        >>> import cachestate as cs
+        >>> game = cs.load_world("zoo:tictactoe")
+        >>> game.state_of("408"), game.state_of("44")
+        (o../.x./..x (o to move), None)
+    """
+    if not isinstance(loaded := load_source(source), World):
+        raise Error("this source is not a world; give a game of the zoo, or a Python file that defines `world`")
+    return loaded
 
 
 def load_process(source: Any) -> Weighted:
@@ -97,7 +124,7 @@ def load_process(source: Any) -> Weighted:
         (2, 0.0)
     """
     loaded = load_source(source)
-    if isinstance(loaded, RaspSource) or (isinstance(loaded, Automaton) and not loaded.emissions):
+    if isinstance(loaded, RaspSource | World) or (isinstance(loaded, Automaton) and not loaded.emissions):
         raise Error("this source has no probabilities; give a process, or an automaton with emissions")
     return loaded if isinstance(loaded, Weighted) else as_weighted(pdfa_to_weighted(Pdfa.of(loaded)))
 
@@ -108,16 +135,16 @@ def load_automaton(
     """Load an automaton.
 
     Args:
-        source: "zoo:NAME", "regex:PATTERN", a file (.json, .dot, .gv, .jff, .att, or .py with a RASP program), a RASP
-            program, an `Automaton`, an AALpy, automata-lib or networkx object, or anything that `load_process` takes.
+        source: "zoo:NAME", "regex:PATTERN", a file (.json, .dot, .gv, .jff, .att, or .py), a RASP program, an
+            `Automaton`, a `World`, an AALpy, automata-lib or networkx object, or anything that `load_process` takes.
         alphabet: The symbols, for a regular expression or a RASP program. For a regular expression the default is the
             characters that it names.
         max_length: For a RASP program, the length up to which the automaton must agree with it.
 
     Returns:
         For a RASP program, the smallest automaton that agrees with the program up to `max_length`. For a weighted
-        automaton, its belief machine, whose states are the reachable distributions over hidden states. Otherwise the
-        automaton that the source describes.
+        automaton, its belief machine, whose states are the reachable distributions over hidden states. For a world
+        without labels, each state is labelled with its legal moves. Otherwise the automaton that the source describes.
 
     Raises:
         Error: If the source cannot be read, or is not a finite automaton.
@@ -146,7 +173,14 @@ def _symbols(alphabet: Any) -> tuple[Any, ...]:
     )
 
 
-def _run_python(path: str) -> RaspSource:
-    """Run a Python file that defines a RASP `program` and its `alphabet`."""
-    names = run_script(path, ("program", "alphabet"))
-    return RaspSource(names["program"], _symbols(names["alphabet"]))
+def _run_python(path: str) -> World | RaspSource:
+    """Run a Python file that defines a `world`, or else a RASP `program` and its `alphabet`."""
+    names = run_script(path, ())
+    if isinstance(names.get("world"), World):
+        return names["world"]
+    if "program" in names and "alphabet" in names:
+        return RaspSource(names["program"], _symbols(names["alphabet"]))
+    if "world" in names:
+        raise Error(f"`world` must be a cachestate.World, not {type(names['world']).__name__}")
+    needed = "`alphabet`" if "program" in names else "`program` and `alphabet`, or else `world`"
+    raise Error(f"the file must define {needed}, outside any `__main__` part")

@@ -31,6 +31,8 @@ class Claim:
     tolerance: float | None = None  # the total variation allowed between distributions; None for labels
     is_partial: bool = False  # whether the machine leaves some words unspecified
     needed_length: int = 0  # the least length by which words have reached every state of the specification
+    is_legal: bool = False  # whether the model's top output had to be a legal move, and not one given label
+    state: str | None = None  # the name of the state in which the counterexample ends, if the machine is a world
 
     @property
     def agreeing_words(self) -> str | None:
@@ -62,7 +64,10 @@ class Claim:
             f"({label})" if self.tolerance is not None else _quoted(self.as_typed(label)) for label in labels
         )
         where = "where" if self.tolerance is None else "after which"
-        return f"{self.with_length(refuted.word)}, {where} the model gives {model} and {other} gives {machine}"
+        word, verb = self.with_length(refuted.word), "allows only" if self.is_legal else "gives"
+        if self.state is not None:
+            word += f", in the state {self.state if self.state.isprintable() else repr(self.state)}"
+        return f"{word}, {where} the model gives {model} and {other} {verb} {machine}"
 
 
 def counted(number: int, noun: str) -> str:
@@ -84,16 +89,17 @@ def about_machine(machine: Automaton | Weighted) -> str:
     return f"a probabilistic automaton of {counted(live, 'live state' if live < machine.states else 'state')}"
 
 
-def about_expected(claim: Claim, name: str, states: int) -> str:
-    """State how the model compares with the user's specification, which has that name and that many states."""
+def about_expected(claim: Claim, name: str, states: int | None) -> str:
+    """State how the model compares with the user's specification, which has that name and, if given, so many states."""
     result, by_labels = claim.result, claim.tolerance is None
     named = (
-        f"{name} ({counted(states, 'state')})"
+        name + ("" if states is None else f" ({counted(states, 'state')})")
         if by_labels
         else f"{name} does, within {claim.tolerance:g} in total variation"
     )
     if (refuted := result.refutation) is not None:
         text = f"The model does not {'compute' if by_labels else 'predict as'} {named}: "
+        text = f"The model's top output is not always legal in {name}: " if claim.is_legal else text
         text += f"it is wrong on {claim.difference(refuted, name)}."
         if claim.agreeing_words:
             gap = "" if result.has_shortest_counterexample else ", and a shorter wrong word may lie between"
@@ -106,9 +112,11 @@ def about_expected(claim: Claim, name: str, states: int) -> str:
             if by_labels
             else f"The model predicts as {named}, {claim.extent}."
         )
+        text = f"The model's top output is legal in {name} {claim.extent}." if claim.is_legal else text
         if result.is_exact and claim.needed_length > result.max_length:
             needed = counted(claim.needed_length, "symbol")
-            text += f" That does not settle it, since some of those states take {needed} to reach."
+            whose = "its" if states is None else "those"
+            text += f" That does not settle it, since some of {whose} states take {needed} to reach."
         elif result.is_exact and result.distance is not None:
             text += f" The mean is {result.distance.mean_tv:.2g}, and the largest {result.distance.max_tv:.3g}."
         text += _about_longer_words(result)

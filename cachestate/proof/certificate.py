@@ -5,10 +5,11 @@ anyone, so every field is validated.
 
 Its *task* holds that length, and the tokens that stand for a word: a fixed prompt, one token for each symbol, and a
 fixed suffix. `read_at` says at which token the logits are read, skipping any `pad_token`, and the *outputs* are the
-entries of the logit vector that are used. The task's *readout* turns them into a label, in one of three ways:
+entries of the logit vector that are used. The task's *readout* turns them into a label, in one of four ways:
 
 - "argmax": the label is the top output.
-- "set": it is the set of outputs with a positive logit.
+- "legal": the automaton's label is a set of outputs, and the top output must be in it.
+- "set": the label is the set of outputs with a positive logit.
 - "support": it is that same set or, given a `threshold`, the set of outputs with a higher probability. The set says
   which symbols may come next, and any other symbol leads to the automaton's rejecting sink.
 """
@@ -24,7 +25,7 @@ from cachestate.proof.fields import Rejected
 from cachestate.proof.hints import Hints
 from cachestate.tasks.encoding import SymbolEncoding
 from cachestate.tasks.options import CHOICES
-from cachestate.tasks.readout import Argmax, Support
+from cachestate.tasks.readout import Argmax, Legal, Readout, Support
 from cachestate.tasks.scope import UpTo
 from cachestate.tasks.task import Task
 from cachestate.util.errors import Error
@@ -68,8 +69,7 @@ def to_dict(certificate: Certificate) -> dict[str, Any]:
         "read_at": task.tokens.read_at,
         "pad_token": task.tokens.pad_token,
         "outputs": dict(zip(task.outputs, task.output_ids)),
-        # A `Support` readout gives sets, and `prunes` says whether they forbid symbols.
-        "labels": ("support" if readout.prunes else "set") if isinstance(readout, Support) else "argmax",
+        "labels": readout.kind,
         # `unscored` outputs are left out of every label.
         **({"unscored": sorted(readout.unscored)} if isinstance(readout, Support) and readout.unscored else {}),
         "threshold": readout.threshold if isinstance(readout, Support) else None,
@@ -139,7 +139,7 @@ def _task(data: Mapping[str, Any], automaton: Moore) -> Task:
     outputs = tuple(name_of[output] for output in output_ids)
 
     threshold = None if data["threshold"] is None else fields.number(data["threshold"], "threshold")
-    labels = fields.one_of(("argmax", "support", "set"), data["labels"], "labels")
+    labels = fields.one_of(("argmax", "legal", "support", "set"), data["labels"], "labels")
     support = labels == "support"
     listed = fields.items(data.get("unscored", []), "unscored")
     unscored = frozenset(fields.exactly(str, name, "an unscored output") for name in listed)
@@ -149,6 +149,7 @@ def _task(data: Mapping[str, Any], automaton: Moore) -> Task:
         raise Rejected("a threshold is a probability, and only for labels by support")
     if support and not set(automaton.alphabet) <= set(outputs):
         raise Rejected("with labels by support, every symbol must be an output")
+    readout: Readout = Legal(outputs) if labels == "legal" else Argmax(outputs)
     return Task(
         alphabet=tuple(automaton.alphabet),
         encoding=SymbolEncoding(
@@ -162,5 +163,5 @@ def _task(data: Mapping[str, Any], automaton: Moore) -> Task:
         output_ids=output_ids,
         scope=UpTo(fields.index(data["length"], "length")),
         has_empty_word=fields.exactly(bool, data["empty_word"], "empty_word"),
-        readout=Argmax(outputs) if labels == "argmax" else Support(outputs, threshold, support, unscored),
+        readout=Support(outputs, threshold, support, unscored) if labels in ("support", "set") else readout,
     )

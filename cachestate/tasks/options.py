@@ -8,13 +8,13 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 from cachestate.util.errors import Error
 
 PROBABILISTIC_FITS = "probabilistic", "hidden"  # the values of `fit` that learn from probabilities instead of labels
 CHOICES = {
-    "labels": ("argmax", "support", "distribution"),
+    "labels": ("argmax", "legal", "support", "distribution"),
     "fit": ("exact", "core", *PROBABILISTIC_FITS),
     "engine": ("auto", "cascade", "tree"),
     "read_at": ("last", "first", "mean"),
@@ -34,7 +34,7 @@ RANGES = {  # the lowest and highest value, and whether it must be an integer
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The options that `extract`, `verify`, `explain` and `sweep` share. They are validated when they are made.
+    """The options that all commands which run a model share. They are validated when they are made.
 
     Attributes:
         max_length: Consider words of up to this many symbols. By default, as many as fit in the model's context, or
@@ -52,10 +52,12 @@ class Options:
         dtype: The arithmetic in which the model is judged: "float64", "float32", "bfloat16" or "float16". By default,
             the model's own.
         labels: What a word's label is: the top output ("argmax", the default), the set of outputs that may come next
-            ("support"), or the nearest cluster of output distributions ("distribution").
+            ("support"), or the nearest cluster of output distributions ("distribution"). With "legal", the top output
+            must be a move that the specification allows; that is the default for a `World` without labels.
         threshold: A next symbol with a lower probability counts as impossible. Without it, "support" keeps the outputs
             whose logit is above 0.
         accept: With "support", the output whose presence means that a word is accepted. The result is then a DFA.
+            With "legal", the output that is right where no move is legal.
         tolerance: How far two distributions may be apart, in total variation, and still count as the same.
         fit: The machine to learn: the automaton that equals the model ("exact"), a small one that the model follows
             apart from occasional errors ("core"), a PDFA ("probabilistic"), or a weighted automaton of least rank
@@ -104,13 +106,23 @@ class Options:
     scheduler: str | None = None
     progress: bool = False
 
-    @staticmethod
-    def of(**given: Any) -> "Options":
+    @classmethod
+    def of(cls, **given: Any) -> Self:
         """Return the options with these values. An unknown name raises an `Error` that lists the valid ones."""
-        names = [field.name for field in fields(Options)]
+        names = [field.name for field in fields(cls)]
         if unknown := sorted(set(given) - set(names)):
             raise Error(f"there is no option {unknown[0]}; the options are {', '.join(names)}")
-        return Options(**given)
+        return cls(**given)
+
+    @property
+    def needed_length(self) -> int:
+        """A length that the range must reach, even past cachestate's default limit."""
+        return 0
+
+    @property
+    def scores_world_model(self) -> bool:
+        """Whether the Myhill-Nerode scores are asked for, which need probabilities whatever the labels are."""
+        return False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -123,11 +135,11 @@ class Options:
             ):
                 span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
                 raise Error(f"`{name}=` must be a {'whole ' * whole}number {span}, not {value!r}")
-        if self.accept is not None and self.labels != "support":
-            raise Error('`accept=` needs `labels="support"`')
+        if self.accept is not None and self.labels not in ("support", "legal"):
+            raise Error('`accept=` needs `labels="support"` or `labels="legal"`')
         if self.fit in PROBABILISTIC_FITS:
             self._check_probabilistic_fit()
-        elif self.threshold is not None and self.labels in (None, "argmax"):
+        elif self.threshold is not None and self.labels in (None, "argmax", "legal") and not self.scores_world_model:
             raise Error('`threshold=` needs `labels="support"` or `labels="distribution"`, or a probabilistic `fit=`')
         if self.prompt is not None and self.prompt_text is not None:
             raise Error("give `prompt=` or `prompt_text=`, not both")
@@ -144,7 +156,7 @@ class Options:
         `words="uniform"` is allowed because it is the default, and so cannot be told from no choice.
         """
         inapplicable = {
-            '`labels="support"`': self.labels == "support",
+            f'`labels="{self.labels}"`': self.labels in ("support", "legal"),
             "`certify=True`": self.certify,
             "`engine=`": self.engine != "auto",
             "`scheduler=`": self.scheduler is not None,

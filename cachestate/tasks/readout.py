@@ -9,12 +9,12 @@ A readout remembers nothing between calls, so each `Reading` has its own list of
 """
 
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from torch import Tensor
 
 from cachestate.automata.layered.rows import number_rows
 from cachestate.automata.moore import DEAD
+from cachestate.automata.set_labels import format_set, parse_set
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.util.errors import Error
 
@@ -33,6 +34,12 @@ OTHER = "other"  # the label of a distribution that is in no cluster
 
 class NotFinite(Error):
     """The logits are NaN or infinite, and so give no label."""
+
+
+def require_finite(logits: Tensor) -> None:
+    """Raise `NotFinite` if any logit is NaN or infinite."""
+    if not (math.isfinite(logits.sum()) or logits.isfinite().all()):  # the sum is far quicker, but may overflow
+        raise NotFinite("the model's logits are NaN or infinite on some words")
 
 
 @dataclass(frozen=True)
@@ -48,14 +55,18 @@ class Readout(ABC):
     """A rule that gives each row of logits a label and a margin."""
 
     @property
+    def kind(self) -> str:
+        """The name of the rule in reports and certificates."""
+        return "argmax"
+
+    @property
     def known_labels(self) -> tuple[str, ...]:
         """The labels that can be listed before any word is tried, in the order of the outputs."""
         return ()
 
     def read(self, logits: Tensor) -> Reading:
         """Return the labels and margins of logits [row, output]. Raise `NotFinite` if any is NaN or infinite."""
-        if not (math.isfinite(logits.sum()) or logits.isfinite().all()):  # the sum is far quicker, but may overflow
-            raise NotFinite("the model's logits are NaN or infinite on some words")
+        require_finite(logits)
         names, label, margin = self._read(logits)
         return Reading(names, label, margin.cpu().numpy())
 
@@ -151,6 +162,46 @@ class Argmax(Signed, Ranked):
 
 
 @dataclass(frozen=True)
+class Legal(Argmax):
+    """The readout of a model whose top output must be a legal move.
+
+    The model's label is its top output, as for `Argmax`. A specification's label is the set of outputs that are right.
+    So the margin that `read` gives, the lead over the second output, does not say how near a word is to being wrong.
+    `margins` does.
+    """
+
+    @property
+    def kind(self) -> str:
+        return "legal"
+
+    def top_outputs(self, logits: Tensor) -> np.ndarray:
+        """Return the index of the top output for each row of logits [row, output]. The first wins a tie."""
+        require_finite(logits)
+        return logits.cpu().numpy().argmax(1)
+
+    def memberships(self, labels: Sequence[str | None]) -> BoolArray:
+        """Return [label, output] whether the output is in a specification's label. None has no members."""
+        column = {output: index for index, output in enumerate(self.known_labels)}
+        members = [[column[name] for name in parse_set(label or "") if name in column] for label in labels]
+        is_member = np.zeros((len(labels), len(column)), bool)
+        is_member[np.repeat(np.arange(len(labels)), [*map(len, members)]), [*chain.from_iterable(members)]] = True
+        return is_member[:, self.label_of]
+
+    def signs(self, label: str) -> FloatArray | None:
+        is_member = self.memberships([label])[0]
+        return 2.0 * is_member - 1 if is_member.any() else None
+
+    def margins(self, logits: Tensor, signs: Tensor) -> Tensor:
+        """Return the lead of the best legal output over the best illegal one."""
+        legal, illegal = (logits.where(chosen, -torch.inf).amax(-1) for chosen in (signs > 0, signs < 0))
+        return torch.where((signs < 0).any(-1), legal - illegal, torch.inf)
+
+    def inequalities(self, signs: FloatArray) -> FloatArray:
+        """Return a sufficient condition: max(legal) - illegal >= mean(legal) - illegal > 0 for each illegal output."""
+        return (signs > 0) / max((signs > 0).sum(), 1) - _unit_rows(signs < 0)
+
+
+@dataclass(frozen=True)
 class Support(Signed):
     """The readout whose label is the set of outputs with a probability above `threshold`.
 
@@ -161,6 +212,10 @@ class Support(Signed):
     threshold: float | None
     prunes: bool = True  # whether a symbol outside the set leads to the sink; not so for a multi-label classifier
     unscored: frozenset[str] = frozenset()  # outputs that are left out of every label, but not out of the softmax
+
+    @property
+    def kind(self) -> str:
+        return "support" if self.prunes else "set"
 
     @cached_property
     def is_scored(self) -> BoolArray:
@@ -173,8 +228,8 @@ class Support(Signed):
 
     def restricted(self, label: str) -> str:
         """Return the label without the outputs in `unscored`."""
-        members = self.members(label) - self.unscored
-        return label if label == DEAD else self.format_label([output for output in self.outputs if output in members])
+        members = parse_set(label) - self.unscored
+        return label if label == DEAD else format_set([output for output in self.outputs if output in members])
 
     def scores(self, logits: Tensor) -> Tensor:
         """Return scores [..., output] that are positive for the members of the set."""
@@ -184,23 +239,8 @@ class Support(Signed):
         scores = self.scores(logits)
         chosen = (scores > 0).cpu().numpy() & self.is_scored
         label, first = number_rows(np.packbits(chosen, axis=1))  # each row's group of equal rows; each group's first
-        names = tuple(self.format_label([self.outputs[output] for output in chosen[row].nonzero()[0]]) for row in first)
+        names = tuple(format_set([self.outputs[output] for output in chosen[row].nonzero()[0]]) for row in first)
         return names, label, self.scored(scores).abs().amin(1)
-
-    @staticmethod
-    def format_label(members: Sequence[str]) -> str:
-        """Format a set of outputs as a label, by joining their names with commas.
-
-        Commas and backslashes in a name are escaped with a backslash. So is a label that would otherwise equal `DEAD`.
-        """
-        label = ",".join(name.replace("\\", "\\\\").replace(",", "\\,") for name in members)
-        return f"\\{label}" if label == DEAD else label
-
-    @staticmethod
-    def members(label: str) -> set[str]:
-        """Parse a label that `format_label` formatted. The sink's label has no members."""
-        pieces = [] if label == DEAD else re.findall(r"(?:\\.|[^,\\])+", label, re.DOTALL)
-        return {re.sub(r"\\(.)", r"\1", piece, flags=re.DOTALL) for piece in pieces}
 
     def margin_lost(self, error: float) -> float:
         if self.threshold is None:
@@ -210,7 +250,7 @@ class Support(Signed):
     def signs(self, label: str) -> FloatArray | None:
         if label == DEAD or self.restricted(label) != label:
             return None
-        members = self.members(label)
+        members = parse_set(label)
         return np.array([1.0 if output in members else -1.0 for output in self.outputs]) * self.is_scored
 
     def margins(self, logits: Tensor, signs: Tensor) -> Tensor:
@@ -254,6 +294,10 @@ class Distribution(Ranked):
             centre = centres[int(ball.nonzero()[0])] = points[ball].mean(0)
             remaining &= ~ball & (_total_variation(points, centre[None])[:, 0] > tolerance)
         return Distribution(torch.stack([centres[first] for first in sorted(centres)]), tolerance)
+
+    @property
+    def kind(self) -> str:
+        return "distribution"
 
     @property
     def known_labels(self) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from cachestate.automata.compare import without_empty_word
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT, Word
 from cachestate.automata.paths import coreachable_states
+from cachestate.automata.set_labels import format_set, parse_set
 from cachestate.models.tokens import WHITESPACE_MARKS
 from cachestate.tasks.encoding import Encoding, SymbolEncoding
 from cachestate.tasks.readout import Distribution, Readout, Support
@@ -92,7 +93,7 @@ class Task:
                 [probability > 0 for probability in emissions.get(label, [0] * len(self.alphabet))] for label in labels
             ]
         else:
-            rows = [[symbol in members for symbol in self.alphabet] for members in map(Support.members, labels)]
+            rows = [[symbol in members for symbol in self.alphabet] for members in map(parse_set, labels)]
         return np.array(rows, bool).reshape(len(labels), len(self.alphabet))
 
     def support_of(self, dfa: Automaton) -> Automaton:
@@ -105,20 +106,18 @@ class Task:
         for state, row in enumerate(dfa.delta):
             members = {self.accept} if dfa.labels[state] == ACCEPT else set()
             members |= {symbol for symbol, target in zip(self.alphabet, row) if live[target]}
-            labels.append(
-                Support.format_label([name for name in self.outputs if name in members]) if live[state] else DEAD
-            )
+            labels.append(format_set([name for name in self.outputs if name in members]) if live[state] else DEAD)
         return replace(dfa, labels=labels)
 
-    def restricted_to(self, automaton: Automaton) -> "Task":
-        """Return a task whose readout ignores the outputs that no label of the automaton contains (`unscored`).
+    def restricted_to(self, labels: Iterable[str | None]) -> "Task":
+        """Return a task whose readout ignores the outputs that none of a specification's labels contains (`unscored`).
 
         The alphabet's symbols are never ignored. The task is returned unchanged if `accept` is set, or if its labels
         are not sets of next symbols.
         """
         if self.accept is not None or not isinstance(self.readout, Support) or not self.readout.prunes:
             return self
-        named = set(self.alphabet).union(*(Support.members(label) for label in set(automaton.labels) if label))
+        named = set(self.alphabet).union(*(parse_set(label) for label in set(labels) if label))
         unscored = frozenset(self.outputs) - named
         return replace(self, readout=replace(self.readout, unscored=unscored)) if unscored else self
 
@@ -126,7 +125,7 @@ class Task:
         """Return a readout's label as the user sees it: "accept" or "reject" if `accept` is set, and else unchanged."""
         if self.accept is None:
             return label
-        return ACCEPT if self.accept in Support.members(label) else REJECT
+        return ACCEPT if self.accept in parse_set(label) else REJECT
 
     @property
     def user_sink(self) -> str | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tqdm import tqdm
@@ -74,14 +74,18 @@ class Budget:
         """Return a child with that fraction of the work but all of the time, for a stage that is not optional."""
         return self.within(work=share * self.work)
 
+    def time_share(self, share: float) -> Budget:
+        """Return a child with that fraction of the time and no limit on work, for what the user has asked for."""
+        return replace(self.part(share), work=math.inf)
+
     def within(self, *, work: float = math.inf, memory: float = math.inf) -> Budget:
         """Return a child with the same deadline, and at most this work and memory."""
         return Budget(min(work, self.work), self.deadline, min(memory, self.memory), self.progress, self)
 
     def spend(self, work: float) -> None:
-        """Charge work to this budget and to all of its ancestors."""
+        """Charge work to this budget and to all of its ancestors, unless it has no limit on work."""
         payer: Budget | None = self
-        while payer is not None:
+        while payer is not None and payer.work < math.inf:
             payer.work -= work
             payer = payer.parent
 

@@ -13,8 +13,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def with_keywords_of(options: Any) -> Callable[[Function], Function]:
     """Return a decorator that adds the fields of `options` to a function's signature and to its documented arguments.
 
-    `options` is a dataclass. The descriptions are taken from the `Attributes:` section of its docstring, and are put
-    before the `Returns:` section of the function's. A field that the function already names is skipped.
+    `options` is a dataclass. The descriptions are taken from the `Attributes:` sections of its docstring and its
+    bases', and are put before the function's `Returns:` section. A field that the function already names is skipped.
     """
 
     def decorate(function: Function) -> Function:
@@ -26,8 +26,8 @@ def with_keywords_of(options: Any) -> Callable[[Function], Function]:
             if field.name not in signature.parameters
         ]
         function.__signature__ = signature.replace(parameters=[*explicit, *added])  # type: ignore[attr-defined]
-        lines = (inspect.getdoc(options) or "").partition("Attributes:\n")[2]
-        entries = re.split(r"\n(?=\w)", textwrap.dedent(lines))
+        sections = ((inspect.getdoc(base) or "").partition("Attributes:\n")[2] for base in reversed(options.__mro__))
+        entries = [entry for lines in sections if lines for entry in re.split(r"\n(?=\w)", textwrap.dedent(lines))]
         described = [entry for entry in entries if entry.partition(":")[0] not in signature.parameters]
         text = textwrap.indent("\n".join(described), "    ")
         function.__doc__ = (inspect.getdoc(function) or "").replace("\n\nReturns:", f"\n{text}\n\nReturns:", 1)

@@ -23,7 +23,7 @@ from cachestate.automata.moore import ACCEPT
 from cachestate.automata.paths import label_groups, label_numbers
 from cachestate.backends.generation import symbol_columns
 from cachestate.tasks.conditions import has_conditions
-from cachestate.tasks.readout import Ranked, Support
+from cachestate.tasks.readout import Legal, Ranked, Support
 from cachestate.tasks.task import Task
 
 Labels = Sequence[str | None]  # [state] the label that the specification expects in each of its states
@@ -66,6 +66,16 @@ class Comparator(ABC):
         is_dead = (self._symbol_scores(logits, words, states) < 0).cummax(1).values
         return signed_margin.masked_fill_(is_dead & ~self.is_free[states], -torch.inf)
 
+    def verdicts(self, logits: Tensor, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return whether each word is wrong, and the size of its margin, for definitive logits [word, output].
+
+        The readout decides, as it handles equal logits.
+        """
+        reading = self.task.readout.read(logits)
+        # Like `reading.label`, the model's label for each word, `expected` holds indices into `reading.names`.
+        expected, is_free = label_numbers(self.labels, reading.names)[states], self.is_free.cpu().numpy()[states]
+        return (expected != reading.label) & ~is_free, np.where(is_free, np.inf, reading.margin)
+
     @cached_property
     def _columns(self) -> Tensor:
         """The index [symbol] of each symbol among the outputs."""
@@ -106,6 +116,25 @@ class _ArgmaxComparator(Comparator):
         allows = self.task.allows([label or "" for label in labels]) | np.array([[label is None] for label in labels])
         scores = torch.from_numpy(2.0 * allows - 1).to(logits)[states[:, :-1], words]
         return torch.nn.functional.pad(scores, (1, 0), value=torch.inf)
+
+
+class _LegalComparator(Comparator):
+    """For labels that list the legal outputs: the best logit among those, minus the best among the others."""
+
+    def __init__(self, task: Task, labels: Labels, device: torch.device, readout: Legal) -> None:
+        super().__init__(task, labels, device)
+        self.readout = readout
+        distinct, label_of = label_groups(labels)  # `label_of` [state] holds indices into `distinct`
+        self.label_of_state = torch.from_numpy(label_of).to(device)
+        self.signs = 2 * torch.from_numpy(readout.memberships(distinct)).to(device, torch.int8) - 1  # [label, output]
+
+    def _signed_margin(self, logits: Tensor, states: Tensor) -> Tensor:
+        return self.readout.margins(logits, self.signs[self.label_of_state[states]])
+
+    def verdicts(self, logits: Tensor, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, top = (torch.from_numpy(array).to(self.device) for array in (states, self.readout.top_outputs(logits)))
+        is_wrong = (self.signs[self.label_of_state[rows], top] < 0) & ~self.is_free[rows]
+        return is_wrong.cpu().numpy(), self.signed_margin(logits.to(self.device), rows).abs().cpu().numpy()
 
 
 class _SetComparator(Comparator):
@@ -173,6 +202,8 @@ def _greatest(scores: Tensor) -> Tensor:
 def comparator_for(task: Task, labels: Labels, device: torch.device) -> Comparator:
     """Return the comparator for the task's readout. The labels are in the form that the readout produces."""
     readout = task.readout
+    if isinstance(readout, Legal):
+        return _LegalComparator(task, labels, device, readout)
     if isinstance(readout, Ranked):
         return _ArgmaxComparator(task, labels, device, readout)
     if isinstance(readout, Support) and has_conditions(task):  # the outputs have distinct names

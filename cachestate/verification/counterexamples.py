@@ -12,10 +12,10 @@ from cachestate.automata.moore import Word, symbol_numbers
 from cachestate.automata.spec import Spec
 from cachestate.automata.tabulation import AutomatonSpec
 from cachestate.backends.backend import Backend
-from cachestate.backends.labels import shown_labels
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import ints
 from cachestate.verification.evidence import Agreement, Covered, Evidence, Rate, Refuted
+from cachestate.verification.judging import label_against
 
 
 def confirm(backend: Backend, spec: Spec, word: Word | None) -> list[Refuted]:
@@ -28,12 +28,13 @@ def confirm(backend: Backend, spec: Spec, word: Word | None) -> list[Refuted]:
         return []
     word = word[: backend.task.max_length]
     symbols = ints([symbol_numbers(spec.alphabet, word)])
-    trace = spec.trace(symbols)  # the specification's label for each prefix
-    for length, (label, index) in enumerate(zip(shown_labels(backend, word), trace.label_indices[0])):
-        if label is not None and (expected := trace.labels[index]) is not None and label != expected:
-            backend.audit(word[:length])  # raises if an approximation, such as float32, was too coarse on it
-            if not backend.is_undecidable(symbols[:, :length]):
-                return [Refuted(word[:length], label, expected)]
+    trace = spec.trace(symbols).compact()  # the specification's label for each prefix
+    labelled = label_against(backend.precise, symbols, trace)
+    for length in labelled.differing_from(trace.labels, trace.label_indices)[0].nonzero()[0].tolist():
+        backend.audit(word[:length])  # raises if an approximation, such as float32, was too coarse on it
+        if not backend.is_undecidable(symbols[:, :length]):
+            label, expected = labelled.names[labelled.labels[0, length]], trace.labels[trace.label_indices[0, length]]
+            return [Refuted(word[:length], label, str(expected))]
     return []
 
 

@@ -56,3 +56,24 @@ def wilson(share: FloatArray, samples: FloatArray) -> tuple[FloatArray, FloatArr
     middle = (share + correction / 2) / (1 + correction)
     half = np.sqrt(correction * share * (1 - share) + correction**2 / 4) / (1 + correction)
     return np.maximum(middle - half, 0), middle + half
+
+
+def rate_of(tried: int, failed: int, is_counted: bool) -> Rate:
+    """Return the rate of agreement on unweighted words. If they are all the words there are, it has no error."""
+    share = 1 - failed / tried
+    if is_counted:
+        return Rate(share, None, share, share)
+    low, high = wilson(np.array(share), np.array(tried))
+    return Rate(share, tried, min(float(low), share), float(np.clip(high, share, 1)))
+
+
+def mean_interval(values: FloatArray) -> tuple[float, float]:
+    """Return a 95% interval for the mean of independent values between 0 and 1.
+
+    With mean m, their variance is at most m (1 - m), which values of 0 and 1 attain. So Wilson's interval is used with
+    the number of values multiplied by m (1 - m) / variance. That ratio is estimated after adding a 0 and a 1, so that a
+    few equal values do not give a narrow interval.
+    """
+    mean, padded = float(values.mean()), np.append(values, [0, 1])
+    low, high = wilson(np.array(mean), len(values) * padded.mean() * (1 - padded.mean()) / padded.var())
+    return min(float(low), mean), float(np.clip(high, mean, 1))

@@ -33,6 +33,7 @@ from cachestate.verification.counterexamples import compare_observed, confirm, f
 from cachestate.verification.evidence import CheckResult, Covered, Evidence
 from cachestate.verification.exhaustive.stage import ExhaustiveStage
 from cachestate.verification.hypothesis import Hypothesis
+from cachestate.verification.judging import first_observations
 from cachestate.verification.margin_proofs import proof_from_margins, proof_from_observations
 from cachestate.verification.sampling import sample
 from cachestate.verification.schedule import Schedule, Stage
@@ -40,6 +41,7 @@ from cachestate.verification.search.parallel import search
 from cachestate.verification.verifier import Settings, Verifier, audited
 
 WORK_PER_UNROLLED_MOVE = 2e4  # a microsecond, for stepping a specification once and looking the new state up
+UNROLLING_SHARE = 0.1  # of a stage's work; planning and comparing then pass over the table several times more
 
 
 class LabelVerifier(Verifier):
@@ -51,7 +53,7 @@ class LabelVerifier(Verifier):
         self.backend, self.spec, self.scope, self.schedule, self.settings = backend, spec, scope, schedule, settings
         self.stages = schedule.label_stages
         # The exhaustive test and the prover continue from the labels of the empty word and of single symbols.
-        self.observations = settings.observations or PrefixTree(backend, min(scope.max_length, 1)).grow(Budget())
+        self.observations = settings.observations or first_observations(backend, spec, scope.max_length)
         # A proof gives lower bounds on the margins, and not only agreement.
         self.wants_proof = settings.wants_proof and isinstance(backend.exact, ReferenceBackend)
         self.evidence: list[Evidence] = []
@@ -144,7 +146,8 @@ class LabelVerifier(Verifier):
             return self.spec, length
         task, word_work = self.backend.task, self.backend.cost.row_work(1, length + 1)
         # Symbols that the specification does not allow lead to a rejecting sink, whose label is `user_sink`.
-        automaton, length = unroll(self.spec, length, task.user_sink, budget.work / word_work)
+        max_moves = max(UNROLLING_SHARE * budget.work / WORK_PER_UNROLLED_MOVE, 0)
+        automaton, length = unroll(self.spec, length, task.user_sink, budget.work / word_work, max_moves)
         budget.spend(WORK_PER_UNROLLED_MOVE * automaton.states * len(automaton.alphabet))
         return Hypothesis.of(task, automaton), length
 

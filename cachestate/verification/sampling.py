@@ -19,13 +19,12 @@ from pathlib import Path
 import numpy as np
 
 from cachestate.automata.moore import Word
-from cachestate.automata.paths import LabelledWords, PathSampler, label_groups, scored_states
+from cachestate.automata.paths import PathSampler, label_groups, scored_states
 from cachestate.automata.spec import Spec, Trace
 from cachestate.automata.tabulation import AutomatonSpec
 from cachestate.automata.words import choose, random_walks
 from cachestate.backends.backend import Backend
 from cachestate.backends.generation import generate
-from cachestate.backends.labels import label_prefixes, label_words
 from cachestate.tasks.encoding import closing_token_count
 from cachestate.tasks.options import SAMPLING_MODES
 from cachestate.tasks.task import Task
@@ -35,9 +34,12 @@ from cachestate.util.errors import Error
 from cachestate.verification.counterexamples import confirm
 from cachestate.verification.evidence import Agreement, Evidence, Sampled
 from cachestate.verification.intervals import rates
+from cachestate.verification.judging import wrong_prefixes
 from cachestate.verification.word_lists import read_words_file
 
 BYTES_PER_CELL = 80  # for each length and state: the counts, the shares, and the sampler's probabilities
+MAX_LISTED_LABELS = 64  # with more, each label's own rate would rest on too few words to report
+OTHER_LABELS = "\0"  # stands for all further labels of a specification that has no table
 
 WordSource = str | list[IntArray]  # one of `SAMPLING_MODES`, or a file's words grouped by length
 
@@ -101,11 +103,11 @@ class _Tally:
             return np.array([label is not None for label in self.labels], bool)
         return scored_states(self.automaton, sink)
 
-    def add(self, labelled: LabelledWords, whole_words_only: bool = False) -> None:
-        """Count a batch of words, with all their prefixes unless `whole_words_only`."""
-        words, trace = labelled.words, self.spec.trace(labelled.words)  # each prefix's state and expected label
-        # A specification has the labels that the user sees, such as "accept" in place of a set of outputs.
-        differing = labelled.renamed(self.task.user_label).differing_from(trace.labels, trace.label_indices)
+    def add(self, backend: Backend, words: IntArray, budget: Budget, whole_words_only: bool = False) -> None:
+        """Run and count a batch of words, with all their prefixes unless `whole_words_only`."""
+        trace = self.spec.trace(words)  # each prefix's state and expected label
+        budget.spend(2 * self.spec.work(*words.shape))  # for drawing the words, and for that trace
+        differing = wrong_prefixes(backend, words, trace, budget, not whole_words_only)
         strata = self._strata(trace)
         is_counted = self.is_scored(None if whole_words_only else self.task.user_sink)[strata]
         is_counted[:, :-1] &= not whole_words_only
@@ -120,7 +122,11 @@ class _Tally:
         if self.automaton is not None:
             return trace.states
         numbers = {label: number for number, label in enumerate(self.labels)}
-        strata = np.array([numbers.setdefault(label, len(numbers)) for label in trace.labels])
+        for label in trace.labels:
+            numbers.setdefault(
+                label if label is None or len(numbers) < MAX_LISTED_LABELS else OTHER_LABELS, len(numbers)
+            )
+        strata = np.array([numbers[label if label in numbers else OTHER_LABELS] for label in trace.labels])
         added, self.labels = [(0, 0), (0, len(numbers) - len(self.labels))], list(numbers)
         self.tried, self.failed = np.pad(self.tried, added), np.pad(self.failed, added)
         return strata[trace.label_indices]
@@ -134,6 +140,7 @@ class _Tally:
             # `rates` gives one rate for each group of strata: first all as one group, and then grouped by label.
             for whole in rates(0 * label_of, *shares, tried, failed).values():
                 by_label = {names[label]: rate for label, rate in rates(label_of, *shares, tried, failed).items()}
+                by_label = {} if OTHER_LABELS in by_label else by_label
                 yield Agreement(length, whole.share, whole.samples, whole.low, whole.high, by_label)
 
 
@@ -144,7 +151,7 @@ def _add_listed(tally: _Tally, backend: Backend, by_length: list[IntArray], budg
         for batch in np.split(words, range(step, len(words), step)):
             if budget.is_spent():
                 return
-            tally.add(label_words(backend, batch, budget), whole_words_only=True)
+            tally.add(backend, batch, budget, whole_words_only=True)
 
 
 def _add_drawn(
@@ -157,8 +164,17 @@ def _add_drawn(
             if budget.is_spent():
                 return
             count = min(step, total - done)
-            tally.add(label_prefixes(backend, draw(count), budget))
+            tally.add(backend, draw(count), budget)
             bar.update(count)
+
+
+def random_play(spec: Spec, count: int, length: int, is_balanced: bool, rng: np.random.Generator) -> IntArray:
+    """Draw words in which each symbol is uniform over those that are allowed. They cannot be balanced by label."""
+    if is_balanced:
+        raise Error('`words="balanced"` needs a specification whose states can be listed')
+    return random_walks(
+        spec.start_states(count), spec.step, lambda states, _: spec.allowed(states).astype(float), length, rng
+    )
 
 
 def _sampler(
@@ -169,11 +185,7 @@ def _sampler(
     if mode == "model":
         return lambda count: generate(model, count, length, lambda _, weights: choose(weights, rng), budget)[0]
     if automaton is None:
-        if mode == "balanced":
-            raise Error('`words="balanced"` needs a specification with finitely many states')
-        return lambda count: random_walks(
-            spec.start_states(count), spec.step, lambda states, _: spec.allowed(states).astype(float), length, rng
-        )
+        return lambda count: random_play(spec, count, length, mode == "balanced", rng)
 
     samplers = [PathSampler(automaton, length, sink)]
     tally.wanted = samplers[0].live_shares() * tally.is_scored(sink)  # each state's share of the allowed words

@@ -87,6 +87,12 @@ class Schedule:
     # float32 is used only if running every word takes this much work. With less, float64 ends before float32 compiles.
     float32_from: float = 1e10
 
+    # `evaluate`, which verifies one specification with the budget `seconds` + `expect_seconds`, and learns nothing.
+    accuracy_share: float = 0.25  # of the work, unless the user chose the lengths or the number of samples
+    counting_seconds: float = 3.0  # for running every word of the short lengths, in place of sampling them
+    requested_share: float = 0.6  # of a time limit, for accuracy that the user asked for, and then for the three scores
+    failure_seconds: float = 30.0  # added for collecting wrong words
+
     # `explain`, which finds how the model computes the automaton: by probes, and by formulas for its attention heads.
     extraction_share: float = 0.5  # of its time limit is for learning and verifying; the rest for analyses and HTML
     probe_words: int = 900  # on which probes are trained and tested

@@ -38,7 +38,7 @@ class Settings:
 
     # For a specification that gives the next symbol's distribution.
     tolerance: float = 0.1  # in total variation; two distributions that are further apart differ
-    threshold: float = 0.0  # a symbol whose specified probability is below this counts as impossible
+    threshold: float = 0.0  # a symbol whose probability is below this counts as impossible
 
 
 class Verifier(ABC):

@@ -11,9 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
     flags.add_results(parser)  # `--expect`, and the flags that name output files
     flags.add_extraction(parser)  # the flags for the options of `api.extract`
-    parser.add_argument(
-        "--scheduler", metavar="ADDRESS", help="distribute the words over this Dask scheduler's workers"
-    )
+    flags.add_scheduler(parser)
 
 
 def run(arguments: Namespace) -> int:

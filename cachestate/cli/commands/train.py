@@ -1,4 +1,4 @@
-"""Train a small transformer on an automaton or a process."""
+"""Train a small transformer on an automaton, a process, or random play in a world."""
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", required=True, metavar="FILE", help="the model file to write; FILE.resume holds an unfinished run"
     )
-    objective = "predict the next symbol (the default if the source has probabilities), or the source's labels"
+    objective = "predict the next symbol (the default for a process, or a world without labels), or the source's labels"
     parser.add_argument("--objective", choices=("next", "labels"), default=SUPPRESS, help=objective)
     for name, text in SETTINGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=SUPPRESS, metavar="N", help=text)
@@ -39,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Train the model, save it, print its loss beside the lowest possible loss, and return the exit code.
 
-    The source, from which the training words come, is an automaton or a process (a hidden Markov model).
+    The source, from which the training words come, is an automaton, a hidden Markov model or a world.
     """
     # The file from which an interrupted run resumes. There is none if the model is written to a pipe or a device.
     resume = None if is_stream(arguments.out) else f"{arguments.out}.resume"

@@ -1,8 +1,9 @@
-"""List the built-in automata and processes."""
+"""List the built-in automata, processes and worlds."""
 
 from argparse import ArgumentParser, Namespace
 
 from cachestate.automata.processes.zoo import PROCESSES
+from cachestate.automata.worlds.games import GAMES
 from cachestate.automata.zoo import FAMILIES, usage, zoo_automaton
 from cachestate.cli import text
 from cachestate.cli.exit_codes import DONE
@@ -13,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    """Print a table of the built-in automata and processes, and return the exit code.
+    """Print a table of the built-in automata, processes and worlds, and return the exit code.
 
     A process is a hidden Markov model. A family is a function that builds an automaton, perhaps from parameters. Its
     row gives the size for the default parameters, and its `usage`, such as `dyck[:depth=2]`. The column "source" is the
@@ -26,6 +27,8 @@ def run(arguments: Namespace) -> int:
     for name, process in PROCESSES.items():
         hmm = process()
         rows.append([f"zoo:{name}", f"{hmm.states} hidden", str(len(hmm.alphabet)), f"a process: {process.__doc__}"])
+    for name, game in GAMES.items():
+        rows.append([f"zoo:{name}", game.STATES, str(len(game().bits)), f"a world: {game.__doc__}"])
     print(text.columns(rows))
     print("\nA process starts from its stationary distribution, so its first symbol need not be a fair coin.")
     return DONE

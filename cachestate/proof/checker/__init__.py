@@ -95,7 +95,7 @@ def _what_is_proved(certificate: Certificate) -> str:
     words += " that the automaton labels," if automaton.is_partial else ""
     symbols = dict(zip(task.alphabet, task.tokens.symbols))
     outputs = dict(zip(task.outputs[:LISTED_OUTPUTS], task.output_ids))
-    kind, unscored = "argmax", ""
+    kind, unscored = "a legal move as the argmax" if task.readout.kind == "legal" else "argmax", ""
     if isinstance(readout := task.readout, Support):
         # The label is the set of outputs with a positive logit, or with a probability above `threshold`, less the
         # `unscored` ones. If the readout `prunes`, a symbol outside that set leads to the sink.

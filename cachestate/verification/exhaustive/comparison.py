@@ -17,7 +17,6 @@ The suffixes are the *nodes* of a `SuffixTrie`, in order of length. `level(n)` i
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,7 +26,6 @@ import torch
 from torch import Tensor
 
 from cachestate.automata.machine import Automaton
-from cachestate.automata.paths import label_numbers
 from cachestate.automata.viterbi import Moves
 from cachestate.backends.backend import Backend
 from cachestate.backends.suffix_trie import SuffixTrie
@@ -187,7 +185,9 @@ class _Comparison:
             rechecked = backend.recheck(
                 words[close_calls], self.logits[rows, nodes][torch.from_numpy(close_calls)], self.budget
             )
-            is_wrong[close_calls], signed_margin[close_calls] = self.verdicts(rechecked, states[close_calls])
+            is_wrong[close_calls], signed_margin[close_calls] = self.job.comparator.verdicts(
+                rechecked, states[close_calls]
+            )
         if is_wrong.any():
             counts = np.bincount(states[is_wrong], minlength=len(self.job.moves.delta))
             return Findings(wrong=WrongWords(_first(words[is_wrong]), counts))
@@ -195,14 +195,6 @@ class _Comparison:
         return Findings(
             {words.shape[1]: ClosestWord(float(signed_margin[closest]), tuple(words[closest].tolist()), None)}
         )
-
-    def verdicts(self, logits: Tensor, states: IntArray) -> tuple[np.ndarray, np.ndarray]:
-        """Return whether each word is wrong, and its margin. The readout decides, as it handles equal logits."""
-        reading = self.job.backend.task.readout.read(logits)
-        # Like `reading.label`, the model's label for each word, `expected` holds indices into `reading.names`.
-        expected = label_numbers(self.job.automaton.labels, reading.names)[states]
-        is_free = self.job.comparator.is_free.cpu().numpy()[states]  # whether no label is expected
-        return (expected != reading.label) & ~is_free, np.where(is_free, math.inf, reading.margin)
 
 
 def _first(words: IntArray) -> Symbols:

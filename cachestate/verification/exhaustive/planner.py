@@ -81,8 +81,7 @@ class ExhaustiveTest:
         self.margins = list(margins)  # [length] the smallest margin, as far as all words agree
         # The wrong words of the next length, if any were found: the `first` of them, and their `counts` by end state.
         self.wrong: WrongWords | None = None
-        # The work of comparing one word's logits with its expected label.
-        self.word_work = comparator_for(backend.task, automaton.labels, torch.device("cpu")).word_work
+        self.comparator = comparator_for(backend.task, automaton.labels, torch.device("cpu"))
         # [length, state] the number of live suffixes of that length from each state
         self.suffix_counts = count_by_start_state(
             moves, min(backend.task.max_length, self.max_suffixes), self.max_suffixes + 1e9
@@ -165,7 +164,9 @@ class ExhaustiveTest:
         backend = self.backend
         fixed = WORK_PER_BATCH + WORK_PER_POSITION * prefix_length
         # `plus` adds this overhead to the model's own cost. `gain` is the speed-up from float32 or a GPU.
-        return backend.trie_cost(prefix_length, levels).plus(fixed, sum(levels) * self.word_work / backend.cost.gain)
+        return backend.trie_cost(prefix_length, levels).plus(
+            fixed, sum(levels) * self.comparator.word_work / backend.cost.gain
+        )
 
     def run_pass(self, plan: _Plan, counts: FloatArray, budget: Budget) -> None:
         """Run one pass, and record its margins and wrong words. Raise `OutOfTime` if it cannot be finished."""
@@ -251,8 +252,8 @@ class ExhaustiveTest:
         if closest is None or closest.fast_logits is None or closest.margin == np.inf:
             return np.inf if closest is None else closest.margin
         approximate = torch.tensor([closest.fast_logits], dtype=torch.float64, device=self.backend.exact.device)
-        true = self.backend.recheck(ints([closest.word]), approximate, budget)
-        return float(self.backend.task.readout.read(true).margin[0])
+        true = self.backend.recheck(words := ints([closest.word]), approximate, budget)
+        return float(self.comparator.verdicts(true, self.moves.states_along(words)[:, -1])[1][0])
 
     def wrong_rate(self) -> Agreement:
         """Return the exact rate of agreement at the first length that has a wrong word."""

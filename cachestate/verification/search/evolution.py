@@ -168,11 +168,17 @@ class CounterexampleSearch:
         return min(cost.filled(int(count)), limit)
 
     def try_words(self, words: Tensor, archive: Archive) -> None:
-        """Run a round's words, confirm the shortest that looks wrong, and update the archive."""
+        """Run a round's words, take those that look wrong, and update the archive."""
         words, states, *_ = batch = self.repair(self.with_required_prefixes(words))
         # `gain` is the speed-up from float32 or a GPU.
         self.budget.spend(WORK_PER_ROUND + WORK_PER_SYMBOL * words.numel() / self.active.cost.gain)
+        self.budget.spend(2 * self.spec.work(*words.shape))  # for repairing the words, and for their expected labels
         signed_margin = self.signed_margin(batch)
+        self.take_wrong_words(words, states, signed_margin)
+        archive.keep(words, states, signed_margin)
+
+    def take_wrong_words(self, words: Tensor, states: Tensor, signed_margin: Tensor) -> None:
+        """Confirm the shortest prefix that looks wrong. The margins are changed to those that the archive is to see."""
         shortest = words.shape[1] + 1 - signed_margin.shape[1]
         least, rows = signed_margin.min(0)
         # A margin up to `threshold` is negative, or so small that the backend's error could hide a counterexample.
@@ -181,7 +187,6 @@ class CounterexampleSearch:
                 break
             # These words look wrong only through rounding or a tie, so they must not become parents.
             signed_margin[:, column].masked_fill_(signed_margin[:, column] <= 0, torch.inf)
-        archive.keep(words, states, signed_margin)
 
     def with_required_prefixes(self, words: Tensor) -> Tensor:
         """Overwrite the beginning of each word that does not start with one of `prefixes`."""

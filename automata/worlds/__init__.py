@@ -1,0 +1,1 @@
+"""Worlds: machines that are given by their rules, and may have far too many states to list."""

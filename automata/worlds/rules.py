@@ -1,0 +1,194 @@
+"""A world's *rules*: a `Spec` that allows just the legal moves, and that has the world's own labels, if any.
+
+The rules of a small world are tabulated, so that it can become an automaton. An automaton also has rules, in which the
+moves into its rejecting sink are the illegal ones. `MoveSets` labels each state of any rules with its legal moves.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+
+import numpy as np
+
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import ACCEPT, DEAD, MAX_MOVES, REJECT, SINK_NAME
+from cachestate.automata.paths import coreachable_states
+from cachestate.automata.set_labels import format_set
+from cachestate.automata.spec import Spec
+from cachestate.automata.worlds.games import GameRules, GameWorld
+from cachestate.automata.worlds.world import SteppedRules, World
+from cachestate.util.arrays import BoolArray, IntArray, ints
+from cachestate.util.errors import LimitError
+
+MAX_TABLE_STATES = 20_000  # enough for a city's street map, and few enough to explore in about a second
+MAX_TABLE_DEPTH = 1000  # moves to the furthest state; this stops a stack before its states take much memory
+CHUNK = 256  # states that are expanded at once, so that the search stops soon after it passes the limit
+ILLEGAL = -1  # the target of an illegal move in a table
+
+
+@dataclass(frozen=True, eq=False)
+class TableRules(Spec):
+    """Rules with few enough states to list. A state is its index."""
+
+    alphabet: Sequence[str]
+    delta: IntArray  # [state, symbol] the next state, or `ILLEGAL`
+    start: int
+    labels: Sequence[str | None]  # [state]
+    state_names: Sequence[str]  # [state]
+
+    @staticmethod
+    def of_automaton(automaton: Automaton) -> "TableRules":
+        """Return an automaton's rules.
+
+        A move is illegal if it is missing, if it has probability 0, or if every word that begins with it is rejected,
+        `DEAD` or unlabelled.
+        """
+        is_language = set(automaton.labels) <= {ACCEPT, REJECT, DEAD, None}
+        marked = [
+            DEAD if state == automaton.missing or (is_language and label == REJECT) else label
+            for state, label in enumerate(automaton.labels)
+        ]
+        delta = ints(automaton.delta)
+        is_legal = coreachable_states(replace(automaton, labels=marked, emissions=None), DEAD)[delta]
+        for row, label in zip(is_legal, automaton.labels):
+            row &= np.array((automaton.emissions or {}).get(label or "", 1)) > 0
+        names = automaton.names or [*map(str, range(automaton.states))]
+        return TableRules(
+            automaton.alphabet, np.where(is_legal, delta, ILLEGAL), automaton.start, automaton.labels, names
+        )
+
+    def start_states(self, count: int) -> np.ndarray:
+        return np.full(count, self.start)
+
+    def step(self, states: np.ndarray, symbols: np.ndarray) -> np.ndarray:
+        return np.where((targets := self.delta[states, symbols]) == ILLEGAL, states, targets)
+
+    def allowed(self, states: np.ndarray) -> BoolArray:
+        return self.delta[states] != ILLEGAL
+
+    def label(self, states: np.ndarray) -> Sequence[str | None]:
+        return [self.labels[state] for state in states]
+
+    def names(self, states: np.ndarray) -> Sequence[str]:
+        return [self.state_names[state] for state in states]
+
+    def automaton(self, labelling: Spec, sink: str | None) -> Automaton:
+        """Return the automaton in which illegal moves lead to an added state with the label `sink`.
+
+        `labelling` gives the other labels. It must have the states of these rules.
+        """
+        states = len(self.delta)
+        delta, labels = np.where(self.delta == ILLEGAL, states, self.delta).tolist(), labelling.label(np.arange(states))
+        if ILLEGAL not in self.delta:
+            return Automaton(self.alphabet, delta, labels, self.start, names=self.state_names)
+        delta, names = [*delta, [states] * len(self.alphabet)], [*self.state_names, SINK_NAME]
+        return Automaton(self.alphabet, delta, [*labels, sink], self.start, names=names, missing=states)
+
+
+def rules_of(world: World, alphabet: Sequence[str] | None = None) -> Spec:
+    """Return a world's rules, as a table if it is small. `alphabet` gives another order for its symbols."""
+    alphabet = alphabet or [*map(str, world.alphabet)]
+    rules = GameRules(world.game, alphabet) if isinstance(world, GameWorld) else SteppedRules(world, alphabet)
+    return _tabulated(rules) or rules
+
+
+def _tabulated(rules: Spec) -> TableRules | None:
+    """List all states by breadth-first search. Return None if there are too many, or if some are too far away."""
+    limit = min(MAX_TABLE_STATES, MAX_MOVES // len(rules.alphabet) - 1)
+    levels, delta = [rules.start_states(1)], []
+    numbers: dict[Hashable, int] = dict.fromkeys(rules.keys(levels[0]), 0)
+    while len(frontier := levels[-1]):
+        found = []
+        for states in np.split(frontier, range(CHUNK, len(frontier), CHUNK)):
+            rows, symbols = rules.allowed(states).nonzero()
+            targets, known = rules.step(states[rows], symbols), len(numbers)
+            delta.append(np.full((len(states), len(rules.alphabet)), ILLEGAL, np.int32))
+            delta[-1][rows, symbols] = [numbers.setdefault(key, len(numbers)) for key in rules.keys(targets)]
+            distinct, first = np.unique(delta[-1][rows, symbols], return_index=True)
+            found.append(targets[first[distinct >= known]])
+            if len(numbers) > limit or len(levels) > MAX_TABLE_DEPTH:
+                return None
+        levels.append(np.concatenate(found))
+    states = np.concatenate(levels)
+    return TableRules(tuple(rules.alphabet), np.vstack(delta), 0, rules.label(states), rules.names(states))
+
+
+def too_large(purpose: str) -> LimitError:
+    """Return the error for a world that is too large to tabulate. `purpose` says what needs the table."""
+    return LimitError(
+        f"{purpose} needs a world of at most {MAX_TABLE_STATES:,} states, all within {MAX_TABLE_DEPTH:,} moves of "
+        "the start, and this one is larger"
+    )
+
+
+def world_automaton(world: World) -> Automaton:
+    """Return a small world as an automaton. A world without labels gets each state's legal moves as its label.
+
+    Raises:
+        LimitError: If the world is too large.
+    """
+    if not isinstance(rules := rules_of(world), TableRules):
+        raise too_large("an automaton")
+    return rules.automaton(MoveSets(rules, rules.alphabet) if world.label is None else rules, DEAD)
+
+
+@dataclass(frozen=True, eq=False)
+class Relabelled(Spec):
+    """The base of specifications that have the states and moves of some rules, and other labels."""
+
+    rules: Spec
+
+    @property
+    def alphabet(self) -> Sequence[str]:  # type: ignore[override]
+        return self.rules.alphabet
+
+    def start_states(self, count: int) -> np.ndarray:
+        return self.rules.start_states(count)
+
+    def step(self, states: np.ndarray, symbols: np.ndarray) -> np.ndarray:
+        return self.rules.step(states, symbols)
+
+    def allowed(self, states: np.ndarray) -> BoolArray:
+        return self.rules.allowed(states)
+
+    def keys(self, states: np.ndarray) -> Sequence[Hashable]:
+        return self.rules.keys(states)
+
+    def names(self, states: np.ndarray) -> Sequence[str]:
+        return self.rules.names(states)
+
+    def work(self, count: int, length: int) -> float:
+        return self.rules.work(count, length)
+
+
+@dataclass(frozen=True, eq=False)
+class MoveSets(Relabelled):
+    """Labels each state with the set of its legal moves."""
+
+    order: Sequence[str]  # the order in which a label lists its members; it holds all symbols, and `end`
+    end: str | None = None  # a further member, for the states in which no move is legal
+    ends_if_accepting: bool = False  # whether `end` is also a member where the rules' own label is `ACCEPT`
+    scores_empty: bool = True  # whether the empty set is a label; if not, such a state has none
+    skips_unlabelled: bool = False  # whether a state has no label if the rules give it none
+
+    def label(self, states: np.ndarray) -> Sequence[str | None]:
+        allowed, own = self.allowed(states), np.array(self.rules.label(states), object)
+        columns = dict(zip(self.alphabet, allowed.T))
+        if self.end is not None:
+            ends = ~allowed.any(1) | (self.ends_if_accepting & (own == ACCEPT))
+            columns[self.end] = ends | columns.get(self.end, False)
+        names = [name for name in dict.fromkeys(self.order) if name in columns]
+        members = np.column_stack([columns[name] for name in names])  # [state, name]
+        is_scored = (self.scores_empty | members.any(1)) & ~(self.skips_unlabelled & (own == None))  # noqa: E711
+        return [
+            format_set([*compress(names, row)]) if has_label else None
+            for row, has_label in zip(members.tolist(), is_scored)
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class CompleteWords(Relabelled):
+    """Accepts just the words after which no move is legal, such as finished games."""
+
+    def label(self, states: np.ndarray) -> Sequence[str | None]:
+        return [REJECT if moves.any() else ACCEPT for moves in self.allowed(states)]

@@ -1,0 +1,79 @@
+"""Gives a world, or an automaton's legal moves, the labels that a model is to be compared with.
+
+The *rules* are a `Spec` that allows just the legal moves. They are a `TableRules` if their states can be listed. The
+`Task` says how the model is read, and its *readout* is the rule from logits to labels:
+
+- With `Legal`, a label is the set of legal moves, and the model's top output must be in it.
+- With `Support`, the model's label is the set of symbols that it allows, and must equal that set. If the task has an
+  `accept` output, only acceptance is compared: by the world's own labels, or else of the words that end a game.
+- With any other readout, the world's own labels are compared.
+"""
+
+from dataclasses import replace
+
+from cachestate.automata.machine import Automaton
+from cachestate.automata.moore import DEAD
+from cachestate.automata.spec import Spec
+from cachestate.automata.worlds.rules import CompleteWords, MoveSets, TableRules
+from cachestate.automata.worlds.world import World
+from cachestate.models.tokens import token_ids
+from cachestate.tasks.options import Options
+from cachestate.tasks.readout import Argmax, Legal, Support
+from cachestate.tasks.task import Task
+from cachestate.util.errors import Error, warn
+
+
+def asks_for_legal_moves(task: Task, options: Options, has_labels: bool, names_outputs: bool) -> bool:
+    """Return whether the model's top output is to be a legal move.
+
+    That is the default for a specification without labels. It is also the default with the Myhill-Nerode scores, unless
+    the specification's labels are outputs of the model.
+    """
+    if options.labels is None and isinstance(task.readout, Argmax):
+        return not has_labels or (options.scores_world_model and not names_outputs)
+    return options.labels == "legal"
+
+
+def legal_moves(
+    rules: Spec, task: Task, options: Options, has_labels: bool, is_world: bool
+) -> tuple[Automaton | Spec, Task]:
+    """Return the specification of legal moves, and the task with the readout `Legal`.
+
+    The `accept` output is right where no move is legal, and in an automaton also where it accepts. If the rules have
+    labels, a state without one is not scored.
+    """
+    if not set(task.alphabet) <= set(task.outputs):
+        missing = next(symbol for symbol in task.alphabet if symbol not in task.outputs)
+        raise Error(
+            f'to be asked for a legal move, the model needs an output for every symbol, and "{missing}" has none'
+        )
+    end = None if options.accept is None else task.outputs[token_ids(task.outputs, [options.accept], "`accept=`")[0]]
+    spec = MoveSets(rules, task.outputs, end, not is_world, scores_empty=False, skips_unlabelled=has_labels)
+    return _tabulated(spec, rules, None), replace(task, readout=Legal(task.outputs))
+
+
+def labelled_world(name: str, world: World, rules: Spec, task: Task, options: Options) -> tuple[Automaton | Spec, Task]:
+    """Return a world as a specification, which is an automaton if the world is small, and the task to compare it in."""
+    has_labels = world.label is not None
+    start_label = rules.label(rules.start_states(1))[0]
+    is_legal = asks_for_legal_moves(task, options, has_labels, start_label in task.outputs)
+    is_support = isinstance(task.readout, Support) and task.user_sink == DEAD
+    if has_labels and start_label is None and (is_legal or is_support):
+        warn(f"states to which {name} gives the label None are not scored; to score all, leave out the world's label")
+    if is_legal:
+        return legal_moves(rules, task, options, has_labels, is_world=True)
+    if is_support:
+        spec: Spec = MoveSets(rules, task.outputs, skips_unlabelled=has_labels)
+    elif task.accept is not None:
+        spec = rules if has_labels else CompleteWords(rules)
+    elif has_labels:
+        spec = rules
+    else:
+        raise Error(f'{name} has no labels; ask for its moves with `labels="legal"` or `labels="support"`')
+    machine = _tabulated(spec, rules, task.user_sink or DEAD)
+    return machine, task if isinstance(machine, Automaton) else task.restricted_to([])
+
+
+def _tabulated(spec: Spec, rules: Spec, sink: str | None) -> Automaton | Spec:
+    """Return the specification as an automaton if the rules are a table. Illegal moves lead to the label `sink`."""
+    return rules.automaton(spec, sink) if isinstance(rules, TableRules) else spec

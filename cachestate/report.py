@@ -1,0 +1,64 @@
+"""The parts of a JSON report that `extract` and `evaluate` share: what was run, on which model, in which arithmetic.
+
+A `Run` is a finished run of the pipeline. Its *backend* computes the model's logits, and the backend's *task* says how
+the model is read: the alphabet, the tokens around a word, and the *readout*, the rule from logits to labels.
+"""
+
+import json
+import os
+from typing import Any
+
+from cachestate.models.model import Model, config_of, origin_of
+from cachestate.models.transformer import Transformer, hash_of
+from cachestate.pipeline.claims import type_name
+from cachestate.pipeline.run import Run
+from cachestate.util.files import PathLike, write_atomically
+
+LISTED_OUTPUTS = 1000  # a language model's whole vocabulary would swamp the report
+# Options that are left out of the report, because they show in other keys or change no result.
+UNREPORTED = "progress", "prompt_text", "config", "scheduler"
+
+
+def settings_of(model: Model, run: Run) -> dict[str, Any]:
+    """Return the report's `settings`: the options, with their defaults resolved, and the model's hash."""
+    options, task = run.options, run.main.task
+    vocab = options.vocab or config_of(model).vocab or ()
+    settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
+    return settings | {
+        "labels": options.labels or task.readout.kind,
+        "model_hash": hash_of(model) if isinstance(model, Transformer) else None,
+        "read_at": task.tokens.read_at,
+        "alphabet": task.alphabet,
+        "prompt": [vocab[token] for token in task.tokens.prompt],
+        "suffix": [vocab[token] for token in task.tokens.suffix],
+        "outputs": task.outputs if len(task.outputs) <= LISTED_OUTPUTS else options.outputs,
+    }
+
+
+def description_of(model: Model, run: Run) -> dict[str, Any]:
+    """Return the report's `model`: how it was loaded, and how far a conversion is from the original."""
+    origin = origin_of(model)
+    gap = origin.conversion_error  # in logits, between the converted weights and the user's original module
+    if gap is not None and isinstance(model, Transformer):
+        gap = max(gap, run.backend.own.gap)  # the largest such difference that the run itself measured
+    return {"kind": origin.kind, "causal": run.backend.is_causal, "conversion_error": gap}
+
+
+def precision_of(model: Model, run: Run) -> dict[str, str | None]:
+    """Return the dtype in which the weights are stored, and the one that the result is about."""
+    evaluated = type_name(run.backend.own.dtype)  # `own` is the model's own forward pass
+    if not isinstance(model, Transformer):
+        return {"stored": None, "evaluated": evaluated}
+    live = origin_of(model).live  # the user's original module, if the weights came from one
+    stored = (live and live.weight_types) or {weight.dtype for weight in model.weights.values()}
+    return {"stored": ", ".join(sorted(map(type_name, stored))), "evaluated": evaluated}
+
+
+def as_json_data(report: dict[str, Any]) -> dict[str, Any]:
+    """Return the report as it would be read back from a file, with lists for tuples and text for paths."""
+    return json.loads(json.dumps(report, default=os.fspath))
+
+
+def write_report(report: dict[str, Any], path: PathLike) -> None:
+    """Write a report as JSON, atomically."""
+    write_atomically(path, json.dumps(report, indent=1, ensure_ascii=False) + "\n")

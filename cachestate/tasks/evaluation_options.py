@@ -1,0 +1,78 @@
+"""The options of `evaluate`: those of an extraction, and what is to be measured."""
+
+import os
+import re
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from cachestate.tasks.options import Options
+from cachestate.util.errors import Error, LimitError
+
+ACCEPTANCE_THRESHOLD = 0.01  # of the Myhill-Nerode scores, as published
+MAX_LENGTH = 1_000_000  # so that a mistyped range is refused before it is listed
+MAX_COUNTS = {"samples": 10**9, "pairs": 10**6, "max_failures": 10**6}  # each takes hours, or a gigabyte
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions(Options):
+    """The options of `evaluate`, beside those of `Options`.
+
+    Attributes:
+        lengths: The word lengths at which accuracy is measured, as numbers or as text such as "8,16,100-150". By
+            default, lengths from all over the range.
+        samples: The number of words to draw for each length. A length with no more words than that is counted. By
+            default up to 2,000 are drawn, and a length is counted if that takes little time. Only `seconds` cuts short
+            what `lengths` and `samples` ask for.
+        failures: True to collect many wrong words, or a file to which they are also written, as JSON Lines.
+        max_failures: The most wrong words to collect.
+        myhill_nerode: Whether to compute the three Myhill-Nerode scores of a world model. `threshold` is then 0.01 by
+            default.
+        pairs: The number of pairs of prefixes for each of those scores.
+    """
+
+    lengths: Any = None
+    samples: int | None = None
+    failures: Any = False
+    max_failures: int = 1000
+    myhill_nerode: bool = False
+    pairs: int = 100
+
+    @property
+    def needed_length(self) -> int:
+        return max(self.lengths or [0])
+
+    @property
+    def scores_world_model(self) -> bool:
+        return self.myhill_nerode
+
+    def __post_init__(self) -> None:
+        if self.myhill_nerode and self.threshold is None:
+            object.__setattr__(self, "threshold", ACCEPTANCE_THRESHOLD)
+        super().__post_init__()
+        for name, limit in MAX_COUNTS.items():
+            value = getattr(self, name)
+            if (name, value) != ("samples", None) and not (type(value) is int and 1 <= value <= limit):
+                raise Error(f"`{name}=` must be a whole number from 1 to {limit:,}, not {value!r}")
+        if not isinstance(self.failures, bool | str | os.PathLike | None):
+            raise Error("`failures=` must be True or a file's name; `max_failures=` sets their number")
+        if self.lengths is not None:
+            object.__setattr__(self, "lengths", parse_lengths(self.lengths))
+        if self.max_length is not None and self.needed_length > self.max_length:
+            raise Error(f"`lengths=` goes up to {self.needed_length:,}, which is past `max_length={self.max_length}`")
+
+
+def parse_lengths(given: Any) -> tuple[int, ...]:
+    """Return the distinct lengths in increasing order, from a number, some numbers, or text such as "8,16,100-150"."""
+    items = given.strip(" ,").split(",") if isinstance(given, str) else given if hasattr(given, "__iter__") else [given]
+    lengths: set[int] = set()
+    for item in items:
+        match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:[-\u2013]\s*([0-9]{1,18})\s*)?", str(item))
+        if not isinstance(item, str | Integral) or match is None or int(match[2] or match[1]) < int(match[1]):
+            raise Error(f"`lengths=` takes whole numbers and rising ranges, as in 8,16,100-150, and not {item!r}")
+        if (last := int(match[2] or match[1])) > MAX_LENGTH:
+            raise LimitError(f"`lengths=` goes up to {last:,}, and the limit is {MAX_LENGTH:,}")
+        lengths.update(range(int(match[1]), last + 1))
+    if not lengths:
+        raise Error("`lengths=` is empty")
+    return tuple(sorted(lengths))

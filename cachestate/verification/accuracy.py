@@ -1,0 +1,277 @@
+"""Measures a model's accuracy against a specification at chosen lengths, beside that of the best constant answer.
+
+A length with few words is counted. At any other, independent words are drawn, so Wilson's interval applies as it is.
+For an explicit automaton they are uniform over the words that it scores. For a specification without a table, they come
+from *random play*: each symbol is uniform over those that are allowed next. If the prefixes of drawn words have the
+right distribution for the shorter lengths, and cost nothing extra, one set of words serves all lengths.
+
+A word is *scored* if the specification gives it a label, and it has not entered the rejecting sink. The *backend*
+computes the model's logits, and its *task* says how they become labels. *Work* is in units of about one multiplication.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from cachestate.automata.paths import PathSampler, label_groups, scored_states
+from cachestate.automata.spec import Spec, Trace
+from cachestate.automata.tabulation import AutomatonSpec
+from cachestate.automata.words import choose
+from cachestate.backends.backend import Backend
+from cachestate.backends.generation import generate
+from cachestate.tasks.readout import Legal
+from cachestate.util.arrays import BoolArray, IntArray, ints
+from cachestate.util.budget import Budget, OutOfTime
+from cachestate.util.thread_pools import evaluating
+from cachestate.verification.evidence import Agreement
+from cachestate.verification.failures import FailurePool
+from cachestate.verification.intervals import rate_of
+from cachestate.verification.judging import wrong_prefixes
+from cachestate.verification.sampling import MAX_LISTED_LABELS, random_play
+from cachestate.verification.verifier import Settings
+
+BATCH_WORK = 1e10  # half a second, so that the budget is looked at often, and a worker still has enough to do
+BATCH_SYMBOLS = 2**17  # the most symbols in a batch, whose tables then take a few megabytes
+WORK_PER_SYMBOL = 5e3  # for drawing a symbol, and comparing the labels after it
+MAX_COUNTED_SYMBOLS = 2e7  # in all words of a length that is counted; they take 80 MB
+# Drawing for a length ends after so many words for each that is wanted. That happens if few games last so long.
+MAX_DRAWS_PER_SAMPLE = 30
+MAX_FRUITLESS_DRAWS = 1000  # it also ends after so many words of which none is scored
+
+
+@dataclass(frozen=True)
+class Accuracy(Agreement):
+    """A model's accuracy at one length.
+
+    Attributes:
+        length: The number of symbols in a word.
+        share: The share of the words that the model gets right.
+        samples: The number of words that were drawn, or None if `share` is about every word.
+        low: The lower end of a 95% interval for `share`.
+        high: The upper end.
+        by_label: The last four for the words of each expected label. It is empty if there are over 64 labels.
+        words: The number of words that `share` rests on. It is None if they were proved or run without being counted.
+        wrong: How many of those words the model gets wrong.
+        constant: The accuracy of the best constant answer, on the words that were drawn or counted.
+        constant_label: That answer.
+    """
+
+    words: int | None = None
+    wrong: int | None = None
+    constant: float | None = None
+    constant_label: str | None = None
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Words to run, with what the specification expects along them."""
+
+    words: IntArray  # [word, position]
+    trace: Trace
+    counts: BoolArray  # [word, length + 1] whether that prefix is a sample of its length
+
+
+@dataclass(frozen=True)
+class _Job:
+    """The job that a worker runs on each batch. It can be pickled and sent to another process."""
+
+    backend: Backend
+
+    def __call__(self, batch: _Batch) -> tuple[BoolArray, float, frozenset[int]]:
+        """Return which prefixes are wrong, the work spent, and the lengths at which rounding changed a label."""
+        budget = Budget(0.0)  # limits nothing; it falls below 0 by the work that is done
+        with evaluating(), self.backend.working():
+            is_wrong = wrong_prefixes(self.backend, batch.words, batch.trace, budget, bool(batch.counts[:, :-1].any()))
+        return is_wrong, -budget.work, self.backend.ties
+
+
+@dataclass
+class _Tally:
+    """The words of one length that were tried and that failed, by their expected label."""
+
+    tried: Counter[str] = field(default_factory=Counter)
+    failed: Counter[str] = field(default_factory=Counter)
+
+
+class AccuracyTest:
+    """Collects the accuracy at each length, and passes the wrong words that it meets to `failures`."""
+
+    def __init__(
+        self, backend: Backend, spec: Spec, settings: Settings, failures: FailurePool, rng: np.random.Generator
+    ) -> None:
+        self.backend, self.spec, self.failures, self.rng = backend, spec, failures, rng
+        self.source, self.executor = settings.words, settings.executor
+        self.automaton = spec.automaton if isinstance(spec, AutomatonSpec) else None
+        self.tallies: dict[int, _Tally] = defaultdict(_Tally)
+        self.counted: set[int] = set()  # the lengths at which every word was run
+
+    def measure(
+        self, lengths: Collection[int], samples: int, counting_work: float, tops_up: bool, budget: Budget
+    ) -> None:
+        """Measure the accuracy at those lengths, until the budget ends.
+
+        A length is counted if it has at most `samples` words, or if `counting_work` pays for it and all shorter ones.
+        A file of words is run whole. If the lengths share their words, games that end early leave some lengths short of
+        samples. With `tops_up`, more are drawn for those.
+        """
+        if isinstance(self.source, list):
+            listed = [words for words in self.source if words.shape[1] in lengths]
+            self.run((batch for words in listed for batch in self.whole_words(words)), sum(map(len, listed)), budget)
+            return
+        if self.source == "uniform":
+            self.count(lengths, samples, counting_work, budget)
+        if drawn := sorted(set(lengths) - self.counted):
+            total = samples * (1 if self.shares_words else len(drawn))
+            self.run(self.drawn_batches(drawn, samples, tops_up, budget), total, budget)
+
+    def count(self, lengths: Collection[int], max_words: int, work: float, budget: Budget) -> None:
+        """Run every word of those lengths, shortest first, while a length has at most `max_words` or `work` lasts."""
+        spec = self.spec
+        words, states = ints([[]]), spec.start_states(1)
+        for length in range(max(lengths, default=-1) + 1):
+            if length:
+                rows, symbols = spec.allowed(states).nonzero()
+                is_affordable = len(rows) <= max_words or len(rows) * self.word_work(length) <= work
+                if not is_affordable or len(rows) * length > MAX_COUNTED_SYMBOLS:
+                    return
+                words, states = ints(np.column_stack([words[rows], symbols])), spec.step(states[rows], symbols)
+            if length in lengths and length not in self.counted:
+                work, earlier = work - len(words) * self.word_work(length), self.tallies.pop(length, _Tally())
+                # In random order, so that the first failures that are met are a fair sample.
+                if not self.run(self.whole_words(self.rng.permutation(words)), len(words), budget):
+                    self.tallies[length] = earlier if earlier.tried else self.tallies[length]
+                    return
+                self.counted.add(length)
+
+    def word_work(self, length: int) -> float:
+        """Estimate the work of running and comparing one more word of that length."""
+        tokens = self.backend.task.encoding.token_count(length)
+        model = (
+            self.backend.work_per_word(length) if self.backend.task.sink else self.backend.cost.row_work(tokens, tokens)
+        )
+        return model + WORK_PER_SYMBOL * (length + 1) + self.spec.work(2, length) - self.spec.work(1, length)
+
+    def batch_size(self, length: int) -> int:
+        """Return how many words of that length make a batch."""
+        size = min(BATCH_WORK / self.word_work(length), BATCH_SYMBOLS / (length + 1))
+        return self.backend.cost.filled(max(int(size), 1))
+
+    @property
+    def shares_words(self) -> bool:
+        """Whether the prefixes of the longest words are run as the samples of the shorter lengths."""
+        allows_all = isinstance(self.spec, AutomatonSpec) and bool(self.spec.moves.live.all())
+        is_sequential = self.source == "model" or self.automaton is None or (self.source == "uniform" and allows_all)
+        return is_sequential and self.backend.shares_prefixes
+
+    def batch(self, words: IntArray, lengths: Sequence[int]) -> _Batch:
+        """Return the batch in which the words' scored prefixes of those lengths count."""
+        trace, task = self.spec.trace(words).compact(), self.backend.task
+        counts = np.array([label is not None for label in trace.labels])[trace.label_indices]
+        if isinstance(self.spec, AutomatonSpec) and not isinstance(self.source, list):  # a file's words all count
+            counts &= self.spec.moves.live[trace.states]
+        counts[:, 0] &= task.has_empty_word
+        return _Batch(words, trace, counts & np.isin(np.arange(counts.shape[1]), lengths))
+
+    def whole_words(self, words: IntArray) -> Iterator[_Batch]:
+        """Yield batches in which just the words themselves count."""
+        length, step = words.shape[1], self.batch_size(words.shape[1])
+        return (self.batch(words[first : first + step], [length]) for first in range(0, len(words), step))
+
+    def drawn_batches(self, lengths: Sequence[int], samples: int, tops_up: bool, budget: Budget) -> Iterator[_Batch]:
+        """Yield batches until each length has so many samples. The lengths take turns, in case the budget ends."""
+        missing, draws = dict.fromkeys(lengths, samples), dict.fromkeys(lengths, 0)
+        if self.shares_words:
+            step = self.batch_size(lengths[-1])
+            for done in range(0, samples, step):
+                yield (batch := self.batch(self.draw(min(step, samples - done), lengths[-1], budget), lengths))
+                missing = {length: left - int(batch.counts[:, length].sum()) for length, left in missing.items()}
+            if not tops_up:
+                return
+            draws = dict.fromkeys(lengths, samples)
+
+        def is_open(length: int) -> bool:
+            limit = MAX_FRUITLESS_DRAWS if missing[length] == samples else MAX_DRAWS_PER_SAMPLE * samples
+            return missing[length] > 0 and draws[length] < limit
+
+        while open_lengths := [*filter(is_open, lengths)]:
+            for length in open_lengths:
+                # Enough to give the missing words, at the rate at which drawn words have been scored so far.
+                count = missing[length] * (draws[length] + 1) // (samples - missing[length] + 1)
+                words = self.draw(min(count, self.batch_size(length)), length, budget)
+                scored = words[self.batch(words, [length]).counts[:, -1]][: missing[length]]
+                missing[length], draws[length] = missing[length] - len(scored), draws[length] + len(words)
+                yield from self.whole_words(scored)
+                if budget.is_spent():
+                    return
+
+    def draw(self, count: int, length: int, budget: Budget) -> IntArray:
+        """Draw words [word, position]. Some may not be scored."""
+        budget.spend(WORK_PER_SYMBOL * count * length + 2 * self.spec.work(count, length))
+        if self.source == "model":
+            return generate(self.backend.exact, count, length, lambda _, odds: choose(odds, self.rng), budget)[0]
+        if self.automaton is None:
+            return random_play(self.spec, count, length, self.source == "balanced", self.rng)
+        sink = self.backend.task.user_sink
+        weights = (self.shares_words | scored_states(self.automaton, sink)).astype(float)  # of a word's last state
+        if self.source == "balanced":  # divide by the share of the words that have the state's label
+            shares = PathSampler(self.automaton, length, sink).live_shares()[length] * weights
+            label_of = label_groups(self.automaton.labels)[1]
+            totals = np.bincount(label_of, shares)[label_of]
+            weights = np.divide(weights, totals, out=np.zeros_like(totals), where=totals > 1e-300)
+        return PathSampler(self.automaton, length, sink, weights).draw(count, self.rng)
+
+    def run(self, batches: Iterable[_Batch], total: int, budget: Budget) -> bool:
+        """Run the batches, which hold about `total` words, and return whether the budget lasted for all of them."""
+        sent: list[_Batch] = []
+
+        def recorded() -> Iterator[_Batch]:
+            for batch in batches:
+                if budget.is_spent():
+                    raise OutOfTime
+                sent.append(batch)
+                yield batch
+
+        answers = self.executor.answers(_Job(self.backend), recorded(), budget)
+        with suppress(OutOfTime), budget.bar("measuring accuracy", total, "word") as bar, closing(answers):
+            for is_wrong, work, ties in answers:
+                self.add(batch := sent.pop(0), is_wrong)
+                self.backend.note_ties(ties)
+                budget.spend(work / self.executor.pace)
+                bar.update(len(batch.words))
+            return True
+        return False
+
+    def add(self, batch: _Batch, is_wrong: BoolArray) -> None:
+        """Count a batch's samples, and keep its wrong prefixes."""
+        labels = batch.trace.labels
+        for length in np.flatnonzero(batch.counts.any(0)).tolist():
+            tally, counts = self.tallies[length], batch.counts[:, length]
+            for counter, chosen in (tally.tried, counts), (tally.failed, counts & is_wrong[:, length]):
+                indices, numbers = np.unique(batch.trace.label_indices[chosen, length], return_counts=True)
+                counter.update(
+                    {str(labels[index]): number for index, number in zip(indices.tolist(), numbers.tolist())}
+                )
+        self.failures.add(batch.words, batch.trace.states, is_wrong)
+
+    def rows(self) -> list[Accuracy]:
+        """Return the accuracy at each length that has a scored word."""
+        return [self.row(length, tally) for length, tally in sorted(self.tallies.items()) if tally.tried]
+
+    def row(self, length: int, tally: _Tally) -> Accuracy:
+        """Return the accuracy at one length."""
+        rate = partial(rate_of, is_counted=length in self.counted)
+        words, wrong, readout = tally.tried.total(), tally.failed.total(), self.backend.task.readout
+        answers, by_label = tally.tried, {}  # `answers` has the number of words on which each answer would be right
+        if isinstance(readout, Legal):
+            right = np.array([*tally.tried.values()]) @ readout.memberships([*tally.tried])
+            answers = Counter(dict(zip(readout.outputs, right.tolist())))
+        elif len(tally.tried) <= MAX_LISTED_LABELS:
+            by_label = {label: rate(tried, tally.failed[label]) for label, tried in sorted(tally.tried.items())}
+        (best, count), whole = answers.most_common(1)[0], rate(words, wrong)
+        return Accuracy(
+            length, whole.share, whole.samples, whole.low, whole.high, by_label, words, wrong, count / words, best
+        )
