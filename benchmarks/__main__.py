@@ -20,6 +20,7 @@ NAMES = (
     "proofs",
     "soundness",
     "differential",
+    "world",
     "probabilities",
     "explain",
     "controls",

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.filterwarnings("ignore::cachestate.Notice")
-@pytest.mark.parametrize("name", [*FUNCTIONS, "Automaton", "Transformer", "Weighted"])
+@pytest.mark.parametrize("name", [*FUNCTIONS, "Automaton", "Transformer", "Weighted", "World"])
 def test_the_example_runs(name):
     example = doctest.DocTestParser().get_doctest(inspect.getdoc(getattr(cs, name)), {}, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)

@@ -22,7 +22,7 @@ from cachestate.util.arrays import BoolArray, IntArray, ints
 Pair = IntArray  # [2, position]
 
 MIN_CANDIDATES = 256  # in one attempt to draw pairs, so that an attempt that finds none means that there are few
-EDITS = 24  # windows that are changed in each word; in Othello, this finds a second word for nine of ten
+EDITS = 24  # windows that are changed in each word; with fewer, long words would be left mostly as they were
 WINDOWS = 3, 2, 3, 4, 1, 2  # their sizes, in turn; 3 swaps two moves of one player, and 1 finds two equivalent symbols
 
 

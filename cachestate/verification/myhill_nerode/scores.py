@@ -24,7 +24,7 @@ from cachestate.util.budget import Budget, OutOfTime, generator, why_out_of_time
 from cachestate.util.executors import SerialExecutor
 from cachestate.util.thread_pools import evaluating
 from cachestate.verification.intervals import mean_interval
-from cachestate.verification.myhill_nerode.pairs import Pair, pair_source
+from cachestate.verification.myhill_nerode.pairs import Pair, PairSource, pair_source
 from cachestate.verification.myhill_nerode.suffixes import (
     RECALL_LENGTH,
     Outcome,
@@ -102,6 +102,16 @@ class _Job:
             return getattr(self.scorer, self.name)(pairs, np.random.default_rng(seed), self.budget)
 
 
+def _draw(source: PairSource, count: int, same_state: bool, rng: np.random.Generator) -> list[Pair]:
+    """Draw so many pairs, or fewer if attempts keep failing."""
+    pairs: list[Pair] = []
+    for _ in range(ATTEMPTS):
+        pairs += (found := source.draw(count, same_state, rng))
+        if len(pairs) >= count or not found:
+            break
+    return pairs[:count]
+
+
 class MyhillNerodeTest:
     """Scores one model against one world.
 
@@ -132,7 +142,7 @@ class MyhillNerodeTest:
                 while len(scored) < wanted and attempts < ATTEMPTS:
                     count = wanted - len(scored)
                     count = count if budget.seconds_left is None else min(count, max(len(scored), FIRST_ROUND))
-                    if not (pairs := source.draw(count, name == "compression", rng)):
+                    if not (pairs := _draw(source, count, name == "compression", rng)):
                         break
                     outcomes = []
                     for item in self.outcomes(name, pairs, rng, budget):
@@ -140,7 +150,7 @@ class MyhillNerodeTest:
                         bar.update(not math.isnan(item[1].score))
                     kept = [item for item in outcomes if not math.isnan(item[1].score)]
                     scored, dropped = scored + kept, dropped + len(outcomes) - len(kept)
-                    attempts += 2 * len(kept) < count
+                    attempts = ATTEMPTS if len(pairs) < count else attempts + (2 * len(kept) < count)
         except OutOfTime:
             reason = why_out_of_time()
         if len(scored) < wanted and reason is None:

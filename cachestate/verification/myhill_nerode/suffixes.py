@@ -46,6 +46,7 @@ class _Nodes:
 
     backend: Backend
     state: State  # of the first prefix and then of the second, for each node in turn
+    count: int
     length: int
 
     @staticmethod
@@ -53,14 +54,16 @@ class _Nodes:
         """Run the prefixes [pair, 2, position]."""
         words = pairs.reshape(-1, pairs.shape[2])
         state = backend.select(backend.start(), np.zeros(len(words), np.int64))
-        return _Nodes(backend, backend.decode(state, words, words.shape[1], budget), words.shape[1])
+        return _Nodes(backend, backend.decode(state, words, words.shape[1], budget), len(pairs), words.shape[1])
 
     def children(self, parents: np.ndarray, symbols: np.ndarray, budget: Budget) -> "_Nodes":
         """Return the nodes that add one symbol to each of those parents."""
         budget.check_time()
-        state = self.backend.select(self.state, (2 * parents[:, None] + np.arange(2)).ravel())
+        state = self.state
+        if not np.array_equal(parents, np.arange(self.count)):  # once the draws have parted, this copy is rarely needed
+            state = self.backend.select(state, (2 * parents[:, None] + np.arange(2)).ravel())
         state = self.backend.decode(state, ints(symbols.repeat(2))[:, None], self.length + 1, budget)
-        return _Nodes(self.backend, state, self.length + 1)
+        return _Nodes(self.backend, state, len(parents), self.length + 1)
 
     def probabilities(self) -> FloatArray:
         """Return the probabilities [node, prefix, output] of what comes next."""
@@ -93,7 +96,7 @@ class PairScorer:
         rejected = self.rejected_suffixes(pairs, PRECISION_SUFFIXES, False, rng, budget)
         owners = [number for number, suffixes in enumerate(rejected) for _ in suffixes]
         suffixes = [suffix for found in rejected for suffix in sorted(found, key=lambda suffix: (len(suffix), suffix))]
-        first, second = (self.are_legal(self.states_after(pairs[:, side])[owners], suffixes) for side in (0, 1))
+        first, second = (self.are_legal(states[owners], suffixes) for states in self.states_after(pairs))
         false: list[list[Suffix]] = [[] for _ in pairs]
         for index in np.flatnonzero(~first | second):
             false[owners[index]].append(suffixes[index])
@@ -189,7 +192,7 @@ class PairScorer:
 
         If a pair has more than `MAX_NODES` of one length, a uniform sample of them stands for all, with weights.
         """
-        first, second = self.states_after(pairs[:, 0]), self.states_after(pairs[:, 1])
+        first, second = self.states_after(pairs)
         pair = parent = np.arange(len(pairs))
         suffixes, weight = ints(np.zeros((len(pairs), 0))), np.ones(len(pairs))
         for depth in range(length):
@@ -206,12 +209,12 @@ class PairScorer:
             weight = weight[parent] * np.maximum(sizes[pair] / MAX_NODES, 1)
             first, second = self.rules.step(first[parent], symbols), self.rules.step(second[parent], symbols)
 
-    def states_after(self, words: IntArray) -> np.ndarray:
-        """Return the world's state after each of some legal words [word, position]."""
-        states = self.rules.start_states(len(words))
-        for symbols in words.T:
+    def states_after(self, pairs: IntArray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the world's states after the first prefixes, and after the second."""
+        states = self.rules.start_states(2 * len(pairs))
+        for symbols in pairs.reshape(len(states), -1).T:
             states = self.rules.step(states, symbols)
-        return states
+        return states[::2], states[1::2]
 
     def are_legal(self, states: np.ndarray, suffixes: list[Suffix]) -> BoolArray:
         """Return whether each suffix is legal from its state."""
