@@ -121,7 +121,7 @@ def test_a_set_of_names_is_read_back(members):
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        ("1 // (3 - n) and n + 1 or n + 1", 'raises ZeroDivisionError (integer division or modulo by zero) in the state 3 on the symbol "u"'),
+        ("1 // (3 - n) and n + 1 or n + 1", 'raises ZeroDivisionError (...) in the state 3 on the symbol "u"'),
         ("[n] if (n, move) == (2, 'd') else n + 1", 'unhashable list in the state 2 on the symbol "d"'),
         ("next(counter) if (n, move) == (1, 'd') else n + 1", 'not deterministic: in the state 1 on the symbol "d"'),
         ("next(counter) if n > 200 else n + 1", "not deterministic: in the state 201 on the symbol"),
