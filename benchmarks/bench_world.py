@@ -1,5 +1,6 @@
 """`evaluate` on an Othello model of a million weights, beside its own forward passes and a plain script."""
 
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -7,18 +8,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import SHARED, header, isolated, row, timed
+from harness import ROOT, SHARED, header, isolated, row, timed
 
 import cachestate as cs
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.backends.simd.backend import SimdBackend
 from cachestate.models.transformer import network_of
+from cachestate.verification.schedule import Schedule
 
 MODEL = Path(tempfile.gettempdir()) / "cachestate-othello.pt"  # kept between runs, since training takes minutes
 SHAPE = {"max_length": 60, "width": 144, "blocks": 4, "heads": 4, "steps": 400, "batch": 32}
 GAMES = PAIRS = 1000
 PLAIN_PAIRS = 8  # the plain script's time is scaled up from so many
 THRESHOLD = 0.01
+SEEDS = 500  # for the coverage of the intervals, which they measure to about 2%
 
 
 def train() -> None:
@@ -116,6 +119,25 @@ def failures() -> tuple[int, int, float]:
     return len(result.failures), len({len(failure.word) for failure in result.failures}), seconds
 
 
+def coverage() -> list[tuple[str, float, float, float]]:
+    """Each score's value by the definitions, its mean over the seeds, and the share of intervals that cover the first."""
+    sys.path.insert(0, str(ROOT / "tests"))
+    from worlds import forgetful, grid, language_model, plain_scores
+
+    world, schedule = grid(), Schedule().without("sampling", "exhaustive", "bounds", "search")
+    model, options = language_model("NSEW", forgetful(world), 6), {"myhill_nerode": True, "lengths": [1]}
+    runs = [cs.evaluate(model, world, seed=seed, schedule=schedule, **options).myhill_nerode for seed in range(SEEDS)]
+    return [
+        (
+            name,
+            true,
+            np.mean([run[name].value for run in runs]),
+            np.mean([run[name].low <= true <= run[name].high for run in runs]),
+        )
+        for name, true in plain_scores(world, forgetful(world), 5).items()
+    ]
+
+
 def main() -> None:
     if not MODEL.exists():
         isolated(train)
@@ -123,6 +145,10 @@ def main() -> None:
     plain, _ = isolated(plain_script)
     header("Seconds", "In forward passes", "Ratio", "Peak MB", "Plain script", "Gain", "Legal", "The three scores")
     row(seconds, forward, seconds / forward, peak, plain, plain / seconds, legal, ", ".join(f"{s:.3f}" for s in scores))
+    print()
+    header("Score", "By the definitions", "Mean", "Covered")
+    for cells in isolated(coverage)[0]:
+        row(*cells)
     if SHARED.is_dir():
         print()
         header("Model", "Failures", "Lengths", "Seconds", "Peak MB")

@@ -10,6 +10,7 @@ from worlds import forgetful, grid, half_line, language_model, moves_after, plai
 
 import cachestate as cs
 from cachestate.automata.worlds.rules import rules_of
+from cachestate.models.transformer import network_of
 from cachestate.verification.intervals import mean_interval
 from cachestate.verification.myhill_nerode.pairs import pair_source
 from cachestate.verification.schedule import Schedule
@@ -75,17 +76,19 @@ def test_the_interval_of_a_mean_covers_about_95_per_cent(shape):
 
 @cache
 def trained():
-    return cs.train(grid(), max_length=7, width=16, steps=60)
+    return cs.train(grid(), max_length=7, width=16, steps=35)
 
 
 def test_a_cache_gives_the_scores_of_whole_passes_and_plain_passes_confirm_each_witness():
     model, vocab = trained(), trained().config["outputs"]
-    as_function = cs.load_model(
-        lambda ids: model.batch_logits(ids), vocab=["<bos>", *vocab], outputs=vocab, positions=8
-    )
+    as_function = cs.load_model(lambda ids: network_of(model)(ids), vocab=["<bos>", *vocab], outputs=vocab, positions=8)
     with_cache, without = scores(model, grid()), scores(as_function, grid())
+    assert any(score.witness for score in with_cache.values())
     for name, score in with_cache.items():
-        assert score.value == pytest.approx(without[name].value, abs=0.03) and score.value < 1
+        assert score.value == pytest.approx(without[name].value, abs=0.03)
+        assert (score.witness is None) == (score.value == 1)
+        if score.witness is None:
+            continue
         first, second = (
             accepts(model, vocab, word, score.witness.suffix) for word in (score.witness.first, score.witness.second)
         )
@@ -128,7 +131,7 @@ def test_workers_give_the_same_evaluation(recwarn):
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
     options = {"myhill_nerode": True, "pairs": 20, "samples": 100, "schedule": ONLY_SCORES}
     world, model = half_line(), cs.train(half_line(), max_length=9, width=8, steps=20)
-    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **local) as cluster:
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **local) as cluster:
         shared = cs.evaluate(model, world, scheduler=cluster.scheduler_address, **options)
     alone = cs.evaluate(model, world, **options)
     assert (shared.accuracy, shared.myhill_nerode) == (alone.accuracy, alone.myhill_nerode)

@@ -112,12 +112,12 @@ def plain_scores(world, allowed, max_length):
 
 
 def forgetful(world):
-    """Knows the world, but after two equal moves it forbids N, and after W it allows everything."""
+    """Knows the world, but in a word that begins with E it forbids N, and after W it allows everything."""
 
     def allowed(word):
         moves = moves_after(world)(word)
         if word[-1:] == ("W",):
             return [*"NSEW"]
-        return [move for move in moves if move != "N" or len(word) < 2 or word[0] != word[1]]
+        return [move for move in moves if move != "N" or word[:1] != ("E",)]
 
     return allowed

@@ -32,8 +32,8 @@ def warn(message: str) -> None:
 def as_flags(message: str) -> str:
     """Rewrite the keyword arguments in a message as command-line flags.
 
-    Messages write an argument in backticks with an equals sign, such as `max_length=` or `objective="next"`. These
-    become `--max-length` and `--objective next`. The value True is dropped, since such a flag is a switch.
+    Messages write an argument in backticks with an equals sign, such as `max_length=` or `objective="next"`. Each
+    becomes the flag of that name, with hyphens. The value True is dropped, since such a flag is a switch.
     """
 
     def flag(match: re.Match[str]) -> str:
