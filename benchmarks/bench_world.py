@@ -120,7 +120,7 @@ def failures() -> tuple[int, int, float]:
 
 
 def coverage() -> list[tuple[str, float, float, float]]:
-    """Each score's value by the definitions, its mean over the seeds, and the share of intervals that cover the first."""
+    """Each score's value by the definitions, its mean over the seeds, and the share of intervals that cover it."""
     sys.path.insert(0, str(ROOT / "tests"))
     from worlds import forgetful, grid, language_model, plain_scores
 

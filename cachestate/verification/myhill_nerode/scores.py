@@ -9,7 +9,7 @@ scores them. The world's *rules* are a `Spec` that allows just the legal moves.
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +22,7 @@ from cachestate.backends.generation import symbol_columns
 from cachestate.util.arrays import IntArray, ints
 from cachestate.util.budget import Budget, OutOfTime, generator, why_out_of_time
 from cachestate.util.executors import SerialExecutor
-from cachestate.util.thread_pools import evaluating
+from cachestate.util.thread_pools import evaluating, torch_on_one_thread
 from cachestate.verification.intervals import mean_interval
 from cachestate.verification.myhill_nerode.pairs import Pair, PairSource, pair_source
 from cachestate.verification.myhill_nerode.suffixes import (
@@ -38,6 +38,7 @@ NAMES = "compression", "distinction_precision", "distinction_recall"
 MAX_PREFIX = 100  # symbols, as published
 CACHE_BYTES = 2e8  # for the caches of one batch of nodes, counted as float64; larger batches are no faster
 MAX_NODES = 4096  # in a batch, however small the model
+MIN_THREADED_WEIGHTS = 30_000  # a smaller model's steps are so short that threads mostly wait for one another
 PAIRS_PER_PART = 64  # the most that a worker scores at once
 ATTEMPTS = 20  # at drawing pairs, for a world in which most candidates fail
 FIRST_ROUND = 10  # pairs under a time limit; each later round doubles their number, and an unfinished one is dropped
@@ -98,7 +99,8 @@ class _Job:
 
     def __call__(self, part: tuple[IntArray, int]) -> list[Outcome]:
         pairs, seed = part
-        with evaluating():
+        is_small = 0 < self.scorer.backend.cost.weights < MIN_THREADED_WEIGHTS
+        with evaluating(), torch_on_one_thread() if is_small else nullcontext():
             return getattr(self.scorer, self.name)(pairs, np.random.default_rng(seed), self.budget)
 
 
