@@ -33,7 +33,7 @@ from cachestate.pipeline.model_run import load_and_run, load_and_run_for_analysi
 from cachestate.pipeline.run import run_once
 from cachestate.pipeline.sources import DEFAULT_LENGTH, RaspSource, load_labelled, load_source, load_training_source
 from cachestate.proof.checker import Check
-from cachestate.result import Result, result_of, verdicts_of
+from cachestate.result import Result, result_of, run_of, verdicts_of
 from cachestate.tasks.evaluation_options import EvaluationOptions
 from cachestate.tasks.options import Options
 from cachestate.tasks.task import Task
@@ -365,6 +365,6 @@ def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
 
 def _warn_of_near_tie(result: Result) -> Result:
     """Return the result, after a warning if on some word the gap in logits between two labels (the margin) is tiny."""
-    if result.near_tie:
+    if result.near_tie and run_of(result).main.task.readout.kind != "legal":  # legal moves may well tie
         warn(f"two labels are a near tie (margin {result.min_margin:.1e}): other arithmetic may label them otherwise")
     return result

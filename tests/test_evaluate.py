@@ -57,7 +57,7 @@ def test_the_end_of_a_game_is_scored_only_with_accept():
     game = cs.load_world("zoo:tictactoe")
     plays_on = language_model(game.alphabet, lambda word: [move for move in "012345678" if move not in word], 7)
     assert cs.evaluate(plays_on, game, max_length=5).counterexample is None
-    evaluation = cs.evaluate(plays_on, game, labels="legal", accept="<eos>", lengths=[5], max_length=5)
+    evaluation = cs.evaluate(plays_on, game, accept="<eos>", lengths=[5], max_length=5)
     assert (evaluation.exact_length, evaluation.expect.expected_label) == (4, "<eos>")
     assert (evaluation.accuracy[0].words, evaluation.accuracy[0].wrong) == (15120, 1440)  # the games won in five moves
 

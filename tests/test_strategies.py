@@ -11,6 +11,7 @@ from tracr.rasp import rasp
 
 import cachestate as cs
 from cachestate.automata.processes.zoo import PROCESSES
+from cachestate.automata.worlds.games import GAMES
 from cachestate.automata.zoo import FAMILIES
 from cachestate.compiler.plan import plan_automaton
 
@@ -30,7 +31,7 @@ def test_the_zoo_holds_what_it_says(run):
     sums, rng = cs.load_automaton("zoo:modular_arithmetic"), random.Random(0)
     for text in ("".join(rng.choice(["01234", "+-*"][n % 2]) for n in range(9)) for _ in range(50)):
         assert sums.label(text) == str(eval(text) % 5)
-    assert run("zoo")[1].count("zoo:") == len(FAMILIES) + len(PROCESSES)
+    assert run("zoo")[1].count("zoo:") == len(FAMILIES) + len(PROCESSES) + len(GAMES)
 
 
 @pytest.mark.parametrize("strategy", ["layered", "scan", "relay", "window"])

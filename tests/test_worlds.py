@@ -188,3 +188,41 @@ def test_training_on_a_game_teaches_its_end_and_a_worlds_labels_are_taught_as_th
     assert model.config["outputs"][model.logits("012345687")[-1].argmax()] == "<eos>"
     assert cs.train("zoo:othello", max_length=4, width=8, steps=1).config["outputs"][-2:] == ["h8", "<eos>"]
     assert cs.train(grid(label=lambda cell: cell[0]), steps=1).config["outputs"] == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("label", [None, lambda state: state == 2])
+def test_with_accept_a_model_must_not_accept_illegal_words(is_large, label):
+    def step(state, move):  # the one finished game in range is aa; c begins a word without end
+        if move == "c":
+            return state - 1 if is_large and state <= 0 else None
+        return state + 1 if move == "a" and state in (0, 1) else None
+
+    world, options = cs.World("abc", 0, step, label), {"labels": "support", "accept": "<eos>", "threshold": 0.05}
+    assert cs.evaluate(language_model("abc", moves_after(world), 5), world, **options).ok
+    lenient = language_model("abc", lambda word: moves_after(world)(word) + ["b"] * (not word), 5)
+    evaluation = cs.evaluate(lenient, world, failures=True, **options)
+    assert evaluation.counterexample == evaluation.failures[0].word == ("b",)
+
+
+def test_a_partial_automaton_with_accept_must_have_its_missing_moves_forbidden():
+    partial = cs.Automaton("ab", [[1, 2], [2, 2], [2, 2]], [None, "accept", "dead"], missing=2)
+    lenient = language_model("ab", lambda word: [] if word else ["a", "b"], 4)
+    assert cs.extract(
+        lenient, expect=partial, labels="support", accept="<eos>", threshold=0.05
+    ).expect.counterexample == ("b",)
+
+
+@pytest.mark.parametrize("label", [lambda height: None, lambda height: "u" if height > 50 else None])
+def test_a_large_world_that_scores_no_word_in_range_is_refused(label):
+    with pytest.raises(cs.Error, match="nothing to compare"):
+        cs.evaluate(language_model("ud", lambda word: ["u"]), half_line(label))
+
+
+def test_a_large_world_with_labels():
+    model = language_model("ud", lambda word: ["u"])
+    assert cs.evaluate(model, half_line(lambda height: "d" if height == 8 else None)).counterexample == ("u",) * 8
+    with pytest.warns(cs.Notice, match=r"expected label \(x\)"):
+        cs.evaluate(model, half_line(lambda height: "x"))
+    with pytest.raises(cs.LimitError, match="training on labels"):
+        cs.train(half_line(lambda height: height % 2))

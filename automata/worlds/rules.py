@@ -121,14 +121,14 @@ def too_large(purpose: str) -> LimitError:
     )
 
 
-def world_automaton(world: World) -> Automaton:
+def world_automaton(world: World, purpose: str = "an automaton") -> Automaton:
     """Return a small world as an automaton. A world without labels gets each state's legal moves as its label.
 
     Raises:
-        LimitError: If the world is too large.
+        LimitError: If the world is too large. The message says that `purpose` needs a smaller one.
     """
     if not isinstance(rules := rules_of(world), TableRules):
-        raise too_large("an automaton")
+        raise too_large(purpose)
     return rules.automaton(MoveSets(rules, rules.alphabet) if world.label is None else rules, DEAD)
 
 

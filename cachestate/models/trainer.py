@@ -97,7 +97,7 @@ class Trainer:
 
     def __init__(self, teacher: Automaton | Weighted | World, settings: Settings) -> None:
         if isinstance(teacher, World) and teacher.label is not None and settings.objective != "next":
-            teacher = _without_illegal_words(world_automaton(teacher))
+            teacher = _without_illegal_words(world_automaton(teacher, 'training on labels, unlike `objective="next"`,'))
         has_probabilities = not isinstance(teacher, Automaton) or teacher.emissions
         objective = settings.objective or ("next" if has_probabilities else "labels")
         if objective != "next" and not isinstance(teacher, Automaton):

@@ -218,4 +218,7 @@ def _failures(
     if uncounted - enumeration.counted:
         Harvest(backend, spec, pool, part, rng).collect(min(uncounted - enumeration.counted), longest)
     candidates = iter(dict.fromkeys([tuple(word[0].tolist()), *pool.varied(rng)]))
-    return confirmed_failures(backend, spec, candidates, options.max_failures, backend.own.noise, budget)
+    failures = confirmed_failures(backend, spec, candidates, options.max_failures, backend.own.noise, budget)
+    # The counterexample is confirmed already. A large world's trace gives it no label if it has an illegal move.
+    refuted = result.refutation
+    return failures or [Failure(refuted.word, refuted.automaton_label, refuted.model_label, None)]

@@ -13,6 +13,7 @@ is a set of outputs, normally the symbols that are allowed next. A word that goe
 model's labels can forbid symbols and there is no `task.accept`.
 """
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +29,7 @@ from cachestate.automata.paths import coreachable_states
 from cachestate.automata.processes.process import Pdfa
 from cachestate.automata.set_labels import format_set, parse_set
 from cachestate.automata.spec import Spec
+from cachestate.automata.tabulation import unroll
 from cachestate.automata.worlds.rules import TableRules, rules_of, too_large
 from cachestate.automata.worlds.world import World
 from cachestate.backends.generation import is_language_model, require_language_model
@@ -36,9 +38,13 @@ from cachestate.pipeline.sources import RaspSource, load_automaton, load_source
 from cachestate.tasks.options import PROBABILISTIC_FITS, Options
 from cachestate.tasks.readout import Argmax, Support
 from cachestate.tasks.task import Task
+from cachestate.util.budget import generator
 from cachestate.util.errors import Error, warn
+from cachestate.verification.sampling import random_play
 
 NAMED_LABELS, NAMED_SYMBOLS = 4, 10  # the most that a message lists
+# A large world is searched for a label along so many words, and then in a table of so many moves: a second or two.
+TRIAL_WORDS, TRIAL_MOVES = 16, 1_000_000
 FOR_LANGUAGE_MODEL = ', or give `labels="support"` with `threshold=0.05` to ask which words a language model allows'
 
 
@@ -120,8 +126,29 @@ def _of_world(name: str, world: World, task: Task, options: Options) -> Expected
 
 def _of_moves(name: str, machine: Automaton | Spec, task: Task, rules: Spec) -> Expected:
     """Return a specification that is verified by itself, in that task."""
-    machine = _without_undefined_words(name, machine, task) if isinstance(machine, Automaton) else machine
+    if isinstance(machine, Automaton):
+        return Expected(name, _without_undefined_words(name, machine, task), task=task, rules=rules)
+    if not (labels := _some_labels(machine, task)):
+        raise Error(f"{name} gives no label to any word that was tried, so there is nothing to compare")
+    if type(task.readout) is Argmax and not set(labels) & set(task.outputs):
+        _warn_of_unknown_labels(labels)
     return Expected(name, machine, task=task, rules=rules)
+
+
+def _some_labels(spec: Spec, task: Task) -> list[str]:
+    """Return the labels along a few random words in range or, if those have none, of the states near the start."""
+    trace = spec.trace(random_play(spec, TRIAL_WORDS, task.max_length, False, generator(0, "labels")))
+    labels = [trace.labels[index] for index in np.unique(trace.label_indices[:, int(not task.has_empty_word) :])]
+    if set(labels) <= {None}:  # in the table, state 0 is the sink and state 1 the start
+        labels = [*unroll(spec, task.max_length, None, math.inf, TRIAL_MOVES)[0].labels[2:]]
+    return [label for label in dict.fromkeys(labels) if label is not None]
+
+
+def _warn_of_unknown_labels(labels: Sequence[str], alternative: str = "") -> None:
+    warn(
+        f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
+        f"so every word differs; name the outputs, in their order, with `outputs=`{alternative}"
+    )
 
 
 def _no_probabilities(name: str, options: Options) -> Error:
@@ -157,12 +184,8 @@ def _of_automaton(name: str, automaton: Automaton, task: Task, options: Options)
         if set(task.output_ids) - {*task.tokens.symbols, *task.tokens.prompt}:
             warn(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give `accept=`")
         return Expected(f"the prefixes of {name}", task.support_of(automaton))
-    if names_no_output:
-        alternative = FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(task) else ""
-        warn(
-            f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
-            f"so every word differs; name the outputs, in their order, with `outputs=`{alternative}"
-        )
+    if names_no_output and (scored := [label for label in labels if label != DEAD]):
+        _warn_of_unknown_labels(scored, FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(task) else "")
     if isinstance(task.readout, Support) and task.accept is None:
         labels_of_sets = [label and _in_order(label, task.outputs) for label in automaton.labels]
         automaton = replace(automaton, labels=labels_of_sets, emissions=None)
@@ -183,12 +206,13 @@ def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Aut
     """Remove the label of the sink that missing moves lead to, so that words which reach it are not compared.
 
     A sink that the specification itself labels `DEAD` loses its label too, unless the model has an output of that name.
-    Both sinks keep their labels if `task.user_sink` is `DEAD`, since the model must then forbid the moves into them.
+    If the model's labels can forbid symbols, it must forbid the moves into both sinks, so they get `task.user_sink`.
     """
-    undefined = set() if task.user_sink == DEAD else {automaton.missing}
-    if task.user_sink != DEAD and DEAD not in task.outputs:
-        undefined |= set(np.flatnonzero(~coreachable_states(automaton, DEAD)).tolist())
-    labels = [None if state in undefined else label for state, label in enumerate(automaton.labels)]
+    sinks = {automaton.missing}
+    if task.user_sink is not None or DEAD not in task.outputs:
+        is_dead = ~coreachable_states(automaton, DEAD) & [label == DEAD for label in automaton.labels]
+        sinks |= set(np.flatnonzero(is_dead).tolist())
+    labels = [task.user_sink if state in sinks else label for state, label in enumerate(automaton.labels)]
     automaton = replace(automaton, labels=labels, emissions=None)
     # The length of the shortest word to each labelled state.
     lengths = [length for state, length in reachable(automaton).items() if automaton.labels[state] is not None]

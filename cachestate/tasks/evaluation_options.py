@@ -49,6 +49,8 @@ class EvaluationOptions(Options):
     def __post_init__(self) -> None:
         if self.myhill_nerode and self.threshold is None:
             object.__setattr__(self, "threshold", ACCEPTANCE_THRESHOLD)
+        if self.accept is not None and self.labels is None:
+            object.__setattr__(self, "labels", "legal")
         super().__post_init__()
         for name, limit in MAX_COUNTS.items():
             value = getattr(self, name)

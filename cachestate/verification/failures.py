@@ -39,8 +39,9 @@ class Failure:
         word: Its symbols.
         expected: The specification's label. With `labels="legal"`, it is the legal outputs, joined by commas.
         got: The model's label.
-        margin: The logit of the expected label minus that of the best other one, which is negative. For labels that
-            are read from probabilities it is a probability. It is None if the model has no way to give that label.
+        margin: The logit of the expected label minus that of the best other one, so at most 0. For labels that
+            are read from probabilities it is a probability. It is None if the model has no way to give that label, or
+            if the specification forbids the word itself.
     """
 
     word: Word
@@ -131,7 +132,8 @@ def _confirmed(backend: Backend, spec: Spec, words: IntArray, noise: float) -> I
     else:
         margins = comparator.signed_margin(exact.word_logits(words), expected[:, -1])
     for row in np.flatnonzero(labelled.differing_from(trace.labels, trace.label_indices)[:, -1]).tolist():
-        if (margin := float(margins[row])) <= -task.readout.margin_lost(noise):
+        # A word that the specification forbids has an infinite margin, since no label is expected of the logits there.
+        if not -task.readout.margin_lost(noise) < (margin := float(margins[row])) < math.inf:
             yield Failure(
                 task.decode(words[row]),
                 expected=str(trace.labels[trace.label_indices[row, -1]]),
