@@ -226,3 +226,8 @@ def test_a_large_world_with_labels():
         cs.evaluate(model, half_line(lambda height: "x"))
     with pytest.raises(cs.LimitError, match="training on labels"):
         cs.train(half_line(lambda height: height % 2))
+
+
+def test_the_example_world_is_a_source(run):
+    code, out, _ = run("convert", Path(__file__).parent.parent / "examples" / "grid_world.py")
+    assert code == 0 and "N,S,E,W" in out

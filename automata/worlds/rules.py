@@ -1,23 +1,22 @@
 """A world's *rules*: a `Spec` that allows just the legal moves, and that has the world's own labels, if any.
 
-The rules of a small world are tabulated, so that it can become an automaton. An automaton also has rules, in which the
-moves into its rejecting sink are the illegal ones. `MoveSets` labels each state of any rules with its legal moves.
+The rules of a small world are tabulated, so that it can become an automaton. `MoveSets` labels each state of any rules
+with its legal moves.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, MAX_MOVES, REJECT, SINK_NAME
-from cachestate.automata.paths import coreachable_states
 from cachestate.automata.set_labels import format_set
 from cachestate.automata.spec import Spec
 from cachestate.automata.worlds.games import GameRules, GameWorld
 from cachestate.automata.worlds.world import SteppedRules, World
-from cachestate.util.arrays import BoolArray, IntArray, ints
+from cachestate.util.arrays import BoolArray, IntArray
 from cachestate.util.errors import LimitError
 
 MAX_TABLE_STATES = 20_000  # enough for a city's street map, and few enough to explore in about a second
@@ -35,27 +34,6 @@ class TableRules(Spec):
     start: int
     labels: Sequence[str | None]  # [state]
     state_names: Sequence[str]  # [state]
-
-    @staticmethod
-    def of_automaton(automaton: Automaton) -> "TableRules":
-        """Return an automaton's rules.
-
-        A move is illegal if it is missing, if it has probability 0, or if every word that begins with it is rejected,
-        `DEAD` or unlabelled.
-        """
-        is_language = set(automaton.labels) <= {ACCEPT, REJECT, DEAD, None}
-        marked = [
-            DEAD if state == automaton.missing or (is_language and label == REJECT) else label
-            for state, label in enumerate(automaton.labels)
-        ]
-        delta = ints(automaton.delta)
-        is_legal = coreachable_states(replace(automaton, labels=marked, emissions=None), DEAD)[delta]
-        for row, label in zip(is_legal, automaton.labels):
-            row &= np.array((automaton.emissions or {}).get(label or "", 1)) > 0
-        names = automaton.names or [*map(str, range(automaton.states))]
-        return TableRules(
-            automaton.alphabet, np.where(is_legal, delta, ILLEGAL), automaton.start, automaton.labels, names
-        )
 
     def start_states(self, count: int) -> np.ndarray:
         return np.full(count, self.start)

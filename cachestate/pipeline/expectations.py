@@ -30,10 +30,10 @@ from cachestate.automata.processes.process import Pdfa
 from cachestate.automata.set_labels import format_set, parse_set
 from cachestate.automata.spec import Spec
 from cachestate.automata.tabulation import unroll
-from cachestate.automata.worlds.rules import TableRules, rules_of, too_large
+from cachestate.automata.worlds.rules import rules_of, too_large
 from cachestate.automata.worlds.world import World
 from cachestate.backends.generation import is_language_model, require_language_model
-from cachestate.pipeline.move_labels import asks_for_legal_moves, labelled_world, legal_moves
+from cachestate.pipeline.move_labels import asks_for_legal_moves, automaton_rules, labelled_world, legal_moves
 from cachestate.pipeline.sources import RaspSource, load_automaton, load_source
 from cachestate.tasks.options import PROBABILISTIC_FITS, Options
 from cachestate.tasks.readout import Argmax, Support
@@ -105,10 +105,10 @@ def expected_of(source: Any, task: Task, options: Options, named_after: Any = No
     if isinstance(loaded, RaspSource) and task.has_empty_word:  # the model labels the empty word, and RASP does not
         automaton = without_empty_word(automaton)
     if asks_for_legal_moves(task, options, True, set(automaton.labels) <= {*task.outputs, DEAD, None}):
-        rules = TableRules.of_automaton(automaton)
+        rules = automaton_rules(automaton)
         return [_of_moves(name, *legal_moves(rules, task, options, has_labels=True, is_world=False), rules)]
     expected = _of_automaton(name, automaton, task, options)
-    return [replace(expected, rules=TableRules.of_automaton(automaton)) if options.scores_world_model else expected]
+    return [replace(expected, rules=automaton_rules(automaton)) if options.scores_world_model else expected]
 
 
 def _of_world(name: str, world: World, task: Task, options: Options) -> Expected:

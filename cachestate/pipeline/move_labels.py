@@ -11,16 +11,39 @@ The *rules* are a `Spec` that allows just the legal moves. They are a `TableRule
 
 from dataclasses import replace
 
+import numpy as np
+
 from cachestate.automata.machine import Automaton
-from cachestate.automata.moore import DEAD
+from cachestate.automata.moore import ACCEPT, DEAD, REJECT
+from cachestate.automata.paths import coreachable_states
 from cachestate.automata.spec import Spec
-from cachestate.automata.worlds.rules import CompleteWords, MoveSets, TableRules
+from cachestate.automata.worlds.rules import ILLEGAL, CompleteWords, MoveSets, TableRules
 from cachestate.automata.worlds.world import World
 from cachestate.models.tokens import token_ids
 from cachestate.tasks.options import Options
 from cachestate.tasks.readout import Argmax, Legal, Support
 from cachestate.tasks.task import Task
+from cachestate.util.arrays import ints
 from cachestate.util.errors import Error, warn
+
+
+def automaton_rules(automaton: Automaton) -> TableRules:
+    """Return an automaton's rules.
+
+    A move is illegal if it is missing, if it has probability 0, or if every word that begins with it is rejected,
+    `DEAD` or unlabelled.
+    """
+    is_language = set(automaton.labels) <= {ACCEPT, REJECT, DEAD, None}
+    marked = [
+        DEAD if state == automaton.missing or (is_language and label == REJECT) else label
+        for state, label in enumerate(automaton.labels)
+    ]
+    delta = ints(automaton.delta)
+    is_legal = coreachable_states(replace(automaton, labels=marked, emissions=None), DEAD)[delta]
+    for row, label in zip(is_legal, automaton.labels):
+        row &= np.array((automaton.emissions or {}).get(label or "", 1)) > 0
+    names = automaton.names or [*map(str, range(automaton.states))]
+    return TableRules(automaton.alphabet, np.where(is_legal, delta, ILLEGAL), automaton.start, automaton.labels, names)
 
 
 def asks_for_legal_moves(task: Task, options: Options, has_labels: bool, names_outputs: bool) -> bool:
