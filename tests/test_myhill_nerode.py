@@ -38,7 +38,7 @@ def test_the_world_itself_and_a_model_that_accepts_everything(world):
     assert [score.value for score in anything.values()] == [1, 1, 0]
     witness = anything["distinction_recall"].witness
     assert world.state_of(witness.first + witness.suffix) is not None
-    assert world.state_of(witness.second + witness.suffix) is None
+    assert world.state_of(witness.second + witness.suffix) is None and witness.legal == (True, False)
 
 
 @pytest.mark.parametrize("world", [grid(), half_line()])

@@ -128,7 +128,7 @@ def test_a_rejected_candidates_tables_are_not_printed(run):
     untrained(2, 12).save("m.pt")
     code, out, _ = run("extract", "m.pt", "--engine", "tree")
     assert code == 3 and "on 0" not in out.replace("differ on 0", "") and "%" not in out
-    assert len([line for line in out.splitlines() if not line.startswith(("  agrees:", "  differs:", "  still open:"))]) <= 5
+    assert sum(not line.startswith(("  agrees:", "  differs:", "  still open:")) for line in out.splitlines()) <= 5
 
 
 def test_verify_reports_the_worse_of_its_two_verdicts():

@@ -84,7 +84,7 @@ def _tabulated(rules: Spec) -> TableRules | None:
             delta[-1][rows, symbols] = [numbers.setdefault(key, len(numbers)) for key in rules.keys(targets)]
             distinct, first = np.unique(delta[-1][rows, symbols], return_index=True)
             found.append(targets[first[distinct >= known]])
-            if len(numbers) > limit or len(levels) > MAX_TABLE_DEPTH:
+            if len(numbers) > limit or len(levels) - 1 > MAX_TABLE_DEPTH:
                 return None
         levels.append(np.concatenate(found))
     states = np.concatenate(levels)
@@ -94,8 +94,8 @@ def _tabulated(rules: Spec) -> TableRules | None:
 def too_large(purpose: str) -> LimitError:
     """Return the error for a world that is too large to tabulate. `purpose` says what needs the table."""
     return LimitError(
-        f"{purpose} needs a world of at most {MAX_TABLE_STATES:,} states, all within {MAX_TABLE_DEPTH:,} moves of "
-        "the start, and this one is larger"
+        f"{purpose} needs a world of at most {MAX_TABLE_STATES:,} states (and {MAX_MOVES:,} states times symbols), "
+        f"all within {MAX_TABLE_DEPTH:,} moves of the start, and this one is larger"
     )
 
 

@@ -1,7 +1,7 @@
 """The public `World`: a machine that is given by a step function, and expanded only as far as it is visited.
 
-`SteppedRules` presents a world as a `Spec`, the protocol of machines that are stepped in batches. It is the only code
-that calls the user's functions, so it is also where their faults are reported.
+`SteppedRules` presents a world as a `Spec`, the protocol of machines that are stepped in batches. During verification
+and training, all calls of the user's functions go through it, so it reports their faults.
 """
 
 import reprlib
@@ -27,8 +27,9 @@ MAX_NAME = 200  # characters of a state in an error message
 class World:
     """A deterministic machine that is expanded only as far as it is visited, such as a game or a street map.
 
-    A model is never scored on a word that has an illegal move. A world of at most 20,000 states is turned into an
-    automaton, so that agreement with it can be proved from a model's weights.
+    A word that has an illegal move is not scored, except with `labels="support"`, where the model must rule it out. A
+    world of up to 20,000 states is turned into an automaton, so that agreement with it can be proved from a model's
+    weights. docs/reference.md has the exact limit.
 
     Attributes:
         alphabet: The symbols. `step` receives them as they are given, and they are matched to a model's token names as

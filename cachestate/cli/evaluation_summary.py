@@ -19,10 +19,12 @@ from cachestate.verification.myhill_nerode.scores import Score, Witness
 
 # The rows of the table, if the user did not choose the lengths and if so. The report has all of them.
 DEFAULT_ROWS, REQUESTED_ROWS = 10, 40
-LOSSES = {  # how a witness costs points, for each score
-    "compression": "the two prefixes lead to one state, but the model accepts the suffix after the first only",
-    "distinction_precision": "the model accepts the suffix after the first prefix only, and the world does not",
-    "distinction_recall": "the world allows the suffix after the first prefix only, and the model does not",
+# After which prefixes something holds, by whether it does after the first and after the second.
+AFTER = {
+    (True, True): "both prefixes",
+    (False, False): "neither prefix",
+    (True, False): "the first prefix only",
+    (False, True): "the second prefix only",
 }
 
 
@@ -64,7 +66,8 @@ def _accuracy(run: EvaluationRun, accuracy: Sequence[Accuracy], claim: Claim, mo
         share = percentage(row.share)
         if row.share == 1 and row.length in result.differing:
             share, words = "under 100%", f"{words}; none wrong, but a wrong word is known"
-        constant = f"{percentage(round(row.constant or 0, 3))} ({claim.as_typed(row.constant_label or '')})"
+        answer = claim.as_typed(row.constant_label or "nothing")
+        constant = f"{percentage(round(row.constant or 0, 3))} (always {answer})"
         rows.append([str(row.length), share, interval(row) if row.samples else "", constant, words])
     return columns(rows if any(row[2] for row in rows[1:]) else [row[:2] + row[3:] for row in rows])
 
@@ -73,7 +76,7 @@ def _scores(scores: dict[str, Score], claim: Claim, threshold: float) -> str:
     """Return a table of the Myhill-Nerode scores, and then their witnesses."""
     rows = [["Myhill-Nerode score", "value", "95% interval", "pairs of prefixes"]]
     for name, score in scores.items():
-        pairs = f"{score.pairs:,}" + f", and {score.dropped:,} with nothing to recall" * bool(score.dropped)
+        pairs = f"{score.pairs:,}" + f" ({score.dropped:,} more had no distinguishing suffix)" * bool(score.dropped)
         if score.value is None or score.low is None or score.high is None:
             rows.append([name.replace("_", " "), "none", "", pairs])
             continue
@@ -83,8 +86,19 @@ def _scores(scores: dict[str, Score], claim: Claim, threshold: float) -> str:
     lines = [columns(rows), f"The model accepts a suffix if each of its symbols has a probability above {threshold:g}."]
     for name, score in scores.items():
         if score.witness is not None:
-            lines += [f"\n{name.replace('_', ' ')}: {LOSSES[name]}", *_witness(score.witness, claim)]
+            lines += [
+                f"\n{name.replace('_', ' ')}: {_loss(name, score.witness, threshold)}",
+                *_witness(score.witness, claim),
+            ]
     return "\n".join(lines)
+
+
+def _loss(name: str, witness: Witness, threshold: float) -> str:
+    """Say how a witness costs the model points in the score of that name."""
+    first, second = witness.probabilities
+    accepted = AFTER[first > threshold, second > threshold]
+    truth = "both lead to one state" if name == "compression" else f"it is legal after {AFTER[witness.legal]}"
+    return f"the model accepts this suffix after {accepted}, but {truth}"
 
 
 def _witness(witness: Witness, claim: Claim) -> list[str]:
@@ -92,7 +106,8 @@ def _witness(witness: Witness, claim: Claim) -> list[str]:
     rows = [
         ["first:", f"{claim.spell(witness.first)}, to the state {witness.states[0]}"],
         ["second:", f"{claim.spell(witness.second)}, to the state {witness.states[1]}"],
-        ["suffix:", f"{claim.spell(witness.suffix)}; its least probability is {first:.3g} and {second:.3g} after them"],
+        ["suffix:", f"{claim.spell(witness.suffix)}"],
+        ["", f"its least likely symbol gets {first:.3g} after the first prefix, and {second:.3g} after the second"],
     ]
     return [f"  {line}" for line in columns(rows).split("\n")]
 

@@ -37,11 +37,12 @@ from cachestate.verification.failures import Failure, FailurePool, confirmed_fai
 from cachestate.verification.judging import first_observations
 from cachestate.verification.myhill_nerode.scores import MyhillNerodeTest, Score
 from cachestate.verification.schedule import Schedule
-from cachestate.verification.search.harvest import Harvest
+from cachestate.verification.search.failure_search import FailureSearch
 from cachestate.verification.verifier import Settings
 from cachestate.verification.verify import verify
 
 EVERY_LENGTH = 12  # by default, accuracy is measured at each length up to this one, and then at two for each doubling
+COUNTING_SHARE = 0.1  # the most of the work for running every word of the short lengths, so that samples get the rest
 VERIFYING_SHARE = 0.6  # of a time limit, if wrong words are to be collected afterwards
 COLLECTING_SHARE = 0.7  # of the time that is then left; the rest is for confirming them
 
@@ -140,7 +141,9 @@ def _measure(
     """Measure the accuracy. If the user chose the lengths or the samples, only a time limit cuts that short."""
     is_requested = options.lengths is not None or options.samples is not None
     part = budget.time_share(schedule.requested_share) if is_requested else budget.part(schedule.accuracy_share)
-    counting_work = 0.0 if options.samples else min(schedule.counting_seconds * WORK_PER_SECOND, budget.work / 10)
+    counting_work = (
+        0.0 if options.samples else min(schedule.counting_seconds * WORK_PER_SECOND, COUNTING_SHARE * budget.work)
+    )
     test.measure(lengths, options.samples or schedule.samples, counting_work, is_requested, part)
 
 
@@ -216,7 +219,7 @@ def _failures(
     enumeration = AccuracyTest(backend, spec, replace(settings, words="uniform"), pool, rng)
     enumeration.count(uncounted, 0, schedule.counting_seconds * WORK_PER_SECOND, part)
     if uncounted - enumeration.counted:
-        Harvest(backend, spec, pool, part, rng).collect(min(uncounted - enumeration.counted), longest)
+        FailureSearch(backend, spec, pool, part, rng).collect(min(uncounted - enumeration.counted), longest)
     candidates = iter(dict.fromkeys([tuple(word[0].tolist()), *pool.varied(rng)]))
     failures = confirmed_failures(backend, spec, candidates, options.max_failures, backend.own.noise, budget)
     # The counterexample is confirmed already. A large world's trace gives it no label if it has an illegal move.

@@ -78,10 +78,11 @@ def legal_moves(
 def labelled_world(name: str, world: World, rules: Spec, task: Task, options: Options) -> tuple[Automaton | Spec, Task]:
     """Return a world as a specification, which is an automaton if the world is small, and the task to compare it in."""
     has_labels = world.label is not None
-    start_label = rules.label(rules.start_states(1))[0]
-    is_legal = asks_for_legal_moves(task, options, has_labels, start_label in task.outputs)
+    # A large world's labels cannot be listed, so that of its start state stands for them.
+    labels = set(rules.labels if isinstance(rules, TableRules) else rules.label(rules.start_states(1)))
+    is_legal = asks_for_legal_moves(task, options, has_labels, labels <= {*task.outputs, None})
     is_support = isinstance(task.readout, Support) and task.user_sink == DEAD
-    if has_labels and start_label is None and (is_legal or is_support):
+    if has_labels and None in labels and (is_legal or is_support):
         warn(f"states to which {name} gives the label None are not scored; to score all, leave out the world's label")
     if is_legal:
         return legal_moves(rules, task, options, has_labels, is_world=True)

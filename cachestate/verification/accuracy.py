@@ -1,6 +1,6 @@
 """Measures a model's accuracy against a specification at chosen lengths, beside that of the best constant answer.
 
-A length with few words is counted. At any other, independent words are drawn, so Wilson's interval applies as it is.
+If a length has few words, it is *counted*: all are run. Otherwise independent words are drawn, for Wilson's interval.
 For an explicit automaton they are uniform over the words that it scores. For a specification without a table, they come
 from *random play*: each symbol is uniform over those that are allowed next. If the prefixes of drawn words have the
 right distribution for the shorter lengths, and cost nothing extra, one set of words serves all lengths.
@@ -53,7 +53,7 @@ class Accuracy(Agreement):
         samples: The number of words that were drawn, or None if `share` is about every word.
         low: The lower end of a 95% interval for `share`.
         high: The upper end.
-        by_label: The last four for the words of each expected label. It is empty if there are over 64 labels.
+        by_label: `share`, `samples`, `low` and `high` for each expected label. It is empty past 64 labels.
         words: The number of words that `share` rests on. It is None if they were proved or run without being counted.
         wrong: How many of those words the model gets wrong.
         constant: The accuracy of the best constant answer, on the words that were drawn or counted.
@@ -72,7 +72,7 @@ class _Batch:
 
     words: IntArray  # [word, position]
     trace: Trace
-    counts: BoolArray  # [word, length + 1] whether that prefix is a sample of its length
+    is_sample: BoolArray  # [word, length + 1] whether that prefix enters the accuracy at its length
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,9 @@ class _Job:
         """Return which prefixes are wrong, the work spent, and the lengths at which rounding changed a label."""
         budget = Budget(0.0)  # limits nothing; it falls below 0 by the work that is done
         with evaluating(), self.backend.working():
-            is_wrong = wrong_prefixes(self.backend, batch.words, batch.trace, budget, bool(batch.counts[:, :-1].any()))
+            is_wrong = wrong_prefixes(
+                self.backend, batch.words, batch.trace, budget, bool(batch.is_sample[:, :-1].any())
+            )
         return is_wrong, -budget.work, self.backend.ties
 
 
@@ -168,16 +170,16 @@ class AccuracyTest:
         return is_sequential and self.backend.shares_prefixes
 
     def batch(self, words: IntArray, lengths: Sequence[int]) -> _Batch:
-        """Return the batch in which the words' scored prefixes of those lengths count."""
+        """Return the batch in which the words' scored prefixes of those lengths are the samples."""
         trace, task = self.spec.trace(words).compact(), self.backend.task
-        counts = np.array([label is not None for label in trace.labels])[trace.label_indices]
-        if isinstance(self.spec, AutomatonSpec) and not isinstance(self.source, list):  # a file's words all count
-            counts &= self.spec.moves.live[trace.states]
-        counts[:, 0] &= task.has_empty_word
-        return _Batch(words, trace, counts & np.isin(np.arange(counts.shape[1]), lengths))
+        is_sample = np.array([label is not None for label in trace.labels])[trace.label_indices]
+        if isinstance(self.spec, AutomatonSpec) and not isinstance(self.source, list):  # all of a file's words are used
+            is_sample &= self.spec.moves.live[trace.states]
+        is_sample[:, 0] &= task.has_empty_word
+        return _Batch(words, trace, is_sample & np.isin(np.arange(is_sample.shape[1]), lengths))
 
     def whole_words(self, words: IntArray) -> Iterator[_Batch]:
-        """Yield batches in which just the words themselves count."""
+        """Yield batches in which just the words themselves are the samples."""
         length, step = words.shape[1], self.batch_size(words.shape[1])
         return (self.batch(words[first : first + step], [length]) for first in range(0, len(words), step))
 
@@ -188,7 +190,7 @@ class AccuracyTest:
             step = self.batch_size(lengths[-1])
             for done in range(0, samples, step):
                 yield (batch := self.batch(self.draw(min(step, samples - done), lengths[-1], budget), lengths))
-                missing = {length: left - int(batch.counts[:, length].sum()) for length, left in missing.items()}
+                missing = {length: left - int(batch.is_sample[:, length].sum()) for length, left in missing.items()}
             if not tops_up:
                 return
             draws = dict.fromkeys(lengths, samples)
@@ -202,7 +204,7 @@ class AccuracyTest:
                 # Enough to give the missing words, at the rate at which drawn words have been scored so far.
                 count = missing[length] * (draws[length] + 1) // (samples - missing[length] + 1)
                 words = self.draw(min(count, self.batch_size(length)), length, budget)
-                scored = words[self.batch(words, [length]).counts[:, -1]][: missing[length]]
+                scored = words[self.batch(words, [length]).is_sample[:, -1]][: missing[length]]
                 missing[length], draws[length] = missing[length] - len(scored), draws[length] + len(words)
                 yield from self.whole_words(scored)
                 if budget.is_spent():
@@ -246,11 +248,11 @@ class AccuracyTest:
         return False
 
     def add(self, batch: _Batch, is_wrong: BoolArray) -> None:
-        """Count a batch's samples, and keep its wrong prefixes."""
+        """Tally a batch's samples, and keep its wrong prefixes."""
         labels = batch.trace.labels
-        for length in np.flatnonzero(batch.counts.any(0)).tolist():
-            tally, counts = self.tallies[length], batch.counts[:, length]
-            for counter, chosen in (tally.tried, counts), (tally.failed, counts & is_wrong[:, length]):
+        for length in np.flatnonzero(batch.is_sample.any(0)).tolist():
+            tally, is_sample = self.tallies[length], batch.is_sample[:, length]
+            for counter, chosen in (tally.tried, is_sample), (tally.failed, is_sample & is_wrong[:, length]):
                 indices, numbers = np.unique(batch.trace.label_indices[chosen, length], return_counts=True)
                 counter.update(
                     {str(labels[index]): number for index, number in zip(indices.tolist(), numbers.tolist())}

@@ -1,8 +1,8 @@
 """Collects many distinct words that a model gets wrong, chooses varied ones, and confirms them.
 
-A wrong word is *minimal* if the model gets all its proper prefixes right. Minimal words are preferred, since the longer
-words that begin with one mostly repeat its mistake. They are spread evenly over the lengths, and within a length over
-the specification's states.
+A wrong word is *minimal* if no proper prefix of it is known to be wrong. (Where each prefix takes a pass of its own,
+they may not have been run.) Minimal words are preferred, since the longer words that begin with one mostly repeat its
+mistake. They are spread evenly over the lengths, and within a length over the specification's states.
 
 The *backend* computes the model's logits. Its `definitive` form is the model's own forward pass, and its `exact` form
 runs the weights in float64, if they are known.
@@ -83,7 +83,7 @@ class FailurePool:
                     kept[length].update([item for item in found.items() if item[0] not in kept[length]][:room])
 
     def varied(self, rng: np.random.Generator) -> Iterator[Symbols]:
-        """Yield every word once, in an order in which each beginning is as varied as it can be."""
+        """Yield every word once, minimal ones first, and round-robin over the lengths and the end states."""
         ranked = [
             (is_other, turn, length, word)
             for is_other, kept in enumerate((self.minimal, self.others))

@@ -3,10 +3,10 @@
 A pair is two different legal words of one length, each with a legal move after it. They lead to one state of the world,
 or to two. The world is given by its *rules*: a `Spec` that allows just the legal moves.
 
-If the rules are a table, the state or the two states are drawn evenly, then a length at which they have such words, and
-then the words, uniformly. Otherwise the length is drawn evenly, and the words come from random play. Such a world has
-no backward step, so a second word to a state is found by reordering or replaying a few moves at a time, or else among
-the other words that were played.
+If the rules are a table, the state or the two states are drawn uniformly, then a length at which they have such words,
+and then the words. Otherwise the length is drawn uniformly, and the words come from random play. Such a world has no
+backward step, so a second word to a state is found by reordering or replaying a few moves at a time, or else among the
+other words that were played.
 """
 
 from collections.abc import Hashable
@@ -23,7 +23,12 @@ Pair = IntArray  # [2, position]
 
 MIN_CANDIDATES = 256  # in one attempt to draw pairs, so that an attempt that finds none means that there are few
 EDITS = 24  # windows that are changed in each word; with fewer, long words would be left mostly as they were
-WINDOWS = 3, 2, 3, 4, 1, 2  # their sizes, in turn; 3 swaps two moves of one player, and 1 finds two equivalent symbols
+# Each window's size, and whether its moves are drawn anew instead of shuffled. They are used in turn. A window of 3
+# can swap two moves of one player, and one of 1 finds two equivalent symbols.
+WINDOWS = (3, False), (2, True), (3, False), (4, False), (1, True), (2, False)
+TABLE_OVERSAMPLING = 64  # candidates for each pair; in a game, two states share a length about one time in ten
+MAX_ATTEMPTED = 4096  # in one attempt, so that its candidates take some tens of megabytes
+PLAY_OVERSAMPLING = 1.25  # games for each pair, since some end early or give no second word
 
 
 class PairSource(Protocol):
@@ -39,7 +44,7 @@ def pair_source(rules: Spec, longest: int) -> PairSource:
 
 
 class _TablePairs:
-    """Draws states evenly, and samples words to them backwards, in proportion to the counts of paths."""
+    """Draws states uniformly, and samples words to them backwards, in proportion to the counts of paths."""
 
     def __init__(self, rules: TableRules, longest: int) -> None:
         states = len(rules.delta)
@@ -58,7 +63,8 @@ class _TablePairs:
         has_words = (self.counts[1:] > same_state).T & self.goes_on[:, None]  # [state, length - 1]
         if not len(eligible := np.flatnonzero(has_words.any(1))):
             return []
-        first, second = rng.choice(eligible, (2, max(8 * count, MIN_CANDIDATES) * (1 if same_state else 8)))
+        count = min(count, MAX_ATTEMPTED)
+        first, second = rng.choice(eligible, (2, TABLE_OVERSAMPLING * max(count, MIN_CANDIDATES)))
         second = first if same_state else second
         shared = has_words[first] & has_words[second] & (same_state | (first != second))[:, None]
         rows = np.flatnonzero(shared.any(1))[:count]
@@ -89,7 +95,8 @@ class _PlayedPairs:
         self.rules, self.longest = rules, longest
 
     def draw(self, count: int, same_state: bool, rng: np.random.Generator) -> list[Pair]:
-        lengths = rng.integers(1, self.longest + 1, max(count + count // 4, MIN_CANDIDATES))
+        count = min(count, MAX_ATTEMPTED)
+        lengths = rng.integers(1, self.longest + 1, max(int(PLAY_OVERSAMPLING * count), MIN_CANDIDATES))
         words, states, goes_on = self.play(lengths, rng)
         rows = np.arange(len(lengths))
         if same_state:
@@ -125,12 +132,12 @@ class _PlayedPairs:
     def rerouted(self, words: IntArray, states: np.ndarray, lengths: np.ndarray, rng: np.random.Generator) -> IntArray:
         """Return words to the same states, made by changing windows of moves. `states` is updated in place.
 
-        A window is shuffled, and a move that is then illegal is replaced by a random legal one. Every third time, all
-        its moves are drawn anew. The change is kept if the window still ends in the same state.
+        A window is shuffled, and a move that is then illegal is replaced by a random legal one. In some windows, all
+        moves are drawn anew. The change is kept if the window still ends in the same state.
         """
         words = words.copy()
         for edit in range(EDITS):
-            size = WINDOWS[edit % len(WINDOWS)]
+            size, is_new = WINDOWS[edit % len(WINDOWS)]
             if not len(rows := np.flatnonzero(lengths >= size)):
                 continue
             window = rng.integers(lengths[rows] - size + 1)[:, None] + np.arange(size)
@@ -138,7 +145,7 @@ class _PlayedPairs:
             path = [states[rows, window[:, 0]]]
             for column in moves.T:
                 allowed = self.rules.allowed(path[-1])
-                is_redrawn = ~allowed[np.arange(len(rows)), column] | (edit % 3 == 1)
+                is_redrawn = ~allowed[np.arange(len(rows)), column] | is_new
                 column[is_redrawn], is_legal = choose(allowed[is_redrawn].astype(float), rng), is_legal & allowed.any(1)
                 path.append(self.rules.step(path[-1], column))
             kept = is_legal & self.are_equal(path[-1], states[rows, window[:, -1] + 1])

@@ -24,7 +24,7 @@ from cachestate.util.budget import Budget, OutOfTime, generator, why_out_of_time
 from cachestate.util.executors import SerialExecutor
 from cachestate.util.thread_pools import evaluating, torch_on_one_thread
 from cachestate.verification.intervals import mean_interval
-from cachestate.verification.myhill_nerode.pairs import Pair, PairSource, pair_source
+from cachestate.verification.myhill_nerode.pairs import MAX_ATTEMPTED, Pair, PairSource, pair_source
 from cachestate.verification.myhill_nerode.suffixes import (
     RECALL_LENGTH,
     Outcome,
@@ -40,7 +40,8 @@ CACHE_BYTES = 2e8  # for the caches of one batch of nodes, counted as float64; l
 MAX_NODES = 4096  # in a batch, however small the model
 MIN_THREADED_WEIGHTS = 30_000  # a smaller model's steps are so short that threads mostly wait for one another
 PAIRS_PER_PART = 64  # the most that a worker scores at once
-ATTEMPTS = 20  # at drawing pairs, for a world in which most candidates fail
+# The most attempts at drawing pairs, and also the most rounds in which over half of the pairs have nothing to recall.
+ATTEMPTS = 20
 FIRST_ROUND = 10  # pairs under a time limit; each later round doubles their number, and an unfinished one is dropped
 WITNESS_CANDIDATES = 20  # one fails only if a probability is within rounding of the threshold
 
@@ -56,6 +57,7 @@ class Witness:
             second, though the world does not tell them apart that way. For distinction recall, it is legal after the
             first prefix only, and the model does not accept it after the first only.
         states: The names of the world's states after the two prefixes.
+        legal: Whether the suffix is legal after each prefix.
         probabilities: The least probability of a symbol of the suffix, after each prefix.
     """
 
@@ -63,6 +65,7 @@ class Witness:
     second: Word
     suffix: Word
     states: tuple[str, str]
+    legal: tuple[bool, bool]
     probabilities: tuple[float, float]
 
 
@@ -107,7 +110,7 @@ class _Job:
 def _draw(source: PairSource, count: int, same_state: bool, rng: np.random.Generator) -> list[Pair]:
     """Draw so many pairs, or fewer if attempts keep failing."""
     pairs: list[Pair] = []
-    for _ in range(ATTEMPTS):
+    for _ in range(ATTEMPTS * math.ceil(count / MAX_ATTEMPTED)):
         pairs += (found := source.draw(count, same_state, rng))
         if len(pairs) >= count or not found:
             break
@@ -205,7 +208,16 @@ class MyhillNerodeTest:
             first, second = np.min(along, 0).tolist()
             if (first > threshold >= second) != (name == "distinction_recall"):
                 one, other = (str(self.rules.name_after(word)) for word in pair.tolist())
+                legal = (
+                    self.rules.name_after(words[0].tolist()) is not None,
+                    self.rules.name_after(words[1].tolist()) is not None,
+                )
                 return Witness(
-                    task.decode(pair[0]), task.decode(pair[1]), task.decode(suffix), (one, other), (first, second)
+                    task.decode(pair[0]),
+                    task.decode(pair[1]),
+                    task.decode(suffix),
+                    (one, other),
+                    legal,
+                    (first, second),
                 )
         return None

@@ -25,7 +25,7 @@ from cachestate.util.budget import Budget
 # The published settings.
 COMPRESSION_SUFFIXES, PRECISION_SUFFIXES = 30, 5  # suffixes that the model draws after the first prefix
 RECALL_LENGTH = 5  # the longest suffix in the boundary
-MAX_SUFFIX = 100  # symbols, for a model whose context has no end
+MAX_SUFFIX = 100  # symbols in a drawn suffix, if the context has room for so many
 
 MAX_NODES = 256  # for one pair and length of suffix in the boundary's tree; 4^4, so up to four legal moves are exact
 
@@ -87,7 +87,7 @@ class PairScorer:
     max_nodes: int  # the most nodes of one length that the model holds at once
 
     def compression(self, pairs: IntArray, rng: np.random.Generator, budget: Budget) -> list[Outcome]:
-        """Score 1 if the second prefix accepts all suffixes that the model draws after the first, and else 0."""
+        """Score 1 if all suffixes that the model draws after the first prefix are accepted after the second, else 0."""
         rejected = self.rejected_suffixes(pairs, COMPRESSION_SUFFIXES, True, rng, budget)
         return [Outcome(0.0, min(suffixes)) if suffixes else Outcome(1.0) for suffixes in rejected]
 
@@ -113,7 +113,7 @@ class PairScorer:
         columns = symbol_columns(self.backend.task)
 
         def visit(nodes: _Nodes, depth: int, indices: np.ndarray, second_accepts: BoolArray) -> None:
-            """Mark the boundary suffixes that end after these nodes, which the first prefix accepts, and descend."""
+            """Mark the boundary suffixes that end after these nodes, accepted after the first prefix, and descend."""
             first, second = (nodes.probabilities()[..., columns] > self.threshold).transpose(1, 0, 2)
             second = second & second_accepts[:, None]
             found[depth][indices] = levels[depth].boundary[indices] & first & ~second
@@ -143,7 +143,7 @@ class PairScorer:
     def rejected_suffixes(
         self, pairs: IntArray, draws: int, one_is_enough: bool, rng: np.random.Generator, budget: Budget
     ) -> list[set[Suffix]]:
-        """Draw suffixes after each first prefix, and return those that the second rejects, cut where it does.
+        """Draw suffixes after each first prefix, and return those rejected after the second, cut at that symbol.
 
         A symbol is drawn in proportion to its probability among the accepted outputs. A suffix ends with the context,
         or when an output that is no symbol is drawn, or none is accepted. With `one_is_enough`, a pair is left at its

@@ -20,8 +20,11 @@ SURPLUS = 4  # times the wanted number of words are collected, so that varied on
 KEPT_PER_ROUND = 16  # words; the children of one round are alike, and keeping more would cost variety
 
 
-class Harvest(CounterexampleSearch):
-    """Adds wrong words to `pool`, which is to give `pool.capacity` of them. The others are `CounterexampleSearch`'s."""
+class FailureSearch(CounterexampleSearch):
+    """Adds wrong words to `pool`, from which `pool.capacity` will be chosen.
+
+    The other arguments are those of `CounterexampleSearch`.
+    """
 
     def __init__(
         self, backend: Backend, spec: Spec, pool: FailurePool, budget: Budget, rng: np.random.Generator
