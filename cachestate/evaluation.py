@@ -10,7 +10,6 @@ from typing import Any
 
 from cachestate.automata.moore import Word
 from cachestate.models.model import Model
-from cachestate.models.transformer import Transformer
 from cachestate.pipeline.certification import certificate_of
 from cachestate.pipeline.evaluation import EvaluationRun
 from cachestate.report import as_json_data, description_of, precision_of, settings_of, write_report
@@ -117,9 +116,6 @@ class Evaluation:
 
     @cached_property
     def _certificate(self) -> dict[str, Any]:
-        if not self._run.options.certify:
-            raise Error("there is a certificate only with certify=True")
-        assert isinstance(self._model, Transformer)
         return certificate_of(self._model, self._run)
 
     def save_report(self, path: PathLike) -> None:
@@ -158,7 +154,7 @@ def evaluation_of(model: Model, run: EvaluationRun) -> Evaluation:
     if run.accuracy is not None:
         verdict = replace(verdict, agreement=[*run.accuracy])
         measured = {row.length for row in run.accuracy}
-        if missing := [length for length in getattr(run.options, "lengths", None) or () if length not in measured]:
+        if missing := [length for length in run.options.lengths or () if length not in measured]:
             why = "time ran out" if run.capped or run.was_interrupted else "no word was found that is scored"
             others = f" and {len(missing) - 1:,} more" * (len(missing) > 1)
             warn(f"there is no accuracy at length {missing[0]:,}{others}: {why}")

@@ -290,13 +290,10 @@ class Result:
         Raises:
             Error: Without `certify=True`, or if the kind of label cannot be certified.
         """
-        if not self._run.options.certify:
-            raise Error("there is a certificate only with certify=True")
         return copy.deepcopy(self._certificate)
 
     @cached_property
     def _certificate(self) -> dict[str, Any]:
-        assert isinstance(self._model, Transformer)
         return certificate_of(self._model, self._run)
 
     def save_report(self, path: PathLike) -> None:

@@ -267,3 +267,8 @@ class PrefixTree:
             first.append(first[-1] + live_nodes + len(sink_row))
         dag = dag_from_layers(first, targets, letters, symbols).in_word_order()
         return Behaviour(self.task.alphabet, names, dag, self.empty).trimmed()
+
+
+def observe_single_symbols(backend: Backend, max_length: int) -> Observations:
+    """Return the labels of the empty word and, if `max_length` allows, of the words of one symbol."""
+    return PrefixTree(backend, min(max_length, 1)).grow(Budget())

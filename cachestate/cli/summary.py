@@ -158,7 +158,7 @@ def _what_is_right(run: Run, claim: Claim) -> str:
         if run.engine == "tree" and check.exact_length <= run.covered_length
         else "each was run or proved"
     )
-    how = METHODS["cascade"] if run.is_by_cascade(check) else how
+    how = METHODS["cascade"] if claim.is_by_cascade else how
     if run.options.certify and proof is not None:  # the user asked for a proof that can be saved and checked
         how += f"; certified only up to length {proof.length}" if proof.length > 0 else "; not certified"
         how += f", since {why}" if (why := _why_unproved(check, proof.length + 1)) else ""

@@ -17,6 +17,7 @@ from typing import Any
 from cachestate.automata.counting import count_by_end_state
 from cachestate.automata.paths import live_moves
 from cachestate.extractor.prefix_tree import PrefixTree
+from cachestate.models.model import Model
 from cachestate.models.transformer import Transformer, as_loaded, hash_of
 from cachestate.pipeline.run import Run
 from cachestate.proof.certificate import Certificate, to_dict
@@ -41,13 +42,16 @@ CHECKING_SHARE = 0.5
 
 
 @evaluating()  # no gradients, and no floating-point warnings
-def certificate_of(model: Transformer, run: Run) -> dict[str, Any]:
+def certificate_of(model: Model, run: Run) -> dict[str, Any]:
     """Return, as JSON data, the certificate for the last automaton that the user expected, or else the extracted one.
 
     The checker repeats a proof by enumeration or by bounds in the same arithmetic, so such a certificate is returned
     unchecked. But the checker has its own implementation of the cascade, which handles fewer models. So a certificate
     by the cascade is checked here. If it fails, it is replaced by one that enumerates words as far as the budget goes.
     """
+    if not run.options.certify:
+        raise Error("there is a certificate only with certify=True")
+    assert isinstance(model, Transformer)  # a run that certifies has refused any other model
     task, hypothesis, proof = run.main.task, run.main.hypothesis, run.main.result.proof
     if not has_conditions(task):  # a label must amount to inequalities on the logits
         raise Error('a certificate needs `labels="argmax"` or `labels="support"`, and outputs with distinct names')

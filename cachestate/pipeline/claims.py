@@ -37,7 +37,7 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
     by_bounds = (
         result.proof is not None and result.proof.method == "bounds" and result.proof.length >= result.exact_length
     )
-    is_proof = by_bounds or (spec is not None and run.is_by_cascade(result))
+    by_cascade = run.is_by_cascade(checked)
     assumed = "" if layout is None else f"The weights came without their code, and were read as {layout}. "
     # Whether the model and the machine both give the empty word a label.
     has_empty_word = checked.task.has_empty_word and (spec is None or spec.label(spec.start_states(1))[0] is not None)
@@ -45,11 +45,12 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
     word = None if refuted is None else symbol_numbers(checked.task.alphabet, refuted.word)
     return Claim(
         result=result,
-        closing=_unscored(checked.task) + assumed + _arithmetic(run.backend, is_proof),  # the last sentences
+        closing=_unscored(checked.task) + assumed + _arithmetic(run.backend, by_bounds or by_cascade),
         as_typed=checked.task.as_typed,  # gives a token as the user would type it
         has_empty_word=has_empty_word,
         tolerance=run.options.tolerance if spec is None else None,
         is_partial=expected is not None and spec is not None and (spec.table is None or spec.table.is_partial),
+        is_by_cascade=by_cascade,
         is_legal=isinstance(checked.task.readout, Legal),
         state=None if rules is None or word is None else rules.name_after(word),
         needed_length=0 if expected is None else max(_needed_length(expected), int(not has_empty_word)),

@@ -18,7 +18,7 @@ from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.cascade.engine import CascadeResult, has_few_words, run_cascade, unsupported_feature
 from cachestate.extractor.cascade.merging import LooksAhead, NoClusters
 from cachestate.extractor.observations import Observations
-from cachestate.extractor.prefix_tree import PrefixTree
+from cachestate.extractor.prefix_tree import PrefixTree, observe_single_symbols
 from cachestate.tasks.options import Options
 from cachestate.util.budget import Budget
 from cachestate.util.errors import warn
@@ -64,7 +64,7 @@ def observe(
                 "its own, and its label is the output at its last position (see `read_at=`)"
             )
         if tree_share is None:
-            candidates = iter([PrefixTree(backend, min(backend.task.max_length, 1)).grow(Budget())])
+            candidates = iter([observe_single_symbols(backend, backend.task.max_length)])
         else:
             candidates = _from_tree(PrefixTree(backend), options, schedule, budget, tree_share)
     else:

@@ -51,6 +51,7 @@ COLLECTING_SHARE = 0.7  # of the time that is then left; the rest is for confirm
 class EvaluationRun(Run):
     """A finished evaluation. It has one expected machine, and no learned one."""
 
+    options: EvaluationOptions
     accuracy: list[Accuracy] | None = None  # None if probabilities were compared
     failures: list[Failure] | None = None  # None unless asked for, and likewise the scores
     scores: dict[str, Score] | None = None
@@ -183,18 +184,8 @@ def _with_known_rate(row: Accuracy, result: CheckResult) -> Accuracy:
     for exact in result.agreement:
         if exact.length == row.length and exact.samples is None:
             by_label = exact.by_label if row.by_label else {}
-            return Accuracy(
-                row.length,
-                exact.share,
-                None,
-                exact.low,
-                exact.high,
-                by_label,
-                None,
-                None,
-                row.constant,
-                row.constant_label,
-            )
+            row = replace(row, share=exact.share, low=exact.low, high=exact.high, by_label=by_label)
+            return replace(row, samples=None, words=None, wrong=None)
     return row
 
 

@@ -73,9 +73,9 @@ def load_and_run_for_analysis(
         backend = _backend(model, options, schedule, "`explain`")
         assert isinstance(model, Transformer)
         machines = expected(backend.task)
-        for machine in (machine for machine in machines if machine.task is not None):
+        if unsuited := [machine.name for machine in machines if machine.task is not None]:
             raise Error(
-                f"`explain` needs an automaton with the model's own kind of labels; give {machine.name} to `evaluate`"
+                f"`explain` needs an automaton with the model's own kind of labels; give {unsuited[0]} to `evaluate`"
             )
         # The pipeline takes a share of this budget if there is a time limit, and otherwise has a budget of its own.
         whole = Budget.of(math.inf, options.seconds, options.memory, options.progress)

@@ -107,14 +107,12 @@ class Run:
             return "difference"
         return "seconds" if self._enumerations or learned.observations is None else learned.observations.stopped
 
-    def is_by_cascade(self, result: CheckResult) -> bool:
-        """Return whether all that a result claims was established by the cascade, which merges equal caches."""
+    def is_by_cascade(self, checked: Checked) -> bool:
+        """Return whether all that a check of labels claims was established by the cascade, which merges caches."""
         observations = self.learned.observations
-        if observations is None or any(
-            checked.result is result and not checked.uses_observations for _, checked in self.expected
-        ):
+        if observations is None or checked.spec is None or not checked.uses_observations:
             return False
-        return observations.engine == "cascade" and result.exact_length <= observations.length
+        return observations.engine == "cascade" and checked.result.exact_length <= observations.length
 
     @property
     def _enumerations(self) -> list[Enumerated]:

@@ -31,6 +31,7 @@ class Claim:
     tolerance: float | None = None  # the total variation allowed between distributions; None for labels
     is_partial: bool = False  # whether the machine leaves some words unspecified
     needed_length: int = 0  # the least length by which words have reached every state of the specification
+    is_by_cascade: bool = False  # whether all agreement was proved from the weights, by merging equal key-value caches
     is_legal: bool = False  # whether the model's top output had to be a legal move, and not one given label
     state: str | None = None  # the name of the state in which the counterexample ends, if the machine is a world
 

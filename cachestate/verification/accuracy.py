@@ -17,7 +17,7 @@ from functools import partial
 
 import numpy as np
 
-from cachestate.automata.paths import PathSampler, label_groups, scored_states
+from cachestate.automata.paths import PathSampler, scored_states
 from cachestate.automata.spec import Spec, Trace
 from cachestate.automata.tabulation import AutomatonSpec
 from cachestate.automata.words import choose
@@ -31,7 +31,7 @@ from cachestate.verification.evidence import Agreement
 from cachestate.verification.failures import FailurePool
 from cachestate.verification.intervals import rate_of
 from cachestate.verification.judging import wrong_prefixes
-from cachestate.verification.sampling import MAX_LISTED_LABELS, random_play
+from cachestate.verification.sampling import MAX_LISTED_LABELS, balancing_weights, random_play
 from cachestate.verification.verifier import Settings
 
 BATCH_WORK = 1e10  # half a second, so that the budget is looked at often, and a worker still has enough to do
@@ -114,7 +114,7 @@ class AccuracyTest:
     def measure(
         self, lengths: Collection[int], samples: int, counting_work: float, tops_up: bool, budget: Budget
     ) -> None:
-        """Measure the accuracy at those lengths, until the budget ends.
+        """Measure the accuracy at those lengths, which must be new, until the budget ends.
 
         A length is counted if it has at most `samples` words, or if `counting_work` pays for it and all shorter ones.
         A file of words is run whole. If the lengths share their words, games that end early leave some lengths short of
@@ -141,11 +141,10 @@ class AccuracyTest:
                 if not is_affordable or len(rows) * length > MAX_COUNTED_SYMBOLS:
                     return
                 words, states = ints(np.column_stack([words[rows], symbols])), spec.step(states[rows], symbols)
-            if length in lengths and length not in self.counted:
-                work, earlier = work - len(words) * self.word_work(length), self.tallies.pop(length, _Tally())
+            if length in lengths:
+                work -= len(words) * self.word_work(length)
                 # In random order, so that the first failures that are met are a fair sample.
                 if not self.run(self.whole_words(self.rng.permutation(words)), len(words), budget):
-                    self.tallies[length] = earlier if earlier.tried else self.tallies[length]
                     return
                 self.counted.add(length)
 
@@ -219,11 +218,9 @@ class AccuracyTest:
             return random_play(self.spec, count, length, self.source == "balanced", self.rng)
         sink = self.backend.task.user_sink
         weights = (self.shares_words | scored_states(self.automaton, sink)).astype(float)  # of a word's last state
-        if self.source == "balanced":  # divide by the share of the words that have the state's label
-            shares = PathSampler(self.automaton, length, sink).live_shares()[length] * weights
-            label_of = label_groups(self.automaton.labels)[1]
-            totals = np.bincount(label_of, shares)[label_of]
-            weights = np.divide(weights, totals, out=np.zeros_like(totals), where=totals > 1e-300)
+        if self.source == "balanced":
+            shares = PathSampler(self.automaton, length, sink).live_shares()[length:] * weights
+            weights *= balancing_weights(self.automaton, shares)[0]
         return PathSampler(self.automaton, length, sink, weights).draw(count, self.rng)
 
     def run(self, batches: Iterable[_Batch], total: int, budget: Budget) -> bool:

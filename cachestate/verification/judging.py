@@ -21,7 +21,7 @@ from cachestate.automata.words import all_words
 from cachestate.backends.backend import Backend
 from cachestate.backends.labels import LabelTable, label_prefixes, label_words
 from cachestate.extractor.observations import Observations
-from cachestate.extractor.prefix_tree import PrefixTree
+from cachestate.extractor.prefix_tree import observe_single_symbols
 from cachestate.tasks.readout import Legal
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.util.budget import Budget
@@ -50,7 +50,7 @@ def first_observations(backend: Backend, spec: Spec, max_length: int) -> Observa
     """Return the labels and the smallest margins of the words of at most one symbol, from which verification starts."""
     task, length = backend.task, min(max_length, 1)
     if not isinstance(task.readout, Legal):
-        return PrefixTree(backend, length).grow(Budget())
+        return observe_single_symbols(backend, max_length)
     words = all_words(len(task.alphabet), length)
     labelled, margins = _label_moves(backend.precise, words, spec.trace(words), None, True)
     letters = [labelled.labels[None, :, 1].clip(0)] if length else []  # the one layer of a DAG, or none

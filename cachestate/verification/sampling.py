@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
 from cachestate.automata.paths import PathSampler, label_groups, scored_states
 from cachestate.automata.spec import Spec, Trace
@@ -38,6 +39,7 @@ from cachestate.verification.judging import wrong_prefixes
 from cachestate.verification.word_lists import read_words_file
 
 BYTES_PER_CELL = 80  # for each length and state: the counts, the shares, and the sampler's probabilities
+MIN_LABEL_SHARE = 1e-300  # a label with a smaller share gets no weight, since the inverse could overflow
 MAX_LISTED_LABELS = 64  # with more, each label's own rate would rest on too few words to report
 OTHER_LABELS = "\0"  # stands for all further labels of a specification that has no table
 
@@ -168,6 +170,16 @@ def _add_drawn(
             bar.update(count)
 
 
+def balancing_weights(automaton: Automaton, shares: FloatArray) -> FloatArray:
+    """Return weights [length, state] for the words that end in each state, such that all labels weigh the same.
+
+    `shares` [length, state] is each state's share of the words. A state's weight is 1 over its label's share.
+    """
+    label_of = label_groups(automaton.labels)[1]
+    totals = np.array([np.bincount(label_of, row)[label_of] for row in shares])
+    return np.divide(1, totals, out=np.zeros_like(totals), where=totals > MIN_LABEL_SHARE)
+
+
 def random_play(spec: Spec, count: int, length: int, is_balanced: bool, rng: np.random.Generator) -> IntArray:
     """Draw words in which each symbol is uniform over those that are allowed. They cannot be balanced by label."""
     if is_balanced:
@@ -190,10 +202,7 @@ def _sampler(
     samplers = [PathSampler(automaton, length, sink)]
     tally.wanted = samplers[0].live_shares() * tally.is_scored(sink)  # each state's share of the allowed words
     if mode == "balanced":
-        label_of = label_groups(automaton.labels)[1]
-        totals = np.array([np.bincount(label_of, shares)[label_of] for shares in tally.wanted])
-        # [length, state] the weight of a word that ends there: 1 over the share of words that have the state's label
-        weights = np.divide(1, totals, out=np.zeros_like(totals), where=totals > 1e-300)
+        weights = balancing_weights(automaton, tally.wanted)
         tally.wanted = tally.wanted * weights
         # Words end at two lengths in turn, since a label may occur at only even lengths or only odd ones.
         samplers = [PathSampler(automaton, end, sink, weights[end]) for end in (length, max(length - 1, 1))]
