@@ -197,6 +197,7 @@ def test_a_sweep_against_a_specification(run, refused):
     for name in names:
         Path(name).write_text("the rows are kept, so the models are not read again")
     assert run(*command, "--expect", "zoo:parity")[0] == 0
+    assert "other options" in refused(*command, "--expect", "zoo:parity", "--labels", "argmax")
     assert "other options" in refused(*command, "--expect", "zoo:tomita4") and "needs --expect" in refused(*command)
 
 

@@ -57,7 +57,8 @@ def run_sweep(
     values = asdict(replace(options, progress=False))
     non_default = {key: value for key, value in values.items() if value != getattr(type(options), key)}
     # `labels="argmax"` is hashed like the default, None, so that spelling it out still matches an existing table.
-    hashed = sorted(item for item in non_default.items() if item != ("labels", "argmax"))
+    # With a specification, the default may be "legal" instead.
+    hashed = sorted(item for item in non_default.items() if expect is not None or item != ("labels", "argmax"))
     if expect is not None:  # a file counts by its content, so that a table is not continued against an edited one
         hashed.append(("expect", Path(expect).read_bytes() if os.path.isfile(expect) else expect))
         non_default["expect"] = _absolute(expect)
