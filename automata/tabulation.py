@@ -19,6 +19,9 @@ from cachestate.automata.spec import Spec, Trace
 from cachestate.automata.viterbi import Moves
 from cachestate.util.arrays import BoolArray, IntArray
 
+CHUNK = 256  # states that are expanded at once, so that a search stops soon after it passes its limit
+ILLEGAL = -1  # the target of a move that is not allowed
+
 
 @dataclass(frozen=True)
 class AutomatonSpec(Spec):
@@ -57,6 +60,42 @@ class AutomatonSpec(Spec):
         return Trace(states, states, self.automaton.labels)  # each prefix's state is also the index of its label
 
 
+class BreadthFirstSearch:
+    """Numbers a specification's states in the order of their distance from the start, and tabulates their moves.
+
+    Attributes:
+        levels: The states at each distance. Those of the last level have not been expanded yet.
+        delta: [expanded state, symbol] The number of the next state, or `ILLEGAL` if the symbol is not allowed.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.levels = spec, [spec.start_states(1)]
+        self.delta = np.zeros((0, len(spec.alphabet)), np.int32)
+        self._numbers = dict.fromkeys(spec.keys(self.levels[0]), 0)
+
+    @property
+    def states(self) -> np.ndarray:
+        """All states that have been found, in the order of their numbers."""
+        return np.concatenate(self.levels)
+
+    def expand(self, max_states: float) -> bool:
+        """Add a level. If that would give more than `max_states` states, return False; the search is then over."""
+        spec, numbers, frontier = self.spec, self._numbers, self.levels[-1]
+        found, delta = [], [self.delta]
+        for states in np.split(frontier, range(CHUNK, len(frontier), CHUNK)):
+            rows, symbols = spec.allowed(states).nonzero()
+            targets, known = spec.step(states[rows], symbols) if len(rows) else states[:0], len(numbers)
+            delta.append(np.full((len(states), len(spec.alphabet)), ILLEGAL, np.int32))
+            delta[-1][rows, symbols] = [numbers.setdefault(key, len(numbers)) for key in spec.keys(targets)]
+            if len(numbers) > max_states:
+                return False
+            distinct, first = np.unique(delta[-1][rows, symbols], return_index=True)
+            found.append(targets[first[distinct >= known]])
+        self.levels.append(np.concatenate(found))
+        self.delta = np.vstack(delta)
+        return True
+
+
 def unroll(
     spec: Spec, depth: int, sink: str | None, max_words: float, max_moves: float = MAX_MOVES
 ) -> tuple[Automaton, int]:
@@ -69,27 +108,24 @@ def unroll(
         An automaton, and the length up to which it labels every word as the specification does. Symbols that are not
         allowed, and all moves past that length, lead to a state labelled `sink`.
     """
-    symbols, frontier = len(spec.alphabet), spec.start_states(1)
-    max_states = min(MAX_STATES, min(max_moves, MAX_MOVES) // symbols)
-    # `numbers` maps each state of the specification to its row in the table. Row 0 is the sink.
-    numbers, labels = dict.fromkeys(spec.keys(frontier), 1), [sink, *spec.label(frontier)]
-    delta, counts, words = np.zeros((1, symbols), np.int64), np.array([0.0, 1.0]), 0.0
+    max_states = min(MAX_STATES, min(max_moves, MAX_MOVES) // len(spec.alphabet)) - 1  # one more is the sink
+    search, words = BreadthFirstSearch(spec), 0.0
+    counts: np.ndarray = np.ones(1)  # [state] how many words of the latest length end there
     reached = 0  # the length that the table covers so far
-    while reached < depth and len(frontier):
-        rows, taken = spec.allowed(frontier).nonzero()
-        # The frontier's states are the last to have been numbered, and these are some of the next length's words.
-        if words + counts[len(delta) + rows].sum() > max_words:
+    while len(frontier := search.levels[-1]) and reached < depth:
+        # The words that continue from the frontier are some of the next length's, so they give a lower bound.
+        if words + counts[len(search.delta) :] @ spec.allowed(frontier).sum(1) > max_words:
             break
-        targets = spec.step(frontier[rows], taken) if len(rows) else frontier[:0]
-        added = np.zeros((len(frontier), symbols), np.int64)
-        added[rows, taken] = [numbers.setdefault(key, len(numbers) + 1) for key in spec.keys(targets)]
-        longer = np.vstack([delta, added])
-        counts = np.bincount(longer.ravel(), counts.repeat(symbols), len(numbers) + 1)  # [state] words that end there
-        counts[0] = 0
-        if len(numbers) >= max_states or (words := words + counts.sum()) > max_words:
+        if not search.expand(max_states):
             break
-        distinct, first = np.unique(added[rows, taken], return_index=True)
-        frontier, delta, reached = targets[first[distinct >= len(labels)]], longer, reached + 1
-        labels += spec.label(frontier) if len(frontier) else []
-    table = np.pad(delta, [(0, len(labels) - len(delta)), (0, 0)])
-    return Automaton(spec.alphabet, table.tolist(), labels, start=1), reached if len(frontier) else depth
+        sources, symbols = (search.delta != ILLEGAL).nonzero()
+        counts = np.bincount(
+            search.delta[sources, symbols], counts[sources], len(search.delta) + len(search.levels[-1])
+        )
+        if (words := words + counts.sum()) > max_words:
+            break
+        reached += 1
+    states = search.states
+    table = np.pad(search.delta, [(0, len(states) + 1 - len(search.delta)), (0, 0)], constant_values=ILLEGAL)
+    table[table == ILLEGAL] = len(states)
+    return Automaton(spec.alphabet, table.tolist(), [*spec.label(states), sink]), reached if len(frontier) else depth

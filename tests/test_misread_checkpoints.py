@@ -471,3 +471,33 @@ def test_a_folder_that_gives_no_logits_for_one_input(tmp_path, make, cause):
     make().save_pretrained(tmp_path)
     with pytest.raises(cs.Error, match=cause):
         cs.load_model(tmp_path)
+
+
+def with_activation(layer):
+    return fork(lambda module: [setattr(block.mlp, "act", layer()) for block in module.transformer.h])
+
+
+@pytest.mark.parametrize("layer", [nn.ReLU, nn.SiLU, nn.GELU, lambda: nn.GELU("tanh")])
+@pytest.mark.parametrize("positions", [slice(None), -1])
+def test_reference_logits_tell_a_forks_activation(layer, positions):
+    module, tokens = with_activation(layer), torch.tensor([[3, 0, 1, 1, 2]])
+    reference = {"tokens": tokens.tolist(), "logits": module(tokens)[0][:, positions].tolist()}
+    config = json.dumps({"n_head": module.n_head, "reference": reference})
+    assert is_like(cs.load_model(module.state_dict(), config=config), module)
+
+
+@pytest.mark.parametrize(
+    ("layer", "config", "changes", "message"),
+    [
+        (nn.Tanh, {}, {}, "with any activation, the weights miss the reference logits"),
+        (nn.ReLU, {"activation": "gelu"}, {}, "with the activation gelu, the weights miss"),
+        (nn.ReLU, {}, {"logits": [1.0, 2.0, 3.0]}, 'needs "tokens"'),
+        (nn.ReLU, {}, {"tokens": "abc"}, 'needs "tokens"'),
+        (nn.ReLU, {}, {"tokens": [9, 9, 9]}, "do not fit the model's vocabulary"),
+    ],
+)
+def test_reference_logits_that_are_not_met_are_refused(layer, config, changes, message):
+    module, tokens = with_activation(layer), torch.tensor([[3, 0, 1]])
+    reference = {"tokens": tokens, "logits": module(tokens)[0]} | changes
+    with pytest.raises(cs.Error, match=message):
+        cs.load_model(module.state_dict(), config=config | {"n_head": module.n_head, "reference": reference})

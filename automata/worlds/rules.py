@@ -14,6 +14,7 @@ from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, MAX_MOVES, REJECT, SINK_NAME
 from cachestate.automata.set_labels import format_set
 from cachestate.automata.spec import Spec
+from cachestate.automata.tabulation import ILLEGAL, BreadthFirstSearch
 from cachestate.automata.worlds.games import GameRules, GameWorld
 from cachestate.automata.worlds.world import SteppedRules, World
 from cachestate.util.arrays import BoolArray, IntArray
@@ -21,8 +22,6 @@ from cachestate.util.errors import LimitError
 
 MAX_TABLE_STATES = 20_000  # enough for a city's street map, and few enough to explore in about a second
 MAX_TABLE_DEPTH = 1000  # moves to the furthest state; this stops a stack before its states take much memory
-CHUNK = 256  # states that are expanded at once, so that the search stops soon after it passes the limit
-ILLEGAL = -1  # the target of an illegal move in a table
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,22 +72,12 @@ def rules_of(world: World, alphabet: Sequence[str] | None = None) -> Spec:
 def _tabulated(rules: Spec) -> TableRules | None:
     """List all states by breadth-first search. Return None if there are too many, or if some are too far away."""
     limit = min(MAX_TABLE_STATES, MAX_MOVES // len(rules.alphabet) - 1)
-    levels, delta = [rules.start_states(1)], []
-    numbers: dict[Hashable, int] = dict.fromkeys(rules.keys(levels[0]), 0)
-    while len(frontier := levels[-1]):
-        found = []
-        for states in np.split(frontier, range(CHUNK, len(frontier), CHUNK)):
-            rows, symbols = rules.allowed(states).nonzero()
-            targets, known = rules.step(states[rows], symbols), len(numbers)
-            delta.append(np.full((len(states), len(rules.alphabet)), ILLEGAL, np.int32))
-            delta[-1][rows, symbols] = [numbers.setdefault(key, len(numbers)) for key in rules.keys(targets)]
-            distinct, first = np.unique(delta[-1][rows, symbols], return_index=True)
-            found.append(targets[first[distinct >= known]])
-            if len(numbers) > limit or len(levels) - 1 > MAX_TABLE_DEPTH:
-                return None
-        levels.append(np.concatenate(found))
-    states = np.concatenate(levels)
-    return TableRules(tuple(rules.alphabet), np.vstack(delta), 0, rules.label(states), rules.names(states))
+    search = BreadthFirstSearch(rules)
+    while len(search.levels[-1]):
+        if len(search.levels) - 1 > MAX_TABLE_DEPTH or not search.expand(limit):
+            return None
+    states = search.states
+    return TableRules(tuple(rules.alphabet), search.delta, 0, rules.label(states), rules.names(states))
 
 
 def too_large(purpose: str) -> LimitError:

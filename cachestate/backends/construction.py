@@ -141,8 +141,8 @@ def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: 
         own = OwnForwardPass.without_code(
             backend, cast_backend(torch.bfloat16 if stored_dtype.itemsize == 1 else stored_dtype)
         )
-    # `conversion_error` is None if there was no original to compare with. The architecture is then only inferred.
-    is_assumed = origin.kind != FORMAT and origin.conversion_error is None
+    # Without an original to compare with on any word, the architecture is only inferred.
+    is_assumed = origin.kind != FORMAT and (origin.conversion_error is None or origin.live is None)
     # The activation is named because it is what forks of an architecture most often change.
     layout = f"{origin.kind}, with the activation {config_of(model).act_fn}"
     return replace(own, assumed_layout=layout if is_assumed else None)

@@ -62,13 +62,16 @@ def plot_agreement(run: "Run", verdict: "Verdict | None", path: PathLike) -> Non
     If next-symbol probabilities were compared instead of labels, agreement means that their total variation distance is
     within the user's tolerance, and each word is weighted by the model's probability of it.
     """
+    from cachestate.verification.accuracy import Accuracy  # it imports torch, which `--help` must not wait for
+
     outcome, by_probability = verdict or run.extracted.result, run.main.spec is None
     states = run.learned.machine.states if run.learned.machine else 0
     name = f"its {states}-state automaton" if verdict is None else "its specification"
     figure, (axes,) = new_figure()
     # Up to length `covered`, every word was compared. From there to the exact length, agreement rests on a proof.
     # A row of `agreement` has a length, the share that agrees, and the number of samples (None if all were counted).
-    covered = outcome.exact_length if by_probability else min(run.covered_length, outcome.exact_length)
+    is_proved = run.main.result.proof is not None and not by_probability
+    covered = min(run.covered_length, outcome.exact_length) if is_proved else outcome.exact_length
     counted = [(length, 1.0) for length in range(covered + 1)]
     longer = [row for row in outcome.agreement if row.length > outcome.exact_length]
     counted += [(row.length, row.share) for row in longer if row.samples is None]
@@ -92,7 +95,7 @@ def plot_agreement(run: "Run", verdict: "Verdict | None", path: PathLike) -> Non
         ends = [row.low for row in rows], [row.high for row in rows]
         axes.vlines([row.length for row in rows], *ends, color=ORANGE, alpha=0.35, label="95% interval")
     # The rows of an evaluation also have the accuracy of the best constant answer.
-    if constant := [(row.length, vars(row)["constant"]) for row in outcome.agreement if "constant" in vars(row)]:
+    if constant := [(row.length, row.constant) for row in outcome.agreement if isinstance(row, Accuracy)]:
         axes.plot(*zip(*constant), "--", color="grey", linewidth=1, label="best constant answer")
     axes.axvline(outcome.exact_length, color="grey", linewidth=1, label=f"exact to length {outcome.exact_length}")
     agreeing = (

@@ -40,7 +40,7 @@ from cachestate.tasks.readout import Argmax, Support
 from cachestate.tasks.task import Task
 from cachestate.util.budget import generator
 from cachestate.util.errors import Error, warn
-from cachestate.verification.sampling import random_play
+from cachestate.verification.word_sources import random_play
 
 NAMED_LABELS, NAMED_SYMBOLS = 4, 10  # the most that a message lists
 # A large world is searched for a label along so many words, and then in a table of so many moves: a second or two.
@@ -137,10 +137,10 @@ def _of_moves(name: str, machine: Automaton | Spec, task: Task, rules: Spec) -> 
 
 def _some_labels(spec: Spec, task: Task) -> list[str]:
     """Return the labels along a few random words in range or, if those have none, of the states near the start."""
-    trace = spec.trace(random_play(spec, TRIAL_WORDS, task.max_length, False, generator(0, "labels")))
+    trace = spec.trace(random_play(spec, TRIAL_WORDS, task.max_length, generator(0, "labels")))
     labels = [trace.labels[index] for index in np.unique(trace.label_indices[:, int(not task.has_empty_word) :])]
-    if set(labels) <= {None}:  # in the table, state 0 is the sink and state 1 the start
-        labels = [*unroll(spec, task.max_length, None, math.inf, TRIAL_MOVES)[0].labels[2:]]
+    if set(labels) <= {None}:  # in the table, state 0 is the start, and the sink has no label
+        labels = [*unroll(spec, task.max_length, None, math.inf, TRIAL_MOVES)[0].labels[1:]]
     return [label for label in dict.fromkeys(labels) if label is not None]
 
 

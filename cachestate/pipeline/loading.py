@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from cachestate.models.black_box import BlackBox
+from cachestate.models.checkpoints import reference
 from cachestate.models.checkpoints.checkpoint_files import from_content, read_model
 from cachestate.models.checkpoints.live import from_callable
-from cachestate.models.checkpoints.settings import read_config
+from cachestate.models.checkpoints.settings import ACTIVATION_KEYS, first_of, read_config
 from cachestate.models.model import with_outputs_and_positions
 from cachestate.models.transformer import Transformer
 from cachestate.util.errors import Error
@@ -43,7 +44,11 @@ def load(source: Any, given: ModelDescription, later_vocab: Sequence[str] | None
     vocab, outputs = _names(given.vocab, "vocab"), _names(given.outputs, "outputs")
     if given.positions is not None and (type(given.positions) is not int or given.positions < 1):
         raise Error(f"`positions` must be a whole number of at least 1, not {given.positions!r}")
-    model = _unnamed(source, read_config(given.config), later_vocab or vocab, given.positions)
+    config = read_config(given.config)
+    logits = config.pop(reference.KEY, None)
+    model = _unnamed(source, config, later_vocab or vocab, given.positions)
+    if logits is not None:
+        model = reference.matched_to(model, logits, keeps_activation=first_of(config, ACTIVATION_KEYS) is not None)
     return with_outputs_and_positions(model if vocab is None else model.with_vocab(vocab), outputs, given.positions)
 
 

@@ -17,7 +17,8 @@ from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT
 from cachestate.automata.paths import coreachable_states
 from cachestate.automata.spec import Spec
-from cachestate.automata.worlds.rules import ILLEGAL, CompleteWords, MoveSets, TableRules
+from cachestate.automata.tabulation import ILLEGAL
+from cachestate.automata.worlds.rules import CompleteWords, MoveSets, TableRules
 from cachestate.automata.worlds.world import World
 from cachestate.models.tokens import token_ids
 from cachestate.tasks.options import Options

@@ -39,9 +39,9 @@ from cachestate.util.executors import Executor, SerialExecutor
 from cachestate.util.interrupts import INTERRUPT_REQUESTED, deferred_interrupt
 from cachestate.util.thread_pools import evaluating
 from cachestate.verification.evidence import CheckResult, Distance, Enumerated, combine
-from cachestate.verification.sampling import word_source
 from cachestate.verification.schedule import Schedule
 from cachestate.verification.verifier import Settings
+from cachestate.verification.word_sources import word_source
 
 RESTART_SHARE = 0.25  # a restarted run gets at least this share of the first budget, or it could establish nothing
 

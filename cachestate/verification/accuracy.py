@@ -20,9 +20,7 @@ import numpy as np
 from cachestate.automata.paths import PathSampler, scored_states
 from cachestate.automata.spec import Spec, Trace
 from cachestate.automata.tabulation import AutomatonSpec
-from cachestate.automata.words import choose
 from cachestate.backends.backend import Backend
-from cachestate.backends.generation import generate
 from cachestate.tasks.readout import Legal
 from cachestate.util.arrays import BoolArray, IntArray, ints
 from cachestate.util.budget import Budget, OutOfTime
@@ -31,8 +29,9 @@ from cachestate.verification.evidence import Agreement
 from cachestate.verification.failures import FailurePool
 from cachestate.verification.intervals import rate_of
 from cachestate.verification.judging import wrong_prefixes
-from cachestate.verification.sampling import MAX_LISTED_LABELS, balancing_weights, random_play
+from cachestate.verification.sampling import MAX_LISTED_LABELS
 from cachestate.verification.verifier import Settings
+from cachestate.verification.word_sources import balancing_weights, draw_by_symbol, is_drawn_by_symbol
 
 BATCH_WORK = 1e10  # half a second, so that the budget is looked at often, and a worker still has enough to do
 BATCH_SYMBOLS = 2**17  # the most symbols in a batch, whose tables then take a few megabytes
@@ -165,7 +164,7 @@ class AccuracyTest:
     def shares_words(self) -> bool:
         """Whether the prefixes of the longest words are run as the samples of the shorter lengths."""
         allows_all = isinstance(self.spec, AutomatonSpec) and bool(self.spec.moves.live.all())
-        is_sequential = self.source == "model" or self.automaton is None or (self.source == "uniform" and allows_all)
+        is_sequential = is_drawn_by_symbol(self.source, self.spec) or (self.source == "uniform" and allows_all)
         return is_sequential and self.backend.shares_prefixes
 
     def batch(self, words: IntArray, lengths: Sequence[int]) -> _Batch:
@@ -212,10 +211,9 @@ class AccuracyTest:
     def draw(self, count: int, length: int, budget: Budget) -> IntArray:
         """Draw words [word, position]. Some may not be scored."""
         budget.spend(WORK_PER_SYMBOL * count * length + 2 * self.spec.work(count, length))
-        if self.source == "model":
-            return generate(self.backend.exact, count, length, lambda _, odds: choose(odds, self.rng), budget)[0]
-        if self.automaton is None:
-            return random_play(self.spec, count, length, self.source == "balanced", self.rng)
+        if is_drawn_by_symbol(self.source, self.spec):
+            return draw_by_symbol(self.source, self.backend.exact, self.spec, count, length, self.rng, budget)
+        assert self.automaton is not None
         sink = self.backend.task.user_sink
         weights = (self.shares_words | scored_states(self.automaton, sink)).astype(float)  # of a word's last state
         if self.source == "balanced":

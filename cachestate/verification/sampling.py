@@ -1,10 +1,8 @@
 """Estimates how often a model gives a word the label that a specification expects, on sampled words.
 
-Words of the full length are drawn, and their prefixes serve the shorter lengths. A word is *allowed* if it avoids the
-specification's rejecting sink. For an explicit automaton, the words are by default uniform over the allowed ones, and
-the prefixes get importance weights (see `intervals.py`). For a specification that has no table of states and can only
-be run symbol by symbol, each symbol is uniform over those that are allowed next. The mode "balanced" instead gives each
-label the same weight, and "model" lets the model generate the words.
+Words of the full length are drawn, and their prefixes serve the shorter lengths. Prefixes of uniformly drawn words need
+not be uniform themselves, so they get importance weights (see `intervals.py`). That costs one set of words for all
+lengths. `accuracy.py` draws independent words for each length instead, where the user wants a table of accuracies.
 
 The *backend* computes the model's logits, perhaps in float32. Its `exact` form avoids that approximation, and its
 `definitive` form is the model as the user runs it. Its *task* says how words become tokens, and logits become labels.
@@ -14,46 +12,26 @@ The task's `user_sink` is the label of the specification's sink, or None if ther
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
 
-from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import Word
 from cachestate.automata.paths import PathSampler, label_groups, scored_states
 from cachestate.automata.spec import Spec, Trace
 from cachestate.automata.tabulation import AutomatonSpec
-from cachestate.automata.words import choose, random_walks
 from cachestate.backends.backend import Backend
-from cachestate.backends.generation import generate
-from cachestate.tasks.encoding import closing_token_count
-from cachestate.tasks.options import SAMPLING_MODES
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray
 from cachestate.util.budget import Budget, OutOfTime
-from cachestate.util.errors import Error
 from cachestate.verification.counterexamples import confirm
 from cachestate.verification.evidence import Agreement, Evidence, Sampled
 from cachestate.verification.intervals import rates
 from cachestate.verification.judging import wrong_prefixes
-from cachestate.verification.word_lists import read_words_file
+from cachestate.verification.word_sources import WordSource, balancing_weights, draw_by_symbol, is_drawn_by_symbol
 
 BYTES_PER_CELL = 80  # for each length and state: the counts, the shares, and the sampler's probabilities
-MIN_LABEL_SHARE = 1e-300  # a label with a smaller share gets no weight, since the inverse could overflow
 MAX_LISTED_LABELS = 64  # with more, each label's own rate would rest on too few words to report
 OTHER_LABELS = "\0"  # stands for all further labels of a specification that has no table
-
-WordSource = str | list[IntArray]  # one of `SAMPLING_MODES`, or a file's words grouped by length
-
-
-def word_source(task: Task, given: str) -> WordSource:
-    """Check the user's choice of how words are drawn (the option `words`), and read its file if it names one."""
-    # Closing tokens are fixed ones after every word, the "suffix" of the message. `outputs` names the logits.
-    if given == "model" and (closing_token_count(task.encoding) or not set(task.alphabet) <= set(task.outputs)):
-        raise Error('`words="model"` needs a language model: every symbol must be an output, and there is no suffix')
-    if given not in SAMPLING_MODES and not Path(given).exists():
-        raise Error(f"`words=` must be {', '.join(SAMPLING_MODES)} or a file, and there is no file {given}")
-    return given if given in SAMPLING_MODES else read_words_file(given, task)
 
 
 def sample(
@@ -170,35 +148,15 @@ def _add_drawn(
             bar.update(count)
 
 
-def balancing_weights(automaton: Automaton, shares: FloatArray) -> FloatArray:
-    """Return weights [length, state] for the words that end in each state, such that all labels weigh the same.
-
-    `shares` [length, state] is each state's share of the words. A state's weight is 1 over its label's share.
-    """
-    label_of = label_groups(automaton.labels)[1]
-    totals = np.array([np.bincount(label_of, row)[label_of] for row in shares])
-    return np.divide(1, totals, out=np.zeros_like(totals), where=totals > MIN_LABEL_SHARE)
-
-
-def random_play(spec: Spec, count: int, length: int, is_balanced: bool, rng: np.random.Generator) -> IntArray:
-    """Draw words in which each symbol is uniform over those that are allowed. They cannot be balanced by label."""
-    if is_balanced:
-        raise Error('`words="balanced"` needs a specification whose states can be listed')
-    return random_walks(
-        spec.start_states(count), spec.step, lambda states, _: spec.allowed(states).astype(float), length, rng
-    )
-
-
 def _sampler(
     tally: _Tally, model: Backend, mode: str, budget: Budget, rng: np.random.Generator
 ) -> Callable[[int], IntArray]:
     """Return a function that draws a given number of words. For an automaton it also records the tally's weights."""
     spec, automaton, length, sink = tally.spec, tally.automaton, tally.length, tally.task.user_sink
-    if mode == "model":
-        return lambda count: generate(model, count, length, lambda _, weights: choose(weights, rng), budget)[0]
-    if automaton is None:
-        return lambda count: random_play(spec, count, length, mode == "balanced", rng)
+    if is_drawn_by_symbol(mode, spec):
+        return lambda count: draw_by_symbol(mode, model, spec, count, length, rng, budget)
 
+    assert automaton is not None
     samplers = [PathSampler(automaton, length, sink)]
     tally.wanted = samplers[0].live_shares() * tally.is_scored(sink)  # each state's share of the allowed words
     if mode == "balanced":

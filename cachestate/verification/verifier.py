@@ -17,8 +17,8 @@ from cachestate.tasks.scope import Scope
 from cachestate.util.budget import Budget
 from cachestate.util.executors import Executor, SerialExecutor
 from cachestate.verification.evidence import CheckResult, Evidence, Refuted, Tied, combine
-from cachestate.verification.sampling import WordSource
 from cachestate.verification.schedule import Stage
+from cachestate.verification.word_sources import WordSource
 
 
 @dataclass(frozen=True, kw_only=True)

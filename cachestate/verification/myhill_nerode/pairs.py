@@ -15,8 +15,9 @@ from typing import Protocol
 import numpy as np
 
 from cachestate.automata.spec import Spec
+from cachestate.automata.tabulation import ILLEGAL
 from cachestate.automata.words import choose
-from cachestate.automata.worlds.rules import ILLEGAL, TableRules
+from cachestate.automata.worlds.rules import TableRules
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
 Pair = IntArray  # [2, position]
