@@ -16,7 +16,7 @@ MAX_EXACT_COUNT = 2.0**53  # up to here a float64 counts exactly
 def count_by_end_state(moves: Moves, length: int, limit: float = MAX_EXACT_COUNT) -> FloatArray:
     """Count the live words [length + 1, state] of each length that end in each state.
 
-    The result has fewer rows if need be, so that the non-empty words that it counts number at most `limit` in all.
+    The rows stop before the length at which the total count of non-empty words would exceed `limit`.
     """
     states, symbols = moves.delta.shape
     rows = [1.0 * (np.arange(states) == moves.start) * moves.live]

@@ -66,6 +66,7 @@ def _converted(model: Any) -> Transformer:
     # The unembedding is not among the parameters, so it is recovered by applying it to the identity matrix.
     unembed = hk.transform(lambda x: model.get_compiled_model().unembed(x, use_unembed_argmax=False))
     weights["unembed.W_U"] = np.asarray(unembed.apply(model.params, None, np.eye(width)), np.float32).reshape(width, -1)
+    # An `encoding_map` gives the index of each input token, or of each output value.
     ids, values = encoder.encoding_map, getattr(model.output_encoder, "encoding_map", None)
     outputs = ["value"] if values is None else sorted(values, key=values.get)
     config = {

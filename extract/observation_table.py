@@ -43,7 +43,7 @@ def grow_core(
     `explained_by` holds: the disagreements are very few, or take far fewer bits to list than the labels do.
     """
     table = _Table(backend, length, min(max_states, MAX_STATES), budget)
-    count, sink = backend.exact.round_size(length), backend.task.sink  # `count` words make one batch
+    count, sink = backend.exact.round_size(length), backend.task.sink  # `count` words are drawn at a time
     try:
         while True:
             automaton = table.close()
@@ -51,7 +51,8 @@ def grow_core(
             # Half are drawn uniformly from the words outside the sink, and half are spread evenly over the transitions.
             words = np.concatenate([paths.draw(count, rng), paths.through_moves(count, rng)])
             examples = Examples.of(table.query(words), sink)
-            differing = examples.labelled.differing(automaton) & examples.counted  # each distinct prefix once
+            # [word, length + 1] where the model and the hypothesis differ. `counted` marks each distinct prefix once.
+            differing = examples.labelled.differing(automaton) & examples.counted
             if not differing.any() or (
                 examples.explained_by(automaton) and differing.sum() < MAX_ERROR_RATE * examples.size
             ):
@@ -103,7 +104,7 @@ class _Table:
     def query_padded(self, words: Sequence[Symbols]) -> None:
         """Cache the labels of words of mixed lengths, by padding them and reading the label of the right prefix."""
         longest = max(map(len, words), default=0)
-        step = self.exact.prefix_batch(longest)
+        step = self.exact.prefix_batch(longest)  # the words in a batch
         for first in range(0, len(words), step):
             batch = words[first : first + step]
             labelled = self.query(ints([word + (0,) * (longest - len(word)) for word in batch]))

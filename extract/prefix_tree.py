@@ -91,14 +91,14 @@ class PrefixTree:
                         self.stride(SuffixTrie.complete(self.symbols, stride.depth), budget)
                 except OutOfTime:
                     stopped = "seconds"
-        # `Covers` finds the smallest automata that give these labels.
+        # `Covers` finds the smallest automata that give these labels. `stopped` says why `max_length` was not reached.
         return Observations(Covers(self.behaviour()), stopped, min(self.margins), tuple(self.margins))
 
     def plan(self, budget: Budget, max_words: float) -> _Stride:
         """Choose the next stride.
 
-        `reach` is the number of further symbols that can be afforded, looking at most two strides ahead. The last of
-        them has the most words, so the stride that ends there should have the most efficient depth. If that depth does
+        `reach` is the number of further symbols that can be afforded, looking at most two strides ahead. The last level
+        has the most words, so the stride that ends there should have the most efficient depth. If that depth does
         not divide `reach`, the remainder is therefore taken first.
         """
         usual_depth, left = self.best_depth(), self.max_length - self.length
@@ -254,7 +254,7 @@ class PrefixTree:
         """
         sink, symbols = self.task.sink, self.symbols
         names = self.table.names if sink is None else (*self.table.names, sink)
-        first, targets, letters = [0, 1], [], []
+        first, targets, letters = [0, 1], [], []  # each layer's first node, and its edges [node, symbol]
         sink_row = np.zeros((0, symbols), np.int32)
         for level in self.labels:
             letter = np.concatenate([level, sink_row])
@@ -265,8 +265,8 @@ class PrefixTree:
             letters.append(np.where(live, letter, len(names) - 1))
             sink_row = np.full((0 if live.all() else 1, symbols), FORBIDDEN, np.int32)
             first.append(first[-1] + live_nodes + len(sink_row))
-        dag = dag_from_layers(first, targets, letters, symbols).in_word_order()
-        return Behaviour(self.task.alphabet, names, dag, self.empty).trimmed()
+        dag = dag_from_layers(first, targets, letters, symbols).in_word_order()  # nodes sorted by their least word
+        return Behaviour(self.task.alphabet, names, dag, self.empty).trimmed()  # without the labels that never occur
 
 
 def observe_single_symbols(backend: Backend, max_length: int) -> Observations:

@@ -42,7 +42,7 @@ def cache_class_product(dag: LayeredDag, states: QueryStates, written: IntArray,
     # The most classes. The divisor estimates the bytes for one, in the arrays and hash tables below.
     max_capacity = max(int(min(memory / (96 + 32 * letter.shape[1]), 2**30)), 2)
     capacity = min(2 * len(letter) + 4096, max_capacity)
-    active = np.empty(len(states.start) + 1, np.int32)
+    active = np.empty(len(states.start) + 1, np.int32)  # `start` has one entry for each query
     while True:  # if the arrays fill up, start again with larger ones
         first = np.zeros(dag.length + 2, np.int32)
         target, letters = np.empty((2, capacity, letter.shape[1]), np.int32)
@@ -52,7 +52,7 @@ def cache_class_product(dag: LayeredDag, states: QueryStates, written: IntArray,
             classes, cells, new_cells, slots_for(capacity), slots_for(capacity), active, first, target, letters,
         )  # fmt: skip
         if reached == dag.length or capacity >= max_capacity:
-            end = first[reached]
+            end = first[reached]  # the last layer has no transitions, so its classes are merged into this one node
             first[reached + 1] = end + 1
             return LayeredDag(first[: reached + 2], np.minimum(target[:end], end), letters[:end])
         capacity = min(4 * capacity, max_capacity)
@@ -75,7 +75,7 @@ def _multiply(
     `new_cells` the next layer's. `active` is scratch space for one class's states, with those that start at its node.
     `starts` [node, 2] is the range of the states whose query is first tracked there. The `*_slots` are hash tables:
     `cleared` empties one and returns its bit mask, and `intern_three` returns the index of a row of three integers,
-    which it adds if it is new.
+    which it adds if it is new. `lesser` is the minimum of two integers.
     """
     symbols, capacity = target.shape[1], len(classes)
     unused = np.int64(0)  # the third column of a class and of a cell, since `intern_three` takes three
@@ -100,7 +100,7 @@ def _multiply(
             node = classes[source, 0]
             cell = np.int64(classes[source, 1])
             new_state = starts[node, 1] - 1
-            count = 0
+            count = 0  # merge the class's list with the states that start at its node, by descending query
             while cell >= 0 or new_state >= starts[node, 0]:
                 if cell >= 0 and (new_state < starts[node, 0] or query[cells[cell, 1]] > query[new_state]):
                     active[count] = cells[cell, 1]

@@ -90,7 +90,7 @@ class QueryStates:
 class Overflow:
     """The result of `track_queries` when the per-query states do not fit."""
 
-    reached: int  # a word length, shorter than the DAG's, at which they may fit
+    reached: int  # a word length, shorter than the DAG's, with which to try again
     by_summaries: bool = False  # whether the limit on summaries was reached, rather than that on memory
 
 
@@ -171,7 +171,7 @@ def _attempt(dag: LayeredDag, head: Head, tables: _Tables, capacity: _Capacity) 
     target, read = np.empty((capacity.states, symbols), np.int32), np.empty((capacity.states, symbols), np.int32)
     reads, steps = np.empty((capacity.steps, 3), np.int32), np.empty((capacity.steps, 4), np.int32)
     summaries, start = np.empty((capacity.summaries, head.start.shape[1])), np.empty(len(head.start), np.int32)
-    layer, n_states, n_summaries, n_steps, n_reads, widest = _follow(
+    layer, n_states, n_summaries, n_steps, n_reads, max_distance = _follow(
         dag.first, dag.target, dag.letter, *tables, head.query, head.key, head.value, head.values, head.start,
         int(head.fold), head.compared, float(head.tolerance),
         slots_for(capacity.states), slots_for(capacity.summaries), slots_for(capacity.steps), slots_for(capacity.steps),
@@ -188,7 +188,7 @@ def _attempt(dag: LayeredDag, head: Head, tables: _Tables, capacity: _Capacity) 
         start=start,
         steps=steps[:n_steps],
         scores=tables.scores,
-        max_merge_distance=widest,
+        max_merge_distance=max_distance,
     )
     return states, _Capacity(n_states, n_summaries, max(n_steps, n_reads))
 
@@ -198,8 +198,8 @@ def smallest_query_states(dag: LayeredDag) -> QueryStates:
 
     The tables are written out instead of computed, so that `_follow`, which takes longest, is compiled first.
     """
-    first, zero = ints([0]), np.zeros((1, 1))
-    head = Head(first, first, first, zero, zero, zero, Fold.SUM, compared=1, tolerance=1.0)
+    index, zero = ints([0]), np.zeros((1, 1))
+    head = Head(index, index, index, zero, zero, zero, Fold.SUM, compared=1, tolerance=1.0)
     carried = np.zeros((2, 1), np.uint8)  # no query is tracked on arrival at either node
     started = np.array([[1], [0]], np.uint8)  # the only query starts at the first node
     capacity = _Capacity(8, 8, 8)  # it takes one or two of each, and `_follow` stops while some are spare
@@ -269,7 +269,7 @@ def softmax_update(old_log_z: float, score: float) -> tuple[float, float, float]
 
 @inner
 def _fold(summaries: FloatArray, old: int, new: int, score: float, values: FloatArray, value: int, fold: int) -> None:
-    """Write to row `new` the summary `old` updated with one entry. `fold` is the integer value of a `Fold`."""
+    """Write to row `new` the summary `old` updated with one entry. `fold` is 0 for softmax, 1 for sum, 2 for max."""
     rest, share, log_z = softmax_update(summaries[old, 0] / LOG_WEIGHT, score) if fold == 0 else (1.0, 1.0, 0.0)
     for column in range(summaries.shape[1]):
         one = summaries[old, column]
@@ -290,7 +290,8 @@ def _follow(
 ) -> tuple:  # fmt: skip
     """Fill the last nine arguments with the fields of `QueryStates`, layer by layer, until one of them is full.
 
-    `bounds` is the field `first`, and `next_state` the field `target`. The `*_slots` are scratch space for hash tables.
+    The inputs are the DAG's arrays, the fields of `_Tables`, and those of `Head` (`start_rows` is its `start`).
+    `bounds` is the output `first`, and `next_state` the output `target`. The `*_slots` are memory for hash tables.
     `cleared` empties one, and returns the bit mask for its indices. `intern_three` returns the index of a row of three
     integers, and adds the row if it is new. `intern_near` does so for a summary, up to the tolerance.
     `lesser` is the minimum of two integers.

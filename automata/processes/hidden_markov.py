@@ -44,7 +44,7 @@ def from_moves(alphabet: Sequence[str], starts: Mapping[Hashable, float], moves:
         outgoing.setdefault(move.source, []).append(move.probability)
     for state, probabilities in outgoing.items():
         check_distribution(probabilities, f"state {state}")
-    check_size(len(alphabet), len(outgoing))
+    check_size(len(alphabet), len(outgoing))  # raises if the matrices would be too large
 
     number = {state: index for index, state in enumerate(outgoing)}
     column = {symbol: index for index, symbol in enumerate(alphabet)}
@@ -61,8 +61,8 @@ def from_markov_chain(
 ) -> WeightedAutomaton:
     """Build the hidden Markov model of a Markov chain with an output on each state.
 
-    As in AALpy, a step emits the output of the state that it enters, and a state without transitions loops on itself.
-    Each of `moves` is (source, target, probability).
+    As in the automata learning library AALpy, a step emits the output of the state that it enters, and a state without
+    transitions loops on itself. Each of `moves` is (source, target, probability).
     """
     sources = {source for source, _, _ in moves}
     self_loops = [(state, state, 1.0) for state in outputs if state not in sources]

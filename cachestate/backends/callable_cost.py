@@ -74,12 +74,12 @@ def estimate_cost(function: CheckedFunction, layout: TokenLayout, length: int, m
     """
     length = max(min(length, layout.longest_word(TRIAL_TOKENS)), 1)
     cost = _counted_cost(function, layout.draw(1, length, np.random.default_rng(0)), memory)
+    # `batch_rows` (the largest batch) and `pass_work` take the new and the total tokens, which are equal with no cache.
     for rows in TIMED_ROWS:
         ids = layout.draw(rows, length, np.random.default_rng(0))
         seconds = min(_seconds(function, ids) for _ in range(3))  # the first call may compile
         if seconds > ENOUGH_SECONDS or rows >= cost.batch_rows(ids.shape[1], ids.shape[1]):
             break
-    # The two lengths passed to `batch_rows` and `pass_work` are the new and the total tokens, equal with no cache.
     while seconds * WORK_PER_SECOND > MAX_SLOWDOWN * cost.pass_work(rows, ids.shape[1], ids.shape[1]):
         cost = replace(cost, token_work=MAX_SLOWDOWN * cost.token_work, is_timed=True)
     return cost
@@ -98,6 +98,7 @@ def _counted_cost(function: CheckedFunction, ids: np.ndarray, memory: float) -> 
         token_work=in_torch if weights else max(in_torch, FLAT_WORK),
         pair_work=WORK_PER_SCORE * counter.attentions,  # for each pair of positions
         # The next three are floats of memory: for each token, for each pair of positions, and for each cached position.
+        # `function.outputs` is the number of logits. A function in which no weights were seen runs outside torch.
         activations=max(LIVE_TENSORS * counter.largest // tokens, 3 * function.outputs, 0 if weights else FLAT_FLOATS),
         scores=SCORE_FLOATS if counter.attentions else 0 if weights else 1,
         cached=0,

@@ -29,7 +29,7 @@ class LabelTable:
     """Assigns one index to each label that is met in a series of readings."""
 
     def __init__(self, known: Iterable[str]) -> None:
-        self._known = tuple(known)
+        self._known = tuple(known)  # the labels that can be listed before any word is run
         self._numbers = {name: number for number, name in enumerate(self._known)}
 
     @property

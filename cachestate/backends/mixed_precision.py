@@ -11,8 +11,8 @@ label is taken from the fast backend only if it would survive an error of that s
 that is, run by the own pass, and so is every counterexample. Rechecks measure the error again, and one that comes near
 the allowance raises `PrecisionError`.
 
-A *tie* is a word whose label changes with the way of calling the model, such as the batch size. *Work* is in units of
-about one multiplication.
+A *tie* is a word whose label changes with the way of calling the model, such as the batch size. A `Cost` estimates
+*work*, in units of about one multiplication.
 """
 
 from __future__ import annotations
@@ -69,6 +69,7 @@ def calibrate(exact: Backend, fast: Backend) -> Approximation:
     task = exact.task
     length = min(max(exact.affordable_length(), MIN_CALIBRATION_LENGTH), task.max_length)
     count = int(np.clip(CALIBRATION_WORK / (exact.work_per_word(length) + 1), *CALIBRATION_WORDS))
+    # With `skewed=False`, the words range from uniform ones to long runs of one symbol, which round worst.
     words = random_words(len(task.alphabet), count, length, generator(0, "float32"), skewed=False)
     true, approximate = (backend.prefix_logits(words)[:, 1:] for backend in (exact, fast))
     allowance = SAFETY * float((true - approximate).abs().max())
@@ -81,7 +82,8 @@ def calibrate(exact: Backend, fast: Backend) -> Approximation:
 def _has_many_close_calls(readout: Readout, margins: FloatArray, allowance: float) -> bool:
     """Return whether too many of the words with these margins would need a recheck.
 
-    Under `Legal`, those margins are mostly between two legal moves, and say nothing about that.
+    The readout `Legal` accepts any legal move of a game as the top output. Its margins are mostly between two legal
+    moves and do not matter, so the threshold is compared with a fixed limit instead.
     """
     threshold = _threshold(readout, allowance)
     return (
@@ -127,7 +129,7 @@ class MixedPrecisionBackend(Backend):
         return MixedPrecisionBackend(self.exact, self.own, Approximation(self.exact))
 
     def with_error(self, gap: float) -> MixedPrecisionBackend:
-        """Return a fresh backend that knows `exact` to differ by up to `gap` from the model's own forward pass."""
+        """Return a fresh backend whose `own.error` allows for an observed `gap` between `exact` and the own pass."""
         return MixedPrecisionBackend(self.exact, replace(self.own, gap=gap), float32_from=self._float32_from)
 
     def with_task(self, task: Task) -> MixedPrecisionBackend:
@@ -169,7 +171,7 @@ class MixedPrecisionBackend(Backend):
         """Return whether `exact` would take at least `float32_from` work on all words up to the maximum length."""
         tokens = self.task.encoding.token_count(self.task.max_length)
         # With a key-value cache, a word costs only its last token.
-        word_work = exact.cost.row_work(tokens, tokens) / (max(tokens, 1) if exact.has_cache else 1)
+        word_work = exact.cost.row_work(new=tokens, total=tokens) / (max(tokens, 1) if exact.has_cache else 1)
         counts = accumulate(len(self.task.alphabet) ** length for length in range(1, self.task.max_length + 1))
         return any(count * word_work >= self._float32_from for count in counts)
 
@@ -200,7 +202,7 @@ class MixedPrecisionBackend(Backend):
     def _is_definitive(self) -> bool:
         return self.fast is self.definitive or (self.fast is self.exact and not self.own.error)
 
-    # Logits come from the fast backend.
+    # These members of `Backend`, which documents them, are delegated to the fast backend.
 
     @cached_property
     def cost(self) -> Cost:  # type: ignore[override]
@@ -250,10 +252,7 @@ class MixedPrecisionBackend(Backend):
     def trie_cost(self, length: int, levels: Sequence[float]) -> BatchCost:
         return self.fast.trie_cost(length, levels)
 
-    # Close calls go to the model's own forward pass. A label is rechecked if its margin is at most `threshold`.
-    # `rounding` is how much of a margin in `exact` may be lost in the own pass, and `precise` is this backend with
-    # `exact` as the fast one. `audit` measures the error on one given word. A label is *undecidable* if it depends on
-    # rounding in model code that is not available.
+    # Close calls go to the model's own forward pass.
 
     @property
     def allowance(self) -> float:
@@ -261,12 +260,14 @@ class MixedPrecisionBackend(Backend):
 
     @property
     def threshold(self) -> float:
+        """The largest margin at which a label is rechecked."""
         if self._is_definitive and not self.own.noise:
             return 0.0
         return _threshold(self.task.readout, self.allowance + self.own.noise)
 
     @property
     def rounding(self) -> float:
+        """How much of a margin in `exact` may be lost in the own pass."""
         return self.task.readout.margin_lost(max(self.own.error, self.own.noise))
 
     @property
@@ -279,6 +280,7 @@ class MixedPrecisionBackend(Backend):
 
     @property
     def precise(self) -> MixedPrecisionBackend:
+        """This backend with `exact` as the fast one."""
         view = copy(self)  # which shares the ties
         view._chosen, view.cost = Approximation(self.exact, self.own.error), self.exact.cost
         return view
@@ -288,7 +290,8 @@ class MixedPrecisionBackend(Backend):
         return self.own.backend
 
     def recheck(self, words: IntArray, logits: Tensor, budget: Budget | None = None) -> Tensor:
-        true = logits.double()  # the definitive logits
+        """Return the definitive logits of words of one length, check the fast `logits` against them, and note ties."""
+        true = logits.double()
         if not self._is_definitive:
             true = self.own.logits(words, budget).to(logits.device)
             # An overflow does not count as an error, since it is always rechecked.
@@ -304,6 +307,7 @@ class MixedPrecisionBackend(Backend):
         return true
 
     def audit(self, word: Word | None) -> None:
+        """Recheck one word, such as a counterexample, in order to measure the error on it."""
         if word and word not in self._audited:
             self._audited.add(word)
             used = self if self.has_used_float32 else self.precise
@@ -315,6 +319,7 @@ class MixedPrecisionBackend(Backend):
         self._ties.update(lengths)
 
     def is_undecidable(self, word: IntArray) -> bool:
+        """Return whether the word's label depends on rounding in model code that is not available."""
         return self.own.is_undecidable(word)
 
 

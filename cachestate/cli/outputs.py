@@ -53,7 +53,7 @@ def _is_same(one: str, other: str) -> bool:
 def _inputs(arguments: Namespace) -> Iterator[str]:
     """Yield the existing files and folders that the command may read."""
     for name, value in vars(arguments).items():
-        if isinstance(value, Names):  # a list of names, which may have been read from a file
+        if isinstance(value, Names):  # a list of names, such as an alphabet, which may have been read from a file
             yield from filter(os.path.isfile, [value.file])
         elif name in INPUT_ARGUMENTS and value is not None:
             for path in filter(os.path.exists, value if isinstance(value, list) else [value]):
@@ -102,6 +102,7 @@ def check_reports(arguments: Namespace, *others: str | None) -> None:
     """Raise if --report, --plot, --certificate or one of the other paths cannot be written as asked."""
     if arguments.plot:
         check_kind(arguments.plot)  # raises unless a plot can be written in that file format
+    # A certificate is a saved proof about discrete labels, and --labels is the rule that derives those from the logits.
     if arguments.certificate and getattr(arguments, "labels", None) == "distribution":
         raise Error("a certificate needs --labels argmax, legal or support")
     check_outputs(arguments, *others, arguments.report, arguments.plot, arguments.certificate)
@@ -117,6 +118,7 @@ def write_results(result: "Result", arguments: Namespace, text: str) -> None:
         outputs += [(path, partial(write_automaton, machine, layout=arguments.layout)) for path in arguments.out]
     elif arguments.out:
         warn(f"no machine was found, so {' and '.join(arguments.out)} will not be written")
+    # The plot shows how often model and automaton agree at each length. `expect` is the verdict for --expect, if given.
     plot = partial(plot_agreement, run_of(result), result.expect)
     write_each([*outputs, *reports_of(result, arguments, plot)], text)
 

@@ -1,4 +1,8 @@
-"""The sweep: extracting from or evaluating each of many checkpoints into one CSV table, on Dask or serially."""
+"""Runs many checkpoints, on Dask or serially, and writes a CSV table with one row for each.
+
+Either an automaton is extracted from each model, or each is evaluated against a *specification*, a machine that gives
+every word its expected label.
+"""
 
 import hashlib
 import logging
@@ -49,15 +53,15 @@ def run_sweep(
     Args:
         models: The paths or names of the checkpoints.
         out: The CSV file.
-        options: The options of every extraction.
+        options: The options of every extraction or evaluation.
         scheduler: The address of a Dask scheduler, or None for a local cluster.
         workers: The size of the local cluster. None means one worker for each core, and 0 means no Dask.
-        expect: A specification's file or name. `options` are then an evaluation's.
+        expect: The file or name of the specification to evaluate against, or None to extract.
     """
     values = asdict(replace(options, progress=False))
     non_default = {key: value for key, value in values.items() if value != getattr(type(options), key)}
-    # `labels="argmax"` is hashed like the default, None, so that spelling it out still matches an existing table.
-    # With a specification, the default may be "legal" instead.
+    # `labels` is the rule from logits to a label. Without a specification its default, None, means "argmax", so the two
+    # are hashed alike, and spelling it out still matches an existing table.
     hashed = sorted(item for item in non_default.items() if expect is not None or item != ("labels", "argmax"))
     if expect is not None:  # a file counts by its content, so that a table is not continued against an edited one
         hashed.append(("expect", Path(expect).read_bytes() if os.path.isfile(expect) else expect))
@@ -120,7 +124,12 @@ def extract_row(model: str, options: Mapping[str, Any]) -> Row:
 
 
 def _evaluation_row(report: Mapping[str, Any]) -> Row:
-    """Return the columns that come from an evaluation's report."""
+    """Return the columns that come from an evaluation's report.
+
+    All words of up to "exact_length" agree with the specification, and up to "certified_length" their logit margins
+    are proved too. "agreement" has the accuracy at each length. "myhill_nerode" scores how well the model merges
+    prefixes that have the same state, and distinguishes those that do not.
+    """
     verdict, wrong = report["expect"], report["expect"]["counterexample"]
     values = {key: verdict[key] for key in ("status", "exact_length", "certified_length")}
     values["wrong_length"] = None if wrong is None else len(wrong)

@@ -121,7 +121,7 @@ def analyse(inputs: AnalysisInputs, schedule: Schedule, seed: int, budget: Budge
         # Patching names key-value heads and summaries name query heads. So the text quotes summaries only if each query
         # head has a key-value head of its own.
         has_own_keys = all(block.heads == block.kv_heads for block in backend.network.blocks)
-        patching["text"] = patching_sentences(patching, heads.summaries * has_own_keys, backend.task.alphabet)
+        patching["text"] = patching_sentences(patching, heads.summaries if has_own_keys else [], backend.task.alphabet)
     if sample is not None and automaton.states > schedule.max_probed_states:
         left_out.append(f"Probes are left out past {schedule.max_probed_states} states.")
     elif sample is not None:

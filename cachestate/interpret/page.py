@@ -73,18 +73,19 @@ def packed_network(network: Network, tokens: Tensor) -> dict[str, Any]:
             return None
         return {"weight": to_base64(layer.weight), "bias": to_base64(layer.bias)}
 
+    # A block's layers: attention's norm and projections, and then the MLP's.
     names = ("norm1", "query", "key", "value", "out", "norm2", "up", "gate", "down")
     blocks = [
-        {"heads": b.heads, "kvHeads": b.kv_heads, "window": b.window}
-        | {name: pack_layer(getattr(b, name)) for name in names}
-        for b in network.blocks
+        {"heads": block.heads, "kvHeads": block.kv_heads, "window": block.window}  # a sliding attention window
+        | {name: pack_layer(getattr(block, name)) for name in names}
+        for block in network.blocks
     ]
     config = {key: value for key, value in vars(network.config).items() if not isinstance(value, tuple)}
     outer = {
         "tokens": to_base64(tokens),
         "positions": to_base64(network.positions),  # the position embeddings
         "embeddingNorm": pack_layer(network.embedding_norm),
-        "norm": pack_layer(network.norm),
+        "norm": pack_layer(network.norm),  # the final norm
         "head": pack_layer(network.head),  # a hidden layer before the output, as in some classifiers
         "output": pack_layer(network.output),  # the unembedding
     }

@@ -3,8 +3,9 @@
 A *label* is the model's output after a prefix, and the *state* is the automaton's. `report` is the JSON report of
 `explain`, with these keys:
 
-- "swap" has a row for each patch from a source prefix into another. What is "swapped" may be one "block"'s key-value
-  cache, or one "residual" vector. "value" is the share of differing later labels that switch to the source's.
+- "swap" has a row for each activation that is patched from a source prefix into another. "swapped" is "block" for the
+  key-value cache of the one block in "blocks", or "residual" for one residual vector. "value" is the share of differing
+  later labels that switch to the source's, over that many pairs of "words".
 - "summaries" has a row for each head, with a "formula", such as a count of symbols, for what it reads from the prefix.
   Its "kind" is `NOT_NEEDED` if the position and the last symbol can stand in for the head.
 - "replaced" is the resample ablation of all heads at once. "kept" is the share of labels that are unchanged when each
@@ -113,6 +114,7 @@ def patching_sentences(patching: dict[str, Any], summaries: Sequence[Summary], a
     evaluator = TermEvaluator(ints([symbol_numbers(alphabet, patching[key]) for key in ("word", "nearest")]))
     # A formula is made of `terms`, such as counts, and was tested on words of `summary.length` symbols. For each listed
     # head whose formula is only approximate, name the first term whose value differs at the ends of the two words.
+    # `evaluator(term)` gives its values [position, word].
     for summary in summaries:
         if summary.head in dict(by_head) and len(patching["word"]) <= summary.length and not summary.is_exact:
             for term in [term for term in summary.terms if np.ptp(evaluator(term)[-1])][:1]:

@@ -1,6 +1,6 @@
 """Train a transformer's attention and MLP matrices with torch's Muon, and all other weights with its Adam.
 
-Muon is momentum SGD with each matrix's update orthogonalised.
+Muon is momentum SGD with each matrix's update orthogonalised. Weights have TransformerLens's names.
 
 The optimisers' state is stored under the weights' names and in their shapes, so that a run can be saved and resumed.
 """
@@ -53,7 +53,7 @@ class Optimisers:
         self.parameters = {
             name: _join_heads(name, tensor).requires_grad_() for name, tensor in stored["weights"].items()
         }
-        self.mean, self.square = (
+        self.mean, self.square = (  # the running averages of the gradient and of its square
             {n: _join_heads(n, t) for n, t in stored[part].items()} for part in ("mean", "square")
         )
         matrices = [name for name in self.parameters if _is_matrix(name)]

@@ -52,6 +52,7 @@ def certificate_of(model: Model, run: Run) -> dict[str, Any]:
     if not run.options.certify:
         raise Error("there is a certificate only with certify=True")
     assert isinstance(model, Transformer)  # a run that certifies has refused any other model
+    # `run.main` is the verification against the automaton that is to be certified.
     task, hypothesis, proof = run.main.task, run.main.hypothesis, run.main.result.proof
     if not has_conditions(task):  # a label must amount to inequalities on the logits
         raise Error('a certificate needs `labels="argmax"` or `labels="support"`, and outputs with distinct names')
@@ -71,7 +72,8 @@ def certificate_of(model: Model, run: Run) -> dict[str, Any]:
         return certificate
     # Enumerate in float64, as the checker does, so that checking takes about as long as this.
     backend = run.backend.without_float32().with_task(task)
-    observations = PrefixTree(backend).grow(budget.part(run.schedule.tree_share))  # runs all words, shortest first
+    # The prefix tree runs all words, shortest first, until its share of the budget is spent.
+    observations = PrefixTree(backend).grow(budget.part(run.schedule.tree_share))
     enumerated = proof_from_observations(backend, hypothesis, observations)
     if enumerated.length < proof.length:
         warn(
@@ -97,7 +99,7 @@ def certificate_data(model: Transformer, task: Task, hypothesis: Hypothesis, pro
     """Return the certificate for a proof as JSON data, without checking it."""
     certificate = Certificate(
         model_hash=hash_of(model),
-        # The hash before the user's names were applied, so that the certificate also holds for the file as it is.
+        # The hash before the user named the tokens and outputs, so that the certificate also holds for the bare file.
         unnamed_hash=None if as_loaded(model) is model else hash_of(as_loaded(model)),
         task=replace(task, scope=UpTo(proof.length)),  # the claim is about all words of up to that length
         automaton=hypothesis.detailed,

@@ -38,12 +38,12 @@ class Checked:
 
     result: CheckResult
     task: Task  # the backend's, or one that leaves out the outputs (logits) that the machine's labels never name
-    spec: Spec | None = None  # None if distributions were compared
+    spec: Spec | None = None  # what gives each word's expected label; None if distributions were compared
     uses_observations: bool = True  # whether the verification started from the run's observations
 
     @property
     def hypothesis(self) -> Hypothesis | None:
-        """The automaton whose labels were compared. None for distributions, and for a specification with no table."""
+        """The automaton whose labels were compared. None unless the specification is an explicit automaton."""
         return self.spec if isinstance(self.spec, Hypothesis) else None
 
 
@@ -66,7 +66,8 @@ def check_distribution(
     backend: Backend, machine: Automaton | Weighted, schedule: Schedule, settings: Settings, budget: Budget
 ) -> Checked:
     """Compare the model's next-symbol distributions with a machine's."""
-    # A belief filter tracks a weighted automaton's distribution over hidden states along a word.
+    # A belief filter tracks a weighted automaton's distribution over hidden states along a word. A `Pdfa` is a
+    # probabilistic deterministic finite automaton.
     process = BeliefFilter(machine) if isinstance(machine, Weighted) else Pdfa.of(machine)
     return Checked(verify(backend, process, backend.task.scope, schedule, budget, settings), backend.task)
 
@@ -87,6 +88,7 @@ def check_labels(
     # Whether the learned automaton was built to give exactly the observed labels. It was not if the learner smoothed
     # over the model's errors, or used a `proposal`: guessed labels for longer words.
     is_exact_fit = fitted.fit == "exact" and observations is not None and observations.proposal is None
+    # `detailed` has the labels as read from the logits. If `task.accept` is set, `automaton` only accepts or rejects.
     learned = Hypothesis.of(task, fitted.automaton, fitted.detailed, is_exact_fit)
     # The main result is about the last expected automaton. That goes first, since of each group of agreeing automata
     # only the first is verified.
@@ -106,7 +108,7 @@ def check_labels(
         suspects = [
             word for other in others if (word := task.distinguishing_word(hypothesis.automaton, other)) is not None
         ]
-        suspects += [result.refutation.word for result in results.values() if result.refutation]
+        suspects += [result.refutation.word for result in results.values() if result.refutation]  # found so far
         # A certificate is a proof that is saved to a file.
         group_settings = replace(settings, suspects=suspects, wants_proof=settings.wants_certificate or is_expected)
         part = budget.part(weights[index] / sum(weights[index:]))

@@ -24,7 +24,7 @@ CHECK_GB = 1.0  # the memory for verifying a compiled model; small, since Tracr'
 
 
 def make_plan(source: Automaton | RaspSource, length: int, strategy: str) -> "Plan":
-    """Lay out a model for words of up to that length, without building its weights.
+    """Choose the RASP program and the model's sizes for words of up to that length, without building the weights.
 
     `strategy` names a way to write an automaton as a RASP program, or is "auto" for the one with the fewest weights.
     """

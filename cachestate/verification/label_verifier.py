@@ -51,7 +51,7 @@ class LabelVerifier(Verifier):
         if spec.table is not None and not isinstance(spec, Hypothesis):
             spec = Hypothesis.of(backend.task, as_automaton(spec.table))
         self.backend, self.spec, self.scope, self.schedule, self.settings = backend, spec, scope, schedule, settings
-        self.stages = schedule.label_stages
+        self.stages = schedule.label_stages  # those for comparing labels, as opposed to distributions
         # The exhaustive test and the prover continue from the labels of the empty word and of single symbols.
         self.observations = settings.observations or first_observations(backend, spec, scope.max_length)
         # A proof gives lower bounds on the margins, and not only agreement.
@@ -94,7 +94,7 @@ class LabelVerifier(Verifier):
             behaviour = observations.behaviour
             behaviour = behaviour if length == observations.length else behaviour.truncated(length)
             evidence = compare_observed(backend, behaviour, hypothesis)
-        evidence += self.settings.known
+        evidence += self.settings.known  # from an earlier verification
         if self.wants_proof and length == observations.length:
             evidence.append(proof_from_observations(backend, hypothesis, observations, hypothesis.is_exact_fit))
             if self.settings.wants_certificate and _is_too_coarse(observations):
@@ -126,12 +126,19 @@ class LabelVerifier(Verifier):
         goal = min(checked.differing) - ("search" in self.methods_run) if checked.differing else self.scope.max_length
         if goal <= max(checked.exact_length, self.observations.length):
             return []
-        hypothesis, faithful = self.tabulated(self.scope.max_length if self.spec.table else goal, budget)
+        hypothesis, table_length = self.tabulated(self.scope.max_length if self.spec.table else goal, budget)
         if self.exhaustive is None or self.exhaustive.hypothesis is not hypothesis:
-            executor, suffixes = self.settings.executor, self.schedule.max_suffixes
-            self.exhaustive = ExhaustiveStage(self.backend, self.observations, hypothesis, executor, suffixes, faithful)
+            self.exhaustive = ExhaustiveStage(
+                self.backend,
+                self.observations,
+                hypothesis,
+                self.settings.executor,
+                self.schedule.max_suffixes,  # the most continuations that share one prefix's forward pass
+                table_length,
+            )
         stage = self.exhaustive
-        if not ((evidence := stage.advance(min(goal, faithful), checked.exact_length, budget)) and self.wants_proof):
+        evidence = stage.advance(min(goal, table_length), checked.exact_length, budget)
+        if not (evidence and self.wants_proof):
             return evidence
         # Checking a certificate by enumeration runs the words again, up to a limit, so the proof stops at that limit.
         margins = stage.margins[: checkable_length(stage.moves, len(stage.margins) - 1) + 1]
@@ -167,7 +174,7 @@ class LabelVerifier(Verifier):
         proof = ProvedByBounds(  # `reasons` say why lengths are unproved, and `hints` let the proof be replayed
             "bounds", proof.margins, reasons={**bounded.reasons, **proof.reasons}, hints=bounded.hints
         )
-        return [proof, *confirm(self.backend, hypothesis, bounded.suspect)]
+        return [proof, *confirm(self.backend, hypothesis, bounded.suspect)]  # a word that the prover thinks is wrong
 
     def start_proof(self, hypothesis: Hypothesis) -> BoundsStage | None:
         """Return the prover, or None if the model allows no bounds or they would add nothing."""
@@ -177,8 +184,8 @@ class LabelVerifier(Verifier):
         is_wanted = self.settings.wants_certificate and observations.engine == "tree" and goal >= observations.length
         if not can_bound(exact) or goal < 1 or not (is_wanted or goal > checked.exact_length):
             return None
-        # Bounds are about `detailed`, the automaton with labels as the logits give them, such as sets of outputs where
-        # the user's are accept or reject. They start at one symbol, so the observations must agree with it up to there.
+        # The bounds are about `detailed`, the automaton whose labels are read directly from the logits; the user's may
+        # be reduced to accept or reject. They start at one symbol, so the observations must agree with it up to there.
         if (
             observations.length < 1
             or observations.behaviour.truncated(1).compare(hypothesis.detailed).counterexample is not None

@@ -35,7 +35,7 @@ def proof_from_margins(backend: Backend, hypothesis: Hypothesis, method: str, ma
     # With a `sink`, each label says which symbols may come next, and any other symbol leads to that rejecting state. So
     # a length is proved only if all shorter ones are.
     if task.sink is not None:
-        unbroken = Proved("", margins).length  # the greatest length up to which none is missing
+        unbroken = Proved(method, margins).length  # the greatest length up to which none is missing
         margins = {length: margin for length, margin in margins.items() if length <= unbroken}
     if 1 not in margins and (not task.has_empty_word or hypothesis.detailed.label(()) is None):
         margins.pop(0, None)  # the empty word has no label, so length 0 alone would be a proof about no word at all

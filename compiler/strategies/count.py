@@ -1,8 +1,8 @@
-"""The count strategy for writing an automaton in RASP. It needs a commutative transition monoid.
+"""Writes an automaton whose transitions commute as a program in RASP, the language that Tracr compiles to transformers.
 
 A symbol's *kind* is its effect on the states: the tuple of each state's successor. The program counts the symbols of
 each kind with one attention head, and looks the state up from the counts. Its depth does not depend on the word
-length.
+length. An `SOp` is a RASP expression, with one value at each position.
 """
 
 from collections.abc import Mapping
@@ -17,9 +17,10 @@ from cachestate.util.errors import Error
 
 
 def count(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
-    """Return a RASP program that gives `outputs[label]` for the label of each prefix of up to `length` symbols.
+    """Return a RASP program that labels each prefix of up to `length` symbols as the automaton does.
 
-    The program's tokens are symbol indices. Raises `Error` if the order of two symbols matters.
+    Its tokens are symbol indices, and it gives a label as `outputs[label]`, the index of that label's logit. Raises
+    `Error` if the order of two symbols matters.
     """
     machine = automaton.minimal()  # its start state is 0
     moves, identity = generators(machine), tuple(range(machine.states))  # `moves` has each symbol's kind

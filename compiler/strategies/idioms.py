@@ -1,6 +1,8 @@
 """RASP expressions shared by the constructions that compile an automaton into a transformer.
 
-All assume causal attention. An `SOp` is RASP's sequence operator, which has one value at each position.
+RASP is a language whose programs Tracr compiles to transformer weights. An `SOp` has one value at each position.
+`Select` is an attention pattern, here always causal. `SelectorWidth` counts the selected positions, and `Aggregate`
+averages their values.
 """
 
 from collections.abc import Callable, Mapping

@@ -48,7 +48,7 @@ def suits_simd(reference: ReferenceBackend) -> bool:
     floats = task.encoding.token_count(task.max_length) * (cost.cached + 2 * reference.network.tokens.shape[1])
     return (
         reference.device.type == "cpu"
-        and has_uniform_blocks(reference.network)
+        and has_uniform_blocks(reference.network)  # all blocks have the same shape
         and all(block.heads and block.d_head for block in reference.network.blocks)
         and _least_batch_bytes(reference) <= cost.batch_bytes
         and cost.weights <= MAX_WEIGHTS
@@ -66,7 +66,7 @@ def _least_batch_bytes(reference: ReferenceBackend) -> int:
     task = reference.task
     tokens = task.encoding.token_count(task.max_length) * (1 + len(task.tokens.suffix))
     floats = max(tokens, len(task.alphabet)) * len(task.outputs) + tokens + 1
-    # `SIMD_ROWS` is the number of words in such a batch, for a narrow model and for a wide one.
+    # `SIMD_ROWS` has the number of words in such a batch, for a model with few weights per block and one with many.
     return SIMD_ROWS[is_wide(reference.network)] * floats * 2 * BYTES_PER_FLOAT
 
 
@@ -138,13 +138,15 @@ class SimdBackend(WholeWordBackend):
     def trie_cost(self, length: int, levels: Sequence[float]) -> BatchCost:
         """Estimate `run_trie` for prefixes of that length, and `levels[d]` continuations of d + 1 symbols."""
         task, cost = self.task, self.cost
-        before, after = task.encoding.prefix_token_count(length), len(task.tokens.suffix)
+        prefix, suffix = task.encoding.prefix_token_count(length), len(task.tokens.suffix)  # in tokens
         if self.shares_prefixes:
-            work = cost.row_work(before, before)  # for one word, given its new tokens and all its tokens
-            work += sum(cost.row_work(1 + after, before + depth + after) * size for depth, size in enumerate(levels, 1))
+            work = cost.row_work(prefix, prefix)  # for one word, given its new tokens and all its tokens
+            work += sum(
+                cost.row_work(1 + suffix, prefix + depth + suffix) * size for depth, size in enumerate(levels, 1)
+            )
         else:
             work = super().trie_cost(length, levels).per_row
-        return cost.batch_cost(work, sum(levels) * len(task.outputs) + length)
+        return cost.batch_cost(work, floats=sum(levels) * len(task.outputs) + length)
 
     def _run(self, words: Words, indices: np.ndarray, tokens: np.ndarray, answers: np.ndarray) -> Tensor:
         """Run the kernel, and return the logits [word, answer, output].
@@ -159,9 +161,9 @@ class SimdBackend(WholeWordBackend):
         assert indices.max(initial=-1) < task.max_length  # the kernel checks no index
         steps = self._steps(indices, tokens, answers)
         groups = math.ceil(len(words) / shape.lanes)
-        rows, before = groups * shape.lanes, len(task.tokens.prompt)
-        given = np.zeros((before + words.shape[1], rows), np.int32)  # [position, word] each word's own tokens
-        given[before:, : len(words)] = np.asarray(words).T
+        rows, prompt = groups * shape.lanes, len(task.tokens.prompt)
+        given = np.zeros((prompt + words.shape[1], rows), np.int32)  # [position, word] each word's own tokens
+        given[prompt:, : len(words)] = np.asarray(words).T
         assert given.min(initial=0) >= 0 and given.max(initial=0) < len(task.tokens.symbols)
         logits = torch.empty(int(answers.max(initial=0)) + 1, shape.outputs, rows, dtype=torch.float32)
         # "windows" has one entry for each block: the size of its attention window.
@@ -209,14 +211,14 @@ class SimdBackend(WholeWordBackend):
         are read.
         """
         task = self.task
-        symbols, before, after = len(task.tokens.symbols), len(task.tokens.prompt), len(task.tokens.suffix)
-        position = np.concatenate([np.arange(before), before + indices])[:, None] + np.arange(1 + after)
+        symbols, prompt, suffix = len(task.tokens.symbols), len(task.tokens.prompt), len(task.tokens.suffix)
+        position = np.concatenate([np.arange(prompt), prompt + indices])[:, None] + np.arange(1 + suffix)
         token = np.empty_like(position)
-        token[:, 0] = np.concatenate([symbols + np.arange(before), tokens])
-        token[:, 1:] = symbols + before + np.arange(after)
+        token[:, 0] = np.concatenate([symbols + np.arange(prompt), tokens])
+        token[:, 1:] = symbols + prompt + np.arange(suffix)
         answer = np.full_like(position, -1)
-        answer[before:, -1] = answers
-        is_taken = (answer[:, -1:] >= 0) | (np.arange(1 + after) == 0)
+        answer[prompt:, -1] = answers
+        is_taken = (answer[:, -1:] >= 0) | (np.arange(1 + suffix) == 0)
         position, token, answer = position[is_taken], token[is_taken], answer[is_taken]
 
         reads = answer >= 0
@@ -230,7 +232,8 @@ class SimdBackend(WholeWordBackend):
         The range is empty where `reads` is false.
         """
         task = self.task
-        if task.tokens.read_at != "last":
+        if task.tokens.read_at != "last":  # the mean of all positions, or else the first position
             return 0 * last, reads * (last + 1 if task.tokens.read_at == "mean" else 1)
+        # Otherwise they are read at the last token that is not padding.
         padding = len(list(takewhile(lambda token: token == task.tokens.pad_token, reversed(task.tokens.suffix))))
         return last - padding, last - padding + reads

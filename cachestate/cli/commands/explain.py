@@ -11,7 +11,7 @@ from cachestate.cli.exit_codes import DONE, EXIT, UNSETTLED
 from cachestate.util.files import write_atomically
 
 NAMING_NOTE = "What each head reads. Heads are named BLOCK.HEAD, and t is the current position."
-EXACT_NOTE = (
+NOTATION_NOTE = (
     "value(p) is what earlier blocks wrote at position p, source(t) is the position that the head attends to, and\n"
     "a head's value is what that head reads."
 )
@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> int:
     # Write the files, and print the parts with the result's statement, its summary in a few sentences.
     outputs.write_each(files, with_statement("\n\n".join(filter(None, parts)), result))
     if result.expect is None:
-        return DONE if result.fits else UNSETTLED
+        return DONE if result.fits else UNSETTLED  # `fits` says that a small automaton was found
     return EXIT[result.expect.status]
 
 
@@ -70,8 +70,8 @@ def _heads(report: dict[str, Any]) -> str:
 
     rows = report["summaries"]
     lines = [NAMING_NOTE] if rows else []
-    if any("value" in f"{row['formula']} {row['text']}" for row in rows):
-        lines.append(EXACT_NOTE)
+    if any("value" in f"{row['formula']} {row['text']}" for row in rows):  # "text" describes the head in words
+        lines.append(NOTATION_NOTE)
     if report["replaced"] and any(row["formula"] is None or "terms" in row for row in rows):
         lines.append(ABLATION_NOTE.format(sample=sample_phrase(report["replaced"])))
     for row in rows:

@@ -16,9 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Print a table of the built-in automata, processes and worlds, and return the exit code.
 
-    A process is a hidden Markov model. A family is a function that builds an automaton, perhaps from parameters. Its
-    row gives the size for the default parameters, and its `usage`, such as `dyck[:depth=2]`. The column "source" is the
-    name by which other commands take an entry.
+    A process is a hidden Markov model, and a world is a board game whose symbols are its moves. A family is a function
+    that builds an automaton, perhaps from parameters. Its row gives the size for the default parameters, and its
+    `usage`, such as `dyck[:depth=2]`. The column "source" is the name by which other commands take an entry.
     """
     rows = [["source", "states", "symbols", "what it is"]]
     for name, family in FAMILIES.items():
@@ -28,7 +28,8 @@ def run(arguments: Namespace) -> int:
         hmm = process()
         rows.append([f"zoo:{name}", f"{hmm.states} hidden", str(len(hmm.alphabet)), f"a process: {process.__doc__}"])
     for name, game in GAMES.items():
-        rows.append([f"zoo:{name}", game.STATES, str(len(game().bits)), f"a world: {game.__doc__}"])
+        symbols = len(game().bits)  # `bits` maps each move to its bit in a mask of legal moves
+        rows.append([f"zoo:{name}", game.STATES, str(symbols), f"a world: {game.__doc__}"])
     print(text.columns(rows))
     print("\nA process starts from its stationary distribution, so its first symbol need not be a fair coin.")
     return DONE

@@ -76,8 +76,10 @@ def check_classes(module: Any, config: Config, settings: Mapping[str, Any]) -> N
             # `ACTIVATION_OF` resolves aliases, such as "swish" for "silu".
             if ACTIVATION_OF.get(activation, activation) not in activations and not is_attention:
                 _refuse(prefix, part, "is not the activation of the model's MLPs or of its head")
-        elif not TORCH_LAYERS.fullmatch(name) if is_from_torch else "Norm" in name or not _is_container(part):
-            _refuse(prefix, part, "is not implemented")
+        else:  # a class of the user's with "Norm" in its name is a norm that `norm_of` did not recognise
+            is_supported = TORCH_LAYERS.fullmatch(name) if is_from_torch else "Norm" not in name and _is_container(part)
+            if not is_supported:
+                _refuse(prefix, part, "is not implemented")
 
 
 def _check_blocks_alike(module: Any) -> None:
@@ -120,11 +122,11 @@ def check_against_rebuilt(module: Any, rebuilt: nn.Module) -> None:
             _refuse(prefix, part, "is not the norm that the config gives")
     for prefix, part in _parts_to_check(module).items():
         counterpart = rebuilt_parts.get(prefix.removeprefix(wrapper))
-        is_same = (
+        is_same = (  # a parametrization, such as weight norm, renames a layer's class and adds submodules to it
             class_name(part).removeprefix("Parametrized") == class_name(counterpart) or ".parametrizations." in prefix
         )
         is_same = is_same or (activation_of(part) is not None and activation_of(part) == activation_of(counterpart))
-        if not is_same and len(prefix) > len(wrapper):
+        if not is_same and len(prefix) > len(wrapper):  # the model itself and its wrappers are not compared
             _refuse(prefix, part, "is not the layer that the config gives")
 
 

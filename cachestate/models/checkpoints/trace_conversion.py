@@ -7,7 +7,7 @@ recorded vectors and keeping the one with the least error. The results are only 
 logits against the module's.
 
 A step records its `input` and its outputs. A `LinearMaps` step is one or more maps (`parts`) of the same input, and
-`joint` is their concatenation. The weights are collected in a `Conversion`, `c`, under TransformerLens's names. The
+`joint` is their concatenation. The weights are collected in a `Conversion`, under TransformerLens's names. The
 *config* is cachestate's description of the architecture.
 """
 
@@ -90,7 +90,7 @@ def proposals(target: TraceTarget, steps: Sequence[Step]) -> Iterator[Proposal]:
                 assembly.put_ends(first_norm, last_norm, head)
             except (RuntimeError, ValueError, IndexError):  # the sizes do not fit, or other words take other steps
                 continue
-            yield assembly.config, assembly.c.weights
+            yield assembly.config, assembly.conversion.weights
 
 
 class _Assembly:
@@ -98,8 +98,8 @@ class _Assembly:
 
     def __init__(self, target: TraceTarget, tokens: Tensor, positions: Tensor | None) -> None:
         self.target = target
-        self.c = Conversion({})
-        self.c.weights |= {"embed.W_E": tokens} | ({} if positions is None else {"pos_embed.W_pos": positions})
+        self.conversion = Conversion({})
+        self.conversion.weights |= {"embed.W_E": tokens} | ({} if positions is None else {"pos_embed.W_pos": positions})
         self.config: dict[str, Any] = {}
 
     def put_blocks(self, blocks: Sequence[Sequence[Step]], post_norm: bool) -> None:
@@ -109,15 +109,15 @@ class _Assembly:
         mlp = _best_mlp(*maps[0][2:]) if maps[0][2:] else None
         self.config |= heads.config(maps[0][0]) | {"post_norm": post_norm} | (mlp.config if mlp else {})
         for number, (block, (qkv, out, *rest)) in enumerate(zip(blocks, maps)):
-            heads.put(self.c, f"blocks.{number}.", qkv, out)
+            heads.put(self.conversion, f"blocks.{number}.", qkv, out)
             if mlp is not None:
-                mlp.put(self.c, f"blocks.{number}.", *rest)
+                mlp.put(self.conversion, f"blocks.{number}.", *rest)
             for index, step in enumerate(step for step in block if isinstance(step, NormStep)):
                 self.put_norm(f"blocks.{number}.ln{index + 1}", step)
 
     def position_choices(self) -> list[dict[str, Any]]:
         """Return the config entries of each positional encoding to try."""
-        if "pos_embed.W_pos" in self.c.weights:  # learned embeddings, which are the default
+        if "pos_embed.W_pos" in self.conversion.weights:  # learned embeddings, which are the default
             return [{}]
         base = first_of(self.target.settings, ROTARY_BASE_KEYS, 10_000)
         rotary = {"positional_embedding_type": "rotary", "rotary_base": base}
@@ -141,7 +141,7 @@ class _Assembly:
         if "eps" not in self.config:
             kind, eps = min(product(kinds, [1e-5, 1e-6, RMS_NORM_EPS] if stated is None else [stated]), key=error)
             self.config |= {"normalization_type": kind, "eps": eps}
-        self.c.weights |= {f"{name}.w": scale} | (
+        self.conversion.weights |= {f"{name}.w": scale} | (
             {f"{name}.b": shift} if self.config["normalization_type"] == "LN" else {}
         )
 
@@ -150,17 +150,18 @@ class _Assembly:
         for name, steps in ("ln_embed", first_norm), ("ln_final", last_norm):
             for step in steps:
                 self.put_norm(name, step)
+        # A model without any norm has no "eps", and keeps the default of "final_norm", which then has no effect.
         self.config |= {"embedding_norm": bool(first_norm), "final_norm": bool(last_norm) or "eps" not in self.config}
         if len(head) == 2:
-            self.c.put("head.W_in", head[0].joint.weight, head[0].joint.bias)
+            self.conversion.put("head.W_in", head[0].joint.weight, head[0].joint.bias)
             errors = {
                 n: _gap(HEAD_ACTIVATIONS[n](head[0].outputs[0]), head[1].input) for n in (*TRIED_ACTIVATIONS, "tanh")
             }
             self.config["head_act_fn"] = min(errors, key=errors.__getitem__)
         if head:
-            self.c.put("unembed.W_U", head[-1].joint.weight, head[-1].joint.bias)
+            self.conversion.put("unembed.W_U", head[-1].joint.weight, head[-1].joint.bias)
         elif (table := first_embedding(self.target.module)) is not None:  # the unembedding is tied
-            self.c.weights["unembed.W_U"] = table.weight.detach().cpu().T
+            self.conversion.weights["unembed.W_U"] = table.weight.detach().cpu().T
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ class _Heads:
     options: dict[str, Any]  # `Config` entries for the positional encoding and the direction of attention
 
     def split(self, qkv: LinearMaps) -> list[Affine]:
-        """Return the query, key and value projections."""
+        """Return the query, key and value projections. `qkv.heads` is the number of attention heads."""
         joint = qkv.joint
         if self.by_head:
             weight, bias = (part.unflatten(-1, (qkv.heads, 3, -1)) for part in (joint.weight, joint.bias))
@@ -189,7 +190,7 @@ class _Heads:
         kv_heads = qkv.heads * len(key.bias) // len(query.bias)
         return self.options | {"n_key_value_heads": kv_heads if kv_heads != qkv.heads else None}
 
-    def put(self, c: Conversion, block: str, qkv: LinearMaps, out: LinearMaps) -> None:
+    def put(self, conversion: Conversion, block: str, qkv: LinearMaps, out: LinearMaps) -> None:
         """Store the attention weights under the prefix `block`. An unusual scale of the scores is folded into W_Q."""
         query, key, value = self.split(qkv)
         d_head = len(query.bias) // qkv.heads
@@ -198,16 +199,18 @@ class _Heads:
             query = Affine(query.weight.double() * gain, query.bias.double() * gain)
         kv_heads = len(key.bias) // max(d_head, 1)
         for name, part, heads in ("Q", query, qkv.heads), ("K", key, kv_heads), ("V", value, kv_heads):
-            c.put_heads(f"{block}attn.W_{name}", part.weight, part.bias, heads)
-        c.put_out(f"{block}attn.W_O", out.joint.weight, out.joint.bias, qkv.heads)
+            conversion.put_heads(f"{block}attn.W_{name}", part.weight, part.bias, heads)
+        conversion.put_out(f"{block}attn.W_O", out.joint.weight, out.joint.bias, qkv.heads)
 
     def error(self, qkv: LinearMaps, out: LinearMaps) -> float:
         """Return the largest difference between attention with this choice and the recorded output."""
-        c, x = Conversion({}), qkv.input[None]
+        conversion, x = Conversion({}), qkv.input[None]
         positions = torch.arange(x.shape[1])
         try:
-            self.put(c, "", qkv, out)
-            block = Block.from_weights(Config(**self.options), {n: t.double() for n, t in c.weights.items()}, 0)
+            self.put(conversion, "", qkv, out)
+            block = Block.from_weights(
+                Config(**self.options), {n: t.double() for n, t in conversion.weights.items()}, 0
+            )
             mask = block.mask(positions <= positions[:, None], positions, positions)
             return _gap(block.out(block.attend(*block.project(x, positions), mask))[0], out.outputs[0])
         except (RuntimeError, ValueError):  # the sizes do not fit this choice
@@ -244,14 +247,14 @@ class _Mlp:
         halves = hidden.tensor_split(2, 1)
         return _gap(activation(halves[self.gate]) * halves[1 - self.gate], down.input)
 
-    def put(self, c: Conversion, block: str, up: LinearMaps, down: LinearMaps) -> None:
-        c.put(f"{block}mlp.W_out", down.joint.weight, down.joint.bias)
+    def put(self, conversion: Conversion, block: str, up: LinearMaps, down: LinearMaps) -> None:
+        conversion.put(f"{block}mlp.W_out", down.joint.weight, down.joint.bias)
         if self.gate is None:
-            c.put(f"{block}mlp.W_in", up.joint.weight, up.joint.bias)
+            conversion.put(f"{block}mlp.W_in", up.joint.weight, up.joint.bias)
             return
         weights, biases = up.joint.weight.tensor_split(2, 1), up.joint.bias.tensor_split(2)
-        c.put(f"{block}mlp.W_gate", weights[self.gate], biases[self.gate])
-        c.weights |= {f"{block}mlp.W_in": weights[1 - self.gate], f"{block}mlp.b_up": biases[1 - self.gate]}
+        conversion.put(f"{block}mlp.W_gate", weights[self.gate], biases[self.gate])
+        conversion.weights |= {f"{block}mlp.W_in": weights[1 - self.gate], f"{block}mlp.b_up": biases[1 - self.gate]}
 
 
 def _best_mlp(up: LinearMaps, down: LinearMaps) -> _Mlp:

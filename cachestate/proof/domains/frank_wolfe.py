@@ -1,4 +1,6 @@
-"""A Frank-Wolfe search for a proof that no single word puts every head's output in that head's own box.
+"""A Frank-Wolfe search for a proof that no word puts all attention heads' outputs in given boxes at once.
+
+Branch and bound splits each head's output into boxes, and can discard a combination of boxes that no word reaches.
 
 A word is a path through the *trellis*, a layered DAG in which `first[p]` is the first vertex of layer p. Each edge has
 an *entry*, which holds its token's key and value. A *row* is a query at some `position` with a set of paths up to
@@ -28,8 +30,9 @@ def multipliers(attention: Attention, axes: Tensor, row: np.ndarray, low: Tensor
     They are all 0 for a region in which no proof is found within `steps` steps.
 
     Args:
-        attention: The rows. The search takes `max_weight`, the upper bound, as each entry's attention weight. It takes
-            the values from `boxes`, or from `own` for the query's own token, and `out` maps them to the heads' outputs.
+        attention: Bounds on the rows' attention. Its `table` has the trellis and each edge's entry. The search takes
+            the upper bound `max_weight` as an entry's weight. The values are `boxes.value` (these are not a region's
+            boxes), and `own.value` for the query's own token. `out` is the output projection.
         axes: [row, axis, coordinate] The boxes' axes, head by head, with equally many for each head.
         row: [region] The row that each region uses.
         low: [region, axis] The boxes' lower faces.
@@ -37,6 +40,7 @@ def multipliers(attention: Attention, axes: Tensor, row: np.ndarray, low: Tensor
         steps: The most Frank-Wolfe steps.
     """
     heads, rows, entries = attention.max_weight.shape
+    # [row, head, axis, d_head] maps each head's value to its coordinates along that head's own axes
     projection = (attention.out[:, None] @ axes.mT).unflatten(3, (heads, -1)).diagonal(0, 0, 3).permute(0, 3, 2, 1)
     values = [projection @ attention.boxes.value.mT, projection @ attention.own.value.transpose(0, 1)[..., None]]
     weight = attention.max_weight.transpose(0, 1)[:, :, None]
@@ -108,11 +112,11 @@ def _outside(mixed: FloatArray, low: FloatArray, high: FloatArray, factors: Floa
         weight = max(mixed[head, last], MIN_WEIGHT)
         factors[head, last] = 0.0
         for axis in range(last):
-            read = mixed[head, axis] / weight
-            nearest = min(max(read, low[head, axis]), high[head, axis])
-            factors[head, axis] = (read - nearest) / weight
+            output = mixed[head, axis] / weight
+            nearest = min(max(output, low[head, axis]), high[head, axis])
+            factors[head, axis] = (output - nearest) / weight
             factors[head, last] -= factors[head, axis] * nearest
-            is_outside |= read != nearest
+            is_outside |= output != nearest
     return is_outside
 
 
