@@ -34,7 +34,7 @@ def regex_automaton(pattern: str, alphabet: Iterable[object] | None = None) -> A
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # `re` warns that `[[` may change meaning
         try:
             # An item is a node of the syntax tree: an atom, an anchor, a choice or a repeat.
-            end = builder.item(parse(pattern, re.compile(pattern).flags), 0, True, True)
+            end = builder.item(parse(pattern, re.compile(pattern).flags), state=0, first=True, last=True)
         except (re.error, RecursionError, OverflowError, ValueError) as error:
             raise Error(f"not a valid regular expression: {error}") from error
         symbols = (
@@ -47,7 +47,7 @@ def regex_automaton(pattern: str, alphabet: Iterable[object] | None = None) -> A
         warn(f"the pattern names {missing[0]!r}, which is not in the alphabet, so no word holds it")
     if alphabet is None:
         warn_of_empty_moves(symbols, "for that, write ()")  # warns if a symbol, such as ε, looks meant as epsilon
-    if sum(len(matched[atom]) * len(ends) for atom, ends in builder.atom_edges.items()) > MAX_MOVES:
+    if sum(len(matched[atom]) * len(ends) for atom, ends in builder.atom_edges.items()) > MAX_MOVES:  # transitions
         raise LimitError(f"the pattern has over {MAX_MOVES:,} moves, which is the limit")
 
     graph = builder.graph
@@ -79,6 +79,7 @@ def _named(atom: Atom) -> set[str]:
         return set(atom.text) - {"."}
     if atom.text == ".":
         return set()
+    # Remove the negations: `\D` becomes `\d`, and `[^...]` becomes `[...]`.
     positive = re.sub(r"\\.", lambda match: match[0].lower() if match[0][1] in "DSW" else match[0], atom.text)
     positive = re.sub(r"^\[\^(\^?)", lambda match: "[" + "\\^" * len(match[1]), positive)
     named = re.findall(positive, _all_characters(), atom.flags & re.IGNORECASE | re.ASCII)

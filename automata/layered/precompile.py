@@ -17,8 +17,9 @@ MEMORY = 1e6  # bytes; far more than one word of one symbol takes
 
 def compile_loops() -> None:
     """Compile the loops of the per-query states and of their product."""
-    dag = LayeredDag.chain(1, 1)  # the head's input: the only word of length 1 over one symbol
-    cache_class_product(dag, smallest_query_states(dag), ints([0]), MEMORY)  # the head's only output is numbered 0
+    dag = LayeredDag.chain(1, 1)  # a DAG whose paths are the head's input words: here one word of one symbol
+    states = smallest_query_states(dag)  # runs the first loop, on a trivial head
+    cache_class_product(dag, states, ints([0]), MEMORY)  # the head's only output is numbered 0
 
 
 if __name__ == "__main__":

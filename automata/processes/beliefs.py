@@ -29,7 +29,7 @@ def belief_machine(machine: WeightedAutomaton, max_beliefs: int = MAX_BELIEFS) -
     """
     belief_filter, symbols = BeliefFilter(machine), len(machine.alphabet)
     max_beliefs = min(max_beliefs, MAX_MOVES // (symbols * machine.states))
-    beliefs = list(belief_filter.start_states(1))
+    beliefs = list(belief_filter.start_states(1))  # a batch of one: the belief after the empty word
     numbers = {_key(beliefs[0]): 0}  # each belief's index in `beliefs`
     delta, emissions = [], []
     for belief in beliefs:

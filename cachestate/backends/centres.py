@@ -2,7 +2,7 @@
 
 A *readout* is a rule from logits to labels. This one labels a word with the nearest cluster centre, or with `other` if
 no centre is within the tolerance. The *backend* computes the model's logits. Its `task` gives the alphabet, the
-`outputs` (the names of the logits) and the greatest word length.
+`outputs` (the names of the logits) and the greatest word length. A *language model* predicts the next symbol.
 """
 
 from dataclasses import replace

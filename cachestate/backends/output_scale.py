@@ -7,7 +7,8 @@ scale. The scale matters if the sign of a logit or the softmax is used:
 - A single output is read by its sign, and so is each output of a multi-label classifier.
 - With `labels="support"`, a label is the set of outputs with a positive logit, or with a probability above `threshold`.
 - The softmax is used for clusters of distributions as labels (`labels="distribution"`), for learning a probabilistic
-  automaton (a `fit` in `PROBABILISTIC_FITS`), and for sampling words from the model (`words="model"`).
+  automaton (a `fit` in `PROBABILISTIC_FITS`), for sampling words from the model (`words="model"`), and for testing
+  which continuations the model finds likely (`scores_world_model`).
 """
 
 import math
@@ -66,7 +67,7 @@ def logit_function(
     if not (by_sign or by_softmax):  # the top output is the same on every scale
         return None, options.threshold
     rng = np.random.default_rng(0)
-    rows = [layout.draw(2 * TRIAL_ROWS, min(size, max(length, 1)), rng) for size in LENGTHS]
+    rows = [layout.draw(2 * TRIAL_ROWS, min(size, max(length, 1)), rng) for size in LENGTHS]  # a batch for each length
     values = torch.cat([function(ids).flatten(0, 1) for ids in rows]).double()
 
     def is_normalised(probabilities: Tensor) -> bool:
@@ -104,8 +105,8 @@ def logit_function(
         return None, options.threshold
     if not by_sign:
         raise _ambiguous("return their logarithms, and if they are logits, their log_softmax")
-    _unambiguous(values)  # checks the trial outputs now, and is returned to check all later ones
-    return _unambiguous, options.threshold
+    _probability_guard(values)  # checks the trial outputs now, and is returned to check all later ones
+    return _probability_guard, options.threshold
 
 
 def _more_rows(layout: TokenLayout, length: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -148,7 +149,7 @@ def _log_odds_of_logarithms(logarithms: Tensor) -> Tensor:
     return _log_odds(logarithms.double().exp(), 0.5)
 
 
-def _unambiguous(values: Tensor) -> Tensor:
+def _probability_guard(values: Tensor) -> Tensor:
     """Pass outputs on as logits, but raise an `Error` if they may be probabilities that give other labels.
 
     A value in (0, 1/2] stands for a probability above 1/2 if it is a logit, and not if it is a probability.

@@ -49,7 +49,7 @@ class SuffixTrie:
 
     @staticmethod
     def of(words: Sequence[tuple[int, ...]]) -> SuffixTrie:
-        """Return the trie of the given suffixes, which must be prefix-closed and in node order. `state` is 0."""
+        """Return the trie of the given suffixes, which must be prefix-closed and in node order, with states of 0."""
         node, depth = {word: number for number, word in enumerate(words)}, len(words[-1])
         first = np.searchsorted([len(word) for word in words], np.arange(1, depth + 2))
         parent = ints([node.get(word[:-1], -1) for word in words])
@@ -58,7 +58,8 @@ class SuffixTrie:
     @staticmethod
     def complete(symbols: int, depth: int) -> SuffixTrie:
         """Return the trie of all suffixes of up to `depth` symbols, over an alphabet of size `symbols`."""
-        return SuffixTrie.along(Moves(np.zeros((1, symbols), np.int32), 0, np.ones(1, bool)), 0, depth)
+        one_state = Moves(delta=np.zeros((1, symbols), np.int32), start=0, live=np.ones(1, bool))
+        return SuffixTrie.along(one_state, 0, depth)
 
     def __len__(self) -> int:
         return len(self.parent)

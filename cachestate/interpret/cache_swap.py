@@ -5,8 +5,8 @@ then reads a continuation. If the patched part holds the state, the labels are t
 source.
 
 The *backend* runs the model. Its *task* has the fixed tokens before and after every word (the *prompt* and the
-*suffix*), and the *readout* that turns logits into labels. Only *live* prefixes are used: those outside the automaton's
-rejecting sink. The task's `user_sink` is the label that marks this sink, or None if there is no sink.
+*suffix*), and the *readout* that turns logits into *labels*, the model's answers. Only prefixes outside the automaton's
+rejecting sink are used. The task's `user_sink` is the label that marks this sink, or None if there is no sink.
 """
 
 from collections.abc import Iterable, Sequence
@@ -26,7 +26,7 @@ from cachestate.util.budget import Budget
 from cachestate.util.errors import Error
 
 PAIRS, PREFIX, CONTINUATION = 400, 12, 4  # the most pairs of prefixes, and symbols in a prefix and in a continuation
-MAX_ROWS = 48  # the most heads, and the most blocks, that are patched one at a time
+MAX_PATCHED = 48  # the most heads, and the most blocks, that are patched one at a time
 
 
 def swap_cache(
@@ -114,6 +114,7 @@ def swap_table(
     Raises:
         OutOfTime: If the budget's time runs out.
     """
+    # A prefix has `length` symbols, and its continuation has `ahead`.
     ahead, blocks = min(CONTINUATION, backend.task.max_length // 2), backend.network.blocks
     length, sink = min(PREFIX, backend.task.max_length - ahead), backend.task.user_sink
     if not ahead or not backend.has_cache or not blocks:
@@ -122,12 +123,13 @@ def swap_table(
     words, sources = (PathSampler(automaton, length + ahead, sink).draw(2 * count, rng) for _ in range(2))
     sources[:, length:] = words[:, length:]
     states, source_states = states_along(automaton, words), states_along(automaton, sources)
+    # Keep the pairs whose prefixes end in different states, with the source's outside the sink.
     rows = (
         (states[:, length] != source_states[:, length]) & live_states(automaton, sink)[source_states[:, length]]
     ).nonzero()[0][:count]
     if not len(rows):
         return []
-    residuals: list[Tensor] = []
+    residuals: list[Tensor] = []  # `run` appends the source's residual stream before each block
     original_cache = backend.network.run(backend.prompted(words[rows, :length]))[1]
     source_cache = backend.network.run(backend.prompted(sources[rows, :length]), residuals=residuals)[1]
     # The attention mask for the continuation. A copy of the suffix branches off after each of its symbols, so that one
@@ -145,6 +147,7 @@ def swap_table(
     differs = source_labels != labels(original_cache)
 
     def row(what: str, cache: Cache, **where: Any) -> dict[str, Any]:
+        """Return a report row, with the share of the positions in `differs` that get the source's label."""
         return {"swapped": what, **where, **share(labels(cache) == source_labels, differs)}
 
     def cache_row(what: str, **where: Any) -> dict[str, Any]:
@@ -159,12 +162,12 @@ def swap_table(
     start, end, block_indices = (
         len(backend.task.tokens.prompt),
         original_cache.length,
-        range(min(len(blocks), MAX_ROWS)),
+        range(min(len(blocks), MAX_PATCHED)),
     )
     spans = [  # the last position, the three before it, and the rest of the prefix
         range(max(end - far, start), end - near) for near, far in ((0, 1), (1, 4), (4, end)) if end - near > start
     ]
-    heads = [(b, h) for b in block_indices for h in range(blocks[b].kv_heads) if blocks[b].kv_heads > 1][:MAX_ROWS]
+    heads = [(b, h) for b in block_indices for h in range(blocks[b].kv_heads) if blocks[b].kv_heads > 1][:MAX_PATCHED]
     return [
         *(cache_row("block", blocks=[b]) for b in block_indices),
         *(cache_row("head", blocks=[b], heads=[h]) for b, h in heads),

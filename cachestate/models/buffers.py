@@ -45,7 +45,7 @@ def with_buffers(
         kind = name.rpartition(".")[2]
         if not tensor.numel():  # a placeholder, which the forward pass fills
             continue
-        if kind in ("masked_bias", "IGNORE"):  # the score that masked positions get
+        if kind in ("masked_bias", "IGNORE"):  # GPT-2's and TransformerLens's names for the score of a masked position
             _require(name, bool((tensor <= MASKED_SCORE).all()), "does not rule masked positions out")
         elif kind.endswith("_ids"):  # position ids must count from 0, and token type ids must all be 0
             usual = torch.arange(tensor.numel()) * (kind == "position_ids")
@@ -110,7 +110,7 @@ def _mask_values(masks: Mapping[str, Tensor], config: Config, blocks: int) -> di
     ):
         return {}
     directions, windows = ({pattern[part] for pattern in patterns.values()} - {None} for part in (0, 1))
-    _require(first, len(directions) == 1 >= len(windows), "differs from another block's mask")
+    _require(first, len(directions) == 1 and len(windows) <= 1, "differs from another block's mask")
     local = tuple(block for block, (_, block_window) in sorted(patterns.items()) if block_window is not None)
     return {
         "attention_dir": directions.pop(),
@@ -131,7 +131,8 @@ def _rotary_values(name: str, table: Tensor, config: Config, weights: Mapping[st
     if "cos" in name.rpartition(".")[2]:  # a cosine loses small angles, so only the sine table is used
         return {}
     implied: dict[str, object] = {}
-    row = table.flatten() if table.squeeze().dim() < 2 and "freq" in name else table.flatten(0, -2)[1]
+    is_frequency_list = table.squeeze().dim() < 2 and "freq" in name  # otherwise it has a row for each position
+    row = table.flatten() if is_frequency_list else table.flatten(0, -2)[1]
     frequencies = (row.angle() if row.is_complex() else row.double().asin() if "sin" in name else row).double()
     # The two coordinates of a rotated pair are either adjacent, or at the same place in the two halves.
     for is_adjacent, (one, other) in {
@@ -146,9 +147,8 @@ def _rotary_values(name: str, table: Tensor, config: Config, weights: Mapping[st
     epsilon = machine_epsilon(table.dtype)
 
     def fits(base: float) -> bool:
-        return torch.allclose(
-            frequencies, base ** -(torch.arange(pairs).double() / pairs), min(FREQUENCY_EPSILONS * epsilon, 0.02), 0
-        )
+        expected = base ** -(torch.arange(pairs).double() / pairs)
+        return torch.allclose(frequencies, expected, rtol=min(FREQUENCY_EPSILONS * epsilon, 0.02), atol=0)
 
     if not fits(config.rotary_base):
         base = float(f"{float(frequencies[-1].abs() ** (-pairs / max(pairs - 1, 1))):.{BASE_DIGITS}g}")

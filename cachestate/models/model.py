@@ -35,7 +35,7 @@ class Origin:
     masked: tuple[int, ...] = ()  # ids of padding tokens, which only the original leaves out of attention
     live: Caller | None = None  # runs the original module; None if only its weights were loaded
     token_classifier: nn.Module | None = None  # the original module, if it is a Hugging Face token classifier
-    limited_by: Limit = "model"  # who set the number of positions
+    limited_by: Limit = "model"  # who set the context length, `positions`
     # Builds the models into which earlier releases of cachestate converted the same checkpoint. A certificate (a saved
     # proof) identifies its model by a hash, so checking a certificate from such a release needs those models' hashes.
     released_versions: Callable[[], Iterable[Any]] = list

@@ -40,7 +40,7 @@ Expectations = Callable[[Task], list[Expected]]
 def load_and_run(
     attempt: Attempt[AnyRun], source: Any, options: Options, expected: Expectations, schedule: Schedule
 ) -> tuple[AnyModel, AnyRun]:
-    """Load a model and run the pipeline, in which `attempt` extracts or evaluates.
+    """Load a model and run the pipeline, whose body is `attempt`: it extracts an automaton, or measures accuracy.
 
     If the converted weights turn out to give other logits than the original module, run the module as a black box.
     Raise an `Error` if there is no such module, or if a proof was asked for.
@@ -73,6 +73,7 @@ def load_and_run_for_analysis(
         backend = _backend(model, options, schedule, "`explain`")
         assert isinstance(model, Transformer)
         machines = expected(backend.task)
+        # A machine has a `task` of its own if the model's logits must be read in another way to compare with it.
         if unsuited := [machine.name for machine in machines if machine.task is not None]:
             raise Error(
                 f"`explain` needs an automaton with the model's own kind of labels; give {unsuited[0]} to `evaluate`"
@@ -89,9 +90,9 @@ def load_and_run_for_analysis(
 
 
 def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
-    """Load a model. A token classifier is read at the word's last symbol, unless the options say where to read.
+    """Load a model. A token classifier's logits are taken at the word's last symbol, unless the options say where.
 
-    If a closing token such as [SEP] follows that symbol, only a black box can be read there. `options.suffix` replaces
+    If a closing token such as [SEP] follows that symbol, only a black box can answer there. `options.suffix` replaces
     the closing tokens. `purpose` names what the weights are needed for, or is None if a black box will do.
     """
     model = load(source, ModelDescription(config=options.config), options.vocab)
@@ -110,7 +111,7 @@ def _backend(model: AnyModel, options: Options, schedule: Schedule, purpose: str
     model = model if options.vocab is None else model.with_vocab(options.vocab)
     if isinstance(model, Transformer):
         exact = reference_backend(model, options)  # the converted weights in float64
-        # It may use float32 for speed, if running every word would take at least `float32_from` multiplications.
+        # The backend may use float32 if running every word would take at least `float32_from` multiplications.
         return MixedPrecisionBackend(
             exact, own_forward_pass_of(model, exact, options), float32_from=schedule.float32_from
         )

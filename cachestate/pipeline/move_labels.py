@@ -1,7 +1,8 @@
-"""Gives a world, or an automaton's legal moves, the labels that a model is to be compared with.
+"""Turns the legal moves of a world or an automaton into the labels (answers) that a model is expected to give.
 
-The *rules* are a `Spec` that allows just the legal moves. They are a `TableRules` if their states can be listed. The
-`Task` says how the model is read, and its *readout* is the rule from logits to labels:
+A *world* is a state machine that the user gives, such as a game, and a *move* is an input symbol. A `Spec`
+(specification) is a state machine that may be too large to list. The *rules* are a `Spec` that allows just the legal
+moves, and a `TableRules` if their states can be listed. A `Task`'s *readout* is the rule from logits to labels:
 
 - With `Legal`, a label is the set of legal moves, and the model's top output must be in it.
 - With `Support`, the model's label is the set of symbols that it allows, and must equal that set. If the task has an
@@ -31,8 +32,8 @@ from cachestate.util.errors import Error, warn
 def automaton_rules(automaton: Automaton) -> TableRules:
     """Return an automaton's rules.
 
-    A move is illegal if it is missing, if it has probability 0, or if every word that begins with it is rejected,
-    `DEAD` or unlabelled.
+    A move is illegal if it was left undefined (and so leads to the state `missing`), if `emissions` gives it
+    probability 0, or if every word that begins with it is rejected, unlabelled, or labelled `DEAD` as in a sink.
     """
     is_language = set(automaton.labels) <= {ACCEPT, REJECT, DEAD, None}
     marked = [
@@ -50,8 +51,9 @@ def automaton_rules(automaton: Automaton) -> TableRules:
 def asks_for_legal_moves(task: Task, options: Options, has_labels: bool, names_outputs: bool) -> bool:
     """Return whether the model's top output is to be a legal move.
 
-    That is the default for a specification without labels. It is also the default with the Myhill-Nerode scores, unless
-    the specification's labels are outputs of the model.
+    If the readout is the top output (`Argmax`), that is the default for a specification without labels. It is also the
+    default if the Myhill-Nerode scores of a world model (Vafa et al., 2024) are asked for, unless the specification's
+    labels are outputs of the model (`names_outputs`).
     """
     if options.labels is None and isinstance(task.readout, Argmax):
         return not has_labels or (options.scores_world_model and not names_outputs)
@@ -72,7 +74,10 @@ def legal_moves(
             f'to be asked for a legal move, the model needs an output for every symbol, and "{missing}" has none'
         )
     end = None if options.accept is None else task.outputs[token_ids(task.outputs, [options.accept], "`accept=`")[0]]
-    spec = MoveSets(rules, task.outputs, end, not is_world, scores_empty=False, skips_unlabelled=has_labels)
+    # `MoveSets` labels each state with the set of its legal moves. Here a state whose set is empty is not scored.
+    spec = MoveSets(
+        rules, task.outputs, end, ends_if_accepting=not is_world, scores_empty=False, skips_unlabelled=has_labels
+    )
     return _tabulated(spec, rules, None), replace(task, readout=Legal(task.outputs))
 
 
@@ -82,6 +87,7 @@ def labelled_world(name: str, world: World, rules: Spec, task: Task, options: Op
     # A large world's labels cannot be listed, so that of its start state stands for them.
     labels = set(rules.labels if isinstance(rules, TableRules) else rules.label(rules.start_states(1)))
     is_legal = asks_for_legal_moves(task, options, has_labels, labels <= {*task.outputs, None})
+    # `user_sink` is the label of a word with a symbol that the model does not allow, or None if there is no such label.
     is_support = isinstance(task.readout, Support) and task.user_sink == DEAD
     if has_labels and None in labels and (is_legal or is_support):
         warn(f"states to which {name} gives the label None are not scored; to score all, leave out the world's label")
@@ -96,6 +102,7 @@ def labelled_world(name: str, world: World, rules: Spec, task: Task, options: Op
     else:
         raise Error(f'{name} has no labels; ask for its moves with `labels="legal"` or `labels="support"`')
     machine = _tabulated(spec, rules, task.user_sink or DEAD)
+    # If the labels cannot be listed, `restricted_to([])` has the readout ignore the outputs that are not symbols.
     return machine, task if isinstance(machine, Automaton) else task.restricted_to([])
 
 

@@ -94,7 +94,8 @@ class Run:
     def stopped(self) -> str | None:
         """Why `covered_length` is short of the scope, or None if it is not.
 
-        The reason is "interrupt", "difference" (see below), "seconds" (the budget ended), or the engine's own.
+        The reason is "interrupt" (Ctrl-C), "difference" (the model was found to differ from the automaton), "seconds"
+        (the budget ended), or the one that the engine gives. It is also None if the learner finished with no machine.
         """
         learned, result = self.learned, self.main_by_labels.result
         if self.backend.task.scope.is_covered_by(self.covered_length) or not (learned.machine or learned.is_cut_short):
@@ -108,7 +109,7 @@ class Run:
         return "seconds" if self._enumerations or learned.observations is None else learned.observations.stopped
 
     def is_by_cascade(self, checked: Checked) -> bool:
-        """Return whether all that a check of labels claims was established by the cascade, which merges caches."""
+        """Return whether the cascade alone established a check's `exact_length`."""
         observations = self.learned.observations
         if observations is None or checked.spec is None or not checked.uses_observations:
             return False
@@ -158,6 +159,7 @@ def run_pipeline(
         with evaluating():  # without gradients or floating-point warnings
             warn_if_top_symbols_tie(backend.exact)
 
+    # Work runs on a Dask cluster if there is a scheduler. Ctrl-C ends the budget, so that the run still has a result.
     with executor_for(options.scheduler) as executor, deferred_interrupt():
         budget = (
             budget_for(options, schedule, len(expected)) if whole is None else whole.part(schedule.extraction_share)
@@ -174,7 +176,7 @@ def run_pipeline(
                 if mismatch.is_rounding:  # the logits differ only by rounding, so allow for a gap of that size
                     backend = backend.with_error(mismatch.gap)
                 elif isinstance(backend.exact, CallableBackend):  # a black box, which was taken to be causal
-                    backend = _without_shared_passes(backend.exact)
+                    backend = _one_call_per_word(backend.exact)
                 else:
                     raise
 
@@ -194,6 +196,7 @@ def run_once(
     with the same kind of labels are verified together, so they share their parts.
     """
     task, settings = backend.task, settings_for(backend.task, options, executor)
+    # A machine is checked alone if it is compared by probabilities, or if it needs the model read by its own task.
     is_alone = [one.compares_probabilities or one.task is not None for one in expected]
     automata = [one.automaton for one, alone in zip(expected, is_alone) if not alone]
     for_learned = budget.part((1 + len(automata)) / (1 + len(expected)))
@@ -204,7 +207,8 @@ def run_once(
 
     learned = learn(backend, options, schedule, for_labels, len(automata))
 
-    extracted, by_labels, distance = Checked(combine([], task.scope), task), list[Checked](), None
+    unchecked = Checked(combine([], task.scope), task)  # the result of no evidence
+    extracted, by_labels, distance = unchecked, list[Checked](), None
     if learned.fitted is not None:  # the machine was fitted to labels
         settings = replace(settings, observations=learned.observations)
         extracted, by_labels = check_labels(backend, learned.fitted, automata, schedule, settings, for_labels)
@@ -236,8 +240,8 @@ def settings_for(task: Task, options: Options, executor: Executor | None) -> Set
     return Settings(
         seed=options.seed,
         executor=executor or SerialExecutor(),
-        words=word_source(task, options.words),
-        wants_certificate=options.certify,
+        words=word_source(task, options.words),  # where the test words are sampled from
+        wants_certificate=options.certify,  # a proof from the weights that can be saved
         tolerance=options.tolerance,
         threshold=options.threshold or 0,
     )
@@ -292,9 +296,9 @@ def checked_black_box(backend: CallableBackend) -> MixedPrecisionBackend:
     try:
         return MixedPrecisionBackend(backend, OwnForwardPass.of(backend, backend))
     except LogitMismatch:
-        return _without_shared_passes(backend)
+        return _one_call_per_word(backend)
 
 
-def _without_shared_passes(backend: CallableBackend) -> MixedPrecisionBackend:
+def _one_call_per_word(backend: CallableBackend) -> MixedPrecisionBackend:
     warn("on some words the model's logits depend on later tokens, so each word takes a pass of its own")
     return checked_black_box(replace(backend, is_causal=False))

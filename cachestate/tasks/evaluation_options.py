@@ -1,4 +1,7 @@
-"""The options of `evaluate`: those of an extraction, and what is to be measured."""
+"""The options of `evaluate`, which measures a model's accuracy against a specification, such as an automaton.
+
+They add what is to be measured to `Options`, the options for extracting an automaton from a model.
+"""
 
 import os
 import re
@@ -9,9 +12,13 @@ from typing import Any
 from cachestate.tasks.options import Options
 from cachestate.util.errors import Error, LimitError
 
-ACCEPTANCE_THRESHOLD = 0.01  # of the Myhill-Nerode scores, as published
+ACCEPTANCE_THRESHOLD = 0.01  # the least probability of a possible next symbol in Vafa et al. (2024)
 MAX_LENGTH = 1_000_000  # so that a mistyped range is refused before it is listed
-MAX_COUNTS = {"samples": 10**9, "pairs": 10**6, "max_failures": 10**6}  # each takes hours, or a gigabyte
+MAX_COUNTS = {
+    "samples": 10**9,
+    "pairs": 10**6,
+    "max_failures": 10**6,
+}  # at these limits, a run takes hours or a gigabyte
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,14 +27,15 @@ class EvaluationOptions(Options):
 
     Attributes:
         lengths: The word lengths at which accuracy is measured, as numbers or as text such as "8,16,100-150". By
-            default, lengths from all over the range.
-        samples: The number of words to draw for each length. A length with no more words than that is counted. By
-            default up to 2,000 are drawn, and a length is counted if that takes little time. Only `seconds` cuts short
-            what `lengths` and `samples` ask for.
+            default, lengths spread up to the maximum word length.
+        samples: The number of words to draw for each length. If a length has no more words than that, all are run. By
+            default up to 2,000 are drawn, or all are run if that takes little time. Only the time limit `seconds` cuts
+            short what `lengths` and `samples` ask for.
         failures: True to collect many wrong words, or a file to which they are also written, as JSON Lines.
         max_failures: The most wrong words to collect.
-        myhill_nerode: Whether to compute the three Myhill-Nerode scores of a world model. `threshold` is then 0.01 by
-            default.
+        myhill_nerode: Whether to compute the Myhill-Nerode scores of a world model (Vafa et al., 2024): compression,
+            distinction precision and distinction recall. `threshold`, the probability below which a next symbol counts
+            as impossible, is then 0.01 by default.
         pairs: The number of pairs of prefixes for each of those scores.
     """
 
@@ -40,6 +48,7 @@ class EvaluationOptions(Options):
 
     @property
     def needed_length(self) -> int:
+        """The least value that the maximum word length may have."""
         return max(self.lengths or [0])
 
     @property
@@ -49,6 +58,7 @@ class EvaluationOptions(Options):
     def __post_init__(self) -> None:
         if self.myhill_nerode and self.threshold is None:
             object.__setattr__(self, "threshold", ACCEPTANCE_THRESHOLD)
+        # `accept` names the output that ends a word. With it, the model's top output is by default to be a legal move.
         if self.accept is not None and self.labels is None:
             object.__setattr__(self, "labels", "legal")
         super().__post_init__()

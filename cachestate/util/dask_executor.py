@@ -20,7 +20,7 @@ from cachestate.util.executors import PARTS_AHEAD, Answer, Executor, Part, Seria
 from cachestate.util.imports import import_optional
 
 CONNECT_SECONDS = 10
-BUDGET_CORES = 2  # the cores of the machine on which a budget's seconds are converted to work
+BUDGET_CORES = 2  # a budget converts seconds to work at the speed of a machine with this many cores
 PART_WORK = 5e9  # the least work to put in one part: half a second on one core, since dispatching takes milliseconds
 POLL_SECONDS = 0.25  # the interval for polling the deadline, Ctrl-C, and whether any worker is left
 NO_WORKER_SECONDS = 15  # how long to wait without any worker, which is enough for one to be restarted

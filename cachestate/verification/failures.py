@@ -1,8 +1,9 @@
 """Collects many distinct words that a model gets wrong, chooses varied ones, and confirms them.
 
-A wrong word is *minimal* if no proper prefix of it is known to be wrong. (Where each prefix takes a pass of its own,
-they may not have been run.) Minimal words are preferred, since the longer words that begin with one mostly repeat its
-mistake. They are spread evenly over the lengths, and within a length over the specification's states.
+A word is *wrong* if the model's label (its answer) differs from that of the *specification*, a state machine. It is
+*minimal* if no proper prefix of it is known to be wrong; prefixes that need forward passes of their own may not have
+been run. Minimal words are preferred, since the longer words that begin with one mostly repeat its mistake. They are
+spread evenly over the lengths, and within a length over the specification's states.
 
 The *backend* computes the model's logits. Its `definitive` form is the model's own forward pass, and its `exact` form
 runs the weights in float64, if they are known.
@@ -107,8 +108,8 @@ def confirmed_failures(
 ) -> list[Failure]:
     """Return the first `count` candidates that the model's own forward pass gets wrong, shortest first.
 
-    `noise` is how far that pass's logits move with the way of calling it, such as the batch size. A word whose margin
-    it could close is left out. The first batch is confirmed even if the time has run out.
+    `noise` is how far that pass's logits move with the way of calling it, such as the batch size. A word is left out
+    if that could bring its margin to 0. The first batch is confirmed even if the time has run out.
     """
     failures: list[Failure] = []
     while chosen := [*islice(candidates, min(count - len(failures), CONFIRMED_AT_ONCE))]:
@@ -121,18 +122,21 @@ def confirmed_failures(
 
 def _confirmed(backend: Backend, spec: Spec, words: IntArray, noise: float) -> Iterator[Failure]:
     """Yield the failures among words [word, position] of one length."""
+    # `trace.label_indices` [word, prefix length] are the expected labels, as indices into `trace.labels`. The model's
+    # are `labelled.labels`, as indices into `labelled.names`.
     task, exact, trace = backend.task, backend.exact, spec.trace(words).compact()
     labelled = label_against(backend.definitive, words, trace, with_prefixes=False)
-    comparator = user_comparator_for(task, trace.labels, exact.device)
+    comparator = user_comparator_for(task, trace.labels, exact.device)  # computes `Failure.margin` from logits
     symbols, expected = (
         torch.from_numpy(array).to(exact.device, torch.int64) for array in (words, trace.label_indices)
     )
-    if needs_prefixes(exact):
+    if needs_prefixes(exact):  # the prefixes' logits come free, or the model may forbid a symbol after a prefix
         margins = comparator.signed_margin_along(exact.prefix_logits(words), symbols, expected)[:, -1]
     else:
         margins = comparator.signed_margin(exact.word_logits(words), expected[:, -1])
     for row in np.flatnonzero(labelled.differing_from(trace.labels, trace.label_indices)[:, -1]).tolist():
         # A word that the specification forbids has an infinite margin, since no label is expected of the logits there.
+        # `margin_lost` is how far the noise can move a margin.
         if not -task.readout.margin_lost(noise) < (margin := float(margins[row])) < math.inf:
             yield Failure(
                 task.decode(words[row]),

@@ -15,7 +15,7 @@ from cachestate.automata.monoid import compose, generators, transition_monoid
 from cachestate.compiler.strategies.idioms import output_of
 from cachestate.util.errors import LimitError
 
-MAX_MONOID = 200  # elements, which makes 40,000 neurons per block
+MAX_MONOID = 200  # the most elements; each pair of them takes a neuron in every block
 
 
 def scan(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
@@ -26,7 +26,8 @@ def scan(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.
 def window(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
     """Return Hillis and Steele's scan, in which each position doubles the window that it covers.
 
-    The middle blocks have exponentially many distinguishable key-value caches, so this is a hard case for extraction.
+    The middle blocks have exponentially many distinguishable key-value caches, so it is hard to extract the automaton
+    again from the compiled transformer.
     """
     return _scan(automaton, outputs, length, lambda index, step: index - step)
 
@@ -48,7 +49,8 @@ def _scan(
     def times(left: int, right: int) -> int:
         return table[left][right]
 
-    product = rasp.Map([number[move] for move in generators(machine)].__getitem__, rasp.tokens)
+    element_of_symbol = [number[element] for element in generators(machine)]
+    product = rasp.Map(element_of_symbol.__getitem__, rasp.tokens)
     for step in (2**power for power in range((length - 1).bit_length())):
         back = rasp.Select(rasp.indices, rasp.indices, lambda key, query, step=step: key == source(query, step))
         product = rasp.SequenceMap(times, rasp.Aggregate(back, product, default=0), product)

@@ -15,7 +15,7 @@ import numpy as np
 from cachestate.extractor.cascade.circuit import Circuit, LiveHead, array  # `array` converts a tensor to numpy
 from cachestate.models.network import Network
 from cachestate.util.arrays import Columns, FloatArray
-from cachestate.util.jit import in_place  # compiles with numba
+from cachestate.util.jit import in_place  # compiles a function with numba
 
 UNDERFLOW = -746.0  # below this, exp returns 0 and is slow
 
@@ -34,7 +34,7 @@ def live_stream(network: Network, circuit: Circuit, tokens: Sequence[int]) -> li
     is_causal = network.config.attention_dir == "causal"
     stream = [x]
     for block in circuit.blocks:
-        middle = x + block.attention_bias
+        middle = x + block.attention_bias  # the constant part of the attention output
         for head in block.heads:
             _add(middle, head.writes, _attend(head, x, is_causal))
         x = middle + block.mlp_bias

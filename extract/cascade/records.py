@@ -1,12 +1,12 @@
 """The records that a pass of the cascade yields: each step that it took, and the error of each merge.
 
-The cascade is exact extraction that merges equal key-value caches, head by head, and a *pass* is one run of it through
-the model. `radii.py` turns the records into a bound on the error of the logits, and
-`cachestate.interpret.head_formulas` into a description of each head.
+The *cascade* extracts a transformer's automaton by evaluating it on all words at once, head by head, and merging equal
+key-value caches. A *pass* is one run of it through the model. `radii.py` turns the records into a bound on the error
+of the logits, and `cachestate.interpret.head_formulas` into a description of each head.
 
 - A *row* is a residual vector that occurs on some word. The *prompt* is the fixed tokens before every word.
 - Vectors that are merged form a *class*, and one *representative* replaces them. Fields named `moved` measure the
-  error that this causes. A *column* of a row is one of the residual coordinates that are kept.
+  error that this causes. A *column* is one of the residual coordinates that are stored for each row.
 - The words are the paths of a layered DAG. An edge's *letter* is the integer that it outputs, such as a row's class.
 - A *summary* is all that one query gets from a cache: log Z (the log of the softmax denominator) and the mean value.
   *Folding* updates it with one more cache entry.
@@ -28,7 +28,7 @@ from cachestate.automata.layered.query_states import LOG_WEIGHT, Head, QueryStat
 from cachestate.extractor.cascade.circuit import Linear, LiveHead, LiveMlp, SkipBound
 from cachestate.extractor.cascade.residual import SKETCH_SIZE, Vectors, greater
 from cachestate.util.arrays import FloatArray, IntArray
-from cachestate.util.jit import in_place  # compiles with numba
+from cachestate.util.jit import in_place  # compiles a function with numba
 from cachestate.util.matrix_maxima import largest
 
 # A summary is stored as log Z times LOG_WEIGHT, then the mean's sketch, and from this index on the mean. The factor
@@ -89,7 +89,7 @@ class HeadRun:
     key: Projection
     value: Projection
     score_moved: float  # the largest change in a score from merging queries with similar scores
-    start_moved: FloatArray  # [value] the largest change in the mean over the prompt from that same merging
+    start_moved: FloatArray  # [value] the largest change from merging queries in the mean value over the prompt
     max_skipped_score: float  # the highest score of a cache entry left out as negligible, minus the prompt's log Z
     max_later_score: float  # the highest log weight that a later position could get; -inf in a causal model
     read_moved: FloatArray  # [value] the largest change in a mean from merging reads
@@ -104,6 +104,7 @@ class HeadRun:
     def folds(self) -> FoldErrors:
         """The errors of folding, including the merge of each query's initial summary."""
         states = self.query_states
+        # `states.start` is the index of the summary that replaced each query's initial one.
         moved = largest(self.tables.start - states.summaries.take(states.start, axis=0)).in_column
         deviation = np.zeros(len(moved))
         log_moved, mixing = _measure_folds(

@@ -55,7 +55,8 @@ class Attention:
         """Measure a head's attention by running the model on the first few of `words`."""
         block, prompt = backend.network.blocks[block_index], len(backend.task.tokens.prompt)
         positions = torch.arange(prompt + words.shape[1], device=backend.device)
-        words = words[: min(MAX_WORDS, backend.cost.batch_rows(len(positions), len(positions)))]
+        batch_size = backend.cost.batch_rows(new=len(positions), total=len(positions))  # with no token cached
+        words = words[: min(MAX_WORDS, batch_size)]
         layers: list[Tensor] = []  # `run` appends the residual stream that enters each block
         backend.network.run(backend.prompted(words), residuals=layers)
         queries, keys, _ = block.project(layers[block_index], positions)

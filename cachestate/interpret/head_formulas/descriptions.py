@@ -12,6 +12,7 @@ transducers are layered DAGs whose outputs are called *letters*. Its fields are:
 - `kind`: "count", "count modulo" or "last" of the marked positions; "offset" if the head fetches from a fixed distance
   back; "position" if it fetches from fixed positions, which `sources` lists; or "table" if no formula fits.
 - `number`: the modulus or the offset.
+- `symbols`: the marked symbols, if the symbol alone decides which positions are marked; otherwise None.
 - `values`: a transducer that outputs the formula's value. If `is_fetched`, that is the class of the fetched vector.
 - `trace`: the head's own transducer, `dag`. For each of its letters, `attended` says whether any query attends to the
   position, and `value` is the class of the position's value vector.
@@ -71,10 +72,12 @@ class JointTable:
         symbol, heads = Symbol(tuple(automaton.alphabet)), []
         for exact in formulas:
             trace = exact.trace
+            # `rewritten(table)` replaces each output letter by `table[letter]`.
             machines = exact.values, trace.dag.rewritten(ints(trace.attended)), trace.dag.rewritten(trace.value)
             heads.append(Columns(*(Tabled(Node(symbol, dag.minimal()), (trace.block, trace.head)) for dag in machines)))
         terms = [symbol, Position(), *(term for head in heads for term in vars(head).values())]
         length, layers = min(exact.values.length for exact in formulas), []
+        # `moves` has the state and each term's value after every transition of the product at one position.
         for moves in unroll(terms, ints(automaton.delta), np.ones(automaton.states, bool), length, MAX_JOINT):
             rows = np.column_stack([moves.state, *(moves.values[term] for term in terms)])
             layers.append(rows[number_rows(rows).first])
@@ -117,15 +120,15 @@ def exact_summaries(formulas: Sequence[ExactFormula], joint: JointTable) -> Iter
             labels = _names_of_fetched(columns, known, joint) if exact.is_fetched else None
         earlier.append(term := replace(columns.summary, labels=labels))
         joint.values[term] = joint.values[columns.summary]
-        # For the report: the nodes of the head's transducer, which are its classes of key-value caches.
+        # For the report: the number of nodes of the head's transducer, each a set of equivalent key-value caches.
         metrics = {"classes_checked": len(exact.trace.dag.target)}
-        # The summary counts as exact unless its kind is "table".
-        yield Summary(term.head, exact.kind, formula, text, length, (term,), exact.kind != "table", metrics)
+        is_exact = exact.kind != "table"
+        yield Summary(term.head, exact.kind, formula, text, length, (term,), is_exact, metrics)
 
 
 def _over_symbols(exact: ExactFormula, symbol: Symbol) -> tuple[sympy.Basic, str]:
     """Return the expression and the text of a formula that marks a set of symbols."""
-    mark = Is(symbol, exact.symbols or ())
+    mark = Is(symbol, exact.symbols or ())  # the term that is true where the symbol is one of these
     term = {"count": Count(mark), "count modulo": Modulo(Count(mark), exact.number), "last": Last(symbol, mark)}
     return term[exact.kind].formula(), term[exact.kind].text()
 

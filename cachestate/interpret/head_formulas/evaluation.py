@@ -49,19 +49,20 @@ def unroll(terms: Iterable[Term], delta: IntArray, live: BoolArray, length: int,
     Unrolling stops early if no transition is left, or at a position with more than `max_nodes` nodes.
     """
     ordered = topological_order(terms)
-    memory, state = {term: ints([term.start]) for term in ordered}, ints([0])
+    # Each term's value, and the automaton's state, at every node of the latest position.
+    at_nodes, state = {term: ints([term.start]) for term in ordered}, ints([0])
     for _ in range(length):
         source, symbol = map(ints, live[delta[state]].nonzero())
         if not len(source) or len(state) > max_nodes:
             return
-        before = {term: values[source] for term, values in memory.items()}
+        before = {term: values[source] for term, values in at_nodes.items()}
         now: dict[Term, IntArray] = {term: symbol for term in ordered if isinstance(term, Symbol)}
         for term in ordered:
             now[term] = ints(term.step(before, now))
         state = delta[state[source], symbol]
         target, first = number_rows(np.column_stack([state, *now.values()]))
         yield Moves(source, target, state, now)
-        memory, state = {term: values[first] for term, values in now.items()}, state[first]
+        at_nodes, state = {term: values[first] for term, values in now.items()}, state[first]
 
 
 def pack_terms(terms: Iterable[Term]) -> tuple[list[dict[str, Any]], dict[Term, int]]:
@@ -106,6 +107,7 @@ class TermEvaluator:
         """Return a term's values [position, word] without caching them. Those of its subterms are still cached."""
         if isinstance(term, Symbol):
             return self.symbols
+        # `step` may read the subterms' own subterms too.
         parts = {part: self(part) for part in [*term.parts, *(other for part in term.parts for other in part.parts)]}
         before = {other: np.full(self.symbols.shape[1], other.start, np.int32) for other in [*parts, term]}
         values = np.empty_like(self.symbols)

@@ -57,6 +57,7 @@ class HeadTable:
         block, symbols, prompt = backend.network.blocks[0], len(backend.task.alphabet), len(backend.task.tokens.prompt)
         if length * (prompt + length) * symbols**2 > MAX_SCORES:
             return None
+        # Each symbol is repeated `length` times after the prompt, which puts it at every position.
         tokens = backend.prompted(np.arange(symbols, dtype=np.int32)[:, None].repeat(length, 1))
         positions = torch.arange(prompt + length, device=backend.device)
         queries, keys, values = block.project(backend.network.embed(tokens, positions), positions)
@@ -74,7 +75,7 @@ class HeadTable:
         return len(self.values) - len(self.scores)
 
     def attention(self) -> Attention:
-        """Estimate where the head attends, as if every symbol were present at every key position at once."""
+        """Rank the offsets, positions and symbols by attention, as if each key position held every symbol at once."""
         shares = torch.from_numpy(self.scores[:, :, self.prompt :]).flatten(2).softmax(2).mean(1)
         return Attention.of(shares.unflatten(1, (len(self.scores), -1)))
 
@@ -123,7 +124,8 @@ def _radius(table: HeadTable, symbol: Symbol, terms: Terms, moves: Sequence[Move
         budget.spend(WORK_PER_SUM * sums.size * position)
         query_sums = sums[np.arange(len(sums)), last.values[symbol]]
         classes = number_rows(np.column_stack([last.values[term] for term in (symbol, *terms)])).number
-        sides = _roots(_highest(query_sums, classes), thresholds).reshape(classes.max() + 1, 2, -1).sum(1)
+        highest_means = _roots(_highest(query_sums, classes), thresholds)
+        sides = highest_means.reshape(classes.max() + 1, 2, -1).sum(1)  # [class, axis] the sides of its bounding box
         widest = max(widest, float(np.linalg.norm(sides, axis=1).max()) / 2)
     return widest + ROUNDING * float(np.ptp(values))
 

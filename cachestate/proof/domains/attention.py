@@ -7,7 +7,7 @@ Along any direction, a head outputs sum(w v) / sum(w), with weights w and values
 ratio is a fractional program. No path's ratio exceeds a *level* exactly if no path has sum(w (v - level)) > 0, and a
 Viterbi pass (`Terms.best`) finds the largest such sum. Repeatedly raising the level to the best path's ratio is
 Dinkelbach's method. Weights are known only as intervals, and `worst_weight` takes the end that makes a term largest. A
-*pad* is added to allow for rounding.
+*pad* is added to allow for rounding. In a path's sum, a *term* is the w (v - level) of one token.
 """
 
 from __future__ import annotations
@@ -116,6 +116,7 @@ class Attention:
         top = high.amax(2, keepdim=True)
         low, most = score - spread - top, (high - top).clamp_(min=MIN_SCORE).exp_()
         least = low.clamp(min=MIN_SCORE).exp_().masked_fill_(low < MIN_SCORE, 0)
+        # No path's weights sum to more than the total of the heaviest entry at each position.
         heaviest = most.new_zeros(len(most), *per_position.shape).scatter_reduce_(
             2, entry_position.expand_as(most), most, "amax"
         )
@@ -198,7 +199,7 @@ class Attention:
         return np.array_split(np.arange(rows), -(-rows // step))
 
     def along(self, directions: Tensor) -> HeadBounds:
-        """Bound each head along `directions` [row, direction, d_model]. The result's `highest` bounds their sum."""
+        """Bound each head along `directions` [row, direction, d_model]. `HeadBounds.highest` then bounds their sum."""
         terms, own, pad, is_bounded = self._terms(directions)
         typical_read = (self.typical_read[:, :, None] @ (self.out[:, None] @ directions.mT))[:, :, 0]
         levels = self._levels(terms, own, typical_read, pad, np.flatnonzero(is_bounded.cpu().numpy()))
@@ -213,7 +214,8 @@ class Attention:
         """
         terms, own, pad, is_bounded = self._terms(direction[:, None])
         lowered, (heads, rows) = levels[..., None] - pad, levels.shape
-        sums = terms.best(np.tile(np.arange(heads), (rows, 1)), np.arange(rows), lowered.transpose(0, 1))[0]
+        all_heads = np.tile(np.arange(heads), (rows, 1))  # for each row, their terms are summed along one common path
+        sums, _ = terms.best(all_heads, np.arange(rows), lowered.transpose(0, 1))
         return ((sums + self._own_term(own - lowered) < -MIN_PAD)[:, 0] & is_bounded).cpu().numpy()
 
     def _own_term(self, gap: Tensor) -> Tensor:
@@ -223,10 +225,11 @@ class Attention:
     def _terms(self, directions: Tensor) -> tuple[Terms, Tensor, Tensor, Tensor]:
         """Project the values on the directions.
 
-        Returns the table's weights and values as `Terms`, the own values and a pad for rounding (both
+        Returns the table's weights and highest values as `Terms`, the own values and a pad for rounding (both
         [head, row, direction]), and whether everything in each row is bounded.
         """
         along = self.out[:, None] @ directions.mT  # [head, row, d_head, direction]
+        # A box's highest value along a direction is centre @ along + radius @ |along|.
         both, table = torch.cat([along, along.abs()], 2), torch.cat([self.boxes.value, self.boxes.value_radius], 2)
         values = along.new_empty(*along.shape[:2], table.shape[1], along.shape[3])
         for head in range(len(along)):
@@ -256,7 +259,7 @@ class Attention:
         is_first = True
         while len(rows):
             level = levels[heads, rows]
-            sums, total = terms.best(heads[:, None], rows, level[:, None])
+            sums, total = terms.best(heads[:, None], rows, level[:, None])  # the best path's sum and total weight
             gap = own[heads, rows] - level
             weight = worst_weight(gap, self.min_weight[heads, rows, -1:], self.max_weight[heads, rows, -1:])
             sums, total = sums + weight * gap, total + weight

@@ -42,7 +42,7 @@ SAMPLE_MEMORY = 0.25  # share of the memory for the sample's float64 pass; fitti
 FRAME_AXES, FRAME_DECIMALS = 12, 4
 EDGE_POWER = 0.25  # the best window minimises the boxes' width times the number of edges to this power
 WINDOW_SAMPLE = 48  # the most edges whose boxes are measured for each window
-CELL_SIZE = 2  # a piece is *large* if its whole radius has an `effect` of more than this many times the tolerance
+LARGE_PIECE = 2  # a piece is *large* if `Refiner.effect` of its keys' and values' radii exceeds this many tolerances
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,17 @@ def sample_block_stats(backend: ReferenceBackend, moves: Moves, length: int) -> 
     """Run a sample of words, and return the statistics and principal axes of each block after the first."""
     if len(backend.network.blocks) == 1:
         return []
-    floats = SAMPLED_WORDS * (backend.cost.activations + 2 * backend.cost.cached)  # held at once, per position
+    # The floats that are held at once for each position: the activations, and twice the key-value cache.
+    floats = SAMPLED_WORDS * (backend.cost.activations + 2 * backend.cost.cached)
     by_memory = int(SAMPLE_MEMORY * memory_of(backend) / (8 * floats))
     length = min(length, SAMPLED_LENGTH, max(by_memory, 1))
     streams: list[Tensor] = []
     # `prompted` gives the words' token ids, after the fixed tokens that precede every word.
-    backend.network.run(backend.prompted(_live_words(moves, length)), residuals=streams)
+    backend.network.run(backend.prompted(_sample_words(moves, length)), residuals=streams)
     stats = []
     for block, stream in zip(backend.network.blocks[1:], streams[1:]):
         x = stream.nan_to_num(0, 0, 0)
-        projected = block.project(x, torch.arange(x.shape[1], device=x.device))[1:]
+        _queries, *projected = block.project(x, torch.arange(x.shape[1], device=x.device))
         keys, values = (
             part.repeat_interleave(block.heads // block.kv_heads, 1).transpose(0, 1).nan_to_num(0, 0, 0)
             for part in projected
@@ -81,12 +82,13 @@ def sample_block_stats(backend: ReferenceBackend, moves: Moves, length: int) -> 
     return stats
 
 
-def _live_words(moves: Moves, length: int) -> IntArray:
+def _sample_words(moves: Moves, length: int) -> IntArray:
     """Sample words that avoid the rejecting sink, and are as long as possible up to `length`.
 
     Each word has its own random preference among the symbols.
     """
-    rng, can_continue = np.random.default_rng(0), count_by_start_state(moves, length, 1) > 0
+    rng = np.random.default_rng(0)
+    can_continue = count_by_start_state(moves, length, limit=1) > 0  # [n, state] whether n more symbols can follow
     length = max(int(can_continue[:, moves.start].sum()) - 1, 0)
     preference = rng.exponential(size=(SAMPLED_WORDS, moves.delta.shape[1]))
 
@@ -121,8 +123,9 @@ def best_window(tables: Tables, moves: Moves, max_edges: int, budget: Budget) ->
             is_large = len(edges) > max_edges * len(positions) or len(trellis.edges) > affordable_edges(tables.backend)
             if not len(edges) or (costs and is_large):
                 break
-            sample = np.random.default_rng(0).permutation(edges)[: min(WINDOW_SAMPLE, batch_size(tables.bounds, 1))]
-            regions = tables.bounds.propagate(tables.regions_of(trellis, sample, 1)).regions
+            count = min(WINDOW_SAMPLE, batch_size(tables.bounds, blocks=1))
+            sample = np.random.default_rng(0).permutation(edges)[:count]
+            regions = tables.bounds.propagate(tables.regions_of(trellis, sample, block=1)).regions
             width = float((regions.high - regions.low).nan_to_num(0, 0, 0).sum(2).mean())
             costs[window] = width * len(edges) ** EDGE_POWER
     return min(costs, key=lambda window: costs[window], default=1)
@@ -147,13 +150,12 @@ class Refiner:
         size = self.effect(block, pieces, pieces.key.radius, pieces.value.radius)
         error = self.effect(block, pieces, *(_error(part, pieces.noises) for part in (pieces.key, pieces.value)))
         is_loose = ~(error < self.tolerance) & (regions.depth < self.depth)
-        is_large = (size > CELL_SIZE * self.tolerance) & (regions.depth < resolution.cell_depth)
+        is_large = (size > LARGE_PIECE * self.tolerance) & (regions.depth < resolution.cell_depth)
         rows = np.flatnonzero(is_loose | is_large)
         if not len(rows):
             return []
-        # `choose` is shared with the proof of the labels, where a region may be known to violate its label; a piece
-        # cannot. It weighs a split by its effect on `output`, the previous block's, and `PIECE_BISECTION` scales the
-        # gain from halving that block's box.
+        # `choose` weighs a split by its effect on the previous block's `output`, and `PIECE_BISECTION` scales the gain
+        # from halving that block's box. A violation is a point with wrong logits, and no logits are computed here.
         batch, has_violation = pieces.batch[rows], np.zeros(len(rows), bool)
         splits = splitting.choose(
             self.tables.bounds, batch, pieces.output[rows], has_violation, splitting.PIECE_BISECTION

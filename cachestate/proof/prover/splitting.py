@@ -29,11 +29,11 @@ LETTER_SPLIT_FACTOR = 1.5  # favours letter splits, which also cut off corners o
 VIOLATION_FACTOR = 4  # replaces that factor where a point in the boxes violates the conditions
 MAX_RELATIVE_ERROR = 1.0  # an output whose error is this multiple of its norm says nothing about later blocks
 
-# Factors on the gain from bisecting the last box: the first for filling a table, the second for proving conditions.
-# Both are below 1 because a bisected box can never get new axes. The second is lower because a bound on the conditions
-# is afterwards minimised over real words, which rules out most of the box anyway.
-PIECE_BISECTION, CASE_BISECTION = 0.7, 0.4
-# The factor if each head has its own box. It is high because bisection then also rules out the words outside each half.
+# Factors on the gain from bisecting the last box. The first two are below 1 because a bisected box must keep its axes.
+PIECE_BISECTION = 0.7  # when filling a table
+# When proving conditions. Their bound is afterwards minimised over real words, which rules out most of the box anyway.
+CASE_BISECTION = 0.4
+# When proving conditions with a box for each head. Bisection then also rules out the words outside each half.
 HEAD_BISECTION = 3.0
 
 
@@ -106,8 +106,8 @@ def letter_shifts(attention: Attention, positions: int) -> tuple[Tensor, Tensor]
     Returns that shift [row, position, letter, d_model], and each letter's probability [row, position, letter] if at
     each position one of the table entries that the row's words use is drawn uniformly.
     """
-    # `attention.prob` and `attention.shifts` are the same for each entry, before the output projection `attention.out`.
-    # The last column of `prob` is the query's own token. `letters` is the number of letters.
+    # `attention.prob` and `attention.shifts` give each entry's probability and shift, before the output projection
+    # `attention.out`. The last column of `prob` is the query's own token. `letters` is the number of letters.
     table, prob, letters = attention.table, attention.prob[:, :-1], attention.table.trellis.letters
     slot = (table.position.clip(max=positions) * letters + table.letter)[: prob.shape[1]]
 
@@ -150,9 +150,11 @@ def _effects(batch: PropagatedBatch, last: Zonotope, half: Tensor, kept: int) ->
         return by_axis.sum((1, 2), keepdim=True)
 
     def in_block(block: int, by_axis: Tensor) -> Tensor:
+        """Pad one block's values for its last axes with zeros, to the shape [region, block, axis]."""
         return F.pad(by_axis[:, None], (width - by_axis.shape[1], 0, block, blocks - block - 1))
 
-    error_elasticity = effects = torch.zeros_like(half)  # of the error that enters a block
+    effects = torch.zeros_like(half)  # the result
+    error_elasticity = torch.zeros_like(half)  # of the error that enters a block
     is_done = torch.zeros(count, 1, 1, dtype=torch.bool, device=half.device)
     for block in range(blocks):
         # `streams` holds each block's input, and `lengths` the sizes of the earlier boxes' kept axes within it.
@@ -169,6 +171,7 @@ def _effects(batch: PropagatedBatch, last: Zonotope, half: Tensor, kept: int) ->
         sum_elasticity = (entering + by_queries + (1 - uncertainty) * box) / (entering_size + total(box))
 
         # The output's generators are the earlier boxes' kept axes, then this box's axes, then this block's new errors.
+        # Its ellipsoids are the error that is `carried` over from earlier blocks.
         is_last, first = block == blocks - 1, block * kept
         sizes, carried, length = _sizes(last) if is_last else (size[row] for size in _sizes(activations.outputs[block]))
         minor = in_block(block, sizes[:, first + kept : first + width]) * (not is_last)

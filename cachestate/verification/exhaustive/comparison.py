@@ -83,8 +83,8 @@ class Findings:
     closest: dict[int, ClosestWord] = field(default_factory=dict)
     wrong: WrongWords | None = None
     work: float = 0.0  # the backend's computation, in units of about one multiplication
-    # The lengths at which rounding changed a label between two calls of the model. They are sent back because a worker
-    # process records them only in its own copy of the backend.
+    # The word lengths at which two labels are so nearly tied that two calls of the model gave different ones. They are
+    # sent back because a worker process records them only in its own copy of the backend.
     ties: frozenset[int] = frozenset()
 
     def add(self, other: Findings) -> None:
@@ -122,7 +122,7 @@ class BatchComparison:
     def __call__(self, batches: Sequence[Batch]) -> Findings:
         """Run the batches, and return their merged findings."""
         findings = Findings()
-        with evaluating(), self.backend.working():  # no gradients, and no idle threads that spin
+        with evaluating(), self.backend.working():  # turn off gradients, and keep idle threads from spinning
             for batch in batches:
                 key = batch.state, batch.depth
                 suffixes = self.suffixes.get(key) or SuffixTrie.along(self.moves, *key)
@@ -164,7 +164,7 @@ class _Comparison:
         return findings
 
     def closest_of(self, nodes: list[int], least: np.ndarray) -> Findings:
-        """Return the word with the smallest margin for each of those suffixes. `least` [suffix] has the margins."""
+        """Return the word with the smallest margin for each suffix in `nodes`. `least` [suffix] is that margin."""
         rows = self.signed_margin[:, nodes].argmin(0)
         prefixes, logits = self.prefixes[rows].tolist(), self.logits[rows, nodes].tolist()
         findings = Findings()
@@ -185,6 +185,7 @@ class _Comparison:
             rechecked = backend.recheck(
                 words[close_calls], self.logits[rows, nodes][torch.from_numpy(close_calls)], self.budget
             )
+            # `verdicts` gives whether each word is wrong, and its margin, from the rechecked logits.
             is_wrong[close_calls], signed_margin[close_calls] = self.job.comparator.verdicts(
                 rechecked, states[close_calls]
             )
