@@ -14,11 +14,8 @@ from cachestate.util.errors import Error, LimitError
 
 ACCEPTANCE_THRESHOLD = 0.01  # the least probability of a possible next symbol in Vafa et al. (2024)
 MAX_LENGTH = 1_000_000  # so that a mistyped range is refused before it is listed
-MAX_COUNTS = {
-    "samples": 10**9,
-    "pairs": 10**6,
-    "max_failures": 10**6,
-}  # at these limits, a run takes hours or a gigabyte
+# At any of these limits, a run takes hours or a gigabyte.
+MAX_COUNTS = {"samples": 10**9, "pairs": 10**6, "max_failures": 10**6}
 
 
 @dataclass(frozen=True, kw_only=True)
