@@ -1,4 +1,4 @@
-"""Labels that are sets of names, such as the legal moves of a state, written as text."""
+"""Writes a set of names, such as the legal moves in a state, as that state's label (its Moore output), and back."""
 
 import re
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from cachestate.automata.moore import DEAD
 def format_set(members: Sequence[str]) -> str:
     """Format a set as a label, by joining the names with commas.
 
-    Commas and backslashes in a name are escaped with a backslash. So is a label that would otherwise equal `DEAD`, the
-    label of a rejecting sink.
+    Commas and backslashes in a name are escaped with a backslash. A backslash is also put before a label that would
+    otherwise equal `DEAD`, the label of a rejecting sink.
     """
     label = ",".join(members)
     if "\\" in label or label.count(",") >= len(members):

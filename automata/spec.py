@@ -20,7 +20,7 @@ from cachestate.util.arrays import BoolArray, IntArray
 class Trace:
     """A specification's states and labels after every prefix of a batch of words."""
 
-    states: np.ndarray  # [word, length + 1] a non-negative integer for each state; equal states get equal integers
+    states: np.ndarray  # [word, length + 1] a non-negative integer for each state: its index, or else a hash of it
     label_indices: np.ndarray  # [word, length + 1] into `labels`
     labels: Sequence[str | None]  # None means that any label is right
 
@@ -33,7 +33,7 @@ class Trace:
 
 
 class Spec(ABC):
-    """A machine that says which label each word should get.
+    """A machine that says which label, or output, the model should give each word.
 
     States are the rows of an array. Unless `keys` is overridden, it must be numeric, and equal states must have equal
     rows. Symbols are indices into `alphabet`, which must list them in the order that the model under test uses.
@@ -62,7 +62,7 @@ class Spec(ABC):
         return np.ones((len(states), len(self.alphabet)), bool)
 
     def keys(self, states: np.ndarray) -> Sequence[Hashable]:
-        """Return a value for each state. Two are equal just if the states are."""
+        """Return a hashable key for each state. Two keys are equal if and only if the states are."""
         return [state.tobytes() for state in states]
 
     def names(self, states: np.ndarray) -> Sequence[str]:

@@ -2,6 +2,7 @@
 
 A `Run` is a finished run of the pipeline. Its *backend* computes the model's logits, and the backend's *task* says how
 the model is read: the alphabet, the tokens around a word, and the *readout*, the rule from logits to labels.
+A `Transformer` is a model whose weights were *converted* to cachestate's own layout; any other can only be called.
 """
 
 import json
@@ -14,20 +15,20 @@ from cachestate.pipeline.claims import type_name
 from cachestate.pipeline.run import Run
 from cachestate.util.files import PathLike, write_atomically
 
-LISTED_OUTPUTS = 1000  # a language model's whole vocabulary would swamp the report
+LISTED_OUTPUTS = 1000  # the most names of logits to list; a language model's whole vocabulary would swamp the report
 # Options that are left out of the report, because they show in other keys or change no result.
 UNREPORTED = "progress", "prompt_text", "config", "scheduler"
 
 
 def settings_of(model: Model, run: Run) -> dict[str, Any]:
     """Return the report's `settings`: the options, with their defaults resolved, and the model's hash."""
-    options, task = run.options, run.main.task
+    options, task = run.options, run.main.task  # `main` is the verification that the result is about
     vocab = options.vocab or config_of(model).vocab or ()
     settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
     return settings | {
         "labels": options.labels or task.readout.kind,
         "model_hash": hash_of(model) if isinstance(model, Transformer) else None,
-        "read_at": task.tokens.read_at,
+        "read_at": task.tokens.read_at,  # the position at which the logits are read
         "alphabet": task.alphabet,
         "prompt": [vocab[token] for token in task.tokens.prompt],
         "suffix": [vocab[token] for token in task.tokens.suffix],
@@ -45,7 +46,7 @@ def description_of(model: Model, run: Run) -> dict[str, Any]:
 
 
 def precision_of(model: Model, run: Run) -> dict[str, str | None]:
-    """Return the dtype in which the weights are stored, and the one that the result is about."""
+    """Return the dtype in which the weights are stored, and the one in which the verified model computes."""
     evaluated = type_name(run.backend.own.dtype)  # `own` is the model's own forward pass
     if not isinstance(model, Transformer):
         return {"stored": None, "evaluated": evaluated}

@@ -4,8 +4,8 @@ The programs are in RASP, the language of sequence operations that Tracr compile
 and their indices, a variable is a *lookup* (a function of one or two variables at the same position) or an attention
 head, which counts (`Kind.WIDTH`) or copies from the positions that it selects. Each lookup is applied to all
 combinations of its inputs' values, whether or not they occur together. This is cheap even where the combinations that
-do occur would take exponential time to find. The generated functions return None for combinations that cannot occur,
-and those are left out.
+do occur would take exponential time to find. A lookup's function may return None to say that a combination cannot
+occur, which is then left out.
 
 A variable's `Table` lists its values. For a lookup it also maps the indices of input values to that of the result. For
 a head it has `selects` [query, key], the head's predicate, and the index of its `default`, the value when nothing is
@@ -42,6 +42,7 @@ def _infer(kind: Kind, function: Any, default: Any, inputs: tuple[tuple, ...], l
         index_of = {value: n for n, value in enumerate(sorted(set(results.values()) - {None}))}
         return Table(list(index_of), {case: index_of[value] for case, value in results.items() if value is not None})
     # A head's inputs are its keys, its queries and, unless it counts, its values.
+    # The temporary `Variable` only serves to evaluate the predicate `function` on every pair of a key and a query.
     selects = Variable("a head", kind, function=function).selects(inputs[0], inputs[1])
     if kind is Kind.WIDTH:
         return Table(list(range(length + 1)), selects=selects)

@@ -12,7 +12,7 @@ from cachestate.automata.formats.dot_labels import NUMBER, label_text, split_sym
 from cachestate.automata.formats.graphviz import Edge
 from cachestate.automata.processes.hidden_markov import Move
 
-PROBABILITY = rf"(?P<number>{NUMBER.pattern})\s*(?:(?P<percent>%)|/\s*(?P<parts>[1-9][0-9]{{0,8}}))?"
+PROBABILITY = rf"(?P<number>{NUMBER.pattern})\s*(?:(?P<percent>%)|/\s*(?P<denominator>[1-9][0-9]{{0,8}}))?"
 SYMBOL = r"(?P<symbol>[^/]+)"  # no slash, since `a/x: 0.5` is an edge of a stochastic Mealy machine
 # The symbol comes first, before a colon or a bar, or else last, after a bar.
 FORMS = re.compile(rf"{SYMBOL}[:|]\s*{PROBABILITY}"), re.compile(rf"{PROBABILITY}\s*\|{SYMBOL}")
@@ -27,14 +27,17 @@ def process_moves_of(edges: Sequence[Edge]) -> list[Move]:
 
 
 def _parse_edges(edges: Sequence[Edge], form: re.Pattern[str]) -> list[Move]:
-    """Parse every edge by one pattern. Return an empty list if any does not match."""
+    """Parse every edge by one pattern. Return an empty list if any does not match.
+
+    A label may list several transitions, separated by commas or line breaks.
+    """
     moves = []
     for edge in edges:
         label, probability = label_text(edge.attributes["label"]), edge.attributes["probability"]
         for piece in [f"{label}:{probability}"] if probability else split_symbols(label):
             if (match := form.fullmatch(piece)) is None:
                 return []
-            denominator = 100 if match["percent"] else int(match["parts"] or 1)
+            denominator = 100 if match["percent"] else int(match["denominator"] or 1)
             moves.append(Move(edge.source, match["symbol"].strip(), edge.target, float(match["number"]) / denominator))
     return moves
 

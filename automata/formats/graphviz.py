@@ -13,7 +13,7 @@ from pygraphviz import graphviz as gv
 
 from cachestate.util.errors import Error
 
-# The attributes of nodes and edges that can describe an automaton.
+# The attributes of nodes and edges that can describe an automaton. `peripheries` is the number of a node's outlines.
 ATTRIBUTES = ("label", "shape", "style", "peripheries", "initial", "probability", "dir")
 
 
@@ -78,7 +78,8 @@ def parse(text: str) -> Drawing:
             ) from error
     if not graph.directed:
         raise Error("the graph is undirected; an automaton is a digraph")
-    # pygraphviz's own wrappers fail on a node with an empty name, so this walks the C library's handles.
+    # pygraphviz's own wrappers fail on a node with an empty name, so this walks the C library's handles. In
+    # its names, `fst` is first, `nxt` is next, `out` is an outgoing edge, and an edge's `head` is its target.
     handles = list(_iterate(graph.handle, gv.agfstnode(graph.handle), gv.agnxtnode))
     nodes = {int(node): Node((gv.agnameof(node) or b"").decode(), _attributes(node)) for node in handles}
     edges = [

@@ -1,7 +1,7 @@
 """Drawing state diagrams as SVG, PNG and PDF, with the Graphviz that pygraphviz bundles.
 
-A `Sketch` is a diagram before layout: the text and shape of each state, and the label of each arrow. Graphviz's `dot`
-does the whole layout "auto" for a small sketch. For a larger one, the spring model of `neato` places the states. The
+A `Sketch` is a diagram before layout: the text and shape of each state, and the label of each arrow. With the layout
+"auto", Graphviz's `dot` lays out a small sketch, and the spring model of `neato` places the states of a larger one. The
 module `arcs` places them for the layouts "circle" and "line", and routes the arrows whenever `dot` does not.
 
 Points (x + y * 1j) and sizes (width + height * 1j) are complex numbers, in units of 1/72 inch.
@@ -31,6 +31,7 @@ def _graph(sketch: Sketch) -> pygraphviz.AGraph:
     def text(lines: Iterable[str], margin: str = "") -> str:
         return '"' + "\\n".join(f"{margin}{escape(line)}{margin}" for line in lines) + '"'
 
+    # `size` limits the picture to so many inches, and `nslimit` the iterations in which `dot` positions the nodes.
     rows = ['rankdir=LR; size="60,60"; nslimit=5; node [fontname=Helvetica]; edge [fontname=Helvetica]']
     for number, state in sketch.states.items():
         style = ", style=rounded" * (state.shape == "box")
@@ -73,7 +74,8 @@ def _spread(positions: dict[int, complex], gap: float) -> dict[int, complex]:
     points *= gap / np.median(np.abs(points[:, None] - points).min(1, where=others, initial=POINTS_PER_INCH))
     for _ in range(50):
         offsets = points[:, None] - points
-        points += (np.exp(1j * np.angle(offsets)) * (0.9 * gap - np.abs(offsets)).clip(0)).sum(1, where=others) / 4
+        directions, overlaps = np.exp(1j * np.angle(offsets)), (0.9 * gap - np.abs(offsets)).clip(0)
+        points += (directions * overlaps).sum(1, where=others) / 4
     return dict(zip(positions, points.tolist()))
 
 
@@ -136,8 +138,8 @@ def pdf(machine: Moore | WeightedAutomaton, layout: str = "auto") -> bytes:
 def weighted_dot(machine: WeightedAutomaton) -> str:
     """Format a weighted automaton as DOT, for viewing only.
 
-    The weights are rounded, so the file is marked, and cachestate refuses to read it back as an automaton.
+    The weights are rounded, so the graph attribute `KIND` is set to a value that makes cachestate refuse to read it.
     """
     graph = _graph(sketch_of(machine))
-    graph.graph_attr[KIND] = "weighted"  # that mark
+    graph.graph_attr[KIND] = "weighted"
     return graph.to_string()

@@ -1,4 +1,4 @@
-"""Random play in a world, as a stochastic process to train a language model on."""
+"""Random play in a game, or any state machine with legal moves, as a stochastic process to train a model on."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from cachestate.util.arrays import FloatArray
 
 
 class RandomPlay(Process):
-    """Chooses uniformly among the moves that the `rules` allow. Where there is none, it repeats the symbol `END`."""
+    """Chooses uniformly among the moves that the `rules` allow. Where there is none, it repeats the end symbol."""
 
     def __init__(self, rules: Spec) -> None:
         self.rules = rules
@@ -20,7 +20,8 @@ class RandomPlay(Process):
         return self.rules.start_states(count)
 
     def step(self, states: np.ndarray, symbols: np.ndarray) -> np.ndarray:
-        # The rules of a world keep their state on an illegal move, and at the end every move is illegal.
+        # If the rules lack `END`, their last move stands in for it. That leaves the state unchanged, because `END`
+        # comes only when every move is illegal, and the rules ignore an illegal move.
         return self.rules.step(states, np.minimum(symbols, len(self.rules.alphabet) - 1))
 
     def probabilities(self, states: np.ndarray) -> FloatArray:

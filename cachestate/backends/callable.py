@@ -24,10 +24,10 @@ from cachestate.util.arrays import ints
 from cachestate.util.jit import compiled
 
 IMPOSSIBLE = -1e30  # replaces a logit of minus infinity, with which many models rule a token out
-# One batch of `run_trie` may take this many calls. The function is fastest on small batches, whereas the code that
-# turns its logits into labels is fastest on large ones.
+# One batch of `run_trie` may be split into this many calls of the function. The function is fastest on small batches,
+# whereas the code that then reads the model's answers from the logits is fastest on large ones.
 CALLS_PER_BATCH = 4
-FEW_TOKENS = 2**14  # if the library compiles for each shape, a batch with fewer is padded to the longest word length
+FEW_TOKENS = 2**14  # to avoid recompiling, a batch is padded to the longest word length if it stays below this size
 
 
 class LogitMismatch(Exception):
@@ -71,6 +71,7 @@ class CallableBackend(WholeWordBackend):
         return self.is_causal and isinstance(encoding, SymbolEncoding) and encoding.reads_last and not encoding.suffix
 
     def run_words(self, words: Words) -> Tensor:
+        """Return the logits [word, output] of words [word, position]."""
         ids = self._encode(words)
         if not ids.shape[1]:
             return torch.zeros(len(words), len(self.task.outputs), dtype=torch.float64)
@@ -80,6 +81,7 @@ class CallableBackend(WholeWordBackend):
         )
 
     def run_prefixes(self, words: Words) -> Tensor:
+        """Return the logits [word, length + 1, output] of every prefix of the words, from the empty one on."""
         length = words.shape[1]
         if not self.shares_prefixes or not length:
             return super().run_prefixes(words)
@@ -95,7 +97,7 @@ class CallableBackend(WholeWordBackend):
         if not self.shares_prefixes:
             return super().run_trie(prefixes, suffixes)
         leaves, leaf_of = suffixes.leaves  # `leaf_of` [suffix] is the index of a leaf that begins with that suffix
-        words = suffixes.joined(prefixes, leaves, suffixes.depth)
+        words = suffixes.joined(prefixes, leaves, suffixes.depth)  # each prefix followed by each leaf
         step = _round_down(self.word_batch(words.shape[1]))
         batches = [self._causal_logits(batch)[:, -suffixes.depth :] for batch in words.split(step)]
         logits = torch.cat(batches).view(len(prefixes), len(leaves) * suffixes.depth, -1)
@@ -109,7 +111,8 @@ class CallableBackend(WholeWordBackend):
         """
         if self.shares_prefixes:
             tokens = self.task.encoding.token_count(length + len(levels))
-            work, floats = self.cost.row_work(tokens, tokens), self.cost.row_floats(tokens, tokens)
+            work = self.cost.row_work(new=tokens, total=tokens)  # for one sequence, with no token cached
+            floats = self.cost.row_floats(new=tokens, total=tokens)
             estimate = self.cost.batch_cost(max(levels) * work, max(levels) * floats / CALLS_PER_BATCH)
         else:
             estimate = super().trie_cost(length, levels)
@@ -122,7 +125,8 @@ class CallableBackend(WholeWordBackend):
         """Return the logits [word, position, output] of the task's outputs, in the function's own dtype."""
         tokens, longest = ids.shape[1], self.task.encoding.token_count(self.task.max_length)
         if self.function.caller.recompiles and self.shares_prefixes and len(ids) * longest < FEW_TOKENS:
-            ids = np.pad(ids, [(0, 0), (0, longest - tokens)], constant_values=self._encode(ints([[0]]))[0, -1])
+            padding = self._encode(ints([[0]]))[0, -1]  # the token of the alphabet's first symbol
+            ids = np.pad(ids, [(0, 0), (0, longest - tokens)], constant_values=padding)
         logits, outputs = self.function(ids)[:, :tokens], self.task.output_ids
         logits = logits if self.to_logits is None else self.to_logits(logits)
         return logits if outputs == tuple(range(self.function.outputs)) else select_outputs(logits, outputs)
@@ -136,15 +140,11 @@ class CallableBackend(WholeWordBackend):
         ids = self._encode(words)
         logits = self._logits(ids)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
-        change = _largest_change(ids, logits.flatten(1).numpy(), logits.shape[2])
-        # Allow a multiple of the usual rounding error, which is estimated from about `TRIAL_ROWS` of the words.
-        if (
-            change
-            and change
-            > BATCH_TOLERANCE_FACTOR
-            * rounding_tolerance(logits[:: len(logits) // TRIAL_ROWS + 1], self.function.dtype).median()
-        ):
-            raise LogitMismatch(change)
+        if change := _largest_change(ids, logits.flatten(1).numpy(), logits.shape[2]):
+            # Allow a multiple of the usual rounding error, which is estimated from about `TRIAL_ROWS` of the words.
+            sample = logits[:: len(logits) // TRIAL_ROWS + 1]
+            if change > BATCH_TOLERANCE_FACTOR * rounding_tolerance(sample, self.function.dtype).median():
+                raise LogitMismatch(change)
         return logits
 
     def _clamped(self, logits: Tensor) -> Tensor:
@@ -156,7 +156,7 @@ def _round_down(count: int) -> int:
     return (1 << count.bit_length()) // 2
 
 
-@compiled
+@compiled  # by numba
 def _largest_change(words: np.ndarray, logits: np.ndarray, outputs: int) -> float:
     """Return the largest difference between the logits of two consecutive words, on their common prefix.
 

@@ -1,9 +1,9 @@
 """Builds the `Task` and its backend from a loaded model and the user's options.
 
-The *task* fixes the alphabet, the tokens around each word (a prompt and a suffix), the outputs, the maximum length, and
-the *readout*: the rule from logits to a label. The *backend* computes those logits. A *converted* model, whose weights
-were read into cachestate's own `Transformer`, gets a `ReferenceBackend`. A black box, which can only be called, gets a
-`CallableBackend`.
+The *task* fixes the alphabet, the tokens around each word (a prompt and a suffix), the maximum length, the *outputs*
+(the logits that are used), and the *readout*: the rule from them to a word's label. The *backend* computes the logits.
+A *converted* model, whose weights were read into cachestate's own `Transformer`, gets a `ReferenceBackend`. A black
+box, which can only be called, gets a `CallableBackend`.
 
 The task's `encoding`, also called its `tokens`, writes a word as token ids. Its `read_at` says at which position the
 logits are read: "last" (the last token that is not `pad_token`), "first", or the "mean" of all. `config_of` gives a
@@ -89,7 +89,8 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
     is_causal = function.is_causal(encoding, max(task.max_length, 1))
     if is_causal:
         task = _without_padding(task)
-    # `to_logits` converts outputs that are probabilities. A `numerical_output` is a plain number, and is left alone.
+    # `to_logits` converts outputs that are probabilities. If it also applies the threshold, `threshold` becomes None.
+    # A `numerical_output` is a plain number, and is left alone.
     to_logits, threshold = None, options.threshold
     if not config_of(model).numerical_output:
         to_logits, threshold = logit_function(
@@ -102,7 +103,7 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
 
 
 def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: Options) -> OwnForwardPass:
-    """Return the forward pass that decides a label when `backend` is in doubt, after comparing it with `backend`.
+    """Return the forward pass that decides a label where rounding could change it, after comparing it with `backend`.
 
     That is the original module, from which the weights were converted, if it is available. Otherwise it is an
     *imitation*, cachestate's pass in `options.dtype`, or `backend` itself if that dtype is float64 or not given.
@@ -138,14 +139,15 @@ def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: 
         own = replace(OwnForwardPass.of(backend, cast_backend(getattr(torch, str(options.dtype)))), is_imitation=True)
     elif options.dtype is None and origin.kind != FORMAT and stored_dtype.itemsize < torch.float32.itemsize:
         # Half-precision weights in a file not of cachestate's own `FORMAT`: their real code rounds in unknown ways.
+        # So `backend` decides, and the pass in half precision only estimates the size of that rounding.
         own = OwnForwardPass.without_code(
             backend, cast_backend(torch.bfloat16 if stored_dtype.itemsize == 1 else stored_dtype)
         )
     # Without an original to compare with on any word, the architecture is only inferred.
     is_assumed = origin.kind != FORMAT and (origin.conversion_error is None or origin.live is None)
     # The activation is named because it is what forks of an architecture most often change.
-    layout = f"{origin.kind}, with the activation {config_of(model).act_fn}"
-    return replace(own, assumed_layout=layout if is_assumed else None)
+    architecture = f"{origin.kind}, with the activation {config_of(model).act_fn}"
+    return replace(own, assumed_layout=architecture if is_assumed else None)
 
 
 def _is_read_elsewhere(model: Model, options: Options) -> bool:
@@ -204,7 +206,10 @@ def _task(
 
 
 def _length(encoding: SymbolEncoding, positions: int, is_open: bool, options: Options) -> int:
-    """Return the maximum word length. `is_open` means that the model sets no limit on its positions."""
+    """Return the maximum word length. `is_open` means that the model sets no limit on its positions.
+
+    `options.needed_length` is the greatest length at which the user wants the accuracy measured, or 0.
+    """
     room = encoding.longest_word(positions)
     if room < 0 or (room == 0 and (options.prompt or options.prompt_text or encoding.suffix)):
         given = "`prompt=`" if not encoding.suffix else "`prompt=` or `suffix=`"
@@ -253,7 +258,7 @@ def _with_readout(backend: AnyBackend, model: Model, options: Options) -> AnyBac
     task = backend.task
     readout: Readout = task.readout
     if config_of(model).numerical_output:
-        readout = Number(task.max_length or 1)  # the label is the output's value
+        readout = Number(task.max_length or 1)  # the label is the value, as a fraction with at most this denominator
     elif _is_multi_label(model, options):
         readout = Support(task.outputs, None, prunes=False)  # a symbol outside the set may still come next
     elif options.labels == "support":  # a label is the set of outputs that may come next

@@ -1,8 +1,9 @@
 """The flags that several commands share, their help texts, and the parsing of their values.
 
 A *process* is a machine that gives the next symbol's probabilities, such as a hidden Markov model. The *zoo* is the set
-of built-in examples. A model's *outputs* are its logits, by name, and a word's *label* is the answer that is read from
-them (see `LABELS`). `Options` holds the options of an extraction. The constants below are help texts.
+of built-in examples. A *world* is a state machine given by Python functions, such as a board game with its legal moves.
+A *program* is in RASP, a language that compiles to transformer weights. A model's *outputs* are the tokens or classes
+that have a logit, and a word's *label* is the answer that is read from the logits. The constants below are help texts.
 """
 
 import json
@@ -98,7 +99,8 @@ def with_values_joined(arguments: Sequence[str]) -> list[str]:
 def add_strategy(parser: ArgumentParser) -> None:
     """Add `--strategy`, which chooses how an automaton is written as a RASP program, to be compiled into weights.
 
-    Its values name the constructions, which docs/method.md describes.
+    "count" counts symbols, for a commutative monoid, and "layered" chains cyclic counters with resets. "scan" and
+    "window" compose transitions in logarithmic depth, and "relay" takes one layer for each position.
     """
     parser.add_argument(
         "--strategy",
@@ -115,7 +117,7 @@ def add_layout(parser: ArgumentParser) -> None:
 
 
 def add_extraction(parser: ArgumentParser) -> None:
-    """Add the flags for the fields of `Options`. A flag that is not given is left out of the parsed arguments."""
+    """Add the flags for an extraction's `Options`. A flag that is not given is left out of the parsed arguments."""
     reading = parser.add_argument_group(
         "how the model is read", "A LIST is comma-separated, a JSON array, or @file.json.", argument_default=SUPPRESS
     )
@@ -179,6 +181,8 @@ def add_measures(parser: ArgumentParser) -> Any:
     group.add_argument(
         "--samples", type=int, metavar="N", help="the words to draw for each length (default: up to 2000)"
     )
+    # Compression: does the model allow the same suffixes after two prefixes that reach one state? Distinction: does
+    # it find the suffixes that separate two prefixes that reach different states?
     group.add_argument(
         "--myhill-nerode",
         action="store_true",

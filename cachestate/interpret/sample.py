@@ -4,8 +4,8 @@ It is the data for probing classifiers, which predict the state from the residua
 *live* unless it is the automaton's rejecting sink, and words are drawn uniformly from those that stay in live states.
 The sample's size is limited by memory and by *work*, in units of about one multiplication.
 
-The *backend* runs the model. Its *task* has the maximum word length, the sink's label or Moore output
-(`user_sink`), and the *prompt*: the fixed tokens before every word.
+The *backend* runs the model. Its *task* has the maximum word length, the *prompt* (the fixed tokens before every word),
+and `user_sink`, the label by which the rejecting sink is recognised. A state's *label* is its Moore output.
 """
 
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ def draw_sample(
     if words is None:
         length = min(backend.task.max_length, LENGTH)
         floats = length * (len(network.blocks) + 1) * network.tokens.shape[1]  # per word; `tokens` is the embedding
-        word_work = PASSES * backend.cost.row_work(length, length) + length * PROBE_WORK_PER_POSITION
+        word_work = PASSES * backend.cost.row_work(new=length, total=length) + length * PROBE_WORK_PER_POSITION
         by_memory, by_work = float_limit(backend.memory) / floats, min(work, MAX_WORK) / word_work
         count = int(max(min(max_words, by_memory, by_work), MIN_WORDS))
         words = PathSampler(automaton, length, sink).draw(count, rng)
@@ -82,8 +82,9 @@ def residuals(backend: ReferenceBackend, network: Network, words: IntArray) -> l
     The first array is the embedding, and the others are the blocks' outputs. `backend` supplies the prompt and the
     batch size.
     """
-    batches = []
-    for batch in backend.prompted(words).split(backend.cost.batch_rows(words.shape[1] + 1, words.shape[1] + 1)):
+    batches, tokens = [], words.shape[1] + 1
+    for batch in backend.prompted(words).split(backend.cost.batch_rows(new=tokens, total=tokens)):  # nothing is cached
         network.run(batch, residuals=(layers := []))  # type: ignore[var-annotated]
+        # The pass has appended each residual stream to `layers`.
         batches.append([layer[:, len(backend.task.tokens.prompt) :].float().cpu() for layer in layers])
     return [torch.cat(parts).numpy() for parts in zip(*batches)]

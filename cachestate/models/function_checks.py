@@ -27,9 +27,9 @@ MAX_TRIAL_TOKENS = 512  # the most tokens in a trial; a function that accepts th
 TRIAL_LOGITS = 2**23  # the logits in the causality trial: 64 MB in float64, and 24 tokens a row for 50,000 outputs
 SPREAD_TOLERANCE = 1e-4  # a fraction of an output's spread; reordered float32 sums differ by far less
 TOLERANCE_EPSILONS = 8  # reordered sums in half precision differ by fewer machine epsilons than this
-MAX_SPREAD = 30.0  # odds of exp(30) are certainty, so a wider spread comes from masking and not from real logits
+MAX_SPREAD = 30.0  # odds of exp(30) are certainty, so a wider spread means that an output was masked out
 BATCH_TOLERANCE_FACTOR = 10  # the rest of a batch may change a logit by this many times the tolerance for rounding
-MASKED = 1e4  # a logit beyond this masks an impossible output, and says nothing about the size of the others
+MASKED = 1e4  # a logit of greater magnitude stands for infinity, as when an impossible output is masked out
 SHAPES = "[batch, position, output] or [batch, output]"
 
 
@@ -209,8 +209,9 @@ def _output_shape(ids: np.ndarray, logits: Tensor, other_ids: np.ndarray, other:
         raise _wrong_shape(ids, logits)
     tracks_length = logits.shape[1:2] == ids.shape[1:] and other.shape[1:2] == other_ids.shape[1:]
     by_position = tracks_length and (logits.dim() == 3 or ids.shape != other_ids.shape)
-    rest = logits.shape[2:] if by_position else logits.shape[1:]
-    if rest != other.shape[-len(rest) or other.dim() :] or (len(rest) == 2 and rest[0] != 1):
+    rest = logits.shape[2:] if by_position else logits.shape[1:]  # the shape of one prediction
+    other_rest = other.shape[-len(rest) :] if rest else ()  # as many last axes as `rest` has
+    if rest != other_rest or (len(rest) == 2 and rest[0] != 1):
         raise _wrong_shape(ids, logits)
     if rest in ((), (1,)) and not logits.is_floating_point() and logits.dtype != torch.bool:
         raise Error(f"the model returns whole numbers, such as an argmax; it must return logits {SHAPES}")

@@ -2,9 +2,9 @@
 
 A source is "zoo:NAME" (a built-in example), "regex:PATTERN", a file, one of cachestate's machines, or an object of
 another library. A *process* gives the next symbol's probabilities. It is a weighted automaton (`Weighted`), or an
-`Automaton` with *emissions*, those probabilities for each label. A weighted automaton's *belief machine* is the
-deterministic automaton whose states are the reachable distributions over its hidden states. A *label* is a state's
-output, such as "accept". RASP is a language for writing transformers as programs, and Tracr is its compiler.
+`Automaton` with *emissions*, those probabilities for each label. A *label* is a state's output, such as "accept". A
+*world* is a state machine given by Python functions, such as a board game with its legal moves. RASP is a language for
+writing transformers as programs, and Tracr is its compiler.
 """
 
 import os
@@ -49,6 +49,7 @@ def load_source(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton
             raise Error("a RASP program needs its alphabet: give alphabet=...")
         return RaspSource(source, _symbols(alphabet))
     if not isinstance(source, str | os.PathLike):
+        # AALpy is an automata-learning library. `from_aalpy_chain` returns None for anything but its Markov chains.
         return _for_users(from_aalpy_chain(source) or from_object(source))
     text = os.fspath(source)
     if text.startswith("zoo:"):
@@ -68,7 +69,10 @@ def _for_users(machine: Moore | WeightedAutomaton) -> Automaton | Weighted:
 
 
 def load_labelled(source: Any, alphabet: Iterable[Any] | None = None) -> Automaton | RaspSource:
-    """Load a source that gives each word a label. A weighted automaton or a world becomes an automaton."""
+    """Load a source that gives each word a label. A world or a weighted automaton becomes an automaton.
+
+    For the latter it is the *belief machine*, whose states are the reachable distributions over the hidden states.
+    """
     loaded = load_source(source, alphabet)
     if isinstance(loaded, World):
         return world_automaton(loaded)
@@ -82,7 +86,7 @@ def load_training_source(source: Any) -> Automaton | Weighted | World:
 
 
 def load_world(source: Any) -> World:
-    """Load a world.
+    """Load a world: a state machine given by Python functions, such as a board game with its legal moves.
 
     Args:
         source: "zoo:tictactoe", "zoo:connect4", "zoo:othello", or a Python file that defines `world`.
@@ -126,6 +130,7 @@ def load_process(source: Any) -> Weighted:
     loaded = load_source(source)
     if isinstance(loaded, RaspSource | World) or (isinstance(loaded, Automaton) and not loaded.emissions):
         raise Error("this source has no probabilities; give a process, or an automaton with emissions")
+    # A `Pdfa` is a probabilistic deterministic finite automaton.
     return loaded if isinstance(loaded, Weighted) else as_weighted(pdfa_to_weighted(Pdfa.of(loaded)))
 
 

@@ -1,10 +1,10 @@
 """Abstract interpretation of a transformer on sets of words, used both to find proofs and to check them.
 
-The words are the paths of the *trellis*, a layered DAG with one layer for each position. A *region* is a set of paths
-with the same last `token` at the same `position`. For each transformer block it has a *box* that holds the attention
-output at that token: an interval from `low` to `high` along each of some orthonormal `axes`, with NaN for unbounded.
-Branch and bound splits a region by dividing its paths or by bisecting a box. A block's `Table` bounds its keys and
-values at each trellis edge.
+The words are the paths of the *trellis*: an automaton unrolled into a DAG with one layer for each position. A *region*
+is a set of paths with the same last `token` at the same `position`. For each transformer block it has a *box* that
+holds the attention output at that token: an interval from `low` to `high` [region, block, axis] along each of some
+orthonormal `axes`, with NaN for unbounded. Branch and bound splits a region by dividing its paths or by bisecting a
+box. A block's `Table` bounds its keys and values at each trellis edge.
 
 The residual stream at a region's last token is propagated through the blocks as a zonotope. In each block, the heads
 may attend to the keys and values on any of the region's paths, and the box is *fitted*: shrunk around the outputs that
@@ -46,7 +46,8 @@ class Bounds:
     @property
     def kept_axes(self) -> int:
         """The number of each box's axes that keep their own noise symbol in later blocks."""
-        return min(KEPT_AXES, self.backend.network.tokens.shape[1])
+        d_model = self.backend.network.tokens.shape[1]
+        return min(KEPT_AXES, d_model)
 
     def to_device(self, array: np.ndarray) -> Tensor:
         """Return the array as a tensor on the model's device."""
@@ -64,20 +65,19 @@ class Bounds:
             if block:
                 outputs.append(self.output(block - 1, regions, x))
                 x = outputs[-1].reduced(block * self.kept_axes)  # keeps only that many noise symbols
-            # A region's paths end in one of its `stages` (automaton states), and use only its `allowed` symbols at each
-            # position. `usable` [region, edge] marks their edges, and `paths` [region] is their number.
+            # A region's paths reach one of its `stages` (automaton states) before the last token, and use only its
+            # `allowed` symbols at each position. `usable` [region, edge] marks their edges; `paths` counts them.
             usable, paths = table.trellis.usable(regions.position, regions.stages, regions.allowed)
             if not block:
-                words = paths
+                word_counts = paths
             x, block_attention = self.attention(block, regions, usable, x)
             self.fit_boxes(block, block_attention, regions)
             streams.append(x)
             attention.append(block_attention)
         regions.fitted_blocks[:] = len(streams)
-        is_empty = (words == 0) | (regions.low > regions.high).flatten(1).any(1).cpu().numpy()
-        return PropagatedBatch(
-            regions, Activations(words, is_empty, streams, outputs, attention), np.arange(len(regions))
-        )
+        is_empty = (word_counts == 0) | (regions.low > regions.high).flatten(1).any(1).cpu().numpy()
+        activations = Activations(word_counts, is_empty, streams, outputs, attention)
+        return PropagatedBatch(regions, activations, np.arange(len(regions)))  # region i has row i of the activations
 
     def attention(self, block: int, regions: Regions, usable: BoolArray, x: Zonotope) -> tuple[Zonotope, Attention]:
         """Return the residual stream from which the query is computed, and the block's attention bounds.
@@ -92,7 +92,7 @@ class Bounds:
             query_position = np.zeros_like(query_position)
             x = self.embedded(query_position + task.tokens.prompt[0], query_position)
             query = heads.project(x, self.to_device(query_position))[0]
-        # `own` bounds the last token's key and value, and `bias` is added to the attention scores.
+        # `own` bounds the last token's key and value, `bias` is the additive mask, and `out` the output projection.
         own, bias = heads.boxes(key, value), heads.bias(self.to_device(query_position), regions.position.max() + 1)
         return x, Attention.of(self.tables[block], heads.out, regions.position, usable, query, own, bias)
 
@@ -106,7 +106,8 @@ class Bounds:
         is_due = is_unbounded | (regions.depth % NEW_AXES_EVERY == 0) | (block == 0)
         # `depth` is the number of splits that made a region, and `is_cut` marks the axes that were bisected.
         if len(free := np.flatnonzero(is_stale & is_due & ~regions.is_cut[:, block].any(1))):
-            regions.axes[free, block] = attention[free].axes(self.heads[block].groups)  # 1 group, or one for each head
+            # The new axes are the output's principal axes, found for all heads together or for each head separately.
+            regions.axes[free, block] = attention[free].axes(self.heads[block].groups)
             regions.low[free, block] = regions.high[free, block] = torch.nan
         if len(stale := np.flatnonzero(is_stale)):
             axes = regions.axes[stale, block]

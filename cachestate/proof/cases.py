@@ -1,8 +1,9 @@
 """The proof obligations of a proof by bounds, and the models that such a proof supports.
 
 Such a proof shows, by abstract interpretation with branch and bound, that a model's logits give an automaton's labels.
-`Conditions` states each label as inequalities on the logits. The *task* writes a word as a prompt, one token for each
-symbol and a suffix, and says which *outputs* (entries of the logit vector) count. The *backend* runs the model.
+`Conditions` states each label as inequalities on the logits. The *task* says which *outputs* (entries of the logit
+vector) count. Its `encoding`, also called `tokens`, writes a word as a fixed prompt, one token for each symbol and a
+fixed suffix. The *backend* runs the model.
 
 A *case* is a set of live words (words that have not entered the rejecting sink) with one length, one last token and the
 same conditions. Before that token, each word is in one of the case's *stages*: an automaton state, combined with the
@@ -53,9 +54,8 @@ def can_bound(backend: Backend) -> TypeGuard[ReferenceBackend]:
     if task.tokens.read_at == "first":
         readout_fits = is_bidirectional and bool(task.tokens.prompt)
     else:
-        readout_fits = task.tokens.read_at == "last" and task.tokens.pad_token not in (
-            task.tokens.suffix[-1:] or task.tokens.symbols
-        )
+        last_tokens = task.tokens.suffix[-1:] or task.tokens.symbols
+        readout_fits = task.tokens.read_at == "last" and task.tokens.pad_token not in last_tokens
     depth_fits = len(network.blocks) == 1 if is_bidirectional else len(network.blocks) >= 1
     has_heads = all(block.heads and block.d_head and len(block.out.weight) for block in network.blocks)
     return readout_fits and depth_fits and has_heads and len(task.outputs) <= MAX_OUTPUTS
@@ -63,13 +63,14 @@ def can_bound(backend: Backend) -> TypeGuard[ReferenceBackend]:
 
 def cases_of(task: Task, conditions: Conditions, trellis: Trellis, length: int) -> list[Case]:
     """Return the fewest cases that cover the live words of that length, except for words that have no conditions."""
-    position, states = task.encoding.token_count(length) - 1, len(conditions.signs)
+    position = task.encoding.token_count(length) - 1
+    states = len(conditions.signs)  # `signs` [state, output] is 1 if the logit must be high, -1 if low, and 0 if free
     # Edges are sorted by position, and `before` counts the earlier ones. These are the edges that read the last token.
     edges = trellis.edges[trellis.edges.before(position) : trellis.edges.before(position + 1)]
     suffix_read, state = np.divmod(trellis.stage[edges.target], states)
     groups: dict[tuple[int, bytes], list[int]] = {}
     for edge in np.flatnonzero(suffix_read == len(task.tokens.suffix)).tolist():
-        signs = conditions.signs[state[edge]]  # [output] 1 if its logit must be high, -1 if low, and 0 if it is free
+        signs = conditions.signs[state[edge]]
         # With `Argmax`, the label is the top output, which demands nothing unless some other logit must be lower.
         if (signs < 0).any() if isinstance(task.readout, Argmax) else signs.any():
             key = int(edges.letter[edge]), signs.tobytes()
@@ -80,14 +81,15 @@ def cases_of(task: Task, conditions: Conditions, trellis: Trellis, length: int) 
 def final_states(task: Task, conditions: Conditions, cases: Sequence[Case]) -> np.ndarray:
     """Return for each case one automaton state in which its words end. All such states have the same conditions."""
     before = np.array([case.stages[0] for case in cases], np.int64) % len(conditions.signs)
+    # A suffix token leaves the state unchanged, and a symbol moves it by the transition table `delta`.
     return before if task.tokens.suffix else conditions.moves.delta[before, [case.letter for case in cases]]
 
 
 def root_regions(tables: Tables, cases: Sequence[Case], root: np.ndarray, node: np.ndarray) -> Regions:
     """Return the unsplit region of each case whose index is in `root`.
 
-    `node` has each one's node in the search trees of branch and bound. `tables` holds the bounds on each block's keys
-    and values, and supplies the task and the trellis.
+    `node` has each one's node number in the search trees of branch and bound. `tables` holds the bounds on each block's
+    keys and values, and supplies the task and the trellis.
     """
     task, trellis, chosen = tables.backend.task, tables.base_trellis, [cases[number] for number in root]
     stages = np.zeros((len(chosen), trellis.stages), bool)

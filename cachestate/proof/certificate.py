@@ -1,7 +1,8 @@
 """Certificates as typed values, and their conversion to and from JSON.
 
 A certificate claims that a model agrees with an automaton on all words up to a length. A stored one may come from
-anyone, so every field is validated.
+anyone, so every field is validated. Each function of `fields` returns a JSON value if it has the named type, and raises
+`Rejected` otherwise: `items` is a list, `record` an object with given keys, and `index` a non-negative integer.
 
 Its *task* holds that length, and the tokens that stand for a word: a fixed prompt, one token for each symbol, and a
 fixed suffix. `read_at` says at which token the logits are read, skipping any `pad_token`, and the *outputs* are the
@@ -37,7 +38,7 @@ KEYS = (
     "model_hash", "automaton", "symbols", "prompt", "suffix", "outputs", "labels", "threshold", "empty_word",
     "length", "margins", "method",
 )  # fmt: skip
-# The keys that hold the `hints`, by format version. Version 1's must be present, but are not read; see migration.py.
+# The keys that hold `Certificate.hints`, by format version. Version 1's must be present, but `parse` ignores them.
 HINT_KEYS = {1: ("cases",), 2: stored_hints.KEYS}
 
 
@@ -49,7 +50,7 @@ class Certificate:
     unnamed_hash: str | None  # if the user gave names to the model's tokens, its hash without those names
     task: Task
     automaton: Moore
-    margins: tuple[float, ...]  # [length] lower bounds on the gap in logits to any other label
+    margins: tuple[float, ...]  # [word length] lower bounds on the gap in logits to any other label
     method: str  # one of `METHODS`
     hints: Hints  # for the method "bounds", the choices with which to repeat its branch and bound; otherwise empty
 
@@ -113,6 +114,7 @@ def _automaton(data: Any) -> Moore:
     """Parse the automaton strictly. The reader of automaton files would accept "3" for 3, and add missing moves."""
     record = fields.record(data, json_file.REQUIRED, "automaton")
     alphabet = [fields.exactly(str, symbol, "a symbol") for symbol in fields.items(record["alphabet"], "alphabet")]
+    # `delta` [state, symbol] is the transition table.
     delta = [fields.indices(row, "a row of delta") for row in fields.items(record["delta"], "delta")]
     labels = [
         None if label is None else fields.exactly(str, label, "a label")
@@ -140,14 +142,14 @@ def _task(data: Mapping[str, Any], automaton: Moore) -> Task:
 
     threshold = None if data["threshold"] is None else fields.number(data["threshold"], "threshold")
     labels = fields.one_of(("argmax", "legal", "support", "set"), data["labels"], "labels")
-    support = labels == "support"
+    is_support = labels == "support"
     listed = fields.items(data.get("unscored", []), "unscored")
     unscored = frozenset(fields.exactly(str, name, "an unscored output") for name in listed)
-    if unscored and not (support and unscored <= set(outputs) - set(automaton.alphabet)):
+    if unscored and not (is_support and unscored <= set(outputs) - set(automaton.alphabet)):
         raise Rejected("only outputs that are no symbols can go unscored, and only with labels by support")
-    if threshold is not None and not (support and 0 <= threshold <= 1):
+    if threshold is not None and not (is_support and 0 <= threshold <= 1):
         raise Rejected("a threshold is a probability, and only for labels by support")
-    if support and not set(automaton.alphabet) <= set(outputs):
+    if is_support and not set(automaton.alphabet) <= set(outputs):
         raise Rejected("with labels by support, every symbol must be an output")
     readout: Readout = Legal(outputs) if labels == "legal" else Argmax(outputs)
     return Task(
@@ -163,5 +165,5 @@ def _task(data: Mapping[str, Any], automaton: Moore) -> Task:
         output_ids=output_ids,
         scope=UpTo(fields.index(data["length"], "length")),
         has_empty_word=fields.exactly(bool, data["empty_word"], "empty_word"),
-        readout=Support(outputs, threshold, support, unscored) if labels in ("support", "set") else readout,
+        readout=Support(outputs, threshold, is_support, unscored) if labels in ("support", "set") else readout,
     )

@@ -69,6 +69,7 @@ def _is_from_folder(name: str, file: Path, folder: Path) -> bool:
 def _is_shadowed(name: str, module: object, folder: Path) -> bool:
     """Return whether a loaded module is the user's own, is from another folder, and has a namesake in this one."""
     top, file = name.partition(".")[0], _file_of(module)
+    # Installed packages lie in `site-packages` or `dist-packages`.
     is_installed = top in sys.stdlib_module_names or top in ("__main__", "cachestate") or "-packages" in str(file)
     if is_installed or not file.name or _is_from_folder(name, file.resolve(), folder):
         return False

@@ -12,8 +12,8 @@ A *side* is the model or the process. A batch of `Prefixes` holds each side's ne
 `process` [prefix, symbol], and each side's probability of the prefix itself, as `weights` [prefix, side].
 
 The *backend* computes the model's logits, perhaps in float32. Its `exact` form avoids that approximation, and its
-`definitive` form is the model's own forward pass. Its `task` holds the alphabet, and turns symbol indices into names.
-*Work* is the budget's unit, about one multiplication.
+`definitive` form is the model's own forward pass, in the model's dtype. Its `task` holds the alphabet, and turns symbol
+indices into names. *Work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -64,6 +64,7 @@ SHOWN_PROBABILITIES = 6  # in a message; with more symbols, those whose two prob
 MEANS = "mean_tv", "kl", "beyond_tolerance", "impossible", "loss_gap"
 WEIGHED_BY = [MODEL, MODEL, MODEL, MODEL, PROCESS]  # for each mean, the side whose probabilities weight it
 TERMS = 2 + len(MEANS) + 1  # the numbers that each prefix adds to the sums; see `DistributionVerifier`
+WEIGHT_TERMS, MEAN_TERMS, DROPPED_TERM = slice(0, 2), slice(2, -1), -1  # where the three kinds lie among them
 LARGEST_LOSS = -np.log(np.finfo(float).tiny)  # KL(process, model) <= -log(the floor on the model's probabilities)
 UNSEEN = np.log(40)  # n samples miss an event of probability UNSEEN / n one time in 40: (1 - p)^n <= exp(-p n)
 
@@ -107,6 +108,7 @@ class DistributionVerifier(Verifier):
                         self.search(self.beam or self.pair.empty(budget), budget)  # `empty`: the empty word
 
     def result(self) -> CheckResult:
+        """Return the verdict that the evidence so far supports, with the distances."""
         distance = self.distance()
         return combine([*self.evidence(), *([] if distance is None else [distance])], self.scope)
 
@@ -238,15 +240,16 @@ class DistributionVerifier(Verifier):
         """
         by_word = np.concatenate(self.drawn).sum(1) if self.drawn else np.zeros((1, TERMS))
         total = sum(self.sums.values(), by_word.mean(0))
-        if self.worst is None or not total[:2].all():
+        if self.worst is None or not total[WEIGHT_TERMS].all():
             return None
-        means = total[2:-1] / total[WEIGHED_BY]
-        errors = (by_word[:, 2:-1] - means * by_word[:, WEIGHED_BY]).std(0) / len(by_word) ** 0.5 / total[WEIGHED_BY]
+        means = total[MEAN_TERMS] / total[WEIGHED_BY]
+        residuals = by_word[:, MEAN_TERMS] - means * by_word[:, WEIGHED_BY]
+        errors = residuals.std(0) / len(by_word) ** 0.5 / total[WEIGHED_BY]
         lows, highs = np.maximum(means - Z * errors, 0), means + Z * errors
         unseen = min(UNSEEN / len(by_word), 1) * (by_word.mean(0) / total)[WEIGHED_BY]
         largest = np.array([{"kl": self.largest_kl, "loss_gap": LARGEST_LOSS}.get(name, 1.0) for name in MEANS])
         lows, highs = (lows * (1 - unseen)).tolist(), (highs + unseen * np.maximum(largest - highs, 0)).tolist()
-        last = np.concatenate(self.drawn)[:, -1].mean(0) if self.drawn else self.sums.get(self.counted, 0 * total)
+        longest = np.concatenate(self.drawn)[:, -1].mean(0) if self.drawn else self.sums.get(self.counted, 0 * total)
         worst = self.by_own_pass(self.worst)
         return Distance(
             **dict(zip(MEANS, means.tolist())),
@@ -254,7 +257,7 @@ class DistributionVerifier(Verifier):
             worst_word=self.task.decode(worst.words[0]),
             worst_probability=probability_of(self.backend.exact, worst.words[0]),
             # The model's probability of the words that are not possible. Symbols after the longest ones do not count.
-            dropped=float(np.clip(total[-1] - last[-1], 0, 1)),
+            dropped=float(np.clip(total[DROPPED_TERM] - longest[DROPPED_TERM], 0, 1)),
             samples=None if self.counted == self.scope.max_length else len(by_word) * bool(self.drawn),
             intervals=dict(zip(MEANS, zip(lows, highs))),
             counted_length=self.counted,
@@ -270,15 +273,14 @@ class DistributionVerifier(Verifier):
 
         The shortest prefix that differs is added as `Refuted`, if it also differs in the model's own forward pass.
         """
-        beyond = 2 + MEANS.index("beyond_tolerance")
+        beyond = MEAN_TERMS.start + MEANS.index("beyond_tolerance")
         shares = {length: float(1 - sums[beyond] / sums[MODEL]) for length, sums in self.sums.items() if sums[MODEL]}
         # An `Agreement` is a length, a rate, the number of samples (None if counted), and the ends of an interval.
         counted = tuple(Agreement(length, share, None, share, share) for length, share in shares.items())
         evidence: list[Evidence] = [Covered(self.counted, frozenset(self.differing), counted)]
         sampled = []
-        for length, terms in enumerate(
-            np.concatenate(self.drawn).swapaxes(0, 1) if self.drawn else [], self.counted + 1
-        ):
+        by_length = np.concatenate(self.drawn).swapaxes(0, 1) if self.drawn else []
+        for length, terms in enumerate(by_length, self.counted + 1):
             if (weights := terms[:, MODEL]).any():
                 share = 1 - terms[:, beyond].sum() / weights.sum()
                 low, high = wilson(share, 1 / np.square(weights / weights.sum()).sum())  # Kish's effective sample size
@@ -291,6 +293,7 @@ class DistributionVerifier(Verifier):
     def format_probabilities(self, prefix: Prefixes) -> list[str]:
         """Format the model's and the process's next-symbol probabilities after one prefix."""
         shown = np.sort(np.argsort(-np.abs(prefix.model - prefix.process)[0], kind="stable")[:SHOWN_PROBABILITIES])
+        # `as_typed` turns a tokenizer's marks for whitespace, such as "Ġ", back into whitespace.
         names = [format_word([self.task.as_typed(self.task.alphabet[symbol])]) for symbol in shown]
         return [", ".join(map("{}: {:.4f}".format, names, side[0, shown])) for side in (prefix.model, prefix.process)]
 

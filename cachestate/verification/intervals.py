@@ -1,10 +1,11 @@
 """Estimates how often a model agrees with an automaton, with a 95% interval, from importance-weighted words.
 
+The interval is Wilson's score interval, with Kish's effective sample size.
+
 The samples at one length are prefixes of longer words, which are drawn uniformly from those that avoid the automaton's
 rejecting sink. The prefixes are not uniform themselves, since states with many such continuations come up too often.
 But they are uniform within each state, so a prefix is weighted by its state's share of the target distribution (by
-default, uniform words of that length) divided by its share of the sampling distribution. The interval is Wilson's score
-interval, with Kish's effective sample size.
+default, uniform words of that length) divided by its share of the sampling distribution.
 """
 
 import numpy as np
@@ -22,7 +23,7 @@ def rates(
     """Return the rate of agreement for each group of states that has samples.
 
     Args:
-        group: [state] the index of its group, such as that of all states with its label.
+        group: [state] the index of its group. For example, states may be grouped by their output.
         wanted: [state] its share of the target distribution.
         drawn: [state] its share of the sampling distribution.
         tried: [state] the number of samples that end in it.
@@ -59,10 +60,10 @@ def wilson(share: FloatArray, samples: FloatArray) -> tuple[FloatArray, FloatArr
 
 
 def rate_of(tried: int, failed: int, is_counted: bool) -> Rate:
-    """Return the rate of agreement on unweighted words. If they are all the words there are, it has no error."""
+    """Return the rate of agreement on unweighted words. `is_counted` means that every word was tried, not a sample."""
     share = 1 - failed / tried
     if is_counted:
-        return Rate(share, None, share, share)
+        return Rate(share, samples=None, low=share, high=share)
     low, high = wilson(np.array(share), np.array(tried))
     return Rate(share, tried, min(float(low), share), float(np.clip(high, share, 1)))
 

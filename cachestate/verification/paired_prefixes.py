@@ -4,9 +4,9 @@ A *process* is a machine that gives next-symbol probabilities. A prefix's *gap* 
 the two distributions after it. A prefix is *possible* if each of its symbols had a probability of at least a threshold
 under the process, and none is the end-of-word symbol `END`.
 
-The *backend* computes the model's logits, with an error of up to `backend.allowance` in each.
-`backend.definitive` and `backend.recheck` run the model's own forward pass, which has no such error. *Work* is in units
-of about one multiplication.
+The *backend* computes the model's logits, quickly, with an error of up to `backend.allowance` in each.
+`backend.definitive` and `backend.recheck` run the model's original forward pass, which defines the true logits. *Work*
+is in units of about one multiplication.
 """
 
 from __future__ import annotations
@@ -103,14 +103,14 @@ class ModelAndProcess:
 
     def impossible(self, prefixes: Prefixes) -> BoolArray:
         """Return [prefix, symbol] whether the process rules that symbol out."""
-        return pruned(prefixes.process, self.threshold) == 0
+        return pruned(prefixes.process, self.threshold) == 0  # `pruned` zeroes the probabilities below the threshold
 
     def possible(self, prefixes: Prefixes) -> BoolArray:
         """Return [prefix, symbol] whether appending that symbol gives a possible prefix."""
         return ~self.impossible(prefixes) & np.array([symbol != END for symbol in self.process.alphabet])
 
     def continued(self, prefixes: Prefixes, rows: np.ndarray, symbols: np.ndarray, model: FloatArray) -> Prefixes:
-        """Append `symbols` [row] to the prefixes at `rows`. `model` [row, symbol] is the model's prediction there."""
+        """Append `symbols` [row] to the prefixes at `rows`. `model` [row, symbol] is the prediction after that."""
         states = self.process.step(prefixes.states[rows], symbols)
         weights = prefixes.weights[rows] * prefixes.probabilities[rows, :, symbols]
         words = ints(np.column_stack([prefixes.words[rows], symbols]))
@@ -123,7 +123,8 @@ class ModelAndProcess:
     def cost(self, frontier: Prefixes, suffixes: SuffixTrie) -> BatchCost:
         """Return the estimated work and batch size of `extensions` with these arguments."""
         work = WORK_PER_PREFIX + WORK_PER_NUMBER * self.floats(frontier)
-        return self.backend.trie_cost(frontier.length, suffixes.level_sizes).plus(0, len(suffixes) * work)
+        forward_passes = self.backend.trie_cost(frontier.length, suffixes.level_sizes)
+        return forward_passes.plus(fixed=0, per_row=len(suffixes) * work)
 
     def extensions(self, frontier: Prefixes, suffixes: SuffixTrie, budget: Budget) -> Iterator[Prefixes]:
         """Yield the possible extensions of the prefixes in `frontier`, in batches of one length.
@@ -140,7 +141,7 @@ class ModelAndProcess:
             budget.check_time()
             prefixes = frontier[first : first + step]
             budget.spend(cost.overhead(len(prefixes)))  # only the additional work; the backend charges the rest
-            logits = backend.trie_logits(
+            logits = backend.trie_logits(  # [prefix, suffix, output]
                 torch.from_numpy(prefixes.words).long().to(backend.device), suffixes, budget
             ).cpu()
             # For each extension: the row of its prefix, and the index of its suffix among those of that length.
@@ -161,9 +162,8 @@ class ModelAndProcess:
         """
         max_error = np.expm1(2 * self.backend.allowance)
         if len(rows := np.flatnonzero(np.abs(prefixes.gaps - self.tolerance) < max_error)):
-            true = self.backend.recheck(
-                prefixes.words[rows], approximate[torch.from_numpy(rows)].to(self.backend.exact.device), budget
-            )
+            device = self.backend.exact.device  # `exact` is the backend without its approximations
+            true = self.backend.recheck(prefixes.words[rows], approximate[torch.from_numpy(rows)].to(device), budget)
             prefixes.model[rows] = probabilities_of(self.backend.task, true)
             return prefixes[:]  # a new batch, without the cached `gaps`
         return prefixes

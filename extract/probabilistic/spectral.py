@@ -61,7 +61,7 @@ def fit_weighted_automaton(
     spectral = _spectral(spectrum, rank)
     best, max_gap = None, np.inf
     with suppress(Error):  # `Weighted` refuses an automaton that gives negative probabilities
-        best = Weighted(alphabet, *spectral, np.eye(rank)[0])
+        best = Weighted(alphabet, *spectral, np.eye(rank)[0])  # the last argument is the final vector
         max_gap = GAP_FACTOR * corpus.gaps(BeliefFilter(best)).mean() + GAP_SLACK * tolerance
     with suppress(OutOfTime), torch_on_one_thread():
         for start in _initial_hmms(spectrum, spectral, budget, rng):
@@ -101,10 +101,9 @@ def _initial_hmms(
 ) -> Iterator[Parameters]:
     """Yield HMMs, each from a basis that minimises the automaton's negative entries, with those clipped to 0."""
     rank = len(spectral[0])
-    points = spectrum.after[spectrum.probabilities >= min(MIN_CORNER_PROBABILITY, 1 / spectrum.probabilities.shape[1])][
-        :, :rank
-    ]
-    scale = np.append(1, spectrum.values[1:rank])
+    is_reliable = spectrum.probabilities >= min(MIN_CORNER_PROBABILITY, 1 / spectrum.probabilities.shape[1])
+    points = spectrum.after[is_reliable][:, :rank]
+    scale = np.append(1, spectrum.values[1:rank])  # dividing by the singular values whitens the coordinates
     initial, matrices = map(torch.from_numpy, (spectral[0] / scale, spectral[1] * scale[:, None] / scale))
     corners = _corners(points / scale)
 
@@ -114,13 +113,13 @@ def _initial_hmms(
         inverse = torch.linalg.inv_ex(basis)[0]
         return initial @ inverse, basis @ matrices @ inverse
 
-    def negative(free: Tensor) -> Tensor:
+    def negativity(free: Tensor) -> Tensor:
         return torch.stack([part.clamp(max=0).square().sum() for part in in_basis(free)]).sum()
 
     for attempt in range(STARTS):
         free = corners[:, 1:] + attempt / STARTS * rng.standard_normal((rank, rank - 1))
         work = WORK_PER_CALL + WORK_PER_PRODUCT * matrices.numel() * rank
-        free = _minimised(negative, free, BASIS_STEPS, work, budget) if rank > 1 else free
+        free = _minimised(negativity, free, BASIS_STEPS, work, budget) if rank > 1 else free
         start, moves = (
             part.nan_to_num(0, 0, 0).clamp(min=0).numpy() + TINY for part in in_basis(torch.from_numpy(free))
         )
@@ -147,17 +146,20 @@ def _fine_tuned(start: Parameters, corpus: Corpus, budget: Budget) -> Parameters
     """
     words, rows, counts = np.unique(corpus.words[:, :TUNING_LENGTH], axis=0, return_index=True, return_counts=True)
     kept = np.argsort(rows)[:TUNING_WORDS]
-    symbols, (symbol_count, rank, _) = torch.from_numpy(words[kept]).long(), start[1].shape
+    start_initial, start_matrices = start
+    symbols, (symbol_count, rank, _) = torch.from_numpy(words[kept]).long(), start_matrices.shape
     shares = counts[kept] / counts[kept].sum() / (words.shape[1] + 1)
+    # `corpus.probabilities` [word, prefix length, symbol] holds the model's next-symbol probabilities.
     targets = torch.from_numpy(corpus.probabilities[rows[kept], : words.shape[1] + 1] * shares[:, None, None])
     word_indices = torch.arange(len(kept))
 
-    def parts(roots: Tensor) -> tuple[Tensor, Tensor]:
+    def hmm_of(roots: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the initial vector and the matrices, given the square roots of their unnormalised entries."""
         initial, matrices = roots[:rank].square() + TINY, roots[rank:].view(symbol_count, rank, rank).square() + TINY
         return initial / initial.sum(), matrices / matrices.sum((0, 2), keepdim=True)
 
     def cross_entropy(roots: Tensor) -> Tensor:
-        initial, matrices = parts(roots)
+        initial, matrices = hmm_of(roots)
         beliefs, moves = [initial.expand(len(kept), -1)], matrices.transpose(0, 1).flatten(1)
         for column in symbols.T:
             moved = (beliefs[-1] @ moves).view(-1, symbol_count, rank)[word_indices, column]
@@ -166,9 +168,9 @@ def _fine_tuned(start: Parameters, corpus: Corpus, budget: Budget) -> Parameters
         # `corpus.shortest` is the first prefix length, 0 or 1, at which the model makes a prediction.
         return -(targets * probabilities.log())[:, corpus.shortest :].sum()
 
-    roots = np.sqrt(np.append(start[0] + SMOOTHING / rank, start[1] + SMOOTHING / (rank * symbol_count)))
-    work = WORK_PER_CALL + words.shape[1] * (WORK_PER_STEP + WORK_PER_PRODUCT * len(kept) * start[1].size)
-    initial, matrices = parts(torch.from_numpy(_minimised(cross_entropy, roots, TUNING_STEPS, work, budget)))
+    roots = np.sqrt(np.append(start_initial + SMOOTHING / rank, start_matrices + SMOOTHING / (rank * symbol_count)))
+    work = WORK_PER_CALL + words.shape[1] * (WORK_PER_STEP + WORK_PER_PRODUCT * len(kept) * start_matrices.size)
+    initial, matrices = hmm_of(torch.from_numpy(_minimised(cross_entropy, roots, TUNING_STEPS, work, budget)))
     return initial.numpy(), matrices.numpy()
 
 

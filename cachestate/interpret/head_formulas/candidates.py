@@ -3,15 +3,15 @@
 A *term* is an integer feature of a prefix, such as a count or an earlier symbol. An attention head's *formula* is a
 tuple of terms whose values predict the head's output, and a greedy search picks it from the candidates. A *mark* is a
 term that is 0 or 1, and so selects positions. A term `is_number` unless its values are categories, such as symbols, and
-its `size` is the number of nodes in its expression. The module `terms` defines them all. Those used here are:
+its `size` is the number of nodes in its expression. The kinds of term used here are:
 
 - `Symbol` is the current symbol, and `Position` the current position.
 - `Sum(one, other, sign)` is one + sign * other, and `Modulo(of, modulus)` is a remainder.
 - `Is(term, values)` marks where a term has one of the values, and `Both` is the conjunction of two marks.
 - `Count(mark)` counts marked positions. `Since(mark, reset)` counts them since the last `reset`, or all positions if
   `mark` is None.
-- `back(term, n)` is a term's value n positions back, `Last(term, mark)` its value at the last marked position, and `At`
-  the symbol at a fixed position.
+- `back(term, n)` is a term's value n positions back, `Last(term, mark)` its value at the last marked position, and
+  `At(symbol, Position(), n)` the symbol at position n.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -50,7 +50,7 @@ def plain_terms(symbol: Symbol, attention: Attention) -> list[Term]:
     """Return the candidates that are built directly on the symbols. The head's `attention` suggests some of them.
 
     `attention` has the offsets and positions that the head attends to most, all symbols in order of attention
-    (`by_weight`), and the symbols that get over half of a uniform share of it (`attended`).
+    (`by_weight`), and the symbols that get more than half of what uniform attention would give them (`attended`).
     """
     count = len(symbol.alphabet)
     singles = [Is(symbol, (value,)) for value in sorted(attention.by_weight[:MAX_SINGLES])]
@@ -80,10 +80,10 @@ def composed_terms(
 ) -> list[Term]:
     """Return the further candidates for a head after the first block.
 
-    They are built on `earlier`, the terms in the formulas of earlier heads, and on some of `plain`, the result of
-    `plain_terms`: its numbers are taken modulo 2, and its `Since` terms that reset at a single symbol are used like the
-    earlier terms, because an MLP can compute them from what earlier heads read. `evaluator` gives a term's values on
-    sampled words.
+    They are built on `earlier`, the terms in the formulas of earlier heads, and on `plain`, the result of
+    `plain_terms`. The numbers in `plain` are taken modulo 2. Its `Since` terms that reset at a single symbol are used
+    like the earlier terms, because an MLP can compute them from what earlier heads read. `evaluator` gives a term's
+    values on sampled words.
     """
     singles = [term.mark for term in plain if isinstance(term, Count) and isinstance(term.mark, Is)]
     singles = [mark for mark in singles if len(mark.values) == 1]
@@ -100,7 +100,7 @@ def composed_terms(
 
 
 def _commonest(values: np.ndarray) -> list[int]:
-    """Return the most common non-negative values, in increasing order."""
+    """Return the most common values, in increasing order. Negative ones, which include "undefined", are skipped."""
     counts = np.bincount(values[values >= 0])
     return sorted(int(value) for value in np.argsort(-counts, kind="stable")[:MAX_VALUES] if counts[value])
 

@@ -1,4 +1,4 @@
-"""Describe each automaton state as a *level set* of the heads' formulas: a rule over the values of a few terms.
+"""Describe each automaton state as a level set of a few features: a rule that says which of their values give it.
 
 A *term* is a feature of a prefix, such as a count or an earlier symbol. Prefixes that agree on the chosen terms form a
 *class*, which predicts its most common state. Each attention head has a *summary*, whose `terms` are the head's
@@ -6,9 +6,9 @@ A *term* is a feature of a prefix, such as a count or an earlier symbol. Prefixe
 (`intervention.symbol`). It greedily drops terms, sums them and takes them modulo a period, for as long as the state is
 predicted no worse.
 
-An `Intervention` supplies sampled words, and the automaton's state after each prefix. The first `test_count` words are
-held out to measure the accuracy, and terms are chosen on the rest, the *pool*. A prefix is *live* if it is outside the
-automaton's rejecting sink.
+An `Intervention` holds sampled words, and the automaton's state after each prefix. The first `test_count` words are
+held out to measure the accuracy, and terms are chosen on the rest, the *pool*. Its `pool` holds a flat index into
+[position, word] for each distinct prefix of those, and `live` marks the prefixes outside the rejecting sink.
 """
 
 from __future__ import annotations
@@ -115,20 +115,18 @@ def level_sets(intervention: Intervention, summaries: Sequence[Summary]) -> dict
     """Return "level_sets" for the JSON report: the "terms", a rule for each of the "states", and the "accuracy"."""
     if intervention.automaton.states > MAX_STATES:
         return {"accuracy": None, "terms": [], "states": []}
-    table, plain = StateTable.of(intervention), (intervention.symbol, Position())
+    table, basic_terms = StateTable.of(intervention), (intervention.symbol, Position())
     starts = [_with_remainders(summary.terms[: n + 1]) for summary in summaries for n in range(len(summary.terms))]
-    starts = sorted(dict.fromkeys(starts), key=lambda terms: -table.score((*terms, *plain)))
+    starts = sorted(dict.fromkeys(starts), key=lambda terms: -table.score((*terms, *basic_terms)))
     together = tuple(dict.fromkeys(term for terms in starts for term in terms))[:MAX_TERMS]
-    options = [table.simplified((*terms, *plain)) for terms in dict.fromkeys([*starts[:STARTS], together])]
+    options = [table.simplified((*terms, *basic_terms)) for terms in dict.fromkeys([*starts[:STARTS], together])]
     # Simpler terms are preferred: `size` is the number of nodes in a term's expression tree.
     terms = max(options, key=lambda terms: table.score(terms) - MAX_LOSS * sum(term.size for term in terms))
 
     classes, votes = table.votes(terms)
-    predicted = np.where(votes.any(1), votes.argmax(1), -1)  # [class]
-    guesses, truth = (
-        predicted[classes].reshape(table.states.shape)[:, : intervention.test_count],
-        table.states[:, : intervention.test_count],
-    )
+    predicted = np.where(votes.any(1), votes.argmax(1), -1)  # [class] its state, or -1 if it is not in the pool
+    guesses = predicted[classes].reshape(table.states.shape)[:, : intervention.test_count]
+    truth = table.states[:, : intervention.test_count]
     live = intervention.live[:, : intervention.test_count]
     # `rows` [class, term] has the terms' values for each class that occurs in the pool, with the most common first.
     seen = np.argsort(-votes.sum(1), kind="stable")[: votes.any(1).sum()]
@@ -137,10 +135,9 @@ def level_sets(intervention: Intervention, summaries: Sequence[Summary]) -> dict
     aliases = dict(zip((term for term in terms if len(term.text()) > longest), ascii_uppercase))
     states = []
     for state in np.unique(truth[live]).tolist():
-        rule, accuracy = (
-            rule_for(terms, rows, predicted[seen] == state),
-            float((guesses == state)[truth == state].mean()),
-        )
+        # A rule is a disjunction of conditions on the terms. Its `formula()` is in sympy, and its `text()` in words.
+        rule = rule_for(terms, rows, predicted[seen] == state)
+        accuracy = float((guesses == state)[truth == state].mean())
         states.append(
             {"state": state, "formula": str(rule.formula()), "text": rule.text(aliases), "accuracy": accuracy}
         )

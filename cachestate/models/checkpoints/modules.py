@@ -107,10 +107,11 @@ def settings_of(module: Any) -> dict[str, Any]:
         fields = fields_of(part)
         config = fields.get("config", fields.get("cfg"))
         if qualified_name(config).startswith(("transformers.", "transformer_lens.")):
-            return flattened(config)
+            return flattened(config)  # its fields, merged with those of the configs nested in it
         layer = layer_settings(part)
         if (norm := norm_of(part)) is not None:
-            layer |= {"normalization_type": norm[0]} | ({} if norm[1] is None else {"eps": norm[1]})
+            kind, eps = norm
+            layer |= {"normalization_type": kind} | ({} if eps is None else {"eps": eps})
         settings = layer | nested_settings(fields) | settings
         if MLP.search(prefix) and (name := activation_of(part)):
             settings["activation_function"] = name
@@ -127,7 +128,7 @@ def activation_of(function: Any) -> str | None:
     kind, name = qualified_name(function), class_name(function).lower().removesuffix("activation")
     is_layer = is_module(function)
     if fields_of(function).get("approximate") == "tanh" or name in ("newgelu", "gelutanh", "pytorchgelutanh"):
-        return "gelu_new"
+        return "gelu_new"  # Hugging Face's name for the tanh approximation of GELU
     is_from_torch = kind.startswith("torch.nn.modules.activation.") if is_layer else kind.startswith("torch.")
     return (
         name if (is_from_torch and name != "multiheadattention") or name in ("gelu", "relu", "silu", "swish") else None

@@ -83,13 +83,15 @@ class Tokenizer:
         in `settings`, the content of the model's `config.json`.
         """
         config, is_classifier = self.with_names(config, tokens), config.outputs is not None
-        roles = with_roles(config, config.vocab or ())  # the config, with special ids corrected by the token names
-        is_also_end = roles.prompt == config.prompt and set(roles.prompt or [-1]) <= set(token_ids_of(settings, "eos"))
+        # A checkpoint's special ids may be a library's unchanged defaults, which the token names reveal.
+        corrected = with_roles(config, config.vocab or ())
+        start = set(corrected.prompt or [-1])  # -1 is no token's id
+        is_also_end = corrected.prompt == config.prompt and start <= set(token_ids_of(settings, "eos"))
         keeps_start = not self.before and not is_classifier and not is_also_end
-        special = {*(roles.special or ()), *self.special, *self.before, *self.after}
+        special = {*(corrected.special or ()), *self.special, *self.before, *self.after}
         return replace(
-            roles,
-            prompt=roles.prompt if keeps_start else self.before,
+            corrected,
+            prompt=corrected.prompt if keeps_start else self.before,
             suffix=self.after if self.after and is_classifier else None,
             special=tuple(sorted(token for token in special if token < tokens)),
         )

@@ -64,7 +64,8 @@ class _StopTrace(BaseException):
 def trace(module: nn.Module, caller: Caller, ids: np.ndarray, max_steps: float = math.inf) -> list[Step]:
     """Run the module on token ids [word, position], and return its first steps, at most `max_steps` of them.
 
-    `caller` wraps the module so that it takes a numpy array. `LinearMaps.heads` is right only for a batch of one word.
+    `caller` wraps the module so that it takes a numpy array. Pass a single word if `LinearMaps.heads` is needed,
+    since it may otherwise be multiplied by the batch size.
     """
     recorder = _Recorder(ids.shape[1], max_steps)
     with ExitStack() as stack, suppress(_StopTrace):
@@ -117,10 +118,11 @@ class _Recorder(TorchFunctionMode):
         """Record the input and output projections of an `nn.MultiheadAttention`, from its call's arguments `given`."""
         if given["in_proj_weight"] is not None:
             self.linear(given["query"], given["in_proj_weight"], given["in_proj_bias"]).heads = given["num_heads"]
+            # The output projection's input is not exposed, so its output stands in for it.
             self.linear(output, given["out_proj_weight"], given["out_proj_bias"]).outputs.append(_vectors(output))
 
     def attended(self, by_head: Tensor) -> None:
-        """Add to the last step's `heads` the number of heads in an attention pattern or output [..., position, any]."""
+        """Add to the last step's `heads` the heads of an attention pattern or output: all axes but its last two."""
         if self.steps and isinstance(last := self.steps[-1], LinearMaps):
             last.heads += by_head.shape[:-2].numel()
 
