@@ -15,7 +15,7 @@ from cachestate.util.errors import Error
 
 Machine = TypeVar("Machine", bound=Moore)
 
-MOVES_PER_PIECE = 6  # networkx's matcher takes quadratic time, so it gets about this many transitions at a time
+TRANSITIONS_PER_PIECE = 6  # networkx's matcher takes quadratic time, so it gets about this many at a time
 
 
 def symbol_order(current: Sequence[str], wanted: Sequence[str]) -> list[int]:
@@ -105,9 +105,9 @@ def distinguish(automaton: Moore, state: int, other: int) -> Word | None:
 def isomorphism(left: Moore, right: Moore) -> dict[int, int] | None:
     """Map each reachable state of `left` to its counterpart in `right`, or return None if the minimal machines differ.
 
-    networkx's VF2 matcher decides, from the start state, the labels and the symbols on the transitions. It never sees
-    how either machine is numbered. To narrow the matcher's search, the states of both machines are first coloured by
-    their class of equivalent states. The transitions are then matched in pieces, each holding those out of a few
+    The states of both machines are coloured by their class of equivalent states, and each machine is reduced to one
+    state per colour. networkx's VF2 matcher then compares the two as graphs, by start state, labels, colours and
+    symbols, so the numbering of the states plays no part. It gets one piece at a time: the transitions out of a few
     colours.
     """
     from networkx.algorithms.isomorphism import DiGraphMatcher
@@ -122,7 +122,7 @@ def isomorphism(left: Moore, right: Moore) -> dict[int, int] | None:
         return None
 
     all_colours = list(one.state_of)
-    step = max(MOVES_PER_PIECE // len(ours.alphabet), 1)
+    step = max(TRANSITIONS_PER_PIECE // len(ours.alphabet), 1)
     matched: dict[int, int] = {}
     for first in range(0, len(all_colours), step):
         piece = all_colours[first : first + step]

@@ -1,8 +1,8 @@
 """The `Verdict`: how the model compares with a machine that it was expected to compute.
 
-The *extracted*, or learned, automaton is the one that was found from the model alone. The *beliefs* of a weighted
-automaton are its reachable distributions over hidden states, and *emissions* are next-symbol probabilities. A `Task`
-says how the model's logits are read as labels, and its `has_empty_word` whether the empty word gets one. A
+The *extracted*, or learned, automaton is the one that was found from the model alone. The expected machine is an
+automaton, a weighted automaton, or a *world*: a machine given by its `rules` for legal moves, such as a game. A `Task`
+says how the model's logits are read as *labels* (its answers on words), and whether the empty word gets one. A
 `CheckResult` holds the evidence from comparing the model with one machine.
 """
 
@@ -27,7 +27,9 @@ from cachestate.util.errors import LimitError
 from cachestate.verification.evidence import Agreement, CheckResult, Distance
 
 WORST_FIRST = "differs", "unsettled", "agrees"
-MAX_BELIEFS_PER_STATE = 8  # the most beliefs to list for each extracted state; above 1, since beliefs may be equivalent
+# The most *beliefs* (a weighted automaton's reachable distributions over hidden states) to list for each extracted
+# state. It is above 1, since beliefs may be equivalent.
+MAX_BELIEFS_PER_STATE = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +46,8 @@ class Verdict:
         checked_length: Every word of up to this many symbols was compared, whether or not the two agree on it.
         counterexample: The shortest known word on which the model is wrong, as a tuple of symbols; or None.
         model_label: The model's label for the counterexample, or its next-symbol probabilities as text.
-        expected_label: The same for the expected machine. With `labels="legal"`, the legal outputs, joined by commas.
+        expected_label: The same for the expected machine. With the option `labels="legal"`, which asks only that the
+            model's top output be a legal move, it is the legal moves, joined by commas.
         state: The name of the state in which the counterexample ends, for a world or with `labels="legal"`.
         reason: Why the status is "unsettled"; None otherwise.
         exact_length: The two agree on every word of up to this many symbols. It is -1 if not even the empty word is
@@ -92,11 +95,12 @@ def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
     result, claim, learned = checked.result, claim_of(run, checked, expected), run.learned.machine
     refuted, states, mapping = result.refutation, None, None
     if checked.hypothesis is not None and expected.rules is None:
-        # The count is of the minimal automaton, less any absorbing state without a label. A world's own would differ.
+        # `hypothesis.automaton` is the expected automaton, minimised. Any absorbing state without a label is not
+        # counted. A world gets no count, since minimising may have merged some of its states.
         states = int(live_states(checked.hypothesis.automaton, None).sum())
     if isinstance(learned, Automaton) and expected.compares_probabilities:
         mapping = _mapping_by_emissions(learned, expected.process, run.options.tolerance)
-    elif isinstance(learned, Automaton) and expected.task is None:
+    elif isinstance(learned, Automaton) and expected.task is None:  # its labels are of the learned automaton's kind
         mapping = _mapping_by_labels(learned, expected.automaton, checked.task)
     reason = None if refuted else _why_unsettled(result, claim.needed_length)
     return Verdict(
@@ -132,9 +136,10 @@ def _mapping_by_labels(extracted: Automaton, expected: Automaton, task: Task) ->
 def _mapping_by_emissions(
     extracted: Automaton, expected: Automaton | Weighted, tolerance: float
 ) -> dict[int, str | int] | None:
-    """Map each learned state to the name of its counterpart, if their probabilities match within the tolerance.
+    """Map each learned state to the name of its counterpart, or return None if there is no such map.
 
-    The counterparts in a weighted automaton are its beliefs. Return None if there is no such map.
+    Their *emissions* (next-symbol probabilities) must match within the tolerance. The counterparts in a weighted
+    automaton are its beliefs.
     """
     if not extracted.emissions:
         return None
@@ -168,7 +173,7 @@ def _why_unsettled(result: CheckResult, needed_length: int) -> str | None:
 
     `needed_length` is the length at which words reach every expected state.
     """
-    if result.is_tied:
+    if result.is_tied:  # the label of some word of length `tie` depends on rounding
         return f"a word of {result.tie} symbols is a near tie between two labels"
     if not result.is_exact:
         return f"every word was compared only up to length {result.exact_length} of {result.max_length}"

@@ -24,7 +24,7 @@ class LayeredDag:
     The last layer is a single node, which has no row in `target` or `letter`.
     """
 
-    first: IntArray  # [layer + 1] layer t holds the nodes in range(first[t], first[t + 1])
+    first: IntArray  # [number of layers + 1] layer t holds the nodes in range(first[t], first[t + 1])
     target: IntArray  # [node, symbol] a node of the next layer
     letter: IntArray  # [node, symbol] what that move writes
 
@@ -82,7 +82,7 @@ class LayeredDag:
     def word_to(self, move: int) -> list[int]:
         """Return the least word that ends with `move`. Moves are numbered node * alphabet size + symbol."""
         symbols = self.target.shape[1]
-        first_move_into = np.unique(self.target, return_index=True)[1]
+        first_move_into = np.unique(self.target, return_index=True)[1]  # [node - 1], since no move enters node 0
         backwards = [move % symbols]
         while node := move // symbols:
             move = int(first_move_into[node - 1])
@@ -112,7 +112,7 @@ def _merge_backwards(
     """Fill `representative` from the last layer back, by hashing each node's colour, letters and merged targets.
 
     `slots` and `rows` are scratch space for the hash table and its keys. `cleared` empties the table and returns the
-    bit mask for its hashes. `intern` returns the index of the earliest row that equals a given one.
+    bit mask for its hashes. `intern` inserts a row, and returns the index of the earliest row that equals it.
     """
     symbols = target.shape[1]
     for back in range(len(first) - 2):

@@ -1,7 +1,8 @@
 """Approximate isomorphism of two probabilistic automata: the same transitions, and close next-symbol probabilities.
 
-Each is a Moore machine with *emissions*, which give the next symbol's probabilities for each label. Symbols of
-probability 0 may lead to a sink with the label `DEAD`. `Pdfa.of` gives the transitions and emissions as arrays.
+Each is a Moore machine in which a state's output, its *label*, stands for next-symbol probabilities, its *emissions*.
+Symbols of probability 0 may lead to a sink with the label `DEAD`. `Pdfa.of` gives the transitions (`delta`) and the
+emissions as arrays [state, symbol].
 """
 
 from cachestate.automata.moore import DEAD, Moore

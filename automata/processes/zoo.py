@@ -1,6 +1,6 @@
 """The built-in stochastic processes, as hidden Markov models that start in their stationary distribution.
 
-`cachestate zoo` prints each function's docstring in a table, so each is one phrase. A `Move` is a transition:
+The command `cachestate zoo` lists them by their docstrings, so each is one phrase. A `Move` is a transition:
 its source, the symbol that it emits, its target, and its probability.
 """
 
@@ -24,11 +24,16 @@ def rrxor() -> WeightedAutomaton:
 
 def mess3() -> WeightedAutomaton:
     """3 hidden states that stay with probability 0.9, and emit their number with 0.85 (Marzen and Crutchfield 2017)"""
-    x, a = 0.05, 0.85  # the probabilities of moving to each other state, and of emitting the new state's number
+    switch, faithful = 0.05, 0.85  # the chances of moving to each other state, and of emitting the new state's number
+
+    def transition(state: int, target: int) -> float:
+        return 1 - 2 * switch if target == state else switch
+
+    def emission(target: int, symbol: int) -> float:
+        return faithful if symbol == target else (1 - faithful) / 2
+
     moves = [
-        Move(
-            state, str(symbol), target, (1 - 2 * x if target == state else x) * (a if symbol == target else (1 - a) / 2)
-        )
+        Move(state, str(symbol), target, transition(state, target) * emission(target, symbol))
         for state, target, symbol in product(range(3), repeat=3)
     ]
     return _stationary("012", moves)
@@ -48,7 +53,7 @@ def _stationary(alphabet: Sequence[str], moves: Sequence[Move]) -> WeightedAutom
     """Build a hidden Markov model that starts in its stationary distribution.
 
     With the transition matrix T, a distribution p with p T = p and a sum of 1 solves p (I - T + J) = j, where J and j
-    are a matrix and a vector of ones. T is the sum of the symbols' `matrices`, and the final weights serve as j.
+    are a matrix and a vector of ones. T is the sum of the symbols' `matrices`, and the `final` weights, all 1, are j.
     """
     machine = from_moves(alphabet, {moves[0].source: 1.0}, moves)
     system = np.eye(machine.states) - machine.matrices.sum(0) + 1

@@ -1,5 +1,8 @@
 """The built-in worlds: tic-tac-toe, Connect-4 and Othello, on bitboards.
 
+A *world* is a deterministic machine that is given by a step function, which returns None for an illegal move. Its
+symbols are the moves.
+
 A *bitboard* is an integer with one bit for each square. The rules use only operators that mean the same for a Python
 integer and for a numpy array of `uint64`, so one implementation steps a single position or a whole batch. That is why
 they choose between values by multiplying with a condition.
@@ -18,7 +21,7 @@ from cachestate.util.arrays import BoolArray
 
 Bits = Any  # a bitboard or a small number, as a Python integer or as an array of them
 
-# For one move of a batch of games, and for each game in it, in units of about one multiplication.
+# The cost of one move of a batch of games: a fixed part, and a part for each game. The unit is one multiplication.
 WORK_PER_STEP, WORK_PER_GAME = 5e6, 1e5
 
 
@@ -34,7 +37,7 @@ class Position(NamedTuple):
 class Game(ABC):
     """The rules of a game for two players, "x" and "o", of whom "x" begins."""
 
-    STATES: str  # the number of positions, for the table of `cachestate zoo`
+    STATES: str  # the number of positions, which the command `cachestate zoo` prints with the subclass's docstring
     bits: dict[str, int]  # each symbol's bit in `Position.legal`
     rows: Sequence[Sequence[int]]  # the index of each square's bit, row by row from the top
     start: Position
@@ -179,7 +182,11 @@ class GameWorld(World):
 
 
 class GameRules(Spec):
-    """A game as a specification, over `alphabet`. A state is a row that holds the fields of a `Position`."""
+    """A game's rules on batches of states, against which a model is tested.
+
+    A state is a row that holds the fields of a `Position`, and a symbol is an index into `alphabet`. States have no
+    `label` (expected answer), since a model is only asked for legal moves.
+    """
 
     def __init__(self, game: Game, alphabet: Sequence[str]) -> None:
         self.game, self.alphabet = game, tuple(alphabet)
@@ -204,4 +211,5 @@ class GameRules(Spec):
         return [self.game.name(Position(*state)) for state in states.tolist()]
 
     def work(self, count: int, length: int) -> float:
+        """Estimate the cost of playing `count` games for `length` moves."""
         return length * (WORK_PER_STEP + WORK_PER_GAME * count)

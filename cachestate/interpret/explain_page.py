@@ -1,16 +1,14 @@
 """The `cachestate explain` page for an extracted automaton.
 
 The page shows the results of `findings.analyse`, and has a *stepper*, which runs the automaton on a word that the
-reader types. A small model is embedded in the page and runs beside the automaton in the browser; that is the *live
-model*. The `_packed_*` functions build the JSON that the scripts in `web/` read. A head's *summary* is a formula for
+reader types. If the transformer is small, it is embedded in the page as the *live model*, and runs beside the
+automaton. The `_packed_*` functions build the JSON that the scripts in `web/` read. A head's *summary* is a formula for
 what the head reads from the key-value cache, made of *terms* such as counts.
 
 The *backend* runs the model. Its *task* has the alphabet, the fixed tokens before and after every word (the *prompt*
 and the *suffix*), and the *readout*: the rule that turns logits into a label. A `Support` readout gives the set of
 outputs above a threshold, and a `Distribution` readout gives the nearest of a few distributions, its `centres`.
 
-A `Sample` has `words`, their `states`, and whether those are `live` (outside the rejecting sink), all [word, position].
-Its `label_of` [state] is the index of each state's label, and its `layers` are the residual stream at each depth.
 `left_out` collects notes for the reader on what the page omits.
 """
 
@@ -78,7 +76,7 @@ def explain_page(
         "explain.html",
         data,
         name=name,
-        answers=[statement, state_location_sentence(report)],
+        answers=[statement, state_location_sentence(report)],  # the second says where the model keeps the state
         all_replaced=ablation_sentence(report),
         readout=_packed_readout(task),
         report=report,
@@ -133,7 +131,7 @@ def _live_model(inputs: AnalysisInputs, findings: Findings, left_out: list[str])
     """Return the weights and plots for running the model in the browser. Anything omitted is noted in `left_out`."""
     backend, sample = inputs.backend, findings.sample
     task, network = backend.task, backend.network
-    if sample is None or backend.cost.weights > MAX_LIVE_WEIGHTS:
+    if sample is None or backend.cost.weights > MAX_LIVE_WEIGHTS:  # a model with no key-value cache has no sample
         left_out.append(f"The live model is left out: it must have a cache, and at most {MAX_LIVE_WEIGHTS:,} weights.")
         return {"model": None}
     positions = task.encoding.token_count(min(task.max_length, MAX_LIVE_LENGTH))
@@ -155,7 +153,10 @@ def _live_model(inputs: AnalysisInputs, findings: Findings, left_out: list[str])
 
 
 def _mean_distributions(inputs: AnalysisInputs, sample: Sample) -> list[list[float] | None]:
-    """Return, for each state, the model's mean output distribution over the sampled prefixes in it, if any."""
+    """Return, for each state, the model's mean output distribution over the sampled prefixes in it, if any.
+
+    `sample` has random `words` [word, position], and the automaton's `states` after each of their symbols.
+    """
     count = min(MEAN_WORDS, MEAN_LOGITS // (sample.words.shape[1] * len(inputs.backend.task.outputs)) + 1)
     # The empty prefix is in state 0, or is left out (-1) if the model has no output for it.
     words, first = sample.words[:count], 0 if inputs.backend.task.has_empty_word else -1
@@ -172,6 +173,9 @@ def _scatter_plots(inputs: AnalysisInputs, sample: Sample) -> list[dict[str, Any
 
     Each plot has two views. "now" is at the end of a prefix. "later" is after one more symbol, which is chosen to lead
     the plot's states to as many different labels as possible.
+
+    In `sample`, `label_of` [state] numbers the labels, `live` [word, position] marks the prefixes outside the rejecting
+    sink, and `layers` holds the residual stream at each depth.
     """
     backend, delta, rng = inputs.backend, ints(inputs.automaton.delta), np.random.default_rng(0)
     groups = [(sample.label_of == label).nonzero()[0] for label in np.unique(sample.label_of)]

@@ -62,17 +62,15 @@ class ReferenceLogits:
     def of(function: CheckedFunction, layout: TokenLayout, positions: int, weights: int) -> ReferenceLogits:
         """Run the original, `function`, on random inputs of up to `positions` tokens.
 
-        `layout` draws the inputs from the token ids in `layout.symbols`. `weights` is the model's number of
-        parameters. A larger model gets fewer and shorter inputs.
+        `layout` draws the inputs: words over the token ids in `layout.symbols`, with any fixed tokens around them.
+        `weights` is the model's number of parameters. A larger model gets fewer and shorter inputs.
         """
         affordable = int(WORK_PER_LENGTH / max(weights, 1))  # tokens
         # `MAX_TRIAL_TOKENS` is the general limit on the length of a test input.
         longest = layout.longest_word(min(positions, MAX_TRIAL_TOKENS, max(affordable, MIN_LONGEST_TOKENS)))
         lengths = sorted({min(length, longest) for length in (1, 2, 5, 12, 40, longest)})
-        rng = np.random.default_rng(0)
-        ids = [
-            layout.draw(int(np.clip(min(affordable, 4 * MAX_TRIAL_TOKENS) // n, *ROW_LIMITS)), n, rng) for n in lengths
-        ]
+        rng, tokens_per_length = np.random.default_rng(0), min(affordable, 4 * MAX_TRIAL_TOKENS)
+        ids = [layout.draw(int(np.clip(tokens_per_length // n, *ROW_LIMITS)), n, rng) for n in lengths]
         if len(layout.symbols) <= affordable:  # then every token is tried at least once
             tokens = rng.permutation(layout.symbols)
             ids.append(np.resize(tokens, (-(-len(tokens) // lengths[-1]), lengths[-1])).astype(np.int64))
@@ -84,6 +82,7 @@ class ReferenceLogits:
     @torch.no_grad()
     def compare(self, config: Config, weights: Mapping[str, Tensor]) -> ConversionCheck:
         """Compare these logits with those that the converted `config` and `weights` give on the same inputs."""
+        # `dtype` is the least precise float type of the original, or float32 if that is less precise.
         dtype = coarsest([torch.float32, *(self.weight_types or (tensor.dtype for tensor in weights.values()))])
         exact, rounded = (
             clamp_logits(self._converted_logits(Network.from_weights(config, weights, t)))

@@ -24,7 +24,10 @@ WARM_UP_STEPS = 50  # the learning rate rises linearly over these, and falls to 
 
 
 def initial_blocks(blocks: int, width: int, heads: int, generator: torch.Generator) -> Weights:
-    """Return initial weights for pre-norm blocks, whose MLPs have 4 * `width` neurons, and for the final norm."""
+    """Return initial weights for pre-norm blocks, whose MLPs have 4 * `width` neurons, and for the final norm.
+
+    They are named as in TransformerLens.
+    """
     size, weights = width // heads, {"ln_final.w": torch.ones(width), "ln_final.b": torch.zeros(width)}
     for number in range(blocks):
         shapes: dict[str, tuple[int, ...]] = {f"attn.W_{part}": (heads, width, size) for part in "QKV"}
@@ -61,7 +64,7 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
     """Minimise the loss, starting from `weights` or from the run's checkpoint, and return the final weights.
 
     `loss` gets the weights and a generator that is seeded for that step alone, so a resumed run draws the same data.
-    The progress bar calls the loss the "gap to optimum", so the least possible loss should be 0.
+    `loss` should subtract its least possible value, since the progress bar shows it as the "gap to optimum".
     The checkpoint is written every `SAVE_SECONDS`, and on Ctrl-C before `KeyboardInterrupt` is raised.
     """
     identity = f"{run.steps} {run.rate} {run.seed} {run.description}"
@@ -73,7 +76,7 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
             state = read_torch_file(run.checkpoint)
             if not isinstance(state, dict) or (state.get("format"), state.get("run")) != (FORMAT, identity):
                 raise Error("this checkpoint is of a run with other settings; remove it, or choose another file")
-    # `Optimisers` applies Muon and Adam. `descend` takes one step, and `stored` is the updated part of `state`.
+    # `Optimisers` applies Muon and Adam. `descend` takes one step, and `stored` has `state`'s updated entries.
     optimisers, saved = Optimisers(state), time.monotonic()
     with (
         progress_bar("training", run.steps, "step", run.progress, initial=optimisers.step, leave=True) as bar,

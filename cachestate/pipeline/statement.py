@@ -1,4 +1,4 @@
-"""The statement: a result in a few sentences that could go into a paper, ending with the precision that it holds in.
+"""Puts the result of comparing a model with a machine into a few sentences that could go into a paper.
 
 A model is compared with a machine that the user expects (the *specification*), or with one that was learned from it.
 It is called "wrong" only where it departs from a specification. From a learned machine it "differs". Model and machine
@@ -25,15 +25,15 @@ class Claim:
     """The result of comparing the model with one machine, with what is needed to put it into words."""
 
     result: CheckResult
-    closing: str  # the last sentences: any logits that were ignored, any assumed architecture, and the precision
+    closing: str  # the last sentences: any ignored logits, any assumed architecture, and the floating-point precision
     as_typed: Callable[[str], str]  # turns a token name into the text that the user would type
     has_empty_word: bool  # whether the empty word is compared
     tolerance: float | None = None  # the total variation allowed between distributions; None for labels
     is_partial: bool = False  # whether the machine leaves some words unspecified
     needed_length: int = 0  # the least length by which words have reached every state of the specification
-    is_by_cascade: bool = False  # whether all agreement was proved from the weights, by merging equal key-value caches
+    is_by_cascade: bool = False  # whether all agreement was proved by the cascade method, which merges equal caches
     is_legal: bool = False  # whether the model's top output had to be a legal move, and not one given label
-    state: str | None = None  # the name of the state in which the counterexample ends, if the machine is a world
+    state: str | None = None  # the name of the counterexample's last state, if the machine is a game or the like
 
     @property
     def agreeing_words(self) -> str | None:
@@ -118,7 +118,7 @@ def about_expected(claim: Claim, name: str, states: int | None) -> str:
             needed = counted(claim.needed_length, "symbol")
             whose = "its" if states is None else "those"
             text += f" That does not settle it, since some of {whose} states take {needed} to reach."
-        elif result.is_exact and result.distance is not None:
+        elif result.is_exact and result.distance is not None:  # `tv` is total variation
             text += f" The mean is {result.distance.mean_tv:.2g}, and the largest {result.distance.max_tv:.3g}."
         text += _about_longer_words(result)
     return f"{text}{_dropped(result.distance)} {claim.closing}"
@@ -178,7 +178,8 @@ def _about_learned_labels(claim: Claim, size: str, fits: bool) -> str:
 def _mean(distance: Distance) -> str:
     """Describe the mean total variation distance, as a noun phrase."""
     mean = f"a mean total variation of {distance.mean_tv:.2g} on words of up to {counted(distance.length, 'symbol')}"
-    if not distance.samples:  # every word was counted, and not only those up to `counted_length`
+    # Every word of up to `counted_length` symbols was run. `samples` is the number of longer ones that were sampled.
+    if not distance.samples:
         return f"{mean} (every word was run)"
     low, high = distance.intervals["mean_tv"]
     return f"{mean} (sampled past {distance.counted_length}; 95% interval {low:.3g} to {high:.3g})"

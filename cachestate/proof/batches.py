@@ -42,9 +42,10 @@ MIN_MEMORY = 1e7  # bytes; a lower limit would save little, since the libraries 
 WORK_PER_BLOCK, WORK_PER_REGION = 1.5e8, 2e6  # per batch and block, and per region and block
 WORK_PER_WEIGHT = 3  # per weight of the model and axis of a box
 WORK_PER_EDGE, WORK_PER_ENTRY = 200, 130  # per trellis edge and per table entry, for each head and axis
-MARGIN_BLOCKS = 0.5, 2  # bounding the logits costs these multiples of the two summands of `region_work`
+# Bounding a region's logits costs these multiples of one block's fixed work, and of its work on the weights.
+MARGIN_FIXED_FACTOR, MARGIN_WEIGHT_FACTOR = 0.5, 2
 FIXED_AXES = 4  # the part of a Viterbi step's cost that does not grow with the width, counted as extra axes
-# Per head and table entry of a region's last block, for tightening a bound that is weakest at a corner of the box.
+# Per head and table entry of a region's last block: the work of refining its bound at the box's worst corner.
 WORK_PER_CORNER = 200
 
 
@@ -58,7 +59,7 @@ def region_work(network: Network) -> float:
 def margin_work(bounds: Bounds, regions: int) -> float:
     """Estimate the work of bounding the margins (logit gaps to a wrong label) of that many propagated regions."""
     by_weights = region_work(bounds.backend.network) - WORK_PER_REGION
-    return regions * (MARGIN_BLOCKS[0] * WORK_PER_REGION + MARGIN_BLOCKS[1] * by_weights) / _speedup(bounds)
+    return regions * (MARGIN_FIXED_FACTOR * WORK_PER_REGION + MARGIN_WEIGHT_FACTOR * by_weights) / _speedup(bounds)
 
 
 def memory_of(backend: ReferenceBackend) -> float:
@@ -81,6 +82,7 @@ def batch_size(bounds: Bounds, blocks: int) -> int:
     # flag for each edge, and the values of its table's entries.
     backend, floats = bounds.backend, len(bounds.backend.task.outputs) ** 2
     for heads, table in zip(bounds.heads[:blocks], bounds.tables):
+        # `block.up` is the MLP's first layer. `heads.out` has a row for each head, and `table.position` for each entry.
         width, neurons, trellis = len(heads.block.out.bias), len(heads.block.up.bias), table.trellis
         floats += (2 * width + neurons) * (4 * width + neurons) + len(trellis.edges) // 8
         floats += len(table.position) * (width + 8 * len(heads.out)) + trellis.positions * trellis.letters * width
@@ -140,7 +142,7 @@ def _work(bounds: Bounds, batch: PropagatedBatch, fitted_blocks: np.ndarray | No
     """Estimate the work of propagating a batch and of a typical job on it.
 
     `fitted_blocks` [region] counts the leading blocks whose boxes were already up to date before the propagation. It is
-    None if the batch reused its parents' activations.
+    None if the batch came from the frontier already propagated, because it reuses its parents' activations.
     """
     # `streams` has the residual stream of each block, and `low` [region, block, axis] the boxes' lower ends.
     blocks, width = (1 if fitted_blocks is None else len(batch.activations.streams)), batch.regions.low.shape[2]

@@ -7,6 +7,7 @@ mark for a fixed token), and its vertices have *stages* (an automaton state, wit
 A *region* is a set of such paths. It fixes the last token and its position, the stages in which a path may be before
 that token, and the letters allowed at earlier positions. For each transformer block it also has a box, and keeps only
 the paths whose attention output at the last position lies in that box. *Fitting* a box shrinks it around those outputs.
+A *split* divides a region in two, by the letter at one position or by bisecting a box.
 
 The two children of any split cover their parent, so the choice of splits cannot affect soundness.
 """
@@ -91,7 +92,7 @@ class Forest:
 class Regions:
     """A batch of regions. Fields are arrays [region] unless another shape is given."""
 
-    root: np.ndarray  # the index of the unsplit set of paths that it descends from
+    root: np.ndarray  # the caller's number for the unsplit region that it descends from
     node: np.ndarray  # its node in the `Forest`
     depth: np.ndarray  # the number of splits since the root
     branch: np.ndarray  # bit d says which child it descends from at depth d, for d below 62
@@ -103,9 +104,9 @@ class Regions:
     fitted_blocks: np.ndarray  # the number of leading blocks whose boxes need no new fitting after the last split
     cuts: BoolArray  # [region, block, axis, low or high] whether that face of the box comes from a bisection
     axes: Tensor  # [region, block, axis, d_model] the box's orthonormal axes
-    low: Tensor  # [region, block, axis] the box along those axes; NaN means unbounded
-    high: Tensor
-    span: Tensor  # [region, block, axis, low or high] the box as it would be without the bisections
+    low: Tensor  # [region, block, axis] the box's lower ends along those axes; NaN means unbounded
+    high: Tensor  # its upper ends
+    span: Tensor  # [region, block, axis, low or high] the ends that fitting found, before bisections narrow them
 
     @staticmethod
     def roots(
@@ -159,7 +160,7 @@ class Regions:
 
     def children(self, forest: Forest) -> Regions:
         """Return the two children of each region. Each region must have fitted boxes, and a split in the forest."""
-        side = np.tile([0, 1], len(self))
+        side = np.tile([0, 1], len(self))  # [child] 0 for a first child, and 1 for a second
         children = self[np.repeat(np.arange(len(self)), 2)]
         axis_splits = []
         for index, node in enumerate(self.node.tolist()):

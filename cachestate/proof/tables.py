@@ -53,9 +53,9 @@ class Resolution:
     """How finely the tables of the blocks after the first tell words apart. Any choice is sound."""
 
     length: int  # of the longest words
-    window: int  # the number of recent letters that an edge determines, including its own
+    window: int  # all paths through one edge share this many last letters, including the edge's own
     cell_depth: int  # the number of leading splits that separate cells
-    by_head: bool = False  # give each head's output its own box in a region; only for models of one block
+    by_head: bool = False  # whether a region has a box for each head's output; only for models of one block
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class Pieces:
 
     batch: PropagatedBatch  # the regions, with their bounds in the earlier blocks
     output: Zonotope  # of the block before
-    noises: int  # how many leading generators of the next three fields come from boxes, not from approximation error
+    # How many leading generators of the next three fields come from the region's boxes. The rest bound errors.
+    noises: int
     query: Zonotope
     key: Zonotope
     value: Zonotope
@@ -114,11 +115,13 @@ class Tables:
         position, token, letter = distinct
         bounds = Bounds(self.backend, self.heads, [])
         _, key, value = self.heads[0].project(bounds.embedded(token, position), bounds.to_device(position))
+        # A `Table` holds a trellis, the entry of each edge, and the position, letter and boxes of each entry.
         return Table(self.base_trellis, entry.ravel(), position, letter, self.heads[0].boxes(key, value))
 
     def empty_table(self, heads: Heads) -> Table:
         """Return a table with no entries, for a later block."""
-        empty, boxes = np.zeros(0, np.int64), Boxes(*[heads.out[:, :, :0].mT] * 4)
+        no_entries = heads.out[:, :, :0].mT  # [head, 0, d_head], for the centres and radii of the keys and the values
+        empty, boxes = np.zeros(0, np.int64), Boxes(*[no_entries] * 4)
         return Table(self.trellis.with_edges(self.trellis.edges[:0]), empty, empty, empty, boxes)
 
     def regions_of(self, trellis: Trellis, chosen: np.ndarray, block: int, node: np.ndarray | None = None) -> Regions:
@@ -128,8 +131,9 @@ class Tables:
         """
         edges, node = trellis.edges[chosen], chosen if node is None else node
         stages = trellis.stage[edges.source, None] == np.arange(trellis.stages)
-        ends = edges.position, edges.token, edges.letter
-        return Regions.roots(chosen, node, *ends, stages, trellis.allowed_before(edges), block, self.like)
+        last_token = edges.position, edges.token, edges.letter
+        allowed = trellis.allowed_before(edges)  # [edge, position, letter] the letters on the paths to each edge
+        return Regions.roots(chosen, node, *last_token, stages, allowed, block, self.like)
 
     def extend(self, positions: int, budget: Budget, refine: Refine | None = None) -> None:
         """Fill the later blocks' tables for the first `positions` positions.
@@ -142,6 +146,7 @@ class Tables:
         for block in range(1, len(self.heads)):
             while self.filled[block] < positions:
                 end = min(self.filled[block] + POSITIONS_AT_ONCE, positions)
+                # Edges are sorted by position, and `before` counts those at earlier positions.
                 chosen = np.arange(self.trellis.edges.before(self.filled[block]), self.trellis.edges.before(end))
                 if len(chosen):
                     self.tables[block] = self.with_cells(
@@ -153,7 +158,7 @@ class Tables:
         self, block: int, chosen: np.ndarray, budget: Budget, refine: Refine | None
     ) -> tuple[list[np.ndarray], list[Boxes]]:
         """Split the chosen edges into pieces, and return each piece's cell number and boxes, batch by batch."""
-        frontier, cells, boxes = Frontier(), [], []
+        frontier, cells, boxes = Frontier(), [], []  # `frontier` is the stack of regions that are still to be bounded
         step, depth = batch_size(self.bounds, block), self.resolution.cell_depth
         for edges in np.split(chosen, range(step, len(chosen), step)):
             frontier.push(self.regions_of(self.trellis, edges, block, self.roots[block - 1, edges]))

@@ -75,7 +75,7 @@ class Budget:
         return self.within(work=share * self.work)
 
     def time_share(self, share: float) -> Budget:
-        """Return a child with that fraction of the time and no limit on work, for what the user has asked for."""
+        """Return a child with that fraction of the time and no limit on work, for a stage that the user requested."""
         return replace(self.part(share), work=math.inf)
 
     def within(self, *, work: float = math.inf, memory: float = math.inf) -> Budget:
@@ -83,7 +83,7 @@ class Budget:
         return Budget(min(work, self.work), self.deadline, min(memory, self.memory), self.progress, self)
 
     def spend(self, work: float) -> None:
-        """Charge work to this budget and to all of its ancestors, unless it has no limit on work."""
+        """Charge work to this budget and to its ancestors, stopping at the first that has no limit on work."""
         payer: Budget | None = self
         while payer is not None and payer.work < math.inf:
             payer.work -= work

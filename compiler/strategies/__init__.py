@@ -1,7 +1,7 @@
-"""Strategies for writing an automaton as a RASP program.
+"""Strategies for writing an automaton as a RASP program, which Tracr then compiles into transformer weights.
 
-The automaton is a Moore machine, whose states have *labels*. A strategy takes the automaton, the index of the model's
-output for each label, and the maximum word length. Its program reads symbol indices, and writes the output index for
+The automaton is a Moore machine, whose outputs are called *labels*. A strategy takes the automaton, the index of the
+model's logit for each label, and the maximum word length. Its program reads symbol indices, and writes that index for
 each prefix. A strategy raises `Error` for an automaton outside the class that it supports.
 """
 
@@ -19,7 +19,7 @@ Strategy = Callable[[Automaton, Mapping[str, int], int], rasp.SOp]
 STRATEGIES: dict[str, Strategy] = {"count": count, "layered": layered, "scan": scan, "relay": relay, "window": window}
 # The strategies that are tried when the user names none. "window" is left out, since it never gives the smallest model.
 AUTOMATIC = ("count", "layered", "scan", "relay")
-# For messages. A "block" is a transformer block.
+# Each strategy in a phrase, for messages to the user. A "block" is a transformer block.
 DESCRIPTIONS = {
     "count": "count each symbol, then look the state up",
     "layered": "a chain of cyclic counters with resets",

@@ -5,7 +5,7 @@ reset, amount or value), depends on the symbol and on the *outer state*, the joi
 
 So a counter's value is the sum of everything ever added to it, plus an offset fixed by its last reset. The sum comes
 from counting heads, and the offset from a head that attends to the last reset. The transformer's depth depends on the
-automaton and not on the word length.
+automaton and not on the word length. RASP is the language that Tracr compiles into transformer weights.
 """
 
 from collections.abc import Mapping
@@ -21,9 +21,10 @@ MAX_STATES = 400
 
 
 def layered(automaton: Automaton, outputs: Mapping[str, int], length: int) -> rasp.SOp:
-    """Return a RASP program that gives, at each position, the index `outputs[label]` of the state's output label.
+    """Return a RASP program that gives, at each position, `outputs[label]` for the label (the output) of the state.
 
-    The program works at any word length, so `length` is unused. Raises `Error` if no chain of counters is found.
+    `outputs` maps each label to the index of its logit. The program works at any word length, so `length` is unused.
+    Raises `Error` if no chain of counters is found.
     """
     # Minimising can hide the chain, so the reachable part of the automaton as given (`canonical`) is tried too.
     for machine in dict.fromkeys([automaton.minimal(), automaton.canonical()]):
@@ -51,7 +52,8 @@ def _with_counter(outer: rasp.SOp | None, counter: Counter) -> rasp.SOp:
     value = _value(action, counter)
     if outer is None:
         return rasp.Map(counter.members[0].__getitem__, value)
-    return rasp.SequenceMap(lambda b, v: counter.members[b][v % len(counter.members[b])], outer, value)
+    members = counter.members  # an outer state with only one joint state ignores the counter's value
+    return rasp.SequenceMap(lambda row, column: members[row][column % len(members[row])], outer, value)
 
 
 def _value(action: rasp.SOp, counter: Counter) -> rasp.SOp:
@@ -74,9 +76,10 @@ def _sum(action: rasp.SOp, amounts: set[int], modulus: int) -> rasp.SOp:
 
     This takes one counting head for each distinct amount, or one for each bit of the amounts if that is fewer.
     """
-    digits = {2**n: {a for a in amounts if a >> n & 1} for n in range(max(amounts, default=0).bit_length())}
+    # Each head counts the positions whose amount is in the set `counted`, and that count is multiplied by `weight`.
+    by_bit = {2**n: {a for a in amounts if a >> n & 1} for n in range(max(amounts, default=0).bit_length())}
     total = None
-    for weight, counted in min({amount: {amount} for amount in sorted(amounts)}, digits, key=len).items():
+    for weight, counted in min({amount: {amount} for amount in sorted(amounts)}, by_bit, key=len).items():
         times = occurrences(action, lambda act, counted=counted: not act[0] and act[1] in counted)  # type: ignore[misc]
         part = rasp.Map(lambda count, weight=weight: count * weight % modulus, times)
         total = part if total is None else rasp.SequenceMap(lambda a, b: (a + b) % modulus, total, part)

@@ -3,9 +3,10 @@
 RASP is the language that Tracr compiles into transformer weights. In transformer block t, position t computes its state
 from that of position t - 1. So words of N symbols take N blocks, whose width grows with the automaton's size.
 
-In every other block the state at position t is `UNKNOWN`, and only its label is kept for the later blocks. If every
-position computed a state in every block, the middle blocks would hold states that depend on the last few symbols. That
-would multiply the number of distinguishable key-value caches, and make the automaton hard to extract from the weights.
+In all blocks but block t, the state at position t is `UNKNOWN`. Only its *label* (the state's output) is kept for the
+later blocks. If every position computed a state in every block, the middle blocks would hold states that depend on the
+last few symbols. That would multiply the number of distinguishable key-value caches, and make the automaton hard to
+extract from the weights.
 """
 
 from collections.abc import Mapping

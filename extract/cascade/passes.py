@@ -5,18 +5,18 @@ tolerance. It keeps a set of *rows* (the residual vectors that can occur) and a 
 each position of each word. The transducer is a layered DAG with one layer per position, and the integer that an edge
 outputs is its *letter*. At first there is one row for each position and symbol.
 
-A head is evaluated for each distinct query separately, as a small automaton. Such a *per-query state* is a node of the
-DAG together with what that query gets from the cache so far. Each distinct *read*, a pair of an input row and an
-attention result, becomes a new row. The product of the per-query automata is the next transducer, whose nodes are
-classes of caches. That product is delayed until the next head or the output needs it, because by then the MLPs have run
-and most rows have merged. Only *live* heads and neurons, those that can affect the output, are run.
+A head is evaluated as one small automaton for each distinct query, whose state is a node of the DAG together with what
+that query gets from the cache so far. Each distinct *read*, a pair of an input row and an attention result, becomes a
+new row. The product of these automata is the next transducer, whose nodes are classes of caches. That product is
+delayed until the next head or the output needs it, because by then the MLPs have run and most rows have merged. Only
+*live* heads and neurons, those that can affect the output, are run.
 
 The *task* has the alphabet, the *prompt* (the fixed tokens before every word) and the *readout* from logits to labels.
 In the methods below, `prompt` is the prompt's residual vectors. Each step yields a *record* of what it did, from which
 its error is bounded later.
 
 Rows are compared by their *sketch*, a random projection of the coordinates that later parts use. `Merger.merge` returns
-each row's class, and a record whose `kept` holds one representative of each class, on those coordinates.
+each row's class, and a record whose `kept` holds a representative of each class: its `values` on those `columns`.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ import torch
 
 from cachestate.automata.layered.dag import LayeredDag
 from cachestate.automata.layered.product import cache_class_product
-from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
+from cachestate.automata.layered.rows import number_rows
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.cascade.attention import Inputs, run_head
 from cachestate.extractor.cascade.circuit import Circuit, LiveBlock, LiveMlp, SkipBound, array, live_circuit
@@ -138,7 +138,7 @@ class _Pass:
         inputs = Inputs(self.rows, prompt, self.prepared.basis.network.config.attention_dir == "causal")
         for head in block.heads:
             if head is not block.heads[0]:  # rows with the same terms get one letter
-                letter, first = number_rows(self.rows.entry.T)
+                letter, first = number_rows(self.rows.entry.T)  # `first` [letter] is the first row with that letter
                 self.rows = self.rows.select(first)
             dag, product_records = self.transducer(letter)
             yield from product_records
@@ -153,11 +153,12 @@ class _Pass:
         """Apply an MLP, evaluating it once for each class of inputs."""
         number, merge = self.merger.merge(self.rows, mlp.sketch, prompt)
         inputs = merge.kept.values
+        # `check_budget` raises if time has run out, or if that many bytes exceed the memory limit.
         self.merger.check_budget(len(inputs) * len(mlp.writes) * BYTES_PER_COORDINATE)
         added = np.empty((len(inputs), len(mlp.writes)))
         for first in range(0, len(inputs), mlp.neurons.chunk):
             chunk = slice(first, first + mlp.neurons.chunk)
-            added[chunk] = mlp.neurons.evaluate_stably(inputs[chunk])
+            added[chunk] = mlp.neurons.evaluate_stably(inputs[chunk])  # orders its sums to avoid rounding errors
             self.merger.check_budget(0)  # only the time
         self.rows = self.rows.plus(mlp.writes, added, number)
         return MlpRun(mlp, merge)
@@ -171,6 +172,7 @@ class _Pass:
         logits = circuit.output(np.concatenate([merge.kept.values, empty_word]))
         if not np.isfinite(logits).all():  # plain forward passes will show whether the model itself overflows
             raise NoClusters  # makes the cascade give up, as it does when the caches do not cluster
+        # For each row of logits, `reading` has a `label` (an index into `names`) and its `margin` over the next best.
         reading = task.readout.read(torch.from_numpy(logits))
         dag, product_records = self.transducer(reading.label.take(number))
         yield from product_records
@@ -195,5 +197,5 @@ class _Pass:
         if dag.length < self.length:
             raise BudgetExhausted("memory", dag.length)
         self.merger.note(0, len(dag.target))  # counts the product's nodes
-        self.merger.check_budget(0)  # with 0 bytes, this checks only the time
+        self.merger.check_budget(0)  # only the time
         return dag.minimal(), [HeadProduct(self.pending, letter, dag.sizes)]

@@ -32,7 +32,7 @@ EXCEPTION_GROWTH = 0.02
 MIN_GAIN = 0.01  # a state is kept if removing it would raise the mean gap by more than this times the tolerance
 WEISZFELD_STEPS = 4
 MIN_GAP = 0.1  # in Weiszfeld's algorithm, gaps below this times the tolerance all get the same weight
-WORK_PER_PROBABILITY = 600  # the budget's charge, in multiplications, per probability in the sample and PDFA tried
+WORK_PER_PROBABILITY = 600  # the cost of fitting one PDFA, in multiplications for each probability in the sample
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,9 @@ def fit_emissions(
     Symbols that the given emissions rule out stay impossible. `extra_weights` [word, length + 1] multiplies the
     sample's weights.
     """
-    states, count = process_states(pdfa, examples.words), len(pdfa.delta)  # `states` is [word, length + 1]
+    states, count = process_states(pdfa, examples.words), len(pdfa.delta)  # each prefix's state [word, length + 1]
     weights = examples.weights * extra_weights
+    # A prefix that contains an impossible symbol gets no weight.
     weights[:, 1:] *= np.logical_and.accumulate(pdfa.emissions[states[:, :-1], examples.words] > 0, axis=1)
     by_symbol = (column * weights for column in np.moveaxis(examples.probabilities, 2, 0))
     sums = np.column_stack([np.bincount(states.ravel(), column.ravel(), count) for column in by_symbol])

@@ -1,4 +1,4 @@
-"""Measure a model against an automaton or a world, without extracting anything."""
+"""Measure a model against a given automaton or a game's rules, without extracting an automaton from it."""
 
 from argparse import ArgumentParser, Namespace
 from functools import partial
@@ -23,14 +23,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     """Evaluate the model, print a summary, write the requested files, and return the verdict's exit code."""
+    # `options` has the flags that were given and are fields of `EvaluationOptions`.
     options = flags.extraction_options(arguments, EvaluationOptions) | {"failures": arguments.failures is not None}
     outputs.check_reports(arguments, arguments.failures)  # fail now if an output file cannot be written
     from cachestate.api import evaluate
     from cachestate.cli.evaluation_summary import evaluation_summary
     from cachestate.evaluation import run_of
 
-    # `schedule` is not a flag, and is unrelated to `--scheduler`. `cli.main` sets it to each stage's share of the time.
+    # `schedule` holds each stage's share of the time. `cli.main` sets it; it is unrelated to Dask's `--scheduler`.
     evaluation = evaluate(arguments.model, expect=arguments.expect, schedule=arguments.schedule, **options)
+    # `files` pairs each requested path with the function that writes it. The plot shows agreement by word length.
     files = outputs.reports_of(evaluation, arguments, partial(plot_agreement, run_of(evaluation), evaluation.expect))
     files += [(arguments.failures, evaluation.save_failures)] if arguments.failures else []
     outputs.write_each(files, evaluation_summary(evaluation))

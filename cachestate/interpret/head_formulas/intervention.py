@@ -3,7 +3,8 @@
 A head's *read* is its attention-weighted mean of values, and its *write* is that after the output projection. A formula
 is a sequence of terms, such as counts or earlier symbols. Prefixes that agree in position, last symbol and those terms
 form a *class*. At every position of a test word, the head's read is replaced with its read after a *source* prefix:
-another member of the same class. If the formula captures all that the model uses of the head, no label changes.
+another member of the same class. If the formula captures all that the model uses of the head, no *label* (the model's
+answer after a prefix) changes.
 
 The first words of the sample are held out for testing. The rest are the *pool*, on which formulas are chosen and from
 which sources are drawn. An *index* identifies a prefix of one of the words, as a flat index into [position, word]. A
@@ -24,7 +25,7 @@ import torch
 from torch import Tensor
 
 from cachestate.automata.counting import count_by_end_state
-from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
+from cachestate.automata.layered.rows import number_rows
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import PathSampler, live_moves, live_states, states_along
 from cachestate.backends.labels import LabelTable
@@ -96,9 +97,8 @@ def hooked_logits(backend: ReferenceBackend, words: IntArray, hook: Hook, budget
             for block_index, block in enumerate(backend.network.blocks)
         )
         past = prompt and prompt.map(lambda tensor, rows=rows: tensor.expand(len(words[rows]), -1, -1, -1))  # type: ignore[misc]
-        yield replace(backend, network=replace(backend.network, blocks=blocks)).extend_cache(past, words[rows], chain)[
-            0
-        ]
+        hooked = replace(backend, network=replace(backend.network, blocks=blocks))
+        yield hooked.extend_cache(past, words[rows], chain)[0]  # the logits, without the new key-value cache
     budget.spend(len(words) * backend.work_per_word(length))
 
 
@@ -129,7 +129,9 @@ def draw_words(
     `schedule` gives the most words in the pool, and the most test words.
     """
     paths, rng = PathSampler(automaton, length, backend.task.user_sink), generator(seed, "summaries")
-    affordable = work / 2 / (backend.work_per_word(length) + paths.work(1) - paths.work(0))  # words, drawn and run
+    # `affordable` counts the words that can be drawn and run. `paths.work(n)` is the work of drawing n words.
+    affordable = work / 2 / (backend.work_per_word(length) + paths.work(1) - paths.work(0))
+    # `floats` is the number of coordinates in all reads on one word.
     floats = (
         length * (1 + len(backend.task.tokens.suffix)) * sum(len(block.out.weight) for block in backend.network.blocks)
     )
@@ -145,7 +147,7 @@ def draw_words(
         budget.check_time()
         batches.append(paths.draw(min(step, test_count + pool_count - first), rng))
     words = np.concatenate(batches)
-    words = words[number_rows(words).first]
+    words = words[number_rows(words).first]  # the first occurrence of each distinct row
     return words, max(len(words) * test_count // (test_count + pool_count), min(len(words) // 3, MIN_TEST_WORDS), 1)
 
 
@@ -207,7 +209,7 @@ class Intervention:
 
     @cached_property
     def live(self) -> BoolArray:
-        """Whether each prefix [position, word] is live. All are, if any live word has the sampled length."""
+        """Whether each prefix [position, word] is live. All are, unless no word of the sampled length is live."""
         return live_states(self.automaton, self.backend.task.user_sink)[self.states]
 
     @cached_property
@@ -244,7 +246,7 @@ class Intervention:
             return (self.evaluator(Position()) * len(self.symbol.alphabet) + self.evaluator.symbols).ravel()
         if (key := tuple(terms)) not in self._classes:
             finer = np.column_stack([self.classes(terms[:-1]), self.evaluator(terms[-1]).ravel()])
-            self._classes[key] = number_rows(finer).number
+            self._classes[key] = number_rows(finer).number  # equal rows get equal numbers
             if len(self._classes) > CACHED_PARTITIONS:
                 del self._classes[next(iter(self._classes))]
         return self._classes[key]

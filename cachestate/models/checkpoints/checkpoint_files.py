@@ -128,7 +128,7 @@ def from_content(content: Any, given: Settings, folder: Path | None = None) -> T
     if isinstance(content, Mapping) and isinstance(content.get("format"), str) and content["format"] == FORMAT:
         # This is cachestate's own model file.
         model = _from_model_file(content)
-        stored = vars(config_of(model)) | model.config  # every setting, including those at their defaults
+        stored = vars(config_of(model)) | model.config  # `model.config` alone omits the settings at their defaults
         if changed := [key for key, value in given.items() if value not in (None, stored.get(key))]:
             raise Error(f"a model file holds its whole config, and `config=` cannot change its {', '.join(changed)}")
         return model
@@ -157,7 +157,8 @@ def _from_state(chosen: Any, settings: Settings, given: Settings, folder: Path |
     # Otherwise it must be a model of `transformers`, whose family is its `model_type`.
     if (family := family_of(c, settings)) is None:
         raise unknown_layout(c)
-    # `complete_config` infers missing sizes from the tensors, and replaces the user's key for the number of heads.
+    # `complete_config` infers missing sizes from the tensors, and renames any of the `HEAD_COUNT_KEYS` (the usual names
+    # for the number of heads) to the family's own. So those do not count among the user's `explicit` keys.
     settings, explicit = complete_config(c, settings, family), given.keys() - set(HEAD_COUNT_KEYS)
     if is_pickled and qualified_name(chosen).startswith("transformers."):
         settings["architectures"] = [class_name(chosen)]
@@ -219,7 +220,7 @@ def _model_in(content: Any, wanted: object = None) -> Any:
     key = None if wanted is None else str(wanted)
     if key is None:
         usual = (key for name in STATE_KEYS for key in models if key.rpartition(".")[2] == name)
-        outer = [key for key in models if key in content] or list(models)
+        outer = [key for key in models if key in content] or list(models)  # top-level keys come before nested ones
         key = next((key for key in usual if key in outer), outer[0] if len(outer) == 1 else None)
     others = [other for other in models if other != key]
     advice = f"`config='{json.dumps({STATE_KEY: others[0]})}'`" if others else ""
@@ -266,8 +267,9 @@ def _settings_in(content: Any) -> dict[str, Any]:
     from_modules = {
         key: value for part in content.values() if is_module(part) for key, value in settings_of(part).items()
     }
-    sized = [flattened(part) for part in content.values() if isinstance(part, Mapping) and "d_model" in part]
-    return from_modules | nested_settings(content) | (sized[0] if sized else {})
+    # `flattened` lifts nested settings to the top level, and `nested_settings` collects those under keys like `config`.
+    with_d_model = [flattened(part) for part in content.values() if isinstance(part, Mapping) and "d_model" in part]
+    return from_modules | nested_settings(content) | (with_d_model[0] if with_d_model else {})
 
 
 def _read(path: Path) -> Any:

@@ -103,11 +103,12 @@ class Conversion:
 
     def attention(self, ours: str, theirs: str, names: tuple[str, str, str, str], heads: int) -> int:
         """Move the query, key, value and output layers with these `names`. Return the number of key-value heads."""
-        maps = [self.linear(f"{theirs}.{name}") for name in names]
-        kv_heads = heads * len(maps[1][1]) // len(maps[0][1])
-        for part, (weight, bias), count in zip("QKV", maps, (heads, kv_heads, kv_heads)):
+        query, key, value, out = (self.linear(f"{theirs}.{name}") for name in names)
+        (_, query_bias), (_, key_bias) = query, key
+        kv_heads = heads * len(key_bias) // len(query_bias)
+        for part, (weight, bias), count in zip("QKV", (query, key, value), (heads, kv_heads, kv_heads)):
             self.put_heads(f"{ours}.attn.W_{part}", weight, bias, count)
-        self.put_out(f"{ours}.attn.W_O", *maps[3], heads)
+        self.put_out(f"{ours}.attn.W_O", *out, heads)
         return kv_heads
 
     def mlp(self, ours: str, up: str, down: str, transposed: bool = True) -> None:
@@ -119,7 +120,7 @@ class Conversion:
         """Move a gated MLP, whose three linear layers have these names under the prefix `theirs`."""
         self.mlp(ours, f"{theirs}.{up}", f"{theirs}.{down}")
         self.put(f"{ours}.mlp.W_gate", *self.linear(f"{theirs}.{gate}"))
-        # In a gated MLP, `b_in` names a bias after the product with the gate. This one comes before it.
+        # The bias of `up` is added before the product with the gate, so it is `b_up`. `b_in` would be added after it.
         self.weights[f"{ours}.mlp.b_up"] = self.weights.pop(f"{ours}.mlp.b_in")
 
     def norm(self, ours: str, theirs: str) -> None:

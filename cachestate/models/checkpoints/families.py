@@ -1,9 +1,11 @@
 """Converters from the model families (the `model_type`s) of `transformers` to cachestate's config and weights.
 
 `settings` are the entries of that library's config.json. `c` is a `Conversion`: it holds the checkpoint's tensors in
-`remaining`, and its methods move them to `weights`, under cachestate's names, which follow TransformerLens. Each
-converter moves all tensors except the output layer's, and returns the entries of a `Config`, cachestate's own record of
-the architecture. `theirs` is a block's prefix in the checkpoint, and `ours` its prefix in the converted weights.
+`remaining`, and its methods move them to `weights`, under cachestate's names, which follow TransformerLens. `take` and
+`linear` only remove and return tensors, the `put` methods only store them, and `count` counts the blocks with a prefix.
+
+Each converter moves all tensors except the output layer's, and returns the entries of a `Config`, cachestate's own
+record of the architecture. `theirs` is a block's prefix in the checkpoint, and `ours` that in the converted weights.
 """
 
 import math
@@ -103,7 +105,7 @@ def _rope(settings: Settings) -> Settings:
 
 
 def _rotary(settings: Settings, coordinates: int, base: float | None) -> dict[str, Any]:
-    """Return the `Config` entries for a rotary embedding of so many coordinates of each head.
+    """Return the `Config` entries for a rotary embedding that rotates the first `coordinates` of each head.
 
     For an odd number n, the library rotates n + 1 coordinates, but pair i keeps the frequency base^(-2i / n). That
     equals a rotation of n + 1 coordinates with the base raised to the power (n + 1) / n.

@@ -1,9 +1,9 @@
 """Checking that no setting of a checkpoint is silently ignored when it is converted to cachestate's model.
 
 The *settings* are the checkpoint's hyperparameters, merged with those that the user passed as `config=`, and a *key* is
-the name of one. A key is reported unless the converter reads it, its name shows it to be harmless, or its value is the
-one that a standard transformer has. A checkpoint also holds the settings of its training run, under arbitrary names. So
-the report is an error only if the key is likely to change the logits or the user gave it, and is otherwise a warning.
+the name of one. A key passes if the converter reads it, its name shows it to be harmless, or its value is the one that
+a standard transformer has. Any other key is an error if it is likely to change the logits or the user gave it. If not,
+it gets only a warning, since a checkpoint also holds the settings of its training run, under arbitrary names.
 """
 
 import json
@@ -67,7 +67,7 @@ def check_keys(kind: str, settings: Settings, read: Collection[str], explicit: C
 
 
 def check_attributes(kind: str, attributes: Settings, read: Collection[str]) -> None:
-    """Raise if an attribute of a pickled module was not `read`, is in effect, and names a part of a network.
+    """Raise if an attribute of a pickled module was not `read`, has a non-standard value, and names a network part.
 
     Other attributes get no warning, since most are the module's own bookkeeping.
     """

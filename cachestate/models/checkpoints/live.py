@@ -6,8 +6,8 @@ logits is used. If none does, the module becomes a black box: a model that can o
 proved from its weights.
 
 The *settings* are the module's hyperparameters under its own library's names. They include `model_type` if that library
-is `transformers`. A `Config` is cachestate's own record of the architecture and the tokens' roles. A `Caller` calls a
-module on numpy token ids.
+is `transformers`. A `Config` is cachestate's own record of the architecture and of the special tokens, such as padding.
+A `Caller` calls a module on numpy token ids.
 
 A model's *origin* records how it was loaded: the architecture's `kind`, the `conversion_error` in logits, the `live`
 module, the pad tokens that it `masked`, and `limited_by`, which says who set the context length ("model", "user" or
@@ -64,7 +64,7 @@ def from_callable(
 
 
 def from_private_module(module: nn.Module) -> Transformer | BlackBox:
-    """Load a module without copying it. It may be changed, so it must be unshared, and in evaluation mode."""
+    """Load a module without copying it. It must be in evaluation mode, and unshared, since it may be changed."""
     return _from_module(module, module, {}, None, None)
 
 
@@ -84,7 +84,7 @@ def _from_module(
     # HookedTransformer, which is recognised by `d_vocab`, keeps its dtype in its config too, and so cannot be cast.
     if module is copied and _is_half(module) and "d_vocab" not in settings:
         as_float32 = deep_copy(module).float()
-        # Only tracing needs the weights themselves in float32.
+        # A `transformers` module is converted by its tensors' names. Any other may be traced, which needs float32.
         source = module if "model_type" in settings else as_float32
         return _Converter(source, Caller(as_float32), settings, vocab, positions).best(native)
     return _Converter(module, native, settings, vocab, positions).best(native)
@@ -184,7 +184,7 @@ class _Converter:
             # A conversion was made, so unusual layers or tensor names are not what stopped it.
             is_superseded = self.obstacle in (None, UNUSUAL_LAYERS) or self.is_about_tensors
             self.obstacle = missed if is_superseded else f"{self.obstacle}; {missed}"
-        if self.obstacle:
+        if self.obstacle:  # a "summary" is a formula for what an attention head computes
             warn(f"this module is called as a black box, so it gets no proofs and no summaries: {self.obstacle}")
         return box
 
@@ -202,7 +202,8 @@ class _Converter:
         except Error as error:
             self.obstacle = str(error).partition(";")[0]
             self.is_about_tensors = isinstance(error, TensorError)
-            if "model_type" in self.settings and self.is_about_tensors:  # the library itself loaded all these tensors
+            # `transformers` itself loaded all these tensors, so what does not fit must be the output head.
+            if "model_type" in self.settings and self.is_about_tensors:
                 self.obstacle, self.is_about_tensors = "its head is of a kind that is not converted", False
             if isinstance(error, LimitError):
                 return
@@ -217,6 +218,7 @@ class _Converter:
             return
         # Trial inputs have no fixed prompt, and use every token but the pad tokens.
         layout = TokenLayout((), tuple(sorted(set(range(tokens)) - set(self.pad_tokens()))) or (0,))
+        # `function` calls the module on such inputs, and validates the logits that it returns.
         function = CheckedFunction.of(self.caller, layout, self.positions or UNLIMITED_POSITIONS)
         # The most tokens that the module accepts, as found by trial or stated in its config.
         model_limit = function.limit(layout, (self.positions or MAX_TRIAL_TOKENS) + 1) or self.stated_positions()

@@ -6,9 +6,8 @@ random numbers, loading fails instead. The library is imported only here and in 
 since that takes seconds.
 
 The *settings* are the entries of `config.json` as a dictionary, merged with the user's. Prose and messages also call
-them "the config". In the code, `config` is the library's object for them, except in the last two functions. There it is
-cachestate's own record of the architecture, which `config_of` returns. `origin_of` returns the record of where a model
-came from. A *head* is always an output head, never an attention head.
+them "the config", and `config` is the library's object for them. `config_of` returns cachestate's own record of a
+model's architecture, and `origin_of` that of where it came from. A *head* is an output head, never an attention head.
 """
 
 from __future__ import annotations
@@ -179,7 +178,7 @@ def _config(settings: Settings) -> Any:
         raise Error(f"transformers has no architecture {settings['model_type']!r}; give a Python file with `model`")
     if any(re.search(r"layers?$", key) and type(size) is int and size > MAX_BLOCKS for key, size in settings.items()):
         raise LimitError(f"the config gives more than {MAX_BLOCKS:,} blocks, which is the limit")
-    # An `_implementation` may name a kernel that the library would fetch and run.
+    # A key such as `attn_implementation` may name a kernel that the library would fetch and run.
     plain = {key: value for key, value in settings.items() if "_implementation" not in key and _is_json(value)}
     with tempfile.TemporaryDirectory() as folder, _library_errors("the config"):
         (Path(folder) / "config.json").write_text(json.dumps(plain))
@@ -296,20 +295,20 @@ def _with_token_roles(module: Any, source: Source) -> Transformer | BlackBox:
     settings, tokens = source.settings, module.get_input_embeddings().weight.shape[0]
     # "Private" means that nothing else uses the module, so it need not be copied.
     model, unread = from_private_module(module), _undeclared(module.config, settings)
-    config = replace(config_of(model), **huggingface.stated_roles(settings, tokens))  # the start and special tokens
+    own_config = replace(config_of(model), **huggingface.stated_roles(settings, tokens))  # the start and special tokens
     tokenizer = None if source.folder is None else Tokenizer.in_folder(source.folder, tokens)
-    config = config if tokenizer is None else tokenizer.apply_to(config, tokens, settings)
+    own_config = own_config if tokenizer is None else tokenizer.apply_to(own_config, tokens, settings)
     tagger = module if type(module).__name__.endswith("ForTokenClassification") else None
     origin = replace(origin_of(model), encode=tokenizer.encode if tokenizer else None, token_classifier=tagger)
     if isinstance(model, BlackBox):
-        return set_config(model, config, origin)
+        return set_config(model, own_config, origin)
     check_sizes(model, {**unread, "model_type": origin.kind}, ignored=unread)
     weights = model.weights
-    if module.config.tie_word_embeddings and config.outputs is None and not weights["unembed.b_U"].any():
+    # `outputs` is None if the logits are over the vocabulary, and `b_U` is the unembedding's bias.
+    if module.config.tie_word_embeddings and own_config.outputs is None and not weights["unembed.b_U"].any():
         del weights["unembed.b_U"]  # a tied head stores no bias, so the hash that identifies the model has none
-    return Transformer(
-        config, weights, replace(origin, released_versions=partial(_former_models, source, dict(vars(module.config))))
-    )
+    former_models = partial(_former_models, source, dict(vars(module.config)))
+    return Transformer(own_config, weights, replace(origin, released_versions=former_models))
 
 
 def _former_models(source: Source, normalised: Settings) -> Iterator[Transformer]:
@@ -318,11 +317,12 @@ def _former_models(source: Source, normalised: Settings) -> Iterator[Transformer
     A certificate (a saved proof) identifies its model by a hash, so these are needed to accept one that such a release
     wrote. `normalised` holds the settings with the library's defaults filled in.
     """
-    settings = huggingface.without_lists(source.settings)
+    settings = huggingface.without_lists(source.settings)  # those releases ignored lists of token ids
     with suppress(Error), quietly():
         stored = from_module(source.stored(), {**normalised, "model_type": settings["model_type"]})
         tokens = len(stored.weights["embed.W_E"])
         configs = huggingface.former_configs(config_of(stored), settings, tokens)
+        with_pad, without_pad = configs  # one has the settings' pad token, and the other has none
         for tokenizer in [] if source.folder is None else former_tokenizers(source.folder, tokens):
-            configs += [tokenizer.apply_to(configs[0], tokens, settings), tokenizer.with_names(configs[1], tokens)]
-        yield from (Transformer(config, stored.weights) for config in dict.fromkeys(configs))
+            configs += [tokenizer.apply_to(with_pad, tokens, settings), tokenizer.with_names(without_pad, tokens)]
+        yield from (Transformer(own_config, stored.weights) for own_config in dict.fromkeys(configs))

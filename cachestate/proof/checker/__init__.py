@@ -78,6 +78,7 @@ def _check_some_words(claim: Claim) -> None:
     This covers the empty word, which no method does, and guards against a model whose labels are decided by rounding.
     """
     moves = claim.conditions.moves  # the automaton's transitions and live states, as arrays
+    # These words of the greatest claimed length are chosen to take many different transitions.
     words = transition_tour(as_automaton(claim.certificate.automaton), claim.length, SPOT_WORDS, seed=0)
     for word in words if len(words) else np.zeros((1, 0), np.int32):
         logits, states = claim.backend.prefix_logits(word[None])[0], moves.states_along(word[None])[0]
@@ -102,6 +103,7 @@ def _what_is_proved(certificate: Certificate) -> str:
         kind = "support" if readout.prunes else "the set of positive logits"
         kind += "" if readout.threshold is None else f" above {readout.threshold}"
         unscored = f"; not scored: {sorted(readout.unscored)[:LISTED_OUTPUTS]}" if readout.unscored else ""
+    # The prompt and the suffix are the fixed tokens before and after a word. `read_at` is where logits are read.
     not_padding = "" if task.tokens.pad_token is None else f" that is not {task.tokens.pad_token}"
     where = "" if task.tokens.reads_last else f"; read at the {task.tokens.read_at} token{not_padding}"
     return (

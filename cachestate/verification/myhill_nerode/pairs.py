@@ -1,12 +1,13 @@
-"""Draws the pairs of prefixes on which a world model is tested.
+"""Draws pairs of prefixes, to test whether a model treats two prefixes alike just when they lead to the same state.
 
-A pair is two different legal words of one length, each with a legal move after it. They lead to one state of the world,
-or to two. The world is given by its *rules*: a `Spec` that allows just the legal moves.
+The states are those of a machine with legal and illegal moves, such as a game. Its *rules* are a `Spec`, which steps
+batches of states and says which moves are `allowed`. A pair is two different legal words of one length, each with a
+legal move after it. They lead to one state, or to two.
 
-If the rules are a table, the state or the two states are drawn uniformly, then a length at which they have such words,
-and then the words. Otherwise the length is drawn uniformly, and the words come from random play. Such a world has no
-backward step, so a second word to a state is found by reordering or replaying a few moves at a time, or else among the
-other words that were played.
+If the rules are a transition table, the state or the two states are drawn uniformly, then a length at which they have
+such words, and then the words. Otherwise the length is drawn uniformly, and the words come from random play. Such rules
+cannot be run backwards, so a second word to a state is found by shuffling or redrawing a *window* of a few consecutive
+moves at a time, or else among the other words that were played.
 """
 
 from collections.abc import Hashable
@@ -28,7 +29,7 @@ EDITS = 24  # windows that are changed in each word; with fewer, long words woul
 # can swap two moves of one player, and one of 1 finds two equivalent symbols.
 WINDOWS = (3, False), (2, True), (3, False), (4, False), (1, True), (2, False)
 TABLE_OVERSAMPLING = 64  # candidates for each pair; in a game, two states share a length about one time in ten
-MAX_ATTEMPTED = 4096  # in one attempt, so that its candidates take some tens of megabytes
+MAX_ATTEMPTED = 4096  # pairs in one attempt, so that its candidates take some tens of megabytes
 PLAY_OVERSAMPLING = 1.25  # games for each pair, since some end early or give no second word
 
 
@@ -54,14 +55,15 @@ class _TablePairs:
         # The legal moves, sorted by target. Those into state s are numbered from `bounds[s]` up to `bounds[s + 1]`.
         self.sources, self.symbols, targets = sources[order], self.symbols[order], targets[order]
         self.bounds = np.searchsorted(targets, np.arange(states + 1))
-        self.counts = np.zeros((longest + 1, states))  # [length, state] words to it; a float holds 1000^100
+        self.counts = np.zeros((longest + 1, states))  # [length, state] the number of words to it, which may be huge
         self.counts[0, rules.start] = 1
         for length in range(longest):
             self.counts[length + 1] = np.bincount(targets, self.counts[length, self.sources], states).clip(max=1e300)
-        self.goes_on = (rules.delta != ILLEGAL).any(1)  # [state]
+        self.goes_on = (rules.delta != ILLEGAL).any(1)  # [state] whether it has a legal move
 
     def draw(self, count: int, same_state: bool, rng: np.random.Generator) -> list[Pair]:
-        has_words = (self.counts[1:] > same_state).T & self.goes_on[:, None]  # [state, length - 1]
+        needed = 2 if same_state else 1  # distinct words to each state
+        has_words = (self.counts[1:] >= needed).T & self.goes_on[:, None]  # [state, length - 1]
         if not len(eligible := np.flatnonzero(has_words.any(1))):
             return []
         count = min(count, MAX_ATTEMPTED)
@@ -100,7 +102,7 @@ class _PlayedPairs:
         lengths = rng.integers(1, self.longest + 1, max(int(PLAY_OVERSAMPLING * count), MIN_CANDIDATES))
         words, states, goes_on = self.play(lengths, rng)
         rows = np.arange(len(lengths))
-        if same_state:
+        if same_state:  # `lengths * goes_on` gives a game that ended early the length 0, so that it is left alone
             others = self.rerouted(words, states.copy(), lengths * goes_on, rng)
             self.add_collisions(others, words, states, lengths * goes_on)
             is_pair = (others != words).any(1)
