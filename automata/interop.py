@@ -32,10 +32,10 @@ def to_networkx(automaton: Moore) -> Any:
 
 
 def to_aalpy(automaton: Moore) -> Any:
-    """Convert to AALpy's `Dfa` or `MooreMachine`, or to its `MealyMachine` if the empty word has no label."""
-    require_labels(automaton, "AALpy")  # raises if a non-empty word can have no label
+    """Convert to AALpy's `Dfa` or `MooreMachine`, or to its `MealyMachine` if the start state has no label."""
+    require_labels(automaton, "AALpy")  # raises if a transition enters a state without a label
     aalpy_automata, rows = import_optional("aalpy.automata", "aalpy"), list(enumerate(automaton.labels))
-    if mealy := None in automaton.labels:
+    if mealy := None in automaton.labels:  # a transition's output is then the label of its target
         machine_class, states = aalpy_automata.MealyMachine, [aalpy_automata.MealyState(f"s{n}") for n, _ in rows]
     elif automaton.is_dfa:
         machine_class, states = (

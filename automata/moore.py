@@ -1,8 +1,7 @@
 """The immutable Moore machine: a complete transition table with a label on each state.
 
-This module holds what needs only the table: validation, running a word, reachability and minimisation. Comparisons,
-file formats and converters build on `Moore`, and the public `machine.Automaton` builds on those. A *move* is a
-transition.
+A *label* is a state's output, and a *move* is a transition. This module holds what needs only the table: validation,
+running a word, reachability and minimisation. The public subclass `machine.Automaton` adds comparisons and files.
 """
 
 from __future__ import annotations
@@ -18,7 +17,8 @@ from cachestate.util.errors import Error, LimitError
 Word = tuple[str, ...]
 State = TypeVar("State", bound=Hashable)
 
-ACCEPT, REJECT, DEAD = "accept", "reject", "dead"  # a DFA's two labels, and the label of any other machine's sink
+ACCEPT, REJECT = "accept", "reject"  # a DFA's two labels
+DEAD = "dead"  # in a machine that is not a DFA, the label of the sink to which forbidden words lead
 SINK_NAME = "sink"  # the name of the state that is added as the target of missing transitions
 MAX_STATES = 100_000  # stops the exploration of a step function or a subset construction that would not end
 MAX_MOVES = 10_000_000  # limits states times symbols, since the table is dense

@@ -9,8 +9,9 @@ def equivalent_states(delta: Sequence[Sequence[int]], labels: Sequence[Hashable]
 
     Args:
         delta: The transition table [state][symbol].
-        labels: Each state's label.
+        labels: Each state's output, or label.
     """
+    # [symbol][target] the states that go to `target` on that symbol
     predecessors: list[dict[int, list[int]]] = [defaultdict(list) for _ in delta[0]]
     for state, row in enumerate(delta):
         for by_target, target in zip(predecessors, row):

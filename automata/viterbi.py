@@ -20,8 +20,7 @@ WORK_PER_MOVE, WORK_PER_SCORE = 30, 400
 class Moves:
     """An automaton's transitions, or *moves*, as arrays.
 
-    A state is *live* unless it is a sink whose words are excluded, such as a rejecting one. A live word visits only
-    live states.
+    `live` marks the states that a word may visit, usually all but a rejecting sink. A live word visits only those.
     """
 
     delta: IntArray  # [state, symbol]
@@ -43,7 +42,7 @@ class Moves:
         return states
 
     def work(self, rows: int, length: int) -> float:
-        """Estimate the work of `best_words` on `rows` problems of that length, and of computing their scores."""
+        """Estimate the work of finding `rows` words of that length with `best_words`, including their scores."""
         return rows * length * (WORK_PER_MOVE * self.delta.size + WORK_PER_SCORE * self.delta.shape[1])
 
     def best_words(self, scores: FloatArray, ends: IntArray) -> tuple[IntArray, FloatArray]:

@@ -1,5 +1,6 @@
 """Building heads and neurons with Tracr's `craft` library, as plain matrices over the variables that they use.
 
+RASP (Weiss et al. 2021) is a language for transformer computations, and Tracr (Lindner et al. 2023) is its compiler.
 A *variable* is an intermediate result of a RASP program, held in the residual stream as a one-hot vector or a number.
 
 We call Tracr on one head or a few neurons at a time, because its cost grows much faster than their number. We also
@@ -8,8 +9,6 @@ choose the softmax temperature and the steepness of thresholds for each call, wh
 Matrices are keyed by the *role* of a variable. `FIRST` and `SECOND` are an MLP's arguments, or a head's keys and
 queries. `VALUE` is a head's values, and `OUT` is the result. `START` is 1 only at the start token. `ONE` is 1 at every
 symbol and 0 at the start token, so that each variable stays 0 there.
-
-RASP (Weiss et al. 2021) is a language for transformer computations, and Tracr (Lindner et al. 2023) is its compiler.
 """
 
 import math
@@ -25,9 +24,10 @@ from tracr.craft.chamber import categorical_attn, categorical_mlp, numerical_mlp
 Matrix = NDArray[np.float64]
 FIRST, SECOND, VALUE, ONE, START, OUT = "first", "second", "value", "one", "start", "out"
 
-# "Coldness" is Tracr's term for inverse temperature: the attention score of a selected position. For RASP's categorical
-# Aggregate (PICK) it is so high that all other weights are exactly 0 in float64. For SelectorWidth (WIDTH) and a
-# numerical Aggregate (MEAN) it is lower, because a key's rounding error times the coldness distorts the average.
+# "Coldness" is Tracr's term for inverse temperature: the attention score of a selected position. For a head that copies
+# a one-hot value (PICK), it is so high that all other weights are exactly 0 in float64. For one that counts the
+# selected positions (WIDTH) or averages a number over them (MEAN), it is lower, because a key's rounding error times
+# the coldness distorts the average.
 PICK_COLDNESS, WIDTH_COLDNESS, MEAN_COLDNESS = 1600.0, 64.0, 100.0
 
 
@@ -64,7 +64,7 @@ def _by_role(space: bases.VectorSpaceWithBasis, matrix: Matrix, sizes: Mapping[s
 
 def _joined(mlps: Sequence[transformers.MLP], sizes: Mapping[str, int]) -> Neurons:
     """Concatenate the neurons of several MLPs. `sizes` gives the number of dimensions of each role."""
-    bounds = np.cumsum([0] + [len(mlp.snd.matrix) for mlp in mlps])
+    bounds = np.cumsum([0] + [len(mlp.snd.matrix) for mlp in mlps])  # `fst` and `snd` are an MLP's two linear layers
     reads = {role: np.zeros((size, bounds[-1])) for role, size in {ONE: 1, START: 1, **sizes}.items()}
     for mlp, start, end in zip(mlps, bounds, bounds[1:]):
         for space, matrix in (mlp.fst.input_space, mlp.fst.matrix), (mlp.snd.output_space, mlp.snd.matrix.T):
@@ -105,7 +105,7 @@ def lookup(entries: Mapping[tuple[int, ...], int], sizes: Sequence[int], out: in
             for part in (seconds[start : start + 32] for start in range(0, len(seconds), 32))
         ]
     neurons = _joined(mlps, {**dict(zip((FIRST, SECOND), sizes)), OUT: out})
-    neurons.reads[START] -= 2  # stay off at the start token, where an argument may hold the `default` of `head`
+    neurons.reads[START] -= 2  # stay off at the start token, where a head may have written its default value
     return neurons
 
 
@@ -119,7 +119,7 @@ def to_number(numbers: Sequence[float]) -> Neurons:
     ]
     neurons = _joined(mlps, {FIRST: len(numbers), OUT: 1})
     neurons.writes[1] *= -1
-    neurons.reads[START] -= 2 * max(map(abs, numbers), default=0)
+    neurons.reads[START] -= 2 * max(map(abs, numbers), default=0)  # stay off at the start token
     return neurons
 
 

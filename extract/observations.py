@@ -1,4 +1,4 @@
-"""The model's labels for all words up to a length, before any automaton is fitted to them.
+"""The model's *labels* (its answers) for all words up to a length, before any automaton is fitted to them.
 
 They come from one of two engines. The *cascade* derives them from the weights, by merging equal key-value caches head
 by head. It also merges vectors that are only nearly equal, and then proves that this changes no label. The *tree* runs
@@ -16,8 +16,8 @@ from cachestate.automata.layered.cover import Covers
 class MergeStatistics:
     """Statistics of the cascade's merges."""
 
-    tolerance: float  # the distance up to which vectors were merged; of those tried, the one that gave this result
-    widest: float  # the largest distance between merged vectors, in units of a residual coordinate
+    tolerance: float  # the distance up to which vectors were merged; the cascade may have tried others first
+    widest: float  # the largest distance between merged vectors, in the units of the residual stream
     cache_classes: dict[int, list[int]]  # for each block, the number of distinguishable caches at each position
     float32_margin: float | None  # a lower bound on the margin under float32 rounding too, if one was requested
     # Whether `cachestate check`, which rechecks a saved proof, supports this model. It does not if the cascade had to
@@ -29,7 +29,7 @@ class MergeStatistics:
 class Observations:
     """The labels that an engine has established, with lower bounds on their margins."""
 
-    covers: Covers  # the `behaviour`, and for each length the smallest automaton that agrees with it so far
+    covers: Covers  # the `behaviour`, and for each length the smallest automaton that agrees with it up to that length
     # Why `length` is less than was asked for: "seconds" (the budget ran out), "memory", "interrupt" (Ctrl-C), or
     # "tolerance" (on longer words the cascade's merges could change a label). None if it is not less.
     stopped: str | None

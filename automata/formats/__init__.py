@@ -9,8 +9,8 @@ from cachestate.automata.processes.weighted import WeightedAutomaton
 from cachestate.util.errors import Error, warn
 from cachestate.util.files import PathLike, errors_prefixed_with, read_text, write_atomically
 
-# Each table maps an extension to "module.function". Modules are imported on use, since some need a large library.
-# ".jff" is JFLAP's format, ".att" is AT&T text, and ".txt" is that of the PAutomaC competition.
+# Each table maps an extension to a "module.function" in this package. Modules are imported on use, since some need a
+# large library. ".jff" is JFLAP's format, ".att" is AT&T text, and ".txt" is that of the PAutomaC competition.
 READERS = {
     ".json": "json_file.read",
     ".dot": "dot_reader.read",
@@ -40,6 +40,7 @@ def _handler(table: dict[str, str], path: PathLike, verb: str) -> Callable:
     """Import and return the function that `table` gives for the path's extension. `verb` is for the error message."""
     extension = Path(path).suffix.lower()
     if extension not in table:
+        # The command line also takes a built-in automaton ("zoo:") or a regular expression in place of a file.
         others = ", zoo:NAME or regex:PATTERN (a model goes to `extract`)" if table is READERS else ""
         kind = "a weighted" if table is WEIGHTED_WRITERS else "an"
         raise Error(f"{path}: cannot {verb} {kind} automaton by this extension; use {', '.join(table)}{others}")

@@ -35,8 +35,8 @@ def label_attribute(text: str) -> dict[str, str]:
     quoted = f'"{escape(text)}"'
     if (escape(text) == text and text[0] != "{") or not text.isprintable() or "*/" in text:
         return {"label": quoted}
-    bare = f"{{{text}}}" if '"' in text else f'"{{{text}}}"'
-    return {f"/* label={bare} */ label": quoted}
+    for_aalpy = f"{{{text}}}" if '"' in text else f'"{{{text}}}"'
+    return {f"/* label={for_aalpy} */ label": quoted}  # pydot writes an attribute's name as it is, with the comment
 
 
 def _state_nodes(automaton: Moore) -> pydot.Dot:

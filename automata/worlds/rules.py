@@ -1,7 +1,9 @@
-"""A world's *rules*: a `Spec` that allows just the legal moves, and that has the world's own labels, if any.
+"""Turns a `World`, such as a game or a street map, into *rules*: a `Spec` that allows just the legal moves.
 
-The rules of a small world are tabulated, so that it can become an automaton. `MoveSets` labels each state of any rules
-with its legal moves.
+A world is given by a step function, and its symbols are its *moves*. A `Spec` (specification) is a machine that is
+stepped on arrays of states, and gives each state a *label*: the answer that a model should give there, or None for any.
+Rules have the world's own labels, if it has any. Those of a small world are tabulated by breadth-first search, so that
+it can become an automaton.
 """
 
 from collections.abc import Hashable, Sequence
@@ -52,7 +54,8 @@ class TableRules(Spec):
     def automaton(self, labelling: Spec, sink: str | None) -> Automaton:
         """Return the automaton in which illegal moves lead to an added state with the label `sink`.
 
-        `labelling` gives the other labels. It must have the states of these rules.
+        `labelling` gives the other labels. It must have the states of these rules. The automaton records the added
+        state as `missing`.
         """
         states = len(self.delta)
         delta, labels = np.where(self.delta == ILLEGAL, states, self.delta).tolist(), labelling.label(np.arange(states))
@@ -71,7 +74,7 @@ def rules_of(world: World, alphabet: Sequence[str] | None = None) -> Spec:
 
 def _tabulated(rules: Spec) -> TableRules | None:
     """List all states by breadth-first search. Return None if there are too many, or if some are too far away."""
-    limit = min(MAX_TABLE_STATES, MAX_MOVES // len(rules.alphabet) - 1)
+    limit = min(MAX_TABLE_STATES, MAX_MOVES // len(rules.alphabet) - 1)  # `MAX_MOVES` limits a table's transitions
     search = BreadthFirstSearch(rules)
     while len(search.levels[-1]):
         if len(search.levels) - 1 > MAX_TABLE_DEPTH or not search.expand(limit):
@@ -90,6 +93,8 @@ def too_large(purpose: str) -> LimitError:
 
 def world_automaton(world: World, purpose: str = "an automaton") -> Automaton:
     """Return a small world as an automaton. A world without labels gets each state's legal moves as its label.
+
+    Illegal moves lead to a sink with the label `DEAD`.
 
     Raises:
         LimitError: If the world is too large. The message says that `purpose` needs a smaller one.
@@ -133,7 +138,7 @@ class MoveSets(Relabelled):
     """Labels each state with the set of its legal moves."""
 
     order: Sequence[str]  # the order in which a label lists its members; it holds all symbols, and `end`
-    end: str | None = None  # a further member, for the states in which no move is legal
+    end: str | None = None  # an end-of-game token, which is a member in the states in which no move is legal
     ends_if_accepting: bool = False  # whether `end` is also a member where the rules' own label is `ACCEPT`
     scores_empty: bool = True  # whether the empty set is a label; if not, such a state has none
     skips_unlabelled: bool = False  # whether a state has no label if the rules give it none
@@ -146,10 +151,10 @@ class MoveSets(Relabelled):
             columns[self.end] = ends | columns.get(self.end, False)
         names = [name for name in dict.fromkeys(self.order) if name in columns]
         members = np.column_stack([columns[name] for name in names])  # [state, name]
-        is_scored = (self.scores_empty | members.any(1)) & ~(self.skips_unlabelled & (own == None))  # noqa: E711
+        is_labelled = (self.scores_empty | members.any(1)) & ~(self.skips_unlabelled & (own == None))  # noqa: E711
         return [
             format_set([*compress(names, row)]) if has_label else None
-            for row, has_label in zip(members.tolist(), is_scored)
+            for row, has_label in zip(members.tolist(), is_labelled)
         ]
 
 

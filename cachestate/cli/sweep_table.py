@@ -2,11 +2,11 @@
 
 A row says which automaton was extracted from that checkpoint. Its `model` is the checkpoint's name, its `settings` is a
 hash of the extraction's options, and its `error` says why the extraction failed, if it did. The other columns come from
-the JSON report, which docs/reference.md describes. Among them, `engine` is the method that found the model's labels,
-`fits` says whether a small automaton explains them, `unique` whether no other of that size does, and `stopped` why
-longer words were not labelled.
+the JSON report, which docs/reference.md describes. Among them, `engine` is the method that found the model's answer
+(or *label*) for each word, `fits` says whether a small automaton explains the labels, `unique` whether no other of that
+size does, and `stopped` why longer words were not labelled.
 
-With `--expect`, a row is instead an evaluation against that specification, and the table has `EVALUATION_COLUMNS`.
+With `--expect`, a row instead compares the checkpoint with a given automaton, and the table has `EVALUATION_COLUMNS`.
 
 Text that a spreadsheet would run as a formula, or turn into a number or a date, is written with a leading apostrophe.
 """
@@ -24,13 +24,16 @@ from cachestate.util.files import PathLike, errors_prefixed_with, is_stream, rea
 
 Row = dict[str, str]
 # The columns of integers. After the number of states come three lengths: up to the first, every word is known to agree
-# with the automaton; up to the second, every word's label is known; and up to the third, agreement is proved.
+# with the automaton; up to the second, every word's label is known; and up to the third, agreement has a proof.
 NUMBERS = ("states", "exact_length", "covered_length", "certified_length")
 # Tables from version 1 of cachestate have only these columns, and can still be read.
 V1_COLUMNS = ("model", *NUMBERS, "engine", "fits", "unique", "counterexample", "error", "settings")
 COLUMNS = (*V1_COLUMNS, "stopped")
+# The Myhill-Nerode scores: whether the model allows the same suffixes after two prefixes that reach the same state
+# (compression), and tells apart two that do not (distinction).
 SCORES = "compression", "distinction_precision", "distinction_recall"
-# `wrong_length` is the length of the counterexample, and `accuracy` lists pairs such as "8:0.975", with spaces between.
+# `status` is "agrees", "differs" or "unsettled", and `wrong_length` is the length of the counterexample. `accuracy`
+# lists pairs of a word length and the accuracy there, such as "8:0.975", with spaces between.
 EVALUATION_COLUMNS = (
     "model", "status", "exact_length", "certified_length", "wrong_length", "counterexample", "accuracy", *SCORES,
     "error", "settings",
@@ -40,7 +43,7 @@ NEEDS_APOSTROPHE = re.compile(r"['=+\-@\s]|[\d.,:/eE%+\- ]*\d[\d.,:/%]*$")
 
 
 def is_finished(row: Row) -> bool:
-    """Return whether a row has no error, and the figures that are plotted were not mangled by a spreadsheet."""
+    """Return whether a row has no error, and the numbers that a plot of the sweep needs are well formed."""
     whole, fraction = "-?[0-9]{1,9}", "[01](\\.[0-9]+)?(e-[0-9]+)?"
     patterns = dict(
         states=whole, exact_length=whole, wrong_length=f"({whole})?", accuracy=f"({whole}:{fraction}( |$))*"

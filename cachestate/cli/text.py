@@ -20,9 +20,9 @@ def columns(rows: list[list[str]]) -> str:
 def transitions(automaton: Automaton, names: Sequence[str] | None = None, as_typed: Callable[[str], str] = str) -> str:
     """Return the transition table, with the states' `names` in place of their numbers if there are any.
 
-    If the automaton has `emissions`, the next symbol's probabilities for each state label, a transition is shown with
-    its probability, or as "-" if that is 0. `as_typed` turns a token name or a label into the text that a user would
-    type, such as " cat" for "Ġcat".
+    A state's *label* is its output. If the automaton has `emissions`, which map a label to the next symbol's
+    probabilities, a transition is shown with its probability, or as "-" if that is 0. `as_typed` turns a symbol or a
+    label into the text that a user would type, such as " cat" for the token "Ġcat".
     """
     names = names or list(map(str, range(automaton.states)))
     rows = [["state", "label", *(f"on {format_word([as_typed(symbol)])}" for symbol in automaton.alphabet)]]

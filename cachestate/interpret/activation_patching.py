@@ -58,7 +58,7 @@ def patch_activations(
     # `row_work` is the work of one patched run: one new token, in a context of that length.
     if not 0 < len(entries) <= min(MAX_ENTRIES, WORK / backend.cost.row_work(1, len(wrong))):
         return None
-    margins = patcher.margins(entries[:, None] == entries)
+    margins = patcher.margins(entries[:, None] == entries)  # with each entry patched alone
     needed = _minimal_patch(patcher, entries, margins)
     reading = backend.task.readout.read(backend.word_logits(wrong[None]))  # has `label`, an index into `names`
     return {
@@ -109,7 +109,7 @@ def _first_words(delta: IntArray, word: IntArray, feasible: BoolArray, limit: in
 def _nearest_source(backend: ReferenceBackend, automaton: Automaton, word: IntArray, budget: Budget) -> IntArray | None:
     """Return the source word, or None if none is found. Ties in distance go to the largest margin."""
     task, label = backend.task, str(automaton.label(backend.task.decode(word)))
-    # [state] whether it has that label and is not the rejecting sink (whose label is `user_sink`)
+    # [state] whether it has that label (index 0 in the list) and is not the rejecting sink, labelled `user_sink`
     has_label = (label_numbers(automaton.labels, [label]) == 0) & live_states(automaton, task.user_sink)
     affordable = WORK / backend.words_work(BATCH, len(word)) * BATCH
     remaining = int(np.clip(affordable, MIN_NEIGHBOURS, MAX_NEIGHBOURS))
@@ -152,10 +152,10 @@ class _Patcher:
 
     def _differing(self) -> np.ndarray:
         differs = np.zeros(self.shape, bool)
-        for block, parts in enumerate(
+        for block, (keys, source_keys, values, source_values) in enumerate(
             zip(self.original.keys, self.source_cache.keys, self.original.values, self.source_cache.values)
         ):
-            unequal = (parts[0] != parts[1]).any(3) | (parts[2] != parts[3]).any(3)
+            unequal = (keys != source_keys).any(3) | (values != source_values).any(3)  # [1, head, position]
             differs[block, : unequal.shape[1], self.first_change :] = unequal[0, :, self.first_change :].cpu().numpy()
         return differs.ravel().nonzero()[0]
 
@@ -187,8 +187,8 @@ class _Patcher:
         )
         # The attention mask for the last symbol and the suffix.
         layout = TreeAttention.chain(1, len(self.backend.task.tokens.suffix), self.backend.device)
-        logits = self.backend.extend_cache(cache, self.last.repeat(len(chosen), 0), layout)[0][:, 0]
-        return _signed_margins(self.backend, logits, self.label)
+        logits, _ = self.backend.extend_cache(cache, self.last.repeat(len(chosen), 0), layout)
+        return _signed_margins(self.backend, logits[:, 0], self.label)
 
 
 def _minimal_patch(patcher: _Patcher, entries: np.ndarray, single_margins: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ and the maximum word length. Only *live* prefixes count, those outside the rejec
 
 Each state has a *label*, the automaton's output there. The model has to output the label too, so that is easy to probe
 for. What is of interest is the *hidden part* of the state: which of the states with that label it is. A prefix's *gap*
-is how many symbols back one must look to determine the hidden part.
+is how far before its last symbol one must look to determine the hidden part.
 
 A `Sample` has `words`, their `states`, and whether those are `live`, all [word, position]. Its `label_of` [state] is
 the index of each state's label, and its `layers` are the residual stream after the embedding and after each block.
@@ -45,6 +45,7 @@ GAPS = [(gap, gap) for gap in range(1, 11)] + [(11, 13), (14, 23)]
 MAX_LAYERS, MAX_FEATURES = 5, 256
 MAX_ONE_HOT = 64  # with more symbols than this, the baselines get a symbol's index instead of a one-hot vector
 MAX_CONTINUATIONS = 20  # the most words of each length that `separation` appends to the prefixes
+MAX_PREFIXES, MAX_PREFIX_LENGTH = 300, 12  # limits on the prefixes that `separation` compares in pairs
 
 
 def untrained_twin(model: Transformer, seed: int, device: torch.device | str = "cpu") -> Network:
@@ -66,12 +67,13 @@ def gaps(automaton: Automaton, sample: Sample) -> IntArray:
     starting state. If no suffix does, it is the length of the prefix.
     """
     delta, (count, length) = ints(automaton.delta), sample.words.shape
-    gap = np.tile(np.arange(1, length + 1), (count, 1))  # the default, where the start state is needed too
+    gap = np.tile(np.arange(1, length + 1), (count, 1))  # the prefix's length, if no suffix determines the state
     for start in range(length):
-        possible = np.tile(ints(range(automaton.states)), (count, 1))
+        possible = np.tile(ints(range(automaton.states)), (count, 1))  # [word, state before `start`] where it leads
         for end in range(start, length):
             possible, true = delta[possible, sample.words[:, end, None]], sample.states[:, end, None]
-            gap[~((possible != true) & (sample.label_of[possible] == sample.label_of[true])).any(1), end] = end - start
+            is_ambiguous = ((possible != true) & (sample.label_of[possible] == sample.label_of[true])).any(1)
+            gap[~is_ambiguous, end] = end - start
     return ints(gap)
 
 
@@ -107,6 +109,7 @@ def probe_table(
     inputs = [("model", f"after block {n - 1}" if n else "embedding", [sample.layers[n]]) for n in layers]
     inputs += [("model", "all layers", sample.layers), ("untrained twin", f"after block {last - 1}", untrained[-1:])]
     inputs.append(("untrained twin", "all layers", untrained))
+    # A job is (source of the features, their name, the arrays to concatenate, kind of probe).
     jobs = [(*job, probe) for job in inputs for probe in ("linear", "MLP")]
     jobs.append(("baseline", "position and last symbol", [position, recent[0]], "trees"))
     jobs.append(("baseline", f"label and last {WINDOW} symbols", [label, *recent], "trees"))
@@ -176,10 +179,11 @@ def separation(
         continuations along which no label depends on the hidden part, and is absent if there are none. The result is
         None if the maximum word length is below 3, or if the sample lacks one of the three kinds of pair.
     """
-    length, symbols = min(sample.words.shape[1], backend.task.max_length - 2, 12), range(len(backend.task.alphabet))
+    length = min(sample.words.shape[1], backend.task.max_length - 2, MAX_PREFIX_LENGTH)
+    symbols = range(len(backend.task.alphabet))
     if length < 1:
         return None
-    prefixes, state = sample.words[:300, :length], sample.states[:300, length - 1]
+    prefixes, state = sample.words[:MAX_PREFIXES, :length], sample.states[:MAX_PREFIXES, length - 1]
     label, delta, live = (
         sample.label_of[state],
         ints(automaton.delta),
@@ -187,7 +191,7 @@ def separation(
     )
     same_label = (sample.label_of[:, None] == sample.label_of) & live & live[:, None]
     outputs: dict[str, list[np.ndarray]] = {  # for each score, the last block's outputs [prefix, d_model] that it uses
-        "at_the_end": [sample.layers[-1][:300, length - 1]],
+        "at_the_end": [sample.layers[-1][:MAX_PREFIXES, length - 1]],
         "before_it_matters": [],
         "after_any": [],
     }
@@ -199,7 +203,8 @@ def separation(
         for symbol in continuation:
             reached = delta[reached, symbol]
             labels_agree &= not (same_label & (sample.label_of[reached, None] != sample.label_of[reached])).any()
-        outputs["before_it_matters"] += outputs["after_any"][-1:] * labels_agree
+        if labels_agree:
+            outputs["before_it_matters"].append(outputs["after_any"][-1])
     same, differs = (state[:, None] == state) & ~np.eye(len(state), dtype=bool), label[:, None] != label
     pair_kinds = np.stack([same, (state[:, None] != state) & ~differs, differs])
     if not pair_kinds.any((1, 2)).all():

@@ -7,9 +7,9 @@ from dataclasses import replace
 from cachestate.models.config import BOS, Config
 from cachestate.util.errors import Error
 
-WHITESPACE_MARKS = str.maketrans("Ġ▁Ċ", "  \n")  # the characters that tokenizers use for a space and a line break
+WHITESPACE_MARKS = str.maketrans("Ġ▁Ċ", "  \n")  # tokenizers write a space as Ġ or ▁, and a line break as Ċ
 START_NAMES = BOS, "<s>", "<BOS>", "[BOS]", "BOS", "<sos>", "<cls>", "[CLS]", "<start>", "[start]"
-MAX_PADDING = 64  # nanoGPT and others round the vocabulary up to a multiple of 8, or of this
+MAX_PADDING = 64  # nanoGPT and others round the size of the vocabulary up to a multiple of 8 or of 64
 
 
 def token_ids(vocab: Sequence[str], names: Iterable[object], where: str) -> list[int]:
@@ -45,7 +45,7 @@ def is_padded(rows: int, names: int) -> bool:
 
 
 def with_roles(config: Config, names: Sequence[str]) -> Config:
-    """Return the config with its prompt, suffix and special tokens corrected by the newly given token names.
+    """Return a model's config with its prompt, suffix and special tokens corrected by `names`.
 
     `names` has a name for each token id. The prompt and the suffix are the fixed tokens before and after every input,
     and special tokens are those that are not input symbols by default.
@@ -60,12 +60,12 @@ def with_roles(config: Config, names: Sequence[str]) -> Config:
     A classifier that is read at its first token and has no prompt gets [CLS] as its prompt and [SEP] as its suffix, if
     those are among the names.
     """
-    marked = [*(config.prompt or ()), *(config.special or ())]
-    plain = [names[token] for token in marked if token < len(names) and not is_marker(names[token])]
+    given_ids = [*(config.prompt or ()), *(config.special or ())]
+    plain = [names[token] for token in given_ids if token < len(names) and not is_marker(names[token])]
     start = start_token(names)
     starts_elsewhere = BOS in names or (start is not None and config.prompt != (start,))
     are_symbols = bool(plain) and (starts_elsewhere or all(re.fullmatch(r"[0-9a-z()]", name) for name in plain))
-    if are_symbols or max(marked, default=0) >= len(names):
+    if are_symbols or max(given_ids, default=0) >= len(names):
         # <bos> is the default prompt, so it need not be stated.
         config = replace(config, prompt=None if start is None or BOS in names else (start,), special=None)
     if config.read_at == "first" and config.prompt is None and "[CLS]" in names:

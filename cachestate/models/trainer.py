@@ -1,10 +1,10 @@
 """Train a small transformer on an automaton or a stochastic process, with fresh samples at every step.
 
-The *teacher* defines the data. It is an `Automaton`, whose states have labels and may have next-symbol probabilities
-(`emissions`), or a `Weighted` automaton, such as a hidden Markov model, which has only probabilities. Words are sampled
-from a `Process`, which gives the next symbol's probabilities after any prefix: a `Pdfa` (probabilistic deterministic
-automaton) for the first kind of teacher, and a `BeliefFilter` for the second. The teacher may also be a `World`, whose
-words are those of `RandomPlay`.
+The *teacher* defines the data. It is an `Automaton`, whose states have *labels* (outputs) and may have next-symbol
+probabilities (`emissions`); or a `Weighted` automaton, such as a hidden Markov model, which has only probabilities; or
+a `World`, such as a game, which is given by a step function and may have labels. Words are sampled from a `Process`,
+which gives the next symbol's probabilities after any prefix. For the three kinds of teacher, that is a `Pdfa`
+(probabilistic deterministic automaton), a `BeliefFilter` (the forward algorithm), or `RandomPlay` (random legal moves).
 """
 
 from collections.abc import Callable
@@ -34,7 +34,7 @@ from cachestate.util.errors import Error, LimitError
 OBJECTIVES = ("next", "labels")
 MAX_BYTES = 4e9  # the limit on the estimated memory of a training run
 TEST_WORDS = 2048  # in `Trainer.test`
-DESCRIBING_WORDS = 16  # any two worlds that differ much give other words from the same seed
+DESCRIBING_WORDS = 16  # the number of seeded words that serve as a world's fingerprint in a checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +42,8 @@ class Settings:
     """The settings of a training run. They are validated when they are made.
 
     Attributes:
-        objective: Predict the "next" symbol or the states' "labels". By default "next" if there are probabilities,
-            and for a world without labels, in which each legal move is equally likely.
+        objective: Predict the "next" symbol or the states' "labels". The default is "next" if there are probabilities
+            or no labels. In a world, each legal move is equally likely to come next.
         max_length: The number of symbols in a training word.
         blocks: The number of transformer blocks.
         width: The width of the residual stream.
@@ -82,7 +82,7 @@ class Settings:
 
 
 def _without_illegal_words(automaton: Automaton) -> Automaton:
-    """Remove the label of the state to which a world's illegal moves lead, so that no answer is taught there."""
+    """Remove the label of the state to which illegal moves lead (`missing`), so that no answer is taught there."""
     labels = [None if state == automaton.missing else label for state, label in enumerate(automaton.labels)]
     return replace(automaton, labels=labels)
 
@@ -97,6 +97,7 @@ class Trainer:
 
     def __init__(self, teacher: Automaton | Weighted | World, settings: Settings) -> None:
         if isinstance(teacher, World) and teacher.label is not None and settings.objective != "next":
+            # The string begins the error message for a world that is too large to become an automaton.
             teacher = _without_illegal_words(world_automaton(teacher, 'training on labels, unlike `objective="next"`,'))
         has_probabilities = not isinstance(teacher, Automaton) or teacher.emissions
         objective = settings.objective or ("next" if has_probabilities else "labels")
@@ -147,7 +148,7 @@ class Trainer:
         self.outputs = tuple(sorted({label for label in automaton.labels if label is not None}))
         self.targets = 1.0 * (label_numbers(automaton.labels, self.outputs)[:, None] == np.arange(len(self.outputs)))
         delta, live = np.array(automaton.delta), live_states(automaton, REJECT if automaton.is_dfa else DEAD)
-        odds = np.where(live[delta], 1.0, 1 / self.settings.max_length)  # or most words would soon be in the sink
+        odds = np.where(live[delta], 1.0, 1 / self.settings.max_length)  # else most words would soon be in the sink
         return Pdfa(self.alphabet, delta, automaton.start, odds)
 
     def draw(self, count: int, rng: np.random.Generator) -> IntArray:

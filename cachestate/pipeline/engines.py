@@ -38,6 +38,7 @@ def observe(
     cascaded = CascadeResult(None, None)  # the proved observations, and the proposal
     # Why the cascade cannot be used, or None. It completes the phrase "a model with ..." in the warning below.
     reason = unsupported_feature(exact) if isinstance(exact, ReferenceBackend) else "no weights that can be read"
+    # `options.engine` is "auto", "cascade" or "tree", and `options.certify` asks for a proof that can be saved.
     if isinstance(exact, ReferenceBackend) and options.engine != "tree" and reason is None:
         try:
             cascaded = run_cascade(exact, budget.part(schedule.cascade_share), options.seed, options.certify)
@@ -58,6 +59,7 @@ def observe(
     if observations is None or (options.engine == "auto" and _found_nothing_to_merge(observations)):
         if options.engine == "cascade":
             warn(f"the cascade cannot follow a model with {reason}, so the tree engine tries words instead")
+        # `reads_last` means that a word's label is read from the logits at its last token.
         if not exact.is_causal and exact.task.tokens.reads_last and isinstance(exact, ReferenceBackend):
             warn(
                 "this model's heads may look ahead, so it has no key-value cache: every word takes a forward pass of "
@@ -82,7 +84,7 @@ def observe(
 def _from_tree(
     tree: PrefixTree, options: Options, schedule: Schedule, budget: Budget, share: float
 ) -> Iterator[Observations]:
-    """Yield the labels of up to `schedule.short_words` short words, and then of as many words as the budget allows.
+    """Yield the labels of the shortest words (at most `schedule.short_words`), and then as many as the budget allows.
 
     The two steps together take at most `share` of the budget. The first is skipped for `fit="exact"`, which asks for an
     automaton that equals the model on as many words as possible.

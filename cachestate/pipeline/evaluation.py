@@ -1,12 +1,15 @@
-"""The run of `evaluate`: verify a model against one specification, and measure what the user asks for.
+"""Implements `evaluate`: verifies a model against one specification, and measures what the user asks for.
 
-Nothing is learned. The accuracy by length is measured first, since a wrong word that it meets shortens the
-verification. The Myhill-Nerode scores and the verification follow. Last, more wrong words are collected, now that it is
-known at which lengths there are none.
+The *specification* is a machine that gives each word its expected *label*, and a word is *wrong* if the model gives it
+another. No automaton is extracted. The accuracy by length is measured first, since a wrong word that it meets shortens
+the verification. Next come the Myhill-Nerode scores (whether the model accepts the same suffixes after two prefixes
+just when the specification does), and the verification. Last, more wrong words are collected, now that it is known at
+which lengths there are none.
 
 A *backend* computes the model's logits, and its *task* says how they become labels. The *observations* are the labels
 of all words up to some length. They come from the *cascade*, which derives them from the weights, if it can follow the
-model, and otherwise are just those of the words of one symbol. The `Schedule` gives each step's share of the budget.
+model, and otherwise are just those of the words of one symbol. The `Schedule` gives each step's share of the budget,
+which limits both time and *work*, in units of about one multiplication.
 """
 
 from collections.abc import Sequence
@@ -42,14 +45,14 @@ from cachestate.verification.verifier import Settings
 from cachestate.verification.verify import verify
 
 EVERY_LENGTH = 12  # by default, accuracy is measured at each length up to this one, and then at two for each doubling
-COUNTING_SHARE = 0.1  # the most of the work for running every word of the short lengths, so that samples get the rest
+COUNTING_SHARE = 0.1  # the largest share of the work for running every word of the short lengths
 VERIFYING_SHARE = 0.6  # of a time limit, if wrong words are to be collected afterwards
 COLLECTING_SHARE = 0.7  # of the time that is then left; the rest is for confirming them
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationRun(Run):
-    """A finished evaluation. It has one expected machine, and no learned one."""
+    """A finished evaluation. It has one expected machine (the specification), and no extracted one."""
 
     options: EvaluationOptions
     accuracy: list[Accuracy] | None = None  # None if probabilities were compared
@@ -66,7 +69,7 @@ def evaluate_once(
     budget: Budget,
     executor: Executor | None = None,
 ) -> EvaluationRun:
-    """Evaluate the model against the one machine in `expected`. The arguments are those of `run_once`."""
+    """Evaluate the model against the one machine in `expected`. An `executor` spreads the work over workers."""
     assert isinstance(options, EvaluationOptions)
     (one,), settings = expected, settings_for(backend.task, options, executor)
     if one.compares_probabilities:
@@ -76,6 +79,7 @@ def evaluate_once(
     if options.myhill_nerode:
         require_language_model(backend.task, "`myhill_nerode=True`")
 
+    # Use the specification's own task, or else one that ignores the logits that its labels never name.
     if (task := one.task or backend.task.restricted_to(one.automaton.labels)) is not backend.task:
         backend = backend.with_task(task)
     spec, pool = spec_of(task, one), FailurePool(options.max_failures if options.failures else 1)
@@ -86,6 +90,7 @@ def evaluate_once(
     scores = None
     if options.myhill_nerode:
         assert one.rules is not None
+        # `decoder` generates words, `definitive` is the model's own forward pass, and `rules` give the legal symbols.
         myhill_nerode = MyhillNerodeTest(backend.decoder, backend.definitive, one.rules, settings)
         scores = myhill_nerode.scores(options.pairs, budget.time_share(schedule.requested_share))
 
@@ -96,6 +101,7 @@ def evaluate_once(
 
     failures = _failures(backend, test, result, options, schedule, settings, budget) if options.failures else None
     run = _run(backend, options, schedule, budget, one, Checked(result, task, spec), learned)
+    # A rate stays as sampled if the user chose how many words to draw, or how to draw them.
     keeps_samples = options.samples is not None or options.words != "uniform"
     accuracy = [row if keeps_samples else _with_known_rate(row, result) for row in test.rows()]
     return EvaluationRun(**vars(run), accuracy=accuracy, failures=failures, scores=scores)
@@ -110,7 +116,8 @@ def _run(
     checked: Checked,
     learned: Learned,
 ) -> Run:
-    nothing = Checked(combine([], backend.task.scope), backend.task)  # there is no learned machine to verify
+    """Return the record of the run. `checked` is the verification's outcome, and `learned` holds any observations."""
+    nothing = Checked(combine([], backend.task.scope), backend.task)  # there is no extracted machine to verify
     return finished_run(backend, options, schedule, budget, learned, nothing, [(expected, checked)])
 
 
@@ -125,9 +132,9 @@ def _refuse_measurements(options: EvaluationOptions, name: str) -> None:
 
 
 def _default_lengths(test: AccuracyTest) -> Sequence[int]:
-    """Return every length if they can share their words, and otherwise lengths from all over the range."""
+    """Return every length if prefixes of the longest samples serve the others, and otherwise a spread of lengths."""
     backend, first = test.backend, int(test.backend.task.max_length > 0)
-    if isinstance(test.source, list):
+    if isinstance(test.source, list):  # a file's words, in one array for each length
         return [words.shape[1] for words in test.source]
     longest = backend.exact.affordable_length(1)  # a large model may be too slow for the longest words
     if test.shares_words:
@@ -159,12 +166,14 @@ def _verify(
 ) -> tuple[Learned, CheckResult]:
     """Verify the model, starting from what the accuracy test has found. Return the observations too."""
     task, rows = backend.task, test.rows()
-    if isinstance(task.readout, Legal):
+    if isinstance(task.readout, Legal):  # any legal next symbol is right, and `spec` says which those are
         observations = first_observations(backend, spec, task.max_length)
     else:
         observations = next(observe(backend, options, schedule, budget, tree_share=None))
     known: list[Evidence] = [Sampled(tuple(rows))]
-    if spec.table is None and task.sink is None:  # an automaton's words are run again, for the margins of a proof
+    # Lengths at which the test ran every word (`counted`) are `Covered` already, unless the model can forbid symbols
+    # (`sink`) or the specification is an explicit automaton (`table`), whose proof needs the words' gaps in logits.
+    if spec.table is None and task.sink is None:
         counted = next(length for length in range(1, task.max_length + 2) if length not in test.counted) - 1
         known += [Covered(counted, frozenset(), ())] if observations.length else []
     suspects = [] if test.failures.shortest is None else [task.decode(test.failures.shortest)]
@@ -178,8 +187,8 @@ def _with_known_rate(row: Accuracy, result: CheckResult) -> Accuracy:
     """Replace a sampled rate by the rate on every word, if the verification has found that."""
     if row.samples is None:
         return row
-    if row.length <= result.exact_length:
-        by_label = dict.fromkeys(row.by_label, Rate(1.0, None, 1.0, 1.0))
+    if row.length <= result.exact_length:  # every word up to that length agrees
+        by_label = dict.fromkeys(row.by_label, Rate(share=1.0, samples=None, low=1.0, high=1.0))
         return replace(row, share=1.0, samples=None, low=1.0, high=1.0, by_label=by_label, words=None, wrong=0)
     for exact in result.agreement:
         if exact.length == row.length and exact.samples is None:
@@ -203,7 +212,8 @@ def _failures(
         return []
     task, spec, pool, rng = backend.task, test.spec, test.failures, generator(options.seed, "failures")
     word = ints([symbol_numbers(task.alphabet, result.refutation.word)])
-    pool.add(word, spec.trace(word).states, np.arange(word.shape[1] + 1)[None] == word.shape[1])
+    is_wrong = np.arange(word.shape[1] + 1)[None] == word.shape[1]  # among its prefixes, only the whole word
+    pool.add(word, spec.trace(word).states, is_wrong)
     part = replace(budget.part(COLLECTING_SHARE), work=max(budget.work, schedule.failure_seconds * WORK_PER_SECOND))
     shortest, longest = result.exact_length + 1, max(backend.exact.affordable_length(1), word.shape[1])
     uncounted = set(range(shortest, longest + 1)) - test.counted
@@ -212,7 +222,8 @@ def _failures(
     if uncounted - enumeration.counted:
         FailureSearch(backend, spec, pool, part, rng).collect(min(uncounted - enumeration.counted), longest)
     candidates = iter(dict.fromkeys([tuple(word[0].tolist()), *pool.varied(rng)]))
+    # `own.noise` is how far the logits of the model's own forward pass vary, such as with the batch size.
     failures = confirmed_failures(backend, spec, candidates, options.max_failures, backend.own.noise, budget)
-    # The counterexample is confirmed already. A large world's trace gives it no label if it has an illegal move.
+    # The counterexample is confirmed already. It can be lost above, as `spec` may not label a forbidden word.
     refuted = result.refutation
     return failures or [Failure(refuted.word, refuted.automaton_label, refuted.model_label, None)]

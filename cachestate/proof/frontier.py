@@ -4,8 +4,8 @@ A region is a set of paths through the *trellis*, the layered DAG of all words. 
 box, in which the attention output at the last token must lie. *Propagating* a region computes its abstract activations
 (sets that enclose those of all its words), and *fits* each box: shrinks it around the outputs that can occur.
 
-Each region is a `node` of a binary search tree, below an unsplit `root`. A split gives it two children, and those that
-differ from their parent only in the last block's box reuse the parent's activations.
+`Regions` is a batch of regions. Each is a `node` of a binary tree of splits, below an unsplit `root`. A child that
+differs from its parent only in the last block's box reuses the parent's activations.
 """
 
 from __future__ import annotations
@@ -91,10 +91,11 @@ class Frontier:
             self.regions.append(batch.regions if isinstance(batch, PropagatedBatch) else batch)
 
     def push_children(self, batch: PropagatedBatch, forest: Forest) -> None:
-        """Add the two children of each non-empty region that has a split in `forest`, which holds the search trees."""
+        """Add the two children of each non-empty region that has a split in `forest`, which holds the trees."""
         split = batch[np.flatnonzero(forest.is_split(batch.regions.node) & ~batch.is_empty)]
         children = PropagatedBatch(split.regions.children(forest), split.activations, split.row.repeat(2))
-        # A child can keep its parent's activations only if the split left the boxes of all blocks fitted.
+        # `fitted_blocks` counts the leading blocks whose boxes need no new fitting after the split. A child can keep
+        # its parent's activations only if that is all of them.
         is_fitted = children.regions.fitted_blocks == len(batch.activations.streams)
         self.push(children.regions[np.flatnonzero(~is_fitted)])
         self.push(children[np.flatnonzero(is_fitted)])
@@ -102,7 +103,7 @@ class Frontier:
     def pop(self, count: int, is_wanted: BoolArray | None = None) -> Batch | None:
         """Remove and return up to `count` regions, or None if none are left.
 
-        Regions are discarded on the way if the root of their search tree is not in the mask `is_wanted` [root].
+        Regions are discarded on the way if the root of their tree is not in the mask `is_wanted` [root].
         """
         taken: list[Regions] = []
         while self and (room := count - sum(map(len, taken))):

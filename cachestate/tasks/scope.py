@@ -5,7 +5,7 @@ from typing import Protocol
 
 
 class Scope(Protocol):
-    """A set of lengths. The model is reported to agree only if it does on every word of those lengths."""
+    """A set of word lengths. A model is reported to agree with an automaton only if it does on all those words."""
 
     @property
     def max_length(self) -> int:

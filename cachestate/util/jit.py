@@ -1,9 +1,9 @@
 """Decorators for functions that numba compiles on first use, and caches on disk.
 
-A first run waits for the compiler, so such functions are written to compile quickly. Each numpy function that one uses
-has to be compiled too, so the caller allocates the arrays. A function is also compiled again for each combination of
-argument types, and int32, int64 and each integer literal are different types. So pass integers as int64 to a
-function that is decorated with `inner`.
+A first run waits for the compiler, so such functions are written to compile quickly. Most leave the allocation of
+arrays to their caller, since `np.zeros` and the like would have to be compiled too. A function is also compiled again
+for each combination of argument types, and int32, int64 and each integer literal are different types. So pass integers
+as int64 to a function that is decorated with `inner`.
 
 Importing this module registers listeners with numba, so that compilation does not count against a user's time limit.
 """

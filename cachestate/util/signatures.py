@@ -27,6 +27,7 @@ def with_keywords_of(options: Any) -> Callable[[Function], Function]:
         ]
         function.__signature__ = signature.replace(parameters=[*explicit, *added])  # type: ignore[attr-defined]
         sections = ((inspect.getdoc(base) or "").partition("Attributes:\n")[2] for base in reversed(options.__mro__))
+        # An entry begins on an unindented line, as "name: description".
         entries = [entry for lines in sections if lines for entry in re.split(r"\n(?=\w)", textwrap.dedent(lines))]
         described = [entry for entry in entries if entry.partition(":")[0] not in signature.parameters]
         text = textwrap.indent("\n".join(described), "    ")

@@ -6,7 +6,7 @@ lengths. `accuracy.py` draws independent words for each length instead, where th
 
 The *backend* computes the model's logits, perhaps in float32. Its `exact` form avoids that approximation, and its
 `definitive` form is the model as the user runs it. Its *task* says how words become tokens, and logits become labels.
-The task's `user_sink` is the label of the specification's sink, or None if there is none.
+The task's `user_sink` is the label of the specification's sink, where forbidden words end, or None if there is none.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ from cachestate.verification.word_sources import WordSource, balancing_weights, 
 
 BYTES_PER_CELL = 80  # for each length and state: the counts, the shares, and the sampler's probabilities
 MAX_LISTED_LABELS = 64  # with more, each label's own rate would rest on too few words to report
-OTHER_LABELS = "\0"  # stands for all further labels of a specification that has no table
+OTHER_LABELS = "\0"  # stands for all further labels of a specification that is not an explicit automaton
 
 
 def sample(
@@ -43,7 +43,12 @@ def sample(
     budget: Budget,
     rng: np.random.Generator,
 ) -> list[Evidence]:
-    """Estimate the rate of agreement at those lengths from up to `total` words, and confirm the shortest wrong one."""
+    """Estimate the rate of agreement at those lengths from up to `total` words, and confirm the shortest wrong one.
+
+    `source` is a file's words, in one array for each length, or the *mode* in which to draw words: "uniform",
+    "balanced" (each label is equally likely) or "model" (the model generates them). The result holds the rates
+    (`Sampled`), and the wrong word if the model as the user runs it gets it wrong too.
+    """
     # A large model may be too slow to run on the longest words.
     longest = min(lengths.stop - 1, backend.exact.affordable_length(lengths.start - 1))
     if isinstance(spec, AutomatonSpec):
@@ -99,6 +104,7 @@ class _Tally:
                 self.suspect = self.task.decode(words[row, :length])
 
     def _strata(self, trace: Trace) -> np.ndarray:
+        """Return each prefix's stratum [word, length + 1]. A label that is new gets a new stratum."""
         if self.automaton is not None:
             return trace.states
         numbers = {label: number for number, label in enumerate(self.labels)}
@@ -137,6 +143,7 @@ def _add_listed(tally: _Tally, backend: Backend, by_length: list[IntArray], budg
 def _add_drawn(
     tally: _Tally, backend: Backend, mode: str, total: int, budget: Budget, rng: np.random.Generator
 ) -> None:
+    """Draw and count up to `total` words, with their prefixes, until the budget ends."""
     draw = _sampler(tally, backend.exact, mode, budget, rng)
     step = (backend.exact if mode == "model" else backend).round_size(tally.length)  # words between budget checks
     with suppress(OutOfTime), budget.bar("sampling", total, "word") as bar:

@@ -14,8 +14,8 @@ from cachestate.util.files import PathLike, errors_prefixed_with, read_text
 def read_words_file(path: PathLike, task: Task) -> list[IntArray]:
     """Return a file's non-empty words as arrays [word, position], one for each length, shortest first.
 
-    Symbols are separated by spaces or commas. They need no separator if all are single characters. Each is returned
-    as its index in `task.alphabet`, and a word may have up to `task.max_length` of them.
+    Symbols are separated by spaces or commas. They need no separator if all are single characters. The `task` gives the
+    model's input symbols (`alphabet`), into which the arrays are indices, and the longest word (`max_length`).
 
     Raises:
         Error: If the lines also hold labels (a word's class, as in a data set), a symbol is unknown, a word is too
@@ -25,7 +25,7 @@ def read_words_file(path: PathLike, task: Task) -> list[IntArray]:
     indices = {name.translate(WHITESPACE_MARKS).strip(): index for index, name in enumerate(task.alphabet)}
     indices |= {name: index for index, name in enumerate(task.alphabet)}
     are_characters = all(len(name) == 1 for name in task.alphabet)
-    separators = "".join(character for character in " \t\xa0," if character not in indices)
+    separators = "".join(character for character in " \t\xa0," if character not in indices)  # \xa0 is a no-break space
     by_length = defaultdict(list)
     with errors_prefixed_with(path):
         lines = read_text(path).splitlines()

@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help=f"write the machine as {', '.join(WRITERS)}; may be repeated (default: print a table)",
     )
-    flags.add_layout(parser)
+    flags.add_layout(parser)  # `--layout`, how a picture arranges the states
     parser.add_argument(
         "--alphabet", type=flags.name_list, metavar="LIST", help="the symbols, if SOURCE is a regular expression"
     )
@@ -64,8 +64,8 @@ def _described(machine: Automaton | Weighted) -> str:
     """Return a phrase with the machine's kind, size and alphabet."""
     if isinstance(machine, Weighted):
         return about_machine(machine)
-    # A Mealy machine is stored as a Moore machine in which only the start state, which no move enters, has no label.
-    # `is_partial` means that some move enters an unlabelled state, and `emissions` are next-symbol probabilities.
+    # `labels` are the states' outputs, and `emissions` are next-symbol probabilities. A Mealy machine is stored as a
+    # Moore machine whose start state has no label. If a transition enters an unlabelled state, it `is_partial` instead.
     is_mealy = None in machine.labels and not machine.is_partial
     kind = "Mealy machine" if is_mealy else "DFA" if machine.is_dfa else "Moore machine"
     kind = "probabilistic automaton" if machine.emissions else kind

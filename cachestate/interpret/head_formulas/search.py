@@ -5,10 +5,10 @@ and the chosen terms form a *class*. The head's write after a prefix is predicte
 its class. Because that error is leave-one-out, a term gains nothing merely by making the classes small.
 
 Terms are added one at a time, and then each may be dropped or replaced once. A term's *gain* is the fall in the squared
-error when it is added. An `Intervention` holds sampled words, with the model's `labels` [position, word] and each
-head's writes on them. Its *pool* is the prefixes that are not held out for testing, as flat indices into `labels`. The
-search uses those that end at one of three positions, and the axis `index` in a shape runs over these prefixes. *Work*
-is the budget's unit, about one multiplication.
+error when it is added. An `Intervention` holds sampled words, with the model's answers (`labels` [position, word]) and
+each head's writes on them. Its *pool* is the prefixes that are not held out for testing, as flat indices into `labels`.
+The search uses those that end at one of three positions, and the axis `index` in a shape runs over these
+prefixes. *Work* is the budget's unit, about one multiplication.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class Fit:
         `values` is [term, index], and `terms` selects its rows. With `on_sample`, only a sample of prefixes is scored.
         """
         order = np.argsort(self.classes, kind="stable")
-        order = order[np.bincount(self.classes)[self.classes[order]] > 1]
+        order = order[np.bincount(self.classes)[self.classes[order]] > 1]  # a class of one cannot be split
         groups = self.classes[order]
         if on_sample:  # cut the classes into runs, and keep some of the runs whole
             groups = ((np.arange(len(order)) - np.searchsorted(groups, groups)) % SAMPLE_RUN == 0).cumsum()
@@ -86,7 +86,7 @@ class Fit:
             _split_errors(values.take(part, 0).take(order, 1), ends, moments, sums, seen, errors)
             return errors
 
-        executor = ThreadExecutor()
+        executor = ThreadExecutor()  # its `answers` is a parallel map, here with an unlimited budget
         errors = np.concatenate([*executor.answers(errors_of, np.array_split(terms, executor.workers), Budget())])
         return self.errors[order].sum() - errors
 
@@ -125,7 +125,7 @@ class Search:
                 terms = rest
             elif self._gain(base, terms, other := self._add_best(base, rest, candidates)) > MIN_GAIN:
                 terms = other
-        ordered = tuple[Term, ...]()
+        ordered = tuple[Term, ...]()  # the chosen terms, sorted by another greedy selection among them
         for _ in terms:
             ordered = self._add_best(base, ordered, self._candidates([term for term in terms if term not in ordered]))
         return ordered
@@ -170,13 +170,12 @@ class Search:
         Its `writes` are the head's writes minus their class means, projected on their principal components.
         """
         classes = ints(self.intervention.classes(())[self.indices])
-        writes, members = (
-            self.intervention.written_at(head, self.indices).cpu().double(),
-            torch.from_numpy(classes).long(),
-        )
+        writes = self.intervention.written_at(head, self.indices).cpu().double()
+        members = torch.from_numpy(classes).long()
         sums = writes.new_zeros(classes.max() + 1, writes.shape[1]).index_add(0, members, writes)
         writes = torch.nn.functional.pad(writes - (sums / members.bincount()[:, None])[members], (0, AXES))
         axes = torch.linalg.eigh(writes.T @ writes)[1][:, -AXES:]
+        # Splitting the classes by themselves only computes their errors.
         return Fit((writes @ axes).numpy(), classes, np.zeros(len(classes))).split_by(classes)
 
     def _values_of(self, term: Term) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The converter for the state dict of a user's module that is built around an `nn.TransformerEncoder`.
+"""Converts the state dict of a user's module around an `nn.TransformerEncoder` to cachestate's weights and config.
 
 The module's `forward` is not in the checkpoint, so the *settings* (hyperparameters from the checkpoint, or from the
 user's `config=`) must state what only its code would show, such as whether attention is causal. The tensors outside the
@@ -57,7 +57,7 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
     embeddings = [name for name in layers if name not in norms and f"{name}.bias" not in c.remaining]
     embeddings = [name for name in embeddings if TOKEN_TABLE.search(f"{name}.weight") and "unemb" not in name]
     head = [name for name in layers if name not in norms + embeddings]  # the output head's linear layers
-    # A norm that is numbered between the head's two layers, as in an nn.Sequential, is not implemented.
+    # A norm between the head's two layers, as "head.1" is between "head.0" and "head.3", is not implemented.
     is_within_head = bool(norms and head[1:]) and head[0] < norms[0] < head[-1] and norms[0][-1].isdigit()
     if is_within_head or len(embeddings) != 1 or len(positions) > 1 or len(norms) > 1 or len(head) not in (1, 2):
         raise TensorError(
@@ -99,7 +99,8 @@ def encoder(c: Conversion, settings: Settings) -> dict[str, Any]:
         "normalization_type": "LN",
         "post_norm": not settings["norm_first"],
         "final_norm": "ln_final.w" in c.weights,
-        "n_ctx": None if positions else first_of(settings, POSITION_KEYS),  # under any of its usual names
+        # The context length is that of the position table, or else the setting with one of the usual names for it.
+        "n_ctx": None if positions else first_of(settings, POSITION_KEYS),
     }
 
 
@@ -127,7 +128,7 @@ def _blocks(c: Conversion, stack: str, heads: int) -> None:
 
 def _output_head(c: Conversion, names: list[str], width: int) -> None:
     """Move an output head of one or two linear layers. If there are two, their shapes show which is first."""
-    *hidden, last = (c.linear(name) for name in names)
+    *hidden, last = (c.linear(name) for name in names)  # each is a pair (weight [in, out], bias)
     if hidden and hidden[0][0].shape != (width, len(last[0])):
         hidden, last = [last], hidden[0]
     for layer in hidden:

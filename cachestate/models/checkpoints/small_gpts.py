@@ -1,9 +1,10 @@
 """Converters for the single-file GPTs that researchers start from: nanoGPT, minGPT, llama2.c and centigpt.
 
 `c` is a `Conversion`: it holds the checkpoint's tensors in `remaining`, and its methods move them to `weights`, under
-cachestate's names. `settings` are the checkpoint's hyperparameters, under its own library's names. Each converter moves
-all the tensors, and returns the entries of a `Config`, cachestate's own record of the architecture. Each imported
-`..._KEYS` lists the names that libraries use for one setting, and `first_of` looks it up under any of them.
+cachestate's names. A method that takes both names takes cachestate's first. `settings` are the checkpoint's
+hyperparameters, under its own library's names. Each converter moves all the tensors, and returns the entries of a
+`Config`, cachestate's own record of the architecture. Each imported `..._KEYS` lists the names that libraries use for
+one setting, and `first_of` looks it up under any of them.
 """
 
 from pathlib import Path
@@ -72,7 +73,7 @@ def nano_or_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
 
 
 def with_token_names(model: Transformer, settings: Settings, folder: Path | None) -> Transformer:
-    """Return the model with the token names in nanoGPT's `meta.pkl`, if found, and a tokenizer by characters."""
+    """Return the model with the token names in nanoGPT's `meta.pkl` and a character-level tokenizer, if found."""
     if folder is None or (names := _token_names(settings, folder)) is None:
         return model
     # A model's origin records how it was loaded, and `encode` is its tokenizer. The string is for error messages.
@@ -81,7 +82,8 @@ def with_token_names(model: Transformer, settings: Settings, folder: Path | None
 
 def original_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:
     """Convert minGPT as it was until 2022, which is the version that Othello-GPT uses."""
-    heads = count_heads(settings, "minGPT", "n_head", c.embed("tok_emb.weight"))  # `embed` returns d_model
+    width = c.embed("tok_emb.weight")  # moves the token embedding, and returns d_model
+    heads = count_heads(settings, "minGPT", "n_head", width)
     c.weights["pos_embed.W_pos"] = c.take("pos_emb")[0]
     for number in range(c.count("blocks")):
         block = f"blocks.{number}"
@@ -134,7 +136,7 @@ def _like_llama(settings: Settings, eps: float) -> dict[str, Any]:
         "normalization_type": "RMS",
         "eps": eps,
         "positional_embedding_type": "rotary",
-        "rotary_adjacent_pairs": True,
+        "rotary_adjacent_pairs": True,  # coordinate 2i rotates with 2i + 1, and not with one in the other half
         "rotary_base": first_of(settings, ROTARY_BASE_KEYS, 10_000),
         "n_ctx": first_of(settings, POSITION_KEYS),  # the context length
     }

@@ -1,4 +1,4 @@
-"""Check a certificate of the method `bounds` by replaying its branch-and-bound trees, for a model of any depth.
+"""Check a proof by branch and bound, for a model of any depth, by replaying its trees of splits.
 
 A *certificate* is a saved proof. For each word length it claims a *margin*, by which the logits favour the automaton's
 label over any other. Its *cases* (sets of words with one length, last token and label) must cover every *live* word,
@@ -68,6 +68,7 @@ def _check_cover(claim: Claim, given: Sequence[Case]) -> None:
     task = claim.backend.task
     trellis = Trellis.of(task, claim.conditions.moves, claim.length)
     needed = (cases_of(task, claim.conditions, trellis, length) for length in range(1, claim.length + 1))
+    # A case's words read their last `letter` from one of its `stages`. Each such triple belongs to one required case.
     owner = {(case.length, case.letter, stage): case for cases in needed for case in cases for stage in case.stages}
     missing = dict(owner)
     for case in given:
@@ -82,7 +83,8 @@ def _check_cover(claim: Claim, given: Sequence[Case]) -> None:
 
 def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
     """Validate a round's resolution, and fill its key-value tables by following its splits."""
-    # An edge records the last `window` letters, and has up to 2 ** `cell_depth` entries in a table.
+    # The tables cover words of up to `length` symbols. An edge records the last `window` letters, and has up to
+    # 2 ** `cell_depth` entries in a table. `by_head` encloses each head's output in a box of its own.
     resolution, longest = round_.resolution, max(case.length for case, _ in round_.cases)
     fits = (
         longest <= resolution.length and claim.backend.task.encoding.token_count(resolution.length) <= claim.positions
@@ -92,6 +94,7 @@ def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
     if resolution.by_head and hints.frames:  # only a model of several blocks has frames
         raise Rejected("a round has a box for each head, which is for models of one block")
     tables = Tables(claim.backend, claim.conditions.moves, resolution, hints.frames)
+    # The first block's table needs no splits. A later block's trees may split the boxes of the `blocks` before it.
     for blocks, (roots, trees) in enumerate(zip(tables.roots, round_.pieces), 1):
         _add_trees(tables, tables.forest, roots, trees, blocks)
     tables.extend(claim.backend.task.encoding.token_count(longest) - 1, claim.budget)
@@ -130,7 +133,7 @@ def _check_cases(claim: Claim, tables: Tables, round_: Round) -> None:
     def at_leaves(batch: PropagatedBatch) -> tuple[np.ndarray, FloatArray]:
         """Return the word length and a lower bound on the margin, for each leaf in a batch of regions."""
         leaves = batch[np.flatnonzero(~forest.is_split(batch.regions.node))]
-        if not len(case := leaves.regions.root):
+        if not len(case := leaves.regions.root):  # [leaf] the index of its case
             return case, np.zeros(0)
         margins = margins_of(
             tables.bounds, claim.conditions, leaves, states[case], claimed[case], STEPS_FACTOR * FRANK_WOLFE_STEPS

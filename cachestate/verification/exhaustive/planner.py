@@ -38,7 +38,7 @@ from cachestate.verification.evidence import Agreement, Rate
 from cachestate.verification.exhaustive.comparison import Batch, BatchComparison, ClosestWord, Findings, WrongWords
 from cachestate.verification.schedule import DEFAULT_SCHEDULE
 
-GROWTH = 16  # each pass has at least this many times the words of the one before, so few are run twice
+GROWTH = 16  # each pass has at least this many times the words of the one before, so little work is repeated
 WORK_PER_BATCH, WORK_PER_POSITION = 1.5e7, 1e6  # for comparing a batch, and for enumerating its prefixes
 MIN_WORD_WORK = 10  # the least work for a word on any device; `counts` stops at lengths too costly even at this rate
 MIN_BATCHES_PER_CORE = 4  # batches for each core; with fewer, some cores would idle while the last batches finish
@@ -60,7 +60,7 @@ class ExhaustiveTest:
 
     Args:
         backend: Computes the model's logits.
-        automaton: The specification, with labels as they are read from the logits (not reduced to accept or reject).
+        automaton: The specification. Its labels (the states' outputs) are in the form that the readout gives.
         moves: Its transitions and live states.
         margins: [length] the smallest margin at each length that is already known to agree.
         executor: Runs the batches.
@@ -81,8 +81,9 @@ class ExhaustiveTest:
         self.margins = list(margins)  # [length] the smallest margin, as far as all words agree
         # The wrong words of the next length, if any were found: the `first` of them, and their `counts` by end state.
         self.wrong: WrongWords | None = None
+        # Compares logits with the automaton's labels.
         self.comparator = comparator_for(backend.task, automaton.labels, torch.device("cpu"))
-        # [length, state] the number of live suffixes of that length from each state
+        # [length, state] the number of live suffixes of that length from each state, capped far above `max_suffixes`
         self.suffix_counts = count_by_start_state(
             moves, min(backend.task.max_length, self.max_suffixes), self.max_suffixes + 1e9
         )
@@ -98,7 +99,7 @@ class ExhaustiveTest:
         counts = count_by_end_state(self.moves, goal, min(budget.work * self.executor.pace / MIN_WORD_WORK, 2.0**53))
         words = counts.sum(1).cumsum()
         while self.wrong is None and (last := self.furthest(counts, budget)) > max(self.length, beyond):
-            length = last
+            length = last  # go back from there by factors of `GROWTH`, to the first pass that is still to be run
             while self.length < (shorter := int(np.searchsorted(words, words[length] / GROWTH, "right")) - 1) < length:
                 length = shorter
             length = min(length, self.length + self.deepest(counts, self.length))
@@ -128,7 +129,7 @@ class ExhaustiveTest:
         return low
 
     def deepest(self, counts: FloatArray, prefix_length: int) -> int:
-        """Return the greatest depth, at least 1, at which every such prefix's trie has at most `max_suffixes` nodes."""
+        """Return the greatest depth, at least 1, that keeps the trie after any such prefix within `max_suffixes`."""
         nodes = self.suffix_counts[1:, counts[prefix_length] > 0].cumsum(0).max(1, initial=0)
         return max(int(np.searchsorted(nodes, self.max_suffixes, "right")), 1)
 
@@ -155,6 +156,7 @@ class ExhaustiveTest:
     def costs(self, counts: FloatArray, prefix_length: int, depth: int) -> dict[int, BatchCost]:
         """Return the cost of a batch with suffixes of up to `depth` symbols, for each state in which prefixes end."""
         states = np.flatnonzero(counts[prefix_length])
+        # States with the same number of suffixes at every depth are of one kind, and cost the same.
         kinds, kind_of = np.unique(self.suffix_counts[1 : depth + 1, states].T, axis=0, return_inverse=True)
         costs = [self.cost(prefix_length, levels) for levels in kinds.tolist()]
         return {state: costs[kind] for state, kind in zip(states.tolist(), kind_of.ravel())}
@@ -170,10 +172,8 @@ class ExhaustiveTest:
 
     def run_pass(self, plan: _Plan, counts: FloatArray, budget: Budget) -> None:
         """Run one pass, and record its margins and wrong words. Raise `OutOfTime` if it cannot be finished."""
-        job, findings = (
-            BatchComparison(self.backend, self.automaton, self.moves, plan.prefix_length, self.length),
-            Findings(),
-        )
+        job = BatchComparison(self.backend, self.automaton, self.moves, plan.prefix_length, self.length)
+        findings = Findings()  # the `wrong` words so far, and each length's word with the smallest margin (`closest`)
         started, spent = clock.now(), 0.0
         works: list[tuple[float, float]] = []
         parts = self.parts(plan, counts, findings, works)
@@ -232,7 +232,7 @@ class ExhaustiveTest:
 
     def batches(self, plan: _Plan, counts: FloatArray, findings: Findings) -> Iterator[tuple[Batch, BatchCost]]:
         """Yield a pass's batches with their costs. Once `findings` has a wrong word, no longer words are included."""
-        first, depth, costs = 0, 0, {}
+        first, depth, costs = 0, 0, {}  # prefixes are numbered in order of their end states, and a batch takes a range
         for state in np.flatnonzero(counts[plan.prefix_length]).tolist():
             end = first + int(counts[plan.prefix_length, state])
             while first < end:
@@ -253,7 +253,8 @@ class ExhaustiveTest:
             return np.inf if closest is None else closest.margin
         approximate = torch.tensor([closest.fast_logits], dtype=torch.float64, device=self.backend.exact.device)
         true = self.backend.recheck(words := ints([closest.word]), approximate, budget)
-        return float(self.comparator.verdicts(true, self.moves.states_along(words)[:, -1])[1][0])
+        _, margins = self.comparator.verdicts(true, self.moves.states_along(words)[:, -1])
+        return float(margins[0])
 
     def wrong_rate(self) -> Agreement:
         """Return the exact rate of agreement at the first length that has a wrong word."""

@@ -68,7 +68,7 @@ class CounterexampleSearch:
         # Whether a round also tests every prefix of its words, as one pass of a causal model allows.
         self.reads_prefixes = needs_prefixes(self.active)
         self.best: Refuted | None = None  # the shortest confirmed counterexample
-        self.suspected: set[Word] = set()  # words that have been run by the model's own forward pass
+        self.rechecked: set[Word] = set()  # words that have been run by the model's own forward pass
         self.shortest = self.longest = 0  # the *open* lengths, at which a counterexample is still sought
 
     def run(self, shortest: int, longest: int, known: Refuted | None) -> list[Refuted]:
@@ -78,7 +78,7 @@ class CounterexampleSearch:
             The shortest new counterexample, or an empty list.
         """
         self.best, self.shortest, self.longest = known, max(shortest, 1), longest
-        failures = 0
+        failures = 0  # consecutive starts that found no shorter word
         # `working` keeps torch's idle threads from competing with the backend's.
         with self.backend.working(), self.budget.bar("searching for a word that differs", STARTS, "start") as bar:
             while failures < STARTS and self.is_open():
@@ -104,11 +104,8 @@ class CounterexampleSearch:
         if from_best and self.best is not None:
             symbols = symbol_numbers(self.task.alphabet, self.best.word)[-self.longest - 1 :]
             known = torch.tensor([symbols], device=self.device)
-            archive.keep(
-                known,
-                torch.from_numpy(self.spec.trace(ints([symbols])).states).to(known),
-                archive.signed_margin.new_zeros(1, 1),
-            )
+            states = torch.from_numpy(self.spec.trace(ints([symbols])).states).to(known)  # after each prefix
+            archive.keep(known, states, signed_margin=archive.signed_margin.new_zeros(1, 1))
         # The smallest margin after the first round, the smallest at the last progress, and the rounds since then.
         first, record, idle = np.inf, np.inf, 0
         while self.is_open() and idle < PATIENCE + 2 * (self.longest - self.shortest):
@@ -124,7 +121,7 @@ class CounterexampleSearch:
     def next_words(self, archive: Archive) -> Tensor:
         """Return a round's words [word, position]: a few random ones, and mutations of archived ones."""
         mutator = self.mutator
-        # The archive's occupied cells, smallest margin first. Each length has `archive.groups` of them.
+        # The archive's occupied cells, smallest margin first. A cell's index is length * groups + state % groups.
         cells = archive.ranked(max(self.shortest - SHORTER_PARENTS, 1), self.longest + 1, mutator.generator)
         lengths = cells // archive.groups
         weights = 1 / (torch.arange(len(cells), device=self.device) + RANK_OFFSET)
@@ -139,9 +136,8 @@ class CounterexampleSearch:
         parent_lengths = parents[:, None] // archive.groups
         wanted = torch.full_like(parent_lengths, width)  # the children's lengths; their rows are filled up to `width`
         if self.reads_prefixes:  # some children grow or shrink by a geometrically distributed amount
-            shift = mutator.run_lengths(RUN_END, *parent_lengths.shape) * (
-                2 * mutator.below(2, *parent_lengths.shape) - 1
-            )
+            amount = mutator.run_lengths(RUN_END, *parent_lengths.shape)
+            shift = amount * (2 * mutator.below(2, *parent_lengths.shape) - 1)  # `below(n)` is uniform on range(n)
             wanted = (parent_lengths + shift * (mutator.uniform(*parent_lengths.shape) < RESIZED_SHARE)).clamp(1, width)
         children = mutator.children(archive.words[parents], archive.states[parents], parent_lengths, wanted, width)
         return torch.cat([mutator.fresh(fresh, width), children])
@@ -168,7 +164,7 @@ class CounterexampleSearch:
         return min(cost.filled(int(count)), limit)
 
     def try_words(self, words: Tensor, archive: Archive) -> None:
-        """Run a round's words, take those that look wrong, and update the archive."""
+        """Run a round's words, recheck those that look wrong, and update the archive."""
         words, states, *_ = batch = self.repair(self.with_required_prefixes(words))
         # `gain` is the speed-up from float32 or a GPU.
         self.budget.spend(WORK_PER_ROUND + WORK_PER_SYMBOL * words.numel() / self.active.cost.gain)
@@ -178,8 +174,8 @@ class CounterexampleSearch:
         archive.keep(words, states, signed_margin)
 
     def take_wrong_words(self, words: Tensor, states: Tensor, signed_margin: Tensor) -> None:
-        """Confirm the shortest prefix that looks wrong. The margins are changed to those that the archive is to see."""
-        shortest = words.shape[1] + 1 - signed_margin.shape[1]
+        """Record the shortest confirmed counterexample. The margins of false alarms are set to infinity in place."""
+        shortest = words.shape[1] + 1 - signed_margin.shape[1]  # the prefix length of the first column
         least, rows = signed_margin.min(0)
         # A margin up to `threshold` is negative, or so small that the backend's error could hide a counterexample.
         for column in (least <= self.backend.threshold).nonzero()[:, 0].tolist():
@@ -221,9 +217,9 @@ class CounterexampleSearch:
 
     def confirmed(self, word: Tensor) -> bool:
         """Run a word through the model's own forward pass, if it is new. If it is wrong, record it and return True."""
-        if (decoded := self.task.decode(word.tolist())) in self.suspected:
+        if (decoded := self.task.decode(word.tolist())) in self.rechecked:
             return False
-        self.suspected.add(decoded)
+        self.rechecked.add(decoded)
         self.budget.spend(self.backend.exact.prefixes_work(1, len(word)))  # `exact` is the backend without float32
         for refuted in confirm(self.backend, self.spec, decoded):
             self.best, self.longest = refuted, len(refuted.word) - 1

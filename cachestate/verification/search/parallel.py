@@ -47,11 +47,11 @@ class _SearchJob:
         """Search the words that begin with the given prefixes, with the given seed.
 
         Returns:
-            Any counterexample, the work spent, and whether the clock ended the search.
+            Any counterexample, the work spent, and whether the time limit ended the search.
         """
         prefixes, seed = part
         budget = Budget(self.work, math.inf if self.seconds is None else clock.now() + self.seconds)
-        with evaluating():
+        with evaluating():  # turns off gradients, and keeps numpy to one thread
             search = CounterexampleSearch(self.backend, self.spec, budget, np.random.default_rng(seed), prefixes)
             return search.run(*self.lengths, self.known), self.work - budget.work, budget.capped
 
@@ -78,9 +78,11 @@ def search(
     moves = live_moves(automaton, sink)  # its transition table, with the live states marked
     counts = count_by_end_state(moves, depth).sum(1)  # [length] the number of live prefixes
     # Take all live prefixes of one length: the shortest with at least one per worker, or else the length with the most.
-    prefixes = LivePrefixes(moves, int(np.argmax(counts >= min(executor.workers, counts.max()))), torch.device("cpu"))
+    prefix_length = int(np.argmax(counts >= min(executor.workers, counts.max())))
+    prefixes = LivePrefixes(moves, prefix_length, torch.device("cpu"))
     all_prefixes, workers = prefixes.words(0, len(prefixes)), min(executor.workers, len(prefixes))
-    seconds = budget.seconds_left and HEADROOM * budget.seconds_left  # a fraction of it, so that results arrive in time
+    # Workers get only a fraction of the time that is left, so that their results arrive before it ends.
+    seconds = budget.seconds_left and HEADROOM * budget.seconds_left
     # The budget is stated for one computer. All workers together are `pace` times as fast, and may do that much more.
     job = _SearchJob(backend, spec, lengths, known, budget.work * executor.pace / executor.workers, seconds)
     parts = [(all_prefixes[worker::workers], int(rng.integers(2**62))) for worker in range(workers)]
