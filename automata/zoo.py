@@ -1,9 +1,10 @@
 """The built-in automata, and the parser of their names.
 
-`zoo:NAME` names an automaton, a *process* (a hidden Markov model from `PROCESSES`), or one of the `GAMES`. A *family*
-is a function that builds an automaton from whole-number parameters, as in `zoo:dyck:3`. `cachestate zoo` prints each
-family's docstring in a table, so each is one phrase: for a DFA, the words that it accepts, and otherwise, a word's
-label. `tomita1` to `tomita7` are the Tomita languages, a benchmark for automata learning.
+`zoo:NAME` names an automaton, a *process* (a hidden Markov model from `PROCESSES`), or a *world* (one of the `GAMES`,
+given by a step function). A *family* is a function that builds an automaton from whole-number parameters, as in
+`zoo:dyck:3`. `cachestate zoo` prints each family's docstring in a table, so each is one phrase: for a DFA, the words
+that it accepts, and otherwise, a word's label (the output of the state that it reaches). `tomita1` to `tomita7` are the
+Tomita languages, a benchmark for automata learning.
 """
 
 import inspect
@@ -55,6 +56,7 @@ def ring() -> Automaton:
 
     def step(state: tuple[int, int], symbol: str) -> tuple[int, int]:
         place, bit = state
+        # 0 steps forward and flips the bit, 1 steps back, and 2 steps forward unless the bit is set, and clears it.
         move, bit = {"0": (1, 1 - bit), "1": (-1, bit), "2": (-1 if bit else 1, 0)}[symbol]
         return (place + move) % 3, bit
 
@@ -134,6 +136,7 @@ def dihedral(corners: int = 4) -> Automaton:
 @register
 def quaternion() -> Automaton:
     """the product of i and j in the quaternion group (Liu et al. 2023)"""
+    # `times[unit][q]` is the product q * unit. A state is a signed unit, such as "-k".
     times = {"i": {"1": "i", "i": "-1", "j": "-k", "k": "j"}, "j": {"1": "j", "i": "k", "j": "-1", "k": "-i"}}
     return build(
         alphabet="ij", start="1", step=lambda q, unit: (q[:-1] + times[unit][q[-1]]).replace("--", ""), label=str

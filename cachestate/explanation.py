@@ -104,9 +104,10 @@ def explain_run(name: str, model: Transformer, run: Run, result: Result, budget:
     # the learned one (`run.extracted`).
     checked = run.main_by_labels
     assert checked.hypothesis is not None
-    comparison = Comparison(checked.hypothesis.automaton, checked.result, checked is not run.extracted, checked.task)
-    # If the observed words leave the transitions undetermined (not `moves_fixed`), and they already reach the maximum
-    # length, then the automaton only memorises those words.
+    is_expected = checked is not run.extracted
+    comparison = Comparison(checked.hypothesis.automaton, checked.result, is_expected, checked.task)
+    # `cover` is the smallest automaton for the observations. If they leave its transitions undetermined (not
+    # `moves_fixed`) although they reach the maximum length, then it only memorises the observed words.
     only_lists_words = not learned.fitted.cover.moves_fixed and learned.observations.length == result.max_length
     fits = result.fits and not only_lists_words  # whether a small automaton explains the model
     studied = AnalysisInputs(
@@ -126,15 +127,15 @@ def _beliefs(
     """Return the Hankel matrix's singular values, the geometry of the beliefs, and the reason if it is left out.
 
     The geometry says how well a linear map of the residual stream predicts the beliefs. The singular values and the
-    geometry are computed only if the learned machine has next-symbol probabilities (as it does if its labels have
-    `emissions`), or if the model's labels fit no small automaton although its Hankel matrix has a low rank.
+    geometry are computed only if the machine was learned from probabilities, if each label stands for a next-symbol
+    distribution (`emissions`), or if the labels fit no small automaton although the Hankel matrix has a low rank.
     """
     learned, options = run.learned, run.options
     has_low_rank = run.diagnosis is not None and run.diagnosis.case == LOW_RANK
     if not (learned.fitted is None or backend.task.emissions or has_low_rank):
         return [], None, []
     try:
-        if learned.fit != "hidden":  # with that fit, the run has already tried to learn a weighted automaton
+        if learned.fit != "hidden":  # "hidden" means that the run has already tried to learn a weighted automaton
             learning = budget.within(work=run.schedule.seconds * WORK_PER_SECOND)
             learned = learn_weighted(backend, options, run.schedule, learning)
         values = learned.spectrum.values.tolist() if learned.spectrum else []

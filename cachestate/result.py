@@ -83,7 +83,7 @@ class Result:
     diagnosis: Diagnosis | None
     _model: Model  # as it was given, before the `vocab` option was applied
     _run: Run
-    _source: Verdict | None  # from `verify` only: the verdict on the machine that the model was compiled from
+    _source: Verdict | None  # the verdict on the automaton or program that was compiled into the model, if checked
 
     def __repr__(self) -> str:
         return f"Result(states={self.states}, exact_length={self.exact_length}, max_length={self.max_length})"
@@ -141,7 +141,7 @@ class Result:
         """How the model was observed.
 
         "cascade" merges equal key-value caches, head by head. "tree" runs a prefix tree of words. "futures" samples
-        continuations, for a machine with probabilities.
+        continuations of prefixes, for a machine with probabilities.
         """
         return self._run.engine
 
@@ -166,7 +166,7 @@ class Result:
 
     @property
     def tolerance(self) -> float:
-        """The largest difference between two activations that the cascade merged; 0 for the other engines.
+        """The largest difference between two activations that the cascade merged; 0 if the cascade was not used.
 
         It is not the option `tolerance`, which is about probabilities.
         """
@@ -191,7 +191,7 @@ class Result:
     def cache_classes(self) -> list[list[int]]:
         """For each block and position, the number of classes of key-value caches that the cascade told apart.
 
-        The number is 1 where nothing reads the cache. The list is empty for the other engines.
+        The number is 1 where nothing reads the cache. The list is empty unless `engine` is "cascade".
         """
         observations = self._run.learned.observations
         if observations is None or observations.merges is None or not isinstance(self._model, Transformer):
@@ -250,9 +250,9 @@ class Result:
             "states": self.states,
             "engine": self.engine,
             "stopped": self.stopped,
-            "capped": run.capped,  # whether a time limit or a measured speed steered the run
+            "capped": run.capped,  # whether the clock influenced the run, so that a rerun may differ
             "max_length": self.max_length,
-            "limited_by": run.backend.task.scope.limited_by,  # what set `max_length`
+            "limited_by": run.backend.task.scope.limited_by,  # what set `max_length`: "model", "user" or "default"
             "covered_length": run.covered_length,
             "proposed_length": proposal and proposal.length,
             "exact_length": self.exact_length,
@@ -323,7 +323,7 @@ def result_of(model: Model, run: Run, has_source: bool = False) -> Result:
 
     With `has_source`, the run's first expected machine is the one that the model was compiled from.
     """
-    learned, checked = run.learned, run.extracted.result
+    learned, checked = run.learned, run.extracted.result  # the extracted machine, and its comparison with the model
     verdicts = [verdict_of(run, *pair) for pair in run.expected]
     if verdicts:
         statement = worst(*reversed(verdicts)).statement
@@ -361,6 +361,5 @@ def _undetermined(run: Run) -> list[str]:
         return ["probabilities"]
     # `has_empty_word` says whether the model labels the empty word. `cover` is the smallest automaton for the labels.
     no_word_has_a_label = not task.has_empty_word and not observations.length and len(task.outputs) > 1
-    return ["moves"] * (not fitted.cover.moves_fixed) + ["start"] * (
-        not fitted.cover.start_fixed or no_word_has_a_label
-    )
+    is_start_undetermined = not fitted.cover.start_fixed or no_word_has_a_label
+    return ["moves"] * (not fitted.cover.moves_fixed) + ["start"] * is_start_undetermined

@@ -98,6 +98,7 @@ class _Evaluation:
         self.tables = {tokens: Table(list(program.alphabet)), indices: Table(list(range(length)))}
         rows = ints(np.arange(length * symbols))
         self.columns: dict[Variable, IntArray] = {tokens: rows % symbols, indices: rows // symbols}
+        # `chain` has one node in each layer, and its edge for a position and a symbol outputs the index of that row.
         self.build_dag: Callable[[IntArray], LayeredDag] = LayeredDag.chain(length, symbols).rewritten
         self.looking_ahead: list[str] = []
 
@@ -131,6 +132,7 @@ class _Evaluation:
         cases = [tuple(row) for row in inputs[first].tolist()]
         values = [self.tables[source].values for source in variable.inputs]
         results = self.record(variable, number, lambda n: variable.apply(*(v[i] for v, i in zip(values, cases[n]))))
+        # The table maps the indices of the inputs' values to the index of the result.
         self.tables[variable].entries = dict(zip(cases, results))
 
     def record(self, variable: Variable, case: IntArray, value_of: Callable[[int], Any]) -> list[int]:
@@ -145,6 +147,7 @@ class _Evaluation:
             try:
                 results.append(index_of.setdefault(value_of(number), len(index_of)))
             except Exception as error:  # the function is the user's code
+                # Give the failing rows the letter 1, and find the first word whose last edge outputs it.
                 symbols = self.build_dag(ints(case == number)).first_word(np.array([False, True])) or []
                 word = format_word([str(self.program.alphabet[symbol]) for symbol in symbols])
                 reason = (
@@ -155,7 +158,10 @@ class _Evaluation:
         return results
 
     def attend(self, variable: Variable, dag: LayeredDag) -> None:
-        """Evaluate a head. Each new row is an old row with one summary (see `_summary_rule`) that its query can get."""
+        """Evaluate a head. Each new row is an old row with one *summary* that its query can get.
+
+        A summary is a running sum or maximum over the selected values, from which the head's value follows.
+        """
         keys, queries, *values = variable.inputs
         key, query = self.columns[keys], self.columns[queries]
         selects = variable.selects(self.tables[keys].values, self.tables[queries].values)  # [query, key]
@@ -165,11 +171,9 @@ class _Evaluation:
             self.looking_ahead.append(variable.name)
 
         fold, entries, decode = _summary_rule(variable, self.tables[values[0]].values if values else [None])
-        query_classes = number_rows(selects)
-        score, start = (
-            np.where(selects[query_classes.first], 0.0, -np.inf),
-            np.zeros((len(query_classes.first), entries.shape[1])),
-        )
+        query_classes = number_rows(selects)  # queries that select the same keys share a class
+        score = np.where(selects[query_classes.first], 0.0, -np.inf)  # [class, key] the attention score
+        start = np.zeros((len(query_classes.first), entries.shape[1]))  # [class, column] the summary of no positions
         value = self.columns[values[0]] if values else np.zeros_like(key)
         # `Head` is the head as lookup tables. Its last two arguments are the number of columns on which summaries are
         # compared, and a tolerance. Summaries are integers, so 0.25 merges only equal ones.

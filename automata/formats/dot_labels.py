@@ -22,6 +22,7 @@ def unescaped(label: str) -> str:
     def replacement(match: re.Match) -> str:
         if match[1]:  # a control character, as `dot_writer.escape` writes it
             return chr(int(match[1], 16))
+        # `match[2]` is the character after a backslash. Without one, the match is an HTML entity.
         return {"n": "\n", "l": "\n", "r": "\r"}.get(match[2], match[2]) if match[2] else html.unescape(match[0])
 
     return ESCAPE.sub(replacement, label)
@@ -39,7 +40,7 @@ def label_text(label: str) -> str:
 def state_text(state: Node) -> str:
     """Return the text that is drawn on a node: its label, or its name if it has none."""
     label = state.attributes["label"]
-    return label_text(state.name if label in ("", r"\N") else label)
+    return label_text(state.name if label in ("", r"\N") else label)  # \N is Graphviz's default, the name
 
 
 def state_output(state: Node) -> str | None:
@@ -64,7 +65,7 @@ def _transductions_in(line: str) -> list[tuple[str, str | None]]:
     input is empty, the whole line is one transition.
     """
     pairs: list[tuple[str, str | None]] = []
-    pending: list[str] = []
+    pending: list[str] = []  # inputs whose output has not been read yet
     for piece in split_symbols(line):
         symbol, slash, output = piece.partition("/")
         pending.append(symbol.strip())
@@ -81,7 +82,8 @@ def _transductions_in(line: str) -> list[tuple[str, str | None]]:
 
 def split_symbols(label: str) -> list[str]:
     """Split a label into symbols, at line breaks and at commas outside brackets. An unclosed bracket is plain text."""
-    # A piece is a run of bracketed groups, (), [], {} or <>, and of characters other than commas and line breaks.
+    # A piece is a run of bracketed groups, (), [], {} or <>, and of characters other than commas and line breaks. Round
+    # brackets may nest once. Brackets whose content is empty or ends in a comma, as in `(,)`, do not form a group.
     pieces = re.findall(
         r"(?:\((?:[^()]|\([^()]*\))*[^(),]\)|\[[^\[\]]*[^\[\],]\]|\{[^{}]*[^{},]\}|<[^<>]*[^<>,]>|[^,\r\n])+", label
     )

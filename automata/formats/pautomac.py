@@ -23,11 +23,11 @@ Section = dict[tuple[int, ...], float]
 
 def read(text: str) -> WeightedAutomaton:
     """Parse a PAutomaC model."""
-    starts, stops, symbols, targets = _sections(text)
+    starts, stops, symbols, targets = _sections(text)  # I, F, S and T
     symbols_by_state, targets_by_move = _grouped(symbols), _grouped(targets)
-    states = dict.fromkeys(key[0] for section in (starts, stops, symbols) for key in section)
+    states = dict.fromkeys(state for section in (starts, stops, symbols) for state, *_ in section)
     moves = []
-    for state in states | dict.fromkeys(key[2] for key in targets):
+    for state in states | dict.fromkeys(target for _, _, target in targets):
         stop = stops.get((state,), 0.0)
         if not 0 <= stop <= 1:
             raise Error(f"state {state} stops with the probability {stop:g}, which is negative or above 1")

@@ -25,13 +25,13 @@ HEADER = r"""% \usepackage{tikz}
 def write(machine: Moore | WeightedAutomaton, layout: str = "auto") -> str:
     """Format a machine as a `tikzpicture`, with the states placed by Graphviz.
 
-    `layout` is "auto", "circle" or "line", as for the SVG, PNG and PDF pictures.
+    `layout` says how the states are arranged: "circle", "line" or "auto".
     """
     sketch = sketch_of(machine)  # the text and shape of each state, and the label of each arrow
     # Graphviz's layout gives each node and edge a `pos`, and each edge's label a position `lp`.
     graph, rows = lay_out(sketch, layout), [HEADER]
     for number, state in sketch.states.items():
-        node = graph.get_node(f"s{number}").attr
+        node = graph.get_node(f"s{number}").attr  # its Graphviz attributes
         size = SCALE * node_size(node)  # in points, as the complex number width + height * 1j
         min_size = f"minimum width={size.real:.0f}pt, minimum height={size.imag:.0f}pt"
         rows.append(

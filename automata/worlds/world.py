@@ -1,7 +1,7 @@
 """The public `World`: a machine that is given by a step function, and expanded only as far as it is visited.
 
 `SteppedRules` presents a world as a `Spec`, the protocol of machines that are stepped in batches. During verification
-and training, all calls of the user's functions go through it, so it reports their faults.
+and training, all calls of the user's functions go through it, so it reports the errors in those functions.
 """
 
 import reprlib
@@ -18,7 +18,8 @@ from cachestate.util.arrays import BoolArray
 from cachestate.util.errors import Error, first_line
 
 MAX_CACHED_MOVES = 200_000  # successor states that are kept; some tens of megabytes if each is a board game's position
-FULLY_CHECKED = 64  # the first so many states are stepped twice on every symbol, and later ones on one symbol each
+# To check that `step` is deterministic, this many states are stepped twice on every symbol, and later ones on only one.
+FULLY_CHECKED = 64
 WORK_PER_CALL = 4e4  # two microseconds for a call of the user's function, in units of about one multiplication
 MAX_NAME = 200  # characters of a state in an error message
 
@@ -27,9 +28,10 @@ MAX_NAME = 200  # characters of a state in an error message
 class World:
     """A deterministic machine that is expanded only as far as it is visited, such as a game or a street map.
 
-    A word that has an illegal move is not scored, except with `labels="support"`, where the model must rule it out. A
-    world of up to 20,000 states is turned into an automaton, so that agreement with it can be proved from a model's
-    weights. docs/reference.md has the exact limit.
+    It says what a model should compute. The model is not tested on a word that has an illegal move, except with the
+    option `labels="support"`, which requires it to predict exactly the legal moves. A world of up to about 20,000
+    states (docs/reference.md has the exact limit) is turned into an automaton, so that agreement with it can be proved
+    from the model's weights.
 
     Attributes:
         alphabet: The symbols. `step` receives them as they are given, and they are matched to a model's token names as
@@ -38,8 +40,8 @@ class World:
         step: Maps a state and a symbol to the next state, or to None if the move is illegal. Equal arguments must give
             equal results.
         label: Optionally maps a state to the answer that a model should give there. True and False become `accept`
-            and `reject`, None means that the state is not scored, and any other value becomes its string. Without it,
-            a model is asked for a legal move.
+            and `reject`, None means that any answer is right there, and any other value becomes its string. Without
+            it, a model is asked for a legal move.
 
     Raises:
         Error: If the alphabet is empty or repeats a symbol, the start is not a state, or a function is not callable.

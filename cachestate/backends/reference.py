@@ -117,6 +117,7 @@ class ReferenceBackend(WholeWordBackend):
         return replace(self, network=self.network.to(torch.float32), cost=cost)
 
     def start(self) -> State:
+        """Return the state of a batch that holds only the empty word."""
         empty = super().start()
         return _Cached(self.prompt_cache(), self.run_words(empty)) if self._state_is_cache else empty
 
@@ -136,6 +137,7 @@ class ReferenceBackend(WholeWordBackend):
         return state.logits if self._state_is_cache else super().logits(state)
 
     def run_words(self, words: Words) -> Tensor:
+        """Return the logits [word, output] of whole words."""
         encoding = self.task.tokens
         tokens = torch.cat([self.prompted(words), self.tensor(encoding.suffix).expand(len(words), -1)], 1)
         if not tokens.shape[1]:  # with no tokens there is nothing to run, so the logits are placeholders
@@ -143,31 +145,34 @@ class ReferenceBackend(WholeWordBackend):
         return self.network.pooled_logits(tokens, encoding.read_at, encoding.pad_token)
 
     def run_prefixes(self, words: Words) -> Tensor:
+        """Return the logits [word, length + 1, output] of every prefix."""
         encoding, length = self.task.tokens, words.shape[1]
         if not length:
             return self.run_words(words)[:, None]
         if not self.has_cache:
             return super().run_prefixes(words)
         chain = TreeAttention.chain(encoding.prefix_token_count(length), len(encoding.suffix), self.device)
-        logits = self._run_tree(None, self.prompted(words), chain)[0]
+        logits, _ = self._run_tree(None, self.prompted(words), chain)
         if encoding.prompt:
             return logits[:, -length - 1 :]
         return torch.cat([self.run_words(words[:, :0])[:, None], logits], 1)
 
     def run_trie(self, prefixes: Tensor, suffixes: SuffixTrie) -> Tensor:
+        """Return the logits [prefix, suffix, output] of each prefix followed by each suffix."""
         if not self.has_cache:
             return super().run_trie(prefixes, suffixes)
         past = self.prompt_cache()
         past = past and past.map(lambda part: part.expand(len(prefixes), -1, -1, -1))
         if prefixes.shape[1]:
-            past = self.network.run(self._tokens(prefixes), past)[1]
+            _, past = self.network.run(self._tokens(prefixes), past)
         nodes = self._tokens(suffixes.symbols).expand(len(prefixes), -1)
         return self._run_tree(past, nodes, _trie_attention(suffixes, len(self.task.tokens.suffix), self.device))[0]
 
     def trie_cost(self, length: int, levels: Sequence[float]) -> BatchCost:
+        """Estimate the cost of `run_trie` for prefixes of that length."""
         if not self.has_cache:
             return super().trie_cost(length, levels)
-        cost, before = self.cost, self.task.encoding.prefix_token_count(length)
+        cost, before = self.cost, self.task.encoding.prefix_token_count(length)  # the prompt's and the prefix's tokens
         # `levels` has the number of trie nodes at each depth. A row is one prefix with its trie, `work` is in units of
         # about one multiplication, and `floats` is the memory that a row needs.
         new = int(sum(levels)) * (1 + len(self.task.tokens.suffix))
@@ -196,6 +201,7 @@ class ReferenceBackend(WholeWordBackend):
         return self.tensor(self.task.tokens.symbols)[words if isinstance(words, Tensor) else self.tensor(words)]
 
     def _run_tree(self, past: Cache | None, nodes: Tensor, tree: TreeAttention) -> tuple[Tensor, Cache]:
+        """Like `extend_cache`, but `nodes` are token ids and not symbols."""
         suffix = self.task.tokens.suffix
         positions = tree.depth + (0 if past is None else past.length)
         closing = self.tensor(np.repeat(suffix, nodes.shape[1])).expand(len(nodes), -1)

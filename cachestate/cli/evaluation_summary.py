@@ -1,7 +1,11 @@
-"""Formatting an `Evaluation` for the terminal.
+"""Formatting an `Evaluation`, the test of a model against a machine that it should compute, for the terminal.
 
 The verdict comes first, with what is known to be right, the first failure, and what is open. The accuracy by length,
 the Myhill-Nerode scores and the wrong words follow. Last comes the *statement*, the verdict in full sentences.
+
+The Myhill-Nerode scores (Vafa et al., 2024) test whether the model accepts the same suffixes after two prefixes that
+lead to one state (*compression*), and the right ones after prefixes that lead to different states (*distinction*). A
+*witness* is two prefixes and a suffix on which the model fails such a test.
 """
 
 import math
@@ -17,9 +21,9 @@ from cachestate.verification.accuracy import Accuracy
 from cachestate.verification.failures import Failure
 from cachestate.verification.myhill_nerode.scores import Score, Witness
 
-# The rows of the table, if the user did not choose the lengths and if so. The report has all of them.
+# About how many rows the accuracy table has, by default and if the user chose the lengths. The JSON report has all.
 DEFAULT_ROWS, REQUESTED_ROWS = 10, 40
-# After which prefixes something holds, by whether it does after the first and after the second.
+# The wording for a pair (holds after a witness's first prefix, holds after its second).
 AFTER = {
     (True, True): "both prefixes",
     (False, False): "neither prefix",
@@ -31,17 +35,17 @@ AFTER = {
 def evaluation_summary(evaluation: Evaluation) -> str:
     """Return all that `cachestate evaluate` prints."""
     run, report = run_of(evaluation), evaluation.report
-    expected, checked = run.expected[0]
-    claim = claim_of(run, checked, expected)
+    expected, checked = run.expected[0]  # the machine, and its comparison with the model
+    claim = claim_of(run, checked, expected)  # that comparison, with methods that format words and tokens
     lines = [ANSWERS[evaluation.status].format(expected.name), *findings(run, claim, expected.name)]
     if report["model"]["kind"] != "cachestate":  # not in cachestate's own file format
         lines.append(how_read(report["model"], report["settings"], run))
     blocks = ["\n".join(lines)]
-    if run.accuracy:
+    if run.accuracy:  # labels were compared
         blocks.append(
             _accuracy(run, run.accuracy, claim, REQUESTED_ROWS if report["settings"]["lengths"] else DEFAULT_ROWS)
         )
-    elif evaluation.accuracy:
+    elif evaluation.accuracy:  # probabilities were compared
         blocks.append(agreement_table(run))
     if evaluation.myhill_nerode is not None:
         blocks.append(_scores(evaluation.myhill_nerode, claim, report["settings"]["threshold"]))
@@ -53,7 +57,7 @@ def evaluation_summary(evaluation: Evaluation) -> str:
 def _accuracy(run: EvaluationRun, accuracy: Sequence[Accuracy], claim: Claim, most: int) -> str:
     """Return a table of the accuracy at about `most` evenly spaced lengths, and at the first two with a wrong word."""
     result, step = claim.result, math.ceil(len(accuracy) / most)
-    first_wrong = [row for row in accuracy if row.length in result.differing][:2]
+    first_wrong = [row for row in accuracy if row.length in result.differing][:2]  # lengths with a known wrong word
     rows = [["length", "accuracy", "95% interval", "best constant", "measured on"]]
     for row in sorted({*accuracy[step - 1 :: step], *first_wrong, accuracy[-1]}, key=lambda row: row.length):
         if row.samples is not None:
@@ -66,6 +70,7 @@ def _accuracy(run: EvaluationRun, accuracy: Sequence[Accuracy], claim: Claim, mo
         share = percentage(row.share)
         if row.share == 1 and row.length in result.differing:
             share, words = "under 100%", f"{words}; none wrong, but a wrong word is known"
+        # The baseline is the accuracy (`constant`) of always giving the best single answer (`constant_label`).
         answer = claim.as_typed(row.constant_label or "nothing")
         constant = f"{percentage(round(row.constant or 0, 3))} (always {answer})"
         rows.append([str(row.length), share, interval(row) if row.samples else "", constant, words])
@@ -87,13 +92,13 @@ def _scores(scores: dict[str, Score], claim: Claim, threshold: float) -> str:
     for name, score in scores.items():
         if score.witness is not None:
             lines += [
-                f"\n{name.replace('_', ' ')}: {_loss(name, score.witness, threshold)}",
+                f"\n{name.replace('_', ' ')}: {_what_is_wrong(name, score.witness, threshold)}",
                 *_witness(score.witness, claim),
             ]
     return "\n".join(lines)
 
 
-def _loss(name: str, witness: Witness, threshold: float) -> str:
+def _what_is_wrong(name: str, witness: Witness, threshold: float) -> str:
     """Say how a witness costs the model points in the score of that name."""
     first, second = witness.probabilities
     accepted = AFTER[first > threshold, second > threshold]
@@ -102,6 +107,7 @@ def _loss(name: str, witness: Witness, threshold: float) -> str:
 
 
 def _witness(witness: Witness, claim: Claim) -> list[str]:
+    """Return indented lines with a witness's two prefixes and its suffix."""
     first, second = witness.probabilities
     rows = [
         ["first:", f"{claim.spell(witness.first)}, to the state {witness.states[0]}"],

@@ -56,7 +56,7 @@ WHY_STOPPED = {  # why the engine did not label longer words
     "tolerance": "merging more caches could have changed a label",
 }
 OUT_OF_BUDGET = "the budget ended; raise --seconds"
-NOT_UNIQUE = {
+NOT_UNIQUE = {  # by what the observed words leave undetermined: the transitions, or the start state's label
     "moves": "the words were too short to rule out other automata of this size",
     "start": "the model gives the empty word no label, and more than one would do for the start state",
 }
@@ -111,12 +111,14 @@ def _learned(result: Result, run: Run) -> list[str]:
     kind = "automaton" if run.learned.fitted else "machine"
     line = f"extracted {what}" if result.fits else f"no small {kind} fits: the best candidate is {what}"
     if result.expect is not None and isinstance(machine, Automaton):
-        line += f", {'' if result.expect.isomorphic else 'not '}isomorphic to {run.expected[-1][0].name}"
+        expected, _ = run.expected[-1]
+        line += f", {'' if result.expect.isomorphic else 'not '}isomorphic to {expected.name}"
         if not result.expect.isomorphic and claim.agreeing_words:
             line += f"; it agrees with the model on {claim.agreeing_words}"
         elif result.expect.isomorphic and claim.result.refutation is not None:
             line += "; it only approximates the model"
     lines = [line, *([] if run.expected else findings(run, claim, None))]
+    # `run.distance` compares the model's probabilities with the learned machine's. `findings` may have shown it.
     if run.distance is not None and (run.expected or run.distance is not claim.result.distance):
         lines += _distance(claim, run.distance)
     return lines + _spectrum(result.singular_values, result.rank)
@@ -170,6 +172,7 @@ def _what_is_open(run: Run, claim: Claim) -> str:
     check, first = claim.result, max(claim.result.exact_length + 1, 1)
     if check.has_shortest_counterexample or (check.refutation is not None and len(check.refutation.word) <= first):
         return "nothing; that word is a shortest one"
+    # `needed_length` is the least length within which words reach every state of the specification.
     if check.is_exact and claim.needed_length > check.max_length:
         needed = counted(claim.needed_length, "symbol")
         return f"some states take {needed} to reach, and words had at most {check.max_length}"
@@ -268,7 +271,10 @@ def _spectrum(values: Sequence[float], rank: int | None) -> list[str]:
 
 
 def _distance(claim: Claim, distance: Distance) -> list[str]:
-    """Return lines on the total variation and the KL divergence between the model and the machine."""
+    """Return lines on the total variation and the KL divergence between the model and the machine.
+
+    A word is *possible* if the machine allows it. `kl` is KL(model, machine), and `loss_gap` is KL(machine, model).
+    """
     how = f"every possible word to length {distance.counted_length}"
     how += f", and {distance.samples:,} sampled words to {distance.length}" if distance.samples else ""
     worst = f"{distance.max_tv:.3g} after {claim.spell(distance.worst_word)}"
@@ -284,10 +290,14 @@ def _distance(claim: Claim, distance: Distance) -> list[str]:
 def agreement_table(run: Run) -> str:
     """Return a table of the main rate of agreement at a few evenly spaced lengths. The report has all lengths."""
     agreement = run.main.result.agreement
+    # A comparison has a `spec` if labels were compared, and none if probabilities were.
     heading = "agreement" if run.main.spec else f"probability of agreeing within {run.options.tolerance:g}"
-    heading += f" with {run.expected[-1][0].name}" if run.expected else ""
+    if run.expected:
+        expected, _ = run.expected[-1]
+        heading += f" with {expected.name}"
     rows = [["length", heading, "measured on", "95% interval"]]
-    for row in dict.fromkeys([*agreement[:: -(-len(agreement) // AGREEMENT_ROWS)], agreement[-1]]):
+    step = math.ceil(len(agreement) / AGREEMENT_ROWS)
+    for row in dict.fromkeys([*agreement[::step], agreement[-1]]):
         sampled = [counted(row.samples, "sampled word") + sampled_how(run), interval(row)] if row.samples else None
         rows.append([str(row.length), percentage(row.share), *(sampled or ["every word", ""])])
     return columns(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows])
@@ -296,6 +306,7 @@ def agreement_table(run: Run) -> str:
 def sampled_how(run: Run) -> str:
     """Say how the words of the main comparison were drawn, as a phrase that follows "sampled words"."""
     words = "model" if run.main.spec is None else run.options.words  # probabilities are compared on the model's words
+    # A specification with no explicit automaton (`hypothesis`) is sampled by taking random legal moves.
     if words == "uniform" and run.main.hypothesis is None:
         return " of random play"
     return SAMPLED_HOW.get(words, f" of {words}")

@@ -12,7 +12,7 @@ from cachestate.interpret.beliefs import BeliefGeometry
 from cachestate.interpret.page import diagram_of, render
 from cachestate.interpret.sentences import belief_sentence
 
-MAX_PLOTTED_VALUES = 24  # singular values
+MAX_PLOTTED_VALUES = 24  # the most singular values that are plotted
 
 
 def process_page(
@@ -35,7 +35,8 @@ def process_page(
             or None if those were not computed.
         left_out: A note for each analysis that was skipped.
     """
-    diagram, diagram_notes = diagram_of(machine) if machine else (None, [])  # or a note if it is too large
+    # The state diagram, or None and a note if the machine is too large to draw.
+    diagram, diagram_notes = diagram_of(machine) if machine else (None, [])
     data = {  # for the page's plots
         "values": singular_values[:MAX_PLOTTED_VALUES],
         "rank": geometry.machine.states if geometry else None,  # this many values are kept; the rest are noise
@@ -46,7 +47,7 @@ def process_page(
         data,
         name=name,
         headline=headline,
-        beliefs_held=belief_sentence(geometry.report if geometry else None),  # how well the probes predict them
+        beliefs_held=belief_sentence(geometry.report if geometry else None),  # how well probes predict the beliefs
         is_weighted=isinstance(machine, Weighted),
         diagram=diagram,
         geometry=geometry,

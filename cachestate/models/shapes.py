@@ -9,7 +9,7 @@ from torch import Tensor
 from cachestate.models.config import Config
 from cachestate.util.errors import Error, LimitError
 
-MAX_WEIGHTS = 400_000_000  # 3.2 GB in float64; a small sparse file could otherwise ask for any amount
+MAX_WEIGHTS = 400_000_000  # 3.2 GB in float64; a small file of sparse tensors could otherwise fill the memory
 MAX_SINUSOIDS = 65_536  # the most positions with sinusoidal embeddings, since all are computed in advance
 
 Axes = tuple[str, ...]  # the names of a tensor's axes; axes with one name must have one size
@@ -68,7 +68,8 @@ def check_weights(config: Config, weights: Mapping[str, Tensor]) -> None:
         if name not in known:
             raise Error(f"the tensor {name} has no place in a model with this config")
         values = tensor if tensor.layout == torch.strided else tensor.to_sparse_coo().coalesce().values()
-        if not (values if values.element_size() > 1 else values.float()).isfinite().all():
+        values = values if values.element_size() > 1 else values.float()  # `isfinite` lacks some 8-bit float types
+        if not values.isfinite().all():
             raise Error(f"the tensor {name} holds NaN or infinity")
     _check_names(config, sizes)
 
@@ -97,7 +98,7 @@ def _outer(config: Config) -> dict[str, Axes]:
 
 def _norm(config: Config, name: str) -> dict[str, Axes]:
     """Return the axes of a norm's tensors. TransformerLens's types LNPre and RMSPre have no scale or bias."""
-    parts = {"LN": "wb", "RMS": "w"}.get(config.normalization_type or "", "")
+    parts = {"LN": "wb", "RMS": "w"}.get(config.normalization_type or "", "")  # w is the scale, and b the bias
     return {f"{name}.{part}": ("d_model",) for part in parts}
 
 

@@ -30,11 +30,12 @@ def check_with_live_model(model: Transformer, certificate: Any) -> Check:
         found = check_certificate(model, upgraded(model, certificate))  # `upgraded` rewrites an older format
     except Rejected as reason:
         return Check(False, str(reason))
-    if not found.ok or origin_of(model).live is None:
+    if not found.ok or origin_of(model).live is None:  # `origin_of` records where the weights came from
         return found
     task = parse(certificate).task  # the certified words, their tokens, and how logits become labels
     options = Options(read_at=task.tokens.read_at)  # the position whose logits give a word's label
-    backend = ReferenceBackend.of(task, network_of(model), options.memory * 1e9)  # runs the weights in float64
+    # `backend` runs the converted weights in float64. `options.memory` is the default memory limit, in gigabytes.
+    backend = ReferenceBackend.of(task, network_of(model), options.memory * 1e9)
     try:
         with evaluating():  # without gradients
             # Run the live module beside `backend`, and raise if their logits differ.

@@ -32,8 +32,8 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
     # `spec` is the machine whose labels were compared, and is None if probabilities were. `layout` is the architecture
     # that was assumed for weights that came without code, if any.
     result, spec, layout = checked.result, checked.spec, run.backend.own.assumed_layout
-    # Every word agrees up to `exact_length`. That is a proof from the weights if it comes from bounds on the logits, or
-    # from the *cascade*, which merges equal key-value caches.
+    # Every word agrees up to `exact_length`. That was proved from the weights, without running each word, if it comes
+    # from bounds on the logits or from the *cascade*, which merges equal key-value caches.
     by_bounds = (
         result.proof is not None and result.proof.method == "bounds" and result.proof.length >= result.exact_length
     )
@@ -41,6 +41,7 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
     assumed = "" if layout is None else f"The weights came without their code, and were read as {layout}. "
     # Whether the model and the machine both give the empty word a label.
     has_empty_word = checked.task.has_empty_word and (spec is None or spec.label(spec.start_states(1))[0] is not None)
+    # `rules`, if set, name the state that a word reaches, and `refuted` is the shortest known counterexample.
     rules, refuted = None if expected is None else expected.rules, result.refutation
     word = None if refuted is None else symbol_numbers(checked.task.alphabet, refuted.word)
     return Claim(
@@ -49,9 +50,10 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
         as_typed=checked.task.as_typed,  # gives a token as the user would type it
         has_empty_word=has_empty_word,
         tolerance=run.options.tolerance if spec is None else None,
+        # The specification may leave words unlabelled. Its `table` is its explicit automaton, if it has one.
         is_partial=expected is not None and spec is not None and (spec.table is None or spec.table.is_partial),
         is_by_cascade=by_cascade,
-        is_legal=isinstance(checked.task.readout, Legal),
+        is_legal=isinstance(checked.task.readout, Legal),  # the model's top output only has to be a legal move
         state=None if rules is None or word is None else rules.name_after(word),
         needed_length=0 if expected is None else max(_needed_length(expected), int(not has_empty_word)),
     )
@@ -88,7 +90,7 @@ def _arithmetic(backend: MixedPrecisionBackend, is_proof: bool) -> str:
     own, name = backend.own, type_name(backend.own.dtype)
     if not isinstance(backend.exact, ReferenceBackend):
         return f"This holds for its own forward pass in {name}."
-    if own.backend is backend.exact:
+    if own.backend is backend.exact:  # the model's own forward pass is the float64 one
         if backend.has_used_float32 and not is_proof:
             return "This holds in float32; words were run again in float64 wherever rounding could change the answer."
         return "This holds for its weights in float64."

@@ -2,9 +2,9 @@
 
 The evidence is the *growth*, the number of states that the words up to each length need, and the rank of the Hankel
 matrix of the model's probabilities. The option `fit` chooses the machine to learn: "hidden" is a weighted automaton
-from spectral learning, "probabilistic" is a PDFA, and the others are automata that are fitted to the model's labels. A
-`Backend` computes the model's logits, and its `Task` holds the alphabet and the greatest length of a word. `Learned` is
-the learner's result, and the `Schedule` gives each step's share of the budget.
+from spectral learning, "probabilistic" is a probabilistic deterministic finite automaton (PDFA), and the others are
+automata that are fitted to the model's labels (its answer on each word). A `Backend` computes the model's logits, and
+its `Task` holds the alphabet and the greatest length of a word.
 """
 
 from contextlib import suppress
@@ -52,7 +52,7 @@ def diagnose(backend: Backend, learned: Learned, options: Options, schedule: Sch
     if learned.is_cut_short:
         return Diagnosis(OUT_OF_BUDGET, learned.rank, "the run ended before there was a machine; raise `seconds=`")
     if learned.fit == "hidden":
-        return _without_a_rank(task, learned.rank, options)
+        return _diagnose_spectral(task, learned.rank, options)
     is_sought, rank = _rank(backend, options, schedule, budget.within(work=RANK_WORK))
     if rank is not None:
         advice = f'the number of states keeps growing, but the probabilities have rank {rank}: run `fit="hidden"`'
@@ -81,12 +81,13 @@ def _rank(backend: Backend, options: Options, schedule: Schedule, budget: Budget
     """
     if is_language_model(backend.task) and min_corpus_work(backend) < budget.work:
         with suppress(OutOfTime, LimitError):
-            if (spectrum := find_spectrum(backend, options, schedule, budget)[1]) is not None:
+            _, spectrum = find_spectrum(backend, options, schedule, budget)  # the Hankel matrix's singular values
+            if spectrum is not None:
                 return True, spectrum.rank(options.tolerance)
     return False, None
 
 
-def _without_a_rank(task: Task, rank: int | None, options: Options) -> Diagnosis:
+def _diagnose_spectral(task: Task, rank: int | None, options: Options) -> Diagnosis:
     """Diagnose a model for which spectral learning gave no machine that fits."""
     if _is_too_short(task, length := task.max_length):
         advice = f"words of up to {length} symbols show too little: {_to_lengthen(task, length, options)}"

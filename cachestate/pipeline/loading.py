@@ -45,14 +45,16 @@ def load(source: Any, given: ModelDescription, later_vocab: Sequence[str] | None
     if given.positions is not None and (type(given.positions) is not int or given.positions < 1):
         raise Error(f"`positions` must be a whole number of at least 1, not {given.positions!r}")
     config = read_config(given.config)
+    # The config may hold *reference logits*, which the user's own code gave on a few inputs. The loaded weights must
+    # reproduce them, and unless the config names an activation function, the one that matches best is chosen.
     logits = config.pop(reference.KEY, None)
-    model = _unnamed(source, config, later_vocab or vocab, given.positions)
+    model = _load_by_type(source, config, later_vocab or vocab, given.positions)
     if logits is not None:
         model = reference.matched_to(model, logits, keeps_activation=first_of(config, ACTIVATION_KEYS) is not None)
     return with_outputs_and_positions(model if vocab is None else model.with_vocab(vocab), outputs, given.positions)
 
 
-def _unnamed(
+def _load_by_type(
     source: Any, config: Mapping[str, Any], vocab: Sequence[str] | None, positions: int | None
 ) -> Transformer | BlackBox:
     """Load a model by the type of its source, without applying the user's names."""
@@ -75,7 +77,7 @@ def _unnamed(
 def _from_script(path: PathLike, given: ModelDescription, later_vocab: Sequence[str] | None) -> Transformer | BlackBox:
     """Run a Python file and load the `model` that it defines. The caller's arguments override the file's variables."""
     with errors_prefixed_with(path):
-        names = run_script(path, ["model"])
+        names = run_script(path, ["model"])  # the file's global variables, which must include `model`
         if isinstance(names["model"], str | os.PathLike):
             raise Error("`model` must be a module or a function, not a name; give that name itself as MODEL")
         from_file = {key: names.get(key) for key in ("vocab", "outputs", "positions")}

@@ -2,9 +2,9 @@
 
 A certificate claims that a model gives an automaton's labels, and states for each word length a *margin* by which the
 right label beats the others. If its method is "bounds", the proof is a branch and bound, and the certificate includes
-the splits as *hints*, so that the *checker* (`cachestate check`) can replay them. Hints of version 1 are for a way of
-bounding that the checker does not have, so the `Prover` searches for new hints that prove the same margins. The checker
-treats them like any others, so nothing in this module has to be trusted.
+the splits as *hints*, so that the *checker* (`cachestate check`) can replay them. The checker cannot replay hints of
+version 1, so the `Prover` searches for new ones that prove the same margins. The checker verifies those like any
+others, so nothing in this module has to be trusted.
 """
 
 import json
@@ -38,7 +38,7 @@ def upgraded(model: Transformer, data: Any) -> Any:
     certificate = parse(data)
     if (data["version"], certificate.method) != (1, "bounds"):
         return data
-    claim = claim_of(model, certificate, Budget(MAX_WORK))
+    claim = claim_of(model, certificate, Budget(MAX_WORK))  # what is to be proved, for words of up to `claim.length`
     if not can_bound(claim.backend):  # `backend` is the model together with how its inputs and outputs are read
         raise Rejected("its method is not for this kind of model or task")
     # `conditions` are the inequalities that the labels demand of the logits. They must hold by the claimed margins.

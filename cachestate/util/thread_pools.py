@@ -17,12 +17,13 @@ from cachestate.util.arrays import FloatArray
 from cachestate.util.jit import in_place
 
 PARALLEL_ABOVE = 4_000_000  # multiplications; below it, waking torch's threads costs more than they save
-SPARSE_BELOW = 0.05  # the fraction of nonzero entries; a transformer compiled from RASP has nearly one-hot vectors
+SPARSE_BELOW = 0.05  # the fraction of nonzero entries; a transformer compiled from a program has nearly one-hot vectors
 SAMPLED_ROWS = 16  # enough to tell one-hot rows from dense ones
 
 
 @cache
 def _numpy_pools() -> ThreadpoolController:
+    """Return the thread pools of the OpenBLAS that numpy's wheels bundle."""
     return ThreadpoolController().select(prefix="libscipy_openblas")
 
 

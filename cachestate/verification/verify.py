@@ -1,7 +1,7 @@
 """The entry point of verification: compare a model with a specification, one stage after another.
 
-The stages sample words, run all words, bound the logits from the weights, or search for a counterexample. Each adds
-*evidence*, such as a proof, a counterexample or a rate of agreement.
+A stage tests sampled words, tests all words up to a length, proves bounds on the logits from the weights, or searches
+for a counterexample. Each adds *evidence*, such as a proof, a counterexample or a rate of agreement.
 """
 
 from cachestate.automata.processes.process import Process
@@ -30,7 +30,7 @@ def verify(
         scope: The word lengths to check. They must not exceed the backend's limit, `backend.task.max_length`.
         schedule: The stages and their shares of the budget.
         budget: The computation and the time that may be spent.
-        settings: The random seed, the workers to run on, and any evidence that is already known.
+        settings: The random seed, the executor that runs the batches, and any evidence that is already known.
 
     Returns:
         The length up to which every word agrees, the shortest counterexample found, and the evidence for both.

@@ -1,4 +1,4 @@
-"""Draws the words on which a rate of agreement is measured, in the way that the option `words` asks for.
+"""Draws the words on which a model's agreement with a specification is measured, as the option `words` asks.
 
 For an explicit automaton, words are uniform over the paths that avoid its rejecting sink, or balanced so that each
 label has the same weight. A specification that has no table of states can only be stepped, so its words come from
@@ -27,11 +27,12 @@ from cachestate.verification.word_lists import read_words_file
 
 MIN_LABEL_SHARE = 1e-300  # a label with a smaller share gets no weight, since the inverse could overflow
 
-WordSource = str | list[IntArray]  # one of `SAMPLING_MODES`, or a file's words grouped by length
+WordSource = str | list[IntArray]  # "uniform", "balanced" or "model", or a file's words grouped by length
 
 
 def word_source(task: Task, given: str) -> WordSource:
     """Check the user's choice of how words are drawn, and read its file if it names one."""
+    # Closing tokens (the *suffix*) are fixed tokens that follow every word. `task.outputs` names the model's logits.
     if given == "model" and (closing_token_count(task.encoding) or not set(task.alphabet) <= set(task.outputs)):
         raise Error('`words="model"` needs a language model: every symbol must be an output, and there is no suffix')
     if given not in SAMPLING_MODES and not Path(given).exists():
@@ -49,7 +50,8 @@ def draw_by_symbol(
 ) -> IntArray:
     """Return words [word, position] that the model generates, or else words of random play."""
     if mode == "model":
-        return generate(model, count, length, lambda _, weights: choose(weights, rng), budget)[0]
+        words, *_ = generate(model, count, length, lambda _, weights: choose(weights, rng), budget)
+        return words
     if mode == "balanced":
         raise Error('`words="balanced"` needs a specification whose states can be listed')
     return random_play(spec, count, length, rng)
@@ -67,6 +69,6 @@ def balancing_weights(automaton: Automaton, shares: FloatArray) -> FloatArray:
 
     `shares` [length, state] is each state's share of the words. A state's weight is 1 over its label's share.
     """
-    label_of = label_groups(automaton.labels)[1]
+    _, label_of = label_groups(automaton.labels)  # [state] the index of its label
     totals = np.array([np.bincount(label_of, row)[label_of] for row in shares])
     return np.divide(1, totals, out=np.zeros_like(totals), where=totals > MIN_LABEL_SHARE)

@@ -1,8 +1,8 @@
 """Merging nearly equal vectors within a tolerance and a budget, and the exceptions that end a pass.
 
-The *cascade* extracts an automaton by running a model on all words up to some length at once, and merging key-value
-caches that are nearly equal. A *pass* is one such run. A `Residual` holds the residual vectors that can occur, called
-*rows*. They are compared by their `Sketch`, a weighted random projection of some coordinates (`sketch.columns`).
+A *pass* extracts an automaton by running a model on all words up to some length at once, one attention head at a time,
+and merging key-value caches that are nearly equal. A `Residual` holds the residual-stream vectors that can occur,
+called *rows*. They are compared by their `Sketch`, a weighted random projection of some coordinates (`sketch.columns`).
 """
 
 import math
@@ -23,7 +23,7 @@ class BudgetExhausted(Exception):
 
     def __init__(self, budget: str, shorter: int) -> None:
         self.budget = budget  # "seconds" or "memory"
-        self.shorter = shorter  # a word length at which a pass may still succeed
+        self.shorter = shorter  # a word length at which a pass may still succeed; 0 if the time is up
 
 
 class NoClusters(Exception):
@@ -63,7 +63,7 @@ class Merger:
         first of its class (`moved`). It also has `prompt` [position, d_model], the residual vectors of the fixed tokens
         before every word, which are not merged. All of these are restricted to `sketch.columns`.
         """
-        restricted, sketches = rows.sketched(sketch, scale)
+        restricted, sketches = rows.sketched(sketch, scale)  # the rows on `sketch.columns`, and their projections
         classes = self.cluster(sketches)
         self.check_budget(len(classes.first) * len(sketch.columns) * BYTES_PER_COORDINATE + rows.nbytes)
         kept, moved = restricted.merged(classes)
@@ -79,7 +79,7 @@ class Merger:
 
         The limit is half of the memory, because the states that are built for a head may take the other half.
         """
-        if self.length and self.budget.is_out_of_time():
+        if self.length and self.budget.is_out_of_time():  # a pass over only the empty word has no time limit
             raise BudgetExhausted("seconds", 0)
         if size > self.budget.memory / 2:
             raise BudgetExhausted("memory", int(self.length * SHORTER))

@@ -1,10 +1,9 @@
 """The record of a formula for what one attention head reads, and of how well that formula holds.
 
-A head's *summary* is what it reads from the key-value cache, beyond the position and the last symbol. It is described
-by a formula made of *terms*, such as counts or earlier symbols. A formula is either derived exactly from the weights,
-or fitted to sampled words. A fitted one is tested by resample ablation: the head's output is replaced by its output on
-another prefix that has the same length, last symbol and values of the terms. If the formula is right, the model's
-answers (its *labels*) do not change.
+The formula gives what the head's output depends on, beyond the position and the last symbol. It is made of *terms*,
+such as counts or earlier symbols, and is either derived exactly from the weights or fitted to sampled words. A fitted
+one is tested by resample ablation: the head's output is replaced by its output on another prefix that has the same
+length, last symbol and values of the terms. If the formula is right, the model's answers (its *labels*) do not change.
 """
 
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ import sympy
 from cachestate.interpret.head_formulas.candidates import Terms
 from cachestate.interpret.head_formulas.intervention import Head
 
-# The kinds of summary that are not derived exactly. FITTED: a formula passed the tests. NOT_NEEDED: the head's output
+# The kinds of `Summary` without an exact formula. FITTED: a formula passed the tests. NOT_NEEDED: the head's output
 # can be replaced by one that depends only on the position and the last symbol. UNNAMED: neither holds.
 FITTED, NOT_NEEDED, UNNAMED = "fitted", "not needed", "unnamed"
 

@@ -26,7 +26,7 @@ from cachestate.util.arrays import IntArray
 # The value of a term that has none yet, such as the previous symbol at position 1.
 NOTHING = -1
 NOW = sympy.Symbol("t")  # the current position, which is 1 at the first symbol
-Values = Mapping["Term", IntArray]  # each term's values [word] at one position
+Values = Mapping["Term", IntArray]  # each term's value at one position, for each word of a batch
 
 
 class Term(ABC):
@@ -316,7 +316,10 @@ class Modulo(Term):
 
 @dataclass(frozen=True, eq=False)
 class Node(Term):
-    """The node that the word so far reaches in a `LayeredDag`, a transducer with a layer of nodes for each position."""
+    """The node that the word so far reaches in a `LayeredDag`, a transducer with a layer of nodes for each position.
+
+    It serves as the state of a `Tabled` term.
+    """
 
     symbol: Symbol
     levels: LayeredDag  # the DAG, whose `target` [node, symbol] is the next node
@@ -336,8 +339,8 @@ class Node(Term):
 class Tabled(Term):
     """What one head reads, looked up in a transducer instead of being given by a formula.
 
-    Exact extraction numbers the distinct vectors that a head reads, and builds a `LayeredDag` that outputs the number
-    on each transition, as `letter` [node, symbol]. This term is the output of the latest transition.
+    The distinct vectors that the head can read are numbered, and each transition of the `LayeredDag` outputs one of
+    those numbers, as `letter` [node, symbol]. This term is the output of the latest transition.
     """
 
     node: Node

@@ -35,8 +35,8 @@ from cachestate.util.arrays import ints
 MAX_LOSS = 0.002
 COARSE_LOSS = 0.02  # the share of the restored labels that may be lost by using one term with few values instead
 FIRST_LOSS = 0.1  # if the best term alone loses a larger share of the restored labels, no such term is tried
-# The share of the restored labels that a count modulo k may lose, including through later heads. It exceeds COARSE_LOSS
-# because those heads are slightly sensitive to the whole count, even where the model uses only the remainder.
+# The share of the restored labels that may be lost by using a count modulo k instead of the count. It exceeds
+# COARSE_LOSS because later heads are slightly sensitive to the whole count, even if the model uses only the remainder.
 LEAKED_LOSS = 0.1
 # How far ablating a head must move the logits for a count to be reported, since any head with uniform attention writes
 # a count. A smaller move changes only *close calls*, labels that were nearly tied. The counting heads of the trained
@@ -54,7 +54,7 @@ class Criteria:
     min_restored: float  # the share of those labels that the formula must restore
     min_explained: float  # the share of the variance of the head's writes that the formula must explain
     max_terms: int  # the most terms that it may have
-    copies: int  # how many copies of the model with shuffled weights the caller uses in its permutation test
+    copies: int  # for the caller's permutation test, how many controls (the model with shuffled weights) are compared
 
 
 # For a model that follows a small automaton whose state depends on earlier symbols. Few copies suffice, since an
@@ -76,17 +76,18 @@ def fitted_summaries(intervention: Intervention, exact: ReferenceBackend, criter
     for head in intervention.heads:
         summary = Summary(
             head,
-            NOT_NEEDED,
-            None,
-            NOT_NEEDED_TEXT,
-            len(intervention.labels),
+            kind=NOT_NEEDED,
+            formula=None,
+            text=NOT_NEEDED_TEXT,
+            length=len(intervention.labels),
             metrics={"kept_without": kept_without[head]},
         )
         if head in unneeded:
             yield replace(summary, metrics=summary.metrics | {"kept": kept_without[head], "explained": 0.0})
             continue
-        table = None if head[0] else HeadTable.of(exact, head[1], len(intervention.labels))
-        built_on = [term for other, terms in earlier.items() if other[0] < head[0] for term in terms[:TERMS_BUILT_ON]]
+        block, index = head
+        table = None if block else HeadTable.of(exact, index, len(intervention.labels))
+        built_on = [term for other, terms in earlier.items() if other[0] < block for term in terms[:TERMS_BUILT_ON]]
         summary = _fit_and_test(search, summary, _candidates(intervention, head, table, built_on), criteria)
         if summary.terms and table is not None and not exact.task.tokens.suffix:  # no tokens follow the word
             live = live_states(intervention.automaton, exact.task.user_sink)  # all but the rejecting sink
@@ -112,13 +113,13 @@ def _unneeded_heads(intervention: Intervention, kept_without: dict[Head, float])
 
 def _candidates(intervention: Intervention, head: Head, table: HeadTable | None, earlier: Sequence[Term]) -> list[Term]:
     """Return the terms to try for a head. After the first block, they include terms built on the `earlier` ones."""
-    plain = plain_terms(  # those built directly on the symbols, some of them suggested by where the head attends
-        intervention.symbol,
-        table.attention()
-        if table
-        else Attention.on_words(intervention.backend, *head, intervention.words[::-1].copy()),
-    )
-    return plain + composed_terms(intervention.symbol, earlier, plain, intervention.evaluator) if head[0] else plain
+    block, index = head
+    if table:
+        attention = table.attention()
+    else:  # `on_words` uses only the first few words, and the order is reversed because the test words come first
+        attention = Attention.on_words(intervention.backend, block, index, intervention.words[::-1].copy())
+    plain = plain_terms(intervention.symbol, attention)  # the terms that are built directly on the symbols
+    return plain + composed_terms(intervention.symbol, earlier, plain, intervention.evaluator) if block else plain
 
 
 def _fit_and_test(search: Search, summary: Summary, candidates: Sequence[Term], criteria: Criteria) -> Summary:
@@ -129,6 +130,7 @@ def _fit_and_test(search: Search, summary: Summary, candidates: Sequence[Term], 
         return replace(summary, kind=UNNAMED, text="too few labels depend on it to test a formula", metrics=metrics)
     terms = search.best(head, candidates, criteria.max_terms)
     kept = [kept_without, *(intervention.kept({head: terms[:size]}) for size in range(1, len(terms) + 1))]
+    # Keep the fewest leading terms that lose at most `MAX_LOSS`, and at most a tenth of the restored labels.
     enough = max(kept) - min(MAX_LOSS, (max(kept) - kept_without) / 10)
     size = next(size for size, share in enumerate(kept) if share >= enough)
     explained = intervention.explained(head, terms)

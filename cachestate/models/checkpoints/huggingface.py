@@ -30,7 +30,7 @@ FAMILIES: dict[str, Callable[[Conversion, Settings], dict[str, Any]]] = {
     "bert": families.bert,
     "distilbert": families.distilbert,
 }
-# A tensor's name that suggests each family, for a checkpoint that states none.
+# The family that a tensor's name suggests, for a checkpoint without a `model_type`.
 FAMILY_BY_TENSOR = {
     "wte.weight": "gpt2",
     "embed_in.weight": "gpt_neox",
@@ -59,7 +59,7 @@ def converted(c: Conversion, settings: Settings, family: str) -> Transformer:
         options["attention_dir"] = "causal" if settings["is_causal"] else "bidirectional"
     # The name of the output layer that was found, or None if the embedding is used for it.
     head = c.unembed(("lm_head", "embed_out", *CLASSIFIERS), settings.get("tie_word_embeddings", family == "gpt2"))
-    weights = c.finished()
+    weights = c.finished()  # raises if a tensor of the checkpoint was not used
     tokens, outputs = len(weights["embed.W_E"]), weights["unembed.W_U"].shape[1]
     options |= stated_roles(settings, tokens) | (classes(settings, outputs) if head in CLASSIFIERS else {})
     # A sequence classifier whose output layer is `score` answers at the last token that is not padding.
@@ -77,7 +77,7 @@ def _with_each(configs: list[Config], weights: dict[str, Tensor]) -> list[Transf
 
 
 def token_ids_of(settings: Settings, role: str) -> list[int]:
-    """Return the ids of the tokens with a role such as `eos`. The settings may give none, one, or a list."""
+    """Return the ids of the tokens with a role: "bos", "eos" or "pad". The settings may give none, one, or a list."""
     given = settings.get(f"{role}_token_id")
     return [token for token in (given if isinstance(given, list | tuple) else [given]) if type(token) is int]
 
@@ -104,10 +104,10 @@ def without_lists(settings: Settings) -> Settings:
 
 
 def former_configs(config: Config, settings: Settings, tokens: int) -> list[Config]:
-    """Return each `Config` that an earlier release (commits f32ce2e, 74d855e) made if the model had no tokenizer.
+    """Return each `Config` that earlier releases of cachestate made for this model if it had no tokenizer.
 
     A certificate (a saved proof) identifies its model by a hash that depends on the `Config`, so these are needed to
-    accept the certificates of those releases.
+    accept the certificates of those releases (commits f32ce2e and 74d855e).
     """
     config = replace(config, multi_label=False, **stated_roles(without_lists(settings), tokens))
     return [config, replace(config, pad_token=None)]

@@ -64,7 +64,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def fields_of(thing: Any) -> Mapping[Any, Any]:
-    """Return a dictionary's entries or an object's attributes. A `Record` stands in for a pickled object."""
+    """Return a dictionary's entries or an object's attributes.
+
+    A `Record` holds the attributes of a pickled object that was read without importing its class.
+    """
     if isinstance(thing, Record):
         return thing.fields
     return thing if isinstance(thing, Mapping) else getattr(thing, "__dict__", {})
@@ -96,8 +99,8 @@ def nested_settings(fields: Mapping[Any, Any], depth: int = MAX_DEPTH) -> dict[s
     for key in NESTING_KEYS if depth else ():
         inner = fields_of(fields.get(key))
         is_module = "_modules" in inner
-        is_state = any(hasattr(value, "shape") and "." in str(name) for name, value in inner.items())
-        if inner and not is_module and not is_state:
+        is_state_dict = any(hasattr(value, "shape") and "." in str(name) for name, value in inner.items())
+        if inner and not is_module and not is_state_dict:
             settings |= flattened(fields[key], depth - 1)
     return settings
 
@@ -140,7 +143,7 @@ def count_heads(settings: Settings, kind: str, key: str, width: int) -> int:
     Args:
         settings: The model's settings.
         kind: The name of the architecture, for messages.
-        key: The library's own name for the number of heads.
+        key: That architecture's usual name for the number of heads.
         width: The total width of all heads' queries.
     """
     require_settings(settings, kind, **{key: ANY_NUMBER})

@@ -47,7 +47,8 @@ def complete_config(c: Conversion, settings: Settings, family: str) -> dict[str,
     if table is None or table.dim() != 2 or {"transformers_version", "vocab_size"} <= set(settings):
         return {**settings, "model_type": family}
 
-    queries = len(c.remaining.get(f"{LLAMA_QUERIES}.weight", table.T))  # the total width of all heads' queries
+    # The total width of all heads' queries. Outside Llama-like models it is the width of the token embedding.
+    queries = len(c.remaining.get(f"{LLAMA_QUERIES}.weight", table.T))
     heads = count_heads(settings, family, "n_head" if "wte.weight" in c.remaining else "num_attention_heads", queries)
     positions = next((len(c.remaining[name]) for name in POSITION_TABLES if name in c.remaining), USUAL_POSITIONS)
     inferred: dict[str, Any] = {
@@ -56,7 +57,8 @@ def complete_config(c: Conversion, settings: Settings, family: str) -> dict[str,
     inferred |= {"vocab_size": len(table), "hidden_size": table.shape[1], "max_position_embeddings": positions}
     # `c.count` gives the number of blocks under a name.
     inferred |= {"num_hidden_layers": max(map(c.count, STACKS)), "num_attention_heads": heads}
-    inferred |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])  # the defaults may not fit the vocab
+    # These are set to None, since the library's default ids may lie outside this vocabulary.
+    inferred |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     inferred |= {"tie_word_embeddings": False} if {"lm_head.weight", "embed_out.weight"} & set(c.remaining) else {}
     if (keys := c.remaining.get("layers.0.self_attn.k_proj.weight")) is not None:
         inferred |= {"head_dim": queries // heads, "num_key_value_heads": len(keys) * heads // queries}
@@ -64,7 +66,7 @@ def complete_config(c: Conversion, settings: Settings, family: str) -> dict[str,
             "attention_bias": f"{LLAMA_QUERIES}.bias" in c.remaining,
             "mlp_bias": "layers.0.mlp.up_proj.bias" in c.remaining,
         }
-    elif "embed_in.weight" in c.remaining:
+    elif "embed_in.weight" in c.remaining:  # GPT-NeoX
         inferred["attention_bias"] = "layers.0.attention.dense.bias" in c.remaining
     if "id2label" in settings:
         inferred.pop("num_labels", None)

@@ -21,7 +21,7 @@ from cachestate.proof.checker.claim import Claim
 from cachestate.proof.fields import Rejected
 from cachestate.util.arrays import IntArray, ints
 
-MAX_WORDS = 1e10  # takes about a day on the smallest model
+MAX_WORDS = 1e10  # running this many takes about a day even on a tiny model
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ def check_enumeration(claim: Claim) -> None:
         raise Rejected(f"it asks for more than {MAX_WORDS:.0e} words to be tried, which is the limit")
 
     def children(prefixes: IntArray, states: IntArray, batch: State) -> _Pending:
+        """Return the live extensions of the prefixes by one symbol."""
         return _Pending(prefixes, states, batch, *moves.live[moves.delta[states]].nonzero())
 
     stack = [children(ints([[]]), ints([moves.start]), backend.start())]
@@ -59,7 +60,8 @@ def check_enumeration(claim: Claim) -> None:
         claim.budget.check_time()
         pending = stack.pop()
         length = pending.prefixes.shape[1] + 1
-        # The words in a batch. The stack holds a batch of every length, so this is the smaller size for uncached words.
+        # The number of words to run at once. It is the cautious size that is meant for running whole words without a
+        # cache, because the stack keeps the caches of one batch for every length.
         size = backend.word_batch(length)
         if len(pending.row) > size:
             stack.append(replace(pending, row=pending.row[size:], symbol=pending.symbol[size:]))

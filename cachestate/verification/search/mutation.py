@@ -55,8 +55,8 @@ class Mutator:
         """Return one mutated child [child, width] of each parent.
 
         Args:
-            parents: [child, position] rows that each hold a parent and then padding symbols. The padding is kept, and
-                follows the child in its row.
+            parents: [child, position] rows that each hold a parent word and then arbitrary symbols. Those symbols also
+                fill the returned row after the child.
             states: [child, position + 1] the specification's state after each prefix. Resizing prefers segments that
                 begin and end in the same state.
             lengths: [child, 1] the parents' lengths.
@@ -64,6 +64,7 @@ class Mutator:
             width: The length of the returned rows.
         """
         count = len(parents)
+        # The uniform number chooses which segment is cut or repeated.
         resizing = Resizing(lengths, wanted, self.uniform(count, 1))
         kind = self.below(UNCHANGED, count, 1)  # the kinds of edit are numbered below `UNCHANGED`
         is_only_resized = (wanted != lengths) & (self.uniform(count, 1) > ALSO_CHANGED)
@@ -80,7 +81,7 @@ class Mutator:
             first=first,  # the segment is first:end
             end=(first + self.run_lengths(RUN_END, count, 1)).minimum(lengths),
             elsewhere=elsewhere,  # the source of a copy, or the other end of a rotated segment
-            rotation=self.run_lengths(2 * RUN_END, count, 1) * (elsewhere - first).sign(),
+            rotation=self.run_lengths(2 * RUN_END, count, 1) * (elsewhere - first).sign(),  # a signed number of places
             partner=self.below(count, count, 1),  # the word whose beginning is taken
             run_symbol=self._other_symbols(lengths, 1),  # fills the segment
             point_positions=self.below(lengths, count, MAX_CHANGES),
@@ -91,7 +92,7 @@ class Mutator:
     def _other_symbols(self, lengths: Tensor, count: int) -> Tensor:
         """Draw replacement symbols [word, count]. A negative one, s, stands for the word's symbol at position -1 - s.
 
-        Half are copied from the word itself, since few symbols of a large alphabet are likely to matter.
+        Half are copied from the word itself, since a random symbol of a large alphabet is unlikely to matter.
         """
         shape = len(lengths), count
         from_word = -1 - self.below(lengths, *shape)
