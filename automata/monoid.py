@@ -18,11 +18,11 @@ def compose(first: Transformation, then: Transformation) -> Transformation:
 
 def transition_monoid(automaton: Automaton, limit: int) -> list[Transformation] | None:
     """Enumerate the monoid breadth first from the identity. Return None if it has more than `limit` elements."""
-    moves, elements = list(dict.fromkeys(generators(automaton))), [tuple(range(automaton.states))]
+    distinct_generators, elements = list(dict.fromkeys(generators(automaton))), [tuple(range(automaton.states))]
     seen = set(elements)
     for element in elements:
-        for move in moves:
-            if (product := compose(element, move)) not in seen:
+        for generator in distinct_generators:
+            if (product := compose(element, generator)) not in seen:
                 if len(elements) == limit:
                     return None
                 seen.add(product)
@@ -51,6 +51,7 @@ def describe_monoid(automaton: Automaton) -> str:
             by_image.setdefault(frozenset(image), set()).add(tuple(index[element[state]] for state in image))
     groups = set()
     for permutations in {frozenset(members) for members in by_image.values() if len(members) > 1}:
+        # Start from the identity, and add only the generators that enlarge the group.
         group = PermutationGroup(Permutation(sorted(min(permutations))))
         for permutation in map(Permutation, sorted(permutations)):
             if group.order() < len(permutations) and not group.contains(permutation):

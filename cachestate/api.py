@@ -1,9 +1,10 @@
 """The public functions: load, compile or train a model, extract its automaton, and check the answer.
 
 A *source* describes a machine: "zoo:NAME" (a built-in example), "regex:PATTERN", a file, or an object. A *process* is a
-machine that gives the next symbol's probabilities, such as a weighted automaton (`Weighted`). A word's *label* is the
-output for it, such as "accept". A run has a *budget* of time and computation, and reports what it established within
-that. A *verdict* says whether the model agrees with one machine.
+machine that gives the next symbol's probabilities, such as a weighted automaton (`Weighted`). A `World` is a game or an
+environment, given by its legal moves. A word's *label* is the output for it, such as "accept". A run has a *budget* of
+time and computation, and reports what it established within that. A *verdict* says whether the model agrees with one
+machine. RASP is a programming language for transformers, and Tracr is its compiler.
 
 `with_keywords_of` adds the fields of a dataclass to a function's signature and docstring: `Options` for an extraction,
 and `Settings` for training.
@@ -184,7 +185,8 @@ def evaluate(model: Any, expect: Any, *, schedule: Schedule = DEFAULT_SCHEDULE, 
 
     Returns:
         The verdict with the shortest known wrong word, the accuracy by length, and any wrong words and Myhill-Nerode
-        scores that were asked for.
+        scores that were asked for. Those scores measure whether the model treats two prefixes alike just when they lead
+        to the same state.
 
     Raises:
         Error: If the model or the specification cannot be read, or an option is invalid.
@@ -285,7 +287,8 @@ def verify(
             plan.build().save(Path(folder) / "model.pt")
             model = load_model(Path(folder) / "model.pt")
         # `truth` is the machine to compare with. Transitions that its file left undefined lead to an added state,
-        # `missing`, whose words are normally skipped. A compiled model must label those too, so the mark is cleared.
+        # `missing`, whose words are normally skipped. A compiled model must label those too, so `missing` is cleared.
+        # For a RASP program, `plan.truth` is the equivalent automaton.
         truth: Any = replace(loaded, missing=None) if isinstance(loaded, Automaton) else plan.truth
     else:
         # A regular expression is kept as text, so that it is read again over the model's alphabet.
@@ -345,7 +348,7 @@ def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
         An object with `ok`, and a `message` that says what is proved or why the certificate is rejected.
 
     Raises:
-        Error: If the model is a black box, or the file is not a certificate.
+        Error: If the model is a `BlackBox`, or the file is not a certificate.
 
     Example:
         >>> import cachestate as cs
@@ -365,6 +368,7 @@ def check(model: Any, certificate: PathLike | dict[str, Any]) -> Check:
 
 def _warn_of_near_tie(result: Result) -> Result:
     """Return the result, after a warning if on some word the gap in logits between two labels (the margin) is tiny."""
-    if result.near_tie and run_of(result).main.task.readout.kind != "legal":  # legal moves may well tie
+    # With `labels="legal"`, any legal move is right, so a tie between two of them is harmless.
+    if result.near_tie and run_of(result).main.task.readout.kind != "legal":
         warn(f"two labels are a near tie (margin {result.min_margin:.1e}): other arithmetic may label them otherwise")
     return result

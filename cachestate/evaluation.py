@@ -1,4 +1,8 @@
-"""The `Evaluation` that `evaluate` returns, and its JSON report. Both are made from a finished `EvaluationRun`."""
+"""The `Evaluation` that `cachestate.evaluate` returns, and its JSON report.
+
+It measures a model against a specification: a machine that gives each word its expected *label*, such as "accept".
+Keywords such as `failures=` are options of `evaluate`.
+"""
 
 from __future__ import annotations
 
@@ -28,12 +32,15 @@ class Evaluation:
     """How a model compares with a specification. It prints as its `statement`.
 
     Attributes:
-        expect: The verdict, with the shortest known wrong word. Its `agreement` is `accuracy`.
+        expect: The verdict on the specification, with the shortest known wrong word.
         failures: With `failures=`, distinct wrong words, shortest first. Each has its `word`, the `expected` label, the
-            label that the model gave (`got`), and a negative `margin`. Otherwise None.
-        myhill_nerode: With `myhill_nerode=True`, the scores "compression", "distinction_precision" and
-            "distinction_recall". Each has a `value`, a 95% interval from `low` to `high`, the number of `pairs`, and a
-            `witness` with the words `first`, `second` and `suffix`. Otherwise None.
+            label that the model gave (`got`), and the `margin`: the expected label's logit minus the best other one.
+            Otherwise None.
+        myhill_nerode: With `myhill_nerode=True`, three scores on pairs of prefixes, and otherwise None. "compression"
+            measures whether the model accepts the same suffixes after two prefixes that lead to the same state.
+            "distinction_precision" and "distinction_recall" measure whether it tells different states apart by the
+            right suffixes. Each has a `value`, a 95% interval from `low` to `high`, the number of `pairs`, and a
+            `witness` of an error, with the prefixes `first` and `second` and the `suffix`.
     """
 
     expect: Verdict
@@ -78,8 +85,9 @@ class Evaluation:
         """The accuracy at each measured length.
 
         A row has the `length`, the `share` of words that the model gets right, the number of `samples` (None if the
-        share is about every word), and a 95% interval from `low` to `high`. Unless probabilities were compared, it also
-        has the numbers of `words` and of `wrong` ones, and the best constant answer's accuracy, `constant`.
+        share is about every word), and a 95% interval from `low` to `high`. If labels rather than probabilities were
+        compared, it also has the numbers of `words` and of `wrong` ones, and the accuracy of always giving the most
+        common label, `constant`.
         """
         return self.expect.agreement
 
@@ -95,8 +103,8 @@ class Evaluation:
             "model": description_of(self._model, run),
             "capped": run.capped,  # whether a time limit or a measured speed steered the run
             "max_length": scope.max_length,
-            "limited_by": scope.limited_by,
-            "precision": precision_of(self._model, run),
+            "limited_by": scope.limited_by,  # who set `max_length`: "model", "user" or "default"
+            "precision": precision_of(self._model, run),  # the dtypes of the weights and of the forward pass
             "expect": asdict(self.expect),
         }
         if self.failures is not None:
@@ -150,7 +158,8 @@ def run_of(evaluation: Evaluation) -> EvaluationRun:
 
 def evaluation_of(model: Model, run: EvaluationRun) -> Evaluation:
     """Make the evaluation of a run, and warn of anything that was asked for and could not be measured."""
-    verdict = verdict_of(run, *run.expected[0])
+    specification, comparison = run.expected[0]
+    verdict = verdict_of(run, specification, comparison)
     if run.accuracy is not None:
         verdict = replace(verdict, agreement=[*run.accuracy])
         measured = {row.length for row in run.accuracy}

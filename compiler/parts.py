@@ -41,7 +41,7 @@ class Slot:
 class Part:
     """One attention head or one group of neurons, with a function that builds its weights."""
 
-    reads: dict[str, Slot]  # by role: FIRST and SECOND for arguments, or for keys and queries; VALUE for values
+    reads: dict[str, Slot]  # by role: FIRST and SECOND (two arguments, or a head's keys and queries), and VALUE
     writes: Slot
     size: int  # neurons, or d_head
     build: Callable[[], Neurons | Attention]
@@ -110,9 +110,10 @@ class _Planner:
         table, inputs = self.tables[variable], variable.inputs
         if variable.is_head:
             self.add_head(variable, table)
-        elif variable.factors and None not in table.values:  # `factors` are a weighted sum's coefficients
+        elif variable.factors and None not in table.values:  # a weighted sum with those coefficients, never undefined
             reads = {FIRST: self.number(inputs[0]), SECOND: self.number(inputs[1])}
-            self.numbers[variable] = self.part(reads, Slot(1, True), 4, partial(craft.weighted_sum, variable.factors))
+            build = partial(craft.weighted_sum, variable.factors)  # one neuron for each input and sign
+            self.numbers[variable] = self.part(reads, Slot(1, signed=True), 4, build)
         elif len(inputs) == 1:
             results = {index: result for (index,), result in table.entries.items()}
             self.one_hots[variable] = self.mapped(inputs[0], results, len(table.values))
@@ -137,14 +138,14 @@ class _Planner:
             build = partial(craft.head, table.selects, craft.WIDTH_COLDNESS, None)
         elif variable.kind is Kind.MEAN:
             reads[VALUE] = self.number(variable.inputs[2])
-            self.numbers[variable] = writes = Slot(1, True)
+            self.numbers[variable] = writes = Slot(1, signed=True)
             build = partial(craft.head, table.selects, craft.MEAN_COLDNESS, 1)
         else:
             reads[VALUE] = self.one_hot(variable.inputs[2])
             self.one_hots[variable] = writes = Slot(len(table.values))
             build = partial(_pick, table, self.tables[variable.inputs[2]].values)
         default = table.default if variable.kind is Kind.PICK else None
-        size = max(reads[FIRST].size + 1, writes.size)
+        size = max(reads[FIRST].size + 1, writes.size)  # keys have one more dimension, for the <bos> token
         self.part(reads, writes, size, self.once(table, build), is_head=True, default=default)
 
     def one_hot(self, variable: Variable) -> Slot:
@@ -158,7 +159,8 @@ class _Planner:
         """Return the slot that holds the variable as a number, adding a conversion if needed."""
         if variable not in self.numbers:
             build = partial(craft.to_number, [float(value) for value in self.tables[variable].values])
-            self.numbers[variable] = self.part({FIRST: self.one_hot(variable)}, Slot(1, True), 2, build)
+            reads = {FIRST: self.one_hot(variable)}
+            self.numbers[variable] = self.part(reads, Slot(1, signed=True), 2, build)  # one neuron for each sign
         return self.numbers[variable]
 
     def mapped(self, source: Variable, results: Mapping[int, int], size: int) -> Slot:
@@ -175,9 +177,11 @@ class _Planner:
         values = self.tables[source].values
         if source in self.widths:
             # The input is negated so that the steep ramps lie near 0 and no activation grows large.
-            slot, sign, points = self.widths[source], -1, sorted((-1 / (values[p] + 1), r) for p, r in results.items())
+            slot, sign = self.widths[source], -1
+            points = sorted((-1 / (values[index] + 1), result) for index, result in results.items())
         else:
-            slot, sign, points = self.numbers[source], 1, sorted((float(values[p]), r) for p, r in results.items())
+            slot, sign = self.numbers[source], 1
+            points = sorted((float(values[index]), result) for index, result in results.items())
         # `points` holds (number, result) pairs, and a ramp is needed between neighbours whose results differ.
         steps = [(low, high, below, above) for (low, below), (high, above) in pairwise(points) if below != above]
         for low, high, _, _ in steps:
@@ -185,7 +189,8 @@ class _Planner:
                 raise Error(
                     f"{source.name} can be {low!r} or {high!r}, which differ only by rounding but are told apart"
                 )
-        build = partial(craft.discretise, points[0][1], steps, size, sign)
+        lowest_result = points[0][1]
+        build = partial(craft.discretise, lowest_result, steps, size, sign)
         return self.part({FIRST: slot}, Slot(size), 2 * len(steps) + 1, build)
 
 

@@ -31,7 +31,7 @@ class Fitted:
     fit: str  # "exact" or "core"
     automaton: Automaton  # with the labels that the user sees
     detailed: Automaton  # with the labels as they are read from the logits, before any reduction
-    cover: Cover  # its `moves_fixed` says whether the observed words determine the transitions uniquely
+    cover: Cover  # an automaton with `moves_fixed`: whether the observed words determine its transitions uniquely
     explains: bool  # `Core.fits`: False if even the best candidate for the core errs too often, or only memorises
     # For each candidate for the core: its number of "states", the "exact_length" up to which it gives every word the
     # model's label, and its rate of "agreement" on sampled words.
@@ -52,13 +52,12 @@ def fit_automaton(backend: Backend, observations: Observations, options: Options
     task = backend.task
     covers = observations.covers if observations.proposal is None else Covers(observations.proposal)
     length = covers.behaviour.length
-    if (
-        options.fit or ("core" if observations.engine == "tree" and observations.proposal is None else "exact")
-    ) == "exact":
+    default_fit = "core" if observations.engine == "tree" and observations.proposal is None else "exact"
+    if (options.fit or default_fit) == "exact":
         detailed = cover = covers.at(length)
         if task.accept is not None:
             cover = Covers(covers.behaviour.renamed(task.user_label)).at(length)
-        return Fitted("exact", cover.automaton, detailed.automaton, cover, True, [])
+        return Fitted("exact", cover.automaton, detailed.automaton, cover, explains=True, candidates=[])
 
     core = find_core(covers, options.max_states, task.sink, options.seed, budget)
     if length < backend.exact.affordable_length(length):  # longer words are still cheap enough to sample
@@ -90,13 +89,13 @@ def _refine_core(backend: Backend, observations: Observations, core: Core, optio
         return core
     rng = generator(options.seed, "growing the core")
     length = exact_backend.affordable_length(observations.length)
-    # One batch of words, drawn uniformly from those outside the sink. The `Examples` are their distinct prefixes.
+    # `round_size` words, one batch, are drawn uniformly outside the sink. The `Examples` are their distinct prefixes.
     words = PathSampler(old, length, sink).draw(exact_backend.round_size(length), rng)
     examples = Examples.of(label_prefixes(exact_backend, words, budget), sink)
     if core.fits and examples.explained_by(old):  # few disagreements on the observed words, and on the longer ones
         return core
-    new = grow_core(backend, length, options.max_states, budget, rng)  # L*; a state's label is None if it has none
-    if new is None or None in new.labels or not matches_observations(new):
+    new = grow_core(backend, length, options.max_states, budget, rng)  # by Angluin's L* algorithm
+    if new is None or None in new.labels or not matches_observations(new):  # a label of None marks an unlabelled state
         return core
     candidates = [*core.candidates, (new, examples.agreement(new))]
     return replace(core, cover=Cover(new, moves_fixed=False), fits=True, candidates=candidates)

@@ -41,7 +41,7 @@ def _fields(line: str, number: int) -> list[str]:
     fields = [field.strip(" ") or field[:1] for field in line.strip("\t").split("\t")]
     if not (len(fields) in (4, 5) and all(fields) and all(map(STATE.fullmatch, fields[:2]))):
         fields = re.split("[ \t]+", line.strip(" \t"))
-    if len(fields) == 5 and fields[4] == " ":
+    if len(fields) == 5 and fields[4] == " ":  # a blank weight
         fields.pop()
     if len(fields) > 5 or not all(map(STATE.fullmatch, fields[: 2 if len(fields) > 2 else 1])):
         raise Error(f"line {number} is neither a move (from, to, input, output, weight) nor a final state")
@@ -69,6 +69,7 @@ def _fourth_is_weight(moves: Sequence[Sequence[str]]) -> bool:
 
 def _escaped(text: str) -> str:
     """Escape whitespace, and text that would be read as epsilon or as a special `@...@` symbol."""
+    # A lookalike of epsilon, such as "<eps>", has its first character escaped. `^\Z` matches the empty string.
     special = r"^.|\s|@" if resembles_epsilon(text) else r"\s|@(?=_)|^@(?=.*@)|^\Z"
     return re.sub(special, lambda m: f"@_{ESCAPED.get(m[0]) or f'U+{ord(m[0]):04X}'}_@", text)
 

@@ -34,7 +34,7 @@ from cachestate.util.arrays import BoolArray, IntArray, ints
 class Comparison:
     """The result of comparing a behaviour with an automaton on every word.
 
-    A *share* is a rate of agreement. It counts only live words, those that have not entered the automaton's rejecting
+    A *share* is a rate of agreement. It counts only *live* words: those that have not entered the automaton's rejecting
     sink.
     """
 
@@ -90,6 +90,7 @@ class Behaviour:
     def labels_alike(self, other: Behaviour) -> bool:
         """Return whether two behaviours of the same length give every word the same label."""
         their_index = {name: number for number, name in enumerate(other.names)}
+        # Each of our labels as an index into `other.names`. `UNKNOWN_LABEL` equals no index.
         as_theirs = ints([their_index.get(name, UNKNOWN_LABEL) for name in self.names])
         if self.empty is not None and as_theirs[self.empty] != other.empty:
             return False
@@ -110,11 +111,12 @@ class Behaviour:
         dead, symbols = len(self.names), len(self.alphabet)
         allows = np.vstack([allows, np.zeros(symbols, bool), np.ones(symbols, bool)])  # rows for `dead` and no label
         node, label = np.zeros(1, np.int32), np.array([-1 if self.empty is None else self.empty])
+        # A new node is a pair of an old node and the label that led to it. The lists are for `dag_from_layers`.
         first, targets, letters = [0, 1], [], []
         for _ in range(self.length):
             letter = np.where(allows[label], self.dag.letter[node], dead)
             target = self.dag.target[node]
-            target = np.where(letter == dead, target.min(), target)
+            target = np.where(letter == dead, target.min(), target)  # any one node will do after a forbidden symbol
             number, kept = number_rows(np.column_stack([target.ravel(), letter.ravel()]))
             targets.append(first[-1] + number.reshape(target.shape))
             letters.append(letter)
@@ -142,7 +144,8 @@ class Behaviour:
             sink: The label of its rejecting sink. Rates count only the labelled words that stay out of that sink.
             by_label: Whether to compute the agreement rate within each of its labels too.
         """
-        automaton = reordered(automaton, self.alphabet)
+        automaton = reordered(automaton, self.alphabet)  # puts its symbols in our order
+        # `delta` is the transition table. `expected` [state] has each label's index in `names`, or NO_LABEL for none.
         delta, expected = ints(automaton.delta), label_numbers(automaton.labels, self.names)
         # A state is `live` if it is not an absorbing state labelled `sink` or None, and `scored` if also labelled.
         live, scored, symbols = live_states(automaton, sink), scored_states(automaton, sink), len(self.alphabet)

@@ -58,7 +58,7 @@ class Covers:
         # Each distinct pair of a target and a label becomes a node. `moves` holds the first transition with each pair.
         # `number` says which pair each transition has.
         number, moves = number_rows(np.column_stack([dag.target.ravel(), dag.letter.ravel()]))
-        node = np.concatenate([[0], dag.target.ravel()[moves]])
+        node = np.concatenate([[0], dag.target.ravel()[moves]])  # the DAG's node that each new node is a copy of
         self.label = ints(np.append(-1 if behaviour.empty is None else behaviour.empty, dag.letter.ravel()[moves]))
         self.layer = np.searchsorted(dag.first, node, "right") - 1
         self.child = ints(1 + number.reshape(dag.target.shape)[node[self.layer < dag.length]])
@@ -69,7 +69,7 @@ class Covers:
 
     @cached_property
     def growth(self) -> list[int]:
-        """The number of states needed at each length."""
+        """The number of states of the minimal cover at each length, from 0 on."""
         lengths = range(self.behaviour.length + 1)
         counts = np.bincount(self.needed_from[self.gap < INFINITE_GAP], minlength=len(lengths)).cumsum().tolist()
         if self.behaviour.empty is None:
@@ -140,14 +140,13 @@ def _fill_gaps(
     """
     for depth in range(len(ends)):
         end = np.int64(ends[len(ends) - 1 - depth])
-        mask = cleared(slots, end)
+        mask = cleared(slots, end)  # the table's size minus 1
         has_changed = not depth
         for node in range(end):
             rows[node, 0] = label[node]
             for symbol in range(child.shape[1] if depth else 0):
-                rows[node, symbol + 1] = first[
-                    child[node, symbol]
-                ]  # still the previous round's, as children come later
+                # A child comes after its parent, so its `first` is still that of the previous round.
+                rows[node, symbol + 1] = first[child[node, symbol]]
             match = intern(slots, mask, rows, node)
             has_changed |= match != first[node]
             first[node] = match

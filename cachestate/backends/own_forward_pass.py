@@ -33,14 +33,14 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import WORK_PER_SECOND, Budget, generator
 
 SAFETY = 16  # the allowed error is this many times the largest gap seen; docs/benchmarks.md has the evidence
-ALARM = 0.5  # of the allowed error; a later gap this large raises `LogitMismatch`
+ALARM = 0.5  # after the first check, a gap above this share of the allowed error raises `LogitMismatch`
 ROUNDING_SAFETY = 4  # multiplies `rounding_tolerance`, since a substitute reorders every sum, not just a few
-NOISE_SAFETY = 4  # times the largest gap between two ways of calling the model, which is one or two ulps
+NOISE_SAFETY = 4  # the noise is this times the largest gap between two ways of calling the model, typically 1 or 2 ulps
 # The work of the first check, before extraction starts. `check_up_to` tests longer words once a result covers them.
 CHECK_WORK = 2 * WORK_PER_SECOND
 ALL_WORDS = 128  # a length with at most so many words is checked on all; so are lengths 1 and 2, if affordable
 CHECK_LOGITS = 2**20  # the most logits at one length: 8 MB in float64, of which the comparison holds a few copies
-RANDOM_WORDS = 2, 16  # the words of a length that is only sampled: for a slow model, and for a fast one
+RANDOM_WORDS = 2, 16  # how many words are drawn at a length that is only sampled: for a slow model, and a fast one
 NOISE_WORDS, NOISE_LENGTH = 8, 8  # for measuring the noise; few, since each word takes a separate call
 
 _CALL_LOCK = threading.RLock()  # a module may keep state during a call, and several threads share the module
@@ -94,11 +94,11 @@ class OwnForwardPass:
             LogitMismatch: If the two are further apart than rounding can explain.
         """
         task, dtype = substitute.task, original.function.dtype
-        backend = replace(original, task=task, is_causal=False)
+        backend = replace(original, task=task, is_causal=False)  # so that every prefix gets a call of its own
         own = _with_noise(OwnForwardPass(backend, dtype), backend)
         if isinstance(substitute, CallableBackend) and not substitute.shares_prefixes:  # it is the own pass already
             return replace(own, backend=substitute)
-        work = 0.0
+        work = 0.0  # `words_work(count, length)` is the work of running that many words
         for last in range(task.max_length + 1):
             work += sum(one.words_work(_word_count(backend, last), last) for one in (backend, substitute))
             if work > CHECK_WORK and last > 1:
@@ -225,7 +225,7 @@ def _with_noise(own: OwnForwardPass, backend: CallableBackend) -> OwnForwardPass
 
     Kernels differ with the batch size, and torch's own layers take another code path when gradients are on.
     """
-    caller = backend.function.caller
+    caller = backend.function.caller  # the wrapper that invokes the user's module or function
     if caller.recompiles or not backend.task.max_length:  # jax would compile anew for each batch size
         return own
     with_gradients = replace(

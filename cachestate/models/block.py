@@ -36,7 +36,7 @@ class Cache:
 
     keys: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head], with rotary positions applied
     values: tuple[Tensor, ...]  # [block][prefix, kv_head, position, d_head]
-    length: int  # the number of positions, including any start tokens
+    length: int  # the number of positions, including any fixed tokens such as <bos>
 
     def map(self, change: Callable[[Tensor], Tensor], length: int | None = None) -> Cache:
         """Return a cache with `change` applied to every tensor, and with a new length if one is given."""
@@ -95,7 +95,7 @@ NO_NORM = Norm(None, None, None, 0.0)
 
 
 def affine(weights: Mapping[str, Tensor], name: str) -> Affine:
-    """Return the map of a weight such as `attn.W_Q`, with its heads concatenated. A missing bias is zero."""
+    """Return the affine map of a weight such as `attn.W_Q`, with its heads concatenated. A missing bias is zero."""
     weight, bias = weights[name], weights.get(name.replace("W_", "b_"))
     if weight.dim() == 3:
         weight = weight.flatten(0, 1) if name.endswith("O") else weight.transpose(0, 1).flatten(1)
@@ -172,7 +172,7 @@ class Block:
         half = (self.d_head if self.config.rotary_dim is None else self.config.rotary_dim) // 2
         frequency = self.config.rotary_base ** -(torch.arange(half, dtype=x.dtype, device=x.device) / half)
         angle = positions[:, None] * frequency
-        adjacent = self.config.rotary_adjacent_pairs
+        adjacent = self.config.rotary_adjacent_pairs  # pair coordinate 2i with 2i + 1, and not i with half + i
         a, b = (
             (x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2])
             if adjacent
@@ -216,7 +216,7 @@ class Block:
         return self.down(activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x))
 
     def finish(self, x: Tensor, read: Tensor) -> Tensor:
-        """Return the block's output, given its input `x` and the heads' outputs `read` from `attend`."""
+        """Return the block's output, given its input `x` and the heads' outputs `read`, as `attend` returns them."""
         return self.after_heads(x, self.out(read))
 
     def after_heads(self, x: Tensor, written: Tensor) -> Tensor:

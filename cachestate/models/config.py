@@ -13,7 +13,7 @@ from typing import Any
 from cachestate.util.errors import Error
 
 ACTIVATION_NAMES = "relu", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "silu"
-CHOICES: dict[str, tuple] = {
+CHOICES: dict[str, tuple] = {  # the allowed values of each key that has only a few
     "act_fn": ACTIVATION_NAMES,
     "head_act_fn": (None, *ACTIVATION_NAMES, "tanh"),
     "normalization_type": (None, "LN", "LNPre", "RMS", "RMSPre"),
@@ -44,12 +44,12 @@ class Config:
 
     vocab: tuple[str, ...] | None = None  # None for a checkpoint that carries no token names
     outputs: tuple[str, ...] | None = None  # the names of the logits; None if the outputs are the tokens
-    alphabet: tuple[int, ...] | None = None  # token ids; None for all but the prompt and the special tokens
-    prompt: tuple[int, ...] | None = None  # token ids; None for <bos> if the vocabulary has it
+    alphabet: tuple[int, ...] | None = None  # token ids; None means every token that is not in `prompt` or `special`
+    prompt: tuple[int, ...] | None = None  # token ids; None means <bos>, if the vocabulary has it
     suffix: tuple[int, ...] | None = None  # token ids
-    special: tuple[int, ...] | None = None  # tokens that are left out of the default alphabet
+    special: tuple[int, ...] | None = None  # ids of tokens, such as padding, that the default alphabet leaves out
     read_at: str = "last"  # the position whose logits label a word: "last", "first", or the "mean" of all
-    pad_token: int | None = None  # "last" then means the last token that is not this one
+    pad_token: int | None = None  # a token id; if given, `read_at="last"` means the last token that is not this one
     empty_word: bool = True  # whether the empty word has a label
     numerical_output: bool = False  # the single output is a number, not a logit
     multi_label: bool = False  # a word's label is the set of outputs with a positive logit
@@ -105,7 +105,8 @@ def _checked(key: str, value: Any) -> Any:
         if not isinstance(value, list | tuple) or not all(type(token) is int for token in value):
             raise Error(f"config {key} must be a list of {'block numbers' if key == 'local_blocks' else 'token ids'}")
         return tuple(value)
-    is_integer = getattr(Config, key) is None  # the remaining keys are numbers, and the floats all have defaults
+    # The remaining keys are numbers. Those whose default is None are integers, and the others are floats.
+    is_integer = getattr(Config, key) is None
     if not isinstance(value, int if is_integer else int | float) or not 0 <= value < math.inf:
         raise Error(f"config {key} = {value!r} must be a {'whole ' * is_integer}number, and not negative")
     return value

@@ -16,13 +16,13 @@ from functools import cached_property
 
 import numpy as np
 
-from cachestate.util.arrays import Columns, FloatArray, IntArray
+from cachestate.util.arrays import Columns, FloatArray, IntArray  # `Columns` is an array of indices
 from cachestate.util.jit import in_place  # compiles, with numba, a loop that fills the arrays it is given
 from cachestate.util.matrix_maxima import largest
-from cachestate.util.thread_pools import SAMPLED_ROWS, product  # rows enough to judge sparsity; matrix product
+from cachestate.util.thread_pools import SAMPLED_ROWS, product  # `product` multiplies matrices
 
 STEEP_WEIGHT = 4.0  # a compiled model's other neurons have weights of 1 or 2; a ramp's are far larger
-# Along a *signed* coordinate, the slopes of the active neurons are summed first, so that opposite ones cancel.
+# An input coordinate is *signed* if the active neurons' slopes along it are summed first, so that opposite ones cancel.
 SIGNED_COORDINATES = 8  # up to this many steep coordinates are signed, whatever it costs
 SIGNED_WORK = 3e8  # the multiplications that may be spent on further signed coordinates
 SPARSE_INPUTS = 8  # with at most this many nonzeros per row, a loop that skips zeros beats matrix products
@@ -72,7 +72,7 @@ class Relu:
         return self._row_by_row(x, SIGNED_COORDINATES)
 
     def _is_sparse(self, x: FloatArray) -> bool:
-        """Return whether the first rows are so sparse that `_relu_rows` is faster than matrix products."""
+        """Return whether the first `SAMPLED_ROWS` rows are so sparse that `_relu_rows` beats matrix products."""
         return int(np.count_nonzero(x[:SAMPLED_ROWS])) <= SPARSE_INPUTS * min(len(x), SAMPLED_ROWS)
 
     def _row_by_row(self, x: FloatArray, max_steep: int) -> FloatArray:
@@ -114,8 +114,8 @@ class Relu:
             preactivation = product(x[first : first + self.chunk], self.up) + self.bias  # [row, neuron]
             on = preactivation > spread
             preactivation += spread
-            moves = np.where(on, unsigned_spread, np.minimum(np.maximum(preactivation, 0), spread))
-            error = product(moves, down_size)
+            neuron_drift = np.where(on, unsigned_spread, np.minimum(np.maximum(preactivation, 0), spread))
+            error = product(neuron_drift, down_size)
             for coordinate in signed:
                 error += radius[coordinate] * np.abs(product(on * self.up[coordinate], self.down))
             worst = np.maximum(worst, error.max(0))
@@ -137,6 +137,7 @@ class Relu:
         spread = radius @ np.abs(up)  # [neuron]
         own_weight, own_radius = up[inputs].T, radius[inputs]  # [neuron, pair] and [pair]
         feedback = own_weight * down
+        # [neuron, pair] the error that reaches the output from the other input coordinates
         by_others = np.maximum(spread[:, None] - own_radius * np.abs(own_weight), 0) * np.abs(down)
         worst = np.zeros(len(inputs))
         for first in range(0, len(x), self.chunk):

@@ -58,7 +58,7 @@ class Transformer(Model):
         check_weights(config, weights)
         super().__init__(config, origin or Origin())
         self._weights = {name: tensor.detach() for name, tensor in weights.items()}
-        # The model as it was loaded, if this is a copy that was given names or a number of positions.
+        # The model as it was loaded, if this is a copy that was given token or output names, or a number of positions.
         self._unnamed: Transformer | None = None
 
     @staticmethod
@@ -94,7 +94,7 @@ class Transformer(Model):
             return model
         # `live` runs a copy of the reference on token ids. It is kept so that later results can be checked against it.
         check = check_conversion(model, live := Caller(snapshot(reference)))
-        if not check.holds:
+        if not check.holds:  # `gap` is the largest difference in logits
             raise Error(
                 f"these weights give logits up to {check.gap:.3g} from the reference's, and rounding explains "
                 f"{check.allowed:.1g}; check the shapes, and post_norm, act_fn, eps, attention_dir and read_at"
@@ -256,19 +256,19 @@ def hash_of(model: Transformer) -> str:
 def former_hashes(model: Transformer) -> Iterator[str]:
     """Yield the hashes that earlier releases gave the same checkpoint, which their certificates contain.
 
-    Earlier releases of cachestate derived a different config from some checkpoints. `Origin.former` builds the models
-    that they made, and the hash of each is yielded. If `model` was given names or a number of positions after loading,
-    each such hash is followed by the hash that the earlier model would have had with those changes.
+    Earlier releases of cachestate derived a different config from some checkpoints. `Origin.released_versions` builds
+    the models that they made, and the hash of each is yielded. If `model` was given names or a number of positions
+    after loading, each such hash is followed by the hash that the earlier model would have had with those changes.
     """
     for former in model._origin.released_versions():
         yield former._hash
         if model._unnamed is not None:
-            roles = {key: getattr(former._config, key) for key in ("prompt", "suffix", "special", "pad_token")}
-            yield Transformer(replace(model._config, multi_label=False, **roles), model._weights)._hash
+            token_roles = {key: getattr(former._config, key) for key in ("prompt", "suffix", "special", "pad_token")}
+            yield Transformer(replace(model._config, multi_label=False, **token_roles), model._weights)._hash
 
 
 def as_loaded(model: Transformer) -> Transformer:
-    """Return the model as it was loaded, before it was given names or a number of positions."""
+    """Return the model as it was loaded, before it was given token or output names, or a number of positions."""
     return model._unnamed or model
 
 

@@ -1,6 +1,6 @@
-"""Convert the hints of a proof by bounds to JSON and back.
+"""Convert the hints that are saved with a proof to JSON and back.
 
-Such a proof bounds a transformer's logits on sets of words, by branch and bound. A *certificate* is the proof as a
+The proof bounds a transformer's logits on sets of words, by branch and bound. A *certificate* is the proof as a
 file, and its *hints* are the prover's choices, from which the proof can be replayed and checked. A *split* bisects the
 box around a block's attention output along an axis, or divides the words by their letter (symbol index) at a position.
 
@@ -39,6 +39,7 @@ def to_dict(hints: Hints) -> dict[str, Any]:
     rounds = [
         {
             **asdict(round_.resolution),
+            # For each block after the first, one tree for each edge of the layered DAG of all words.
             "pieces": [[numbered(tree) for tree in trees] for trees in round_.pieces],
             "cases": [{**asdict(case), "tree": numbered(tree)} for case, tree in round_.cases],
         }
@@ -80,7 +81,10 @@ def _round(data: Any, splits: Sequence[Split | None]) -> Round:
         return [splits[number] for number in indices]
 
     def case(stored: Any) -> tuple[Case, Tree]:
-        """Parse a case: the words' length, their last letter, and the stages (automaton states) before that letter."""
+        """Parse a case: the words' length, the last token's letter, and the stages from which that token is read.
+
+        A stage is an automaton state, combined with how many of the fixed tokens after the word have been read.
+        """
         record = fields.record(stored, ("length", "letter", "stages", "tree"), "a case")
         length, letter = (fields.index(record[key], f"a case's {key}") for key in ("length", "letter"))
         return Case(length, letter, fields.indices(record["stages"], "a case's stages")), tree(record["tree"])

@@ -1,10 +1,10 @@
 """Tighten box bounds, and prune regions that contain no word, with Viterbi passes.
 
 A *region* is a set of paths through the *trellis*, the layered DAG of all words, with one box per block around the
-attention output. A box runs from `low` to `high` along orthonormal `axes`. Branch and bound bisects the boxes: `cuts`
-[region, block, axis, low or high] marks the faces that bisection made, and `span` is the box before any cut. A linear
-bound over a box is weakest at a corner, which usually no word reaches. These functions optimise the linear term over
-the region's paths instead.
+last token's attention output. A box runs from `low` to `high` along orthonormal `axes`. Branch and bound bisects the
+boxes: `cuts` [region, block, axis, low or high] marks the faces that bisection made, and `span`, of the same shape, is
+the box before any cut. A linear bound over a box is weakest at a corner, which usually no word reaches. These functions
+optimise the linear term over the region's paths instead.
 
 A `PropagatedBatch` holds regions with bounds on their attention weights, from which a Viterbi pass bounds the attention
 output along a direction. Regions that differ only in their last box share one *row* of those bounds. `ROUNDING` is the
@@ -30,13 +30,13 @@ MIN_OFFSET = 0.6  # a box within this many half-widths of the uncut box's middle
 def path_gain(batch: PropagatedBatch, slopes: Tensor) -> Tensor:
     """Return a lower bound [region] on how far a linear form stays above its minimum over the boxes, on every path.
 
-    The form is the dot product of `slopes` [region, block, axis] and the *noise*: the attention output's coordinates in
-    the boxes, scaled to [-1, 1]. Some paths lie beyond a face that bisection made. So the bound is computed both with
-    and without the axes along which the form decreases towards such a face, and the better one is kept.
+    The form is the dot product of `slopes` [region, block, axis] and the attention output's coordinates in the boxes,
+    scaled to [-1, 1]. Some paths lie beyond a face that bisection made. So the bound is computed both with and without
+    the axes along which the form decreases towards such a face, and the better one is kept.
     """
     regions, blocks = batch.regions, range(slopes.shape[1])
     half, cuts = (regions.high - regions.low) / 2, torch.from_numpy(regions.cuts).to(slopes.device)
-    descent = (-slopes / half).where(half > 0, 0)  # noise = (attention output - middle) / half
+    descent = (-slopes / half).where(half > 0, 0)  # scaled coordinate = (attention output - middle) / half
     points_at_cut = torch.where(descent > 0, cuts[..., 1], cuts[..., 0])
     # All regions are bounded once without those axes, and those that have any are bounded a second time with them.
     once, twice = np.arange(len(regions)), np.flatnonzero(points_at_cut.flatten(1).any(1).cpu().numpy())
@@ -70,10 +70,10 @@ def is_out_of_reach(batch: PropagatedBatch) -> BoolArray:
 
 
 def is_missed_by_some_head(batch: PropagatedBatch, steps: int) -> BoolArray:
-    """Return for each region whether it is shown that no single path lies in the boxes of all heads.
+    """Return for each region whether it is shown that no path puts the outputs of all heads inside the box.
 
-    This is for a model of one block with a box for each head. Take a multiplier m for each axis, and with it the
-    upper face if m > 0 and the lower one otherwise. Inside its box, a head satisfies sum(-m * output) >=
+    This is for a model of one block whose box has separate axes for each head. Take a multiplier m for each axis, with
+    the upper face if m > 0 and the lower one otherwise. Inside the box, a head satisfies sum(-m * output) >=
     sum(-m * face). A Frank-Wolfe search of at most `steps` steps proposes multipliers, and a Viterbi pass tests whether
     every path violates that inequality for some head.
     """
@@ -86,7 +86,8 @@ def is_missed_by_some_head(batch: PropagatedBatch, steps: int) -> BoolArray:
     if len(chosen := np.flatnonzero(factors.any(1).cpu().numpy())):
         attention, factors = batch[chosen].attention(0), factors[chosen] / factors[chosen].abs().amax(1, keepdim=True)
         faces = -factors * high[chosen].where(factors > 0, low[chosen])
-        levels = (faces - ROUNDING * faces.abs()).unflatten(1, (len(attention.out), -1)).sum(2)  # [region, head]
+        heads = len(attention.out)
+        levels = (faces - ROUNDING * faces.abs()).unflatten(1, (heads, -1)).sum(2)  # [region, head] sum(-m * face)
         is_missed[chosen] = attention.stays_below((-factors[:, None] @ axes[chosen])[:, 0], levels.T)
     return is_missed
 
@@ -108,13 +109,13 @@ def shortfalls(batch: PropagatedBatch, blocks: Sequence[int], directions: Tensor
     grouped = directions.new_zeros(len(rows), slot.max() + 1, *directions.shape[1:])
     grouped[group, slot] = (directions[:, :, None] @ axes)[:, :, 0]
     attention, highest = [batch.activations.attention[block] for block in blocks], []
-    for part in attention[-1].row_chunks(len(rows), grouped.shape[1]):
-        levels = [  # [block] upper bounds on its heads' outputs, whose sum `highest` bounds
-            block_part[rows[part]].along(block_directions)
-            for block_part, block_directions in zip(attention, grouped[part].unbind(2))
+    for part in attention[-1].row_chunks(len(rows), grouped.shape[1]):  # a few rows at a time, to save memory
+        head_bounds = [  # [block] an upper bound on each head's output; `highest()` bounds their sum
+            block_attention[rows[part]].along(block_directions)
+            for block_attention, block_directions in zip(attention, grouped[part].unbind(2))
         ]
-        joint = [joint_upper_bound(levels)] if len(blocks) > 1 else []
-        highest.append(torch.stack([block_part.highest() for block_part in levels] + joint, 2))
+        joint = [joint_upper_bound(head_bounds)] if len(blocks) > 1 else []
+        highest.append(torch.stack([bounds.highest() for bounds in head_bounds] + joint, 2))
     return corners - torch.cat(highest)[group, slot]
 
 

@@ -2,7 +2,7 @@
 
 The *task* says how the model is read: which *outputs* (entries of the logit vector) count, and by which rule, the
 *readout*, they become a label. A `Signed` readout can turn each state's label back into inequalities on the logits. The
-*margin* is the amount by which the tightest inequality holds.
+*margin* is the amount by which the tightest inequality holds. A *move* is a transition of the automaton.
 
 If labels say which symbols may come next, any other symbol leads to a rejecting *sink*. A word is *live* if it has not
 entered the sink. Suppose that on every live word of up to `length` symbols, the logits meet the conditions of the state
@@ -67,8 +67,9 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
     """
     readout = task.readout
     assert isinstance(readout, Signed)
+    # `task.sink` is the sink's label, or None if labels forbid no symbols.
     is_sink = np.array([label is not None and label == task.sink for label in automaton.labels])
-    is_undefined = ~live_states(automaton, None)  # no word from there on has a label
+    is_undefined = ~live_states(automaton, None)  # [state] whether neither it nor any later state has a label
     moves = Moves(ints(automaton.delta), automaton.start, ~is_sink & ~is_undefined)
 
     # `readout.signs` gives None for a label that no logits produce.
@@ -79,7 +80,7 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
         if label is not None and (row := by_label[label]) is not None:
             signs[state] = row
         elif label is not None:
-            possible[state] = is_sink[state]
+            possible[state] = is_sink[state]  # the sink's label needs no logits
 
     allows = task.allows([label or "" for label in automaton.labels])  # [state, symbol] whether it may come next
     if task.sink is not None:
@@ -90,18 +91,18 @@ def conditions_of(task: Task, automaton: Moore) -> Conditions:
             signs[state, columns] = np.where(allows[state], 1, -1) * ~is_undefined[moves.delta[state]]
 
     # [state, symbol] whether the move enters the sink exactly if the state's label forbids the symbol
-    follows = (allows != is_sink[moves.delta]) | is_undefined[moves.delta]
+    obeys_label = (allows != is_sink[moves.delta]) | is_undefined[moves.delta]
     # If the model gives the empty word no label (not `has_empty_word`), nothing can forbid the first symbol.
-    first = follows[automaton.start] if task.has_empty_word else ~is_sink[moves.delta[automaton.start]]
+    first = obeys_label[automaton.start] if task.has_empty_word else ~is_sink[moves.delta[automaton.start]]
     if not moves.live[automaton.start] or (task.has_empty_word and not possible[automaton.start]):
         return Conditions(readout, moves, signs, -1)
-    return Conditions(readout, moves, signs, _possible_length(moves, possible, follows, first, task.max_length))
+    return Conditions(readout, moves, signs, _possible_length(moves, possible, obeys_label, first, task.max_length))
 
 
-def _possible_length(moves: Moves, possible: BoolArray, follows: BoolArray, first: BoolArray, length: int) -> int:
-    """Return the length up to which every word ends in a `possible` state, by a move marked in `follows`.
+def _possible_length(moves: Moves, possible: BoolArray, obeys_label: BoolArray, first: BoolArray, length: int) -> int:
+    """Return the length up to which every word ends in a `possible` state, by a move marked in `obeys_label`.
 
-    `first` [symbol] replaces `follows` [state, symbol] for the first move. Only moves that words of up to `length`
+    `first` [symbol] replaces `obeys_label` [state, symbol] for the first move. Only moves that words of up to `length`
     symbols take are examined, since an automaton that was fitted to those words may be arbitrary elsewhere.
     """
     seen = np.zeros(len(moves.delta), bool)
@@ -113,5 +114,5 @@ def _possible_length(moves: Moves, possible: BoolArray, follows: BoolArray, firs
         if not len(new):
             break
         seen[new] = True
-        targets, is_consistent = moves.delta[new], follows[new]
+        targets, is_consistent = moves.delta[new], obeys_label[new]
     return length

@@ -40,7 +40,7 @@ class SymbolEncoding(TokenLayout):
     `TokenLayout` holds those tokens, and supplies `encode`, `token_count` and `prefix_token_count`.
     """
 
-    read_at: str = "last"  # "last", "first" or "mean", over all tokens including the prompt and the suffix
+    read_at: str = "last"  # the answer is the "last", the "first" or the "mean" of all tokens' logits, fixed ones too
     pad_token: int | None = None  # if given, "last" means the last token that is not this one
 
     @property
@@ -52,5 +52,5 @@ class SymbolEncoding(TokenLayout):
 
 
 def closing_token_count(encoding: Encoding) -> int:
-    """Return the number of tokens that follow a word's last symbol."""
+    """Return the number of fixed tokens, such as [SEP], that follow a word's last symbol."""
     return encoding.token_count(0) - encoding.prefix_token_count(0)

@@ -27,8 +27,8 @@ from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.util.errors import Error
 
 NEAR_TIE = 1e-4  # float32 rounding can plausibly close a smaller margin
-NEAR_FRACTION = 5e-4  # `Number` labels a value this near a fraction as that fraction; half of its last decimal
-MAX_CENTRES = 64  # clusters of `Distribution`; an automaton with more labels than this would be unreadable
+NEAR_FRACTION = 5e-4  # `Number` labels a value this near a fraction as that fraction; it is half of 0.001
+MAX_CENTRES = 64  # the most clusters in a `Distribution`; an automaton with more labels would be unreadable
 OTHER = "other"  # the label of a distribution that is in no cluster
 
 
@@ -71,7 +71,8 @@ class Readout(ABC):
         return Reading(names, label, margin.cpu().numpy())
 
     @abstractmethod
-    def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]: ...
+    def _read(self, logits: Tensor) -> tuple[tuple[str, ...], IntArray, Tensor]:
+        """Return the fields of a `Reading`, with the margins as a tensor."""
 
     @abstractmethod
     def margin_lost(self, error: float) -> float:
@@ -165,9 +166,9 @@ class Argmax(Signed, Ranked):
 class Legal(Argmax):
     """The readout of a model whose top output must be a legal move.
 
-    The model's label is its top output, as for `Argmax`. A specification's label is the set of outputs that are right.
-    So the margin that `read` gives, the lead over the second output, does not say how near a word is to being wrong.
-    `margins` does.
+    The model's label is its top output, as for `Argmax`. The specification, such as the rules of a game, labels a word
+    with the set of legal outputs. So the margin that `read` gives, the lead over the second output, does not say how
+    near a word is to being wrong. `margins` does.
     """
 
     @property
@@ -308,6 +309,7 @@ class Distribution(Ranked):
         return ints(np.arange(len(self.centres) + 1))
 
     def scores(self, logits: Tensor) -> Tensor:
+        """Return minus the distance to each centre, and last minus the tolerance, which is the score of "other"."""
         distances = _total_variation(logits.flatten(0, -2).softmax(1), self.centres.to(logits))
         return -torch.nn.functional.pad(distances, (0, 1), value=self.tolerance).unflatten(0, logits.shape[:-1])
 

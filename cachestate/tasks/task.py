@@ -6,7 +6,8 @@ of some known next-symbol distributions (`Distribution`). The *scope* is the ran
 
 When labels say which symbols may come next (the readout `prunes`), a word that goes on with any other symbol enters the
 *sink*: a rejecting state, labelled `DEAD`, that it never leaves. When `Task.accept` is set, each label has two forms.
-The readout gives a set of outputs, and the user sees only "accept" or "reject".
+The readout gives a set of outputs, and the user sees only "accept" or "reject". A set is written as a string by
+`format_set`, and read by `parse_set`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -52,7 +53,7 @@ class Task:
         return self.encoding
 
     def as_typed(self, name: str) -> str:
-        """Return a token name or a label as the text that a user would type."""
+        """Return a token name or a label with marks such as "Ġ" turned back into whitespace, as a user types it."""
         return name.translate(WHITESPACE_MARKS) if self.marks_spaces else name
 
     def decode(self, symbols: Iterable[int]) -> Word:
@@ -79,7 +80,7 @@ class Task:
 
     @property
     def emissions(self) -> dict[str, list[float]]:
-        """The next-symbol probabilities of each label. It is empty unless labels stand for such distributions."""
+        """Each label's next-symbol probabilities [symbol]; empty unless labels stand for such distributions."""
         if not isinstance(self.readout, Distribution) or self.readout.emissions is None:
             return {}
         return dict(zip(self.readout.known_labels, self.readout.emissions.tolist()))
@@ -110,10 +111,10 @@ class Task:
         return replace(dfa, labels=labels)
 
     def restricted_to(self, labels: Iterable[str | None]) -> "Task":
-        """Return a task whose readout ignores the outputs that none of a specification's labels contains (`unscored`).
+        """Return a task whose readout ignores each output that is in none of `labels`, the expected sets of outputs.
 
-        The alphabet's symbols are never ignored. The task is returned unchanged if `accept` is set, or if its labels
-        are not sets of next symbols.
+        The readout lists those as `unscored`. The alphabet's symbols are never ignored. The task is returned unchanged
+        if `accept` is set, or if its labels are not sets of next symbols.
         """
         if self.accept is not None or not isinstance(self.readout, Support) or not self.readout.prunes:
             return self

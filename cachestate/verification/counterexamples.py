@@ -19,16 +19,16 @@ from cachestate.verification.judging import label_against
 
 
 def confirm(backend: Backend, spec: Spec, word: Word | None) -> list[Refuted]:
-    """Return the shortest prefix of the word that the model's own forward pass gets wrong, or an empty list.
+    """Return a list with the shortest prefix of the word that the model gets wrong, or an empty list.
 
-    A prefix is skipped if its label depends on rounding, and only the model's weights are at hand, not the code that
-    would settle it (`is_undecidable`).
+    The word is run at full precision (`backend.precise`), and near ties are settled by the model's own code. If only
+    its weights are at hand, a prefix whose label depends on rounding is skipped (`is_undecidable`).
     """
     if word is None:
         return []
     word = word[: backend.task.max_length]
     symbols = ints([symbol_numbers(spec.alphabet, word)])
-    trace = spec.trace(symbols).compact()  # the specification's label for each prefix
+    trace = spec.trace(symbols).compact()  # the specification's label for each prefix; unused labels are dropped
     labelled = label_against(backend.precise, symbols, trace)
     for length in labelled.differing_from(trace.labels, trace.label_indices)[0].nonzero()[0].tolist():
         backend.audit(word[:length])  # raises if an approximation, such as float32, was too coarse on it
@@ -39,7 +39,7 @@ def confirm(backend: Backend, spec: Spec, word: Word | None) -> list[Refuted]:
 
 
 def first_difference(task: Task, behaviour: Behaviour, automaton: Automaton) -> list[Word]:
-    """Return the first word to which the observed `behaviour` and an automaton give different labels, or no word."""
+    """Return a list with a shortest word that `behaviour` and the automaton label differently, or an empty list."""
     word = _compared(task, behaviour, automaton).counterexample
     return [] if word is None else [word]
 
@@ -55,8 +55,10 @@ def compare_observed(backend: Backend, behaviour: Behaviour, spec: AutomatonSpec
     rows = []
     for length, share in enumerate(compared.shares):
         # Every word was counted, so a rate has no number of samples, and its interval is one point.
-        by_label = {label: Rate(rate, None, rate, rate) for label, rate in compared.by_label.get(length, {}).items()}
-        rows += [] if share is None else [Agreement(length, share, None, share, share, by_label)]
+        rates = compared.by_label.get(length, {})
+        by_label = {label: Rate(rate, samples=None, low=rate, high=rate) for label, rate in rates.items()}
+        if share is not None:  # some word of this length has an expected label
+            rows.append(Agreement(length, share, samples=None, low=share, high=share, by_label=by_label))
     return [
         Covered(behaviour.length, compared.differing, tuple(rows)),
         *confirm(backend, spec, compared.counterexample),

@@ -1,8 +1,9 @@
 """Runs a model on a batch of words, and labels their prefixes so that they can be compared with a specification's.
 
-Usually the model's *label* for a word, such as its top output, does not depend on the specification. With the readout
-`Legal` it does. The specification's label is then a set of legal moves, and a word whose top output is in that set is
-given the set as its label. So for every readout, a word is right just if the two labels are equal.
+Usually the model's *label* for a word, such as its top output, does not depend on the specification. It does if the
+*readout*, the rule from logits to labels, is `Legal`. The specification's label is then a set of legal moves, and a
+word whose top output is in that set is given the set as its label. So for every readout, a word is right just if the
+two labels are equal.
 
 A *backend* computes the logits, perhaps approximately. A word's *signed margin* is the gap in logits between the best
 legal output and the best illegal one. If it is within `backend.threshold` of 0, the word is *rechecked*: run again by
@@ -30,11 +31,14 @@ from cachestate.util.budget import Budget
 def label_against(
     backend: Backend, words: IntArray, trace: Trace, budget: Budget | None = None, with_prefixes: bool = True
 ) -> LabelledWords:
-    """Return the model's labels, as the user sees them, for words along which the specification has that trace.
+    """Return the model's label for each prefix of the words [word, position].
 
-    Without `with_prefixes`, a word's proper prefixes may get `NO_LABEL`.
+    `trace` has the specification's label for each prefix, as `label_indices` [word, length + 1] into its `labels`.
+    `task.user_label` reduces a label to "accept" or "reject" if the user asked for that. Without `with_prefixes`, a
+    word's proper prefixes may get `NO_LABEL`.
     """
     if isinstance(backend.task.readout, Legal):
+        # With `shares_prefixes`, running the prefixes too costs nothing extra.
         return _label_moves(backend, words, trace, budget, with_prefixes or backend.shares_prefixes)[0]
     return (label_prefixes if with_prefixes else label_words)(backend, words, budget).renamed(backend.task.user_label)
 
@@ -52,12 +56,15 @@ def first_observations(backend: Backend, spec: Spec, max_length: int) -> Observa
     if not isinstance(task.readout, Legal):
         return observe_single_symbols(backend, max_length)
     words = all_words(len(task.alphabet), length)
-    labelled, margins = _label_moves(backend.precise, words, spec.trace(words), None, True)
-    letters = [labelled.labels[None, :, 1].clip(0)] if length else []  # the one layer of a DAG, or none
-    dag = dag_from_layers(range(length + 2), [np.ones_like(row) for row in letters], letters, len(task.alphabet))
+    labelled, margins = _label_moves(backend.precise, words, spec.trace(words), None, True)  # at full precision
+    # A `Behaviour` stores the labels on the edges of a DAG, which here has one layer or none. The index 0 stands in for
+    # `NO_LABEL`. `Covers` adds the smallest automata that give those labels.
+    layers = [labelled.labels[None, :, 1].clip(0)] if length else []
+    dag = dag_from_layers(range(length + 2), [np.ones_like(row) for row in layers], layers, len(task.alphabet))
     empty = max(int(labelled.labels[0, 0]), 0) if task.has_empty_word else None
     least = tuple(np.abs(margins).min(0).tolist())
-    return Observations(Covers(Behaviour(task.alphabet, labelled.names, dag, empty)), None, min(least), least)
+    covers = Covers(Behaviour(task.alphabet, labelled.names, dag, empty))
+    return Observations(covers, stopped=None, min_margin=min(least), margins=least)
 
 
 def _label_moves(
@@ -65,11 +72,12 @@ def _label_moves(
 ) -> tuple[LabelledWords, FloatArray]:
     """Return the labels and the signed margins [word, length + 1] under `Legal`.
 
-    A prefix that is not scored, or not run, has no label and an infinite margin.
+    A prefix that the specification does not label, or that is not run, has no label and an infinite margin.
     """
-    task, readout, trace = backend.task, backend.task.readout, trace.compact()
+    task, readout, trace = backend.task, backend.task.readout, trace.compact()  # drops the unused labels
     assert isinstance(readout, Legal)
     table, is_legal = LabelTable(readout.known_labels), readout.memberships(trace.labels)  # [label, output]
+    # [specification's label] the index in `table` of the label that a word gets if its top output is legal
     if_legal = ints([NO_LABEL if label is None else table.number(label) for label in trace.labels])
     labels = np.full(trace.label_indices.shape, NO_LABEL, np.int32)
     margins = np.full(labels.shape, np.inf)
@@ -84,7 +92,7 @@ def _label_moves(
         rows, columns = (if_legal[trace.label_indices[done : done + len(batch), first:]] != NO_LABEL).nonzero()
         if not task.has_empty_word:
             rows, columns = rows[first + columns > 0], columns[first + columns > 0]
-        logits = batch.cpu()[torch.from_numpy(rows), torch.from_numpy(columns)].double()  # [scored prefix, output]
+        logits = batch.cpu()[torch.from_numpy(rows), torch.from_numpy(columns)].double()  # [labelled prefix, output]
         rows, lengths, done = done + rows, first + columns, done + len(batch)
         expected = trace.label_indices[rows, lengths]
         if backend.threshold:

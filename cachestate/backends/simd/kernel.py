@@ -49,19 +49,19 @@ NUMBERS = "step_count", "block_count", "position_count", "rows", "first_group", 
 class Shape:
     """Everything that the generated code depends on. Models of equal shape share one kernel."""
 
-    lanes: int  # words that run side by side
-    tile: int  # outputs of a matrix product whose sums fit in the registers at once
+    lanes: int  # the number of words that run side by side
+    tile: int  # how many outputs of a matrix product are summed at once, in registers
     width: int  # of the residual stream
     heads: int
     kv_heads: int
     d_head: int
-    d_value: int
+    d_value: int  # the size of one head's values, where `d_head` is that of its queries and keys
     d_mlp: int
     d_hidden: int  # the width of a classification head's hidden layer; 0 if there is none
     outputs: int  # the number of logits
     inner: tuple[tuple[str, int], ...]  # the name and size of each part of one block's weights, in order
     outer: tuple[tuple[str, int], ...]  # the same for the weights outside the blocks
-    norms: tuple[tuple[str, str | None], ...]  # the name and kind of each norm
+    norms: tuple[tuple[str, str | None], ...]  # the name and kind of each norm, such as "LN"; None if it is absent
     activation: str
     head_activation: str | None  # of the classification head's hidden layer
     is_gated: bool  # whether the MLP is gated
@@ -114,7 +114,7 @@ class _Writer:
         self.shape = shape
         self.code = code = Code(shape.lanes, FLOATS, INTS, NUMBERS)
         self.outer = _parts(code.floats["outer"], shape.outer)
-        self.buffer_a = code.floats["work"].vectors()
+        self.buffer_a = code.floats["work"].vectors()  # `vectors` views `Floats` as `Vectors`
         self.buffer_b = self.buffer_a.at(shape.buffer_size)
 
     def write(self) -> None:
@@ -151,7 +151,7 @@ class _Writer:
         code, width, lanes = self.code, self.shape.width, self.shape.lanes
         common, position_embedding = code.ints["common"][position], code.floats["positions"].at(position * width)
         with code.when_negative(common):  # `WORD_TOKEN`: each lane has its own token
-            with code.loop(0, lanes) as lane, code.loop(0, width) as i:
+            with code.loop(0, lanes) as lane, code.loop(0, width) as i:  # sets x[i] in this lane only
                 token = code.ints["given"][position * code.numbers["rows"] + row + lane]
                 x.floats.copy(i * lanes + lane, code.floats["embeddings"], token * width + i)
             with code.loop(0, width) as i:
@@ -255,5 +255,6 @@ class _Writer:
             last, size = self.buffer_b, shape.d_hidden
             self.multiply(self.outer["head"], mean, last, shape.width, size)
             activate(code, shape.head_activation, last, size)
+        # The argument of `vectors` is the stride between elements.
         logits = code.floats["logits"].at(row).vectors(code.numbers["rows"]).at(step["answer"] * shape.outputs)
         self.multiply(self.outer["output"], last, logits, size, shape.outputs)

@@ -29,8 +29,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Compile the source, write the model file, print the strategy and the model's size, and return the exit code.
 
-    A *strategy* is a way to write an automaton as a RASP program. Which ones apply depends on the automaton's
-    transition monoid. Unless the user names one, the cheapest is chosen, by the size and the depth of its model.
+    RASP is a programming language for transformers, and Tracr compiles it into weights. A *strategy* is a way to write
+    an automaton as a RASP program. Which ones apply depends on the automaton's transition monoid. Unless the user names
+    one, the cheapest is chosen, by the size and the depth of its model.
     """
     outputs.check_outputs(arguments, arguments.out)  # fails early if the file cannot be written
     source = load_labelled(arguments.source, arguments.alphabet)  # an automaton or a RASP program
@@ -39,17 +40,17 @@ def run(arguments: Namespace) -> int:
     from cachestate.pipeline.compilation import build_checked, make_plan
 
     plan = make_plan(source, arguments.max_length, arguments.strategy)
-    # The weights are verified against `plan.truth`, the automaton that they should compute. `schedule`, which is not a
-    # flag, gives the stages of that verification.
+    # The weights are verified against `plan.truth`, the automaton that they should compute. `arguments.schedule` is
+    # set by the caller rather than by a flag, and gives the budgets of that verification.
     build_checked(plan, progress=True, schedule=arguments.schedule).save(arguments.out)
-    if plan.strategy:
+    if plan.strategy:  # a RASP program needs none
         chosen = "the cheapest" if plan.rejected_strategies else "as asked"
         print(f"strategy: {plan.strategy} ({chosen}): {DESCRIPTIONS[plan.strategy]}")
         print(f"why it applies: {describe_monoid(plan.truth)}")
         for note in plan.rejected_strategies:
             name, _, outcome = note.partition(": ")
             print(f"  not chosen: {name} ({DESCRIPTIONS[name]}): {outcome}")
-    layout = plan.layout  # it has one of `stages` for each transformer block
+    layout = plan.layout  # the model's shape, with one entry of `stages` for each transformer block
     size = f"{counted(len(layout.stages), 'block')}, width {layout.width}, {layout.size:,} weights"
     print(f"wrote {arguments.out}: {size}, for words of up to {counted(layout.length, 'symbol')}")
     return DONE

@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="plot each checkpoint's states and exact_length or, with --expect, its accuracy (.svg, .png or .pdf)",
     )
     parser.add_argument("--expect", metavar="SOURCE", help="evaluate each checkpoint against this specification")
-    flags.add_measures(parser)  # these need --expect
+    flags.add_measures(parser)  # what an evaluation measures; these flags need --expect
     flags.add_extraction(parser)
 
 
@@ -46,12 +46,12 @@ def run(arguments: Namespace) -> int:
     With `--expect`, the table and the plot are of each checkpoint's accuracy against that specification instead.
     Checkpoints that fail give a warning, or an error if all of them do.
     """
-    # Here the Dask scheduler distributes whole checkpoints, so no extraction may use it to distribute its own words.
-    kind = Options if arguments.expect is None else EvaluationOptions
-    for name in ("lengths", "samples", "myhill_nerode", "pairs"):
+    options_class = Options if arguments.expect is None else EvaluationOptions
+    for name in ("lengths", "samples", "myhill_nerode", "pairs"):  # the flags of `add_measures`, absent unless given
         if arguments.expect is None and name in arguments:
             raise Error(f"`{name}=` needs --expect")
-    options = replace(kind(**flags.extraction_options(arguments, kind)), scheduler=None)
+    # Here the Dask scheduler distributes whole checkpoints, so no extraction may use it to distribute its own words.
+    options = replace(options_class(**flags.extraction_options(arguments, options_class)), scheduler=None)
     if (arguments.workers or 0) < 0:
         raise Error("--workers cannot be negative")
     if arguments.plot:
@@ -67,5 +67,6 @@ def run(arguments: Namespace) -> int:
         warn(f"{counted(len(failed), 'checkpoint')} failed; {first}")
     plot = partial(plot_sweep if arguments.expect is None else plot_accuracy_curves, rows)
     plots: list[outputs.Output] = [(arguments.plot, plot)] if arguments.plot else []
+    # Draw any plot into its file, and then print the summary.
     outputs.write_each(plots, f"wrote {arguments.out}: {counted(len(rows), 'row')}")
     return DONE

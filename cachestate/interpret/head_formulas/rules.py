@@ -40,10 +40,8 @@ class Rule:
 
 def _condition(condition: Is, aliases: Mapping[Term, str]) -> str:
     """Return one condition in English."""
-    name, listed = (
-        aliases.get(condition.of, condition.of.phrase()),
-        list(map(condition.of.format_value, condition.values)),
-    )
+    term = condition.of
+    name, listed = aliases.get(term, term.phrase()), list(map(term.format_value, condition.values))
     return f"{name} is one of {len(listed)} values" if len(listed) > MAX_LISTED else f"{name} is {' or '.join(listed)}"
 
 
@@ -56,7 +54,8 @@ def rule_for(terms: Sequence[Term], rows: np.ndarray, chosen: BoolArray) -> Rule
     cases: list[list[Is]] = []
     uncovered = chosen.copy()
     while uncovered.any() and len(cases) < MAX_CASES:
-        holds = rows == rows[uncovered.argmax()]  # [row, term] whether that condition holds
+        # [row, term] whether the row meets the case's condition on that term, at first equality with the starting row
+        holds = rows == rows[uncovered.argmax()]
         for column in reversed(range(len(terms))):  # drop whole conditions first, and then widen the others
             holds[:, column] |= not (np.delete(holds, column, 1).all(1) & ~chosen).any()
         for column in (~holds.all(0)).nonzero()[0]:
@@ -71,5 +70,6 @@ def rule_for(terms: Sequence[Term], rows: np.ndarray, chosen: BoolArray) -> Rule
 
 def is_function(arguments: Sequence[np.ndarray], result: np.ndarray) -> bool:
     """Return whether rows that agree in all the `arguments` columns also agree in `result`."""
+    # The column of zeros keeps the table well formed if there are no arguments.
     distinct_arguments = len(number_rows(np.column_stack([0 * result, *arguments])).first)
     return distinct_arguments == len(number_rows(np.column_stack([result, *arguments])).first)

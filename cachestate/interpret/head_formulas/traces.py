@@ -32,7 +32,7 @@ class HeadTrace:
     head: int
     dag: LayeredDag  # its letters index the arrays below
     input_class: IntArray  # [letter] the class of the residual vector that enters the head
-    output_class: IntArray  # [letter] the class of what later blocks see, after the head and its MLPs have run
+    output_class: IntArray  # [letter] the class of what later blocks see, after the head and the MLPs that read it
     read_class: IntArray  # [letter] the class of the head's read, before any MLP has run
     query: IntArray  # [letter] the class of the query
     key: IntArray  # [letter] the class of the key
@@ -50,17 +50,19 @@ def trace_heads(backend: ReferenceBackend, length: int, tolerance: float, budget
 
     `backend` holds the model. Vectors that lie within `tolerance` of each other are merged into one class.
     """
-    # The cascade yields a record of each of its steps, among them one `HeadProduct` for each head.
+    # The cascade yields a record of each of its steps. The record for a head is a `HeadProduct`.
     records = run_pass(PreparedModel.of(backend), length, tolerance, budget)
-    return [_trace(record, budget.memory / 3) for record in records if isinstance(record, HeadProduct)]
+    memory = budget.memory / 3  # the bytes allowed for building one transducer
+    return [_trace(record, memory) for record in records if isinstance(record, HeadProduct)]
 
 
 def _trace(record: HeadProduct, memory: float) -> HeadTrace:
     """Build a head's trace from the cascade's record of it, with a letter for each pair of input and output class."""
     # `run` is the head's evaluation on all words. `tables` has the scores, and each input's query, key and value.
     run, tables = record.run, record.run.tables
-    # `query_states` is an automaton that tracks the read for each query. Its `reads` lists the distinct pairs of an
-    # input class and a read. `record.letter` has the output class of each pair, and `run.read_class` the read's class.
+    # `query_states` has one automaton for each query, which tracks that query's read. Its `reads` [pair, 2] lists the
+    # distinct pairs of an input class and a read. `record.letter` has each pair's output class, and `run.read_class`
+    # the class of its read.
     inputs = run.query_states.reads[:, 0]
     letter, first = number_rows(np.column_stack([inputs, record.letter]))
     input_class = inputs[first]

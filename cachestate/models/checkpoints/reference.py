@@ -18,6 +18,7 @@ from cachestate.models.transformer import Transformer
 from cachestate.util.errors import Error
 
 KEY = "reference"
+# The error message for a malformed reference.
 FORM = f'"{KEY}" needs "tokens", ids [input, position], and "logits", the numbers that your model returns for them'
 
 
@@ -27,13 +28,14 @@ def matched_to(model: Transformer | BlackBox, reference: Any, keeps_activation: 
     Raises:
         Error: If it misses them by more than rounding under every activation, or under its own if `keeps_activation`.
     """
+    # A model has a `conversion_error`, its largest difference in logits, once it has been compared with its own code.
     if not isinstance(model, Transformer) or origin_of(model).conversion_error is not None:
         raise Error(f'"{KEY}" is for weights that come without their code, and this model has its code; leave it out')
     config, logits = config_of(model), _read(reference, model)
     activations = dict.fromkeys([config.act_fn, *(() if keeps_activation else ACTIVATION_NAMES)])
     checks = {name: logits.compare(replace(config, act_fn=name), model.weights) for name in activations}
-    best = min(checks, key=lambda name: checks[name].gap)
-    if not checks[best].holds:
+    best = min(checks, key=lambda name: checks[name].gap)  # `gap` is the largest difference in logits
+    if not checks[best].holds:  # rounding does not explain the gap
         tried = f"the activation {config.act_fn}" if keeps_activation else "any activation"
         raise Error(
             f"read as {origin_of(model).kind} with {tried}, the weights miss the reference logits by "
@@ -44,7 +46,7 @@ def matched_to(model: Transformer | BlackBox, reference: Any, keeps_activation: 
 
 
 def _read(reference: Any, model: Transformer) -> ReferenceLogits:
-    """Return the user's logits. They may be those of every position, or only of the one at which the model answers."""
+    """Return the user's logits. They may be one row for each position, or a single row for each whole input."""
     if not isinstance(reference, Mapping):
         raise Error(FORM)
     try:
@@ -62,4 +64,5 @@ def _read(reference: Any, model: Transformer) -> ReferenceLogits:
         raise Error(FORM)
     if tokens.min() < 0 or tokens.max() >= len(model.weights["embed.W_E"]) or tokens.shape[1] > model.positions:
         raise Error(f'the "tokens" of "{KEY}" do not fit the model\'s vocabulary and its {model.positions} positions')
-    return ReferenceLogits(logits.shape[1] < tokens.shape[1], [tokens.long()], [logits])
+    is_one_row_per_input = logits.shape[1] < tokens.shape[1]
+    return ReferenceLogits(is_one_row_per_input, [tokens.long()], [logits])

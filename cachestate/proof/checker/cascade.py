@@ -1,4 +1,4 @@
-"""Check a certificate of the method `cascade`, for a causal ReLU model without normalisation.
+"""Check a certificate (a saved proof) of the method `cascade`, for a causal ReLU model without normalisation.
 
 The certificate claims that the model gives an automaton's labels, with a *margin* (the gap to another label) for each
 word length. The cascade covers all words by merging prefixes with equal key-value caches, head by head. This is a
@@ -52,7 +52,7 @@ def _leading_bits(values: FloatArray) -> FloatArray:
 
 
 PRECISIONS = (
-    _Precision(lambda values: values.round(6), -36.0),  # for values near 1, as in Tracr models; exp(-36) is 2e-16
+    _Precision(lambda values: values.round(6), -36.0),  # for values near 1, as Tracr compiles them; exp(-36) is 2e-16
     _Precision(_leading_bits, -700.0),  # for any scale; exp(-700) is near the least float
 )
 
@@ -87,9 +87,9 @@ def check_cascade(claim: Claim) -> None:
     """Raise `Rejected` unless the model is supported and its bounds prove the claimed margins."""
     network, config = claim.backend.network, claim.backend.network.config
     plain = (config.act_fn, config.normalization_type, config.attention_dir) == ("relu", None, "causal")
-    unusual = config.gated_mlp or config.parallel_attn_mlp or network.positions is None
     # `positions` is None without position embeddings, and `head` is a classifier's hidden layer. `has_cache` is False
     # if the label is not read at the last token.
+    unusual = config.gated_mlp or config.parallel_attn_mlp or network.positions is None
     unusual = unusual or config.window_size is not None or network.head is not None
     if not plain or unusual or claim.backend.task.tokens.suffix or not claim.backend.has_cache:
         raise Rejected("its method is for causal ReLU models without normalisation")
@@ -104,9 +104,10 @@ def _last_stream(claim: Claim, precision: _Precision) -> _Stream:
     network, task = claim.backend.network, claim.backend.task
     start = len(task.tokens.prompt)
     prompts: list[torch.Tensor] = []  # [block][1, position, d_model] the prompt's residual stream before it
-    network.run(torch.tensor([task.tokens.prompt or (0,)]), residuals=prompts)
+    network.run(torch.tensor([task.tokens.prompt or (0,)]), residuals=prompts)  # a dummy token if there is no prompt
     positions = start + torch.arange(claim.length)
     vectors = network.embed(torch.tensor(task.tokens.symbols), positions[:, None]).flatten(0, 1).numpy()
+    # The `chain` graph has one node for each position, and one vector for each position and symbol.
     stream = _Stream(chain(claim.length, len(task.tokens.symbols)), vectors, np.zeros(vectors.shape[1]))
     for block, prompt, is_used in zip(network.blocks, prompts, _read_after(network)):
         stream = _after_mlp(block, _after_attention(block, stream, prompt[0, :start].numpy(), precision, claim))
@@ -179,8 +180,8 @@ def _head(
     if not np.isfinite(scores).all():
         raise Rejected("the model's attention scores overflow")
 
-    # Relative to the prompt, which every cache holds, an entry weighs exp(score - the prompt's log Z). Each term may
-    # be off by `score_error`.
+    # Relative to the prompt, which every cache holds, an entry weighs exp(score - logsumexp(prompt's scores)). Both
+    # terms of the difference may be off by `score_error`.
     relative = scores - np.logaddexp.reduce(scores[:, word_keys:], axis=1, keepdims=True, initial=-np.inf)
     seen = relative > precision.negligible
     seen[:, word_keys:] = True
@@ -236,13 +237,13 @@ def _check_margins(claim: Claim, stream: _Stream) -> None:
         raise Rejected("the model's logits are NaN or infinite")
     pairs = {(0, conditions.moves.start)}  # (node, state)
     for length, layer in enumerate(stream.graph, 1):
-        moves = {
+        moves = {  # (next node, vector id, next state)
             (*layer[node][symbol], after) for node, state in pairs for symbol, after in conditions.moves.out_of(state)
         }
         _, vectors, states = np.array(list(moves), int).reshape(-1, 3).T
         margin = conditions.margins(logits[vectors], states).numpy().min(initial=np.inf)
         try:
-            claim.require(length, float(margin - lost))
+            claim.require(length, float(margin - lost))  # raises if that is below the claimed margin
         except Rejected as reason:
             raise _TooCoarse(str(reason)) if lost else reason from None
         pairs = {(node, state) for node, _, state in moves}

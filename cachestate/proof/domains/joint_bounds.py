@@ -54,7 +54,8 @@ class HeadBounds:
 def joint_upper_bound(blocks: Sequence[HeadBounds]) -> Tensor:
     """Return an upper bound [row, direction] on the sum of all blocks' attention outputs, each along its direction.
 
-    Each edge of the last block also gets, from each earlier block, the largest term among the edges of the same step.
+    The Viterbi pass runs on the last block's trellis. To the term of each edge it adds, for each earlier block, the
+    largest term among that block's edges that a word can take at the same time (see `_steps`).
     """
     last = blocks[-1].terms
     sums = blocks[-1].by_edge()
@@ -70,7 +71,8 @@ def joint_upper_bound(blocks: Sequence[HeadBounds]) -> Tensor:
     # The terms are already weighted, so the Viterbi pass is that of one head with weights of 1 and a level of 0.
     rows, ones = np.arange(len(sums)), sums.new_ones(1, *sums.shape[:2])
     terms = replace(last, entry=np.arange(len(last.entry)), min_weight=ones, max_weight=ones, values=sums[None])
-    best = terms.best(0 * rows[:, None], rows, sums.new_zeros(len(rows), 1, sums.shape[2]))[0]
+    only_head = 0 * rows[:, None]
+    best = terms.best(only_head, rows, sums.new_zeros(len(rows), 1, sums.shape[2]))[0]
     shortfall = sum((block.own_term for block in blocks), best).clamp(max=0)
     return sum((block.levels.sum(0) + block.pad for block in blocks), shortfall)
 

@@ -1,4 +1,6 @@
-"""The search for a proof by bounds: branch and bound with abstract interpretation, in rounds of rising effort.
+"""Searches for a proof that a model gives an automaton's labels on every word up to a length.
+
+The method is branch and bound with abstract interpretation, in rounds of rising effort.
 
 `Conditions` states each of an automaton's labels as inequalities on the logits, and has its transitions (`moves`). The
 proof shows that on every word the model's logits meet them, with a positive *margin*: the amount by which the tightest
@@ -44,7 +46,7 @@ class Level:
 
     effort: int  # the most regions per case
     tolerance: float  # the relaxation error allowed in a table, as a share of the residual stream's norm
-    cell_depth: int  # an edge gets up to 2 ** this table entries, but only 2 if the window is above 1
+    cell_depth: int  # the words on an edge get up to 2 ** this separate bounds, but only 2 if the window is above 1
     edges: int  # the most trellis edges per position that a longer window may bring
 
 
@@ -58,7 +60,7 @@ LEVELS = (
 )
 FAILED_LENGTHS = 3  # once this many lengths have failed in a round, it skips all greater lengths
 COARSE_ROUNDS = 2  # the first rounds take seconds, and a failure in them is no sign that the bounds are too loose
-DEEPER_PIECES = 3  # to fill a table, the words on one edge are split to a depth of at most about log2(effort) + this
+EXTRA_SPLIT_DEPTH = 3  # to fill a table, the words on an edge are split to a depth of up to about log2(effort) + this
 FEW_STAGES = 8  # an unproved case with at most this many stages becomes one case for each; see `_by_stages`
 MIN_REGIONS = 50  # no proof is started on a budget that cannot pay for this many
 
@@ -83,7 +85,7 @@ class Prover:
         self.length = self.goal = longest_in_limits(backend.task, conditions.moves, length, affordable_edges(backend))
         self.open: dict[int, list[Case]] = {}  # by length, as of the start of the current round
         self.least: dict[int, float] = {}  # by length, the least margin bound from the finished rounds
-        self.reasons: dict[int, str] = {}
+        self.reasons: dict[int, str] = {}  # this and `suspect` are as in `ProverResult`
         self.suspect: Word | None = None
         self.stats: list[BlockStats] = []  # for each block after the first, statistics of sampled activations
         self.rounds: list[Round] = []  # the hints of the finished rounds
@@ -123,7 +125,7 @@ class Prover:
         # The round skips the cases that this mask leaves out.
         search.is_wanted = (search.lengths <= min(longest, self.goal)) & ~np.isin(search.lengths, ties)
         if search.is_running_low():  # its frontier, the regions that wait to be bounded, cannot fill a batch
-            search.begin_more(budget)
+            search.begin_more(budget)  # adds postponed regions, or new cases
         if not search.frontier:
             self.end_round(search)
             return True
@@ -156,7 +158,8 @@ class Prover:
             window = best_window(tables, moves, level.edges, budget)
             resolution = replace(tables.resolution, window=window, cell_depth=level.cell_depth if window == 1 else 1)
             tables = Tables(self.backend, moves, resolution, frames)
-        refiner = Refiner(tables, self.stats, level.tolerance, level.effort.bit_length() + DEEPER_PIECES)
+        # The refiner chooses how the words on each edge are split to tighten the tables.
+        refiner = Refiner(tables, self.stats, level.tolerance, level.effort.bit_length() + EXTRA_SPLIT_DEPTH)
         return RoundSearch(tables, refiner, self.conditions, cases, level.effort)
 
     def end_round(self, search: RoundSearch) -> None:

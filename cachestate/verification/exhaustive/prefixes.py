@@ -12,9 +12,9 @@ from torch import Tensor
 from cachestate.automata.counting import count_by_end_state
 from cachestate.automata.viterbi import Moves
 
-# Unranking takes as many torch calls for a few words as for many, so those of later requests are made in advance.
-BATCHES_AHEAD = 32
-MAX_SYMBOLS_AHEAD = 2**21  # symbols that are made in advance, which take 16 MB
+# Unranking takes as many torch calls for a few words as for many, so the words of later requests are made in advance.
+BATCHES_AHEAD = 32  # the most further requests of the same size that are prepared
+MAX_SYMBOLS_AHEAD = 2**21  # the most symbols that are made in advance; they take 16 MB
 
 
 class LivePrefixes:
@@ -28,10 +28,10 @@ class LivePrefixes:
         by_end = count_by_end_state(moves, length).astype(np.int64)  # [length, state] the number of live words
         self.length, self.counts = length, by_end[length]  # [state] the number of words that end there
         order = np.argsort(moves.delta.ravel(), kind="stable")  # the moves, sorted by target state
-        # [position, move] the number of live words of position + 1 symbols whose last move is that one
+        # [position, move] the number of live words of position + 1 symbols that end with it; moves are in `order`
         through = by_end[:-1, order // self.symbols] * moves.live[moves.delta.ravel()[order]]
-        before = np.pad(through.cumsum(1), [(0, 0), (1, 0)])  # [position, move] words that end in an earlier move
-        offsets = np.pad(by_end.cumsum(1), [(0, 0), (1, 0)])  # [position, state] words that end in an earlier state
+        before = np.pad(through.cumsum(1), [(0, 0), (1, 0)])  # [position, move] how many end with an earlier move
+        offsets = np.pad(by_end.cumsum(1), [(0, 0), (1, 0)])  # [length, state] how many end in an earlier state
         self.firsts = offsets[length]  # [state + 1] the index of the first word that ends in each state
         tables = (torch.from_numpy(part).to(device).contiguous() for part in (order, before, offsets))
         self.order, self.before, self.offsets = tables
@@ -56,5 +56,6 @@ class LivePrefixes:
             index = torch.searchsorted(self.before[position], rank, right=True) - 1
             move = self.order[index]
             words[position] = move % self.symbols
+            # The rank of the word without this symbol, among the live words of its length.
             rank = rank - self.before[position, index] + self.offsets[position, move // self.symbols]
         return words.T

@@ -1,8 +1,8 @@
 """Keeps mutated words within what the specification allows, by replacing each symbol that it does not allow.
 
 The search for counterexamples mutates words at random. The *specification* is the machine that says which label the
-model should give each word. It does not allow a symbol that leads to its rejecting sink, that is, out of the *live*
-states. An `AutomatonSpec` has an explicit transition table, as `Moves`: the arrays `delta` [state, symbol] and `live`
+model should give each word. It does not allow a symbol that leads to its rejecting sink, and every other state is
+*live*. An `AutomatonSpec` has explicit tables, its `Moves`: the transitions `delta` [state, symbol] and the mask `live`
 [state]. Any other specification can only be run, one symbol at a time.
 """
 
@@ -21,7 +21,7 @@ from cachestate.util.arrays import FloatArray, ints
 from cachestate.verification.comparators import Comparator, user_comparator_for
 from cachestate.verification.search.mutation import Mutator
 
-REPLACEMENTS = 8  # the symbols that are drawn beforehand for each transition into the sink
+REPLACEMENTS = 8  # how many random replacements are drawn beforehand for each transition into the sink
 
 
 class Repaired(NamedTuple):
@@ -93,6 +93,7 @@ class _TableRepair:
         return Repaired(words, states, states, self.comparator)  # the comparator has one label for each state
 
     def _states_along(self, columns: Tensor) -> Tensor:
+        """Return the state [word, length + 1] after each prefix, given the chosen columns [word, position]."""
         if columns.is_cpu:
             return torch.from_numpy(self.moves.states_along(columns.numpy())).long()
         states = [columns.new_full((len(columns),), self.moves.start)]
