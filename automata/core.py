@@ -20,7 +20,7 @@ import numpy as np
 
 from cachestate.automata.layered.behaviour import Behaviour
 from cachestate.automata.layered.cover import Cover, Covers
-from cachestate.automata.layered.rows import number_rows  # each row's class of equal rows; each class's first row
+from cachestate.automata.layered.rows import number_rows
 from cachestate.automata.machine import Automaton
 from cachestate.automata.paths import NO_LABEL, LabelledWords, PathSampler
 from cachestate.util.arrays import BoolArray, IntArray, ints
@@ -29,15 +29,15 @@ from cachestate.util.budget import Budget, generator
 SHORT_WORDS = 2048  # all words are examples up to the last length that has no more than this many
 DRAWN_WORDS = 512  # examples that are drawn for each candidate
 MAX_COVER_FACTOR = 4  # a cover with over this many times `max_states` is skipped; it would not shrink enough
-FIRST_CANDIDATES = 12  # after so many, a cover is taken only if two lengths have its size, or it has grown enough
+FIRST_CANDIDATES = 12  # a later candidate must keep its size for two lengths in a row, or have grown enough
 CANDIDATE_GROWTH = 1.5  # the factor over the previous candidate's states that counts as enough growth
 FREE_MOVES = 10_000  # a cover with at most this many transitions is a candidate whatever the budget
 WORK_PER_MOVE = 3e5  # the cost per transition, in multiplications, to build and hyper-minimise a cover in Python
 STATE_BITS = 8  # charged per state on top of its transitions and label, so that one word is not worth a state
 TOLERATED_EXCEPTIONS = 3  # a fit may always have this many, unless they are over a tenth of the examples
 MAX_UNEXPLAINED = 0.1  # in a fit, the exceptions cost at most this fraction of the bits of the labels
-CONFIRMING_WORDS = 256  # `_fits` may also test on the shorter examples alone, if there are at least this many
-CONFIRMING_SYMBOLS = 2  # those must reach at least this many symbols past the complete length
+CONFIRMING_WORDS = 256  # a fit may be judged on only the examples up to some length, if there are this many
+CONFIRMING_SYMBOLS = 2  # that length must be at least this many symbols past the complete length
 HORIZON_SYMBOLS = 4  # a fit is tested up to this many symbols past the complete length or the short words
 
 
@@ -56,6 +56,7 @@ class Examples:
         counted[:1, 0] = True
         prefix = np.zeros(len(words), np.int32)  # [word] a number for each distinct prefix
         for position, symbols in enumerate(words.T, 1):
+            # `number_rows` gives equal rows the same number, and also returns the first row with each number.
             prefix, first = number_rows(np.column_stack([prefix, symbols]))
             counted[first, position] = True if lengths is None else lengths[first] >= position
         if sink in labelled.names:
@@ -158,7 +159,7 @@ def _fits(best: Cover, covers: Covers, short: IntArray, sink: str | None, rng: n
     drawn = PathSampler(automaton, horizon, sink).through_moves(DRAWN_WORDS, rng)
     examples = _examples(covers.behaviour, drawn, short, sink)
     if examples.size < CONFIRMING_WORDS and not examples.exceptions(automaton):
-        return True
+        return True  # there are too few words for a further test, and the automaton labels them all correctly
     # If the words do not determine the transitions, the cover has only memorised them, as a lookup table would.
     if not best.moves_fixed:  # that is, another cover of this size has other transitions
         return False
@@ -207,13 +208,14 @@ def hyper_minimise(automaton: Automaton) -> Automaton:
     equivalent and have the same label. So infinitely many words may change their labels.
     """
     delta = ints(automaton.delta)
+    # States whose successors are in the same classes are merged until nothing changes, which gives almost-equivalence.
     class_of, class_count = ints(range(automaton.states)), automaton.states + 1
     while class_of.max() + 1 < class_count:
         class_count, class_of = class_of.max() + 1, number_rows(class_of[delta]).number
     kernel = ints(range(automaton.states))  # shrinks to the states that infinitely many words reach
     while len(entered := np.unique(delta[kernel])) < len(kernel):
         kernel = entered
-    replacement: dict[object, int] = {}
+    replacement: dict[object, int] = {}  # the first kernel state for each class, and for each pair of class and label
     for state in reversed(kernel.tolist()):
         replacement[class_of[state]] = replacement[class_of[state], automaton.labels[state]] = state
     image = [
@@ -229,7 +231,7 @@ def _short_words(behaviour: Behaviour, sink: str | None) -> IntArray:
 
     Words of one symbol are returned however many they are.
     """
-    symbols, dag = len(behaviour.alphabet), behaviour.dag
+    symbols, dag = len(behaviour.alphabet), behaviour.dag  # the paths of this DAG from node 0 are the words
     dead = behaviour.names.index(sink) if sink in behaviour.names else -1
     words, node = np.zeros((1, 0), np.int32), np.zeros(1, np.int32)
     for _ in range(behaviour.length):

@@ -118,6 +118,7 @@ class PathSampler:
         """
         self.start, self.length = automaton.start, length
         self.delta, self.live = np.array(automaton.delta, np.int32), live_states(automaton, sink)
+        # The tiny term here keeps every live state possible, even with a weight of 0.
         last = (
             self.live.astype(float)
             if end_weights is None
@@ -181,7 +182,9 @@ class PathSampler:
             counts = (
                 np.bincount(self.delta.ravel(), np.repeat(prefix_counts[position - 1], symbols), states) * self.live
             )
+            # The floor keeps a rarely reached state from being lost to rounding in the cumulative sums below.
             prefix_counts[position] = np.where(counts > 0, np.maximum(counts / (counts.max() or 1), 1e-9), 0)
+        # A move is numbered state * symbols + symbol. `choose` draws a column of each row in proportion to its entries.
         moves = np.resize(rng.permutation(np.repeat(prefix_counts.any(0), symbols).nonzero()[0]), count)
         move_position = choose(np.sign(prefix_counts[:, moves // symbols].T), rng)
         words, state = np.zeros((count, self.length), np.int32), moves // symbols
@@ -192,6 +195,7 @@ class PathSampler:
             rows = (move_position > position).nonzero()[0]
             cumulative = np.concatenate([[0], prefix_counts[position, order // symbols].cumsum()])
             low, high = cumulative[bounds[state[rows]]], cumulative[bounds[state[rows] + 1]]
+            # Draw a transition into the current state, away from the ends of its range, where rounding could miss it.
             chosen = np.searchsorted(cumulative, low + (high - low) * rng.uniform(0.001, 0.999, len(rows))) - 1
             state[rows], words[rows, position] = np.divmod(order[chosen], symbols)
         return self._complete(words, move_position + 1, self.delta.ravel()[moves], rng)

@@ -1,4 +1,4 @@
-"""Conversions between transition tables and `Spec`, the protocol of machines that can only be stepped.
+"""Conversions between transition tables and `Spec`, the protocol of state machines that need not list their states.
 
 A specification (`Spec`) steps a batch of states, gives each one's *label* (its output, as in a Moore machine), and says
 which symbols are *allowed* next. Its `trace` is the states and labels after every prefix of some words. A *move* is a
@@ -41,6 +41,7 @@ class AutomatonSpec(Spec):
 
     @property
     def table(self) -> Automaton:
+        """The specification as an explicit automaton."""
         return self.automaton
 
     def start_states(self, count: int) -> np.ndarray:
@@ -71,7 +72,7 @@ class BreadthFirstSearch:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.levels = spec, [spec.start_states(1)]
         self.delta = np.zeros((0, len(spec.alphabet)), np.int32)
-        self._numbers = dict.fromkeys(spec.keys(self.levels[0]), 0)
+        self._numbers = dict.fromkeys(spec.keys(self.levels[0]), 0)  # `keys` gives a hashable value for each state
 
     @property
     def states(self) -> np.ndarray:
@@ -84,7 +85,8 @@ class BreadthFirstSearch:
         found, delta = [], [self.delta]
         for states in np.split(frontier, range(CHUNK, len(frontier), CHUNK)):
             rows, symbols = spec.allowed(states).nonzero()
-            targets, known = spec.step(states[rows], symbols) if len(rows) else states[:0], len(numbers)
+            targets = spec.step(states[rows], symbols) if len(rows) else states[:0]
+            known = len(numbers)  # a state with this number or a higher one is new
             delta.append(np.full((len(states), len(spec.alphabet)), ILLEGAL, np.int32))
             delta[-1][rows, symbols] = [numbers.setdefault(key, len(numbers)) for key in spec.keys(targets)]
             if len(numbers) > max_states:
@@ -113,7 +115,7 @@ def unroll(
     counts: np.ndarray = np.ones(1)  # [state] how many words of the latest length end there
     reached = 0  # the length that the table covers so far
     while len(frontier := search.levels[-1]) and reached < depth:
-        # The words that continue from the frontier are some of the next length's, so they give a lower bound.
+        # Stop before expanding if the extensions of the words that end in the frontier are already too many.
         if words + counts[len(search.delta) :] @ spec.allowed(frontier).sum(1) > max_words:
             break
         if not search.expand(max_states):

@@ -87,8 +87,8 @@ def _cover(semantics: Semantics, length: int) -> Automaton:
 def plan_automaton(automaton: Automaton, length: int, strategy: str) -> Plan:
     """Plan a model that computes an automaton on words of up to `length` symbols.
 
-    `strategy` is a key of `STRATEGIES`, or "auto" for the strategy in `AUTOMATIC` with the fewest weights, after the
-    penalty `DEPTH_COST`. Raises `Error` if the strategy does not apply, and `LimitError` if the model is too large.
+    `strategy` is a key of `STRATEGIES`, or "auto" to try those in `AUTOMATIC` and take the one with the fewest weights,
+    after the penalty `DEPTH_COST`. Raises `Error` if it does not apply, and `LimitError` if the model is too large.
     """
     _check_length(length)
     if strategy != "auto":
@@ -121,7 +121,8 @@ def _planned(automaton: Automaton, length: int, strategy: str) -> Plan:
     if automaton.is_partial:  # some non-empty words have no label, so any output will do for them
         automaton = replace(automaton, labels=[outputs[0] if label is None else label for label in automaton.labels])
     index_of = {label: number for number, label in enumerate(outputs)}
-    program = lower(STRATEGIES[strategy](automaton, index_of, positions), range(len(automaton.alphabet)))
+    expression = STRATEGIES[strategy](automaton, index_of, positions)  # from symbol indices to indices into `outputs`
+    program = lower(expression, range(len(automaton.alphabet)))
     tables = infer_tables(program, positions)
     parts = program_parts(program, tables, tables[program.output].values, len(outputs))
     return Plan(lay_out(parts, length), tuple(automaton.alphabet), outputs, minimal, strategy)

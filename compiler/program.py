@@ -42,7 +42,7 @@ class Variable:
     name: str
     kind: Kind
     inputs: tuple[Variable, ...] = ()  # for a head: keys, queries and, except for WIDTH, values
-    function: Callable[..., Any] = bool  # a lookup's function, or a head's predicate on a key and a query
+    function: Callable[..., Any] = bool  # a lookup's function, or a head's predicate on a key and a query; else unused
     default: Any = None  # the result of an Aggregate that selects nothing
     factors: tuple[float, float] | None = None  # (a, b) if the lookup is a x + b y (a LinearSequenceMap)
     passes_none: bool = True  # whether a None argument gives None, as it does in RASP's maps
@@ -73,7 +73,7 @@ class Variable:
 
 @dataclass
 class Table:
-    """The values that a variable can take, and how they are computed. Elsewhere a value is an index in `values`."""
+    """The values that a variable can take, and how they are computed. Other code refers to a value by its index."""
 
     values: list[Any]
     entries: dict[tuple[int, ...], int] = field(default_factory=dict)  # for a lookup: input indices to result index
@@ -100,8 +100,8 @@ def lower(expression: rasp.SOp, alphabet: Sequence[Any]) -> Program:
         pending = [child for child in stack[-1].children if id(child) not in lowering.done]
         if pending:
             # An Aggregate's values are lowered before its selector. Variables are later evaluated in this order, on
-            # all words at once, with prefixes merged while the variables still in use agree on them. A selector often
-            # depends on counts, and keeping those while the values are computed would leave far fewer to merge.
+            # all words at once, and two prefixes are treated as one if they agree on all variables still in use. A
+            # selector often depends on counts, which would keep many prefixes apart while the values are computed.
             stack.append(pending[-1 if isinstance(stack[-1], rasp.Aggregate) else 0])
         else:
             top = stack.pop()
@@ -163,7 +163,7 @@ class _Lowering:
         join = all if isinstance(expr, rasp.SelectorAnd) else any
 
         def predicate(key: Any, query: Any) -> bool:
-            return join(part[2](k, q) for part, k, q in zip(inputs, split_key(key), split_query(query)))
+            return join(test(k, q) for (_, _, test), k, q in zip(inputs, split_key(key), split_query(query)))
 
         return keys, queries, predicate
 

@@ -16,12 +16,12 @@ from cachestate.automata.graph import Graph
 from cachestate.automata.moore import Moore
 from cachestate.util.errors import Error, warn
 
-EMPTY_MOVE = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}  # the notations for epsilon
+EMPTY_MOVE = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}  # the notations for an epsilon transition
 # What `@_NAME_@` stands for in a symbol. The first three names are HFST's, and EMPTY is cachestate's own.
 ESCAPE_NAMES = {"SPACE": " ", "TAB": "\t", "COLON": ":", "EMPTY": ""}
-ESCAPE = re.compile(r"@_(SPACE|TAB|COLON|EMPTY|U\+(?:10|0?[0-9A-F])?[0-9A-F]{4})_@")
+ESCAPE = re.compile(r"@_(SPACE|TAB|COLON|EMPTY|U\+(?:10|0?[0-9A-F])?[0-9A-F]{4})_@")  # U+ gives a code point
 FLAG_DIACRITIC = re.compile(r"@[PNRDCUE]\.[^@]+@")  # a symbol that sets or tests a variable instead of being read
-SPECIAL = re.compile(r"@[^@]+@")
+SPECIAL = re.compile(r"@[^@]+@")  # the form of all reserved symbols
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def transducer_to_moore(start: Hashable, arcs: Sequence[Arc], finals: Mapping[An
     if not is_mealy and not accepting:
         warn("no state is final, so this is read as the empty language")
     # If every state has a transition on "0", that is evidently a real symbol.
-    has_zero_everywhere = all((state, "0") in graph.moves for state in states)
+    has_zero_everywhere = all((state, "0") in graph.moves for state in states)  # its keys are (state, symbol)
     if "0" in inputs and all(map(str.isdecimal, inputs)) and not has_zero_everywhere:
         warn('"0" is read as a symbol, but in OpenFst\'s files without symbol tables it is the empty move, <eps>')
     return graph.automaton()

@@ -1,8 +1,8 @@
 """The immutable weighted automaton, with one matrix for each symbol, and its belief filter.
 
 The automaton defines a stochastic process. The probability that its output begins with the word a1 ... an is
-`initial @ M[a1] @ ... @ M[an] @ final`, where M[a] is the matrix of the symbol a. The public `machine.Weighted` builds
-on `WeightedAutomaton`.
+`initial @ M[a1] @ ... @ M[an] @ final`, where M[a] is the matrix of the symbol a. The library's public class
+`Weighted`, in `machine.py`, builds on `WeightedAutomaton`.
 """
 
 from __future__ import annotations
@@ -56,6 +56,7 @@ class WeightedAutomaton:
         if not abs((total := self.initial @ self.final) - 1) <= SUM_TOLERANCE:
             raise Error(f"the probabilities of the start (initial @ final) sum to {total:.4g}, not to 1")
         sums = self._symbol_weights.sum(1)
+        # The condition is that the sum of M[a] @ final over all symbols a is `final`. A NaN fails it too.
         for state in np.flatnonzero(~(np.abs(sums - self.final) <= SUM_TOLERANCE * np.abs(self.final).max())):
             raise Error(
                 f"the probabilities out of state {state} sum to {sums[state]:.4g}, not to {self.final[state]:.4g}"

@@ -24,7 +24,7 @@ from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.budget import Budget
 from cachestate.util.errors import Error, warn
 
-BATCHES = 4  # batches' worth of paths that are generated together; paths that share a prefix take only one row
+BATCHES = 4  # times the batch size is the number of paths generated together, since equal paths share a row of a batch
 TRIAL_WORDS, TRIAL_LENGTH = 4, 6  # for `warn_if_top_symbols_tie`; few enough to cost nothing beside a run
 # A warning is given if the second symbol has over 85% of the top symbol's probability after over 25% of prefixes.
 TIE_RATIO, TIE_SHARE = 0.85, 0.25
@@ -88,7 +88,7 @@ def warn_if_top_symbols_tie(backend: Backend) -> None:
 def probability_of(backend: Backend, word: IntArray) -> float:
     """Return the probability that the model's output begins with the word."""
     logits = backend.prefix_logits(word[None])[0]
-    logits[0] *= backend.task.has_empty_word
+    logits[0] *= backend.task.has_empty_word  # zero logits are uniform
     return float(probabilities_of(backend.task, logits)[np.arange(len(word)), word].prod())
 
 
@@ -104,6 +104,7 @@ class Decoding:
     @staticmethod
     def of(backend: Backend, words: IntArray, budget: Budget) -> Decoding:
         """Start from the given words [word, position]."""
+        # `start` is the empty word's state, `select` copies rows of a state, and `decode` appends symbols to them.
         state, length = backend.select(backend.start(), np.zeros(len(words), np.int64)), words.shape[1]
         if length:
             state = backend.decode(state, words, length, budget)

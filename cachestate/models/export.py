@@ -51,8 +51,8 @@ def to_lens(network: Network, stored: Mapping[str, Tensor], positions: int, dtyp
         raise Error("a HookedTransformer has no biases inside a gated MLP")
     has_mlp = any(".mlp." in name for name in weights)
     lens_config = {key: getattr(config, key) for key in SHARED_KEYS} | {"n_ctx": positions}
-    lens_config["act_fn"] = config.act_fn.replace("gelu_pytorch_tanh", "gelu_new")
-    if network.positions is not None:
+    lens_config["act_fn"] = config.act_fn.replace("gelu_pytorch_tanh", "gelu_new")  # two names for one function
+    if network.positions is not None:  # any table of position embeddings is exported as a learned one
         lens_config["positional_embedding_type"] = "standard"
         weights["pos_embed.W_pos"] = network.positions[:positions]
     if config.window_size is not None:
@@ -71,6 +71,7 @@ def to_lens(network: Network, stored: Mapping[str, Tensor], positions: int, dtyp
         tensor = weights.get(name.replace("._", "."), torch.zeros_like(parameter))
         if name.endswith(("W_Q", "b_Q")):
             tensor = tensor * math.sqrt(d_head / tensor.shape[-1])
+        # `F.pad` takes the amounts before and after each axis, from the last axis to the first.
         padding = [n for have, want in zip(tensor.shape[::-1], parameter.shape[::-1]) for n in (0, want - have)]
         parameter.data.copy_(F.pad(tensor, padding))
     return hooked.eval()

@@ -19,7 +19,7 @@ class OperationLog(TorchFunctionMode):
 
     Attributes:
         last: The names of the functions that were called after the last linear map.
-        linear_types: The types of the linear maps' results, which reflect any autocast.
+        linear_types: The dtypes of the linear maps' results, which reflect any autocast.
     """
 
     def __init__(self) -> None:

@@ -65,7 +65,7 @@ def margins_of(
     Args:
         bounds: The model, with the bounds on its keys and values.
         conditions: What the automaton requires of the logits.
-        batch: The regions.
+        batch: The regions, with bounds on their activations up to the last block.
         state: [region] The automaton state in which the words end.
         goal: [region] A bound below this is refined by the more expensive methods.
         steps: The most Frank-Wolfe steps, where each head has its own box.
@@ -87,12 +87,12 @@ def margins_of(
         )
     lower = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
     below_goal = np.flatnonzero(~(lower >= goal))
-    has_box_per_head = bounds.heads[0].groups > 1
+    has_box_per_head = bounds.heads[0].groups > 1  # `groups` is the number of boxes in that block
     # Either test shows that no word has its attention outputs inside all of the region's boxes.
-    is_out = (
+    is_shown_empty = (
         is_missed_by_some_head(batch[below_goal], steps) if has_box_per_head else is_out_of_reach(batch[below_goal])
     )
-    lower[below_goal[is_out]] = np.inf
+    lower[below_goal[is_shown_empty]] = np.inf
     enumerated = np.flatnonzero(has_few_words(batch) & ~(lower >= goal))
     work = 0.0
     for position in np.unique(batch.regions.position[enumerated]):
@@ -138,7 +138,7 @@ def words_of(bounds: Bounds, batch: PropagatedBatch) -> tuple[np.ndarray, IntArr
         path, edge = (usable[owner, layer] & (edges.source[layer] == vertex[:, None])).nonzero()
         owner, vertex = owner[path], edges.target[layer][edge]
         letters = np.column_stack([letters[path], edges.letter[layer][edge]])
-    letters = np.column_stack([letters, batch.regions.letter[owner]])
+    letters = np.column_stack([letters, batch.regions.letter[owner]])  # a region's words share their last token
     return owner, ints(letters[:, len(task.tokens.prompt) : letters.shape[1] - len(task.tokens.suffix)])
 
 
@@ -172,9 +172,10 @@ def _by_inequalities(
     padded = np.array([np.resize(rows, (max(map(len, by_state)), rows.shape[1])).T for rows in by_state])
     forms = logits.mapped(Affine(bounds.to_device(padded[state_index]), goal.new_zeros(1)))  # [region, inequality]
 
-    # Each form is at least a constant plus noise @ slopes, and some noise symbols are the coordinates of an attention
-    # output in its box. Words do not reach the corners of a box, so the minimum over words is often far higher.
-    # `path_gain` bounds how much higher, by Viterbi passes.
+    # A *form* is the linear function of the logits that one inequality requires to be positive. It is at least a
+    # constant plus noise @ slopes, and some noise symbols are the coordinates of an attention output in its box. Words
+    # do not reach the corners of a box, so the minimum over words is often far higher. `path_gain` bounds how much
+    # higher, by Viterbi passes.
     least, divisor = forms.bounds()[0], length.bounds()[1]
     slopes = box_slopes(bounds, batch, forms.generators)  # [region, block, axis, inequality]
     ceiling, needed = least + MAX_GAIN * slopes.abs().sum((1, 2)), goal * divisor
@@ -197,14 +198,13 @@ def _by_probabilities(
     # `Support` is the readout whose label is the set of outputs with a probability above its threshold.
     assert isinstance(conditions.readout, Support) and conditions.readout.threshold is not None
     logits, signs = logits_of(bounds.backend.network, output), bounds.to_device(conditions.signs[state])
-    units = torch.eye(signs.shape[1]).to(signs)
-    logits = logits.mapped(Affine(units - units[logits.centre.argmax(1), :, None], signs.new_zeros(1)))
+    identity = torch.eye(signs.shape[1]).to(signs)
+    logits = logits.mapped(Affine(identity - identity[logits.centre.argmax(1), :, None], signs.new_zeros(1)))
     low, high = logits.bounds()
     is_high = (signs > 0)[..., None]  # a sign is 1 for an output that must be above the threshold, -1 below, 0 if free
-    worst_case = torch.where(is_high == (units > 0), low[:, None], high[:, None])  # [region, output, logit]
+    worst_case = torch.where(is_high == (identity > 0), low[:, None], high[:, None])  # [region, output, logit]
     margins = signs * (worst_case.softmax(2).diagonal(0, 1, 2) - conditions.readout.threshold)
     least, worst = margins.where(signs != 0, torch.inf).min(1, keepdim=True)
-    gradient = signs.gather(1, worst) * (units[worst[:, 0]] - logits.centre.softmax(1))
-    return least[:, 0].where((high - low).isfinite().all(1), torch.nan), (logits.generators @ gradient[..., None])[
-        ..., 0
-    ]
+    gradient = signs.gather(1, worst) * (identity[worst[:, 0]] - logits.centre.softmax(1))
+    slopes = (logits.generators @ gradient[..., None])[..., 0]
+    return least[:, 0].where((high - low).isfinite().all(1), torch.nan), slopes

@@ -8,7 +8,8 @@ The *task* says how the model is read. Its *outputs* are the named logits, and i
 labels. Each kind of readout has a comparator. A readout first turns the logits into *scores*, such as the logits
 themselves, or probabilities minus a threshold. A `Ranked` readout gives the label of the highest score. `Support` gives
 the set of outputs with a positive score, and normally that label *forbids* the other symbols to come next. If the task
-names an `accept` output, the user sees only "accept" or "reject" in place of such a set.
+names an `accept` output, the user sees only "accept" or "reject" in place of such a set. `Legal` requires the top
+output to be in the expected set.
 """
 
 from abc import ABC, abstractmethod
@@ -46,7 +47,7 @@ class Comparator(ABC):
 
     @property
     def word_work(self) -> float:
-        """The estimated work of comparing one word, in the unit of `Budget`."""
+        """The estimated work of comparing one word, in units of about one multiplication."""
         return WORK_PER_LOGIT * len(self.task.outputs)
 
     def signed_margin(self, logits: Tensor, states: Tensor) -> Tensor:
@@ -67,9 +68,9 @@ class Comparator(ABC):
         return signed_margin.masked_fill_(is_dead & ~self.is_free[states], -torch.inf)
 
     def verdicts(self, logits: Tensor, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return whether each word is wrong, and the size of its margin, for definitive logits [word, output].
+        """Return whether each word is wrong, and the size of its margin, for logits [word, output].
 
-        The readout decides, as it handles equal logits.
+        Unlike the sign of a margin, this settles ties between logits, as the readout does.
         """
         reading = self.task.readout.read(logits)
         # Like `reading.label`, the model's label for each word, `expected` holds indices into `reading.names`.
@@ -111,7 +112,10 @@ class _ArgmaxComparator(Comparator):
         return _greatest(expected) - _greatest(others)
 
     def _symbol_scores(self, logits: Tensor, words: Tensor, states: Tensor) -> Tensor:
-        """Return 1 where the expected label allows the symbol, and else -1. Up to a wrong label, it is the model's."""
+        """Return 1 where the expected label allows the symbol, and else -1.
+
+        Until the first wrong label, the expected label is also the model's.
+        """
         labels = self.labels
         allows = self.task.allows([label or "" for label in labels]) | np.array([[label is None] for label in labels])
         scores = torch.from_numpy(2.0 * allows - 1).to(logits)[states[:, :-1], words]
@@ -206,7 +210,7 @@ def comparator_for(task: Task, labels: Labels, device: torch.device) -> Comparat
         return _LegalComparator(task, labels, device, readout)
     if isinstance(readout, Ranked):
         return _ArgmaxComparator(task, labels, device, readout)
-    if isinstance(readout, Support) and has_conditions(task):  # the outputs have distinct names
+    if isinstance(readout, Support) and has_conditions(task):  # true if the outputs have distinct names
         return _SetComparator(task, labels, device, readout)
     return _NameComparator(task, labels, device)
 

@@ -1,9 +1,9 @@
 """An automaton under test, in the two labellings that verification needs.
 
-The *task* says how a model's logits become labels. A label may be the set of *outputs* (tokens) that can come next. If
-the task names one output as `accept`, such as an end token, the user sees only whether the set holds that output:
-"accept" or "reject". A symbol outside the set leads to the rejecting *sink*, whose label is `task.sink`, or
-`task.user_sink` as the user sees it.
+The *task* says how a model's logits become *labels*, its answers to words. A label may be the set of *outputs*
+(tokens) that can come next. If the task names one output as `accept`, such as an end token, the user sees only whether
+the set holds that output: "accept" or "reject". A symbol outside the set leads to the rejecting *sink*, whose label is
+`task.sink`, or `task.user_sink` as the user sees it.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from cachestate.tasks.task import Task
 class Hypothesis(AutomatonSpec):
     """An automaton with the labels that the user sees, and the same machine with the labels that logits give.
 
-    The first is `automaton`, which is inherited along with the label of its `sink`, and the second is `detailed`. If
-    the task has an `accept` output, `automaton` is a DFA, while `detailed` labels each state with a set of outputs.
-    Otherwise they have the same labels. Proofs are about `detailed`.
+    The first is `automaton` and the second is `detailed`. If the task has an `accept` output, `automaton` is a DFA,
+    while `detailed` labels each state with a set of outputs. Otherwise they have the same labels. Proofs about the
+    logits use `detailed`. The base class holds `automaton` and `sink`, the label of its sink.
     """
 
     detailed: Automaton = field(kw_only=True)

@@ -36,7 +36,7 @@ class Stage:
 
 # The stages for verifying against a machine that gives labels, and then for one that gives next-symbol probabilities.
 LABEL_STAGES = (
-    Stage("observations", 0.5),  # free, unless the cascade's margin is too small to certify and words must be run
+    Stage("observations", 0.5),  # free, unless the cascade's merges may have changed labels and words must be run
     Stage("sampling", 0.3),  # usually draws all its words with far less
     Stage("exhaustive", 0.05),  # a short counterexample, if there is one, leaves later stages nothing to do
     Stage("bounds", 0.2),  # enough for most proofs, and to see whether bounds beat the exhaustive test
@@ -59,7 +59,7 @@ class Schedule:
     # Learning an automaton from labels.
     cascade_share: float = 0.8  # large, since nothing else reaches as far; the rest is in case it fails
     tree_share: float = 0.5  # each further length costs as much as all before it, so more would buy little
-    tree_share_before_bounds: float = 0.1  # when a certificate is asked for, since bounds reach further
+    tree_share_before_bounds: float = 0.1  # when a certificate is asked for, since the "bounds" stage reaches further
     short_words: int = 300_000  # the tree first labels this many, which is enough to find a hundred states
     short_share: float = 0.3  # of the prefix tree's share, for those words
     deepens_tree: bool = True  # whether more words are labelled if the short ones do not determine the automaton
@@ -78,23 +78,26 @@ class Schedule:
     # For measuring how far a learned machine's next-symbol probabilities are from the model's. A larger share would
     # replace samples by sums over all words, which are little better.
     distance_share: float = 0.4
-    # Set aside in advance for that measurement, if each label stands for a cluster of next-symbol distributions.
+    # Set aside in advance for that measurement, if each label stands for a cluster of next-symbol distributions
+    # (*emissions*).
     emissions_share: float = 0.25
     samples: int = 2000  # sampled words; they measure a rate of agreement near 99% to about +-0.5%
     proof_rounds: int | None = None  # the most rounds of branch and bound; None leaves that to the prover
-    # The exhaustive test appends at most so many suffixes to each prefix. The prefixes then take under 1% of the work.
+    # The exhaustive test splits words in two, and runs each prefix once for at most this many suffixes. The prefixes
+    # then take under 1% of the work.
     max_suffixes: int = 2048
-    # float32 is used only if running every word takes this much work. With less, float64 ends before float32 compiles.
+    # float32 is used only if running every word takes this much work. With less, compiling its kernels does not pay.
     float32_from: float = 1e10
 
     # `evaluate`, which verifies one specification with the budget `seconds` + `expect_seconds`, and learns nothing.
     accuracy_share: float = 0.25  # of the work, unless the user chose the lengths or the number of samples
     counting_seconds: float = 3.0  # for running every word of the short lengths, in place of sampling them
-    requested_share: float = 0.6  # of a time limit, for accuracy that the user asked for, and then for the three scores
-    failure_seconds: float = 30.0  # added for collecting wrong words
+    # Of a time limit, for measuring accuracy on the user's lengths or samples, and again for the Myhill-Nerode scores.
+    requested_share: float = 0.6
+    failure_seconds: float = 30.0  # added for collecting words that the model labels wrongly
 
     # `explain`, which finds how the model computes the automaton: by probes, and by formulas for its attention heads.
-    extraction_share: float = 0.5  # of its time limit is for learning and verifying; the rest for analyses and HTML
+    extraction_share: float = 0.5  # of its time limit is for learning and verifying; the rest for analyses and report
     probe_words: int = 900  # on which probes are trained and tested
     max_probed_states: int = 64  # with more states, the probes would have too few examples of each
     formula_test_words: int = 1000  # on which a head's formula is tested

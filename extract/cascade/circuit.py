@@ -86,7 +86,7 @@ class LiveHead:
     writes: Columns  # [out] the residual coordinates that it writes to
     out: FloatArray  # [value, out] the output projection, from the dimensions of its values to those coordinates
     # The next three are sketches of the head's input. The gains for queries and keys are each coordinate's effect on a
-    # score, times the constant LOG_WEIGHT, so that the tolerance for merging vectors suits scores too.
+    # score, times LOG_WEIGHT, a fixed factor by which scores must agree more closely than other values to be merged.
     query_sketch: Sketch
     key_sketch: Sketch
     value_sketch: Sketch
@@ -142,7 +142,8 @@ def live_circuit(network: Network, noise_level: float) -> Circuit:
 
     A weight below `noise_level` times the largest weight of its neuron or head dimension does not make anything live.
     """
-    analysis = _LivenessAnalysis(network.tokens.shape[1], noise_level)
+    width = network.tokens.shape[1]  # `tokens` is the token embedding
+    analysis = _LivenessAnalysis(width, noise_level)
     weight, bias = _arrays(network.output)
     output = Linear.of(weight, bias)
     output_sketch = analysis.sketch(output.reads, analysis.read(output, RAMP_GAIN * output.largest.in_row))
@@ -193,6 +194,7 @@ class _LivenessAnalysis:
         return gains
 
     def sketch(self, columns: Columns, gain: FloatArray) -> Sketch:
+        """Return the sketch of those residual coordinates, with those gains."""
         return Sketch(columns, gain, self.directions)
 
     def restrict(self, writes: FloatArray) -> tuple[Columns, FloatArray]:
@@ -225,7 +227,7 @@ class _LivenessAnalysis:
 
     def mlp(self, block: Block) -> tuple[LiveMlp | None, SkipBound | None]:
         """Return the block's live neurons and a bound on the skipped ones. Either may be None."""
-        up, bias = _arrays(block.up)
+        up, bias = _arrays(block.up)  # `up` and `down` are the MLP's two layers
         all_down = array(block.down.weight)
         writes, down = self.restrict(all_down)
         down_size = largest(down).in_row
@@ -276,6 +278,7 @@ class _LivenessAnalysis:
         # A query or key coordinate's gain is its effect on a score when all residual coordinates are about 1.
         query_gain = self.denoised(query.weight, 0) @ key.largest.in_column
         key_gain = self.denoised(key.weight, 0) @ (query.largest.in_column + np.abs(query.bias))
+        # `read_gain` [value] is the gain of each dimension of the head's weighted mean of values.
         read_gain = largest(self.denoised(out, 1) * self.gain[writes]).in_row
         value_gain = largest(self.denoised(value.weight, 0) * read_gain).in_row
         return LiveHead(

@@ -13,7 +13,8 @@ is the new entry's fraction of the attention weight, and `rest` is 1 - share. Th
 
 A `Merge` has `kept` (the representatives' `values`, in some `columns` of the residual stream), `prompt` (the prompt's
 vectors, which are never merged) and `size` (a bound on the absolute value of each column). A field that ends in `moved`
-is the furthest that a merge moved that quantity. `writes` lists the coordinates to which a head or an MLP adds.
+is the furthest that a merge moved that quantity. `writes` lists the coordinates to which a head or an MLP adds. A
+`Projection` is a head's queries, keys or values: its `rows` are the outputs of its map `linear` on the representatives.
 
 A *drift* is a bound on how far an output moves when the input is off by a given error. For an MLP, the *crude* drift
 uses the weights alone, and the tighter one also uses the rows. A bound that overflows is infinite or NaN, and in both
@@ -46,7 +47,7 @@ LARGE_FOR_FLOAT32 = 100_000  # weights; a larger MLP gets only the crude bound i
 
 
 class Radii:
-    """The error bound for each residual coordinate during one pass over words of up to `length` symbols.
+    """The error bound for each of `width` residual coordinates during one pass over words of up to `length` symbols.
 
     If `roundoff` is positive, the invariant is about the model evaluated with that relative error in each operation.
     """
@@ -77,7 +78,7 @@ class Radii:
 
     def logit_error(self, outcome: Outcome) -> float:
         """Return a bound on the error of every logit, given the pass's last record. Call `update` on each first."""
-        weight, bias = outcome.output.weight, outcome.output.bias
+        weight, bias = outcome.output.weight, outcome.output.bias  # the unembedding
         return float(
             self._after_affine(self._after_merge(outcome.merge, self.radius), outcome.merge, weight, bias).max()
         )
@@ -125,8 +126,8 @@ class Radii:
         if not (keeps_crude or (self.roundoff and neurons.up.size > LARGE_FOR_FLOAT32)):
             drift = neurons.drift(x, error, rounding)
         if self.roundoff:
-            top = (merge.size + error) @ np.abs(neurons.up) + np.abs(neurons.bias)
-            return before + drift + self._rounding(top, neurons.down)
+            max_activation = (merge.size + error) @ np.abs(neurons.up) + np.abs(neurons.bias)
+            return before + drift + self._rounding(max_activation, neurons.down)
 
         after = before + drift
         _, inputs, outputs = np.intersect1d(merge.kept.columns, run.mlp.writes, assume_unique=True, return_indices=True)
@@ -148,15 +149,16 @@ class Radii:
         error = score_drift(queries, self._projection_error(run.query), keys, self._projection_error(run.key))
         largest = (queries @ (keys.max(0, initial=0) + np.abs(run.head.key_bias))).max(initial=0)
         if not len(run.key.merge.prompt) and largest > -EMPTY / 2:
-            return np.inf  # an empty cache is stored as an entry with the score EMPTY, which would then get weight
+            return np.inf  # an empty cache is an entry with the very low score EMPTY, which could then get weight
         if not self.roundoff:
             return error + SCORE_ROUNDING * largest  # float64's own rounding, which matters for huge scores
+        # The number of operations that round a score, counted generously.
         terms = np.count_nonzero(keys, axis=1).max(initial=0) + np.count_nonzero(run.head.key_bias) + 4
         return error + (SCORE_ROUNDING + terms * self.roundoff) * largest
 
     def _head_error(self, run: HeadRun) -> FloatArray:
         """Bound the distance [out] from the head's true output to the one that the pass used."""
-        values, folds = run.value.rows, run.folds
+        values, folds = run.value.rows, run.folds  # `folds` holds maxima over all folding steps
         steps = self.length + 1  # one merge for the initial summary, and one for each symbol
         score_error = self._score_error(run)
         value_error = self._projection_error(run.value)
@@ -164,6 +166,7 @@ class Radii:
 
         # The prompt is one cache entry, whose value is the mean over its positions. That is the initial summary.
         prompt_error = run.start_moved
+        # `mean_drift(e, d)` bounds the change of a softmax mean with mean absolute deviation d, if scores move by e.
         if len(run.value.merge.prompt) > 1:
             prompt_error = prompt_error + mean_drift(score_error, spread / 2)
 

@@ -58,7 +58,7 @@ def _directions(network: Network) -> list[Tensor]:
     """Return the vectors [matrix][vector, d_model] that read or write the residual stream, except token embeddings."""
     assert network.positions is not None
     matrices = [network.positions, network.output.weight.T]  # the position embedding and the unembedding
-    for block in network.blocks:
+    for block in network.blocks:  # `out` is attention's output projection, and `up` and `down` are the MLP's layers
         matrices += [part.weight.T for part in (block.query, block.key, block.value, block.up)]
         matrices += [block.out.weight, block.down.weight]
     return matrices
@@ -77,8 +77,8 @@ def _noise_level(network: Network) -> float | None:
     nearly_sparse = (sample > NOISE_LEVEL * sample.max(1, keepdims=True)).mean(1) < SPARSE
     if nearly_sparse.sum() < SPARSE_VECTORS * len(sample):
         return None
-    # With noise, nearly every sparse vector is only `nearly_sparse`. The few that `_axes` took as axes stay exactly
-    # sparse, so the test is on the share of vectors that are affected.
+    # In a model with noise, nearly all of the `nearly_sparse` vectors are not `sparse`. A few still are, namely those
+    # that `_axes` took as axes, so the test is on their share.
     return NOISE_LEVEL if (nearly_sparse & ~sparse).sum() > SPARSE_VECTORS * nearly_sparse.sum() else 0.0
 
 

@@ -94,8 +94,9 @@ def affordable_corpus_size(
     backend: Backend, length: int, work: float, memory: float = np.inf, most: int = WORDS
 ) -> tuple[int, int]:
     """Return how many words to sample (up to `most`) and their length (up to `length`), given work and memory."""
+    # Take the greatest length at which `MIN_WORDS` words are affordable. `generation_work` is the work for one word.
     lengths = range(min(length, MIN_LENGTH), length + 1)
-    fitting = bisect_right(lengths, work / MIN_WORDS, key=lambda size: backend.generation_work(size))
-    length = lengths[max(fitting - 1, 0)]
+    affordable = bisect_right(lengths, work / MIN_WORDS, key=lambda size: backend.generation_work(size))
+    length = lengths[max(affordable - 1, 0)]
     by_memory = min(MAX_FLOATS, memory / BYTES_PER_FLOAT) / ((length + 1) * len(backend.task.alphabet))
     return int(np.clip(min(work / (backend.generation_work(length) + 1), by_memory), MIN_WORDS, most)), length

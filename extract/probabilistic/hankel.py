@@ -55,9 +55,8 @@ class Spectrum:
     probabilities: FloatArray  # [prefix, symbol] the model's next-symbol probabilities
     before: FloatArray  # [prefix, axis] the coordinates of each prefix
     after: FloatArray  # [prefix, symbol, axis] the coordinates of each prefix followed by a symbol
-    first: (
-        FloatArray  # [word, axis] the coordinates of the empty word, or of each single symbol if not `has_empty_word`
-    )
+    # [word, axis] the coordinates of the empty word, or of each single symbol if not `has_empty_word`
+    first: FloatArray
     has_empty_word: bool  # whether the model makes a prediction after the empty word
 
     def rank(self, tolerance: float) -> int | None:
@@ -117,6 +116,7 @@ def _size(backend: Backend, corpus: Corpus, budget: Budget) -> int:
         max_symbols = int(MAX_ENTRIES**0.5 / MIN_SIZE) - 1
         raise LimitError(f"a rank is sought for at most {max_symbols} symbols; choose them with `alphabet=`")
     # The work for one node is estimated from a typical trie, with equally many nodes at each depth.
+    # `trie_cost` takes the prefixes' length and the nodes at each depth. `per_row` is the work for one prefix.
     cost = backend.trie_cost(corpus.length // 2, [MAX_SIZE // MAX_DEPTH] * min(MAX_DEPTH, corpus.length))
     node_work = cost.per_row / (MAX_SIZE // MAX_DEPTH * min(MAX_DEPTH, corpus.length))
     return int(np.clip(min((max(budget.work, 0) / rows / node_work) ** 0.5, by_memory), MIN_SIZE, MAX_SIZE))
@@ -156,6 +156,7 @@ def _rows(
     `nodes` are the trie's inner nodes. Next-symbol probabilities below `threshold` are set to 0.
     """
     # The model is run only on the inner nodes, since a node's next-symbol probabilities cover its children.
+    # The trie has each node's `parent` (-1 for the root) and its last symbol (`symbols`), hence the offsets of 1.
     suffixes = SuffixTrie.of(nodes) if nodes else None
     is_leaf = np.ones((len(nodes) + 1, len(backend.task.alphabet)), bool)  # [the word itself and each node, symbol]
     if suffixes:
@@ -165,11 +166,12 @@ def _rows(
         prefixes, step = ints(list(group)), len(words)
         if suffixes:
             cost = backend.trie_cost(length, suffixes.level_sizes)
-            step = max(cost.batch, 1)
+            step = max(cost.batch, 1)  # prefixes in a batch
         for batch in np.split(prefixes, range(step, len(prefixes), step)):
             budget.check_time()
             probabilities = pruned(_probabilities_in_trie(backend, batch, suffixes, budget), threshold)
             next_symbol.append(probabilities[:, 0].copy())
+            # By the chain rule, each node's next-symbol probabilities are multiplied by the probability of the node.
             for depth in range(1, suffixes.depth + 1) if suffixes else []:
                 assert suffixes is not None
                 level = np.arange(len(suffixes))[suffixes.level(depth)]

@@ -124,9 +124,8 @@ class _Merger:
     ) -> None:
         self.backend, self.corpus, self.tolerance, self.budget = backend, corpus, tolerance, budget
         self.radius, self.steps = tolerance / resolution.strictness, min(resolution.steps, corpus.length)
-        paths = np.clip(
-            budget.work / MIN_MOVES / (backend.generation_work(self.steps) + 1), MIN_PATHS, resolution.paths
-        )
+        work_per_path = backend.generation_work(self.steps) + 1
+        paths = np.clip(budget.work / MIN_MOVES / work_per_path, MIN_PATHS, resolution.paths)
         # [step, path, symbol] the random numbers that all prefixes share
         self.noise = rng.gumbel(size=(self.steps, int(paths), len(backend.task.alphabet)))
         self.words: list[tuple[int, ...]] = [()]  # [state] the first word that reaches it
@@ -193,6 +192,7 @@ class _Merger:
         words = [(*self.words[state], symbol) for state, symbol in moves]
         for move, word, sample in zip(moves, words, self.sample_after(ints(words))):
             if (target := self.nearest(sample)) is None:
+                # The states' continuations may take an eighth of the memory.
                 is_full = len(self.words) * sample.probabilities.nbytes > self.budget.memory / 8
                 if len(self.words) > self.corpus.shortest and (len(self.words) >= max_states or is_full):
                     raise OutOfTime
@@ -212,6 +212,7 @@ class _Merger:
     def gaps_to(self, sample: Continuations, radius: float) -> dict[int, FloatArray]:
         """Return `Continuations.gaps` to each state whose emissions are within `radius`, the smallest mean first."""
         is_near = total_variation(self.emissions, sample.next_symbol) <= radius
+        # If the model predicts nothing after the empty word, nothing is merged with the start state, 0.
         near = [state for state in np.flatnonzero(is_near).tolist() if state >= self.corpus.shortest]
         self.budget.spend((1 + len(near)) * (WORK_PER_PAIR + WORK_PER_PROBABILITY * sample.probabilities.size))
         gaps = {state: sample.gaps(self.samples[state]) for state in near}

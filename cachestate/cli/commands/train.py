@@ -39,7 +39,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Train the model, save it, print its loss beside the lowest possible loss, and return the exit code.
 
-    The source, from which the training words come, is an automaton, a hidden Markov model or a world.
+    The source, from which the training words come, is an automaton, a *process* (a hidden Markov model), or a *world*
+    (a state machine with legal moves, such as a game). A source's *labels* are the outputs of its states.
     """
     # The file from which an interrupted run resumes. There is none if the model is written to a pipe or a device.
     resume = None if is_stream(arguments.out) else f"{arguments.out}.resume"

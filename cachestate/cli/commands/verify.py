@@ -18,8 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Compare a transformer with the *source*, which is an automaton or a RASP program, and return the exit code.
 
-    The source is compiled to a transformer, which is saved and loaded again, unless `--model` gives one. The *answer*
-    is the automaton that is extracted from that transformer.
+    RASP is a language that compiles to transformer weights. The source is compiled to a transformer, which is saved and
+    loaded again, unless `--model` gives one. The *answer* is the automaton that is extracted from that transformer.
     """
     options = flags.extraction_options(arguments)
     outputs.check_results(arguments)  # that the output files can be written
@@ -40,4 +40,4 @@ def run(arguments: Namespace) -> int:
     if arguments.model is None:
         text = text.replace("the model", f"the transformer compiled from {arguments.source}", 1)
     outputs.write_results(verification.result, arguments, text)
-    return EXIT[verification.status]  # "agrees", "differs" or "unsettled"
+    return EXIT[verification.status]  # the status is "agrees", "differs", or "unsettled" if neither was shown

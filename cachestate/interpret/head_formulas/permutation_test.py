@@ -7,9 +7,9 @@ are exchangeable, whatever the architecture and the weights' scale. So an untrai
 one of two statistics with a probability of at most 2 / (n + 1), provided that the test words and the rule that turns
 logits into labels (the *readout*) were chosen independently of the model.
 
-An `Intervention` supplies the *backend*, which runs the model, and sampled words with the model's `labels`
-[position, word] after each prefix. The backend's `task` holds the readout and the names of the logits (`outputs`). A
-*margin* is the gap in logits between the best label and the next. *Work* is the budget's unit, about one
+Nothing is ablated here: an `Intervention` only supplies the *backend*, which runs the model, and sampled words with the
+model's `labels` [position, word] after each prefix. The backend's `task` holds the readout and the names of the logits
+(`outputs`). A *margin* is the gap in logits between the best label and the next. *Work* is the budget's unit, about one
 multiplication.
 """
 
@@ -26,7 +26,7 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import WORK_PER_SECOND, Budget, generator
 
 MIN_COPIES = 19  # used whatever the budget, so that at most one untrained model in ten passes
-WORK = 10 * WORK_PER_SECOND  # the most to spend; enough for about 1,000 copies of the small examples/ring.pt
+WORK = 10 * WORK_PER_SECOND  # the most to spend; enough for about 1,000 copies of the small model examples/ring.pt
 WORK_SHARE = 0.5  # at most this share of the remaining work is used, since other analyses run afterwards
 WORK_PER_WEIGHT = 300  # drawing a weight's new index and moving it there take about 15 to 20 ns
 WORDS = 48  # the most test words; with a small alphabet, they give about 500 pairs of prefixes to compare
@@ -60,8 +60,8 @@ def passes_permutation_test(intervention: Intervention, copies: int, budget: Bud
 def _affordable_copies(backend: ReferenceBackend, words: IntArray, budget: Budget) -> int:
     """Return how many copies can be shuffled and run on the words within the budget, but at least `MIN_COPIES`."""
     one_pass = backend.cost.fixed_work + len(words) * backend.work_per_word(words.shape[1])
-    each = one_pass + WORK_PER_WEIGHT * backend.cost.weights
-    return max(int(min(WORK, WORK_SHARE * budget.work) / each), MIN_COPIES)
+    per_copy = one_pass + WORK_PER_WEIGHT * backend.cost.weights  # `cost.weights` is the number of weights
+    return max(int(min(WORK, WORK_SHARE * budget.work) / per_copy), MIN_COPIES)
 
 
 def _matched_pairs(intervention: Intervention, words: int) -> np.ndarray:
@@ -86,9 +86,9 @@ def _test_statistics(backend: ReferenceBackend, words: IntArray, pairs: np.ndarr
     scale-free, so it also works where a copy's logits are much larger than the model's.
     """
     one, other = pairs
-    batches = hooked_logits(backend, words, lambda _rows, _block, read: read, budget)  # the hook changes nothing
+    batches = hooked_logits(backend, words, lambda _rows, _block, heads: heads, budget)  # a hook that does nothing
     logits = torch.cat([*batches]).flatten(0, 1).nan_to_num()  # a copy's logits may overflow
-    reading = backend.task.readout.read(logits)
+    reading = backend.task.readout.read(logits)  # each prefix's `label` and `margin`
     margins = reading.margin[np.unique(pairs)]
     relative_margin = np.quantile(margins, MARGIN_QUANTILE) / margins.mean() if 0 < margins.mean() < np.inf else 0.0
     differing = np.mean(reading.label[one] != reading.label[other])

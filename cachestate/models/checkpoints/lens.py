@@ -49,6 +49,7 @@ def from_lens(c: Conversion, settings: Settings) -> dict[str, Any]:
     Options that the tensors do not determine and that have no safe default, such as the activation, must be in
     `settings`. Any other that is not given is inferred from the tensors, or has the library's default.
     """
+    # With grouped-query attention, TransformerLens puts an underscore before some names, as in `attn._W_K`.
     weights = {name.replace("._", "."): tensor for name, tensor in c.remaining.items()}
     queries, tokens = weights.get("blocks.0.attn.W_Q"), weights["embed.W_E"]
     if queries is not None and (queries.dim() != 3 or queries.shape[1:2] != tokens.shape[1:]):
@@ -104,7 +105,8 @@ def _scaled_queries(weights: Mapping[str, Tensor], settings: Settings) -> dict[s
     for name in [name for name in weights if name.endswith(("attn.W_Q", "attn.b_Q"))]:
         root = math.sqrt(weights[name].shape[-1])
         scale = (settings.get("attn_scale") or -1) if settings.get("use_attn_scale", True) else 1
-        scale = root if scale < 0 else float(scale)
+        scale = root if scale < 0 else float(scale)  # a negative scale stands for the default
+        # The name begins "blocks.N.", where N is the layer's index.
         scale *= int(name.split(".")[1]) + 1 if settings.get("scale_attn_by_inverse_layer_idx") else 1
         if scale != root:
             scaled[name] = weights[name].to(torch.float64) * root / scale
@@ -118,8 +120,8 @@ def with_tokenizer(model: Transformer, hooked: Any) -> Transformer:
     named = model.with_vocab(names + [f"<unused {token}>" for token in range(len(names), rows)])
     prompt = tuple(hooked.to_tokens("")[0].tolist())  # the tokens that go before every word
     prompted = Transformer(replace(config_of(named), prompt=prompt), named.weights)
-    # `with_origin` records where the model came from. `former` gives it as earlier releases of cachestate loaded it,
-    # without the prompt, because a proof that they saved identifies its model by a hash.
+    # `with_origin` records where the model came from. `released_versions` gives it as earlier releases of cachestate
+    # loaded it, without the prompt, because a proof that they saved identifies its model by a hash.
     return with_origin(
         prompted,
         kind=KIND,

@@ -51,7 +51,7 @@ def claim_of(model: Transformer, certificate: Certificate, budget: Budget) -> Cl
     _check_tokens(model, certificate)
     _check_range(model, certificate)
     conditions = conditions_of(task, certificate.automaton)
-    if conditions.length < task.max_length:  # on some longer word, no logits can meet the conditions
+    if conditions.length < task.max_length:  # `conditions.length` is the greatest length at which they can be met
         raise Rejected(
             f"at length {conditions.length + 1} its automaton gives a label that no logits can: one not made of "
             "outputs, or one that does not follow from what the label before it forbids"
@@ -65,7 +65,7 @@ def _check_weights(model: Transformer, certificate: Certificate) -> None:
     """Require the certificate's hash to be the model's, as computed by this release or an earlier one.
 
     Token names are part of the hash, but naming the tokens changes no weight. So the hashes from before the user named
-    them count too: that of `as_loaded(model)`, and the certificate's `unnamed_hash`.
+    them count too, on either side: that of `as_loaded(model)`, and the certificate's `unnamed_hash`.
     """
     own, without_names = hash_of(model), hash_of(as_loaded(model))
     if certificate.model_hash in (own, without_names) or certificate.unnamed_hash == own:
@@ -79,14 +79,13 @@ def _check_tokens(model: Transformer, certificate: Certificate) -> None:
     """Require the model to have the task's tokens and outputs under the same names, and its outputs to be logits."""
     task, config, weights = certificate.task, config_of(model), model.weights
     tokens, outputs = len(weights["embed.W_E"]), weights["unembed.W_U"].shape[1]
-    if max(task.tokens.symbols + task.tokens.prompt + task.tokens.suffix) >= tokens or max(task.output_ids) >= max(
-        outputs, 2
-    ):
+    token_ids = task.tokens.symbols + task.tokens.prompt + task.tokens.suffix
+    # A model with one logit counts as having two outputs: that logit, and a constant 0.
+    if max(token_ids) >= tokens or max(task.output_ids) >= max(outputs, 2):
         raise Rejected("it has a token or an output that the model has not")
     # The model's name for each output. A language model's outputs are named by its vocabulary.
     named: tuple = config.outputs or (config.vocab if outputs == tokens else None) or ()
-    # A model with one logit counts as having two outputs: that logit, and a constant 0. Its names are stored with the
-    # negative class first, so they are reversed.
+    # A model with one logit stores the name of the negative class (the constant 0) first, so its names are reversed.
     named = named[::-1] + (None,) * (2 - len(named)) if outputs == 1 else named
     misnamed = any(name in named and named[output] != name for name, output in zip(task.outputs, task.output_ids))
     if misnamed or (config.vocab is not None and tuple(config.vocab[t] for t in task.tokens.symbols) != task.alphabet):

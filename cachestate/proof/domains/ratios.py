@@ -7,7 +7,7 @@ A `Zonotope` is a centre plus generators, each scaled by a *noise symbol* in [-1
 coordinate: the `band` for the error of relaxations, and the `slack` for floating-point rounding. Its `radius` is a
 coordinate's half-width without the slack, its `magnitude` bounds the absolute value, and `ROUNDING` times that bounds
 one step's rounding. `map_generators(f, centre, band, slack)` applies a linear f to the generators and replaces the
-other three fields. `widened` adds slack, and NaN marks a set as unbounded.
+other three fields. `widened` adds slack, `columns` selects dimensions, and NaN marks a set as unbounded.
 """
 
 from __future__ import annotations
@@ -72,11 +72,12 @@ class Ratios:
         if norm.kind is None:
             return self
         size = self.homogeneous.centre.shape[1] - 1
-        units = torch.eye(size).to(self.homogeneous.centre)
-        centring = units - 1 / size if norm.kind.startswith("LN") else units
-        joined = torch.block_diag(centring, units.new_full((1, 1), (size * norm.eps) ** 0.5))
+        identity = torch.eye(size).to(self.homogeneous.centre)
+        centring = identity - 1 / size if norm.kind.startswith("LN") else identity
+        joined = torch.block_diag(centring, identity.new_full((1, 1), (size * norm.eps) ** 0.5))
         x, length = self.homogeneous.mapped(_linear(joined)).fraction(LENGTH)
-        scale, shift = scale_and_shift(norm, units)
+        scale, shift = scale_and_shift(norm, identity)
+        # The result is (scale * X + shift * n, n). `length` averages over d + 1 entries, so it is rescaled to n.
         by_length = F.pad(shift, (0, 1), value=1)[None] * ((size + 1) / size) ** 0.5
         homogeneous = x.mapped(_linear(F.pad(scale, (0, 1)).diag())) + length.mapped(_linear(by_length))
         return Ratios(homogeneous.widened(torch.where(length.bounds()[0] > MIN_DIVISOR, 0, torch.nan)))
@@ -96,9 +97,8 @@ class Ratios:
             return torch.cat([numerator, rows[..., -1:]], 2)
 
         error = homogeneous.slack + ROUNDING * homogeneous.magnitude
-        slack = torch.cat(
-            [2 * error[:, :-1] + offset.abs() * error[:, -1:], homogeneous.slack[:, -1:]], 1
-        )  # |slope| <= 2
+        numerator_slack = 2 * error[:, :-1] + offset.abs() * error[:, -1:]  # |slope| <= 2
+        slack = torch.cat([numerator_slack, homogeneous.slack[:, -1:]], 1)
         return Ratios(
             homogeneous.map_generators(
                 line,
@@ -143,7 +143,7 @@ def last_steps(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonoto
     `x` is the block's input, and the noise symbols of `written` must begin with those of `x`. The MLP must have no
     gate. Returns the numerator X of the block's output (before the second norm, in a post-norm block), and the logits.
     """
-    block, middle = network.blocks[-1], x + written
+    block, middle = network.blocks[-1], x + written  # `middle` is the residual stream between attention and the MLP
     if block.config.post_norm:
         inner = Ratios.of(middle).normalised(block.norm1)
         output = _mlp(block, inner).plus_numerator(inner.numerator)

@@ -32,7 +32,7 @@ class Terms:
     """The weights and values on a trellis's edges. A *row* is one set of paths, with its own weights and values."""
 
     trellis: Trellis
-    entry: np.ndarray  # [edge] its index on the "entry" axis of the tensors below; edges may share one
+    entry: np.ndarray  # [edge] where its weight and value are in the tensors below; edges may share an entry
     usable: BoolArray  # [row, edge] whether the edge is on one of the row's paths
     position: np.ndarray  # [row] its paths cover the positions before this one
     min_weight: Tensor  # [head, row, entry]
@@ -57,8 +57,9 @@ class Terms:
         edges, first, chosen = self.trellis.edges, self.trellis.first, (to_device(heads), to_device(rows)[:, None])
         gap = self.values[chosen] - levels[:, :, None]
         weight = worst_weight(gap, self.min_weight[chosen][..., None], self.max_weight[chosen][..., None])
-        gain, weight = (weight * gap).sum(1), weight.sum(1)  # [job, entry, direction]
+        gain, weight = (weight * gap).sum(1), weight.sum(1)  # [job, entry, direction] summed over the job's heads
         usable, ends = to_device(self.usable[rows]), to_device(self.position[rows])[:, None]
+        # `best` is the largest sum on a path to each vertex of the current layer, and `total` is that path's weight.
         best = total = levels.new_zeros(len(rows), 1, levels.shape[2])  # [job, vertex, direction]
         result, result_total = best[:, 0], total[:, 0]
         for position in range(self.position[rows].max()):
@@ -188,4 +189,4 @@ def _add_if_better(
             total[direction],
         )
         best[direction] = max(new, old)
-        total[direction] = new_total * (new > old) + old_total * (new <= old)
+        total[direction] = new_total * (new > old) + old_total * (new <= old)  # a choice without a branch

@@ -166,7 +166,7 @@ class Zonotope:
         step = 2 * radius / steps
         grid = low + step * torch.arange(steps + 1).to(low)[:, None, None]  # [point, set, neuron]
         points = torch.cat([grid, torch.zeros_like(low).clamp(low, high)[None]])
-        values = HEAD_ACTIVATIONS[name](points)  # the table has the MLPs' activations too
+        values = HEAD_ACTIVATIONS[name](points)  # this table has the activations of MLPs and of classification heads
         # Any slope is sound. No true secant is steeper than 2, so a larger slope is rounding error on a narrow range.
         slope = ((values[steps] - values[0]) / (2 * radius).clamp(min=1e-300)).clamp(-2, 2)
         gaps = values - slope * points
@@ -194,10 +194,10 @@ class Zonotope:
         """
         if norm.kind is None:  # the model has no norm here
             return self
-        x, across, length, cosine = self._polar(norm)
+        x, across, length, cosine = self._polar(norm)  # `across` is s times sqrt(d), and `cosine` the least t / n
         inverse, unit = length._reciprocal(), x.centre / x._length(norm)
         s, s_balls = across.generators[..., :-1], [ball[..., :-1] for ball in across.balls]
-        offset, fresh, fresh_balls = _products(inverse, s, s_balls)
+        offset, fresh, fresh_balls = _products(inverse, s, s_balls)  # h s, with new noise symbols
         centre = unit * (1 + cosine) / 2 + offset
         generators = torch.cat([inverse.centre[..., None] * s, fresh, (unit * (1 - cosine) / 2)[:, None]], 1)
         balls = *(inverse.centre[..., None] * ball for ball in s_balls), *fresh_balls
@@ -237,7 +237,7 @@ class Zonotope:
             The sets x, sqrt(d) s [set, dimension + 1] and n [set, 1], and the least t / n.
         """
         x = self._without_band()
-        if norm.kind is not None and norm.kind.startswith("LN"):
+        if norm.kind is not None and norm.kind.startswith("LN"):  # a layer norm, and not an RMS norm
             x = x._centred()
         root, middle = x.centre.shape[1] ** 0.5, x._length(norm)
         direction = (F.pad(x.centre / root, (0, 1), value=norm.eps**0.5) / middle)[:, None]  # [set, 1, dimension + 1]
@@ -289,6 +289,8 @@ class Zonotope:
         )
 
     def _centred(self) -> Self:
+        """Subtract from each vector the mean of its coordinates, as a layer norm does."""
+
         def centred(rows: Tensor) -> Tensor:
             return rows - rows.mean(-1, keepdim=True)
 

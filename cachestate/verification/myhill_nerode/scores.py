@@ -1,10 +1,13 @@
-"""The three Myhill-Nerode scores of a language model, as means over random pairs of prefixes.
+"""The three Myhill-Nerode scores of a language model (Vafa et al., 2024), as means over random pairs of prefixes.
 
+The model is compared with a *world*: a state machine, such as a game, whose *rules* say which symbols are legal next.
 A model *accepts* a suffix if it gives each of its symbols a probability above a threshold. By the Myhill-Nerode
-theorem, a model of a world must accept the same suffixes after two prefixes of one state, which *compression* tests.
-After prefixes of two states, the suffixes that it accepts after the first only must be those that are legal after the
-first only, which *distinction precision* and *distinction recall* test. `pairs.py` draws the pairs, and `suffixes.py`
-scores them. The world's *rules* are a `Spec` that allows just the legal moves.
+theorem, it must accept the same suffixes after two prefixes that lead to one state, which *compression* tests. If they
+lead to two states, the suffixes that it accepts after the first only must be those that are legal after the first only,
+which *distinction precision* and *distinction recall* test.
+
+`pairs.py` draws the pairs, each an array [2, position]. `suffixes.py` scores them by growing a tree of suffixes, in
+which a *node* is a pair followed by one suffix.
 """
 
 import math
@@ -36,14 +39,14 @@ from cachestate.verification.verifier import Settings
 
 NAMES = "compression", "distinction_precision", "distinction_recall"
 MAX_PREFIX = 100  # symbols, as published
-CACHE_BYTES = 2e8  # for the caches of one batch of nodes, counted as float64; larger batches are no faster
+CACHE_BYTES = 2e8  # for the key-value caches of one batch of nodes, in float64; larger batches are no faster
 MAX_NODES = 4096  # in a batch, however small the model
 MIN_THREADED_WEIGHTS = 30_000  # a smaller model's steps are so short that threads mostly wait for one another
-PAIRS_PER_PART = 64  # the most that a worker scores at once
+PAIRS_PER_BATCH = 64  # the most that a worker scores at once
 # The most attempts at drawing pairs, and also the most rounds in which over half of the pairs have nothing to recall.
 ATTEMPTS = 20
 FIRST_ROUND = 10  # pairs under a time limit; each later round doubles their number, and an unfinished one is dropped
-WITNESS_CANDIDATES = 20  # one fails only if a probability is within rounding of the threshold
+WITNESS_CANDIDATES = 20  # the most that are tried; one fails only if a probability is very near the threshold
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,7 @@ class _Job:
 
     def __call__(self, part: tuple[IntArray, int]) -> list[Outcome]:
         pairs, seed = part
+        # `cost.weights` is the number of weights, and `evaluating` turns off gradients and floating-point warnings.
         is_small = 0 < self.scorer.backend.cost.weights < MIN_THREADED_WEIGHTS
         with evaluating(), torch_on_one_thread() if is_small else nullcontext():
             return getattr(self.scorer, self.name)(pairs, np.random.default_rng(seed), self.budget)
@@ -110,7 +114,7 @@ class _Job:
 def _draw(source: PairSource, count: int, same_state: bool, rng: np.random.Generator) -> list[Pair]:
     """Draw so many pairs, or fewer if attempts keep failing."""
     pairs: list[Pair] = []
-    for _ in range(ATTEMPTS * math.ceil(count / MAX_ATTEMPTED)):
+    for _ in range(ATTEMPTS * math.ceil(count / MAX_ATTEMPTED)):  # one attempt gives at most `MAX_ATTEMPTED` pairs
         pairs += (found := source.draw(count, same_state, rng))
         if len(pairs) >= count or not found:
             break
@@ -121,7 +125,7 @@ class MyhillNerodeTest:
     """Scores one model against one world.
 
     Args:
-        decoder: Runs the model, a symbol at a time.
+        decoder: Runs the model, a symbol at a time. Its `task` has the alphabet, the outputs and the maximum length.
         definitive: The model's own forward pass, which confirms the witnesses.
         rules: The world's rules.
         settings: The seed, the workers, and the threshold.
@@ -132,7 +136,7 @@ class MyhillNerodeTest:
         self.longest = min(decoder.task.max_length - 1, MAX_PREFIX)  # which leaves room for a suffix
 
     def scores(self, pairs: int, budget: Budget) -> dict[str, Score]:
-        """Return each score, on so many pairs. Only the budget's time limits them, and not its work."""
+        """Return each score, on so many pairs. Only the budget's time limits them, not its operation count."""
         return {name: self.score(name, pairs, budget.part(1 / (len(NAMES) - done))) for done, name in enumerate(NAMES)}
 
     def score(self, name: str, wanted: int, budget: Budget) -> Score:
@@ -155,7 +159,8 @@ class MyhillNerodeTest:
                         bar.update(not math.isnan(item[1].score))
                     kept = [item for item in outcomes if not math.isnan(item[1].score)]
                     scored, dropped = scored + kept, dropped + len(outcomes) - len(kept)
-                    attempts = ATTEMPTS if len(pairs) < count else attempts + (2 * len(kept) < count)
+                    is_exhausted, is_mostly_dropped = len(pairs) < count, 2 * len(kept) < count
+                    attempts = ATTEMPTS if is_exhausted else attempts + is_mostly_dropped
         except OutOfTime:
             reason = why_out_of_time()
         if len(scored) < wanted and reason is None:
@@ -179,7 +184,7 @@ class MyhillNerodeTest:
         batches = []
         for length in sorted({pair.shape[1] for pair in pairs}):
             group = np.stack([pair for pair in pairs if pair.shape[1] == length])
-            batches += np.array_split(group, math.ceil(len(group) / PAIRS_PER_PART))
+            batches += np.array_split(group, math.ceil(len(group) / PAIRS_PER_BATCH))
         scorer = PairScorer(self.decoder, self.rules, self.settings.threshold, self.max_nodes(budget.memory))
         parts = [(batch, int(rng.integers(2**62))) for batch in batches]
         executor = self.settings.executor
@@ -189,10 +194,11 @@ class MyhillNerodeTest:
                 yield from zip(batch, outcomes)
 
     def max_nodes(self, memory: float) -> int:
-        """Return how many nodes fit in a batch. Each has two rows of the backend's state."""
+        """Return how many nodes fit in a batch. Each has a key-value cache for each of its two prefixes."""
         task = self.decoder.task
         tokens = task.encoding.token_count(min(task.max_length, 2 * MAX_PREFIX))
-        node_bytes = 2 * BYTES_PER_FLOAT * (self.decoder.cost.row_floats(1, tokens) + len(task.outputs))
+        step_floats = self.decoder.cost.row_floats(1, tokens)  # for decoding one token, with that many in all
+        node_bytes = 2 * BYTES_PER_FLOAT * (step_floats + len(task.outputs))
         return int(np.clip(min(CACHE_BYTES, memory / RECALL_LENGTH) / node_bytes, 1, MAX_NODES))
 
     def witness(self, name: str, candidates: list[tuple[Pair, Suffix]]) -> Witness | None:
@@ -207,6 +213,7 @@ class MyhillNerodeTest:
             ]
             first, second = np.min(along, 0).tolist()
             if (first > threshold >= second) != (name == "distinction_recall"):
+                # `name_after` gives the name of the state after a word, or None if the word is illegal.
                 one, other = (str(self.rules.name_after(word)) for word in pair.tolist())
                 legal = (
                     self.rules.name_after(words[0].tolist()) is not None,

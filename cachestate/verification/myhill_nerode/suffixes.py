@@ -1,6 +1,7 @@
-"""Scores pairs of prefixes, by following the same suffixes after both prefixes of each pair.
+"""The Myhill-Nerode scores (Vafa et al., 2024) of pairs of prefixes, found by following the same suffixes after both.
 
-A model *accepts* a suffix after a prefix if it gives each of its symbols a probability above a threshold. The world's
+A language model is compared with a *world*: a state machine, such as a game, that says which symbols are legal next.
+The model *accepts* a suffix after a prefix if it gives each of its symbols a probability above a threshold. The world's
 *boundary* for a pair is the set of minimal suffixes that are legal after the first prefix and illegal after the second.
 
 The suffixes form a tree for each pair, and a *node* is a pair with one suffix. The model keeps two rows of state, such
@@ -27,7 +28,9 @@ COMPRESSION_SUFFIXES, PRECISION_SUFFIXES = 30, 5  # suffixes that the model draw
 RECALL_LENGTH = 5  # the longest suffix in the boundary
 MAX_SUFFIX = 100  # symbols in a drawn suffix, if the context has room for so many
 
-MAX_NODES = 256  # for one pair and length of suffix in the boundary's tree; 4^4, so up to four legal moves are exact
+# The most nodes at one depth of a pair's tree when the boundary is listed; more are sampled. This is 4^4, so nothing is
+# left out if no state has more than four legal symbols.
+MAX_NODES = 256
 
 Suffix = tuple[int, ...]
 
@@ -44,7 +47,7 @@ class Outcome:
 class _Nodes:
     """Nodes whose words have one length, with what the model keeps about them."""
 
-    backend: Backend
+    backend: Backend  # runs the model; `select` copies rows of a state, and `decode` appends symbols to them
     state: State  # of the first prefix and then of the second, for each node in turn
     count: int
     length: int
@@ -60,7 +63,7 @@ class _Nodes:
         """Return the nodes that add one symbol to each of those parents."""
         budget.check_time()
         state = self.state
-        if not np.array_equal(parents, np.arange(self.count)):  # once the draws have parted, this copy is rarely needed
+        if not np.array_equal(parents, np.arange(self.count)):  # no copy is needed if each node has just one child
             state = self.backend.select(state, (2 * parents[:, None] + np.arange(2)).ravel())
         state = self.backend.decode(state, ints(symbols.repeat(2))[:, None], self.length + 1, budget)
         return _Nodes(self.backend, state, len(parents), self.length + 1)
@@ -81,7 +84,7 @@ def output_probabilities(logits: Tensor) -> FloatArray:
 class PairScorer:
     """Computes each score for a batch of pairs [pair, 2, position] of one length."""
 
-    backend: Backend
+    backend: Backend  # runs the model; its `task` has the names of the logits (`outputs`) and the maximum word length
     rules: Spec  # allows just the world's legal moves
     threshold: float
     max_nodes: int  # the most nodes of one length that the model holds at once
@@ -109,11 +112,15 @@ class PairScorer:
         """Score the share of the world's boundary that the model accepts after the first prefix only."""
         room = min(self.backend.task.max_length - pairs.shape[2], RECALL_LENGTH)
         levels = _pruned([*self.boundary_levels(pairs, room, rng)])
-        found = [np.zeros_like(level.boundary) for level in levels]  # [node, symbol] the suffixes that the model has
-        columns = symbol_columns(self.backend.task)
+        found = [np.zeros_like(level.boundary) for level in levels]  # [node, symbol] the recalled suffixes
+        columns = symbol_columns(self.backend.task)  # [symbol] its index among the outputs
 
         def visit(nodes: _Nodes, depth: int, indices: np.ndarray, second_accepts: BoolArray) -> None:
-            """Mark the boundary suffixes that end after these nodes, accepted after the first prefix, and descend."""
+            """Mark the recalled boundary suffixes that are one symbol longer than these nodes', and descend.
+
+            The nodes are at `indices` in `levels[depth]`. The model accepts their suffixes after the first prefix, and
+            `second_accepts` [node] says whether it does after the second too.
+            """
             first, second = (nodes.probabilities()[..., columns] > self.threshold).transpose(1, 0, 2)
             second = second & second_accepts[:, None]
             found[depth][indices] = levels[depth].boundary[indices] & first & ~second
@@ -131,10 +138,10 @@ class PairScorer:
             visit(_Nodes.roots(self.backend, pairs[levels[0].pair[roots]], budget), 0, roots, np.ones(len(roots), bool))
 
         total, recalled, missed = np.zeros(len(pairs)), np.zeros(len(pairs)), dict[int, Suffix]()
-        for level, has in zip(levels, found):
+        for level, is_recalled in zip(levels, found):
             total += np.bincount(level.pair, level.weight * level.boundary.sum(1), len(pairs))
-            recalled += np.bincount(level.pair, level.weight * has.sum(1), len(pairs))
-            nodes, symbols = (level.boundary & ~has).nonzero()
+            recalled += np.bincount(level.pair, level.weight * is_recalled.sum(1), len(pairs))
+            nodes, symbols = (level.boundary & ~is_recalled).nonzero()
             for index in np.unique(level.pair[nodes], return_index=True)[1]:
                 suffix = (*level.suffixes[nodes[index]].tolist(), int(symbols[index]))
                 missed.setdefault(int(level.pair[nodes[index]]), suffix)
@@ -145,9 +152,9 @@ class PairScorer:
     ) -> list[set[Suffix]]:
         """Draw suffixes after each first prefix, and return those rejected after the second, cut at that symbol.
 
-        A symbol is drawn in proportion to its probability among the accepted outputs. A suffix ends with the context,
-        or when an output that is no symbol is drawn, or none is accepted. With `one_is_enough`, a pair is left at its
-        first rejection.
+        A symbol is drawn in proportion to its probability among the accepted outputs. A suffix ends at the maximum
+        length, or when the drawn output is not a symbol, or none is accepted. With `one_is_enough`, a pair's draws stop
+        at its first rejection.
         """
         task = self.backend.task
         columns = np.array(symbol_columns(task))

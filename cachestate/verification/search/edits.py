@@ -24,7 +24,7 @@ POINTS, RUN, ROTATE, COPY, SPLICE, UNCHANGED = range(6)
 class Resizing(NamedTuple):
     """Parameters [word, 1] for cutting one segment, or repeating it until the word has the wanted length.
 
-    The symbols that lie past the word's end in its row are shifted along with it.
+    The unused symbols that follow the word in its row move together with the word's end.
     """
 
     lengths: Tensor  # before resizing
@@ -89,6 +89,7 @@ def _resize(
     for row in range(len(parents)):
         surplus = lengths[row] - wanted[row]
         size = max(min(abs(surplus), lengths[row]), 1)
+        # Draw where the segment of that size begins (`first`), with higher odds for loops.
         total = 0
         for position in range(lengths[row] - size + 1):
             total += LOOP_ODDS if states[row, position] == states[row, position + size] else 1
@@ -100,6 +101,7 @@ def _resize(
                 break
         for position in range(out.shape[1]):
             past = position - first
+            # Before the segment, nothing moves. Then come its repeats, if the word grows, and then the shifted rest.
             offset = past if past < 0 else past % size if past < -surplus else past + surplus
             out[row, position] = parents[row, max(min(first + offset, last), 0)]
 
