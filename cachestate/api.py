@@ -55,6 +55,7 @@ def load_model(
     outputs: Sequence[object] | None = None,
     positions: int | None = None,
     config: Any = None,
+    tokenizer: Any = None,
 ) -> Transformer | BlackBox:
     """Load a model. A Python file is run, but code inside a checkpoint never is.
 
@@ -66,6 +67,7 @@ def load_model(
         positions: The most tokens that the model takes.
         config: What a bare state dict does not show, such as its number of heads, as a dictionary, JSON text or a
             JSON file.
+        tokenizer: A tokenizer of transformers, or its folder or name, for a model that carries none.
 
     Returns:
         A `Transformer` if the weights can be converted to cachestate's own architecture, which allows proofs.
@@ -82,7 +84,7 @@ def load_model(
         >>> cs.extract(model, max_length=6).states
         2
     """
-    loaded = load(model, ModelDescription(vocab, outputs, positions, config))
+    loaded = load(model, ModelDescription(vocab, outputs, positions, config, tokenizer))
     if isinstance(loaded, BlackBox):
         run_trial_calls(loaded)  # on short words, so that a faulty function raises now
     return loaded

@@ -7,31 +7,36 @@ A `Transformer` is a model whose weights were *converted* to cachestate's own la
 
 import json
 import os
+from dataclasses import asdict
 from typing import Any
 
 from cachestate.models.model import Model, config_of, origin_of
 from cachestate.models.transformer import Transformer, hash_of
 from cachestate.pipeline.claims import type_name
 from cachestate.pipeline.run import Run
+from cachestate.tasks.encoding import SymbolEncoding
 from cachestate.util.files import PathLike, write_atomically
 
 LISTED_OUTPUTS = 1000  # the most names of logits to list; a language model's whole vocabulary would swamp the report
 # Options that are left out of the report, because they show in other keys or change no result.
-UNREPORTED = "progress", "prompt_text", "config", "scheduler"
+UNREPORTED = "progress", "prompt_text", "config", "tokenizer", "scheduler"
 
 
 def settings_of(model: Model, run: Run) -> dict[str, Any]:
     """Return the report's `settings`: the options, with their defaults resolved, and the model's hash."""
     options, task = run.options, run.main.task  # `main` is the verification that the result is about
-    vocab = options.vocab or config_of(model).vocab or ()
+    vocab, encoding = options.vocab or config_of(model).vocab or (), task.encoding
+    # With a task file, the tokens around a word are in its content, and not under `prompt` and `suffix`.
+    layout = encoding if isinstance(encoding, SymbolEncoding) else SymbolEncoding((), (), (), config_of(model).read_at)
     settings = {key: value for key, value in vars(options).items() if key not in UNREPORTED}
     return settings | {
         "labels": options.labels or task.readout.kind,
         "model_hash": hash_of(model) if isinstance(model, Transformer) else None,
-        "read_at": task.tokens.read_at,  # the position at which the logits are read
+        "task": options.task and asdict(options.task),
+        "read_at": layout.read_at,  # the position at which the logits are read
         "alphabet": task.alphabet,
-        "prompt": [vocab[token] for token in task.tokens.prompt],
-        "suffix": [vocab[token] for token in task.tokens.suffix],
+        "prompt": [vocab[token] for token in layout.prompt],
+        "suffix": [vocab[token] for token in layout.suffix],
         "outputs": task.outputs if len(task.outputs) <= LISTED_OUTPUTS else options.outputs,
     }
 
@@ -42,7 +47,7 @@ def description_of(model: Model, run: Run) -> dict[str, Any]:
     gap = origin.conversion_error  # in logits, between the converted weights and the user's original module
     if gap is not None and isinstance(model, Transformer):
         gap = max(gap, run.backend.own.gap)  # the largest such difference that the run itself measured
-    return {"kind": origin.kind, "causal": run.backend.is_causal, "conversion_error": gap}
+    return {"kind": origin.kind, "backend": run.backend.kind, "causal": run.backend.is_causal, "conversion_error": gap}
 
 
 def precision_of(model: Model, run: Run) -> dict[str, str | None]:

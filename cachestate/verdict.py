@@ -45,6 +45,7 @@ class Verdict:
         isomorphic: Whether the extracted automaton is the expected one, up to the names of its states.
         checked_length: Every word of up to this many symbols was compared, whether or not the two agree on it.
         counterexample: The shortest known word on which the model is wrong, as a tuple of symbols; or None.
+        counterexample_text: With `task=`, the model's whole input for that word, as text; otherwise None.
         model_label: The model's label for the counterexample, or its next-symbol probabilities as text.
         expected_label: The same for the expected machine. With the option `labels="legal"`, which asks only that the
             model's top output be a legal move, it is the legal moves, joined by commas.
@@ -66,6 +67,7 @@ class Verdict:
     isomorphic: bool
     checked_length: int
     counterexample: Word | None
+    counterexample_text: str | None = None
     model_label: str | None = None
     expected_label: str | None = None
     state: str | None = None
@@ -108,6 +110,7 @@ def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
         isomorphic=mapping is not None,
         checked_length=result.compared_length if refuted else result.exact_length,
         counterexample=refuted.word if refuted else None,
+        counterexample_text=claim.input_text,
         model_label=refuted.model_label if refuted else None,
         expected_label=refuted.automaton_label if refuted else None,
         state=claim.state,

@@ -50,11 +50,17 @@ class Backend(ABC):
         task: How words become tokens, and logits become labels.
         cost: The coefficients from which work and memory are estimated. `Cost.per_token` makes simple ones.
         is_causal: Whether a token's logits are independent of later tokens.
+        merges_prefixes: Whether words that begin alike share that work in any call, and best if they come sorted.
+        kind: What runs the model: "native" for converted weights, "transformers", or "callable".
+        token_backend: If symbols are lists of tokens, a backend that takes each token as a symbol, as proofs need.
     """
 
     task: Task
     cost: Cost
     is_causal: bool = True
+    merges_prefixes: bool = False
+    kind: str = "callable"
+    token_backend: Backend | None = None
 
     @abstractmethod
     def start(self) -> State:
@@ -199,6 +205,12 @@ class Backend(ABC):
     def work_per_word(self, length: int) -> float:
         """Estimate the work that one more word adds to a batch of `run_prefixes`."""
         return sum(self.cost.row_work(size, size) for size in self._pass_sizes(length))
+
+    def labelling_work(self, length: int, is_enumerated: bool) -> float:
+        """Estimate the work of one more word's label. `is_enumerated` says that all words of its length are run."""
+        tokens = self.task.encoding.token_count(length)
+        # With a sink, a word's label depends on those of all its prefixes.
+        return self.work_per_word(length) if self.task.sink else self.cost.row_work(tokens, tokens)
 
     def prefix_batch(self, length: int) -> int:
         """Return how many words make one batch of `run_prefixes`."""

@@ -18,7 +18,6 @@ from cachestate.backends.cost import BatchCost, Cost
 from cachestate.backends.suffix_trie import SuffixTrie
 from cachestate.models.function_checks import BATCH_TOLERANCE_FACTOR, TRIAL_ROWS, CheckedFunction, rounding_tolerance
 from cachestate.models.network import select_outputs
-from cachestate.tasks.encoding import SymbolEncoding
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import ints
 from cachestate.util.jit import compiled
@@ -64,11 +63,10 @@ class CallableBackend(WholeWordBackend):
     def shares_prefixes(self) -> bool:
         """Whether one call gives the logits of all prefixes of a word.
 
-        The model must be causal, with one token for each symbol, the answer at the last token, and no fixed tokens
+        The model must be causal, with the answer at the last token, and no fixed tokens
         after the word (`encoding.suffix`, which is unrelated to the suffixes of a trie).
         """
-        encoding = self.task.encoding
-        return self.is_causal and isinstance(encoding, SymbolEncoding) and encoding.reads_last and not encoding.suffix
+        return self.is_causal and self.task.tokens.reads_last and not self.task.tokens.suffix
 
     def run_words(self, words: Words) -> Tensor:
         """Return the logits [word, output] of words [word, position]."""
@@ -77,7 +75,7 @@ class CallableBackend(WholeWordBackend):
             return torch.zeros(len(words), len(self.task.outputs), dtype=torch.float64)
         logits = self._logits(ids)
         return self._clamped(
-            logits[:, 0] if self.function.is_pooled else self.task.encoding.read(logits, torch.from_numpy(ids))
+            logits[:, 0] if self.function.is_pooled else self.task.tokens.read(logits, torch.from_numpy(ids))
         )
 
     def run_prefixes(self, words: Words) -> Tensor:
@@ -119,7 +117,7 @@ class CallableBackend(WholeWordBackend):
         return replace(estimate, batch=_round_down(estimate.batch))
 
     def _encode(self, words: Words) -> np.ndarray:
-        return self.task.encoding.encode(np.asarray(words))
+        return self.task.tokens.encode(np.asarray(words))
 
     def _logits(self, ids: np.ndarray) -> Tensor:
         """Return the logits [word, position, output] of the task's outputs, in the function's own dtype."""

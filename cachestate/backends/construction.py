@@ -10,7 +10,7 @@ logits are read: "last" (the last token that is not `pad_token`), "first", or th
 model's architecture and token names, and `origin_of` what it was loaded from. `options.memory` is in gigabytes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -18,30 +18,32 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from cachestate.backends.backend import Backend
 from cachestate.backends.callable import CallableBackend
 from cachestate.backends.callable_cost import estimate_cost
 from cachestate.backends.centres import centres_of
 from cachestate.backends.output_scale import logit_function
-from cachestate.backends.own_forward_pass import OwnForwardPass
+from cachestate.backends.own_forward_pass import Original, OwnForwardPass
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.models.black_box import BlackBox, caller_of, cast_caller, count_named_outputs
 from cachestate.models.caller import Caller
 from cachestate.models.function_checks import MAX_TRIAL_TOKENS, CheckedFunction, coarsest
-from cachestate.models.model import Limit, Model, config_of, limit_of, origin_of, prompt_of
+from cachestate.models.model import Limit, Model, config_of, limit_of, origin_of
 from cachestate.models.network import Network
 from cachestate.models.tokens import token_ids
 from cachestate.models.transformer import FORMAT, Transformer, network_of
-from cachestate.tasks.encoding import SymbolEncoding
+from cachestate.tasks.encoding import Encoding, SymbolEncoding, closing_token_count, labels_empty_word
 from cachestate.tasks.options import PROBABILISTIC_FITS, Options
 from cachestate.tasks.readout import Argmax, Number, Readout, Support
 from cachestate.tasks.scope import UpTo
 from cachestate.tasks.task import Task
+from cachestate.tasks.text_encoding import TextEncoding
 from cachestate.tasks.vocabulary import encoding_of, outputs_of
 from cachestate.util.errors import Error, first_line, warn
 
 DEFAULT_MAX_LENGTH = 64  # symbols, for a model without a length limit; longer than small models are trained on
 
-AnyBackend = TypeVar("AnyBackend", ReferenceBackend, CallableBackend)
+AnyBackend = TypeVar("AnyBackend", bound=Backend)
 
 
 def reference_backend(model: Transformer, options: Options) -> ReferenceBackend:
@@ -50,14 +52,14 @@ def reference_backend(model: Transformer, options: Options) -> ReferenceBackend:
         raise Error(f"the checkpoint carries no token names; give its {len(model.weights['embed.W_E'])} with `vocab=`")
     # `limited_by` says who set the number of positions: "model", "user" or "default".
     outputs, limited_by = model.weights["unembed.W_U"].shape[1], origin_of(model).limited_by
-    task = _task(model, encoding_of(model, options), outputs, limit_of(model), limited_by, options)
+    task = task_for(model, encoding_of(model, options), outputs, limit_of(model), limited_by, options)
     usual = config_of(model).read_at
     if _is_read_elsewhere(model, options):
         warn(f'the model\'s own answer is read at {usual}, so with `read_at="{options.read_at}"` this is another model')
     if config_of(model).attention_dir == "causal":
         task = _without_padding(task)
-    return _with_readout(
-        ReferenceBackend.of(task, _network(model, options.device), options.memory * 1e9), model, options
+    return with_readout(
+        ReferenceBackend.of(task, network_on(model, options.device), options.memory * 1e9), model, options
     )
 
 
@@ -66,7 +68,7 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
     if config_of(model).vocab is None:
         raise Error("the model carries no token names; give them in the order of their ids with `vocab=`")
     encoding = encoding_of(model, options)
-    _check_device(options.device)
+    check_device(options.device)
     # A wrapper that checks the shape of the function's output. It is *pooled* if it has no axis for the position.
     function = CheckedFunction.of(caller_of(model, options.device, options.dtype), encoding, model.positions)
     # The most tokens that the function takes: as the model states it, and as trial calls find it.
@@ -76,7 +78,7 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
     )
     measured_limit = function.limit(encoding, wanted + 1) if wanted <= MAX_TRIAL_TOKENS or not stated_limit else None
     limited_by = "model" if measured_limit else origin_of(model).limited_by
-    task = _task(
+    task = task_for(
         model,
         encoding,
         count_named_outputs(model, function.outputs),
@@ -99,33 +101,35 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
     backend = CallableBackend(
         task, function, estimate_cost(function, encoding, task.max_length, options.memory * 1e9), is_causal, to_logits
     )
-    return _with_readout(backend, model, replace(options, threshold=threshold))
+    return with_readout(backend, model, replace(options, threshold=threshold))
 
 
-def own_forward_pass_of(model: Transformer, backend: ReferenceBackend, options: Options) -> OwnForwardPass:
+def own_forward_pass_of(
+    model: Transformer, backend: Backend, options: Options, calling: Callable[[Caller], Original] | None = None
+) -> OwnForwardPass:
     """Return the forward pass that decides a label where rounding could change it, after comparing it with `backend`.
 
     That is the original module, from which the weights were converted, if it is available. Otherwise it is an
     *imitation*, cachestate's pass in `options.dtype`, or `backend` itself if that dtype is float64 or not given.
+
+    `calling` makes the backend that calls a module. The default suits a task with one token for each symbol.
 
     Raises:
         LogitMismatch: If the converted weights do not give the original module's logits on the task's words.
     """
     origin, task = origin_of(model), backend.task
 
-    def backend_of(caller: Caller) -> CallableBackend:
-        encoding = task.tokens
-        function = CheckedFunction.of(caller, encoding, model.positions)
-        return CallableBackend(
-            task, function, estimate_cost(function, encoding, task.max_length, backend.memory), is_causal=False
-        )
+    def by_symbols(caller: Caller) -> CallableBackend:
+        function = CheckedFunction.of(caller, task.tokens, model.positions)
+        cost = estimate_cost(function, task.tokens, task.max_length, options.memory * 1e9)
+        return CallableBackend(task, function, cost, is_causal=False)
 
-    def cast_backend(dtype: torch.dtype) -> CallableBackend:
+    def cast_backend(dtype: torch.dtype) -> Original:
+        rule = task.encoding if isinstance(task.encoding, SymbolEncoding) else config_of(model)  # where to read
         network = network_of(model).to(dtype)
-        return backend_of(
-            Caller(partial(network.pooled_logits, read_at=task.tokens.read_at, pad_token=task.tokens.pad_token))
-        )
+        return backend_of(Caller(partial(network.pooled_logits, read_at=rule.read_at, pad_token=rule.pad_token)))
 
+    backend_of = calling or by_symbols
     own, stored_dtype = OwnForwardPass(backend), coarsest(weight.dtype for weight in model.weights.values())
     # `origin.live` calls the original. A plain function cannot be cast, so for another dtype its weights are run.
     can_call_original = origin.live is not None and (
@@ -164,55 +168,66 @@ def _is_multi_label(model: Model, options: Options) -> bool:
     return config_of(model).multi_label and options.labels is None and options.fit not in PROBABILISTIC_FITS
 
 
-def labels_empty_word(model: Model, prompt: Sequence[int], suffix: Sequence[int]) -> bool:
-    """Return whether the model gives the empty word a label.
-
-    It does if there is a prompt or a suffix to read the label at, unless there is only the model's usual prompt, and
-    the config's `empty_word` says that the output there has no meaning.
-    """
-    if suffix:
-        return True
-    return bool(prompt) and (config_of(model).empty_word or tuple(prompt) != prompt_of(model))
-
-
-def _task(
-    model: Model, encoding: SymbolEncoding, count: int, positions: int | None, limited_by: Limit, options: Options
+def task_for(
+    model: Model,
+    encoding: SymbolEncoding | TextEncoding,
+    count: int,
+    positions: int | None,
+    limited_by: Limit,
+    options: Options,
 ) -> Task:
     """Make the task for a model with `count` outputs and room for `positions` tokens, or None if it has no limit.
 
-    Its readout is argmax. `_with_readout` replaces that once there is a backend, since the readout that clusters output
+    Its readout is argmax. `with_readout` replaces that once there is a backend, since the readout that clusters output
     distributions has to run the model.
     """
     config = config_of(model)
     output_ids, outputs = outputs_of(model, count, options)
+    if isinstance(encoding, TextEncoding):
+        alphabet, outputs = tuple(encoding.file.symbols), tuple(encoding.file.outputs)
+        output_ids, has_empty_word = tuple(answer[0] for answer in encoding.answers), encoding.has_empty_word
+        if has_empty_word and not encoding.file.has_text:
+            closing = encoding.ids_of(encoding.file.question) + encoding.ids_of(encoding.file.suffix)
+            has_empty_word = labels_empty_word(model, encoding.ids_of(encoding.file.prompt), closing)
+    else:
+        alphabet = tuple((config.vocab or ())[token] for token in encoding.symbols)
+        has_empty_word = labels_empty_word(model, encoding.prompt, encoding.suffix)
     accept = options.accept  # if labels are sets of outputs, the output whose presence means that a word is accepted
     if accept is not None:
         accept = outputs[token_ids(outputs, [accept], "`accept=`")[0]]
     length = _length(encoding, positions or model.positions, positions is None, options)
-    if positions is None or encoding.token_count(length) < positions:
+    if positions is None or length < encoding.longest_word(positions):
         limited_by = "default" if options.max_length is None and options.needed_length <= DEFAULT_MAX_LENGTH else "user"
     return Task(
-        alphabet=tuple((config.vocab or ())[token] for token in encoding.symbols),
+        alphabet=alphabet,
         encoding=encoding,
         outputs=outputs,
         output_ids=output_ids,
         scope=UpTo(length, limited_by),
-        has_empty_word=labels_empty_word(model, encoding.prompt, encoding.suffix),
+        has_empty_word=has_empty_word,
         readout=Argmax(outputs),
         accept=None if config.numerical_output or options.labels != "support" else accept,
         # A tokenizer without a plain space among its tokens writes a space as a mark, such as "Ġ".
-        marks_spaces=origin_of(model).encode is not None and " " not in (config.vocab or ()),
+        marks_spaces=options.task is None
+        and origin_of(model).tokenizer is not None
+        and " " not in (config.vocab or ()),
     )
 
 
-def _length(encoding: SymbolEncoding, positions: int, is_open: bool, options: Options) -> int:
+def _length(encoding: Encoding, positions: int, is_open: bool, options: Options) -> int:
     """Return the maximum word length. `is_open` means that the model sets no limit on its positions.
 
     `options.needed_length` is the greatest length at which the user wants the accuracy measured, or 0.
     """
     room = encoding.longest_word(positions)
-    if room < 0 or (room == 0 and (options.prompt or options.prompt_text or encoding.suffix)):
-        given = "`prompt=`" if not encoding.suffix else "`prompt=` or `suffix=`"
+    if options.task is not None and room < 1:
+        tokens = encoding.token_count(1)
+        raise Error(
+            f"one symbol takes {tokens:,} tokens in this task, and the model has {positions:,} positions; shorten it"
+        )
+    has_suffix = closing_token_count(encoding) > 0
+    if room < 0 or (room == 0 and (options.prompt or options.prompt_text or has_suffix)):
+        given = "`prompt=` or `suffix=`" if has_suffix else "`prompt=`"
         raise Error(f"the prompt fills the model's {positions} positions; give a shorter {given}")
     if options.max_length is None:
         if options.needed_length > room:
@@ -239,21 +254,21 @@ def _without_padding(task: Task) -> Task:
     return replace(task, encoding=replace(task.tokens, suffix=suffix, pad_token=None), has_empty_word=has_empty_word)
 
 
-def _check_device(device: str) -> None:
+def check_device(device: str) -> None:
     try:
         torch.zeros(1, dtype=torch.float64, device=device).cpu()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise Error(f'`device="{device}"` cannot be used ({first_line(error)})') from error
 
 
-def _network(model: Transformer, device: str) -> Network:
+def network_on(model: Transformer, device: str) -> Network:
     if device == "cpu":
         return network_of(model)
-    _check_device(device)
+    check_device(device)
     return Network.from_weights(config_of(model), model.weights, device=device)
 
 
-def _with_readout(backend: AnyBackend, model: Model, options: Options) -> AnyBackend:
+def with_readout(backend: AnyBackend, model: Model, options: Options) -> AnyBackend:
     """Return the backend with the readout that the model and the options ask for."""
     task = backend.task
     readout: Readout = task.readout
@@ -267,4 +282,4 @@ def _with_readout(backend: AnyBackend, model: Model, options: Options) -> AnyBac
         readout = Support(task.outputs, options.threshold)
     elif options.labels == "distribution" and options.fit not in PROBABILISTIC_FITS:
         readout = centres_of(backend, options.tolerance, options.threshold)  # a label is a cluster of distributions
-    return replace(backend, task=replace(task, readout=readout))
+    return backend if readout is task.readout else backend.with_task(replace(task, readout=readout))

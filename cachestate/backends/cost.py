@@ -83,6 +83,7 @@ class Cost:
     scores: float  # floats held at once for each position that a token attends to
     cached: int  # floats of keys and values for each position
     batch_bytes: float  # the memory limit of a batch
+    work_per_copied: float = WORK_PER_COPIED  # for each cached float that a pass continues from
     is_timed: bool = False  # whether they were timed in this run, and not computed, so that runs may differ
     gain: float = 1.0  # the speed-up from float32 or a GPU, by which the work of a row is divided
     granule: int = 1  # rows are run in groups of this many
@@ -140,7 +141,7 @@ class Cost:
 
     def row_work(self, new: int, total: int) -> float:
         """Return the work for one row of `total` tokens, of which the last `new` are run and the rest are cached."""
-        copying = WORK_PER_COPIED * self.cached * (total - new)
+        copying = self.work_per_copied * self.cached * (total - new)
         return (new * (self.token_work + total * self.pair_work) + copying) / self.gain
 
     def row_floats(self, new: int, total: int) -> float:

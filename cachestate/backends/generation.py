@@ -18,6 +18,7 @@ import numpy as np
 from torch import Tensor
 
 from cachestate.backends.backend import Backend, State
+from cachestate.tasks.encoding import SymbolEncoding
 from cachestate.tasks.readout import Argmax, NotFinite
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import FloatArray, IntArray, ints
@@ -35,11 +36,15 @@ Pick = Callable[[int, FloatArray], np.ndarray]
 
 def is_language_model(task: Task) -> bool:
     """Return whether the model predicts the next symbol: every symbol is an output, read at the word's last token."""
-    return not task.tokens.suffix and task.tokens.read_at == "last" and set(task.alphabet) <= set(task.outputs)
+    encoding = task.encoding
+    is_read_elsewhere = isinstance(encoding, SymbolEncoding) and (encoding.suffix or encoding.read_at != "last")
+    return not is_read_elsewhere and set(task.alphabet) <= set(task.outputs)
 
 
 def require_language_model(task: Task, what: str) -> None:
     """Raise an `Error` unless `is_language_model`. `what` names the feature that needs one."""
+    if not is_language_model(task) and not isinstance(task.encoding, SymbolEncoding):
+        raise Error(f"{what} needs the probability of each next symbol; leave [outputs] out of the task")
     if not is_language_model(task):
         raise Error(
             f"{what} needs a language model, and this is read as a classifier: "

@@ -17,7 +17,7 @@ A *tie* is a word whose label changes with the way of calling the model, such as
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -89,8 +89,12 @@ def _has_many_close_calls(readout: Readout, margins: FloatArray, allowance: floa
     return (
         threshold > MAX_LEGAL_THRESHOLD
         if isinstance(readout, Legal)
-        else (margins <= threshold).mean() > MAX_CLOSE_CALLS
+        else _share_below(margins, threshold) > MAX_CLOSE_CALLS
     )
+
+
+def _share_below(margins: FloatArray, threshold: float) -> float:
+    return float((margins <= threshold).mean()) if len(margins) else 0.0
 
 
 def _threshold(readout: Readout, allowance: float) -> float:
@@ -120,6 +124,7 @@ class MixedPrecisionBackend(Backend):
     ) -> None:
         self.task, self.is_causal, self.own = exact.task, exact.is_causal, own or OwnForwardPass(exact)
         self._exact, self._float32, self._float32_from = exact, float32, float32_from
+        self.kind, self.merges_prefixes = exact.kind, exact.merges_prefixes
         self._chosen: Approximation | None = None
         self._ties: set[int] = set()  # the lengths at which a tie was seen
         self._audited: set[Word] = set()  # the words on which `audit` has measured the error
@@ -158,7 +163,8 @@ class MixedPrecisionBackend(Backend):
         """Choose the own pass if close calls are common, else float32 if it saves time, and else `exact`."""
         exact, own = self.exact, self.own
         # `own.margins` are those of the words on which `exact` was compared with the own pass.
-        if own.error and _has_many_close_calls(self.task.readout, own.margins, own.error):
+        # A backend that shares work between words is so much faster that it is worth trying first in any case.
+        if own.error and not exact.merges_prefixes and _has_many_close_calls(self.task.readout, own.margins, own.error):
             return Approximation(own.backend)
         if self._float32 is None:
             self._float32 = Approximation(exact)
@@ -191,6 +197,8 @@ class MixedPrecisionBackend(Backend):
     @property
     def has_used_float32(self) -> bool:
         """Whether any word has been run in float32 in place of float64."""
+        if isinstance(by_token := self.exact.token_backend, MixedPrecisionBackend):
+            return by_token.has_used_float32
         return self._chosen is not None and self.fast is not self.exact and self.fast is not self.definitive
 
     @property
@@ -240,14 +248,30 @@ class MixedPrecisionBackend(Backend):
     def logits(self, state: State) -> Tensor:
         return self.fast.logits(state)
 
-    def run_words(self, words: Words) -> Tensor:
-        return self.fast.run_words(words)
+    def word_logits(self, words: Words, budget: Budget | None = None) -> Tensor:
+        return self.fast.word_logits(words, budget)
 
-    def run_prefixes(self, words: Words) -> Tensor:
-        return self.fast.run_prefixes(words)
+    def prefix_batches(self, words: Words, budget: Budget | None = None) -> Iterator[Tensor]:
+        return self.fast.prefix_batches(words, budget)
 
-    def run_trie(self, prefixes: Tensor, suffixes: SuffixTrie) -> Tensor:
-        return self.fast.run_trie(prefixes, suffixes)
+    def trie_logits(self, prefixes: Tensor, suffixes: SuffixTrie, budget: Budget | None = None) -> Tensor:
+        return self.fast.trie_logits(prefixes, suffixes, budget)
+
+    def decode(self, state: State, symbols: IntArray, length: int, budget: Budget) -> State:
+        return self.fast.decode(state, symbols, length, budget)
+
+    def work_per_word(self, length: int) -> float:
+        return self.fast.work_per_word(length)
+
+    def prefix_batch(self, length: int) -> int:
+        return self.fast.prefix_batch(length)
+
+    def labelling_work(self, length: int, is_enumerated: bool) -> float:
+        # A word's prefixes are labelled with it, unless they are enumerated too.
+        labelled = length + 1 if self.shares_prefixes and not is_enumerated else 1
+        share = 0.0 if self._is_definitive else _share_below(self.own.margins, self.threshold)
+        rechecks = share * labelled * self.definitive.labelling_work(length, is_enumerated)
+        return self.fast.labelling_work(length, is_enumerated) + rechecks
 
     def trie_cost(self, length: int, levels: Sequence[float]) -> BatchCost:
         return self.fast.trie_cost(length, levels)

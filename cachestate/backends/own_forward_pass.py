@@ -13,8 +13,9 @@ from logits to a label. *Work* is in units of about one multiplication.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -25,7 +26,7 @@ from torch import Tensor
 from cachestate.automata.words import all_words, random_words
 from cachestate.backends.backend import Backend
 from cachestate.backends.callable import CallableBackend, LogitMismatch
-from cachestate.backends.reference import ReferenceBackend
+from cachestate.backends.sequences.backend import SequenceBackend
 from cachestate.models.caller import Caller, UserCodeError
 from cachestate.models.function_checks import clamp_logits, rounding_tolerance
 from cachestate.tasks.readout import NEAR_TIE
@@ -33,6 +34,9 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import WORK_PER_SECOND, Budget, generator
 
 SAFETY = 16  # the allowed error is this many times the largest gap seen; docs/benchmarks.md has the evidence
+# The same for a language model in half precision. Its gap is a sum of so many roundings that it is close to normally
+# distributed, and a wider allowance would send every word to the own pass.
+HALF_PRECISION_SAFETY = 4
 ALARM = 0.5  # after the first check, a gap above this share of the allowed error raises `LogitMismatch`
 ROUNDING_SAFETY = 4  # multiplies `rounding_tolerance`, since a substitute reorders every sum, not just a few
 NOISE_SAFETY = 4  # the noise is this times the largest gap between two ways of calling the model, typically 1 or 2 ulps
@@ -42,6 +46,8 @@ ALL_WORDS = 128  # a length with at most so many words is checked on all; so are
 CHECK_LOGITS = 2**20  # the most logits at one length: 8 MB in float64, of which the comparison holds a few copies
 RANDOM_WORDS = 2, 16  # how many words are drawn at a length that is only sampled: for a slow model, and a fast one
 NOISE_WORDS, NOISE_LENGTH = 8, 8  # for measuring the noise; few, since each word takes a separate call
+
+Original = CallableBackend | SequenceBackend  # a backend that calls the model as its user does
 
 _CALL_LOCK = threading.RLock()  # a module may keep state during a call, and several threads share the module
 
@@ -61,6 +67,7 @@ class OwnForwardPass:
         tolerance: [output] the gap that rounding can explain; None if no substitute was checked.
         checked: The length up to which the substitute has been compared.
         margins: The margins of the words that were compared.
+        safety: The multiple of `gap` that is allowed for.
         is_imitation: Whether `backend` is cachestate's pass in `dtype`, because the model's code is not available.
         assumed_layout: The architecture that was assumed for weights that came without code to check it against.
     """
@@ -73,16 +80,17 @@ class OwnForwardPass:
     tolerance: Tensor | None = None
     checked: int = -1
     margins: FloatArray = field(default_factory=lambda: np.zeros(0))
+    safety: float = SAFETY
     is_imitation: bool = False
     assumed_layout: str | None = None
 
     @property
     def error(self) -> float:
         """The error that is allowed for in each logit of the substitute."""
-        return 0.0 if self.tolerance is None else max(SAFETY * self.gap, self.noise)
+        return 0.0 if self.tolerance is None else max(self.safety * self.gap, self.noise)
 
     @staticmethod
-    def of(substitute: Backend, original: CallableBackend, known_gap: float = 0.0) -> OwnForwardPass:
+    def of(substitute: Backend, original: Original, known_gap: float = 0.0) -> OwnForwardPass:
         """Check a substitute against the model's own code, and record the gap.
 
         Args:
@@ -93,10 +101,17 @@ class OwnForwardPass:
         Raises:
             LogitMismatch: If the two are further apart than rounding can explain.
         """
-        task, dtype = substitute.task, original.function.dtype
-        backend = replace(original, task=task, is_causal=False)  # so that every prefix gets a call of its own
-        own = _with_noise(OwnForwardPass(backend, dtype), backend)
-        if isinstance(substitute, CallableBackend) and not substitute.shares_prefixes:  # it is the own pass already
+        task = substitute.task
+        if isinstance(original, CallableBackend):
+            dtype = original.function.dtype
+            backend: Original = replace(original, task=task, is_causal=False)  # so that every prefix gets its own call
+        else:
+            dtype, backend = original.dtype, original
+        is_own = substitute is backend or (isinstance(substitute, CallableBackend) and not substitute.shares_prefixes)
+        own = OwnForwardPass(backend, dtype, variants=(partial(_one_by_one, backend),))
+        if is_own or substitute.kind != "transformers":
+            own = _with_noise(OwnForwardPass(backend, dtype), backend)
+        if is_own:
             return replace(own, backend=substitute)
         work = 0.0  # `words_work(count, length)` is the work of running that many words
         for last in range(task.max_length + 1):
@@ -104,20 +119,26 @@ class OwnForwardPass:
             if work > CHECK_WORK and last > 1:
                 last -= 1
                 break
-        if not (pairs := list(_logit_pairs(substitute, backend, range(last + 1)))):
+        lengths = [*range(last + 1)]
+        if substitute.kind == "transformers":  # a cache may go wrong only on long texts
+            lengths += {substitute.affordable_length(last)} - {last}
+        if not (pairs := list(_logit_pairs(substitute, backend, lengths))):
             return own
         approximate, true = map(torch.cat, zip(*pairs))
         tolerance = (ROUNDING_SAFETY * rounding_tolerance(true, dtype)).amax(0).clamp(min=NOISE_SAFETY * known_gap)
         gaps = _gaps(approximate, true)
         if (gaps > tolerance).any():
             raise LogitMismatch(float(gaps.max()))
-        # The gap of a `ReferenceBackend` is kept above 0, so that words with the smallest margins are always run again.
-        min_gap = torch.finfo(torch.float64).eps if isinstance(substitute, ReferenceBackend) else 0.0
+        # Unless the substitute is the same call, its gap is kept above 0, so that the smallest margins are run again.
+        min_gap = 0.0 if isinstance(substitute, CallableBackend) else torch.finfo(torch.float64).eps
         gap, margins = max(float(gaps.max()), min_gap), task.readout.read(true).margin
+        if substitute.kind == "transformers":
+            # The substitute is itself another way to call the model, so its gap shows the noise too.
+            own = replace(own, noise=gap, safety=SAFETY if dtype.itemsize > 2 else HALF_PRECISION_SAFETY)
         return replace(own, gap=gap, tolerance=tolerance, checked=last, margins=margins)
 
     @staticmethod
-    def without_code(exact: ReferenceBackend, imitation: CallableBackend) -> OwnForwardPass:
+    def without_code(exact: Backend, imitation: Original) -> OwnForwardPass:
         """Return the pass for half-precision weights whose code is not available: `exact`, their float64 pass.
 
         The noise is estimated from `imitation`, which is cachestate's pass in the weights' dtype.
@@ -181,7 +202,8 @@ def _gaps(approximate: Tensor, true: Tensor) -> Tensor:
 def _word_count(backend: Backend, length: int) -> int:
     """Return how many words of that length the check compares."""
     symbols = len(backend.task.alphabet)
-    if length <= 2 or symbols ** min(length, ALL_WORDS) <= ALL_WORDS:
+    count = symbols ** min(length, ALL_WORDS)
+    if length <= 2 or (count <= ALL_WORDS and backend.words_work(count, length) < CHECK_WORK):
         # Lengths 1 and 2 each get at most a quarter of the work, which leaves half for the longer ones.
         affordable = int(CHECK_WORK / 4 / max(backend.words_work(ALL_WORDS, length) / ALL_WORDS, 1))
         limit = min(CHECK_LOGITS // len(backend.task.outputs), affordable if length <= 2 else ALL_WORDS)
@@ -198,17 +220,17 @@ def _words(backend: Backend, length: int, count: int) -> IntArray:
     return random_words(symbols, count, length, generator(length, "the own pass"))
 
 
-def _logit_pairs(substitute: Backend, own: Backend, lengths: range) -> Iterator[tuple[Tensor, Tensor]]:
+def _logit_pairs(substitute: Backend, own: Backend, lengths: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the logits [word, output] of the substitute and of the model's own forward pass, for each length.
 
-    A black box's shared call is tried twice: with one more symbol after each word, and with the word extended to the
+    A call that prefixes share is tried twice: with one more symbol after each word, and with the word extended to the
     last of `lengths`.
     """
     task = own.task
     for length in (length for length in lengths if length or task.has_empty_word):
         words = _words(own, length, _word_count(own, length))
         true = own.word_logits(words)
-        if isinstance(substitute, ReferenceBackend):
+        if substitute.kind == "native":
             yield substitute.word_logits(words).cpu(), true
             continue
         for end in {min(length + 1, task.max_length), lengths[-1]}:
@@ -217,24 +239,28 @@ def _logit_pairs(substitute: Backend, own: Backend, lengths: range) -> Iterator[
 
 
 def _one_by_one(backend: Backend, words: IntArray) -> Tensor:
+    backend = copy(backend)  # which forgets any logits that it remembers
     return torch.cat([backend.word_logits(word[None]) for word in words])
 
 
-def _with_noise(own: OwnForwardPass, backend: CallableBackend) -> OwnForwardPass:
+def _with_noise(own: OwnForwardPass, backend: Original) -> OwnForwardPass:
     """Measure how far the logits move with the way of calling the model, and return `own` with that noise.
 
     Kernels differ with the batch size, and torch's own layers take another code path when gradients are on.
     """
-    caller = backend.function.caller  # the wrapper that invokes the user's module or function
-    if caller.recompiles or not backend.task.max_length:  # jax would compile anew for each batch size
+    variants: list[Callable[[IntArray], Tensor]] = [partial(_one_by_one, backend)]
+    if isinstance(backend, CallableBackend):
+        caller = backend.function.caller  # the wrapper that invokes the user's module or function
+        if caller.recompiles:  # jax would compile anew for each batch size
+            return own
+        with_gradients = replace(backend.function, caller=Caller(caller.function, caller.device, gradients=True))
+        variants.insert(0, replace(backend, function=with_gradients).word_logits)
+    if not backend.task.max_length:
         return own
-    with_gradients = replace(
-        backend, function=replace(backend.function, caller=Caller(caller.function, caller.device, gradients=True))
-    )
     length = min(backend.task.max_length, NOISE_LENGTH)
     words = _words(backend, length, min(_word_count(backend, length), NOISE_WORDS))
     usual = backend.word_logits(words)
-    for variant in with_gradients.word_logits, partial(_one_by_one, backend):
+    for variant in variants:
         with suppress(UserCodeError):  # a function need not work with gradients on
             if gap := float(_gaps(variant(words), usual).max()):
                 own = replace(own, noise=max(own.noise, NOISE_SAFETY * gap), variants=(*own.variants, variant))

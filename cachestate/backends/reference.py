@@ -87,6 +87,7 @@ class ReferenceBackend(WholeWordBackend):
     cost: Cost  # estimates the time and the memory of a batch
     network: Network = field(kw_only=True)  # with only the task's outputs
     memory: float = field(kw_only=True)  # bytes
+    kind = "native"
 
     @staticmethod
     def of(task: Task, network: Network, memory: float) -> ReferenceBackend:
@@ -104,7 +105,7 @@ class ReferenceBackend(WholeWordBackend):
 
     @property
     def has_cache(self) -> bool:
-        return self.is_causal and self.task.encoding.reads_last
+        return self.is_causal and self.task.tokens.reads_last
 
     @property
     def _state_is_cache(self) -> bool:

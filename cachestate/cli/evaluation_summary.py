@@ -11,7 +11,7 @@ lead to one state (*compression*), and the right ones after prefixes that lead t
 import math
 from collections.abc import Sequence
 
-from cachestate.cli.summary import ANSWERS, agreement_table, findings, how_read, interval, sampled_how
+from cachestate.cli.summary import ANSWERS, agreement_table, failing_input, findings, how_read, interval, sampled_how
 from cachestate.cli.text import columns
 from cachestate.evaluation import Evaluation, run_of
 from cachestate.pipeline.claims import claim_of
@@ -40,7 +40,7 @@ def evaluation_summary(evaluation: Evaluation) -> str:
     lines = [ANSWERS[evaluation.status].format(expected.name), *findings(run, claim, expected.name)]
     if report["model"]["kind"] != "cachestate":  # not in cachestate's own file format
         lines.append(how_read(report["model"], report["settings"], run))
-    blocks = ["\n".join(lines)]
+    blocks = ["\n".join(lines), *filter(None, [failing_input(claim)])]
     if run.accuracy:  # labels were compared
         blocks.append(
             _accuracy(run, run.accuracy, claim, REQUESTED_ROWS if report["settings"]["lengths"] else DEFAULT_ROWS)

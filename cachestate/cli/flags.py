@@ -28,6 +28,10 @@ CONFIG = (
     "settings that a bare state dict does not show, such as the number of heads, as a JSON file or JSON text "
     "(default: the config.json beside it)"
 )
+TASK = (
+    "a TOML file that spells each symbol and each answer as text or as a list of tokens, "
+    "with a prompt, a question, a chat template or feedback"
+)
 LABELS = (
     "a word's label: the top output (argmax, the default), the set of outputs that may come next (support), "
     "or the nearest cluster of output probabilities (distribution); "
@@ -123,6 +127,8 @@ def add_extraction(parser: ArgumentParser) -> None:
     )
     reading.add_argument("--max-length", type=int, metavar="N", help="consider words of up to N symbols")
     reading.add_argument("--config", metavar="FILE|JSON", help=CONFIG)
+    reading.add_argument("--task", metavar="FILE", help=TASK)
+    reading.add_argument("--tokenizer", metavar="NAME", help="a tokenizer's folder or name, for a model without one")
     for flag, text in LISTS.items():
         reading.add_argument(flag, type=name_list, metavar="LIST", help=text)
     reading.add_argument("--prompt-text", metavar="TEXT", help="the prompt as text, for a model with a tokenizer")

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from cachestate.evaluation import Evaluation
     from cachestate.result import Result
 
-INPUT_ARGUMENTS = "model", "models", "source", "expect", "config", "words"  # those that may name a file to read
+INPUT_ARGUMENTS = "model", "models", "source", "expect", "config", "words", "task"  # those that may name a file to read
 # Files beside a model that may be read with it. Weights count only if the model is given as a folder, config or script.
 COMPANION_PATTERNS = "*config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "meta.pkl", "*.index.json"
 WEIGHT_PATTERNS = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt"

@@ -90,7 +90,7 @@ def summary(result: Result, with_moves: bool = False) -> str:
     if report["model"]["kind"] != "cachestate":  # not in cachestate's own file format
         lines.append(how_read(report["model"], report["settings"], run))
 
-    blocks = ["\n".join(lines), table]
+    blocks = ["\n".join(lines), failing_input(claim_of(run, run.main)), table]
     if run.main.result.agreement and (run.expected or result.fits):
         blocks.append(agreement_table(run))
     return "\n\n".join(filter(None, blocks))
@@ -138,6 +138,11 @@ def findings(run: Run, claim: Claim, name: str | None) -> list[str]:
     ]
     lines = [f"  {line}" for line in columns(rows).split("\n")]
     return lines + ([] if check.distance is None else _distance(claim, check.distance))
+
+
+def failing_input(claim: Claim) -> str:
+    """Return the model's input for the counterexample of a task file, on lines of its own so that it can be pasted."""
+    return "" if claim.input_text is None else f"the model's input for that word:\n{claim.input_text}"
 
 
 def _what_is_right(run: Run, claim: Claim) -> str:
@@ -238,13 +243,19 @@ def how_read(model: dict[str, Any], settings: dict[str, Any], run: Run) -> str:
     original, with which converted weights are compared.
     """
     is_black_box, as_typed = model["kind"] == "black box", run.backend.task.as_typed
-    if is_black_box:
+    if model["backend"] == "transformers":
+        is_cached = run.backend.merges_prefixes
+        parts = [f"the model was run by transformers, {'over its cache' if is_cached else 'in plain passes'}"]
+        parts[0] += f" (with logits within {run.backend.own.gap:.1e} of a plain pass)" * is_cached
+    elif is_black_box:
         parts = [f"the model was called as a black box (it tested as {'' if model['causal'] else 'not '}causal)"]
     else:
         parts = [f"the model was read as {model['kind']}"]
         if model["conversion_error"] is not None:
             error = model["conversion_error"]
             parts[0] += f" (a converted copy of its weights gives logits within {error:.1e} of its own)"
+    if run.options.task is not None:
+        return parts[0]
     prompt, suffix = (format_word([as_typed(token) for token in settings[key]]) for key in ("prompt", "suffix"))
     prompt = prompt if run.options.prompt_text is None else repr(run.options.prompt_text)
     parts.append(f"prompt {prompt}" if settings["prompt"] else "no prompt")

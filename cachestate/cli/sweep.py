@@ -11,7 +11,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,7 @@ def run_sweep(
         workers: The size of the local cluster. None means one worker for each core, and 0 means no Dask.
         expect: The file or name of the specification to evaluate against, or None to extract.
     """
-    values = asdict(replace(options, progress=False))
+    values = vars(replace(options, progress=False))
     non_default = {key: value for key, value in values.items() if value != getattr(type(options), key)}
     # `labels` is the rule from logits to a label. Without a specification its default, None, means "argmax", so the two
     # are hashed alike, and spelling it out still matches an existing table.
@@ -71,6 +71,8 @@ def run_sweep(
     # The model's `config` is a path or JSON text, and `words` is a way to sample test words or the path of a list.
     if isinstance(options.config, str) and not options.config.lstrip().startswith("{"):
         non_default["config"] = _absolute(options.config)
+    if isinstance(options.tokenizer, str):
+        non_default["tokenizer"] = _absolute(options.tokenizer)
     if options.words not in SAMPLING_MODES:
         non_default["words"] = _absolute(options.words)
     rows = {row["model"]: row for row in read_table(out, options_hash, columns)}

@@ -21,6 +21,7 @@ from cachestate.models.caller import Caller
 from cachestate.models.config import Config
 from cachestate.models.copies import deep_copy
 from cachestate.models.function_checks import CheckedFunction, TokenLayout
+from cachestate.models.library_model import LibraryModel
 from cachestate.models.model import Model, Origin
 from cachestate.models.tokens import is_marker, is_padded, with_roles
 from cachestate.util.errors import Error, warn
@@ -40,7 +41,8 @@ class BlackBox(Model):
         # These fields describe a conversion, so they are reset: the padding tokens that only the original masks
         # (`masked`), the original module (`live`), and a function that lists the conversions that earlier releases
         # made, whose hashes old certificates hold (`released_versions`).
-        super().__init__(config, replace(origin or Origin(), kind=KIND, masked=(), live=None, released_versions=list))
+        kind = caller.function.config.model_type if isinstance(caller.function, LibraryModel) else KIND
+        super().__init__(config, replace(origin or Origin(), kind=kind, masked=(), live=None, released_versions=list))
         self._caller = caller
 
     def __repr__(self) -> str:
@@ -95,6 +97,11 @@ class BlackBox(Model):
 
 def weights_needed_error(what: str, model: BlackBox) -> Error:
     """Return the error that says that `what` is not available for a black box, and why it is one."""
+    if isinstance(function := model._caller.function, LibraryModel):
+        return Error(
+            f"{what} needs converted weights, and this {model._origin.kind} of {function.weights:,} weights is only "
+            "run by transformers; docs/models.md lists the architectures and sizes that are converted"
+        )
     if (gap := model._origin.conversion_error) is not None:
         return Error(
             f"{what} needs the model's weights, and this one is a black box: its conversion was rejected, since the "
@@ -108,7 +115,9 @@ def weights_needed_error(what: str, model: BlackBox) -> Error:
 
 def run_trial_calls(model: BlackBox) -> None:
     """Try the function on short words, so that a faulty one raises now. A model without token names is skipped."""
-    if model._config.vocab:
+    if isinstance(model._caller.function, LibraryModel):
+        model._caller.function.module  # noqa: B018  (which loads it)
+    elif model._config.vocab:
         model._checked_function  # noqa: B018
 
 
@@ -117,6 +126,8 @@ def caller_of(model: BlackBox, device: str, dtype: str | None) -> Caller:
 
     "cpu" is the default device, so it leaves a module where it is. For another device a module is copied.
     """
+    if isinstance(library := model._caller.function, LibraryModel):
+        return Caller(library.to(dtype, device))
     caller = cast_caller(model._caller, dtype)
     if device == "cpu":
         return caller
@@ -139,16 +150,18 @@ def count_named_outputs(model: BlackBox, outputs: int) -> int:
     All are kept, unless the model predicts the tokens of a vocabulary whose size was rounded up. Then those without a
     name are dropped, with a warning. A classifier, whose config names its `outputs`, keeps all.
     """
-    table, names = first_embedding(model._caller.function), len(model._config.vocab or ())
-    if (
-        model._config.outputs is not None
-        or table is None
-        or table.num_embeddings != outputs
-        or not is_padded(outputs, names)
-    ):
+    names = len(model._config.vocab or ())
+    if model._config.outputs is not None or count_tokens(model) != outputs or not is_padded(outputs, names):
         return outputs
     warn(f"the model's last {outputs - names} tokens have no name, and are dropped as padding")
     return names
+
+
+def count_tokens(model: BlackBox) -> int | None:
+    """Return the number of rows in the model's token embedding, or None if it has none that can be found."""
+    if isinstance(function := model._caller.function, LibraryModel):
+        return function.text_config.vocab_size
+    return None if (table := first_embedding(function)) is None else table.num_embeddings
 
 
 def first_embedding(function: Callable[..., Any]) -> nn.Embedding | None:
@@ -201,3 +214,8 @@ def black_box_in_place_of(model: Model, caller: Caller, gap: float) -> BlackBox:
     # `_limit` is the context length, and `read_at` the position whose logits give the answer.
     config = replace(model._config, n_ctx=model._limit, read_at="last")
     return BlackBox(caller, config, replace(model._origin, conversion_error=gap))
+
+
+def function_of(model: BlackBox) -> Callable[..., Any]:
+    """Return the module or function that a black box calls."""
+    return model._caller.function

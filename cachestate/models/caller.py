@@ -3,7 +3,8 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -118,18 +119,24 @@ class Caller:
 
     def _call(self, convert: InputConversion, ids: np.ndarray) -> Any:
         """Return the function's logits, and turn any exception in it into `UserCodeError`."""
-        try:
-            with torch.set_grad_enabled(self.gradients):
-                return _logits_in(self.function(convert(ids.astype(np.int64, copy=False))))
-        except MemoryError:
-            raise
-        except (Exception, SystemExit) as error:  # the user's own code
-            advice = "it must take any ids [batch, position] within its vocab and positions"
-            advice += "; wrap it in a function that gives its other arguments" if "required" in str(error) else ""
-            raise UserCodeError(
-                f"on token ids of shape {list(ids.shape)} the model raises {type(error).__name__}: "
-                f"{first_line(error)}; {advice}"
-            ) from error
+        with as_user_code(ids.shape), torch.set_grad_enabled(self.gradients):
+            return _logits_in(self.function(convert(ids.astype(np.int64, copy=False))))
+
+
+@contextmanager
+def as_user_code(shape: Sequence[int]) -> Iterator[None]:
+    """Turn any exception of a model that is called on token ids of that shape into `UserCodeError`."""
+    try:
+        yield
+    except (MemoryError, UserCodeError):
+        raise
+    except (Exception, SystemExit) as error:
+        advice = "it must take any ids [batch, position] within its vocab and positions"
+        advice += "; wrap it in a function that gives its other arguments" if "required" in str(error) else ""
+        raise UserCodeError(
+            f"on token ids of shape {list(shape)} the model raises {type(error).__name__}: "
+            f"{first_line(error)}; {advice}"
+        ) from error
 
 
 def _logits_in(output: Any) -> Any:

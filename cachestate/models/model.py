@@ -31,7 +31,7 @@ class Origin:
 
     kind: str = "cachestate"  # the library or architecture that was recognised, such as "nanoGPT"
     conversion_error: float | None = None  # the largest difference from the original's logits; None if not compared
-    encode: Callable[[str], list[int]] | None = None  # the checkpoint's tokenizer
+    tokenizer: Any = None  # the checkpoint's `Tokenizer`, if it can encode text
     masked: tuple[int, ...] = ()  # ids of padding tokens, which only the original leaves out of attention
     live: Caller | None = None  # runs the original module; None if only its weights were loaded
     token_classifier: nn.Module | None = None  # the original module, if it is a Hugging Face token classifier
@@ -173,6 +173,11 @@ def with_outputs_and_positions(model: AnyModel, outputs: Sequence[object] | None
     return changed
 
 
+def with_config(model: AnyModel, config: Config, origin: Origin) -> AnyModel:
+    """Return the same model with another config and origin."""
+    return set_config(model._with_config(config), config, origin)
+
+
 def set_config(model: AnyModel, config: Config, origin: Origin) -> AnyModel:
     """Replace the config and origin in place, and return the model. Use it only on a newly made model."""
     model._config, model._origin = config, origin
@@ -181,6 +186,6 @@ def set_config(model: AnyModel, config: Config, origin: Origin) -> AnyModel:
 
 def encode_text(model: Model, text: str) -> list[int]:
     """Return the token ids that the checkpoint's tokenizer gives for the text."""
-    if model._origin.encode is None:
+    if model._origin.tokenizer is None:
         raise Error("`prompt_text=` needs a checkpoint with a tokenizer; give the tokens with `prompt=`")
-    return model._origin.encode(text)
+    return model._origin.tokenizer.encode(text)

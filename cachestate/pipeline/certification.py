@@ -21,11 +21,12 @@ from cachestate.models.model import Model
 from cachestate.models.transformer import Transformer, as_loaded, hash_of
 from cachestate.pipeline.run import Run
 from cachestate.proof.certificate import Certificate, to_dict
-from cachestate.proof.checker import check_certificate
+from cachestate.proof.checker import check_certificate, token_lists
 from cachestate.proof.hints import Hints
 from cachestate.tasks.conditions import has_conditions
 from cachestate.tasks.scope import UpTo
 from cachestate.tasks.task import Task
+from cachestate.tasks.text_encoding import TextEncoding
 from cachestate.util.budget import Budget
 from cachestate.util.errors import Error, warn
 from cachestate.util.thread_pools import evaluating
@@ -33,6 +34,7 @@ from cachestate.verification.bounds_stage import ProvedByBounds
 from cachestate.verification.evidence import Proved
 from cachestate.verification.hypothesis import Hypothesis
 from cachestate.verification.margin_proofs import proof_from_observations
+from cachestate.verification.token_proofs import ProvedOnTokens
 
 CLAIMED_SHARE = 0.9  # of each proved margin is claimed, since the checker's may differ in the last digits
 LARGEST_MARGIN = 1e9  # stands for "no word of this length has a label to get wrong", since JSON has no infinity
@@ -56,6 +58,8 @@ def certificate_of(model: Model, run: Run) -> dict[str, Any]:
     task, hypothesis, proof = run.main.task, run.main.hypothesis, run.main.result.proof
     if not has_conditions(task):  # a label must amount to inequalities on the logits
         raise Error('a certificate needs `labels="argmax"` or `labels="support"`, and outputs with distinct names')
+    if isinstance(task.encoding, TextEncoding):
+        return _token_list_certificate(model, hypothesis, proof)
     assert proof is not None and hypothesis is not None
     certificate = certificate_data(model, task, hypothesis, proof)
     if proof.method == "enumeration":
@@ -81,6 +85,20 @@ def certificate_of(model: Model, run: Run) -> dict[str, Any]:
             f"and reaches length {enumerated.length}, not {proof.length}"
         )
     return certificate_data(model, task, hypothesis, enumerated)
+
+
+def _token_list_certificate(model: Transformer, hypothesis: Hypothesis | None, proof: Proved | None) -> dict[str, Any]:
+    """Return the certificate about single tokens, with the entry that restates it for the symbols of a task file."""
+    if hypothesis is None or not isinstance(proof, ProvedOnTokens):
+        raise Error(
+            'a task is certified only with `labels="argmax"`, and if words with the same tokens have the same label'
+        )
+    certificate = certificate_data(model, proof.token_task, proof.image, proof.token_proof)
+    if proof.method == "enumeration":
+        _warn_if_slow_to_check(proof.token_task, proof.image, proof.token_proof.length)
+    return certificate | {
+        "task": token_lists.to_dict(hypothesis.automaton, proof.substitution, proof.length, proof.max_length)
+    }
 
 
 def _warn_if_slow_to_check(task: Task, hypothesis: Hypothesis, length: int) -> None:

@@ -10,14 +10,16 @@ import torch
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import reachable, symbol_numbers
 from cachestate.automata.paths import live_states
+from cachestate.backends.backend import Backend
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
-from cachestate.backends.reference import ReferenceBackend
+from cachestate.backends.sequences.backend import SequenceBackend
 from cachestate.pipeline.checking import Checked
 from cachestate.pipeline.expectations import Expected
 from cachestate.pipeline.run import Run
 from cachestate.pipeline.statement import Claim
 from cachestate.tasks.readout import Legal, Support
 from cachestate.tasks.task import Task
+from cachestate.tasks.text_encoding import TextEncoding
 
 NAMED_OUTPUTS = 4  # the most unscored outputs that are listed by name
 
@@ -54,9 +56,17 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
         is_partial=expected is not None and spec is not None and (spec.table is None or spec.table.is_partial),
         is_by_cascade=by_cascade,
         is_legal=isinstance(checked.task.readout, Legal),  # the model's top output only has to be a legal move
+        input_text=_input_text(run.backend.definitive, word),
         state=None if rules is None or word is None else rules.name_after(word),
         needed_length=0 if expected is None else max(_needed_length(expected), int(not has_empty_word)),
     )
+
+
+def _input_text(backend: Backend, word: list[int] | None) -> str | None:
+    """Return the model's input for a word as text, if there is a word and a task file spells it."""
+    if word is None or not isinstance(backend, SequenceBackend) or not isinstance(backend.task.encoding, TextEncoding):
+        return None
+    return backend.text_of(tuple(word))
 
 
 def _needed_length(expected: Expected) -> int:
@@ -88,7 +98,7 @@ def _arithmetic(backend: MixedPrecisionBackend, is_proof: bool) -> str:
     every word.
     """
     own, name = backend.own, type_name(backend.own.dtype)
-    if not isinstance(backend.exact, ReferenceBackend):
+    if backend.kind != "native":
         return f"This holds for its own forward pass in {name}."
     if own.backend is backend.exact:  # the model's own forward pass is the float64 one
         if backend.has_used_float32 and not is_proof:

@@ -37,7 +37,7 @@ def observe(
     exact = backend.exact  # a `ReferenceBackend`, which runs the weights in float64, if they are available
     cascaded = CascadeResult(None, None)  # the proved observations, and the proposal
     # Why the cascade cannot be used, or None. It completes the phrase "a model with ..." in the warning below.
-    reason = unsupported_feature(exact) if isinstance(exact, ReferenceBackend) else "no weights that can be read"
+    reason = unsupported_feature(exact) if isinstance(exact, ReferenceBackend) else _why_no_network(exact)
     # `options.engine` is "auto", "cascade" or "tree", and `options.certify` asks for a proof that can be saved.
     if isinstance(exact, ReferenceBackend) and options.engine != "tree" and reason is None:
         try:
@@ -60,7 +60,7 @@ def observe(
         if options.engine == "cascade":
             warn(f"the cascade cannot follow a model with {reason}, so the tree engine tries words instead")
         # `reads_last` means that a word's label is read from the logits at its last token.
-        if not exact.is_causal and exact.task.tokens.reads_last and isinstance(exact, ReferenceBackend):
+        if isinstance(exact, ReferenceBackend) and not exact.is_causal and exact.task.tokens.reads_last:
             warn(
                 "this model's heads may look ahead, so it has no key-value cache: every word takes a forward pass of "
                 "its own, and its label is the output at its last position (see `read_at=`)"
@@ -79,6 +79,10 @@ def observe(
             if observations.stopped and INTERRUPT_REQUESTED.is_set()
             else observations
         )
+
+
+def _why_no_network(backend: Backend) -> str:
+    return "symbols of several tokens" if backend.kind == "native" else "no weights that can be read"
 
 
 def _from_tree(

@@ -45,6 +45,7 @@ from cachestate.verification.verifier import Settings
 from cachestate.verification.verify import verify
 
 EVERY_LENGTH = 12  # by default, accuracy is measured at each length up to this one, and then at two for each doubling
+COUNTED_LENGTH = 7  # even a slow model runs all words of about this length, and is sampled to twice as far
 COUNTING_SHARE = 0.1  # the largest share of the work for running every word of the short lengths
 VERIFYING_SHARE = 0.6  # of a time limit, if wrong words are to be collected afterwards
 COLLECTING_SHARE = 0.7  # of the time that is then left; the rest is for confirming them
@@ -136,7 +137,7 @@ def _default_lengths(test: AccuracyTest) -> Sequence[int]:
     backend, first = test.backend, int(test.backend.task.max_length > 0)
     if isinstance(test.source, list):  # a file's words, in one array for each length
         return [words.shape[1] for words in test.source]
-    longest = backend.exact.affordable_length(1)  # a large model may be too slow for the longest words
+    longest = backend.exact.affordable_length(COUNTED_LENGTH)  # a large model may be too slow for the longest words
     if test.shares_words:
         return range(first, longest + 1)
     spread = [factor << power for power in range(longest.bit_length()) for factor in (2, 3)]

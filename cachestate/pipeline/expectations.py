@@ -35,9 +35,11 @@ from cachestate.automata.worlds.world import World
 from cachestate.backends.generation import is_language_model, require_language_model
 from cachestate.pipeline.move_labels import asks_for_legal_moves, automaton_rules, labelled_world, legal_moves
 from cachestate.pipeline.sources import RaspSource, load_automaton, load_source
+from cachestate.tasks.encoding import SymbolEncoding
 from cachestate.tasks.options import PROBABILISTIC_FITS, Options
 from cachestate.tasks.readout import Argmax, Support
 from cachestate.tasks.task import Task
+from cachestate.tasks.text_encoding import TextEncoding
 from cachestate.util.budget import generator
 from cachestate.util.errors import Error, warn
 from cachestate.verification.word_sources import random_play
@@ -131,7 +133,7 @@ def _of_moves(name: str, machine: Automaton | Spec, task: Task, rules: Spec) -> 
     if not (labels := _some_labels(machine, task)):
         raise Error(f"{name} gives no label to any word that was tried, so there is nothing to compare")
     if type(task.readout) is Argmax and not set(labels) & set(task.outputs):
-        _warn_of_unknown_labels(labels)
+        _warn_of_unknown_labels(labels, task)
     return Expected(name, machine, task=task, rules=rules)
 
 
@@ -144,7 +146,13 @@ def _some_labels(spec: Spec, task: Task) -> list[str]:
     return [label for label in dict.fromkeys(labels) if label is not None]
 
 
-def _warn_of_unknown_labels(labels: Sequence[str], alternative: str = "") -> None:
+def _warn_of_unknown_labels(labels: Sequence[str], task: Task, alternative: str = "") -> None:
+    """Warn that no expected label is an output. A task file names its outputs itself, so there it is an error."""
+    if isinstance(task.encoding, TextEncoding):
+        raise Error(
+            f"the expected labels are {_listed(labels)}, and the task's outputs are {_listed(task.outputs)}; "
+            "use the labels as the keys under [outputs]"
+        )
     warn(
         f"no output of the model has the name of an expected label ({', '.join(labels[:NAMED_LABELS])}), "
         f"so every word differs; name the outputs, in their order, with `outputs=`{alternative}"
@@ -181,11 +189,14 @@ def _of_automaton(name: str, automaton: Automaton, task: Task, options: Options)
             )
         automaton = replace(automaton, labels=[REJECT if label == DEAD else label for label in automaton.labels])
         # An output whose token is neither a symbol nor in the fixed prompt before each word may be an end token.
-        if set(task.output_ids) - {*task.tokens.symbols, *task.tokens.prompt}:
+        prompt = task.encoding.prompt if isinstance(task.encoding, SymbolEncoding) else ()
+        if any(name not in task.alphabet and token not in prompt for name, token in zip(task.outputs, task.output_ids)):
             warn(f"the model is asked to allow just the prefixes of {name}; if a token ends its words, give `accept=`")
         return Expected(f"the prefixes of {name}", task.support_of(automaton))
     if names_no_output and (scored := [label for label in labels if label != DEAD]):
-        _warn_of_unknown_labels(scored, FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(task) else "")
+        _warn_of_unknown_labels(
+            scored, task, FOR_LANGUAGE_MODEL if automaton.is_dfa and is_language_model(task) else ""
+        )
     if isinstance(task.readout, Support) and task.accept is None:
         labels_of_sets = [label and _in_order(label, task.outputs) for label in automaton.labels]
         automaton = replace(automaton, labels=labels_of_sets, emissions=None)
@@ -225,6 +236,11 @@ def _without_undefined_words(name: str, automaton: Automaton, task: Task) -> Aut
 def _check_alphabet(name: str, spec_symbols: Sequence[object], task: Task) -> None:
     """Raise an `Error` unless the specification and the model have the same symbols."""
     model_symbols, spec_symbols = task.alphabet, [*map(str, spec_symbols)]
+    if isinstance(task.encoding, TextEncoding) and set(spec_symbols) != set(model_symbols):
+        raise Error(
+            f"{name} has the symbols {_listed(spec_symbols)}, and the task has {_listed(model_symbols)}; "
+            "use the same names as the keys under [symbols]"
+        )
     if missing := [symbol for symbol in spec_symbols if symbol not in model_symbols]:
         raise Error(
             f"the two alphabets differ: {name} has {_listed(missing)}, and the model has {_listed(model_symbols)}"

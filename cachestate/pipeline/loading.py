@@ -6,16 +6,19 @@ The result is a `Transformer` if the weights can be converted to cachestate's ow
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cachestate.models.black_box import BlackBox
+from cachestate.models.black_box import BlackBox, count_tokens
 from cachestate.models.checkpoints import reference
-from cachestate.models.checkpoints.checkpoint_files import from_content, read_model
+from cachestate.models.checkpoints.checkpoint_files import from_content, read_model, read_tokenizer
 from cachestate.models.checkpoints.live import from_callable
 from cachestate.models.checkpoints.settings import ACTIVATION_KEYS, first_of, read_config
-from cachestate.models.model import with_outputs_and_positions
+from cachestate.models.checkpoints.tokenizer import Tokenizer, describe_tokenizer, with_tokenizer
+from cachestate.models.model import config_of, with_outputs_and_positions
+from cachestate.models.shapes import MAX_WEIGHTS
 from cachestate.models.transformer import Transformer
 from cachestate.util.errors import Error
 from cachestate.util.files import PathLike, errors_prefixed_with
@@ -30,6 +33,8 @@ class ModelDescription:
     outputs: Any = None  # the names of a classifier's logits
     positions: Any = None  # the most tokens that the model takes
     config: Any = None  # what a bare state dict does not show, such as the number of heads; not read from a Python file
+    tokenizer: Any = None  # a tokenizer of `transformers`, or the folder or Hub name of one
+    max_converted: int = MAX_WEIGHTS  # a language model of `transformers` with more weights is left to that library
 
 
 def load(source: Any, given: ModelDescription, later_vocab: Sequence[str] | None = None) -> Transformer | BlackBox:
@@ -48,14 +53,18 @@ def load(source: Any, given: ModelDescription, later_vocab: Sequence[str] | None
     # The config may hold *reference logits*, which the user's own code gave on a few inputs. The loaded weights must
     # reproduce them, and unless the config names an activation function, the one that matches best is chosen.
     logits = config.pop(reference.KEY, None)
-    model = _load_by_type(source, config, later_vocab or vocab, given.positions)
+    model = _load_by_type(source, config, later_vocab or vocab, given)
+    if given.tokenizer is not None:
+        model = _with_given_tokenizer(model, given.tokenizer)
+    elif config_of(model).vocab is None and not (later_vocab or vocab) and (name := _loaded_from(source)):
+        model = _with_given_tokenizer(model, name, is_required=False)
     if logits is not None:
         model = reference.matched_to(model, logits, keeps_activation=first_of(config, ACTIVATION_KEYS) is not None)
     return with_outputs_and_positions(model if vocab is None else model.with_vocab(vocab), outputs, given.positions)
 
 
 def _load_by_type(
-    source: Any, config: Mapping[str, Any], vocab: Sequence[str] | None, positions: int | None
+    source: Any, config: Mapping[str, Any], vocab: Sequence[str] | None, given: ModelDescription
 ) -> Transformer | BlackBox:
     """Load a model by the type of its source, without applying the user's names."""
     if isinstance(source, Transformer | BlackBox):
@@ -65,13 +74,40 @@ def _load_by_type(
 
         return from_tracr(source)
     if isinstance(source, str | os.PathLike):
-        return read_model(source, config)
+        return read_model(source, config, given.max_converted)
     if isinstance(source, Mapping):
         return from_content(source, config)  # a state dict, or a checkpoint file's dictionary
     if callable(source) and not isinstance(source, type):
-        return from_callable(source, config, vocab, positions)
+        return from_callable(source, config, vocab, given.positions, given.max_converted)
     kind = f"the class {source.__name__}" if isinstance(source, type) else f"a {type(source).__name__}"
     raise Error(f"{kind} is not a model; give a checkpoint, a module, or a function from token ids to logits")
+
+
+def _loaded_from(source: Any) -> str:
+    """Return the folder or Hub name from which `transformers` loaded a live module, or ""."""
+    is_from_library = type(getattr(source, "config", None)).__module__.startswith("transformers.")
+    return getattr(source, "name_or_path", "") if is_from_library else ""
+
+
+def _with_given_tokenizer(
+    model: Transformer | BlackBox, given: Any, is_required: bool = True
+) -> Transformer | BlackBox:
+    """Return the model with the token names, the start token and the text encoding of a tokenizer."""
+    tokens = count_tokens(model) if isinstance(model, BlackBox) else len(model.weights["embed.W_E"])
+    if not isinstance(given, str | os.PathLike):
+        if not hasattr(given, "added_tokens_decoder"):
+            raise Error(
+                f"`tokenizer=` takes a tokenizer of transformers, or its folder or name, not a {type(given).__name__}"
+            )
+        tokenizer: Tokenizer | None = describe_tokenizer(given)
+    elif is_required:
+        if (tokenizer := read_tokenizer(given, tokens or MAX_WEIGHTS)) is None:
+            raise Error(f"{given}: there is no tokenizer here that fits the model")
+    else:
+        tokenizer = None
+        with suppress(Error):  # the folder may be gone
+            tokenizer = read_tokenizer(given, tokens or MAX_WEIGHTS)
+    return with_tokenizer(model, tokenizer, tokens or max(tokenizer.names if tokenizer else [0]) + 1, {})
 
 
 def _from_script(path: PathLike, given: ModelDescription, later_vocab: Sequence[str] | None) -> Transformer | BlackBox:
@@ -80,7 +116,7 @@ def _from_script(path: PathLike, given: ModelDescription, later_vocab: Sequence[
         names = run_script(path, ["model"])  # the file's global variables, which must include `model`
         if isinstance(names["model"], str | os.PathLike):
             raise Error("`model` must be a module or a function, not a name; give that name itself as MODEL")
-        from_file = {key: names.get(key) for key in ("vocab", "outputs", "positions")}
+        from_file: dict[str, Any] = {key: names.get(key) for key in ("vocab", "outputs", "positions", "tokenizer")}
         merged = ModelDescription(**from_file | {key: value for key, value in vars(given).items() if value is not None})
         return load(names["model"], merged, later_vocab)
 

@@ -17,11 +17,15 @@ from typing import Any
 from cachestate.backends.callable import LogitMismatch
 from cachestate.backends.construction import callable_backend, own_forward_pass_of, reference_backend
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.backends.sequences.construction import sequence_backend
 from cachestate.models.black_box import BlackBox, black_box_in_place_of, weights_needed_error
+from cachestate.models.library_model import SMALL_WEIGHTS
 from cachestate.models.model import origin_of
+from cachestate.models.shapes import MAX_WEIGHTS
 from cachestate.models.token_classifier import read_at_last_symbol
 from cachestate.models.transformer import Transformer
 from cachestate.pipeline.expectations import Expected
+from cachestate.pipeline.forecast import announce_speed
 from cachestate.pipeline.loading import ModelDescription, load
 from cachestate.pipeline.run import AnyRun, Attempt, Run, checked_black_box, run_once, run_pipeline
 from cachestate.tasks.options import Options
@@ -50,7 +54,10 @@ def load_and_run(
     while True:
         try:
             backend = _backend(model, options, schedule, purpose)
-            return model, run_pipeline(attempt, backend, options, expected(backend.task), schedule)
+            machines = expected(backend.task)
+            if options.progress:
+                announce_speed(backend, options, schedule.total_seconds(options.certify, len(machines)))
+            return model, run_pipeline(attempt, backend, options, machines, schedule)
         except LogitMismatch as mismatch:
             if purpose or (live := origin_of(model).live) is None:
                 raise _rejection(model, mismatch, purpose, options.dtype) from None
@@ -95,7 +102,18 @@ def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
     If a closing token such as [SEP] follows that symbol, only a black box can answer there. `options.suffix` replaces
     the closing tokens. `purpose` names what the weights are needed for, or is None if a black box will do.
     """
-    model = load(source, ModelDescription(config=options.config), options.vocab)
+    allows_proofs = options.task is None or options.task.allows_proofs
+    if options.task is not None and purpose == "`explain`":
+        raise Error("`explain` needs one token for each symbol; give the task to `evaluate` or `extract`")
+    if purpose and not allows_proofs:
+        raise Error(f"{purpose} needs a task whose parts are lists of token names, with one token for each answer")
+    # A language model is converted for the sake of proofs, or if it is so small that cachestate runs it faster.
+    max_converted = MAX_WEIGHTS if purpose or options.engine == "cascade" else SMALL_WEIGHTS * allows_proofs
+    model = load(
+        source,
+        ModelDescription(config=options.config, tokenizer=options.tokenizer, max_converted=max_converted),
+        options.vocab,
+    )
     if options.suffix is not None or options.read_at is not None or (classifier := read_at_last_symbol(model)) is None:
         return model
     if purpose:
@@ -109,14 +127,16 @@ def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
 def _backend(model: AnyModel, options: Options, schedule: Schedule, purpose: str | None) -> MixedPrecisionBackend:
     """Make the backend for a model, and check it against the model's own forward pass."""
     model = model if options.vocab is None else model.with_vocab(options.vocab)
+    if purpose and isinstance(model, BlackBox):
+        raise weights_needed_error(purpose, model)
+    if (backend := sequence_backend(model, options, schedule.float32_from)) is not None:
+        return backend
     if isinstance(model, Transformer):
         exact = reference_backend(model, options)  # the converted weights in float64
         # The backend may use float32 if running every word would take at least `float32_from` multiplications.
         return MixedPrecisionBackend(
             exact, own_forward_pass_of(model, exact, options), float32_from=schedule.float32_from
         )
-    if purpose:
-        raise weights_needed_error(purpose, model)
     return checked_black_box(callable_backend(model, options))
 
 

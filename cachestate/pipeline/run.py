@@ -177,6 +177,9 @@ def run_pipeline(
                     backend = backend.with_error(mismatch.gap)
                 elif isinstance(backend.exact, CallableBackend):  # a black box, which was taken to be causal
                     backend = _one_call_per_word(backend.exact)
+                elif backend.kind == "transformers" and backend.exact is not backend.definitive:
+                    warn("on some words the model's cache gives other logits than a plain pass, so it is not used")
+                    backend = MixedPrecisionBackend(backend.definitive, replace(backend.own, tolerance=None))
                 else:
                     raise
 

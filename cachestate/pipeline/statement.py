@@ -33,6 +33,7 @@ class Claim:
     needed_length: int = 0  # the least length by which words have reached every state of the specification
     is_by_cascade: bool = False  # whether all agreement was proved by the cascade method, which merges equal caches
     is_legal: bool = False  # whether the model's top output had to be a legal move, and not one given label
+    input_text: str | None = None  # the model's whole input for the counterexample, if a task file spells it
     state: str | None = None  # the name of the counterexample's last state, if the machine is a game or the like
 
     @property

@@ -94,7 +94,7 @@ def parse(data: Any) -> Certificate:
         raise Error("not a certificate of format version 1 or 2")
     if missing := [key for key in KEYS + HINT_KEYS[version] if key not in data]:
         raise Error(f'the certificate is damaged: it has no "{missing[0]}"')
-    automaton = _automaton(data["automaton"])
+    automaton = parse_automaton(data["automaton"])
     task = _task(data, automaton)
     margins = tuple(fields.number(margin, "a margin") for margin in fields.items(data["margins"], "margins"))
     if len(margins) != task.max_length + 1 or min(margins) <= 0:
@@ -110,7 +110,7 @@ def parse(data: Any) -> Certificate:
     )
 
 
-def _automaton(data: Any) -> Moore:
+def parse_automaton(data: Any) -> Moore:
     """Parse the automaton strictly. The reader of automaton files would accept "3" for 3, and add missing moves."""
     record = fields.record(data, json_file.REQUIRED, "automaton")
     alphabet = [fields.exactly(str, symbol, "a symbol") for symbol in fields.items(record["alphabet"], "alphabet")]

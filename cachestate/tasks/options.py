@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from cachestate.tasks.task_file import TaskFile, read_task
 from cachestate.util.errors import Error
 
 PROBABILISTIC_FITS = "probabilistic", "hidden"  # the values of `fit` that learn from probabilities instead of labels
@@ -21,6 +22,7 @@ CHOICES = {
     "dtype": ("float64", "float32", "bfloat16", "float16"),
 }
 SAMPLING_MODES = "uniform", "balanced", "model"
+SET_BY_TASK = "alphabet", "prompt", "prompt_text", "suffix", "outputs", "read_at"
 RANGES = {  # the lowest and highest value, and whether it must be an integer
     "max_length": (0, math.inf, True),
     "max_states": (1, math.inf, True),
@@ -42,6 +44,9 @@ class Options:
         config: What a bare state dict does not show, such as its number of heads, as a dictionary, JSON text or a
             JSON file.
         vocab: The token names in the order of their ids, for a model that carries none.
+        tokenizer: A tokenizer of transformers, or its folder or name, for a model that carries none.
+        task: How words are spelt if a symbol is text or several tokens, as a TOML file or a dictionary. It has the
+            tables `symbols` and `outputs`, and may have a `prompt`, a `question`, a `suffix`, `chat` and `feedback`.
         alphabet: The tokens that words are made of. By default, all but special tokens such as "<bos>".
         prompt: The tokens before every word. By default, the start token.
         prompt_text: The prompt as text, for a model with a tokenizer.
@@ -83,6 +88,8 @@ class Options:
     max_length: int | None = None
     config: Any = None
     vocab: Sequence[str] | None = None
+    tokenizer: Any = None
+    task: Any = None  # a `TaskFile`, once the options have been validated
     alphabet: Sequence[str] | None = None
     prompt: Sequence[str] | None = None
     prompt_text: str | None = None
@@ -141,6 +148,8 @@ class Options:
             self._check_probabilistic_fit()
         elif self.threshold is not None and self.labels in (None, "argmax", "legal") and not self.scores_world_model:
             raise Error('`threshold=` needs `labels="support"` or `labels="distribution"`, or a probabilistic `fit=`')
+        if self.task is not None:
+            self._read_task()
         if self.prompt is not None and self.prompt_text is not None:
             raise Error("give `prompt=` or `prompt_text=`, not both")
         if not isinstance(self.words, str | os.PathLike):
@@ -149,6 +158,12 @@ class Options:
         for name in ("vocab", "alphabet", "prompt", "suffix", "outputs"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(map(str, getattr(self, name))))
+
+    def _read_task(self) -> None:
+        """Replace `task` by its content. Raise if an option is given that the task sets."""
+        for name in (name for name in SET_BY_TASK if getattr(self, name) is not None):
+            raise Error(f"`task=` says how words are spelt and answers are read, so leave out `{name}=`")
+        object.__setattr__(self, "task", self.task if isinstance(self.task, TaskFile) else read_task(self.task))
 
     def _check_probabilistic_fit(self) -> None:
         """Raise if an option is given that applies only to learning from labels.

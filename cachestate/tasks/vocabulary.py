@@ -7,10 +7,11 @@ the names of its tokens (`vocab`) and its `outputs`, the ids of its `special` to
 
 from collections.abc import Sequence
 
-from cachestate.models.model import Model, config_of, encode_text, prompt_of
+from cachestate.models.model import Model, config_of, encode_text, origin_of, prompt_of
 from cachestate.models.tokens import is_marker, start_token, token_ids
 from cachestate.tasks.encoding import SymbolEncoding
 from cachestate.tasks.options import Options
+from cachestate.tasks.text_encoding import TextEncoding
 from cachestate.util.errors import Error, LimitError, warn
 
 MAX_SYMBOLS = 4096  # with a language model's whole vocabulary, not even all words of two symbols could be run
@@ -30,6 +31,14 @@ def encoding_of(model: Model, options: Options) -> SymbolEncoding:
     suffix = config.suffix or () if options.suffix is None else token_ids(vocab, options.suffix, "`suffix=`")
     symbols, pad_token = _symbols(model, vocab, options), None if options.read_at else config.pad_token
     return SymbolEncoding(tuple(prompt), tuple(symbols), tuple(suffix), options.read_at or config.read_at, pad_token)
+
+
+def text_encoding_of(model: Model, count: int, options: Options) -> TextEncoding:
+    """Return the encoding that the option `task` describes, for a model with `count` outputs."""
+    assert options.task is not None
+    vocab, (ids, names) = config_of(model).vocab or (), outputs_of(model, count, options)
+    classes = None if names == vocab else [name for _, name in sorted(zip(ids, names))]
+    return TextEncoding.of(options.task, vocab, origin_of(model).tokenizer, classes)
 
 
 def _symbols(model: Model, vocab: Sequence[str], options: Options) -> list[int]:

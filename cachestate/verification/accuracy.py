@@ -35,6 +35,8 @@ from cachestate.verification.verifier import Settings
 from cachestate.verification.word_sources import balancing_weights, draw_by_symbol, is_drawn_by_symbol
 
 BATCH_WORK = 1e10  # half a second, so that the budget is looked at often, and a worker still has enough to do
+BATCH_OVER_FIXED = 16  # a large model's batch has this many times the work that any pass takes to load its weights
+FEW_WORDS_SHARE = 0.25  # the most of the budget for counting a length only because it has fewer words than a sample
 BATCH_SYMBOLS = 2**17  # the most symbols in a batch, whose tables then take a few megabytes
 WORK_PER_SYMBOL = 5e3  # for drawing a symbol, and comparing the labels after it
 MAX_COUNTED_SYMBOLS = 2e7  # in all words of a length that is counted; they take 80 MB
@@ -118,9 +120,9 @@ class AccuracyTest:
     ) -> None:
         """Measure the accuracy at those lengths, which must be new, until the budget ends.
 
-        A length is counted if it has at most `samples` words, or if `counting_work` pays for it and all shorter ones.
-        A file of words is run whole. If the lengths share their words, unscored prefixes leave some lengths short of
-        samples. With `tops_up`, more are drawn for those.
+        A length is counted if it has at most `samples` affordable words, or if `counting_work` pays for it and all
+        shorter ones. A file of words is run whole. If the lengths share their words, unscored prefixes leave some
+        lengths short of samples. With `tops_up`, more are drawn for those.
         """
         if isinstance(self.source, list):
             listed = [words for words in self.source if words.shape[1] in lengths]
@@ -139,28 +141,31 @@ class AccuracyTest:
         for length in range(max(lengths, default=-1) + 1):
             if length:
                 rows, symbols = spec.allowed(states).nonzero()
-                is_affordable = len(rows) <= max_words or len(rows) * self.word_work(length) <= work
+                needed = len(rows) * self.word_work(length, is_enumerated=True)
+                is_affordable = needed <= work or (len(rows) <= max_words and needed <= FEW_WORDS_SHARE * budget.work)
                 if not is_affordable or len(rows) * length > MAX_COUNTED_SYMBOLS:
                     return
                 words, states = ints(np.column_stack([words[rows], symbols])), spec.step(states[rows], symbols)
             if length in lengths:
-                work -= len(words) * self.word_work(length)
-                # In random order, so that the first failures that are met are a fair sample.
-                if not self.run(self.whole_words(self.rng.permutation(words)), len(words), budget):
+                work -= len(words) * self.word_work(length, is_enumerated=True)
+                # In random order, so that the first failures are a fair sample, unless sorted words are much faster.
+                is_sorted = self.backend.merges_prefixes
+                batches = self.whole_words(words if is_sorted else self.rng.permutation(words), is_enumerated=True)
+                if not self.run(batches, len(words), budget):
+                    if is_sorted:  # the words that were run are no random sample
+                        self.tallies.pop(length, None)
                     return
                 self.counted.add(length)
 
-    def word_work(self, length: int) -> float:
+    def word_work(self, length: int, is_enumerated: bool = False) -> float:
         """Estimate the work of running and comparing one more word of that length."""
-        tokens = self.backend.task.encoding.token_count(length)
-        model = (  # with a sink, all prefixes must be labelled, and otherwise one forward pass is enough
-            self.backend.work_per_word(length) if self.backend.task.sink else self.backend.cost.row_work(tokens, tokens)
-        )
+        model = self.backend.labelling_work(length, is_enumerated)
         return model + WORK_PER_SYMBOL * (length + 1) + self.spec.work(2, length) - self.spec.work(1, length)
 
-    def batch_size(self, length: int) -> int:
+    def batch_size(self, length: int, is_enumerated: bool = False) -> int:
         """Return how many words of that length make a batch."""
-        size = min(BATCH_WORK / self.word_work(length), BATCH_SYMBOLS / (length + 1))
+        work = max(BATCH_WORK, BATCH_OVER_FIXED * self.backend.cost.fixed_work)
+        size = min(work / self.word_work(length, is_enumerated), BATCH_SYMBOLS / (length + 1))
         return self.backend.cost.filled(max(int(size), 1))  # rounded up to the backend's group size
 
     @property
@@ -179,9 +184,9 @@ class AccuracyTest:
         is_sample[:, 0] &= task.has_empty_word
         return _Batch(words, trace, is_sample & np.isin(np.arange(is_sample.shape[1]), lengths))
 
-    def whole_words(self, words: IntArray) -> Iterator[_Batch]:
+    def whole_words(self, words: IntArray, is_enumerated: bool = False) -> Iterator[_Batch]:
         """Yield batches in which just the words themselves are the samples."""
-        length, step = words.shape[1], self.batch_size(words.shape[1])
+        length, step = words.shape[1], self.batch_size(words.shape[1], is_enumerated)
         return (self.batch(words[first : first + step], [length]) for first in range(0, len(words), step))
 
     def drawn_batches(self, lengths: Sequence[int], samples: int, tops_up: bool, budget: Budget) -> Iterator[_Batch]:

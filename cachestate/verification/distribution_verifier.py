@@ -279,7 +279,7 @@ class DistributionVerifier(Verifier):
         counted = tuple(Agreement(length, share, None, share, share) for length, share in shares.items())
         evidence: list[Evidence] = [Covered(self.counted, frozenset(self.differing), counted)]
         sampled = []
-        by_length = np.concatenate(self.drawn).swapaxes(0, 1) if self.drawn else []
+        by_length = np.concatenate(self.drawn).swapaxes(0, 1) if self.drawn else np.zeros(0)
         for length, terms in enumerate(by_length, self.counted + 1):
             if (weights := terms[:, MODEL]).any():
                 share = 1 - terms[:, beyond].sum() / weights.sum()

@@ -46,6 +46,12 @@ class Verifier(ABC):
 
     stages: Sequence[Stage]
 
+    def run_all(self, budget: Budget) -> CheckResult:
+        """Run each stage in turn, with its share of what the earlier ones have left."""
+        for stage in self.stages:
+            self.run(stage, budget.part(self.share(stage)))
+        return self.result()
+
     def share(self, stage: Stage) -> float:
         """Return the part of the remaining budget that a stage gets."""
         return stage.share

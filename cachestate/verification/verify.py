@@ -14,6 +14,7 @@ from cachestate.verification.distribution_verifier import DistributionVerifier
 from cachestate.verification.evidence import CheckResult
 from cachestate.verification.label_verifier import LabelVerifier
 from cachestate.verification.schedule import Schedule
+from cachestate.verification.token_proofs import TokenListVerifier
 from cachestate.verification.verifier import Settings, Verifier
 
 
@@ -39,7 +40,6 @@ def verify(
     if isinstance(spec, Process):
         verifier: Verifier = DistributionVerifier(backend, spec, scope, schedule, settings)
     else:
-        verifier = LabelVerifier(backend, spec, scope, schedule, settings)
-    for stage in verifier.stages:
-        verifier.run(stage, budget.part(verifier.share(stage)))  # that fraction of what is left
-    return verifier.result()
+        kind = LabelVerifier if backend.exact.token_backend is None else TokenListVerifier
+        verifier = kind(backend, spec, scope, schedule, settings)
+    return verifier.run_all(budget)

@@ -16,8 +16,7 @@ from cachestate.automata.spec import Spec
 from cachestate.automata.tabulation import AutomatonSpec
 from cachestate.automata.words import choose, random_walks
 from cachestate.backends.backend import Backend
-from cachestate.backends.generation import generate
-from cachestate.tasks.encoding import closing_token_count
+from cachestate.backends.generation import generate, require_language_model
 from cachestate.tasks.options import SAMPLING_MODES
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import FloatArray, IntArray
@@ -33,8 +32,8 @@ WordSource = str | list[IntArray]  # "uniform", "balanced" or "model", or a file
 def word_source(task: Task, given: str) -> WordSource:
     """Check the user's choice of how words are drawn, and read its file if it names one."""
     # Closing tokens (the *suffix*) are fixed tokens that follow every word. `task.outputs` names the model's logits.
-    if given == "model" and (closing_token_count(task.encoding) or not set(task.alphabet) <= set(task.outputs)):
-        raise Error('`words="model"` needs a language model: every symbol must be an output, and there is no suffix')
+    if given == "model":
+        require_language_model(task, '`words="model"`')
     if given not in SAMPLING_MODES and not Path(given).exists():
         raise Error(f"`words=` must be {', '.join(SAMPLING_MODES)} or a file, and there is no file {given}")
     return given if given in SAMPLING_MODES else read_words_file(given, task)

@@ -13,7 +13,7 @@ function that reads its tensors.
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ from cachestate.models.checkpoints.settings import (
     read_json,
 )
 from cachestate.models.checkpoints.sizes import complete_config
+from cachestate.models.checkpoints.tokenizer import Tokenizer
 from cachestate.models.model import config_of
 from cachestate.models.transformer import FORMAT, VERSION, Transformer
 from cachestate.util.errors import Error, first_line, warn
@@ -61,30 +62,49 @@ CONFIG_FILES = "train_config.json", "config.json"  # the second overrides the fi
 STATE_KEYS = "state_dict", "model", "model_state_dict", "model_state", "weights"
 HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?")
 # What is downloaded besides the weights: the config and the tokenizer.
-HUB_FILES = "*config.json", "tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model"
+HUB_FILES = "*config.json", "tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model", "chat_template*"
 
 
-def read_model(name: PathLike, given: Settings) -> Transformer | BlackBox:
-    """Load the model in a file, in a folder, or on the Hub under NAME or NAME@REVISION."""
+def read_model(name: PathLike, given: Settings, max_converted: int) -> Transformer | BlackBox:
+    """Load the model in a file, in a folder, or on the Hub under NAME or NAME@REVISION.
+
+    A language model of `transformers` with more than `max_converted` weights is left to that library.
+    """
     path = Path(name)
     with errors_prefixed_with(name):
         # These prefixes, and the file suffixes in `READERS`, name automata. The message names cachestate's commands.
         if str(name).startswith(("zoo:", "regex:")) or (path.suffix.lower() in READERS and path.name != "config.json"):
             raise Error("this is not a model; `compile` and `verify` take automata, and `check` takes the model first")
-        path = _locate(name, given)
-        if path.name == "config.json" and path.is_file():
-            path = path.parent
-        if path.is_dir() and (settings := _library_settings(path, given)) is not None:
-            return library.from_folder(library.Source(settings, given, path, partial(_stored_state, path)))
+        path, fetch = _locate(name)
+        settings = _library_settings(path, given) if path.is_dir() else None
+        source = None if settings is None else library.Source(settings, given, path, partial(_stored_state, path))
+        if source is not None and (model := library.left_to_library(source, fetch, max_converted)) is not None:
+            return model
+        fetch()
+        if source is not None and _has_library_weights(path, source.settings):
+            return library.from_folder(source)
         files = _files_in(path) if path.is_dir() else _shards(path)
         return from_content(_read(path) if files == [path] else _content_of(files), given, files[0].parent)
 
 
-def _locate(name: PathLike, given: Settings) -> Path:
-    """Return the local path for a name, after downloading the model if the name is one on the Hub."""
+def read_tokenizer(name: PathLike, tokens: int) -> Tokenizer | None:
+    """Load the tokenizer in a folder or on the Hub, if there is one, for a model whose vocabulary size is `tokens`."""
+    with errors_prefixed_with(name), library.quietly():
+        return Tokenizer.in_folder(_locate(name)[0], tokens)
+
+
+def _locate(name: PathLike) -> tuple[Path, Callable[[], Path]]:
+    """Return the local path for a name, and a function that returns the same path once the weights are there.
+
+    For a name on the Hub, only the config and the tokenizer are downloaded at once, so that a model that is refused
+    costs no download of its weights.
+    """
     path = Path(name)
     is_local = path.exists() or path.suffix in FILE_SUFFIXES or (len(path.parts) > 1 and path.parent.is_dir())
-    return path if is_local or not (on_hub := HUB_NAME.fullmatch(str(name))) else _download(on_hub[1], on_hub[2], given)
+    if not is_local and (on_hub := HUB_NAME.fullmatch(str(name))):
+        return _snapshot(on_hub[1], on_hub[2], HUB_FILES), partial(_download, on_hub[1], on_hub[2])
+    path = path.parent if path.name == "config.json" and path.is_file() else path
+    return path, partial(Path, path.absolute())
 
 
 def _library_settings(folder: Path, given: Settings) -> Settings | None:
@@ -95,11 +115,16 @@ def _library_settings(folder: Path, given: Settings) -> Settings | None:
     if (folder / library.ADAPTER).is_file() and not (folder / "config.json").is_file():
         base = str(read_json(folder / library.ADAPTER).get("base_model_name_or_path"))
         with errors_prefixed_with(f"its base model {base}"):
-            return read_json(_locate(base, {}) / "config.json") | dict(given)
+            return read_json(_locate(base)[0] / "config.json") | dict(given)
     settings = (read_json(folder / "config.json") if (folder / "config.json").is_file() else {}) | dict(given)
-    has_weights = "transformers_weights" in settings or any((folder / name).is_file() for name in LIBRARY_FILES)
     is_saved = "model_type" in settings and ("transformers_version" in settings or "architectures" in settings)
-    return settings if has_weights and is_saved else None
+    return settings if is_saved else None
+
+
+def _has_library_weights(folder: Path, settings: Settings) -> bool:
+    """Return whether the folder's weights, or its adapter, are in files that `transformers` looks for."""
+    names = *LIBRARY_FILES, library.ADAPTER
+    return "transformers_weights" in settings or any((folder / name).is_file() for name in names)
 
 
 def _content_of(files: list[Path]) -> Any:
@@ -311,16 +336,10 @@ def _shards(path: Path) -> list[Path]:
     return sorted(other for other, part in parts.items() if part and part.groups() == shard.groups())
 
 
-def _download(name: str, revision: str | None, given: Settings) -> Path:
-    """Download a model from the Hub, and return its folder.
-
-    The config is fetched first, so that a model that cachestate would refuse costs no download of its weights.
-    """
-    folder = _snapshot(name, revision, HUB_FILES)
-    if (folder / "config.json").is_file() and "model_type" in (settings := read_json(folder / "config.json")):
-        library.check_config(settings | dict(given))
+def _download(name: str, revision: str | None) -> Path:
+    """Download a model's weights from the Hub, and return its folder."""
     for weights in "*model*.safetensors*", "*model*.bin*":
-        if any(_snapshot(name, revision, (*HUB_FILES, weights)).glob(weights)):
+        if any((folder := _snapshot(name, revision, (*HUB_FILES, weights))).glob(weights)):
             break
     return folder
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from cachestate.models.checkpoints.conversion import Conversion, TensorError
 from cachestate.models.checkpoints.settings import Settings, require_settings
+from cachestate.models.checkpoints.tokenizer import Tokenizer
 from cachestate.models.config import ACTIVATION_NAMES
 from cachestate.models.export import SHARED_KEYS
 from cachestate.models.model import config_of
@@ -125,6 +126,8 @@ def with_tokenizer(model: Transformer, hooked: Any) -> Transformer:
     return with_origin(
         prompted,
         kind=KIND,
-        encode=lambda text: hooked.to_tokens(text)[0].tolist(),
+        tokenizer=Tokenizer(
+            {}, before=prompt, encode=lambda text: hooked.to_tokens(text)[0].tolist(), library=tokenizer
+        ),
         released_versions=partial(list, [named]),
     )

@@ -27,7 +27,7 @@ from cachestate.models.black_box import BlackBox, black_box_in_place_of, first_e
 from cachestate.models.caller import Caller, UserCodeError
 from cachestate.models.checkpoints import encoder, lens
 from cachestate.models.checkpoints.conversion import TensorError
-from cachestate.models.checkpoints.huggingface import classes, stated_roles
+from cachestate.models.checkpoints.huggingface import FAMILIES, classes, stated_roles
 from cachestate.models.checkpoints.layouts import UnknownLayout, from_module
 from cachestate.models.checkpoints.modules import parts_of, settings_of, state_of
 from cachestate.models.checkpoints.settings import MissingSetting, Settings
@@ -35,6 +35,7 @@ from cachestate.models.checkpoints.trace_conversion import TraceTarget, proposal
 from cachestate.models.config import CHOICES, UNLIMITED_POSITIONS, Config
 from cachestate.models.copies import deep_copy
 from cachestate.models.function_checks import MAX_TRIAL_TOKENS, CheckedFunction, TokenLayout
+from cachestate.models.library_model import SMALL_WEIGHTS, LibraryModel, is_causal_lm
 from cachestate.models.model import origin_of
 from cachestate.models.tokens import is_padded
 from cachestate.models.transformer import Transformer, check_conversion, with_origin
@@ -46,7 +47,11 @@ PAD_ATTRIBUTES = "padding_idx", "pad_idx", "pad_id", "pad_token_id"
 
 
 def from_callable(
-    function: Callable[..., Any], given: Settings, vocab: Sequence[str] | None, positions: int | None
+    function: Callable[..., Any],
+    given: Settings,
+    vocab: Sequence[str] | None,
+    positions: int | None,
+    max_converted: int,
 ) -> Transformer | BlackBox:
     """Return a `Transformer` for a module that can be converted, and a black box for anything else.
 
@@ -55,12 +60,27 @@ def from_callable(
         given: The user's settings, which override those found in the module.
         vocab: The token names, if known. They give the vocabulary size and the pad tokens, and are not stored here.
         positions: The most tokens in an input, if known. It limits the inputs that are traced and tested.
+        max_converted: A language model of `transformers` with more weights is left to that library, and not copied.
     """
+    if is_causal_lm(function) and not is_worth_converting(library := LibraryModel.of(function), max_converted):
+        return unconverted(library)
     copied = snapshot(function)  # a copy in evaluation mode, if it is a module that can be copied
     if not isinstance(function, nn.Module):
         return BlackBox(Caller(copied), Config())
     _warn_of_vocab_mismatch(function, vocab)
     return _from_module(copied if isinstance(copied, nn.Module) else function, copied, given, vocab, positions)
+
+
+def is_worth_converting(library: LibraryModel, max_converted: int) -> bool:
+    """Return whether to try. A family without a converter can only be traced, which is too slow for a large model."""
+    is_known = library.config.model_type in FAMILIES
+    return library.weights <= (max_converted if is_known else min(max_converted, SMALL_WEIGHTS))
+
+
+def unconverted(library: LibraryModel) -> BlackBox:
+    """Return the black box for a language model that `transformers` runs. Its weights are not touched."""
+    roles = stated_roles(library.text_config.to_dict(), library.text_config.vocab_size)
+    return BlackBox(Caller(library), Config(**roles, n_ctx=library.positions))
 
 
 def from_private_module(module: nn.Module) -> Transformer | BlackBox:

@@ -7,6 +7,7 @@ hyperparameters, under its own library's names. Each converter moves all the ten
 one setting, and `first_of` looks it up under any of them.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from cachestate.models.checkpoints.settings import (
     count_heads,
     first_of,
 )
+from cachestate.models.checkpoints.tokenizer import Tokenizer
 from cachestate.models.tokens import token_ids
 from cachestate.models.transformer import Transformer, with_origin
 from cachestate.util.errors import Error
@@ -76,8 +78,8 @@ def with_token_names(model: Transformer, settings: Settings, folder: Path | None
     """Return the model with the token names in nanoGPT's `meta.pkl` and a character-level tokenizer, if found."""
     if folder is None or (names := _token_names(settings, folder)) is None:
         return model
-    # A model's origin records how it was loaded, and `encode` is its tokenizer. The string is for error messages.
-    return with_origin(model.with_vocab(names), encode=lambda text: token_ids(names, text, "`prompt_text=`"))
+    tokenizer = Tokenizer(dict(enumerate(names)), encode=partial(token_ids, names, where="the text"))
+    return with_origin(model.with_vocab(names), tokenizer=tokenizer)
 
 
 def original_mingpt(c: Conversion, settings: Settings) -> dict[str, Any]:

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from cachestate.models.checkpoints.huggingface import token_ids_of
 from cachestate.models.checkpoints.settings import Settings, read_json
 from cachestate.models.config import Config
+from cachestate.models.model import AnyModel, config_of, origin_of, with_config
 from cachestate.models.tokens import with_roles
 from cachestate.util.errors import Error, first_line, warn
 from cachestate.util.files import read_text
@@ -34,6 +36,7 @@ class Tokenizer:
         before: The tokens that it adds in front of every text.
         after: The tokens that it adds after every text.
         encode: The function from text to token ids, or None if the files give only names.
+        library: The tokenizer object of `transformers`, if there is one.
     """
 
     names: dict[int, str]
@@ -41,6 +44,7 @@ class Tokenizer:
     before: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
     encode: Callable[[str], list[int]] | None = None
+    library: Any = None
 
     @staticmethod
     def in_folder(folder: Path, tokens: int) -> Tokenizer | None:
@@ -57,7 +61,7 @@ class Tokenizer:
                 loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             else:
                 return _from_vocab_json(folder, tokens)
-            tokenizer = _from_loaded(loaded)
+            tokenizer = describe_tokenizer(loaded)
         except Exception as error:  # the library's parsers raise nearly anything
             raise Error(f"the tokenizer's files hold no vocabulary that can be read ({first_line(error)})") from error
         if any(token >= tokens for token in tokenizer.names.keys() - loaded.added_tokens_decoder.keys()):
@@ -66,6 +70,32 @@ class Tokenizer:
         for token in (token for token in tokenizer.before + tokenizer.after if token >= tokens):
             raise Error(f"the tokenizer adds {tokenizer.names[token]!r} to every text, and the model has no such token")
         return tokenizer
+
+    @property
+    def unknown(self) -> int | None:
+        """The token that stands for text without a token of its own, if there is one."""
+        return getattr(self.library, "unk_token_id", None)
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether `chat_text` can be used."""
+        return bool(getattr(self.library, "chat_template", None))
+
+    def encode_plain(self, texts: list[str]) -> list[list[int]]:
+        """Return the ids of each text, without the tokens that are added before and after it."""
+        if self.library is None:
+            assert self.encode is not None
+            return [self.encode(text) for text in texts]
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self.library(texts, **options)["input_ids"] if texts else []
+
+    def chat_text(self, turns: list[str]) -> str:
+        """Apply the chat template to turns of the user and the assistant in alternation, and open the assistant's."""
+        messages = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), turns)]
+        try:
+            return self.library.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise Error(f"the tokenizer's chat template fails ({first_line(error)}); set chat = false") from error
 
     def with_names(self, config: Config, tokens: int) -> Config:
         """Return the config with this tokenizer's token names and special tokens."""
@@ -97,6 +127,14 @@ class Tokenizer:
         )
 
 
+def with_tokenizer(model: AnyModel, tokenizer: Tokenizer | None, tokens: int, settings: Settings) -> AnyModel:
+    """Return a copy of the model that has the tokenizer, if there is one. The arguments are as for `apply_to`."""
+    if tokenizer is None:
+        return model
+    origin = replace(origin_of(model), tokenizer=tokenizer if tokenizer.encode else None)
+    return with_config(model, tokenizer.apply_to(config_of(model), tokens, settings), origin)
+
+
 def _from_file(path: Path) -> Any:
     """Load `tokenizer.json` as it is. Without a `tokenizer_config.json`, AutoTokenizer would guess another class."""
     from transformers import PreTrainedTokenizerFast
@@ -104,7 +142,7 @@ def _from_file(path: Path) -> Any:
     return PreTrainedTokenizerFast(tokenizer_file=str(path))
 
 
-def _from_loaded(loaded: Any) -> Tokenizer:
+def describe_tokenizer(loaded: Any) -> Tokenizer:
     """Describe a tokenizer of `transformers`.
 
     Encoding the empty text gives all the tokens that it adds. Encoding some token's name then shows which of them come
@@ -119,7 +157,7 @@ def _from_loaded(loaded: Any) -> Tokenizer:
         if 0 in (is_added := encoded["special_tokens_mask"]):
             before, after = before[: is_added.index(0)], before[is_added.index(0) :]
             break
-    return Tokenizer(names, special, before, after, loaded.encode)
+    return Tokenizer(names, special, before, after, loaded.encode, loaded)
 
 
 def _from_vocab_json(folder: Path, tokens: int) -> Tokenizer | None:
@@ -137,7 +175,7 @@ def former_tokenizers(folder: Path, tokens: int) -> Iterator[Tokenizer]:
     accept one that such a release wrote.
     """
     if (folder / "tokenizer.json").is_file():
-        yield _from_loaded(_from_file(folder / "tokenizer.json"))
+        yield describe_tokenizer(_from_file(folder / "tokenizer.json"))
     elif (folder / "vocab.txt").is_file():
         lines = [line.rstrip(" \t") for line in read_text(folder / "vocab.txt").rstrip(" \t\n").split("\n")]
         start, end, *others = ((lines.index(name),) if name in lines else () for name in BERT_MARKERS)

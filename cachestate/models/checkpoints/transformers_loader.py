@@ -32,10 +32,11 @@ from cachestate.models.checkpoints import huggingface
 from cachestate.models.checkpoints.conversion import Conversion, bare_name
 from cachestate.models.checkpoints.keys import check_keys, is_harmless, refuse_keys
 from cachestate.models.checkpoints.layouts import check_sizes, from_module
-from cachestate.models.checkpoints.live import from_private_module
+from cachestate.models.checkpoints.live import from_private_module, is_worth_converting, unconverted
 from cachestate.models.checkpoints.settings import Settings, read_json
-from cachestate.models.checkpoints.tokenizer import Tokenizer, former_tokenizers
+from cachestate.models.checkpoints.tokenizer import Tokenizer, former_tokenizers, with_tokenizer
 from cachestate.models.function_checks import coarsest
+from cachestate.models.library_model import LibraryModel, count_weights, require_memory
 from cachestate.models.model import config_of, origin_of, set_config
 from cachestate.models.shapes import MAX_WEIGHTS
 from cachestate.models.transformer import Transformer
@@ -53,8 +54,8 @@ HEAD_OF_TASK = {  # by the `task_type` of an adapter
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
 }
+CAUSAL = HEAD_OF_TASK["CAUSAL_LM"]
 MAX_BLOCKS = 1000  # even a model without storage takes time and memory for each block
-NEEDS_CODE = "auto_map", "quantization_config"  # settings that need other code than the library's own
 UNDECLARED_KEYS = {"is_causal", "head_dim"}  # the library reads these even where the config class does not list them
 # Settings that earlier versions of the library wrote into every config, at values that change nothing.
 OBSOLETE_KEYS = {
@@ -93,22 +94,59 @@ def from_folder(source: Source) -> Transformer | BlackBox:
     """Load a folder with `from_pretrained`, including its PEFT adapter if it has one."""
     assert source.folder is not None
     with quietly():
-        if not (source.folder / ADAPTER).is_file():
-            return _with_token_roles(_module(source, source.folder), source)
-        return _with_token_roles(_adapted(source, source.folder), source)
+        return _with_token_roles(_with_adapter(source, source.folder), source)
 
 
-def _adapted(source: Source, folder: Path) -> nn.Module:
-    """Load a base model with its adapter, whose `task_type` chooses the output head.
+def left_to_library(source: Source, fetch: Callable[[], Path], max_converted: int) -> BlackBox | None:
+    """Return a causal language model that is not worth converting, with its weights still unread; or else None.
 
-    If the base model lacks a tensor for that head, the library draws it at random without reporting it. So the model is
-    loaded twice, and the two must be equal.
+    `fetch` returns the folder, after downloading the weights if need be. Raise if the config alone shows that the model
+    will be refused. `max_converted` is the most weights that a converted model should have.
     """
-    if not find_spec("peft"):
+    import transformers
+
+    assert source.folder is not None
+    with quietly():
+        _check_unread(config := _config(source.settings), source)
+        skeletons = _skeletons(config, source.settings)
+        skeleton: Any = skeletons.get(transformers.AutoModelForCausalLM)
+        if type(skeleton).__name__ == _architecture(source.settings) and _adapter_head(source.folder) in (None, CAUSAL):
+            weights = count_weights(skeleton)
+            library = LibraryModel(config, weights, partial(_load_language_model, source, fetch, weights))
+            if not is_worth_converting(library, max_converted):
+                return with_tokenizer(
+                    unconverted(library), _tokenizer(source, skeleton), library.text_config.vocab_size, source.settings
+                )
+    _check_size(skeletons)
+    return None
+
+
+def _load_language_model(
+    source: Source, fetch: Callable[[], Path], weights: int, dtype: torch.dtype | None, device: torch.device | None
+) -> nn.Module:
+    """Load the module in that type and on that device, unless so many weights would not fit in memory."""
+    with quietly():
+        stored = _config(source.settings).dtype or torch.float32
+        require_memory(weights, dtype or stored, device or torch.device("cpu"))
+        return _with_adapter(source, fetch(), dtype).to(device)
+
+
+def _adapter_head(folder: Path) -> str | None:
+    """Return the output head that the folder's adapter asks for, or None if it has no adapter or names no head."""
+    return HEAD_OF_TASK.get(str(read_json(folder / ADAPTER).get("task_type"))) if (folder / ADAPTER).is_file() else None
+
+
+def _with_adapter(source: Source, folder: Path, dtype: torch.dtype | None = None) -> nn.Module:
+    """Load a folder's module, with its adapter if it has one. The adapter's `task_type` chooses the output head.
+
+    If the base model lacks a tensor for that head, the library draws it at random without reporting it. So such a model
+    is loaded twice, and the two must be equal.
+    """
+    if (folder / ADAPTER).is_file() and not find_spec("peft"):
         raise Error("the folder holds an adapter, and transformers would load the model without it: pip install peft")
-    head = HEAD_OF_TASK.get(str(read_json(folder / ADAPTER).get("task_type")))
-    if head is None or _architecture(source.settings).endswith(head):
-        return _module(source, folder)
+    head = _adapter_head(folder)
+    if head is None or _architecture(source.settings).endswith((head, "LMHeadModel") if head == CAUSAL else head):
+        return _module(source, folder, dtype)
     source = replace(source, settings={**source.settings, "architectures": [head]})
     module, again = _module(source, folder), _module(source, folder).state_dict()
     for name, tensor in module.state_dict().items():
@@ -124,15 +162,10 @@ def from_tensors(c: Conversion, source: Source, check: Callable[[nn.Module], Non
     was saved is not available, so `conversion_error`, the largest difference from its logits, is left unknown.
     """
     with quietly():
+        _check_size(_skeletons(_config(source.settings), source.settings))
         check(module := _module(source, c.remaining))
         model = _with_token_roles(module, source)
     return set_config(model, config_of(model), replace(origin_of(model), conversion_error=None))
-
-
-def check_config(settings: Settings) -> None:
-    """Refuse a model before its weights are fetched, if its config alone shows that it will be refused."""
-    with quietly():
-        _skeletons(_config(settings), settings)
 
 
 @contextmanager
@@ -173,7 +206,12 @@ def _config(settings: Settings) -> Any:
 
     if settings.get("is_encoder_decoder"):
         raise Error("a model with an encoder and a decoder takes two inputs; give a Python file that defines `model`")
-    refuse_keys(str(settings["model_type"]), [key for key in NEEDS_CODE if settings.get(key)])
+    if settings.get("auto_map") and not _is_built_in(settings):
+        raise Error(
+            "the model needs remote code (auto_map in its config), which is never run; "
+            "if you trust that code, load the model yourself in a Python file that defines `model`"
+        )
+    refuse_keys(str(settings["model_type"]), ["quantization_config"] if settings.get("quantization_config") else [])
     if not is_known_family(settings["model_type"]):
         raise Error(f"transformers has no architecture {settings['model_type']!r}; give a Python file with `model`")
     if any(re.search(r"layers?$", key) and type(size) is int and size > MAX_BLOCKS for key, size in settings.items()):
@@ -183,6 +221,14 @@ def _config(settings: Settings) -> Any:
     with tempfile.TemporaryDirectory() as folder, _library_errors("the config"):
         (Path(folder) / "config.json").write_text(json.dumps(plain))
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _is_built_in(settings: Settings) -> bool:
+    """Return whether the library has taken over every model class that `auto_map` names, as it has for Phi-3."""
+    import transformers
+
+    named = settings["auto_map"] if isinstance(settings["auto_map"], dict) else {"": ""}
+    return all(hasattr(transformers, str(path).rpartition(".")[2]) for path in named.values())
 
 
 def _is_json(value: object) -> bool:
@@ -212,12 +258,19 @@ def _skeletons(config: Any, settings: Settings) -> dict[Any, Any]:
                 skeletons[auto] = auto.from_config(config, trust_remote_code=False)
     if not skeletons:
         raise Error(f"a {config.model_type} is neither a language model nor a classifier of tokens")
-    if (weights := min(module.num_parameters() for module in skeletons.values())) > MAX_WEIGHTS:
-        raise LimitError(f"the model has {weights:,} weights, and the limit is {MAX_WEIGHTS:,}")
     return skeletons
 
 
-def _module(source: Source, weights: Path | Mapping[str, Tensor]) -> nn.Module:
+def _check_size(skeletons: Mapping[Any, nn.Module]) -> None:
+    """Raise if the model is too large to be converted."""
+    if (weights := min(map(count_weights, skeletons.values()))) > MAX_WEIGHTS:
+        raise LimitError(
+            f"the model has {weights:,} weights, and the limit is {MAX_WEIGHTS:,} for all but causal language models "
+            "whose config names their class"
+        )
+
+
+def _module(source: Source, weights: Path | Mapping[str, Tensor], dtype: torch.dtype | None = None) -> nn.Module:
     """Load the weights with the first output head that uses every tensor and lacks none.
 
     The library itself would fill a missing tensor with random numbers.
@@ -228,7 +281,9 @@ def _module(source: Source, weights: Path | Mapping[str, Tensor]) -> nn.Module:
         options = {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
         with _library_errors("the weights"):
             if isinstance(weights, Path):
-                module, info = auto.from_pretrained(weights, trust_remote_code=False, weights_only=True, **options)
+                module, info = auto.from_pretrained(
+                    weights, trust_remote_code=False, weights_only=True, dtype=dtype or "auto", **options
+                )
             else:
                 # `bare_name` drops the prefixes of wrapper modules, and `coarsest` picks the least precise float type.
                 full_names = {bare_name(name): name for name in skeleton.state_dict()}
@@ -290,16 +345,23 @@ def _check_unread(config: Any, source: Source) -> None:
         check_keys(config.model_type, unread, OBSOLETE_KEYS - set(explicit), explicit)
 
 
+def _tokenizer(source: Source, module: Any) -> Tokenizer | None:
+    tokens = module.get_input_embeddings().weight.shape[0]
+    return None if source.folder is None else Tokenizer.in_folder(source.folder, tokens)
+
+
 def _with_token_roles(module: Any, source: Source) -> Transformer | BlackBox:
     """Convert the module or wrap it, and record its token names and the tokens that go before and after an input."""
     settings, tokens = source.settings, module.get_input_embeddings().weight.shape[0]
     # "Private" means that nothing else uses the module, so it need not be copied.
     model, unread = from_private_module(module), _undeclared(module.config, settings)
     own_config = replace(config_of(model), **huggingface.stated_roles(settings, tokens))  # the start and special tokens
-    tokenizer = None if source.folder is None else Tokenizer.in_folder(source.folder, tokens)
+    tokenizer = _tokenizer(source, module)
     own_config = own_config if tokenizer is None else tokenizer.apply_to(own_config, tokens, settings)
     tagger = module if type(module).__name__.endswith("ForTokenClassification") else None
-    origin = replace(origin_of(model), encode=tokenizer.encode if tokenizer else None, token_classifier=tagger)
+    origin = replace(
+        origin_of(model), tokenizer=tokenizer if tokenizer and tokenizer.encode else None, token_classifier=tagger
+    )
     if isinstance(model, BlackBox):
         return set_config(model, own_config, origin)
     check_sizes(model, {**unread, "model_type": origin.kind}, ignored=unread)

@@ -24,6 +24,7 @@ from cachestate.proof.checker.cascade import check_cascade
 from cachestate.proof.checker.claim import Claim, claim_of
 from cachestate.proof.checker.enumeration import check_enumeration, require_margins
 from cachestate.proof.checker.regions import check_regions
+from cachestate.proof.checker.token_lists import restated_claim
 from cachestate.proof.fields import Rejected
 from cachestate.tasks.readout import Support
 from cachestate.util.budget import Budget, OutOfTime
@@ -62,6 +63,7 @@ def check_certificate(model: Transformer, data: Any, budget: Budget | None = Non
     try:
         certificate = parse(data)
         claim = claim_of(model, certificate, budget or Budget())
+        restated = f"{restated_claim(certificate, data['task'])}\nin single tokens, " if "task" in data else ""
         _check_some_words(claim)
         if claim.length:
             METHODS[certificate.method](claim)
@@ -69,7 +71,7 @@ def check_certificate(model: Transformer, data: Any, budget: Budget | None = Non
         return Check(False, str(reason))
     except OutOfTime:
         return Check(False, "the check ran out of time")
-    return Check(True, _what_is_proved(certificate))
+    return Check(True, restated + _what_is_proved(certificate))
 
 
 def _check_some_words(claim: Claim) -> None:
@@ -110,7 +112,8 @@ def _what_is_proved(certificate: Certificate) -> str:
         f"the model and the {automaton.states}-state automaton agree on {words} of up to "
         f"{task.max_length} symbols, in float64\n"
         f"margin: at least {min(certificate.margins):.3g} (a certificate claims a little less than the run proved)\n"
-        f"token ids: symbols {symbols}, prompt {list(task.tokens.prompt)}, suffix {list(task.tokens.suffix)}{where}\n"
+        f"token ids: symbols {symbols}, before each word {list(task.tokens.prompt)}, "
+        f"after it {list(task.tokens.suffix)}{where}\n"
         f"labels: {kind} over {len(task.outputs)} outputs, "
         f"{'among them ' if len(outputs) < len(task.outputs) else ''}{outputs}{unscored}"
     )

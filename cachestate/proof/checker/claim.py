@@ -10,13 +10,13 @@ included (`has_empty_word`). Its *range* is the word lengths up to `max_length`.
 
 from dataclasses import dataclass
 
-from cachestate.backends.construction import labels_empty_word
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.models.model import config_of
 from cachestate.models.transformer import Transformer, as_loaded, former_hashes, hash_of, network_of
 from cachestate.proof.certificate import Certificate
 from cachestate.proof.fields import Rejected
 from cachestate.tasks.conditions import Conditions, conditions_of
+from cachestate.tasks.encoding import labels_empty_word
 from cachestate.util.budget import Budget
 
 

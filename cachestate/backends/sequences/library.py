@@ -1,0 +1,150 @@
+"""Chooses how to run a language model of `transformers`, and estimates what its passes cost.
+
+The methods are, fastest first: tree attention, a walk over the library's cache, and padded batches. Each is compared
+with the model's own forward pass before it is used, and is dropped if it differs or fails. The last resort is that own
+pass on each whole text. *Work* is in units of about one multiplication.
+"""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from cachestate.backends.callable import LogitMismatch
+from cachestate.backends.cost import GPU_GAIN, Cost
+from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.backends.own_forward_pass import OwnForwardPass
+from cachestate.backends.sequences.backend import SequenceBackend, columns_of
+from cachestate.backends.sequences.cache_walk import CacheWalk
+from cachestate.backends.sequences.library_forward import HALF_TYPES, OwnForward, ReadingForward
+from cachestate.backends.sequences.plain import Method, SeparatePasses, SharedPasses
+from cachestate.backends.sequences.tree_attention import TreePasses
+from cachestate.models.caller import UserCodeError
+from cachestate.models.config import UNLIMITED_POSITIONS
+from cachestate.models.library_model import LibraryModel, base_model_of, is_unmodified
+from cachestate.tasks.task import Task
+from cachestate.util.budget import WORK_PER_SECOND
+
+# These were fitted to timings of models of 2 to 30 blocks, in float32.
+WORK_PER_WEIGHT = 0.4  # for each weight and token
+WORK_PER_LOADED = 8  # for each weight and pass, to load it from memory; widening it to float32 doubles this
+WORK_PER_BLOCK = 1.5e7  # for each block and pass: the calls into torch
+WORK_PER_WIDTH = 300  # for each block, token and dimension of the residual stream: norms, rotations and sums
+WORK_PER_PAIR = 1.0  # for each block, dimension and pair of tokens in attention
+WORK_PER_COPIED = 60  # for each cached float that a pass continues from
+ACTIVATIONS_PER_WIDTH = 16  # the floats that a token needs at once, most of them in the MLP
+
+TIMED_TOKENS = 16  # in the input on which the model's speed is measured
+MAX_SLOWDOWN = 2.5  # if the model is this many times slower than estimated, the estimate is doubled until it is not
+MIN_TIMED_WORK = 1e9  # a twentieth of a second; a quicker pass shows only how busy the machine is
+MAX_POOL_TOKENS = 2**14  # more would be reused too rarely to pay for their memory
+# The settings that limit how far a token attends. Tree attention replaces the mask in which the library applies them.
+WINDOW_KEY = re.compile(r"(sliding|attention|local)_window(_size)?|window_size|attention_chunk_size|index_topk")
+
+
+def library_backend(task: Task, model: LibraryModel, memory: float) -> MixedPrecisionBackend:
+    """Return the backend with the fastest methods that give the model's own logits. `memory` is in bytes."""
+    estimate = _estimated_cost(model, task, memory)
+    own_method = SeparatePasses(OwnForward(model, columns_of(task)), cost=estimate)
+    own_method.cost = _timed(own_method, task)
+    plain = SequenceBackend(
+        task=task,
+        methods=(own_method,),
+        kind="transformers",
+        dtype=model.dtype,
+        positions=model.positions or UNLIMITED_POSITIONS,
+        is_causal=False,
+    )
+    methods: list[Method] = []
+    checks = []
+    for method in _candidates(model, task, estimate, own_method.cost, memory) if is_unmodified(model.module) else ():
+        covered = methods[-1].max_tokens if methods else task.encoding.token_count(0) - 1
+        if covered >= min(method.max_tokens, task.encoding.token_count(task.max_length)):
+            continue  # it would get no sequence
+        # The check's words are few, and a walk would hand them to padded batches.
+        tested = replace(method, always_walks=True) if isinstance(method, CacheWalk) else method
+        with suppress(LogitMismatch, UserCodeError):
+            checks.append(OwnForwardPass.of(_with_methods(plain, [tested]), plain))
+            methods.append(method)
+    if not methods:
+        return MixedPrecisionBackend(plain, OwnForwardPass.of(plain, plain))
+    return MixedPrecisionBackend(_with_methods(plain, methods), max(checks, key=lambda check: check.gap))
+
+
+def _with_methods(plain: SequenceBackend, methods: list[Method]) -> SequenceBackend:
+    merges_prefixes = not isinstance(methods[0], SharedPasses)
+    return replace(plain, methods=(*methods, *plain.methods), is_causal=True, merges_prefixes=merges_prefixes)
+
+
+def _candidates(model: LibraryModel, task: Task, estimate: Cost, timed: Cost, memory: float) -> Iterator[Method]:
+    """Yield the methods that may work, fastest first. `timed` is the `estimate`, corrected by a timing of the model."""
+    config, columns = model.text_config, columns_of(task)
+    # Some kinds of rope scaling change the frequencies once a text passes a length, for its earlier tokens too.
+    rope = getattr(config, "rope_parameters", None) or {}
+    ropes = [part for part in (rope, *rope.values()) if isinstance(part, dict) and part.get("rope_type") == "longrope"]
+    shared = min((part.get("original_max_position_embeddings", 0) for part in ropes), default=np.inf)
+    windows = [
+        size for key, size in config.to_dict().items() if WINDOW_KEY.fullmatch(key) and type(size) is int and size > 0
+    ]
+    pool = int(min(memory / 16 / torch.float32.itemsize / estimate.cached, MAX_POOL_TOKENS))
+    # A model with this flag takes its positions and its mask only from its arguments, and has no ALiBi.
+    takes_mask = getattr(base_model_of(model.module), "_supports_attention_backend", False)
+    has_only_attention = all(
+        re.match("full|sliding|chunked", kind) for kind in getattr(config, "layer_types", None) or ()
+    )
+
+    def readers() -> Iterator[tuple[ReadingForward, Cost]]:
+        if model.dtype in HALF_TYPES and model.device.type == "cpu":
+            yield ReadingForward(model, columns, is_widened=True), replace(estimate, fixed_work=2 * estimate.fixed_work)
+        yield ReadingForward(model, columns, is_widened=False), timed
+
+    for forward, cost in readers() if takes_mask and has_only_attention else ():
+        yield TreePasses(forward, pool, cost=cost, max_tokens=min(shared, pool // 2, *windows))
+    yield from (CacheWalk(forward, cost=cost, max_tokens=shared) for forward, cost in readers())
+    yield from (SharedPasses(forward, cost=cost, max_tokens=shared) for forward, cost in readers())
+
+
+def _estimated_cost(model: LibraryModel, task: Task, memory: float) -> Cost:
+    """Estimate the cost of a pass in float32 from the model's sizes. A batch takes at most a sixteenth of `memory`."""
+    config, module = model.text_config, base_model_of(model.module)
+    vocabulary, width = module.get_input_embeddings().weight.shape
+    tables = {module.get_input_embeddings().weight, module.get_output_embeddings().weight}
+    weights = model.weights - sum(table.numel() for table in tables)  # of the blocks
+    blocks, heads = getattr(config, "num_hidden_layers", 1), getattr(config, "num_attention_heads", None) or 1
+    # A model whose layers differ has a list here. Its cache is then estimated at the size without shared heads.
+    kept_heads, head_width = (getattr(config, key, None) for key in ("num_key_value_heads", "head_dim"))
+    cached_width = kept_heads * (head_width or width // heads) if type(kept_heads) is int else width
+    is_cpu = model.device.type == "cpu"
+    return Cost(
+        weights=weights,
+        fixed_work=WORK_PER_BLOCK * (blocks + 1) + WORK_PER_LOADED * weights * is_cpu,
+        token_work=WORK_PER_WEIGHT * weights + WORK_PER_WIDTH * blocks * width,
+        pair_work=WORK_PER_PAIR * blocks * width,
+        activations=ACTIVATIONS_PER_WIDTH * width + len(task.outputs) + vocabulary // TIMED_TOKENS,
+        scores=heads,
+        cached=2 * blocks * cached_width,
+        batch_bytes=memory / 16 if is_cpu else memory,
+        gain=1 if is_cpu else GPU_GAIN,
+        work_per_copied=WORK_PER_COPIED,
+    )
+
+
+def _timed(method: Method, task: Task) -> Cost:
+    """Return the method's cost, raised if the model is far slower than that, as it is in bfloat16 on most CPUs."""
+    (tokens,) = task.encoding.sequences([(0,) * min(task.max_length, 1)], [()])
+    cost, tokens = method.cost, tokens[:TIMED_TOKENS] or (0,)
+
+    def seconds() -> float:
+        started = time.perf_counter()
+        method.run([tokens])
+        return time.perf_counter() - started
+
+    work = WORK_PER_SECOND * min(seconds(), seconds())  # the first call also reads the weights from the disk
+    if work > MAX_SLOWDOWN * cost.pass_work(1, len(tokens), len(tokens)) and work > cost.fixed_work + MIN_TIMED_WORK:
+        while work > cost.pass_work(1, len(tokens), len(tokens)) * 2**0.5:  # to the nearest power of two
+            cost = replace(cost, token_work=2 * cost.token_work, is_timed=True)
+    return cost

@@ -1,0 +1,140 @@
+"""Forward passes of a `transformers` language model that compute only the logits that are read.
+
+The output layer is replaced in a shallow copy of the model, which shares all weights with the user's. Whatever the
+model does after that layer, such as a soft cap, still applies.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from cachestate.backends.sequences.plain import Columns
+from cachestate.models.library_model import LibraryModel, base_model_of
+
+HALF_TYPES = torch.bfloat16, torch.float16
+# The torch functions that refuse a mix of float types, or would round a float32 input to a weight's type.
+PRODUCTS = {
+    "linear", "addmm", "mm", "bmm", "baddbmm", "matmul", "__matmul__", "einsum", "grouped_mm", "_grouped_mm", "conv1d",
+    "layer_norm", "rms_norm", "scaled_dot_product_attention",
+}  # fmt: skip
+
+
+class _InFloat32(TorchFunctionMode):
+    """Runs a half-precision model in float32, by widening each weight just while it is used.
+
+    Most CPUs are several times faster in float32, and the weights need no second copy in memory.
+    """
+
+    def __torch_function__(self, function: Callable, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        name, keywords = getattr(function, "__name__", ""), keywords or {}
+        if name in PRODUCTS:
+            return function(*map(_widened, arguments), **{key: _widened(value) for key, value in keywords.items()})
+        result = function(*arguments, **keywords)
+        return _widened(result) if name == "embedding" else result
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_TYPES else value
+
+
+class _Reader(nn.Module):
+    """Stands in for the output layer, and applies it only at the positions `reads`, and only for the wanted columns."""
+
+    def __init__(self, head: Any, columns: Columns) -> None:
+        super().__init__()
+        self.head, self.weight, self.reads = head, head.weight, (torch.zeros(0), torch.zeros(0))
+        self.is_narrowed = (
+            type(head) is nn.Linear and not columns.are_normalised and len(columns.ids) < head.out_features
+        )
+        kept = list(columns.ids) if self.is_narrowed else []
+        self.rows = [part.detach()[kept] for part in (head.weight, head.bias) if part is not None]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        hidden = hidden[self.reads][None]  # [1, read, width]
+        return F.linear(hidden, *self.rows) if self.is_narrowed else self.head(hidden)
+
+
+@dataclass(frozen=True)
+class OwnForward:
+    """The model's plain pass, as its user would call it. It reads only the last position of each row."""
+
+    model: LibraryModel
+    columns: Columns
+
+    def __call__(self, ids: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        module = self.model.module
+        can_skip = "logits_to_keep" in inspect.signature(base_model_of(module).forward).parameters
+        with self.model.running(ids):
+            output = module(ids.to(self.model.device), use_cache=False, **({"logits_to_keep": 1} if can_skip else {}))
+        return self.columns.of(output.logits[rows, -1])
+
+
+@dataclass(frozen=True)
+class ReadingForward:
+    """A pass that reads any positions, and can continue the library's cache."""
+
+    model: LibraryModel
+    columns: Columns
+    is_widened: bool  # whether a half-precision model is run in float32
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The float type of the activations."""
+        return torch.float32 if self.is_widened else self.model.dtype
+
+    @property
+    def cache_argument(self) -> str:
+        """The name under which the model takes and returns its cache. State-space models have one of their own."""
+        is_recurrent = "cache_params" in inspect.signature(base_model_of(self.model.module).forward).parameters
+        return "cache_params" if is_recurrent else "past_key_values"
+
+    def __call__(self, ids: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        return self._run(ids, rows, positions, use_cache=False)[0]
+
+    def after(
+        self, cache: Any, ids: Tensor, rows: Tensor, positions: Tensor, **arguments: Tensor
+    ) -> tuple[Tensor, Any]:
+        """Run ids that follow a cache, or None. Return the logits [read, column] and the extended cache."""
+        name = self.cache_argument
+        logits, output = self._run(ids, rows, positions, use_cache=True, **{name: cache}, **arguments)
+        return logits, output.get(name)
+
+    def _run(self, ids: Tensor, rows: Tensor, positions: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
+        with self.model.running(ids):
+            module, reader = self._with_reader
+            reader.reads = rows, positions
+            with _InFloat32() if self.is_widened else nullcontext():
+                output = module(input_ids=ids.to(self.model.device), **arguments)
+            return output.logits[0] if reader.is_narrowed else self.columns.of(output.logits[0]), output
+
+    @cached_property
+    def _with_reader(self) -> tuple[nn.Module, _Reader]:
+        """A shallow copy of the model in which a `_Reader` replaces the output layer, and that reader."""
+        module = base_model_of(self.model.module)
+        head = module.get_output_embeddings()
+        path = next(name for name, part in module.named_modules() if part is head)
+        reader = _Reader(head, self.columns)
+        return _replaced(module, path.split("."), reader), reader
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadingForward, (self.model, self.columns, self.is_widened)  # without the copy, which holds the weights
+
+
+def _replaced(module: Any, path: list[str], part: nn.Module) -> nn.Module:
+    """Return a module with another `part` at that path. Only the modules along the path are copied, without weights."""
+    if not path:
+        return part
+    copied = copy(module)
+    copied._modules = module._modules | {path[0]: _replaced(module._modules[path[0]], path[1:], part)}
+    return copied

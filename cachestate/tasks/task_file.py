@@ -1,0 +1,126 @@
+"""Reads and validates the option `task=`, which says how a word is spelt in a model's tokens.
+
+The input for a word is the `prompt`, the spelling of each symbol, the `question` and the `suffix`. The model answers
+with one of the `outputs`. Each of these *parts* is either text for the model's tokenizer, or a list of token names.
+"""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from typing import Any
+
+from cachestate.util.errors import Error, LimitError
+from cachestate.util.files import errors_prefixed_with, read_text
+
+Part = str | tuple[str, ...]  # text, or token names
+
+MAX_ENTRIES = 4096  # symbols or outputs; with more symbols, not even all words of length 2 could be run
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskFile:
+    """The content of a task file. A part that the file leaves out is the empty tuple."""
+
+    symbols: dict[str, Part]  # by name
+    outputs: dict[str, Part]  # by label; the file may leave them out, and the model then predicts the next symbol
+    prompt: Part = ()
+    question: Part = ()  # with `chat`, it ends the user's turn
+    suffix: Part = ()  # with `chat`, it opens the assistant's turn
+    chat: bool = False  # whether the tokenizer's chat template is applied
+    feedback: bool = False  # whether the model's answer after each symbol is written into its input
+
+    @property
+    def input_parts(self) -> list[Part]:
+        """All parts that can occur in the model's input."""
+        answers = self.outputs.values() if self.feedback else ()
+        return [self.prompt, *self.symbols.values(), self.question, self.suffix, *answers]
+
+    @property
+    def has_text(self) -> bool:
+        """Whether the input needs a tokenizer."""
+        return self.chat or any(isinstance(part, str) for part in self.input_parts)
+
+    @property
+    def allows_proofs(self) -> bool:
+        """Whether the input is made of token lists, and each answer is one token."""
+        return not self.has_text and all(isinstance(part, tuple) and len(part) == 1 for part in self.outputs.values())
+
+
+def read_task(given: Any) -> TaskFile:
+    """Return the task in a TOML file or a dictionary.
+
+    Raises:
+        Error: If it cannot be read, has an unknown key, or has a value of the wrong kind.
+    """
+    if isinstance(given, Mapping):
+        with errors_prefixed_with("`task=`"):
+            return _validated(given)
+    if not isinstance(given, str | os.PathLike):
+        raise Error(f"`task=` must be a TOML file or a dictionary, not a {type(given).__name__}")
+    with errors_prefixed_with(given):
+        try:
+            return _validated(tomllib.loads(read_text(given)))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise Error(
+                f'the file is not valid TOML ({error}); write text in straight quotes, as in on = " on"'
+            ) from error
+
+
+def _validated(data: Mapping[str, Any]) -> TaskFile:
+    keys = [field.name for field in fields(TaskFile)]
+    for key in (key for key in data if key not in keys):
+        similar = get_close_matches(str(key).lower(), keys, 1)
+        raise Error(
+            f"there is no key {key!r}; " + (f"write {similar[0]}" if similar else f"the keys are {', '.join(keys)}")
+        )
+    symbols = _table(data, "symbols")
+    outputs = _table(data, "outputs") if "outputs" in data else symbols
+    # In TOML, a key below a table's heading belongs to that table.
+    for name, table in ("symbols", symbols), ("outputs", outputs):
+        for key in (key for key in ("prompt", "question", "suffix") if key in table and key not in data):
+            raise Error(f"{key} stands under [{name}]; move it to the top of the file, or give that entry another name")
+    task = TaskFile(
+        symbols=symbols,
+        outputs=outputs,
+        prompt=_part(data.get("prompt", ()), "prompt"),
+        question=_part(data.get("question", ()), "question"),
+        suffix=_part(data.get("suffix", ()), "suffix"),
+        chat=_switch(data, "chat"),
+        feedback=_switch(data, "feedback"),
+    )
+    if task.chat and any(part and not isinstance(part, str) for part in task.input_parts):
+        raise Error("a chat template takes text, so with chat = true no part of the input can be a list of tokens")
+    if len(outputs) < 2:
+        raise Error("[outputs] needs at least two answers for the model to choose from")
+    return task
+
+
+def _table(data: Mapping[str, Any], key: str) -> dict[str, Part]:
+    """Return the symbols or the outputs, none of which may be empty."""
+    if not isinstance(table := data.get(key), Mapping) or not table:
+        raise Error(f'it needs a table [{key}], with lines such as name = " some text" or name = ["token", "token"]')
+    if len(table) > MAX_ENTRIES:
+        raise LimitError(f"[{key}] has {len(table):,} entries, and the limit is {MAX_ENTRIES:,}")
+    for switch in (name for name in ("chat", "feedback") if isinstance(table.get(name), bool)):
+        raise Error(f"{switch} stands under [{key}]; move it to the top of the file")
+    parts = {str(name): _part(value, f"{key}.{name}") for name, value in table.items()}
+    for name in (name for name, part in parts.items() if not name or not part):
+        raise Error(f"the entry {name!r} of [{key}] is empty; give it a name and at least one token")
+    return parts
+
+
+def _part(value: Any, where: str) -> Part:
+    """Return text as it is, or a list as a tuple of names. A number in a list is the name of a token, not its id."""
+    if isinstance(value, str):
+        return value or ()
+    if isinstance(value, list | tuple) and all(type(name) in (str, int) for name in value):
+        return tuple(map(str, value))
+    raise Error(f"{where} must be text in quotes or a list of token names, not {value!r:.40}")
+
+
+def _switch(data: Mapping[str, Any], key: str) -> bool:
+    if not isinstance(value := data.get(key, False), bool):
+        raise Error(f"{key} must be true or false, without quotes, not {value!r:.40}")
+    return value

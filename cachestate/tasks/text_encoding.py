@@ -1,0 +1,239 @@
+"""The encoding of a task file, in which a symbol is a piece of text or a list of tokens.
+
+A word's text is always tokenised whole, so a tokenizer may merge characters across two symbols. With `feedback`, the
+question, the suffix and the model's answer follow every symbol but the last. With `chat`, each answer ends a turn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, groupby, product
+
+from cachestate.models.checkpoints.tokenizer import Tokenizer
+from cachestate.models.tokens import WHITESPACE_MARKS, token_ids
+from cachestate.tasks.encoding import Symbols, Tokens
+from cachestate.tasks.task_file import Part, TaskFile
+from cachestate.util.errors import Error, warn
+
+Piece = str | Tokens  # text, or token ids
+
+# The most pairs of symbols that are tokenised to see how many tokens a symbol adds. With more, each follows itself.
+MAX_PAIRS = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class TextEncoding:
+    """Spells words in tokens as a task file says.
+
+    Attributes:
+        file: The task file.
+        vocab: The model's token names.
+        tokenizer: The model's tokenizer, if it has one.
+        classes: The names of the model's outputs, or None if it predicts the next token.
+        answers: [output] The ids of the model's outputs that make up each answer.
+    """
+
+    file: TaskFile
+    vocab: Sequence[str]
+    tokenizer: Tokenizer | None
+    classes: Sequence[str] | None = None
+    answers: tuple[Tokens, ...] = ()
+
+    @staticmethod
+    def of(
+        file: TaskFile, vocab: Sequence[str], tokenizer: Tokenizer | None, classes: Sequence[str] | None
+    ) -> TextEncoding:
+        """Return the encoding for a model.
+
+        Raises:
+            Error: If the model lacks a tokenizer, a chat template, a token or a class, or two answers are the same.
+        """
+        if tokenizer is None and (file.has_text or (classes is None and str in map(type, file.outputs.values()))):
+            raise Error(
+                "the task has text, and the model has no tokenizer; name one with `tokenizer=`, "
+                'or write each part as a list of token names, such as ["a", "b"]'
+            )
+        if file.chat and not (tokenizer and tokenizer.has_chat_template):
+            raise Error("the task has chat = true, and the model's tokenizer has no chat template; set chat = false")
+        encoding = TextEncoding(file, vocab, tokenizer, classes)
+        encoding._check_known_tokens()
+        answers = encoding._answer_tokens() if classes is None else _class_ids(file, classes)
+        _check_distinct(dict(zip(file.outputs, answers)))
+        return replace(encoding, answers=answers)
+
+    @property
+    def has_empty_word(self) -> bool:
+        """Whether the model answers for the empty word. With feedback, it answers only after a symbol."""
+        return not self.file.feedback and bool(self.sequences([()])[0])
+
+    def sequences(self, words: Sequence[Symbols], written: Sequence[Symbols] | None = None) -> list[Tokens]:
+        """Return the model's input for each word. `written` has the answers after each word's proper prefixes."""
+        inputs = [self._pieces(word, answers) for word, answers in zip(words, written or [()] * len(words))]
+        texts = [piece for pieces in inputs for piece in pieces if isinstance(piece, str)]
+        encoded = iter(self.tokenizer.encode_plain(texts) if self.tokenizer and texts else ())
+        before, after = self._added_tokens
+        return [
+            (*before, *chain(*(next(encoded) if isinstance(piece, str) else piece for piece in pieces)), *after)
+            for pieces in inputs
+        ]
+
+    def text_of(self, word: Symbols, written: Symbols = ()) -> str:
+        """Return the input for a word as text to paste into the tokenizer. Token names are set off by spaces."""
+        return " ".join(
+            piece if isinstance(piece, str) else " ".join(self.vocab[token] for token in piece)
+            for piece in self._pieces(word, written)
+        )
+
+    def ids_of(self, part: Part) -> Tokens:
+        """Return the token ids of a part that is a list of names."""
+        piece = self._piece_of[part]
+        assert not isinstance(piece, str)
+        return piece
+
+    # Numbers of tokens. They are measured on words of up to two symbols, since a tokenizer merges only nearby text.
+
+    def token_count(self, length: int) -> int:
+        """Return the most tokens in the input for a word of that length, with all but the last token of an answer."""
+        return self._fixed_tokens + length * max(self._steps)
+
+    def prefix_token_count(self, length: int) -> int:
+        return self.token_count(length) - self._closing_tokens
+
+    def longest_word(self, positions: int) -> int:
+        return (positions - self._fixed_tokens) // max(self._steps)
+
+    @property
+    def tokens_per_symbol(self) -> float:
+        return sum(self._steps) / len(self._steps)
+
+    @cached_property
+    def _steps(self) -> list[int]:
+        """For pairs of symbols, the tokens that the second adds, with the longest answer if answers are fed back."""
+        symbols = range(len(self.file.symbols))
+        pairs = [*(product(symbols, repeat=2) if len(symbols) ** 2 <= MAX_PAIRS else zip(symbols, symbols))]
+        longest = max(range(len(self.answers)), key=lambda output: len(self.answers[output]))
+        singles, doubles = self._single_symbols, self.sequences(pairs, [(longest,)] * len(pairs))
+        steps = [len(tokens) - len(singles[first]) for (first, _), tokens in zip(pairs, doubles)]
+        if self.file.has_text and max(steps) < 2:  # the tokenizer may merge every pair, and still not every triple
+            steps += [len(tokens) for tokens in self._plain([*self.file.symbols.values()])]
+        return [max(step, 1) for step in steps]
+
+    @cached_property
+    def _single_symbols(self) -> list[Tokens]:
+        return self.sequences([(symbol,) for symbol in range(len(self.file.symbols))])
+
+    @cached_property
+    def _fixed_tokens(self) -> int:
+        """The tokens of an input that `_steps` does not account for."""
+        empty = len(self.sequences([()])[0]) if self.has_empty_word else 0
+        fixed = max(empty, max(map(len, self._single_symbols)) - max(self._steps))
+        return fixed + max(map(len, self.answers)) - 1
+
+    @cached_property
+    def _closing_tokens(self) -> int:
+        """The tokens that a word needs for itself, and that no longer word shares with it."""
+        short, (long,) = self._single_symbols[0], self.sequences([(0, 0)], [(0,)])
+        shared = next((index for index, (one, other) in enumerate(zip(short, long)) if one != other), len(short))
+        return len(short) - shared + len({answer[:end] for answer in self.answers for end in range(1, len(answer))})
+
+    # Assembling the input.
+
+    @cached_property
+    def _piece_of(self) -> dict[Part, Piece]:
+        """Each part of the input, with token names replaced by ids."""
+        lists = [part for part in self.file.input_parts if not isinstance(part, str)]
+        ids = iter(token_ids(self.vocab, chain(*lists), "the task"))
+        return {
+            part: part if isinstance(part, str) else tuple(next(ids) for _ in part) for part in self.file.input_parts
+        }
+
+    @cached_property
+    def _spellings(self) -> tuple[list[Part], list[Part]]:
+        return [*self.file.symbols.values()], [*self.file.outputs.values()]
+
+    @cached_property
+    def _added_tokens(self) -> tuple[Tokens, Tokens]:
+        """The tokens that the tokenizer puts before and after a whole text. A chat template writes its own."""
+        first = self.file.prompt or self._spellings[0][0]
+        if self.tokenizer is None or self.file.chat or not isinstance(first, str):
+            return (), ()
+        return self.tokenizer.before, self.tokenizer.after if self.classes else ()
+
+    def _pieces(self, word: Symbols, written: Symbols) -> list[Piece]:
+        """Return the input for a word as pieces, of which no two neighbours are both text."""
+        file, (symbols, outputs) = self.file, self._spellings
+        # A *turn* is what comes before one answer, with that answer. The last turn's answer is still to be given.
+        said = [[symbols[symbol]] for symbol in word] if file.feedback and word else [[symbols[s] for s in word]]
+        answers: list[Part] = [*(outputs[answer] for answer in written if file.feedback), ()]
+        turns = [([*parts, file.question], [file.suffix, answer]) for parts, answer in zip(said, answers, strict=True)]
+        turns[0][0].insert(0, file.prompt)
+        if file.chat:
+            assert self.tokenizer is not None
+            *messages, opening = (_text(parts) for turn in turns for parts in turn)
+            return [self.tokenizer.chat_text(messages) + opening]
+        pieces = (self._piece_of[part] for turn in turns for part in chain(*turn) if part)
+        return [
+            _text([*group]) if is_text else tuple(token for piece in group for token in piece if isinstance(token, int))
+            for is_text, group in groupby(pieces, lambda piece: isinstance(piece, str))
+        ]
+
+    # Answers, and checks.
+
+    def _plain(self, parts: Sequence[Part]) -> list[Tokens]:
+        """Return the tokens of each part by itself."""
+        return [
+            tuple(self.tokenizer.encode_plain([part])[0])
+            if self.tokenizer and isinstance(part, str)
+            else tuple(token_ids(self.vocab, part, "the task"))
+            for part in parts
+        ]
+
+    def _answer_tokens(self) -> tuple[Tokens, ...]:
+        """Return each answer's tokens as they continue the input, or by themselves if they would merge with its end."""
+        parts, end = self._spellings[1], self._pieces((0,), ())[-1]
+        answers = self._plain(parts)
+        if isinstance(end, str):
+            (context,), texts = self._plain([end]), [(i, part) for i, part in enumerate(parts) if isinstance(part, str)]
+            for (output, _), whole in zip(texts, self._plain([end + part for _, part in texts])):
+                if len(whole) > len(context) and whole[: len(context)] == context:
+                    answers[output] = whole[len(context) :]
+                elif end.endswith(" ") and self.vocab[context[-1]].translate(WHITESPACE_MARKS).isspace():
+                    warn(
+                        "the task's input ends in a space, which belongs to the answer's token; move it to the answers"
+                    )
+        return tuple(answers)
+
+    def _check_known_tokens(self) -> None:
+        """Raise if the tokenizer drops a part, or gives it the unknown token or one that the model lacks."""
+        parts = [*self.file.input_parts, *(() if self.classes else self.file.outputs.values())]
+        texts = [part for part in dict.fromkeys(parts) if isinstance(part, str) and not part.isspace()]
+        for text, tokens in zip(texts, self._plain(texts)):
+            assert self.tokenizer is not None
+            unknown = self.tokenizer.unknown
+            is_unknown = unknown is not None and unknown in tokens and self.vocab[unknown] not in text
+            if not tokens or is_unknown or max(tokens) >= len(self.vocab):
+                raise Error(f"the model has no tokens for some of the task's text {text!r:.60}; reword it")
+
+
+def _text(parts: Sequence[Piece | Part]) -> str:
+    return "".join(part for part in parts if isinstance(part, str))
+
+
+def _class_ids(file: TaskFile, classes: Sequence[str]) -> tuple[Tokens, ...]:
+    """Return the one output of a classifier that each answer names."""
+    names = [[part] if isinstance(part, str) else part for part in file.outputs.values()]
+    if any(len(answer) > 1 for answer in names):
+        raise Error("this model's outputs are classes, so each entry of [outputs] must name just one of them")
+    return tuple((output,) for output in token_ids(classes, chain(*names), "[outputs]"))
+
+
+def _check_distinct(answers: dict[str, Tokens]) -> None:
+    """Raise if two answers have the same tokens, and warn if one begins another, which then can never win."""
+    ordered = sorted(answers, key=answers.__getitem__)
+    for one, other in zip(ordered, ordered[1:]):
+        if answers[one] == answers[other]:
+            raise Error(f"the answers {one} and {other} have the same tokens; reword one of them in [outputs]")
+        if answers[other][: len(answers[one])] == answers[one]:
+            warn(f"the answer {other} begins with {one}, and so is never likelier; end both with a full stop")

@@ -1,0 +1,103 @@
+"""Proofs for a converted model whose symbols are lists of tokens.
+
+The automaton is rewritten over single tokens (see `automata/substitution.py`), and the model is verified against that
+image by the usual stages. The proof and any counterexample are then translated back from tokens to symbols. A *margin*
+is the gap in logits between the expected label and the next best.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from cachestate.automata.machine import Automaton
+from cachestate.automata.substitution import Substitution
+from cachestate.backends.callable import LogitMismatch
+from cachestate.backends.mixed_precision import MixedPrecisionBackend, PrecisionError
+from cachestate.tasks.readout import Argmax
+from cachestate.tasks.scope import UpTo
+from cachestate.tasks.task import Task
+from cachestate.tasks.token_task import substitution_of
+from cachestate.util.budget import Budget
+from cachestate.util.errors import Error, warn
+from cachestate.verification.counterexamples import confirm
+from cachestate.verification.evidence import CheckResult, Evidence, Proved
+from cachestate.verification.hypothesis import Hypothesis
+from cachestate.verification.label_verifier import LabelVerifier
+from cachestate.verification.schedule import Stage
+from cachestate.verification.verifier import Settings
+
+TOKEN_SHARE = 0.85  # of the budget, since words are run far faster as single tokens than as lists
+
+
+@dataclass(frozen=True)
+class ProvedOnTokens(Proved):
+    """A proof by the number of symbols, with the proof by the number of tokens that it rests on."""
+
+    substitution: Substitution = field(kw_only=True)
+    max_length: int = field(kw_only=True)  # in symbols; the image was made for words of up to this length
+    token_task: Task = field(kw_only=True)
+    image: Hypothesis = field(kw_only=True)
+    token_proof: Proved = field(kw_only=True)
+
+
+class TokenListVerifier(LabelVerifier):
+    """A `LabelVerifier` whose first "bounds" stage verifies the model on single tokens."""
+
+    def share(self, stage: Stage) -> float:
+        return TOKEN_SHARE if stage.method == "bounds" else stage.share
+
+    def prove(self, budget: Budget) -> list[Evidence]:
+        spec, task = self.spec, self.backend.task
+        if "bounds" in self.methods_run or not isinstance(spec, Hypothesis) or type(task.readout) is not Argmax:
+            return []
+        goal = max(min(self.result().differing, default=self.scope.max_length + 1) - 1, 0)
+        substitution = substitution_of(task)
+        try:
+            image = substitution.image(spec.automaton, goal)
+        except Error as error:
+            warn(f"there is no proof from the weights, since {error}")
+            return []
+        token_task, hypothesis, result = self._verify_image(image, substitution.token_counts(goal)[-1], budget)
+        suspect = substitution.preimage(spec.automaton, result.refutation.word) if result.refutation else None
+        evidence: list[Evidence] = [*confirm(self.backend, spec, suspect)]
+        if (proof := result.proof) is None:
+            return evidence
+        counts = {length: substitution.token_counts(length) for length in range(goal + 1)}
+        margins = {
+            length: min(proof.margins[count] for count in counts[length])
+            for length in counts
+            if counts[length][-1] <= proof.length
+        }
+        reason = result.reason_at(proof.length + 1)
+        proved = ProvedOnTokens(
+            proof.method,
+            margins,
+            reasons={len(margins): reason} if reason and len(margins) <= goal else {},
+            substitution=substitution,
+            max_length=goal,
+            token_task=token_task,
+            image=hypothesis,
+            token_proof=proof,
+        )
+        return [proved, *evidence]
+
+    def _verify_image(self, image: Automaton, tokens: int, budget: Budget) -> tuple[Task, Hypothesis, CheckResult]:
+        """Verify the model on token strings of up to that length, more carefully again if rounding was underrated."""
+        backend = self.backend.exact.token_backend
+        assert isinstance(backend, MixedPrecisionBackend)
+        task = replace(backend.task, scope=UpTo(tokens))
+        backend, hypothesis = backend.with_task(task), Hypothesis.of(task, image)
+        settings = Settings(
+            seed=self.settings.seed,
+            executor=self.settings.executor,
+            wants_proof=True,
+            wants_certificate=self.settings.wants_certificate,
+        )
+        while True:
+            try:
+                verifier = LabelVerifier(backend, hypothesis, task.scope, self.schedule.without("sampling"), settings)
+                return task, hypothesis, verifier.run_all(budget)
+            except PrecisionError:
+                backend = backend.without_float32()
+            except LogitMismatch as mismatch:
+                if not mismatch.is_rounding:
+                    raise
+                backend = backend.with_error(mismatch.gap)
