@@ -38,6 +38,7 @@ Words = IntArray | Tensor  # [word, position] symbol indices; a tensor is on the
 State = Any  # whatever a backend keeps about a batch of words of one length
 
 MAX_WORD_WORK = 2e9  # a tenth of a second: the most for one word, in sampling or in a counterexample search
+COUNTED_LENGTH = 7  # even a slow model can run all words of about this length, and is sampled to twice as far
 MAX_OVERHEAD = 0.1  # the share of a batch's work that may be per-call overhead; less would make batches take seconds
 ROUND_WORK = 4e9  # for the words that are sampled between two checks of the budget
 ROUND_WORDS = 4, 128  # the fewest and the most words in such a round

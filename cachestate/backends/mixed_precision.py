@@ -126,6 +126,7 @@ class MixedPrecisionBackend(Backend):
         self._exact, self._float32, self._float32_from = exact, float32, float32_from
         self.kind, self.merges_prefixes = exact.kind, exact.merges_prefixes
         self._chosen: Approximation | None = None
+        self._is_estimating = False
         self._ties: set[int] = set()  # the lengths at which a tie was seen
         self._audited: set[Word] = set()  # the words on which `audit` has measured the error
 
@@ -136,6 +137,16 @@ class MixedPrecisionBackend(Backend):
     def with_error(self, gap: float) -> MixedPrecisionBackend:
         """Return a fresh backend whose `own.error` allows for an observed `gap` between `exact` and the own pass."""
         return MixedPrecisionBackend(self.exact, replace(self.own, gap=gap), float32_from=self._float32_from)
+
+    def for_estimates(self) -> MixedPrecisionBackend:
+        """Return the backend for measuring a rate, which claims nothing about every word.
+
+        If rechecks are far slower than `exact`, it rechecks only margins that an error as large as any seen could
+        close.
+        """
+        view = copy(self)  # which shares the ties
+        view._is_estimating = True
+        return view if self.merges_prefixes else self
 
     def with_task(self, task: Task) -> MixedPrecisionBackend:
         exact = self.exact.with_task(task)
@@ -287,7 +298,7 @@ class MixedPrecisionBackend(Backend):
         """The largest margin at which a label is rechecked."""
         if self._is_definitive and not self.own.noise:
             return 0.0
-        return _threshold(self.task.readout, self.allowance + self.own.noise)
+        return _threshold(self.task.readout, self.own.gap if self._is_estimating else self.allowance + self.own.noise)
 
     @property
     def rounding(self) -> float:

@@ -230,7 +230,7 @@ def _logit_pairs(substitute: Backend, own: Backend, lengths: Sequence[int]) -> I
     for length in (length for length in lengths if length or task.has_empty_word):
         words = _words(own, length, _word_count(own, length))
         true = own.word_logits(words)
-        if substitute.kind == "native":
+        if substitute.kind == "native" or substitute.merges_prefixes:
             yield substitute.word_logits(words).cpu(), true
             continue
         for end in {min(length + 1, task.max_length), lengths[-1]}:

@@ -19,6 +19,7 @@ import numpy as np
 
 from cachestate.automata.moore import symbol_numbers
 from cachestate.automata.spec import Spec
+from cachestate.backends.backend import COUNTED_LENGTH
 from cachestate.backends.generation import require_language_model
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
 from cachestate.pipeline.checking import Checked, check_distribution, spec_of
@@ -45,7 +46,6 @@ from cachestate.verification.verifier import Settings
 from cachestate.verification.verify import verify
 
 EVERY_LENGTH = 12  # by default, accuracy is measured at each length up to this one, and then at two for each doubling
-COUNTED_LENGTH = 7  # even a slow model runs all words of about this length, and is sampled to twice as far
 COUNTING_SHARE = 0.1  # the largest share of the work for running every word of the short lengths
 VERIFYING_SHARE = 0.6  # of a time limit, if wrong words are to be collected afterwards
 COLLECTING_SHARE = 0.7  # of the time that is then left; the rest is for confirming them
@@ -84,7 +84,9 @@ def evaluate_once(
     if (task := one.task or backend.task.restricted_to(one.automaton.labels)) is not backend.task:
         backend = backend.with_task(task)
     spec, pool = spec_of(task, one), FailurePool(options.max_failures if options.failures else 1)
-    test = AccuracyTest(backend, spec, settings, pool, generator(options.seed, "accuracy"))
+    # Without an explicit automaton (`table`), the lengths that are counted here are not run again by the verification.
+    measured = backend if spec.table is None else backend.for_estimates()
+    test = AccuracyTest(measured, spec, settings, pool, generator(options.seed, "accuracy"))
     lengths = options.lengths or _default_lengths(test)
     _measure(test, lengths, options, schedule, budget)
 

@@ -55,7 +55,9 @@ def sequence_backend(
         backend = _function_backend(model, options)
     else:
         task = _task(model, count_named_outputs(model, library.text_config.vocab_size), library.positions, options)
-        backend = library_backend(task, library.to(options.dtype, options.device), options.memory * 1e9)
+        backend = library_backend(
+            task, library.to(options.dtype, options.device), options.needed_length, options.memory * 1e9
+        )
     return with_readout(_with_referee(backend), model, options)
 
 

@@ -14,6 +14,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from cachestate.backends.backend import COUNTED_LENGTH
 from cachestate.backends.callable import LogitMismatch
 from cachestate.backends.cost import GPU_GAIN, Cost
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
@@ -26,6 +27,7 @@ from cachestate.backends.sequences.tree_attention import TreePasses
 from cachestate.models.caller import UserCodeError
 from cachestate.models.config import UNLIMITED_POSITIONS
 from cachestate.models.library_model import LibraryModel, base_model_of, is_unmodified
+from cachestate.tasks.encoding import Tokens
 from cachestate.tasks.task import Task
 from cachestate.util.budget import WORK_PER_SECOND
 
@@ -37,17 +39,21 @@ WORK_PER_WIDTH = 300  # for each block, token and dimension of the residual stre
 WORK_PER_PAIR = 1.0  # for each block, dimension and pair of tokens in attention
 WORK_PER_COPIED = 60  # for each cached float that a pass continues from
 ACTIVATIONS_PER_WIDTH = 16  # the floats that a token needs at once, most of them in the MLP
+TOKENS_PER_READ = 16  # about so many tokens of an input share one vector of logits over the whole vocabulary
 
-TIMED_TOKENS = 16  # in the input on which the model's speed is measured
-MAX_SLOWDOWN = 2.5  # if the model is this many times slower than estimated, the estimate is doubled until it is not
+TIMED_TOKENS = 32  # in the input on which the model's speed is measured
+MAX_SLOWDOWN = 2.5  # if the model is this many times slower than estimated, the measured speed is used instead
 MIN_TIMED_WORK = 1e9  # a twentieth of a second; a quicker pass shows only how busy the machine is
 MAX_POOL_TOKENS = 2**14  # more would be reused too rarely to pay for their memory
 # The settings that limit how far a token attends. Tree attention replaces the mask in which the library applies them.
 WINDOW_KEY = re.compile(r"(sliding|attention|local)_window(_size)?|window_size|attention_chunk_size|index_topk")
 
 
-def library_backend(task: Task, model: LibraryModel, memory: float) -> MixedPrecisionBackend:
-    """Return the backend with the fastest methods that give the model's own logits. `memory` is in bytes."""
+def library_backend(task: Task, model: LibraryModel, needed_length: int, memory: float) -> MixedPrecisionBackend:
+    """Return the backend with the fastest methods that give the model's own logits.
+
+    `needed_length` is the greatest length that the user has asked to measure, or 0. `memory` is in bytes.
+    """
     estimate = _estimated_cost(model, task, memory)
     own_method = SeparatePasses(OwnForward(model, columns_of(task)), cost=estimate)
     own_method.cost = _timed(own_method, task)
@@ -63,8 +69,9 @@ def library_backend(task: Task, model: LibraryModel, memory: float) -> MixedPrec
     checks = []
     for method in _candidates(model, task, estimate, own_method.cost, memory) if is_unmodified(model.module) else ():
         covered = methods[-1].max_tokens if methods else task.encoding.token_count(0) - 1
-        if covered >= min(method.max_tokens, task.encoding.token_count(task.max_length)):
-            continue  # it would get no sequence
+        longest = max(_with_methods(plain, [*methods, method]).affordable_length(COUNTED_LENGTH), needed_length)
+        if covered >= min(method.max_tokens, task.encoding.token_count(longest)):
+            continue  # it would hardly get a sequence, and so is not worth checking
         # The check's words are few, and a walk would hand them to padded batches.
         tested = replace(method, always_walks=True) if isinstance(method, CacheWalk) else method
         with suppress(LogitMismatch, UserCodeError):
@@ -124,7 +131,7 @@ def _estimated_cost(model: LibraryModel, task: Task, memory: float) -> Cost:
         fixed_work=WORK_PER_BLOCK * (blocks + 1) + WORK_PER_LOADED * weights * is_cpu,
         token_work=WORK_PER_WEIGHT * weights + WORK_PER_WIDTH * blocks * width,
         pair_work=WORK_PER_PAIR * blocks * width,
-        activations=ACTIVATIONS_PER_WIDTH * width + len(task.outputs) + vocabulary // TIMED_TOKENS,
+        activations=ACTIVATIONS_PER_WIDTH * width + len(task.outputs) + vocabulary // TOKENS_PER_READ,
         scores=heads,
         cached=2 * blocks * cached_width,
         batch_bytes=memory / 16 if is_cpu else memory,
@@ -134,17 +141,18 @@ def _estimated_cost(model: LibraryModel, task: Task, memory: float) -> Cost:
 
 
 def _timed(method: Method, task: Task) -> Cost:
-    """Return the method's cost, raised if the model is far slower than that, as it is in bfloat16 on most CPUs."""
-    (tokens,) = task.encoding.sequences([(0,) * min(task.max_length, 1)], [()])
-    cost, tokens = method.cost, tokens[:TIMED_TOKENS] or (0,)
+    """Return the method's cost, raised if a token takes far longer than that, as it does in bfloat16 on most CPUs."""
+    cost, count = method.cost, min(TIMED_TOKENS, task.encoding.token_count(task.max_length))
+    token = task.encoding.sequences([(0,)], [()])[0][:1]
 
-    def seconds() -> float:
+    def work_of(tokens: Tokens) -> float:
         started = time.perf_counter()
         method.run([tokens])
-        return time.perf_counter() - started
+        return WORK_PER_SECOND * (time.perf_counter() - started)
 
-    work = WORK_PER_SECOND * min(seconds(), seconds())  # the first call also reads the weights from the disk
-    if work > MAX_SLOWDOWN * cost.pass_work(1, len(tokens), len(tokens)) and work > cost.fixed_work + MIN_TIMED_WORK:
-        while work > cost.pass_work(1, len(tokens), len(tokens)) * 2**0.5:  # to the nearest power of two
-            cost = replace(cost, token_work=2 * cost.token_work, is_timed=True)
+    fixed = min(work_of(token), work_of(token))  # the first call also reads the weights from the disk
+    work = work_of(token * max(count, 1)) - fixed
+    if work > max(MAX_SLOWDOWN * cost.row_work(count, count), MIN_TIMED_WORK):
+        factor = 2 ** round(np.log2(work / (cost.row_work(count, count) + 1)))  # so that repeated runs mostly agree
+        return replace(cost, token_work=factor * cost.token_work, is_timed=True)
     return cost

@@ -93,11 +93,11 @@ class ReadingForward:
         """The float type of the activations."""
         return torch.float32 if self.is_widened else self.model.dtype
 
-    @property
+    @cached_property
     def cache_argument(self) -> str:
-        """The name under which the model takes and returns its cache. State-space models have one of their own."""
-        is_recurrent = "cache_params" in inspect.signature(base_model_of(self.model.module).forward).parameters
-        return "cache_params" if is_recurrent else "past_key_values"
+        """The name under which the model takes and returns its cache. It varies with the family and the release."""
+        arguments = inspect.signature(base_model_of(self.model.module).forward).parameters
+        return next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")
 
     def __call__(self, ids: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         return self._run(ids, rows, positions, use_cache=False)[0]

@@ -102,7 +102,8 @@ def _locate(name: PathLike) -> tuple[Path, Callable[[], Path]]:
     path = Path(name)
     is_local = path.exists() or path.suffix in FILE_SUFFIXES or (len(path.parts) > 1 and path.parent.is_dir())
     if not is_local and (on_hub := HUB_NAME.fullmatch(str(name))):
-        return _snapshot(on_hub[1], on_hub[2], HUB_FILES), partial(_download, on_hub[1], on_hub[2])
+        with library.quietly():
+            return _snapshot(on_hub[1], on_hub[2], HUB_FILES), partial(_download, on_hub[1], on_hub[2])
     path = path.parent if path.name == "config.json" and path.is_file() else path
     return path, partial(Path, path.absolute())
 

@@ -127,8 +127,10 @@ def _load_language_model(
     """Load the module in that type and on that device, unless so many weights would not fit in memory."""
     with quietly():
         stored = _config(source.settings).dtype or torch.float32
-        require_memory(weights, dtype or stored, device or torch.device("cpu"))
-        return _with_adapter(source, fetch(), dtype).to(device)
+    require_memory(weights, dtype or stored, device or torch.device("cpu"))
+    folder = fetch()  # which shows the progress of a download
+    with quietly():
+        return _with_adapter(source, folder, dtype).to(device)
 
 
 def _adapter_head(folder: Path) -> str | None:
