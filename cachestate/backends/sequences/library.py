@@ -123,7 +123,7 @@ def _estimated_cost(model: LibraryModel, task: Task, memory: float) -> Cost:
     weights = model.weights - sum(table.numel() for table in tables)  # of the blocks
     blocks, heads = getattr(config, "num_hidden_layers", 1), getattr(config, "num_attention_heads", None) or 1
     # A model whose layers differ has a list here. Its cache is then estimated at the size without shared heads.
-    kept_heads, head_width = (getattr(config, key, None) for key in ("num_key_value_heads", "head_dim"))
+    kept_heads, head_width = map(config.to_dict().get, ("num_key_value_heads", "head_dim"))
     cached_width = kept_heads * (head_width or width // heads) if type(kept_heads) is int else width
     is_cpu = model.device.type == "cpu"
     return Cost(
