@@ -94,7 +94,7 @@ class Substitution:
         """Yield each place that follows on a token, with the symbol that the token begins, or the empty word."""
         if place.unread:
             if place.unread[0] == token:
-                yield place._replace(unread=place.unread[1:]), ()
+                yield _Place(place.state, place.symbols, place.unread[1:]), ()
         elif place.symbols != limit:
             count = 1 if limit is None else place.symbols + 1
             for written in self._written(automaton.labels[place.state]) if place.symbols else [()]:

@@ -21,6 +21,7 @@ NAMES = (
     "soundness",
     "differential",
     "world",
+    "language_models",
     "probabilities",
     "explain",
     "controls",

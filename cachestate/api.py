@@ -101,8 +101,9 @@ def compile(
         source: An `Automaton`, "zoo:NAME", "regex:PATTERN", an automaton's file, or a RASP program.
         alphabet: The symbols, for a regular expression or a RASP program.
         max_length: The model is right on every word of up to this many symbols.
-        strategy: How an automaton is written in RASP: "count", "layered", "scan", "relay", "window", or "auto" for
-            a small model, with a preference for constant depth. docs/method.md describes them.
+        strategy: How an automaton is written in RASP: by counting symbols ("count"), as a chain of counters with
+            resets ("layered"), by a parallel prefix scan ("scan", "window"), or with a block for each position
+            ("relay"). "auto" chooses a small model, with a preference for constant depth.
 
     Returns:
         The compiled model.
@@ -278,7 +279,7 @@ def verify(
         >>> cs.verify("zoo:parity", max_length=8).ok
         True
     """
-    # Only a machine with labels can be compiled, so `load_labelled` turns a weighted automaton into one.
+    # Only a machine with labels can be compiled, so a weighted automaton is labelled by its belief states.
     loaded = (load_labelled if model is None else load_source)(source, alphabet)
     if model is not None and alphabet is not None:
         options["alphabet"] = loaded.alphabet if isinstance(loaded, RaspSource) else list(alphabet)

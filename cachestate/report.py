@@ -45,7 +45,7 @@ def description_of(model: Model, run: Run) -> dict[str, Any]:
     """Return the report's `model`: how it was loaded, and how far a conversion is from the original."""
     origin = origin_of(model)
     gap = origin.conversion_error  # in logits, between the converted weights and the user's original module
-    if gap is not None and isinstance(model, Transformer):
+    if gap is not None and run.backend.kind == "native":
         gap = max(gap, run.backend.own.gap)  # the largest such difference that the run itself measured
     return {"kind": origin.kind, "backend": run.backend.kind, "causal": run.backend.is_causal, "conversion_error": gap}
 

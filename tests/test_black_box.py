@@ -55,7 +55,12 @@ def test_every_form_of_answer(form):
     function, is_causal = FORMS[form]
     result = cs.extract(cs.load_model(function, **NAMES, positions=9), expect="zoo:parity")
     assert result.expect.ok and result.expect.isomorphic and result.expect.exact_length == 8
-    assert result.report["model"] == {"kind": "black box", "causal": is_causal, "conversion_error": None}
+    assert result.report["model"] == {
+        "kind": "black box",
+        "backend": "callable",
+        "causal": is_causal,
+        "conversion_error": None,
+    }
     assert result.expect.certified_length is None
 
 

@@ -168,7 +168,7 @@ def test_a_certificate_about_no_word_is_rejected(method):
 def test_a_certificate_cannot_change_the_task_unseen():
     model = cs.compile("zoo:parity", max_length=4)
     honest = cs.extract(model, certify=True, schedule=LITTLE_EFFORT).certificate
-    assert "symbols {'0': 1, '1': 2}, prompt [0]" in cs.check(model, honest).message
+    assert "symbols {'0': 1, '1': 2}, before each word [0]" in cs.check(model, honest).message
     for change in (
         {"symbols": [2, 1]},
         {"symbols": [1, 1]},

@@ -156,7 +156,7 @@ NAMES = ["--vocab", "0, 1, <bos>, <eos>"]
         ({"add_cross_attention": True}, NAMES, "crossattention.c_attn.bias, which this gpt2 needs, is missing"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, NAMES, "auto_map"),
         ({"n_embd": 32}, NAMES, "has shape [48], but the config's sizes give [96]"),
-        ({"n_embd": 2**20}, NAMES, "and the limit is 400,000,000"),
+        ({"n_embd": 2**20}, NAMES, "GB of memory are free"),
         ({"n_layer": 10**9}, NAMES, "more than 1,000 blocks"),
         ({"n_head": 3}, NAMES, "sizes"),
         ({"n_layer": 1}, NAMES, "h.1.attn.c_attn.weight is not part of a gpt2 of the sizes that the config gives"),

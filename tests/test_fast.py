@@ -251,9 +251,9 @@ def test_a_batch_on_each_thread_finds_the_same(torch_threads):
         def trie_cost(self, length, levels):
             return replace(super().trie_cost(length, levels), batch=1)
 
-        def run_trie(self, prefixes, suffixes):
+        def trie_logits(self, prefixes, suffixes, budget=None):
             threads.add(threading.current_thread())
-            return super().run_trie(prefixes, suffixes)
+            return super().trie_logits(prefixes, suffixes, budget)
 
     torch_threads(3)
     for seed in range(6):

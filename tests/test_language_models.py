@@ -181,7 +181,7 @@ def test_workers_load_the_weights_themselves(tmp_path):
     folder = saved(tiny("olmo2", hidden_size=256, intermediate_size=1024), tmp_path)
     alone = evaluated(folder, lengths="0-4")
     assert len(pickle.dumps(run_of(alone).backend)) < (folder / "model.safetensors").stat().st_size / 20
-    with LocalCluster(n_workers=1, threads_per_worker=2, processes=False, dashboard_address=None) as cluster:
-        with warnings.catch_warnings(action="error", category=cs.Notice):
-            shared = evaluated(folder, lengths="0-4", scheduler=cluster.scheduler_address)
+    cluster = LocalCluster(n_workers=1, threads_per_worker=2, processes=False, dashboard_address=None)
+    with cluster, warnings.catch_warnings(action="error", category=cs.Notice):  # a failed worker would give a warning
+        shared = evaluated(folder, lengths="0-4", scheduler=cluster.scheduler_address)
     assert shared.accuracy == alone.accuracy and shared.counterexample == alone.counterexample

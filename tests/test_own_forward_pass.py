@@ -64,7 +64,12 @@ def test_a_conversion_is_checked_on_the_tasks_own_tokens(recwarn):
     with pytest.warns(cs.Notice, match="black box.*conversion is rejected") as said:
         result = cs.extract(model, fit="exact", **TASK)
     assert result.exact_length == 8 and not differing(result, module)
-    assert result.report["model"] == {"kind": "black box", "causal": True, "conversion_error": pytest.approx(2, 1e-4)}
+    assert result.report["model"] == {
+        "kind": "black box",
+        "backend": "callable",
+        "causal": True,
+        "conversion_error": pytest.approx(2, 1e-4),
+    }
     assert not [warning for warning in said if "rounding" in str(warning.message) or "float64" in str(warning.message)]
     for job, options in (cs.extract, {"certify": True}), (cs.explain, {}):
         with pytest.raises(cs.Error, match="conversion is rejected"):

@@ -14,11 +14,11 @@ from cachestate.automata.processes.process import Pdfa
 from cachestate.automata.spec import Spec
 from cachestate.automata.tabulation import AutomatonSpec, unroll
 from cachestate.backends.backend import Backend
-from cachestate.backends.construction import callable_backend
 from cachestate.backends.cost import Cost
+from cachestate.backends.sequences.backend import SequenceBackend
+from cachestate.backends.sequences.plain import SeparatePasses
 from cachestate.backends.suffix_trie import SuffixTrie
 from cachestate.tasks.encoding import SymbolEncoding
-from cachestate.tasks.options import Options
 from cachestate.tasks.readout import Argmax, Support
 from cachestate.tasks.scope import UpTo
 from cachestate.tasks.task import Task
@@ -194,28 +194,26 @@ def test_a_scope_decides_what_is_settled():
 
 def test_an_encoding_with_two_tokens_for_each_symbol():
     class Doubled:
-        reads_last = True
+        tokens_per_symbol = 2
 
         def token_count(self, length):
             return 1 + 2 * length
 
         prefix_token_count = token_count
 
-        def encode(self, words):
-            return np.pad(np.repeat(words, 2, axis=1).astype(np.int64), [(0, 0), (1, 0)], constant_values=2)
+        def sequences(self, words, written=None):
+            return [(2, *np.repeat(word, 2).astype(int).tolist()) for word in words]
 
-        def read(self, logits, ids):
-            return logits[:, -1]
+    def ones_are_a_multiple_of_four(ids, rows, positions):
+        remainders = (ids == 1).sum(1)[rows] % 4
+        return torch.stack([remainders > 0, remainders == 0], 1).double()
 
-    def ones_are_a_multiple_of_four(ids):
-        return 1.0 - 2 * ((np.asarray(ids) == 1).cumsum(1) % 4 > 0)
-
-    backend = callable_backend(
-        cs.load_model(ones_are_a_multiple_of_four, vocab=["0", "1", "<bos>"]), Options(max_length=9)
-    )
-    parity = AutomatonSpec(cs.load_automaton("zoo:parity"))
-    assert checked(backend, Schedule(), parity).status == "differs"
-    assert checked(backend.with_task(replace(backend.task, encoding=Doubled())), Schedule(), parity).status == "agrees"
+    task = replace(LeakyCounter(9, 1).task, alphabet=("0", "1"), encoding=Doubled(), outputs=("reject", "accept"))
+    method = SeparatePasses(ones_are_a_multiple_of_four, cost=Cost.per_token(10, 2))
+    task = replace(task, readout=Argmax(task.outputs))
+    backend = SequenceBackend(task=task, methods=(method,), dtype=torch.float64, positions=19)
+    assert checked(backend, Schedule(), AutomatonSpec(cs.load_automaton("zoo:parity"))).status == "agrees"
+    assert checked(backend, Schedule(), AutomatonSpec(cs.load_automaton("regex:0*1*"))).refutation.word == ("1",)
 
 
 @pytest.mark.parametrize("options", [{}, {"suffix": ["<bos>"]}, {"read_at": "mean"}])

@@ -12,11 +12,11 @@ from itertools import compress
 
 import numpy as np
 
+from cachestate.automata.breadth_first import ILLEGAL, BreadthFirstSearch
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, MAX_MOVES, REJECT, SINK_NAME
 from cachestate.automata.set_labels import format_set
 from cachestate.automata.spec import Spec
-from cachestate.automata.tabulation import ILLEGAL, BreadthFirstSearch
 from cachestate.automata.worlds.games import GameRules, GameWorld
 from cachestate.automata.worlds.world import SteppedRules, World
 from cachestate.util.arrays import BoolArray, IntArray

@@ -230,6 +230,7 @@ def _machine_table(run: Run, names: dict[int, str]) -> str:
     if len(set(shown)) < machine.states:  # the names alone would not tell the states apart
         shown = [f"{state} ({names[state]})" if state in names else str(state) for state in range(machine.states)]
     table = transitions(machine, shown, run.backend.task.as_typed)
+    table += f"\nThe start state is {shown[machine.start]}."
     return table + "\nA label names a next-symbol distribution, whose probabilities are in brackets." * bool(
         machine.emissions
     )

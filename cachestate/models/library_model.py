@@ -133,7 +133,7 @@ def is_unmodified(module: Any) -> bool:
     """Return whether the module runs only its libraries' code. A hook or a subclass may need the whole input."""
     return all(
         type(part).__module__.startswith(TRUSTED_PACKAGES)
-        and not (part._forward_hooks or part._forward_pre_hooks)
+        and not (vars(part)["_forward_hooks"] or vars(part)["_forward_pre_hooks"])
         and ("forward" not in vars(part) or "_hf_hook" in vars(part))  # accelerate only moves tensors between devices
         for part in module.modules()
     )

@@ -7,9 +7,10 @@ just when the specification does), and the verification. Last, more wrong words 
 which lengths there are none.
 
 A *backend* computes the model's logits, and its *task* says how they become labels. The *observations* are the labels
-of all words up to some length. They come from the *cascade*, which derives them from the weights, if it can follow the
-model, and otherwise are just those of the words of one symbol. The `Schedule` gives each step's share of the budget,
-which limits both time and *work*, in units of about one multiplication.
+of all words up to some length. They come from the *cascade*, which derives them from the weights, if it supports the
+model and its kind of label. Otherwise they are just those of the words of one symbol. A wrong word is *confirmed* by
+the model's own forward pass. The `Schedule` gives each step's share of the budget, which limits both time and *work*,
+in units of about one multiplication.
 """
 
 from collections.abc import Sequence
@@ -171,14 +172,15 @@ def _verify(
     task, rows = backend.task, test.rows()
     if isinstance(task.readout, Legal):  # any legal next symbol is right, and `spec` says which those are
         observations = first_observations(backend, spec, task.max_length)
-    else:
+    else:  # with `tree_share=None`, no longer words are run
         observations = next(observe(backend, options, schedule, budget, tree_share=None))
     known: list[Evidence] = [Sampled(tuple(rows))]
-    # Lengths at which the test ran every word (`counted`) are `Covered` already, unless the model can forbid symbols
-    # (`sink`) or the specification is an explicit automaton (`table`), whose proof needs the words' gaps in logits.
+    # Lengths at which the test ran every word (`counted`) need no second comparison (they are `Covered`). That is not
+    # so if a label lists the symbols that may follow (the task then has a `sink`), or if the specification is an
+    # explicit automaton (`table`), whose proof needs the words' gaps in logits.
     if spec.table is None and task.sink is None:
         counted = next(length for length in range(1, task.max_length + 2) if length not in test.counted) - 1
-        known += [Covered(counted, frozenset(), ())] if observations.length else []
+        known += [Covered(counted, differing=frozenset(), rows=())] if observations.length else []
     suspects = [] if test.failures.shortest is None else [task.decode(test.failures.shortest)]
     if any(row.length == task.max_length for row in rows):  # the longest words have been sampled already
         schedule = schedule.without("sampling")

@@ -23,10 +23,10 @@ def announce_speed(backend: MixedPrecisionBackend, options: Options, usual_secon
         if length and spent + added > work:
             speed = float(f"{words * WORK_PER_SECOND / spent:.2g}")
             is_half_slow = backend.own.dtype.itemsize == 2 and backend.definitive.cost.is_timed
-            hint = ", and --dtype float32 is faster on this machine" * is_half_slow
+            hint = ', and `dtype="float32"` is faster on this machine' * is_half_slow
             announce(
                 f"this model labels about {speed:,g} words a second, so {seconds:g} s would "
-                f"run all words of up to {counted(length - 1, 'symbol')}; --seconds sets the time{hint}"
+                f"run all words of up to {counted(length - 1, 'symbol')}; `seconds=` sets the time{hint}"
             )
             return
         spent, words = spent + added, words + symbols**length

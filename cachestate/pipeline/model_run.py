@@ -102,13 +102,11 @@ def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
     If a closing token such as [SEP] follows that symbol, only a black box can answer there. `options.suffix` replaces
     the closing tokens. `purpose` names what the weights are needed for, or is None if a black box will do.
     """
-    allows_proofs = options.task is None or options.task.allows_proofs
     if options.task is not None and purpose == "`explain`":
         raise Error("`explain` needs one token for each symbol; give the task to `evaluate` or `extract`")
-    if purpose and not allows_proofs:
+    if purpose and options.task is not None and not options.task.allows_proofs:
         raise Error(f"{purpose} needs a task whose parts are lists of token names, with one token for each answer")
-    # A language model is converted for the sake of proofs, or if it is so small that cachestate runs it faster.
-    max_converted = MAX_WEIGHTS if purpose or options.engine == "cascade" else SMALL_WEIGHTS * allows_proofs
+    max_converted = _max_converted(options, purpose)
     model = load(
         source,
         ModelDescription(config=options.config, tokenizer=options.tokenizer, max_converted=max_converted),
@@ -123,13 +121,24 @@ def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:
     return classifier
 
 
+def _max_converted(options: Options, purpose: str | None) -> int:
+    """Return the most weights of a language model of `transformers` that is converted, and not run by that library.
+
+    Conversion serves proofs. Without one it pays only for a small model, and only if its symbols are not text.
+    """
+    if purpose or options.engine == "cascade":
+        return MAX_WEIGHTS
+    return SMALL_WEIGHTS if options.task is None or options.task.allows_proofs else 0
+
+
 @evaluating()  # turns off gradients and floating-point warnings
 def _backend(model: AnyModel, options: Options, schedule: Schedule, purpose: str | None) -> MixedPrecisionBackend:
     """Make the backend for a model, and check it against the model's own forward pass."""
     model = model if options.vocab is None else model.with_vocab(options.vocab)
     if purpose and isinstance(model, BlackBox):
         raise weights_needed_error(purpose, model)
-    if (backend := sequence_backend(model, options, schedule.float32_from)) is not None:
+    backend = sequence_backend(model, options, _max_converted(options, purpose), schedule.float32_from)
+    if backend is not None:
         return backend
     if isinstance(model, Transformer):
         exact = reference_backend(model, options)  # the converted weights in float64

@@ -14,11 +14,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from cachestate.automata.breadth_first import ILLEGAL
 from cachestate.automata.machine import Automaton
 from cachestate.automata.moore import ACCEPT, DEAD, REJECT
 from cachestate.automata.paths import coreachable_states
 from cachestate.automata.spec import Spec
-from cachestate.automata.tabulation import ILLEGAL
 from cachestate.automata.worlds.rules import CompleteWords, MoveSets, TableRules
 from cachestate.automata.worlds.world import World
 from cachestate.models.tokens import token_ids

@@ -53,8 +53,10 @@ class Run:
     backend: MixedPrecisionBackend
     options: Options
     schedule: Schedule
-    learned: Learned  # the learner's `machine`, if any; `is_cut_short` if time ran out before there was one
-    extracted: Checked  # the model against the learned machine
+    # `learned.machine` is the result, if any, and `is_cut_short` says that time ran out before there was one. If it was
+    # learned from labels, `fitted` holds it with the learner's details. `fit` is the kind of machine that was sought.
+    learned: Learned
+    extracted: Checked  # against the learned machine; a check's `spec` is the machine, if labels were compared
     expected: list[tuple[Expected, Checked]]  # each expected machine, and the model against it
     distance: Distance | None  # of the model from the learned machine, if that has probabilities
     diagnosis: Diagnosis | None  # None if the learned machine fits
@@ -246,7 +248,7 @@ def settings_for(task: Task, options: Options, executor: Executor | None) -> Set
         words=word_source(task, options.words),  # where the test words are sampled from
         wants_certificate=options.certify,  # a proof from the weights that can be saved
         tolerance=options.tolerance,
-        threshold=options.threshold or 0,
+        threshold=options.threshold or 0,  # a next symbol with a lower probability counts as impossible
     )
 
 

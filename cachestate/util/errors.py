@@ -33,8 +33,8 @@ def as_flags(message: str) -> str:
     """Rewrite the keyword arguments in a message as command-line flags.
 
     Messages write an argument in backticks with an equals sign, such as `max_length=` or `objective="next"`. Each
-    becomes the flag of that name, here `--max-length` and `--objective next`. The value True is dropped, since such a
-    flag is a switch, and a list is quoted for the shell.
+    becomes the flag of that name, followed by the value. The value True is dropped, since such a flag is a switch, and
+    a list is quoted for the shell.
     """
 
     def flag(match: re.Match[str]) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from cachestate.util.errors import as_flags
+
 DELAY_SECONDS = 1.0  # quicker work shows no bar at all
 
 
@@ -18,4 +20,4 @@ def progress_bar(name: str, total: float, unit: str, enabled: bool, **settings: 
 def announce(message: str) -> None:
     """Print a line on standard error at once, above any progress bar."""
     with suppress(OSError):
-        tqdm.write(f"note: {message}", file=sys.stderr)
+        tqdm.write(f"note: {as_flags(message)}", file=sys.stderr)

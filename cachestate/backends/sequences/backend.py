@@ -241,5 +241,5 @@ class SequenceBackend(WholeWordBackend):
         if not self.merges_prefixes:
             return self._input_work(length)
         encoding = self.task.encoding
-        new, total = encoding.tokens_per_symbol + closing_token_count(encoding), encoding.token_count(length)
+        new, total = encoding.tokens_per_symbol + closing_token_count(encoding), encoding.token_count(length) + 1
         return new * self.cost.row_work(total, total) / total + WORK_PER_WORD + WORK_PER_TOKEN * total

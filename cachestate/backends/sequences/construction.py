@@ -37,27 +37,28 @@ from cachestate.util.errors import Error
 
 
 def sequence_backend(
-    model: Transformer | BlackBox, options: Options, float32_from: float
+    model: Transformer | BlackBox, options: Options, max_converted: int, float32_from: float
 ) -> MixedPrecisionBackend | None:
     """Return the checked backend, or None if the model takes one token for each symbol and is not run by the library.
 
+    A converted language model with more than `max_converted` weights is run by its library too.
     `float32_from` is as for `MixedPrecisionBackend`.
     """
-    library = _library_model(model, options)
+    library = _library_model(model, options, max_converted)
     if library is None and options.task is None:
         return None
     if config_of(model).vocab is None:
         raise Error("the model has no tokenizer; name one with `tokenizer=`, or give its token names with `vocab=`")
     check_device(options.device)
-    if isinstance(model, Transformer):
-        backend = _converted_backend(model, options, float32_from)
-    elif library is None:
-        backend = _function_backend(model, options)
-    else:
-        task = _task(model, count_named_outputs(model, library.text_config.vocab_size), library.positions, options)
+    if library is not None:
+        task = _task(model, library.text_config.vocab_size, library.positions, options)
         backend = library_backend(
             task, library.to(options.dtype, options.device), options.needed_length, options.memory * 1e9
         )
+    elif isinstance(model, Transformer):
+        backend = _converted_backend(model, options, float32_from)
+    else:
+        backend = _function_backend(model, options)
     return with_readout(_with_referee(backend), model, options)
 
 
@@ -70,17 +71,25 @@ def _with_referee(backend: MixedPrecisionBackend) -> MixedPrecisionBackend:
     return MixedPrecisionBackend(replace(exact, referee=own.backend, doubt=doubt), own)
 
 
-def _library_model(model: Transformer | BlackBox, options: Options) -> LibraryModel | None:
-    """Return the language model of `transformers` that a black box calls, if its answer is read at the last token."""
-    if not isinstance(model, BlackBox) or options.read_at not in (None, "last"):
+def _library_model(model: Transformer | BlackBox, options: Options, max_converted: int) -> LibraryModel | None:
+    """Return the language model that `transformers` should run, or None if there is none or another way is better."""
+    live = origin_of(model).live  # calls the module from which the weights were converted
+    function = function_of(model) if isinstance(model, BlackBox) else live and live.function
+    if options.read_at not in (None, "last"):
         return None
-    if isinstance(function := function_of(model), LibraryModel):
+    if isinstance(function, LibraryModel):
         return function
-    return LibraryModel.of(function) if is_causal_lm(function) and is_unmodified(function) else None
+    if not is_causal_lm(function) or not is_unmodified(function):
+        return None
+    library = LibraryModel.of(function)
+    return library if isinstance(model, BlackBox) or library.weights > max_converted else None
 
 
 def _task(model: Transformer | BlackBox, outputs: int, positions: int | None, options: Options) -> Task:
     """Return the task of a model with so many outputs, whose own limit on tokens is `positions`, if it has one."""
+    outputs = (
+        model.weights["unembed.W_U"].shape[1] if isinstance(model, Transformer) else count_named_outputs(model, outputs)
+    )
     encoding = encoding_of(model, options) if options.task is None else text_encoding_of(model, outputs, options)
     return task_for(model, encoding, outputs, limit_of(model) or positions, origin_of(model).limited_by, options)
 
@@ -121,7 +130,7 @@ def _function_backend(model: BlackBox, options: Options) -> MixedPrecisionBacken
     assert options.task is not None
     first_symbol = TextEncoding(options.task, vocab, origin_of(model).tokenizer).sequences([(0,)])[0]
     function = CheckedFunction.of(caller, TokenLayout(first_symbol[:-1], first_symbol[-1:]), model.positions)
-    task = _task(model, count_named_outputs(model, function.outputs), None, options)
+    task = _task(model, function.outputs, None, options)
     backend = _calling(model, task, options.memory * 1e9, caller)
     return MixedPrecisionBackend(backend, OwnForwardPass.of(backend, backend))
 

@@ -135,6 +135,6 @@ def _replaced(module: Any, path: list[str], part: nn.Module) -> nn.Module:
     """Return a module with another `part` at that path. Only the modules along the path are copied, without weights."""
     if not path:
         return part
-    copied = copy(module)
-    copied._modules = module._modules | {path[0]: _replaced(module._modules[path[0]], path[1:], part)}
+    copied, children = copy(module), vars(module)["_modules"]
+    vars(copied)["_modules"] = children | {path[0]: _replaced(children[path[0]], path[1:], part)}
     return copied

@@ -100,7 +100,7 @@ def settings_of(module: Any) -> dict[str, Any]:
     """Return a module's settings: the fields of its Hugging Face or TransformerLens config, if it has one.
 
     Otherwise they are collected from the layers' attributes and classes, and from any config objects that the layers
-    hold (`nested_settings`). Where layers disagree, the outermost one wins.
+    hold (`nested_settings`). Where layers disagree, the outermost one wins; but the activation is the last MLP's.
     """
     settings: dict[str, Any] = {}
     for prefix, part in modules_of(module).items():

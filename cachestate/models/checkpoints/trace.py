@@ -78,7 +78,7 @@ def trace(module: nn.Module, caller: Caller, ids: np.ndarray, max_steps: float =
 
 
 class _Recorder(TorchFunctionMode):
-    """Records a step for each linear map, attention and norm that is called while it is active."""
+    """Records a step for each linear map and norm that is called. Attention marks the maps that feed it."""
 
     def __init__(self, positions: int, max_steps: float) -> None:
         super().__init__()

@@ -15,8 +15,8 @@ from typing import Protocol
 
 import numpy as np
 
+from cachestate.automata.breadth_first import ILLEGAL
 from cachestate.automata.spec import Spec
-from cachestate.automata.tabulation import ILLEGAL
 from cachestate.automata.words import choose
 from cachestate.automata.worlds.rules import TableRules
 from cachestate.util.arrays import BoolArray, IntArray, ints
