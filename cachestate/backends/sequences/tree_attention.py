@@ -48,9 +48,11 @@ class TreePasses(Method):
         size = PASS_TOKENS[self.forward.model.device.type != "cpu"]
         logits, pending = [], _Pass(len(self.parents))
         try:
-            for tokens in sequences:
+            for done, tokens in enumerate(sequences):
                 is_pool_full = len(self.parents) + len(tokens) > self.capacity
-                if is_pool_full or len(pending.tokens) >= size or len(pending.context) >= CONTEXT_FACTOR * size:
+                is_pass_full = len(pending.tokens) >= size or len(pending.context) >= CONTEXT_FACTOR * size
+                # A few last sequences join a full pass, since a pass of their own would mostly load weights.
+                if is_pool_full or (is_pass_full and 2 * (len(sequences) - done) > len(pending.reads)):
                     logits += [self._compute(pending)] if pending.reads else []
                     if is_pool_full:
                         self._clear()
