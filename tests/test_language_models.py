@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from language_models import FAMILIES, LETTERS, TASK, merging_tokenizer, plain_scores, tiny, words_of
+from tokenizers import processors
 
 import cachestate as cs
 from cachestate.evaluation import run_of
@@ -185,3 +186,17 @@ def test_workers_load_the_weights_themselves(tmp_path):
     with cluster, warnings.catch_warnings(action="error", category=cs.Notice):  # a failed worker would give a warning
         shared = evaluated(folder, lengths="0-4", scheduler=cluster.scheduler_address)
     assert shared.accuracy == alone.accuracy and shared.counterexample == alone.counterexample
+
+
+def test_a_live_model_gets_the_prompt_of_its_folder(tmp_path):
+    tokenizer = merging_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single="$A")
+    tokenizer.eos_token = "<s>"  # as in GPT-2, whose start token is also its end token, and is not added
+    folder = saved(tiny("olmo2", eos_token_id=0), tmp_path, tokenizer)
+    for model in folder, hf.AutoModelForCausalLM.from_pretrained(folder):
+        assert cs.extract(model, alphabet=["a", "b"], max_length=2).report["settings"]["prompt"] == []
+
+
+def test_a_model_that_returns_tuples():
+    module = tiny("olmo2", return_dict=False)
+    assert evaluated(module).counterexample == wrong_words(tiny("olmo2"), TASK, range(3))[0]

@@ -284,3 +284,25 @@ def test_the_ready_tasks_fit_their_automata(name):
         module, path.with_suffix(".dot"), task=path.with_suffix(".toml"), tokenizer=tokenizer, max_length=2
     )
     assert [row.length for row in evaluation.accuracy if row.words][-2:] == [1, 2]
+
+
+def test_a_function_that_returns_probabilities_is_read_as_such():
+    task = {
+        "symbols": {"0": ["a", "a"], "1": ["b"]},
+        "prompt": ["a"],
+        "outputs": {"reject": "reject", "accept": "accept"},
+    }
+    model = cs.load_model(lambda ids: torch.sigmoid(3.0 - 6 * ((ids == 1).sum(1) % 2)), vocab=["a", "b"])
+    assert cs.evaluate(model, "zoo:parity", task=task, max_length=4).ok
+    with pytest.raises(cs.Error, match="the model has no tokenizer"):
+        cs.evaluate(model, "zoo:parity", task=task | {"prompt": "text"})
+
+
+def test_a_support_of_long_answers_needs_a_threshold(folder):
+    with pytest.raises(cs.Error, match="threshold"):
+        cs.extract(folder, task={"prompt": "c", "symbols": {"0": "q?", "1": "ss"}}, labels="support")
+
+
+def test_a_scripts_own_tokenizer_is_left_alone(run):
+    Path("m.py").write_text("tokenizer = object()\nvocab = ['0', '1']\nmodel = lambda ids: 1.0 - 2 * ids\n")
+    assert run("extract", "m.py", "--max-length", 4)[0] == 0

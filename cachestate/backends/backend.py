@@ -110,6 +110,10 @@ class Backend(ABC):
         object.__setattr__(other, "task", task)
         return other
 
+    def with_referee(self, referee: Backend, doubt: float) -> Self:
+        """If the model's answers are fed back to it, let `referee` choose each one whose margin is at most `doubt`."""
+        return self
+
     def working(self) -> AbstractContextManager:
         """Return a context for a long run of calls, in which torch's idle threads do not spin beside the backend's."""
         return torch_on_one_thread() if self.has_own_threads else nullcontext()

@@ -16,7 +16,7 @@ from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cachestate.backends.backend import Backend
 from cachestate.backends.callable import CallableBackend
@@ -27,7 +27,7 @@ from cachestate.backends.own_forward_pass import Original, OwnForwardPass
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.models.black_box import BlackBox, caller_of, cast_caller, count_named_outputs
 from cachestate.models.caller import Caller
-from cachestate.models.function_checks import MAX_TRIAL_TOKENS, CheckedFunction, coarsest
+from cachestate.models.function_checks import MAX_TRIAL_TOKENS, CheckedFunction, TokenLayout, coarsest
 from cachestate.models.model import Limit, Model, config_of, limit_of, origin_of
 from cachestate.models.network import Network
 from cachestate.models.tokens import token_ids
@@ -71,37 +71,40 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
     check_device(options.device)
     # A wrapper that checks the shape of the function's output. It is *pooled* if it has no axis for the position.
     function = CheckedFunction.of(caller_of(model, options.device, options.dtype), encoding, model.positions)
-    # The most tokens that the function takes: as the model states it, and as trial calls find it.
-    stated_limit = limit_of(model)
-    wanted = stated_limit or (
-        MAX_TRIAL_TOKENS if options.max_length is None else encoding.token_count(options.max_length)
-    )
-    measured_limit = function.limit(encoding, wanted + 1) if wanted <= MAX_TRIAL_TOKENS or not stated_limit else None
-    limited_by = "model" if measured_limit else origin_of(model).limited_by
-    task = task_for(
-        model,
-        encoding,
-        count_named_outputs(model, function.outputs),
-        measured_limit or stated_limit,
-        limited_by,
-        options,
-    )
+    wanted = None if options.max_length is None else encoding.token_count(options.max_length)
+    limit, outputs = measured_limit(model, function, encoding, wanted), count_named_outputs(model, function.outputs)
+    limited_by = "model" if limit else origin_of(model).limited_by
+    task = task_for(model, encoding, outputs, limit or limit_of(model), limited_by, options)
     if function.is_pooled and options.read_at not in (None, "last"):
         warn("the model gives one answer for a whole word, so `read_at=` has nothing to choose")
     is_causal = function.is_causal(encoding, max(task.max_length, 1))
     if is_causal:
         task = _without_padding(task)
-    # `to_logits` converts outputs that are probabilities. If it also applies the threshold, `threshold` becomes None.
-    # A `numerical_output` is a plain number, and is left alone.
-    to_logits, threshold = None, options.threshold
-    if not config_of(model).numerical_output:
-        to_logits, threshold = logit_function(
-            function, encoding, task.max_length, options, _is_multi_label(model, options)
-        )
+    to_logits, options = logits_of_outputs(model, function, encoding, task.max_length, options)
     backend = CallableBackend(
         task, function, estimate_cost(function, encoding, task.max_length, options.memory * 1e9), is_causal, to_logits
     )
-    return with_readout(backend, model, replace(options, threshold=threshold))
+    return with_readout(backend, model, options)
+
+
+def measured_limit(model: BlackBox, function: CheckedFunction, layout: TokenLayout, wanted: int | None) -> int | None:
+    """Return the most tokens that trial calls find the function to take, if that is fewer than stated or `wanted`."""
+    stated = limit_of(model)
+    tried = stated or (MAX_TRIAL_TOKENS if wanted is None else wanted)
+    return function.limit(layout, tried + 1) if tried <= MAX_TRIAL_TOKENS or not stated else None
+
+
+def logits_of_outputs(
+    model: BlackBox, function: CheckedFunction, layout: TokenLayout, length: int, options: Options
+) -> tuple[Callable[[Tensor], Tensor] | None, Options]:
+    """Return the map from the function's outputs to logits, or None if they are logits or a plain number already.
+
+    If that map also applies the threshold, the options come back without one.
+    """
+    if config_of(model).numerical_output:
+        return None, options
+    to_logits, threshold = logit_function(function, layout, length, options, _is_multi_label(model, options))
+    return to_logits, replace(options, threshold=threshold)
 
 
 def own_forward_pass_of(

@@ -123,6 +123,7 @@ class MixedPrecisionBackend(Backend):
         float32_from: float = 0.0,
     ) -> None:
         self.task, self.is_causal, self.own = exact.task, exact.is_causal, own or OwnForwardPass(exact)
+        exact = exact.with_referee(self.own.backend, 2 * (self.own.error + self.own.noise) + NEAR_TIE)
         self._exact, self._float32, self._float32_from = exact, float32, float32_from
         self.kind, self.merges_prefixes = exact.kind, exact.merges_prefixes
         self._chosen: Approximation | None = None

@@ -113,10 +113,11 @@ class OwnForwardPass:
             own = _with_noise(OwnForwardPass(backend, dtype), backend)
         if is_own:
             return replace(own, backend=substitute)
+        substitute = substitute.with_referee(backend, np.inf)  # so that both see the same inputs
         work = 0.0  # `words_work(count, length)` is the work of running that many words
         for last in range(task.max_length + 1):
             work += sum(one.words_work(_word_count(backend, last), last) for one in (backend, substitute))
-            if work > CHECK_WORK and last > 1:
+            if work > CHECK_WORK / (1 + substitute.merges_prefixes) and last > 1:  # half is left for the long words
                 last -= 1
                 break
         lengths = [*range(last + 1)]

@@ -120,7 +120,7 @@ class Caller:
     def _call(self, convert: InputConversion, ids: np.ndarray) -> Any:
         """Return the function's logits, and turn any exception in it into `UserCodeError`."""
         with as_user_code(ids.shape), torch.set_grad_enabled(self.gradients):
-            return _logits_in(self.function(convert(ids.astype(np.int64, copy=False))))
+            return logits_in(self.function(convert(ids.astype(np.int64, copy=False))))
 
 
 @contextmanager
@@ -139,7 +139,7 @@ def as_user_code(shape: Sequence[int]) -> Iterator[None]:
         ) from error
 
 
-def _logits_in(output: Any) -> Any:
+def logits_in(output: Any) -> Any:
     """Extract the logits from an output object, a dictionary, or a tuple such as (logits, loss)."""
     if hasattr(output, "logits"):
         return output.logits

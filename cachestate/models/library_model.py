@@ -17,7 +17,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from cachestate.models.caller import as_user_code
+from cachestate.models.caller import as_user_code, logits_in
 from cachestate.models.copies import deep_copy
 from cachestate.models.function_checks import coarsest
 from cachestate.util.errors import LimitError
@@ -84,7 +84,7 @@ class LibraryModel:
 
     def __call__(self, ids: Tensor) -> Tensor:
         with self.running(ids):
-            return self.module(input_ids=ids.to(self.device), use_cache=False).logits
+            return logits_in(self.module(ids.to(self.device), use_cache=False))
 
     @contextmanager
     def running(self, ids: Tensor) -> Iterator[None]:
@@ -93,7 +93,7 @@ class LibraryModel:
         try:
             for part in training:
                 part.training = False
-            with as_user_code(ids.shape):
+            with as_user_code(ids.shape), torch.no_grad():
                 yield
         finally:
             for part in training:

@@ -89,13 +89,17 @@ def _loaded_from(source: Any) -> str:
     return getattr(source, "name_or_path", "") if is_from_library else ""
 
 
+def _is_tokenizer(given: Any) -> bool:
+    return any(kind.__name__ == "PreTrainedTokenizerBase" for kind in type(given).__mro__)
+
+
 def _with_given_tokenizer(
     model: Transformer | BlackBox, given: Any, is_required: bool = True
 ) -> Transformer | BlackBox:
     """Return the model with the token names, the start token and the text encoding of a tokenizer."""
     tokens = count_tokens(model) if isinstance(model, BlackBox) else len(model.weights["embed.W_E"])
     if not isinstance(given, str | os.PathLike):
-        if not hasattr(given, "added_tokens_decoder"):
+        if not _is_tokenizer(given):
             raise Error(
                 f"`tokenizer=` takes a tokenizer of transformers, or its folder or name, not a {type(given).__name__}"
             )
@@ -107,7 +111,10 @@ def _with_given_tokenizer(
         tokenizer = None
         with suppress(Error):  # the folder may be gone
             tokenizer = read_tokenizer(given, tokens or MAX_WEIGHTS)
-    return with_tokenizer(model, tokenizer, tokens or max(tokenizer.names if tokenizer else [0]) + 1, {})
+    if tokenizer is None:
+        return model
+    settings = {"eos_token_id": getattr(tokenizer.library, "eos_token_id", None)}
+    return with_tokenizer(model, tokenizer, tokens or max(tokenizer.names) + 1, settings)
 
 
 def _from_script(path: PathLike, given: ModelDescription, later_vocab: Sequence[str] | None) -> Transformer | BlackBox:
@@ -116,7 +123,10 @@ def _from_script(path: PathLike, given: ModelDescription, later_vocab: Sequence[
         names = run_script(path, ["model"])  # the file's global variables, which must include `model`
         if isinstance(names["model"], str | os.PathLike):
             raise Error("`model` must be a module or a function, not a name; give that name itself as MODEL")
-        from_file: dict[str, Any] = {key: names.get(key) for key in ("vocab", "outputs", "positions", "tokenizer")}
+        from_file: dict[str, Any] = {key: names.get(key) for key in ("vocab", "outputs", "positions")}
+        # A script that names its tokens may hold a `tokenizer` for purposes of its own.
+        if from_file["vocab"] is None and not (given.vocab or later_vocab) and _is_tokenizer(names.get("tokenizer")):
+            from_file["tokenizer"] = names["tokenizer"]
         merged = ModelDescription(**from_file | {key: value for key, value in vars(given).items() if value is not None})
         return load(names["model"], merged, later_vocab)
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import chain, groupby, product
 
 from cachestate.models.checkpoints.tokenizer import Tokenizer
-from cachestate.models.tokens import WHITESPACE_MARKS, token_ids
+from cachestate.models.tokens import token_ids
 from cachestate.tasks.encoding import Symbols, Tokens
 from cachestate.tasks.task_file import Part, TaskFile
 from cachestate.util.errors import Error, warn
@@ -21,6 +21,7 @@ Piece = str | Tokens  # text, or token ids
 
 # The most pairs of symbols that are tokenised to see how many tokens a symbol adds. With more, each follows itself.
 MAX_PAIRS = 4096
+MAX_CONTEXTS = 8  # the symbols after which an answer is tokenised, until it does not merge with one
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,7 @@ class TextEncoding:
         vocab: The model's token names.
         tokenizer: The model's tokenizer, if it has one.
         classes: The names of the model's outputs, or None if it predicts the next token.
+        closing: The tokens that a classifier's tokenizer puts after a text.
         answers: [output] The ids of the model's outputs that make up each answer.
     """
 
@@ -39,25 +41,24 @@ class TextEncoding:
     vocab: Sequence[str]
     tokenizer: Tokenizer | None
     classes: Sequence[str] | None = None
+    closing: Tokens = ()
     answers: tuple[Tokens, ...] = ()
 
     @staticmethod
     def of(
-        file: TaskFile, vocab: Sequence[str], tokenizer: Tokenizer | None, classes: Sequence[str] | None
+        file: TaskFile,
+        vocab: Sequence[str],
+        tokenizer: Tokenizer | None,
+        classes: Sequence[str] | None,
+        closing: Tokens,
     ) -> TextEncoding:
         """Return the encoding for a model.
 
         Raises:
             Error: If the model lacks a tokenizer, a chat template, a token or a class, or two answers are the same.
         """
-        if tokenizer is None and (file.has_text or (classes is None and str in map(type, file.outputs.values()))):
-            raise Error(
-                "the task has text, and the model has no tokenizer; name one with `tokenizer=`, "
-                'or write each part as a list of token names, such as ["a", "b"]'
-            )
-        if file.chat and not (tokenizer and tokenizer.has_chat_template):
-            raise Error("the task has chat = true, and the model's tokenizer has no chat template; set chat = false")
-        encoding = TextEncoding(file, vocab, tokenizer, classes)
+        require_tokenizer(file, tokenizer, has_text_answers=classes is None and str in map(type, file.outputs.values()))
+        encoding = TextEncoding(file, vocab, tokenizer, classes, closing)
         encoding._check_known_tokens()
         answers = encoding._answer_tokens() if classes is None else _class_ids(file, classes)
         _check_distinct(dict(zip(file.outputs, answers)))
@@ -159,7 +160,7 @@ class TextEncoding:
         first = self.file.prompt or self._spellings[0][0]
         if self.tokenizer is None or self.file.chat or not isinstance(first, str):
             return (), ()
-        return self.tokenizer.before, self.tokenizer.after if self.classes else ()
+        return self.tokenizer.before, self.closing
 
     def _pieces(self, word: Symbols, written: Symbols) -> list[Piece]:
         """Return the input for a word as pieces, of which no two neighbours are both text."""
@@ -191,19 +192,20 @@ class TextEncoding:
         ]
 
     def _answer_tokens(self) -> tuple[Tokens, ...]:
-        """Return each answer's tokens as they continue the input, or by themselves if they would merge with its end."""
-        parts, end = self._spellings[1], self._pieces((0,), ())[-1]
-        answers = self._plain(parts)
-        if isinstance(end, str):
-            (context,), texts = self._plain([end]), [(i, part) for i, part in enumerate(parts) if isinstance(part, str)]
-            for (output, _), whole in zip(texts, self._plain([end + part for _, part in texts])):
+        """Return each answer's tokens as they continue the input, or by themselves if they merge with its end."""
+        symbols = range(min(len(self.file.symbols), MAX_CONTEXTS))
+        ends = [end for symbol in symbols if isinstance(end := self._pieces((symbol,), ())[-1], str)]
+
+        def tokens_of(answer: Part) -> Tokens:
+            for end in ends if isinstance(answer, str) else ():
+                context, whole = self._plain([end, f"{end}{answer}"])
                 if len(whole) > len(context) and whole[: len(context)] == context:
-                    answers[output] = whole[len(context) :]
-                elif end.endswith(" ") and self.vocab[context[-1]].translate(WHITESPACE_MARKS).isspace():
-                    warn(
-                        "the task's input ends in a space, which belongs to the answer's token; move it to the answers"
-                    )
-        return tuple(answers)
+                    return whole[len(context) :]
+            if isinstance(answer, str) and ends and ends[0].endswith(" "):
+                warn("the task's input ends in a space, which belongs to the answer's token; move it to the answers")
+            return self._plain([answer])[0]
+
+        return tuple(map(tokens_of, self.file.outputs.values()))
 
     def _check_known_tokens(self) -> None:
         """Raise if the tokenizer drops a part, or gives it the unknown token or one that the model lacks."""
@@ -215,6 +217,17 @@ class TextEncoding:
             is_unknown = unknown is not None and unknown in tokens and self.vocab[unknown] not in text
             if not tokens or is_unknown or max(tokens) >= len(self.vocab):
                 raise Error(f"the model has no tokens for some of the task's text {text!r:.60}; reword it")
+
+
+def require_tokenizer(file: TaskFile, tokenizer: Tokenizer | None, has_text_answers: bool = False) -> None:
+    """Raise if the task needs a tokenizer or a chat template that the model lacks."""
+    if tokenizer is None and (file.has_text or has_text_answers):
+        raise Error(
+            "the task has text, and the model has no tokenizer; name one with `tokenizer=`, "
+            'or write each part as a list of token names, such as ["a", "b"]'
+        )
+    if file.chat and not (tokenizer and tokenizer.has_chat_template):
+        raise Error("the task has chat = true, and the model's tokenizer has no chat template; set chat = false")
 
 
 def _text(parts: Sequence[Piece | Part]) -> str:

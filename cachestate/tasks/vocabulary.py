@@ -38,7 +38,7 @@ def text_encoding_of(model: Model, count: int, options: Options) -> TextEncoding
     assert options.task is not None
     vocab, (ids, names) = config_of(model).vocab or (), outputs_of(model, count, options)
     classes = None if names == vocab else [name for _, name in sorted(zip(ids, names))]
-    return TextEncoding.of(options.task, vocab, origin_of(model).tokenizer, classes)
+    return TextEncoding.of(options.task, vocab, origin_of(model).tokenizer, classes, config_of(model).suffix or ())
 
 
 def _symbols(model: Model, vocab: Sequence[str], options: Options) -> list[int]:

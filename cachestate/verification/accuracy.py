@@ -135,7 +135,24 @@ class AccuracyTest:
             self.run(self.drawn_batches(drawn, samples, tops_up, budget), total, budget)
 
     def count(self, lengths: Collection[int], max_words: int, work: float, budget: Budget) -> None:
-        """Run every word of those lengths, shortest first, while a length has at most `max_words` or `work` lasts."""
+        """Run every word of those lengths, from the shortest, while they have at most `max_words` or `work` lasts."""
+        levels: Iterable[IntArray] = self.affordable_words(lengths, max_words, work, budget)
+        # Such a backend is fastest depth first: on the longest words, in sorted order, whose prefixes it remembers.
+        if (is_sorted := self.backend.merges_prefixes) and budget.seconds_left is None:
+            levels = [*levels][::-1]
+        for words in levels:
+            # Otherwise the order is random, so that the first failures that are met are a fair sample.
+            batches = self.whole_words(words if is_sorted else self.rng.permutation(words), is_enumerated=True)
+            if not self.run(batches, len(words), budget):
+                if is_sorted:  # the words that were run are no random sample
+                    self.tallies.pop(words.shape[1], None)
+                return
+            self.counted.add(words.shape[1])
+
+    def affordable_words(
+        self, lengths: Collection[int], max_words: int, work: float, budget: Budget
+    ) -> Iterator[IntArray]:
+        """Yield all live words [word, position] of each length that `count` can afford, shortest first."""
         spec = self.spec
         words, states = ints([[]]), spec.start_states(1)
         for length in range(max(lengths, default=-1) + 1):
@@ -148,14 +165,7 @@ class AccuracyTest:
                 words, states = ints(np.column_stack([words[rows], symbols])), spec.step(states[rows], symbols)
             if length in lengths:
                 work -= len(words) * self.word_work(length, is_enumerated=True)
-                # In random order, so that the first failures are a fair sample, unless sorted words are much faster.
-                is_sorted = self.backend.merges_prefixes
-                batches = self.whole_words(words if is_sorted else self.rng.permutation(words), is_enumerated=True)
-                if not self.run(batches, len(words), budget):
-                    if is_sorted:  # the words that were run are no random sample
-                        self.tallies.pop(length, None)
-                    return
-                self.counted.add(length)
+                yield words
 
     def word_work(self, length: int, is_enumerated: bool = False) -> float:
         """Estimate the work of running and comparing one more word of that length."""

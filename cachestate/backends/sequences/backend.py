@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -85,6 +85,12 @@ class SequenceBackend(WholeWordBackend):
     @property
     def shares_prefixes(self) -> bool:
         return self.merges_prefixes or self._has_feedback
+
+    def with_referee(self, referee: Backend, doubt: float) -> Self:
+        if not self._has_feedback or referee is self or (self.referee is referee and self.doubt == doubt):
+            return self
+        assert isinstance(referee, SequenceBackend)
+        return replace(self, referee=referee, doubt=doubt)
 
     def text_of(self, word: Symbols) -> str:
         """Return the model's input for a word of a task file, as text."""

@@ -5,6 +5,7 @@ A *converted* model is one whose weights were read into cachestate's own `Transf
 forward pass is the one that its user runs, and every faster way is checked against it.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -12,9 +13,18 @@ import torch
 from torch import Tensor
 
 from cachestate.backends.callable_cost import estimate_cost
-from cachestate.backends.construction import check_device, network_on, own_forward_pass_of, task_for, with_readout
+from cachestate.backends.construction import (
+    check_device,
+    logits_of_outputs,
+    measured_limit,
+    network_on,
+    own_forward_pass_of,
+    task_for,
+    with_readout,
+)
 from cachestate.backends.cost import Cost
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
+from cachestate.backends.output_scale import NEEDS_THRESHOLD
 from cachestate.backends.own_forward_pass import OwnForwardPass
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.backends.sequences.backend import SequenceBackend, columns_of
@@ -30,7 +40,7 @@ from cachestate.models.network import Network, pool_positions
 from cachestate.models.transformer import Transformer
 from cachestate.tasks.options import Options
 from cachestate.tasks.task import Task
-from cachestate.tasks.text_encoding import TextEncoding
+from cachestate.tasks.text_encoding import TextEncoding, require_tokenizer
 from cachestate.tasks.token_task import token_task_of
 from cachestate.tasks.vocabulary import encoding_of, text_encoding_of
 from cachestate.util.errors import Error
@@ -51,24 +61,14 @@ def sequence_backend(
         raise Error("the model has no tokenizer; name one with `tokenizer=`, or give its token names with `vocab=`")
     check_device(options.device)
     if library is not None:
-        task = _task(model, library.text_config.vocab_size, library.positions, options)
-        backend = library_backend(
-            task, library.to(options.dtype, options.device), options.needed_length, options.memory * 1e9
-        )
+        positions = limit_of(model) or library.positions
+        task = _task(model, library.text_config.vocab_size, positions, options)
+        backend = library_backend(task, library.to(options.dtype, options.device), positions, options)
     elif isinstance(model, Transformer):
         backend = _converted_backend(model, options, float32_from)
     else:
-        backend = _function_backend(model, options)
-    return with_readout(_with_referee(backend), model, options)
-
-
-def _with_referee(backend: MixedPrecisionBackend) -> MixedPrecisionBackend:
-    """Let the model's own pass choose an answer that is fed back, wherever rounding could change it."""
-    exact, own = backend.exact, backend.own
-    if not isinstance(exact, SequenceBackend) or not isinstance(own.backend, SequenceBackend) or own.backend is exact:
-        return backend
-    doubt = backend.precise.threshold
-    return MixedPrecisionBackend(replace(exact, referee=own.backend, doubt=doubt), own)
+        return _function_backend(model, options)
+    return with_readout(backend, model, options)
 
 
 def _library_model(model: Transformer | BlackBox, options: Options, max_converted: int) -> LibraryModel | None:
@@ -86,18 +86,21 @@ def _library_model(model: Transformer | BlackBox, options: Options, max_converte
 
 
 def _task(model: Transformer | BlackBox, outputs: int, positions: int | None, options: Options) -> Task:
-    """Return the task of a model with so many outputs, whose own limit on tokens is `positions`, if it has one."""
+    """Return the task of a model with so many outputs, and room for `positions` tokens, or None if it has no limit."""
     outputs = (
         model.weights["unembed.W_U"].shape[1] if isinstance(model, Transformer) else count_named_outputs(model, outputs)
     )
     encoding = encoding_of(model, options) if options.task is None else text_encoding_of(model, outputs, options)
-    return task_for(model, encoding, outputs, limit_of(model) or positions, origin_of(model).limited_by, options)
+    task = task_for(model, encoding, outputs, positions, origin_of(model).limited_by, options)
+    if options.labels == "support" and options.threshold is None and columns_of(task).are_normalised:
+        raise Error(NEEDS_THRESHOLD.format("log probabilities for answers of several tokens"))
+    return task
 
 
 def _converted_backend(model: Transformer, options: Options, float32_from: float) -> MixedPrecisionBackend:
     """Return the backend that runs a converted model's weights in float64, on the words of a task file."""
     config, memory, network = config_of(model), options.memory * 1e9, network_on(model, options.device)
-    task = _task(model, model.weights["unembed.W_U"].shape[1], None, options)
+    task = _task(model, model.weights["unembed.W_U"].shape[1], limit_of(model), options)
     is_causal = config.attention_dir == "causal"
     shares = is_causal and config.read_at == "last" and config.pad_token is None
     method = (SharedPasses if shares else SeparatePasses)(
@@ -110,7 +113,11 @@ def _converted_backend(model: Transformer, options: Options, float32_from: float
         by_token = ReferenceBackend.of(token_task, network, memory)
         own = own_forward_pass_of(model, by_token, options)
         exact = replace(exact, token_backend=MixedPrecisionBackend(by_token, own, float32_from=float32_from))
-    calling = partial(_calling, model, task, memory)
+
+    def calling(caller: Caller) -> SequenceBackend:
+        layout = TokenLayout((), task.encoding.sequences([(0,)], [()])[0])
+        return _calling(model, task, CheckedFunction.of(caller, layout, model.positions), layout, memory)
+
     return MixedPrecisionBackend(exact, own_forward_pass_of(model, exact, options, calling))
 
 
@@ -125,32 +132,44 @@ def _network_logits(
 
 def _function_backend(model: BlackBox, options: Options) -> MixedPrecisionBackend:
     """Return the backend that calls a black box once for each word of a task file."""
-    caller, vocab = caller_of(model, options.device, options.dtype), config_of(model).vocab or ()
-    # The names of its outputs decide how the answers are read, so their number is needed before any word is spelt.
+    # How the answers are read depends on the number of outputs. Trial inputs, made of one word's tokens, show that.
     assert options.task is not None
-    first_symbol = TextEncoding(options.task, vocab, origin_of(model).tokenizer).sequences([(0,)])[0]
-    function = CheckedFunction.of(caller, TokenLayout(first_symbol[:-1], first_symbol[-1:]), model.positions)
-    task = _task(model, function.outputs, None, options)
-    backend = _calling(model, task, options.memory * 1e9, caller)
+    require_tokenizer(options.task, tokenizer := origin_of(model).tokenizer)
+    layout = TokenLayout((), TextEncoding(options.task, config_of(model).vocab or (), tokenizer).sequences([(0,)])[0])
+    function = CheckedFunction.of(caller_of(model, options.device, options.dtype), layout, model.positions)
+    task = _task(model, function.outputs, measured_limit(model, function, layout, None) or limit_of(model), options)
+    tokens = task.encoding.token_count(task.max_length)
+    to_logits, options = logits_of_outputs(model, function, layout, tokens, options)
+    backend = _calling(model, task, function, layout, options.memory * 1e9, to_logits)
+    backend = with_readout(replace(backend, is_causal=function.is_causal(layout, max(tokens, 1))), model, options)
     return MixedPrecisionBackend(backend, OwnForwardPass.of(backend, backend))
 
 
-def _calling(model: Transformer | BlackBox, task: Task, memory: float, caller: Caller) -> SequenceBackend:
-    """Return the backend that gives each word's whole input to a module or a function."""
-    (tokens,) = task.encoding.sequences([(0,)], [()])
-    layout = TokenLayout((), tokens)  # for trial inputs, which are made of the first symbol's tokens
-    function = CheckedFunction.of(caller, layout, model.positions)
+def _calling(
+    model: Transformer | BlackBox,
+    task: Task,
+    function: CheckedFunction,
+    layout: TokenLayout,
+    memory: float,
+    to_logits: Callable[[Tensor], Tensor] | None = None,
+) -> SequenceBackend:
+    """Return the backend that gives each word's whole input to the function. `layout` draws its trial inputs."""
     cost = estimate_cost(function, layout, task.encoding.token_count(task.max_length), memory)
-    method = SeparatePasses(partial(_function_logits, function, config_of(model), columns_of(task)), cost=cost)
-    return SequenceBackend(
-        task=task, methods=(method,), dtype=function.dtype, positions=model.positions, is_causal=False
-    )
+    forward = partial(_function_logits, function, to_logits, config_of(model), columns_of(task))
+    methods = (SeparatePasses(forward, cost=cost),)
+    return SequenceBackend(task=task, methods=methods, dtype=function.dtype, positions=model.positions)
 
 
 def _function_logits(
-    function: CheckedFunction, config: Config, columns: Columns, ids: Tensor, rows: Tensor, _: Tensor
+    function: CheckedFunction,
+    to_logits: Callable[[Tensor], Tensor] | None,
+    config: Config,
+    columns: Columns,
+    ids: Tensor,
+    rows: Tensor,
+    _: Tensor,
 ) -> Tensor:
-    logits = function(ids.numpy())
-    return columns.of(
-        (logits[:, 0] if function.is_pooled else pool_positions(logits, ids, config.read_at, config.pad_token))[rows]
-    )
+    outputs = function(ids.numpy())
+    outputs = outputs if to_logits is None else to_logits(outputs)
+    answers = outputs[:, 0] if function.is_pooled else pool_positions(outputs, ids, config.read_at, config.pad_token)
+    return columns.of(answers[rows])

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from cachestate.backends.backend import COUNTED_LENGTH
-from cachestate.backends.callable import LogitMismatch
 from cachestate.backends.cost import GPU_GAIN, Cost
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
 from cachestate.backends.own_forward_pass import OwnForwardPass
@@ -24,10 +23,12 @@ from cachestate.backends.sequences.cache_walk import CacheWalk
 from cachestate.backends.sequences.library_forward import HALF_TYPES, OwnForward, ReadingForward
 from cachestate.backends.sequences.plain import Method, SeparatePasses, SharedPasses
 from cachestate.backends.sequences.tree_attention import TreePasses
-from cachestate.models.caller import UserCodeError
+from cachestate.models.caller import Caller
 from cachestate.models.config import UNLIMITED_POSITIONS
+from cachestate.models.function_checks import CheckedFunction, TokenLayout
 from cachestate.models.library_model import LibraryModel, base_model_of, is_unmodified
 from cachestate.tasks.encoding import Tokens
+from cachestate.tasks.options import Options
 from cachestate.tasks.task import Task
 from cachestate.util.budget import WORK_PER_SECOND
 
@@ -49,11 +50,9 @@ MAX_POOL_TOKENS = 2**14  # more would be reused too rarely to pay for their memo
 WINDOW_KEY = re.compile(r"(sliding|attention|local)_window(_size)?|window_size|attention_chunk_size|index_topk")
 
 
-def library_backend(task: Task, model: LibraryModel, needed_length: int, memory: float) -> MixedPrecisionBackend:
-    """Return the backend with the fastest methods that give the model's own logits.
-
-    `needed_length` is the greatest length that the user has asked to measure, or 0. `memory` is in bytes.
-    """
+def library_backend(task: Task, model: LibraryModel, positions: int | None, options: Options) -> MixedPrecisionBackend:
+    """Return the backend with the fastest methods that give the model's own logits, on up to so many positions."""
+    memory = options.memory * 1e9
     estimate = _estimated_cost(model, task, memory)
     own_method = SeparatePasses(OwnForward(model, columns_of(task)), cost=estimate)
     own_method.cost = _timed(own_method, task)
@@ -62,29 +61,31 @@ def library_backend(task: Task, model: LibraryModel, needed_length: int, memory:
         methods=(own_method,),
         kind="transformers",
         dtype=model.dtype,
-        positions=model.positions or UNLIMITED_POSITIONS,
-        is_causal=False,
+        positions=positions or UNLIMITED_POSITIONS,
     )
     methods: list[Method] = []
     checks = []
     for method in _candidates(model, task, estimate, own_method.cost, memory) if is_unmodified(model.module) else ():
         covered = methods[-1].max_tokens if methods else task.encoding.token_count(0) - 1
-        longest = max(_with_methods(plain, [*methods, method]).affordable_length(COUNTED_LENGTH), needed_length)
+        longest = max(_with_methods(plain, [*methods, method]).affordable_length(COUNTED_LENGTH), options.needed_length)
         if covered >= min(method.max_tokens, task.encoding.token_count(longest)):
             continue  # it would hardly get a sequence, and so is not worth checking
         # The check's words are few, and a walk would hand them to padded batches.
         tested = replace(method, always_walks=True) if isinstance(method, CacheWalk) else method
-        with suppress(LogitMismatch, UserCodeError):
+        with suppress(Exception):  # besides giving other logits, a family may keep its cache in any unexpected form
             checks.append(OwnForwardPass.of(_with_methods(plain, [tested]), plain))
             methods.append(method)
     if not methods:
+        layout = TokenLayout((), task.encoding.sequences([(0,)], [()])[0])  # trial inputs, made of one word's tokens
+        function = CheckedFunction(Caller(model), False, model.text_config.vocab_size, model.dtype)
+        plain = replace(plain, is_causal=function.is_causal(layout, min(TIMED_TOKENS, plain.positions)))
         return MixedPrecisionBackend(plain, OwnForwardPass.of(plain, plain))
     return MixedPrecisionBackend(_with_methods(plain, methods), max(checks, key=lambda check: check.gap))
 
 
 def _with_methods(plain: SequenceBackend, methods: list[Method]) -> SequenceBackend:
     merges_prefixes = not isinstance(methods[0], SharedPasses)
-    return replace(plain, methods=(*methods, *plain.methods), is_causal=True, merges_prefixes=merges_prefixes)
+    return replace(plain, methods=(*methods, *plain.methods), merges_prefixes=merges_prefixes)
 
 
 def _candidates(model: LibraryModel, task: Task, estimate: Cost, timed: Cost, memory: float) -> Iterator[Method]:

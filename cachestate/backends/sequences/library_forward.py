@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cachestate.backends.sequences.plain import Columns
+from cachestate.models.caller import logits_in
 from cachestate.models.library_model import LibraryModel, base_model_of
 
 HALF_TYPES = torch.bfloat16, torch.float16
@@ -77,7 +78,7 @@ class OwnForward:
         can_skip = "logits_to_keep" in inspect.signature(base_model_of(module).forward).parameters
         with self.model.running(ids):
             output = module(ids.to(self.model.device), use_cache=False, **({"logits_to_keep": 1} if can_skip else {}))
-        return self.columns.of(output.logits[rows, -1])
+        return self.columns.of(logits_in(output)[rows, -1])
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class ReadingForward:
             module, reader = self._with_reader
             reader.reads = rows, positions
             with _InFloat32() if self.is_widened else nullcontext():
-                output = module(input_ids=ids.to(self.model.device), **arguments)
+                output = module(input_ids=ids.to(self.model.device), return_dict=True, **arguments)
             return output.logits[0] if reader.is_narrowed else self.columns.of(output.logits[0]), output
 
     @cached_property

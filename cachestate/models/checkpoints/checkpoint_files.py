@@ -77,6 +77,9 @@ def read_model(name: PathLike, given: Settings, max_converted: int) -> Transform
             raise Error("this is not a model; `compile` and `verify` take automata, and `check` takes the model first")
         path, fetch = _locate(name)
         settings = _library_settings(path, given) if path.is_dir() else None
+        has_other_files = path.is_dir() and any(file.suffix in FILE_SUFFIXES for file in path.iterdir())
+        if settings is not None and has_other_files and not _has_library_weights(path, settings):
+            settings = None  # the folder has a config of `transformers`, but its weights were saved in another way
         source = None if settings is None else library.Source(settings, given, path, partial(_stored_state, path))
         if source is not None and (model := library.left_to_library(source, fetch, max_converted)) is not None:
             return model

@@ -80,7 +80,9 @@ def is_worth_converting(library: LibraryModel, max_converted: int) -> bool:
 def unconverted(library: LibraryModel) -> BlackBox:
     """Return the black box for a language model that `transformers` runs. Its weights are not touched."""
     roles = stated_roles(library.text_config.to_dict(), library.text_config.vocab_size)
-    return BlackBox(Caller(library), Config(**roles, n_ctx=library.positions))
+    # A table of positions ("standard") is a hard limit, whereas the user may run rotary positions past the stated one.
+    kind = "rotary" if getattr(library.text_config, "rope_parameters", None) else "standard"
+    return BlackBox(Caller(library), Config(**roles, n_ctx=library.positions, positional_embedding_type=kind))
 
 
 def from_private_module(module: nn.Module) -> Transformer | BlackBox:
