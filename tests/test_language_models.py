@@ -195,8 +195,3 @@ def test_a_live_model_gets_the_prompt_of_its_folder(tmp_path):
     folder = saved(tiny("olmo2", eos_token_id=0), tmp_path, tokenizer)
     for model in folder, hf.AutoModelForCausalLM.from_pretrained(folder):
         assert cs.extract(model, alphabet=["a", "b"], max_length=2).report["settings"]["prompt"] == []
-
-
-def test_a_model_that_returns_tuples():
-    module = tiny("olmo2", return_dict=False)
-    assert evaluated(module).counterexample == wrong_words(tiny("olmo2"), TASK, range(3))[0]

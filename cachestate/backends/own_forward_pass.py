@@ -204,7 +204,7 @@ def _word_count(backend: Backend, length: int) -> int:
     """Return how many words of that length the check compares."""
     symbols = len(backend.task.alphabet)
     count = symbols ** min(length, ALL_WORDS)
-    if length <= 2 or (count <= ALL_WORDS and backend.words_work(count, length) < CHECK_WORK):
+    if length <= 2 or (count <= ALL_WORDS and backend.words_work(count, length) < CHECK_WORK / 4):
         # Lengths 1 and 2 each get at most a quarter of the work, which leaves half for the longer ones.
         affordable = int(CHECK_WORK / 4 / max(backend.words_work(ALL_WORDS, length) / ALL_WORDS, 1))
         limit = min(CHECK_LOGITS // len(backend.task.outputs), affordable if length <= 2 else ALL_WORDS)

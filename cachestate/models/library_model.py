@@ -84,7 +84,8 @@ class LibraryModel:
 
     def __call__(self, ids: Tensor) -> Tensor:
         with self.running(ids):
-            return logits_in(self.module(ids.to(self.device), use_cache=False))
+            logits = logits_in(self.module(ids.to(self.device), use_cache=False))
+        return logits[:, -ids.shape[1] :]  # an adapter may put a learned prompt in front
 
     @contextmanager
     def running(self, ids: Tensor) -> Iterator[None]:
