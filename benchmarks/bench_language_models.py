@@ -41,6 +41,7 @@ def by_tree(depth: int, device: str) -> tuple[list[torch.Tensor], float]:
     """Time a whole `evaluate`, with its check against plain passes and its verdict, and return the logits by length."""
     module, tokenizer = model_and_tokenizer(device)
     options = {"task": LAMP, "tokenizer": tokenizer, "max_length": depth, "lengths": range(depth + 1)}
+    cs.evaluate(module, TASKS / "lamp.dot", **options | {"max_length": 1, "lengths": [1]})  # imports and first calls
     evaluation, seconds = timed(lambda: cs.evaluate(module, TASKS / "lamp.dot", **options))
     assert [row.words for row in evaluation.accuracy] == [2**length for length in range(depth + 1)]
     backend = run_of(evaluation).backend.exact
@@ -52,6 +53,7 @@ def by_plain_batches(depth: int, device: str) -> tuple[list[torch.Tensor], float
     """The usual script: each word's whole text, in batches of one number of tokens, and the last position's logits."""
     module, tokenizer = model_and_tokenizer(device)
     answers = [tokenizer.encode(text)[0] for text in LAMP["outputs"].values()]
+    module(torch.tensor([answers], device=device))  # the first call is not timed on either side
     started, found = time.perf_counter(), {}
     words = [[*itertools.product(LAMP["symbols"].values(), repeat=length)] for length in range(depth + 1)]
     ids = {word: tokenizer.encode(LAMP["prompt"] + "".join(word) + LAMP["suffix"]) for word in itertools.chain(*words)}

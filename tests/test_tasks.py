@@ -201,6 +201,31 @@ def test_the_command_line_prints_the_failing_text(run, folder):
         assert cs.load_automaton("a.json").label(word) == ["accept", "reject"][scores.argmax()]
 
 
+def test_the_failing_text_of_a_mixed_task_has_no_added_space(folder):
+    task = TASK | {"prompt": ["<s>", "c"], "symbols": {"0": "a", "1": "b"}}
+    verdict = cs.evaluate(folder, "zoo:parity", task=task, max_length=4).expect
+    assert verdict.counterexample_text == "<s>c" + "".join(task["symbols"][s] for s in verdict.counterexample) + "? s:"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "answers", "cause"),
+    [
+        (" s:a", "bc", "merges the answer 'b'"),
+        (" s: ", "yq", "ends in a space"),
+        (" s: ", [" y", " q"], "ends in a space"),
+    ],
+)
+def test_an_answer_that_is_cut_off_its_token_gets_one_note(folder, suffix, answers, cause):
+    task = TASK | {
+        "suffix": suffix,
+        "symbols": {"0": "a", "1": "b"},
+        "outputs": dict(zip(["accept", "reject"], answers)),
+    }
+    with pytest.warns(cs.Notice) as notes:
+        cs.evaluate(folder, "zoo:parity", task=task, max_length=1)
+    assert sum(cause in str(note.message) for note in notes) == 1
+
+
 def test_a_sweep_is_not_continued_with_an_edited_task(run, refused, folder):
     Path("task.toml").write_text(TOML)
     command = "sweep", folder, "--task", "task.toml", "--expect", "zoo:parity", "--max-length", 3, "--workers", 0

@@ -121,7 +121,7 @@ def test_against_our_own_candidate_the_two_only_differ(run):
     assert code == 0 and "wrong" not in out and "refuted" not in out
     assert out.startswith("extracted an automaton of 6 states\n  agrees:      on every word of up to 7 symbols")
     assert "differs:     on 00000022 (8 symbols)" in out and "short of the limit of 8" in out
-    assert "They first differ on 00000022" in out.splitlines()[-1] and len(out.splitlines()) < 20
+    assert "the automaton first differ on 00000022" in out.splitlines()[-1] and len(out.splitlines()) < 20
 
 
 def test_a_rejected_candidates_tables_are_not_printed(run):

@@ -226,7 +226,8 @@ def _length(encoding: Encoding, positions: int, is_open: bool, options: Options)
     if options.task is not None and room < 1:
         tokens = encoding.token_count(1)
         raise Error(
-            f"one symbol takes {tokens:,} tokens in this task, and the model has {positions:,} positions; shorten it"
+            f"the task's input for a word of one symbol takes {tokens:,} tokens, and the model has {positions:,} "
+            "positions; shorten the prompt or the symbols"
         )
     has_suffix = closing_token_count(encoding) > 0
     if room < 0 or (room == 0 and (options.prompt or options.prompt_text or has_suffix)):

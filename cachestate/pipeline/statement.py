@@ -169,7 +169,7 @@ def _about_learned_labels(claim: Claim, size: str, fits: bool) -> str:
     if result.refutation is None:
         return text + _about_longer_words(result)
     which = (
-        "They first differ on"
+        "The model and the automaton first differ on"
         if result.has_shortest_counterexample
         else "The shortest word found on which they differ is"
     )

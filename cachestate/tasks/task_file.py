@@ -58,7 +58,7 @@ def read_task(given: Any) -> TaskFile:
         with errors_prefixed_with("`task=`"):
             return _validated(given)
     if not isinstance(given, str | os.PathLike):
-        raise Error(f"`task=` must be a TOML file or a dictionary, not a {type(given).__name__}")
+        raise Error(f"`task=` must be a TOML file or a dictionary, not {given!r:.40}")
     with errors_prefixed_with(given):
         try:
             return _validated(tomllib.loads(read_text(given)))

@@ -21,7 +21,8 @@ Piece = str | Tokens  # text, or token ids
 
 # The most pairs of symbols that are tokenised to see how many tokens a symbol adds. With more, each follows itself.
 MAX_PAIRS = 4096
-MAX_CONTEXTS = 8  # the symbols after which an answer is tokenised, until it does not merge with one
+MAX_CONTEXTS = 8  # the symbols after which an answer is tokenised, to see whether it merges with one
+QUOTED_CHARACTERS = 12  # of the end of an input, in a warning
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,11 +82,12 @@ class TextEncoding:
         ]
 
     def text_of(self, word: Symbols, written: Symbols = ()) -> str:
-        """Return the input for a word as text to paste into the tokenizer. Token names are set off by spaces."""
-        return " ".join(
-            piece if isinstance(piece, str) else " ".join(self.vocab[token] for token in piece)
-            for piece in self._pieces(word, written)
-        )
+        """Return the input for a word as text to paste into the tokenizer, or as token names if it has no text."""
+        pieces = self._pieces(word, written)
+        if not self.file.has_text:
+            return " ".join(self.vocab[token] for piece in pieces for token in piece if isinstance(token, int))
+        assert self.tokenizer is not None
+        return "".join(piece if isinstance(piece, str) else self.tokenizer.decode(piece) for piece in pieces)
 
     def ids_of(self, part: Part) -> Tokens:
         """Return the token ids of a part that is a list of names."""
@@ -196,16 +198,28 @@ class TextEncoding:
         symbols = range(min(len(self.file.symbols), MAX_CONTEXTS))
         ends = [end for symbol in symbols if isinstance(end := self._pieces((symbol,), ())[-1], str)]
 
+        merged: list[str] = []  # the ends of inputs, with an answer that the tokenizer joins to them
+
         def tokens_of(answer: Part) -> Tokens:
+            found = []
             for end in ends if isinstance(answer, str) else ():
                 context, whole = self._plain([end, f"{end}{answer}"])
                 if len(whole) > len(context) and whole[: len(context)] == context:
-                    return whole[len(context) :]
-            if isinstance(answer, str) and ends and ends[0].endswith(" "):
-                warn("the task's input ends in a space, which belongs to the answer's token; move it to the answers")
-            return self._plain([answer])[0]
+                    found.append(whole[len(context) :])
+                else:
+                    merged.append(f"{answer!r} after {end[-QUOTED_CHARACTERS:]!r}")
+            return found[0] if found else self._plain([answer])[0]
 
-        return tuple(map(tokens_of, self.file.outputs.values()))
+        answers = tuple(map(tokens_of, self.file.outputs.values()))
+        has_spaced_answer = any(_text([answer]).startswith(" ") for answer in self.file.outputs.values())
+        if ends and ends[0].endswith(" ") and (merged or has_spaced_answer):
+            warn("the task's input ends in a space, which belongs to the answer's token; keep it in the answers alone")
+        elif merged:
+            warn(
+                f"the tokenizer merges the answer {merged[0]}, so the model is scored on a split that it is not used "
+                "to; begin each answer and each symbol with a space"
+            )
+        return answers
 
     def _check_known_tokens(self) -> None:
         """Raise if the tokenizer drops a part, or gives it the unknown token or one that the model lacks."""
@@ -216,7 +230,9 @@ class TextEncoding:
             unknown = self.tokenizer.unknown
             is_unknown = unknown is not None and unknown in tokens and self.vocab[unknown] not in text
             if not tokens or is_unknown or max(tokens) >= len(self.vocab):
-                raise Error(f"the model has no tokens for some of the task's text {text!r:.60}; reword it")
+                is_written = self.file.feedback and text in self.file.outputs.values()
+                reason = ", which feedback = true writes into the input" * is_written
+                raise Error(f"the model has no tokens for some of the task's text {text!r:.60}{reason}; reword it")
 
 
 def require_tokenizer(file: TaskFile, tokenizer: Tokenizer | None, has_text_answers: bool = False) -> None:

@@ -7,7 +7,7 @@ model's vocabulary.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
@@ -88,6 +88,10 @@ class Tokenizer:
             return [self.encode(text) for text in texts]
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return self.library(texts, **options)["input_ids"] if texts else []
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text of some tokens, special ones included."""
+        return self.library.decode(tokens) if self.library else "".join(self.names[token] for token in tokens)
 
     def chat_text(self, turns: list[str]) -> str:
         """Apply the chat template to turns of the user and the assistant in alternation, and open the assistant's."""
