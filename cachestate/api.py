@@ -249,7 +249,7 @@ def verify(
     source: Any,
     *,
     alphabet: Iterable[Any] | None = None,
-    max_length: int | None = None,
+    max_length: int | str | None = None,
     strategy: str = "auto",
     expect: Any = None,
     model: Any = None,
@@ -285,6 +285,8 @@ def verify(
         options["alphabet"] = loaded.alphabet if isinstance(loaded, RaspSource) else list(alphabet)
     validated = Options.of(max_length=max_length, **options)
     if model is None:
+        if isinstance(max_length, str):
+            raise Error("a compiled model has a last position, so `max_length=` must be a number")
         plan = make_plan(load_labelled(loaded), DEFAULT_LENGTH if max_length is None else max_length, strategy)
         with tempfile.TemporaryDirectory() as folder:
             plan.build().save(Path(folder) / "model.pt")

@@ -16,7 +16,7 @@ from cachestate.automata.moore import Word
 from cachestate.models.model import Model
 from cachestate.pipeline.certification import certificate_of
 from cachestate.pipeline.evaluation import EvaluationRun
-from cachestate.report import as_json_data, description_of, precision_of, settings_of, write_report
+from cachestate.report import as_json_data, description_of, limit_of_run, precision_of, settings_of, write_report
 from cachestate.util.errors import Error, warn
 from cachestate.util.files import PathLike, write_atomically
 from cachestate.verdict import Verdict, verdict_of
@@ -102,7 +102,8 @@ class Evaluation:
             "settings": settings_of(self._model, run),
             "model": description_of(self._model, run),
             "capped": run.capped,  # whether a time limit or a measured speed steered the run
-            "max_length": scope.max_length,
+            "max_length": limit_of_run(run),
+            "all_lengths": self.expect.all_lengths,
             "limited_by": scope.limited_by,  # who set `max_length`: "model", "user" or "default"
             "precision": precision_of(self._model, run),  # the dtypes of the weights and of the forward pass
             "expect": asdict(self.expect),

@@ -108,10 +108,10 @@ def explain_run(name: str, model: Transformer, run: Run, result: Result, budget:
     comparison = Comparison(checked.hypothesis.automaton, checked.result, is_expected, checked.task)
     # `cover` is the smallest automaton for the observations. If they leave its transitions undetermined (not
     # `moves_fixed`) although they reach the maximum length, then it only memorises the observed words.
-    only_lists_words = not learned.fitted.cover.moves_fixed and learned.observations.length == result.max_length
+    only_lists_words = not learned.fitted.cover.moves_fixed and learned.observations.length == backend.task.max_length
     fits = result.fits and not only_lists_words  # whether a small automaton explains the model
     studied = AnalysisInputs(
-        model, backend, learned.observations, result.automaton, fits, comparison, run.options.max_length
+        model, backend, learned.observations, result.automaton, fits, comparison, run.options.length_limit
     )
     findings = analyse(studied, run.schedule, run.options.seed, budget)
     findings = replace(

@@ -6,6 +6,7 @@ A `Transformer` is a model whose weights were *converted* to cachestate's own la
 """
 
 import json
+import math
 import os
 from dataclasses import asdict
 from typing import Any
@@ -39,6 +40,12 @@ def settings_of(model: Model, run: Run) -> dict[str, Any]:
         "suffix": [vocab[token] for token in layout.suffix],
         "outputs": task.outputs if len(task.outputs) <= LISTED_OUTPUTS else options.outputs,
     }
+
+
+def limit_of_run(run: Run) -> int | None:
+    """Return the report's `max_length`: the greatest length that the run was about, or None if it was about all."""
+    scope = run.backend.task.scope
+    return None if scope.limit == math.inf else scope.max_length
 
 
 def description_of(model: Model, run: Run) -> dict[str, Any]:

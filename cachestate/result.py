@@ -19,6 +19,7 @@ from typing import Any
 from cachestate.automata.compare import distinguish
 from cachestate.automata.machine import Automaton, Weighted
 from cachestate.automata.moore import Word
+from cachestate.automata.runs import Runs
 from cachestate.models.model import Model
 from cachestate.models.shapes import count_blocks
 from cachestate.models.transformer import Transformer
@@ -28,7 +29,7 @@ from cachestate.pipeline.diagnosis import Diagnosis
 from cachestate.pipeline.run import Run
 from cachestate.pipeline.sources import load_process
 from cachestate.pipeline.statement import about_learned, about_no_machine
-from cachestate.report import as_json_data, description_of, precision_of, settings_of, write_report
+from cachestate.report import as_json_data, description_of, limit_of_run, precision_of, settings_of, write_report
 from cachestate.tasks.readout import NEAR_TIE, Distribution
 from cachestate.util.errors import Error, as_flags
 from cachestate.util.files import PathLike
@@ -57,7 +58,9 @@ class Result:
         certified_length: The length up to which a `certificate` proves that agreement, or -1. It is None without
             `certify=True`.
         counterexample: The shortest known word on which the model and the machine differ, as a tuple of symbols; or
-            None.
+            None. It is also None past a million symbols.
+        counterexample_runs: That word as blocks of symbols, each with its number of repetitions.
+        all_lengths: Whether agreement is proved for every length.
         agreement: The rates of agreement at lengths past `exact_length`. Each has a `length`, the `share` that agrees,
             the number of `samples` (None if every word was counted), a 95% interval from `low` to `high`, and the same
             for each label in `by_label`.
@@ -75,6 +78,8 @@ class Result:
     exact_length: int
     certified_length: int | None
     counterexample: Word | None
+    counterexample_runs: Runs | None
+    all_lengths: bool
     agreement: list[Agreement]
     candidates: list[dict[str, Any]]
     expect: Verdict | None
@@ -155,9 +160,9 @@ class Result:
         return self._run.stopped
 
     @property
-    def max_length(self) -> int:
-        """The length of the longest words in range."""
-        return self._run.backend.task.max_length
+    def max_length(self) -> int | None:
+        """The length of the longest words in range, or None if all lengths are."""
+        return limit_of_run(self._run)
 
     @property
     def growth(self) -> list[int]:
@@ -265,6 +270,9 @@ class Result:
             "fits": self.fits,
             "near_tie": self.near_tie,
             "counterexample": self.counterexample,
+            "counterexample_runs": self.counterexample_runs,
+            "all_lengths": self.all_lengths,
+            "least_margins": run.extracted.result.least_margins,
             "min_margin": self.min_margin if math.isfinite(self.min_margin) else None,
             "precision": precision_of(self._model, run),
             "rechecked_below": run.backend.used_threshold,  # words with a smaller margin were run again, more exactly
@@ -336,8 +344,10 @@ def result_of(model: Model, run: Run, has_source: bool = False) -> Result:
         fits=run.diagnosis is None,
         unique=not _undetermined(run),
         exact_length=checked.exact_length,
-        certified_length=(-1 if checked.proof is None else checked.proof.length) if run.options.certify else None,
-        counterexample=checked.refutation.word if checked.refutation else None,
+        certified_length=checked.certified_length if run.options.certify else None,
+        counterexample=checked.refutation.written if checked.refutation else None,
+        counterexample_runs=checked.refutation.runs if checked.refutation else None,
+        all_lengths=checked.all_lengths,
         agreement=checked.agreement,
         candidates=learned.fitted.candidates if learned.fitted else [],
         expect=verdicts[-1] if verdicts else None,

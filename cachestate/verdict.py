@@ -15,6 +15,7 @@ from cachestate.automata.moore import Word
 from cachestate.automata.paths import live_states
 from cachestate.automata.processes.beliefs import belief_machine
 from cachestate.automata.processes.matching import counterparts
+from cachestate.automata.runs import Runs
 from cachestate.pipeline.certification import LARGEST_MARGIN
 from cachestate.pipeline.checking import Checked
 from cachestate.pipeline.claims import claim_of
@@ -44,7 +45,12 @@ class Verdict:
             "unsettled". Agreement on a range that is too short to reach every expected state is also "unsettled".
         isomorphic: Whether the extracted automaton is the expected one, up to the names of its states.
         checked_length: Every word of up to this many symbols was compared, whether or not the two agree on it.
-        counterexample: The shortest known word on which the model is wrong, as a tuple of symbols; or None.
+        counterexample: The shortest known word on which the model is wrong, as a tuple of symbols; or None. It is also
+            None past a million symbols.
+        counterexample_runs: That word as blocks of symbols, each with its number of repetitions.
+        all_lengths: Whether agreement is proved for every length.
+        least_margins: For long words, the least `margin` (gap in logits to a wrong label) that a search has met between
+            each two powers of two, with its word's `length`.
         counterexample_text: With `task=`, the model's whole input for that word, as text; otherwise None.
         model_label: The model's label for the counterexample, or its next-symbol probabilities as text.
         expected_label: The same for the expected machine. With the option `labels="legal"`, which asks only that the
@@ -67,6 +73,9 @@ class Verdict:
     isomorphic: bool
     checked_length: int
     counterexample: Word | None
+    counterexample_runs: Runs | None = None
+    all_lengths: bool = False
+    least_margins: list[dict[str, float]] = field(default_factory=list, compare=False, repr=False)
     counterexample_text: str | None = None
     model_label: str | None = None
     expected_label: str | None = None
@@ -109,14 +118,17 @@ def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
         status="unsettled" if reason else result.status,
         isomorphic=mapping is not None,
         checked_length=result.compared_length if refuted else result.exact_length,
-        counterexample=refuted.word if refuted else None,
+        counterexample=refuted.written if refuted else None,
+        counterexample_runs=refuted.runs if refuted else None,
+        all_lengths=result.all_lengths,
+        least_margins=result.least_margins,
         counterexample_text=claim.input_text,
         model_label=refuted.model_label if refuted else None,
         expected_label=refuted.automaton_label if refuted else None,
         state=claim.state,
         reason=reason,
         exact_length=result.exact_length,
-        certified_length=None if result.proof is None else result.proof.length,
+        certified_length=None if result.proof is None else result.certified_length,
         statement=about_expected(claim, expected.name, states),
         agreement=result.agreement,
         certification=None if result.proof is None else certification_of(result),
@@ -179,8 +191,9 @@ def _why_unsettled(result: CheckResult, needed_length: int) -> str | None:
     if result.is_tied:  # the label of some word of length `tie` depends on rounding
         return f"a word of {result.tie} symbols is a near tie between two labels"
     if not result.is_exact:
-        return f"every word was compared only up to length {result.exact_length} of {result.max_length}"
-    if needed_length > result.max_length:
+        limit = f" of {result.max_length}" if result.scope.limited_by else ", and the model takes any length"
+        return f"every word was compared only up to length {result.exact_length}{limit}"
+    if needed_length > result.scope.limit:
         return (
             f"the range is too short: some expected states take {counted(needed_length, 'symbol')} to reach, "
             f"and it ends at {result.max_length}"
@@ -194,12 +207,16 @@ def certification_of(result: CheckResult) -> dict[str, Any]:
     assert proof is not None
     # JSON has no infinity, so `LARGEST_MARGIN` stands for it. `proof.length` is the length up to which all is proved.
     margins = {length: min(margin, LARGEST_MARGIN) for length, margin in proof.margins.items()}
+    least = proof.least_margin and min(proof.least_margin, LARGEST_MARGIN)
     lengths = [
-        {"length": length, "status": result.status_at(length), "margin": margins.get(length)}
+        {
+            "length": length,
+            "status": result.status_at(length),
+            "margin": margins.get(length, least if proof.covers(length) else None),
+        }
         | ({"reason": reason} if (reason := result.reason_at(length)) else {})
         for length in range(result.max_length + 1)
     ]
-    least = min((margins[length] for length in range(proof.length + 1)), default=None)
     certification: dict[str, Any] = {"method": proof.method, "min_margin": least, "lengths": lengths}
     if proof.float32_margin is not None:  # a margin that also allows for float32 rounding
         holds = proof.float32_margin > 0

@@ -33,9 +33,9 @@ from cachestate.models.network import Network
 from cachestate.models.tokens import token_ids
 from cachestate.models.transformer import FORMAT, Transformer, network_of
 from cachestate.tasks.encoding import Encoding, SymbolEncoding, closing_token_count, labels_empty_word
-from cachestate.tasks.options import PROBABILISTIC_FITS, Options
+from cachestate.tasks.options import ALL, PROBABILISTIC_FITS, Options
 from cachestate.tasks.readout import Argmax, Number, Readout, Support
-from cachestate.tasks.scope import UpTo
+from cachestate.tasks.scope import AllLengths, UpTo
 from cachestate.tasks.task import Task
 from cachestate.tasks.text_encoding import TextEncoding
 from cachestate.tasks.vocabulary import encoding_of, outputs_of
@@ -71,7 +71,7 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
     check_device(options.device)
     # A wrapper that checks the shape of the function's output. It is *pooled* if it has no axis for the position.
     function = CheckedFunction.of(caller_of(model, options.device, options.dtype), encoding, model.positions)
-    wanted = None if options.max_length is None else encoding.token_count(options.max_length)
+    wanted = None if options.length_limit is None else encoding.token_count(options.length_limit)
     limit, outputs = measured_limit(model, function, encoding, wanted), count_named_outputs(model, function.outputs)
     limited_by = "model" if limit else origin_of(model).limited_by
     task = task_for(model, encoding, outputs, limit or limit_of(model), limited_by, options)
@@ -201,12 +201,14 @@ def task_for(
     length = _length(encoding, positions or model.positions, positions is None, options)
     if positions is None or length < encoding.longest_word(positions):
         limited_by = "default" if options.max_length is None and options.needed_length <= DEFAULT_MAX_LENGTH else "user"
+    is_default_all = options.max_length is None and isinstance(model, Transformer)
+    is_unlimited = positions is None and (options.max_length == ALL or is_default_all)
     return Task(
         alphabet=alphabet,
         encoding=encoding,
         outputs=outputs,
         output_ids=output_ids,
-        scope=UpTo(length, limited_by),
+        scope=AllLengths(length) if is_unlimited else UpTo(length, limited_by),
         has_empty_word=has_empty_word,
         readout=Argmax(outputs),
         accept=None if config.numerical_output or options.labels != "support" else accept,
@@ -233,15 +235,15 @@ def _length(encoding: Encoding, positions: int, is_open: bool, options: Options)
     if room < 0 or (room == 0 and (options.prompt or options.prompt_text or has_suffix)):
         given = "`prompt=` or `suffix=`" if has_suffix else "`prompt=`"
         raise Error(f"the prompt fills the model's {positions} positions; give a shorter {given}")
-    if options.max_length is None:
+    if options.length_limit is None:
         if options.needed_length > room:
             raise Error(
                 f"`lengths=` goes up to {options.needed_length:,}, and the model's positions hold {room:,} symbols"
             )
         return min(room, max(DEFAULT_MAX_LENGTH, options.needed_length)) if is_open else room
-    if options.max_length > room:
-        raise Error(f"`max_length={options.max_length}` is past the model's positions, which hold {room} symbols")
-    return options.max_length
+    if options.length_limit > room:
+        raise Error(f"`max_length={options.length_limit}` is past the model's positions, which hold {room} symbols")
+    return options.length_limit
 
 
 def _without_padding(task: Task) -> Task:

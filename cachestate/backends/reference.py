@@ -152,8 +152,11 @@ class ReferenceBackend(WholeWordBackend):
             return self.run_words(words)[:, None]
         if not self.has_cache:
             return super().run_prefixes(words)
-        chain = TreeAttention.chain(encoding.prefix_token_count(length), len(encoding.suffix), self.device)
-        logits, _ = self._run_tree(None, self.prompted(words), chain)
+        if encoding.suffix:
+            chain = TreeAttention.chain(encoding.prefix_token_count(length), len(encoding.suffix), self.device)
+            logits, _ = self._run_tree(None, self.prompted(words), chain)
+        else:
+            logits = self.network(self.prompted(words))
         if encoding.prompt:
             return logits[:, -length - 1 :]
         return torch.cat([self.run_words(words[:, :0])[:, None], logits], 1)

@@ -15,7 +15,7 @@ from typing import Any
 
 from cachestate.automata.formats import LAYOUTS
 from cachestate.automata.formats.json_file import parse
-from cachestate.tasks.options import CHOICES, Options
+from cachestate.tasks.options import ALL, CHOICES, Options
 from cachestate.util.errors import Error
 from cachestate.util.files import errors_prefixed_with, read_text
 
@@ -27,6 +27,10 @@ MODEL = "a checkpoint, a Hugging Face folder or NAME[@REVISION], or a Python fil
 CONFIG = (
     "settings that a bare state dict does not show, such as the number of heads, as a JSON file or JSON text "
     "(default: the config.json beside it)"
+)
+MAX_LENGTH = (
+    "consider words of up to N symbols, or of all lengths (default: all that the model takes; "
+    "64 for a black box whose positions have no end)"
 )
 TASK = (
     "a TOML file that spells each symbol and each answer as text or as a list of tokens, "
@@ -88,6 +92,11 @@ def name_list(text: str) -> Names:
     return result
 
 
+def length_or_all(text: str) -> int | str:
+    """Parse the value of `--max-length`."""
+    return ALL if text.strip().lower() == ALL else int(text)
+
+
 def with_values_joined(arguments: Sequence[str]) -> list[str]:
     """Rewrite `--vocab -5,-4` as `--vocab=-5,-4`, since argparse takes a value that starts with a dash for a flag."""
     joined: list[str] = []
@@ -125,7 +134,7 @@ def add_extraction(parser: ArgumentParser) -> None:
     reading = parser.add_argument_group(
         "how the model is read", "A LIST is comma-separated, a JSON array, or @file.json.", argument_default=SUPPRESS
     )
-    reading.add_argument("--max-length", type=int, metavar="N", help="consider words of up to N symbols")
+    reading.add_argument("--max-length", type=length_or_all, metavar="N|all", help=MAX_LENGTH)
     reading.add_argument("--config", metavar="FILE|JSON", help=CONFIG)
     reading.add_argument("--task", metavar="FILE", help=TASK)
     reading.add_argument("--tokenizer", metavar="NAME", help="a tokenizer's folder or name, for a model without one")

@@ -28,6 +28,7 @@ from cachestate.cli.text import columns, matrices, transitions
 from cachestate.pipeline.claims import claim_of
 from cachestate.pipeline.run import Run
 from cachestate.pipeline.statement import Claim, about_machine, counted, percentage
+from cachestate.proof.any_length.methods import SPACES
 from cachestate.proof.reasons import LOOSE_BOUND, NEAR_TIE_REASON
 from cachestate.result import Result, run_of, verdicts_of
 from cachestate.util.errors import as_flags
@@ -49,6 +50,8 @@ ANSWERS = {
 METHODS = {
     "cascade": "proved from the weights, by merging equal caches",
     "bounds": "proved from the weights, by bounding the logits",
+    "counts": "proved from the weights, by bounding the logits over counts of symbols",
+    "discounted counts": "proved from the weights, by bounding the logits over discounted counts of symbols",
     "enumeration": "each was run",
 }
 WHY_STOPPED = {  # why the engine did not label longer words
@@ -82,7 +85,9 @@ def summary(result: Result, with_moves: bool = False) -> str:
     names = _state_names(result.expect)
     # The learned machine is worth printing if it fits. If there is a specification, the learned machine must also be
     # isomorphic to it, or have no known difference from the model.
-    is_answer = result.fits and (result.expect is None or result.expect.isomorphic or result.counterexample is None)
+    is_answer = result.fits and (
+        result.expect is None or result.expect.isomorphic or result.counterexample_runs is None
+    )
     table = _machine_table(run, names) if with_moves and is_answer else ""
     if names and not (table and result.states <= MAX_SHOWN_STATES):
         pairs = [f"{state} is {format_word([name])}" for state, name in islice(names.items(), NAMED_STATES)]
@@ -152,9 +157,11 @@ def _what_is_right(run: Run, claim: Claim) -> str:
         return "at no length on every word"
     if claim.tolerance is not None:  # probabilities were compared
         return f"on {claim.agreeing_words} (within {claim.tolerance:g} in total variation)"
-    if proof is not None and proof.length >= check.exact_length:
+    if proof is not None and check.certified_length >= check.exact_length:
         how = METHODS[proof.method]
-        if math.isfinite(margin := min(proof.margins[length] for length in range(proof.length + 1))):
+        if proof.reach > proof.listed_length and proof.method not in SPACES:
+            how += f" up to {proof.listed_length} symbols, past which the sliding windows see nothing new"
+        if (margin := proof.least_margin) is not None and math.isfinite(margin):
             how += f"; the smallest margin is at least {_rounded_down(margin):.3g}"
         if proof.float32_margin is not None:  # a bound that also allows for the rounding of float32
             how += f"; {'also' if proof.float32_margin > 0 else 'not'} proved for float32"
@@ -175,8 +182,10 @@ def _what_is_right(run: Run, claim: Claim) -> str:
 def _what_is_open(run: Run, claim: Claim) -> str:
     """Say at which lengths it is not known whether every word agrees, and why."""
     check, first = claim.result, max(claim.result.exact_length + 1, 1)
-    if check.has_shortest_counterexample or (check.refutation is not None and len(check.refutation.word) <= first):
+    if check.has_shortest_counterexample or (check.refutation is not None and check.refutation.length <= first):
         return "nothing; that word is a shortest one"
+    if check.all_lengths:
+        return "nothing"
     # `needed_length` is the least length within which words reach every state of the specification.
     if check.is_exact and claim.needed_length > check.max_length:
         needed = counted(claim.needed_length, "symbol")
@@ -186,13 +195,16 @@ def _what_is_open(run: Run, claim: Claim) -> str:
             "model": "nothing; the model takes no longer word",
             "user": "longer words, which --max-length left out",
             "default": "longer words, which the model takes; --max-length raises the default limit",
-        }[check.scope.limited_by]
-    last = check.max_length if check.refutation is None else len(check.refutation.word) - 1
-    words = f"words of {first:,} to {last:,} symbols" if first < last else f"words of {counted(last, 'symbol')}"
+        }[str(check.scope.limited_by)]
+    last = check.scope.limit if check.refutation is None else check.refutation.length - 1
+    words = f"words of {first:,} to {last:,} symbols" if first < last else f"words of {counted(first, 'symbol')}"
+    words = f"words of {first:,} or more symbols" if last == math.inf else words
     if check.tie is not None and check.tie <= first:  # the shortest length with a label that depends on rounding
         why = f"a word of {counted(check.tie, 'symbol')} is within rounding of a tie"
     elif run.was_interrupted:
         why = "the run was interrupted"
+    elif first > check.max_length and (check.proof is None or check.proof.method not in SPACES):
+        why = "no proof for every length applies to this model; --max-length N asks about words of up to N symbols"
     elif claim.tolerance is not None:
         why = "the budget of work or of memory ended; raise --seconds or --memory"
     else:
@@ -208,8 +220,8 @@ def _rounded_down(bound: float) -> float:
 def _why_unproved(check: CheckResult, length: int) -> str | None:
     """Return why that length has no proof, if more time is unlikely to help, and otherwise None."""
     return {
-        LOOSE_BOUND: f"the bounds are too loose at length {length}; more --seconds may gain little",
-        NEAR_TIE_REASON: f"a word of length {length} is a near tie, which no amount of time can prove",
+        LOOSE_BOUND: f"the bounds are too loose at length {length:,}; more --seconds may gain little",
+        NEAR_TIE_REASON: f"a word of length {length:,} is a near tie, which no amount of time can prove",
     }.get(check.reason_at(length) or "")
 
 
@@ -311,7 +323,8 @@ def agreement_table(run: Run) -> str:
     step = math.ceil(len(agreement) / AGREEMENT_ROWS)
     for row in dict.fromkeys([*agreement[::step], agreement[-1]]):
         sampled = [counted(row.samples, "sampled word") + sampled_how(run), interval(row)] if row.samples else None
-        rows.append([str(row.length), percentage(row.share), *(sampled or ["every word", ""])])
+        share = "under 100%" if row.share == 1 and row.length in run.main.result.differing else percentage(row.share)
+        rows.append([str(row.length), share, *(sampled or ["every word", ""])])
     return columns(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows])
 
 

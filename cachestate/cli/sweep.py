@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from cachestate.automata.moore import format_word
+from cachestate.automata.runs import format_runs, length_of
 from cachestate.cli.sweep_table import (
     COLUMNS,
     EVALUATION_COLUMNS,
@@ -114,7 +114,10 @@ def extract_row(model: str, options: Mapping[str, Any]) -> Row:
     except Exception as error:  # a failing checkpoint must not stop the others
         # `as_flags` rewrites the names of Python arguments in the message as command-line flags.
         return {"error": first_line(Exception(as_flags(str(error)).removeprefix(f"{model}: ") or type(error).__name__))}
-    word = {"counterexample": "" if result.counterexample is None else format_word(result.counterexample)}
+    runs = (report["expect"] if "expect" in options else report)["counterexample_runs"]
+    word = {
+        "counterexample": "" if runs is None else format_runs(tuple((tuple(block), times) for block, times in runs))
+    }
     if "expect" in options:
         return _evaluation_row(report) | word
     # The columns that are copied from the report. `NUMBERS` are the count of states and the lengths that were checked.
@@ -132,9 +135,9 @@ def _evaluation_row(report: Mapping[str, Any]) -> Row:
     are proved too. "agreement" has the accuracy at each length. "myhill_nerode" scores how well the model merges
     prefixes that have the same state, and distinguishes those that do not.
     """
-    verdict, wrong = report["expect"], report["expect"]["counterexample"]
+    verdict, wrong = report["expect"], report["expect"]["counterexample_runs"]
     values = {key: verdict[key] for key in ("status", "exact_length", "certified_length")}
-    values["wrong_length"] = None if wrong is None else len(wrong)
+    values["wrong_length"] = None if wrong is None else length_of(wrong)
     values["accuracy"] = " ".join(f"{row['length']}:{row['share']:.10g}" for row in verdict["agreement"])
     values |= {name: score["value"] for name, score in report.get("myhill_nerode", {}).items()}
     return {key: "" if value is None else str(value) for key, value in values.items()}

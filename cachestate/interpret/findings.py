@@ -140,7 +140,7 @@ def analyse(inputs: AnalysisInputs, schedule: Schedule, seed: int, budget: Budge
 def _patch_counterexample(inputs: AnalysisInputs, budget: Budget, left_out: list[str]) -> dict[str, Any] | None:
     """Run activation patching on the counterexample, if there is one. A failure is noted in `left_out`."""
     refutation, backend = inputs.hypothesis.checked.refutation, replace(inputs.backend, task=inputs.hypothesis.task)
-    if refutation is None:
+    if refutation is None or refutation.length > backend.task.max_length:  # a longer word is too slow to patch
         return None
     patching = (
         patch_activations(backend, inputs.hypothesis.automaton, refutation.word, budget) if backend.has_cache else None

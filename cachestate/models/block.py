@@ -28,6 +28,7 @@ HEAD_ACTIVATIONS = ACTIVATIONS | {"tanh": torch.tanh}  # for the hidden layer of
 
 # On a GPU, torch's norms give each row a whole thread block. For many narrow rows, elementwise operations are faster.
 NARROW_WIDTH, MANY_ROWS = 64, 100_000
+MAX_MASK = 2**21  # pairs of a query and a key in one pass, which take 16 MB for each head with ALiBi
 
 
 @dataclass(frozen=True)
@@ -252,6 +253,18 @@ def run_blocks(
         The last block's output [batch, new, d_model], and the cache extended by the new tokens.
     """
     before, new = 0 if past is None else past.length, x.shape[1]
+    piece = max(MAX_MASK // (before + new + 1), 1)
+    if (
+        new > piece
+        and positions is sees is residuals is None
+        and all(b.config.attention_dir == "causal" for b in blocks)
+    ):
+        outputs = []  # a long input is run in pieces, so that memory grows only linearly with its length
+        for part in x.split(piece, 1):
+            output, past = run_blocks(blocks, part, past)
+            outputs.append(output)
+        assert past is not None
+        return torch.cat(outputs, 1), past
     if positions is None:
         positions = torch.arange(before, before + new, device=x.device)
     if sees is None:

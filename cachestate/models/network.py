@@ -16,6 +16,7 @@ from cachestate.models.block import HEAD_ACTIVATIONS, NO_NORM, Affine, Block, Ca
 from cachestate.models.config import UNLIMITED_POSITIONS, Config
 from cachestate.models.shapes import count_blocks
 
+LONG_INPUT = 64  # tokens; past this, the attention that a last block can skip is a large part of its time
 SINUSOID_BASE = 10_000.0  # as in "Attention is all you need"
 
 
@@ -117,10 +118,21 @@ class Network:
 
         A mean over positions is taken after the final norm and before the classification head.
         """
+        if read_at == "last" and pad_token is None and tokens.shape[1] > LONG_INPUT and self.blocks:
+            return self.unembed(self._last_residual(tokens))
         x = self.run(tokens)[0]
         if read_at == "mean":
             return self._classify(self.norm(x).mean(1))
         return self.unembed(pool_positions(x, tokens, read_at, pad_token))
+
+    def _last_residual(self, tokens: Tensor) -> Tensor:
+        """Return the last token's final residual vector [batch, d_model], with only its query in the last block."""
+        positions, last = torch.arange(tokens.shape[1], device=self.device), self.blocks[-1]
+        x = self.embed(tokens, positions)
+        x = run_blocks(self.blocks[:-1], x)[0] if len(self.blocks) > 1 else x
+        q, k, v = last.project(x, positions)
+        mask = last.mask(torch.ones_like(positions, dtype=torch.bool)[None], positions[-1:], positions)
+        return last.finish(x[:, -1:], last.attend(q[:, :, -1:], k, v, mask))[:, 0]
 
     def run(
         self, tokens: Tensor, past: Cache | None = None, residuals: list[Tensor] | None = None

@@ -34,6 +34,7 @@ from cachestate.verification.bounds_stage import ProvedByBounds
 from cachestate.verification.evidence import Proved
 from cachestate.verification.hypothesis import Hypothesis
 from cachestate.verification.margin_proofs import proof_from_observations
+from cachestate.verification.one_block_stage import ProvedBySplits
 from cachestate.verification.token_proofs import ProvedOnTokens
 
 CLAIMED_SHARE = 0.9  # of each proved margin is claimed, since the checker's may differ in the last digits
@@ -63,7 +64,7 @@ def certificate_of(model: Model, run: Run) -> dict[str, Any]:
     assert proof is not None and hypothesis is not None
     certificate = certificate_data(model, task, hypothesis, proof)
     if proof.method == "enumeration":
-        _warn_if_slow_to_check(task, hypothesis, proof.length)
+        _warn_if_slow_to_check(task, hypothesis, proof.listed_length)
     if proof.method != "cascade" or proof.length < 0:  # a length of -1 means that nothing was proved
         return certificate
     # `schedule` holds the run's default time and how that is shared out. `merges` describes what the cascade merged.
@@ -119,11 +120,15 @@ def certificate_data(model: Transformer, task: Task, hypothesis: Hypothesis, pro
         model_hash=hash_of(model),
         # The hash before the user named the tokens and outputs, so that the certificate also holds for the bare file.
         unnamed_hash=None if as_loaded(model) is model else hash_of(as_loaded(model)),
-        task=replace(task, scope=UpTo(proof.length)),  # the claim is about all words of up to that length
+        task=replace(task, scope=UpTo(proof.listed_length)),  # the claim is about all words of up to that length
         automaton=hypothesis.detailed,
-        margins=tuple(CLAIMED_SHARE * min(proof.margins[length], LARGEST_MARGIN) for length in range(proof.length + 1)),
+        margins=tuple(
+            CLAIMED_SHARE * min(proof.margins[length], LARGEST_MARGIN) for length in range(proof.listed_length + 1)
+        ),
         method=proof.method,
         # The splits that branch and bound chose, so that the checker need not search for them.
         hints=proof.hints.up_to(proof.length) if isinstance(proof, ProvedByBounds) else Hints(),
+        reach=proof.reach,
+        splits=tuple(proof.search.splits()) if isinstance(proof, ProvedBySplits) else (),
     )
     return json.loads(json.dumps(to_dict(certificate)))

@@ -181,7 +181,9 @@ def _on_named_outputs(
         covers=Covers(observations.behaviour.renamed(readout.restricted)),
         proposal=observations.proposal and observations.proposal.renamed(readout.restricted),
     )
-    known: list[Evidence] = [Covered(result.exact_length, frozenset(), ())]  # every word up to that length agrees
+    known: list[Evidence] = [
+        Covered(min(result.exact_length, task.max_length), frozenset(), ())
+    ]  # every word up to that length agrees
     known += [item for item in result.evidence if isinstance(item, Proved)]
     suspects = [item.word for item in result.evidence if isinstance(item, Refuted)]
     settings = replace(settings, observations=observations, known=known, suspects=suspects)

@@ -29,6 +29,9 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+FOR_LONG_WORDS = "This is proved for its weights in exact arithmetic."
+
+
 def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Claim:
     """Return the claim about an expected machine or, by default, about the learned one."""
     # `spec` is the machine whose labels were compared, and is None if probabilities were. `layout` is the architecture
@@ -36,19 +39,24 @@ def claim_of(run: Run, checked: Checked, expected: Expected | None = None) -> Cl
     result, spec, layout = checked.result, checked.spec, run.backend.own.assumed_layout
     # Every word agrees up to `exact_length`. That was proved from the weights, without running each word, if it comes
     # from bounds on the logits or from the *cascade*, which merges equal key-value caches.
-    by_bounds = (
-        result.proof is not None and result.proof.method == "bounds" and result.proof.length >= result.exact_length
-    )
+    is_bounded = result.proof is not None and result.proof.method not in ("enumeration", "cascade")
+    by_bounds = is_bounded and result.certified_length >= result.exact_length
     by_cascade = run.is_by_cascade(checked)
+    # The model's own rounding is measured only on words of up to `max_length` symbols.
+    is_long = result.all_lengths or (
+        result.exact_length > result.max_length and run.backend.definitive is not run.backend.exact
+    )
     assumed = "" if layout is None else f"The weights came without their code, and were read as {layout}. "
     # Whether the model and the machine both give the empty word a label.
     has_empty_word = checked.task.has_empty_word and (spec is None or spec.label(spec.start_states(1))[0] is not None)
     # `rules`, if set, name the state that a word reaches, and `refuted` is the shortest known counterexample.
     rules, refuted = None if expected is None else expected.rules, result.refutation
-    word = None if refuted is None else symbol_numbers(checked.task.alphabet, refuted.word)
+    word = None if refuted is None or refuted.written is None else symbol_numbers(checked.task.alphabet, refuted.word)
     return Claim(
         result=result,
-        closing=_unscored(checked.task) + assumed + _arithmetic(run.backend, by_bounds or by_cascade),
+        closing=_unscored(checked.task)
+        + assumed
+        + (FOR_LONG_WORDS if is_long else _arithmetic(run.backend, by_bounds or by_cascade)),
         as_typed=checked.task.as_typed,  # gives a token as the user would type it
         has_empty_word=has_empty_word,
         tolerance=run.options.tolerance if spec is None else None,

@@ -100,8 +100,9 @@ def evaluate_once(
 
     part = budget.part(VERIFYING_SHARE if options.failures and options.seconds is not None else 1)
     learned, result = _verify(backend, spec, test, options, schedule, settings, part)
-    if options.lengths is None and result.refutation and len(result.refutation.word) not in lengths:
-        _measure(test, [len(result.refutation.word)], options, schedule, budget)
+    wrong_length = result.refutation.length if result.refutation else -1
+    if options.lengths is None and wrong_length in range(task.max_length + 1) and wrong_length not in lengths:
+        _measure(test, [wrong_length], options, schedule, budget)
 
     failures = _failures(backend, test, result, options, schedule, settings, budget) if options.failures else None
     run = _run(backend, options, schedule, budget, one, Checked(result, task, spec), learned)
@@ -213,10 +214,13 @@ def _failures(
     budget: Budget,
 ) -> list[Failure]:
     """Add to the wrong words that the accuracy test met, by enumeration and by search, and confirm a varied choice."""
-    if result.refutation is None:
+    if (refuted := result.refutation) is None or refuted.written is None:
         return []
+    first = Failure(refuted.word, refuted.automaton_label, refuted.model_label, None)
+    if refuted.length > backend.task.max_length:  # too long to enumerate or to mutate
+        return [first]
     task, spec, pool, rng = backend.task, test.spec, test.failures, generator(options.seed, "failures")
-    word = ints([symbol_numbers(task.alphabet, result.refutation.word)])
+    word = ints([symbol_numbers(task.alphabet, refuted.word)])
     is_wrong = np.arange(word.shape[1] + 1)[None] == word.shape[1]  # among its prefixes, only the whole word
     pool.add(word, spec.trace(word).states, is_wrong)
     part = replace(budget.part(COLLECTING_SHARE), work=max(budget.work, schedule.failure_seconds * WORK_PER_SECOND))
@@ -230,5 +234,4 @@ def _failures(
     # `own.noise` is how far the logits of the model's own forward pass vary, such as with the batch size.
     failures = confirmed_failures(backend, spec, candidates, options.max_failures, backend.own.noise, budget)
     # The counterexample is confirmed already. It can be lost above, as `spec` may not label a forbidden word.
-    refuted = result.refutation
-    return failures or [Failure(refuted.word, refuted.automaton_label, refuted.model_label, None)]
+    return failures or [first]

@@ -263,7 +263,9 @@ def finished_run(
 ) -> Run:
     """Return the run, after checking `exact` against the model's own pass at every length that a claim is about."""
     checks = extracted, *(checked for _, checked in expected)
-    backend.own.check_up_to(backend.exact, max(checked.result.exact_length for checked in checks))
+    backend.own.check_up_to(
+        backend.exact, min(max(checked.result.exact_length for checked in checks), backend.task.max_length)
+    )
     return Run(
         backend=backend,
         options=options,

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from cachestate.automata.machine import Automaton, Weighted
 from cachestate.automata.moore import DEAD, Word, format_word
+from cachestate.automata.runs import format_runs
 from cachestate.verification.evidence import CheckResult, Distance, Refuted
 
 NEGLIGIBLE = 1e-9  # a total probability below this is the rounding of logits that stand for zero
@@ -39,6 +40,8 @@ class Claim:
     @property
     def agreeing_words(self) -> str | None:
         """The words that are known to agree, as a noun phrase; None if there are none."""
+        if self.result.all_lengths:
+            return f"every {'specified ' * self.is_partial}word, of every length"
         if (length := self.result.exact_length) < 1:
             return "the empty word" if length == 0 and self.has_empty_word else None
         words = f"every {'specified ' * self.is_partial}word of up to {counted(length, 'symbol')}"
@@ -47,6 +50,8 @@ class Claim:
     @property
     def extent(self) -> str | None:
         """The agreeing words and how they relate to the scope, as a phrase that starts with "on"."""
+        if self.result.all_lengths:
+            return f"on {self.agreeing_words}"
         return (
             self.agreeing_words and f"on {self.agreeing_words}, {self.result.scope.describe(self.result.exact_length)}"
         )
@@ -55,9 +60,10 @@ class Claim:
         """Return a word as the user would type its symbols."""
         return format_word([self.as_typed(symbol) for symbol in word])
 
-    def with_length(self, word: Word) -> str:
-        """Return a word followed by its length."""
-        return self.spell(word) + (f" ({counted(len(word), 'symbol')})" if word else "")
+    def with_length(self, refuted: Refuted) -> str:
+        """Return a counterexample followed by its length. A long one is given by its runs."""
+        length = f" ({counted(refuted.length, 'symbol')})" if refuted.length else ""
+        return format_runs(refuted.runs, self.as_typed) + length
 
     def difference(self, refuted: Refuted, other: str) -> str:
         """Describe a counterexample. `other` names the machine that the model is compared with."""
@@ -66,7 +72,7 @@ class Claim:
             f"({label})" if self.tolerance is not None else _quoted(self.as_typed(label)) for label in labels
         )
         where = "where" if self.tolerance is None else "after which"
-        word, verb = self.with_length(refuted.word), "allows only" if self.is_legal else "gives"
+        word, verb = self.with_length(refuted), "allows only" if self.is_legal else "gives"
         if self.state is not None:
             word += f", in the state {self.state if self.state.isprintable() else repr(self.state)}"
         return f"{word}, {where} the model gives {model} and {other} {verb} {machine}"
@@ -115,7 +121,7 @@ def about_expected(claim: Claim, name: str, states: int | None) -> str:
             else f"The model predicts as {named}, {claim.extent}."
         )
         text = f"The model's top output is legal in {name} {claim.extent}." if claim.is_legal else text
-        if result.is_exact and claim.needed_length > result.max_length:
+        if result.is_exact and claim.needed_length > result.scope.limit:
             needed = counted(claim.needed_length, "symbol")
             whose = "its" if states is None else "those"
             text += f" That does not settle it, since some of {whose} states take {needed} to reach."
@@ -144,7 +150,7 @@ def about_learned(claim: Claim, machine: Automaton | Weighted, fits: bool) -> st
         text += (
             f" Prefixes after which they are more than {claim.tolerance:g} apart hold {share}, averaged over lengths;"
         )
-        text += f" {shortest} is {claim.with_length(result.refutation.word)}."
+        text += f" {shortest} is {claim.with_length(result.refutation)}."
     elif claim.extent:
         text += f" They are within {claim.tolerance:g} of each other {claim.extent}."
     return f"{text}{_dropped(distance)} {claim.closing}"
@@ -211,6 +217,9 @@ def _about_longer_words(result: CheckResult) -> str:
     if result.is_tied:  # the label of some word of length `tie` depends on rounding
         word = f"a word of {counted(result.tie, 'symbol')}" if result.tie else "the empty word"
         return f" On {word}, two labels are within rounding of a tie."
+    if result.exact_length >= result.max_length:  # no longer word was sampled
+        searched = max((row["length"] for row in result.least_margins), default=0)
+        return f" A search up to {searched:,} symbols found no difference." * (searched > result.exact_length)
     if not (sampled := [row for row in result.agreement if row.samples]):
         return " Longer words were not sampled, and no difference is known."
     words = f"{counted(sampled[-1].samples or 0, 'word')} of {sampled[-1].length:,} symbols"

@@ -15,6 +15,7 @@ entries of the logit vector that are used. The task's *readout* turns them into 
   which symbols may come next, and any other symbol leads to the automaton's rejecting sink.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,7 @@ from cachestate.util.errors import Error
 
 FORMAT = "cachestate-certificate"
 # How the claim is checked: by merging equal key-value caches, by branch and bound, or by running every word.
-METHODS = "cascade", "bounds", "enumeration"
+METHODS = "cascade", "bounds", "enumeration", "counts", "discounted counts"
 KEYS = (
     "model_hash", "automaton", "symbols", "prompt", "suffix", "outputs", "labels", "threshold", "empty_word",
     "length", "margins", "method",
@@ -53,6 +54,9 @@ class Certificate:
     margins: tuple[float, ...]  # [word length] lower bounds on the gap in logits to any other label
     method: str  # one of `METHODS`
     hints: Hints  # for the method "bounds", the choices with which to repeat its branch and bound; otherwise empty
+    # The claim also holds up to this length, which may be infinite, with the least of those margins.
+    reach: float = -1
+    splits: tuple[int, ...] = ()  # for the methods by counts, the axis along which each region was split
 
 
 def to_dict(certificate: Certificate) -> dict[str, Any]:
@@ -79,6 +83,9 @@ def to_dict(certificate: Certificate) -> dict[str, Any]:
         "margins": certificate.margins,
         "method": certificate.method,
         **stored_hints.to_dict(certificate.hints),
+        **({"all_lengths": True} if certificate.reach == math.inf else {}),
+        **({"reach": int(certificate.reach)} if task.max_length < certificate.reach < math.inf else {}),
+        **({"region_splits": [axis + 1 for axis in certificate.splits]} if certificate.splits else {}),  # 0 is a leaf
     }
 
 
@@ -99,6 +106,7 @@ def parse(data: Any) -> Certificate:
     margins = tuple(fields.number(margin, "a margin") for margin in fields.items(data["margins"], "margins"))
     if len(margins) != task.max_length + 1 or min(margins) <= 0:
         raise Rejected("it does not give a positive margin for every length")
+    is_endless = fields.exactly(bool, data.get("all_lengths", False), "all_lengths")
     return Certificate(
         model_hash=fields.exactly(str, data["model_hash"], "model_hash"),
         unnamed_hash=fields.exactly(str, data["unnamed_hash"], "unnamed_hash") if "unnamed_hash" in data else None,
@@ -107,6 +115,8 @@ def parse(data: Any) -> Certificate:
         margins=margins,
         method=fields.one_of(METHODS, data["method"], "method"),
         hints=stored_hints.parse(data) if version == 2 else Hints(),
+        reach=math.inf if is_endless else max(fields.number(data.get("reach", 0), "reach"), task.max_length),
+        splits=tuple(axis - 1 for axis in fields.indices(data.get("region_splits", []), "region_splits")),
     )
 
 

@@ -73,7 +73,7 @@ def margins_of(
     network, x = bounds.backend.network, batch.stream(-1)  # `x` is the last block's input
     if not conditions.readout.is_linear:  # the label compares probabilities with a threshold
         output = bounds.last_output(batch)
-        least, slopes = _by_probabilities(bounds, conditions, output, state)
+        least, slopes = threshold_margins(conditions, logits_of(network, output), state)
     else:
         # The final norm divides by a positive `length`. Both branches skip that division, and give the logits times
         # `length`. The first is only for an MLP with no gate, and `written` is what attention adds to the stream.
@@ -187,9 +187,7 @@ def _by_inequalities(
     return least, forms.generators.take_along_dim(worst[:, None, None], 2)[..., 0]
 
 
-def _by_probabilities(
-    bounds: Bounds, conditions: Conditions, output: Zonotope, state: np.ndarray
-) -> tuple[Tensor, Tensor]:
+def threshold_margins(conditions: Conditions, logits: Zonotope, state: np.ndarray) -> tuple[Tensor, Tensor]:
     """Return the margin bounds [region] and slopes [region, noise] for a threshold on probabilities.
 
     A probability rises with its own logit and falls with every other, so its extremes follow from the logits'
@@ -197,7 +195,7 @@ def _by_probabilities(
     """
     # `Support` is the readout whose label is the set of outputs with a probability above its threshold.
     assert isinstance(conditions.readout, Support) and conditions.readout.threshold is not None
-    logits, signs = logits_of(bounds.backend.network, output), bounds.to_device(conditions.signs[state])
+    signs = torch.from_numpy(conditions.signs[state]).to(logits.centre)
     identity = torch.eye(signs.shape[1]).to(signs)
     logits = logits.mapped(Affine(identity - identity[logits.centre.argmax(1), :, None], signs.new_zeros(1)))
     low, high = logits.bounds()

@@ -67,7 +67,7 @@ class EvaluationOptions(Options):
             raise Error("`failures=` must be True or a file's name; `max_failures=` sets their number")
         if self.lengths is not None:
             object.__setattr__(self, "lengths", parse_lengths(self.lengths))
-        if self.max_length is not None and self.needed_length > self.max_length:
+        if self.length_limit is not None and self.needed_length > self.length_limit:
             raise Error(f"`lengths=` goes up to {self.needed_length:,}, which is past `max_length={self.max_length}`")
 
 

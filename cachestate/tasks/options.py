@@ -21,6 +21,7 @@ CHOICES = {
     "read_at": ("last", "first", "mean"),
     "dtype": ("float64", "float32", "bfloat16", "float16"),
 }
+ALL = "all"  # the value of `max_length` that sets no limit
 SAMPLING_MODES = "uniform", "balanced", "model"
 SET_BY_TASK = "alphabet", "prompt", "prompt_text", "suffix", "outputs", "read_at"
 RANGES = {  # the lowest and highest value, and whether it must be an integer
@@ -39,8 +40,8 @@ class Options:
     """The options that all commands which run a model share. They are validated when they are made.
 
     Attributes:
-        max_length: Consider words of up to this many symbols. By default, as many as fit in the model's context, or
-            64 if its context has no limit.
+        max_length: Consider words of up to this many symbols, or of "all" lengths. By default, as many as fit in the
+            model's context. If that has no end, the default is "all" for a converted model, and otherwise 64.
         config: What a bare state dict does not show, such as its number of heads, as a dictionary, JSON text or a
             JSON file.
         vocab: The token names in the order of their ids, for a model that carries none.
@@ -85,7 +86,7 @@ class Options:
         progress: Whether to show progress bars.
     """
 
-    max_length: int | None = None
+    max_length: int | str | None = None
     config: Any = None
     vocab: Sequence[str] | None = None
     tokenizer: Any = None
@@ -122,6 +123,11 @@ class Options:
         return cls(**given)
 
     @property
+    def length_limit(self) -> int | None:
+        """The number that was given as `max_length`, or None if there is none."""
+        return self.max_length if isinstance(self.max_length, int) else None
+
+    @property
     def needed_length(self) -> int:
         """A length that the range must reach, even past cachestate's default limit."""
         return 0
@@ -136,7 +142,8 @@ class Options:
             if (value := getattr(self, name)) not in choices and (value, getattr(Options, name)) != (None, None):
                 raise Error(f"`{name}=` must be one of {', '.join(choices)}, not {value!r}")
         for name, (low, high, whole) in RANGES.items():
-            value = getattr(self, name)
+            if (name, value := getattr(self, name)) == ("max_length", ALL):
+                continue
             if (value, getattr(Options, name)) != (None, None) and not (
                 isinstance(value, int if whole else int | float) and low <= value <= high
             ):

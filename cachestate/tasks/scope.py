@@ -1,5 +1,6 @@
 """The `Scope` protocol: the word lengths on which a model is compared with an automaton."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,11 +10,15 @@ class Scope(Protocol):
 
     @property
     def max_length(self) -> int:
-        """The length of the longest word that is given to the model."""
+        """The length up to which words are sampled, enumerated and bounded one length at a time."""
 
     @property
-    def limited_by(self) -> str:
-        """What set `max_length`: "model" (its context window), "user", or "default" (cachestate's own limit)."""
+    def limit(self) -> float:
+        """The greatest length in the scope. It may be infinite, and so greater than `max_length`."""
+
+    @property
+    def limited_by(self) -> str | None:
+        """What set `limit`: "model" (its context window), "user", "default" (cachestate's own), or None if infinite."""
 
     def is_covered_by(self, length: int) -> bool:
         """Return whether agreement on every word up to `length` implies agreement on the whole scope."""
@@ -28,6 +33,10 @@ class UpTo:
 
     max_length: int
     limited_by: str = "model"
+
+    @property
+    def limit(self) -> float:
+        return self.max_length
 
     def is_covered_by(self, length: int) -> bool:
         return length >= self.max_length
@@ -44,3 +53,18 @@ class UpTo:
             "user": f"short of the limit of {self.max_length:,} that was asked for",
             "default": f"short of cachestate's default limit of {self.max_length:,}",
         }[self.limited_by]
+
+
+@dataclass(frozen=True)
+class AllLengths:
+    """The scope of all words. Only methods that treat many lengths at once look past `max_length`."""
+
+    max_length: int
+    limit = math.inf
+    limited_by = None
+
+    def is_covered_by(self, length: int) -> bool:
+        return False
+
+    def describe(self, length: int) -> str:
+        return "but that does not settle its longer words"

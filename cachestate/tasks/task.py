@@ -66,12 +66,12 @@ class Task:
         The empty word counts only if the model gives it a label.
         """
         word = one.counterexample(other if self.has_empty_word else without_empty_word(other))
-        return None if word is None or len(word) > self.max_length else word
+        return None if word is None or len(word) > self.scope.limit else word
 
     def agreed_length(self, one: Automaton, other: Automaton) -> int:
         """Return the length, at most `max_length`, up to which the two automata label every word alike."""
         word = self.distinguishing_word(one, other)
-        return self.max_length if word is None else len(word) - 1
+        return self.max_length if word is None else min(len(word) - 1, self.max_length)
 
     @property
     def sink(self) -> str | None:

@@ -287,7 +287,8 @@ class DistributionVerifier(Verifier):
                 sampled.append(Agreement(length, float(share), len(weights), float(low), min(float(high), 1)))
         evidence.append(Sampled(tuple(sampled)))
         if self.first is not None and (first := self.by_own_pass(self.first)).gaps[0] > self.pair.tolerance:
-            evidence.append(Refuted(self.task.decode(first.words[0]), *self.format_probabilities(first)))
+            of_model, of_machine = self.format_probabilities(first)
+            evidence.append(Refuted(self.task.decode(first.words[0]), of_model, of_machine))
         return evidence
 
     def format_probabilities(self, prefix: Prefixes) -> list[str]:

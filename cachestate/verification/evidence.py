@@ -10,11 +10,13 @@ rounding. The specification is a machine, which may give next-symbol probabiliti
 bounds were too weak, a margin is within rounding, or a shorter word is wrong.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from cachestate.automata.moore import Word, format_word
+from cachestate.automata.moore import Word
+from cachestate.automata.runs import Runs, format_runs, length_of, runs_of
 from cachestate.proof.reasons import BUDGET, LOOSE_BOUND, NEAR_TIE_REASON, PAST_A_DIFFERENCE
 from cachestate.tasks.scope import Scope
 from cachestate.util.errors import Error
@@ -67,11 +69,27 @@ class Proved:
     margins: Mapping[int, float]
     float32_margin: float | None = None  # a margin that also allows for float32 rounding, if that was bounded
     reasons: Mapping[int, str] = field(default_factory=dict)  # why a length is not proved, unless the budget ended
+    # All lengths up to this one, which may be infinite, are proved too. Those not listed have `least_margin`.
+    reach: float = -1
+
+    @property
+    def listed_length(self) -> int:
+        """The length up to which all lengths are listed in `margins`."""
+        return _unbroken(self.margins)
 
     @property
     def length(self) -> int:
-        """The length up to which all lengths are proved."""
-        return _unbroken(self.margins)
+        """The length up to which all lengths are proved. For a proof of every length, it is `listed_length`."""
+        return max(self.listed_length, int(self.reach) if self.reach < math.inf else -1)
+
+    @property
+    def least_margin(self) -> float | None:
+        """A lower bound on the margins of all words up to `length`, or None if no length is proved."""
+        return min((self.margins[length] for length in range(self.listed_length + 1)), default=None)
+
+    def covers(self, length: int) -> bool:
+        """Return whether that length is proved."""
+        return length in self.margins or length <= self.reach
 
 
 @dataclass(frozen=True)
@@ -81,6 +99,29 @@ class Refuted:
     word: Word
     model_label: str
     automaton_label: str
+    long_runs: Runs | None = None  # given for a word that is too long to run; `word` is empty if it is not written out
+
+    @property
+    def length(self) -> int:
+        """The number of symbols."""
+        return len(self.word) if self.long_runs is None else length_of(self.long_runs)
+
+    @property
+    def runs(self) -> Runs:
+        """The word as blocks of symbols, each with its number of repetitions."""
+        return runs_of(self.word) if self.long_runs is None else self.long_runs
+
+    @property
+    def written(self) -> Word | None:
+        """The word, or None if it is too long to write out."""
+        return self.word if len(self.word) == self.length else None
+
+
+@dataclass(frozen=True)
+class LeastMargins:
+    """The least margins among the words that a search has tried, by length. They are negative for wrong words."""
+
+    margins: Mapping[int, float]
 
 
 @dataclass(frozen=True)
@@ -135,7 +176,7 @@ class Distance:
     length: int
 
 
-Evidence = Covered | Proved | Refuted | Sampled | Tied | Distance
+Evidence = Covered | Proved | Refuted | LeastMargins | Sampled | Tied | Distance
 
 
 class Contradiction(Error):
@@ -161,18 +202,36 @@ class CheckResult:
 
     @property
     def max_length(self) -> int:
-        """The greatest length in the scope."""
+        """The greatest length that is examined one length at a time."""
         return self.scope.max_length
 
     @property
     def is_exact(self) -> bool:
         """Whether every word in the scope is known to agree."""
-        return self.scope.is_covered_by(self.exact_length)
+        return self.all_lengths or self.scope.is_covered_by(self.exact_length)
+
+    @property
+    def all_lengths(self) -> bool:
+        """Whether agreement is proved for every length."""
+        return self.proof is not None and self.proof.reach == math.inf and not self.differing and self.tie is None
+
+    @property
+    def certified_length(self) -> int:
+        """The length up to which `proof` holds, or -1. If it holds for every length, this is `max_length`."""
+        return -1 if self.proof is None else max(self.proof.length, self.max_length if self.all_lengths else -1)
+
+    @property
+    def least_margins(self) -> list[dict[str, float]]:
+        """The least `margin` that was found between each two powers of two, each with its word's `length`."""
+        found = [pair for item in self.evidence if isinstance(item, LeastMargins) for pair in item.margins.items()]
+        ordered = sorted((pair for pair in found if math.isfinite(pair[1])), key=lambda pair: -pair[1])
+        least = {length.bit_length(): (length, margin) for length, margin in ordered}  # the last of each is kept
+        return [{"length": length, "margin": margin} for length, margin in sorted(least.values())]
 
     @property
     def has_shortest_counterexample(self) -> bool:
         """Whether there is a counterexample, and every shorter word is known to agree."""
-        return self.refutation is not None and len(self.refutation.word) == self.exact_length + 1
+        return self.refutation is not None and self.refutation.length == self.exact_length + 1
 
     @property
     def is_tied(self) -> bool:
@@ -188,7 +247,7 @@ class CheckResult:
         """Return "refuted" if a word of that length differs, "proved" if `proof` covers it, and otherwise "open"."""
         if length in self.differing:
             return "refuted"
-        return "proved" if self.proof is not None and length in self.proof.margins else "open"
+        return "proved" if self.proof is not None and self.proof.covers(length) else "open"
 
     def reason_at(self, length: int) -> str | None:
         """Return why that length is open, or None if it is not.
@@ -220,23 +279,27 @@ def combine(evidence: Sequence[Evidence], scope: Scope) -> CheckResult:
 
     rows = {row.length: row for sampled in samples for row in sampled.rows}
     rows |= {row.length: row for covered in coverings for row in covered.rows}
-    differing = {len(refuted.word) for refuted in refutations}
+    differing = {refuted.length for refuted in refutations}
     differing |= {length for covered in coverings for length in covered.differing}
     differing |= {row.length for row in rows.values() if row.share < 1}
     compared = {length for covered in coverings for length in range(covered.length + 1)}
     compared |= {length for proof in proofs for length in proof.margins}
     ties = {item.length for item in evidence if isinstance(item, Tied)}
-    exact_length = _unbroken(compared - differing - ties)
+    reach = max((proof.reach for proof in proofs), default=-1)
+    compared_length = max(_unbroken(compared), scope.max_length if reach == math.inf else int(reach))
+    exact_length = min([compared_length, *(length - 1 for length in differing | ties)])
     return CheckResult(
         scope=scope,
         evidence=tuple(evidence),
         distance=next((item for item in evidence if isinstance(item, Distance)), None),
         exact_length=exact_length,
-        compared_length=_unbroken(compared),
-        refutation=min(refutations, key=lambda refuted: len(refuted.word), default=None),
+        compared_length=compared_length,
+        refutation=min(refutations, key=lambda refuted: refuted.length, default=None),
         differing=frozenset(differing),
         agreement=[rows[length] for length in sorted(rows) if length > exact_length],
-        proof=max(reversed(proofs), key=lambda proof: (proof.length, len(proof.margins)), default=None),
+        proof=max(
+            reversed(proofs), key=lambda proof: (max(proof.reach, proof.length), len(proof.margins)), default=None
+        ),
         enumerated=max(enumerations, key=lambda enumeration: enumeration.length, default=None),
         reasons=_reasons(proofs) | dict.fromkeys(ties, NEAR_TIE_REASON),
         # A length that differs without any counterexample has a tie too: its word differed in a batch, but not alone.
@@ -256,9 +319,9 @@ def _reasons(proofs: Sequence[Proved]) -> dict[int, str]:
 
 def _check_consistent(proof: Proved, refutations: Iterable[Refuted]) -> None:
     for refuted in refutations:
-        if len(refuted.word) in proof.margins:
+        if proof.covers(refuted.length):
             raise Contradiction(
-                f"a fault in cachestate: its proof by {proof.method} covers {format_word(refuted.word)}, "
+                f"a fault in cachestate: its proof by {proof.method} covers {format_runs(refuted.runs)}, "
                 f"to which the model gives {refuted.model_label} and not {refuted.automaton_label}; "
                 "please report this, with the model"
             )

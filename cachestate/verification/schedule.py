@@ -13,7 +13,7 @@ specification, and for a *certificate*: a proof that is written out, to be check
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Method = Literal["observations", "sampling", "exhaustive", "bounds", "search"]
+Method = Literal["observations", "sampling", "exhaustive", "bounds", "search", "one block", "pumping"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Stage:
     Attributes:
         method: What the stage does. "observations" compares the labels that the learner has already collected,
             "sampling" runs random words, and "exhaustive" all words up to a length. "bounds" proves margins from the
-            weights by branch and bound, and "search" looks for a counterexample.
+            weights by branch and bound, and "search" looks for a counterexample. Two more are for words of over 64
+            symbols: "one block" settles all lengths of a one-block model at once, and "pumping" repeats loops.
         share: Its share of the remaining budget.
         proof_share: Its share instead, if a proof is wanted, and an earlier "bounds" stage left it unfinished but
             reached as great a length as the exhaustive test.
@@ -37,10 +38,13 @@ class Stage:
 # The stages for verifying against a machine that gives labels, and then for one that gives next-symbol probabilities.
 LABEL_STAGES = (
     Stage("observations", 0.5),  # free, unless the cascade's merges may have changed labels and words must be run
+    Stage("one block", 0.1),  # usually enough, and it then leaves the later stages nothing to do
     Stage("sampling", 0.3),  # usually draws all its words with far less
     Stage("exhaustive", 0.05),  # a short counterexample, if there is one, leaves later stages nothing to do
     Stage("bounds", 0.2),  # enough for most proofs, and to see whether bounds beat the exhaustive test
     Stage("search", 0.4, proof_share=0.15),  # less in a proof, which finds the smallest margins by itself
+    Stage("pumping", 0.3, proof_share=0.15),
+    Stage("one block", 0.8),  # nothing else can settle the longer words
     Stage("bounds", 0.5, proof_share=0.85),  # half is kept for the exhaustive test, unless a proof is under way
     Stage("exhaustive", 0.9),  # the rest is for running a counterexample again, to confirm it
 )

@@ -48,7 +48,7 @@ class TokenListVerifier(LabelVerifier):
         spec, task = self.spec, self.backend.task
         if "bounds" in self.methods_run or not isinstance(spec, Hypothesis) or type(task.readout) is not Argmax:
             return []
-        goal = max(min(self.result().differing, default=self.scope.max_length + 1) - 1, 0)
+        goal = max(min([self.longest, *(length - 1 for length in self.result().differing)]), 0)
         substitution = substitution_of(task)
         try:
             image = substitution.image(spec.automaton, goal)
@@ -60,9 +60,10 @@ class TokenListVerifier(LabelVerifier):
         evidence: list[Evidence] = [*confirm(self.backend, spec, suspect)]
         if (proof := result.proof) is None:
             return evidence
+        least = proof.least_margin or 0.0  # for the lengths that a proof covers without listing them
         counts = {length: substitution.token_counts(length) for length in range(goal + 1)}
         margins = {
-            length: min(proof.margins[count] for count in counts[length])
+            length: min(proof.margins.get(count, least) for count in counts[length])
             for length in counts
             if counts[length][-1] <= proof.length
         }

@@ -72,6 +72,6 @@ def audited(backend: Backend, evidence: Sequence[Evidence], scope: Scope) -> Che
     from the model's own on a word. Its `ties`, the lengths at which it saw rounding change a label, join the evidence.
     """
     for item in evidence:
-        if isinstance(item, Refuted):
+        if isinstance(item, Refuted) and item.length <= backend.task.max_length:  # a longer one was never approximated
             backend.audit(item.word)
     return combine([*evidence, *map(Tied, backend.ties)], scope)

@@ -20,6 +20,7 @@ from cachestate.automata.machine import as_automaton
 from cachestate.automata.paths import transition_tour
 from cachestate.models.transformer import Transformer
 from cachestate.proof.certificate import Certificate, parse
+from cachestate.proof.checker.any_length import check_reach, check_splits
 from cachestate.proof.checker.cascade import check_cascade
 from cachestate.proof.checker.claim import Claim, claim_of
 from cachestate.proof.checker.enumeration import check_enumeration, require_margins
@@ -34,6 +35,8 @@ METHODS: dict[str, Callable[[Claim], None]] = {
     "cascade": check_cascade,  # merge prefixes with equal key-value caches, head by head
     "bounds": check_regions,  # replay a branch and bound over sets of words
     "enumeration": check_enumeration,  # run every live word
+    "counts": check_splits,  # replay a branch and bound over counts of symbols, for one block without positions
+    "discounted counts": check_splits,  # the same for one block with ALiBi
 }
 SPOT_WORDS = 16  # the most words that `_check_some_words` runs, before any of the methods
 LISTED_OUTPUTS = 20  # the most outputs that the message names; a language model has too many to print
@@ -64,6 +67,7 @@ def check_certificate(model: Transformer, data: Any, budget: Budget | None = Non
         certificate = parse(data)
         claim = claim_of(model, certificate, budget or Budget())
         restated = f"{restated_claim(certificate, data['task'])}\nin single tokens, " if "task" in data else ""
+        check_reach(model, claim)
         _check_some_words(claim)
         if claim.length:
             METHODS[certificate.method](claim)
@@ -96,6 +100,11 @@ def _what_is_proved(certificate: Certificate) -> str:
     has_empty_word = task.has_empty_word and automaton.labels[automaton.start] is not None
     words = f"every {'live ' if task.sink else ''}{'' if has_empty_word else 'non-empty '}word"
     words += " that the automaton labels," if automaton.is_partial else ""
+    lengths = (
+        "every length, in exact arithmetic"
+        if certificate.reach == np.inf
+        else f"up to {certificate.reach:.0f} symbols, in float64"
+    )
     symbols = dict(zip(task.alphabet, task.tokens.symbols))
     outputs = dict(zip(task.outputs[:LISTED_OUTPUTS], task.output_ids))
     kind, unscored = "a legal move as the argmax" if task.readout.kind == "legal" else "argmax", ""
@@ -109,8 +118,7 @@ def _what_is_proved(certificate: Certificate) -> str:
     not_padding = "" if task.tokens.pad_token is None else f" that is not {task.tokens.pad_token}"
     where = "" if task.tokens.reads_last else f"; read at the {task.tokens.read_at} token{not_padding}"
     return (
-        f"the model and the {automaton.states}-state automaton agree on {words} of up to "
-        f"{task.max_length} symbols, in float64\n"
+        f"the model and the {automaton.states}-state automaton agree on {words} of {lengths}\n"
         f"margin: at least {min(certificate.margins):.3g} (a certificate claims a little less than the run proved)\n"
         f"token ids: symbols {symbols}, before each word {list(task.tokens.prompt)}, "
         f"after it {list(task.tokens.suffix)}{where}\n"

@@ -1,0 +1,1 @@
+"""Proofs for words of any length, for models whose positions have no end."""

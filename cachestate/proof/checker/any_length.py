@@ -1,0 +1,76 @@
+"""Check a proof that reaches to very long words, or to every length, by replaying its splits.
+
+A `Space` covers the words of every length by regions, and bounds each region's *margin*: how far the logits are from
+giving another label. The certificate lists, in breadth-first order, the axis along which each region was split. The
+leaves of any such tree cover its roots, so it is enough to bound the margin at each leaf that has a word in range.
+
+The `Claim` holds the certificate, the model (`backend`), and the automaton's labels as inequalities (`conditions`).
+"""
+
+import numpy as np
+
+from cachestate.models.model import limit_of
+from cachestate.models.transformer import Transformer
+from cachestate.proof.any_length.methods import (
+    ENDLESS,
+    endless_conditions,
+    one_block_method,
+    space_of,
+    sufficient_length,
+)
+from cachestate.proof.any_length.space import NO_SPLIT, Regions, Space
+from cachestate.proof.checker.claim import Claim
+from cachestate.proof.fields import Rejected
+from cachestate.util.errors import LimitError
+
+
+def check_splits(claim: Claim) -> None:
+    """Raise `Rejected` unless the splits prove the least claimed margin up to the certificate's `reach`."""
+    certificate = claim.certificate
+    if one_block_method(claim.backend) != certificate.method:
+        raise Rejected("its method is not for this kind of model or task")
+    conditions = endless_conditions(certificate.task, certificate.automaton)
+    if conditions.length < min(certificate.reach, ENDLESS):
+        raise Rejected(f"at length {conditions.length + 1} its automaton gives a label that no logits can")
+    try:
+        space = space_of(certificate.method, claim.backend, conditions)
+    except LimitError as error:
+        raise Rejected(str(error)) from error
+    level, axes = space.roots(), np.array(certificate.splits, int)
+    while len(level):
+        claim.budget.check_time()
+        chosen, axes = axes[: len(level)], axes[len(level) :]
+        if len(chosen) < len(level) or chosen.min() < NO_SPLIT or chosen.max() >= space.axes:
+            raise Rejected("its splits do not form a tree of this model's regions")
+        shortest = space.shortest(level)
+        is_leaf, has_words = chosen == NO_SPLIT, np.isfinite(shortest)
+        if (~is_leaf & ~has_words).any():
+            raise Rejected("it splits a region that has no words")
+        _check_leaves(claim, space, level[np.flatnonzero(is_leaf & has_words & (shortest <= certificate.reach))])
+        level = space.children(level[np.flatnonzero(~is_leaf)], chosen[~is_leaf])[0]
+
+
+def _check_leaves(claim: Claim, space: Space, leaves: Regions) -> None:
+    size, claimed = space.model.batch_size(space.noise), max(claim.certificate.margins[1:])
+    for first in range(0, len(leaves), size):
+        lower = space.bound(batch := leaves[first : first + size])[0]
+        if not lower.min() >= claimed:
+            length = space.shortest(batch)[lower.argmin()]
+            raise Rejected(
+                f"from length {length:,.0f} on, the margin is bounded by {lower.min():.4g}, not by {claimed:.4g}"
+            )
+
+
+def check_reach(model: Transformer, claim: Claim) -> None:
+    """If the certificate claims more lengths than it lists margins for, require that its method can show them."""
+    certificate = claim.certificate
+    if certificate.reach <= claim.length:
+        return
+    limit = limit_of(model)
+    if not claim.length or (limit is not None and certificate.reach > certificate.task.encoding.longest_word(limit)):
+        raise Rejected("it reaches past the model's positions, or has no margin for longer words")
+    if certificate.method == one_block_method(claim.backend):
+        return  # `check_splits` covers the whole reach
+    needed = sufficient_length(claim.backend, certificate.automaton)
+    if needed is None or needed > claim.length:
+        raise Rejected("it claims longer words than it proves, and no sliding window makes those follow")

@@ -1,0 +1,111 @@
+"""Finds the shortest word whose margin is at most a target, or proves that there is none, by branch and bound.
+
+A word's *margin* is how far the model's logits are from giving another label than the automaton's. A `Space` covers the
+words of every length by regions, and bounds their margins. The regions with the shortest words are taken first, so an
+unfinished search has still proved every length below those that are left.
+
+Nothing here has to be trusted. The splits are recorded, and a separate checker recomputes every bound from them.
+"""
+
+from typing import Self
+
+import numpy as np
+
+from cachestate.proof.any_length.space import NO_SPLIT, Blocks, Regions, Space
+from cachestate.util.arrays import FloatArray
+from cachestate.util.budget import Budget
+
+MAX_WAITING = 500_000  # regions, which take a few hundred megabytes; a search with more would not finish
+
+
+class ShortestWordSearch:
+    """One search, which can be continued with more budget.
+
+    Attributes:
+        space: The regions, with the model and the automaton.
+        target: A word with a margin of at most this is sought.
+        stop: No word of this length or longer is looked at. It falls to the length of each word that is found.
+        word: The shortest such word that was found, if any.
+    """
+
+    def __init__(self, space: Space, target: float) -> None:
+        self.space, self.target, self.stop = space, target, np.inf
+        self.word: Blocks | None = None
+        self._waiting = space.roots()
+        self._nodes, self._lengths = np.arange(len(self._waiting)), space.shortest(self._waiting)  # [waiting region]
+        self._node_count = len(self._nodes)
+        self._splits: dict[int, tuple[int, range]] = {}  # the axis and the children of each node that is split
+        self._leaves = [np.zeros((2, 0))]  # [2, proved leaf] its shortest length and its margin bound
+        self._stuck = np.inf  # the shortest length of an unproved region that cannot be split
+        self._least: dict[int, tuple[float, int]] = {}  # the least margin and its length, between powers of two
+
+    @property
+    def length(self) -> float:
+        """The length up to which every margin is proved to exceed the target. It may be infinite."""
+        return float(self._lengths.min(initial=min(self.stop, self._stuck))) - 1
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether more budget would not raise `length`."""
+        return self.length + 1 == min(self.stop, self._stuck)
+
+    @property
+    def margin(self) -> float:
+        """A lower bound on the margins of the words up to `length`."""
+        lengths, bounds = np.hstack(self._leaves)
+        return float(bounds[lengths <= self.length].min(initial=np.inf))
+
+    @property
+    def least_margins(self) -> dict[int, float]:
+        """The least margins of the words that were tried, at one length between each two powers of two."""
+        return {length: margin for margin, length in self._least.values()}
+
+    def run(self, longest: float, budget: Budget) -> Self:
+        """Search the words of up to that length until no region is left or the budget ends, and return this search."""
+        space, self.stop = self.space, min(self.stop, longest + 1)
+        with budget.bar("bounding long words", 0, "region") as bar:
+            while not (self.is_finished or budget.is_spent() or len(self._nodes) > MAX_WAITING):
+                wanted = np.flatnonzero(self._lengths < min(self.stop, self._stuck))
+                # Among regions of one length the latest go first, which keeps few waiting.
+                order = wanted[np.lexsort((-self._nodes[wanted], self._lengths[wanted]))]
+                taken, left = np.split(order, [space.model.batch_size(space.noise)])
+                self._replace(taken, left, self._examine(self._waiting[taken], self._lengths[taken]))
+                budget.spend(space.model.work(len(taken), space.noise))
+                bar.update(len(taken))
+        return self
+
+    def _replace(self, taken: np.ndarray, left: np.ndarray, axes: np.ndarray) -> None:
+        """Keep the waiting regions `left`, and add the children of those of `taken` that have an axis to split."""
+        parents, axes, first = taken[axes != NO_SPLIT], axes[axes != NO_SPLIT], self._node_count
+        children, counts = self.space.children(self._waiting[parents], axes)
+        for node, axis, count in zip(self._nodes[parents].tolist(), axes.tolist(), counts.tolist()):
+            self._splits[node] = axis, range(self._node_count, self._node_count + count)
+            self._node_count += count
+        self._waiting = children.joined([self._waiting[left], children])
+        self._nodes = np.concatenate([self._nodes[left], np.arange(first, self._node_count)])
+        self._lengths = np.concatenate([self._lengths[left], self.space.shortest(children)])
+
+    def splits(self) -> list[int]:
+        """Return each node's axis, or `NO_SPLIT` for a leaf, in breadth-first order."""
+        nodes, axes = [*range(len(self.space.roots()))], []
+        for node in nodes:
+            axis, children = self._splits.get(node, (NO_SPLIT, range(0)))
+            axes.append(axis)
+            nodes += children
+        return axes
+
+    def _examine(self, regions: Regions, lengths: FloatArray) -> np.ndarray:
+        """Probe and bound the regions, and return the axis along which to split each, or `NO_SPLIT`."""
+        margins = self.space.probe(regions)
+        for margin, length in zip(margins[np.isfinite(margins)].tolist(), lengths[np.isfinite(margins)].tolist()):
+            power = int(length).bit_length()
+            self._least[power] = min((margin, int(length)), self._least.get(power, (np.inf, 0)))
+        if len(found := np.flatnonzero(margins <= self.target)):
+            row = int(found[np.lexsort((margins[found], lengths[found]))[0]])
+            self.stop, self.word = lengths[row], self.space.probed_word(regions, row)
+        lower, axes = self.space.bound(regions)
+        is_proved = lower > self.target
+        self._leaves.append(np.array([lengths[is_proved], lower[is_proved]]))
+        is_open = ~is_proved & (lengths < self.stop)
+        self._stuck = lengths[is_open & (axes == NO_SPLIT)].min(initial=self._stuck)
+        return np.where(is_open, axes, NO_SPLIT)

@@ -1,0 +1,182 @@
+"""Searches for long counterexamples among the words u v^k w, where v is a loop of the automaton, as in pumping.
+
+Random words of one length all have about the same frequencies, and so miss a failure that takes a long run. Each
+*family* (u, v, w) is tried at a length that doubles in each round. The families whose *margin*, the gap in logits to
+another label, is least or falls fastest are kept, as many as the budget pays for. Once a word is wrong, bisection on k
+shortens it. The *backend* computes the model's logits, and its *task* says how they become labels.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby, islice, product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from cachestate.automata.viterbi import Moves
+from cachestate.backends.backend import Backend
+from cachestate.models.caller import UserCodeError
+from cachestate.util.arrays import FloatArray, ints
+from cachestate.util.budget import Budget, OutOfTime
+from cachestate.verification.comparators import user_comparator_for
+from cachestate.verification.counterexamples import confirm
+from cachestate.verification.evidence import Evidence, LeastMargins
+from cachestate.verification.hypothesis import Hypothesis
+from cachestate.verification.long_words import confirm_whole, for_long_words, longest_in_memory
+
+Symbols = tuple[int, ...]
+
+FIRST_LENGTH = 16
+MAX_FAMILIES = 2048  # in the first round; a random choice of them if there are more
+PREFIXES, LOOPS, ENDINGS = 32, 16, 8  # how many of the shortest words are tried as u, as v and as w
+MAX_STATES = 256  # the most states that get a prefix and loops of their own
+ROUND_SHARE = 0.3  # of the remaining work; later rounds get less, and only the best families
+SHORTENED = 4  # wrong families that are bisected at a time
+
+
+class Family(NamedTuple):
+    """The words prefix loop^k ending."""
+
+    prefix: Symbols
+    loop: Symbols
+    ending: Symbols
+
+    def word(self, length: int) -> Symbols:
+        """Return the longest word of at most that length, or the one without any loop."""
+        return (
+            self.prefix + self.loop * ((length - len(self.prefix) - len(self.ending)) // len(self.loop)) + self.ending
+        )
+
+
+def pump(
+    backend: Backend, hypothesis: Hypothesis, shortest: int, longest: int, budget: Budget, rng: np.random.Generator
+) -> list[Evidence]:
+    """Return the shortest counterexample found from `shortest` to `longest` symbols, and the least margins seen."""
+    if backend.task.sink is not None and not backend.exact.shares_prefixes:
+        return []  # a label depends on those of all prefixes, and each of them would take a pass
+    longest = min(longest, longest_in_memory(backend.exact, budget.memory))
+    search = _Pumping(for_long_words(backend, longest), hypothesis, shortest, budget)
+    families = _families(hypothesis.moves, rng)
+    # A black box may fail on an input that is longer than any it was tried on.
+    with suppress(OutOfTime, UserCodeError), budget.bar("pumping", longest.bit_length(), "round") as bar:
+        length, before = min(FIRST_LENGTH, longest), np.full(len(families), -np.inf)
+        while kept := min(len(families), int(ROUND_SHARE * budget.work / search.word_work(length))):
+            families, before = families[:kept], before[:kept]
+            margins = search.margins([family.word(length) for family in families])
+            if search.shorten([families[row] for row in margins.argsort()], length) or length == longest:
+                break
+            # The margin after another doubling, if it goes on falling as it did.
+            order = (margins - np.nan_to_num(before - margins).clip(0)).argsort(kind="stable")
+            families, before, length = [families[row] for row in order], margins[order], min(2 * length, longest)
+            bar.update()
+    return [LeastMargins(search.least), *search.found]
+
+
+@dataclass
+class _Pumping:
+    """Runs the words of families, and keeps the least margins and the confirmed counterexamples."""
+
+    backend: Backend
+    hypothesis: Hypothesis
+    shortest: int  # no shorter word is wrong
+    budget: Budget
+
+    def __post_init__(self) -> None:
+        self.comparator = user_comparator_for(self.backend.task, self.hypothesis.automaton.labels, self.backend.device)
+        self.least: dict[int, float] = {}  # by length
+        self.found: list[Evidence] = []
+        self.known: dict[int, float] = {}  # margins by a word's hash, since a round looks at its words twice
+
+    def word_work(self, length: int) -> float:
+        """Estimate the work of one more word of that length."""
+        return self.backend.labelling_work(length, is_enumerated=False) + 1
+
+    def margins(self, words: Sequence[Symbols]) -> FloatArray:
+        """Return each word's margin, which is negative if the word is wrong, and infinite if it has no label."""
+        for length, group in groupby(sorted({word for word in words if hash(word) not in self.known}, key=len), len):
+            while batch := [*islice(group, self.backend.word_batch(length))]:
+                self.budget.check_time()
+                states = torch.from_numpy(self.hypothesis.moves.states_along(symbols := ints(batch))[:, -1]).long()
+                logits = self.backend.word_logits(symbols, self.budget)
+                margins = self.comparator.signed_margin(logits, states.to(logits.device)).nan_to_num(
+                    torch.inf, torch.inf
+                )
+                self.known.update(zip(map(hash, batch), margins.tolist()))
+                self.least[length] = min(float(margins.min()), self.least.get(length, np.inf))
+        return np.array([self.known[hash(word)] for word in words])
+
+    def shorten(self, families: list[Family], length: int) -> bool:
+        """While some families are wrong at that length, bisect a few and try the rest below the shortest result."""
+        while length >= self.shortest and not self.budget.is_out_of_time():
+            margins = self.margins([family.word(length) for family in families])
+            families = [families[row] for row in margins.argsort() if margins[row] <= 0]
+            if not families or not self.confirmed(
+                word := min((self.bisected(f, length) for f in families[:SHORTENED]), key=len)
+            ):
+                break
+            length = min(length, len(word)) - 1
+        return bool(self.found)
+
+    def bisected(self, family: Family, high: int) -> Symbols:
+        """Return a wrong word of the family that is right with one loop fewer. The word for `high` is wrong."""
+        low = self.shortest - 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self.margins([family.word(middle)])[0] <= 0 else (middle, high)
+        return family.word(high)
+
+    def confirmed(self, symbols: Symbols) -> bool:
+        """Keep the word, or its shortest wrong prefix, if the model's own forward pass gets it wrong."""
+        backend, word = self.backend, self.backend.task.decode(symbols)
+        if backend.shares_prefixes:
+            refuted = confirm(backend, self.hypothesis, word)
+        else:
+            refuted = confirm_whole(backend, self.hypothesis, word)
+        self.found += refuted
+        return bool(refuted)
+
+
+def _families(moves: Moves, rng: np.random.Generator) -> list[Family]:
+    """Return families whose words stay out of the rejecting sink, in random order."""
+    prefixes = {**dict(islice(_paths(moves, moves.start), PREFIXES)), **_shortest_paths(moves, moves.start)}
+    loops, endings = {}, {}
+    for state in set(prefixes.values()):
+        short = dict(islice(_paths(moves, state), LOOPS))
+        # Each symbol also gets the shortest cycle that begins with it.
+        for symbol, target in moves.out_of(state):
+            short |= {(symbol, *path): end for path, end in _shortest_paths(moves, target).items()}
+        loops[state] = [path for path, end in short.items() if end == state and _is_primitive(path)]
+        endings[state] = [path for path, _ in islice(_paths(moves, state), ENDINGS)]
+    families = [
+        Family(prefix, loop, ending)
+        for prefix, state in prefixes.items()
+        for loop, ending in product(loops[state], endings[state])
+        if prefix[-len(loop) :] != loop and ending[: len(loop)] != loop  # those words belong to a shorter family
+    ]
+    return [families[index] for index in rng.permutation(len(families))[:MAX_FAMILIES]]
+
+
+def _paths(moves: Moves, start: int) -> Iterator[tuple[Symbols, int]]:
+    """Yield the live words from a state, shortest first, each with the state in which it ends."""
+    paths: list[tuple[Symbols, int]] = [((), start)]
+    for path, state in paths:
+        yield path, state
+        paths += [((*path, symbol), target) for symbol, target in moves.out_of(state)]
+
+
+def _shortest_paths(moves: Moves, start: int) -> dict[Symbols, int]:
+    """Return a shortest word to each of the nearest `MAX_STATES` live states, with that state."""
+    paths: dict[int, Symbols] = {start: ()}
+    for state in (queue := [start]):
+        for symbol, target in moves.out_of(state):
+            if target not in paths and len(paths) < MAX_STATES:
+                paths[target] = (*paths[state], symbol)
+                queue.append(target)
+    return {path: state for state, path in paths.items()}
+
+
+def _is_primitive(word: Symbols) -> bool:
+    """Return whether the word is not empty, and not a repetition of a shorter one."""
+    return bool(word) and all(word != word[size:] + word[:size] for size in range(1, len(word)))
