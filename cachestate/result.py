@@ -20,6 +20,7 @@ from cachestate.automata.compare import distinguish
 from cachestate.automata.machine import Automaton, Weighted
 from cachestate.automata.moore import Word
 from cachestate.automata.runs import Runs
+from cachestate.backends.reference import ReferenceBackend
 from cachestate.models.model import Model
 from cachestate.models.shapes import count_blocks
 from cachestate.models.transformer import Transformer
@@ -29,6 +30,7 @@ from cachestate.pipeline.diagnosis import Diagnosis
 from cachestate.pipeline.run import Run
 from cachestate.pipeline.sources import load_process
 from cachestate.pipeline.statement import about_learned, about_no_machine
+from cachestate.proof.domains.masses import has_count_classes
 from cachestate.report import as_json_data, description_of, limit_of_run, precision_of, settings_of, write_report
 from cachestate.tasks.readout import NEAR_TIE, Distribution
 from cachestate.util.errors import Error, as_flags
@@ -194,13 +196,18 @@ class Result:
 
     @property
     def cache_classes(self) -> list[list[int]]:
-        """For each block and position, the number of classes of key-value caches that the cascade told apart.
+        """For each block and length, the number of classes of key-value caches that no continuation can tell apart.
 
-        The number is 1 where nothing reads the cache. The list is empty unless `engine` is "cascade".
+        If `engine` is "cascade", every block has a row, with 1 where nothing reads the cache. Any other model without
+        positions has a row for its first block, in which words with equal counts of symbols are one class. Otherwise
+        the list is empty.
         """
-        observations = self._run.learned.observations
+        observations, exact = self._run.learned.observations, self._run.backend.exact
         if observations is None or observations.merges is None or not isinstance(self._model, Transformer):
-            return []
+            if not isinstance(exact, ReferenceBackend) or not has_count_classes(exact.network):
+                return []
+            symbols = len(exact.task.alphabet)
+            return [[math.comb(length + symbols - 1, length) for length in range(exact.task.max_length + 1)]]
         blocks = range(count_blocks(self._model.weights))
         return [observations.merges.cache_classes.get(block, [1] * (observations.length + 1)) for block in blocks]
 
@@ -264,6 +271,7 @@ class Result:
             "certified_length": self.certified_length,
             "tolerance": self.tolerance,
             "growth": self.growth,
+            "cache_classes": self.cache_classes,
             "candidates": self.candidates,
             "unique": self.unique,
             "free": _undetermined(run),

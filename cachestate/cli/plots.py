@@ -17,13 +17,14 @@ from cachestate.util.files import PathLike, write_atomically
 if TYPE_CHECKING:
     from cachestate.pipeline.run import Run
     from cachestate.verdict import Verdict
+    from cachestate.verification.evidence import Agreement
 
 KINDS = (".svg", ".png", ".pdf")
 # The legend for each value of `--words`, which says how words are sampled. Any other value is a file of words.
 SAMPLING_LEGENDS = {"uniform": "sampled", "balanced": "sampled, balanced by label", "model": "sampled from the model"}
 CYCLE_COLOURS = 10  # matplotlib's default colours; more curves than this take theirs from a colour map, in order
 MAX_LEGEND_NAME = 60  # characters; a longer name loses its beginning
-BLUE, ORANGE, GREEN = "#0b62a4", "#c4570a", "#1b7f4b"
+BLUE, ORANGE, GREEN, RED = "#0b62a4", "#c4570a", "#1b7f4b", "#b3261e"
 
 
 def check_kind(path: PathLike) -> str:
@@ -60,53 +61,62 @@ def plot_agreement(run: "Run", verdict: "Verdict | None", path: PathLike) -> Non
 
     The automaton is the one that the user expected if there is a `verdict` on one, and otherwise the extracted one.
     If next-symbol probabilities were compared instead of labels, agreement means that their total variation distance is
-    within the user's tolerance, and each word is weighted by the model's probability of it.
+    within the user's tolerance, and each word is weighted by the model's probability of it. If long words were
+    searched, the axis of lengths is logarithmic, and a second panel has the least margin that was found.
     """
+    checked, states = run.main.result, run.learned.machine.states if run.learned.machine else 0
+    margins = checked.least_margins
+    figure, panels = new_figure(2 if margins else 1)
+    _draw_agreement(panels[0], run, (verdict or run.extracted.result).agreement)
+    if margins:
+        panels[1].axhline(0, color="grey", linewidth=0.5)
+        panels[1].plot(*zip(*((row["length"], row["margin"]) for row in margins)), ".-", color=BLUE, linewidth=1)
+        panels[1].set_ylabel("least margin found")
+    if not checked.all_lengths:
+        exact = checked.exact_length
+        panels[0].axvline(exact, color="grey", linewidth=1, label=f"exact to length {exact:,}")
+    if (wrong := checked.refutation) is not None:
+        panels[0].axvline(wrong.length, color=RED, linestyle=":", label=f"wrong at length {wrong.length:,}")
+    if margins or checked.exact_length > checked.max_length:
+        panels[-1].set_xscale("symlog", linthresh=1, linscale=0.3)
+        panels[-1].set_xlim(left=0)
+    name = f"its {states}-state automaton" if verdict is None else "its specification"
+    panels[0].set_title(f"The model and {name}")
+    panels[-1].set_xlabel("word length")
+    figure.legend(frameon=False, loc="outside lower center", ncols=2 if margins else 3)
+    save_figure(figure, path)
+
+
+def _draw_agreement(axes: Any, run: "Run", agreement: Sequence["Agreement"]) -> None:
+    """Draw the lengths that are counted, proved or sampled. A row of `agreement` has no `samples` if it is counted."""
     from cachestate.verification.accuracy import Accuracy  # it imports torch, which `--help` must not wait for
 
-    outcome, by_probability = verdict or run.extracted.result, run.main.spec is None
-    states = run.learned.machine.states if run.learned.machine else 0
-    name = f"its {states}-state automaton" if verdict is None else "its specification"
-    figure, (axes,) = new_figure()
+    checked, by_probability = run.main.result, run.main.spec is None
     # Up to length `covered`, every word was compared. From there to the exact length, agreement rests on a proof.
-    # A row of `agreement` has a length, the share that agrees, and the number of samples (None if all were counted).
-    is_proved = run.main.result.proof is not None and not by_probability
-    covered = min(run.covered_length, outcome.exact_length) if is_proved else outcome.exact_length
+    is_proved = checked.proof is not None and not by_probability
+    covered = min(run.covered_length, checked.exact_length) if is_proved else checked.exact_length
+    longer = [row for row in agreement if row.length > checked.exact_length]
     counted = [(length, 1.0) for length in range(covered + 1)]
-    longer = [row for row in outcome.agreement if row.length > outcome.exact_length]
     counted += [(row.length, row.share) for row in longer if row.samples is None]
-    proved = [(length, 1.0) for length in range(covered + 1, outcome.exact_length + 1)]
-    rows = [row for row in longer if row.samples is not None]
-    sampled = [(row.length, row.share) for row in rows]
-    series = (
-        (counted, "o", BLUE, "every word counted"),
-        (proved, "s", GREEN, "proved"),
-        (
-            sampled,
-            "x",
-            ORANGE,
-            SAMPLING_LEGENDS.get("model" if by_probability else run.options.words, "words of the file"),
-        ),
-    )
-    for points, marker, colour, key in series:
-        if points:
-            axes.plot(*zip(*points), marker, color=colour, markersize=3.5, label=key)
-    if rows:
+    if counted:
+        axes.plot(*zip(*counted), "o", color=BLUE, markersize=3.5, label="every word counted")
+    if checked.all_lengths:
+        end = max([checked.max_length, *(row["length"] for row in checked.least_margins)])
+        axes.plot([covered, end], [1, 1], "->", markevery=[1], color=GREEN, label="proved for every length")
+    elif checked.exact_length > covered:
+        axes.plot([covered, checked.exact_length], [1, 1], color=GREEN, label="proved")
+    if rows := [row for row in longer if row.samples is not None]:
+        lengths, legend = [row.length for row in rows], "model" if by_probability else run.options.words
+        legend = SAMPLING_LEGENDS.get(legend, "words of the file")
+        axes.plot(lengths, [row.share for row in rows], "x", color=ORANGE, markersize=3.5, label=legend)
         ends = [row.low for row in rows], [row.high for row in rows]
-        axes.vlines([row.length for row in rows], *ends, color=ORANGE, alpha=0.35, label="95% interval")
+        axes.vlines(lengths, *ends, color=ORANGE, alpha=0.35, label="95% interval")
     # The rows of an evaluation also have the accuracy of the best constant answer.
-    if constant := [(row.length, row.constant) for row in outcome.agreement if isinstance(row, Accuracy)]:
+    if constant := [(row.length, row.constant) for row in agreement if isinstance(row, Accuracy)]:
         axes.plot(*zip(*constant), "--", color="grey", linewidth=1, label="best constant answer")
-    axes.axvline(outcome.exact_length, color="grey", linewidth=1, label=f"exact to length {outcome.exact_length}")
-    agreeing = (
-        f"probability of a total variation within {run.options.tolerance:g}"
-        if by_probability
-        else "share of words that agree"
-    )
-    axes.set(xlabel="word length", ylabel=agreeing, title=f"The model and {name}")
+    within = f"probability of a total variation within {run.options.tolerance:g}"
+    axes.set_ylabel(within if by_probability else "share of words that agree")
     axes.ticklabel_format(axis="y", useOffset=False)
-    figure.legend(frameon=False, loc="outside lower center", ncols=3)
-    save_figure(figure, path)
 
 
 def plot_sweep(rows: Sequence[Mapping[str, str]], path: PathLike) -> None:

@@ -203,8 +203,8 @@ def _what_is_open(run: Run, claim: Claim) -> str:
         why = f"a word of {counted(check.tie, 'symbol')} is within rounding of a tie"
     elif run.was_interrupted:
         why = "the run was interrupted"
-    elif first > check.max_length and (check.proof is None or check.proof.method not in SPACES):
-        why = "no proof for every length applies to this model; --max-length N asks about words of up to N symbols"
+    elif last == math.inf and first > check.max_length and (check.proof is None or check.proof.method not in SPACES):
+        why = "no proof for every length was found; --max-length N asks only about words of up to N symbols"
     elif claim.tolerance is not None:
         why = "the budget of work or of memory ended; raise --seconds or --memory"
     else:

@@ -59,6 +59,7 @@ def explain_page(
     # Each label's next-symbol probabilities, if labels stand for distributions.
     emissions = {label: row for label, row in task.emissions.items() if label in inputs.automaton.labels} or None
     diagram, left_out = diagram_of(replace(inputs.automaton, emissions=emissions))
+    refuted = hypothesis.checked.refutation
     data: dict[str, Any] = {
         "alphabet": task.alphabet,
         "length": min(task.max_length, MAX_LIVE_LENGTH),
@@ -66,7 +67,8 @@ def explain_page(
         "expected": _packed_automaton(hypothesis.automaton, hypothesis.task) if hypothesis.is_expected else None,
         "agreement": [asdict(row) for row in hypothesis.checked.agreement],  # the rate at each length
         "exact": hypothesis.checked.exact_length,  # the model agrees on every word up to this length
-        "differing": hypothesis.checked.refutation and hypothesis.checked.refutation.word,  # a counterexample
+        # A counterexample, if it is short enough to step through.
+        "differing": refuted.word if refuted and refuted.length <= task.max_length else None,
         "nearest": report["wrong_word"] and report["wrong_word"]["nearest"],  # a word near it that the model gets right
         "replaced": report["replaced"],  # the results of ablating all heads at once
         "beliefs": belief_views(geometry) if geometry else None,

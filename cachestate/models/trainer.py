@@ -8,7 +8,7 @@ which gives the next symbol's probabilities after any prefix. For the three kind
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +32,8 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.errors import Error, LimitError
 
 OBJECTIVES = ("next", "labels")
+# Each choice of position encoding, with its name in a model's config.
+POSITION_ENCODINGS = {"learned": "standard", "none": "none", "alibi": "alibi", "rotary": "rotary"}
 MAX_BYTES = 4e9  # the limit on the estimated memory of a training run
 TEST_WORDS = 2048  # in `Trainer.test`
 DESCRIBING_WORDS = 16  # the number of seeded words that serve as a world's fingerprint in a checkpoint
@@ -48,6 +50,7 @@ class Settings:
         blocks: The number of transformer blocks.
         width: The width of the residual stream.
         heads: The number of attention heads in a block.
+        position_encoding: "learned", "none", "alibi" or "rotary". With all but the first, the model takes any length.
         steps: The number of optimiser steps.
         batch: The number of words in a step.
         rate: The peak learning rate.
@@ -59,6 +62,7 @@ class Settings:
     blocks: int = 2
     width: int = 48
     heads: int = 4
+    position_encoding: str = field(default="learned", repr=False)  # see `Trainer.fit` for why it is not in the repr
     steps: int = 3000
     batch: int = 64
     rate: float = 0.01
@@ -67,6 +71,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.objective not in (None, *OBJECTIVES):
             raise Error(f"`objective=` must be {' or '.join(OBJECTIVES)}")
+        if self.position_encoding not in [*POSITION_ENCODINGS]:
+            raise Error(f"`position_encoding=` must be one of {', '.join(POSITION_ENCODINGS)}")
         for name, minimum in dict(max_length=1, blocks=1, width=1, heads=1, steps=0, batch=1, seed=0).items():
             if not isinstance(value := getattr(self, name), int) or value < minimum:
                 raise Error(f"`{name}=` must be a whole number of at least {minimum}")
@@ -130,6 +136,7 @@ class Trainer:
             vocab=tuple(vocabulary(self.alphabet)), outputs=self.outputs, prompt=(0,),
             alphabet=tuple(range(1, len(teacher.alphabet) + 1)), empty_word=has_empty_word,
             act_fn="gelu", normalization_type="LN",
+            positional_embedding_type=POSITION_ENCODINGS[settings.position_encoding],
         )  # fmt: skip
 
     def _next_symbol_source(self, automaton: Automaton) -> Pdfa:
@@ -178,7 +185,9 @@ class Trainer:
     def initial(self) -> Weights:
         """Return the seeded initial weights."""
         settings, generator = self.settings, torch.Generator().manual_seed(self.settings.seed)
-        shapes = {"embed.W_E": len(self.alphabet) + 1, "pos_embed.W_pos": settings.max_length + 1}
+        shapes = {"embed.W_E": len(self.alphabet) + 1}
+        if settings.position_encoding == "learned":
+            shapes["pos_embed.W_pos"] = settings.max_length + 1
         weights = {name: 0.5 * torch.randn(rows, settings.width, generator=generator) for name, rows in shapes.items()}
         weights["unembed.W_U"] = 0.02 * torch.randn(settings.width, len(self.outputs), generator=generator)
         # A lone logit gets no gradient from the softmax. It is later read by its sign, so it starts positive.
@@ -205,7 +214,9 @@ class Trainer:
         def excess_loss(weights: Weights, rng: np.random.Generator) -> Tensor:
             return torch.sub(*self.losses(weights, self.draw(self.settings.batch, rng)))
 
+        # The text that identifies the run in a checkpoint. Stored ones do not name the default position encoding.
         description = f"{self.settings} {self.alphabet} {self.description}"
+        description += f" {self.settings.position_encoding}" * (self.settings.position_encoding != "learned")
         run = TrainingLoop(
             self.settings.steps, self.settings.rate, self.settings.seed, checkpoint, description, progress, observe
         )

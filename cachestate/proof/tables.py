@@ -25,6 +25,7 @@ from cachestate.automata.viterbi import Moves
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.proof.batches import batch_size, run_batches
 from cachestate.proof.bounds import Bounds
+from cachestate.proof.count_classes import CountClasses
 from cachestate.proof.domains.attention import Boxes, Table
 from cachestate.proof.domains.layers import Frame, Heads, SeparateHeads, orthonormal
 from cachestate.proof.domains.zonotope import Zonotope
@@ -56,6 +57,7 @@ class Resolution:
     window: int  # all paths through one edge share this many last letters, including the edge's own
     cell_depth: int  # the number of leading splits that separate cells
     by_head: bool = False  # whether a region has a box for each head's output; only for models of one block
+    counted: int = 0  # the leading positions at which the second block's table is exact; see `count_classes.py`
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class Tables:
             len(hints), len(self.trellis.edges)
         )
         self.filled = [0] * len(self.heads)  # [block] the number of positions in its table
+        self.classes = CountClasses(backend.network, self.trellis, self.heads[1]) if resolution.counted else None
 
     def frame(self, hint: FrameHint) -> Frame:
         """Complete a hint's directions to orthonormal axes, on the model's device."""
@@ -143,6 +146,12 @@ class Tables:
         Raises:
             OutOfTime: If the budget ends. The finished positions and all splits are kept.
         """
+        while self.classes and self.filled[1] < min(positions, self.resolution.counted):
+            if refine is not None and budget.is_spent():
+                raise OutOfTime
+            if edges := [*self.classes.step(self.resolution.cell_depth, budget)]:
+                self.tables[1] = self.with_cells(self.tables[1], *zip(*edges))
+            self.filled[1] += 1
         for block in range(1, len(self.heads)):
             while self.filled[block] < positions:
                 end = min(self.filled[block] + POSITIONS_AT_ONCE, positions)

@@ -12,15 +12,19 @@ The prover's `goal` is the greatest length that it will attempt. Its result has 
 from dataclasses import dataclass, field, replace
 
 from cachestate.automata.counting import count_by_end_state
-from cachestate.automata.machine import Automaton
+from cachestate.backends.backend import Backend
 from cachestate.backends.reference import ReferenceBackend
+from cachestate.extractor.observations import Observations
 from cachestate.proof.hints import Hints
 from cachestate.proof.prover import LEVELS, Prover, ProverResult
 from cachestate.proof.reasons import LOOSE_BOUND
 from cachestate.tasks.conditions import conditions_of
 from cachestate.tasks.readout import NEAR_TIE
 from cachestate.util.budget import WORK_PER_SECOND, Budget
-from cachestate.verification.evidence import CheckResult, Proved
+from cachestate.verification.counterexamples import confirm
+from cachestate.verification.evidence import CheckResult, Evidence, Proved
+from cachestate.verification.hypothesis import Hypothesis
+from cachestate.verification.margin_proofs import proof_from_margins
 
 FEW_WORDS = 100_000  # fewer words than this are run as quickly as they are bounded, in a model of several blocks
 # If the prover is still at a shorter length than the exhaustive test after this much work, its bounds are taken to be
@@ -36,49 +40,65 @@ class ProvedByBounds(Proved):
     hints: Hints = field(default_factory=Hints, kw_only=True)
 
 
+def starts_right(observations: Observations, hypothesis: Hypothesis) -> bool:
+    """Return whether the model is known to give the `detailed` labels up to one symbol, where all bounds start."""
+    if observations.length < 1:
+        return False
+    return observations.behaviour.truncated(1).compare(hypothesis.detailed).counterexample is None
+
+
 class BoundsStage:
     """Keeps a prover between stages, so that a later stage can continue its proof.
 
     Args:
-        backend: The model's weights in float64.
-        automaton: The automaton that the model should follow. Its labels are those that the logits give, such as sets
-            of possible next symbols, even if the user sees only "accept" or "reject".
+        backend: The model. Its `exact` form must be one that `can_bound` accepts.
+        hypothesis: The automaton that the model should follow. The bounds are about its `detailed` form, whose labels
+            are those that the logits give, even if the user sees only "accept" or "reject".
         length: The greatest length to prove.
-        least_margin: The margin that every word must be shown to have. The default allows for float32 rounding.
+        empty_margin: The margin of the empty word, which is known to be right.
         rounds: The most rounds of branch and bound. By default, one for each of the prover's `LEVELS` of effort.
     """
 
     def __init__(
-        self,
-        backend: ReferenceBackend,
-        automaton: Automaton,
-        length: int,
-        least_margin: float = NEAR_TIE,
-        rounds: int | None = None,
+        self, backend: Backend, hypothesis: Hypothesis, length: int, empty_margin: float, rounds: int | None = None
     ) -> None:
-        self.backend, self.rounds = backend, rounds or len(LEVELS)
-        # The inequalities that the logits must meet in each state, by the rule from logits to labels in `backend.task`.
-        # `conditions.moves` is the transition table. Past `conditions.length`, some word reaches a state whose label no
-        # logits can give.
-        self.conditions = replace(conditions_of(backend.task, automaton), least_margin=least_margin)
-        self.prover = Prover(backend, self.conditions, max(min(length, self.conditions.length), 0))
+        exact = backend.exact
+        assert isinstance(exact, ReferenceBackend)
+        self.backend, self.hypothesis, self.empty_margin = backend, hypothesis, empty_margin
+        self.rounds = rounds or len(LEVELS)
+        # The inequalities that the logits must meet in each state, with room for a near tie and for the model's own
+        # rounding. Past `conditions.length`, some word reaches a state whose label no logits can give.
+        self.conditions = conditions_of(exact.task, hypothesis.detailed)
+        self.conditions = replace(self.conditions, least_margin=NEAR_TIE + backend.rounding)
+        # Up to `provable_length`, agreeing with `detailed` implies agreeing with the user's automaton.
+        length = min(length, self.conditions.length, hypothesis.provable_length(exact.task))
+        self.prover = Prover(exact, self.conditions, max(length, 0))
         self.proved = 0  # all lengths up to this one are proved
         # If every word has been run already, the proof is light: it has at most `LIGHT_LEVELS` rounds.
         self.is_light = False
         self.is_behind = False  # whether the exhaustive test has reached a greater length
 
-    def advance(self, checked: CheckResult, budget: Budget) -> ProverResult | None:
+    def advance(self, checked: CheckResult, budget: Budget) -> list[Evidence]:
         """Continue the proof, short of the first length at which some word is known to get a wrong label.
 
         `checked` is what all stages have found so far. Every word agrees up to its `exact_length`, and `differing` has
         the lengths with a known wrong word.
 
         Returns:
-            The bounds so far, or None if there is nothing worth proving.
+            The proof so far and any counterexample that it met, or nothing if there is nothing worth proving.
         """
-        goal = min(min(checked.differing, default=checked.max_length + 1) - 1, self.prover.goal)
+        if (bounded := self._bound(checked, budget)) is None:
+            return []
+        proof = proof_from_margins(self.backend, self.hypothesis, "bounds", {0: self.empty_margin} | bounded.margins)
+        proof = ProvedByBounds(
+            "bounds", proof.margins, reasons={**bounded.reasons, **proof.reasons}, hints=bounded.hints
+        )
+        return [proof, *confirm(self.backend, self.hypothesis, bounded.suspect)]
+
+    def _bound(self, checked: CheckResult, budget: Budget) -> ProverResult | None:
+        goal = min([self.prover.goal, *(length - 1 for length in checked.differing)])
         self.is_light = self.is_light or (not self.proved and goal <= checked.exact_length)
-        is_deep = len(self.backend.network.blocks) > 1
+        is_deep = len(self.prover.backend.network.blocks) > 1
         if goal < 1 or (
             self.is_light and is_deep and count_by_end_state(self.conditions.moves, goal).sum() < FEW_WORDS
         ):
@@ -87,7 +107,10 @@ class BoundsStage:
         bounded = self.prover.advance(goal, budget, min(LIGHT_LEVELS, self.rounds) if self.is_light else self.rounds)
         self.proved = Proved("bounds", {0: 1.0} | bounded.margins).length  # the empty word is checked elsewhere
         self.is_behind = max(bounded.margins, default=0) < min(checked.exact_length, self.prover.goal)
-        if not (self.is_behind and had_enough_work):
+        is_behind_bounds = isinstance(checked.proof, ProvedByBounds) and checked.proof.length >= checked.exact_length
+        if (
+            not (self.is_behind and had_enough_work) or is_behind_bounds
+        ):  # an earlier proof shows that they are not loose
             return bounded
         # Report the open lengths as due to a loose bound, which more time would hardly help.
         loose = dict.fromkeys(range(self.proved + 1, self.prover.goal + 1), LOOSE_BOUND)

@@ -16,11 +16,6 @@ lists the stages. A specification has a *table* if it is an explicit automaton, 
 *Work* is in units of about one multiplication.
 """
 
-import math
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
-
 from cachestate.automata.machine import as_automaton
 from cachestate.automata.spec import Spec
 from cachestate.automata.tabulation import unroll
@@ -28,36 +23,26 @@ from cachestate.backends.backend import Backend
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.extractor.observations import Observations
 from cachestate.extractor.prefix_tree import PrefixTree
-from cachestate.proof.any_length.methods import (
-    ENDLESS,
-    endless_conditions,
-    one_block_method,
-    space_of,
-    sufficient_length,
-)
 from cachestate.proof.cases import can_bound
 from cachestate.proof.checker.enumeration import checkable_length
 from cachestate.tasks.readout import NEAR_TIE
-from cachestate.tasks.scope import AllLengths, Scope
+from cachestate.tasks.scope import Scope
 from cachestate.util.budget import Budget, generator
-from cachestate.util.errors import LimitError
-from cachestate.verification.bounds_stage import BoundsStage, ProvedByBounds
+from cachestate.verification.bounds_stage import BoundsStage, starts_right
 from cachestate.verification.counterexamples import compare_observed, confirm, first_difference
 from cachestate.verification.evidence import CheckResult, Covered, Evidence
 from cachestate.verification.exhaustive.stage import ExhaustiveStage
 from cachestate.verification.hypothesis import Hypothesis
 from cachestate.verification.judging import first_observations
+from cachestate.verification.long_stages import LongStages
 from cachestate.verification.margin_proofs import proof_from_margins, proof_from_observations
-from cachestate.verification.one_block_stage import OneBlockStage, ProvedBySplits
+from cachestate.verification.one_block_stage import ProvedBySplits
 from cachestate.verification.sampling import sample
 from cachestate.verification.schedule import Schedule, Stage
 from cachestate.verification.search.parallel import search
-from cachestate.verification.search.pumping import pump
 from cachestate.verification.verifier import Settings, Verifier, audited
 
 WORK_PER_UNROLLED_MOVE = 2e4  # a microsecond, for stepping a specification once and looking the new state up
-SHORT_WORDS = 64  # symbols; the methods that take one length at a time are enough for a scope that ends here
-MAX_PUMPED = 2**16  # symbols, at which a single word takes even a small model of two blocks a minute
 UNROLLING_SHARE = 0.1  # of a stage's work; planning and comparing then pass over the table several times more
 
 
@@ -73,34 +58,14 @@ class LabelVerifier(Verifier):
         self.observations = settings.observations or first_observations(backend, spec, scope.max_length)
         # A proof gives lower bounds on the margins, and not only agreement.
         self.wants_proof = settings.wants_proof and isinstance(backend.exact, ReferenceBackend)
-        # A proof up to this length, if there is one, holds for all longer words, since the model has sliding windows.
-        self.sufficient = (
-            None if (long := self.long_hypothesis) is None else sufficient_length(backend.exact, long.detailed)
-        )
-        self.longest = min(self.sufficient or scope.max_length, scope.max_length)  # to enumerate or to bound
-        self.wants_proof |= self.sufficient is not None
-        self.one_block: OneBlockStage | None = None
+        self.long = LongStages(backend, spec, scope, self.observations) if isinstance(spec, Hypothesis) else None
+        sufficient = self.long and self.long.sufficient_length  # a proof up to here covers all longer words
+        self.longest = min(sufficient or scope.max_length, scope.max_length)  # to enumerate or to bound
+        self.wants_proof |= sufficient is not None
         self.evidence: list[Evidence] = []
         self.exhaustive: ExhaustiveStage | None = None
         self.bounds: BoundsStage | None = None
         self.methods_run: set[str] = set()
-
-    @cached_property
-    def long_hypothesis(self) -> Hypothesis | None:
-        """The automaton, if the scope has long words, and a proof about its `detailed` form holds for it at any length."""
-        hypothesis, task = self.spec, self.backend.task
-        if (
-            self.scope.limit <= SHORT_WORDS
-            or not isinstance(hypothesis, Hypothesis)
-            or not can_bound(self.backend.exact)
-        ):
-            return None
-        endless = replace(task, scope=AllLengths(task.max_length))
-        return (
-            None
-            if endless.distinguishing_word(task.with_user_labels(hypothesis.detailed), hypothesis.automaton) is not None
-            else hypothesis
-        )
 
     def share(self, stage: Stage) -> float:
         # A stage's fraction of the remaining budget is `proof_share` while a requested proof by bounds is promising:
@@ -121,17 +86,15 @@ class LabelVerifier(Verifier):
                 self.evidence += self.prove(budget)
             case "search":
                 self.evidence += self.search(budget)
-            case "one block":
-                self.evidence += self.settle_one_block(budget)
-            case "pumping":
-                self.evidence += self.pump(budget)
+            case "one block" if self.long:
+                self.evidence += self.long.settle_one_block(self.result(), budget)
+            case "pumping" if self.long:
+                self.evidence += self.long.pump(self.result(), self.settings.seed, budget)
+            case "long bounds" if self.long:
+                self.evidence += self.long.bound(self.result(), self.schedule.proof_rounds, budget)
         self.methods_run.add(stage.method)
-        if (
-            self.sufficient is not None
-            and (proof := self.result().proof)
-            and proof.reach < self.sufficient <= proof.length
-        ):
-            self.evidence.append(replace(proof, reach=self.scope.limit))
+        if self.long and self.long.sufficient_length:
+            self.evidence += self.long.extend_by_windows(self.result())
 
     def result(self) -> CheckResult:
         return audited(self.backend, self.evidence, self.scope)  # also checks the counterexamples for rounding error
@@ -217,15 +180,7 @@ class LabelVerifier(Verifier):
             self.bounds = self.start_proof(hypothesis)
         elif self.bounds is not None and not self.bounds.is_promising:
             return []
-        if self.bounds is None or (bounded := self.bounds.advance(self.result(), budget)) is None:
-            return []
-        proof = proof_from_margins(
-            self.backend, hypothesis, "bounds", {0: self.observations.margins[0]} | bounded.margins
-        )
-        proof = ProvedByBounds(  # `reasons` say why lengths are unproved, and `hints` let the proof be replayed
-            "bounds", proof.margins, reasons={**bounded.reasons, **proof.reasons}, hints=bounded.hints
-        )
-        return [proof, *confirm(self.backend, hypothesis, bounded.suspect)]  # a word that the prover thinks is wrong
+        return [] if self.bounds is None else self.bounds.advance(self.result(), budget)
 
     def start_proof(self, hypothesis: Hypothesis) -> BoundsStage | None:
         """Return the prover, or None if the model allows no bounds or they would add nothing."""
@@ -237,58 +192,16 @@ class LabelVerifier(Verifier):
             return None
         if not can_bound(exact) or goal < 1 or not (is_wanted or goal > checked.exact_length):
             return None
-        # The bounds are about `detailed`, the automaton whose labels are read directly from the logits; the user's may
-        # be reduced to accept or reject. They start at one symbol, so the observations must agree with it up to there.
-        if not self.starts_right(hypothesis):
+        if not starts_right(observations, hypothesis):
             return None
-        # Up to `provable_length`, agreeing with `detailed` implies agreeing with the user's automaton.
-        length = min(goal, hypothesis.provable_length(exact.task))
-        return BoundsStage(  # the margins must leave room for a near tie, and for the model's own rounding
-            exact, hypothesis.detailed, length, NEAR_TIE + self.backend.rounding, self.schedule.proof_rounds
-        )
-
-    def starts_right(self, hypothesis: Hypothesis) -> bool:
-        """Return whether the model is known to give the `detailed` labels to the words of at most one symbol."""
-        observed = self.observations
-        return (
-            observed.length >= 1 and observed.behaviour.truncated(1).compare(hypothesis.detailed).counterexample is None
-        )
-
-    def settle_one_block(self, budget: Budget) -> list[Evidence]:
-        """Prove a one-block model up to its first wrong word, or for every length. A later stage continues the proof."""
-        exact, hypothesis = self.backend.exact, self.long_hypothesis
-        if hypothesis is None or (method := one_block_method(exact)) is None or not self.starts_right(hypothesis):
-            return []
-        assert isinstance(exact, ReferenceBackend)
-        conditions = endless_conditions(exact.task, hypothesis.detailed)
-        if "one block" not in self.methods_run:
-            with suppress(LimitError):  # the automaton is too large
-                space = space_of(method, exact, conditions)
-                self.one_block = OneBlockStage(self.backend, hypothesis, method, space, self.observations.margins[0])
-        # Past `conditions.length`, some word has a label that no logits can give.
-        limits = [self.scope.limit, *(length - 1 for length in self.result().differing)]
-        longest = min(limits + [conditions.length] * (conditions.length < ENDLESS))
-        return [] if self.one_block is None else self.one_block.advance(longest, budget)
-
-    def pump(self, budget: Budget) -> list[Evidence]:
-        """Search for a long counterexample that is shorter than any known one."""
-        checked = self.result()
-        longest = min(self.scope.limit, MAX_PUMPED, checked.refutation.length - 1 if checked.refutation else math.inf)
-        if (
-            longest <= max(SHORT_WORDS, checked.exact_length)
-            or checked.is_exact
-            or not isinstance(self.spec, Hypothesis)
-        ):
-            return []
-        rng = generator(self.settings.seed, "pumping")
-        return pump(self.backend, self.spec, checked.exact_length + 1, int(longest), budget, rng)
+        return BoundsStage(self.backend, hypothesis, goal, observations.margins[0], self.schedule.proof_rounds)
 
     def search(self, budget: Budget) -> list[Evidence]:
         """Search for a counterexample that is shorter than any known one."""
         checked = self.result()
-        known = (
-            checked.refutation if checked.refutation and checked.refutation.length <= self.scope.max_length else None
-        )
+        known = checked.refutation
+        if known is not None and known.length > self.scope.max_length:  # too long to mutate
+            known = None
         longest = self.scope.max_length if known is None else known.length - 1
         lengths = checked.exact_length + 1, min(longest, self.backend.exact.affordable_length(self.observations.length))
         if lengths[0] > lengths[1]:

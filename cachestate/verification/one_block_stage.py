@@ -60,7 +60,9 @@ class OneBlockStage:
         proof, refutation = self.proof.run(longest, budget), self.refutation
         if proof.word is not None:
             refutation.run(longest, budget)
-        evidence: list[Evidence] = [LeastMargins(proof.least_margins | refutation.least_margins)]
+        evidence: list[Evidence] = []
+        if isinstance(self.space, CountSpace):  # the other space tries too few words to show a trend
+            evidence.append(LeastMargins(proof.least_margins | refutation.least_margins))
         if (blocks := refutation.word or proof.word) is not None:
             evidence += self._confirmed(blocks, budget)
         if not self.empty_margin > NEAR_TIE:
@@ -84,9 +86,7 @@ class OneBlockStage:
         if (label := mislabelled(task, self.space.logits_of(blocks), expected)) is None:
             return []
         if backend.definitive is not backend.exact:
-            warn(
-                f"the wrong word of {length:,} symbols is too long for the module's own pass, so its weights were run"
-            )
+            warn(f"the wrong word of {length:,} symbols is too long for the module's own pass, so its weights were run")
         return [Refuted(word_of(runs) if length <= MAX_WRITTEN else (), label, str(expected), runs)]
 
 

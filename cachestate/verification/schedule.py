@@ -13,7 +13,7 @@ specification, and for a *certificate*: a proof that is written out, to be check
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Method = Literal["observations", "sampling", "exhaustive", "bounds", "search", "one block", "pumping"]
+Method = Literal["observations", "sampling", "exhaustive", "bounds", "search", "one block", "pumping", "long bounds"]
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,9 @@ class Stage:
     Attributes:
         method: What the stage does. "observations" compares the labels that the learner has already collected,
             "sampling" runs random words, and "exhaustive" all words up to a length. "bounds" proves margins from the
-            weights by branch and bound, and "search" looks for a counterexample. Two more are for words of over 64
-            symbols: "one block" settles all lengths of a one-block model at once, and "pumping" repeats loops.
+            weights by branch and bound, and "search" looks for a counterexample. Three more are for words of over 64
+            symbols: "one block" settles all lengths of a one-block model at once, "pumping" repeats loops, and "long
+            bounds" goes on past the default length if no limit was set.
         share: Its share of the remaining budget.
         proof_share: Its share instead, if a proof is wanted, and an earlier "bounds" stage left it unfinished but
             reached as great a length as the exhaustive test.
@@ -47,6 +48,7 @@ LABEL_STAGES = (
     Stage("one block", 0.8),  # nothing else can settle the longer words
     Stage("bounds", 0.5, proof_share=0.85),  # half is kept for the exhaustive test, unless a proof is under way
     Stage("exhaustive", 0.9),  # the rest is for running a counterexample again, to confirm it
+    Stage("long bounds", 0.9),  # it runs only if the earlier stages finished, and left their budget
 )
 DISTRIBUTION_STAGES = Stage("exhaustive", 0.6), Stage("sampling", 0.6), Stage("search", 1.0)
 

@@ -31,6 +31,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     for name, text in SETTINGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=SUPPRESS, metavar="N", help=text)
     parser.add_argument(
+        "--position-encoding",
+        choices=("learned", "none", "alibi", "rotary"),
+        default=SUPPRESS,
+        help="with all but the default, learned, the model takes words of any length",
+    )
+    parser.add_argument(
         "--keep-every", type=int, metavar="N", help="also write FILE-STEP.pt every N steps, for `sweep`"
     )
     parser.add_argument("--rate", type=float, default=SUPPRESS, help="the peak learning rate (default: 0.01)")
@@ -49,7 +55,11 @@ def run(arguments: Namespace) -> int:
     from cachestate.models.trainer import Settings, Trainer
     from cachestate.models.transformer import Transformer
 
-    given = {name: getattr(arguments, name) for name in (*SETTINGS, "objective", "rate") if name in arguments}
+    given = {
+        name: getattr(arguments, name)
+        for name in (*SETTINGS, "objective", "position_encoding", "rate")
+        if name in arguments
+    }
     trainer, checkpoint = Trainer(source, Settings(**given)), Path(resume) if resume else None
 
     def save_snapshot(step: int, weights: dict) -> None:

@@ -15,8 +15,9 @@ import numpy as np
 
 from cachestate.automata.viterbi import Moves
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.proof.any_length.one_block import Masses, OneBlock
+from cachestate.proof.any_length.one_block import OneBlock
 from cachestate.proof.any_length.space import MAX_SPLIT_LENGTH, NO_SPLIT, Blocks, Regions, Space, halves
+from cachestate.proof.domains.masses import Masses
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import BoolArray, FloatArray
 from cachestate.util.errors import LimitError

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from cachestate.automata.parikh import parikh_image
 from cachestate.backends.reference import ReferenceBackend
-from cachestate.proof.any_length.one_block import Masses, OneBlock
+from cachestate.proof.any_length.one_block import OneBlock
 from cachestate.proof.any_length.space import MAX_SPLIT_LENGTH, NO_SPLIT, Blocks, Regions, Space, halves
+from cachestate.proof.domains.masses import Masses
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import FloatArray
 

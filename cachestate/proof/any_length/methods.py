@@ -4,6 +4,7 @@ All of them are causal, are read at the last token, and have no table of positio
 transitions (`moves`), and its labels as inequalities on the logits.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from cachestate.automata.moore import Moore, reachable
@@ -17,7 +18,11 @@ from cachestate.tasks.conditions import Conditions, conditions_of
 from cachestate.tasks.scope import UpTo
 from cachestate.tasks.task import Task
 
-SPACES: dict[str, type[CountSpace] | type[AlibiSpace]] = {"counts": CountSpace, "discounted counts": AlibiSpace}
+# By the name of its method, the regions for a model. Making one raises `LimitError` if the automaton is too large.
+SPACES: dict[str, Callable[[ReferenceBackend, Conditions], Space]] = {
+    "counts": CountSpace,
+    "discounted counts": AlibiSpace,
+}
 ENDLESS = 2**62  # stands for a length without end
 
 
@@ -29,11 +34,6 @@ def one_block_method(backend: Backend) -> str | None:
     if has_window or (positions == "alibi" and backend.task.tokens.suffix):
         return None
     return {"none": "counts", "alibi": "discounted counts"}.get(positions)
-
-
-def space_of(method: str, backend: ReferenceBackend, conditions: Conditions) -> Space:
-    """Return the regions for a method. Raise `LimitError` if the automaton is too large for it."""
-    return SPACES[method](backend, conditions)
 
 
 def endless_conditions(task: Task, automaton: Moore) -> Conditions:

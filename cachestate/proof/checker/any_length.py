@@ -13,9 +13,9 @@ from cachestate.models.model import limit_of
 from cachestate.models.transformer import Transformer
 from cachestate.proof.any_length.methods import (
     ENDLESS,
+    SPACES,
     endless_conditions,
     one_block_method,
-    space_of,
     sufficient_length,
 )
 from cachestate.proof.any_length.space import NO_SPLIT, Regions, Space
@@ -33,7 +33,7 @@ def check_splits(claim: Claim) -> None:
     if conditions.length < min(certificate.reach, ENDLESS):
         raise Rejected(f"at length {conditions.length + 1} its automaton gives a label that no logits can")
     try:
-        space = space_of(certificate.method, claim.backend, conditions)
+        space = SPACES[certificate.method](claim.backend, conditions)
     except LimitError as error:
         raise Rejected(str(error)) from error
     level, axes = space.roots(), np.array(certificate.splits, int)

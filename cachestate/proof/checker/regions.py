@@ -23,6 +23,7 @@ import numpy as np
 from cachestate.proof.batches import batch_size, run_batches
 from cachestate.proof.cases import Case, can_bound, cases_of, final_states, root_regions
 from cachestate.proof.checker.claim import Claim
+from cachestate.proof.count_classes import countable_positions
 from cachestate.proof.fields import Rejected
 from cachestate.proof.frontier import Frontier, PropagatedBatch
 from cachestate.proof.hints import Hints, Round
@@ -93,6 +94,10 @@ def _tables(claim: Claim, hints: Hints, round_: Round) -> Tables:
         raise Rejected("a round's length, window or cell depth is out of range")
     if resolution.by_head and hints.frames:  # only a model of several blocks has frames
         raise Rejected("a round has a box for each head, which is for models of one block")
+    if resolution.counted > countable_positions(claim.backend.network, len(claim.backend.task.alphabet)):
+        raise Rejected(
+            "a round lists counts of tokens, which are too many or do not determine this model's first block"
+        )
     tables = Tables(claim.backend, claim.conditions.moves, resolution, hints.frames)
     # The first block's table needs no splits. A later block's trees may split the boxes of the `blocks` before it.
     for blocks, (roots, trees) in enumerate(zip(tables.roots, round_.pieces), 1):

@@ -30,6 +30,7 @@ from cachestate.automata.moore import Word
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.proof.batches import affordable_edges, region_work
 from cachestate.proof.cases import Case, cases_of
+from cachestate.proof.count_classes import countable_positions
 from cachestate.proof.hints import Hints, Round
 from cachestate.proof.prover.refinement import BlockStats, Refiner, best_window, sample_block_stats
 from cachestate.proof.prover.round import CloseCall, RoundSearch
@@ -155,8 +156,11 @@ class Prover:
         # The coarsest tables for the longest case, with a window of 1 and one entry for each edge.
         tables = Tables(self.backend, moves, Resolution(cases[-1].length, 1, 0, by_head), frames)
         if frames:
-            window = best_window(tables, moves, level.edges, budget)
-            resolution = replace(tables.resolution, window=window, cell_depth=level.cell_depth if window == 1 else 1)
+            # Where counts of symbols determine the first block, a longer window would tell nothing more.
+            counted = countable_positions(self.backend.network, len(self.backend.task.alphabet))
+            window = 1 if counted else best_window(tables, moves, level.edges, budget)
+            cell_depth = level.cell_depth if window == 1 else 1
+            resolution = replace(tables.resolution, window=window, cell_depth=cell_depth, counted=counted)
             tables = Tables(self.backend, moves, resolution, frames)
         # The refiner chooses how the words on each edge are split to tighten the tables.
         refiner = Refiner(tables, self.stats, level.tolerance, level.effort.bit_length() + EXTRA_SPLIT_DEPTH)

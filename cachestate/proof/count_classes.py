@@ -1,0 +1,102 @@
+"""Exact keys and values for the second block of a model that has no positions.
+
+Such a model's first block cannot tell two words with equal counts of tokens apart: they are one *cache class*. The
+second block's key and value at a token therefore depend only on that token and on the counts. This module lists the
+counts that reach each edge of the *trellis*, the layered DAG whose paths are the words, and runs the first block once
+for each. Nothing is relaxed, so the boxes are as tight as boxes can be.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from math import comb
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.models.config import UNLIMITED_POSITIONS
+from cachestate.models.network import Network
+from cachestate.proof.domains.attention import Boxes
+from cachestate.proof.domains.layers import Heads
+from cachestate.proof.domains.masses import FirstBlock, Masses, has_count_classes
+from cachestate.proof.trellis import Trellis
+from cachestate.util.arrays import BoolArray
+from cachestate.util.budget import Budget
+
+# The most floats in the keys and values of one position's classes. Past this, splitting boxes is faster than listing.
+MAX_FLOATS = 2e6
+BATCH_FLOATS = 2e5  # for the neurons of a batch, which then stays in the processor's cache
+WORK_PER_BATCH, WORK_PER_NEURON = 1e8, 4e3  # measured; the second is for each class
+
+
+def countable_positions(network: Network, symbols: int) -> int:
+    """Return the number of leading positions whose classes are few enough to list, or 0 if counts are no classes."""
+    if not has_count_classes(network) or len(network.blocks) < 2:
+        return 0
+    floats = 2 * symbols * network.blocks[1].heads * network.blocks[1].d_head  # for one vector of counts
+    return bisect_right(range(UNLIMITED_POSITIONS), MAX_FLOATS, key=lambda n: comb(n + symbols - 1, n) * floats)
+
+
+class CountClasses:
+    """Walks the trellis one position at a time. `heads` are the second block's projections."""
+
+    def __init__(self, network: Network, trellis: Trellis, heads: Heads) -> None:
+        self.trellis, self.heads = trellis, heads
+        tokens, self.token = np.unique(trellis.edges.token, return_inverse=True)  # [edge] an index into `tokens`
+        self.block = FirstBlock(network, torch.from_numpy(tokens).to(network.device))
+        self.position = 0
+        self.counts = np.zeros((1, len(tokens)), np.int64)  # [class, token] of the paths to that position
+        self.reaches: BoolArray = np.ones(
+            (1, 1), bool
+        )  # [vertex of its layer, class] whether some such path ends there
+
+    def step(self, depth: int, budget: Budget) -> Iterator[tuple[np.ndarray, Boxes]]:
+        """Advance by one position. For each of its edges, yield the cell numbers and boxes of the classes that take it.
+
+        An edge's classes are divided into up to 2 ** `depth` *cells* of similar ones. A cell's number is its edge's
+        index, followed by `depth` bits.
+        """
+        edges, first = self.trellis.edges, self.trellis.first[self.position :]
+        layer = np.arange(edges.before(self.position), edges.before(self.position + 1))
+        if not len(layer):  # no live word is this long
+            return
+        takes = self.reaches[edges.source[layer] - first[0]]  # [edge, class]
+        # Each pair of a token and a class that some edge has is run once.
+        is_used = np.zeros(self.counts.shape[::-1], bool)
+        np.logical_or.at(is_used, self.token[layer], takes)
+        (token, before), pair = is_used.nonzero(), is_used.cumsum().reshape(is_used.shape) - 1
+        counts = self.counts[before] + np.eye(len(is_used), dtype=np.int64)[token]
+        boxes = self._boxes(token, counts, budget)
+        self.counts, after = np.unique(counts, axis=0, return_inverse=True)
+        self.reaches, self.position = np.zeros((first[2] - first[1], len(self.counts)), bool), self.position + 1
+        for edge, is_taken in zip(layer.tolist(), takes):
+            pairs = pair[self.token[edge], is_taken]
+            self.reaches[edges.target[edge] - first[1], after[pairs]] = True
+            yield edge << depth | _cells(self._features(chosen := boxes[pairs]), depth), chosen
+
+    def _boxes(self, token: np.ndarray, counts: np.ndarray, budget: Budget) -> Boxes:
+        """Return the second block's keys and values for those last tokens and counts. Their radii cover rounding."""
+        neurons = len(self.block.block.up.bias) + self.block.x.shape[1]
+        size, parts = max(int(BATCH_FLOATS / neurons), 1), []
+        for start in range(0, len(token), size):
+            budget.check_time()
+            rows = slice(start, start + size)
+            x = self.block.output_set(token[rows], Masses.of_counts(counts[rows]))[0]
+            parts.append(self.heads.boxes(*self.heads.project(x, torch.zeros(len(x.centre)))[1:]))
+            budget.spend(WORK_PER_BATCH + WORK_PER_NEURON * neurons * len(x.centre))
+        return Boxes.joined(parts)
+
+    def _features(self, boxes: Boxes) -> Tensor:
+        """Return the coordinates [class, coordinate] by which classes are grouped: their keys and values."""
+        return torch.cat([boxes.key, boxes.value], 2).transpose(0, 1).flatten(1).nan_to_num(0, 0, 0)
+
+
+def _cells(points: Tensor, depth: int) -> np.ndarray:
+    """Return each point's cell in a k-d tree of that depth, which halves each cell's widest coordinate."""
+    cell, rows = points.new_zeros(len(points), dtype=torch.int64), torch.arange(len(points), device=points.device)
+    for level in range(depth):
+        index, empty = cell[:, None].expand_as(points), points.new_zeros(2**level, points.shape[1])
+        low, high = (empty.scatter_reduce(0, index, points, end, include_self=False) for end in ("amin", "amax"))
+        widest = (high - low).argmax(1)[cell]
+        cell = 2 * cell + (points[rows, widest] > (low + high)[cell, widest] / 2)
+    return cell.cpu().numpy()
