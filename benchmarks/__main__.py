@@ -19,6 +19,7 @@ NAMES = (
     "search",
     "proofs",
     "soundness",
+    "any_length",
     "differential",
     "world",
     "language_models",

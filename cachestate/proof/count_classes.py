@@ -17,8 +17,9 @@ from torch import Tensor
 from cachestate.models.config import UNLIMITED_POSITIONS
 from cachestate.models.network import Network
 from cachestate.proof.domains.attention import Boxes
-from cachestate.proof.domains.layers import Heads
+from cachestate.proof.domains.layers import Heads, block_output
 from cachestate.proof.domains.masses import FirstBlock, Masses, has_count_classes
+from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.trellis import Trellis
 from cachestate.util.arrays import BoolArray
 from cachestate.util.budget import Budget
@@ -81,7 +82,8 @@ class CountClasses:
         for start in range(0, len(token), size):
             budget.check_time()
             rows = slice(start, start + size)
-            x = self.block.output_set(token[rows], Masses.of_counts(counts[rows]))[0]
+            written = self.block.written_set(token[rows], Masses.of_counts(counts[rows]))[0]
+            x = block_output(self.block.block, Zonotope.point(self.block.x[token[rows]]), written)
             parts.append(self.heads.boxes(*self.heads.project(x, torch.zeros(len(x.centre)))[1:]))
             budget.spend(WORK_PER_BATCH + WORK_PER_NEURON * neurons * len(x.centre))
         return Boxes.joined(parts)

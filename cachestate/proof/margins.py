@@ -23,8 +23,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cachestate.models.block import Affine
+from cachestate.models.network import Network
 from cachestate.proof.bounds import Bounds
-from cachestate.proof.domains.layers import logits_of, logits_times_length
+from cachestate.proof.domains.layers import block_output, logits_of, logits_times_length
 from cachestate.proof.domains.ratios import last_steps
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import PropagatedBatch
@@ -75,13 +76,7 @@ def margins_of(
         output = bounds.last_output(batch)
         least, slopes = threshold_margins(conditions, logits_of(network, output), state)
     else:
-        # The final norm divides by a positive `length`. Both branches skip that division, and give the logits times
-        # `length`. The first is only for an MLP with no gate, and `written` is what attention adds to the stream.
-        if network.blocks[-1].gate is None:
-            output, ratios = last_steps(network, x, bounds.written(-1, batch.regions, x))
-            logits, length = ratios.numerator, ratios.divisor
-        else:
-            logits, length = logits_times_length(network, output := bounds.last_output(batch))
+        output, logits, length = scaled_logits(network, x, bounds.written(-1, batch.regions, x))
         least, slopes = _by_inequalities(
             bounds, conditions, batch, logits, length, state, bounds.to_device(goal)[:, None]
         )
@@ -101,6 +96,30 @@ def margins_of(
         lower[rows], work = np.inf, work + bounds.backend.words_work(*words.shape)
         np.minimum.at(lower, rows[owner], true_margins(bounds, conditions, words, state[rows[owner]]))
     return Margins(np.where(batch.is_empty, np.inf, lower), output, slopes, work)
+
+
+def scaled_logits(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonotope, Zonotope, Zonotope]:
+    """Bound the rest of the network, given the last block's input and what its attention adds to the stream.
+
+    The final norm divides by a positive *length*. That division is skipped, since it changes no inequality's sign.
+
+    Returns:
+        A positive multiple of the block's output, the logits times the length, and the length [region, 1].
+    """
+    if network.blocks[-1].gate is None:  # the tighter method needs an MLP with no gate
+        output, ratios = last_steps(network, x, written)
+        return output, ratios.numerator, ratios.divisor
+    output = block_output(network.blocks[-1], x, written)
+    return output, *logits_times_length(network, output)
+
+
+def forms_of(conditions: Conditions, logits: Zonotope, state: np.ndarray) -> Zonotope:
+    """Return the linear functions [region, inequality] of the logits that each region's state needs to be positive."""
+    states, state_index = np.unique(state, return_inverse=True)
+    by_state = [conditions.inequalities(end_state) for end_state in states.tolist()]
+    # A state with fewer inequalities than the others repeats some of them.
+    padded = np.array([np.resize(rows, (max(map(len, by_state)), rows.shape[1])).T for rows in by_state])
+    return logits.mapped(Affine(torch.from_numpy(padded[state_index]).to(logits.centre), logits.centre.new_zeros(1)))
 
 
 def true_margins(bounds: Bounds, conditions: Conditions, words: IntArray, state: np.ndarray) -> FloatArray:
@@ -166,12 +185,7 @@ def _by_inequalities(
 
     `logits` holds the logits multiplied by the positive factor `length` [region, 1].
     """
-    states, state_index = np.unique(state, return_inverse=True)
-    by_state = [conditions.inequalities(end_state) for end_state in states.tolist()]
-    # A state with fewer inequalities than the others repeats some of them.
-    padded = np.array([np.resize(rows, (max(map(len, by_state)), rows.shape[1])).T for rows in by_state])
-    forms = logits.mapped(Affine(bounds.to_device(padded[state_index]), goal.new_zeros(1)))  # [region, inequality]
-
+    forms = forms_of(conditions, logits, state)
     # A *form* is the linear function of the logits that one inequality requires to be positive. It is at least a
     # constant plus noise @ slopes, and some noise symbols are the coordinates of an attention output in its box. Words
     # do not reach the corners of a box, so the minimum over words is often far higher. `path_gain` bounds how much

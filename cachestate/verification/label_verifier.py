@@ -125,8 +125,8 @@ class LabelVerifier(Verifier):
         ]
 
     def sample(self, budget: Budget) -> list[Evidence]:
-        """Estimate the rate of agreement at the lengths past the observations."""
-        lengths = range(self.observations.length + 1, self.scope.max_length + 1)
+        """Estimate the rate of agreement at the lengths past the observations, and past any proof."""
+        lengths = range(max(self.observations.length, self.result().exact_length) + 1, self.scope.max_length + 1)
         rng = generator(self.settings.seed, "sampling")
         return sample(self.backend, self.spec, lengths, self.settings.words, self.schedule.samples, budget, rng)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from cachestate.automata.parikh import parikh_image
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.proof.any_length.one_block import OneBlock
-from cachestate.proof.any_length.space import MAX_SPLIT_LENGTH, NO_SPLIT, Blocks, Regions, Space, halves
+from cachestate.proof.any_length.space import MAX_SPLIT_LENGTH, NO_SPLIT, Blocks, Findings, Regions, Space, halves
 from cachestate.proof.domains.masses import Masses
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import FloatArray
@@ -48,9 +48,8 @@ class CountSpace(Space[CountRegions]):
         symbols, fixed = len(layout.symbols), len(layout.prompt) + len(layout.suffix)
         self.symbols, self.has_suffix = symbols, bool(layout.suffix)
         self.noise = self.axes = 1 + max((len(words.cycles) for words, _, _ in self.cases), default=0)
-        self.counts = np.zeros(
-            (len(self.cases), self.noise, symbols + fixed)
-        )  # [case, the base and each period, token]
+        # [case, the base and each period, token]
+        self.counts = np.zeros((len(self.cases), self.noise, symbols + fixed))
         for counts, (words, symbol, _) in zip(self.counts, self.cases):
             counts[: 1 + len(words.cycles), :symbols] = [words.counts, *(cycle.counts for cycle in words.cycles)]
             counts[0, symbol] += 1
@@ -71,19 +70,28 @@ class CountSpace(Space[CountRegions]):
         lengths = (self._smallest_multiples(regions) * self.lengths[regions.case]).sum(1)
         return np.where((regions.low > regions.high) | (regions.least > regions.most).any(1), np.inf, lengths)
 
-    def bound(self, regions: CountRegions) -> tuple[FloatArray, np.ndarray]:
+    def examine(self, regions: CountRegions, target: float, stop: float, effort: int = 1) -> Findings:
+        """The word that is tried is a shortest one."""
         low = np.column_stack([(1 - OUTWARDS) / regions.high, regions.least])  # the weights of the base and the periods
         high = np.column_stack([(1 + OUTWARDS) / regions.low, regions.most])
         counts = self.counts[regions.case]
         masses = Masses(((low + high) / 2)[:, None] @ counts, (((high - low) / 2)[..., None] * counts)[:, None])
-        lower, influence = self.model.bound(self.query[regions.case], self.state[regions.case], masses)
+        query, state, multiples = self.query[regions.case], self.state[regions.case], self._smallest_multiples(regions)
+        forms, influence = self.model.bound(query, state, masses)
         has_choice = _floor(regions.most, regions.high) > _ceil(regions.least, regions.low)
         is_wide = (regions.most - regions.least) * MAX_SPLIT_LENGTH > regions.most
         can_split = np.column_stack(
             [(regions.high > regions.low) & (regions.low < MAX_SPLIT_LENGTH), has_choice & is_wide]
         )
-        influence = np.where(can_split, influence.sum(1), -1)
-        return lower, np.where(can_split.any(1), influence.argmax(1), NO_SPLIT)
+        axes = np.where(can_split.any(1), np.where(can_split, influence, -1).argmax(1), NO_SPLIT)
+
+        def word(row: int) -> Blocks:
+            words, symbol, _ = self.cases[regions.case[row]]
+            return [*words.runs([*map(int, multiples[row, 1:])]), ((symbol,), 1)]
+
+        margins = self.model.margins(query, state, multiples[:, None] @ counts)
+        work = self.model.work(len(regions), self.noise)
+        return Findings(forms.least.min(1), axes, margins, self.shortest(regions), word, work)
 
     def children(self, regions: CountRegions, axes: np.ndarray) -> tuple[CountRegions, np.ndarray]:
         both = regions[np.arange(len(regions)).repeat(2)]
@@ -98,14 +106,6 @@ class CountSpace(Space[CountRegions]):
             most=np.where(is_cut & ~is_second[:, None], middle, both.most),
         )
         return _tightened(children), np.full(len(regions), 2)
-
-    def probe(self, regions: CountRegions) -> FloatArray:
-        masses = self._smallest_multiples(regions)[:, None] @ self.counts[regions.case]
-        return self.model.margins(self.query[regions.case], self.state[regions.case], masses)
-
-    def probed_word(self, regions: CountRegions, row: int) -> Blocks:
-        words, symbol, _ = self.cases[regions.case[row]]
-        return [*words.runs([*map(int, self._smallest_multiples(regions)[row, 1:])]), ((symbol,), 1)]
 
     def logits_of(self, word: Blocks) -> Tensor:
         """Return the logits [1, output] of a non-empty word, from its counts."""

@@ -31,9 +31,7 @@ def one_block_method(backend: Backend) -> str | None:
     if not can_bound(backend) or not backend.is_causal or len(backend.network.blocks) > 1:
         return None
     positions, has_window = backend.network.config.positional_embedding_type, backend.network.blocks[0].window
-    if has_window or (positions == "alibi" and backend.task.tokens.suffix):
-        return None
-    return {"none": "counts", "alibi": "discounted counts"}.get(positions)
+    return None if has_window else {"none": "counts", "alibi": "discounted counts"}.get(positions)
 
 
 def endless_conditions(task: Task, automaton: Moore) -> Conditions:

@@ -6,7 +6,7 @@ axis is chosen, so the choice of splits cannot affect soundness.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
@@ -38,6 +38,18 @@ class Regions:
         return cls(*map(np.concatenate, zip(*(vars(batch).values() for batch in batches))))
 
 
+@dataclass(frozen=True)
+class Findings:
+    """What a `Space` has found out about a batch of regions. Each array is [region]."""
+
+    lower: FloatArray  # a lower bound on the margins of its words, which is valid only if it is positive
+    axes: np.ndarray  # the most promising axis to split, or `NO_SPLIT`
+    margins: FloatArray  # of one word that was tried, or infinity if none was
+    lengths: FloatArray  # of that word
+    word: Callable[[int], Blocks]  # gives that word for a region
+    work: float  # in units of about one multiplication
+
+
 Batch = TypeVar("Batch", bound=Regions)
 
 
@@ -45,7 +57,7 @@ class Space(ABC, Generic[Batch]):
     """Covers the non-empty live words, which are those that have not entered the automaton's rejecting sink."""
 
     model: OneBlock
-    noise: int  # the number of noise symbols for each head
+    noise: int  # the number of noise symbols in a region's masses
     axes: int  # the number of ways to split a region
 
     @abstractmethod
@@ -57,20 +69,20 @@ class Space(ABC, Generic[Batch]):
         """Return a lower bound on the length of each region's words. It is infinite if the region is empty."""
 
     @abstractmethod
-    def bound(self, regions: Batch) -> tuple[FloatArray, np.ndarray]:
-        """Return a lower bound on each region's margins, and the most promising axis to split, or `NO_SPLIT`."""
+    def examine(self, regions: Batch, target: float, stop: float, effort: int = 1) -> Findings:
+        """Bound the regions' margins, and try a word for each.
+
+        A bound need not be refined once it exceeds `target`, and `effort` multiplies the steps of any refinement.
+        Words of `stop` symbols or more do not matter, which may steer the choice of splits.
+        """
+
+    def can_split(self, regions: Batch, axes: np.ndarray) -> np.ndarray:
+        """Return whether each region may be split along its axis."""
+        return np.ones(len(regions), bool)
 
     @abstractmethod
     def children(self, regions: Batch, axes: np.ndarray) -> tuple[Batch, np.ndarray]:
         """Split each region along its axis. Return the children, in their parents' order, and how many each has."""
-
-    @abstractmethod
-    def probe(self, regions: Batch) -> FloatArray:
-        """Return the margin of a word of the `shortest` length for each region, or infinity if none is known."""
-
-    @abstractmethod
-    def probed_word(self, regions: Batch, row: int) -> Blocks:
-        """Return the word that `probe` takes for one region."""
 
 
 def halves(low: FloatArray, high: FloatArray) -> tuple[FloatArray, FloatArray]:

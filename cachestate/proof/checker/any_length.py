@@ -20,6 +20,7 @@ from cachestate.proof.any_length.methods import (
 )
 from cachestate.proof.any_length.space import NO_SPLIT, Regions, Space
 from cachestate.proof.checker.claim import Claim
+from cachestate.proof.checker.regions import STEPS_FACTOR
 from cachestate.proof.fields import Rejected
 from cachestate.util.errors import LimitError
 
@@ -44,8 +45,8 @@ def check_splits(claim: Claim) -> None:
             raise Rejected("its splits do not form a tree of this model's regions")
         shortest = space.shortest(level)
         is_leaf, has_words = chosen == NO_SPLIT, np.isfinite(shortest)
-        if (~is_leaf & ~has_words).any():
-            raise Rejected("it splits a region that has no words")
+        if (~is_leaf & ~(has_words & space.can_split(level, chosen))).any():
+            raise Rejected("it splits a region that has no words, or that cannot be split so")
         _check_leaves(claim, space, level[np.flatnonzero(is_leaf & has_words & (shortest <= certificate.reach))])
         level = space.children(level[np.flatnonzero(~is_leaf)], chosen[~is_leaf])[0]
 
@@ -53,7 +54,8 @@ def check_splits(claim: Claim) -> None:
 def _check_leaves(claim: Claim, space: Space, leaves: Regions) -> None:
     size, claimed = space.model.batch_size(space.noise), max(claim.certificate.margins[1:])
     for first in range(0, len(leaves), size):
-        lower = space.bound(batch := leaves[first : first + size])[0]
+        claim.budget.check_time()
+        lower = space.examine(batch := leaves[first : first + size], claimed, np.inf, STEPS_FACTOR).lower
         if not lower.min() >= claimed:
             length = space.shortest(batch)[lower.argmin()]
             raise Rejected(

@@ -13,22 +13,23 @@ import torch
 from torch import Tensor
 
 from cachestate.models.network import Network
-from cachestate.proof.domains.layers import block_output
 from cachestate.proof.domains.zonotope import ROUNDING, Zonotope
 from cachestate.util.arrays import FloatArray
 
-MIN_TOTAL = 1e-200  # a smaller sum of weights may have lost terms to underflow, and so gives no bound
+MIN_TOTAL = 1e-200  # a smaller weight may have been lost to underflow
 
 
 @dataclass(frozen=True)
 class Masses:
     """For each of some regions, the masses `centre + noise @ generators`, with each noise symbol in [-1, 1].
 
-    A head axis of size 1 means that all heads have the same masses, and so share their noise symbols.
+    All heads share the noise symbols. A head axis of size 1 means that they also have the same masses.
     """
 
     centre: FloatArray  # [region, head, token]
-    generators: FloatArray  # [region, head, noise, token], none of them negative
+    generators: FloatArray  # [region, head, noise, token]
+    error: FloatArray | None = None  # [region, head, token] how far a mass may lie outside that set, by rounding
+    totals: FloatArray | None = None  # [low or high, region, head] bounds on sum(m w) that are known otherwise
 
     @staticmethod
     def of_counts(counts: np.ndarray) -> "Masses":
@@ -61,38 +62,56 @@ class FirstBlock:
 
     def output(self, query: np.ndarray, masses: FloatArray) -> Tensor:
         """Return the block's output [word, width], given each word's last token and its masses [word, head, token]."""
-        shares = self._tensor(masses) * self.weights[query]
-        written = torch.einsum("rht,htw->rw", shares / shares.sum(2, keepdim=True), self.written) + self.block.out.bias
+        written = self._mixed(self._tensor(masses) * self.weights[query]).sum(1) + self.block.out.bias
         return self.block.after_heads(self.x[query], written)
 
-    def output_set(self, query: np.ndarray, masses: Masses) -> tuple[Zonotope, Tensor]:
-        """Return sets [region] around the block's outputs, and each noise symbol's effect [region, head, noise].
+    def written_set(self, query: np.ndarray, masses: Masses) -> tuple[Zonotope, Tensor]:
+        """Return sets [region] around what the heads write, and each noise symbol's part [region, noise] in the error.
 
         Let r be a head's output at the centre, and D its true sum of weights. Then output - r is exactly the sum over
-        the noise symbols e of e G / D, where G = sum(g w (v - r)) for the generator g. Only 1 / D is relaxed, to its
-        interval.
+        the noise symbols e of e G / D, where G = sum(g w (v - r)) for the generator g. Only 1 / D is relaxed: its
+        middle keeps the noise symbols, and its radius gets a new one for each token. If D varies so much that this
+        error exceeds the head's whole range, that range is used instead.
         """
         weights = self.weights[query]
         centre, generators = (
             self._tensor(masses.centre) * weights,
             self._tensor(masses.generators) * weights[:, :, None],
         )
-        total, added = centre.sum(2, keepdim=True), generators.sum(3)  # [region, head, 1] and [region, head, noise]
-        middle = torch.einsum("rht,htw->rhw", centre / total, self.written)
-        moves = generators @ self.written - added[..., None] * middle[:, :, None]  # G [region, head, noise, width]
-        most = total + added.sum(2, keepdim=True)
-        least = total - added.sum(2, keepdim=True) - ROUNDING * most
+        error = 0 * weights if masses.error is None else self._tensor(masses.error) * weights
+        total, by_token = centre.sum(2, keepdim=True), generators.abs().sum(2)
+        gross = (centre.abs() + by_token + error).sum(2, keepdim=True)
+        reach = (generators.sum(3).abs().sum(2) + error.sum(2))[..., None] + ROUNDING * gross
+        least, most = total - reach, total + reach
+        if masses.totals is not None:
+            least, most = (end.clamp(*self._tensor(masses.totals)[..., None]) for end in (least, most))
         least = torch.where(least > MIN_TOTAL, least, torch.nan)
-        if masses.centre.shape[1] == 1:  # the middle of 1 / D keeps the shared noise, and its radius gets new symbols
-            mean, radius = ((1 / least + sign / most)[..., None] / 2 for sign in (1, -1))
-            spread = torch.cat([(moves * mean).sum(1), (moves * radius).flatten(1, 2)], 1)
-        else:
-            spread = (moves / least[..., None]).flatten(1, 2)
-        written = Zonotope.of(middle.sum(1) + self.block.out.bias, spread)
-        written = written.widened((most / least * self.rounding).sum(1))
-        # If 1 / D has no useful bound, the noise symbols that add the most weight are the ones to split.
-        influence = (moves.norm(dim=3) / least).nan_to_num(0) + least.isnan() * added / most / MIN_TOTAL
-        return block_output(self.block, Zonotope.point(self.x[query]), written), influence
+        mean, radius = ((1 / least + sign / most) / 2 for sign in (1, -1))
+        middle = self._mixed(centre)
+        apart = self.written - middle[:, :, None]  # v - r [region, head, token, width]
+        moves, loose = generators @ apart * mean[..., None], (by_token * radius)[..., None] * apart
+        slack = (gross / total.abs() * gross * self.rounding + (error[..., None] * apart.abs()).sum(2)) / least
+
+        # A token's share of the attention is extreme if its weight is at one end, and all others are at the other.
+        outer = by_token + error + ROUNDING * (centre.abs() + by_token)
+        low, high, others = (
+            (centre - outer - MIN_TOTAL).clamp(min=0),
+            centre + outer + MIN_TOTAL,
+            1 - torch.eye(centre.shape[2]).to(centre),
+        )
+        low, high = low / (low + high @ others), high / (high + low @ others)
+        whole = ((high - low) / 2)[..., None] * (self.written - (range_middle := self._mixed(low + high))[:, :, None])
+        sizes = loose.norm(dim=3).sum(2, keepdim=True), whole.norm(dim=3).sum(2, keepdim=True)
+        is_linear = sizes[0] + slack.norm(dim=2, keepdim=True) <= sizes[1]  # [region, head, 1]
+
+        spread = moves.where(is_linear[..., None], 0).sum(1), loose.where(is_linear[..., None], whole).flatten(1, 2)
+        written = Zonotope.of(middle.where(is_linear, range_middle).sum(1) + self.block.out.bias, torch.cat(spread, 1))
+        parts = generators.abs().sum(3) / by_token.sum(2, keepdim=True) * sizes[0].where(is_linear, sizes[1])
+        return written.widened(slack.where(is_linear, self.rounding).sum(1)), parts.nan_to_num(0, 0, 0).sum(1)
+
+    def _mixed(self, weights: Tensor) -> Tensor:
+        """Return what each head writes [region, head, width] if it gives the tokens those weights."""
+        return torch.einsum("rht,htw->rhw", weights / weights.sum(2, keepdim=True), self.written)
 
     def _tensor(self, array: FloatArray) -> Tensor:
         return torch.from_numpy(array).to(self.x)

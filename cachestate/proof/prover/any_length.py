@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from cachestate.proof.any_length.space import NO_SPLIT, Blocks, Regions, Space
+from cachestate.proof.any_length.space import NO_SPLIT, Blocks, Findings, Space
 from cachestate.util.arrays import FloatArray
 from cachestate.util.budget import Budget
 
@@ -69,8 +69,9 @@ class ShortestWordSearch:
                 # Among regions of one length the latest go first, which keeps few waiting.
                 order = wanted[np.lexsort((-self._nodes[wanted], self._lengths[wanted]))]
                 taken, left = np.split(order, [space.model.batch_size(space.noise)])
-                self._replace(taken, left, self._examine(self._waiting[taken], self._lengths[taken]))
-                budget.spend(space.model.work(len(taken), space.noise))
+                findings = space.examine(self._waiting[taken], self.target, self.stop)
+                self._replace(taken, left, self._record(findings, self._lengths[taken]))
+                budget.spend(findings.work)
                 bar.update(len(taken))
         return self
 
@@ -94,18 +95,16 @@ class ShortestWordSearch:
             nodes += children
         return axes
 
-    def _examine(self, regions: Regions, lengths: FloatArray) -> np.ndarray:
-        """Probe and bound the regions, and return the axis along which to split each, or `NO_SPLIT`."""
-        margins = self.space.probe(regions)
-        for margin, length in zip(margins[np.isfinite(margins)].tolist(), lengths[np.isfinite(margins)].tolist()):
-            power = int(length).bit_length()
-            self._least[power] = min((margin, int(length)), self._least.get(power, (np.inf, 0)))
-        if len(found := np.flatnonzero(margins <= self.target)):
+    def _record(self, findings: Findings, shortest: FloatArray) -> np.ndarray:
+        """Keep the words and the proved leaves, and return the axis along which to split each region, or `NO_SPLIT`."""
+        margins, lengths, is_tried = findings.margins, findings.lengths, np.isfinite(findings.margins)
+        for margin, length in zip(margins[is_tried].tolist(), map(int, lengths[is_tried])):
+            self._least[length.bit_length()] = min((margin, length), self._least.get(length.bit_length(), (np.inf, 0)))
+        if len(found := np.flatnonzero((margins <= self.target) & (lengths < self.stop))):
             row = int(found[np.lexsort((margins[found], lengths[found]))[0]])
-            self.stop, self.word = lengths[row], self.space.probed_word(regions, row)
-        lower, axes = self.space.bound(regions)
-        is_proved = lower > self.target
-        self._leaves.append(np.array([lengths[is_proved], lower[is_proved]]))
-        is_open = ~is_proved & (lengths < self.stop)
-        self._stuck = lengths[is_open & (axes == NO_SPLIT)].min(initial=self._stuck)
-        return np.where(is_open, axes, NO_SPLIT)
+            self.stop, self.word = lengths[row], findings.word(row)
+        is_proved = findings.lower > max(self.target, 0)
+        self._leaves.append(np.array([shortest[is_proved], findings.lower[is_proved]]))
+        is_open = ~is_proved & (shortest < self.stop)
+        self._stuck = shortest[is_open & (findings.axes == NO_SPLIT)].min(initial=self._stuck)
+        return np.where(is_open, findings.axes, NO_SPLIT)

@@ -18,6 +18,7 @@ import torch
 from cachestate.automata.viterbi import Moves
 from cachestate.backends.backend import Backend
 from cachestate.models.caller import UserCodeError
+from cachestate.tasks.readout import NEAR_TIE
 from cachestate.util.arrays import FloatArray, ints
 from cachestate.util.budget import Budget, OutOfTime
 from cachestate.verification.comparators import user_comparator_for
@@ -111,20 +112,19 @@ class _Pumping:
         """While some families are wrong at that length, bisect a few and try the rest below the shortest result."""
         while length >= self.shortest and not self.budget.is_out_of_time():
             margins = self.margins([family.word(length) for family in families])
-            families = [families[row] for row in margins.argsort() if margins[row] <= 0]
-            if not families or not self.confirmed(
-                word := min((self.bisected(f, length) for f in families[:SHORTENED]), key=len)
-            ):
+            families = [families[row] for row in margins.argsort() if margins[row] < -NEAR_TIE]
+            word = min((self.bisected(family, length) for family in families[:SHORTENED]), key=len, default=None)
+            if word is None or not self.confirmed(word):
                 break
             length = min(length, len(word)) - 1
         return bool(self.found)
 
     def bisected(self, family: Family, high: int) -> Symbols:
-        """Return a wrong word of the family that is right with one loop fewer. The word for `high` is wrong."""
+        """Return a word that is wrong by more than a near tie, and is not with one loop fewer. That for `high` is."""
         low = self.shortest - 1
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (low, middle) if self.margins([family.word(middle)])[0] <= 0 else (middle, high)
+            low, high = (low, middle) if self.margins([family.word(middle)])[0] < -NEAR_TIE else (middle, high)
         return family.word(high)
 
     def confirmed(self, symbols: Symbols) -> bool:
