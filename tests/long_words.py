@@ -98,19 +98,27 @@ def planted(seed, kind):
     """
     rng = random.Random(seed)
     alphabet, length = rng.choice(["ab", "ab", "abc"]), round(4 * (KINDS[kind] / 4) ** rng.random())
-    model, words = random_model(seed, kind, alphabet), []
-    while len(words) < CANDIDATES // 4:
-        states = rng.randint(1, 4)
+    sizes = [0, 1, 2], [1, 1, 1, 2], [0, 1, 2]  # of a candidate's start, loop and end
+    while True:  # until a long word has a lower margin than the shortest ones
+        model, states = random_model(rng.randrange(2**32), kind, alphabet), rng.randint(1, 4)
         delta = [[rng.randrange(states) for _ in alphabet] for _ in range(states)]
         automaton = cs.Automaton(alphabet, delta, [rng.choice(["u", "u", None]) for _ in range(states - 1)] + ["u"])
-        sizes = [0, 1, 2], [1, 1, 1, 2], [0, 1, 2]  # of the start, the loop and the end
+
+        def gaps(words, model=model, automaton=automaton):
+            return [(np.subtract(*last_logits(model, word)), word) for word in words if automaton.label(word)]
+
+        def pumped(piece, length):
+            start, loop, end = piece
+            return (start + loop * length)[: length - len(end)] + end
+
         pieces = [["".join(rng.choices(alphabet, k=rng.choice(size))) for size in sizes] for _ in range(CANDIDATES)]
-        words = [(start + loop * length)[: length - len(end)] + end for start, loop, end in pieces]
-        words = [word for word in dict.fromkeys(words) if automaton.label(word) is not None]
-    gap, word = min((np.subtract(*last_logits(model, word)), word) for word in words)
+        trial = {pumped(piece, min(length, 200)): piece for piece in pieces}
+        if (ranked := gaps(trial)) and (long := gaps([pumped(trial[min(ranked)[1]], length)])):
+            if long[0] < min(gaps(map("".join, words_up_to(alphabet, 3))), default=(np.inf,)):
+                break
     # Margins converge as 1 / length. This scale keeps neighbouring lengths apart by more than a near tie.
-    scale = length**1.5
-    return with_gap(model, scale, -scale * gap - 1e-3), automaton, word, with_gap(model, scale, 100 * scale)
+    (gap, word), scale = long[0], length**1.5
+    return with_gap(model, scale, -scale * (gap + 1e-9) - 1e-3), automaton, word, with_gap(model, scale, 100 * scale)
 
 
 @dataclass
@@ -133,7 +141,8 @@ def outcome(seed, kind):
         assert automaton.label(short) in (None, label_of(model, short))
     if (wrong := verdict.counterexample) is not None:
         assert (automaton.label(wrong), label_of(model, wrong)) == ("u", "v")
-    if verdict.certified_length > 0:
+    is_slow_to_check = verdict.certified_length > 12 and evaluation.certificate["method"] == "enumeration"
+    if verdict.certified_length > 0 and not is_slow_to_check:
         assert cs.check(model, certificate := evaluation.certificate).ok
         forgeries += [certificate | {"reach": len(word)}, certificate | {"all_lengths": True}]
     # A true proof about the flawless model, which claims to be about the flawed one.

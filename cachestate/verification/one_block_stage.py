@@ -25,8 +25,9 @@ from cachestate.verification.evidence import Evidence, LeastMargins, Proved, Ref
 from cachestate.verification.hypothesis import Hypothesis
 from cachestate.verification.long_words import confirm_whole, for_long_words, longest_in_memory, mislabelled
 
-# A word counts as wrong if its margin is below this, so that two ways of summing its attention in float64 agree on it.
-CLEARLY_WRONG = -1e-10
+# A word counts as wrong if its margin is below 0 by this share of the logits' size. Summing the attention over a
+# million tokens in another order changes less than that.
+LONG_SUM_ERROR = 1e-11
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,18 @@ class OneBlockStage:
         self.empty_margin = empty_margin - backend.rounding
         # The margins must leave room for a near tie, and for the rounding of the model's own arithmetic.
         self.proof = ShortestWordSearch(space, NEAR_TIE + backend.rounding)
-        self.refutation = ShortestWordSearch(space, CLEARLY_WRONG - backend.rounding)
+        self.refutation = ShortestWordSearch(space, -LONG_SUM_ERROR * space.model.logit_size - backend.rounding)
 
     def advance(self, longest: float, budget: Budget) -> list[Evidence]:
         """Continue on the words of up to that length, which may be infinite, and return all evidence so far."""
         proof, refutation = self.proof.run(longest, budget), self.refutation
-        if proof.word is not None:
+        if refutation.target < proof.word_margin < np.inf:  # the first word that cannot be proved is a near tie
             refutation.run(longest, budget)
         evidence: list[Evidence] = []
         if isinstance(self.space, CountSpace):  # the other space tries too few words to show a trend
             evidence.append(LeastMargins(proof.least_margins | refutation.least_margins))
-        if (blocks := refutation.word or proof.word) is not None:
+        is_wrong = proof.word_margin <= refutation.target
+        if (blocks := proof.word if is_wrong else refutation.word) is not None:
             evidence += self._confirmed(blocks, budget)
         if not self.empty_margin > NEAR_TIE:
             return evidence

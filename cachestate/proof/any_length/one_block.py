@@ -52,6 +52,12 @@ class OneBlock(FirstBlock):
         values, vectors = torch.linalg.eigh((neurons @ neurons.T).nan_to_num(0, 0, 0))
         return vectors * (1 + values.clamp(min=0)).sqrt() @ vectors.T
 
+    @property
+    def logit_size(self) -> float:
+        """The largest absolute logit for any last token, if all tokens are equally frequent."""
+        tokens = len(self.x)
+        return float(self.logits(np.arange(tokens), np.ones((tokens, 1, tokens))).abs().max())
+
     def is_constrained(self, state: int) -> bool:
         """Return whether a state's label demands anything. A top output does only if some other logit must be lower."""
         signs = self.conditions.signs[state]

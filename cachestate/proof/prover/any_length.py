@@ -26,11 +26,13 @@ class ShortestWordSearch:
         target: A word with a margin of at most this is sought.
         stop: No word of this length or longer is looked at. It falls to the length of each word that is found.
         word: The shortest such word that was found, if any.
+        word_margin: Its margin, or infinity.
     """
 
     def __init__(self, space: Space, target: float) -> None:
         self.space, self.target, self.stop = space, target, np.inf
         self.word: Blocks | None = None
+        self.word_margin = np.inf
         self._waiting = space.roots()
         self._nodes, self._lengths = np.arange(len(self._waiting)), space.shortest(self._waiting)  # [waiting region]
         self._node_count = len(self._nodes)
@@ -102,7 +104,7 @@ class ShortestWordSearch:
             self._least[length.bit_length()] = min((margin, length), self._least.get(length.bit_length(), (np.inf, 0)))
         if len(found := np.flatnonzero((margins <= self.target) & (lengths < self.stop))):
             row = int(found[np.lexsort((margins[found], lengths[found]))[0]])
-            self.stop, self.word = lengths[row], findings.word(row)
+            self.stop, self.word, self.word_margin = lengths[row], findings.word(row), margins[row]
         is_proved = findings.lower > max(self.target, 0)
         self._leaves.append(np.array([shortest[is_proved], findings.lower[is_proved]]))
         is_open = ~is_proved & (shortest < self.stop)
