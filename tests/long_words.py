@@ -113,9 +113,9 @@ def planted(seed, kind):
 
         pieces = [["".join(rng.choices(alphabet, k=rng.choice(size))) for size in sizes] for _ in range(CANDIDATES)]
         trial = {pumped(piece, min(length, 200)): piece for piece in pieces}
-        if (ranked := gaps(trial)) and (long := gaps([pumped(trial[min(ranked)[1]], length)])):
-            if long[0] < min(gaps(map("".join, words_up_to(alphabet, 3))), default=(np.inf,)):
-                break
+        long = gaps(pumped(trial[word], length) for _, word in sorted(gaps(trial))[:1])
+        if long and all(long[0] < short for short in gaps(map("".join, words_up_to(alphabet, 3)))):
+            break
     # Margins converge as 1 / length. This scale keeps neighbouring lengths apart by more than a near tie.
     (gap, word), scale = long[0], length**1.5
     return with_gap(model, scale, -scale * (gap + 1e-9) - 1e-3), automaton, word, with_gap(model, scale, 100 * scale)

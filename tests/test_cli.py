@@ -108,7 +108,7 @@ def test_a_broken_model_gets_one_line_and_leaves_files_whole(refused, tmp_path, 
     [
         (["--max-length", 9], "past the model's positions"),
         (["--max-length", -1], "--max-length must be"),
-        (["--max-length", "x"], "invalid int"),
+        (["--max-length", "x"], "neither a whole number nor all"),
         (["--out", "missing/a.dot"], "cannot be written"),
         (["--out", "a.txt"], "extension"),
         (["--expect", "zoo:ring"], "alphabets differ"),

@@ -199,7 +199,7 @@ def test_words_that_ran_in_float32_are_claimed_in_float32():
         (True, {}, {"max_length": 6}, "model", "6 symbols, the whole range."),
         (True, {}, {"max_length": 4}, "user", "4 symbols, the limit that was asked for."),
         (True, {"positions": 5}, {}, "user", "4 symbols, the limit that was asked for."),
-        (False, {}, {}, "default", "64 symbols, cachestate's default limit"),
+        (False, {}, {}, None, "of every length"),
         (False, {}, {"max_length": 64}, "user", "64 symbols, the limit that was asked for."),
     ],
 )

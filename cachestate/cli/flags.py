@@ -8,7 +8,7 @@ that have a logit, and a word's *label* is the answer that is read from the logi
 
 import json
 import re
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
@@ -94,7 +94,10 @@ def name_list(text: str) -> Names:
 
 def length_or_all(text: str) -> int | str:
     """Parse the value of `--max-length`."""
-    return ALL if text.strip().lower() == ALL else int(text)
+    try:
+        return ALL if text.strip().lower() == ALL else int(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is neither a whole number nor {ALL}") from None
 
 
 def with_values_joined(arguments: Sequence[str]) -> list[str]:
