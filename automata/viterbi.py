@@ -41,6 +41,12 @@ class Moves:
         _states_along(self.delta, self.start, ints(words), states)
         return states
 
+    def made_live(self, words: IntArray, rng: np.random.Generator) -> IntArray:
+        """Return the words with each symbol that would enter the sink replaced, if possible, by a random other one."""
+        words = np.array(words, np.int32, order="C")
+        _make_live(self.delta, self.live, self.start, rng.integers(self.delta.shape[1], size=words.shape), words)
+        return words
+
     def work(self, rows: int, length: int) -> float:
         """Estimate the work of finding `rows` words of that length with `best_words`, including their scores."""
         return rows * length * (WORK_PER_MOVE * self.delta.size + WORK_PER_SCORE * self.delta.shape[1])
@@ -94,3 +100,16 @@ def _best_words(
         for position in range(length, 0, -1):
             state, words[row, position - 1] = divmod(backpointer[position, state], symbols)
     return words, sums
+
+
+@in_place
+def _make_live(delta: IntArray, live: BoolArray, start: int, firsts: np.ndarray, words: IntArray) -> None:
+    """Where a symbol leaves the live states, try the others in turn, beginning with the one in `firsts`."""
+    for row in range(len(words)):
+        state = start
+        for position in range(words.shape[1]):
+            for attempt in range(delta.shape[1]):
+                if live[delta[state, words[row, position]]]:
+                    break
+                words[row, position] = (firsts[row, position] + attempt) % delta.shape[1]
+            state = delta[state, words[row, position]]

@@ -6,6 +6,8 @@ import numpy as np
 
 from cachestate.util.arrays import FloatArray, IntArray, ints
 
+PERIODS = 1, 1, 1, 2, 3, 4  # the sizes of the blocks that `words_with_runs` repeats; half are single symbols
+
 
 def all_words(symbols: int, length: int) -> IntArray:
     """Return every word [word, position] of that length over `symbols` symbols, in lexicographic order."""
@@ -26,6 +28,19 @@ def random_words(symbols: int, count: int, length: int, rng: np.random.Generator
     with_runs = slice(None, None, 2 if skewed else 1)
     source[with_runs] = np.maximum.accumulate(source[with_runs], axis=1)
     return ints(np.take_along_axis(rng.integers(symbols, size=(count, length)), source, 1))
+
+
+def words_with_runs(symbols: int, count: int, length: int, rng: np.random.Generator) -> IntArray:
+    """Draw words [word, position] that repeat a short block, then have a few random symbols, and then repeat another.
+
+    Attention that must single out one symbol among many fails on such words first.
+    """
+    positions, cut = np.arange(length), rng.integers(length, size=(count, 1)) * rng.integers(2, size=(count, 1))
+    periods = rng.choice(PERIODS, size=(2, count, 1))
+    first, second = np.take_along_axis(rng.integers(symbols, size=(2, count, max(PERIODS))), positions % periods, 2)
+    is_between = (cut <= positions) & (positions < cut + 1 + rng.integers(max(PERIODS), size=(count, 1)))
+    runs = np.where(positions < cut, first, second)
+    return ints(np.where(is_between, rng.integers(symbols, size=(count, length)), runs))
 
 
 def choose(weights: FloatArray, rng: np.random.Generator) -> IntArray:

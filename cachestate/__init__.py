@@ -8,7 +8,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cachestate.api import Verification, check, compile, evaluate, explain, extract, load_model, train, verify
+    from cachestate.api import (
+        Verification,
+        check,
+        compile,
+        evaluate,
+        explain,
+        extract,
+        load_model,
+        repair,
+        train,
+        verify,
+    )
     from cachestate.automata.machine import Automaton, Weighted
     from cachestate.automata.worlds.world import World
     from cachestate.evaluation import Evaluation
@@ -16,6 +27,7 @@ if TYPE_CHECKING:
     from cachestate.models.black_box import BlackBox
     from cachestate.models.transformer import Transformer
     from cachestate.pipeline.sources import load_automaton, load_process, load_world
+    from cachestate.repaired import Repair
     from cachestate.result import Result
     from cachestate.util.errors import Error, LimitError, Notice
     from cachestate.verdict import Verdict
@@ -27,6 +39,7 @@ __all__ = [
     "Evaluation",
     "LimitError",
     "Notice",
+    "Repair",
     "Result",
     "Transformer",
     "Verdict",
@@ -42,6 +55,7 @@ __all__ = [
     "load_model",
     "load_process",
     "load_world",
+    "repair",
     "swap_cache",
     "train",
     "verify",
@@ -55,6 +69,7 @@ _MODULES = {
     "Evaluation": "evaluation",
     "LimitError": "util.errors",
     "Notice": "util.errors",
+    "Repair": "repaired",
     "Result": "result",
     "Transformer": "models.transformer",
     "Verdict": "verdict",

@@ -31,11 +31,13 @@ from cachestate.pipeline.evaluation import evaluate_once
 from cachestate.pipeline.expectations import Expected, expected_of
 from cachestate.pipeline.loading import ModelDescription, load
 from cachestate.pipeline.model_run import load_and_run, load_and_run_for_analysis
+from cachestate.pipeline.repair import repair_model
 from cachestate.pipeline.run import run_once
 from cachestate.pipeline.sources import DEFAULT_LENGTH, RaspSource, load_labelled, load_source, load_training_source
 from cachestate.proof.checker import Check
+from cachestate.repaired import Repair, repair_of
 from cachestate.result import Result, result_of, run_of, verdicts_of
-from cachestate.tasks.evaluation_options import EvaluationOptions
+from cachestate.tasks.evaluation_options import EvaluationOptions, RepairOptions
 from cachestate.tasks.options import Options
 from cachestate.tasks.task import Task
 from cachestate.util.errors import Error, warn
@@ -212,6 +214,42 @@ def evaluate(model: Any, expect: Any, *, schedule: Schedule = DEFAULT_SCHEDULE, 
     if path is not None:
         evaluation.save_failures(path)
     return evaluation
+
+
+@with_keywords_of(Options)
+def repair(
+    model: Any,
+    expect: Any,
+    *,
+    checkpoint: PathLike | None = None,
+    schedule: Schedule = DEFAULT_SCHEDULE,
+    **options: Any,
+) -> Repair:
+    """Fine-tune a copy of a model until it is proved to agree with a specification over its range.
+
+    Args:
+        model: Anything that `load_model` converts, or its result. It is not changed.
+        expect: The specification: an `Automaton`, a small `World`, "zoo:NAME", "regex:PATTERN", or a machine's file.
+        checkpoint: A file in which the run keeps its state after each round, and from which it resumes.
+        schedule: The stages of the run and their budgets. It is for tests and experiments, and may change.
+
+    Returns:
+        The new model, its evaluation and certificate, and what has changed. If the budget ends first, the model is the
+        best so far, and `proved` is False.
+
+    Raises:
+        Error: If the model is a black box, no weights could meet the specification, or an option is invalid.
+
+    Example:
+        >>> import cachestate as cs
+        >>> repaired = cs.repair(cs.compile("zoo:parity", max_length=4), expect="zoo:parity")
+        >>> repaired.proved, repaired.changes.weights_moved
+        (True, 0.0)
+    """
+    validated = RepairOptions.of(**vars(Options.of(**options)) | {"certify": True})
+    if expect is None:
+        raise Error("`expect=` must name the specification that the model should meet")
+    return repair_of(repair_model(model, expect, validated, schedule, Path(checkpoint) if checkpoint else None))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 TOP = "top-level files"
 # Each may import itself and those before it.
-ORDER = ["util", "automata", "models", "tasks", "backends", "extractor", "proof", "verification", "interpret"]
-ORDER += ["pipeline", TOP, "cli"]
+ORDER = ["util", "automata", "models", "tasks", "backends", "extractor", "proof", "verification", "finetuning"]
+ORDER += ["interpret", "pipeline", TOP, "cli"]
 MAY_IMPORT = {name: set(ORDER[: place + 1]) for place, name in enumerate(ORDER)}
 MAY_IMPORT["proof"].remove("extractor")
 MAY_IMPORT["compiler"] = {"util", "automata", "models", "compiler"}

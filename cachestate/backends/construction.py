@@ -201,7 +201,7 @@ def task_for(
     length = _length(encoding, positions or model.positions, positions is None, options)
     if positions is None or length < encoding.longest_word(positions):
         limited_by = "default" if options.max_length is None and options.needed_length <= DEFAULT_MAX_LENGTH else "user"
-    is_default_all = options.max_length is None and isinstance(model, Transformer)
+    is_default_all = options.max_length is None and isinstance(model, Transformer) and options.defaults_to_all_lengths
     is_unlimited = positions is None and (options.max_length == ALL or is_default_all)
     return Task(
         alphabet=alphabet,

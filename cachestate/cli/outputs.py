@@ -21,6 +21,7 @@ from cachestate.util.files import check_writable, is_stream, write_atomically
 
 if TYPE_CHECKING:
     from cachestate.evaluation import Evaluation
+    from cachestate.repaired import Repair
     from cachestate.result import Result
 
 INPUT_ARGUMENTS = "model", "models", "source", "expect", "config", "words", "task"  # those that may name a file to read
@@ -42,6 +43,24 @@ def check_outputs(arguments: Namespace, *given: str | None) -> None:
     for read in _inputs(arguments) if any(map(os.path.exists, files)) else ():
         for path in (path for path in files if _is_same(path, read)):
             raise Error(f"{path}: this is also an input, which would be overwritten; choose another name")
+
+
+def files_of_model(model: str, out: str) -> list[str]:
+    """Return the paths to check before a changed copy of a model is written to `out`.
+
+    A model that is no file comes back as a folder. If that exists, it may hold an earlier result, but no other weights.
+    """
+    if os.path.isfile(model) or not os.path.exists(out):
+        return [out]
+    if not os.path.isdir(out):
+        raise Error(f"{out}: this is a file, and the model is written as a folder; choose another name")
+    written = [os.path.join(out, name) for name in ("config.json", "model.safetensors")]
+    for path in (path for path in _companion_files(Path(out)) if path not in map(os.path.normpath, written)):
+        if any(fnmatch(os.path.basename(path), pattern) for pattern in (*WEIGHT_PATTERNS, "adapter_config.json")):
+            raise Error(
+                f"{path}: the folder to write holds other weights, which might be loaded instead; choose another"
+            )
+    return written
 
 
 def _is_same(one: str, other: str) -> bool:
@@ -123,7 +142,9 @@ def write_results(result: "Result", arguments: Namespace, text: str) -> None:
     write_each([*outputs, *reports_of(result, arguments, plot)], text)
 
 
-def reports_of(result: "Result | Evaluation", arguments: Namespace, plot: Callable[[str], None]) -> list[Output]:
+def reports_of(
+    result: "Result | Evaluation | Repair", arguments: Namespace, plot: Callable[[str], None]
+) -> list[Output]:
     """Return the certificate, the report and the plot, as far as the flags ask for them."""
     outputs: list[Output] = []
     if arguments.certificate:

@@ -120,7 +120,10 @@ class Network:
         """
         if read_at == "last" and pad_token is None and tokens.shape[1] > LONG_INPUT and self.blocks:
             return self.unembed(self._last_residual(tokens))
-        x = self.run(tokens)[0]
+        return self.read_out(self.run(tokens)[0], tokens, read_at, pad_token)
+
+    def read_out(self, x: Tensor, tokens: Tensor, read_at: str, pad_token: int | None) -> Tensor:
+        """Return the pooled logits [batch, output], given the last block's output `x` [batch, position, d_model]."""
         if read_at == "mean":
             return self._classify(self.norm(x).mean(1))
         return self.unembed(pool_positions(x, tokens, read_at, pad_token))

@@ -1,10 +1,12 @@
 """Train a transformer's attention and MLP matrices with torch's Muon, and all other weights with its Adam.
 
-Muon is momentum SGD with each matrix's update orthogonalised. Weights have TransformerLens's names.
+Muon is momentum SGD with each matrix's update orthogonalised. Weights have TransformerLens's names, or those of a
+module of `transformers`.
 
 The optimisers' state is stored under the weights' names and in their shapes, so that a run can be saved and resumed.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,21 +21,25 @@ WEIGHT_DECAY = 0.03  # applied to the attention and MLP matrices only
 MAX_GRADIENT_NORM = 1.0
 
 
-def _is_matrix(name: str) -> bool:
-    """Return whether the weight is an attention or MLP matrix, such as `blocks.0.attn.W_Q`."""
-    return name.startswith("blocks.") and ".W_" in name
+def _is_matrix(name: str, tensor: Tensor) -> bool:
+    """Return whether the weight is an attention or MLP matrix: one of several axes in a numbered block, and no bias."""
+    return re.search(r"(^|\.)\d+\.", name) is not None and ".b_" not in name and tensor.dim() > 1 and tensor.numel() > 0
 
 
 def _is_qkv(name: str) -> bool:
     """Return whether the weight is W_Q, W_K or W_V, which have the shape [head, d_model, d_head]."""
-    return _is_matrix(name) and name[-1] in "QKV"
+    return name.endswith((".W_Q", ".W_K", ".W_V"))
 
 
 def _join_heads(name: str, tensor: Tensor) -> Tensor:
     """Return a detached copy. An attention weight's heads are concatenated, since Muon takes only 2-D tensors."""
     if _is_qkv(name):
         tensor = tensor.transpose(0, 1).flatten(1)
-    return (tensor.flatten(0, -2) if _is_matrix(name) else tensor).detach().clone()
+    return (
+        (tensor.flatten(0, -2) if _is_matrix(name, tensor) else tensor)
+        .detach()
+        .clone(memory_format=torch.contiguous_format)
+    )
 
 
 class _WithoutBfloat16(TorchFunctionMode):
@@ -56,8 +62,8 @@ class Optimisers:
         self.mean, self.square = (  # the running averages of the gradient and of its square
             {n: _join_heads(n, t) for n, t in stored[part].items()} for part in ("mean", "square")
         )
-        matrices = [name for name in self.parameters if _is_matrix(name)]
-        others = [name for name in self.parameters if not _is_matrix(name)]
+        matrices = [name for name, tensor in self.parameters.items() if _is_matrix(name, tensor)]
+        others = [name for name in self.parameters if name not in matrices]
 
         self.muon = torch.optim.Muon(
             [{"params": [self.parameters[name] for name in matrices]}],

@@ -58,13 +58,13 @@ class TrainingLoop:
     progress: bool = False  # whether to show a progress bar
     # Called with the number of steps done and the weights, before the first step and after each one.
     observe: Callable[[int, Weights], None] = lambda step, weights: None
+    names: tuple[str, str] = "training", "gap to optimum"  # of the run and of its loss, in the progress bar
 
 
 def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Tensor], run: TrainingLoop) -> Weights:
     """Minimise the loss, starting from `weights` or from the run's checkpoint, and return the final weights.
 
     `loss` gets the weights and a generator that is seeded for that step alone, so a resumed run draws the same data.
-    `loss` should subtract its least possible value, since the progress bar shows it as the "gap to optimum".
     The checkpoint is written every `SAVE_SECONDS`, and on Ctrl-C before `KeyboardInterrupt` is raised.
     """
     identity = f"{run.steps} {run.rate} {run.seed} {run.description}"
@@ -79,14 +79,14 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
     # `Optimisers` applies Muon and Adam. `descend` takes one step, and `stored` has `state`'s updated entries.
     optimisers, saved = Optimisers(state), time.monotonic()
     with (
-        progress_bar("training", run.steps, "step", run.progress, initial=optimisers.step, leave=True) as bar,
+        progress_bar(run.names[0], run.steps, "step", run.progress, initial=optimisers.step, leave=True) as bar,
         deferred_interrupt() as interrupted,
     ):
         run.observe(optimisers.step, optimisers.weights)
         while (step := optimisers.step) < run.steps:
             value = loss(optimisers.weights, np.random.default_rng([run.seed, step]))
             optimisers.descend(value, run.rate * min((step + 1) / WARM_UP_STEPS, 1, 2 * (1 - step / run.steps)))
-            bar.set_postfix_str(f"gap to optimum {value.item():.4f}", refresh=False)
+            bar.set_postfix_str(f"{run.names[1]} {value.item():.4f}", refresh=False)
             bar.update()
             run.observe(optimisers.step, optimisers.weights)
             if run.checkpoint is not None and (interrupted.is_set() or time.monotonic() - saved > SAVE_SECONDS):

@@ -75,10 +75,8 @@ def load_and_run_for_analysis(
     The budget is for `explain`, the command that analyses how the model computes its automaton. Inside the context,
     Ctrl-C uses up the budget instead of raising `KeyboardInterrupt`.
     """
-    model = _load(source, options, "`explain`")
+    model, backend = load_converted(source, options, schedule, "`explain`")
     try:
-        backend = _backend(model, options, schedule, "`explain`")
-        assert isinstance(model, Transformer)
         machines = expected(backend.task)
         # A machine has a `task` of its own if the model's logits must be read in another way to compare with it.
         if unsuited := [machine.name for machine in machines if machine.task is not None]:
@@ -94,6 +92,19 @@ def load_and_run_for_analysis(
             yield model, run, whole
     except LogitMismatch as mismatch:
         raise _rejection(model, mismatch, "`explain`", options.dtype) from None
+
+
+def load_converted(
+    source: Any, options: Options, schedule: Schedule, purpose: str
+) -> tuple[Transformer, MixedPrecisionBackend]:
+    """Load a model whose weights are needed for `purpose`, such as a command, and return it with its backend."""
+    model = _load(source, options, purpose)
+    try:
+        backend = _backend(model, options, schedule, purpose)
+    except LogitMismatch as mismatch:
+        raise _rejection(model, mismatch, purpose, options.dtype) from None
+    assert isinstance(model, Transformer)
+    return model, backend
 
 
 def _load(source: Any, options: Options, purpose: str | None) -> AnyModel:

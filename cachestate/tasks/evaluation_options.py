@@ -85,3 +85,12 @@ def parse_lengths(given: Any) -> tuple[int, ...]:
     if not lengths:
         raise Error("`lengths=` is empty")
     return tuple(sorted(lengths))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepairOptions(EvaluationOptions):
+    """The options of the evaluations within `repair`, which could never end if the range had no proof."""
+
+    @property
+    def defaults_to_all_lengths(self) -> bool:
+        return False

@@ -128,6 +128,11 @@ class Options:
         return self.max_length if isinstance(self.max_length, int) else None
 
     @property
+    def defaults_to_all_lengths(self) -> bool:
+        """Whether a converted model whose positions have no end is asked about every length, unless told otherwise."""
+        return True
+
+    @property
     def needed_length(self) -> int:
         """A length that the range must reach, even past cachestate's default limit."""
         return 0

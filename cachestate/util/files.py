@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -83,6 +83,16 @@ def write_atomically(path: PathLike, content: str | bytes | memoryview) -> None:
                 file.flush()
                 os.fsync(file.fileno())  # a full disk may not be reported before this
             temporary.replace(target)
+
+
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write each of the files atomically into the folder, which is made if it does not exist."""
+    try:
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise Error(f"{folder}: cannot be made a folder ({error.strerror})") from error
+    for name, content in files.items():
+        write_atomically(folder / name, content)
 
 
 def check_writable(path: PathLike) -> None:

@@ -38,6 +38,7 @@ class ProvedByBounds(Proved):
     """A proof by bounds, with *hints*: the prover's choices, such as where it split, from which it can be repeated."""
 
     hints: Hints = field(default_factory=Hints, kw_only=True)
+    weak_words: tuple[tuple[int, ...], ...] = field(default=(), kw_only=True)  # at which its bounds were weakest
 
 
 def starts_right(observations: Observations, hypothesis: Hypothesis) -> bool:
@@ -91,7 +92,11 @@ class BoundsStage:
             return []
         proof = proof_from_margins(self.backend, self.hypothesis, "bounds", {0: self.empty_margin} | bounded.margins)
         proof = ProvedByBounds(
-            "bounds", proof.margins, reasons={**bounded.reasons, **proof.reasons}, hints=bounded.hints
+            "bounds",
+            proof.margins,
+            reasons={**bounded.reasons, **proof.reasons},
+            hints=bounded.hints,
+            weak_words=bounded.weak_words,
         )
         return [proof, *confirm(self.backend, self.hypothesis, bounded.suspect)]
 

@@ -50,6 +50,16 @@ LABEL_STAGES = (
     Stage("exhaustive", 0.9),  # the rest is for running a counterexample again, to confirm it
     Stage("long bounds", 0.9),  # it runs only if the earlier stages finished, and left their budget
 )
+# Between the rounds of `repair`. A flaw ends the stages early, and its shortest word does not matter.
+REPAIR_STAGES = (
+    Stage("observations", 0.5),
+    Stage("exhaustive", 0.02),
+    Stage("search", 0.1),
+    Stage("pumping", 0.1),
+    Stage("one block", 0.9),
+    Stage("bounds", 0.95),
+    Stage("long bounds", 0.95),
+)
 DISTRIBUTION_STAGES = Stage("exhaustive", 0.6), Stage("sampling", 0.6), Stage("search", 1.0)
 
 
@@ -101,6 +111,14 @@ class Schedule:
     # Of a time limit, for measuring accuracy on the user's lengths or samples, and again for the Myhill-Nerode scores.
     requested_share: float = 0.6
     failure_seconds: float = 30.0  # added for collecting words that the model labels wrongly
+
+    # `repair`, which fine-tunes in rounds, and verifies after each.
+    repair_seconds: float = 240.0
+    repair_steps: int = 1000  # in a round
+    repair_stages: tuple[Stage, ...] = REPAIR_STAGES
+    first_proof_seconds: float = 5.0  # for the model as it is
+    round_proof_seconds: float = 15.0  # a model that needs more is proved sooner after another round
+    last_proof_share: float = 0.08  # kept for verifying the best model, if no round's is proved
 
     # `explain`, which finds how the model computes the automaton: by probes, and by formulas for its attention heads.
     extraction_share: float = 0.5  # of its time limit is for learning and verifying; the rest for analyses and report

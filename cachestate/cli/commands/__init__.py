@@ -3,4 +3,16 @@
 A module's docstring is its command's one-line help. Slow imports, such as torch, are deferred to `run`.
 """
 
-COMMANDS = ("compile", "extract", "evaluate", "verify", "convert", "zoo", "train", "check", "explain", "sweep")
+COMMANDS = (
+    "compile",
+    "extract",
+    "evaluate",
+    "verify",
+    "convert",
+    "zoo",
+    "train",
+    "repair",
+    "check",
+    "explain",
+    "sweep",
+)

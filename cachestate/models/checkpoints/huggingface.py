@@ -48,17 +48,21 @@ def family_of(c: Conversion, settings: Settings) -> str | None:
     return next((family for name, family in FAMILY_BY_TENSOR.items() if name in c.remaining), None)
 
 
+def move_tensors(c: Conversion, settings: Settings, family: str) -> tuple[dict[str, Any], str | None]:
+    """Move all tensors. Return the entries of a `Config`, and the output layer's name, or None if it is tied."""
+    options, is_tied = FAMILIES[family](c, settings), settings.get("tie_word_embeddings", family == "gpt2")
+    return options, c.unembed(("lm_head", "embed_out", *CLASSIFIERS), is_tied)
+
+
 def converted(c: Conversion, settings: Settings, family: str) -> Transformer:
     """Convert a model of that family. The caller must check the result against the original model's logits."""
     if family not in FAMILIES:
         raise Error(f"the architecture {family!r} is not converted")
     settings = {**settings, "model_type": family}
-    options = FAMILIES[family](c, settings)
+    options, head = move_tensors(c, settings, family)
     options["act_fn"] = {"swish": "silu"}.get(options["act_fn"], options["act_fn"])
     if settings.get("is_causal") is not None:
         options["attention_dir"] = "causal" if settings["is_causal"] else "bidirectional"
-    # The name of the output layer that was found, or None if the embedding is used for it.
-    head = c.unembed(("lm_head", "embed_out", *CLASSIFIERS), settings.get("tie_word_embeddings", family == "gpt2"))
     weights = c.finished()  # raises if a tensor of the checkpoint was not used
     tokens, outputs = len(weights["embed.W_E"]), weights["unembed.W_U"].shape[1]
     options |= stated_roles(settings, tokens) | (classes(settings, outputs) if head in CLASSIFIERS else {})

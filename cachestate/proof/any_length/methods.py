@@ -34,6 +34,11 @@ def one_block_method(backend: Backend) -> str | None:
     return None if has_window else {"none": "counts", "alibi": "discounted counts"}.get(positions)
 
 
+def has_proof_for_all_lengths(backend: Backend) -> bool:
+    """Return whether some method could prove this model for every length, if its positions have no end."""
+    return one_block_method(backend) is not None or _receptive_field(backend) is not None
+
+
 def endless_conditions(task: Task, automaton: Moore) -> Conditions:
     """Return the conditions for all lengths. Their `length` is `ENDLESS` if each can be met by some logits."""
     return conditions_of(replace(task, scope=UpTo(ENDLESS)), automaton)
@@ -45,11 +50,16 @@ def sufficient_length(backend: Backend, automaton: Moore) -> int | None:
     With relative positions, the answer depends only on the last 1 + sum(window - 1) tokens. A longer word can keep
     those, and trade the rest for a shortest word to the same state. Return None for any other kind of model.
     """
+    if (field := _receptive_field(backend)) is None or endless_conditions(backend.task, automaton).length < ENDLESS:
+        return None
+    return field + max(reachable(automaton).values())
+
+
+def _receptive_field(backend: Backend) -> int | None:
+    """Return how many last tokens decide the answer, if positions are relative and every block has a window."""
     if not can_bound(backend) or not backend.is_causal:
         return None
     windows = [block.window for block in backend.network.blocks]
     if None in windows or backend.network.config.positional_embedding_type not in ("none", "rotary", "alibi"):
         return None
-    if endless_conditions(backend.task, automaton).length < ENDLESS:
-        return None
-    return 1 + sum((window or 0) - 1 for window in windows) + max(reachable(automaton).values())
+    return 1 + sum((window or 0) - 1 for window in windows)

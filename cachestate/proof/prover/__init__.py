@@ -20,6 +20,7 @@ when it reads the saved proof.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import isqrt
@@ -74,6 +75,7 @@ class ProverResult:
     reasons: dict[int, str]  # why a length is open, if more time may not help: a near tie, or too loose a bound
     hints: Hints
     suspect: Word | None  # the shortest word found that violates its conditions
+    weak_words: tuple[tuple[int, ...], ...] = ()  # some words at which the latest bounds were weakest
 
 
 class Prover:
@@ -88,6 +90,7 @@ class Prover:
         self.least: dict[int, float] = {}  # by length, the least margin bound from the finished rounds
         self.reasons: dict[int, str] = {}  # this and `suspect` are as in `ProverResult`
         self.suspect: Word | None = None
+        self.weak_words: Sequence[tuple[int, ...]] = ()
         self.stats: list[BlockStats] = []  # for each block after the first, statistics of sampled activations
         self.rounds: list[Round] = []  # the hints of the finished rounds
         self.search: RoundSearch | None = None  # the current round; its arrays, such as `lengths`, are by case
@@ -107,7 +110,9 @@ class Prover:
                     bar.update(len(self.margins()) - bar.n)
         rounds = self.rounds if self.search is None else [*self.rounds, self.search.hints()]
         hints = Hints(tuple(stats.frame for stats in self.stats), tuple(rounds))
-        return ProverResult(self.margins(), self.reasons | self.loose_reasons(), hints, self.suspect)
+        return ProverResult(
+            self.margins(), self.reasons | self.loose_reasons(), hints, self.suspect, tuple(self.weak_words)
+        )
 
     def step(self, budget: Budget, levels: int) -> bool:
         """Bound the next regions, starting or ending a round where needed. Return whether there may be more to do."""
@@ -132,6 +137,7 @@ class Prover:
             return True
         for close_call in search.step(budget):
             self.record_close_call(close_call)
+        self.weak_words = search.weak_words or self.weak_words
         return True
 
     def is_wanted(self, length: int) -> bool:

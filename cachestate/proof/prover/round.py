@@ -16,6 +16,7 @@ the model, and `tables.heads` has an entry for each block. *Work* is a cost, in 
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,12 +44,13 @@ PATIENT_EFFORT = 4096
 FINER_PIECES = 4  # the next round's tables have at least this many times as many pieces
 PROBED = 2  # the most open regions per batch whose likeliest counterexamples are run
 ANY_LENGTH = np.iinfo(int).max
+MAX_WEAK_WORDS = 64  # kept for fine-tuning, which then tightens the bounds where they were weakest
 MAX_DEPTH = 200  # a region this deep has a margin too near the target, or its bounds do not converge
 
 
 @dataclass(frozen=True)
 class CloseCall:
-    """A word whose margin does not exceed the target. It is a counterexample if the margin is negative."""
+    """A word at which a bound is weak, with its true margin. It is a counterexample if that is negative."""
 
     word: tuple[int, ...]
     margin: float
@@ -64,6 +66,7 @@ class _BatchResult:
     is_loose: BoolArray  # [open row] whether it has no finite bound, or a point in its boxes violates the conditions
     close_calls: list[CloseCall]
     work: float  # of the words that were run
+    probed: Sequence[CloseCall] = ()  # for some open regions, the word that was run with the least margin
 
 
 class RoundSearch:
@@ -78,6 +81,7 @@ class RoundSearch:
         self.forest, self.frontier = Forest(), Frontier()
         self.roots = self.forest.add_roots(len(cases))
         self.deferred: dict[int, list[Regions]] = {}  # by case, the regions that wait for shorter cases
+        self.weak_words: deque[tuple[int, ...]] = deque(maxlen=MAX_WEAK_WORDS)  # the latest that were probed
         self.begun = 0  # the number of cases started
         self.waiting = np.ones(len(cases), np.int64)  # [case] the number of regions that are not yet bounded
         self.spent = np.zeros(len(cases), np.int64)  # [case] the number of regions bounded
@@ -124,6 +128,7 @@ class RoundSearch:
         results = run_batches(bounds, self.bound_batch, self.frontier, len(bounds.heads), budget, is_wanted)
         for batch, result in results:
             self.record(batch, result)
+            self.weak_words += (call.word for call in result.probed)
             budget.spend(result.work + margin_work(bounds, len(batch)))
         return [close_call for _, result in results for close_call in result.close_calls]
 
@@ -142,29 +147,27 @@ class RoundSearch:
         # probed region with few words, all are run; of any other, only those that go furthest down that gradient.
         still_open = batch[rows]
         is_wrong = has_violating_point(bounds, conditions, still_open, state[rows], margins.slopes[rows])
-        is_few, close_calls, work = has_few_words(still_open), [], margins.work
+        is_few, probed, work = has_few_words(still_open), [], margins.work
         order = np.lexsort((margins.least[rows], ~is_few))
         for index in order[(is_wrong | is_few)[order]][:PROBED].tolist():
             region, slopes = still_open[index : index + 1], margins.slopes[rows[index]]
             words = words_of(bounds, region)[1] if is_few[index] else extreme_words(bounds, conditions, region, slopes)
-            close_calls += self.worst_of(words, state[rows[index]])
+            probed += self.worst_of(words, state[rows[index]])
             work += bounds.backend.words_work(*words.shape)
         # How much to favour bisecting a box over splitting by a symbol; `by_head` gives each head its own box.
         bisection_factor = splitting.HEAD_BISECTION if self.tables.resolution.by_head else splitting.CASE_BISECTION
         # `margins.output` bounds the last block's output.
         splits = splitting.choose(bounds, still_open, margins.output[rows], is_wrong, bisection_factor)
-        return _BatchResult(margins.least, rows, splits, is_wrong | np.isinf(margins.least[rows]), close_calls, work)
+        close_calls = [call for call in probed if not call.margin > conditions.targets(len(call.word))]
+        is_loose = is_wrong | np.isinf(margins.least[rows])
+        return _BatchResult(margins.least, rows, splits, is_loose, close_calls, work, probed)
 
     def worst_of(self, words: IntArray, state: int) -> list[CloseCall]:
-        """Run the words, and return a list of the one with the least margin if that is too small, or an empty list."""
+        """Run the words, and return a list of the one with the least margin, or an empty list if there are none."""
         if not len(words):
             return []
         margins = true_margins(self.tables.bounds, self.conditions, words, np.full(len(words), state))
-        return (
-            []
-            if margins.min() > self.conditions.targets(words.shape[1])
-            else [CloseCall(tuple(words[margins.argmin()].tolist()), float(margins.min()))]
-        )
+        return [CloseCall(tuple(words[margins.argmin()].tolist()), float(margins.min()))]
 
     def record(self, batch: PropagatedBatch, result: _BatchResult) -> None:
         """Record a batch's results, mark the cases that have failed, and queue or defer the open regions' children."""

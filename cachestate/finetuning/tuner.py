@@ -1,0 +1,181 @@
+"""Rounds of adversarial fine-tuning: training on the words that a running search finds hardest.
+
+A pool holds hard words, each of which gives way to its mutant or to a new word if that is harder. A batch mixes the
+hardest of them with new words, and with *suspects*: counterexamples, and the words at which a proof's bounds were
+weakest. The `Objective` scores words by their *margin*, the gap in logits to a wrong label, and by the *spread* of what
+the heads write. The *task* says how a word becomes tokens. *Work* is in units of about one multiplication.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.automata.words import random_words, words_with_runs
+from cachestate.finetuning.objective import MARGIN, Objective
+from cachestate.finetuning.parameters import Parameters
+from cachestate.models.config import Config
+from cachestate.models.network import Network
+from cachestate.models.optimisers import Weights
+from cachestate.models.training_loop import TrainingLoop, optimise
+from cachestate.tasks.conditions import Conditions
+from cachestate.tasks.task import Task
+from cachestate.util.arrays import IntArray, ints
+from cachestate.util.budget import Budget
+from cachestate.verification.search.mutation import Mutator
+
+BATCH_TOKENS, MIN_BATCH = 1500, 8  # small batches and many steps learn fastest on a processor
+POOL, SEARCH_EVERY = 48, 2  # the number of hard words, and of steps between their updates
+HARD_SHARE, SHIFTED_SHARE = 0.35, 0.3  # of a batch, for hard words and for suspects; the rest are new words
+UNMOVED_SHARE = 0.25  # of the suspects that are drawn, which stay at their own positions
+MAX_SUSPECTS, NEW_SUSPECTS = 512, 2  # the latest are kept, and each search adds at most so many wrong words
+SAMPLE = 256  # words on which the model's usual behaviour is measured
+RATES = 4e-3, 2e-3, 8e-3  # the rounds' peak learning rates, in turn: some models need large steps, and some small ones
+# The spread's weight grows by this factor in each search that finds no low margin, and shrinks by it in the others.
+FIRST_PENALTY, PENALTY_RANGE, PENALTY_STEP = 0.3, (0.05, 3.0), 1.03
+# If all lengths are to be proved, each step also has long words, of which the last positions are scored. They are at
+# most as long as this, past which ALiBi sees no change, or for several blocks as the second number.
+MAX_LONG, MAX_LONG_IF_DEEP, LONG_TOKENS, LONG_SCORED = 2300, 300, 6000, 12
+WORK_PER_STEP, WORK_PER_TOKEN, WORK_PER_SCORE = 1.2e8, 1.5e4, 45  # measured; a token also costs one unit a weight
+
+
+class Diverged(Exception):
+    """The loss is no longer a finite number."""
+
+
+class FineTuner:
+    """Fine-tunes `parameters` until the model meets the `conditions`, an automaton's labels as inequalities."""
+
+    def __init__(self, parameters: Parameters, config: Config, task: Task, conditions: Conditions) -> None:
+        self.parameters, self.config, self.task, self.moves = parameters, config, task, conditions.moves
+        self.length, self.batch = task.max_length, max(BATCH_TOKENS // task.max_length, MIN_BATCH)
+        original = self.network(parameters.initial)
+        self.sample = self.new_words(SAMPLE, self.length, np.random.default_rng(0))
+        self.objective = Objective(task, conditions, original, self.sample)
+        has_long_words = task.scope.limit == math.inf and not all(block.window for block in original.blocks)
+        self.longest = has_long_words * (MAX_LONG if len(original.blocks) == 1 else MAX_LONG_IF_DEEP)
+        # A training token costs about three that are only searched.
+        tokens = self.length * (3 * self.batch + 2 * POOL / SEARCH_EVERY) + has_long_words * LONG_TOKENS
+        weights, heads = sum(part.weight.numel() for part in original.maps), sum(b.heads for b in original.blocks)
+        self.step_work = WORK_PER_STEP + tokens * (WORK_PER_TOKEN + weights + WORK_PER_SCORE * heads * self.length)
+
+    def network(self, tensors: Weights) -> Network:
+        """Return the network with those values of the parameters, and with the task's outputs."""
+        network = Network.from_weights(self.config, self.parameters.weights(tensors), torch.float32)
+        return network.with_outputs(self.task.output_ids)
+
+    def new_words(self, count: int, length: int, rng: np.random.Generator) -> IntArray:
+        """Draw live words [word, position]: some uniform, some skewed, and half of them made of a few long runs."""
+        symbols = len(self.task.alphabet)
+        words = (
+            random_words(symbols, count // 2, length, rng),
+            words_with_runs(symbols, count - count // 2, length, rng),
+        )
+        return self.moves.made_live(rng.permutation(np.concatenate(words)), rng)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()  # whatever mode the caller has left torch in
+    def run_round(
+        self, tensors: Weights, number: int, steps: int, suspects: Sequence[Sequence[int]], seed: int, budget: Budget
+    ) -> tuple[Weights, bool, list[list[int]]]:
+        """Train from those values. Return the new ones, whether the search ended content, and its wrong words.
+
+        Raises:
+            Diverged: If the loss is not finite.
+            OutOfTime: If the budget's time ends.
+        """
+        state = _Round(self, suspects, np.random.default_rng([seed, number, steps]))
+
+        def loss(weights: Weights, rng: np.random.Generator) -> Tensor:
+            budget.check_time()
+            budget.spend(self.step_work)
+            if not (value := state.loss(self.network(weights), rng)).isfinite():
+                raise Diverged
+            return value
+
+        names = f"fine-tuning, round {number + 1}", "loss"
+        loop = TrainingLoop(
+            steps, RATES[number % len(RATES)], int(state.rng.integers(2**31)), None, "", budget.progress, names=names
+        )
+        return optimise(tensors, loss, loop), state.least_margin > 0, state.suspects[len(state.lengths) :][-MAX_SUSPECTS // 2 :].tolist()
+
+
+class _Round:
+    """The pool of hard words during one round, and the weight of the spread."""
+
+    def __init__(self, tuner: FineTuner, suspects: Sequence[Sequence[int]], rng: np.random.Generator) -> None:
+        self.tuner, self.objective, self.rng = tuner, tuner.objective, rng
+        self.mutator = Mutator(len(tuner.task.alphabet), torch.device("cpu"), rng)
+        self.noise = torch.Generator().manual_seed(int(rng.integers(2**62)))
+        self.long_suspects = [word for word in suspects if tuner.length < len(word) <= 2 * tuner.longest]
+        short = [word for word in suspects if 0 < len(word) <= tuner.length]
+        # The short suspects, continued to the full length, and their own lengths.
+        self.suspects, self.lengths = tuner.new_words(len(short), tuner.length, rng), [*map(len, short)]
+        for row, word in zip(self.suspects, short):
+            row[: len(word)] = word
+        self.suspects = tuner.moves.made_live(self.suspects, rng)
+        self.pool = np.concatenate([self.suspects[-POOL // 2 :], tuner.new_words(POOL, tuner.length, rng)])[:POOL]
+        self.length, self.steps, self.penalty, self.least_margin = tuner.length, 0, FIRST_PENALTY, -math.inf
+
+    def loss(self, network: Network, rng: np.random.Generator) -> Tensor:
+        """Return the loss of the next step."""
+        tuner, size = self.tuner, self.tuner.batch
+        if self.steps % SEARCH_EVERY == 0:
+            self.search(network, rng)
+        self.steps += 1
+        chosen = rng.permutation(self.pool[:size])[: int(HARD_SHARE * size)], self.shifted(int(SHIFTED_SHARE * size), rng)
+        words = np.concatenate([*chosen, tuner.new_words(size - sum(map(len, chosen)), tuner.length, rng)])
+        loss = self.objective.loss(network, words[:, : self.length], None, self.penalty, self.noise)
+        if tuner.longest:
+            loss = loss + self.objective.loss(network, self.long_words(rng), LONG_SCORED, self.penalty, self.noise)
+        return loss
+
+    @torch.no_grad()
+    def search(self, network: Network, rng: np.random.Generator) -> None:
+        """Let each hard word give way to a harder rival, put the hardest first, and adapt the penalty."""
+        tuner, moves = self.tuner, self.tuner.moves
+        if not self.objective.scores_prefixes:  # a pass scores one length, so the lengths take turns
+            lengths = [tuner.length, int(rng.integers(tuner.length)) + 1, int(rng.choice(self.lengths or [tuner.length]))]
+            self.length = int(rng.choice(lengths))
+        new, full = tuner.new_words(POOL + 1, tuner.length, rng), torch.full((POOL, 1), self.length)
+        self.pool[rng.integers(POOL)] = new[-1]  # so that no word keeps its place for ever
+        parents = (torch.from_numpy(part).long() for part in (self.pool, moves.states_along(self.pool)))
+        mutants = self.mutator.children(next(parents), next(parents), full, full, tuner.length).numpy()
+        kinds = np.stack([mutants, self.shifted(POOL, rng), new[:-1]])
+        both = np.stack([self.pool, moves.made_live(kinds[rng.integers(len(kinds), size=POOL), np.arange(POOL)], rng)])
+        scores = self.objective.scores(network, both.reshape(2 * POOL, -1)[:, : self.length])
+        difficulty, harder = self.objective.difficulty(scores).view(2, POOL).max(0)
+        self.pool = both[harder.numpy(), np.arange(POOL)][difficulty.argsort(descending=True).numpy()]
+        margins = self.objective.margins(scores).amin(1)
+        self.least_margin = float(margins.min())
+        if len(wrong := both[1, margins[POOL:].numpy() < 0]):
+            self.suspects = np.concatenate([self.suspects, wrong[:NEW_SUSPECTS]])[-MAX_SUSPECTS:]
+        factor = PENALTY_STEP if self.least_margin > MARGIN / 2 else 1 / PENALTY_STEP
+        self.penalty = float(np.clip(self.penalty * factor, *PENALTY_RANGE))
+
+    def shifted(self, count: int, rng: np.random.Generator) -> IntArray:
+        """Draw suspects, most of them moved along by repeating an end. A flaw at one position often recurs at others."""
+        words, length = self.suspects if len(self.suspects) else self.pool, self.tuner.length
+        shifts = rng.integers(-length // 2, length, size=(count, 1)) * (rng.random((count, 1)) > UNMOVED_SHARE)
+        moved = np.take_along_axis(words[rng.integers(len(words), size=count)], (np.arange(length) - shifts).clip(0, length - 1), 1)
+        return self.tuner.moves.made_live(moved, rng)
+
+    def long_words(self, rng: np.random.Generator) -> IntArray:
+        """Draw live words of one great length. Their ends vary as much as short words do, and one may be a suspect."""
+        tuner, ending = self.tuner, min(self.tuner.length, 4 * LONG_SCORED)
+        suspect = (
+            self.long_suspects[rng.integers(len(self.long_suspects))]
+            if self.long_suspects and rng.random() < 0.25
+            else None
+        )
+        length = (
+            round(tuner.length * (tuner.longest / tuner.length) ** rng.random()) if suspect is None else len(suspect)
+        )
+        words = tuner.new_words(max(LONG_TOKENS // length, 2), length, rng)
+        half = len(words) // 2
+        words[:half, -ending:] = rng.permutation(self.pool)[np.arange(half) % POOL, -ending:]
+        if suspect is not None:
+            words[-1] = suspect
+        return tuner.moves.made_live(ints(words), rng)
