@@ -27,7 +27,7 @@ from cachestate.util.arrays import IntArray
 MARGIN = 4.0  # the loss is softplus(MARGIN - margin), after each state's wanted margin has been scaled to this
 SAFE_MARGIN = 50.0  # margins are capped here, since a word that is not scored has an infinite one
 WORST_SHARE, WORST_SPREAD_SHARE = 0.1, 0.3  # the weights of each word's worst position, beside the mean over all
-NOISE = 0.06  # of the residual stream's length
+NOISE = 0.05  # of the residual stream's length
 MAX_CONTEXTS = 10  # a group's last symbols are as many as give at most this many different words, and at least one
 KEEPING = 5.0  # the weight of the Kullback-Leibler divergence from a language model's earlier probabilities
 WANTED_SHARE = 0.5  # of a language model's usual margin in a state; to ask for more would change its probabilities

@@ -32,12 +32,13 @@ HARD_SHARE, SHIFTED_SHARE = 0.35, 0.3  # of a batch, for hard words and for susp
 UNMOVED_SHARE = 0.25  # of the suspects that are drawn, which stay at their own positions
 MAX_SUSPECTS, NEW_SUSPECTS = 512, 2  # the latest are kept, and each search adds at most so many wrong words
 SAMPLE = 256  # words on which the model's usual behaviour is measured
-RATES = 4e-3, 2e-3, 8e-3  # the rounds' peak learning rates, in turn: some models need large steps, and some small ones
+# The peak learning rate. Mending a rare flaw takes small steps, and simplifying a right model takes large ones.
+MENDING_RATE, RESHAPING_RATE = 4e-3, 1e-2
 # The spread's weight grows by this factor in each search that finds no low margin, and shrinks by it in the others.
-FIRST_PENALTY, PENALTY_RANGE, PENALTY_STEP = 0.3, (0.05, 3.0), 1.03
+FIRST_PENALTY, PENALTY_RANGE, PENALTY_STEP = 0.3, (0.05, 8.0), 1.03
 # If all lengths are to be proved, each step also has long words, of which the last positions are scored. They are at
-# most as long as this, past which ALiBi sees no change, or for several blocks as the second number.
-MAX_LONG, MAX_LONG_IF_DEEP, LONG_TOKENS, LONG_SCORED = 2300, 300, 6000, 12
+# most as long as this, by which a head with ALiBi has lost sight of the start, or for several blocks as the second.
+MAX_LONG, MAX_LONG_IF_DEEP, LONG_TOKENS, LONG_SCORED = 12_000, 300, 6000, 12
 WORK_PER_STEP, WORK_PER_TOKEN, WORK_PER_SCORE = 1.2e8, 1.5e4, 45  # measured; a token also costs one unit a weight
 
 
@@ -78,7 +79,14 @@ class FineTuner:
     @torch.inference_mode(False)
     @torch.enable_grad()  # whatever mode the caller has left torch in
     def run_round(
-        self, tensors: Weights, number: int, steps: int, suspects: Sequence[Sequence[int]], seed: int, budget: Budget
+        self,
+        tensors: Weights,
+        number: int,
+        rate: float,
+        steps: int,
+        suspects: Sequence[Sequence[int]],
+        seed: int,
+        budget: Budget,
     ) -> tuple[Weights, bool, list[list[int]]]:
         """Train from those values. Return the new ones, whether the search ended content, and its wrong words.
 
@@ -96,10 +104,12 @@ class FineTuner:
             return value
 
         names = f"fine-tuning, round {number + 1}", "loss"
-        loop = TrainingLoop(
-            steps, RATES[number % len(RATES)], int(state.rng.integers(2**31)), None, "", budget.progress, names=names
+        loop = TrainingLoop(steps, rate, int(state.rng.integers(2**31)), None, "", budget.progress, names=names)
+        return (
+            optimise(tensors, loss, loop),
+            state.least_margin > 0,
+            state.suspects[len(state.lengths) :][-MAX_SUSPECTS // 2 :].tolist(),
         )
-        return optimise(tensors, loss, loop), state.least_margin > 0, state.suspects[len(state.lengths) :][-MAX_SUSPECTS // 2 :].tolist()
 
 
 class _Round:
@@ -109,7 +119,7 @@ class _Round:
         self.tuner, self.objective, self.rng = tuner, tuner.objective, rng
         self.mutator = Mutator(len(tuner.task.alphabet), torch.device("cpu"), rng)
         self.noise = torch.Generator().manual_seed(int(rng.integers(2**62)))
-        self.long_suspects = [word for word in suspects if tuner.length < len(word) <= 2 * tuner.longest]
+        self.long_suspects = [word for word in suspects if tuner.length < len(word) <= tuner.longest]
         short = [word for word in suspects if 0 < len(word) <= tuner.length]
         # The short suspects, continued to the full length, and their own lengths.
         self.suspects, self.lengths = tuner.new_words(len(short), tuner.length, rng), [*map(len, short)]
@@ -125,7 +135,10 @@ class _Round:
         if self.steps % SEARCH_EVERY == 0:
             self.search(network, rng)
         self.steps += 1
-        chosen = rng.permutation(self.pool[:size])[: int(HARD_SHARE * size)], self.shifted(int(SHIFTED_SHARE * size), rng)
+        chosen = (
+            rng.permutation(self.pool[:size])[: int(HARD_SHARE * size)],
+            self.shifted(int(SHIFTED_SHARE * size), rng),
+        )
         words = np.concatenate([*chosen, tuner.new_words(size - sum(map(len, chosen)), tuner.length, rng)])
         loss = self.objective.loss(network, words[:, : self.length], None, self.penalty, self.noise)
         if tuner.longest:
@@ -137,7 +150,11 @@ class _Round:
         """Let each hard word give way to a harder rival, put the hardest first, and adapt the penalty."""
         tuner, moves = self.tuner, self.tuner.moves
         if not self.objective.scores_prefixes:  # a pass scores one length, so the lengths take turns
-            lengths = [tuner.length, int(rng.integers(tuner.length)) + 1, int(rng.choice(self.lengths or [tuner.length]))]
+            lengths = [
+                tuner.length,
+                int(rng.integers(tuner.length)) + 1,
+                int(rng.choice(self.lengths or [tuner.length])),
+            ]
             self.length = int(rng.choice(lengths))
         new, full = tuner.new_words(POOL + 1, tuner.length, rng), torch.full((POOL, 1), self.length)
         self.pool[rng.integers(POOL)] = new[-1]  # so that no word keeps its place for ever
@@ -156,10 +173,12 @@ class _Round:
         self.penalty = float(np.clip(self.penalty * factor, *PENALTY_RANGE))
 
     def shifted(self, count: int, rng: np.random.Generator) -> IntArray:
-        """Draw suspects, most of them moved along by repeating an end. A flaw at one position often recurs at others."""
+        """Draw suspects, most of them moved along by repeating an end, since a flaw often recurs elsewhere."""
         words, length = self.suspects if len(self.suspects) else self.pool, self.tuner.length
         shifts = rng.integers(-length // 2, length, size=(count, 1)) * (rng.random((count, 1)) > UNMOVED_SHARE)
-        moved = np.take_along_axis(words[rng.integers(len(words), size=count)], (np.arange(length) - shifts).clip(0, length - 1), 1)
+        moved = np.take_along_axis(
+            words[rng.integers(len(words), size=count)], (np.arange(length) - shifts).clip(0, length - 1), 1
+        )
         return self.tuner.moves.made_live(moved, rng)
 
     def long_words(self, rng: np.random.Generator) -> IntArray:
@@ -173,8 +192,8 @@ class _Round:
         length = (
             round(tuner.length * (tuner.longest / tuner.length) ** rng.random()) if suspect is None else len(suspect)
         )
-        words = tuner.new_words(max(LONG_TOKENS // length, 2), length, rng)
-        half = len(words) // 2
+        words = tuner.new_words(4 + LONG_TOKENS // length, length, rng)[: max(LONG_TOKENS // length, 1)]
+        half = (len(words) + rng.integers(2)) // 2
         words[:half, -ending:] = rng.permutation(self.pool)[np.arange(half) % POOL, -ending:]
         if suspect is not None:
             words[-1] = suspect

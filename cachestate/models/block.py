@@ -208,6 +208,8 @@ class Block:
         """Return the concatenated outputs of the heads [batch, position, heads * d_head], before `W_O`."""
         if not q.numel():
             return q.new_zeros(q.shape[0], q.shape[2], len(self.out.weight))
+        if mask is not None and mask.dim() == 3:  # torch's fused kernel takes a mask of two axes or of four
+            mask = mask[None]
         read = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=self.kv_heads != self.heads)
         return read.transpose(1, 2).flatten(2)
 

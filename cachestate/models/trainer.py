@@ -20,7 +20,7 @@ from cachestate.automata.moore import DEAD, REJECT
 from cachestate.automata.paths import label_numbers, live_states
 from cachestate.automata.processes.process import Pdfa, Process, probabilities_along, process_states
 from cachestate.automata.processes.weighted import BeliefFilter
-from cachestate.automata.words import random_walks
+from cachestate.automata.words import random_walks, random_words, words_with_runs
 from cachestate.automata.worlds.random_play import RandomPlay
 from cachestate.automata.worlds.rules import rules_of, world_automaton
 from cachestate.automata.worlds.world import World
@@ -159,15 +159,25 @@ class Trainer:
         return Pdfa(self.alphabet, delta, automaton.start, odds)
 
     def draw(self, count: int, rng: np.random.Generator) -> IntArray:
-        """Sample words [word, position] of the training length."""
-        source = self.source
-        return random_walks(
-            source.start_states(count),
-            source.step,
-            lambda states, _: source.probabilities(states),
-            self.settings.max_length,
-            rng,
-        )
+        """Sample words [word, position] of the training length.
+
+        A process gives its own words. For labels, two thirds of the words instead follow runs and skewed frequencies,
+        on which a model would otherwise fail, as far as those stay out of the sink.
+        """
+        source, symbols, length = self.source, len(self.alphabet), self.settings.max_length
+        varied = np.zeros((0, length), np.int32)
+        if self.targets is not None:
+            varied = np.concatenate(
+                [draw(symbols, count // 3, length, rng) for draw in (random_words, words_with_runs)]
+            )
+
+        def weights(states: np.ndarray, position: int) -> FloatArray:
+            odds = source.probabilities(states)
+            wanted = odds[: len(varied)] * np.eye(symbols)[varied[:, position]] if len(varied) else odds[:0]
+            is_live = wanted.max(1, keepdims=True) == odds[: len(varied)].max(1, keepdims=True)
+            return np.concatenate([np.where(is_live, wanted, odds[: len(varied)]), odds[len(varied) :]])
+
+        return random_walks(source.start_states(count), source.step, weights, length, rng)
 
     def target_distributions(self, words: IntArray) -> FloatArray:
         """Return the target distribution [word, length + 1, output] after every prefix of the words."""

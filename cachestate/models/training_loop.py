@@ -65,7 +65,7 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
     """Minimise the loss, starting from `weights` or from the run's checkpoint, and return the final weights.
 
     `loss` gets the weights and a generator that is seeded for that step alone, so a resumed run draws the same data.
-    The checkpoint is written every `SAVE_SECONDS`, and on Ctrl-C before `KeyboardInterrupt` is raised.
+    The checkpoint is written every `SAVE_SECONDS`, at the end, and on Ctrl-C before `KeyboardInterrupt` is raised.
     """
     identity = f"{run.steps} {run.rate} {run.seed} {run.description}"
     state: dict[str, Any] = {"format": FORMAT, "version": VERSION, "run": identity, "step": 0, "weights": weights}
@@ -89,7 +89,8 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
             bar.set_postfix_str(f"{run.names[1]} {value.item():.4f}", refresh=False)
             bar.update()
             run.observe(optimisers.step, optimisers.weights)
-            if run.checkpoint is not None and (interrupted.is_set() or time.monotonic() - saved > SAVE_SECONDS):
+            is_due = time.monotonic() - saved > SAVE_SECONDS or optimisers.step == run.steps
+            if run.checkpoint is not None and (interrupted.is_set() or is_due):
                 save_dictionary(state | optimisers.stored, run.checkpoint)
                 saved = time.monotonic()
             if interrupted.is_set():

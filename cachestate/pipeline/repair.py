@@ -16,7 +16,7 @@ from cachestate.automata.moore import symbol_numbers
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
 from cachestate.finetuning.changes import Changes, changes_of
 from cachestate.finetuning.parameters import Parameters, parameters_of
-from cachestate.finetuning.tuner import MAX_SUSPECTS, Diverged, FineTuner
+from cachestate.finetuning.tuner import MAX_SUSPECTS, MENDING_RATE, RESHAPING_RATE, Diverged, FineTuner
 from cachestate.models.checkpoints.pickles import read_torch_file
 from cachestate.models.model import config_of, limit_of
 from cachestate.models.optimisers import Weights
@@ -56,6 +56,7 @@ class Progress:
     tensors: Weights  # the latest values of the parameters
     best: Weights  # those with which the model was right up to the greatest length
     best_length: int
+    rate: float = MENDING_RATE  # for the next round
     rounds: int = 0
     steps: int = 0
     suspects: list[list[int]] = field(default_factory=list)
@@ -168,12 +169,16 @@ class _Repair:
     def take_round(self, tuner: FineTuner, progress: Progress, steps: int) -> tuple[Transformer, EvaluationRun] | None:
         """Fine-tune, and verify. Return the model and its verification if it is proved."""
         progress.tensors, seems_right, found = tuner.run_round(
-            progress.tensors, progress.rounds, steps, progress.suspects, self.options.seed, self.budget
+            progress.tensors, progress.rounds, progress.rate, steps, progress.suspects, self.options.seed, self.budget
         )
         progress.rounds, progress.steps = progress.rounds + 1, progress.steps + steps
         seconds = self.schedule.round_proof_seconds if seems_right else self.schedule.round_proof_seconds / BRIEF_PROOF
         model, verified = self.verify(self.parameters.model(progress.tensors), seconds)
-        result, progress.suspects = verified.main.result, (progress.suspects + found + _suspects(verified))[-MAX_SUSPECTS:]
+        result, progress.suspects = (
+            verified.main.result,
+            (progress.suspects + found + _suspects(verified))[-MAX_SUSPECTS:],
+        )
+        progress.rate = RESHAPING_RATE if result.refutation is None else MENDING_RATE
         if is_proved(verified) or result.exact_length > progress.best_length:
             progress.best, progress.best_length = progress.tensors, result.exact_length
         if is_proved(verified):

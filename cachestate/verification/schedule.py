@@ -60,6 +60,7 @@ REPAIR_STAGES = (
     Stage("bounds", 0.95),
     Stage("long bounds", 0.95),
 )
+TRAINED_SHARE = 0.7  # of `repair_seconds`; training at the default shape takes about as long as the rest
 DISTRIBUTION_STAGES = Stage("exhaustive", 0.6), Stage("sampling", 0.6), Stage("search", 1.0)
 
 
@@ -116,8 +117,8 @@ class Schedule:
     repair_seconds: float = 240.0
     repair_steps: int = 1000  # in a round
     repair_stages: tuple[Stage, ...] = REPAIR_STAGES
-    first_proof_seconds: float = 5.0  # for the model as it is
-    round_proof_seconds: float = 15.0  # a model that needs more is proved sooner after another round
+    first_proof_seconds: float = 3.0  # for the model as it is
+    round_proof_seconds: float = 25.0  # a model that needs more is proved sooner after another round
     last_proof_share: float = 0.08  # kept for verifying the best model, if no round's is proved
 
     # `explain`, which finds how the model computes the automaton: by probes, and by formulas for its attention heads.
@@ -130,6 +131,10 @@ class Schedule:
     def total_seconds(self, certify: bool, specifications: int = 0) -> float:
         """Return the default budget of a run with that many specifications."""
         return (self.certify_seconds if certify else self.seconds) + specifications * self.expect_seconds
+
+    def after_training(self) -> "Schedule":
+        """Return the schedule for a repair that follows training, which has taken part of the time."""
+        return replace(self, repair_seconds=self.repair_seconds * TRAINED_SHARE)
 
     def without(self, *methods: Method) -> "Schedule":
         """Return the schedule without the stages that use those methods."""

@@ -4,8 +4,10 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 
 from cachestate.cli import flags, outputs
+from cachestate.cli.commands.repair import write_repair
 from cachestate.cli.exit_codes import DONE
 from cachestate.pipeline.sources import load_training_source
+from cachestate.util.errors import Error
 from cachestate.util.files import is_stream
 
 # The help text for each integer field of the trainer's `Settings`, which becomes a flag.
@@ -40,6 +42,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--keep-every", type=int, metavar="N", help="also write FILE-STEP.pt every N steps, for `sweep`"
     )
     parser.add_argument("--rate", type=float, default=SUPPRESS, help="the peak learning rate (default: 0.01)")
+    parser.add_argument(
+        "--certify", action="store_true", help="then repair the model until it is proved, as `repair` does"
+    )
+    flags.add_reports(parser)
 
 
 def run(arguments: Namespace) -> int:
@@ -50,7 +56,10 @@ def run(arguments: Namespace) -> int:
     """
     # The file from which an interrupted run resumes. There is none if the model is written to a pipe or a device.
     resume = None if is_stream(arguments.out) else f"{arguments.out}.resume"
-    outputs.check_outputs(arguments, arguments.out, resume)  # raises if one cannot be written, or is also an input
+    certifies, repair_resume = arguments.certify or arguments.certificate, resume and f"{arguments.out}.repair.resume"
+    if (arguments.report or arguments.plot) and not certifies:
+        raise Error("--report and --plot are about the proof, and so need --certify")
+    outputs.check_reports(arguments, arguments.out, resume)  # raises if one cannot be written, or is also an input
     source = load_training_source(arguments.source)
     from cachestate.models.trainer import Settings, Trainer
     from cachestate.models.transformer import Transformer
@@ -68,7 +77,15 @@ def run(arguments: Namespace) -> int:
             out = Path(arguments.out)
             Transformer(trainer.config, weights).save(out.with_stem(f"{out.stem}-{step:06}"))
 
+    if certifies and trainer.settings.objective != "labels":
+        raise Error("--certify proves labels, and so needs an automaton and --objective labels")
     model = trainer.fit(checkpoint, True, save_snapshot)  # True shows a progress bar
+    if certifies:
+        from cachestate.api import repair
+
+        options = {"seed": trainer.settings.seed, "progress": True, "schedule": arguments.schedule.after_training()}
+        repaired = repair(model, arguments.source, checkpoint=repair_resume, **options)
+        return write_repair(repaired, arguments, resume, repair_resume)
     model.save(arguments.out)
     if checkpoint:
         checkpoint.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ import numpy as np
 from cachestate.backends.reference import ReferenceBackend
 from cachestate.proof.any_length.discounted_sums import HORIZON, DiscountedSums, Tails
 from cachestate.proof.any_length.one_block import Forms, OneBlock
-from cachestate.proof.any_length.space import NO_SPLIT, Blocks, Findings, Regions, Space, halves
+from cachestate.proof.any_length.space import MAX_SPLIT_LENGTH, NO_SPLIT, Blocks, Findings, Regions, Space, halves
 from cachestate.proof.domains.masses import Masses
 from cachestate.proof.domains.zonotope import ROUNDING
 from cachestate.tasks.conditions import Conditions
@@ -193,20 +193,22 @@ class AlibiSpace(Space[TailRegions]):
         has_tail = (regions.high > regions.fixed) & (regions.fixed < HORIZON)
         fixes_symbol = has_tail & (np.where(regions.is_cut, 1, SYMBOL_FACTOR) * by_symbol >= influence.max(1))
         axes = np.where(influence.max(1) > 0, FIRST_AXIS + influence.argmax(1), NO_SPLIT)
-        can_split_length = (regions.low < regions.high) & (regions.low <= HORIZON)
-        is_wide = (regions.high >= LENGTH_RATIO * regions.low) | (by_length >= influence.max(1))
+        can_split_length = (regions.low < regions.high) & (regions.low < MAX_SPLIT_LENGTH)
+        is_wide = (regions.high >= LENGTH_RATIO * regions.low) & (regions.low <= HORIZON) | (
+            by_length >= influence.max(1)
+        )
         splits_length = can_split_length & (has_long_flaw | is_wide)
         return np.where(splits_length, LENGTH, np.where(fixes_symbol, NEXT_SYMBOL, axes))
 
     def can_split(self, regions: TailRegions, axes: np.ndarray) -> np.ndarray:
-        return ~((axes == LENGTH) & (regions.low > HORIZON) | (axes == NEXT_SYMBOL) & (regions.fixed >= HORIZON))
+        return np.where(axes == NEXT_SYMBOL, regions.fixed < HORIZON, regions.low < MAX_SPLIT_LENGTH)
 
     def children(self, regions: TailRegions, axes: np.ndarray) -> tuple[TailRegions, np.ndarray]:
         """Fixing the next symbol gives a child for each symbol, and a last one in which the tail is empty."""
         counts = np.where(axes == NEXT_SYMBOL, self.symbols + 1, 2)
         parent = np.arange(len(regions)).repeat(counts)
         old, axis, number = regions[parent], axes[parent], np.arange(len(parent)) - (counts.cumsum() - counts)[parent]
-        end, middle = halves(old.low, old.high)[0].clip(max=HORIZON), (old.least + old.most) / 2
+        end, middle = halves(old.low, old.high)[0], (old.least + old.most) / 2
         is_bisected = axis[:, None] == np.arange(FIRST_AXIS, self.axes)
         goes_on, ends = (
             (axis == NEXT_SYMBOL) & (number < self.symbols),
@@ -253,18 +255,23 @@ class AlibiSpace(Space[TailRegions]):
         sizes = SIZE_STEP ** np.ceil(np.emath.logn(SIZE_STEP, self.sums.sizes(region)[0]))
         if (key := (fixed, low, high, query, sizes.tobytes())) in self._frame_numbers:
             return self._frame_numbers[key]
-        low, high, unit = min(low, HORIZON), min(high, HORIZON), self.sums.unit
+        lengths, unit = np.linspace(low, min(high, low + HORIZON), NODES), self.sums.unit
         typical, even = (
-            self._typical(np.linspace(low, high, NODES)),
+            self._typical(lengths),
             np.append(np.full(self.symbols, 1 / self.symbols), 0),
         )
         # Neighbouring distances move the masses alike, so each node stands for a share of its distance.
-        distances = np.unique(np.geomspace(1, max(high - fixed, 1), NODES).round().astype(int))
+        distances = np.unique(np.geomspace(1, max(min(high, HORIZON) - fixed, 1), NODES).round().astype(int))
         by_distance = (np.gradient(distances) * distances if len(distances) > 1 else distances) ** 0.5
         swaps = (np.eye(self.symbols + 1) - even)[:-1, None] * (by_distance * unit[:, fixed + distances - 1]).T[
             :, None, :, None
         ]
         deviations = np.concatenate([swaps.reshape(-1, *self.shape), (typical - typical.mean(0)) / NODES**0.5])
+        if high > HORIZON:  # past it, each mass has a remainder that is bounded by itself
+            remainders = np.column_stack(
+                [*[self.sums.beyond] * self.symbols, self.sums.start_mass(lengths[:1].clip(HORIZON))[0]]
+            )
+            deviations = np.concatenate([deviations, np.diag(remainders.ravel() / 2).reshape(-1, *self.shape)])
         effects = self.model.effects(query, self._token_masses(typical.mean(0).clip(max=sizes)[None])[0], self.spread)
         effects = np.nan_to_num(effects * sizes[..., None], posinf=0, neginf=0).reshape(self.noise, -1)
         # The masses' effects may cancel between heads, but each one also widens its head's sum of weights.

@@ -30,7 +30,7 @@ class Tails:
     fixed: np.ndarray
     mass: FloatArray  # [row, head, symbol + 1] of the fixed symbols
     before: BoolArray  # [row, state] the states in which the tail may end
-    low: FloatArray  # at most `HORIZON` + 1
+    low: FloatArray
     high: FloatArray  # may be infinite
 
 
@@ -38,15 +38,20 @@ class DiscountedSums:
     """Maximises linear functions of the masses, for an automaton's transitions `moves` and the heads' `slopes`."""
 
     def __init__(self, moves: Moves, slopes: FloatArray) -> None:
-        self.moves, discounts = moves, np.exp(-slopes[:, None] * np.arange(HORIZON + 1))
+        self.moves, self.slopes = moves, slopes
+        discounts = np.exp(-slopes[:, None] * np.arange(HORIZON + 1))
         self.unit = -np.expm1(-slopes[:, None]) * np.where(discounts > MIN_DISCOUNT, discounts, 0)  # [head, distance]
         self.beyond = discounts[:, -1]  # [head] the most mass that lies at `HORIZON` or further
         self.work = 0.0  # of all passes so far
 
+    def start_mass(self, lengths: FloatArray) -> FloatArray:
+        """Return the mass [length, head] that marks where words of those lengths begin."""
+        return self.unit[:, 0] * np.exp(-self.slopes * lengths[:, None])
+
     def sizes(self, tails: Tails) -> FloatArray:
         """Return upper bounds [row, head, symbol + 1] on the masses."""
         sizes = tails.mass + (self.unit[:, tails.fixed] / self.unit[:, :1]).T[..., None]
-        sizes[..., -1] = self.unit[:, tails.low.clip(max=HORIZON).astype(int)].T
+        sizes[..., -1] = self.start_mass(tails.low)
         return sizes.clip(MIN_SIZE)
 
     def highest(
@@ -69,8 +74,9 @@ class DiscountedSums:
     def _run(self, tails: Tails, rows: np.ndarray, directions: FloatArray) -> tuple[np.ndarray, ...]:
         moves, directions, (states, symbols) = self.moves, np.ascontiguousarray(directions), self.moves.delta.shape
         fixed, low, high = tails.fixed[rows], tails.low[rows], tails.high[rows]
-        # Past the horizon, each head's remaining mass may all go to its best symbol, and the word may begin anywhere.
-        rest = directions[..., :-1].max(2).clip(0) @ self.beyond + directions[..., -1].clip(0) @ self.unit[:, -1]
+        # Past the horizon, each head's remaining mass may all go to its best symbol, and it may see the best length.
+        starts = (directions[..., -1] * self.start_mass(length) for length in (low.clip(HORIZON), high))
+        rest = directions[..., :-1].max(2).clip(0) @ self.beyond + np.maximum(*starts).sum(1)
         rest = np.where(high > HORIZON, rest, -np.inf)
         spans = np.column_stack([fixed, low, high.clip(max=HORIZON)]).astype(np.int64)
         values, masses, lengths = np.empty(len(rows)), tails.mass[rows], np.empty(len(rows))
