@@ -26,7 +26,7 @@ from cachestate.automata.worlds.rules import rules_of, world_automaton
 from cachestate.automata.worlds.world import World
 from cachestate.models.config import Config, vocabulary
 from cachestate.models.network import Network
-from cachestate.models.training_loop import TrainingLoop, Weights, initial_blocks, optimise
+from cachestate.models.training_loop import TrainingLoop, Weights, initial_blocks, optimise, stored_version
 from cachestate.models.transformer import Transformer
 from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.errors import Error, LimitError
@@ -158,15 +158,15 @@ class Trainer:
         odds = np.where(live[delta], 1.0, 1 / self.settings.max_length)  # else most words would soon be in the sink
         return Pdfa(self.alphabet, delta, automaton.start, odds)
 
-    def draw(self, count: int, rng: np.random.Generator) -> IntArray:
+    def draw(self, count: int, rng: np.random.Generator, varies: bool = True) -> IntArray:
         """Sample words [word, position] of the training length.
 
-        A process gives its own words. For labels, two thirds of the words instead follow runs and skewed frequencies,
-        on which a model would otherwise fail, as far as those stay out of the sink.
+        A process gives its own words. For labels, if `varies` is set, two thirds of the words instead follow runs and
+        skewed frequencies, on which a model would otherwise fail, as far as those stay out of the sink.
         """
         source, symbols, length = self.source, len(self.alphabet), self.settings.max_length
         varied = np.zeros((0, length), np.int32)
-        if self.targets is not None:
+        if varies and self.targets is not None:
             varied = np.concatenate(
                 [draw(symbols, count // 3, length, rng) for draw in (random_words, words_with_runs)]
             )
@@ -211,6 +211,7 @@ class Trainer:
         checkpoint: Path | None = None,
         progress: bool = False,
         observe: Callable[[int, Weights], None] = TrainingLoop.observe,
+        saves_last_step: bool = False,
     ) -> Transformer:
         """Train a model and return it.
 
@@ -219,17 +220,18 @@ class Trainer:
             progress: Whether to show a progress bar.
             observe: A function that gets the step number and the weights, before the first step and after each. The
                 default does nothing.
+            saves_last_step: Whether the checkpoint is also written when the run has finished.
         """
+        varies = stored_version(checkpoint) > 1  # a resumed run goes on with the kind of words that it began with
 
         def excess_loss(weights: Weights, rng: np.random.Generator) -> Tensor:
-            return torch.sub(*self.losses(weights, self.draw(self.settings.batch, rng)))
+            return torch.sub(*self.losses(weights, self.draw(self.settings.batch, rng, varies)))
 
         # The text that identifies the run in a checkpoint. Stored ones do not name the default position encoding.
         description = f"{self.settings} {self.alphabet} {self.description}"
         description += f" {self.settings.position_encoding}" * (self.settings.position_encoding != "learned")
-        run = TrainingLoop(
-            self.settings.steps, self.settings.rate, self.settings.seed, checkpoint, description, progress, observe
-        )
+        course = self.settings.steps, self.settings.rate, self.settings.seed
+        run = TrainingLoop(*course, checkpoint, description, progress, observe, saves_last_step=saves_last_step)
         return Transformer(self.config, optimise(self.initial(), excess_loss, run))
 
     def test(self, model: Transformer) -> tuple[float, float]:

@@ -18,7 +18,8 @@ from cachestate.util.files import errors_prefixed_with
 from cachestate.util.interrupts import deferred_interrupt
 from cachestate.util.progress import progress_bar
 
-FORMAT, VERSION = "cachestate-training", 1  # these identify a checkpoint file
+# These identify a checkpoint file. Version 1 has the same keys, and is of a run that drew no runs or skewed words.
+FORMAT, VERSION = "cachestate-training", 2
 SAVE_SECONDS = 20  # between writes of the checkpoint
 WARM_UP_STEPS = 50  # the learning rate rises linearly over these, and falls to 0 over the second half of a run
 
@@ -59,13 +60,23 @@ class TrainingLoop:
     # Called with the number of steps done and the weights, before the first step and after each one.
     observe: Callable[[int, Weights], None] = lambda step, weights: None
     names: tuple[str, str] = "training", "gap to optimum"  # of the run and of its loss, in the progress bar
+    saves_last_step: bool = False  # for a caller whose further work may be interrupted
+
+
+def stored_version(checkpoint: Path | None) -> int:
+    """Return the format version of the checkpoint, or the present one if there is no such file."""
+    if checkpoint is None or not checkpoint.exists():
+        return VERSION
+    with errors_prefixed_with(checkpoint):
+        state = read_torch_file(checkpoint)
+    return state.get("version", VERSION) if isinstance(state, dict) else VERSION
 
 
 def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Tensor], run: TrainingLoop) -> Weights:
     """Minimise the loss, starting from `weights` or from the run's checkpoint, and return the final weights.
 
     `loss` gets the weights and a generator that is seeded for that step alone, so a resumed run draws the same data.
-    The checkpoint is written every `SAVE_SECONDS`, at the end, and on Ctrl-C before `KeyboardInterrupt` is raised.
+    The checkpoint is written every `SAVE_SECONDS`, and on Ctrl-C before `KeyboardInterrupt` is raised.
     """
     identity = f"{run.steps} {run.rate} {run.seed} {run.description}"
     state: dict[str, Any] = {"format": FORMAT, "version": VERSION, "run": identity, "step": 0, "weights": weights}
@@ -89,7 +100,7 @@ def optimise(weights: Weights, loss: Callable[[Weights, np.random.Generator], Te
             bar.set_postfix_str(f"{run.names[1]} {value.item():.4f}", refresh=False)
             bar.update()
             run.observe(optimisers.step, optimisers.weights)
-            is_due = time.monotonic() - saved > SAVE_SECONDS or optimisers.step == run.steps
+            is_due = time.monotonic() - saved > SAVE_SECONDS or (run.saves_last_step and optimisers.step == run.steps)
             if run.checkpoint is not None and (interrupted.is_set() or is_due):
                 save_dictionary(state | optimisers.stored, run.checkpoint)
                 saved = time.monotonic()

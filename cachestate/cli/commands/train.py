@@ -79,7 +79,7 @@ def run(arguments: Namespace) -> int:
 
     if certifies and trainer.settings.objective != "labels":
         raise Error("--certify proves labels, and so needs an automaton and --objective labels")
-    model = trainer.fit(checkpoint, True, save_snapshot)  # True shows a progress bar
+    model = trainer.fit(checkpoint, progress=True, observe=save_snapshot, saves_last_step=bool(certifies))
     if certifies:
         from cachestate.api import repair
 
