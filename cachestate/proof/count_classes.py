@@ -83,14 +83,19 @@ class CountClasses:
             budget.check_time()
             rows = slice(start, start + size)
             written = self.block.written_set(token[rows], Masses.of_counts(counts[rows]))[0]
-            x = block_output(self.block.block, Zonotope.point(self.block.x[token[rows]]), written)
-            parts.append(self.heads.boxes(*self.heads.project(x, torch.zeros(len(x.centre)))[1:]))
+            x = block_output(self.block.block, Zonotope.point(self.block.x[token[rows]]), _as_point(written))
+            parts.append(self.heads.boxes(*self.heads.project(_as_point(x), torch.zeros(len(x.centre)))[1:]))
             budget.spend(WORK_PER_BATCH + WORK_PER_NEURON * neurons * len(x.centre))
         return Boxes.joined(parts)
 
     def _features(self, boxes: Boxes) -> Tensor:
         """Return the coordinates [class, coordinate] by which classes are grouped: their keys and values."""
         return torch.cat([boxes.key, boxes.value], 2).transpose(0, 1).flatten(1).nan_to_num(0, 0, 0)
+
+
+def _as_point(x: Zonotope) -> Zonotope:
+    """Enclose sets that are only as wide as rounding errors in boxes, which need no generators and so cost little."""
+    return Zonotope.point(x.centre).widened(x.outer_radius)
 
 
 def _cells(points: Tensor, depth: int) -> np.ndarray:
