@@ -30,9 +30,7 @@ from cachestate.proof.regions import Regions
 from cachestate.util.arrays import BoolArray
 
 # After a block, this many axes of its box keep their own noise symbols. The rest are merged into one ellipsoid.
-KEPT_AXES = 6
-# In blocks after the first, a box gets new axes only once in this many splits, since they cost much and change little.
-NEW_AXES_EVERY = 4
+KEPT_AXES = 10
 
 
 @dataclass(frozen=True)
@@ -67,16 +65,20 @@ class Bounds:
                 x = outputs[-1].reduced(block * self.kept_axes)  # keeps only that many noise symbols
             # A region's paths reach one of its `stages` (automaton states) before the last token, and use only its
             # `allowed` symbols at each position. `usable` [region, edge] marks their edges; `paths` counts them.
-            usable, paths = table.trellis.usable(regions.position, regions.stages, regions.allowed)
-            if not block:
-                word_counts = paths
+            if table.requirements is None:
+                usable, word_counts = table.trellis.usable(regions.position, regions.stages, regions.allowed)
+                present, is_empty = table.trellis.letters_on(usable), word_counts == 0
+            else:
+                is_open = table.requirements.are_met(present)
+                usable, paths = table.trellis.usable(regions.position, regions.stages, present, is_open)
+                is_empty |= paths == 0
             x, block_attention = self.attention(block, regions, usable, x)
             self.fit_boxes(block, block_attention, regions)
             streams.append(x)
             attention.append(block_attention)
         regions.fitted_blocks[:] = len(streams)
-        is_empty = (word_counts == 0) | (regions.low > regions.high).flatten(1).any(1).cpu().numpy()
-        activations = Activations(word_counts, is_empty, streams, outputs, attention)
+        is_empty |= (regions.low > regions.high).flatten(1).any(1).cpu().numpy()
+        activations = Activations(word_counts, present, is_empty, streams, outputs, attention)
         return PropagatedBatch(regions, activations, np.arange(len(regions)))  # region i has row i of the activations
 
     def attention(self, block: int, regions: Regions, usable: BoolArray, x: Zonotope) -> tuple[Zonotope, Attention]:
@@ -103,9 +105,8 @@ class Bounds:
         """
         is_stale = regions.fitted_blocks <= block  # `fitted_blocks` counts the leading blocks whose boxes are current
         is_unbounded = regions.low[:, block, 0].isnan().cpu().numpy()
-        is_due = is_unbounded | (regions.depth % NEW_AXES_EVERY == 0) | (block == 0)
-        # `depth` is the number of splits that made a region, and `is_cut` marks the axes that were bisected.
-        if len(free := np.flatnonzero(is_stale & is_due & ~regions.is_cut[:, block].any(1))):
+        is_free = (is_unbounded | (block == 0)) & ~regions.is_cut[:, block].any(1)  # `is_cut` marks bisected axes
+        if len(free := np.flatnonzero(is_stale & is_free)):
             # The new axes are the output's principal axes, found for all heads together or for each head separately.
             regions.axes[free, block] = attention[free].axes(self.heads[block].groups)
             regions.low[free, block] = regions.high[free, block] = torch.nan

@@ -28,6 +28,7 @@ class Activations:
     """The abstract activations of a batch, up to the attention of its last block. A row is one propagated region."""
 
     words: FloatArray  # [row] the number of paths through the trellis, ignoring the boxes
+    present: BoolArray  # [row, position, letter] whether one of those paths has that letter there
     is_empty: BoolArray  # [row] whether it is known to contain no word
     streams: Sequence[Zonotope]  # [block] the residual stream that enters it
     outputs: Sequence[Zonotope]  # [block except the last] its output, before the zonotope's generators are reduced

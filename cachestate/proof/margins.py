@@ -16,6 +16,7 @@ labels. *Work* is a cost, in units of about one multiplication.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import torch
@@ -49,8 +50,12 @@ class Margins:
 
     least: FloatArray  # [region] a lower bound on its words' margins, which is valid only if it is positive
     output: Zonotope  # the last block's output, or a positive multiple of that output
-    slopes: Tensor  # [region, noise] the gradient of the condition with the lowest bound
+    slopes: Tensor  # [region, block, axis] the gradient of the lowest bound, for boxes that are scaled to [-1, 1]
+    error: FloatArray  # [region] the part of that bound's shortfall that comes from relaxing nonlinearities
     work: float  # of the forward passes for regions with few words
+
+    def __getitem__(self, rows: np.ndarray) -> Margins:
+        return Margins(self.least[rows], self.output[rows], self.slopes[rows], self.error[rows], self.work)
 
 
 def margins_of(
@@ -72,14 +77,21 @@ def margins_of(
         steps: The most Frank-Wolfe steps, where each head has its own box.
     """
     network, x = bounds.backend.network, batch.stream(-1)  # `x` is the last block's input
+    written = bounds.written(-1, batch.regions, x)
+    output = block_output(network.blocks[-1], x, written)
     if not conditions.readout.is_linear:  # the label compares probabilities with a threshold
-        output = bounds.last_output(batch)
         least, slopes = threshold_margins(conditions, logits_of(network, output), state)
-    else:
-        output, logits, length = scaled_logits(network, x, bounds.written(-1, batch.regions, x))
-        least, slopes = _by_inequalities(
-            bounds, conditions, batch, logits, length, state, bounds.to_device(goal)[:, None]
+        error, slopes = (
+            slopes[:, written.generators.shape[1] :].abs().sum(1),
+            box_slopes(bounds, batch, slopes[..., None])[..., 0],
         )
+    else:
+        # Dividing by the MLP's norm loses less if the MLP adds little, and multiplying by it if the MLP adds much.
+        ways = [(output, *logits_times_length(network, output))]
+        if network.blocks[-1].gate is None:
+            ways.append(scaled_logits(network, x, written))
+        forms = [_Forms.of(bounds, batch, forms_of(conditions, logits, state), length) for _, logits, length in ways]
+        least, slopes, error = _tightened(batch, reduce(_Forms.or_better, forms), bounds.to_device(goal)[:, None])
     lower = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
     below_goal = np.flatnonzero(~(lower >= goal))
     has_box_per_head = bounds.heads[0].groups > 1  # `groups` is the number of boxes in that block
@@ -95,7 +107,7 @@ def margins_of(
         owner, words = words_of(bounds, batch[rows])
         lower[rows], work = np.inf, work + bounds.backend.words_work(*words.shape)
         np.minimum.at(lower, rows[owner], true_margins(bounds, conditions, words, state[rows[owner]]))
-    return Margins(np.where(batch.is_empty, np.inf, lower), output, slopes, work)
+    return Margins(np.where(batch.is_empty, np.inf, lower), output, slopes, error.cpu().numpy(), work)
 
 
 def scaled_logits(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonotope, Zonotope, Zonotope]:
@@ -172,33 +184,44 @@ def box_slopes(bounds: Bounds, batch: PropagatedBatch, slopes: Tensor) -> Tensor
     return torch.cat([earlier, slopes[:, None, (blocks - 1) * kept :][:, :, :width]], 1).nan_to_num(0, 0, 0)
 
 
-def _by_inequalities(
-    bounds: Bounds,
-    conditions: Conditions,
-    batch: PropagatedBatch,
-    logits: Zonotope,
-    length: Zonotope,
-    state: np.ndarray,
-    goal: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Return the margin bounds [region] and slopes [region, noise] for conditions that are linear in the logits.
+@dataclass(frozen=True)
+class _Forms:
+    """Lower bounds on the *forms*: the linear functions of the logits that the inequalities require to be positive.
 
-    `logits` holds the logits multiplied by the positive factor `length` [region, 1].
+    Each form times a positive length is at least a constant plus noise @ slopes.
     """
-    forms = forms_of(conditions, logits, state)
-    # A *form* is the linear function of the logits that one inequality requires to be positive. It is at least a
-    # constant plus noise @ slopes, and some noise symbols are the coordinates of an attention output in its box. Words
-    # do not reach the corners of a box, so the minimum over words is often far higher. `path_gain` bounds how much
-    # higher, by Viterbi passes.
-    least, divisor = forms.bounds()[0], length.bounds()[1]
-    slopes = box_slopes(bounds, batch, forms.generators)  # [region, block, axis, inequality]
-    ceiling, needed = least + MAX_GAIN * slopes.abs().sum((1, 2)), goal * divisor
+
+    least: Tensor  # [region, inequality] the lowest value of that
+    slopes: Tensor  # [region, block, axis, inequality] for the coordinates of the attention outputs in their boxes
+    error: Tensor  # [region, inequality] how far all other noise lowers it
+    divisor: Tensor  # [region, 1] an upper bound on the length
+
+    @staticmethod
+    def of(bounds: Bounds, batch: PropagatedBatch, forms: Zonotope, length: Zonotope) -> _Forms:
+        slopes = box_slopes(bounds, batch, forms.generators)
+        return _Forms(forms.bounds()[0], slopes, forms.radius - slopes.abs().sum((1, 2)), length.bounds()[1])
+
+    def or_better(self, other: _Forms) -> _Forms:
+        """Return for each region the bounds with the higher lowest value."""
+        ours, theirs = ((one.least / one.divisor).nan_to_num(-torch.inf).amin(1) for one in (self, other))
+        pairs = zip(vars(self).values(), vars(other).values())
+        return _Forms(*(a.where((ours > theirs).view(-1, *[1] * (a.dim() - 1)), b) for a, b in pairs))
+
+
+def _tightened(batch: PropagatedBatch, forms: _Forms, goal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the margin bounds [region], and the slopes [region, block, axis] and error [region] of the lowest form.
+
+    Words do not reach the corners of a box, so a form's minimum over words is often far higher than over the boxes.
+    `path_gain` bounds how much higher, by Viterbi passes.
+    """
+    least, needed = forms.least.clone(), goal * forms.divisor
+    ceiling = least + MAX_GAIN * forms.slopes.abs().sum((1, 2))
     rows, weak = ((least < needed) & (ceiling >= needed).all(1, keepdim=True)).nonzero().T
     if len(rows):
-        gained = path_gain(batch[rows.cpu().numpy()], slopes[rows, :, :, weak])
+        gained = path_gain(batch[rows.cpu().numpy()], forms.slopes[rows, :, :, weak])
         least[rows, weak] = (least[rows, weak] + gained).minimum(ceiling[rows, weak])
-    least, worst = (least / divisor).min(1)
-    return least, forms.generators.take_along_dim(worst[:, None, None], 2)[..., 0]
+    (least, worst), every = (least / forms.divisor).min(1), np.arange(len(batch))
+    return least, forms.slopes[every, :, :, worst], forms.error[every, worst] / forms.divisor[:, 0]
 
 
 def threshold_margins(conditions: Conditions, logits: Zonotope, state: np.ndarray) -> tuple[Tensor, Tensor]:

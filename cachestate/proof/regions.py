@@ -14,7 +14,7 @@ The two children of any split cover their parent, so the choice of splits cannot
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -82,6 +82,13 @@ class Forest:
             if splits[-1] is not None:
                 stack += self.first_child[node] + 1, self.first_child[node]
         return splits
+
+    def path(self, node: int, branch: int, depth: int) -> Iterator[tuple[Split, int]]:
+        """Yield up to `depth` splits below a node, each with the side that the next bit of `branch` chooses."""
+        for level in range(depth):
+            if (split := self.splits[node]) is not None:
+                yield split, (side := branch >> level & 1)
+                node = self.first_child[node] + side
 
     def is_split(self, nodes: np.ndarray) -> BoolArray:
         """Return whether each of the nodes has children."""

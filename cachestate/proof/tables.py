@@ -30,10 +30,11 @@ from cachestate.proof.domains.attention import Boxes, Table
 from cachestate.proof.domains.layers import Frame, Heads, SeparateHeads, orthonormal
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import Frontier, PropagatedBatch
-from cachestate.proof.regions import Forest, Regions, Split
+from cachestate.proof.regions import Forest, LetterSplit, Regions, Split
+from cachestate.proof.requirements import Requirements
 from cachestate.proof.tightening import is_out_of_reach
 from cachestate.proof.trellis import Trellis
-from cachestate.util.arrays import FloatArray
+from cachestate.util.arrays import BoolArray, FloatArray
 from cachestate.util.budget import Budget, OutOfTime
 
 MAX_WINDOW, MAX_CELL_DEPTH = 12, 12  # the limits of a `Resolution`; each increment may double a table's size
@@ -125,7 +126,8 @@ class Tables:
         """Return a table with no entries, for a later block."""
         no_entries = heads.out[:, :, :0].mT  # [head, 0, d_head], for the centres and radii of the keys and the values
         empty, boxes = np.zeros(0, np.int64), Boxes(*[no_entries] * 4)
-        return Table(self.trellis.with_edges(self.trellis.edges[:0]), empty, empty, empty, boxes)
+        requirements = Requirements.of(self.trellis.allowed_before(edges := self.trellis.edges[:0]))
+        return Table(self.trellis.with_edges(edges), empty, empty, empty, boxes, requirements)
 
     def regions_of(self, trellis: Trellis, chosen: np.ndarray, block: int, node: np.ndarray | None = None) -> Regions:
         """Return one unsplit region for each chosen edge, with a box for each block before `block`.
@@ -150,7 +152,7 @@ class Tables:
             if refine is not None and budget.is_spent():
                 raise OutOfTime
             if edges := [*self.classes.step(self.resolution.cell_depth, budget)]:
-                self.tables[1] = self.with_cells(self.tables[1], *zip(*edges))
+                self.tables[1] = self.with_cells(1, *zip(*edges))
             self.filled[1] += 1
         for block in range(1, len(self.heads)):
             while self.filled[block] < positions:
@@ -158,9 +160,7 @@ class Tables:
                 # Edges are sorted by position, and `before` counts those at earlier positions.
                 chosen = np.arange(self.trellis.edges.before(self.filled[block]), self.trellis.edges.before(end))
                 if len(chosen):
-                    self.tables[block] = self.with_cells(
-                        self.tables[block], *self.leaves(block, chosen, budget, refine)
-                    )
+                    self.tables[block] = self.with_cells(block, *self.leaves(block, chosen, budget, refine))
                 self.filled[block] = end
 
     def leaves(
@@ -203,15 +203,31 @@ class Tables:
         pieces = Pieces(leaves, output, x.generators.shape[1], *self.heads[block].project(x, position))
         return rows, self.heads[block].boxes(pieces.key, pieces.value), refine(block, pieces) if refine else []
 
-    def with_cells(self, table: Table, cells: Sequence[np.ndarray], pieces: Sequence[Boxes]) -> Table:
-        """Return the table with one new entry for each cell, given each piece's cell number and boxes."""
+    def with_cells(self, block: int, cells: Sequence[np.ndarray], pieces: Sequence[Boxes]) -> Table:
+        """Return a block's table with one new entry for each cell, given each piece's cell number and boxes."""
+        table = self.tables[block]
+        assert table.requirements is not None
         numbers, cell = np.unique(np.concatenate(cells), return_inverse=True)
         all_pieces, owner = Boxes.joined(pieces), self.bounds.to_device(cell)
         keys = _hulls(all_pieces.key, all_pieces.key_radius, owner, len(numbers))
         values = _hulls(all_pieces.value, all_pieces.value_radius, owner, len(numbers))
         edges = table.trellis.edges + self.trellis.edges[numbers >> self.resolution.cell_depth]
         boxes = Boxes.joined([table.boxes, Boxes(*keys, *values)])
-        return Table(self.trellis.with_edges(edges), np.arange(len(edges)), edges.position, edges.letter, boxes)
+        requirements = table.requirements + Requirements.of(self.letters_of(block, numbers))
+        entry = np.arange(len(edges))
+        return Table(self.trellis.with_edges(edges), entry, edges.position, edges.letter, boxes, requirements)
+
+    def letters_of(self, block: int, cells: np.ndarray) -> BoolArray:
+        """Return which letters [cell, position, letter] the words in the cells with those numbers may have."""
+        edge, depth = cells >> self.resolution.cell_depth, self.resolution.cell_depth
+        edges = self.trellis.edges[edge]
+        allowed = self.trellis.allowed_before(edges)
+        allowed[np.arange(len(edge)), edges.position] = edges.letter[:, None] == np.arange(self.trellis.letters)
+        for row, root, branch in zip(allowed, self.roots[block - 1, edge].tolist(), cells.tolist()):
+            for split, side in self.forest.path(root, branch, depth):
+                if isinstance(split, LetterSplit):
+                    row[split.position] &= np.isin(np.arange(self.trellis.letters), split.letters, invert=bool(side))
+        return allowed
 
 
 def _hulls(centre: Tensor, radius: Tensor, owner: Tensor, count: int) -> tuple[Tensor, Tensor]:

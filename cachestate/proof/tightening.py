@@ -22,8 +22,8 @@ from cachestate.proof.domains.joint_bounds import joint_upper_bound
 from cachestate.proof.domains.zonotope import ROUNDING
 from cachestate.proof.frontier import PropagatedBatch
 from cachestate.util.arrays import BoolArray
+from cachestate.util.lanes import LANES
 
-GROUP_SIZE = 16  # the most directions of one row that share a Viterbi pass
 MIN_OFFSET = 0.6  # a box within this many half-widths of the uncut box's middle is rarely empty, so is not tested
 
 
@@ -106,12 +106,12 @@ def shortfalls(batch: PropagatedBatch, blocks: Sequence[int], directions: Tensor
         corners = torch.cat([corners, corners.sum(1, keepdim=True)], 1)
 
     rows, group, slot = _groups(batch.row)
-    grouped = directions.new_zeros(len(rows), slot.max() + 1, *directions.shape[1:])
+    grouped = directions.new_zeros(len(rows), LANES, *directions.shape[1:])
     grouped[group, slot] = (directions[:, :, None] @ axes)[:, :, 0]
     attention, highest = [batch.activations.attention[block] for block in blocks], []
-    for part in attention[-1].row_chunks(len(rows), grouped.shape[1]):  # a few rows at a time, to save memory
+    for part in attention[-1].chunks(len(rows)):  # a few at a time, to save memory
         head_bounds = [  # [block] an upper bound on each head's output; `highest()` bounds their sum
-            block_attention[rows[part]].along(block_directions)
+            block_attention.along(rows[part], block_directions)
             for block_attention, block_directions in zip(attention, grouped[part].unbind(2))
         ]
         joint = [joint_upper_bound(head_bounds)] if len(blocks) > 1 else []
@@ -120,12 +120,12 @@ def shortfalls(batch: PropagatedBatch, blocks: Sequence[int], directions: Tensor
 
 
 def _groups(row: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Group the regions that share a row of activations, up to `GROUP_SIZE` at a time.
+    """Group the regions that share a row of activations, up to `LANES` at a time.
 
     Returns each group's row [group], and each region's group and slot in that group [region].
     """
     order = np.argsort(row, kind="stable")
     rank = np.empty_like(order)
     rank[order] = np.arange(len(row)) - np.searchsorted(row[order], row[order])  # among the regions of its row
-    groups, group = np.unique(np.stack([row, rank // GROUP_SIZE]), axis=1, return_inverse=True)
-    return groups[0], group.ravel(), rank % GROUP_SIZE
+    groups, group = np.unique(np.stack([row, rank // LANES]), axis=1, return_inverse=True)
+    return groups[0], group.ravel(), rank % LANES

@@ -106,22 +106,33 @@ class Trellis:
             allowed[rows, edges.position[rows] - back] = np.arange(self.letters) == letter[:, None]
         return allowed
 
-    def usable(self, position: np.ndarray, stages: BoolArray, allowed: BoolArray) -> tuple[BoolArray, FloatArray]:
+    def usable(
+        self, position: np.ndarray, stages: BoolArray, allowed: BoolArray, is_open: BoolArray | None = None
+    ) -> tuple[BoolArray, FloatArray]:
         """Find the paths from the start that meet some constraints. Each row of the batch has its own constraints.
 
         Args:
             position: [row] The paths cover the positions before this one.
             stages: [row, stage] The stages in which they may end.
             allowed: [row, position, letter] The letters that they may use.
+            is_open: [row, edge] The edges that they may use. By default they may use all.
 
         Returns:
             A mask [row, edge] of the edges that lie on such a path, and the number [row] of such paths.
         """
         edges, counts = self.edges, np.empty(len(position))
-        usable = np.zeros((len(position), edges.before(position.max())), bool)
+        usable = np.ones((len(position), edges.before(position.max())), bool)
+        if is_open is not None:
+            usable &= is_open[:, : usable.shape[1]]
         links = edges.position, edges.source, edges.target, edges.letter
         _usable(*links, self.stage, self.first, position, stages, allowed, np.empty(len(self.stage)), usable, counts)
         return usable, counts
+
+    def letters_on(self, usable: BoolArray) -> BoolArray:
+        """Return which letters [row, position, letter] occur on each row's `usable` edges [row, edge]."""
+        (rows, edges), present = usable.nonzero(), np.zeros((len(usable), self.positions, self.letters), bool)
+        present[rows, self.edges.position[edges], self.edges.letter[edges]] = True
+        return present
 
 
 def longest_in_limits(task: Task, moves: Moves, length: int, max_edges: int) -> int:
@@ -173,13 +184,14 @@ def _usable(
         for vertex in range(first[position[row] + 1]):
             paths_to_end[vertex] = vertex >= first[position[row]] and stages[row, stage_of[vertex]]
         for edge in range(usable.shape[1] - 1, -1, -1):
-            if (
-                edge_position[edge] < position[row]
+            usable[row, edge] = (
+                usable[row, edge]
+                and edge_position[edge] < position[row]
                 and allowed[row, edge_position[edge], letter[edge]]
                 and paths_to_end[target[edge]] > 0
-            ):
+            )
+            if usable[row, edge]:
                 paths_to_end[source[edge]] += paths_to_end[target[edge]]
-                usable[row, edge] = True
         counts[row] = paths_to_end[0]
         paths_to_end[0] = -1  # -1 marks a reachable vertex
         for edge in range(usable.shape[1]):

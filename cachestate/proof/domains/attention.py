@@ -3,11 +3,9 @@
 The words are the paths of the *trellis*, a layered DAG with one token on each edge, and a `Table` bounds the key and
 the value at each edge.
 
-Along any direction, a head outputs sum(w v) / sum(w), with weights w and values v summed over a path. Maximising this
-ratio is a fractional program. No path's ratio exceeds a *level* exactly if no path has sum(w (v - level)) > 0, and a
-Viterbi pass (`Terms.best`) finds the largest such sum. Repeatedly raising the level to the best path's ratio is
-Dinkelbach's method. Weights are known only as intervals, and `worst_weight` takes the end that makes a term largest. A
-*pad* is added to allow for rounding. In a path's sum, a *term* is the w (v - level) of one token.
+Along any direction, a head outputs sum(w v) / sum(w), with weights w and values v summed over a path. This module bounds
+the weights by intervals. Dinkelbach's method then finds a *level* that no path's ratio exceeds, for a *job* of `LANES`
+directions at once. In it, a *term* is the w (v - level) of one token. A *pad* is added to allow for rounding.
 """
 
 from __future__ import annotations
@@ -18,21 +16,23 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from cachestate.proof.domains.dinkelbach import Reads
 from cachestate.proof.domains.joint_bounds import HeadBounds
-from cachestate.proof.domains.viterbi import Terms, worst_weight
+from cachestate.proof.domains.viterbi import Paths
 from cachestate.proof.domains.zonotope import MAX_MAGNITUDE, ROUNDING, Zonotope
+from cachestate.proof.requirements import Requirements
 from cachestate.proof.trellis import Trellis
 from cachestate.util.arrays import BoolArray
+from cachestate.util.lanes import LANES
 
 PAD = 1e-11  # times the summed magnitudes of the values: exceeds the rounding of any path's sum, the model's or ours
 MIN_PAD = 1e-30  # added to that, since a smaller product of a weight and a value may underflow
 MIN_SCORE = -600.0  # relative to the highest score; a lower one gets the weight interval [0, exp(MIN_SCORE)]
-# To save passes, a level is set above the best ratio, by this share of the ratio's distance from the first level.
-OVERSHOOT = 1e-3
 QUERY_NOISES = 3  # generators of a query's zonotope that are multiplied by each key exactly; the rest become a box
-VALUE_FLOATS = 3_000_000  # the most projected values that are held at once
+TERM_FLOATS = 1_000_000  # the most terms that are held at once
 SHRINKAGE = 0.1  # shrinks covariances between heads when axes are chosen, since bounds couple heads only partly
 TIE_BREAK = 1e-9  # of a covariance's trace; it separates equal eigenvalues, so that every computer finds the same axes
 
@@ -68,6 +68,7 @@ class Table:
     position: np.ndarray  # [entry] in ascending order
     letter: np.ndarray  # [entry] its symbol's index, or the alphabet's size for a token of a fixed prompt or suffix
     boxes: Boxes
+    requirements: Requirements | None = None  # only after the first block, where each edge has an entry of its own
 
 
 @dataclass(frozen=True)
@@ -190,21 +191,22 @@ class Attention:
 
         The output projection's bias is left out. NaN means that there is no bound.
         """
-        parts = self.row_chunks(*directions.shape[:2])
-        return torch.cat([self[rows].along(directions[rows]).highest() for rows in parts])
+        grouped = F.pad(directions, (0, 0, 0, -directions.shape[1] % LANES)).unflatten(1, (-1, LANES))
+        rows, jobs = np.arange(len(grouped)).repeat(grouped.shape[1]), grouped.flatten(0, 1)
+        bounds = torch.cat([self.along(rows[part], jobs[part]).highest() for part in self.chunks(len(jobs))])
+        return bounds.view(len(directions), -1)[:, : directions.shape[1]]
 
-    def row_chunks(self, rows: int, directions: int) -> list[np.ndarray]:
-        """Split `range(rows)` into chunks whose values, projected on that many directions, fit in `VALUE_FLOATS`."""
-        step = max(VALUE_FLOATS // (len(self.out) * self.prob.shape[1] * directions), 1)
-        return np.array_split(np.arange(rows), -(-rows // step))
+    def chunks(self, jobs: int) -> list[slice]:
+        """Split that many jobs into chunks whose terms fit in `TERM_FLOATS`."""
+        step = max(TERM_FLOATS // (LANES * self.prob.shape[1]), 1)
+        return [slice(start, start + step) for start in range(0, jobs, step)]
 
-    def along(self, directions: Tensor) -> HeadBounds:
-        """Bound each head along `directions` [row, direction, d_model]. `HeadBounds.highest` then bounds their sum."""
-        terms, own, pad, is_bounded = self._terms(directions)
-        typical_read = (self.typical_read[:, :, None] @ (self.out[:, None] @ directions.mT))[:, :, 0]
-        levels = self._levels(terms, own, typical_read, pad, np.flatnonzero(is_bounded.cpu().numpy()))
-        own_term = self._own_term(own - levels - pad)
-        return HeadBounds(terms, own_term, levels + pad, pad.sum(0).where(is_bounded[:, None], torch.nan))
+    def along(self, rows: np.ndarray, directions: Tensor) -> HeadBounds:
+        """Bound each head, for jobs with those rows [job] and `directions` [job, lane, d_model]."""
+        reads, pad, is_bounded = self._reads(rows, directions)
+        typical = (self.typical_read[:, rows, None] @ reads.along[:, :, : self.out.shape[1]])[:, :, 0]
+        levels, terms = reads.levels(typical, pad, is_bounded)
+        return HeadBounds(reads.paths, terms, levels, pad.sum(0).where(is_bounded[:, None], torch.nan))
 
     def stays_below(self, direction: Tensor, levels: Tensor) -> BoolArray:
         """Return for each row whether it is shown that, on every path, some head's output is below its level.
@@ -212,65 +214,32 @@ class Attention:
         `levels` is [head, row], and outputs are measured along `direction` [row, d_model]. If no head were below its
         level on a path, each would have sum(w (v - level)) >= 0 there, and so would their total.
         """
-        terms, own, pad, is_bounded = self._terms(direction[:, None])
-        lowered, (heads, rows) = levels[..., None] - pad, levels.shape
-        all_heads = np.tile(np.arange(heads), (rows, 1))  # for each row, their terms are summed along one common path
-        sums, _ = terms.best(all_heads, np.arange(rows), lowered.transpose(0, 1))
-        return ((sums + self._own_term(own - lowered) < -MIN_PAD)[:, 0] & is_bounded).cpu().numpy()
+        reads, pad, is_bounded = self._reads(np.arange(len(direction)), direction[:, None])
+        terms = reads.terms(levels[..., None] - pad)[0].sum(0).expand(-1, -1, LANES)
+        return (((reads.paths.highest(terms) + terms[:, -1])[:, 0] < -MIN_PAD) & is_bounded).cpu().numpy()
 
-    def _own_term(self, gap: Tensor) -> Tensor:
-        """Return the largest term [row, direction] of the own entry, summed over heads, for gap = value - level."""
-        return (worst_weight(gap, self.min_weight[..., -1:], self.max_weight[..., -1:]) * gap).sum(0)
-
-    def _terms(self, directions: Tensor) -> tuple[Terms, Tensor, Tensor, Tensor]:
-        """Project the values on the directions.
-
-        Returns the table's weights and highest values as `Terms`, the own values and a pad for rounding (both
-        [head, row, direction]), and whether everything in each row is bounded.
-        """
-        along = self.out[:, None] @ directions.mT  # [head, row, d_head, direction]
+    def _reads(self, rows: np.ndarray, directions: Tensor) -> tuple[Reads, Tensor, Tensor]:
+        """Return what the heads read in those jobs, a pad [head, job, lane], and whether each job is bounded."""
+        along = (directions.flatten(0, 1) @ self.out.mT).unflatten(1, directions.shape[:2]).mT
         # A box's highest value along a direction is centre @ along + radius @ |along|.
-        both, table = torch.cat([along, along.abs()], 2), torch.cat([self.boxes.value, self.boxes.value_radius], 2)
-        values = along.new_empty(*along.shape[:2], table.shape[1], along.shape[3])
-        for head in range(len(along)):
-            torch.bmm(table[head].expand(len(directions), -1, -1), both[head], out=values[head])
-        own = (torch.cat([self.own.value, self.own.value_radius], 2)[:, :, None] @ both)[:, :, 0]
-
-        sizes = (self.prob[:, :-1] > 0).to(own) @ (self.boxes.value.abs() + self.boxes.value_radius)
-        sizes += self.own.value.abs() + self.own.value_radius  # [head, row, d_head]
-        size = (sizes @ self.out.abs()).sum(2, keepdim=True) * directions.abs().amax(2)  # [head, row, direction]
-        is_bounded = (
-            (size.sum((0, 2)) < MAX_MAGNITUDE)
-            & self.max_weight.sum((0, 2)).isfinite()
-            & self.min_weight.sum((0, 2)).isfinite()
+        along, (boxes, own, is_used, sizes) = torch.cat([along, along.abs()], 2), self._values
+        size = sizes[:, rows, None] * directions.abs().amax(2)
+        paths = Paths(self.table.trellis, self.table.entry, self.usable, self.position, rows)
+        reads = Reads(
+            paths, is_used, self.min_weight, self.max_weight, boxes, along, (own[:, rows, None] @ along)[:, :, 0]
         )
-        terms = Terms(
-            self.table.trellis, self.table.entry, self.usable, self.position, self.min_weight, self.max_weight, values
-        )
-        return terms, own, PAD * size + MIN_PAD, is_bounded
+        return reads, PAD * size + MIN_PAD, size.sum((0, 2)) < MAX_MAGNITUDE
 
-    def _levels(self, terms: Terms, own: Tensor, typical_read: Tensor, pad: Tensor, rows: np.ndarray) -> Tensor:
-        """Run Dinkelbach's method from the starting levels `typical_read`, for the given rows.
+    @cached_property
+    def _values(self) -> tuple[Tensor, Tensor, BoolArray, Tensor]:
+        """The `boxes`, own boxes and `is_used` of `Reads`, and the summed magnitudes [head, row] of what is written.
 
-        Returns levels [head, row, direction] that no path's ratio exceeds by more than the pad.
+        Those are NaN for a row with an unbounded weight.
         """
-        levels = typical_read.clone()
-        heads, rows = np.repeat(np.arange(len(own)), len(rows)), np.tile(rows, len(own))
-        is_first = True
-        while len(rows):
-            level = levels[heads, rows]
-            sums, total = terms.best(heads[:, None], rows, level[:, None])  # the best path's sum and total weight
-            gap = own[heads, rows] - level
-            weight = worst_weight(gap, self.min_weight[heads, rows, -1:], self.max_weight[heads, rows, -1:])
-            sums, total = sums + weight * gap, total + weight
-            ratio = level + (sums / total).nan_to_num(0, 0, 0)
-            lifts = (sums > 0) | is_first  # whether the level moves; the first pass also lowers one that is too high
-            levels[heads, rows] = torch.where(
-                lifts, ratio + OVERSHOOT * (ratio - typical_read[heads, rows]).abs() + pad[heads, rows], level
-            )
-            is_open = lifts.any(1).cpu().numpy()
-            heads, rows, is_first = heads[is_open], rows[is_open], False
-        return levels
+        boxes, own = (torch.cat([part.value, part.value_radius], 2) for part in (self.boxes, self.own))
+        is_used = self.prob[:, :-1] > 0
+        sizes = ((is_used.to(own) @ boxes.abs() + own.abs()) @ self.out.abs().repeat(1, 2, 1)).sum(2)
+        return boxes, own, is_used.cpu().numpy(), sizes + 0 * (self.max_weight.sum(2) + self.min_weight.sum(2))
 
 
 def _scores(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,87 +4,71 @@ A word is a path through the *trellis*, a layered DAG with one token on each edg
 residual stream, a head's output is sum(w v) / sum(w), with unnormalised attention weights w and values v summed over a
 path. Let the *level* be an upper bound on that output, and write the output as level + sum(w (v - level)) / sum(w). The
 numerator is at most 0, so with the weights scaled to sum(w) <= 1, the output is at most level + sum(w (v - level)).
-These sums can be added over heads and over blocks before one Viterbi pass maximises them. An edge's *term* is its
-largest w (v - level). A *row* is a set of paths that are bounded together, followed by one last token, the query's.
+These sums can be added over heads and over blocks before one Viterbi pass maximises them.
 
-A `Terms` object holds what the terms are computed from: `min_weight` and `max_weight` [head, row, entry], and upper
-bounds on the `values` [head, row, entry, direction]. `entry` [edge] gives each edge's index in those, and `usable`
-[row, edge] marks the edges on each row's paths. `best(heads, rows, levels)` is the Viterbi pass: its first result is,
-for each of the rows, the largest sum of those heads' terms along one path.
+Each edge has an *entry*, whose *term* is its largest w (v - level). A *job* is a set of `Paths`, followed by one last
+token, the query's, with one direction in each of its *lanes*.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.proof.domains.viterbi import Terms, worst_weight
+from cachestate.proof.domains.viterbi import Paths
 
 
 @dataclass(frozen=True)
 class HeadBounds:
     """Upper bounds on the output of each head of one block, along some directions."""
 
-    terms: Terms
-    own_term: Tensor  # [row, direction] the term of the row's last token, summed over the heads
-    levels: Tensor  # [head, row, direction] no path's output exceeds these
-    pad: Tensor  # [row, direction] allows for the rounding of a sum over a path; NaN if there is no bound
+    paths: Paths
+    terms: Tensor  # [job, entry + 1, lane] summed over the heads; the last is that of the last token
+    levels: Tensor  # [head, job, lane] no path's output exceeds these
+    pad: Tensor  # [job, lane] allows for the rounding of a sum over a path; NaN if there is no bound
 
     def highest(self) -> Tensor:
-        """Return an upper bound [row, direction] on the sum of the heads' outputs."""
-        (heads, rows, _), bound = self.levels.shape, self.levels.sum(0) + self.pad
-        if heads == 1:
-            return bound
-        sums = self.terms.best(np.tile(np.arange(heads), (rows, 1)), np.arange(rows), self.levels.transpose(0, 1))[0]
-        return bound + (sums + self.own_term).clamp(max=0)
-
-    def by_edge(self) -> Tensor:
-        """Return each edge's term [row, edge, direction], summed over the heads."""
-        terms, entries = self.terms, self.terms.values.shape[2]
-        gap = terms.values - self.levels[:, :, None]
-        # The end of each weight's interval that maximises weight * gap.
-        weight = worst_weight(gap, terms.min_weight[:, :, :entries, None], terms.max_weight[:, :, :entries, None])
-        return (weight * gap).sum(0)[:, terms.entry[: terms.usable.shape[1]]]
+        """Return an upper bound [job, lane] on the sum of the heads' outputs."""
+        bound = self.levels.sum(0) + self.pad
+        return (
+            bound + (self.paths.highest(self.terms) + self.terms[:, -1]).clamp(max=0) if len(self.levels) > 1 else bound
+        )
 
 
 def joint_upper_bound(blocks: Sequence[HeadBounds]) -> Tensor:
-    """Return an upper bound [row, direction] on the sum of all blocks' attention outputs, each along its direction.
+    """Return an upper bound [job, lane] on the sum of all blocks' attention outputs, each along its direction.
 
-    The Viterbi pass runs on the last block's trellis. To the term of each edge it adds, for each earlier block, the
-    largest term among that block's edges that a word can take at the same time (see `_steps`).
+    The Viterbi pass runs on the last block's trellis, in which each edge has an entry of its own. To its term it adds,
+    for each earlier block, the largest term among that block's edges that a word can take at the same time (see
+    `_steps`).
     """
-    last = blocks[-1].terms
-    sums = blocks[-1].by_edge()
+    last, sums = blocks[-1].paths, blocks[-1].terms[:, :-1]
     for number, block in enumerate(blocks[:-1]):
-        theirs, ours = (_steps(terms, by_token=not number) for terms in (block.terms, last))
+        theirs, ours = (_steps(paths, by_token=not number) for paths in (block.paths, last))
         steps, step = np.unique(np.append(theirs, ours), return_inverse=True)
-        block_sums, index = block.by_edge(), torch.from_numpy(step[: len(theirs)]).to(sums.device)
-        # No word takes a step for which this block has no edge, so 0 will do there.
-        zeros = block_sums.new_zeros(len(block_sums), len(steps), block_sums.shape[2])
-        by_step = zeros.scatter_reduce(1, index[:, None].expand_as(block_sums), block_sums, "amax", include_self=False)
-        sums += by_step[:, step[len(theirs) :]]
-
-    # The terms are already weighted, so the Viterbi pass is that of one head with weights of 1 and a level of 0.
-    rows, ones = np.arange(len(sums)), sums.new_ones(1, *sums.shape[:2])
-    terms = replace(last, entry=np.arange(len(last.entry)), min_weight=ones, max_weight=ones, values=sums[None])
-    only_head = 0 * rows[:, None]
-    best = terms.best(only_head, rows, sums.new_zeros(len(rows), 1, sums.shape[2]))[0]
-    shortfall = sum((block.own_term for block in blocks), best).clamp(max=0)
+        block_sums = block.terms[:, block.paths.entry[: len(theirs)]]
+        index, our_steps = torch.from_numpy(step).to(sums.device).split([len(theirs), len(ours)])
+        # No word takes a step for which this block has no edge.
+        by_step = block_sums.new_full((len(block_sums), len(steps), block_sums.shape[2]), -torch.inf)
+        sums = by_step.scatter_reduce_(1, index[:, None].expand_as(block_sums), block_sums, "amax")[:, our_steps].add_(
+            sums
+        )
+    shortfall = sum((block.terms[:, -1] for block in blocks), last.highest(sums)).clamp(max=0)
     return sum((block.levels.sum(0) + block.pad for block in blocks), shortfall)
 
 
-def _steps(terms: Terms, by_token: bool) -> np.ndarray:
+def _steps(paths: Paths, by_token: bool) -> np.ndarray:
     """Return each edge's *step* [edge]: a number that is equal for the edges that a word takes together in two blocks.
 
     The first block has a trellis of its own, so it is matched `by_token`, that is, by position and token. The later
     blocks share one trellis, but each may hold several copies of an edge. The copies have the same source vertex
     and letter (symbol index). `trellis.positions` and `trellis.letters` are the numbers of positions and of letters.
     """
-    edges = terms.trellis.edges[: terms.usable.shape[1]]
+    edges = paths.trellis.edges[: paths.usable.shape[1]]
     if by_token:
-        return edges.token * terms.trellis.positions + edges.position
-    return edges.source * terms.trellis.letters + edges.letter
+        return edges.token * paths.trellis.positions + edges.position
+    return edges.source * paths.trellis.letters + edges.letter

@@ -64,7 +64,7 @@ class Ratios:
         padded = Ratios.of(addend).homogeneous
         return Ratios(self.homogeneous + replace(padded, centre=F.pad(addend.centre, (0, 1))))
 
-    def normalised(self, norm: Norm) -> Ratios:
+    def normalised(self, norm: Norm, is_last: bool = False) -> Ratios:
         """Apply a layer norm or an RMS norm.
 
         Before its scale and shift, it maps X / w to X / n, where n = |(X, sqrt(d eps) w)| / sqrt(d) and d is the width.
@@ -80,6 +80,8 @@ class Ratios:
         # The result is (scale * X + shift * n, n). `length` averages over d + 1 entries, so it is rescaled to n.
         by_length = F.pad(shift, (0, 1), value=1)[None] * ((size + 1) / size) ** 0.5
         homogeneous = x.mapped(_linear(F.pad(scale, (0, 1)).diag())) + length.mapped(_linear(by_length))
+        if is_last:
+            return Ratios(homogeneous)
         return Ratios(homogeneous.widened(torch.where(length.bounds()[0] > MIN_DIVISOR, 0, torch.nan)))
 
     def activated(self, name: str) -> Ratios:
@@ -153,7 +155,7 @@ def last_steps(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonoto
         inner = Ratios.of(x.with_noise_of(written) if block.config.parallel_attn_mlp else middle)
         added = _mlp(block, inner.normalised(block.norm2))
         output = last = added.plus_numerator(middle.times(added.divisor))
-    last = last.normalised(network.norm)
+    last = last.normalised(network.norm, is_last=network.head is None)
     if network.head is not None:  # the hidden layer of a classification head
         last = last.mapped(network.head).activated(str(network.config.head_act_fn))
     return output.numerator, last.mapped(network.output)

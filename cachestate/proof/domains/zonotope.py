@@ -195,7 +195,12 @@ class Zonotope:
         if norm.kind is None:  # the model has no norm here
             return self
         x, across, length, cosine = self._polar(norm)  # `across` is s times sqrt(d), and `cosine` the least t / n
-        inverse, unit = length._reciprocal(), x.centre / x._length(norm)
+        middle = x._length(norm)
+        is_apart = length.centre - length.radius - length.slack > MIN_LENGTH * middle
+        inverse, unit = (
+            replace(length, centre=length.centre.where(is_apart, torch.nan))._reciprocal(),
+            x.centre / middle,
+        )
         s, s_balls = across.generators[..., :-1], [ball[..., :-1] for ball in across.balls]
         offset, fresh, fresh_balls = _products(inverse, s, s_balls)  # h s, with new noise symbols
         centre = unit * (1 + cosine) / 2 + offset
@@ -250,7 +255,6 @@ class Zonotope:
         across = type(self)(0 * direction[:, 0], rows[0], tuple(rows[1:]), 0 * direction[:, 0], 0 * direction[:, 0])
 
         least = middle - along.radius
-        least = torch.where(least - slack > MIN_LENGTH * middle, least, torch.nan)
         farthest = (least**2 + (across._longest() / root) ** 2).sqrt()
         excess = farthest - least
         length = replace(along, centre=middle + excess / 2)._with_noise((excess / 2)[:, None])

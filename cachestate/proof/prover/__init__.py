@@ -60,6 +60,7 @@ LEVELS = (
     Level(65_536, 0.02, 3, 256),
     Level(524_288, 0.01, 4, 256),
 )
+WD = 1
 FAILED_LENGTHS = 3  # once this many lengths have failed in a round, it skips all greater lengths
 COARSE_ROUNDS = 2  # the first rounds take seconds, and a failure in them is no sign that the bounds are too loose
 EXTRA_SPLIT_DEPTH = 3  # to fill a table, the words on an edge are split to a depth of up to about log2(effort) + this
@@ -165,7 +166,7 @@ class Prover:
             # Where counts of symbols determine the first block, a longer window would tell nothing more.
             counted = countable_positions(self.backend.network, len(self.backend.task.alphabet))
             window = 1 if counted else best_window(tables, moves, level.edges, budget)
-            cell_depth = level.cell_depth if window == 1 else 1
+            cell_depth = level.cell_depth if window == 1 else WD
             resolution = replace(tables.resolution, window=window, cell_depth=cell_depth, counted=counted)
             tables = Tables(self.backend, moves, resolution, frames)
         # The refiner chooses how the words on each edge are split to tighten the tables.

@@ -11,8 +11,7 @@ stored as state + k * (the number of states).
 For each transformer block, a box from `low` to `high` along orthonormal `axes` bounds the last attention output.
 
 `Bounds` propagates regions through the model as zonotopes, and gives a `PropagatedBatch`. `slopes` is the gradient of a
-region's lower bound on the margin with respect to the zonotope's noise symbols. `box_slopes` selects the part of it
-that belongs to the boxes' axes.
+region's lower bound on the margin with respect to each [block, axis] of its boxes.
 """
 
 import numpy as np
@@ -22,12 +21,10 @@ from torch import Tensor
 from cachestate.proof.bounds import Bounds
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import PropagatedBatch
-from cachestate.proof.margins import box_slopes
-from cachestate.proof.prover.splitting import letter_shifts
+from cachestate.proof.prover.influence import margin_shifts
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
-LINEAR_SHARE = 0.75  # a corner is tried only if more than this share of the slopes' sum belongs to the boxes
 MAX_STAGES = 8  # the most stages of a region for which a word is built
 
 
@@ -37,14 +34,12 @@ def has_violating_point(
     """Return whether a point that violates the conditions is found in each region's boxes.
 
     If there is one, bisecting the boxes may never prove the region. The centre is tried. So is the corner at which the
-    linear bound with `slopes` [region, noise] is lowest, if the boxes make up over `LINEAR_SHARE` of its range.
+    linear bound with `slopes` is lowest.
     """
     # `x` starts as the residual vector of the last token, before the first block.
     network, regions, x = bounds.backend.network, batch.regions, batch.stream(0).centre
-    by_axis = box_slopes(bounds, batch, slopes[..., None])[..., 0]
-    is_linear = by_axis.abs().sum((1, 2)) > LINEAR_SHARE * slopes.abs().sum(1)
     middle, half = (regions.low + regions.high) / 2, (regions.high - regions.low) / 2
-    points = torch.stack([middle, middle - half * by_axis.sign() * is_linear[:, None, None]])
+    points = torch.stack([middle, middle - half * slopes.sign()])
     # Run each block with the points as its attention outputs. A `table` bounds the block's keys and values.
     for heads, table, outputs in zip(bounds.heads, bounds.tables, (points[..., None, :] @ regions.axes).unbind(2)):
         written = heads.to_residual(Zonotope.point(outputs.flatten(0, 2)), table.boxes).centre
@@ -55,21 +50,15 @@ def has_violating_point(
 def extreme_words(bounds: Bounds, conditions: Conditions, batch: PropagatedBatch, slopes: Tensor) -> IntArray:
     """Return words [word, position] that are estimated to have the lowest margin in the batch's only region.
 
-    Each symbol at each position is scored by how far it shifts the attention outputs against `slopes` [noise]. A
+    Each symbol at each position is scored by how far it shifts the attention outputs against `slopes`. A
     Viterbi pass then finds the word with the highest total for each of up to `MAX_STAGES` of the region's stages.
     """
     task, regions = bounds.backend.task, batch.regions
-    by_axis = (box_slopes(bounds, batch, slopes[None, :, None])[..., 0] / (regions.high - regions.low))[0]
-    directions = (by_axis.nan_to_num(0, 0, 0)[:, None] @ regions.axes[0])[:, 0]
-    positions = int(regions.position[0])
-    shifts = [
-        letter_shifts(batch.attention(block), positions)[0][0] @ direction for block, direction in enumerate(directions)
-    ]
-    scores = np.nan_to_num(-torch.stack(shifts).sum(0).cpu().numpy(), posinf=0, neginf=0)
+    positions, scores = int(regions.position[0]), -margin_shifts(batch, slopes[None])[0]
     # Only the word's symbols are free, not the fixed prompt and suffix around it. The last column of `scores`
     # [position, symbol + 1] stands for those fixed tokens, and is dropped.
     free = slice(len(task.tokens.prompt), positions - max(len(task.tokens.suffix) - 1, 0))
-    scores = np.where(regions.allowed[0, :positions], scores, -np.inf)[free, :-1]
+    scores = np.where(regions.allowed[0], scores, -np.inf)[free, :-1]
 
     stages = np.flatnonzero(regions.stages[0])
     ends = ints(stages[:: (len(stages) - 1) // MAX_STAGES + 1] % len(conditions.signs))  # the stages' states

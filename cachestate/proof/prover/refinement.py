@@ -155,11 +155,9 @@ class Refiner:
         if not len(rows):
             return []
         # `choose` weighs a split by its effect on the previous block's `output`, and `PIECE_BISECTION` scales the gain
-        # from halving that block's box. A violation is a point with wrong logits, and no logits are computed here.
-        batch, has_violation = pieces.batch[rows], np.zeros(len(rows), bool)
-        splits = splitting.choose(
-            self.tables.bounds, batch, pieces.output[rows], has_violation, splitting.PIECE_BISECTION
-        )
+        # from halving that block's box.
+        batch, output = pieces.batch[rows], pieces.output[rows]
+        splits = splitting.choose(self.tables.bounds, batch, output, splitting.PIECE_BISECTION)
         return [(node, split) for node, split in zip(regions.node[rows].tolist(), splits) if split is not None]
 
     def effect(self, block: int, pieces: Pieces, keys: Tensor, values: Tensor) -> FloatArray:

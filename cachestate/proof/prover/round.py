@@ -157,7 +157,7 @@ class RoundSearch:
         # How much to favour bisecting a box over splitting by a symbol; `by_head` gives each head its own box.
         bisection_factor = splitting.HEAD_BISECTION if self.tables.resolution.by_head else splitting.CASE_BISECTION
         # `margins.output` bounds the last block's output.
-        splits = splitting.choose(bounds, still_open, margins.output[rows], is_wrong, bisection_factor)
+        splits = splitting.choose(bounds, still_open, (kept := margins[rows]).output, bisection_factor, kept)
         close_calls = [call for call in probed if not call.margin > conditions.targets(len(call.word))]
         is_loose = is_wrong | np.isinf(margins.least[rows])
         return _BatchResult(margins.least, rows, splits, is_loose, close_calls, work, probed)

@@ -19,12 +19,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cachestate.proof.bounds import Bounds
-from cachestate.proof.domains.attention import Attention
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import PropagatedBatch
+from cachestate.proof.margins import Margins
+from cachestate.proof.prover.influence import first_block_shifts, margin_shifts
 from cachestate.proof.regions import AxisSplit, LetterSplit, Split
-from cachestate.util.arrays import BoolArray
+from cachestate.util.arrays import BoolArray, FloatArray
 
+KAPPA, MU, NU, TAU, F2 = 1, 3, 0.3, 0.15, 3
 LETTER_SPLIT_FACTOR = 1.5  # favours letter splits, which also cut off corners of the boxes that no word reaches
 VIOLATION_FACTOR = 4  # replaces that factor where a point in the boxes violates the conditions
 MAX_RELATIVE_ERROR = 1.0  # an output whose error is this multiple of its norm says nothing about later blocks
@@ -38,7 +40,7 @@ HEAD_BISECTION = 3.0
 
 
 def choose(
-    bounds: Bounds, batch: PropagatedBatch, output: Zonotope, has_violation: BoolArray, last_box_factor: float
+    bounds: Bounds, batch: PropagatedBatch, output: Zonotope, last_box_factor: float, margins: Margins | None = None
 ) -> list[Split | None]:
     """Return the best split of each region, or None where no split can help.
 
@@ -46,91 +48,61 @@ def choose(
         bounds: The model and its tables.
         batch: The regions.
         output: The residual stream after the last block for which they have a box.
-        has_violation: [region] Whether a point in its boxes is known to violate the conditions.
         last_box_factor: A factor on the gain from bisecting the last block's box.
+        margins: Their margin bounds, if they are split to prove conditions.
     """
     regions = batch.regions
     half = ((regions.high - regions.low) / 2).nan_to_num(0, 0, 0)  # [region, block, axis]
     effects = _effects(batch, output, half, bounds.kept_axes)
     axis_gains = effects / 2
     axis_gains[:, -1] *= last_box_factor
-    axis_gain, best = axis_gains.flatten(1).max(1)
-    splits: list[Split | None] = [
-        AxisSplit(*divmod(axis, half.shape[2])) if gain > 0 else None
-        for axis, gain in zip(best.tolist(), axis_gain.tolist())
-    ]
+    axis_gain, best = (part.cpu().numpy() for part in axis_gains.flatten(1).max(1))
 
+    # Bisection removes error, and so cannot prove a region whose bound would be negative even without any.
+    needs_letters = axis_gain == 0
+    if margins is not None:
+        needs_letters |= margins.least + KAPPA * margins.error < 0
     # Along an axis that has been bisected (`is_cut`), a letter split narrows nothing unless it leaves one half without
-    # words. So such axes, and the blocks after the first, count only if there is a violation or no axis split helps.
-    has_violation = has_violation | (axis_gain == 0).cpu().numpy()
-    is_counted = bounds.to_device(~regions.is_cut | has_violation[:, None, None])
-    scaled_axes = regions.axes * (is_counted * effects / half.clamp(min=1e-300))[..., None]
-    for rows, blocks in (np.flatnonzero(~has_violation), 1), (np.flatnonzero(has_violation), half.shape[1]):
-        if len(rows):
-            min_gain = axis_gain[rows] / bounds.to_device(
-                np.where(has_violation[rows], VIOLATION_FACTOR, LETTER_SPLIT_FACTOR)
-            )
-            for index, letter_split in _letter_splits(batch[rows], scaled_axes[rows, :blocks], min_gain):
-                splits[rows[index]] = letter_split
-    return splits
-
-
-def _letter_splits(batch: PropagatedBatch, scaled_axes: Tensor, min_gain: Tensor) -> list[tuple[int, LetterSplit]]:
-    """Return the index and the best letter split of each region that has one with a gain of at least `min_gain`.
-
-    The gain is how far the letters at one position move the attention output along `scaled_axes`
-    [region, block, axis, d_model], on average.
-    """
-    rows, row = np.unique(batch.row, return_inverse=True)
-    positions = int(batch.regions.position.max())
-    shifts, prob = zip(
-        *(letter_shifts(item[rows], positions) for item in batch.activations.attention[: scaled_axes.shape[1]])
+    # words. So such axes count only where letters are needed.
+    is_counted = bounds.to_device(~regions.is_cut[:, 0] | needs_letters[:, None])
+    scaled_axes = regions.axes[:, 0] * (is_counted * effects[:, 0] / half[:, 0].clamp(min=1e-300))[..., None]
+    moved = first_block_shifts(batch, scaled_axes)  # [region, position, letter, axis]
+    if margins is not None:
+        linear = np.zeros(moved.shape[:3])
+        if len(rows := np.flatnonzero(needs_letters | (NU > 0))):
+            linear[rows] = margin_shifts(batch[rows], margins.slopes[rows])
+        moved = np.concatenate([moved, (np.where(needs_letters, MU, NU)[:, None, None] * linear)[..., None]], 3)
+    present = batch.activations.present[batch.row]
+    letters = present.sum(2)
+    gains = np.where(letters > 1, np.abs(moved).sum((2, 3)) / letters.clip(min=1), -1)
+    position, letter_gain = (
+        gains.argmax(1),
+        gains.max(1)
+        * np.where(
+            needs_letters,
+            VIOLATION_FACTOR,
+            np.where((axis_gain < TAU) & (best < half.shape[2]), F2, LETTER_SPLIT_FACTOR),
+        ),
     )
-    is_present = (prob[0] > 0)[row]  # [region, position, letter]
-    moved = torch.cat([item[row].flatten(1, 2) @ axes.mT for item, axes in zip(shifts, scaled_axes.unbind(1))], 2)
-    moved = moved.nan_to_num_(0, 0, 0).unflatten(1, is_present.shape[1:])
-    letters = is_present.sum(2)
-    score = (moved.abs().sum((2, 3)) / letters).where(letters > 1, -1)
-    gain, position = F.pad(score, (0, 1), value=-1).max(1)
-    chosen = (gain >= min_gain).nonzero()[:, 0]
-    if not len(chosen):
-        return []
-    sides = _one_side(moved[chosen, position[chosen]], is_present[chosen, position[chosen]])
-    splits = zip(chosen.tolist(), position[chosen].tolist(), sides)
-    return [(index, LetterSplit(item, tuple(np.flatnonzero(side).tolist()))) for index, item, side in splits]
+    sides = _one_side(*(part[np.arange(len(batch)), position] for part in (moved, present)))
+
+    def split(row: int) -> Split | None:
+        if letter_gain[row] >= axis_gain[row]:
+            return LetterSplit(int(position[row]), tuple(np.flatnonzero(sides[row]).tolist()))
+        return AxisSplit(*divmod(int(best[row]), half.shape[2])) if axis_gain[row] > 0 else None
+
+    return [*map(split, range(len(batch)))]
 
 
-def letter_shifts(attention: Attention, positions: int) -> tuple[Tensor, Tensor]:
-    """Estimate how far each letter moves the attention output, relative to the other letters at its position.
-
-    Returns that shift [row, position, letter, d_model], and each letter's probability [row, position, letter] if at
-    each position one of the table entries that the row's words use is drawn uniformly.
-    """
-    # `attention.prob` and `attention.shifts` give each entry's probability and shift, before the output projection
-    # `attention.out`. The last column of `prob` is the query's own token. `letters` is the number of letters.
-    table, prob, letters = attention.table, attention.prob[:, :-1], attention.table.trellis.letters
-    slot = (table.position.clip(max=positions) * letters + table.letter)[: prob.shape[1]]
-
-    def summed(by_entry: Tensor) -> Tensor:
-        total = by_entry.new_zeros(len(prob), (positions + 1) * letters, by_entry.shape[2])
-        total.index_add_(1, torch.from_numpy(slot).to(prob.device), by_entry)
-        return total.unflatten(1, (positions + 1, letters))[:, :-1]  # the last slot collects all later entries
-
-    total = summed(prob[..., None])
-    shifts, is_present = summed(attention.shifts * prob[..., None]) / total.clamp(min=1e-300), total > 0
-    shifts = (shifts - shifts.sum(2, keepdim=True) / is_present.sum(2, keepdim=True).clamp(min=1)) * is_present
-    return shifts @ attention.out.flatten(0, 1), total[..., 0]
-
-
-def _one_side(moved: Tensor, is_present: Tensor) -> np.ndarray:
+def _one_side(moved: FloatArray, is_present: BoolArray) -> BoolArray:
     """Return a mask [region, letter] of the letters that move the output the same way as the one that moves it most.
 
     `moved` [region, letter, axis] holds their shifts. The mask has some of the letters in `is_present`, but never all.
     """
-    strongest = moved.norm(dim=2).where(is_present, -1).argmax(1)
-    is_along = (moved @ moved[torch.arange(len(moved)), strongest, :, None])[..., 0] > 0
-    is_proper = (is_along.any(1) & (is_present & ~is_along).any(1))[:, None]
-    return is_along.where(is_proper, F.one_hot(strongest, moved.shape[1]) > 0).cpu().numpy()
+    strongest = np.where(is_present, np.linalg.norm(moved, axis=2), -1).argmax(1)
+    is_along = (moved @ moved[np.arange(len(moved)), strongest, :, None])[..., 0] > 0
+    is_proper = is_along.any(1) & (is_present & ~is_along).any(1)
+    return np.where(is_proper[:, None], is_along, strongest[:, None] == np.arange(moved.shape[1]))
 
 
 def _effects(batch: PropagatedBatch, last: Zonotope, half: Tensor, kept: int) -> Tensor:

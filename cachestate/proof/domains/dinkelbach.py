@@ -1,0 +1,188 @@
+"""Dinkelbach's method for the largest output of an attention head, over a set of words and along some directions.
+
+The words are the `Paths` of a layered DAG, and each edge has an *entry*: an interval for its attention weight w, and a
+box for its value. Along a direction, with v as the box's highest point, a head outputs at most sum(w v) / sum(w), summed
+over a path and over the last token's *own* entry. No path's ratio exceeds a *level* exactly if no path has
+sum(w (v - level)) > 0, and a Viterbi pass finds the largest such sum. The method raises the level to the best path's
+ratio until that holds. An entry's *term*, w (v - level), is largest with the highest weight if v is above the level,
+and else with the lowest. A *pad* allows for rounding.
+
+A *row* is a set of paths with their weights. A *job* is a row with `LANES` directions.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.proof.domains.viterbi import Paths, list_marked
+from cachestate.util.arrays import BoolArray, FloatArray
+from cachestate.util.jit import in_place, inner
+from cachestate.util.lanes import LANES, broadcast, empty, if_greater, load, store
+
+# To save passes, a level is set above the best ratio, by this share of the ratio's distance from the first level.
+OVERSHOOT = 1e-3
+
+
+@dataclass(frozen=True)
+class Reads:
+    """What the heads may read on the paths of some jobs. The last entry of a weight is the own one."""
+
+    paths: Paths
+    is_used: BoolArray  # [row, entry] whether one of its paths has the entry
+    min_weight: Tensor  # [head, row, entry + 1]
+    max_weight: Tensor
+    boxes: Tensor  # [head, entry, 2 d_head] each value's centre, and then its radius
+    along: Tensor  # [head, job, 2 d_head, lane] each direction, and then its absolute value; so v = boxes @ along
+    own: Tensor  # [head, job, lane] the own entry's v
+
+    def terms(self, levels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the largest terms [head, job, entry + 1, lane] for the levels [head, job, lane], and their weights."""
+        gap = torch.cat([self.boxes[:, None] @ self.along, self.own[:, :, None]], 2) - levels[:, :, None]
+        rows = self.paths.rows
+        weight = torch.where(gap > 0, self.max_weight[:, rows, :, None], self.min_weight[:, rows, :, None])
+        return weight * gap, weight
+
+    def levels(self, start: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
+        """Raise the levels `start` [head, job, lane] of the jobs that are bounded, until no ratio exceeds them.
+
+        Returns:
+            The levels, with the `pad` [head, job, lane] added. Then the terms [job, entry + 1, lane] for those levels,
+            summed over the heads, and minus infinity for an unused entry.
+        """
+        return (self.by_loop if start.device.type == "cpu" else self.by_tensors)(start, pad, is_bounded)
+
+    def by_tensors(self, start: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute `levels` with tensor operations. This is used on a GPU."""
+        paths, levels, lifts = self.paths, start, is_bounded[:, None].expand_as(start)
+        of_heads = Paths(paths.trellis, paths.entry, paths.usable, paths.position, np.tile(paths.rows, len(start)))
+        while lifts.any():  # the first pass also lowers a level that is too high
+            terms, weights = (part.flatten(0, 1) for part in self.terms(levels))
+            found = zip(of_heads.by_tensors(terms, weights), (terms, weights))
+            sums, total = ((on_path + part[:, -1]).view_as(start) for on_path, part in found)
+            ratio, lifts = levels + (sums / total).nan_to_num(0, 0, 0), lifts & ((sums > 0) | (levels is start))
+            levels = torch.where(lifts, ratio + OVERSHOOT * (ratio - start).abs() + pad, levels)
+        is_used = torch.from_numpy(np.pad(self.is_used[paths.rows], [(0, 0), (0, 1)], constant_values=True))
+        return levels + pad, self.terms(levels + pad)[0].sum(0).where(is_used.to(start.device)[..., None], -torch.inf)
+
+    def by_loop(self, start: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute `levels` with a compiled loop, which keeps one job's values in the processor's cache."""
+        paths, entries = self.paths, self.min_weight.shape[2]
+        given = self.min_weight, self.max_weight, self.boxes, self.along, self.own, start, pad, is_bounded
+        levels, terms = np.empty(start.shape), empty(len(paths.rows), entries)
+        lists = np.empty(paths.usable.shape[1] + 1, np.uint32), np.empty(entries, np.uint32)
+        scratch = empty(entries), *empty(2, len(paths.trellis.stage) + 1)
+        arrays = (tensor.contiguous().numpy() for tensor in given)
+        _levels(*paths.arrays, self.is_used, *arrays, *lists, *scratch, levels, terms)
+        return torch.from_numpy(levels), torch.from_numpy(terms)
+
+
+@in_place  # compiled with numba, like the `inner` helpers below
+def _levels(
+    source: np.ndarray,
+    target: np.ndarray,
+    entry: np.ndarray,
+    usable: BoolArray,
+    rows: np.ndarray,
+    last: np.ndarray,
+    is_used: BoolArray,
+    min_weight: FloatArray,
+    max_weight: FloatArray,
+    boxes: FloatArray,
+    along: FloatArray,
+    own: FloatArray,
+    start: FloatArray,
+    pad: FloatArray,
+    is_bounded: BoolArray,
+    edges: np.ndarray,
+    entries: np.ndarray,
+    values: FloatArray,
+    best: FloatArray,
+    total: FloatArray,
+    levels: FloatArray,
+    terms: FloatArray,
+) -> None:
+    """Fill in `levels` and `terms`.
+
+    The five arrays before those are scratch space: for a row's edges and entries, for one head's `values`
+    [entry + 1, lane], and for `_best_path`.
+    """
+    own_entry, edge_count, entry_count, zero = len(values) - 1, 0, 0, broadcast(0.0)
+    size = boxes.shape[2] // 2
+    for job in range(len(rows)):
+        row, job_terms = rows[job], terms[job]
+        if not job or row != rows[job - 1]:
+            edge_count, entry_count = list_marked(usable[row], edges), list_marked(is_used[row], entries)
+            entries[entry_count] = own_entry
+        for index in range(own_entry + 1):
+            store(job_terms, index, broadcast(0.0 if index == own_entry or is_used[row, index] else -np.inf))
+        for head in range(len(levels)):
+            low, high, directions, level = min_weight[head, row], max_weight[head, row], along[head, job], levels[head]
+            for index in range(entry_count):
+                centre, radius, box = zero, zero, boxes[head, entries[index]]
+                for axis in range(size):
+                    centre = centre + broadcast(box[axis]) * load(directions, axis)
+                    radius = radius + broadcast(box[np.uint64(size + axis)]) * load(directions, size + axis)
+                store(values, entries[index], centre + radius)
+            store(values, own_entry, load(own[head], job))
+            store(level, job, load(start[head], job))
+
+            is_first = is_open = is_bounded[job]
+            while is_open:  # the first pass also lowers a level that is too high
+                paths = source, target, entry, edges[:edge_count], last[job]
+                _best_path(paths, low, high, values, load(level, job), best, total)
+                is_open = False
+                for lane in range(LANES):
+                    if is_first or best[-1, lane] > 0:
+                        step = best[-1, lane] / total[-1, lane]
+                        ratio = level[job, lane] + (step if abs(step) < np.inf else 0.0)
+                        level[job, lane] = (
+                            ratio + OVERSHOOT * abs(ratio - start[head, job, lane]) + pad[head, job, lane]
+                        )
+                        is_open = True
+                is_first = False
+
+            store(level, job, load(level, job) + load(pad[head], job))
+            for index in range(entry_count + 1):
+                at = entries[index]
+                gap = load(values, at) - load(level, job)
+                weight = if_greater(gap, zero, broadcast(high[at]), broadcast(low[at]))
+                store(job_terms, at, load(job_terms, at) + weight * gap)
+
+
+@inner
+def _best_path(
+    paths: tuple[np.ndarray, ...],
+    low: FloatArray,
+    high: FloatArray,
+    values: FloatArray,
+    level: FloatArray,
+    best: FloatArray,
+    total: FloatArray,
+) -> None:
+    """Run one Viterbi pass, for weights from `low` to `high` [entry + 1].
+
+    `best` and `total` [vertex + 1, lane] get the sum and the weight of the best path to each vertex, which starts with
+    the own entry. Their last rows get those of the best path of all.
+    """
+    (source, target, entry, edges, last), zero, own, end = paths, broadcast(0.0), len(values) - 1, len(best) - 1
+    for vertex in range(1, last[1]):
+        store(best, vertex, broadcast(-np.inf))
+    gap = load(values, own) - level
+    weight = if_greater(gap, zero, broadcast(high[own]), broadcast(low[own]))
+    store(best, 0, weight * gap)
+    store(total, 0, weight)
+    for edge in edges:
+        before, after, at = source[edge], target[edge], entry[edge]
+        gap = load(values, at) - level
+        weight = if_greater(gap, zero, broadcast(high[at]), broadcast(low[at]))
+        new, old = load(best, before) + weight * gap, load(best, after)
+        store(best, after, if_greater(new, old, new, old))
+        store(total, after, if_greater(new, old, load(total, before) + weight, load(total, after)))
+    top, top_total = broadcast(-np.inf), zero
+    for vertex in range(last[0], last[1]):
+        new = load(best, vertex)
+        top, top_total = if_greater(new, top, new, top), if_greater(new, top, load(total, vertex), top_total)
+    store(best, end, top)
+    store(total, end, top_total)

@@ -1,0 +1,80 @@
+"""Estimates of how far the letter at each position moves what the heads write, for the heuristics of a proof search.
+
+A *region* is a set of words of one length. Its *letters* are symbol indices, and `present` marks those that occur at
+each position. A block's *table* has *entries* that bound its keys and values. The estimates are for a word whose
+entries are drawn independently at each position, with the probabilities `prob`, which give each entry a `share` of the
+attention and the heads a `typical_read`. Regions that differ only in their last box share one *row* of those.
+
+The shifts at one position are relative to each other, and so sum to 0. Nothing here affects soundness.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachestate.proof.domains.attention import Attention
+from cachestate.proof.frontier import PropagatedBatch
+from cachestate.util.arrays import BoolArray, FloatArray
+
+MIN_SHARE = 1e-12  # of the attention, for all other positions together; a smaller share is lost in rounding
+
+
+def first_block_shifts(batch: PropagatedBatch, directions: Tensor) -> FloatArray:
+    """Return the first block's shifts [region, position, letter, direction] along `directions`.
+
+    Those are [region, direction, d_model]. Let a head read r on average, and let a position have the share S of its
+    attention. If that position's letter has the weight w and the value v, the read moves by w (v - r), less the mean of
+    that over the letters, and divided by 1 - S + w. The divisor matters for a head that attends sharply.
+    """
+    rows, row = np.unique(batch.row, return_inverse=True)
+    attention, present = batch.activations.attention[0][rows], batch.activations.present[rows]
+    table, prob, shape = attention.table, attention.prob[:, :-1], present.shape[1:]
+    slot = torch.from_numpy((table.position * shape[1] + table.letter)[: prob.shape[1]]).to(prob.device)
+
+    def summed(by_entry: Tensor) -> Tensor:
+        total = by_entry.new_zeros(len(rows), shape[0] * shape[1], *by_entry.shape[2:])
+        return total.index_add_(1, slot, by_entry).unflatten(1, shape)
+
+    chance = summed(prob)[..., None, None].clamp(min=1e-300)  # [row, position, letter, 1, 1]
+    share = summed(attention.share[..., :-1].permute(1, 2, 0))[..., None]  # [row, position, letter, head, 1]
+    pulls = summed(attention.shifts * prob[..., None]).unflatten(3, (len(attention.out), -1))
+    others = (1 - share.sum(2, keepdim=True)).clamp(min=MIN_SHARE)
+    shifts = (pulls / chance - pulls.sum(2, keepdim=True)) / (others + share / chance)
+    along = shifts.flatten(3).flatten(1, 2)[row] @ (attention.out.flatten(0, 1) @ directions.mT)
+    return _relative(along.unflatten(1, shape).cpu().numpy(), present[row, ..., None])
+
+
+def margin_shifts(batch: PropagatedBatch, slopes: Tensor) -> FloatArray:
+    """Return the shifts [region, position, letter] of a linear bound on the margin, relative to its range in the boxes.
+
+    `slopes` [region, block, axis] is the bound's gradient, for boxes that are scaled to [-1, 1].
+    """
+    regions, present = batch.regions, batch.activations.present[batch.row]
+    by_axis = slopes / slopes.abs().sum((1, 2), keepdim=True) / ((regions.high - regions.low) / 2)
+    directions = by_axis.nan_to_num(0, 0, 0)[:, :, None] @ regions.axes  # [region, block, 1, d_model]
+    shifts = first_block_shifts(batch, directions[:, 0])[..., 0]
+    for block in range(1, directions.shape[1]):
+        shifts += _later_block_shifts(batch.attention(block), directions[:, block, 0], present)
+    return shifts
+
+
+def _later_block_shifts(attention: Attention, direction: Tensor, present: BoolArray) -> FloatArray:
+    """Return the shifts [region, position, letter] along `direction` [region, d_model], in a block after the first.
+
+    Each entry pulls the read towards its value. What it pulls more than the others at its position is put down to the
+    letters that its words must have.
+    """
+    along = direction @ attention.out.mT  # [head, region, d_head]
+    gaps = along @ attention.boxes.value.mT - (along * attention.typical_read).sum(2, keepdim=True)
+    pulls, prob = (attention.share[..., :-1] * gaps).sum(0).nan_to_num_(0, 0, 0), attention.prob[:, :-1]
+    position = torch.from_numpy(attention.table.position[: prob.shape[1]]).to(prob.device)
+    pulls -= prob * pulls.new_zeros(present.shape[:2]).index_add_(1, position, pulls)[:, position]
+    assert attention.table.requirements is not None
+    by_letter = attention.table.requirements.by_letter(pulls.cpu().numpy(), present)
+    return _relative(by_letter * present.sum(2, keepdims=True), present)
+
+
+def _relative(shifts: FloatArray, present: BoolArray) -> FloatArray:
+    """Subtract the mean over the present letters, on axis 2, and give 0 to the others."""
+    shifts = np.where(present & np.isfinite(shifts), shifts, 0)
+    return (shifts - shifts.sum(2, keepdims=True) / present.sum(2, keepdims=True).clip(min=1)) * present
