@@ -22,7 +22,8 @@ def last_logits(model, word):
     config, weights = model.config, arrays(model)
     vocab, positions = config["vocab"], config["positional_embedding_type"]
     ids = {name: token for token, name in enumerate(vocab)}
-    x = weights["embed.W_E"][[*config.get("prompt", [ids.get("<bos>", 0)]), *map(ids.get, word), *config.get("suffix", [])]]
+    prompt = config.get("prompt", [ids.get("<bos>", 0)])
+    x = weights["embed.W_E"][[*prompt, *map(ids.get, word), *config.get("suffix", [])]]
 
     def norm(x, name):
         if "normalization_type" not in config:

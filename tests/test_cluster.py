@@ -11,6 +11,8 @@ from makers import backend_for, nearly_tied
 from schedules import AS_IF_LARGE
 
 import cachestate as cs
+from cachestate.proof.prover import Prover
+from cachestate.tasks.conditions import conditions_of
 from cachestate.util import dask_executor
 from cachestate.util.budget import Budget
 from cachestate.util.thread_pools import evaluating
@@ -92,3 +94,24 @@ def test_a_scheduler_that_is_of_no_use_is_named(refused, short_wait):
         address = local.scheduler_address
         assert "has no workers" in refused("extract", "m.pt", "--scheduler", address)
     assert "cannot be reached" in refused("extract", "m.pt", "--scheduler", "no such:// address")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_cases_of_a_proof_are_shared_out(seed, monkeypatch):
+    """Every round is sent. A proof needs splits here, since the least margin is near 0."""
+    model, options, automaton = nearly_tied(seed, 9)
+    backend = backend_for(model, **options)
+    conditions = conditions_of(backend.task, automaton)
+    monkeypatch.setattr(dask_executor.DaskExecutor, "part_work", 1)
+    tasks = before_submission(monkeypatch, 0, None)
+    with (
+        distributed.LocalCluster(n_workers=1, threads_per_worker=2, processes=False, protocol="tcp", **LOCAL) as local,
+        dask_executor.executor_for(local.scheduler_address) as executor,
+        evaluating(),
+    ):
+        results = [Prover(backend, conditions, 9, where).advance(9, Budget(1e12)) for where in (executor, None)]
+    shared, alone = results
+    longest = len(alone.suspect) - 1 if alone.suspect else 9
+    assert len(tasks) > 9 and len(shared.suspect or ()) == len(alone.suspect or ())
+    assert all(shared.margins[length] == pytest.approx(alone.margins[length]) for length in range(1, longest + 1))
+    assert shared.hints.up_to(longest).rounds[0].cases == alone.hints.up_to(longest).rounds[0].cases

@@ -33,7 +33,7 @@ def test_the_readme_proves_its_two_block_model(run):
     code, out, _ = run("extract", EXAMPLE, "--expect", "zoo:even_pairs", "--certificate", "proof.json")
     assert code == 0 and "the whole range" in out and "by bounding the logits" in out
     assert out.splitlines()[-1] in (EXAMPLE.parent.parent / "README.md").read_text()
-    assert json.loads(Path("proof.json").read_text())["version"] == 2
+    assert json.loads(Path("proof.json").read_text())["version"] == 3
     assert run("check", EXAMPLE, "proof.json")[0] == 0
 
 

@@ -18,7 +18,8 @@ from oracles import is_true, words_up_to
 import cachestate as cs
 from cachestate.automata.viterbi import Moves
 from cachestate.pipeline.certification import certificate_data
-from cachestate.proof.domains.viterbi import Terms
+from cachestate.proof.domains.dinkelbach import Reads
+from cachestate.proof.domains.viterbi import Paths
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.prover import LEVELS, Prover
 from cachestate.proof.prover.refinement import Refiner, sample_block_stats
@@ -28,6 +29,7 @@ from cachestate.proof.trellis import Trellis
 from cachestate.tasks.conditions import conditions_of
 from cachestate.util.arrays import ints
 from cachestate.util.budget import Budget, OutOfTime
+from cachestate.util.lanes import LANES
 from cachestate.util.thread_pools import evaluating
 from cachestate.verification.bounds_stage import ProvedByBounds
 from cachestate.verification.hypothesis import Hypothesis
@@ -82,24 +84,31 @@ def test_the_best_path_by_loop_by_tensors_and_by_listing(seed):
     edges, position = trellis.edges, np.array([0, 2, 5, 4, 5])
     stages, allowed = rng.random((5, trellis.stages)) < 0.8, rng.random((5, trellis.positions, 3)) < 0.9
     usable, counts = trellis.usable(position, stages, allowed)
-    least, values = (
-        torch.from_numpy(rng.random((2, 5, len(edges)))),
-        torch.from_numpy(rng.normal(size=(2, 5, len(edges), 3))),
+    entries, rows = usable.shape[1], np.flatnonzero(counts)
+    weight, boxes, along, own = (
+        torch.from_numpy(rng.normal(size=(2, *shape)))
+        for shape in [(5, entries + 1), (entries, 2), (len(rows), 2, LANES), (len(rows), LANES)]
     )
-    terms = Terms(trellis, np.arange(len(edges)), usable, position, least, 2 * least, values)
-    job = np.tile([0, 1], (5, 1)), np.arange(5), torch.from_numpy(rng.normal(size=(5, 2, 3)))
+    jobs = Paths(trellis, np.arange(len(edges)), usable, position, rows)
+    reads = Reads(jobs, usable, weight.exp(), weight.exp(), boxes, along, own)
+    given = 0 * own, 0 * own + 1e-12, torch.ones(len(rows), dtype=bool)
+    found = reads.by_loop(*given), reads.by_tensors(*given)
     for row in range(5):
         paths = [list(path) for path in paths_of(trellis, position[row])]
         paths = [path for path in paths if allowed[row, edges.position[path], edges.letter[path]].all()]
         paths = [path for path in paths if stages[row, trellis.stage[edges.target[path[-1]] if path else 0]]]
         assert counts[row] == len(paths) and set(np.flatnonzero(usable[row])) == set(itertools.chain(*paths))
-        if paths:
-            gaps = [values[:, row, path] - job[2][row, :, None] for path in paths]
-            weights = [least[:, row, path, None] * (1 + (gap > 0)) for path, gap in zip(paths, gaps)]
-            best, which = torch.stack([(weight * gap).sum((0, 1)) for weight, gap in zip(weights, gaps)]).max(0)
-            total = torch.stack([weight.sum((0, 1)) for weight in weights]).gather(0, which[None])[0]
-            for sums, totals in terms.by_loop(*job), terms.by_tensors(*job):
-                assert torch.allclose(sums[row], best) and torch.allclose(totals[row], total)
+        for job in np.flatnonzero(rows == row):
+            values = torch.cat([boxes @ along[:, job], own[:, job, None]], 1)
+            whole = [[*path, entries] for path in paths]
+            best = torch.stack([weight[:, row, None, path].softmax(2) @ values[:, path] for path in whole]).amax(0)[
+                :, 0
+            ]
+            for levels, terms in found:
+                assert (best <= levels[:, job]).all() and torch.allclose(levels[:, job], best, rtol=0.002)
+                highest = torch.stack([terms[job, path].sum(0) for path in paths]).amax(0)
+                assert torch.allclose(jobs.highest(terms)[job], highest)
+                assert torch.allclose(jobs.by_tensors(terms, terms)[0][job], highest)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -128,7 +137,8 @@ def test_tables_and_boxes_hold_what_every_word_computes(seed, device):
             for word, place in itertools.product(range(len(paths)), range(positions)):
                 edge, own = paths[word, place], table.trellis.edges
                 is_copy = (own.source == edges.source[edge]) & (own.letter == edges.letter[edge])
-                boxes = table.boxes[np.flatnonzero(is_copy)]
+                present = np.eye(tables.trellis.letters, dtype=bool)[edges.letter[paths[word, None]]]
+                boxes = table.boxes[np.flatnonzero(is_copy & table.requirements.are_met(present)[0])]
                 in_keys = (key[word, :, place, None] - boxes.key).abs() <= boxes.key_radius
                 in_values = (value[word, :, place, None] - boxes.value).abs() <= boxes.value_radius
                 assert (in_keys & in_values).all(2).all(0).any()

@@ -46,7 +46,7 @@ def test_a_first_version_certificate_with_too_wide_a_margin_is_rejected(length):
 
 
 def test_every_certificate_is_written_in_the_latest_version():
-    assert cs.extract(DATA / "model-v1.pt", certify=True).certificate["version"] == 2
+    assert cs.extract(DATA / "model-v1.pt", certify=True).certificate["version"] == 3
 
 
 def test_a_certificate_outlives_a_corrected_prompt():

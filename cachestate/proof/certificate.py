@@ -32,15 +32,15 @@ from cachestate.tasks.scope import UpTo
 from cachestate.tasks.task import Task
 from cachestate.util.errors import Error
 
-FORMAT = "cachestate-certificate"
+FORMAT, VERSION = "cachestate-certificate", 3
 # How the claim is checked: by merging equal key-value caches, by branch and bound, or by running every word.
 METHODS = "cascade", "bounds", "enumeration", "counts", "discounted counts"
 KEYS = (
     "model_hash", "automaton", "symbols", "prompt", "suffix", "outputs", "labels", "threshold", "empty_word",
     "length", "margins", "method",
 )  # fmt: skip
-# The keys that hold `Certificate.hints`, by format version. Version 1's must be present, but `parse` ignores them.
-HINT_KEYS = {1: ("cases",), 2: stored_hints.KEYS}
+# The keys that hold `Certificate.hints`, by format version. Older hints must be present, but `parse` ignores them.
+HINT_KEYS = {1: ("cases",), 2: stored_hints.KEYS, VERSION: stored_hints.KEYS}
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ class Certificate:
 
 
 def to_dict(certificate: Certificate) -> dict[str, Any]:
-    """Return the certificate as JSON data, in format version 2."""
+    """Return the certificate as JSON data."""
     task, readout = certificate.task, certificate.task.readout
     return {
         "format": FORMAT,
-        "version": 2,
+        "version": VERSION,
         "model_hash": certificate.model_hash,
         **({} if certificate.unnamed_hash is None else {"unnamed_hash": certificate.unnamed_hash}),
         "automaton": json_file.to_dict(certificate.automaton),
@@ -90,7 +90,7 @@ def to_dict(certificate: Certificate) -> dict[str, Any]:
 
 
 def parse(data: Any) -> Certificate:
-    """Read a certificate from JSON data, in format version 1 or 2.
+    """Read a certificate from JSON data, in any format version.
 
     Raises:
         Error: If the data is not a certificate, or lacks a field.
@@ -98,7 +98,7 @@ def parse(data: Any) -> Certificate:
     """
     kind, version = (data.get("format"), data.get("version")) if isinstance(data, dict) else (None, None)
     if (type(kind), type(version)) != (str, int) or kind != FORMAT or version not in HINT_KEYS:
-        raise Error("not a certificate of format version 1 or 2")
+        raise Error(f"not a certificate of format version 1 to {VERSION}")
     if missing := [key for key in KEYS + HINT_KEYS[version] if key not in data]:
         raise Error(f'the certificate is damaged: it has no "{missing[0]}"')
     automaton = parse_automaton(data["automaton"])
@@ -114,7 +114,7 @@ def parse(data: Any) -> Certificate:
         automaton=automaton,
         margins=margins,
         method=fields.one_of(METHODS, data["method"], "method"),
-        hints=stored_hints.parse(data) if version == 2 else Hints(),
+        hints=stored_hints.parse(data) if version == VERSION else Hints(),
         reach=math.inf if is_endless else max(fields.number(data.get("reach", 0), "reach"), task.max_length),
         splits=tuple(axis - 1 for axis in fields.indices(data.get("region_splits", []), "region_splits")),
     )

@@ -49,7 +49,7 @@ class Margins:
     """The margin bounds of a batch of regions, and what the prover needs in order to choose splits."""
 
     least: FloatArray  # [region] a lower bound on its words' margins, which is valid only if it is positive
-    output: Zonotope  # the last block's output, or a positive multiple of that output
+    output: Zonotope  # the last block's output
     slopes: Tensor  # [region, block, axis] the gradient of the lowest bound, for boxes that are scaled to [-1, 1]
     error: FloatArray  # [region] the part of that bound's shortfall that comes from relaxing nonlinearities
     work: float  # of the forward passes for regions with few words
@@ -87,10 +87,10 @@ def margins_of(
         )
     else:
         # Dividing by the MLP's norm loses less if the MLP adds little, and multiplying by it if the MLP adds much.
-        ways = [(output, *logits_times_length(network, output))]
+        ways = [logits_times_length(network, output)]
         if network.blocks[-1].gate is None:
             ways.append(scaled_logits(network, x, written))
-        forms = [_Forms.of(bounds, batch, forms_of(conditions, logits, state), length) for _, logits, length in ways]
+        forms = [_Forms.of(bounds, batch, forms_of(conditions, logits, state), length) for logits, length in ways]
         least, slopes, error = _tightened(batch, reduce(_Forms.or_better, forms), bounds.to_device(goal)[:, None])
     lower = least.nan_to_num(-torch.inf, torch.inf, -torch.inf).cpu().numpy()
     below_goal = np.flatnonzero(~(lower >= goal))
@@ -110,19 +110,18 @@ def margins_of(
     return Margins(np.where(batch.is_empty, np.inf, lower), output, slopes, error.cpu().numpy(), work)
 
 
-def scaled_logits(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonotope, Zonotope, Zonotope]:
+def scaled_logits(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonotope, Zonotope]:
     """Bound the rest of the network, given the last block's input and what its attention adds to the stream.
 
     The final norm divides by a positive *length*. That division is skipped, since it changes no inequality's sign.
 
     Returns:
-        A positive multiple of the block's output, the logits times the length, and the length [region, 1].
+        The logits times the length, and the length [region, 1].
     """
-    if network.blocks[-1].gate is None:  # the tighter method needs an MLP with no gate
-        output, ratios = last_steps(network, x, written)
-        return output, ratios.numerator, ratios.divisor
-    output = block_output(network.blocks[-1], x, written)
-    return output, *logits_times_length(network, output)
+    if network.blocks[-1].gate is None:  # homogeneous coordinates need an MLP with no gate
+        ratios = last_steps(network, x, written)
+        return ratios.numerator, ratios.divisor
+    return logits_times_length(network, block_output(network.blocks[-1], x, written))
 
 
 def forms_of(conditions: Conditions, logits: Zonotope, state: np.ndarray) -> Zonotope:

@@ -1,10 +1,10 @@
-"""Upgrades a certificate (a saved proof) from format version 1 to version 2, by proving its claim again.
+"""Upgrades a certificate (a saved proof) from an older format version, by proving its claim again.
 
 A certificate claims that a model gives an automaton's labels, and states for each word length a *margin* by which the
 right label beats the others. If its method is "bounds", the proof is a branch and bound, and the certificate includes
-the splits as *hints*, so that the *checker* (`cachestate check`) can replay them. The checker cannot replay hints of
-version 1, so the `Prover` searches for new ones that prove the same margins. The checker verifies those like any
-others, so nothing in this module has to be trusted.
+the splits as *hints*, so that the *checker* (`cachestate check`) can replay them. The checker cannot replay hints that
+were made for other bounds, so the `Prover` searches for new ones that prove the same margins. The checker verifies
+those like any others, so nothing in this module has to be trusted.
 """
 
 import json
@@ -16,7 +16,7 @@ import numpy as np
 from cachestate.models.transformer import Transformer
 from cachestate.proof import stored_hints
 from cachestate.proof.cases import can_bound
-from cachestate.proof.certificate import parse
+from cachestate.proof.certificate import VERSION, parse
 from cachestate.proof.checker.claim import claim_of
 from cachestate.proof.fields import Rejected
 from cachestate.proof.prover import Prover
@@ -30,13 +30,13 @@ MAX_WORK = 3600 * WORK_PER_SECOND  # an hour of computation, so that the check o
 def upgraded(model: Transformer, data: Any) -> Any:
     """Return a certificate's JSON data with hints that the checker can follow.
 
-    The data is returned unchanged unless it has version 1 and the method "bounds".
+    The data is returned unchanged unless it has an older version and the method "bounds".
 
     Raises:
         Rejected: If the certificate is malformed, is for another model, or its margins cannot be proved.
     """
     certificate = parse(data)
-    if (data["version"], certificate.method) != (1, "bounds"):
+    if data["version"] == VERSION or certificate.method != "bounds":
         return data
     claim = claim_of(model, certificate, Budget(MAX_WORK))  # what is to be proved, for words of up to `claim.length`
     if not can_bound(claim.backend):  # `backend` is the model together with how its inputs and outputs are read
@@ -47,4 +47,4 @@ def upgraded(model: Transformer, data: Any) -> Any:
     # `proof.margins` has a key for each length that was proved.
     if unproved := [length for length in range(1, claim.length + 1) if length not in proof.margins]:
         raise Rejected(f"at length {unproved[0]} its margin of {certificate.margins[unproved[0]]:.4g} cannot be proved")
-    return json.loads(json.dumps(data | {"version": 2} | stored_hints.to_dict(proof.hints)))
+    return json.loads(json.dumps(data | {"version": VERSION} | stored_hints.to_dict(proof.hints)))

@@ -27,7 +27,7 @@ class Requirements:
     @staticmethod
     def of(allowed: BoolArray) -> Requirements:
         """Return the requirements of entries whose words have only the `allowed` letters [entry, position, letter]."""
-        entry, position = (~allowed.all(2)).nonzero()
+        entry, position = np.nonzero(~allowed.all(2))
         kinds, kind = np.unique(np.column_stack([position, allowed[entry, position]]), axis=0, return_inverse=True)
         of_entry = scipy.sparse.csr_array((np.ones(len(entry)), (entry, kind.ravel())), (len(allowed), len(kinds)))
         return Requirements(kinds[:, 0], kinds[:, 1:] > 0, of_entry)
@@ -52,5 +52,5 @@ class Requirements:
         is_allowed = present[:, self.position] & self.letters  # [row, requirement, letter]
         shares = amounts @ self.of_entry[: amounts.shape[1]] / is_allowed.sum(2).clip(min=1)
         sums = np.zeros(present.shape)
-        np.add.at(sums, (slice(None), self.position), shares[..., None] * is_allowed)
+        np.add.at(sums.swapaxes(0, 1), self.position, (shares[..., None] * is_allowed).swapaxes(0, 1))
         return sums

@@ -1,7 +1,8 @@
 """A SIMD vector of four float64 *lanes*, for functions that numba compiles.
 
 numba's own vectoriser does poorly on a loop over four numbers inside a loop over a graph's edges. A value of this type
-is an LLVM vector, on which `+`, `-` and `*` act lane by lane. The functions here can only be called from compiled code.
+is an LLVM vector, on which `+`, `-` and `*` act lane by lane. All functions but `empty` are for compiled code.
+numba's cache does not notice a change to this file, so delete the `*.nbi` and `*.nbc` files after one.
 """
 
 import operator
@@ -48,7 +49,7 @@ def store(_: Any, array: Any, row: Any, lanes: Any) -> Any:
     """Write one row of such an array."""
 
     def code(context: Any, builder: Any, _: Any, values: Any) -> None:
-        # Adding 0 keeps LLVM from joining a choice and a store into a masked store, which is very slow on AMD's chips.
+        # Adding 0 keeps LLVM from joining a choice and a store into a masked store, which AMD's chips run slowly.
         builder.store(builder.fadd(values[2], _VECTOR(None)), _address(context, builder, array, *values[:2]), align=8)
 
     return (types.none(array, types.intp, _LANES), code) if array.layout == "C" else None
@@ -94,5 +95,5 @@ _define(operator.mul, "fmul")
 
 
 def empty(*shape: int) -> FloatArray:
-    """Return an uninitialised array [..., lane]. Unlike numpy's, its rows do not straddle the processor's cache lines."""
+    """Return an uninitialised array [..., lane] whose rows do not straddle cache lines, as numpy's may."""
     return torch.empty(*shape, LANES, dtype=torch.float64).numpy()

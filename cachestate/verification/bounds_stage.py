@@ -21,6 +21,7 @@ from cachestate.proof.reasons import LOOSE_BOUND
 from cachestate.tasks.conditions import conditions_of
 from cachestate.tasks.readout import NEAR_TIE
 from cachestate.util.budget import WORK_PER_SECOND, Budget
+from cachestate.util.executors import Executor
 from cachestate.verification.counterexamples import confirm
 from cachestate.verification.evidence import CheckResult, Evidence, Proved
 from cachestate.verification.hypothesis import Hypothesis
@@ -58,10 +59,17 @@ class BoundsStage:
         length: The greatest length to prove.
         empty_margin: The margin of the empty word, which is known to be right.
         rounds: The most rounds of branch and bound. By default, one for each of the prover's `LEVELS` of effort.
+        executor: A cluster, on which the harder rounds run.
     """
 
     def __init__(
-        self, backend: Backend, hypothesis: Hypothesis, length: int, empty_margin: float, rounds: int | None = None
+        self,
+        backend: Backend,
+        hypothesis: Hypothesis,
+        length: int,
+        empty_margin: float,
+        rounds: int | None = None,
+        executor: Executor | None = None,
     ) -> None:
         exact = backend.exact
         assert isinstance(exact, ReferenceBackend)
@@ -73,7 +81,7 @@ class BoundsStage:
         self.conditions = replace(self.conditions, least_margin=NEAR_TIE + backend.rounding)
         # Up to `provable_length`, agreeing with `detailed` implies agreeing with the user's automaton.
         length = min(length, self.conditions.length, hypothesis.provable_length(exact.task))
-        self.prover = Prover(exact, self.conditions, max(length, 0))
+        self.prover = Prover(exact, self.conditions, max(length, 0), executor)
         self.proved = 0  # all lengths up to this one are proved
         # If every word has been run already, the proof is light: it has at most `LIGHT_LEVELS` rounds.
         self.is_light = False

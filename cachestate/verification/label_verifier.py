@@ -194,7 +194,8 @@ class LabelVerifier(Verifier):
             return None
         if not starts_right(observations, hypothesis):
             return None
-        return BoundsStage(self.backend, hypothesis, goal, observations.margins[0], self.schedule.proof_rounds)
+        rounds, executor = self.schedule.proof_rounds, self.settings.executor
+        return BoundsStage(self.backend, hypothesis, goal, observations.margins[0], rounds, executor)
 
     def search(self, budget: Budget) -> list[Evidence]:
         """Search for a counterexample that is shorter than any known one."""

@@ -88,7 +88,7 @@ class OneBlock(FirstBlock):
         joint = sizes[:, :noise] + 2 * share * sizes[:, noise:].sum(1, keepdim=True)
         influence = joint.nan_to_num(0, 0, 0)
         if self.conditions.readout.is_linear:
-            _, logits, length = scaled_logits(self.network, x, written)
+            logits, length = scaled_logits(self.network, x, written)
             forms, divisor = forms_of(self.conditions, logits, state), length.bounds()[1]
             least, slopes = forms.bounds()[0] / divisor, forms.generators[:, :noise].mT / divisor[..., None]
             constant = least + (1 - ROUNDING) * slopes.abs().sum(2)

@@ -3,9 +3,9 @@
 The words are the paths of the *trellis*, a layered DAG with one token on each edge, and a `Table` bounds the key and
 the value at each edge.
 
-Along any direction, a head outputs sum(w v) / sum(w), with weights w and values v summed over a path. This module bounds
-the weights by intervals. Dinkelbach's method then finds a *level* that no path's ratio exceeds, for a *job* of `LANES`
-directions at once. In it, a *term* is the w (v - level) of one token. A *pad* is added to allow for rounding.
+Along any direction, a head outputs sum(w v) / sum(w), with weights w and values v summed over a path. This module
+bounds the weights by intervals. Dinkelbach's method then finds a *level* that no path's ratio exceeds, for a *job* of
+`LANES` directions at once. In it, a *term* is the w (v - level) of one token. A *pad* is added to allow for rounding.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """Dinkelbach's method for the largest output of an attention head, over a set of words and along some directions.
 
 The words are the `Paths` of a layered DAG, and each edge has an *entry*: an interval for its attention weight w, and a
-box for its value. Along a direction, with v as the box's highest point, a head outputs at most sum(w v) / sum(w), summed
-over a path and over the last token's *own* entry. No path's ratio exceeds a *level* exactly if no path has
+box for its value. Along a direction, with v as the box's highest point, a head outputs at most sum(w v) / sum(w),
+summed over a path and over the last token's *own* entry. No path's ratio exceeds a *level* exactly if no path has
 sum(w (v - level)) > 0, and a Viterbi pass finds the largest such sum. The method raises the level to the best path's
 ratio until that holds. An entry's *term*, w (v - level), is largest with the highest weight if v is above the level,
 and else with the lowest. A *pad* allows for rounding.
@@ -11,6 +11,7 @@ A *row* is a set of paths with their weights. A *job* is a row with `LANES` dire
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -71,10 +72,10 @@ class Reads:
         paths, entries = self.paths, self.min_weight.shape[2]
         given = self.min_weight, self.max_weight, self.boxes, self.along, self.own, start, pad, is_bounded
         levels, terms = np.empty(start.shape), empty(len(paths.rows), entries)
-        lists = np.empty(paths.usable.shape[1] + 1, np.uint32), np.empty(entries, np.uint32)
-        scratch = empty(entries), *empty(2, len(paths.trellis.stage) + 1)
-        arrays = (tensor.contiguous().numpy() for tensor in given)
-        _levels(*paths.arrays, self.is_used, *arrays, *lists, *scratch, levels, terms)
+        lists: Any = np.empty(paths.usable.shape[1] + 1, np.uint32), np.empty(entries, np.uint32)
+        scratch: Any = empty(entries), *empty(2, len(paths.trellis.stage) + 1)
+        arrays: Any = (tensor.contiguous().numpy() for tensor in given)
+        _levels(*paths.arrays, *(self.is_used, *arrays, *lists, *scratch, levels, terms))
         return torch.from_numpy(levels), torch.from_numpy(terms)
 
 

@@ -68,6 +68,7 @@ class Ratios:
         """Apply a layer norm or an RMS norm.
 
         Before its scale and shift, it maps X / w to X / n, where n = |(X, sqrt(d eps) w)| / sqrt(d) and d is the width.
+        After the last norm (`is_last`), the set of n may include 0, since only the signs of linear functions matter.
         """
         if norm.kind is None:
             return self
@@ -80,9 +81,8 @@ class Ratios:
         # The result is (scale * X + shift * n, n). `length` averages over d + 1 entries, so it is rescaled to n.
         by_length = F.pad(shift, (0, 1), value=1)[None] * ((size + 1) / size) ** 0.5
         homogeneous = x.mapped(_linear(F.pad(scale, (0, 1)).diag())) + length.mapped(_linear(by_length))
-        if is_last:
-            return Ratios(homogeneous)
-        return Ratios(homogeneous.widened(torch.where(length.bounds()[0] > MIN_DIVISOR, 0, torch.nan)))
+        least, most = length.bounds()
+        return Ratios(homogeneous.widened(torch.where((most if is_last else least) > MIN_DIVISOR, 0, torch.nan)))
 
     def activated(self, name: str) -> Ratios:
         """Apply an activation function to a set whose `band` is 0, as it is after an affine map.
@@ -139,26 +139,25 @@ class Ratios:
         return ends[0], ends[1]
 
 
-def last_steps(network: Network, x: Zonotope, written: Zonotope) -> tuple[Zonotope, Ratios]:
+def last_steps(network: Network, x: Zonotope, written: Zonotope) -> Ratios:
     """Propagate through the rest of the last block and the unembedding, given the attention output `written`.
 
     `x` is the block's input, and the noise symbols of `written` must begin with those of `x`. The MLP must have no
-    gate. Returns the numerator X of the block's output (before the second norm, in a post-norm block), and the logits.
+    gate. Returns the logits.
     """
     block, middle = network.blocks[-1], x + written  # `middle` is the residual stream between attention and the MLP
     if block.config.post_norm:
         inner = Ratios.of(middle).normalised(block.norm1)
-        output = _mlp(block, inner).plus_numerator(inner.numerator)
-        last = output.normalised(block.norm2)
+        last = _mlp(block, inner).plus_numerator(inner.numerator).normalised(block.norm2)
     else:
         # A parallel MLP reads `x`, padded with zero generators so that the MLP's noise symbols come after attention's.
         inner = Ratios.of(x.with_noise_of(written) if block.config.parallel_attn_mlp else middle)
         added = _mlp(block, inner.normalised(block.norm2))
-        output = last = added.plus_numerator(middle.times(added.divisor))
+        last = added.plus_numerator(middle.times(added.divisor))
     last = last.normalised(network.norm, is_last=network.head is None)
     if network.head is not None:  # the hidden layer of a classification head
         last = last.mapped(network.head).activated(str(network.config.head_act_fn))
-    return output.numerator, last.mapped(network.output)
+    return last.mapped(network.output)
 
 
 def _mlp(block: Block, x: Ratios) -> Ratios:

@@ -7,6 +7,7 @@ its own terms, and so its own best path.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ class Paths:
     rows: np.ndarray  # [job]
 
     @property
-    def arrays(self) -> tuple[np.ndarray, ...]:
+    def arrays(self) -> Any:
         """What a compiled loop needs: the edges' ends and entries, `usable`, `rows` and each job's last layer.
 
         That layer is given as its range of vertices [job, 2].
@@ -43,8 +44,8 @@ class Paths:
         if terms.device.type != "cpu":
             return self.by_tensors(terms, terms)[0]
         result = np.empty((len(self.rows), LANES))
-        scratch = np.empty(self.usable.shape[1] + 1, np.uint32), empty(len(self.trellis.stage))
-        _highest(*self.arrays, terms.contiguous().numpy(), *scratch, result)
+        scratch: Any = np.empty(self.usable.shape[1] + 1, np.uint32), empty(len(self.trellis.stage))
+        _highest(*self.arrays, *(terms.contiguous().numpy(), *scratch, result))
         return torch.from_numpy(result)
 
     def by_tensors(self, terms: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -33,6 +33,7 @@ from cachestate.proof.batches import affordable_edges, region_work
 from cachestate.proof.cases import Case, cases_of
 from cachestate.proof.count_classes import countable_positions
 from cachestate.proof.hints import Hints, Round
+from cachestate.proof.prover.parallel import is_worth_sharing, share_next_cases
 from cachestate.proof.prover.refinement import BlockStats, Refiner, best_window, sample_block_stats
 from cachestate.proof.prover.round import CloseCall, RoundSearch
 from cachestate.proof.reasons import LOOSE_BOUND, NEAR_TIE_REASON
@@ -40,6 +41,7 @@ from cachestate.proof.tables import Resolution, Tables
 from cachestate.proof.trellis import Trellis, longest_in_limits
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.budget import Budget, OutOfTime
+from cachestate.util.executors import Executor, SerialExecutor
 
 
 @dataclass(frozen=True)
@@ -52,17 +54,14 @@ class Level:
     edges: int  # the most trellis edges per position that a longer window may bring
 
 
-# A failed case restarts at the next level. That has eight times the effort, so the repeated work is a small share.
+# A failed case restarts at the next level. That has far more effort, so the repeated work is a small share.
 LEVELS = (
-    Level(128, 0.15, 1, 16),
-    Level(1024, 0.08, 1, 32),
-    Level(8192, 0.04, 2, 128),
+    Level(64, 0.15, 1, 16),
+    Level(4096, 0.06, 2, 128),
     Level(65_536, 0.02, 3, 256),
     Level(524_288, 0.01, 4, 256),
 )
-WD = 1
 FAILED_LENGTHS = 3  # once this many lengths have failed in a round, it skips all greater lengths
-COARSE_ROUNDS = 2  # the first rounds take seconds, and a failure in them is no sign that the bounds are too loose
 EXTRA_SPLIT_DEPTH = 3  # to fill a table, the words on an edge are split to a depth of up to about log2(effort) + this
 FEW_STAGES = 8  # an unproved case with at most this many stages becomes one case for each; see `_by_stages`
 MIN_REGIONS = 50  # no proof is started on a budget that cannot pay for this many
@@ -82,8 +81,10 @@ class ProverResult:
 class Prover:
     """A resumable proof search, for a model and a task that `cases.can_bound` accepts."""
 
-    def __init__(self, backend: ReferenceBackend, conditions: Conditions, length: int) -> None:
-        self.backend, self.conditions = backend, conditions
+    def __init__(
+        self, backend: ReferenceBackend, conditions: Conditions, length: int, executor: Executor | None = None
+    ) -> None:
+        self.backend, self.conditions, self.executor = backend, conditions, executor or SerialExecutor()
         # The greatest length to prove, lowered until the trellis is small enough. `goal` may fall during the search,
         # while `length` stays as it was when the cases were listed.
         self.length = self.goal = longest_in_limits(backend.task, conditions.moves, length, affordable_edges(backend))
@@ -131,12 +132,16 @@ class Prover:
         ties = [length for length, reason in self.reasons.items() if reason == NEAR_TIE_REASON]
         # The round skips the cases that this mask leaves out.
         search.is_wanted = (search.lengths <= min(longest, self.goal)) & ~np.isin(search.lengths, ties)
-        if search.is_running_low():  # its frontier, the regions that wait to be bounded, cannot fill a batch
-            search.begin_more(budget)  # adds postponed regions, or new cases
-        if not search.frontier:
+        if is_worth_sharing(search, self.executor):
+            close_calls = share_next_cases(search, self.executor, budget)
+        else:
+            if search.is_running_low():  # its frontier, the regions that wait to be bounded, cannot fill a batch
+                search.begin_more(budget)  # adds postponed regions, or new cases
+            close_calls = search.step(budget) if search.frontier else None
+        if close_calls is None:
             self.end_round(search)
             return True
-        for close_call in search.step(budget):
+        for close_call in close_calls:
             self.record_close_call(close_call)
         self.weak_words = search.weak_words or self.weak_words
         return True
@@ -166,7 +171,7 @@ class Prover:
             # Where counts of symbols determine the first block, a longer window would tell nothing more.
             counted = countable_positions(self.backend.network, len(self.backend.task.alphabet))
             window = 1 if counted else best_window(tables, moves, level.edges, budget)
-            cell_depth = level.cell_depth if window == 1 else WD
+            cell_depth = level.cell_depth if window == 1 else 1
             resolution = replace(tables.resolution, window=window, cell_depth=cell_depth, counted=counted)
             tables = Tables(self.backend, moves, resolution, frames)
         # The refiner chooses how the words on each edge are split to tighten the tables.
@@ -220,13 +225,13 @@ class Prover:
         """Return a reason for each open length for which more time is unlikely to help.
 
         Once the last round has ended, that is every open length. During it, that is every length with a failed case. In
-        the first `COARSE_ROUNDS` it is none. In the rounds between, a failed case counts only if it `is_loose`: one of
-        its latest regions had no finite bound, could not be split further, or had a point in its relaxation that
-        violates the conditions.
+        the first round, which takes seconds, it is none. In the rounds between, a failed case counts only if it
+        `is_loose`: one of its latest regions had no finite bound, could not be split further, or had a point in its
+        relaxation that violates the conditions.
         """
         if len(self.rounds) == len(LEVELS):
             return {length: self.reasons.get(length, LOOSE_BOUND) for length, cases in self.open.items() if cases}
-        if (search := self.search) is None or len(self.rounds) < COARSE_ROUNDS:
+        if (search := self.search) is None or not self.rounds:
             return {}
         is_loose = search.has_failed & (search.is_loose | (len(self.rounds) + 1 == len(LEVELS)))
         return {length: self.reasons.get(length, LOOSE_BOUND) for length in search.lengths[is_loose].tolist()}

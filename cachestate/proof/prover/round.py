@@ -111,13 +111,17 @@ class RoundSearch:
         if due := [case for case in self.deferred if self.lengths[case] <= shortest]:
             self.frontier.regions[:0] = [regions for case in due for regions in self.deferred.pop(case)]
             return
-        tables, is_near = self.tables, self.is_wanted & (self.lengths - LENGTHS_AHEAD < shortest)
-        if not len(left := self.begun + np.flatnonzero(is_near[self.begun :])):
-            return
-        tables.extend(tables.backend.task.encoding.token_count(int(self.lengths[left[-1]])) - 1, budget, self.refiner)
-        left = left[: batch_size(tables.bounds, len(tables.heads))]
-        self.frontier.regions.insert(0, root_regions(tables, self.cases, left, self.roots[left]))
-        self.begun = int(left[-1]) + 1
+        if len(left := self.next_cases(budget)[: batch_size(self.tables.bounds, len(self.tables.heads))]):
+            self.frontier.regions.insert(0, root_regions(self.tables, self.cases, left, self.roots[left]))
+            self.begun = int(left[-1]) + 1
+
+    def next_cases(self, budget: Budget) -> np.ndarray:
+        """Return the cases that may be started now, and fill the tables as far as they need."""
+        is_near = self.is_wanted & (self.lengths - LENGTHS_AHEAD < self.shortest)
+        if len(left := self.begun + np.flatnonzero(is_near[self.begun :])):
+            tokens = self.tables.backend.task.encoding.token_count(int(self.lengths[left[-1]]))
+            self.tables.extend(tokens - 1, budget, self.refiner)
+        return left
 
     def step(self, budget: Budget) -> list[CloseCall]:
         """Bound and split the next batches, and return the words found to have too small a margin.
@@ -156,8 +160,8 @@ class RoundSearch:
             work += bounds.backend.words_work(*words.shape)
         # How much to favour bisecting a box over splitting by a symbol; `by_head` gives each head its own box.
         bisection_factor = splitting.HEAD_BISECTION if self.tables.resolution.by_head else splitting.CASE_BISECTION
-        # `margins.output` bounds the last block's output.
-        splits = splitting.choose(bounds, still_open, (kept := margins[rows]).output, bisection_factor, kept)
+        open_margins = margins[rows]  # whose `output` bounds the last block's output
+        splits = splitting.choose(bounds, still_open, open_margins.output, bisection_factor, open_margins)
         close_calls = [call for call in probed if not call.margin > conditions.targets(len(call.word))]
         is_loose = is_wrong | np.isinf(margins.least[rows])
         return _BatchResult(margins.least, rows, splits, is_loose, close_calls, work, probed)

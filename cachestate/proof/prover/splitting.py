@@ -8,7 +8,8 @@ narrows the widths that cause most error.
 
 Regions are split for two purposes. One is to prove the *conditions*, the inequalities that a label demands of the
 logits. The other is to fill a block's *table*, whose *entries* each bound the keys and values of some of the words at
-one position. Regions that differ only in their last box share one *row* of the batch's activations (`batch.row`).
+one position. A region's *margin* is how far its logits are from violating the conditions. Regions that differ only in
+their last box share one *row* of the batch's activations (`batch.row`).
 """
 
 from __future__ import annotations
@@ -26,9 +27,13 @@ from cachestate.proof.prover.influence import first_block_shifts, margin_shifts
 from cachestate.proof.regions import AxisSplit, LetterSplit, Split
 from cachestate.util.arrays import BoolArray, FloatArray
 
-KAPPA, MU, NU, TAU, F2 = 1, 3, 0.3, 0.15, 3
-LETTER_SPLIT_FACTOR = 1.5  # favours letter splits, which also cut off corners of the boxes that no word reaches
-VIOLATION_FACTOR = 4  # replaces that factor where a point in the boxes violates the conditions
+# Factors on the gain of a letter split, which also cuts off corners of the boxes that no word reaches. The second is
+# for a first box of many dimensions, in which no bisection gains `SMALL_GAIN`. The third is for a region that *needs
+# letters*, since bisection cannot prove it. All were chosen by counting the regions of proofs.
+LETTER_FACTOR, MANY_AXES_FACTOR, NEEDED_FACTOR = 1.5, 3, 4
+SMALL_GAIN = 0.15
+# The weight of a letter's effect on the margin, beside that on the error: usually, and where letters are needed.
+MARGIN_WEIGHT, NEEDED_MARGIN_WEIGHT = 0.3, 3
 MAX_RELATIVE_ERROR = 1.0  # an output whose error is this multiple of its norm says nothing about later blocks
 
 # Factors on the gain from bisecting the last box. The first two are below 1 because a bisected box must keep its axes.
@@ -57,41 +62,40 @@ def choose(
     axis_gains = effects / 2
     axis_gains[:, -1] *= last_box_factor
     axis_gain, best = (part.cpu().numpy() for part in axis_gains.flatten(1).max(1))
+    block, axis = np.divmod(best, half.shape[2])
 
     # Bisection removes error, and so cannot prove a region whose bound would be negative even without any.
-    needs_letters = axis_gain == 0
-    if margins is not None:
-        needs_letters |= margins.least + KAPPA * margins.error < 0
+    needs_letters = (axis_gain == 0) | (margins is not None and margins.least + margins.error < 0)
     # Along an axis that has been bisected (`is_cut`), a letter split narrows nothing unless it leaves one half without
     # words. So such axes count only where letters are needed.
     is_counted = bounds.to_device(~regions.is_cut[:, 0] | needs_letters[:, None])
     scaled_axes = regions.axes[:, 0] * (is_counted * effects[:, 0] / half[:, 0].clamp(min=1e-300))[..., None]
     moved = first_block_shifts(batch, scaled_axes)  # [region, position, letter, axis]
     if margins is not None:
-        linear = np.zeros(moved.shape[:3])
-        if len(rows := np.flatnonzero(needs_letters | (NU > 0))):
-            linear[rows] = margin_shifts(batch[rows], margins.slopes[rows])
-        moved = np.concatenate([moved, (np.where(needs_letters, MU, NU)[:, None, None] * linear)[..., None]], 3)
-    present = batch.activations.present[batch.row]
-    letters = present.sum(2)
-    gains = np.where(letters > 1, np.abs(moved).sum((2, 3)) / letters.clip(min=1), -1)
-    position, letter_gain = (
-        gains.argmax(1),
-        gains.max(1)
-        * np.where(
-            needs_letters,
-            VIOLATION_FACTOR,
-            np.where((axis_gain < TAU) & (best < half.shape[2]), F2, LETTER_SPLIT_FACTOR),
-        ),
-    )
-    sides = _one_side(*(part[np.arange(len(batch)), position] for part in (moved, present)))
+        weight = np.where(needs_letters, NEEDED_MARGIN_WEIGHT, MARGIN_WEIGHT)[:, None, None]
+        moved = np.concatenate([moved, (weight * margin_shifts(batch, margins.slopes))[..., None]], 3)
+    position, letter_gain, sides = _letter_splits(moved, batch.activations.present[batch.row])
+    has_many_axes = (axis_gain < SMALL_GAIN) & (block == 0)
+    letter_gain *= np.select([needs_letters, has_many_axes], [NEEDED_FACTOR, MANY_AXES_FACTOR], LETTER_FACTOR)
 
     def split(row: int) -> Split | None:
         if letter_gain[row] >= axis_gain[row]:
             return LetterSplit(int(position[row]), tuple(np.flatnonzero(sides[row]).tolist()))
-        return AxisSplit(*divmod(int(best[row]), half.shape[2])) if axis_gain[row] > 0 else None
+        return AxisSplit(int(block[row]), int(axis[row])) if axis_gain[row] > 0 else None
 
     return [*map(split, range(len(batch)))]
+
+
+def _letter_splits(moved: FloatArray, present: BoolArray) -> tuple[np.ndarray, FloatArray, BoolArray]:
+    """Return the position, the gain and the first child's letters [region, letter] of each region's best letter split.
+
+    The gain is the mean size of the shifts `moved` [region, position, letter, axis] of the letters that are `present`
+    at a position. It is negative if every position has only one.
+    """
+    letters, every = present.sum(2), np.arange(len(moved))
+    gains = np.where(letters > 1, np.abs(moved).sum((2, 3)) / letters.clip(min=1), -1)
+    position = gains.argmax(1)
+    return position, gains[every, position], _one_side(moved[every, position], present[every, position])
 
 
 def _one_side(moved: FloatArray, is_present: BoolArray) -> BoolArray:
@@ -101,8 +105,8 @@ def _one_side(moved: FloatArray, is_present: BoolArray) -> BoolArray:
     """
     strongest = np.where(is_present, np.linalg.norm(moved, axis=2), -1).argmax(1)
     is_along = (moved @ moved[np.arange(len(moved)), strongest, :, None])[..., 0] > 0
-    is_proper = is_along.any(1) & (is_present & ~is_along).any(1)
-    return np.where(is_proper[:, None], is_along, strongest[:, None] == np.arange(moved.shape[1]))
+    is_proper = is_along.any(1, keepdims=True) & (is_present & ~is_along).any(1, keepdims=True)
+    return np.where(is_proper, is_along, strongest[:, None] == np.arange(moved.shape[1]))
 
 
 def _effects(batch: PropagatedBatch, last: Zonotope, half: Tensor, kept: int) -> Tensor:
