@@ -20,8 +20,8 @@ class Repair:
         model: The new model. If none was proved, it is the one that was right up to the greatest length.
         result: Its `Evaluation` against the specification, with the `certificate`.
         changes: How far the weights moved, and what became of the model's other behaviour.
-        stopped: None if the model is proved over its whole range, and otherwise why it is not: "budget", or "diverged"
-            if the loss stopped being finite.
+        stopped: None if the model is proved over its whole range, and otherwise why it is not: "budget", "stalled" if
+            training made too little progress, or "diverged" if the loss stopped being finite.
     """
 
     model: Transformer

@@ -32,6 +32,9 @@ HARD_SHARE, SHIFTED_SHARE = 0.35, 0.3  # of a batch, for hard words and for susp
 UNMOVED_SHARE = 0.25  # of the suspects that are drawn, which stay at their own positions
 MAX_SUSPECTS, NEW_SUSPECTS = 512, 2  # the latest are kept, and each search adds at most so many wrong words
 SAMPLE = 256  # words on which the model's usual behaviour is measured
+# A proof needs no error at all. That is out of reach if a round leaves this share of the labels wrong, and this share
+# of its earlier errors.
+OFTEN_WRONG, STALLED = 0.02, 0.5
 # The peak learning rate. Mending a rare flaw takes small steps, and simplifying a right model takes large ones.
 MENDING_RATE, RESHAPING_RATE = 4e-3, 1e-2
 # The spread's weight grows by this factor in each search that finds no low margin, and shrinks by it in the others.
@@ -75,6 +78,13 @@ class FineTuner:
             words_with_runs(symbols, count - count // 2, length, rng),
         )
         return self.moves.made_live(rng.permutation(np.concatenate(words)), rng)
+
+    @torch.no_grad()
+    def has_stalled(self, before: Weights, after: Weights) -> bool:
+        """Return whether the model is often wrong with the values `after`, and hardly less often than `before`."""
+        scores = (self.objective.scores(self.network(tensors), self.sample) for tensors in (before, after))
+        old, new = (float((self.objective.margins(one) < 0).float().mean()) for one in scores)
+        return new > max(OFTEN_WRONG, STALLED * old)
 
     @torch.inference_mode(False)
     @torch.enable_grad()  # whatever mode the caller has left torch in

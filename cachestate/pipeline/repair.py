@@ -73,7 +73,7 @@ class RepairRun:
     changes: Changes
     rounds: int
     steps: int
-    stopped: str | None  # None if the model is proved, and otherwise "budget" or "diverged"
+    stopped: str | None  # None if the model is proved, and otherwise "budget", "stalled" or "diverged"
 
 
 def is_proved(run: EvaluationRun) -> bool:
@@ -134,13 +134,13 @@ class _Repair:
         )
         identity = hashlib.sha256(f"{identity} {self.options.seed}".encode()).hexdigest()
         progress = Progress(identity, initial, initial, verified.main.result.exact_length, suspects=_suspects(verified))
-        stopped = None
+        if is_proved(verified):  # saving may round the weights, or name the tokens, and so make another model
+            model, verified = self.verify(self.parameters.model(initial), self.schedule.round_proof_seconds)
+        stopped: str | None = None
         if not is_proved(verified):
             progress = _resumed(progress, resume)
             stopped, proved = self.take_rounds(tuner, progress, resume)
             model, verified = proved or self.verify(self.parameters.model(progress.best), None)
-        elif self.parameters.files(initial) is not None or self.options.vocab is not None:  # as it will be saved
-            model, verified = self.verify(self.parameters.model(initial), self.schedule.first_proof_seconds)
         changes, stopped = changes_of(tuner, progress.best, self.options.seed), None if is_proved(verified) else stopped
         return RepairRun(
             model, verified, self.parameters, progress.best, changes, progress.rounds, progress.steps, stopped
@@ -153,8 +153,11 @@ class _Repair:
         whole, self.budget = self.budget, self.budget.part(1 - self.schedule.last_proof_share)
         try:
             while (affordable := int(TRAINING_SHARE * self.budget.work / tuner.step_work)) >= MIN_STEPS:
+                before = progress.tensors
                 if proved := self.take_round(tuner, progress, min(affordable, self.schedule.repair_steps)):
                     return "budget", proved
+                if progress.rounds > 1 and self.options.seconds is None and tuner.has_stalled(before, progress.tensors):
+                    return "stalled", None
                 if resume is not None:
                     save_dictionary({"format": FORMAT, "version": VERSION, **vars(progress)}, resume)
         except Diverged:
@@ -179,7 +182,7 @@ class _Repair:
             (progress.suspects + found + _suspects(verified))[-MAX_SUSPECTS:],
         )
         progress.rate = RESHAPING_RATE if result.refutation is None else MENDING_RATE
-        if is_proved(verified) or result.exact_length > progress.best_length:
+        if is_proved(verified) or result.exact_length >= progress.best_length:
             progress.best, progress.best_length = progress.tensors, result.exact_length
         if is_proved(verified):
             return model, verified

@@ -33,7 +33,7 @@ BATCH_FLOATS = 12_000_000  # the most floats that a batch holds at once
 BATCH_WORK, MAX_BATCH = 1e10, 256
 REGION_WORK = 2e10  # about a second: the limit for one region's pass over a trellis
 WORKERS = 2  # concurrent batches; fixed, so that a proof does not depend on the number of cores
-MIN_BATCH = 16  # regions per thread; with fewer, the threads mostly wait for Python's interpreter lock
+MIN_BATCH = 48  # regions per thread; with fewer, the threads mostly wait for Python's interpreter lock
 GPU_SPEEDUP = 8  # a batch on a GPU has this many times the regions, and is assumed to take the same time
 VERTEX_BYTES = 32  # per vertex and axis: a float64 sum and weight, for the lower and for the upper bound
 

@@ -38,7 +38,7 @@ from cachestate.util.arrays import BoolArray, FloatArray
 from cachestate.util.budget import Budget, OutOfTime
 
 MAX_WINDOW, MAX_CELL_DEPTH = 12, 12  # the limits of a `Resolution`; each increment may double a table's size
-POSITIONS_AT_ONCE = 8  # the pieces of this many positions share batches, and are held until they are merged into cells
+POSITIONS_AT_ONCE = 12  # the pieces of this many positions share batches, and are held until they are merged into cells
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ running a prefix *tree* of those words. A *proof* bounds all their margins from 
 specification, and for a *certificate*: a proof that is written out, to be checked later.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -29,11 +30,13 @@ class Stage:
         share: Its share of the remaining budget.
         proof_share: Its share instead, if a proof is wanted, and an earlier "bounds" stage left it unfinished but
             reached as great a length as the exhaustive test.
+        max_seconds: The most work that it gets, however large the budget is.
     """
 
     method: Method
     share: float
     proof_share: float | None = None
+    max_seconds: float = math.inf
 
 
 # The stages for verifying against a machine that gives labels, and then for one that gives next-symbol probabilities.
@@ -41,7 +44,7 @@ LABEL_STAGES = (
     Stage("observations", 0.5),  # free, unless the cascade's merges may have changed labels and words must be run
     Stage("one block", 0.1),  # usually enough, and it then leaves the later stages nothing to do
     Stage("sampling", 0.3),  # usually draws all its words with far less
-    Stage("exhaustive", 0.05),  # a short counterexample, if there is one, leaves later stages nothing to do
+    Stage("exhaustive", 0.05, max_seconds=3),  # a short counterexample would leave later stages nothing to do
     Stage("bounds", 0.2),  # enough for most proofs, and to see whether bounds beat the exhaustive test
     Stage("search", 0.4, proof_share=0.15),  # less in a proof, which finds the smallest margins by itself
     Stage("pumping", 0.3, proof_share=0.15),

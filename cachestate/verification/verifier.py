@@ -14,7 +14,7 @@ from cachestate.automata.moore import Word
 from cachestate.backends.backend import Backend
 from cachestate.extractor.observations import Observations
 from cachestate.tasks.scope import Scope
-from cachestate.util.budget import Budget
+from cachestate.util.budget import WORK_PER_SECOND, Budget
 from cachestate.util.executors import Executor, SerialExecutor
 from cachestate.verification.evidence import CheckResult, Evidence, Refuted, Tied, combine
 from cachestate.verification.schedule import Stage
@@ -49,7 +49,7 @@ class Verifier(ABC):
     def run_all(self, budget: Budget) -> CheckResult:
         """Run each stage in turn, with its share of what the earlier ones have left."""
         for stage in self.stages:
-            self.run(stage, budget.part(self.share(stage)))
+            self.run(stage, budget.part(self.share(stage)).within(work=stage.max_seconds * WORK_PER_SECOND))
         return self.result()
 
     def share(self, stage: Stage) -> float:

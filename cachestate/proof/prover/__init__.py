@@ -56,12 +56,12 @@ class Level:
 
 # A failed case restarts at the next level. That has far more effort, so the repeated work is a small share.
 LEVELS = (
-    Level(64, 0.15, 1, 16),
-    Level(4096, 0.06, 2, 128),
+    Level(32, 0.15, 1, 16),
+    Level(4096, 0.05, 2, 128),
     Level(65_536, 0.02, 3, 256),
     Level(524_288, 0.01, 4, 256),
 )
-FAILED_LENGTHS = 3  # once this many lengths have failed in a round, it skips all greater lengths
+FAILED_LENGTHS = 2  # once this many lengths have failed in a round, it skips all greater lengths
 EXTRA_SPLIT_DEPTH = 3  # to fill a table, the words on an edge are split to a depth of up to about log2(effort) + this
 FEW_STAGES = 8  # an unproved case with at most this many stages becomes one case for each; see `_by_stages`
 MIN_REGIONS = 50  # no proof is started on a budget that cannot pay for this many

@@ -36,7 +36,7 @@ from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray
 from cachestate.util.budget import Budget
 
-LENGTHS_AHEAD = 6  # lengths that are started together: easy ones share batches, and little is wasted beyond a hard one
+LENGTHS_AHEAD = 12  # lengths that are started together: easy ones share batches, and little is wasted beyond a hard one
 EFFORT_AHEAD = 256  # regions after which a case waits for all shorter ones to be settled
 # In a round with at least this `effort`, a case may instead use as many regions as the next round's tables would have
 # pieces, if that is more. That holds only while no case of its length or a shorter one has failed.
