@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cachestate.automata.words import random_walks
 from cachestate.util.arrays import BoolArray, FloatArray, IntArray, ints
 from cachestate.util.jit import compiled, in_place  # decorators that compile with numba
 
 # The measured costs of trying one transition, and of computing one symbol's score at one position. They are in units of
 # *work*, each about one multiplication.
 WORK_PER_MOVE, WORK_PER_SCORE = 30, 400
+MAX_WEIGHTED_STATES = 16  # further states share these states' random weights, which are cheaper to draw
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,19 @@ class Moves:
         words = np.array(words, np.int32, order="C")
         _make_live(self.delta, self.live, self.start, rng.integers(self.delta.shape[1], size=words.shape), words)
         return words
+
+    def lingering_walks(self, count: int, length: int, rng: np.random.Generator) -> IntArray:
+        """Draw words [word, position] that stay long in some states, and pass quickly through others.
+
+        Each word has its own weight for each move, log-uniform from 1 to `length`, and one more such factor for loops.
+        """
+        every, kinds = np.arange(count), min(len(self.delta), MAX_WEIGHTED_STATES)
+        by_move, for_loops = (length ** rng.random((count, *shape)) for shape in [(kinds, self.delta.shape[1]), (1,)])
+
+        def weights(states: np.ndarray, _: int) -> FloatArray:
+            return by_move[every, states % kinds] * np.where(self.delta[states] == states[:, None], for_loops, 1)
+
+        return random_walks(np.full(count, self.start), self.step, weights, length, rng)
 
     def work(self, rows: int, length: int) -> float:
         """Estimate the work of finding `rows` words of that length with `best_words`, including their scores."""

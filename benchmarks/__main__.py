@@ -20,6 +20,7 @@ NAMES = (
     "proofs",
     "soundness",
     "any_length",
+    "repair",
     "differential",
     "world",
     "language_models",

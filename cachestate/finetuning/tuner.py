@@ -71,11 +71,12 @@ class FineTuner:
         return network.with_outputs(self.task.output_ids)
 
     def new_words(self, count: int, length: int, rng: np.random.Generator) -> IntArray:
-        """Draw live words [word, position]: some uniform, some skewed, and half of them made of a few long runs."""
-        symbols = len(self.task.alphabet)
+        """Draw live words [word, position]: uniform or skewed, made of a few long runs, or lingering in states."""
+        symbols, third = len(self.task.alphabet), count // 3
         words = (
-            random_words(symbols, count // 2, length, rng),
-            words_with_runs(symbols, count - count // 2, length, rng),
+            random_words(symbols, third, length, rng),
+            words_with_runs(symbols, count - 2 * third, length, rng),
+            self.moves.lingering_walks(third, length, rng),
         )
         return self.moves.made_live(rng.permutation(np.concatenate(words)), rng)
 

@@ -63,7 +63,7 @@ REPAIR_STAGES = (
     Stage("bounds", 0.95),
     Stage("long bounds", 0.95),
 )
-TRAINED_SHARE = 0.7  # of `repair_seconds`; training at the default shape takes about as long as the rest
+TRAINED_SHARE = 0.85  # of `repair_seconds`; training at the default shape takes about as long as the rest
 DISTRIBUTION_STAGES = Stage("exhaustive", 0.6), Stage("sampling", 0.6), Stage("search", 1.0)
 
 

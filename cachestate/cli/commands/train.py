@@ -16,10 +16,11 @@ SETTINGS = {
     "blocks": "the number of transformer blocks (default: 2)",
     "width": "the width of the residual stream (default: 48)",
     "heads": "the number of attention heads in a block (default: 4)",
-    "steps": "the number of training steps (default: 3000)",
+    "steps": "the number of training steps (default: 3000, or 1000 with --certify)",
     "batch": "the number of words in a batch (default: 64)",
     "seed": "the random seed (default: 0)",
 }
+CERTIFIED_STEPS = 1000  # before a repair, whose own steps teach more, since they are on the hardest words
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -69,6 +70,8 @@ def run(arguments: Namespace) -> int:
         for name in (*SETTINGS, "objective", "position_encoding", "rate")
         if name in arguments
     }
+    if certifies:
+        given.setdefault("steps", CERTIFIED_STEPS)
     trainer, checkpoint = Trainer(source, Settings(**given)), Path(resume) if resume else None
 
     def save_snapshot(step: int, weights: dict) -> None:
