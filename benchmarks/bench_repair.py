@@ -69,7 +69,9 @@ def certified(language: str) -> list:
 def languages() -> list[str]:
     """The zoo without its processes and worlds, whose rows describe them as such."""
     rows = subprocess.check_output([sys.executable, "-m", "cachestate", "zoo"], text=True).splitlines()
-    return [line.split()[0] for line in rows if line.startswith("zoo:") and not ("a process" in line or "a world" in line)]
+    return [
+        line.split()[0] for line in rows if line.startswith("zoo:") and not ("a process" in line or "a world" in line)
+    ]
 
 
 def main() -> None:

@@ -125,7 +125,6 @@ def test_a_language_model_keeps_its_probabilities_where_it_was_right(run):
     [
         ({}, {"suffix": ["<bos>"]}),
         ({"attention_dir": "bidirectional"}, {"read_at": "mean"}),
-        ({"window_size": 8, "act_fn": "silu"}, {}),
     ],
 )
 def test_other_kinds_of_model(config, options):

@@ -20,6 +20,7 @@ from cachestate.automata.moore import DEAD, REJECT
 from cachestate.automata.paths import label_numbers, live_states
 from cachestate.automata.processes.process import Pdfa, Process, probabilities_along, process_states
 from cachestate.automata.processes.weighted import BeliefFilter
+from cachestate.automata.viterbi import Moves
 from cachestate.automata.words import random_walks, random_words, words_with_runs
 from cachestate.automata.worlds.random_play import RandomPlay
 from cachestate.automata.worlds.rules import rules_of, world_automaton
@@ -28,7 +29,7 @@ from cachestate.models.config import Config, vocabulary
 from cachestate.models.network import Network
 from cachestate.models.training_loop import TrainingLoop, Weights, initial_blocks, optimise, stored_version
 from cachestate.models.transformer import Transformer
-from cachestate.util.arrays import FloatArray, IntArray
+from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.errors import Error, LimitError
 
 OBJECTIVES = ("next", "labels")
@@ -114,6 +115,7 @@ class Trainer:
         self.outputs = self.alphabet  # the names of the logits
         self.source: Process  # samples the training words
         self.targets: FloatArray | None = None  # [state, output]; None for the source's next-symbol probabilities
+        self.moves: Moves | None = None  # the automaton's transitions, if its labels are the targets
         # `description` is set to a text that identifies the teacher, so that only the same run resumes a checkpoint.
         if isinstance(teacher, Weighted):
             self.source, self.description = (
@@ -156,20 +158,21 @@ class Trainer:
         self.targets = 1.0 * (label_numbers(automaton.labels, self.outputs)[:, None] == np.arange(len(self.outputs)))
         delta, live = np.array(automaton.delta), live_states(automaton, REJECT if automaton.is_dfa else DEAD)
         odds = np.where(live[delta], 1.0, 1 / self.settings.max_length)  # else most words would soon be in the sink
+        self.moves = Moves(ints(delta), automaton.start, live_states(automaton, DEAD))
         return Pdfa(self.alphabet, delta, automaton.start, odds)
 
     def draw(self, count: int, rng: np.random.Generator, varies: bool = True) -> IntArray:
         """Sample words [word, position] of the training length.
 
-        A process gives its own words. For labels, if `varies` is set, two thirds of the words instead follow runs and
-        skewed frequencies, on which a model would otherwise fail, as far as those stay out of the sink.
+        A process gives its own words. For labels, if `varies` is set, most words are instead of the kinds on which a
+        model would otherwise fail. Half of them linger in some of the automaton's states. A third follow runs and
+        skewed frequencies, as far as those stay out of the sink.
         """
         source, symbols, length = self.source, len(self.alphabet), self.settings.max_length
-        varied = np.zeros((0, length), np.int32)
-        if varies and self.targets is not None:
-            varied = np.concatenate(
-                [draw(symbols, count // 3, length, rng) for draw in (random_words, words_with_runs)]
-            )
+        varied = lingering = np.zeros((0, length), np.int32)
+        if varies and self.moves is not None:
+            lingering = self.moves.made_live(self.moves.lingering_walks(count // 2, length, rng), rng)
+            varied = np.concatenate([draw(symbols, count // 6, length, rng) for draw in (random_words, words_with_runs)])
 
         def weights(states: np.ndarray, position: int) -> FloatArray:
             odds = source.probabilities(states)
@@ -177,7 +180,8 @@ class Trainer:
             is_live = wanted.max(1, keepdims=True) == odds[: len(varied)].max(1, keepdims=True)
             return np.concatenate([np.where(is_live, wanted, odds[: len(varied)]), odds[len(varied) :]])
 
-        return random_walks(source.start_states(count), source.step, weights, length, rng)
+        walks = random_walks(source.start_states(count - len(lingering)), source.step, weights, length, rng)
+        return np.concatenate([walks, lingering])
 
     def target_distributions(self, words: IntArray) -> FloatArray:
         """Return the target distribution [word, length + 1, output] after every prefix of the words."""
