@@ -172,7 +172,9 @@ class Trainer:
         varied = lingering = np.zeros((0, length), np.int32)
         if varies and self.moves is not None:
             lingering = self.moves.made_live(self.moves.lingering_walks(count // 2, length, rng), rng)
-            varied = np.concatenate([draw(symbols, count // 6, length, rng) for draw in (random_words, words_with_runs)])
+            varied = np.concatenate(
+                [draw(symbols, count // 6, length, rng) for draw in (random_words, words_with_runs)]
+            )
 
         def weights(states: np.ndarray, position: int) -> FloatArray:
             odds = source.probabilities(states)

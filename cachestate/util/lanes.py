@@ -2,7 +2,6 @@
 
 numba's own vectoriser does poorly on a loop over four numbers inside a loop over a graph's edges. A value of this type
 is an LLVM vector, on which `+`, `-` and `*` act lane by lane. All functions but `empty` are for compiled code.
-numba's cache does not notice a change to this file, so delete the `*.nbi` and `*.nbc` files after one.
 """
 
 import operator

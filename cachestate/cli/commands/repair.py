@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 WHY_UNPROVED = {
     "budget": "the budget ended; raise --seconds, or lower --max-length. The model may also be too small for this task",
-    "stalled": "it is still often wrong, and no longer learns; the model may be too small for this task at this length",
+    "stalled": "it is still often wrong, and hardly learns; it may be too small for this task. With --seconds it goes on",
     "diverged": "the loss stopped being a finite number",
 }
 
