@@ -39,7 +39,9 @@ class Comparison:
     """
 
     counterexample: Word | None  # a shortest one
-    shares: list[float | None]  # [length] the fraction of live, labelled words that agree; None if there are none
+    # [length] the fraction of live, labelled words that agree, or None if there are none. An empty word without a
+    # label counts as agreeing.
+    shares: list[float | None]
     differing: frozenset[int]  # the lengths at which any word differs, even if the share rounds to 1.0
     # If asked for, the shares by length and by the automaton's label, from the first length with a difference on.
     by_label: dict[int, dict[str, float]]

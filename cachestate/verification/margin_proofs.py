@@ -4,7 +4,7 @@ A word's *margin* is the gap in logits between the expected label and the next b
 word, from branch and bound, or from the *cascade*: the exact extraction that merges equal key-value caches.
 
 The *hypothesis* holds the automaton that gives the expected labels. The user may see those reduced to accept or reject,
-while `hypothesis.detailed` is the same automaton with the labels as they are read from the logits. The *observations*
+while `hypothesis.detailed` is a matching automaton with the labels as the logits give them. The *observations*
 are the model's labels (`behaviour`) and margins on all words up to some length. The *backend* runs the model, and its
 `task` says which words are tested and how their labels are read.
 """
@@ -52,7 +52,7 @@ def proof_from_observations(
     agreed = (
         observations.length if are_known_to_agree else observations.behaviour.compare(hypothesis.detailed).exact_length
     )
-    # Past `provable_length`, agreeing with `detailed` would not imply agreeing with the labels that the user sees.
+    # Reduced to accept or reject, `detailed` may part from the user's automaton. It does not up to `provable_length`.
     margins = dict(enumerate(observations.margins[: min(agreed, hypothesis.provable_length(backend.task)) + 1]))
     if observations.merges is None:  # no caches were merged, so the words were run
         return proof_from_margins(backend, hypothesis, "enumeration", margins)

@@ -31,8 +31,7 @@ WordSource = str | list[IntArray]  # "uniform", "balanced" or "model", or a file
 
 def word_source(task: Task, given: str) -> WordSource:
     """Check the user's choice of how words are drawn, and read its file if it names one."""
-    # Closing tokens (the *suffix*) are fixed tokens that follow every word. `task.outputs` names the model's logits.
-    if given == "model":
+    if given == "model":  # the words are then sampled from the model's own next-symbol probabilities
         require_language_model(task, '`words="model"`')
     if given not in SAMPLING_MODES and not Path(given).exists():
         raise Error(f"`words=` must be {', '.join(SAMPLING_MODES)} or a file, and there is no file {given}")

@@ -196,6 +196,6 @@ class _Pass:
         dag = cache_class_product(self.pending.dag, self.pending.query_states, letter, self.merger.budget.memory / 3)
         if dag.length < self.length:
             raise BudgetExhausted("memory", dag.length)
-        self.merger.note(0, len(dag.target))  # counts the product's nodes
+        self.merger.note(widest=0, size=len(dag.target))  # counts the product's nodes; no vectors were merged
         self.merger.check_budget(0)  # only the time
         return dag.minimal(), [HeadProduct(self.pending, letter, dag.sizes)]
