@@ -63,7 +63,7 @@ class Claim:
     def with_length(self, refuted: Refuted) -> str:
         """Return a counterexample followed by its length. A long one is given by its runs."""
         length = f" ({counted(refuted.length, 'symbol')})" if refuted.length else ""
-        return format_runs(refuted.runs, self.as_typed) + length
+        return "the word " * (refuted.length == 1) + format_runs(refuted.runs, self.as_typed) + length  # not a count
 
     def difference(self, refuted: Refuted, other: str) -> str:
         """Describe a counterexample. `other` names the machine that the model is compared with."""

@@ -159,7 +159,7 @@ class _Pass:
         for first in range(0, len(inputs), mlp.neurons.chunk):
             chunk = slice(first, first + mlp.neurons.chunk)
             added[chunk] = mlp.neurons.evaluate_stably(inputs[chunk])  # orders its sums to avoid rounding errors
-            self.merger.check_budget(0)  # only the time
+            self.merger.check_budget(size=0)  # no memory is asked for, so this checks only the time
         self.rows = self.rows.plus(mlp.writes, added, number)
         return MlpRun(mlp, merge)
 
@@ -197,5 +197,5 @@ class _Pass:
         if dag.length < self.length:
             raise BudgetExhausted("memory", dag.length)
         self.merger.note(widest=0, size=len(dag.target))  # counts the product's nodes; no vectors were merged
-        self.merger.check_budget(0)  # only the time
+        self.merger.check_budget(size=0)  # no memory is asked for, so this checks only the time
         return dag.minimal(), [HeadProduct(self.pending, letter, dag.sizes)]

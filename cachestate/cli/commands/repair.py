@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 WHY_UNPROVED = {
     "budget": "the budget ended; raise --seconds, or lower --max-length. The model may also be too small for this task",
-    "stalled": "it is still often wrong, and hardly learns; it may be too small for this task. With --seconds it goes on",
+    "stalled": "it is often wrong and hardly learns, so it may be too small for this task; --seconds makes it go on",
     "diverged": "the loss stopped being a finite number",
 }
 
