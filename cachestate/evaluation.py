@@ -101,7 +101,7 @@ class Evaluation:
             "statement": self.statement,
             "settings": settings_of(self._model, run),
             "model": description_of(self._model, run),
-            "capped": run.capped,  # whether a time limit or a measured speed steered the run
+            "capped": run.capped,  # whether the run did less because of the clock, and so may differ on another machine
             "max_length": limit_of_run(run),
             "all_lengths": self.expect.all_lengths,
             "limited_by": scope.limited_by,  # who set `max_length`: "model", "user" or "default"
@@ -165,7 +165,7 @@ def evaluation_of(model: Model, run: EvaluationRun) -> Evaluation:
         verdict = replace(verdict, agreement=[*run.accuracy])
         measured = {row.length for row in run.accuracy}
         if missing := [length for length in run.options.lengths or () if length not in measured]:
-            why = "time ran out" if run.capped or run.was_interrupted else "no word was found that is scored"
+            why = "time ran out" if run.capped or run.was_interrupted else "no word was found that has a label to check"
             others = f" and {len(missing) - 1:,} more" * (len(missing) > 1)
             warn(f"there is no accuracy at length {missing[0]:,}{others}: {why}")
     for name, score in (run.scores or {}).items():

@@ -17,7 +17,7 @@ class Repair:
     """A fine-tuned copy of a model, and what is proved about it. It prints as its `result` does.
 
     Attributes:
-        model: The new model. If none was proved, it is the one that was right up to the greatest length.
+        model: The new model. If none was proved, it is the one whose shortest known wrong word is longest.
         result: Its `Evaluation` against the specification, with the `certificate`.
         changes: How far the weights moved, and what became of the model's other behaviour.
         stopped: None if the model is proved over its whole range, and otherwise why it is not: "budget", "stalled" if

@@ -2,7 +2,8 @@
 
 RASP is a language whose programs compile to transformers. Here each of a program's operations is a *variable*, with a
 value at every position. A *lookup* is a function of one or two variables at the same position. A *head* (an Aggregate
-or a SelectorWidth) combines the positions that its query selects.
+or a SelectorWidth) combines the positions that its query selects. A SelectorWidth counts them. An Aggregate averages
+their values if it is numerical, and copies their one common value if it is categorical.
 
 The words are the paths of a layered DAG with one layer per position. Each edge outputs a *letter*: an integer that
 identifies the values, at that position, of the variables that are still needed. `dag.rewritten(new)` replaces each
@@ -208,7 +209,9 @@ def _summary_rule(head: Variable, values: list[Any]) -> tuple[Fold, FloatArray, 
     """
     if head.kind is Kind.WIDTH:  # SelectorWidth
         return Fold.SUM, np.ones((1, 1)), int
-    if head.kind is Kind.PICK:  # a categorical Aggregate, whose summary holds the highest and the lowest value index
+    # A categorical Aggregate. Its summary is 1 + the highest value index, and len(values) - the lowest, so that one
+    # maximum tracks both.
+    if head.kind is Kind.PICK:
 
         def picked(highest: int, lowest: int) -> Any:
             if highest and highest - 1 != len(values) - lowest:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from forgery import forged
+from long_words import random_model
 from makers import backend_for, untrained, with_a_planted_flaw
 from oracles import is_true, words_up_to
 
@@ -23,6 +24,7 @@ from cachestate.proof.domains.viterbi import Paths
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.prover import LEVELS, Prover
 from cachestate.proof.prover.refinement import Refiner, sample_block_stats
+from cachestate.proof.regions import LetterSplit
 from cachestate.proof.tables import Resolution, Tables
 from cachestate.proof.tightening import is_missed_by_some_head, is_out_of_reach, shortfalls
 from cachestate.proof.trellis import Trellis
@@ -142,6 +144,31 @@ def test_tables_and_boxes_hold_what_every_word_computes(seed, device):
                 in_keys = (key[word, :, place, None] - boxes.key).abs() <= boxes.key_radius
                 in_values = (value[word, :, place, None] - boxes.value).abs() <= boxes.value_radius
                 assert (in_keys & in_values).all(2).all(0).any()
+
+
+@pytest.mark.parametrize("counted", [0, 3])
+@pytest.mark.parametrize("seed", range(6))
+def test_no_splits_of_the_tables_hide_a_word(seed, counted):
+    """A certificate may split an edge's words anywhere, also at later positions, and where counts make the cells."""
+    backend, rng = backend_for(random_model(seed, "two blocks")), np.random.default_rng(seed)
+    moves, length = Moves(np.zeros((1, 2), np.int32), 0, np.ones(1, bool)), 5
+    with evaluating():
+        frames = [own.frame for own in sample_block_stats(backend, moves, length)]
+        tables = Tables(backend, moves, Resolution(length, 1, 2, counted=counted), frames)
+        for root in tables.roots[0].tolist():
+            splits = [
+                LetterSplit(int(rng.integers(tables.trellis.positions)), tuple(np.flatnonzero(rng.random(3) < 0.5)))
+                for _ in "abc"
+            ]
+            tables.forest.add_tree(root, [*splits[:2], None, None, splits[2]])
+        tables.extend(tables.trellis.positions, Budget())
+        paths, edges = np.array(paths_of(tables.trellis, tables.trellis.positions)), tables.trellis.edges
+        regions = tables.regions_of(tables.trellis, paths[:, -1], 2)
+        regions.allowed[:] = np.eye(3, dtype=bool)[edges.letter[paths]]  # each region is one word
+        assert not tables.bounds.propagate(regions).is_empty.any()
+    written = written_by_heads(backend.network, torch.from_numpy(edges.token[paths]))
+    along = (regions.axes @ written[..., None])[..., 0]
+    assert ((regions.low <= along) & (along <= regions.high)).all()
 
 
 def last_reads(network, tokens):

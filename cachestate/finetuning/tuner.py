@@ -7,6 +7,7 @@ the heads write. The *task* says how a word becomes tokens. *Work* is in units o
 """
 
 import math
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -99,7 +100,10 @@ class FineTuner:
         seed: int,
         budget: Budget,
     ) -> tuple[Weights, bool, list[list[int]]]:
-        """Train from those values. Return the new ones, whether the search ended content, and its wrong words.
+        """Train from those values.
+
+        Returns:
+            The new values, whether the last search found no wrong word, and the wrong words that earlier ones found.
 
         Raises:
             Diverged: If the loss is not finite.
@@ -116,11 +120,7 @@ class FineTuner:
 
         names = f"fine-tuning, round {number + 1}", "loss"
         loop = TrainingLoop(steps, rate, int(state.rng.integers(2**31)), None, "", budget.progress, names=names)
-        return (
-            optimise(tensors, loss, loop),
-            state.least_margin > 0,
-            state.suspects[len(state.lengths) :][-MAX_SUSPECTS // 2 :].tolist(),
-        )
+        return optimise(tensors, loss, loop), state.least_margin > 0, [word.tolist() for word in state.found]
 
 
 class _Round:
@@ -137,6 +137,7 @@ class _Round:
         for row, word in zip(self.suspects, short):
             row[: len(word)] = word
         self.suspects = tuner.moves.made_live(self.suspects, rng)
+        self.found: deque[IntArray] = deque(maxlen=MAX_SUSPECTS // 2)  # the latest wrong words that the search met
         self.pool = np.concatenate([self.suspects[-POOL // 2 :], tuner.new_words(POOL, tuner.length, rng)])[:POOL]
         self.length, self.steps, self.penalty, self.least_margin = tuner.length, 0, FIRST_PENALTY, -math.inf
 
@@ -179,6 +180,7 @@ class _Round:
         margins = self.objective.margins(scores).amin(1)
         self.least_margin = float(margins.min())
         if len(wrong := both[1, margins[POOL:].numpy() < 0]):
+            self.found += [*wrong[:NEW_SUSPECTS]]
             self.suspects = np.concatenate([self.suspects, wrong[:NEW_SUSPECTS]])[-MAX_SUSPECTS:]
         factor = PENALTY_STEP if self.least_margin > MARGIN / 2 else 1 / PENALTY_STEP
         self.penalty = float(np.clip(self.penalty * factor, *PENALTY_RANGE))

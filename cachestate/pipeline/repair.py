@@ -7,6 +7,7 @@ logits give them. The *task* says how the model is read, and *work* is in units 
 """
 
 import hashlib
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -54,8 +55,8 @@ class Progress:
 
     identity: str  # of the model, the automaton and the seed
     tensors: Weights  # the latest values of the parameters
-    best: Weights  # those with which the model was right up to the greatest length
-    best_length: int
+    best: Weights  # those with the highest `_standing`
+    best_standing: list[float]
     rate: float = MENDING_RATE  # for the next round
     rounds: int = 0
     steps: int = 0
@@ -133,7 +134,7 @@ class _Repair:
             f"{hash_of(self.model)} {task.tokens} {task.scope} {hypothesis.detailed.delta} {conditions.signs.tolist()}"
         )
         identity = hashlib.sha256(f"{identity} {self.options.seed}".encode()).hexdigest()
-        progress = Progress(identity, initial, initial, verified.main.result.exact_length, suspects=_suspects(verified))
+        progress = Progress(identity, initial, initial, _standing(verified), suspects=_suspects(verified))
         if is_proved(verified):  # saving may round the weights, or name the tokens, and so make another model
             model, verified = self.verify(self.parameters.model(initial), self.schedule.round_proof_seconds)
         stopped: str | None = None
@@ -156,10 +157,10 @@ class _Repair:
                 before = progress.tensors
                 if proved := self.take_round(tuner, progress, min(affordable, self.schedule.repair_steps)):
                     return "budget", proved
-                if progress.rounds > 1 and self.options.seconds is None and tuner.has_stalled(before, progress.tensors):
-                    return "stalled", None
                 if resume is not None:
                     save_dictionary({"format": FORMAT, "version": VERSION, **vars(progress)}, resume)
+                if progress.rounds > 1 and self.options.seconds is None and tuner.has_stalled(before, progress.tensors):
+                    return "stalled", None
         except Diverged:
             return "diverged", None
         except OutOfTime:
@@ -182,8 +183,8 @@ class _Repair:
             (progress.suspects + found + _suspects(verified))[-MAX_SUSPECTS:],
         )
         progress.rate = RESHAPING_RATE if result.refutation is None else MENDING_RATE
-        if is_proved(verified) or result.exact_length >= progress.best_length:
-            progress.best, progress.best_length = progress.tensors, result.exact_length
+        if is_proved(verified) or _standing(verified) > progress.best_standing:
+            progress.best, progress.best_standing = progress.tensors, _standing(verified)
         if is_proved(verified):
             return model, verified
         if self.options.progress:
@@ -208,6 +209,12 @@ class _Repair:
         if run.was_interrupted:
             raise KeyboardInterrupt
         return model, run
+
+
+def _standing(run: EvaluationRun) -> list[float]:
+    """Rank a model by the length of its shortest known wrong word, and then by the length up to which it is right."""
+    result = run.main.result
+    return [math.inf if result.refutation is None else result.refutation.length, result.exact_length]
 
 
 def _suspects(run: EvaluationRun) -> list[list[int]]:

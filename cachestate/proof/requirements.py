@@ -8,6 +8,7 @@ set of words that cannot meet an entry's requirements leaves that entry out. So 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,37 +21,43 @@ from cachestate.util.arrays import BoolArray, FloatArray
 class Requirements:
     """Each *requirement* is that the letter at one position is in some set."""
 
-    position: np.ndarray  # [requirement]
-    letters: BoolArray  # [requirement, letter]
+    letters: scipy.sparse.csr_array  # [requirement, position * letter] 1 for the letters in that set
     of_entry: scipy.sparse.csr_array  # [entry, requirement] 1 if the entry has it
 
     @staticmethod
     def of(allowed: BoolArray) -> Requirements:
         """Return the requirements of entries whose words have only the `allowed` letters [entry, position, letter]."""
-        entry, position = np.nonzero(~allowed.all(2))
-        kinds, kind = np.unique(np.column_stack([position, allowed[entry, position]]), axis=0, return_inverse=True)
-        of_entry = scipy.sparse.csr_array((np.ones(len(entry)), (entry, kind.ravel())), (len(allowed), len(kinds)))
-        return Requirements(kinds[:, 0], kinds[:, 1:] > 0, of_entry)
-
-    def __add__(self, later: Requirements) -> Requirements:
-        """Return the requirements of these entries, followed by those of `later`."""
-        of_entry = scipy.sparse.block_diag([self.of_entry, later.of_entry], "csr")
+        (entries, positions, letters), (entry, position) = allowed.shape, np.nonzero(~allowed.all(2))
+        keys = np.column_stack([position, np.packbits(allowed[entry, position], 1)])
+        _, first, kind = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        row, letter = np.nonzero(allowed[entry[first], position[first]])
         return Requirements(
-            np.append(self.position, later.position), np.vstack([self.letters, later.letters]), of_entry
+            _marks(row, position[first][row] * letters + letter, (len(first), positions * letters)),
+            _marks(entry, kind.ravel(), (entries, len(first))),
         )
+
+    @staticmethod
+    def joined(groups: Sequence[Requirements]) -> Requirements:
+        """Concatenate the entries of several groups."""
+        letters, of_entry = zip(*((group.letters, group.of_entry) for group in groups))
+        return Requirements(scipy.sparse.vstack(letters, "csr"), scipy.sparse.block_diag(of_entry, "csr"))
 
     def are_met(self, present: BoolArray) -> BoolArray:
         """Return which entries [row, entry] may be used by words with the letters `present` [row, position, letter]."""
-        is_unmet = ~(present[:, self.position] & self.letters).any(2)
-        return np.ascontiguousarray((self.of_entry @ is_unmet.T).T == 0)
+        return np.ascontiguousarray((self.of_entry @ (self._choices(present) == 0)).T == 0)
 
     def by_letter(self, amounts: FloatArray, present: BoolArray) -> FloatArray:
         """Share each entry's amount [row, entry] among the `present` letters that each of its requirements allows.
 
         Returns the sums [row, position, letter].
         """
-        is_allowed = present[:, self.position] & self.letters  # [row, requirement, letter]
-        shares = amounts @ self.of_entry[: amounts.shape[1]] / is_allowed.sum(2).clip(min=1)
-        sums = np.zeros(present.shape)
-        np.add.at(sums.swapaxes(0, 1), self.position, (shares[..., None] * is_allowed).swapaxes(0, 1))
-        return sums
+        shares = amounts @ self.of_entry[: amounts.shape[1]] / self._choices(present).T.clip(min=1)
+        return (shares @ self.letters).reshape(present.shape) * present
+
+    def _choices(self, present: BoolArray) -> FloatArray:
+        """Return how many of the present letters [requirement, row] meet each requirement."""
+        return self.letters @ present.reshape(len(present), -1).T
+
+
+def _marks(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape)

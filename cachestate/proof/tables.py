@@ -39,6 +39,7 @@ from cachestate.util.budget import Budget, OutOfTime
 
 MAX_WINDOW, MAX_CELL_DEPTH = 12, 12  # the limits of a `Resolution`; each increment may double a table's size
 POSITIONS_AT_ONCE = 12  # the pieces of this many positions share batches, and are held until they are merged into cells
+MAX_FLAGS = 4_000_000  # for the letters that cells allow, which are held at once before they are made sparse
 
 
 @dataclass(frozen=True)
@@ -213,7 +214,10 @@ class Tables:
         values = _hulls(all_pieces.value, all_pieces.value_radius, owner, len(numbers))
         edges = table.trellis.edges + self.trellis.edges[numbers >> self.resolution.cell_depth]
         boxes = Boxes.joined([table.boxes, Boxes(*keys, *values)])
-        requirements = table.requirements + Requirements.of(self.letters_of(block, numbers))
+        step = max(MAX_FLAGS // (self.trellis.positions * self.trellis.letters), 1)
+        chunks = np.split(numbers, range(step, len(numbers), step))
+        new = [Requirements.of(self.letters_of(block, chunk)) for chunk in chunks]
+        requirements = Requirements.joined([table.requirements, *new])
         entry = np.arange(len(edges))
         return Table(self.trellis.with_edges(edges), entry, edges.position, edges.letter, boxes, requirements)
 
@@ -223,10 +227,13 @@ class Tables:
         edges = self.trellis.edges[edge]
         allowed = self.trellis.allowed_before(edges)
         allowed[np.arange(len(edge)), edges.position] = edges.letter[:, None] == np.arange(self.trellis.letters)
-        for row, root, branch in zip(allowed, self.roots[block - 1, edge].tolist(), cells.tolist()):
-            for split, side in self.forest.path(root, branch, depth):
-                if isinstance(split, LetterSplit):
-                    row[split.position] &= np.isin(np.arange(self.trellis.letters), split.letters, invert=bool(side))
+        # The cells of a table from counts are no parts of the forest's trees, whatever splits those have.
+        for row in np.flatnonzero(edges.position >= self.resolution.counted * (block == 1)).tolist():
+            for split, side in self.forest.path(self.roots[block - 1, edge[row]], cells[row], depth):
+                # A region's letters are those before its edge, so a split at any other position divides no words.
+                if isinstance(split, LetterSplit) and split.position < edges.position[row]:
+                    is_listed = np.isin(np.arange(self.trellis.letters), split.letters)
+                    allowed[row, split.position] &= is_listed != side
         return allowed
 
 

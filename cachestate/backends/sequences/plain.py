@@ -90,7 +90,10 @@ def _padded_length(tokens: Tokens) -> int:
 def _run_rows(
     method: Method, forward: Forward, sequences: Sequence[Tokens], row_of: np.ndarray, size: Callable[[Tokens], int]
 ) -> Tensor:
-    """Run the sequences `row_of` [sequence], in batches of one `size`, and read each sequence from its row."""
+    """Return each sequence's last logits, from batches whose rows have one `size`.
+
+    `row_of[i]` is the index of the sequence whose forward pass gives the logits of sequence i.
+    """
     lengths, order, logits = np.array([*map(len, sequences)]), [], []
     for rows in _batches(method.cost, {row: size(sequences[row]) for row in np.unique(row_of).tolist()}):
         ids, readers = padded([sequences[row] for row in rows]), np.flatnonzero(np.isin(row_of, rows))

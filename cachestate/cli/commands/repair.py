@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from cachestate.repaired import Repair
 
 WHY_UNPROVED = {
-    "budget": "the budget ended; raise --seconds, or lower --max-length. The model may also be too small for this task",
-    "stalled": "it is often wrong and hardly learns, so it may be too small for this task; --seconds makes it go on",
+    "budget": "the budget ended; the model may be too small for this task at this length",
+    "stalled": "it is often wrong and hardly learns, so it may be too small for this task at this length",
     "diverged": "the loss stopped being a finite number",
 }
 
@@ -56,12 +56,14 @@ def write_repair(repaired: "Repair", arguments: Namespace, *resume: str | None) 
     lines = [f"wrote {arguments.out}, " + ("which is proved" if repaired.proved else "the best model so far")]
     if repaired.stopped is not None:
         lines.append(f"  not proved:  {WHY_UNPROVED[repaired.stopped]}")
+        lines.append("  to go on:    run `cachestate repair` on it, with more --seconds or a lower --max-length")
     if changes.weights_moved:
         lines += [
-            f"  weights:     moved by {changes.weights_moved:.0%} of their length, in up to {counts['steps']:,} steps",
+            f"  weights:     moved by {changes.weights_moved:.0%} of their L2 norm; {counts['steps']:,} steps were taken",
             f"  test words:  {changes.right_before:.2%} right before, and {changes.right_after:.2%} now; where it was "
             f"right, its probabilities moved by {changes.mean_tv:.2g} on average",
-            f"  other input: the top output is unchanged at {changes.other_inputs_kept:.0%} of random tokens",
+            "  side effect: on random sequences of any tokens, the top output is the same as before the repair at "
+            f"{changes.other_inputs_kept:.0%} of the positions",
         ]
     else:
         lines.append("  weights:     unchanged")

@@ -5,6 +5,7 @@ The cases of a round depend only on its tables of keys and values. Those are fil
 the workers, which return each case's tree of splits. A budget counts *work*, in units of about one multiplication.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cachestate.proof.batches import region_work
@@ -21,6 +22,7 @@ class _Outcome:
     """The result of one case. The fields after `tree` are its entries in the arrays of `RoundSearch`."""
 
     close_calls: list[CloseCall]  # the words that were found to have too small a margin
+    weak_words: Sequence[tuple[int, ...]]  # those at which the bounds were weakest
     work: float
     tree: Tree
     waiting: int
@@ -51,7 +53,7 @@ class _CaseJob:
         except OutOfTime:
             return None
         state = search.waiting[0], search.least[0], search.has_failed[0], search.is_loose[0]
-        return _Outcome(close_calls, self.work - budget.work, search.forest.tree(0), *state)
+        return _Outcome(close_calls, search.weak_words, self.work - budget.work, search.forest.tree(0), *state)
 
 
 def is_worth_sharing(search: RoundSearch, executor: Executor) -> bool:
@@ -76,6 +78,7 @@ def share_next_cases(search: RoundSearch, executor: Executor, budget: Budget) ->
         search.waiting[number], search.least[number] = outcome.waiting, outcome.least
         search.has_failed[number], search.is_loose[number] = outcome.has_failed, outcome.is_loose
         search.begun = number + 1
+        search.weak_words += outcome.weak_words
         budget.spend(outcome.work / executor.pace)
         if (close_calls := outcome.close_calls) or budget.is_spent():  # a close call may make the others needless
             break
