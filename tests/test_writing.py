@@ -27,6 +27,7 @@ COMMANDS = {
     "compile": ("source.json", "--max-length", 3, "--out", "new.pt"),
     "convert": ("source.json", "--out", "a.dot", "--out", "a.tex"),
     "train": ("source.json", *TINY, "--keep-every", 2, "--out", "new.pt"),
+    "repair": ("m.pt", "--expect", "source.json", "--out", "new.pt", "--report", "r.json", "--certificate", "c.json"),
     "sweep": ("m.pt", "--workers", 0, "--out", "t.csv", "--plot", "p.svg"),
 }
 

@@ -52,14 +52,14 @@ def write_repair(repaired: "Repair", arguments: Namespace, *resume: str | None) 
     from cachestate.cli.evaluation_summary import evaluation_summary
     from cachestate.evaluation import run_of
 
-    result, changes, counts = repaired.result, repaired.changes, repaired.report["repair"]
+    result, changes, steps = repaired.result, repaired.changes, repaired.report["repair"]["steps"]
     lines = [f"wrote {arguments.out}, " + ("which is proved" if repaired.proved else "the best model so far")]
     if repaired.stopped is not None:
         lines.append(f"  not proved:  {WHY_UNPROVED[repaired.stopped]}")
         lines.append("  to go on:    run `cachestate repair` on it, with more --seconds or a lower --max-length")
     if changes.weights_moved:
         lines += [
-            f"  weights:     moved by {changes.weights_moved:.0%} of their L2 norm; {counts['steps']:,} steps were taken",
+            f"  weights:     moved by {changes.weights_moved:.0%} of their L2 norm; {steps:,} steps were taken",
             f"  test words:  {changes.right_before:.2%} right before, and {changes.right_after:.2%} now; where it was "
             f"right, its probabilities moved by {changes.mean_tv:.2g} on average",
             "  side effect: on random sequences of any tokens, the top output is the same as before the repair at "
