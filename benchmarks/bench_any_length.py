@@ -19,7 +19,7 @@ from long_words import KINDS, last_logits, outcome  # noqa: E402
 
 BINS = 50, 100, 150, 250, 500, 1000, 2000  # the greatest length in each
 TOKENS = 4000  # in each bin's batch, so that all bins get about the same time
-SHARPER = 2.1  # the factor on some_one's queries that moves its first failure past a billion symbols
+SHARPER = 2.4  # the factor on some_one's queries that moves its first failure past a billion symbols
 MODELS = {"counts": 200, "alibi": 100, "window": 100, "two blocks": 50}  # with planted flaws
 
 

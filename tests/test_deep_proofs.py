@@ -16,7 +16,7 @@ from cachestate.verification.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 EXAMPLE = Path(__file__).parent.parent / "examples/two_blocks.pt"
-LITTLE_WORK = Schedule(certify_seconds=0.4, expect_seconds=0.1)
+LITTLE_WORK = Schedule(certify_seconds=0.25, expect_seconds=0.1)
 
 
 def deep(name):

@@ -141,7 +141,7 @@ def test_ratios_hold_the_logits_of_a_last_block():
         network = backend_for(model, **options).network
         if (block := network.blocks[0]).gate is None:
             drawn, own = Drawn(seed, width=len(block.out.weight)), normal(SETS, len(block.out.bias))
-            low, high = last_steps(network, Zonotope.point(own), drawn.set.mapped(block.out))[1]._range()
+            low, high = last_steps(network, Zonotope.point(own), drawn.set.mapped(block.out))._range()
             logits = network.unembed(block.finish(own.expand(POINTS, -1, -1), drawn.points))
             assert not ((logits < low) | (logits > high)).any()
             assert ((high - low)[0] < 0.02).all() and low.isfinite().all(1).sum() >= SETS // 2
