@@ -51,7 +51,8 @@ class Verdict:
         all_lengths: Whether agreement is proved for every length.
         least_margins: For long words, the least `margin` (gap in logits to a wrong label) that a search has met between
             each two powers of two, with its word's `length`.
-        counterexample_text: With `task=`, the model's whole input for that word, as text; otherwise None.
+        counterexample_text: If the option `task=` spells symbols as text, the model's whole input for that word.
+            Otherwise it is None.
         model_label: The model's label for the counterexample, or its next-symbol probabilities as text.
         expected_label: The same for the expected machine. With the option `labels="legal"`, which asks only that the
             model's top output be a legal move, it is the legal moves, joined by commas.
@@ -111,7 +112,8 @@ def verdict_of(run: Run, expected: Expected, checked: Checked) -> Verdict:
         states = int(live_states(checked.hypothesis.automaton, None).sum())
     if isinstance(learned, Automaton) and expected.compares_probabilities:
         mapping = _mapping_by_emissions(learned, expected.process, run.options.tolerance)
-    elif isinstance(learned, Automaton) and expected.task is None:  # its labels are of the learned automaton's kind
+    # `expected.task` is set only if the expected machine reads labels from the logits otherwise than the learner does.
+    elif isinstance(learned, Automaton) and expected.task is None:
         mapping = _mapping_by_labels(learned, expected.automaton, checked.task)
     reason = None if refuted else _why_unsettled(result, claim.needed_length)
     return Verdict(

@@ -12,6 +12,7 @@ from safetensors.torch import save_model
 from transformer_lens import HookedTransformer, HookedTransformerConfig
 
 import cachestate as cs
+from cachestate.models.copies import deep_copy
 
 pytestmark = pytest.mark.filterwarnings("ignore::cachestate.Notice")
 WORDS = words_up_to("01", 6, 6)[::5]
@@ -228,3 +229,10 @@ def test_large_rounding_hides_no_wrong_conversion(disguise):
 def test_more_positions_than_the_module_has():
     with pytest.raises(cs.Error, match="has only 9"):
         cs.load_model(Encoder(0, positions="learned"), positions=128)
+
+
+def test_a_copy_rebinds_the_layers_that_a_stored_function_holds():
+    module = torch.nn.Sequential(layer := torch.nn.Identity())
+    module.closed, module.positional, module.keyword = lambda: layer, lambda own=layer: own, lambda *, own=layer: own
+    copied = deep_copy(module)
+    assert copied.closed() is copied.positional() is copied.keyword() is copied[0] is not layer

@@ -72,7 +72,8 @@ def _accuracy(run: EvaluationRun, accuracy: Sequence[Accuracy], claim: Claim, mo
             share, words = "under 100%", f"{words}; none wrong, but a wrong word is known"
         # The baseline is the accuracy (`constant`) of always giving the best single answer (`constant_label`).
         answer = claim.as_typed(row.constant_label or "nothing")
-        constant = f"{percentage(round(row.constant or 0, 3))} (always {answer})"
+        about = "about " * (row.words is None)  # the accuracy is then proved, but this is still from a sample
+        constant = f"{about}{percentage(round(row.constant or 0, 3))} (always {answer})"
         rows.append([str(row.length), share, interval(row) if row.samples else "", constant, words])
     return columns(rows if any(row[2] for row in rows[1:]) else [row[:2] + row[3:] for row in rows])
 

@@ -51,7 +51,7 @@ METHODS = {
     "cascade": "proved from the weights, by merging equal caches",
     "bounds": "proved from the weights, by bounding the logits",
     "counts": "proved from the weights, by bounding the logits over counts of symbols",
-    "discounted counts": "proved from the weights, by bounding the logits over discounted counts of symbols",
+    "discounted counts": "proved from the weights, by bounding the logits over counts that fade with distance",
     "enumeration": "each was run",
 }
 WHY_STOPPED = {  # why the engine did not label longer words
@@ -221,7 +221,7 @@ def _why_unproved(check: CheckResult, length: int) -> str | None:
     """Return why that length has no proof, if more time is unlikely to help, and otherwise None."""
     return {
         LOOSE_BOUND: f"the bounds are too loose at length {length:,}; more --seconds may gain little",
-        NEAR_TIE_REASON: f"a word of length {length:,} is a near tie, which no amount of time can prove",
+        NEAR_TIE_REASON: f"a word of length {length:,} is a near tie between two labels, which no bound can decide",
     }.get(check.reason_at(length) or "")
 
 

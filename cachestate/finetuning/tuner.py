@@ -2,8 +2,11 @@
 
 A pool holds hard words, each of which gives way to its mutant or to a new word if that is harder. A batch mixes the
 hardest of them with new words, and with *suspects*: counterexamples, and the words at which a proof's bounds were
-weakest. The `Objective` scores words by their *margin*, the gap in logits to a wrong label, and by the *spread* of what
-the heads write. The *task* says how a word becomes tokens. *Work* is in units of about one multiplication.
+weakest. The `Objective` scores words by their *margin*, the gap in logits to a wrong label, and by their *spread*: how
+far the heads' outputs are from their mean over words with the same state and ending. A small spread gives tight bounds.
+
+The *task* says how a word becomes tokens, and `moves` has the automaton's transitions. A *live* word is one that never
+enters its rejecting sink, and only those are drawn. *Work* is in units of about one multiplication.
 """
 
 import math
@@ -33,16 +36,17 @@ HARD_SHARE, SHIFTED_SHARE = 0.35, 0.3  # of a batch, for hard words and for susp
 UNMOVED_SHARE = 0.25  # of the suspects that are drawn, which stay at their own positions
 MAX_SUSPECTS, NEW_SUSPECTS = 512, 2  # the latest are kept, and each search adds at most so many wrong words
 SAMPLE = 256  # words on which the model's usual behaviour is measured
-# A proof needs no error at all. That is out of reach if a round leaves this share of the labels wrong, and this share
-# of its earlier errors.
+# A proof needs no error at all. That is out of reach if after a round more than `OFTEN_WRONG` of the labels are wrong,
+# and more than `STALLED` times as many as before it.
 OFTEN_WRONG, STALLED = 0.02, 0.5
 # The peak learning rate. Mending a rare flaw takes small steps, and simplifying a right model takes large ones.
 MENDING_RATE, RESHAPING_RATE = 4e-3, 1e-2
 # The spread's weight grows by this factor in each search that finds no low margin, and shrinks by it in the others.
 FIRST_PENALTY, PENALTY_RANGE, PENALTY_STEP = 0.3, (0.05, 8.0), 1.03
-# If all lengths are to be proved, each step also has long words, of which the last positions are scored. They are at
-# most as long as this, by which a head with ALiBi has lost sight of the start, or for several blocks as the second.
-MAX_LONG, MAX_LONG_IF_DEEP, LONG_TOKENS, LONG_SCORED = 12_000, 300, 6000, 12
+# If all lengths are to be proved, each step also has long words.
+MAX_LONG = 12_000  # symbols; by then a head with ALiBi has lost sight of the start
+MAX_LONG_IF_DEEP = 300  # for several blocks, whose attention takes time that is quadratic in the length
+LONG_TOKENS, LONG_SCORED = 6000, 12  # the tokens in one step's long words, and how many last positions are scored
 WORK_PER_STEP, WORK_PER_TOKEN, WORK_PER_SCORE = 1.2e8, 1.5e4, 45  # measured; a token also costs one unit a weight
 
 
@@ -129,6 +133,7 @@ class _Round:
     def __init__(self, tuner: FineTuner, suspects: Sequence[Sequence[int]], rng: np.random.Generator) -> None:
         self.tuner, self.objective, self.rng = tuner, tuner.objective, rng
         self.mutator = Mutator(len(tuner.task.alphabet), torch.device("cpu"), rng)
+        # For the noise that the loss adds to what the heads write, so that the model becomes flat around it.
         self.noise = torch.Generator().manual_seed(int(rng.integers(2**62)))
         self.long_suspects = [word for word in suspects if tuner.length < len(word) <= tuner.longest]
         short = [word for word in suspects if 0 < len(word) <= tuner.length]

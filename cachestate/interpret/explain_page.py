@@ -113,8 +113,9 @@ def _packed_readout(task: Task) -> dict[str, Any]:
 def _packed_summaries(summaries: Sequence[Summary], left_out: list[str]) -> dict[str, Any]:
     """Return the summaries' terms, and for each term the heads that read it.
 
-    A summary that was derived exactly has one `Tabled` term, which is a transition table. If those tables are too
-    large, all terms are omitted and a note is added to `left_out`.
+    A summary that was derived from the weights, and not fitted, has one `Tabled` term: the transition table of an
+    automaton whose state tells what the head reads. If those tables are too large, all terms are omitted and a note is
+    added to `left_out`.
     """
     rows = [(summary, term) for summary in summaries for term in summary.terms]
     # `node.levels.target` is the table of a `Tabled` term.

@@ -28,12 +28,14 @@ def deep_copy(original: Copied) -> Copied:
 
 def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
     """Return the function with the objects in its closure and its default arguments replaced by their copies."""
-    if not function.__closure__ and not function.__defaults__:
+    if not function.__closure__ and not function.__defaults__ and not function.__kwdefaults__:
         return function
     defaults = tuple(copies.get(id(value), value) for value in function.__defaults__ or ())
     cells = tuple(_rebound_cell(cell, copies) for cell in function.__closure__ or ())
     rebound = FunctionType(function.__code__, function.__globals__, function.__name__, defaults, cells)
-    rebound.__kwdefaults__ = function.__kwdefaults__
+    rebound.__kwdefaults__ = {
+        name: copies.get(id(value), value) for name, value in (function.__kwdefaults__ or {}).items()
+    }
     vars(rebound).update(vars(function))
     return rebound
 

@@ -53,7 +53,10 @@ def write_repair(repaired: "Repair", arguments: Namespace, *resume: str | None) 
     from cachestate.evaluation import run_of
 
     result, changes, steps = repaired.result, repaired.changes, repaired.report["repair"]["steps"]
-    lines = [f"wrote {arguments.out}, " + ("which is proved" if repaired.proved else "the best model so far")]
+    lines = [
+        f"wrote {arguments.out}, "
+        + ("which is proved to agree with the specification" if repaired.proved else "the best model so far")
+    ]
     if repaired.stopped is not None:
         lines.append(f"  not proved:  {WHY_UNPROVED[repaired.stopped]}")
         lines.append("  to go on:    run `cachestate repair` on it, with more --seconds or a lower --max-length")
@@ -61,7 +64,7 @@ def write_repair(repaired: "Repair", arguments: Namespace, *resume: str | None) 
         lines += [
             f"  weights:     moved by {changes.weights_moved:.0%} of their L2 norm; {steps:,} steps were taken",
             f"  test words:  {changes.right_before:.2%} right before, and {changes.right_after:.2%} now; where it was "
-            f"right, its probabilities moved by {changes.mean_tv:.2g} on average",
+            f"right, its probabilities moved by a mean total variation of {changes.mean_tv:.2g}",
             "  side effect: on random sequences of any tokens, the top output is the same as before the repair at "
             f"{changes.other_inputs_kept:.0%} of the positions",
         ]
