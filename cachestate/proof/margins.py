@@ -220,7 +220,8 @@ def _tightened(batch: PropagatedBatch, forms: _Forms, goal: Tensor) -> tuple[Ten
         gained = path_gain(batch[rows.cpu().numpy()], forms.slopes[rows, :, :, weak])
         least[rows, weak] = (least[rows, weak] + gained).minimum(ceiling[rows, weak])
     (least, worst), every = (least / forms.divisor).min(1), np.arange(len(batch))
-    return least, forms.slopes[every, :, :, worst], forms.error[every, worst] / forms.divisor[:, 0]
+    slopes, error = forms.slopes[every, :, :, worst], forms.error[every, worst]
+    return least, slopes / forms.divisor[..., None], error / forms.divisor[:, 0]
 
 
 def threshold_margins(conditions: Conditions, logits: Zonotope, state: np.ndarray) -> tuple[Tensor, Tensor]:

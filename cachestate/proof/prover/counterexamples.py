@@ -21,25 +21,29 @@ from torch import Tensor
 from cachestate.proof.bounds import Bounds
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import PropagatedBatch
+from cachestate.proof.margins import Margins
 from cachestate.proof.prover.influence import margin_shifts
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
+LINEAR_SHARE = 0.75  # a corner is tried only if the bound's error is small beside this share of its range
 MAX_STAGES = 8  # the most stages of a region for which a word is built
 
 
 def has_violating_point(
-    bounds: Bounds, conditions: Conditions, batch: PropagatedBatch, state: np.ndarray, slopes: Tensor
+    bounds: Bounds, conditions: Conditions, batch: PropagatedBatch, state: np.ndarray, margins: Margins
 ) -> BoolArray:
     """Return whether a point that violates the conditions is found in each region's boxes.
 
     If there is one, bisecting the boxes may never prove the region. The centre is tried. So is the corner at which the
-    linear bound with `slopes` is lowest.
+    linear bound in `margins` is lowest, if the boxes make up over `LINEAR_SHARE` of its range.
     """
     # `x` starts as the residual vector of the last token, before the first block.
     network, regions, x = bounds.backend.network, batch.regions, batch.stream(0).centre
+    reach = margins.slopes.abs().sum((1, 2))
+    is_linear = reach > LINEAR_SHARE * (reach + bounds.to_device(margins.error))
     middle, half = (regions.low + regions.high) / 2, (regions.high - regions.low) / 2
-    points = torch.stack([middle, middle - half * slopes.sign()])
+    points = torch.stack([middle, middle - half * margins.slopes.sign() * is_linear[:, None, None]])
     # Run each block with the points as its attention outputs. A `table` bounds the block's keys and values.
     for heads, table, outputs in zip(bounds.heads, bounds.tables, (points[..., None, :] @ regions.axes).unbind(2)):
         written = heads.to_residual(Zonotope.point(outputs.flatten(0, 2)), table.boxes).centre

@@ -149,8 +149,8 @@ class RoundSearch:
 
         # `slopes` is the gradient of a region's margin bound, which shows where in its boxes the margin is lowest. Of a
         # probed region with few words, all are run; of any other, only those that go furthest down that gradient.
-        still_open = batch[rows]
-        is_wrong = has_violating_point(bounds, conditions, still_open, state[rows], margins.slopes[rows])
+        still_open, open_margins = batch[rows], margins[rows]
+        is_wrong = has_violating_point(bounds, conditions, still_open, state[rows], open_margins)
         is_few, probed, work = has_few_words(still_open), [], margins.work
         order = np.lexsort((margins.least[rows], ~is_few))
         for index in order[(is_wrong | is_few)[order]][:PROBED].tolist():
@@ -158,10 +158,12 @@ class RoundSearch:
             words = words_of(bounds, region)[1] if is_few[index] else extreme_words(bounds, conditions, region, slopes)
             probed += self.worst_of(words, state[rows[index]])
             work += bounds.backend.words_work(*words.shape)
-        # How much to favour bisecting a box over splitting by a symbol; `by_head` gives each head its own box.
-        bisection_factor = splitting.HEAD_BISECTION if self.tables.resolution.by_head else splitting.CASE_BISECTION
-        open_margins = margins[rows]  # whose `output` bounds the last block's output
-        splits = splitting.choose(bounds, still_open, open_margins.output, bisection_factor, open_margins)
+        if self.tables.resolution.by_head:  # each head has its own box, and bisection also rules out words
+            factor, needs_letters, gradient = splitting.HEAD_BISECTION, is_wrong, None
+        else:  # bisection removes error, and so cannot prove a region whose bound would be negative even without any
+            factor, gradient = splitting.CASE_BISECTION, open_margins.slopes
+            needs_letters = open_margins.least + open_margins.error < 0
+        splits = splitting.choose(bounds, still_open, open_margins.output, factor, needs_letters, gradient)
         close_calls = [call for call in probed if not call.margin > conditions.targets(len(call.word))]
         is_loose = is_wrong | np.isinf(margins.least[rows])
         return _BatchResult(margins.least, rows, splits, is_loose, close_calls, work, probed)

@@ -22,7 +22,6 @@ from torch import Tensor
 from cachestate.proof.bounds import Bounds
 from cachestate.proof.domains.zonotope import Zonotope
 from cachestate.proof.frontier import PropagatedBatch
-from cachestate.proof.margins import Margins
 from cachestate.proof.prover.influence import first_block_shifts, margin_shifts
 from cachestate.proof.regions import AxisSplit, LetterSplit, Split
 from cachestate.util.arrays import BoolArray, FloatArray
@@ -45,7 +44,12 @@ HEAD_BISECTION = 3.0
 
 
 def choose(
-    bounds: Bounds, batch: PropagatedBatch, output: Zonotope, last_box_factor: float, margins: Margins | None = None
+    bounds: Bounds,
+    batch: PropagatedBatch,
+    output: Zonotope,
+    last_box_factor: float,
+    needs_letters: BoolArray | bool = False,
+    slopes: Tensor | None = None,
 ) -> list[Split | None]:
     """Return the best split of each region, or None where no split can help.
 
@@ -54,7 +58,8 @@ def choose(
         batch: The regions.
         output: The residual stream after the last block for which they have a box.
         last_box_factor: A factor on the gain from bisecting the last block's box.
-        margins: Their margin bounds, if they are split to prove conditions.
+        needs_letters: [region] Whether bisection alone is unlikely to prove it.
+        slopes: [region, block, axis] The gradient of its margin bound, if letters are also to be judged by that.
     """
     regions = batch.regions
     half = ((regions.high - regions.low) / 2).nan_to_num(0, 0, 0)  # [region, block, axis]
@@ -64,18 +69,17 @@ def choose(
     axis_gain, best = (part.cpu().numpy() for part in axis_gains.flatten(1).max(1))
     block, axis = np.divmod(best, half.shape[2])
 
-    # Bisection removes error, and so cannot prove a region whose bound would be negative even without any.
-    needs_letters = (axis_gain == 0) | (margins is not None and margins.least + margins.error < 0)
+    needs_letters = (axis_gain == 0) | needs_letters
     # Along an axis that has been bisected (`is_cut`), a letter split narrows nothing unless it leaves one half without
     # words. So such axes count only where letters are needed.
     is_counted = bounds.to_device(~regions.is_cut[:, 0] | needs_letters[:, None])
     scaled_axes = regions.axes[:, 0] * (is_counted * effects[:, 0] / half[:, 0].clamp(min=1e-300))[..., None]
     moved = first_block_shifts(batch, scaled_axes)  # [region, position, letter, axis]
-    if margins is not None:
+    if slopes is not None:
         weight = np.where(needs_letters, NEEDED_MARGIN_WEIGHT, MARGIN_WEIGHT)[:, None, None]
-        moved = np.concatenate([moved, (weight * margin_shifts(batch, margins.slopes))[..., None]], 3)
+        moved = np.concatenate([moved, (weight * margin_shifts(batch, slopes))[..., None]], 3)
     position, letter_gain, sides = _letter_splits(moved, batch.activations.present[batch.row])
-    has_many_axes = (axis_gain < SMALL_GAIN) & (block == 0)
+    has_many_axes = (axis_gain < SMALL_GAIN) & (block == 0) & (bounds.heads[0].groups == 1)
     letter_gain *= np.select([needs_letters, has_many_axes], [NEEDED_FACTOR, MANY_AXES_FACTOR], LETTER_FACTOR)
 
     def split(row: int) -> Split | None:
