@@ -16,7 +16,7 @@ from cachestate.automata.moore import Word
 from cachestate.models.model import Model
 from cachestate.pipeline.certification import certificate_of
 from cachestate.pipeline.evaluation import EvaluationRun
-from cachestate.report import as_json_data, description_of, limit_of_run, precision_of, settings_of, write_report
+from cachestate.report import Reported, as_json_data, description_of, limit_of_run, precision_of, settings_of
 from cachestate.util.errors import Error, warn
 from cachestate.util.files import PathLike, write_atomically
 from cachestate.verdict import Verdict, verdict_of
@@ -28,7 +28,7 @@ FORMAT, VERSION = "cachestate-evaluation", 1
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Evaluation:
+class Evaluation(Reported):
     """How a model compares with a specification. It prints as its `statement`.
 
     Attributes:
@@ -126,17 +126,6 @@ class Evaluation:
     @cached_property
     def _certificate(self) -> dict[str, Any]:
         return certificate_of(self._model, self._run)
-
-    def save_report(self, path: PathLike) -> None:
-        """Write `report` as JSON.
-
-        Args:
-            path: The file to write. It is replaced atomically.
-
-        Raises:
-            Error: If the file cannot be written.
-        """
-        write_report(self.report, path)
 
     def save_failures(self, path: PathLike) -> None:
         """Write `failures` as JSON Lines, with one object for each wrong word.

@@ -8,12 +8,12 @@ from cachestate.evaluation import Evaluation, evaluation_of
 from cachestate.finetuning.changes import Changes
 from cachestate.models.transformer import Transformer
 from cachestate.pipeline.repair import RepairRun
-from cachestate.report import write_report
+from cachestate.report import Reported
 from cachestate.util.files import PathLike, write_folder
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Repair:
+class Repair(Reported):
     """A fine-tuned copy of a model, and what is proved about it. It prints as its `result` does.
 
     Attributes:
@@ -65,17 +65,6 @@ class Repair:
             self.model.save(path)
         else:
             write_folder(Path(path), files)
-
-    def save_report(self, path: PathLike) -> None:
-        """Write `report` as JSON.
-
-        Args:
-            path: The file to write. It is replaced atomically.
-
-        Raises:
-            Error: If the file cannot be written.
-        """
-        write_report(self.report, path)
 
 
 def repair_of(run: RepairRun) -> Repair:

@@ -8,6 +8,7 @@ A `Transformer` is a model whose weights were *converted* to cachestate's own la
 import json
 import math
 import os
+from abc import ABC, abstractmethod
 from dataclasses import asdict
 from typing import Any
 
@@ -72,6 +73,21 @@ def as_json_data(report: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(report, default=os.fspath))
 
 
-def write_report(report: dict[str, Any], path: PathLike) -> None:
-    """Write a report as JSON, atomically."""
-    write_atomically(path, json.dumps(report, indent=1, ensure_ascii=False) + "\n")
+class Reported(ABC):
+    """A result that has a report."""
+
+    @property
+    @abstractmethod
+    def report(self) -> dict[str, Any]:
+        """The report as JSON data."""
+
+    def save_report(self, path: PathLike) -> None:
+        """Write `report` as JSON.
+
+        Args:
+            path: The file to write. It is replaced atomically.
+
+        Raises:
+            Error: If the file cannot be written.
+        """
+        write_atomically(path, json.dumps(self.report, indent=1, ensure_ascii=False) + "\n")

@@ -31,10 +31,9 @@ from cachestate.pipeline.run import Run
 from cachestate.pipeline.sources import load_process
 from cachestate.pipeline.statement import about_learned, about_no_machine
 from cachestate.proof.domains.masses import has_count_classes
-from cachestate.report import as_json_data, description_of, limit_of_run, precision_of, settings_of, write_report
+from cachestate.report import Reported, as_json_data, description_of, limit_of_run, precision_of, settings_of
 from cachestate.tasks.readout import NEAR_TIE, Distribution
 from cachestate.util.errors import Error, as_flags
-from cachestate.util.files import PathLike
 from cachestate.verdict import Verdict, certification_of, verdict_of, worst
 from cachestate.verification.evidence import Agreement, Distance
 
@@ -42,7 +41,7 @@ FORMAT, VERSION = "cachestate-report", 1
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Result:
+class Result(Reported):
     """The machine that was extracted from a model, and how far the model is known to agree with it.
 
     It prints as its `statement`. All members but `expect`, `statement` and `certificate` are about the extracted
@@ -311,17 +310,6 @@ class Result:
     @cached_property
     def _certificate(self) -> dict[str, Any]:
         return certificate_of(self._model, self._run)
-
-    def save_report(self, path: PathLike) -> None:
-        """Write `report` as JSON.
-
-        Args:
-            path: The file to write. It is replaced atomically.
-
-        Raises:
-            Error: If the file cannot be written.
-        """
-        write_report(self.report, path)
 
 
 def run_of(result: Result) -> Run:

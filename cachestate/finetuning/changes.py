@@ -9,7 +9,6 @@ from torch import Tensor
 from cachestate.finetuning.tuner import FineTuner
 from cachestate.models.network import Network
 from cachestate.models.optimisers import Weights
-from cachestate.tasks.readout import Support
 
 OTHER_INPUTS = 64  # random sequences of any tokens
 MAX_COMPARED = 2e7  # logits in all of them, which limits their number for a large vocabulary
@@ -49,7 +48,7 @@ def changes_of(tuner: FineTuner, tensors: Weights, seed: int) -> Changes:
     before, after = (objective.scores(tuner.network(values), words) for values in both)
     signs = objective.scored_signs[before.states]
     was_right, is_right = (objective.readout.margins(one.logits, signs)[signs.any(2)] > 0 for one in (before, after))
-    if isinstance(objective.readout, Support) and objective.readout.is_linear:
+    if objective.reads_signs:
         distance = (before.logits.sigmoid() - after.logits.sigmoid()).abs().amax(2)
     else:
         distance = (before.logits.softmax(2) - after.logits.softmax(2)).abs().sum(2) / 2

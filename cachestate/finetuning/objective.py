@@ -29,7 +29,7 @@ SAFE_MARGIN = 50.0  # margins are capped here, since a word that is not scored h
 WORST_SHARE, WORST_SPREAD_SHARE = 0.1, 0.3  # the weights of each word's worst position, beside the mean over all
 NOISE = 0.05  # of the residual stream's length
 MAX_CONTEXTS = 10  # a group's last symbols are as many as give at most this many different words, and at least one
-KEEPING = 5.0  # the weight of the Kullback-Leibler divergence from a language model's earlier probabilities
+KL_WEIGHT = 5.0  # the weight of the Kullback-Leibler divergence from a language model's earlier probabilities
 WANTED_SHARE = 0.5  # of a language model's usual margin in a state; to ask for more would change its probabilities
 
 
@@ -57,9 +57,10 @@ class Objective:
             usual = self._means(self.readout.scores(scores.logits), scores.states, scores.states >= 0)
             is_free = torch.from_numpy(~self.readout.is_scored) & self.signs.any(1, keepdim=True)
             self.signs = self.signs.where(~is_free | (not self.readout.is_linear), usual.sign().nan_to_num(0))
-        is_softmax = not (isinstance(self.readout, Support) and self.readout.is_linear)
-        self.keeps_probabilities = is_softmax and is_language_model(task)
-        # A margin on a probability is below the threshold for some outputs.
+        # Whether each output is read by its own sign, and not through a softmax over all.
+        self.reads_signs = isinstance(self.readout, Support) and self.readout.is_linear
+        self.keeps_probabilities = not self.reads_signs and is_language_model(task)
+        # A probability can be below a threshold by at most that threshold, so only a share of it is asked for.
         most = MARGIN if self.readout.is_linear else WANTED_SHARE * getattr(self.readout, "threshold", 0)
         self.wanted = torch.full([len(self.signs)], most)  # [state] the margin to aim for
         if self.keeps_probabilities:
@@ -74,8 +75,8 @@ class Objective:
     ) -> Scores:
         """Run words of one length. With `last`, the last block is run only at so many final positions."""
         layout, states = self.task.tokens, self.moves.states_along(words)
-        around = (np.tile(np.array(part, int), (len(words), 1)) for part in (layout.prompt, layout.suffix))
-        tokens = torch.from_numpy(np.hstack([next(around), np.take(layout.symbols, words), next(around)]))
+        prompt, suffix = (np.tile(np.array(part, int), (len(words), 1)) for part in (layout.prompt, layout.suffix))
+        tokens = torch.from_numpy(np.hstack([prompt, np.take(layout.symbols, words), suffix]))
         positions, groups = torch.arange(tokens.shape[1]), self._groups(words, states)
         x, spread = network.embed(tokens, positions), torch.zeros(tokens.shape)
         for number, block in enumerate(network.blocks, 1):
@@ -125,7 +126,7 @@ class Objective:
             )
         return (
             loss
-            + KEEPING * F.kl_div(scores.logits.log_softmax(2), target.nan_to_num(0), reduction="none").sum(2).mean()
+            + KL_WEIGHT * F.kl_div(scores.logits.log_softmax(2), target.nan_to_num(0), reduction="none").sum(2).mean()
         )
 
     def _groups(self, words: IntArray, states: IntArray) -> Tensor:

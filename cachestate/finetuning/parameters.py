@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from cachestate.models.checkpoints import huggingface
-from cachestate.models.checkpoints.checkpoint_files import read_model
+from cachestate.models.checkpoints.checkpoint_files import TOKENIZER_FILES, read_model
 from cachestate.models.checkpoints.conversion import Conversion, TensorError
 from cachestate.models.checkpoints.transformers_loader import quietly
 from cachestate.models.model import config_of, origin_of
@@ -22,8 +22,6 @@ from cachestate.models.optimisers import Weights
 from cachestate.models.shapes import MAX_WEIGHTS
 from cachestate.models.transformer import Transformer
 from cachestate.util.errors import Error
-
-TOKENIZER_FILES = "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "spiece.model", "chat_template*"
 
 
 class Parameters(ABC):

@@ -39,14 +39,15 @@ SAMPLE = 256  # words on which the model's usual behaviour is measured
 # A proof needs no error at all. That is out of reach if after a round more than `OFTEN_WRONG` of the labels are wrong,
 # and more than `STALLED` times as many as before it.
 OFTEN_WRONG, STALLED = 0.02, 0.5
-# The peak learning rate. Mending a rare flaw takes small steps, and simplifying a right model takes large ones.
-MENDING_RATE, RESHAPING_RATE = 4e-3, 1e-2
+# The peak learning rate. Removing a rare flaw takes small steps, and simplifying a right model takes large ones.
+RATE_IF_WRONG, RATE_IF_RIGHT = 4e-3, 1e-2
 # The spread's weight grows by this factor in each search that finds no low margin, and shrinks by it in the others.
 FIRST_PENALTY, PENALTY_RANGE, PENALTY_STEP = 0.3, (0.05, 8.0), 1.03
 # If all lengths are to be proved, each step also has long words.
 MAX_LONG = 12_000  # symbols; by then a head with ALiBi has lost sight of the start
 MAX_LONG_IF_DEEP = 300  # for several blocks, whose attention takes time that is quadratic in the length
 LONG_TOKENS, LONG_SCORED = 6000, 12  # the tokens in one step's long words, and how many last positions are scored
+LONG_SUSPECT_SHARE = 0.25  # of the steps, whose long words include a suspect; the others try new lengths
 WORK_PER_STEP, WORK_PER_TOKEN, WORK_PER_SCORE = 1.2e8, 1.5e4, 45  # measured; a token also costs one unit a weight
 
 
@@ -175,8 +176,8 @@ class _Round:
             self.length = int(rng.choice(lengths))
         new, full = tuner.new_words(POOL + 1, tuner.length, rng), torch.full((POOL, 1), self.length)
         self.pool[rng.integers(POOL)] = new[-1]  # so that no word keeps its place for ever
-        parents = (torch.from_numpy(part).long() for part in (self.pool, moves.states_along(self.pool)))
-        mutants = self.mutator.children(next(parents), next(parents), full, full, tuner.length).numpy()
+        parents, states = (torch.from_numpy(part).long() for part in (self.pool, moves.states_along(self.pool)))
+        mutants = self.mutator.children(parents, states, full, full, tuner.length).numpy()
         kinds = np.stack([mutants, self.shifted(POOL, rng), new[:-1]])
         both = np.stack([self.pool, moves.made_live(kinds[rng.integers(len(kinds), size=POOL), np.arange(POOL)], rng)])
         scores = self.objective.scores(network, both.reshape(2 * POOL, -1)[:, : self.length])
@@ -204,7 +205,7 @@ class _Round:
         tuner, ending = self.tuner, min(self.tuner.length, 4 * LONG_SCORED)
         suspect = (
             self.long_suspects[rng.integers(len(self.long_suspects))]
-            if self.long_suspects and rng.random() < 0.25
+            if self.long_suspects and rng.random() < LONG_SUSPECT_SHARE
             else None
         )
         length = (

@@ -17,7 +17,7 @@ from cachestate.automata.moore import symbol_numbers
 from cachestate.backends.mixed_precision import MixedPrecisionBackend
 from cachestate.finetuning.changes import Changes, changes_of
 from cachestate.finetuning.parameters import Parameters, parameters_of
-from cachestate.finetuning.tuner import MAX_SUSPECTS, MENDING_RATE, RESHAPING_RATE, Diverged, FineTuner
+from cachestate.finetuning.tuner import MAX_SUSPECTS, RATE_IF_RIGHT, RATE_IF_WRONG, Diverged, FineTuner
 from cachestate.models.checkpoints.pickles import read_torch_file
 from cachestate.models.model import config_of, limit_of
 from cachestate.models.optimisers import Weights
@@ -57,7 +57,7 @@ class Progress:
     tensors: Weights  # the latest values of the parameters
     best: Weights  # those with the highest `_standing`
     best_standing: list[float]
-    rate: float = MENDING_RATE  # for the next round
+    rate: float = RATE_IF_WRONG  # for the next round
     rounds: int = 0
     steps: int = 0
     suspects: list[list[int]] = field(default_factory=list)
@@ -98,6 +98,8 @@ def repair_model(
 
 
 class _Repair:
+    """The rounds of one repair, which share its budget."""
+
     def __init__(
         self,
         model: Transformer,
@@ -149,14 +151,14 @@ class _Repair:
 
     def take_rounds(
         self, tuner: FineTuner, progress: Progress, resume: Path | None
-    ) -> tuple[str, tuple[Transformer, EvaluationRun] | None]:
-        """Update `progress` round by round. Return why they ended, and the model and its proof if there is one."""
+    ) -> tuple[str | None, tuple[Transformer, EvaluationRun] | None]:
+        """Update `progress` round by round. Return why they gave up, or else the model with its proof."""
         whole, self.budget = self.budget, self.budget.part(1 - self.schedule.last_proof_share)
         try:
             while (affordable := int(TRAINING_SHARE * self.budget.work / tuner.step_work)) >= MIN_STEPS:
                 before = progress.tensors
                 if proved := self.take_round(tuner, progress, min(affordable, self.schedule.repair_steps)):
-                    return "budget", proved
+                    return None, proved
                 if resume is not None:
                     save_dictionary({"format": FORMAT, "version": VERSION, **vars(progress)}, resume)
                 if progress.rounds > 1 and self.options.seconds is None and tuner.has_stalled(before, progress.tensors):
@@ -182,7 +184,7 @@ class _Repair:
             verified.main.result,
             (progress.suspects + found + _suspects(verified))[-MAX_SUSPECTS:],
         )
-        progress.rate = RESHAPING_RATE if result.refutation is None else MENDING_RATE
+        progress.rate = RATE_IF_RIGHT if result.refutation is None else RATE_IF_WRONG
         if is_proved(verified) or _standing(verified) > progress.best_standing:
             progress.best, progress.best_standing = progress.tensors, _standing(verified)
         if is_proved(verified):

@@ -63,7 +63,8 @@ class Claim:
     def with_length(self, refuted: Refuted) -> str:
         """Return a counterexample followed by its length. A long one is given by its runs."""
         length = f" ({counted(refuted.length, 'symbol')})" if refuted.length else ""
-        return "the word " * (refuted.length == 1) + format_runs(refuted.runs, self.as_typed) + length  # not a count
+        noun = "the word " if refuted.length == 1 else ""  # else "wrong on 1" would read as a count
+        return noun + format_runs(refuted.runs, self.as_typed) + length
 
     def difference(self, refuted: Refuted, other: str) -> str:
         """Describe a counterexample. `other` names the machine that the model is compared with."""

@@ -69,8 +69,8 @@ class Bounds:
                 usable, word_counts = table.trellis.usable(regions.position, regions.stages, regions.allowed)
                 present, is_empty = table.trellis.letters_on(usable), word_counts == 0
             else:
-                is_open = table.requirements.are_met(present)
-                usable, paths = table.trellis.usable(regions.position, regions.stages, present, is_open)
+                may_use = table.requirements.are_met(present)
+                usable, paths = table.trellis.usable(regions.position, regions.stages, present, may_use)
                 is_empty |= paths == 0
             x, block_attention = self.attention(block, regions, usable, x)
             self.fit_boxes(block, block_attention, regions)
@@ -101,7 +101,8 @@ class Bounds:
     def fit_boxes(self, block: int, attention: Attention, regions: Regions) -> None:
         """Recompute a block's boxes for the regions in which a split has made them stale.
 
-        A box that keeps its axes can only shrink. A box that branch and bound has bisected must keep its axes.
+        A box that keeps its axes can only shrink. A box that branch and bound has bisected must keep its axes. So
+        does a bounded box after the first block, where new axes cost much and tighten little.
         """
         is_stale = regions.fitted_blocks <= block  # `fitted_blocks` counts the leading blocks whose boxes are current
         is_unbounded = regions.low[:, block, 0].isnan().cpu().numpy()

@@ -107,7 +107,7 @@ class Trellis:
         return allowed
 
     def usable(
-        self, position: np.ndarray, stages: BoolArray, allowed: BoolArray, is_open: BoolArray | None = None
+        self, position: np.ndarray, stages: BoolArray, allowed: BoolArray, may_use: BoolArray | None = None
     ) -> tuple[BoolArray, FloatArray]:
         """Find the paths from the start that meet some constraints. Each row of the batch has its own constraints.
 
@@ -115,15 +115,15 @@ class Trellis:
             position: [row] The paths cover the positions before this one.
             stages: [row, stage] The stages in which they may end.
             allowed: [row, position, letter] The letters that they may use.
-            is_open: [row, edge] The edges that they may use. By default they may use all.
+            may_use: [row, edge] The edges that they may use. By default they may use all.
 
         Returns:
             A mask [row, edge] of the edges that lie on such a path, and the number [row] of such paths.
         """
         edges, counts = self.edges, np.empty(len(position))
         usable = np.ones((len(position), edges.before(position.max())), bool)
-        if is_open is not None:
-            usable &= is_open[:, : usable.shape[1]]
+        if may_use is not None:
+            usable &= may_use[:, : usable.shape[1]]
         links = edges.position, edges.source, edges.target, edges.letter
         _usable(*links, self.stage, self.first, position, stages, allowed, np.empty(len(self.stage)), usable, counts)
         return usable, counts

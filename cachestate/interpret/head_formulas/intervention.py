@@ -129,7 +129,7 @@ def draw_words(
     Half of `work` is for the one forward pass over the pool, and half for the repeated passes over the test words.
     `schedule` gives the most words in the pool, and the most test words.
     """
-    paths, rng = PathSampler(automaton, length, backend.task.user_sink), generator(seed, "summaries")  # names a stream
+    paths, rng = PathSampler(automaton, length, backend.task.user_sink), generator(seed, stage="summaries")
     # `affordable` counts the words that can be drawn and run. `paths.work(n)` is the work of drawing n words.
     affordable = work / 2 / (backend.work_per_word(length) + paths.work(1) - paths.work(0))
     # `floats` is the number of coordinates in all reads on one word.

@@ -61,8 +61,8 @@ CONFIG_FILES = "train_config.json", "config.json"  # the second overrides the fi
 # The usual keys of the model's weights, as opposed to a moving average or the optimiser's state.
 STATE_KEYS = "state_dict", "model", "model_state_dict", "model_state", "weights"
 HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?")
-# What is downloaded besides the weights: the config and the tokenizer.
-HUB_FILES = "*config.json", "tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model", "chat_template*"
+TOKENIZER_FILES = "tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model", "chat_template*"
+HUB_FILES = "*config.json", *TOKENIZER_FILES  # what is downloaded besides the weights
 
 
 def read_model(name: PathLike, given: Settings, max_converted: int) -> Transformer | BlackBox:

@@ -239,7 +239,8 @@ class Attention:
         boxes, own = (torch.cat([part.value, part.value_radius], 2) for part in (self.boxes, self.own))
         is_used = self.prob[:, :-1] > 0
         sizes = ((is_used.to(own) @ boxes.abs() + own.abs()) @ self.out.abs().repeat(1, 2, 1)).sum(2)
-        return boxes, own, is_used.cpu().numpy(), sizes + 0 * (self.max_weight.sum(2) + self.min_weight.sum(2))
+        is_bounded = (self.max_weight.sum(2) + self.min_weight.sum(2)).isfinite()
+        return boxes, own, is_used.cpu().numpy(), sizes.where(is_bounded, torch.nan)
 
 
 def _scores(query: Zonotope, boxes: Boxes, own: Boxes, bias: Tensor, prob: Tensor) -> tuple[Tensor, Tensor, Tensor]:

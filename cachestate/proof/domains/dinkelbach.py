@@ -10,14 +10,13 @@ and else with the lowest. A *pad* allows for rounding.
 A *row* is a set of paths with their weights. A *job* is a row with `LANES` directions.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cachestate.proof.domains.viterbi import Paths, list_marked
+from cachestate.proof.domains.viterbi import PathArrays, Paths, list_marked
 from cachestate.util.arrays import BoolArray, FloatArray
 from cachestate.util.jit import in_place, inner
 from cachestate.util.lanes import LANES, broadcast, empty, if_greater, load, store
@@ -57,13 +56,15 @@ class Reads:
     def by_tensors(self, start: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
         """Compute `levels` with tensor operations. This is used on a GPU."""
         paths, levels, lifts = self.paths, start, is_bounded[:, None].expand_as(start)
-        of_heads = Paths(paths.trellis, paths.entry, paths.usable, paths.position, np.tile(paths.rows, len(start)))
+        of_heads = replace(paths, rows=np.tile(paths.rows, len(start)))  # a job for each head and job
+        is_first = True
         while lifts.any():  # the first pass also lowers a level that is too high
             terms, weights = (part.flatten(0, 1) for part in self.terms(levels))
             found = zip(of_heads.by_tensors(terms, weights), (terms, weights))
             sums, total = ((on_path + part[:, -1]).view_as(start) for on_path, part in found)
-            ratio, lifts = levels + (sums / total).nan_to_num(0, 0, 0), lifts & ((sums > 0) | (levels is start))
+            ratio, lifts = levels + (sums / total).nan_to_num(0, 0, 0), lifts & ((sums > 0) | is_first)
             levels = torch.where(lifts, ratio + OVERSHOOT * (ratio - start).abs() + pad, levels)
+            is_first = False
         is_used = torch.from_numpy(np.pad(self.is_used[paths.rows], [(0, 0), (0, 1)], constant_values=True))
         return levels + pad, self.terms(levels + pad)[0].sum(0).where(is_used.to(start.device)[..., None], -torch.inf)
 
@@ -72,21 +73,16 @@ class Reads:
         paths, entries = self.paths, self.min_weight.shape[2]
         given = self.min_weight, self.max_weight, self.boxes, self.along, self.own, start, pad, is_bounded
         levels, terms = np.empty(start.shape), empty(len(paths.rows), entries)
-        lists: Any = np.empty(paths.usable.shape[1] + 1, np.uint32), np.empty(entries, np.uint32)
-        scratch: Any = empty(entries), *empty(2, len(paths.trellis.stage) + 1)
-        arrays: Any = (tensor.contiguous().numpy() for tensor in given)
-        _levels(*paths.arrays, *(self.is_used, *arrays, *lists, *scratch, levels, terms))
+        lists = np.empty(paths.usable.shape[1] + 1, np.uint32), np.empty(entries, np.uint32)
+        scratch = *lists, empty(entries), *empty(2, len(paths.trellis.stage) + 1)
+        arrays: list[np.ndarray] = [*(part.contiguous().numpy() for part in given), *scratch, levels, terms]
+        _levels(paths.arrays, self.is_used, *arrays)
         return torch.from_numpy(levels), torch.from_numpy(terms)
 
 
 @in_place  # compiled with numba, like the `inner` helpers below
 def _levels(
-    source: np.ndarray,
-    target: np.ndarray,
-    entry: np.ndarray,
-    usable: BoolArray,
-    rows: np.ndarray,
-    last: np.ndarray,
+    paths: PathArrays,
     is_used: BoolArray,
     min_weight: FloatArray,
     max_weight: FloatArray,
@@ -109,6 +105,7 @@ def _levels(
     The five arrays before those are scratch space: for a row's edges and entries, for one head's `values`
     [entry + 1, lane], and for `_best_path`.
     """
+    source, target, entry, usable, rows, last = paths
     own_entry, edge_count, entry_count, zero = len(values) - 1, 0, 0, broadcast(0.0)
     size = boxes.shape[2] // 2
     for job in range(len(rows)):
@@ -131,8 +128,8 @@ def _levels(
 
             is_first = is_open = is_bounded[job]
             while is_open:  # the first pass also lowers a level that is too high
-                paths = source, target, entry, edges[:edge_count], last[job]
-                _best_path(paths, low, high, values, load(level, job), best, total)
+                graph = source, target, entry, edges[:edge_count], last[job]
+                _best_path(graph, low, high, values, load(level, job), best, total)
                 is_open = False
                 for lane in range(LANES):
                     if is_first or best[-1, lane] > 0:
@@ -154,7 +151,7 @@ def _levels(
 
 @inner
 def _best_path(
-    paths: tuple[np.ndarray, ...],
+    graph: tuple[np.ndarray, ...],
     low: FloatArray,
     high: FloatArray,
     values: FloatArray,
@@ -167,7 +164,7 @@ def _best_path(
     `best` and `total` [vertex + 1, lane] get the sum and the weight of the best path to each vertex, which starts with
     the own entry. Their last rows get those of the best path of all.
     """
-    (source, target, entry, edges, last), zero, own, end = paths, broadcast(0.0), len(values) - 1, len(best) - 1
+    (source, target, entry, edges, last), zero, own, end = graph, broadcast(0.0), len(values) - 1, len(best) - 1
     for vertex in range(1, last[1]):
         store(best, vertex, broadcast(-np.inf))
     gap = load(values, own) - level

@@ -34,9 +34,9 @@ class HeadBounds:
     def highest(self) -> Tensor:
         """Return an upper bound [job, lane] on the sum of the heads' outputs."""
         bound = self.levels.sum(0) + self.pad
-        return (
-            bound + (self.paths.highest(self.terms) + self.terms[:, -1]).clamp(max=0) if len(self.levels) > 1 else bound
-        )
+        if len(self.levels) == 1:
+            return bound
+        return bound + (self.paths.highest(self.terms) + self.terms[:, -1]).clamp(max=0)
 
 
 def joint_upper_bound(blocks: Sequence[HeadBounds]) -> Tensor:
@@ -54,9 +54,8 @@ def joint_upper_bound(blocks: Sequence[HeadBounds]) -> Tensor:
         index, our_steps = torch.from_numpy(step).to(sums.device).split([len(theirs), len(ours)])
         # No word takes a step for which this block has no edge.
         by_step = block_sums.new_full((len(block_sums), len(steps), block_sums.shape[2]), -torch.inf)
-        sums = by_step.scatter_reduce_(1, index[:, None].expand_as(block_sums), block_sums, "amax")[:, our_steps].add_(
-            sums
-        )
+        by_step.scatter_reduce_(1, index[:, None].expand_as(block_sums), block_sums, "amax")
+        sums = by_step[:, our_steps].add_(sums)
     shortfall = sum((block.terms[:, -1] for block in blocks), last.highest(sums)).clamp(max=0)
     return sum((block.levels.sum(0) + block.pad for block in blocks), shortfall)
 

@@ -7,7 +7,6 @@ its own terms, and so its own best path.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,8 @@ from cachestate.proof.trellis import Trellis
 from cachestate.util.arrays import BoolArray, FloatArray
 from cachestate.util.jit import in_place, inner
 from cachestate.util.lanes import LANES, broadcast, empty, if_greater, load, store
+
+PathArrays = tuple[np.ndarray, ...]  # see `Paths.arrays`
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,14 @@ class Paths:
     rows: np.ndarray  # [job]
 
     @property
-    def arrays(self) -> Any:
+    def arrays(self) -> PathArrays:
         """What a compiled loop needs: the edges' ends and entries, `usable`, `rows` and each job's last layer.
 
         That layer is given as its range of vertices [job, 2].
         """
         edges, last = self.trellis.edges, self.position[self.rows, None] + np.arange(2)
-        links = (part.view(np.uint64) for part in (edges.source, edges.target, self.entry))  # spares tests of the sign
+        # numba tests a signed index for being negative at every use, and an unsigned one never.
+        links = (part.view(np.uint64) for part in (edges.source, edges.target, self.entry))
         return *links, self.usable, self.rows, self.trellis.first[last]
 
     def highest(self, terms: Tensor) -> Tensor:
@@ -44,8 +46,8 @@ class Paths:
         if terms.device.type != "cpu":
             return self.by_tensors(terms, terms)[0]
         result = np.empty((len(self.rows), LANES))
-        scratch: Any = np.empty(self.usable.shape[1] + 1, np.uint32), empty(len(self.trellis.stage))
-        _highest(*self.arrays, *(terms.contiguous().numpy(), *scratch, result))
+        edges, best = np.empty(self.usable.shape[1] + 1, np.uint32), empty(len(self.trellis.stage))
+        _highest(self.arrays, terms.contiguous().numpy(), edges, best, result)
         return torch.from_numpy(result)
 
     def by_tensors(self, terms: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,18 +91,14 @@ def list_marked(mask: BoolArray, indices: np.ndarray) -> int:
 
 @in_place  # compiled with numba
 def _highest(
-    source: np.ndarray,
-    target: np.ndarray,
-    entry: np.ndarray,
-    usable: BoolArray,
-    rows: np.ndarray,
-    last: np.ndarray,
+    paths: PathArrays,
     terms: FloatArray,
     edges: np.ndarray,
     best: FloatArray,
     result: FloatArray,
 ) -> None:
     """Fill in `result` [job, lane]. `edges` and `best` [vertex, lane] are scratch space."""
+    source, target, entry, usable, rows, last = paths
     count = 0
     for job in range(len(rows)):
         if not job or rows[job] != rows[job - 1]:

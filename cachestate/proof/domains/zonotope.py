@@ -196,6 +196,7 @@ class Zonotope:
             return self
         x, across, length, cosine = self._polar(norm)  # `across` is s times sqrt(d), and `cosine` the least t / n
         middle = x._length(norm)
+        # 1 / n has a useful bound only if the least n, its centre less its radius, is well above 0.
         is_apart = length.centre - length.radius - length.slack > MIN_LENGTH * middle
         inverse, unit = (
             replace(length, centre=length.centre.where(is_apart, torch.nan))._reciprocal(),

@@ -26,7 +26,7 @@ from cachestate.proof.prover.influence import margin_shifts
 from cachestate.tasks.conditions import Conditions
 from cachestate.util.arrays import BoolArray, IntArray, ints
 
-LINEAR_SHARE = 0.75  # a corner is tried only if the bound's error is small beside this share of its range
+LINEAR_SHARE = 0.75  # with less of a bound's range from the boxes, its slopes say little about the worst corner
 MAX_STAGES = 8  # the most stages of a region for which a word is built
 
 
