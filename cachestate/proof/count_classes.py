@@ -1,9 +1,11 @@
-"""Exact keys and values for the second block of a model that has no positions.
+"""Exact keys and values for the second block of a model that has no positional encoding.
 
-Such a model's first block cannot tell two words with equal counts of tokens apart: they are one *cache class*. The
-second block's key and value at a token therefore depend only on that token and on the counts. This module lists the
-counts that reach each edge of the *trellis*, the layered DAG whose paths are the words, and runs the first block once
-for each. Nothing is relaxed, so the boxes are as tight as boxes can be.
+In such a model, the first block's output at a token depends only on that token and on how often each token occurs
+before it. So do the second block's key and value there. The prefixes with equal counts of tokens form one *class*.
+
+The *trellis* is the layered DAG whose paths are the words, with one token on each edge. This module lists the classes
+that reach each edge, and runs the first block once for each pair of a token and a class. Nothing is relaxed, so the
+*boxes* (intervals) around the keys and values are only as wide as rounding errors.
 """
 
 from bisect import bisect_right
@@ -24,22 +26,28 @@ from cachestate.proof.trellis import Trellis
 from cachestate.util.arrays import BoolArray
 from cachestate.util.budget import Budget
 
-# The most floats in the keys and values of one position's classes. Past this, splitting boxes is faster than listing.
+# The most floats in the keys and values of one position's classes. With more, it is faster to bound them by branch and
+# bound than to list them.
 MAX_FLOATS = 2e6
-BATCH_FLOATS = 2e5  # for the neurons of a batch, which then stays in the processor's cache
-WORK_PER_BATCH, WORK_PER_NEURON = 1e8, 4e3  # measured; the second is for each class
+BATCH_FLOATS = 2e5  # the most activations in a batch, so that it stays in the processor's cache
+# Measured costs, in units of about one multiplication: of one batch, and of one activation for one class.
+WORK_PER_BATCH, WORK_PER_NEURON = 1e8, 4e3
 
 
 def countable_positions(network: Network, symbols: int) -> int:
-    """Return the number of leading positions whose classes are few enough to list, or 0 if counts are no classes."""
+    """Return how many leading positions have few enough classes to list, for an alphabet of that many symbols.
+
+    It is 0 if there is no second block, or if the first block's output depends on the order of earlier tokens.
+    """
     if not has_count_classes(network) or len(network.blocks) < 2:
         return 0
-    floats = 2 * symbols * network.blocks[1].heads * network.blocks[1].d_head  # for one vector of counts
+    floats = 2 * symbols * network.blocks[1].heads * network.blocks[1].d_head  # a class's key and value for each symbol
+    # The prefixes of n symbols fall into comb(n + symbols - 1, n) classes.
     return bisect_right(range(UNLIMITED_POSITIONS), MAX_FLOATS, key=lambda n: comb(n + symbols - 1, n) * floats)
 
 
 class CountClasses:
-    """Walks the trellis one position at a time. `heads` are the second block's projections."""
+    """Lists the classes along the trellis, one position at a time. `heads` are the second block's projections."""
 
     def __init__(self, network: Network, trellis: Trellis, heads: Heads) -> None:
         self.trellis, self.heads = trellis, heads
@@ -47,36 +55,40 @@ class CountClasses:
         self.block = FirstBlock(network, torch.from_numpy(tokens).to(network.device))
         self.position = 0
         self.counts = np.zeros((1, len(tokens)), np.int64)  # [class, token] of the paths to that position
-        self.reaches: BoolArray = np.ones(
-            (1, 1), bool
-        )  # [vertex of its layer, class] whether some such path ends there
+        # [vertex of the current layer, class] whether a path of that class ends at that vertex
+        self.reaches: BoolArray = np.ones((1, 1), bool)
 
     def step(self, depth: int, budget: Budget) -> Iterator[tuple[np.ndarray, Boxes]]:
-        """Advance by one position. For each of its edges, yield the cell numbers and boxes of the classes that take it.
+        """Advance by one position. For each edge there, yield a cell number and a box for each class that reaches it.
 
-        An edge's classes are divided into up to 2 ** `depth` *cells* of similar ones. A cell's number is its edge's
-        index, followed by `depth` bits.
+        An edge's classes are grouped into up to 2 ** `depth` *cells* with similar keys and values, so that the caller
+        can keep one box for each cell. A cell's number is its edge's index, followed by `depth` bits.
         """
+        # `first` holds the first vertex of each layer from here on, and `before(p)` counts the edges before position p.
         edges, first = self.trellis.edges, self.trellis.first[self.position :]
         layer = np.arange(edges.before(self.position), edges.before(self.position + 1))
-        if not len(layer):  # no live word is this long
+        if not len(layer):  # the trellis has no path this long
             return
-        takes = self.reaches[edges.source[layer] - first[0]]  # [edge, class]
-        # Each pair of a token and a class that some edge has is run once.
+        takes = self.reaches[edges.source[layer] - first[0]]  # [edge, class] whether the class reaches the edge
+        # Edges may share a pair of a token and a class, so the pairs in use are numbered in `pair` [token, class], and
+        # each is run once. `old_class` and `new_class` [pair] are its classes without and with the token.
         is_used = np.zeros(self.counts.shape[::-1], bool)
         np.logical_or.at(is_used, self.token[layer], takes)
-        (token, before), pair = is_used.nonzero(), is_used.cumsum().reshape(is_used.shape) - 1
-        counts = self.counts[before] + np.eye(len(is_used), dtype=np.int64)[token]
+        (token, old_class), pair = is_used.nonzero(), is_used.cumsum().reshape(is_used.shape) - 1
+        counts = self.counts[old_class] + np.eye(len(is_used), dtype=np.int64)[token]
         boxes = self._boxes(token, counts, budget)
-        self.counts, after = np.unique(counts, axis=0, return_inverse=True)
+        self.counts, new_class = np.unique(counts, axis=0, return_inverse=True)
         self.reaches, self.position = np.zeros((first[2] - first[1], len(self.counts)), bool), self.position + 1
         for edge, is_taken in zip(layer.tolist(), takes):
             pairs = pair[self.token[edge], is_taken]
-            self.reaches[edges.target[edge] - first[1], after[pairs]] = True
+            self.reaches[edges.target[edge] - first[1], new_class[pairs]] = True
             yield edge << depth | _cells(self._features(chosen := boxes[pairs]), depth), chosen
 
     def _boxes(self, token: np.ndarray, counts: np.ndarray, budget: Budget) -> Boxes:
-        """Return the second block's keys and values for those last tokens and counts. Their radii cover rounding."""
+        """Return boxes around the second block's keys and values, whose radii allow for rounding.
+
+        `token` [pair] is the last token, and `counts` [pair, token] includes it.
+        """
         neurons = len(self.block.block.up.bias) + self.block.x.shape[1]
         size, parts = max(int(BATCH_FLOATS / neurons), 1), []
         for start in range(0, len(token), size):
@@ -94,12 +106,12 @@ class CountClasses:
 
 
 def _as_point(x: Zonotope) -> Zonotope:
-    """Enclose sets that are only as wide as rounding errors in boxes, which need no generators and so cost little."""
+    """Enclose each zonotope in a box, which has no generators and so is cheap. This suits sets of tiny width."""
     return Zonotope.point(x.centre).widened(x.outer_radius)
 
 
 def _cells(points: Tensor, depth: int) -> np.ndarray:
-    """Return each point's cell in a k-d tree of that depth, which halves each cell's widest coordinate."""
+    """Return the cell of each of `points` [point, coordinate] in a k-d tree that halves each cell's widest side."""
     cell, rows = points.new_zeros(len(points), dtype=torch.int64), torch.arange(len(points), device=points.device)
     for level in range(depth):
         index, empty = cell[:, None].expand_as(points), points.new_zeros(2**level, points.shape[1])

@@ -2,6 +2,9 @@
 
 numba's own vectoriser does poorly on a loop over four numbers inside a loop over a graph's edges. A value of this type
 is an LLVM vector, on which `+`, `-` and `*` act lane by lane. All functions but `empty` are for compiled code.
+
+numba calls an `@intrinsic` function at compile time, with a typing context that callers leave out, and the types of the
+arguments. It returns its signature and a function `code` that emits the LLVM instructions, or None to reject the types.
 """
 
 import operator
@@ -16,7 +19,7 @@ from numba.extending import intrinsic, models, overload, register_model
 from cachestate.util.arrays import FloatArray
 
 LANES = 4  # one AVX register; LLVM uses two registers on a processor with narrower ones
-_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+_VECTOR = ir.VectorType(ir.DoubleType(), LANES)  # the LLVM type; `_VECTOR(None)` is a vector of zeros
 
 
 class _LanesType(types.Type):
@@ -35,7 +38,7 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any) 
 
 @intrinsic
 def load(_: Any, array: Any, row: Any) -> Any:
-    """Return one row of a contiguous float64 array [row, lane]. The index must not be negative."""
+    """Return one row of a contiguous float64 array [row, lane]. The index is not checked, and must be >= 0."""
 
     def code(context: Any, builder: Any, _: Any, values: Any) -> Any:
         return builder.load(_address(context, builder, array, *values), align=8)
@@ -45,10 +48,10 @@ def load(_: Any, array: Any, row: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, row: Any, lanes: Any) -> Any:
-    """Write one row of such an array."""
+    """Write `lanes` to one row of a contiguous float64 array [row, lane]. The index is as for `load`."""
 
     def code(context: Any, builder: Any, _: Any, values: Any) -> None:
-        # Adding 0 keeps LLVM from joining a choice and a store into a masked store, which AMD's chips run slowly.
+        # Adding 0 keeps LLVM from merging `if_greater` and a store into a masked store, which is slow on AMD chips.
         builder.store(builder.fadd(values[2], _VECTOR(None)), _address(context, builder, array, *values[:2]), align=8)
 
     return (types.none(array, types.intp, _LANES), code) if array.layout == "C" else None
@@ -60,6 +63,7 @@ def broadcast(_: Any, number: Any) -> Any:
 
     def code(_: Any, builder: Any, __: Any, values: Any) -> Any:
         first = builder.insert_element(_VECTOR(None), values[0], ir.IntType(32)(0))
+        # A shuffle mask of zeros copies lane 0 to every lane.
         return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
 
     return _LANES(types.float64), code
@@ -94,5 +98,8 @@ _define(operator.mul, "fmul")
 
 
 def empty(*shape: int) -> FloatArray:
-    """Return an uninitialised array [..., lane] whose rows do not straddle cache lines, as numpy's may."""
+    """Return an uninitialised array [*shape, lane] in which no vector straddles two cache lines.
+
+    torch allocates it, since torch aligns its memory to cache lines and numpy may not.
+    """
     return torch.empty(*shape, LANES, dtype=torch.float64).numpy()

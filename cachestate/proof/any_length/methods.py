@@ -1,7 +1,12 @@
-"""Which models have a proof for words of every length, and by which method.
+"""Which models can be proved to agree with an automaton on words of every length, and by which method.
 
-All of them are causal, are read at the last token, and have no table of positions. `Conditions` holds an automaton's
-transitions (`moves`), and its labels as inequalities on the logits.
+All of them are causal, are read at the last token, and have no learned position embeddings. A model of one block is
+proved by branch and bound over its (discounted) counts of symbols. For a model with a sliding window in every block, a
+proof up to some finite length is enough.
+
+A *backend* holds the model and the `task`, which says how words become tokens and logits become labels. `can_bound`
+says whether the prover supports both. `Conditions` holds an automaton's transitions, and its labels as inequalities on
+the logits.
 """
 
 from collections.abc import Callable
@@ -18,12 +23,13 @@ from cachestate.tasks.conditions import Conditions, conditions_of
 from cachestate.tasks.scope import UpTo
 from cachestate.tasks.task import Task
 
-# By the name of its method, the regions for a model. Making one raises `LimitError` if the automaton is too large.
+# For each method, the class that divides the words into the subproblems of branch and bound. Its constructor raises
+# `LimitError` if the model or the automaton is too large.
 SPACES: dict[str, Callable[[ReferenceBackend, Conditions], Space]] = {
     "counts": CountSpace,
     "discounted counts": AlibiSpace,
 }
-ENDLESS = 2**62  # stands for a length without end
+ENDLESS = 2**62  # stands for an infinite word length where an integer is needed
 
 
 def one_block_method(backend: Backend) -> str | None:
@@ -35,20 +41,27 @@ def one_block_method(backend: Backend) -> str | None:
 
 
 def has_proof_for_all_lengths(backend: Backend) -> bool:
-    """Return whether some method could prove this model for every length, if its positions have no end."""
+    """Return whether some method applies to this model at every length. Its context limit is not considered."""
     return one_block_method(backend) is not None or _receptive_field(backend) is not None
 
 
 def endless_conditions(task: Task, automaton: Moore) -> Conditions:
-    """Return the conditions for all lengths. Their `length` is `ENDLESS` if each can be met by some logits."""
+    """Return the automaton's conditions for words of every length, whatever the task's maximum length is.
+
+    Their `length` is how far any model could agree with the automaton. It is less than `ENDLESS` if, for example, a
+    word has a label that no logits can give.
+    """
     return conditions_of(replace(task, scope=UpTo(ENDLESS)), automaton)
 
 
 def sufficient_length(backend: Backend, automaton: Moore) -> int | None:
-    """Return a length up to which a model with sliding windows must be right, in order to be right at every length.
+    """Return a length such that a model with sliding windows is right at every length if it is right up to that one.
 
-    With relative positions, the answer depends only on the last 1 + sum(window - 1) tokens. A longer word can keep
-    those, and trade the rest for a shortest word to the same state. Return None for any other kind of model.
+    With relative positions, the answer depends only on the last 1 + sum(window - 1) tokens. In a longer word, the part
+    before those can be replaced by a shortest word that leads to the same state. That changes neither the model's
+    answer nor the automaton's.
+
+    Return None for any other kind of model, or if no model could agree with the automaton at every length.
     """
     if (field := _receptive_field(backend)) is None or endless_conditions(backend.task, automaton).length < ENDLESS:
         return None
@@ -56,7 +69,7 @@ def sufficient_length(backend: Backend, automaton: Moore) -> int | None:
 
 
 def _receptive_field(backend: Backend) -> int | None:
-    """Return how many last tokens decide the answer, if positions are relative and every block has a window."""
+    """Return how many last tokens decide the answer. None unless positions are relative and all blocks have windows."""
     if not can_bound(backend) or not backend.is_causal:
         return None
     windows = [block.window for block in backend.network.blocks]

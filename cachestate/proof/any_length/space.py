@@ -1,8 +1,9 @@
-"""The `Space` protocol: a way to cover the words of every length by regions, for branch and bound.
+"""The `Space` interface: a way to cover the words of every length by regions, for branch and bound.
 
-A *region* is a set of words with the same last token and the same label. A `Space` holds the model, and bounds the
-*margin* of a region's words: how far their logits are from giving another label. Its splits cover their parent whatever
-axis is chosen, so the choice of splits cannot affect soundness.
+A *region* is a set of words that have the same last token, and the same label under an automaton. A `Space` holds a
+model, and bounds the *margin* of a region's words: how far the model's logits are from giving another label. An *axis*
+is the number of one way to split a region. The children cover their parent whatever axis is chosen, so the choice of
+splits cannot affect soundness.
 """
 
 from abc import ABC, abstractmethod
@@ -15,8 +16,8 @@ import numpy as np
 from cachestate.proof.any_length.one_block import OneBlock
 from cachestate.util.arrays import FloatArray
 
-NO_SPLIT = -1
-GROWTH = 4  # an interval of lengths from n without end is split at this multiple of n
+NO_SPLIT = -1  # in place of an axis, for a region that is not split
+GROWTH = 4  # the unbounded interval [n, infinity) is split at this multiple of n
 MAX_SPLIT_LENGTH = 1e13  # past this, float64 can no longer tell the lengths and counts of a region apart
 
 Blocks = list[tuple[tuple[int, ...], int]]  # a word as blocks of symbol indices, each with its number of repetitions
@@ -42,12 +43,12 @@ class Regions:
 class Findings:
     """What a `Space` has found out about a batch of regions. Each array is [region]."""
 
-    lower: FloatArray  # a lower bound on the margins of its words, which is valid only if it is positive
+    lower: FloatArray  # a lower bound on the margins of the region's words, which is valid only if it is positive
     axes: np.ndarray  # the most promising axis to split, or `NO_SPLIT`
-    margins: FloatArray  # of one word that was tried, or infinity if none was
-    lengths: FloatArray  # of that word
-    word: Callable[[int], Blocks]  # gives that word for a region
-    work: float  # in units of about one multiplication
+    margins: FloatArray  # the margin of one word that was tried as a counterexample, or infinity if none was
+    lengths: FloatArray  # the length of that word
+    word: Callable[[int], Blocks]  # builds that word, given the region's index
+    work: float  # the cost of the whole batch, in units of about one multiplication
 
 
 Batch = TypeVar("Batch", bound=Regions)
@@ -56,13 +57,13 @@ Batch = TypeVar("Batch", bound=Regions)
 class Space(ABC, Generic[Batch]):
     """Covers the non-empty live words, which are those that have not entered the automaton's rejecting sink."""
 
-    model: OneBlock
-    noise: int  # the number of noise symbols in a region's masses
+    model: OneBlock  # bounds the margins, given a zonotope around the words' (discounted) counts of tokens
+    noise: int  # the number of generators, or noise symbols, of that zonotope
     axes: int  # the number of ways to split a region
 
     @abstractmethod
     def roots(self) -> Batch:
-        """Return regions that cover all words whose label demands anything."""
+        """Return regions that cover all words whose label demands anything of the logits."""
 
     @abstractmethod
     def shortest(self, regions: Batch) -> FloatArray:
@@ -70,7 +71,7 @@ class Space(ABC, Generic[Batch]):
 
     @abstractmethod
     def examine(self, regions: Batch, target: float, stop: float, effort: int = 1) -> Findings:
-        """Bound the regions' margins, and try a word for each.
+        """Bound the regions' margins, and for each region try one word as a counterexample.
 
         A bound need not be refined once it exceeds `target`, and `effort` multiplies the steps of any refinement.
         Words of `stop` symbols or more do not matter, which may steer the choice of splits.
@@ -86,7 +87,10 @@ class Space(ABC, Generic[Batch]):
 
 
 def halves(low: FloatArray, high: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Split intervals of positive integers at their geometric mean. Return one half's end and the next's start."""
+    """Split each interval of positive integers in two, and return the first part's end and the second part's start.
+
+    A finite interval is split at its geometric mean, and an infinite one at `GROWTH` times its start.
+    """
     end = np.where(np.isinf(high), GROWTH * low - 1, np.floor(np.sqrt(low) * np.sqrt(high)).clip(low, None))
     end = np.minimum(end, np.maximum(high - 1, low))
     return end, end + 1

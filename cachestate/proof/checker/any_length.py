@@ -1,10 +1,12 @@
-"""Check a proof that reaches to very long words, or to every length, by replaying its splits.
+"""Check a proof that a model agrees with an automaton on very long words, or at every length, by replaying its splits.
 
-A `Space` covers the words of every length by regions, and bounds each region's *margin*: how far the logits are from
-giving another label. The certificate lists, in breadth-first order, the axis along which each region was split. The
-leaves of any such tree cover its roots, so it is enough to bound the margin at each leaf that has a word in range.
+A `Space` covers the words of every length by sets called *regions*, and bounds each region's *margin*: how far the
+logits are from giving another label. The certificate (the saved proof) lists, in breadth-first order, the axis along
+which each region was split. The leaves of any such tree cover its roots, so it is enough to bound the margin at each
+leaf that may have a word in range.
 
-The `Claim` holds the certificate, the model (`backend`), and the automaton's labels as inequalities (`conditions`).
+The `Claim` holds the certificate and the model (`backend`). The certificate lists a margin for each length up to
+`claim.length`. It may also claim longer words, up to its `reach`, which may be infinite.
 """
 
 import numpy as np
@@ -26,32 +28,40 @@ from cachestate.util.errors import LimitError
 
 
 def check_splits(claim: Claim) -> None:
-    """Raise `Rejected` unless the splits prove the least claimed margin up to the certificate's `reach`."""
+    """Raise `Rejected` unless the splits prove the claimed margins for all non-empty words up to the `reach`.
+
+    A region may span many lengths, so each leaf must meet the largest margin that is claimed for a non-empty word.
+    """
     certificate = claim.certificate
     if one_block_method(claim.backend) != certificate.method:
         raise Rejected("its method is not for this kind of model or task")
     conditions = endless_conditions(certificate.task, certificate.automaton)
+    # `conditions` holds the labels as inequalities on the logits. Its `length` is how far any logits could meet them.
     if conditions.length < min(certificate.reach, ENDLESS):
         raise Rejected(f"at length {conditions.length + 1} its automaton gives a label that no logits can")
     try:
         space = SPACES[certificate.method](claim.backend, conditions)
     except LimitError as error:
         raise Rejected(str(error)) from error
-    level, axes = space.roots(), np.array(certificate.splits, int)
-    while len(level):
+    regions, axes = space.roots(), np.array(certificate.splits, int)
+    while len(regions):  # one level of the tree at a time
         claim.budget.check_time()
-        chosen, axes = axes[: len(level)], axes[len(level) :]
-        if len(chosen) < len(level) or chosen.min() < NO_SPLIT or chosen.max() >= space.axes:
+        chosen, axes = axes[: len(regions)], axes[len(regions) :]
+        if len(chosen) < len(regions) or chosen.min() < NO_SPLIT or chosen.max() >= space.axes:
             raise Rejected("its splits do not form a tree of this model's regions")
-        shortest = space.shortest(level)
+        shortest = space.shortest(regions)
         is_leaf, has_words = chosen == NO_SPLIT, np.isfinite(shortest)
-        if (~is_leaf & ~(has_words & space.can_split(level, chosen))).any():
+        if (~is_leaf & ~(has_words & space.can_split(regions, chosen))).any():
             raise Rejected("it splits a region that has no words, or that cannot be split so")
-        _check_leaves(claim, space, level[np.flatnonzero(is_leaf & has_words & (shortest <= certificate.reach))])
-        level = space.children(level[np.flatnonzero(~is_leaf)], chosen[~is_leaf])[0]
+        _check_leaves(claim, space, regions[np.flatnonzero(is_leaf & has_words & (shortest <= certificate.reach))])
+        regions = space.children(regions[np.flatnonzero(~is_leaf)], chosen[~is_leaf])[0]
 
 
 def _check_leaves(claim: Claim, space: Space, leaves: Regions) -> None:
+    """Raise `Rejected` unless each leaf's bound reaches the largest margin that is claimed for a non-empty word.
+
+    A bound may take `STEPS_FACTOR` times the prover's steps to refine, since rounding differs between computers.
+    """
     size, claimed = space.model.batch_size(space.noise), max(claim.certificate.margins[1:])
     for first in range(0, len(leaves), size):
         claim.budget.check_time()
@@ -68,11 +78,12 @@ def check_reach(model: Transformer, claim: Claim) -> None:
     certificate = claim.certificate
     if certificate.reach <= claim.length:
         return
-    limit = limit_of(model)
+    limit = limit_of(model)  # the most tokens that the model takes, or None
     if not claim.length or (limit is not None and certificate.reach > certificate.task.encoding.longest_word(limit)):
         raise Rejected("it reaches past the model's positions, or has no margin for longer words")
     if certificate.method == one_block_method(claim.backend):
         return  # `check_splits` covers the whole reach
+    # With a sliding window in every block, a proof up to the length `needed` implies all longer words.
     needed = sufficient_length(claim.backend, certificate.automaton)
     if needed is None or needed > claim.length:
         raise Rejected("it claims longer words than it proves, and no sliding window makes those follow")

@@ -1,8 +1,12 @@
-"""Checks the part of a certificate that restates its claim for symbols that are lists of tokens.
+"""Check the part of a certificate that restates its claim for symbols that are lists of tokens.
 
-A certificate proves that a model agrees with an automaton over single tokens. Its optional entry "task" names an
-automaton over symbols, and a substitution of tokens for those. The proved automaton must be the other's image under
-that substitution (see `automata/substitution.py`), and the proof must reach the tokens of the longest word.
+A certificate proves that a model agrees with an automaton over single tokens. Its optional entry "task" gives an
+automaton over symbols, and a *substitution*: the tokens that spell each symbol, and the token (the *answer*) that
+stands for each label. With *feedback*, the answer after each symbol is written into the input before the next symbol.
+
+The proved automaton must be the *image* of the one over symbols, which gives each word's tokens that word's answer (see
+`automata/substitution.py`). The proof must also cover as many tokens as the longest word has. The functions of `fields`
+return a JSON value if it has the expected type, and raise `Rejected` otherwise.
 """
 
 from collections.abc import Mapping
@@ -18,27 +22,35 @@ from cachestate.proof.certificate import Certificate, parse_automaton
 from cachestate.proof.fields import Rejected
 from cachestate.util.errors import Error
 
+# The keys of the entry "task". "symbols" holds the spellings, and "outputs" the answers.
 KEYS = "automaton", "symbols", "outputs", "feedback", "length", "image_length"
 
 
 def to_dict(automaton: Moore, substitution: Substitution, length: int, image_length: int) -> dict[str, Any]:
-    """Return the entry for a claim about words of up to `length` symbols. The image was made for `image_length`."""
+    """Return the entry "task" for a claim about words of up to `length` symbols.
+
+    The image depends on a maximum number of symbols. `image_length` is the one for which the proved image was built.
+    """
     spellings = {symbol: list(tokens) for symbol, tokens in substitution.spellings.items()}
     values = json_file.to_dict(automaton), spellings, dict(substitution.answers), substitution.feedback
     return dict(zip(KEYS, (*values, length, image_length)))
 
 
 def restated_claim(certificate: Certificate, data: Any) -> str:
-    """Return what the certificate's claim implies about symbols, or raise `Rejected` if the entry does not follow."""
+    """Return a sentence that says what the certificate's claim implies about symbols. `data` is its entry "task".
+
+    Raises:
+        Rejected: If the entry is malformed, or does not follow from the claim about tokens.
+    """
     entry = fields.record(data, KEYS, "task")
     automaton, substitution = parse_automaton(entry["automaton"]), _substitution(entry)
     length, image_length = (fields.index(entry[key], key) for key in ("length", "image_length"))
-    task = certificate.task
+    task = certificate.task  # what was proved: its alphabet is single tokens, and its `max_length` counts tokens
     if set(substitution.spellings) != set(automaton.alphabet) or set(substitution.tokens) != set(task.alphabet):
         raise Rejected("its task does not spell each symbol in the tokens of its proof")
     if sorted(substitution.answers.values()) != sorted(task.outputs) or task.readout.kind != "argmax":
         raise Rejected("its task does not have one answer for each output of its proof")
-    if substitution.feedback and task.tokens.suffix:
+    if substitution.feedback and task.tokens.suffix:  # the suffix is fixed tokens that follow the whole word
         raise Rejected("its task has feedback, and its proof has a suffix that is not fed back")
     if length > image_length or substitution.token_counts(length)[-1] > task.max_length:
         raise Rejected("its task has longer words than its proof")
@@ -56,6 +68,7 @@ def restated_claim(certificate: Certificate, data: Any) -> str:
 
 
 def _substitution(entry: Mapping[str, Any]) -> Substitution:
+    """Parse the entry's substitution, or raise `Rejected`."""
     spellings = {
         symbol: tuple(fields.exactly(str, token, "a token") for token in fields.items(tokens, "a symbol's tokens"))
         for symbol, tokens in fields.exactly(dict, entry["symbols"], "symbols").items()
@@ -68,5 +81,8 @@ def _substitution(entry: Mapping[str, Any]) -> Substitution:
 
 
 def _total(automaton: Moore) -> Automaton:
-    """Give the unlabelled states a label of their own, since a comparison would otherwise skip them."""
+    """Give the unlabelled states a label of their own, since a comparison would otherwise skip them.
+
+    That label is "". Every other label gets the prefix "=", so that none can equal it.
+    """
     return replace(as_automaton(automaton), labels=["" if label is None else f"={label}" for label in automaton.labels])

@@ -1,13 +1,16 @@
 """Dinkelbach's method for the largest output of an attention head, over a set of words and along some directions.
 
-The words are the `Paths` of a layered DAG, and each edge has an *entry*: an interval for its attention weight w, and a
-box for its value. Along a direction, with v as the box's highest point, a head outputs at most sum(w v) / sum(w),
-summed over a path and over the last token's *own* entry. No path's ratio exceeds a *level* exactly if no path has
-sum(w (v - level)) > 0, and a Viterbi pass finds the largest such sum. The method raises the level to the best path's
-ratio until that holds. An entry's *term*, w (v - level), is largest with the highest weight if v is above the level,
-and else with the lowest. A *pad* allows for rounding.
+The words are the `Paths` of a layered DAG, with one token on each edge. Each edge has an *entry*: an interval for its
+unnormalised attention weight w, and a box for its value. The last token, which attends to itself, has one more, called
+the *own* entry. Along a direction, with v as the box's highest point, a head outputs at most the ratio
+sum(w v) / sum(w), summed over a path and the own entry.
 
-A *row* is a set of paths with their weights. A *job* is a row with `LANES` directions.
+Call a candidate upper bound on that ratio a *level*. No path's ratio exceeds it exactly if no path has
+sum(w (v - level)) > 0, and a Viterbi pass finds the largest such sum. The method raises the level to the best path's
+ratio until no sum is positive. An entry's *term*, w (v - level), is largest with the highest weight if v is above the
+level, and else with the lowest. A small *pad* is added to a level to allow for rounding.
+
+A *row* is a set of paths with their weights. A *job* is a row with `LANES` directions, one in each SIMD *lane*.
 """
 
 from dataclasses import dataclass, replace
@@ -21,15 +24,15 @@ from cachestate.util.arrays import BoolArray, FloatArray
 from cachestate.util.jit import in_place, inner
 from cachestate.util.lanes import LANES, broadcast, empty, if_greater, load, store
 
-# To save passes, a level is set above the best ratio, by this share of the ratio's distance from the first level.
+# To save passes, a level is set above the best ratio, by this share of the ratio's distance from the initial level.
 OVERSHOOT = 1e-3
 
 
 @dataclass(frozen=True)
 class Reads:
-    """What the heads may read on the paths of some jobs. The last entry of a weight is the own one."""
+    """Bounds on the attention weights and the values for a batch of jobs. In the weights, the own entry is last."""
 
-    paths: Paths
+    paths: Paths  # the DAG, each edge's entry, the edges that each row may use, and each job's row (`rows`)
     is_used: BoolArray  # [row, entry] whether one of its paths has the entry
     min_weight: Tensor  # [head, row, entry + 1]
     max_weight: Tensor
@@ -45,25 +48,32 @@ class Reads:
         return weight * gap, weight
 
     def levels(self, start: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
-        """Raise the levels `start` [head, job, lane] of the jobs that are bounded, until no ratio exceeds them.
+        """Return upper bounds on the heads' ratios, by Dinkelbach's method.
+
+        Args:
+            start: [head, job, lane] The initial levels, which may be too high or too low.
+            pad: [head, job, lane] The allowance for rounding.
+            is_bounded: [job] Whether its weights and values are bounded. If not, the job is skipped, and its results
+                are no bounds.
 
         Returns:
-            The levels, with the `pad` [head, job, lane] added. Then the terms [job, entry + 1, lane] for those levels,
+            The levels [head, job, lane], with the pad added. Then the terms [job, entry + 1, lane] for those levels,
             summed over the heads, and minus infinity for an unused entry.
         """
         return (self.by_loop if start.device.type == "cpu" else self.by_tensors)(start, pad, is_bounded)
 
     def by_tensors(self, start: Tensor, pad: Tensor, is_bounded: Tensor) -> tuple[Tensor, Tensor]:
         """Compute `levels` with tensor operations. This is used on a GPU."""
-        paths, levels, lifts = self.paths, start, is_bounded[:, None].expand_as(start)
-        of_heads = replace(paths, rows=np.tile(paths.rows, len(start)))  # a job for each head and job
+        paths, levels, is_open = self.paths, start, is_bounded[:, None].expand_as(start)
+        head_paths = replace(paths, rows=np.tile(paths.rows, len(start)))  # a copy of every job for each head
         is_first = True
-        while lifts.any():  # the first pass also lowers a level that is too high
+        while is_open.any():  # the first pass also lowers a level that is too high
             terms, weights = (part.flatten(0, 1) for part in self.terms(levels))
-            found = zip(of_heads.by_tensors(terms, weights), (terms, weights))
+            found = zip(head_paths.by_tensors(terms, weights), (terms, weights))
+            # [head, job, lane] the best path's sum of terms and its sum of weights, both with the own entry
             sums, total = ((on_path + part[:, -1]).view_as(start) for on_path, part in found)
-            ratio, lifts = levels + (sums / total).nan_to_num(0, 0, 0), lifts & ((sums > 0) | is_first)
-            levels = torch.where(lifts, ratio + OVERSHOOT * (ratio - start).abs() + pad, levels)
+            ratio, is_open = levels + (sums / total).nan_to_num(0, 0, 0), is_open & ((sums > 0) | is_first)
+            levels = torch.where(is_open, ratio + OVERSHOOT * (ratio - start).abs() + pad, levels)
             is_first = False
         is_used = torch.from_numpy(np.pad(self.is_used[paths.rows], [(0, 0), (0, 1)], constant_values=True))
         return levels + pad, self.terms(levels + pad)[0].sum(0).where(is_used.to(start.device)[..., None], -torch.inf)
@@ -100,17 +110,20 @@ def _levels(
     levels: FloatArray,
     terms: FloatArray,
 ) -> None:
-    """Fill in `levels` and `terms`.
+    """Fill in `levels` and `terms`, the results of `Reads.levels`. `Reads` describes the inputs.
 
-    The five arrays before those are scratch space: for a row's edges and entries, for one head's `values`
-    [entry + 1, lane], and for `_best_path`.
+    The five arrays before those two are scratch space. `edges` and `entries` list the ones that the current row uses,
+    `values` [entry + 1, lane] holds one head's v, and `best` and `total` are for `_best_path`. `load` and `store` read
+    and write all lanes at one index of an array [index, lane], and `broadcast` puts one number in every lane.
     """
+    # Each edge's vertices and entry, a mask [row, edge], each job's row, and its range [job, 2] of end vertices.
     source, target, entry, usable, rows, last = paths
     own_entry, edge_count, entry_count, zero = len(values) - 1, 0, 0, broadcast(0.0)
-    size = boxes.shape[2] // 2
+    d_head = boxes.shape[2] // 2
     for job in range(len(rows)):
         row, job_terms = rows[job], terms[job]
         if not job or row != rows[job - 1]:
+            # `list_marked` writes the indices at which a mask is set, and returns their number.
             edge_count, entry_count = list_marked(usable[row], edges), list_marked(is_used[row], entries)
             entries[entry_count] = own_entry
         for index in range(own_entry + 1):
@@ -119,9 +132,9 @@ def _levels(
             low, high, directions, level = min_weight[head, row], max_weight[head, row], along[head, job], levels[head]
             for index in range(entry_count):
                 centre, radius, box = zero, zero, boxes[head, entries[index]]
-                for axis in range(size):
+                for axis in range(d_head):
                     centre = centre + broadcast(box[axis]) * load(directions, axis)
-                    radius = radius + broadcast(box[np.uint64(size + axis)]) * load(directions, size + axis)
+                    radius = radius + broadcast(box[np.uint64(d_head + axis)]) * load(directions, d_head + axis)
                 store(values, entries[index], centre + radius)
             store(values, own_entry, load(own[head], job))
             store(level, job, load(start[head], job))
@@ -159,10 +172,14 @@ def _best_path(
     best: FloatArray,
     total: FloatArray,
 ) -> None:
-    """Run one Viterbi pass, for weights from `low` to `high` [entry + 1].
+    """Find the path with the largest sum of terms in each lane, by one Viterbi pass.
 
-    `best` and `total` [vertex + 1, lane] get the sum and the weight of the best path to each vertex, which starts with
-    the own entry. Their last rows get those of the best path of all.
+    The weights lie between `low` and `high` [entry + 1]. `graph` holds every edge's source, target and entry, the edges
+    that may be used, and the range of vertices at which a path may end.
+
+    `best` and `total` [vertex + 1, lane] get the sum of terms and the sum of weights of the best path to each vertex,
+    both including the own entry. Their last rows get those of the best complete path. `if_greater(a, b, x, y)` is x in
+    the lanes where a > b, and y in the others.
     """
     (source, target, entry, edges, last), zero, own, end = graph, broadcast(0.0), len(values) - 1, len(best) - 1
     for vertex in range(1, last[1]):

@@ -1,10 +1,11 @@
-"""Finds the shortest word whose margin is at most a target, or proves that there is none, by branch and bound.
+"""Find the shortest word whose margin is at most a target, or prove that there is none, by branch and bound.
 
 A word's *margin* is how far the model's logits are from giving another label than the automaton's. A `Space` covers the
-words of every length by regions, and bounds their margins. The regions with the shortest words are taken first, so an
-unfinished search has still proved every length below those that are left.
+words of every length by sets called *regions*. It bounds a region's margins, tries one word as a counterexample, and
+proposes an *axis* along which to split the region. The regions with the shortest words are taken first, so an
+unfinished search has still proved every length below those of the regions that are left.
 
-Nothing here has to be trusted. The splits are recorded, and a separate checker recomputes every bound from them.
+The splits are recorded, and a separate checker recomputes every bound from them. So it need not trust this search.
 """
 
 from typing import Self
@@ -15,7 +16,7 @@ from cachestate.proof.any_length.space import NO_SPLIT, Blocks, Findings, Space
 from cachestate.util.arrays import FloatArray
 from cachestate.util.budget import Budget
 
-MAX_WAITING = 500_000  # regions, which take a few hundred megabytes; a search with more would not finish
+MAX_WAITING = 500_000  # the most open regions; they take a few hundred megabytes, and a larger search would not finish
 
 
 class ShortestWordSearch:
@@ -25,7 +26,7 @@ class ShortestWordSearch:
         space: The regions, with the model and the automaton.
         target: A word with a margin of at most this is sought.
         stop: No word of this length or longer is looked at. It falls to the length of each word that is found.
-        word: The shortest such word that was found, if any.
+        word: The shortest word found with a margin of at most `target`, if any, as repeated blocks of symbols.
         word_margin: Its margin, or infinity.
     """
 
@@ -34,12 +35,14 @@ class ShortestWordSearch:
         self.word: Blocks | None = None
         self.word_margin = np.inf
         self._waiting = space.roots()
-        self._nodes, self._lengths = np.arange(len(self._waiting)), space.shortest(self._waiting)  # [waiting region]
+        # [waiting region] its node's number in the tree of splits, and a lower bound on the length of its words
+        self._nodes, self._lengths = np.arange(len(self._waiting)), space.shortest(self._waiting)
         self._node_count = len(self._nodes)
         self._splits: dict[int, tuple[int, range]] = {}  # the axis and the children of each node that is split
         self._leaves = [np.zeros((2, 0))]  # [2, proved leaf] its shortest length and its margin bound
         self._stuck = np.inf  # the shortest length of an unproved region that cannot be split
-        self._least: dict[int, tuple[float, int]] = {}  # the least margin and its length, between powers of two
+        # For each bit length of a word's length, the least margin of a word that was tried, and that word's length.
+        self._least: dict[int, tuple[float, int]] = {}
 
     @property
     def length(self) -> float:
@@ -59,16 +62,20 @@ class ShortestWordSearch:
 
     @property
     def least_margins(self) -> dict[int, float]:
-        """The least margins of the words that were tried, at one length between each two powers of two."""
+        """A map from length to margin, for the lowest-margin word that was tried in each range [2^k, 2^(k + 1))."""
         return {length: margin for margin, length in self._least.values()}
 
     def run(self, longest: float, budget: Budget) -> Self:
-        """Search the words of up to that length until no region is left or the budget ends, and return this search."""
+        """Search the words of up to `longest` symbols, and return this search.
+
+        It ends when it is finished, when the budget is spent, or when more than `MAX_WAITING` regions are open. A later
+        call may lower `longest`, but cannot raise it.
+        """
         space, self.stop = self.space, min(self.stop, longest + 1)
         with budget.bar("bounding long words", 0, "region") as bar:
             while not (self.is_finished or budget.is_spent() or len(self._nodes) > MAX_WAITING):
                 wanted = np.flatnonzero(self._lengths < min(self.stop, self._stuck))
-                # Among regions of one length the latest go first, which keeps few waiting.
+                # Among regions with equally short words the newest go first (depth first), which keeps few waiting.
                 order = wanted[np.lexsort((-self._nodes[wanted], self._lengths[wanted]))]
                 taken, left = np.split(order, [space.model.batch_size(space.noise)])
                 findings = space.examine(self._waiting[taken], self.target, self.stop)
@@ -78,7 +85,10 @@ class ShortestWordSearch:
         return self
 
     def _replace(self, taken: np.ndarray, left: np.ndarray, axes: np.ndarray) -> None:
-        """Keep the waiting regions `left`, and add the children of those of `taken` that have an axis to split."""
+        """Keep the waiting regions at the indices `left`, and replace those at `taken` by their children.
+
+        `axes` [taken] says how to split each. A region with `NO_SPLIT` has no children, and is dropped.
+        """
         parents, axes, first = taken[axes != NO_SPLIT], axes[axes != NO_SPLIT], self._node_count
         children, counts = self.space.children(self._waiting[parents], axes)
         for node, axis, count in zip(self._nodes[parents].tolist(), axes.tolist(), counts.tolist()):
@@ -98,14 +108,17 @@ class ShortestWordSearch:
         return axes
 
     def _record(self, findings: Findings, shortest: FloatArray) -> np.ndarray:
-        """Keep the words and the proved leaves, and return the axis along which to split each region, or `NO_SPLIT`."""
+        """Record a batch's tried words and proved regions, and return the axis that splits each region, or `NO_SPLIT`.
+
+        `shortest` [region] is a lower bound on the length of its words.
+        """
         margins, lengths, is_tried = findings.margins, findings.lengths, np.isfinite(findings.margins)
         for margin, length in zip(margins[is_tried].tolist(), map(int, lengths[is_tried])):
             self._least[length.bit_length()] = min((margin, length), self._least.get(length.bit_length(), (np.inf, 0)))
         if len(found := np.flatnonzero((margins <= self.target) & (lengths < self.stop))):
             row = int(found[np.lexsort((margins[found], lengths[found]))[0]])
             self.stop, self.word, self.word_margin = lengths[row], findings.word(row), margins[row]
-        is_proved = findings.lower > max(self.target, 0)
+        is_proved = findings.lower > max(self.target, 0)  # a bound is valid only if it is positive
         self._leaves.append(np.array([shortest[is_proved], findings.lower[is_proved]]))
         is_open = ~is_proved & (shortest < self.stop)
         self._stuck = shortest[is_open & (findings.axes == NO_SPLIT)].min(initial=self._stuck)
