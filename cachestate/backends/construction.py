@@ -5,9 +5,13 @@ The *task* fixes the alphabet, the tokens around each word (a prompt and a suffi
 A *converted* model, whose weights were read into cachestate's own `Transformer`, gets a `ReferenceBackend`. A black
 box, which can only be called, gets a `CallableBackend`.
 
-The task's `encoding`, also called its `tokens`, writes a word as token ids. Its `read_at` says at which position the
-logits are read: "last" (the last token that is not `pad_token`), "first", or the "mean" of all. `config_of` gives a
-model's architecture and token names, and `origin_of` what it was loaded from. `options.memory` is in gigabytes.
+The task's `encoding` writes a word as token ids. A `SymbolEncoding`, also available as `task.tokens`, has one token for
+each symbol. A `TextEncoding` follows a *task file* (`options.task`), in which a symbol may be text or several tokens.
+`read_at` says at which position the logits are read: "last" (the last token that is not `pad_token`), "first", or the
+"mean" of all.
+
+`config_of` gives a model's architecture and token names, `origin_of` what it was loaded from, and `limit_of` the most
+tokens that it states it takes, or None. `options.memory` is in gigabytes.
 """
 
 from collections.abc import Callable
@@ -88,7 +92,11 @@ def callable_backend(model: BlackBox, options: Options) -> CallableBackend:
 
 
 def measured_limit(model: BlackBox, function: CheckedFunction, layout: TokenLayout, wanted: int | None) -> int | None:
-    """Return the most tokens that trial calls find the function to take, if that is fewer than stated or `wanted`."""
+    """Return the most tokens that the function takes, as found by trial calls, or None if they find no limit.
+
+    Inputs are tried up to one token past the model's stated limit. If it states none, they go one past `wanted`, or by
+    default past `MAX_TRIAL_TOKENS`. A stated limit above `MAX_TRIAL_TOKENS` is not tested. `layout` draws the inputs.
+    """
     stated = limit_of(model)
     tried = stated or (MAX_TRIAL_TOKENS if wanted is None else wanted)
     return function.limit(layout, tried + 1) if tried <= MAX_TRIAL_TOKENS or not stated else None
@@ -97,9 +105,11 @@ def measured_limit(model: BlackBox, function: CheckedFunction, layout: TokenLayo
 def logits_of_outputs(
     model: BlackBox, function: CheckedFunction, layout: TokenLayout, length: int, options: Options
 ) -> tuple[Callable[[Tensor], Tensor] | None, Options]:
-    """Return the map from the function's outputs to logits, or None if they are logits or a plain number already.
+    """Return the map from the function's outputs, such as probabilities, to logits, and the options to use with it.
 
-    If that map also applies the threshold, the options come back without one.
+    The map is None if the outputs are already logits, or are a number that is itself the label. If the map also applies
+    the probability threshold `options.threshold`, the options come back without one. Trial inputs are drawn by
+    `layout`, for words of up to `length` symbols.
     """
     if config_of(model).numerical_output:
         return None, options
@@ -128,13 +138,15 @@ def own_forward_pass_of(
         return CallableBackend(task, function, cost, is_causal=False)
 
     def cast_backend(dtype: torch.dtype) -> Original:
-        rule = task.encoding if isinstance(task.encoding, SymbolEncoding) else config_of(model)  # where to read
+        """Return the backend that runs the converted weights in that dtype, in cachestate's own forward pass."""
+        rule = task.encoding if isinstance(task.encoding, SymbolEncoding) else config_of(model)  # has `read_at`
         network = network_of(model).to(dtype)
         return backend_of(Caller(partial(network.pooled_logits, read_at=rule.read_at, pad_token=rule.pad_token)))
 
     backend_of = calling or by_symbols
     own, stored_dtype = OwnForwardPass(backend), coarsest(weight.dtype for weight in model.weights.values())
-    # `origin.live` calls the original. A plain function cannot be cast, so for another dtype its weights are run.
+    # `origin.live` calls the original. If that is a plain function, it cannot be cast to another dtype, and so is
+    # imitated. `origin.conversion_error` is the largest difference in logits that was seen when it was converted.
     can_call_original = origin.live is not None and (
         options.dtype is None or isinstance(origin.live.function, nn.Module)
     )
@@ -179,10 +191,10 @@ def task_for(
     limited_by: Limit,
     options: Options,
 ) -> Task:
-    """Make the task for a model with `count` outputs and room for `positions` tokens, or None if it has no limit.
+    """Make the task for a model with `count` outputs and room for `positions` tokens (None if it has no limit).
 
-    Its readout is argmax. `with_readout` replaces that once there is a backend, since the readout that clusters output
-    distributions has to run the model.
+    `limited_by` says who set `positions`. The task's readout is argmax. `with_readout` replaces that once there is a
+    backend, since the readout that clusters output distributions has to run the model.
     """
     config = config_of(model)
     output_ids, outputs = outputs_of(model, count, options)
@@ -201,6 +213,8 @@ def task_for(
     length = _length(encoding, positions or model.positions, positions is None, options)
     if positions is None or length < encoding.longest_word(positions):
         limited_by = "default" if options.max_length is None and options.needed_length <= DEFAULT_MAX_LENGTH else "user"
+    # If the model has no limit, the task may cover words of every length: at the user's request, or by default for a
+    # converted model. `length` then limits only the words that are run.
     is_default_all = options.max_length is None and isinstance(model, Transformer) and options.defaults_to_all_lengths
     is_unlimited = positions is None and (options.max_length == ALL or is_default_all)
     return Task(
@@ -219,12 +233,13 @@ def task_for(
     )
 
 
-def _length(encoding: Encoding, positions: int, is_open: bool, options: Options) -> int:
-    """Return the maximum word length. `is_open` means that the model sets no limit on its positions.
+def _length(encoding: Encoding, positions: int, has_no_limit: bool, options: Options) -> int:
+    """Return the maximum word length. `has_no_limit` means that the model sets no limit on its positions.
 
+    `options.length_limit` is the number that the user gave as `max_length=`, or None.
     `options.needed_length` is the greatest length at which the user wants the accuracy measured, or 0.
     """
-    room = encoding.longest_word(positions)
+    room = encoding.longest_word(positions)  # the most symbols that fit in the positions
     if options.task is not None and room < 1:
         tokens = encoding.token_count(1)
         raise Error(
@@ -240,7 +255,7 @@ def _length(encoding: Encoding, positions: int, is_open: bool, options: Options)
             raise Error(
                 f"`lengths=` goes up to {options.needed_length:,}, and the model's positions hold {room:,} symbols"
             )
-        return min(room, max(DEFAULT_MAX_LENGTH, options.needed_length)) if is_open else room
+        return min(room, max(DEFAULT_MAX_LENGTH, options.needed_length)) if has_no_limit else room
     if options.length_limit > room:
         raise Error(f"`max_length={options.length_limit}` is past the model's positions, which hold {room} symbols")
     return options.length_limit
@@ -261,6 +276,7 @@ def _without_padding(task: Task) -> Task:
 
 
 def check_device(device: str) -> None:
+    """Raise an `Error` unless torch can hold float64 tensors on the device."""
     try:
         torch.zeros(1, dtype=torch.float64, device=device).cpu()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -268,6 +284,7 @@ def check_device(device: str) -> None:
 
 
 def network_on(model: Transformer, device: str) -> Network:
+    """Return the model's weights as a float64 `Network`, cachestate's own forward pass, on the device."""
     if device == "cpu":
         return network_of(model)
     check_device(device)

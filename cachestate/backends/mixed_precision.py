@@ -42,12 +42,12 @@ from cachestate.tasks.task import Task
 from cachestate.util.arrays import FloatArray, IntArray, ints
 from cachestate.util.budget import Budget, generator
 
-SAFETY = 64  # among 200,000 words, the largest error is about 3 times the calibration's; see docs/benchmarks.md
-ALARM = 0.5  # of the allowance; a recheck that shows a larger error ends the use of float32
+SAFETY = 64  # the largest error on 200,000 words is about 3 times the measured one; see docs/benchmarks.md
+ALARM = 0.5  # a recheck that shows an error above this fraction of the allowance ends the use of float32
 CALIBRATION_WORK = 1e9  # a twentieth of a second, for the words that are run in both precisions
 CALIBRATION_WORDS = 2, 64  # the fewest and the most of those words
 MIN_CALIBRATION_LENGTH = 8  # symbols, even if words that long are expensive
-MAX_CLOSE_CALLS = 0.02  # of all labels; rechecking more would take as long as running everything precisely
+MAX_CLOSE_CALLS = 0.02  # a fraction of all labels; rechecking more would cancel the gain of the fast backend
 MAX_LEGAL_THRESHOLD = 0.1  # logits; in a trained model, few best legal moves lead the best illegal one by less
 MAX_FLOAT32_WEIGHT = 1e3  # trained weights stay far below; a hand-built ReLU step this steep rounds badly on rare words
 
@@ -67,6 +67,7 @@ class Approximation:
 def calibrate(exact: Backend, fast: Backend) -> Approximation:
     """Measure the error of `fast` against `exact`. Return `fast`, or `exact` if too many words need a recheck."""
     task = exact.task
+    # `affordable_length` is the greatest length at which one word takes no more than about a tenth of a second.
     length = min(max(exact.affordable_length(), MIN_CALIBRATION_LENGTH), task.max_length)
     count = int(np.clip(CALIBRATION_WORK / (exact.work_per_word(length) + 1), *CALIBRATION_WORDS))
     # With `skewed=False`, the words range from uniform ones to long runs of one symbol, which round worst.
@@ -94,6 +95,7 @@ def _has_many_close_calls(readout: Readout, margins: FloatArray, allowance: floa
 
 
 def _share_below(margins: FloatArray, threshold: float) -> float:
+    """Return the fraction of the margins that are at most the threshold."""
     return float((margins <= threshold).mean()) if len(margins) else 0.0
 
 
@@ -112,7 +114,8 @@ class MixedPrecisionBackend(Backend):
         own: The model's own forward pass, by default `exact`. `own.error` is how far the logits of `exact` are allowed
             to be from it, and `own.noise` is how far its logits move with the way of calling it.
         float32: A calibrated fast backend. By default one is made from `exact`, if it holds weights.
-        float32_from: float32 is not tried if `exact` can run all words up to the maximum length with less work.
+        float32_from: float32 is tried only if running all words up to the maximum length in `exact` would take at least
+            this much work.
     """
 
     def __init__(
@@ -123,6 +126,8 @@ class MixedPrecisionBackend(Backend):
         float32_from: float = 0.0,
     ) -> None:
         self.task, self.is_causal, self.own = exact.task, exact.is_causal, own or OwnForwardPass(exact)
+        # If the model's answers are fed back into its input, the own pass chooses each answer that is a close call. The
+        # factor is 2 because the best logit may fall while the second best rises.
         exact = exact.with_referee(self.own.backend, 2 * (self.own.error + self.own.noise) + NEAR_TIE)
         self._exact, self._float32, self._float32_from = exact, float32, float32_from
         self.kind, self.merges_prefixes = exact.kind, exact.merges_prefixes
@@ -140,12 +145,12 @@ class MixedPrecisionBackend(Backend):
         return MixedPrecisionBackend(self.exact, replace(self.own, gap=gap), float32_from=self._float32_from)
 
     def for_estimates(self) -> MixedPrecisionBackend:
-        """Return the backend for measuring a rate, which claims nothing about every word.
+        """Return the backend for estimating a rate, such as an accuracy, where a rare wrong label does little harm.
 
-        If rechecks are far slower than `exact`, it rechecks only margins that an error as large as any seen could
-        close.
+        If `exact` shares work between words with a common prefix, rechecks are far slower than it is. The result then
+        rechecks only the margins that the largest error seen so far (`own.gap`) could close, without a safety factor.
         """
-        view = copy(self)  # which shares the ties
+        view = copy(self)  # a shallow copy, so both record their ties in the same set
         view._is_estimating = True
         return view if self.merges_prefixes else self
 
@@ -175,7 +180,7 @@ class MixedPrecisionBackend(Backend):
         """Choose the own pass if close calls are common, else float32 if it saves time, and else `exact`."""
         exact, own = self.exact, self.own
         # `own.margins` are those of the words on which `exact` was compared with the own pass.
-        # A backend that shares work between words is so much faster that it is worth trying first in any case.
+        # If `exact` shares work between words (`merges_prefixes`), it is so much faster that it is kept in any case.
         if own.error and not exact.merges_prefixes and _has_many_close_calls(self.task.readout, own.margins, own.error):
             return Approximation(own.backend)
         if self._float32 is None:
@@ -209,6 +214,7 @@ class MixedPrecisionBackend(Backend):
     @property
     def has_used_float32(self) -> bool:
         """Whether any word has been run in float32 in place of float64."""
+        # If symbols are lists of tokens, `token_backend` runs the same model with each token as a symbol, for proofs.
         if isinstance(by_token := self.exact.token_backend, MixedPrecisionBackend):
             return by_token.has_used_float32
         return self._chosen is not None and self.fast is not self.exact and self.fast is not self.definitive
@@ -220,6 +226,7 @@ class MixedPrecisionBackend(Backend):
 
     @property
     def _is_definitive(self) -> bool:
+        """Whether the fast backend's logits count as those of the own pass, so that a recheck need not run it."""
         return self.fast is self.definitive or (self.fast is self.exact and not self.own.error)
 
     # These members of `Backend`, which documents them, are delegated to the fast backend.
@@ -279,7 +286,8 @@ class MixedPrecisionBackend(Backend):
         return self.fast.prefix_batch(length)
 
     def labelling_work(self, length: int, is_enumerated: bool) -> float:
-        # A word's prefixes are labelled with it, unless they are enumerated too.
+        # This is the fast backend's work plus that of the expected rechecks. A sampled word's prefixes may be labelled
+        # in the same pass, and then each may need a recheck. In an enumeration, they are counted as words of their own.
         labelled = length + 1 if self.shares_prefixes and not is_enumerated else 1
         share = 0.0 if self._is_definitive else _share_below(self.own.margins, self.threshold)
         rechecks = share * labelled * self.definitive.labelling_work(length, is_enumerated)
@@ -316,8 +324,8 @@ class MixedPrecisionBackend(Backend):
 
     @property
     def precise(self) -> MixedPrecisionBackend:
-        """This backend with `exact` as the fast one."""
-        view = copy(self)  # which shares the ties
+        """A view of this backend in which `exact` computes the logits, and close calls are still rechecked."""
+        view = copy(self)  # a shallow copy, so both record their ties in the same set
         view._chosen, view.cost = Approximation(self.exact, self.own.error), self.exact.cost
         return view
 

@@ -1,7 +1,8 @@
 """A causal language model that the `transformers` library runs itself, in its own float type and on its own device.
 
-Its weights are never converted, and are copied only to give a live module another type or device. A model in a folder
-or on the Hub is loaded when it is first called, so that mistakes in the other options are found before that.
+Its weights are never converted into cachestate's own `Transformer`. A module that the user has already loaded is copied
+only to give it another type or device. A model in a folder or on the Hugging Face Hub is loaded when it is first used,
+so that mistakes in the other options are reported before that slow step.
 """
 
 from __future__ import annotations
@@ -23,9 +24,8 @@ from cachestate.models.function_checks import coarsest
 from cachestate.util.errors import LimitError
 
 TRUSTED_PACKAGES = "torch.", "transformers.", "peft."  # their layers compute the same with a cache as without
-SMALL_WEIGHTS = (
-    20_000_000  # up to this size, cachestate's own kernels are faster than the library's, and proofs possible
-)
+# Up to this many weights, cachestate's own forward pass is faster than the library's, and proofs are feasible.
+SMALL_WEIGHTS = 20_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +36,8 @@ class LibraryModel:
         config: The library's config of the model.
         weights: The number of weights.
         load: Returns the module in a given float type and on a given device. None stands for the model's own.
-        wanted: That type and that device.
-        key: Tells this model from any other, after it has been sent to another process.
+        wanted: The type and the device that are passed to `load`.
+        key: A unique id, by which a worker process recognises a model that it has already loaded.
     """
 
     config: Any
@@ -48,7 +48,7 @@ class LibraryModel:
 
     @staticmethod
     def of(module: Any) -> LibraryModel:
-        """Wrap a live module, without copying it."""
+        """Wrap a module that is already loaded, without copying it."""
         return LibraryModel(module.config, count_weights(module), partial(_cast, module))
 
     def to(self, dtype: str | None, device: str) -> LibraryModel:
@@ -73,7 +73,7 @@ class LibraryModel:
 
     @property
     def text_config(self) -> Any:
-        """The config of the language model itself, which a model for several modalities nests in its own."""
+        """The config of the language model itself. In a multimodal model, it is a part of the whole config."""
         return self.config.get_text_config()
 
     @property
@@ -89,7 +89,10 @@ class LibraryModel:
 
     @contextmanager
     def running(self, ids: Tensor) -> Iterator[None]:
-        """Return a context for a call on those ids, in evaluation mode, which turns exceptions into `UserCodeError`."""
+        """Return a context for a call on those ids, in evaluation mode and without gradients.
+
+        An exception of the model becomes a `UserCodeError`, whose message gives the shape of the ids.
+        """
         training = [part for part in self.module.modules() if part.training]
         try:
             for part in training:
@@ -131,11 +134,15 @@ def base_model_of(module: Any) -> Any:
 
 
 def is_unmodified(module: Any) -> bool:
-    """Return whether the module runs only its libraries' code. A hook or a subclass may need the whole input."""
+    """Return whether the module runs only code from `TRUSTED_PACKAGES`, and has no forward hooks.
+
+    The user's own hook or subclass may need to see the whole input at once, and so may go wrong with a key-value cache.
+    """
     return all(
         type(part).__module__.startswith(TRUSTED_PACKAGES)
         and not (vars(part)["_forward_hooks"] or vars(part)["_forward_pre_hooks"])
-        and ("forward" not in vars(part) or "_hf_hook" in vars(part))  # accelerate only moves tensors between devices
+        # `accelerate` replaces `forward` and sets `_hf_hook`, but only to move tensors between devices.
+        and ("forward" not in vars(part) or "_hf_hook" in vars(part))
         for part in module.modules()
     )
 
@@ -158,6 +165,7 @@ def require_memory(weights: int, dtype: torch.dtype, device: torch.device) -> No
 def _cast(module: nn.Module, dtype: torch.dtype | None, device: torch.device | None) -> nn.Module:
     """Return the module itself if it has that type and device already, and otherwise a copy that has."""
     own = coarsest(weight.dtype for weight in module.parameters()), next(module.parameters()).device
+    # Making a tensor resolves a device such as "cuda" to "cuda:0", so that it can be compared.
     dtype, device = dtype or own[0], own[1] if device is None else torch.empty(0, device=device).device
     if (dtype, device) == own:
         return module
@@ -166,7 +174,7 @@ def _cast(module: nn.Module, dtype: torch.dtype | None, device: torch.device | N
 
 
 def _free_bytes(device: torch.device) -> float:
-    """Return the memory that is free on a device, within any limit that is set for this process."""
+    """Return the bytes that are free on a device. On a CPU, return this process's memory limit if that is lower."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     limits = []

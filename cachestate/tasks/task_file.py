@@ -1,7 +1,13 @@
-"""Reads and validates the option `task=`, which says how a word is spelt in a model's tokens.
+"""Reads and validates a *task file*, the option `task=`, which says how a word is written in a model's tokens.
 
-The input for a word is the `prompt`, the spelling of each symbol, the `question` and the `suffix`. The model answers
-with one of the `outputs`. Each of these *parts* is either text for the model's tokenizer, or a list of token names.
+The input for a word is the `prompt`, the text or tokens of each of its symbols, the `question` and the `suffix`. The
+model answers with one of the `outputs`, whose name is then the word's label. Each of these *parts* is either text for
+the model's tokenizer, or a list of token names. For example:
+
+    prompt = "The lamp is off."
+    question = " The lamp is now"
+    symbols = { flip = " I flip the switch.", wait = " I wait." }
+    outputs = { on = " on", off = " off" }
 """
 
 import os
@@ -23,11 +29,11 @@ MAX_ENTRIES = 4096  # symbols or outputs; with more symbols, not even all words 
 class TaskFile:
     """The content of a task file. A part that the file leaves out is the empty tuple."""
 
-    symbols: dict[str, Part]  # by name
-    outputs: dict[str, Part]  # by label; the file may leave them out, and the model then predicts the next symbol
-    prompt: Part = ()
-    question: Part = ()  # with `chat`, it ends the user's turn
-    suffix: Part = ()  # with `chat`, it opens the assistant's turn
+    symbols: dict[str, Part]  # from a symbol's name to the way it is written
+    outputs: dict[str, Part]  # from a label to the model's answer for it; by default the same as `symbols`
+    prompt: Part = ()  # comes before the word
+    question: Part = ()  # comes after the word; with `chat`, it ends the user's turn
+    suffix: Part = ()  # comes just before the answer; with `chat`, it opens the assistant's turn
     chat: bool = False  # whether the tokenizer's chat template is applied
     feedback: bool = False  # whether the model's answer after each symbol is written into its input
 
@@ -44,7 +50,7 @@ class TaskFile:
 
     @property
     def allows_proofs(self) -> bool:
-        """Whether the input is made of token lists, and each answer is one token."""
+        """Whether the input is made of token lists and each answer is one token, as a proof from the weights needs."""
         return not self.has_text and all(isinstance(part, tuple) and len(part) == 1 for part in self.outputs.values())
 
 
@@ -69,6 +75,7 @@ def read_task(given: Any) -> TaskFile:
 
 
 def _validated(data: Mapping[str, Any]) -> TaskFile:
+    """Return the task file with these keys and values, or raise an `Error` at the first mistake."""
     keys = [field.name for field in fields(TaskFile)]
     for key in (key for key in data if key not in keys):
         similar = get_close_matches(str(key).lower(), keys, 1)
@@ -77,7 +84,7 @@ def _validated(data: Mapping[str, Any]) -> TaskFile:
         )
     symbols = _table(data, "symbols")
     outputs = _table(data, "outputs") if "outputs" in data else symbols
-    # In TOML, a key below a table's heading belongs to that table.
+    # In TOML, a key below a table's heading belongs to that table, so a misplaced prompt would be read as an entry.
     for name, table in ("symbols", symbols), ("outputs", outputs):
         for key in (key for key in ("prompt", "question", "suffix") if key in table and key not in data):
             raise Error(f"{key} stands under [{name}]; move it to the top of the file, or give that entry another name")
@@ -121,6 +128,7 @@ def _part(value: Any, where: str) -> Part:
 
 
 def _switch(data: Mapping[str, Any], key: str) -> bool:
+    """Return the value of a boolean key, which is False by default."""
     if not isinstance(value := data.get(key, False), bool):
         raise Error(f"{key} must be true or false, without quotes, not {value!r:.40}")
     return value

@@ -1,7 +1,12 @@
-"""The encoding of a task file, in which a symbol is a piece of text or a list of tokens.
+"""Writes words in a model's tokens, where a symbol is a piece of text or a list of tokens.
 
-A word's text is always tokenised whole, so a tokenizer may merge characters across two symbols. With `feedback`, the
-question, the suffix and the model's answer follow every symbol but the last. With `chat`, each answer ends a turn.
+A *task file* (the option `task=`) gives the *parts* of the input, each as text or as a list of token names. The input
+for a word is the prompt, the word's symbols, the question and the suffix. The model then gives one of the file's
+`outputs` as its *answer*. A word is a tuple of symbol indices, and a list of answers is a tuple of output indices.
+
+Adjacent text is always tokenised as a whole, so a tokenizer may merge characters across two symbols. With `feedback`,
+the question, the suffix and the model's answer are also written after every symbol but the last. With `chat`, the
+tokenizer's chat template is applied, and each suffix with its answer is one message of the assistant.
 """
 
 from __future__ import annotations
@@ -19,15 +24,16 @@ from cachestate.util.errors import Error, warn
 
 Piece = str | Tokens  # text, or token ids
 
-# The most pairs of symbols that are tokenised to see how many tokens a symbol adds. With more, each follows itself.
+# Pairs of symbols are tokenised to see how many tokens a symbol adds. If there are more pairs than this, each symbol is
+# paired only with itself.
 MAX_PAIRS = 4096
-MAX_CONTEXTS = 8  # the symbols after which an answer is tokenised, to see whether it merges with one
-QUOTED_CHARACTERS = 12  # of the end of an input, in a warning
+MAX_CONTEXTS = 8  # an answer is tokenised after at most this many one-symbol words, to see whether it merges with them
+QUOTED_CHARACTERS = 12  # how much of the end of an input a warning quotes
 
 
 @dataclass(frozen=True, eq=False)
 class TextEncoding:
-    """Spells words in tokens as a task file says.
+    """Writes words in tokens as a task file says.
 
     Attributes:
         file: The task file.
@@ -35,7 +41,7 @@ class TextEncoding:
         tokenizer: The model's tokenizer, if it has one.
         classes: The names of the model's outputs, or None if it predicts the next token.
         closing: The tokens that a classifier's tokenizer puts after a text.
-        answers: [output] The ids of the model's outputs that make up each answer.
+        answers: [output] The token ids of each answer. For a classifier, each has just the index of its class.
     """
 
     file: TaskFile
@@ -71,7 +77,10 @@ class TextEncoding:
         return not self.file.feedback and bool(self.sequences([()])[0])
 
     def sequences(self, words: Sequence[Symbols], written: Sequence[Symbols] | None = None) -> list[Tokens]:
-        """Return the model's input for each word. `written` has the answers after each word's proper prefixes."""
+        """Return the token ids of the model's input for each word.
+
+        With feedback, `written` must give for each word the model's answer after each of its symbols but the last.
+        """
         inputs = [self._pieces(word, answers) for word, answers in zip(words, written or [()] * len(words))]
         texts = [piece for pieces in inputs for piece in pieces if isinstance(piece, str)]
         encoded = iter(self.tokenizer.encode_plain(texts) if self.tokenizer and texts else ())
@@ -98,45 +107,60 @@ class TextEncoding:
     # Numbers of tokens. They are measured on words of up to two symbols, since a tokenizer merges only nearby text.
 
     def token_count(self, length: int) -> int:
-        """Return the most tokens in the input for a word of that length, with all but the last token of an answer."""
-        return self._fixed_tokens + length * max(self._steps)
+        """Return the most tokens in the input for a word of that length.
+
+        That includes all but the last token of the longest answer, since those must be run to score that answer.
+        """
+        return self._fixed_tokens + length * max(self._token_increments)
 
     def prefix_token_count(self, length: int) -> int:
+        """Estimate how many tokens of the input for a word of that length also begin that of a longer word."""
         return self.token_count(length) - self._closing_tokens
 
     def longest_word(self, positions: int) -> int:
-        return (positions - self._fixed_tokens) // max(self._steps)
+        """Return the greatest length at which `token_count` is at most `positions`; negative if there is none."""
+        return (positions - self._fixed_tokens) // max(self._token_increments)
 
     @property
     def tokens_per_symbol(self) -> float:
-        return sum(self._steps) / len(self._steps)
+        """The mean number of tokens that a symbol adds to the input."""
+        return sum(self._token_increments) / len(self._token_increments)
 
     @cached_property
-    def _steps(self) -> list[int]:
-        """For pairs of symbols, the tokens that the second adds, with the longest answer if answers are fed back."""
+    def _token_increments(self) -> list[int]:
+        """How many tokens the second symbol of a pair adds to the input, for each pair that is tried; at least 1.
+
+        With feedback, the longest answer is written between the two symbols, and is counted too.
+        """
         symbols = range(len(self.file.symbols))
         pairs = [*(product(symbols, repeat=2) if len(symbols) ** 2 <= MAX_PAIRS else zip(symbols, symbols))]
         longest = max(range(len(self.answers)), key=lambda output: len(self.answers[output]))
         singles, doubles = self._single_symbols, self.sequences(pairs, [(longest,)] * len(pairs))
         steps = [len(tokens) - len(singles[first]) for (first, _), tokens in zip(pairs, doubles)]
-        if self.file.has_text and max(steps) < 2:  # the tokenizer may merge every pair, and still not every triple
+        # Pairs may all merge into few tokens while longer words do not, so then each symbol is also counted by itself.
+        if self.file.has_text and max(steps) < 2:
             steps += [len(tokens) for tokens in self._plain([*self.file.symbols.values()])]
         return [max(step, 1) for step in steps]
 
     @cached_property
     def _single_symbols(self) -> list[Tokens]:
+        """[symbol] The input for the word that has just that symbol."""
         return self.sequences([(symbol,) for symbol in range(len(self.file.symbols))])
 
     @cached_property
     def _fixed_tokens(self) -> int:
-        """The tokens of an input that `_steps` does not account for."""
+        """The constant term of `token_count`, which covers the prompt, the question, the suffix and an answer."""
         empty = len(self.sequences([()])[0]) if self.has_empty_word else 0
-        fixed = max(empty, max(map(len, self._single_symbols)) - max(self._steps))
+        fixed = max(empty, max(map(len, self._single_symbols)) - max(self._token_increments))
         return fixed + max(map(len, self.answers)) - 1
 
     @cached_property
     def _closing_tokens(self) -> int:
-        """The tokens that a word needs for itself, and that no longer word shares with it."""
+        """The number of tokens that are run for a word, and are of no use to a longer word that begins with it.
+
+        These are the end of its input, such as the question, and one token for each nonempty proper prefix of an
+        answer.
+        """
         short, (long,) = self._single_symbols[0], self.sequences([(0, 0)], [(0,)])
         shared = next((index for index, (one, other) in enumerate(zip(short, long)) if one != other), len(short))
         return len(short) - shared + len({answer[:end] for answer in self.answers for end in range(1, len(answer))})
@@ -154,6 +178,7 @@ class TextEncoding:
 
     @cached_property
     def _spellings(self) -> tuple[list[Part], list[Part]]:
+        """The parts of the symbols, and those of the answers, each by index."""
         return [*self.file.symbols.values()], [*self.file.outputs.values()]
 
     @cached_property
@@ -165,12 +190,15 @@ class TextEncoding:
         return self.tokenizer.before, self.closing
 
     def _pieces(self, word: Symbols, written: Symbols) -> list[Piece]:
-        """Return the input for a word as pieces, of which no two neighbours are both text."""
+        """Return the input for a word as alternating text and token ids. `written` is as for `sequences`."""
         file, (symbols, outputs) = self.file, self._spellings
-        # A *turn* is what comes before one answer, with that answer. The last turn's answer is still to be given.
-        said = [[symbols[symbol]] for symbol in word] if file.feedback and word else [[symbols[s] for s in word]]
+        # A *turn* is a pair: the user's parts (symbols and the question) and the model's (the suffix and an answer).
+        # With feedback each symbol has a turn, and otherwise the whole word has one. The last answer is left empty.
+        by_turn = [[symbols[symbol]] for symbol in word] if file.feedback and word else [[symbols[s] for s in word]]
         answers: list[Part] = [*(outputs[answer] for answer in written if file.feedback), ()]
-        turns = [([*parts, file.question], [file.suffix, answer]) for parts, answer in zip(said, answers, strict=True)]
+        turns = [
+            ([*parts, file.question], [file.suffix, answer]) for parts, answer in zip(by_turn, answers, strict=True)
+        ]
         turns[0][0].insert(0, file.prompt)
         if file.chat:
             assert self.tokenizer is not None
@@ -185,7 +213,7 @@ class TextEncoding:
     # Answers, and checks.
 
     def _plain(self, parts: Sequence[Part]) -> list[Tokens]:
-        """Return the tokens of each part by itself."""
+        """Return the tokens of each part when it is tokenised alone, without added tokens such as <bos>."""
         return [
             tuple(self.tokenizer.encode_plain([part])[0])
             if self.tokenizer and isinstance(part, str)
@@ -194,11 +222,16 @@ class TextEncoding:
         ]
 
     def _answer_tokens(self) -> tuple[Tokens, ...]:
-        """Return each answer's tokens as they continue the input, or by themselves if they merge with its end."""
+        """Return the tokens that each answer adds when it is appended to an input.
+
+        If the tokenizer merges an answer with the end of an input, that gives a warning. If it does so for every input
+        that is tried, the answer is tokenised alone.
+        """
         symbols = range(min(len(self.file.symbols), MAX_CONTEXTS))
+        # The last piece of the input for some words of one symbol, where that piece is text.
         ends = [end for symbol in symbols if isinstance(end := self._pieces((symbol,), ())[-1], str)]
 
-        merged: list[str] = []  # the ends of inputs, with an answer that the tokenizer joins to them
+        merged: list[str] = []  # for the warning: each answer that merges, and the text that it merges with
 
         def tokens_of(answer: Part) -> Tokens:
             found = []
@@ -259,7 +292,7 @@ def _class_ids(file: TaskFile, classes: Sequence[str]) -> tuple[Tokens, ...]:
 
 
 def _check_distinct(answers: dict[str, Tokens]) -> None:
-    """Raise if two answers have the same tokens, and warn if one begins another, which then can never win."""
+    """Raise if two answers have the same tokens, and warn if one extends another and so can never win."""
     ordered = sorted(answers, key=answers.__getitem__)
     for one, other in zip(ordered, ordered[1:]):
         if answers[one] == answers[other]:

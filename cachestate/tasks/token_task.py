@@ -1,6 +1,11 @@
-"""Restates a task whose symbols are lists of tokens as one whose symbols are single tokens, which is what proofs need.
+"""Restates a task whose symbols are lists of tokens as a task whose symbols are single tokens, as proofs need.
 
-A `Substitution` says how the words and labels of the one are written in the tokens of the other.
+A *task* says how words are written in a model's tokens, and how its logits give a label. The original one comes from a
+*task file*: the input is a prompt, the tokens of each symbol, a question and a suffix, and the model then predicts an
+*answer*, the token that stands for a label. With *feedback*, the question, the suffix and the model's answer are also
+written after every symbol but the last.
+
+A `Substitution` maps each of the original symbols to its tokens, and each label to its answer.
 """
 
 from cachestate.automata.substitution import Substitution
@@ -15,7 +20,7 @@ from cachestate.tasks.text_encoding import TextEncoding
 
 
 def substitution_of(task: Task) -> Substitution:
-    """Return the substitution for a task file that `allows_proofs`."""
+    """Return the substitution for a task whose input has only token lists, and whose answers are single tokens."""
     encoding = task.encoding
     assert isinstance(encoding, TextEncoding)
     file = encoding.file
@@ -23,6 +28,7 @@ def substitution_of(task: Task) -> Substitution:
     def names(*parts: Part) -> tuple[str, ...]:
         return tuple(encoding.vocab[token] for part in parts for token in encoding.ids_of(part))
 
+    # With feedback, the question and the suffix follow every symbol, so they count among its tokens.
     closing = (file.question, file.suffix) if file.feedback else ()
     spellings = {symbol: names(part, *closing) for symbol, part in file.symbols.items()}
     output_names = encoding.vocab if encoding.classes is None else encoding.classes
@@ -31,7 +37,11 @@ def substitution_of(task: Task) -> Substitution:
 
 
 def token_task_of(model: Model, task: Task) -> Task | None:
-    """Return the task over single tokens, or None if the task has text, or an answer of several tokens."""
+    """Return the task over single tokens, or None unless the task is as `substitution_of` requires.
+
+    Its label is the answer with the greatest logit. Its maximum length is the most tokens that a word of the original
+    task takes, apart from the fixed tokens before and after the word.
+    """
     encoding, config = task.encoding, config_of(model)
     if not isinstance(encoding, TextEncoding) or not encoding.file.allows_proofs:
         return None

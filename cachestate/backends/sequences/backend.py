@@ -1,10 +1,15 @@
-"""A backend that spells each word as a sequence of tokens, and leaves it to a `Method` to share work between them.
+"""A backend that writes each word as a token sequence, in which one symbol may take several tokens.
 
-An output's *score* is its logit. If some answer has several tokens, every score is instead the sum of its answer's log
-probabilities. With *feedback*, a word's input holds the model's answers after its proper prefixes, so those run first.
+A *backend* computes a model's logits on words, and `Backend` documents the methods that are overridden here. The *task*
+says how a word is written in tokens (its `encoding`), and lists the answers among which the model chooses (its
+`outputs`). The token sequences are run by a `Method`, which may compute their common prefixes only once.
 
-The scores of recent words are remembered, and the budget is charged only the work that was really done. That work is
-counted from the sizes of the passes, in units of about one multiplication, and so is the same on every machine.
+An answer's *score* is its logit. If some answer has several tokens, every score is instead the sum of the log
+probabilities of the answer's tokens. With *feedback*, the model's answer after each symbol is written into its input
+before the next symbol, so a word's proper prefixes must be run before the word.
+
+The scores of recent words are memoised, and the run's budget is charged only for the words that were really run. *Work*
+is in units of about one multiplication. It is counted from the sizes of the forward passes, and not from the clock.
 """
 
 from __future__ import annotations
@@ -32,15 +37,15 @@ from cachestate.util.arrays import FloatArray, IntArray
 from cachestate.util.budget import Budget
 from cachestate.util.errors import Error
 
-MEMO_WORDS, MEMO_FLOATS = 2**15, 2**22  # the most that is remembered: about 15 MB of words, and 32 MB of scores
-WORK_PER_WORD, WORK_PER_TOKEN = 2e5, 1e4  # in Python, for spelling a word and for sorting its tokens into the tree
-BATCH_WORDS = 2**12  # the most words that are spelt at once
+MEMO_WORDS, MEMO_FLOATS = 2**15, 2**22  # the limits of the memo: about 15 MB of words, and 32 MB of scores
+WORK_PER_WORD, WORK_PER_TOKEN = 2e5, 1e4  # Python's overhead, for tokenising a word and finding its shared prefix
+BATCH_WORDS = 2**12  # the most words that are tokenised at once
 
 _LOCK = threading.RLock()  # a method keeps state between passes, and a worker's threads share one backend
 
 
 def answers_of(task: Task) -> tuple[Tokens, ...]:
-    """Return the ids of the model's outputs that make up each of the task's answers."""
+    """Return each of the task's answers as indices into the model's logits: token ids, or a classifier's class."""
     encoding = task.encoding
     return encoding.answers if isinstance(encoding, TextEncoding) else tuple((output,) for output in task.output_ids)
 
@@ -54,15 +59,20 @@ def columns_of(task: Task) -> Columns:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SequenceBackend(WholeWordBackend):
-    """Scores words of any number of tokens.
+    """Computes the score of each answer after a word, and returns those scores as the word's logits.
 
     Attributes:
         task: How words become tokens, and scores become labels.
         methods: The ways to run the model, fastest first. A sequence goes to the first that takes its length.
+        kind: What runs the model: "native" (cachestate's own forward pass), "transformers", or "callable".
         dtype: The float type in which the model computes.
         positions: The most tokens that the model takes.
-        referee: With feedback, the model's own forward pass. It chooses the answer that is written wherever the two
-            best scores here are within `doubt` of each other.
+        is_causal: Whether a token's logits are independent of later tokens.
+        merges_prefixes: Whether the first method computes the common prefix of two sequences only once.
+        referee: With feedback, the backend that runs the model as its user does. It chooses the answer to feed back
+            wherever rounding could change the choice.
+        doubt: The referee is asked if the best score minus the second best is at most this.
+        token_backend: The same model with each token as a symbol, which proofs need; None if there is none.
     """
 
     task: Task
@@ -75,8 +85,9 @@ class SequenceBackend(WholeWordBackend):
     referee: SequenceBackend | None = None
     doubt: float = 0.0
     token_backend: Backend | None = None
-    _scores: dict[Symbols, FloatArray] = field(default_factory=dict, init=False)  # of recent words
-    _written: dict[Symbols, Symbols] = field(default_factory=dict, init=False)  # the answers after their prefixes
+    # The memo: each recent word's scores [output] and, with feedback, the model's answer after each of its symbols.
+    _scores: dict[Symbols, FloatArray] = field(default_factory=dict, init=False)
+    _written: dict[Symbols, Symbols] = field(default_factory=dict, init=False)
 
     @property
     def cost(self) -> Cost:  # type: ignore[override]
@@ -93,10 +104,10 @@ class SequenceBackend(WholeWordBackend):
         return replace(self, referee=referee, doubt=doubt)
 
     def text_of(self, word: Symbols) -> str:
-        """Return the model's input for a word of a task file, as text."""
+        """Return the model's input for a word, as text. The task must come from a task file (the option `task=`)."""
         assert isinstance(self.task.encoding, TextEncoding)
         with _LOCK:
-            self.scores([word] if self._has_feedback else [])
+            self.scores([word] if self._has_feedback else [])  # to find the answers that are fed back
             return self.task.encoding.text_of(word, self._written.get(word[:-1], ()))
 
     def run_words(self, words: Words) -> Tensor:
@@ -130,7 +141,10 @@ class SequenceBackend(WholeWordBackend):
         return isinstance(self.task.encoding, TextEncoding) and self.task.encoding.file.feedback
 
     def _missing(self, words: Sequence[Symbols]) -> list[list[Symbols]]:
-        """Return the words that must be run, in sorted groups. With feedback, each length depends on the one before."""
+        """Return the words that are not in the memo, in sorted groups that must be run in order.
+
+        With feedback, their missing prefixes are included, and there is one group for each length, shortest first.
+        """
         if not self._has_feedback:
             return [sorted(set(words) - self._scores.keys())]
         missing: set[Symbols] = set()
@@ -143,6 +157,7 @@ class SequenceBackend(WholeWordBackend):
     def _compute(self, words: list[Symbols]) -> None:
         """Run the words, and remember their scores and, with feedback, their answers."""
         written = [self._written.get(word[:-1], ()) for word in words]
+        # `IMPOSSIBLE` is a finite stand-in for a score of minus infinity.
         scores = self._answer_scores(self.task.encoding.sequences(words, written)).clip(min=IMPOSSIBLE)
         if self._has_feedback:
             answers, (second, best) = scores.argmax(1), np.sort(scores)[:, -2:].T
@@ -155,18 +170,21 @@ class SequenceBackend(WholeWordBackend):
         """Return the scores [input, output] after those inputs."""
         answers, columns = answers_of(self.task), columns_of(self.task)
         if not columns.are_normalised:
-            return self._logits(inputs)  # each answer is one column, in their order
+            return self._logits(inputs)  # every answer is a single logit, so the columns are the answers
         # The log probability of an answer's token is read after the input and the answer's earlier tokens.
-        starts = {start: None for answer in answers for start in (answer[:end] for end in range(len(answer)))}
-        logits = self._logits([tokens + start for start in starts for tokens in inputs])
-        after = dict(zip(starts, logits.reshape(len(starts), len(inputs), -1)))
+        answer_prefixes = {start: None for answer in answers for start in (answer[:end] for end in range(len(answer)))}
+        logits = self._logits([tokens + start for start in answer_prefixes for tokens in inputs])
+        logits_after = dict(zip(answer_prefixes, logits.reshape(len(answer_prefixes), len(inputs), -1)))
         column = {token: index for index, token in enumerate(columns.ids)}
         return np.column_stack(
-            [sum(after[answer[:end]][:, column[token]] for end, token in enumerate(answer)) for answer in answers]
+            [
+                sum(logits_after[answer[:end]][:, column[token]] for end, token in enumerate(answer))
+                for answer in answers
+            ]
         )
 
     def _logits(self, sequences: list[Tokens]) -> FloatArray:
-        """Return the logits [sequence, column] at the last token of each sequence."""
+        """Return the entries [sequence, column] that `columns_of` selects from the logits at each last token."""
         waiting, found = sorted(set(sequences)), dict[Tokens, FloatArray]()
         if (longest := max(map(len, waiting))) > self.positions:
             raise Error(
@@ -180,12 +198,13 @@ class SequenceBackend(WholeWordBackend):
         return np.array([found[tokens] for tokens in sequences])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(replace(self))  # which remembers nothing
+        return vars(replace(self))  # `replace` makes a copy with an empty memo
 
     # Charging the work that was done.
 
     @contextmanager
     def _charged_to(self, budget: Budget | None) -> Iterator[None]:
+        """Charge the budget for the work that the methods do inside the context, plus a constant for the call."""
         methods = {*self.methods, *(self.referee.methods if self.referee else ())}
         with _LOCK:
             before = sum(method.work for method in methods)
@@ -209,10 +228,11 @@ class SequenceBackend(WholeWordBackend):
             return self.run_trie(prefixes, suffixes)
 
     def decode(self, state: State, symbols: IntArray, length: int, budget: Budget) -> State:
-        self.word_logits(state := self.extend(state, symbols), budget)  # remembered for the call of `logits`
+        self.word_logits(state := self.extend(state, symbols), budget)  # so that `logits` finds them in the memo
         return state
 
-    # Estimates, for planning.
+    # Estimates of work, for planning. `cost.fixed_work` is the overhead of a forward pass, and
+    # `cost.row_work(new, total)` is the work on a sequence of `total` tokens, of which only the last `new` are run.
 
     def words_work(self, count: int, length: int) -> float:
         passes = length if self._has_feedback else 1
@@ -233,7 +253,8 @@ class SequenceBackend(WholeWordBackend):
         work = sum(levels) * self._node_work(length + len(levels))
         work += (self._input_work(length) - self._input_work(0)) * self.merges_prefixes  # the prefix's own symbols
         batch = min(GRANULE_WORK / work, BATCH_WORDS / sum(levels), MEMO_FLOATS / sum(levels) / len(self.task.outputs))
-        # A batch of 0 tells the caller to take a shallower trie, so that the clock is looked at every second or so.
+        # `GRANULE_WORK` is about a second's work. If one prefix with all its suffixes takes more, or exceeds a limit on
+        # memory, the batch size is 0. That asks the caller for a shallower trie, unless it has only one level.
         return BatchCost(self.cost.fixed_work, work, max(int(batch), len(levels) == 1))
 
     def _input_work(self, length: int) -> float:
@@ -243,9 +264,10 @@ class SequenceBackend(WholeWordBackend):
         return self.cost.row_work(tokens, tokens) + WORK_PER_WORD + WORK_PER_TOKEN * tokens
 
     def _node_work(self, length: int) -> float:
-        """Estimate the work on a word of that length whose proper prefixes are run as well."""
+        """Estimate the work that a word of that length adds if its proper prefixes are run as well."""
         if not self.merges_prefixes:
             return self._input_work(length)
         encoding = self.task.encoding
+        # Only the last symbol's tokens are new, and the *closing* tokens that follow every word, such as a question.
         new, total = encoding.tokens_per_symbol + closing_token_count(encoding), encoding.token_count(length) + 1
         return new * self.cost.row_work(total, total) / total + WORK_PER_WORD + WORK_PER_TOKEN * total

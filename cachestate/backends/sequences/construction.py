@@ -1,8 +1,15 @@
 """Builds a `SequenceBackend`: for a language model that `transformers` runs, and for any model with a task file.
 
+A *backend* computes a model's logits on words. Its *task* says how a word is written in tokens, and has the *readout*,
+the rule from logits to a label. A *task file* (`options.task`) lets a symbol be a piece of text or several tokens.
+
 A *converted* model is one whose weights were read into cachestate's own `Transformer`. Any other is a *black box*.
-`config_of` gives a model's architecture and token names, and `origin_of` what it was loaded from. The model's *own*
-forward pass is the one that its user runs, and every faster way is checked against it.
+`config_of` gives a model's architecture and token names, `origin_of` what it was loaded from, and `limit_of` the most
+tokens that it takes. `read_at` says at which position the logits are read: "last" (the last token that is not
+`pad_token`), "first", or the "mean" of all. `options.memory` is in gigabytes.
+
+The model's *own* forward pass is the one that its user runs. Every faster way is checked against it, and a
+`MixedPrecisionBackend` combines the two, so that the own pass decides the labels that rounding could change.
 """
 
 from collections.abc import Callable
@@ -49,10 +56,13 @@ from cachestate.util.errors import Error
 def sequence_backend(
     model: Transformer | BlackBox, options: Options, max_converted: int, float32_from: float
 ) -> MixedPrecisionBackend | None:
-    """Return the checked backend, or None if the model takes one token for each symbol and is not run by the library.
+    """Return the backend, or None if there is no task file and the model is not to be run by `transformers`.
 
-    A converted language model with more than `max_converted` weights is run by its library too.
-    `float32_from` is as for `MixedPrecisionBackend`.
+    Args:
+        model: The loaded model.
+        options: The user's options.
+        max_converted: A converted language model with more weights than this is run by `transformers` too.
+        float32_from: The least work, in multiplications, on all words for which float32 is tried in place of float64.
     """
     library = _library_model(model, options, max_converted)
     if library is None and options.task is None:
@@ -86,12 +96,14 @@ def _library_model(model: Transformer | BlackBox, options: Options, max_converte
 
 
 def _task(model: Transformer | BlackBox, outputs: int, positions: int | None, options: Options) -> Task:
-    """Return the task of a model with so many outputs, and room for `positions` tokens, or None if it has no limit."""
+    """Return the task of a model with `outputs` logits and room for `positions` tokens (None if it has no limit)."""
     outputs = (
         model.weights["unembed.W_U"].shape[1] if isinstance(model, Transformer) else count_named_outputs(model, outputs)
     )
     encoding = encoding_of(model, options) if options.task is None else text_encoding_of(model, outputs, options)
     task = task_for(model, encoding, outputs, positions, origin_of(model).limited_by, options)
+    # With "support", a label is a set of outputs: by default those with a positive logit. Answers of several tokens are
+    # scored by log probabilities, which are never positive, so they need a threshold.
     if options.labels == "support" and options.threshold is None and columns_of(task).are_normalised:
         raise Error(NEEDS_THRESHOLD.format("log probabilities for answers of several tokens"))
     return task
@@ -102,19 +114,22 @@ def _converted_backend(model: Transformer, options: Options, float32_from: float
     config, memory, network = config_of(model), options.memory * 1e9, network_on(model, options.device)
     task = _task(model, model.weights["unembed.W_U"].shape[1], limit_of(model), options)
     is_causal = config.attention_dir == "causal"
-    shares = is_causal and config.read_at == "last" and config.pad_token is None
-    method = (SharedPasses if shares else SeparatePasses)(
-        partial(_network_logits, network, columns_of(task), shares), cost=Cost.of(network, memory)
+    # If the answer is read at the last token of a causal model, a sequence can be read from the row of a longer one.
+    shares_rows = is_causal and config.read_at == "last" and config.pad_token is None
+    method = (SharedPasses if shares_rows else SeparatePasses)(
+        partial(_network_logits, network, columns_of(task), shares_rows), cost=Cost.of(network, memory)
     )
     exact = SequenceBackend(
         task=task, methods=(method,), kind="native", dtype=torch.float64, positions=model.positions, is_causal=is_causal
     )
+    # If the task file has only token lists, proofs get a second backend, for which each token is a symbol.
     if (token_task := token_task_of(model, task)) is not None:
         by_token = ReferenceBackend.of(token_task, network, memory)
         own = own_forward_pass_of(model, by_token, options)
         exact = replace(exact, token_backend=MixedPrecisionBackend(by_token, own, float32_from=float32_from))
 
     def calling(caller: Caller) -> SequenceBackend:
+        """Return the backend that calls a module, such as the one from which the weights were converted."""
         layout = TokenLayout((), task.encoding.sequences([(0,)], [()])[0])
         return _calling(model, task, CheckedFunction.of(caller, layout, model.positions), layout, memory)
 
@@ -124,6 +139,10 @@ def _converted_backend(model: Transformer, options: Options, float32_from: float
 def _network_logits(
     network: Network, columns: Columns, is_read_anywhere: bool, ids: Tensor, rows: Tensor, positions: Tensor
 ) -> Tensor:
+    """Return the wanted logits [read, column] of ids [row, position], at those rows [read] and positions [read].
+
+    Unless `is_read_anywhere`, `positions` is ignored, and each row is read as the model's `read_at` says.
+    """
     ids, config = ids.to(network.device), network.config
     if is_read_anywhere:
         return columns.of(network.unembed(network.run(ids)[0][rows, positions]))
@@ -132,13 +151,15 @@ def _network_logits(
 
 def _function_backend(model: BlackBox, options: Options) -> MixedPrecisionBackend:
     """Return the backend that calls a black box once for each word of a task file."""
-    # How the answers are read depends on the number of outputs. Trial inputs, made of one word's tokens, show that.
+    # The task cannot be made until the number of logits is known, so `CheckedFunction` first calls the black box on
+    # trial inputs. The layout draws those from the tokens of the word `(0,)`, which is the first symbol alone.
     assert options.task is not None
     require_tokenizer(options.task, tokenizer := origin_of(model).tokenizer)
     layout = TokenLayout((), TextEncoding(options.task, config_of(model).vocab or (), tokenizer).sequences([(0,)])[0])
     function = CheckedFunction.of(caller_of(model, options.device, options.dtype), layout, model.positions)
     task = _task(model, function.outputs, measured_limit(model, function, layout, None) or limit_of(model), options)
     tokens = task.encoding.token_count(task.max_length)
+    # The function may return probabilities, for example, which `to_logits` turns into logits.
     to_logits, options = logits_of_outputs(model, function, layout, tokens, options)
     backend = _calling(model, task, function, layout, options.memory * 1e9, to_logits)
     backend = with_readout(replace(backend, is_causal=function.is_causal(layout, max(tokens, 1))), model, options)
@@ -169,6 +190,10 @@ def _function_logits(
     rows: Tensor,
     _: Tensor,
 ) -> Tensor:
+    """Call the function on ids [row, position], and return the wanted logits [read, column] of those rows [read].
+
+    A *pooled* function gives one prediction for a whole row. Any other is read as the config's `read_at` says.
+    """
     outputs = function(ids.numpy())
     outputs = outputs if to_logits is None else to_logits(outputs)
     answers = outputs[:, 0] if function.is_pooled else pool_positions(outputs, ids, config.read_at, config.pad_token)

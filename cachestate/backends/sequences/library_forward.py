@@ -1,7 +1,11 @@
-"""Forward passes of a `transformers` language model that compute only the logits that are read.
+"""Forward passes of a `transformers` language model that return only the logits that are needed.
 
-The output layer is replaced in a shallow copy of the model, which shares all weights with the user's. Whatever the
-model does after that layer, such as a soft cap, still applies.
+Each pass takes token ids [row, position] and a list of *reads*, given as `rows` [read] and `positions` [read]. It
+returns the logits [read, column] at those places, where the *columns* are the wanted entries of the logit vector. These
+are log probabilities if `columns.are_normalised`. `base_model_of` removes a PEFT wrapper, if there is one.
+
+To avoid computing the other logits, `ReadingForward` replaces the output layer in a shallow copy of the model, which
+shares all weights with the user's. Whatever the model does after that layer, such as soft-capping, still applies.
 """
 
 from __future__ import annotations
@@ -50,7 +54,11 @@ def _widened(value: Any) -> Any:
 
 
 class _Reader(nn.Module):
-    """Stands in for the output layer, and applies it only at the positions `reads`, and only for the wanted columns."""
+    """Replaces the output layer `head`, and applies it only at `reads`, a pair of rows and positions.
+
+    If `is_narrowed`, it also computes only the wanted columns. That needs a plain linear layer, and no softmax
+    afterwards.
+    """
 
     def __init__(self, head: Any, columns: Columns) -> None:
         super().__init__()
@@ -59,16 +67,16 @@ class _Reader(nn.Module):
             type(head) is nn.Linear and not columns.are_normalised and len(columns.ids) < head.out_features
         )
         kept = list(columns.ids) if self.is_narrowed else []
-        self.rows = [part.detach()[kept] for part in (head.weight, head.bias) if part is not None]
+        self.weight_and_bias = [part.detach()[kept] for part in (head.weight, head.bias) if part is not None]
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden[self.reads][None]  # [1, read, width]
-        return F.linear(hidden, *self.rows) if self.is_narrowed else self.head(hidden)
+        return F.linear(hidden, *self.weight_and_bias) if self.is_narrowed else self.head(hidden)
 
 
 @dataclass(frozen=True)
 class OwnForward:
-    """The model's plain pass, as its user would call it. It reads only the last position of each row."""
+    """The model's plain pass, as its user would call it. It ignores `positions`, and reads each row's last token."""
 
     model: LibraryModel
     columns: Columns
@@ -83,7 +91,7 @@ class OwnForward:
 
 @dataclass(frozen=True)
 class ReadingForward:
-    """A pass that reads any positions, and can continue the library's cache."""
+    """A pass that computes logits at any chosen positions, and can continue the library's key-value cache."""
 
     model: LibraryModel
     columns: Columns
@@ -106,7 +114,10 @@ class ReadingForward:
     def after(
         self, cache: Any, ids: Tensor, rows: Tensor, positions: Tensor, **arguments: Tensor
     ) -> tuple[Tensor, Any]:
-        """Run ids that follow a cache, or None. Return the logits [read, column] and the extended cache."""
+        """Run ids after the tokens in `cache`, which may be None. Return the logits [read, column] and the new cache.
+
+        `positions` index into `ids`. The `arguments`, such as an attention mask, are passed on to the model.
+        """
         name = self.cache_argument
         logits, output = self._run(ids, rows, positions, use_cache=True, **{name: cache}, **arguments)
         return logits, output.get(name)
@@ -129,11 +140,12 @@ class ReadingForward:
         return _replaced(module, path.split("."), reader), reader
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ReadingForward, (self.model, self.columns, self.is_widened)  # without the copy, which holds the weights
+        """Pickle only the fields, since the cached `_with_reader` holds the weights."""
+        return ReadingForward, (self.model, self.columns, self.is_widened)
 
 
 def _replaced(module: Any, path: list[str], part: nn.Module) -> nn.Module:
-    """Return a module with another `part` at that path. Only the modules along the path are copied, without weights."""
+    """Return a module with `part` as its submodule at `path`. The modules along the path are copied shallowly."""
     if not path:
         return part
     copied, children = copy(module), vars(module)["_modules"]

@@ -1,4 +1,8 @@
-"""The `Method` protocol, a way to get a model's logits after many token sequences, and its plainest form: batches."""
+"""The `Method` protocol for computing a model's logits after many token sequences, and two methods that use batches.
+
+A *row* is one sequence in a batch. A *read* is a place in the batch, a row and a position, whose logits are wanted. A
+*column* is an entry of the logit vector that is wanted. *Work* is in units of about one multiplication.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +23,7 @@ Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Columns:
-    """The entries of a logit vector that are read."""
+    """The entries of a logit vector that are wanted, by their `ids`, such as the tokens of the possible answers."""
 
     ids: tuple[int, ...]
     are_normalised: bool  # whether log probabilities are wanted, which depend on the whole vector
@@ -56,7 +60,10 @@ class SeparatePasses(Method):
 
 @dataclass(eq=False)
 class SharedPasses(Method):
-    """For a causal model: reads a sequence that begins a longer one from that one's row, and pads rows at the end."""
+    """Runs a causal model in batches that are padded at the end.
+
+    A sequence that is a prefix of another gets no row of its own, and is read from the longer one's row.
+    """
 
     forward: Forward
 
@@ -65,7 +72,10 @@ class SharedPasses(Method):
 
 
 def containing_rows(sequences: Sequence[Tokens]) -> np.ndarray:
-    """Return for each of the sorted sequences the index of one that begins with it, and that begins no other."""
+    """Return for each of the sorted sequences the index of a maximal one that has it as a prefix.
+
+    A sequence is *maximal* if it is not a prefix of any other, and then it gets its own index.
+    """
     rows = np.arange(len(sequences))
     for index in reversed(range(len(sequences) - 1)):
         if sequences[index + 1][: len(sequences[index])] == sequences[index]:
@@ -74,7 +84,7 @@ def containing_rows(sequences: Sequence[Tokens]) -> np.ndarray:
 
 
 def padded(sequences: Sequence[Tokens]) -> Tensor:
-    """Return the sequences as ids [sequence, position], each filled up by repeating its last token."""
+    """Return the sequences as ids [sequence, position], each padded at the end with copies of its last token."""
     longest = max(map(len, sequences))
     return torch.from_numpy(
         np.array([tokens + tokens[-1:] * (longest - len(tokens)) for tokens in sequences], np.int64)
@@ -90,16 +100,18 @@ def _padded_length(tokens: Tokens) -> int:
 def _run_rows(
     method: Method, forward: Forward, sequences: Sequence[Tokens], row_of: np.ndarray, size: Callable[[Tokens], int]
 ) -> Tensor:
-    """Return each sequence's last logits, from batches whose rows have one `size`.
+    """Return the logits [sequence, column] at each sequence's last token, and add the work to `method.work`.
 
-    `row_of[i]` is the index of the sequence whose forward pass gives the logits of sequence i.
+    `row_of[i]` is the index of the sequence whose row gives the logits of sequence i. Rows share a batch only if `size`
+    gives them the same number of tokens.
     """
     lengths, order, logits = np.array([*map(len, sequences)]), [], []
     for rows in _batches(method.cost, {row: size(sequences[row]) for row in np.unique(row_of).tolist()}):
-        ids, readers = padded([sequences[row] for row in rows]), np.flatnonzero(np.isin(row_of, rows))
-        reads = np.searchsorted(rows, row_of[readers]), lengths[readers] - 1
+        # `served` has the indices of the sequences that are read from these rows.
+        ids, served = padded([sequences[row] for row in rows]), np.flatnonzero(np.isin(row_of, rows))
+        reads = np.searchsorted(rows, row_of[served]), lengths[served] - 1
         logits.append(forward(ids, *map(torch.from_numpy, reads)).cpu())
-        order.append(readers)
+        order.append(served)
         method.work += method.cost.pass_work(len(ids), ids.shape[1], ids.shape[1])
     return torch.cat(logits)[torch.from_numpy(np.concatenate(order).argsort())]
 
