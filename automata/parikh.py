@@ -1,8 +1,11 @@
 """The Parikh image of an automaton: which vectors of symbol counts lead to each state, as a union of linear sets.
 
-By Parikh's theorem, every word has the counts of some short path plus any numbers of simple cycles among the states on
-that path. The paths are found by breadth-first search, which drops a path whose counts an earlier one already covers.
-Only *live* states count, which are all but any rejecting sink.
+A linear set is {base + n_1 period_1 + ... + n_k period_k : all n_i >= 0}. As in the proof of Parikh's theorem, each
+base is the counts of a short path from the start state, and its periods are the counts of the simple cycles among the
+states on that path. The paths are found by breadth-first search, which drops a path if an earlier set includes its set.
+
+`Moves` is the automaton's transition table. Only words that stay in its `live` states are considered, which usually
+means all states but a rejecting sink.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,10 +15,11 @@ from functools import cache
 from cachestate.automata.viterbi import Moves
 from cachestate.util.errors import LimitError
 
-Counts = tuple[int, ...]  # [symbol]
+Counts = tuple[int, ...]  # [symbol] how often it occurs in a word
 Path = tuple[int, ...]  # symbol indices
 
-# Past these limits, the counts depend on the state in too many ways for a proof over them to finish.
+# The limits on the automaton's states, the steps of the search for cycles, the linear sets, and the periods in one set.
+# A proof about a transformer has to cover every set, and would not finish past these limits.
 MAX_STATES, MAX_STEPS, MAX_SETS, MAX_PERIODS = 64, 20_000, 400, 12
 
 
@@ -44,7 +48,10 @@ class LinearSet:
         return self.states[-1]
 
     def runs(self, times: Sequence[int]) -> list[tuple[Path, int]]:
-        """Return the word that takes each cycle so many times, as blocks of symbols with their repetitions."""
+        """Return a word that follows `path` and takes `cycles[i]` `times[i]` times, as pairs (block, repetitions).
+
+        Each cycle is inserted where the path first visits the cycle's start state.
+        """
         runs = []
         for position, state in enumerate(self.states):
             is_first_visit = self.states.index(state) == position
@@ -55,14 +62,17 @@ class LinearSet:
         return runs
 
     def includes(self, other: "LinearSet") -> bool:
-        """Return whether the other set ends in the same state, and all its counts are evidently in this one."""
+        """Test a sufficient condition for `other` to be a subset of this set, with the same end state.
+
+        The difference of the two bases, and each of the other's periods, must be a sum of this set's periods.
+        """
         periods = tuple(cycle.counts for cycle in self.cycles)
         needed = _minus(other.counts, self.counts), *(cycle.counts for cycle in other.cycles)
         return other.state == self.state and all(_is_sum_of(counts, periods) for counts in needed)
 
 
 def parikh_image(moves: Moves) -> list[LinearSet]:
-    """Return linear sets that together hold just the counts and the end states of the live words.
+    """Return linear sets such that those ending in a state hold exactly the counts of the words that lead to it.
 
     Raises:
         LimitError: If the automaton has too many states, cycles or sets.
@@ -76,7 +86,8 @@ def parikh_image(moves: Moves) -> list[LinearSet]:
             _require(len(kept) <= MAX_PERIODS)
         return LinearSet(path, states, _counts(path, symbols), tuple(kept))
 
-    # Each kept set, followed by a symbol, is included in a kept set. So by induction the kept sets hold every word.
+    # The list grows during the loop. At its end, appending any symbol to the words of a listed set gives counts that
+    # are in a listed set. So by induction on the length, the listed sets hold the counts of every word.
     sets = [linear_set((), (moves.start,))]
     for known in sets:
         for symbol, target in moves.out_of(known.state):
@@ -87,7 +98,7 @@ def parikh_image(moves: Moves) -> list[LinearSet]:
 
 
 def _simple_cycles(moves: Moves) -> Iterator[Cycle]:
-    """Yield each simple cycle once, from its lowest state, by depth-first search."""
+    """Yield each simple cycle once, starting at its lowest-numbered state, by depth-first search."""
     _require(len(moves.delta) <= MAX_STATES)
     stack: list[tuple[Path, Path]] = [((state,), ()) for state in range(len(moves.delta)) if moves.live[state]]
     for _ in range(MAX_STEPS):
@@ -106,10 +117,10 @@ def _is_sum_of(counts: Counts, periods: tuple[Counts, ...]) -> bool:
     """Return whether the counts are a sum of the periods, each taken any number of times."""
 
     @cache
-    def can_pay(left: Counts) -> bool:
-        return min(left) >= 0 and (not any(left) or any(can_pay(_minus(left, period)) for period in periods))
+    def is_sum(rest: Counts) -> bool:
+        return min(rest) >= 0 and (not any(rest) or any(is_sum(_minus(rest, period)) for period in periods))
 
-    return can_pay(counts)
+    return is_sum(counts)
 
 
 def _counts(path: Path, symbols: int) -> Counts:

@@ -1,4 +1,4 @@
-"""Long words in short form, as *runs*: blocks of symbols, each with the number of times that it is repeated."""
+"""Run-length encoding of long words. A *run* is a pair of a block of symbols and the number of times it repeats."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain, groupby
@@ -9,9 +9,9 @@ from cachestate.automata.moore import Word, format_word
 
 Runs = tuple[tuple[Word, int], ...]
 
-MAX_WRITTEN = 1_000_000  # symbols; a longer word is kept only as its runs
-MAX_BLOCK = 8  # the longest block that is looked for in a word
-MIN_COVERED = 8  # a repetition of fewer symbols is no easier to read as a run
+MAX_WRITTEN = 1_000_000  # a word of more symbols than this is kept only as its runs, and is never written out
+MAX_BLOCK = 8  # the most symbols in a repeated block that `runs_of` looks for
+MIN_COVERED = 8  # a repetition that spans fewer symbols is left written out, since a run would be no easier to read
 MAX_PLAIN = 64  # a word of up to this many symbols is printed in full
 
 
@@ -26,14 +26,16 @@ def word_of(runs: Runs) -> Word:
 
 
 def runs_of(word: Sequence[str]) -> Runs:
-    """Return runs of the word, by taking at each position the repetition that covers the most symbols."""
+    """Encode the word greedily from the left, by taking at each position the repetition that spans the most symbols."""
     symbols, runs, start = np.array(word, object), [], 0
-    # [block size - 1] the positions whose symbol differs from the one a block later, and then the last possible one
+    # For each block size, the positions i with word[i] != word[i + size], at which a repetition breaks off. The end of
+    # the word counts as a last such position, len(word) - size.
     breaks = [
         np.append(np.flatnonzero(symbols[:-size] != symbols[size:]), len(word) - size)
         for size in range(1, MAX_BLOCK + 1)
     ]
     while start < len(word):
+        # For each block size, how many whole copies of the block at `start` stand in a row.
         repeats = [
             (int(ends[np.searchsorted(ends, start)]) - start) // size + 1 if start + size <= len(word) else 0
             for size, ends in enumerate(breaks, 1)
@@ -52,7 +54,7 @@ def tidied(runs: Runs) -> Runs:
 
 
 def format_runs(runs: Runs, as_typed: Callable[[str], str] = str) -> str:
-    """Return the word as text, such as "1 (0)^26475". A short word is written out. `as_typed` spells a symbol."""
+    """Return the word as text, such as "1 (0)^26475", or in full if it is short. `as_typed` gives a symbol's text."""
     if length_of(runs) <= MAX_PLAIN:
         runs = ((word_of(runs), 1),)
     blocks = ((format_word([*map(as_typed, block)]), times) for block, times in runs)

@@ -1,11 +1,13 @@
 """The image of an automaton under a substitution of token strings for its symbols, by the subset construction.
 
-A model that reads each symbol as several tokens is right on a word just if it is right on that word's tokens. So a
-proof about the image, whose symbols are tokens, is a proof about the original. A token string that spells no whole word
-has no label in the image.
+The automaton is a Moore machine, whose output for a word is called its label. The image reads tokens, and gives the
+tokens of each word the answer token for that word's label. So a model that reads each symbol as several tokens agrees
+with the automaton if it agrees with the image. A token string that spells no whole word has no label in the image,
+which means that any answer is right there.
 
-With *feedback*, the answer after each symbol is written into the input before the next symbol. The image holds the
-automaton's own answers there (teacher forcing). A model that is right on all shorter words has written just those.
+With *feedback*, the model's answer after each symbol is appended to its input before the next symbol. The image expects
+the automaton's answers at those positions (teacher forcing). That is sound by induction on the length, since a model
+that is right on all shorter words has given exactly those answers.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,11 +23,11 @@ from cachestate.util.errors import Error
 MAX_IMAGE_STATES = 20_000  # a proof about a larger automaton would not finish
 
 
-class _Place(NamedTuple):
-    """A state of the nondeterministic image: one way to have read the tokens so far."""
+class _Parse(NamedTuple):
+    """A state of the image before the subset construction: one way to parse the tokens so far as symbols."""
 
     state: int  # of the original automaton, after the symbol that is being read
-    symbols: int  # how many have been begun; if they need no counting, at most 1
+    symbols: int  # the number of symbols that have been begun, capped at 1 if no limit on the length is enforced
     unread: Word  # the rest of that symbol's tokens
 
 
@@ -34,7 +36,8 @@ class Substitution:
     """How words and labels are written in tokens.
 
     Attributes:
-        spellings: The tokens of each symbol, at least one. With feedback, they end with the question.
+        spellings: The tokens of each symbol, at least one. With feedback, they include the fixed tokens that ask
+            the model for its answer after each symbol.
         answers: The token that stands for each label.
         feedback: Whether each answer is written into the input.
     """
@@ -45,65 +48,73 @@ class Substitution:
 
     @cached_property
     def tokens(self) -> Word:
-        """The alphabet of the image."""
+        """The alphabet of the image: the tokens of the symbols and, with feedback, those of the answers."""
         return tuple(dict.fromkeys(chain(*self.spellings.values(), self.answers.values() if self.feedback else ())))
 
     def token_counts(self, length: int) -> range:
-        """Return the numbers of tokens from the fewest to the most that a word of that length has."""
+        """Return the range from the fewest to the most tokens in a word of that length, with any fed-back answers."""
         sizes, written = [*map(len, self.spellings.values())], max(length - 1, 0) * self.feedback
         return range(length * min(sizes) + written, length * max(sizes) + written + 1)
 
     def image(self, automaton: Moore, max_length: int) -> Automaton:
         """Return the minimal automaton that labels the tokens of each word of up to `max_length` symbols.
 
-        Within that many tokens it labels nothing else, since a longer word of short symbols is outside the claim.
+        If symbols differ in their numbers of tokens, a longer word may have no more tokens than one of those. The image
+        then counts symbols, and leaves the longer word without a label, so that the model is not tested on it.
 
         Raises:
             Error: If two words have the same tokens and different labels, or the image is too large.
         """
         limit = max_length if len(self.token_counts(1)) > 1 else None
 
-        def step(places: frozenset[_Place], token: str) -> frozenset[_Place]:
-            return frozenset(after for place in places for after, _ in self._moves(automaton, place, token, limit))
+        def step(parses: frozenset[_Parse], token: str) -> frozenset[_Parse]:
+            return frozenset(after for parse in parses for after, _ in self._moves(automaton, parse, token, limit))
 
-        def label(places: frozenset[_Place]) -> str | None:
-            ends = (place for place in places if not place.unread and (place.symbols or not self.feedback))
-            if len(labels := {automaton.labels[place.state] for place in ends} - {None}) > 1:
+        def label(parses: frozenset[_Parse]) -> str | None:
+            # The parses that end at the end of a symbol. With feedback, the empty word has no label.
+            ends = (parse for parse in parses if not parse.unread and (parse.symbols or not self.feedback))
+            if len(labels := {automaton.labels[parse.state] for parse in ends} - {None}) > 1:
                 raise Error("two words with different labels have the same tokens")
-            # A label that no answer stands for gets a name that no token has, so the model is wrong there.
+            # A label without an answer token gets a name that no token has, so that any model counts as wrong there.
             return next((self.answers.get(str(name), f"\0{name}") for name in labels), None)
 
-        start = frozenset([_Place(automaton.start, 0, ())])
+        start = frozenset([_Parse(automaton.start, 0, ())])
         return Automaton.from_function(
             alphabet=self.tokens, start=start, step=step, label=label, max_states=MAX_IMAGE_STATES
         ).minimal()
 
     def preimage(self, automaton: Moore, tokens: Sequence[str]) -> Word | None:
         """Return a shortest word that has those tokens and a label, or None if there is none."""
-        words: dict[_Place, Word] = {_Place(automaton.start, 0, ()): ()}
+        words: dict[_Parse, Word] = {_Parse(automaton.start, 0, ()): ()}
         for token in tokens:
-            by_length = sorted(words.items(), key=lambda item: -len(item[1]))  # so the shortest is the one that is kept
-            moves = ((move, word) for place, word in by_length for move in self._moves(automaton, place, token, None))
+            by_length = sorted(words.items(), key=lambda item: -len(item[1]))  # the last word for a parse is kept below
+            moves = ((move, word) for parse, word in by_length for move in self._moves(automaton, parse, token, None))
             words = {after: word + begun for (after, begun), word in moves}
         whole = (
-            word for place, word in words.items() if not place.unread and automaton.labels[place.state] is not None
+            word for parse, word in words.items() if not parse.unread and automaton.labels[parse.state] is not None
         )
         return min(whole, key=len, default=None)
 
-    def _moves(self, automaton: Moore, place: _Place, token: str, limit: int | None) -> Iterator[tuple[_Place, Word]]:
-        """Yield each place that follows on a token, with the symbol that the token begins, or the empty word."""
-        if place.unread:
-            if place.unread[0] == token:
-                yield _Place(place.state, place.symbols, place.unread[1:]), ()
-        elif place.symbols != limit:
-            count = 1 if limit is None else place.symbols + 1
-            for written in self._written(automaton.labels[place.state]) if place.symbols else [()]:
-                for symbol, target in zip(automaton.alphabet, automaton.delta[place.state]):
-                    if (tokens := written + self.spellings[symbol])[0] == token:
-                        yield _Place(target, count, tokens[1:]), (symbol,)
+    def _moves(self, automaton: Moore, parse: _Parse, token: str, limit: int | None) -> Iterator[tuple[_Parse, Word]]:
+        """Yield each parse that extends `parse` by a token, with the symbol that the token begins, if any, as a word.
 
-    def _written(self, label: str | None) -> list[Word]:
-        """Return what may be written after a word with that label. If it has none, the model may answer anything."""
+        No more than `limit` symbols are begun. With feedback, a symbol's tokens start with the previous answer.
+        """
+        if parse.unread:
+            if parse.unread[0] == token:
+                yield _Parse(parse.state, parse.symbols, parse.unread[1:]), ()
+        elif parse.symbols != limit:
+            count = 1 if limit is None else parse.symbols + 1
+            for written in self._fed_back(automaton.labels[parse.state]) if parse.symbols else [()]:
+                for symbol, target in zip(automaton.alphabet, automaton.delta[parse.state]):
+                    if (tokens := written + self.spellings[symbol])[0] == token:
+                        yield _Parse(target, count, tokens[1:]), (symbol,)
+
+    def _fed_back(self, label: str | None) -> list[Word]:
+        """Return the token strings that may be fed back after a word with that label.
+
+        If the label is None or has no answer token, any answer may be fed back. Without feedback, the string is empty.
+        """
         if not self.feedback:
             return [()]
         tokens = [self.answers[label]] if label is not None and label in self.answers else self.answers.values()

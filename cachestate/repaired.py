@@ -1,4 +1,4 @@
-"""The `Repair` that `cachestate.repair` returns, and its JSON report."""
+"""The result of `cachestate.repair`, which fine-tunes a model in rounds until it provably agrees with an automaton."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,11 +17,13 @@ class Repair(Reported):
     """A fine-tuned copy of a model, and what is proved about it. It prints as its `result` does.
 
     Attributes:
-        model: The new model. If none was proved, it is the one whose shortest known wrong word is longest.
-        result: Its `Evaluation` against the specification, with the `certificate`.
-        changes: How far the weights moved, and what became of the model's other behaviour.
-        stopped: None if the model is proved over its whole range, and otherwise why it is not: "budget", "stalled" if
-            training made too little progress, or "diverged" if the loss stopped being finite.
+        model: The new model. If no round's model was proved, it is the one whose shortest known counterexample is
+            longest, which may be the model before any fine-tuning.
+        result: Its `Evaluation` against the specification, the automaton that it should follow.
+        changes: How far the weights moved, and how much the model's outputs changed.
+        stopped: None if the model is proved at all requested word lengths. Otherwise it is "budget" if the time or
+            computation ran out, "stalled" if training made too little progress, or "diverged" if the loss stopped being
+            finite.
     """
 
     model: Transformer
@@ -38,22 +40,22 @@ class Repair(Reported):
 
     @property
     def proved(self) -> bool:
-        """Whether the new model is proved to agree with the specification over its whole range."""
+        """Whether the new model is proved to agree with the specification at all requested word lengths."""
         return self.stopped is None
 
     @property
     def certificate(self) -> dict[str, Any]:
-        """The proof about the new model as JSON data, for `cachestate.check`."""
+        """The proof about the new model as JSON data, which `cachestate.check` can recheck."""
         return self.result.certificate
 
     @property
     def report(self) -> dict[str, Any]:
-        """The report of `result`, with the further key "repair". docs/repair.md lists its keys."""
+        """The JSON report of `result`, with an added entry "repair", whose keys are listed in docs/repair.md."""
         counts = {"proved": self.proved, "stopped": self.stopped, "rounds": self._run.rounds, "steps": self._run.steps}
         return self.result.report | {"repair": counts | asdict(self.changes)}
 
     def save(self, path: PathLike) -> None:
-        """Write the new model: as a folder that `transformers` loads if it came from one, and else as a model file.
+        """Write the new model: as a Hugging Face folder if it came from one or from the Hub, and else as one file.
 
         Args:
             path: The file or folder to write. Each file is replaced atomically.
@@ -68,6 +70,6 @@ class Repair(Reported):
 
 
 def repair_of(run: RepairRun) -> Repair:
-    """Make the result of a run."""
+    """Build the public result from the internal record of a finished repair."""
     result = evaluation_of(run.model, run.verified)
     return Repair(model=run.model, result=result, changes=run.changes, stopped=run.stopped, _run=run)

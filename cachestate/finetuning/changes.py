@@ -1,4 +1,4 @@
-"""Measures how far fine-tuning has moved a model's weights, and what became of its behaviour."""
+"""Measures how far fine-tuning has moved a model's weights, and how much its outputs have changed."""
 
 from dataclasses import dataclass
 
@@ -10,21 +10,25 @@ from cachestate.finetuning.tuner import FineTuner
 from cachestate.models.network import Network
 from cachestate.models.optimisers import Weights
 
-OTHER_INPUTS = 64  # random sequences of any tokens
-MAX_COMPARED = 2e7  # logits in all of them, which limits their number for a large vocabulary
+OTHER_INPUTS = 64  # the most random token sequences on which `other_inputs_kept` is measured
+MAX_COMPARED = 2e7  # the most logits for all those sequences together, so a large vocabulary gets fewer sequences
 
 
 @dataclass(frozen=True)
 class Changes:
-    """What fine-tuning has changed. The rates are over the scored prefixes of words with runs and skewed frequencies.
+    """What fine-tuning has changed.
+
+    The model is tested on new random words of the kinds that it was fine-tuned on, which include long runs and skewed
+    symbol frequencies. All prefixes of a word count if one forward pass labels them all, and otherwise only the whole
+    word does. Those for which the specification accepts any answer are left out.
 
     Attributes:
-        weights_moved: The Euclidean length of the change in all weights, divided by that of the weights before.
-        largest_step: The largest change in one weight.
+        weights_moved: The relative change ||new - old|| / ||old|| of all weights together, in the Euclidean norm.
+        largest_step: The largest absolute change in one weight.
         right_before: The share of the prefixes on which the model was right.
         right_after: The share on which it now is.
         mean_tv: Where it was right, the mean total variation distance between its old and new output distributions.
-            For outputs that are read by their signs, it is the distance of the output that moved most.
+            If each output is a separate yes or no, the distance is the largest change in the sigmoid of any logit.
         max_tv: The largest such distance.
         other_inputs_kept: On random sequences of any tokens, which the specification may say nothing about, the share
             of positions at which the top output is unchanged.
@@ -41,11 +45,12 @@ class Changes:
 
 @torch.no_grad()
 def changes_of(tuner: FineTuner, tensors: Weights, seed: int) -> Changes:
-    """Compare the model with those values of the parameters against the one that fine-tuning started from."""
+    """Compare the model whose parameters are `tensors` with the model from which `tuner` started."""
     both, objective, rng = (tuner.parameters.initial, tensors), tuner.objective, np.random.default_rng([seed, 1])
     old, new = (torch.cat([values[name].flatten() for name in tensors]) for values in both)
     words = tuner.new_words(len(tuner.sample), tuner.length, rng)
     before, after = (objective.scores(tuner.network(values), words) for values in both)
+    # [word, prefix, output] +1 where the specification needs a high logit, -1 for a low one, and 0 where any will do
     signs = objective.scored_signs[before.states]
     was_right, is_right = (objective.readout.margins(one.logits, signs)[signs.any(2)] > 0 for one in (before, after))
     if objective.reads_signs:
@@ -54,10 +59,11 @@ def changes_of(tuner: FineTuner, tensors: Weights, seed: int) -> Changes:
         distance = (before.logits.softmax(2) - after.logits.softmax(2)).abs().sum(2) / 2
     distance = distance[signs.any(2)][was_right]
 
+    # The old and the new network with all their outputs. Those above have only the outputs that labels are read from.
     whole = [Network.from_weights(tuner.config, tuner.parameters.weights(values), torch.float32) for values in both]
     positions = tuner.task.encoding.token_count(tuner.length)
     count = int(np.clip(MAX_COMPARED / positions / len(whole[0].output.bias), 1, OTHER_INPUTS))
-    tokens = torch.from_numpy(rng.integers(len(whole[0].tokens), size=(count, positions)))
+    tokens = torch.from_numpy(rng.integers(len(whole[0].tokens), size=(count, positions)))  # from the whole vocabulary
     return Changes(
         weights_moved=float((new - old).norm() / old.norm().clamp(min=1e-30)),
         largest_step=float((new - old).abs().max()),
@@ -70,4 +76,5 @@ def changes_of(tuner: FineTuner, tensors: Weights, seed: int) -> Changes:
 
 
 def _mean(values: Tensor) -> float:
+    """Return the mean, or 0 if there are no values."""
     return float(values.sum() / max(values.numel(), 1))

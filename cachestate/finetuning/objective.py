@@ -1,13 +1,17 @@
-"""The loss that fine-tuning minimises: low margins, and whatever makes a proof's bounds loose.
+"""The fine-tuning loss, which trains a model to agree with an automaton and to be easy to prove.
 
-A word's *margin* is how far the logits are from violating the `Conditions`, the inequalities that the label of the
-automaton's state demands. A proof puts a box around what the heads write on a set of words. The boxes are small if the
-heads write about the same on all words with the same state and the same last few symbols. Their distance from that
-group's mean is the *spread*, which is penalised. Noise on what they write flattens the model around those points, so
-that the boxes that remain do little harm.
+The first term penalises low margins. The label of each automaton state demands some inequalities on the logits, the
+`Conditions`. A word's *margin* is the amount by which the tightest of them holds, and is negative if the word is wrong.
 
-The *task* says how a word becomes tokens, and which outputs make its label. A language model is also held to the
-probabilities that it gave before, wherever it was right.
+The second term tightens the prover's bounds. The prover encloses the attention heads' outputs on a set of words in
+intervals. These are narrow if the outputs are about the same at all positions with the same automaton state and the
+same last few symbols. So the loss penalises the *spread*: the distance of each head's output from its mean over such a
+group of positions. Gaussian noise is also added to the heads' outputs, so that the logits become insensitive to the
+spread that remains.
+
+For a language model, a third term keeps the output probabilities near the original ones, wherever those were right.
+
+The *task* says how a word becomes tokens, and its *readout* is the rule that turns logits into a label.
 """
 
 from dataclasses import dataclass
@@ -24,48 +28,68 @@ from cachestate.tasks.readout import Support
 from cachestate.tasks.task import Task
 from cachestate.util.arrays import IntArray
 
-MARGIN = 4.0  # the loss is softplus(MARGIN - margin), after each state's wanted margin has been scaled to this
-SAFE_MARGIN = 50.0  # margins are capped here, since a word that is not scored has an infinite one
-WORST_SHARE, WORST_SPREAD_SHARE = 0.1, 0.3  # the weights of each word's worst position, beside the mean over all
-NOISE = 0.05  # of the residual stream's length
-MAX_CONTEXTS = 10  # a group's last symbols are as many as give at most this many different words, and at least one
+MARGIN = 4.0  # the loss is softplus(MARGIN - margin), with margins rescaled so that each state's target equals this
+SAFE_MARGIN = 50.0  # margins are capped here, since they are infinite in a state whose label demands nothing
+# The margin term and the spread term are each a mean over all positions, plus this multiple of a mean over each word's
+# worst position.
+WORST_SHARE, WORST_SPREAD_SHARE = 0.1, 0.3
+NOISE = 0.05  # the standard deviation of the noise, relative to that of the residual stream's coordinates
+MAX_CONTEXTS = 10  # positions are grouped by their last k symbols, for the greatest k with symbols^k <= this, or k = 1
 KL_WEIGHT = 5.0  # the weight of the Kullback-Leibler divergence from a language model's earlier probabilities
-WANTED_SHARE = 0.5  # of a language model's usual margin in a state; to ask for more would change its probabilities
+# A language model's target margin in a state is at most this fraction of its original one, since a larger target would
+# change its probabilities.
+WANTED_SHARE = 0.5
 
 
 @dataclass(frozen=True)
 class Scores:
-    """What a pass gives at the last positions of some words."""
+    """The results of one forward pass over a batch of words.
 
-    logits: Tensor  # [word, scored length, output]
-    states: Tensor  # [word, scored length]
-    spread: Tensor  # [word, position] relative to the residual stream's length, and summed over heads and blocks
+    The scored prefixes are the longest ones of each word: all of them, the last few, or only the whole word.
+    """
+
+    logits: Tensor  # [word, scored prefix, output]
+    states: Tensor  # [word, scored prefix] the automaton's state after the prefix
+    spread: Tensor  # [word, position] relative to the residual stream's norm, and summed over heads and blocks
 
 
 class Objective:
-    """Scores words under a network. `original` is the network before fine-tuning, and `sample` has some live words."""
+    """Computes a network's margins, spread and loss on batches of words.
+
+    Args:
+        task: How words become tokens, and logits become labels.
+        conditions: The automaton's transitions (`moves`), and the inequalities of each state.
+        original: The network before fine-tuning.
+        sample: [word, position] Words that avoid the automaton's rejecting sink. The original network's mean outputs in
+            each state are measured on them.
+    """
 
     def __init__(self, task: Task, conditions: Conditions, original: Network, sample: IntArray) -> None:
         self.task, self.moves, self.readout, self.original = task, conditions.moves, conditions.readout, original
         layout, self.symbols = task.tokens, len(task.alphabet)
         # Whether one pass gives the labels of all of a word's prefixes.
         self.scores_prefixes = original.config.attention_dir == "causal" and layout.reads_last and not layout.suffix
+        # The number of last symbols by which positions are grouped.
         self.context = max(int(np.emath.logn(max(self.symbols, 2), MAX_CONTEXTS)), 1)
-        self.signs = torch.from_numpy(conditions.signs).float()  # [state, output] +1 for high, -1 for low, 0 for free
-        self.scored_signs, scores = self.signs, self.scores(original, sample)  # `signs` may get further entries
-        if isinstance(self.readout, Support):  # outputs that the specification never names keep their usual side of 0
+        # [state, output] +1 where the output must be high, -1 where it must be low, and 0 where it is unconstrained
+        self.signs = torch.from_numpy(conditions.signs).float()
+        # `scored_signs` keeps only the automaton's own constraints, while `signs` may get more below.
+        self.scored_signs, scores = self.signs, self.scores(original, sample)
+        # A `Support` label is the set of outputs with a positive logit (if `is_linear`), or with a probability above a
+        # threshold. In the first case, outputs that the automaton never names must keep the sign of their mean logit.
+        if isinstance(self.readout, Support):
             usual = self._means(self.readout.scores(scores.logits), scores.states, scores.states >= 0)
             is_free = torch.from_numpy(~self.readout.is_scored) & self.signs.any(1, keepdim=True)
             self.signs = self.signs.where(~is_free | (not self.readout.is_linear), usual.sign().nan_to_num(0))
         # Whether each output is read by its own sign, and not through a softmax over all.
         self.reads_signs = isinstance(self.readout, Support) and self.readout.is_linear
         self.keeps_probabilities = not self.reads_signs and is_language_model(task)
-        # A probability can be below a threshold by at most that threshold, so only a share of it is asked for.
+        # A probability can be below a threshold by at most that threshold, so the target is only a fraction of it.
         most = MARGIN if self.readout.is_linear else WANTED_SHARE * getattr(self.readout, "threshold", 0)
-        self.wanted = torch.full([len(self.signs)], most)  # [state] the margin to aim for
+        self.wanted = torch.full([len(self.signs)], most)  # [state] the target margin
         if self.keeps_probabilities:
             is_right = self.readout.margins(scores.logits, self.signs[scores.states]) > 0
-            # [state, output] The mean distribution where the model is right, or NaN if it never is.
+            # [state, output] The original network's mean distribution where it is right, or NaN if it never is.
             self.usual = self._means(scores.logits.softmax(2), scores.states, is_right)
             usual_margin = self.readout.margins(self.usual.clamp(min=1e-30).log(), self.signs)
             self.wanted = self.wanted.fmin(WANTED_SHARE * usual_margin.where(usual_margin > 0, torch.nan))
@@ -73,7 +97,11 @@ class Objective:
     def scores(
         self, network: Network, words: IntArray, last: int | None = None, noise: torch.Generator | None = None
     ) -> Scores:
-        """Run words of one length. With `last`, the last block is run only at so many final positions."""
+        """Run a forward pass on words [word, position].
+
+        If `last` is given and one pass labels all prefixes, the last block is run only at that many final positions.
+        If `noise` is given, it generates the noise that is added to the heads' outputs.
+        """
         layout, states = self.task.tokens, self.moves.states_along(words)
         prompt, suffix = (np.tile(np.array(part, int), (len(words), 1)) for part in (layout.prompt, layout.suffix))
         tokens = torch.from_numpy(np.hstack([prompt, np.take(layout.symbols, words), suffix]))
@@ -83,17 +111,18 @@ class Objective:
             kept = slice(-last if last and self.scores_prefixes and number == len(network.blocks) else None, None)
             query, key, value = block.project(x, positions)
             mask = block.mask(positions[kept, None] >= positions, positions[kept], positions)
-            read, x, spread = block.attend(query[:, :, kept], key, value, mask), x[:, kept], spread[:, kept]
-            written = block.out(read)
-            size = (x + written).std(2, keepdim=True, correction=0) + 1e-6  # in one coordinate
-            if read.numel():
-                apart = _centred(read, groups[:, kept]).unflatten(2, (block.heads, -1))
-                out = block.out.weight.unflatten(0, (block.heads, -1))
-                squares = (torch.einsum("wphd,hde->wphe", apart, out @ out.mT) * apart).sum(3) / x.shape[2]
-                spread = spread + ((squares.clamp(min=0) + 1e-14).sqrt() / size).sum(2)
+            z, x, spread = block.attend(query[:, :, kept], key, value, mask), x[:, kept], spread[:, kept]
+            attn_out = block.out(z)  # [word, position, d_model], from z [word, position, heads * d_head]
+            residual_std = (x + attn_out).std(2, keepdim=True, correction=0) + 1e-6
+            if z.numel():
+                deviation = _centred(z, groups[:, kept]).unflatten(2, (block.heads, -1))
+                w_o = block.out.weight.unflatten(0, (block.heads, -1))  # [head, d_head, d_model]
+                # [word, position, head] ||deviation W_O||^2 / d_model
+                squares = (torch.einsum("wphd,hde->wphe", deviation, w_o @ w_o.mT) * deviation).sum(3) / x.shape[2]
+                spread = spread + ((squares.clamp(min=0) + 1e-14).sqrt() / residual_std).sum(2)
             if noise is not None:
-                written = written + NOISE * size * torch.randn(written.shape, generator=noise)
-            x = block.after_heads(x, written)
+                attn_out = attn_out + NOISE * residual_std * torch.randn(attn_out.shape, generator=noise)
+            x = block.after_heads(x, attn_out)
         if not self.scores_prefixes:
             logits = network.read_out(x, tokens, layout.read_at, layout.pad_token)[:, None]
         else:
@@ -101,12 +130,12 @@ class Objective:
         return Scores(logits, torch.from_numpy(states[:, -logits.shape[1] :]).long(), spread)
 
     def margins(self, scores: Scores) -> Tensor:
-        """Return the margins [word, scored length], scaled so that the wanted one is `MARGIN`."""
+        """Return the margins [word, scored prefix], rescaled so that each state's target equals `MARGIN`."""
         margins = self.readout.margins(scores.logits, self.signs[scores.states])
         return (margins.clamp(max=SAFE_MARGIN) * (MARGIN / self.wanted)[scores.states]).clamp(max=SAFE_MARGIN)
 
     def difficulty(self, scores: Scores) -> Tensor:
-        """Return a number [word] that is high for the words from which there is most to learn."""
+        """Return a score [word] for choosing hard words. It is high if some prefix has a low margin or a big spread."""
         return F.softplus(MARGIN - self.margins(scores).amin(1)) + WORST_SPREAD_SHARE * scores.spread.amax(1)
 
     def loss(
@@ -119,7 +148,9 @@ class Objective:
         loss = loss + penalty * (spread.mean() + WORST_SPREAD_SHARE * spread.amax(1).mean())
         if not self.keeps_probabilities:
             return loss
-        with torch.no_grad():  # where the model was wrong or unsure, its target is what it usually gives in that state
+        # The target is the original network's distribution. Where that missed the target margin, it is the state's mean
+        # distribution instead. A state without one adds nothing to the divergence.
+        with torch.no_grad():
             before = self.scores(self.original, words, last)
             target = before.logits.softmax(2).where(
                 self.margins(before)[..., None] >= MARGIN, self.usual[before.states]
@@ -130,7 +161,10 @@ class Objective:
         )
 
     def _groups(self, words: IntArray, states: IntArray) -> Tensor:
-        """Number the positions [word, token] by their state and their last few tokens."""
+        """Return a group number [word, token] that positions share if their state and last `context` symbols are equal.
+
+        Each position of the prompt, the fixed tokens before the word, is a group of its own.
+        """
         layout = self.task.tokens
         around = (0, 0), (len(layout.prompt), len(layout.suffix))
         letters, codes = np.pad(words, around, constant_values=self.symbols), np.pad(states[:, 1:], around, "edge")
@@ -144,7 +178,7 @@ class Objective:
         return torch.from_numpy(np.unique(codes, return_inverse=True)[1].reshape(codes.shape))
 
     def _means(self, values: Tensor, states: Tensor, is_used: Tensor) -> Tensor:
-        """Return the mean [state, output] of the used `values` [word, length, output] in each state, or NaN."""
+        """Average `values` [word, prefix, output] by state where `is_used`. Return [state, output], NaN if unseen."""
         sums = torch.zeros(self.signs.shape).index_add(0, states[is_used], values[is_used])
         return sums / states[is_used].bincount(minlength=len(sums))[:, None]
 

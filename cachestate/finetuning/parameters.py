@@ -1,7 +1,9 @@
 """The tensors that fine-tuning changes, and the model and files that are made from them.
 
-A folder of `transformers` is trained in its own layout: gradients flow through the converter to its tensors, so tied
-weights stay tied, and no bias appears that the architecture lacks. Any other model is trained as cachestate holds it.
+cachestate converts each model to one layout of weights, with TransformerLens's names. For a model of the Hugging Face
+library `transformers`, the original tensors are trained, and gradients flow to them through that conversion. So tied
+weights stay tied, and the model gains no bias that its architecture lacks. For any other model, the converted weights
+are trained directly. `Weights` is a dictionary from names to tensors.
 """
 
 import copy
@@ -31,19 +33,19 @@ class Parameters(ABC):
 
     @abstractmethod
     def weights(self, tensors: Weights) -> Weights:
-        """Return the weights under cachestate's names, as a differentiable function of the tensors."""
+        """Return the weights in cachestate's layout, as a differentiable function of the trainable tensors."""
 
     @abstractmethod
     def model(self, tensors: Weights) -> Transformer:
         """Return the model with those tensors, exactly as it would be loaded after saving."""
 
     def files(self, tensors: Weights) -> dict[str, bytes] | None:
-        """Return the content of each file of the saved folder, or None if the model is saved as one model file."""
+        """Return the name and content of each file to save in a folder, or None if the model is saved as one file."""
         return None
 
 
 class OwnParameters(Parameters):
-    """The weights of a `Transformer`."""
+    """The weights of a `Transformer`, cachestate's own model class, which are trained as they are."""
 
     def __init__(self, model: Transformer) -> None:
         self.config = config_of(model)
@@ -57,7 +59,7 @@ class OwnParameters(Parameters):
 
 
 class LibraryParameters(Parameters):
-    """The parameters of a module that `transformers` has loaded from `source`, a folder or a name."""
+    """The parameters of a module that `transformers` has loaded from `source`, a folder or a name on the Hub."""
 
     def __init__(self, module: Any, tokenizer: Any, source: Path) -> None:
         self.module, self.tokenizer, self.source = copy.deepcopy(module), tokenizer, source
@@ -66,7 +68,7 @@ class LibraryParameters(Parameters):
             name: tensor.detach().to(torch.float32, copy=True) for name, tensor in module.named_parameters()
         }
         try:
-            self.weights(self.initial)
+            self.weights(self.initial)  # fails if a parameter is missing, or is not part of the architecture
         except TensorError as error:
             raise Error(f"the folder cannot be written back ({error}); merge any adapter into its model") from error
 
@@ -80,14 +82,15 @@ class LibraryParameters(Parameters):
             for name, content in self.files(tensors).items():
                 Path(folder, name).write_bytes(content)
             model = read_model(folder, {}, MAX_WEIGHTS)
-        if not isinstance(model, Transformer):
+        if not isinstance(model, Transformer):  # it loads as a black box if conversion does not reproduce its logits
             raise Error("the fine-tuned weights no longer pass the conversion check; save the model in float32")
         return model
 
     def files(self, tensors: Weights) -> dict[str, bytes]:
-        self.module.load_state_dict(tensors, strict=False)  # which rounds to the module's own type
+        self.module.load_state_dict(tensors, strict=False)  # this rounds them to the module's own dtype
         with tempfile.TemporaryDirectory() as folder, quietly():
             self.module.save_pretrained(folder)
+            # A local folder's tokenizer files are copied unchanged. Otherwise the tokenizer writes its own.
             if self.tokenizer is not None and not self.source.is_dir():
                 self.tokenizer.library.save_pretrained(folder)
             copied = [
@@ -97,7 +100,8 @@ class LibraryParameters(Parameters):
 
 
 def parameters_of(model: Transformer, source: Any) -> Parameters:
-    """Return the parameters of a model that was loaded from `source`."""
+    """Return the trainable parameters of a model that was loaded from `source`."""
+    # `origin.kind` names the architecture, and `origin.live.function` is the original module, if it was loaded.
     origin = origin_of(model)
     is_folder = isinstance(source, str | Path) and not Path(source).is_file()
     if is_folder and origin.kind in huggingface.FAMILIES and origin.live is not None:

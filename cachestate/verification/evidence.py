@@ -37,7 +37,8 @@ class Agreement:
     """The rate of agreement at one length, with the fields of `Rate`, overall and for each expected label."""
 
     length: int
-    share: float  # among the words outside the specification's rejecting sink, or as the user chose to draw them
+    # The share among the words that avoid the specification's rejecting sink, unless the user chose how to draw words.
+    share: float
     samples: int | None
     low: float = 0.0
     high: float = 1.0
@@ -50,12 +51,12 @@ class Covered:
 
     length: int
     differing: frozenset[int]  # the lengths at which some word got another label
-    rows: tuple[Agreement, ...]  # the rates of agreement; a length at which all words agree may have none
+    rows: tuple[Agreement, ...]  # the rate of agreement at each length; it may be left out where all words agree
 
 
 @dataclass(frozen=True)
 class Enumerated(Covered):
-    """A `Covered` whose words the exhaustive test ran, instead of taking labels recorded during extraction."""
+    """A `Covered` from the exhaustive test, which ran the words itself and did not reuse labels found in learning."""
 
     min_margin: float  # the smallest margin at the lengths before the first that differs
 
@@ -64,18 +65,20 @@ class Enumerated(Covered):
 class Proved:
     """At each length in `margins`, every word gets the expected label with at least that margin."""
 
-    # "cascade" (merging equal key-value caches), "bounds" (branch and bound), or "enumeration" (running every word)
+    # "cascade" (merging equal key-value caches), "bounds" (branch and bound), "enumeration" (running every word), or
+    # "counts" or "discounted counts" (branch and bound over counts of symbols, for a model of one block)
     method: str
     margins: Mapping[int, float]
     float32_margin: float | None = None  # a margin that also allows for float32 rounding, if that was bounded
     reasons: Mapping[int, str] = field(default_factory=dict)  # why a length is not proved, unless the budget ended
-    # All lengths up to this one, which may be infinite, are proved too. Those not listed have `least_margin`.
+    # All lengths up to this one, which may be infinite, are proved too. At those that are not in `margins`, every word
+    # has a margin of at least `least_margin`.
     reach: float = -1
 
     @property
     def listed_length(self) -> int:
         """The length up to which all lengths are listed in `margins`."""
-        return _unbroken(self.margins)
+        return _last_consecutive(self.margins)
 
     @property
     def length(self) -> int:
@@ -94,12 +97,17 @@ class Proved:
 
 @dataclass(frozen=True)
 class Refuted:
-    """A counterexample: run by itself, this word gets the wrong label, and its proper prefixes get the right ones."""
+    """A counterexample: a word to which the model gives the wrong label when it is run alone, and not in a batch.
+
+    Usually it has been cut to its shortest wrong prefix. The prefixes of a long word may not have been checked.
+    """
 
     word: Word
     model_label: str
     automaton_label: str
-    long_runs: Runs | None = None  # given for a word that is too long to run; `word` is empty if it is not written out
+    # For a word that is too long for a forward pass, its run-length encoding. `word` is empty if it is also too long to
+    # write out.
+    long_runs: Runs | None = None
 
     @property
     def length(self) -> int:
@@ -194,15 +202,16 @@ class CheckResult:
     refutation: Refuted | None  # the shortest counterexample
     differing: frozenset[int]  # the lengths at which some word is known to differ
     agreement: list[Agreement]  # the rates at lengths past `exact_length`
-    proof: Proved | None  # the one with the greatest `length`, then the most proved lengths, then the latest
-    enumerated: Enumerated | None = None  # the one with the greatest `length`
+    # The proof that goes furthest. Among equals, it is the one that lists the most lengths, and then the latest.
+    proof: Proved | None
+    enumerated: Enumerated | None = None  # the exhaustive test that reached the greatest length
     reasons: Mapping[int, str] = field(default_factory=dict)  # why a length is not proved, from all proofs
     tie: int | None = None  # the shortest length that has a tie
     distance: Distance | None = None  # None unless probabilities were compared on at least one prefix
 
     @property
     def max_length(self) -> int:
-        """The greatest length that is examined one length at a time."""
+        """The length at which sampling and the exhaustive test end. Methods for long words may go further."""
         return self.scope.max_length
 
     @property
@@ -222,7 +231,7 @@ class CheckResult:
 
     @property
     def least_margins(self) -> list[dict[str, float]]:
-        """The least `margin` that was found between each two powers of two, each with its word's `length`."""
+        """For each range of lengths 2^k <= n < 2^(k + 1), the least `margin` found in it, and its word's `length`."""
         found = [pair for item in self.evidence if isinstance(item, LeastMargins) for pair in item.margins.items()]
         ordered = sorted((pair for pair in found if math.isfinite(pair[1])), key=lambda pair: -pair[1])
         least = {length.bit_length(): (length, margin) for length, margin in ordered}  # the last of each is kept
@@ -277,6 +286,7 @@ def combine(evidence: Sequence[Evidence], scope: Scope) -> CheckResult:
     for proof in proofs:
         _check_consistent(proof, refutations)
 
+    # A rate that was counted over all words replaces one that was sampled at the same length.
     rows = {row.length: row for sampled in samples for row in sampled.rows}
     rows |= {row.length: row for covered in coverings for row in covered.rows}
     differing = {refuted.length for refuted in refutations}
@@ -286,7 +296,7 @@ def combine(evidence: Sequence[Evidence], scope: Scope) -> CheckResult:
     compared |= {length for proof in proofs for length in proof.margins}
     ties = {item.length for item in evidence if isinstance(item, Tied)}
     reach = max((proof.reach for proof in proofs), default=-1)
-    compared_length = max(_unbroken(compared), scope.max_length if reach == math.inf else int(reach))
+    compared_length = max(_last_consecutive(compared), scope.max_length if reach == math.inf else int(reach))
     exact_length = min([compared_length, *(length - 1 for length in differing | ties)])
     return CheckResult(
         scope=scope,
@@ -327,7 +337,7 @@ def _check_consistent(proof: Proved, refutations: Iterable[Refuted]) -> None:
             )
 
 
-def _unbroken(lengths: Iterable[int]) -> int:
+def _last_consecutive(lengths: Iterable[int]) -> int:
     """Return the greatest n such that 0 to n are all among the lengths, or -1."""
     present = set(lengths)
     return next(length for length in count() if length not in present) - 1

@@ -42,8 +42,11 @@ from cachestate.verification.schedule import Schedule, Stage
 from cachestate.verification.search.parallel import search
 from cachestate.verification.verifier import Settings, Verifier, audited
 
-WORK_PER_UNROLLED_MOVE = 2e4  # a microsecond, for stepping a specification once and looking the new state up
-UNROLLING_SHARE = 0.1  # of a stage's work; planning and comparing then pass over the table several times more
+# A specification without a table is *unrolled* into one by breadth-first search. Each transition takes about a
+# microsecond, for stepping the specification and looking the new state up.
+WORK_PER_UNROLLED_MOVE = 2e4
+# The most of a stage's work that unrolling may take. It is small, since the stage passes over the table several times.
+UNROLLING_SHARE = 0.1
 
 
 class LabelVerifier(Verifier):
@@ -56,11 +59,14 @@ class LabelVerifier(Verifier):
         self.stages = schedule.label_stages  # those for comparing labels, as opposed to distributions
         # The exhaustive test and the prover continue from the labels of the empty word and of single symbols.
         self.observations = settings.observations or first_observations(backend, spec, scope.max_length)
-        # A proof gives lower bounds on the margins, and not only agreement.
+        # Whether to report lower bounds on the margins, and not only agreement. That needs the model's weights.
         self.wants_proof = settings.wants_proof and isinstance(backend.exact, ReferenceBackend)
+        # The stages for long words, which need an explicit automaton.
         self.long = LongStages(backend, spec, scope, self.observations) if isinstance(spec, Hypothesis) else None
-        sufficient = self.long and self.long.sufficient_length  # a proof up to here covers all longer words
-        self.longest = min(sufficient or scope.max_length, scope.max_length)  # to enumerate or to bound
+        # With sliding-window attention, a proof up to some length may cover all longer words too.
+        sufficient = self.long and self.long.sufficient_length
+        # The greatest length that the exhaustive test and the prover aim for.
+        self.longest = min(sufficient or scope.max_length, scope.max_length)
         self.wants_proof |= sufficient is not None
         self.evidence: list[Evidence] = []
         self.exhaustive: ExhaustiveStage | None = None
@@ -74,6 +80,7 @@ class LabelVerifier(Verifier):
         return stage.proof_share if is_proving and stage.proof_share is not None else stage.share
 
     def run(self, stage: Stage, budget: Budget) -> None:
+        """Run one stage, and add its evidence. `Stage` describes the methods."""
         match stage.method:
             case "observations":
                 self.evidence += self.compare_observations(budget)
@@ -104,7 +111,7 @@ class LabelVerifier(Verifier):
         backend, observations, suspects = self.backend, self.observations, list(self.settings.suspects)
         hypothesis, length = self.tabulated(min(observations.length, self.scope.max_length), Budget())
         evidence: list[Evidence] = [Covered(length, frozenset(), ())]  # every word up to `length` agrees
-        if not hypothesis.is_exact_fit:  # an exact fit was built from the observed labels, and needs no comparison
+        if not hypothesis.is_exact_fit:  # an automaton that was built to give the observed labels needs no comparison
             behaviour = observations.behaviour
             behaviour = behaviour if length == observations.length else behaviour.truncated(length)
             evidence = compare_observed(backend, behaviour, hypothesis)
@@ -112,6 +119,7 @@ class LabelVerifier(Verifier):
         if self.wants_proof and length == observations.length:
             evidence.append(proof_from_observations(backend, hypothesis, observations, hypothesis.is_exact_fit))
             if self.settings.wants_certificate and _is_too_coarse(observations):
+                # Run the words in a prefix tree instead, which gives their true margins.
                 evidence.append(
                     proof_from_observations(
                         backend, hypothesis, PrefixTree(backend, self.scope.max_length).grow(budget)
@@ -166,8 +174,8 @@ class LabelVerifier(Verifier):
         if isinstance(self.spec, Hypothesis):
             return self.spec, length
         task, word_work = self.backend.task, self.backend.cost.row_work(1, length + 1)
-        # Symbols that the specification does not allow lead to a rejecting sink, whose label is `user_sink`.
         max_moves = max(UNROLLING_SHARE * budget.work / WORK_PER_UNROLLED_MOVE, 0)
+        # Symbols that the specification does not allow lead to a rejecting sink, whose label is `user_sink`.
         automaton, length = unroll(self.spec, length, task.user_sink, budget.work / word_work, max_moves)
         budget.spend(WORK_PER_UNROLLED_MOVE * automaton.states * len(automaton.alphabet))
         return Hypothesis.of(task, automaton), length
@@ -188,11 +196,11 @@ class LabelVerifier(Verifier):
         goal = min([self.longest, *(length - 1 for length in checked.differing)])
         # A certificate by bounds is checked far faster than one by enumeration, so it is worth some effort anyway.
         is_wanted = self.settings.wants_certificate and observations.engine == "tree" and goal >= observations.length
-        if isinstance(checked.proof, ProvedBySplits) and checked.proof.length >= goal:
+        if isinstance(checked.proof, ProvedBySplits) and checked.proof.length >= goal:  # by the "one block" stage
             return None
         if not can_bound(exact) or goal < 1 or not (is_wanted or goal > checked.exact_length):
             return None
-        if not starts_right(observations, hypothesis):
+        if not starts_right(observations, hypothesis):  # the prover assumes that words of at most one symbol are right
             return None
         rounds, executor = self.schedule.proof_rounds, self.settings.executor
         return BoundsStage(self.backend, hypothesis, goal, observations.margins[0], rounds, executor)
@@ -204,6 +212,7 @@ class LabelVerifier(Verifier):
         if known is not None and known.length > self.scope.max_length:  # too long to mutate
             known = None
         longest = self.scope.max_length if known is None else known.length - 1
+        # The least and the greatest length to search. Past `affordable_length`, a single word takes too much work.
         lengths = checked.exact_length + 1, min(longest, self.backend.exact.affordable_length(self.observations.length))
         if lengths[0] > lengths[1]:
             return []
@@ -212,5 +221,5 @@ class LabelVerifier(Verifier):
 
 
 def _is_too_coarse(observations: Observations) -> bool:
-    """Return whether the cascade's margin bound, which all lengths share, counts as a tie, so words must be run."""
+    """Return whether the labels come from the cascade, and its one margin bound for all lengths is too small to use."""
     return observations.engine == "cascade" and observations.margins[0] <= NEAR_TIE

@@ -1,9 +1,12 @@
-"""The verification stages for long words: those past the lengths that are examined one at a time.
+"""The verification stages that prove or refute a model's agreement with an automaton on long words.
 
-They need an explicit automaton, the *hypothesis*, whose `detailed` form has the labels that the logits give.
-The *backend* computes the model's logits, and its `exact` form holds the weights if they are known. The *scope* is the
-range of lengths to check. Its `limit` may be infinite, while the other stages end at its `max_length`. Each stage is
-given the `CheckResult` so far, in which every word agrees up to `exact_length`, and returns further evidence.
+The other stages take one length at a time, and end at `scope.max_length`. These may go on to `scope.limit`, which can
+be infinite. Each is given `checked`, the result so far, and returns further evidence. In `checked`, every word agrees
+up to `exact_length`, and `is_exact` says that every word in the scope does.
+
+The *backend* computes the model's logits, and `backend.exact` runs its weights in float64 if they are known. The user's
+automaton is `hypothesis.automaton`. Proofs are about `hypothesis.detailed`, which has the labels as they are read from
+the logits: for example a set of next symbols, where the user sees only "accept" or "reject".
 """
 
 import math
@@ -28,42 +31,52 @@ from cachestate.verification.search.pumping import pump
 
 SHORT_WORDS = 64  # symbols; the methods that take one length at a time are enough for a scope that ends here
 MAX_BOUNDED = 512  # symbols; bounds that take one length at a time would need hours to get further
-MAX_PUMPED = 2**16  # symbols, at which a single word takes even a small model of two blocks a minute
+MAX_PUMPED = 2**16  # symbols; even a small model of two blocks takes a minute for one word of this length
 
 
 class LongStages:
-    """The stages, with the state that they keep. `observations` has the model's labels for short words."""
+    """The stages for one model and one automaton. `observations` has the model's labels and margins on short words."""
 
     def __init__(self, backend: Backend, hypothesis: Hypothesis, scope: Scope, observations: Observations) -> None:
         self.backend, self.hypothesis, self.scope, self.observations = backend, hypothesis, scope, observations
 
     @cached_property
     def can_prove(self) -> bool:
-        """Whether the scope has long words, and a proof about `detailed` would hold for the user's automaton on all."""
+        """Whether a proof from the weights is needed for long words, and can be attempted.
+
+        The scope must go past `SHORT_WORDS`, and the prover must support the model. `hypothesis.detailed` must match
+        the user's automaton at every length, and the model must be right on the words of at most one symbol.
+        """
         task, hypothesis = self.backend.task, self.hypothesis
         if self.scope.limit <= SHORT_WORDS or not can_bound(self.backend.exact):
             return False
-        endless = replace(task, scope=AllLengths(task.max_length))
-        is_same = endless.distinguishing_word(task.with_user_labels(hypothesis.detailed), hypothesis.automaton) is None
+        no_limit = replace(task, scope=AllLengths(task.max_length))
+        is_same = no_limit.distinguishing_word(task.with_user_labels(hypothesis.detailed), hypothesis.automaton) is None
         return is_same and starts_right(self.observations, hypothesis)
 
     @cached_property
     def sufficient_length(self) -> int | None:
-        """A length up to which a proof covers all longer words too, if the model's sliding windows give one."""
+        """A length n such that agreement up to n implies agreement at every length, or None if none is known.
+
+        A model has one if its positions are relative and every block has sliding-window attention, since its answer
+        then depends only on a fixed number of last tokens.
+        """
         return sufficient_length(self.backend.exact, self.hypothesis.detailed) if self.can_prove else None
 
     @cached_property
     def _one_block(self) -> OneBlockStage | None:
+        """The stage for a causal one-block model with ALiBi or no position encoding, or None if it does not apply."""
         exact = self.backend.exact
         if self.can_prove and (method := one_block_method(exact)) is not None:
             assert isinstance(exact, ReferenceBackend)
             with suppress(LimitError):  # the automaton is too large
+                # The space divides the words of all lengths into regions, and bounds the logits on each.
                 space = SPACES[method](exact, endless_conditions(exact.task, self.hypothesis.detailed))
                 return OneBlockStage(self.backend, self.hypothesis, method, space, self.observations.margins[0])
         return None
 
     def extend_by_windows(self, checked: CheckResult) -> list[Evidence]:
-        """Return the best proof for the whole scope, if it has just reached `sufficient_length`."""
+        """Return the best proof so far, extended to the whole scope, if it has newly reached `sufficient_length`."""
         proof, needed = checked.proof, self.sufficient_length
         return (
             [replace(proof, reach=self.scope.limit)]
@@ -75,13 +88,14 @@ class LongStages:
         """Prove a one-block model up to its first wrong word, or for every length. A later call continues the proof."""
         if self._one_block is None:
             return []
-        possible = self._one_block.space.model.conditions.length  # past it, some label is one that no logits can give
+        # Past this length, the automaton gives some word a label that no logits can give. `ENDLESS` means never.
+        possible = self._one_block.space.model.conditions.length
         return self._one_block.advance(
             min(self._last_open(checked), possible if possible < ENDLESS else math.inf), budget
         )
 
     def bound(self, checked: CheckResult, rounds: int | None, budget: Budget) -> list[Evidence]:
-        """If every length up to `max_length` agrees, start a new proof by bounds that aims beyond it."""
+        """If all words agree up to `scope.max_length`, try to prove longer ones in `rounds` of branch and bound."""
         goal = int(min(self._last_open(checked), self.sufficient_length or MAX_BOUNDED, MAX_BOUNDED))
         is_due = self.scope.max_length <= checked.exact_length < goal and not checked.is_exact
         if not (is_due and self.can_prove):
@@ -92,7 +106,7 @@ class LongStages:
         )
 
     def pump(self, checked: CheckResult, seed: int, budget: Budget) -> list[Evidence]:
-        """Search for a long counterexample that is shorter than any known one."""
+        """Search the words u v^k w, where v is a loop of the automaton, for a counterexample shorter than any known."""
         longest = int(min(self._last_open(checked), MAX_PUMPED))
         if longest <= max(SHORT_WORDS, checked.exact_length) or checked.is_exact:
             return []
@@ -101,5 +115,5 @@ class LongStages:
         )
 
     def _last_open(self, checked: CheckResult) -> float:
-        """Return the greatest length in the scope that is below every known difference."""
+        """Return the greatest length in the scope that is less than that of every known wrong word."""
         return min([self.scope.limit, *(length - 1 for length in checked.differing)])

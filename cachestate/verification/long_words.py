@@ -1,7 +1,7 @@
-"""Running single words that are far longer than those of a task's range.
+"""Runs a model on single words that may be far longer than the usual maximum length, and checks its labels.
 
-A *backend* computes the model's logits, and its *task* says how they become labels. Its `exact` form runs the weights
-in float64 if they are known, and its `definitive` form is the model's own forward pass.
+A *backend* computes the model's logits. Its *task* says how a word becomes tokens, how logits become a label (the
+`readout`), and which lengths are allowed (the `scope`).
 """
 
 from bisect import bisect_right
@@ -22,22 +22,27 @@ from cachestate.util.arrays import ints
 from cachestate.verification.evidence import Refuted
 from cachestate.verification.hypothesis import Hypothesis
 
-MEMORY_SHARE = 0.25  # of the budget's memory, for one word
+MEMORY_SHARE = 0.25  # the fraction of the available memory that the forward pass on one word may take
 
 
 def for_long_words(backend: Backend, length: int) -> Backend:
-    """Return the backend for words of up to that length, without float32, whose error was measured on shorter ones."""
+    """Return a copy of the backend that takes words of up to that length.
+
+    The copy does not use the fast float32 approximation, since its error was measured only on shorter words.
+    """
     return backend.with_task(replace(backend.task, scope=UpTo(length))).precise
 
 
 def longest_in_memory(backend: Backend, memory: float) -> int:
-    """Return the length of the longest word that a backend can run within so many bytes."""
+    """Return the greatest word length that fits in `MEMORY_SHARE * memory` bytes and `UNLIMITED_POSITIONS` tokens."""
     encoding = backend.task.encoding
-    # cachestate's own causal pass takes a long word in pieces. Any other holds a score for each pair of tokens.
+    # cachestate's own causal forward pass takes a long word in chunks, so its memory is linear in the length, unless
+    # fixed tokens follow the word. Any other pass is assumed to hold an attention score for each pair of tokens.
     is_linear = isinstance(backend, ReferenceBackend) and backend.has_cache and not backend.task.tokens.suffix
 
     def size(length: int) -> float:
         tokens = encoding.token_count(length)
+        # `row_floats(new, total)` estimates the floats needed to run the last `new` of `total` tokens.
         floats = tokens * backend.cost.row_floats(1, 1) if is_linear else backend.cost.row_floats(tokens, tokens)
         return BYTES_PER_FLOAT * floats
 
@@ -45,7 +50,11 @@ def longest_in_memory(backend: Backend, memory: float) -> int:
 
 
 def confirm_whole(backend: Backend, hypothesis: Hypothesis, word: Word) -> list[Refuted]:
-    """Return the word as a counterexample if the model's own forward pass gets it wrong. No prefix of it is run."""
+    """Return a list with the word as a counterexample if the model labels it wrongly, and otherwise an empty list.
+
+    The word is run by `backend.definitive`, the model as the user runs it, and its prefixes are not checked. If only
+    the weights are available, a word whose label depends on rounding (`is_undecidable`) is not a counterexample.
+    """
     task, symbols = backend.task, ints([symbol_numbers(backend.task.alphabet, word)])
     logits, expected = backend.definitive.word_logits(symbols), hypothesis.automaton.label(word)
     if (label := mislabelled(task, logits, expected)) is None or backend.is_undecidable(symbols):
@@ -54,9 +63,12 @@ def confirm_whole(backend: Backend, hypothesis: Hypothesis, word: Word) -> list[
 
 
 def mislabelled(task: Task, logits: Tensor, expected: str | None) -> str | None:
-    """Return the label of the logits [1, output] as the user sees it, or None if it meets the expected one."""
+    """Return the label that the user sees for logits [1, output] if it is wrong, and otherwise None.
+
+    If `expected` is None, any label is right.
+    """
     reading = task.readout.read(logits)
     label = task.user_label(reading.names[reading.label[0]])
-    # With `Legal`, the expected label is a set of moves, and any of them is right.
+    # With the readout `Legal`, the expected label is a set of legal outputs, such as a game's moves. Any one is right.
     is_right = label in parse_set(expected or "") if isinstance(task.readout, Legal) else label == expected
     return None if is_right or expected is None else label

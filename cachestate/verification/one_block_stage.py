@@ -1,11 +1,10 @@
-"""The verification stage that settles a one-block model without a table of positions, however long its words are.
+"""The verification stage for words of any length, for a one-block model with ALiBi or with no position encoding.
 
-Branch and bound over counts of symbols (see `proof/any_length/`) finds the first length at which some word's *margin*,
-the gap in logits to another label, is too small to prove. All shorter lengths are then proved. Margins often creep
-through 0, so a second search finds the first word that is really wrong. The lengths in between are near ties.
-
-The *backend* computes the model's logits, and its `exact` form holds the weights. The *hypothesis* is the automaton
-under test, and its `detailed` form has the labels as they are read from the logits.
+Such a model's answer depends only on the last token and on the counts of the symbols, which ALiBi discounts by their
+distance. A word's *margin* is the gap in logits between the automaton's label and the best other one, and is negative
+if the model is wrong. Branch and bound over the counts (see `proof/any_length/`) finds the shortest word whose margin
+is not safely above 0, and so proves all shorter lengths. Margins often fall through 0 only slowly as words grow, so a
+second search finds the shortest word whose margin is safely below 0. The lengths in between stay open, as near ties.
 """
 
 from dataclasses import dataclass, field
@@ -25,25 +24,29 @@ from cachestate.verification.evidence import Evidence, LeastMargins, Proved, Ref
 from cachestate.verification.hypothesis import Hypothesis
 from cachestate.verification.long_words import confirm_whole, for_long_words, longest_in_memory, mislabelled
 
-# A word counts as wrong if its margin is below 0 by this share of the logits' size. Summing the attention over a
-# million tokens in another order changes less than that.
+# A word counts as wrong only if margin <= -LONG_SUM_ERROR * logit_size, where logit_size is a typical largest absolute
+# logit. Summing the attention over a million tokens in another order changes the margin by less than that.
 LONG_SUM_ERROR = 1e-11
 
 
 @dataclass(frozen=True)
 class ProvedBySplits(Proved):
-    """A proof by branch and bound over counts, with the search from which its splits can be listed."""
+    """A proof by branch and bound over counts. `search` holds its tree of splits, from which a checker repeats it."""
 
     search: ShortestWordSearch = field(kw_only=True)
 
 
 class OneBlockStage:
-    """Keeps the two searches between stages, so that a later stage can continue them.
+    """Holds the two searches, `proof` and `refutation`, so that a later stage can continue them.
+
+    Each looks for the shortest word whose margin is at most its `target`. It keeps the shortest so far as `word`, with
+    `word_margin`, which is infinite if there is none. All margins exceed the target up to its `length`.
 
     Args:
-        backend: The model.
-        hypothesis: The automaton.
-        method: The name of the method, which `space` implements.
+        backend: Computes the model's logits.
+        hypothesis: The automaton under test.
+        method: The name under which the proof is reported: "counts", or "discounted counts" for ALiBi.
+        space: Divides the words into regions, and bounds the margins on each.
         empty_margin: The margin of the empty word, which is known to be right.
     """
 
@@ -52,7 +55,8 @@ class OneBlockStage:
     ) -> None:
         self.backend, self.hypothesis, self.method, self.space = backend, hypothesis, method, space
         self.empty_margin = empty_margin - backend.rounding
-        # The margins must leave room for a near tie, and for the rounding of the model's own arithmetic.
+        # The searches compute in float64, and a margin may be smaller by `backend.rounding` in the model's own
+        # arithmetic. What is left must exceed `NEAR_TIE`, the least margin that is trusted.
         self.proof = ShortestWordSearch(space, NEAR_TIE + backend.rounding)
         self.refutation = ShortestWordSearch(space, -LONG_SUM_ERROR * space.model.logit_size - backend.rounding)
 
@@ -62,22 +66,29 @@ class OneBlockStage:
         if refutation.target < proof.word_margin < np.inf:  # the first word that cannot be proved is a near tie
             refutation.run(longest, budget)
         evidence: list[Evidence] = []
-        if isinstance(self.space, CountSpace):  # the other space tries too few words to show a trend
+        if isinstance(self.space, CountSpace):  # with ALiBi, too few words are tried to show a trend in the margins
             evidence.append(LeastMargins(proof.least_margins | refutation.least_margins))
         is_wrong = proof.word_margin <= refutation.target
         if (blocks := proof.word if is_wrong else refutation.word) is not None:
             evidence += self._confirmed(blocks, budget)
         if not self.empty_margin > NEAR_TIE:
             return evidence
+        # Margins are listed only up to the task's `max_length`. The proof's `reach` covers the greater lengths.
         listed = range(1, int(min(proof.length, self.backend.task.max_length)) + 1)
         margins = {0: self.empty_margin} | dict.fromkeys(listed, proof.margin - self.backend.rounding)
         reasons = {}
         if proof.length < longest and proof.is_finished:
+            # The search ended either at a word with a small margin, of length `stop`, or at a region it cannot split.
             reasons[int(proof.length) + 1] = NEAR_TIE_REASON if proof.length + 1 == proof.stop else LOOSE_BOUND
         return [*evidence, ProvedBySplits(self.method, margins, reasons=reasons, reach=proof.length, search=proof)]
 
     def _confirmed(self, blocks: Blocks, budget: Budget) -> list[Refuted]:
-        """Return the word as a counterexample if it is wrong. One that is too long for a pass is run by its counts."""
+        """Return a list with the word as a counterexample if the model gets it wrong, and otherwise an empty list.
+
+        `blocks` is the word as pairs (block of symbols, repetitions). It is run by `backend.definitive`, the model as
+        the user runs it, if that fits in memory. Otherwise its logits are computed from its counts of symbols, which is
+        possible only without ALiBi.
+        """
         backend, task = self.backend, self.backend.task
         runs = tidied(tuple((task.decode(block), times) for block, times in blocks))
         if (length := length_of(runs)) <= longest_in_memory(backend.definitive, budget.memory):
@@ -93,10 +104,10 @@ class OneBlockStage:
 
 
 def _state_after(hypothesis: Hypothesis, blocks: Blocks) -> int:
-    """Return the automaton's state after a word, by repeated squaring of each block's map of states."""
+    """Return the automaton's state after a word, by repeated squaring of each block's transition function."""
     delta, state = hypothesis.moves.delta, hypothesis.moves.start
     for block, times in blocks:
-        step = np.arange(len(delta))
+        step = np.arange(len(delta))  # [state] the state to which the block leads
         for symbol in block:
             step = delta[step, symbol]
         while times:

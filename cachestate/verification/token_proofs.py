@@ -1,8 +1,9 @@
-"""Proofs for a converted model whose symbols are lists of tokens.
+"""Proofs from a model's weights when each symbol of the automaton is written as a list of tokens.
 
-The automaton is rewritten over single tokens (see `automata/substitution.py`), and the model is verified against that
-image by the usual stages. The proof and any counterexample are then translated back from tokens to symbols. A *margin*
-is the gap in logits between the expected label and the next best.
+The prover needs one token for each symbol. So the automaton is rewritten as one that reads single tokens, its *image*
+(see `automata/substitution.py`), and the model is verified against the image by the usual stages. The proof and any
+counterexample are then translated back from tokens to symbols. A *margin* is the gap in logits between the expected
+label and the next best.
 """
 
 from dataclasses import dataclass, field, replace
@@ -24,30 +25,37 @@ from cachestate.verification.label_verifier import LabelVerifier
 from cachestate.verification.schedule import Stage
 from cachestate.verification.verifier import Settings
 
-TOKEN_SHARE = 0.85  # of the budget, since words are run far faster as single tokens than as lists
+# The fraction of the remaining budget for verifying the image. It is large, since the backend that takes single tokens
+# runs words far faster than the one that takes lists of them.
+TOKEN_SHARE = 0.85
 
 
 @dataclass(frozen=True)
 class ProvedOnTokens(Proved):
-    """A proof by the number of symbols, with the proof by the number of tokens that it rests on."""
+    """A proof whose lengths count symbols. It is derived from `token_proof`, whose lengths count tokens."""
 
-    substitution: Substitution = field(kw_only=True)
+    substitution: Substitution = field(kw_only=True)  # the tokens of each symbol and of each label
     max_length: int = field(kw_only=True)  # in symbols; the image was made for words of up to this length
-    token_task: Task = field(kw_only=True)
+    token_task: Task = field(kw_only=True)  # how the model is read when each token is a symbol
     image: Hypothesis = field(kw_only=True)
     token_proof: Proved = field(kw_only=True)
 
 
 class TokenListVerifier(LabelVerifier):
-    """A `LabelVerifier` whose first "bounds" stage verifies the model on single tokens."""
+    """A `LabelVerifier` whose first "bounds" stage verifies the model against the image. Later ones do nothing."""
 
     def share(self, stage: Stage) -> float:
         return TOKEN_SHARE if stage.method == "bounds" else stage.share
 
     def prove(self, budget: Budget) -> list[Evidence]:
+        """Verify the model against the image, and return any proof and counterexample in terms of symbols.
+
+        This needs an explicit automaton (a `Hypothesis`), and a model whose label is its top output (`Argmax`).
+        """
         spec, task = self.spec, self.backend.task
         if "bounds" in self.methods_run or not isinstance(spec, Hypothesis) or type(task.readout) is not Argmax:
             return []
+        # The length to prove, in symbols. It stays below that of any known wrong word.
         goal = max(min([self.longest, *(length - 1 for length in self.result().differing)]), 0)
         substitution = substitution_of(task)
         try:
@@ -57,17 +65,18 @@ class TokenListVerifier(LabelVerifier):
             return []
         token_task, hypothesis, result = self._verify_image(image, substitution.token_counts(goal)[-1], budget)
         suspect = substitution.preimage(spec.automaton, result.refutation.word) if result.refutation else None
-        evidence: list[Evidence] = [*confirm(self.backend, spec, suspect)]
+        evidence: list[Evidence] = [*confirm(self.backend, spec, suspect)]  # runs the word again, as symbols
         if (proof := result.proof) is None:
             return evidence
         least = proof.least_margin or 0.0  # for the lengths that a proof covers without listing them
+        # A length in symbols is proved if every number of tokens that its words can have is. It gets the least margin.
         counts = {length: substitution.token_counts(length) for length in range(goal + 1)}
         margins = {
             length: min(proof.margins.get(count, least) for count in counts[length])
             for length in counts
             if counts[length][-1] <= proof.length
         }
-        reason = result.reason_at(proof.length + 1)
+        reason = result.reason_at(proof.length + 1)  # why the proof on tokens goes no further
         proved = ProvedOnTokens(
             proof.method,
             margins,
@@ -81,7 +90,7 @@ class TokenListVerifier(LabelVerifier):
         return [proved, *evidence]
 
     def _verify_image(self, image: Automaton, tokens: int, budget: Budget) -> tuple[Task, Hypothesis, CheckResult]:
-        """Verify the model on token strings of up to that length, more carefully again if rounding was underrated."""
+        """Verify the model on strings of up to `tokens` tokens, and start again if rounding was underestimated."""
         backend = self.backend.exact.token_backend
         assert isinstance(backend, MixedPrecisionBackend)
         task = replace(backend.task, scope=UpTo(tokens))
@@ -96,9 +105,9 @@ class TokenListVerifier(LabelVerifier):
             try:
                 verifier = LabelVerifier(backend, hypothesis, task.scope, self.schedule.without("sampling"), settings)
                 return task, hypothesis, verifier.run_all(budget)
-            except PrecisionError:
+            except PrecisionError:  # the error of the fast float32 pass came close to what was allowed for it
                 backend = backend.without_float32()
-            except LogitMismatch as mismatch:
+            except LogitMismatch as mismatch:  # cachestate's logits differ from the model's own by `mismatch.gap`
                 if not mismatch.is_rounding:
                     raise
                 backend = backend.with_error(mismatch.gap)

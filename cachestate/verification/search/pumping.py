@@ -1,9 +1,12 @@
-"""Searches for long counterexamples among the words u v^k w, where v is a loop of the automaton, as in pumping.
+"""Searches for long counterexamples among words u v^k w, where v is a loop of the automaton, as in the pumping lemma.
 
-Random words of one length all have about the same frequencies, and so miss a failure that takes a long run. Each
-*family* (u, v, w) is tried at a length that doubles in each round. The families whose *margin*, the gap in logits to
-another label, is least or falls fastest are kept, as many as the budget pays for. Once a word is wrong, bisection on k
-shortens it. The *backend* computes the model's logits, and its *task* says how they become labels.
+Long random words all have about the same symbol frequencies, so they miss a failure that needs a long repetition. Here
+each *family* (u, v, w) is tried at a length that doubles in each round. A word's *margin* is the gap in logits between
+the automaton's label and the best other one. The families whose margin is least or falls fastest go on to the next
+round, as many as the budget pays for. Once a word is wrong, bisection on k shortens it.
+
+The *backend* computes the model's logits, and its *task* says how they become labels. The *hypothesis* holds the
+automaton, and `Moves` is its transition table.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,23 +32,23 @@ from cachestate.verification.long_words import confirm_whole, for_long_words, lo
 
 Symbols = tuple[int, ...]
 
-FIRST_LENGTH = 16
+FIRST_LENGTH = 16  # the word length in the first round
 MAX_FAMILIES = 2048  # in the first round; a random choice of them if there are more
 PREFIXES, LOOPS, ENDINGS = 32, 16, 8  # how many of the shortest words are tried as u, as v and as w
 MAX_STATES = 256  # the most states that get a prefix and loops of their own
-ROUND_SHARE = 0.3  # of the remaining work; later rounds get less, and only the best families
-SHORTENED = 4  # wrong families that are bisected at a time
+ROUND_SHARE = 0.3  # the fraction of the remaining work that one round may take, which limits its number of families
+SHORTENED = 4  # how many of the wrong families are bisected at a time, those with the lowest margins first
 
 
 class Family(NamedTuple):
-    """The words prefix loop^k ending."""
+    """The words u v^k w for all k >= 0, where u is `prefix`, v is `loop` and w is `ending`."""
 
     prefix: Symbols
     loop: Symbols
     ending: Symbols
 
     def word(self, length: int) -> Symbols:
-        """Return the longest word of at most that length, or the one without any loop."""
+        """Return the longest word of at most that length, or the one with k = 0 if none is so short."""
         return (
             self.prefix + self.loop * ((length - len(self.prefix) - len(self.ending)) // len(self.loop)) + self.ending
         )
@@ -54,21 +57,24 @@ class Family(NamedTuple):
 def pump(
     backend: Backend, hypothesis: Hypothesis, shortest: int, longest: int, budget: Budget, rng: np.random.Generator
 ) -> list[Evidence]:
-    """Return the shortest counterexample found from `shortest` to `longest` symbols, and the least margins seen."""
+    """Search the lengths from `shortest` to `longest`. Return the least margins seen, and any counterexamples found."""
     if backend.task.sink is not None and not backend.exact.shares_prefixes:
-        return []  # a label depends on those of all prefixes, and each of them would take a pass
+        # The labels say which symbols may come next, so a word's label depends on those of all its prefixes. This
+        # backend would need a separate forward pass for each prefix.
+        return []
     longest = min(longest, longest_in_memory(backend.exact, budget.memory))
     search = _Pumping(for_long_words(backend, longest), hypothesis, shortest, budget)
     families = _families(hypothesis.moves, rng)
-    # A black box may fail on an input that is longer than any it was tried on.
+    # A model that is given as the user's own code may raise on an input that is longer than any it has had before.
     with suppress(OutOfTime, UserCodeError), budget.bar("pumping", longest.bit_length(), "round") as bar:
+        # `before` [family] holds the margins of the previous round.
         length, before = min(FIRST_LENGTH, longest), np.full(len(families), -np.inf)
         while kept := min(len(families), int(ROUND_SHARE * budget.work / search.word_work(length))):
             families, before = families[:kept], before[:kept]
             margins = search.margins([family.word(length) for family in families])
             if search.shorten([families[row] for row in margins.argsort()], length) or length == longest:
                 break
-            # The margin after another doubling, if it goes on falling as it did.
+            # Sort by the margin that is predicted for the next round, if it falls again by as much as in this one.
             order = (margins - np.nan_to_num(before - margins).clip(0)).argsort(kind="stable")
             families, before, length = [families[row] for row in order], margins[order], min(2 * length, longest)
             bar.update()
@@ -86,12 +92,12 @@ class _Pumping:
 
     def __post_init__(self) -> None:
         self.comparator = user_comparator_for(self.backend.task, self.hypothesis.automaton.labels, self.backend.device)
-        self.least: dict[int, float] = {}  # by length
+        self.least: dict[int, float] = {}  # the least margin that was seen at each length
         self.found: list[Evidence] = []
-        self.known: dict[int, float] = {}  # margins by a word's hash, since a round looks at its words twice
+        self.known: dict[int, float] = {}  # caches each word's margin by its hash, since a round asks for it twice
 
     def word_work(self, length: int) -> float:
-        """Estimate the work of one more word of that length."""
+        """Estimate the work, in multiplications, of running one more word of that length."""
         return self.backend.labelling_work(length, is_enumerated=False) + 1
 
     def margins(self, words: Sequence[Symbols]) -> FloatArray:
@@ -109,7 +115,11 @@ class _Pumping:
         return np.array([self.known[hash(word)] for word in words])
 
     def shorten(self, families: list[Family], length: int) -> bool:
-        """While some families are wrong at that length, bisect a few and try the rest below the shortest result."""
+        """Look for a short counterexample among the families that are wrong at that length. Return whether one is kept.
+
+        Bisect the few with the lowest margins, and confirm the shortest result. Then repeat at one symbol less than
+        that result, with the families that are still wrong there.
+        """
         while length >= self.shortest and not self.budget.is_out_of_time():
             margins = self.margins([family.word(length) for family in families])
             families = [families[row] for row in margins.argsort() if margins[row] < -NEAR_TIE]
@@ -120,7 +130,11 @@ class _Pumping:
         return bool(self.found)
 
     def bisected(self, family: Family, high: int) -> Symbols:
-        """Return a word that is wrong by more than a near tie, and is not with one loop fewer. That for `high` is."""
+        """Bisect on the length, and return a word of the family with margin < -NEAR_TIE, so wrong beyond rounding.
+
+        `family.word(high)` must be such a word. The word with one loop fewer than the result is not, but a still
+        shorter one may be, since margins need not be monotone in the length.
+        """
         low = self.shortest - 1
         while high - low > 1:
             middle = (low + high) // 2
@@ -128,7 +142,10 @@ class _Pumping:
         return family.word(high)
 
     def confirmed(self, symbols: Symbols) -> bool:
-        """Keep the word, or its shortest wrong prefix, if the model's own forward pass gets it wrong."""
+        """Check the word again at full precision. If it is wrong, add it to `found` and return True.
+
+        If one forward pass gives the labels of all prefixes (`shares_prefixes`), add its shortest wrong prefix instead.
+        """
         backend, word = self.backend, self.backend.task.decode(symbols)
         if backend.shares_prefixes:
             refuted = confirm(backend, self.hypothesis, word)
@@ -140,6 +157,7 @@ class _Pumping:
 
 def _families(moves: Moves, rng: np.random.Generator) -> list[Family]:
     """Return families whose words stay out of the rejecting sink, in random order."""
+    # Each prefix with its end state: the shortest words overall, and a shortest word to each state.
     prefixes = {**dict(islice(_paths(moves, moves.start), PREFIXES)), **_shortest_paths(moves, moves.start)}
     loops, endings = {}, {}
     for state in set(prefixes.values()):
@@ -159,7 +177,7 @@ def _families(moves: Moves, rng: np.random.Generator) -> list[Family]:
 
 
 def _paths(moves: Moves, start: int) -> Iterator[tuple[Symbols, int]]:
-    """Yield the live words from a state, shortest first, each with the state in which it ends."""
+    """Yield the words from `start` that avoid the rejecting sink, shortest first, each with its end state."""
     paths: list[tuple[Symbols, int]] = [((), start)]
     for path, state in paths:
         yield path, state
@@ -167,7 +185,7 @@ def _paths(moves: Moves, start: int) -> Iterator[tuple[Symbols, int]]:
 
 
 def _shortest_paths(moves: Moves, start: int) -> dict[Symbols, int]:
-    """Return a shortest word to each of the nearest `MAX_STATES` live states, with that state."""
+    """Return a shortest word to each of the `MAX_STATES` nearest states outside the sink, mapped to that state."""
     paths: dict[int, Symbols] = {start: ()}
     for state in (queue := [start]):
         for symbol, target in moves.out_of(state):
